@@ -1,0 +1,83 @@
+//! Names for memory. Algorithms hold these instead of slices, so the bytes may move between two
+//! polls, or lie on a device.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+/// One of an operation's buffers: the caller's first, then scratch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Region(pub usize);
+
+/// A run of bytes in a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Span {
+    pub region: Region,
+    pub offset: usize,
+    pub len: usize,
+}
+
+impl Span {
+    /// No bytes. Valid in every operation, even one that has no regions.
+    pub const EMPTY: Span = Span { region: Region(0), offset: 0, len: 0 };
+
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The bytes at `range`, counted from the start of this span.
+    pub fn slice(self, range: Range<usize>) -> Span {
+        assert!(range.start <= range.end && range.end <= self.len, "{range:?} outside {self:?}");
+        Span { region: self.region, offset: self.offset + range.start, len: range.len() }
+    }
+
+    /// Piece number `index` when cut into pieces of `len` bytes: short or empty past the end.
+    pub fn piece(self, index: usize, len: usize) -> Span {
+        let start = (index * len).min(self.len);
+        self.slice(start..(start + len).min(self.len))
+    }
+}
+
+/// A buffer seen as one block for each rank.
+#[derive(Clone, Debug)]
+pub(crate) struct Blocks {
+    pub whole: Span,
+    layout: Layout,
+}
+
+#[derive(Clone, Debug)]
+enum Layout {
+    Even(usize),
+    Listed(Arc<[Range<usize>]>),
+}
+
+impl Blocks {
+    /// A buffer that is not divided: it is block 0, and the other blocks are empty.
+    pub fn single(whole: Span) -> Blocks {
+        Blocks::even(whole, whole.len)
+    }
+
+    /// Consecutive blocks of `len` bytes. The last ones are short or empty if the span runs out.
+    pub fn even(whole: Span, len: usize) -> Blocks {
+        Blocks { whole, layout: Layout::Even(len) }
+    }
+
+    /// Blocks at the given byte ranges, in any order and with gaps. Blocks to be read may overlap.
+    pub fn listed(whole: Span, ranges: Arc<[Range<usize>]>) -> Blocks {
+        Blocks { whole, layout: Layout::Listed(ranges) }
+    }
+
+    pub fn get(&self, rank: usize) -> Span {
+        match &self.layout {
+            Layout::Even(len) => self.whole.piece(rank, *len),
+            Layout::Listed(ranges) => self.whole.slice(ranges[rank].clone()),
+        }
+    }
+
+    /// The length of the longest block.
+    pub fn longest(&self) -> usize {
+        match &self.layout {
+            Layout::Even(len) => *len,
+            Layout::Listed(ranges) => ranges.iter().map(Range::len).max().unwrap_or(0),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! What can go wrong: [`Error`] as users see it, and [`Fault`] as a backend sees it.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// The result of anything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed.
+///
+/// `InvalidArgument` and `TooLarge` leave the [`Comm`](crate::Comm) usable. The others end it on
+/// every rank, and later calls return the same cause.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Error {
+    /// A rank died, left or fell silent while an operation needed it.
+    #[error("{operation} lost rank {rank}: {reason}. Look at that rank's output for the cause")]
+    #[non_exhaustive]
+    PeerLost {
+        /// The rank that is gone.
+        rank: usize,
+        /// The operation that needed it.
+        operation: String,
+        /// What is known of its end.
+        reason: String,
+    },
+
+    /// Two ranks made different calls at the same place in their order.
+    #[error(
+        "ranks disagree: rank {} called {}, but rank {} called {}. \
+         All ranks must make the same calls in the same order",
+        ranks[0], calls[0], ranks[1], calls[1]
+    )]
+    #[non_exhaustive]
+    Mismatch {
+        /// The two ranks.
+        ranks: [usize; 2],
+        /// What each of them called, and from where.
+        calls: [String; 2],
+    },
+
+    /// Ranks did not come in time.
+    #[error(
+        "{operation} waited {} for ranks {ranks:?}. See what holds them up, or raise {setting}",
+        humantime::format_duration(*waited)
+    )]
+    #[non_exhaustive]
+    Timeout {
+        /// The ranks that were late.
+        ranks: Vec<usize>,
+        /// The operation that waited.
+        operation: String,
+        /// The limit that ran out.
+        waited: Duration,
+        /// The variable that sets the limit.
+        setting: String,
+    },
+
+    /// A rank gave up: it called `abort`, or its operator panicked.
+    #[error("rank {rank} aborted the team: {reason}. Look at that rank's output for the cause")]
+    #[non_exhaustive]
+    Aborted {
+        /// The rank that gave up.
+        rank: usize,
+        /// Why it did.
+        reason: String,
+    },
+
+    /// A call's arguments make no sense. Nothing was sent or changed.
+    #[error("{operation} on rank {rank}: {problem}")]
+    #[non_exhaustive]
+    InvalidArgument {
+        /// The rank that made the call.
+        rank: usize,
+        /// The call.
+        operation: String,
+        /// What is wrong, and what would be right.
+        problem: String,
+    },
+
+    /// A message whose length the receiver does not know is above the limit for those.
+    #[error(
+        "{operation}: rank {rank} offers {bytes} bytes, above the limit of {limit}. \
+         Send less, or raise UNISONO_MAX_MESSAGE"
+    )]
+    #[non_exhaustive]
+    TooLarge {
+        /// The rank whose message it is.
+        rank: usize,
+        /// The call.
+        operation: String,
+        /// The length of the message.
+        bytes: usize,
+        /// The limit in force.
+        limit: usize,
+    },
+
+    /// A setting cannot be read, or differs between ranks that must agree on it.
+    #[error("{setting}: {problem}")]
+    #[non_exhaustive]
+    Config {
+        /// The variable's name.
+        setting: String,
+        /// What is wrong, and what would be right.
+        problem: String,
+    },
+
+    /// A library or device that the call needs is missing.
+    #[error("{what} is not available: {problem}")]
+    #[non_exhaustive]
+    Unavailable {
+        /// The missing piece.
+        what: String,
+        /// What was tried, and how to get it.
+        problem: String,
+    },
+
+    /// The operating system or a library refused something.
+    #[error("{operation} failed: {cause}")]
+    #[non_exhaustive]
+    System {
+        /// What was being done, and on which rank if there is one yet.
+        operation: String,
+        /// The refusal.
+        cause: String,
+    },
+}
+
+impl Error {
+    pub(crate) fn config(setting: &str, problem: impl Display) -> Error {
+        Error::Config { setting: setting.into(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn system(operation: impl Display, cause: impl Display) -> Error {
+        Error::System { operation: operation.to_string(), cause: cause.to_string() }
+    }
+}
+
+/// The result of a step inside an operation. Boxed, so that success is one word.
+pub(crate) type Fallible<T = ()> = Result<T, Box<Fault>>;
+
+/// A failure inside an operation. The team turns it into an [`Error`] that names the call.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    /// The connection to a peer broke.
+    Lost { peer: usize, reason: String },
+    /// A peer sent another number of bytes than this rank expects.
+    Length { peer: usize, sent: usize, expected: usize },
+    /// The operating system or a library refused.
+    System(String),
+    /// An error that needs no more context.
+    Other(Error),
+}
+
+impl Fault {
+    pub fn system(action: impl Display, cause: impl Display) -> Box<Fault> {
+        Box::new(Fault::System(format!("could not {action}: {cause}")))
+    }
+}
+
+impl From<Error> for Box<Fault> {
+    fn from(error: Error) -> Self {
+        Box::new(Fault::Other(error))
+    }
+}

@@ -1,0 +1,48 @@
+//! What an algorithm needs from a backend.
+
+use crate::buffer::Span;
+use crate::error::Fallible;
+
+/// One operation's view of its team and its memory.
+///
+/// Messages between two ranks on one lane pair up in the order in which they were started. A send
+/// may not finish until the peer has started its receive, however short it is.
+///
+/// An algorithm may be dropped at any await. The backend then keeps the memory for as long as a
+/// transfer can still touch it.
+pub(crate) trait Transport: Sized {
+    /// A send or receive. It is under way from the moment it is made, polled or not.
+    type Transfer: Future<Output = Fallible> + Unpin;
+
+    fn rank(&self) -> usize;
+
+    fn size(&self) -> usize;
+
+    /// The same operation on a lane whose messages never pair up with another lane's.
+    /// An operation starts on lane 0.
+    fn lane(&self, lane: u8) -> Self;
+
+    /// Starts sending to another rank. `data` must stay unchanged until the transfer ends.
+    fn send(&self, peer: usize, data: Span) -> Self::Transfer;
+
+    /// Starts receiving from another rank. It fails if the message is not exactly as long as `into`.
+    fn recv(&self, peer: usize, into: Span) -> Self::Transfer;
+
+    /// Copies between spans of one length that are either disjoint or the same.
+    async fn copy(&self, from: Span, into: Span);
+
+    /// Combines `parts` from left to right with the operation's operator, rounding once.
+    /// `into` may be one of the parts; otherwise it overlaps none.
+    async fn fold(&self, parts: &[Part], into: Span);
+
+    /// Memory with unspecified contents, which lasts until the operation ends.
+    fn scratch(&self, len: usize) -> Fallible<Span>;
+}
+
+/// An input to a fold.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Part {
+    pub span: Span,
+    /// How many ranks' values it already combines: its weight in a mean.
+    pub ranks: u32,
+}
