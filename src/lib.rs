@@ -2,7 +2,14 @@
 
 mod buffer;
 mod call;
+mod element;
 mod error;
+mod reduce;
 mod transport;
 
+pub use element::{Element, Locatable, Located};
 pub use error::{Error, Result};
+pub use float8::{F8E4M3, F8E5M2};
+pub use half::{bf16, f16};
+pub use num_complex::Complex;
+pub use reduce::{Operator, Reduce};

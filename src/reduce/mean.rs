@@ -1,0 +1,145 @@
+//! Means that do not overflow where the result fits.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::float::{Float, Real};
+use super::isa::{Baseline, Isa};
+use super::rules::{LaneRule, lane_rule};
+use super::walk::{Job, Rule, map};
+
+/// Adds and then divides, which keeps subnormals. An element that ends out of range is done again.
+pub struct FloatMean<F>(PhantomData<F>);
+
+/// The number of ranks that the inputs stand for.
+#[inline(always)]
+fn ranks(job: &Job) -> u64 {
+    job.weights().map_or(job.inputs() as u64, total_weight)
+}
+
+#[inline(never)]
+fn total_weight(weights: &[u32]) -> u64 {
+    weights.iter().map(|&weight| u64::from(weight)).sum()
+}
+
+impl<F: Float> Rule for FloatMean<F> {
+    type Element = F::Stored;
+    type Total = F::Real;
+    type Setup = u64;
+
+    #[inline(always)]
+    fn setup(job: &Job) -> u64 {
+        ranks(job)
+    }
+
+    #[inline(always)]
+    fn enter<const N: usize>(
+        isa: impl Isa,
+        row: [F::Stored; N],
+        job: &Job,
+        input: usize,
+    ) -> [F::Real; N] {
+        let row = F::widen(isa, row);
+        let Some(&weight) = job.weights().and_then(|weights| weights.get(input)) else {
+            return row;
+        };
+        let weight = F::Real::from_count(weight.into());
+        map(row, |value| value * weight)
+    }
+
+    #[inline(always)]
+    fn combine(left: F::Real, right: F::Real) -> F::Real {
+        left + right
+    }
+
+    #[inline(always)]
+    fn leave<const N: usize>(
+        isa: impl Isa,
+        sums: [F::Real; N],
+        ranks: u64,
+    ) -> Option<[F::Stored; N]> {
+        let divisor = F::Real::from_count(ranks);
+        let means = map(sums, |sum| sum / divisor);
+        let (mut fits, mut lane) = (true, 0);
+        while lane < N {
+            fits &= means[lane].abs() <= F::LARGEST;
+            lane += 1;
+        }
+        if fits { Some(F::narrow(isa, means)) } else { None }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn redo(job: &Job, range: Range<usize>) {
+        let ranks = ranks(job);
+        job.fill(range, |at| {
+            let mean = careful_mean::<F>(job, at, ranks);
+            F::narrow(Baseline, [mean.canonical()])[0]
+        });
+    }
+}
+
+/// The mean of one element, with the same bits as in a row wherever that one is in range.
+fn careful_mean<F: Float>(job: &Job, at: usize, ranks: u64) -> F::Real {
+    let count = F::Real::from_count;
+    let values = || job.column(at).map(|stored| F::widen(Baseline, [stored])[0]);
+    let weight = |input: usize| count(job.weights().map_or(1, |weights| weights[input].into()));
+    let mean_scaled_by = |scale: F::Real| {
+        let terms = values().enumerate().map(|(input, value)| value * scale * weight(input));
+        terms.reduce(|sum, term| sum + term).expect("a job has an input") / count(ranks) / scale
+    };
+
+    let mean = mean_scaled_by(count(1));
+    if mean.abs() <= F::LARGEST {
+        return mean;
+    }
+    // A power of two scales exactly, and this one leaves room for the rounding of the sum.
+    let mean = mean_scaled_by(count(1) / count(2 * ranks.next_power_of_two()));
+    // That rounding can carry the mean past all of its inputs, and so out of range.
+    let nearest = |nearest: F::Real, value| {
+        if (value < nearest) == (mean < nearest) { value } else { nearest }
+    };
+    let beyond = values().all(|value| mean > value) || values().all(|value| mean < value);
+    if beyond { values().reduce(nearest).expect("a job has an input") } else { mean }
+}
+
+/// Adds exactly in a wider type, and rounds the quotient toward zero.
+pub struct IntegerMean<T>(PhantomData<T>);
+
+/// An `f64` holds the sum of 2^21 such integers exactly, and the quotient finely enough to truncate.
+/// Unlike an integer, it can be divided in a vector.
+macro_rules! mean_in_f64 {
+    ($($int:ty),*) => {$(
+        lane_rule!(IntegerMean<$int>: $int => f64, |value| value as f64,
+            |left, right| left + right,
+            // SAFETY: the mean of integers lies within their type's range.
+            |sum, inputs| unsafe { (sum / f64::from_count(inputs as u64)).to_int_unchecked() });
+    )*};
+}
+
+mean_in_f64!(i8, i16, i32, u8, u16, u32);
+
+lane_rule!(IntegerMean<i64>: i64 => i128, |value| value as i128,
+    |left, right| left + right, |sum, inputs| (sum / inputs as i128) as i64);
+lane_rule!(IntegerMean<u64>: u64 => u128, |value| value as u128,
+    |left, right| left + right, |sum, inputs| (sum / inputs as u128) as u64);
+
+/// No type is wider, so the upper and lower 64 bits are added apart.
+macro_rules! mean_in_halves {
+    ($($int:ty),*) => {$(
+        lane_rule!(IntegerMean<$int>: $int => [i128; 2],
+            |value| [(value >> 64) as i128, value as u64 as i128],
+            |left, right| [left[0] + right[0], left[1] + right[1]],
+            |[upper, lower], inputs| divide_halves(upper, lower, inputs as i128) as $int);
+    )*};
+}
+
+mean_in_halves!(i128, u128);
+
+/// The low 128 bits of `(upper * 2^64 + lower) / divisor`, by long division. `lower` is not negative.
+fn divide_halves(upper: i128, lower: i128, divisor: i128) -> i128 {
+    let rest = (upper.rem_euclid(divisor) << 64) + lower;
+    let floor = (upper.div_euclid(divisor) << 64).wrapping_add(rest / divisor);
+    let negative = upper + (lower >> 64) < 0;
+    floor + i128::from(negative && rest % divisor != 0)
+}
