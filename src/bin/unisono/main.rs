@@ -1,3 +1,31 @@
 //! The `unisono` command.
 
-fn main() {}
+mod run;
+mod topology;
+
+use std::os::fd::RawFd;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Starts and inspects jobs whose ranks communicate through unisono.
+#[derive(Parser)]
+#[command(name = "unisono", version)]
+enum Command {
+    /// Start a program as the ranks of one job on this host
+    Run(run::Job),
+    /// The half of `run` that is the parent of the ranks
+    #[command(hide = true)]
+    Supervise { link: RawFd },
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Run(job) => job.run(),
+        Command::Supervise { link } => run::supervise(link),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("unisono: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,81 @@
+//! `unisono run`: starts the ranks of a job and sees it to its end.
+//!
+//! ```text
+//! launcher            in the shell's process group; relays signals over a socket, the link
+//! └─ supervisor       in a session of its own; passes output on, ends the job
+//!    └─ rank ...      each in a process group of its own
+//! ```
+//!
+//! There are two processes so that either can clean up when the other is killed. The separate
+//! session keeps the terminal's signals from reaching a rank twice, and lets rank 0 read the
+//! terminal without being its foreground process.
+
+mod deaths;
+mod launcher;
+mod output;
+mod processes;
+mod rank;
+mod signals;
+mod supervisor;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::builder::RangedU64ValueParser;
+use serde::{Deserialize, Serialize};
+
+pub use supervisor::supervise;
+
+const MAX_RANKS: u64 = 4096;
+const DEFAULT_GRACE: Duration = Duration::from_secs(5);
+
+/// A program to run as several ranks. All but `ranks` and `command` have useful defaults.
+#[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
+pub struct Job {
+    /// How many ranks to start
+    #[arg(short = 'n', long, value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_RANKS))]
+    pub ranks: usize,
+    /// When a rank fails, let the others run to their own end
+    #[arg(long)]
+    pub keep_going: bool,
+    /// Start each line of output with its rank
+    #[arg(long)]
+    pub label: bool,
+    /// Which CPUs a rank may use
+    #[arg(long, value_enum, default_value_t)]
+    pub bind: Bind,
+    /// The time between SIGTERM and SIGKILL when the job is ended [default: 5s]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub grace: Option<Duration>,
+    /// The program that each rank runs, then its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    pub command: Vec<OsString>,
+}
+
+/// Which CPUs a rank may use.
+#[derive(Clone, Copy, Debug, Default, clap::ValueEnum, Serialize, Deserialize)]
+pub enum Bind {
+    /// A share of its own, unless ranks outnumber CPUs
+    #[default]
+    Cores,
+    /// All that the launcher may use
+    None,
+}
+
+impl Job {
+    /// Runs the job to its end, reports any failure on stderr, and returns the status to exit with.
+    ///
+    /// Call it outside any async runtime. The process goes on catching signals afterwards.
+    pub fn run(&self) -> Result<ExitCode> {
+        ensure!((1..=MAX_RANKS as usize).contains(&self.ranks), "a job has 1 to {MAX_RANKS} ranks");
+        ensure!(!self.command.is_empty(), "a job needs a program to run");
+        block_on(launcher::launch(self))
+    }
+}
+
+/// One thread is enough, and it must be a lasting one: a rank dies with the thread that spawned it.
+fn block_on(future: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(future)
+}

@@ -1,0 +1,128 @@
+//! Starting a rank: its environment, CPUs and descriptors.
+
+use std::io::{self, PipeReader};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use rustix::io::Errno;
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, getrlimit, set_parent_process_death_signal, setrlimit,
+};
+use rustix::rand::{GetRandomFlags, getrandom};
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+use super::{Bind, Job};
+use crate::topology::Topology;
+
+/// Settings that keep NCCL's own sockets on loopback. The user's values come first.
+const NCCL_DEFAULTS: [(&str, &str); 2] = [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_RAS_ENABLE", "0")];
+
+/// A process that has just started.
+pub struct Rank {
+    pub pid: Pid,
+    pub stdout: PipeReader,
+    pub stderr: PipeReader,
+    /// A pipe that carries nothing, and hangs up when the rank begins to die.
+    pub lifeline: PipeReader,
+}
+
+/// What is decided once for all the ranks of a job.
+pub struct Plan<'a> {
+    job: &'a Job,
+    id: String,
+    cpus: Option<Vec<Vec<usize>>>,
+    /// Where a rank holds its lifeline: above the descriptors that it is likely to open.
+    lifeline_number: RawFd,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(job: &'a Job) -> Result<Self> {
+        let mut id = [0; 16];
+        getrandom(&mut id, GetRandomFlags::empty()).context("cannot draw an id for the job")?;
+        let cpus = match job.bind {
+            Bind::Cores => Topology::read()
+                .context("cannot tell which CPUs are usable; try `--bind none`")?
+                .divide(job.ranks),
+            Bind::None => None,
+        };
+        let lifeline_number = reserve_descriptors(job.ranks)?.min(1024) as RawFd - 1;
+        Ok(Self { job, id: format!("{:032x}", u128::from_ne_bytes(id)), cpus, lifeline_number })
+    }
+
+    /// Starts one rank. Waiting for it is up to the caller.
+    pub fn spawn(&self, rank: usize) -> io::Result<Rank> {
+        let (stdout, their_stdout) = io::pipe()?;
+        let (stderr, their_stderr) = io::pipe()?;
+        let (lifeline, their_lifeline) = io::pipe()?;
+        let mut command = Command::new(&self.job.command[0]);
+        command
+            .args(&self.job.command[1..])
+            .envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())))
+            .envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, self.job.ranks.to_string())))
+            .env("UNISONO_JOB", &self.id)
+            .envs(NCCL_DEFAULTS.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()))
+            .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
+            .stdout(their_stdout)
+            .stderr(their_stderr)
+            .process_group(0);
+
+        let cpus = self.cpus.as_ref().map(|cpus| cpu_set(&cpus[rank]));
+        let lifeline_number = self.lifeline_number;
+        let prepare = move || {
+            // For when the launcher and the supervisor are killed together.
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            if let Some(cpus) = &cpus {
+                sched_setaffinity(None, cpus)?;
+            }
+            // SAFETY: `F_DUPFD` takes a free number, so it disturbs no open descriptor.
+            match unsafe { libc::fcntl(their_lifeline.as_raw_fd(), libc::F_DUPFD, lifeline_number) }
+            {
+                -1 => Err(io::Error::last_os_error()),
+                _ => Ok(()),
+            }
+        };
+        // SAFETY: the closure only makes system calls, and neither allocates nor locks.
+        unsafe { command.pre_exec(prepare) };
+        Ok(Rank { pid: Pid::from_child(&command.spawn()?), stdout, stderr, lifeline })
+    }
+
+    /// The status that a shell would give for an error of `spawn`, and a message.
+    pub fn explain(&self, rank: usize, error: &io::Error) -> (u8, String) {
+        let (status, remedy) = match Errno::from_io_error(error) {
+            Some(Errno::NOENT) => (127, "check its path, or PATH"),
+            Some(Errno::AGAIN | Errno::NOMEM | Errno::MFILE | Errno::NFILE) => {
+                (1, "try fewer ranks")
+            }
+            _ => (126, "check that it is an executable file"),
+        };
+        let program = self.job.command[0].display();
+        (status, format!("cannot start `{program}` as rank {rank}: {error}; {remedy}"))
+    }
+}
+
+fn cpu_set(ids: &[usize]) -> CpuSet {
+    let mut set = CpuSet::new();
+    ids.iter().for_each(|&id| set.set(id));
+    set
+}
+
+/// Raises the limit on descriptors if the job may need that, and returns the limit then in force.
+fn reserve_descriptors(ranks: usize) -> Result<u64> {
+    // The supervisor holds three pipes a rank. A rank, which inherits the limit, has a few
+    // descriptors for each peer, and its program has uses of its own.
+    let (needed, ample) = (32 + 3 * ranks as u64, 512 + 8 * ranks as u64);
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let (soft, hard) = (current.unwrap_or(u64::MAX), maximum.unwrap_or(u64::MAX));
+    ensure!(
+        hard >= needed,
+        "{ranks} ranks need {needed} descriptors, but the hard limit is {hard}; \
+         raise it (`ulimit -Hn`) or start fewer ranks"
+    );
+    if soft >= ample {
+        return Ok(soft);
+    }
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+    Ok(hard)
+}
