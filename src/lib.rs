@@ -1,12 +1,15 @@
 //! Collective communication as Rust futures.
 
+mod algo;
 mod buffer;
 mod call;
 mod element;
 mod error;
+mod pattern;
 mod reduce;
 mod transport;
 
+pub use algo::{ParseRulesError, Rules};
 pub use element::{Element, Locatable, Located};
 pub use error::{Error, Result};
 pub use float8::{F8E4M3, F8E5M2};

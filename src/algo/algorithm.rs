@@ -1,0 +1,134 @@
+//! The names of the algorithms, their parameters, and which collective has which.
+
+use strum::{Display, EnumIter};
+
+use super::folds;
+use super::transfers::INLINE;
+use crate::call::{Call, Collective};
+
+/// As a radix or a window: the whole team at once.
+pub(crate) const ALL: usize = usize::MAX;
+
+/// Long enough to hide the cost of a message, short enough to be folded while still in cache.
+const SEGMENT: usize = 256 << 10;
+
+/// A way to carry out a collective with messages. Each method reads only some of the parameters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Algorithm {
+    pub method: Method,
+    /// The most ranks that meet in one step. At least 2.
+    pub radix: usize,
+    /// The most peers that a rank is busy with at a time. At least 1.
+    pub window: usize,
+    pub direction: Direction,
+    /// The most bytes of one rank's vector, piece or block that move through the pipeline together.
+    pub segment: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum Method {
+    Bruck,
+    Knomial,
+    Linear,
+    Pairwise,
+    Ring,
+    ScatterAllgather,
+    ScatterGather,
+    Shift,
+}
+
+/// Which way round the team a rank sends in a pairwise exchange.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum Direction {
+    Up,
+    Down,
+}
+
+/// The fields of an [`Algorithm`] that a rule can set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum Parameter {
+    Radix,
+    Window,
+    Direction,
+    Segment,
+}
+
+impl Algorithm {
+    /// The method with its default parameters.
+    pub const fn new(method: Method) -> Algorithm {
+        let radix = match method {
+            Method::ScatterAllgather | Method::ScatterGather => INLINE,
+            _ => 4,
+        };
+        Algorithm { method, radix, window: INLINE, direction: Direction::Up, segment: SEGMENT }
+    }
+
+    pub const fn radix(self, radix: usize) -> Algorithm {
+        Algorithm { radix, ..self }
+    }
+
+    /// This algorithm, or its nearest relative that folds once if the call asks for that.
+    pub(super) fn fit_for(self, call: &Call, team_size: usize) -> Algorithm {
+        if !(call.folds_once && folds(call.collective)) {
+            return self;
+        }
+        let method = match call.collective {
+            // Whole vectors from everyone to everyone are affordable in a small team only.
+            Collective::Allreduce if self.method == Method::Knomial && team_size <= INLINE => {
+                Method::Knomial
+            }
+            Collective::Allreduce => Method::ScatterAllgather,
+            Collective::Reduce => Method::Linear,
+            Collective::Scan | Collective::ExclusiveScan => Method::Knomial,
+            _ => Method::Pairwise,
+        };
+        Algorithm { method, radix: ALL, ..self }
+    }
+}
+
+impl Method {
+    /// The methods that carry out `collective`.
+    pub fn all_for(collective: Collective) -> &'static [Method] {
+        use {Collective::*, Method::*};
+        match collective {
+            Barrier => &[Knomial],
+            Fanin | Fanout | Scan | ExclusiveScan | Gather | Scatter => &[Knomial, Linear],
+            Broadcast => &[Knomial, Linear, ScatterAllgather],
+            Reduce => &[Knomial, Linear, ScatterGather],
+            Allreduce => &[Knomial, Ring, ScatterAllgather],
+            Allgather | Allgatherv => &[Bruck, Pairwise, Ring],
+            ReduceScatter | ReduceScatterv | Alltoall => &[Bruck, Pairwise],
+            Gatherv | Scatterv => &[Linear],
+            AlltoallInPlace => &[Shift],
+            Alltoallv => &[Pairwise],
+        }
+    }
+
+    /// Whether the method reads `parameter` when it carries out `collective`.
+    pub fn takes(self, parameter: Parameter, collective: Collective) -> bool {
+        use {Collective::*, Method::*};
+        let exchanges = self == Pairwise && !folds(collective);
+        let rooted_blocks = matches!(collective, Gather | Gatherv | Scatter | Scatterv);
+        match parameter {
+            Parameter::Radix => matches!(self, Bruck | Knomial | ScatterAllgather | ScatterGather),
+            Parameter::Window => exchanges || self == Shift || (self == Linear && rooted_blocks),
+            Parameter::Direction => exchanges,
+            Parameter::Segment => self.is_segmented(collective),
+        }
+    }
+
+    /// Whether it works in segments. The others move whole blocks and need no scratch.
+    pub(super) fn is_segmented(self, collective: Collective) -> bool {
+        use {Collective::*, Method::*};
+        match collective {
+            Barrier | Fanin | Fanout | Gatherv | Scatterv | Alltoallv => false,
+            Allgather | Allgatherv | Alltoall => self == Bruck,
+            Gather | Scatter => self == Knomial,
+            Broadcast | Reduce | Allreduce | Scan | ExclusiveScan => true,
+            ReduceScatter | ReduceScatterv | AlltoallInPlace => true,
+        }
+    }
+}

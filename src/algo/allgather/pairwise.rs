@@ -1,0 +1,20 @@
+//! Pairwise allgather: every block goes straight to every rank.
+
+use crate::algo::algorithm::Direction;
+use crate::algo::alltoall::pairwise::exchange;
+use crate::algo::lane::Lane;
+use crate::call::Call;
+use crate::error::Fallible;
+use crate::transport::Transport;
+
+/// A pairwise alltoall in which a rank has the same block for everyone.
+///
+/// `n - 1` steps of `B` bytes, `window` of them at a time.
+pub async fn run(
+    lane: &Lane<'_, impl Transport>,
+    call: &Call,
+    window: usize,
+    direction: Direction,
+) -> Fallible {
+    exchange(lane, |_| call.input.whole, &call.output, window, direction).await
+}

@@ -1,0 +1,103 @@
+//! The choice of backend and algorithm: the user's rules first, then the built-in table.
+
+mod parse;
+mod print;
+mod table;
+
+use std::ops::Range;
+
+use strum::{Display, EnumIter};
+
+pub use parse::ParseRulesError;
+
+use super::Algorithm;
+use crate::call::Collective;
+
+/// Where a call's data lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum Place {
+    /// In host memory, with all ranks sharing memory.
+    SameHost,
+    /// In host memory, with ranks that only messages can reach.
+    Network,
+    /// In GPU memory.
+    Device,
+}
+
+/// Who carries out a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Choice {
+    SharedMemory,
+    Nccl,
+    Messages(Algorithm),
+}
+
+impl Choice {
+    fn works_at(self, place: Place) -> bool {
+        match self {
+            Choice::SharedMemory => place == Place::SameHost,
+            Choice::Nccl => place == Place::Device,
+            Choice::Messages(_) => true,
+        }
+    }
+}
+
+/// Overrides for the choice of algorithm, set in the configuration or in `UNISONO_ALGORITHMS`.
+///
+/// A rule is `collective[,limit…]=algorithm[(parameter=value,…)]`. Semicolons or line ends separate
+/// rules, and letter case and spaces do not matter. The first rule that fits a call decides. If
+/// none does, the built-in table decides. All ranks must have the same rules.
+///
+/// | Limit | Fits |
+/// |---|---|
+/// | `bytes=4K..1M` | calls whose largest buffer on any rank has a size in that range |
+/// | `ranks=2..=8` | teams of such a size |
+/// | `place=network` | data in that place: `same_host`, `network` or `device` |
+///
+/// Ranges are written as in Rust, or as one number. Sizes are binary: `1K` is 1,024 bytes.
+/// `docs/algorithms.md` lists the algorithms and their parameters, and so do the errors.
+///
+/// ```
+/// let rules: unisono::Rules = "Allreduce = Ring; broadcast, bytes=..64KiB = knomial(radix=8)".parse()?;
+/// assert_eq!(rules.to_string(), "allreduce=ring; broadcast,bytes=0..64K=knomial(radix=8)");
+/// # Ok::<(), unisono::ParseRulesError>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Rules(Vec<Rule>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Rule {
+    collective: Collective,
+    bytes: Range<usize>,
+    ranks: Range<usize>,
+    place: Option<Place>,
+    choice: Choice,
+}
+
+/// The range of a limit that a rule leaves out.
+const ANY: Range<usize> = 0..usize::MAX;
+
+impl Rules {
+    /// The choice for a call whose size is [`agreed_bytes`](super::agreed_bytes).
+    #[inline]
+    pub(crate) fn choose(
+        &self,
+        collective: Collective,
+        bytes: usize,
+        team_size: usize,
+        place: Place,
+    ) -> Choice {
+        let fitting = self.0.iter().find(|rule| {
+            rule.collective == collective
+                && rule.bytes.contains(&bytes)
+                && rule.ranks.contains(&team_size)
+                && rule.place.is_none_or(|only| only == place)
+                && rule.choice.works_at(place)
+        });
+        match fitting {
+            Some(rule) => rule.choice,
+            None => table::built_in(collective, bytes, team_size, place),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Rules in their canonical form, which parses back to the same rules.
+
+use std::fmt::{Display, Formatter, Result};
+use std::ops::Range;
+
+use super::{ANY, Choice, Rule, Rules};
+use crate::algo::{ALL, Algorithm};
+
+impl Display for Rules {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        f.pad(&join(&self.0, "; "))
+    }
+}
+
+impl Display for Rule {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        write!(f, "{}", self.collective)?;
+        if self.bytes != ANY {
+            write!(f, ",bytes={}", range(&self.bytes, size))?;
+        }
+        if self.ranks != ANY {
+            write!(f, ",ranks={}", range(&self.ranks, count))?;
+        }
+        if let Some(place) = self.place {
+            write!(f, ",place={place}")?;
+        }
+        write!(f, "={}", self.choice)
+    }
+}
+
+impl Display for Choice {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        match self {
+            Choice::SharedMemory => f.pad("shared_memory"),
+            Choice::Nccl => f.pad("nccl"),
+            Choice::Messages(algorithm) => algorithm.fmt(f),
+        }
+    }
+}
+
+/// The method, and those parameters that differ from its defaults.
+impl Display for Algorithm {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        let parameters = |algorithm: &Algorithm| {
+            [
+                format!("radix={}", count(algorithm.radix)),
+                format!("window={}", count(algorithm.window)),
+                format!("direction={}", algorithm.direction),
+                format!("segment={}", size(algorithm.segment)),
+            ]
+        };
+        let defaults = parameters(&Algorithm::new(self.method));
+        let changed = parameters(self).into_iter().filter(|text| !defaults.contains(text));
+        match join(changed, ",").as_str() {
+            "" => self.method.fmt(f),
+            changed => f.pad(&format!("{}({changed})", self.method)),
+        }
+    }
+}
+
+pub(super) fn join(items: impl IntoIterator<Item: Display>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
+
+fn range(range: &Range<usize>, number: fn(usize) -> String) -> String {
+    match range.end {
+        end if end == ANY.end => format!("{}..", number(range.start)),
+        _ if range.len() == 1 => number(range.start),
+        end => format!("{}..{}", number(range.start), number(end)),
+    }
+}
+
+fn count(count: usize) -> String {
+    if count == ALL { "all".into() } else { count.to_string() }
+}
+
+fn size(bytes: usize) -> String {
+    let units = [(30, "G"), (20, "M"), (10, "K")];
+    match units.into_iter().find(|&(bits, _)| bytes > 0 && bytes.trailing_zeros() >= bits) {
+        Some((bits, unit)) => format!("{}{unit}", bytes >> bits),
+        None => bytes.to_string(),
+    }
+}

@@ -1,0 +1,52 @@
+//! The built-in choices. The table in `docs/algorithms.md` follows this one.
+
+use super::{Choice, Place};
+use crate::algo::{Algorithm, Method};
+use crate::call::Collective;
+
+const K8: usize = 8 << 10;
+const K32: usize = 32 << 10;
+const K128: usize = 128 << 10;
+const M1: usize = 1 << 20;
+const M64: usize = 64 << 20;
+
+/// The ring allreduce and the linear scan never appear: they round once for every rank.
+#[inline]
+pub(super) fn built_in(collective: Collective, bytes: usize, ranks: usize, place: Place) -> Choice {
+    use {Collective::*, Method::*};
+    match place {
+        Place::SameHost => return Choice::SharedMemory,
+        Place::Device => return Choice::Nccl,
+        Place::Network => {}
+    }
+    let with = Algorithm::new;
+    Choice::Messages(match (collective, bytes, ranks) {
+        (Barrier | Fanin | Fanout, _, _) => with(Knomial),
+
+        (Allreduce, ..K8, _) | (Allreduce, ..K128, ..=2) => with(Knomial),
+        (Allreduce, ..K128, 8..) | (Allreduce, ..M1, 17..) => with(ScatterAllgather).radix(4),
+        (Allreduce, _, _) => with(ScatterAllgather),
+
+        (Broadcast | Reduce, ..K128, _) | (Broadcast | Reduce, _, ..=2) => with(Knomial),
+        (Broadcast, _, _) => with(ScatterAllgather),
+        (Reduce, _, _) => with(ScatterGather),
+
+        (Scan | ExclusiveScan, ..K8, _) => with(Knomial),
+        (Scan | ExclusiveScan, _, _) => with(Knomial).radix(2),
+
+        (Allgather | Allgatherv | ReduceScatter | ReduceScatterv, ..K32, 6..)
+        | (Allgather | Allgatherv | ReduceScatter | ReduceScatterv, ..M1, 33..)
+        | (Allgather | Allgatherv, ..M64, 257..)
+        | (ReduceScatter | ReduceScatterv, _, 257..) => with(Bruck),
+        (Allgather | Allgatherv, _, 33..) => with(Ring),
+        (Allgather | Allgatherv | ReduceScatter | ReduceScatterv, _, _) => with(Pairwise),
+
+        (Gather | Scatter, ..K8, 9..) | (Gather | Scatter, ..K128, 33..) => with(Knomial),
+        (Gather | Scatter, ..M1, 257..) => with(Knomial),
+        (Gather | Scatter | Gatherv | Scatterv, _, _) => with(Linear),
+
+        (Alltoall, ..K8, 12..) | (Alltoall, ..K128, 65..) | (Alltoall, ..M1, 513..) => with(Bruck),
+        (Alltoall | Alltoallv, _, _) => with(Pairwise),
+        (AlltoallInPlace, _, _) => with(Shift),
+    })
+}

@@ -1,0 +1,26 @@
+//! Rank arithmetic: who talks to whom, and when. Nothing here moves data.
+
+mod groups;
+mod ring;
+mod rounds;
+mod tree;
+
+pub(crate) use groups::Groups;
+pub(crate) use ring::Ring;
+pub(crate) use rounds::rounds;
+pub(crate) use tree::Tree;
+
+/// A rank that holds a partial result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Member {
+    pub rank: usize,
+    /// How many ranks' values the partial result combines.
+    pub weight: usize,
+}
+
+impl Member {
+    /// A rank that holds only its own value.
+    pub fn alone(rank: usize) -> Member {
+        Member { rank, weight: 1 }
+    }
+}
