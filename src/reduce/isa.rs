@@ -2,10 +2,9 @@
 
 use std::sync::LazyLock;
 
-use bytemuck::Pod;
-
 use super::float;
-use super::walk::{self, Job, Rule, map};
+use super::job::Job;
+use super::walk::{self, Rule, map};
 
 /// The bytes in a row of totals: one AVX-512 register, two of AVX2 or four of NEON.
 const ROW: usize = 64;
@@ -13,33 +12,6 @@ const ROW: usize = 64;
 /// The few steps at which an instruction set does better than the compiler can with plain code.
 /// A value is proof that the processor has the set.
 pub trait Isa: Copy {
-    /// Whether part of a row costs about as much as a whole one.
-    const MASKS: bool = false;
-
-    /// Reads a row of which only `bytes` exist. The other lanes are zero.
-    ///
-    /// # Safety
-    ///
-    /// `from` is readable for `bytes`, which are fewer than a row has.
-    #[inline(always)]
-    unsafe fn read_part<Row: Pod>(self, from: *const u8, bytes: usize) -> Row {
-        let mut row = Row::zeroed();
-        // SAFETY: the caller promises both bounds.
-        unsafe { from.copy_to_nonoverlapping((&raw mut row).cast(), bytes) };
-        row
-    }
-
-    /// Writes the first `bytes` of a row.
-    ///
-    /// # Safety
-    ///
-    /// `to` is writable for `bytes`, which are fewer than a row has.
-    #[inline(always)]
-    unsafe fn write_part<Row: Pod>(self, row: Row, to: *mut u8, bytes: usize) {
-        // SAFETY: the caller promises both bounds.
-        unsafe { to.copy_from_nonoverlapping((&raw const row).cast(), bytes) };
-    }
-
     #[inline(always)]
     fn widen_f16<const N: usize>(self, row: [u16; N]) -> [f32; N] {
         map(row, float::widen_f16)
@@ -64,7 +36,7 @@ pub type Kernel = unsafe fn(&Job);
 /// A rule's kernel for each [`Level`].
 pub type Kernels = [Kernel; LEVELS];
 
-const LEVELS: usize = if cfg!(target_arch = "x86_64") { 3 } else { 1 };
+pub const LEVELS: usize = if cfg!(target_arch = "x86_64") { 3 } else { 1 };
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
@@ -101,21 +73,22 @@ pub const fn scalar<R: Rule>() -> Kernels {
 /// Kernels that take `ROWS` rows at a time. More rows run faster and compile slower.
 pub const fn vector<R: Rule, const ROWS: usize>() -> Kernels {
     match ROW / size_of::<R::Total>() {
-        64 => with_lanes::<R, 64, ROWS>(),
-        32 => with_lanes::<R, 32, ROWS>(),
-        16 => with_lanes::<R, 16, ROWS>(),
-        8 => with_lanes::<R, 8, ROWS>(),
+        64 => with_lanes::<R, 64, 16, ROWS>(),
+        32 => with_lanes::<R, 32, 8, ROWS>(),
+        16 => with_lanes::<R, 16, 4, ROWS>(),
+        8 => with_lanes::<R, 8, 2, ROWS>(),
         _ => scalar::<R>(),
     }
 }
 
-const fn with_lanes<R: Rule, const N: usize, const ROWS: usize>() -> Kernels {
-    let baseline: Kernel = |job| walk::in_rows::<R, _, N, 1>(Baseline, job);
+/// `SHORT` lanes are a quarter of a row: the narrowest vector register.
+const fn with_lanes<R: Rule, const N: usize, const SHORT: usize, const ROWS: usize>() -> Kernels {
+    let baseline: Kernel = |job| walk::in_shrinking_rows::<R, N, SHORT, ROWS>(Baseline, job);
     #[cfg(target_arch = "x86_64")]
     return [
         // Processors without AVX2 are too rare to compile rows for, except to test those rows.
         if cfg!(test) { baseline } else { scalar::<R>()[0] },
-        super::x86::avx2::<R, N, ROWS>,
+        super::x86::avx2::<R, N, SHORT, ROWS>,
         super::x86::avx512::<R, N, ROWS>,
     ];
     #[cfg(not(target_arch = "x86_64"))]

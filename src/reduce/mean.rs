@@ -5,32 +5,16 @@ use std::ops::Range;
 
 use super::float::{Float, Real};
 use super::isa::{Baseline, Isa};
+use super::job::Job;
 use super::rules::{LaneRule, lane_rule};
-use super::walk::{Job, Rule, map};
+use super::walk::{Rule, map};
 
 /// Adds and then divides, which keeps subnormals. An element that ends out of range is done again.
-pub struct FloatMean<F>(PhantomData<F>);
+pub struct FloatMean<F, const WEIGHTED: bool>(PhantomData<F>);
 
-/// The number of ranks that the inputs stand for.
-#[inline(always)]
-fn ranks(job: &Job) -> u64 {
-    job.weights().map_or(job.inputs() as u64, total_weight)
-}
-
-#[inline(never)]
-fn total_weight(weights: &[u32]) -> u64 {
-    weights.iter().map(|&weight| u64::from(weight)).sum()
-}
-
-impl<F: Float> Rule for FloatMean<F> {
+impl<F: Float, const WEIGHTED: bool> Rule for FloatMean<F, WEIGHTED> {
     type Element = F::Stored;
     type Total = F::Real;
-    type Setup = u64;
-
-    #[inline(always)]
-    fn setup(job: &Job) -> u64 {
-        ranks(job)
-    }
 
     #[inline(always)]
     fn enter<const N: usize>(
@@ -40,10 +24,10 @@ impl<F: Float> Rule for FloatMean<F> {
         input: usize,
     ) -> [F::Real; N] {
         let row = F::widen(isa, row);
-        let Some(&weight) = job.weights().and_then(|weights| weights.get(input)) else {
+        if !WEIGHTED {
             return row;
-        };
-        let weight = F::Real::from_count(weight.into());
+        }
+        let weight = F::Real::from_count(job.weight(input));
         map(row, |value| value * weight)
     }
 
@@ -56,34 +40,48 @@ impl<F: Float> Rule for FloatMean<F> {
     fn leave<const N: usize>(
         isa: impl Isa,
         sums: [F::Real; N],
-        ranks: u64,
+        job: &Job,
     ) -> Option<[F::Stored; N]> {
-        let divisor = F::Real::from_count(ranks);
-        let means = map(sums, |sum| sum / divisor);
-        let (mut fits, mut lane) = (true, 0);
-        while lane < N {
-            fits &= means[lane].abs() <= F::LARGEST;
-            lane += 1;
-        }
-        if fits { Some(F::narrow(isa, means)) } else { None }
+        let divisor = F::Real::from_count(job.ranks());
+        // Bytes divide anyway: with a branch here, the compiler fails to vectorise their rounding.
+        let means = if size_of::<F::Stored>() > 1 && job.ranks().is_power_of_two() {
+            // The reciprocal is exact, so this gives the same bits several times faster.
+            let reciprocal = F::Real::from_count(1) / divisor;
+            map(sums, |sum| sum * reciprocal)
+        } else {
+            map(sums, |sum| sum / divisor)
+        };
+        if all_within(means, F::LARGEST) { Some(F::narrow(isa, means)) } else { None }
     }
 
-    #[cold]
-    #[inline(never)]
+    #[inline(always)]
     fn redo(job: &Job, range: Range<usize>) {
-        let ranks = ranks(job);
-        job.fill(range, |at| {
-            let mean = careful_mean::<F>(job, at, ranks);
-            F::narrow(Baseline, [mean.canonical()])[0]
-        });
+        fold_carefully::<F>(job, range);
     }
 }
 
+#[inline(always)]
+fn all_within<T: Real, const N: usize>(row: [T; N], largest: T) -> bool {
+    let (mut within, mut lane) = (true, 0);
+    while lane < N {
+        within &= row[lane].abs() <= largest;
+        lane += 1;
+    }
+    within
+}
+
+#[cold]
+#[inline(never)]
+fn fold_carefully<F: Float>(job: &Job, range: Range<usize>) {
+    job.fill(range, |at| F::narrow(Baseline, [careful_mean::<F>(job, at).canonical()])[0]);
+}
+
 /// The mean of one element, with the same bits as in a row wherever that one is in range.
-fn careful_mean<F: Float>(job: &Job, at: usize, ranks: u64) -> F::Real {
+fn careful_mean<F: Float>(job: &Job, at: usize) -> F::Real {
+    let ranks = job.ranks();
     let count = F::Real::from_count;
     let values = || job.column(at).map(|stored| F::widen(Baseline, [stored])[0]);
-    let weight = |input: usize| count(job.weights().map_or(1, |weights| weights[input].into()));
+    let weight = |input: usize| count(job.weight(input));
     let mean_scaled_by = |scale: F::Real| {
         let terms = values().enumerate().map(|(input, value)| value * scale * weight(input));
         terms.reduce(|sum, term| sum + term).expect("a job has an input") / count(ranks) / scale
@@ -107,17 +105,18 @@ fn careful_mean<F: Float>(job: &Job, at: usize, ranks: u64) -> F::Real {
 pub struct IntegerMean<T>(PhantomData<T>);
 
 /// An `f64` holds the sum of 2^21 such integers exactly, and the quotient finely enough to truncate.
-/// Unlike an integer, it can be divided in a vector.
+/// Unlike an integer, it can be divided in a vector. Bytes add up faster in an `i32`.
 macro_rules! mean_in_f64 {
-    ($($int:ty),*) => {$(
-        lane_rule!(IntegerMean<$int>: $int => f64, |value| value as f64,
+    ($total:ty: $($int:ty),*) => {$(
+        lane_rule!(IntegerMean<$int>: $int => $total, |value| value as $total,
             |left, right| left + right,
             // SAFETY: the mean of integers lies within their type's range.
-            |sum, inputs| unsafe { (sum / f64::from_count(inputs as u64)).to_int_unchecked() });
+            |sum, inputs| unsafe { (sum as f64 / f64::from_count(inputs as u64)).to_int_unchecked() });
     )*};
 }
 
-mean_in_f64!(i8, i16, i32, u8, u16, u32);
+mean_in_f64!(i32: i8, u8);
+mean_in_f64!(f64: i16, i32, u16, u32);
 
 lane_rule!(IntegerMean<i64>: i64 => i128, |value| value as i128,
     |left, right| left + right, |sum, inputs| (sum / inputs as i128) as i64);

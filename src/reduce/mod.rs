@@ -1,11 +1,13 @@
 //! Reduction operators, and the kernels that apply them to host memory.
 //!
-//! `walk` holds the one loop. `rules` and `mean` say what it does to each lane, `float` converts
-//! the narrow floats, `isa` compiles the loop for each instruction set, and `table` lists the
-//! results by element type and operator.
+//! `walk` holds the one loop, over the memory of a `job`.
+//! `rules` and `mean` say what it does to each lane, and `float` converts the narrow floats. `isa`
+//! and `x86` compile it for each instruction set, and `table` lists the results by element type and
+//! operator.
 
 mod float;
 mod isa;
+mod job;
 mod mean;
 mod rules;
 mod table;
@@ -23,8 +25,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
-use self::isa::{Kernel, Level};
-use self::walk::Job;
+use self::isa::Level;
+use self::job::Job;
+use self::table::Compiled;
 use crate::element::{Element, Kind};
 
 /// The built-in ways to combine the ranks' elements.
@@ -143,7 +146,8 @@ fn refusal(reduce: Reduce, kind: Option<Kind>, type_name: &str) -> String {
              Cast the buffer to a number type, or give your own function to Operator::new"
         );
     };
-    let defined = Reduce::VARIANTS.iter().filter(|&&other| table::entry(kind, other).is_some());
+    let applies = |other: &&Reduce| table::find(kind, **other, Level::best()).is_some();
+    let defined = Reduce::VARIANTS.iter().filter(applies);
     let defined = defined.map(Reduce::to_string).collect::<Vec<_>>().join(", ");
     let needs = match reduce {
         Reduce::Sum | Reduce::Prod | Reduce::Avg => "numbers",
@@ -180,16 +184,14 @@ pub(crate) struct Reducer(Method);
 
 #[derive(Clone)]
 enum Method {
-    BuiltIn { kernel: Kernel, folds_once: bool },
+    BuiltIn(&'static Compiled),
     Own(OwnKernel),
 }
 
 impl Reducer {
     #[inline]
     fn built_in(kind: Kind, reduce: Reduce, level: Level) -> Option<Reducer> {
-        let entry = table::entry(kind, reduce)?;
-        let kernel = entry.kernels[level.index()];
-        Some(Reducer(Method::BuiltIn { kernel, folds_once: entry.folds_once }))
+        table::find(kind, reduce, level).map(Method::BuiltIn).map(Reducer)
     }
 
     /// Whether partial results cannot be combined, so that each element must come from a single
@@ -197,7 +199,7 @@ impl Reducer {
     #[inline]
     pub fn folds_once(&self) -> bool {
         match self.0 {
-            Method::BuiltIn { folds_once, .. } => folds_once,
+            Method::BuiltIn(compiled) => compiled.folds_once,
             Method::Own(_) => true,
         }
     }
@@ -223,8 +225,11 @@ impl Reducer {
         // SAFETY: the caller promises what a job needs.
         let job = unsafe { Job::new(inputs, weights, output, bytes) };
         match &self.0 {
-            // SAFETY: the kernel was chosen by a `Level`, so this processor can run it.
-            Method::BuiltIn { kernel, .. } => unsafe { kernel(&job) },
+            Method::BuiltIn(compiled) => {
+                let kernel = if weights.is_some() { compiled.weighted } else { compiled.plain };
+                // SAFETY: the kernel was chosen by a `Level`, so this processor can run it.
+                unsafe { kernel(&job) }
+            }
             Method::Own(kernel) => kernel(&job),
         }
     }

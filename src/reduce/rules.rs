@@ -9,7 +9,8 @@ use num_complex::Complex;
 
 use super::float::{Float, Real};
 use super::isa::Isa;
-use super::walk::{Job, Rule, map};
+use super::job::Job;
+use super::walk::{Rule, map};
 use crate::element::{Locatable, Located};
 
 /// A [`Rule`] that needs nothing of the instruction set, and so is stated for a single lane.
@@ -25,12 +26,6 @@ pub trait LaneRule {
 impl<R: LaneRule> Rule for R {
     type Element = R::Element;
     type Total = R::Total;
-    type Setup = usize;
-
-    #[inline(always)]
-    fn setup(job: &Job) -> usize {
-        job.inputs()
-    }
 
     #[inline(always)]
     fn enter<const N: usize>(
@@ -51,8 +46,9 @@ impl<R: LaneRule> Rule for R {
     fn leave<const N: usize>(
         _: impl Isa,
         totals: [R::Total; N],
-        inputs: usize,
+        job: &Job,
     ) -> Option<[R::Element; N]> {
+        let inputs = job.inputs();
         Some(map(totals, |total| R::leave(total, inputs)))
     }
 }
@@ -132,10 +128,6 @@ pub struct Arithmetic<F, const PRODUCT: bool>(PhantomData<F>);
 impl<F: Float, const PRODUCT: bool> Rule for Arithmetic<F, PRODUCT> {
     type Element = F::Stored;
     type Total = F::Real;
-    type Setup = ();
-
-    #[inline(always)]
-    fn setup(_: &Job) {}
 
     #[inline(always)]
     fn enter<const N: usize>(
@@ -156,7 +148,7 @@ impl<F: Float, const PRODUCT: bool> Rule for Arithmetic<F, PRODUCT> {
     fn leave<const N: usize>(
         isa: impl Isa,
         totals: [F::Real; N],
-        (): (),
+        _: &Job,
     ) -> Option<[F::Stored; N]> {
         Some(F::narrow(isa, map(totals, Real::canonical)))
     }

@@ -10,22 +10,27 @@ use strum::VariantArray;
 
 use super::Reduce;
 use super::float::Float;
-use super::isa::{Kernels, scalar, vector};
+use super::isa::{Kernel, Kernels, LEVELS, Level, vector};
 use super::mean::{FloatMean, IntegerMean};
 use super::rules::*;
 use super::walk::Rule;
 use crate::element::{Kind, Locatable};
 
+/// An operator on one element type, for one instruction set.
 #[derive(Clone, Copy)]
-pub struct Entry {
-    pub kernels: Kernels,
+pub struct Compiled {
+    pub plain: Kernel,
+    /// For a job that has weights.
+    pub weighted: Kernel,
     pub folds_once: bool,
 }
 
+type Entry = [Compiled; LEVELS];
+
 /// `None` if the operator does not apply to the type.
 #[inline]
-pub fn entry(kind: Kind, reduce: Reduce) -> Option<&'static Entry> {
-    TABLE[kind as usize][reduce as usize].as_ref()
+pub fn find(kind: Kind, reduce: Reduce, level: Level) -> Option<&'static Compiled> {
+    TABLE[kind as usize][reduce as usize].as_ref()?.get(level.index())
 }
 
 const OPERATORS: usize = Reduce::VARIANTS.len();
@@ -72,8 +77,19 @@ const fn choose(kind: Kind, reduce: Reduce) -> Option<Entry> {
     }
 }
 
+const fn entry(plain: Kernels, weighted: Kernels, folds_once: bool) -> Option<Entry> {
+    let mut entry = [Compiled { plain: plain[0], weighted: weighted[0], folds_once }; LEVELS];
+    let mut level = 1;
+    while level < LEVELS {
+        entry[level] = Compiled { plain: plain[level], weighted: weighted[level], folds_once };
+        level += 1;
+    }
+    Some(entry)
+}
+
+/// An operator whose partial results can be folded again just as they are.
 const fn combinable(kernels: Kernels) -> Option<Entry> {
-    Some(Entry { kernels, folds_once: false })
+    entry(kernels, kernels, false)
 }
 
 const fn integer<T: Ranked, Unsigned>(reduce: Reduce) -> Option<Entry>
@@ -91,7 +107,8 @@ where
         Reduce::Min => vector::<Extreme<T, false>, 1>(),
         Reduce::Max => vector::<Extreme<T, true>, 1>(),
         Reduce::Avg => {
-            return Some(Entry { kernels: vector::<IntegerMean<T>, 1>(), folds_once: true });
+            let kernels = vector::<IntegerMean<T>, 1>();
+            return entry(kernels, kernels, true);
         }
         Reduce::BitAnd => vector::<BitAnd, 1>(),
         Reduce::BitOr => vector::<BitOr, 1>(),
@@ -110,7 +127,10 @@ const fn float<F: Float + Ranked, const ROWS: usize>(reduce: Reduce) -> Option<E
         Reduce::Prod => vector::<Arithmetic<F, true>, 1>(),
         Reduce::Min => vector::<Extreme<F, false>, 1>(),
         Reduce::Max => vector::<Extreme<F, true>, 1>(),
-        Reduce::Avg => vector::<FloatMean<F>, ROWS>(),
+        Reduce::Avg => {
+            let plain = vector::<FloatMean<F, false>, ROWS>();
+            return entry(plain, vector::<FloatMean<F, true>, 1>(), false);
+        }
         _ => return None,
     })
 }
@@ -121,15 +141,15 @@ where
 {
     match reduce {
         Reduce::Sum | Reduce::Avg => choose(part, reduce),
-        Reduce::Prod => combinable(scalar::<Product<Complex<T>>>()),
+        Reduce::Prod => combinable(vector::<Product<Complex<T>>, 1>()),
         _ => None,
     }
 }
 
 const fn located<T: Ranked<Bits: Locatable>>(reduce: Reduce) -> Option<Entry> {
     match reduce {
-        Reduce::MinLoc => combinable(scalar::<LocatedExtreme<T, false>>()),
-        Reduce::MaxLoc => combinable(scalar::<LocatedExtreme<T, true>>()),
+        Reduce::MinLoc => combinable(vector::<LocatedExtreme<T, false>, 1>()),
+        Reduce::MaxLoc => combinable(vector::<LocatedExtreme<T, true>, 1>()),
         _ => None,
     }
 }

@@ -6,7 +6,8 @@ use std::mem::transmute_copy;
 use bytemuck::Pod;
 
 use super::isa::Isa;
-use super::walk::{self, Job, Rule};
+use super::job::Job;
+use super::walk::{self, Access, Rule};
 
 pub fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
@@ -19,13 +20,17 @@ pub fn has_avx512() -> bool {
 }
 
 #[target_feature(enable = "avx2,f16c")]
-pub fn avx2<R: Rule, const N: usize, const ROWS: usize>(job: &Job) {
-    walk::in_rows::<R, _, N, ROWS>(Avx2, job);
+pub fn avx2<R: Rule, const N: usize, const SHORT: usize, const ROWS: usize>(job: &Job) {
+    walk::in_shrinking_rows::<R, N, SHORT, ROWS>(Avx2, job);
 }
 
 #[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
 pub fn avx512<R: Rule, const N: usize, const ROWS: usize>(job: &Job) {
-    walk::in_rows::<R, _, N, ROWS>(Avx512, job);
+    let at = walk::in_rows::<R, N, ROWS>(Avx512, job);
+    if at < job.bytes() {
+        // SAFETY: the mask ends where the job does.
+        unsafe { walk::block::<R, N, 1>(Avx512, Masked(job.bytes() - at), job, at) };
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -34,6 +39,10 @@ struct Avx2;
 impl Isa for Avx2 {
     #[inline(always)]
     fn widen_f16<const N: usize>(self, row: [u16; N]) -> [f32; N] {
+        if N == 4 {
+            // SAFETY: `self` is proof of F16C.
+            return recast(unsafe { _mm_cvtph_ps(recast([row; 2])) });
+        }
         let [low, high] = recast(row);
         // SAFETY: `self` is proof of F16C.
         recast(unsafe { [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)] })
@@ -41,25 +50,34 @@ impl Isa for Avx2 {
 
     #[inline(always)]
     fn narrow_f16<const N: usize>(self, row: [f32; N]) -> [u16; N] {
+        if N == 4 {
+            // SAFETY: `self` is proof of F16C.
+            return recast(unsafe { _mm_cvtps_ph::<NEAREST>(recast(row)) });
+        }
         let [low, high] = recast(row);
         // SAFETY: `self` is proof of F16C.
         recast(unsafe { [_mm256_cvtps_ph::<NEAREST>(low), _mm256_cvtps_ph::<NEAREST>(high)] })
     }
 }
 
+/// So many leading bytes of a row, fewer than all. The other lanes read as zero. A value is proof of
+/// AVX-512.
 #[derive(Clone, Copy)]
-struct Avx512;
+struct Masked(usize);
 
-impl Isa for Avx512 {
-    const MASKS: bool = true;
+impl Access for Masked {
+    #[inline(always)]
+    fn bytes<Row>(self) -> usize {
+        self.0
+    }
 
     #[inline(always)]
-    unsafe fn read_part<Row: Pod>(self, from: *const u8, bytes: usize) -> Row {
-        let (from, mask) = (from.cast(), (1_u64 << bytes) - 1);
+    unsafe fn read<Row: Pod>(self, from: *const u8) -> Row {
+        let (from, mask) = (from.cast(), (1_u64 << self.0) - 1);
         // SAFETY: `self` is proof of AVX-512, and bytes outside the mask are not touched.
         unsafe {
             match size_of::<Row>() {
-                ..=16 => recast(_mm_maskz_loadu_epi8(mask as u16, from)),
+                16 => recast(_mm_maskz_loadu_epi8(mask as u16, from)),
                 32 => recast(_mm256_maskz_loadu_epi8(mask as u32, from)),
                 _ => recast(_mm512_maskz_loadu_epi8(mask, from)),
             }
@@ -67,19 +85,23 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn write_part<Row: Pod>(self, row: Row, to: *mut u8, bytes: usize) {
-        let (to, mask) = (to.cast(), (1_u64 << bytes) - 1);
+    unsafe fn write<Row: Pod>(self, row: Row, to: *mut u8) {
+        let (to, mask) = (to.cast(), (1_u64 << self.0) - 1);
         // SAFETY: `self` is proof of AVX-512, and bytes outside the mask are not touched.
         unsafe {
             match size_of::<Row>() {
-                8 => _mm_mask_storeu_epi8(to, mask as u16, recast([row; 2])),
                 16 => _mm_mask_storeu_epi8(to, mask as u16, recast(row)),
                 32 => _mm256_mask_storeu_epi8(to, mask as u32, recast(row)),
                 _ => _mm512_mask_storeu_epi8(to, mask, recast(row)),
             }
         }
     }
+}
 
+#[derive(Clone, Copy)]
+struct Avx512;
+
+impl Isa for Avx512 {
     #[inline(always)]
     fn widen_f16<const N: usize>(self, row: [u16; N]) -> [f32; N] {
         // SAFETY: `self` is proof of AVX-512.

@@ -1,13 +1,18 @@
 //! The promises of each operator, with the results written out.
 
+use std::iter::repeat;
+
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 use num_complex::Complex;
+use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
+use strum::VariantArray;
 
 use super::{Layout, check, fold_with};
-use crate::element::{Element, Located};
-use crate::reduce::Operator;
+use crate::element::{Element, Kind, Located};
 use crate::reduce::Reduce::{self, *};
+use crate::reduce::isa::Level;
+use crate::reduce::{Operator, Reducer};
 
 /// Checks one column of values, repeated through blocks, rows and a tail.
 #[track_caller]
@@ -154,6 +159,29 @@ fn the_users_function_runs_in_rank_order_on_any_type() {
     for in_place in [None, Some(0), Some(2)] {
         let result = fold_with(&reducer, &inputs, None, Layout { skew: 1, in_place });
         assert_eq!(result, [1, 2, 3, 10, 20, 30]);
+    }
+}
+
+#[test]
+fn no_kernel_reads_past_the_end_of_a_mapping() {
+    let page = rustix::param::page_size();
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the mapping is new and private, and each fold lies within its first page.
+    unsafe {
+        let start = mm::mmap_anonymous(std::ptr::null_mut(), 2 * page, access, MapFlags::PRIVATE);
+        let start = start.unwrap();
+        mm::mprotect(start.add(page), page, MprotectFlags::empty()).unwrap();
+        for (&kind, &reduce) in Kind::ALL.iter().flat_map(|kind| repeat(kind).zip(Reduce::VARIANTS))
+        {
+            for reducer in Level::all().filter_map(|level| Reducer::built_in(kind, reduce, level)) {
+                for bytes in [0, 1, 3, 17, 67].map(|length| length * kind.width()) {
+                    let zeros = start.add(page - bytes).cast::<u8>();
+                    reducer.fold(&[zeros.cast_const(); 2], None, zeros, bytes);
+                }
+            }
+        }
+        assert_eq!(std::slice::from_raw_parts(start.cast::<u8>(), page), vec![0; page]);
+        mm::munmap(start, 2 * page).unwrap();
     }
 }
 
