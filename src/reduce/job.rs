@@ -50,8 +50,8 @@ impl<'a> Job<'a> {
         self.ranks
     }
 
-    /// As a loop's bound, this keeps the compiler from unrolling the loop, which only adds code, and
-    /// from vectorising across inputs, which takes gathers.
+    /// As a loop's bound, this keeps the compiler from unrolling the loop, which only adds code,
+    /// and from vectorising across inputs, which takes gathers.
     #[inline(always)]
     pub fn inputs_opaquely(&self) -> usize {
         // SAFETY: the pointer comes from a reference.

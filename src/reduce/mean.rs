@@ -104,14 +104,16 @@ fn careful_mean<F: Float>(job: &Job, at: usize) -> F::Real {
 /// Adds exactly in a wider type, and rounds the quotient toward zero.
 pub struct IntegerMean<T>(PhantomData<T>);
 
-/// An `f64` holds the sum of 2^21 such integers exactly, and the quotient finely enough to truncate.
-/// Unlike an integer, it can be divided in a vector. Bytes add up faster in an `i32`.
+/// An `f64` holds the sum of 2^21 such integers exactly, and the quotient finely enough to
+/// truncate. Unlike an integer, it can be divided in a vector. Bytes add up faster in an `i32`.
 macro_rules! mean_in_f64 {
     ($total:ty: $($int:ty),*) => {$(
         lane_rule!(IntegerMean<$int>: $int => $total, |value| value as $total,
             |left, right| left + right,
             // SAFETY: the mean of integers lies within their type's range.
-            |sum, inputs| unsafe { (sum as f64 / f64::from_count(inputs as u64)).to_int_unchecked() });
+            |sum, inputs| unsafe {
+                (sum as f64 / f64::from_count(inputs as u64)).to_int_unchecked()
+            });
     )*};
 }
 
@@ -135,7 +137,7 @@ macro_rules! mean_in_halves {
 
 mean_in_halves!(i128, u128);
 
-/// The low 128 bits of `(upper * 2^64 + lower) / divisor`, by long division. `lower` is not negative.
+/// The low 128 bits of `(upper * 2^64 + lower) / divisor`, for a `lower` that is not negative.
 fn divide_halves(upper: i128, lower: i128, divisor: i128) -> i128 {
     let rest = (upper.rem_euclid(divisor) << 64) + lower;
     let floor = (upper.div_euclid(divisor) << 64).wrapping_add(rest / divisor);

@@ -82,7 +82,8 @@ macro_rules! lane_rule {
         }
     };
     ($rule:ty: $element:ty, |$left:ident, $right:ident| $combine:expr) => {
-        lane_rule!($rule: $element => $element, |value| value, |$left, $right| $combine, |total, _| total);
+        lane_rule!($rule: $element => $element, |value| value,
+            |$left, $right| $combine, |total, _| total);
     };
 }
 

@@ -60,8 +60,8 @@ impl Isa for Avx2 {
     }
 }
 
-/// So many leading bytes of a row, fewer than all. The other lanes read as zero. A value is proof of
-/// AVX-512.
+/// So many leading bytes of a row, fewer than all. The other lanes read as zero.
+/// A value is proof of AVX-512.
 #[derive(Clone, Copy)]
 struct Masked(usize);
 

@@ -46,7 +46,9 @@ macro_rules! integers {
             }
 
             fn fold(reduce: Reduce, values: &[Self], _: &[u32]) -> Self {
-                let fold = |step: fn(Self, Self) -> Self| values.iter().copied().reduce(step).unwrap();
+                let fold = |step: fn(Self, Self) -> Self| {
+                    values.iter().copied().reduce(step).unwrap()
+                };
                 let set = values.iter().filter(|&&value| value != 0).count();
                 match reduce {
                     Sum => fold(Self::wrapping_add),
@@ -63,8 +65,8 @@ macro_rules! integers {
                         floor_mean(values.iter().map(|&value| value as u128)).0 as Self
                     }
                     _ => {
-                        let raised = values.iter().map(|&value| (value as i128 ^ i128::MIN) as u128);
-                        let (floor, exact) = floor_mean(raised);
+                        let raise = |&value| (value as i128 ^ i128::MIN) as u128;
+                        let (floor, exact) = floor_mean(values.iter().map(raise));
                         let floor = floor as i128 ^ i128::MIN;
                         (floor + i128::from(floor < 0 && !exact)) as Self
                     }
@@ -117,10 +119,11 @@ macro_rules! floats {
                     _ if mean(1.0).abs() <= $largest => mean(1.0),
                     _ => mean(2.0 * ranks.next_power_of_two() as $real).clamp(least, greatest),
                 };
+                let chosen = matches!(reduce, Min | Max);
                 match result {
                     _ if result.is_nan() => Self::NAN,
                     // An infinity is chosen and not rounded, so it does not saturate.
-                    _ if result.is_infinite() && matches!(reduce, Min | Max) && size_of::<Self>() == 1 => {
+                    _ if result.is_infinite() && chosen && size_of::<Self>() == 1 => {
                         bytemuck::pod_read_unaligned(&[if result < 0.0 { 0xFC } else { 0x7C }])
                     }
                     _ => $narrow(result),
@@ -152,7 +155,8 @@ macro_rules! complex {
                 let product = values.iter().copied().reduce(|left, right| left * right).unwrap();
                 let factors = if reduce == Prod { &[product] } else { values };
                 let (re, im): (Vec<_>, Vec<_>) = factors.iter().map(|z| (z.re, z.im)).unzip();
-                Complex::new(<$real>::fold(reduce, &re, weights), <$real>::fold(reduce, &im, weights))
+                let [re, im] = [re, im].map(|parts| <$real>::fold(reduce, &parts, weights));
+                Complex::new(re, im)
             }
         }
     )*};
