@@ -7,6 +7,8 @@ mod element;
 mod error;
 mod pattern;
 mod reduce;
+#[cfg(test)]
+mod sim;
 mod transport;
 
 pub use algo::{ParseRulesError, Rules};

@@ -12,6 +12,12 @@ pub(crate) const ALL: usize = usize::MAX;
 /// Long enough to hide the cost of a message, short enough to be folded while still in cache.
 const SEGMENT: usize = 256 << 10;
 
+/// Where a higher radix saves steps but sends more bytes or messages.
+const RADIX: usize = 4;
+
+/// Where the bytes are the same at any radix. Teams up to this size fold once, and have no extras.
+const WIDE_RADIX: usize = 32;
+
 /// A way to carry out a collective with messages. Each method reads only some of the parameters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Algorithm {
@@ -60,8 +66,8 @@ impl Algorithm {
     /// The method with its default parameters.
     pub const fn new(method: Method) -> Algorithm {
         let radix = match method {
-            Method::ScatterAllgather | Method::ScatterGather => INLINE,
-            _ => 4,
+            Method::ScatterAllgather | Method::ScatterGather => WIDE_RADIX,
+            _ => RADIX,
         };
         Algorithm { method, radix, window: INLINE, direction: Direction::Up, segment: SEGMENT }
     }

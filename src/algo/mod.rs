@@ -54,7 +54,7 @@ mod scatter {
 
 use futures::future::try_join;
 
-pub(crate) use algorithm::{ALL, Algorithm, Method};
+pub(crate) use algorithm::{ALL, Algorithm, Direction, Method};
 use lane::Lane;
 pub(crate) use rules::{Choice, Place};
 pub use rules::{ParseRulesError, Rules};
@@ -164,7 +164,7 @@ async fn alone(lane: &Lane<'_, impl Transport>, call: &Call) -> Fallible {
 }
 
 /// Whether the collective has an operator.
-fn folds(collective: Collective) -> bool {
+pub(crate) fn folds(collective: Collective) -> bool {
     use Collective::*;
     matches!(collective, Reduce | Allreduce | Scan | ExclusiveScan | ReduceScatter | ReduceScatterv)
 }

@@ -5,8 +5,8 @@ use super::lane::Lane;
 use super::transfers::{Inbox, Transfers};
 use crate::buffer::Span;
 use crate::error::Fallible;
-use crate::pattern::{Groups, Member};
-use crate::transport::Transport;
+use crate::pattern::Groups;
+use crate::transport::{Part, Transport};
 
 /// Each extra sends its input to its proxy, which folds it with its own into `work`.
 /// Returns where this rank's value now lies.
@@ -18,8 +18,9 @@ pub(super) async fn absorb_extras(
     scratch: Span,
 ) -> Fallible<Span> {
     if let Some(extra) = groups.extra() {
-        let pair = [lane.ring.rank, extra].into_iter().map(Member::alone);
-        Inbox::open(lane, pair, input, work, scratch).fold().await?;
+        let theirs = scratch.slice(0..input.len);
+        lane.recv(extra, theirs).await?;
+        lane.fold(&[input, theirs].map(|span| Part { span, ranks: 1 }), work).await;
         return Ok(work);
     }
     if let Some(proxy) = groups.proxy() {

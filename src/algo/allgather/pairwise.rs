@@ -1,6 +1,6 @@
 //! Pairwise allgather: every block goes straight to every rank.
 
-use crate::algo::algorithm::Direction;
+use crate::algo::Direction;
 use crate::algo::alltoall::pairwise::exchange;
 use crate::algo::lane::Lane;
 use crate::call::Call;

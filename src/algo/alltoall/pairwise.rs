@@ -1,6 +1,6 @@
 //! Pairwise alltoall: every block goes straight to its rank, whole, even if it is empty.
 
-use crate::algo::algorithm::Direction;
+use crate::algo::Direction;
 use crate::algo::lane::Lane;
 use crate::algo::transfers::windowed;
 use crate::buffer::{Blocks, Span};

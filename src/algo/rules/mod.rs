@@ -3,6 +3,8 @@
 mod parse;
 mod print;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 

@@ -8,8 +8,8 @@ use strum::IntoEnumIterator;
 
 use super::print::join;
 use super::{ANY, Choice, Place, Rule, Rules};
-use crate::algo::algorithm::{Direction, Parameter};
-use crate::algo::{ALL, Algorithm, Method};
+use crate::algo::algorithm::Parameter;
+use crate::algo::{ALL, Algorithm, Direction, Method};
 use crate::call::Collective;
 
 /// Why a text is not a list of [`Rules`]. It names the rule at fault, and what would be right.
