@@ -64,8 +64,8 @@ use crate::call::{Call, Collective};
 use crate::error::Fallible;
 use crate::transport::{Part, Transport};
 
-/// The most scratch that a rank takes for one call, unless two elements for each rank of the team
-/// fill half of it.
+/// The most scratch that a rank takes for one call, provided that one element for each rank of the
+/// team fits in a quarter of it.
 pub(crate) const SCRATCH: usize = 32 << 20;
 
 /// Carries out this rank's part in `call`. All ranks must pass the same `algorithm`.

@@ -27,6 +27,8 @@ pub(super) fn built_in(collective: Collective, bytes: usize, ranks: usize, place
         (Allreduce, ..K128, 8..) | (Allreduce, ..M1, 17..) => with(ScatterAllgather).radix(4),
         (Allreduce, _, _) => with(ScatterAllgather),
 
+        (Broadcast, K8..M1, 33..) => with(ScatterAllgather).radix(4),
+        (Reduce, K8..M1, 33..) => with(ScatterGather).radix(4),
         (Broadcast | Reduce, ..K128, _) | (Broadcast | Reduce, _, ..=2) => with(Knomial),
         (Broadcast, _, _) => with(ScatterAllgather),
         (Reduce, _, _) => with(ScatterGather),
