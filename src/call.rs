@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumIter, EnumString, IntoStaticStr};
 
-use crate::buffer::Blocks;
+use crate::buffer::{Blocks, Span};
 
 /// The kinds of collective. Each says what `input` and `output` of its [`Call`] hold.
 #[derive(
@@ -75,4 +75,16 @@ pub(crate) struct Call {
     pub output: Blocks,
     /// Each element must come from one fold over the ranks' own values, in rank order.
     pub folds_once: bool,
+}
+
+impl Call {
+    /// A call that moves bytes and folds nothing.
+    pub fn moving(collective: Collective, root: usize, input: Blocks, output: Blocks) -> Call {
+        Call { collective, root, width: 1, input, output, folds_once: false }
+    }
+
+    /// A call without data.
+    pub fn signal(collective: Collective) -> Call {
+        Call::moving(collective, 0, Blocks::single(Span::EMPTY), Blocks::single(Span::EMPTY))
+    }
 }

@@ -10,7 +10,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed.
 ///
-/// `InvalidArgument` and `TooLarge` leave the [`Comm`](crate::Comm) usable. The others end it on
+/// `InvalidArgument`, `TooLarge` and `Undecodable` leave the [`Comm`](crate::Comm) usable. The others end it on
 /// every rank, and later calls return the same cause.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -97,6 +97,16 @@ pub enum Error {
         limit: usize,
     },
 
+    /// A value arrived, but is not of the type that this rank expects.
+    #[error("cannot read a value as {expected}: {problem}. Send and receive the same type")]
+    #[non_exhaustive]
+    Undecodable {
+        /// The receiver's type.
+        expected: String,
+        /// What came instead.
+        problem: String,
+    },
+
     /// A setting cannot be read, or differs between ranks that must agree on it.
     #[error("{setting}: {problem}")]
     #[non_exhaustive]
@@ -131,6 +141,15 @@ pub enum Error {
 impl Error {
     pub(crate) fn config(setting: &str, problem: impl Display) -> Error {
         Error::Config { setting: setting.into(), problem: problem.to_string() }
+    }
+
+    /// With the lower rank first, so that both ranks that find a mismatch report the same.
+    pub(crate) fn mismatch(mut ranks: [usize; 2], mut calls: [String; 2]) -> Error {
+        if ranks[0] > ranks[1] {
+            ranks.reverse();
+            calls.reverse();
+        }
+        Error::Mismatch { ranks, calls }
     }
 
     pub(crate) fn system(operation: impl Display, cause: impl Display) -> Error {

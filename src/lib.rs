@@ -1,17 +1,46 @@
 //! Collective communication as Rust futures.
+//!
+//! ```
+//! use unisono::{Comm, Reduce};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> unisono::Result<()> {
+//! let mut comm = Comm::from_env().await?; // under `unisono run -n 4`; alone, a team of one
+//! let gradients = vec![comm.rank() as f32; 1024];
+//! let pending = comm.allreduce(gradients, Reduce::Avg); // already running
+//! // ... compute something else ...
+//! let gradients = pending.await?;
+//! assert_eq!(gradients[0], (comm.size() - 1) as f32 / 2.0);
+//! comm.close().await
+//! # }
+//! ```
+//!
+//! Start at [`Comm`], which lists every call. [`Op`] says what awaiting and dropping do, [`Buffer`]
+//! what can be passed, and [`Config`] what can be set.
 
 mod algo;
+mod bootstrap;
 mod buffer;
 mod call;
+mod comm;
+mod config;
 mod element;
+mod engine;
 mod error;
 mod pattern;
 mod reduce;
+mod shm;
 #[cfg(test)]
 mod sim;
+mod sys;
+mod team;
 mod transport;
+mod ucx;
 
 pub use algo::{ParseRulesError, Rules};
+pub use buffer::{Buffer, SendBuffer, SharedBuf};
+pub use comm::{AbortHandle, Comm, Counts, Failure, Op, Outcome, Window};
+pub use config::{Config, GpuChoice, Secret, TransportChoice};
 pub use element::{Element, Locatable, Located};
 pub use error::{Error, Result};
 pub use float8::{F8E4M3, F8E5M2};

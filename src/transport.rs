@@ -1,7 +1,9 @@
-//! What an algorithm needs from a backend.
+//! The traits between algorithms and backends.
 
-use crate::buffer::Span;
-use crate::error::Fallible;
+use std::rc::Rc;
+
+use crate::buffer::{Memory, Span};
+use crate::error::{Fallible, Fault};
 
 /// One operation's view of its team and its memory.
 ///
@@ -45,4 +47,40 @@ pub(crate) struct Part {
     pub span: Span,
     /// How many ranks' values it already combines: its weight in a mean.
     pub ranks: u32,
+}
+
+/// A way to pass messages to some peers, on which the team builds its [`Transport`].
+///
+/// Messages from one peer with one `key` pair up in the order in which they were started.
+/// Dropping a transfer gives it up; it holds on to `memory` if it cannot stop at once.
+pub(crate) trait Wire {
+    type Transfer: Future<Output = Result<(), Broken>> + Unpin;
+
+    fn send(&self, key: u64, memory: &Rc<Memory>, data: Span) -> Self::Transfer;
+
+    fn recv(&self, key: u64, memory: &Rc<Memory>, into: Span) -> Self::Transfer;
+}
+
+/// Why a transfer failed. A wire does not know the peer's rank, which differs from team to team.
+#[derive(Debug)]
+pub(crate) enum Broken {
+    Lost(String),
+    Length { sent: usize, expected: usize },
+    Fault(Box<Fault>),
+}
+
+impl Broken {
+    pub fn at(self, peer: usize) -> Box<Fault> {
+        match self {
+            Broken::Lost(reason) => Box::new(Fault::Lost { peer, reason }),
+            Broken::Length { sent, expected } => Box::new(Fault::Length { peer, sent, expected }),
+            Broken::Fault(fault) => fault,
+        }
+    }
+}
+
+impl From<Box<Fault>> for Broken {
+    fn from(fault: Box<Fault>) -> Broken {
+        Broken::Fault(fault)
+    }
 }

@@ -1,5 +1,16 @@
 //! Memory: what users hand in, and how operations name it.
 
+mod heap;
+mod kinds;
+mod memory;
+mod pool;
+mod shared;
 mod span;
 
+pub(crate) use heap::{Block, Heap, Published};
+pub use kinds::{Buffer, SendBuffer};
+pub(crate) use kinds::{Custody, Keepsake, View, sealed};
+pub(crate) use memory::Memory;
+pub(crate) use pool::Pool;
+pub use shared::SharedBuf;
 pub(crate) use span::{Blocks, Region, Span};

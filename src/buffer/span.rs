@@ -25,12 +25,14 @@ impl Span {
     }
 
     /// The bytes at `range`, counted from the start of this span.
+    #[inline]
     pub fn slice(self, range: Range<usize>) -> Span {
         assert!(range.start <= range.end && range.end <= self.len, "{range:?} outside {self:?}");
         Span { region: self.region, offset: self.offset + range.start, len: range.len() }
     }
 
     /// Piece number `index` when cut into pieces of `len` bytes: short or empty past the end.
+    #[inline]
     pub fn piece(self, index: usize, len: usize) -> Span {
         let start = (index * len).min(self.len);
         self.slice(start..(start + len).min(self.len))
@@ -66,6 +68,14 @@ impl Blocks {
         Blocks { whole, layout: Layout::Listed(ranges) }
     }
 
+    /// The ranges of blocks of these lengths that follow each other.
+    pub fn packed(lengths: &[usize]) -> impl Iterator<Item = Range<usize>> {
+        lengths
+            .iter()
+            .scan(0usize, |end, &len| Some(std::mem::replace(end, end.saturating_add(len))..*end))
+    }
+
+    #[inline]
     pub fn get(&self, rank: usize) -> Span {
         match &self.layout {
             Layout::Even(len) => self.whole.piece(rank, *len),

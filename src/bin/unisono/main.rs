@@ -1,5 +1,6 @@
 //! The `unisono` command.
 
+mod bench;
 mod run;
 mod topology;
 
@@ -14,6 +15,8 @@ use clap::Parser;
 enum Command {
     /// Start a program as the ranks of one job on this host
     Run(run::Job),
+    /// Time the collectives, and check their results
+    Bench(bench::Options),
     /// The half of `run` that is the parent of the ranks
     #[command(hide = true)]
     Supervise { link: RawFd },
@@ -22,6 +25,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(job) => job.run(),
+        Command::Bench(options) => options.run(),
         Command::Supervise { link } => run::supervise(link),
     };
     outcome.unwrap_or_else(|error| {

@@ -10,7 +10,6 @@ use rustix::io::Errno;
 use rustix::process::{
     Pid, Resource, Rlimit, Signal, getrlimit, set_parent_process_death_signal, setrlimit,
 };
-use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::{Bind, Job};
@@ -40,7 +39,7 @@ pub struct Plan<'a> {
 impl<'a> Plan<'a> {
     pub fn new(job: &'a Job) -> Result<Self> {
         let mut id = [0; 16];
-        getrandom(&mut id, GetRandomFlags::empty()).context("cannot draw an id for the job")?;
+        getrandom::fill(&mut id).context("cannot draw an id for the job")?;
         let cpus = match job.bind {
             Bind::Cores => Topology::read()
                 .context("cannot tell which CPUs are usable; try `--bind none`")?

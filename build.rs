@@ -1,0 +1,39 @@
+//! With feature `regenerate-bindings`, rewrites the checked-in UCX bindings.
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    #[cfg(feature = "regenerate-bindings")]
+    regenerate_ucx_bindings();
+}
+
+/// Run it against the headers of UCX 1.13, the oldest that the crate supports. Later libraries
+/// keep its functions, and only add fields to the ends of its structures.
+#[cfg(feature = "regenerate-bindings")]
+fn regenerate_ucx_bindings() {
+    const FUNCTIONS: &str = "ucp_(get_version|init_version|cleanup|config_(read|modify|release)\
+        |worker_(create|destroy|get_address|release_address|get_efd|arm|progress)\
+        |ep_(create|close_nbx)|request_(cancel|free|check_status)\
+        |tag_(send_nbx|send_sync_nbx|recv_nbx|probe_nb|msg_recv_nbx))|ucs_status_string";
+    const CONSTANTS: &str = "ucp_(feature|params_field|worker_params_field|ep_params_field\
+        |op_attr_t|ep_close_flags_t)";
+    bindgen::builder()
+        .header_contents("ucx.h", "#include <ucp/api/ucp.h>")
+        .allowlist_function(FUNCTIONS)
+        .allowlist_type(CONSTANTS)
+        .allowlist_var("UCP_API_(MAJOR|MINOR)")
+        .opaque_type("sockaddr")
+        .dynamic_library_name("Ucp")
+        .dynamic_link_require_all(true)
+        .prepend_enum_name(false)
+        .derive_default(true)
+        .derive_debug(false)
+        .generate_comments(false)
+        .layout_tests(false)
+        .wrap_unsafe_ops(true)
+        .rust_edition(bindgen::RustEdition::Edition2024)
+        .raw_line("#![allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]")
+        .generate()
+        .expect("the UCX headers and libclang are installed")
+        .write_to_file("src/ucx/sys.rs")
+        .expect("the checkout is writable");
+}

@@ -1,0 +1,200 @@
+//! The operations that can be timed: their buffers, their calls and their right results.
+
+use std::fmt::{self, Display};
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use unisono::Reduce::Sum;
+use unisono::{Buffer, Comm, Element, Op, bf16};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum Operation {
+    Allreduce,
+    /// The same, under the name of MPI's nonblocking form, for comparisons
+    Iallreduce,
+    Reduce,
+    ReduceScatter,
+    ReduceScatterv,
+    Scan,
+    ExclusiveScan,
+    Broadcast,
+    Allgather,
+    Allgatherv,
+    Alltoall,
+    Alltoallv,
+    Gather,
+    Gatherv,
+    Scatter,
+    Scatterv,
+    /// To the next rank and from the one before
+    Sendrecv,
+    Barrier,
+    Fanin,
+    Fanout,
+    /// Into two teams, which are then dropped
+    Split,
+    All,
+}
+
+use Operation::*;
+
+impl Operation {
+    pub fn expand(self) -> impl Iterator<Item = Operation> {
+        let is_meant = move |it: &Operation| {
+            if self == All { !matches!(it, All | Iallreduce) } else { *it == self }
+        };
+        Operation::value_variants().iter().copied().filter(is_meant)
+    }
+
+    pub fn has_data(self) -> bool {
+        !matches!(self, Barrier | Fanin | Fanout | Split)
+    }
+}
+
+impl Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.to_possible_value().expect("none is skipped").get_name())
+    }
+}
+
+pub trait Number: Element {
+    /// Twice the largest relative error of one rounding.
+    const EPSILON: f32;
+    fn new(value: f32) -> Self;
+    fn get(self) -> f32;
+}
+
+impl Number for f32 {
+    const EPSILON: f32 = f32::EPSILON;
+
+    fn new(value: f32) -> f32 {
+        value
+    }
+
+    fn get(self) -> f32 {
+        self
+    }
+}
+
+impl Number for bf16 {
+    const EPSILON: f32 = bf16::EPSILON.to_f32_const();
+
+    fn new(value: f32) -> bf16 {
+        bf16::from_f32(value)
+    }
+
+    fn get(self) -> f32 {
+        self.to_f32()
+    }
+}
+
+/// One operation at one size. An operation that works in place has only `recv`.
+pub struct Case {
+    operation: Operation,
+    rank: usize,
+    size: usize,
+    block: usize,
+    /// The v-forms get even counts, so that their times compare with the plain forms'.
+    counts: Vec<usize>,
+    pub send_len: usize,
+    pub recv_len: usize,
+}
+
+impl Case {
+    pub fn new(operation: Operation, len: usize, comm: &Comm) -> Case {
+        let (rank, size) = (comm.rank(), comm.size());
+        let block = len / size;
+        let (send_len, recv_len) = match operation {
+            Allgather | Allgatherv | Gather | Gatherv => (block, block * size),
+            ReduceScatter | ReduceScatterv | Scatter | Scatterv => (block * size, block),
+            Alltoall | Alltoallv => (block * size, block * size),
+            Sendrecv => (len, len),
+            _ => (0, len),
+        };
+        Case { operation, rank, size, block, counts: vec![block; size], send_len, recv_len }
+    }
+
+    pub fn is_in_place(&self) -> bool {
+        self.send_len == 0
+    }
+
+    /// Runs it once. `blocks` waits for it on this thread instead of awaiting it.
+    #[inline]
+    pub async fn call<B: Buffer>(
+        &self,
+        comm: &mut Comm,
+        (send, recv): (B, B),
+        root: usize,
+        blocks: bool,
+    ) -> Result<(B, B)> {
+        async fn finish<T>(op: Op<T>, blocks: bool) -> Result<T> {
+            Ok(if blocks { op.wait() } else { op.await }?)
+        }
+        let Case { rank, size, ref counts, .. } = *self;
+        let op = match self.operation {
+            Allreduce | Iallreduce => {
+                return Ok((send, finish(comm.allreduce(recv, Sum), blocks).await?));
+            }
+            Reduce => return Ok((send, finish(comm.reduce(recv, Sum, root), blocks).await?)),
+            Scan => return Ok((send, finish(comm.scan(recv, Sum), blocks).await?)),
+            ExclusiveScan => {
+                return Ok((send, finish(comm.exclusive_scan(recv, Sum), blocks).await?));
+            }
+            Broadcast => return Ok((send, finish(comm.broadcast(recv, root), blocks).await?)),
+            Barrier | All => return finish(comm.barrier(), blocks).await.map(|()| (send, recv)),
+            Fanin => return finish(comm.fanin(root), blocks).await.map(|()| (send, recv)),
+            Fanout => return finish(comm.fanout(root), blocks).await.map(|()| (send, recv)),
+            Split => {
+                return finish(comm.split(rank as u32 % 2, 0), blocks).await.map(|_| (send, recv));
+            }
+            ReduceScatter => comm.reduce_scatter(send, recv, Sum),
+            ReduceScatterv => comm.reduce_scatterv(send, counts, recv, Sum),
+            Allgather => comm.allgather(send, recv),
+            Allgatherv => comm.allgatherv(send, recv, counts),
+            Alltoall => comm.alltoall(send, recv),
+            Alltoallv => comm.alltoallv(send, counts, recv, counts),
+            Gather => comm.gather(send, recv, root),
+            Gatherv => comm.gatherv(send, recv, counts, root),
+            Scatter => comm.scatter(send, recv, root),
+            Scatterv => comm.scatterv(send, counts, recv, root),
+            Sendrecv => comm.sendrecv(send, (rank + 1) % size, recv, (rank + size - 1) % size, 0),
+        };
+        finish(op, blocks).await
+    }
+
+    /// What `rank` starts with at `index`, for the call that is checked.
+    pub fn input(rank: usize, index: usize) -> f32 {
+        ((rank * 7 + index) % 97) as f32
+    }
+
+    /// Checks the result of a call on [`input`](Self::input).
+    pub fn check<T: Number>(&self, recv: &[T], root: usize) -> Result<()> {
+        let Case { rank, size, block, .. } = *self;
+        let sum = |ranks, index| (0..ranks).map(|rank| Case::input(rank, index)).sum();
+        let expected = |index: usize| match self.operation {
+            Reduce if rank != root => Case::input(rank, index),
+            ExclusiveScan if rank == 0 => Case::input(rank, index),
+            Gather | Gatherv if rank != root => 0.0,
+            Scan => sum(rank + 1, index),
+            ExclusiveScan => sum(rank, index),
+            ReduceScatter | ReduceScatterv => sum(size, rank * block + index),
+            Broadcast => Case::input(root, index),
+            Allgather | Allgatherv | Gather | Gatherv => Case::input(index / block, index % block),
+            Alltoall | Alltoallv => Case::input(index / block, rank * block + index % block),
+            Scatter | Scatterv => Case::input(root, rank * block + index),
+            Sendrecv => Case::input((rank + size - 1) % size, index),
+            _ => sum(size, index),
+        };
+        let roundings = size.ilog2() as f32 + 1.0;
+        for (index, got) in recv.iter().map(|it| it.get()).enumerate() {
+            let expected = expected(index);
+            let is_right = (got - expected).abs() <= expected * T::EPSILON * roundings;
+            ensure!(
+                is_right,
+                "WRONG RESULT on rank {rank}: element {index} is {got}, not {expected}"
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,111 @@
+//! How a time is taken.
+//!
+//! A *step* reads each cache line of the last result and writes each line of the next input, as a
+//! real program would, so that no call is timed on warm caches. The figure is the time of step and
+//! call together, less that of the step alone: for the slowest rank, the median of seven batches.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use unisono::{Buffer, Comm, Reduce};
+
+use super::case::{Case, Number};
+
+const BATCHES: usize = 7;
+const SECONDS_A_BATCH: f64 = 0.02;
+const LINE: usize = 64;
+
+pub struct Bench {
+    pub comm: Comm,
+    /// Whether to block on each operation instead of awaiting it.
+    pub blocks: bool,
+}
+
+/// A buffer that the benchmark can fill, read and work on between calls.
+pub trait Workload: Buffer<Item: Number> {
+    fn store(&mut self, value: impl Fn(usize) -> f32) -> Result<()>;
+    fn load(&mut self) -> Result<Vec<Self::Item>>;
+    fn read_each_line(&mut self) -> Result<()>;
+    fn write_each_line(&mut self, value: Self::Item) -> Result<()>;
+}
+
+impl<B: Buffer<Item = T> + AsMut<[T]>, T: Number> Workload for B {
+    fn store(&mut self, value: impl Fn(usize) -> f32) -> Result<()> {
+        self.as_mut().iter_mut().enumerate().for_each(|(index, it)| *it = T::new(value(index)));
+        Ok(())
+    }
+
+    fn load(&mut self) -> Result<Vec<T>> {
+        Ok(self.as_mut().to_vec())
+    }
+
+    #[inline]
+    fn read_each_line(&mut self) -> Result<()> {
+        for element in self.as_mut().iter().step_by(LINE / size_of::<T>()) {
+            // SAFETY: it is a reference.
+            unsafe { std::ptr::read_volatile(element) };
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn write_each_line(&mut self, value: T) -> Result<()> {
+        for element in self.as_mut().iter_mut().step_by(LINE / size_of::<T>()) {
+            // SAFETY: it is a reference.
+            unsafe { std::ptr::write_volatile(element, value) };
+        }
+        Ok(())
+    }
+}
+
+impl Bench {
+    /// Checks one call's result, then returns the seconds that a call takes.
+    pub async fn measure<B: Workload>(
+        &mut self,
+        case: &Case,
+        (mut send, mut recv): (B, B),
+    ) -> Result<f64> {
+        let (rank, root) = (self.comm.rank(), self.comm.size() - 1);
+        if case.is_in_place() { &mut recv } else { &mut send }
+            .store(|index| Case::input(rank, index))?;
+        let mut buffers = case.call(&mut self.comm, (send, recv), root, self.blocks).await?;
+        case.check(&buffers.1.load()?, root)?;
+
+        (buffers, _) = self.batch(case, buffers, 8, true).await?;
+        let (mut buffers, estimate) = self.batch(case, buffers, 3, true).await?;
+        let iterations = (SECONDS_A_BATCH / estimate) as usize + 1;
+        let mut times = [0.0; BATCHES];
+        for time in &mut times {
+            let (with_call, without);
+            (buffers, with_call) = self.batch(case, buffers, iterations, true).await?;
+            (buffers, without) = self.batch(case, buffers, iterations, false).await?;
+            *time = with_call - without;
+        }
+        times.sort_by(f64::total_cmp);
+        Ok(times[BATCHES / 2])
+    }
+
+    /// The slowest rank's seconds for each iteration. The root rotates.
+    async fn batch<B: Workload>(
+        &mut self,
+        case: &Case,
+        mut buffers: (B, B),
+        iterations: usize,
+        with_call: bool,
+    ) -> Result<((B, B), f64)> {
+        let value = B::Item::new(1.0 + self.comm.rank() as f32);
+        self.comm.barrier().await?;
+        let start = Instant::now();
+        for root in (0..self.comm.size()).cycle().take(iterations) {
+            let (send, recv) = &mut buffers;
+            recv.read_each_line()?;
+            if case.is_in_place() { recv } else { send }.write_each_line(value)?;
+            if with_call {
+                buffers = case.call(&mut self.comm, buffers, root, self.blocks).await?;
+            }
+        }
+        let mut seconds = [start.elapsed().as_secs_f64() / iterations as f64];
+        self.comm.allreduce(&mut seconds, Reduce::Max).await?;
+        Ok((buffers, seconds[0]))
+    }
+}

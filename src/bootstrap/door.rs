@@ -1,0 +1,183 @@
+//! Listening and dialling.
+
+use std::collections::VecDeque;
+use std::fmt::{self, Display};
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use serde::de::DeserializeOwned;
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
+use tokio::time::sleep;
+
+use super::greeting::{Credentials, Side, greet};
+use super::{Identity, Socket};
+use crate::sys::digest;
+
+/// The most visitors that may be mid-greeting. One more turns the oldest away, so silent strangers
+/// can neither keep ranks out nor use up descriptors. A rank that is turned away tries again.
+const WAITING: usize = 128;
+
+#[derive(Clone)]
+pub(crate) enum Address {
+    /// In the abstract namespace.
+    Unix(String),
+    Tcp(SocketAddr, Credentials),
+}
+
+impl Address {
+    /// What the names of all of this user's doors begin with.
+    pub fn prefix() -> String {
+        format!("unisono/{}/", rustix::process::geteuid().as_raw())
+    }
+
+    /// A rank's own door on its machine.
+    pub fn of_rank(identity: Identity) -> Address {
+        Address::Unix(format!("{}rank/{identity:016x}", Address::prefix()))
+    }
+
+    pub(super) fn of_job(job: &str) -> Address {
+        Address::Unix(format!("{}job/{:016x}", Address::prefix(), digest::chain(0, job)))
+    }
+
+    fn credentials(&self) -> Option<&Credentials> {
+        match self {
+            Address::Unix(_) => None,
+            Address::Tcp(_, credentials) => Some(credentials),
+        }
+    }
+
+    /// Connects and greets.
+    pub async fn dial(&self) -> io::Result<Socket> {
+        loop {
+            let socket = match self {
+                Address::Unix(name) => match UnixStream::connect(format!("\0{name}")).await {
+                    // Its backlog is full.
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
+                    stream => Some(Socket::new(stream?.into_std()?)?),
+                },
+                Address::Tcp(address, _) => Some(tcp_socket(TcpStream::connect(address).await?)?),
+            };
+            if let Some(socket) = socket {
+                match greet(&socket, Side::Visitor, self.credentials()).await {
+                    Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
+                    greeted => return greeted.map(|()| socket),
+                }
+            }
+            sleep(Duration::from_millis(2)).await;
+        }
+    }
+}
+
+impl Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Address::Unix(name) => write!(f, "@{name}"),
+            Address::Tcp(address, _) => address.fmt(f),
+        }
+    }
+}
+
+fn tcp_socket(stream: TcpStream) -> io::Result<Socket> {
+    stream.set_nodelay(true)?;
+    Socket::new(stream.into_std()?)
+}
+
+enum Listener {
+    Unix(UnixListener),
+    Tcp(TcpListener),
+}
+
+/// Someone who has passed the greeting and said what they want.
+pub(crate) struct Visit<T> {
+    pub socket: Socket,
+    pub request: T,
+    /// Where they called from, over TCP.
+    pub from: Option<SocketAddr>,
+}
+
+/// A listener that lets through only those who may come in, with their first message, a `T`.
+pub(crate) struct Door<T> {
+    listener: Listener,
+    credentials: Option<Credentials>,
+    greetings: FuturesUnordered<BoxFuture<'static, Option<Visit<T>>>>,
+    /// Dropping one turns its visitor away. Oldest first.
+    tickets: VecDeque<tokio::sync::oneshot::Sender<()>>,
+}
+
+impl<T: DeserializeOwned + Send + 'static> Door<T> {
+    pub fn open(address: &Address) -> io::Result<Door<T>> {
+        let listener = match address {
+            Address::Unix(name) => Listener::Unix(UnixListener::bind(format!("\0{name}"))?),
+            Address::Tcp(address, _) => {
+                let socket =
+                    if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+                socket.set_reuseaddr(true)?;
+                socket.bind(*address)?;
+                Listener::Tcp(socket.listen(4096)?)
+            }
+        };
+        let (greetings, tickets) = Default::default();
+        Ok(Door { listener, credentials: address.credentials().cloned(), greetings, tickets })
+    }
+
+    pub fn port(&self) -> Option<u16> {
+        let Listener::Tcp(listener) = &self.listener else { return None };
+        listener.local_addr().ok().map(|address| address.port())
+    }
+
+    /// Cancel safe. Fails only if this process can take no more connections.
+    pub async fn next(&mut self) -> io::Result<Visit<T>> {
+        loop {
+            tokio::select! {
+                biased;
+                Some(greeted) = self.greetings.next() => if let Some(visit) = greeted {
+                    return Ok(visit);
+                },
+                accepted = self.listener.accept() => match accepted {
+                    Ok((socket, from)) => self.begin_greeting(socket, from),
+                    Err(error) if error.raw_os_error() == Some(libc::EMFILE) => return Err(error),
+                    // That connection's own trouble.
+                    Err(_) => tokio::task::yield_now().await,
+                },
+            }
+        }
+    }
+
+    fn begin_greeting(&mut self, socket: Socket, from: Option<SocketAddr>) {
+        self.tickets.retain(|ticket| !ticket.is_closed());
+        if self.tickets.len() == WAITING {
+            self.tickets.pop_front();
+        }
+        let (ticket, turned_away) = tokio::sync::oneshot::channel();
+        self.tickets.push_back(ticket);
+        let credentials = self.credentials.clone();
+        let greeting = async move {
+            tokio::select! {
+                greeted = greet(&socket, Side::Keeper, credentials.as_ref()) => {
+                    greeted.inspect_err(|error| tracing::debug!(?from, %error, "turned away")).ok()?;
+                }
+                _ = turned_away => return None,
+            }
+            Some(Visit { request: socket.receive().await.ok()?, socket, from })
+        };
+        self.greetings.push(greeting.boxed());
+    }
+}
+
+impl Listener {
+    async fn accept(&self) -> io::Result<(Socket, Option<SocketAddr>)> {
+        match self {
+            Listener::Unix(listener) => {
+                Ok((Socket::new(listener.accept().await?.0.into_std()?)?, None))
+            }
+            Listener::Tcp(listener) => {
+                let (stream, from) = listener.accept().await?;
+                Ok((tcp_socket(stream)?, Some(from)))
+            }
+        }
+    }
+}

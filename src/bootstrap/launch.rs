@@ -1,0 +1,207 @@
+//! Reading a rank's place in its job from the variables that launchers set.
+
+use std::os::fd::BorrowedFd;
+
+use crate::config::Config;
+use crate::error::{Error, Result};
+
+/// The most ranks in a job.
+pub(crate) const MOST_RANKS: usize = 1 << 16;
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Launch {
+    pub rank: usize,
+    pub size: usize,
+    pub job: String,
+    /// `host:port`, if the job spans machines.
+    pub rendezvous: Option<String>,
+}
+
+struct Launcher {
+    rank: &'static str,
+    size: &'static str,
+    /// The number of ranks on this machine.
+    local_size: &'static str,
+    /// Together these tell a job from the others on a machine.
+    job: &'static [&'static str],
+}
+
+/// Innermost first, since torchrun and mpirun are often started by srun.
+const LAUNCHERS: [Launcher; 4] = [
+    Launcher {
+        rank: "RANK",
+        size: "WORLD_SIZE",
+        local_size: "LOCAL_WORLD_SIZE",
+        job: &["MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
+    },
+    Launcher {
+        rank: "OMPI_COMM_WORLD_RANK",
+        size: "OMPI_COMM_WORLD_SIZE",
+        local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
+        job: &["PMIX_NAMESPACE"],
+    },
+    Launcher { rank: "PMI_RANK", size: "PMI_SIZE", local_size: "MPI_LOCALNRANKS", job: &[] },
+    // A batch script has SLURM_PROCID and SLURM_NTASKS too, but is not a step of srun's.
+    Launcher { rank: "SLURM_PROCID", size: "SLURM_STEP_NUM_TASKS", local_size: "", job: &[] },
+];
+
+impl Launch {
+    pub fn from_env(config: &Config) -> Result<Launch> {
+        Launch::read(config, |name| {
+            std::env::var(name).ok().filter(|value| !value.trim().is_empty())
+        })
+    }
+
+    fn read(config: &Config, variable: impl Fn(&str) -> Option<String>) -> Result<Launch> {
+        let number = |name: &str| {
+            let text = variable(name)?;
+            let problem =
+                || Error::config(name, format!("cannot use {text:?}: write a whole number"));
+            Some(text.trim().parse::<usize>().map_err(|_| problem()))
+        };
+        let Some(launcher) = LAUNCHERS.iter().find(|launcher| variable(launcher.size).is_some())
+        else {
+            if variable("RANK").is_some() {
+                return Err(Error::config(
+                    "WORLD_SIZE",
+                    "it is not set, though RANK is. Set both or neither",
+                ));
+            }
+            return Ok(Launch::alone(config));
+        };
+        let unset = || {
+            Err(Error::config(launcher.rank, format!("it is not set, though {} is", launcher.size)))
+        };
+        let rank = number(launcher.rank).unwrap_or_else(unset)?;
+        let size = number(launcher.size).unwrap_or_else(unset)?;
+        check_place(rank, size).map_err(|problem| Error::config(launcher.size, problem))?;
+
+        let spans_machines = match number(launcher.local_size).transpose()? {
+            Some(local_size) => local_size < size,
+            None => number("SLURM_STEP_NUM_NODES").transpose()?.is_some_and(|nodes| nodes > 1),
+        };
+        let rendezvous = match (&config.rendezvous, variable("MASTER_ADDR"), number("MASTER_PORT"))
+        {
+            (Some(rendezvous), ..) => Some(rendezvous.clone()),
+            _ if !spans_machines => None,
+            // torchrun's own store holds MASTER_PORT.
+            (None, Some(host), Some(port)) if host.contains(':') => {
+                Some(format!("[{host}]:{}", port? + 1))
+            }
+            (None, Some(host), Some(port)) => Some(format!("{host}:{}", port? + 1)),
+            _ => {
+                let problem =
+                    "this job spans machines. Set it to HOST:PORT, a free port on rank 0's machine";
+                return Err(Error::config("UNISONO_RENDEZVOUS", problem));
+            }
+        };
+
+        let names = launcher.job.iter().chain(&["SLURM_JOB_ID", "SLURM_STEP_ID"]);
+        let parts: Vec<_> =
+            names.filter_map(|name| variable(name)).chain(hydra_proxy(&variable)).collect();
+        let job = match (config.job.clone(), &rendezvous) {
+            (Some(job), _) => job,
+            (None, Some(_)) => "default".into(),
+            (None, None) if size == 1 => Launch::alone(config).job,
+            (None, None) if !parts.is_empty() => parts.join("-"),
+            (None, None) => {
+                let problem = "nothing tells this job from others. Start it with `unisono run`, \
+                               or set this to a name that only its ranks share";
+                return Err(Error::config("UNISONO_JOB", problem));
+            }
+        };
+        Ok(Launch { rank, size, job, rendezvous })
+    }
+
+    /// A team of one, or the first rank of a team that shares a process.
+    pub fn alone(config: &Config) -> Launch {
+        let random = || format!("{:x}", u64::from_ne_bytes(crate::sys::random()));
+        Launch {
+            rank: 0,
+            size: 1,
+            job: config.job.clone().unwrap_or_else(random),
+            rendezvous: None,
+        }
+    }
+}
+
+pub(crate) fn check_place(rank: usize, size: usize) -> Result<(), String> {
+    match size {
+        1..=MOST_RANKS if rank < size => Ok(()),
+        1..=MOST_RANKS => Err(format!("there is no rank {rank} among {size}. Ranks count from 0")),
+        _ => Err(format!("a job has 1 to {MOST_RANKS} ranks, not {size}")),
+    }
+}
+
+/// MPICH's launcher names no job, but one process of its own is at the other end of each `PMI_FD`.
+fn hydra_proxy(variable: impl Fn(&str) -> Option<String>) -> Option<String> {
+    variable("MPI_LOCALNRANKS")?;
+    let descriptor = variable("PMI_FD")?.parse::<u16>().ok()?;
+    // SAFETY: it is only asked for its peer, which fails harmlessly if it is closed or no socket.
+    let socket = unsafe { BorrowedFd::borrow_raw(descriptor.into()) };
+    Some(format!("hydra{}", rustix::net::sockopt::socket_peercred(socket).ok()?.pid.as_raw_pid()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &str) -> Result<Launch, String> {
+        let pairs: Vec<_> =
+            variables.split_whitespace().filter_map(|it| it.split_once('=')).collect();
+        let variable = |name: &str| pairs.iter().find(|pair| pair.0 == name).map(|it| it.1.into());
+        Launch::read(&Config::default(), variable).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn each_launcher_is_understood() {
+        let srun = "SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=3 SLURM_JOB_ID=7 SLURM_STEP_ID=0";
+        let torchrun = "RANK=1 WORLD_SIZE=4 MASTER_PORT=29500";
+        for (variables, rank, size, job, rendezvous) in [
+            (srun.to_owned(), 2, 3, "7-0", None),
+            (format!("{torchrun} LOCAL_WORLD_SIZE=4 {srun}"), 1, 4, "29500-7-0", None),
+            (
+                format!("{torchrun} LOCAL_WORLD_SIZE=2 MASTER_ADDR=a"),
+                1,
+                4,
+                "default",
+                Some("a:29501"),
+            ),
+            (
+                format!("{torchrun} LOCAL_WORLD_SIZE=2 MASTER_ADDR=::1"),
+                1,
+                4,
+                "default",
+                Some("[::1]:29501"),
+            ),
+            (
+                "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE=x".into(),
+                0,
+                2,
+                "x",
+                None,
+            ),
+        ] {
+            let expected =
+                Launch { rank, size, job: job.into(), rendezvous: rendezvous.map(Into::into) };
+            assert_eq!(read(&variables), Ok(expected));
+        }
+        assert_eq!(read("SLURM_PROCID=0 SLURM_NTASKS=8").unwrap().size, 1);
+    }
+
+    #[test]
+    fn nonsense_is_named() {
+        for (variables, message) in [
+            ("RANK=1", "WORLD_SIZE: it is not set"),
+            ("WORLD_SIZE=2", "RANK: it is not set"),
+            ("RANK=two WORLD_SIZE=2", "RANK: cannot use \"two\""),
+            ("RANK=2 WORLD_SIZE=2", "no rank 2 among 2"),
+            ("RANK=0 WORLD_SIZE=0", "not 0"),
+            ("RANK=0 WORLD_SIZE=2", "UNISONO_JOB"),
+            ("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1", "UNISONO_RENDEZVOUS"),
+        ] {
+            let error = read(variables).unwrap_err();
+            assert!(error.contains(message), "{error}");
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! The lasting connection between two ranks.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::{Buf, BytesMut};
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
+
+use super::socket::{Socket, frame};
+
+pub(crate) struct Link {
+    socket: Socket,
+    backlog: Mutex<BytesMut>,
+    has_backlog: Notify,
+}
+
+impl Link {
+    pub fn new(socket: Socket) -> Arc<Link> {
+        Arc::new(Link { socket, backlog: Mutex::default(), has_backlog: Notify::new() })
+    }
+
+    /// Never blocks. As a rule the message is with the kernel on return, so that a rank's last
+    /// words arrive even if it exits at once.
+    pub fn send(&self, message: &impl Serialize) {
+        self.backlog.lock().extend_from_slice(&frame(message));
+        if self.flush().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+            self.has_backlog.notify_one();
+        }
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        let mut backlog = self.backlog.lock();
+        while !backlog.is_empty() {
+            let written = self.socket.try_write(&backlog)?;
+            backlog.advance(written);
+        }
+        Ok(())
+    }
+
+    /// Tells the other end at once that this one has gone, even if a forked child holds the socket.
+    pub fn hang_up(&self) {
+        let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
+    }
+
+    /// Delivers messages until the link breaks, and says why it did.
+    pub async fn run<T: DeserializeOwned>(&self, mut deliver: impl FnMut(T)) -> io::Error {
+        let reading = async {
+            loop {
+                match self.socket.receive().await {
+                    Ok(message) => deliver(message),
+                    Err(error) => return error,
+                }
+            }
+        };
+        // An error in writing is left to the reader, who first gets what the peer had sent.
+        let writing = async {
+            loop {
+                self.has_backlog.notified().await;
+                let _ = self.socket.when_writable(|| self.flush()).await;
+            }
+        };
+        tokio::select! {
+            error = reading => error,
+            never = writing => never,
+        }
+    }
+}

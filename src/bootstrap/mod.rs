@@ -1,0 +1,23 @@
+//! How ranks find each other and stay in touch.
+//!
+//! Each rank opens a [`Door`] and describes itself on a [`Card`]. The cards are exchanged at a
+//! [rendezvous]. Then each pair of ranks makes one [`Link`], which carries a few control messages
+//! and, by closing, the news of a death. Ranks on one machine use abstract Unix sockets, which
+//! leave no file behind; only a job on several machines opens a port.
+
+mod card;
+mod door;
+mod greeting;
+mod launch;
+mod link;
+mod network;
+pub(crate) mod rendezvous;
+mod socket;
+
+pub(crate) use card::{Card, Identity};
+pub(crate) use door::{Address, Door};
+pub(crate) use greeting::Credentials;
+pub(crate) use launch::{Launch, check_place};
+pub(crate) use link::Link;
+pub(crate) use network::{Meeting, require_network};
+pub(crate) use socket::Socket;

@@ -1,0 +1,166 @@
+//! Which addresses a job uses.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+
+use super::{Address, Card, Credentials, Launch};
+use crate::config::Config;
+use crate::error::{Error, Result};
+
+/// Where a job's ranks meet, and how they reach each other's doors.
+#[derive(Clone)]
+pub(crate) struct Meeting {
+    /// The rendezvous, to dial.
+    pub address: Address,
+    /// For a job on several machines: the address to listen on, for the rendezvous and for doors.
+    listen_on: Option<IpAddr>,
+    /// Ranks that exchanged cards by their own means have none.
+    pub has_rendezvous: bool,
+}
+
+impl Meeting {
+    /// Looks the host up, which may block.
+    pub fn of(launch: &Launch, config: &Config) -> Result<Meeting> {
+        let Some(rendezvous) = &launch.rendezvous else {
+            return Ok(Meeting {
+                address: Address::of_job(&launch.job),
+                listen_on: None,
+                has_rendezvous: true,
+            });
+        };
+        let unusable = |cause: String| {
+            Error::config(
+                "UNISONO_RENDEZVOUS",
+                format!("cannot use {rendezvous:?}: {cause}. Write HOST:PORT"),
+            )
+        };
+        let found = rendezvous.to_socket_addrs().map_err(|error| unusable(error.to_string()))?;
+        let address =
+            found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| unusable("no address".into()))?;
+        let credentials = Credentials::new(config, &launch.job)?;
+        let listen_on = Some(listening_address(rendezvous, address.ip()));
+        Ok(Meeting { address: Address::Tcp(address, credentials), listen_on, has_rendezvous: true })
+    }
+
+    /// For ranks that have each other's cards. `None` if they all share a machine.
+    pub fn without_rendezvous(cards: &[Card], config: &Config) -> Result<Option<Meeting>> {
+        if share_a_machine(cards) {
+            return Ok(None);
+        }
+        let ip = interface_address(config)?;
+        let address =
+            Address::Tcp((ip, 0).into(), Credentials::new(config, &cards[0].identity.to_string())?);
+        Ok(Some(Meeting { address, listen_on: Some(ip), has_rendezvous: false }))
+    }
+
+    /// The address on which to open a door to other machines, if there are any.
+    pub fn listening(&self, port: u16) -> Option<Address> {
+        self.at(self.listen_on?, port)
+    }
+
+    /// The door of a rank on another machine.
+    pub fn door_of(&self, card: &Card) -> Option<Address> {
+        self.at(card.ip.or(self.ip())?, card.port?)
+    }
+
+    /// The address on which to hold the rendezvous.
+    pub(super) fn holding(&self) -> Address {
+        self.socket()
+            .and_then(|it| self.listening(it.port()))
+            .unwrap_or_else(|| self.address.clone())
+    }
+
+    pub fn ip(&self) -> Option<IpAddr> {
+        self.socket().map(|socket| socket.ip())
+    }
+
+    /// This rank's address for its card. At a rendezvous the holder fills in the one that it sees.
+    pub fn own_ip(&self) -> Option<IpAddr> {
+        self.listen_on.filter(|_| !self.has_rendezvous)
+    }
+
+    fn socket(&self) -> Option<SocketAddr> {
+        let Address::Tcp(socket, _) = &self.address else { return None };
+        Some(*socket)
+    }
+
+    fn at(&self, ip: IpAddr, port: u16) -> Option<Address> {
+        let Address::Tcp(_, credentials) = &self.address else { return None };
+        Some(Address::Tcp((ip, port).into(), credentials.clone()))
+    }
+}
+
+fn share_a_machine(cards: &[Card]) -> bool {
+    cards.iter().all(|card| card.machine == cards[0].machine)
+}
+
+/// Many machines resolve their own name to loopback, where others cannot reach them. So only an
+/// address that was written as one, or `localhost`, is taken at its word.
+fn listening_address(written: &str, resolved: IpAddr) -> IpAddr {
+    let is_literal = written.parse::<SocketAddr>().is_ok() || written.starts_with("localhost:");
+    match resolved {
+        _ if resolved.is_loopback() && is_literal => resolved,
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    }
+}
+
+/// Fails if the ranks span machines and UCX has not been told which network it may trust.
+pub(crate) fn require_network(
+    config: &Config,
+    cards: &[Card],
+    towards: Option<IpAddr>,
+) -> Result<()> {
+    let is_named = config.network.is_some() || std::env::var_os("UCX_NET_DEVICES").is_some();
+    if is_named || share_a_machine(cards) {
+        return Ok(());
+    }
+    let mut others = towards.into_iter().chain(cards.iter().filter_map(|card| card.ip));
+    let suggestion =
+        others.find_map(interface_towards).map(|name| format!("; {name} reaches the other ranks"));
+    let problem = format!(
+        "this job spans machines, but no network is named. Whoever reaches UCX's ports can write to \
+         this process's memory, so name interfaces that you trust{}",
+        suggestion.unwrap_or_default()
+    );
+    Err(Error::config("UNISONO_NETWORK", problem))
+}
+
+fn interface_towards(address: IpAddr) -> Option<String> {
+    // Connecting a UDP socket picks the route and sends nothing.
+    let socket = UdpSocket::bind((listening_address("", address), 0)).ok()?;
+    let local = socket.connect((address, 9)).and_then(|()| socket.local_addr()).ok()?.ip();
+    let mut interfaces = if_addrs::get_if_addrs().ok()?.into_iter();
+    interfaces.find(|it| it.ip() == local && !it.is_loopback()).map(|interface| interface.name)
+}
+
+/// The address of the first interface that the user has named.
+fn interface_address(config: &Config) -> Result<IpAddr> {
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    let mut names = config.network.iter().flat_map(|names| names.split(','));
+    let address = names.find_map(|name| {
+        interfaces.iter().filter(|it| it.name == name).map(|it| it.ip()).min_by_key(IpAddr::is_ipv6)
+    });
+    let problem = "this job spans machines. Name an interface that has an IP address";
+    address.ok_or_else(|| Error::config("UNISONO_NETWORK", problem))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::listening_address;
+
+    #[test]
+    fn a_name_that_resolves_to_loopback_does_not_hide_the_rendezvous() {
+        for (written, resolved, listening) in [
+            ("node7:29500", "127.0.1.1", "0.0.0.0"),
+            ("node7:29500", "fd00::7", "::"),
+            ("127.0.0.1:29500", "127.0.0.1", "127.0.0.1"),
+            ("localhost:29500", "127.0.0.1", "127.0.0.1"),
+            ("[::1]:29500", "::1", "::1"),
+        ] {
+            assert_eq!(
+                listening_address(written, resolved.parse().unwrap()).to_string(),
+                listening
+            );
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! The exchange of cards: one rank holds the rendezvous, and the others visit it.
+
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Card, Door, Meeting, Socket};
+use crate::error::{Error, Result};
+
+/// A team's members in rank order, and its name.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Roster {
+    pub team: u64,
+    pub cards: Vec<Card>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Arrival {
+    card: Card,
+    is_newcomer: bool,
+}
+
+/// Ranks that have come and wait for their answer.
+#[derive(Default)]
+pub(crate) struct Visitors {
+    pub cards: Vec<Card>,
+    sockets: Vec<Socket>,
+}
+
+impl Visitors {
+    pub async fn answer(self, answer: &Result<Roster>, patience: Duration) {
+        // One that has gone meanwhile is missed when the ranks link up.
+        let sends = self.sockets.iter().map(|socket| timeout(patience, socket.send(answer)));
+        futures::future::join_all(sends).await;
+    }
+
+    /// Takes in the next rank that has come for this kind of rendezvous. The others will call again.
+    async fn admit(&mut self, door: &mut Door<Arrival>, newcomers: bool) -> Result<&Card> {
+        loop {
+            let visit = door
+                .next()
+                .await
+                .map_err(|error| Error::system("holding the rendezvous", error))?;
+            let Arrival { mut card, is_newcomer } = visit.request;
+            if is_newcomer == newcomers {
+                card.ip =
+                    visit.from.map(|from| from.ip().to_canonical()).filter(|ip| !ip.is_loopback());
+                self.sockets.push(visit.socket);
+                return Ok(self.cards.push_mut(card));
+            }
+        }
+    }
+}
+
+/// Forms a job's first team.
+pub(crate) async fn meet(meeting: &Meeting, card: &Card, patience: Duration) -> Result<Roster> {
+    if card.size == 1 {
+        return Ok(Roster { team: card.identity, cards: vec![card.clone()] });
+    }
+    if card.rank != 0 {
+        return visit(meeting, card, false, patience).await;
+    }
+    let door = match Door::open(&meeting.holding()) {
+        Ok(door) => door,
+        // If it is another rank 0, that one will tell both.
+        Err(error) if error.kind() == ErrorKind::AddrInUse => {
+            return visit(meeting, card, false, patience).await;
+        }
+        Err(error) => {
+            return Err(Error::system(format_args!("listening on {}", meeting.holding()), error));
+        }
+    };
+    let mut visitors = Visitors::default();
+    let answer = gather(door, card, &mut visitors, patience).await;
+    visitors.answer(&answer, patience).await;
+    answer
+}
+
+/// Closes the door before anyone is answered, so that the address is free for the next team.
+async fn gather(
+    mut door: Door<Arrival>,
+    own: &Card,
+    visitors: &mut Visitors,
+    patience: Duration,
+) -> Result<Roster> {
+    let mut cards = vec![None; own.size];
+    cards[0] = Some(own.clone());
+    let mut expiry = std::pin::pin!(sleep(patience));
+    for _ in 1..own.size {
+        let card = tokio::select! {
+            card = visitors.admit(&mut door, false) => card?,
+            () = &mut expiry => {
+                return Err(late((0..own.size).filter(|&rank| cards[rank].is_none()).collect(), patience));
+            }
+        };
+        let Card { rank, size, .. } = *card;
+        if size != own.size || rank >= size {
+            let problem = format!("it is {} on rank 0 but {size} on rank {rank}", own.size);
+            return Err(Error::config("WORLD_SIZE", problem));
+        }
+        if let Some(twin) = cards[rank].replace(card.clone()) {
+            let [one, other] =
+                [&twin, card].map(|it| format!("process {} on {}", it.pid, it.hostname));
+            let problem = format!("both {one} and {other} claim rank {rank}. Give each its own");
+            return Err(Error::config("RANK", problem));
+        }
+    }
+    let cards: Vec<_> = cards.into_iter().flatten().collect();
+    Card::check_terms(&cards)?;
+    Ok(Roster { team: own.identity, cards })
+}
+
+/// Holds the rendezvous again, until `most` newcomers have come or `patience` has run out.
+pub(crate) async fn receive_newcomers(
+    meeting: &Meeting,
+    own: &Card,
+    most: usize,
+    patience: Duration,
+) -> Result<Visitors> {
+    let listening =
+        |error| Error::system(format_args!("listening on {}", meeting.holding()), error);
+    let mut door = Door::open(&meeting.holding()).map_err(listening)?;
+    let (mut admitted, mut expiry) = (Visitors::default(), std::pin::pin!(sleep(patience)));
+    while admitted.cards.len() < most {
+        let card = tokio::select! {
+            card = admitted.admit(&mut door, true) => card?,
+            () = &mut expiry => break,
+        };
+        if let Err(error) = Card::check_terms(&[own.clone(), card.clone()]) {
+            let refused =
+                Visitors { sockets: Vec::from_iter(admitted.sockets.pop()), cards: Vec::new() };
+            admitted.cards.pop();
+            refused.answer(&Err(error), patience).await;
+        }
+    }
+    Ok(admitted)
+}
+
+/// Calls until the rendezvous is open, then waits there.
+pub(crate) async fn visit(
+    meeting: &Meeting,
+    card: &Card,
+    is_newcomer: bool,
+    patience: Duration,
+) -> Result<Roster> {
+    let (start, arrival) = (Instant::now(), Arrival { card: card.clone(), is_newcomer });
+    while let Some(left) = patience.checked_sub(start.elapsed()) {
+        match timeout(left, meeting.address.dial()).await {
+            Ok(Ok(socket)) => {
+                // The holder's own patience began earlier, so it answers first, with the names.
+                let answer = async { socket.send(&arrival).await.and(socket.receive().await) };
+                if let Ok(Ok(answer)) =
+                    timeout(patience.saturating_add(Duration::from_secs(1)), answer).await
+                {
+                    return answer;
+                }
+            }
+            Ok(Err(error))
+                if error.kind() == ErrorKind::PermissionDenied
+                    || error.raw_os_error() == Some(libc::EMFILE) =>
+            {
+                let operation =
+                    format_args!("connecting rank {} to {}", card.rank, meeting.address);
+                return Err(Error::system(operation, error));
+            }
+            _ => {}
+        }
+        sleep((start.elapsed() / 4).min(Duration::from_millis(10))).await;
+    }
+    Err(late(vec![0], patience))
+}
+
+pub(crate) fn late(ranks: Vec<usize>, waited: Duration) -> Error {
+    Error::Timeout {
+        ranks,
+        operation: "connecting".into(),
+        waited,
+        setting: "UNISONO_TIMEOUT".into(),
+    }
+}

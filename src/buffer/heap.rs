@@ -1,0 +1,126 @@
+//! The allocator of a rank's shared segment.
+
+use std::io;
+use std::ops::{Deref, Range};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use range_alloc::RangeAllocator;
+
+use crate::sys::Segment;
+
+pub(crate) struct Heap {
+    segment: Arc<Segment>,
+    /// The free ranges of each arena that the file reaches so far.
+    arenas: Mutex<Vec<RangeAllocator<usize>>>,
+}
+
+impl Heap {
+    pub fn new() -> io::Result<Arc<Heap>> {
+        Ok(Arc::new(Heap { segment: Arc::new(Segment::create()?), arenas: Mutex::default() }))
+    }
+
+    pub fn segment(&self) -> &Arc<Segment> {
+        &self.segment
+    }
+
+    /// Zeroed, whole pages.
+    pub fn allocate(self: &Arc<Self>, len: usize) -> io::Result<Block> {
+        // The kernel would try, and call the out-of-memory killer.
+        let system = rustix::system::sysinfo();
+        if len as u64 > (system.totalram + system.totalswap) * u64::from(system.mem_unit) {
+            return Err(io::Error::other("that is more memory than this machine has"));
+        }
+        let range = self.reserve(len.max(1).next_multiple_of(rustix::param::page_size()))?;
+        let mut block = Block { heap: self.clone(), range, base: NonNull::dangling() };
+        self.segment.commit(&block.range)?;
+        block.base = self.segment.locate(block.range.start, block.range.len())?;
+        Ok(block)
+    }
+
+    fn reserve(&self, len: usize) -> io::Result<Range<usize>> {
+        let mut arenas = self.arenas.lock();
+        for index in 0..Segment::ARENAS {
+            if index == arenas.len() {
+                self.segment.extend(index)?;
+                arenas.push(RangeAllocator::new(Segment::arena(index)));
+            }
+            if let Ok(range) = arenas[index].allocate_range(len) {
+                return Ok(range);
+            }
+        }
+        Err(io::ErrorKind::OutOfMemory.into())
+    }
+}
+
+/// An allocation, which keeps its heap alive.
+pub(crate) struct Block {
+    heap: Arc<Heap>,
+    range: Range<usize>,
+    base: NonNull<u8>,
+}
+
+// SAFETY: a block only gives out its address. Those who use the address answer for that.
+unsafe impl Send for Block {}
+// SAFETY: as above.
+unsafe impl Sync for Block {}
+
+impl Block {
+    pub fn heap(&self) -> &Heap {
+        &self.heap
+    }
+
+    /// Where neighbours find the block in the segment.
+    pub fn offset(&self) -> usize {
+        self.range.start
+    }
+
+    pub fn base(&self) -> NonNull<u8> {
+        self.base
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // A range that could not be emptied would not be zero for its next owner.
+        if !self.range.is_empty() && self.heap.segment.discard(&self.range).is_ok() {
+            let arena = Segment::arena_of(self.range.start);
+            self.heap.arenas.lock()[arena].free_range(self.range.clone());
+        }
+    }
+}
+
+/// A block that neighbours may still read after this rank has gone. Dropped, it keeps its contents
+/// until the segment's last user closes it.
+pub(crate) struct Published {
+    block: Block,
+    is_read: std::cell::Cell<bool>,
+}
+
+impl Published {
+    pub fn new(block: Block) -> Published {
+        Published { block, is_read: true.into() }
+    }
+
+    /// Notes that all readers have left, so that dropping the block frees it.
+    pub fn retire(&self) {
+        self.is_read.set(false);
+    }
+}
+
+impl Deref for Published {
+    type Target = Block;
+
+    fn deref(&self) -> &Block {
+        &self.block
+    }
+}
+
+impl Drop for Published {
+    fn drop(&mut self) {
+        if self.is_read.get() {
+            self.block.range = 0..0;
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! The memory of one operation, where a [`Span`] becomes an address.
+
+use std::cell::RefCell;
+use std::ptr::{self, NonNull};
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::pool::{Lease, Pool};
+use super::sealed::Sealed;
+use super::{Custody, Heap, Keepsake, Region, Span, View};
+use crate::error::{Fallible, Fault};
+
+/// An operation's regions. A transfer that cannot be cancelled holds this through an `Rc`, and so
+/// keeps every buffer alive.
+pub(crate) struct Memory {
+    areas: RefCell<Vec<Area>>,
+    keepsakes: RefCell<Vec<Keepsake>>,
+    pool: Rc<Pool>,
+}
+
+struct Area {
+    base: *mut u8,
+    len: usize,
+    backing: Backing,
+}
+
+enum Backing {
+    Caller(Custody),
+    /// A copy of a borrowed buffer, and where a writable one's result goes.
+    Staged(Lease, Option<*mut u8>),
+    Scratch(Lease),
+    /// Made by the operation itself, to be its result.
+    Adopted(Vec<u8>),
+}
+
+impl Memory {
+    pub fn new(pool: Rc<Pool>) -> Memory {
+        Memory { areas: RefCell::default(), keepsakes: RefCell::default(), pool }
+    }
+
+    /// Adds a caller's buffer.
+    ///
+    /// # Safety
+    /// An owned buffer must stay alive and untouched until [`clear`](Self::clear), or be given to
+    /// [`keep`](Self::keep). A lent one must be [staged](Self::stage_all), or its operation have
+    /// ended, before control returns to the caller.
+    #[inline]
+    pub unsafe fn add(&self, view: View) -> Span {
+        self.push(view.base, view.len, Backing::Caller(view.custody))
+    }
+
+    pub fn scratch(&self, len: usize) -> Fallible<Span> {
+        let mut lease = self.pool.take(len)?;
+        Ok(self.push(lease.base(), len, Backing::Scratch(lease)))
+    }
+
+    /// Scratch that starts as a copy of `bytes`.
+    pub fn scratch_from(&self, bytes: &[u8]) -> Fallible<Span> {
+        let span = self.scratch(bytes.len())?;
+        self.write(span, bytes);
+        Ok(span)
+    }
+
+    /// A copy of bytes that have been written.
+    pub fn read(&self, span: Span) -> Vec<u8> {
+        let mut bytes = vec![0; span.len];
+        self.read_into(span, &mut bytes);
+        bytes
+    }
+
+    pub fn read_into(&self, span: Span, bytes: &mut [u8]) {
+        assert_eq!(span.len, bytes.len());
+        // SAFETY: the lengths agree, and no reference to an operation's memory exists while it runs.
+        unsafe { self.drain(span, bytes.as_mut_ptr()) };
+    }
+
+    pub fn write(&self, span: Span, bytes: &[u8]) {
+        assert_eq!(span.len, bytes.len());
+        // SAFETY: as in `read_into`.
+        unsafe { self.fill(span, bytes.as_ptr()) };
+    }
+
+    /// Adds bytes that are only read.
+    pub fn hold(&self, mut bytes: Bytes) -> Span {
+        let View { base, len, custody } = bytes.view();
+        self.keep(bytes.keep());
+        self.push(base, len, Backing::Caller(custody))
+    }
+
+    /// Room for a result that outlives the operation.
+    pub fn adopt(&self, len: usize) -> Fallible<Span> {
+        let no_memory = |()| Fault::system(format_args!("allocate {len} bytes"), "out of memory");
+        let mut bytes = bytemuck::allocation::try_zeroed_vec(len).map_err(no_memory)?;
+        Ok(self.push(bytes.as_mut_ptr(), len, Backing::Adopted(bytes)))
+    }
+
+    /// Takes an adopted vector back. No transfer may be using it.
+    pub fn disown(&self, span: Span) -> Vec<u8> {
+        let area = &mut self.areas.borrow_mut()[span.region.0];
+        let Backing::Adopted(bytes) = &mut area.backing else { panic!("{span:?} was not adopted") };
+        area.len = 0;
+        std::mem::take(bytes)
+    }
+
+    #[inline]
+    fn push(&self, base: *mut u8, len: usize, backing: Backing) -> Span {
+        let mut areas = self.areas.borrow_mut();
+        areas.push(Area { base, len, backing });
+        Span { region: Region(areas.len() - 1), offset: 0, len }
+    }
+
+    /// Where `span` lies now. Staging may move it, so the address must not be held across an await.
+    #[inline]
+    pub fn address(&self, span: Span) -> *mut u8 {
+        if span.is_empty() {
+            return NonNull::dangling().as_ptr();
+        }
+        let area = &self.areas.borrow()[span.region.0];
+        assert!(span.offset + span.len <= area.len, "a span reaches past its region");
+        area.base.wrapping_add(span.offset)
+    }
+
+    /// An address that stays valid as long as this `Memory` is held. Stages the region if it is lent.
+    pub fn fixed_address(&self, span: Span) -> Fallible<*mut u8> {
+        if !span.is_empty() {
+            self.stage(&mut self.areas.borrow_mut()[span.region.0])?;
+        }
+        Ok(self.address(span))
+    }
+
+    /// Where neighbours find `span`, if it lies in `heap`.
+    #[inline]
+    pub fn shared_offset(&self, span: Span, own: &Heap) -> Option<usize> {
+        match self.areas.borrow().get(span.region.0)?.backing {
+            Backing::Caller(Custody::Shared { heap, offset }) if ptr::eq(heap, own) => {
+                Some(offset + span.offset)
+            }
+            _ => None,
+        }
+    }
+
+    /// Copies between spans of one length that are disjoint or the same.
+    #[inline]
+    pub fn copy(&self, from: Span, into: Span) {
+        assert_eq!(from.len, into.len);
+        if from != into {
+            // SAFETY: `address` checks both against their regions, which `add` has us hold.
+            unsafe { ptr::copy(self.address(from), self.address(into), into.len) };
+        }
+    }
+
+    /// # Safety
+    /// `from` must be readable for `into.len` bytes, and lie outside this memory.
+    #[inline]
+    pub unsafe fn fill(&self, into: Span, from: *const u8) {
+        // SAFETY: the caller vouches for `from`, and `address` for `into`.
+        unsafe { ptr::copy_nonoverlapping(from, self.address(into), into.len) };
+    }
+
+    /// # Safety
+    /// `into` must be writable for `from.len` bytes, and lie outside this memory.
+    #[inline]
+    pub unsafe fn drain(&self, from: Span, into: *mut u8) {
+        // SAFETY: the caller vouches for `into`, and `address` for `from`.
+        unsafe { ptr::copy_nonoverlapping(self.address(from), into, from.len) };
+    }
+
+    /// The number of bytes that are still borrowed.
+    #[inline]
+    pub fn lent(&self) -> usize {
+        let is_lent = |area: &&Area| matches!(area.backing, Backing::Caller(Custody::Lent { .. }));
+        self.areas.borrow().iter().filter(is_lent).map(|area| area.len).sum()
+    }
+
+    /// Moves the operation off all borrowed buffers. After an error it must not be polled again.
+    pub fn stage_all(&self) -> Fallible {
+        self.areas.borrow_mut().iter_mut().try_for_each(|area| self.stage(area))
+    }
+
+    fn stage(&self, area: &mut Area) -> Fallible {
+        if let Backing::Caller(Custody::Lent { writable }) = area.backing {
+            let mut lease = self.pool.take(area.len)?;
+            // SAFETY: a region is lent only while its borrow is alive, and the lease is long enough.
+            unsafe { ptr::copy_nonoverlapping(area.base, lease.base(), area.len) };
+            let home = std::mem::replace(&mut area.base, lease.base());
+            area.backing = Backing::Staged(lease, writable.then_some(home));
+        }
+        Ok(())
+    }
+
+    /// Copies staged results to the buffers that they were borrowed from.
+    ///
+    /// # Safety
+    /// Those borrows must still be alive.
+    #[inline]
+    pub unsafe fn copy_back(&self) {
+        for area in self.areas.borrow().iter() {
+            if let Backing::Staged(_, Some(home)) = area.backing {
+                // SAFETY: the caller vouches for `home`, which is as long as its copy.
+                unsafe { ptr::copy_nonoverlapping(area.base, home, area.len) };
+            }
+        }
+    }
+
+    /// Takes over buffers that their `Op` will not hand back.
+    pub fn keep(&self, keepsakes: impl IntoIterator<Item = Keepsake>) {
+        self.keepsakes.borrow_mut().extend(keepsakes);
+    }
+
+    /// Forgets all regions. Keepsakes go to `discards`, as dropping one may run a user's code.
+    #[inline]
+    pub fn clear(&self, discards: &mut Vec<Keepsake>) {
+        let mut areas = self.areas.borrow_mut();
+        while let Some(area) = areas.pop() {
+            if let Backing::Staged(lease, _) | Backing::Scratch(lease) = area.backing {
+                self.pool.give_back(lease);
+            }
+        }
+        let mut keepsakes = self.keepsakes.borrow_mut();
+        if !keepsakes.is_empty() {
+            discards.append(&mut keepsakes);
+        }
+    }
+}

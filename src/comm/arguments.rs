@@ -1,0 +1,305 @@
+//! Checking a collective's arguments, and turning them into a [`Call`].
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::issue::{Buffers, Issued, Issuing};
+use super::{Comm, Op};
+use crate::buffer::{Blocks, Span};
+use crate::call::{Call, Collective};
+use crate::element::Element;
+use crate::reduce::{Operator, OperatorName, Reducer};
+use crate::sys::digest;
+use crate::team::{ElementType, Signature, Task, Verb};
+
+/// The widest element that can be folded: a step in shared memory has room for one for each rank.
+const WIDEST: usize = 16 << 10;
+
+/// Where each rank's block lies in a buffer, in elements.
+///
+/// A list of lengths converts into this, for blocks that follow each other from the start. Use
+/// [`Counts::at`] for what MPI calls displacements. The buffer may be longer than the blocks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Counts(Vec<Range<usize>>);
+
+impl Counts {
+    /// Blocks at these ranges, one for each rank. They may leave gaps and come in any order.
+    /// Blocks that are written must not overlap.
+    pub fn at(ranges: impl IntoIterator<Item = Range<usize>>) -> Counts {
+        Counts(ranges.into_iter().collect())
+    }
+}
+
+impl<L: AsRef<[usize]>> From<L> for Counts {
+    fn from(lengths: L) -> Counts {
+        Counts::at(Blocks::packed(lengths.as_ref()))
+    }
+}
+
+/// A collective call as the user wrote it, but for its buffers.
+pub(super) struct Request {
+    collective: Collective,
+    element: Option<ElementType>,
+    operator: Option<(OperatorName, Result<Reducer, String>)>,
+    root: Option<usize>,
+    send_counts: Option<Counts>,
+    recv_counts: Option<Counts>,
+}
+
+impl Request {
+    #[inline]
+    pub fn signal(collective: Collective) -> Request {
+        Request {
+            collective,
+            element: None,
+            operator: None,
+            root: None,
+            send_counts: None,
+            recv_counts: None,
+        }
+    }
+
+    #[inline]
+    pub fn moving<T: Element>(collective: Collective) -> Request {
+        Request { element: Some(ElementType::of::<T>()), ..Request::signal(collective) }
+    }
+
+    #[inline]
+    pub fn folding<T: Element>(collective: Collective, operator: Operator<T>) -> Request {
+        Request {
+            operator: Some((operator.name(), operator.reducer())),
+            ..Request::moving::<T>(collective)
+        }
+    }
+
+    #[inline]
+    pub fn root(self, root: usize) -> Request {
+        Request { root: Some(root), ..self }
+    }
+
+    pub fn sending(self, counts: Counts) -> Request {
+        Request { send_counts: Some(counts), ..self }
+    }
+
+    pub fn receiving(self, counts: Counts) -> Request {
+        Request { recv_counts: Some(counts), ..self }
+    }
+
+    fn submit(mut self, issuing: Issuing) -> Issued {
+        let (name, reducer) = self.operator.take().unzip();
+        let folds_once = issuing.team.world.config.reproducible;
+        let checked = reducer.transpose().and_then(|reducer| {
+            let folds_once =
+                reducer.as_ref().is_some_and(|reducer| folds_once || reducer.folds_once());
+            Ok((self.check(&issuing, name, folds_once)?, reducer))
+        });
+        match checked {
+            Ok(((signature, call), reducer)) => {
+                issuing.enqueue(signature, Task::Call(call, reducer))
+            }
+            Err(problem) => issuing.refuse(self.collective.into(), problem),
+        }
+    }
+
+    #[inline]
+    fn check(
+        &self,
+        issuing: &Issuing,
+        operator: Option<OperatorName>,
+        folds_once: bool,
+    ) -> Result<(Signature, Call), String> {
+        use Collective::*;
+        let Request { collective, element, .. } = *self;
+        let (rank, size, root) = (issuing.team.rank, issuing.team.size(), self.root.unwrap_or(0));
+        let width = element.map_or(1, |element| element.width);
+        check_rank("root", root, size)?;
+        if width == 0 || width > WIDEST && operator.is_some() {
+            return Err(format!(
+                "elements are {width} bytes wide. Use a type of 1 to {WIDEST} bytes"
+            ));
+        }
+        let shape = Shape { size, width };
+        let ([send, recv], is_root) = (issuing.spans, rank == root);
+        let (single, nothing) = (Blocks::single, || Blocks::single(Span::EMPTY));
+        let sent = || shape.listed("send", send, self.send_counts.as_ref());
+        let received = || shape.disjoint(shape.listed("recv", recv, self.recv_counts.as_ref())?);
+
+        // The last of the three is the length that all ranks must agree on.
+        let (input, output, agreed) = match collective {
+            Barrier | Fanin | Fanout => (nothing(), nothing(), None),
+            Reduce if !is_root => (single(send), nothing(), Some(send.len)),
+            Broadcast | Reduce | Allreduce | Scan | ExclusiveScan => (
+                single(send),
+                single(shape.exactly("recv", recv, send.len, "as send has")?),
+                Some(send.len),
+            ),
+            Allgather if issuing.is_in_place => {
+                let blocks = shape.divided("the buffer", recv)?;
+                (single(blocks.get(rank)), blocks.clone(), Some(blocks.longest()))
+            }
+            Gather if !is_root => (single(send), nothing(), Some(send.len)),
+            Allgather | Gather => {
+                (single(send), shape.one_each("recv", recv, send.len)?, Some(send.len))
+            }
+            ReduceScatter if issuing.is_in_place => {
+                let blocks = shape.divided("the buffer", send)?;
+                (blocks.clone(), single(blocks.get(rank)), Some(blocks.longest()))
+            }
+            Scatter if !is_root => (nothing(), single(recv), Some(recv.len)),
+            ReduceScatter | Scatter => {
+                (shape.one_each("send", send, recv.len)?, single(recv), Some(recv.len))
+            }
+            Alltoall | AlltoallInPlace => {
+                let blocks = shape.divided("send", send)?;
+                let len = blocks.longest();
+                (
+                    blocks,
+                    Blocks::even(shape.exactly("recv", recv, send.len, "as send has")?, len),
+                    Some(len),
+                )
+            }
+            Gatherv if !is_root => (single(send), nothing(), None),
+            Allgatherv | Gatherv => {
+                let blocks = received()?;
+                (
+                    single(shape.exactly(
+                        "send",
+                        send,
+                        blocks.get(rank).len,
+                        "this rank's count",
+                    )?),
+                    blocks,
+                    None,
+                )
+            }
+            Scatterv if !is_root => (nothing(), single(recv), None),
+            ReduceScatterv | Scatterv => {
+                let blocks = sent()?;
+                let own = shape.exactly("recv", recv, blocks.get(rank).len, "this rank's count")?;
+                (blocks, single(own), None)
+            }
+            Alltoallv => {
+                let (input, output) = (sent()?, received()?);
+                shape.exactly(
+                    "this rank's block of recv",
+                    output.get(rank),
+                    input.get(rank).len,
+                    "as in send",
+                )?;
+                (input, output, None)
+            }
+        };
+        let mut signature = Signature {
+            element,
+            operator,
+            root: self.root,
+            ..Signature::new(Verb::Collective(collective))
+        };
+        signature.count = agreed.map(|len| len / width);
+        if let Allgatherv | ReduceScatterv = collective {
+            let listed = if collective == Allgatherv { &output } else { &input };
+            let lengths = || (0..size).map(|rank| listed.get(rank).len / width);
+            (signature.count, signature.lists) =
+                (Some(lengths().sum()), lengths().fold(1, digest::chain));
+        }
+        Ok((signature, Call { collective, root, width, input, output, folds_once }))
+    }
+}
+
+pub(super) fn check_rank(role: &str, rank: usize, size: usize) -> Result<(), String> {
+    match rank < size {
+        true => Ok(()),
+        false => Err(format!("{role} {rank} is not in this team. Its ranks are 0 to {}", size - 1)),
+    }
+}
+
+/// The checks on a buffer's length. They count in bytes and speak in elements.
+#[derive(Clone, Copy)]
+struct Shape {
+    size: usize,
+    width: usize,
+}
+
+impl Shape {
+    #[inline]
+    fn exactly(self, name: &str, buffer: Span, len: usize, why: &str) -> Result<Span, String> {
+        match buffer.len == len {
+            true => Ok(buffer),
+            false => Err(self.wrong_length(name, buffer, len, why)),
+        }
+    }
+
+    #[cold]
+    fn wrong_length(self, name: &str, buffer: Span, len: usize, why: &str) -> String {
+        format!(
+            "{name} has {} elements. It needs {}, {why}",
+            buffer.len / self.width,
+            len / self.width
+        )
+    }
+
+    #[inline]
+    fn one_each(self, name: &str, buffer: Span, block: usize) -> Result<Blocks, String> {
+        let len = block.saturating_mul(self.size);
+        if buffer.len != len {
+            let why = format!("which is {} for each of {} ranks", block / self.width, self.size);
+            return Err(self.wrong_length(name, buffer, len, &why));
+        }
+        Ok(Blocks::even(buffer, block))
+    }
+
+    #[inline]
+    fn divided(self, name: &str, buffer: Span) -> Result<Blocks, String> {
+        let Shape { size, width } = self;
+        match buffer.len.is_multiple_of(width * size) {
+            true => Ok(Blocks::even(buffer, buffer.len / size)),
+            false => Err(format!(
+                "{name} has {} elements, which {size} ranks cannot share evenly. \
+                 Pad it, or use the form that takes counts",
+                buffer.len / width
+            )),
+        }
+    }
+
+    fn listed(self, name: &str, buffer: Span, counts: Option<&Counts>) -> Result<Blocks, String> {
+        let (ranges, len) = (counts.map_or(&[][..], |counts| &counts.0), buffer.len / self.width);
+        if ranges.len() != self.size {
+            return Err(format!(
+                "{name} has {} counts. It needs one for each of {} ranks",
+                ranges.len(),
+                self.size
+            ));
+        }
+        if let Some((rank, range)) =
+            ranges.iter().enumerate().find(|(_, it)| it.start > it.end || it.end > len)
+        {
+            return Err(format!(
+                "rank {rank}'s block is at {range:?}, but {name} has {len} elements. Check the counts"
+            ));
+        }
+        let bytes: Arc<[_]> =
+            ranges.iter().map(|it| it.start * self.width..it.end * self.width).collect();
+        Ok(Blocks::listed(buffer, bytes))
+    }
+
+    fn disjoint(self, blocks: Blocks) -> Result<Blocks, String> {
+        let spans =
+            (0..self.size).map(|rank| (blocks.get(rank), rank)).filter(|it| !it.0.is_empty());
+        let mut spans: smallvec::SmallVec<[_; 16]> = spans.collect();
+        spans.sort_unstable_by_key(|(span, _)| span.offset);
+        match spans.array_windows().find(|[(a, _), (b, _)]| a.offset + a.len > b.offset) {
+            Some([(_, a), (_, b)]) => {
+                Err(format!("the blocks of ranks {a} and {b} overlap in recv. Keep them apart"))
+            }
+            None => Ok(blocks),
+        }
+    }
+}
+
+impl Comm {
+    #[inline]
+    #[track_caller]
+    pub(super) fn collective<B: Buffers>(&mut self, buffers: B, request: Request) -> Op<B> {
+        self.issue(buffers, |issuing| request.submit(issuing))
+    }
+}

@@ -1,0 +1,255 @@
+//! The ways to get a first [`Comm`].
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::RemoteHandle;
+use tokio::sync::mpsc;
+
+use super::Comm;
+use super::linking::{keep_door, link_all};
+use crate::bootstrap::rendezvous::{self, Roster};
+use crate::bootstrap::{Address, Card, Launch, Meeting, check_place, require_network};
+use crate::config::{Config, TransportChoice};
+use crate::engine::Engine;
+use crate::engine::helper::Helper;
+use crate::error::{Error, Result};
+use crate::team::{Line, World};
+
+/// Each rank of a process keeps a table of all the others.
+const MOST_LOCAL_RANKS: usize = 256;
+
+/// # Starting
+impl Comm {
+    /// Joins the job that this process was started in, with settings from the `UNISONO_*` variables.
+    ///
+    /// It works under `unisono run`, torchrun, srun, and Open MPI's and MPICH's launchers. A process
+    /// that was started alone is a team of one.
+    ///
+    /// # Errors
+    /// [`Error::Config`] for a bad setting, [`Error::Unavailable`] if UCX is needed and absent, and
+    /// [`Error::Timeout`] with the ranks that have not come within [`Config::timeout`].
+    ///
+    /// # Dropping
+    /// Dropping the future gives up, and the other ranks get an error.
+    pub async fn from_env() -> Result<Comm> {
+        Comm::connect(Config::from_env()?).await
+    }
+
+    /// As [`from_env`](Self::from_env), with the given settings. The rank and the size of the job
+    /// still come from the launcher.
+    pub async fn connect(config: Config) -> Result<Comm> {
+        let launch = Launch::from_env(&config)?;
+        let meeting = Meeting::of(&launch, &config)?;
+        let (patience, is_newcomer) = (config.timeout, config.join);
+        let welcome = config.deadline;
+        let newborn = Newborn::new(config, launch.rank, launch.size)?;
+        let card = newborn.open_doors(Some(&meeting))?;
+        let place = meeting.clone();
+        let roster = newborn.on_helper(async move {
+            match is_newcomer {
+                true => rendezvous::visit(&place, &card, true, welcome).await,
+                false => rendezvous::meet(&place, &card, patience).await,
+            }
+        });
+        newborn.link_up(roster.await?, Some(meeting)).await
+    }
+
+    /// Forms a team through an allgather of your own, such as MPI's or a key-value store's, in place
+    /// of a launcher and a rendezvous.
+    ///
+    /// `allgather` is called twice. It takes this rank's bytes and returns all ranks', in rank
+    /// order; their lengths differ.
+    ///
+    /// # Errors
+    /// As [`from_env`](Self::from_env), and [`Error::System`] with the message of an error from
+    /// `allgather`.
+    pub async fn connect_through<F, E>(
+        config: Config,
+        rank: usize,
+        size: usize,
+        mut allgather: impl FnMut(Vec<u8>) -> F,
+    ) -> Result<Comm>
+    where
+        F: Future<Output = Result<Vec<Vec<u8>>, E>>,
+        E: Display,
+    {
+        let operation = || "connect_through".to_owned();
+        check_place(rank, size).map_err(|problem| Error::InvalidArgument {
+            rank,
+            operation: operation(),
+            problem,
+        })?;
+        let mut exchange = |card: Result<Card>| {
+            let gathered = allgather(postcard::to_stdvec(&card).expect("a card can be encoded"));
+            async move { read_cards(gathered.await.map_err(|error| error.to_string()), rank, size) }
+        };
+        // A rank that cannot go on still takes part, so that all get its error and none waits.
+        let newborn = Newborn::new(config.clone(), rank, size);
+        let cards = exchange(newborn.as_ref().map(Newborn::card).map_err(Clone::clone)).await?;
+        let newborn = newborn?;
+        let meeting = Meeting::without_rendezvous(&cards, &config);
+        let card = meeting.clone().and_then(|meeting| newborn.open_doors(meeting.as_ref()));
+        let cards = exchange(card).await?;
+        newborn.link_up(Roster { team: cards[0].identity, cards }, meeting?).await
+    }
+
+    /// A team of `size` ranks in this process, to be used from its tasks or threads, with settings
+    /// from the `UNISONO_*` variables.
+    ///
+    /// # Errors
+    /// [`Error::InvalidArgument`] unless `size` is 1 to 256, and as [`from_env`](Self::from_env).
+    pub fn local(size: usize) -> Result<Vec<Comm>> {
+        Comm::local_with(vec![Config::from_env()?; size.min(MOST_LOCAL_RANKS + 1)])
+    }
+
+    /// As [`local`](Self::local), with one rank for each of `configs`.
+    pub fn local_with(configs: impl IntoIterator<Item = Config>) -> Result<Vec<Comm>> {
+        let configs = Vec::from_iter(configs);
+        let size = configs.len();
+        if !(1..=MOST_LOCAL_RANKS).contains(&size) {
+            let problem = format!(
+                "a process takes 1 to {MOST_LOCAL_RANKS} ranks. Start more with `unisono run`"
+            );
+            return Err(Error::InvalidArgument {
+                rank: 0,
+                operation: "Comm::local".into(),
+                problem,
+            });
+        }
+        let ranks =
+            configs.into_iter().enumerate().map(|(rank, config)| Newborn::new(config, rank, size));
+        let ranks = ranks.collect::<Result<Vec<_>>>()?;
+        let cards = ranks.iter().map(|rank| rank.open_doors(None)).collect::<Result<Vec<_>>>()?;
+        Card::check_terms(&cards)?;
+        let inboxes: Vec<_> = ranks.iter().map(Newborn::open_inbox).collect();
+        for pair in (0..size).flat_map(|a| (0..a).map(move |b| [(a, b), (b, a)])) {
+            let [first, second] = pair
+                .map(|(to, from)| ranks[from].engine.update(|world| world.offer_to(&cards[to])));
+            for ((to, from), offer) in pair.into_iter().zip([first?, second?]) {
+                let line = Line::Local(cards[to].identity, inboxes[from].clone());
+                ranks[to]
+                    .engine
+                    .update(|world| world.add_peer(cards[from].clone(), line, offer))?;
+            }
+        }
+        let roster = Roster { team: cards[0].identity, cards };
+        ranks.into_iter().map(|rank| rank.form(&roster)).collect()
+    }
+}
+
+fn read_cards(
+    gathered: Result<Vec<Vec<u8>>, String>,
+    rank: usize,
+    size: usize,
+) -> Result<Vec<Card>> {
+    let failed =
+        |cause: String| Error::system(format_args!("the allgather given to rank {rank}"), cause);
+    let decode = |bytes: &Vec<u8>| {
+        postcard::from_bytes::<Result<Card>>(bytes)
+            .map_err(|_| failed("it changed the bytes".into()))?
+    };
+    let cards = gathered.map_err(failed)?.iter().map(decode).collect::<Result<Vec<_>>>()?;
+    let places: Vec<_> = cards.iter().map(|card| (card.rank, card.size)).collect();
+    if !places.iter().copied().eq((0..size).map(|rank| (rank, size))) {
+        return Err(failed(format!(
+            "it should return ranks 0 to {} of {size}, in order, not {places:?}",
+            size - 1
+        )));
+    }
+    Card::check_terms(&cards).map(|()| cards)
+}
+
+/// A world that has no team yet. Dropped, it shuts down.
+struct Newborn {
+    engine: Arc<Engine<World>>,
+    helper: Arc<Helper>,
+    has_team: bool,
+}
+
+impl Newborn {
+    fn new(config: Config, rank: usize, size: usize) -> Result<Newborn> {
+        let helper =
+            Helper::get().map_err(|error| Error::system("starting the helper thread", error))?;
+        let (card, wants_ucx) =
+            (Card::new(&config, rank, size)?, config.transport == TransportChoice::Ucx);
+        let newborn =
+            Newborn { engine: World::start(config, card, &helper)?, helper, has_team: false };
+        if wants_ucx {
+            newborn.engine.update(|world| world.ucx().map(drop))?;
+        }
+        Ok(newborn)
+    }
+
+    fn card(&self) -> Card {
+        self.engine.lock().state.card.borrow().clone()
+    }
+
+    /// Returns this rank's card, complete with its address.
+    fn open_doors(&self, meeting: Option<&Meeting>) -> Result<Card> {
+        let _inside = self.helper.runtime.enter();
+        keep_door(&self.engine, &Address::of_rank(self.card().identity))?;
+        if let Some(meeting) = meeting
+            && let Some(address) = meeting.listening(0)
+        {
+            let port = keep_door(&self.engine, &address)?;
+            self.engine.update(|world| {
+                let card = &mut *world.card.borrow_mut();
+                (card.port, card.ip) = (port, meeting.own_ip());
+            });
+        }
+        Ok(self.card())
+    }
+
+    /// The way in for control messages from ranks of this process.
+    fn open_inbox(&self) -> mpsc::UnboundedSender<(u64, crate::team::Message)> {
+        let ((inbox, mut messages), engine) = (mpsc::unbounded_channel(), self.engine.clone());
+        self.engine.lock().state.spawn(async move {
+            while let Some((from, message)) = messages.recv().await {
+                engine.update(|world| world.receive(from, message));
+            }
+        });
+        inbox
+    }
+
+    /// Sockets need the helper's runtime, as the caller may have none. Dropping the handle cancels.
+    fn on_helper<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> RemoteHandle<T> {
+        let (work, result) = work.remote_handle();
+        self.helper.runtime.spawn(work);
+        result
+    }
+
+    async fn link_up(self, roster: Roster, meeting: Option<Meeting>) -> Result<Comm> {
+        let (engine, everyone) = (self.engine.clone(), roster.clone());
+        let patience = engine.update(|world| {
+            require_network(&world.config, &roster.cards, meeting.as_ref().and_then(Meeting::ip))?;
+            world.meeting.replace(meeting.clone());
+            Ok::<_, Error>(world.config.timeout)
+        })?;
+        self.on_helper(
+            async move { link_all(&engine, &everyone, meeting.as_ref(), patience).await },
+        )
+        .await?;
+        self.form(&roster)
+    }
+
+    fn form(mut self, roster: &Roster) -> Result<Comm> {
+        let mut core = self.engine.lock();
+        core.pace = core.state.pace();
+        let team = core.state.form_first(roster)?;
+        self.has_team = true;
+        Ok(Comm::of(&core.state, team))
+    }
+}
+
+impl Drop for Newborn {
+    fn drop(&mut self) {
+        if !self.has_team {
+            self.engine.lock().state.shut_down();
+        }
+    }
+}

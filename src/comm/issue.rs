@@ -1,0 +1,244 @@
+//! From a call to a running operation: the one place where users' buffers enter the engine.
+
+use std::any::Any;
+use std::mem::MaybeUninit;
+use std::panic::Location;
+use std::rc::Rc;
+
+use futures::future::LocalBoxFuture;
+
+use super::Comm;
+use super::op::{Goods, Op, Progress};
+use crate::buffer::sealed::Sealed;
+use crate::buffer::{Keepsake, Memory, Span, View};
+use crate::engine::{Locked, TicketId};
+use crate::error::{Error, Fallible, Result};
+use crate::team::{Errand, Job, Operation, Signature, Task, Team, Verb, World};
+
+/// The buffers of one call: none, one, or a pair.
+pub(super) trait Buffers {
+    fn views(&mut self) -> [Option<View>; 2];
+    fn keepsakes(self) -> Vec<Keepsake>;
+}
+
+impl Buffers for () {
+    fn views(&mut self) -> [Option<View>; 2] {
+        [None, None]
+    }
+
+    fn keepsakes(self) -> Vec<Keepsake> {
+        Vec::new()
+    }
+}
+
+impl<B: Sealed> Buffers for B {
+    #[inline]
+    fn views(&mut self) -> [Option<View>; 2] {
+        [Some(self.view()), None]
+    }
+
+    fn keepsakes(self) -> Vec<Keepsake> {
+        Vec::from_iter(self.keep())
+    }
+}
+
+impl<A: Sealed, B: Sealed> Buffers for (A, B) {
+    #[inline]
+    fn views(&mut self) -> [Option<View>; 2] {
+        [Some(self.0.view()), Some(self.1.view())]
+    }
+
+    fn keepsakes(self) -> Vec<Keepsake> {
+        self.0.keep().into_iter().chain(self.1.keep()).collect()
+    }
+}
+
+/// A call on its way into the engine.
+pub(super) struct Issuing<'a> {
+    pub team: &'a Rc<Team>,
+    pub memory: Rc<Memory>,
+    /// The call's buffers, in the order of its arguments. One buffer stands in both places.
+    pub spans: [Span; 2],
+    pub is_in_place: bool,
+    pub caller: &'static Location<'static>,
+    ticket: TicketId,
+}
+
+/// What became of a call.
+pub(super) enum Issued {
+    First,
+    Queued,
+    /// The ticket is complete, or will be.
+    Refused(Error),
+}
+
+impl Issuing<'_> {
+    /// Puts a collective in line.
+    #[inline]
+    pub fn enqueue(self, signature: Signature, task: Task) -> Issued {
+        let Issuing { team, memory, caller, ticket, .. } = self;
+        let (name, rank, size) = (signature.verb.name(), team.rank, team.size());
+        let span = tracing::debug_span!("collective", name, rank, size, call = %signature);
+        let job =
+            Job { ticket, memory, signature, caller, span, issued_at: team.world.now(), task };
+        if team.enqueue(job) { Issued::First } else { Issued::Queued }
+    }
+
+    /// Puts an operation made of several collectives in line. It may make a `T`, or an error that
+    /// all ranks get and that leaves the team usable.
+    pub fn script<T: Send + 'static>(
+        self,
+        signature: Signature,
+        script: impl for<'a> FnOnce(Operation<'a>) -> LocalBoxFuture<'a, Fallible<Result<T>>> + 'static,
+    ) -> Issued {
+        let boxed = |made| Some(Box::new(made) as Box<dyn Any + Send>);
+        let task = Task::Script(Some(Box::new(move |operation| {
+            Box::pin(async move { script(operation).await.map(boxed) })
+        })));
+        self.enqueue(signature, task)
+    }
+
+    /// Refuses a collective, which still takes its place in the order.
+    #[cold]
+    pub fn refuse(self, name: &str, problem: String) -> Issued {
+        let error = self.invalid(name, problem);
+        self.enqueue(Signature::new(Verb::Refused), Task::Refused);
+        Issued::Refused(error)
+    }
+
+    /// Starts a message.
+    pub fn dispatch(self, errand: Errand) -> Issued {
+        let (name, rank, size) = (errand.name(), self.team.rank, self.team.size());
+        let span = tracing::debug_span!("message", name, rank, size, call = %errand);
+        self.team.dispatch(errand, self.ticket, span);
+        Issued::First
+    }
+
+    /// Refuses a call that has no place in the order.
+    pub fn dismiss(self, name: &str, problem: String) -> Issued {
+        let error = self.invalid(name, problem);
+        let Issuing { team, ticket, .. } = { self };
+        team.executor().tickets.complete(ticket, Ok(None));
+        Issued::Refused(error)
+    }
+
+    fn invalid(&self, name: &str, problem: String) -> Error {
+        Error::InvalidArgument {
+            rank: self.team.rank,
+            operation: format!("{name} at {}", self.caller),
+            problem,
+        }
+    }
+}
+
+impl Comm {
+    /// Issues a call that gives its buffers back.
+    #[inline]
+    #[track_caller]
+    pub(super) fn issue<B: Buffers>(
+        &mut self,
+        buffers: B,
+        submit: impl FnOnce(Issuing) -> Issued,
+    ) -> Op<B> {
+        let mut buffers = MaybeUninit::new(buffers);
+        // SAFETY: it was initialised just now.
+        let views = unsafe { buffers.assume_init_mut() }.views();
+        // SAFETY: the `Op` holds the buffers until the operation ends, or gives them to the engine.
+        let progress = unsafe { self.start(views, Location::caller(), submit) };
+        Op::new(progress, Goods::Buffers(buffers, B::keepsakes))
+    }
+
+    /// Issues a call whose operation makes a `Result<M>`, which `finish` turns into its result.
+    #[track_caller]
+    pub(super) fn issue_making<T>(
+        &mut self,
+        finish: fn(Box<dyn Any + Send>) -> Result<T>,
+        submit: impl FnOnce(Issuing) -> Issued,
+    ) -> Op<T> {
+        // SAFETY: there are no buffers.
+        Op::new(
+            unsafe { self.start([None, None], Location::caller(), submit) },
+            Goods::Made(finish),
+        )
+    }
+
+    /// # Safety
+    /// Owned buffers behind `views` must be kept as [`Memory::add`] asks, and lent ones be alive.
+    #[inline]
+    unsafe fn start(
+        &self,
+        [first, second]: [Option<View>; 2],
+        caller: &'static Location,
+        submit: impl FnOnce(Issuing) -> Issued,
+    ) -> Progress {
+        let mut core = self.engine.lock();
+        let team = core.state.team(self.team);
+        let (ticket, memory) = core.executor.tickets.issue();
+        // SAFETY: the caller vouches for owned buffers, and `carry_on` stages lent ones.
+        let add = |view| unsafe { memory.add(view) };
+        let (is_in_place, first) = (second.is_none(), first.map_or(Span::EMPTY, add));
+        let spans = [first, second.map_or(first, add)];
+        let lent = memory.lent();
+        let issued = submit(Issuing { team: &team, memory, spans, is_in_place, caller, ticket });
+        self.carry_on(&mut core, &team, ticket, lent, issued)
+    }
+
+    /// Works on an operation for a moment. If it is then unfinished, it must need nothing borrowed.
+    fn carry_on(
+        &self,
+        core: &mut Locked<World>,
+        team: &Team,
+        ticket: TicketId,
+        lent: usize,
+        issued: Issued,
+    ) -> Progress {
+        match issued {
+            Issued::Refused(error) => {
+                core.detach(ticket, Vec::new());
+                core.unpark();
+                core.pass();
+                return Progress::Ended(Err(error.into()));
+            }
+            Issued::First
+                if core.begin(ticket, lent) && core.executor.tickets.has_succeeded(ticket) =>
+            {
+                return Progress::Ended(core.executor.tickets.redeem(
+                    ticket,
+                    |outcome, memory, _| {
+                        // SAFETY: the call that lent the buffers has not returned.
+                        unsafe { memory.copy_back() };
+                        outcome
+                    },
+                ));
+            }
+            _ => {}
+        }
+        if lent > 0
+            && let Err(fault) = core.executor.tickets.memory(ticket).stage_all()
+        {
+            team.suffer(*fault, "copying a borrowed buffer");
+            // The operation is dropped before it can touch the buffer again.
+            core.pass();
+        }
+        Progress::Running(self.engine.clone(), ticket)
+    }
+
+    /// Puts leaving in line. Also returns whether it has no operation to wait for.
+    #[track_caller]
+    pub(super) fn leave(&mut self, confirms: bool) -> (Op<()>, bool) {
+        let (helper, mut is_settled) = (self.helper.take(), false);
+        let leaving = self.issue((), |call| {
+            is_settled = call.team.is_settled();
+            // Whoever sees the end of this operation stops the helper, if nothing else needs it.
+            call.memory.keep(helper.map(|helper| Box::new(helper) as Keepsake));
+            let task = Task::Leave { confirms, has_panicked: std::thread::panicking() };
+            call.enqueue(Signature::new(Verb::Named("close")), task)
+        });
+        (leaving, is_settled)
+    }
+}
+
+/// The `finish` of an operation that makes its result as it is.
+pub(super) fn as_made<T: 'static>(made: Box<dyn Any + Send>) -> Result<T> {
+    *made.downcast().expect("an operation makes what its call expects")
+}

@@ -1,0 +1,143 @@
+//! The public face: [`Comm`], its calls, and the [`Op`]s that they return.
+
+mod arguments;
+mod connect;
+mod issue;
+mod linking;
+mod messages;
+mod movements;
+mod op;
+mod reductions;
+mod signals;
+mod teams;
+mod values;
+mod window;
+
+use std::fmt::{self, Display};
+use std::sync::{Arc, Weak};
+
+pub use arguments::Counts;
+pub use op::{Failure, Op, Outcome};
+pub use window::Window;
+
+use crate::buffer::{Heap, SharedBuf};
+use crate::element::Element;
+use crate::engine::Engine;
+use crate::engine::helper::{self, Helper};
+use crate::error::{Error, Result};
+use crate::team::World;
+
+/// One rank's handle on a team.
+///
+/// Every call starts its operation at once and returns an [`Op`] that does not borrow the `Comm`.
+/// All ranks must make the same collective calls in the same order, and may await them in any.
+///
+/// # Errors
+/// A call whose arguments do not fit gives [`Error::InvalidArgument`] and changes nothing. Any call
+/// can give [`Error::PeerLost`], [`Error::Mismatch`], [`Error::Timeout`] or [`Error::Aborted`].
+/// Those end the team on every rank, and leave unspecified values in the buffers being written.
+///
+/// # Dropping
+/// Dropping a `Comm` leaves the team, which fails nobody who does not call on it again. Unfinished
+/// operations go on for as long as the process does. [`close`](Comm::close) waits for them.
+pub struct Comm {
+    engine: Arc<Engine<World>>,
+    /// Taken when the rank leaves.
+    helper: Option<Arc<Helper>>,
+    heap: Arc<Heap>,
+    /// The team's key in the world.
+    team: usize,
+    rank: usize,
+    size: usize,
+}
+
+impl Comm {
+    /// The one handle on a team that `world` has just formed.
+    fn of(world: &World, team: usize) -> Comm {
+        let (rank, size) = (world.team(team).rank, world.team(team).size());
+        let engine = world.engine.upgrade().expect("the world is reached through its engine");
+        let helper = world.helper.upgrade().expect("whoever forms a team holds the helper");
+        Comm { engine, helper: Some(helper), heap: world.heap.clone(), team, rank, size }
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks in the team.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// A zeroed buffer that ranks on this host read with no copy. Not collective.
+    ///
+    /// It takes whole pages and a few system calls, so keep it and use it again.
+    ///
+    /// # Errors
+    /// [`Error::System`] if there is not that much memory.
+    pub fn alloc<T: Element>(&self, len: usize) -> Result<SharedBuf<T>> {
+        SharedBuf::zeroed(&self.heap, len).map_err(|error| {
+            let element = std::any::type_name::<T>();
+            Error::system(format_args!("allocating {len} × {element} on rank {}", self.rank), error)
+        })
+    }
+
+    /// A handle by which any thread can end the team.
+    pub fn abort_handle(&self) -> AbortHandle {
+        let team = self.engine.lock().state.team(self.team).id;
+        AbortHandle { engine: Arc::downgrade(&self.engine), team }
+    }
+
+    /// Finishes this rank's operations and leaves the team.
+    ///
+    /// If the last collectives were ones in which this rank only sent, it also waits until the
+    /// other ranks have begun them. It does not wait for the others to close.
+    ///
+    /// # Errors
+    /// The team's failure, if one of this rank's operations had it, awaited or not.
+    #[track_caller]
+    pub fn close(mut self) -> Op<()> {
+        self.leave(true).0
+    }
+}
+
+impl Drop for Comm {
+    fn drop(&mut self) {
+        if self.helper.is_some() {
+            let (leaving, is_settled) = self.leave(false);
+            // The process may be about to exit, and UCX may still hold data for the peers.
+            if is_settled && !helper::is_current() {
+                let _ = leaving.wait();
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Comm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Comm").field("rank", &self.rank).field("size", &self.size).finish()
+    }
+}
+
+/// Ends a team from any thread. See [`Comm::abort_handle`].
+#[derive(Clone, Debug)]
+pub struct AbortHandle {
+    engine: Weak<Engine<World>>,
+    team: u64,
+}
+
+impl AbortHandle {
+    /// Fails the team's pending and later operations, on every rank, with [`Error::Aborted`].
+    /// It does nothing to a team that has already ended.
+    pub fn abort(&self, reason: impl Display) {
+        let reason = reason.to_string();
+        if let Some(engine) = self.engine.upgrade() {
+            engine.update(|world| {
+                if let Some(team) = world.team_named(self.team).filter(|team| !team.has_left()) {
+                    team.fail(Error::Aborted { rank: team.rank, reason });
+                }
+            });
+        }
+    }
+}

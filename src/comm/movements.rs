@@ -1,0 +1,131 @@
+//! Collectives that move data unchanged.
+
+use super::arguments::Request;
+use super::{Comm, Counts, Op};
+use crate::buffer::{Buffer, SendBuffer};
+use crate::call::Collective;
+
+/// # Moving data
+///
+/// Any plain-data type can be moved. Errors are as described [above](Comm#errors), and dropping
+/// the [`Op`] detaches it. A rank that only sends may finish before the others have begun, and
+/// learns of a mismatch at a later call or at [`close`](Comm::close).
+impl Comm {
+    /// Copies the root's buffer into every rank's.
+    #[track_caller]
+    pub fn broadcast<B: Buffer>(&mut self, buffer: B, root: usize) -> Op<B> {
+        self.collective(buffer, Request::moving::<B::Item>(Collective::Broadcast).root(root))
+    }
+
+    /// Puts rank `r`'s `send` into block `r` of every rank's `recv`, which is as long as `send`
+    /// times the number of ranks.
+    #[track_caller]
+    pub fn allgather<S: SendBuffer, R: Buffer<Item = S::Item>>(
+        &mut self,
+        send: S,
+        recv: R,
+    ) -> Op<(S, R)> {
+        self.collective((send, recv), Request::moving::<S::Item>(Collective::Allgather))
+    }
+
+    /// As [`allgather`](Self::allgather), with each rank's data already in its own block.
+    #[track_caller]
+    pub fn allgather_in_place<B: Buffer>(&mut self, buffer: B) -> Op<B> {
+        self.collective(buffer, Request::moving::<B::Item>(Collective::Allgather))
+    }
+
+    /// As [`allgather`](Self::allgather), with blocks of any lengths. All ranks give the same
+    /// lengths, and `send` is as long as this rank's block.
+    #[track_caller]
+    pub fn allgatherv<S: SendBuffer, R: Buffer<Item = S::Item>>(
+        &mut self,
+        send: S,
+        recv: R,
+        counts: impl Into<Counts>,
+    ) -> Op<(S, R)> {
+        let request = Request::moving::<S::Item>(Collective::Allgatherv);
+        self.collective((send, recv), request.receiving(counts.into()))
+    }
+
+    /// Puts block `j` of rank `i`'s `send` into block `i` of rank `j`'s `recv`. The two are of one
+    /// length, a multiple of the number of ranks.
+    #[track_caller]
+    pub fn alltoall<S: SendBuffer, R: Buffer<Item = S::Item>>(
+        &mut self,
+        send: S,
+        recv: R,
+    ) -> Op<(S, R)> {
+        self.collective((send, recv), Request::moving::<S::Item>(Collective::Alltoall))
+    }
+
+    /// As [`alltoall`](Self::alltoall), within one buffer. All ranks must use this form.
+    #[track_caller]
+    pub fn alltoall_in_place<B: Buffer>(&mut self, buffer: B) -> Op<B> {
+        self.collective(buffer, Request::moving::<B::Item>(Collective::AlltoallInPlace))
+    }
+
+    /// As [`alltoall`](Self::alltoall), with blocks of any lengths. What rank `i` sends to `j` must
+    /// be as long as what `j` expects from `i`.
+    #[track_caller]
+    pub fn alltoallv<S: SendBuffer, R: Buffer<Item = S::Item>>(
+        &mut self,
+        send: S,
+        send_counts: impl Into<Counts>,
+        recv: R,
+        recv_counts: impl Into<Counts>,
+    ) -> Op<(S, R)> {
+        let request = Request::moving::<S::Item>(Collective::Alltoallv);
+        self.collective(
+            (send, recv),
+            request.sending(send_counts.into()).receiving(recv_counts.into()),
+        )
+    }
+
+    /// Puts rank `r`'s `send` into block `r` of the root's `recv`. The others' `recv` is ignored.
+    #[track_caller]
+    pub fn gather<S: SendBuffer, R: Buffer<Item = S::Item>>(
+        &mut self,
+        send: S,
+        recv: R,
+        root: usize,
+    ) -> Op<(S, R)> {
+        self.collective((send, recv), Request::moving::<S::Item>(Collective::Gather).root(root))
+    }
+
+    /// As [`gather`](Self::gather), with blocks of any lengths. Only the root's `counts` matter.
+    #[track_caller]
+    pub fn gatherv<S: SendBuffer, R: Buffer<Item = S::Item>>(
+        &mut self,
+        send: S,
+        recv: R,
+        counts: impl Into<Counts>,
+        root: usize,
+    ) -> Op<(S, R)> {
+        let request = Request::moving::<S::Item>(Collective::Gatherv).root(root);
+        self.collective((send, recv), request.receiving(counts.into()))
+    }
+
+    /// Puts block `r` of the root's `send` into rank `r`'s `recv`. The others' `send` is ignored.
+    #[track_caller]
+    pub fn scatter<S: SendBuffer, R: Buffer<Item = S::Item>>(
+        &mut self,
+        send: S,
+        recv: R,
+        root: usize,
+    ) -> Op<(S, R)> {
+        self.collective((send, recv), Request::moving::<S::Item>(Collective::Scatter).root(root))
+    }
+
+    /// As [`scatter`](Self::scatter), with blocks of any lengths. Only the root's `counts` matter.
+    #[track_caller]
+    pub fn scatterv<S: SendBuffer, R: Buffer<Item = S::Item>>(
+        &mut self,
+        send: S,
+        counts: impl Into<Counts>,
+        recv: R,
+        root: usize,
+    ) -> Op<(S, R)> {
+        let request = Request::moving::<S::Item>(Collective::Scatterv).root(root);
+        self.collective((send, recv), request.sending(counts.into()))
+    }
+}

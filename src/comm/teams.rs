@@ -1,0 +1,107 @@
+//! New teams from an old one.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::arguments::check_rank;
+use super::issue::as_made;
+use super::{Comm, Op};
+use crate::error::{Fallible, Result};
+use crate::sys::digest;
+use crate::team::{Operation, Signature, Verb};
+
+/// What each rank tells the others in a split.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Choice {
+    /// `NO_TEAM`, or a `u32`.
+    color: u64,
+    key: u64,
+    /// Where its part of the new team's board is, if that team turns out to have one.
+    seat: usize,
+}
+
+const NO_TEAM: u64 = u64::MAX;
+
+/// # Teams
+///
+/// These are collective. A new team has its own order of calls, and fails apart from its parent
+/// unless a rank that they share is lost. Errors are as described [above](Comm#errors). Dropping
+/// the [`Op`] detaches it, and this rank then leaves the new team at once.
+impl Comm {
+    /// Divides the team into one team for each `color`, ordered by `key` and then by rank.
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// let splits = unisono::Comm::local(4)?.into_iter().map(|mut comm| {
+    ///     comm.split(comm.rank() as u32 % 2, 0)
+    /// });
+    /// let halves = futures::future::try_join_all(splits).await?;
+    /// assert_eq!(Vec::from_iter(halves.iter().map(|half| half.rank())), [0, 0, 1, 1]);
+    /// # unisono::Result::Ok(()) }).unwrap();
+    /// ```
+    #[track_caller]
+    pub fn split(&mut self, color: u32, key: u32) -> Op<Comm> {
+        self.divide("split", color.into(), key.into())
+    }
+
+    /// A second team of the same ranks, for calls that should not share this one's order.
+    #[track_caller]
+    pub fn duplicate(&mut self) -> Op<Comm> {
+        self.divide("duplicate", 0, 0)
+    }
+
+    /// A team of the listed ranks, in that order. All ranks call it with the same list, and those
+    /// that are not on it get `None`.
+    #[track_caller]
+    pub fn subteam(&mut self, ranks: &[usize]) -> Op<Option<Comm>> {
+        let mut is_listed = vec![false; self.size];
+        let checked = ranks.iter().try_for_each(|&rank| {
+            check_rank("rank", rank, is_listed.len())?;
+            match std::mem::replace(&mut is_listed[rank], true) {
+                true => Err(format!("rank {rank} is listed twice. List each once")),
+                false => Ok(()),
+            }
+        });
+        let place = ranks.iter().position(|&rank| rank == self.rank);
+        let (color, key) = place.map_or((NO_TEAM, 0), |place| (0, place as u64));
+        let signature =
+            Signature { lists: digest::chain(1, ranks), ..Signature::new(Verb::Named("subteam")) };
+        self.issue_making(as_made, |call| match checked {
+            Ok(()) => call.script(signature, move |it| Box::pin(divide(it, color, key))),
+            Err(problem) => call.refuse("subteam", problem),
+        })
+    }
+
+    #[track_caller]
+    fn divide(&mut self, name: &'static str, color: u64, key: u64) -> Op<Comm> {
+        let finish = |made| Ok(as_made::<Option<Comm>>(made)?.expect("every color has a team"));
+        let signature = Signature::new(Verb::Named(name));
+        self.issue_making(finish, |call| {
+            call.script(signature, move |it| Box::pin(divide(it, color, key)))
+        })
+    }
+}
+
+async fn divide(operation: Operation<'_>, color: u64, key: u64) -> Fallible<Result<Option<Comm>>> {
+    let (parent, world) = (operation.team, &operation.team.world);
+    let _forming = world.begin_forming();
+    let neighbours = (0..parent.size())
+        .filter(|&rank| parent.peer(rank).is_none_or(|peer| peer.neighbour().is_some()));
+    let seat = (color != NO_TEAM).then(|| world.new_seat(neighbours.count())).transpose()?;
+    let choices = operation
+        .allgather(Choice { color, key, seat: seat.as_ref().map_or(0, |it| it.offset()) })
+        .await?;
+    let Some(seat) = seat else { return Ok(Ok(None)) };
+
+    let mut ranks: Vec<_> =
+        (0..parent.size()).filter(|&rank| choices[rank].color == color).collect();
+    ranks.sort_by_key(|&rank| choices[rank].key);
+    let members: Vec<_> = ranks.iter().map(|&rank| parent.peer(rank).cloned()).collect();
+    let has_board = world.are_all_neighbours(&members);
+    if !has_board {
+        seat.retire();
+    }
+    let seats = has_board.then(|| (seat, ranks.iter().map(|&rank| choices[rank].seat).collect()));
+    let team = world.form(digest::chain(operation.fingerprint, color), members, seats);
+    Ok(Ok(Some(Comm::of(world, team))))
+}

@@ -1,0 +1,243 @@
+//! For how long each kind of visitor drives the engine, and what it does on leaving.
+
+use std::pin::pin;
+use std::task::{Context, Waker};
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+
+use super::{Chores, Core, Locked, TicketId};
+use crate::buffer::Keepsake;
+
+/// How long a driver spins with nothing moving before it parks. Waking up takes about half of it.
+const PATIENCE: Duration = Duration::from_micros(100);
+/// Where ranks outnumber cores that time is mostly the others', so it also yields this often.
+const YIELDS: u32 = 100;
+/// How long one poll may keep its thread from other tasks.
+const SLICE: Duration = Duration::from_micros(250);
+/// How long a call on owned buffers tries to finish before it returns.
+const CALL: Duration = Duration::from_micros(4);
+/// While spinning, the clock is read and the lock offered once in so many passes.
+const PASSES_A_LOOK: u32 = 16;
+
+/// What a waiting rank must make room for.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Pace {
+    /// Peers may need this core.
+    pub is_crowded: bool,
+    /// Peers may be tasks on this very thread.
+    pub shares_threads: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Driving {
+    /// Threads inside `drive`, which lets go of the lock now and then.
+    drivers: usize,
+    is_parked: bool,
+    /// Passes since anything moved, and when that was first noticed. Kept across polls.
+    idle_passes: u32,
+    idle_since: Option<Instant>,
+    /// An operation that used up a slice. Until its next poll, others do not start another.
+    yielder: Option<TicketId>,
+}
+
+#[derive(Clone, Copy)]
+struct Budget {
+    /// For all of the visit.
+    time: Duration,
+    /// For spinning in one stretch during the visit.
+    spin: Duration,
+    /// Whether to give up once the engine has stood still for `PATIENCE`, over any number of visits.
+    may_stall: bool,
+}
+
+/// What a task does after its turn at driving.
+pub(crate) enum Turn {
+    Complete,
+    /// It will be woken.
+    Sleep,
+    /// It should come back soon. If it does not, it will be woken.
+    Yield,
+}
+
+#[derive(PartialEq)]
+enum Stop {
+    Done,
+    Stalled,
+    OutOfTime,
+}
+
+impl<S> Core<S> {
+    #[inline]
+    pub fn pass(&mut self) -> bool {
+        let moved = self.executor.pass();
+        if moved {
+            self.unpark();
+            (self.driving.idle_passes, self.driving.idle_since) = (0, None);
+        }
+        moved
+    }
+
+    #[inline]
+    pub fn unpark(&mut self) {
+        if std::mem::take(&mut self.driving.is_parked) {
+            self.executor.disarm();
+        }
+    }
+
+    /// Arms the sources, then looks once more, for an event may have come just before.
+    fn park(&mut self) -> bool {
+        self.driving.is_parked = true;
+        if !self.executor.arm() || self.pass() {
+            self.unpark();
+        }
+        self.driving.is_parked
+    }
+
+    /// A task that sleeps on an operation should not have to wait for the alarm.
+    pub(super) fn park_for_waiters(&mut self) {
+        let Driving { drivers, is_parked, yielder, .. } = self.driving;
+        if drivers == 0 && !is_parked && yielder.is_none() && self.executor.tickets.has_waiters() {
+            self.park();
+        }
+    }
+
+    pub(super) fn is_parked(&self) -> bool {
+        self.driving.is_parked
+    }
+}
+
+impl<S> Locked<'_, S> {
+    /// Starts on an operation that was just issued. Returns whether it has finished.
+    ///
+    /// `lent` bytes would have to be copied out and back if it has not, so it is worth more time.
+    #[inline]
+    pub fn begin(&mut self, ticket: TicketId, lent: usize) -> bool {
+        let is_complete = |core: &Core<S>| core.executor.tickets.is_complete(ticket);
+        self.unpark();
+        self.pass();
+        if is_complete(self) {
+            return true;
+        }
+        let copying = Duration::from_nanos(lent as u64);
+        let budget = Budget { time: CALL + copying, spin: CALL + copying / 8, may_stall: false };
+        !self.pace.is_crowded && self.drive(budget, is_complete) == Stop::Done
+    }
+
+    /// Drives on behalf of a task that awaits `ticket`.
+    #[inline]
+    pub fn poll(&mut self, ticket: TicketId, waker: &Waker) -> Turn {
+        let is_complete = |core: &Core<S>| core.executor.tickets.is_complete(ticket);
+        self.driving.yielder.take_if(|yielder| *yielder == ticket);
+        self.executor.tickets.forget_waker(ticket);
+        let stop = if is_complete(self) {
+            Stop::Done
+        } else if self.driving.yielder.is_some() {
+            Stop::OutOfTime
+        } else if self.driving.is_parked && !self.pass() {
+            Stop::Stalled
+        } else {
+            let spin = if self.pace.shares_threads { CALL } else { SLICE };
+            match self.drive(Budget { time: SLICE, spin, may_stall: true }, is_complete) {
+                Stop::Stalled if !self.park() => Stop::OutOfTime,
+                stop => stop,
+            }
+        };
+        if is_complete(self) {
+            return Turn::Complete;
+        }
+        self.executor.tickets.wait(ticket, waker);
+        if stop == Stop::Stalled {
+            return Turn::Sleep;
+        }
+        self.driving.yielder.get_or_insert(ticket);
+        Turn::Yield
+    }
+
+    /// Lets an operation go on without its handle.
+    pub fn detach(&mut self, ticket: TicketId, buffers: Vec<Keepsake>) {
+        self.driving.yielder.take_if(|yielder| *yielder == ticket);
+        self.executor.tickets.detach(ticket, buffers);
+    }
+
+    /// Drives on behalf of nobody. Returns whether there is more to do at once.
+    pub(super) fn help(&mut self, was_rung: bool) -> bool {
+        if was_rung {
+            self.unpark(); // The sources ring once for each arming.
+        }
+        if self.driving.drivers > 0 {
+            return false;
+        }
+        self.driving.yielder = None;
+        if self.pass() && self.executor.is_busy() {
+            // The helper serves the whole process, so a task with nothing else to do takes over.
+            self.driving.yielder = self.executor.tickets.wake_a_waiter();
+            if self.driving.yielder.is_some() {
+                return false;
+            }
+            let is_relieved = |core: &Core<S>| core.driving.drivers > 1 || !core.executor.is_busy();
+            let budget = Budget { time: SLICE, spin: SLICE, may_stall: true };
+            if self.drive(budget, is_relieved) == Stop::OutOfTime {
+                return true;
+            }
+        }
+        let is_left = self.driving.drivers == 0 && !self.driving.is_parked;
+        is_left && self.executor.needs_attention() && !self.park()
+    }
+
+    fn drive(&mut self, budget: Budget, is_done: impl Fn(&Core<S>) -> bool) -> Stop {
+        self.driving.drivers += 1;
+        let mut started = None;
+        let stop = loop {
+            let moved = self.pass();
+            if is_done(self) {
+                break Stop::Done;
+            }
+            if !moved {
+                self.driving.idle_passes = self.driving.idle_passes.wrapping_add(1);
+                if !self.pace.is_crowded && self.driving.idle_passes % PASSES_A_LOOK != 0 {
+                    std::hint::spin_loop();
+                    continue;
+                }
+            }
+            let now = Instant::now();
+            let spent = now - *started.get_or_insert(now);
+            if !moved {
+                let idle = now - *self.driving.idle_since.get_or_insert(now);
+                let has_yielded = !self.pace.is_crowded || self.driving.idle_passes > YIELDS;
+                if budget.may_stall && idle > PATIENCE && has_yielded {
+                    break Stop::Stalled;
+                }
+                if idle.min(spent) > budget.spin {
+                    break Stop::OutOfTime;
+                }
+            }
+            if spent > budget.time {
+                break Stop::OutOfTime;
+            }
+            self.make_way(!moved && self.pace.is_crowded);
+        };
+        self.driving.drivers -= 1;
+        stop
+    }
+
+    /// Lets other threads have the lock, finished operations their tasks, and peers the core.
+    fn make_way(&mut self, yield_core: bool) {
+        let chores = self.executor.tickets.take_chores();
+        if chores.is_none() && !yield_core {
+            return MutexGuard::bump(&mut self.core);
+        }
+        MutexGuard::unlocked_fair(&mut self.core, || {
+            chores.into_iter().for_each(Chores::run);
+            if yield_core {
+                std::thread::yield_now();
+            }
+        });
+    }
+}
+
+/// Has the task polled again after its runtime has seen to timers, sockets and other tasks.
+/// Waking it directly would put it before tokio's timers. Outside tokio this does just that.
+pub(crate) fn yield_to_runtime(context: &mut Context<'_>) {
+    let _ = pin!(tokio::task::yield_now()).poll(context);
+}

@@ -1,0 +1,190 @@
+//! The tasks and event sources of one rank, and a single pass over them.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use futures::future::LocalBoxFuture;
+use slab::Slab;
+
+use super::Alarm;
+use super::tickets::Tickets;
+
+/// Something outside the engine that operations wait for.
+pub(crate) trait Source {
+    /// Takes in what has happened. Returns whether anything had.
+    fn progress(&self) -> bool {
+        false
+    }
+
+    /// Asks for the helper to be woken by the next event. Returns false if it is too soon to sleep.
+    /// The engine makes one more pass before it does.
+    fn arm(&self) -> bool;
+
+    /// Says that a thread is driving again, so that peers may save themselves the wake-up.
+    fn disarm(&self) {}
+
+    /// Whether it may owe peers work even though no operation is unfinished.
+    fn lingers(&self) -> bool {
+        false
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct TaskId(usize);
+
+/// A long-lived task is either *active*, and polled in every pass whatever its waker says, or it
+/// *rests* at no cost until it is resumed. So starting an operation allocates nothing.
+pub(crate) struct Executor {
+    pub tickets: Tickets,
+    pub alarm: Arc<Alarm>,
+    /// `None` for a task that is active.
+    resting: RefCell<Slab<Option<LocalBoxFuture<'static, ()>>>>,
+    active: RefCell<Vec<(TaskId, LocalBoxFuture<'static, ()>)>>,
+    /// Resumed in the course of a pass, while `active` is borrowed.
+    resumed: RefCell<Vec<(TaskId, LocalBoxFuture<'static, ()>)>>,
+    wants_rest: Cell<bool>,
+    sources: RefCell<Vec<Rc<dyn Source>>>,
+    lingers: Cell<bool>,
+    moved: Cell<bool>,
+}
+
+impl Executor {
+    pub(super) fn new(alarm: Arc<Alarm>) -> Executor {
+        Executor {
+            tickets: Tickets::default(),
+            alarm,
+            resting: RefCell::default(),
+            active: RefCell::default(),
+            resumed: RefCell::default(),
+            wants_rest: Cell::new(false),
+            sources: RefCell::default(),
+            lingers: Cell::new(false),
+            moved: Cell::new(false),
+        }
+    }
+
+    /// Adds a task, at rest. Its id is free for reuse once it has finished.
+    pub fn spawn(&self, task: impl Future<Output = ()> + 'static) -> TaskId {
+        TaskId(self.resting.borrow_mut().insert(Some(Box::pin(task))))
+    }
+
+    /// The id that the next task spawned will get.
+    pub fn next_id(&self) -> TaskId {
+        TaskId(self.resting.borrow().vacant_key())
+    }
+
+    /// Makes a task active. Returns whether it was at rest.
+    #[inline]
+    pub fn resume(&self, id: TaskId) -> bool {
+        let Some(task) = self.resting.borrow_mut()[id.0].take() else { return false };
+        self.active.try_borrow_mut().unwrap_or_else(|_| self.resumed.borrow_mut()).push((id, task));
+        true
+    }
+
+    /// Puts the calling task to rest until it is resumed.
+    pub fn rest(&self) -> impl Future<Output = ()> {
+        suspend(&self.wants_rest)
+    }
+
+    /// Lets the engine look up from a long piece of work.
+    pub fn breathe(&self) -> impl Future<Output = ()> {
+        let mut suspended = suspend(&self.moved);
+        // The waker matters inside a combinator that polls only what was woken.
+        poll_fn(move |context| {
+            let poll = std::pin::Pin::new(&mut suspended).poll(context);
+            if poll.is_pending() {
+                context.waker().wake_by_ref();
+            }
+            poll
+        })
+    }
+
+    /// Notes that an operation got further, so that this is no time to sleep.
+    #[inline]
+    pub fn note_progress(&self) {
+        self.moved.set(true);
+    }
+
+    pub fn add_source(&self, source: Rc<dyn Source>) {
+        self.lingers.set(self.lingers.get() || source.lingers());
+        self.sources.borrow_mut().push(source);
+    }
+
+    pub fn remove_sources(&self) {
+        self.lingers.set(false);
+        self.sources.take();
+    }
+
+    /// Polls every source and active task once. Returns whether anything moved.
+    #[inline]
+    pub(super) fn pass(&self) -> bool {
+        for source in self.sources.borrow().iter() {
+            if source.progress() {
+                self.note_progress();
+            }
+        }
+        let mut context = Context::from_waker(Waker::noop());
+        let mut active = self.active.borrow_mut();
+        let mut index = 0;
+        while let Some((_, task)) = active.get_mut(index) {
+            if task.as_mut().poll(&mut context).is_ready() {
+                let (id, _) = active.swap_remove(index);
+                self.resting.borrow_mut().remove(id.0);
+                self.note_progress();
+            } else if self.wants_rest.take() {
+                let (id, task) = active.swap_remove(index);
+                self.resting.borrow_mut()[id.0] = Some(task);
+            } else {
+                index += 1;
+            }
+        }
+        let mut resumed = self.resumed.borrow_mut();
+        if !resumed.is_empty() {
+            active.append(&mut resumed);
+            self.note_progress();
+        }
+        self.moved.take()
+    }
+
+    pub(super) fn arm(&self) -> bool {
+        self.sources.borrow().iter().all(|source| source.arm())
+    }
+
+    pub(super) fn disarm(&self) {
+        self.sources.borrow().iter().for_each(|source| source.disarm());
+    }
+
+    /// Whether any operation is unfinished.
+    #[inline]
+    pub(super) fn is_busy(&self) -> bool {
+        !self.active.borrow().is_empty()
+    }
+
+    #[inline]
+    pub(super) fn needs_attention(&self) -> bool {
+        self.is_busy() || self.lingers.get()
+    }
+}
+
+/// Pending once, with `flag` raised to tell the executor why.
+fn suspend(flag: &Cell<bool>) -> impl Future<Output = ()> + Unpin {
+    let mut is_first = true;
+    poll_fn(move |_| {
+        if std::mem::take(&mut is_first) {
+            flag.set(true);
+            Poll::Pending
+        } else {
+            Poll::Ready(())
+        }
+    })
+}
+
+/// Waits for a condition that is checked in every pass. It has no waker, so it is only for an active
+/// task's own use, and not for inside a combinator that polls what was woken.
+#[inline]
+pub(crate) fn until(is_true: impl Fn() -> bool + Unpin) -> impl Future<Output = ()> + Unpin {
+    poll_fn(move |_| if is_true() { Poll::Ready(()) } else { Poll::Pending })
+}

@@ -1,0 +1,122 @@
+//! The one background thread of the process. It sleeps in one epoll, tends the engines that no
+//! task is driving, and runs the connections between ranks.
+
+use std::cell::Cell;
+use std::io;
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use futures::channel::oneshot;
+use parking_lot::Mutex;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::runtime::{Builder, Handle};
+use tokio::time::{Instant, sleep_until};
+
+use super::{Engine, State};
+
+/// How often unfinished operations are checked for lateness.
+pub(crate) const WATCH: Duration = Duration::from_millis(20);
+
+/// A share in the thread, which ends with the last one. Never drop it under an engine's lock.
+pub(crate) struct Helper {
+    pub runtime: Handle,
+    thread: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+}
+
+thread_local!(static IS_HELPER: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread is the helper, which must not wait for anything.
+pub(crate) fn is_current() -> bool {
+    IS_HELPER.get()
+}
+
+impl Helper {
+    pub fn get() -> io::Result<Arc<Helper>> {
+        static RUNNING: Mutex<Weak<Helper>> = Mutex::new(Weak::new());
+        let mut running = RUNNING.lock();
+        if let Some(helper) = running.upgrade() {
+            return Ok(helper);
+        }
+        let helper = Arc::new(Helper::start()?);
+        *running = Arc::downgrade(&helper);
+        Ok(helper)
+    }
+
+    fn start() -> io::Result<Helper> {
+        let (stop, stopped) = oneshot::channel();
+        let (hand_over, handle) = std::sync::mpsc::channel();
+        // The runtime is built on its own thread, as it may not be dropped inside the caller's.
+        let thread = std::thread::Builder::new().name("unisono".into()).spawn(move || {
+            IS_HELPER.set(true);
+            match Builder::new_current_thread().enable_io().enable_time().build() {
+                Ok(runtime) => {
+                    let _ = hand_over.send(Ok(runtime.handle().clone()));
+                    let _ = runtime.block_on(stopped);
+                }
+                Err(error) => drop(hand_over.send(Err(error))),
+            }
+        })?;
+        let runtime = handle.recv().map_err(io::Error::other)??;
+        Ok(Helper { runtime, thread: Some((stop, thread)) })
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.thread.take() {
+            drop(stop);
+            if !is_current() {
+                let _ = thread.join();
+            }
+        }
+    }
+}
+
+impl<S: State> Engine<S> {
+    /// The helper's task for this engine.
+    pub fn tend(self: Arc<Self>, helper: &Helper) -> io::Result<impl Future<Output = ()> + use<S>> {
+        let _inside = helper.runtime.enter();
+        // SAFETY: an alarm owns its descriptor, and never changes it.
+        let alarm =
+            unsafe { AsyncFd::register_with_interest(self.alarm.clone(), Interest::READABLE) }?;
+        Ok(async move {
+            let mut watched_at = None::<Instant>;
+            let mut has_more = false;
+            loop {
+                let next_watch = watched_at.map(|at| at + WATCH);
+                tokio::select! {
+                    biased;
+                    () = tokio::task::yield_now(), if has_more => {}
+                    Ok(mut ready) = alarm.readable(), if !has_more => ready.clear_ready(),
+                    () = sleep_until(next_watch.unwrap_or_else(Instant::now)), if next_watch.is_some() => {}
+                    else => return,
+                }
+                has_more = self.look(&mut watched_at);
+            }
+        })
+    }
+
+    /// Returns whether there is more to do at once.
+    fn look(&self, watched_at: &mut Option<Instant>) -> bool {
+        let was_rung = self.alarm.acknowledge();
+        let now = Instant::now();
+        let elapsed = now - *watched_at.get_or_insert(now);
+        // On a mere tick, a thread that holds the lock is left alone: it sets the alarm again.
+        let is_needed = was_rung || elapsed >= WATCH;
+        let core = if is_needed { Some(self.core.lock()) } else { self.core.try_lock() };
+        let Some(mut core) = core.map(|core| self.locked(core)) else { return false };
+        core.is_watched = true;
+        if elapsed >= WATCH {
+            // Time during which this process was itself stopped is not held against its peers.
+            core.state.watch(elapsed.min(25 * WATCH));
+            *watched_at = Some(now);
+        }
+        let has_more = core.help(was_rung);
+        if !core.executor.is_busy() {
+            *watched_at = None;
+        }
+        has_more
+    }
+}

@@ -1,0 +1,155 @@
+//! The executor that runs a rank's operations.
+//!
+//! Operations are plain futures, polled under one lock by whichever thread cares at the moment:
+//! the one that makes a call, the one that awaits it, or the process's [helper](helper). One rule
+//! keeps them going: **whoever leaves the engine with work unfinished has parked it or set its
+//! alarm.**
+//!
+//! - *Driven.* A thread makes passes, and spins briefly when nothing moves.
+//! - *Parked.* Nothing moved for a while, so the sources were armed. Their next event wakes the
+//!   helper.
+//! - *Left.* A call returned before its operation finished. Most likely it is about to be awaited,
+//!   so nobody is woken. If not, the alarm brings the helper within a millisecond.
+
+mod alarm;
+mod drive;
+mod executor;
+pub(crate) mod helper;
+mod tickets;
+
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+
+pub(crate) use alarm::{Alarm, Doorbell};
+pub(crate) use drive::{Pace, Turn, yield_to_runtime};
+pub(crate) use executor::{Executor, Source, TaskId, until};
+pub(crate) use tickets::{Made, TicketId};
+
+use crate::buffer::Keepsake;
+
+/// What the engine's owner keeps under the engine's lock.
+pub(crate) trait State: 'static {
+    /// Called about every [`helper::WATCH`] while work is unfinished, with the time that has gone by.
+    fn watch(&self, elapsed: Duration);
+}
+
+pub(crate) struct Engine<S> {
+    core: Mutex<Core<S>>,
+    alarm: Arc<Alarm>,
+}
+
+pub(crate) struct Core<S> {
+    pub state: Rc<S>,
+    pub executor: Rc<Executor>,
+    pub pace: Pace,
+    driving: drive::Driving,
+}
+
+// SAFETY: the `Rc`s, cells and raw pointers in a core are shared only among its own parts. They are
+// made and used under the lock, and no clone of one is kept outside it.
+unsafe impl<S> Send for Core<S> {}
+
+impl<S: State> Engine<S> {
+    /// `build` makes the state, and must keep no clone of its parts.
+    pub fn new(
+        build: impl FnOnce(&std::sync::Weak<Engine<S>>, &Rc<Executor>) -> S,
+    ) -> io::Result<Arc<Engine<S>>> {
+        let alarm = Arc::new(Alarm::new()?);
+        Ok(Arc::new_cyclic(|engine| {
+            let executor = Rc::new(Executor::new(alarm.clone()));
+            let state = Rc::new(build(engine, &executor));
+            let core = Core { state, executor, pace: Pace::default(), driving: Default::default() };
+            Engine { core: Mutex::new(core), alarm }
+        }))
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Locked<'_, S> {
+        self.locked(self.core.lock())
+    }
+
+    #[inline]
+    fn locked<'a>(&'a self, core: MutexGuard<'a, Core<S>>) -> Locked<'a, S> {
+        let exit = Exit { alarm: &self.alarm, set_alarm: false, chores: None };
+        Locked { core, is_watched: false, exit }
+    }
+
+    /// Changes the state from outside any operation, and lets operations see the change.
+    pub fn update<T>(&self, change: impl FnOnce(&Rc<S>) -> T) -> T {
+        let mut core = self.lock();
+        let result = change(&core.state);
+        core.pass();
+        result
+    }
+}
+
+/// The engine, locked. Dropping this upholds the rule for leaving.
+pub(crate) struct Locked<'a, S> {
+    core: MutexGuard<'a, Core<S>>,
+    /// The helper knows of the unfinished work, so once parked it needs no alarm.
+    is_watched: bool,
+    /// Declared last, so that it acts after the lock is released.
+    exit: Exit<'a>,
+}
+
+struct Exit<'a> {
+    alarm: &'a Alarm,
+    set_alarm: bool,
+    chores: Option<Chores>,
+}
+
+/// What may run a user's code, and so must wait until the lock is released.
+#[derive(Default)]
+struct Chores {
+    wakers: Vec<Waker>,
+    discards: Vec<Keepsake>,
+}
+
+impl Chores {
+    fn run(self) {
+        self.wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl<S> Drop for Locked<'_, S> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.core.executor.needs_attention() {
+            self.core.park_for_waiters();
+            self.exit.set_alarm = !(self.is_watched && self.core.is_parked());
+        }
+        self.exit.chores = self.core.executor.tickets.take_chores();
+    }
+}
+
+impl Drop for Exit<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.set_alarm {
+            self.alarm.set();
+        }
+        if let Some(chores) = self.chores.take() {
+            chores.run();
+        }
+    }
+}
+
+impl<S> Deref for Locked<'_, S> {
+    type Target = Core<S>;
+
+    fn deref(&self) -> &Core<S> {
+        &self.core
+    }
+}
+
+impl<S> DerefMut for Locked<'_, S> {
+    fn deref_mut(&mut self) -> &mut Core<S> {
+        &mut self.core
+    }
+}

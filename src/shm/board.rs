@@ -1,0 +1,203 @@
+//! A team's shared state on one host: for each rank, a ring of rows of cells that it alone writes.
+
+use std::cell::{Cell, OnceCell, RefCell, UnsafeCell};
+use std::io;
+use std::ptr::NonNull;
+use std::rc::Rc;
+use std::sync::atomic::AtomicU64;
+
+use super::doorbell::after_posting;
+use super::flags::{Counter, Recalls, Stamp};
+use super::host::{Apart, Host, Mapped, Neighbour};
+use crate::buffer::Published;
+use crate::error::{Fallible, Fault};
+
+/// How many steps a rank may be ahead of the slowest. With a deep ring, lines have left the
+/// readers' caches by the time they are written again.
+pub(super) const DEPTH: u64 = 16;
+pub(super) const LINE: usize = 64;
+/// The longest post that travels in its cell.
+pub(super) const INLINE: usize = 104;
+
+#[repr(C)]
+pub(super) struct Header {
+    pub counts: Apart<Counts>,
+    pub recalls: Apart<Recalls<AtomicU64>>,
+}
+
+#[repr(C)]
+pub(super) struct Counts {
+    /// The last step whose posts this rank has finished reading.
+    pub steps: Counter<AtomicU64>,
+    /// Collectives finished, for peers to consult if this rank dies.
+    operations: Counter<AtomicU64>,
+}
+
+#[repr(C, align(128))]
+pub(super) struct PostCell {
+    pub stamp: Stamp<AtomicU64>,
+    pub post: UnsafeCell<Post>,
+}
+
+#[repr(C)]
+pub(super) struct Post {
+    /// The length of the whole block that this is a piece of.
+    pub total: usize,
+    /// The length of the sender's longest block.
+    pub longest: usize,
+    /// The data, or if it is too long its offset and whether that lies in a user's buffer.
+    pub body: [usize; INLINE / size_of::<usize>()],
+}
+
+/// One rank's part of a board. It is made first, so that the others can be told where it is.
+pub(crate) struct Seat {
+    host: Rc<Host>,
+    block: Published,
+}
+
+impl Seat {
+    /// For a team of at most `size` ranks.
+    pub fn new(host: &Rc<Host>, size: usize) -> io::Result<Seat> {
+        Ok(Seat { host: host.clone(), block: Published::new(host.heap.allocate(seat_len(size))?) })
+    }
+
+    pub fn offset(&self) -> usize {
+        self.block.offset()
+    }
+
+    /// Lets the memory go when the seat is dropped. No peer may read it any more.
+    pub fn retire(&self) {
+        self.block.retire();
+    }
+}
+
+fn seat_len(size: usize) -> usize {
+    size_of::<Header>() + DEPTH as usize * size * size_of::<PostCell>()
+}
+
+pub(crate) struct Board {
+    pub(super) rank: usize,
+    pub(super) headers: Vec<Mapped<Header>>,
+    neighbours: Vec<Rc<Neighbour>>,
+    seat: Rc<Seat>,
+    /// Room for posts that fit no cell, made when first needed.
+    stages: OnceCell<Published>,
+    /// The last step begun.
+    pub(super) step: Cell<u64>,
+    /// A step that all ranks are known to have finished.
+    pub(super) horizon: Cell<u64>,
+    /// The last step in which peers were pointed at a user's buffer.
+    pub(super) exposed: Cell<u64>,
+    pub(super) has_news: Cell<bool>,
+    watched_steps: Cell<[Option<u64>; 2]>,
+    /// Reused for the inputs of each fold.
+    pub(super) addresses: RefCell<Vec<*const u8>>,
+}
+
+impl Board {
+    /// `members` has, in rank order, each rank (`None` for this one) and the offset of its seat.
+    pub fn new(
+        seat: Rc<Seat>,
+        rank: usize,
+        members: &[(Option<Rc<Neighbour>>, usize)],
+    ) -> io::Result<Board> {
+        let header = |(neighbour, offset): &(Option<Rc<Neighbour>>, usize)| {
+            let segment = neighbour.as_ref().map_or(seat.host.heap.segment(), |it| &it.segment);
+            // SAFETY: a header is all atomics.
+            unsafe { Mapped::new(segment, *offset, seat_len(members.len())) }
+        };
+        Ok(Board {
+            rank,
+            headers: members.iter().map(header).collect::<io::Result<_>>()?,
+            neighbours: members.iter().filter_map(|member| member.0.clone()).collect(),
+            seat,
+            stages: OnceCell::new(),
+            step: Cell::new(0),
+            horizon: Cell::new(0),
+            exposed: Cell::new(0),
+            has_news: Cell::new(false),
+            watched_steps: Cell::default(),
+            addresses: RefCell::new(Vec::with_capacity(members.len())),
+        })
+    }
+
+    #[inline]
+    pub(super) fn size(&self) -> usize {
+        self.headers.len()
+    }
+
+    #[inline]
+    pub(super) fn host(&self) -> &Host {
+        &self.seat.host
+    }
+
+    /// In each step `rank` has a cell for each reader. The one for itself is read by all.
+    #[inline]
+    pub(super) fn cell(&self, rank: usize, step: u64, reader: usize) -> &PostCell {
+        assert!(reader < self.size());
+        let index = (step % DEPTH) as usize * self.size() + reader;
+        // SAFETY: `new` checked that the cells lie behind the header, and any bits are a cell.
+        unsafe { self.headers[rank].address().add(1).cast::<PostCell>().add(index).as_ref() }
+    }
+
+    /// How many bytes a rank may post in one step.
+    #[inline]
+    pub(super) fn capacity(&self) -> usize {
+        (super::tune("STAGE", 256 << 10)).max(self.size() * (16 << 10))
+    }
+
+    /// The offset and address of a step's stage. It has room to start each post on a new line.
+    #[inline]
+    pub(super) fn stage(&self, step: u64) -> Fallible<(usize, NonNull<u8>)> {
+        let len = self.capacity() + self.size() * LINE;
+        let stages = match self.stages.get() {
+            Some(stages) => stages,
+            None => {
+                let block = self.host().heap.allocate(DEPTH as usize * len);
+                let block =
+                    block.map_err(|error| Fault::system("allocate shared memory", error))?;
+                self.stages.get_or_init(|| Published::new(block))
+            }
+        };
+        let at = (step % DEPTH) as usize * len;
+        // SAFETY: `at` lies in the block.
+        Ok((stages.offset() + at, unsafe { stages.base().add(at) }))
+    }
+
+    /// Wakes sleeping peers if there is something new for them. A rank does this whenever it stops
+    /// working on the board, which keeps the fence off the way from a post to the first look.
+    #[inline]
+    pub(super) fn ring(&self) {
+        if self.has_news.take() {
+            let posted = after_posting::<AtomicU64>();
+            self.neighbours.iter().for_each(|neighbour| neighbour.wake(&posted));
+        }
+    }
+
+    #[inline]
+    pub fn record_completed(&self, operations: u64) {
+        self.headers[self.rank].counts.0.operations.advance_to(operations);
+    }
+
+    /// How many collectives `rank` has finished.
+    pub fn completed_by(&self, rank: usize) -> u64 {
+        self.headers[rank].counts.0.operations.get()
+    }
+
+    /// Whether no step has begun since the last time but one that this was asked.
+    pub fn is_stuck(&self) -> bool {
+        let [earlier, last] = self.watched_steps.get();
+        self.watched_steps.set([last, Some(self.step.get())]);
+        earlier == Some(self.step.get())
+    }
+
+    /// Disowns whatever user's buffer peers may still be reading. The board is then of no more use.
+    pub fn give_up(&self) {
+        self.headers[self.rank].recalls.0.recall();
+    }
+
+    /// Lets the memory go when the board is dropped. All peers must have left.
+    pub fn retire(&self) {
+        self.stages.get().inspect(|stages| stages.retire());
+    }
+}

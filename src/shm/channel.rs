@@ -1,0 +1,382 @@
+//! Keyed messages between two neighbours, over their [`Ring`].
+//!
+//! A message that fits a packet is sent `Whole` at once. A longer one is only `Offer`ed, so that it
+//! takes no memory at a receiver who is not ready. Once matched, the receiver either reads it from
+//! the sender's `SharedBuf` and says `Taken`, or says `Ready` and gets it in `Fragment`s.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+
+use slab::Slab;
+use strum::FromRepr;
+
+use super::host::{Neighbour, Place};
+use super::ring::{Header, PACKET, Ring};
+use crate::buffer::{Memory, Span};
+use crate::error::Fault;
+use crate::sys::Queues;
+use crate::transport::{Broken, Wire};
+
+/// The most that is copied for one transfer in one pass of the engine.
+const BURST: usize = 256 << 10;
+
+/// The kinds of packet, and what their words hold.
+#[derive(Clone, Copy, FromRepr)]
+#[repr(u32)]
+enum Kind {
+    /// Key.
+    Whole,
+    /// Key, length, the send's name, its offset if it can be read in place or else zero, recalls.
+    Offer,
+    /// The send's name, the receive's name.
+    Ready,
+    /// The receive's name.
+    Fragment,
+    /// The send's name.
+    Taken,
+}
+
+/// Names a transfer for good: its place in the slab, and a serial number against reuse.
+#[derive(Clone, Copy, PartialEq)]
+struct Name(u64);
+
+struct Entry {
+    name: Name,
+    key: u64,
+    memory: Rc<Memory>,
+    /// What is left to move.
+    span: Span,
+    stage: Stage,
+    waker: Option<Waker>,
+}
+
+enum Stage {
+    Unsent,
+    Offered { is_in_place: bool },
+    Streaming { receive: Name },
+    Unmatched,
+    Pulling { offer: Offer, whole: Span },
+    Answering { send: Name, has_taken: bool },
+    Filling,
+    Done(Result<(), Broken>),
+}
+
+#[derive(Clone, Copy)]
+struct Offer {
+    send: Name,
+    len: usize,
+    /// The offset of the data, and the sender's count of recalls when it made the offer.
+    in_place: Option<[u64; 2]>,
+}
+
+enum Early {
+    Whole(Vec<u8>),
+    Offer(Offer),
+}
+
+#[derive(Default)]
+struct State {
+    entries: Slab<Entry>,
+    serial: u32,
+    /// Transfers that can get further by themselves, given room in the ring.
+    runnable: VecDeque<Name>,
+    unmatched: Queues<Name>,
+    early: Queues<Early>,
+    is_listed: bool,
+}
+
+pub(crate) struct Channel {
+    ring: Ring,
+    state: RefCell<State>,
+}
+
+/// A send or receive on a [`Channel`].
+pub(crate) struct Transfer {
+    channel: Rc<Channel>,
+    name: Name,
+}
+
+impl Wire for Rc<Channel> {
+    type Transfer = Transfer;
+
+    fn send(&self, key: u64, memory: &Rc<Memory>, data: Span) -> Transfer {
+        let transfer = self.start(key, memory, data, Stage::Unsent);
+        let state = &mut *self.state.borrow_mut();
+        state.runnable.push_back(transfer.name);
+        if state.runnable.len() == 1 {
+            self.attempt(state, Channel::work);
+        }
+        transfer
+    }
+
+    fn recv(&self, key: u64, memory: &Rc<Memory>, into: Span) -> Transfer {
+        let transfer = self.start(key, memory, into, Stage::Unmatched);
+        let state = &mut *self.state.borrow_mut();
+        match state.early.pop(key) {
+            Some(Early::Whole(bytes)) => {
+                state.accept_whole(transfer.name, bytes.as_ptr(), bytes.len())
+            }
+            Some(Early::Offer(offer)) => state.accept_offer(transfer.name, offer),
+            None => state.unmatched.push(key, transfer.name),
+        }
+        transfer
+    }
+}
+
+impl Channel {
+    pub fn new(place: Place, neighbour: Rc<Neighbour>) -> Rc<Channel> {
+        Rc::new(Channel { ring: Ring::new(place, neighbour), state: RefCell::default() })
+    }
+
+    /// Lets the memory go when the channel is dropped. The neighbour must have gone.
+    pub fn retire(&self) {
+        self.ring.retire();
+    }
+
+    fn start(self: &Rc<Self>, key: u64, memory: &Rc<Memory>, span: Span, stage: Stage) -> Transfer {
+        let (host, state) = (&self.ring.place().host, &mut *self.state.borrow_mut());
+        if !std::mem::replace(&mut state.is_listed, true) {
+            host.busy_channels.borrow_mut().push(Rc::downgrade(self));
+        }
+        host.executor.note_progress();
+        state.serial = state.serial.wrapping_add(1);
+        let name = Name(u64::from(state.serial) << 32 | state.entries.vacant_key() as u64);
+        state.entries.insert(Entry { name, key, memory: memory.clone(), span, stage, waker: None });
+        Transfer { channel: self.clone(), name }
+    }
+
+    /// Moves all transfers on. Returns whether there are any.
+    pub(super) fn progress(&self, moved: &mut bool) -> bool {
+        let state = &mut *self.state.borrow_mut();
+        state.is_listed = !state.entries.is_empty();
+        if state.is_listed {
+            *moved |= self.attempt(state, |it, state| Ok(it.read(state)? | it.work(state)?));
+        }
+        state.is_listed
+    }
+
+    /// Runs `action`, which says whether it moved anything. Its error ends every transfer.
+    fn attempt(
+        &self,
+        state: &mut State,
+        action: fn(&Channel, &mut State) -> io::Result<bool>,
+    ) -> bool {
+        let moved = action(self, state).unwrap_or_else(|error| {
+            state.runnable.clear();
+            for (_, entry) in &mut state.entries {
+                entry.finish(Err(Fault::system("use shared memory", &error).into()));
+            }
+            true
+        });
+        if moved {
+            self.ring.wake_neighbour();
+        }
+        moved
+    }
+
+    fn read(&self, state: &mut State) -> io::Result<bool> {
+        let mut packets = 0;
+        while packets < BURST / PACKET
+            && let Some((header, data)) = self.ring.peek()?
+        {
+            state.receive(header, data)?;
+            self.ring.consume()?;
+            packets += 1;
+        }
+        Ok(packets > 0)
+    }
+
+    /// Works through the runnable transfers in order, as far as the ring has room.
+    fn work(&self, state: &mut State) -> io::Result<bool> {
+        let mut turns = 0;
+        while turns < BURST / PACKET
+            && let Some(&name) = state.runnable.front()
+            && self.ring.has_room()?
+        {
+            if !state.entry(name).map_or(Ok(false), |entry| self.advance(entry))? {
+                state.runnable.pop_front();
+            }
+            turns += 1;
+        }
+        Ok(turns > 0)
+    }
+
+    /// Moves one packet's worth. Returns whether the transfer is still runnable.
+    fn advance(&self, entry: &mut Entry) -> io::Result<bool> {
+        let Entry { name, key, ref memory, span, .. } = *entry;
+        let write = |kind: Kind, words: &[u64], data| self.ring.write(kind as u32, words, data);
+        let (packet, rest) = (span.piece(0, PACKET), span.slice(span.len.min(PACKET)..span.len));
+        match entry.stage {
+            Stage::Unsent if rest.is_empty() => {
+                write(Kind::Whole, &[key], Some((memory, span)))?;
+                entry.finish(Ok(()));
+            }
+            Stage::Unsent => {
+                let offset = memory.shared_offset(span, &self.ring.place().host.heap).unwrap_or(0);
+                let recalls = self.ring.own_recalls()?.count();
+                write(Kind::Offer, &[key, span.len as u64, name.0, offset as u64, recalls], None)?;
+                entry.stage = Stage::Offered { is_in_place: offset != 0 };
+            }
+            Stage::Streaming { receive } => {
+                write(Kind::Fragment, &[receive.0], Some((memory, packet)))?;
+                entry.moved_all_but(rest);
+            }
+            Stage::Pulling { offer, whole } => {
+                let [offset, recalls] = offer.in_place.expect("only such an offer is pulled");
+                let from =
+                    self.ring.locate(offset as usize + (whole.len - span.len), packet.len)?;
+                // SAFETY: `locate` checked the length, and the bytes are another rank's.
+                unsafe { memory.fill(packet, from) };
+                entry.span = rest;
+                if rest.is_empty() {
+                    // The recall may have been of another buffer. If so, asking gets this one.
+                    let has_taken = !self.ring.has_recalled_since(recalls);
+                    entry.span = whole;
+                    entry.stage = Stage::Answering { send: offer.send, has_taken };
+                }
+            }
+            Stage::Answering { send, has_taken: true } => {
+                write(Kind::Taken, &[send.0], None)?;
+                entry.finish(Ok(()));
+            }
+            Stage::Answering { send, has_taken: false } => {
+                write(Kind::Ready, &[send.0, name.0], None)?;
+                entry.stage = Stage::Filling;
+            }
+            _ => {}
+        }
+        Ok(matches!(
+            entry.stage,
+            Stage::Streaming { .. } | Stage::Pulling { .. } | Stage::Answering { .. }
+        ))
+    }
+}
+
+impl State {
+    /// `None` if the transfer was given up.
+    fn entry(&mut self, name: Name) -> Option<&mut Entry> {
+        self.entries.get_mut(name.0 as u32 as usize).filter(|entry| entry.name == name)
+    }
+
+    fn receive(
+        &mut self,
+        Header { kind, carried, words }: Header,
+        data: *const u8,
+    ) -> io::Result<()> {
+        let (carried, [first, second, third, offset, recalls]) = (carried as usize, words);
+        match Kind::from_repr(kind).ok_or(io::ErrorKind::InvalidData)? {
+            Kind::Whole => match self.unmatched.pop(first) {
+                Some(name) => self.accept_whole(name, data, carried),
+                None => {
+                    // SAFETY: the ring checked the length, and the sender leaves the data alone.
+                    let bytes = unsafe { std::slice::from_raw_parts(data, carried) };
+                    self.early.push(first, Early::Whole(bytes.to_vec()));
+                }
+            },
+            Kind::Offer => {
+                let in_place = (offset != 0).then_some([offset, recalls]);
+                let offer = Offer { send: Name(third), len: second as usize, in_place };
+                match self.unmatched.pop(first) {
+                    Some(name) => self.accept_offer(name, offer),
+                    None => self.early.push(first, Early::Offer(offer)),
+                }
+            }
+            Kind::Ready => {
+                if let Some(entry) = self.entry(Name(first)) {
+                    entry.stage = Stage::Streaming { receive: Name(second) };
+                    self.runnable.push_back(Name(first));
+                }
+            }
+            Kind::Fragment => {
+                if let Some(entry) = self.entry(Name(first)) {
+                    // SAFETY: the ring checked the length, and the bytes are another rank's.
+                    unsafe { entry.memory.fill(entry.span.slice(0..carried), data) };
+                    entry.moved_all_but(entry.span.slice(carried..entry.span.len));
+                }
+            }
+            Kind::Taken => {
+                self.entry(Name(first)).into_iter().for_each(|entry| entry.finish(Ok(())))
+            }
+        }
+        Ok(())
+    }
+
+    fn accept_whole(&mut self, name: Name, data: *const u8, len: usize) {
+        if let Some(entry) = self.entry(name)
+            && entry.expects(len)
+        {
+            // SAFETY: both callers pass `len` readable bytes that are not the operation's.
+            unsafe { entry.memory.fill(entry.span, data) };
+            entry.finish(Ok(()));
+        }
+    }
+
+    fn accept_offer(&mut self, name: Name, offer: Offer) {
+        if let Some(entry) = self.entry(name)
+            && entry.expects(offer.len)
+        {
+            entry.stage = match offer.in_place {
+                Some(_) => Stage::Pulling { offer, whole: entry.span },
+                None => Stage::Answering { send: offer.send, has_taken: false },
+            };
+            self.runnable.push_back(name);
+        }
+    }
+}
+
+impl Entry {
+    /// Fails the receive if the message has another length.
+    fn expects(&mut self, sent: usize) -> bool {
+        let expected = self.span.len;
+        if sent != expected {
+            self.finish(Err(Broken::Length { sent, expected }));
+        }
+        sent == expected
+    }
+
+    fn moved_all_but(&mut self, rest: Span) {
+        self.span = rest;
+        if rest.is_empty() {
+            self.finish(Ok(()));
+        }
+    }
+
+    fn finish(&mut self, outcome: Result<(), Broken>) {
+        self.stage = Stage::Done(outcome);
+        self.waker.take().into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Future for Transfer {
+    type Output = Result<(), Broken>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let state = &mut *self.channel.state.borrow_mut();
+        let entry = state.entry(self.name).expect("an entry lives as long as its transfer");
+        match &mut entry.stage {
+            Stage::Done(outcome) => Poll::Ready(std::mem::replace(outcome, Ok(()))),
+            _ => {
+                entry.waker = Some(context.waker().clone());
+                Poll::Pending
+            }
+        }
+    }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        let state = &mut *self.channel.state.borrow_mut();
+        let entry = state.entries.remove(self.name.0 as u32 as usize);
+        match entry.stage {
+            Stage::Offered { is_in_place: true } => {
+                self.channel.ring.own_recalls().iter().for_each(|recalls| recalls.recall());
+            }
+            Stage::Unmatched => state.unmatched.remove(entry.key, &self.name),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! What a rank shares with all its neighbours, whatever teams they form.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use serde::{Deserialize, Serialize};
+use slab::Slab;
+
+use super::Channel;
+use super::doorbell::{Posted, Sleep};
+use super::flags::Counter;
+use crate::buffer::{Heap, Published};
+use crate::engine::{Doorbell, Executor, Source};
+use crate::sys::Segment;
+
+/// The most neighbours that a rank can have at once.
+const NEIGHBOURS: usize = 2032;
+
+#[repr(C)]
+struct Header {
+    sleep: Apart<Sleep<AtomicU64>>,
+    /// For each neighbour, the offset of this rank's ring of messages to it, once there is one.
+    rings: [Counter<AtomicU64>; NEIGHBOURS],
+}
+
+/// Keeps a flag out of the pair of cache lines that the processor fetches with another's.
+#[repr(C, align(128))]
+pub(super) struct Apart<T>(pub T);
+
+/// A structure of flags in a segment.
+pub(super) struct Mapped<T> {
+    address: NonNull<T>,
+    segment: Arc<Segment>,
+}
+
+impl<T> Mapped<T> {
+    /// The first `len` bytes at `offset`, which start with a `T`.
+    ///
+    /// # Safety
+    /// `T` must be made of atomics and `UnsafeCell`s of plain data.
+    pub unsafe fn new(segment: &Arc<Segment>, offset: usize, len: usize) -> io::Result<Mapped<T>> {
+        let address = segment.locate(offset, len.max(size_of::<T>()))?.cast::<T>();
+        if !address.is_aligned() {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                "a shared offset is misaligned",
+            ));
+        }
+        Ok(Mapped { address, segment: segment.clone() })
+    }
+
+    pub fn address(&self) -> NonNull<T> {
+        self.address
+    }
+
+    pub fn segment(&self) -> &Segment {
+        &self.segment
+    }
+}
+
+impl<T> Deref for Mapped<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: `new` checked bounds and alignment, any bits are a `T`, and we hold the segment.
+        unsafe { self.address.as_ref() }
+    }
+}
+
+pub(crate) struct Host {
+    pub heap: Arc<Heap>,
+    pub(super) executor: Rc<Executor>,
+    header: Mapped<Header>,
+    block: Published,
+    places: RefCell<Slab<()>>,
+    /// Channels with transfers under way.
+    pub(super) busy_channels: RefCell<Vec<Weak<Channel>>>,
+}
+
+/// What a neighbour needs, besides two descriptors, to reach this rank.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Introduction {
+    header: usize,
+    place: usize,
+}
+
+/// A neighbour's entry in this rank's header.
+pub(crate) struct Place {
+    pub(super) host: Rc<Host>,
+    index: usize,
+}
+
+impl Host {
+    pub fn new(heap: Arc<Heap>, executor: Rc<Executor>) -> io::Result<Rc<Host>> {
+        let block = Published::new(heap.allocate(size_of::<Header>())?);
+        // SAFETY: a header is all atomics.
+        let header = unsafe { Mapped::new(heap.segment(), block.offset(), 0) }?;
+        let (places, busy_channels) = Default::default();
+        let host = Rc::new(Host { heap, executor, header, block, places, busy_channels });
+        host.executor.add_source(host.clone());
+        Ok(host)
+    }
+
+    pub fn reserve_place(self: &Rc<Self>) -> io::Result<Place> {
+        let mut places = self.places.borrow_mut();
+        if places.len() == NEIGHBOURS {
+            return Err(io::Error::other(format!("a host takes at most {NEIGHBOURS} ranks")));
+        }
+        Ok(Place { host: self.clone(), index: places.insert(()) })
+    }
+}
+
+impl Source for Host {
+    #[inline]
+    fn progress(&self) -> bool {
+        let mut moved = false;
+        self.busy_channels.borrow_mut().retain(|channel| {
+            channel.upgrade().is_some_and(|channel| channel.progress(&mut moved))
+        });
+        moved
+    }
+
+    fn arm(&self) -> bool {
+        self.header.sleep.0.announce();
+        true
+    }
+
+    fn disarm(&self) {
+        self.header.sleep.0.retract();
+    }
+}
+
+impl Place {
+    pub fn introduction(&self) -> Introduction {
+        Introduction { header: self.host.block.offset(), place: self.index }
+    }
+
+    pub(super) fn own_ring(&self) -> &Counter<AtomicU64> {
+        &self.host.header.rings[self.index]
+    }
+
+    /// Frees the entry for another neighbour. The one that had it must have gone.
+    pub(super) fn vacate(&self) {
+        self.own_ring().advance_to(0);
+        self.host.places.borrow_mut().try_remove(self.index);
+    }
+}
+
+/// Another rank on this host.
+pub(crate) struct Neighbour {
+    pub(super) segment: Arc<Segment>,
+    header: Mapped<Header>,
+    place: usize,
+    doorbell: Arc<Doorbell>,
+    last_rung: Cell<u64>,
+}
+
+impl Neighbour {
+    pub fn new(
+        segment: Arc<Segment>,
+        doorbell: Arc<Doorbell>,
+        Introduction { header, place }: Introduction,
+    ) -> io::Result<Neighbour> {
+        if place >= NEIGHBOURS {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        // SAFETY: a header is all atomics.
+        let header = unsafe { Mapped::new(&segment, header, 0) }?;
+        Ok(Neighbour { segment, header, place, doorbell, last_rung: Cell::new(0) })
+    }
+
+    #[inline]
+    pub(super) fn wake(&self, posted: &Posted) {
+        if self.header.sleep.0.needs_ringing(posted, &self.last_rung) {
+            self.doorbell.ring();
+        }
+    }
+
+    /// Where its ring of messages to this rank lies. Zero if it has none yet.
+    pub(super) fn ring_offset(&self) -> usize {
+        self.header.rings[self.place].get() as usize
+    }
+}

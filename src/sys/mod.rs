@@ -1,0 +1,30 @@
+//! Thin, safe pieces over Linux and the processor.
+
+pub(crate) mod digest;
+pub(crate) mod library;
+mod queues;
+mod segment;
+mod word;
+
+pub(crate) use queues::Queues;
+pub(crate) use segment::Segment;
+pub(crate) use word::Word;
+
+/// Asks for the cache line at `address`, which need not be valid, without waiting for it.
+#[inline]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint that never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Bytes that nobody can guess.
+pub(crate) fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("Linux has random numbers once it has booted");
+    bytes
+}

@@ -1,0 +1,150 @@
+//! A sparse memory file that one rank writes and its neighbours read.
+//!
+//! The file is cut into arenas, each twice as long as the one before, and a process maps an arena
+//! when it first needs it. So one descriptor, passed once, reaches whatever its owner allocates
+//! later, addresses never move, and address space stays in proportion to use.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::OnceLock;
+
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+const FIRST_ARENA: usize = 16 << 20;
+
+pub(crate) struct Segment {
+    file: OwnedFd,
+    protection: ProtFlags,
+    arenas: [OnceLock<Mapping>; Segment::ARENAS],
+}
+
+impl Segment {
+    pub const ARENAS: usize = 20;
+
+    /// An empty segment that this process may write.
+    pub fn create() -> io::Result<Segment> {
+        let file = fs::memfd_create("unisono", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        // A file that cannot shrink cannot raise SIGBUS in a reader who has checked its length.
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        Ok(Segment { file, protection, arenas: Default::default() })
+    }
+
+    /// A neighbour's segment, to be read only.
+    pub fn open(file: OwnedFd) -> Segment {
+        Segment { file, protection: ProtFlags::READ, arenas: Default::default() }
+    }
+
+    /// The offsets that make up an arena.
+    pub fn arena(index: usize) -> Range<usize> {
+        (FIRST_ARENA << index) - FIRST_ARENA..(2 * FIRST_ARENA << index) - FIRST_ARENA
+    }
+
+    pub fn arena_of(offset: usize) -> usize {
+        (offset / FIRST_ARENA + 1).ilog2() as usize
+    }
+
+    /// Lengthens the file to the end of an arena. That takes no memory.
+    pub fn extend(&self, arena: usize) -> io::Result<()> {
+        Ok(fs::ftruncate(&self.file, Segment::arena(arena).end as u64)?)
+    }
+
+    /// Puts zeroed memory behind `range`, so that a shortage is an error now and not a signal later.
+    pub fn commit(&self, range: &Range<usize>) -> io::Result<()> {
+        self.fallocate(FallocateFlags::empty(), range)
+    }
+
+    /// Gives the memory behind `range` back to the system.
+    pub fn discard(&self, range: &Range<usize>) -> io::Result<()> {
+        self.fallocate(FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, range)
+    }
+
+    fn fallocate(&self, flags: FallocateFlags, range: &Range<usize>) -> io::Result<()> {
+        let (offset, len) = (range.start as u64, range.len() as u64);
+        Ok(rustix::io::retry_on_intr(|| fs::fallocate(&self.file, flags, offset, len))?)
+    }
+
+    /// The address of `len` bytes at `offset`, valid as long as the segment. Both may come from
+    /// another process: they are checked.
+    #[inline]
+    pub fn locate(&self, offset: usize, len: usize) -> io::Result<NonNull<u8>> {
+        let index = Segment::arena_of(offset);
+        let mapping = match self.arenas.get(index).and_then(OnceLock::get) {
+            Some(mapping) => mapping,
+            None => self.map(index)?,
+        };
+        let within = offset - Segment::arena(index).start;
+        if len > mapping.len - within {
+            return Err(outside());
+        }
+        // SAFETY: `within` is less than the length of the mapping.
+        Ok(unsafe { mapping.base.add(within) })
+    }
+
+    #[cold]
+    fn map(&self, index: usize) -> io::Result<&Mapping> {
+        let slot = self.arenas.get(index).ok_or_else(outside)?;
+        let arena = Segment::arena(index);
+        if (fs::fstat(&self.file)?.st_size as usize) < arena.end {
+            return Err(outside());
+        }
+        let (len, offset) = (arena.len(), arena.start as u64);
+        // SAFETY: a new mapping, at an address that the kernel picks.
+        let base = unsafe {
+            mm::mmap(ptr::null_mut(), len, self.protection, MapFlags::SHARED, &self.file, offset)
+        }?;
+        let mapping = Mapping { base: NonNull::new(base.cast()).ok_or_else(outside)?, len };
+        Ok(slot.get_or_init(|| mapping))
+    }
+}
+
+impl AsFd for Segment {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+fn outside() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "the offset lies outside the shared segment")
+}
+
+struct Mapping {
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a mapping belongs to the process. Its users answer for what they do with its bytes.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: addresses from `locate` are valid only as long as the segment, which is ending.
+        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reader_sees_the_writer_and_refuses_wild_offsets() {
+        let writer = Segment::create().unwrap();
+        let reader = Segment::open(writer.as_fd().try_clone_to_owned().unwrap());
+        writer.extend(1).unwrap();
+        let Range { start, end } = Segment::arena(1);
+        // SAFETY: one byte that `locate` has checked, in a segment that no one else uses.
+        unsafe {
+            writer.locate(end - 1, 1).unwrap().write(7);
+            assert_eq!(reader.locate(end - 1, 1).unwrap().read(), 7);
+        }
+        for (offset, len) in [(end - 1, 2), (start - 1, 2), (end, 1), (usize::MAX, 1), (0, !0)] {
+            assert!(reader.locate(offset, len).is_err(), "{offset} {len}");
+        }
+    }
+}

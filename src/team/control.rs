@@ -1,0 +1,81 @@
+//! What ranks tell each other besides data. A healthy team says nothing between its start and end.
+
+use serde::{Deserialize, Serialize};
+
+use super::Team;
+use super::health::Cause;
+use super::ledger::Trail;
+use super::mailbox::Tally;
+use crate::error::Error;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Message {
+    /// About a team, from the member with that rank.
+    Team { team: u64, from: usize, news: News },
+    /// The answer to a question about a team that this rank does not have.
+    Alive,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum News {
+    /// Where the sender's part of the board is.
+    Seat(usize),
+    /// The sender's latest calls, and whether it wants the receiver's.
+    Position { trail: Trail, asks: bool },
+    /// The sender finished so many collectives, and will finish no more.
+    Failed { completed: u64, cause: Error },
+    /// The sender has left, and will not read or write for this team again.
+    Left { completed: u64, trail: Trail, tally: Tally, has_panicked: bool },
+}
+
+impl Team {
+    pub(super) fn tell(&self, rank: usize, news: News) {
+        if let Some(peer) = self.peer(rank).filter(|peer| !peer.is_gone()) {
+            peer.tell(Message::Team { team: self.id, from: self.rank, news });
+        }
+    }
+
+    pub(super) fn tell_all(&self, news: &News) {
+        self.others().for_each(|(rank, ..)| self.tell(rank, news.clone()));
+    }
+
+    pub(super) fn hear(&self, from: usize, news: News) {
+        let member = &self.members[from];
+        match news {
+            News::Seat(offset) => self.set_seat(from, offset),
+            News::Position { trail, asks } => {
+                member.trail.replace(trail);
+                self.compare_with(from);
+                if asks {
+                    let trail = self.ledger.borrow().trail();
+                    self.tell(from, News::Position { trail, asks: false });
+                }
+            }
+            News::Failed { completed, cause } => self.health.doom(completed, Cause::Error(cause)),
+            News::Left { completed, trail, tally, has_panicked } => {
+                member.has_left.set(true);
+                member.trail.replace(trail);
+                self.mailbox.close_account(from, tally);
+                self.compare_with(from);
+                self.health.doom(completed, Cause::Left { rank: from, has_panicked });
+            }
+        }
+    }
+
+    /// Fails the team if a member's last known calls differ from this rank's.
+    pub(super) fn compare_with(&self, rank: usize) {
+        let difference = self.ledger.borrow().first_difference(&self.members[rank].trail.borrow());
+        if let Some(calls) = difference {
+            self.fail(Error::mismatch([self.rank, rank], calls));
+        }
+    }
+
+    /// A member's link has ended.
+    pub(super) fn lose(&self, rank: usize, reason: &str) {
+        if !self.members[rank].has_left.replace(true) {
+            // What it finished on the board is still there for the others to finish.
+            let completed = self.board.get().map_or(0, |board| board.completed_by(rank));
+            self.health.doom(completed, Cause::Lost { rank, reason: reason.into() });
+        }
+    }
+}

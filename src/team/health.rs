@@ -1,0 +1,127 @@
+//! How a team ends. There is one path: lower the limit, and say why.
+//!
+//! A rank that stops after `n` collectives has done its part in those, so the others may still
+//! finish them. Only later ones fail. That way a call that was fine on one rank is not failed on
+//! another by what the first did next.
+
+use std::cell::{Cell, RefCell};
+use std::fmt::Display;
+
+use super::Team;
+use super::control::News;
+use crate::error::{Error, Fault};
+
+pub(super) enum Cause {
+    /// Without a panic this is no fault, until a call needs that rank.
+    Left {
+        rank: usize,
+        has_panicked: bool,
+    },
+    Lost {
+        rank: usize,
+        reason: String,
+    },
+    Error(Error),
+}
+
+impl Cause {
+    fn is_fault(&self) -> bool {
+        !matches!(self, Cause::Left { has_panicked: false, .. })
+    }
+}
+
+pub(super) struct Health {
+    /// The number of the last collective that may finish.
+    limit: Cell<u64>,
+    cause: RefCell<Option<Cause>>,
+    has_told: Cell<bool>,
+}
+
+impl Health {
+    pub fn new() -> Health {
+        Health { limit: Cell::new(u64::MAX), cause: RefCell::new(None), has_told: Cell::new(false) }
+    }
+
+    /// The first fault stays the cause.
+    pub fn doom(&self, limit: u64, cause: Cause) {
+        if !self.has_fault() && (cause.is_fault() || limit < self.limit.get()) {
+            self.cause.replace(Some(cause));
+        }
+        self.limit.set(self.limit.get().min(limit));
+    }
+
+    #[inline]
+    pub fn forbids(&self, collective: u64) -> bool {
+        collective > self.limit.get()
+    }
+
+    pub fn has_fault(&self) -> bool {
+        self.cause.borrow().as_ref().is_some_and(Cause::is_fault)
+    }
+
+    pub fn has_surrendered(&self) -> bool {
+        self.has_told.get()
+    }
+
+    pub fn is_due_to_leaving(&self) -> bool {
+        matches!(*self.cause.borrow(), Some(Cause::Left { .. }))
+    }
+
+    pub fn is_due_to_death(&self) -> bool {
+        matches!(*self.cause.borrow(), Some(Cause::Lost { .. }))
+    }
+}
+
+impl Team {
+    /// Ends the team on every rank, with `error` unless it has had a fault already.
+    pub fn fail(&self, error: Error) {
+        self.health.doom(self.ledger.borrow().completed, Cause::Error(error));
+        self.surrender("the team");
+    }
+
+    /// Stops this rank's part in a doomed team. Returns the error for `operation`, which from now
+    /// on is the error for all.
+    pub(super) fn surrender(&self, operation: impl Display) -> Error {
+        let lost = |rank: &usize, reason: &str| Error::PeerLost {
+            rank: *rank,
+            operation: operation.to_string(),
+            reason: reason.into(),
+        };
+        let error = match self.health.cause.borrow().as_ref().expect("the team is doomed") {
+            Cause::Left { rank, has_panicked: true } => lost(rank, "it panicked"),
+            Cause::Left { rank, .. } => lost(rank, "it left the team without making this call"),
+            Cause::Lost { rank, reason } => lost(rank, reason),
+            Cause::Error(error) => error.clone(),
+        };
+        let completed = self.ledger.borrow().completed;
+        self.health.doom(completed, Cause::Error(error.clone()));
+        self.health.cause.replace(Some(Cause::Error(error.clone())));
+        if !self.health.has_told.replace(true) {
+            tracing::debug!(rank = self.rank, %error, "the team has failed");
+            self.board.get().inspect(|board| board.give_up());
+            self.tell_all(&News::Failed { completed, cause: error.clone() });
+        }
+        self.executor().note_progress();
+        error
+    }
+
+    /// Dooms the team for what went wrong inside `operation` on this rank.
+    pub fn suffer(&self, fault: Fault, operation: impl Display) {
+        let rank = self.rank;
+        let cause = match fault {
+            Fault::Lost { peer, reason } => Cause::Lost { rank: peer, reason },
+            Fault::Length { peer, sent, expected } => Cause::Error(Error::mismatch(
+                [rank, peer],
+                [
+                    format!("{operation}, expecting {expected} bytes from rank {peer}"),
+                    format!("that collective, sending {sent} bytes to rank {rank}"),
+                ],
+            )),
+            Fault::System(cause) => {
+                Cause::Error(Error::system(format_args!("{operation} on rank {rank}"), cause))
+            }
+            Fault::Other(error) => Cause::Error(error),
+        };
+        self.health.doom(self.ledger.borrow().completed, cause);
+    }
+}

@@ -1,0 +1,224 @@
+//! The task that runs a team's collectives, one after another in the order of their calls.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, Location};
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::{Either, LocalBoxFuture, select};
+use tracing::Instrument;
+
+use super::control::News;
+use super::{Operation, Signature, Team};
+use crate::buffer::Memory;
+use crate::call::Call;
+use crate::engine::helper::WATCH;
+use crate::engine::{Made, TicketId, until};
+use crate::error::{Error, Fallible, Fault};
+use crate::reduce::Reducer;
+
+/// An operation made of several collectives.
+pub(crate) type Script =
+    Box<dyn for<'a> FnOnce(Operation<'a>) -> LocalBoxFuture<'a, Fallible<Made>>>;
+
+pub(crate) enum Task {
+    Call(Call, Option<Reducer>),
+    Script(Option<Script>),
+    /// Takes its place in the order, and does nothing.
+    Refused,
+    /// The last. `confirms` that the others agree with the calls that this rank only sent in.
+    Leave {
+        confirms: bool,
+        has_panicked: bool,
+    },
+}
+
+pub(crate) struct Job {
+    pub ticket: TicketId,
+    pub memory: Rc<Memory>,
+    pub signature: Signature,
+    pub caller: &'static Location<'static>,
+    pub span: tracing::Span,
+    /// By the world's clock.
+    pub issued_at: Duration,
+    pub task: Task,
+}
+
+/// The job under way, as the watch sees it.
+#[derive(Clone, Copy)]
+pub(super) struct Running {
+    pub ticket: TicketId,
+    pub issued_at: Duration,
+    pub started_at: Duration,
+    /// How long it had run when it was last watched.
+    pub watched: Duration,
+}
+
+impl Team {
+    /// Returns whether the job is first in line.
+    #[inline]
+    pub fn enqueue(&self, job: Job) -> bool {
+        self.queue.borrow_mut().push_back(job);
+        self.executor().resume(self.lane)
+    }
+
+    /// Whether leaving now would wait for no operation.
+    pub fn is_settled(&self) -> bool {
+        let has_collectives = self.running.get().is_some() || !self.queue.borrow().is_empty();
+        let is_stopped = self.health.forbids(self.ledger.borrow().completed + 1);
+        (is_stopped || !has_collectives)
+            && (self.health.has_fault() || self.mailbox.is_settled(self))
+    }
+
+    pub(super) async fn serve(self: Rc<Self>) {
+        loop {
+            let next = self.queue.borrow_mut().pop_front();
+            let Some(mut job) = next else {
+                self.executor().rest().await;
+                continue;
+            };
+            let Job { ticket, issued_at, .. } = job;
+            let (started_at, watched) = (self.world.now(), Duration::ZERO);
+            self.running.set(Some(Running { ticket, issued_at, started_at, watched }));
+            if let Task::Leave { confirms, has_panicked } = job.task {
+                drop(job);
+                let outcome = Box::pin(self.leave(confirms, has_panicked)).await;
+                return self.executor().tickets.complete(ticket, outcome.map(|()| None));
+            }
+            let outcome = self.perform(&mut job).await;
+            self.running.set(None);
+            self.discard(job);
+            self.executor().tickets.complete(ticket, outcome);
+            if !self.queue.borrow().is_empty() {
+                self.executor().breathe().await;
+            }
+        }
+    }
+
+    /// A user's operator may own anything, a `Comm` even, so it is dropped outside the lock.
+    #[inline]
+    fn discard(&self, job: Job) {
+        if let Task::Call(_, Some(reducer)) = job.task
+            && reducer.folds_once()
+        {
+            self.executor().tickets.discard(Box::new(reducer));
+        }
+    }
+
+    #[inline]
+    async fn perform(&self, job: &mut Job) -> Result<Made, Box<Error>> {
+        let number = self.ledger.borrow().completed + 1;
+        let span = std::mem::replace(&mut job.span, tracing::Span::none());
+        let ended = if self.health.forbids(number) {
+            None
+        } else {
+            let work = pin!(self.execute(job));
+            let work = AssertUnwindSafe(work).catch_unwind().instrument(span);
+            // Dropping the work is all it takes to cancel it.
+            match select(until(|| self.health.forbids(number)), work).await {
+                Either::Left(_) => None,
+                Either::Right((Ok(Ok(made)), _)) => return Ok(made),
+                Either::Right((Ok(Err(fault)), _)) => Some(fault),
+                Either::Right((Err(panic), _)) => Some(self.panicked(panic)),
+            }
+        };
+        Err(Box::pin(self.give_up(job, number, ended)).await.into())
+    }
+
+    #[inline]
+    async fn execute(&self, job: &mut Job) -> Fallible<Made> {
+        let Job { memory, signature, task, caller, .. } = job;
+        let (fingerprint, must_agree) = self.ledger.borrow_mut().begin(signature, caller);
+        let width = signature.element.map_or(1, |element| element.width);
+        let operation =
+            Operation { team: self, memory, fingerprint, reducer: None, width, lane: 0 };
+        until(|| self.seat.is_none() || self.board.get().is_some()).await;
+        // A call without data is a barrier, so that a count of 0 against 8 is noticed on both sides.
+        let is_empty = signature.count == Some(0) && matches!(task, Task::Call(..));
+        if must_agree || is_empty {
+            Box::pin(operation.agree()).await?;
+        }
+        let made = match task {
+            Task::Call(call, reducer) if !is_empty => {
+                Operation { reducer: reducer.as_ref(), ..operation }.run(call).await?;
+                None
+            }
+            Task::Script(script) => script.take().expect("a job runs once")(operation).await?,
+            _ => None,
+        };
+        let mut ledger = self.ledger.borrow_mut();
+        ledger.complete(must_agree || is_empty || signature.synchronises());
+        self.board.get().inspect(|board| board.record_completed(ledger.completed));
+        Ok(made)
+    }
+
+    async fn give_up(&self, job: &Job, number: u64, fault: Option<Box<Fault>>) -> Error {
+        let operation = format!("{} at {}", job.signature, job.caller);
+        if let Some(fault) = fault {
+            self.await_explanation(&fault, || self.health.forbids(number)).await;
+            self.suffer(*fault, &operation);
+        }
+        self.let_leaver_exit().await;
+        self.surrender(operation)
+    }
+
+    /// A broken connection is as a rule the echo of a failure whose report is on its way.
+    pub(super) async fn await_explanation(
+        &self,
+        fault: &Fault,
+        has_come: impl Fn() -> bool + Unpin,
+    ) {
+        if let Fault::Lost { .. } = fault {
+            select(until(has_come), self.world.after(3 * WATCH)).await;
+        }
+    }
+
+    /// A rank that leaves early is most likely on its way out with an error of its own. A moment's
+    /// wait lets a launcher see that one first, and not this rank's complaint about it.
+    async fn let_leaver_exit(&self) {
+        if self.health.is_due_to_leaving() {
+            self.world.after(WATCH).await;
+        }
+    }
+
+    fn panicked(&self, panic: Box<dyn Any + Send>) -> Box<Fault> {
+        let text = panic.downcast_ref::<&str>().copied();
+        let text =
+            text.or(panic.downcast_ref::<String>().map(String::as_str)).unwrap_or("no message");
+        Error::Aborted { rank: self.rank, reason: format!("its operator panicked ({text})") }.into()
+    }
+
+    async fn leave(&self, confirms: bool, has_panicked: bool) -> Result<(), Box<Error>> {
+        until(|| self.mailbox.is_settled(self)).await;
+        self.mailbox.close(self);
+        let outcome = if confirms { self.confirm().await } else { Ok(()) };
+        self.running.set(None);
+
+        let (completed, trail) = (self.ledger.borrow().completed, self.ledger.borrow().trail());
+        for (rank, ..) in self.others() {
+            let (trail, tally) = (trail.clone(), self.mailbox.tally(rank));
+            self.tell(rank, News::Left { completed, trail, tally, has_panicked });
+        }
+        self.members[self.rank].has_left.set(true);
+        self.world.depart(self).await;
+        outcome
+    }
+
+    /// Waits until every rank has shown that it made this rank's last collective too.
+    async fn confirm(&self) -> Result<(), Box<Error>> {
+        let (completed, confirmed) =
+            (self.ledger.borrow().completed, self.ledger.borrow().confirmed);
+        let has_failed = || self.health.forbids(completed) || self.health.has_surrendered();
+        let is_confirmed = || completed == confirmed || self.laggards(completed).next().is_none();
+        if !is_confirmed() {
+            self.ask(self.laggards(completed));
+            until(|| is_confirmed() || has_failed() || self.health.has_fault()).await;
+        }
+        match has_failed() || !is_confirmed() {
+            true => Err(self.surrender("close").into()),
+            false => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! A team's latest collectives: the source of their fingerprints, and the flight recorder.
+
+use std::fmt::{self, Display};
+use std::panic::Location;
+
+use serde::{Deserialize, Serialize};
+
+use super::Signature;
+use crate::sys::digest;
+
+/// The most collectives in a row that may finish without hearing from every rank. It bounds how far
+/// a root runs ahead, and so the messages that wait unmatched and the history that a mismatch needs.
+const UNCONFIRMED: u64 = 64;
+const KEPT: usize = 2 * UNCONFIRMED as usize;
+
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    /// Collectives count from 1.
+    pub number: u64,
+    pub fingerprint: u64,
+    pub signature: Signature,
+    pub caller: &'static Location<'static>,
+}
+
+impl Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} as collective {} at {}", self.signature, self.number, self.caller)
+    }
+}
+
+/// Entries as other ranks are told them, oldest first.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Trail(Vec<(u64, u64, String)>);
+
+impl Trail {
+    /// The number of the last collective begun.
+    pub(super) fn position(&self) -> u64 {
+        self.0.last().map_or(0, |entry| entry.0)
+    }
+}
+
+pub(super) struct Ledger {
+    entries: Vec<Entry>,
+    fingerprint: u64,
+    pub started: u64,
+    pub completed: u64,
+    /// The last collective that all ranks are known to agree on.
+    pub confirmed: u64,
+}
+
+impl Ledger {
+    pub fn new(team: u64) -> Ledger {
+        Ledger { entries: Vec::new(), fingerprint: team, started: 0, completed: 0, confirmed: 0 }
+    }
+
+    /// Returns the collective's fingerprint, and whether a barrier must come before it.
+    #[inline]
+    pub fn begin(&mut self, signature: &Signature, caller: &'static Location) -> (u64, bool) {
+        self.fingerprint = digest::chain(self.fingerprint, signature);
+        let slot = self.started as usize % KEPT;
+        self.started += 1;
+        let entry = Entry {
+            number: self.started,
+            fingerprint: self.fingerprint,
+            signature: *signature,
+            caller,
+        };
+        match self.entries.get_mut(slot) {
+            Some(oldest) => *oldest = entry,
+            None => self.entries.push(entry),
+        }
+        (self.fingerprint, self.started - self.confirmed >= UNCONFIRMED)
+    }
+
+    #[inline]
+    pub fn complete(&mut self, heard_from_all: bool) {
+        self.completed = self.started;
+        if heard_from_all {
+            self.confirmed = self.started;
+        }
+    }
+
+    pub fn get(&self, number: u64) -> Option<&Entry> {
+        self.entries
+            .get(number.checked_sub(1)? as usize % KEPT)
+            .filter(|entry| entry.number == number)
+    }
+
+    /// The entries from number `first` on, as far as they are kept.
+    pub fn since(&self, first: u64) -> impl Iterator<Item = &Entry> {
+        (first.max(self.started.saturating_sub(KEPT as u64))..=self.started)
+            .filter_map(|it| self.get(it))
+    }
+
+    /// All that another rank needs to find a first difference.
+    pub fn trail(&self) -> Trail {
+        Trail(
+            self.since(self.confirmed)
+                .map(|it| (it.number, it.fingerprint, it.to_string()))
+                .collect(),
+        )
+    }
+
+    /// This rank's and the other's call, where they first differ.
+    pub fn first_difference(&self, theirs: &Trail) -> Option<[String; 2]> {
+        theirs.0.iter().find_map(|(number, fingerprint, call)| {
+            let mine = self.get(*number).filter(|mine| mine.fingerprint != *fingerprint)?;
+            Some([mine.to_string(), call.clone()])
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::team::Verb;
+
+    /// Two ledgers that begin at `start`, and differ only in their third call of sixty.
+    #[test]
+    fn the_first_difference_is_found_across_the_wrap_of_narrower_counters() {
+        for start in [0, (1 << 16) - 3, (1 << 32) - 3] {
+            let [left, right] = ["left", "right"].map(|odd| {
+                let mut ledger = Ledger::new(1);
+                (0..KEPT).for_each(|_| {
+                    drop(ledger.begin(&Signature::new(Verb::Refused), Location::caller()))
+                });
+                (ledger.started, ledger.confirmed) = (start + 256, start + 256);
+                for call in 0..60 {
+                    let verb = Verb::Named(if call == 2 { odd } else { "same" });
+                    assert!(!ledger.begin(&Signature::new(verb), Location::caller()).1);
+                    ledger.complete(false);
+                }
+                ledger
+            });
+            let [mine, theirs] = left.first_difference(&right.trail()).unwrap();
+            assert!(mine.starts_with(&format!("left as collective {} at ", start + 259)), "{mine}");
+            assert!(theirs.starts_with("right as"), "{theirs}");
+            assert_eq!(left.first_difference(&left.trail()), None);
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! What stands behind a [`Comm`](crate::Comm), all of it under the engine's lock.
+//!
+//! A rank has one [`World`]: its peers, its backends and its teams. A [`Team`] runs its collectives
+//! one after another on its [lane], and its messages side by side in its [mailbox].
+//!
+//! Each collective has a fingerprint that covers it and all before it, and every flag and tag bears
+//! that. So ranks that disagree never exchange data: they stall. A stalled rank [asks](watch) the
+//! others where they are, which tells a mismatch from a late rank from a silent one.
+
+mod control;
+mod health;
+mod lane;
+mod ledger;
+mod mailbox;
+mod operation;
+mod peer;
+mod scripts;
+mod signature;
+mod watch;
+mod world;
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+pub(crate) use control::Message;
+pub(crate) use lane::{Job, Task};
+pub(crate) use mailbox::{Errand, Receipt};
+pub(crate) use operation::Operation;
+pub(crate) use peer::{Line, Offer, Peer, SharedOffer};
+pub(crate) use signature::{ElementType, Signature, Verb};
+pub(crate) use world::World;
+
+use self::health::Health;
+use self::ledger::{Ledger, Trail};
+use self::mailbox::Mailbox;
+use crate::engine::{Executor, TaskId};
+use crate::shm::{Board, Seat};
+
+pub(crate) struct Team {
+    /// The same on all its ranks, and on no other team.
+    pub id: u64,
+    pub rank: usize,
+    members: Vec<Member>,
+    pub world: Rc<World>,
+    /// Present if all members are neighbours. The board follows once all seats are known.
+    seat: Option<Rc<Seat>>,
+    board: OnceCell<Board>,
+    lane: TaskId,
+    queue: RefCell<VecDeque<Job>>,
+    running: Cell<Option<lane::Running>>,
+    ledger: RefCell<Ledger>,
+    health: Health,
+    mailbox: Mailbox,
+}
+
+/// What this rank knows of a member.
+struct Member {
+    /// `None` for this rank.
+    peer: Option<Rc<Peer>>,
+    seat: Cell<Option<usize>>,
+    /// Its latest calls, as it last told them.
+    trail: RefCell<Trail>,
+    has_left: Cell<bool>,
+}
+
+impl Team {
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    #[inline]
+    pub fn executor(&self) -> &Executor {
+        &self.world.executor
+    }
+
+    /// The member of a rank, or `None` for this one.
+    pub fn peer(&self, rank: usize) -> Option<&Rc<Peer>> {
+        self.members[rank].peer.as_ref()
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.members[self.rank].has_left.get()
+    }
+
+    fn others(&self) -> impl Iterator<Item = (usize, &Member, &Peer)> + Clone {
+        let members = self.members.iter().enumerate();
+        members.filter_map(|(rank, member)| Some((rank, member, member.peer.as_deref()?)))
+    }
+
+    /// Notes where a member's part of the board is, and sets the board up once all are known.
+    pub fn set_seat(&self, rank: usize, offset: usize) {
+        self.members[rank].seat.set(Some(offset));
+        let place = |member: &Member| {
+            Some((
+                member.peer.as_ref().and_then(|peer| peer.neighbour().cloned()),
+                member.seat.get()?,
+            ))
+        };
+        if let Some(seat) = &self.seat
+            && self.members.iter().all(|member| member.seat.get().is_some())
+            && let Some(places) = self.members.iter().map(place).collect::<Option<Vec<_>>>()
+        {
+            match Board::new(seat.clone(), self.rank, &places) {
+                Ok(board) => drop(self.board.set(board)),
+                Err(error) => {
+                    let operation = format_args!("mapping the team's memory on rank {}", self.rank);
+                    self.fail(crate::Error::system(operation, error));
+                }
+            }
+        }
+    }
+}

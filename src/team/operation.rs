@@ -1,0 +1,150 @@
+//! A running collective's view of its team: the choice of backend, and the [`Transport`].
+
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+
+use futures::FutureExt;
+use smallvec::SmallVec;
+
+use super::{Peer, Team};
+use crate::algo::{self, Choice, Place};
+use crate::buffer::{Memory, Span};
+use crate::call::{Call, Collective};
+use crate::error::Fallible;
+use crate::reduce::Reducer;
+use crate::shm::Meeting;
+use crate::sys::digest;
+use crate::transport::{Part, Transport, Wire};
+
+/// The most that is copied or folded before the engine gets to look up.
+const BREATH: usize = 256 << 10;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Operation<'a> {
+    pub team: &'a Team,
+    pub memory: &'a Rc<Memory>,
+    /// The same on all ranks, and for no other operation.
+    pub fingerprint: u64,
+    pub(super) reducer: Option<&'a Reducer>,
+    /// The size of an element.
+    pub(super) width: usize,
+    pub(super) lane: u8,
+}
+
+impl Operation<'_> {
+    /// Carries out a collective on host memory. An operation may run several in turn.
+    #[inline]
+    pub async fn run(&self, call: &Call) -> Fallible {
+        let Operation { team, memory, reducer, fingerprint, .. } = *self;
+        let board = team.board.get();
+        let place = if board.is_some() { Place::SameHost } else { Place::Network };
+        let bytes = algo::agreed_bytes(call, team.size());
+        match (
+            team.world.config.algorithms.choose(call.collective, bytes, team.size(), place),
+            board,
+        ) {
+            (Choice::Messages(algorithm), _) => algo::run(self, call, algorithm).await,
+            (_, Some(board)) => Meeting { board, memory, reducer, fingerprint }.run(call).await,
+            (choice, None) => unreachable!("the table chose {choice} for a network"),
+        }
+    }
+
+    /// Returns once all ranks are known to have made the same calls up to this one.
+    pub async fn agree(&self) -> Fallible {
+        self.run(&Call::signal(Collective::Barrier)).await
+    }
+
+    #[inline]
+    fn transfer(
+        &self,
+        rank: usize,
+        start: impl FnOnce(&Peer, u64) -> <Peer as Wire>::Transfer,
+    ) -> Transfer {
+        let peer = self.team.peer(rank).expect("algorithms send only to other ranks");
+        self.team.executor().note_progress();
+        Transfer { rank, wire: start(peer, digest::chain(self.fingerprint, self.lane)) }
+    }
+
+    /// Calls `work` on consecutive ranges of `0..len`, breathing in between.
+    #[inline]
+    async fn in_breaths(&self, len: usize, mut work: impl FnMut(std::ops::Range<usize>)) {
+        let step = if len <= BREATH { BREATH } else { BREATH.next_multiple_of(self.width.max(1)) };
+        for start in (0..len).step_by(step) {
+            if start > 0 {
+                self.team.executor().breathe().await;
+            }
+            work(start..len.min(start + step));
+        }
+    }
+}
+
+impl Transport for Operation<'_> {
+    type Transfer = Transfer;
+
+    #[inline]
+    fn rank(&self) -> usize {
+        self.team.rank
+    }
+
+    #[inline]
+    fn size(&self) -> usize {
+        self.team.size()
+    }
+
+    fn lane(&self, lane: u8) -> Self {
+        Operation { lane, ..*self }
+    }
+
+    #[inline]
+    fn send(&self, peer: usize, data: Span) -> Transfer {
+        self.transfer(peer, |peer, key| peer.send(key, self.memory, data))
+    }
+
+    #[inline]
+    fn recv(&self, peer: usize, into: Span) -> Transfer {
+        self.transfer(peer, |peer, key| peer.recv(key, self.memory, into))
+    }
+
+    async fn copy(&self, from: Span, into: Span) {
+        if from != into {
+            let copy = |range: std::ops::Range<usize>| {
+                self.memory.copy(from.slice(range.clone()), into.slice(range))
+            };
+            self.in_breaths(into.len, copy).await;
+        }
+    }
+
+    async fn fold(&self, parts: &[Part], into: Span) {
+        let reducer = self.reducer.expect("a call that folds has an operator");
+        self.in_breaths(into.len, |range| {
+            let address = |span: Span| self.memory.address(span.slice(range.clone()));
+            let inputs: SmallVec<[_; 16]> =
+                parts.iter().map(|part| address(part.span).cast_const()).collect();
+            let weights: SmallVec<[_; 16]> = parts.iter().map(|part| part.ranks).collect();
+            let weights = weights.iter().any(|&weight| weight != 1).then_some(&weights[..]);
+            // SAFETY: each address was checked for this length, and `into` is a part or overlaps none.
+            unsafe { reducer.fold(&inputs, weights, address(into), range.len()) };
+        })
+        .await;
+    }
+
+    #[inline]
+    fn scratch(&self, len: usize) -> Fallible<Span> {
+        self.memory.scratch(len)
+    }
+}
+
+pub(crate) struct Transfer {
+    rank: usize,
+    wire: <Peer as Wire>::Transfer,
+}
+
+impl Future for Transfer {
+    type Output = Fallible;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Fallible> {
+        self.wire.poll_unpin(context).map_err(|broken| broken.at(self.rank))
+    }
+}

@@ -1,0 +1,120 @@
+//! Another rank, and the ways to it.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::{Either, select};
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::Message;
+use crate::bootstrap::{Card, Identity, Link};
+use crate::buffer::{Memory, Span};
+use crate::engine::{Doorbell, until};
+use crate::shm::{self, Channel, Introduction, Neighbour};
+use crate::sys::Segment;
+use crate::transport::Wire;
+use crate::ucx::{self, Endpoint};
+
+/// How control messages reach a peer.
+pub(crate) enum Line {
+    Link(Arc<Link>),
+    /// It shares this process. Messages go with this rank's identity.
+    Local(Identity, UnboundedSender<(Identity, Message)>),
+}
+
+/// What one rank gives another so that it can pass data.
+pub(crate) enum Offer {
+    Shared(SharedOffer),
+    Ucx(Vec<u8>),
+}
+
+pub(crate) struct SharedOffer {
+    pub segment: Arc<Segment>,
+    pub doorbell: Arc<Doorbell>,
+    pub introduction: Introduction,
+}
+
+pub(super) enum Route {
+    Shared(Rc<Neighbour>, Rc<Channel>),
+    Ucx(Endpoint),
+}
+
+pub(crate) struct Peer {
+    pub card: Card,
+    pub(super) line: Line,
+    pub(super) route: Route,
+    /// Why its link ended, once it has.
+    pub(super) gone: RefCell<Option<String>>,
+    /// When, by the world's clock, it was asked something that it has not answered.
+    pub(super) asked_at: Cell<Option<Duration>>,
+}
+
+impl Peer {
+    pub fn tell(&self, message: Message) {
+        match &self.line {
+            Line::Link(link) => link.send(&message),
+            // It fails only if the peer has gone.
+            Line::Local(from, inbox) => drop(inbox.send((*from, message))),
+        }
+    }
+
+    /// Ends when the peer has all that this rank sent it, or needs no more.
+    pub(super) fn farewell(&self) -> impl Future<Output = ()> {
+        let started = match &self.route {
+            Route::Ucx(endpoint) if !self.is_gone() => endpoint.farewell().zip(Some(endpoint)),
+            _ => None,
+        };
+        async move {
+            if let Some((farewell, endpoint)) = started {
+                select(farewell, until(|| self.is_gone() || endpoint.has_left())).await;
+            }
+        }
+    }
+
+    pub(super) fn hang_up(&self) {
+        if let Line::Link(link) = &self.line {
+            link.hang_up();
+        }
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.gone.borrow().is_some()
+    }
+
+    pub fn neighbour(&self) -> Option<&Rc<Neighbour>> {
+        let Route::Shared(neighbour, _) = &self.route else { return None };
+        Some(neighbour)
+    }
+}
+
+impl Wire for Peer {
+    type Transfer = Either<shm::Transfer, ucx::Transfer>;
+
+    #[inline]
+    fn send(&self, key: u64, memory: &Rc<Memory>, data: Span) -> Self::Transfer {
+        match &self.route {
+            Route::Shared(_, channel) => Either::Left(channel.send(key, memory, data)),
+            Route::Ucx(endpoint) => Either::Right(endpoint.send(key, memory, data)),
+        }
+    }
+
+    #[inline]
+    fn recv(&self, key: u64, memory: &Rc<Memory>, into: Span) -> Self::Transfer {
+        match &self.route {
+            Route::Shared(_, channel) => Either::Left(channel.recv(key, memory, into)),
+            Route::Ucx(endpoint) => Either::Right(endpoint.recv(key, memory, into)),
+        }
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        if let Route::Shared(_, channel) = &self.route
+            && self.is_gone()
+        {
+            channel.retire();
+        }
+    }
+}

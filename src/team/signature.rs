@@ -1,0 +1,141 @@
+//! What ranks must agree on in a call.
+
+use std::fmt::{self, Display};
+use std::hash::{Hash, Hasher};
+
+use crate::call::Collective;
+use crate::element::{Element, Kind};
+use crate::reduce::OperatorName;
+use crate::sys::digest;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Verb {
+    Collective(Collective),
+    /// An operation made of several collectives.
+    Named(&'static str),
+    /// A call with bad arguments. It keeps its place in the order, so the team goes on if all
+    /// ranks were refused, and finds a mismatch if only some were.
+    Refused,
+}
+
+impl Verb {
+    pub fn name(self) -> &'static str {
+        match self {
+            Verb::Collective(collective) => collective.into(),
+            Verb::Named(name) => name,
+            Verb::Refused => "a collective with bad arguments",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ElementType {
+    pub width: usize,
+    kind: Option<Kind>,
+    path: &'static str,
+}
+
+impl ElementType {
+    #[inline]
+    pub fn of<T: Element>() -> ElementType {
+        ElementType {
+            width: size_of::<T>(),
+            kind: Kind::of::<T>(),
+            path: std::any::type_name::<T>(),
+        }
+    }
+
+    /// A number for the type: its kind's, or else a large one.
+    #[inline]
+    pub fn code(&self) -> u64 {
+        match self.kind {
+            Some(kind) => kind as u64,
+            // Without its path, which differs between two programs that share the type.
+            None => digest::chain(self.width as u64, self.path.rsplit("::").next()) | 1 << 63,
+        }
+    }
+
+    pub fn name_of(code: u64) -> String {
+        let kind = Kind::ALL.iter().find(|&&kind| kind as u64 == code);
+        kind.map_or("a type of its own".into(), Kind::to_string)
+    }
+}
+
+impl Hash for ElementType {
+    #[inline]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        hasher.write_u64(self.code());
+    }
+}
+
+impl Display for ElementType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.kind {
+            Some(kind) => kind.fmt(f),
+            None => f.write_str(self.path),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Hash)]
+pub(crate) struct Signature {
+    pub verb: Verb,
+    pub element: Option<ElementType>,
+    /// Elements: in the vector, in a block, or in all of the listed blocks.
+    pub count: Option<usize>,
+    pub operator: Option<OperatorName>,
+    pub root: Option<usize>,
+    /// A digest of the lists that ranks must agree on, or zero.
+    pub lists: u64,
+    pub is_on_device: bool,
+}
+
+impl Signature {
+    #[inline]
+    pub fn new(verb: Verb) -> Signature {
+        Signature {
+            verb,
+            element: None,
+            count: None,
+            operator: None,
+            root: None,
+            lists: 0,
+            is_on_device: false,
+        }
+    }
+
+    /// Whether a rank that has finished the call knows that all ranks made it.
+    #[inline]
+    pub fn synchronises(&self) -> bool {
+        use Collective::*;
+        matches!(
+            self.verb,
+            Verb::Collective(
+                Barrier | Allreduce | Allgather | ReduceScatter | Alltoall | AlltoallInPlace
+            )
+        )
+    }
+}
+
+impl Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let data = self.element.map(|element| match self.count {
+            Some(count) => format!("{count} × {element}"),
+            None => element.to_string(),
+        });
+        let arguments: Vec<_> = [
+            data,
+            self.is_on_device.then(|| "on a GPU".into()),
+            (self.lists != 0).then(|| format!("list #{:04x}", self.lists as u16)),
+            self.operator.map(|operator| operator.to_string()),
+            self.root.map(|root| format!("root {root}")),
+        ]
+        .into_iter()
+        .flatten()
+        .collect();
+        match arguments.is_empty() {
+            true => f.write_str(self.verb.name()),
+            false => write!(f, "{}({})", self.verb.name(), arguments.join(", ")),
+        }
+    }
+}

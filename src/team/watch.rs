@@ -1,0 +1,169 @@
+//! Looking into operations that take long. It runs on the helper's clock, so a call that finishes
+//! in good time pays nothing for it.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use tracing::subscriber::NoSubscriber;
+
+use super::Team;
+use super::control::News;
+use super::health::Cause;
+use super::lane::Running;
+use crate::engine::TicketId;
+use crate::engine::helper::WATCH;
+use crate::error::Error;
+
+/// Questions come at doubling intervals, up to this.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// A waiting operation's age at this watch and the one before.
+#[derive(Clone, Copy)]
+pub(super) struct Age {
+    pub before: Duration,
+    pub now: Duration,
+}
+
+impl Age {
+    /// Whether it has just passed `first`, or a doubling of it.
+    fn has_doubled(self, first: Duration) -> bool {
+        let doublings = |age: Duration| (age.as_nanos() / first.as_nanos().max(1)).checked_ilog2();
+        doublings(self.now) != doublings(self.before)
+    }
+
+    fn is_time_to_ask(self) -> bool {
+        let pauses = |age: Duration| age.as_millis() / LONGEST_PAUSE.as_millis();
+        // The clock moves in ticks, so one tick may be no time at all.
+        self.before > Duration::ZERO && self.has_doubled(WATCH)
+            || pauses(self.now) != pauses(self.before)
+    }
+}
+
+impl Team {
+    pub(super) fn watch(&self) {
+        if let Some(running) = self.running.get() {
+            self.watch_collective(running);
+        }
+        self.mailbox.watch(self);
+    }
+
+    fn watch_collective(&self, running: Running) {
+        let age = Age { before: running.watched, now: self.world.now() - running.started_at };
+        self.running.set(Some(Running { watched: age.now, ..running }));
+        let number = self.ledger.borrow().started;
+        let Some(entry) = self.ledger.borrow().get(number).copied() else { return };
+        if age.before == Duration::ZERO || self.health.has_surrendered() {
+            return;
+        }
+        // A rank that has left cannot answer, but it may have been ahead when it did.
+        self.others()
+            .filter(|other| other.1.has_left.get())
+            .for_each(|other| self.compare_with(other.0));
+        if self.health.is_due_to_death() && self.board.get().is_none_or(|board| board.is_stuck()) {
+            return drop(self.surrender(entry));
+        }
+        let present = || self.others().filter(|other| !other.1.has_left.get()).map(|other| other.0);
+        let mut late: Vec<_> = self.laggards(number).collect();
+        if late.is_empty() {
+            late.extend(present());
+        }
+        self.watch_waiting(entry, running.ticket, age, present(), &late);
+
+        let queued =
+            self.queue.borrow().iter().map(|job| (job.ticket, job.issued_at)).collect::<Vec<_>>();
+        for (ticket, issued_at) in queued.into_iter().chain([(running.ticket, running.issued_at)]) {
+            self.enforce_own_deadline(entry, ticket, issued_at, &late);
+        }
+    }
+
+    /// Asks `needed` for a sign of life, and deals with silence, lateness and the team's deadline.
+    pub(super) fn watch_waiting(
+        &self,
+        operation: impl Display,
+        ticket: TicketId,
+        age: Age,
+        needed: impl Iterator<Item = usize> + Clone,
+        late: &[usize],
+    ) {
+        let config = &self.world.config;
+        let is_silent = |&rank: &usize| {
+            let asked_at = self.peer(rank).and_then(|peer| peer.asked_at.get());
+            asked_at.is_some_and(|asked_at| self.world.now() - asked_at > config.timeout)
+        };
+        if let Some(rank) = needed.clone().find(is_silent) {
+            let timeout = humantime::format_duration(config.timeout);
+            let reason = format!(
+                "it has been silent for {timeout} (UNISONO_TIMEOUT), so it is frozen or cut off"
+            );
+            self.health.doom(0, Cause::Lost { rank, reason });
+            return drop(self.surrender(operation));
+        }
+        if age.is_time_to_ask() {
+            self.ask(needed);
+        }
+        if self.executor().tickets.deadline(ticket).is_none() {
+            if age.before > config.deadline {
+                self.time_out(operation, late, config.deadline, "UNISONO_DEADLINE");
+            } else if age.has_doubled(config.timeout) {
+                let waited = age.now.as_secs_f32();
+                warn(format_args!(
+                    "rank {} has waited {waited:.0} s for ranks {late:?} in {operation}",
+                    self.rank
+                ));
+            }
+        }
+    }
+
+    pub(super) fn enforce_own_deadline(
+        &self,
+        operation: impl Display,
+        ticket: TicketId,
+        issued_at: Duration,
+        late: &[usize],
+    ) {
+        if let Some(deadline) = self.executor().tickets.deadline(ticket)
+            && self.world.now() - issued_at > deadline.saturating_add(WATCH)
+        {
+            self.time_out(operation, late, deadline, "the call's deadline");
+        }
+    }
+
+    fn time_out(&self, operation: impl Display, late: &[usize], waited: Duration, setting: &str) {
+        let operation = format!("{operation} on rank {}", self.rank);
+        self.fail(Error::Timeout {
+            ranks: late.into(),
+            operation,
+            waited,
+            setting: setting.into(),
+        });
+    }
+
+    /// The ranks that are not known to have begun collective `number`.
+    pub(super) fn laggards(&self, number: u64) -> impl Iterator<Item = usize> {
+        self.others()
+            .filter(move |other| other.1.trail.borrow().position() < number)
+            .map(|other| other.0)
+    }
+
+    /// Asks for the ranks' positions, but none that has yet to answer the last question.
+    pub(super) fn ask(&self, ranks: impl Iterator<Item = usize>) {
+        let trail = self.ledger.borrow().trail();
+        for rank in ranks {
+            if let Some(peer) =
+                self.peer(rank).filter(|peer| peer.asked_at.get().is_none() && !peer.is_gone())
+            {
+                peer.asked_at.set(Some(self.world.now()));
+                self.tell(rank, News::Position { trail: trail.clone(), asks: true });
+            }
+        }
+    }
+}
+
+/// A job that stands still must say why, even in a program that has not set up `tracing`.
+fn warn(message: std::fmt::Arguments) {
+    use std::io::Write;
+    match tracing::dispatcher::get_default(|dispatch| dispatch.is::<NoSubscriber>()) {
+        true => drop(writeln!(std::io::stderr(), "unisono: {message}")),
+        false => tracing::warn!("{message}"),
+    }
+}

@@ -1,0 +1,186 @@
+//! Everything that one rank has, for all of its teams.
+
+mod peers;
+mod teams;
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use futures::future::select;
+use rustc_hash::FxHashMap;
+use slab::Slab;
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+use tokio::task::AbortHandle;
+
+use super::{Message, Peer, Team};
+use crate::bootstrap::{Card, Identity, Meeting};
+use crate::buffer::Heap;
+use crate::config::Config;
+use crate::engine::helper::{Helper, WATCH};
+use crate::engine::{Engine, Executor, State, until};
+use crate::error::{Error, Result};
+use crate::shm::{Host, Place, Seat};
+use crate::ucx::Worker;
+
+/// How long a rank's last act waits for peers to take in what it sent them through UCX.
+const FAREWELL: Duration = Duration::from_secs(5);
+
+pub(crate) struct World {
+    pub config: Config,
+    pub card: RefCell<Card>,
+    /// Where newcomers call. `None` for ranks that met by their own means, on one machine.
+    pub meeting: RefCell<Option<Meeting>>,
+    /// Signals each link that a visitor makes, and keeps the last failure to make one.
+    pub linking: watch::Sender<Result<()>>,
+    pub executor: Rc<Executor>,
+    pub engine: Weak<Engine<World>>,
+    pub helper: Weak<Helper>,
+    runtime: Handle,
+    pub heap: Arc<Heap>,
+    host: RefCell<Option<Rc<Host>>>,
+    ucx: RefCell<Option<Rc<Worker>>>,
+    peers: RefCell<FxHashMap<Identity, Rc<Peer>>>,
+    /// Where a neighbour was told to look for this rank's messages, until it becomes a peer.
+    places: RefCell<FxHashMap<Identity, Place>>,
+    /// A team that this rank has left stays until all have, as they may still read its board.
+    teams: RefCell<Slab<Rc<Team>>>,
+    team_keys: RefCell<FxHashMap<u64, usize>>,
+    active_teams: Cell<usize>,
+    /// While teams are forming, news of unknown ones is kept: a peer may be quicker.
+    forming: Cell<usize>,
+    early: RefCell<Vec<(Identity, Message)>>,
+    /// How long the helper has watched unfinished work, in all.
+    clock: Cell<Duration>,
+    tasks: RefCell<Option<Vec<AbortHandle>>>,
+}
+
+impl World {
+    pub fn start(config: Config, card: Card, helper: &Arc<Helper>) -> Result<Arc<Engine<World>>> {
+        let rank = card.rank;
+        let failed = |error| Error::system(format_args!("starting rank {rank}"), error);
+        let heap = Heap::new().map_err(failed)?;
+        let engine = Engine::new(|engine, executor| World {
+            config,
+            card: card.into(),
+            meeting: RefCell::default(),
+            linking: watch::Sender::new(Ok(())),
+            executor: executor.clone(),
+            engine: engine.clone(),
+            helper: Arc::downgrade(helper),
+            runtime: helper.runtime.clone(),
+            heap,
+            host: RefCell::default(),
+            ucx: RefCell::default(),
+            peers: RefCell::default(),
+            places: RefCell::default(),
+            teams: RefCell::default(),
+            team_keys: RefCell::default(),
+            active_teams: Cell::new(0),
+            // The first team.
+            forming: Cell::new(1),
+            early: RefCell::default(),
+            clock: Cell::default(),
+            tasks: RefCell::new(Some(Vec::new())),
+        })
+        .map_err(failed)?;
+        let tending = engine.clone().tend(helper).map_err(failed)?;
+        engine.lock().state.spawn(tending);
+        Ok(engine)
+    }
+
+    /// Runs `task` on the helper until this world ends.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        if let Some(tasks) = &mut *self.tasks.borrow_mut() {
+            tasks.retain(|task| !task.is_finished());
+            tasks.push(self.runtime.spawn(task).abort_handle());
+        }
+    }
+
+    #[inline]
+    pub fn now(&self) -> Duration {
+        self.clock.get()
+    }
+
+    /// Waits for at least `delay`, by the clock that runs only while something is unfinished.
+    pub fn after(&self, delay: Duration) -> impl Future<Output = ()> + Unpin {
+        let end = self.now().saturating_add(delay).saturating_add(WATCH);
+        until(move || self.now() >= end)
+    }
+
+    fn system_error(&self, action: &str, cause: std::io::Error) -> Error {
+        Error::system(format_args!("{action} on rank {}", self.card.borrow().rank), cause)
+    }
+
+    fn host(&self) -> Result<Rc<Host>> {
+        let mut host = self.host.borrow_mut();
+        if let Some(host) = &*host {
+            return Ok(host.clone());
+        }
+        let started = Host::new(self.heap.clone(), self.executor.clone());
+        Ok(host
+            .insert(started.map_err(|error| self.system_error("sharing memory", error))?)
+            .clone())
+    }
+
+    pub fn ucx(&self) -> Result<Rc<Worker>> {
+        let mut ucx = self.ucx.borrow_mut();
+        if let Some(worker) = &*ucx {
+            return Ok(worker.clone());
+        }
+        let worker =
+            Worker::new(&self.config, self.card.borrow().identity, self.executor.alarm.clone())?;
+        self.executor.add_source(worker.clone());
+        Ok(ucx.insert(worker).clone())
+    }
+
+    pub fn is_neighbour(&self, card: &Card) -> bool {
+        self.card.borrow().is_neighbour(card, &self.config)
+    }
+
+    pub fn new_seat(&self, size: usize) -> Result<Rc<Seat>> {
+        Ok(Rc::new(
+            Seat::new(&self.host()?, size)
+                .map_err(|error| self.system_error("sharing memory", error))?,
+        ))
+    }
+
+    /// The rank's last act.
+    async fn wind_down(&self, has_failed: bool) {
+        let peers: Vec<_> = self.peers.borrow().values().cloned().collect();
+        let farewells: Vec<_> = peers.iter().map(|peer| peer.farewell()).collect();
+        let farewells = Box::pin(async {
+            for farewell in farewells {
+                farewell.await;
+            }
+        });
+        // A failed team must let go promptly, and its peers may be frozen.
+        select(farewells, self.after(if has_failed { 2 * WATCH } else { FAREWELL })).await;
+        drop(peers);
+        self.shut_down();
+    }
+
+    /// Lets go of everything, and breaks the cycles through which the parts hold each other.
+    pub fn shut_down(&self) {
+        self.tasks.take().into_iter().flatten().for_each(|task| task.abort());
+        self.teams.take();
+        self.places.take();
+        self.peers.take().values().for_each(|peer| peer.hang_up());
+        self.executor.remove_sources();
+        self.host.take();
+        self.ucx.take();
+    }
+
+    fn has_shut_down(&self) -> bool {
+        self.tasks.borrow().is_none()
+    }
+}
+
+impl State for World {
+    fn watch(&self, elapsed: Duration) {
+        self.clock.set(self.now() + elapsed);
+        self.teams.borrow().iter().for_each(|(_, team)| team.watch());
+    }
+}

@@ -1,0 +1,150 @@
+//! Teams forming and ending.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::rc::Rc;
+
+use super::World;
+use crate::bootstrap::rendezvous::Roster;
+use crate::error::{Error, Result};
+use crate::shm::Seat;
+use crate::team::control::News;
+use crate::team::health::Health;
+use crate::team::ledger::Ledger;
+use crate::team::{Member, Peer, Team};
+
+/// Held from when peers may know of a new team until this rank has formed it.
+pub(crate) struct Forming(Rc<World>);
+
+impl Drop for Forming {
+    fn drop(&mut self) {
+        let world = &self.0;
+        world.forming.set(world.forming.get() - 1);
+        if world.forming.get() == 0 {
+            world.early.take();
+            world.forget_the_gone();
+        }
+    }
+}
+
+impl World {
+    pub fn begin_forming(self: &Rc<Self>) -> Forming {
+        self.forming.set(self.forming.get() + 1);
+        Forming(self.clone())
+    }
+
+    /// Forms the team that this world was started for. Returns its key.
+    pub fn form_first(self: &Rc<Self>, roster: &Roster) -> Result<usize> {
+        let _first = Forming(self.clone());
+        self.form_announced(roster.team, self.members_of(roster)?)
+    }
+
+    /// Each rank's peer, or `None` for this one.
+    pub fn members_of(&self, roster: &Roster) -> Result<Vec<Option<Rc<Peer>>>> {
+        let own = self.card.borrow().identity;
+        let member = |identity| match identity == own {
+            true => Ok(None),
+            false => self
+                .peer(identity)
+                .map(Some)
+                .ok_or_else(|| Error::system("linking up", "a rank is missing")),
+        };
+        roster.cards.iter().map(|card| member(card.identity)).collect()
+    }
+
+    /// Forms a team whose ranks tell each other their seats over their links.
+    pub fn form_announced(
+        self: &Rc<Self>,
+        id: u64,
+        members: Vec<Option<Rc<Peer>>>,
+    ) -> Result<usize> {
+        let seat =
+            self.are_all_neighbours(&members).then(|| self.new_seat(members.len())).transpose()?;
+        let key = self.form(id, members, seat.clone().map(|seat| (seat, Vec::new())));
+        seat.inspect(|seat| self.team(key).tell_all(&News::Seat(seat.offset())));
+        Ok(key)
+    }
+
+    pub fn are_all_neighbours(&self, members: &[Option<Rc<Peer>>]) -> bool {
+        members.iter().flatten().all(|peer| peer.neighbour().is_some())
+    }
+
+    /// `members` has `None` for this rank. A team of neighbours has this rank's seat, and the
+    /// offsets of all seats if they are known yet. Returns its key.
+    pub fn form(
+        self: &Rc<Self>,
+        id: u64,
+        members: Vec<Option<Rc<Peer>>>,
+        seats: Option<(Rc<Seat>, Vec<usize>)>,
+    ) -> usize {
+        let (seat, offsets) = seats.unzip();
+        let member = |peer| Member {
+            peer,
+            seat: Cell::new(None),
+            trail: RefCell::default(),
+            has_left: Cell::new(false),
+        };
+        let team = Rc::new(Team {
+            id,
+            rank: members.iter().position(Option::is_none).expect("a rank is in its own team"),
+            members: members.into_iter().map(member).collect(),
+            world: self.clone(),
+            seat,
+            board: OnceCell::new(),
+            lane: self.executor.next_id(),
+            queue: RefCell::default(),
+            running: Cell::new(None),
+            ledger: RefCell::new(Ledger::new(id)),
+            health: Health::new(),
+            mailbox: Default::default(),
+        });
+        self.executor.spawn(team.clone().serve());
+        let key = self.teams.borrow_mut().insert(team.clone());
+        self.team_keys.borrow_mut().insert(id, key);
+        self.active_teams.set(self.active_teams.get() + 1);
+        for (member, offset) in team.members.iter().zip(offsets.into_iter().flatten()) {
+            member.seat.set(Some(offset));
+        }
+        team.seat.as_ref().inspect(|seat| team.set_seat(team.rank, seat.offset()));
+        for (from, message) in self.early.take() {
+            self.receive(from, message);
+        }
+        self.apply_losses(&team);
+        key
+    }
+
+    /// The key is valid until this rank leaves the team.
+    #[inline]
+    pub fn team(&self, key: usize) -> Rc<Team> {
+        self.teams.borrow()[key].clone()
+    }
+
+    pub fn team_named(&self, id: u64) -> Option<Rc<Team>> {
+        self.teams.borrow().get(*self.team_keys.borrow().get(&id)?).cloned()
+    }
+
+    pub(super) fn apply_losses(&self, team: &Team) {
+        for (rank, _, peer) in team.others() {
+            peer.gone.borrow().iter().for_each(|reason| team.lose(rank, reason));
+        }
+        self.remove_if_deserted(team);
+    }
+
+    pub(super) fn remove_if_deserted(&self, team: &Team) {
+        if team.members.iter().all(|member| member.has_left.get())
+            && let Some(key) = self.team_keys.borrow_mut().remove(&team.id)
+        {
+            team.seat.iter().for_each(|seat| seat.retire());
+            team.board.get().inspect(|board| board.retire());
+            self.teams.borrow_mut().try_remove(key);
+        }
+    }
+
+    /// This rank has left `team`. The world ends with its last one.
+    pub(in crate::team) async fn depart(&self, team: &Team) {
+        self.remove_if_deserted(team);
+        self.active_teams.set(self.active_teams.get() - 1);
+        if self.active_teams.get() == 0 {
+            self.wind_down(team.health.has_fault()).await;
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! UCX requests as futures.
+//!
+//! UCX cannot cancel a send, nor a receive that has matched. So a transfer that is dropped early
+//! becomes an *orphan*: the worker keeps it, and with it the operation's memory, until it ends.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+
+use super::Worker;
+use super::sys::{self, ucs_status_ptr_t, ucs_status_t};
+use crate::buffer::Memory;
+use crate::transport::Broken;
+
+/// Where a callback records the end of a request.
+#[derive(Default)]
+struct Record {
+    /// The status, and the length of a received message.
+    end: Cell<Option<(ucs_status_t, usize)>>,
+    waker: Cell<Option<Waker>>,
+}
+
+struct Request {
+    handle: ucs_status_ptr_t,
+    record: Rc<Record>,
+    _memory: Option<Rc<Memory>>,
+}
+
+#[derive(Default)]
+pub(super) struct Requests {
+    spare_records: Vec<Rc<Record>>,
+    orphans: Vec<Request>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Direction {
+    Send,
+    Receive { expected: usize },
+}
+
+/// A send or receive through UCX.
+pub(crate) struct Transfer(State);
+
+enum State {
+    Ended(Result<(), Broken>),
+    Running { worker: Rc<Worker>, request: Request, direction: Direction },
+}
+
+/// What the pointer that UCX returns from a non-blocking call stands for.
+fn immediate_status(pointer: ucs_status_ptr_t) -> Option<ucs_status_t> {
+    let value = pointer as isize;
+    (isize::from(sys::UCS_ERR_LAST)..=0).contains(&value).then_some(value as ucs_status_t)
+}
+
+impl Transfer {
+    pub(super) fn failed(broken: Broken) -> Transfer {
+        Transfer(State::Ended(Err(broken)))
+    }
+
+    /// `call` makes one non-blocking UCX call with the given parameters, on bytes of `memory`.
+    #[inline]
+    pub(super) fn start(
+        worker: &Rc<Worker>,
+        memory: Option<&Rc<Memory>>,
+        direction: Direction,
+        call: impl FnOnce(&sys::ucp_request_param_t) -> ucs_status_ptr_t,
+    ) -> Transfer {
+        let record = worker.requests.borrow_mut().spare_records.pop().unwrap_or_default();
+        let mut parameters = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_CALLBACK
+                | sys::UCP_OP_ATTR_FIELD_USER_DATA
+                | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+            user_data: Rc::as_ptr(&record).cast_mut().cast(),
+            memory_type: sys::UCS_MEMORY_TYPE_HOST,
+            ..Default::default()
+        };
+        if direction == Direction::Send {
+            parameters.cb.send = Some(on_sent);
+        } else {
+            // Only the callback tells the message's length in every version.
+            parameters.op_attr_mask |= sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+            parameters.cb.recv = Some(on_received);
+        }
+        let handle = call(&parameters);
+        if let Some(status) = immediate_status(handle) {
+            worker.requests.borrow_mut().spare_records.push(record);
+            return Transfer(State::Ended(worker.outcome(direction, status, 0)));
+        }
+        let request = Request { handle, record, _memory: memory.cloned() };
+        Transfer(State::Running { worker: worker.clone(), request, direction })
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        match &self.0 {
+            State::Ended(_) => true,
+            State::Running { request, .. } => request.record.end.get().is_some(),
+        }
+    }
+}
+
+impl Future for Transfer {
+    type Output = Result<(), Broken>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        match &mut self.0 {
+            State::Ended(outcome) => Poll::Ready(std::mem::replace(outcome, Ok(()))),
+            State::Running { worker, request, direction } => match request.record.end.get() {
+                Some((status, len)) => Poll::Ready(worker.outcome(*direction, status, len)),
+                None => {
+                    request.record.waker.set(Some(context.waker().clone()));
+                    Poll::Pending
+                }
+            },
+        }
+    }
+}
+
+impl Drop for Transfer {
+    #[inline]
+    fn drop(&mut self) {
+        let has_ended = self.has_ended();
+        let state = std::mem::replace(&mut self.0, State::Ended(Ok(())));
+        let State::Running { worker, request, direction } = state else { return };
+        if !has_ended && direction != Direction::Send {
+            // SAFETY: the request is live. If it has not matched, its callback runs in this call.
+            unsafe { worker.ucp.ucp_request_cancel(worker.handle, request.handle) };
+        }
+        let requests = &mut *worker.requests.borrow_mut();
+        if request.record.end.take().is_some() {
+            // SAFETY: the request has ended, and this was its only owner.
+            unsafe { worker.release(request.handle) };
+            requests.spare_records.push(request.record);
+        } else {
+            requests.orphans.push(request);
+        }
+    }
+}
+
+impl Worker {
+    #[inline]
+    fn outcome(
+        &self,
+        direction: Direction,
+        status: ucs_status_t,
+        sent: usize,
+    ) -> Result<(), Broken> {
+        match (direction, status) {
+            (Direction::Receive { expected }, sys::UCS_OK | sys::UCS_ERR_MESSAGE_TRUNCATED)
+                if sent != expected =>
+            {
+                Err(Broken::Length { sent, expected })
+            }
+            (_, sys::UCS_OK) => Ok(()),
+            _ => Err(Broken::Lost(format!("UCX says \"{}\"", self.ucp.explain(status)))),
+        }
+    }
+
+    /// Lets go of the result of a non-blocking call. A request that has not ended goes on, but its
+    /// callback is not called.
+    ///
+    /// # Safety
+    /// Once for each result.
+    #[inline]
+    pub(super) unsafe fn release(&self, handle: ucs_status_ptr_t) {
+        if immediate_status(handle).is_none() {
+            // SAFETY: it is a request, and the caller's to free.
+            unsafe { self.ucp.ucp_request_free(handle) };
+        }
+    }
+
+    #[inline]
+    pub(super) fn reap_orphans(&self) {
+        let orphans = &mut self.requests.borrow_mut().orphans;
+        for orphan in orphans.extract_if(.., |orphan| orphan.record.end.get().is_some()) {
+            // SAFETY: the request has left the list of its only owner.
+            unsafe { self.release(orphan.handle) };
+        }
+    }
+
+    /// # Safety
+    /// The worker must be destroyed next.
+    pub(super) unsafe fn release_orphans(&self) {
+        for orphan in &self.requests.borrow().orphans {
+            // SAFETY: the list is not looked at again.
+            unsafe { self.release(orphan.handle) };
+        }
+    }
+}
+
+unsafe extern "C" fn on_sent(_: *mut c_void, status: ucs_status_t, record: *mut c_void) {
+    // SAFETY: the transfer or its orphan keeps the record until the request has ended.
+    unsafe { &*record.cast::<Record>() }.finish(status, 0);
+}
+
+unsafe extern "C" fn on_received(
+    _: *mut c_void,
+    status: ucs_status_t,
+    info: *const sys::ucp_tag_recv_info_t,
+    record: *mut c_void,
+) {
+    let has_matched = matches!(status, sys::UCS_OK | sys::UCS_ERR_MESSAGE_TRUNCATED);
+    // SAFETY: as in `on_sent`. UCX fills in `info` when the receive matches.
+    unsafe {
+        (*record.cast::<Record>()).finish(status, if has_matched { (*info).length } else { 0 })
+    };
+}
+
+impl Record {
+    /// The waker is one of the engine's own, which only marks a future for the next pass.
+    fn finish(&self, status: ucs_status_t, len: usize) {
+        self.end.set(Some((status, len)));
+        self.waker.take().into_iter().for_each(Waker::wake);
+    }
+}

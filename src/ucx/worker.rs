@@ -1,0 +1,145 @@
+//! A rank's UCX context and worker, as a source of events for its engine.
+
+use std::cell::RefCell;
+use std::os::fd::BorrowedFd;
+use std::ptr;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::request::Requests;
+use super::sys::{self, Ucp};
+use super::{library, settings};
+use crate::config::Config;
+use crate::engine::{Alarm, Source};
+use crate::error::{Error, Result};
+
+pub(crate) struct Worker {
+    pub(super) ucp: &'static Ucp,
+    context: sys::ucp_context_h,
+    pub(super) handle: sys::ucp_worker_h,
+    events: i32,
+    alarm: Arc<Alarm>,
+    /// Mixed into the tags that this rank sends, to tell them from other senders'.
+    pub(super) identity: u64,
+    pub(super) requests: RefCell<Requests>,
+}
+
+impl Worker {
+    pub fn new(config: &Config, identity: u64, alarm: Arc<Alarm>) -> Result<Rc<Worker>> {
+        let ucp = library::load(config.ucx_library.as_deref())?;
+        let (context, handle, requests) = (ptr::null_mut(), ptr::null_mut(), RefCell::default());
+        let mut worker = Worker { ucp, context, handle, events: -1, alarm, identity, requests };
+        worker.start(config).map_err(|cause| {
+            let advice = "Check UNISONO_NETWORK and the UCX_* variables against `ucx_info -d`";
+            Error::system("starting UCX", format_args!("{cause}. {advice}"))
+        })?;
+        Ok(Rc::new(worker))
+    }
+
+    fn start(&mut self, config: &Config) -> Result<(), String> {
+        let ucp = self.ucp;
+        let context = sys::ucp_params_t {
+            field_mask: sys::UCP_PARAM_FIELD_FEATURES.into(),
+            features: (sys::UCP_FEATURE_TAG | sys::UCP_FEATURE_WAKEUP).into(),
+            ..Default::default()
+        };
+        let worker = sys::ucp_worker_params_t {
+            field_mask: sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
+            thread_mode: sys::UCS_THREAD_MODE_SERIALIZED,
+            ..Default::default()
+        };
+        let (major, minor) = (sys::UCP_API_MAJOR, sys::UCP_API_MINOR);
+        // SAFETY: each call gets what the one before made, and `drop` frees what exists.
+        unsafe {
+            let mut options = ptr::null_mut();
+            ucp.check(ucp.ucp_config_read(ptr::null(), ptr::null(), &mut options))?;
+            settings::apply(ucp, options, config);
+            let status = ucp.ucp_init_version(major, minor, &context, options, &mut self.context);
+            ucp.ucp_config_release(options);
+            ucp.check(status)?;
+            ucp.check(ucp.ucp_worker_create(self.context, &worker, &mut self.handle))?;
+            ucp.check(ucp.ucp_worker_get_efd(self.handle, &mut self.events))?;
+        }
+        self.alarm.add(self.events()).map_err(|error| error.to_string())
+    }
+
+    fn events(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open as long as the worker.
+        unsafe { BorrowedFd::borrow_raw(self.events) }
+    }
+
+    /// What a peer needs to make an endpoint to this worker.
+    pub fn address(&self) -> Result<Vec<u8>> {
+        let (mut address, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: on success UCX has filled in `len` bytes at `address`, ours until released.
+        unsafe {
+            let status = self.ucp.ucp_worker_get_address(self.handle, &mut address, &mut len);
+            self.ucp
+                .check(status)
+                .map_err(|cause| Error::system("getting UCX's address", cause))?;
+            let bytes = std::slice::from_raw_parts(address.cast(), len).to_vec();
+            self.ucp.ucp_worker_release_address(self.handle, address);
+            Ok(bytes)
+        }
+    }
+
+    /// Receives, into nothing, the messages that a failed team left unmatched. UCX would complain.
+    fn discard_unmatched(&self) {
+        let mut info = sys::ucp_tag_recv_info_t::default();
+        // SAFETY: a message that the probe removed is received once, and nothing is written.
+        unsafe {
+            while let message = self.ucp.ucp_tag_probe_nb(self.handle, 0, 0, 1, &mut info)
+                && !message.is_null()
+            {
+                let (nowhere, plain) = (ptr::null_mut(), Default::default());
+                self.release(self.ucp.ucp_tag_msg_recv_nbx(
+                    self.handle,
+                    nowhere,
+                    0,
+                    message,
+                    &plain,
+                ));
+            }
+        }
+    }
+}
+
+impl Source for Worker {
+    #[inline]
+    fn progress(&self) -> bool {
+        // SAFETY: the engine's lock serialises all calls, and no callback calls UCX.
+        let events = unsafe { self.ucp.ucp_worker_progress(self.handle) };
+        self.reap_orphans();
+        events > 0
+    }
+
+    fn arm(&self) -> bool {
+        // SAFETY: as for `progress`, which UCX wants called until it finds nothing before arming.
+        !self.progress()
+            && unsafe { self.ucp.ucp_worker_arm(self.handle) } == sys::UCS_OK
+            && self.alarm.listen_once(self.events()).is_ok()
+    }
+
+    /// A finished send may still sit in UCX's buffer, and peers wait for its acknowledgements.
+    fn lingers(&self) -> bool {
+        true
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // SAFETY: endpoints and transfers hold the worker, so none is left. What orphaned requests
+        // point to is in `requests`, which is dropped after this.
+        unsafe {
+            if !self.handle.is_null() {
+                self.progress();
+                self.discard_unmatched();
+                self.release_orphans();
+                self.ucp.ucp_worker_destroy(self.handle);
+            }
+            if !self.context.is_null() {
+                self.ucp.ucp_cleanup(self.context);
+            }
+        }
+    }
+}
