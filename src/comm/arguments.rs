@@ -10,7 +10,7 @@ use crate::call::{Call, Collective};
 use crate::element::Element;
 use crate::reduce::{Operator, OperatorName, Reducer};
 use crate::sys::digest;
-use crate::team::{ElementType, Signature, Task, Verb};
+use crate::team::{ElementType, Signature, Verb};
 
 /// The widest element that can be folded: a step in shared memory has room for one for each rank.
 const WIDEST: usize = 16 << 10;
@@ -85,23 +85,22 @@ impl Request {
         Request { recv_counts: Some(counts), ..self }
     }
 
+    #[inline(always)]
     fn submit(mut self, issuing: Issuing) -> Issued {
-        let (name, reducer) = self.operator.take().unzip();
-        let folds_once = issuing.team.world.config.reproducible;
-        let checked = reducer.transpose().and_then(|reducer| {
-            let folds_once =
-                reducer.as_ref().is_some_and(|reducer| folds_once || reducer.folds_once());
-            Ok((self.check(&issuing, name, folds_once)?, reducer))
-        });
-        match checked {
-            Ok(((signature, call), reducer)) => {
-                issuing.enqueue(signature, Task::Call(call, reducer))
-            }
+        let (name, reducer) = match self.operator.take() {
+            Some((name, Ok(reducer))) => (Some(name), Some(reducer)),
+            Some((_, Err(problem))) => return issuing.refuse(self.collective.into(), problem),
+            None => (None, None),
+        };
+        let is_reproducible = issuing.team.world.config.reproducible;
+        let folds_once = reducer.as_ref().is_some_and(|it| is_reproducible || it.folds_once());
+        match self.check(&issuing, name, folds_once) {
+            Ok((signature, call)) => issuing.call(signature, call, reducer),
             Err(problem) => issuing.refuse(self.collective.into(), problem),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn check(
         &self,
         issuing: &Issuing,
@@ -297,9 +296,13 @@ impl Shape {
 }
 
 impl Comm {
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub(super) fn collective<B: Buffers>(&mut self, buffers: B, request: Request) -> Op<B> {
-        self.issue(buffers, |issuing| request.submit(issuing))
+        self.issue(
+            buffers,
+            #[inline(always)]
+            |issuing| request.submit(issuing),
+        )
     }
 }

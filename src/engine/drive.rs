@@ -29,6 +29,14 @@ pub(crate) struct Pace {
     pub shares_threads: bool,
 }
 
+impl Pace {
+    /// How often a call may look for its peers before it involves the engine: a few microseconds.
+    #[inline]
+    pub fn spins(self) -> u32 {
+        if self.is_crowded { 0 } else { 100 }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Driving {
     /// Threads inside `drive`, which lets go of the lock now and then.

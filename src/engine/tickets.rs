@@ -53,6 +53,13 @@ impl Tickets {
         (id, all[id.0].memory.clone())
     }
 
+    /// Takes back a ticket that was not needed.
+    #[inline]
+    pub fn give_back(&self, id: TicketId) {
+        self.all.borrow()[id.0].memory.clear(&mut Vec::new());
+        self.free.borrow_mut().push(id);
+    }
+
     pub fn new_memory(&self) -> Rc<Memory> {
         Rc::new(Memory::new(self.pool.clone()))
     }

@@ -189,6 +189,12 @@ enum Method {
 }
 
 impl Reducer {
+    /// Whether it is a user's function, which may panic and may own anything.
+    #[inline]
+    pub fn is_users(&self) -> bool {
+        matches!(self.0, Method::Own(_))
+    }
+
     #[inline]
     fn built_in(kind: Kind, reduce: Reduce, level: Level) -> Option<Reducer> {
         table::find(kind, reduce, level).map(Method::BuiltIn).map(Reducer)

@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicU64;
 use super::doorbell::after_posting;
 use super::flags::{Counter, Recalls, Stamp};
 use super::host::{Apart, Host, Mapped, Neighbour};
+use super::sizes::Sizes;
 use crate::buffer::Published;
 use crate::error::{Fallible, Fault};
 
@@ -77,6 +78,7 @@ fn seat_len(size: usize) -> usize {
 
 pub(crate) struct Board {
     pub(super) rank: usize,
+    pub(super) sizes: Sizes,
     pub(super) headers: Vec<Mapped<Header>>,
     neighbours: Vec<Rc<Neighbour>>,
     seat: Rc<Seat>,
@@ -84,6 +86,8 @@ pub(crate) struct Board {
     stages: OnceCell<Published>,
     /// The last step begun.
     pub(super) step: Cell<u64>,
+    /// A step whose posts were made by an attempt that did not finish.
+    pub(super) attempted: Cell<u64>,
     /// A step that all ranks are known to have finished.
     pub(super) horizon: Cell<u64>,
     /// The last step in which peers were pointed at a user's buffer.
@@ -108,11 +112,13 @@ impl Board {
         };
         Ok(Board {
             rank,
+            sizes: Sizes::for_team(members.len()),
             headers: members.iter().map(header).collect::<io::Result<_>>()?,
             neighbours: members.iter().filter_map(|member| member.0.clone()).collect(),
             seat,
             stages: OnceCell::new(),
             step: Cell::new(0),
+            attempted: Cell::new(0),
             horizon: Cell::new(0),
             exposed: Cell::new(0),
             has_news: Cell::new(false),
@@ -140,16 +146,10 @@ impl Board {
         unsafe { self.headers[rank].address().add(1).cast::<PostCell>().add(index).as_ref() }
     }
 
-    /// How many bytes a rank may post in one step.
-    #[inline]
-    pub(super) fn capacity(&self) -> usize {
-        (super::tune("STAGE", 256 << 10)).max(self.size() * (16 << 10))
-    }
-
     /// The offset and address of a step's stage. It has room to start each post on a new line.
     #[inline]
     pub(super) fn stage(&self, step: u64) -> Fallible<(usize, NonNull<u8>)> {
-        let len = self.capacity() + self.size() * LINE;
+        let len = self.sizes.stage + self.size() * LINE;
         let stages = match self.stages.get() {
             Some(stages) => stages,
             None => {
@@ -162,6 +162,22 @@ impl Board {
         let at = (step % DEPTH) as usize * len;
         // SAFETY: `at` lies in the block.
         Ok((stages.offset() + at, unsafe { stages.base().add(at) }))
+    }
+
+    #[inline]
+    pub(super) fn are_all_past(&self, step: u64) -> bool {
+        if self.horizon.get() < step {
+            let steps = self.headers.iter().map(|header| header.counts.0.steps.get());
+            self.horizon.set(steps.min().unwrap_or(step));
+        }
+        self.horizon.get() >= step
+    }
+
+    /// Whether the next step can post `bytes` with no waiting and no failing.
+    #[inline]
+    pub(super) fn can_post(&self, bytes: usize) -> bool {
+        (bytes <= INLINE || self.stages.get().is_some())
+            && self.are_all_past((self.step.get() + 1).saturating_sub(DEPTH))
     }
 
     /// Wakes sleeping peers if there is something new for them. A rank does this whenever it stops

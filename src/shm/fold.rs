@@ -5,20 +5,12 @@ use std::ops::Range;
 
 use super::Meeting;
 use super::board::LINE;
-use super::step::{Addressed, Exposure, Step};
+use super::step::{Addressed, Exposure, Step, rounds};
 use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
 use crate::error::Fallible;
 
 impl Meeting<'_> {
-    /// Whether one step in which readers fold everything beats two in which they share the work.
-    #[inline]
-    pub(super) fn is_small(&self, call: &Call) -> bool {
-        let (len, size) = (call.input.whole.len, self.board.size());
-        len <= self.board.capacity()
-            && len * size.saturating_sub(2).max(1) <= super::tune("SMALL", 8 << 10)
-    }
-
     /// Every rank posts its vector, and whoever wants a result folds it. One step.
     #[inline]
     pub(super) async fn fold_whole(&self, call: &Call) -> Fallible {
@@ -40,7 +32,7 @@ impl Meeting<'_> {
         let (rank, all) = (self.board.rank, 0..self.board.size());
         let piece = self.piece_for_each(call.width);
         let exposure = self.exposure(call.input.whole);
-        for round in 0..call.input.longest().div_ceil(piece).max(1) {
+        for round in rounds(call.input.longest(), piece) {
             if round > 0 {
                 self.breathe().await;
             }
@@ -183,8 +175,8 @@ impl Meeting<'_> {
     /// The longest piece of whole elements that can be posted to each rank in one step.
     #[inline]
     pub(super) fn piece_for_each(&self, width: usize) -> usize {
-        let unit = unit(width);
-        self.board.capacity() / self.board.size() / unit * unit
+        let share = self.board.sizes.share;
+        if width.is_power_of_two() && width <= LINE { share } else { share - share % unit(width) }
     }
 }
 

@@ -17,11 +17,14 @@ mod fold;
 mod host;
 mod moves;
 mod ring;
+mod sizes;
 mod step;
 
 pub(crate) use board::{Board, Seat};
 pub(crate) use channel::{Channel, Transfer};
 pub(crate) use host::{Host, Introduction, Neighbour, Place};
+
+use futures::FutureExt;
 
 use self::moves::Side;
 use self::step::Exposure;
@@ -37,9 +40,33 @@ pub(crate) struct Meeting<'a> {
     pub reducer: Option<&'a Reducer>,
     /// The digest of this call and all before it. Ranks see only posts that bear the same.
     pub fingerprint: u64,
+    /// How often to look for a flag before handing back to the engine.
+    pub spins: u32,
 }
 
 impl Meeting<'_> {
+    /// Runs a call of at most `bytes` a rank on the caller's stack, if it takes one step and the
+    /// peers come in time. If not, the call can be run again from its start: a post that stands is
+    /// not made twice, and nothing that it was made from has changed.
+    #[inline(always)]
+    pub fn attempt(&self, call: &Call, bytes: usize) -> bool {
+        use Collective::*;
+        let Board { sizes, step, attempted, .. } = self.board;
+        let is_one_step = match call.collective {
+            Gatherv | Scatterv | Alltoallv => false,
+            Allreduce | Reduce | Scan | ExclusiveScan => bytes <= sizes.whole_fold,
+            _ => bytes < sizes.in_place.min(sizes.lone_piece).min(sizes.share / 2),
+        };
+        if !is_one_step || !self.board.can_post(bytes) {
+            return false;
+        }
+        let is_done = matches!(self.run(call).now_or_never(), Some(Ok(())));
+        if !is_done {
+            attempted.set(step.replace(step.get() - 1));
+        }
+        is_done
+    }
+
     #[inline]
     pub async fn run(&self, call: &Call) -> Fallible {
         use Collective::*;
@@ -65,7 +92,9 @@ impl Meeting<'_> {
                 self.deal(outgoing, incoming, senders, exposure).await?;
             }
             ReduceScatter | ReduceScatterv => self.reduce_scatter(call).await?,
-            Allreduce | Reduce | Scan | ExclusiveScan if self.is_small(call) => {
+            Allreduce | Reduce | Scan | ExclusiveScan
+                if input.whole.len <= self.board.sizes.whole_fold =>
+            {
                 self.fold_whole(call).await?;
             }
             Allreduce | Reduce => self.fold_in_slices(call).await?,
@@ -76,9 +105,4 @@ impl Meeting<'_> {
         self.board.ring();
         Ok(())
     }
-}
-
-pub(crate) fn tune(name: &'static str, default: usize) -> usize {
-    let _ = name;
-    default
 }

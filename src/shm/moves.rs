@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::Meeting;
-use super::step::{Addressed, Exposure};
+use super::step::{Addressed, Exposure, rounds};
 use crate::buffer::{Blocks, Span};
 use crate::error::{Fallible, Fault};
 
@@ -48,13 +48,10 @@ impl Meeting<'_> {
         let rank = self.board.rank;
         let longest = incoming.longest().max(mine.len);
         // Short pieces let readers start while a lone sender is still copying.
-        let piece = if senders.len() == 1 {
-            super::tune("BPIECE", 32 << 10)
-        } else {
-            self.board.capacity()
-        };
+        let sizes = &self.board.sizes;
+        let piece = if senders.len() == 1 { sizes.lone_piece } else { sizes.stage };
         let exposure = self.exposure(mine);
-        for round in 0..longest.div_ceil(piece).max(1) {
+        for round in rounds(longest, piece) {
             if round > 0 {
                 self.breathe().await;
             }
@@ -89,7 +86,7 @@ impl Meeting<'_> {
         exposure: Exposure,
     ) -> Fallible {
         let (rank, everyone) = (self.board.rank, 0..self.board.size());
-        let piece = self.piece_for_each(1);
+        let piece = self.board.sizes.share;
         let my_longest = outgoing.longest();
         let (mut round, mut longest) = (0, my_longest);
         loop {

@@ -29,6 +29,12 @@ pub(super) enum Exposure {
     InPlace,
 }
 
+/// The numbers of the pieces that make up `len` bytes. There is at least one.
+#[inline]
+pub(super) fn rounds(len: usize, piece: usize) -> impl Iterator<Item = usize> {
+    (0..).take_while(move |&round| round == 0 || round * piece < len)
+}
+
 pub(super) struct Step<'a> {
     meeting: &'a Meeting<'a>,
     number: u64,
@@ -51,14 +57,7 @@ impl<'a> Meeting<'a> {
 
     #[inline]
     pub(super) fn all_past(&self, step: u64) -> impl Future<Output = ()> {
-        let board = self.board;
-        self.until(move || {
-            if board.horizon.get() < step {
-                let steps = board.headers.iter().map(|header| header.counts.0.steps.get());
-                board.horizon.set(steps.min().unwrap_or(step));
-            }
-            board.horizon.get() >= step
-        })
+        self.until(move || self.board.are_all_past(step))
     }
 
     #[inline]
@@ -68,6 +67,12 @@ impl<'a> Meeting<'a> {
                 return Poll::Ready(());
             }
             self.board.ring();
+            for _ in 0..self.spins {
+                std::hint::spin_loop();
+                if is_ready() {
+                    return Poll::Ready(());
+                }
+            }
             Poll::Pending
         })
     }
@@ -75,11 +80,7 @@ impl<'a> Meeting<'a> {
     /// How to offer `whole`. Reading in place saves a copy but costs a closing round.
     #[inline]
     pub(super) fn exposure(&self, whole: Span) -> Exposure {
-        if whole.len >= super::tune("INPLACE", 32 << 10) {
-            Exposure::InPlace
-        } else {
-            Exposure::Copy
-        }
+        if whole.len >= self.board.sizes.in_place { Exposure::InPlace } else { Exposure::Copy }
     }
 
     /// Lets the engine look up between the rounds of a long collective.
@@ -107,6 +108,9 @@ impl Step<'_> {
     ) -> Fallible {
         let Meeting { board, memory, .. } = self.meeting;
         let cell = board.cell(board.rank, self.number, reader);
+        if self.number == board.attempted.get() {
+            return Ok(());
+        }
         let post = cell.post.get();
         // Readers spin on the cell, so it is written last and in one go.
         let elsewhere = (piece.len > INLINE).then(|| self.place(piece, exposure)).transpose()?;
@@ -138,7 +142,7 @@ impl Step<'_> {
         let (offset, stage) = board.stage(self.number)?;
         let at = self.staged;
         assert!(
-            at + piece.len <= board.capacity() + board.size() * LINE,
+            at + piece.len <= board.sizes.stage + board.size() * LINE,
             "a step overfills its stage"
         );
         self.staged += piece.len.next_multiple_of(LINE);
@@ -162,7 +166,7 @@ impl Step<'_> {
             // No early exit, so that the cache misses overlap.
             senders.clone().filter(|&sender| sender != board.rank).fold(true, |so_far, sender| {
                 let cell = self.cell(sender, addressed);
-                if super::tune("PREFETCH", 1) == 1 {
+                if board.sizes.prefetch == 1 {
                     prefetch(std::ptr::from_ref(cell).cast::<u8>().wrapping_add(LINE));
                 }
                 so_far & cell.stamp.shows(self.stamp)

@@ -12,12 +12,14 @@ use tracing::Instrument;
 
 use super::control::News;
 use super::{Operation, Signature, Team};
+use crate::algo::{self, Choice, Place};
 use crate::buffer::Memory;
 use crate::call::Call;
 use crate::engine::helper::WATCH;
 use crate::engine::{Made, TicketId, until};
 use crate::error::{Error, Fallible, Fault};
 use crate::reduce::Reducer;
+use crate::shm::Meeting;
 
 /// An operation made of several collectives.
 pub(crate) type Script =
@@ -64,6 +66,42 @@ impl Team {
         self.executor().resume(self.lane)
     }
 
+    /// Tries a small call in shared memory with no job and no task, looking for the peers' posts
+    /// `spins` times. If that is not enough, the call must be enqueued next.
+    #[inline(always)]
+    pub fn attempt(
+        &self,
+        (signature, caller): (&Signature, &'static Location),
+        call: &Call,
+        reducer: Option<&Reducer>,
+        memory: &Memory,
+        spins: u32,
+    ) -> bool {
+        let Some(board) = self.board.get() else { return false };
+        let (fingerprint, must_agree) = self.ledger.borrow().next(signature);
+        let bytes = algo::agreed_bytes(call, self.size());
+        let choice = self.world.config.algorithms.choose(
+            call.collective,
+            bytes,
+            self.size(),
+            Place::SameHost,
+        );
+        let is_done = self.running.get().is_none()
+            && self.queue.borrow().is_empty()
+            && !self.health.forbids(self.ledger.borrow().completed + 1)
+            && !must_agree
+            && signature.count != Some(0)
+            // Only the lane catches a panic.
+            && !reducer.is_some_and(Reducer::is_users)
+            && matches!(choice, Choice::SharedMemory)
+            && Meeting { board, memory, reducer, fingerprint, spins }.attempt(call, bytes);
+        if is_done {
+            self.ledger.borrow_mut().begin(fingerprint, signature, caller);
+            self.complete(signature.synchronises());
+        }
+        is_done
+    }
+
     /// Whether leaving now would wait for no operation.
     pub fn is_settled(&self) -> bool {
         let has_collectives = self.running.get().is_some() || !self.queue.borrow().is_empty();
@@ -101,7 +139,7 @@ impl Team {
     #[inline]
     fn discard(&self, job: Job) {
         if let Task::Call(_, Some(reducer)) = job.task
-            && reducer.folds_once()
+            && reducer.is_users()
         {
             self.executor().tickets.discard(Box::new(reducer));
         }
@@ -130,7 +168,8 @@ impl Team {
     #[inline]
     async fn execute(&self, job: &mut Job) -> Fallible<Made> {
         let Job { memory, signature, task, caller, .. } = job;
-        let (fingerprint, must_agree) = self.ledger.borrow_mut().begin(signature, caller);
+        let (fingerprint, must_agree) = self.ledger.borrow().next(signature);
+        self.ledger.borrow_mut().begin(fingerprint, signature, caller);
         let width = signature.element.map_or(1, |element| element.width);
         let operation =
             Operation { team: self, memory, fingerprint, reducer: None, width, lane: 0 };
@@ -148,10 +187,15 @@ impl Team {
             Task::Script(script) => script.take().expect("a job runs once")(operation).await?,
             _ => None,
         };
-        let mut ledger = self.ledger.borrow_mut();
-        ledger.complete(must_agree || is_empty || signature.synchronises());
-        self.board.get().inspect(|board| board.record_completed(ledger.completed));
+        self.complete(must_agree || is_empty || signature.synchronises());
         Ok(made)
+    }
+
+    #[inline(always)]
+    fn complete(&self, heard_from_all: bool) {
+        let mut ledger = self.ledger.borrow_mut();
+        ledger.complete(heard_from_all);
+        self.board.get().inspect(|board| board.record_completed(ledger.completed));
     }
 
     async fn give_up(&self, job: &Job, number: u64, fault: Option<Box<Fault>>) -> Error {

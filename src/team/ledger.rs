@@ -53,10 +53,18 @@ impl Ledger {
         Ledger { entries: Vec::new(), fingerprint: team, started: 0, completed: 0, confirmed: 0 }
     }
 
-    /// Returns the collective's fingerprint, and whether a barrier must come before it.
-    #[inline]
-    pub fn begin(&mut self, signature: &Signature, caller: &'static Location) -> (u64, bool) {
-        self.fingerprint = digest::chain(self.fingerprint, signature);
+    /// The next collective's fingerprint, and whether a barrier must come before it.
+    #[inline(always)]
+    pub fn next(&self, signature: &Signature) -> (u64, bool) {
+        (
+            digest::chain(self.fingerprint, signature),
+            self.started + 1 - self.confirmed >= UNCONFIRMED,
+        )
+    }
+
+    #[inline(always)]
+    pub fn begin(&mut self, fingerprint: u64, signature: &Signature, caller: &'static Location) {
+        self.fingerprint = fingerprint;
         let slot = self.started as usize % KEPT;
         self.started += 1;
         let entry = Entry {
@@ -69,7 +77,6 @@ impl Ledger {
             Some(oldest) => *oldest = entry,
             None => self.entries.push(entry),
         }
-        (self.fingerprint, self.started - self.confirmed >= UNCONFIRMED)
     }
 
     #[inline]
@@ -121,15 +128,13 @@ mod tests {
         for start in [0, (1 << 16) - 3, (1 << 32) - 3] {
             let [left, right] = ["left", "right"].map(|odd| {
                 let mut ledger = Ledger::new(1);
-                (0..KEPT).for_each(|_| {
-                    drop(ledger.begin(&Signature::new(Verb::Refused), Location::caller()))
-                });
+                let record = |ledger: &mut Ledger, name| {
+                    let signature = Signature::new(Verb::Named(name));
+                    ledger.begin(ledger.next(&signature).0, &signature, Location::caller());
+                };
+                (0..KEPT).for_each(|_| record(&mut ledger, "earlier"));
                 (ledger.started, ledger.confirmed) = (start + 256, start + 256);
-                for call in 0..60 {
-                    let verb = Verb::Named(if call == 2 { odd } else { "same" });
-                    assert!(!ledger.begin(&Signature::new(verb), Location::caller()).1);
-                    ledger.complete(false);
-                }
+                (0..60).for_each(|call| record(&mut ledger, if call == 2 { odd } else { "same" }));
                 ledger
             });
             let [mine, theirs] = left.first_difference(&right.trail()).unwrap();

@@ -45,7 +45,9 @@ impl Operation<'_> {
             board,
         ) {
             (Choice::Messages(algorithm), _) => algo::run(self, call, algorithm).await,
-            (_, Some(board)) => Meeting { board, memory, reducer, fingerprint }.run(call).await,
+            (_, Some(board)) => {
+                Meeting { board, memory, reducer, fingerprint, spins: 0 }.run(call).await
+            }
             (choice, None) => unreachable!("the table chose {choice} for a network"),
         }
     }
