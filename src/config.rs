@@ -159,16 +159,21 @@ impl Config {
     /// # Errors
     /// [`Error::Config`] for a value that cannot be read, or a variable that does not exist.
     pub fn from_env() -> Result<Config> {
-        let mut config = Config::default();
+        let (config, problems) = Config::from_env_leniently();
+        problems.into_iter().next().map_or(Ok(config), Err)
+    }
+
+    /// What the good variables make of the defaults, and an error for each bad one.
+    pub(crate) fn from_env_leniently() -> (Config, Vec<Error>) {
+        let (mut config, mut problems) = (Config::default(), Vec::new());
         for (name, value) in std::env::vars_os() {
             let name = name.to_string_lossy();
             if name.to_ascii_uppercase().starts_with("UNISONO_") {
-                let value =
-                    value.to_str().ok_or_else(|| Error::config(&name, "it is not UTF-8"))?;
-                config.set(&name, value)?;
+                let value = value.to_str().ok_or_else(|| Error::config(&name, "it is not UTF-8"));
+                problems.extend(value.and_then(|value| config.set(&name, value)).err());
             }
         }
-        Ok(config)
+        (config, problems)
     }
 
     fn set(&mut self, name: &str, value: &str) -> Result<()> {

@@ -77,7 +77,7 @@ impl Algorithm {
     }
 
     /// This algorithm, or its nearest relative that folds once if the call asks for that.
-    pub(super) fn fit_for(self, call: &Call, team_size: usize) -> Algorithm {
+    pub fn fit_for(self, call: &Call, team_size: usize) -> Algorithm {
         if !(call.folds_once && folds(call.collective)) {
             return self;
         }

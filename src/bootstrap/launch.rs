@@ -18,6 +18,7 @@ pub(crate) struct Launch {
 }
 
 struct Launcher {
+    name: &'static str,
     rank: &'static str,
     size: &'static str,
     /// The number of ranks on this machine.
@@ -29,27 +30,39 @@ struct Launcher {
 /// Innermost first, since torchrun and mpirun are often started by srun.
 const LAUNCHERS: [Launcher; 4] = [
     Launcher {
+        name: "unisono run or torchrun",
         rank: "RANK",
         size: "WORLD_SIZE",
         local_size: "LOCAL_WORLD_SIZE",
         job: &["MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
     },
     Launcher {
+        name: "Open MPI",
         rank: "OMPI_COMM_WORLD_RANK",
         size: "OMPI_COMM_WORLD_SIZE",
         local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
         job: &["PMIX_NAMESPACE"],
     },
-    Launcher { rank: "PMI_RANK", size: "PMI_SIZE", local_size: "MPI_LOCALNRANKS", job: &[] },
+    Launcher {
+        name: "MPICH",
+        rank: "PMI_RANK",
+        size: "PMI_SIZE",
+        local_size: "MPI_LOCALNRANKS",
+        job: &[],
+    },
     // A batch script has SLURM_PROCID and SLURM_NTASKS too, but is not a step of srun's.
-    Launcher { rank: "SLURM_PROCID", size: "SLURM_STEP_NUM_TASKS", local_size: "", job: &[] },
+    Launcher {
+        name: "srun",
+        rank: "SLURM_PROCID",
+        size: "SLURM_STEP_NUM_TASKS",
+        local_size: "",
+        job: &[],
+    },
 ];
 
 impl Launch {
     pub fn from_env(config: &Config) -> Result<Launch> {
-        Launch::read(config, |name| {
-            std::env::var(name).ok().filter(|value| !value.trim().is_empty())
-        })
+        Launch::read(config, variable)
     }
 
     fn read(config: &Config, variable: impl Fn(&str) -> Option<String>) -> Result<Launch> {
@@ -123,6 +136,19 @@ impl Launch {
             rendezvous: None,
         }
     }
+}
+
+/// The name of the launcher that started this process, or `None` if it was started alone.
+///
+/// A program can use it to start ranks of its own, or to fall back on [`Comm::local`].
+///
+/// [`Comm::local`]: crate::Comm::local
+pub fn launcher() -> Option<&'static str> {
+    LAUNCHERS.iter().find(|launcher| variable(launcher.size).is_some()).map(|it| it.name)
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.trim().is_empty())
 }
 
 pub(crate) fn check_place(rank: usize, size: usize) -> Result<(), String> {

@@ -17,6 +17,7 @@ mod socket;
 pub(crate) use card::{Card, Identity};
 pub(crate) use door::{Address, Door};
 pub(crate) use greeting::Credentials;
+pub use launch::launcher;
 pub(crate) use launch::{Launch, check_place};
 pub(crate) use link::Link;
 pub(crate) use network::{Meeting, require_network};

@@ -65,6 +65,12 @@ impl Level {
     }
 }
 
+/// The name of the instruction set that reductions use.
+pub fn best_isa() -> &'static str {
+    let baseline = if cfg!(target_arch = "aarch64") { "NEON" } else { "scalar code" };
+    [baseline, "AVX2", "AVX-512"][Level::best().index()]
+}
+
 /// Kernels for a rule that vectors would not help.
 pub const fn scalar<R: Rule>() -> Kernels {
     [|job| walk::in_single_lanes::<R>(job, 0); LEVELS]

@@ -26,6 +26,7 @@ use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
 use self::isa::Level;
+pub(crate) use self::isa::best_isa;
 use self::job::Job;
 use self::table::Compiled;
 use crate::element::{Element, Kind};

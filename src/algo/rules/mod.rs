@@ -6,11 +6,13 @@ mod table;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use strum::{Display, EnumIter};
 
 pub use parse::ParseRulesError;
+pub(crate) use print::size;
 
 use super::Algorithm;
 use crate::call::Collective;
@@ -81,6 +83,12 @@ struct Rule {
 const ANY: Range<usize> = 0..usize::MAX;
 
 impl Rules {
+    /// The sizes at which a choice can change, in order. The built-in ones are powers of two.
+    pub(crate) fn bounds(&self) -> BTreeSet<usize> {
+        let own = self.0.iter().flat_map(|rule| [rule.bytes.start, rule.bytes.end]);
+        own.chain((0..usize::BITS).map(|bits| 1 << bits)).filter(|&it| it != ANY.end).collect()
+    }
+
     /// The choice for a call whose size is [`agreed_bytes`](super::agreed_bytes).
     #[inline]
     pub(crate) fn choose(

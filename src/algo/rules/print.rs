@@ -74,7 +74,7 @@ fn count(count: usize) -> String {
     if count == ALL { "all".into() } else { count.to_string() }
 }
 
-fn size(bytes: usize) -> String {
+pub(crate) fn size(bytes: usize) -> String {
     let units = [(30, "G"), (20, "M"), (10, "K")];
     match units.into_iter().find(|&(bits, _)| bytes > 0 && bytes.trailing_zeros() >= bits) {
         Some((bits, unit)) => format!("{}{unit}", bytes >> bits),

@@ -1,6 +1,7 @@
 //! The `unisono` command.
 
 mod bench;
+mod doctor;
 mod run;
 mod topology;
 
@@ -17,6 +18,8 @@ enum Command {
     Run(run::Job),
     /// Time the collectives, and check their results
     Bench(bench::Options),
+    /// Show the host, the libraries, the settings and the algorithms that a job would get
+    Doctor(doctor::Options),
     /// The half of `run` that is the parent of the ranks
     #[command(hide = true)]
     Supervise { link: RawFd },
@@ -26,6 +29,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(job) => job.run(),
         Command::Bench(options) => options.run(),
+        Command::Doctor(options) => options.run(),
         Command::Supervise { link } => run::supervise(link),
     };
     outcome.unwrap_or_else(|error| {

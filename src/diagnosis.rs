@@ -1,0 +1,152 @@
+//! What this process would use if it started a job now: the library's part of `unisono doctor`.
+
+use std::fmt::{self, Display};
+
+use strum::IntoEnumIterator;
+
+use crate::algo::{self, Choice, Place};
+use crate::bootstrap::{Launch, launcher};
+use crate::buffer::{Blocks, Span};
+use crate::call::{Call, Collective};
+use crate::config::{Config, TransportChoice};
+use crate::error::{Error, Result};
+use crate::{reduce, ucx};
+
+/// The libraries found, the launcher, the settings in force and the algorithms that would be
+/// chosen, with the remedy for whatever is missing. Print it, as `unisono doctor` does.
+///
+/// ```
+/// let diagnosis = unisono::Diagnosis::new(4);
+/// assert!(diagnosis.to_string().contains("UNISONO_TIMEOUT"));
+/// ```
+#[derive(Clone, Debug)]
+pub struct Diagnosis {
+    /// Each heading, and its rows.
+    sections: Vec<(String, Vec<Row>)>,
+    problems: Vec<Error>,
+}
+
+/// A name, and what was found under it.
+type Row = (String, String);
+
+impl Diagnosis {
+    /// Examines this process and its environment, for a team of `ranks`. It loads the libraries
+    /// that it finds, and contacts nobody.
+    pub fn new(ranks: usize) -> Diagnosis {
+        let (config, problems) = Config::from_env_leniently();
+        let mut diagnosis = Diagnosis { sections: Vec::new(), problems };
+        let uses_ucx = config.transport == TransportChoice::Ucx;
+        let on_one_host = if uses_ucx { Place::Network } else { Place::SameHost };
+        let algorithms = |place, layout| {
+            let heading = format!("Algorithms for a team of {ranks} {layout}");
+            (heading, algorithms(&config, ranks, place))
+        };
+        diagnosis.sections = vec![
+            ("Backends".into(), diagnosis.backends(&config)),
+            ("Launcher".into(), diagnosis.launch(&config)),
+            ("Settings".into(), settings(&config)),
+            algorithms(on_one_host, "on one host"),
+            algorithms(Place::Network, "over the network"),
+        ];
+        diagnosis
+    }
+
+    /// What would keep a job from starting. A missing library counts only if a setting asks for it.
+    pub fn problems(&self) -> &[Error] {
+        &self.problems
+    }
+
+    /// One row for each backend and each library that it needs.
+    fn backends(&mut self, config: &Config) -> Vec<Row> {
+        let wants_ucx = config.transport == TransportChoice::Ucx || config.ucx_library.is_some();
+        vec![
+            ("shared memory".into(), format!("built in, reducing with {}", reduce::best_isa())),
+            self.library("UCX", ucx::describe(config.ucx_library.as_deref()), wants_ucx),
+        ]
+    }
+
+    fn library(&mut self, name: &str, version: Result<String>, is_wanted: bool) -> Row {
+        let finding = match version {
+            Ok(version) => version,
+            Err(error) if is_wanted => self.report(error),
+            Err(Error::Unavailable { problem, .. }) => format!("absent, and optional: {problem}"),
+            Err(error) => error.to_string(),
+        };
+        (name.into(), finding)
+    }
+
+    fn launch(&mut self, config: &Config) -> Vec<Row> {
+        let name = launcher().unwrap_or("none. Start several ranks with `unisono run`");
+        let place = match Launch::from_env(config) {
+            Ok(Launch { rank, size, rendezvous: Some(rendezvous), .. }) => {
+                format!("rank {rank} of {size}, meeting at {rendezvous}")
+            }
+            Ok(Launch { rank, size, .. }) => format!("rank {rank} of {size}, on one host"),
+            Err(error) => self.report(error),
+        };
+        vec![("detected".into(), name.into()), ("this process".into(), place)]
+    }
+
+    /// Keeps a problem for the end, and returns what its row says.
+    fn report(&mut self, problem: Error) -> String {
+        self.problems.push(problem);
+        "unusable: see Problems".into()
+    }
+}
+
+fn settings(config: &Config) -> Vec<Row> {
+    let defaults = Config::default();
+    let rows = config.variables().zip(defaults.variables()).map(|((name, value), (_, default))| {
+        let finding = match value.as_str() {
+            "" => "(unset)".into(),
+            _ if value == default => format!("{value} (default)"),
+            _ => value,
+        };
+        (name.into(), finding)
+    });
+    rows.collect()
+}
+
+fn algorithms(config: &Config, ranks: usize, place: Place) -> Vec<Row> {
+    let row =
+        |collective: Collective| (collective.to_string(), plan(config, collective, ranks, place));
+    let rows: Vec<Row> = Collective::iter().map(row).collect();
+    match rows.iter().all(|(_, plan)| *plan == rows[0].1) {
+        true => vec![("every collective".into(), rows[0].1.clone())],
+        false => rows,
+    }
+}
+
+/// The choices for one collective as its size grows, such as `knomial; from 8K ring`.
+fn plan(config: &Config, collective: Collective, ranks: usize, place: Place) -> String {
+    let one_byte = || Blocks::single(Span { len: 1, ..Span::EMPTY });
+    let call = Call {
+        folds_once: config.reproducible,
+        ..Call::moving(collective, 0, one_byte(), one_byte())
+    };
+    let choose = |bytes| match config.algorithms.choose(collective, bytes, ranks, place) {
+        Choice::Messages(algorithm) => Choice::Messages(algorithm.fit_for(&call, ranks)),
+        other => other,
+    };
+    let has_size = algo::agreed_bytes(&call, 1) > 0;
+    let bounds = config.algorithms.bounds().into_iter().filter(|_| has_size);
+    let mut steps: Vec<_> = [0].into_iter().chain(bounds).map(|it| (it, choose(it))).collect();
+    steps.dedup_by_key(|&mut (_, choice)| choice);
+    let steps = steps.into_iter().map(|(bytes, choice)| match bytes {
+        0 => choice.to_string(),
+        _ => format!("from {} {choice}", algo::size(bytes)),
+    });
+    steps.collect::<Vec<_>>().join("; ")
+}
+
+impl Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (heading, rows) in &self.sections {
+            writeln!(f, "{heading}")?;
+            rows.iter().try_for_each(|(name, finding)| writeln!(f, "  {name:<21} {finding}"))?;
+            writeln!(f)?;
+        }
+        writeln!(f, "{}", if self.problems.is_empty() { "No problems found" } else { "Problems" })?;
+        self.problems.iter().try_for_each(|problem| writeln!(f, "  {problem}"))
+    }
+}
