@@ -95,7 +95,7 @@ pub(crate) async fn run(transport: &impl Transport, call: &Call, algorithm: Algo
 
 /// The size by which an algorithm is chosen: the data in the largest buffer that any rank holds,
 /// or zero where no rank knows that. It is the same on every rank.
-#[inline]
+#[inline(always)]
 pub(crate) fn agreed_bytes(call: &Call, team_size: usize) -> usize {
     use Collective::*;
     let total = |blocks: &Blocks| (0..team_size).map(|rank| blocks.get(rank).len).sum();

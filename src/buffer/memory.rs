@@ -1,14 +1,14 @@
 //! The memory of one operation, where a [`Span`] becomes an address.
 
 use std::cell::RefCell;
-use std::ptr::{self, NonNull};
+use std::ptr;
 use std::rc::Rc;
 
 use bytes::Bytes;
 
 use super::pool::{Lease, Pool};
 use super::sealed::Sealed;
-use super::{Custody, Heap, Keepsake, Region, Span, View};
+use super::{Custody, Keepsake, Region, Regions, Span, View};
 use crate::error::{Fallible, Fault};
 
 /// An operation's regions. A transfer that cannot be cancelled holds this through an `Rc`, and so
@@ -110,60 +110,12 @@ impl Memory {
         Span { region: Region(areas.len() - 1), offset: 0, len }
     }
 
-    /// Where `span` lies now. Staging may move it, so the address must not be held across an await.
-    #[inline]
-    pub fn address(&self, span: Span) -> *mut u8 {
-        if span.is_empty() {
-            return NonNull::dangling().as_ptr();
-        }
-        let area = &self.areas.borrow()[span.region.0];
-        assert!(span.offset + span.len <= area.len, "a span reaches past its region");
-        area.base.wrapping_add(span.offset)
-    }
-
     /// An address that stays valid as long as this `Memory` is held. Stages the region if it is lent.
     pub fn fixed_address(&self, span: Span) -> Fallible<*mut u8> {
         if !span.is_empty() {
             self.stage(&mut self.areas.borrow_mut()[span.region.0])?;
         }
         Ok(self.address(span))
-    }
-
-    /// Where neighbours find `span`, if it lies in `heap`.
-    #[inline]
-    pub fn shared_offset(&self, span: Span, own: &Heap) -> Option<usize> {
-        match self.areas.borrow().get(span.region.0)?.backing {
-            Backing::Caller(Custody::Shared { heap, offset }) if ptr::eq(heap, own) => {
-                Some(offset + span.offset)
-            }
-            _ => None,
-        }
-    }
-
-    /// Copies between spans of one length that are disjoint or the same.
-    #[inline]
-    pub fn copy(&self, from: Span, into: Span) {
-        assert_eq!(from.len, into.len);
-        if from != into {
-            // SAFETY: `address` checks both against their regions, which `add` has us hold.
-            unsafe { ptr::copy(self.address(from), self.address(into), into.len) };
-        }
-    }
-
-    /// # Safety
-    /// `from` must be readable for `into.len` bytes, and lie outside this memory.
-    #[inline]
-    pub unsafe fn fill(&self, into: Span, from: *const u8) {
-        // SAFETY: the caller vouches for `from`, and `address` for `into`.
-        unsafe { ptr::copy_nonoverlapping(from, self.address(into), into.len) };
-    }
-
-    /// # Safety
-    /// `into` must be writable for `from.len` bytes, and lie outside this memory.
-    #[inline]
-    pub unsafe fn drain(&self, from: Span, into: *mut u8) {
-        // SAFETY: the caller vouches for `into`, and `address` for `from`.
-        unsafe { ptr::copy_nonoverlapping(self.address(from), into, from.len) };
     }
 
     /// The number of bytes that are still borrowed.
@@ -221,5 +173,20 @@ impl Memory {
         if !keepsakes.is_empty() {
             discards.append(&mut keepsakes);
         }
+    }
+}
+
+// SAFETY: `add` has callers keep their buffers, and the other regions are this memory's own.
+unsafe impl Regions for Memory {
+    #[inline]
+    fn region(&self, index: usize) -> (*mut u8, usize) {
+        let area = &self.areas.borrow()[index];
+        (area.base, area.len)
+    }
+
+    #[inline]
+    fn custody(&self, index: usize) -> Option<Custody> {
+        let Backing::Caller(custody) = self.areas.borrow().get(index)?.backing else { return None };
+        Some(custody)
     }
 }

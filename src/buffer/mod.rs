@@ -4,6 +4,7 @@ mod heap;
 mod kinds;
 mod memory;
 mod pool;
+mod regions;
 mod shared;
 mod span;
 
@@ -12,5 +13,6 @@ pub use kinds::{Buffer, SendBuffer};
 pub(crate) use kinds::{Custody, Keepsake, View, sealed};
 pub(crate) use memory::Memory;
 pub(crate) use pool::Pool;
+pub(crate) use regions::{AtHand, Regions};
 pub use shared::SharedBuf;
 pub(crate) use span::{Blocks, Region, Span};

@@ -20,6 +20,7 @@ impl Span {
     /// No bytes. Valid in every operation, even one that has no regions.
     pub const EMPTY: Span = Span { region: Region(0), offset: 0, len: 0 };
 
+    #[inline]
     pub fn is_empty(self) -> bool {
         self.len == 0
     }
@@ -27,7 +28,7 @@ impl Span {
     /// The bytes at `range`, counted from the start of this span.
     #[inline]
     pub fn slice(self, range: Range<usize>) -> Span {
-        assert!(range.start <= range.end && range.end <= self.len, "{range:?} outside {self:?}");
+        assert!(range.start <= range.end && range.end <= self.len, "a range outside its span");
         Span { region: self.region, offset: self.offset + range.start, len: range.len() }
     }
 
@@ -54,11 +55,13 @@ enum Layout {
 
 impl Blocks {
     /// A buffer that is not divided: it is block 0, and the other blocks are empty.
+    #[inline]
     pub fn single(whole: Span) -> Blocks {
         Blocks::even(whole, whole.len)
     }
 
     /// Consecutive blocks of `len` bytes. The last ones are short or empty if the span runs out.
+    #[inline]
     pub fn even(whole: Span, len: usize) -> Blocks {
         Blocks { whole, layout: Layout::Even(len) }
     }
@@ -84,6 +87,7 @@ impl Blocks {
     }
 
     /// The length of the longest block.
+    #[inline]
     pub fn longest(&self) -> usize {
         match &self.layout {
             Layout::Even(len) => *len,

@@ -1,16 +1,17 @@
 //! Checking a collective's arguments, and turning them into a [`Call`].
 
 use std::ops::Range;
+use std::panic::Location;
 use std::sync::Arc;
 
 use super::issue::{Buffers, Issued, Issuing};
 use super::{Comm, Op};
-use crate::buffer::{Blocks, Span};
+use crate::buffer::{AtHand, Blocks, Span, View};
 use crate::call::{Call, Collective};
 use crate::element::Element;
 use crate::reduce::{Operator, OperatorName, Reducer};
 use crate::sys::digest;
-use crate::team::{ElementType, Signature, Verb};
+use crate::team::{ElementType, Signature, Task, Verb};
 
 /// The widest element that can be folded: a step in shared memory has room for one for each rank.
 const WIDEST: usize = 16 << 10;
@@ -36,80 +37,103 @@ impl<L: AsRef<[usize]>> From<L> for Counts {
     }
 }
 
-/// A collective call as the user wrote it, but for its buffers.
-pub(super) struct Request {
+/// A collective call as the user wrote it, but for its buffers and its operator.
+#[derive(Clone, Copy)]
+pub(super) struct Request<'a> {
     collective: Collective,
     element: Option<ElementType>,
-    operator: Option<(OperatorName, Result<Reducer, String>)>,
     root: Option<usize>,
-    send_counts: Option<Counts>,
-    recv_counts: Option<Counts>,
+    send_counts: Option<&'a Counts>,
+    recv_counts: Option<&'a Counts>,
 }
 
-impl Request {
-    #[inline]
-    pub fn signal(collective: Collective) -> Request {
-        Request {
-            collective,
-            element: None,
-            operator: None,
-            root: None,
-            send_counts: None,
-            recv_counts: None,
-        }
-    }
+/// An operator, or why it makes no sense for the type.
+type Folding = (OperatorName, Result<Reducer, String>);
 
-    #[inline]
-    pub fn moving<T: Element>(collective: Collective) -> Request {
-        Request { element: Some(ElementType::of::<T>()), ..Request::signal(collective) }
-    }
-
-    #[inline]
-    pub fn folding<T: Element>(collective: Collective, operator: Operator<T>) -> Request {
-        Request {
-            operator: Some((operator.name(), operator.reducer())),
-            ..Request::moving::<T>(collective)
-        }
-    }
-
-    #[inline]
-    pub fn root(self, root: usize) -> Request {
-        Request { root: Some(root), ..self }
-    }
-
-    pub fn sending(self, counts: Counts) -> Request {
-        Request { send_counts: Some(counts), ..self }
-    }
-
-    pub fn receiving(self, counts: Counts) -> Request {
-        Request { recv_counts: Some(counts), ..self }
+impl<'a> Request<'a> {
+    #[inline(always)]
+    pub fn signal(collective: Collective) -> Self {
+        Request { collective, element: None, root: None, send_counts: None, recv_counts: None }
     }
 
     #[inline(always)]
-    fn submit(mut self, issuing: Issuing) -> Issued {
-        let (name, reducer) = match self.operator.take() {
-            Some((name, Ok(reducer))) => (Some(name), Some(reducer)),
-            Some((_, Err(problem))) => return issuing.refuse(self.collective.into(), problem),
-            None => (None, None),
+    pub fn of<T: Element>(collective: Collective) -> Self {
+        Request { element: Some(ElementType::of::<T>()), ..Request::signal(collective) }
+    }
+
+    #[inline(always)]
+    pub fn root(self, root: usize) -> Self {
+        Request { root: Some(root), ..self }
+    }
+
+    #[inline(always)]
+    pub fn sending(self, counts: &'a Counts) -> Self {
+        Request { send_counts: Some(counts), ..self }
+    }
+
+    #[inline(always)]
+    pub fn receiving(self, counts: &'a Counts) -> Self {
+        Request { recv_counts: Some(counts), ..self }
+    }
+
+    /// Tries the call with no ticket, job or task. Whatever is unusual is left to `submit`.
+    #[inline(always)]
+    fn attempt(
+        self,
+        comm: &Comm,
+        views: &[Option<View>; 2],
+        folding: Option<(OperatorName, &Reducer)>,
+        caller: &'static Location,
+    ) -> bool {
+        // SAFETY: the call holds its buffers until this returns.
+        let Some((memory, spans)) = (unsafe { AtHand::new(views) }) else { return false };
+        let (operator, reducer) = folding.unzip();
+        let Ok((signature, call)) =
+            self.check(comm.rank, comm.size, spans, views[1].is_none(), operator)
+        else {
+            return false;
         };
-        let is_reproducible = issuing.team.world.config.reproducible;
-        let folds_once = reducer.as_ref().is_some_and(|it| is_reproducible || it.folds_once());
-        match self.check(&issuing, name, folds_once) {
-            Ok((signature, call)) => issuing.call(signature, call, reducer),
+        let core = comm.engine.lock();
+        core.state.team(comm.team).attempt(
+            (&signature, caller),
+            &call,
+            reducer,
+            &memory,
+            core.pace.spins(),
+        )
+    }
+
+    fn submit(self, issuing: Issuing, folding: Option<Folding>) -> Issued {
+        let (team, (operator, reducer)) = (issuing.team, folding.unzip());
+        let checked = reducer.transpose().and_then(|reducer| {
+            Ok((
+                self.check(team.rank, team.size(), issuing.spans, issuing.is_in_place, operator)?,
+                reducer,
+            ))
+        });
+        match checked {
+            Ok(((signature, mut call), reducer)) => {
+                let is_reproducible = team.world.config.reproducible;
+                call.folds_once =
+                    reducer.as_ref().is_some_and(|it| is_reproducible || it.folds_once());
+                issuing.enqueue(signature, Task::Call(call, reducer))
+            }
             Err(problem) => issuing.refuse(self.collective.into(), problem),
         }
     }
 
     #[inline(always)]
     fn check(
-        &self,
-        issuing: &Issuing,
+        self,
+        rank: usize,
+        size: usize,
+        [send, recv]: [Span; 2],
+        is_in_place: bool,
         operator: Option<OperatorName>,
-        folds_once: bool,
     ) -> Result<(Signature, Call), String> {
         use Collective::*;
-        let Request { collective, element, .. } = *self;
-        let (rank, size, root) = (issuing.team.rank, issuing.team.size(), self.root.unwrap_or(0));
+        let Request { collective, element, .. } = self;
+        let root = self.root.unwrap_or(0);
         let width = element.map_or(1, |element| element.width);
         check_rank("root", root, size)?;
         if width == 0 || width > WIDEST && operator.is_some() {
@@ -118,10 +142,10 @@ impl Request {
             ));
         }
         let shape = Shape { size, width };
-        let ([send, recv], is_root) = (issuing.spans, rank == root);
+        let is_root = rank == root;
         let (single, nothing) = (Blocks::single, || Blocks::single(Span::EMPTY));
-        let sent = || shape.listed("send", send, self.send_counts.as_ref());
-        let received = || shape.disjoint(shape.listed("recv", recv, self.recv_counts.as_ref())?);
+        let sent = || shape.listed("send", send, self.send_counts);
+        let received = || shape.disjoint(shape.listed("recv", recv, self.recv_counts)?);
 
         // The last of the three is the length that all ranks must agree on.
         let (input, output, agreed) = match collective {
@@ -132,7 +156,7 @@ impl Request {
                 single(shape.exactly("recv", recv, send.len, "as send has")?),
                 Some(send.len),
             ),
-            Allgather if issuing.is_in_place => {
+            Allgather if is_in_place => {
                 let blocks = shape.divided("the buffer", recv)?;
                 (single(blocks.get(rank)), blocks.clone(), Some(blocks.longest()))
             }
@@ -140,7 +164,7 @@ impl Request {
             Allgather | Gather => {
                 (single(send), shape.one_each("recv", recv, send.len)?, Some(send.len))
             }
-            ReduceScatter if issuing.is_in_place => {
+            ReduceScatter if is_in_place => {
                 let blocks = shape.divided("the buffer", send)?;
                 (blocks.clone(), single(blocks.get(rank)), Some(blocks.longest()))
             }
@@ -201,10 +225,11 @@ impl Request {
             (signature.count, signature.lists) =
                 (Some(lengths().sum()), lengths().fold(1, digest::chain));
         }
-        Ok((signature, Call { collective, root, width, input, output, folds_once }))
+        Ok((signature, Call { collective, root, width, input, output, folds_once: false }))
     }
 }
 
+#[inline]
 pub(super) fn check_rank(role: &str, rank: usize, size: usize) -> Result<(), String> {
     match rank < size {
         true => Ok(()),
@@ -299,10 +324,38 @@ impl Comm {
     #[inline(always)]
     #[track_caller]
     pub(super) fn collective<B: Buffers>(&mut self, buffers: B, request: Request) -> Op<B> {
-        self.issue(
-            buffers,
-            #[inline(always)]
-            |issuing| request.submit(issuing),
-        )
+        self.attempt_or_issue(buffers, request, None)
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    pub(super) fn reduction<B: Buffers, T: Element>(
+        &mut self,
+        buffers: B,
+        request: Request,
+        operator: Operator<T>,
+    ) -> Op<B> {
+        self.attempt_or_issue(buffers, request, Some((operator.name(), operator.reducer())))
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn attempt_or_issue<B: Buffers>(
+        &mut self,
+        mut buffers: B,
+        request: Request,
+        folding: Option<Folding>,
+    ) -> Op<B> {
+        let sensible = match &folding {
+            Some((name, reducer)) => reducer.as_ref().ok().map(|reducer| Some((*name, reducer))),
+            None => Some(None),
+        };
+        if let Some(folding) = sensible
+            && !tracing::span_enabled!(tracing::Level::DEBUG)
+            && request.attempt(self, &buffers.views(), folding, Location::caller())
+        {
+            return Op::done(buffers);
+        }
+        self.issue(buffers, move |issuing| request.submit(issuing, folding))
     }
 }

@@ -6,16 +6,13 @@ use std::panic::Location;
 use std::rc::Rc;
 
 use futures::future::LocalBoxFuture;
-use tracing::Level;
 
 use super::Comm;
 use super::op::{Goods, Op, Progress};
 use crate::buffer::sealed::Sealed;
 use crate::buffer::{Keepsake, Memory, Span, View};
-use crate::call::Call;
 use crate::engine::{Locked, TicketId};
 use crate::error::{Error, Fallible, Result};
-use crate::reduce::Reducer;
 use crate::team::{Errand, Job, Operation, Signature, Task, Team, Verb, World};
 
 /// The buffers of one call: none, one, or a pair.
@@ -65,12 +62,10 @@ pub(super) struct Issuing<'a> {
     pub is_in_place: bool,
     pub caller: &'static Location<'static>,
     ticket: TicketId,
-    spins: u32,
 }
 
 /// What became of a call.
 pub(super) enum Issued {
-    Done,
     First,
     Queued,
     /// The ticket is complete, or will be.
@@ -78,18 +73,6 @@ pub(super) enum Issued {
 }
 
 impl Issuing<'_> {
-    /// Runs a collective at once if it is small and the peers are there, or else puts it in line.
-    #[inline(always)]
-    pub fn call(self, signature: Signature, call: Call, reducer: Option<Reducer>) -> Issued {
-        let Issuing { team, ref memory, caller, spins, .. } = self;
-        if !tracing::span_enabled!(Level::DEBUG)
-            && team.attempt((&signature, caller), &call, reducer.as_ref(), memory, spins)
-        {
-            return Issued::Done;
-        }
-        self.enqueue(signature, Task::Call(call, reducer))
-    }
-
     /// Puts a collective in line.
     pub fn enqueue(self, signature: Signature, task: Task) -> Issued {
         let Issuing { team, memory, caller, ticket, .. } = self;
@@ -149,7 +132,7 @@ impl Issuing<'_> {
 
 impl Comm {
     /// Issues a call that gives its buffers back.
-    #[inline(always)]
+    #[inline]
     #[track_caller]
     pub(super) fn issue<B: Buffers>(
         &mut self,
@@ -180,7 +163,7 @@ impl Comm {
 
     /// # Safety
     /// Owned buffers behind `views` must be kept as [`Memory::add`] asks, and lent ones be alive.
-    #[inline(always)]
+    #[inline]
     unsafe fn start(
         &self,
         [first, second]: [Option<View>; 2],
@@ -194,19 +177,7 @@ impl Comm {
         let add = |view| unsafe { memory.add(view) };
         let (is_in_place, first) = (second.is_none(), first.map_or(Span::EMPTY, add));
         let spans = [first, second.map_or(first, add)];
-        let issued = submit(Issuing {
-            team: &team,
-            memory,
-            spans,
-            is_in_place,
-            caller,
-            ticket,
-            spins: core.pace.spins(),
-        });
-        if let Issued::Done = issued {
-            core.executor.tickets.give_back(ticket);
-            return Progress::Ended(Ok(None));
-        }
+        let issued = submit(Issuing { team: &team, memory, spans, is_in_place, caller, ticket });
         self.carry_on(&mut core, &team, ticket, issued)
     }
 

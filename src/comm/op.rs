@@ -43,6 +43,8 @@ pub(super) enum Goods<T> {
     Buffers(MaybeUninit<T>, fn(T) -> Vec<Keepsake>),
     /// Something that the operation makes, and how to turn that into a `T`.
     Made(fn(Box<dyn Any + Send>) -> Result<T>),
+    /// The buffers of a call that was over when it returned.
+    Done(T),
     Given,
 }
 
@@ -64,12 +66,31 @@ impl<T> Op<T> {
         Op { progress, goods }
     }
 
+    #[inline(always)]
+    pub(super) fn done(buffers: T) -> Op<T> {
+        Op { progress: Progress::Redeemed, goods: Goods::Done(buffers) }
+    }
+
+    #[inline(always)]
+    fn take_done(&mut self) -> Option<T> {
+        if !matches!(self.goods, Goods::Done(_)) {
+            return None;
+        }
+        let Goods::Done(buffers) = std::mem::replace(&mut self.goods, Goods::Given) else {
+            return None;
+        };
+        Some(buffers)
+    }
+
     /// Blocks this thread until the operation has ended. For synchronous code.
     ///
     /// # Errors
     /// As awaiting it.
     #[inline]
-    pub fn wait(self) -> Result<T> {
+    pub fn wait(mut self) -> Result<T> {
+        if let Some(buffers) = self.take_done() {
+            return Ok(buffers);
+        }
         Ok(self.outcome().wait()?)
     }
 
@@ -96,7 +117,7 @@ impl<T> Op<T> {
     }
 
     /// Takes a turn at driving the engine.
-    #[inline]
+    #[inline(never)]
     fn advance(&mut self, waker: &Waker) -> Turn {
         let Progress::Running(engine, ticket) = &self.progress else { return Turn::Complete };
         let mut core = engine.lock();
@@ -117,8 +138,11 @@ impl<T> Op<T> {
         turn
     }
 
-    #[inline]
+    #[inline(never)]
     fn redeem(&mut self) -> Result<T, Failure<T>> {
+        if let Some(buffers) = self.take_done() {
+            return Ok(buffers);
+        }
         let Progress::Ended(outcome) = std::mem::replace(&mut self.progress, Progress::Redeemed)
         else {
             panic!("an Op was polled after it had finished");
@@ -141,14 +165,21 @@ impl<T> Op<T> {
         }
     }
 
-    #[inline]
-    fn poll_outcome(&mut self, context: &mut Context<'_>) -> Poll<Result<T, Failure<T>>> {
+    #[inline(always)]
+    fn poll_outcome<E: From<Failure<T>>>(
+        &mut self,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<T, E>> {
         // A loop of calls that finish at once must still let the runtime's other tasks run.
         let budget = ready!(tokio::task::coop::poll_proceed(context));
+        if let Some(buffers) = self.take_done() {
+            budget.made_progress();
+            return Poll::Ready(Ok(buffers));
+        }
         match self.advance(context.waker()) {
             Turn::Complete => {
                 budget.made_progress();
-                return Poll::Ready(self.redeem());
+                return Poll::Ready(self.redeem().map_err(E::from));
             }
             Turn::Yield => yield_to_runtime(context),
             Turn::Sleep => {}
@@ -173,13 +204,13 @@ impl<T> Future for Op<T> {
 
     #[inline]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        self.get_mut().poll_outcome(context).map_err(Error::from)
+        self.get_mut().poll_outcome(context)
     }
 }
 
 impl<T> futures::future::FusedFuture for Op<T> {
     fn is_terminated(&self) -> bool {
-        matches!(self.progress, Progress::Redeemed)
+        matches!(self.goods, Goods::Given)
     }
 }
 

@@ -31,7 +31,7 @@ impl Comm {
         buffer: B,
         operator: impl Into<Operator<B::Item>>,
     ) -> Op<B> {
-        self.collective(buffer, Request::folding(Collective::Allreduce, operator.into()))
+        self.reduction(buffer, Request::of::<B::Item>(Collective::Allreduce), operator.into())
     }
 
     /// As [`allreduce`](Self::allreduce), from `send` into a `recv` of the same length.
@@ -42,7 +42,7 @@ impl Comm {
         recv: R,
         operator: impl Into<Operator<S::Item>>,
     ) -> Op<(S, R)> {
-        self.collective((send, recv), Request::folding(Collective::Allreduce, operator.into()))
+        self.reduction((send, recv), Request::of::<S::Item>(Collective::Allreduce), operator.into())
     }
 
     /// Combines all ranks' buffers into the root's. The others' stay as they are.
@@ -53,7 +53,11 @@ impl Comm {
         operator: impl Into<Operator<B::Item>>,
         root: usize,
     ) -> Op<B> {
-        self.collective(buffer, Request::folding(Collective::Reduce, operator.into()).root(root))
+        self.reduction(
+            buffer,
+            Request::of::<B::Item>(Collective::Reduce).root(root),
+            operator.into(),
+        )
     }
 
     /// As [`reduce`](Self::reduce), into the root's `recv`. The other ranks' `recv` is ignored.
@@ -65,9 +69,10 @@ impl Comm {
         operator: impl Into<Operator<S::Item>>,
         root: usize,
     ) -> Op<(S, R)> {
-        self.collective(
+        self.reduction(
             (send, recv),
-            Request::folding(Collective::Reduce, operator.into()).root(root),
+            Request::of::<S::Item>(Collective::Reduce).root(root),
+            operator.into(),
         )
     }
 
@@ -80,7 +85,11 @@ impl Comm {
         recv: R,
         operator: impl Into<Operator<S::Item>>,
     ) -> Op<(S, R)> {
-        self.collective((send, recv), Request::folding(Collective::ReduceScatter, operator.into()))
+        self.reduction(
+            (send, recv),
+            Request::of::<S::Item>(Collective::ReduceScatter),
+            operator.into(),
+        )
     }
 
     /// As [`reduce_scatter`](Self::reduce_scatter), with the result in this rank's own block of
@@ -92,7 +101,7 @@ impl Comm {
         buffer: B,
         operator: impl Into<Operator<B::Item>>,
     ) -> Op<B> {
-        self.collective(buffer, Request::folding(Collective::ReduceScatter, operator.into()))
+        self.reduction(buffer, Request::of::<B::Item>(Collective::ReduceScatter), operator.into())
     }
 
     /// As [`reduce_scatter`](Self::reduce_scatter), with blocks of any lengths. All ranks give the
@@ -105,14 +114,14 @@ impl Comm {
         recv: R,
         operator: impl Into<Operator<S::Item>>,
     ) -> Op<(S, R)> {
-        let request = Request::folding(Collective::ReduceScatterv, operator.into());
-        self.collective((send, recv), request.sending(counts.into()))
+        let request = Request::of::<S::Item>(Collective::ReduceScatterv);
+        self.reduction((send, recv), request.sending(&counts.into()), operator.into())
     }
 
     /// Leaves in rank `r`'s buffer the combination of those of ranks `0..=r`.
     #[track_caller]
     pub fn scan<B: Buffer>(&mut self, buffer: B, operator: impl Into<Operator<B::Item>>) -> Op<B> {
-        self.collective(buffer, Request::folding(Collective::Scan, operator.into()))
+        self.reduction(buffer, Request::of::<B::Item>(Collective::Scan), operator.into())
     }
 
     /// Leaves in rank `r`'s buffer the combination of those of ranks `0..r`. Rank 0's stays as it is.
@@ -122,6 +131,6 @@ impl Comm {
         buffer: B,
         operator: impl Into<Operator<B::Item>>,
     ) -> Op<B> {
-        self.collective(buffer, Request::folding(Collective::ExclusiveScan, operator.into()))
+        self.reduction(buffer, Request::of::<B::Item>(Collective::ExclusiveScan), operator.into())
     }
 }

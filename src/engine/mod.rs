@@ -18,6 +18,7 @@ pub(crate) mod helper;
 mod tickets;
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -76,8 +77,7 @@ impl<S: State> Engine<S> {
 
     #[inline]
     fn locked<'a>(&'a self, core: MutexGuard<'a, Core<S>>) -> Locked<'a, S> {
-        let exit = Exit { alarm: &self.alarm, set_alarm: false, chores: None };
-        Locked { core, is_watched: false, exit }
+        Locked { core: ManuallyDrop::new(core), alarm: &self.alarm, is_watched: false }
     }
 
     /// Changes the state from outside any operation, and lets operations see the change.
@@ -91,17 +91,10 @@ impl<S: State> Engine<S> {
 
 /// The engine, locked. Dropping this upholds the rule for leaving.
 pub(crate) struct Locked<'a, S> {
-    core: MutexGuard<'a, Core<S>>,
+    core: ManuallyDrop<MutexGuard<'a, Core<S>>>,
+    alarm: &'a Alarm,
     /// The helper knows of the unfinished work, so once parked it needs no alarm.
     is_watched: bool,
-    /// Declared last, so that it acts after the lock is released.
-    exit: Exit<'a>,
-}
-
-struct Exit<'a> {
-    alarm: &'a Alarm,
-    set_alarm: bool,
-    chores: Option<Chores>,
 }
 
 /// What may run a user's code, and so must wait until the lock is released.
@@ -118,26 +111,28 @@ impl Chores {
 }
 
 impl<S> Drop for Locked<'_, S> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if self.core.executor.needs_attention() {
-            self.core.park_for_waiters();
-            self.exit.set_alarm = !(self.is_watched && self.core.is_parked());
+        // SAFETY: the field is not used again.
+        let core = unsafe { ManuallyDrop::take(&mut self.core) };
+        if core.executor.needs_attention() || core.executor.tickets.has_chores() {
+            leave(core, self.alarm, self.is_watched);
         }
-        self.exit.chores = self.core.executor.tickets.take_chores();
     }
 }
 
-impl Drop for Exit<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if self.set_alarm {
-            self.alarm.set();
-        }
-        if let Some(chores) = self.chores.take() {
-            chores.run();
-        }
+fn leave<S>(mut core: MutexGuard<Core<S>>, alarm: &Alarm, is_watched: bool) {
+    let needs_attention = core.executor.needs_attention();
+    if needs_attention {
+        core.park_for_waiters();
     }
+    let needs_alarm = needs_attention && !(is_watched && core.is_parked());
+    let chores = core.executor.tickets.take_chores();
+    drop(core);
+    if needs_alarm {
+        alarm.set();
+    }
+    chores.into_iter().for_each(Chores::run);
 }
 
 impl<S> Deref for Locked<'_, S> {

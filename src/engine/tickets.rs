@@ -53,13 +53,6 @@ impl Tickets {
         (id, all[id.0].memory.clone())
     }
 
-    /// Takes back a ticket that was not needed.
-    #[inline]
-    pub fn give_back(&self, id: TicketId) {
-        self.all.borrow()[id.0].memory.clear(&mut Vec::new());
-        self.free.borrow_mut().push(id);
-    }
-
     pub fn new_memory(&self) -> Rc<Memory> {
         Rc::new(Memory::new(self.pool.clone()))
     }
@@ -183,8 +176,12 @@ impl Tickets {
 
     #[inline]
     pub(super) fn take_chores(&self) -> Option<Chores> {
-        let mut chores = self.chores.borrow_mut();
-        let any = !chores.wakers.is_empty() || !chores.discards.is_empty();
-        any.then(|| std::mem::take(&mut *chores))
+        self.has_chores().then(|| self.chores.take())
+    }
+
+    #[inline]
+    pub(super) fn has_chores(&self) -> bool {
+        let chores = self.chores.borrow();
+        !chores.wakers.is_empty() || !chores.discards.is_empty()
     }
 }

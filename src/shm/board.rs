@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, OnceCell, RefCell, UnsafeCell};
 use std::io;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::atomic::AtomicU64;
@@ -84,7 +85,7 @@ pub(crate) struct Board {
     seat: Rc<Seat>,
     /// Room for posts that fit no cell, made when first needed.
     stages: OnceCell<Published>,
-    /// The last step begun.
+    /// The last step ended.
     pub(super) step: Cell<u64>,
     /// A step whose posts were made by an attempt that did not finish.
     pub(super) attempted: Cell<u64>,
@@ -123,7 +124,7 @@ impl Board {
             exposed: Cell::new(0),
             has_news: Cell::new(false),
             watched_steps: Cell::default(),
-            addresses: RefCell::new(Vec::with_capacity(members.len())),
+            addresses: RefCell::new(vec![std::ptr::null(); members.len()]),
         })
     }
 
@@ -146,22 +147,27 @@ impl Board {
         unsafe { self.headers[rank].address().add(1).cast::<PostCell>().add(index).as_ref() }
     }
 
-    /// The offset and address of a step's stage. It has room to start each post on a new line.
+    /// The offset and address of `range` on a step's stage.
     #[inline]
-    pub(super) fn stage(&self, step: u64) -> Fallible<(usize, NonNull<u8>)> {
-        let len = self.sizes.stage + self.size() * LINE;
-        let stages = match self.stages.get() {
-            Some(stages) => stages,
-            None => {
-                let block = self.host().heap.allocate(DEPTH as usize * len);
-                let block =
-                    block.map_err(|error| Fault::system("allocate shared memory", error))?;
-                self.stages.get_or_init(|| Published::new(block))
-            }
-        };
-        let at = (step % DEPTH) as usize * len;
+    pub(super) fn stage(&self, step: u64, range: Range<usize>) -> Fallible<(usize, NonNull<u8>)> {
+        let stages = self.stages.get().map_or_else(|| self.make_stages(), Ok)?;
+        assert!(range.end <= self.stage_len(), "a step overfills its stage");
+        let at = (step % DEPTH) as usize * self.stage_len() + range.start;
         // SAFETY: `at` lies in the block.
         Ok((stages.offset() + at, unsafe { stages.base().add(at) }))
+    }
+
+    /// With room to start each post on a new line.
+    #[inline]
+    fn stage_len(&self) -> usize {
+        self.sizes.stage + self.size() * LINE
+    }
+
+    #[cold]
+    fn make_stages(&self) -> Fallible<&Published> {
+        let block = self.host().heap.allocate(DEPTH as usize * self.stage_len());
+        let block = block.map_err(|error| Fault::system("allocate shared memory", error))?;
+        Ok(self.stages.get_or_init(|| Published::new(block)))
     }
 
     #[inline]
@@ -173,11 +179,16 @@ impl Board {
         self.horizon.get() >= step
     }
 
-    /// Whether the next step can post `bytes` with no waiting and no failing.
+    /// Whether posting `bytes` cannot fail.
     #[inline]
-    pub(super) fn can_post(&self, bytes: usize) -> bool {
-        (bytes <= INLINE || self.stages.get().is_some())
-            && self.are_all_past((self.step.get() + 1).saturating_sub(DEPTH))
+    pub(super) fn can_stage(&self, bytes: usize) -> bool {
+        bytes <= INLINE || self.stages.get().is_some()
+    }
+
+    /// The other ranks of `ranks`, starting after this one, so that not all go to one rank at once.
+    #[inline(always)]
+    pub(super) fn peers_among(&self, ranks: Range<usize>) -> impl Iterator<Item = usize> + use<> {
+        (ranks.start.max(self.rank + 1)..ranks.end).chain(ranks.start..ranks.end.min(self.rank))
     }
 
     /// Wakes sleeping peers if there is something new for them. A rank does this whenever it stops
@@ -200,7 +211,7 @@ impl Board {
         self.headers[rank].counts.0.operations.get()
     }
 
-    /// Whether no step has begun since the last time but one that this was asked.
+    /// Whether no step has ended since the last time but one that this was asked.
     pub fn is_stuck(&self) -> bool {
         let [earlier, last] = self.watched_steps.get();
         self.watched_steps.set([last, Some(self.step.get())]);

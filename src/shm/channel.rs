@@ -16,7 +16,7 @@ use strum::FromRepr;
 
 use super::host::{Neighbour, Place};
 use super::ring::{Header, PACKET, Ring};
-use crate::buffer::{Memory, Span};
+use crate::buffer::{Memory, Regions, Span};
 use crate::error::Fault;
 use crate::sys::Queues;
 use crate::transport::{Broken, Wire};

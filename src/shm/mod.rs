@@ -12,97 +12,76 @@
 mod board;
 mod channel;
 mod doorbell;
+mod exchange;
 mod flags;
-mod fold;
 mod host;
-mod moves;
 mod ring;
 mod sizes;
+mod sliced;
 mod step;
 
 pub(crate) use board::{Board, Seat};
 pub(crate) use channel::{Channel, Transfer};
 pub(crate) use host::{Host, Introduction, Neighbour, Place};
 
-use futures::FutureExt;
-
-use self::moves::Side;
-use self::step::Exposure;
-use crate::buffer::Memory;
+use self::exchange::Exchange;
+use crate::buffer::{AtHand, Memory};
 use crate::call::{Call, Collective};
 use crate::error::Fallible;
 use crate::reduce::Reducer;
 
 /// One collective on a board.
-pub(crate) struct Meeting<'a> {
+pub(crate) struct Meeting<'a, M> {
     pub board: &'a Board,
-    pub memory: &'a Memory,
+    pub memory: &'a M,
     pub reducer: Option<&'a Reducer>,
     /// The digest of this call and all before it. Ranks see only posts that bear the same.
     pub fingerprint: u64,
-    /// How often to look for a flag before handing back to the engine.
-    pub spins: u32,
 }
 
-impl Meeting<'_> {
-    /// Runs a call of at most `bytes` a rank on the caller's stack, if it takes one step and the
-    /// peers come in time. If not, the call can be run again from its start: a post that stands is
-    /// not made twice, and nothing that it was made from has changed.
-    #[inline(always)]
-    pub fn attempt(&self, call: &Call, bytes: usize) -> bool {
-        use Collective::*;
-        let Board { sizes, step, attempted, .. } = self.board;
-        let is_one_step = match call.collective {
-            Gatherv | Scatterv | Alltoallv => false,
-            Allreduce | Reduce | Scan | ExclusiveScan => bytes <= sizes.whole_fold,
-            _ => bytes < sizes.in_place.min(sizes.lone_piece).min(sizes.share / 2),
-        };
-        if !is_one_step || !self.board.can_post(bytes) {
-            return false;
-        }
-        let is_done = matches!(self.run(call).now_or_never(), Some(Ok(())));
-        if !is_done {
-            attempted.set(step.replace(step.get() - 1));
-        }
-        is_done
+impl<M> Clone for Meeting<'_, M> {
+    fn clone(&self) -> Self {
+        *self
     }
+}
 
-    #[inline]
-    pub async fn run(&self, call: &Call) -> Fallible {
-        use Collective::*;
-        let Call { collective, root, input, output, .. } = call;
-        let (all, only_root) = (0..self.board.size(), *root..root + 1);
-        let from_root = Side::Only(*root, output.whole);
-        let (senders, incoming) = match collective {
-            Fanout | Broadcast | Scatter => (only_root.clone(), from_root),
-            Scatterv => (all.clone(), from_root),
-            _ => (all.clone(), Side::Each(output)),
-        };
-        match collective {
-            Barrier | Fanin | Fanout | Broadcast | Allgather | Allgatherv | Gather => {
-                let readers = if matches!(collective, Fanin | Gather) { only_root } else { all };
-                self.share(input.whole, incoming, senders, readers).await?;
+impl<M> Copy for Meeting<'_, M> {}
+
+impl Meeting<'_, Memory> {
+    pub async fn run(self, call: &Call) -> Fallible {
+        match (Exchange::of(call, self.board), call.collective) {
+            (Some(exchange), _) => exchange.run(&self).await?,
+            (None, Collective::Scan | Collective::ExclusiveScan) => {
+                self.scan_in_slices(call).await?
             }
-            Alltoall | AlltoallInPlace | Alltoallv | Scatter | Scatterv | Gatherv => {
-                let (outgoing, exposure) = match collective {
-                    Gatherv => (Side::Only(*root, input.whole), self.exposure(input.whole)),
-                    AlltoallInPlace => (Side::Each(input), Exposure::Copy),
-                    _ => (Side::Each(input), self.exposure(input.whole)),
-                };
-                self.deal(outgoing, incoming, senders, exposure).await?;
-            }
-            ReduceScatter | ReduceScatterv => self.reduce_scatter(call).await?,
-            Allreduce | Reduce | Scan | ExclusiveScan
-                if input.whole.len <= self.board.sizes.whole_fold =>
-            {
-                self.fold_whole(call).await?;
-            }
-            Allreduce | Reduce => self.fold_in_slices(call).await?,
-            Scan | ExclusiveScan => self.scan_in_slices(call).await?,
+            (None, _) => self.fold_in_slices(call).await?,
         }
         // The caller may write to its buffer as soon as this returns.
-        self.all_past(self.board.exposed.get()).await;
+        self.until(|| self.board.are_all_past(self.board.exposed.get())).await;
         self.board.ring();
         Ok(())
+    }
+}
+
+impl Meeting<'_, AtHand> {
+    /// Runs a call of at most `bytes` a rank without ever suspending, if it is short and the peers
+    /// come within `spins` looks. If not, it can be [run](Meeting::run) from its start: the posts
+    /// that stand are not made again, and nothing else that it needs has changed.
+    #[inline(always)]
+    pub fn attempt(self, call: &Call, bytes: usize, spins: u32) -> bool {
+        let board = self.board;
+        if bytes < board.sizes.in_place
+            && board.can_stage(bytes)
+            && let Some(exchange) = Exchange::of(call, board)
+            && exchange.is_one_round(bytes)
+            && let Some(step) = self.try_step()
+        {
+            if exchange.attempt(step, spins) {
+                board.ring();
+                return true;
+            }
+            board.attempted.set(board.step.get() + 1);
+        }
+        false
     }
 }

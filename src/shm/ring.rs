@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use super::doorbell::after_posting;
 use super::flags::{Counter, Recalls, Stamp};
 use super::host::{Apart, Mapped, Neighbour, Place};
-use crate::buffer::{Memory, Published, Span};
+use crate::buffer::{Memory, Published, Regions, Span};
 
 const SLOTS: usize = 31;
 /// The most data that one packet carries.

@@ -4,13 +4,13 @@
 //! sender's stage, or in the sender's [`SharedBuf`](crate::SharedBuf)), so each sender chooses
 //! alone and ranks may mix kinds of buffer.
 
-use std::future::{pending, poll_fn};
+use std::future::pending;
 use std::ops::Range;
-use std::task::Poll;
 
 use super::Meeting;
-use super::board::{DEPTH, INLINE, LINE, Post, PostCell};
-use crate::buffer::Span;
+use super::board::{DEPTH, INLINE, LINE, PostCell};
+use crate::buffer::{Regions, Span};
+use crate::engine::until;
 use crate::error::{Fallible, Fault};
 use crate::sys::prefetch;
 
@@ -29,77 +29,54 @@ pub(super) enum Exposure {
     InPlace,
 }
 
-/// The numbers of the pieces that make up `len` bytes. There is at least one.
-#[inline]
-pub(super) fn rounds(len: usize, piece: usize) -> impl Iterator<Item = usize> {
-    (0..).take_while(move |&round| round == 0 || round * piece < len)
-}
-
-pub(super) struct Step<'a> {
-    meeting: &'a Meeting<'a>,
+pub(super) struct Step<'a, M> {
+    pub meeting: Meeting<'a, M>,
     number: u64,
     stamp: u64,
     staged: usize,
     has_read_in_place: bool,
 }
 
-impl<'a> Meeting<'a> {
-    /// Begins the next step, once every rank is done with what it will overwrite.
-    #[inline]
-    pub(super) async fn step(&'a self) -> Step<'a> {
+impl<'a, M: Regions> Meeting<'a, M> {
+    /// Begins the next step, if every rank is done with what it will overwrite.
+    #[inline(always)]
+    pub(super) fn try_step(self) -> Option<Step<'a, M>> {
         let number = self.board.step.get() + 1;
-        self.board.step.set(number);
-        self.all_past(number.saturating_sub(DEPTH)).await;
         // Never zero, which a fresh cell holds.
         let stamp = self.fingerprint.wrapping_add(number << 1) | 1;
-        Step { meeting: self, number, stamp, staged: 0, has_read_in_place: false }
+        let step = Step { meeting: self, number, stamp, staged: 0, has_read_in_place: false };
+        self.board.are_all_past(number.saturating_sub(DEPTH)).then_some(step)
     }
 
-    #[inline]
-    pub(super) fn all_past(&self, step: u64) -> impl Future<Output = ()> {
-        self.until(move || self.board.are_all_past(step))
+    pub(super) async fn step(self) -> Step<'a, M> {
+        self.until(|| self.try_step().is_some()).await;
+        self.try_step().expect("ranks do not go back")
     }
 
+    /// Waits for peers, and first wakes those who may be waiting for this rank.
     #[inline]
-    fn until(&self, is_ready: impl Fn() -> bool) -> impl Future<Output = ()> {
-        poll_fn(move |_| {
-            if is_ready() {
-                return Poll::Ready(());
+    pub(super) fn until(self, is_ready: impl Fn() -> bool + Unpin) -> impl Future<Output = ()> {
+        let board = self.board;
+        until(move || {
+            is_ready() || {
+                board.ring();
+                is_ready()
             }
-            self.board.ring();
-            for _ in 0..self.spins {
-                std::hint::spin_loop();
-                if is_ready() {
-                    return Poll::Ready(());
-                }
-            }
-            Poll::Pending
         })
     }
 
-    /// How to offer `whole`. Reading in place saves a copy but costs a closing round.
-    #[inline]
-    pub(super) fn exposure(&self, whole: Span) -> Exposure {
-        if whole.len >= self.board.sizes.in_place { Exposure::InPlace } else { Exposure::Copy }
-    }
-
     /// Lets the engine look up between the rounds of a long collective.
-    pub(super) async fn breathe(&self) {
+    pub(super) async fn breathe(self) {
         self.board.ring();
         self.board.host().executor.breathe().await;
     }
 }
 
-impl Step<'_> {
-    /// Posts `piece` for `reader`, or for all if that is this rank.
-    #[inline]
-    pub fn post(&mut self, reader: usize, piece: Span, exposure: Exposure) -> Fallible {
-        self.post_with_lengths(reader, piece, exposure, (0, 0))
-    }
-
-    /// As `post`, with the lengths of the piece's block and of this rank's longest one.
-    #[inline]
-    pub fn post_with_lengths(
+impl<M: Regions> Step<'_, M> {
+    /// Posts `piece` for `reader`, or for all if that is this rank, with the lengths of its whole
+    /// block and of the longest block that this rank knows of.
+    #[inline(always)]
+    pub fn post(
         &mut self,
         reader: usize,
         piece: Span,
@@ -107,14 +84,14 @@ impl Step<'_> {
         (total, longest): (usize, usize),
     ) -> Fallible {
         let Meeting { board, memory, .. } = self.meeting;
-        let cell = board.cell(board.rank, self.number, reader);
         if self.number == board.attempted.get() {
             return Ok(());
         }
+        let cell = board.cell(board.rank, self.number, reader);
         let post = cell.post.get();
         // Readers spin on the cell, so it is written last and in one go.
-        let elsewhere = (piece.len > INLINE).then(|| self.place(piece, exposure)).transpose()?;
-        // SAFETY: only this rank writes the cell, and `step` saw all readers past its last use.
+        let elsewhere = if piece.len > INLINE { Some(self.place(piece, exposure)?) } else { None };
+        // SAFETY: only this rank writes the cell, and `try_step` saw all readers past its last use.
         unsafe {
             let body = &raw mut (*post).body;
             match elsewhere {
@@ -125,12 +102,11 @@ impl Step<'_> {
         }
         cell.stamp.publish(self.stamp);
         board.has_news.set(true);
-        board.host().executor.note_progress();
         Ok(())
     }
 
     /// Puts `piece` where readers can reach it. Returns its offset, and 1 if that is in place.
-    #[inline]
+    #[inline(always)]
     fn place(&mut self, piece: Span, exposure: Exposure) -> Fallible<[usize; 2]> {
         let Meeting { board, memory, .. } = self.meeting;
         if exposure == Exposure::InPlace
@@ -139,63 +115,73 @@ impl Step<'_> {
             board.exposed.set(self.number);
             return Ok([offset, 1]);
         }
-        let (offset, stage) = board.stage(self.number)?;
-        let at = self.staged;
-        assert!(
-            at + piece.len <= board.sizes.stage + board.size() * LINE,
-            "a step overfills its stage"
-        );
+        let (offset, stage) = board.stage(self.number, self.staged..self.staged + piece.len)?;
         self.staged += piece.len.next_multiple_of(LINE);
-        // SAFETY: it fits the stage, whose last readers `step` saw finish.
-        unsafe { memory.drain(piece, stage.as_ptr().add(at)) };
-        Ok([offset + at, 0])
+        // SAFETY: it fits the stage, whose last readers `try_step` saw finish.
+        unsafe { memory.drain(piece, stage.as_ptr()) };
+        Ok([offset, 0])
     }
 
-    #[inline]
+    #[inline(always)]
     fn cell(&self, sender: usize, addressed: Addressed) -> &PostCell {
         let board = self.meeting.board;
         let reader = if addressed == Addressed::ToAll { sender } else { board.rank };
         board.cell(sender, self.number, reader)
     }
 
-    /// Waits for the posts of `senders` other than this rank.
-    #[inline]
-    pub async fn wait(&self, senders: Range<usize>, addressed: Addressed) {
+    /// Whether all of `senders`, but for this rank, have posted.
+    #[inline(always)]
+    fn have_posted(&self, senders: Range<usize>, addressed: Addressed) -> bool {
         let board = self.meeting.board;
-        let have_all_posted = || {
-            // No early exit, so that the cache misses overlap.
-            senders.clone().filter(|&sender| sender != board.rank).fold(true, |so_far, sender| {
-                let cell = self.cell(sender, addressed);
-                if board.sizes.prefetch == 1 {
-                    prefetch(std::ptr::from_ref(cell).cast::<u8>().wrapping_add(LINE));
-                }
-                so_far & cell.stamp.shows(self.stamp)
-            })
-        };
-        self.meeting.until(have_all_posted).await;
-        board.host().executor.note_progress();
-        if senders.len() == board.size() {
+        let mut have_posted = true;
+        // No early exit, so that the cache misses overlap.
+        for sender in senders.clone().filter(|&sender| sender != board.rank) {
+            let cell = self.cell(sender, addressed);
+            if board.sizes.prefetch == 1 {
+                prefetch(std::ptr::from_ref(cell).cast::<u8>().wrapping_add(LINE));
+            }
+            have_posted &= cell.stamp.shows(self.stamp);
+        }
+        if have_posted && senders.len() == board.size() {
             // A rank posts only after it has ended the step before.
             board.horizon.set(board.horizon.get().max(self.number - 1));
         }
+        have_posted
     }
 
-    /// The lengths that came with a post that `wait` has seen.
-    pub fn lengths(&self, sender: usize) -> (usize, usize) {
-        let post = self.cell(sender, Addressed::ToMe).post.get();
+    pub async fn wait(&self, senders: Range<usize>, addressed: Addressed) {
+        let executor = &self.meeting.board.host().executor;
+        executor.note_progress();
+        self.meeting.until(|| self.have_posted(senders.clone(), addressed)).await;
+        executor.note_progress();
+    }
+
+    /// As `wait`, but gives up after `spins` looks. Returns whether they have posted.
+    #[inline(always)]
+    pub fn spin(&self, senders: Range<usize>, addressed: Addressed, mut spins: u32) -> bool {
+        while !self.have_posted(senders.clone(), addressed) {
+            self.meeting.board.ring();
+            if spins == 0 {
+                return false;
+            }
+            spins -= 1;
+            std::hint::spin_loop();
+        }
+        true
+    }
+
+    /// The lengths that came with a post that has been seen.
+    #[inline(always)]
+    pub fn lengths(&self, sender: usize, addressed: Addressed) -> (usize, usize) {
+        let post = self.cell(sender, addressed).post.get();
         // SAFETY: the sender leaves the cell alone until this rank ends the step.
         unsafe { ((*post).total, (*post).longest) }
     }
 
-    /// The address of the `len` bytes of a post that `wait` has seen, valid until the step ends.
-    #[inline]
-    pub fn locate(
-        &mut self,
-        sender: usize,
-        addressed: Addressed,
-        len: usize,
-    ) -> Fallible<*const u8> {
-        let post: *const Post = self.cell(sender, addressed).post.get();
+    /// The address of the `len` bytes of a post that has been seen, valid until the step ends.
+    #[inline(always)]
+    fn locate(&mut self, sender: usize, addressed: Addressed, len: usize) -> Fallible<*const u8> {
+        let post = self.cell(sender, addressed).post.get();
         // SAFETY: this only takes the address of a field of the cell.
         let body = unsafe { &raw const (*post).body };
         if len <= INLINE {
@@ -206,12 +192,12 @@ impl Step<'_> {
         self.has_read_in_place |= is_in_place == 1;
         match self.meeting.board.headers[sender].segment().locate(offset, len) {
             Ok(address) => Ok(address.as_ptr()),
-            Err(error) => Err(Fault::system(format_args!("map rank {sender}'s memory"), error)),
+            Err(error) => Err(unmappable(sender, error)),
         }
     }
 
-    /// Copies a post that `wait` has seen.
-    #[inline]
+    /// Copies a post that has been seen.
+    #[inline(always)]
     pub fn take(&mut self, sender: usize, addressed: Addressed, into: Span) -> Fallible {
         let from = self.locate(sender, addressed, into.len)?;
         // SAFETY: `locate` checked the length, and the bytes are another rank's.
@@ -219,16 +205,59 @@ impl Step<'_> {
         Ok(())
     }
 
-    /// Ends the step. Only then may what was read in it be passed on or trusted.
-    #[inline]
-    pub async fn end(self) {
+    /// Folds the posts of `ranks`, if there are any, with `mine` standing for this rank's.
+    #[inline(always)]
+    pub fn fold(
+        &mut self,
+        ranks: Range<usize>,
+        addressed: Addressed,
+        mine: Span,
+        into: Span,
+    ) -> Fallible {
+        if ranks.is_empty() {
+            return Ok(());
+        }
+        assert_eq!(mine.len, into.len);
+        let Meeting { board, memory, reducer, .. } = self.meeting;
+        let inputs = &mut board.addresses.borrow_mut()[..ranks.len()];
+        for (input, rank) in inputs.iter_mut().zip(ranks) {
+            *input = if rank == board.rank {
+                memory.address(mine)
+            } else {
+                self.locate(rank, addressed, into.len)?
+            };
+        }
+        let reducer = reducer.expect("a call that folds has an operator");
+        // SAFETY: each address was checked for this length, and `into` overlaps only `mine`, exactly.
+        unsafe { reducer.fold(inputs, None, memory.address(into), into.len) };
+        Ok(())
+    }
+
+    /// Ends the step. Only then may what was read in it be passed on or trusted. Returns false if a
+    /// rank has given up, and may have written to a buffer while this one read it.
+    #[inline(always)]
+    pub fn try_end(self) -> bool {
         let board = self.meeting.board;
         if self.has_read_in_place && !board.headers.iter().all(|header| header.recalls.0.still(0)) {
-            // That rank is sending word of why it gave up, which will end this operation.
-            board.ring();
-            return pending().await;
+            return false;
         }
+        board.step.set(self.number);
         board.headers[board.rank].counts.0.steps.advance_to(self.number);
         board.has_news.set(true);
+        true
     }
+
+    pub async fn end(self) {
+        let board = self.meeting.board;
+        if !self.try_end() {
+            // That rank is sending word of why it gave up, which will end this operation.
+            board.ring();
+            pending().await
+        }
+    }
+}
+
+#[cold]
+fn unmappable(rank: usize, error: std::io::Error) -> Box<Fault> {
+    Fault::system(format_args!("map rank {rank}'s memory"), error)
 }

@@ -11,7 +11,8 @@ pub(crate) fn chain(previous: u64, value: impl Hash) -> u64 {
     digest.finish()
 }
 
-struct Digest(u64);
+#[derive(Default)]
+pub(crate) struct Digest(u64);
 
 const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
 
@@ -20,6 +21,16 @@ impl Hasher for Digest {
     #[inline]
     fn write_u64(&mut self, word: u64) {
         self.0 = (self.0 ^ word).wrapping_mul(ODD).rotate_left(29).wrapping_add(ODD);
+    }
+
+    #[inline]
+    fn write_usize(&mut self, word: usize) {
+        self.write_u64(word as u64);
+    }
+
+    #[inline]
+    fn write_u8(&mut self, byte: u8) {
+        self.write_u64(byte.into());
     }
 
     #[inline]

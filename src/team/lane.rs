@@ -13,7 +13,7 @@ use tracing::Instrument;
 use super::control::News;
 use super::{Operation, Signature, Team};
 use crate::algo::{self, Choice, Place};
-use crate::buffer::Memory;
+use crate::buffer::{AtHand, Memory};
 use crate::call::Call;
 use crate::engine::helper::WATCH;
 use crate::engine::{Made, TicketId, until};
@@ -74,7 +74,7 @@ impl Team {
         (signature, caller): (&Signature, &'static Location),
         call: &Call,
         reducer: Option<&Reducer>,
-        memory: &Memory,
+        memory: &AtHand,
         spins: u32,
     ) -> bool {
         let Some(board) = self.board.get() else { return false };
@@ -90,11 +90,12 @@ impl Team {
             && self.queue.borrow().is_empty()
             && !self.health.forbids(self.ledger.borrow().completed + 1)
             && !must_agree
+            && !call.collective.has_pairwise_lengths()
             && signature.count != Some(0)
             // Only the lane catches a panic.
             && !reducer.is_some_and(Reducer::is_users)
             && matches!(choice, Choice::SharedMemory)
-            && Meeting { board, memory, reducer, fingerprint, spins }.attempt(call, bytes);
+            && Meeting { board, memory, reducer, fingerprint }.attempt(call, bytes, spins);
         if is_done {
             self.ledger.borrow_mut().begin(fingerprint, signature, caller);
             self.complete(signature.synchronises());

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::{Peer, Team};
 use crate::algo::{self, Choice, Place};
-use crate::buffer::{Memory, Span};
+use crate::buffer::{Memory, Regions, Span};
 use crate::call::{Call, Collective};
 use crate::error::Fallible;
 use crate::reduce::Reducer;
@@ -46,7 +46,7 @@ impl Operation<'_> {
         ) {
             (Choice::Messages(algorithm), _) => algo::run(self, call, algorithm).await,
             (_, Some(board)) => {
-                Meeting { board, memory, reducer, fingerprint, spins: 0 }.run(call).await
+                Meeting { board, memory: &**memory, reducer, fingerprint }.run(call).await
             }
             (choice, None) => unreachable!("the table chose {choice} for a network"),
         }

@@ -6,7 +6,7 @@ use std::hash::{Hash, Hasher};
 use crate::call::Collective;
 use crate::element::{Element, Kind};
 use crate::reduce::OperatorName;
-use crate::sys::digest;
+use crate::sys::digest::{self, Digest};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Verb {
@@ -77,7 +77,7 @@ impl Display for ElementType {
     }
 }
 
-#[derive(Clone, Copy, Debug, Hash)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Signature {
     pub verb: Verb,
     pub element: Option<ElementType>,
@@ -102,6 +102,17 @@ impl Signature {
             lists: 0,
             is_on_device: false,
         }
+    }
+
+    /// What a call site knows when it is compiled comes first, so that most of this is done then.
+    #[inline(always)]
+    pub fn digest(&self) -> u64 {
+        let Signature { verb, element, count, operator, root, lists, is_on_device } = *self;
+        let mut digest = Digest::default();
+        (verb, element, is_on_device, lists, operator).hash(&mut digest);
+        digest.write_usize(root.unwrap_or(0));
+        digest.write_usize(count.unwrap_or(0));
+        digest.finish()
     }
 
     /// Whether a rank that has finished the call knows that all ranks made it.

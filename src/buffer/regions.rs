@@ -1,0 +1,104 @@
+//! Turning a [`Span`] into an address, and copying by it.
+
+use std::ptr::{self, NonNull};
+
+use super::{Custody, Heap, Span, View};
+
+/// An operation's buffers.
+///
+/// # Safety
+/// Each region's address must be valid for its length until the next await, and writable if the
+/// operation writes it.
+pub(crate) unsafe trait Regions {
+    /// A region's address and length.
+    fn region(&self, index: usize) -> (*mut u8, usize);
+
+    /// Who keeps a region, if it is one of the caller's and has not been staged.
+    fn custody(&self, index: usize) -> Option<Custody>;
+
+    /// Where `span` lies now. Staging may move it, so the address must not be held across an await.
+    #[inline(always)]
+    fn address(&self, span: Span) -> *mut u8 {
+        if span.is_empty() {
+            return NonNull::dangling().as_ptr();
+        }
+        let (base, len) = self.region(span.region.0);
+        assert!(span.offset + span.len <= len, "a span reaches past its region");
+        base.wrapping_add(span.offset)
+    }
+
+    /// Where neighbours find `span`, if it lies in the heap `own`.
+    #[inline(always)]
+    fn shared_offset(&self, span: Span, own: &Heap) -> Option<usize> {
+        match self.custody(span.region.0)? {
+            Custody::Shared { heap, offset } if ptr::eq(heap, own) => Some(offset + span.offset),
+            _ => None,
+        }
+    }
+
+    /// Copies between spans of one length that are disjoint or the same.
+    #[inline(always)]
+    fn copy(&self, from: Span, into: Span) {
+        assert_eq!(from.len, into.len);
+        if from != into {
+            // SAFETY: `address` checks both against their regions.
+            unsafe { ptr::copy(self.address(from), self.address(into), into.len) };
+        }
+    }
+
+    /// # Safety
+    /// `from` must be readable for `into.len` bytes, and lie outside these regions.
+    #[inline(always)]
+    unsafe fn fill(&self, into: Span, from: *const u8) {
+        // SAFETY: the caller vouches for `from`, and `address` for `into`.
+        unsafe { ptr::copy_nonoverlapping(from, self.address(into), into.len) };
+    }
+
+    /// # Safety
+    /// `into` must be writable for `from.len` bytes, and lie outside these regions.
+    #[inline(always)]
+    unsafe fn drain(&self, from: Span, into: *mut u8) {
+        // SAFETY: the caller vouches for `into`, and `address` for `from`.
+        unsafe { ptr::copy_nonoverlapping(self.address(from), into, from.len) };
+    }
+}
+
+/// The buffers of a call that has not returned, used as they are and only ever copied from.
+pub(crate) struct AtHand([(*mut u8, usize); 2]);
+
+impl AtHand {
+    /// Also returns the buffers' spans. One buffer stands in both places.
+    ///
+    /// # Safety
+    /// The buffers must stay alive and untouched as long as the result.
+    #[inline(always)]
+    pub unsafe fn new(views: &[Option<View>; 2]) -> Option<(AtHand, [Span; 2])> {
+        let region = |view: &Option<View>| match view {
+            None => Some((ptr::null_mut(), 0)),
+            Some(View { base, len, custody, .. }) => {
+                let is_host = matches!(
+                    custody,
+                    Custody::Owned | Custody::Shared { .. } | Custody::Lent { .. }
+                );
+                is_host.then_some((*base, *len))
+            }
+        };
+        let regions = [region(&views[0])?, region(&views[1])?];
+        let span =
+            |index: usize| Span { region: super::Region(index), offset: 0, len: regions[index].1 };
+        Some((AtHand(regions), [span(0), span(usize::from(views[1].is_some()))]))
+    }
+}
+
+// SAFETY: `new` asks for just that.
+unsafe impl Regions for AtHand {
+    #[inline(always)]
+    fn region(&self, index: usize) -> (*mut u8, usize) {
+        self.0[index]
+    }
+
+    #[inline(always)]
+    fn custody(&self, _: usize) -> Option<Custody> {
+        None
+    }
+}

@@ -1,0 +1,201 @@
+//! The collectives whose every round is one step: each rank gives some data, and takes some from
+//! the others. Readers pull, so a byte crosses between cores once for each reader, after at most one
+//! copy by its sender.
+//!
+//! All of it is inlined into the call, where the kind of collective is a constant and most of the
+//! branches fall away.
+
+use std::ops::Range;
+
+use super::Meeting;
+use super::board::Board;
+use super::step::{Addressed, Exposure, Step};
+use crate::buffer::{Blocks, Regions, Span};
+use crate::call::{Call, Collective};
+use crate::error::{Fallible, Fault};
+
+/// A rank's data for, or from, each rank.
+#[derive(Clone, Copy)]
+enum Side<'a> {
+    Each(&'a Blocks),
+    /// The same for all.
+    All(Span),
+    /// Nothing but for one rank.
+    Only(usize, Span),
+}
+
+impl Side<'_> {
+    #[inline(always)]
+    fn get(self, rank: usize) -> Span {
+        match self {
+            Side::Each(blocks) => blocks.get(rank),
+            Side::All(span) => span,
+            Side::Only(only, span) if only == rank => span,
+            Side::Only(..) => Span::EMPTY,
+        }
+    }
+
+    #[inline(always)]
+    fn longest(self) -> usize {
+        match self {
+            Side::Each(blocks) => blocks.longest(),
+            Side::All(span) | Side::Only(_, span) => span.len,
+        }
+    }
+}
+
+pub(super) struct Exchange<'a> {
+    gives: bool,
+    outgoing: Side<'a>,
+    addressed: Addressed,
+    exposure: Exposure,
+    /// The ranks whose data this one takes, which may include itself.
+    senders: Range<usize>,
+    incoming: Side<'a>,
+    /// Whether their data is folded into one result, in rank order, instead of copied.
+    folds: bool,
+    /// How much of each block goes in one round.
+    piece: usize,
+    /// The longest block of any rank, as far as this one knows yet.
+    longest: usize,
+}
+
+impl<'a> Exchange<'a> {
+    /// `None` for a fold so long that the ranks had better share the work.
+    #[inline(always)]
+    pub fn of(call: &'a Call, board: &Board) -> Option<Exchange<'a>> {
+        use Collective::*;
+        let Call { collective, root, ref input, ref output, .. } = *call;
+        let (rank, sizes, all) = (board.rank, &board.sizes, 0..board.size());
+        let from_root = matches!(collective, Fanout | Broadcast | Scatter);
+        let to_root = matches!(collective, Fanin | Gather | Reduce);
+        let folds_whole = matches!(collective, Allreduce | Reduce | Scan | ExclusiveScan);
+        let folds = folds_whole || matches!(collective, ReduceScatter | ReduceScatterv);
+        if folds_whole && input.whole.len > sizes.whole_fold {
+            return None;
+        }
+        let (outgoing, addressed, piece) = match collective {
+            Alltoall | AlltoallInPlace | Alltoallv | Scatter | Scatterv | ReduceScatter
+            | ReduceScatterv => (
+                Side::Each(input),
+                Addressed::ToMe,
+                sizes.share_of(if folds { call.width } else { 1 }),
+            ),
+            Gatherv => (Side::Only(root, input.whole), Addressed::ToMe, sizes.share),
+            Broadcast => (Side::All(input.whole), Addressed::ToAll, sizes.lone_piece),
+            _ => (Side::All(input.whole), Addressed::ToAll, sizes.stage),
+        };
+        let incoming = match collective {
+            Broadcast | Scatter | Scatterv => Side::Only(root, output.whole),
+            _ if folds => Side::All(output.whole),
+            _ => Side::Each(output),
+        };
+        let senders = match collective {
+            _ if from_root => root..root + 1,
+            _ if folds_whole => ranks_folded_for(rank, call, all.len()),
+            _ if to_root && rank != root => 0..0,
+            _ => all,
+        };
+        // Data that is overwritten in the same round must have been copied out.
+        let is_overwritten = folds_whole || collective == AlltoallInPlace;
+        Some(Exchange {
+            gives: if from_root { rank == root } else { !to_root || rank != root },
+            outgoing,
+            addressed,
+            exposure: if is_overwritten { Exposure::Copy } else { sizes.exposure(input.whole.len) },
+            senders,
+            incoming,
+            folds,
+            piece,
+            longest: outgoing.longest().max(incoming.longest()),
+        })
+    }
+
+    /// Whether it takes one round on every rank, given the most `bytes` that any rank holds.
+    #[inline(always)]
+    pub fn is_one_round(&self, bytes: usize) -> bool {
+        bytes <= self.piece
+    }
+
+    pub async fn run(mut self, meeting: &Meeting<'_, impl Regions>) -> Fallible {
+        let mut round = 0;
+        loop {
+            let mut step = meeting.step().await;
+            self.give(&mut step, round)?;
+            step.wait(self.senders.clone(), self.addressed).await;
+            self.take(&mut step, round)?;
+            step.end().await;
+            round += 1;
+            if round * self.piece >= self.longest {
+                return Ok(());
+            }
+            meeting.breathe().await;
+        }
+    }
+
+    /// The first round, unless the senders keep it waiting. Returns whether it is done.
+    #[inline(always)]
+    pub fn attempt(mut self, mut step: Step<impl Regions>, spins: u32) -> bool {
+        self.give(&mut step, 0).is_ok()
+            && step.spin(self.senders.clone(), self.addressed, spins)
+            && self.take(&mut step, 0).is_ok()
+            && step.try_end()
+    }
+
+    #[inline(always)]
+    fn give(&self, step: &mut Step<impl Regions>, round: usize) -> Fallible {
+        let (Meeting { board, memory, .. }, rank) = (step.meeting, step.meeting.board.rank);
+        match self.addressed {
+            _ if !self.gives => {}
+            Addressed::ToAll => self.post(step, rank, round)?,
+            Addressed::ToMe => {
+                for reader in board.peers_among(0..board.size()) {
+                    self.post(step, reader, round)?;
+                }
+            }
+        }
+        if !self.folds && self.senders.contains(&rank) {
+            let (from, into) = (self.outgoing.get(rank), self.incoming.get(rank));
+            memory.copy(from.piece(round, self.piece), into.piece(round, self.piece));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn post(&self, step: &mut Step<impl Regions>, reader: usize, round: usize) -> Fallible {
+        let block = self.outgoing.get(reader);
+        step.post(reader, block.piece(round, self.piece), self.exposure, (block.len, self.longest))
+    }
+
+    #[inline(always)]
+    fn take(&mut self, step: &mut Step<impl Regions>, round: usize) -> Fallible {
+        let board = step.meeting.board;
+        if self.folds {
+            let mine = self.outgoing.get(board.rank).piece(round, self.piece);
+            let into = self.incoming.get(board.rank).piece(round, self.piece);
+            return step.fold(self.senders.clone(), self.addressed, mine, into);
+        }
+        for peer in board.peers_among(self.senders.clone()) {
+            // In some of the v-forms only a block's two ends know its length.
+            let (block, (sent, longest)) =
+                (self.incoming.get(peer), step.lengths(peer, self.addressed));
+            if sent != block.len {
+                return Err(Box::new(Fault::Length { peer, sent, expected: block.len }));
+            }
+            self.longest = self.longest.max(longest);
+            step.take(peer, self.addressed, block.piece(round, self.piece))?;
+        }
+        Ok(())
+    }
+}
+
+/// The ranks whose vectors make up `reader`'s result.
+#[inline(always)]
+pub(super) fn ranks_folded_for(reader: usize, call: &Call, size: usize) -> Range<usize> {
+    match call.collective {
+        Collective::Scan => 0..reader + 1,
+        Collective::ExclusiveScan => 0..reader,
+        Collective::Reduce if reader != call.root => 0..0,
+        _ => 0..size,
+    }
+}

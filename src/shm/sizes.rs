@@ -1,0 +1,55 @@
+//! The thresholds of the same-host backend. Ranks derive them alike, from the size of their team.
+
+use super::board::LINE;
+use super::step::Exposure;
+
+#[derive(Clone, Copy)]
+pub(super) struct Sizes {
+    /// How many bytes a rank may post in one step.
+    pub stage: usize,
+    /// A stage's share for each reader, in whole cache lines.
+    pub share: usize,
+    /// The pieces of a lone sender: short, so that readers start while it is still copying.
+    pub lone_piece: usize,
+    /// The longest vector that every rank folds whole, in one step instead of two.
+    pub whole_fold: usize,
+    /// From here on, reading a `SharedBuf` in place pays for the closing round that it needs.
+    pub in_place: usize,
+    pub prefetch: usize,
+}
+
+fn tune(name: &str, default: usize) -> usize {
+    std::env::var(format!("TUNE_{name}")).map_or(default, |it| it.parse::<usize>().unwrap() << 10)
+}
+
+impl Sizes {
+    pub fn for_team(size: usize) -> Sizes {
+        let stage = tune("STAGE", 256 << 10).max(size * (16 << 10));
+        Sizes {
+            stage,
+            share: stage / size / LINE * LINE,
+            lone_piece: tune("LONE", 32 << 10),
+            whole_fold: tune("WHOLE", 8 << 10) / size.saturating_sub(2).max(1),
+            in_place: tune("INPLACE", 32 << 10),
+            prefetch: tune("PREFETCH", 1 << 10) >> 10,
+        }
+    }
+
+    /// A stage's share for each reader, in whole elements.
+    #[inline(always)]
+    pub fn share_of(&self, width: usize) -> usize {
+        self.share - self.share % unit(width)
+    }
+
+    /// How to offer a buffer of `len` bytes.
+    #[inline(always)]
+    pub fn exposure(&self, len: usize) -> Exposure {
+        if len >= self.in_place { Exposure::InPlace } else { Exposure::Copy }
+    }
+}
+
+/// Data is cut at whole elements, and at whole cache lines where that is possible too.
+#[inline(always)]
+pub(super) fn unit(width: usize) -> usize {
+    if width.is_power_of_two() { width.max(LINE) } else { width }
+}
