@@ -50,3 +50,8 @@ pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use reduce::{Operator, Reduce};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/settings.md")]
+struct Pages;
