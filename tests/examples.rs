@@ -4,6 +4,7 @@ mod common;
 #[path = "../examples/train/corpus.rs"]
 mod corpus;
 #[path = "../examples/train/model.rs"]
+#[expect(dead_code, reason = "the rest is tested through the example's own program")]
 mod model;
 #[path = "../examples/train/trainer.rs"]
 #[expect(dead_code, reason = "the rest is tested through the example's own program")]

@@ -26,7 +26,7 @@ use crate::corpus::Corpus;
 use crate::trainer::Trainer;
 
 const DEFAULT_RANKS: u16 = 4;
-const DEFAULT_STEPS: u32 = 1000;
+const DEFAULT_STEPS: u32 = 2000;
 const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(30);
 const REPORTS: u32 = 10;
 
@@ -38,7 +38,7 @@ struct Options {
     /// How many ranks to start, if no launcher has [default: 4]
     #[arg(short = 'n', long, value_parser = value_parser!(u16).range(1..=256))]
     ranks: Option<u16>,
-    /// How many steps to take [default: 1000, or as many as fit in 30 seconds]
+    /// How many steps to take [default: 2000, or as many as fit in 30 seconds]
     #[arg(long, value_parser = value_parser!(u32).range(1..))]
     steps: Option<u32>,
     /// The examples in a step, over all ranks

@@ -91,7 +91,8 @@ impl Algorithm {
             Collective::Scan | Collective::ExclusiveScan => Method::Knomial,
             _ => Method::Pairwise,
         };
-        Algorithm { method, radix: ALL, ..self }
+        let radix = if method.takes(Parameter::Radix, call.collective) { ALL } else { RADIX };
+        Algorithm { method, radix, ..self }
     }
 }
 
