@@ -1,6 +1,9 @@
 //! Runs a test's body as the ranks of real processes, by starting the test binary again.
 #![allow(dead_code, reason = "each test binary uses a part of this")]
 
+pub mod process;
+pub mod random;
+
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::unix::process::CommandExt;
@@ -11,6 +14,8 @@ use unisono::Comm;
 
 pub const ALL_SIZES: [usize; 7] = [1, 2, 3, 4, 5, 7, 8];
 pub const BOTH_TRANSPORTS: [&str; 2] = ["UNISONO_TRANSPORT=auto", "UNISONO_TRANSPORT=ucx"];
+/// Both transports, and hosts of two ranks, which use the one inside and the other between them.
+pub const ALL_LAYOUTS: [&str; 3] = [BOTH_TRANSPORTS[0], BOTH_TRANSPORTS[1], "UNISONO_HOST={pair}"];
 
 const IS_RANK: &str = "TEST_IS_RANK";
 const TIME_LIMIT: Duration = Duration::from_secs(180);
@@ -43,14 +48,17 @@ impl Jobs {
 
     /// Runs `body` on every rank, on tokio's single-threaded runtime. All must succeed.
     pub fn run(self, body: impl AsyncFnOnce(Comm)) {
-        self.run_and_check(on_tokio(body), |endings| {
-            endings.iter().for_each(Ending::assert_success)
-        });
+        self.run_each(on_tokio(body));
+    }
+
+    /// Runs `body` in every rank's process, without connecting. All must succeed.
+    pub fn run_each(self, body: impl FnOnce()) {
+        self.run_and_check(body, |endings| endings.iter().for_each(Ending::assert_success));
     }
 
     /// Runs `body` in every rank's process, and gives `check` each job's endings in rank order.
     pub fn run_and_check(self, body: impl FnOnce(), check: impl Fn(&[Ending])) {
-        if std::env::var_os(IS_RANK).is_some() {
+        if is_rank() {
             body();
             std::process::exit(0);
         }
@@ -74,6 +82,18 @@ impl Jobs {
             check(&endings);
         }
     }
+}
+
+/// Whether this process is a rank, and not the test that starts them.
+pub fn is_rank() -> bool {
+    std::env::var_os(IS_RANK).is_some()
+}
+
+/// Fails unless the error's message has all of `words`.
+#[track_caller]
+pub fn assert_says(error: &unisono::Error, words: &[&str]) {
+    let message = error.to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {message}");
 }
 
 /// A rank's process that connects and runs `body`.

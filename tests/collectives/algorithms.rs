@@ -1,0 +1,154 @@
+//! Algorithms forced by name, settings that ranks must share, and UCX set up in other ways.
+
+use unisono::{Comm, Error, Reduce, bf16};
+
+use crate::case::{Case, Form, Values, assert_same};
+use crate::check::{Fold, Sums};
+use crate::common::{self, BOTH_TRANSPORTS, assert_says, jobs};
+
+/// Between them these name every algorithm of every collective.
+const RULES: [&str; 3] = [
+    "allreduce=knomial(radix=3);reduce=knomial(radix=2,segment=4K);broadcast=knomial(radix=3);\
+     scan=knomial(radix=3);exclusive_scan=knomial(radix=2);gather=knomial(radix=2);\
+     scatter=knomial(radix=3,segment=4K);allgather=bruck(radix=2);allgatherv=bruck(radix=3);\
+     reduce_scatter=bruck(radix=2);reduce_scatterv=bruck(radix=3);alltoall=bruck(radix=2);\
+     barrier=knomial(radix=2);alltoall_in_place=shift(window=1)",
+    "allreduce=ring(segment=4K);reduce=linear;broadcast=linear;scan=linear;exclusive_scan=linear;\
+     gather=linear(window=1);scatter=linear;gatherv=linear;scatterv=linear(window=2);\
+     allgather=ring;allgatherv=ring;reduce_scatter=pairwise;reduce_scatterv=pairwise(segment=4K);\
+     alltoall=pairwise(window=1,direction=down);alltoallv=pairwise(window=2)",
+    "allreduce=scatter_allgather(radix=2);reduce=scatter_gather(radix=3);\
+     broadcast=scatter_allgather(radix=2);allgather=pairwise;allgatherv=pairwise(window=1);\
+     alltoall=pairwise(window=all);alltoall_in_place=shift(segment=4K)",
+];
+
+/// Each set of rules on each transport, with further `settings`.
+fn forced(settings: &str) -> impl Iterator<Item = String> {
+    RULES.iter().flat_map(move |rules| {
+        BOTH_TRANSPORTS.map(|transport| format!("{transport} UNISONO_ALGORITHMS={rules} {settings}"))
+    })
+}
+
+#[test]
+fn each_algorithm_gives_the_same_results() {
+    jobs([2, 5, 8]).variants(forced("")).run(async |mut comm| {
+        Sums::new().sweep(&mut comm, &[256, 32 << 10, 1 << 20], 1).await;
+    });
+}
+
+#[test]
+fn each_algorithm_takes_a_mean_at_awkward_team_sizes() {
+    jobs([3, 5, 7, 15]).variants(forced("")).run(async |mut comm| {
+        let (rank, size) = (comm.rank(), comm.size());
+        let mean = |column: &[f64]| column.iter().sum::<f64>() / column.len() as f64;
+        let floats = Values::new(|random| (random % 1000) as f64);
+        let integers = Values::new(|random| random as i64);
+        let exact = Fold::new(Reduce::Avg, |column: &[i64]| {
+            (column.iter().map(|&it| i128::from(it)).sum::<i128>() / column.len() as i128) as i64
+        });
+        for &form in Form::FOLDING {
+            let case = Case::new(form, size, form.block_for(601, size), 0);
+            let [send, recv] = case.inputs(rank, &floats);
+            let [_, found] = case.call(&mut comm, send, recv, Reduce::Avg.into()).await.unwrap();
+            for (found, expected) in found.iter().zip(case.expected(rank, &floats, &mean)) {
+                assert!((found - expected).abs() < 1e-9, "{case:?}: {found}, not {expected}");
+            }
+            exact.check(&mut comm, case, &integers).await;
+        }
+        for mean in comm.allreduce(vec![f32::MAX; 99], Reduce::Avg).await.unwrap() {
+            assert!((0.999_99..=1.0).contains(&(mean / f32::MAX)), "{mean}");
+        }
+    });
+}
+
+/// Floats whose sum depends on the order of its terms.
+fn uneven(random: usize) -> f32 {
+    (random as i16) as f32 * 1.37_f32.powi((random >> 16) as i32 % 20)
+}
+
+#[test]
+fn every_rank_and_every_run_gets_the_same_bits() {
+    jobs([7]).variants(forced("").chain(common::ALL_LAYOUTS.map(String::from))).run(
+        async |mut comm| {
+            for len in [5, 3000, 40_000] {
+                let case = Case::new(Form::Allreduce, 7, len, 0);
+                let [input, _] = case.inputs(comm.rank(), &Values::new(uneven));
+                let first = comm.allreduce(input.clone(), Reduce::Sum).await.unwrap();
+                let second = comm.allreduce(input, Reduce::Sum).await.unwrap();
+                assert_same(&second, &first, case);
+                assert_same(&comm.broadcast(second, 0).await.unwrap(), &first, case);
+            }
+        },
+    );
+}
+
+/// All of them equal the fold in rank order, and so each other.
+#[test]
+fn reproducible_bits_depend_on_neither_algorithm_nor_bucket() {
+    let reproducible = "UNISONO_REPRODUCIBLE=true";
+    let plain = common::ALL_LAYOUTS.map(|layout| format!("{layout} {reproducible}"));
+    jobs([7]).variants(forced(reproducible).chain(plain)).run(async |mut comm| {
+        let (floats, halves) = (Values::new(uneven), Values::new(|it| bf16::from_f32(uneven(it))));
+        let sum = Fold::pairwise(Reduce::Sum, |a: f32, b| a + b);
+        let rounded_once = Fold::new(Reduce::Sum, |column: &[bf16]| {
+            bf16::from_f32(column.iter().map(|it| it.to_f32()).sum())
+        });
+        for &form in Form::FOLDING {
+            sum.check(&mut comm, Case::new(form, 7, form.block_for(9001, 7), 0), &floats).await;
+            rounded_once.check(&mut comm, Case::new(form, 7, 33, 0), &halves).await;
+        }
+        for operator in [Reduce::Sum, Reduce::Avg] {
+            let [joined, _] = Case::new(Form::Allreduce, 7, 40_000, 0).inputs(comm.rank(), &floats);
+            let a = comm.allreduce(joined[..101].to_vec(), operator).await.unwrap();
+            let b = comm.allreduce(joined[101..].to_vec(), operator).await.unwrap();
+            assert_same(&comm.allreduce(joined, operator).await.unwrap(), &[a, b].concat(), operator);
+        }
+    });
+}
+
+#[test]
+fn ucx_with_any_threshold_and_over_tcp_alone() {
+    let settings = ["UCX_RNDV_THRESH=1", "UCX_RNDV_THRESH=inf", "UCX_TLS=tcp,self"];
+    jobs([2, 5]).variants(settings.map(|it| format!("UNISONO_TRANSPORT=ucx {it}"))).run(
+        async |mut comm| {
+            Sums::new().sweep(&mut comm, &[256, 32 << 10, 1 << 20], 2).await;
+            crate::messages::pass_round_every_size(&mut comm).await;
+            comm.close().await.unwrap();
+        },
+    );
+}
+
+#[test]
+fn ranks_that_disagree_on_a_setting_do_not_connect() {
+    let settings = [
+        "UNISONO_ALGORITHMS=allreduce,ranks={pair}..9=ring",
+        "UNISONO_REPRODUCIBLE={pair}",
+        "UNISONO_MAX_MESSAGE=1{pair}K",
+    ];
+    let body = || {
+        let error = common::block_on(Comm::from_env()).unwrap_err();
+        let Error::Config { setting, .. } = &error else { panic!("{error}") };
+        assert!(std::env::var_os(setting).is_some(), "{error}");
+        assert_says(&error, &["on rank 0", "on rank 2", "Set it alike"]);
+    };
+    jobs([3]).variants(settings).run_each(body);
+}
+
+#[test]
+fn scratch_is_bounded_whatever_the_size_of_owned_buffers() {
+    const LEN: usize = 6 << 20;
+    jobs([3]).run(async |mut comm| {
+        let peak = || common::process::status_field("/proc/self/status", "VmHWM") << 10;
+        let (long, other, block) = (vec![1_u64; LEN], vec![2_u64; LEN], vec![3_u64; LEN / 3]);
+        let before = peak();
+        let long = comm.allreduce(long, Reduce::Sum).await.unwrap();
+        let long = comm.reduce(long, Reduce::Sum, 1).await.unwrap();
+        let long = comm.scan(long, Reduce::Sum).await.unwrap();
+        let long = comm.broadcast(long, 1).await.unwrap();
+        let long = comm.alltoall_in_place(long).await.unwrap();
+        let (long, other) = comm.alltoall(long, other).await.unwrap();
+        let (_long, block) = comm.reduce_scatter(long, block, Reduce::Sum).await.unwrap();
+        let _buffers = comm.allgather(block, other).await.unwrap();
+        assert!(peak() - before <= 32 << 20, "{} more bytes were in use", peak() - before);
+    });
+}

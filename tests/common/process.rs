@@ -1,0 +1,43 @@
+//! What this process holds, as the kernel tells it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+/// The number after `name` in a status file under `/proc`.
+pub fn status_field(file: impl AsRef<Path>, name: &str) -> usize {
+    let status = fs::read_to_string(file).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    line.unwrap().split_whitespace().next().unwrap().parse().unwrap()
+}
+
+pub fn entries(folder: &str) -> Vec<PathBuf> {
+    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+/// Each open descriptor, and what it stands for.
+pub fn descriptors() -> Vec<(PathBuf, String)> {
+    let target = |link: &Path| Some(fs::read_link(link).ok()?.to_string_lossy().into_owned());
+    let links = entries("/proc/self/fd").into_iter();
+    links.filter_map(|link| target(&link).map(|target| (link, target))).collect()
+}
+
+pub fn mappings() -> Vec<String> {
+    fs::read_to_string("/proc/self/maps").unwrap().lines().map(String::from).collect()
+}
+
+/// The number of mappings that other processes can share.
+pub fn shared_mappings() -> usize {
+    let is_shared = |line: &&String| line.split(' ').nth(1).unwrap().ends_with('s');
+    mappings().iter().filter(is_shared).count()
+}
+
+/// Waits for something that another thread or process is about to bring about.
+#[track_caller]
+pub fn eventually(what: &str, is_true: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !is_true() {
+        assert!(start.elapsed() < Duration::from_secs(60), "still waiting until {what}");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
