@@ -1,10 +1,11 @@
 //! Bytes and serde values, whose length the receiver does not know.
 
 use std::any::{Any, type_name};
+use std::panic::Location;
 
 use bytes::Bytes;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use super::arguments::check_rank;
 use super::issue::{Issued, Issuing, as_made};
@@ -21,8 +22,8 @@ type Made = Box<dyn Any + Send>;
 /// `serde_json::Value` and untagged enums do.
 ///
 /// Errors are as described [above](Comm#errors). Data above [`Config::max_message`] is refused on
-/// both sides with [`Error::TooLarge`] before any of it moves, and a value that cannot be encoded,
-/// or is of another type than the receiver's, gives [`Error::InvalidArgument`] or
+/// both sides with [`Error::TooLarge`] before any of it moves. A value that cannot be encoded gives
+/// both sides [`Error::InvalidArgument`], and one of another type gives its receiver
 /// [`Error::Undecodable`]. Those leave the team usable. Dropping the [`Op`] detaches it.
 ///
 /// [`Config::max_message`]: crate::Config::max_message
@@ -30,7 +31,7 @@ impl Comm {
     /// Gives every rank the root's `bytes`. The others' are ignored.
     #[track_caller]
     pub fn broadcast_bytes(&mut self, bytes: impl Into<Bytes>, root: usize) -> Op<Bytes> {
-        let bytes = Ok(bytes.into());
+        let bytes = bytes.into();
         self.issue_making(as_made, |call| broadcast(call, "broadcast_bytes", bytes, root))
     }
 
@@ -49,25 +50,27 @@ impl Comm {
         value: Option<&T>,
         root: usize,
     ) -> Op<T> {
+        let name = "broadcast_value";
         let bytes = match value {
             _ if self.rank != root => Ok(Bytes::new()),
             Some(value) => encode(value),
             None => Err("the root has no value. Give it `Some`".into()),
         };
-        self.issue_making(decode_one, |call| broadcast(call, "broadcast_value", bytes, root))
+        let bytes = self.or_excuse(name, bytes);
+        self.issue_making(decode_one, |call| broadcast(call, name, bytes, root))
     }
 
     /// Gives every rank all ranks' `bytes`, in rank order.
     #[track_caller]
     pub fn allgather_bytes(&mut self, bytes: impl Into<Bytes>) -> Op<Vec<Bytes>> {
-        let bytes = Ok(bytes.into());
+        let bytes = bytes.into();
         self.issue_making(as_made, |call| allgather(call, "allgather_bytes", bytes))
     }
 
     /// Gives every rank all ranks' `value`, in rank order.
     #[track_caller]
     pub fn allgather_value<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Op<Vec<T>> {
-        let bytes = encode(value);
+        let bytes = self.or_excuse("allgather_value", encode(value));
         let finish = |made| as_made::<Vec<Bytes>>(made)?.iter().map(decode).collect();
         self.issue_making(finish, |call| allgather(call, "allgather_value", bytes))
     }
@@ -75,13 +78,25 @@ impl Comm {
     /// Sends `bytes` to rank `to`, for its [`recv_bytes`](Self::recv_bytes).
     #[track_caller]
     pub fn send_bytes(&mut self, bytes: impl Into<Bytes>, to: usize, tag: u64) -> Op<()> {
-        self.send_unsized(Ok(bytes.into()), to, tag)
+        let bytes = bytes.into();
+        self.issue_making(
+            |made| as_made::<Bytes>(made).map(drop),
+            |call| {
+                let send = Some((to, call.memory.hold(bytes)));
+                errand::<u8>(call, send, None, tag, true)
+            },
+        )
     }
 
     /// Sends `value` to rank `to`, for its [`recv_value`](Self::recv_value).
     #[track_caller]
     pub fn send_value<T: Serialize>(&mut self, value: &T, to: usize, tag: u64) -> Op<()> {
-        self.send_unsized(encode(value), to, tag)
+        let bytes = encode(value);
+        let sent = self.send_bytes(self.or_excuse("send_value", bytes.clone()), to, tag);
+        match bytes {
+            Ok(_) => sent,
+            Err(problem) => self.issue((), |call| call.dismiss("send_value", problem)),
+        }
     }
 
     /// Receives a message of bytes from rank `from`, however long.
@@ -100,71 +115,67 @@ impl Comm {
         })
     }
 
+    /// A rank that has no value to give still takes part, so that the others learn why.
     #[track_caller]
-    fn send_unsized(&mut self, bytes: Result<Bytes, String>, to: usize, tag: u64) -> Op<()> {
-        self.issue_making(
-            |made| as_made::<Bytes>(made).map(drop),
-            |call| match bytes {
-                Ok(bytes) => {
-                    let send = Some((to, call.memory.hold(bytes)));
-                    errand::<u8>(call, send, None, tag, true)
-                }
-                Err(problem) => call.dismiss("send_value", problem),
-            },
-        )
+    fn or_excuse(&self, name: &str, bytes: Result<Bytes, String>) -> Bytes {
+        let caller = Location::caller();
+        bytes.unwrap_or_else(|problem| {
+            let operation = format!("{name} at {caller}");
+            let excuse = Heading::Excuse { rank: self.rank, operation, problem };
+            postcard::to_stdvec(&excuse).expect("a heading can be encoded").into()
+        })
     }
 }
 
-fn broadcast(
-    call: Issuing,
-    name: &'static str,
-    bytes: Result<Bytes, String>,
-    root: usize,
-) -> Issued {
-    match check_rank("root", root, call.team.size()).and(bytes) {
-        Ok(bytes) => {
-            // Its owner may run any code when the last handle goes, so that must be a keepsake.
-            call.memory.hold(bytes.clone());
-            let signature = Signature { root: Some(root), ..Signature::new(Verb::Named(name)) };
-            call.script(signature, move |it| {
-                Box::pin(async move { it.broadcast_bytes(name, bytes, root).await })
-            })
-        }
-        Err(problem) => call.refuse(name, problem),
-    }
+/// What an encoded value starts with.
+#[derive(Serialize, Deserialize)]
+enum Heading {
+    /// postcard does not describe its data, so another type could decode without complaint.
+    TypeName(String),
+    /// No value follows.
+    Excuse { rank: usize, operation: String, problem: String },
 }
 
-fn allgather(call: Issuing, name: &'static str, bytes: Result<Bytes, String>) -> Issued {
-    match bytes {
-        Ok(bytes) => {
-            call.memory.hold(bytes.clone());
-            let signature = Signature::new(Verb::Named(name));
-            call.script(signature, move |it| {
-                Box::pin(async move { it.allgather_bytes(name, bytes).await })
-            })
-        }
-        Err(problem) => call.refuse(name, problem),
+fn broadcast(call: Issuing, name: &'static str, bytes: Bytes, root: usize) -> Issued {
+    if let Err(problem) = check_rank("root", root, call.team.size()) {
+        return call.refuse(name, problem);
     }
+    // Its owner may run any code when the last handle goes, so that must be a keepsake.
+    call.memory.hold(bytes.clone());
+    let signature = Signature { root: Some(root), ..Signature::new(Verb::Named(name)) };
+    call.script(signature, move |it| {
+        Box::pin(async move { it.broadcast_bytes(name, bytes, root).await })
+    })
 }
 
-/// postcard does not describe its data, so another type could decode without complaint. The name of
-/// the type therefore goes first.
+fn allgather(call: Issuing, name: &'static str, bytes: Bytes) -> Issued {
+    call.memory.hold(bytes.clone());
+    call.script(Signature::new(Verb::Named(name)), move |it| {
+        Box::pin(async move { it.allgather_bytes(name, bytes).await })
+    })
+}
+
 fn encode<T: Serialize>(value: &T) -> Result<Bytes, String> {
-    let encoded = postcard::to_stdvec(&(short_name::<T>(), value));
-    encoded
-        .map(Bytes::from)
-        .map_err(|error| format!("{} cannot be encoded: {error}", type_name::<T>()))
+    let encoded = postcard::to_stdvec(&(Heading::TypeName(short_name::<T>()), value));
+    encoded.map(Bytes::from).map_err(|error| {
+        format!("{} cannot be encoded: {error}. Check how it is serialized", type_name::<T>())
+    })
 }
 
 fn decode<T: DeserializeOwned>(bytes: &Bytes) -> Result<T> {
-    let expected = short_name::<T>();
     let undecodable = |problem| Error::Undecodable { expected: type_name::<T>().into(), problem };
-    match postcard::take_from_bytes::<&str>(bytes) {
-        Ok((name, rest)) if name == expected => {
-            postcard::from_bytes(rest).map_err(|it| undecodable(it.to_string()))
+    let body = match postcard::take_from_bytes(bytes) {
+        Ok((Heading::TypeName(name), body)) if name == short_name::<T>() => body,
+        Ok((Heading::TypeName(name), _)) => return Err(undecodable(format!("it is a {name}"))),
+        Ok((Heading::Excuse { rank, operation, problem }, _)) => {
+            return Err(Error::InvalidArgument { rank, operation, problem });
         }
-        Ok((name, _)) => Err(undecodable(format!("it is a {name}"))),
-        Err(_) => Err(undecodable("it was sent as bytes".into())),
+        Err(_) => return Err(undecodable("it was sent as bytes".into())),
+    };
+    match postcard::take_from_bytes(body) {
+        Ok((value, [])) => Ok(value),
+        Ok((_, rest)) => Err(undecodable(format!("{} bytes are left over", rest.len()))),
+        Err(error) => Err(undecodable(error.to_string())),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
+use std::panic::Location;
 
 use super::arguments::check_rank;
 use super::issue::as_made;
@@ -87,25 +88,12 @@ impl Comm {
     ) -> Op<Window<T>> {
         let elements = buffer.filter(|_| self.rank == root);
         self.issue_making(as_made, |call| {
-            let has_buffer = match elements.is_some() || call.team.rank != root {
-                true => Ok(()),
-                false => Err("the root has no buffer. Give it `Some`".into()),
-            };
-            if let Err(problem) = check_rank("root", root, call.team.size()).and(has_buffer) {
+            if let Err(problem) = check_rank("root", root, call.team.size()) {
                 return call.refuse("window", problem);
             }
+            let caller = call.caller;
             call.script(signature::<T>("window", root, 0), move |it| {
-                Box::pin(async move {
-                    let extent =
-                        it.broadcast(elements.as_ref().map_or(0, |it| it.len()), root).await?;
-                    Ok(Ok(Window {
-                        elements,
-                        root,
-                        extent,
-                        name: it.fingerprint,
-                        team: it.team.id,
-                    }))
-                })
+                Box::pin(open(it, elements, root, caller))
             })
         })
     }
@@ -127,10 +115,13 @@ impl Comm {
             let [source, into] = call.spans;
             let len = into.len / width.max(1);
             if team != call.team.id {
-                return call.refuse("fanout_get", "the window is another team's. Make one for this team".into());
+                let problem = "the window is another team's. Make one for this team";
+                return call.refuse("fanout_get", problem.into());
             }
             if offset.checked_add(len).is_none_or(|end| end > extent) {
-                let problem = format!("{len} elements from {offset} on reach past the window's {extent}. Ask for fewer");
+                let problem = format!(
+                    "{len} elements from {offset} on reach past the window's {extent}. Ask for fewer"
+                );
                 return call.refuse("fanout_get", problem);
             }
             call.script(signature::<R::Item>("fanout_get", root, name), move |it| {
@@ -147,6 +138,25 @@ fn signature<T: Element>(name: &'static str, root: usize, window: u64) -> Signat
         lists: window,
         ..Signature::new(Verb::Named(name))
     }
+}
+
+/// The root tells all how long its buffer is, or that it has none.
+async fn open<T: Element>(
+    operation: Operation<'_>,
+    elements: Option<SharedBuf<T>>,
+    root: usize,
+    caller: &Location<'_>,
+) -> Fallible<Result<Window<T>>> {
+    let offer = elements.as_ref().map_or([0, 0], |elements| [1, elements.len()]);
+    let (name, team) = (operation.fingerprint, operation.team.id);
+    Ok(match operation.broadcast(offer, root).await? {
+        [1, extent] => Ok(Window { elements, root, extent, name, team }),
+        _ => Err(Error::InvalidArgument {
+            rank: root,
+            operation: format!("window at {caller}"),
+            problem: "the root has no buffer. Give it `Some`".into(),
+        }),
+    })
 }
 
 /// The root learns what each rank wants, and offers just that.
