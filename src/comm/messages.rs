@@ -14,7 +14,8 @@ use crate::team::{ElementType, Errand, Receipt};
 ///
 /// Errors are as described [above](Comm#errors): a message of another type or length than its
 /// receive expects is a [`Mismatch`](crate::Error::Mismatch). Dropping the [`Op`] detaches it, so a
-/// dropped receive still takes its message.
+/// dropped receive still takes its message. A message that its receiver leaves the team without is
+/// lost, and its send may or may not fail with [`PeerLost`](crate::Error::PeerLost).
 impl Comm {
     /// Sends `buffer` to rank `to`. It may not end until that rank receives.
     #[track_caller]

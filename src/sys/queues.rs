@@ -43,6 +43,11 @@ impl<T> Queues<T> {
         })
     }
 
+    /// The oldest item of some key.
+    pub fn pop_any(&mut self) -> Option<T> {
+        self.pop(*self.by_key.keys().next()?)
+    }
+
     pub fn remove(&mut self, key: u64, item: &T)
     where
         T: PartialEq,

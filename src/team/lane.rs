@@ -235,8 +235,8 @@ impl Team {
         Error::Aborted { rank: self.rank, reason: format!("its operator panicked ({text})") }.into()
     }
 
-    async fn leave(&self, confirms: bool, has_panicked: bool) -> Result<(), Box<Error>> {
-        until(|| self.mailbox.is_settled(self)).await;
+    async fn leave(self: &Rc<Self>, confirms: bool, has_panicked: bool) -> Result<(), Box<Error>> {
+        self.settle_messages().await;
         self.mailbox.close(self);
         let outcome = if confirms { self.confirm().await } else { Ok(()) };
         self.running.set(None);

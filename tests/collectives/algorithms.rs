@@ -25,7 +25,8 @@ const RULES: [&str; 3] = [
 /// Each set of rules on each transport, with further `settings`.
 fn forced(settings: &str) -> impl Iterator<Item = String> {
     RULES.iter().flat_map(move |rules| {
-        BOTH_TRANSPORTS.map(|transport| format!("{transport} UNISONO_ALGORITHMS={rules} {settings}"))
+        BOTH_TRANSPORTS
+            .map(|transport| format!("{transport} UNISONO_ALGORITHMS={rules} {settings}"))
     })
 }
 
@@ -101,7 +102,11 @@ fn reproducible_bits_depend_on_neither_algorithm_nor_bucket() {
             let [joined, _] = Case::new(Form::Allreduce, 7, 40_000, 0).inputs(comm.rank(), &floats);
             let a = comm.allreduce(joined[..101].to_vec(), operator).await.unwrap();
             let b = comm.allreduce(joined[101..].to_vec(), operator).await.unwrap();
-            assert_same(&comm.allreduce(joined, operator).await.unwrap(), &[a, b].concat(), operator);
+            assert_same(
+                &comm.allreduce(joined, operator).await.unwrap(),
+                &[a, b].concat(),
+                operator,
+            );
         }
     });
 }

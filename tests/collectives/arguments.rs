@@ -114,7 +114,11 @@ fn elements_that_the_call_cannot_take() {
         assert_refused(comm.allreduce(vec![[1_u8; 3]], Sum), vec![[1; 3]], words);
         assert_refused(comm.broadcast(vec![()], 0), vec![()], &["0 bytes wide", "Use a type of"]);
         let (wide, first) = (vec![[1_u8; 20_000]], Operator::new("first", |first, _| first));
-        assert_refused(comm.allreduce(wide.clone(), first), wide, &["20000 bytes wide", "Use a type"]);
+        assert_refused(
+            comm.allreduce(wide.clone(), first),
+            wide,
+            &["20000 bytes wide", "Use a type"],
+        );
         assert_usable(&mut comm);
     });
 }

@@ -258,7 +258,9 @@ fn an_operator_of_ones_own_is_applied_in_rank_order() {
         let fold = Fold::pairwise(Operator::new("digest", combine), combine);
         let values = Values::new(|it| Odd { digest: it as u32, last: [(it >> 32) as u8, 1, 2] });
         for &form in Form::ALL {
-            for ([low, high], kind) in [([1, 2000], Kind::Vec), ([30_000, 99_000], Kind::SharedPieces)] {
+            for ([low, high], kind) in
+                [([1, 2000], Kind::Vec), ([30_000, 99_000], Kind::SharedPieces)]
+            {
                 let len = form.block_for(length(form, low, high), comm.size());
                 let case = Case::new(form, comm.size(), len, 0);
                 fold.check_on(kind, &mut comm, case, &values).await;

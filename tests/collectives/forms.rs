@@ -112,8 +112,7 @@ fn barrier_fanin_and_fanout_wait_for_whom_they_should() {
     let linear = "UNISONO_ALGORITHMS=fanin=linear;fanout=linear";
     jobs([1, 2, 5]).variants(ALL_LAYOUTS.into_iter().chain([linear])).run(async |mut comm| {
         let (rank, size) = (comm.rank(), comm.size());
-        let own = tempfile::tempdir().unwrap();
-        let folder = comm.broadcast_value(Some(&own.path().to_owned()), 0).await.unwrap();
+        let (folder, _kept) = crate::common::shared_folder(&mut comm).await;
         for late in 0..size {
             let other = (late + 1 + size / 2) % size;
             let calls: [(_, fn(&mut Comm, usize) -> _, _, _); 3] = [

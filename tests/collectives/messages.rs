@@ -6,16 +6,12 @@ use unisono::{Comm, Error, Reduce};
 use crate::case::assert_same;
 use crate::check::shared;
 use crate::common::random::{bytes, length, number};
-use crate::common::{ALL_LAYOUTS, assert_says, jobs};
-
-/// The ranks after and before this one.
-pub fn ring(comm: &Comm) -> (usize, usize) {
-    ((comm.rank() + 1) % comm.size(), (comm.rank() + comm.size() - 1) % comm.size())
-}
+use crate::common::{ALL_LAYOUTS, assert_says, jobs, ring};
 
 pub async fn pass_round_every_size(comm: &mut Comm) {
     let (rank, (next, previous)) = (comm.rank(), ring(comm));
-    let powers = (7..23).flat_map(|power| [-1, 0, 1].map(|it| (1_usize << power).strict_add_signed(it)));
+    let powers =
+        (7..23).flat_map(|power| [-1, 0, 1].map(|it| (1_usize << power).strict_add_signed(it)));
     for len in (0..70).chain(powers) {
         let (mine, mut blank) = (bytes((rank, len), len), vec![0; len]);
         let received = match number((rank, len)) % 3 {
@@ -34,7 +30,9 @@ pub async fn pass_round_every_size(comm: &mut Comm) {
 /// A team of one sends to itself.
 #[test]
 fn messages_of_every_size_go_round_a_ring() {
-    jobs([1, 2, 5]).variants(ALL_LAYOUTS).run(async |mut comm| pass_round_every_size(&mut comm).await);
+    jobs([1, 2, 5])
+        .variants(ALL_LAYOUTS)
+        .run(async |mut comm| pass_round_every_size(&mut comm).await);
 }
 
 #[test]
@@ -44,7 +42,9 @@ fn tags_match_in_any_order_and_each_keeps_its_own() {
         let (rank, (next, previous)) = (comm.rank(), ring(&comm));
         let message = |seed: (usize, u64, i32)| bytes(seed, length(seed, 1, 300_000));
         let turns = (0..12).flat_map(|turn| TAGS.map(|tag| (tag, turn)));
-        let sends = Vec::from_iter(turns.map(|(tag, turn)| comm.send(message((rank, tag, turn)), next, tag)));
+        let sends = Vec::from_iter(
+            turns.map(|(tag, turn)| comm.send(message((rank, tag, turn)), next, tag)),
+        );
         for (tag, turn) in TAGS.into_iter().rev().flat_map(|tag| (0..12).map(move |it| (tag, it))) {
             let expected = message((previous, tag, turn));
             let received = comm.recv(vec![0; expected.len()], previous, tag).await.unwrap();
@@ -109,7 +109,11 @@ fn a_message_of_another_type_or_length_is_a_mismatch() {
                 failure.error
             };
             assert!(matches!(error, Error::Mismatch { ranks: [0, 1], .. }), "{error}");
-            assert_says(&error, &[&format!("send({sent} × u32"), &format!("recv({expected} ×"), "tag 5"]);
+            let calls = match sent == expected {
+                true => [format!("send({} bytes of u32", 4 * sent), format!("recv({sent} × f32")],
+                false => [format!("send({sent} × u32"), format!("recv({expected} × u32")],
+            };
+            assert_says(&error, &[&calls[0], &calls[1], "tag 5"]);
         }
     });
 }

@@ -22,7 +22,8 @@ fn nested_teams_have_the_ranks_asked_for() {
     jobs(ALL_SIZES).variants(ALL_LAYOUTS).run(async |mut comm| {
         let own = comm.rank();
         for seed in 0..4 {
-            let (mut team, mut members) = (comm.duplicate().await.unwrap(), Vec::from_iter(0..comm.size()));
+            let (mut team, mut members) =
+                (comm.duplicate().await.unwrap(), Vec::from_iter(0..comm.size()));
             for depth in 0..3 {
                 let color = |rank| [0, u32::MAX][number((seed, depth, rank)) % 2];
                 let key = |rank| (number((rank, depth, seed)) % 3) as u32;
@@ -76,7 +77,9 @@ fn teams_advance_apart_on_tasks_and_threads() {
             let team = comm.split((rank / step) as u32 % 2, 0).await.unwrap();
             tasks.push(tokio::spawn(count_up(team, step)));
             let team = comm.duplicate().await.unwrap();
-            threads.push(std::thread::spawn(move || futures::executor::block_on(count_up(team, step))));
+            threads.push(std::thread::spawn(move || {
+                futures::executor::block_on(count_up(team, step))
+            }));
         }
         futures::future::try_join_all(tasks).await.unwrap();
         threads.into_iter().for_each(|thread| thread.join().unwrap());
@@ -116,8 +119,15 @@ fn thousands_of_splits_leak_nothing() {
 }
 
 /// An allgather through files, which are renamed into place so that none is seen half written.
-fn through_files(folder: &Path, round: usize, rank: usize, size: usize, bytes: &[u8]) -> Vec<Vec<u8>> {
-    let (file, draft) = (|rank| folder.join(format!("{round}-{rank}")), folder.join(rank.to_string()));
+fn through_files(
+    folder: &Path,
+    round: usize,
+    rank: usize,
+    size: usize,
+    bytes: &[u8],
+) -> Vec<Vec<u8>> {
+    let (file, draft) =
+        (|rank| folder.join(format!("{round}-{rank}")), folder.join(rank.to_string()));
     std::fs::write(&draft, bytes).and_then(|()| std::fs::rename(&draft, file(rank))).unwrap();
     eventually("all ranks have written", || (0..size).all(|rank| file(rank).exists()));
     (0..size).map(|rank| std::fs::read(file(rank)).unwrap()).collect()
@@ -126,8 +136,7 @@ fn through_files(folder: &Path, round: usize, rank: usize, size: usize, bytes: &
 #[test]
 fn ranks_connect_through_an_allgather_of_their_own() {
     jobs([1, 3]).variants(ALL_LAYOUTS).run(async |mut first| {
-        let own = tempfile::tempdir().unwrap();
-        let folder = first.broadcast_value(Some(&own.path().to_owned()), 0).await.unwrap();
+        let (folder, _kept) = crate::common::shared_folder(&mut first).await;
         // In reverse, to show that the launcher has no say.
         let (rank, size, mut round) = (first.size() - 1 - first.rank(), first.size(), 0);
         let allgather = |bytes: Vec<u8>| {

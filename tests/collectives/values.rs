@@ -7,8 +7,7 @@ use serde::{Deserialize, Serialize};
 use unisono::{Comm, Error};
 
 use crate::common::random::{bytes, length};
-use crate::common::{ALL_LAYOUTS, ALL_SIZES, BOTH_TRANSPORTS, assert_says, jobs};
-use crate::messages::ring;
+use crate::common::{ALL_LAYOUTS, ALL_SIZES, BOTH_TRANSPORTS, assert_says, jobs, ring};
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Report {
@@ -37,15 +36,21 @@ fn bytes_and_values_of_any_length_arrive() {
             // None in the first turn, and none on some ranks in the others.
             let of = |rank| bytes(rank, length((turn, rank), 1, 1 << 19) * (turn * (rank + 1) % 3));
             assert!(comm.broadcast_bytes(of(rank), root).await.unwrap() == of(root));
-            assert!(comm.allgather_bytes(of(rank)).await.unwrap().into_iter().eq((0..size).map(of)));
+            assert!(
+                comm.allgather_bytes(of(rank)).await.unwrap().into_iter().eq((0..size).map(of))
+            );
             let both = try_join(comm.send_bytes(of(rank), next, 0), comm.recv_bytes(previous, 0));
             assert!(both.await.unwrap().1 == of(previous));
         }
         let (mine, root) = (report(rank), size - 1);
         let offered = Some(&mine).filter(|_| rank == root);
         assert_eq!(comm.broadcast_value(offered, root).await.unwrap(), report(root));
-        assert_eq!(comm.allgather_value(&mine).await.unwrap(), Vec::from_iter((0..size).map(report)));
-        let both = try_join(comm.send_value(&mine, next, 0), comm.recv_value::<Report>(previous, 0));
+        assert_eq!(
+            comm.allgather_value(&mine).await.unwrap(),
+            Vec::from_iter((0..size).map(report))
+        );
+        let both =
+            try_join(comm.send_value(&mine, next, 0), comm.recv_value::<Report>(previous, 0));
         assert_eq!(both.await.unwrap().1, report(previous));
     });
 }
@@ -118,8 +123,10 @@ fn a_value_of_another_type_is_undecodable() {
     jobs([2]).run(async |mut comm| {
         let (peer, _) = ring(&comm);
         let other_number = join(comm.send_value(&1_u32, peer, 0), comm.recv_value::<i32>(peer, 0));
-        let no_value = join(comm.send_bytes(vec![0xff; 3], peer, 0), comm.recv_value::<u8>(peer, 0));
-        let namesake = join(comm.send_value(&report(1), peer, 0), comm.recv_value::<older::Report>(peer, 0));
+        let no_value =
+            join(comm.send_bytes(vec![0xff; 3], peer, 0), comm.recv_value::<u8>(peer, 0));
+        let namesake =
+            join(comm.send_value(&report(1), peer, 0), comm.recv_value::<older::Report>(peer, 0));
         let gathered = match comm.rank() {
             0 => comm.allgather_value(&0_u8).await.unwrap_err(),
             _ => comm.allgather_value(&false).await.unwrap_err(),

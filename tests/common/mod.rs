@@ -7,9 +7,11 @@ pub mod random;
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
+use tempfile::TempDir;
 use unisono::Comm;
 
 pub const ALL_SIZES: [usize; 7] = [1, 2, 3, 4, 5, 7, 8];
@@ -87,6 +89,19 @@ impl Jobs {
 /// Whether this process is a rank, and not the test that starts them.
 pub fn is_rank() -> bool {
     std::env::var_os(IS_RANK).is_some()
+}
+
+/// A folder that all ranks see, for signs that do not pass through the crate. It lasts for as long
+/// as rank 0 keeps the second value.
+pub async fn shared_folder(comm: &mut Comm) -> (PathBuf, Option<TempDir>) {
+    let own = (comm.rank() == 0).then(|| tempfile::tempdir().unwrap());
+    let path = own.as_ref().map(|own| own.path().to_owned());
+    (comm.broadcast_value(path.as_ref(), 0).await.unwrap(), own)
+}
+
+/// The ranks after and before this one.
+pub fn ring(comm: &Comm) -> (usize, usize) {
+    ((comm.rank() + 1) % comm.size(), (comm.rank() + comm.size() - 1) % comm.size())
 }
 
 /// Fails unless the error's message has all of `words`.

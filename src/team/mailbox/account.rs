@@ -36,8 +36,10 @@ pub(super) struct Account {
     /// The other rank's tally, once it has left.
     pub closing: Option<Tally>,
     pub is_listening: bool,
+    /// This rank is leaving, and throws away what no receive has claimed.
+    pub is_discarding: bool,
     arrived: u64,
-    unclaimed: Queues<Letter>,
+    pub unclaimed: Queues<Letter>,
     claims: Queues<oneshot::Sender<Letter>>,
 }
 
@@ -62,6 +64,10 @@ impl Account {
     /// The number of receives that wait for an envelope.
     pub fn claims(&self) -> usize {
         self.claims.len()
+    }
+
+    pub fn wants_envelopes(&self) -> bool {
+        self.claims() > 0 || self.is_discarding
     }
 
     pub fn has_left_unread(&self) -> bool {

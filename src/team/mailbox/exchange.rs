@@ -133,16 +133,20 @@ impl Team {
     }
 
     fn wrong_message(&self, errand: &Errand, rank: usize, envelope: &Envelope) -> Error {
-        let Envelope { len, tag, .. } = envelope;
-        let element = ElementType::name_of(envelope.element);
-        let theirs = format!("send({len} bytes of {element} to rank {}, tag {tag})", self.rank);
+        let (&Envelope { len, tag, element, .. }, own) = (envelope, errand.element);
+        let data = match element == own.code() {
+            true => format!("{} × {own}", len / own.width.max(1)),
+            false => format!("{len} bytes of {}", ElementType::name_of(element)),
+        };
+        let theirs = format!("send({data} to rank {}, tag {tag})", self.rank);
         Error::mismatch([self.rank, rank], [errand.to_string(), theirs])
     }
 
     /// Takes in a rank's envelopes for as long as a receive waits for one.
     fn listen_to(self: &Rc<Self>, rank: usize) {
         let mut account = self.mailbox.account(rank);
-        let Some(peer) = self.peer(rank).filter(|_| account.claims() > 0 && !account.is_listening)
+        let Some(peer) =
+            self.peer(rank).filter(|_| account.wants_envelopes() && !account.is_listening)
         else {
             return;
         };
@@ -151,7 +155,7 @@ impl Team {
         let listening = async move {
             let memory = team.executor().tickets.new_memory();
             let span = memory.scratch(size_of::<Envelope>())?;
-            while team.mailbox.account(rank).claims() > 0 {
+            while team.mailbox.account(rank).wants_envelopes() {
                 peer.recv(team.key(ENVELOPES), &memory, span)
                     .await
                     .map_err(|broken| broken.at(rank))?;
@@ -163,6 +167,31 @@ impl Team {
             team.mailbox.account(rank).is_listening = false;
             Ok(None)
         };
-        self.mailbox.futures.borrow().push(listening.map(|outcome| (None, outcome)).boxed_local());
+        self.run_aside(listening);
+    }
+
+    /// Takes in and throws away those of a rank's messages that no receive has claimed.
+    pub(super) fn discard_unclaimed(self: &Rc<Self>, rank: usize) {
+        self.mailbox.account(rank).is_discarding = true;
+        self.listen_to(rank);
+        while let Some((envelope, _)) = self.mailbox.account(rank).unclaimed.pop_any() {
+            let Envelope { len, serial, .. } = envelope;
+            let Some(peer) = self.peer(rank).filter(|_| len > INLINE && serial != 0).cloned()
+            else {
+                continue;
+            };
+            let (key, memory) = (self.key(serial), self.executor().tickets.new_memory());
+            self.run_aside(async move {
+                // If the sender is gone by now, so much the better.
+                let _ = peer.recv(key, &memory, memory.adopt(len)?).await;
+                Ok(None)
+            });
+        }
+    }
+
+    /// Runs work that belongs to no errand.
+    fn run_aside(&self, work: impl Future<Output = Fallible<Made>> + 'static) {
+        self.mailbox.futures.borrow().push(work.map(|outcome| (None, outcome)).boxed_local());
+        self.executor().note_progress();
     }
 }

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
-use futures::future::LocalBoxFuture;
+use futures::future::{LocalBoxFuture, select};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use rustc_hash::FxHashMap;
@@ -24,7 +24,8 @@ use super::health::Cause;
 use super::watch::Age;
 use super::{ElementType, Team};
 use crate::buffer::Span;
-use crate::engine::{Made, TaskId, TicketId};
+use crate::engine::helper::WATCH;
+use crate::engine::{Made, TaskId, TicketId, until};
 use crate::error::Fallible;
 
 /// A call that sends, receives, or does both.
@@ -87,7 +88,7 @@ struct Pending {
     watched: Duration,
 }
 
-/// The outcome of the pending errand with that key, or of listening for envelopes.
+/// The outcome of the pending errand with that key, or of work that belongs to none.
 type Finished = (Option<usize>, Fallible<Made>);
 
 #[derive(Default)]
@@ -148,6 +149,20 @@ impl Team {
             }
         }
         self.end_all_errands();
+    }
+
+    /// Waits for the errands of a rank that is leaving.
+    pub(super) async fn settle_messages(self: &Rc<Self>) {
+        let is_settled = || self.mailbox.is_settled(self);
+        select(until(is_settled), self.world.after(WATCH)).await;
+        // Ranks that leave with sends to each other that nobody receives would wait for ever.
+        until(|| {
+            if !is_settled() {
+                self.others().for_each(|(rank, ..)| self.discard_unclaimed(rank));
+            }
+            is_settled()
+        })
+        .await;
     }
 
     fn end_all_errands(&self) {

@@ -1,0 +1,155 @@
+//! What waiting and calling cost: processor time, allocations and spans.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::fmt::{Debug, Write};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use rustix::time::{ClockId, clock_gettime};
+use tracing::field::Field;
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Event, Metadata, Subscriber};
+use unisono::{Comm, Reduce};
+
+use crate::common::{BOTH_TRANSPORTS, block_on, jobs, ring};
+
+#[test]
+fn a_rank_that_waits_sleeps_and_lets_timers_tick() {
+    const LATE: Duration = Duration::from_secs(3);
+    jobs([2]).run(async |mut comm| {
+        let mut teams = try_join_all((0..8).map(|_| comm.duplicate())).await.unwrap();
+        if comm.rank() == 1 {
+            std::thread::sleep(LATE);
+        }
+        let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
+        let (before, mut ticks) = (used(), 0);
+        let mut sums = try_join_all(teams.iter_mut().map(|it| it.allreduce(vec![1], Reduce::Sum)));
+        let sums = loop {
+            tokio::select! {
+                sums = &mut sums => break sums.unwrap(),
+                () = tokio::time::sleep(LATE / 100) => ticks += 1,
+            }
+        };
+        assert_eq!(sums, [[2]; 8]);
+        // A rank that spun would use nearly all of the time, and one that blocked would not tick.
+        assert!(used() - before < LATE / 10, "waiting took {:?} of a core", used() - before);
+        assert!(comm.rank() == 1 || ticks >= 10, "the timer ticked {ticks} times");
+    });
+}
+
+#[test]
+fn calls_that_end_at_once_let_other_tasks_run() {
+    jobs([1]).run(async |mut comm| {
+        let other = tokio::spawn(async {});
+        for _ in 0..1000 {
+            comm.barrier().await.unwrap();
+        }
+        assert!(other.is_finished());
+    });
+}
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: it passes each request on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller keeps the same contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(address, layout) }
+    }
+}
+
+/// Both ranks are on this thread, so that neither has to sleep however busy the machine is.
+#[test]
+fn small_calls_allocate_nothing_once_warm() {
+    jobs([1]).variants([BOTH_TRANSPORTS[0]]).run_each(|| {
+        let [mut first, mut second] = Comm::local(2).unwrap().try_into().unwrap();
+        let (mut owned, mut shared) = (vec![0_f32; 16], second.alloc::<f32>(16).unwrap());
+        let mut counts = Vec::with_capacity(2);
+        block_on(async {
+            for _ in 0..2 {
+                let before = ALLOCATIONS.get();
+                for _ in 0..500 {
+                    let ops = (
+                        first.allreduce(owned, Reduce::Sum),
+                        second.allreduce(shared, Reduce::Sum),
+                    );
+                    (owned, shared) = (ops.0.await.unwrap(), ops.1.await.unwrap());
+                    let ops =
+                        (first.broadcast(&mut owned[..], 1), second.broadcast(&mut shared[..], 1));
+                    ops.1.await.and(ops.0.await).unwrap();
+                    let ops = (first.barrier(), second.barrier());
+                    ops.0.wait().and(ops.1.wait()).unwrap();
+                }
+                counts.push(ALLOCATIONS.get() - before);
+            }
+        });
+        assert_eq!(counts[1], 0, "after {} while warming up", counts[0]);
+    });
+}
+
+/// Each span's name and fields, and whether it has been entered and closed.
+static SPANS: Mutex<Vec<(String, bool, bool)>> = Mutex::new(Vec::new());
+
+struct Recorder;
+
+impl Subscriber for Recorder {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.target().starts_with("unisono")
+    }
+
+    fn new_span(&self, span: &Attributes<'_>) -> Id {
+        let (mut text, mut spans) = (span.metadata().name().to_owned(), SPANS.lock().unwrap());
+        span.record(&mut |field: &Field, value: &dyn Debug| {
+            write!(text, " {field}={value:?}").unwrap()
+        });
+        spans.push((text, false, false));
+        Id::from_u64(spans.len() as u64)
+    }
+
+    fn enter(&self, span: &Id) {
+        SPANS.lock().unwrap()[span.into_u64() as usize - 1].1 = true;
+    }
+
+    fn try_close(&self, span: Id) -> bool {
+        SPANS.lock().unwrap()[span.into_u64() as usize - 1].2 = true;
+        true
+    }
+
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+    fn event(&self, _: &Event<'_>) {}
+    fn exit(&self, _: &Id) {}
+}
+
+#[test]
+fn each_operation_has_one_span() {
+    jobs([2]).run(async |mut comm| {
+        tracing::subscriber::set_global_default(Recorder).unwrap();
+        let (rank, (peer, _)) = (comm.rank(), ring(&comm));
+        comm.allreduce(vec![1_f32; 100_000], Reduce::Avg).await.unwrap();
+        comm.barrier().await.unwrap();
+        comm.allgather_value(&rank).await.unwrap();
+        comm.sendrecv(&[1_u8], peer, &mut [0], peer, 9).await.unwrap();
+        let spans = SPANS.lock().unwrap().clone();
+        let calls =
+            ["allreduce(100000 × f32, Avg)", "barrier", "allgather_value", "sendrecv(1 × u8"];
+        assert_eq!(spans.len(), calls.len(), "{spans:?}");
+        for ((text, is_entered, is_closed), call) in spans.iter().zip(calls) {
+            assert!(text.contains(&format!("rank={rank} size=2 call={call}")), "{text}");
+            assert!(*is_entered && *is_closed, "{spans:?}");
+        }
+    });
+}

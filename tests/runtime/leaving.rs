@@ -1,0 +1,108 @@
+//! Ranks that leave in good order, however abruptly.
+
+use unisono::{Comm, Error, Reduce};
+
+use crate::common::random::length;
+use crate::common::{ALL_LAYOUTS, BOTH_TRANSPORTS, assert_says, jobs, ring};
+
+/// Each of these lets some rank finish while others still need what it sent.
+async fn last_words(comm: &mut Comm, turn: usize) {
+    let (rank, size, (next, previous)) = (comm.rank(), comm.size(), ring(comm));
+    let len = if turn % 2 == 0 { length(turn, 1, 2000) } else { length(turn, 20_000, 200_000) };
+    let mut mine = comm.alloc(len).unwrap();
+    mine.fill(rank);
+    let (found, expected) = match turn / 2 % 5 {
+        0 => (comm.broadcast(mine, 1).await, 1),
+        1 => (comm.allreduce(mine, Reduce::Max).await, size - 1),
+        2 => (comm.reduce(mine, Reduce::Max, 0).await, if rank == 0 { size - 1 } else { rank }),
+        3 => (comm.scan(mine, Reduce::Min).await, 0),
+        _ => {
+            let exchange = comm.sendrecv(vec![rank; len], next, mine, previous, 0);
+            (exchange.await.map(|(_, received)| received), previous)
+        }
+    };
+    assert!(*found.unwrap() == vec![expected; len]);
+}
+
+#[test]
+fn a_process_that_ends_right_after_its_last_operation_fails_nobody() {
+    let tcp = "UNISONO_TRANSPORT=ucx UCX_TLS=tcp,self";
+    let layouts = ALL_LAYOUTS.into_iter().chain([tcp]);
+    let variants = layouts.flat_map(|it| (0..20).map(move |turn| format!("{it} TURN={turn}")));
+    jobs([3]).variants(variants).run(async |mut comm| {
+        let turn = std::env::var("TURN").unwrap().parse().unwrap();
+        last_words(&mut comm, turn).await;
+        if turn >= 10 {
+            comm.close().await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn in_shared_memory_a_process_may_even_exit_after_a_collective_without_leaving() {
+    let variants = (0..8).map(|turn| format!("{} TURN={turn}", BOTH_TRANSPORTS[0]));
+    jobs([3]).variants(variants).run(async |mut comm| {
+        last_words(&mut comm, std::env::var("TURN").unwrap().parse().unwrap()).await;
+        std::process::exit(0);
+    });
+}
+
+#[test]
+fn a_rank_that_leaves_a_team_right_after_its_last_operation_fails_nobody() {
+    jobs([4]).variants(ALL_LAYOUTS).run(async |mut comm| {
+        for turn in 0..100 {
+            let mut team = comm.duplicate().await.unwrap();
+            last_words(&mut team, turn).await;
+            if (turn + comm.rank()) % 3 == 0 {
+                team.close().await.unwrap();
+            }
+        }
+    });
+}
+
+#[test]
+fn closing_finishes_operations_that_were_dropped() {
+    jobs([2]).run(async |mut comm| {
+        if comm.rank() == 0 {
+            drop((comm.allreduce(vec![1; 99_000], Reduce::Sum), comm.send(vec![3; 99_000], 1, 0)));
+            // Nobody will send this, and nobody waits for it.
+            drop(comm.recv(vec![0], 1, 0));
+        } else {
+            std::thread::sleep(std::time::Duration::from_millis(200));
+            assert!(comm.allreduce(vec![1; 99_000], Reduce::Sum).await.unwrap() == [2; 99_000]);
+            assert!(comm.recv(vec![0; 99_000], 0, 0).await.unwrap() == [3; 99_000]);
+        }
+        comm.close().await.unwrap();
+    });
+}
+
+const HUGE: usize = 64 << 20;
+
+#[test]
+fn a_huge_send_fails_when_its_receiver_leaves() {
+    jobs([2]).run(async |mut comm| {
+        let sent = (comm.rank() == 0).then(|| comm.send(vec![1_u8; HUGE], 1, 0));
+        comm.barrier().await.unwrap();
+        if let Some(sent) = sent {
+            let error = sent.await.map(drop).unwrap_err();
+            assert!(matches!(error, Error::PeerLost { rank: 1, .. }), "{error}");
+            assert_says(&error, &["send(67108864 × u8"]);
+        }
+    });
+}
+
+/// Each rank's send holds up its leaving, which alone would tell its neighbour to stop waiting.
+#[test]
+fn ranks_shut_down_though_each_has_a_huge_send_that_nobody_receives() {
+    let endings = BOTH_TRANSPORTS.map(|it| [it.into(), format!("{it} CLOSES=1")]);
+    jobs([2, 3]).variants(endings.concat()).run(async |mut comm| {
+        let (next, _) = ring(&comm);
+        drop(comm.send(vec![1_u8; HUGE], next, 0));
+        // A rank that is through may exit while another is still in the barrier.
+        let mut ended = comm.barrier().await;
+        if std::env::var_os("CLOSES").is_some() {
+            ended = ended.and(comm.close().await);
+        }
+        assert!(matches!(ended, Ok(()) | Err(Error::PeerLost { .. })), "{ended:?}");
+    });
+}
