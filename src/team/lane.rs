@@ -236,8 +236,7 @@ impl Team {
     }
 
     async fn leave(self: &Rc<Self>, confirms: bool, has_panicked: bool) -> Result<(), Box<Error>> {
-        self.settle_messages().await;
-        self.mailbox.close(self);
+        self.close_mailbox().await;
         let outcome = if confirms { self.confirm().await } else { Ok(()) };
         self.running.set(None);
 

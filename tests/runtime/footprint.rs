@@ -120,6 +120,8 @@ fn ucx_that_is_wanted_but_absent_is_a_clear_error() {
 fn nothing_is_left_after_the_last_comm() {
     let held = || [entries("/proc/self/task").len(), descriptors().len(), shared_mappings()];
     jobs([3]).variants(ALL_LAYOUTS).run_each(|| {
+        // The first tokio runtime of a process opens a pair of sockets for good.
+        crate::common::block_on(async {});
         let before = held();
         let mut comm = block_on(Comm::from_env()).unwrap();
         let mut team = comm.duplicate().wait().unwrap();

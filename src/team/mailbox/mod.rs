@@ -3,7 +3,7 @@
 mod account;
 mod exchange;
 
-use std::cell::{Cell, OnceCell, RefCell, RefMut};
+use std::cell::{Cell, RefCell, RefMut};
 use std::fmt::{self, Display};
 use std::future::poll_fn;
 use std::panic::Location;
@@ -96,7 +96,7 @@ pub(super) struct Mailbox {
     accounts: RefCell<FxHashMap<usize, Account>>,
     pending: RefCell<Slab<Pending>>,
     futures: RefCell<FuturesUnordered<LocalBoxFuture<'static, Finished>>>,
-    task: OnceCell<TaskId>,
+    task: Cell<Option<TaskId>>,
     is_closed: Cell<bool>,
 }
 
@@ -115,8 +115,10 @@ impl Team {
                 .borrow()
                 .push(work.map(move |outcome| (Some(key), outcome)).boxed_local());
         }
-        self.executor()
-            .resume(*mailbox.task.get_or_init(|| self.executor().spawn(self.clone().deliver())));
+        let spawn = || self.executor().spawn(self.clone().deliver());
+        let task = mailbox.task.get().unwrap_or_else(spawn);
+        mailbox.task.set(Some(task));
+        self.executor().resume(task);
     }
 
     async fn deliver(self: Rc<Self>) {
@@ -149,10 +151,11 @@ impl Team {
             }
         }
         self.end_all_errands();
+        mailbox.task.take();
     }
 
-    /// Waits for the errands of a rank that is leaving.
-    pub(super) async fn settle_messages(self: &Rc<Self>) {
+    /// Waits for the errands of a rank that is leaving, and then ends their task.
+    pub(super) async fn close_mailbox(self: &Rc<Self>) {
         let is_settled = || self.mailbox.is_settled(self);
         select(until(is_settled), self.world.after(WATCH)).await;
         // Ranks that leave with sends to each other that nobody receives would wait for ever.
@@ -163,6 +166,12 @@ impl Team {
             is_settled()
         })
         .await;
+        self.mailbox.is_closed.set(true);
+        if let Some(task) = self.mailbox.task.get() {
+            self.executor().resume(task);
+        }
+        // The task holds the team, and once the last team is left nothing polls it any more.
+        until(|| self.mailbox.task.get().is_none()).await;
     }
 
     fn end_all_errands(&self) {
@@ -198,13 +207,6 @@ impl Mailbox {
         };
         pending.iter().all(|(_, it)| is_forgotten(it))
             && pending.len() <= self.accounts.borrow().values().map(Account::claims).sum()
-    }
-
-    pub fn close(&self, team: &Team) {
-        self.is_closed.set(true);
-        if let Some(&task) = self.task.get() {
-            team.executor().resume(task);
-        }
     }
 
     pub fn describe(&self) -> Vec<String> {
