@@ -1,9 +1,30 @@
-//! With feature `regenerate-bindings`, rewrites the checked-in UCX bindings.
+//! Embeds kernels/, for NVRTC to compile at run time. With feature `regenerate-bindings`, also
+//! rewrites the checked-in UCX bindings.
+
+use std::ffi::CString;
+use std::path::Path;
+use std::{env, fs, io};
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
+    embed_kernels().expect("kernels/ is readable, and the build directory writable");
     #[cfg(feature = "regenerate-bindings")]
     regenerate_ucx_bindings();
+}
+
+/// Writes a slice of each source's name and text, as C strings.
+fn embed_kernels() -> io::Result<()> {
+    println!("cargo::rerun-if-changed=kernels");
+    let mut rows = Vec::new();
+    for entry in fs::read_dir("kernels")? {
+        let (name, path) = entry.map(|entry| (entry.file_name(), entry.path()))?;
+        if path.extension().is_some_and(|extension| extension == "cu" || extension == "cuh") {
+            rows.push(format!("(c{name:?}, c{:?})", CString::new(fs::read(path)?)?));
+        }
+    }
+    rows.sort();
+    let folder = env::var_os("OUT_DIR").expect("cargo sets it");
+    fs::write(Path::new(&folder).join("kernels.rs"), format!("&[{}]", rows.join(",\n")))
 }
 
 /// Run it against the headers of UCX 1.13, the oldest that the crate supports. Later libraries

@@ -50,6 +50,8 @@ pub struct Config {
     pub ucx_library: Option<PathBuf>,
     /// The path of `libnccl.so.2`, likewise.
     pub nccl_library: Option<PathBuf>,
+    /// The path of `libnvrtc.so.13` or `libnvrtc.so.12`, likewise.
+    pub nvrtc_library: Option<PathBuf>,
 }
 
 /// How ranks on one host reach each other. Between hosts it is always UCX.
@@ -112,6 +114,7 @@ impl Default for Config {
             join: false,
             ucx_library: None,
             nccl_library: None,
+            nvrtc_library: None,
         }
     }
 }
@@ -151,6 +154,7 @@ const VARIABLES: &[Variable] = variables! {
     "JOIN"         join         switch   plain    false;
     "UCX_LIBRARY"  ucx_library  text     optional false;
     "NCCL_LIBRARY" nccl_library text     optional false;
+    "NVRTC_LIBRARY" nvrtc_library text   optional false;
 };
 
 impl Config {

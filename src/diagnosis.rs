@@ -59,10 +59,30 @@ impl Diagnosis {
     /// One row for each backend and each library that it needs.
     fn backends(&mut self, config: &Config) -> Vec<Row> {
         let wants_ucx = config.transport == TransportChoice::Ucx || config.ucx_library.is_some();
-        vec![
+        let mut rows = vec![
             ("shared memory".into(), format!("built in, reducing with {}", reduce::best_isa())),
             self.library("UCX", ucx::describe(config.ucx_library.as_deref()), wants_ucx),
+        ];
+        rows.extend(self.gpus(config));
+        rows
+    }
+
+    #[cfg(feature = "cuda")]
+    fn gpus(&mut self, config: &Config) -> Vec<Row> {
+        use crate::{cuda, nccl};
+        let (nccl, nvrtc) = (config.nccl_library.as_deref(), config.nvrtc_library.as_deref());
+        let wants_nccl = config.gpu == crate::GpuChoice::Nccl;
+        vec![
+            self.library("CUDA driver", cuda::describe_driver(), wants_nccl),
+            self.library("GPUs", cuda::describe_gpus(), wants_nccl),
+            self.library("NCCL", nccl::describe(nccl), wants_nccl || nccl.is_some()),
+            self.library("NVRTC", cuda::describe_nvrtc(nvrtc), nvrtc.is_some()),
         ]
+    }
+
+    #[cfg(not(feature = "cuda"))]
+    fn gpus(&mut self, _: &Config) -> Vec<Row> {
+        vec![("GPUs".into(), "not built in. Enable feature `cuda`".into())]
     }
 
     fn library(&mut self, name: &str, version: Result<String>, is_wanted: bool) -> Row {

@@ -24,10 +24,14 @@ mod buffer;
 mod call;
 mod comm;
 mod config;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod diagnosis;
 mod element;
 mod engine;
 mod error;
+#[cfg(feature = "cuda")]
+mod nccl;
 mod pattern;
 mod reduce;
 mod shm;

@@ -41,6 +41,9 @@ pub(crate) enum Custody {
     Shared { heap: *const Heap, offset: usize },
     /// Borrowed: valid only while the call, or a poll of its `Op`, is on the stack.
     Lent { writable: bool },
+    /// On a GPU. Its view is empty, so that nothing on the host can reach the bytes.
+    #[cfg(feature = "cuda")]
+    Device,
 }
 
 impl View {
@@ -57,6 +60,13 @@ pub(crate) mod sealed {
 
         /// What keeps the viewed bytes alive. Nothing, if they are borrowed.
         fn keep(self) -> Option<Keepsake>;
+
+        /// Where its bytes are, if that is on a GPU.
+        #[cfg(feature = "cuda")]
+        #[inline(always)]
+        fn claim(&mut self) -> Option<crate::cuda::Claim> {
+            None
+        }
     }
 }
 
@@ -109,4 +119,32 @@ buffers! {
     [T: Element] &[T], T, |b| View::of(&b[..], READ), lent;
     [T: Element] &Vec<T>, T, |b| View::of(&b[..], READ), lent;
     [T: Element, const N: usize] &[T; N], T, |b| View::of(&b[..], READ), lent;
+}
+
+#[cfg(feature = "cuda")]
+mod on_gpu {
+    use cudarc::driver::CudaSlice;
+
+    use super::{Buffer, Custody, Element, Keepsake, SendBuffer, View, sealed};
+    use crate::cuda::{self, Claim};
+
+    impl<T: Element> sealed::Sealed for CudaSlice<T> {
+        fn view(&mut self) -> View {
+            View::of::<u8>(&[], Custody::Device)
+        }
+
+        fn keep(self) -> Option<Keepsake> {
+            cuda::keepsake(self)
+        }
+
+        fn claim(&mut self) -> Option<Claim> {
+            Some(Claim::new(self))
+        }
+    }
+
+    impl<T: Element> SendBuffer for CudaSlice<T> {
+        type Item = T;
+    }
+
+    impl<T: Element> Buffer for CudaSlice<T> {}
 }

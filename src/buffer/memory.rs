@@ -125,6 +125,20 @@ impl Memory {
         self.areas.borrow().iter().filter(is_lent).map(|area| area.len).sum()
     }
 
+    /// Refuses buffers on a GPU, for a call that works only on the host.
+    pub fn check_on_host(&self) -> Result<(), String> {
+        #[cfg(feature = "cuda")]
+        if self
+            .areas
+            .borrow()
+            .iter()
+            .any(|it| matches!(it.backing, Backing::Caller(Custody::Device)))
+        {
+            return Err("only collectives take buffers on a GPU. Copy it to the host first".into());
+        }
+        Ok(())
+    }
+
     /// Moves the operation off all borrowed buffers. After an error it must not be polled again.
     pub fn stage_all(&self) -> Fallible {
         self.areas.borrow_mut().iter_mut().try_for_each(|area| self.stage(area))

@@ -40,7 +40,7 @@ impl<L: AsRef<[usize]>> From<L> for Counts {
 /// A collective call as the user wrote it, but for its buffers and its operator.
 #[derive(Clone, Copy)]
 pub(super) struct Request<'a> {
-    collective: Collective,
+    pub collective: Collective,
     element: Option<ElementType>,
     root: Option<usize>,
     send_counts: Option<&'a Counts>,
@@ -48,7 +48,7 @@ pub(super) struct Request<'a> {
 }
 
 /// An operator, or why it makes no sense for the type.
-type Folding = (OperatorName, Result<Reducer, String>);
+pub(super) type Folding = (OperatorName, Result<Reducer, String>);
 
 impl<'a> Request<'a> {
     #[inline(always)]
@@ -104,22 +104,24 @@ impl<'a> Request<'a> {
     }
 
     fn submit(self, issuing: Issuing, folding: Option<Folding>) -> Issued {
-        let (team, (operator, reducer)) = (issuing.team, folding.unzip());
-        let checked = reducer.transpose().and_then(|reducer| {
-            Ok((
-                self.check(team.rank, team.size(), issuing.spans, issuing.is_in_place, operator)?,
-                reducer,
-            ))
-        });
-        match checked {
-            Ok(((signature, mut call), reducer)) => {
-                let is_reproducible = team.world.config.reproducible;
-                call.folds_once =
-                    reducer.as_ref().is_some_and(|it| is_reproducible || it.folds_once());
-                issuing.enqueue(signature, Task::Call(call, reducer))
-            }
+        match self.resolve(&issuing, folding) {
+            Ok((signature, call, reducer)) => issuing.enqueue(signature, Task::Call(call, reducer)),
             Err(problem) => issuing.refuse(self.collective.into(), problem),
         }
+    }
+
+    pub fn resolve(
+        self,
+        issuing: &Issuing,
+        folding: Option<Folding>,
+    ) -> Result<(Signature, Call, Option<Reducer>), String> {
+        let (team, (operator, reducer)) = (issuing.team, folding.unzip());
+        let reducer = reducer.transpose()?;
+        let (signature, mut call) =
+            self.check(team.rank, team.size(), issuing.spans, issuing.is_in_place, operator)?;
+        let is_reproducible = team.world.config.reproducible;
+        call.folds_once = reducer.as_ref().is_some_and(|it| is_reproducible || it.folds_once());
+        Ok((signature, call, reducer))
     }
 
     #[inline(always)]
@@ -346,6 +348,10 @@ impl Comm {
         request: Request,
         folding: Option<Folding>,
     ) -> Op<B> {
+        #[cfg(feature = "cuda")]
+        if let claims @ ([Some(_), _] | [_, Some(_)]) = buffers.claims() {
+            return self.issue_on_gpu(buffers, claims, request, folding);
+        }
         let sensible = match &folding {
             Some((name, reducer)) => reducer.as_ref().ok().map(|reducer| Some((*name, reducer))),
             None => Some(None),

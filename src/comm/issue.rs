@@ -19,6 +19,11 @@ use crate::team::{Errand, Job, Operation, Signature, Task, Team, Verb, World};
 pub(super) trait Buffers {
     fn views(&mut self) -> [Option<View>; 2];
     fn keepsakes(self) -> Vec<Keepsake>;
+
+    #[cfg(feature = "cuda")]
+    fn claims(&mut self) -> [Option<crate::cuda::Claim>; 2] {
+        [None, None]
+    }
 }
 
 impl Buffers for () {
@@ -40,6 +45,11 @@ impl<B: Sealed> Buffers for B {
     fn keepsakes(self) -> Vec<Keepsake> {
         Vec::from_iter(self.keep())
     }
+
+    #[cfg(feature = "cuda")]
+    fn claims(&mut self) -> [Option<crate::cuda::Claim>; 2] {
+        [self.claim(), None]
+    }
 }
 
 impl<A: Sealed, B: Sealed> Buffers for (A, B) {
@@ -50,6 +60,11 @@ impl<A: Sealed, B: Sealed> Buffers for (A, B) {
 
     fn keepsakes(self) -> Vec<Keepsake> {
         self.0.keep().into_iter().chain(self.1.keep()).collect()
+    }
+
+    #[cfg(feature = "cuda")]
+    fn claims(&mut self) -> [Option<crate::cuda::Claim>; 2] {
+        [self.0.claim(), self.1.claim()]
     }
 }
 

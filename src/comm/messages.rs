@@ -68,7 +68,8 @@ pub(super) fn errand<T: Element>(
         is_unsized,
         caller: call.caller,
     };
-    match errand.peers().try_for_each(|peer| check_rank("rank", peer, call.team.size())) {
+    let checked = errand.peers().try_for_each(|peer| check_rank("rank", peer, call.team.size()));
+    match checked.and_then(|()| call.memory.check_on_host()) {
         Ok(()) => call.dispatch(errand),
         Err(problem) => call.dismiss(errand.name(), problem),
     }

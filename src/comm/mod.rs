@@ -2,6 +2,8 @@
 
 mod arguments;
 mod connect;
+#[cfg(feature = "cuda")]
+mod device;
 mod issue;
 mod linking;
 mod messages;

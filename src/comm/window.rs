@@ -114,6 +114,9 @@ impl Comm {
         self.issue((window, recv), |call| {
             let [source, into] = call.spans;
             let len = into.len / width.max(1);
+            if let Err(problem) = call.memory.check_on_host() {
+                return call.refuse("fanout_get", problem);
+            }
             if team != call.team.id {
                 let problem = "the window is another team's. Make one for this team";
                 return call.refuse("fanout_get", problem.into());

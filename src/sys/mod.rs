@@ -2,6 +2,8 @@
 
 pub(crate) mod digest;
 pub(crate) mod library;
+#[cfg(feature = "cuda")]
+pub(crate) mod nvidia;
 mod queues;
 mod segment;
 mod word;

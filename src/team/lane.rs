@@ -246,6 +246,8 @@ impl Team {
             self.tell(rank, News::Left { completed, trail, tally, has_panicked });
         }
         self.members[self.rank].has_left.set(true);
+        #[cfg(feature = "cuda")]
+        self.release_gpu().await;
         self.world.depart(self).await;
         outcome
     }

@@ -8,6 +8,8 @@
 //! others where they are, which tells a mismatch from a late rank from a silent one.
 
 mod control;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod health;
 mod lane;
 mod ledger;
@@ -24,6 +26,8 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 pub(crate) use control::Message;
+#[cfg(feature = "cuda")]
+pub(crate) use gpu::Claims;
 pub(crate) use lane::{Job, Task};
 pub(crate) use mailbox::{Errand, Receipt};
 pub(crate) use operation::Operation;
@@ -52,6 +56,8 @@ pub(crate) struct Team {
     ledger: RefCell<Ledger>,
     health: Health,
     mailbox: Mailbox,
+    #[cfg(feature = "cuda")]
+    pub gpu: gpu::Gpu,
 }
 
 /// What this rank knows of a member.

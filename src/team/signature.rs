@@ -31,7 +31,7 @@ impl Verb {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ElementType {
     pub width: usize,
-    kind: Option<Kind>,
+    pub kind: Option<Kind>,
     path: &'static str,
 }
 

@@ -96,6 +96,8 @@ impl World {
             ledger: RefCell::new(Ledger::new(id)),
             health: Health::new(),
             mailbox: Default::default(),
+            #[cfg(feature = "cuda")]
+            gpu: Default::default(),
         });
         self.executor.spawn(team.clone().serve());
         let key = self.teams.borrow_mut().insert(team.clone());

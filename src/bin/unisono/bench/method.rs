@@ -7,7 +7,7 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use unisono::{Buffer, Comm, Reduce};
+use unisono::{Buffer, Comm, Reduce, SharedBuf};
 
 use super::case::{Case, Number};
 
@@ -29,7 +29,12 @@ pub trait Workload: Buffer<Item: Number> {
     fn write_each_line(&mut self, value: Self::Item) -> Result<()>;
 }
 
-impl<B: Buffer<Item = T> + AsMut<[T]>, T: Number> Workload for B {
+trait OnHost {}
+impl<T> OnHost for Vec<T> {}
+impl<T> OnHost for &mut [T] {}
+impl<T: Number> OnHost for SharedBuf<T> {}
+
+impl<B: OnHost + Buffer<Item = T> + AsMut<[T]>, T: Number> Workload for B {
     fn store(&mut self, value: impl Fn(usize) -> f32) -> Result<()> {
         self.as_mut().iter_mut().enumerate().for_each(|(index, it)| *it = T::new(value(index)));
         Ok(())

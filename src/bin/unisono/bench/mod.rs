@@ -1,6 +1,8 @@
 //! `unisono bench`: what a collective adds to a step of real work.
 
 mod case;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod method;
 mod report;
 
@@ -12,9 +14,13 @@ use serde::Serialize;
 use unisono::{Comm, bf16};
 
 use self::case::{Case, Number, Operation};
+#[cfg(feature = "cuda")]
+use self::gpu::Storable;
 use self::method::Bench;
 use self::report::{Format, Report};
 use crate::run::Job;
+#[cfg(not(feature = "cuda"))]
+use unisono::Element as Storable;
 
 /// Hidden, and last on the command line of the ranks that `-n` starts.
 const AS_RANK: &str = "--as-rank";
@@ -56,6 +62,8 @@ enum Kind {
     Vec,
     /// Borrowed slices
     Slice,
+    /// `CudaSlice`, with feature `cuda`
+    Cuda,
 }
 
 #[derive(Clone, Copy, Default, ValueEnum, Serialize)]
@@ -122,13 +130,19 @@ impl Options {
         Ok(bench.comm.close().await?)
     }
 
-    async fn measure<T: Number>(
+    async fn measure<T: Number + Storable>(
         &self,
         bench: &mut Bench,
         operation: Operation,
         bytes: usize,
     ) -> Result<f64> {
         let case = Case::new(operation, bytes / size_of::<T>(), &bench.comm);
+        if let Kind::Cuda = self.buffer {
+            #[cfg(feature = "cuda")]
+            return bench.measure(&case, gpu::buffers::<T>(&case)?).await;
+            #[cfg(not(feature = "cuda"))]
+            anyhow::bail!("this build has no GPU support. Build it with `--features cuda`");
+        }
         // Its size is checked first, as `vec!` would abort.
         let shared = (bench.comm.alloc::<T>(case.send_len)?, bench.comm.alloc::<T>(case.recv_len)?);
         if let Kind::Shared = self.buffer {

@@ -1,0 +1,26 @@
+//! Awaits a GPU, then averages a buffer on it across the ranks.
+//!
+//! ```text
+//! cargo build --release --features cuda --bins --example gpu
+//! target/release/unisono run -n 2 -- target/release/examples/gpu
+//! ```
+
+use unisono::{Comm, Reduce, cuda};
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let mut comm = Comm::from_env().await?;
+    let rank = comm.rank();
+    let stream = cuda::open(rank % cuda::count()?)?.default_stream();
+
+    // Any work on a stream can be awaited. The thread is free for other tasks meanwhile.
+    let gradients = stream.clone_htod(&vec![rank as f32; 1 << 20])?;
+    cuda::finished(&stream).await?;
+    println!("rank {rank}: the upload has finished");
+
+    // The same method as for a `Vec`. It would have followed the upload without that wait too.
+    let gradients = comm.allreduce(gradients, Reduce::Avg).await?;
+    println!("rank {rank}: the mean is {}", stream.clone_dtoh(&gradients)?[0]);
+
+    Ok(comm.close().await?)
+}

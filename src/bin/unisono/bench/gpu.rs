@@ -1,0 +1,39 @@
+//! Buffers on a GPU.
+
+use anyhow::Result;
+use unisono::cuda::cudarc::driver::{CudaSlice, DeviceRepr, ValidAsZeroBits};
+
+use super::case::{Case, Number};
+use super::method::Workload;
+
+/// What cudarc asks of an element.
+pub trait Storable: DeviceRepr + ValidAsZeroBits {}
+
+impl<T: DeviceRepr + ValidAsZeroBits> Storable for T {}
+
+/// Zeroed buffers on the GPU of this process's local rank. Ranks share GPUs if there are too few.
+pub fn buffers<T: Number + Storable>(case: &Case) -> Result<(CudaSlice<T>, CudaSlice<T>)> {
+    let local_rank = std::env::var("LOCAL_RANK").map_or(Ok(0), |rank| rank.parse::<usize>())?;
+    let stream = unisono::cuda::open(local_rank % unisono::cuda::count()?)?.default_stream();
+    Ok((stream.alloc_zeros(case.send_len)?, stream.alloc_zeros(case.recv_len)?))
+}
+
+/// There is no step between calls: it is there to move cache lines between processors.
+impl<T: Number + Storable> Workload for CudaSlice<T> {
+    fn store(&mut self, value: impl Fn(usize) -> f32) -> Result<()> {
+        let values: Vec<T> = (0..self.len()).map(|index| T::new(value(index))).collect();
+        Ok(self.stream().clone().memcpy_htod(&values, self)?)
+    }
+
+    fn load(&mut self) -> Result<Vec<T>> {
+        Ok(self.stream().clone_dtoh(self)?)
+    }
+
+    fn read_each_line(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn write_each_line(&mut self, _: T) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,29 @@
+//! GPUs, through [`cudarc`]: streams and events as futures, on any executor.
+//!
+//! ```no_run
+//! # futures::executor::block_on(async {
+//! let stream = unisono::cuda::open(0)?.default_stream();
+//! let zeros = stream.alloc_zeros::<f32>(1 << 28)?;
+//! unisono::cuda::finished(&stream).await?; // other tasks run meanwhile
+//! # Ok::<_, Box<dyn std::error::Error>>(()) }).unwrap();
+//! ```
+//!
+//! Collectives need nothing from here: give a `CudaSlice` to the methods of [`Comm`](crate::Comm).
+
+mod claim;
+mod completion;
+mod driver;
+mod fold;
+mod nvrtc;
+mod stream;
+
+pub use cudarc;
+
+pub(crate) use self::claim::{Claim, OffHelper, keepsake};
+pub(crate) use self::completion::reach;
+pub use self::completion::{finished, reached};
+pub use self::driver::{count, open};
+pub(crate) use self::driver::{describe_driver, describe_gpus, failure};
+pub(crate) use self::fold::FoldKernel;
+pub(crate) use self::nvrtc::describe as describe_nvrtc;
+pub(crate) use self::stream::{DeviceMemory, SideStream};

@@ -1,0 +1,184 @@
+//! A nonblocking communicator. Its futures need tokio's timers, and may be dropped at any point.
+
+use std::ffi::c_int;
+use std::ptr;
+use std::time::{Duration, Instant};
+
+use bytemuck::Zeroable;
+use cudarc::driver::CudaStream;
+use cudarc::driver::sys::CUdeviceptr;
+
+use super::library::{Config, DataType, Handle, IN_PROGRESS, INVALID_USAGE, SUCCESS, Status};
+use super::plan::Traffic;
+use super::{Nccl, UniqueId};
+use crate::buffer::Span;
+use crate::error::Fault;
+
+/// NCCL enqueues on a thread of its own. That takes less than this, unless it has to connect first.
+const SPIN: Duration = Duration::from_micros(500);
+const WHILE_CONNECTING: Duration = Duration::from_millis(1);
+const WHILE_RUNNING: Duration = Duration::from_millis(20);
+
+/// An error from NCCL.
+pub(crate) struct Refusal {
+    /// Which is what ranks that share a GPU get.
+    pub is_invalid_usage: bool,
+    words: String,
+}
+
+impl From<Refusal> for Box<Fault> {
+    fn from(refusal: Refusal) -> Self {
+        Fault::system("use NCCL", refusal.words)
+    }
+}
+
+impl Nccl {
+    /// Starts listening for the ranks of a new communicator.
+    pub fn unique_id(&self) -> Result<UniqueId, Refusal> {
+        let mut id = UniqueId::zeroed();
+        // SAFETY: it writes one id.
+        self.check(unsafe { (self.ncclGetUniqueId)(&mut id) })?;
+        Ok(id)
+    }
+
+    fn check(&self, status: Status) -> Result<Status, Refusal> {
+        match status {
+            SUCCESS | IN_PROGRESS => Ok(status),
+            _ => Err(Refusal {
+                is_invalid_usage: status == INVALID_USAGE,
+                words: self.explain(status),
+            }),
+        }
+    }
+}
+
+/// Dropping it aborts its kernels, and may block.
+pub(crate) struct Communicator {
+    nccl: &'static Nccl,
+    handle: Handle,
+}
+
+impl Communicator {
+    /// Joins the other ranks, on the GPU of the current context.
+    pub async fn connect(
+        nccl: &'static Nccl,
+        id: UniqueId,
+        rank: usize,
+        size: usize,
+    ) -> Result<Communicator, Refusal> {
+        let (mut handle, mut config) = (ptr::null_mut(), Config::NONBLOCKING);
+        // SAFETY: it copies the settings, and writes the handle before it returns.
+        nccl.check(unsafe {
+            (nccl.ncclCommInitRankConfig)(
+                &mut handle,
+                size as c_int,
+                id,
+                rank as c_int,
+                &mut config,
+            )
+        })?;
+        let communicator = Communicator { nccl, handle };
+        communicator.settle().await?;
+        Ok(communicator)
+    }
+
+    /// Returns once `traffic` is on `stream`.
+    ///
+    /// # Safety
+    /// All ranks make matching calls. `address` gives device memory for the whole of each span,
+    /// which stays allocated until the stream has finished.
+    pub async unsafe fn enqueue(
+        &self,
+        traffic: &Traffic,
+        address: impl Fn(Span) -> CUdeviceptr,
+        stream: &CudaStream,
+    ) -> Result<(), Refusal> {
+        let (Communicator { nccl, handle }, stream) = (self, stream.cu_stream());
+        let (handle, bytes) = (*handle, DataType::U8);
+        // SAFETY: the caller vouches for the memory, and each count is its span's.
+        nccl.check(unsafe {
+            match *traffic {
+                Traffic::Broadcast { data, root } => {
+                    let at = address(data);
+                    (nccl.ncclBroadcast)(at, at, data.len, bytes, root as c_int, handle, stream)
+                }
+                Traffic::Allgather { from, into } => (nccl.ncclAllGather)(
+                    address(from),
+                    address(into),
+                    from.len,
+                    bytes,
+                    handle,
+                    stream,
+                ),
+                Traffic::Allreduce { from, into, by } => {
+                    let (count, from, into) = (from.len / by.width, address(from), address(into));
+                    (nccl.ncclAllReduce)(from, into, count, by.data, by.operator, handle, stream)
+                }
+                Traffic::Reduce { from, into, by, root } => {
+                    let (count, from, into) = (from.len / by.width, address(from), address(into));
+                    let root = root as c_int;
+                    (nccl.ncclReduce)(from, into, count, by.data, by.operator, root, handle, stream)
+                }
+                Traffic::ReduceScatter { from, into, by } => {
+                    let (count, from, into) = (into.len / by.width, address(from), address(into));
+                    (nccl.ncclReduceScatter)(
+                        from,
+                        into,
+                        count,
+                        by.data,
+                        by.operator,
+                        handle,
+                        stream,
+                    )
+                }
+                Traffic::Exchange { ref sends, ref receives } => {
+                    nccl.check((nccl.ncclGroupStart)())?;
+                    for (call, transfers) in [(nccl.ncclSend, sends), (nccl.ncclRecv, receives)] {
+                        for &(peer, span) in transfers {
+                            // An error in a group is reported again at its end.
+                            call(address(span), span.len, bytes, peer as c_int, handle, stream);
+                        }
+                    }
+                    (nccl.ncclGroupEnd)()
+                }
+            }
+        })?;
+        self.settle().await
+    }
+
+    /// Resolves if NCCL fails. Its kernels then never end.
+    pub async fn failure(&self) -> Refusal {
+        loop {
+            tokio::time::sleep(WHILE_RUNNING).await;
+            if let Err(refusal) = self.status() {
+                return refusal;
+            }
+        }
+    }
+
+    /// Waits for the last call to take effect, before which no other may be made.
+    async fn settle(&self) -> Result<(), Refusal> {
+        let start = Instant::now();
+        while self.status()? == IN_PROGRESS {
+            match start.elapsed() < SPIN {
+                true => std::thread::yield_now(),
+                false => tokio::time::sleep(WHILE_CONNECTING).await,
+            }
+        }
+        Ok(())
+    }
+
+    fn status(&self) -> Result<Status, Refusal> {
+        let mut status = SUCCESS;
+        // SAFETY: the handle is alive, and it writes one status.
+        self.nccl.check(unsafe { (self.nccl.ncclCommGetAsyncError)(self.handle, &mut status) })?;
+        self.nccl.check(status)
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        // SAFETY: the handle is alive, and only this thread has used it.
+        unsafe { (self.nccl.ncclCommAbort)(self.handle) };
+    }
+}

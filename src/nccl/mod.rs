@@ -1,0 +1,10 @@
+//! NCCL, opened at run time. A [`Plan`] says which of its calls make up a collective, and a
+//! [`Communicator`] makes them.
+
+mod communicator;
+mod library;
+mod plan;
+
+pub(crate) use communicator::{Communicator, Refusal};
+pub(crate) use library::{Nccl, UniqueId, describe, load};
+pub(crate) use plan::{Plan, SCRATCH, SCRATCH_LEN, Step};

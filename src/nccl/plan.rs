@@ -1,0 +1,214 @@
+//! A collective as a list of steps on one stream.
+//!
+//! What NCCL has a call for is that call. Other movements are a group of sends and receives. Other
+//! reductions send each input to the rank that needs it, which folds them in rank order. Those go
+//! in rounds, so that any length passes through scratch of a fixed size.
+
+use std::ops::Range;
+
+use super::library::Arithmetic;
+use crate::buffer::{Blocks, Region, Span};
+use crate::call::{Call, Collective};
+use crate::element::Kind;
+use crate::reduce::Reduce;
+
+/// It follows the call's two buffers.
+pub(crate) const SCRATCH: Region = Region(2);
+pub(crate) const SCRATCH_LEN: usize = 32 << 20;
+/// Pieces are multiples of this, and so of every element that is folded.
+const GRAIN: usize = 256;
+
+/// A peer, and what goes to it or comes from it.
+type Transfers = Vec<(usize, Span)>;
+
+pub(crate) enum Step {
+    Nccl(Traffic),
+    Copy {
+        from: Span,
+        into: Span,
+    },
+    /// Of `inputs` vectors, which lie `stride` apart from the start of scratch.
+    Fold {
+        inputs: usize,
+        stride: usize,
+        into: Span,
+    },
+}
+
+pub(crate) enum Traffic {
+    Broadcast { data: Span, root: usize },
+    Allgather { from: Span, into: Span },
+    Allreduce { from: Span, into: Span, by: Arithmetic },
+    Reduce { from: Span, into: Span, by: Arithmetic, root: usize },
+    ReduceScatter { from: Span, into: Span, by: Arithmetic },
+    Exchange { sends: Transfers, receives: Transfers },
+}
+
+/// One rank's part.
+pub(crate) struct Plan {
+    pub steps: Vec<Step>,
+    /// What its folds apply, if it has any.
+    pub kernel: Option<(Kind, Reduce)>,
+    pub needs_scratch: bool,
+    rank: usize,
+    size: usize,
+}
+
+impl Plan {
+    pub fn new(call: &Call, operator: Option<(Kind, Reduce)>, rank: usize, size: usize) -> Plan {
+        let mut plan = Plan { steps: Vec::new(), kernel: None, needs_scratch: false, rank, size };
+        match operator.map(|(kind, reduce)| Arithmetic::of(kind, reduce, call.width)) {
+            None => plan.movement(call),
+            Some(Some(by)) if !call.folds_once && !is_scan(call) => plan.reduction(call, by),
+            Some(_) => plan.folding(call),
+        }
+        plan.kernel =
+            operator.filter(|_| plan.steps.iter().any(|it| matches!(it, Step::Fold { .. })));
+        plan
+    }
+
+    /// For each peer, the bytes that this rank sends it and expects of it in groups.
+    pub fn lengths(&self) -> (Vec<usize>, Vec<usize>) {
+        let (mut sent, mut expected) = (vec![0; self.size], vec![0; self.size]);
+        for step in &self.steps {
+            if let Step::Nccl(Traffic::Exchange { sends, receives }) = step {
+                sends.iter().for_each(|&(peer, span)| sent[peer] += span.len);
+                receives.iter().for_each(|&(peer, span)| expected[peer] += span.len);
+            }
+        }
+        (sent, expected)
+    }
+
+    fn movement(&mut self, call: &Call) {
+        use Collective::*;
+        let Call { root, ref input, ref output, .. } = *call;
+        let (from, into) = (input.whole, output.whole);
+        match call.collective {
+            Broadcast => self.nccl(from, Traffic::Broadcast { data: into, root }),
+            Allgather => self.nccl(from, Traffic::Allgather { from, into }),
+            Allgatherv => self.exchange(|_| from, |peer| output.get(peer)),
+            Gather | Gatherv => self.exchange(only(root, from), |peer| output.get(peer)),
+            Scatter | Scatterv => self.exchange(|peer| input.get(peer), only(root, into)),
+            Alltoall | Alltoallv => self.exchange(|peer| input.get(peer), |peer| output.get(peer)),
+            AlltoallInPlace => self.swap(output),
+            other => unreachable!("{other} moves no data"),
+        }
+    }
+
+    fn reduction(&mut self, call: &Call, by: Arithmetic) {
+        let (from, into) = (call.input.whole, call.output.whole);
+        match call.collective {
+            Collective::Allreduce => self.nccl(from, Traffic::Allreduce { from, into, by }),
+            Collective::Reduce => {
+                self.nccl(from, Traffic::Reduce { from, into, by, root: call.root })
+            }
+            Collective::ReduceScatter => self.nccl(from, Traffic::ReduceScatter { from, into, by }),
+            Collective::ReduceScatterv => {
+                for root in 0..self.size {
+                    let (from, into) = (call.input.get(root), only(self.rank, into)(root));
+                    self.nccl(from, Traffic::Reduce { from, into, by, root });
+                }
+            }
+            other => unreachable!("NCCL has no {other}"),
+        }
+    }
+
+    fn folding(&mut self, call: &Call) {
+        use Collective::*;
+        let (rank, size) = (self.rank, self.size);
+        let (from, into) = (call.input.whole, call.output.whole);
+        match call.collective {
+            Allreduce => {
+                let block = from.len.div_ceil(size).next_multiple_of(GRAIN);
+                let own = into.piece(rank, block);
+                self.fold(|peer| from.piece(peer, block), size, own);
+                self.exchange(|_| own, |peer| into.piece(peer, block));
+            }
+            Reduce => self.fold(only(call.root, from), size, into),
+            ReduceScatter | ReduceScatterv => self.fold(|peer| call.input.get(peer), size, into),
+            Scan => self.fold(among(rank..size, from), rank + 1, into),
+            ExclusiveScan => self.fold(among(rank + 1..size, from), rank, into),
+            other => unreachable!("{other} folds nothing"),
+        }
+    }
+
+    /// Sends each rank `part(rank)`, and folds what the first `inputs` ranks send into `into`.
+    fn fold(&mut self, part: impl Fn(usize) -> Span, inputs: usize, into: Span) {
+        let longest = (0..self.size).map(|peer| part(peer).len).fold(into.len, usize::max);
+        let stride = self.stride();
+        for round in 0..longest.div_ceil(stride) {
+            let into = into.piece(round, stride);
+            self.exchange(
+                |peer| part(peer).piece(round, stride),
+                |peer| among(0..inputs, slot(peer, stride, into.len))(peer),
+            );
+            if inputs > 0 && !into.is_empty() {
+                self.steps.push(Step::Fold { inputs, stride, into });
+                self.needs_scratch = true;
+            }
+        }
+    }
+
+    /// Trades each block with its rank, by way of scratch.
+    fn swap(&mut self, blocks: &Blocks) {
+        let (rank, stride) = (self.rank, self.stride());
+        for round in 0..blocks.longest().div_ceil(stride) {
+            let piece = |peer| match peer == rank {
+                true => Span::EMPTY,
+                false => blocks.get(peer).piece(round, stride),
+            };
+            let arrival = |peer| slot(peer, stride, piece(peer).len);
+            self.exchange(piece, arrival);
+            (0..self.size).for_each(|peer| self.copy(arrival(peer), piece(peer)));
+            self.needs_scratch = true;
+        }
+    }
+
+    fn exchange(&mut self, send: impl Fn(usize) -> Span, receive: impl Fn(usize) -> Span) {
+        let (rank, size) = (self.rank, self.size);
+        let transfers = |span: &dyn Fn(usize) -> Span| -> Transfers {
+            let all = (0..size).map(|peer| (peer, span(peer)));
+            all.filter(|(peer, span)| *peer != rank && !span.is_empty()).collect()
+        };
+        let (sends, receives) = (transfers(&send), transfers(&receive));
+        self.copy(send(rank), receive(rank));
+        if !sends.is_empty() || !receives.is_empty() {
+            self.steps.push(Step::Nccl(Traffic::Exchange { sends, receives }));
+        }
+    }
+
+    fn copy(&mut self, from: Span, into: Span) {
+        assert_eq!(from.len, into.len);
+        if from != into && !into.is_empty() {
+            self.steps.push(Step::Copy { from, into });
+        }
+    }
+
+    fn nccl(&mut self, input: Span, traffic: Traffic) {
+        if !input.is_empty() {
+            self.steps.push(Step::Nccl(traffic));
+        }
+    }
+
+    /// Each rank's share of scratch.
+    fn stride(&self) -> usize {
+        SCRATCH_LEN / self.size / GRAIN * GRAIN
+    }
+}
+
+fn is_scan(call: &Call) -> bool {
+    matches!(call.collective, Collective::Scan | Collective::ExclusiveScan)
+}
+
+fn slot(peer: usize, stride: usize, len: usize) -> Span {
+    Span { region: SCRATCH, offset: peer * stride, len }
+}
+
+/// `span` for these ranks, and nothing for the others.
+fn among(ranks: Range<usize>, span: Span) -> impl Fn(usize) -> Span {
+    move |peer| if ranks.contains(&peer) { span } else { Span::EMPTY }
+}
+
+fn only(rank: usize, span: Span) -> impl Fn(usize) -> Span {
+    among(rank..rank + 1, span)
+}

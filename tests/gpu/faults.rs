@@ -1,0 +1,153 @@
+//! Bad arguments, missing libraries, disagreement and death.
+
+use std::os::unix::process::ExitStatusExt;
+use std::time::Duration;
+
+use rustix::process::{Signal, getpid, kill_process};
+use unisono::Reduce::{BitOr, Sum};
+use unisono::{Comm, Error, Operator};
+
+use crate::common::{Ending, block_on, on_tokio};
+use crate::{allocated, download, eventually, gpu, jobs, occupy, upload};
+
+#[track_caller]
+fn assert_says<T>(outcome: unisono::Result<T>, words: &[&str]) -> Error {
+    let Err(error) = outcome else { panic!("it succeeded") };
+    assert!(words.iter().all(|word| error.to_string().contains(word)), "{error}");
+    error
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn what_a_gpu_cannot_do_is_refused_and_the_team_goes_on() {
+    jobs([1], "").run(async |mut comm| {
+        let stream = gpu();
+        let slice = |len| upload(&stream, &vec![7_u32; len]);
+        let own = Operator::new("saturating", u32::saturating_add);
+        assert_says(comm.allreduce(slice(4), own).await, &["saturating", "cannot run on a GPU"]);
+        assert_says(comm.allgather(vec![0; 4], slice(4)).await, &["one buffer is on a GPU"]);
+        assert_says(comm.allgather(slice(4), &mut [0; 4]).await, &["one buffer is on a GPU"]);
+        assert_says(comm.allgather(slice(4), slice(5)).await, &["recv has 5 elements"]);
+        assert_says(comm.send(slice(4), 0, 0).await, &["only collectives"]);
+        assert_says(comm.recv(slice(4), 0, 0).await, &["only collectives"]);
+        let window = comm.window(Some(comm.alloc(4).unwrap()), 0).await.unwrap();
+        assert_says(comm.fanout_get(window, 0, slice(4)).await, &["only collectives"]);
+        let failure = comm.broadcast(slice(4), 9).outcome().await.unwrap_err();
+        let returned = comm.allreduce(failure.buffers.unwrap(), Sum).await.unwrap();
+        assert_eq!(download(&returned), [7; 4]);
+        comm.close().await.unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_native_setting_is_refused() {
+    jobs([1], "UNISONO_GPU=native").run(async |mut comm| {
+        assert_says(comm.allreduce(upload(&gpu(), &[1]), Sum).await, &["UNISONO_GPU"]);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn ranks_that_disagree_get_a_mismatch_and_their_buffers_untouched() {
+    jobs([2], "").run(async |mut comm| {
+        let (stream, rank) = (gpu(), comm.rank());
+        let slice = |len| upload(&stream, &vec![7_u32; len]);
+
+        let mut team = comm.duplicate().await.unwrap();
+        team.allreduce(slice(8), Sum).await.unwrap();
+        let failure = team.allreduce(slice(8 * rank), Sum).outcome().await.unwrap_err();
+        assert!(matches!(failure.error, Error::Mismatch { .. }), "{failure}");
+        assert_eq!(download(&failure.buffers.unwrap()), vec![7; 8 * rank]);
+
+        let mut team = comm.duplicate().await.unwrap();
+        let outcome = match rank {
+            0 => team.allreduce(slice(8), Sum).await.map(drop),
+            _ => team.allreduce(vec![7_u32; 8], Sum).await.map(drop),
+        };
+        assert_says(outcome, &["ranks disagree", "on a GPU"]);
+
+        let mut team = comm.duplicate().await.unwrap();
+        let outcome = team.gatherv(slice(2 + rank), slice(4), [2, 2], 0).await;
+        assert_says(outcome, &["ranks disagree", "expecting 8 bytes", "sending 12 bytes"]);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn ranks_that_share_a_gpu_are_told_the_remedy() {
+    jobs([2], "NCCL_HOSTID=same").run(async |mut comm| {
+        let outcome = comm.allreduce(upload(&gpu(), &[1]), Sum).await;
+        assert_says(outcome, &["ranks 0 and 1 share a GPU", "NCCL_HOSTID"]);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn one_rank_without_nccl_fails_all() {
+    let rank = || {
+        let mut config = unisono::Config::from_env().unwrap();
+        if std::env::var("RANK").unwrap() == "1" {
+            config.nccl_library = Some("/nowhere/libnccl.so.2".into());
+        }
+        block_on(async {
+            let mut comm = Comm::connect(config).await.unwrap();
+            let outcome = comm.allreduce(upload(&gpu(), &[1]), Sum).await;
+            assert_says(outcome, &["NCCL is not available", "rank 1", "UNISONO_NCCL_LIBRARY"]);
+        });
+    };
+    jobs([2], "").run_and_check(rank, |endings| endings.iter().for_each(Ending::assert_success));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn only_the_fold_kernel_needs_nvrtc() {
+    jobs([2], "UNISONO_NVRTC_LIBRARY=/nowhere/libnvrtc.so").run(async |mut comm| {
+        let sum = comm.allreduce(upload(&gpu(), &[1]), Sum).await.unwrap();
+        assert_says(comm.allreduce(sum, BitOr).await, &["NVRTC is not available"]);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_peer_that_dies_while_nccl_waits_for_it_is_lost() {
+    let rank = on_tokio(async |mut comm| {
+        let stream = gpu();
+        let slice = comm.allreduce(upload(&stream, &vec![1; 1 << 20]), Sum).await.unwrap();
+        if comm.rank() == 1 {
+            occupy(&stream, Duration::from_secs(3));
+            let _pending = comm.allreduce(slice, Sum);
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            return kill_process(getpid(), Signal::KILL).unwrap();
+        }
+        let failure = comm.allreduce(slice, Sum).outcome().await.unwrap_err();
+        assert!(matches!(failure.error, Error::PeerLost { rank: 1, .. }), "{failure}");
+        assert!(failure.buffers.is_none(), "the GPU was still using the slice");
+        // This returns only if NCCL's kernel has been aborted.
+        stream.context().synchronize().unwrap();
+        comm.close().await.unwrap_err();
+        eventually(|| allocated(&stream) == 0);
+    });
+    jobs([2], "").run_and_check(rank, |endings| {
+        endings[0].assert_success();
+        assert_eq!(endings[1].status.signal(), Some(Signal::KILL.as_raw()));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_deadline_aborts_nccl_and_another_team_takes_over() {
+    jobs([2], "").run(async |mut comm| {
+        let (stream, mut team) = (gpu(), comm.duplicate().await.unwrap());
+        let slice = team.allreduce(upload(&stream, &[1; 64]), Sum).await.unwrap();
+        if comm.rank() == 1 {
+            occupy(&stream, Duration::from_secs(2));
+        }
+        let outcome = team.allreduce(slice, Sum).deadline(Duration::from_millis(300)).await;
+        assert!(matches!(outcome, Err(Error::Timeout { .. })), "{outcome:?}");
+        team.close().await.unwrap_err();
+        let sum = comm.allreduce(upload(&stream, &[1; 64]), Sum).await.unwrap();
+        assert_eq!(download(&sum), [2; 64]);
+        comm.close().await.unwrap();
+    });
+}
