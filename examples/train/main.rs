@@ -54,7 +54,9 @@ struct Options {
 
 fn main() -> ExitCode {
     run(Options::parse()).unwrap_or_else(|error| {
-        eprintln!("train: {error:#}");
+        // In one write, since the ranks share a terminal.
+        let line = format!("train: {error:#}\n");
+        eprint!("{line}");
         ExitCode::FAILURE
     })
 }

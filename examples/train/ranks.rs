@@ -36,8 +36,8 @@ impl Others {
 
 impl Drop for Others {
     fn drop(&mut self) {
-        for rank in &mut self.0 {
-            let _ = rank.kill().and_then(|()| rank.wait());
-        }
+        // All are killed before any is awaited, or each would report the loss of the one before.
+        self.0.iter_mut().for_each(|rank| drop(rank.kill()));
+        self.0.iter_mut().for_each(|rank| drop(rank.wait()));
     }
 }
