@@ -10,7 +10,7 @@ use crate::pattern::Member;
 use crate::transport::{Part, Transport};
 
 /// A step with up to this many peers allocates nothing.
-pub(super) const INLINE: usize = 16;
+pub(super) const INLINE: usize = 8;
 
 pub(super) type Few<T> = SmallVec<[T; INLINE]>;
 

@@ -111,8 +111,9 @@ impl Memory {
     }
 
     /// An address that stays valid as long as this `Memory` is held. Stages the region if it is lent.
+    #[inline]
     pub fn fixed_address(&self, span: Span) -> Fallible<*mut u8> {
-        if !span.is_empty() {
+        if !span.is_empty() && matches!(self.custody(span.region.0), Some(Custody::Lent { .. })) {
             self.stage(&mut self.areas.borrow_mut()[span.region.0])?;
         }
         Ok(self.address(span))

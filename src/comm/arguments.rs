@@ -14,7 +14,7 @@ use crate::sys::digest;
 use crate::team::{ElementType, Signature, Task, Verb};
 
 /// The widest element that can be folded: a step in shared memory has room for one for each rank.
-const WIDEST: usize = 16 << 10;
+const WIDEST: usize = 8 << 10;
 
 /// Where each rank's block lies in a buffer, in elements.
 ///
@@ -99,7 +99,7 @@ impl<'a> Request<'a> {
             &call,
             reducer,
             &memory,
-            core.pace.spins(),
+            core.executor.pace.get().spins(),
         )
     }
 

@@ -239,7 +239,7 @@ impl Newborn {
 
     fn form(mut self, roster: &Roster) -> Result<Comm> {
         let mut core = self.engine.lock();
-        core.pace = core.state.pace();
+        core.executor.pace.set(core.state.pace());
         let team = core.state.form_first(roster)?;
         self.has_team = true;
         Ok(Comm::of(&core.state, team))

@@ -100,7 +100,7 @@ impl<T> Op<T> {
     /// # let mut comm = unisono::Comm::local(1)?.remove(0);
     /// let failure = comm.broadcast(vec![1, 2, 3], 7).outcome().wait().unwrap_err();
     /// assert_eq!(failure.buffers, Some(vec![1, 2, 3]));
-    /// # unisono::Result::Ok(())
+    /// # unisono::Result::<()>::Ok(())
     /// ```
     #[inline]
     pub fn outcome(self) -> Outcome<T> {

@@ -22,7 +22,7 @@ impl Comm {
     /// let first = comms[0].allreduce(vec![1.0, 2.0], Reduce::Avg);
     /// let second = comms[1].allreduce(vec![3.0, 6.0], Reduce::Avg);
     /// assert_eq!([first.await?, second.await?], [[2.0, 4.0], [2.0, 4.0]]);
-    /// # unisono::Result::Ok(()) }).unwrap();
+    /// # unisono::Result::<()>::Ok(()) }).unwrap();
     /// ```
     #[inline]
     #[track_caller]

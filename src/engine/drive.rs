@@ -9,8 +9,9 @@ use parking_lot::MutexGuard;
 use super::{Chores, Core, Locked, TicketId};
 use crate::buffer::Keepsake;
 
-/// How long a driver spins with nothing moving before it parks. Waking up takes about half of it.
-const PATIENCE: Duration = Duration::from_micros(100);
+/// How long a driver spins with nothing moving before it parks. Waking up can take 100 µs, and a
+/// rank that is slow to wake makes its peers park in turn, so this is well above that.
+const PATIENCE: Duration = Duration::from_micros(400);
 /// Where ranks outnumber cores that time is mostly the others', so it also yields this often.
 const YIELDS: u32 = 100;
 /// How long one poll may keep its thread from other tasks.
@@ -129,7 +130,7 @@ impl<S> Locked<'_, S> {
         }
         let copying = Duration::from_nanos(lent as u64);
         let budget = Budget { time: CALL + copying, spin: CALL + copying / 8, may_stall: false };
-        !self.pace.is_crowded && self.drive(budget, is_complete) == Stop::Done
+        !self.executor.pace.get().is_crowded && self.drive(budget, is_complete) == Stop::Done
     }
 
     /// Drives on behalf of a task that awaits `ticket`.
@@ -145,7 +146,7 @@ impl<S> Locked<'_, S> {
         } else if self.driving.is_parked && !self.pass() {
             Stop::Stalled
         } else {
-            let spin = if self.pace.shares_threads { CALL } else { SLICE };
+            let spin = if self.executor.pace.get().shares_threads { CALL } else { SLICE };
             match self.drive(Budget { time: SLICE, spin, may_stall: true }, is_complete) {
                 Stop::Stalled if !self.park() => Stop::OutOfTime,
                 stop => stop,
@@ -203,7 +204,9 @@ impl<S> Locked<'_, S> {
             }
             if !moved {
                 self.driving.idle_passes = self.driving.idle_passes.wrapping_add(1);
-                if !self.pace.is_crowded && self.driving.idle_passes % PASSES_A_LOOK != 0 {
+                if !self.executor.pace.get().is_crowded
+                    && !self.driving.idle_passes.is_multiple_of(PASSES_A_LOOK)
+                {
                     std::hint::spin_loop();
                     continue;
                 }
@@ -212,7 +215,8 @@ impl<S> Locked<'_, S> {
             let spent = now - *started.get_or_insert(now);
             if !moved {
                 let idle = now - *self.driving.idle_since.get_or_insert(now);
-                let has_yielded = !self.pace.is_crowded || self.driving.idle_passes > YIELDS;
+                let has_yielded =
+                    !self.executor.pace.get().is_crowded || self.driving.idle_passes > YIELDS;
                 if budget.may_stall && idle > PATIENCE && has_yielded {
                     break Stop::Stalled;
                 }
@@ -223,7 +227,7 @@ impl<S> Locked<'_, S> {
             if spent > budget.time {
                 break Stop::OutOfTime;
             }
-            self.make_way(!moved && self.pace.is_crowded);
+            self.make_way(!moved && self.executor.pace.get().is_crowded);
         };
         self.driving.drivers -= 1;
         stop

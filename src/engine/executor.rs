@@ -9,8 +9,8 @@ use std::task::{Context, Poll, Waker};
 use futures::future::LocalBoxFuture;
 use slab::Slab;
 
-use super::Alarm;
 use super::tickets::Tickets;
+use super::{Alarm, Pace};
 
 /// Something outside the engine that operations wait for.
 pub(crate) trait Source {
@@ -40,6 +40,7 @@ pub(crate) struct TaskId(usize);
 pub(crate) struct Executor {
     pub tickets: Tickets,
     pub alarm: Arc<Alarm>,
+    pub pace: Cell<Pace>,
     /// `None` for a task that is active.
     resting: RefCell<Slab<Option<LocalBoxFuture<'static, ()>>>>,
     active: RefCell<Vec<(TaskId, LocalBoxFuture<'static, ()>)>>,
@@ -56,6 +57,7 @@ impl Executor {
         Executor {
             tickets: Tickets::default(),
             alarm,
+            pace: Cell::default(),
             resting: RefCell::default(),
             active: RefCell::default(),
             resumed: RefCell::default(),
@@ -118,14 +120,31 @@ impl Executor {
         self.sources.take();
     }
 
-    /// Polls every source and active task once. Returns whether anything moved.
+    /// Looks for something for a microsecond or two from where the caller stands, which is quicker
+    /// than coming down through its futures in each pass. Only right after progress, so that a long
+    /// wait is left to the engine.
     #[inline]
-    pub(super) fn pass(&self) -> bool {
+    pub fn spin(&self, mut is_ready: impl FnMut() -> bool) -> bool {
+        let spins = if self.moved.get() { self.pace.get().spins() / 2 } else { 0 };
+        (0..spins).any(|_| {
+            std::hint::spin_loop();
+            is_ready()
+        })
+    }
+
+    #[inline]
+    pub fn progress_sources(&self) {
         for source in self.sources.borrow().iter() {
             if source.progress() {
                 self.note_progress();
             }
         }
+    }
+
+    /// Polls every source and active task once. Returns whether anything moved.
+    #[inline]
+    pub(super) fn pass(&self) -> bool {
+        self.progress_sources();
         let mut context = Context::from_waker(Waker::noop());
         let mut active = self.active.borrow_mut();
         let mut index = 0;

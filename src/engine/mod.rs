@@ -48,7 +48,6 @@ pub(crate) struct Engine<S> {
 pub(crate) struct Core<S> {
     pub state: Rc<S>,
     pub executor: Rc<Executor>,
-    pub pace: Pace,
     driving: drive::Driving,
 }
 
@@ -65,7 +64,7 @@ impl<S: State> Engine<S> {
         Ok(Arc::new_cyclic(|engine| {
             let executor = Rc::new(Executor::new(alarm.clone()));
             let state = Rc::new(build(engine, &executor));
-            let core = Core { state, executor, pace: Pace::default(), driving: Default::default() };
+            let core = Core { state, executor, driving: Default::default() };
             Engine { core: Mutex::new(core), alarm }
         }))
     }

@@ -16,7 +16,7 @@ use crate::error::{Fallible, Fault};
 
 /// How many steps a rank may be ahead of the slowest. With a deep ring, lines have left the
 /// readers' caches by the time they are written again.
-pub(super) const DEPTH: u64 = 16;
+pub(super) const DEPTH: u64 = 8;
 pub(super) const LINE: usize = 64;
 /// The longest post that travels in its cell.
 pub(super) const INLINE: usize = 104;
@@ -35,20 +35,43 @@ pub(super) struct Counts {
     operations: Counter<AtomicU64>,
 }
 
+/// Two cache lines, filled towards the stamp. Readers spin on the second line and take it from the
+/// writer each time, so it is written last, and a short post needs no other.
 #[repr(C, align(128))]
 pub(super) struct PostCell {
-    pub stamp: Stamp<AtomicU64>,
     pub post: UnsafeCell<Post>,
+    pub stamp: Stamp<AtomicU64>,
 }
 
 #[repr(C)]
 pub(super) struct Post {
+    /// Ends with the data, or if that is too long with its [`Location`].
+    body: [u8; INLINE],
     /// The length of the whole block that this is a piece of.
     pub total: usize,
-    /// The length of the sender's longest block.
+    /// The length of the longest block that the sender knows of.
     pub longest: usize,
-    /// The data, or if it is too long its offset and whether that lies in a user's buffer.
-    pub body: [usize; INLINE / size_of::<usize>()],
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Location {
+    pub offset: usize,
+    /// 1 if it lies in a user's buffer, and 0 if on a stage.
+    pub is_in_place: usize,
+}
+
+impl PostCell {
+    /// The address of the last `len` bytes of the body.
+    #[inline(always)]
+    pub fn body(&self, len: usize) -> *mut u8 {
+        self.post.get().cast::<u8>().wrapping_add(INLINE - len)
+    }
+
+    #[inline(always)]
+    pub fn location(&self) -> *mut Location {
+        self.body(size_of::<Location>()).cast()
+    }
 }
 
 /// One rank's part of a board. It is made first, so that the others can be told where it is.

@@ -63,9 +63,9 @@ pub(super) struct Exchange<'a> {
 impl<'a> Exchange<'a> {
     /// `None` for a fold so long that the ranks had better share the work.
     #[inline(always)]
-    pub fn of(call: &'a Call, board: &Board) -> Option<Exchange<'a>> {
+    pub fn of(collective: Collective, call: &'a Call, board: &Board) -> Option<Exchange<'a>> {
         use Collective::*;
-        let Call { collective, root, ref input, ref output, .. } = *call;
+        let Call { root, ref input, ref output, .. } = *call;
         let (rank, sizes, all) = (board.rank, &board.sizes, 0..board.size());
         let from_root = matches!(collective, Fanout | Broadcast | Scatter);
         let to_root = matches!(collective, Fanin | Gather | Reduce);
@@ -92,17 +92,19 @@ impl<'a> Exchange<'a> {
         };
         let senders = match collective {
             _ if from_root => root..root + 1,
-            _ if folds_whole => ranks_folded_for(rank, call, all.len()),
+            _ if folds_whole => ranks_folded_for(rank, (collective, root), all.len()),
             _ if to_root && rank != root => 0..0,
             _ => all,
         };
         // Data that is overwritten in the same round must have been copied out.
         let is_overwritten = folds_whole || collective == AlltoallInPlace;
+        let is_staged =
+            is_overwritten || collective == Broadcast && input.whole.len < sizes.lone_in_place;
         Some(Exchange {
             gives: if from_root { rank == root } else { !to_root || rank != root },
             outgoing,
             addressed,
-            exposure: if is_overwritten { Exposure::Copy } else { sizes.exposure(input.whole.len) },
+            exposure: if is_staged { Exposure::Copy } else { sizes.exposure(input.whole.len) },
             senders,
             incoming,
             folds,
@@ -191,11 +193,15 @@ impl<'a> Exchange<'a> {
 
 /// The ranks whose vectors make up `reader`'s result.
 #[inline(always)]
-pub(super) fn ranks_folded_for(reader: usize, call: &Call, size: usize) -> Range<usize> {
-    match call.collective {
+pub(super) fn ranks_folded_for(
+    reader: usize,
+    (collective, root): (Collective, usize),
+    size: usize,
+) -> Range<usize> {
+    match collective {
         Collective::Scan => 0..reader + 1,
         Collective::ExclusiveScan => 0..reader,
-        Collective::Reduce if reader != call.root => 0..0,
+        Collective::Reduce if reader != root => 0..0,
         _ => 0..size,
     }
 }

@@ -49,7 +49,7 @@ impl<M> Copy for Meeting<'_, M> {}
 
 impl Meeting<'_, Memory> {
     pub async fn run(self, call: &Call) -> Fallible {
-        match (Exchange::of(call, self.board), call.collective) {
+        match (Exchange::of(call.collective, call, self.board), call.collective) {
             (Some(exchange), _) => exchange.run(&self).await?,
             (None, Collective::Scan | Collective::ExclusiveScan) => {
                 self.scan_in_slices(call).await?
@@ -68,11 +68,11 @@ impl Meeting<'_, AtHand> {
     /// come within `spins` looks. If not, it can be [run](Meeting::run) from its start: the posts
     /// that stand are not made again, and nothing else that it needs has changed.
     #[inline(always)]
-    pub fn attempt(self, call: &Call, bytes: usize, spins: u32) -> bool {
+    pub fn attempt(self, collective: Collective, call: &Call, bytes: usize, spins: u32) -> bool {
         let board = self.board;
         if bytes < board.sizes.in_place
             && board.can_stage(bytes)
-            && let Some(exchange) = Exchange::of(call, board)
+            && let Some(exchange) = Exchange::of(collective, call, board)
             && exchange.is_one_round(bytes)
             && let Some(step) = self.try_step()
         {

@@ -15,23 +15,23 @@ pub(super) struct Sizes {
     pub whole_fold: usize,
     /// From here on, reading a `SharedBuf` in place pays for the closing round that it needs.
     pub in_place: usize,
-    pub prefetch: usize,
-}
-
-fn tune(name: &str, default: usize) -> usize {
-    std::env::var(format!("TUNE_{name}")).map_or(default, |it| it.parse::<usize>().unwrap() << 10)
+    /// The same for a lone sender, who gains less: its readers are not copying meanwhile.
+    pub lone_in_place: usize,
+    /// The most of a stage that is fetched ahead of its use.
+    pub claimed: usize,
 }
 
 impl Sizes {
     pub fn for_team(size: usize) -> Sizes {
-        let stage = tune("STAGE", 256 << 10).max(size * (16 << 10));
+        let stage = (512 << 10).max(size * (8 << 10));
         Sizes {
             stage,
             share: stage / size / LINE * LINE,
-            lone_piece: tune("LONE", 32 << 10),
-            whole_fold: tune("WHOLE", 8 << 10) / size.saturating_sub(2).max(1),
-            in_place: tune("INPLACE", 32 << 10),
-            prefetch: tune("PREFETCH", 1 << 10) >> 10,
+            lone_piece: 32 << 10,
+            whole_fold: (8 << 10) / size.saturating_sub(2).max(1),
+            in_place: 128 << 10,
+            lone_in_place: 1 << 20,
+            claimed: 16 << 10,
         }
     }
 

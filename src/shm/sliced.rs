@@ -20,7 +20,7 @@ impl Meeting<'_, Memory> {
         let (input, output) = (call.input.whole, call.output.whole);
         let cut = Cut::new(self, call);
         let exposure = self.board.sizes.exposure(input.len);
-        let is_reader = !ranks_folded_for(rank, call, all.len()).is_empty();
+        let is_reader = !ranks_folded_for(rank, (call.collective, call.root), all.len()).is_empty();
         let spare = if is_reader { Span::EMPTY } else { self.memory.scratch(cut.slice)? };
         let mut result = None;
         for chunk in 0..=cut.chunks {
@@ -70,7 +70,7 @@ impl Meeting<'_, Memory> {
             step.wait(all.clone(), Addressed::ToMe).await;
             for reader in all.clone() {
                 step.fold(
-                    ranks_folded_for(reader, call, all.len()),
+                    ranks_folded_for(reader, (call.collective, call.root), all.len()),
                     Addressed::ToMe,
                     mine,
                     results.get(reader),
@@ -80,7 +80,7 @@ impl Meeting<'_, Memory> {
 
             let mut step = self.step().await;
             post_slices(&mut step, &results, Exposure::Copy)?;
-            if !ranks_folded_for(rank, call, all.len()).is_empty() {
+            if !ranks_folded_for(rank, (call.collective, call.root), all.len()).is_empty() {
                 self.memory.copy(results.get(rank), mine);
                 take_slices(&mut step, &slices, Addressed::ToMe).await?;
             }

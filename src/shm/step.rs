@@ -8,11 +8,11 @@ use std::future::pending;
 use std::ops::Range;
 
 use super::Meeting;
-use super::board::{DEPTH, INLINE, LINE, PostCell};
+use super::board::{DEPTH, INLINE, LINE, Location, PostCell};
 use crate::buffer::{Regions, Span};
 use crate::engine::until;
 use crate::error::{Fallible, Fault};
-use crate::sys::prefetch;
+use crate::sys::{prefetch, prefetch_to_write};
 
 /// Whose cell to read in a sender's row.
 #[derive(Clone, Copy, PartialEq)]
@@ -60,7 +60,7 @@ impl<'a, M: Regions> Meeting<'a, M> {
         until(move || {
             is_ready() || {
                 board.ring();
-                is_ready()
+                board.host().executor.spin(&is_ready)
             }
         })
     }
@@ -89,37 +89,39 @@ impl<M: Regions> Step<'_, M> {
         }
         let cell = board.cell(board.rank, self.number, reader);
         let post = cell.post.get();
-        // Readers spin on the cell, so it is written last and in one go.
         let elsewhere = if piece.len > INLINE { Some(self.place(piece, exposure)?) } else { None };
         // SAFETY: only this rank writes the cell, and `try_step` saw all readers past its last use.
         unsafe {
-            let body = &raw mut (*post).body;
             match elsewhere {
-                Some(location) => body.cast::<[usize; 2]>().write(location),
-                None => memory.drain(piece, body.cast()),
+                Some(location) => cell.location().write(location),
+                None => memory.drain(piece, cell.body(piece.len)),
             }
             ((*post).total, (*post).longest) = (total, longest);
         }
         cell.stamp.publish(self.stamp);
         board.has_news.set(true);
+        if reader != board.rank {
+            // A row of cells is many lines to take back from their readers, so start early.
+            prefetch_to_write(board.cell(board.rank, self.number + 2, reader).location().cast());
+        }
         Ok(())
     }
 
-    /// Puts `piece` where readers can reach it. Returns its offset, and 1 if that is in place.
+    /// Puts `piece` where readers can reach it.
     #[inline(always)]
-    fn place(&mut self, piece: Span, exposure: Exposure) -> Fallible<[usize; 2]> {
+    fn place(&mut self, piece: Span, exposure: Exposure) -> Fallible<Location> {
         let Meeting { board, memory, .. } = self.meeting;
         if exposure == Exposure::InPlace
             && let Some(offset) = memory.shared_offset(piece, &board.host().heap)
         {
             board.exposed.set(self.number);
-            return Ok([offset, 1]);
+            return Ok(Location { offset, is_in_place: 1 });
         }
         let (offset, stage) = board.stage(self.number, self.staged..self.staged + piece.len)?;
         self.staged += piece.len.next_multiple_of(LINE);
         // SAFETY: it fits the stage, whose last readers `try_step` saw finish.
         unsafe { memory.drain(piece, stage.as_ptr()) };
-        Ok([offset, 0])
+        Ok(Location { offset, is_in_place: 0 })
     }
 
     #[inline(always)]
@@ -137,9 +139,7 @@ impl<M: Regions> Step<'_, M> {
         // No early exit, so that the cache misses overlap.
         for sender in senders.clone().filter(|&sender| sender != board.rank) {
             let cell = self.cell(sender, addressed);
-            if board.sizes.prefetch == 1 {
-                prefetch(std::ptr::from_ref(cell).cast::<u8>().wrapping_add(LINE));
-            }
+            prefetch(cell.body(INLINE));
             have_posted &= cell.stamp.shows(self.stamp);
         }
         if have_posted && senders.len() == board.size() {
@@ -149,7 +149,22 @@ impl<M: Regions> Step<'_, M> {
         have_posted
     }
 
+    /// Uses the wait to take the next stage's lines back from their last readers, guessing that the
+    /// next step will be like this one.
+    #[inline(always)]
+    fn claim_next_stage(&self) {
+        let board = self.meeting.board;
+        if (1..=board.sizes.claimed).contains(&self.staged)
+            && let Ok((_, next)) = board.stage(self.number + 1, 0..0)
+        {
+            (0..self.staged)
+                .step_by(LINE)
+                .for_each(|at| prefetch_to_write(next.as_ptr().wrapping_add(at)));
+        }
+    }
+
     pub async fn wait(&self, senders: Range<usize>, addressed: Addressed) {
+        self.claim_next_stage();
         let executor = &self.meeting.board.host().executor;
         executor.note_progress();
         self.meeting.until(|| self.have_posted(senders.clone(), addressed)).await;
@@ -159,6 +174,7 @@ impl<M: Regions> Step<'_, M> {
     /// As `wait`, but gives up after `spins` looks. Returns whether they have posted.
     #[inline(always)]
     pub fn spin(&self, senders: Range<usize>, addressed: Addressed, mut spins: u32) -> bool {
+        self.claim_next_stage();
         while !self.have_posted(senders.clone(), addressed) {
             self.meeting.board.ring();
             if spins == 0 {
@@ -181,14 +197,12 @@ impl<M: Regions> Step<'_, M> {
     /// The address of the `len` bytes of a post that has been seen, valid until the step ends.
     #[inline(always)]
     fn locate(&mut self, sender: usize, addressed: Addressed, len: usize) -> Fallible<*const u8> {
-        let post = self.cell(sender, addressed).post.get();
-        // SAFETY: this only takes the address of a field of the cell.
-        let body = unsafe { &raw const (*post).body };
+        let cell = self.cell(sender, addressed);
         if len <= INLINE {
-            return Ok(body.cast());
+            return Ok(cell.body(len));
         }
         // SAFETY: the sender leaves the cell alone until this rank ends the step.
-        let [offset, is_in_place] = unsafe { body.cast::<[usize; 2]>().read() };
+        let Location { offset, is_in_place } = unsafe { cell.location().read() };
         self.has_read_in_place |= is_in_place == 1;
         match self.meeting.board.headers[sender].segment().locate(offset, len) {
             Ok(address) => Ok(address.as_ptr()),

@@ -40,7 +40,7 @@ impl Segment {
 
     /// The offsets that make up an arena.
     pub fn arena(index: usize) -> Range<usize> {
-        (FIRST_ARENA << index) - FIRST_ARENA..(2 * FIRST_ARENA << index) - FIRST_ARENA
+        (FIRST_ARENA << index) - FIRST_ARENA..(FIRST_ARENA << (index + 1)) - FIRST_ARENA
     }
 
     pub fn arena_of(offset: usize) -> usize {

@@ -11,7 +11,7 @@ use futures::future::{Either, LocalBoxFuture, select};
 use tracing::Instrument;
 
 use super::control::News;
-use super::{Operation, Signature, Team};
+use super::{Operation, Signature, Team, Verb};
 use crate::algo::{self, Choice, Place};
 use crate::buffer::{AtHand, Memory};
 use crate::call::Call;
@@ -77,7 +77,10 @@ impl Team {
         memory: &AtHand,
         spins: u32,
     ) -> bool {
-        let Some(board) = self.board.get() else { return false };
+        // The compiler knows the signature's collective for a constant, but loses track of the call's.
+        let (Some(board), Verb::Collective(collective)) = (self.board.get(), signature.verb) else {
+            return false;
+        };
         let (fingerprint, must_agree) = self.ledger.borrow().next(signature);
         let bytes = algo::agreed_bytes(call, self.size());
         let choice = self.world.config.algorithms.choose(
@@ -90,12 +93,12 @@ impl Team {
             && self.queue.borrow().is_empty()
             && !self.health.forbids(self.ledger.borrow().completed + 1)
             && !must_agree
-            && !call.collective.has_pairwise_lengths()
+            && !collective.has_pairwise_lengths()
             && signature.count != Some(0)
             // Only the lane catches a panic.
             && !reducer.is_some_and(Reducer::is_users)
             && matches!(choice, Choice::SharedMemory)
-            && Meeting { board, memory, reducer, fingerprint }.attempt(call, bytes, spins);
+            && Meeting { board, memory, reducer, fingerprint }.attempt(collective, call, bytes, spins);
         if is_done {
             self.ledger.borrow_mut().begin(fingerprint, signature, caller);
             self.complete(signature.synchronises());

@@ -11,10 +11,10 @@ use super::{Peer, Team};
 use crate::algo::{self, Choice, Place};
 use crate::buffer::{Memory, Regions, Span};
 use crate::call::{Call, Collective};
+use crate::engine::Executor;
 use crate::error::Fallible;
 use crate::reduce::Reducer;
 use crate::shm::Meeting;
-use crate::sys::digest;
 use crate::transport::{Part, Transport, Wire};
 
 /// The most that is copied or folded before the engine gets to look up.
@@ -32,7 +32,7 @@ pub(crate) struct Operation<'a> {
     pub(super) lane: u8,
 }
 
-impl Operation<'_> {
+impl<'a> Operation<'a> {
     /// Carries out a collective on host memory. An operation may run several in turn.
     #[inline]
     pub async fn run(&self, call: &Call) -> Fallible {
@@ -62,10 +62,14 @@ impl Operation<'_> {
         &self,
         rank: usize,
         start: impl FnOnce(&Peer, u64) -> <Peer as Wire>::Transfer,
-    ) -> Transfer {
+    ) -> Transfer<'a> {
         let peer = self.team.peer(rank).expect("algorithms send only to other ranks");
         self.team.executor().note_progress();
-        Transfer { rank, wire: start(peer, digest::chain(self.fingerprint, self.lane)) }
+        Transfer {
+            rank,
+            executor: self.team.executor(),
+            wire: start(peer, self.fingerprint.wrapping_add(self.lane.into())),
+        }
     }
 
     /// Calls `work` on consecutive ranges of `0..len`, breathing in between.
@@ -81,8 +85,8 @@ impl Operation<'_> {
     }
 }
 
-impl Transport for Operation<'_> {
-    type Transfer = Transfer;
+impl<'a> Transport for Operation<'a> {
+    type Transfer = Transfer<'a>;
 
     #[inline]
     fn rank(&self) -> usize {
@@ -99,12 +103,12 @@ impl Transport for Operation<'_> {
     }
 
     #[inline]
-    fn send(&self, peer: usize, data: Span) -> Transfer {
+    fn send(&self, peer: usize, data: Span) -> Transfer<'a> {
         self.transfer(peer, |peer, key| peer.send(key, self.memory, data))
     }
 
     #[inline]
-    fn recv(&self, peer: usize, into: Span) -> Transfer {
+    fn recv(&self, peer: usize, into: Span) -> Transfer<'a> {
         self.transfer(peer, |peer, key| peer.recv(key, self.memory, into))
     }
 
@@ -137,16 +141,25 @@ impl Transport for Operation<'_> {
     }
 }
 
-pub(crate) struct Transfer {
+pub(crate) struct Transfer<'a> {
+    executor: &'a Executor,
     rank: usize,
     wire: <Peer as Wire>::Transfer,
 }
 
-impl Future for Transfer {
+impl Future for Transfer<'_> {
     type Output = Fallible;
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Fallible> {
-        self.wire.poll_unpin(context).map_err(|broken| broken.at(self.rank))
+        let (executor, mut poll) = (self.executor, self.wire.poll_unpin(context));
+        if poll.is_pending() {
+            executor.spin(|| {
+                executor.progress_sources();
+                poll = self.wire.poll_unpin(context);
+                poll.is_ready()
+            });
+        }
+        poll.map_err(|broken| broken.at(self.rank))
     }
 }

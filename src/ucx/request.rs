@@ -14,24 +14,22 @@ use super::sys::{self, ucs_status_ptr_t, ucs_status_t};
 use crate::buffer::Memory;
 use crate::transport::Broken;
 
-/// Where a callback records the end of a request.
+/// A request's state. Records are reused, and stay put so that callbacks can find them.
 #[derive(Default)]
 struct Record {
+    handle: Cell<ucs_status_ptr_t>,
+    /// For a receive, the length that the message must have.
+    expected: Cell<Option<usize>>,
     /// The status, and the length of a received message.
     end: Cell<Option<(ucs_status_t, usize)>>,
     waker: Cell<Option<Waker>>,
-}
-
-struct Request {
-    handle: ucs_status_ptr_t,
-    record: Rc<Record>,
-    _memory: Option<Rc<Memory>>,
+    memory: Cell<Option<Rc<Memory>>>,
 }
 
 #[derive(Default)]
 pub(super) struct Requests {
-    spare_records: Vec<Rc<Record>>,
-    orphans: Vec<Request>,
+    spare: Vec<Rc<Record>>,
+    orphans: Vec<Rc<Record>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,12 +38,12 @@ pub(super) enum Direction {
     Receive { expected: usize },
 }
 
-/// A send or receive through UCX.
+/// A send or receive through UCX. Algorithms hold many and move them about, so it is two words.
 pub(crate) struct Transfer(State);
 
 enum State {
-    Ended(Result<(), Broken>),
-    Running { worker: Rc<Worker>, request: Request, direction: Direction },
+    Ended(Option<Box<Broken>>),
+    Running(Rc<Worker>, Rc<Record>),
 }
 
 /// What the pointer that UCX returns from a non-blocking call stands for.
@@ -56,7 +54,7 @@ fn immediate_status(pointer: ucs_status_ptr_t) -> Option<ucs_status_t> {
 
 impl Transfer {
     pub(super) fn failed(broken: Broken) -> Transfer {
-        Transfer(State::Ended(Err(broken)))
+        Transfer(State::Ended(Some(broken.into())))
     }
 
     /// `call` makes one non-blocking UCX call with the given parameters, on bytes of `memory`.
@@ -67,7 +65,7 @@ impl Transfer {
         direction: Direction,
         call: impl FnOnce(&sys::ucp_request_param_t) -> ucs_status_ptr_t,
     ) -> Transfer {
-        let record = worker.requests.borrow_mut().spare_records.pop().unwrap_or_default();
+        let record = worker.requests.borrow_mut().spare.pop().unwrap_or_default();
         let mut parameters = sys::ucp_request_param_t {
             op_attr_mask: sys::UCP_OP_ATTR_FIELD_CALLBACK
                 | sys::UCP_OP_ATTR_FIELD_USER_DATA
@@ -84,19 +82,20 @@ impl Transfer {
             parameters.cb.recv = Some(on_received);
         }
         let handle = call(&parameters);
+        let expected =
+            if let Direction::Receive { expected } = direction { Some(expected) } else { None };
         if let Some(status) = immediate_status(handle) {
-            worker.requests.borrow_mut().spare_records.push(record);
-            return Transfer(State::Ended(worker.outcome(direction, status, 0)));
+            worker.requests.borrow_mut().spare.push(record);
+            return Transfer(State::Ended(worker.outcome(expected, status, 0).err().map(Box::new)));
         }
-        let request = Request { handle, record, _memory: memory.cloned() };
-        Transfer(State::Running { worker: worker.clone(), request, direction })
+        record.handle.set(handle);
+        record.expected.set(expected);
+        record.memory.set(memory.cloned());
+        Transfer(State::Running(worker.clone(), record))
     }
 
     pub(super) fn has_ended(&self) -> bool {
-        match &self.0 {
-            State::Ended(_) => true,
-            State::Running { request, .. } => request.record.end.get().is_some(),
-        }
+        !matches!(&self.0, State::Running(_, record) if record.end.get().is_none())
     }
 }
 
@@ -106,11 +105,15 @@ impl Future for Transfer {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         match &mut self.0 {
-            State::Ended(outcome) => Poll::Ready(std::mem::replace(outcome, Ok(()))),
-            State::Running { worker, request, direction } => match request.record.end.get() {
-                Some((status, len)) => Poll::Ready(worker.outcome(*direction, status, len)),
+            State::Ended(broken) => {
+                Poll::Ready(broken.take().map_or(Ok(()), |broken| Err(*broken)))
+            }
+            State::Running(worker, record) => match record.end.get() {
+                Some((status, len)) => {
+                    Poll::Ready(worker.outcome(record.expected.get(), status, len))
+                }
                 None => {
-                    request.record.waker.set(Some(context.waker().clone()));
+                    record.waker.set(Some(context.waker().clone()));
                     Poll::Pending
                 }
             },
@@ -121,20 +124,19 @@ impl Future for Transfer {
 impl Drop for Transfer {
     #[inline]
     fn drop(&mut self) {
-        let has_ended = self.has_ended();
-        let state = std::mem::replace(&mut self.0, State::Ended(Ok(())));
-        let State::Running { worker, request, direction } = state else { return };
-        if !has_ended && direction != Direction::Send {
+        let State::Running(worker, record) = &self.0 else { return };
+        if record.end.get().is_none() && record.expected.get().is_some() {
             // SAFETY: the request is live. If it has not matched, its callback runs in this call.
-            unsafe { worker.ucp.ucp_request_cancel(worker.handle, request.handle) };
+            unsafe { worker.ucp.ucp_request_cancel(worker.handle, record.handle.get()) };
         }
         let requests = &mut *worker.requests.borrow_mut();
-        if request.record.end.take().is_some() {
+        if record.end.take().is_some() {
             // SAFETY: the request has ended, and this was its only owner.
-            unsafe { worker.release(request.handle) };
-            requests.spare_records.push(request.record);
+            unsafe { worker.release(record.handle.get()) };
+            record.memory.take();
+            requests.spare.push(record.clone());
         } else {
-            requests.orphans.push(request);
+            requests.orphans.push(record.clone());
         }
     }
 }
@@ -143,19 +145,22 @@ impl Worker {
     #[inline]
     fn outcome(
         &self,
-        direction: Direction,
+        expected: Option<usize>,
         status: ucs_status_t,
         sent: usize,
     ) -> Result<(), Broken> {
-        match (direction, status) {
-            (Direction::Receive { expected }, sys::UCS_OK | sys::UCS_ERR_MESSAGE_TRUNCATED)
-                if sent != expected =>
-            {
+        match (expected, status) {
+            (Some(expected), sys::UCS_OK | sys::UCS_ERR_MESSAGE_TRUNCATED) if sent != expected => {
                 Err(Broken::Length { sent, expected })
             }
             (_, sys::UCS_OK) => Ok(()),
-            _ => Err(Broken::Lost(format!("UCX says \"{}\"", self.ucp.explain(status)))),
+            _ => Err(self.broken(status)),
         }
+    }
+
+    #[cold]
+    fn broken(&self, status: ucs_status_t) -> Broken {
+        Broken::Lost(format!("UCX says \"{}\"", self.ucp.explain(status)))
     }
 
     /// Lets go of the result of a non-blocking call. A request that has not ended goes on, but its
@@ -174,9 +179,12 @@ impl Worker {
     #[inline]
     pub(super) fn reap_orphans(&self) {
         let orphans = &mut self.requests.borrow_mut().orphans;
-        for orphan in orphans.extract_if(.., |orphan| orphan.record.end.get().is_some()) {
+        if orphans.is_empty() {
+            return;
+        }
+        for orphan in orphans.extract_if(.., |orphan| orphan.end.get().is_some()) {
             // SAFETY: the request has left the list of its only owner.
-            unsafe { self.release(orphan.handle) };
+            unsafe { self.release(orphan.handle.get()) };
         }
     }
 
@@ -185,7 +193,7 @@ impl Worker {
     pub(super) unsafe fn release_orphans(&self) {
         for orphan in &self.requests.borrow().orphans {
             // SAFETY: the list is not looked at again.
-            unsafe { self.release(orphan.handle) };
+            unsafe { self.release(orphan.handle.get()) };
         }
     }
 }

@@ -25,12 +25,30 @@ pub(super) unsafe fn apply(ucp: &Ucp, handle: *mut ucp_config_t, config: &Config
         // Only ranks that count as remote come through UCX, even if they share this machine.
         TransportChoice::Auto => prefer("TLS", "^sm"),
         // Endpoints that report a lost peer would otherwise pass over shared memory for TCP.
-        TransportChoice::Ucx => prefer("MM_ERROR_HANDLING", "y"),
+        TransportChoice::Ucx => {
+            allows(&["sm", "shm", "mm", "posix", "sysv"]) && prefer("MM_ERROR_HANDLING", "y")
+        }
     };
     // The default of 8 KiB halves TCP's bandwidth. Old versions take these keys without a prefix.
-    if !is_users("TCP_TX_SEG_SIZE") && !is_users("TCP_RX_SEG_SIZE") {
+    if may_use_tcp(config) && !is_users("TCP_TX_SEG_SIZE") && !is_users("TCP_RX_SEG_SIZE") {
         for key in ["TX_SEG_SIZE", "RX_SEG_SIZE"] {
             let _ = set(key, "256K") || set(&format!("TCP_{key}"), "256K");
         }
     }
+}
+
+/// Whether the user's `UCX_TLS` leaves a transport in, under any of its `names`. UCX warns of a key
+/// that no transport takes.
+fn allows(names: &[&str]) -> bool {
+    std::env::var("UCX_TLS").ok().filter(|list| list != "all").is_none_or(|list| {
+        let is_listed = list.trim_start_matches('^').split(',').any(|name| names.contains(&name));
+        is_listed != list.starts_with('^')
+    })
+}
+
+fn may_use_tcp(config: &Config) -> bool {
+    // An RDMA device is named with its port, as in `mlx5_0:1`.
+    let devices =
+        config.network.clone().or(std::env::var("UCX_NET_DEVICES").ok()).unwrap_or_default();
+    allows(&["tcp"]) && devices.split(',').any(|device| !device.contains(':'))
 }

@@ -20,10 +20,11 @@ pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, radix: usize) -> 
         let (input, output) = (segment.of(call.input.whole), segment.of(call.output.whole));
         let mut value = absorb_extras(lane, &groups, input, output, scratch).await?;
         for group in groups.rounds() {
-            let mut inbox = Inbox::open(lane, group.members(), value, output, scratch);
             let sends = group.others().map(|other| lane.send(group.rank(other), value));
+            let mut sends = Transfers::start(sends);
+            let mut inbox = Inbox::open(lane, group.members(), value, output, scratch);
             // The fold may overwrite what is being sent.
-            Transfers::start(sends).finish().await?;
+            sends.finish().await?;
             inbox.fold().await?;
             value = output;
         }
