@@ -37,7 +37,7 @@ impl Comm {
     /// });
     /// let halves = futures::future::try_join_all(splits).await?;
     /// assert_eq!(Vec::from_iter(halves.iter().map(|half| half.rank())), [0, 0, 1, 1]);
-    /// # unisono::Result::Ok(()) }).unwrap();
+    /// # unisono::Result::<()>::Ok(()) }).unwrap();
     /// ```
     #[track_caller]
     pub fn split(&mut self, color: u32, key: u32) -> Op<Comm> {

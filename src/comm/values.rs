@@ -42,7 +42,7 @@ impl Comm {
     /// let settings = (comm.rank() == 0).then(|| ("adam".to_owned(), 0.001));
     /// let settings = comm.broadcast_value(settings.as_ref(), 0).wait()?;
     /// assert_eq!(settings, ("adam".to_owned(), 0.001));
-    /// # unisono::Result::Ok(())
+    /// # unisono::Result::<()>::Ok(())
     /// ```
     #[track_caller]
     pub fn broadcast_value<T: Serialize + DeserializeOwned>(
@@ -88,9 +88,10 @@ impl Comm {
         )
     }
 
-    /// Sends `value` to rank `to`, for its [`recv_value`](Self::recv_value).
+    /// Sends `value` to rank `to`, for its [`recv_value`](Self::recv_value). A `str` is received as a
+    /// `String`, and a slice as a `Vec`.
     #[track_caller]
-    pub fn send_value<T: Serialize>(&mut self, value: &T, to: usize, tag: u64) -> Op<()> {
+    pub fn send_value<T: Serialize + ?Sized>(&mut self, value: &T, to: usize, tag: u64) -> Op<()> {
         let bytes = encode(value);
         let sent = self.send_bytes(self.or_excuse("send_value", bytes.clone()), to, tag);
         match bytes {
@@ -155,7 +156,7 @@ fn allgather(call: Issuing, name: &'static str, bytes: Bytes) -> Issued {
     })
 }
 
-fn encode<T: Serialize>(value: &T) -> Result<Bytes, String> {
+fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Bytes, String> {
     let encoded = postcard::to_stdvec(&(Heading::TypeName(short_name::<T>()), value));
     encoded.map(Bytes::from).map_err(|error| {
         format!("{} cannot be encoded: {error}. Check how it is serialized", type_name::<T>())
@@ -165,7 +166,7 @@ fn encode<T: Serialize>(value: &T) -> Result<Bytes, String> {
 fn decode<T: DeserializeOwned>(bytes: &Bytes) -> Result<T> {
     let undecodable = |problem| Error::Undecodable { expected: type_name::<T>().into(), problem };
     let body = match postcard::take_from_bytes(bytes) {
-        Ok((Heading::TypeName(name), body)) if name == short_name::<T>() => body,
+        Ok((Heading::TypeName(name), body)) if are_alike(&name, &short_name::<T>()) => body,
         Ok((Heading::TypeName(name), _)) => return Err(undecodable(format!("it is a {name}"))),
         Ok((Heading::Excuse { rank, operation, problem }, _)) => {
             return Err(Error::InvalidArgument { rank, operation, problem });
@@ -183,8 +184,16 @@ fn decode_one<T: DeserializeOwned>(made: Made) -> Result<T> {
     decode(&as_made(made)?)
 }
 
+/// Whether two types differ at most in what they borrow, which changes no byte of an encoding.
+fn are_alike(sent: &str, expected: &str) -> bool {
+    let as_borrowed = |name: &str| {
+        name.replace('&', "").replace("String", "str").replace("Vec<", "[").replace('>', "]")
+    };
+    as_borrowed(sent) == as_borrowed(expected)
+}
+
 /// The type's name without paths, which differ between two programs that share the type.
-fn short_name<T>() -> String {
+fn short_name<T: ?Sized>() -> String {
     let words = type_name::<T>().split_inclusive(|it: char| !it.is_alphanumeric() && it != '_');
     words.filter(|word| !word.ends_with(':')).collect()
 }

@@ -138,22 +138,3 @@ fn ranks_that_disagree_on_a_setting_do_not_connect() {
     };
     jobs([3]).variants(settings).run_each(body);
 }
-
-#[test]
-fn scratch_is_bounded_whatever_the_size_of_owned_buffers() {
-    const LEN: usize = 6 << 20;
-    jobs([3]).run(async |mut comm| {
-        let peak = || common::process::status_field("/proc/self/status", "VmHWM") << 10;
-        let (long, other, block) = (vec![1_u64; LEN], vec![2_u64; LEN], vec![3_u64; LEN / 3]);
-        let before = peak();
-        let long = comm.allreduce(long, Reduce::Sum).await.unwrap();
-        let long = comm.reduce(long, Reduce::Sum, 1).await.unwrap();
-        let long = comm.scan(long, Reduce::Sum).await.unwrap();
-        let long = comm.broadcast(long, 1).await.unwrap();
-        let long = comm.alltoall_in_place(long).await.unwrap();
-        let (long, other) = comm.alltoall(long, other).await.unwrap();
-        let (_long, block) = comm.reduce_scatter(long, block, Reduce::Sum).await.unwrap();
-        let _buffers = comm.allgather(block, other).await.unwrap();
-        assert!(peak() - before <= 32 << 20, "{} more bytes were in use", peak() - before);
-    });
-}

@@ -283,3 +283,22 @@ fn elements_of_many_kilobytes_are_folded_whole() {
         }
     });
 }
+
+#[test]
+fn an_operator_that_panics_ends_its_team_on_every_rank() {
+    jobs([3]).run(async |mut parent| {
+        for len in [1, 50_000] {
+            let (mut comm, rank) = (parent.duplicate().await.unwrap(), parent.rank());
+            let touchy = Operator::new("touchy", move |a: u64, _| {
+                assert!(rank != 1, "not on this rank");
+                a
+            });
+            // The others may have their result before they hear of it.
+            let folded = comm.allreduce(vec![1; 3 * len], touchy).await.map(drop);
+            let error = folded.and(comm.barrier().await).unwrap_err();
+            assert!(matches!(error, Error::Aborted { rank: 1, .. }), "{error}");
+            assert_says(&error, &["its operator panicked", "not on this rank"]);
+        }
+        parent.barrier().await.unwrap();
+    });
+}

@@ -114,9 +114,10 @@ fn barrier_fanin_and_fanout_wait_for_whom_they_should() {
         let (rank, size) = (comm.rank(), comm.size());
         let (folder, _kept) = crate::common::shared_folder(&mut comm).await;
         for late in 0..size {
+            let barrier: fn(&mut Comm, usize) -> _ = |comm, _| comm.barrier();
             let other = (late + 1 + size / 2) % size;
-            let calls: [(_, fn(&mut Comm, usize) -> _, _, _); 3] = [
-                ("barrier", |comm, _| comm.barrier(), 0, true),
+            let calls = [
+                ("barrier", barrier, 0, true),
                 ("fanin", Comm::fanin, other, rank == other),
                 ("fanout", Comm::fanout, late, true),
             ];

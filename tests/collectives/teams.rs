@@ -1,12 +1,11 @@
 //! Teams made from teams, and from an allgather of the user's.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use unisono::{Comm, Config, Error, Reduce};
 
 use crate::check::Sums;
-use crate::common::process::{descriptors, eventually, shared_mappings};
+use crate::common::process::{descriptors, eventually, shared_bytes, shared_mappings};
 use crate::common::random::number;
 use crate::common::{self, ALL_LAYOUTS, ALL_SIZES, assert_says, jobs};
 
@@ -85,12 +84,6 @@ fn teams_advance_apart_on_tasks_and_threads() {
         threads.into_iter().for_each(|thread| thread.join().unwrap());
         early.unwrap_or_else(|| waiting.barrier()).await.unwrap();
     });
-}
-
-/// The bytes that this process's shared segments take up.
-fn shared_bytes() -> u64 {
-    let segments = descriptors().into_iter().filter(|(_, target)| target.contains("memfd:"));
-    segments.map(|(link, _)| link.metadata().unwrap().blocks() * 512).sum()
 }
 
 #[test]

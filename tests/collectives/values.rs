@@ -143,3 +143,16 @@ fn a_value_of_another_type_is_undecodable() {
         assert_usable(&mut comm).await;
     });
 }
+
+#[test]
+fn borrowed_values_are_received_as_owned_ones() {
+    jobs([1]).run(async |mut comm| {
+        comm.send_value("text", 0, 0).await.unwrap();
+        assert_eq!(comm.recv_value::<String>(0, 0).await.unwrap(), "text");
+        comm.send_value(&[("key", 1_u8)][..], 0, 0).await.unwrap();
+        assert_eq!(comm.recv_value::<Vec<(String, u8)>>(0, 0).await.unwrap(), [("key".into(), 1)]);
+        // An array is encoded without its length.
+        comm.send_value(&[1_u8, 7], 0, 0).await.unwrap();
+        assert_says(&comm.recv_value::<Vec<u8>>(0, 0).await.unwrap_err(), &["it is a [u8; 2]"]);
+    });
+}

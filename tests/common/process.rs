@@ -1,15 +1,9 @@
 //! What this process holds, as the kernel tells it.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-
-/// The number after `name` in a status file under `/proc`.
-pub fn status_field(file: impl AsRef<Path>, name: &str) -> usize {
-    let status = fs::read_to_string(file).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
-    line.unwrap().split_whitespace().next().unwrap().parse().unwrap()
-}
 
 pub fn entries(folder: &str) -> Vec<PathBuf> {
     fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
@@ -30,6 +24,12 @@ pub fn mappings() -> Vec<String> {
 pub fn shared_mappings() -> usize {
     let is_shared = |line: &&String| line.split(' ').nth(1).unwrap().ends_with('s');
     mappings().iter().filter(is_shared).count()
+}
+
+/// The bytes that this process's shared segments take up.
+pub fn shared_bytes() -> usize {
+    let segments = descriptors().into_iter().filter(|(_, target)| target.contains("memfd:"));
+    segments.map(|(link, _)| link.metadata().unwrap().blocks() as usize * 512).sum()
 }
 
 /// Waits for something that another thread or process is about to bring about.

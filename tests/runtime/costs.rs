@@ -1,9 +1,11 @@
-//! What waiting and calling cost: processor time, allocations and spans.
+//! What waiting and calling cost: processor time, memory and spans.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::fmt::{Debug, Write};
 use std::sync::Mutex;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures::future::try_join_all;
@@ -13,6 +15,7 @@ use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
 use unisono::{Comm, Reduce};
 
+use crate::common::process::{eventually, shared_bytes};
 use crate::common::{BOTH_TRANSPORTS, block_on, jobs, ring};
 
 #[test]
@@ -51,6 +54,8 @@ fn calls_that_end_at_once_let_other_tasks_run() {
 }
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+static IN_USE: AtomicUsize = AtomicUsize::new(0);
+static PEAK: AtomicUsize = AtomicUsize::new(0);
 
 struct Counting;
 
@@ -61,11 +66,13 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        PEAK.fetch_max(IN_USE.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
         // SAFETY: the caller keeps the same contract.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
+        IN_USE.fetch_sub(layout.size(), Relaxed);
         // SAFETY: as above.
         unsafe { System.dealloc(address, layout) }
     }
@@ -97,6 +104,47 @@ fn small_calls_allocate_nothing_once_warm() {
             }
         });
         assert_eq!(counts[1], 0, "after {} while warming up", counts[0]);
+    });
+}
+
+/// UCX's own pools are not counted.
+#[test]
+fn scratch_is_bounded_whatever_the_size_of_owned_buffers() {
+    const LEN: usize = 6 << 20;
+    jobs([3]).run(async |mut comm| {
+        let (long, other, block) = (vec![1_u64; LEN], vec![2_u64; LEN], vec![3_u64; LEN / 3]);
+        PEAK.store(IN_USE.load(Relaxed), Relaxed);
+        let peak = || PEAK.load(Relaxed) + shared_bytes();
+        let before = peak();
+        let long = comm.allreduce(long, Reduce::Sum).await.unwrap();
+        let long = comm.reduce(long, Reduce::Sum, 1).await.unwrap();
+        let long = comm.scan(long, Reduce::Sum).await.unwrap();
+        let long = comm.broadcast(long, 1).await.unwrap();
+        let long = comm.alltoall_in_place(long).await.unwrap();
+        let (long, other) = comm.alltoall(long, other).await.unwrap();
+        let (_long, block) = comm.reduce_scatter(long, block, Reduce::Sum).await.unwrap();
+        let _buffers = comm.allgather(block, other).await.unwrap();
+        assert!(peak() - before <= 32 << 20, "{} more bytes were in use", peak() - before);
+    });
+}
+
+#[test]
+fn teams_that_come_and_go_leave_nothing_on_the_heap() {
+    async fn churn(comm: &mut Comm) -> usize {
+        for _ in 0..500 {
+            let (mut team, (peer, _)) = (comm.duplicate().await.unwrap(), ring(comm));
+            team.sendrecv(&[1; 99], peer, &mut [0; 99], peer, 0).await.unwrap();
+            drop(team.recv(vec![0; 99], peer, 1));
+        }
+        comm.barrier().await.unwrap();
+        IN_USE.load(Relaxed)
+    }
+    jobs([2]).run(async |mut comm| {
+        let before = churn(&mut comm).await;
+        churn(&mut comm).await;
+        // A team takes kilobytes, and tables may have grown a little.
+        eventually("the teams are freed", || IN_USE.load(Relaxed) < before + 100_000);
+        comm.barrier().await.unwrap();
     });
 }
 

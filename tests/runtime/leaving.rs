@@ -8,7 +8,8 @@ use crate::common::{ALL_LAYOUTS, BOTH_TRANSPORTS, assert_says, jobs, ring};
 /// Each of these lets some rank finish while others still need what it sent.
 async fn last_words(comm: &mut Comm, turn: usize) {
     let (rank, size, (next, previous)) = (comm.rank(), comm.size(), ring(comm));
-    let len = if turn % 2 == 0 { length(turn, 1, 2000) } else { length(turn, 20_000, 200_000) };
+    let len =
+        if turn.is_multiple_of(2) { length(turn, 1, 2000) } else { length(turn, 20_000, 200_000) };
     let mut mine = comm.alloc(len).unwrap();
     mine.fill(rank);
     let (found, expected) = match turn / 2 % 5 {
@@ -104,5 +105,37 @@ fn ranks_shut_down_though_each_has_a_huge_send_that_nobody_receives() {
             ended = ended.and(comm.close().await);
         }
         assert!(matches!(ended, Ok(()) | Err(Error::PeerLost { .. })), "{ended:?}");
+    });
+}
+
+#[test]
+fn operations_outlive_their_comm() {
+    jobs([3]).variants(ALL_LAYOUTS).run(async |mut comm| {
+        let (mut borrowed, (next, previous)) = (vec![1; 99_000], ring(&comm));
+        let sum = comm.allreduce(&mut borrowed, Reduce::Sum);
+        let passed = comm.sendrecv(vec![next; 99_000], next, vec![9; 99_000], previous, 0);
+        let (rank, team) = (comm.rank(), comm.duplicate());
+        drop(comm);
+        assert!(*sum.await.unwrap() == [3; 99_000]);
+        assert!(passed.await.unwrap().1 == [rank; 99_000]);
+        let mut team = team.await.unwrap();
+        team.barrier().await.unwrap();
+        team.close().await.unwrap();
+    });
+}
+
+#[test]
+fn a_rank_that_drops_a_split_leaves_only_the_new_team() {
+    jobs([2]).run(async |mut comm| {
+        for _ in 0..5 {
+            let team = comm.split(0, 0);
+            if comm.rank() == 0 {
+                let error = team.await.unwrap().barrier().await.unwrap_err();
+                assert!(matches!(error, Error::PeerLost { rank: 1, .. }), "{error}");
+            } else {
+                drop(team);
+            }
+            comm.barrier().await.unwrap();
+        }
     });
 }
