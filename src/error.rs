@@ -11,7 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Why a call failed.
 ///
 /// `InvalidArgument`, `TooLarge` and `Undecodable` leave the [`Comm`](crate::Comm) usable. The others end it on
-/// every rank, and later calls return the same cause.
+/// every rank, and later calls return the same cause. [`shrink`](crate::Comm::shrink) goes on from there.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Error {
@@ -65,6 +65,17 @@ pub enum Error {
         /// The rank that gave up.
         rank: usize,
         /// Why it did.
+        reason: String,
+    },
+
+    /// The team has gone on without this rank, or may have. The rank should exit, or connect anew
+    /// with [`Config::join`](crate::Config::join) set.
+    #[error("rank {rank} is out of its team: {reason}. Exit, or connect anew with UNISONO_JOIN=1")]
+    #[non_exhaustive]
+    Expelled {
+        /// This rank.
+        rank: usize,
+        /// Who went on, or who could not be reached.
         reason: String,
     },
 
@@ -150,6 +161,11 @@ impl Error {
             calls.reverse();
         }
         Error::Mismatch { ranks, calls }
+    }
+
+    pub(crate) fn forked() -> Error {
+        let remedy = "a child cannot use its parent's ranks. Start the child with `exec`";
+        Error::system("a call after `fork`", remedy)
     }
 
     pub(crate) fn system(operation: impl Display, cause: impl Display) -> Error {

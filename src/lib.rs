@@ -45,7 +45,9 @@ mod ucx;
 pub use algo::{ParseRulesError, Rules};
 pub use bootstrap::launcher;
 pub use buffer::{Buffer, SendBuffer, SharedBuf};
-pub use comm::{AbortHandle, Comm, Counts, Failure, Op, Outcome, Window};
+pub use comm::{
+    AbortHandle, Comm, Counts, Failure, JobStatus, Op, Outcome, Succession, Window, status,
+};
 pub use config::{Config, GpuChoice, Secret, TransportChoice};
 pub use diagnosis::Diagnosis;
 pub use element::{Element, Locatable, Located};

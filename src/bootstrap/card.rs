@@ -2,11 +2,12 @@
 
 use std::net::IpAddr;
 
-use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, TransportChoice};
 use crate::error::{Error, Result};
+use crate::sys::digest;
 
 /// Names a rank for as long as it lives, whatever its number in any team. Random.
 pub(crate) type Identity = u64;
@@ -17,6 +18,8 @@ pub(crate) struct Card {
     /// Its rank and the job's size, as its launcher gave them.
     pub rank: usize,
     pub size: usize,
+    /// The name of its job, for people and for finding its door.
+    pub job: String,
     pub pid: u32,
     pub hostname: String,
     /// The same for ranks that can reach each other's Unix sockets.
@@ -27,6 +30,9 @@ pub(crate) struct Card {
     /// The address of that door. `None` means that of the rendezvous.
     pub ip: Option<IpAddr>,
     cpus: Vec<u16>,
+    /// Stands for its control group, whose processes share a quota of so many CPUs.
+    group: u64,
+    quota: usize,
     terms: Vec<(String, String)>,
 }
 
@@ -40,6 +46,7 @@ impl Card {
                 identity: u64::from_ne_bytes(crate::sys::random()),
                 rank,
                 size,
+                job: config.job.clone().unwrap_or_else(|| format!("pid-{}", std::process::id())),
                 pid: std::process::id(),
                 hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
                 machine: format!("{} {}", boot.trim(), network.display()),
@@ -50,11 +57,12 @@ impl Card {
                     .filter(|&it| allowed.is_set(it))
                     .map(|it| it as u16)
                     .collect(),
+                group: digest::chain(0, std::fs::read("/proc/self/cgroup").unwrap_or_default()),
+                quota: quota()?,
                 terms: config.terms(),
             })
         };
-        describe()
-            .map_err(|error| Error::system(format_args!("reading /proc on rank {rank}"), error))
+        describe().map_err(|error| Error::system(format_args!("describing rank {rank}"), error))
     }
 
     /// Whether the two ranks use shared memory between them.
@@ -63,14 +71,15 @@ impl Card {
             && (&self.machine, &self.host) == (&other.machine, &other.host)
     }
 
-    /// Whether more ranks may want this rank's cores than it has. `others` leaves this one out.
+    /// Whether more ranks may want this rank's cores, or its quota, than it has. `others` leaves this one out.
     pub fn is_crowded_by<'a>(&self, others: impl Iterator<Item = &'a Card>) -> bool {
         // Ranks in different network namespaces still share their machine's cores.
         let boot = |card: &'_ Card| card.machine.split(' ').next().map(str::to_owned);
         let overlaps =
             |other: &Card| other.cpus.iter().any(|cpu| self.cpus.binary_search(cpu).is_ok());
-        others.filter(|other| boot(other) == boot(self) && overlaps(other)).count()
-            >= self.cpus.len()
+        let nearby: Vec<_> = others.filter(|other| boot(other) == boot(self)).collect();
+        nearby.iter().filter(|other| overlaps(other)).count() >= self.cpus.len()
+            || nearby.iter().filter(|other| other.group == self.group).count() >= self.quota
     }
 
     /// Fails if the ranks differ on a setting that they must share.
@@ -88,5 +97,35 @@ impl Card {
             }
         }
         Ok(())
+    }
+}
+
+/// How many CPUs' worth this process's control group may use. The standard library knows, but gives
+/// no more than the calling thread is bound to.
+fn quota() -> std::io::Result<usize> {
+    let unbound = std::thread::Builder::new().spawn(|| {
+        let mut all = CpuSet::new();
+        (0..CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
+        sched_setaffinity(None, &all).ok().and(std::thread::available_parallelism().ok())
+    })?;
+    Ok(unbound.join().ok().flatten().map_or(usize::MAX, usize::from))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_with_cores_of_their_own_are_crowded_by_a_shared_quota() {
+        let card = Card::new(&Config::default(), 0, 3).unwrap();
+        for (quota, groups, is_crowded) in [(3, 1, false), (2, 1, true), (1, 3, false)] {
+            let [own, others @ ..] = [0, 1, 2].map(|cpu| Card {
+                cpus: vec![cpu],
+                group: u64::from(cpu % groups),
+                quota,
+                ..card.clone()
+            });
+            assert_eq!(own.is_crowded_by(others.iter()), is_crowded);
+        }
     }
 }

@@ -1,8 +1,9 @@
 //! Listening and dialling.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::fmt::{self, Display};
 use std::io;
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -14,8 +15,8 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 use tokio::time::sleep;
 
 use super::greeting::{Credentials, Side, greet};
-use super::{Identity, Socket};
-use crate::sys::digest;
+use super::{Card, Socket};
+use crate::sys::{Private, digest};
 
 /// The most visitors that may be mid-greeting. One more turns the oldest away, so silent strangers
 /// can neither keep ranks out nor use up descriptors. A rank that is turned away tries again.
@@ -30,13 +31,33 @@ pub(crate) enum Address {
 
 impl Address {
     /// What the names of all of this user's doors begin with.
-    pub fn prefix() -> String {
+    fn prefix() -> String {
         format!("unisono/{}/", rustix::process::geteuid().as_raw())
     }
 
+    /// What the names of ranks' doors begin with: those of one job, or all.
+    fn prefix_of_ranks(job: Option<&str>) -> String {
+        let job = job.map(|job| format!("{:016x}/", digest::chain(0, job)));
+        format!("{}rank/{}", Address::prefix(), job.unwrap_or_default())
+    }
+
     /// A rank's own door on its machine.
-    pub fn of_rank(identity: Identity) -> Address {
-        Address::Unix(format!("{}rank/{identity:016x}", Address::prefix()))
+    pub fn of_rank(card: &Card) -> Address {
+        Address::Unix(format!(
+            "{}{:016x}",
+            Address::prefix_of_ranks(Some(&card.job)),
+            card.identity
+        ))
+    }
+
+    /// The open doors of this user's ranks on this machine: those of one job, or all.
+    pub fn of_live_ranks(job: Option<&str>) -> io::Result<Vec<Address>> {
+        let (sockets, prefix) = (std::fs::read("/proc/net/unix")?, Address::prefix_of_ranks(job));
+        let sockets = String::from_utf8_lossy(&sockets);
+        let names = sockets.lines().filter_map(|line| Some(line.split_once(" @")?.1));
+        // Each connection is listed under the name of its door.
+        let names: BTreeSet<_> = names.filter(|name| name.starts_with(&prefix)).collect();
+        Ok(names.into_iter().map(|name| Address::Unix(name.into())).collect())
     }
 
     pub(super) fn of_job(job: &str) -> Address {
@@ -63,7 +84,10 @@ impl Address {
             };
             if let Some(socket) = socket {
                 match greet(&socket, Side::Visitor, self.credentials()).await {
-                    Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
+                    // It was turned away in a crowd, or the door has closed.
+                    Err(error)
+                        if matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe) => {
+                    }
                     greeted => return greeted.map(|()| socket),
                 }
             }
@@ -87,8 +111,8 @@ fn tcp_socket(stream: TcpStream) -> io::Result<Socket> {
 }
 
 enum Listener {
-    Unix(UnixListener),
-    Tcp(TcpListener),
+    Unix(Private<UnixListener>),
+    Tcp(Private<TcpListener>),
 }
 
 /// Someone who has passed the greeting and said what they want.
@@ -111,13 +135,15 @@ pub(crate) struct Door<T> {
 impl<T: DeserializeOwned + Send + 'static> Door<T> {
     pub fn open(address: &Address) -> io::Result<Door<T>> {
         let listener = match address {
-            Address::Unix(name) => Listener::Unix(UnixListener::bind(format!("\0{name}"))?),
+            Address::Unix(name) => {
+                Listener::Unix(Private::new(UnixListener::bind(format!("\0{name}"))?))
+            }
             Address::Tcp(address, _) => {
                 let socket =
                     if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
                 socket.set_reuseaddr(true)?;
                 socket.bind(*address)?;
-                Listener::Tcp(socket.listen(4096)?)
+                Listener::Tcp(Private::new(socket.listen(4096)?))
             }
         };
         let (greetings, tickets) = Default::default();

@@ -15,11 +15,14 @@ pub(crate) struct Link {
     socket: Socket,
     backlog: Mutex<BytesMut>,
     has_backlog: Notify,
+    /// The kernel reports a broken connection once, to a writer if it comes first.
+    breakage: Mutex<Option<io::ErrorKind>>,
 }
 
 impl Link {
     pub fn new(socket: Socket) -> Arc<Link> {
-        Arc::new(Link { socket, backlog: Mutex::default(), has_backlog: Notify::new() })
+        let (backlog, has_backlog, breakage) = Default::default();
+        Arc::new(Link { socket, backlog, has_backlog, breakage })
     }
 
     /// Never blocks. As a rule the message is with the kernel on return, so that a rank's last
@@ -34,13 +37,17 @@ impl Link {
     fn flush(&self) -> io::Result<()> {
         let mut backlog = self.backlog.lock();
         while !backlog.is_empty() {
-            let written = self.socket.try_write(&backlog)?;
+            let written = self.socket.try_write(&backlog).inspect_err(|error| {
+                if !matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::BrokenPipe) {
+                    self.breakage.lock().get_or_insert(error.kind());
+                }
+            })?;
             backlog.advance(written);
         }
         Ok(())
     }
 
-    /// Tells the other end at once that this one has gone, even if a forked child holds the socket.
+    /// Tells the other end at once that this one has gone.
     pub fn hang_up(&self) {
         let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
     }
@@ -51,7 +58,10 @@ impl Link {
             loop {
                 match self.socket.receive().await {
                     Ok(message) => deliver(message),
-                    Err(error) => return error,
+                    Err(error) => {
+                        let _no_writer = self.backlog.lock();
+                        return self.breakage.lock().map_or(error, io::Error::from);
+                    }
                 }
             }
         };

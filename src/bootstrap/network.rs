@@ -62,6 +62,11 @@ impl Meeting {
         self.at(card.ip.or(self.ip())?, card.port?)
     }
 
+    /// Whether that rank is on the machine where newcomers call.
+    pub fn can_be_held_by(&self, card: &Card) -> bool {
+        self.has_rendezvous && (card.ip.is_none() || card.ip == self.ip())
+    }
+
     /// The address on which to hold the rendezvous.
     pub(super) fn holding(&self) -> Address {
         self.socket()

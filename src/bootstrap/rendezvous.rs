@@ -169,7 +169,12 @@ pub(crate) async fn visit(
         }
         sleep((start.elapsed() / 4).min(Duration::from_millis(10))).await;
     }
-    Err(late(vec![0], patience))
+    if !is_newcomer {
+        return Err(late(vec![0], patience));
+    }
+    let (operation, setting) =
+        ("joining a team that calls `grow`".into(), "UNISONO_DEADLINE".into());
+    Err(Error::Timeout { ranks: vec![0], operation, waited: patience, setting })
 }
 
 pub(crate) fn late(ranks: Vec<usize>, waited: Duration) -> Error {

@@ -8,17 +8,23 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use range_alloc::RangeAllocator;
 
-use crate::sys::Segment;
+use crate::sys::{Birth, Segment};
 
 pub(crate) struct Heap {
     segment: Arc<Segment>,
     /// The free ranges of each arena that the file reaches so far.
     arenas: Mutex<Vec<RangeAllocator<usize>>>,
+    /// A forked child shares the segment, but not the record of what is free.
+    birth: Birth,
 }
 
 impl Heap {
     pub fn new() -> io::Result<Arc<Heap>> {
-        Ok(Arc::new(Heap { segment: Arc::new(Segment::create()?), arenas: Mutex::default() }))
+        Ok(Arc::new(Heap {
+            segment: Arc::new(Segment::create()?),
+            arenas: Mutex::default(),
+            birth: Birth::here(),
+        }))
     }
 
     pub fn segment(&self) -> &Arc<Segment> {
@@ -27,6 +33,9 @@ impl Heap {
 
     /// Zeroed, whole pages.
     pub fn allocate(self: &Arc<Self>, len: usize) -> io::Result<Block> {
+        if self.birth.is_inherited() {
+            return Err(io::Error::other(crate::Error::forked()));
+        }
         // The kernel would try, and call the out-of-memory killer.
         let system = rustix::system::sysinfo();
         if len as u64 > (system.totalram + system.totalswap) * u64::from(system.mem_unit) {
@@ -84,7 +93,10 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         // A range that could not be emptied would not be zero for its next owner.
-        if !self.range.is_empty() && self.heap.segment.discard(&self.range).is_ok() {
+        if !self.range.is_empty()
+            && !self.heap.birth.is_inherited()
+            && self.heap.segment.discard(&self.range).is_ok()
+        {
             let arena = Segment::arena_of(self.range.start);
             self.heap.arenas.lock()[arena].free_range(self.range.clone());
         }

@@ -93,6 +93,9 @@ impl<'a> Request<'a> {
         else {
             return false;
         };
+        if comm.engine.birth.is_inherited() {
+            return false;
+        }
         let core = comm.engine.lock();
         core.state.team(comm.team).attempt(
             (&signature, caller),

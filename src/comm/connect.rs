@@ -3,12 +3,11 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use futures::FutureExt;
-use futures::future::RemoteHandle;
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 
 use super::Comm;
-use super::linking::{keep_door, link_all};
+use super::linking::{keep_door, link_all, on_helper};
 use crate::bootstrap::rendezvous::{self, Roster};
 use crate::bootstrap::{Address, Card, Launch, Meeting, check_place, require_network};
 use crate::config::{Config, TransportChoice};
@@ -42,18 +41,20 @@ impl Comm {
     pub async fn connect(config: Config) -> Result<Comm> {
         let launch = Launch::from_env(&config)?;
         let meeting = Meeting::of(&launch, &config)?;
-        let (patience, is_newcomer) = (config.timeout, config.join);
-        let welcome = config.deadline;
-        let newborn = Newborn::new(config, launch.rank, launch.size)?;
-        let card = newborn.open_doors(Some(&meeting))?;
-        let place = meeting.clone();
-        let roster = newborn.on_helper(async move {
-            match is_newcomer {
-                true => rendezvous::visit(&place, &card, true, welcome).await,
-                false => rendezvous::meet(&place, &card, patience).await,
-            }
+        let Config { timeout, deadline, join, .. } = config;
+        if join && launch.size == 1 && config.job.is_none() && launch.rendezvous.is_none() {
+            let problem =
+                "there is no job to join. Set UNISONO_JOB or UNISONO_RENDEZVOUS as it has them";
+            return Err(Error::config("UNISONO_JOIN", problem));
+        }
+        let newborn =
+            Newborn::new(Config { job: Some(launch.job), ..config }, launch.rank, launch.size)?;
+        let (card, place) = (newborn.open_doors(Some(&meeting))?, meeting.clone());
+        let roster = on_helper(&newborn.engine.lock().state, async move |_| match join {
+            true => rendezvous::visit(&place, &card, true, deadline).await,
+            false => rendezvous::meet(&place, &card, timeout).await,
         });
-        newborn.link_up(roster.await?, Some(meeting)).await
+        newborn.link_up(roster.await?, Some(meeting), join).await
     }
 
     /// Forms a team through an allgather of your own, such as MPI's or a key-value store's, in place
@@ -92,7 +93,7 @@ impl Comm {
         let meeting = Meeting::without_rendezvous(&cards, &config);
         let card = meeting.clone().and_then(|meeting| newborn.open_doors(meeting.as_ref()));
         let cards = exchange(card).await?;
-        newborn.link_up(Roster { team: cards[0].identity, cards }, meeting?).await
+        newborn.link_up(Roster { team: cards[0].identity, cards }, meeting?, false).await
     }
 
     /// A team of `size` ranks in this process, to be used from its tasks or threads, with settings
@@ -189,7 +190,7 @@ impl Newborn {
     /// Returns this rank's card, complete with its address.
     fn open_doors(&self, meeting: Option<&Meeting>) -> Result<Card> {
         let _inside = self.helper.runtime.enter();
-        keep_door(&self.engine, &Address::of_rank(self.card().identity))?;
+        keep_door(&self.engine, &Address::of_rank(&self.card()))?;
         if let Some(meeting) = meeting
             && let Some(address) = meeting.listening(0)
         {
@@ -213,27 +214,25 @@ impl Newborn {
         inbox
     }
 
-    /// Sockets need the helper's runtime, as the caller may have none. Dropping the handle cancels.
-    fn on_helper<T: Send + 'static>(
-        &self,
-        work: impl Future<Output = T> + Send + 'static,
-    ) -> RemoteHandle<T> {
-        let (work, result) = work.remote_handle();
-        self.helper.runtime.spawn(work);
-        result
-    }
-
-    async fn link_up(self, roster: Roster, meeting: Option<Meeting>) -> Result<Comm> {
-        let (engine, everyone) = (self.engine.clone(), roster.clone());
-        let patience = engine.update(|world| {
+    async fn link_up(self, roster: Roster, meeting: Option<Meeting>, joins: bool) -> Result<Comm> {
+        let linking = self.engine.update(|world| {
             require_network(&world.config, &roster.cards, meeting.as_ref().and_then(Meeting::ip))?;
             world.meeting.replace(meeting.clone());
-            Ok::<_, Error>(world.config.timeout)
+            // The rendezvous has filled in the address at which it saw this rank.
+            let identity = world.card.borrow().identity;
+            let seen = roster.cards.iter().find(|card| card.identity == identity);
+            world.card.borrow_mut().ip = seen.and_then(|card| card.ip);
+            let (cards, patience) = (roster.cards.clone(), world.config.timeout);
+            let mut welcome = world.is_welcome.subscribe();
+            Ok::<_, Error>(on_helper(world, async move |engine| {
+                link_all(&engine, &cards, meeting.as_ref(), patience).await?;
+                let welcomed = timeout(patience, welcome.wait_for(|&it| it || !joins)).await;
+                welcomed.map(drop).map_err(|_| {
+                    Error::system("joining", "the team lost a rank while it was growing. Try again")
+                })
+            }))
         })?;
-        self.on_helper(
-            async move { link_all(&engine, &everyone, meeting.as_ref(), patience).await },
-        )
-        .await?;
+        linking.await?;
         self.form(&roster)
     }
 
@@ -248,7 +247,7 @@ impl Newborn {
 
 impl Drop for Newborn {
     fn drop(&mut self) {
-        if !self.has_team {
+        if !self.has_team && !self.engine.birth.is_inherited() {
             self.engine.lock().state.shut_down();
         }
     }

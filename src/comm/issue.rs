@@ -185,6 +185,9 @@ impl Comm {
         caller: &'static Location,
         submit: impl FnOnce(Issuing) -> Issued,
     ) -> Progress {
+        if self.engine.birth.is_inherited() {
+            return Progress::Ended(Err(Error::forked().into()));
+        }
         let mut core = self.engine.lock();
         let team = core.state.team(self.team);
         let (ticket, memory) = core.executor.tickets.issue();

@@ -1,31 +1,36 @@
 //! Making peers of ranks whose cards are known. All of it runs on the helper.
 
 use std::io;
+use std::io::ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::future::RemoteHandle;
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use crate::bootstrap::rendezvous::{Roster, late};
+use crate::bootstrap::rendezvous::late;
 use crate::bootstrap::{Address, Card, Door, Link, Meeting, Socket};
 use crate::engine::{Doorbell, Engine};
 use crate::error::{Error, Result};
 use crate::shm::Introduction;
 use crate::sys::Segment;
-use crate::team::{Line, Offer, SharedOffer, World};
+use crate::team::{Line, Loss, Offer, SharedOffer, World};
 
 type Shared = Arc<Engine<World>>;
 
 /// How many links a rank makes at once.
 const AT_ONCE: usize = 32;
+/// How long a machine gets to say that a door has gone.
+const KNOCK: Duration = Duration::from_millis(500);
 
 /// What a visitor to a rank's door wants.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
     Link(Box<Card>),
+    Report,
 }
 
 /// An [`Offer`] on the wire. The descriptors of a shared one follow it.
@@ -66,13 +71,30 @@ async fn answer(engine: Shared, socket: Socket, request: Request) {
             let linked = link(&engine, socket, *card).await;
             engine.lock().state.note_linking(linked);
         }
+        Request::Report => {
+            let report = engine.lock().state.report();
+            let _ = socket.send(&report).await;
+        }
     }
 }
 
-/// Dials the ranks before this one, and waits for those after it. Ranks that are peers already stay so.
+/// Runs `work` where sockets work. Dropping the handle cancels it.
+pub(super) fn on_helper<F>(world: &World, work: impl FnOnce(Shared) -> F) -> RemoteHandle<F::Output>
+where
+    F: Future<Output: Send> + Send + 'static,
+{
+    let engine = world.engine.upgrade().expect("the world is reached through its engine");
+    let (work, result) = work(engine.clone()).remote_handle();
+    // An operation that awaits the result sees it in the next pass.
+    world.spawn(work.map(move |()| engine.update(|_| ())));
+    result
+}
+
+/// Dials the ranks after this one, and waits for those before it. So a running team learns at once
+/// of a newcomer that has died. Ranks that are peers already stay so.
 pub(super) async fn link_all(
     engine: &Shared,
-    roster: &Roster,
+    cards: &[Card],
     meeting: Option<&Meeting>,
     patience: Duration,
 ) -> Result<()> {
@@ -81,14 +103,14 @@ pub(super) async fn link_all(
     let is_missing = |card: &Card| {
         card.identity != own.identity && engine.lock().state.peer(card.identity).is_none()
     };
-    let earlier = roster.cards.iter().take_while(|card| card.identity != own.identity);
-    let dials: Vec<_> = earlier
+    let later = cards.iter().skip_while(|card| card.identity != own.identity);
+    let dials: Vec<_> = later
         .filter(|card| is_missing(card))
         .map(|card| dial(engine, &own, card, meeting))
         .collect();
     let linking = async {
         stream::iter(dials).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
-        for card in &roster.cards {
+        for card in cards {
             while is_missing(card) {
                 news.borrow_and_update().clone()?;
                 let _ = news.changed().await;
@@ -96,17 +118,20 @@ pub(super) async fn link_all(
         }
         Ok(())
     };
-    let missing =
-        || (0..roster.cards.len()).filter(|&rank| is_missing(&roster.cards[rank])).collect();
+    let missing = || (0..cards.len()).filter(|&rank| is_missing(&cards[rank])).collect();
     timeout(patience, linking).await.unwrap_or_else(|_| Err(late(missing(), patience)))
 }
 
+fn door_of(card: &Card, own: &Card, meeting: Option<&Meeting>) -> Option<Address> {
+    match card.machine == own.machine {
+        true => Some(Address::of_rank(card)),
+        false => meeting?.door_of(card),
+    }
+}
+
 async fn dial(engine: &Shared, own: &Card, card: &Card, meeting: Option<&Meeting>) -> Result<()> {
-    let address = match card.machine == own.machine {
-        true => Some(Address::of_rank(card.identity)),
-        false => meeting.and_then(|meeting| meeting.door_of(card)),
-    };
-    let address = address.ok_or_else(|| lost(card, io::ErrorKind::AddrNotAvailable.into()))?;
+    let address = door_of(card, own, meeting)
+        .ok_or_else(|| lost(card, io::ErrorKind::AddrNotAvailable.into()))?;
     let socket = address.dial().await.map_err(|error| lost(card, error))?;
     socket.send(&Request::Link(own.clone().into())).await.map_err(|error| lost(card, error))?;
     link(engine, socket, card.clone()).await
@@ -119,21 +144,36 @@ async fn link(engine: &Shared, socket: Socket, card: Card) -> Result<()> {
     let theirs = offer.and(theirs.map_err(|error| lost(&card, error)))??;
     let (link, identity) = (Link::new(socket), card.identity);
     engine.update(|world| {
-        world.add_peer(card, Line::Link(link.clone()), theirs)?;
+        world.add_peer(card.clone(), Line::Link(link.clone()), theirs)?;
         let engine = engine.clone();
         world.spawn(async move {
             let error =
                 link.run(|message| engine.update(|world| world.receive(identity, message))).await;
-            let reason = match error.kind() {
-                io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
-                    "its process ended without closing its Comm".into()
-                }
-                _ => format!("the connection to it broke ({error})"),
+            let door = engine.update(|world| {
+                door_of(&card, &world.card.borrow(), world.meeting.borrow().as_ref())
+            });
+            let loss = diagnose(&error, door).await;
+            let reason = match loss {
+                Loss::Ended | Loss::Reset => "its process ended without closing its Comm".into(),
+                Loss::Silent => format!("the connection to it broke ({error})"),
             };
-            engine.update(|world| world.lose(identity, reason));
+            engine.update(|world| world.lose(identity, loss, reason));
         });
         Ok(())
     })
+}
+
+/// What the end of a link says about the rank at `door`.
+async fn diagnose(error: &io::Error, door: Option<Address>) -> Loss {
+    match (error.kind(), door) {
+        (UnexpectedEof, _) | (ConnectionReset, Some(Address::Unix(_))) => Loss::Ended,
+        // Either it died with words unread, or its machine has forgotten a link that was long cut.
+        (ConnectionReset, Some(door)) => match timeout(KNOCK, door.dial()).await {
+            Ok(Err(error)) if error.kind() == ConnectionRefused => Loss::Reset,
+            _ => Loss::Silent,
+        },
+        _ => Loss::Silent,
+    }
 }
 
 async fn exchange(socket: &Socket, offer: &Result<Offer>) -> io::Result<Result<Offer>> {

@@ -9,8 +9,10 @@ mod linking;
 mod messages;
 mod movements;
 mod op;
+mod recovery;
 mod reductions;
 mod signals;
+mod status;
 mod teams;
 mod values;
 mod window;
@@ -20,6 +22,8 @@ use std::sync::{Arc, Weak};
 
 pub use arguments::Counts;
 pub use op::{Failure, Op, Outcome};
+pub use recovery::Succession;
+pub use status::{JobStatus, status};
 pub use window::Window;
 
 use crate::buffer::{Heap, SharedBuf};
@@ -38,6 +42,7 @@ use crate::team::World;
 /// A call whose arguments do not fit gives [`Error::InvalidArgument`] and changes nothing. Any call
 /// can give [`Error::PeerLost`], [`Error::Mismatch`], [`Error::Timeout`] or [`Error::Aborted`].
 /// Those end the team on every rank, and leave unspecified values in the buffers being written.
+/// [`shrink`](Comm::shrink) goes on from there. In a child forked without `exec` every call fails.
 ///
 /// # Dropping
 /// Dropping a `Comm` leaves the team, which fails nobody who does not call on it again. Unfinished
@@ -49,17 +54,30 @@ pub struct Comm {
     heap: Arc<Heap>,
     /// The team's key in the world.
     team: usize,
+    /// Its name among all ranks.
+    id: u64,
     rank: usize,
     size: usize,
+    succession: Option<Box<Succession>>,
 }
 
 impl Comm {
     /// The one handle on a team that `world` has just formed.
     fn of(world: &World, team: usize) -> Comm {
-        let (rank, size) = (world.team(team).rank, world.team(team).size());
+        let (id, rank, size) =
+            (world.team(team).id, world.team(team).rank, world.team(team).size());
         let engine = world.engine.upgrade().expect("the world is reached through its engine");
         let helper = world.helper.upgrade().expect("whoever forms a team holds the helper");
-        Comm { engine, helper: Some(helper), heap: world.heap.clone(), team, rank, size }
+        Comm {
+            engine,
+            helper: Some(helper),
+            heap: world.heap.clone(),
+            team,
+            id,
+            rank,
+            size,
+            succession: None,
+        }
     }
 
     /// This rank's number, from 0.
@@ -87,8 +105,7 @@ impl Comm {
 
     /// A handle by which any thread can end the team.
     pub fn abort_handle(&self) -> AbortHandle {
-        let team = self.engine.lock().state.team(self.team).id;
-        AbortHandle { engine: Arc::downgrade(&self.engine), team }
+        AbortHandle { engine: Arc::downgrade(&self.engine), team: self.id }
     }
 
     /// Finishes this rank's operations and leaves the team.
@@ -106,7 +123,7 @@ impl Comm {
 
 impl Drop for Comm {
     fn drop(&mut self) {
-        if self.helper.is_some() {
+        if self.helper.is_some() && !self.engine.birth.is_inherited() {
             let (leaving, is_settled) = self.leave(false);
             // The process may be about to exit, and UCX may still hold data for the peers.
             if is_settled && !helper::is_current() {
@@ -134,7 +151,7 @@ impl AbortHandle {
     /// It does nothing to a team that has already ended.
     pub fn abort(&self, reason: impl Display) {
         let reason = reason.to_string();
-        if let Some(engine) = self.engine.upgrade() {
+        if let Some(engine) = self.engine.upgrade().filter(|it| !it.birth.is_inherited()) {
             engine.update(|world| {
                 if let Some(team) = world.team_named(self.team).filter(|team| !team.has_left()) {
                     team.fail(Error::Aborted { rank: team.rank, reason });

@@ -37,6 +37,15 @@ pub(super) enum Progress {
     Redeemed,
 }
 
+impl Progress {
+    #[inline]
+    fn end_if_inherited(&mut self) {
+        if matches!(self, Progress::Running(engine, _) if engine.birth.is_inherited()) {
+            *self = Progress::Ended(Err(Error::forked().into()));
+        }
+    }
+}
+
 /// What an `Op` has to give.
 pub(super) enum Goods<T> {
     /// The engine has raw pointers into these. `MaybeUninit` keeps moves from invalidating them.
@@ -109,7 +118,8 @@ impl<T> Op<T> {
 
     /// Replaces the team's deadline for this operation, counting from its call. When it runs out
     /// the team fails on every rank with [`Error::Timeout`], which names the ranks that are late.
-    pub fn deadline(self, deadline: Duration) -> Op<T> {
+    pub fn deadline(mut self, deadline: Duration) -> Op<T> {
+        self.progress.end_if_inherited();
         if let Progress::Running(engine, ticket) = &self.progress {
             engine.lock().executor.tickets.set_deadline(*ticket, deadline);
         }
@@ -119,6 +129,7 @@ impl<T> Op<T> {
     /// Takes a turn at driving the engine.
     #[inline(never)]
     fn advance(&mut self, waker: &Waker) -> Turn {
+        self.progress.end_if_inherited();
         let Progress::Running(engine, ticket) = &self.progress else { return Turn::Complete };
         let mut core = engine.lock();
         let turn = core.poll(*ticket, waker);
@@ -221,6 +232,7 @@ impl<T> Drop for Op<T> {
     fn drop(&mut self) {
         if !matches!(self.progress, Progress::Redeemed) {
             let buffers = self.goods.surrender();
+            self.progress.end_if_inherited();
             if let Progress::Running(engine, ticket) = &self.progress {
                 engine.lock().detach(*ticket, buffers);
             }

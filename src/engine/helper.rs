@@ -15,6 +15,7 @@ use tokio::runtime::{Builder, Handle};
 use tokio::time::{Instant, sleep_until};
 
 use super::{Engine, State};
+use crate::sys::Birth;
 
 /// How often unfinished operations are checked for lateness.
 pub(crate) const WATCH: Duration = Duration::from_millis(20);
@@ -23,6 +24,7 @@ pub(crate) const WATCH: Duration = Duration::from_millis(20);
 pub(crate) struct Helper {
     pub runtime: Handle,
     thread: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+    birth: Birth,
 }
 
 thread_local!(static IS_HELPER: Cell<bool> = const { Cell::new(false) });
@@ -36,7 +38,7 @@ impl Helper {
     pub fn get() -> io::Result<Arc<Helper>> {
         static RUNNING: Mutex<Weak<Helper>> = Mutex::new(Weak::new());
         let mut running = RUNNING.lock();
-        if let Some(helper) = running.upgrade() {
+        if let Some(helper) = running.upgrade().filter(|it| !it.birth.is_inherited()) {
             return Ok(helper);
         }
         let helper = Arc::new(Helper::start()?);
@@ -59,13 +61,15 @@ impl Helper {
             }
         })?;
         let runtime = handle.recv().map_err(io::Error::other)??;
-        Ok(Helper { runtime, thread: Some((stop, thread)) })
+        Ok(Helper { runtime, thread: Some((stop, thread)), birth: Birth::here() })
     }
 }
 
 impl Drop for Helper {
     fn drop(&mut self) {
-        if let Some((stop, thread)) = self.thread.take() {
+        if self.birth.is_inherited() {
+            std::mem::forget(self.thread.take());
+        } else if let Some((stop, thread)) = self.thread.take() {
             drop(stop);
             if !is_current() {
                 let _ = thread.join();

@@ -33,6 +33,7 @@ pub(crate) use executor::{Executor, Source, TaskId, until};
 pub(crate) use tickets::{Made, TicketId};
 
 use crate::buffer::Keepsake;
+use crate::sys::Birth;
 
 /// What the engine's owner keeps under the engine's lock.
 pub(crate) trait State: 'static {
@@ -43,6 +44,8 @@ pub(crate) trait State: 'static {
 pub(crate) struct Engine<S> {
     core: Mutex<Core<S>>,
     alarm: Arc<Alarm>,
+    /// A forked child must not take the lock.
+    pub birth: Birth,
 }
 
 pub(crate) struct Core<S> {
@@ -65,7 +68,7 @@ impl<S: State> Engine<S> {
             let executor = Rc::new(Executor::new(alarm.clone()));
             let state = Rc::new(build(engine, &executor));
             let core = Core { state, executor, driving: Default::default() };
-            Engine { core: Mutex::new(core), alarm }
+            Engine { core: Mutex::new(core), alarm, birth: Birth::here() }
         }))
     }
 

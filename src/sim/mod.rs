@@ -20,6 +20,7 @@ use parking_lot::Mutex;
 use crate::buffer::Span;
 use crate::error::{Fallible, Fault};
 use crate::transport::{Part, Transport};
+pub(crate) use random::Random;
 use world::{Ticket, World};
 
 /// Why a simulation did not end well.

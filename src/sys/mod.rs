@@ -1,6 +1,7 @@
 //! Thin, safe pieces over Linux and the processor.
 
 pub(crate) mod digest;
+mod fork;
 pub(crate) mod library;
 #[cfg(feature = "cuda")]
 pub(crate) mod nvidia;
@@ -8,6 +9,7 @@ mod queues;
 mod segment;
 mod word;
 
+pub(crate) use fork::{Birth, Private};
 pub(crate) use queues::Queues;
 pub(crate) use segment::Segment;
 pub(crate) use word::Word;

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Team;
+use super::agreement::{Loss, Stand};
 use super::health::Cause;
 use super::ledger::Trail;
 use super::mailbox::Tally;
@@ -12,8 +13,14 @@ use crate::error::Error;
 pub(crate) enum Message {
     /// About a team, from the member with that rank.
     Team { team: u64, from: usize, news: News },
-    /// The answer to a question about a team that this rank does not have.
+    /// The answer to a question about a team that this rank may be about to form.
     Alive,
+    /// The answer to a question about a team that this rank will never have.
+    Stranger { team: u64 },
+    /// To a newcomer: the team has agreed to take it in.
+    Welcome,
+    /// The sender goes on without the receiver, and so the end of their link is no death.
+    Expelled,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -26,6 +33,8 @@ pub(crate) enum News {
     Failed { completed: u64, cause: Error },
     /// The sender has left, and will not read or write for this team again.
     Left { completed: u64, trail: Trail, tally: Tally, has_panicked: bool },
+    /// Where the sender stands in the agreement on the survivors.
+    Stand(Stand),
 }
 
 impl Team {
@@ -58,7 +67,9 @@ impl Team {
                 self.mailbox.close_account(from, tally);
                 self.compare_with(from);
                 self.health.doom(completed, Cause::Left { rank: from, has_panicked });
+                self.agreement.borrow_mut().lose(from, Loss::Ended);
             }
+            News::Stand(stand) => self.agreement.borrow_mut().hear(from, stand),
         }
     }
 
@@ -70,12 +81,15 @@ impl Team {
         }
     }
 
-    /// A member's link has ended.
-    pub(super) fn lose(&self, rank: usize, reason: &str) {
+    /// No more will be heard from a member.
+    pub(super) fn lose(&self, rank: usize, loss: Loss, reason: &str) {
+        self.agreement.borrow_mut().lose(rank, loss);
         if !self.members[rank].has_left.replace(true) {
-            // What it finished on the board is still there for the others to finish.
-            let completed = self.board.get().map_or(0, |board| board.completed_by(rank));
-            self.health.doom(completed, Cause::Lost { rank, reason: reason.into() });
+            // What it finished on the board is still there for the others to finish. Elsewhere its
+            // part of the running collective may have arrived, so that gets until the next watches.
+            let started = self.ledger.borrow().started;
+            let limit = self.board.get().map_or(started, |board| board.completed_by(rank));
+            self.health.doom(limit, Cause::Lost { rank, reason: reason.into() });
         }
     }
 }

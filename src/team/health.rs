@@ -59,6 +59,17 @@ impl Health {
         self.cause.borrow().as_ref().is_some_and(Cause::is_fault)
     }
 
+    /// What has gone wrong, if anything has.
+    pub fn describe(&self) -> Option<String> {
+        match self.cause.borrow().as_ref()? {
+            Cause::Left { rank, has_panicked } => {
+                has_panicked.then(|| format!("rank {rank} panicked"))
+            }
+            Cause::Lost { rank, reason } => Some(format!("lost rank {rank}: {reason}")),
+            Cause::Error(error) => Some(error.to_string()),
+        }
+    }
+
     pub fn has_surrendered(&self) -> bool {
         self.has_told.get()
     }

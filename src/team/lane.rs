@@ -11,7 +11,7 @@ use futures::future::{Either, LocalBoxFuture, select};
 use tracing::Instrument;
 
 use super::control::News;
-use super::{Operation, Signature, Team, Verb};
+use super::{Operation, Regrouping, Signature, Team, Verb};
 use crate::algo::{self, Choice, Place};
 use crate::buffer::{AtHand, Memory};
 use crate::call::Call;
@@ -28,6 +28,8 @@ pub(crate) type Script =
 pub(crate) enum Task {
     Call(Call, Option<Reducer>),
     Script(Option<Script>),
+    /// Runs even if the team has failed.
+    Regroup(Option<Box<dyn Regrouping>>),
     /// Takes its place in the order, and does nothing.
     Refused,
     /// The last. `confirms` that the others agree with the calls that this rank only sent in.
@@ -110,7 +112,7 @@ impl Team {
     pub fn is_settled(&self) -> bool {
         let has_collectives = self.running.get().is_some() || !self.queue.borrow().is_empty();
         let is_stopped = self.health.forbids(self.ledger.borrow().completed + 1);
-        (is_stopped || !has_collectives)
+        (is_stopped && self.regroupings.get() == 0 || !has_collectives)
             && (self.health.has_fault() || self.mailbox.is_settled(self))
     }
 
@@ -129,7 +131,10 @@ impl Team {
                 let outcome = Box::pin(self.leave(confirms, has_panicked)).await;
                 return self.executor().tickets.complete(ticket, outcome.map(|()| None));
             }
-            let outcome = self.perform(&mut job).await;
+            let outcome = match job.task {
+                Task::Regroup(_) => Box::pin(self.regroup(&mut job)).await,
+                _ => self.perform(&mut job).await,
+            };
             self.running.set(None);
             self.discard(job);
             self.executor().tickets.complete(ticket, outcome);
@@ -150,7 +155,7 @@ impl Team {
     }
 
     #[inline]
-    async fn perform(&self, job: &mut Job) -> Result<Made, Box<Error>> {
+    pub async fn perform(&self, job: &mut Job) -> Result<Made, Box<Error>> {
         let number = self.ledger.borrow().completed + 1;
         let span = std::mem::replace(&mut job.span, tracing::Span::none());
         let ended = if self.health.forbids(number) {

@@ -37,6 +37,10 @@ impl Trail {
     pub(super) fn position(&self) -> u64 {
         self.0.last().map_or(0, |entry| entry.0)
     }
+
+    pub(super) fn fingerprints(&self) -> impl Iterator<Item = u64> {
+        self.0.iter().map(|entry| entry.1)
+    }
 }
 
 pub(super) struct Ledger {

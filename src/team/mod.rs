@@ -5,8 +5,10 @@
 //!
 //! Each collective has a fingerprint that covers it and all before it, and every flag and tag bears
 //! that. So ranks that disagree never exchange data: they stall. A stalled rank [asks](watch) the
-//! others where they are, which tells a mismatch from a late rank from a silent one.
+//! others where they are, which tells a mismatch from a late rank from a silent one. The survivors of
+//! a team can [regroup] into a new one.
 
+mod agreement;
 mod control;
 #[cfg(feature = "cuda")]
 mod gpu;
@@ -16,6 +18,8 @@ mod ledger;
 mod mailbox;
 mod operation;
 mod peer;
+mod regroup;
+mod report;
 mod scripts;
 mod signature;
 mod watch;
@@ -25,6 +29,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
+pub(crate) use agreement::{Loss, Verdict};
 pub(crate) use control::Message;
 #[cfg(feature = "cuda")]
 pub(crate) use gpu::Claims;
@@ -32,9 +37,12 @@ pub(crate) use lane::{Job, Task};
 pub(crate) use mailbox::{Errand, Receipt};
 pub(crate) use operation::Operation;
 pub(crate) use peer::{Line, Offer, Peer, SharedOffer};
+pub(crate) use regroup::Regrouping;
+pub(crate) use report::{Report, TeamReport};
 pub(crate) use signature::{ElementType, Signature, Verb};
 pub(crate) use world::World;
 
+use self::agreement::Agreement;
 use self::health::Health;
 use self::ledger::{Ledger, Trail};
 use self::mailbox::Mailbox;
@@ -56,6 +64,9 @@ pub(crate) struct Team {
     ledger: RefCell<Ledger>,
     health: Health,
     mailbox: Mailbox,
+    agreement: RefCell<Agreement>,
+    /// Unfinished calls of `shrink` and `grow`, which go on when the team has failed.
+    regroupings: Cell<usize>,
     #[cfg(feature = "cuda")]
     pub gpu: gpu::Gpu,
 }
@@ -86,8 +97,21 @@ impl Team {
         self.members[rank].peer.as_ref()
     }
 
+    fn is_peer(&self, rank: usize, peer: &Rc<Peer>) -> bool {
+        rank < self.size() && self.peer(rank).is_some_and(|it| Rc::ptr_eq(it, peer))
+    }
+
     pub fn has_left(&self) -> bool {
         self.members[self.rank].has_left.get()
+    }
+
+    pub fn completed(&self) -> u64 {
+        self.ledger.borrow().completed
+    }
+
+    /// The other ranks that have neither left nor been lost.
+    fn present(&self) -> impl Iterator<Item = usize> + Clone {
+        self.others().filter(|other| !other.1.has_left.get()).map(|other| other.0)
     }
 
     fn others(&self) -> impl Iterator<Item = (usize, &Member, &Peer)> + Clone {

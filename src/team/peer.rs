@@ -8,14 +8,17 @@ use std::time::Duration;
 use futures::future::{Either, select};
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::Message;
+use super::{Loss, Message};
 use crate::bootstrap::{Card, Identity, Link};
 use crate::buffer::{Memory, Span};
 use crate::engine::{Doorbell, until};
 use crate::shm::{self, Channel, Introduction, Neighbour};
-use crate::sys::Segment;
+use crate::sys::{Segment, digest};
 use crate::transport::Wire;
 use crate::ucx::{self, Endpoint};
+
+/// How many lanes the algorithms use.
+const LANES: u8 = 2;
 
 /// How control messages reach a peer.
 pub(crate) enum Line {
@@ -46,7 +49,7 @@ pub(crate) struct Peer {
     pub(super) line: Line,
     pub(super) route: Route,
     /// Why its link ended, once it has.
-    pub(super) gone: RefCell<Option<String>>,
+    pub(super) gone: RefCell<Option<(Loss, String)>>,
     /// When, by the world's clock, it was asked something that it has not answered.
     pub(super) asked_at: Cell<Option<Duration>>,
 }
@@ -83,6 +86,18 @@ impl Peer {
         self.gone.borrow().is_some()
     }
 
+    /// Whether it was given up while it may be running, and so may yet read this rank's memory.
+    pub(super) fn is_cut_off(&self) -> bool {
+        matches!(*self.gone.borrow(), Some((Loss::Silent, _)))
+    }
+
+    /// Takes in, into nothing, what it sent through UCX for a collective that has failed.
+    pub(super) fn discard(&self, fingerprint: u64) {
+        if let Route::Ucx(endpoint) = &self.route {
+            (0..LANES).for_each(|lane| endpoint.discard(digest::chain(fingerprint, lane)));
+        }
+    }
+
     pub fn neighbour(&self) -> Option<&Rc<Neighbour>> {
         let Route::Shared(neighbour, _) = &self.route else { return None };
         Some(neighbour)
@@ -113,6 +128,7 @@ impl Drop for Peer {
     fn drop(&mut self) {
         if let Route::Shared(_, channel) = &self.route
             && self.is_gone()
+            && !self.is_cut_off()
         {
             channel.retire();
         }

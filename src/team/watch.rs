@@ -18,7 +18,7 @@ use crate::error::Error;
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// A waiting operation's age at this watch and the one before.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Age {
     pub before: Duration,
     pub now: Duration,
@@ -26,12 +26,12 @@ pub(super) struct Age {
 
 impl Age {
     /// Whether it has just passed `first`, or a doubling of it.
-    fn has_doubled(self, first: Duration) -> bool {
+    pub fn has_doubled(self, first: Duration) -> bool {
         let doublings = |age: Duration| (age.as_nanos() / first.as_nanos().max(1)).checked_ilog2();
         doublings(self.now) != doublings(self.before)
     }
 
-    fn is_time_to_ask(self) -> bool {
+    pub fn is_time_to_ask(self) -> bool {
         let pauses = |age: Duration| age.as_millis() / LONGEST_PAUSE.as_millis();
         // The clock moves in ticks, so one tick may be no time at all.
         self.before > Duration::ZERO && self.has_doubled(WATCH)
@@ -62,12 +62,11 @@ impl Team {
         if self.health.is_due_to_death() && self.board.get().is_none_or(|board| board.is_stuck()) {
             return drop(self.surrender(entry));
         }
-        let present = || self.others().filter(|other| !other.1.has_left.get()).map(|other| other.0);
         let mut late: Vec<_> = self.laggards(number).collect();
         if late.is_empty() {
-            late.extend(present());
+            late.extend(self.present());
         }
-        self.watch_waiting(entry, running.ticket, age, present(), &late);
+        self.watch_waiting(entry, running.ticket, age, self.present(), &late);
 
         let queued =
             self.queue.borrow().iter().map(|job| (job.ticket, job.issued_at)).collect::<Vec<_>>();
@@ -86,11 +85,7 @@ impl Team {
         late: &[usize],
     ) {
         let config = &self.world.config;
-        let is_silent = |&rank: &usize| {
-            let asked_at = self.peer(rank).and_then(|peer| peer.asked_at.get());
-            asked_at.is_some_and(|asked_at| self.world.now() - asked_at > config.timeout)
-        };
-        if let Some(rank) = needed.clone().find(is_silent) {
+        if let Some(rank) = needed.clone().find(|&rank| self.is_silent(rank)) {
             let timeout = humantime::format_duration(config.timeout);
             let reason = format!(
                 "it has been silent for {timeout} (UNISONO_TIMEOUT), so it is frozen or cut off"
@@ -105,13 +100,14 @@ impl Team {
             if age.before > config.deadline {
                 self.time_out(operation, late, config.deadline, "UNISONO_DEADLINE");
             } else if age.has_doubled(config.timeout) {
-                let waited = age.now.as_secs_f32();
-                warn(format_args!(
-                    "rank {} has waited {waited:.0} s for ranks {late:?} in {operation}",
-                    self.rank
-                ));
+                warn(self.rank, age, late, operation);
             }
         }
+    }
+
+    pub(super) fn is_silent(&self, rank: usize) -> bool {
+        let asked_at = self.peer(rank).and_then(|peer| peer.asked_at.get());
+        asked_at.is_some_and(|asked_at| self.world.now() - asked_at > self.world.config.timeout)
     }
 
     pub(super) fn enforce_own_deadline(
@@ -160,8 +156,10 @@ impl Team {
 }
 
 /// A job that stands still must say why, even in a program that has not set up `tracing`.
-fn warn(message: std::fmt::Arguments) {
+pub(super) fn warn(rank: usize, age: Age, late: &[usize], operation: impl Display) {
     use std::io::Write;
+    let waited = age.now.as_secs_f32();
+    let message = format!("rank {rank} has waited {waited:.0} s for ranks {late:?} in {operation}");
     match tracing::dispatcher::get_default(|dispatch| dispatch.is::<NoSubscriber>()) {
         true => drop(writeln!(std::io::stderr(), "unisono: {message}")),
         false => tracing::warn!("{message}"),

@@ -67,6 +67,11 @@ impl Endpoint {
         }))
     }
 
+    /// Ends the peer's sends under `key` that have arrived and that nobody will receive.
+    pub fn discard(&self, key: u64) {
+        self.worker.discard_unmatched(key ^ self.identity, !0);
+    }
+
     /// Whether the peer has said its farewell, and so needs nothing more.
     pub fn has_left(&self) -> bool {
         self.their_farewell.has_ended()

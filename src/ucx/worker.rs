@@ -84,11 +84,11 @@ impl Worker {
     }
 
     /// Receives, into nothing, the messages that a failed team left unmatched. UCX would complain.
-    fn discard_unmatched(&self) {
+    pub(super) fn discard_unmatched(&self, tag: u64, mask: u64) {
         let mut info = sys::ucp_tag_recv_info_t::default();
         // SAFETY: a message that the probe removed is received once, and nothing is written.
         unsafe {
-            while let message = self.ucp.ucp_tag_probe_nb(self.handle, 0, 0, 1, &mut info)
+            while let message = self.ucp.ucp_tag_probe_nb(self.handle, tag, mask, 1, &mut info)
                 && !message.is_null()
             {
                 let (nowhere, plain) = (ptr::null_mut(), Default::default());
@@ -133,7 +133,7 @@ impl Drop for Worker {
         unsafe {
             if !self.handle.is_null() {
                 self.progress();
-                self.discard_unmatched();
+                self.discard_unmatched(0, 0);
                 self.release_orphans();
                 self.ucp.ucp_worker_destroy(self.handle);
             }

@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod run;
+mod status;
 mod topology;
 
 use std::os::fd::RawFd;
@@ -20,6 +21,8 @@ enum Command {
     Bench(bench::Options),
     /// Show the host, the libraries, the settings and the algorithms that a job would get
     Doctor(doctor::Options),
+    /// Show what the ranks of this user's jobs on this host are doing
+    Status(status::Options),
     /// The half of `run` that is the parent of the ranks
     #[command(hide = true)]
     Supervise { link: RawFd },
@@ -30,6 +33,7 @@ fn main() -> ExitCode {
         Command::Run(job) => job.run(),
         Command::Bench(options) => options.run(),
         Command::Doctor(options) => options.run(),
+        Command::Status(options) => options.run(),
         Command::Supervise { link } => run::supervise(link),
     };
     outcome.unwrap_or_else(|error| {

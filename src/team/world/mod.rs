@@ -15,7 +15,8 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
-use super::{Message, Peer, Team};
+use super::control::News;
+use super::{Peer, Report, Team};
 use crate::bootstrap::{Card, Identity, Meeting};
 use crate::buffer::Heap;
 use crate::config::Config;
@@ -28,6 +29,9 @@ use crate::ucx::Worker;
 /// How long a rank's last act waits for peers to take in what it sent them through UCX.
 const FAREWELL: Duration = Duration::from_secs(5);
 
+/// News, after its sender, its team and the sender's rank there.
+type Early = (Rc<Peer>, u64, usize, News);
+
 pub(crate) struct World {
     pub config: Config,
     pub card: RefCell<Card>,
@@ -35,6 +39,8 @@ pub(crate) struct World {
     pub meeting: RefCell<Option<Meeting>>,
     /// Signals each link that a visitor makes, and keeps the last failure to make one.
     pub linking: watch::Sender<Result<()>>,
+    /// Whether a running team has taken this rank in.
+    pub is_welcome: watch::Sender<bool>,
     pub executor: Rc<Executor>,
     pub engine: Weak<Engine<World>>,
     pub helper: Weak<Helper>,
@@ -51,7 +57,7 @@ pub(crate) struct World {
     active_teams: Cell<usize>,
     /// While teams are forming, news of unknown ones is kept: a peer may be quicker.
     forming: Cell<usize>,
-    early: RefCell<Vec<(Identity, Message)>>,
+    early: RefCell<Vec<Early>>,
     /// How long the helper has watched unfinished work, in all.
     clock: Cell<Duration>,
     tasks: RefCell<Option<Vec<AbortHandle>>>,
@@ -67,6 +73,7 @@ impl World {
             card: card.into(),
             meeting: RefCell::default(),
             linking: watch::Sender::new(Ok(())),
+            is_welcome: watch::Sender::new(false),
             executor: executor.clone(),
             engine: engine.clone(),
             helper: Arc::downgrade(helper),
@@ -147,6 +154,16 @@ impl World {
         ))
     }
 
+    pub fn report(&self) -> Report {
+        let teams = self.teams.borrow();
+        let active = teams.iter().map(|(_, team)| team).filter(|team| !team.has_left());
+        Report {
+            card: self.card.borrow().clone(),
+            is_newcomer: self.config.join && !*self.is_welcome.borrow(),
+            teams: active.map(|team| team.report()).collect(),
+        }
+    }
+
     /// The rank's last act.
     async fn wind_down(&self, has_failed: bool) {
         let peers: Vec<_> = self.peers.borrow().values().cloned().collect();
@@ -166,6 +183,7 @@ impl World {
     pub fn shut_down(&self) {
         self.tasks.take().into_iter().flatten().for_each(|task| task.abort());
         self.teams.take();
+        self.early.take();
         self.places.take();
         self.peers.take().values().for_each(|peer| peer.hang_up());
         self.executor.remove_sources();

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::shm::{Channel, Neighbour};
 use crate::team::control::News;
 use crate::team::peer::Route;
-use crate::team::{Line, Message, Offer, Peer, SharedOffer};
+use crate::team::{Line, Loss, Message, Offer, Peer, SharedOffer};
 use crate::ucx::Endpoint;
 
 impl World {
@@ -71,27 +71,61 @@ impl World {
     }
 
     pub fn receive(&self, from: Identity, message: Message) {
-        let Some(peer) = self.peer(from) else { return };
+        let Some(peer) = self.peer(from).filter(|peer| !peer.is_gone()) else { return };
         peer.asked_at.set(None);
-        let Message::Team { team: id, from: rank, news } = message else { return };
-        let is_sender = |peer: &Rc<Peer>| peer.card.identity == from;
+        match message {
+            Message::Team { team, from: rank, news } => self.receive_news(&peer, team, rank, news),
+            Message::Alive => {}
+            Message::Stranger { team } => {
+                if let Some(team) = self.team_named(team)
+                    && let Some(rank) = team.present().find(|&rank| team.is_peer(rank, &peer))
+                {
+                    team.lose(rank, Loss::Silent, "it failed before it had joined the team");
+                    self.remove_if_deserted(&team);
+                }
+            }
+            Message::Welcome => drop(self.is_welcome.send_replace(true)),
+            Message::Expelled => {
+                peer.hang_up();
+                self.lose(from, Loss::Silent, "it has gone on without this rank".into());
+            }
+        }
+    }
+
+    fn receive_news(&self, peer: &Rc<Peer>, id: u64, rank: usize, news: News) {
+        let (is_question, is_forming) =
+            (matches!(news, News::Position { asks: true, .. }), self.forming.get() > 0);
         match self.team_named(id) {
-            Some(team) if rank < team.size() && team.peer(rank).is_some_and(is_sender) => {
+            Some(team) if team.is_peer(rank, peer) => {
                 team.hear(rank, news);
                 self.remove_if_deserted(&team);
             }
-            _ if matches!(news, News::Position { asks: true, .. }) => peer.tell(Message::Alive),
-            _ if self.forming.get() > 0 => {
-                self.early.borrow_mut().push((from, Message::Team { team: id, from: rank, news }));
+            _ if is_question && is_forming => peer.tell(Message::Alive),
+            _ if is_question => peer.tell(Message::Stranger { team: id }),
+            _ if is_forming => {
+                self.early.borrow_mut().push((peer.clone(), id, rank, news));
             }
             _ => {}
         }
     }
 
-    /// A peer's link has ended.
-    pub fn lose(&self, identity: Identity, reason: String) {
-        let Some(peer) = self.peer(identity) else { return };
-        peer.gone.replace(Some(reason));
+    /// Takes in the news that was kept, of which some may be for a team that has just formed.
+    pub(super) fn receive_early_news(&self) {
+        for (peer, id, rank, news) in self.early.take() {
+            self.receive_news(&peer, id, rank, news);
+        }
+    }
+
+    /// Breaks with a peer that may still be running, in all teams.
+    pub fn expel(&self, peer: &Peer) {
+        peer.tell(Message::Expelled);
+        self.lose(peer.card.identity, Loss::Silent, "it was expelled as silent or late".into());
+    }
+
+    /// No more will be heard from a peer. The first reason stays.
+    pub fn lose(&self, identity: Identity, loss: Loss, reason: String) {
+        let Some(peer) = self.peer(identity).filter(|peer| !peer.is_gone()) else { return };
+        peer.gone.replace(Some((loss, reason)));
         peer.asked_at.set(None);
         let teams: Vec<_> = self.teams.borrow().iter().map(|(_, team)| team.clone()).collect();
         teams.iter().for_each(|team| self.apply_losses(team));

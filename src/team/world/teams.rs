@@ -4,9 +4,11 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 
 use super::World;
+use crate::bootstrap::Card;
 use crate::bootstrap::rendezvous::Roster;
 use crate::error::{Error, Result};
 use crate::shm::Seat;
+use crate::team::agreement::Agreement;
 use crate::team::control::News;
 use crate::team::health::Health;
 use crate::team::ledger::Ledger;
@@ -35,11 +37,11 @@ impl World {
     /// Forms the team that this world was started for. Returns its key.
     pub fn form_first(self: &Rc<Self>, roster: &Roster) -> Result<usize> {
         let _first = Forming(self.clone());
-        self.form_announced(roster.team, self.members_of(roster)?)
+        self.form_announced(roster.team, self.members_of(&roster.cards)?)
     }
 
     /// Each rank's peer, or `None` for this one.
-    pub fn members_of(&self, roster: &Roster) -> Result<Vec<Option<Rc<Peer>>>> {
+    pub fn members_of(&self, cards: &[Card]) -> Result<Vec<Option<Rc<Peer>>>> {
         let own = self.card.borrow().identity;
         let member = |identity| match identity == own {
             true => Ok(None),
@@ -48,7 +50,7 @@ impl World {
                 .map(Some)
                 .ok_or_else(|| Error::system("linking up", "a rank is missing")),
         };
-        roster.cards.iter().map(|card| member(card.identity)).collect()
+        cards.iter().map(|card| member(card.identity)).collect()
     }
 
     /// Forms a team whose ranks tell each other their seats over their links.
@@ -83,9 +85,12 @@ impl World {
             trail: RefCell::default(),
             has_left: Cell::new(false),
         };
+        let rank = members.iter().position(Option::is_none).expect("a rank is in its own team");
         let team = Rc::new(Team {
             id,
-            rank: members.iter().position(Option::is_none).expect("a rank is in its own team"),
+            rank,
+            agreement: Agreement::new(rank, members.len()).into(),
+            regroupings: Cell::new(0),
             members: members.into_iter().map(member).collect(),
             world: self.clone(),
             seat,
@@ -107,9 +112,7 @@ impl World {
             member.seat.set(Some(offset));
         }
         team.seat.as_ref().inspect(|seat| team.set_seat(team.rank, seat.offset()));
-        for (from, message) in self.early.take() {
-            self.receive(from, message);
-        }
+        self.receive_early_news();
         self.apply_losses(&team);
         key
     }
@@ -126,7 +129,7 @@ impl World {
 
     pub(super) fn apply_losses(&self, team: &Team) {
         for (rank, _, peer) in team.others() {
-            peer.gone.borrow().iter().for_each(|reason| team.lose(rank, reason));
+            peer.gone.borrow().iter().for_each(|(loss, reason)| team.lose(rank, *loss, reason));
         }
         self.remove_if_deserted(team);
     }
@@ -135,8 +138,14 @@ impl World {
         if team.members.iter().all(|member| member.has_left.get())
             && let Some(key) = self.team_keys.borrow_mut().remove(&team.id)
         {
-            team.seat.iter().for_each(|seat| seat.retire());
-            team.board.get().inspect(|board| board.retire());
+            if !team.others().any(|(.., peer)| peer.is_cut_off()) {
+                team.seat.iter().for_each(|seat| seat.retire());
+                team.board.get().inspect(|board| board.retire());
+            }
+            // Until a message is taken in, its sender cannot let go of the buffer.
+            for (_, member, peer) in team.others().filter(|_| team.health.has_fault()) {
+                member.trail.borrow().fingerprints().for_each(|it| peer.discard(it));
+            }
             self.teams.borrow_mut().try_remove(key);
         }
     }

@@ -1,0 +1,29 @@
+//! `unisono status`.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Show only the job with this name, its UNISONO_JOB
+    job: Option<String>,
+}
+
+impl Options {
+    pub fn run(&self) -> Result<ExitCode> {
+        let jobs = futures::executor::block_on(unisono::status(self.job.as_deref()))?;
+        let text = match (&jobs[..], &self.job) {
+            ([], Some(job)) => {
+                bail!("job {job:?} has no rank on this host. Leave it out to list all")
+            }
+            ([], None) => "no job of this user is running on this host\n".into(),
+            _ => Vec::from_iter(jobs.iter().map(ToString::to_string)).join("\n"),
+        };
+        match io::stdout().write_all(text.as_bytes()) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(ExitCode::SUCCESS),
+        }
+    }
+}

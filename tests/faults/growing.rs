@@ -1,0 +1,116 @@
+//! Taking newcomers in.
+
+use std::time::Duration;
+
+use unisono::{Comm, Error};
+
+use crate::common::{self, assert_says, block_on};
+use crate::support::*;
+
+fn rank_0_is_replaced(settings: &str) {
+    job_with(4, settings).run_losing(&[0], async |mut comm| {
+        let mut newcomers = Vec::new();
+        if !is_newcomer() {
+            pids(&mut comm).await;
+            match comm.rank() {
+                0 => die(),
+                3 => newcomers.extend([(); 2].map(|()| start_newcomer(&[]))),
+                _ => {}
+            }
+            work_until_failure(&mut comm).await;
+            comm = comm.shrink().await.unwrap();
+        }
+        while comm.size() < 5 {
+            add_up(&mut comm, 1000).await.unwrap();
+            if let Some(grown) = comm.grow(5, Duration::from_millis(30)).await.unwrap() {
+                assert_eq!(grown.rank(), comm.rank());
+                comm = grown;
+            }
+        }
+        let are_new = comm.allgather_value(&is_newcomer()).await.unwrap();
+        assert_eq!(are_new, [false, false, false, true, true]);
+        add_up(&mut comm, 100_000).await.unwrap();
+        comm.close().await.unwrap();
+        assert!(newcomers.iter_mut().all(|newcomer| newcomer.wait().unwrap().success()));
+    });
+}
+
+#[test]
+fn newcomers_take_the_place_of_rank_0() {
+    rank_0_is_replaced("");
+}
+
+#[test]
+fn newcomers_come_over_tcp_too() {
+    rank_0_is_replaced(&over_tcp());
+}
+
+#[test]
+fn a_team_goes_on_as_it_was_if_nobody_comes_or_it_has_no_room() {
+    job(2).run(async |mut comm| {
+        for (size, patience) in
+            [(3, Duration::ZERO), (3, Duration::from_millis(50)), (2, Duration::MAX)]
+        {
+            assert!(comm.grow(size, patience).await.unwrap().is_none());
+            add_up(&mut comm, 10).await.unwrap();
+        }
+        let mut local = Comm::local(1).unwrap().remove(0);
+        assert!(matches!(local.grow(2, AMPLE).await, Err(Error::Unavailable { .. })));
+        local.barrier().await.unwrap();
+    });
+}
+
+#[test]
+fn a_newcomer_with_other_settings_is_told_and_the_team_goes_on() {
+    common::jobs([1]).run_each(|| {
+        block_on(async {
+            let connected = Comm::from_env().await;
+            if is_newcomer() {
+                return assert_says(&connected.unwrap_err(), &["UNISONO_REPRODUCIBLE", "alike"]);
+            }
+            let mut comm = connected.unwrap();
+            let mut newcomer = start_newcomer(&[("UNISONO_REPRODUCIBLE", "1")]);
+            while newcomer.try_wait().unwrap().is_none() {
+                assert!(comm.grow(2, Duration::from_millis(50)).await.unwrap().is_none());
+            }
+            assert!(newcomer.wait().unwrap().success());
+        });
+    });
+}
+
+#[test]
+fn a_death_at_any_moment_of_growing_leaves_one_team() {
+    let layouts = common::ALL_LAYOUTS.repeat(3).into_iter().map(|it| format!("{it} {SILENCE}"));
+    let body = || {
+        block_on(async {
+            let mut comm = loop {
+                match Comm::from_env().await {
+                    Ok(comm) => break comm,
+                    Err(error) => assert!(is_newcomer(), "{error}"),
+                }
+            };
+            let is_parent = launch_rank() == 2 && !is_newcomer();
+            let newcomer = is_parent.then(|| start_newcomer(&[]));
+            if launch_rank() == 0 {
+                let job = std::env::var("UNISONO_JOB").unwrap();
+                while unisono::status(Some(&job)).await.unwrap()[0].newcomers() == 0 {}
+                die_after(Duration::from_micros(fastrand::u64(..15_000)));
+            }
+            let own = (launch_rank(), is_newcomer());
+            loop {
+                let next = match comm.allgather_value(&own).await {
+                    Ok(all) if all == [(1, false), (2, false), (2, true)] => break,
+                    Ok(_) => comm.grow(4, Duration::from_millis(50)).await,
+                    Err(error) => Err(error),
+                };
+                comm = match next {
+                    Ok(grown) => grown.unwrap_or(comm),
+                    Err(_) => comm.shrink().await.unwrap(),
+                };
+            }
+            comm.close().await.unwrap();
+            assert!(newcomer.is_none_or(|mut newcomer| newcomer.wait().unwrap().success()));
+        });
+    };
+    common::jobs([3]).variants(layouts).run_and_check(body, |endings| assert_lost(endings, &[0]));
+}
