@@ -95,18 +95,25 @@ pub(super) async fn greet(
         }
     }
     let mine = random::<32>();
-    socket.write_all(&[MAGIC.as_slice(), &PROTOCOL.to_le_bytes(), &mine].concat()).await?;
+    let hello = [MAGIC.as_slice(), &PROTOCOL.to_le_bytes(), &mine].concat();
+    // The keeper has the last word, so a visitor that has heard it can no longer be turned away.
+    if side == Side::Visitor {
+        socket.write_all(&hello).await?;
+    }
     if socket.read_array().await? != *MAGIC {
         return refuse("another program is listening there. Choose another port".into());
     }
-    let protocol = u32::from_le_bytes(socket.read_array().await?);
+    let (protocol, theirs) =
+        (u32::from_le_bytes(socket.read_array().await?), socket.read_array().await?);
+    if side == Side::Keeper {
+        socket.write_all(&hello).await?;
+    }
     if protocol != PROTOCOL {
         return refuse(format!(
             "the other end speaks protocol version {protocol}, and this one {PROTOCOL}. \
              Build all ranks with the same version of unisono"
         ));
     }
-    let theirs = socket.read_array().await?;
     let Some(credentials) = credentials else { return Ok(()) };
     let (challenges, other) = match side {
         Side::Visitor => ([mine, theirs], Side::Keeper),

@@ -237,8 +237,7 @@ impl Newborn {
     }
 
     fn form(mut self, roster: &Roster) -> Result<Comm> {
-        let mut core = self.engine.lock();
-        core.executor.pace.set(core.state.pace());
+        let core = self.engine.lock();
         let team = core.state.form_first(roster)?;
         self.has_team = true;
         Ok(Comm::of(&core.state, team))

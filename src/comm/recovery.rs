@@ -116,12 +116,6 @@ fn shrunk(team: &Team, Verdict { survivors, completed, .. }: Verdict) -> Result<
 fn succeed(old: &Team, members: Vec<Option<Rc<Peer>>>, succession: Succession) -> Result<Comm> {
     let mut comm = Comm::of(&old.world, old.world.form_announced(old.successor(), members)?);
     comm.succession = Some(succession.into());
-    // The pace is the engine's, and out of a running operation's reach.
-    let engine = comm.engine.clone();
-    old.world.spawn(async move {
-        let mut core = engine.lock();
-        core.pace = core.state.pace();
-    });
     Ok(comm)
 }
 

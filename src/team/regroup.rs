@@ -100,9 +100,7 @@ impl Team {
         for rank in self.present().filter(|&rank| self.is_silent(rank)).chain(late) {
             agreement.lose(rank, Loss::Silent);
         }
-        if age.is_time_to_ask() {
-            self.ask(self.present());
-        }
+        self.ask_around(age, self.present());
     }
 
     fn expel(&self, rank: usize) {

@@ -17,6 +17,9 @@ use crate::error::Error;
 /// Questions come at doubling intervals, up to this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
+/// About how many questions a whole team asks when it has just begun to wait.
+const FIRST_QUESTIONS: usize = 128;
+
 /// A waiting operation's age at this watch and the one before.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Age {
@@ -31,7 +34,7 @@ impl Age {
         doublings(self.now) != doublings(self.before)
     }
 
-    pub fn is_time_to_ask(self) -> bool {
+    fn is_time_to_ask(self) -> bool {
         let pauses = |age: Duration| age.as_millis() / LONGEST_PAUSE.as_millis();
         // The clock moves in ticks, so one tick may be no time at all.
         self.before > Duration::ZERO && self.has_doubled(WATCH)
@@ -93,9 +96,7 @@ impl Team {
             self.health.doom(0, Cause::Lost { rank, reason });
             return drop(self.surrender(operation));
         }
-        if age.is_time_to_ask() {
-            self.ask(needed);
-        }
+        self.ask_around(age, needed);
         if self.executor().tickets.deadline(ticket).is_none() {
             if age.before > config.deadline {
                 self.time_out(operation, late, config.deadline, "UNISONO_DEADLINE");
@@ -139,6 +140,17 @@ impl Team {
         self.others()
             .filter(move |other| other.1.trail.borrow().position() < number)
             .map(|other| other.0)
+    }
+
+    /// Asks the next few of `ranks`, if it is time, and more as the wait goes on. If all asked all at
+    /// once, the questions of a large team on few cores would be what keeps it waiting.
+    pub(super) fn ask_around(&self, age: Age, ranks: impl Iterator<Item = usize> + Clone) {
+        if age.is_time_to_ask() {
+            let count =
+                (FIRST_QUESTIONS / self.size()).max(age.now.div_duration_f32(WATCH) as usize / 2);
+            let after = ranks.clone().filter(|&rank| rank > self.rank);
+            self.ask(after.chain(ranks.filter(|&rank| rank < self.rank)).take(count.max(2)));
+        }
     }
 
     /// Asks for the ranks' positions, but none that has yet to answer the last question.

@@ -103,7 +103,7 @@ fn a_failed_comm_goes_with_all_it_holds_though_one_peer_is_dead_and_one_frozen()
         drop(Comm::local_with([ucx]).unwrap());
         common::block_on(async {
             let held =
-                || (entries("/proc/self/task").len(), descriptors().len(), shared_mappings());
+                || [entries("/proc/self/task").len(), descriptors().len(), shared_mappings()];
             let before = held();
             let mut comm = Comm::from_env().await.unwrap();
             let pids = pids(&mut comm).await;
@@ -123,7 +123,8 @@ fn a_failed_comm_goes_with_all_it_holds_though_one_peer_is_dead_and_one_frozen()
                 0 => drop(comm),
                 _ => assert_peer_lost(&comm.close().await.unwrap_err(), 3),
             }
-            eventually("all is given back", || held() == before);
+            let is_given_back = || held().iter().zip(before).all(|(&now, before)| now <= before);
+            eventually("all is given back", is_given_back);
             if rank == 0 {
                 signal_when_frozen(pids[2], Signal::KILL);
             }

@@ -35,7 +35,7 @@ fn each_kind_of_disagreement_shows_both_calls() {
             false => comm.allreduce(vec![1i32; 4], Reduce::Sum).await.map(drop),
         })
         .await;
-        expect_mismatch(comm, &["sum", "max"], async |comm, odd| {
+        expect_mismatch(comm, &["Sum", "Max"], async |comm, odd| {
             comm.allreduce(vec![1], if odd { Reduce::Max } else { Reduce::Sum }).await.map(drop)
         })
         .await;
@@ -100,6 +100,7 @@ fn counts_that_only_two_ranks_know_are_checked() {
 #[test]
 fn a_bad_argument_on_one_rank_strands_nobody() {
     job(3).run(async |mut comm| {
+        pids(&mut comm).await;
         let is_odd = comm.rank() == 1;
         let outcome = comm.allgather(vec![1], vec![0; if is_odd { 2 } else { 3 }]).await;
         match (is_odd, outcome.unwrap_err()) {

@@ -61,7 +61,7 @@ impl World {
         self.peers.borrow().get(&identity).cloned()
     }
 
-    pub fn pace(&self) -> Pace {
+    pub(super) fn pace(&self) -> Pace {
         let peers = self.peers.borrow();
         let alive = || peers.values().filter(|peer| !peer.is_gone());
         Pace {

@@ -59,6 +59,7 @@ impl World {
         id: u64,
         members: Vec<Option<Rc<Peer>>>,
     ) -> Result<usize> {
+        self.executor.pace.set(self.pace());
         let seat =
             self.are_all_neighbours(&members).then(|| self.new_seat(members.len())).transpose()?;
         let key = self.form(id, members, seat.clone().map(|seat| (seat, Vec::new())));
