@@ -80,8 +80,7 @@ macro_rules! kinds {
                 None
             }
 
-            /// The size of an element in bytes.
-            #[inline]
+            #[cfg(test)]
             pub const fn width(self) -> usize {
                 match self {
                     $(Kind::$kind => size_of::<$element>(),)*

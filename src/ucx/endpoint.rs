@@ -140,7 +140,7 @@ impl Drop for Endpoint {
             ..Default::default()
         };
         // SAFETY: the endpoint is live and not used again. Forcing ends its orphaned sends.
-        unsafe { self.worker.release(self.worker.ucp.ucp_ep_close_nbx(handle, &parameters)) };
+        unsafe { self.worker.adopt_closing(self.worker.ucp.ucp_ep_close_nbx(handle, &parameters)) };
     }
 }
 

@@ -109,7 +109,10 @@ impl Source for Worker {
     fn progress(&self) -> bool {
         // SAFETY: the engine's lock serialises all calls, and no callback calls UCX.
         let events = unsafe { self.ucp.ucp_worker_progress(self.handle) };
-        self.reap_orphans();
+        if self.has_orphans() {
+            // SAFETY: it is not the last time.
+            unsafe { self.reap_orphans(false) };
+        }
         events > 0
     }
 
@@ -132,9 +135,10 @@ impl Drop for Worker {
         // point to is in `requests`, which is dropped after this.
         unsafe {
             if !self.handle.is_null() {
-                self.progress();
                 self.discard_unmatched(0, 0);
-                self.release_orphans();
+                // Closing is local work that takes a few rounds. An orphan may outlast any number.
+                let _ = (0..1000).find(|_| !self.progress() && !self.has_orphans());
+                self.reap_orphans(true);
                 self.ucp.ucp_worker_destroy(self.handle);
             }
             if !self.context.is_null() {

@@ -35,7 +35,7 @@ pub async fn exchange(
             Direction::Up => (ring.ahead(step), ring.behind(step)),
             Direction::Down => (ring.behind(step), ring.ahead(step)),
         };
-        [lane.recv(from, output.get(from)), lane.send(to, block_for(to))]
+        [lane.send(to, block_for(to)), lane.recv(from, output.get(from))]
     });
     windowed(window, steps, lane.keep(block_for(ring.rank), output.get(ring.rank))).await
 }

@@ -21,6 +21,11 @@ pub(super) fn built_in(collective: Collective, bytes: usize, ranks: usize, place
     }
     let with = Algorithm::new;
     Choice::Messages(match (collective, bytes, ranks) {
+        // In a small team a message costs more than a step, and these sizes leave no rank over.
+        (Barrier | Allreduce, ..K8, 8 | 16) => with(Knomial).radix(2),
+        (Allreduce, ..M1, 8 | 16) => with(ScatterAllgather).radix(2),
+        (Allgather | Allgatherv, ..K32, 8 | 16) => with(Bruck).radix(2),
+
         (Barrier | Fanin | Fanout, _, _) => with(Knomial),
 
         (Allreduce, ..K8, _) | (Allreduce, ..K128, ..=2) => with(Knomial),
