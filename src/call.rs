@@ -62,14 +62,6 @@ pub(crate) enum Collective {
     Alltoallv,
 }
 
-impl Collective {
-    /// Whether only the two ends of a block know its length.
-    #[inline(always)]
-    pub fn has_pairwise_lengths(self) -> bool {
-        matches!(self, Collective::Gatherv | Collective::Scatterv | Collective::Alltoallv)
-    }
-}
-
 /// One rank's part in a collective. Its arguments are checked, and its lengths are in bytes.
 #[derive(Clone, Debug)]
 pub(crate) struct Call {

@@ -45,7 +45,8 @@ impl Side<'_> {
 }
 
 pub(super) struct Exchange<'a> {
-    gives: bool,
+    /// The ranks that take this one's data.
+    readers: Range<usize>,
     outgoing: Side<'a>,
     addressed: Addressed,
     exposure: Exposure,
@@ -67,7 +68,7 @@ impl<'a> Exchange<'a> {
         use Collective::*;
         let Call { root, ref input, ref output, .. } = *call;
         let (rank, sizes, all) = (board.rank, &board.sizes, 0..board.size());
-        let from_root = matches!(collective, Fanout | Broadcast | Scatter);
+        let from_root = matches!(collective, Fanout | Broadcast | Scatter | Scatterv);
         let to_root = matches!(collective, Fanin | Gather | Reduce);
         let folds_whole = matches!(collective, Allreduce | Reduce | Scan | ExclusiveScan);
         let folds = folds_whole || matches!(collective, ReduceScatter | ReduceScatterv);
@@ -94,6 +95,14 @@ impl<'a> Exchange<'a> {
             _ if from_root => root..root + 1,
             _ if folds_whole => ranks_folded_for(rank, (collective, root), all.len()),
             _ if to_root && rank != root => 0..0,
+            // The others hear from the root only to learn how many rounds there are.
+            Gatherv if rank != root => root..root + 1,
+            _ => all.clone(),
+        };
+        let readers = match (collective, rank == root) {
+            (_, false) if from_root => 0..0,
+            (_, true) if to_root => 0..0,
+            (Gatherv, false) => root..root + 1,
             _ => all,
         };
         // Data that is overwritten in the same round must have been copied out.
@@ -101,7 +110,7 @@ impl<'a> Exchange<'a> {
         let is_staged =
             is_overwritten || collective == Broadcast && input.whole.len < sizes.lone_in_place;
         Some(Exchange {
-            gives: if from_root { rank == root } else { !to_root || rank != root },
+            readers,
             outgoing,
             addressed,
             exposure: if is_staged { Exposure::Copy } else { sizes.exposure(input.whole.len) },
@@ -113,10 +122,10 @@ impl<'a> Exchange<'a> {
         })
     }
 
-    /// Whether it takes one round on every rank, given the most `bytes` that any rank holds.
+    /// As far as this rank knows yet.
     #[inline(always)]
-    pub fn is_one_round(&self, bytes: usize) -> bool {
-        bytes <= self.piece
+    pub fn is_one_round(&self) -> bool {
+        self.longest <= self.piece
     }
 
     pub async fn run(mut self, meeting: &Meeting<'_, impl Regions>) -> Fallible {
@@ -135,12 +144,13 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    /// The first round, unless the senders keep it waiting. Returns whether it is done.
+    /// Runs it if it takes one round and the senders do not keep it waiting. Returns whether it did.
     #[inline(always)]
     pub fn attempt(mut self, mut step: Step<impl Regions>, spins: u32) -> bool {
         self.give(&mut step, 0).is_ok()
             && step.spin(self.senders.clone(), self.addressed, spins)
             && self.take(&mut step, 0).is_ok()
+            && self.is_one_round()
             && step.try_end()
     }
 
@@ -148,10 +158,10 @@ impl<'a> Exchange<'a> {
     fn give(&self, step: &mut Step<impl Regions>, round: usize) -> Fallible {
         let (Meeting { board, memory, .. }, rank) = (step.meeting, step.meeting.board.rank);
         match self.addressed {
-            _ if !self.gives => {}
+            _ if self.readers.is_empty() => {}
             Addressed::ToAll => self.post(step, rank, round)?,
             Addressed::ToMe => {
-                for reader in board.peers_among(0..board.size()) {
+                for reader in board.peers_among(self.readers.clone()) {
                     self.post(step, reader, round)?;
                 }
             }

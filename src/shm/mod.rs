@@ -64,16 +64,16 @@ impl Meeting<'_, Memory> {
 }
 
 impl Meeting<'_, AtHand> {
-    /// Runs a call of at most `bytes` a rank without ever suspending, if it is short and the peers
-    /// come within `spins` looks. If not, it can be [run](Meeting::run) from its start: the posts
-    /// that stand are not made again, and nothing else that it needs has changed.
+    /// Runs a call without ever suspending, if it is short and the peers come within `spins` looks.
+    /// If not, it can be [run](Meeting::run) from its start: the posts that stand are not made
+    /// again, and nothing else that it needs has changed.
     #[inline(always)]
-    pub fn attempt(self, collective: Collective, call: &Call, bytes: usize, spins: u32) -> bool {
-        let board = self.board;
-        if bytes < board.sizes.in_place
+    pub fn attempt(self, collective: Collective, call: &Call, spins: u32) -> bool {
+        let (board, bytes) = (self.board, call.input.whole.len);
+        if bytes.max(call.output.whole.len) < board.sizes.in_place
             && board.can_stage(bytes)
             && let Some(exchange) = Exchange::of(collective, call, board)
-            && exchange.is_one_round(bytes)
+            && exchange.is_one_round()
             && let Some(step) = self.try_step()
         {
             if exchange.attempt(step, spins) {

@@ -95,12 +95,11 @@ impl Team {
             && self.queue.borrow().is_empty()
             && !self.health.forbids(self.ledger.borrow().completed + 1)
             && !must_agree
-            && !collective.has_pairwise_lengths()
             && signature.count != Some(0)
             // Only the lane catches a panic.
             && !reducer.is_some_and(Reducer::is_users)
             && matches!(choice, Choice::SharedMemory)
-            && Meeting { board, memory, reducer, fingerprint }.attempt(collective, call, bytes, spins);
+            && Meeting { board, memory, reducer, fingerprint }.attempt(collective, call, spins);
         if is_done {
             self.ledger.borrow_mut().begin(fingerprint, signature, caller);
             self.complete(signature.synchronises());
