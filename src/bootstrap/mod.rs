@@ -5,6 +5,7 @@
 //! and, by closing, the news of a death. Ranks on one machine use abstract Unix sockets, which
 //! leave no file behind; only a job on several machines opens a port.
 
+mod blame;
 mod card;
 mod door;
 mod greeting;
@@ -14,6 +15,7 @@ mod network;
 pub(crate) mod rendezvous;
 mod socket;
 
+pub(crate) use blame::blame;
 pub(crate) use card::{Card, Identity};
 pub(crate) use door::{Address, Door};
 pub(crate) use greeting::Credentials;

@@ -9,6 +9,7 @@ use std::fmt::Display;
 
 use super::Team;
 use super::control::News;
+use crate::bootstrap::blame;
 use crate::error::{Error, Fault};
 
 pub(super) enum Cause {
@@ -110,6 +111,11 @@ impl Team {
         if !self.health.has_told.replace(true) {
             tracing::debug!(rank = self.rank, %error, "the team has failed");
             self.board.get().inspect(|board| board.give_up());
+            if let Error::PeerLost { rank, .. } | Error::Aborted { rank, .. } = error
+                && let Some(peer) = self.members.get(rank).and_then(|member| member.peer.as_ref())
+            {
+                blame(&self.world.card.borrow(), &peer.card);
+            }
             self.tell_all(&News::Failed { completed, cause: error.clone() });
         }
         self.executor().note_progress();

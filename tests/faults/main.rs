@@ -7,6 +7,14 @@ mod children;
 mod deaths;
 mod disagreements;
 mod growing;
+#[cfg(feature = "cli")]
+mod inspecting;
 mod lateness;
+#[cfg(feature = "cli")]
+mod launching;
+mod meeting;
+mod namespaces;
+mod shortages;
 mod shrinking;
+mod soak;
 mod support;

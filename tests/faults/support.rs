@@ -138,3 +138,10 @@ pub fn free_address() -> String {
 pub fn over_tcp() -> String {
     format!("UNISONO_RENDEZVOUS={} UNISONO_SECRET=open-sesame", free_address())
 }
+
+/// One of the sizes in this process's status file, in bytes.
+pub fn memory(name: &str) -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find(|line| line.starts_with(name)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
+}

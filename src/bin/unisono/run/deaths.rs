@@ -32,12 +32,15 @@ pub struct Deaths {
 }
 
 pub struct Death {
-    rank: usize,
+    pub rank: usize,
+    pid: Pid,
     /// `None` while the kernel is still taking the process apart.
     status: Option<ExitStatus>,
     seen: Instant,
     /// Whether the lifeline gave its place in the order. A child that holds it open prevents that.
     by_lifeline: bool,
+    /// A failure that a replacement makes up for is not the job's.
+    pub is_made_up_for: bool,
 }
 
 impl Deaths {
@@ -86,8 +89,8 @@ impl Deaths {
     /// Kills all that is left of the job. Only ranks that were dying anyway count as deaths.
     pub fn kill_the_rest(&mut self) -> anyhow::Result<()> {
         for (pid, status) in processes::kill_descendants(&[])? {
-            let rank = self.running.remove(&pid).map(|(rank, _)| rank);
-            if let Some(death) = self.order.iter_mut().find(|death| Some(death.rank) == rank) {
+            self.running.remove(&pid);
+            if let Some(death) = self.order.iter_mut().find(|death| death.is_under_way(pid)) {
                 death.status = Some(status);
             }
         }
@@ -103,20 +106,43 @@ impl Deaths {
     /// Gives a rank the next place in the order, unless it has one.
     fn note(&mut self, pid: Pid, by_lifeline: bool) -> Option<&mut Death> {
         let &(rank, _) = self.running.get(&pid)?;
-        if !self.order.iter().any(|death| death.rank == rank) {
-            self.order.push(Death { rank, status: None, seen: Instant::now(), by_lifeline });
+        if !self.order.iter().any(|death| death.is_under_way(pid)) {
+            let (status, seen, is_made_up_for) = (None, Instant::now(), false);
+            self.order.push(Death { rank, pid, status, seen, by_lifeline, is_made_up_for });
         }
-        self.order.iter_mut().find(|death| death.rank == rank)
+        self.order.iter_mut().find(|death| death.is_under_way(pid))
     }
 
     pub fn any_failed(&self) -> bool {
-        self.order.iter().any(|death| death.status.is_some_and(|status| !status.success()))
+        self.order.iter().any(Death::is_failure)
+    }
+
+    pub fn any_succeeded(&self) -> bool {
+        self.order.iter().any(|death| death.status.is_some_and(|status| status.success()))
+    }
+
+    pub fn is_running(&self, rank: usize) -> bool {
+        self.running.values().any(|running| running.0 == rank)
+    }
+
+    /// Whether all that run are replacements.
+    pub fn only_replacements_run(&self) -> bool {
+        let is_replaced = |rank| self.order.iter().any(|it| it.rank == rank && it.is_made_up_for);
+        self.running.values().all(|running| is_replaced(running.0))
+    }
+
+    pub fn failure_of(&self, rank: usize) -> Option<&Death> {
+        self.order.iter().find(|death| death.rank == rank && death.is_failure())
+    }
+
+    pub fn all_mut(&mut self) -> impl Iterator<Item = &mut Death> {
+        self.order.iter_mut()
     }
 
     /// The first failure seen before `cutoff`, or `None` while an earlier status is still unknown.
     pub fn first_failure(&self, cutoff: Option<Instant>) -> Option<&Death> {
         let mut suspects = self.order.iter().filter(|death| {
-            death.status.is_none_or(|status| !status.success())
+            (death.status.is_none() || death.is_failure())
                 && cutoff.is_none_or(|cutoff| death.seen < cutoff)
         });
         let first = suspects.next()?;
@@ -129,6 +155,14 @@ impl Deaths {
 }
 
 impl Death {
+    pub fn is_failure(&self) -> bool {
+        self.status.is_some_and(|status| !status.success()) && !self.is_made_up_for
+    }
+
+    fn is_under_way(&self, pid: Pid) -> bool {
+        self.pid == pid && self.status.is_none()
+    }
+
     /// The status as a shell would give it.
     pub fn status(&self) -> u8 {
         self.status.map_or(1, processes::shell_status)

@@ -10,6 +10,7 @@
 //! session keeps the terminal's signals from reaching a rank twice, and lets rank 0 read the
 //! terminal without being its foreground process.
 
+mod blame;
 mod deaths;
 mod launcher;
 mod output;
@@ -40,6 +41,9 @@ pub struct Job {
     /// When a rank fails, let the others run to their own end
     #[arg(long)]
     pub keep_going: bool,
+    /// Replace up to N ranks that fail, with processes that ask to join the others
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub restarts: usize,
     /// Start each line of output with its rank
     #[arg(long)]
     pub label: bool,

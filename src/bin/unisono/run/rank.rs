@@ -28,16 +28,16 @@ pub struct Rank {
 }
 
 /// What is decided once for all the ranks of a job.
-pub struct Plan<'a> {
-    job: &'a Job,
-    id: String,
+pub struct Plan {
+    job: Job,
+    pub id: String,
     cpus: Option<Vec<Vec<usize>>>,
     /// Where a rank holds its lifeline: above the descriptors that it is likely to open.
     lifeline_number: RawFd,
 }
 
-impl<'a> Plan<'a> {
-    pub fn new(job: &'a Job) -> Result<Self> {
+impl Plan {
+    pub fn new(job: &Job) -> Result<Self> {
         let mut id = [0; 16];
         getrandom::fill(&mut id).context("cannot draw an id for the job")?;
         let cpus = match job.bind {
@@ -47,11 +47,12 @@ impl<'a> Plan<'a> {
             Bind::None => None,
         };
         let lifeline_number = reserve_descriptors(job.ranks)?.min(1024) as RawFd - 1;
-        Ok(Self { job, id: format!("{:032x}", u128::from_ne_bytes(id)), cpus, lifeline_number })
+        let id = format!("{:032x}", u128::from_ne_bytes(id));
+        Ok(Self { job: job.clone(), id, cpus, lifeline_number })
     }
 
     /// Starts one rank. Waiting for it is up to the caller.
-    pub fn spawn(&self, rank: usize) -> io::Result<Rank> {
+    pub fn spawn(&self, rank: usize, is_replacement: bool) -> io::Result<Rank> {
         let (stdout, their_stdout) = io::pipe()?;
         let (stderr, their_stderr) = io::pipe()?;
         let (lifeline, their_lifeline) = io::pipe()?;
@@ -61,6 +62,7 @@ impl<'a> Plan<'a> {
             .envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())))
             .envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, self.job.ranks.to_string())))
             .env("UNISONO_JOB", &self.id)
+            .envs(is_replacement.then_some(("UNISONO_JOIN", "1")))
             .envs(NCCL_DEFAULTS.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()))
             .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
             .stdout(their_stdout)

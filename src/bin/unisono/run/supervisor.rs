@@ -14,6 +14,7 @@ use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::blame::Blame;
 use super::deaths::{DOUBT, Deaths};
 use super::output::Output;
 use super::rank::Plan;
@@ -23,6 +24,9 @@ use super::{DEFAULT_GRACE, Job, block_on, processes, signals};
 const MOMENT: Duration = Duration::from_millis(500);
 /// How long a job that was told to end waits for someone to read the last of its output.
 const PATIENCE: Duration = Duration::from_secs(2);
+
+/// How often replacements that are on their own are asked whether they have a team.
+const ROLL_CALL: Duration = Duration::from_millis(250);
 
 /// Runs the job that the launcher sends over `link`, an inherited socket.
 pub fn supervise(link: RawFd) -> Result<ExitCode> {
@@ -51,6 +55,9 @@ pub fn supervise(link: RawFd) -> Result<ExitCode> {
 
 struct Supervisor {
     job: Job,
+    plan: Plan,
+    blame: Blame,
+    replaced: usize,
     link: UnixStream,
     output: Output,
     deaths: Deaths,
@@ -83,7 +90,11 @@ enum Verdict {
 
 impl Supervisor {
     fn new(job: Job, link: UnixStream) -> Result<Self> {
+        let plan = Plan::new(&job)?;
         Ok(Self {
+            blame: Blame::listen(&plan.id)?,
+            plan,
+            replaced: 0,
             output: Output::new(job.label)?,
             deaths: Deaths::new()?,
             stage: Stage::Running,
@@ -100,7 +111,11 @@ impl Supervisor {
         let mut child_ended = signal(SignalKind::child())?;
         self.start_ranks()?;
         while self.stage != Stage::Over && self.deaths.reap()? {
+            self.replace_failed_ranks()?;
             self.review();
+            let may_be_stranded =
+                self.stage == Stage::Running && self.deaths.only_replacements_run();
+            let running = self.deaths.running().len();
             let step = match self.stage {
                 Stage::TerminateAt(time) | Stage::KillAt(time) => Some(sleep_until(time)),
                 _ => None,
@@ -115,39 +130,72 @@ impl Supervisor {
                 Some(error) = self.output.error() => self.lose_output(&error),
                 Some(()) = OptionFuture::from(step) => self.escalate()?,
                 Some(()) = OptionFuture::from(verdict) => self.verdict = Verdict::Overdue,
+                () = all_wait_to_join(&self.plan.id, running), if may_be_stranded => self.dismiss(),
             }
         }
         Ok(())
     }
 
     fn start_ranks(&mut self) -> Result<()> {
-        let plan = Plan::new(&self.job)?;
         for number in 0..self.job.ranks {
-            match plan.spawn(number) {
-                Ok(rank) => {
-                    self.deaths.watch(number, rank.pid, rank.lifeline)?;
-                    self.output.attach(number, rank.stdout, rank.stderr)?;
-                }
-                Err(error) => {
-                    let (status, message) = plan.explain(number, &error);
-                    self.output.say(&message);
-                    self.abandon(status);
-                    self.stage = Stage::Over;
-                    break;
-                }
+            if self.stage == Stage::Running {
+                self.start(number, false)?;
             }
         }
         Ok(())
     }
 
+    fn start(&mut self, number: usize, is_replacement: bool) -> Result<()> {
+        match self.plan.spawn(number, is_replacement) {
+            Ok(rank) => {
+                self.deaths.watch(number, rank.pid, rank.lifeline)?;
+                self.output.attach(number, rank.stdout, rank.stderr)?;
+            }
+            Err(error) => {
+                let (status, message) = self.plan.explain(number, &error);
+                self.output.say(&message);
+                self.abandon(status);
+                self.stage = Stage::Over;
+            }
+        }
+        Ok(())
+    }
+
+    fn replace_failed_ranks(&mut self) -> Result<()> {
+        while self.replaced < self.job.restarts
+            && self.stage == Stage::Running
+            && self.asked.is_empty()
+            && self.deaths.running().len() > 0
+            && !self.deaths.any_succeeded()
+        {
+            let Some(death) = self.deaths.all_mut().find(|death| death.is_failure()) else { break };
+            death.is_made_up_for = true;
+            self.replaced += 1;
+            let (rank, replaced, restarts) = (death.rank, self.replaced, self.job.restarts);
+            self.output.say(&format!("{death}; starting replacement {replaced} of {restarts}"));
+            self.start(rank, true)?;
+        }
+        Ok(())
+    }
+
+    /// Ends replacements whose team has gone. Unless it finished, they have made up for nothing.
+    fn dismiss(&mut self) {
+        if !self.deaths.any_succeeded() {
+            self.deaths.all_mut().for_each(|death| death.is_made_up_for = false);
+        }
+        self.abandon(0);
+        self.stage = Stage::Over;
+    }
+
     /// Draws the consequences of the deaths so far.
     fn review(&mut self) {
+        self.blame.collect();
         let failed = self.deaths.any_failed();
         if failed && self.verdict == Verdict::NoFailure {
             self.verdict = Verdict::DueAt(Instant::now() + DOUBT);
         }
         if self.verdict == Verdict::Overdue
-            && let Some(message) = self.give_verdict()
+            && let Some(message) = self.give_verdict(true)
         {
             self.output.say(&message);
         }
@@ -159,13 +207,24 @@ impl Supervisor {
         }
     }
 
-    fn give_verdict(&mut self) -> Option<String> {
+    /// A rank that failed for the loss of another is passed over, if that one fails too.
+    fn give_verdict(&mut self, may_wait: bool) -> Option<String> {
         if let Verdict::Given(_) = self.verdict {
             return None;
         }
-        let failure = self.deaths.first_failure(self.abandoned.map(|(time, _)| time))?;
+        self.blame.collect();
+        let first = self.deaths.first_failure(self.abandoned.map(|(time, _)| time))?;
+        let culprit = self.blame.laid_by(first.rank);
+        let (failure, addition) = match culprit {
+            Some(rank) if !self.deaths.is_running(rank) => {
+                (self.deaths.failure_of(rank).unwrap_or(first), String::new())
+            }
+            Some(_) if may_wait => return None,
+            Some(rank) => (first, format!(" after it had lost rank {rank}")),
+            None => (first, String::new()),
+        };
         self.verdict = Verdict::Given(failure.status());
-        Some(failure.to_string())
+        Some(format!("{failure}{addition}"))
     }
 
     fn grace(&self) -> Duration {
@@ -186,6 +245,10 @@ impl Supervisor {
         if let Stage::KillAt(_) = self.stage {
             self.stage = Stage::Over;
             return Ok(());
+        }
+        // From here on ranks fail because they are told to.
+        if let Some(message) = self.give_verdict(false) {
+            self.output.say(&message);
         }
         if !self.asked.contains(&Signal::TERM) {
             processes::signal_groups(&[Signal::TERM, Signal::CONT])?;
@@ -225,7 +288,7 @@ impl Supervisor {
 
     /// Drains the output and returns the job's status.
     async fn finish(mut self) -> u8 {
-        let message = self.give_verdict();
+        let message = self.give_verdict(false);
         let status = match self.verdict {
             Verdict::Given(status) => Some(status),
             _ => self.abandoned.map(|(_, status)| status),
@@ -243,6 +306,17 @@ impl Supervisor {
             drained = self.output.finish(message) => drained.err().as_ref().map(status_for_lost_output),
         };
         status.or(trouble).unwrap_or(0)
+    }
+}
+
+/// Returns once `count` processes of `job` are waiting for a team to take them in.
+async fn all_wait_to_join(job: &str, count: usize) {
+    loop {
+        sleep(ROLL_CALL).await;
+        let jobs = unisono::status(Some(job)).await.unwrap_or_default();
+        if jobs.iter().any(|job| job.newcomers() >= count) {
+            return;
+        }
     }
 }
 

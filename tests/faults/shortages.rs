@@ -1,0 +1,95 @@
+//! Ranks that lack memory, descriptors or rights.
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use unisono::{Comm, Error, Reduce};
+
+use crate::common::process::descriptors;
+use crate::common::{self, assert_says, block_on};
+use crate::support::*;
+
+fn limit(resource: Resource, current: usize) {
+    setrlimit(resource, Rlimit { current: Some(current as u64), ..getrlimit(resource) }).unwrap();
+}
+
+#[test]
+fn every_descriptor_too_few_is_an_error() {
+    common::jobs([1]).variants([""]).run_each(|| {
+        let mut limits = descriptors().len()..200;
+        let comms = loop {
+            limit(Resource::Nofile, limits.next().unwrap());
+            match Comm::local(3) {
+                Ok(comms) => break comms,
+                Err(error) => assert_says(&error, &["Too many open files"]),
+            }
+        };
+        let sums = comms.into_iter().map(async |mut comm| add_up(&mut comm, 100_000).await);
+        futures::executor::block_on(futures::future::try_join_all(sums)).unwrap();
+    });
+}
+
+#[test]
+fn a_rank_without_descriptors_for_its_peers_strands_nobody() {
+    common::jobs([6]).variants([0, 5].map(|rank| format!("{SILENCE} POOR={rank}"))).run_each(
+        || {
+            block_on(async {
+                let is_poor = std::env::var("POOR") == std::env::var("RANK");
+                if is_poor {
+                    limit(Resource::Nofile, descriptors().len() + 18);
+                }
+                let error = async { Comm::from_env().await?.barrier().await }.await.unwrap_err();
+                assert_says(&error, if is_poor { &["Too many open files"] } else { &["rank"] });
+            });
+        },
+    );
+}
+
+#[test]
+fn running_out_of_memory_is_an_error_on_every_rank() {
+    job(3).run(async |mut comm| {
+        assert_says(&comm.alloc::<u64>(1 << 50).unwrap_err(), &["allocating", "memory"]);
+        let mut values = vec![1u8; 256 << 20];
+        add_up(&mut comm, 100_000).await.unwrap();
+        pids(&mut comm).await;
+        if comm.rank() == 1 {
+            limit(Resource::As, memory("VmSize") + (64 << 20));
+            assert_says(&comm.alloc::<u8>(256 << 20).unwrap_err(), &["allocating", "memory"]);
+            // Its peers are late, so it must copy the borrowed buffer.
+            let error = comm.allreduce(&mut values[..], Reduce::Max).await.unwrap_err();
+            assert!(matches!(error, Error::System { .. }), "{error}");
+        } else {
+            let error = comm.recv(vec![0u8], 1, 0).await.unwrap_err();
+            assert_says(&error, &["on rank 1", "memory"]);
+        }
+    });
+}
+
+/// Denies this process the reading and writing of others' memory, as a container does.
+pub fn forbid_ptrace() {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+    let step = |code: u32, k: u32, jt: u8| libc::sock_filter { code: code as u16, jt, jf: 0, k };
+    let mut filter = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_ptrace as u32, 3),
+        step(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_process_vm_readv as u32, 2),
+        step(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_process_vm_writev as u32, 1),
+        step(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0),
+        step(BPF_RET | BPF_K, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    rustix::thread::set_no_new_privs(true).unwrap();
+    // SAFETY: the program outlives the call, which copies it.
+    assert_eq!(
+        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) },
+        0
+    );
+}
+
+#[test]
+fn large_operations_need_no_right_to_read_other_processes() {
+    job(3).run_each(|| {
+        if launch_rank() == 1 {
+            forbid_ptrace();
+        }
+        block_on(async { add_up(&mut Comm::from_env().await?, 1 << 20).await }).unwrap();
+    });
+}
