@@ -8,13 +8,16 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaSlice, DevicePtrMut, DriverErro
 use crate::buffer::Keepsake;
 use crate::engine::helper;
 
+/// An event that the engine and another thread both watch.
+pub(crate) type SharedEvent = Arc<OffHelper<CudaEvent>>;
+
 /// Where a slice is, and from when an operation may use it.
 pub struct Claim {
     pub(crate) context: Arc<CudaContext>,
     pub(crate) address: sys::CUdeviceptr,
     pub(crate) len: usize,
     /// Follows all earlier work on the slice.
-    pub(crate) ready: Result<CudaEvent, DriverError>,
+    pub(crate) ready: Result<SharedEvent, DriverError>,
 }
 
 impl Claim {
@@ -24,7 +27,8 @@ impl Claim {
         // This has the slice's stream wait for the work on others that cudarc has tracked. The end
         // needs no tracking: the slice comes back only once the GPU has finished with it.
         let (address, _) = slice.device_ptr_mut(&stream);
-        Claim { context: stream.context().clone(), address, len, ready: stream.record_event(None) }
+        let ready = stream.record_event(None).map(OffHelper::new).map(Arc::new);
+        Claim { context: stream.context().clone(), address, len, ready }
     }
 }
 

@@ -19,7 +19,7 @@ mod stream;
 
 pub use cudarc;
 
-pub(crate) use self::claim::{Claim, OffHelper, keepsake};
+pub(crate) use self::claim::{Claim, OffHelper, SharedEvent, keepsake};
 pub(crate) use self::completion::reach;
 pub use self::completion::{finished, reached};
 pub use self::driver::{count, open};

@@ -1,14 +1,16 @@
 //! Bad arguments, missing libraries, disagreement and death.
 
 use std::os::unix::process::ExitStatusExt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::{Signal, getpid, kill_process};
 use unisono::Reduce::{BitOr, Sum};
-use unisono::{Comm, Error, Operator};
+use unisono::cuda::cudarc::driver::{CudaSlice, CudaStream};
+use unisono::{Comm, Error, Op, Operator};
 
 use crate::common::{Ending, block_on, on_tokio};
-use crate::{allocated, download, eventually, gpu, jobs, occupy, upload};
+use crate::{allocated, download, eventually, gpu, jobs, upload};
 
 #[track_caller]
 fn assert_says<T>(outcome: unisono::Result<T>, words: &[&str]) -> Error {
@@ -108,19 +110,27 @@ fn only_the_fold_kernel_needs_nvrtc() {
     });
 }
 
+/// When to interrupt a [`long_allreduce`].
+const MIDWAY: Duration = Duration::from_millis(200);
+
+/// It takes over a second, as NCCL sends it through sockets.
+async fn long_allreduce(comm: &mut Comm, stream: &Arc<CudaStream>) -> Op<CudaSlice<u32>> {
+    let slice = stream.alloc_zeros(1 << 30).unwrap();
+    comm.allreduce(upload(stream, &vec![1; 1 << 20]), Sum).await.unwrap();
+    comm.allreduce(slice, Sum)
+}
+
 #[test]
 #[ignore = "needs a GPU"]
-fn a_peer_that_dies_while_nccl_waits_for_it_is_lost() {
+fn a_peer_that_dies_inside_nccl_is_lost() {
     let rank = on_tokio(async |mut comm| {
         let stream = gpu();
-        let slice = comm.allreduce(upload(&stream, &vec![1; 1 << 20]), Sum).await.unwrap();
+        let op = long_allreduce(&mut comm, &stream).await;
         if comm.rank() == 1 {
-            occupy(&stream, Duration::from_secs(3));
-            let _pending = comm.allreduce(slice, Sum);
-            tokio::time::sleep(Duration::from_millis(500)).await;
+            tokio::time::sleep(MIDWAY).await;
             return kill_process(getpid(), Signal::KILL).unwrap();
         }
-        let failure = comm.allreduce(slice, Sum).outcome().await.unwrap_err();
+        let failure = op.outcome().await.unwrap_err();
         assert!(matches!(failure.error, Error::PeerLost { rank: 1, .. }), "{failure}");
         assert!(failure.buffers.is_none(), "the GPU was still using the slice");
         // This returns only if NCCL's kernel has been aborted.
@@ -139,12 +149,10 @@ fn a_peer_that_dies_while_nccl_waits_for_it_is_lost() {
 fn a_deadline_aborts_nccl_and_another_team_takes_over() {
     jobs([2], "").run(async |mut comm| {
         let (stream, mut team) = (gpu(), comm.duplicate().await.unwrap());
-        let slice = team.allreduce(upload(&stream, &[1; 64]), Sum).await.unwrap();
-        if comm.rank() == 1 {
-            occupy(&stream, Duration::from_secs(2));
-        }
-        let outcome = team.allreduce(slice, Sum).deadline(Duration::from_millis(300)).await;
-        assert!(matches!(outcome, Err(Error::Timeout { .. })), "{outcome:?}");
+        let op = long_allreduce(&mut team, &stream).await;
+        let failure = op.deadline(MIDWAY).outcome().await.unwrap_err();
+        assert!(matches!(failure.error, Error::Timeout { .. }), "{failure}");
+        assert!(failure.buffers.is_none(), "the GPU was still using the slice");
         team.close().await.unwrap_err();
         let sum = comm.allreduce(upload(&stream, &[1; 64]), Sum).await.unwrap();
         assert_eq!(download(&sum), [2; 64]);

@@ -6,7 +6,7 @@ use rustix::time::{ClockId, clock_gettime};
 use unisono::Reduce::{BitOr, Sum};
 
 use crate::kernels::Kernel;
-use crate::{allocated, download, eventually, gpu, jobs, occupy, upload};
+use crate::{allocated, download, eventually, gpu, jobs, upload};
 
 fn count(folder: &str) -> usize {
     std::fs::read_dir(folder).unwrap().count()
@@ -52,7 +52,9 @@ fn an_operation_follows_earlier_work_on_its_slice_and_sleeps_meanwhile() {
             stream.memcpy_dtod(&ones, &mut slice).unwrap();
             let before = processor_time();
             slice = comm.allreduce(slice, Sum).await.unwrap();
-            println!("the process used {:?}", processor_time() - before);
+            let used = processor_time() - before;
+            println!("the process used {used:?}");
+            assert!(used < DELAY / 2, "a thread was spinning");
             assert_eq!(download(&slice), [2; 100]);
             home.memset_zeros(&mut slice).unwrap();
         }
@@ -65,19 +67,19 @@ fn an_operation_follows_earlier_work_on_its_slice_and_sleeps_meanwhile() {
 fn closing_frees_the_communicator_and_the_threads() {
     jobs([2], "").run(async |mut comm| {
         let stream = gpu();
+        let busy = Kernel::load(&stream, "busy");
         let open = || [count("/proc/self/task"), count("/proc/self/fd")];
         let mut baseline = None;
         for _ in 0..3 {
             let mut team = comm.duplicate().await.unwrap();
             // Long enough for the driver to start its thread for callbacks.
-            occupy(&stream, Duration::from_millis(20));
+            busy.launch(&stream, Duration::from_millis(20));
             let bits = team.allreduce(upload(&stream, &[1_u16 << team.rank(); 9]), BitOr).await;
             assert_eq!(download(&bits.unwrap()), [3; 9]);
             team.close().await.unwrap();
             comm.barrier().await.unwrap();
             // The first round includes what the driver and NCCL keep for the whole process.
             let [threads, files] = *baseline.get_or_insert_with(open);
-            println!("{:?} threads and files", open());
             eventually(|| open()[0] <= threads && open()[1] <= files && allocated(&stream) == 0);
         }
         comm.close().await.unwrap();

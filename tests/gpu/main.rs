@@ -54,10 +54,6 @@ fn allocated(stream: &CudaStream) -> u64 {
     bytes
 }
 
-fn occupy(stream: &CudaStream, duration: Duration) {
-    kernels::Kernel::load(stream, "busy").launch(stream, duration);
-}
-
 /// Waits, without driving any operation, for what happens in the background.
 #[track_caller]
 fn eventually(mut is_true: impl FnMut() -> bool) {

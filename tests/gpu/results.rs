@@ -226,7 +226,8 @@ fn the_fold_kernel_gives_the_hosts_bits_for_every_type_and_operator() {
 #[test]
 #[ignore = "needs a GPU"]
 fn nccl_is_told_the_right_type_and_operator() {
-    jobs([2], "").run(async |mut comm| {
+    // The ranks meet over UCX here, as they would between hosts.
+    jobs([2], "UNISONO_TRANSPORT=ucx").run(async |mut comm| {
         let (stream, rank) = (gpu(), comm.rank() as i8);
         macro_rules! compare {
             ($($convert:expr),*) => {$(

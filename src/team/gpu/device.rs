@@ -2,22 +2,21 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, CudaEvent, result};
+use cudarc::driver::{CudaContext, result};
 use futures::channel::oneshot;
 use rustc_hash::FxHashMap;
 
 use super::Whereabouts;
 use crate::buffer::Span;
 use crate::config::Config;
-use crate::cuda::{Claim, DeviceMemory, FoldKernel, OffHelper, SideStream, failure, reach};
+use crate::cuda::{
+    Claim, DeviceMemory, FoldKernel, OffHelper, SharedEvent, SideStream, failure, reach,
+};
 use crate::element::Kind;
 use crate::error::{Fallible, Result};
 use crate::nccl::{self, Communicator, Nccl, Plan, Refusal, SCRATCH, SCRATCH_LEN, Step, UniqueId};
 use crate::reduce::Reduce;
 use crate::sys::digest;
-
-/// Follows the latest plan on the stream.
-type End = Arc<OffHelper<CudaEvent>>;
 
 pub(super) struct Device {
     pub nccl: &'static Nccl,
@@ -25,7 +24,8 @@ pub(super) struct Device {
     communicator: Option<Communicator>,
     kernels: FxHashMap<(Kind, Reduce), FoldKernel>,
     scratch: Option<DeviceMemory>,
-    end: End,
+    /// Follows the latest plan on the stream.
+    end: SharedEvent,
     stream: SideStream,
 }
 
@@ -57,13 +57,13 @@ impl Device {
 
     /// Tells `launched` when all of `plan` is on the stream, and returns when it has run.
     ///
-    /// The ranks have agreed on the plan, and the claimed buffers are kept until it has run or this
-    /// device has been dropped.
+    /// The ranks have agreed on the plan, and the claimed buffers are ready, and kept until it has
+    /// run or this device has been dropped.
     pub async fn run(
         &mut self,
         plan: &Plan,
         claims: &[Claim],
-        launched: oneshot::Sender<End>,
+        launched: oneshot::Sender<SharedEvent>,
     ) -> Fallible {
         self.prepare(plan)?;
         let failed = failure("a collective on the GPU");
@@ -77,9 +77,6 @@ impl Device {
             assert!(span.offset + span.len <= len, "a span reaches past its region");
             base + span.offset as u64
         };
-        for claim in claims {
-            stream.wait(claim.ready.as_ref().map_err(|it| failed(*it))?).map_err(failed)?;
-        }
         for step in &plan.steps {
             // SAFETY: `address` checks each span against memory that is kept for long enough, and a
             // plan cuts what it folds only between elements.

@@ -1,8 +1,8 @@
 //! A team's collectives on device memory.
 //!
 //! NCCL checks nothing, so each call stands between two meetings on the host. The first shows that
-//! all ranks make the same call. The second shows that all have finished it: an aborted kernel runs
-//! to its end without waiting for data, and a peer could take what it sent for a result.
+//! all ranks make the same call, and have their data ready. The second shows that all have finished
+//! it: an aborted kernel stops waiting for data, and a peer could take what it sent for a result.
 //!
 //! Calls to CUDA and NCCL can block, so they are left to the team's [issuer]. The engine only asks
 //! an event whether it is complete, and not on the helper.
@@ -16,6 +16,7 @@ use std::pin::pin;
 use std::rc::Rc;
 
 use bytemuck::{Pod, Zeroable};
+use cudarc::driver::CudaEvent;
 use cudarc::driver::sys::CUcontext;
 use futures::channel::oneshot;
 use futures::future::{Either, select};
@@ -24,7 +25,7 @@ use self::issuer::Issuer;
 use super::{Operation, Team};
 use crate::buffer::{Blocks, Memory};
 use crate::call::{Call, Collective};
-use crate::cuda::{Claim, OffHelper};
+use crate::cuda::{Claim, OffHelper, failure, reach};
 use crate::engine::{helper, until};
 use crate::error::{Error, Fallible, Fault};
 use crate::nccl::{Plan, UniqueId};
@@ -71,23 +72,25 @@ impl Drop for AbortOnDrop<'_> {
 impl Operation<'_> {
     /// Carries out `plan`, which was made from a call of `collective` on the claimed buffers.
     pub async fn run_on_gpu(&self, collective: Collective, plan: Plan, claims: Claims) -> Fallible {
+        let issuer = match self.team.gpu.issuer.get() {
+            Some(issuer) => issuer,
+            None => self.connect(&claims).await?,
+        };
+        await_earlier_work(issuer, &claims).await?;
+        self.team.executor().note_progress();
         match collective {
             Collective::Gatherv | Collective::Scatterv | Collective::Alltoallv => {
                 self.agree_on_lengths(&plan).await?
             }
             _ => self.agree().await?,
         }
-        let issuer = match self.team.gpu.issuer.get() {
-            Some(issuer) => issuer,
-            None => self.connect(&claims).await?,
-        };
+
         let guard = AbortOnDrop(*self, issuer);
         let (launched, end) = oneshot::channel();
         let reported = issuer.ask(async move |device| device.run(&plan, &claims, launched).await);
-        // A thread that is spinning anyway sees the end sooner than the issuer can tell it.
         let seen = async {
             let Ok(end) = end.await else { return pending().await };
-            until(|| !helper::is_current() && end.is_complete()).await
+            see_complete(&end).await
         };
         if let Either::Left((Err(fault), _)) = select(pin!(reported), pin!(seen)).await {
             // NCCL's error may be the echo of a peer's end, whose report would say more.
@@ -116,6 +119,7 @@ impl Operation<'_> {
 
     /// Makes the team's communicator. No rank enters NCCL until all have loaded it.
     async fn connect(&self, claims: &Claims) -> Fallible<&Issuer> {
+        self.agree().await?;
         let (team, rank, size) = (self.team, self.team.rank, self.team.size());
         let issuer = Issuer::start(team, OffHelper::new(claims[0].context.clone()))?;
         let issuer = team.gpu.issuer.get_or_init(|| issuer);
@@ -136,6 +140,25 @@ impl Operation<'_> {
         std::mem::forget(guard);
         Ok(issuer)
     }
+}
+
+/// Leaving this wait to the stream would have NCCL spin meanwhile, on all ranks' GPUs and hosts.
+async fn await_earlier_work(issuer: &Issuer, claims: &[Claim]) -> Fallible {
+    let failed = failure("earlier work on a buffer");
+    for claim in claims {
+        let ready = claim.ready.clone().map_err(failed)?;
+        let watched = ready.clone();
+        let reported = issuer.ask(async move |_| Ok(reach(&watched).await.map_err(failed)?));
+        if let Either::Right((report, _)) = select(see_complete(&ready), pin!(reported)).await {
+            report?;
+        }
+    }
+    Ok(())
+}
+
+/// A thread that is spinning anyway sees it sooner than the issuer can tell.
+fn see_complete(event: &CudaEvent) -> impl Future<Output = ()> + Unpin {
+    until(|| !helper::is_current() && event.is_complete())
 }
 
 fn shared_gpu(all: &[Whereabouts]) -> Option<Error> {
