@@ -212,3 +212,53 @@ fn among(ranks: Range<usize>, span: Span) -> impl Fn(usize) -> Span {
 fn only(rank: usize, span: Span) -> impl Fn(usize) -> Span {
     among(rank..rank + 1, span)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The spans that a plan sends to `peer`, and those that it receives from it, in order.
+    fn between(plan: &Plan, peer: usize) -> [Vec<Span>; 2] {
+        let mut spans = [Vec::new(), Vec::new()];
+        for step in &plan.steps {
+            if let Step::Nccl(Traffic::Exchange { sends, receives }) = step {
+                for (spans, transfers) in spans.iter_mut().zip([sends, receives]) {
+                    spans.extend(transfers.iter().filter(|it| it.0 == peer).map(|it| it.1));
+                }
+            }
+        }
+        spans
+    }
+
+    /// NCCL would hang or overrun a buffer otherwise, in teams too large to try on one GPU.
+    #[test]
+    fn in_rounds_each_send_meets_a_receive_of_its_length_within_the_scratch() {
+        use Collective::*;
+        let sum = Some((Kind::U16, super::Reduce::Sum));
+        for size in [2, 3, 7, 64] {
+            for len in [2, 1000, SCRATCH_LEN + 2] {
+                let whole = |len| Span { region: Region(0), offset: 0, len };
+                let (vector, blocks) =
+                    (Blocks::single(whole(len)), Blocks::even(whole(len * size), len));
+                for collective in [Allreduce, Scan, ExclusiveScan, ReduceScatter, AlltoallInPlace] {
+                    let (input, output, operator) = match collective {
+                        AlltoallInPlace => (&blocks, &blocks, None),
+                        ReduceScatter => (&blocks, &vector, sum),
+                        _ => (&vector, &vector, sum),
+                    };
+                    let call = Call::moving(collective, 0, input.clone(), output.clone());
+                    let plans = Vec::from_iter(
+                        (0..size).map(|rank| Plan::new(&call, operator, rank, size)),
+                    );
+                    for (from, to) in [(0, 1), (1, 0), (0, size - 1), (size - 1, size - 2)] {
+                        let ([sent, _], [_, received]) =
+                            (between(&plans[from], to), between(&plans[to], from));
+                        assert!(sent.iter().map(|it| it.len).eq(received.iter().map(|it| it.len)));
+                        assert!(from != 0 || len < 1000 * size || !sent.is_empty());
+                        assert!(received.iter().all(|it| it.region != SCRATCH || it.offset + it.len <= SCRATCH_LEN));
+                    }
+                }
+            }
+        }
+    }
+}
