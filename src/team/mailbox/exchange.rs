@@ -180,10 +180,12 @@ impl Team {
             else {
                 continue;
             };
-            let (key, memory) = (self.key(serial), self.executor().tickets.new_memory());
+            let (team, memory) = (self.clone(), self.executor().tickets.new_memory());
+            self.mailbox.discards.update(|count| count + 1);
             self.run_aside(async move {
                 // If the sender is gone by now, so much the better.
-                let _ = peer.recv(key, &memory, memory.adopt(len)?).await;
+                let _ = peer.recv(team.key(serial), &memory, memory.adopt(len)?).await;
+                team.mailbox.discards.update(|count| count - 1);
                 Ok(None)
             });
         }

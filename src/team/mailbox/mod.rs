@@ -97,6 +97,8 @@ pub(super) struct Mailbox {
     pending: RefCell<Slab<Pending>>,
     futures: RefCell<FuturesUnordered<LocalBoxFuture<'static, Finished>>>,
     task: Cell<Option<TaskId>>,
+    /// Messages that are being taken in only to be thrown away.
+    discards: Cell<usize>,
     is_closed: Cell<bool>,
 }
 
@@ -124,7 +126,7 @@ impl Team {
     async fn deliver(self: Rc<Self>) {
         let (mailbox, tickets) = (&self.mailbox, &self.executor().tickets);
         while !mailbox.is_closed.get() {
-            if mailbox.pending.borrow().is_empty() {
+            if mailbox.pending.borrow().is_empty() && mailbox.discards.get() == 0 {
                 self.executor().rest().await;
                 continue;
             }
@@ -166,6 +168,9 @@ impl Team {
             is_settled()
         })
         .await;
+        // UCX cannot end a receive that has matched.
+        let are_discarded = until(|| self.mailbox.discards.get() == 0);
+        select(are_discarded, self.world.after(self.world.config.timeout)).await;
         self.mailbox.is_closed.set(true);
         if let Some(task) = self.mailbox.task.get() {
             self.executor().resume(task);
@@ -176,6 +181,7 @@ impl Team {
 
     fn end_all_errands(&self) {
         self.mailbox.futures.borrow_mut().clear();
+        self.mailbox.discards.set(0);
         for (_, Pending { errand, ticket, .. }) in self.mailbox.pending.take() {
             // A healthy team closes only on receives whose `Op` is gone.
             let outcome =
