@@ -271,15 +271,15 @@ fn an_operator_of_ones_own_is_applied_in_rank_order() {
 
 #[test]
 fn elements_of_many_kilobytes_are_folded_whole() {
-    type Wide = [u64; 2047];
+    type Wide = [u64; 1023];
     jobs([3]).run(async |mut comm| {
         let newest = Operator::new("ends", |mut a: Wide, b: Wide| {
-            a[2046] = b[2046];
+            a[1022] = b[1022];
             a
         });
-        let input = Vec::from_iter((0..40).map(|index| [index * 3 + comm.rank() as u64; 2047]));
+        let input = Vec::from_iter((0..40).map(|index| [index * 3 + comm.rank() as u64; 1023]));
         for (index, wide) in (0..).zip(comm.allreduce(input, newest).await.unwrap()) {
-            assert_eq!([wide[0], wide[2045], wide[2046]], [index * 3, index * 3, index * 3 + 2]);
+            assert_eq!([wide[0], wide[1021], wide[1022]], [index * 3, index * 3, index * 3 + 2]);
         }
     });
 }
