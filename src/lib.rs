@@ -30,6 +30,8 @@ mod diagnosis;
 mod element;
 mod engine;
 mod error;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 #[cfg(feature = "cuda")]
 mod nccl;
 mod pattern;

@@ -13,7 +13,7 @@ mod launch;
 mod link;
 mod network;
 pub(crate) mod rendezvous;
-mod socket;
+pub(crate) mod socket;
 
 pub(crate) use blame::blame;
 pub(crate) use card::{Card, Identity};

@@ -43,8 +43,7 @@ impl Socket {
             bytes.resize(len.min(2 * filled + 4096), 0);
             self.read_exact(&mut bytes[filled..]).await?;
         }
-        postcard::from_bytes(&bytes)
-            .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+        decode(&bytes)
     }
 
     pub(super) async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
@@ -120,7 +119,11 @@ impl AsFd for Socket {
     }
 }
 
-pub(super) fn frame(message: &impl Serialize) -> Vec<u8> {
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    postcard::from_bytes(bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+pub(crate) fn frame(message: &impl Serialize) -> Vec<u8> {
     let mut bytes = postcard::to_extend(message, vec![0; 4]).expect("our messages can be encoded");
     let len = bytes.len() as u32 - 4;
     bytes[..4].copy_from_slice(&len.to_le_bytes());

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
-use std::io;
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, stream};
@@ -50,7 +49,7 @@ async fn ask(door: Address) -> Option<(String, Option<Report>)> {
     let asking = async {
         let socket = door.dial().await?;
         socket.send(&Request::Report).await?;
-        io::Result::Ok(socket.receive().await?)
+        socket.receive().await
     };
     let report = timeout(PATIENCE, asking).await.ok().transpose().ok()?;
     Some((door.to_string().rsplit_once('/')?.0.into(), report))

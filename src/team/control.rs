@@ -85,10 +85,15 @@ impl Team {
     pub(super) fn lose(&self, rank: usize, loss: Loss, reason: &str) {
         self.agreement.borrow_mut().lose(rank, loss);
         if !self.members[rank].has_left.replace(true) {
-            // What it finished on the board is still there for the others to finish. Elsewhere its
-            // part of the running collective may have arrived, so that gets until the next watches.
-            let started = self.ledger.borrow().started;
-            let limit = self.board.get().map_or(started, |board| board.completed_by(rank));
+            let limit = match (self.board.get(), &self.seat, self.members[rank].seat.get()) {
+                // What it finished on the board is still there for the others to finish.
+                (Some(board), ..) => board.completed_by(rank),
+                // The board will tell, once the last seat is known.
+                (None, Some(_), Some(_)) => u64::MAX,
+                (None, Some(_), None) => 0,
+                // Its part of the running collective may have arrived, so the watch decides on that.
+                (None, None, _) => self.ledger.borrow().started,
+            };
             self.health.doom(limit, Cause::Lost { rank, reason: reason.into() });
         }
     }

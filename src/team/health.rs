@@ -48,6 +48,11 @@ impl Health {
         if !self.has_fault() && (cause.is_fault() || limit < self.limit.get()) {
             self.cause.replace(Some(cause));
         }
+        self.lower(limit);
+    }
+
+    /// For a cause that has been given already.
+    pub fn lower(&self, limit: u64) {
         self.limit.set(self.limit.get().min(limit));
     }
 

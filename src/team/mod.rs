@@ -133,7 +133,11 @@ impl Team {
             && let Some(places) = self.members.iter().map(place).collect::<Option<Vec<_>>>()
         {
             match Board::new(seat.clone(), self.rank, &places) {
-                Ok(board) => drop(self.board.set(board)),
+                Ok(board) => {
+                    let gone = self.others().filter(|other| other.1.has_left.get());
+                    gone.for_each(|other| self.health.lower(board.completed_by(other.0)));
+                    drop(self.board.set(board));
+                }
                 Err(error) => {
                     let operation = format_args!("mapping the team's memory on rank {}", self.rank);
                     self.fail(crate::Error::system(operation, error));

@@ -13,6 +13,7 @@ use super::lane::Running;
 use crate::engine::TicketId;
 use crate::engine::helper::WATCH;
 use crate::error::Error;
+use crate::shm::Board;
 
 /// Questions come at doubling intervals, up to this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -62,7 +63,8 @@ impl Team {
         self.others()
             .filter(|other| other.1.has_left.get())
             .for_each(|other| self.compare_with(other.0));
-        if self.health.is_due_to_death() && self.board.get().is_none_or(|board| board.is_stuck()) {
+        let is_stuck = || self.seat.is_none() || self.board.get().is_some_and(Board::is_stuck);
+        if self.health.is_due_to_death() && is_stuck() {
             return drop(self.surrender(entry));
         }
         let mut late: Vec<_> = self.laggards(number).collect();

@@ -20,8 +20,8 @@
 //!
 //! Both rest on links that keep their order and end only after their last word, and on a rank
 //! telling each change to all before it makes the next. A [reset](Loss::Reset) can swallow last
-//! words. To split a verdict that way, a majority must be cut off for longer than the timeout, decide,
-//! and die to the last rank before it is heard again.
+//! words, so such a rank counts as having taken part. What remains is that a majority which is cut
+//! off, and dies to the last rank before it is heard again, may have decided otherwise.
 
 #[cfg(test)]
 mod tests;

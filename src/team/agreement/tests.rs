@@ -212,7 +212,7 @@ fn the_living_all_survive_however_many_die() {
 #[test]
 fn no_mix_of_faults_gives_two_verdicts_or_a_hang() {
     use Fault::*;
-    at_every_step(&[Crash, Isolation, Partition, Suspicion, Healing], |network| {
+    at_every_step(&[Crash, Reset, Isolation, Partition, Suspicion, Healing], |network| {
         network.verdict();
     });
 }
