@@ -68,7 +68,7 @@ impl<'a> Operation<'a> {
         Transfer {
             rank,
             executor: self.team.executor(),
-            wire: start(peer, self.fingerprint.wrapping_add(self.lane.into())),
+            wire: start(peer, Peer::key(self.fingerprint, self.lane)),
         }
     }
 

@@ -13,7 +13,7 @@ use crate::bootstrap::{Card, Identity, Link};
 use crate::buffer::{Memory, Span};
 use crate::engine::{Doorbell, until};
 use crate::shm::{self, Channel, Introduction, Neighbour};
-use crate::sys::{Segment, digest};
+use crate::sys::Segment;
 use crate::transport::Wire;
 use crate::ucx::{self, Endpoint};
 
@@ -55,6 +55,12 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
+    /// The key of a collective's messages on one lane.
+    #[inline]
+    pub(super) fn key(fingerprint: u64, lane: u8) -> u64 {
+        fingerprint.wrapping_add(lane.into())
+    }
+
     pub fn tell(&self, message: Message) {
         match &self.line {
             Line::Link(link) => link.send(&message),
@@ -94,7 +100,7 @@ impl Peer {
     /// Takes in, into nothing, what it sent through UCX for a collective that has failed.
     pub(super) fn discard(&self, fingerprint: u64) {
         if let Route::Ucx(endpoint) = &self.route {
-            (0..LANES).for_each(|lane| endpoint.discard(digest::chain(fingerprint, lane)));
+            (0..LANES).for_each(|lane| endpoint.discard(Peer::key(fingerprint, lane)));
         }
     }
 

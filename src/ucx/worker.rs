@@ -138,6 +138,8 @@ impl Drop for Worker {
                 self.discard_unmatched(0, 0);
                 // Closing is local work that takes a few rounds. An orphan may outlast any number.
                 let _ = (0..1000).find(|_| !self.progress() && !self.has_orphans());
+                // Those rounds may have brought more.
+                self.discard_unmatched(0, 0);
                 self.reap_orphans(true);
                 self.ucp.ucp_worker_destroy(self.handle);
             }

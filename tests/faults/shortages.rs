@@ -15,14 +15,14 @@ fn limit(resource: Resource, current: usize) {
 fn every_descriptor_too_few_is_an_error() {
     common::jobs([1]).variants([""]).run_each(|| {
         let mut limits = descriptors().len()..200;
-        let comms = loop {
+        let mut comms = loop {
             limit(Resource::Nofile, limits.next().unwrap());
             match Comm::local(3) {
                 Ok(comms) => break comms,
                 Err(error) => assert_says(&error, &["Too many open files"]),
             }
         };
-        let sums = comms.into_iter().map(async |mut comm| add_up(&mut comm, 100_000).await);
+        let sums = comms.iter_mut().map(|comm| add_up(comm, 100_000));
         futures::executor::block_on(futures::future::try_join_all(sums)).unwrap();
     });
 }
