@@ -50,7 +50,8 @@ pub(crate) struct Blocks {
 #[derive(Clone, Debug)]
 enum Layout {
     Even(usize),
-    Listed(Arc<[Range<usize>]>),
+    /// Ranges of elements, and the width of one.
+    Listed(Arc<[Range<usize>]>, usize),
 }
 
 impl Blocks {
@@ -68,7 +69,13 @@ impl Blocks {
 
     /// Blocks at the given byte ranges, in any order and with gaps. Blocks to be read may overlap.
     pub fn listed(whole: Span, ranges: Arc<[Range<usize>]>) -> Blocks {
-        Blocks { whole, layout: Layout::Listed(ranges) }
+        Blocks::listed_elements(whole, ranges, 1)
+    }
+
+    /// As [`listed`](Self::listed), counting in elements of `width` bytes.
+    #[inline]
+    pub fn listed_elements(whole: Span, ranges: Arc<[Range<usize>]>, width: usize) -> Blocks {
+        Blocks { whole, layout: Layout::Listed(ranges, width) }
     }
 
     /// The ranges of blocks of these lengths that follow each other.
@@ -82,7 +89,9 @@ impl Blocks {
     pub fn get(&self, rank: usize) -> Span {
         match &self.layout {
             Layout::Even(len) => self.whole.piece(rank, *len),
-            Layout::Listed(ranges) => self.whole.slice(ranges[rank].clone()),
+            Layout::Listed(ranges, width) => {
+                self.whole.slice(ranges[rank].start * width..ranges[rank].end * width)
+            }
         }
     }
 
@@ -91,7 +100,9 @@ impl Blocks {
     pub fn longest(&self) -> usize {
         match &self.layout {
             Layout::Even(len) => *len,
-            Layout::Listed(ranges) => ranges.iter().map(Range::len).max().unwrap_or(0),
+            Layout::Listed(ranges, width) => {
+                ranges.iter().map(Range::len).max().unwrap_or(0) * width
+            }
         }
     }
 }

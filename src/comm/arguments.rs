@@ -14,20 +14,27 @@ use crate::sys::digest;
 use crate::team::{ElementType, Signature, Task, Verb};
 
 /// The widest element that can be folded: a step in shared memory has room for one for each rank.
-const WIDEST: usize = 8 << 10;
+const WIDEST: usize = 16 << 10;
 
 /// Where each rank's block lies in a buffer, in elements.
 ///
 /// A list of lengths converts into this, for blocks that follow each other from the start. Use
 /// [`Counts::at`] for what MPI calls displacements. The buffer may be longer than the blocks.
+/// Converting allocates, so for many calls make a `Counts` once and pass a reference to it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Counts(Vec<Range<usize>>);
+pub struct Counts(Arc<[Range<usize>]>);
 
 impl Counts {
     /// Blocks at these ranges, one for each rank. They may leave gaps and come in any order.
     /// Blocks that are written must not overlap.
     pub fn at(ranges: impl IntoIterator<Item = Range<usize>>) -> Counts {
         Counts(ranges.into_iter().collect())
+    }
+}
+
+impl From<&Counts> for Counts {
+    fn from(counts: &Counts) -> Counts {
+        counts.clone()
     }
 }
 
@@ -291,7 +298,8 @@ impl Shape {
     }
 
     fn listed(self, name: &str, buffer: Span, counts: Option<&Counts>) -> Result<Blocks, String> {
-        let (ranges, len) = (counts.map_or(&[][..], |counts| &counts.0), buffer.len / self.width);
+        let counts = counts.expect("a v-form has counts");
+        let (ranges, len) = (&counts.0, buffer.len / self.width);
         if ranges.len() != self.size {
             return Err(format!(
                 "{name} has {} counts. It needs one for each of {} ranks",
@@ -306,9 +314,7 @@ impl Shape {
                 "rank {rank}'s block is at {range:?}, but {name} has {len} elements. Check the counts"
             ));
         }
-        let bytes: Arc<[_]> =
-            ranges.iter().map(|it| it.start * self.width..it.end * self.width).collect();
-        Ok(Blocks::listed(buffer, bytes))
+        Ok(Blocks::listed_elements(buffer, counts.0.clone(), self.width))
     }
 
     fn disjoint(self, blocks: Blocks) -> Result<Blocks, String> {

@@ -190,6 +190,12 @@ enum Method {
 }
 
 impl Reducer {
+    /// Whether a fold carries more from input to input than its result shows, so that folding the
+    /// result again with the next input would give other bits.
+    pub fn keeps_more_bits(&self) -> bool {
+        matches!(self.0, Method::BuiltIn(Compiled { keeps_more_bits: true, .. }))
+    }
+
     /// Whether it is a user's function, which may panic and may own anything.
     #[inline]
     pub fn is_users(&self) -> bool {

@@ -23,6 +23,7 @@ pub struct Compiled {
     /// For a job that has weights.
     pub weighted: Kernel,
     pub folds_once: bool,
+    pub keeps_more_bits: bool,
 }
 
 type Entry = [Compiled; LEVELS];
@@ -41,6 +42,13 @@ static TABLE: [[Option<Entry>; OPERATORS]; Kind::ALL.len()] = {
     while cell < Kind::ALL.len() * OPERATORS {
         let (kind, reduce) = (Kind::ALL[cell / OPERATORS], Reduce::VARIANTS[cell % OPERATORS]);
         table[kind as usize][reduce as usize] = choose(kind, reduce);
+        let is_narrow = matches!(kind, Kind::F8E4M3 | Kind::F8E5M2 | Kind::F16 | Kind::Bf16);
+        let mut level = 0;
+        while let (Some(entry), true) = (&mut table[kind as usize][reduce as usize], level < LEVELS)
+        {
+            entry[level].keeps_more_bits = is_narrow || matches!(reduce, Reduce::Avg);
+            level += 1;
+        }
         cell += 1;
     }
     table
@@ -78,10 +86,17 @@ const fn choose(kind: Kind, reduce: Reduce) -> Option<Entry> {
 }
 
 const fn entry(plain: Kernels, weighted: Kernels, folds_once: bool) -> Option<Entry> {
-    let mut entry = [Compiled { plain: plain[0], weighted: weighted[0], folds_once }; LEVELS];
+    let mut entry =
+        [Compiled { plain: plain[0], weighted: weighted[0], folds_once, keeps_more_bits: false };
+            LEVELS];
     let mut level = 1;
     while level < LEVELS {
-        entry[level] = Compiled { plain: plain[level], weighted: weighted[level], folds_once };
+        entry[level] = Compiled {
+            plain: plain[level],
+            weighted: weighted[level],
+            folds_once,
+            keeps_more_bits: false,
+        };
         level += 1;
     }
     Some(entry)

@@ -224,6 +224,12 @@ impl Board {
         }
     }
 
+    /// How much of each block a gatherv on the board carries. Its senders cannot know how many
+    /// rounds the others need, so there is one, and the rest of a longer block goes as a message.
+    pub fn gatherv_head(&self) -> usize {
+        self.sizes.stage
+    }
+
     #[inline]
     pub fn record_completed(&self, operations: u64) {
         self.headers[self.rank].counts.0.operations.advance_to(operations);

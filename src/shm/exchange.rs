@@ -8,7 +8,7 @@
 use std::ops::Range;
 
 use super::Meeting;
-use super::board::Board;
+use super::board::{Board, INLINE};
 use super::step::{Addressed, Exposure, Step};
 use crate::buffer::{Blocks, Regions, Span};
 use crate::call::{Call, Collective};
@@ -59,6 +59,8 @@ pub(super) struct Exchange<'a> {
     piece: usize,
     /// The longest block of any rank, as far as this one knows yet.
     longest: usize,
+    /// There is one round however long the blocks are. See [`Board::gatherv_head`].
+    stops_early: bool,
 }
 
 impl<'a> Exchange<'a> {
@@ -69,7 +71,7 @@ impl<'a> Exchange<'a> {
         let Call { root, ref input, ref output, .. } = *call;
         let (rank, sizes, all) = (board.rank, &board.sizes, 0..board.size());
         let from_root = matches!(collective, Fanout | Broadcast | Scatter | Scatterv);
-        let to_root = matches!(collective, Fanin | Gather | Reduce);
+        let to_root = matches!(collective, Fanin | Gather | Gatherv | Reduce);
         let folds_whole = matches!(collective, Allreduce | Reduce | Scan | ExclusiveScan);
         let folds = folds_whole || matches!(collective, ReduceScatter | ReduceScatterv);
         if folds_whole && input.whole.len > sizes.whole_fold {
@@ -82,7 +84,6 @@ impl<'a> Exchange<'a> {
                 Addressed::ToMe,
                 sizes.share_of(if folds { call.width } else { 1 }),
             ),
-            Gatherv => (Side::Only(root, input.whole), Addressed::ToMe, sizes.share),
             Broadcast => (Side::All(input.whole), Addressed::ToAll, sizes.lone_piece),
             _ => (Side::All(input.whole), Addressed::ToAll, sizes.stage),
         };
@@ -95,20 +96,19 @@ impl<'a> Exchange<'a> {
             _ if from_root => root..root + 1,
             _ if folds_whole => ranks_folded_for(rank, (collective, root), all.len()),
             _ if to_root && rank != root => 0..0,
-            // The others hear from the root only to learn how many rounds there are.
-            Gatherv if rank != root => root..root + 1,
             _ => all.clone(),
         };
         let readers = match (collective, rank == root) {
             (_, false) if from_root => 0..0,
             (_, true) if to_root => 0..0,
-            (Gatherv, false) => root..root + 1,
             _ => all,
         };
-        // Data that is overwritten in the same round must have been copied out.
+        // Data that is overwritten in the same round must have been copied out. And ranks that only
+        // send would rather copy and go on than wait for their readers.
         let is_overwritten = folds_whole || collective == AlltoallInPlace;
-        let is_staged =
-            is_overwritten || collective == Broadcast && input.whole.len < sizes.lone_in_place;
+        let is_staged = is_overwritten
+            || to_root
+            || collective == Broadcast && input.whole.len < sizes.lone_in_place;
         Some(Exchange {
             readers,
             outgoing,
@@ -118,6 +118,7 @@ impl<'a> Exchange<'a> {
             incoming,
             folds,
             piece,
+            stops_early: collective == Gatherv,
             longest: outgoing.longest().max(incoming.longest()),
         })
     }
@@ -133,11 +134,13 @@ impl<'a> Exchange<'a> {
         loop {
             let mut step = meeting.step().await;
             self.give(&mut step, round)?;
-            step.wait(self.senders.clone(), self.addressed).await;
-            self.take(&mut step, round)?;
+            for senders in self.batches(meeting.board) {
+                step.wait(senders.clone(), self.addressed).await;
+                self.take(&mut step, senders, round)?;
+            }
             step.end().await;
             round += 1;
-            if round * self.piece >= self.longest {
+            if round * self.piece >= self.longest || self.stops_early {
                 return Ok(());
             }
             meeting.breathe().await;
@@ -147,11 +150,29 @@ impl<'a> Exchange<'a> {
     /// Runs it if it takes one round and the senders do not keep it waiting. Returns whether it did.
     #[inline(always)]
     pub fn attempt(mut self, mut step: Step<impl Regions>, spins: u32) -> bool {
-        self.give(&mut step, 0).is_ok()
-            && step.spin(self.senders.clone(), self.addressed, spins)
-            && self.take(&mut step, 0).is_ok()
-            && self.is_one_round()
-            && step.try_end()
+        if self.give(&mut step, 0).is_err() {
+            return false;
+        }
+        for senders in self.batches(step.meeting.board) {
+            if !step.spin(senders.clone(), self.addressed, spins)
+                || self.take(&mut step, senders, 0).is_err()
+            {
+                return false;
+            }
+        }
+        self.is_one_round() && step.try_end()
+    }
+
+    /// The senders to wait for at a time. Long blocks are copied as they come, while later ones are
+    /// still being posted. Short ones are awaited together, so that their cache misses overlap.
+    #[inline(always)]
+    fn batches(&self, board: &Board) -> impl Iterator<Item = Range<usize>> + use<> {
+        let is_together = self.folds || self.incoming.longest() <= INLINE;
+        let singly = board.peers_among(if is_together { 0..0 } else { self.senders.clone() });
+        is_together
+            .then(|| self.senders.clone())
+            .into_iter()
+            .chain(singly.map(|peer| peer..peer + 1))
     }
 
     #[inline(always)]
@@ -166,6 +187,7 @@ impl<'a> Exchange<'a> {
                 }
             }
         }
+        step.claim_next_stage();
         if !self.folds && self.senders.contains(&rank) {
             let (from, into) = (self.outgoing.get(rank), self.incoming.get(rank));
             memory.copy(from.piece(round, self.piece), into.piece(round, self.piece));
@@ -180,14 +202,19 @@ impl<'a> Exchange<'a> {
     }
 
     #[inline(always)]
-    fn take(&mut self, step: &mut Step<impl Regions>, round: usize) -> Fallible {
+    fn take(
+        &mut self,
+        step: &mut Step<impl Regions>,
+        senders: Range<usize>,
+        round: usize,
+    ) -> Fallible {
         let board = step.meeting.board;
         if self.folds {
             let mine = self.outgoing.get(board.rank).piece(round, self.piece);
             let into = self.incoming.get(board.rank).piece(round, self.piece);
-            return step.fold(self.senders.clone(), self.addressed, mine, into);
+            return step.fold(senders, self.addressed, mine, into);
         }
-        for peer in board.peers_among(self.senders.clone()) {
+        for peer in board.peers_among(senders) {
             // In some of the v-forms only a block's two ends know its length.
             let (block, (sent, longest)) =
                 (self.incoming.get(peer), step.lengths(peer, self.addressed));

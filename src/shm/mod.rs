@@ -52,7 +52,10 @@ impl Meeting<'_, Memory> {
         match (Exchange::of(call.collective, call, self.board), call.collective) {
             (Some(exchange), _) => exchange.run(&self).await?,
             (None, Collective::Scan | Collective::ExclusiveScan) => {
-                self.scan_in_slices(call).await?
+                match self.reducer.is_some_and(Reducer::keeps_more_bits) {
+                    true => self.scan_in_slices(call).await?,
+                    false => self.scan_in_a_chain(call).await?,
+                }
             }
             (None, _) => self.fold_in_slices(call).await?,
         }

@@ -23,7 +23,7 @@ pub(super) struct Sizes {
 
 impl Sizes {
     pub fn for_team(size: usize) -> Sizes {
-        let stage = (512 << 10).max(size * (8 << 10));
+        let stage = (512 << 10).max(size * (16 << 10));
         Sizes {
             stage,
             share: stage / size / LINE * LINE,

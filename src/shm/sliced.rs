@@ -6,7 +6,7 @@ use super::Meeting;
 use super::exchange::ranks_folded_for;
 use super::step::{Addressed, Exposure, Step};
 use crate::buffer::{Blocks, Memory, Regions, Span};
-use crate::call::Call;
+use crate::call::{Call, Collective};
 use crate::error::Fallible;
 
 /// For posts whose lengths all ranks know.
@@ -33,6 +33,7 @@ impl Meeting<'_, Memory> {
             if let Some(inputs) = &inputs {
                 post_slices(&mut step, inputs, exposure)?;
             }
+            step.claim_next_stage();
             if is_reader && let Some((_, results)) = &previous {
                 // A slice's folder has read this rank's part of it, so that may be overwritten.
                 take_slices(&mut step, results, Addressed::ToAll).await?;
@@ -52,6 +53,33 @@ impl Meeting<'_, Memory> {
             if chunk + 1 < cut.chunks {
                 self.breathe().await;
             }
+        }
+        Ok(())
+    }
+
+    /// A scan as a pipeline: each rank adds its piece to the result of the rank before, and passes
+    /// that on. It moves the least data, but rounds at every rank.
+    pub(super) async fn scan_in_a_chain(&self, call: &Call) -> Fallible {
+        let (rank, sizes) = (self.board.rank, &self.board.sizes);
+        let piece = sizes.lone_piece - sizes.lone_piece % super::sizes::unit(call.width);
+        let (vector, before) = (call.input.whole, rank.saturating_sub(1));
+        let is_exclusive = call.collective == Collective::ExclusiveScan;
+        let spare = if is_exclusive { self.memory.scratch(piece)? } else { Span::EMPTY };
+        for round in 0..vector.len.div_ceil(piece) {
+            let mine = vector.piece(round, piece);
+            let result = if is_exclusive { spare.slice(0..mine.len) } else { mine };
+            let mut step = self.step().await;
+            step.wait(before..rank, Addressed::ToAll).await;
+            step.fold(before..rank + 1, Addressed::ToAll, mine, result)?;
+            if rank + 1 < self.board.size() {
+                step.post(rank, result, Exposure::Copy, UNSAID)?;
+                step.claim_next_stage();
+            }
+            if is_exclusive && rank > 0 {
+                step.take(before, Addressed::ToAll, mine)?;
+            }
+            step.end().await;
+            self.breathe().await;
         }
         Ok(())
     }
@@ -104,10 +132,11 @@ async fn take_slices(
     addressed: Addressed,
 ) -> Fallible {
     let board = step.meeting.board;
-    step.wait(0..board.size(), addressed).await;
-    board
-        .peers_among(0..board.size())
-        .try_for_each(|peer| step.take(peer, addressed, slices.get(peer)))
+    for peer in board.peers_among(0..board.size()) {
+        step.wait(peer..peer + 1, addressed).await;
+        step.take(peer, addressed, slices.get(peer))?;
+    }
+    Ok(())
 }
 
 struct Cut {

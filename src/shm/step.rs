@@ -152,7 +152,7 @@ impl<M: Regions> Step<'_, M> {
     /// Uses the wait to take the next stage's lines back from their last readers, guessing that the
     /// next step will be like this one.
     #[inline(always)]
-    fn claim_next_stage(&self) {
+    pub fn claim_next_stage(&self) {
         let board = self.meeting.board;
         if (1..=board.sizes.claimed).contains(&self.staged)
             && let Ok((_, next)) = board.stage(self.number + 1, 0..0)
@@ -164,7 +164,6 @@ impl<M: Regions> Step<'_, M> {
     }
 
     pub async fn wait(&self, senders: Range<usize>, addressed: Addressed) {
-        self.claim_next_stage();
         let executor = &self.meeting.board.host().executor;
         executor.note_progress();
         self.meeting.until(|| self.have_posted(senders.clone(), addressed)).await;
@@ -174,7 +173,6 @@ impl<M: Regions> Step<'_, M> {
     /// As `wait`, but gives up after `spins` looks. Returns whether they have posted.
     #[inline(always)]
     pub fn spin(&self, senders: Range<usize>, addressed: Addressed, mut spins: u32) -> bool {
-        self.claim_next_stage();
         while !self.have_posted(senders.clone(), addressed) {
             self.meeting.board.ring();
             if spins == 0 {

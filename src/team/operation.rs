@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll};
 
 use futures::FutureExt;
+use futures::future::OptionFuture;
 use smallvec::SmallVec;
 
 use super::{Peer, Team};
@@ -46,10 +47,35 @@ impl<'a> Operation<'a> {
         ) {
             (Choice::Messages(algorithm), _) => algo::run(self, call, algorithm).await,
             (_, Some(board)) => {
-                Meeting { board, memory: &**memory, reducer, fingerprint }.run(call).await
+                Meeting { board, memory: &**memory, reducer, fingerprint }.run(call).await?;
+                if call.collective == Collective::Gatherv {
+                    Box::pin(self.gather_tails(call, board.gatherv_head())).await?;
+                }
+                Ok(())
             }
             (choice, None) => unreachable!("the table chose {choice} for a network"),
         }
+    }
+
+    /// Sends the root what lies beyond the first `head` bytes of each block.
+    async fn gather_tails(&self, call: &Call, head: usize) -> Fallible {
+        let tail = |block: Span| (block.len > head).then(|| block.slice(head..block.len));
+        let (rank, mine) = (self.team.rank, tail(call.input.whole));
+        if rank != call.root {
+            return OptionFuture::from(mine.map(|mine| self.send(call.root, mine)))
+                .await
+                .unwrap_or(Ok(()));
+        }
+        let others = (0..self.team.size()).filter(|&peer| peer != rank);
+        let receives: Vec<_> =
+            others.filter_map(|peer| Some(self.recv(peer, tail(call.output.get(peer))?))).collect();
+        if let Some((from, into)) = mine.zip(tail(call.output.get(rank))) {
+            self.copy(from, into).await;
+        }
+        for receive in receives {
+            receive.await?;
+        }
+        Ok(())
     }
 
     /// Returns once all ranks are known to have made the same calls up to this one.

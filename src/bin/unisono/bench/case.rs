@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use unisono::Reduce::Sum;
-use unisono::{Buffer, Comm, Element, Op, bf16};
+use unisono::{Buffer, Comm, Counts, Element, Op, bf16};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -96,7 +96,7 @@ pub struct Case {
     size: usize,
     block: usize,
     /// The v-forms get even counts, so that their times compare with the plain forms'.
-    counts: Vec<usize>,
+    counts: Counts,
     pub send_len: usize,
     pub recv_len: usize,
 }
@@ -112,7 +112,7 @@ impl Case {
             Sendrecv => (len, len),
             _ => (0, len),
         };
-        Case { operation, rank, size, block, counts: vec![block; size], send_len, recv_len }
+        Case { operation, rank, size, block, counts: vec![block; size].into(), send_len, recv_len }
     }
 
     pub fn is_in_place(&self) -> bool {
