@@ -121,7 +121,10 @@ impl Wire for Rc<Channel> {
                 state.accept_whole(transfer.name, bytes.as_ptr(), bytes.len())
             }
             Some(Early::Offer(offer)) => state.accept_offer(transfer.name, offer),
-            None => state.unmatched.push(key, transfer.name),
+            None => {
+                state.unmatched.push(key, transfer.name);
+                self.attempt(state, Channel::read);
+            }
         }
         transfer
     }
@@ -183,9 +186,14 @@ impl Channel {
         while packets < BURST / PACKET
             && let Some((header, data)) = self.ring.peek()?
         {
+            let was_awaited = state.unmatched.len() > 0;
             state.receive(header, data)?;
             self.ring.consume()?;
             packets += 1;
+            if was_awaited && state.unmatched.len() == 0 {
+                // The next receive is likely to start now, and then its data is copied only once.
+                break;
+            }
         }
         Ok(packets > 0)
     }

@@ -1,9 +1,12 @@
 //! The correspondence with one rank: matching its envelopes to receives, by tag and in order.
 
+use std::rc::Rc;
+
 use bytemuck::{Pod, Zeroable};
-use futures::channel::oneshot;
 use serde::{Deserialize, Serialize};
 
+use super::Transfer;
+use crate::buffer::{Memory, Span};
 use crate::sys::Queues;
 
 pub(super) const INLINE: usize = 40;
@@ -18,6 +21,20 @@ pub(super) struct Envelope {
     pub serial: u64,
     /// The data if it is short. If not, it follows under a key of its own.
     pub inline: [u8; INLINE],
+}
+
+impl Envelope {
+    pub fn is_followed(&self) -> bool {
+        self.len > INLINE && self.serial != 0
+    }
+}
+
+/// The receive of a rank's next envelope.
+pub(super) struct Listener {
+    pub rank: usize,
+    pub transfer: Transfer,
+    pub memory: Rc<Memory>,
+    pub span: Span,
 }
 
 /// An envelope, and the data if a rank sent it to itself.
@@ -36,29 +53,44 @@ pub(super) struct Account {
     /// The other rank's tally, once it has left.
     pub closing: Option<Tally>,
     pub is_listening: bool,
+    /// Where its envelopes are received.
+    pub letterbox: Option<(Rc<Memory>, Span)>,
     /// This rank is leaving, and throws away what no receive has claimed.
     pub is_discarding: bool,
     arrived: u64,
     pub unclaimed: Queues<Letter>,
-    claims: Queues<oneshot::Sender<Letter>>,
+    /// The keys of pending errands, by tag.
+    claims: Queues<usize>,
 }
 
 impl Account {
-    pub fn claim(&mut self, tag: u64) -> oneshot::Receiver<Letter> {
-        let (claim, letter) = oneshot::channel();
-        match self.unclaimed.pop(tag) {
-            Some(waiting) => drop(claim.send(waiting)),
-            None => self.claims.push(tag, claim),
+    /// Returns the new message's serial number.
+    pub fn count_sent(&mut self) -> u64 {
+        self.tally.sent += 1;
+        self.tally.sent
+    }
+
+    /// The letter for the errand `key`, or else a place in line for it.
+    pub fn claim(&mut self, tag: u64, key: usize) -> Option<Letter> {
+        let letter = self.unclaimed.pop(tag);
+        if letter.is_none() {
+            self.claims.push(tag, key);
         }
         letter
     }
 
-    pub fn arrive(&mut self, letter: Letter) {
+    /// Returns the letter with the key of its errand, or else keeps it.
+    pub fn arrive(&mut self, letter: Letter) -> Option<(usize, Letter)> {
         self.arrived += 1;
-        match self.claims.pop(letter.0.tag) {
-            Some(claim) => drop(claim.send(letter)),
-            None => self.unclaimed.push(letter.0.tag, letter),
-        }
+        let Some(key) = self.claims.pop(letter.0.tag) else {
+            self.unclaimed.push(letter.0.tag, letter);
+            return None;
+        };
+        Some((key, letter))
+    }
+
+    pub fn forget_claims(&mut self) {
+        self.claims = Queues::default();
     }
 
     /// The number of receives that wait for an envelope.

@@ -1,103 +1,89 @@
 //! Tagged messages between two ranks of a team: the task that runs them side by side.
+//!
+//! An errand is made of [parts](Part), and ends with the last. A short message's transfers are over
+//! as soon as they start; only the others become futures, which are polled when they are woken. So
+//! a pass costs nothing for the errands that are merely waiting.
 
 mod account;
+mod errand;
 mod exchange;
 
 use std::cell::{Cell, RefCell, RefMut};
-use std::fmt::{self, Display};
 use std::future::poll_fn;
-use std::panic::Location;
 use std::rc::Rc;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures::future::{LocalBoxFuture, select};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use rustc_hash::FxHashMap;
 use slab::Slab;
-use tracing::Instrument;
 
-use self::account::Account;
 pub(crate) use self::account::Tally;
+use self::account::{Account, Listener};
+pub(crate) use self::errand::{Errand, Receipt};
 use super::health::Cause;
 use super::watch::Age;
-use super::{ElementType, Team};
+use super::{Peer, Team};
 use crate::buffer::Span;
 use crate::engine::helper::WATCH;
-use crate::engine::{Made, TaskId, TicketId, until};
-use crate::error::Fallible;
+use crate::engine::{TaskId, TicketId, until};
+use crate::error::{Error, Fallible, Fault};
+use crate::transport::{Broken, Wire};
 
-/// A call that sends, receives, or does both.
-#[derive(Clone, Copy)]
-pub(crate) struct Errand {
-    pub element: ElementType,
-    pub tag: u64,
-    pub send: Option<(usize, Span)>,
-    pub recv: Option<(usize, Receipt)>,
-    /// Whether the receiver does not know the length, which is therefore limited. The errand then
-    /// makes a `Result<Bytes>`.
-    pub is_unsized: bool,
-    pub caller: &'static Location<'static>,
-}
+type Transfer = <Peer as Wire>::Transfer;
 
-#[derive(Clone, Copy)]
-pub(crate) enum Receipt {
-    Into(Span),
-    Whatever,
-}
-
-impl Errand {
-    pub fn name(&self) -> &'static str {
-        match (self.send, self.recv) {
-            (Some(_), Some(_)) => "sendrecv",
-            (Some(_), None) => "send",
-            (None, _) => "recv",
-        }
-    }
-
-    pub fn peers(&self) -> impl Iterator<Item = usize> + Clone + use<> {
-        self.send.map(|it| it.0).into_iter().chain(self.recv.map(|it| it.0))
-    }
-}
-
-impl Display for Errand {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Errand { element, tag, caller, .. } = self;
-        let count = |span: Span| span.len / element.width.max(1);
-        write!(f, "{}(", self.name())?;
-        if let Some((peer, span)) = self.send {
-            write!(f, "{} × {element} to rank {peer}, ", count(span))?;
-        }
-        match self.recv {
-            Some((peer, Receipt::Into(span))) => {
-                write!(f, "{} × {element} from rank {peer}, ", count(span))?
-            }
-            Some((peer, Receipt::Whatever)) => write!(f, "bytes from rank {peer}, ")?,
-            None => {}
-        }
-        write!(f, "tag {tag}) at {caller}")
-    }
-}
-
-#[derive(Clone, Copy)]
 struct Pending {
     errand: Errand,
     ticket: TicketId,
     issued_at: Duration,
     watched: Duration,
+    unfinished_parts: u8,
+    received: Span,
+    /// Why a message of unknown length was not taken.
+    refusal: Option<Box<Error>>,
+    /// Closes when the errand ends.
+    _span: tracing::Span,
 }
 
-/// The outcome of the pending errand with that key, or of work that belongs to none.
-type Finished = (Option<usize>, Fallible<Made>);
+/// Something to wait for, with the key of the pending errand that it belongs to.
+#[derive(Clone, Copy)]
+enum Part {
+    /// The call itself, until it has started the others.
+    Call(usize),
+    Sending(usize),
+    /// Until an envelope matches.
+    Claim(usize),
+    Receiving(usize),
+    /// A message that is taken in only to be thrown away.
+    Discard,
+}
+
+impl Part {
+    fn key(self) -> Option<usize> {
+        match self {
+            Part::Call(key) | Part::Sending(key) | Part::Claim(key) | Part::Receiving(key) => {
+                Some(key)
+            }
+            Part::Discard => None,
+        }
+    }
+}
+
+/// A part's transfer with a rank, when it has ended.
+type Ended = (Part, usize, Result<(), Broken>);
 
 #[derive(Default)]
 pub(super) struct Mailbox {
     accounts: RefCell<FxHashMap<usize, Account>>,
     pending: RefCell<Slab<Pending>>,
-    futures: RefCell<FuturesUnordered<LocalBoxFuture<'static, Finished>>>,
+    listeners: RefCell<Vec<Listener>>,
+    transfers: RefCell<FuturesUnordered<LocalBoxFuture<'static, Ended>>>,
+    /// What went wrong outside the task, for it to deal with.
+    fault: Cell<Option<Box<Fault>>>,
     task: Cell<Option<TaskId>>,
-    /// Messages that are being taken in only to be thrown away.
     discards: Cell<usize>,
     is_closed: Cell<bool>,
 }
@@ -105,55 +91,125 @@ pub(super) struct Mailbox {
 impl Team {
     /// Starts an errand. Its place in the order of messages is fixed on return.
     pub fn dispatch(self: &Rc<Self>, errand: Errand, ticket: TicketId, span: tracing::Span) {
-        let mailbox = &self.mailbox;
-        let pending =
-            Pending { errand, ticket, issued_at: self.world.now(), watched: Duration::ZERO };
-        let key = mailbox.pending.borrow_mut().insert(pending);
+        let key = self.mailbox.pending.borrow_mut().insert(Pending {
+            errand,
+            ticket,
+            issued_at: self.world.now(),
+            watched: Duration::ZERO,
+            unfinished_parts: 1,
+            received: Span::EMPTY,
+            refusal: None,
+            _span: span,
+        });
         if !self.health.has_fault() {
-            let work =
-                self.exchange(errand, self.executor().tickets.memory(ticket)).instrument(span);
-            mailbox
-                .futures
-                .borrow()
-                .push(work.map(move |outcome| (Some(key), outcome)).boxed_local());
+            let start = || {
+                let memory = self.executor().tickets.memory(ticket);
+                errand.send.map_or(Ok(()), |send| self.send(key, &errand, send, &memory))?;
+                errand.recv.map_or(Ok(()), |(rank, _)| self.receive(key, rank, errand.tag))
+            };
+            match start() {
+                Ok(()) => self.end_part(Part::Call(key), self.rank),
+                Err(fault) => self.mailbox.fault.set(Some(fault)),
+            }
         }
-        let spawn = || self.executor().spawn(self.clone().deliver());
-        let task = mailbox.task.get().unwrap_or_else(spawn);
-        mailbox.task.set(Some(task));
-        self.executor().resume(task);
+        if !self.mailbox.is_idle() {
+            let spawn = || self.executor().spawn(self.clone().deliver());
+            let task = self.mailbox.task.get().unwrap_or_else(spawn);
+            self.mailbox.task.set(Some(task));
+            self.executor().resume(task);
+        }
+    }
+
+    /// Makes `transfer`, with `rank`, a part.
+    fn track(&self, part: Part, rank: usize, mut transfer: Transfer) -> Fallible {
+        self.begin_part(part);
+        match (&mut transfer).now_or_never() {
+            Some(outcome) => {
+                drop(transfer);
+                self.end_transfer((part, rank, outcome))
+            }
+            None => {
+                let ended = transfer.map(move |outcome| (part, rank, outcome));
+                self.mailbox.transfers.borrow().push(ended.boxed_local());
+                self.executor().note_progress();
+                Ok(())
+            }
+        }
+    }
+
+    fn end_transfer(&self, (part, rank, outcome): Ended) -> Fallible {
+        // If a discarded message's sender is gone by now, so much the better.
+        if part.key().is_some() {
+            outcome.map_err(|broken| broken.at(rank))?;
+        }
+        self.end_part(part, rank);
+        Ok(())
+    }
+
+    fn begin_part(&self, part: Part) {
+        match part.key() {
+            Some(key) => self.mailbox.pending.borrow_mut()[key].unfinished_parts += 1,
+            None => self.mailbox.discards.update(|count| count + 1),
+        }
+    }
+
+    fn end_part(&self, part: Part, rank: usize) {
+        let (mailbox, tickets) = (&self.mailbox, &self.executor().tickets);
+        self.executor().note_progress();
+        let Some(key) = part.key() else { return mailbox.discards.update(|count| count - 1) };
+        if let Part::Receiving(_) = part {
+            mailbox.account(rank).tally.taken += 1;
+        }
+        let mut pending = mailbox.pending.borrow_mut();
+        pending[key].unfinished_parts -= 1;
+        if pending[key].unfinished_parts == 0 {
+            let Pending { errand, ticket, received, refusal, .. } = pending.remove(key);
+            let made = errand.is_unsized.then(|| match (refusal, errand.recv) {
+                (Some(refusal), _) => Err(*refusal),
+                (None, Some(_)) => Ok(Bytes::from(tickets.memory(ticket).disown(received))),
+                (None, None) => Ok(Bytes::new()),
+            });
+            tickets.complete(ticket, Ok(made.map(|made| Box::new(made) as _)));
+        }
     }
 
     async fn deliver(self: Rc<Self>) {
-        let (mailbox, tickets) = (&self.mailbox, &self.executor().tickets);
+        let mailbox = &self.mailbox;
         while !mailbox.is_closed.get() {
-            if mailbox.pending.borrow().is_empty() && mailbox.discards.get() == 0 {
+            if mailbox.is_idle() {
                 self.executor().rest().await;
                 continue;
             }
-            let finished =
-                poll_fn(|context| match mailbox.futures.borrow_mut().poll_next_unpin(context) {
-                    // What has arrived is delivered even if its sender has died since.
-                    Poll::Ready(Some(finished)) => Poll::Ready(Some(finished)),
-                    _ if self.health.has_fault() || mailbox.is_closed.get() => Poll::Ready(None),
-                    _ => Poll::Pending,
-                });
-            match finished.await {
-                Some((Some(key), Ok(made))) => {
-                    let ticket = mailbox.pending.borrow_mut().remove(key).ticket;
-                    tickets.complete(ticket, Ok(made));
-                    self.executor().note_progress();
-                }
-                Some((None, Ok(_))) => self.executor().note_progress(),
-                Some((key, Err(fault))) => {
-                    self.await_explanation(&fault, || self.health.has_fault()).await;
-                    let errand = key.map(|key| mailbox.pending.borrow()[key].errand.to_string());
-                    self.suffer(*fault, errand.as_deref().unwrap_or("recv"));
-                }
-                None => self.end_all_errands(),
+            let is_over = || self.health.has_fault() || mailbox.is_closed.get();
+            // What has arrived is delivered even if its sender has died since.
+            let advanced = poll_fn(|context| match self.advance_errands(context) {
+                Ok(()) if !mailbox.is_idle() && !is_over() => Poll::Pending,
+                advanced => Poll::Ready(advanced),
+            });
+            if let Err(fault) = advanced.await {
+                self.await_explanation(&fault, || self.health.has_fault()).await;
+                let errands = mailbox.describe();
+                self.suffer(*fault, errands.first().map_or("a message", String::as_str));
+            }
+            if is_over() {
+                self.end_all_errands();
             }
         }
         self.end_all_errands();
         mailbox.task.take();
+    }
+
+    fn advance_errands(&self, context: &mut Context<'_>) -> Fallible {
+        self.mailbox.fault.take().map_or(Ok(()), Err)?;
+        self.take_in_envelopes()?;
+        let mut next = || {
+            let mut transfers = self.mailbox.transfers.borrow_mut();
+            if transfers.is_empty() { Poll::Pending } else { transfers.poll_next_unpin(context) }
+        };
+        while let Poll::Ready(Some(ended)) = next() {
+            self.end_transfer(ended)?;
+        }
+        Ok(())
     }
 
     /// Waits for the errands of a rank that is leaving, and then ends their task.
@@ -163,7 +219,9 @@ impl Team {
         // Ranks that leave with sends to each other that nobody receives would wait for ever.
         until(|| {
             if !is_settled() {
-                self.others().for_each(|(rank, ..)| self.discard_unclaimed(rank));
+                let discarded =
+                    self.others().try_for_each(|(rank, ..)| self.discard_unclaimed(rank));
+                discarded.unwrap_or_else(|fault| self.mailbox.fault.set(Some(fault)));
             }
             is_settled()
         })
@@ -180,7 +238,9 @@ impl Team {
     }
 
     fn end_all_errands(&self) {
-        self.mailbox.futures.borrow_mut().clear();
+        self.mailbox.transfers.borrow_mut().clear();
+        self.mailbox.listeners.take();
+        self.mailbox.accounts.borrow_mut().values_mut().for_each(Account::forget_claims);
         self.mailbox.discards.set(0);
         for (_, Pending { errand, ticket, .. }) in self.mailbox.pending.take() {
             // A healthy team closes only on receives whose `Op` is gone.
@@ -194,6 +254,15 @@ impl Team {
 impl Mailbox {
     fn account(&self, rank: usize) -> RefMut<'_, Account> {
         RefMut::map(self.accounts.borrow_mut(), |accounts| accounts.entry(rank).or_default())
+    }
+
+    fn errand(&self, key: usize) -> (Errand, TicketId) {
+        let pending = &self.pending.borrow()[key];
+        (pending.errand, pending.ticket)
+    }
+
+    fn is_idle(&self) -> bool {
+        self.pending.borrow().is_empty() && self.discards.get() == 0
     }
 
     pub fn tally(&self, rank: usize) -> Tally {
@@ -221,7 +290,7 @@ impl Mailbox {
 
     pub fn watch(&self, team: &Team) {
         for (_, pending) in self.pending.borrow_mut().iter_mut() {
-            let Pending { errand, ticket, issued_at, watched } = *pending;
+            let Pending { errand, ticket, issued_at, watched, .. } = *pending;
             let age = Age { before: watched, now: team.world.now() - issued_at };
             pending.watched = age.now;
             if watched == Duration::ZERO || team.health.has_fault() {
