@@ -1,0 +1,59 @@
+//! A message call with its element type erased.
+
+use std::fmt::{self, Display};
+use std::panic::Location;
+
+use crate::buffer::Span;
+use crate::team::ElementType;
+
+/// A call that sends, receives, or does both.
+#[derive(Clone, Copy)]
+pub(crate) struct Errand {
+    pub element: ElementType,
+    pub tag: u64,
+    pub send: Option<(usize, Span)>,
+    pub recv: Option<(usize, Receipt)>,
+    /// Whether the receiver does not know the length, which is therefore limited. The errand then
+    /// makes a `Result<Bytes>`.
+    pub is_unsized: bool,
+    pub caller: &'static Location<'static>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Receipt {
+    Into(Span),
+    Whatever,
+}
+
+impl Errand {
+    pub fn name(&self) -> &'static str {
+        match (self.send, self.recv) {
+            (Some(_), Some(_)) => "sendrecv",
+            (Some(_), None) => "send",
+            (None, _) => "recv",
+        }
+    }
+
+    pub fn peers(&self) -> impl Iterator<Item = usize> + Clone + use<> {
+        self.send.map(|it| it.0).into_iter().chain(self.recv.map(|it| it.0))
+    }
+}
+
+impl Display for Errand {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Errand { element, tag, caller, .. } = self;
+        let count = |span: Span| span.len / element.width.max(1);
+        write!(f, "{}(", self.name())?;
+        if let Some((peer, span)) = self.send {
+            write!(f, "{} × {element} to rank {peer}, ", count(span))?;
+        }
+        match self.recv {
+            Some((peer, Receipt::Into(span))) => {
+                write!(f, "{} × {element} from rank {peer}, ", count(span))?
+            }
+            Some((peer, Receipt::Whatever)) => write!(f, "bytes from rank {peer}, ")?,
+            None => {}
+        }
+        write!(f, "tag {tag}) at {caller}")
+    }
+}
