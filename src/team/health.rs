@@ -36,15 +36,19 @@ pub(super) struct Health {
     limit: Cell<u64>,
     cause: RefCell<Option<Cause>>,
     has_told: Cell<bool>,
+    /// Whether a rank has been lost, even if that is not the first cause.
+    has_loss: Cell<bool>,
 }
 
 impl Health {
     pub fn new() -> Health {
-        Health { limit: Cell::new(u64::MAX), cause: RefCell::new(None), has_told: Cell::new(false) }
+        let (cause, has_told, has_loss) = Default::default();
+        Health { limit: Cell::new(u64::MAX), cause, has_told, has_loss }
     }
 
     /// The first fault stays the cause.
     pub fn doom(&self, limit: u64, cause: Cause) {
+        self.has_loss.update(|it| it || matches!(cause, Cause::Lost { .. }));
         if !self.has_fault() && (cause.is_fault() || limit < self.limit.get()) {
             self.cause.replace(Some(cause));
         }
@@ -84,8 +88,8 @@ impl Health {
         matches!(*self.cause.borrow(), Some(Cause::Left { .. }))
     }
 
-    pub fn is_due_to_death(&self) -> bool {
-        matches!(*self.cause.borrow(), Some(Cause::Lost { .. }))
+    pub fn has_loss(&self) -> bool {
+        self.has_loss.get()
     }
 }
 
@@ -115,6 +119,7 @@ impl Team {
         self.health.cause.replace(Some(Cause::Error(error.clone())));
         if !self.health.has_told.replace(true) {
             tracing::debug!(rank = self.rank, %error, "the team has failed");
+            self.world.note_failure();
             self.board.get().inspect(|board| board.give_up());
             if let Error::PeerLost { rank, .. } | Error::Aborted { rank, .. } = error
                 && let Some(peer) = self.members.get(rank).and_then(|member| member.peer.as_ref())

@@ -64,12 +64,23 @@ impl Team {
             .filter(|other| other.1.has_left.get())
             .for_each(|other| self.compare_with(other.0));
         let is_stuck = || self.seat.is_none() || self.board.get().is_some_and(Board::is_stuck);
-        if self.health.is_due_to_death() && is_stuck() {
+        // What a failed rank sent may have been lost with it.
+        let is_overdue = self.health.has_fault() && age.now > self.world.config.timeout;
+        if self.health.has_loss() && is_stuck() || is_overdue {
             return drop(self.surrender(entry));
         }
         let mut late: Vec<_> = self.laggards(number).collect();
         if late.is_empty() {
             late.extend(self.present());
+        }
+        // All others have done their part and gone, so what has not come by now never will.
+        if age.now > self.world.config.timeout
+            && number > self.completed()
+            && self.size() > 1
+            && self.others().all(|other| other.2.is_gone())
+        {
+            return self
+                .fail(Error::system(entry, "data that the other ranks sent has not arrived"));
         }
         self.watch_waiting(entry, running.ticket, age, self.present(), &late);
 

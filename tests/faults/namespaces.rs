@@ -33,7 +33,7 @@ fn unshared(stage: &str, options: &str, setup: &str) -> Option<Command> {
 /// Runs `body` with each rank on a host of its own. The hosts' ports start on the bridge `main`.
 pub fn on_hosts(
     size: usize,
-    settings: &str,
+    settings: &[&str],
     body: impl AsyncFnOnce(Comm),
     check: impl Fn(&[Ending]),
 ) {
@@ -44,7 +44,7 @@ pub fn on_hosts(
     let rank = || {
         let setup = "mount -t sysfs sysfs /sys; ip link set lo up
             ip link add eth0 up type veth peer name port$$ netns $PPID
-            ip address add 10.0.0.$((RANK + 1))/24 dev eth0
+            ip address add ${UNISONO_RENDEZVOUS%.*}.$((RANK + 1))/24 dev eth0
             nsenter --net --target $PPID ip link set port$$ master main up
             until grep -q up /sys/class/net/eth0/operstate; do sleep 0.01; done";
         if let Some(mut host) = unshared("TEST_ON_HOST", "--net --mount", setup) {
@@ -52,9 +52,11 @@ pub fn on_hosts(
         }
         common::on_tokio(body)();
     };
-    let network =
-        "UNISONO_RENDEZVOUS=10.0.0.1:7000 UNISONO_NETWORK=eth0 UNISONO_SECRET=open-sesame";
-    let variants = settings.split(';').map(|settings| format!("{network} {settings}"));
+    // Each job has a subnet of its own, as the last one's hosts may take a while to go.
+    let network = "UNISONO_NETWORK=eth0 UNISONO_SECRET=open-sesame";
+    let variants = (0..).zip(settings).map(|(subnet, settings)| {
+        format!("UNISONO_RENDEZVOUS=10.0.{subnet}.1:7000 {network} {settings}")
+    });
     common::jobs([size]).variants(variants).run_and_check(rank, check);
 }
 
@@ -77,7 +79,7 @@ fn a_host_dies_and_the_others_go_on() {
         assert!(matches!(comm.grow(4, AMPLE).await, Err(Error::Unavailable { .. })));
         add_up(&mut comm, 1 << 20).await.unwrap();
     };
-    on_hosts(4, "", body, |endings| assert_lost(endings, &[0]));
+    on_hosts(4, &[""], body, |endings| assert_lost(endings, &[0]));
 }
 
 /// Its kernel then resets the link, which a long cut can also lead to.
@@ -94,7 +96,7 @@ fn a_rank_that_dies_with_words_unread_needs_no_majority() {
         signal_when_frozen(pids[1], Signal::KILL);
         assert_eq!(old_ranks(&comm.shrink().await.unwrap()), [0]);
     };
-    on_hosts(2, "", body, |endings| assert_lost(endings, &[1]));
+    on_hosts(2, &[""], body, |endings| assert_lost(endings, &[1]));
 }
 
 #[test]
@@ -126,7 +128,7 @@ fn the_larger_side_of_a_partition_goes_on_and_the_smaller_joins_it_again() {
         }
         add_up(&mut comm, 100_000).await.unwrap();
     };
-    on_hosts(5, SILENCE, body, |endings| assert_lost(endings, &[]));
+    on_hosts(5, &[SILENCE], body, |endings| assert_lost(endings, &[]));
 }
 
 #[test]

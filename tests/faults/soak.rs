@@ -78,7 +78,7 @@ fn a_thousand_kills_at_random_moments() {
 #[ignore = "takes a minute, and needs user namespaces"]
 fn kills_across_hosts() {
     let all = RefCell::new(Vec::new());
-    on_hosts(4, &";".repeat(29), lose_a_rank, |it| all.borrow_mut().push(delays(it)));
+    on_hosts(4, &[""; 30], lose_a_rank, |it| all.borrow_mut().push(delays(it)));
     // Only the copy of this test that is inside the namespaces has any.
     if !all.borrow().is_empty() {
         print_figures("separate hosts", &all.take());

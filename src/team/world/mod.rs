@@ -55,6 +55,8 @@ pub(crate) struct World {
     teams: RefCell<Slab<Rc<Team>>>,
     team_keys: RefCell<FxHashMap<u64, usize>>,
     active_teams: Cell<usize>,
+    /// Whether a sound team has ended since one last failed. Peers may still need its data.
+    has_served: Cell<bool>,
     /// While teams are forming, news of unknown ones is kept: a peer may be quicker.
     forming: Cell<usize>,
     early: RefCell<Vec<Early>>,
@@ -86,6 +88,7 @@ impl World {
             teams: RefCell::default(),
             team_keys: RefCell::default(),
             active_teams: Cell::new(0),
+            has_served: Cell::new(false),
             // The first team.
             forming: Cell::new(1),
             early: RefCell::default(),
@@ -165,7 +168,7 @@ impl World {
     }
 
     /// The rank's last act.
-    async fn wind_down(&self, has_failed: bool) {
+    async fn wind_down(&self) {
         let peers: Vec<_> = self.peers.borrow().values().cloned().collect();
         let farewells: Vec<_> = peers.iter().map(|peer| peer.farewell()).collect();
         let farewells = Box::pin(async {
@@ -174,7 +177,8 @@ impl World {
             }
         });
         // A failed team must let go promptly, and its peers may be frozen.
-        select(farewells, self.after(if has_failed { 2 * WATCH } else { FAREWELL })).await;
+        select(farewells, self.after(if self.has_served.get() { FAREWELL } else { 2 * WATCH }))
+            .await;
         drop(peers);
         self.shut_down();
     }
@@ -189,6 +193,10 @@ impl World {
         self.executor.remove_sources();
         self.host.take();
         self.ucx.take();
+    }
+
+    pub(super) fn note_failure(&self) {
+        self.has_served.set(false);
     }
 
     fn has_shut_down(&self) -> bool {

@@ -155,8 +155,11 @@ impl World {
     pub(in crate::team) async fn depart(&self, team: &Team) {
         self.remove_if_deserted(team);
         self.active_teams.set(self.active_teams.get() - 1);
+        if !team.health.has_fault() {
+            self.has_served.set(true);
+        }
         if self.active_teams.get() == 0 {
-            self.wind_down(team.health.has_fault()).await;
+            self.wind_down().await;
         }
     }
 }
