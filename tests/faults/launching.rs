@@ -120,7 +120,7 @@ fn the_elastic_example_trains_through_a_kill_and_a_rejoin() {
         let mut launcher = Command::new("timeout")
             .args(["180", UNISONO, "run", "-n", "3", "--restarts", "1", "--"])
             .arg(Path::new(UNISONO).with_file_name("examples/elastic"))
-            .envs(transport.split_once('='))
+            .envs([transport, UCX_OVER_TCP].into_iter().filter_map(|it| it.split_once('=')))
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();

@@ -68,7 +68,7 @@ fn print_figures(name: &str, delays: &[[f64; 2]]) {
 fn a_thousand_kills_at_random_moments() {
     for (layout, kills) in ALL_LAYOUTS.into_iter().zip([500, 250, 250]) {
         let all = RefCell::new(Vec::new());
-        let jobs = common::jobs(vec![4; kills]).variants([layout]);
+        let jobs = common::jobs(vec![4; kills]).variants([format!("{layout} {UCX_OVER_TCP}")]);
         jobs.run_and_check(common::on_tokio(lose_a_rank), |it| all.borrow_mut().push(delays(it)));
         print_figures(layout, &all.take());
     }

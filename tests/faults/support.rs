@@ -12,6 +12,8 @@ use crate::common::{self, ALL_LAYOUTS, Ending, Jobs};
 
 /// Short enough to wait for, and long enough that a busy machine does not pass for a frozen one.
 pub const SILENCE: &str = "UNISONO_TIMEOUT=4s";
+/// For jobs that go on after a kill, which can block UCX's shared memory for good.
+pub const UCX_OVER_TCP: &str = "UCX_TLS=^sm";
 pub const AMPLE: Duration = Duration::from_secs(60);
 
 /// A job on both transports, and on hosts of two ranks.
