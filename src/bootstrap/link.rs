@@ -3,7 +3,6 @@
 use std::io;
 use std::sync::Arc;
 
-use bytes::{Buf, BytesMut};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -13,7 +12,7 @@ use super::socket::{Socket, frame};
 
 pub(crate) struct Link {
     socket: Socket,
-    backlog: Mutex<BytesMut>,
+    backlog: Mutex<Vec<u8>>,
     has_backlog: Notify,
     /// The kernel reports a broken connection once, to a writer if it comes first.
     breakage: Mutex<Option<io::ErrorKind>>,
@@ -42,7 +41,7 @@ impl Link {
                     self.breakage.lock().get_or_insert(error.kind());
                 }
             })?;
-            backlog.advance(written);
+            backlog.drain(..written);
         }
         Ok(())
     }

@@ -75,10 +75,11 @@ fn the_last_rank_goes_on_alone_and_keeps_nothing_of_the_dead() {
             }
             work_until_failure(&mut comm).await;
             comm = comm.shrink().await.unwrap();
-            held.push((descriptors().len(), shared_mappings()));
+            held.push(descriptors().len());
         }
         add_up(&mut comm, 10).await.unwrap();
-        assert!(held[2].0 < held[0].0 && held[2].1 <= held[0].1, "{held:?}");
+        assert!(held[2] < held[0], "{held:?}");
+        assert_eq!(shared_mappings(), 1, "only its own segment");
     });
 }
 
