@@ -20,20 +20,20 @@ impl Span {
     /// No bytes. Valid in every operation, even one that has no regions.
     pub const EMPTY: Span = Span { region: Region(0), offset: 0, len: 0 };
 
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(self) -> bool {
         self.len == 0
     }
 
     /// The bytes at `range`, counted from the start of this span.
-    #[inline]
+    #[inline(always)]
     pub fn slice(self, range: Range<usize>) -> Span {
         assert!(range.start <= range.end && range.end <= self.len, "a range outside its span");
         Span { region: self.region, offset: self.offset + range.start, len: range.len() }
     }
 
     /// Piece number `index` when cut into pieces of `len` bytes: short or empty past the end.
-    #[inline]
+    #[inline(always)]
     pub fn piece(self, index: usize, len: usize) -> Span {
         let start = (index * len).min(self.len);
         self.slice(start..(start + len).min(self.len))
@@ -44,27 +44,22 @@ impl Span {
 #[derive(Clone, Debug)]
 pub(crate) struct Blocks {
     pub whole: Span,
-    layout: Layout,
-}
-
-#[derive(Clone, Debug)]
-enum Layout {
-    Even(usize),
-    /// Ranges of elements, and the width of one.
-    Listed(Arc<[Range<usize>]>, usize),
+    /// In bytes: a block if they are even, or an element if they are listed.
+    unit: usize,
+    listed: Option<Arc<[Range<usize>]>>,
 }
 
 impl Blocks {
     /// A buffer that is not divided: it is block 0, and the other blocks are empty.
-    #[inline]
+    #[inline(always)]
     pub fn single(whole: Span) -> Blocks {
         Blocks::even(whole, whole.len)
     }
 
     /// Consecutive blocks of `len` bytes. The last ones are short or empty if the span runs out.
-    #[inline]
+    #[inline(always)]
     pub fn even(whole: Span, len: usize) -> Blocks {
-        Blocks { whole, layout: Layout::Even(len) }
+        Blocks { whole, unit: len, listed: None }
     }
 
     /// Blocks at the given byte ranges, in any order and with gaps. Blocks to be read may overlap.
@@ -73,9 +68,9 @@ impl Blocks {
     }
 
     /// As [`listed`](Self::listed), counting in elements of `width` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn listed_elements(whole: Span, ranges: Arc<[Range<usize>]>, width: usize) -> Blocks {
-        Blocks { whole, layout: Layout::Listed(ranges, width) }
+        Blocks { whole, unit: width, listed: Some(ranges) }
     }
 
     /// The ranges of blocks of these lengths that follow each other.
@@ -85,24 +80,22 @@ impl Blocks {
             .scan(0usize, |end, &len| Some(std::mem::replace(end, end.saturating_add(len))..*end))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, rank: usize) -> Span {
-        match &self.layout {
-            Layout::Even(len) => self.whole.piece(rank, *len),
-            Layout::Listed(ranges, width) => {
+        match (&self.listed, self.unit) {
+            (None, len) => self.whole.piece(rank, len),
+            (Some(ranges), width) => {
                 self.whole.slice(ranges[rank].start * width..ranges[rank].end * width)
             }
         }
     }
 
     /// The length of the longest block.
-    #[inline]
+    #[inline(always)]
     pub fn longest(&self) -> usize {
-        match &self.layout {
-            Layout::Even(len) => *len,
-            Layout::Listed(ranges, width) => {
-                ranges.iter().map(Range::len).max().unwrap_or(0) * width
-            }
+        match (&self.listed, self.unit) {
+            (None, len) => len,
+            (Some(ranges), width) => ranges.iter().map(Range::len).max().unwrap_or(0) * width,
         }
     }
 }

@@ -92,6 +92,11 @@ impl<'a> Request<'a> {
         folding: Option<(OperatorName, &Reducer)>,
         caller: &'static Location,
     ) -> bool {
+        if comm.engine.birth.is_inherited() {
+            return false;
+        }
+        // Locking comes first, as the compiler forgets across it what is constant in the call.
+        let core = comm.engine.lock();
         // SAFETY: the call holds its buffers until this returns.
         let Some((memory, spans)) = (unsafe { AtHand::new(views) }) else { return false };
         let (operator, reducer) = folding.unzip();
@@ -100,10 +105,6 @@ impl<'a> Request<'a> {
         else {
             return false;
         };
-        if comm.engine.birth.is_inherited() {
-            return false;
-        }
-        let core = comm.engine.lock();
         core.state.team(comm.team).attempt(
             (&signature, caller),
             &call,
@@ -144,20 +145,19 @@ impl<'a> Request<'a> {
         operator: Option<OperatorName>,
     ) -> Result<(Signature, Call), String> {
         use Collective::*;
-        let Request { collective, element, .. } = self;
-        let root = self.root.unwrap_or(0);
+        // Nothing below may take the address of these, or they stop being constants to the compiler.
+        let Request { collective, element, root: named_root, send_counts, recv_counts } = self;
+        let root = named_root.unwrap_or(0);
         let width = element.map_or(1, |element| element.width);
         check_rank("root", root, size)?;
         if width == 0 || width > WIDEST && operator.is_some() {
-            return Err(format!(
-                "elements are {width} bytes wide. Use a type of 1 to {WIDEST} bytes"
-            ));
+            return Err(unusable_width(width));
         }
         let shape = Shape { size, width };
         let is_root = rank == root;
         let (single, nothing) = (Blocks::single, || Blocks::single(Span::EMPTY));
-        let sent = || shape.listed("send", send, self.send_counts);
-        let received = || shape.disjoint(shape.listed("recv", recv, self.recv_counts)?);
+        let sent = move || shape.listed("send", send, send_counts);
+        let received = move || shape.disjoint(shape.listed("recv", recv, recv_counts)?);
 
         // The last of the three is the length that all ranks must agree on.
         let (input, output, agreed) = match collective {
@@ -227,18 +227,24 @@ impl<'a> Request<'a> {
         let mut signature = Signature {
             element,
             operator,
-            root: self.root,
+            root: named_root,
             ..Signature::new(Verb::Collective(collective))
         };
         signature.count = agreed.map(|len| len / width);
-        if let Allgatherv | ReduceScatterv = collective {
-            let listed = if collective == Allgatherv { &output } else { &input };
-            let lengths = || (0..size).map(|rank| listed.get(rank).len / width);
+        if let (Allgatherv | ReduceScatterv, Some(counts)) =
+            (collective, send_counts.or(recv_counts))
+        {
+            let lengths = || counts.0.iter().map(Range::len);
             (signature.count, signature.lists) =
                 (Some(lengths().sum()), lengths().fold(1, digest::chain));
         }
         Ok((signature, Call { collective, root, width, input, output, folds_once: false }))
     }
+}
+
+#[cold]
+fn unusable_width(width: usize) -> String {
+    format!("elements are {width} bytes wide. Use a type of 1 to {WIDEST} bytes")
 }
 
 #[inline]
@@ -257,7 +263,7 @@ struct Shape {
 }
 
 impl Shape {
-    #[inline]
+    #[inline(always)]
     fn exactly(self, name: &str, buffer: Span, len: usize, why: &str) -> Result<Span, String> {
         match buffer.len == len {
             true => Ok(buffer),
@@ -274,7 +280,7 @@ impl Shape {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     fn one_each(self, name: &str, buffer: Span, block: usize) -> Result<Blocks, String> {
         let len = block.saturating_mul(self.size);
         if buffer.len != len {
@@ -284,7 +290,7 @@ impl Shape {
         Ok(Blocks::even(buffer, block))
     }
 
-    #[inline]
+    #[inline(always)]
     fn divided(self, name: &str, buffer: Span) -> Result<Blocks, String> {
         let Shape { size, width } = self;
         match buffer.len.is_multiple_of(width * size) {
@@ -371,6 +377,17 @@ impl Comm {
         {
             return Op::done(buffers);
         }
-        self.issue(buffers, move |issuing| request.submit(issuing, folding))
+        self.submit(buffers, request, folding)
+    }
+
+    #[inline(never)]
+    #[track_caller]
+    fn submit<B: Buffers>(
+        &mut self,
+        buffers: B,
+        request: Request,
+        folding: Option<Folding>,
+    ) -> Op<B> {
+        self.issue(buffers, |issuing| request.submit(issuing, folding))
     }
 }

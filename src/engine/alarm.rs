@@ -2,9 +2,10 @@
 
 use std::io;
 use std::mem::MaybeUninit;
+use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
@@ -12,8 +13,10 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use crate::sys::Word;
 
-/// How long unfinished work may lie unattended. Each expiry costs the rank a few microseconds.
-const DELAY: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+/// How long unfinished work may lie unattended, in microseconds: the shortest while the helper is
+/// being needed, and doubling while it is not. An expiry costs the rank some 10 µs, and in a
+/// collective it costs all ranks that.
+const DELAYS: RangeInclusive<u32> = 500..=4000;
 const ZERO: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 const TIMER: u64 = 0;
@@ -23,6 +26,7 @@ pub(crate) struct Alarm {
     epoll: OwnedFd,
     timer: OwnedFd,
     running: Running<AtomicU64>,
+    delay: AtomicU32,
     pub doorbell: std::sync::Arc<Doorbell>,
 }
 
@@ -49,16 +53,29 @@ impl Alarm {
             EventData::new_u64(EVENT),
             EventFlags::IN | EventFlags::ET,
         )?;
-        Ok(Alarm { epoll, timer, running: Running::default(), doorbell: doorbell.into() })
+        Ok(Alarm {
+            epoll,
+            timer,
+            running: Running::default(),
+            delay: (*DELAYS.start()).into(),
+            doorbell: doorbell.into(),
+        })
     }
 
     /// Makes sure that the helper looks at the engine soon. Call it after unlocking.
     pub(super) fn set(&self) {
         if self.running.start() {
-            let once = Itimerspec { it_interval: ZERO, it_value: DELAY };
+            let delay = Timespec { tv_sec: 0, tv_nsec: (self.delay.load(Relaxed) * 1000).into() };
+            let once = Itimerspec { it_interval: ZERO, it_value: delay };
             rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)
                 .expect("the timer and its time are valid");
         }
+    }
+
+    /// Learns from whether the helper found work lying unattended.
+    pub(super) fn adapt(&self, was_needed: bool) {
+        let doubled = (2 * self.delay.load(Relaxed)).min(*DELAYS.end());
+        self.delay.store(if was_needed { *DELAYS.start() } else { doubled }, Relaxed);
     }
 
     /// Registers a source's descriptor, which stays silent until [`listen_once`](Self::listen_once).

@@ -15,7 +15,7 @@ const PATIENCE: Duration = Duration::from_micros(400);
 /// Where ranks outnumber cores that time is mostly the others', so it also yields this often.
 const YIELDS: u32 = 100;
 /// How long one poll may keep its thread from other tasks.
-const SLICE: Duration = Duration::from_micros(250);
+const SLICE: Duration = Duration::from_micros(400);
 /// How long a call on owned buffers tries to finish before it returns.
 const CALL: Duration = Duration::from_micros(4);
 /// While spinning, the clock is read and the lock offered once in so many passes.
@@ -178,7 +178,12 @@ impl<S> Locked<'_, S> {
             return false;
         }
         self.driving.yielder = None;
-        if self.pass() && self.executor.is_busy() {
+        let was_busy = self.executor.is_busy();
+        let moved = self.pass();
+        if was_busy && moved {
+            self.alarm.adapt(true);
+        }
+        if moved && self.executor.is_busy() {
             // The helper serves the whole process, so a task with nothing else to do takes over.
             self.driving.yielder = self.executor.tickets.wake_a_waiter();
             if self.driving.yielder.is_some() {

@@ -108,8 +108,9 @@ impl<S: State> Engine<S> {
         let now = Instant::now();
         let elapsed = now - *watched_at.get_or_insert(now);
         // On a mere tick, a thread that holds the lock is left alone: it sets the alarm again.
-        let is_needed = was_rung || elapsed >= WATCH;
-        let core = if is_needed { Some(self.core.lock()) } else { self.core.try_lock() };
+        let must_look = was_rung || elapsed >= WATCH;
+        self.alarm.adapt(false);
+        let core = if must_look { Some(self.core.lock()) } else { self.core.try_lock() };
         let Some(mut core) = core.map(|core| self.locked(core)) else { return false };
         core.is_watched = true;
         if elapsed >= WATCH {

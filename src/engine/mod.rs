@@ -9,7 +9,7 @@
 //! - *Parked.* Nothing moved for a while, so the sources were armed. Their next event wakes the
 //!   helper.
 //! - *Left.* A call returned before its operation finished. Most likely it is about to be awaited,
-//!   so nobody is woken. If not, the alarm brings the helper within a millisecond.
+//!   so nobody is woken. If not, the alarm brings the helper within a few milliseconds.
 
 mod alarm;
 mod drive;

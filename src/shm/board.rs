@@ -162,7 +162,7 @@ impl Board {
     }
 
     /// In each step `rank` has a cell for each reader. The one for itself is read by all.
-    #[inline]
+    #[inline(always)]
     pub(super) fn cell(&self, rank: usize, step: u64, reader: usize) -> &PostCell {
         assert!(reader < self.size());
         let index = (step % DEPTH) as usize * self.size() + reader;
@@ -216,7 +216,7 @@ impl Board {
 
     /// Wakes sleeping peers if there is something new for them. A rank does this whenever it stops
     /// working on the board, which keeps the fence off the way from a post to the first look.
-    #[inline]
+    #[inline(always)]
     pub(super) fn ring(&self) {
         if self.has_news.take() {
             let posted = after_posting::<AtomicU64>();

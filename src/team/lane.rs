@@ -12,7 +12,6 @@ use tracing::Instrument;
 
 use super::control::News;
 use super::{Operation, Regrouping, Signature, Team, Verb};
-use crate::algo::{self, Choice, Place};
 use crate::buffer::{AtHand, Memory};
 use crate::call::Call;
 use crate::engine::helper::WATCH;
@@ -84,13 +83,6 @@ impl Team {
             return false;
         };
         let (fingerprint, must_agree) = self.ledger.borrow().next(signature);
-        let bytes = algo::agreed_bytes(call, self.size());
-        let choice = self.world.config.algorithms.choose(
-            call.collective,
-            bytes,
-            self.size(),
-            Place::SameHost,
-        );
         let is_done = self.running.get().is_none()
             && self.queue.borrow().is_empty()
             && !self.health.forbids(self.ledger.borrow().completed + 1)
@@ -98,7 +90,7 @@ impl Team {
             && signature.count != Some(0)
             // Only the lane catches a panic.
             && !reducer.is_some_and(Reducer::is_users)
-            && matches!(choice, Choice::SharedMemory)
+            && !self.world.config.algorithms.overrides(collective)
             && Meeting { board, memory, reducer, fingerprint }.attempt(collective, call, spins);
         if is_done {
             self.ledger.borrow_mut().begin(fingerprint, signature, caller);

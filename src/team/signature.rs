@@ -1,14 +1,14 @@
 //! What ranks must agree on in a call.
 
 use std::fmt::{self, Display};
-use std::hash::{Hash, Hasher};
+use std::hash::Hasher;
 
 use crate::call::Collective;
 use crate::element::{Element, Kind};
 use crate::reduce::OperatorName;
 use crate::sys::digest::{self, Digest};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verb {
     Collective(Collective),
     /// An operation made of several collectives.
@@ -46,7 +46,7 @@ impl ElementType {
     }
 
     /// A number for the type: its kind's, or else a large one.
-    #[inline]
+    #[inline(always)]
     pub fn code(&self) -> u64 {
         match self.kind {
             Some(kind) => kind as u64,
@@ -58,13 +58,6 @@ impl ElementType {
     pub fn name_of(code: u64) -> String {
         let kind = Kind::ALL.iter().find(|&&kind| kind as u64 == code);
         kind.map_or("a type of its own".into(), Kind::to_string)
-    }
-}
-
-impl Hash for ElementType {
-    #[inline]
-    fn hash<H: Hasher>(&self, hasher: &mut H) {
-        hasher.write_u64(self.code());
     }
 }
 
@@ -109,7 +102,18 @@ impl Signature {
     pub fn digest(&self) -> u64 {
         let Signature { verb, element, count, operator, root, lists, is_on_device } = *self;
         let mut digest = Digest::default();
-        (verb, element, is_on_device, lists, operator).hash(&mut digest);
+        digest.write_u64(match verb {
+            Verb::Collective(collective) => collective as u64,
+            other => digest::chain(0, other.name()),
+        });
+        digest.write_u64(element.map_or(0, |element| element.code()));
+        digest.write_u64(match operator {
+            Some(OperatorName::BuiltIn(reduce)) => reduce as u64,
+            Some(OperatorName::Own(name)) => digest::chain(0, name),
+            None => 0,
+        });
+        digest.write_u8(is_on_device.into());
+        digest.write_u64(lists);
         digest.write_usize(root.unwrap_or(0));
         digest.write_usize(count.unwrap_or(0));
         digest.finish()

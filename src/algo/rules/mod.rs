@@ -89,6 +89,11 @@ impl Rules {
         own.chain((0..usize::BITS).map(|bits| 1 << bits)).filter(|&it| it != ANY.end).collect()
     }
 
+    #[inline]
+    pub(crate) fn overrides(&self, collective: Collective) -> bool {
+        self.0.iter().any(|rule| rule.collective == collective)
+    }
+
     /// The choice for a call whose size is [`agreed_bytes`](super::agreed_bytes).
     #[inline]
     pub(crate) fn choose(

@@ -89,6 +89,16 @@ impl Number for bf16 {
     }
 }
 
+/// The shapes of call. The last argument is a root.
+pub enum Call<B> {
+    InPlace(fn(&mut Comm, B, usize) -> Op<B>),
+    Pair(PairCall<(B, B)>),
+    Signal(fn(&mut Comm, usize) -> Op<()>),
+    Team(fn(&mut Comm) -> Op<Comm>),
+}
+
+type PairCall<P> = fn(&mut Comm, P, &Counts, usize) -> Op<P>;
+
 /// One operation at one size. An operation that works in place has only `recv`.
 pub struct Case {
     operation: Operation,
@@ -96,7 +106,7 @@ pub struct Case {
     size: usize,
     block: usize,
     /// The v-forms get even counts, so that their times compare with the plain forms'.
-    counts: Counts,
+    pub counts: Counts,
     pub send_len: usize,
     pub recv_len: usize,
 }
@@ -119,48 +129,41 @@ impl Case {
         self.send_len == 0
     }
 
-    /// Runs it once. `blocks` waits for it on this thread instead of awaiting it.
-    #[inline]
-    pub async fn call<B: Buffer>(
-        &self,
-        comm: &mut Comm,
-        (send, recv): (B, B),
-        root: usize,
-        blocks: bool,
-    ) -> Result<(B, B)> {
-        async fn finish<T>(op: Op<T>, blocks: bool) -> Result<T> {
-            Ok(if blocks { op.wait() } else { op.await }?)
+    pub fn call<B: Buffer>(&self) -> Call<B> {
+        use Call::*;
+        match self.operation {
+            Allreduce | Iallreduce => InPlace(|comm, buffer, _| comm.allreduce(buffer, Sum)),
+            Reduce => InPlace(|comm, buffer, root| comm.reduce(buffer, Sum, root)),
+            Scan => InPlace(|comm, buffer, _| comm.scan(buffer, Sum)),
+            ExclusiveScan => InPlace(|comm, buffer, _| comm.exclusive_scan(buffer, Sum)),
+            Broadcast => InPlace(|comm, buffer, root| comm.broadcast(buffer, root)),
+            Barrier | All => Signal(|comm, _| comm.barrier()),
+            Fanin => Signal(Comm::fanin),
+            Fanout => Signal(Comm::fanout),
+            Split => Team(|comm| comm.split(comm.rank() as u32 % 2, 0)),
+            ReduceScatter => Pair(|comm, (send, recv), _, _| comm.reduce_scatter(send, recv, Sum)),
+            ReduceScatterv => {
+                Pair(|comm, (send, recv), counts, _| comm.reduce_scatterv(send, counts, recv, Sum))
+            }
+            Allgather => Pair(|comm, (send, recv), _, _| comm.allgather(send, recv)),
+            Allgatherv => Pair(|comm, (send, recv), counts, _| comm.allgatherv(send, recv, counts)),
+            Alltoall => Pair(|comm, (send, recv), _, _| comm.alltoall(send, recv)),
+            Alltoallv => {
+                Pair(|comm, (send, recv), counts, _| comm.alltoallv(send, counts, recv, counts))
+            }
+            Gather => Pair(|comm, (send, recv), _, root| comm.gather(send, recv, root)),
+            Gatherv => {
+                Pair(|comm, (send, recv), counts, root| comm.gatherv(send, recv, counts, root))
+            }
+            Scatter => Pair(|comm, (send, recv), _, root| comm.scatter(send, recv, root)),
+            Scatterv => {
+                Pair(|comm, (send, recv), counts, root| comm.scatterv(send, counts, recv, root))
+            }
+            Sendrecv => Pair(|comm, (send, recv), _, _| {
+                let (rank, size) = (comm.rank(), comm.size());
+                comm.sendrecv(send, (rank + 1) % size, recv, (rank + size - 1) % size, 0)
+            }),
         }
-        let Case { rank, size, ref counts, .. } = *self;
-        let op = match self.operation {
-            Allreduce | Iallreduce => {
-                return Ok((send, finish(comm.allreduce(recv, Sum), blocks).await?));
-            }
-            Reduce => return Ok((send, finish(comm.reduce(recv, Sum, root), blocks).await?)),
-            Scan => return Ok((send, finish(comm.scan(recv, Sum), blocks).await?)),
-            ExclusiveScan => {
-                return Ok((send, finish(comm.exclusive_scan(recv, Sum), blocks).await?));
-            }
-            Broadcast => return Ok((send, finish(comm.broadcast(recv, root), blocks).await?)),
-            Barrier | All => return finish(comm.barrier(), blocks).await.map(|()| (send, recv)),
-            Fanin => return finish(comm.fanin(root), blocks).await.map(|()| (send, recv)),
-            Fanout => return finish(comm.fanout(root), blocks).await.map(|()| (send, recv)),
-            Split => {
-                return finish(comm.split(rank as u32 % 2, 0), blocks).await.map(|_| (send, recv));
-            }
-            ReduceScatter => comm.reduce_scatter(send, recv, Sum),
-            ReduceScatterv => comm.reduce_scatterv(send, counts, recv, Sum),
-            Allgather => comm.allgather(send, recv),
-            Allgatherv => comm.allgatherv(send, recv, counts),
-            Alltoall => comm.alltoall(send, recv),
-            Alltoallv => comm.alltoallv(send, counts, recv, counts),
-            Gather => comm.gather(send, recv, root),
-            Gatherv => comm.gatherv(send, recv, counts, root),
-            Scatter => comm.scatter(send, recv, root),
-            Scatterv => comm.scatterv(send, counts, recv, root),
-            Sendrecv => comm.sendrecv(send, (rank + 1) % size, recv, (rank + size - 1) % size, 0),
-        };
-        finish(op, blocks).await
     }
 
     /// What `rank` starts with at `index`, for the call that is checked.

@@ -9,11 +9,18 @@ use std::time::Instant;
 use anyhow::Result;
 use unisono::{Buffer, Comm, Reduce, SharedBuf};
 
-use super::case::{Case, Number};
+use super::case::{Call, Case, Number};
 
 const BATCHES: usize = 7;
 const SECONDS_A_BATCH: f64 = 0.02;
 const LINE: usize = 64;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Work {
+    Step,
+    Call,
+    Both,
+}
 
 pub struct Bench {
     pub comm: Comm,
@@ -73,17 +80,17 @@ impl Bench {
         let (rank, root) = (self.comm.rank(), self.comm.size() - 1);
         if case.is_in_place() { &mut recv } else { &mut send }
             .store(|index| Case::input(rank, index))?;
-        let mut buffers = case.call(&mut self.comm, (send, recv), root, self.blocks).await?;
+        let mut buffers = self.repeat(case, (send, recv), root..root + 1, Work::Call).await?;
         case.check(&buffers.1.load()?, root)?;
 
-        (buffers, _) = self.batch(case, buffers, 8, true).await?;
-        let (mut buffers, estimate) = self.batch(case, buffers, 3, true).await?;
+        (buffers, _) = self.batch(case, buffers, 8, Work::Both).await?;
+        let (mut buffers, estimate) = self.batch(case, buffers, 3, Work::Both).await?;
         let iterations = (SECONDS_A_BATCH / estimate) as usize + 1;
         let mut times = [0.0; BATCHES];
         for time in &mut times {
             let (with_call, without);
-            (buffers, with_call) = self.batch(case, buffers, iterations, true).await?;
-            (buffers, without) = self.batch(case, buffers, iterations, false).await?;
+            (buffers, with_call) = self.batch(case, buffers, iterations, Work::Both).await?;
+            (buffers, without) = self.batch(case, buffers, iterations, Work::Step).await?;
             *time = with_call - without;
         }
         times.sort_by(f64::total_cmp);
@@ -94,23 +101,48 @@ impl Bench {
     async fn batch<B: Workload>(
         &mut self,
         case: &Case,
-        mut buffers: (B, B),
+        buffers: (B, B),
         iterations: usize,
-        with_call: bool,
+        work: Work,
     ) -> Result<((B, B), f64)> {
-        let value = B::Item::new(1.0 + self.comm.rank() as f32);
         self.comm.barrier().await?;
-        let start = Instant::now();
-        for root in (0..self.comm.size()).cycle().take(iterations) {
-            let (send, recv) = &mut buffers;
-            recv.read_each_line()?;
-            if case.is_in_place() { recv } else { send }.write_each_line(value)?;
-            if with_call {
-                buffers = case.call(&mut self.comm, buffers, root, self.blocks).await?;
-            }
-        }
+        let (start, roots) = (Instant::now(), (0..self.comm.size()).cycle().take(iterations));
+        let buffers = self.repeat(case, buffers, roots, work).await?;
         let mut seconds = [start.elapsed().as_secs_f64() / iterations as f64];
         self.comm.allreduce(&mut seconds, Reduce::Max).await?;
         Ok((buffers, seconds[0]))
+    }
+
+    async fn repeat<B: Workload>(
+        &mut self,
+        case: &Case,
+        (mut send, mut recv): (B, B),
+        roots: impl Iterator<Item = usize>,
+        work: Work,
+    ) -> Result<(B, B)> {
+        let (comm, call) = (&mut self.comm, case.call::<B>());
+        let value = B::Item::new(1.0 + comm.rank() as f32);
+        // Not a function, whose future would be timed too.
+        macro_rules! finish {
+            ($op:expr) => {
+                if self.blocks { $op.wait() } else { $op.await }?
+            };
+        }
+        for root in roots {
+            if work != Work::Call {
+                recv.read_each_line()?;
+                if case.is_in_place() { &mut recv } else { &mut send }.write_each_line(value)?;
+            }
+            match call {
+                _ if work == Work::Step => {}
+                Call::InPlace(call) => recv = finish!(call(comm, recv, root)),
+                Call::Pair(call) => {
+                    (send, recv) = finish!(call(comm, (send, recv), &case.counts, root))
+                }
+                Call::Signal(call) => finish!(call(comm, root)),
+                Call::Team(call) => drop(finish!(call(comm))),
+            }
+        }
+        Ok((send, recv))
     }
 }
