@@ -38,7 +38,7 @@ pub struct Succession {
 ///     comm.allreduce(vec![1], Reduce::Sum).await
 /// });
 /// assert_eq!(futures::future::try_join_all(survivors).await?, [[2], [2]]);
-/// # unisono::Result::Ok(()) }).unwrap();
+/// # unisono::Result::<()>::Ok(()) }).unwrap();
 /// ```
 impl Comm {
     /// Ends this team, whether or not it has failed, and returns a new one of the ranks that call
