@@ -91,6 +91,20 @@ struct Small : Float<Bits, GREATEST, QUIET_NAN> {
     }
 };
 
+// The upper half of a `float`, which makes converting it quick.
+struct Bf16 : Float<u16, 0x7F80, 0x7FC0> {
+    using Real = float;
+
+    static float largest() { return widen(0x7F7F); }
+    static float widen(u16 bits) { return F32::widen(u32(bits) << 16); }
+
+    // Rounds to nearest even.
+    static u16 narrow(float value) {
+        u32 bits = F32::narrow(value);
+        return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    }
+};
+
 template <typename Part>
 struct Complex {};
 
@@ -113,7 +127,6 @@ using Usize = U64;
 using F8E4M3 = Small<u8, 3, 0x7E, 0x7E, 0x7E, 0x7F>;
 using F8E5M2 = Small<u8, 2, 0x7B, 0x7B, 0x7C, 0x7E>;
 using F16 = Small<u16, 10, 0x7BFF, 0x7C00, 0x7C00, 0x7E00>;
-using Bf16 = Small<u16, 7, 0x7F7F, 0x7F80, 0x7F80, 0x7FC0>;
 using ComplexF32 = Complex<F32>;
 using ComplexF64 = Complex<F64>;
 using LocatedI32 = Located<I32, u32>;

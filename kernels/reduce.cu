@@ -1,23 +1,23 @@
 // An N-way fold in input order, with the same bits as src/reduce gives on the host.
 //
-// It is compiled for one `ELEMENT` and one `OPERATOR` at a time, named as `Kind` and `Reduce` name
-// them. An operator is a type with the `Stored` type that it reads and a function `fold`.
+// It is compiled for a number of `INPUTS`, one `ELEMENT` and one `OPERATOR`, the last two named as
+// `Kind` and `Reduce` name them. An operator is a type with the `Stored` type that it reads and a
+// function `fold`.
 #include "numbers.cuh"
 
 // One element of each input.
 template <typename T>
 struct Column {
-    const T *top;
-    u64 stride;
-    u32 height;
+    static constexpr u32 height = INPUTS;
+    T rows[INPUTS];
 
-    T operator[](u32 row) const { return top[row * stride]; }
+    T operator[](u32 row) const { return rows[row]; }
 
     template <typename Enter, typename Combine>
     auto fold(Enter enter, Combine combine) const {
-        auto total = enter(*top);
+        auto total = enter(rows[0]);
         for (u32 row = 1; row < height; row++)
-            total = combine(total, enter((*this)[row]));
+            total = combine(total, enter(rows[row]));
         return total;
     }
 };
@@ -153,10 +153,64 @@ using MaxLoc = LocatedExtreme<N, true>;
 using Chosen = OPERATOR<ELEMENT>;
 using Stored = Chosen::Stored;
 
-// Folds `inputs` vectors of `bytes`, which lie `stride` bytes apart, into `output`.
-extern "C" __global__ void fold(Stored *output, const Stored *first, u64 stride, u64 bytes,
-                                u32 inputs) {
-    u64 threads = u64(gridDim.x) * blockDim.x, count = bytes / sizeof(Stored);
-    for (u64 at = u64(blockIdx.x) * blockDim.x + threadIdx.x; at < count; at += threads)
-        output[at] = Chosen::fold({first + at, stride / sizeof(Stored), inputs});
+// The most that a thread loads in one instruction.
+struct alignas(16) Pack {
+    static constexpr u32 LEN = 16 / sizeof(Stored);
+    Stored lanes[LEN];
+};
+
+struct Inputs {
+    const Stored *rows[INPUTS];
+};
+
+Pack load(const Stored *from) {
+    uint4 bits = *(const uint4 *)from;
+    Pack pack;
+    memcpy(&pack, &bits, sizeof pack);
+    return pack;
+}
+
+void store(Pack pack, Stored *into) {
+    uint4 bits;
+    memcpy(&bits, &pack, sizeof pack);
+    *(uint4 *)into = bits;
+}
+
+// All loads are under way before the first is needed.
+void fold_pack(Stored *output, const Inputs &inputs, u64 at) {
+    Pack packs[INPUTS], result;
+#pragma unroll
+    for (u32 row = 0; row < INPUTS; row++)
+        packs[row] = load(inputs.rows[row] + at);
+#pragma unroll
+    for (u32 lane = 0; lane < Pack::LEN; lane++) {
+        Column<Stored> column;
+#pragma unroll
+        for (u32 row = 0; row < INPUTS; row++)
+            column.rows[row] = packs[row].lanes[lane];
+        result.lanes[lane] = Chosen::fold(column);
+    }
+    store(result, output + at);
+}
+
+void fold_element(Stored *output, const Inputs &inputs, u64 at) {
+    Column<Stored> column;
+    for (u32 row = 0; row < INPUTS; row++)
+        column.rows[row] = inputs.rows[row][at];
+    output[at] = Chosen::fold(column);
+}
+
+// Folds vectors of `bytes` into `output`, which may be one of them. Each thread takes 16 bytes.
+extern "C" __global__ void fold(Stored *output, u64 bytes, Inputs inputs) {
+    u64 addresses = u64(output), count = bytes / sizeof(Stored);
+    for (u32 row = 0; row < INPUTS; row++)
+        addresses |= u64(inputs.rows[row]);
+    u64 share = u64(blockDim.x) * Pack::LEN, start = blockIdx.x * share, end = start + share;
+    // More packs than this would not fit in a thread's registers.
+    if constexpr (INPUTS <= 16)
+        if (addresses % sizeof(Pack) == 0 && end <= count)
+            return fold_pack(output, inputs, start + threadIdx.x * Pack::LEN);
+#pragma unroll 1
+    for (u64 at = start + threadIdx.x; at < end && at < count; at += blockDim.x)
+        fold_element(output, inputs, at);
 }

@@ -71,10 +71,11 @@ impl Diagnosis {
     fn gpus(&mut self, config: &Config) -> Vec<Row> {
         use crate::{cuda, nccl};
         let (nccl, nvrtc) = (config.nccl_library.as_deref(), config.nvrtc_library.as_deref());
+        let wants_gpu = config.gpu != crate::GpuChoice::Auto;
         let wants_nccl = config.gpu == crate::GpuChoice::Nccl;
         vec![
-            self.library("CUDA driver", cuda::describe_driver(), wants_nccl),
-            self.library("GPUs", cuda::describe_gpus(), wants_nccl),
+            self.library("CUDA driver", cuda::describe_driver(), wants_gpu),
+            self.library("GPUs", cuda::describe_gpus(), wants_gpu),
             self.library("NCCL", nccl::describe(nccl), wants_nccl || nccl.is_some()),
             self.library("NVRTC", cuda::describe_nvrtc(nvrtc), nvrtc.is_some()),
         ]

@@ -5,6 +5,10 @@ use std::rc::Rc;
 use crate::buffer::{Memory, Span};
 use crate::error::{Fallible, Fault};
 
+/// The most scratch that a rank takes for one call on the host, provided that one element for each
+/// rank of the team fits in a quarter of it.
+pub(crate) const SCRATCH: usize = 32 << 20;
+
 /// One operation's view of its team and its memory.
 ///
 /// Messages between two ranks on one lane pair up in the order in which they were started. A send
@@ -15,6 +19,9 @@ use crate::error::{Fallible, Fault};
 pub(crate) trait Transport: Sized {
     /// A send or receive. It is under way from the moment it is made, polled or not.
     type Transfer: Future<Output = Fallible> + Unpin;
+
+    /// The most scratch that an algorithm may take for one call.
+    const SCRATCH: usize = SCRATCH;
 
     fn rank(&self) -> usize;
 
@@ -29,6 +36,12 @@ pub(crate) trait Transport: Sized {
 
     /// Starts receiving from another rank. It fails if the message is not exactly as long as `into`.
     fn recv(&self, peer: usize, into: Span) -> Self::Transfer;
+
+    /// As `recv`, for data that one fold takes as a whole part, and that nothing else reads.
+    #[inline]
+    fn recv_part(&self, peer: usize, into: Span) -> Self::Transfer {
+        self.recv(peer, into)
+    }
 
     /// Copies between spans of one length that are either disjoint or the same.
     async fn copy(&self, from: Span, into: Span);

@@ -3,7 +3,7 @@
 //! A long call runs its algorithm twice at once: on one lane over the even segments, on another
 //! over the odd ones. While one lane folds or forwards a segment, the other receives the next.
 
-use super::{SCRATCH, folds};
+use super::folds;
 use crate::buffer::Span;
 use crate::call::Call;
 use crate::error::{Fallible, Fault};
@@ -47,6 +47,10 @@ impl<'a, T: Transport> Lane<'a, T> {
 
     pub fn recv(&self, peer: usize, into: Span) -> T::Transfer {
         self.transport.recv(peer, into)
+    }
+
+    pub fn recv_part(&self, peer: usize, into: Span) -> T::Transfer {
+        self.transport.recv_part(peer, into)
     }
 
     pub async fn copy(&self, from: Span, into: Span) {
@@ -96,7 +100,7 @@ impl<'a, T: Transport> Lane<'a, T> {
 
     /// As [`Lane::segments`], where each segment is to be cut into `pieces`, and a slot holds one.
     pub fn stripes(&self, len: usize, pieces: usize, slots: usize) -> Segments {
-        let limit = self.segment.min(SCRATCH / LANES / slots.max(1));
+        let limit = self.segment.min(T::SCRATCH / LANES / slots.max(1));
         let elements = len.div_ceil(pieces * self.grain).min(limit / self.grain);
         let slot = self.grain * elements.max(usize::from(len > 0));
         // Even an empty call has a segment, so that its ranks meet and notice if they disagree.

@@ -64,10 +64,6 @@ use crate::call::{Call, Collective};
 use crate::error::Fallible;
 use crate::transport::{Part, Transport};
 
-/// The most scratch that a rank takes for one call, provided that one element for each rank of the
-/// team fits in a quarter of it.
-pub(crate) const SCRATCH: usize = 32 << 20;
-
 /// Carries out this rank's part in `call`. All ranks must pass the same `algorithm`.
 ///
 /// It uses the transport's own lane, and lane 1 beside it if the call is longer than a segment.

@@ -75,7 +75,7 @@ impl<'a, T: Transport> Inbox<'a, T> {
             let mut span = own;
             if member.rank != lane.ring.rank {
                 span = vacant.take().unwrap_or_else(|| take(&mut scratch, into.len));
-                inbox.receives.0.push(lane.recv(member.rank, span));
+                inbox.receives.0.push(lane.recv_part(member.rank, span));
             }
             inbox.parts.push(Part { span, ranks: member.weight as u32 });
         }

@@ -20,6 +20,8 @@ pub trait SendBuffer: sealed::Sealed + Send {
 ///   `CudaSlice<T>`. It moves into the call, which then runs in the background, and comes back.
 /// - Borrowed: `&mut [T]`, `&mut [T; N]` and `&mut Vec<T>`. The call works on it at once; if peers
 ///   are late it goes on with a copy, and awaiting it copies the result back.
+/// - Borrowed on a GPU: `&mut CudaSlice<T>`, `CudaViewMut<T>` and `cuda::RawSlice<T>`, and for
+///   sending `&CudaSlice<T>` and `CudaView<T>`. The call is ordered on the buffer's stream.
 pub trait Buffer: SendBuffer {}
 
 /// Whatever must outlive a transfer that its `Op` did not wait for.
@@ -123,28 +125,43 @@ buffers! {
 
 #[cfg(feature = "cuda")]
 mod on_gpu {
-    use cudarc::driver::CudaSlice;
+    use cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
 
-    use super::{Buffer, Custody, Element, Keepsake, SendBuffer, View, sealed};
-    use crate::cuda::{self, Claim};
+    use super::{Buffer, Custody, Element, Keepsake, SendBuffer, View, lent, sealed};
+    use crate::cuda::{Claim, RawSlice, keepsake};
 
-    impl<T: Element> sealed::Sealed for CudaSlice<T> {
-        fn view(&mut self) -> View {
-            View::of::<u8>(&[], Custody::Device)
-        }
+    /// Each row: the type, its claim, and whether it is owned.
+    macro_rules! device_buffers {
+        ($($type:ty, |$this:ident| $claim:expr, $keep:ident $(, $writable:ident)?;)*) => {$(
+            impl<T: Element> sealed::Sealed for $type {
+                fn view(&mut self) -> View {
+                    View::of::<u8>(&[], Custody::Device)
+                }
 
-        fn keep(self) -> Option<Keepsake> {
-            cuda::keepsake(self)
-        }
+                fn keep(self) -> Option<Keepsake> {
+                    $keep(self)
+                }
 
-        fn claim(&mut self) -> Option<Claim> {
-            Some(Claim::new(self))
-        }
+                fn claim(&mut self) -> Option<Claim> {
+                    let $this = self;
+                    Some($claim)
+                }
+            }
+
+            impl<T: Element> SendBuffer for $type {
+                type Item = T;
+            }
+
+            buffers!(@mark [T: Element] $type $(, $writable)?);
+        )*};
     }
 
-    impl<T: Element> SendBuffer for CudaSlice<T> {
-        type Item = T;
+    device_buffers! {
+        CudaSlice<T>, |b| Claim::owning(b), keepsake, writable;
+        &mut CudaSlice<T>, |b| Claim::writing(*b), lent, writable;
+        CudaViewMut<'_, T>, |b| Claim::writing(b), lent, writable;
+        RawSlice<T>, |b| b.to_claim(), lent, writable;
+        &CudaSlice<T>, |b| Claim::reading(*b), lent;
+        CudaView<'_, T>, |b| Claim::reading(b), lent;
     }
-
-    impl<T: Element> Buffer for CudaSlice<T> {}
 }

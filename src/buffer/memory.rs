@@ -135,7 +135,7 @@ impl Memory {
             .iter()
             .any(|it| matches!(it.backing, Backing::Caller(Custody::Device)))
         {
-            return Err("only collectives take buffers on a GPU. Copy it to the host first".into());
+            return Err("this call takes no buffer on a GPU. Copy it to the host first".into());
         }
         Ok(())
     }

@@ -1,16 +1,49 @@
-//! Collectives whose buffers are on a GPU: the same checks as on the host, then a plan for NCCL.
+//! Calls whose buffers are on a GPU: the same checks as on the host, and the two ways to complete.
+
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::{CudaSlice, CudaStream};
 
 use super::arguments::{Folding, Request};
-use super::issue::{Buffers, Issuing};
-use super::{Comm, Op};
+use super::issue::{Buffers, Issued, Issuing};
+use super::op::{Goods, Progress};
+use super::{Comm, Failure, Op, messages};
 use crate::buffer::{Region, Span};
 use crate::config::GpuChoice;
-use crate::cuda::{Claim, OffHelper};
-use crate::nccl::Plan;
+use crate::cuda::{self, Claim, OffHelper, Tenure};
+use crate::element::Element;
+use crate::engine::Engine;
+use crate::error::{Error, Fault, Result};
 use crate::reduce::OperatorName;
-use crate::team::{Claims, Operation, Signature, Task};
+use crate::team::{Claims, Clearance, Errand, Launcher, Signature, Work, World};
 
+/// How often a caller looks at what it waits for, where that is rare and takes long.
+const PAUSE: Duration = Duration::from_micros(100);
+
+/// # GPUs
 impl Comm {
+    /// A zeroed slice that ranks in other processes on this host read with no copy. Not collective.
+    ///
+    /// It takes a multiple of 2 MiB and is slow to make, so keep it and use it again.
+    ///
+    /// # Errors
+    /// [`Error::System`] if the GPU has not that much memory.
+    pub fn alloc_device<T: Element>(
+        &self,
+        stream: &Arc<CudaStream>,
+        len: usize,
+    ) -> Result<CudaSlice<T>> {
+        cuda::exportable_zeros(stream, len).map_err(cuda::failure("allocating on the GPU"))
+    }
+
+    /// The way that this rank's latest finished collective on a GPU took: `Nccl` or `Native`.
+    pub fn gpu_path(&self) -> Option<GpuChoice> {
+        let is_own = !self.engine.birth.is_inherited();
+        is_own.then(|| self.engine.lock().state.team(self.team).gpu.path.get())?
+    }
+
     /// `claims` is of those `buffers` that are on a GPU.
     #[track_caller]
     pub(super) fn issue_on_gpu<B: Buffers>(
@@ -20,64 +53,205 @@ impl Comm {
         request: Request,
         folding: Option<Folding>,
     ) -> Op<B> {
-        let claims: Claims = OffHelper::new(claims.into_iter().flatten().collect());
-        // A user's function may own anything, so it is dropped here, outside the engine's lock.
-        let folding = folding.map(|(name, reducer)| match name {
-            OperatorName::BuiltIn(_) => (name, reducer),
-            OperatorName::Own(_) => (
-                name,
-                Err(format!(
-                    "operator {name} is a Rust function, which cannot run on a GPU. \
-                 Use a Reduce, or copy the buffer to the host"
-                )),
-            ),
-        });
-        self.issue(buffers, |mut issuing| match plan(&mut issuing, &claims, request, folding) {
-            Ok((signature, plan)) => {
-                let collective = request.collective;
-                let task = Task::Script(Some(Box::new(move |operation: Operation| {
-                    Box::pin(async move {
-                        operation.run_on_gpu(collective, plan, claims).await.map(|()| None)
-                    })
-                })));
-                issuing.enqueue(signature, task)
+        let (claims, folding) = (gather(claims), folding.map(built_in_only));
+        let is_borrowed = !claims.iter().all(Claim::is_owned);
+        let is_captured = is_borrowed && claims[0].is_being_captured().unwrap_or(false);
+        let (name, mut started) = (request.collective.into(), None);
+        let op = self.issue(buffers, |mut issuing| {
+            let resolved =
+                place(&mut issuing, &claims).and_then(|()| request.resolve(&issuing, folding));
+            let (signature, call, reducer) = match resolved {
+                Ok(resolved) => resolved,
+                Err(problem) => return issuing.refuse(name, problem),
+            };
+            let team = issuing.team;
+            let work = Work::new(team, issuing.ticket, &signature, call, claims.clone());
+            if is_captured {
+                match capturer(&issuing, &work) {
+                    Ok(launcher) => started = Some((work, Clearance::Given(launcher))),
+                    Err(problem) => return issuing.dismiss(name, problem.into()),
+                }
+                team.executor().tickets.complete(issuing.ticket, Ok(None));
+            } else {
+                let task = team.gpu_task(work.clone(), reducer);
+                issuing.enqueue(Signature { is_on_device: true, ..signature }, task);
+                started = is_borrowed.then(|| (work.clone(), team.clearance(&work)));
             }
-            Err(problem) => issuing.refuse(request.collective.into(), problem),
+            // Driving the engine now would only compete with a call of `enqueued`.
+            Issued::Queued
+        });
+        match started {
+            None => op,
+            Some((work, Clearance::Given(launcher))) if is_captured => {
+                // SAFETY: `capturer` has checked the buffers.
+                match unsafe { launcher.capture(&work) } {
+                    Ok(()) => op,
+                    Err(fault) => failed(capture_error(*fault), op.wait().ok()),
+                }
+            }
+            Some((work, clearance)) => {
+                // SAFETY: `op` holds the buffers.
+                match unsafe { go_ahead(&self.engine, &work, clearance) } {
+                    true => op,
+                    false => self.finish_now(op),
+                }
+            }
+        }
+    }
+
+    #[track_caller]
+    pub(super) fn message_on_gpu<B: Buffers>(
+        &mut self,
+        buffers: B,
+        claims: [Option<Claim>; 2],
+        describe: impl FnOnce(&Issuing) -> Errand,
+    ) -> Op<B> {
+        let claims = gather(claims);
+        self.issue(buffers, |mut issuing| {
+            let placed = place(&mut issuing, &claims);
+            let errand = describe(&issuing);
+            messages::start(errand, issuing, |Issuing { team, memory, .. }| {
+                placed?;
+                if !claims.iter().all(Claim::is_owned) {
+                    Err("a message takes no borrowed buffer on a GPU. Move a CudaSlice in".into())
+                } else if errand.peers().any(|peer| peer == team.rank) {
+                    Err("a rank cannot send to itself on a GPU. Copy on its stream".into())
+                } else {
+                    Ok(Some(team.gpu_carrier(memory.clone(), claims.clone())))
+                }
+            })
         })
     }
+
+    /// For borrowed buffers that no stream protects: returns only when the GPU is off them.
+    fn finish_now<B: Buffers>(&self, op: Op<B>) -> Op<B> {
+        let Failure { error, buffers } = match op.outcome().wait() {
+            Ok(buffers) => return Op::done(buffers),
+            Err(failure) => failure,
+        };
+        let station = self.engine.lock().state.team(self.team).gpu.station();
+        while buffers.is_none() && station.as_ref().is_some_and(|it| !it.has_ended()) {
+            std::thread::sleep(PAUSE);
+        }
+        failed(error, buffers)
+    }
 }
 
-fn plan(
-    issuing: &mut Issuing,
-    claims: &[Claim],
-    request: Request,
-    folding: Option<Folding>,
-) -> Result<(Signature, Plan), String> {
-    check_places(issuing, claims)?;
+impl<T> Op<T> {
+    /// Orders a collective on a GPU after the earlier work on its buffers' streams and before their
+    /// later work, and gives the buffers back at once. For synchronous code too.
+    ///
+    /// Their contents can be trusted only once the second value, the call's *completion*, has
+    /// succeeded. If the team fails, the streams are released and the completion has the error.
+    ///
+    /// It waits for the other ranks in a team's first call on a GPU, and for this team's earlier
+    /// calls on a GPU that were not enqueued. It waits for the operation to end if ranks share a
+    /// process, if the operation is under way already, and for any other kind of operation.
+    ///
+    /// # Errors
+    /// A bad argument, or any error of an operation that it waited for.
+    pub fn enqueued(mut self) -> Result<(T, Op<()>)> {
+        let is_ahead = self.running().is_some_and(|(engine, ticket)| {
+            let found = engine.lock().state.search(|team| {
+                let work = team.gpu.work(ticket)?;
+                let clearance = work.reserve().then(|| team.clearance(&work));
+                Some((work, clearance))
+            });
+            match found {
+                // SAFETY: `self` holds the buffers.
+                Some((work, Some(clearance))) => unsafe { go_ahead(engine, &work, clearance) },
+                Some((work, None)) => work.is_launched(),
+                None => false,
+            }
+        });
+        // SAFETY: only the caller's stream uses the buffers of a call that was launched ahead.
+        if is_ahead { Ok(unsafe { self.unload() }) } else { Ok((self.wait()?, Op::done(()))) }
+    }
+}
+
+/// Launches reserved `work` on its stream and returns true, or else leaves it to the engine.
+///
+/// # Safety
+/// Its buffers are alive.
+unsafe fn go_ahead(engine: &Engine<World>, work: &Work, mut clearance: Clearance) -> bool {
+    loop {
+        match clearance {
+            Clearance::Given(launcher) => {
+                // SAFETY: the caller vouches for the buffers.
+                unsafe { launcher.launch(work) };
+                return true;
+            }
+            Clearance::Denied => break,
+            Clearance::NotYet => std::thread::sleep(PAUSE),
+        }
+        let asked = engine.update(|world| {
+            world.search(|team| team.gpu.work(work.ticket).map(|_| team.clearance(work)))
+        });
+        clearance = asked.unwrap_or(Clearance::Denied);
+    }
+    for claim in work.claims.iter().filter(|claim| !claim.is_owned()) {
+        // An error is the context's, so the operation will find it too.
+        let _ = claim.stream.synchronize();
+    }
+    work.decline();
+    false
+}
+
+fn gather(claims: [Option<Claim>; 2]) -> Claims {
+    Arc::new(OffHelper::new(claims.into_iter().flatten().collect()))
+}
+
+/// A user's function may own anything, so it is dropped here, outside the engine's lock.
+fn built_in_only((name, reducer): Folding) -> Folding {
+    let OperatorName::Own(_) = name else { return (name, reducer) };
+    let problem = format!(
+        "operator {name} is a Rust function, which cannot run on a GPU. \
+         Use a Reduce, or copy the buffer to the host"
+    );
+    (name, Err(problem))
+}
+
+/// Checks where the buffers are, and gives the call their spans.
+fn place(issuing: &mut Issuing, claims: &[Claim]) -> Result<(), String> {
     let whole = |index: usize| Span { region: Region(index), offset: 0, len: claims[index].len };
     issuing.spans = [whole(0), whole(claims.len() - 1)];
-    let (signature, call, _) = request.resolve(issuing, folding)?;
-    let operator = match (signature.element.and_then(|element| element.kind), signature.operator) {
-        (Some(kind), Some(OperatorName::BuiltIn(reduce))) => Some((kind, reduce)),
-        _ => None,
-    };
-    let team = issuing.team;
-    team.gpu.context.get_or_init(|| claims[0].context.cu_ctx());
-    let plan = Plan::new(&call, operator, team.rank, team.size());
-    Ok((Signature { is_on_device: true, ..signature }, plan))
+    if !issuing.is_in_place && claims.len() == 1 {
+        return Err(
+            "one buffer is on a GPU and the other is not. Put both in the same place".into()
+        );
+    }
+    let context = |claim: &Claim| claim.stream.context().cu_ctx();
+    let first = *issuing.team.gpu.context.get_or_init(|| context(&claims[0]));
+    if claims.iter().any(|claim| context(claim) != first) {
+        return Err("a buffer is on another GPU, or in another context, than this team's first. \
+                    Use one Comm for each, from Comm::duplicate"
+            .into());
+    }
+    Ok(())
 }
 
-fn check_places(issuing: &Issuing, claims: &[Claim]) -> Result<(), &'static str> {
-    let team = issuing.team;
-    let context = team.gpu.context.get().copied().unwrap_or(claims[0].context.cu_ctx());
-    if !issuing.is_in_place && claims.len() == 1 {
-        Err("one buffer is on a GPU and the other is not. Put both in the same place")
-    } else if claims.iter().any(|claim| claim.context.cu_ctx() != context) {
-        Err("a buffer is on another GPU, or in another context, than this team's first. \
-             Use one Comm for each, from Comm::duplicate")
-    } else if team.world.config.gpu == GpuChoice::Native {
-        Err("UNISONO_GPU is native, but device memory works only through NCCL. Set it to auto")
-    } else {
-        Ok(())
+fn capturer(issuing: &Issuing, work: &Work) -> Result<Launcher, &'static str> {
+    let is_fit =
+        |it: &Claim| matches!(it.tenure, Tenure::Raw) && it.stream == work.claims[0].stream;
+    if !work.claims.iter().all(is_fit) {
+        return Err("its stream is being captured. Give it RawSlices on that stream");
     }
+    issuing.team.capturer(work).ok_or(
+        "only NCCL can be captured into a graph, and only once the team has used it. \
+         Await one such call first",
+    )
+}
+
+fn capture_error(fault: Fault) -> Error {
+    match fault {
+        Fault::Other(error) => error,
+        Fault::System(cause) => Error::system("capturing a collective", cause),
+        Fault::Lost { .. } | Fault::Length { .. } => unreachable!("capturing involves no peer"),
+    }
+}
+
+fn failed<B: Buffers>(error: Error, buffers: Option<B>) -> Op<B> {
+    let goods =
+        buffers.map_or(Goods::Given, |it| Goods::Buffers(MaybeUninit::new(it), B::keepsakes));
+    Op::new(Progress::Ended(Err(error.into())), goods)
 }

@@ -13,7 +13,7 @@ use crate::buffer::sealed::Sealed;
 use crate::buffer::{Keepsake, Memory, Span, View};
 use crate::engine::{Locked, TicketId};
 use crate::error::{Error, Fallible, Result};
-use crate::team::{Errand, Job, Operation, Signature, Task, Team, Verb, World};
+use crate::team::{Carrier, Errand, Job, Operation, Signature, Task, Team, Verb, World};
 
 /// The buffers of one call: none, one, or a pair.
 pub(super) trait Buffers {
@@ -76,7 +76,7 @@ pub(super) struct Issuing<'a> {
     pub spans: [Span; 2],
     pub is_in_place: bool,
     pub caller: &'static Location<'static>,
-    ticket: TicketId,
+    pub ticket: TicketId,
 }
 
 /// What became of a call.
@@ -121,10 +121,10 @@ impl Issuing<'_> {
     }
 
     /// Starts a message.
-    pub fn dispatch(self, errand: Errand) -> Issued {
+    pub fn dispatch(self, errand: Errand, carrier: Option<Rc<dyn Carrier>>) -> Issued {
         let (name, rank, size) = (errand.name(), self.team.rank, self.team.size());
         let span = tracing::debug_span!("message", name, rank, size, call = %errand);
-        self.team.dispatch(errand, self.ticket, span);
+        self.team.dispatch(errand, carrier, self.ticket, span);
         Issued::First
     }
 

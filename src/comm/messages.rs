@@ -1,11 +1,13 @@
 //! Tagged messages between two ranks.
 
+use std::rc::Rc;
+
 use super::arguments::check_rank;
-use super::issue::{Issued, Issuing};
+use super::issue::{Buffers, Issued, Issuing};
 use super::{Comm, Op};
 use crate::buffer::{Buffer, SendBuffer, Span};
 use crate::element::Element;
-use crate::team::{ElementType, Errand, Receipt};
+use crate::team::{Carrier, ElementType, Errand, Receipt};
 
 /// # Messages
 ///
@@ -20,19 +22,13 @@ impl Comm {
     /// Sends `buffer` to rank `to`. It may not end until that rank receives.
     #[track_caller]
     pub fn send<S: SendBuffer>(&mut self, buffer: S, to: usize, tag: u64) -> Op<S> {
-        self.issue(buffer, |call| {
-            let send = Some((to, call.spans[0]));
-            errand::<S::Item>(call, send, None, tag, false)
-        })
+        self.message::<S::Item, _>(buffer, Some(to), None, tag)
     }
 
     /// Fills `buffer` with a message from rank `from`.
     #[track_caller]
     pub fn recv<R: Buffer>(&mut self, buffer: R, from: usize, tag: u64) -> Op<R> {
-        self.issue(buffer, |call| {
-            let recv = Some((from, Receipt::Into(call.spans[0])));
-            errand::<R::Item>(call, None, recv, tag, false)
-        })
+        self.message::<R::Item, _>(buffer, None, Some(from), tag)
     }
 
     /// A [`send`](Self::send) and a [`recv`](Self::recv) at once, so that a ring of them cannot
@@ -46,10 +42,28 @@ impl Comm {
         from: usize,
         tag: u64,
     ) -> Op<(S, R)> {
-        self.issue((send, recv), |call| {
+        self.message::<S::Item, _>((send, recv), Some(to), Some(from), tag)
+    }
+
+    #[inline]
+    #[track_caller]
+    fn message<T: Element, B: Buffers>(
+        &mut self,
+        #[cfg_attr(not(feature = "cuda"), expect(unused_mut))] mut buffers: B,
+        to: Option<usize>,
+        from: Option<usize>,
+        tag: u64,
+    ) -> Op<B> {
+        let describe = move |call: &Issuing| {
             let [send, recv] = call.spans;
-            errand::<S::Item>(call, Some((to, send)), Some((from, Receipt::Into(recv))), tag, false)
-        })
+            let recv = from.map(|from| (from, Receipt::Into(recv)));
+            describe::<T>(call, to.map(|to| (to, send)), recv, tag)
+        };
+        #[cfg(feature = "cuda")]
+        if let claims @ ([Some(_), _] | [_, Some(_)]) = buffers.claims() {
+            return self.message_on_gpu(buffers, claims, describe);
+        }
+        self.issue(buffers, |call| start(describe(&call), call, |_| Ok(None)))
     }
 }
 
@@ -60,17 +74,28 @@ pub(super) fn errand<T: Element>(
     tag: u64,
     is_unsized: bool,
 ) -> Issued {
-    let errand = Errand {
-        element: ElementType::of::<T>(),
-        tag,
-        send,
-        recv,
-        is_unsized,
-        caller: call.caller,
-    };
+    start(Errand { is_unsized, ..describe::<T>(&call, send, recv, tag) }, call, |_| Ok(None))
+}
+
+fn describe<T: Element>(
+    call: &Issuing,
+    send: Option<(usize, Span)>,
+    recv: Option<(usize, Receipt)>,
+    tag: u64,
+) -> Errand {
+    let (element, caller) = (ElementType::of::<T>(), call.caller);
+    Errand { element, tag, send, recv, is_unsized: false, is_on_device: false, caller }
+}
+
+#[inline]
+pub(super) fn start(
+    errand: Errand,
+    call: Issuing,
+    carrier: impl FnOnce(&Issuing) -> Result<Option<Rc<dyn Carrier>>, String>,
+) -> Issued {
     let checked = errand.peers().try_for_each(|peer| check_rank("rank", peer, call.team.size()));
-    match checked.and_then(|()| call.memory.check_on_host()) {
-        Ok(()) => call.dispatch(errand),
+    match checked.and_then(|()| carrier(&call)) {
+        Ok(carrier) => call.dispatch(Errand { is_on_device: carrier.is_some(), ..errand }, carrier),
         Err(problem) => call.dismiss(errand.name(), problem),
     }
 }

@@ -126,6 +126,29 @@ impl<T> Op<T> {
         self
     }
 
+    /// Where the operation is, unless it is known to have ended.
+    #[cfg(feature = "cuda")]
+    pub(super) fn running(&mut self) -> Option<(&Engine<World>, TicketId)> {
+        self.progress.end_if_inherited();
+        let Progress::Running(engine, ticket) = &self.progress else { return None };
+        Some((engine, *ticket))
+    }
+
+    /// Takes the buffers out, and leaves a handle on the operation without them.
+    ///
+    /// # Safety
+    /// It is a running call on buffers that the engine will not touch.
+    #[cfg(feature = "cuda")]
+    pub(super) unsafe fn unload(mut self) -> (T, Op<()>) {
+        let Goods::Buffers(buffers, _) = std::mem::replace(&mut self.goods, Goods::Given) else {
+            unreachable!("the call has buffers");
+        };
+        let progress = std::mem::replace(&mut self.progress, Progress::Redeemed);
+        let nothing = Goods::Buffers(MaybeUninit::new(()), |()| Vec::new());
+        // SAFETY: that variant holds a value, and has just been taken.
+        (unsafe { buffers.assume_init() }, Op::new(progress, nothing))
+    }
+
     /// Takes a turn at driving the engine.
     #[inline(never)]
     fn advance(&mut self, waker: &Waker) -> Turn {

@@ -1,34 +1,104 @@
-//! A `CudaSlice` on its way into an operation, and out of one that nobody awaits.
+//! A buffer on its way into an operation, and out of one that nobody awaits.
 
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, CudaEvent, CudaSlice, DevicePtrMut, DriverError, sys};
+use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
+use cudarc::driver::{DriverError, SyncOnDrop, result, sys};
 
+use super::is_idle;
 use crate::buffer::Keepsake;
 use crate::engine::helper;
 
-/// An event that the engine and another thread both watch.
-pub(crate) type SharedEvent = Arc<OffHelper<CudaEvent>>;
-
-/// Where a slice is, and from when an operation may use it.
+/// Where a buffer is, and from when an operation may use it.
 pub struct Claim {
-    pub(crate) context: Arc<CudaContext>,
+    /// It has all earlier work on the buffer, or waits for it.
+    pub(crate) stream: Arc<CudaStream>,
     pub(crate) address: sys::CUdeviceptr,
     pub(crate) len: usize,
-    /// Follows all earlier work on the slice.
-    pub(crate) ready: Result<SharedEvent, DriverError>,
+    pub(crate) tenure: Tenure,
+    /// The buffer's event by which cudarc orders other streams after this use.
+    pub(super) tracker: Option<sys::CUevent>,
+}
+
+// SAFETY: any thread may use the driver's handles.
+unsafe impl Send for Claim {}
+// SAFETY: as above.
+unsafe impl Sync for Claim {}
+
+pub(crate) enum Tenure {
+    /// The operation may use the buffer on any stream, after this event if there is one.
+    Owned(Result<Option<CudaEvent>, DriverError>),
+    /// Once the call returns, only the order of its stream protects the buffer.
+    Borrowed,
+    /// Borrowed, and its owner has vouched for any use in a graph.
+    Raw,
 }
 
 impl Claim {
     /// Must run on the calling thread, which a per-thread stream depends on.
-    pub(crate) fn new<T>(slice: &mut CudaSlice<T>) -> Claim {
-        let (stream, len) = (slice.stream().clone(), slice.num_bytes());
-        // This has the slice's stream wait for the work on others that cudarc has tracked. The end
-        // needs no tracking: the slice comes back only once the GPU has finished with it.
-        let (address, _) = slice.device_ptr_mut(&stream);
-        let ready = stream.record_event(None).map(OffHelper::new).map(Arc::new);
-        Claim { context: stream.context().clone(), address, len, ready }
+    pub(crate) fn owning<T>(slice: &mut CudaSlice<T>) -> Claim {
+        let claim = Claim::writing(slice);
+        let stream = &claim.stream;
+        // Even an event takes a turn on a GPU that processes share.
+        let ready =
+            is_idle(stream).and_then(|it| (!it).then(|| stream.record_event(None)).transpose());
+        Claim { tenure: Tenure::Owned(ready), ..claim }
+    }
+
+    pub(crate) fn writing<T>(buffer: &mut impl DevicePtrMut<T>) -> Claim {
+        let (stream, len) = (buffer.stream().clone(), buffer.num_bytes());
+        Claim::new(&stream, len, buffer.device_ptr_mut(&stream))
+    }
+
+    pub(crate) fn reading<T>(buffer: &impl DevicePtr<T>) -> Claim {
+        Claim::new(buffer.stream(), buffer.num_bytes(), buffer.device_ptr(buffer.stream()))
+    }
+
+    /// Asking cudarc for an address has the stream wait for the work on others that it has tracked.
+    fn new(stream: &Arc<CudaStream>, len: usize, (address, guard): (u64, SyncOnDrop)) -> Claim {
+        let tracker = match &*ManuallyDrop::new(guard) {
+            SyncOnDrop::Record(Some((event, _))) => Some(event.cu_event()),
+            _ => None,
+        };
+        Claim { stream: stream.clone(), address, len, tenure: Tenure::Borrowed, tracker }
+    }
+
+    pub(crate) fn is_owned(&self) -> bool {
+        matches!(self.tenure, Tenure::Owned(_))
+    }
+
+    /// Whether an owned buffer's earlier work has finished.
+    pub(crate) fn is_ready(&self) -> Result<bool, DriverError> {
+        let Tenure::Owned(ready) = &self.tenure else { return Ok(true) };
+        ready
+            .as_ref()
+            .map_err(|error| *error)?
+            .as_ref()
+            .map_or(Ok(true), CudaEvent::try_is_complete)
+    }
+
+    pub(crate) fn is_being_captured(&self) -> Result<bool, DriverError> {
+        self.stream.context().bind_to_thread()?;
+        // SAFETY: the stream is alive.
+        let status = unsafe { result::stream::is_capturing(self.stream.cu_stream()) }?;
+        Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    /// Orders the buffer's later uses, and its freeing, after what is now on `stream`.
+    ///
+    /// # Safety
+    /// The buffer is still alive.
+    pub(crate) unsafe fn follow(&self, stream: &CudaStream) -> Result<(), DriverError> {
+        if *self.stream != *stream {
+            self.stream.join(stream)?;
+        }
+        match self.tracker.filter(|_| stream.context().is_managing_stream_synchronization()) {
+            // SAFETY: the event lives as long as the buffer.
+            Some(event) => unsafe { result::event::record(event, stream.cu_stream()) },
+            None => Ok(()),
+        }
     }
 }
 

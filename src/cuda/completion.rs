@@ -1,7 +1,7 @@
 //! Streams and events as futures.
 //!
-//! Asking an event takes a microsecond, and a callback some fifty. So a future asks for about that
-//! long, and only then has a callback wake it.
+//! Asking an event takes a microsecond, and being woken by a callback over a hundred. So a future
+//! asks until that is a small part of the wait, and only then sleeps.
 
 use std::ffi::c_void;
 use std::time::{Duration, Instant};
@@ -12,7 +12,9 @@ use futures::channel::oneshot;
 use super::{SideStream, failure};
 use crate::error::Result;
 
-const SPIN: Duration = Duration::from_micros(50);
+const SPIN: Duration = Duration::from_millis(1);
+/// How long one poll may keep its thread from other tasks.
+const SLICE: Duration = Duration::from_micros(50);
 
 /// Resolves when the work that is on `stream` at this call has finished. Later work is not waited
 /// for, and is not held up.
@@ -36,11 +38,14 @@ pub async fn reached(event: &CudaEvent) -> Result<()> {
     tokio::task::coop::cooperative(reach(event)).await.map_err(failure("waiting for the GPU"))
 }
 
-pub(crate) async fn reach(event: &CudaEvent) -> Result<(), DriverError> {
-    let start = Instant::now();
+async fn reach(event: &CudaEvent) -> Result<(), DriverError> {
+    let (start, mut turn_ends) = (Instant::now(), SLICE);
     while !event.try_is_complete()? {
         if start.elapsed() > SPIN {
             return call_back_after(event)?.await.expect("a callback always answers").result();
+        } else if start.elapsed() > turn_ends {
+            tokio::task::yield_now().await;
+            turn_ends = start.elapsed() + SLICE;
         }
     }
     Ok(())

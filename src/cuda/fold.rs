@@ -1,35 +1,49 @@
-//! The fold of kernels/reduce.cu, for one element type and operator.
+//! The fold of kernels/reduce.cu.
 
 use std::path::Path;
+use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUdeviceptr;
-use cudarc::driver::{
-    CudaContext, CudaFunction, CudaStream, DriverError, LaunchConfig, PushKernelArg,
-};
-use cudarc::nvrtc::Ptx;
+use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
 
-use super::{failure, nvrtc};
+use super::{cache, failure, nvrtc};
 use crate::element::Kind;
 use crate::error::Result;
 use crate::reduce::Reduce;
 
 const THREADS: usize = 256;
-/// Each thread takes about this much, which keeps enough of them busy for any element.
+/// The kernel's `Pack`.
 const BYTES_A_THREAD: usize = 16;
 
-pub(crate) struct FoldKernel(CudaFunction);
+/// What a kernel is compiled for.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Fold {
+    pub kind: Kind,
+    pub reduce: Reduce,
+    pub inputs: usize,
+}
+
+/// Drop it in its own context.
+pub(crate) struct FoldKernel {
+    module: sys::CUmodule,
+    function: sys::CUfunction,
+}
+
+// SAFETY: any thread may use the driver's handles.
+unsafe impl Send for FoldKernel {}
 
 impl FoldKernel {
-    /// Blocks for as long as the compiler takes.
-    pub fn compile(
+    /// Loads it into `context`, which is current. Blocks for as long as the compiler takes.
+    pub fn load(
         context: &Arc<CudaContext>,
-        (kind, reduce): (Kind, Reduce),
+        Fold { kind, reduce, inputs }: Fold,
         nvrtc_library: Option<&Path>,
     ) -> Result<FoldKernel> {
         let failed = failure("loading the fold kernel");
         let (major, minor) = context.compute_capability().map_err(failed)?;
         let options = [
+            &format!("-DINPUTS={inputs}"),
             &format!("-DELEMENT={kind:?}"),
             &format!("-DOPERATOR={reduce:?}"),
             &format!("--gpu-architecture=sm_{major}{minor}"),
@@ -39,31 +53,41 @@ impl FoldKernel {
             // The host rounds after each multiplication.
             "--fmad=false",
         ];
-        let code = nvrtc::load(nvrtc_library)?.compile("reduce.cu", &options)?;
-        let module = context.load_module(Ptx::from_binary(code)).map_err(failed)?;
-        module.load_function("fold").map(FoldKernel).map_err(failed)
+        let nvrtc = nvrtc::load(nvrtc_library)?;
+        let recipe = nvrtc.recipe("reduce.cu", &options);
+        let code = cache::get_or_make(&recipe, || nvrtc.compile("reduce.cu", &options))?;
+        // SAFETY: the code is all that NVRTC wrote, and the module is loaded when it is searched.
+        unsafe {
+            let module = result::module::load_data(code.as_ptr().cast()).map_err(failed)?;
+            let function = result::module::get_function(module, c"fold".into()).map_err(failed)?;
+            Ok(FoldKernel { module, function })
+        }
     }
 
-    /// Folds `inputs` vectors of `bytes`, `stride` apart from `first` on, into `output`.
+    /// Folds vectors of `bytes` into `output`, which may be one of them.
     ///
     /// # Safety
-    /// All of them hold whole, aligned elements, and stay allocated until the kernel has run.
+    /// There are as many `inputs` as it was compiled for. All vectors hold whole, aligned elements,
+    /// and stay allocated until the kernel has run.
     pub unsafe fn launch(
         &self,
         stream: &CudaStream,
-        (first, stride, inputs): (CUdeviceptr, usize, usize),
+        inputs: &[CUdeviceptr],
         output: CUdeviceptr,
         bytes: usize,
     ) -> Result<(), DriverError> {
-        let shape = LaunchConfig {
-            grid_dim: (bytes.div_ceil(THREADS * BYTES_A_THREAD) as u32, 1, 1),
-            block_dim: (THREADS as u32, 1, 1),
-            shared_mem_bytes: 0,
-        };
-        let inputs = inputs as u32;
-        let mut launch = stream.launch_builder(&self.0);
-        launch.arg(&output).arg(&first).arg(&stride).arg(&bytes).arg(&inputs);
+        let grid = (bytes.div_ceil(THREADS * BYTES_A_THREAD) as u32, 1, 1);
+        let mut parameters = [&raw const output, ptr::from_ref(&bytes).cast(), inputs.as_ptr()]
+            .map(|it| it.cast_mut().cast());
+        let (block, stream) = ((THREADS as u32, 1, 1), stream.cu_stream());
         // SAFETY: these are the kernel's parameters, and the caller vouches for the memory.
-        unsafe { launch.launch(shape) }.map(drop)
+        unsafe { result::launch_kernel(self.function, grid, block, 0, stream, &mut parameters) }
+    }
+}
+
+impl Drop for FoldKernel {
+    fn drop(&mut self) {
+        // SAFETY: the module is ours, and is unloaded once.
+        let _ = unsafe { result::module::unload(self.module) };
     }
 }

@@ -10,20 +10,26 @@
 //!
 //! Collectives need nothing from here: give a `CudaSlice` to the methods of [`Comm`](crate::Comm).
 
+mod cache;
 mod claim;
 mod completion;
 mod driver;
 mod fold;
+mod memory;
 mod nvrtc;
+mod raw;
+mod sharing;
 mod stream;
 
 pub use cudarc;
 
-pub(crate) use self::claim::{Claim, OffHelper, SharedEvent, keepsake};
-pub(crate) use self::completion::reach;
+pub(crate) use self::claim::{Claim, OffHelper, Tenure, keepsake};
 pub use self::completion::{finished, reached};
 pub use self::driver::{count, open};
 pub(crate) use self::driver::{describe_driver, describe_gpus, failure};
-pub(crate) use self::fold::FoldKernel;
+pub(crate) use self::fold::{Fold, FoldKernel};
+pub(crate) use self::memory::{Block, BlockPool, Counter, Side, exportable_zeros};
 pub(crate) use self::nvrtc::describe as describe_nvrtc;
-pub(crate) use self::stream::{DeviceMemory, SideStream};
+pub use self::raw::RawSlice;
+pub(crate) use self::sharing::{Location, Sharing};
+pub(crate) use self::stream::{SideStream, is_idle};

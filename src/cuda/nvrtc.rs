@@ -97,6 +97,11 @@ impl Nvrtc {
         .ok()
     }
 
+    /// All that the result of [`compile`](Self::compile) depends on.
+    pub fn recipe(&self, file: &str, options: &[&str]) -> String {
+        format!("{:?}", (self.version(), file, options, SOURCES))
+    }
+
     /// Machine code for one of the files in kernels/.
     pub fn compile(&self, file: &str, options: &[&str]) -> Result<Vec<u8>> {
         let text = |text: &str| CString::new(text).expect("it has no NUL");

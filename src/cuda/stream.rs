@@ -1,10 +1,10 @@
-//! A stream and memory that cudarc's event tracking does not know of.
+//! A stream that cudarc's event tracking does not know of.
 
 use std::ops::Deref;
 use std::sync::Arc;
 
 use cudarc::driver::result::stream::{self, StreamKind};
-use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
+use cudarc::driver::{CudaContext, CudaStream, DriverError, sys};
 
 /// A stream of the crate's own. `CudaContext::new_stream` would wait for the whole GPU, and switch
 /// the user's context to tracking events.
@@ -34,23 +34,12 @@ impl Drop for SideStream {
     }
 }
 
-/// An allocation in the current context. Drop it on the thread that made it, once no work uses it.
-pub(crate) struct DeviceMemory(sys::CUdeviceptr);
-
-impl DeviceMemory {
-    pub fn new(len: usize) -> Result<DeviceMemory, DriverError> {
-        // SAFETY: only its address is given out.
-        unsafe { result::malloc_sync(len) }.map(DeviceMemory)
-    }
-
-    pub fn address(&self) -> sys::CUdeviceptr {
-        self.0
-    }
-}
-
-impl Drop for DeviceMemory {
-    fn drop(&mut self) {
-        // SAFETY: it came from `malloc_sync`, and is freed once.
-        let _ = unsafe { result::free_sync(self.0) };
+/// Whether all work on `stream` has finished. It fails if any kernel has broken the context.
+pub(crate) fn is_idle(stream: &CudaStream) -> Result<bool, DriverError> {
+    stream.context().bind_to_thread()?;
+    // SAFETY: the stream is alive.
+    match unsafe { sys::cuStreamQuery(stream.cu_stream()) } {
+        sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        status => status.result().map(|()| true),
     }
 }

@@ -115,6 +115,11 @@ impl Executor {
         self.sources.borrow_mut().push(source);
     }
 
+    #[cfg(feature = "cuda")]
+    pub fn remove_source(&self, source: &impl Source) {
+        self.sources.borrow_mut().retain(|it| !std::ptr::addr_eq(Rc::as_ptr(it), source));
+    }
+
     pub fn remove_sources(&self) {
         self.lingers.set(false);
         self.sources.take();

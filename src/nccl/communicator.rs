@@ -1,7 +1,9 @@
-//! A nonblocking communicator. Its futures need tokio's timers, and may be dropped at any point.
+//! A nonblocking communicator. Its calls wait for NCCL's own thread, but can be interrupted.
 
 use std::ffi::c_int;
 use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
@@ -9,15 +11,14 @@ use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUdeviceptr;
 
 use super::library::{Config, DataType, Handle, IN_PROGRESS, INVALID_USAGE, SUCCESS, Status};
+use super::library::{Nccl, UniqueId};
 use super::plan::Traffic;
-use super::{Nccl, UniqueId};
 use crate::buffer::Span;
 use crate::error::Fault;
 
 /// NCCL enqueues on a thread of its own. That takes less than this, unless it has to connect first.
 const SPIN: Duration = Duration::from_micros(500);
 const WHILE_CONNECTING: Duration = Duration::from_millis(1);
-const WHILE_RUNNING: Duration = Duration::from_millis(20);
 
 /// An error from NCCL.
 pub(crate) struct Refusal {
@@ -56,15 +57,21 @@ impl Nccl {
 pub(crate) struct Communicator {
     nccl: &'static Nccl,
     handle: Handle,
+    /// Ends a call that waits for other ranks.
+    is_stopped: Arc<AtomicBool>,
 }
+
+// SAFETY: NCCL allows any thread to use a communicator, one at a time.
+unsafe impl Send for Communicator {}
 
 impl Communicator {
     /// Joins the other ranks, on the GPU of the current context.
-    pub async fn connect(
+    pub fn connect(
         nccl: &'static Nccl,
         id: UniqueId,
         rank: usize,
         size: usize,
+        is_stopped: Arc<AtomicBool>,
     ) -> Result<Communicator, Refusal> {
         let (mut handle, mut config) = (ptr::null_mut(), Config::NONBLOCKING);
         // SAFETY: it copies the settings, and writes the handle before it returns.
@@ -77,8 +84,8 @@ impl Communicator {
                 &mut config,
             )
         })?;
-        let communicator = Communicator { nccl, handle };
-        communicator.settle().await?;
+        let communicator = Communicator { nccl, handle, is_stopped };
+        communicator.settle()?;
         Ok(communicator)
     }
 
@@ -87,13 +94,13 @@ impl Communicator {
     /// # Safety
     /// All ranks make matching calls. `address` gives device memory for the whole of each span,
     /// which stays allocated until the stream has finished.
-    pub async unsafe fn enqueue(
+    pub unsafe fn enqueue(
         &self,
         traffic: &Traffic,
         address: impl Fn(Span) -> CUdeviceptr,
         stream: &CudaStream,
     ) -> Result<(), Refusal> {
-        let (Communicator { nccl, handle }, stream) = (self, stream.cu_stream());
+        let (Communicator { nccl, handle, .. }, stream) = (self, stream.cu_stream());
         let (handle, bytes) = (*handle, DataType::U8);
         // SAFETY: the caller vouches for the memory, and each count is its span's.
         nccl.check(unsafe {
@@ -143,26 +150,24 @@ impl Communicator {
                 }
             }
         })?;
-        self.settle().await
+        self.settle()
     }
 
-    /// Resolves if NCCL fails. Its kernels then never end.
-    pub async fn failure(&self) -> Refusal {
-        loop {
-            tokio::time::sleep(WHILE_RUNNING).await;
-            if let Err(refusal) = self.status() {
-                return refusal;
-            }
-        }
+    /// Says whether NCCL has failed. Its kernels then never end.
+    pub fn check(&self) -> Result<(), Refusal> {
+        self.status().map(drop)
     }
 
     /// Waits for the last call to take effect, before which no other may be made.
-    async fn settle(&self) -> Result<(), Refusal> {
+    fn settle(&self) -> Result<(), Refusal> {
         let start = Instant::now();
         while self.status()? == IN_PROGRESS {
+            if self.is_stopped.load(Ordering::Relaxed) {
+                return Err(Refusal { is_invalid_usage: false, words: "the team ended".into() });
+            }
             match start.elapsed() < SPIN {
                 true => std::thread::yield_now(),
-                false => tokio::time::sleep(WHILE_CONNECTING).await,
+                false => std::thread::sleep(WHILE_CONNECTING),
             }
         }
         Ok(())
@@ -178,7 +183,7 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        // SAFETY: the handle is alive, and only this thread has used it.
+        // SAFETY: the handle is alive, and no other thread is using it.
         unsafe { (self.nccl.ncclCommAbort)(self.handle) };
     }
 }

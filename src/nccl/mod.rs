@@ -5,6 +5,6 @@ mod communicator;
 mod library;
 mod plan;
 
-pub(crate) use communicator::{Communicator, Refusal};
-pub(crate) use library::{Nccl, UniqueId, describe, load};
+pub(crate) use communicator::Communicator;
+pub(crate) use library::{UniqueId, describe, load};
 pub(crate) use plan::{Plan, SCRATCH, SCRATCH_LEN, Step};

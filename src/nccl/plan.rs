@@ -47,8 +47,6 @@ pub(crate) enum Traffic {
 /// One rank's part.
 pub(crate) struct Plan {
     pub steps: Vec<Step>,
-    /// What its folds apply, if it has any.
-    pub kernel: Option<(Kind, Reduce)>,
     pub needs_scratch: bool,
     rank: usize,
     size: usize,
@@ -56,14 +54,12 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub fn new(call: &Call, operator: Option<(Kind, Reduce)>, rank: usize, size: usize) -> Plan {
-        let mut plan = Plan { steps: Vec::new(), kernel: None, needs_scratch: false, rank, size };
+        let mut plan = Plan { steps: Vec::new(), needs_scratch: false, rank, size };
         match operator.map(|(kind, reduce)| Arithmetic::of(kind, reduce, call.width)) {
             None => plan.movement(call),
             Some(Some(by)) if !call.folds_once && !is_scan(call) => plan.reduction(call, by),
             Some(_) => plan.folding(call),
         }
-        plan.kernel =
-            operator.filter(|_| plan.steps.iter().any(|it| matches!(it, Step::Fold { .. })));
         plan
     }
 

@@ -11,10 +11,10 @@ use super::fold::{Element, Fold, elements};
 use super::memory::{Access, Checked, Memory};
 use super::model::{Model, Time};
 use super::random::Random;
-use crate::algo::SCRATCH;
 use crate::buffer::Span;
 use crate::error::{Fallible, Fault};
 use crate::transport::Part;
+use crate::transport::SCRATCH;
 
 /// Sender, receiver and lane.
 pub type Route = (usize, usize, u8);

@@ -205,7 +205,10 @@ impl Team {
             self.suffer(*fault, &operation);
         }
         self.let_leaver_exit().await;
-        self.surrender(operation)
+        let error = self.surrender(operation);
+        #[cfg(feature = "cuda")]
+        self.reclaim_from_gpu().await;
+        error
     }
 
     /// A broken connection is as a rule the echo of a failure whose report is on its way.

@@ -32,9 +32,9 @@ use std::rc::Rc;
 pub(crate) use agreement::{Loss, Verdict};
 pub(crate) use control::Message;
 #[cfg(feature = "cuda")]
-pub(crate) use gpu::Claims;
+pub(crate) use gpu::{Claims, Clearance, Launcher, Work};
 pub(crate) use lane::{Job, Task};
-pub(crate) use mailbox::{Errand, Receipt};
+pub(crate) use mailbox::{Carrier, Errand, Receipt};
 pub(crate) use operation::Operation;
 pub(crate) use peer::{Line, Offer, Peer, SharedOffer};
 pub(crate) use regroup::Regrouping;

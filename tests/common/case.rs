@@ -213,9 +213,21 @@ impl Case {
         recv: impl Buffer<Item = T> + AsRef<[T]>,
         operator: Operator<T>,
     ) -> Result<[Vec<T>; 2]> {
+        let (send, recv) = self.call_on(comm, send, recv, operator).await?;
+        Ok([send.as_ref().to_vec(), recv.as_ref().to_vec()])
+    }
+
+    /// Makes the call, and returns the two buffers.
+    pub async fn call_on<T: Element, S: SendBuffer<Item = T>, R: Buffer<Item = T>>(
+        &self,
+        comm: &mut Comm,
+        send: S,
+        recv: R,
+        operator: Operator<T>,
+    ) -> Result<(S, R)> {
         let [sent, received] = self.layouts(comm.rank()).map(|layout| Counts::at(layout.blocks));
         let root = self.root;
-        let (send, recv) = if self.form.is_in_place() {
+        if self.form.is_in_place() {
             let op = match self.form {
                 Allreduce => comm.allreduce(recv, operator),
                 Reduce => comm.reduce(recv, operator, root),
@@ -226,7 +238,7 @@ impl Case {
                 AllgatherInPlace => comm.allgather_in_place(recv),
                 _ => comm.alltoall_in_place(recv),
             };
-            (send, op.await?)
+            Ok((send, op.await?))
         } else {
             let op = match self.form {
                 AllreduceInto => comm.allreduce_into(send, recv, operator),
@@ -242,9 +254,8 @@ impl Case {
                 Scatter => comm.scatter(send, recv, root),
                 _ => comm.scatterv(send, sent, recv, root),
             };
-            op.await?
-        };
-        Ok([send.as_ref().to_vec(), recv.as_ref().to_vec()])
+            op.await
+        }
     }
 }
 

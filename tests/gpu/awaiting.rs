@@ -7,12 +7,12 @@ use unisono::{Error, cuda};
 
 use crate::common::{Ending, block_on};
 use crate::kernels::Kernel;
-use crate::{gpu, jobs};
+use crate::{gpu, jobs_with};
 
 const LONG: Duration = Duration::from_millis(300);
 
 fn alone(settings: &str, body: impl FnOnce()) {
-    jobs([1], settings)
+    jobs_with([1], [settings])
         .run_and_check(body, |endings| endings.iter().for_each(Ending::assert_success));
 }
 

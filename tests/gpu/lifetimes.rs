@@ -85,3 +85,21 @@ fn closing_frees_the_communicator_and_the_threads() {
         comm.close().await.unwrap();
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn teams_on_one_gpu_may_be_called_in_different_orders() {
+    jobs([2], "").run(async |mut comm| {
+        let stream = gpu();
+        let mut teams = [comm.duplicate().await.unwrap(), comm.duplicate().await.unwrap()];
+        teams.rotate_left(comm.rank());
+        for round in 0..10 {
+            let slices = [(); 2].map(|()| upload(&stream, &vec![round; 1 << 16]));
+            let calls =
+                teams.iter_mut().zip(slices).map(|(team, slice)| team.allreduce(slice, Sum));
+            for call in Vec::from_iter(calls) {
+                assert_eq!(download(&call.await.unwrap()), vec![2 * round; 1 << 16]);
+            }
+        }
+    });
+}

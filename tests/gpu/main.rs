@@ -2,26 +2,45 @@
 //! GPU. Their ranks all use the first one.
 
 mod awaiting;
+#[path = "../common/case.rs"]
+mod case;
 #[path = "../common/mod.rs"]
 mod common;
+mod enqueuing;
 mod faults;
 mod kernels;
 mod lifetimes;
+mod messages;
 mod results;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use common::Jobs;
-use unisono::Element;
 use unisono::cuda::cudarc::driver::{CudaSlice, CudaStream, sys};
+use unisono::{Comm, Config, Element};
 
 /// NCCL accepts ranks on one GPU if it takes them for different hosts.
-const SHARING: &str = "NCCL_HOSTID=host{rank} NCCL_IB_DISABLE=1 NCCL_RAS_ENABLE=0";
+const NCCL: &str = "UNISONO_GPU=nccl NCCL_HOSTID=host{rank}";
+const NATIVE: &str = "UNISONO_GPU=native";
+/// Hosts of two ranks, which map each other's memory and reach the rest through UCX.
+const NATIVE_BETWEEN_HOSTS: &str = "UNISONO_GPU=native UNISONO_HOST={pair}";
 
-/// Jobs on the GPU, with these further settings.
+/// Jobs on the GPU, with each of these settings.
+fn jobs_with<const N: usize>(sizes: impl IntoIterator<Item = usize>, variants: [&str; N]) -> Jobs {
+    let all = "NCCL_IB_DISABLE=1 NCCL_RAS_ENABLE=0 UNISONO_DEADLINE=15s";
+    common::jobs(sizes).variants(variants.map(|variant| format!("{all} {variant}")))
+}
+
+/// Jobs on both paths, with these further settings.
 fn jobs(sizes: impl IntoIterator<Item = usize>, settings: &str) -> Jobs {
-    common::jobs(sizes).variants([format!("{SHARING} UNISONO_DEADLINE=25s {settings}")])
+    jobs_with(sizes, [&format!("{NATIVE} {settings}"), &format!("{NCCL} {settings}")])
+}
+
+/// Fails unless the latest collective took the path that `UNISONO_GPU` names.
+#[track_caller]
+fn assert_forced_path(comm: &Comm) {
+    assert_eq!(comm.gpu_path(), Some(Config::from_env().unwrap().gpu));
 }
 
 fn gpu() -> Arc<CudaStream> {

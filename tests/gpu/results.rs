@@ -1,49 +1,20 @@
-//! Each collective gives on the GPU what it gives on the host.
+//! Each collective gives on the GPU what the host's tests expect of it.
 
 use std::any::type_name;
 use std::sync::Arc;
 
 use unisono::Reduce::{self, *};
 use unisono::cuda::cudarc::driver::{CudaSlice, CudaStream};
-use unisono::{Buffer, Comm, Complex, Counts, Element, Error, F8E4M3, F8E5M2, Located, bf16, f16};
+use unisono::{Comm, Complex, Element, Error, F8E4M3, F8E5M2, GpuChoice, Located, bf16, f16};
 
-use crate::{download, gpu, jobs, upload};
+use crate::case::{Case, Form, Values, assert_same};
+use crate::common::block_on;
+use crate::common::random::{number, repeated};
+use crate::{NATIVE, NATIVE_BETWEEN_HOSTS, NCCL, assert_forced_path};
+use crate::{download, gpu, jobs, jobs_with, upload};
 
 const OPERATORS: [Reduce; 13] =
     [Sum, Prod, Min, Max, Avg, BitAnd, BitOr, BitXor, And, Or, Xor, MinLoc, MaxLoc];
-
-/// Where buffers are.
-trait Place {
-    type Of<T: Element>: Buffer<Item = T>;
-    fn put<T: Element>(&self, values: Vec<T>) -> Self::Of<T>;
-    fn get<T: Element>(&self, buffer: Self::Of<T>) -> Vec<T>;
-}
-
-struct Host;
-
-impl Place for Host {
-    type Of<T: Element> = Vec<T>;
-
-    fn put<T: Element>(&self, values: Vec<T>) -> Vec<T> {
-        values
-    }
-
-    fn get<T: Element>(&self, buffer: Vec<T>) -> Vec<T> {
-        buffer
-    }
-}
-
-impl Place for Arc<CudaStream> {
-    type Of<T: Element> = CudaSlice<T>;
-
-    fn put<T: Element>(&self, values: Vec<T>) -> CudaSlice<T> {
-        upload(self, &values)
-    }
-
-    fn get<T: Element>(&self, buffer: CudaSlice<T>) -> Vec<T> {
-        download(&buffer)
-    }
-}
 
 /// Bits that differ with `seed` and look random.
 fn noise<T: Element>(seed: usize, len: usize) -> Vec<T> {
@@ -52,108 +23,143 @@ fn noise<T: Element>(seed: usize, len: usize) -> Vec<T> {
     bytemuck::pod_collect_to_vec(&bytes)
 }
 
-/// Each call's text, and what its buffers held afterwards.
-type Record<T> = Vec<(&'static str, Vec<T>)>;
-
-/// Makes each call, on one buffer or on a pair.
-macro_rules! record {
-    ($place:ident; $($one:expr,)* ; $($two:expr,)*) => {
-        vec![
-            $((stringify!($one), $place.get($one.await.unwrap())),)*
-            $((stringify!($two), {
-                let (send, recv) = $two.await.unwrap();
-                [$place.get(send), $place.get(recv)].concat()
-            }),)*
-        ]
-    };
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    Owned,
+    /// From `alloc_device`.
+    Mappable,
+    /// These are launched on the caller's stream.
+    Borrowed,
 }
 
-/// Blocks in reverse order, with gaps between them. Also returns a length that holds them.
-fn scattered(size: usize, len: impl Fn(usize) -> usize) -> (Counts, usize) {
-    let room = (0..size).map(&len).max().unwrap() + 1;
-    let start = |rank| (size - 1 - rank) * room;
-    (Counts::at((0..size).map(|rank| start(rank)..start(rank) + len(rank))), size * room)
-}
-
-async fn movements<T: Element>(comm: &mut Comm, place: &impl Place, block: usize) -> Record<T> {
-    let (rank, size) = (comm.rank(), comm.size());
-    let (root, all) = (size - 1, block * size);
-    let send = |len| place.put(noise::<T>(rank, len));
-    let recv = |len| place.put(noise::<T>(size + rank, len));
-    let (counts, room) = scattered(size, |peer| peer * block);
-    let (outgoing, sent) = scattered(size, |peer| (rank + 2 * peer) % 3 * block + peer);
-    let (incoming, received) = scattered(size, |peer| (peer + 2 * rank) % 3 * block + rank);
-    record!(place;
-        comm.broadcast(send(block), root),
-        comm.allgather_in_place(send(all)),
-        comm.alltoall_in_place(send(all)),
-        ;
-        comm.allgather(send(block), recv(all)),
-        comm.allgatherv(send(rank * block), recv(room), counts.clone()),
-        comm.alltoall(send(all), recv(all)),
-        comm.alltoallv(send(sent), outgoing, recv(received), incoming),
-        comm.gather(send(block), recv(all), root),
-        comm.gatherv(send(rank * block), recv(room), counts.clone(), 0),
-        comm.scatter(send(all), recv(block), root),
-        comm.scatterv(send(room), counts, recv(rank * block), 0),
-    )
-}
-
-async fn reductions(comm: &mut Comm, place: &impl Place, block: usize, by: Reduce) -> Record<u64> {
-    let (rank, size) = (comm.rank(), comm.size());
-    let (root, all) = (size - 1, block * size);
-    let send = |len| place.put(noise::<u64>(rank, len));
-    let recv = |len| place.put(noise::<u64>(size + rank, len));
-    let (counts, room) = scattered(size, |peer| peer * block);
-    record!(place;
-        comm.allreduce(send(all), by),
-        comm.reduce(send(block), by, root),
-        comm.reduce_scatter_in_place(send(all), by),
-        comm.scan(send(block), by),
-        comm.exclusive_scan(send(block), by),
-        ;
-        comm.allreduce_into(send(block), recv(block), by),
-        comm.reduce_into(send(block), recv(block), by, 0),
-        comm.reduce_scatter(send(all), recv(block), by),
-        comm.reduce_scatterv(send(room), counts, recv(rank * block), by),
-    )
-}
-
-fn assert_same<T: Element>(host: Record<T>, device: Record<T>, case: String) {
-    for ((call, host), (_, device)) in host.iter().zip(&device) {
-        let bytes = bytemuck::cast_slice::<T, u8>;
-        assert!(bytes(host) == bytes(device), "{call} differs for {case}");
+/// Checks every form against the reference. NCCL has a sum, and no exclusive or.
+async fn sweep(comm: &mut Comm, stream: &Arc<CudaStream>, kind: Kind, len: usize, by: Reduce) {
+    let (rank, values) = (comm.rank(), Values::new(|random| random as u64));
+    let combine = if by == Sum { u64::wrapping_add } else { std::ops::BitXor::bitxor };
+    let fold = |column: &[u64]| column.iter().copied().reduce(combine).unwrap();
+    for &form in if by == Sum { Form::ALL } else { Form::FOLDING } {
+        let case = Case::new(form, comm.size(), len, number(len) % 7);
+        let inputs = case.inputs(rank, &values);
+        let [send, mut recv] = inputs.each_ref().map(|values| match kind {
+            Kind::Mappable => mappable(comm, stream, values),
+            _ => upload(stream, values),
+        });
+        let outcome = if let Kind::Borrowed = kind {
+            let outcome = case.call_on(comm, &send, recv.as_view_mut(), by.into()).await.map(drop);
+            outcome.map(|()| (send, recv))
+        } else {
+            case.call_on(comm, send, recv, by.into()).await
+        };
+        let (send, recv) = outcome.unwrap_or_else(|error| panic!("{case:?} on {kind:?}: {error}"));
+        assert_same(&download(&send), &inputs[0], ("send", case, kind, by));
+        assert_same(
+            &download(&recv),
+            &case.expected(rank, &values, &fold),
+            ("recv", case, kind, by),
+        );
     }
 }
 
-async fn compare_collectives<T: Element>(comm: &mut Comm, stream: &Arc<CudaStream>, block: usize) {
-    let host = movements::<T>(comm, &Host, block).await;
-    assert_same(host, movements(comm, stream, block).await, format!("blocks of {block}"));
-    // NCCL has the first, and not the second.
-    for by in [Sum, BitXor] {
-        let host = reductions(comm, &Host, block, by).await;
-        assert_same(host, reductions(comm, stream, block, by).await, format!("{by} of {block}"));
-    }
+fn mappable(comm: &Comm, stream: &Arc<CudaStream>, values: &[u64]) -> CudaSlice<u64> {
+    let mut slice = comm.alloc_device(stream, values.len()).unwrap();
+    assert!(download(&slice).iter().all(|&it| it == 0));
+    stream.memcpy_htod(values, &mut slice).unwrap();
+    slice
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn every_collective_on_small_buffers() {
-    jobs([1, 2, 3], "").run(async |mut comm| {
+fn every_form_on_short_buffers() {
+    jobs([1, 3], "").run(async |mut comm| {
         let stream = gpu();
-        for block in [0, 1, 1001] {
-            compare_collectives::<[u8; 3]>(&mut comm, &stream, block).await;
+        for (len, by) in [(0, Sum), (1, Sum), (1001, Sum), (1001, BitXor)] {
+            sweep(&mut comm, &stream, Kind::Owned, len, by).await;
         }
+        assert_forced_path(&comm);
         comm.close().await.unwrap();
     });
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn every_collective_on_blocks_longer_than_the_scratch_for_them() {
-    jobs([2], "").run(async |mut comm| {
-        compare_collectives::<u64>(&mut comm, &gpu(), (2 << 20) + 77).await;
+fn every_form_on_borrowed_buffers_and_where_ranks_mix_kinds() {
+    jobs_with([3], [NATIVE, NATIVE_BETWEEN_HOSTS, NCCL]).run(async |mut comm| {
+        let stream = gpu().context().new_stream().unwrap();
+        let mixed = [Kind::Owned, Kind::Mappable, Kind::Borrowed][comm.rank()];
+        sweep(&mut comm, &stream, Kind::Borrowed, 777, Sum).await;
+        sweep(&mut comm, &stream, Kind::Borrowed, 0, BitXor).await;
+        sweep(&mut comm, &stream, mixed, 20_000, BitXor).await;
+        assert_forced_path(&comm);
         comm.close().await.unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_form_on_buffers_longer_than_nccls_scratch() {
+    jobs_with([2], [NCCL]).run(async |mut comm| {
+        for by in [Sum, BitXor] {
+            sweep(&mut comm, &gpu(), Kind::Owned, (2 << 20) + 77, by).await;
+        }
+        assert_forced_path(&comm);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_form_in_several_pieces_within_and_between_hosts() {
+    jobs_with([4], [NATIVE_BETWEEN_HOSTS]).run(async |mut comm| {
+        let kind = [Kind::Owned, Kind::Mappable][comm.rank() % 2];
+        sweep(&mut comm, &gpu(), kind, 700_001, Sum).await;
+        assert_forced_path(&comm);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn vectors_longer_than_what_is_staged_at_once() {
+    jobs_with([2], [NATIVE]).run(async |mut comm| {
+        let (stream, rank) = (gpu(), comm.rank());
+        let long = |rank| repeated(&noise::<u64>(rank, 509), 17 << 20);
+        let (send, recv) = (upload(&stream, &long(rank)), stream.alloc_zeros(34 << 20).unwrap());
+        let (send, recv) = comm.allgather(send, recv).await.unwrap();
+        assert_same(&download(&recv), &[long(0), long(1)].concat(), "allgather");
+        let period = Vec::from_iter(
+            noise::<u64>(0, 509).iter().zip(noise::<u64>(1, 509)).map(|(a, b)| a ^ b),
+        );
+        let folded = download(&comm.allreduce(send, BitXor).await.unwrap());
+        assert_same(&folded, &repeated(&period, 17 << 20), "allreduce");
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn rules_choose_the_hosts_other_algorithms() {
+    let rules = "UNISONO_ALGORITHMS=allreduce=ring(segment=16K);broadcast=scatter_allgather;\
+        reduce=scatter_gather;scan=linear;allgather=bruck;allgatherv=ring;reduce_scatter=bruck;\
+        alltoall=bruck;gather=knomial;scatter=knomial";
+    jobs_with([5], [rules]).run(async |mut comm| {
+        sweep(&mut comm, &gpu(), Kind::Owned, 20_011, Sum).await;
+        assert_eq!(comm.gpu_path(), Some(GpuChoice::Native), "ranks that share a GPU get it");
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn ranks_of_one_process_read_each_others_slices() {
+    jobs_with([1], [""]).run_each(|| {
+        std::thread::scope(|scope| {
+            for mut comm in Comm::local(3).unwrap() {
+                scope.spawn(move || {
+                    for (kind, len) in
+                        [(Kind::Owned, 1), (Kind::Owned, 70_001), (Kind::Borrowed, 9)]
+                    {
+                        block_on(sweep(&mut comm, &gpu(), kind, len, Sum));
+                    }
+                    assert_eq!(comm.gpu_path(), Some(GpuChoice::Native));
+                });
+            }
+        })
     });
 }
 
@@ -193,33 +199,57 @@ fn awkward<T: Element>(rank: usize) -> Vec<T> {
         bytes.zip(top.iter().rev()).for_each(|(byte, top)| *byte = *top);
         value
     };
-    noise(rank, 1 << 15).into_iter().chain((0..512).map(edge)).collect()
+    noise(rank, (1 << 15) + 3).into_iter().chain((0..512).map(edge)).collect()
 }
+
+/// A test that the kernel gives the host's bits for these types, under every operator.
+macro_rules! kernel_test {
+    ($name:ident: $($element:ty),*) => {
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn $name() {
+            jobs_with([3], ["UNISONO_GPU=native UNISONO_REPRODUCIBLE=1"]).run(async |mut comm| {
+                let (stream, rank) = (gpu(), comm.rank());
+                $(
+                    let values = awkward::<$element>(rank);
+                    for by in OPERATORS {
+                        compare_allreduce(&mut comm, &stream, &values, by).await;
+                    }
+                )*
+                comm.close().await.unwrap();
+            });
+        }
+    };
+}
+
+kernel_test!(kernels_of_floats: F8E4M3, F8E5M2, f16, bf16, f32, f64, Complex<f32>, Complex<f64>);
+kernel_test!(kernels_of_signed_integers: i8, i16, i32, i64, i128, isize);
+kernel_test!(kernels_of_unsigned_integers: u8, u16, u32, u64, u128, usize);
+kernel_test!(kernels_of_located_values:
+    Located<f32>, Located<i32>, Located<u32>, Located<f64>, Located<i64>, Located<u64>);
 
 #[test]
 #[ignore = "needs a GPU"]
-fn the_fold_kernel_gives_the_hosts_bits_for_every_type_and_operator() {
-    jobs([3], "UNISONO_REPRODUCIBLE=1").run(async |mut comm| {
-        let (stream, rank) = (gpu(), comm.rank());
-        macro_rules! compare {
-            ($($element:ty),*) => {$(
-                let values = awkward::<$element>(rank);
-                for by in OPERATORS {
-                    compare_allreduce(&mut comm, &stream, &values, by).await;
-                }
-            )*};
+fn kernels_of_few_and_many_inputs_keep_within_views_of_any_alignment() {
+    jobs_with([1], ["UNISONO_REPRODUCIBLE=1"]).run_each(|| {
+        let rank = |mut comm: Comm| {
+            let (stream, size) = (gpu(), comm.size() as u16);
+            for (start, end) in [(0, 1), (1, 2048), (0, 4096), (3, 5001), (8, 5001)] {
+                let mut slice = upload(&stream, &[1_u16; 5001]);
+                comm.allreduce(slice.slice_mut(start..end), Sum).wait().unwrap();
+                let expected =
+                    (0..5001).map(|it| if (start..end).contains(&it) { size } else { 1 });
+                assert!(download(&slice).into_iter().eq(expected), "{start}..{end} of {size}");
+            }
+        };
+        for size in [2, 8, 17] {
+            std::thread::scope(|scope| {
+                Comm::local(size)
+                    .unwrap()
+                    .into_iter()
+                    .for_each(|it| drop(scope.spawn(move || rank(it))))
+            });
         }
-        compare!(F8E4M3, F8E5M2, f16, bf16, f32, f64, Complex<f32>, Complex<f64>);
-        compare!(
-            Located<f32>,
-            Located<i32>,
-            Located<u32>,
-            Located<f64>,
-            Located<i64>,
-            Located<u64>
-        );
-        compare!(i8, i16, i32, i64, i128, isize, u8, u16, u32, u64, u128, usize);
-        comm.close().await.unwrap();
     });
 }
 
@@ -227,7 +257,7 @@ fn the_fold_kernel_gives_the_hosts_bits_for_every_type_and_operator() {
 #[ignore = "needs a GPU"]
 fn nccl_is_told_the_right_type_and_operator() {
     // The ranks meet over UCX here, as they would between hosts.
-    jobs([2], "UNISONO_TRANSPORT=ucx").run(async |mut comm| {
+    jobs_with([2], [&format!("{NCCL} UNISONO_TRANSPORT=ucx")]).run(async |mut comm| {
         let (stream, rank) = (gpu(), comm.rank() as i8);
         macro_rules! compare {
             ($($convert:expr),*) => {$(

@@ -5,7 +5,6 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 
 use super::default_case;
-use crate::algo::SCRATCH;
 use crate::buffer::{Region, Span};
 use crate::call::Collective::{Allreduce, Broadcast};
 use crate::error::Fallible;
@@ -15,6 +14,7 @@ use crate::sim::memory::Memory;
 use crate::sim::model::Model;
 use crate::sim::world::World;
 use crate::sim::{Failure, Simulated, simulate};
+use crate::transport::SCRATCH;
 use crate::transport::{Part, Transport};
 
 const INPUT: Span = Span { region: Region(0), offset: 0, len: 12 };

@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 use strum::IntoEnumIterator;
 
 use super::{all_algorithms, default_case, random_case};
-use crate::algo::{self, ALL, Algorithm, Method, SCRATCH, folds};
+use crate::algo::{self, ALL, Algorithm, Method, folds};
 use crate::buffer::Blocks;
 use crate::call::Collective::{self, *};
 use crate::error::Fault;
@@ -14,6 +14,7 @@ use crate::sim::model::Model;
 use crate::sim::random::Random;
 use crate::sim::world::World;
 use crate::sim::{Failure, Simulated};
+use crate::transport::SCRATCH;
 
 #[test]
 fn every_rank_and_every_run_gets_the_same_bits() {

@@ -1,135 +1,236 @@
-//! What a team has on its GPU. It lives on the issuer's thread.
+//! What a team has on its GPU. All of it calls CUDA, so the engine reaches it only by way of the
+//! [issuer](super::issuer).
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
-use cudarc::driver::{CudaContext, result};
-use futures::channel::oneshot;
+use cudarc::driver::sys::{self, CUdeviceptr};
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result};
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
-use super::Whereabouts;
+use super::Work;
+use super::ahead::Track;
 use crate::buffer::Span;
 use crate::config::Config;
 use crate::cuda::{
-    Claim, DeviceMemory, FoldKernel, OffHelper, SharedEvent, SideStream, failure, reach,
+    Block, BlockPool, Claim, Fold, FoldKernel, Sharing, Side, SideStream, failure, is_idle,
 };
-use crate::element::Kind;
-use crate::error::{Fallible, Result};
-use crate::nccl::{self, Communicator, Nccl, Plan, Refusal, SCRATCH, SCRATCH_LEN, Step, UniqueId};
-use crate::reduce::Reduce;
-use crate::sys::digest;
+use crate::error::{Error, Fallible, Fault, Result};
+use crate::nccl::{Communicator, Plan, SCRATCH, SCRATCH_LEN, Step};
+
+/// The address and length of each of a call's buffers. Scratch takes the regions after them.
+#[derive(Clone, Copy)]
+pub(super) struct Extents([(CUdeviceptr, usize); SCRATCH.0]);
+
+impl Extents {
+    pub fn of(claims: &[Claim]) -> Extents {
+        Extents([0, 1].map(|index| claims.get(index).map_or((0, 0), |it| (it.address, it.len))))
+    }
+}
+
+/// A point in the work on the device's stream.
+pub(super) struct Mark(u64, Option<CudaEvent>);
 
 pub(super) struct Device {
-    pub nccl: &'static Nccl,
-    config: Config,
-    communicator: Option<Communicator>,
-    kernels: FxHashMap<(Kind, Reduce), FoldKernel>,
-    scratch: Option<DeviceMemory>,
-    /// Follows the latest plan on the stream.
-    end: SharedEvent,
-    stream: SideStream,
+    pub config: Config,
+    pub is_stopped: Arc<AtomicBool>,
+    pub communicator: Option<Communicator>,
+    /// Of work that nobody waited for. None is done after it.
+    pub fault: Option<Box<Fault>>,
+    pub sharing: Sharing,
+    pub track: Track,
+    pub pool: BlockPool,
+    /// Parts of a fold that are still in a peer's memory: their addresses there, by those here.
+    pub remote_parts: FxHashMap<CUdeviceptr, CUdeviceptr>,
+    kernels: FxHashMap<Fold, FoldKernel>,
+    /// By region. A team runs one collective at a time.
+    scratch: FxHashMap<usize, Block>,
+    /// How often the stream has been given work, and how much of that is known to have run.
+    given: u64,
+    finished: u64,
+    stream: Arc<SideStream>,
+}
+
+pub(super) fn failed(error: DriverError) -> Error {
+    failure("an operation on the GPU")(error)
 }
 
 impl Device {
     /// Makes `context` this thread's, which is how NCCL learns of the GPU.
-    pub fn open(context: &Arc<CudaContext>, config: Config) -> Result<Device> {
-        let failed = failure("making a CUDA stream");
+    pub fn open(
+        context: &Arc<CudaContext>,
+        config: Config,
+        is_stopped: &Arc<AtomicBool>,
+    ) -> Result<Device> {
+        let stream = SideStream::new(context).map_err(failure("making a CUDA stream"))?;
+        let mut pool = BlockPool::new(context);
         Ok(Device {
-            nccl: nccl::load(config.nccl_library.as_deref())?,
             config,
+            is_stopped: is_stopped.clone(),
             communicator: None,
+            fault: None,
+            sharing: Sharing::new(),
+            track: Track::new(&mut pool).map_err(failure("pinning memory for the GPU"))?,
+            pool,
+            remote_parts: FxHashMap::default(),
             kernels: FxHashMap::default(),
-            scratch: None,
-            end: Arc::new(OffHelper::new(context.new_event(None).map_err(failed)?)),
-            stream: SideStream::new(context).map_err(failed)?,
+            scratch: FxHashMap::default(),
+            given: 0,
+            finished: 0,
+            stream: stream.into(),
         })
     }
 
-    pub fn whereabouts(&self) -> Fallible<Whereabouts> {
-        let gpu = self.stream.context().uuid().map_err(failure("identifying the GPU"))?;
-        let host = digest::chain(1, std::env::var_os("NCCL_HOSTID"));
-        Ok(Whereabouts { gpu: bytemuck::cast(gpu.bytes), host })
+    pub fn context(&self) -> &Arc<CudaContext> {
+        self.stream.context()
     }
 
-    pub async fn connect(&mut self, id: UniqueId, rank: usize, size: usize) -> Result<(), Refusal> {
-        self.communicator = Some(Communicator::connect(self.nccl, id, rank, size).await?);
+    /// The device's own stream, to put work on.
+    pub fn stream(&mut self) -> Arc<SideStream> {
+        self.given += 1;
+        self.stream.clone()
+    }
+
+    pub fn mark(&mut self) -> Fallible<Mark> {
+        self.fault.take().map_or(Ok(()), Err)?;
+        // Even an event takes a turn on a GPU that processes share.
+        let event = (self.given > self.finished).then(|| self.stream.record_event(None));
+        Ok(Mark(self.given, event.transpose().map_err(failed)?))
+    }
+
+    pub fn has_passed(&mut self, Mark(given, event): &Mark) -> Fallible<bool> {
+        self.check()?;
+        if event.as_ref().map_or(Ok(true), CudaEvent::try_is_complete).map_err(failed)? {
+            self.finished = self.finished.max(*given);
+        }
+        if self.finished == self.given && self.remote_parts.is_empty() {
+            self.sharing.return_loans();
+        }
+        Ok(self.finished >= *given)
+    }
+
+    /// Fails if NCCL has.
+    pub fn check(&self) -> Fallible {
+        Ok(self.communicator.as_ref().map_or(Ok(()), Communicator::check)?)
+    }
+
+    /// Fails if a kernel has broken the context, whichever stream it was on.
+    pub fn check_context(&self) -> Fallible {
+        Ok(is_idle(&self.stream).map(drop).map_err(failed)?)
+    }
+
+    pub fn allocate(&mut self, side: Side, len: usize) -> Result<Block> {
+        self.pool.take(side, len).map_err(failure("allocating memory for the GPU"))
+    }
+
+    /// Makes a region of scratch at least `len` bytes long.
+    pub fn provide(&mut self, region: usize, len: usize) -> Fallible {
+        if self.scratch.get(&region).is_none_or(|block| block.len < len) {
+            let block = self.allocate(Side::Device, len)?;
+            self.scratch.insert(region, block);
+        }
         Ok(())
     }
 
-    /// Tells `launched` when all of `plan` is on the stream, and returns when it has run.
-    ///
-    /// The ranks have agreed on the plan, and the claimed buffers are ready, and kept until it has
-    /// run or this device has been dropped.
-    pub async fn run(
+    pub fn address(&self, extents: Extents, span: Span) -> CUdeviceptr {
+        let scratch = || self.scratch.get(&span.region.0).map(|it| (it.address, it.len));
+        let (base, len) = extents.0.get(span.region.0).copied().or_else(scratch).unwrap_or((0, 0));
+        assert!(span.offset + span.len <= len, "a span reaches past its region");
+        base + span.offset as u64
+    }
+
+    fn load(&mut self, fold: Fold) -> Result<&FoldKernel> {
+        let (context, library) = (self.stream.context(), self.config.nvrtc_library.as_deref());
+        Ok(match self.kernels.entry(fold) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => place.insert(FoldKernel::load(context, fold, library)?),
+        })
+    }
+
+    /// # Safety
+    /// The buffers of `work` are kept until `stream` has run this, and the spans hold whole elements.
+    pub unsafe fn fold(
         &mut self,
-        plan: &Plan,
-        claims: &[Claim],
-        launched: oneshot::Sender<SharedEvent>,
+        stream: &CudaStream,
+        work: &Work,
+        parts: impl Iterator<Item = Span>,
+        into: Span,
     ) -> Fallible {
-        self.prepare(plan)?;
-        let failed = failure("a collective on the GPU");
-        let communicator = self.communicator.as_ref().expect("a team connects first");
-        let stream = &*self.stream;
-        let address = |span: Span| {
-            let (base, len) = match (span.region, &self.scratch) {
-                (SCRATCH, Some(scratch)) => (scratch.address(), SCRATCH_LEN),
-                (region, _) => (claims[region.0].address, claims[region.0].len),
-            };
-            assert!(span.offset + span.len <= len, "a span reaches past its region");
-            base + span.offset as u64
-        };
+        let address = |span| self.address(work.extents(), span);
+        let (mut inputs, output) =
+            (SmallVec::<[_; 16]>::from_iter(parts.map(address)), address(into));
+        inputs.iter_mut().for_each(|it| *it = self.remote_parts.remove(it).unwrap_or(*it));
+        let kernel = self.load(work.fold_of(inputs.len()))?;
+        // SAFETY: the kernel is for that many inputs, and the caller vouches for the rest.
+        Ok(unsafe { kernel.launch(stream, &inputs, output, into.len) }.map_err(failed)?)
+    }
+
+    /// Returns once all of `plan` is on `stream`.
+    ///
+    /// # Safety
+    /// The buffers of `work` are kept until it has run. If the ranks may have different plans, they
+    /// are all in different processes: NCCL then touches a buffer only from its own rank's kernel.
+    pub unsafe fn run(&mut self, stream: &CudaStream, work: &Work, plan: &Plan) -> Fallible {
+        // Loading and allocating can wait for the whole GPU, so they come before NCCL's kernels.
+        if plan.needs_scratch {
+            self.provide(SCRATCH.0, SCRATCH_LEN)?;
+        }
         for step in &plan.steps {
+            if let Step::Fold { inputs, .. } = *step {
+                self.load(work.fold_of(inputs))?;
+            }
+        }
+        for step in &plan.steps {
+            let address = |span| self.address(work.extents(), span);
             // SAFETY: `address` checks each span against memory that is kept for long enough, and a
             // plan cuts what it folds only between elements.
             unsafe {
                 match *step {
                     Step::Nccl(ref traffic) => {
-                        communicator.enqueue(traffic, address, stream).await?
+                        let communicator = self.communicator.as_ref().expect("it has connected");
+                        communicator.enqueue(traffic, address, stream)?
                     }
                     Step::Copy { from, into } => {
-                        let (len, from, into) = (into.len, address(from), address(into));
-                        result::memcpy_dtod_async(into, from, len, stream.cu_stream())
-                            .map_err(failed)?
+                        copy(stream, address(from), address(into), into.len)?
                     }
                     Step::Fold { inputs, stride, into } => {
-                        let kernel = &self.kernels[&plan.kernel.expect("a plan names its kernel")];
-                        let first =
-                            address(Span { region: SCRATCH, offset: 0, len: inputs * stride });
-                        kernel
-                            .launch(stream, (first, stride, inputs), address(into), into.len)
-                            .map_err(failed)?
+                        let part = |at| Span { region: SCRATCH, offset: at * stride, ..into };
+                        self.fold(stream, work, (0..inputs).map(part), into)?
                     }
                 }
             }
-        }
-        self.end.record(stream).map_err(failed)?;
-        let _ = launched.send(self.end.clone());
-        tokio::select! {
-            biased;
-            ended = reach(&self.end) => Ok(ended.map_err(failed)?),
-            refusal = communicator.failure() => Err(refusal.into()),
-        }
-    }
-
-    /// Loading and allocating can wait for the whole GPU, so they come before any of NCCL's kernels.
-    fn prepare(&mut self, plan: &Plan) -> Result<()> {
-        if let Some(operator) = plan.kernel.filter(|it| !self.kernels.contains_key(it)) {
-            let library = self.config.nvrtc_library.as_deref();
-            self.kernels
-                .insert(operator, FoldKernel::compile(self.stream.context(), operator, library)?);
-        }
-        if plan.needs_scratch && self.scratch.is_none() {
-            self.scratch =
-                Some(DeviceMemory::new(SCRATCH_LEN).map_err(failure("allocating on the GPU"))?);
         }
         Ok(())
     }
 }
 
+/// Copies between any two of device memory and pinned memory.
+///
+/// # Safety
+/// Both are that long, and are kept until `stream` has run this.
+pub(super) unsafe fn copy(
+    stream: &CudaStream,
+    from: CUdeviceptr,
+    into: CUdeviceptr,
+    len: usize,
+) -> Fallible {
+    if len > 0 {
+        // SAFETY: the caller vouches for both.
+        unsafe { sys::cuMemcpyAsync(into, from, len, stream.cu_stream()) }
+            .result()
+            .map_err(failed)?;
+    }
+    Ok(())
+}
+
 impl Drop for Device {
     fn drop(&mut self) {
-        // After a call's second meeting no peer needs this rank, so a clean end can abort too.
+        // After a call's last meeting no peer needs this rank, so a clean end can abort too.
         self.communicator = None;
         // SAFETY: the stream is alive. An error means that the context has stopped all of its work.
         let _ = unsafe { result::stream::synchronize(self.stream.cu_stream()) };
+        self.outwait_callers_streams();
     }
 }

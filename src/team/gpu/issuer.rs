@@ -1,120 +1,229 @@
-//! The one thread that makes a team's calls to CUDA and NCCL.
+//! The thread that makes a team's calls to CUDA and NCCL, and watches its GPU.
 
-use std::cell::{Cell, RefCell};
-use std::sync::Arc;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaContext;
-use futures::StreamExt;
-use futures::channel::{mpsc, oneshot};
-use futures::future::LocalBoxFuture;
+use futures::channel::oneshot;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::device::Device;
 use crate::cuda::OffHelper;
-use crate::engine::Doorbell;
+use crate::engine::{Doorbell, Source};
 use crate::error::{Error, Fallible, Fault, Result};
 use crate::team::Team;
 
-type Order = Box<dyn for<'a> FnOnce(&'a mut Result<Device>) -> LocalBoxFuture<'a, ()> + Send>;
+/// For how long after an order the thread stays awake. Waking it takes some 100 µs.
+const SPIN: Duration = Duration::from_millis(1);
+/// After that it sleeps for this part of the time that has passed, up to `LONGEST_NAP`.
+const NAP_DIVISOR: u32 = 16;
+const LONGEST_NAP: Duration = Duration::from_millis(2);
+
+/// It is called again and again, until it returns true. First calls come in the order of giving.
+type Order = Box<dyn FnMut(&Station) -> bool + Send>;
+
+/// What the thread shares with the engine, and with a caller that launches on its own stream.
+pub(crate) struct Station {
+    device: Mutex<Result<Device>>,
+    doorbell: Arc<Doorbell>,
+    is_stopped: Arc<AtomicBool>,
+    /// The GPU has finished with all that it was given.
+    has_ended: AtomicBool,
+    has_news: AtomicBool,
+    is_armed: AtomicBool,
+}
+
+impl Station {
+    pub(super) fn device(&self) -> Result<MappedMutexGuard<'_, Device>> {
+        MutexGuard::try_map(self.device.lock(), |device| device.as_mut().ok())
+            .map_err(|closed| closed.as_ref().err().expect("it is not open").clone())
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.has_ended.load(Acquire) // pairs with `live`
+    }
+
+    /// Has the engine look at its operations, if it is asleep.
+    fn notify(&self) {
+        self.has_news.store(true, SeqCst); // this and the next pair with `arm`
+        if self.is_armed.swap(false, SeqCst) {
+            self.doorbell.ring();
+        }
+    }
+
+    /// As `notify`, and if a caller has left the engine too.
+    pub(super) fn summon(&self) {
+        self.has_news.store(true, SeqCst);
+        self.doorbell.ring();
+    }
+
+    fn live(&self, open: impl FnOnce() -> Result<Device>, inbox: mpsc::Receiver<Order>) {
+        // After a panic the orders are dropped, which their givers report.
+        let _ = catch_unwind(AssertUnwindSafe(|| {
+            *self.device.lock() = open();
+            self.serve(inbox);
+        }));
+        drop(std::mem::replace(&mut *self.device.lock(), Err(closed())));
+        self.has_ended.store(true, Release);
+        self.summon();
+    }
+
+    fn serve(&self, inbox: mpsc::Receiver<Order>) {
+        let (mut orders, mut latest) = (Vec::<Order>::new(), Instant::now());
+        while !self.is_stopped.load(Relaxed) {
+            let order = match latest.elapsed() {
+                idle if idle < SPIN => inbox.try_recv().ok(),
+                _ if orders.is_empty() => inbox.recv().ok(),
+                idle => inbox.recv_timeout(LONGEST_NAP.min(idle / NAP_DIVISOR)).ok(),
+            };
+            // New orders come first, so that the GPU gets them in one turn.
+            if let Some(mut order) = order {
+                orders.extend((!order(self)).then_some(order));
+                latest = Instant::now();
+            } else if orders.extract_if(.., |order| order(self)).count() > 0 {
+                latest = Instant::now();
+            } else {
+                std::thread::yield_now();
+            }
+        }
+    }
+}
+
+fn closed() -> Error {
+    Error::system("using the GPU", "the team has ended")
+}
 
 /// The engine's handle on the thread.
 pub(super) struct Issuer {
     rank: usize,
-    orders: mpsc::UnboundedSender<Order>,
-    doorbell: Arc<Doorbell>,
-    /// Dropping this stops the thread, in the middle of an order too.
-    keep_going: Cell<Option<oneshot::Sender<()>>>,
-    /// The thread drops the other end once the GPU has finished with all that it was given.
-    ended: RefCell<oneshot::Receiver<()>>,
+    orders: mpsc::Sender<Order>,
+    pub station: Arc<Station>,
 }
 
 impl Issuer {
-    pub fn start(team: &Team, context: OffHelper<Arc<CudaContext>>) -> Fallible<Issuer> {
-        let (orders, inbox) = mpsc::unbounded();
-        let ((keep_going, stopped), (alive, ended)) =
-            (oneshot::channel(), oneshot::channel::<()>());
-        let (config, doorbell) =
-            (team.world.config.clone(), team.executor().alarm.doorbell.clone());
-        let thread = {
-            let doorbell = doorbell.clone();
-            move || {
-                // Declared first, so that a panic too drops it after the device.
-                let alive = alive;
-                let mut device = Device::open(&context, config);
-                serve(&mut device, inbox, stopped);
-                drop((device, context, alive));
-                doorbell.ring();
-            }
-        };
-        let spawned = std::thread::Builder::new().name("unisono-gpu".into()).spawn(thread);
-        spawned.map_err(|error| Fault::system("start a thread", error))?;
-        let (keep_going, ended) = (Some(keep_going).into(), ended.into());
-        Ok(Issuer { rank: team.rank, orders, doorbell, keep_going, ended })
-    }
-
-    /// Has the thread do `work`, which is dropped unfinished if this future is.
-    pub async fn ask<T: Send + 'static>(
-        &self,
-        work: impl AsyncFnOnce(&mut Device) -> Fallible<T> + Send + 'static,
-    ) -> Fallible<T> {
-        let (doorbell, (mut reply, answer)) = (self.doorbell.clone(), oneshot::channel());
-        let order: Order = Box::new(move |device| {
-            Box::pin(async move {
-                let work = async { work(device.as_mut().map_err(|it| it.clone())?).await };
-                tokio::select! {
-                    biased;
-                    () = reply.cancellation() => {}
-                    outcome = work => {
-                        let _ = reply.send(outcome);
-                        doorbell.ring();
-                    }
-                }
-            })
+    pub fn start(team: &Team, context: OffHelper<Arc<CudaContext>>) -> Fallible<Rc<Issuer>> {
+        let station = Arc::new(Station {
+            device: Mutex::new(Err(closed())),
+            doorbell: team.executor().alarm.doorbell.clone(),
+            is_stopped: Arc::default(),
+            has_ended: false.into(),
+            has_news: false.into(),
+            is_armed: false.into(),
         });
-        let _ = self.orders.unbounded_send(order);
-        let panicked = |_| Err(Fault::system("use the GPU", "its thread has panicked"));
-        answer.await.unwrap_or_else(panicked).map_err(|fault| self.attribute(*fault).into())
+        let (orders, inbox) = mpsc::channel();
+        let (own, config) = (station.clone(), team.world.config.clone());
+        let live = move || own.live(|| Device::open(&context, config, &own.is_stopped), inbox);
+        let spawned = std::thread::Builder::new().name("unisono-gpu".into()).spawn(live);
+        spawned.map_err(|error| Fault::system("start a thread", error))?;
+        let issuer = Rc::new(Issuer { rank: team.rank, orders, station });
+        team.executor().add_source(issuer.clone());
+        Ok(issuer)
     }
 
-    /// All ranks will report this fault, so it must say whose it is.
-    fn attribute(&self, mut fault: Fault) -> Fault {
-        match &mut fault {
-            Fault::Other(Error::Unavailable { problem, .. }) => {
-                *problem = format!("as rank {} found, {problem}", self.rank)
+    /// Has the thread do `work`, after all that it was given earlier. A failure is reported by the
+    /// next [`flush`](Self::flush).
+    pub fn tell(&self, work: impl FnOnce(&mut Device) -> Fallible + Send + 'static) {
+        let mut work = Some(work);
+        let _ = self.orders.send(Box::new(move |station| {
+            if let Some((mut device, work)) = station.device().ok().zip(work.take())
+                && device.fault.is_none()
+            {
+                device.fault = work(&mut device).err();
             }
-            Fault::Other(Error::System { operation, .. }) => {
-                *operation = format!("{operation} on rank {}", self.rank)
+            true
+        }));
+    }
+
+    /// As [`tell`](Self::tell), with an answer. Dropping the future may or may not cancel the work.
+    pub fn ask<T: Send + 'static, F: FnOnce(&mut Device) -> Fallible<T> + Send + 'static>(
+        &self,
+        work: F,
+    ) -> impl Future<Output = Fallible<T>> + use<T, F> {
+        let mut work = Some(work);
+        self.watch(move |station| work.take().map(|it| it(&mut *station.device()?)).transpose())
+    }
+
+    /// Has the thread `look` until it finds something, or the future is dropped.
+    pub fn watch<T: Send + 'static, F: FnMut(&Station) -> Fallible<Option<T>> + Send + 'static>(
+        &self,
+        mut look: F,
+    ) -> impl Future<Output = Fallible<T>> + use<T, F> {
+        let (reply, answer) = oneshot::channel();
+        let (mut reply, rank) = (Some(reply), self.rank);
+        let _ = self.orders.send(Box::new(move |station| {
+            if let Some(found) = look(station).transpose() {
+                reply.take().map(|reply| reply.send(found));
+                station.notify();
             }
-            _ => {}
+            reply.as_ref().is_none_or(oneshot::Sender::is_canceled)
+        }));
+        async move {
+            let found = answer.await.unwrap_or_else(|_| Err(closed().into()));
+            found.map_err(|fault| attribute(fault, rank))
         }
-        fault
+    }
+
+    /// Ends when the GPU has finished the work of all earlier orders.
+    pub fn flush(&self) -> impl Future<Output = Fallible> + use<> {
+        let mut mark = None;
+        self.watch(move |station| {
+            let mut device = station.device()?;
+            let mark = match &mark {
+                Some(mark) => mark,
+                None => mark.insert(device.mark()?),
+            };
+            Ok(device.has_passed(mark)?.then_some(()))
+        })
+    }
+
+    /// Stopping lets streams go on whether or not their work was done.
+    pub fn check_running(&self) -> Fallible {
+        if self.station.is_stopped.load(Relaxed) { Err(closed().into()) } else { Ok(()) }
     }
 
     /// Has the thread abort NCCL, wait for the GPU, free all that it holds and end.
     pub fn stop(&self) {
-        self.keep_going.take();
-    }
-
-    pub fn has_ended(&self) -> bool {
-        self.ended.borrow_mut().try_recv().is_err()
+        self.station.is_stopped.store(true, Relaxed);
+        let _ = self.orders.send(Box::new(|_| true));
     }
 }
 
-fn serve(
-    device: &mut Result<Device>,
-    mut inbox: mpsc::UnboundedReceiver<Order>,
-    stopped: oneshot::Receiver<()>,
-) {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
-    let orders = async {
-        while let Some(order) = inbox.next().await {
-            order(device).await;
+impl Drop for Issuer {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl Source for Issuer {
+    fn progress(&self) -> bool {
+        let has_news = &self.station.has_news;
+        has_news.load(Relaxed) && has_news.swap(false, SeqCst)
+    }
+
+    fn arm(&self) -> bool {
+        self.station.is_armed.store(true, SeqCst); // this and the next pair with `notify`
+        !self.station.has_news.load(SeqCst)
+    }
+
+    fn disarm(&self) {
+        self.station.is_armed.store(false, Relaxed);
+    }
+}
+
+/// All ranks will report this fault, so it must say whose it is.
+pub(super) fn attribute(mut fault: Box<Fault>, rank: usize) -> Box<Fault> {
+    match &mut *fault {
+        Fault::Other(Error::Unavailable { problem, .. }) => {
+            *problem = format!("as rank {rank} found, {problem}")
         }
-    };
-    runtime.expect("a runtime without I/O asks nothing of the system").block_on(async {
-        tokio::select! {
-            biased;
-            _ = stopped => {}
-            () = orders => {}
+        Fault::Other(Error::System { operation, .. }) => {
+            *operation = format!("{operation} on rank {rank}")
         }
-    });
+        _ => {}
+    }
+    fault
 }

@@ -1,45 +1,70 @@
-//! A team's collectives on device memory.
+//! A team's operations on device memory.
 //!
-//! NCCL checks nothing, so each call stands between two meetings on the host. The first shows that
-//! all ranks make the same call, and have their data ready. The second shows that all have finished
-//! it: an aborted kernel stops waiting for data, and a peer could take what it sent for a result.
+//! A [collective] goes through NCCL, or [natively](native) by the host's algorithms over a [wire]
+//! between GPUs, as its team found when it [connected](connect). The engine starts it once all
+//! ranks have their data, unless its caller has launched it [ahead].
 //!
-//! Calls to CUDA and NCCL can block, so they are left to the team's [issuer]. The engine only asks
-//! an event whether it is complete, and not on the helper.
+//! Calls to CUDA and NCCL can block, so the engine makes none, and leaves them to the [issuer].
 
+mod ahead;
+mod collective;
+mod connect;
 mod device;
 mod issuer;
+mod messages;
+mod native;
+mod turns;
+mod wire;
+mod work;
 
-use std::cell::{Cell, OnceCell};
-use std::future::pending;
-use std::pin::pin;
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable};
-use cudarc::driver::CudaEvent;
 use cudarc::driver::sys::CUcontext;
-use futures::channel::oneshot;
-use futures::future::{Either, select};
+use futures::future::select;
 
-use self::issuer::Issuer;
-use super::{Operation, Team};
-use crate::buffer::{Blocks, Memory};
-use crate::call::{Call, Collective};
-use crate::cuda::{Claim, OffHelper, failure, reach};
-use crate::engine::{helper, until};
-use crate::error::{Error, Fallible, Fault};
-use crate::nccl::{Plan, UniqueId};
+pub(crate) use self::ahead::{Clearance, Launcher};
+use self::connect::Layout;
+use self::issuer::{Issuer, Station};
+pub(crate) use self::work::Work;
+use super::Team;
+use crate::buffer::Memory;
+use crate::config::GpuChoice;
+use crate::cuda::{Claim, OffHelper, failure};
+use crate::engine::{TicketId, until};
+use crate::error::Fallible;
+
+/// How long an error is kept back for the GPU to let go of the failed call's buffers.
+const RECLAIMING: Duration = Duration::from_secs(1);
 
 /// The buffers of a call, in the order of their regions. There is at least one.
-pub(crate) type Claims = OffHelper<Vec<Claim>>;
+pub(crate) type Claims = Arc<OffHelper<smallvec::SmallVec<[Claim; 2]>>>;
 
 #[derive(Default)]
 pub(crate) struct Gpu {
     /// That of the team's first device buffer.
     pub context: OnceCell<CUcontext>,
-    issuer: OnceCell<Issuer>,
-    /// The memory of a call that was given up while the GPU may have been using it.
-    stranded: Cell<Option<Rc<Memory>>>,
+    /// The way that the latest collective took.
+    pub path: Cell<Option<GpuChoice>>,
+    issuer: OnceCell<Rc<Issuer>>,
+    layout: OnceCell<Layout>,
+    /// The unfinished collectives, in order.
+    works: RefCell<VecDeque<Arc<Work>>>,
+    /// The memory of calls that were given up while the GPU may have been using it.
+    stranded: RefCell<Vec<Rc<Memory>>>,
+}
+
+impl Gpu {
+    pub fn work(&self, ticket: TicketId) -> Option<Arc<Work>> {
+        self.works.borrow().iter().rfind(|work| work.ticket == ticket).cloned()
+    }
+
+    pub fn station(&self) -> Option<Arc<Station>> {
+        self.issuer.get().map(|issuer| issuer.station.clone())
+    }
 }
 
 impl Drop for Gpu {
@@ -49,142 +74,78 @@ impl Drop for Gpu {
     }
 }
 
-/// What ranks compare to see whether NCCL takes them for two on one GPU.
-#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-struct Whereabouts {
-    gpu: [u8; 16],
-    /// A digest of `NCCL_HOSTID`.
-    host: u64,
+/// Unless the operation passes, dropping this ends the team's use of its GPU, and so aborts NCCL.
+struct Risk {
+    team: Rc<Team>,
+    exposed: Option<Rc<Memory>>,
+    has_passed: bool,
 }
 
-/// Aborts NCCL if the operation is dropped or fails.
-struct AbortOnDrop<'a>(Operation<'a>, &'a Issuer);
+impl Risk {
+    fn new(team: &Rc<Team>) -> Risk {
+        Risk { team: team.clone(), exposed: None, has_passed: false }
+    }
 
-impl Drop for AbortOnDrop<'_> {
+    /// From now on the issuer's stream, or a peer's, may be using the buffers of `memory`.
+    fn expose(&mut self, memory: Rc<Memory>) {
+        self.exposed = Some(memory);
+    }
+
+    fn pass(&mut self) {
+        self.has_passed = true;
+    }
+}
+
+impl Drop for Risk {
     fn drop(&mut self) {
-        let AbortOnDrop(operation, issuer) = self;
-        operation.team.gpu.stranded.set(Some(operation.memory.clone()));
-        issuer.stop();
+        if let Some(issuer) = self.team.gpu.issuer.get().filter(|_| !self.has_passed) {
+            self.team.gpu.stranded.borrow_mut().extend(self.exposed.take());
+            issuer.stop();
+        }
     }
 }
 
-impl Operation<'_> {
-    /// Carries out `plan`, which was made from a call of `collective` on the claimed buffers.
-    pub async fn run_on_gpu(&self, collective: Collective, plan: Plan, claims: Claims) -> Fallible {
-        let issuer = match self.team.gpu.issuer.get() {
-            Some(issuer) => issuer,
-            None => self.connect(&claims).await?,
-        };
-        await_earlier_work(issuer, &claims).await?;
-        self.team.executor().note_progress();
-        match collective {
-            Collective::Gatherv | Collective::Scatterv | Collective::Alltoallv => {
-                self.agree_on_lengths(&plan).await?
-            }
-            _ => self.agree().await?,
-        }
-
-        let guard = AbortOnDrop(*self, issuer);
-        let (launched, end) = oneshot::channel();
-        let reported = issuer.ask(async move |device| device.run(&plan, &claims, launched).await);
-        let seen = async {
-            let Ok(end) = end.await else { return pending().await };
-            see_complete(&end).await
-        };
-        if let Either::Left((Err(fault), _)) = select(pin!(reported), pin!(seen)).await {
-            // NCCL's error may be the echo of a peer's end, whose report would say more.
-            self.team.world.after(2 * helper::WATCH).await;
-            return Err(fault);
-        }
-        std::mem::forget(guard);
-        self.team.executor().note_progress();
-        self.agree().await
+impl Issuer {
+    fn await_earlier_work(&self, claims: &Claims) -> impl Future<Output = Fallible> + use<> {
+        let claims = claims.clone();
+        self.watch(move |_| {
+            let is_ready = claims.iter().try_fold(true, |all, claim| Ok(all && claim.is_ready()?));
+            Ok(is_ready.map_err(failure("earlier work on a buffer"))?.then_some(()))
+        })
     }
-
-    /// For blocks whose length only their two ends know. It does the work of `agree` too.
-    async fn agree_on_lengths(&self, plan: &Plan) -> Fallible {
-        let (sent, expected) = plan.lengths();
-        let outgoing = self.memory.scratch_from(bytemuck::cast_slice(&sent))?;
-        let incoming = self.memory.scratch(outgoing.len)?;
-        let [input, output] = [outgoing, incoming].map(|it| Blocks::even(it, size_of::<usize>()));
-        self.run(&Call::moving(Collective::Alltoall, 0, input, output)).await?;
-        let sent: Vec<usize> = bytemuck::pod_collect_to_vec(&self.memory.read(incoming));
-        if let Some(peer) = (0..sent.len()).find(|&peer| sent[peer] != expected[peer]) {
-            return Err(Fault::Length { peer, sent: sent[peer], expected: expected[peer] }.into());
-        }
-        // Only now is it known that no other pair differs.
-        self.agree().await
-    }
-
-    /// Makes the team's communicator. No rank enters NCCL until all have loaded it.
-    async fn connect(&self, claims: &Claims) -> Fallible<&Issuer> {
-        self.agree().await?;
-        let (team, rank, size) = (self.team, self.team.rank, self.team.size());
-        let issuer = Issuer::start(team, OffHelper::new(claims[0].context.clone()))?;
-        let issuer = team.gpu.issuer.get_or_init(|| issuer);
-        let guard = AbortOnDrop(*self, issuer);
-        let all = self.allgather(issuer.ask(async |device| device.whereabouts()).await?).await?;
-        let id = match rank {
-            0 => issuer.ask(async |device| Ok(device.nccl.unique_id()?)).await?,
-            _ => UniqueId::zeroed(),
-        };
-        let id = self.broadcast(id, 0).await?;
-        let connect = issuer.ask(async move |device| {
-            device.connect(id, rank, size).await.map_err(|refusal| match shared_gpu(&all) {
-                Some(error) if refusal.is_invalid_usage => error.into(),
-                _ => refusal.into(),
-            })
-        });
-        connect.await?;
-        std::mem::forget(guard);
-        Ok(issuer)
-    }
-}
-
-/// Leaving this wait to the stream would have NCCL spin meanwhile, on all ranks' GPUs and hosts.
-async fn await_earlier_work(issuer: &Issuer, claims: &[Claim]) -> Fallible {
-    let failed = failure("earlier work on a buffer");
-    for claim in claims {
-        let ready = claim.ready.clone().map_err(failed)?;
-        let watched = ready.clone();
-        let reported = issuer.ask(async move |_| Ok(reach(&watched).await.map_err(failed)?));
-        if let Either::Right((report, _)) = select(see_complete(&ready), pin!(reported)).await {
-            report?;
-        }
-    }
-    Ok(())
-}
-
-/// A thread that is spinning anyway sees it sooner than the issuer can tell.
-fn see_complete(event: &CudaEvent) -> impl Future<Output = ()> + Unpin {
-    until(|| !helper::is_current() && event.is_complete())
-}
-
-fn shared_gpu(all: &[Whereabouts]) -> Option<Error> {
-    let twin = |rank: usize| Some((all[..rank].iter().position(|it| *it == all[rank])?, rank));
-    let (first, second) = (0..all.len()).find_map(twin)?;
-    Some(Error::Unavailable {
-        what: "NCCL".into(),
-        problem: format!(
-            "ranks {first} and {second} share a GPU, which it refuses. Give each rank its own \
-             GPU, or, for testing, each rank's process its own value of NCCL_HOSTID"
-        ),
-    })
 }
 
 impl Team {
+    /// The first call starts it, on the GPU of its buffers.
+    fn issuer(&self, claims: &Claims) -> Fallible<&Issuer> {
+        if let Some(issuer) = self.gpu.issuer.get() {
+            return Ok(issuer);
+        }
+        let issuer = Issuer::start(self, OffHelper::new(claims[0].stream.context().clone()))?;
+        Ok(self.gpu.issuer.get_or_init(|| issuer))
+    }
+
+    /// Lets a failed collective hand its buffers back, if the GPU is off them soon.
+    pub(super) async fn reclaim_from_gpu(&self) {
+        if !self.gpu.stranded.borrow().is_empty() {
+            self.end_issuer(RECLAIMING).await;
+        }
+    }
+
     /// Frees the communicator, the stream and the thread, and then what the GPU was still using.
     pub(super) async fn release_gpu(&self) {
+        self.end_issuer(self.world.config.timeout).await;
+        self.gpu.issuer.get().inspect(|issuer| self.executor().remove_source(&***issuer));
+    }
+
+    async fn end_issuer(&self, patience: Duration) {
         let Some(issuer) = self.gpu.issuer.get() else { return };
         issuer.stop();
-        select(until(|| issuer.has_ended()), self.world.after(self.world.config.timeout)).await;
-        if issuer.has_ended()
-            && let Some(memory) = self.gpu.stranded.take()
-            && Rc::strong_count(&memory) == 1
-        {
+        select(until(|| issuer.station.has_ended()), self.world.after(patience)).await;
+        if issuer.station.has_ended() {
             let mut buffers = Vec::new();
-            memory.clear(&mut buffers);
+            let orphans = self.gpu.stranded.take().into_iter().filter_map(Rc::into_inner);
+            orphans.for_each(|memory| memory.clear(&mut buffers));
             self.executor().tickets.discard(Box::new(buffers));
         }
     }

@@ -10,6 +10,8 @@ use crate::buffer::{Memory, Span};
 use crate::sys::Queues;
 
 pub(super) const INLINE: usize = 40;
+/// Added to the serial number of a message that has a carrier.
+pub(super) const ON_DEVICE: u64 = 1 << 63;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -25,7 +27,11 @@ pub(super) struct Envelope {
 
 impl Envelope {
     pub fn is_followed(&self) -> bool {
-        self.len > INLINE && self.serial != 0
+        self.len > INLINE && self.serial != 0 && !self.is_on_device()
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        self.serial >= ON_DEVICE
     }
 }
 

@@ -2,8 +2,12 @@
 
 use std::fmt::{self, Display};
 use std::panic::Location;
+use std::rc::Rc;
+
+use futures::future::LocalBoxFuture;
 
 use crate::buffer::Span;
+use crate::error::Fallible;
 use crate::team::ElementType;
 
 /// A call that sends, receives, or does both.
@@ -16,6 +20,8 @@ pub(crate) struct Errand {
     /// Whether the receiver does not know the length, which is therefore limited. The errand then
     /// makes a `Result<Bytes>`.
     pub is_unsized: bool,
+    /// Whether it has a [`Carrier`].
+    pub is_on_device: bool,
     pub caller: &'static Location<'static>,
 }
 
@@ -23,6 +29,16 @@ pub(crate) struct Errand {
 pub(crate) enum Receipt {
     Into(Span),
     Whatever,
+}
+
+/// Moves an errand's data where that is on a GPU. The sender first waits for one byte under the
+/// message's own key: zero if the message is thrown away.
+pub(crate) trait Carrier {
+    fn send(self: Rc<Self>, rank: usize, key: u64, data: Span)
+    -> LocalBoxFuture<'static, Fallible>;
+
+    fn recv(self: Rc<Self>, rank: usize, key: u64, into: Span)
+    -> LocalBoxFuture<'static, Fallible>;
 }
 
 impl Errand {
@@ -54,6 +70,7 @@ impl Display for Errand {
             Some((peer, Receipt::Whatever)) => write!(f, "bytes from rank {peer}, ")?,
             None => {}
         }
+        f.write_str(if self.is_on_device { "on a GPU, " } else { "" })?;
         write!(f, "tag {tag}) at {caller}")
     }
 }

@@ -8,9 +8,9 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
 use bytemuck::Zeroable;
-use futures::FutureExt;
+use futures::{FutureExt, TryFutureExt};
 
-use super::account::{Envelope, INLINE, Letter, Listener};
+use super::account::{Envelope, INLINE, Letter, Listener, ON_DEVICE};
 use super::{Errand, Part, Receipt};
 use crate::buffer::{Memory, Span};
 use crate::error::{Error, Fallible};
@@ -34,7 +34,8 @@ impl Team {
         (rank, data): (usize, Span),
         memory: &Rc<Memory>,
     ) -> Fallible {
-        let mut serial = self.mailbox.account(rank).count_sent();
+        let mut serial =
+            self.mailbox.account(rank).count_sent() + ON_DEVICE * u64::from(errand.is_on_device);
         if errand.is_unsized && data.len > self.world.config.max_message {
             // Its envelope still goes, so that the receiver is refused too and does not wait.
             serial = 0;
@@ -42,7 +43,7 @@ impl Team {
         }
         let (tag, element) = (errand.tag, errand.element.code());
         let mut envelope = Envelope { tag, element, len: data.len, serial, inline: [0; INLINE] };
-        if data.len <= INLINE {
+        if data.len <= INLINE && !errand.is_on_device {
             memory.read_into(data, &mut envelope.inline[..data.len]);
         }
         let Some(peer) = self.peer(rank) else {
@@ -53,6 +54,9 @@ impl Team {
         self.track(Part::Sending(key), rank, peer.send(self.key(ENVELOPES), memory, announcement))?;
         if envelope.is_followed() {
             self.track(Part::Sending(key), rank, peer.send(self.key(serial), memory, data))?;
+        } else if let Some(carrier) = self.mailbox.carrier(key) {
+            let carrying = carrier.send(rank, self.key(serial), data);
+            self.track(Part::Sending(key), rank, carrying.err_into())?;
         }
         Ok(())
     }
@@ -86,6 +90,7 @@ impl Team {
         };
         let is_refused = errand.is_unsized && envelope.serial == 0;
         let fits = (envelope.element, envelope.len) == (errand.element.code(), into.len)
+            && envelope.is_on_device() == errand.is_on_device
             && envelope.serial != 0;
         if !fits && !is_refused {
             return Err(self.wrong_message(&errand, rank, &envelope).into());
@@ -98,6 +103,10 @@ impl Team {
                     rank,
                     peer.recv(self.key(envelope.serial), &memory, into),
                 )?;
+            }
+            _ if let Some(carrier) = self.mailbox.carrier(key) => {
+                let carrying = carrier.recv(rank, self.key(envelope.serial), into);
+                self.track(Part::Receiving(key), rank, carrying.err_into())?;
             }
             (_, data) => {
                 memory.write(into, data.as_deref().unwrap_or_else(|| &envelope.inline[..into.len]));
@@ -121,7 +130,8 @@ impl Team {
             true => format!("{} × {own}", len / own.width.max(1)),
             false => format!("{len} bytes of {}", ElementType::name_of(element)),
         };
-        let theirs = format!("send({data} to rank {}, tag {tag})", self.rank);
+        let place = if envelope.is_on_device() { "on a GPU, " } else { "" };
+        let theirs = format!("send({data} to rank {}, {place}tag {tag})", self.rank);
         Error::mismatch([self.rank, rank], [errand.to_string(), theirs])
     }
 
@@ -181,6 +191,11 @@ impl Team {
                 let transfer =
                     peer.recv(self.key(envelope.serial), &memory, memory.adopt(envelope.len)?);
                 self.track(Part::Discard, rank, transfer)?;
+            } else if let Some(peer) = self.peer(rank).filter(|_| envelope.is_on_device()) {
+                let memory = self.executor().tickets.new_memory();
+                let answer =
+                    peer.send(self.key(envelope.serial), &memory, memory.scratch_from(&[0])?);
+                self.track(Part::Discard, rank, answer)?;
             }
         }
         Ok(())

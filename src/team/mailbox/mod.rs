@@ -23,7 +23,7 @@ use slab::Slab;
 
 pub(crate) use self::account::Tally;
 use self::account::{Account, Listener};
-pub(crate) use self::errand::{Errand, Receipt};
+pub(crate) use self::errand::{Carrier, Errand, Receipt};
 use super::health::Cause;
 use super::watch::Age;
 use super::{Peer, Team};
@@ -37,6 +37,7 @@ type Transfer = <Peer as Wire>::Transfer;
 
 struct Pending {
     errand: Errand,
+    carrier: Option<Rc<dyn Carrier>>,
     ticket: TicketId,
     issued_at: Duration,
     watched: Duration,
@@ -90,9 +91,16 @@ pub(super) struct Mailbox {
 
 impl Team {
     /// Starts an errand. Its place in the order of messages is fixed on return.
-    pub fn dispatch(self: &Rc<Self>, errand: Errand, ticket: TicketId, span: tracing::Span) {
+    pub fn dispatch(
+        self: &Rc<Self>,
+        errand: Errand,
+        carrier: Option<Rc<dyn Carrier>>,
+        ticket: TicketId,
+        span: tracing::Span,
+    ) {
         let key = self.mailbox.pending.borrow_mut().insert(Pending {
             errand,
+            carrier,
             ticket,
             issued_at: self.world.now(),
             watched: Duration::ZERO,
@@ -121,7 +129,12 @@ impl Team {
     }
 
     /// Makes `transfer`, with `rank`, a part.
-    fn track(&self, part: Part, rank: usize, mut transfer: Transfer) -> Fallible {
+    fn track(
+        &self,
+        part: Part,
+        rank: usize,
+        mut transfer: impl Future<Output = Result<(), Broken>> + Unpin + 'static,
+    ) -> Fallible {
         self.begin_part(part);
         match (&mut transfer).now_or_never() {
             Some(outcome) => {
@@ -259,6 +272,10 @@ impl Mailbox {
     fn errand(&self, key: usize) -> (Errand, TicketId) {
         let pending = &self.pending.borrow()[key];
         (pending.errand, pending.ticket)
+    }
+
+    fn carrier(&self, key: usize) -> Option<Rc<dyn Carrier>> {
+        self.pending.borrow()[key].carrier.clone()
     }
 
     fn is_idle(&self) -> bool {

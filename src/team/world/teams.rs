@@ -124,6 +124,12 @@ impl World {
         self.teams.borrow()[key].clone()
     }
 
+    /// The first answer that one of the teams gives.
+    #[cfg(feature = "cuda")]
+    pub fn search<T>(&self, ask: impl Fn(&Team) -> Option<T>) -> Option<T> {
+        self.teams.borrow().iter().find_map(|(_, team)| ask(team))
+    }
+
     pub fn team_named(&self, id: u64) -> Option<Rc<Team>> {
         self.teams.borrow().get(*self.team_keys.borrow().get(&id)?).cloned()
     }

@@ -1,0 +1,49 @@
+//! An allreduce of `f32` from call to result, with all ranks on the first GPU. Under a launcher the
+//! ranks are its processes, and else two threads of this one.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use unisono::{Comm, Reduce};
+
+const REPEATS: usize = 101;
+
+fn main() -> Result<()> {
+    if unisono::launcher().is_some() {
+        return measure(futures::executor::block_on(Comm::from_env())?);
+    }
+    let ranks = Comm::local(2)?.into_iter().map(|comm| std::thread::spawn(|| measure(comm)));
+    Vec::from_iter(ranks).into_iter().try_for_each(|rank| rank.join().expect("no rank panics"))
+}
+
+fn measure(mut comm: Comm) -> Result<()> {
+    let stream = unisono::cuda::open(0)?.default_stream();
+    for bytes in [64, 256 << 10, 4 << 20, 64 << 20] {
+        let values = Vec::from_iter((0..bytes / 4).map(|_| fastrand::f32()));
+        for way in ["cudarc's slice", "alloc_device", "enqueued"] {
+            let mut slice = match way {
+                "alloc_device" => comm.alloc_device(&stream, values.len())?,
+                _ => stream.alloc_zeros(values.len())?,
+            };
+            stream.memcpy_htod(&values, &mut slice)?;
+            let (mut times, repeats) = (Vec::new(), if way == "enqueued" { 21 } else { REPEATS });
+            for _ in 0..repeats {
+                comm.barrier().wait()?;
+                let start = Instant::now();
+                match way {
+                    "enqueued" => comm.allreduce(&mut slice, Reduce::Sum).enqueued()?.1.wait()?,
+                    _ => slice = comm.allreduce(slice, Reduce::Sum).wait()?,
+                }
+                times.push(start.elapsed());
+            }
+            let mut times = comm
+                .allreduce(Vec::from_iter(times.iter().map(|it| it.as_micros())), Reduce::Max)
+                .wait()?;
+            times.sort();
+            if comm.rank() == 0 {
+                println!("{bytes:>9} B  {way:<15} {:>6} µs", times[repeats / 2]);
+            }
+        }
+    }
+    Ok(comm.close().wait()?)
+}

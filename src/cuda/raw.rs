@@ -1,0 +1,40 @@
+//! Device memory that another framework owns.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+use cudarc::driver::sys::CUdeviceptr;
+
+use super::{Claim, Tenure};
+
+/// A buffer on a GPU, given by pointer, length and stream. A call treats it as a borrowed view.
+///
+/// It is also the only buffer that a call accepts while its stream is being captured into a graph.
+#[derive(Debug)]
+pub struct RawSlice<T> {
+    address: CUdeviceptr,
+    len: usize,
+    stream: Arc<CudaStream>,
+    element: PhantomData<T>,
+}
+
+impl<T> RawSlice<T> {
+    /// `len` elements at `address`. For a bare stream, use `CudaContext::wrap_borrowed_stream`.
+    ///
+    /// # Safety
+    /// The memory is aligned, and in the stream's context. For each call on it, all other uses of
+    /// the memory and its freeing are ordered before or after the call by way of `stream`.
+    ///
+    /// A captured call is not checked, so all ranks must capture the same calls and launch their
+    /// graphs equally often, never alongside the team's other calls. The memory outlives the graph,
+    /// and the graph is destroyed before its rank leaves the team.
+    pub unsafe fn new(address: CUdeviceptr, len: usize, stream: &Arc<CudaStream>) -> Self {
+        RawSlice { address, len, stream: stream.clone(), element: PhantomData }
+    }
+
+    pub(crate) fn to_claim(&self) -> Claim {
+        let (stream, len) = (self.stream.clone(), self.len * size_of::<T>());
+        Claim { stream, address: self.address, len, tenure: Tenure::Raw, tracker: None }
+    }
+}

@@ -1,0 +1,255 @@
+//! One message from device memory to device memory.
+//!
+//! Its length goes first. Then a neighbour reads the data where it lies, and says when it has. Data
+//! that the neighbour cannot map is first copied to where it can. To any other rank the data goes
+//! through pinned memory, several pieces at a time, so that copying overlaps with the network.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use bytemuck::Pod;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::device::{Extents, copy, failed};
+use super::issuer::Issuer;
+use crate::buffer::{Custody, Memory, Span, View};
+use crate::cuda::{Block, Location, Side, failure};
+use crate::error::{Fallible, Fault};
+use crate::sys::digest;
+use crate::team::{Line, Peer, Team};
+use crate::transport::Wire;
+
+/// The most that is staged on the device for one message.
+const DEVICE_PIECE: usize = 64 << 20;
+/// Up to this length pinned memory is quicker between processes.
+const SHORT: usize = 64 << 10;
+const PINNED_PIECE: usize = 1 << 20;
+const PINNED_AT_ONCE: usize = 4;
+
+/// The keys of a message's parts on the host's wire.
+#[derive(Hash)]
+pub(super) enum Part {
+    /// Whether a tagged message is wanted.
+    Answer,
+    Length,
+    Piece(usize),
+    Receipt(usize),
+    /// That the sender of a tagged message had not given up when its data was read.
+    Confirmation,
+}
+
+impl Part {
+    fn under(self, key: u64) -> u64 {
+        if let Part::Answer = self { key } else { digest::chain(key, self) }
+    }
+}
+
+/// One end of a message. Its buffers are kept until the device has flushed its work, or has ended.
+pub(super) struct Passage<'a> {
+    pub team: &'a Team,
+    pub issuer: &'a Issuer,
+    pub extents: Extents,
+    pub rank: usize,
+    pub key: u64,
+    pub standing: Rc<Standing>,
+}
+
+/// How far a message has got. The sooner an algorithm can go on from it, the more work the GPU gets
+/// in one turn.
+pub(super) struct Standing {
+    /// One for its length and each byte, until the stream has been given the work for it.
+    unsettled: Cell<usize>,
+    is_lent: Cell<bool>,
+}
+
+impl Standing {
+    pub fn new(span: Span) -> Rc<Standing> {
+        Rc::new(Standing { unsettled: Cell::new(span.len + 1), is_lent: Cell::new(false) })
+    }
+
+    /// Whether later work on the stream may use the span, but for writing what is lent.
+    pub fn is_settled(&self) -> bool {
+        self.unsettled.get() == 0
+    }
+
+    /// Whether the receiver may still be reading the span itself.
+    pub fn is_lent(&self) -> bool {
+        self.is_lent.get()
+    }
+}
+
+impl Passage<'_> {
+    pub async fn send(&self, data: Span) -> Fallible {
+        self.post(Part::Length, data.len).await?;
+        self.settle(1);
+        match self.is_direct(data) {
+            true => in_pieces(data, DEVICE_PIECE, 1, |index, it| self.offer(index, it)).await,
+            false => in_pieces(data, PINNED_PIECE, PINNED_AT_ONCE, |i, it| self.ship(i, it)).await,
+        }
+    }
+
+    /// Data that `is_part` of a fold, and is needed for nothing else, may never arrive in `into`.
+    pub async fn recv(&self, into: Span, is_part: bool) -> Fallible {
+        let sent = self.collect(Part::Length).await?;
+        if sent != into.len {
+            return Err(Fault::Length { peer: self.rank, sent, expected: into.len }.into());
+        }
+        self.settle(1);
+        match self.is_direct(into) {
+            true => {
+                in_pieces(into, DEVICE_PIECE, 1, |index, it| {
+                    self.fetch(index, it, is_part && it == into)
+                })
+                .await
+            }
+            false => in_pieces(into, PINNED_PIECE, PINNED_AT_ONCE, |i, it| self.land(i, it)).await,
+        }
+    }
+
+    fn is_direct(&self, span: Span) -> bool {
+        self.peer().neighbour().is_some() && (span.len > SHORT || self.is_in_process())
+    }
+
+    fn is_in_process(&self) -> bool {
+        matches!(self.peer().line, Line::Local(..))
+    }
+
+    async fn offer(&self, index: usize, data: Span) -> Fallible {
+        let (extents, is_in_process) = (self.extents, self.is_in_process());
+        let exposed = self.issuer.ask(move |device| {
+            let (address, failed) = (device.address(extents, data), failure("sharing memory"));
+            let location = device.sharing.locate(address).map_err(failed)?;
+            if is_in_process || location.is_mappable() {
+                return Ok((location, None));
+            }
+            let staged = device.allocate(Side::Device, data.len)?;
+            // SAFETY: the span was checked, and the pool keeps the block.
+            unsafe { copy(&device.stream(), address, staged.address, data.len) }?;
+            Ok((device.sharing.locate(staged.address).map_err(failed)?, Some(staged)))
+        });
+        let written = self.issuer.flush();
+        let (location, staged) = exposed.await?;
+        self.standing.is_lent.set(staged.is_none());
+        self.settle(data.len);
+        written.await?;
+        self.post(Part::Piece(index), location).await?;
+        self.collect::<u8>(Part::Receipt(index)).await?;
+        self.standing.is_lent.set(false);
+        self.team.executor().note_progress();
+        Ok(())
+    }
+
+    async fn fetch(&self, index: usize, into: Span, is_part: bool) -> Fallible {
+        let location: Location = self.collect(Part::Piece(index)).await?;
+        let (extents, peer) = (self.extents, self.rank);
+        self.issuer.tell(move |device| {
+            let stream = device.stream();
+            let from = device.sharing.reach(&location, &stream).map_err(|error| {
+                let remedy = "If the GPUs have no peer access, set UNISONO_TRANSPORT=ucx";
+                Fault::system(
+                    format_args!("map rank {peer}'s memory"),
+                    format!("{}. {remedy}", failed(error)),
+                )
+            })?;
+            let from = from.ok_or(Fault::Lost { peer, reason: "it has given up".into() })?;
+            device.remote_parts.insert(device.address(extents, into), from);
+            Ok(())
+        });
+        if is_part {
+            // If its fold comes at once, that reads it where it is.
+            self.settle(into.len);
+            self.team.executor().breathe().await;
+        }
+        self.issuer.tell(move |device| {
+            let address = device.address(extents, into);
+            let Some(from) = device.remote_parts.remove(&address) else { return Ok(()) };
+            // SAFETY: the sender's piece is as long as this one, and a loan or a mapping keeps it.
+            unsafe { copy(&device.stream(), from, address, into.len) }
+        });
+        self.settle(if is_part { 0 } else { into.len });
+        self.issuer.flush().await?;
+        self.post(Part::Receipt(index), 0_u8).await
+    }
+
+    async fn ship(&self, index: usize, data: Span) -> Fallible {
+        let extents = self.extents;
+        let downloading = self.issuer.ask(move |device| {
+            let (from, pinned) =
+                (device.address(extents, data), device.allocate(Side::Host, data.len)?);
+            // SAFETY: the span was checked, and the pool keeps the block.
+            unsafe { copy(&device.stream(), from, pinned.address, data.len) }.map(|()| pinned)
+        });
+        let downloaded = self.issuer.flush();
+        self.settle(data.len);
+        let (memory, span) = self.on_host(&downloading.await?, data.len);
+        downloaded.await?;
+        self.transmit(Part::Piece(index), &memory, span).await
+    }
+
+    async fn land(&self, index: usize, into: Span) -> Fallible {
+        let pinned = self.issuer.ask(move |it| Ok(it.allocate(Side::Host, into.len)?)).await?;
+        let (memory, span) = self.on_host(&pinned, into.len);
+        self.receive(Part::Piece(index), &memory, span).await?;
+        let (extents, from) = (self.extents, pinned.address);
+        self.issuer.tell(move |device| {
+            let stream = device.stream();
+            // SAFETY: the span is checked, and the pool keeps the block.
+            unsafe { copy(&stream, from, device.address(extents, into), into.len) }
+        });
+        self.settle(into.len);
+        self.issuer.flush().await
+    }
+
+    /// Pinned memory as the host's wire needs it.
+    fn on_host(&self, pinned: &Block, len: usize) -> (Rc<Memory>, Span) {
+        let memory = self.team.executor().tickets.new_memory();
+        memory.keep([Box::new(pinned.clone()) as _]);
+        // SAFETY: the memory keeps the block, which is at least that long.
+        let span =
+            unsafe { memory.add(View { base: pinned.address as _, len, custody: Custody::Owned }) };
+        (memory, span)
+    }
+
+    pub async fn post<T: Pod>(&self, part: Part, value: T) -> Fallible {
+        let memory = self.team.executor().tickets.new_memory();
+        self.transmit(part, &memory, memory.scratch_from(bytemuck::bytes_of(&value))?).await
+    }
+
+    pub async fn collect<T: Pod>(&self, part: Part) -> Fallible<T> {
+        let memory = self.team.executor().tickets.new_memory();
+        let span = memory.scratch(size_of::<T>())?;
+        self.receive(part, &memory, span).await?;
+        Ok(bytemuck::pod_read_unaligned(&memory.read(span)))
+    }
+
+    async fn transmit(&self, part: Part, memory: &Rc<Memory>, data: Span) -> Fallible {
+        self.team.executor().note_progress();
+        let transfer = self.peer().send(part.under(self.key), memory, data);
+        transfer.await.map_err(|broken| broken.at(self.rank))
+    }
+
+    async fn receive(&self, part: Part, memory: &Rc<Memory>, into: Span) -> Fallible {
+        self.team.executor().note_progress();
+        let transfer = self.peer().recv(part.under(self.key), memory, into);
+        transfer.await.map_err(|broken| broken.at(self.rank))
+    }
+
+    fn peer(&self) -> &Peer {
+        self.team.peer(self.rank).expect("messages go only to other ranks")
+    }
+
+    fn settle(&self, steps: usize) {
+        self.standing.unsettled.update(|left| left - steps);
+        self.team.executor().note_progress();
+    }
+}
+
+async fn in_pieces<F: Future<Output = Fallible>>(
+    span: Span,
+    len: usize,
+    at_once: usize,
+    pass: impl Fn(usize, Span) -> F,
+) -> Fallible {
+    let pieces = stream::iter(0..span.len.div_ceil(len));
+    pieces.map(|index| pass(index, span.piece(index, len))).buffered(at_once).try_collect().await
+}

@@ -1,0 +1,121 @@
+//! Calls that are ordered on their caller's stream.
+
+use std::time::Duration;
+
+use unisono::Reduce::{BitXor, Sum};
+use unisono::cuda::RawSlice;
+use unisono::cuda::cudarc::driver::{DevicePtr, sys};
+use unisono::{Error, GpuChoice};
+
+use crate::common::assert_says;
+use crate::kernels::Kernel;
+use crate::{assert_forced_path, download, gpu, jobs, upload};
+
+const LONG: Duration = Duration::from_millis(700);
+
+#[test]
+#[ignore = "needs a GPU"]
+fn calls_lie_between_earlier_and_later_work_and_wait_for_neither() {
+    jobs([2], "").run(async |mut comm| {
+        let (stream, other) = (gpu(), gpu().context().new_stream().unwrap());
+        let busy = Kernel::load(&stream, "busy");
+        let [ones, mut seen] = [1, 0].map(|it| upload(&stream, &[it; 1000]));
+        let (mut slice, first) =
+            comm.allreduce(upload(&stream, &[0_u32; 1000]), Sum).enqueued().unwrap();
+        first.wait().unwrap();
+
+        busy.launch(&stream, LONG);
+        let earlier = stream.record_event(None).unwrap();
+        stream.memcpy_dtod(&ones, &mut slice).unwrap();
+        let (_, borrowed) = comm.allreduce(&mut slice, Sum).enqueued().unwrap();
+        let (_, viewed) = comm.allreduce(slice.slice_mut(1..), Sum).enqueued().unwrap();
+        // Its borrow ends here, and the stream still protects the slice.
+        std::mem::forget(comm.allreduce(&mut slice, Sum));
+        let mut elsewhere = other.alloc_zeros(1000).unwrap();
+        let (_, across) = comm.allreduce_into(&slice, &mut elsewhere, Sum).enqueued().unwrap();
+        stream.memcpy_dtod(&elsewhere, &mut seen).unwrap();
+        assert!(!earlier.is_complete(), "a call waited for the GPU");
+
+        assert_eq!(download(&seen), [&[8][..], &[16; 999]].concat());
+        [borrowed, viewed, across].into_iter().try_for_each(|it| it.wait()).unwrap();
+
+        busy.launch(&stream, LONG);
+        let earlier = stream.record_event(None).unwrap();
+        let (ones, owned) = comm.allreduce(ones, Sum).enqueued().unwrap();
+        assert!(!earlier.is_complete(), "the call waited for the GPU");
+        assert_eq!(download(&ones), [2; 1000]);
+        owned.await.unwrap();
+
+        // It keeps its place behind a call that the engine launches.
+        let awaited = comm.allreduce(ones, Sum);
+        let (seen, completion) = comm.allreduce(seen, BitXor).enqueued().unwrap();
+        assert_eq!(download(&seen), [0; 1000]);
+        assert_eq!(download(&awaited.await.unwrap()), [4; 1000]);
+        completion.await.unwrap();
+        assert_forced_path(&comm);
+        comm.close().await.unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_kernel_may_be_loaded_and_first_launched_behind_a_held_stream() {
+    jobs([2], "CUDA_MODULE_LOADING=LAZY").run(async |mut comm| {
+        let stream = gpu();
+        let mut slice = comm.allreduce(upload(&stream, &[1_u32; 1000]), Sum).await.unwrap();
+        if comm.rank() == 1 {
+            std::thread::sleep(LONG / 2);
+        }
+        let completions = [(); 2].map(|()| comm.allreduce(&mut slice, Sum).enqueued().unwrap().1);
+        Kernel::load(&stream, "busy").launch(&stream, Duration::ZERO);
+        assert_eq!(download(&slice), [8; 1000]);
+        completions.into_iter().try_for_each(|it| it.wait()).unwrap();
+        comm.close().await.unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_count_mismatch_releases_the_stream_and_writes_only_within_the_view() {
+    jobs([2], "").run(async |mut comm| {
+        let (stream, len) = (gpu(), [100, 50_000][comm.rank()]);
+        let mut slice = comm.allreduce(upload(&stream, &[1_u32; 60_000]), Sum).await.unwrap();
+        let outcome = comm.allreduce(slice.slice_mut(..len), Sum).enqueued().map(|it| it.1);
+        assert!(download(&slice)[len..].iter().all(|&it| it == 2));
+        let error = outcome.and_then(|completion| completion.wait()).unwrap_err();
+        assert!(matches!(error, Error::Mismatch { .. }), "{error}");
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn raw_slices_are_enqueued_and_nccl_is_captured_into_a_graph() {
+    jobs([2], "").run(async |mut comm| {
+        let stream = gpu().context().new_stream().unwrap();
+        // SAFETY: only this stream is used from here on.
+        unsafe { stream.context().disable_event_tracking() };
+        let mut slice = upload(&stream, &[1_u32; 1000]);
+        let address = slice.device_ptr(&stream).0;
+        // SAFETY: the slice outlives all calls and the graph, which both ranks launch alike.
+        let raw = || unsafe { RawSlice::<u32>::new(address, 1000, &stream) };
+        comm.allreduce(raw(), Sum).enqueued().unwrap().1.await.unwrap();
+
+        stream
+            .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+            .unwrap();
+        assert_says(&comm.allreduce(&mut slice, Sum).await.unwrap_err(), &["RawSlice"]);
+        let captured = comm.allreduce(raw(), Sum).enqueued().and_then(|it| it.1.wait());
+        let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        let graph = stream.end_capture(flags).unwrap().unwrap();
+        assert_eq!(download(&slice), [2; 1000]);
+        if comm.gpu_path() == Some(GpuChoice::Native) {
+            return assert_says(&captured.unwrap_err(), &["only NCCL"]);
+        }
+        captured.unwrap();
+        (0..3).try_for_each(|_| graph.launch()).unwrap();
+        assert_eq!(download(&slice), [16; 1000]);
+        drop(graph);
+        assert_eq!(download(&comm.allreduce(slice, Sum).await.unwrap()), [32; 1000]);
+        comm.close().await.unwrap();
+    });
+}
