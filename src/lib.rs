@@ -32,6 +32,7 @@ mod engine;
 mod error;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod hier;
 #[cfg(feature = "cuda")]
 mod nccl;
 mod pattern;

@@ -3,7 +3,6 @@
 use strum::{Display, EnumIter};
 
 use super::folds;
-use super::transfers::INLINE;
 use crate::call::{Call, Collective};
 
 /// As a radix or a window: the whole team at once.
@@ -14,6 +13,9 @@ const SEGMENT: usize = 256 << 10;
 
 /// Where a higher radix saves steps but sends more bytes or messages.
 const RADIX: usize = 4;
+
+/// How many peers a rank is busy with at a time.
+const WINDOW: usize = 16;
 
 /// Where the bytes are the same at any radix. Teams up to this size fold once, and have no extras.
 const WIDE_RADIX: usize = 32;
@@ -69,7 +71,7 @@ impl Algorithm {
             Method::ScatterAllgather | Method::ScatterGather => WIDE_RADIX,
             _ => RADIX,
         };
-        Algorithm { method, radix, window: INLINE, direction: Direction::Up, segment: SEGMENT }
+        Algorithm { method, radix, window: WINDOW, direction: Direction::Up, segment: SEGMENT }
     }
 
     pub const fn radix(self, radix: usize) -> Algorithm {
@@ -83,7 +85,7 @@ impl Algorithm {
         }
         let method = match call.collective {
             // Whole vectors from everyone to everyone are affordable in a small team only.
-            Collective::Allreduce if self.method == Method::Knomial && team_size <= INLINE => {
+            Collective::Allreduce if self.method == Method::Knomial && team_size <= WINDOW => {
                 Method::Knomial
             }
             Collective::Allreduce => Method::ScatterAllgather,

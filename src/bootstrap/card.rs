@@ -67,8 +67,12 @@ impl Card {
 
     /// Whether the two ranks use shared memory between them.
     pub fn is_neighbour(&self, other: &Card, config: &Config) -> bool {
-        config.transport == TransportChoice::Auto
-            && (&self.machine, &self.host) == (&other.machine, &other.host)
+        self.neighbourhood(config).is_some_and(|mine| Some(mine) == other.neighbourhood(config))
+    }
+
+    /// The same for ranks that use shared memory between them. `None` if no ranks do.
+    pub fn neighbourhood(&self, config: &Config) -> Option<(&str, Option<&str>)> {
+        (config.transport == TransportChoice::Auto).then_some((&self.machine, self.host.as_deref()))
     }
 
     /// Whether more ranks may want this rank's cores, or its quota, than it has. `others` leaves this one out.

@@ -1,11 +1,13 @@
 //! Rank arithmetic: who talks to whom, and when. Nothing here moves data.
 
 mod groups;
+mod hosts;
 mod ring;
 mod rounds;
 mod tree;
 
 pub(crate) use groups::Groups;
+pub(crate) use hosts::Hosts;
 pub(crate) use ring::Ring;
 pub(crate) use rounds::rounds;
 pub(crate) use tree::Tree;

@@ -193,7 +193,11 @@ impl Reducer {
     /// Whether a fold carries more from input to input than its result shows, so that folding the
     /// result again with the next input would give other bits.
     pub fn keeps_more_bits(&self) -> bool {
-        matches!(self.0, Method::BuiltIn(Compiled { keeps_more_bits: true, .. }))
+        self.is_mean() || matches!(self.0, Method::BuiltIn(Compiled { is_narrow: true, .. }))
+    }
+
+    pub fn is_mean(&self) -> bool {
+        matches!(self.0, Method::BuiltIn(Compiled { is_mean: true, .. }))
     }
 
     /// Whether it is a user's function, which may panic and may own anything.

@@ -23,7 +23,8 @@ pub struct Compiled {
     /// For a job that has weights.
     pub weighted: Kernel,
     pub folds_once: bool,
-    pub keeps_more_bits: bool,
+    pub is_narrow: bool,
+    pub is_mean: bool,
 }
 
 type Entry = [Compiled; LEVELS];
@@ -46,7 +47,8 @@ static TABLE: [[Option<Entry>; OPERATORS]; Kind::ALL.len()] = {
         let mut level = 0;
         while let (Some(entry), true) = (&mut table[kind as usize][reduce as usize], level < LEVELS)
         {
-            entry[level].keeps_more_bits = is_narrow || matches!(reduce, Reduce::Avg);
+            (entry[level].is_narrow, entry[level].is_mean) =
+                (is_narrow, matches!(reduce, Reduce::Avg));
             level += 1;
         }
         cell += 1;
@@ -86,16 +88,21 @@ const fn choose(kind: Kind, reduce: Reduce) -> Option<Entry> {
 }
 
 const fn entry(plain: Kernels, weighted: Kernels, folds_once: bool) -> Option<Entry> {
-    let mut entry =
-        [Compiled { plain: plain[0], weighted: weighted[0], folds_once, keeps_more_bits: false };
-            LEVELS];
+    let mut entry = [Compiled {
+        plain: plain[0],
+        weighted: weighted[0],
+        folds_once,
+        is_narrow: false,
+        is_mean: false,
+    }; LEVELS];
     let mut level = 1;
     while level < LEVELS {
         entry[level] = Compiled {
             plain: plain[level],
             weighted: weighted[level],
             folds_once,
-            keeps_more_bits: false,
+            is_narrow: false,
+            is_mean: false,
         };
         level += 1;
     }

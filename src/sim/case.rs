@@ -12,16 +12,19 @@ use super::model::{Model, Time};
 use super::random::{Random, scramble};
 use super::world::World;
 use super::{Failure, simulate};
-use crate::algo::{self, Algorithm};
+use crate::algo::{self, Algorithm, Rails};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::call::{Call, Collective};
+use crate::pattern::Hosts;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
     pub collective: Collective,
     pub algorithm: Algorithm,
     pub size: usize,
+    /// Runs it on two levels instead, with `algorithm`'s segment as the slice.
+    pub levels: Option<(Rails, HostOf)>,
     pub root: usize,
     /// Elements in a vector or an even block, and the most in a listed one.
     pub count: usize,
@@ -37,6 +40,9 @@ pub struct Case {
     /// Fixes the order of events.
     pub schedule: u64,
 }
+
+/// A rank's host.
+pub type HostOf = fn(usize) -> usize;
 
 /// What a simulation came to.
 pub struct Outcome {
@@ -71,6 +77,7 @@ impl Case {
             collective,
             algorithm,
             size,
+            levels: None,
             root,
             count,
             in_place,
@@ -124,9 +131,20 @@ impl Case {
 
     pub fn run(&self, calls: &[Call], memories: Vec<Memory>) -> Result<Outcome, Failure> {
         let world = Mutex::new(World::new(memories, self.model, self.fold, self.schedule));
+        world.lock().counts_hosts = self.levels.is_some();
+        let levels =
+            self.levels.map(|(rails, host_of)| (rails, Hosts::new((0..self.size).map(host_of))));
         simulate(&world, |transport| {
-            async move { algo::run(&transport, &calls[transport.rank], self.algorithm).await }
-                .boxed()
+            let call = &calls[transport.rank];
+            match &levels {
+                Some((rails, hosts)) => {
+                    super::levels::run(transport, call, hosts, *rails, self.algorithm.segment)
+                        .boxed_local()
+                }
+                None => {
+                    async move { algo::run(&transport, call, self.algorithm).await }.boxed_local()
+                }
+            }
         })?;
         let mut outcome = Outcome { stays: Vec::new(), scratch: 0, outputs: Vec::new() };
         for (rank, mut state) in world.into_inner().ranks.into_iter().enumerate() {

@@ -5,6 +5,7 @@
 
 mod case;
 mod fold;
+mod levels;
 mod memory;
 mod model;
 mod random;
@@ -14,7 +15,7 @@ mod world;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
-use futures::future::BoxFuture;
+use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 
 use crate::buffer::Span;
@@ -37,7 +38,7 @@ enum Failure {
 /// Runs `program` on every rank until all are done.
 fn simulate<'w>(
     world: &'w Mutex<World>,
-    program: impl Fn(Simulated<'w>) -> BoxFuture<'w, Fallible>,
+    program: impl Fn(Simulated<'w>) -> LocalBoxFuture<'w, Fallible>,
 ) -> Result<(), Failure> {
     let size = world.lock().ranks.len();
     let start = |rank| Some(program(Simulated { world, rank, size, lane: 0 }));

@@ -23,6 +23,8 @@ pub type Route = (usize, usize, u8);
 pub type Ticket = usize;
 
 pub struct World {
+    /// Along a rail, a part's weight is in hosts and not in ranks.
+    pub counts_hosts: bool,
     pub ranks: Vec<Rank>,
     model: Model,
     fold: Fold,
@@ -83,7 +85,17 @@ impl World {
         let ranks = memories.into_iter().map(|memory| Rank { memory, ..Rank::default() }).collect();
         let (events, tasks, messages) = Default::default();
         let random = Random::new(seed);
-        let mut world = World { ranks, model, fold, random, events, tasks, messages, misuse: None };
+        let mut world = World {
+            counts_hosts: false,
+            ranks,
+            model,
+            fold,
+            random,
+            events,
+            tasks,
+            messages,
+            misuse: None,
+        };
         for rank in 0..world.ranks.len() {
             let entered = 10 * world.delay();
             world.ranks[rank].entered = entered;
@@ -179,7 +191,7 @@ impl World {
             let weighs_right = parts.iter().zip(&values).all(|(part, value)| {
                 elements(value).iter().all(|element| u32::from(element.ranks) == part.ranks)
             });
-            self.require(rank, weighs_right, "gave a part the wrong weight");
+            self.require(rank, weighs_right || self.counts_hosts, "gave a part the wrong weight");
             result = self.fold.vectors(&Vec::from_iter(values.iter().map(Vec::as_slice)));
         }
         self.compute(rank, &spans, into, &result)

@@ -15,6 +15,7 @@ mod gpu;
 mod health;
 mod lane;
 mod ledger;
+mod levels;
 mod mailbox;
 mod operation;
 mod peer;
@@ -58,6 +59,7 @@ pub(crate) struct Team {
     /// Present if all members are neighbours. The board follows once all seats are known.
     seat: Option<Rc<Seat>>,
     board: OnceCell<Board>,
+    spread: levels::Spread,
     lane: TaskId,
     queue: RefCell<VecDeque<Job>>,
     running: Cell<Option<lane::Running>>,

@@ -41,6 +41,11 @@ impl<'a> Operation<'a> {
         let board = team.board.get();
         let place = if board.is_some() { Place::SameHost } else { Place::Network };
         let bytes = algo::agreed_bytes(call, team.size());
+        if board.is_none()
+            && let Some(rails) = self.rails_for(call, bytes)
+        {
+            return Box::pin(self.run_on_levels(call, rails)).await;
+        }
         match (
             team.world.config.algorithms.choose(call.collective, bytes, team.size(), place),
             board,

@@ -10,6 +10,7 @@ mod arguments;
 mod arithmetic;
 mod check;
 mod forms;
+mod hosts;
 mod messages;
 mod teams;
 mod values;

@@ -35,6 +35,28 @@ pub(crate) enum Choice {
     SharedMemory,
     Nccl,
     Messages(Algorithm),
+    /// Within hosts and between them. Only [`Rules::choose_rails`] considers it.
+    Levels(Rails),
+}
+
+/// Which of a host's ranks carry a vector to the other hosts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter)]
+pub(crate) enum Rails {
+    /// One carries it all, in the fewest messages.
+    #[strum(to_string = "hierarchy_leader")]
+    Leader,
+    /// Each carries a slice.
+    #[strum(to_string = "hierarchy")]
+    All,
+}
+
+impl Rails {
+    /// Whether the collective has a form on two levels. An alltoall gains nothing: each of its bytes
+    /// crosses between hosts once as it is.
+    pub fn serve(collective: Collective) -> bool {
+        use Collective::*;
+        matches!(collective, Barrier | Allreduce | Reduce | Broadcast | Allgather | ReduceScatter)
+    }
 }
 
 impl Choice {
@@ -43,6 +65,7 @@ impl Choice {
             Choice::SharedMemory => place == Place::SameHost,
             Choice::Nccl => place == Place::Device,
             Choice::Messages(_) => true,
+            Choice::Levels(_) => place == Place::Network,
         }
     }
 }
@@ -103,16 +126,40 @@ impl Rules {
         team_size: usize,
         place: Place,
     ) -> Choice {
-        let fitting = self.0.iter().find(|rule| {
+        let mut fitting = self.fitting(collective, bytes, team_size, place);
+        let flat = fitting.find(|choice| !matches!(choice, Choice::Levels(_)));
+        flat.unwrap_or_else(|| table::built_in(collective, bytes, team_size, place))
+    }
+
+    /// For a team whose hosts have several ranks: whether to work on two levels, and how.
+    pub(crate) fn choose_rails(
+        &self,
+        collective: Collective,
+        bytes: usize,
+        team_size: usize,
+    ) -> Option<Rails> {
+        match self.fitting(collective, bytes, team_size, Place::Network).next() {
+            Some(Choice::Levels(rails)) => Some(rails),
+            Some(_) => None,
+            None => table::rails(collective, bytes),
+        }
+    }
+
+    #[inline]
+    fn fitting(
+        &self,
+        collective: Collective,
+        bytes: usize,
+        team_size: usize,
+        place: Place,
+    ) -> impl Iterator<Item = Choice> {
+        let fits = move |rule: &&Rule| {
             rule.collective == collective
                 && rule.bytes.contains(&bytes)
                 && rule.ranks.contains(&team_size)
                 && rule.place.is_none_or(|only| only == place)
                 && rule.choice.works_at(place)
-        });
-        match fitting {
-            Some(rule) => rule.choice,
-            None => table::built_in(collective, bytes, team_size, place),
-        }
+        };
+        self.0.iter().filter(fits).map(|rule| rule.choice)
     }
 }

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use strum::IntoEnumIterator;
 
 use super::print::join;
-use super::{ANY, Choice, Place, Rule, Rules};
+use super::{ANY, Choice, Place, Rails, Rule, Rules};
 use crate::algo::algorithm::Parameter;
 use crate::algo::{ALL, Algorithm, Direction, Method};
 use crate::call::Collective;
@@ -78,7 +78,9 @@ fn rule(text: &str) -> Parsed<Rule> {
 
 fn choice(collective: Collective, name: &str, parameters: &str) -> Parsed<Choice> {
     let messages = Method::all_for(collective).iter().copied().map(Algorithm::new);
-    let choices = messages.map(Choice::Messages).chain([Choice::SharedMemory, Choice::Nccl]);
+    let levels = Rails::iter().filter(|_| Rails::serve(collective)).map(Choice::Levels);
+    let choices =
+        messages.map(Choice::Messages).chain(levels).chain([Choice::SharedMemory, Choice::Nccl]);
     let mut choice = one_of(choices, name, &format!("algorithm for {collective}"))?;
     for (key, value) in pairs(parameters)? {
         let none = || format!("{name} takes no parameters for {collective}; leave them out");

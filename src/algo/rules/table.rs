@@ -1,6 +1,6 @@
 //! The built-in choices. The table in `docs/algorithms.md` follows this one.
 
-use super::{Choice, Place};
+use super::{Choice, Place, Rails};
 use crate::algo::{Algorithm, Method};
 use crate::call::Collective;
 
@@ -56,4 +56,8 @@ pub(super) fn built_in(collective: Collective, bytes: usize, ranks: usize, place
         (Alltoall | Alltoallv, _, _) => with(Pairwise),
         (AlltoallInPlace, _, _) => with(Shift),
     })
+}
+
+pub(super) fn rails(collective: Collective, bytes: usize) -> Option<Rails> {
+    Rails::serve(collective).then_some(if bytes < K32 { Rails::Leader } else { Rails::All })
 }

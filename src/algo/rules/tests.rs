@@ -22,7 +22,7 @@ fn the_first_fitting_rule_decides() {
     assert_eq!(choose(2048, 4, Place::Network), "knomial(radix=2)");
     assert_eq!(choose(2049, 4, Place::Network), "ring");
     assert_eq!(choose(1024, 5, Place::Network), "ring");
-    assert_eq!(choose(1024, 8, Place::Network), "knomial");
+    assert_eq!(choose(1024, 9, Place::Network), "knomial");
     assert_eq!(rules.choose(Broadcast, 0, 4, Place::SameHost), Choice::SharedMemory);
 }
 
@@ -79,7 +79,10 @@ fn errors_say_what_would_be_right() {
     for (text, advice) in [
         ("allreduce", "such as `allreduce=ring`"),
         ("allreduse=ring", "choose from barrier, fanin,"),
-        ("allreduce=bruck", "choose from knomial, ring, scatter_allgather, shared_memory, nccl"),
+        (
+            "allreduce=bruck",
+            "choose from knomial, ring, scatter_allgather, hierarchy_leader, hierarchy, shared_memory, nccl",
+        ),
         ("allreduce=", "choose from knomial,"),
         ("allreduce=ring(radix=2)", "choose from segment"),
         ("allgather=ring(radix=2)", "takes no parameters"),
@@ -102,4 +105,18 @@ fn errors_say_what_would_be_right() {
         let error = format!("barrier=knomial;{text}").parse::<Rules>().unwrap_err().to_string();
         assert!(error.contains(text) && error.contains(advice), "{error}");
     }
+}
+
+#[test]
+fn two_levels_are_the_default_unless_a_flat_algorithm_is_named() {
+    let text = "reduce=linear; broadcast,bytes=..1M=hierarchy_leader; broadcast=linear";
+    let rules: Rules = text.parse().unwrap();
+    let rails = |collective, bytes| rules.choose_rails(collective, bytes, 8);
+    assert_eq!(
+        [rails(Allreduce, 64), rails(Allreduce, 1 << 20)],
+        [Some(Rails::Leader), Some(Rails::All)]
+    );
+    assert_eq!([rails(Broadcast, 1 << 19), rails(Broadcast, 1 << 20)], [Some(Rails::Leader), None]);
+    assert_eq!([rails(Reduce, 64), rails(Alltoall, 64)], [None, None]);
+    assert_eq!(rules.choose(Broadcast, 64, 2, Place::Network).to_string(), "linear");
 }

@@ -1,7 +1,7 @@
 //! The simulator itself: it must catch what it claims to, and keep time as its model says.
 
 use futures::FutureExt;
-use futures::future::BoxFuture;
+use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 
 use super::default_case;
@@ -19,7 +19,7 @@ use crate::transport::{Part, Transport};
 
 const INPUT: Span = Span { region: Region(0), offset: 0, len: 12 };
 
-type Program = fn(Simulated) -> BoxFuture<Fallible>;
+type Program = fn(Simulated) -> LocalBoxFuture<Fallible>;
 
 /// Runs `program` on two ranks that each have one element at `INPUT`.
 fn pair(eager_below: usize, program: Program) -> Result<(), Failure> {
@@ -38,7 +38,7 @@ macro_rules! assert_misuse {
     ($what:literal, |$rank:ident, $peer:pat_param| $body:block) => {
         let program: Program = |$rank| {
             let $peer = 1 - $rank.rank();
-            async move { Ok($body) }.boxed()
+            async move { Ok($body) }.boxed_local()
         };
         let result = pair(usize::MAX, program);
         assert!(matches!(result, Err(Failure::Misuse { what: $what, .. })), "{result:?}");
@@ -53,7 +53,7 @@ fn sending_first_deadlocks_unless_sends_are_eager() {
             rank.send(peer, INPUT).await?;
             rank.recv(peer, rank.scratch(12)?).await
         }
-        .boxed()
+        .boxed_local()
     };
     assert_eq!(pair(13, program), Ok(()));
     assert_eq!(pair(12, program), Err(Failure::Deadlock { ranks: vec![0, 1] }));
@@ -62,8 +62,8 @@ fn sending_first_deadlocks_unless_sends_are_eager() {
 #[test]
 fn lanes_do_not_pair_up() {
     let result = pair(0, |rank| match rank.rank() {
-        0 => rank.send(1, Span::EMPTY).boxed(),
-        _ => rank.lane(1).recv(0, Span::EMPTY).boxed(),
+        0 => rank.send(1, Span::EMPTY).boxed_local(),
+        _ => rank.lane(1).recv(0, Span::EMPTY).boxed_local(),
     });
     assert_eq!(result, Err(Failure::Deadlock { ranks: vec![0, 1] }));
 }

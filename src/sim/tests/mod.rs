@@ -1,6 +1,7 @@
 //! What the simulator is for. None of these can block: a wait with nothing to come is a failure.
 
 mod detection;
+mod levels;
 mod promises;
 mod results;
 mod scale;

@@ -96,6 +96,7 @@ impl World {
             world: self.clone(),
             seat,
             board: OnceCell::new(),
+            spread: Default::default(),
             lane: self.executor.next_id(),
             queue: RefCell::default(),
             running: Cell::new(None),
@@ -148,6 +149,7 @@ impl World {
             if !team.others().any(|(.., peer)| peer.is_cut_off()) {
                 team.seat.iter().for_each(|seat| seat.retire());
                 team.board.get().inspect(|board| board.retire());
+                team.spread.retire();
             }
             // Until a message is taken in, its sender cannot let go of the buffer.
             for (_, member, peer) in team.others().filter(|_| team.health.has_fault()) {
