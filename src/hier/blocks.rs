@@ -4,7 +4,6 @@
 use std::ops::Range;
 
 use super::{Levels, Within};
-use crate::algo::SCRATCH;
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::error::Fallible;
@@ -41,7 +40,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
     pub(super) async fn reduce_scatter(&self) -> Fallible {
         let (input, output, position) = (&self.call.input, self.call.output.whole, self.place().1);
         let (count, width) = (self.hosts.count(), self.call.width);
-        let piece = width * (self.slice.min(SCRATCH / 4 / count).min(output.len) / width).max(1);
+        let piece = width * (self.slice.min(T::SCRATCH / 4 / count).min(output.len) / width).max(1);
         let spare = self.transport.scratch(piece * count)?;
         for start in (0..output.len).step_by(piece) {
             let part = start..output.len.min(start + piece);

@@ -41,6 +41,9 @@ impl<'a, T: Transport> Group<'a, T> {
 impl<T: Transport> Transport for Group<'_, T> {
     type Transfer = T::Transfer;
 
+    /// The level that runs this has scratch of its own too.
+    const SCRATCH: usize = T::SCRATCH / 2;
+
     fn rank(&self) -> usize {
         self.rank
     }

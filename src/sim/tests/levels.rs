@@ -2,10 +2,11 @@
 
 use strum::IntoEnumIterator;
 
-use crate::algo::{Algorithm, Method, Rails, SCRATCH};
+use crate::algo::{Algorithm, Method, Rails};
 use crate::call::Collective;
 use crate::sim::Random;
 use crate::sim::case::{Case, HostOf};
+use crate::transport::SCRATCH;
 
 /// Even, interleaved, uneven, and one crowd among loners.
 const LAYOUTS: [HostOf; 5] =
