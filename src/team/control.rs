@@ -17,6 +17,8 @@ pub(crate) enum Message {
     Alive,
     /// The answer to a question about a team that this rank will never have.
     Stranger { team: u64 },
+    /// One of the two is about to close its UCX worker, and the sender will use it no more.
+    Parting { has_farewell: bool },
     /// To a newcomer: the team has agreed to take it in.
     Welcome,
     /// The sender goes on without the receiver, and so the end of their link is no death.

@@ -18,6 +18,7 @@ mod ledger;
 mod levels;
 mod mailbox;
 mod operation;
+mod parting;
 mod peer;
 mod regroup;
 mod report;

@@ -5,13 +5,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::{Either, select};
+use futures::future::Either;
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::parting::Parting;
 use super::{Loss, Message};
 use crate::bootstrap::{Card, Identity, Link};
 use crate::buffer::{Memory, Span};
-use crate::engine::{Doorbell, until};
+use crate::engine::Doorbell;
 use crate::shm::{self, Channel, Introduction, Neighbour};
 use crate::sys::Segment;
 use crate::transport::Wire;
@@ -52,6 +53,7 @@ pub(crate) struct Peer {
     pub(super) gone: RefCell<Option<(Loss, String)>>,
     /// When, by the world's clock, it was asked something that it has not answered.
     pub(super) asked_at: Cell<Option<Duration>>,
+    pub(super) parting: Parting,
 }
 
 impl Peer {
@@ -66,19 +68,6 @@ impl Peer {
             Line::Link(link) => link.send(&message),
             // It fails only if the peer has gone.
             Line::Local(from, inbox) => drop(inbox.send((*from, message))),
-        }
-    }
-
-    /// Ends when the peer has all that this rank sent it, or needs no more.
-    pub(super) fn farewell(&self) -> impl Future<Output = ()> {
-        let started = match &self.route {
-            Route::Ucx(endpoint) if !self.is_gone() => endpoint.farewell().zip(Some(endpoint)),
-            _ => None,
-        };
-        async move {
-            if let Some((farewell, endpoint)) = started {
-                select(farewell, until(|| self.is_gone() || endpoint.has_left())).await;
-            }
         }
     }
 

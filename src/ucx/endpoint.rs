@@ -19,15 +19,22 @@ pub(crate) struct Endpoint {
     address: Vec<u8>,
     /// Connected on the first send.
     handle: OnceCell<sys::ucp_ep_h>,
-    is_used: Cell<bool>,
+    /// Whether anything has been sent or awaited.
+    pub is_used: Cell<bool>,
     their_farewell: Transfer,
 }
 
 impl Endpoint {
     pub fn new(worker: Rc<Worker>, identity: u64, address: Vec<u8>) -> Endpoint {
         let their_farewell = receive(&worker, FAREWELL ^ identity, None, ptr::null_mut(), 0);
-        let (handle, is_used) = Default::default();
-        Endpoint { worker, identity, address, handle, is_used, their_farewell }
+        Endpoint {
+            worker,
+            identity,
+            address,
+            handle: OnceCell::new(),
+            is_used: Cell::new(false),
+            their_farewell,
+        }
     }
 
     #[inline]
@@ -54,16 +61,16 @@ impl Endpoint {
         Ok(*self.handle.get_or_init(|| handle))
     }
 
-    /// A last message, which ends once the peer has taken in all that came before it. Closing any
-    /// sooner could fail a receive whose data is still on its way.
+    /// Sends a last message, if there were any before it. Once the peer [has](Self::has_left) that
+    /// one it has them all, and closing cannot fail a receive whose data is still on its way.
+    ///
+    /// It asks for no answer through UCX. That would begin a handshake, and UCX 1.13 trips an
+    /// assertion if it is closed in the middle of one.
     pub fn farewell(&self) -> Option<Transfer> {
-        let handle = (self.is_used.get() && !self.has_left()).then(|| self.handle().ok())??;
-        let Worker { ucp, identity, .. } = *self.worker;
+        let (handle, Worker { ucp, identity, .. }) = (*self.handle.get()?, &*self.worker);
         Some(Transfer::start(&self.worker, None, Direction::Send, |parameters| {
             // SAFETY: the endpoint is live and there is no data.
-            unsafe {
-                ucp.ucp_tag_send_sync_nbx(handle, ptr::null(), 0, FAREWELL ^ identity, parameters)
-            }
+            unsafe { ucp.ucp_tag_send_nbx(handle, ptr::null(), 0, FAREWELL ^ identity, parameters) }
         }))
     }
 
@@ -72,7 +79,7 @@ impl Endpoint {
         self.worker.discard_unmatched(key ^ self.identity, !0);
     }
 
-    /// Whether the peer has said its farewell, and so needs nothing more.
+    /// Whether the peer's farewell has come.
     pub fn has_left(&self) -> bool {
         self.their_farewell.has_ended()
     }

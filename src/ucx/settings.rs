@@ -29,10 +29,19 @@ pub(super) unsafe fn apply(ucp: &Ucp, handle: *mut ucp_config_t, config: &Config
             allows(&["sm", "shm", "mm", "posix", "sysv"]) && prefer("MM_ERROR_HANDLING", "y")
         }
     };
-    // The default of 8 KiB halves TCP's bandwidth. Old versions take these keys without a prefix.
-    if may_use_tcp(config) && !is_users("TCP_TX_SEG_SIZE") && !is_users("TCP_RX_SEG_SIZE") {
-        for key in ["TX_SEG_SIZE", "RX_SEG_SIZE"] {
-            let _ = set(key, "256K") || set(&format!("TCP_{key}"), "256K");
+    // Old versions take these keys without a prefix, and new ones refuse them so.
+    let set_tcp = |key: &str, value: &str| set(key, value) || set(&format!("TCP_{key}"), value);
+    if may_use_tcp(config) {
+        // The default of 8 KiB halves TCP's bandwidth.
+        if !is_users("TCP_TX_SEG_SIZE") && !is_users("TCP_RX_SEG_SIZE") {
+            set_tcp("TX_SEG_SIZE", "256K");
+            set_tcp("RX_SEG_SIZE", "256K");
+        }
+        // No zero-copy sends. When the peer dies in the middle of one, `uct_tcp_ep_sendv` completes
+        // it twice, which corrupts a request or trips an assertion. Without a prefix the key would
+        // also disable cross-memory attach.
+        if !is_users("TCP_MAX_IOV") && !is_users("CMA_MEMORY_INVALIDATE") {
+            set_tcp("MAX_IOV", "0");
         }
     }
 }

@@ -437,13 +437,6 @@ pub struct Ucp {
         tag: ucp_tag_t,
         param: *const ucp_request_param_t,
     ) -> ucs_status_ptr_t,
-    pub ucp_tag_send_sync_nbx: unsafe extern "C" fn(
-        ep: ucp_ep_h,
-        buffer: *const ::std::os::raw::c_void,
-        count: usize,
-        tag: ucp_tag_t,
-        param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t,
     pub ucp_tag_recv_nbx: unsafe extern "C" fn(
         worker: ucp_worker_h,
         buffer: *mut ::std::os::raw::c_void,
@@ -471,6 +464,10 @@ pub struct Ucp {
     pub ucp_request_cancel:
         unsafe extern "C" fn(worker: ucp_worker_h, request: *mut ::std::os::raw::c_void),
     pub ucp_request_free: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void),
+    pub ucp_worker_flush_nbx: unsafe extern "C" fn(
+        worker: ucp_worker_h,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t,
 }
 impl Ucp {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -509,8 +506,6 @@ impl Ucp {
         let ucp_ep_create = unsafe { __library.get(b"ucp_ep_create\0") }.map(|sym| *sym)?;
         let ucp_ep_close_nbx = unsafe { __library.get(b"ucp_ep_close_nbx\0") }.map(|sym| *sym)?;
         let ucp_tag_send_nbx = unsafe { __library.get(b"ucp_tag_send_nbx\0") }.map(|sym| *sym)?;
-        let ucp_tag_send_sync_nbx =
-            unsafe { __library.get(b"ucp_tag_send_sync_nbx\0") }.map(|sym| *sym)?;
         let ucp_tag_recv_nbx = unsafe { __library.get(b"ucp_tag_recv_nbx\0") }.map(|sym| *sym)?;
         let ucp_tag_probe_nb = unsafe { __library.get(b"ucp_tag_probe_nb\0") }.map(|sym| *sym)?;
         let ucp_tag_msg_recv_nbx =
@@ -520,6 +515,8 @@ impl Ucp {
         let ucp_request_cancel =
             unsafe { __library.get(b"ucp_request_cancel\0") }.map(|sym| *sym)?;
         let ucp_request_free = unsafe { __library.get(b"ucp_request_free\0") }.map(|sym| *sym)?;
+        let ucp_worker_flush_nbx =
+            unsafe { __library.get(b"ucp_worker_flush_nbx\0") }.map(|sym| *sym)?;
         Ok(Ucp {
             __library,
             ucs_status_string,
@@ -539,13 +536,13 @@ impl Ucp {
             ucp_ep_create,
             ucp_ep_close_nbx,
             ucp_tag_send_nbx,
-            ucp_tag_send_sync_nbx,
             ucp_tag_recv_nbx,
             ucp_tag_probe_nb,
             ucp_tag_msg_recv_nbx,
             ucp_request_check_status,
             ucp_request_cancel,
             ucp_request_free,
+            ucp_worker_flush_nbx,
         })
     }
     pub unsafe fn ucs_status_string(&self, status: ucs_status_t) -> *const ::std::os::raw::c_char {
@@ -657,16 +654,6 @@ impl Ucp {
     ) -> ucs_status_ptr_t {
         unsafe { (self.ucp_tag_send_nbx)(ep, buffer, count, tag, param) }
     }
-    pub unsafe fn ucp_tag_send_sync_nbx(
-        &self,
-        ep: ucp_ep_h,
-        buffer: *const ::std::os::raw::c_void,
-        count: usize,
-        tag: ucp_tag_t,
-        param: *const ucp_request_param_t,
-    ) -> ucs_status_ptr_t {
-        unsafe { (self.ucp_tag_send_sync_nbx)(ep, buffer, count, tag, param) }
-    }
     pub unsafe fn ucp_tag_recv_nbx(
         &self,
         worker: ucp_worker_h,
@@ -713,5 +700,12 @@ impl Ucp {
     }
     pub unsafe fn ucp_request_free(&self, request: *mut ::std::os::raw::c_void) {
         unsafe { (self.ucp_request_free)(request) }
+    }
+    pub unsafe fn ucp_worker_flush_nbx(
+        &self,
+        worker: ucp_worker_h,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t {
+        unsafe { (self.ucp_worker_flush_nbx)(worker, param) }
     }
 }

@@ -6,7 +6,7 @@ use std::ptr;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::request::Requests;
+use super::request::{Direction, Requests, Transfer};
 use super::sys::{self, Ucp};
 use super::{library, settings};
 use crate::config::Config;
@@ -66,6 +66,14 @@ impl Worker {
     fn events(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open as long as the worker.
         unsafe { BorrowedFd::borrow_raw(self.events) }
+    }
+
+    /// Ends once UCX has sent all that it holds, such as its answers to the peers' long messages.
+    pub fn flush(self: &Rc<Self>) -> Transfer {
+        // SAFETY: the worker is live.
+        let flush =
+            |parameters: &_| unsafe { self.ucp.ucp_worker_flush_nbx(self.handle, parameters) };
+        Transfer::start(self, None, Direction::Send, flush)
     }
 
     /// What a peer needs to make an endpoint to this worker.

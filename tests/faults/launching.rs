@@ -140,3 +140,31 @@ fn the_elastic_example_trains_through_a_kill_and_a_rejoin() {
         );
     }
 }
+
+/// Both hosts are this one, and the second starts first.
+#[test]
+fn two_launchers_form_one_job() {
+    if std::env::var_os("LOCAL_RANK").is_some() {
+        return block_on(async {
+            let mut comm = Comm::from_env().await.unwrap();
+            let local_rank = std::env::var("LOCAL_RANK").unwrap();
+            assert_eq!(comm.allgather_value(&local_rank).await.unwrap(), ["0", "1", "0", "1"]);
+            add_up(&mut comm, 1 << 20).await.unwrap();
+        });
+    }
+    for host in ["localhost", "[::1]"] {
+        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let launchers = ["1", "0"].map(|node| {
+            let mut command = assert_cmd::Command::new(UNISONO);
+            command
+                .args(["run", "-n", "2", "--nodes", "2", "--node-rank", node])
+                .args(["--rendezvous", &format!("{host}:{port}"), "--"])
+                .arg(std::env::current_exe().unwrap())
+                .args([std::thread::current().name().unwrap(), "--exact", "--nocapture"])
+                .envs([("UNISONO_HOST", node), ("UNISONO_SECRET", "open-sesame")])
+                .timeout(2 * AMPLE);
+            std::thread::spawn(move || drop(command.assert().success()))
+        });
+        launchers.into_iter().for_each(|launcher| launcher.join().unwrap());
+    }
+}

@@ -15,7 +15,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "unisono", version)]
 enum Command {
-    /// Start a program as the ranks of one job on this host
+    /// Start a program as the ranks of one job
     Run(run::Job),
     /// Time the collectives, and check their results
     Bench(bench::Options),

@@ -107,7 +107,7 @@ impl Team {
             unfinished_parts: 1,
             received: Span::EMPTY,
             refusal: None,
-            _span: span,
+            _span: span.clone(),
         });
         if !self.health.has_fault() {
             let start = || {
@@ -115,7 +115,7 @@ impl Team {
                 errand.send.map_or(Ok(()), |send| self.send(key, &errand, send, &memory))?;
                 errand.recv.map_or(Ok(()), |(rank, _)| self.receive(key, rank, errand.tag))
             };
-            match start() {
+            match span.in_scope(start) {
                 Ok(()) => self.end_part(Part::Call(key), self.rank),
                 Err(fault) => self.mailbox.fault.set(Some(fault)),
             }

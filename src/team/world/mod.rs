@@ -8,7 +8,6 @@ use std::rc::Rc;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use futures::future::select;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use tokio::runtime::Handle;
@@ -16,7 +15,7 @@ use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
 use super::control::News;
-use super::{Peer, Report, Team};
+use super::{Peer, Report, Team, parting};
 use crate::bootstrap::{Card, Identity, Meeting};
 use crate::buffer::Heap;
 use crate::config::Config;
@@ -169,17 +168,13 @@ impl World {
 
     /// The rank's last act.
     async fn wind_down(&self) {
-        let peers: Vec<_> = self.peers.borrow().values().cloned().collect();
-        let farewells: Vec<_> = peers.iter().map(|peer| peer.farewell()).collect();
-        let farewells = Box::pin(async {
-            for farewell in farewells {
-                farewell.await;
-            }
-        });
-        // A failed team must let go promptly, and its peers may be frozen.
-        select(farewells, self.after(if self.has_served.get() { FAREWELL } else { 2 * WATCH }))
-            .await;
-        drop(peers);
+        let worker = self.ucx.borrow().clone();
+        if let Some(worker) = worker {
+            let peers: Vec<_> = self.peers.borrow().values().cloned().collect();
+            // A failed team must let go promptly, and its peers may be frozen.
+            let patience = if self.has_served.get() { FAREWELL } else { 2 * WATCH };
+            parting::part(&worker, &peers, self.after(patience), &self.executor).await;
+        }
         self.shut_down();
     }
 

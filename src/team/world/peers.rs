@@ -47,9 +47,10 @@ impl World {
             _ => return Err(Error::system("linking up", "the rank has left")),
         };
         let (gone, asked_at) = (RefCell::new(None), Cell::new(None));
-        self.peers
-            .borrow_mut()
-            .insert(card.identity, Rc::new(Peer { card, line, route, gone, asked_at }));
+        self.peers.borrow_mut().insert(
+            card.identity,
+            Rc::new(Peer { card, line, route, gone, asked_at, parting: Default::default() }),
+        );
         Ok(())
     }
 
@@ -76,6 +77,7 @@ impl World {
         match message {
             Message::Team { team, from: rank, news } => self.receive_news(&peer, team, rank, news),
             Message::Alive => {}
+            Message::Parting { has_farewell } => peer.hear_parting(has_farewell, &self.executor),
             Message::Stranger { team } => {
                 if let Some(team) = self.team_named(team)
                     && let Some(rank) = team.present().find(|&rank| team.is_peer(rank, &peer))

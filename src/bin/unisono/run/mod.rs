@@ -20,6 +20,7 @@ mod signals;
 mod supervisor;
 
 use std::ffi::OsString;
+use std::ops::Range;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -35,7 +36,7 @@ const DEFAULT_GRACE: Duration = Duration::from_secs(5);
 /// A program to run as several ranks. All but `ranks` and `command` have useful defaults.
 #[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
 pub struct Job {
-    /// How many ranks to start
+    /// How many ranks to start on this host
     #[arg(short = 'n', long, value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_RANKS))]
     pub ranks: usize,
     /// When a rank fails, let the others run to their own end
@@ -53,9 +54,26 @@ pub struct Job {
     /// The time between SIGTERM and SIGKILL when the job is ended [default: 5s]
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     pub grace: Option<Duration>,
+    #[command(flatten)]
+    pub nodes: Option<Nodes>,
     /// The program that each rank runs, then its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     pub command: Vec<OsString>,
+}
+
+/// This host's part in a job on several. Each runs the same command but for `node_rank`.
+#[derive(Clone, Debug, clap::Args, Serialize, Deserialize)]
+#[group(requires_all = ["count", "node_rank", "rendezvous"])]
+pub struct Nodes {
+    /// How many hosts the job has. They may start in any order
+    #[arg(long = "nodes", value_name = "N", required = false)]
+    count: u16,
+    /// Which of them this is, from 0
+    #[arg(long, value_name = "I", required = false)]
+    node_rank: u16,
+    /// Where the ranks meet: a free port on host 0
+    #[arg(long, value_name = "HOST:PORT", required = false)]
+    rendezvous: String,
 }
 
 /// Which CPUs a rank may use.
@@ -75,7 +93,24 @@ impl Job {
     pub fn run(&self) -> Result<ExitCode> {
         ensure!((1..=MAX_RANKS as usize).contains(&self.ranks), "a job has 1 to {MAX_RANKS} ranks");
         ensure!(!self.command.is_empty(), "a job needs a program to run");
+        if let Some(Nodes { count, node_rank, .. }) = self.nodes {
+            ensure!(
+                node_rank < count,
+                "there is no host {node_rank} among {count}; --node-rank counts from 0"
+            );
+        }
         block_on(launcher::launch(self))
+    }
+
+    /// The numbers of this host's ranks.
+    fn local_ranks(&self) -> Range<usize> {
+        let first =
+            self.nodes.as_ref().map_or(0, |nodes| usize::from(nodes.node_rank) * self.ranks);
+        first..first + self.ranks
+    }
+
+    fn world_size(&self) -> usize {
+        self.nodes.as_ref().map_or(1, |nodes| usize::from(nodes.count)) * self.ranks
     }
 }
 

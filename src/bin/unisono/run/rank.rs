@@ -15,9 +15,6 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use super::{Bind, Job};
 use crate::topology::Topology;
 
-/// Settings that keep NCCL's own sockets on loopback. The user's values come first.
-const NCCL_DEFAULTS: [(&str, &str); 2] = [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_RAS_ENABLE", "0")];
-
 /// A process that has just started.
 pub struct Rank {
     pub pid: Pid,
@@ -59,17 +56,15 @@ impl Plan {
         let mut command = Command::new(&self.job.command[0]);
         command
             .args(&self.job.command[1..])
-            .envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())))
-            .envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, self.job.ranks.to_string())))
-            .env("UNISONO_JOB", &self.id)
+            .envs(self.environment(rank))
             .envs(is_replacement.then_some(("UNISONO_JOIN", "1")))
-            .envs(NCCL_DEFAULTS.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()))
             .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
             .stdout(their_stdout)
             .stderr(their_stderr)
             .process_group(0);
 
-        let cpus = self.cpus.as_ref().map(|cpus| cpu_set(&cpus[rank]));
+        let cpus =
+            self.cpus.as_ref().map(|cpus| cpu_set(&cpus[rank - self.job.local_ranks().start]));
         let lifeline_number = self.lifeline_number;
         let prepare = move || {
             // For when the launcher and the supervisor are killed together.
@@ -87,6 +82,33 @@ impl Plan {
         // SAFETY: the closure only makes system calls, and neither allocates nor locks.
         unsafe { command.pre_exec(prepare) };
         Ok(Rank { pid: Pid::from_child(&command.spawn()?), stdout, stderr, lifeline })
+    }
+
+    fn environment(&self, rank: usize) -> Vec<(&'static str, String)> {
+        let job = &self.job;
+        let numbers = [
+            ("RANK", rank),
+            ("WORLD_SIZE", job.world_size()),
+            ("LOCAL_RANK", rank - job.local_ranks().start),
+            ("LOCAL_WORLD_SIZE", job.ranks),
+        ];
+        let mut variables = Vec::from(numbers.map(|(name, number)| (name, number.to_string())));
+        let mut defaults = Vec::new();
+        match &job.nodes {
+            Some(nodes) => variables.push(("UNISONO_RENDEZVOUS", nodes.rendezvous.clone())),
+            None => {
+                variables.push(("UNISONO_JOB", self.id.clone()));
+                // These keep NCCL's own sockets on loopback.
+                defaults.extend([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_RAS_ENABLE", "0")]);
+            }
+        }
+        if job.keep_going || job.restarts > 0 {
+            // A rank that is killed while it writes to UCX's shared memory blocks the reader for good.
+            defaults.push(("UCX_TLS", "^sm"));
+        }
+        let unset = defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
+        variables.extend(unset.map(|(name, value)| (name, value.into())));
+        variables
     }
 
     /// The status that a shell would give for an error of `spawn`, and a message.

@@ -137,7 +137,7 @@ impl Supervisor {
     }
 
     fn start_ranks(&mut self) -> Result<()> {
-        for number in 0..self.job.ranks {
+        for number in self.job.local_ranks() {
             if self.stage == Stage::Running {
                 self.start(number, false)?;
             }
