@@ -22,5 +22,11 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let gradients = comm.allreduce(gradients, Reduce::Avg).await?;
     println!("rank {rank}: the mean is {}", stream.clone_dtoh(&gradients)?[0]);
 
+    // Or order the call on the stream, and go on launching. Its completion says if all went well.
+    let (sums, completion) = comm.allreduce(gradients, Reduce::Sum).enqueued()?;
+    let copy = stream.clone_dtod(&sums)?;
+    completion.await?;
+    println!("rank {rank}: the means add up to {}", stream.clone_dtoh(&copy)?[0]);
+
     Ok(comm.close().await?)
 }

@@ -177,7 +177,7 @@ impl Error {
 pub(crate) type Fallible<T = ()> = Result<T, Box<Fault>>;
 
 /// A failure inside an operation. The team turns it into an [`Error`] that names the call.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
     /// The connection to a peer broke.
     Lost { peer: usize, reason: String },

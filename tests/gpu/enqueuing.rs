@@ -63,10 +63,15 @@ fn a_kernel_may_be_loaded_and_first_launched_behind_a_held_stream() {
     jobs([2], "CUDA_MODULE_LOADING=LAZY").run(async |mut comm| {
         let stream = gpu();
         let mut slice = comm.allreduce(upload(&stream, &[1_u32; 1000]), Sum).await.unwrap();
+        // Rank 1 calls only once rank 0's calls have returned, and it is loading its kernel.
         if comm.rank() == 1 {
+            comm.recv(vec![0], 0, 0).await.unwrap();
             std::thread::sleep(LONG / 2);
         }
         let completions = [(); 2].map(|()| comm.allreduce(&mut slice, Sum).enqueued().unwrap().1);
+        if comm.rank() == 0 {
+            comm.send(vec![0], 1, 0).await.unwrap();
+        }
         Kernel::load(&stream, "busy").launch(&stream, Duration::ZERO);
         assert_eq!(download(&slice), [8; 1000]);
         completions.into_iter().try_for_each(|it| it.wait()).unwrap();
@@ -117,5 +122,22 @@ fn raw_slices_are_enqueued_and_nccl_is_captured_into_a_graph() {
         drop(graph);
         assert_eq!(download(&comm.allreduce(slice, Sum).await.unwrap()), [32; 1000]);
         comm.close().await.unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_deadline_releases_the_stream_of_a_call_that_a_peer_never_makes() {
+    jobs([2], "").run(async |mut comm| {
+        let (stream, mut team) = (gpu(), comm.duplicate().await.unwrap());
+        let slice = team.allreduce(upload(&stream, &[1_u32; 100]), Sum).await.unwrap();
+        if comm.rank() == 0 {
+            let (_slice, completion) = team.allreduce(slice, Sum).enqueued().unwrap();
+            let completion = completion.deadline(LONG / 4);
+            stream.synchronize().unwrap();
+            let error = completion.await.unwrap_err();
+            assert!(matches!(&error, Error::Timeout { ranks, .. } if ranks[..] == [1]), "{error}");
+        }
+        comm.barrier().await.unwrap();
     });
 }

@@ -35,6 +35,7 @@ fn what_a_gpu_cannot_do_is_refused_and_the_team_goes_on() {
         assert_says(comm.recv(&mut slice(4), 0, 0).await, &["no borrowed buffer"]);
         let window = comm.window(Some(comm.alloc(4).unwrap()), 0).await.unwrap();
         assert_says(comm.fanout_get(window, 0, slice(4)).await, &["no buffer on a GPU"]);
+        assert_says(comm.alloc_device::<u64>(&stream, 1 << 50), &["out of memory"]);
         let failure = comm.broadcast(slice(4), 9).outcome().await.unwrap_err();
         let returned = comm.allreduce(failure.buffers.unwrap(), Sum).await.unwrap();
         assert_eq!(download(&returned), [7; 4]);
@@ -192,4 +193,32 @@ fn survivors_go_on_together_after_a_death_with_calls_enqueued() {
     });
     jobs([3], "")
         .run_and_check(rank, |endings| [0, 2].iter().for_each(|&it| endings[it].assert_success()));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_peer_that_dies_while_its_memory_is_read_leaves_the_others_their_gpu() {
+    let rank = on_tokio(async |mut comm| {
+        let stream = gpu();
+        let mut slice = comm.alloc_device::<u32>(&stream, 64 << 20).unwrap();
+        slice = comm.allreduce(slice, Sum).await.unwrap();
+        if comm.rank() == 1 {
+            std::thread::spawn(|| {
+                std::thread::sleep(MIDWAY);
+                kill_process(getpid(), Signal::KILL)
+            });
+        }
+        let failure = loop {
+            match comm.allreduce(slice, Sum).outcome().await {
+                Ok(back) => slice = back,
+                Err(failure) => break failure,
+            }
+        };
+        assert!(matches!(failure.error, Error::PeerLost { rank: 1, .. }), "{failure}");
+        let mut rest = comm.shrink().await.unwrap();
+        rest.allreduce(failure.buffers.unwrap(), Sum).await.unwrap();
+        rest.close().await.unwrap();
+    });
+    let check = |endings: &[Ending]| [0, 2].iter().for_each(|&it| endings[it].assert_success());
+    jobs_with([3], [NATIVE]).run_and_check(rank, check);
 }

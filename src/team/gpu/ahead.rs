@@ -18,7 +18,7 @@ use futures::future::select;
 
 use super::connect::Path;
 use super::device::{Device, copy, failed};
-use super::issuer::{Issuer, Station, attribute};
+use super::issuer::{Issuer, Pace, Station, attribute};
 use super::{Team, Work};
 use crate::buffer::{Custody, View};
 use crate::cuda::{Block, BlockPool, Counter, Side};
@@ -236,7 +236,7 @@ impl Issuer {
             return self.check_running();
         }
         let (watched, mut checked_at) = (point.clone(), Instant::now());
-        let reported = self.watch(move |station| {
+        let reported = self.watch(Pace::Calm, move |station| {
             if checked_at.elapsed() > helper::WATCH {
                 let device = station.device()?;
                 device.check().and_then(|()| device.check_context())?;

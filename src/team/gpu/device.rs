@@ -94,7 +94,6 @@ impl Device {
     }
 
     pub fn mark(&mut self) -> Fallible<Mark> {
-        self.fault.take().map_or(Ok(()), Err)?;
         // Even an event takes a turn on a GPU that processes share.
         let event = (self.given > self.finished).then(|| self.stream.record_event(None));
         Ok(Mark(self.given, event.transpose().map_err(failed)?))
@@ -111,8 +110,9 @@ impl Device {
         Ok(self.finished >= *given)
     }
 
-    /// Fails if NCCL has.
+    /// Fails if NCCL or earlier work has.
     pub fn check(&self) -> Fallible {
+        self.fault.clone().map_or(Ok(()), Err)?;
         Ok(self.communicator.as_ref().map_or(Ok(()), Communicator::check)?)
     }
 

@@ -17,7 +17,7 @@ use crate::engine::{Doorbell, Source};
 use crate::error::{Error, Fallible, Fault, Result};
 use crate::team::Team;
 
-/// For how long after an order the thread stays awake. Waking it takes some 100 µs.
+/// For how long after an eager order the thread stays awake. Waking it takes some 100 µs.
 const SPIN: Duration = Duration::from_millis(1);
 /// After that it sleeps for this part of the time that has passed, up to `LONGEST_NAP`.
 const NAP_DIVISOR: u32 = 16;
@@ -25,6 +25,14 @@ const LONGEST_NAP: Duration = Duration::from_millis(2);
 
 /// It is called again and again, until it returns true. First calls come in the order of giving.
 type Order = Box<dyn FnMut(&Station) -> bool + Send>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Pace {
+    /// The thread spins, for this order and for the next.
+    Eager,
+    /// It sleeps between looks. A thread that spins slows NCCL's calls on other threads.
+    Calm,
+}
 
 /// What the thread shares with the engine, and with a caller that launches on its own stream.
 pub(crate) struct Station {
@@ -61,7 +69,7 @@ impl Station {
         self.doorbell.ring();
     }
 
-    fn live(&self, open: impl FnOnce() -> Result<Device>, inbox: mpsc::Receiver<Order>) {
+    fn live(&self, open: impl FnOnce() -> Result<Device>, inbox: mpsc::Receiver<(Pace, Order)>) {
         // After a panic the orders are dropped, which their givers report.
         let _ = catch_unwind(AssertUnwindSafe(|| {
             *self.device.lock() = open();
@@ -72,16 +80,18 @@ impl Station {
         self.summon();
     }
 
-    fn serve(&self, inbox: mpsc::Receiver<Order>) {
+    fn serve(&self, inbox: mpsc::Receiver<(Pace, Order)>) {
         let (mut orders, mut latest) = (Vec::<Order>::new(), Instant::now());
+        let mut pace = Pace::Eager;
         while !self.is_stopped.load(Relaxed) {
             let order = match latest.elapsed() {
-                idle if idle < SPIN => inbox.try_recv().ok(),
+                idle if idle < SPIN && pace == Pace::Eager => inbox.try_recv().ok(),
                 _ if orders.is_empty() => inbox.recv().ok(),
-                idle => inbox.recv_timeout(LONGEST_NAP.min(idle / NAP_DIVISOR)).ok(),
+                idle => inbox.recv_timeout(LONGEST_NAP.min(idle.max(SPIN) / NAP_DIVISOR)).ok(),
             };
             // New orders come first, so that the GPU gets them in one turn.
-            if let Some(mut order) = order {
+            if let Some((wanted, mut order)) = order {
+                pace = wanted;
                 orders.extend((!order(self)).then_some(order));
                 latest = Instant::now();
             } else if orders.extract_if(.., |order| order(self)).count() > 0 {
@@ -100,7 +110,7 @@ fn closed() -> Error {
 /// The engine's handle on the thread.
 pub(super) struct Issuer {
     rank: usize,
-    orders: mpsc::Sender<Order>,
+    orders: mpsc::Sender<(Pace, Order)>,
     pub station: Arc<Station>,
 }
 
@@ -128,14 +138,17 @@ impl Issuer {
     /// next [`flush`](Self::flush).
     pub fn tell(&self, work: impl FnOnce(&mut Device) -> Fallible + Send + 'static) {
         let mut work = Some(work);
-        let _ = self.orders.send(Box::new(move |station| {
-            if let Some((mut device, work)) = station.device().ok().zip(work.take())
-                && device.fault.is_none()
-            {
-                device.fault = work(&mut device).err();
-            }
-            true
-        }));
+        self.give(
+            Pace::Eager,
+            Box::new(move |station| {
+                if let Some((mut device, work)) = station.device().ok().zip(work.take())
+                    && device.fault.is_none()
+                {
+                    device.fault = work(&mut device).err();
+                }
+                true
+            }),
+        );
     }
 
     /// As [`tell`](Self::tell), with an answer. Dropping the future may or may not cancel the work.
@@ -144,23 +157,31 @@ impl Issuer {
         work: F,
     ) -> impl Future<Output = Fallible<T>> + use<T, F> {
         let mut work = Some(work);
-        self.watch(move |station| work.take().map(|it| it(&mut *station.device()?)).transpose())
+        self.watch(Pace::Eager, move |station| {
+            let mut device = station.device()?;
+            device.check()?;
+            work.take().map(|work| work(&mut device)).transpose()
+        })
     }
 
     /// Has the thread `look` until it finds something, or the future is dropped.
     pub fn watch<T: Send + 'static, F: FnMut(&Station) -> Fallible<Option<T>> + Send + 'static>(
         &self,
+        pace: Pace,
         mut look: F,
     ) -> impl Future<Output = Fallible<T>> + use<T, F> {
         let (reply, answer) = oneshot::channel();
         let (mut reply, rank) = (Some(reply), self.rank);
-        let _ = self.orders.send(Box::new(move |station| {
-            if let Some(found) = look(station).transpose() {
-                reply.take().map(|reply| reply.send(found));
-                station.notify();
-            }
-            reply.as_ref().is_none_or(oneshot::Sender::is_canceled)
-        }));
+        self.give(
+            pace,
+            Box::new(move |station| {
+                if let Some(found) = look(station).transpose() {
+                    reply.take().map(|reply| reply.send(found));
+                    station.notify();
+                }
+                reply.as_ref().is_none_or(oneshot::Sender::is_canceled)
+            }),
+        );
         async move {
             let found = answer.await.unwrap_or_else(|_| Err(closed().into()));
             found.map_err(|fault| attribute(fault, rank))
@@ -170,7 +191,7 @@ impl Issuer {
     /// Ends when the GPU has finished the work of all earlier orders.
     pub fn flush(&self) -> impl Future<Output = Fallible> + use<> {
         let mut mark = None;
-        self.watch(move |station| {
+        self.watch(Pace::Eager, move |station| {
             let mut device = station.device()?;
             let mark = match &mark {
                 Some(mark) => mark,
@@ -188,7 +209,12 @@ impl Issuer {
     /// Has the thread abort NCCL, wait for the GPU, free all that it holds and end.
     pub fn stop(&self) {
         self.station.is_stopped.store(true, Relaxed);
-        let _ = self.orders.send(Box::new(|_| true));
+        self.give(Pace::Calm, Box::new(|_| true));
+    }
+
+    /// A thread that has ended drops the order.
+    fn give(&self, pace: Pace, order: Order) {
+        let _ = self.orders.send((pace, order));
     }
 }
 

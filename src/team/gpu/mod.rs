@@ -28,7 +28,7 @@ use futures::future::select;
 
 pub(crate) use self::ahead::{Clearance, Launcher};
 use self::connect::Layout;
-use self::issuer::{Issuer, Station};
+use self::issuer::{Issuer, Pace, Station};
 pub(crate) use self::work::Work;
 use super::Team;
 use crate::buffer::Memory;
@@ -108,7 +108,7 @@ impl Drop for Risk {
 impl Issuer {
     fn await_earlier_work(&self, claims: &Claims) -> impl Future<Output = Fallible> + use<> {
         let claims = claims.clone();
-        self.watch(move |_| {
+        self.watch(Pace::Eager, move |_| {
             let is_ready = claims.iter().try_fold(true, |all, claim| Ok(all && claim.is_ready()?));
             Ok(is_ready.map_err(failure("earlier work on a buffer"))?.then_some(()))
         })

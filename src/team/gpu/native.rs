@@ -47,7 +47,8 @@ impl Operation<'_> {
             messages: RefCell::default(),
             counts: RefCell::default(),
             sends: RefCell::default(),
-            regions: Cell::new(SCRATCH.0),
+            // A captured graph may hold the address of NCCL's.
+            regions: Cell::new(SCRATCH.0 + 1),
         };
         // The kernel knows no weights, which a mean of means would need.
         let call = Call { folds_once: work.call.folds_once || work.is_mean(), ..work.call.clone() };
