@@ -34,7 +34,8 @@ fn compare<const N: usize>(stream: &Arc<CudaStream>, element: &str, operator: &s
     let (major, minor) = stream.context().compute_capability()?;
     let options = format!(
         "-Ikernels -DINPUTS={N} -DELEMENT={element} -DOPERATOR={operator} --std=c++17 --fmad=false \
-         --gpu-architecture=compute_{major}{minor} --device-as-default-execution-space --device-int128"
+         --gpu-architecture=compute_{major}{minor} --device-as-default-execution-space \
+         --device-int128"
     );
     let options = options.split(' ').map(String::from).collect();
     let options = CompileOptions { options, ..Default::default() };

@@ -55,7 +55,7 @@ impl Comm {
     ) -> Op<B> {
         let (claims, folding) = (gather(claims), folding.map(built_in_only));
         let is_borrowed = !claims.iter().all(Claim::is_owned);
-        let is_captured = is_borrowed && claims[0].is_being_captured().unwrap_or(false);
+        let is_captured = is_borrowed && claims.iter().any(|it| it.is_being_captured() == Ok(true));
         let (name, mut started) = (request.collective.into(), None);
         let op = self.issue(buffers, |mut issuing| {
             let resolved =

@@ -166,7 +166,7 @@ impl Communicator {
                 return Err(Refusal { is_invalid_usage: false, words: "the team ended".into() });
             }
             match start.elapsed() < SPIN {
-                true => std::thread::yield_now(),
+                true => std::hint::spin_loop(),
                 false => std::thread::sleep(WHILE_CONNECTING),
             }
         }

@@ -19,8 +19,8 @@ use futures::future::select;
 use super::connect::Path;
 use super::device::{Device, copy, failed};
 use super::issuer::{Issuer, Pace, Station, attribute};
+use super::wire::add_pinned;
 use super::{Team, Work};
-use crate::buffer::{Custody, View};
 use crate::cuda::{Block, BlockPool, Counter, Side};
 use crate::engine::{helper, until};
 use crate::error::Fallible;
@@ -258,10 +258,7 @@ impl Operation<'_> {
         }
         let memory = self.team.executor().tickets.new_memory();
         for (mirror, claim) in mirrors.iter().zip(work.claims.iter()) {
-            memory.keep([Box::new(mirror.clone()) as _]);
-            let view = View { base: mirror.address as _, len: claim.len, custody: Custody::Owned };
-            // SAFETY: the memory keeps the mirror, which the GPU leaves alone until this has ended.
-            unsafe { memory.add(view) };
+            add_pinned(&memory, mirror, claim.len);
         }
         Operation { memory: &memory, ..*self }.run(&work.call).await
     }

@@ -150,7 +150,7 @@ impl Device {
     }
 
     /// # Safety
-    /// The buffers of `work` are kept until `stream` has run this, and the spans hold whole elements.
+    /// The buffers of `work` are kept until `stream` has run this. The spans hold whole elements.
     pub unsafe fn fold(
         &mut self,
         stream: &CudaStream,

@@ -1,4 +1,4 @@
-//! Keeping two teams from being inside NCCL on one GPU at once, where each could wait for the other.
+//! Letting one team at a time into NCCL on a GPU, as two could each wait for the other.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -30,7 +30,7 @@ impl Drop for Turn {
 impl Operation<'_> {
     /// Returns once the team has its turn on all of its GPUs. All ranks must be ready to use it.
     pub(super) async fn take_turn(&self, layout: &Layout, gpu: usize) -> Fallible<Option<Turn>> {
-        // Such ranks have been made acceptable to NCCL by force, and could wait for each other here.
+        // NCCL can be forced to accept such ranks, which would wait for each other here.
         if layout.shares_a_gpu_in_a_process {
             return Ok(None);
         }

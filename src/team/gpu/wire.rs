@@ -96,12 +96,10 @@ impl Passage<'_> {
         }
         self.settle(1);
         match self.is_direct(into) {
-            true => {
-                in_pieces(into, DEVICE_PIECE, 1, |index, it| {
-                    self.fetch(index, it, is_part && it == into)
-                })
-                .await
+            true if is_part && (1..=DEVICE_PIECE).contains(&into.len) => {
+                self.fetch(0, into, true).await
             }
+            true => in_pieces(into, DEVICE_PIECE, 1, |i, it| self.fetch(i, it, false)).await,
             false => in_pieces(into, PINNED_PIECE, PINNED_AT_ONCE, |i, it| self.land(i, it)).await,
         }
     }
@@ -203,10 +201,7 @@ impl Passage<'_> {
     /// Pinned memory as the host's wire needs it.
     fn on_host(&self, pinned: &Block, len: usize) -> (Rc<Memory>, Span) {
         let memory = self.team.executor().tickets.new_memory();
-        memory.keep([Box::new(pinned.clone()) as _]);
-        // SAFETY: the memory keeps the block, which is at least that long.
-        let span =
-            unsafe { memory.add(View { base: pinned.address as _, len, custody: Custody::Owned }) };
+        let span = add_pinned(&memory, pinned, len);
         (memory, span)
     }
 
@@ -242,6 +237,14 @@ impl Passage<'_> {
         self.standing.unsettled.update(|left| left - steps);
         self.team.executor().note_progress();
     }
+}
+
+/// Makes the first `len` bytes of a block on the host a region of `memory`.
+pub(super) fn add_pinned(memory: &Memory, pinned: &Block, len: usize) -> Span {
+    assert!(len <= pinned.len);
+    memory.keep([Box::new(pinned.clone()) as _]);
+    // SAFETY: the memory keeps the block.
+    unsafe { memory.add(View { base: pinned.address as _, len, custody: Custody::Owned }) }
 }
 
 async fn in_pieces<F: Future<Output = Fallible>>(

@@ -1,6 +1,7 @@
 //! Buffers on a GPU.
 
 use anyhow::Result;
+use unisono::Comm;
 use unisono::cuda::cudarc::driver::{CudaSlice, DeviceRepr, ValidAsZeroBits};
 
 use super::case::{Case, Number};
@@ -12,10 +13,13 @@ pub trait Storable: DeviceRepr + ValidAsZeroBits {}
 impl<T: DeviceRepr + ValidAsZeroBits> Storable for T {}
 
 /// Zeroed buffers on the GPU of this process's local rank. Ranks share GPUs if there are too few.
-pub fn buffers<T: Number + Storable>(case: &Case) -> Result<(CudaSlice<T>, CudaSlice<T>)> {
+pub fn buffers<T: Number + Storable>(
+    comm: &Comm,
+    case: &Case,
+) -> Result<(CudaSlice<T>, CudaSlice<T>)> {
     let local_rank = std::env::var("LOCAL_RANK").map_or(Ok(0), |rank| rank.parse::<usize>())?;
     let stream = unisono::cuda::open(local_rank % unisono::cuda::count()?)?.default_stream();
-    Ok((stream.alloc_zeros(case.send_len)?, stream.alloc_zeros(case.recv_len)?))
+    Ok((comm.alloc_device(&stream, case.send_len)?, comm.alloc_device(&stream, case.recv_len)?))
 }
 
 /// There is no step between calls: it is there to move cache lines between processors.

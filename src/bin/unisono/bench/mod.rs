@@ -62,7 +62,7 @@ enum Kind {
     Vec,
     /// Borrowed slices
     Slice,
-    /// `CudaSlice`, with feature `cuda`
+    /// `CudaSlice` from `alloc_device`, with feature `cuda`
     Cuda,
 }
 
@@ -139,7 +139,10 @@ impl Options {
         let case = Case::new(operation, bytes / size_of::<T>(), &bench.comm);
         if let Kind::Cuda = self.buffer {
             #[cfg(feature = "cuda")]
-            return bench.measure(&case, gpu::buffers::<T>(&case)?).await;
+            {
+                let buffers = gpu::buffers::<T>(&bench.comm, &case)?;
+                return bench.measure(&case, buffers).await;
+            }
             #[cfg(not(feature = "cuda"))]
             anyhow::bail!("this build has no GPU support. Build it with `--features cuda`");
         }
