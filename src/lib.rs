@@ -61,6 +61,7 @@ pub use num_complex::Complex;
 pub use reduce::{Operator, Reduce};
 
 #[cfg(doctest)]
+#[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/settings.md")]
 struct Pages;
