@@ -106,8 +106,7 @@ impl<'a> Exchange<'a> {
         // Data that is overwritten in the same round must have been copied out. And ranks that only
         // send would rather copy and go on than wait for their readers.
         let is_overwritten = folds_whole || collective == AlltoallInPlace;
-        let is_staged =
-            is_overwritten || to_root || from_root && input.whole.len < sizes.lone_in_place;
+        let is_staged = is_overwritten || to_root;
         Some(Exchange {
             readers,
             outgoing,

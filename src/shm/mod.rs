@@ -73,7 +73,7 @@ impl Meeting<'_, AtHand> {
     #[inline(always)]
     pub fn attempt(self, collective: Collective, call: &Call, spins: u32) -> bool {
         let (board, bytes) = (self.board, call.input.whole.len);
-        if bytes.max(call.output.whole.len) < board.sizes.in_place
+        if bytes.max(call.output.whole.len) < sizes::SHORT
             && board.can_stage(bytes)
             && let Some(exchange) = Exchange::of(collective, call, board)
             && exchange.is_one_round()

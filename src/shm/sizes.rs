@@ -3,6 +3,9 @@
 use super::board::LINE;
 use super::step::Exposure;
 
+/// Calls on less than this are tried before the engine is involved.
+pub(super) const SHORT: usize = 128 << 10;
+
 #[derive(Clone, Copy)]
 pub(super) struct Sizes {
     /// How many bytes a rank may post in one step.
@@ -13,10 +16,9 @@ pub(super) struct Sizes {
     pub lone_piece: usize,
     /// The longest vector that every rank folds whole, in one step instead of two.
     pub whole_fold: usize,
-    /// From here on, reading a `SharedBuf` in place pays for the closing round that it needs.
+    /// From here on, reading a `SharedBuf` in place pays for the closing round that it needs, and
+    /// for the owner's having to take its lines back from the readers' caches.
     pub in_place: usize,
-    /// The same for a lone sender, who gains less: its readers are not copying meanwhile.
-    pub lone_in_place: usize,
     /// The most of a stage that is fetched ahead of its use.
     pub claimed: usize,
 }
@@ -28,9 +30,9 @@ impl Sizes {
             stage,
             share: stage / size / LINE * LINE,
             lone_piece: 32 << 10,
-            whole_fold: (8 << 10) / size.saturating_sub(2).max(1),
-            in_place: 128 << 10,
-            lone_in_place: 1 << 20,
+            // Two ranks move the same bytes either way. More move `size / 2` times as many.
+            whole_fold: if size <= 2 { 64 << 10 } else { (8 << 10) / (size - 2) },
+            in_place: 1 << 20,
             claimed: 16 << 10,
         }
     }

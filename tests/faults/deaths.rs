@@ -153,3 +153,26 @@ fn abort_works_from_any_thread_and_more_than_once() {
         handle.abort("too late");
     });
 }
+
+/// The death has to catch a partly written send, so there are several.
+#[test]
+fn a_death_during_long_tcp_sends_harms_no_survivor() {
+    let variants = (0..8).map(|turn| format!("UNISONO_HOST={{rank}} TURN={turn}"));
+    common::jobs([3]).variants(variants).run_and_check(
+        common::on_tokio(async |mut comm| {
+            let mut buffers = (vec![0_u8; 24 << 20], vec![0_u8; 24 << 20]);
+            buffers = comm.alltoall(buffers.0, buffers.1).await.unwrap();
+            comm.barrier().await.unwrap();
+            if comm.rank() == 1 {
+                die_after(Duration::from_millis(fastrand::u64(..30)));
+            }
+            loop {
+                match comm.alltoall(buffers.0, buffers.1).await {
+                    Ok(returned) => buffers = returned,
+                    Err(error) => return assert_peer_lost(&error, 1),
+                }
+            }
+        }),
+        |endings| assert_lost(endings, &[1]),
+    );
+}

@@ -127,3 +127,27 @@ fn a_panic_in_an_operator_strands_nobody() {
         assert_says(&error, &["operator panicked", "on purpose"]);
     });
 }
+
+#[test]
+fn no_rank_takes_data_from_a_buffer_whose_owner_has_given_up() {
+    crate::common::jobs([2]).variants([""]).run(async |mut comm| {
+        let mut buffer = comm.alloc::<u8>(4 << 20).unwrap();
+        for _ in 0..200 {
+            let mut team = comm.duplicate().await.unwrap();
+            buffer.fill(if comm.rank() == 0 { 7 } else { 0 });
+            let broadcast = team.broadcast(buffer, 0).outcome();
+            if comm.rank() == 0 {
+                std::thread::sleep(std::time::Duration::from_micros(fastrand::u64(..1500)));
+                team.abort_handle().abort("to take the buffer back");
+            }
+            buffer = match broadcast.await {
+                Ok(buffer) => {
+                    assert!(!buffer.contains(&9) && !buffer.contains(&0));
+                    buffer
+                }
+                Err(failure) => failure.buffers.unwrap(),
+            };
+            buffer.fill(9);
+        }
+    });
+}
