@@ -53,7 +53,9 @@ impl Heap {
         for index in 0..Segment::ARENAS {
             if index == arenas.len() {
                 self.segment.extend(index)?;
-                arenas.push(RangeAllocator::new(Segment::arena(index)));
+                // Between ranks an offset of zero stands for none.
+                let Range { start, end } = Segment::arena(index);
+                arenas.push(RangeAllocator::new(start.max(rustix::param::page_size())..end));
             }
             if let Ok(range) = arenas[index].allocate_range(len) {
                 return Ok(range);

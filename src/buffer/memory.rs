@@ -175,9 +175,9 @@ impl Memory {
         self.keepsakes.borrow_mut().extend(keepsakes);
     }
 
-    /// Forgets all regions. Keepsakes go to `discards`, as dropping one may run a user's code.
+    /// Forgets all regions. Keepsakes go to the pool's discards.
     #[inline]
-    pub fn clear(&self, discards: &mut Vec<Keepsake>) {
+    pub fn clear(&self) {
         let mut areas = self.areas.borrow_mut();
         while let Some(area) = areas.pop() {
             if let Backing::Staged(lease, _) | Backing::Scratch(lease) = area.backing {
@@ -186,8 +186,14 @@ impl Memory {
         }
         let mut keepsakes = self.keepsakes.borrow_mut();
         if !keepsakes.is_empty() {
-            discards.append(&mut keepsakes);
+            self.pool.discards.borrow_mut().append(&mut keepsakes);
         }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        self.clear();
     }
 }
 

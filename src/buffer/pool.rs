@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::mem::MaybeUninit;
 
+use super::Keepsake;
 use crate::error::{Fallible, Fault};
 
 /// The most that a rank keeps for later.
@@ -30,6 +31,8 @@ pub(crate) struct Pool {
     /// Indexed by the logarithm of the length in lines.
     free: RefCell<Vec<Vec<Lease>>>,
     kept: Cell<usize>,
+    /// What is to be dropped once the engine is unlocked, as that may run a user's code.
+    pub discards: RefCell<Vec<Keepsake>>,
 }
 
 impl Pool {

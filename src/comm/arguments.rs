@@ -128,8 +128,12 @@ impl<'a> Request<'a> {
     ) -> Result<(Signature, Call, Option<Reducer>), String> {
         let (team, (operator, reducer)) = (issuing.team, folding.unzip());
         let reducer = reducer.transpose()?;
-        let (signature, mut call) =
-            self.check(team.rank, team.size(), issuing.spans, issuing.is_in_place, operator)?;
+        let checked =
+            self.check(team.rank, team.size(), issuing.spans, issuing.is_in_place, operator);
+        let (signature, mut call) = checked.inspect_err(|_| {
+            // A user's operator may own anything, so its last handle must go outside the lock.
+            issuing.memory.keep([Box::new(reducer.clone()) as _]);
+        })?;
         let is_reproducible = team.world.config.reproducible;
         call.folds_once = reducer.as_ref().is_some_and(|it| is_reproducible || it.folds_once());
         Ok((signature, call, reducer))

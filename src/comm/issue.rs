@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::mem::MaybeUninit;
-use std::panic::Location;
+use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
 use std::rc::Rc;
 
 use futures::future::LocalBoxFuture;
@@ -195,8 +195,19 @@ impl Comm {
         let add = |view| unsafe { memory.add(view) };
         let (is_in_place, first) = (second.is_none(), first.map_or(Span::EMPTY, add));
         let spans = [first, second.map_or(first, add)];
-        let issued = submit(Issuing { team: &team, memory, spans, is_in_place, caller, ticket });
-        self.carry_on(&mut core, &team, ticket, issued)
+        let issuing = Issuing { team: &team, memory, spans, is_in_place, caller, ticket };
+        let started = catch_unwind(AssertUnwindSafe(|| {
+            let issued = submit(issuing);
+            self.carry_on(&mut core, &team, ticket, issued)
+        }));
+        // A tracing subscriber can panic in there. The borrows end as that unwinds.
+        started.unwrap_or_else(|panic| {
+            if core.executor.tickets.memory(ticket).stage_all().is_err() {
+                std::process::abort();
+            }
+            team.fail(Error::Aborted { rank: team.rank, reason: "a call panicked".into() });
+            resume_unwind(panic)
+        })
     }
 
     /// Works on an operation for a moment. If it is then unfinished, it must need nothing borrowed.

@@ -138,11 +138,11 @@ enum Heading {
 }
 
 fn broadcast(call: Issuing, name: &'static str, bytes: Bytes, root: usize) -> Issued {
+    // Its owner may run any code when the last handle goes, so that must be a keepsake.
+    call.memory.hold(bytes.clone());
     if let Err(problem) = check_rank("root", root, call.team.size()) {
         return call.refuse(name, problem);
     }
-    // Its owner may run any code when the last handle goes, so that must be a keepsake.
-    call.memory.hold(bytes.clone());
     let signature = Signature { root: Some(root), ..Signature::new(Verb::Named(name)) };
     call.script(signature, move |it| {
         Box::pin(async move { it.broadcast_bytes(name, bytes, root).await })

@@ -48,6 +48,8 @@ pub(super) struct Driving {
     idle_since: Option<Instant>,
     /// An operation that used up a slice. Until its next poll, others do not start another.
     yielder: Option<TicketId>,
+    /// The first of those others. If it is back before the yielder, that one is not being polled.
+    turned_away: Option<TicketId>,
 }
 
 #[derive(Clone, Copy)]
@@ -137,11 +139,15 @@ impl<S> Locked<'_, S> {
     #[inline]
     pub fn poll(&mut self, ticket: TicketId, waker: &Waker) -> Turn {
         let is_complete = |core: &Core<S>| core.executor.tickets.is_complete(ticket);
-        self.driving.yielder.take_if(|yielder| *yielder == ticket);
+        let Driving { yielder, turned_away, .. } = &mut self.driving;
+        if yielder.is_none_or(|it| it == ticket) || *turned_away == Some(ticket) {
+            (*yielder, *turned_away) = (None, None);
+        }
         self.executor.tickets.forget_waker(ticket);
         let stop = if is_complete(self) {
             Stop::Done
         } else if self.driving.yielder.is_some() {
+            self.driving.turned_away.get_or_insert(ticket);
             Stop::OutOfTime
         } else if self.driving.is_parked && !self.pass() {
             Stop::Stalled

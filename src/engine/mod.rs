@@ -20,6 +20,7 @@ mod tickets;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
@@ -100,15 +101,20 @@ pub(crate) struct Locked<'a, S> {
 }
 
 /// What may run a user's code, and so must wait until the lock is released.
-#[derive(Default)]
 struct Chores {
     wakers: Vec<Waker>,
     discards: Vec<Keepsake>,
 }
 
 impl Chores {
+    /// A panic here is some other call's, and must not unwind through whoever happens to drive.
     fn run(self) {
-        self.wakers.into_iter().for_each(Waker::wake);
+        for waker in self.wakers {
+            let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+        }
+        for discard in self.discards {
+            let _ = catch_unwind(AssertUnwindSafe(|| drop(discard)));
+        }
     }
 }
 

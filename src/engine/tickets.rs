@@ -32,7 +32,7 @@ pub(crate) struct Tickets {
     pool: Rc<Pool>,
     waiters: Cell<usize>,
     latest_waiter: Cell<Option<TicketId>>,
-    chores: RefCell<Chores>,
+    woken: RefCell<Vec<Waker>>,
 }
 
 impl Tickets {
@@ -114,12 +114,11 @@ impl Tickets {
 
     #[inline]
     fn recycle(&self, id: TicketId, ticket: &mut Ticket) {
-        let discards = &mut self.chores.borrow_mut().discards;
         if let Some(Ok(Some(made))) = ticket.outcome.take() {
-            discards.push(made);
+            self.discard(made);
         }
         match Rc::strong_count(&ticket.memory) {
-            1 => ticket.memory.clear(discards),
+            1 => ticket.memory.clear(),
             _ => ticket.memory = self.new_memory(),
         }
         (ticket.deadline, ticket.is_detached) = (None, false);
@@ -136,7 +135,7 @@ impl Tickets {
 
     /// Drops `value` once the engine is unlocked.
     pub fn discard(&self, value: Keepsake) {
-        self.chores.borrow_mut().discards.push(value);
+        self.pool.discards.borrow_mut().push(value);
     }
 
     pub(super) fn wait(&self, id: TicketId, waker: &Waker) {
@@ -157,7 +156,7 @@ impl Tickets {
 
     #[inline]
     fn wake(&self, id: TicketId) -> bool {
-        self.take_waker(id).map(|waker| self.chores.borrow_mut().wakers.push(waker)).is_some()
+        self.take_waker(id).map(|waker| self.woken.borrow_mut().push(waker)).is_some()
     }
 
     /// Dropping a task's last waker can drop the task, and with it an `Op` that locks the engine.
@@ -176,12 +175,12 @@ impl Tickets {
 
     #[inline]
     pub(super) fn take_chores(&self) -> Option<Chores> {
-        self.has_chores().then(|| self.chores.take())
+        self.has_chores()
+            .then(|| Chores { wakers: self.woken.take(), discards: self.pool.discards.take() })
     }
 
     #[inline]
     pub(super) fn has_chores(&self) -> bool {
-        let chores = self.chores.borrow();
-        !chores.wakers.is_empty() || !chores.discards.is_empty()
+        !self.woken.borrow().is_empty() || !self.pool.discards.borrow().is_empty()
     }
 }

@@ -170,6 +170,7 @@ impl Channel {
     ) -> bool {
         let moved = action(self, state).unwrap_or_else(|error| {
             state.runnable.clear();
+            self.ring.own_recalls().iter().for_each(|recalls| recalls.recall());
             for (_, entry) in &mut state.entries {
                 entry.finish(Err(Fault::system("use shared memory", &error).into()));
             }

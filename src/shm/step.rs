@@ -35,6 +35,7 @@ pub(super) struct Step<'a, M> {
     stamp: u64,
     staged: usize,
     has_read_in_place: bool,
+    is_spoiled: bool,
 }
 
 impl<'a, M: Regions> Meeting<'a, M> {
@@ -44,7 +45,14 @@ impl<'a, M: Regions> Meeting<'a, M> {
         let number = self.board.step.get() + 1;
         // Never zero, which a fresh cell holds.
         let stamp = self.fingerprint.wrapping_add(number << 1) | 1;
-        let step = Step { meeting: self, number, stamp, staged: 0, has_read_in_place: false };
+        let step = Step {
+            meeting: self,
+            number,
+            stamp,
+            staged: 0,
+            has_read_in_place: false,
+            is_spoiled: false,
+        };
         self.board.are_all_past(number.saturating_sub(DEPTH)).then_some(step)
     }
 
@@ -214,6 +222,7 @@ impl<M: Regions> Step<'_, M> {
         let from = self.locate(sender, addressed, into.len)?;
         // SAFETY: `locate` checked the length, and the bytes are another rank's.
         unsafe { self.meeting.memory.fill(into, from) };
+        self.check_owners(sender..sender + 1, addressed);
         Ok(())
     }
 
@@ -232,7 +241,7 @@ impl<M: Regions> Step<'_, M> {
         assert_eq!(mine.len, into.len);
         let Meeting { board, memory, reducer, .. } = self.meeting;
         let inputs = &mut board.addresses.borrow_mut()[..ranks.len()];
-        for (input, rank) in inputs.iter_mut().zip(ranks) {
+        for (input, rank) in inputs.iter_mut().zip(ranks.clone()) {
             *input = if rank == board.rank {
                 memory.address(mine)
             } else {
@@ -242,7 +251,22 @@ impl<M: Regions> Step<'_, M> {
         let reducer = reducer.expect("a call that folds has an operator");
         // SAFETY: each address was checked for this length, and `into` overlaps only `mine`, exactly.
         unsafe { reducer.fold(inputs, None, memory.address(into), into.len) };
+        self.check_owners(ranks, addressed);
         Ok(())
+    }
+
+    /// Notes whether one of the `senders` just read has taken its buffer back meanwhile.
+    #[inline(always)]
+    fn check_owners(&mut self, senders: Range<usize>, addressed: Addressed) {
+        let board = self.meeting.board;
+        if std::mem::take(&mut self.has_read_in_place) {
+            for sender in board.peers_among(senders) {
+                // SAFETY: as in `locate`. Posts that are read together are of one length.
+                let location = unsafe { self.cell(sender, addressed).location().read() };
+                self.is_spoiled |=
+                    location.is_in_place == 1 && !board.headers[sender].recalls.0.still(0);
+            }
+        }
     }
 
     /// Ends the step. Only then may what was read in it be passed on or trusted. Returns false if a
@@ -250,7 +274,7 @@ impl<M: Regions> Step<'_, M> {
     #[inline(always)]
     pub fn try_end(self) -> bool {
         let board = self.meeting.board;
-        if self.has_read_in_place && !board.headers.iter().all(|header| header.recalls.0.still(0)) {
+        if self.is_spoiled {
             return false;
         }
         board.step.set(self.number);

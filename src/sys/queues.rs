@@ -43,9 +43,12 @@ impl<T> Queues<T> {
         })
     }
 
-    /// The oldest item of some key.
-    pub fn pop_any(&mut self) -> Option<T> {
-        self.pop(*self.by_key.keys().next()?)
+    /// All items, in no order.
+    pub fn drain(&mut self) -> impl Iterator<Item = T> + use<T> {
+        std::mem::take(self)
+            .by_key
+            .into_values()
+            .flat_map(|(first, rest)| [first].into_iter().chain(rest))
     }
 
     pub fn remove(&mut self, key: u64, item: &T)

@@ -153,7 +153,7 @@ impl Team {
             None
         } else {
             let work = pin!(self.execute(job));
-            let work = AssertUnwindSafe(work).catch_unwind().instrument(span);
+            let work = AssertUnwindSafe(work.instrument(span)).catch_unwind();
             // Dropping the work is all it takes to cancel it.
             match select(until(|| self.health.forbids(number)), work).await {
                 Either::Left(_) => None,

@@ -1,6 +1,7 @@
 //! Looking into operations that take long. It runs on the helper's clock, so a call that finishes
 //! in good time pays nothing for it.
 
+use std::cell::LazyCell;
 use std::fmt::Display;
 use std::time::Duration;
 
@@ -168,13 +169,13 @@ impl Team {
 
     /// Asks for the ranks' positions, but none that has yet to answer the last question.
     pub(super) fn ask(&self, ranks: impl Iterator<Item = usize>) {
-        let trail = self.ledger.borrow().trail();
+        let trail = LazyCell::new(|| self.ledger.borrow().trail());
         for rank in ranks {
             if let Some(peer) =
                 self.peer(rank).filter(|peer| peer.asked_at.get().is_none() && !peer.is_gone())
             {
                 peer.asked_at.set(Some(self.world.now()));
-                self.tell(rank, News::Position { trail: trail.clone(), asks: true });
+                self.tell(rank, News::Position { trail: (*trail).clone(), asks: true });
             }
         }
     }

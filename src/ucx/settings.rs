@@ -43,6 +43,10 @@ pub(super) unsafe fn apply(ucp: &Ucp, handle: *mut ucp_config_t, config: &Config
         if !is_users("TCP_MAX_IOV") && !is_users("CMA_MEMORY_INVALIDATE") {
             set_tcp("MAX_IOV", "0");
         }
+        // In these the new protocols trip an assertion when they give up a long send of that kind.
+        if matches!(ucp.version(), [1, 16 | 17, _]) {
+            prefer("PROTO_ENABLE", "n");
+        }
     }
 }
 

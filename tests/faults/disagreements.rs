@@ -151,3 +151,19 @@ fn no_rank_takes_data_from_a_buffer_whose_owner_has_given_up() {
         }
     });
 }
+
+#[test]
+fn a_rank_that_aborts_after_a_collective_spoils_it_for_no_other() {
+    crate::common::jobs([3]).variants([""]).run(async |mut comm| {
+        let mut buffer = comm.alloc::<u8>(4 << 20).unwrap();
+        for turn in 1..=100 {
+            let mut team = comm.duplicate().await.unwrap();
+            buffer.fill(if comm.rank() == 0 { turn } else { 0 });
+            buffer = team.broadcast(buffer, 0).await.unwrap();
+            if comm.rank() == 2 {
+                team.abort_handle().abort("when the others may still be reading");
+            }
+            assert_eq!([buffer[0], buffer[buffer.len() - 1]], [turn; 2]);
+        }
+    });
+}

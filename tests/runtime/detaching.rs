@@ -154,3 +154,29 @@ fn operations_end_while_the_caller_never_polls() {
         team.now_or_never().unwrap().unwrap().barrier().await.unwrap();
     });
 }
+
+/// Its destructor panics, or drops a `Comm` of the rank whose engine has it.
+struct Hostile(Option<Comm>);
+
+impl Drop for Hostile {
+    fn drop(&mut self) {
+        assert!(self.0.is_some(), "on purpose");
+    }
+}
+
+#[test]
+fn an_operator_may_own_anything_and_panic_when_it_is_dropped() {
+    jobs([2]).run(async |mut comm| {
+        let owning = |hostile: Hostile| {
+            unisono::Operator::new("sum", move |a: u8, b| a + b + u8::from(hostile.0.is_some()))
+        };
+        let twin = comm.duplicate().await.unwrap();
+        assert!(comm.reduce(vec![1], owning(Hostile(Some(twin))), 99).await.is_err());
+
+        let sum = comm.allreduce(vec![1], owning(Hostile(None)));
+        let (peer, mut received) = (1 - comm.rank(), [0]);
+        comm.sendrecv(&[7], peer, &mut received, peer, 0).await.unwrap();
+        assert_eq!((sum.await.unwrap(), received), (vec![2], [7]));
+        comm.barrier().await.unwrap();
+    });
+}

@@ -143,10 +143,7 @@ impl Team {
         issuer.stop();
         select(until(|| issuer.station.has_ended()), self.world.after(patience)).await;
         if issuer.station.has_ended() {
-            let mut buffers = Vec::new();
-            let orphans = self.gpu.stranded.take().into_iter().filter_map(Rc::into_inner);
-            orphans.for_each(|memory| memory.clear(&mut buffers));
-            self.executor().tickets.discard(Box::new(buffers));
+            self.gpu.stranded.take();
         }
     }
 }

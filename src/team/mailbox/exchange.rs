@@ -184,8 +184,8 @@ impl Team {
     pub(super) fn discard_unclaimed(&self, rank: usize) -> Fallible {
         self.mailbox.account(rank).is_discarding = true;
         self.listen_to(rank)?;
-        let next = || self.mailbox.account(rank).unclaimed.pop_any();
-        while let Some((envelope, _)) = next() {
+        let unclaimed = self.mailbox.account(rank).unclaimed.drain();
+        for (envelope, _) in unclaimed {
             if let Some(peer) = self.peer(rank).filter(|_| envelope.is_followed()) {
                 let memory = self.executor().tickets.new_memory();
                 let transfer =

@@ -297,8 +297,8 @@ impl Mailbox {
         let is_forgotten = |it: &Pending| {
             it.errand.send.is_none() && team.executor().tickets.is_detached(it.ticket)
         };
-        pending.iter().all(|(_, it)| is_forgotten(it))
-            && pending.len() <= self.accounts.borrow().values().map(Account::claims).sum()
+        pending.len() <= self.accounts.borrow().values().map(Account::claims).sum()
+            && pending.iter().all(|(_, it)| is_forgotten(it))
     }
 
     pub fn describe(&self) -> Vec<String> {
