@@ -19,7 +19,7 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    Length send, recv;  // A collective without a send buffer works in place.
+    Length send, recv; // A collective without a send buffer works in place.
     void (*call)(const Arguments *);
 } Collective;
 
@@ -27,7 +27,7 @@ static int rank, size;
 
 #define WORLD MPI_COMM_WORLD
 #define F MPI_FLOAT
-#define CALL(name, ...) \
+#define CALL(name, ...)                                                                            \
     static void name(const Arguments *a) { (void)a, __VA_ARGS__; }
 
 CALL(allreduce, MPI_Allreduce(MPI_IN_PLACE, a->recv, a->vector, F, MPI_SUM, WORLD))
@@ -64,7 +64,8 @@ static void split(const Arguments *a) {
     MPI_Comm_free(&half);
 }
 
-#define ROW(name, send, recv) {#name, send, recv, name}
+#define ROW(name, send, recv)                                                                      \
+    { #name, send, recv, name }
 static const Collective COLLECTIVES[] = {
     ROW(allreduce, NONE, VECTOR),
     ROW(iallreduce, NONE, VECTOR),
@@ -104,9 +105,12 @@ static double batch(const Collective *c, Arguments a, int iterations, bool with_
     MPI_Barrier(WORLD);
     double seconds = -MPI_Wtime();
     for (a.root = 0; iterations > 0; iterations--, a.root = a.root + 1 < size ? a.root + 1 : 0) {
-        for (size_t at = 0; at < read; at += FLOATS_A_LINE) (void)output[at];
-        for (size_t at = 0; at < written; at += FLOATS_A_LINE) input[at] = 1 + rank;
-        if (with_call) c->call(&a);
+        for (size_t at = 0; at < read; at += FLOATS_A_LINE)
+            (void)output[at];
+        for (size_t at = 0; at < written; at += FLOATS_A_LINE)
+            input[at] = 1 + rank;
+        if (with_call)
+            c->call(&a);
     }
     seconds += MPI_Wtime();
     MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, WORLD);
@@ -121,7 +125,8 @@ static int ascending(const void *left, const void *right) {
 static void measure(const Collective *c, long bytes) {
     int counts[size], starts[size], vector = bytes / sizeof(float);
     Arguments a = {.vector = vector, .block = vector / size, .counts = counts, .starts = starts};
-    for (int peer = 0; peer < size; peer++) counts[peer] = a.block, starts[peer] = peer * a.block;
+    for (int peer = 0; peer < size; peer++)
+        counts[peer] = a.block, starts[peer] = peer * a.block;
     a.send = allocate(floats(c->send, &a));
     a.recv = allocate(floats(c->recv, &a));
 
@@ -133,7 +138,8 @@ static void measure(const Collective *c, long bytes) {
         times[index] -= batch(c, a, iterations, false);
     }
     qsort(times, BATCHES, sizeof *times, ascending);
-    if (rank == 0) printf("%s %ld %.3f\n", c->name, bytes, times[BATCHES / 2] / iterations * 1e6);
+    if (rank == 0)
+        printf("%s %ld %.3f\n", c->name, bytes, times[BATCHES / 2] / iterations * 1e6);
     free(a.send);
     free(a.recv);
 }
@@ -142,12 +148,16 @@ int main(int count, char **arguments) {
     MPI_Init(&count, &arguments);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);
-    if (count != 3) MPI_Abort(WORLD, 2);
+    if (count != 3)
+        MPI_Abort(WORLD, 2);
     for (char *name = strtok(arguments[1], ","); name; name = strtok(NULL, ",")) {
         const Collective *c = COLLECTIVES, *end = c + sizeof COLLECTIVES / sizeof *c;
-        while (c < end && strcmp(c->name, name) != 0) c++;
-        if (c == end) continue;  // MPI has no such collective.
-        if (c->recv == NONE) measure(c, 0);
+        while (c < end && strcmp(c->name, name) != 0)
+            c++;
+        if (c == end)
+            continue; // MPI has no such collective.
+        if (c->recv == NONE)
+            measure(c, 0);
         for (char *next = arguments[2]; c->recv != NONE && *next; next += *next == ',')
             measure(c, strtol(next, &next, 10));
     }
