@@ -1,9 +1,8 @@
 //! A team's shared state on one host: for each rank, a ring of rows of cells that it alone writes.
 
-use std::cell::{Cell, OnceCell, RefCell, UnsafeCell};
+use std::cell::{Cell, RefCell, UnsafeCell};
 use std::io;
 use std::ops::Range;
-use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::atomic::AtomicU64;
 
@@ -11,12 +10,14 @@ use super::doorbell::after_posting;
 use super::flags::{Counter, Recalls, Stamp};
 use super::host::{Apart, Host, Mapped, Neighbour};
 use super::sizes::Sizes;
+use super::stages::Stages;
 use crate::buffer::Published;
-use crate::error::{Fallible, Fault};
 
-/// How many steps a rank may be ahead of the slowest. With a deep ring, lines have left the
-/// readers' caches by the time they are written again.
-pub(super) const DEPTH: u64 = 8;
+/// How many steps a rank may be ahead of the slowest. Finding out where the others are takes a
+/// cache line from each, so ranks that only send should seldom have to.
+pub(super) const DEPTH: u64 = 32;
+/// The same for steps that post much, whose stages take more memory.
+const LONG_DEPTH: u64 = 8;
 pub(super) const LINE: usize = 64;
 /// The longest post that travels in its cell.
 pub(super) const INLINE: usize = 104;
@@ -106,8 +107,8 @@ pub(crate) struct Board {
     pub(super) headers: Vec<Mapped<Header>>,
     neighbours: Vec<Rc<Neighbour>>,
     seat: Rc<Seat>,
-    /// Room for posts that fit no cell, made when first needed.
-    stages: OnceCell<Published>,
+    /// For short steps, and for long ones.
+    stages: [Stages; 2],
     /// The last step ended.
     pub(super) step: Cell<u64>,
     /// A step whose posts were made by an attempt that did not finish.
@@ -134,13 +135,15 @@ impl Board {
             // SAFETY: a header is all atomics.
             unsafe { Mapped::new(segment, *offset, seat_len(members.len())) }
         };
+        let sizes = Sizes::for_team(members.len());
         Ok(Board {
             rank,
-            sizes: Sizes::for_team(members.len()),
+            sizes,
             headers: members.iter().map(header).collect::<io::Result<_>>()?,
             neighbours: members.iter().filter_map(|member| member.0.clone()).collect(),
             seat,
-            stages: OnceCell::new(),
+            stages: [(sizes.short_stage, DEPTH), (sizes.stage, LONG_DEPTH)]
+                .map(|(capacity, depth)| Stages::new(capacity, depth, members.len())),
             step: Cell::new(0),
             attempted: Cell::new(0),
             horizon: Cell::new(0),
@@ -170,27 +173,10 @@ impl Board {
         unsafe { self.headers[rank].address().add(1).cast::<PostCell>().add(index).as_ref() }
     }
 
-    /// The offset and address of `range` on a step's stage.
-    #[inline]
-    pub(super) fn stage(&self, step: u64, range: Range<usize>) -> Fallible<(usize, NonNull<u8>)> {
-        let stages = self.stages.get().map_or_else(|| self.make_stages(), Ok)?;
-        assert!(range.end <= self.stage_len(), "a step overfills its stage");
-        let at = (step % DEPTH) as usize * self.stage_len() + range.start;
-        // SAFETY: `at` lies in the block.
-        Ok((stages.offset() + at, unsafe { stages.base().add(at) }))
-    }
-
-    /// With room to start each post on a new line.
-    #[inline]
-    fn stage_len(&self) -> usize {
-        self.sizes.stage + self.size() * LINE
-    }
-
-    #[cold]
-    fn make_stages(&self) -> Fallible<&Published> {
-        let block = self.host().heap.allocate(DEPTH as usize * self.stage_len());
-        let block = block.map_err(|error| Fault::system("allocate shared memory", error))?;
-        Ok(self.stages.get_or_init(|| Published::new(block)))
+    /// The stages for a step that posts at most `bytes`.
+    #[inline(always)]
+    pub(super) fn stages_for(&self, bytes: usize) -> &Stages {
+        &self.stages[usize::from(bytes > self.stages[0].capacity)]
     }
 
     #[inline]
@@ -200,12 +186,6 @@ impl Board {
             self.horizon.set(steps.min().unwrap_or(step));
         }
         self.horizon.get() >= step
-    }
-
-    /// Whether posting `bytes` cannot fail.
-    #[inline]
-    pub(super) fn can_stage(&self, bytes: usize) -> bool {
-        bytes <= INLINE || self.stages.get().is_some()
     }
 
     /// The other ranks of `ranks`, starting after this one, so that not all go to one rank at once.
@@ -254,6 +234,6 @@ impl Board {
 
     /// Lets the memory go when the board is dropped. All peers must have left.
     pub fn retire(&self) {
-        self.stages.get().inspect(|stages| stages.retire());
+        self.stages.iter().for_each(Stages::retire);
     }
 }

@@ -121,6 +121,16 @@ impl<'a> Exchange<'a> {
         })
     }
 
+    /// The most that this rank posts in a round, leaving out what fits in cells.
+    #[inline(always)]
+    pub fn posted(&self, board: &Board) -> usize {
+        match (self.outgoing.longest().min(self.piece), self.addressed) {
+            (piece, _) if piece <= INLINE || self.readers.is_empty() => 0,
+            (piece, Addressed::ToAll) => piece,
+            (piece, Addressed::ToMe) => piece * (board.size() - 1),
+        }
+    }
+
     /// As far as this rank knows yet.
     #[inline(always)]
     pub fn is_one_round(&self) -> bool {
@@ -130,7 +140,7 @@ impl<'a> Exchange<'a> {
     pub async fn run(mut self, meeting: &Meeting<'_, impl Regions>) -> Fallible {
         let mut round = 0;
         loop {
-            let mut step = meeting.step().await;
+            let mut step = meeting.step(self.posted(meeting.board)).await;
             self.give(&mut step, round)?;
             for senders in self.batches(meeting.board) {
                 step.wait(senders.clone(), self.addressed).await;

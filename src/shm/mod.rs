@@ -18,6 +18,7 @@ mod host;
 mod ring;
 mod sizes;
 mod sliced;
+mod stages;
 mod step;
 
 pub(crate) use board::{Board, Seat};
@@ -74,10 +75,12 @@ impl Meeting<'_, AtHand> {
     pub fn attempt(self, collective: Collective, call: &Call, spins: u32) -> bool {
         let (board, bytes) = (self.board, call.input.whole.len);
         if bytes.max(call.output.whole.len) < sizes::SHORT
-            && board.can_stage(bytes)
             && let Some(exchange) = Exchange::of(collective, call, board)
             && exchange.is_one_round()
-            && let Some(step) = self.try_step()
+            && let posted = exchange.posted(board)
+            // Posting cannot fail then.
+            && (posted == 0 || board.stages_for(posted).exist())
+            && let Some(step) = self.try_step(posted)
         {
             if exchange.attempt(step, spins) {
                 board.ring();

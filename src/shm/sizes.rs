@@ -10,6 +10,8 @@ pub(super) const SHORT: usize = 128 << 10;
 pub(super) struct Sizes {
     /// How many bytes a rank may post in one step.
     pub stage: usize,
+    /// Steps that post at most this much have a deeper ring of stages.
+    pub short_stage: usize,
     /// A stage's share for each reader, in whole cache lines.
     pub share: usize,
     /// The pieces of a lone sender: short, so that readers start while it is still copying.
@@ -28,6 +30,7 @@ impl Sizes {
         let stage = (512 << 10).max(size * (16 << 10));
         Sizes {
             stage,
+            short_stage: 16 << 10,
             share: stage / size / LINE * LINE,
             lone_piece: 32 << 10,
             // Two ranks move the same bytes either way. More move `size / 2` times as many.

@@ -24,7 +24,7 @@ impl Meeting<'_, Memory> {
         let spare = if is_reader { Span::EMPTY } else { self.memory.scratch(cut.slice)? };
         let mut result = None;
         for chunk in 0..=cut.chunks {
-            let mut step = self.step().await;
+            let mut step = self.step(cut.slice * all.len()).await;
             let previous = result.take().map(|result| (result, cut.slices(output, chunk - 1)));
             let inputs = (chunk < cut.chunks).then(|| cut.slices(input, chunk));
             if let Some((result, _)) = previous {
@@ -68,7 +68,7 @@ impl Meeting<'_, Memory> {
         for round in 0..vector.len.div_ceil(piece) {
             let mine = vector.piece(round, piece);
             let result = if is_exclusive { spare.slice(0..mine.len) } else { mine };
-            let mut step = self.step().await;
+            let mut step = self.step(mine.len).await;
             step.wait(before..rank, Addressed::ToAll).await;
             step.fold(before..rank + 1, Addressed::ToAll, mine, result)?;
             if rank + 1 < self.board.size() {
@@ -93,7 +93,7 @@ impl Meeting<'_, Memory> {
             let slices = cut.slices(call.input.whole, chunk);
             let mine = slices.get(rank);
             let results = Blocks::even(spare, mine.len);
-            let mut step = self.step().await;
+            let mut step = self.step(spare.len).await;
             post_slices(&mut step, &slices, self.board.sizes.exposure(call.input.whole.len))?;
             step.wait(all.clone(), Addressed::ToMe).await;
             for reader in all.clone() {
@@ -106,7 +106,7 @@ impl Meeting<'_, Memory> {
             }
             step.end().await;
 
-            let mut step = self.step().await;
+            let mut step = self.step(spare.len).await;
             post_slices(&mut step, &results, Exposure::Copy)?;
             if !ranks_folded_for(rank, (call.collective, call.root), all.len()).is_empty() {
                 self.memory.copy(results.get(rank), mine);

@@ -8,7 +8,8 @@ use std::future::pending;
 use std::ops::Range;
 
 use super::Meeting;
-use super::board::{DEPTH, INLINE, LINE, Location, PostCell};
+use super::board::{INLINE, LINE, Location, PostCell};
+use super::stages::Stages;
 use crate::buffer::{Regions, Span};
 use crate::engine::until;
 use crate::error::{Fallible, Fault};
@@ -33,32 +34,34 @@ pub(super) struct Step<'a, M> {
     pub meeting: Meeting<'a, M>,
     number: u64,
     stamp: u64,
+    stages: &'a Stages,
     staged: usize,
     has_read_in_place: bool,
     is_spoiled: bool,
 }
 
 impl<'a, M: Regions> Meeting<'a, M> {
-    /// Begins the next step, if every rank is done with what it will overwrite.
+    /// Begins a step that posts at most `bytes`, if all are done with what it will overwrite.
     #[inline(always)]
-    pub(super) fn try_step(self) -> Option<Step<'a, M>> {
-        let number = self.board.step.get() + 1;
+    pub(super) fn try_step(self, bytes: usize) -> Option<Step<'a, M>> {
+        let (number, stages) = (self.board.step.get() + 1, self.board.stages_for(bytes));
         // Never zero, which a fresh cell holds.
         let stamp = self.fingerprint.wrapping_add(number << 1) | 1;
         let step = Step {
             meeting: self,
             number,
             stamp,
+            stages,
             staged: 0,
             has_read_in_place: false,
             is_spoiled: false,
         };
-        self.board.are_all_past(number.saturating_sub(DEPTH)).then_some(step)
+        self.board.are_all_past(number.saturating_sub(stages.depth)).then_some(step)
     }
 
-    pub(super) async fn step(self) -> Step<'a, M> {
-        self.until(|| self.try_step().is_some()).await;
-        self.try_step().expect("ranks do not go back")
+    pub(super) async fn step(self, bytes: usize) -> Step<'a, M> {
+        self.until(|| self.try_step(bytes).is_some()).await;
+        self.try_step(bytes).expect("ranks do not go back")
     }
 
     /// Waits for peers, and first wakes those who may be waiting for this rank.
@@ -125,7 +128,11 @@ impl<M: Regions> Step<'_, M> {
             board.exposed.set(self.number);
             return Ok(Location { offset, is_in_place: 1 });
         }
-        let (offset, stage) = board.stage(self.number, self.staged..self.staged + piece.len)?;
+        let (offset, stage) = self.stages.locate(
+            &board.host().heap,
+            self.number,
+            self.staged..self.staged + piece.len,
+        )?;
         self.staged += piece.len.next_multiple_of(LINE);
         // SAFETY: it fits the stage, whose last readers `try_step` saw finish.
         unsafe { memory.drain(piece, stage.as_ptr()) };
@@ -163,7 +170,7 @@ impl<M: Regions> Step<'_, M> {
     pub fn claim_next_stage(&self) {
         let board = self.meeting.board;
         if (1..=board.sizes.claimed).contains(&self.staged)
-            && let Ok((_, next)) = board.stage(self.number + 1, 0..0)
+            && let Ok((_, next)) = self.stages.locate(&board.host().heap, self.number + 1, 0..0)
         {
             (0..self.staged)
                 .step_by(LINE)

@@ -10,7 +10,7 @@ use crate::sys::digest;
 
 /// The most collectives in a row that may finish without hearing from every rank. It bounds how far
 /// a root runs ahead, and so the messages that wait unmatched and the history that a mismatch needs.
-const UNCONFIRMED: u64 = 64;
+const UNCONFIRMED: u64 = 128;
 const KEPT: usize = 2 * UNCONFIRMED as usize;
 
 #[derive(Clone, Copy)]
