@@ -3,6 +3,12 @@
 use std::ptr::{self, NonNull};
 
 use super::{Custody, Heap, Span, View};
+use crate::sys;
+
+/// A buffer this large would leave the cache before its owner reads it.
+const BULK_REGION: usize = 32 << 20;
+/// Shorter copies do not pay for the fence that bypassing the cache needs.
+const BULK_PIECE: usize = 4 << 10;
 
 /// An operation's buffers.
 ///
@@ -41,17 +47,25 @@ pub(crate) unsafe trait Regions {
     fn copy(&self, from: Span, into: Span) {
         assert_eq!(from.len, into.len);
         if from != into {
-            // SAFETY: `address` checks both against their regions.
-            unsafe { ptr::copy(self.address(from), self.address(into), into.len) };
+            assert!(from.region != into.region || from.offset.abs_diff(into.offset) >= into.len);
+            // SAFETY: `address` checks `from` against its region, and the spans are disjoint.
+            unsafe { self.fill(into, self.address(from)) };
         }
     }
 
     /// # Safety
-    /// `from` must be readable for `into.len` bytes, and lie outside these regions.
+    /// `from` must be readable for `into.len` bytes, and not overlap `into`.
     #[inline(always)]
     unsafe fn fill(&self, into: Span, from: *const u8) {
+        let is_bulk = into.len >= BULK_PIECE && self.region(into.region.0).1 >= BULK_REGION;
         // SAFETY: the caller vouches for `from`, and `address` for `into`.
-        unsafe { ptr::copy_nonoverlapping(from, self.address(into), into.len) };
+        unsafe {
+            if is_bulk {
+                sys::copy_past_cache(from, self.address(into), into.len);
+            } else {
+                ptr::copy_nonoverlapping(from, self.address(into), into.len);
+            }
+        }
     }
 
     /// # Safety

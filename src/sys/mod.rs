@@ -1,5 +1,6 @@
 //! Thin, safe pieces over Linux and the processor.
 
+mod bulk;
 pub(crate) mod digest;
 mod fork;
 pub(crate) mod library;
@@ -9,6 +10,7 @@ mod queues;
 mod segment;
 mod word;
 
+pub(crate) use bulk::copy_past_cache;
 pub(crate) use fork::{Birth, Private};
 pub(crate) use queues::Queues;
 pub(crate) use segment::Segment;
