@@ -43,6 +43,11 @@ pub(super) unsafe fn apply(ucp: &Ucp, handle: *mut ucp_config_t, config: &Config
         if !is_users("TCP_MAX_IOV") && !is_users("CMA_MEMORY_INVALIDATE") {
             set_tcp("MAX_IOV", "0");
         }
+        // If the peer dies right after a blocking connect, `uct_tcp_ep_connect` returns an endpoint
+        // that it has already queued for destruction. A nonblocking one fails later, and cleanly.
+        if !is_users("TCP_CONN_NB") {
+            set_tcp("CONN_NB", "y");
+        }
         // In these the new protocols trip an assertion when they give up a long send of that kind.
         if matches!(ucp.version(), [1, 16 | 17, _]) {
             prefer("PROTO_ENABLE", "n");
