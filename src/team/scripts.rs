@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use bytes::Bytes;
 
 use super::Operation;
-use crate::buffer::Blocks;
+use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
 use crate::error::{Error, Fallible, Result};
 
@@ -25,16 +25,15 @@ impl Operation<'_> {
         Ok(values)
     }
 
+    async fn broadcast_span(&self, span: Span, root: usize) -> Fallible {
+        let block = || Blocks::single(span);
+        self.run(&Call::moving(Collective::Broadcast, root, block(), block())).await
+    }
+
     /// The root's `value`.
     pub async fn broadcast<T: Pod>(&self, mut value: T, root: usize) -> Fallible<T> {
         let span = self.memory.scratch_from(bytemuck::bytes_of(&value))?;
-        self.run(&Call::moving(
-            Collective::Broadcast,
-            root,
-            Blocks::single(span),
-            Blocks::single(span),
-        ))
-        .await?;
+        self.broadcast_span(span, root).await?;
         self.memory.read_into(span, bytemuck::bytes_of_mut(&mut value));
         Ok(value)
     }
@@ -53,13 +52,7 @@ impl Operation<'_> {
         let is_root = self.team.rank == root;
         let span =
             if is_root { self.memory.hold(bytes.clone()) } else { self.memory.adopt(len)? };
-        self.run(&Call::moving(
-            Collective::Broadcast,
-            root,
-            Blocks::single(span),
-            Blocks::single(span),
-        ))
-        .await?;
+        self.broadcast_span(span, root).await?;
         Ok(Ok(if is_root { bytes } else { self.memory.disown(span).into() }))
     }
 
