@@ -22,6 +22,7 @@ mod algo;
 mod bootstrap;
 mod buffer;
 mod call;
+pub mod codec;
 mod comm;
 mod config;
 #[cfg(feature = "cuda")]

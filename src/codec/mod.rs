@@ -1,0 +1,48 @@
+//! Compression for data that leaves a host. Nothing is compressed unless a call is given a [`Codec`].
+
+use std::fmt::Debug;
+
+use crate::element::Element;
+
+/// Turns runs of `T` into bytes and back, with no state and no allocation.
+///
+/// Its `Debug` text names it and all of its parameters: ranks compare that text to see that they
+/// use the same codec.
+pub trait Codec<T: Element>: Debug + Send + Sync {
+    /// How many bytes `count` values become.
+    fn length(&self, count: usize) -> Length;
+
+    /// Writes the code of `values` to the start of `code`, and returns its length.
+    ///
+    /// # Panics
+    /// May panic if `code` is shorter than the [bound](Length::bound) for so many values.
+    fn encode(&self, values: &[T], code: &mut [u8]) -> usize;
+
+    /// Fills `values` from exactly the bytes that `encode` wrote for as many.
+    ///
+    /// # Errors
+    /// If `code` cannot be that. `values` are then unspecified. Damage may also go unnoticed.
+    fn decode(&self, code: &[u8], values: &mut [T]) -> Result<(), Corrupt>;
+}
+
+/// The length of a code, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Length {
+    /// Whatever the values are, so a receiver knows it without being told.
+    Exactly(usize),
+    /// It depends on the values.
+    AtMost(usize),
+}
+
+impl Length {
+    /// The room that [`Codec::encode`] needs.
+    pub fn bound(self) -> usize {
+        let (Length::Exactly(bytes) | Length::AtMost(bytes)) = self;
+        bytes
+    }
+}
+
+/// Bytes that are not the code of so many values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the bytes are not a code of that many values. Use the same codec on both sides")]
+pub struct Corrupt;
