@@ -1,9 +1,10 @@
-//! Times unisono beside five MPI set-ups, in interleaved rounds on one host, and prints Markdown.
+//! Times unisono beside five MPI set-ups, in interleaved rounds on one machine, and prints Markdown.
 //!
 //! `cargo bench --bench compare -- -n 8`. It installs the peers with micromamba and pip if they are
-//! not there.
+//! not there. With `--hosts 2` the ranks are spread over network namespaces.
 
 use std::collections::HashMap;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -22,12 +23,18 @@ struct Options {
     /// At most one for each CPU
     #[arg(short = 'n', long, default_value_t = 2)]
     ranks: usize,
+    /// Spread the ranks evenly over so many pretend hosts, which TCP joins
+    #[arg(long, default_value_t = 1)]
+    hosts: usize,
     #[arg(long, default_value = EVERY_COLLECTIVE)]
     collectives: String,
     #[arg(long, value_delimiter = ',', default_value = "64,1024,16384,262144,4194304,67108864")]
     bytes: Vec<u32>,
     #[arg(long, value_delimiter = ',', default_value = "shared,vec")]
     buffers: Vec<String>,
+    /// Time unisono with these settings too, such as 'UNISONO_TRANSPORT=ucx UCX_TLS=tcp'
+    #[arg(long, value_name = "SETTINGS")]
+    also: Vec<String>,
     #[arg(long, default_value_t = 3)]
     rounds: usize,
     /// Where the peers are, or will be installed
@@ -95,72 +102,133 @@ fn prepare(root: &Path, installer: &str) -> Result<PathBuf> {
     Ok(program)
 }
 
-fn peers(options: &Options, bytes: &str) -> Result<Vec<Contender>> {
-    let conda = |packages| format!("micromamba create -q -y -c conda-forge {packages} -p");
-    let open_mpi = ("ompi", conda("openmpi=5 ucx ucc"));
-    let bound = "mpirun --allow-run-as-root --oversubscribe --bind-to hwthread";
-    let ucx = format!(
-        "{bound} --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self"
-    );
-    let set_ups = [
+fn conda(packages: &str) -> String {
+    format!("micromamba create -q -y -c conda-forge {packages} -p")
+}
+
+const OPEN_MPI: &str = "openmpi=5 ucx ucc";
+const MPIRUN: &str = "mpirun --allow-run-as-root --oversubscribe";
+const UCX: &str = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self";
+const UCC: &str = "--mca coll_ucc_enable 1 --mca coll_ucc_priority 100";
+
+/// A name, a folder and its installer, and a launcher in that folder.
+type SetUp = (&'static str, (&'static str, String), String);
+
+fn set_ups_on_one_host() -> Vec<SetUp> {
+    let (open_mpi, bound) = (("ompi", conda(OPEN_MPI)), format!("{MPIRUN} --bind-to hwthread"));
+    vec![
         ("Open MPI", open_mpi.clone(), format!("{bound} --mca pml ob1 --mca btl self,sm")),
-        ("Open MPI over UCX", open_mpi.clone(), ucx.clone()),
-        ("UCC", open_mpi, format!("{ucx} --mca coll_ucc_enable 1 --mca coll_ucc_priority 100")),
+        ("Open MPI over UCX", open_mpi.clone(), format!("{bound} {UCX}")),
+        ("UCC", open_mpi, format!("{bound} {UCX} {UCC}")),
         ("MPICH", ("mpich", conda("mpich=5")), "mpiexec -iface lo -bind-to hwthread".into()),
         (
             "Intel MPI",
             ("impi", "pip install -q impi-rt impi-devel --prefix".into()),
             "mpiexec -hosts 127.0.0.1".into(),
         ),
+    ]
+}
+
+fn set_ups_on_hosts(options: &Options) -> Vec<SetUp> {
+    let host = |number| format!("10.77.0.{number}:{}", options.ranks / options.hosts);
+    let spread = format!(
+        "{MPIRUN} --bind-to none --leave-session-attached --host {} \
+         --prtemca plm_ssh_no_tree_spawn 1 --prtemca plm_ssh_agent {}",
+        (1..=options.hosts).map(host).collect::<Vec<_>>().join(","),
+        options.script().display()
+    );
+    let tcp = format!("{spread} --mca pml ob1 --mca btl self,sm,tcp --mca btl_tcp_if_include eth0");
+    let ucx = format!(
+        "{spread} {UCX} -x UCX_NET_DEVICES=eth0 -x UCX_TCP_TX_SEG_SIZE=1M -x UCX_TCP_RX_SEG_SIZE=1M"
+    );
+    let set_ups = [
+        ("Open MPI", tcp),
+        ("UCC", format!("{ucx} {UCC}")),
+        ("UCC with its hierarchy", format!("{ucx} {UCC} --mca coll_ucc_cls basic,hier")),
+        ("Open MPI over UCX", ucx),
     ];
-    let contender = |(name, (folder, installer), launcher): (_, (_, String), String)| {
+    set_ups.map(|(name, launcher)| (name, ("ompi", conda(OPEN_MPI)), launcher)).into()
+}
+
+impl Options {
+    fn script(&self) -> PathBuf {
+        self.peers.join("hosts.sh")
+    }
+
+    /// A command that starts ranks, with the hosts around it.
+    fn launcher(&self, before: &[&str], program: &Path) -> Command {
+        if self.hosts == 1 {
+            return Command::new(program);
+        }
+        let mut command = Command::new(self.script());
+        command.args(["with", &self.hosts.to_string()]).args(before).arg(program);
+        command
+    }
+
+    /// What goes before each rank's program.
+    fn pinned(&self) -> Vec<PathBuf> {
+        if self.hosts == 1 { Vec::new() } else { vec!["bash".into(), self.script(), "pin".into()] }
+    }
+}
+
+fn peers(options: &Options, bytes: &str) -> Result<Vec<Contender>> {
+    let contender = |(name, (folder, installer), launcher): SetUp| {
         let root = options.peers.join(folder);
         let program = prepare(&root, &installer)?;
         let mut words = launcher.split(' ');
-        let mut command = Command::new(root.join("bin").join(words.next().context("no launcher")?));
-        command
-            .args(words)
-            .args(["-n", &options.ranks.to_string()])
-            .arg(program)
-            .args([&options.collectives, bytes]);
+        let launcher = root.join("bin").join(words.next().context("no launcher")?);
+        let mut command = options.launcher(&["env", "-u", "PRTE_MCA_if_include"], &launcher);
+        command.args(words).args(["-n", &options.ranks.to_string()]).args(options.pinned());
+        command.arg(program).args([&options.collectives, bytes]);
         command.env("I_MPI_ROOT", root).env("I_MPI_FABRICS", "shm");
         Ok(Contender::new(name, command))
     };
+    let set_ups =
+        if options.hosts == 1 { set_ups_on_one_host() } else { set_ups_on_hosts(options) };
     set_ups.into_iter().map(contender).collect()
+}
+
+fn ours(options: &Options, bytes: &str, buffer: &str, settings: &str) -> Contender {
+    let [hosts, ranks] = [options.hosts, options.ranks / options.hosts].map(|it| it.to_string());
+    let script = options.script().display().to_string();
+    let mut command = options.launcher(&[&script, "each", &hosts], &options.unisono);
+    command.args(["run", "-n", &ranks]);
+    if options.hosts > 1 {
+        command.args(["--nodes", &hosts, "--node-rank", "{}", "--rendezvous", "10.77.0.1:7000"]);
+        command.args(["--bind", "none"]).env("UNISONO_NETWORK", "eth0").env("UNISONO_SECRET", "-");
+    }
+    command.arg("--").args(options.pinned()).arg(&options.unisono);
+    command.args(["bench", "--format", "plain", "--buffer", buffer]);
+    command.args(["--collectives", &options.collectives, "--bytes", bytes]);
+    command.envs(settings.split(' ').filter_map(|setting| setting.split_once('=')));
+    Contender::new(format!("--buffer {buffer} {settings}").trim(), command)
 }
 
 fn main() -> Result<()> {
     let options = Options::parse();
+    ensure!(options.ranks.checked_rem(options.hosts) == Some(0), "--hosts must divide --ranks");
     let bytes = options.bytes.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
     let mut peers = peers(&options, &bytes)?;
-    let ours = options.buffers.iter().map(|buffer| {
-        let mut command = Command::new(&options.unisono);
-        command.args([
-            "bench",
-            "-n",
-            &options.ranks.to_string(),
-            "--format",
-            "plain",
-            "--buffer",
-            buffer,
-        ]);
-        command.args(["--collectives", &options.collectives, "--bytes", &bytes]);
-        Contender::new(buffer, command)
-    });
-    let mut ours: Vec<_> = ours.collect();
+    std::fs::write(options.script(), include_str!("hosts.sh"))?;
+    std::fs::set_permissions(options.script(), PermissionsExt::from_mode(0o755))?;
+    let plain = options.buffers.iter().map(|buffer| (buffer, ""));
+    let also = options.also.iter().flat_map(|it| options.buffers.last().map(|last| (last, &**it)));
+    let contenders = plain.chain(also).map(|(buffer, it)| ours(&options, &bytes, buffer, it));
+    let mut ours: Vec<_> = contenders.collect();
     for round in 1..=options.rounds {
         for contender in peers.iter_mut().chain(&mut ours) {
             eprintln!("round {round} of {}: {}", options.rounds, contender.name);
             contender.run_once()?;
         }
     }
-    ours.iter().for_each(|contender| report(&options, contender, &peers));
+    let others = if options.hosts == 1 { &[][..] } else { &peers };
+    ours.iter().chain(others).for_each(|contender| report(&options, contender, &peers));
     Ok(())
 }
 
 fn report(options: &Options, ours: &Contender, peers: &[Contender]) {
     println!(
-        "\n{} ranks, `--buffer {}`: µs, and the best peer's time over ours\n",
+        "\n{} ranks, `{}`: µs, and the best peer's time over ours\n",
         options.ranks, ours.name
     );
     let heading: String = options.bytes.iter().map(|bytes| format!(" {bytes} |")).collect();

@@ -23,6 +23,9 @@ pub struct Config {
     pub gpu: GpuChoice,
     /// Ranks with different names here act as different hosts.
     pub host: Option<String>,
+    /// The rank's place within its host, outermost first, such as `socket1/cache5`. By default it is
+    /// the socket, NUMA node and level 3 cache of the CPUs that the rank is bound to.
+    pub domain: Option<String>,
     /// The interfaces on which UCX may listen, separated by commas. Without them it keeps to
     /// loopback: whoever reaches its ports can write to this process's memory.
     pub network: Option<String>,
@@ -102,6 +105,7 @@ impl Default for Config {
             transport: TransportChoice::default(),
             gpu: GpuChoice::default(),
             host: None,
+            domain: None,
             network: None,
             timeout: Duration::from_secs(30),
             deadline: Duration::from_secs(30 * 60),
@@ -142,6 +146,7 @@ const VARIABLES: &[Variable] = variables! {
     "TRANSPORT"    transport    choice   plain    true;
     "GPU"          gpu          choice   plain    true;
     "HOST"         host         text     optional false;
+    "DOMAIN"       domain       text     optional false;
     "NETWORK"      network      list     optional false;
     "TIMEOUT"      timeout      duration time     false;
     "DEADLINE"     deadline     duration time     false;

@@ -60,6 +60,8 @@ pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use reduce::{Operator, Reduce};
+#[doc(hidden)] // For the launcher.
+pub use sys::Cpu;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

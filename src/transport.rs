@@ -46,6 +46,21 @@ pub(crate) trait Transport: Sized {
     /// Copies between spans of one length that are either disjoint or the same.
     async fn copy(&self, from: Span, into: Span);
 
+    /// Makes each copy `(from, into)`, merging those that continue one another.
+    async fn copy_all(&self, copies: impl Iterator<Item = (Span, Span)>) {
+        let continues = |a: Span, b: Span| a.region == b.region && a.offset + a.len == b.offset;
+        let mut copies = copies.filter(|&(from, into)| from != into && !into.is_empty()).peekable();
+        while let Some((mut from, mut into)) = copies.next() {
+            while let Some(next) =
+                copies.next_if(|it| continues(from, it.0) && continues(into, it.1))
+            {
+                from.len += next.0.len;
+                into.len += next.1.len;
+            }
+            self.copy(from, into).await;
+        }
+    }
+
     /// Combines `parts` from left to right with the operation's operator, rounding once.
     /// `into` may be one of the parts; otherwise it overlaps none.
     async fn fold(&self, parts: &[Part], into: Span);

@@ -59,20 +59,8 @@ impl<'a, T: Transport> Lane<'a, T> {
         }
     }
 
-    /// Makes each copy `(from, into)`, merging those that continue one another.
     pub async fn copy_all(&self, copies: impl Iterator<Item = (Span, Span)>) {
-        let continues = |a: Span, b: Span| a.region == b.region && a.offset + a.len == b.offset;
-        let (mut from, mut into) = (Span::EMPTY, Span::EMPTY);
-        for next in copies {
-            if continues(from, next.0) && continues(into, next.1) {
-                from.len += next.0.len;
-                into.len += next.1.len;
-            } else {
-                self.copy(from, into).await;
-                (from, into) = next;
-            }
-        }
-        self.copy(from, into).await;
+        self.transport.copy_all(copies).await;
     }
 
     /// Delivers the block that this rank sends to itself, checking its length as for any other.
@@ -147,11 +135,4 @@ impl Segment {
     pub fn of(self, span: Span) -> Span {
         span.piece(self.index, self.len)
     }
-}
-
-/// Splits the first `len` bytes off `scratch`.
-pub(super) fn take(scratch: &mut Span, len: usize) -> Span {
-    let front = scratch.slice(0..len);
-    *scratch = scratch.slice(len..scratch.len);
-    front
 }

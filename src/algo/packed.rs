@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::lane::{Lane, Segment, take};
+use super::lane::{Lane, Segment};
 use crate::buffer::{Blocks, Span};
 use crate::transport::Transport;
 
@@ -40,7 +40,7 @@ impl<T: Transport> Packed<'_, T> {
         let mut free = self.scratch;
         (0..self.lane.ring.size).map(move |place| {
             let home = self.home(place);
-            (home, take(&mut free, home.len))
+            (home, free.take(home.len))
         })
     }
 }

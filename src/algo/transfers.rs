@@ -3,7 +3,7 @@
 
 use smallvec::SmallVec;
 
-use super::lane::{Lane, take};
+use super::lane::Lane;
 use crate::buffer::Span;
 use crate::error::Fallible;
 use crate::pattern::Member;
@@ -74,7 +74,7 @@ impl<'a, T: Transport> Inbox<'a, T> {
         for member in members {
             let mut span = own;
             if member.rank != lane.ring.rank {
-                span = vacant.take().unwrap_or_else(|| take(&mut scratch, into.len));
+                span = vacant.take().unwrap_or_else(|| scratch.take(into.len));
                 inbox.receives.0.push(lane.recv_part(member.rank, span));
             }
             inbox.parts.push(Part { span, ranks: member.weight as u32 });

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, TransportChoice};
 use crate::error::{Error, Result};
-use crate::sys::digest;
+use crate::sys::{Cpu, digest};
 
 /// Names a rank for as long as it lives, whatever its number in any team. Random.
 pub(crate) type Identity = u64;
@@ -25,6 +25,8 @@ pub(crate) struct Card {
     /// The same for ranks that can reach each other's Unix sockets.
     pub machine: String,
     host: Option<String>,
+    /// Its socket, NUMA node and level 3 cache, each if it is bound to one.
+    pub domains: Vec<Option<String>>,
     /// The port of its door to other machines, if it has one.
     pub port: Option<u16>,
     /// The address of that door. `None` means that of the rendezvous.
@@ -42,6 +44,8 @@ impl Card {
             let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
             let network = std::fs::read_link("/proc/thread-self/ns/net")?;
             let allowed = sched_getaffinity(None)?;
+            let cpus = (0..CpuSet::MAX_CPU).filter(|&it| allowed.is_set(it));
+            let cpus: Vec<_> = cpus.map(|it| it as u16).collect();
             std::io::Result::Ok(Card {
                 identity: u64::from_ne_bytes(crate::sys::random()),
                 rank,
@@ -53,10 +57,8 @@ impl Card {
                 host: config.host.clone(),
                 port: None,
                 ip: None,
-                cpus: (0..CpuSet::MAX_CPU)
-                    .filter(|&it| allowed.is_set(it))
-                    .map(|it| it as u16)
-                    .collect(),
+                domains: domains(config, &cpus),
+                cpus,
                 group: digest::chain(0, std::fs::read("/proc/self/cgroup").unwrap_or_default()),
                 quota: quota()?,
                 terms: config.terms(),
@@ -102,6 +104,16 @@ impl Card {
         }
         Ok(())
     }
+}
+
+/// The first and the last CPU stand for all, as an unbound rank may have hundreds to look up.
+fn domains(config: &Config, cpus: &[u16]) -> Vec<Option<String>> {
+    if let Some(path) = &config.domain {
+        return path.split('/').map(|name| Some(name.trim().to_owned())).collect();
+    }
+    let [first, last] = [cpus[0], cpus[cpus.len() - 1]].map(|id| Cpu::new(id.into()).domains);
+    let shared = first.into_iter().zip(last).map(|(first, last)| first.filter(|_| first == last));
+    shared.take(3).map(|domain| domain.map(|it| it.to_string())).collect()
 }
 
 /// How many CPUs' worth this process's control group may use. The standard library knows, but gives

@@ -32,6 +32,14 @@ impl Span {
         Span { region: self.region, offset: self.offset + range.start, len: range.len() }
     }
 
+    /// Splits the first `len` bytes off.
+    #[inline(always)]
+    pub fn take(&mut self, len: usize) -> Span {
+        let front = self.slice(0..len);
+        *self = self.slice(len..self.len);
+        front
+    }
+
     /// Piece number `index` when cut into pieces of `len` bytes: short or empty past the end.
     #[inline(always)]
     pub fn piece(self, index: usize, len: usize) -> Span {
@@ -71,6 +79,19 @@ impl Blocks {
     #[inline(always)]
     pub fn listed_elements(whole: Span, ranges: Arc<[Range<usize>]>, width: usize) -> Blocks {
         Blocks { whole, unit: width, listed: Some(ranges) }
+    }
+
+    /// Blocks that are spans within `whole`.
+    pub fn of(whole: Span, spans: impl Iterator<Item = Span>) -> Blocks {
+        let range = |span: Span| span.offset - whole.offset..span.offset - whole.offset + span.len;
+        Blocks::listed(whole, spans.map(range).collect())
+    }
+
+    /// Blocks of these lengths, end to end from the start of `room`. The rest of it is left out.
+    pub fn consecutive(room: Span, lengths: impl Iterator<Item = usize>) -> Blocks {
+        let mut rest = room;
+        let blocks = Blocks::of(room, lengths.map(|len| rest.take(len)));
+        Blocks { whole: room.slice(0..room.len - rest.len), ..blocks }
     }
 
     /// The ranges of blocks of these lengths that follow each other.

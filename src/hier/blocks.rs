@@ -1,97 +1,122 @@
-//! Allgather and reduce_scatter. A rank's block travels on the rail of its position. A host that is
-//! smaller than the largest takes the rails in *turns*, as many at a time as it has ranks.
+//! Allgather and reduce_scatter of long blocks. A rank's block travels on the rail of its position,
+//! a piece at a time. A host that is smaller than the largest takes the rails in *turns*, as many at
+//! a time as it has ranks.
 
 use std::ops::Range;
 
-use super::{Levels, Within};
+use super::{Levels, Within, pipeline};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::error::Fallible;
 use crate::transport::Transport;
 
+/// One piece of the blocks on some of the rails.
+struct Segment {
+    index: usize,
+    len: usize,
+    turn: Range<usize>,
+    /// The rail of the turn that this rank carries, if it exists.
+    rail: Option<usize>,
+}
+
+impl Segment {
+    fn of(&self, block: Span) -> Span {
+        block.piece(self.index, self.len)
+    }
+}
+
 impl<T: Transport, W: Within> Levels<'_, T, W> {
     /// Each rail gathers its ranks' blocks. Then each host shares what its ranks got.
     pub(super) async fn allgather(&self) -> Fallible {
-        let (output, position) = (&self.call.output, self.place().1);
-        let all = 0..output.longest();
-        for (turn, rail) in self.turns() {
-            if let Some(rail) = rail {
-                let mine = if rail == position { self.call.input.whole } else { Span::EMPTY };
-                let places = (0..self.hosts.count()).map(|host| (host, rail));
-                self.along(
-                    rail,
-                    Allgatherv,
-                    0,
-                    Blocks::single(mine),
-                    self.blocks_of(output, places, &all),
-                )
-                .await?;
+        let output = &self.call.output;
+        let (len, pieces) = self.pieces(output.longest(), 1);
+        let between = async |number| {
+            let segment = self.segment(number, len);
+            let Some(rail) = segment.rail else { return Ok(()) };
+            let places = (0..self.hosts.count()).map(|host| (host, rail));
+            let blocks = self.blocks_at(output, places, &segment);
+            let mine = self.own(self.call.input.whole, &segment);
+            self.along(rail, Allgatherv, 0, mine, blocks).await
+        };
+        let after = async |number| {
+            for (_, blocks) in self.blocks_by_host(output, &self.segment(number, len)) {
+                let mine = Blocks::single(blocks.get(self.place().1));
+                self.within(Allgatherv, 0, mine, blocks).await?;
             }
-            for host in self.hosts_in(&turn) {
-                let blocks = self.blocks_of(output, turn.clone().map(|rail| (host, rail)), &all);
-                self.within(Allgatherv, 0, Blocks::single(blocks.get(position)), blocks).await?;
-            }
-        }
-        Ok(())
+            Ok(())
+        };
+        pipeline(pieces * self.turns(), async |_| Ok(()), between, after).await
     }
 
     /// Each host folds every block onto that block's rail. Then each rail folds its blocks onto
     /// their ranks.
     pub(super) async fn reduce_scatter(&self) -> Fallible {
-        let (input, output, position) = (&self.call.input, self.call.output.whole, self.place().1);
-        let (count, width) = (self.hosts.count(), self.call.width);
-        let piece = width * (self.slice.min(T::SCRATCH / 4 / count).min(output.len) / width).max(1);
-        let spare = self.transport.scratch(piece * count)?;
-        for start in (0..output.len).step_by(piece) {
-            let part = start..output.len.min(start + piece);
-            for (turn, rail) in self.turns() {
-                let is_wanted =
-                    |host| rail.is_some_and(|rail| rail < self.hosts.members(host).len());
-                let slot = |host| {
-                    host * piece..host * piece + if is_wanted(host) { part.len() } else { 0 }
-                };
-                let sums = Blocks::listed(spare, (0..count).map(slot).collect());
-                for host in self.hosts_in(&turn) {
-                    let blocks =
-                        self.blocks_of(input, turn.clone().map(|rail| (host, rail)), &part);
-                    self.within(ReduceScatterv, 0, blocks, Blocks::single(sums.get(host))).await?;
-                }
-                if let Some(rail) = rail {
-                    let mine =
-                        if rail == position { output.slice(part.clone()) } else { Span::EMPTY };
-                    self.along(rail, ReduceScatterv, 0, sums, Blocks::single(mine)).await?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// The rails of each turn, and the one that this rank then carries, if it exists.
-    fn turns(&self) -> impl Iterator<Item = (Range<usize>, Option<usize>)> {
-        let (rails, width, position) = (self.hosts.sizes().1, self.width(), self.place().1);
-        let turn = move |first| {
-            (first..first + width, Some(first + position).filter(|&rail| rail < rails))
+        let (input, count) = (&self.call.input, self.hosts.count());
+        // One segment is being folded while the one before travels.
+        let (len, pieces) = self.pieces(input.longest(), 2 * count);
+        let scratch = self.scratch(2 * count * len)?;
+        let sums = |number: usize, segment: &Segment| {
+            let places = (0..count).map(|host| (host, segment.rail.unwrap_or(usize::MAX)));
+            let lengths = places.map(|place| self.block_at(input, place, segment).len);
+            Blocks::consecutive(scratch.piece(number % 2, count * len), lengths)
         };
-        (0..rails).step_by(width).map(turn)
+        let before = async |number| {
+            let segment = self.segment(number, len);
+            let sums = sums(number, &segment);
+            for (host, blocks) in self.blocks_by_host(input, &segment) {
+                self.within(ReduceScatterv, 0, blocks, Blocks::single(sums.get(host))).await?;
+            }
+            Ok(())
+        };
+        let between = async |number| {
+            let segment = self.segment(number, len);
+            let Some(rail) = segment.rail else { return Ok(()) };
+            let mine = self.own(self.call.output.whole, &segment);
+            self.along(rail, ReduceScatterv, 0, sums(number, &segment), mine).await
+        };
+        pipeline(pieces * self.turns(), before, between, async |_| Ok(())).await
     }
 
-    /// The hosts that have a rank on one of `rails`.
-    fn hosts_in(&self, rails: &Range<usize>) -> impl Iterator<Item = usize> {
-        (0..self.hosts.count()).filter(|&host| self.hosts.members(host).len() > rails.start)
+    fn turns(&self) -> usize {
+        self.hosts.sizes().1.div_ceil(self.width())
     }
 
-    /// `part` of the block of the rank at each host and position. Empty where there is none.
-    fn blocks_of(
+    fn segment(&self, number: usize, len: usize) -> Segment {
+        let first = number % self.turns() * self.width();
+        let rail = Some(first + self.place().1).filter(|&rail| rail < self.hosts.sizes().1);
+        Segment { index: number / self.turns(), len, turn: first..first + self.width(), rail }
+    }
+
+    /// This rank's own block travels only on the rail of its position.
+    fn own(&self, block: Span, segment: &Segment) -> Blocks {
+        let is_due = segment.rail == Some(self.place().1);
+        Blocks::single(if is_due { segment.of(block) } else { Span::EMPTY })
+    }
+
+    /// For each host that has a rank on a rail of the turn, its blocks on those rails.
+    fn blocks_by_host(
+        &self,
+        blocks: &Blocks,
+        segment: &Segment,
+    ) -> impl Iterator<Item = (usize, Blocks)> {
+        let hosts = 0..self.hosts.count();
+        hosts.filter(|&host| self.hosts.members(host).len() > segment.turn.start).map(|host| {
+            (host, self.blocks_at(blocks, segment.turn.clone().map(|rail| (host, rail)), segment))
+        })
+    }
+
+    fn blocks_at(
         &self,
         blocks: &Blocks,
         places: impl Iterator<Item = (usize, usize)>,
-        part: &Range<usize>,
+        segment: &Segment,
     ) -> Blocks {
-        let range = |(host, position): (usize, usize)| match self.hosts.members(host).get(position)
-        {
-            Some(rank) => rank * blocks.longest() + part.start..rank * blocks.longest() + part.end,
-            None => 0..0,
-        };
-        Blocks::listed(blocks.whole, places.map(range).collect())
+        Blocks::of(blocks.whole, places.map(|place| self.block_at(blocks, place, segment)))
+    }
+
+    /// The piece of the block of the rank at a host and position. Empty where there is none.
+    fn block_at(&self, blocks: &Blocks, (host, position): (usize, usize), of: &Segment) -> Span {
+        let rank = self.hosts.members(host).get(position);
+        rank.map_or(blocks.whole.slice(0..0), |&rank| of.of(blocks.get(rank)))
     }
 }

@@ -14,12 +14,34 @@ pub(crate) struct Spare {
     taken: Cell<usize>,
 }
 
+impl Spare {
+    /// Makes all of it free again. Its last user must be done.
+    pub fn renew(&self) {
+        self.taken.set(0);
+    }
+
+    pub fn take(&self, transport: &impl Transport, len: usize) -> Fallible<Span> {
+        let (mut spans, taken) = (self.spans.borrow_mut(), self.taken.get());
+        let index = match spans[taken..].iter().position(|span| span.len >= len) {
+            Some(index) => taken + index,
+            None => {
+                spans.push(transport.scratch(len)?);
+                spans.len() - 1
+            }
+        };
+        spans.swap(taken, index);
+        self.taken.set(taken + 1);
+        Ok(spans[taken].slice(0..len))
+    }
+}
+
 pub(crate) struct Group<'a, T> {
     transport: T,
     first_lane: u8,
     rank: usize,
     size: usize,
     in_team: &'a dyn Fn(usize) -> usize,
+    weight: Option<&'a dyn Fn(usize) -> u32>,
     spare: &'a Spare,
 }
 
@@ -33,8 +55,14 @@ impl<'a, T: Transport> Group<'a, T> {
         in_team: &'a dyn Fn(usize) -> usize,
         spare: &'a Spare,
     ) -> Self {
-        spare.taken.set(0);
-        Group { transport: team.lane(first_lane), first_lane, rank, size, in_team, spare }
+        spare.renew();
+        let transport = team.lane(first_lane);
+        Group { transport, first_lane, rank, size, in_team, weight: None, spare }
+    }
+
+    /// Gives each of the group's ranks a weight in a mean. The call must fold once.
+    pub fn weighed(self, weight: &'a dyn Fn(usize) -> u32) -> Self {
+        Group { weight: Some(weight), ..self }
     }
 }
 
@@ -69,20 +97,14 @@ impl<T: Transport> Transport for Group<'_, T> {
     }
 
     async fn fold(&self, parts: &[Part], into: Span) {
-        self.transport.fold(parts, into).await;
+        let weighed = self.weight.map(|weight| -> Vec<_> {
+            let parts = parts.iter().enumerate();
+            parts.map(|(rank, &part)| Part { ranks: weight(rank), ..part }).collect()
+        });
+        self.transport.fold(weighed.as_deref().unwrap_or(parts), into).await;
     }
 
     fn scratch(&self, len: usize) -> Fallible<Span> {
-        let (mut spans, taken) = (self.spare.spans.borrow_mut(), self.spare.taken.get());
-        let index = match spans[taken..].iter().position(|span| span.len >= len) {
-            Some(index) => taken + index,
-            None => {
-                spans.push(self.transport.scratch(len)?);
-                spans.len() - 1
-            }
-        };
-        spans.swap(taken, index);
-        self.spare.taken.set(taken + 1);
-        Ok(spans[taken].slice(0..len))
+        self.spare.take(&self.transport, len)
     }
 }

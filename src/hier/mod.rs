@@ -3,20 +3,28 @@
 //! Rail `p` joins the ranks at position `p` of every host. Nothing here moves data itself: each
 //! collective is a composition of others, in which a byte enters a host at most once on its way
 //! out and once on its way back.
+//!
+//! The levels nest. What a host does [within](Within) itself may again be on two levels, with its
+//! sockets, NUMA nodes or caches in the part of hosts.
 
+mod alltoall;
 mod blocks;
 mod group;
+mod leader;
 mod vectors;
 
 use futures::future::try_join;
 
 pub(crate) use self::group::{Group, Spare};
 use crate::algo::{self, Choice, Place, Rails, Rules};
-use crate::buffer::Blocks;
+use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
 use crate::error::Fallible;
 use crate::pattern::Hosts;
 use crate::transport::Transport;
+
+/// A pipeline has this many segments under way.
+const STAGES: usize = 3;
 
 /// Runs collectives among the ranks of this rank's host, numbered by position.
 pub(crate) trait Within {
@@ -27,35 +35,60 @@ pub(crate) trait Within {
 pub(crate) struct Levels<'a, T, W> {
     pub transport: &'a T,
     pub within: W,
+    /// The ranks that make the call, as the transport numbers them.
+    pub ranks: &'a [usize],
+    /// This rank's index in `ranks`. The call and `hosts` count in the same way.
+    pub rank: usize,
     pub hosts: &'a Hosts,
     /// They choose the algorithms along the rails.
     pub rules: &'a Rules,
     pub call: &'a Call,
+    /// Whether the operator is a mean, in which a host weighs as much as it has ranks.
+    pub is_mean: bool,
     /// The most that a rank carries between hosts at a time, in bytes.
     pub slice: usize,
-    pub spare: Spare,
+    /// For this level itself, and for the algorithms along its rails.
+    pub spares: &'a [Spare; 2],
 }
 
 impl<T: Transport, W: Within> Levels<'_, T, W> {
     /// The call must be one that [`Rails::serve`], and must not have to fold once.
     pub async fn run(&self, rails: Rails) -> Fallible {
-        match self.call.collective {
-            Collective::Allreduce | Collective::Barrier => self.allreduce(rails).await,
-            Collective::Reduce => self.reduce(rails).await,
-            Collective::Broadcast => self.broadcast(rails).await,
-            Collective::Allgather => self.allgather().await,
-            _ => self.reduce_scatter().await,
+        use Collective::*;
+        self.spares[0].renew();
+        let count = if rails == Rails::Leader { 1 } else { self.hosts.sizes().0 };
+        match (self.call.collective, rails) {
+            (Allreduce | Barrier, _) => self.allreduce(count).await,
+            (Reduce, _) => self.reduce(count).await,
+            (Broadcast, _) => self.broadcast(count).await,
+            (Alltoall, _) => self.alltoall(count).await,
+            (Allgather | Allgatherv, Rails::Leader) => self.allgather_by_leader().await,
+            (Allgather | Allgatherv, Rails::All) => self.allgather().await,
+            (_, Rails::Leader) => self.reduce_scatter_by_leader().await,
+            (_, Rails::All) => self.reduce_scatter().await,
         }
     }
 
     /// This rank's host and position.
     fn place(&self) -> (usize, usize) {
-        self.hosts.place(self.transport.rank())
+        self.hosts.place(self.rank)
     }
 
     /// The number of ranks on this host.
     fn width(&self) -> usize {
         self.hosts.members(self.place().0).len()
+    }
+
+    fn scratch(&self, len: usize) -> Fallible<Span> {
+        self.spares[0].take(self.transport, len)
+    }
+
+    /// How to cut blocks of at most `longest` bytes so that `slots` pieces fit in scratch: the
+    /// length of a piece, and the number of pieces.
+    fn pieces(&self, longest: usize, slots: usize) -> (usize, usize) {
+        let width = self.call.width;
+        let len = width * (self.slice.min(T::SCRATCH / 4 / slots).min(longest) / width).max(1);
+        (len, longest.div_ceil(len).max(1))
     }
 
     async fn within(
@@ -77,16 +110,20 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
         input: Blocks,
         output: Blocks,
     ) -> Fallible {
-        let (call, count) =
-            (Call { collective, root, input, output, ..*self.call }, self.hosts.count());
+        // Only in one fold over all hosts can the group tell whose part is whose.
+        let folds_once = self.is_mean && !self.hosts.is_even();
+        let call = Call { collective, root, input, output, folds_once, ..*self.call };
+        let (host, count) = (self.place().0, self.hosts.count());
         let bytes = algo::agreed_bytes(&call, count);
         let Choice::Messages(algorithm) =
             self.rules.choose(collective, bytes, count, Place::Network)
         else {
             unreachable!("a network has only messages");
         };
-        let carrier = |host| self.hosts.carrier(host, rail);
-        let group = Group::new(self.transport, 0, (self.place().0, count), &carrier, &self.spare);
+        let carrier = |host| self.ranks[self.hosts.carrier(host, rail)];
+        let weight = |host| self.hosts.members(host).len() as u32;
+        let group = Group::new(self.transport, 0, (host, count), &carrier, &self.spares[1]);
+        let group = if folds_once { group.weighed(&weight) } else { group };
         // Boxed, as each collective here has several of these and they are large.
         Box::pin(algo::run(&group, &call, algorithm)).await
     }

@@ -1,15 +1,11 @@
 //! Allreduce, reduce and broadcast. The vector is cut into segments, and a segment into one slice
 //! for each rail. With one rail, the host's first rank carries everything.
 
-use super::{Levels, Within, pipeline};
-use crate::algo::Rails;
+use super::{Levels, STAGES, Within, pipeline};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::error::Fallible;
 use crate::transport::Transport;
-
-/// A pipeline has this many segments under way.
-const STAGES: usize = 3;
 
 struct Cut {
     rails: usize,
@@ -25,8 +21,7 @@ impl Cut {
 }
 
 impl<T: Transport, W: Within> Levels<'_, T, W> {
-    fn cut(&self, rails: Rails) -> Cut {
-        let rails = if rails == Rails::Leader { 1 } else { self.hosts.sizes().0 };
+    fn cut(&self, rails: usize) -> Cut {
         let (len, width) = (self.call.input.whole.len, self.call.width);
         let slice = width * (len / width).div_ceil(rails).min(self.slice / width).max(1);
         Cut { rails, slice, segments: len.div_ceil(slice * rails).max(1) }
@@ -34,7 +29,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
 
     /// Each host folds a slice onto its rail, the rails allreduce, and each host gathers the slices.
     /// A barrier is the same with no data.
-    pub(super) async fn allreduce(&self, rails: Rails) -> Fallible {
+    pub(super) async fn allreduce(&self, rails: usize) -> Fallible {
         let (cut, position) = (self.cut(rails), self.place().1);
         let (input, output) = (self.call.input.whole, self.call.output.whole);
         let mine = |segment| Blocks::single(cut.slices(output, segment).get(position));
@@ -57,13 +52,12 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
 
     /// Each host folds a slice onto its rail, the rails reduce to the root's host, and the root
     /// gathers the slices.
-    pub(super) async fn reduce(&self, rails: Rails) -> Fallible {
+    pub(super) async fn reduce(&self, rails: usize) -> Fallible {
         let (cut, (host, position)) = (self.cut(rails), self.place());
         let (root_host, root) = self.hosts.place(self.call.root);
         let (input, output) = (self.call.input.whole, self.call.output.whole);
         let is_carrier = position < cut.rails;
-        let spare =
-            if is_carrier { self.transport.scratch(STAGES * cut.slice)? } else { Span::EMPTY };
+        let spare = if is_carrier { self.scratch(STAGES * cut.slice)? } else { Span::EMPTY };
         let mine = |segment| {
             let len = cut.slices(input, segment).get(position).len;
             Blocks::single(spare.piece(segment % STAGES, cut.slice).slice(0..len))
@@ -93,7 +87,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
 
     /// The root's host gets all of a segment, each rail broadcasts a slice, and the other hosts
     /// gather the slices.
-    pub(super) async fn broadcast(&self, rails: Rails) -> Fallible {
+    pub(super) async fn broadcast(&self, rails: usize) -> Fallible {
         let (cut, (host, position)) = (self.cut(rails), self.place());
         let (root_host, root) = self.hosts.place(self.call.root);
         let slices = |segment| cut.slices(self.call.output.whole, segment);

@@ -9,22 +9,25 @@ pub(crate) struct Hosts {
     members: Vec<Vec<usize>>,
     /// Each rank's host and position.
     places: Vec<(usize, usize)>,
+    sizes: (usize, usize),
 }
 
 impl Hosts {
     /// `names` has each rank's host, in rank order.
     pub fn new(names: impl IntoIterator<Item: Hash + Eq>) -> Hosts {
-        let (mut numbers, mut hosts) =
-            (HashMap::new(), Hosts { members: Vec::new(), places: Vec::new() });
+        let mut numbers = HashMap::new();
+        let (mut members, mut places) = (Vec::<Vec<usize>>::new(), Vec::new());
         for (rank, name) in names.into_iter().enumerate() {
-            let host = *numbers.entry(name).or_insert(hosts.members.len());
-            if host == hosts.members.len() {
-                hosts.members.push(Vec::new());
+            let host = *numbers.entry(name).or_insert(members.len());
+            if host == members.len() {
+                members.push(Vec::new());
             }
-            hosts.places.push((host, hosts.members[host].len()));
-            hosts.members[host].push(rank);
+            places.push((host, members[host].len()));
+            members[host].push(rank);
         }
-        hosts
+        let sizes = || members.iter().map(Vec::len);
+        let sizes = (sizes().min().unwrap_or(0), sizes().max().unwrap_or(0));
+        Hosts { members, places, sizes }
     }
 
     pub fn count(&self) -> usize {
@@ -45,9 +48,17 @@ impl Hosts {
         self.members[host][position % self.members[host].len()]
     }
 
+    /// All ranks, host by host.
+    pub fn ranks(&self) -> impl Iterator<Item = usize> {
+        self.members.iter().flatten().copied()
+    }
+
     /// The sizes of the smallest and the largest host.
     pub fn sizes(&self) -> (usize, usize) {
-        let sizes = || self.members.iter().map(Vec::len);
-        (sizes().min().unwrap_or(0), sizes().max().unwrap_or(0))
+        self.sizes
+    }
+
+    pub fn is_even(&self) -> bool {
+        self.sizes.0 == self.sizes.1
     }
 }

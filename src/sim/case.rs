@@ -7,6 +7,7 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 
 use super::fold::{Element, Fold, elements};
+use super::levels::{Nest, Tree};
 use super::memory::Memory;
 use super::model::{Model, Time};
 use super::random::{Random, scramble};
@@ -16,15 +17,15 @@ use crate::algo::{self, Algorithm, Rails};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::call::{Call, Collective};
-use crate::pattern::Hosts;
+use crate::hier::Within;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
     pub collective: Collective,
     pub algorithm: Algorithm,
     pub size: usize,
-    /// Runs it on two levels instead, with `algorithm`'s segment as the slice.
-    pub levels: Option<(Rails, HostOf)>,
+    /// Runs it on levels instead, with `algorithm`'s segment as the slice.
+    pub levels: Option<(Rails, &'static [HostOf])>,
     pub root: usize,
     /// Elements in a vector or an even block, and the most in a listed one.
     pub count: usize,
@@ -52,6 +53,8 @@ pub struct Outcome {
     pub scratch: usize,
     /// Each rank's output blocks, end to end.
     pub outputs: Vec<Vec<u8>>,
+    /// The bytes sent from one rank to another.
+    pub traffic: HashMap<(usize, usize), usize>,
 }
 
 impl Outcome {
@@ -133,21 +136,24 @@ impl Case {
         let world = Mutex::new(World::new(memories, self.model, self.fold, self.schedule));
         world.lock().counts_hosts = self.levels.is_some();
         let levels =
-            self.levels.map(|(rails, host_of)| (rails, Hosts::new((0..self.size).map(host_of))));
+            self.levels.map(|(rails, it)| (rails, Tree::new((0..self.size).collect(), it)));
         simulate(&world, |transport| {
             let call = &calls[transport.rank];
             match &levels {
-                Some((rails, hosts)) => {
-                    super::levels::run(transport, call, hosts, *rails, self.algorithm.segment)
-                        .boxed_local()
+                &Some((rails, ref tree)) => async move {
+                    let (rank, slice) = (transport.rank, self.algorithm.segment);
+                    let (is_mean, spares) = (self.fold == Fold::Mean, &<[_; 4]>::default());
+                    Nest { transport, tree, rank, rails, slice, is_mean, spares }.run(call).await
                 }
+                .boxed_local(),
                 None => {
                     async move { algo::run(&transport, call, self.algorithm).await }.boxed_local()
                 }
             }
         })?;
-        let mut outcome = Outcome { stays: Vec::new(), scratch: 0, outputs: Vec::new() };
-        for (rank, mut state) in world.into_inner().ranks.into_iter().enumerate() {
+        let World { ranks, traffic, .. } = world.into_inner();
+        let mut outcome = Outcome { stays: Vec::new(), scratch: 0, outputs: Vec::new(), traffic };
+        for (rank, mut state) in ranks.into_iter().enumerate() {
             let blocks = self.blocks(&calls[rank].output, self.shapes(rank)[1]);
             let output: Result<Vec<_>, _> = blocks.map(|span| state.memory.load(span)).collect();
             outcome.outputs.push(output.map_err(|what| Failure::Misuse { rank, what })?.concat());

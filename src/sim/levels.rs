@@ -1,44 +1,76 @@
-//! The two-level collectives on the simulator, where a host's ranks use messages too.
+//! The collectives on levels in the simulator, where the innermost level uses messages too.
+
+use futures::FutureExt;
 
 use super::Simulated;
+use super::case::HostOf;
 use crate::algo::{self, Choice, Place, Rails, Rules};
 use crate::call::Call;
 use crate::error::Fallible;
 use crate::hier::{Group, Levels, Spare, Within};
 use crate::pattern::Hosts;
 
-/// The first lane that the rails do not use.
-const LANE: u8 = 2;
-
-struct ByMessages<'a> {
-    transport: Simulated<'a>,
-    hosts: &'a Hosts,
-    spare: Spare,
+/// Some of the team's ranks, and how they divide.
+pub(super) struct Tree {
+    ranks: Vec<usize>,
+    parts: Option<(Hosts, Vec<Tree>)>,
 }
 
-impl Within for ByMessages<'_> {
+impl Tree {
+    /// `levels` names each rank's host, then its socket, and so on.
+    pub fn new(ranks: Vec<usize>, levels: &[HostOf]) -> Tree {
+        let parts = levels.split_first().map(|(host_of, inner)| {
+            let hosts = Hosts::new(ranks.iter().copied().map(host_of));
+            let members = |host| hosts.members(host).iter().map(|&it| ranks[it]).collect();
+            let trees = (0..hosts.count()).map(|host| Tree::new(members(host), inner)).collect();
+            (hosts, trees)
+        });
+        Tree { ranks, parts }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Nest<'a> {
+    pub transport: Simulated<'a>,
+    pub tree: &'a Tree,
+    /// This rank's index in the tree.
+    pub rank: usize,
+    pub rails: Rails,
+    pub slice: usize,
+    pub is_mean: bool,
+    /// For this level and each one within it.
+    pub spares: &'a [[Spare; 2]],
+}
+
+impl Within for Nest<'_> {
     async fn run(&self, call: &Call) -> Fallible {
-        let (host, position) = self.hosts.place(self.transport.rank);
-        let members = self.hosts.members(host);
-        let in_team = |position: usize| members[position];
-        let group =
-            Group::new(&self.transport, LANE, (position, members.len()), &in_team, &self.spare);
-        let bytes = algo::agreed_bytes(call, members.len());
-        match Rules::default().choose(call.collective, bytes, members.len(), Place::Network) {
+        let Nest { ref transport, tree, rank, rails, slice, is_mean, spares } = *self;
+        let (ranks, rules) = (&tree.ranks[..], &Rules::default());
+        if let Some((hosts, trees)) = tree.parts.as_ref().filter(|_| Rails::serve(call.collective))
+        {
+            let (host, position) = hosts.place(rank);
+            let within = Nest { tree: &trees[host], rank: position, spares: &spares[1..], ..*self };
+            let spares = &spares[0];
+            let levels = Levels {
+                transport,
+                within,
+                ranks,
+                rank,
+                hosts,
+                rules,
+                call,
+                is_mean,
+                slice,
+                spares,
+            };
+            return levels.run(rails).boxed_local().await;
+        }
+        let in_team = |index: usize| ranks[index];
+        let group = Group::new(transport, 0, (rank, ranks.len()), &in_team, &spares[0][1]);
+        let bytes = algo::agreed_bytes(call, ranks.len());
+        match rules.choose(call.collective, bytes, ranks.len(), Place::Network) {
             Choice::Messages(algorithm) => algo::run(&group, call, algorithm).await,
             choice => panic!("{choice} cannot serve a network"),
         }
     }
-}
-
-pub(super) async fn run(
-    transport: Simulated<'_>,
-    call: &Call,
-    hosts: &Hosts,
-    rails: Rails,
-    slice: usize,
-) -> Fallible {
-    let within = ByMessages { transport, hosts, spare: Spare::default() };
-    let (rules, spare) = (&Rules::default(), Spare::default());
-    Levels { transport: &transport, within, hosts, rules, call, slice, spare }.run(rails).await
 }

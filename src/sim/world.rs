@@ -1,7 +1,7 @@
 //! The state of a simulated team: clocks, links, messages, and the events still to come.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::{BinaryHeap, HashMap, VecDeque};
 use std::task::Poll;
 
 use slab::Slab;
@@ -23,9 +23,11 @@ pub type Route = (usize, usize, u8);
 pub type Ticket = usize;
 
 pub struct World {
-    /// Along a rail, a part's weight is in hosts and not in ranks.
+    /// Along a rail, a part's weight may be in hosts, and has to be in proportion only for a mean.
     pub counts_hosts: bool,
     pub ranks: Vec<Rank>,
+    /// The bytes sent from one rank to another.
+    pub traffic: HashMap<(usize, usize), usize>,
     model: Model,
     fold: Fold,
     random: Random,
@@ -87,6 +89,7 @@ impl World {
         let random = Random::new(seed);
         let mut world = World {
             counts_hosts: false,
+            traffic: HashMap::new(),
             ranks,
             model,
             fold,
@@ -149,6 +152,7 @@ impl World {
 
     pub fn send(&mut self, route: Route, data: Span) -> Ticket {
         let end = self.start_transfer(route.0, route.1, data, Access::Read);
+        *self.traffic.entry((route.0, route.1)).or_default() += data.len;
         let key = self.find(route, |message| message.send.is_none());
         self.messages[key].bytes = self.load(route.0, data);
         self.messages[key].send = Some(end);
@@ -188,10 +192,15 @@ impl World {
         let values: Vec<_> = spans.iter().map(|&span| self.load(rank, span)).collect();
         let mut result = Vec::new();
         if self.misuse.is_none() {
-            let weighs_right = parts.iter().zip(&values).all(|(part, value)| {
-                elements(value).iter().all(|element| u32::from(element.ranks) == part.ranks)
-            });
-            self.require(rank, weighs_right || self.counts_hosts, "gave a part the wrong weight");
+            let ranks = |value| elements(value).iter().map(|element| u32::from(element.ranks));
+            let unit = match ranks(&values[0]).next() {
+                Some(first) if self.counts_hosts => first / parts[0].ranks,
+                _ => 1,
+            };
+            let weighs_right = (parts.iter().zip(&values))
+                .all(|(part, value)| ranks(value).all(|ranks| ranks == part.ranks * unit));
+            let may_differ = self.counts_hosts && self.fold != Fold::Mean;
+            self.require(rank, weighs_right || may_differ, "gave a part the wrong weight");
             result = self.fold.vectors(&Vec::from_iter(values.iter().map(Vec::as_slice)));
         }
         self.compute(rank, &spans, into, &result)

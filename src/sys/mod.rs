@@ -1,6 +1,7 @@
 //! Thin, safe pieces over Linux and the processor.
 
 mod bulk;
+mod cpu;
 pub(crate) mod digest;
 mod fork;
 pub(crate) mod library;
@@ -11,6 +12,7 @@ mod segment;
 mod word;
 
 pub(crate) use bulk::copy_past_cache;
+pub use cpu::Cpu;
 pub(crate) use fork::{Birth, Private};
 pub(crate) use queues::Queues;
 pub(crate) use segment::Segment;

@@ -1,10 +1,13 @@
-//! A team that spans hosts, as the [two-level collectives](crate::hier) see it.
+//! A team's hosts, and their sockets, NUMA nodes and caches, as the [levels](crate::hier) see them.
 
 use std::cell::OnceCell;
 use std::rc::Rc;
 
+use futures::FutureExt;
+
 use super::{Operation, Team};
-use crate::algo::Rails;
+use crate::algo::{self, Level, Rails};
+use crate::bootstrap::Card;
 use crate::call::Call;
 use crate::error::{Fallible, Fault};
 use crate::hier::{Levels, Spare, Within};
@@ -16,22 +19,32 @@ use crate::transport::Transport;
 /// It must fit the one round of a gatherv on a board.
 const SLICE: usize = 512 << 10;
 
+/// A mean over hosts of different sizes has each talk to every other, which suits only so many.
+const WEIGHED_HOSTS: usize = 64;
+
+/// The tiers that this rank is in, from the whole team inwards. Found at the first need.
 #[derive(Default)]
-pub(super) struct Spread {
-    /// `None` unless there are several hosts, and some ranks share memory.
-    hosts: OnceCell<Option<Hosts>>,
-    /// For this host's ranks. Made by the first call that needs it.
+pub(super) struct Spread(OnceCell<Vec<Tier>>);
+
+/// The team, or the ranks that share this one's host or a part of it.
+struct Tier {
+    ranks: Vec<usize>,
+    /// This rank's index in `ranks`.
+    rank: usize,
+    /// How it divides into tiers. `None` for the innermost.
+    parts: Option<Hosts>,
+    /// Made by the first call that needs it. The whole team has its own, or none.
     board: OnceCell<(Board, Rc<Seat>)>,
 }
 
 impl Spread {
-    pub fn board(&self) -> Option<&Board> {
-        self.board.get().map(|(board, _)| board)
+    fn seated(&self) -> impl Iterator<Item = &(Board, Rc<Seat>)> {
+        self.0.get().into_iter().flatten().filter_map(|tier| tier.board.get())
     }
 
     /// Lets the memory go when this is dropped. All peers must have left.
     pub fn retire(&self) {
-        if let Some((board, seat)) = self.board.get() {
+        for (board, seat) in self.seated() {
             board.retire();
             seat.retire();
         }
@@ -39,53 +52,81 @@ impl Spread {
 }
 
 impl Team {
-    fn hosts(&self) -> Option<&Hosts> {
-        let find = || {
-            let own = self.world.card.borrow();
-            let card = |rank| self.peer(rank).map_or(&*own, |peer| &peer.card);
-            let names = (0..self.size()).map(|rank| card(rank).neighbourhood(&self.world.config));
-            let hosts = Hosts::new(names.collect::<Option<Vec<_>>>()?);
-            (2..self.size()).contains(&hosts.count()).then_some(hosts)
-        };
-        self.spread.hosts.get_or_init(find).as_ref()
+    /// The team's own board and those of its tiers.
+    pub(super) fn boards(&self) -> impl Iterator<Item = &Board> {
+        self.board.get().into_iter().chain(self.spread.seated().map(|(board, _)| board))
+    }
+
+    #[inline]
+    fn tiers(&self) -> &[Tier] {
+        self.spread.0.get_or_init(|| self.find_tiers())
+    }
+
+    fn find_tiers(&self) -> Vec<Tier> {
+        let own = self.world.card.borrow();
+        let (mut ranks, mut rank) = (Vec::from_iter(0..self.size()), self.rank);
+        let mut tiers = Vec::new();
+        loop {
+            let cards = ranks.iter().map(|&rank| self.peer(rank).map_or(&*own, |it| &it.card));
+            let parts = self.divide(&Vec::from_iter(cards));
+            let inner = parts.as_ref().map(|parts| {
+                let (part, position) = parts.place(rank);
+                (parts.members(part).iter().map(|&member| ranks[member]).collect(), position)
+            });
+            tiers.push(Tier { ranks, rank, parts, board: OnceCell::new() });
+            let Some(inner) = inner else { return tiers };
+            (ranks, rank) = inner;
+        }
+    }
+
+    /// The outermost division of these ranks, unless it leaves each alone.
+    fn divide(&self, cards: &[&Card]) -> Option<Hosts> {
+        let hosts = cards.iter().map(|card| card.neighbourhood(&self.world.config));
+        let hosts = Hosts::new(hosts.collect::<Option<Vec<_>>>()?);
+        // A level counts only if every rank is bound to one domain of it.
+        let domains = (0..cards[0].domains.len()).filter_map(|level| {
+            let names = cards.iter().map(|card| card.domains.get(level)?.as_ref());
+            names.collect::<Option<Vec<_>>>().map(Hosts::new)
+        });
+        let outermost = [hosts].into_iter().chain(domains).find(|parts| parts.count() > 1);
+        outermost.filter(|parts| parts.count() < cards.len())
     }
 }
 
 impl Operation<'_> {
-    /// How to run a call of `bytes` on two levels, if it should be.
+    /// How to run a call of `bytes` on two levels in the tier at `depth`, if it should be.
     #[inline]
-    pub(super) fn rails_for(&self, call: &Call, bytes: usize) -> Option<Rails> {
-        let (smallest, largest) = self.team.hosts()?.sizes();
-        // The hosts' means would be taken as equals.
-        let needs_weights = smallest != largest && self.reducer.is_some_and(Reducer::is_mean);
+    pub(super) fn rails_for(&self, depth: usize, call: &Call, bytes: usize) -> Option<Rails> {
+        let Tier { ranks, parts, .. } = &self.team.tiers()[depth];
+        let parts = parts.as_ref()?;
+        let level = match depth == 0 && self.team.board.get().is_none() {
+            true => Level::Hosts,
+            false => Level::Domains { smallest: parts.sizes().0, is_whole_team: depth == 0 },
+        };
+        let is_unwieldy = self.is_mean() && !parts.is_even() && parts.count() > WEIGHED_HOSTS;
         let rules = &self.team.world.config.algorithms;
-        rules
-            .choose_rails(call.collective, bytes, self.size())
-            .filter(|_| !call.folds_once && !needs_weights)
+        let rails = rules.choose_rails(call.collective, bytes, ranks.len(), level);
+        rails.filter(|_| !call.folds_once && !is_unwieldy)
     }
 
     pub(super) async fn run_on_levels(&self, call: &Call, rails: Rails) -> Fallible {
-        let hosts = self.team.hosts().expect("there are rails");
-        let board = match self.team.spread.board() {
-            Some(board) => board,
-            None => self.set_up_board(hosts).await?,
-        };
-        let Operation { memory, reducer, fingerprint, .. } = *self;
-        let within = Meeting { board, memory: &**memory, reducer, fingerprint };
-        let (rules, spare) = (&self.team.world.config.algorithms, Spare::default());
-        Levels { transport: self, within, hosts, rules, call, slice: SLICE, spare }.run(rails).await
+        let spares: Vec<_> = self.team.tiers().iter().map(|_| Default::default()).collect();
+        Nest { operation: self, depth: 0, spares: &spares }.divide(call, rails).await
     }
 
-    /// This host's ranks tell each other where their seats are.
-    async fn set_up_board(&self, hosts: &Hosts) -> Fallible<&Board> {
-        let (host, position) = hosts.place(self.rank());
-        let seat = self.team.world.new_seat(hosts.members(host).len())?;
+    fn is_mean(&self) -> bool {
+        self.reducer.is_some_and(Reducer::is_mean)
+    }
+
+    /// A tier's ranks tell each other where their seats are.
+    async fn set_up_board<'t>(&self, tier: &'t Tier) -> Fallible<&'t Board> {
+        let seat = self.team.world.new_seat(tier.ranks.len())?;
         let mine = self.memory.scratch_from(&seat.offset().to_ne_bytes())?;
         let theirs = self.memory.scratch(mine.len)?;
-        let others = hosts.members(host).iter().filter(|&&rank| rank != self.rank());
+        let others = tier.ranks.iter().filter(|&&rank| rank != self.rank());
         let sends: Vec<_> = others.map(|&rank| self.send(rank, mine)).collect();
         let mut places = Vec::new();
-        for &rank in hosts.members(host) {
+        for &rank in &tier.ranks {
             let Some(peer) = self.team.peer(rank) else {
                 places.push((None, seat.offset()));
                 continue;
@@ -99,14 +140,53 @@ impl Operation<'_> {
         for send in sends {
             send.await?;
         }
-        let board = Board::new(seat.clone(), position, &places);
+        let board = Board::new(seat.clone(), tier.rank, &places);
         let board = board.map_err(|error| Fault::system("map the host's memory", error))?;
-        Ok(&self.team.spread.board.get_or_init(|| (board, seat)).0)
+        Ok(&tier.board.get_or_init(|| (board, seat)).0)
     }
 }
 
-impl Within for Meeting<'_, crate::buffer::Memory> {
+/// An operation in one of the tiers.
+#[derive(Clone, Copy)]
+struct Nest<'a> {
+    operation: &'a Operation<'a>,
+    depth: usize,
+    /// For each tier.
+    spares: &'a [[Spare; 2]],
+}
+
+impl Nest<'_> {
+    async fn divide(self, call: &Call, rails: Rails) -> Fallible {
+        let Nest { operation, depth, spares } = self;
+        let Tier { ranks, rank, parts, .. } = &operation.team.tiers()[depth];
+        let levels = Levels {
+            transport: operation,
+            within: Nest { depth: depth + 1, ..self },
+            ranks,
+            rank: *rank,
+            hosts: parts.as_ref().expect("there are rails"),
+            rules: &operation.team.world.config.algorithms,
+            call,
+            is_mean: operation.is_mean(),
+            slice: SLICE,
+            spares: &spares[depth],
+        };
+        levels.run(rails).await
+    }
+}
+
+impl Within for Nest<'_> {
     async fn run(&self, call: &Call) -> Fallible {
-        Meeting::run(*self, call).await
+        let (operation, tier) = (self.operation, &self.operation.team.tiers()[self.depth]);
+        let bytes = algo::agreed_bytes(call, tier.ranks.len());
+        if let Some(rails) = operation.rails_for(self.depth, call, bytes) {
+            return self.divide(call, rails).boxed_local().await;
+        }
+        let board = match tier.board.get() {
+            Some((board, _)) => board,
+            None => Box::pin(operation.set_up_board(tier)).await?,
+        };
+        let Operation { memory, reducer, fingerprint, .. } = *operation;
+        Meeting { board, memory: &**memory, reducer, fingerprint }.run(call).await
     }
 }

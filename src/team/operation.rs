@@ -41,9 +41,7 @@ impl<'a> Operation<'a> {
         let board = team.board.get();
         let place = if board.is_some() { Place::SameHost } else { Place::Network };
         let bytes = algo::agreed_bytes(call, team.size());
-        if board.is_none()
-            && let Some(rails) = self.rails_for(call, bytes)
-        {
+        if let Some(rails) = self.rails_for(0, call, bytes) {
             return Box::pin(self.run_on_levels(call, rails)).await;
         }
         match (

@@ -14,7 +14,6 @@ use super::lane::Running;
 use crate::engine::TicketId;
 use crate::engine::helper::WATCH;
 use crate::error::Error;
-use crate::shm::Board;
 
 /// Questions come at doubling intervals, up to this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -64,7 +63,8 @@ impl Team {
         self.others()
             .filter(|other| other.1.has_left.get())
             .for_each(|other| self.compare_with(other.0));
-        let is_stuck = || self.seat.is_none() || self.board.get().is_some_and(Board::is_stuck);
+        let moving = || self.boards().filter(|board| !board.is_stuck()).count();
+        let is_stuck = || self.seat.is_none() || self.board.get().is_some() && moving() == 0;
         // What a failed rank sent may have been lost with it.
         let is_overdue = self.health.has_fault() && age.now > self.world.config.timeout;
         if self.health.has_loss() && is_stuck() || is_overdue {

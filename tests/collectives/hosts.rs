@@ -1,6 +1,6 @@
-//! Teams that span hosts of several ranks, which work on two levels.
+//! Teams that span hosts, sockets and caches, and work on levels.
 
-use unisono::Reduce;
+use unisono::{Reduce, bf16};
 
 use crate::check::Sums;
 use crate::common::jobs;
@@ -8,23 +8,63 @@ use crate::common::jobs;
 /// At 7 ranks the hosts interleave, and have 3, 2 and 2.
 const INTERLEAVED: &str = "UNISONO_HOST={turn}";
 
+/// Rules that give every collective with levels the `algorithm`.
+fn always(algorithm: &str) -> String {
+    let collectives = "barrier allreduce reduce broadcast allgather allgatherv reduce_scatter \
+        reduce_scatterv alltoall";
+    let rules: Vec<_> = collectives.split(' ').map(|it| format!("{it}={algorithm}")).collect();
+    format!("UNISONO_ALGORITHMS={}", rules.join(";"))
+}
+
+fn both_forms(layout: &str) -> [String; 2] {
+    ["hierarchy", "hierarchy_leader"].map(|algorithm| format!("{layout} {}", always(algorithm)))
+}
+
 #[test]
 fn uneven_and_interleaved_hosts() {
-    let leaders = "UNISONO_ALGORITHMS=allreduce=hierarchy_leader;reduce=hierarchy_leader;broadcast=hierarchy_leader";
-    let rails = leaders.replace("_leader", "");
-    let variants = [leaders, &rails].map(|rules| format!("{INTERLEAVED} {rules}"));
-    jobs([4, 7]).variants(variants).run(async |mut comm| {
+    jobs([4, 7]).variants(both_forms(INTERLEAVED)).run(async |mut comm| {
         Sums::new().sweep(&mut comm, &[64, 64 << 10, 4 << 20], 0).await;
+    });
+}
+
+/// Three sockets, of which the first has ranks 0, 3 and 6 on two caches.
+#[test]
+fn sockets_and_caches_of_one_host() {
+    let layout = "UNISONO_DOMAIN=socket{turn}/cache{quad}";
+    jobs([7]).variants(both_forms(layout)).run(async |mut comm| {
+        Sums::new().sweep(&mut comm, &[64, 64 << 10, 2 << 20], 0).await;
+    });
+}
+
+#[test]
+fn sockets_within_hosts() {
+    let layout = "UNISONO_HOST={quad} UNISONO_DOMAIN={pair}";
+    jobs([7]).variants(both_forms(layout)).run(async |mut comm| {
+        Sums::new().sweep(&mut comm, &[64, 64 << 10, 2 << 20], 0).await;
+    });
+}
+
+/// On each socket 256 + 1 would round back to 256.
+#[test]
+fn a_host_with_two_sockets_still_rounds_once() {
+    jobs([8]).variants(["UNISONO_DOMAIN={quad}"]).run(async |mut comm| {
+        let value = [256.0, 1.0, 0.0, 0.0][comm.rank() % 4] * (1 + comm.rank() / 4) as f32;
+        let sums = comm.allreduce(vec![bf16::from_f32(value); 1 << 20], Reduce::Sum).await.unwrap();
+        assert!(sums.iter().all(|sum| sum.to_f32() == 772.0), "{}", sums[0]);
+        Sums::new().sweep(&mut comm, &[1 << 20, 2 << 20], 0).await;
     });
 }
 
 #[test]
 fn a_mean_weighs_ranks_and_not_hosts() {
     jobs([6, 7]).variants([INTERLEAVED]).run(async |mut comm| {
+        let (own, size) = (comm.rank() as f64, comm.size());
+        let is_mean = |it: &f64| (it - (size - 1) as f64 / 2.0).abs() < 1e-12;
         for len in [1, 100_000] {
-            let mean = comm.allreduce(vec![comm.rank() as f64; len], Reduce::Avg).await.unwrap();
-            let expected = (comm.size() - 1) as f64 / 2.0;
-            assert!(mean.iter().all(|it| (it - expected).abs() < 1e-12), "{}", mean[0]);
+            let mean = comm.allreduce(vec![own; len], Reduce::Avg).await.unwrap();
+            assert!(mean.iter().all(is_mean), "{}", mean[0]);
+            let blocks = comm.reduce_scatter(vec![own; len * size], vec![0.0; len], Reduce::Avg);
+            assert!(blocks.await.unwrap().1.iter().all(is_mean));
         }
     });
 }

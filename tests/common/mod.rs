@@ -43,7 +43,8 @@ pub fn jobs(sizes: impl IntoIterator<Item = usize>) -> Jobs {
 
 impl Jobs {
     /// Replaces the transports. A variant is `NAME=value` pairs separated by spaces, in which
-    /// `{rank}` stands for the rank, `{pair}` for half of it, and `{turn}` for it modulo 3.
+    /// `{rank}` stands for the rank, `{pair}` for half of it, `{quad}` for a quarter, and
+    /// `{turn}` for it modulo 3.
     pub fn variants(self, variants: impl IntoIterator<Item: Into<String>>) -> Jobs {
         Jobs { variants: variants.into_iter().map(Into::into).collect(), ..self }
     }
@@ -141,6 +142,7 @@ impl Rank {
         let variant =
             variant.replace("{rank}", &rank.to_string()).replace("{pair}", &(rank / 2).to_string());
         let variant = variant.replace("{turn}", &(rank % 3).to_string());
+        let variant = variant.replace("{quad}", &(rank / 4).to_string());
         let output = tempfile::tempfile().unwrap();
         let mut command = Command::new(std::env::current_exe().unwrap());
         command

@@ -1,8 +1,9 @@
 //! Bruck's alltoall, for short blocks in large teams.
 
-use crate::algo::lane::{Lane, take};
+use crate::algo::lane::Lane;
 use crate::algo::packed::even_run;
 use crate::algo::transfers::Transfers;
+use crate::buffer::Span;
 use crate::call::Call;
 use crate::error::Fallible;
 use crate::pattern::rounds;
@@ -26,9 +27,9 @@ pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, radix: usize) -> 
         lane.copy(start(0), rest(0)).await;
         for round in rounds(ring.size, radix) {
             let moving = || round.hops().flat_map(|hop| round.with_digit(hop)).enumerate();
-            let parcels = |mut packed| {
+            let parcels = |mut packed: Span| {
                 let bytes = move |hop| round.with_digit(hop).count() * len;
-                round.hops().map(move |hop| (hop.offset, take(&mut packed, bytes(hop))))
+                round.hops().map(move |hop| (hop.offset, packed.take(bytes(hop))))
             };
             let mut receives = Transfers::start(
                 parcels(incoming).map(|(offset, parcel)| lane.recv(ring.behind(offset), parcel)),

@@ -1,6 +1,6 @@
 //! K-nomial tree reduce.
 
-use crate::algo::lane::{Lane, take};
+use crate::algo::lane::Lane;
 use crate::algo::transfers::Inbox;
 use crate::call::Call;
 use crate::error::Fallible;
@@ -19,7 +19,7 @@ pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, radix: usize) -> 
         if !tree.is_leaf() {
             let mut scratch = scratch;
             let into = match tree.parent {
-                Some(_) => take(&mut scratch, value.len),
+                Some(_) => scratch.take(value.len),
                 None => segment.of(call.output.whole),
             };
             let children = tree.children().map(|(rank, hop)| Member { rank, weight: hop.len });

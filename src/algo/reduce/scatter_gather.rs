@@ -1,6 +1,6 @@
 //! Reduce as a scatter-reduce and a gather over k-nomial groups, for long vectors.
 
-use crate::algo::lane::{Lane, take};
+use crate::algo::lane::Lane;
 use crate::algo::phases::scatter_reduce;
 use crate::algo::transfers::Transfers;
 use crate::call::Call;
@@ -20,7 +20,7 @@ pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, radix: usize) -> 
         let work = if lane.ring.rank == call.root {
             segment.of(call.output.whole)
         } else {
-            take(&mut scratch, input.len)
+            scratch.take(input.len)
         };
         scatter_reduce(lane, &groups, input, work, scratch).await?;
         for (group, cut) in groups.cuts(work.len, lane.grain).rev() {

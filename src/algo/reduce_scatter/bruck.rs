@@ -1,6 +1,6 @@
 //! Reduce-scatter as Bruck's allgather run backwards, for short blocks or large teams.
 
-use crate::algo::lane::{Lane, take};
+use crate::algo::lane::Lane;
 use crate::algo::packed::Packed;
 use crate::algo::transfers::{Few, Transfers};
 use crate::call::Call;
@@ -24,7 +24,7 @@ pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, radix: usize) -> 
         for round in rounds(ring.size, radix).rev() {
             let arrivals = || {
                 let (mut free, packed) = (inbox, &packed);
-                round.hops().map(move |hop| (hop, take(&mut free, packed.run(0..hop.len).len)))
+                round.hops().map(move |hop| (hop, free.take(packed.run(0..hop.len).len)))
             };
             {
                 let mut receives = Transfers::start(

@@ -51,12 +51,24 @@ pub(crate) enum Rails {
 }
 
 impl Rails {
-    /// Whether the collective has a form on two levels. An alltoall gains nothing: each of its bytes
-    /// crosses between hosts once as it is.
+    /// Whether the collective has a form on two levels.
     pub fn serve(collective: Collective) -> bool {
         use Collective::*;
-        matches!(collective, Barrier | Allreduce | Reduce | Broadcast | Allgather | ReduceScatter)
+        let has_blocks =
+            matches!(collective, Allgather | Allgatherv | ReduceScatter | ReduceScatterv);
+        has_blocks || matches!(collective, Barrier | Allreduce | Reduce | Broadcast | Alltoall)
     }
+}
+
+/// What the ranks of a call could be divided into.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Level {
+    Hosts,
+    /// The sockets, NUMA nodes or caches of one host.
+    Domains {
+        smallest: usize,
+        is_whole_team: bool,
+    },
 }
 
 impl Choice {
@@ -65,7 +77,7 @@ impl Choice {
             Choice::SharedMemory => place == Place::SameHost,
             Choice::Nccl => place == Place::Device,
             Choice::Messages(_) => true,
-            Choice::Levels(_) => place == Place::Network,
+            Choice::Levels(_) => place != Place::Device,
         }
     }
 }
@@ -131,17 +143,19 @@ impl Rules {
         flat.unwrap_or_else(|| table::built_in(collective, bytes, team_size, place))
     }
 
-    /// For a team whose hosts have several ranks: whether to work on two levels, and how.
+    /// Whether to divide a call at `level`, and how.
     pub(crate) fn choose_rails(
         &self,
         collective: Collective,
         bytes: usize,
         team_size: usize,
+        level: Level,
     ) -> Option<Rails> {
-        match self.fitting(collective, bytes, team_size, Place::Network).next() {
+        let place = if level == Level::Hosts { Place::Network } else { Place::SameHost };
+        match self.fitting(collective, bytes, team_size, place).next() {
             Some(Choice::Levels(rails)) => Some(rails),
             Some(_) => None,
-            None => table::rails(collective, bytes),
+            None => table::rails(collective, bytes, team_size, level),
         }
     }
 

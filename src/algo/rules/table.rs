@@ -1,7 +1,7 @@
 //! The built-in choices. The table in `docs/algorithms.md` follows this one.
 
-use super::{Choice, Place, Rails};
-use crate::algo::{Algorithm, Method};
+use super::{Choice, Level, Place, Rails};
+use crate::algo::{Algorithm, Method, folds};
 use crate::call::Collective;
 
 const K8: usize = 8 << 10;
@@ -58,6 +58,24 @@ pub(super) fn built_in(collective: Collective, bytes: usize, ranks: usize, place
     })
 }
 
-pub(super) fn rails(collective: Collective, bytes: usize) -> Option<Rails> {
-    Rails::serve(collective).then_some(if bytes < K32 { Rails::Leader } else { Rails::All })
+pub(super) fn rails(
+    collective: Collective,
+    bytes: usize,
+    ranks: usize,
+    level: Level,
+) -> Option<Rails> {
+    match (collective, level) {
+        _ if !Rails::serve(collective) => None,
+        // Levels save an alltoall messages but no bytes.
+        (Collective::Alltoall, Level::Hosts) if bytes < K8 => Some(Rails::Leader),
+        (Collective::Alltoall, Level::Hosts) if bytes / ranks < K32 => Some(Rails::All),
+        (Collective::Alltoall, _) => None,
+        (_, Level::Hosts) => Some(if bytes < K32 { Rails::Leader } else { Rails::All }),
+        // A team on one host is promised one fold in rank order.
+        (_, Level::Domains { is_whole_team: true, .. }) if folds(collective) => None,
+        // What crosses between domains shrinks by their size, at the price of more steps.
+        (_, Level::Domains { smallest, .. }) => {
+            (bytes >= M1 && smallest >= 4).then_some(Rails::All)
+        }
+    }
 }

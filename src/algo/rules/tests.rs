@@ -111,12 +111,29 @@ fn errors_say_what_would_be_right() {
 fn two_levels_are_the_default_unless_a_flat_algorithm_is_named() {
     let text = "reduce=linear; broadcast,bytes=..1M=hierarchy_leader; broadcast=linear";
     let rules: Rules = text.parse().unwrap();
-    let rails = |collective, bytes| rules.choose_rails(collective, bytes, 8);
+    let rails = |collective, bytes| rules.choose_rails(collective, bytes, 8, Level::Hosts);
     assert_eq!(
         [rails(Allreduce, 64), rails(Allreduce, 1 << 20)],
         [Some(Rails::Leader), Some(Rails::All)]
     );
     assert_eq!([rails(Broadcast, 1 << 19), rails(Broadcast, 1 << 20)], [Some(Rails::Leader), None]);
-    assert_eq!([rails(Reduce, 64), rails(Alltoall, 64)], [None, None]);
+    assert_eq!([rails(Reduce, 64), rails(Alltoall, 1 << 20)], [None, None]);
     assert_eq!(rules.choose(Broadcast, 64, 2, Place::Network).to_string(), "linear");
+}
+
+#[test]
+fn a_host_is_divided_for_long_calls_but_keeps_its_one_fold_unless_a_rule_asks() {
+    let rails = |text: &str, collective, bytes, smallest, is_whole_team| {
+        let level = Level::Domains { smallest, is_whole_team };
+        text.parse::<Rules>().unwrap().choose_rails(collective, bytes, 16, level)
+    };
+    assert_eq!(rails("", Broadcast, 1 << 20, 4, true), Some(Rails::All));
+    assert_eq!(rails("", Broadcast, 1 << 19, 4, true), None);
+    assert_eq!(rails("", Broadcast, 1 << 20, 3, true), None);
+    assert_eq!(rails("", ReduceScatterv, 1 << 20, 4, false), Some(Rails::All));
+    assert_eq!(rails("", Allreduce, 1 << 20, 4, true), None);
+    assert_eq!(
+        rails("allreduce,place=same_host=hierarchy", Allreduce, 8, 2, true),
+        Some(Rails::All)
+    );
 }

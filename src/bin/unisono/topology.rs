@@ -2,10 +2,10 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
-use std::{fmt, fs, io};
+use std::{fmt, io};
 
 use rustix::thread::{CpuSet, sched_getaffinity};
+use unisono::Cpu;
 
 const PACKAGE: usize = 0;
 const NODE: usize = 1;
@@ -18,13 +18,6 @@ pub struct Topology {
     cpus: Vec<Cpu>,
 }
 
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Cpu {
-    /// Its package, NUMA node, level 3 cache, level 2 cache and core, as far as sysfs tells.
-    domains: [Option<usize>; 5],
-    id: usize,
-}
-
 /// CPUs that go to one rank together: a core, or a single CPU when cores are too few.
 type Unit<'a> = &'a [Cpu];
 
@@ -33,7 +26,7 @@ impl Topology {
     pub fn read() -> io::Result<Self> {
         let allowed = sched_getaffinity(None)?;
         let ids = (0..CpuSet::MAX_CPU).filter(|&id| allowed.is_set(id));
-        Ok(Self::new(ids.map(|id| Cpu::read(Path::new("/sys/devices/system/cpu"), id))))
+        Ok(Self::new(ids.map(Cpu::new)))
     }
 
     fn new(cpus: impl Iterator<Item = Cpu>) -> Self {
@@ -85,32 +78,6 @@ fn apportion(domains: &[&[Unit]], ranks: usize) -> Option<Vec<usize>> {
     let mut shares =
         domains.iter().zip(&counts).map(|(domain, &count)| domain.len().checked_div(count));
     shares.all(|share| share.is_some_and(|share| 3 * share >= 2 * even)).then_some(counts)
-}
-
-impl Cpu {
-    /// Containers may hide parts of sysfs. A CPU of which nothing is known is a core of its own.
-    fn read(root: &Path, id: usize) -> Self {
-        let directory = root.join(format!("cpu{id}"));
-        let package = first_number(directory.join("topology/physical_package_id"));
-        let core = first_number(directory.join("topology/thread_siblings_list")).or(Some(id));
-        let node = entries(&directory)
-            .find_map(|path| path.file_name()?.to_str()?.strip_prefix("node")?.parse().ok());
-        let cache = |level| {
-            entries(&directory.join("cache"))
-                .find(|cache| first_number(cache.join("level")) == Some(level))
-                .and_then(|cache| first_number(cache.join("shared_cpu_list")))
-        };
-        Self { domains: [package, node, cache(3), cache(2), core], id }
-    }
-}
-
-fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
-/// The number that a file starts with. That of a CPU list such as `4-7,12` names the whole list.
-fn first_number(path: PathBuf) -> Option<usize> {
-    fs::read_to_string(path).ok()?.split([',', '-', '\n']).next()?.parse().ok()
 }
 
 impl fmt::Display for Topology {
@@ -179,24 +146,6 @@ mod tests {
                 assert_eq!(shares.concat(), all);
             }
         }
-    }
-
-    #[test]
-    fn sysfs_is_read_and_may_have_gaps() {
-        let root = tempfile::tempdir().unwrap();
-        for (name, text) in [
-            ("topology/physical_package_id", "1\n"),
-            ("topology/thread_siblings_list", "6,14\n"),
-            ("node2/cpulist", "4-7,12-15\n"),
-            ("cache/index3/level", "3\n"),
-            ("cache/index3/shared_cpu_list", "4-7,12-15\n"),
-        ] {
-            let path = root.path().join("cpu14").join(name);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, text).unwrap();
-        }
-        assert_eq!(Cpu::read(root.path(), 14).domains, [Some(1), Some(2), Some(4), None, Some(6)]);
-        assert_eq!(Cpu::read(root.path(), 3).domains, [None, None, None, None, Some(3)]);
     }
 
     #[test]

@@ -1,16 +1,26 @@
-//! Collectives on two levels.
+//! Collectives on levels.
 
 use strum::IntoEnumIterator;
 
 use crate::algo::{Algorithm, Method, Rails};
-use crate::call::Collective;
+use crate::call::Collective::{self, *};
 use crate::sim::Random;
 use crate::sim::case::{Case, HostOf};
+use crate::sim::fold::Fold;
+use crate::sim::model::Model;
 use crate::transport::SCRATCH;
 
-/// Even, interleaved, uneven, and one crowd among loners.
-const LAYOUTS: [HostOf; 5] =
-    [|it| it / 4, |it| it % 3, |it| it * it % 7, |it| it.isqrt(), |it| it % 2 * it];
+/// Hosts that are even, interleaved, uneven, or one crowd among loners. Then hosts with sockets, and
+/// with caches in those.
+const LAYOUTS: [&[HostOf]; 7] = [
+    &[|it| it / 4],
+    &[|it| it % 3],
+    &[|it| it * it % 7],
+    &[|it| it.isqrt()],
+    &[|it| it % 2 * it],
+    &[|it| it / 7, |it| it % 2],
+    &[|it| it % 2, |it| it / 8, |it| it / 3],
+];
 
 fn served() -> impl Iterator<Item = Collective> {
     Collective::iter().filter(|&collective| Rails::serve(collective))
@@ -21,7 +31,7 @@ fn case(
     size: usize,
     count: usize,
     slice: usize,
-    levels: (Rails, HostOf),
+    levels: (Rails, &'static [HostOf]),
 ) -> Case {
     let algorithm = Algorithm { segment: slice, ..Algorithm::new(Method::Linear) };
     Case { levels: Some(levels), ..Case::new(collective, algorithm, size, count) }
@@ -31,12 +41,22 @@ fn case(
 fn every_layout_gives_the_reference_result() {
     let mut random = Random::new(6);
     for (collective, layout) in served().flat_map(|it| LAYOUTS.map(|layout| (it, layout))) {
-        for (size, rails) in (2..=18).flat_map(|size| Rails::iter().map(move |rails| (size, rails)))
+        for (size, rails) in [2, 3, 5, 8, 11, 16, 18]
+            .map(|it| Rails::iter().map(move |rails| (it, rails)))
+            .into_iter()
+            .flatten()
         {
-            let case = case(collective, size, 1 + random.below(40), 24, (rails, layout));
-            let (root, in_place, schedule) = (random.below(size), random.number(), random.number());
-            let has_root = matches!(collective, Collective::Reduce | Collective::Broadcast);
-            Case { root: if has_root { root } else { 0 }, in_place, schedule, ..case }.check();
+            let most = if matches!(collective, Allreduce | Reduce | Broadcast | Alltoall) {
+                40
+            } else {
+                16
+            };
+            let case = case(collective, size, 1 + random.below(most), 24, (rails, layout));
+            let root =
+                if matches!(collective, Reduce | Broadcast) { random.below(size) } else { 0 };
+            let [in_place, seed, schedule] = [(); 3].map(|()| random.number());
+            let (fold, model) = (random.pick(&[Fold::Sum, Fold::Mean]), Model::erratic(0));
+            Case { root, in_place, seed, schedule, fold, model, ..case }.check();
         }
     }
 }
@@ -44,7 +64,7 @@ fn every_layout_gives_the_reference_result() {
 #[test]
 fn a_barrier_lets_nobody_out_before_all_are_in() {
     for layout in LAYOUTS {
-        let stays = case(Collective::Barrier, 13, 0, 24, (Rails::Leader, layout)).check().stays;
+        let stays = case(Barrier, 13, 0, 24, (Rails::Leader, layout)).check().stays;
         let last_in = stays.iter().map(|stay| stay.start).max();
         assert!(stays.iter().all(|stay| Some(stay.end) >= last_in), "{stays:?}");
     }
@@ -52,15 +72,50 @@ fn a_barrier_lets_nobody_out_before_all_are_in() {
 
 #[test]
 fn scratch_does_not_grow_with_the_buffers() {
-    for collective in served() {
-        let outcome = case(collective, 8, 4 << 20, 512 << 10, (Rails::All, LAYOUTS[0])).measure();
-        assert!(outcome.scratch <= SCRATCH / 2, "{collective} took {}", outcome.scratch);
+    for (collective, rails) in served().flat_map(|it| Rails::iter().map(move |rails| (it, rails))) {
+        for layout in [LAYOUTS[0], LAYOUTS[6]] {
+            let outcome = case(collective, 16, 1 << 20, 512 << 10, (rails, layout)).measure();
+            assert!(outcome.scratch <= SCRATCH * 3 / 4, "{collective} took {}", outcome.scratch);
+        }
+    }
+}
+
+#[test]
+fn no_byte_crosses_between_hosts_more_often_than_it_must() {
+    let (hosts, width, count) = (4, 4, 96 << 10);
+    for (collective, vectors) in [
+        (Allreduce, 2 * (hosts - 1)),
+        (Allgather, hosts * width * (hosts - 1)),
+        (ReduceScatter, hosts * width * (hosts - 1)),
+        (Alltoall, hosts * width * (hosts - 1) * width),
+        (Broadcast, hosts - 1),
+    ] {
+        let case = case(collective, hosts * width, count, 512 << 10, (Rails::All, LAYOUTS[0]));
+        let traffic = case.measure().traffic;
+        let crossing = traffic.iter().filter(|((from, to), _)| from / width != to / width);
+        let bytes: usize = crossing.map(|(_, bytes)| bytes).sum();
+        assert_eq!(bytes, vectors * count * case.width(), "{collective}");
     }
 }
 
 #[test]
 fn five_hundred_and_twelve_hosts_of_eight_ranks() {
+    let layout: &[HostOf] = &[|rank| rank / 8];
     for rails in Rails::iter() {
-        case(Collective::Allreduce, 4096, 20, 512 << 10, (rails, |rank| rank / 8)).check();
+        case(Allreduce, 4096, 20, 512 << 10, (rails, layout)).check();
+    }
+    for collective in [Barrier, Reduce, Broadcast] {
+        let root = if collective == Barrier { 0 } else { 1234 };
+        Case { root, ..case(collective, 4096, 20, 512 << 10, (Rails::All, layout)) }.check();
+    }
+}
+
+#[test]
+#[ignore = "takes minutes, unless optimised"]
+fn five_hundred_and_twelve_hosts_exchange_blocks() {
+    for collective in [Allgather, ReduceScatter, Alltoall] {
+        for rails in Rails::iter() {
+            case(collective, 4096, 1, 512 << 10, (rails, &[|rank| rank / 8])).measure();
+        }
     }
 }

@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# Pretend hosts on one machine, for `compare --hosts`: namespaces on a bridge that leads nowhere else.
+#
+#   hosts.sh with COUNT COMMAND...   makes hosts 10.77.0.1 and so on, for as long as the command runs
+#   hosts.sh HOST COMMAND...         runs a command on one of them, as ssh would
+#   hosts.sh each COUNT COMMAND...   runs it on all at once, with each one's number for {}
+#   hosts.sh pin COMMAND...          gives a rank its share of the CPUs
+set -euo pipefail
+PATH=$PATH:/usr/sbin:/sbin
+verb=$1
+shift
+case $verb in
+with)
+    exec unshare --map-root-user --net --mount --pid --fork --kill-child --mount-proc "$0" build "$@"
+    ;;
+build)
+    mount -t tmpfs tmpfs /run
+    ip link set lo up
+    ip link add switch up type bridge
+    ip address add 10.77.0.254/24 dev switch
+    for number in $(seq "$1"); do
+        host=10.77.0.$number
+        ip netns add "$host"
+        ip link add "port$number" mtu 9000 up master switch type veth peer eth0 mtu 9000 netns "$host"
+        ip -n "$host" address add "$host/24" dev eth0
+        ip -n "$host" link set eth0 up
+        ip -n "$host" link set lo up
+        mkdir "/run/$host"
+        cat /proc/sys/kernel/random/uuid >"/run/$host/boot_id"
+    done
+    "${@:2}"
+    ;;
+each)
+    arguments=("${@:2}") pids=()
+    for number in $(seq 0 $(($1 - 1))); do
+        "$0" "10.77.0.$((number + 1))" "$(printf '%q ' "${arguments[@]/#\{\}/$number}")" &
+        pids+=($!)
+    done
+    for pid in "${pids[@]}"; do wait "$pid"; done
+    ;;
+pin)
+    rank=${RANK:-$OMPI_COMM_WORLD_RANK} share=$(($(nproc) / ${WORLD_SIZE:-$OMPI_COMM_WORLD_SIZE}))
+    ((share > 0)) || exec "$@"
+    exec taskset -c "$((rank * share))-$((rank * share + share - 1))" "$@"
+    ;;
+*)
+    # UCX and UCC tell hosts apart by their boot.
+    reboot="mount --bind /run/$verb/boot_id /proc/sys/kernel/random/boot_id"
+    TMPDIR=/run/$verb exec ip netns exec "$verb" unshare --uts --ipc --pid --fork --kill-child --mount-proc \
+        bash -c "$reboot; hostname host${verb##*.}; $*"
+    ;;
+esac

@@ -1,0 +1,66 @@
+//! Where a CPU lies in its machine, as sysfs tells.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// A CPU and what it shares with others. They sort so that neighbours share the most.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cpu {
+    /// Its package, NUMA node, level 3 cache, level 2 cache and core, as far as sysfs tells.
+    pub domains: [Option<usize>; 5],
+    /// Its number in an affinity mask.
+    pub id: usize,
+}
+
+impl Cpu {
+    /// Containers may hide parts of sysfs. A CPU of which nothing is known is a core of its own.
+    pub fn new(id: usize) -> Self {
+        Cpu::read(Path::new("/sys/devices/system/cpu"), id)
+    }
+
+    fn read(root: &Path, id: usize) -> Self {
+        let directory = root.join(format!("cpu{id}"));
+        let package = first_number(directory.join("topology/physical_package_id"));
+        let core = first_number(directory.join("topology/thread_siblings_list")).or(Some(id));
+        let node = entries(&directory)
+            .find_map(|path| path.file_name()?.to_str()?.strip_prefix("node")?.parse().ok());
+        let cache = |level| {
+            entries(&directory.join("cache"))
+                .find(|cache| first_number(cache.join("level")) == Some(level))
+                .and_then(|cache| first_number(cache.join("shared_cpu_list")))
+        };
+        Self { domains: [package, node, cache(3), cache(2), core], id }
+    }
+}
+
+fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// The number that a file starts with. That of a CPU list such as `4-7,12` names the whole list.
+fn first_number(path: PathBuf) -> Option<usize> {
+    fs::read_to_string(path).ok()?.split([',', '-', '\n']).next()?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sysfs_is_read_and_may_have_gaps() {
+        let root = tempfile::tempdir().unwrap();
+        for (name, text) in [
+            ("topology/physical_package_id", "1\n"),
+            ("topology/thread_siblings_list", "6,14\n"),
+            ("node2/cpulist", "4-7,12-15\n"),
+            ("cache/index3/level", "3\n"),
+            ("cache/index3/shared_cpu_list", "4-7,12-15\n"),
+        ] {
+            let path = root.path().join("cpu14").join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        assert_eq!(Cpu::read(root.path(), 14).domains, [Some(1), Some(2), Some(4), None, Some(6)]);
+        assert_eq!(Cpu::read(root.path(), 3).domains, [None, None, None, None, Some(3)]);
+    }
+}
