@@ -12,7 +12,7 @@ use crate::team::{Message, Report};
 pub fn control_messages(bytes: &[u8]) {
     round_trip::<Message>(bytes);
     round_trip::<Report>(bytes);
-    if let Some(Err(error)) = round_trip::<Result<Roster>>(bytes) {
+    if let Some(Err(error)) = round_trip::<Result<Option<Roster>>>(bytes) {
         assert!(!error.to_string().is_empty());
     }
 }

@@ -1,7 +1,7 @@
 //! How ranks find each other and stay in touch.
 //!
 //! Each rank opens a [`Door`] and describes itself on a [`Card`]. The cards are exchanged at a
-//! [rendezvous]. Then each pair of ranks makes one [`Link`], which carries a few control messages
+//! [rendezvous]. Then a pair of ranks can make a [`Link`], which carries a few control messages
 //! and, by closing, the news of a death. Ranks on one machine use abstract Unix sockets, which
 //! leave no file behind; only a job on several machines opens a port.
 

@@ -16,6 +16,9 @@ pub(crate) struct Roster {
     pub cards: Vec<Card>,
 }
 
+/// What a visitor is told. `None` means that all have come, and the roster will reach its door.
+type Answer = Result<Option<Roster>>;
+
 #[derive(Serialize, Deserialize)]
 struct Arrival {
     card: Card,
@@ -30,7 +33,7 @@ pub(crate) struct Visitors {
 }
 
 impl Visitors {
-    pub async fn answer(self, answer: &Result<Roster>, patience: Duration) {
+    pub async fn answer(self, answer: &Answer, patience: Duration) {
         // One that has gone meanwhile is missed when the ranks link up.
         let sends = self.sockets.iter().map(|socket| timeout(patience, socket.send(answer)));
         futures::future::join_all(sends).await;
@@ -54,10 +57,10 @@ impl Visitors {
     }
 }
 
-/// Forms a job's first team.
-pub(crate) async fn meet(meeting: &Meeting, card: &Card, patience: Duration) -> Result<Roster> {
+/// Forms a job's first team. Only rank 0 gets the roster here.
+pub(crate) async fn meet(meeting: &Meeting, card: &Card, patience: Duration) -> Answer {
     if card.size == 1 {
-        return Ok(Roster { team: card.identity, cards: vec![card.clone()] });
+        return Ok(Some(Roster { team: card.identity, cards: vec![card.clone()] }));
     }
     if card.rank != 0 {
         return visit(meeting, card, false, patience).await;
@@ -73,9 +76,9 @@ pub(crate) async fn meet(meeting: &Meeting, card: &Card, patience: Duration) -> 
         }
     };
     let mut visitors = Visitors::default();
-    let answer = gather(door, card, &mut visitors, patience).await;
-    visitors.answer(&answer, patience).await;
-    answer
+    let roster = gather(door, card, &mut visitors, patience).await;
+    visitors.answer(&roster.as_ref().map(|_| None).map_err(Error::clone), patience).await;
+    roster.map(Some)
 }
 
 /// Closes the door before anyone is answered, so that the address is free for the next team.
@@ -144,7 +147,7 @@ pub(crate) async fn visit(
     card: &Card,
     is_newcomer: bool,
     patience: Duration,
-) -> Result<Roster> {
+) -> Answer {
     let (start, arrival) = (Instant::now(), Arrival { card: card.clone(), is_newcomer });
     while let Some(left) = patience.checked_sub(start.elapsed()) {
         match timeout(left, meeting.address.dial()).await {

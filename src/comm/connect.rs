@@ -7,14 +7,15 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::Comm;
-use super::linking::{keep_door, link_all, on_helper};
+use super::doors::{keep_door, spread_roster};
+use super::linking::{link_up, on_helper};
 use crate::bootstrap::rendezvous::{self, Roster};
 use crate::bootstrap::{Address, Card, Launch, Meeting, check_place, require_network};
 use crate::config::{Config, TransportChoice};
 use crate::engine::Engine;
 use crate::engine::helper::Helper;
 use crate::error::{Error, Result};
-use crate::team::{Line, World};
+use crate::team::{Line, World, watched_by};
 
 /// Each rank of a process keeps a table of all the others.
 const MOST_LOCAL_RANKS: usize = 256;
@@ -49,12 +50,18 @@ impl Comm {
         }
         let newborn =
             Newborn::new(Config { job: Some(launch.job), ..config }, launch.rank, launch.size)?;
-        let (card, place) = (newborn.open_doors(Some(&meeting))?, meeting.clone());
-        let roster = on_helper(&newborn.engine.lock().state, async move |_| match join {
-            true => rendezvous::visit(&place, &card, true, deadline).await,
-            false => rendezvous::meet(&place, &card, timeout).await,
+        let card = newborn.open_doors(Some(&meeting))?;
+        let roster = on_helper(&newborn.engine.lock().state, async move |engine| {
+            let roster = match join {
+                true => rendezvous::visit(&meeting, &card, true, deadline).await?,
+                false => rendezvous::meet(&meeting, &card, timeout).await?,
+            };
+            match roster {
+                Some(roster) if join => Ok(roster),
+                roster => spread_roster(&engine, roster, card.rank, timeout).await,
+            }
         });
-        newborn.link_up(roster.await?, Some(meeting), join).await
+        newborn.link_up(roster.await?, join).await
     }
 
     /// Forms a team through an allgather of your own, such as MPI's or a key-value store's, in place
@@ -91,9 +98,9 @@ impl Comm {
         let cards = exchange(newborn.as_ref().map(Newborn::card).map_err(Clone::clone)).await?;
         let newborn = newborn?;
         let meeting = Meeting::without_rendezvous(&cards, &config);
-        let card = meeting.clone().and_then(|meeting| newborn.open_doors(meeting.as_ref()));
+        let card = meeting.and_then(|meeting| newborn.open_doors(meeting.as_ref()));
         let cards = exchange(card).await?;
-        newborn.link_up(Roster { team: cards[0].identity, cards }, meeting?, false).await
+        newborn.link_up(Roster { team: cards[0].identity, cards }, false).await
     }
 
     /// A team of `size` ranks in this process, to be used from its tasks or threads, with settings
@@ -126,13 +133,26 @@ impl Comm {
         Card::check_terms(&cards)?;
         let inboxes: Vec<_> = ranks.iter().map(Newborn::open_inbox).collect();
         for pair in (0..size).flat_map(|a| (0..a).map(move |b| [(a, b), (b, a)])) {
-            let [first, second] = pair
-                .map(|(to, from)| ranks[from].engine.update(|world| world.offer_to(&cards[to])));
-            for ((to, from), offer) in pair.into_iter().zip([first?, second?]) {
-                let line = Line::Local(cards[to].identity, inboxes[from].clone());
-                ranks[to]
-                    .engine
-                    .update(|world| world.add_peer(cards[from].clone(), line, offer))?;
+            let line =
+                |to: usize, from: usize| Line::Local(cards[to].identity, inboxes[from].clone());
+            let ((a, b), _) = pair.into();
+            if ranks[a].engine.lock().state.is_neighbour(&cards[b]) {
+                let [first, second] = pair.map(|(to, from)| {
+                    ranks[from].engine.update(|world| world.offer_to(&cards[to]))
+                });
+                for ((to, from), offer) in pair.into_iter().zip([first?, second?]) {
+                    let (card, line) = (cards[from].clone(), line(to, from));
+                    ranks[to].engine.update(|world| world.add_neighbour(card, line, offer))?;
+                }
+                continue;
+            }
+            for (to, from) in pair {
+                let hello = ranks[from].engine.update(|world| world.hello())?;
+                ranks[to].engine.update(|world| {
+                    world.add_remote(cards[from].clone(), line(to, from))?;
+                    world.receive(cards[from].identity, hello);
+                    Ok::<_, Error>(())
+                })?;
             }
         }
         let roster = Roster { team: cards[0].identity, cards };
@@ -190,6 +210,7 @@ impl Newborn {
     /// Returns this rank's card, complete with its address.
     fn open_doors(&self, meeting: Option<&Meeting>) -> Result<Card> {
         let _inside = self.helper.runtime.enter();
+        self.engine.lock().state.meeting.replace(meeting.cloned());
         keep_door(&self.engine, &Address::of_rank(&self.card()))?;
         if let Some(meeting) = meeting
             && let Some(address) = meeting.listening(0)
@@ -214,18 +235,21 @@ impl Newborn {
         inbox
     }
 
-    async fn link_up(self, roster: Roster, meeting: Option<Meeting>, joins: bool) -> Result<Comm> {
+    async fn link_up(self, roster: Roster, joins: bool) -> Result<Comm> {
         let linking = self.engine.update(|world| {
-            require_network(&world.config, &roster.cards, meeting.as_ref().and_then(Meeting::ip))?;
-            world.meeting.replace(meeting.clone());
-            // The rendezvous has filled in the address at which it saw this rank.
+            let towards = world.meeting.borrow().as_ref().and_then(Meeting::ip);
+            require_network(&world.config, &roster.cards, towards)?;
             let identity = world.card.borrow().identity;
-            let seen = roster.cards.iter().find(|card| card.identity == identity);
-            world.card.borrow_mut().ip = seen.and_then(|card| card.ip);
+            let rank = roster.cards.iter().position(|card| card.identity == identity);
+            let rank =
+                rank.ok_or_else(|| Error::system("connecting", "the roster lacks this rank"))?;
+            // The rendezvous has filled in the address at which it saw this rank.
+            world.card.borrow_mut().ip = roster.cards[rank].ip;
+            let watched = watched_by(rank, roster.cards.len()).collect();
             let (cards, patience) = (roster.cards.clone(), world.config.timeout);
             let mut welcome = world.is_welcome.subscribe();
             Ok::<_, Error>(on_helper(world, async move |engine| {
-                link_all(&engine, &cards, meeting.as_ref(), patience).await?;
+                link_up(&engine, &cards, watched, patience).await?;
                 let welcomed = timeout(patience, welcome.wait_for(|&it| it || !joins)).await;
                 welcomed.map(drop).map_err(|_| {
                     Error::system("joining", "the team lost a rank while it was growing. Try again")

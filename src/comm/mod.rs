@@ -1,9 +1,11 @@
 //! The public face: [`Comm`], its calls, and the [`Op`]s that they return.
 
 mod arguments;
+mod calling;
 mod connect;
 #[cfg(feature = "cuda")]
 mod device;
+mod doors;
 mod issue;
 mod linking;
 mod messages;

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::issue::as_made;
-use super::linking::{link_all, on_helper};
+use super::linking::{link_up, on_helper};
 use super::{Comm, Op};
 use crate::bootstrap::rendezvous::{self, Roster};
 use crate::bootstrap::{Card, Meeting};
@@ -173,11 +173,13 @@ async fn recruit(
     };
 
     let (cards, timeout) = ([roster.cards, newcomers.clone()].concat(), world.config.timeout);
-    let linking = on_helper(world, async move |engine| {
-        link_all(&engine, &cards, Some(&meeting), timeout).await
-    });
+    let called = Vec::from_iter(team.size()..cards.len());
+    let linking =
+        on_helper(world, async move |engine| link_up(&engine, &cards, called, timeout).await);
     let linked = linking.await.inspect_err(|error| tracing::warn!(%error, "admitted nobody"));
-    let have_all_linked = !operation.allgather(u8::from(linked.is_ok())).await?.contains(&0);
+    let is_there = |card: &Card| world.peer(card.identity).is_some_and(|it| !it.is_gone());
+    let has_linked = linked.is_ok() && newcomers.iter().all(is_there);
+    let have_all_linked = !operation.allgather(u8::from(has_linked)).await?.contains(&0);
     Ok(Ok(if have_all_linked { newcomers } else { Vec::new() }))
 }
 
@@ -196,7 +198,7 @@ async fn admit(
         let visitors = visitors.map_err(no_rendezvous)?;
         let newcomers = visitors.cards.clone();
         roster.cards.extend_from_slice(&newcomers);
-        visitors.answer(&Ok(roster), timeout).await;
+        visitors.answer(&Ok(Some(roster)), timeout).await;
         Ok(newcomers)
     })
     .await

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::{FutureExt, StreamExt, stream};
 use tokio::time::timeout;
 
-use super::linking::Request;
+use super::doors::Request;
 use crate::bootstrap::Address;
 use crate::engine::helper::Helper;
 use crate::error::{Error, Result};

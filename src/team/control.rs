@@ -13,6 +13,8 @@ use crate::error::Error;
 pub(crate) enum Message {
     /// About a team, from the member with that rank.
     Team { team: u64, from: usize, news: News },
+    /// The sender's UCX address. It ends what is said at once over a new link.
+    Hello { address: Vec<u8> },
     /// The answer to a question about a team that this rank may be about to form.
     Alive,
     /// The answer to a question about a team that this rank will never have.
@@ -33,21 +35,39 @@ pub(crate) enum News {
     Position { trail: Trail, asks: bool },
     /// The sender finished so many collectives, and will finish no more.
     Failed { completed: u64, cause: Error },
+    /// No collective beyond `limit` may finish, as the sender has found or been told.
+    Doomed { limit: u64, cause: Cause },
     /// The sender has left, and will not read or write for this team again.
     Left { completed: u64, trail: Trail, tally: Tally, has_panicked: bool },
     /// Where the sender stands in the agreement on the survivors.
     Stand(Stand),
+    /// The sender has heard these ranks' last words, and they had taken no stand.
+    Absent(Vec<usize>),
 }
 
 impl Team {
+    pub(super) fn message(&self, news: News) -> Message {
+        Message::Team { team: self.id, from: self.rank, news }
+    }
+
     pub(super) fn tell(&self, rank: usize, news: News) {
         if let Some(peer) = self.peer(rank).filter(|peer| !peer.is_gone()) {
-            peer.tell(Message::Team { team: self.id, from: self.rank, news });
+            peer.tell(self.message(news));
         }
     }
 
     pub(super) fn tell_all(&self, news: &News) {
         self.others().for_each(|(rank, ..)| self.tell(rank, news.clone()));
+    }
+
+    pub(super) fn announce_leaving(&self, has_panicked: bool) {
+        let (completed, trail) = (self.ledger.borrow().completed, self.ledger.borrow().trail());
+        let left = |trail, tally| News::Left { completed, trail, tally, has_panicked };
+        for (rank, ..) in self.others().filter(|other| other.2.is_linked()) {
+            self.tell(rank, left(trail.clone(), self.mailbox.tally(rank)));
+        }
+        // No message has passed between this rank and the others.
+        self.world.keep_parting(self, left(trail.into_last(), Tally::default()));
     }
 
     pub(super) fn hear(&self, from: usize, news: News) {
@@ -63,6 +83,7 @@ impl Team {
                 }
             }
             News::Failed { completed, cause } => self.health.doom(completed, Cause::Error(cause)),
+            News::Doomed { limit, cause } => self.health.doom(limit, cause),
             News::Left { completed, trail, tally, has_panicked } => {
                 member.has_left.set(true);
                 member.trail.replace(trail);
@@ -70,9 +91,21 @@ impl Team {
                 self.compare_with(from);
                 self.health.doom(completed, Cause::Left { rank: from, has_panicked });
                 self.agreement.borrow_mut().lose(from, Loss::Ended);
+                self.witness(from);
+                self.mend_ring();
             }
             News::Stand(stand) => self.agreement.borrow_mut().hear(from, stand),
+            News::Absent(ranks) => {
+                // Over a link of its own this rank hears the same, in the right order.
+                let is_unmet = |rank: &usize| {
+                    let peer = self.members.get(*rank).and_then(|member| member.peer.as_ref());
+                    peer.is_some_and(|peer| !peer.is_met())
+                };
+                let mut agreement = self.agreement.borrow_mut();
+                ranks.into_iter().filter(is_unmet).for_each(|it| agreement.lose(it, Loss::Ended));
+            }
         }
+        self.pass_on();
     }
 
     /// Fails the team if a member's last known calls differ from this rank's.
@@ -86,7 +119,14 @@ impl Team {
     /// No more will be heard from a member.
     pub(super) fn lose(&self, rank: usize, loss: Loss, reason: &str) {
         self.agreement.borrow_mut().lose(rank, loss);
-        if !self.members[rank].has_left.replace(true) {
+        if self.members[rank].has_left.replace(true) {
+            return;
+        }
+        if loss == Loss::Ended {
+            self.witness(rank);
+        }
+        self.mend_ring();
+        if self.precedes(rank) || !self.peer(rank).is_some_and(|peer| peer.has_vanished()) {
             let limit = match (self.board.get(), &self.seat, self.members[rank].seat.get()) {
                 // What it finished on the board is still there for the others to finish.
                 (Some(board), ..) => board.completed_by(rank),
@@ -97,6 +137,7 @@ impl Team {
                 (None, None, _) => self.ledger.borrow().started,
             };
             self.health.doom(limit, Cause::Lost { rank, reason: reason.into() });
+            self.pass_on();
         }
     }
 }

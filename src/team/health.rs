@@ -7,12 +7,15 @@
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 
+use serde::{Deserialize, Serialize};
+
 use super::Team;
 use super::control::News;
 use crate::bootstrap::blame;
 use crate::error::{Error, Fault};
 
-pub(super) enum Cause {
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Cause {
     /// Without a panic this is no fault, until a call needs that rank.
     Left {
         rank: usize,
@@ -63,6 +66,15 @@ impl Health {
     #[inline]
     pub fn forbids(&self, collective: u64) -> bool {
         collective > self.limit.get()
+    }
+
+    pub fn limit(&self) -> u64 {
+        self.limit.get()
+    }
+
+    /// What a rank needs in order to be doomed alike.
+    pub fn news(&self) -> Option<News> {
+        Some(News::Doomed { limit: self.limit(), cause: self.cause.borrow().clone()? })
     }
 
     pub fn has_fault(&self) -> bool {
@@ -126,7 +138,7 @@ impl Team {
             {
                 blame(&self.world.card.borrow(), &peer.card);
             }
-            self.tell_all(&News::Failed { completed, cause: error.clone() });
+            self.tell_linked(&News::Failed { completed, cause: error.clone() });
         }
         self.executor().note_progress();
         error

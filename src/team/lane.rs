@@ -10,7 +10,6 @@ use futures::FutureExt;
 use futures::future::{Either, LocalBoxFuture, select};
 use tracing::Instrument;
 
-use super::control::News;
 use super::{Operation, Regrouping, Signature, Team, Verb};
 use crate::buffer::{AtHand, Memory};
 use crate::call::Call;
@@ -242,11 +241,7 @@ impl Team {
         let outcome = if confirms { self.confirm().await } else { Ok(()) };
         self.running.set(None);
 
-        let (completed, trail) = (self.ledger.borrow().completed, self.ledger.borrow().trail());
-        for (rank, ..) in self.others() {
-            let (trail, tally) = (trail.clone(), self.mailbox.tally(rank));
-            self.tell(rank, News::Left { completed, trail, tally, has_panicked });
-        }
+        self.announce_leaving(has_panicked);
         self.members[self.rank].has_left.set(true);
         #[cfg(feature = "cuda")]
         self.release_gpu().await;

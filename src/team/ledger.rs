@@ -38,6 +38,11 @@ impl Trail {
         self.0.last().map_or(0, |entry| entry.0)
     }
 
+    /// Enough to tell the position, and whether all calls up to it agree.
+    pub(super) fn into_last(mut self) -> Trail {
+        Trail(Vec::from_iter(self.0.pop()))
+    }
+
     pub(super) fn fingerprints(&self) -> impl Iterator<Item = u64> {
         self.0.iter().map(|entry| entry.1)
     }

@@ -16,11 +16,14 @@ mod health;
 mod lane;
 mod ledger;
 mod levels;
+mod line;
 mod mailbox;
 mod operation;
 mod parting;
 mod peer;
 mod regroup;
+mod relay;
+mod remote;
 mod report;
 mod scripts;
 mod signature;
@@ -36,13 +39,15 @@ pub(crate) use control::Message;
 #[cfg(feature = "cuda")]
 pub(crate) use gpu::{Claims, Clearance, Launcher, Work};
 pub(crate) use lane::{Job, Task};
+pub(crate) use line::Line;
 pub(crate) use mailbox::{Carrier, Errand, Receipt};
 pub(crate) use operation::Operation;
-pub(crate) use peer::{Line, Offer, Peer, SharedOffer};
+pub(crate) use peer::{Offer, Peer};
 pub(crate) use regroup::Regrouping;
+pub(crate) use relay::watched_by;
 pub(crate) use report::{Report, TeamReport};
 pub(crate) use signature::{ElementType, Signature, Verb};
-pub(crate) use world::World;
+pub(crate) use world::{Reply, World};
 
 use self::agreement::Agreement;
 use self::health::Health;
@@ -66,6 +71,7 @@ pub(crate) struct Team {
     running: Cell<Option<lane::Running>>,
     ledger: RefCell<Ledger>,
     health: Health,
+    relay: relay::Relay,
     mailbox: Mailbox,
     agreement: RefCell<Agreement>,
     /// Unfinished calls of `shrink` and `grow`, which go on when the team has failed.

@@ -11,7 +11,6 @@ use std::rc::Rc;
 
 use futures::future::select;
 
-use super::peer::Route;
 use super::{Message, Peer};
 use crate::engine::{Executor, until};
 use crate::ucx::{Endpoint, Worker};
@@ -36,6 +35,9 @@ pub(super) async fn part(
 }
 
 async fn ask_all(worker: &Rc<Worker>, peers: &[Rc<Peer>]) {
+    // Last words may be waiting for their link.
+    let is_meeting = |it: &Rc<Peer>| it.is_being_called() || it.is_linked() && it.is_yet_to_meet();
+    until(|| !peers.iter().any(is_meeting)).await;
     let is_concerned =
         |peer: &&Rc<Peer>| !peer.has_parted() && peer.endpoint().is_some_and(|it| it.is_used.get());
     let peers: Vec<_> = peers.iter().filter(is_concerned).collect();
@@ -70,10 +72,5 @@ impl Peer {
 
     fn has_parted(&self) -> bool {
         self.parting.is_heard.get() || self.is_gone()
-    }
-
-    fn endpoint(&self) -> Option<&Endpoint> {
-        let Route::Ucx(endpoint) = &self.route else { return None };
-        Some(endpoint)
     }
 }

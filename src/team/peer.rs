@@ -6,35 +6,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::Either;
-use tokio::sync::mpsc::UnboundedSender;
 
 use super::parting::Parting;
-use super::{Loss, Message};
-use crate::bootstrap::{Card, Identity, Link};
+use super::remote::{self, Remote, Start};
+use super::{Line, Loss};
+use crate::bootstrap::Card;
 use crate::buffer::{Memory, Span};
 use crate::engine::Doorbell;
 use crate::shm::{self, Channel, Introduction, Neighbour};
 use crate::sys::Segment;
 use crate::transport::Wire;
-use crate::ucx::{self, Endpoint};
+use crate::ucx::Endpoint;
 
 /// How many lanes the algorithms use.
 const LANES: u8 = 2;
 
-/// How control messages reach a peer.
-pub(crate) enum Line {
-    Link(Arc<Link>),
-    /// It shares this process. Messages go with this rank's identity.
-    Local(Identity, UnboundedSender<(Identity, Message)>),
-}
-
-/// What one rank gives another so that it can pass data.
-pub(crate) enum Offer {
-    Shared(SharedOffer),
-    Ucx(Vec<u8>),
-}
-
-pub(crate) struct SharedOffer {
+/// What a rank gives another on its host so that it can pass data.
+pub(crate) struct Offer {
     pub segment: Arc<Segment>,
     pub doorbell: Arc<Doorbell>,
     pub introduction: Introduction,
@@ -42,12 +30,12 @@ pub(crate) struct SharedOffer {
 
 pub(super) enum Route {
     Shared(Rc<Neighbour>, Rc<Channel>),
-    Ucx(Endpoint),
+    Ucx(Remote),
 }
 
 pub(crate) struct Peer {
     pub card: Card,
-    pub(super) line: Line,
+    pub(super) line: RefCell<Line>,
     pub(super) route: Route,
     /// Why its link ended, once it has.
     pub(super) gone: RefCell<Option<(Loss, String)>>,
@@ -63,22 +51,21 @@ impl Peer {
         fingerprint.wrapping_add(lane.into())
     }
 
-    pub fn tell(&self, message: Message) {
-        match &self.line {
-            Line::Link(link) => link.send(&message),
-            // It fails only if the peer has gone.
-            Line::Local(from, inbox) => drop(inbox.send((*from, message))),
-        }
-    }
-
-    pub(super) fn hang_up(&self) {
-        if let Line::Link(link) = &self.line {
-            link.hang_up();
-        }
-    }
-
     pub fn is_gone(&self) -> bool {
         self.gone.borrow().is_some()
+    }
+
+    /// Whether data can pass. A peer that has [vanished](super::relay) was never met.
+    pub(super) fn is_met(&self) -> bool {
+        self.neighbour().is_some() || self.endpoint().is_some()
+    }
+
+    pub fn is_yet_to_meet(&self) -> bool {
+        !self.is_met() && !self.is_gone()
+    }
+
+    pub fn has_vanished(&self) -> bool {
+        !self.is_met() && self.is_gone() && !self.is_cut_off()
     }
 
     /// Whether it was given up while it may be running, and so may yet read this rank's memory.
@@ -88,7 +75,7 @@ impl Peer {
 
     /// Takes in, into nothing, what it sent through UCX for a collective that has failed.
     pub(super) fn discard(&self, fingerprint: u64) {
-        if let Route::Ucx(endpoint) = &self.route {
+        if let Some(endpoint) = self.endpoint() {
             (0..LANES).for_each(|lane| endpoint.discard(Peer::key(fingerprint, lane)));
         }
     }
@@ -97,16 +84,41 @@ impl Peer {
         let Route::Shared(neighbour, _) = &self.route else { return None };
         Some(neighbour)
     }
+
+    pub(super) fn endpoint(&self) -> Option<&Endpoint> {
+        let Route::Ucx(remote) = &self.route else { return None };
+        remote.endpoint()
+    }
+
+    #[inline(always)]
+    fn through(
+        &self,
+        remote: &Remote,
+        start: Start,
+        (key, memory, span): (u64, &Rc<Memory>, Span),
+    ) -> remote::Transfer {
+        if let Some(endpoint) = remote.endpoint() {
+            return Either::Left(start(endpoint, key, memory, span));
+        }
+        let deferred = remote.defer(start, key, memory, span);
+        match &*self.gone.borrow() {
+            Some((_, reason)) => remote.fail(reason),
+            None => self.call(),
+        }
+        Either::Right(deferred)
+    }
 }
 
 impl Wire for Peer {
-    type Transfer = Either<shm::Transfer, ucx::Transfer>;
+    type Transfer = Either<shm::Transfer, remote::Transfer>;
 
     #[inline]
     fn send(&self, key: u64, memory: &Rc<Memory>, data: Span) -> Self::Transfer {
         match &self.route {
             Route::Shared(_, channel) => Either::Left(channel.send(key, memory, data)),
-            Route::Ucx(endpoint) => Either::Right(endpoint.send(key, memory, data)),
+            Route::Ucx(remote) => {
+                Either::Right(self.through(remote, Endpoint::send, (key, memory, data)))
+            }
         }
     }
 
@@ -114,7 +126,9 @@ impl Wire for Peer {
     fn recv(&self, key: u64, memory: &Rc<Memory>, into: Span) -> Self::Transfer {
         match &self.route {
             Route::Shared(_, channel) => Either::Left(channel.recv(key, memory, into)),
-            Route::Ucx(endpoint) => Either::Right(endpoint.recv(key, memory, into)),
+            Route::Ucx(remote) => {
+                Either::Right(self.through(remote, Endpoint::recv, (key, memory, into)))
+            }
         }
     }
 }

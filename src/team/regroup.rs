@@ -79,6 +79,7 @@ impl Team {
 
     /// Goes as far as it can on what has been heard.
     fn take_stands(&self) -> Option<Ending> {
+        self.vouch_for_the_absent();
         let completed = self.ledger.borrow().completed;
         let mut agreement = self.agreement.borrow_mut();
         while let Some(stand) = agreement.advance(completed) {

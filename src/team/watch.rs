@@ -153,6 +153,7 @@ impl Team {
     pub(super) fn laggards(&self, number: u64) -> impl Iterator<Item = usize> {
         self.others()
             .filter(move |other| other.1.trail.borrow().position() < number)
+            .filter(|other| !other.2.has_vanished())
             .map(|other| other.0)
     }
 

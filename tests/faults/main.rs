@@ -17,4 +17,5 @@ mod namespaces;
 mod shortages;
 mod shrinking;
 mod soak;
+mod sparse;
 mod support;

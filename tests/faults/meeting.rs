@@ -12,6 +12,8 @@ use crate::common::process::eventually;
 use crate::common::{self, assert_says, block_on};
 use crate::support::*;
 
+const PROTOCOL: u32 = 2;
+
 fn connect(change: impl FnOnce(&mut Config)) -> Result<Comm> {
     let mut config = Config::from_env().unwrap();
     change(&mut config);
@@ -39,11 +41,11 @@ fn strays_are_turned_away_and_the_job_still_forms() {
             eventually("the rendezvous is open", || TcpStream::connect(rendezvous()).is_ok());
             let stray = || TcpStream::connect(rendezvous()).unwrap();
             stray().write_all(b"GET").unwrap();
-            for start in [hello(1), vec![0xff; 4]] {
+            for start in [hello(PROTOCOL), vec![0xff; 4]] {
                 assert!(stray().write_all(&[start, vec![0xff; 64 << 20]].concat()).is_err());
             }
             silent.extend((0..300).map(|_| stray()));
-            silent[299].write_all(&hello(1)[..20]).unwrap();
+            silent[299].write_all(&hello(PROTOCOL)[..20]).unwrap();
             eventually("the oldest are turned away", || silent[..150].iter().all(is_hung_up_on));
             let other_secret = connect(|config| config.secret = Some("guess".to_owned().into()));
             assert_says(&other_secret.unwrap_err(), &["secret", "UNISONO_SECRET"]);
@@ -77,9 +79,9 @@ fn another_protocol_version_is_named() {
 
 #[test]
 fn a_keeper_without_the_secret_is_told_neither_it_nor_anything_else() {
-    call_a_mock(1, |error, heard| {
+    call_a_mock(PROTOCOL, |error, heard| {
         assert_says(&error, &["differ in their secret"]);
-        assert_eq!(heard.len(), hello(1).len() + 32, "a challenge and a proof");
+        assert_eq!(heard.len(), hello(PROTOCOL).len() + 32, "a challenge and a proof");
         assert!(!format!("{error} {}", String::from_utf8_lossy(&heard)).contains("sesame"));
     });
 }
@@ -156,7 +158,7 @@ fn another_user_is_turned_away_from_a_rank() {
             let knock = || {
                 rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(user)).unwrap();
                 let mut stream = UnixStream::connect_addr(&door)?;
-                stream.write_all(&hello(1)).and_then(|()| stream.read_exact(&mut [0]))
+                stream.write_all(&hello(PROTOCOL)).and_then(|()| stream.read_exact(&mut [0]))
             };
             assert_eq!(
                 std::thread::scope(|it| it.spawn(knock).join()).unwrap().is_ok(),

@@ -20,7 +20,8 @@
 //!
 //! Both rest on links that keep their order and end only after their last word, and on a rank
 //! telling each change to all before it makes the next. A [reset](Loss::Reset) can swallow last
-//! words, so such a rank counts as having taken part. What remains is that a majority which is cut
+//! words, as can a link that was never made, so such a rank counts as having taken part.
+//! What remains is that a majority which is cut
 //! off, and dies to the last rank before it is heard again, may have decided otherwise.
 
 #[cfg(test)]
@@ -99,6 +100,10 @@ impl Agreement {
         if self.losses[rank].is_none() || loss == Loss::Ended {
             self.losses[rank] = Some(loss);
         }
+    }
+
+    pub fn has_heard(&self, rank: usize) -> bool {
+        self.stands[rank].is_some()
     }
 
     /// The ranks that have not begun to take part, and are not lost.

@@ -16,7 +16,7 @@ use crate::buffer::{Custody, Memory, Span, View};
 use crate::cuda::{Block, Location, Side, failure};
 use crate::error::{Fallible, Fault};
 use crate::sys::digest;
-use crate::team::{Line, Peer, Team};
+use crate::team::{Peer, Team};
 use crate::transport::Wire;
 
 /// The most that is staged on the device for one message.
@@ -109,7 +109,7 @@ impl Passage<'_> {
     }
 
     fn is_in_process(&self) -> bool {
-        matches!(self.peer().line, Line::Local(..))
+        self.peer().is_local()
     }
 
     async fn offer(&self, index: usize, data: Span) -> Fallible {

@@ -232,8 +232,10 @@ impl Team {
         // Ranks that leave with sends to each other that nobody receives would wait for ever.
         until(|| {
             if !is_settled() {
-                let discarded =
-                    self.others().try_for_each(|(rank, ..)| self.discard_unclaimed(rank));
+                let discarded = self
+                    .others()
+                    .filter(|other| other.2.is_met())
+                    .try_for_each(|(rank, ..)| self.discard_unclaimed(rank));
                 discarded.unwrap_or_else(|fault| self.mailbox.fault.set(Some(fault)));
             }
             is_settled()

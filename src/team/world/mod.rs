@@ -1,5 +1,6 @@
 //! Everything that one rank has, for all of its teams.
 
+mod calls;
 mod peers;
 mod teams;
 
@@ -8,14 +9,16 @@ use std::rc::Rc;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
+pub(crate) use self::calls::Reply;
 use super::control::News;
-use super::{Peer, Report, Team, parting};
+use super::{Message, Peer, Report, Team, parting};
+use crate::bootstrap::rendezvous::Roster;
 use crate::bootstrap::{Card, Identity, Meeting};
 use crate::buffer::Heap;
 use crate::config::Config;
@@ -36,7 +39,9 @@ pub(crate) struct World {
     pub card: RefCell<Card>,
     /// Where newcomers call. `None` for ranks that met by their own means, on one machine.
     pub meeting: RefCell<Option<Meeting>>,
-    /// Signals each link that a visitor makes, and keeps the last failure to make one.
+    /// Where the first team's roster arrives.
+    pub roster: watch::Sender<Option<Roster>>,
+    /// Signals each peer that is met or lost, and keeps the last failure to make a link.
     pub linking: watch::Sender<Result<()>>,
     /// Whether a running team has taken this rank in.
     pub is_welcome: watch::Sender<bool>,
@@ -48,9 +53,13 @@ pub(crate) struct World {
     host: RefCell<Option<Rc<Host>>>,
     ucx: RefCell<Option<Rc<Worker>>>,
     peers: RefCell<FxHashMap<Identity, Rc<Peer>>>,
+    /// Former peers that may still be running, and so may call.
+    cut_off: RefCell<FxHashSet<Identity>>,
+    /// The news of teams that this rank has left, for the peers that are not linked yet.
+    partings: RefCell<Vec<Message>>,
     /// Where a neighbour was told to look for this rank's messages, until it becomes a peer.
     places: RefCell<FxHashMap<Identity, Place>>,
-    /// A team that this rank has left stays until all have, as they may still read its board.
+    /// A team that this rank has left stays until all linked ranks have, as they may still read its board.
     teams: RefCell<Slab<Rc<Team>>>,
     team_keys: RefCell<FxHashMap<u64, usize>>,
     active_teams: Cell<usize>,
@@ -73,6 +82,7 @@ impl World {
             config,
             card: card.into(),
             meeting: RefCell::default(),
+            roster: watch::Sender::new(None),
             linking: watch::Sender::new(Ok(())),
             is_welcome: watch::Sender::new(false),
             executor: executor.clone(),
@@ -83,6 +93,8 @@ impl World {
             host: RefCell::default(),
             ucx: RefCell::default(),
             peers: RefCell::default(),
+            cut_off: RefCell::default(),
+            partings: RefCell::default(),
             places: RefCell::default(),
             teams: RefCell::default(),
             team_keys: RefCell::default(),
@@ -103,7 +115,9 @@ impl World {
     /// Runs `task` on the helper until this world ends.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         if let Some(tasks) = &mut *self.tasks.borrow_mut() {
-            tasks.retain(|task| !task.is_finished());
+            if tasks.len() == tasks.capacity() {
+                tasks.retain(|task| !task.is_finished());
+            }
             tasks.push(self.runtime.spawn(task).abort_handle());
         }
     }
@@ -194,8 +208,11 @@ impl World {
         self.has_served.set(false);
     }
 
-    fn has_shut_down(&self) -> bool {
-        self.tasks.borrow().is_none()
+    fn check_is_running(&self) -> Result<()> {
+        match self.tasks.borrow().is_some() {
+            true => Ok(()),
+            false => Err(Error::system("linking up", "the rank has left")),
+        }
     }
 }
 

@@ -1,6 +1,5 @@
 //! Peers coming, speaking and going.
 
-use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use super::World;
@@ -10,48 +9,37 @@ use crate::error::{Error, Result};
 use crate::shm::{Channel, Neighbour};
 use crate::team::control::News;
 use crate::team::peer::Route;
-use crate::team::{Line, Loss, Message, Offer, Peer, SharedOffer};
+use crate::team::{Line, Loss, Message, Offer, Peer};
 use crate::ucx::Endpoint;
 
 impl World {
-    /// What the rank with `card` needs to pass data to this one.
+    /// What the neighbour with `card` needs to pass data to this rank.
     pub fn offer_to(&self, card: &Card) -> Result<Offer> {
-        if self.has_shut_down() {
-            return Err(Error::system("linking up", "the rank has left"));
-        }
-        if !self.is_neighbour(card) {
-            return Ok(Offer::Ucx(self.ucx()?.address()?));
-        }
+        self.check_is_running()?;
         let place =
             self.host()?.reserve_place().map_err(|error| self.system_error("linking up", error))?;
         let (segment, doorbell) =
             (self.heap.segment().clone(), self.executor.alarm.doorbell.clone());
-        let offer = SharedOffer { segment, doorbell, introduction: place.introduction() };
+        let offer = Offer { segment, doorbell, introduction: place.introduction() };
         self.places.borrow_mut().insert(card.identity, place);
-        Ok(Offer::Shared(offer))
+        Ok(offer)
     }
 
     /// Takes up the offer of a rank to which this one has made its own.
-    pub fn add_peer(&self, card: Card, line: Line, offer: Offer) -> Result<()> {
+    pub fn add_neighbour(&self, card: Card, line: Line, offer: Offer) -> Result<()> {
+        self.check_is_running()?;
         let place = self.places.borrow_mut().remove(&card.identity);
-        let route = match (offer, place) {
-            (Offer::Shared(SharedOffer { segment, doorbell, introduction }), Some(place)) => {
-                let neighbour = Neighbour::new(segment, doorbell, introduction);
-                let neighbour =
-                    Rc::new(neighbour.map_err(|error| self.system_error("linking up", error))?);
-                Route::Shared(neighbour.clone(), Channel::new(place, neighbour))
-            }
-            (Offer::Ucx(address), None) if !self.has_shut_down() => {
-                Route::Ucx(Endpoint::new(self.ucx()?, card.identity, address))
-            }
-            _ => return Err(Error::system("linking up", "the rank has left")),
-        };
-        let (gone, asked_at) = (RefCell::new(None), Cell::new(None));
-        self.peers.borrow_mut().insert(
-            card.identity,
-            Rc::new(Peer { card, line, route, gone, asked_at, parting: Default::default() }),
-        );
+        let place = place.ok_or_else(|| Error::system("linking up", "a rank came twice"))?;
+        let neighbour = Neighbour::new(offer.segment, offer.doorbell, offer.introduction);
+        let neighbour = Rc::new(neighbour.map_err(|error| self.system_error("linking up", error))?);
+        self.add_peer(card, line, Route::Shared(neighbour.clone(), Channel::new(place, neighbour)));
         Ok(())
+    }
+
+    pub(super) fn add_peer(&self, card: Card, line: Line, route: Route) {
+        let (gone, asked_at, parting) = Default::default();
+        let peer = Peer { card, line: line.into(), route, gone, asked_at, parting };
+        self.peers.borrow_mut().insert(peer.card.identity, Rc::new(peer));
     }
 
     pub fn note_linking(&self, outcome: Result<()>) {
@@ -67,7 +55,7 @@ impl World {
         let alive = || peers.values().filter(|peer| !peer.is_gone());
         Pace {
             is_crowded: self.card.borrow().is_crowded_by(alive().map(|peer| &peer.card)),
-            shares_threads: alive().any(|peer| matches!(peer.line, Line::Local(..))),
+            shares_threads: alive().any(|peer| peer.is_local()),
         }
     }
 
@@ -76,6 +64,13 @@ impl World {
         peer.asked_at.set(None);
         match message {
             Message::Team { team, from: rank, news } => self.receive_news(&peer, team, rank, news),
+            Message::Hello { address } => {
+                if let (Route::Ucx(remote), Ok(worker)) = (&peer.route, self.ucx()) {
+                    remote.open(Endpoint::new(worker, from, address));
+                    self.executor.note_progress();
+                }
+                self.note_linking(Ok(()));
+            }
             Message::Alive => {}
             Message::Parting { has_farewell } => peer.hear_parting(has_farewell, &self.executor),
             Message::Stranger { team } => {
@@ -127,7 +122,16 @@ impl World {
     /// No more will be heard from a peer. The first reason stays.
     pub fn lose(&self, identity: Identity, loss: Loss, reason: String) {
         let Some(peer) = self.peer(identity).filter(|peer| !peer.is_gone()) else { return };
+        if let Route::Ucx(remote) = &peer.route {
+            remote.fail(&reason);
+        }
+        if loss == Loss::Silent {
+            self.cut_off.borrow_mut().insert(identity);
+        }
+        // A link that ends before the peer is met may lack its first words.
+        let loss = if loss == Loss::Ended && !peer.is_met() { Loss::Reset } else { loss };
         peer.gone.replace(Some((loss, reason)));
+        self.note_linking(Ok(()));
         peer.asked_at.set(None);
         let teams: Vec<_> = self.teams.borrow().iter().map(|(_, team)| team.clone()).collect();
         teams.iter().for_each(|team| self.apply_losses(team));

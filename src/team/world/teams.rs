@@ -102,6 +102,7 @@ impl World {
             running: Cell::new(None),
             ledger: RefCell::new(Ledger::new(id)),
             health: Health::new(),
+            relay: Default::default(),
             mailbox: Default::default(),
             #[cfg(feature = "cuda")]
             gpu: Default::default(),
@@ -114,6 +115,7 @@ impl World {
             member.seat.set(Some(offset));
         }
         team.seat.as_ref().inspect(|seat| team.set_seat(team.rank, seat.offset()));
+        team.begin_watching();
         self.receive_early_news();
         self.apply_losses(&team);
         key
@@ -143,7 +145,10 @@ impl World {
     }
 
     pub(super) fn remove_if_deserted(&self, team: &Team) {
-        if team.members.iter().all(|member| member.has_left.get())
+        let is_out =
+            |(_, member, peer): (_, &Member, &Peer)| member.has_left.get() || !peer.is_linked();
+        if team.has_left()
+            && team.others().all(is_out)
             && let Some(key) = self.team_keys.borrow_mut().remove(&team.id)
         {
             if !team.others().any(|(.., peer)| peer.is_cut_off()) {

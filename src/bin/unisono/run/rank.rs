@@ -43,7 +43,8 @@ impl Plan {
                 .divide(job.ranks),
             Bind::None => None,
         };
-        let lifeline_number = reserve_descriptors(job.ranks)?.min(1024) as RawFd - 1;
+        let lifeline_number =
+            reserve_descriptors(job.ranks, job.world_size())?.min(1024) as RawFd - 1;
         let id = format!("{:032x}", u128::from_ne_bytes(id));
         Ok(Self { job: job.clone(), id, cpus, lifeline_number })
     }
@@ -132,10 +133,10 @@ fn cpu_set(ids: &[usize]) -> CpuSet {
 }
 
 /// Raises the limit on descriptors if the job may need that, and returns the limit then in force.
-fn reserve_descriptors(ranks: usize) -> Result<u64> {
+fn reserve_descriptors(ranks: usize, world_size: usize) -> Result<u64> {
     // The supervisor holds three pipes a rank. A rank, which inherits the limit, has a few
     // descriptors for each peer, and its program has uses of its own.
-    let (needed, ample) = (32 + 3 * ranks as u64, 512 + 8 * ranks as u64);
+    let (needed, ample) = (32 + 3 * ranks as u64, 512 + 8 * world_size as u64);
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let (soft, hard) = (current.unwrap_or(u64::MAX), maximum.unwrap_or(u64::MAX));
     ensure!(

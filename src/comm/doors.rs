@@ -1,0 +1,124 @@
+//! What comes through a rank's doors. All of it runs on the helper.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+
+use super::{calling, linking};
+use crate::bootstrap::rendezvous::{Roster, late};
+use crate::bootstrap::{Address, Card, Door, Identity, Socket};
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::team::World;
+
+pub(super) type Shared = Arc<Engine<World>>;
+
+/// To how many ranks each passes the roster on.
+const HEIRS: usize = 8;
+
+/// What a visitor to a rank's door wants.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Request {
+    /// A link, and each other's shared memory.
+    Share(Box<Card>),
+    Report,
+    /// A link with a rank that counts as another host's.
+    Call {
+        from: Box<Card>,
+        to: Identity,
+    },
+    Roster(Roster),
+}
+
+/// Opens a door, and answers it for as long as the world lasts. Returns its port, if it has one.
+pub(super) fn keep_door(engine: &Shared, address: &Address) -> Result<Option<u16>> {
+    let mut door = Door::open(address)
+        .map_err(|error| Error::system(format_args!("listening on {address}"), error))?;
+    let (port, engine_for_door) = (door.port(), engine.clone());
+    engine.lock().state.spawn(async move {
+        let engine = engine_for_door;
+        loop {
+            match door.next().await {
+                Ok(visit) => {
+                    engine.lock().state.spawn(answer(engine.clone(), visit.socket, visit.request))
+                }
+                Err(error) => {
+                    engine.update(|world| {
+                        let rank = world.card.borrow().rank;
+                        let action = format!("taking a connection on rank {rank}");
+                        world.fail_to_link(Error::system(action, error));
+                    });
+                    sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    });
+    Ok(port)
+}
+
+async fn answer(engine: Shared, socket: Socket, request: Request) {
+    match request {
+        Request::Share(card) => {
+            let linked = linking::share(&engine, socket, *card).await;
+            engine.lock().state.note_linking(linked);
+        }
+        Request::Report => {
+            let report = engine.lock().state.report();
+            let _ = socket.send(&report).await;
+        }
+        Request::Call { from, to } => calling::answer(engine, socket, *from, to).await,
+        Request::Roster(roster) => drop(engine.lock().state.roster.send_replace(Some(roster))),
+    }
+}
+
+pub(super) fn door_of(engine: &Shared, card: &Card) -> io::Result<Address> {
+    let world = &engine.lock().state;
+    if card.machine == world.card.borrow().machine {
+        return Ok(Address::of_rank(card));
+    }
+    let door = world.meeting.borrow().as_ref().and_then(|meeting| meeting.door_of(card));
+    door.ok_or(io::ErrorKind::AddrNotAvailable.into())
+}
+
+/// Passes the roster down a tree. If rank 0 gave it to all, its work would grow with the square of
+/// the job. The other ranks have none yet, and wait for it.
+pub(super) async fn spread_roster(
+    engine: &Shared,
+    roster: Option<Roster>,
+    rank: usize,
+    patience: Duration,
+) -> Result<Roster> {
+    let roster = match roster {
+        Some(roster) => roster,
+        None => {
+            let inbox = engine.lock().state.roster.clone();
+            let _ = timeout(patience, inbox.subscribe().wait_for(Option::is_some)).await;
+            let giver = rank.saturating_sub(1) / HEIRS;
+            inbox.send_replace(None).ok_or_else(|| late(vec![giver], patience))?
+        }
+    };
+    let request = Request::Roster(roster.clone());
+    let hand_to = async |card: &Card| door_of(engine, card)?.dial().await?.send(&request).await;
+    let heirs_of = |rank: usize| {
+        let heirs = roster.cards.iter().skip(HEIRS * rank + 1).take(HEIRS);
+        heirs.map(|card| timeout(patience, hand_to(card)).map(move |handed| (card, handed)))
+    };
+    let mut handing = FuturesUnordered::from_iter(heirs_of(rank));
+    while let Some((heir, handed)) = handing.next().await {
+        match handed.map_err(|_| late(vec![heir.rank], patience))? {
+            Ok(()) => {}
+            // It has died, which the ranks find out when they link up.
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                handing.extend(heirs_of(heir.rank));
+            }
+            Err(error) => return Err(linking::lost(heir, error)),
+        }
+    }
+    drop(handing);
+    Ok(roster)
+}

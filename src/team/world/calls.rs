@@ -1,0 +1,119 @@
+//! Links with ranks on other hosts, which either side may ask for at any time.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::World;
+use crate::bootstrap::{Card, Identity, Link};
+use crate::error::{Error, Result};
+use crate::team::control::News;
+use crate::team::peer::Route;
+use crate::team::{Line, Message, Peer, Team};
+
+/// How many teams' partings are kept for ranks that may yet call. Beyond that they are all called.
+const MOST_PARTINGS: usize = 1024;
+
+/// The first words of the rank that is called.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Reply {
+    Linked,
+    /// As a rule the two have called each other, and the other call is the one that counts.
+    NotNow,
+    /// Another rank has the door by now.
+    WrongRank,
+}
+
+impl World {
+    /// Makes peers of the ranks that are reached through UCX, and calls none of them.
+    pub fn add_remotes(&self, cards: &[Card], caller: &UnboundedSender<Identity>) -> Result<()> {
+        let own = self.card.borrow().identity;
+        let is_new = |card: &&Card| {
+            card.identity != own && !self.is_neighbour(card) && self.peer(card.identity).is_none()
+        };
+        let add = |card: &Card| self.add_remote(card.clone(), Line::Unused(caller.clone()));
+        cards.iter().filter(is_new).try_for_each(add)
+    }
+
+    pub fn add_remote(&self, card: Card, line: Line) -> Result<()> {
+        self.check_is_running()?;
+        self.ucx()?;
+        self.add_peer(card, line, Route::Ucx(Default::default()));
+        Ok(())
+    }
+
+    /// Replies to the rank with `card`, who asks for rank `to`. Returns whether they are now linked.
+    pub fn take_call(&self, card: &Card, to: Identity, link: &Arc<Link>) -> bool {
+        let own = self.card.borrow().identity;
+        let reply = match self.peer(card.identity) {
+            _ if to != own => Reply::WrongRank,
+            _ if self.cut_off.borrow().contains(&card.identity) => Reply::Linked,
+            Some(peer) if peer.is_linked() || peer.is_gone() => Reply::NotNow,
+            Some(peer) if peer.is_being_called() && own < card.identity => Reply::NotNow,
+            Some(_) => Reply::Linked,
+            // It has had the roster first.
+            None => {
+                let added = self.add_remote(card.clone(), Line::Calling(Vec::new()));
+                let reply = if added.is_ok() { Reply::Linked } else { Reply::NotNow };
+                self.note_linking(added);
+                reply
+            }
+        };
+        link.send(&reply);
+        let is_linked = matches!(reply, Reply::Linked);
+        if is_linked {
+            self.attach(card.identity, link);
+        }
+        is_linked
+    }
+
+    /// Begins a link with all that the peer would have been told by now. The address comes last, so
+    /// whoever has it has missed nothing.
+    pub fn attach(&self, identity: Identity, link: &Arc<Link>) {
+        if self.check_is_running().is_err() {
+            return;
+        }
+        // Silence would pass for death, and a rank that finds all others dead goes on alone.
+        let Some(peer) = self.peer(identity).filter(|peer| !peer.is_gone()) else {
+            return link.send(&Message::Expelled);
+        };
+        peer.attach(link.clone());
+        for (_, team) in self.teams.borrow().iter() {
+            team.health.news().into_iter().for_each(|news| peer.tell(team.message(news)));
+        }
+        self.partings.borrow().iter().for_each(|parting| peer.tell(parting.clone()));
+        match self.hello() {
+            Ok(hello) => peer.tell(hello),
+            Err(error) => self.fail_to_link(error),
+        }
+    }
+
+    /// What a peer needs to pass data to this rank through UCX.
+    pub fn hello(&self) -> Result<Message> {
+        Ok(Message::Hello { address: self.ucx()?.address()? })
+    }
+
+    /// This rank cannot make a link that it or a peer needs.
+    pub fn fail_to_link(&self, error: Error) {
+        let teams = Vec::from_iter(self.teams.borrow().iter().map(|(_, team)| team.clone()));
+        let is_concerned = |team: &Team| team.others().any(|other| other.2.is_yet_to_meet());
+        let concerned = teams.iter().filter(|team| !team.has_left() && is_concerned(team));
+        concerned.for_each(|team| team.fail(error.clone()));
+        self.note_linking(Err(error));
+    }
+
+    /// Keeps the news that this rank has left `team`, for members that are not linked yet.
+    pub(in crate::team) fn keep_parting(&self, team: &Team, news: News) {
+        let is_unlinked = |peer: &Peer| !peer.is_linked() && !peer.is_gone();
+        let (peers, mut partings) = (self.peers.borrow(), self.partings.borrow_mut());
+        if team.others().any(|other| is_unlinked(other.2)) {
+            partings.push(team.message(news));
+        } else if !partings.is_empty() && !peers.values().any(|peer| is_unlinked(peer)) {
+            partings.clear();
+        }
+        if partings.len() >= MOST_PARTINGS {
+            peers.values().for_each(|peer| peer.call());
+        }
+    }
+}

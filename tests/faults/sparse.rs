@@ -1,0 +1,210 @@
+//! Teams in which most pairs of ranks have no link, as each rank is a host of its own.
+
+use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
+
+use rustix::net::sockopt::{socket_domain, socket_peercred};
+use rustix::net::{AddressFamily, getpeername};
+use rustix::process::{Pid, Signal, getpid};
+use unisono::{Comm, Error};
+
+use crate::common::process::{descriptors, eventually};
+use crate::common::{self, Jobs, assert_says};
+use crate::support::*;
+
+/// Rank `r` of nine starts out linked with `r ± 1` and `r ± 4`.
+fn nine_hosts(settings: &str) -> Jobs {
+    common::jobs([9]).variants([format!("UNISONO_HOST={{rank}} {settings}")])
+}
+
+/// Leaves a sign that passes through no link.
+fn sign(name: &str) -> PathBuf {
+    let job = std::env::var("UNISONO_JOB").unwrap();
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{job}-{name}"))
+}
+
+fn sign_in(comm: &Comm) {
+    let pid = std::process::id().to_string();
+    std::os::unix::fs::symlink(pid, sign(&comm.rank().to_string())).unwrap();
+}
+
+/// Waits until `rank` has signed in.
+fn pid_of(rank: usize) -> Pid {
+    let read = || std::fs::read_link(sign(&rank.to_string()));
+    eventually("the rank has signed in", || read().is_ok());
+    Pid::from_raw(read().unwrap().to_str().unwrap().parse().unwrap()).unwrap()
+}
+
+fn await_end(rank: usize) {
+    let output = format!("/proc/{}/fd/1", pid_of(rank).as_raw_pid());
+    eventually("the rank has ended", || !std::fs::exists(&output).unwrap_or(false));
+}
+
+/// Waits for a message that never comes, from a rank that is linked already.
+async fn wait_for_a_fault(comm: &mut Comm) -> Error {
+    comm.recv(vec![0u8], common::ring(comm).1, 0).await.unwrap_err()
+}
+
+/// The number of this process's Unix sockets whose other end is another process.
+fn links() -> usize {
+    let is_link = |descriptor: i32| {
+        // SAFETY: asking for options fails harmlessly if the descriptor has been closed meanwhile.
+        let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
+        socket_domain(socket) == Ok(AddressFamily::UNIX)
+            && getpeername(socket).is_ok()
+            && socket_peercred(socket).is_ok_and(|peer| peer.pid != getpid())
+    };
+    let number = |link: &Path| link.file_name().unwrap().to_str().unwrap().parse().unwrap();
+    descriptors().iter().filter(|it| is_link(number(&it.0))).count()
+}
+
+#[test]
+fn a_rank_starts_with_few_links_and_makes_the_others_as_it_needs_them() {
+    common::jobs([20]).variants(["UNISONO_HOST={rank}"]).run(async |mut comm| {
+        // Those at distances 1, 4 and 16, which is 4 the other way.
+        eventually("only the watched ranks are linked", || links() == 4);
+        sign_in(&comm);
+        (0..20).for_each(|rank| _ = pid_of(rank));
+        let ranks = comm.alltoall(vec![comm.rank(); 20 << 10], vec![0; 20 << 10]).await.unwrap().1;
+        assert!(ranks.chunks(1 << 10).map(|block| block[0]).eq(0..20));
+        eventually("all are linked once", || links() == 19);
+        comm.barrier().await.unwrap();
+    });
+}
+
+#[test]
+fn a_death_reaches_ranks_that_were_never_linked_with_the_dead() {
+    nine_hosts("UNISONO_TIMEOUT=1h").run_losing(&[0], async |mut comm| {
+        if comm.rank() == 0 {
+            die();
+        }
+        assert_peer_lost(&wait_for_a_fault(&mut comm).await, 0);
+        comm = comm.shrink().await.unwrap();
+        assert!(old_ranks(&comm).iter().copied().eq(1..9));
+        add_up(&mut comm, 1000).await.unwrap();
+    });
+}
+
+#[test]
+fn a_death_as_a_team_forms_reaches_all_of_it() {
+    nine_hosts("UNISONO_TIMEOUT=1h").run_losing(&[0], async |mut comm| {
+        // In this order no two ranks of the ring were next to each other before.
+        let split = comm.split(0, (comm.rank() as u32 * 4) % 9).await;
+        if comm.rank() == 0 {
+            die();
+        }
+        match split {
+            Ok(mut team) => {
+                let error = wait_for_a_fault(&mut team).await;
+                assert!(matches!(error, Error::PeerLost { .. }), "{error}");
+            }
+            Err(error) => assert_peer_lost(&error, 0),
+        }
+    });
+}
+
+#[test]
+fn an_abort_crosses_the_gap_that_the_ranks_between_have_left() {
+    nine_hosts("UNISONO_TIMEOUT=1h").run(async |mut comm| {
+        sign_in(&comm);
+        let rank = comm.rank();
+        if ![0, 2, 3].contains(&rank) {
+            return;
+        }
+        [1, 4, 5, 6, 7, 8].into_iter().for_each(await_end);
+        if rank == 0 {
+            comm.abort_handle().abort("on purpose");
+            return [2, 3].into_iter().for_each(await_end);
+        }
+        let error = comm.recv(vec![0u8], 5 - rank, 0).await.unwrap_err();
+        assert!(matches!(error, Error::Aborted { rank: 0, .. }), "{error}");
+    });
+}
+
+#[test]
+fn a_rank_that_has_left_unlinked_fails_only_the_calls_that_need_it() {
+    nine_hosts("").run(async |mut comm| {
+        sign_in(&comm);
+        if comm.rank() == 0 {
+            return;
+        }
+        await_end(0);
+        let (next, previous) = (comm.rank() % 8 + 1, (comm.rank() + 6) % 8 + 1);
+        for _lap in 0..8 {
+            let passed = comm.sendrecv(vec![comm.rank()], next, vec![0], previous, 0).await;
+            assert_eq!(passed.unwrap().1, [previous]);
+        }
+        if comm.rank() == 2 {
+            [1, 3, 4, 5, 6, 7, 8].into_iter().for_each(await_end);
+            assert_peer_lost(&comm.recv(vec![0u8], 0, 0).await.unwrap_err(), 0);
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_left_a_team_before_it_was_linked_says_so_when_it_is() {
+    nine_hosts("UNISONO_ALGORITHMS=allgather=ring").run(async |mut comm| {
+        let mut twin = comm.duplicate().await.unwrap();
+        if comm.rank() == 2 {
+            pid_of(0);
+            let error = twin.recv(vec![0u8], 0, 0).await.unwrap_err();
+            assert_peer_lost(&error, 0);
+            assert_says(&error, &["it left the team without its half"]);
+        }
+        drop(twin);
+        sign_in(&comm);
+        pid_of(2);
+        comm.close().await.unwrap();
+    });
+}
+
+/// Four go on against three that are frozen. If the dead counted, that would be no majority.
+#[test]
+fn the_dead_do_not_count_against_a_majority_that_was_never_linked_with_them() {
+    nine_hosts(SILENCE).run_losing(&[2, 3, 4, 5, 6], async |mut comm| {
+        sign_in(&comm);
+        (0..9).for_each(|rank| _ = pid_of(rank));
+        match comm.rank() {
+            2 | 3 => {
+                (4..7).for_each(|rank| eventually("it is frozen", || is_frozen(pid_of(rank))));
+                die()
+            }
+            4..7 => freeze(),
+            _ => [2, 3].into_iter().for_each(await_end),
+        }
+        comm = comm.shrink().await.unwrap();
+        assert_eq!(old_ranks(&comm), [0, 1, 7, 8]);
+        add_up(&mut comm, 1000).await.unwrap();
+        if comm.rank() == 0 {
+            (4..7).for_each(|rank| signal_when_frozen(pid_of(rank), Signal::KILL));
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_calls_after_it_was_expelled_is_told_so() {
+    nine_hosts(SILENCE).run_losing(&[1, 4, 5, 8], async |mut comm| {
+        sign_in(&comm);
+        (0..9).for_each(|rank| _ = pid_of(rank));
+        match comm.rank() {
+            0 => {
+                freeze();
+                return assert!(matches!(comm.shrink().await, Err(Error::Expelled { .. })));
+            }
+            // All that it was linked with.
+            1 | 4 | 5 | 8 => {
+                eventually("rank 0 is frozen", || is_frozen(pid_of(0)));
+                die()
+            }
+            _ => [1, 4, 5, 8].into_iter().for_each(await_end),
+        }
+        comm = comm.shrink().deadline(AMPLE).await.unwrap();
+        assert_eq!(old_ranks(&comm), [2, 3, 6, 7]);
+        comm.barrier().await.unwrap();
+        if comm.rank() == 0 {
+            signal_when_frozen(pid_of(0), Signal::CONT);
+        }
+        await_end(0);
+        comm.barrier().deadline(AMPLE).await.unwrap();
+    });
+}
