@@ -49,6 +49,8 @@ pub struct Config {
     pub job: Option<String>,
     /// Join a running team when it next [grows](crate::Comm::grow), instead of forming one.
     pub join: bool,
+    /// A file to which the ranks of a host append a timeline of their calls, for Perfetto.
+    pub trace: Option<PathBuf>,
     /// The path of `libucp.so.0`. A process loads UCX once, so the first path that works stays.
     pub ucx_library: Option<PathBuf>,
     /// The path of `libnccl.so.2`, likewise.
@@ -116,6 +118,7 @@ impl Default for Config {
             rendezvous: None,
             job: None,
             join: false,
+            trace: None,
             ucx_library: None,
             nccl_library: None,
             nvrtc_library: None,
@@ -157,6 +160,7 @@ const VARIABLES: &[Variable] = variables! {
     "RENDEZVOUS"   rendezvous   text     optional false;
     "JOB"          job          text     optional false;
     "JOIN"         join         switch   plain    false;
+    "TRACE"        trace        text     optional false;
     "UCX_LIBRARY"  ucx_library  text     optional false;
     "NCCL_LIBRARY" nccl_library text     optional false;
     "NVRTC_LIBRARY" nvrtc_library text   optional false;

@@ -62,9 +62,11 @@ pub use num_complex::Complex;
 pub use reduce::{Operator, Reduce};
 #[doc(hidden)] // For the launcher.
 pub use sys::Cpu;
+pub use team::{Stats, Usage};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/settings.md")]
+#[doc = include_str!("../docs/observing.md")]
 struct Pages;

@@ -90,6 +90,7 @@ pub(super) enum Issued {
 impl Issuing<'_> {
     /// Puts a collective in line.
     pub fn enqueue(self, signature: Signature, task: Task) -> Issued {
+        self.count(signature.verb);
         let Issuing { team, memory, caller, ticket, .. } = self;
         let (name, rank, size) = (signature.verb.name(), team.rank, team.size());
         let span = tracing::debug_span!("collective", name, rank, size, call = %signature);
@@ -124,6 +125,7 @@ impl Issuing<'_> {
     pub fn dispatch(self, errand: Errand, carrier: Option<Rc<dyn Carrier>>) -> Issued {
         let (name, rank, size) = (errand.name(), self.team.rank, self.team.size());
         let span = tracing::debug_span!("message", name, rank, size, call = %errand);
+        self.count(Verb::Named(name));
         self.team.dispatch(errand, carrier, self.ticket, span);
         Issued::First
     }
@@ -134,6 +136,10 @@ impl Issuing<'_> {
         let Issuing { team, ticket, .. } = { self };
         team.executor().tickets.complete(ticket, Ok(None));
         Issued::Refused(error)
+    }
+
+    fn count(&self, verb: Verb) {
+        self.team.count_call(verb, self.spans[0].len.max(self.spans[1].len));
     }
 
     fn invalid(&self, name: &str, problem: String) -> Error {

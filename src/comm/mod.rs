@@ -33,7 +33,7 @@ use crate::element::Element;
 use crate::engine::Engine;
 use crate::engine::helper::{self, Helper};
 use crate::error::{Error, Result};
-use crate::team::World;
+use crate::team::{Stats, World};
 
 /// One rank's handle on a team.
 ///
@@ -103,6 +103,26 @@ impl Comm {
             let element = std::any::type_name::<T>();
             Error::system(format_args!("allocating {len} × {element} on rank {}", self.rank), error)
         })
+    }
+
+    /// This rank's counts of calls and bytes in this team, and how long it has waited for each
+    /// other rank. Not collective.
+    ///
+    /// ```
+    /// # let mut comm = unisono::Comm::local(1)?.remove(0);
+    /// comm.allreduce(vec![0f32; 100], unisono::Reduce::Sum).wait()?;
+    /// let stats = comm.stats();
+    /// assert_eq!(stats.calls["allreduce"].bytes, 400);
+    /// if let Some(rank) = stats.straggler() {
+    ///     println!("waited {:?} for rank {rank}", stats.waited[rank]);
+    /// }
+    /// # unisono::Result::<()>::Ok(())
+    /// ```
+    pub fn stats(&self) -> Stats {
+        match self.engine.birth.is_inherited() {
+            true => Stats::default(),
+            false => self.engine.lock().state.team(self.team).stats(),
+        }
     }
 
     /// A handle by which any thread can end the team.

@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 
 use super::doorbell::after_posting;
 use super::flags::{Counter, Recalls, Stamp};
@@ -119,6 +120,10 @@ pub(crate) struct Board {
     pub(super) exposed: Cell<u64>,
     pub(super) has_news: Cell<bool>,
     watched_steps: Cell<[Option<u64>; 2]>,
+    /// For each rank, how long this one has waited for it.
+    pub(super) waited: Vec<Cell<Duration>>,
+    /// The ranks that keep this one waiting now.
+    pub(super) awaited: RefCell<Vec<usize>>,
     /// Reused for the inputs of each fold.
     pub(super) addresses: RefCell<Vec<*const u8>>,
 }
@@ -150,6 +155,8 @@ impl Board {
             exposed: Cell::new(0),
             has_news: Cell::new(false),
             watched_steps: Cell::default(),
+            waited: vec![Cell::default(); members.len()],
+            awaited: RefCell::new(Vec::with_capacity(members.len())),
             addresses: RefCell::new(vec![std::ptr::null(); members.len()]),
         })
     }
@@ -186,6 +193,14 @@ impl Board {
             self.horizon.set(steps.min().unwrap_or(step));
         }
         self.horizon.get() >= step
+    }
+
+    pub(super) fn is_past(&self, rank: usize, step: u64) -> bool {
+        self.headers[rank].counts.0.steps.get() >= step
+    }
+
+    pub fn waited(&self) -> impl Iterator<Item = Duration> {
+        self.waited.iter().map(Cell::get)
     }
 
     /// The other ranks of `ranks`, starting after this one, so that not all go to one rank at once.

@@ -61,7 +61,7 @@ impl Meeting<'_, Memory> {
             (None, _) => self.fold_in_slices(call).await?,
         }
         // The caller may write to its buffer as soon as this returns.
-        self.until(|| self.board.are_all_past(self.board.exposed.get())).await;
+        self.until_past(self.board.exposed.get()).await;
         self.board.ring();
         Ok(())
     }

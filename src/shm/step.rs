@@ -4,14 +4,15 @@
 //! sender's stage, or in the sender's [`SharedBuf`](crate::SharedBuf)), so each sender chooses
 //! alone and ranks may mix kinds of buffer.
 
-use std::future::pending;
+use std::future::{pending, poll_fn};
 use std::ops::Range;
+use std::task::Poll;
+use std::time::Instant;
 
 use super::Meeting;
 use super::board::{INLINE, LINE, Location, PostCell};
 use super::stages::Stages;
 use crate::buffer::{Regions, Span};
-use crate::engine::until;
 use crate::error::{Fallible, Fault};
 use crate::sys::{prefetch, prefetch_to_write};
 
@@ -60,19 +61,45 @@ impl<'a, M: Regions> Meeting<'a, M> {
     }
 
     pub(super) async fn step(self, bytes: usize) -> Step<'a, M> {
-        self.until(|| self.try_step(bytes).is_some()).await;
+        let depth = self.board.stages_for(bytes).depth;
+        self.until_past((self.board.step.get() + 1).saturating_sub(depth)).await;
         self.try_step(bytes).expect("ranks do not go back")
     }
 
-    /// Waits for peers, and first wakes those who may be waiting for this rank.
+    /// Waits until all ranks have ended `step`.
     #[inline]
-    pub(super) fn until(self, is_ready: impl Fn() -> bool + Unpin) -> impl Future<Output = ()> {
+    pub(super) fn until_past(self, step: u64) -> impl Future<Output = ()> {
         let board = self.board;
-        until(move || {
-            is_ready() || {
+        let are_past = move || board.are_all_past(step);
+        self.until(0..board.size(), are_past, move |rank| board.is_past(rank, step))
+    }
+
+    /// Waits until `ranks` are ready, and first wakes those who may be waiting for this rank.
+    /// Once a short spin has not been enough, it times each rank that is not.
+    #[inline]
+    fn until(
+        self,
+        ranks: Range<usize>,
+        are_ready: impl Fn() -> bool,
+        is_ready: impl Fn(usize) -> bool,
+    ) -> impl Future<Output = ()> {
+        let (board, mut since) = (self.board, None::<Instant>);
+        poll_fn(move |_| {
+            let are_ready = are_ready() || {
                 board.ring();
-                board.host().executor.spin(&is_ready)
+                board.host().executor.spin(&are_ready)
+            };
+            let mut awaited = board.awaited.borrow_mut();
+            if let Some(since) = since {
+                for rank in awaited.extract_if(.., |&mut rank| is_ready(rank)) {
+                    board.waited[rank].update(|sum| sum + since.elapsed());
+                }
+            } else if !are_ready {
+                since = Some(Instant::now());
+                awaited.clear();
+                awaited.extend(board.peers_among(ranks.clone()).filter(|&rank| !is_ready(rank)));
             }
+            if are_ready { Poll::Ready(()) } else { Poll::Pending }
         })
     }
 
@@ -181,7 +208,9 @@ impl<M: Regions> Step<'_, M> {
     pub async fn wait(&self, senders: Range<usize>, addressed: Addressed) {
         let executor = &self.meeting.board.host().executor;
         executor.note_progress();
-        self.meeting.until(|| self.have_posted(senders.clone(), addressed)).await;
+        let have_posted = || self.have_posted(senders.clone(), addressed);
+        let has_posted = |sender| self.cell(sender, addressed).stamp.shows(self.stamp);
+        self.meeting.until(senders.clone(), have_posted, has_posted).await;
         executor.note_progress();
     }
 

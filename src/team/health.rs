@@ -132,7 +132,7 @@ impl Team {
         if !self.health.has_told.replace(true) {
             tracing::debug!(rank = self.rank, %error, "the team has failed");
             self.world.note_failure();
-            self.boards().for_each(|board| board.give_up());
+            self.boards().for_each(|(_, board)| board.give_up());
             if let Error::PeerLost { rank, .. } | Error::Aborted { rank, .. } = error
                 && let Some(peer) = self.members.get(rank).and_then(|member| member.peer.as_ref())
             {

@@ -10,6 +10,7 @@ use futures::FutureExt;
 use futures::future::{Either, LocalBoxFuture, select};
 use tracing::Instrument;
 
+use super::trace::Track;
 use super::{Operation, Regrouping, Signature, Team, Verb};
 use crate::buffer::{AtHand, Memory};
 use crate::call::Call;
@@ -86,6 +87,7 @@ impl Team {
             && self.queue.borrow().is_empty()
             && !self.health.forbids(self.ledger.borrow().completed + 1)
             && !must_agree
+            && self.world.trace.is_none()
             && signature.count != Some(0)
             // Only the lane catches a panic.
             && !reducer.is_some_and(Reducer::is_users)
@@ -94,6 +96,7 @@ impl Team {
         if is_done {
             self.ledger.borrow_mut().begin(fingerprint, signature, caller);
             self.complete(signature.synchronises());
+            self.count_call(signature.verb, call.input.whole.len.max(call.output.whole.len));
         }
         is_done
     }
@@ -116,9 +119,13 @@ impl Team {
             let Job { ticket, issued_at, .. } = job;
             let (started_at, watched) = (self.world.now(), Duration::ZERO);
             self.running.set(Some(Running { ticket, issued_at, started_at, watched }));
+            let name = job.signature.verb.name();
+            let call = format_args!("{} at {}", job.signature, job.caller);
+            self.trace_start(Track::Collectives, name, call);
             if let Task::Leave { confirms, has_panicked } = job.task {
                 drop(job);
                 let outcome = Box::pin(self.leave(confirms, has_panicked)).await;
+                self.trace_end(Track::Collectives, name, outcome.as_ref().err().map(Box::as_ref));
                 return self.executor().tickets.complete(ticket, outcome.map(|()| None));
             }
             let outcome = match job.task {
@@ -126,6 +133,7 @@ impl Team {
                 _ => self.perform(&mut job).await,
             };
             self.running.set(None);
+            self.trace_end(Track::Collectives, name, outcome.as_ref().err().map(Box::as_ref));
             self.discard(job);
             self.executor().tickets.complete(ticket, outcome);
             if !self.queue.borrow().is_empty() {

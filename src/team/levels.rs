@@ -38,13 +38,9 @@ struct Tier {
 }
 
 impl Spread {
-    fn seated(&self) -> impl Iterator<Item = &(Board, Rc<Seat>)> {
-        self.0.get().into_iter().flatten().filter_map(|tier| tier.board.get())
-    }
-
     /// Lets the memory go when this is dropped. All peers must have left.
     pub fn retire(&self) {
-        for (board, seat) in self.seated() {
+        for (board, seat) in self.0.get().into_iter().flatten().filter_map(|it| it.board.get()) {
             board.retire();
             seat.retire();
         }
@@ -52,9 +48,13 @@ impl Spread {
 }
 
 impl Team {
-    /// The team's own board and those of its tiers.
-    pub(super) fn boards(&self) -> impl Iterator<Item = &Board> {
-        self.board.get().into_iter().chain(self.spread.seated().map(|(board, _)| board))
+    /// The team's own board and those of its tiers, each with its ranks.
+    pub(super) fn boards(&self) -> impl Iterator<Item = (&[usize], &Board)> {
+        self.tiers().iter().enumerate().filter_map(|(depth, tier)| {
+            let board =
+                if depth == 0 { self.board.get() } else { tier.board.get().map(|it| &it.0) };
+            Some((&tier.ranks[..], board?))
+        })
     }
 
     #[inline]

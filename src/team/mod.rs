@@ -27,6 +27,8 @@ mod remote;
 mod report;
 mod scripts;
 mod signature;
+mod stats;
+mod trace;
 mod watch;
 mod world;
 
@@ -47,6 +49,7 @@ pub(crate) use regroup::Regrouping;
 pub(crate) use relay::watched_by;
 pub(crate) use report::{Report, TeamReport};
 pub(crate) use signature::{ElementType, Signature, Verb};
+pub use stats::{Stats, Usage};
 pub(crate) use world::{Reply, World};
 
 use self::agreement::Agreement;
@@ -73,6 +76,9 @@ pub(crate) struct Team {
     health: Health,
     relay: relay::Relay,
     mailbox: Mailbox,
+    counters: stats::Counters,
+    /// Its place in the timeline, if there is one.
+    track: usize,
     agreement: RefCell<Agreement>,
     /// Unfinished calls of `shrink` and `grow`, which go on when the team has failed.
     regroupings: Cell<usize>,

@@ -3,6 +3,7 @@
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::OptionFuture;
@@ -12,7 +13,6 @@ use super::{Peer, Team};
 use crate::algo::{self, Choice, Place};
 use crate::buffer::{Memory, Regions, Span};
 use crate::call::{Call, Collective};
-use crate::engine::Executor;
 use crate::error::Fallible;
 use crate::reduce::Reducer;
 use crate::shm::Meeting;
@@ -94,11 +94,8 @@ impl<'a> Operation<'a> {
     ) -> Transfer<'a> {
         let peer = self.team.peer(rank).expect("algorithms send only to other ranks");
         self.team.executor().note_progress();
-        Transfer {
-            rank,
-            executor: self.team.executor(),
-            wire: start(peer, Peer::key(self.fingerprint, self.lane)),
-        }
+        let wire = start(peer, Peer::key(self.fingerprint, self.lane));
+        Transfer { team: self.team, rank, awaited_since: None, wire }
     }
 
     /// Calls `work` on consecutive ranges of `0..len`, breathing in between.
@@ -133,6 +130,7 @@ impl<'a> Transport for Operation<'a> {
 
     #[inline]
     fn send(&self, peer: usize, data: Span) -> Transfer<'a> {
+        self.team.count_sent(peer, data.len);
         self.transfer(peer, |peer, key| peer.send(key, self.memory, data))
     }
 
@@ -171,8 +169,9 @@ impl<'a> Transport for Operation<'a> {
 }
 
 pub(crate) struct Transfer<'a> {
-    executor: &'a Executor,
+    team: &'a Team,
     rank: usize,
+    awaited_since: Option<Instant>,
     wire: <Peer as Wire>::Transfer,
 }
 
@@ -181,13 +180,20 @@ impl Future for Transfer<'_> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Fallible> {
-        let (executor, mut poll) = (self.executor, self.wire.poll_unpin(context));
+        let (executor, mut poll) = (self.team.executor(), self.wire.poll_unpin(context));
         if poll.is_pending() {
             executor.spin(|| {
                 executor.progress_sources();
                 poll = self.wire.poll_unpin(context);
                 poll.is_ready()
             });
+        }
+        match (&poll, self.awaited_since) {
+            (Poll::Pending, None) => self.awaited_since = Some(Instant::now()),
+            (Poll::Ready(_), Some(since)) => {
+                self.team.counters.add_wait(self.rank, since.elapsed())
+            }
+            _ => {}
         }
         poll.map_err(|broken| broken.at(self.rank))
     }

@@ -63,7 +63,7 @@ impl Team {
         self.others()
             .filter(|other| other.1.has_left.get())
             .for_each(|other| self.compare_with(other.0));
-        let moving = || self.boards().filter(|board| !board.is_stuck()).count();
+        let moving = || self.boards().filter(|(_, board)| !board.is_stuck()).count();
         let is_stuck = || self.seat.is_none() || self.board.get().is_some() && moving() == 0;
         // What a failed rank sent may have been lost with it.
         let is_overdue = self.health.has_fault() && age.now > self.world.config.timeout;
@@ -182,11 +182,15 @@ impl Team {
     }
 }
 
-/// A job that stands still must say why, even in a program that has not set up `tracing`.
 pub(super) fn warn(rank: usize, age: Age, late: &[usize], operation: impl Display) {
-    use std::io::Write;
     let waited = age.now.as_secs_f32();
-    let message = format!("rank {rank} has waited {waited:.0} s for ranks {late:?} in {operation}");
+    say(format_args!("rank {rank} has waited {waited:.0} s for ranks {late:?} in {operation}"));
+}
+
+/// A warning that must be seen, even in a program that has not set up `tracing`.
+pub(super) fn say(message: impl Display) {
+    use std::io::Write;
+    let message = message.to_string();
     match tracing::dispatcher::get_default(|dispatch| dispatch.is::<NoSubscriber>()) {
         true => drop(writeln!(std::io::stderr(), "unisono: {message}")),
         false => tracing::warn!("{message}"),

@@ -8,3 +8,4 @@ mod detaching;
 mod executors;
 mod footprint;
 mod leaving;
+mod stats;

@@ -50,6 +50,7 @@ impl Team {
             return self
                 .arrive(rank, (envelope, envelope.is_followed().then(|| memory.read(data))));
         };
+        self.count_sent(rank, data.len);
         let announcement = memory.scratch_from(bytemuck::bytes_of(&envelope))?;
         self.track(Part::Sending(key), rank, peer.send(self.key(ENVELOPES), memory, announcement))?;
         if envelope.is_followed() {

@@ -25,6 +25,7 @@ pub(crate) use self::account::Tally;
 use self::account::{Account, Listener};
 pub(crate) use self::errand::{Carrier, Errand, Receipt};
 use super::health::Cause;
+use super::trace::Track;
 use super::watch::Age;
 use super::{Peer, Team};
 use crate::buffer::Span;
@@ -109,6 +110,7 @@ impl Team {
             refusal: None,
             _span: span.clone(),
         });
+        self.trace_start(Track::Message(key), errand.name(), errand);
         if !self.health.has_fault() {
             let start = || {
                 let memory = self.executor().tickets.memory(ticket);
@@ -177,6 +179,7 @@ impl Team {
         pending[key].unfinished_parts -= 1;
         if pending[key].unfinished_parts == 0 {
             let Pending { errand, ticket, received, refusal, .. } = pending.remove(key);
+            self.trace_end(Track::Message(key), errand.name(), refusal.as_deref());
             let made = errand.is_unsized.then(|| match (refusal, errand.recv) {
                 (Some(refusal), _) => Err(*refusal),
                 (None, Some(_)) => Ok(Bytes::from(tickets.memory(ticket).disown(received))),
@@ -257,11 +260,11 @@ impl Team {
         self.mailbox.listeners.take();
         self.mailbox.accounts.borrow_mut().values_mut().for_each(Account::forget_claims);
         self.mailbox.discards.set(0);
-        for (_, Pending { errand, ticket, .. }) in self.mailbox.pending.take() {
+        for (key, Pending { errand, ticket, .. }) in self.mailbox.pending.take() {
             // A healthy team closes only on receives whose `Op` is gone.
-            let outcome =
-                if self.health.has_fault() { Err(self.surrender(errand).into()) } else { Ok(None) };
-            self.executor().tickets.complete(ticket, outcome);
+            let error = self.health.has_fault().then(|| self.surrender(errand));
+            self.trace_end(Track::Message(key), errand.name(), error.as_ref());
+            self.executor().tickets.complete(ticket, error.map_or(Ok(None), |it| Err(it.into())));
         }
     }
 }

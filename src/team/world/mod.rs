@@ -17,6 +17,7 @@ use tokio::task::AbortHandle;
 
 pub(crate) use self::calls::Reply;
 use super::control::News;
+use super::trace::Trace;
 use super::{Message, Peer, Report, Team, parting};
 use crate::bootstrap::rendezvous::Roster;
 use crate::bootstrap::{Card, Identity, Meeting};
@@ -50,6 +51,7 @@ pub(crate) struct World {
     pub helper: Weak<Helper>,
     runtime: Handle,
     pub heap: Arc<Heap>,
+    pub(super) trace: Option<Trace>,
     host: RefCell<Option<Rc<Host>>>,
     ucx: RefCell<Option<Rc<Worker>>>,
     peers: RefCell<FxHashMap<Identity, Rc<Peer>>>,
@@ -78,6 +80,11 @@ impl World {
         let rank = card.rank;
         let failed = |error| Error::system(format_args!("starting rank {rank}"), error);
         let heap = Heap::new().map_err(failed)?;
+        let trace = config.trace.as_deref().map(|path| {
+            let problem = |error| format!("cannot trace to {}: {error}", path.display());
+            Trace::open(path, &card).map_err(|error| Error::config("UNISONO_TRACE", problem(error)))
+        });
+        let trace = trace.transpose()?;
         let engine = Engine::new(|engine, executor| World {
             config,
             card: card.into(),
@@ -90,6 +97,7 @@ impl World {
             helper: Arc::downgrade(helper),
             runtime: helper.runtime.clone(),
             heap,
+            trace,
             host: RefCell::default(),
             ucx: RefCell::default(),
             peers: RefCell::default(),

@@ -12,6 +12,7 @@ use crate::team::agreement::Agreement;
 use crate::team::control::News;
 use crate::team::health::Health;
 use crate::team::ledger::Ledger;
+use crate::team::stats::Counters;
 use crate::team::{Member, Peer, Team};
 
 /// Held from when peers may know of a new team until this rank has formed it.
@@ -92,6 +93,8 @@ impl World {
             rank,
             agreement: Agreement::new(rank, members.len()).into(),
             regroupings: Cell::new(0),
+            counters: Counters::new(members.len()),
+            track: self.trace.as_ref().map_or(0, |trace| trace.add_team(rank, members.len())),
             members: members.into_iter().map(member).collect(),
             world: self.clone(),
             seat,

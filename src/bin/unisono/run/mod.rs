@@ -18,9 +18,11 @@ mod processes;
 mod rank;
 mod signals;
 mod supervisor;
+mod trace;
 
 use std::ffi::OsString;
 use std::ops::Range;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -29,6 +31,7 @@ use clap::builder::RangedU64ValueParser;
 use serde::{Deserialize, Serialize};
 
 pub use supervisor::supervise;
+use trace::Timeline;
 
 const MAX_RANKS: u64 = 4096;
 const DEFAULT_GRACE: Duration = Duration::from_secs(5);
@@ -48,6 +51,9 @@ pub struct Job {
     /// Start each line of output with its rank
     #[arg(long)]
     pub label: bool,
+    /// Write a timeline of all ranks' calls, which Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
     /// Which CPUs a rank may use
     #[arg(long, value_enum, default_value_t)]
     pub bind: Bind,
@@ -99,7 +105,12 @@ impl Job {
                 "there is no host {node_rank} among {count}; --node-rank counts from 0"
             );
         }
-        block_on(launcher::launch(self))
+        let host = self.nodes.as_ref().map(|nodes| nodes.node_rank);
+        let timeline = self.trace.as_ref().map(|path| Timeline::begin(path, host)).transpose()?;
+        let trace = timeline.as_ref().map(|timeline| timeline.path.clone());
+        let status = block_on(launcher::launch(&Job { trace, ..self.clone() }));
+        timeline.map(Timeline::finish).transpose()?;
+        status
     }
 
     /// The numbers of this host's ranks.

@@ -58,6 +58,7 @@ impl Plan {
         command
             .args(&self.job.command[1..])
             .envs(self.environment(rank))
+            .envs(self.job.trace.iter().map(|path| ("UNISONO_TRACE", path)))
             .envs(is_replacement.then_some(("UNISONO_JOIN", "1")))
             .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
             .stdout(their_stdout)

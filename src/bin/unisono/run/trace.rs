@@ -1,0 +1,46 @@
+//! The two ends of the job's timeline. The ranks append the events between them.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+pub struct Timeline {
+    file: File,
+    /// Absolute, as a rank may change its directory.
+    pub path: PathBuf,
+}
+
+impl Timeline {
+    /// In a job on several hosts, which may share a file system, each has a file of its own.
+    pub fn begin(path: &Path, host: Option<u16>) -> Result<Timeline> {
+        let mut path = std::path::absolute(path)?;
+        if let Some(host) = host {
+            let extension = path.extension().unwrap_or("json".as_ref()).display();
+            path.set_extension(format!("{host}.{extension}"));
+        }
+        let begin = || {
+            // `--trace ./program` without a file's name must not cost the program.
+            let mut first = [b'['];
+            if path.exists() {
+                ensure!(path.is_file(), "it is not a plain file");
+                File::open(&path)?.read_at(&mut first, 0)?;
+            }
+            ensure!(first == *b"[", "it holds something other than a trace; name a new file");
+            let mut file = File::create(&path)?;
+            file.write_all(b"[\n")?;
+            Ok(file)
+        };
+        let file = begin().with_context(|| format!("cannot trace to {}", path.display()))?;
+        Ok(Timeline { file, path })
+    }
+
+    /// Makes it strict JSON. An event stands last because each line before it ends in a comma.
+    pub fn finish(self) -> Result<()> {
+        let last = b"{\"ph\":\"M\",\"name\":\"end_of_job\",\"pid\":0,\"args\":{}}\n]\n";
+        let finish = || self.file.write_all_at(last, self.file.metadata()?.len());
+        finish().with_context(|| format!("cannot finish {}", self.path.display()))
+    }
+}

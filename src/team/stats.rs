@@ -1,0 +1,114 @@
+//! What a team has done on this rank, and whom it waited for.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+use std::time::Duration;
+
+use strum::IntoEnumIterator;
+
+use super::{Team, Verb};
+use crate::call::Collective;
+
+/// One rank's figures for one team, since the team formed. See [`Comm::stats`](crate::Comm::stats).
+///
+/// It prints as a short table.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The calls made, finished or not, by name: `"allreduce"`, `"send"` and so on.
+    pub calls: BTreeMap<&'static str, Usage>,
+    /// For each rank, how long collectives stood waiting for it. Time in which they waited for
+    /// several ranks counts for each. Waits of a few microseconds are not timed.
+    pub waited: Vec<Duration>,
+    /// The bytes of data that this rank has sent through UCX.
+    pub network_bytes: u64,
+}
+
+/// How much one kind of call was used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The number of calls.
+    pub count: u64,
+    /// The sum of their sizes, each being that of the longer of its buffers on this rank.
+    pub bytes: u64,
+}
+
+impl Stats {
+    /// The rank that this one has waited for longest, if for any.
+    ///
+    /// Between hosts, data passes through other ranks, so that one may have been waiting in turn.
+    /// The true straggler is then the rank whose own waits are the shortest.
+    pub fn straggler(&self) -> Option<usize> {
+        let waits = self.waited.iter().enumerate().filter(|(_, wait)| !wait.is_zero());
+        waits.max_by_key(|&(_, wait)| wait).map(|(rank, _)| rank)
+    }
+}
+
+impl Display for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (name, Usage { count, bytes }) in &self.calls {
+            writeln!(f, "{name:<18} {count:>10} calls {bytes:>15} bytes")?;
+        }
+        for (rank, wait) in self.waited.iter().enumerate().filter(|(_, wait)| !wait.is_zero()) {
+            writeln!(f, "waited {wait:.1?} for rank {rank}")?;
+        }
+        write!(f, "sent {} bytes over the network", self.network_bytes)
+    }
+}
+
+pub(super) struct Counters {
+    /// Each collective at its own number, so that the fast path need not search. Then other calls.
+    calls: RefCell<Vec<(&'static str, Usage)>>,
+    /// For messages. Boards keep their own.
+    waited: Vec<Cell<Duration>>,
+    network_bytes: Cell<u64>,
+}
+
+impl Counters {
+    pub fn new(size: usize) -> Counters {
+        let calls = Collective::iter().map(|collective| (collective.into(), Usage::default()));
+        let (calls, waited) = (RefCell::new(calls.collect()), vec![Cell::default(); size]);
+        Counters { calls, waited, network_bytes: Cell::new(0) }
+    }
+
+    #[inline]
+    pub fn add_wait(&self, rank: usize, wait: Duration) {
+        self.waited[rank].update(|sum| sum + wait);
+    }
+}
+
+impl Team {
+    #[inline(always)]
+    pub fn count_call(&self, verb: Verb, bytes: usize) {
+        let calls = &mut *self.counters.calls.borrow_mut();
+        let index = match verb {
+            Verb::Collective(collective) => collective as usize,
+            Verb::Named(name) => calls.iter().position(|it| it.0 == name).unwrap_or_else(|| {
+                calls.push((name, Usage::default()));
+                calls.len() - 1
+            }),
+            Verb::Refused => return,
+        };
+        calls[index].1.count += 1;
+        calls[index].1.bytes += bytes as u64;
+    }
+
+    #[inline]
+    pub(super) fn count_sent(&self, rank: usize, bytes: usize) {
+        if self.peer(rank).is_some_and(|peer| peer.neighbour().is_none()) {
+            self.counters.network_bytes.update(|sum| sum + bytes as u64);
+        }
+    }
+
+    pub fn stats(&self) -> Stats {
+        let Counters { calls, waited, network_bytes } = &self.counters;
+        let mut waited: Vec<_> = waited.iter().map(Cell::get).collect();
+        for (ranks, board) in self.boards() {
+            ranks.iter().zip(board.waited()).for_each(|(&rank, wait)| waited[rank] += wait);
+        }
+        let calls = calls.borrow().iter().copied().filter(|call| call.1.count > 0).collect();
+        Stats { calls, waited, network_bytes: network_bytes.get() }
+    }
+}

@@ -1,0 +1,117 @@
+//! A rank's part of the job's timeline, in the Trace Event Format that Perfetto opens.
+//!
+//! All ranks append to one file, an event a line and a write. Nothing is held back, so the file is
+//! whole up to the moment that a rank hangs or dies. The format lets its closing bracket be missing.
+
+use std::cell::Cell;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime};
+
+use serde_json::{Value, json};
+
+use super::Team;
+use crate::bootstrap::Card;
+use crate::error::Error;
+
+pub(super) struct Trace {
+    file: File,
+    /// The rank's number from its launcher, which stays when teams change.
+    process: usize,
+    /// One moment on both clocks. Hosts share only the one that may jump.
+    origin: (Instant, Duration),
+    teams: Cell<usize>,
+    has_failed: Cell<bool>,
+}
+
+/// Collectives follow each other on their team's track. Messages overlap, and so have a key.
+#[derive(Clone, Copy)]
+pub(super) enum Track {
+    Collectives,
+    Message(usize),
+}
+
+impl Trace {
+    pub fn open(path: &Path, card: &Card) -> io::Result<Trace> {
+        let (file, teams, has_failed) = (open_or_begin(path)?, Cell::new(0), Cell::new(false));
+        let origin = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        let trace = Trace { file, process: card.rank, origin, teams, has_failed };
+        let name = format!("rank {} on {}", card.rank, card.hostname);
+        trace.write(json!({ "ph": "M", "name": "process_name", "args": { "name": name } }));
+        Ok(trace)
+    }
+
+    /// Names a track for a new team, and returns its number.
+    pub fn add_team(&self, rank: usize, size: usize) -> usize {
+        let number = self.teams.replace(self.teams.get() + 1);
+        // Viewers take threads of one number for one thread, whatever their process.
+        let thread = (number + 1) * 100_000 + self.process;
+        let args = json!({ "name": format!("team {number}: rank {rank} of {size}") });
+        self.write(json!({ "ph": "M", "name": "thread_name", "tid": thread, "args": args }));
+        thread
+    }
+
+    fn write(&self, mut event: Value) {
+        event["pid"] = self.process.into();
+        event["ts"] = ((self.origin.1 + self.origin.0.elapsed()).as_secs_f64() * 1e6).into();
+        if !self.has_failed.get()
+            && let Err(error) = (&self.file).write_all(format!("{event},\n").as_bytes())
+        {
+            // A job should not die of its timeline.
+            self.has_failed.set(true);
+            super::watch::say(format_args!("rank {} stops tracing: {error}", self.process));
+        }
+    }
+}
+
+/// Of ranks that start together one begins the file, and the others see it whole or not at all.
+fn open_or_begin(path: &Path) -> io::Result<File> {
+    if !path.exists() {
+        let path = std::path::absolute(path)?;
+        let mut fresh = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+        fresh.write_all(b"[\n")?;
+        match fresh.persist_noclobber(&path) {
+            Err(lost) if lost.error.kind() != io::ErrorKind::AlreadyExists => {
+                return Err(lost.error);
+            }
+            _ => {}
+        }
+    }
+    let file = File::options().read(true).append(true).open(path)?;
+    let (mut first, mut last) = ([0; 2], [0; 2]);
+    file.read_at(&mut first, 0)?;
+    file.read_at(&mut last, file.metadata()?.len().saturating_sub(2))?;
+    if first != *b"[\n" || last == *b"]\n" {
+        return Err(io::Error::other(
+            "it holds something else, or a finished trace. Name a new file",
+        ));
+    }
+    Ok(file)
+}
+
+impl Team {
+    #[inline]
+    pub(super) fn trace_start(&self, track: Track, name: &str, call: impl Display) {
+        self.trace(track, ["B", "b"], name, || json!({ "call": call.to_string() }));
+    }
+
+    #[inline]
+    pub(super) fn trace_end(&self, track: Track, name: &str, error: Option<&Error>) {
+        let args = || error.map_or(json!({}), |error| json!({ "error": error.to_string() }));
+        self.trace(track, ["E", "e"], name, args);
+    }
+
+    #[inline]
+    fn trace(&self, track: Track, phases: [&str; 2], name: &str, args: impl FnOnce() -> Value) {
+        let Some(trace) = &self.world.trace else { return };
+        let mut event = json!({ "ph": phases[0], "name": name, "tid": self.track, "args": args() });
+        if let Track::Message(key) = track {
+            (event["ph"], event["cat"]) = (phases[1].into(), "message".into());
+            event["id2"] = json!({ "local": format!("{}.{key}", self.track) });
+        }
+        trace.write(event);
+    }
+}

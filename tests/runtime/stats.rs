@@ -1,0 +1,58 @@
+//! `Comm::stats`.
+
+use std::time::Duration;
+
+use unisono::Reduce;
+
+use crate::common::{ALL_LAYOUTS, jobs};
+
+#[test]
+fn calls_and_bytes_are_counted_on_the_fast_path_and_the_slow() {
+    jobs([2]).run(async |mut comm| {
+        for len in [1, 10, 100, 1 << 20] {
+            comm.allreduce(vec![0f32; len], Reduce::Sum).await.unwrap();
+        }
+        comm.allgather(vec![0u8; 3], vec![0; 6]).await.unwrap();
+        comm.allgather(vec![0u8; 3], vec![0; 5]).await.unwrap_err();
+        let other = 1 - comm.rank();
+        comm.sendrecv(vec![0u64; 2], other, vec![0; 2], other, 0).await.unwrap();
+
+        let stats = comm.stats();
+        let calls: Vec<_> =
+            stats.calls.iter().map(|(&name, it)| (name, it.count, it.bytes)).collect();
+        let vectors = 4 * (111 + (1 << 20));
+        assert_eq!(calls, [("allgather", 1, 6), ("allreduce", 4, vectors), ("sendrecv", 1, 16)]);
+        let is_ucx = std::env::var("UNISONO_TRANSPORT").unwrap() == "ucx";
+        assert_eq!(stats.network_bytes, if is_ucx { vectors + 3 + 16 } else { 0 });
+        assert!(stats.to_string().contains("allreduce"), "{stats}");
+        assert!(comm.duplicate().await.unwrap().stats().calls.is_empty());
+    });
+}
+
+/// The others are all in the call before the straggler starts to sleep, so load cannot change who is last.
+#[test]
+fn the_straggler_is_the_rank_that_all_wait_for_and_that_waits_least() {
+    const NAP: Duration = Duration::from_millis(600);
+    jobs([4]).variants(ALL_LAYOUTS).run(async |mut world| {
+        let mut comm = world.duplicate().await.unwrap();
+        comm.barrier().await.unwrap();
+        let before = comm.stats().waited;
+        let early = (comm.rank() != 1).then(|| comm.allreduce(vec![1u32; 8], Reduce::Sum));
+        world.barrier().await.unwrap();
+        match early {
+            Some(early) => early.await.unwrap(),
+            None => {
+                tokio::time::sleep(NAP).await;
+                comm.allreduce(vec![1u32; 8], Reduce::Sum).await.unwrap()
+            }
+        };
+        let stats = comm.stats();
+        let waits = stats.waited.iter().zip(before).map(|(&now, before)| now - before);
+        let longest = waits.max().unwrap().as_secs_f64();
+        let (_, all) = comm.allgather(vec![longest], vec![0.0; 4]).await.unwrap();
+        assert_eq!((0..4).min_by(|&a, &b| all[a].total_cmp(&all[b])), Some(1), "{all:?}");
+        if comm.rank() == 0 {
+            assert_eq!(stats.straggler(), Some(1), "{stats}");
+        }
+    });
+}
