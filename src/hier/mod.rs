@@ -11,6 +11,7 @@ mod alltoall;
 mod blocks;
 mod group;
 mod leader;
+mod spread;
 mod vectors;
 
 use futures::future::try_join;
@@ -52,20 +53,24 @@ pub(crate) struct Levels<'a, T, W> {
 }
 
 impl<T: Transport, W: Within> Levels<'_, T, W> {
-    /// The call must be one that [`Rails::serve`], and must not have to fold once.
+    /// The call must be one that `rails` [serve](Rails::serve), and must not have to fold once.
     pub async fn run(&self, rails: Rails) -> Fallible {
         use Collective::*;
         self.spares[0].renew();
-        let count = if rails == Rails::Leader { 1 } else { self.hosts.sizes().0 };
+        let smallest = self.hosts.sizes().0;
+        let count = if rails == Rails::All { smallest } else { 1 };
         match (self.call.collective, rails) {
+            (_, Rails::Spread) if smallest > 1 && !self.needs_weights() => {
+                self.allreduce_spread().await
+            }
             (Allreduce | Barrier, _) => self.allreduce(count).await,
             (Reduce, _) => self.reduce(count).await,
             (Broadcast, _) => self.broadcast(count).await,
             (Alltoall, _) => self.alltoall(count).await,
-            (Allgather | Allgatherv, Rails::Leader) => self.allgather_by_leader().await,
             (Allgather | Allgatherv, Rails::All) => self.allgather().await,
-            (_, Rails::Leader) => self.reduce_scatter_by_leader().await,
+            (Allgather | Allgatherv, _) => self.allgather_by_leader().await,
             (_, Rails::All) => self.reduce_scatter().await,
+            _ => self.reduce_scatter_by_leader().await,
         }
     }
 
@@ -77,6 +82,10 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
     /// The number of ranks on this host.
     fn width(&self) -> usize {
         self.hosts.members(self.place().0).len()
+    }
+
+    fn needs_weights(&self) -> bool {
+        self.is_mean && !self.hosts.is_even()
     }
 
     fn scratch(&self, len: usize) -> Fallible<Span> {
@@ -111,7 +120,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
         output: Blocks,
     ) -> Fallible {
         // Only in one fold over all hosts can the group tell whose part is whose.
-        let folds_once = self.is_mean && !self.hosts.is_even();
+        let folds_once = self.needs_weights();
         let call = Call { collective, root, input, output, folds_once, ..*self.call };
         let (host, count) = (self.place().0, self.hosts.count());
         let bytes = algo::agreed_bytes(&call, count);

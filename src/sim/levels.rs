@@ -46,8 +46,7 @@ impl Within for Nest<'_> {
     async fn run(&self, call: &Call) -> Fallible {
         let Nest { ref transport, tree, rank, rails, slice, is_mean, spares } = *self;
         let (ranks, rules) = (&tree.ranks[..], &Rules::default());
-        if let Some((hosts, trees)) = tree.parts.as_ref().filter(|_| Rails::serve(call.collective))
-        {
+        if let Some((hosts, trees)) = tree.parts.as_ref().filter(|_| rails.serve(call.collective)) {
             let (host, position) = hosts.place(rank);
             let within = Nest { tree: &trees[host], rank: position, spares: &spares[1..], ..*self };
             let spares = &spares[0];

@@ -100,7 +100,7 @@ impl Operation<'_> {
         let Tier { ranks, parts, .. } = &self.team.tiers()[depth];
         let parts = parts.as_ref()?;
         let level = match depth == 0 && self.team.board.get().is_none() {
-            true => Level::Hosts,
+            true => Level::Hosts { count: parts.count(), smallest: parts.sizes().0 },
             false => Level::Domains { smallest: parts.sizes().0, is_whole_team: depth == 0 },
         };
         let is_unwieldy = self.is_mean() && !parts.is_even() && parts.count() > WEIGHED_HOSTS;

@@ -27,6 +27,19 @@ fn uneven_and_interleaved_hosts() {
     });
 }
 
+/// Five hosts of two ranks take two rounds, and leave one host over.
+#[test]
+fn ranks_that_each_talk_to_another_host() {
+    let rules = "UNISONO_ALGORITHMS=allreduce=hierarchy_spread;barrier=hierarchy_spread";
+    jobs([10]).variants([format!("UNISONO_HOST={{pair}} {rules}")]).run(async |mut comm| {
+        for len in [1, 1000, 100_000] {
+            comm.barrier().await.unwrap();
+            let mean = comm.allreduce(vec![comm.rank() as f64; len], Reduce::Avg).await.unwrap();
+            assert!(mean.iter().all(|it| (it - 4.5).abs() < 1e-12), "{}", mean[0]);
+        }
+    });
+}
+
 /// Three sockets, of which the first has ranks 0, 3 and 6 on two caches.
 #[test]
 fn sockets_and_caches_of_one_host() {

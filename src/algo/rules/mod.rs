@@ -48,22 +48,31 @@ pub(crate) enum Rails {
     /// Each carries a slice.
     #[strum(to_string = "hierarchy")]
     All,
+    /// Each carries it all, to a different host.
+    #[strum(to_string = "hierarchy_spread")]
+    Spread,
 }
 
 impl Rails {
-    /// Whether the collective has a form on two levels.
-    pub fn serve(collective: Collective) -> bool {
+    /// Whether the collective has this form.
+    pub fn serve(self, collective: Collective) -> bool {
         use Collective::*;
-        let has_blocks =
-            matches!(collective, Allgather | Allgatherv | ReduceScatter | ReduceScatterv);
-        has_blocks || matches!(collective, Barrier | Allreduce | Reduce | Broadcast | Alltoall)
+        match collective {
+            Barrier | Allreduce => true,
+            Reduce | Broadcast | Alltoall | Allgather | Allgatherv | ReduceScatter
+            | ReduceScatterv => self != Rails::Spread,
+            _ => false,
+        }
     }
 }
 
 /// What the ranks of a call could be divided into.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Level {
-    Hosts,
+    Hosts {
+        count: usize,
+        smallest: usize,
+    },
     /// The sockets, NUMA nodes or caches of one host.
     Domains {
         smallest: usize,
@@ -151,7 +160,7 @@ impl Rules {
         team_size: usize,
         level: Level,
     ) -> Option<Rails> {
-        let place = if level == Level::Hosts { Place::Network } else { Place::SameHost };
+        let place = if let Level::Hosts { .. } = level { Place::Network } else { Place::SameHost };
         match self.fitting(collective, bytes, team_size, place).next() {
             Some(Choice::Levels(rails)) => Some(rails),
             Some(_) => None,

@@ -78,7 +78,7 @@ fn rule(text: &str) -> Parsed<Rule> {
 
 fn choice(collective: Collective, name: &str, parameters: &str) -> Parsed<Choice> {
     let messages = Method::all_for(collective).iter().copied().map(Algorithm::new);
-    let levels = Rails::iter().filter(|_| Rails::serve(collective)).map(Choice::Levels);
+    let levels = Rails::iter().filter(|rails| rails.serve(collective)).map(Choice::Levels);
     let choices =
         messages.map(Choice::Messages).chain(levels).chain([Choice::SharedMemory, Choice::Nccl]);
     let mut choice = one_of(choices, name, &format!("algorithm for {collective}"))?;

@@ -4,6 +4,7 @@ use super::{Choice, Level, Place, Rails};
 use crate::algo::{Algorithm, Method, folds};
 use crate::call::Collective;
 
+const K4: usize = 4 << 10;
 const K8: usize = 8 << 10;
 const K32: usize = 32 << 10;
 const K128: usize = 128 << 10;
@@ -64,18 +65,23 @@ pub(super) fn rails(
     ranks: usize,
     level: Level,
 ) -> Option<Rails> {
-    match (collective, level) {
-        _ if !Rails::serve(collective) => None,
+    use {Collective::*, Level::*};
+    match (collective, bytes, level) {
+        _ if !Rails::All.serve(collective) => None,
+
+        (Barrier | Allreduce, ..K32, Hosts { count: 3.., smallest: 3.. }) => Some(Rails::Spread),
+        (Allreduce, K4.., Hosts { count: 2, .. }) => Some(Rails::All),
         // Levels save an alltoall messages but no bytes.
-        (Collective::Alltoall, Level::Hosts) if bytes < K8 => Some(Rails::Leader),
-        (Collective::Alltoall, Level::Hosts) if bytes / ranks < K32 => Some(Rails::All),
-        (Collective::Alltoall, _) => None,
-        (_, Level::Hosts) => Some(if bytes < K32 { Rails::Leader } else { Rails::All }),
+        (Alltoall, ..K4, Hosts { .. }) => Some(Rails::Leader),
+        (Alltoall, _, Hosts { .. }) if bytes / ranks < K32 => Some(Rails::All),
+        (Alltoall, _, _) => None,
+        (_, ..K32, Hosts { .. }) => Some(Rails::Leader),
+        (_, _, Hosts { .. }) => Some(Rails::All),
+
         // A team on one host is promised one fold in rank order.
-        (_, Level::Domains { is_whole_team: true, .. }) if folds(collective) => None,
+        (_, _, Domains { is_whole_team: true, .. }) if folds(collective) => None,
         // What crosses between domains shrinks by their size, at the price of more steps.
-        (_, Level::Domains { smallest, .. }) => {
-            (bytes >= M1 && smallest >= 4).then_some(Rails::All)
-        }
+        (_, M1.., Domains { smallest: 4.., .. }) => Some(Rails::All),
+        (_, _, Domains { .. }) => None,
     }
 }

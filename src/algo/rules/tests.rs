@@ -81,7 +81,7 @@ fn errors_say_what_would_be_right() {
         ("allreduse=ring", "choose from barrier, fanin,"),
         (
             "allreduce=bruck",
-            "choose from knomial, ring, scatter_allgather, hierarchy_leader, hierarchy, shared_memory, nccl",
+            "choose from knomial, ring, scatter_allgather, hierarchy_leader, hierarchy, hierarchy_spread, shared_memory, nccl",
         ),
         ("allreduce=", "choose from knomial,"),
         ("allreduce=ring(radix=2)", "choose from segment"),
@@ -111,7 +111,9 @@ fn errors_say_what_would_be_right() {
 fn two_levels_are_the_default_unless_a_flat_algorithm_is_named() {
     let text = "reduce=linear; broadcast,bytes=..1M=hierarchy_leader; broadcast=linear";
     let rules: Rules = text.parse().unwrap();
-    let rails = |collective, bytes| rules.choose_rails(collective, bytes, 8, Level::Hosts);
+    let rails = |collective, bytes| {
+        rules.choose_rails(collective, bytes, 8, Level::Hosts { count: 2, smallest: 4 })
+    };
     assert_eq!(
         [rails(Allreduce, 64), rails(Allreduce, 1 << 20)],
         [Some(Rails::Leader), Some(Rails::All)]

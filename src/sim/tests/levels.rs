@@ -22,8 +22,9 @@ const LAYOUTS: [&[HostOf]; 7] = [
     &[|it| it % 2, |it| it / 8, |it| it / 3],
 ];
 
-fn served() -> impl Iterator<Item = Collective> {
-    Collective::iter().filter(|&collective| Rails::serve(collective))
+fn served() -> impl Iterator<Item = (Collective, Rails)> {
+    let all = Collective::iter().flat_map(|it| Rails::iter().map(move |rails| (it, rails)));
+    all.filter(|&(collective, rails)| rails.serve(collective))
 }
 
 fn case(
@@ -40,12 +41,9 @@ fn case(
 #[test]
 fn every_layout_gives_the_reference_result() {
     let mut random = Random::new(6);
-    for (collective, layout) in served().flat_map(|it| LAYOUTS.map(|layout| (it, layout))) {
-        for (size, rails) in [2, 3, 5, 8, 11, 16, 18]
-            .map(|it| Rails::iter().map(move |rails| (it, rails)))
-            .into_iter()
-            .flatten()
-        {
+    for ((collective, rails), layout) in served().flat_map(|it| LAYOUTS.map(|layout| (it, layout)))
+    {
+        for size in [2, 3, 5, 8, 11, 16, 18, 27] {
             let most = if matches!(collective, Allreduce | Reduce | Broadcast | Alltoall) {
                 40
             } else {
@@ -63,8 +61,10 @@ fn every_layout_gives_the_reference_result() {
 
 #[test]
 fn a_barrier_lets_nobody_out_before_all_are_in() {
-    for layout in LAYOUTS {
-        let stays = case(Barrier, 13, 0, 24, (Rails::Leader, layout)).check().stays;
+    for (layout, rails) in
+        LAYOUTS.into_iter().flat_map(|it| Rails::iter().map(move |rails| (it, rails)))
+    {
+        let stays = case(Barrier, 22, 0, 24, (rails, layout)).check().stays;
         let last_in = stays.iter().map(|stay| stay.start).max();
         assert!(stays.iter().all(|stay| Some(stay.end) >= last_in), "{stays:?}");
     }
@@ -72,7 +72,7 @@ fn a_barrier_lets_nobody_out_before_all_are_in() {
 
 #[test]
 fn scratch_does_not_grow_with_the_buffers() {
-    for (collective, rails) in served().flat_map(|it| Rails::iter().map(move |rails| (it, rails))) {
+    for (collective, rails) in served() {
         for layout in [LAYOUTS[0], LAYOUTS[6]] {
             let outcome = case(collective, 16, 1 << 20, 512 << 10, (rails, layout)).measure();
             assert!(outcome.scratch <= SCRATCH * 3 / 4, "{collective} took {}", outcome.scratch);
@@ -114,7 +114,7 @@ fn five_hundred_and_twelve_hosts_of_eight_ranks() {
 #[ignore = "takes minutes, unless optimised"]
 fn five_hundred_and_twelve_hosts_exchange_blocks() {
     for collective in [Allgather, ReduceScatter, Alltoall] {
-        for rails in Rails::iter() {
+        for rails in [Rails::Leader, Rails::All] {
             case(collective, 4096, 1, 512 << 10, (rails, &[|rank| rank / 8])).measure();
         }
     }
