@@ -17,7 +17,7 @@ use crate::shm::{Board, Meeting, Seat};
 use crate::transport::Transport;
 
 /// It must fit the one round of a gatherv on a board.
-const SLICE: usize = 512 << 10;
+const SLICE: usize = 256 << 10;
 
 /// A mean over hosts of different sizes has each talk to every other, which suits only so many.
 const WEIGHED_HOSTS: usize = 64;

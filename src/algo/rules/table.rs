@@ -4,8 +4,10 @@ use super::{Choice, Level, Place, Rails};
 use crate::algo::{Algorithm, Method, folds};
 use crate::call::Collective;
 
+const K1: usize = 1 << 10;
 const K4: usize = 4 << 10;
 const K8: usize = 8 << 10;
+const K16: usize = 16 << 10;
 const K32: usize = 32 << 10;
 const K128: usize = 128 << 10;
 const M1: usize = 1 << 20;
@@ -23,8 +25,8 @@ pub(super) fn built_in(collective: Collective, bytes: usize, ranks: usize, place
     let with = Algorithm::new;
     Choice::Messages(match (collective, bytes, ranks) {
         // In a small team a message costs more than a step, and these sizes leave no rank over.
-        (Barrier | Allreduce, ..K8, 8 | 16) => with(Knomial).radix(2),
-        (Allreduce, ..M1, 8 | 16) => with(ScatterAllgather).radix(2),
+        (Barrier | Allreduce, ..K8, 8 | 16) | (Allreduce, K8..K32, 4) => with(Knomial).radix(2),
+        (Allreduce, ..M1, 8 | 16) | (Allreduce, K32..K128, 4) => with(ScatterAllgather).radix(2),
         (Allgather | Allgatherv, ..K32, 8 | 16) => with(Bruck).radix(2),
 
         (Barrier | Fanin | Fanout, _, _) => with(Knomial),
@@ -72,10 +74,10 @@ pub(super) fn rails(
         (Barrier | Allreduce, ..K32, Hosts { count: 3.., smallest: 3.. }) => Some(Rails::Spread),
         (Allreduce, K4.., Hosts { count: 2, .. }) => Some(Rails::All),
         // Levels save an alltoall messages but no bytes.
-        (Alltoall, ..K4, Hosts { .. }) => Some(Rails::Leader),
-        (Alltoall, _, Hosts { .. }) if bytes / ranks < K32 => Some(Rails::All),
+        (Alltoall, ..K1, Hosts { .. }) => Some(Rails::Leader),
+        (Alltoall, _, Hosts { .. }) if bytes / ranks < K8 => Some(Rails::All),
         (Alltoall, _, _) => None,
-        (_, ..K32, Hosts { .. }) => Some(Rails::Leader),
+        (_, ..K16, Hosts { .. }) => Some(Rails::Leader),
         (_, _, Hosts { .. }) => Some(Rails::All),
 
         // A team on one host is promised one fold in rank order.
