@@ -10,7 +10,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed.
 ///
-/// `InvalidArgument`, `TooLarge` and `Undecodable` leave the [`Comm`](crate::Comm) usable. The others end it on
+/// `InvalidArgument`, `InvalidPlan`, `TooLarge` and `Undecodable` leave the [`Comm`](crate::Comm) usable. The others end it on
 /// every rank, and later calls return the same cause. [`shrink`](crate::Comm::shrink) goes on from there.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -147,11 +147,24 @@ pub enum Error {
         /// The refusal.
         cause: String,
     },
+
+    /// A layout of an array, a plan or a codec makes no sense. Ranks that describe the same one get
+    /// the same error.
+    #[error("{problem}")]
+    #[non_exhaustive]
+    InvalidPlan {
+        /// What is wrong, and what would be right.
+        problem: String,
+    },
 }
 
 impl Error {
     pub(crate) fn config(setting: &str, problem: impl Display) -> Error {
         Error::Config { setting: setting.into(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn plan(problem: impl Display) -> Error {
+        Error::InvalidPlan { problem: problem.to_string() }
     }
 
     /// With the lower rank first, so that both ranks that find a mismatch report the same.

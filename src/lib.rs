@@ -37,6 +37,8 @@ mod hier;
 #[cfg(feature = "cuda")]
 mod nccl;
 mod pattern;
+pub mod pencil;
+mod permute;
 mod reduce;
 mod shm;
 #[cfg(test)]

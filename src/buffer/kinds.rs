@@ -49,6 +49,10 @@ pub(crate) enum Custody {
 }
 
 impl View {
+    pub(crate) fn is_on_device(&self) -> bool {
+        !matches!(self.custody, Custody::Owned | Custody::Shared { .. } | Custody::Lent { .. })
+    }
+
     fn of<T>(slice: *const [T], custody: Custody) -> View {
         View { base: slice as *mut u8, len: slice.len() * size_of::<T>(), custody }
     }

@@ -1,7 +1,22 @@
 //! Compression for data that leaves a host. Nothing is compressed unless a call is given a [`Codec`].
 
+mod erased;
+mod fixed_rate;
+mod floats;
+#[cfg(feature = "compression")]
+mod lz4;
+#[cfg(feature = "compression")]
+mod zfp;
+
 use std::fmt::Debug;
 
+pub(crate) use self::erased::{Erased, erase};
+pub use self::fixed_rate::FixedRate;
+pub use self::floats::Floats;
+#[cfg(feature = "compression")]
+pub use self::lz4::Lz4;
+#[cfg(feature = "compression")]
+pub use self::zfp::Zfp;
 use crate::element::Element;
 
 /// Turns runs of `T` into bytes and back, with no state and no allocation.

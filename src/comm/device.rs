@@ -11,16 +11,19 @@ use super::issue::{Buffers, Issued, Issuing};
 use super::op::{Goods, Progress};
 use super::{Comm, Failure, Op, messages};
 use crate::buffer::{Region, Span};
+use crate::call::Call;
 use crate::config::GpuChoice;
 use crate::cuda::{self, Claim, OffHelper, Tenure};
 use crate::element::Element;
 use crate::engine::Engine;
 use crate::error::{Error, Fault, Result};
-use crate::reduce::OperatorName;
-use crate::team::{Claims, Clearance, Errand, Launcher, Signature, Work, World};
+use crate::reduce::{OperatorName, Reducer};
+use crate::team::{Claims, Clearance, Errand, Launcher, Permuting, Signature, Work, World};
 
 /// How often a caller looks at what it waits for, where that is rare and takes long.
 const PAUSE: Duration = Duration::from_micros(100);
+
+type Resolved = (Signature, (Call, Option<Arc<Permuting>>), Option<Reducer>);
 
 /// # GPUs
 impl Comm {
@@ -53,13 +56,28 @@ impl Comm {
         request: Request,
         folding: Option<Folding>,
     ) -> Op<B> {
-        let (claims, folding) = (gather(claims), folding.map(built_in_only));
+        let folding = folding.map(built_in_only);
+        self.issue_work(buffers, claims, request.collective.into(), |issuing| {
+            let (signature, call, reducer) = request.resolve(issuing, folding)?;
+            Ok((signature, (call, None), reducer))
+        })
+    }
+
+    /// `resolve` checks the arguments, and says what the GPU is to do.
+    #[track_caller]
+    pub(super) fn issue_work<B: Buffers>(
+        &mut self,
+        buffers: B,
+        claims: [Option<Claim>; 2],
+        name: &'static str,
+        resolve: impl FnOnce(&Issuing) -> Result<Resolved, String>,
+    ) -> Op<B> {
+        let claims = gather(claims);
         let is_borrowed = !claims.iter().all(Claim::is_owned);
         let is_captured = is_borrowed && claims.iter().any(|it| it.is_being_captured() == Ok(true));
-        let (name, mut started) = (request.collective.into(), None);
+        let mut started = None;
         let op = self.issue(buffers, |mut issuing| {
-            let resolved =
-                place(&mut issuing, &claims).and_then(|()| request.resolve(&issuing, folding));
+            let resolved = place(&mut issuing, &claims).and_then(|()| resolve(&issuing));
             let (signature, call, reducer) = match resolved {
                 Ok(resolved) => resolved,
                 Err(problem) => return issuing.refuse(name, problem),
@@ -233,7 +251,9 @@ fn place(issuing: &mut Issuing, claims: &[Claim]) -> Result<(), String> {
 fn capturer(issuing: &Issuing, work: &Work) -> Result<Launcher, &'static str> {
     let is_fit =
         |it: &Claim| matches!(it.tenure, Tenure::Raw) && it.stream == work.claims[0].stream;
-    if !work.claims.iter().all(is_fit) {
+    if work.permuting.is_some() {
+        return Err("a plan cannot be captured into a graph. Run it outside the capture");
+    } else if !work.claims.iter().all(is_fit) {
         return Err("its stream is being captured. Give it RawSlices on that stream");
     }
     issuing.team.capturer(work).ok_or(

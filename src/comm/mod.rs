@@ -11,6 +11,7 @@ mod linking;
 mod messages;
 mod movements;
 mod op;
+mod permuting;
 mod recovery;
 mod reductions;
 mod signals;

@@ -5,9 +5,9 @@ use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUdeviceptr;
-use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
+use cudarc::driver::{CudaContext, CudaStream, DriverError};
 
-use super::{cache, failure, nvrtc};
+use super::kernel::Kernel;
 use crate::element::Kind;
 use crate::error::Result;
 use crate::reduce::Reduce;
@@ -25,13 +25,7 @@ pub(crate) struct Fold {
 }
 
 /// Drop it in its own context.
-pub(crate) struct FoldKernel {
-    module: sys::CUmodule,
-    function: sys::CUfunction,
-}
-
-// SAFETY: any thread may use the driver's handles.
-unsafe impl Send for FoldKernel {}
+pub(crate) struct FoldKernel(Kernel);
 
 impl FoldKernel {
     /// Loads it into `context`, which is current. Blocks for as long as the compiler takes.
@@ -40,28 +34,8 @@ impl FoldKernel {
         Fold { kind, reduce, inputs }: Fold,
         nvrtc_library: Option<&Path>,
     ) -> Result<FoldKernel> {
-        let failed = failure("loading the fold kernel");
-        let (major, minor) = context.compute_capability().map_err(failed)?;
-        let options = [
-            &format!("-DINPUTS={inputs}"),
-            &format!("-DELEMENT={kind:?}"),
-            &format!("-DOPERATOR={reduce:?}"),
-            &format!("--gpu-architecture=sm_{major}{minor}"),
-            "--std=c++17",
-            "--device-as-default-execution-space",
-            "--device-int128",
-            // The host rounds after each multiplication.
-            "--fmad=false",
-        ];
-        let nvrtc = nvrtc::load(nvrtc_library)?;
-        let recipe = nvrtc.recipe("reduce.cu", &options);
-        let code = cache::get_or_make(&recipe, || nvrtc.compile("reduce.cu", &options))?;
-        // SAFETY: the code is all that NVRTC wrote, and the module is loaded when it is searched.
-        unsafe {
-            let module = result::module::load_data(code.as_ptr().cast()).map_err(failed)?;
-            let function = result::module::get_function(module, c"fold".into()).map_err(failed)?;
-            Ok(FoldKernel { module, function })
-        }
+        let macros = format!("INPUTS={inputs} ELEMENT={kind:?} OPERATOR={reduce:?}");
+        Kernel::load(context, ("reduce.cu", c"fold"), &macros, nvrtc_library).map(FoldKernel)
     }
 
     /// Folds vectors of `bytes` into `output`, which may be one of them.
@@ -76,18 +50,9 @@ impl FoldKernel {
         output: CUdeviceptr,
         bytes: usize,
     ) -> Result<(), DriverError> {
-        let grid = (bytes.div_ceil(THREADS * BYTES_A_THREAD) as u32, 1, 1);
-        let mut parameters = [&raw const output, ptr::from_ref(&bytes).cast(), inputs.as_ptr()]
-            .map(|it| it.cast_mut().cast());
-        let (block, stream) = ((THREADS as u32, 1, 1), stream.cu_stream());
+        let blocks = bytes.div_ceil(THREADS * BYTES_A_THREAD);
+        let parameters = [&raw const output, ptr::from_ref(&bytes).cast(), inputs.as_ptr()];
         // SAFETY: these are the kernel's parameters, and the caller vouches for the memory.
-        unsafe { result::launch_kernel(self.function, grid, block, 0, stream, &mut parameters) }
-    }
-}
-
-impl Drop for FoldKernel {
-    fn drop(&mut self) {
-        // SAFETY: the module is ours, and is unloaded once.
-        let _ = unsafe { result::module::unload(self.module) };
+        unsafe { self.0.launch(stream, (blocks, THREADS), parameters.map(|it| it.cast())) }
     }
 }

@@ -15,11 +15,14 @@ mod claim;
 mod completion;
 mod driver;
 mod fold;
+mod kernel;
 mod memory;
 mod nvrtc;
+mod permute;
 mod raw;
 mod sharing;
 mod stream;
+mod tiles;
 
 pub use cudarc;
 
@@ -30,6 +33,7 @@ pub(crate) use self::driver::{describe_driver, describe_gpus, failure};
 pub(crate) use self::fold::{Fold, FoldKernel};
 pub(crate) use self::memory::{Block, BlockPool, Counter, Side, exportable_zeros};
 pub(crate) use self::nvrtc::describe as describe_nvrtc;
+pub(crate) use self::permute::{Coding, Launch, Permuter};
 pub use self::raw::RawSlice;
 pub(crate) use self::sharing::{Location, Sharing};
 pub(crate) use self::stream::{SideStream, is_idle};

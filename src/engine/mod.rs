@@ -100,9 +100,13 @@ pub(crate) struct Locked<'a, S> {
     is_watched: bool,
 }
 
+/// A task that waits again and again should allocate nothing.
+type Wakers = smallvec::SmallVec<[Waker; 2]>;
+
 /// What may run a user's code, and so must wait until the lock is released.
 struct Chores {
-    wakers: Vec<Waker>,
+    wakers: Wakers,
+    forgotten: Wakers,
     discards: Vec<Keepsake>,
 }
 
@@ -111,6 +115,9 @@ impl Chores {
     fn run(self) {
         for waker in self.wakers {
             let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+        }
+        for waker in self.forgotten {
+            let _ = catch_unwind(AssertUnwindSafe(|| drop(waker)));
         }
         for discard in self.discards {
             let _ = catch_unwind(AssertUnwindSafe(|| drop(discard)));

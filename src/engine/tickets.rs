@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::task::Waker;
 use std::time::Duration;
 
-use super::Chores;
+use super::{Chores, Wakers};
 use crate::buffer::{Keepsake, Memory, Pool};
 use crate::error::Error;
 
@@ -32,7 +32,8 @@ pub(crate) struct Tickets {
     pool: Rc<Pool>,
     waiters: Cell<usize>,
     latest_waiter: Cell<Option<TicketId>>,
-    woken: RefCell<Vec<Waker>>,
+    woken: RefCell<Wakers>,
+    forgotten: RefCell<Wakers>,
 }
 
 impl Tickets {
@@ -162,7 +163,7 @@ impl Tickets {
     /// Dropping a task's last waker can drop the task, and with it an `Op` that locks the engine.
     pub(super) fn forget_waker(&self, id: TicketId) {
         if let Some(waker) = self.take_waker(id) {
-            self.discard(Box::new(waker));
+            self.forgotten.borrow_mut().push(waker);
         }
     }
 
@@ -175,12 +176,17 @@ impl Tickets {
 
     #[inline]
     pub(super) fn take_chores(&self) -> Option<Chores> {
-        self.has_chores()
-            .then(|| Chores { wakers: self.woken.take(), discards: self.pool.discards.take() })
+        self.has_chores().then(|| Chores {
+            wakers: self.woken.take(),
+            forgotten: self.forgotten.take(),
+            discards: self.pool.discards.take(),
+        })
     }
 
     #[inline]
     pub(super) fn has_chores(&self) -> bool {
-        !self.woken.borrow().is_empty() || !self.pool.discards.borrow().is_empty()
+        !self.woken.borrow().is_empty()
+            || !self.forgotten.borrow().is_empty()
+            || !self.pool.discards.borrow().is_empty()
     }
 }

@@ -7,4 +7,4 @@ mod plan;
 
 pub(crate) use communicator::Communicator;
 pub(crate) use library::{UniqueId, describe, load};
-pub(crate) use plan::{Plan, SCRATCH, SCRATCH_LEN, Step};
+pub(crate) use plan::{Plan, SCRATCH, SCRATCH_LEN, Step, Traffic};

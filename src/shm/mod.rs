@@ -15,6 +15,7 @@ mod doorbell;
 mod exchange;
 mod flags;
 mod host;
+mod permuting;
 mod ring;
 mod sizes;
 mod sliced;
@@ -60,10 +61,14 @@ impl Meeting<'_, Memory> {
             }
             (None, _) => self.fold_in_slices(call).await?,
         }
-        // The caller may write to its buffer as soon as this returns.
+        self.outwait_readers().await;
+        Ok(())
+    }
+
+    /// The caller may write to its buffer as soon as its call has ended.
+    async fn outwait_readers(self) {
         self.until_past(self.board.exposed.get()).await;
         self.board.ring();
-        Ok(())
     }
 }
 

@@ -119,21 +119,46 @@ impl<M: Regions> Step<'_, M> {
         reader: usize,
         piece: Span,
         exposure: Exposure,
-        (total, longest): (usize, usize),
+        lengths: (usize, usize),
     ) -> Fallible {
         let Meeting { board, memory, .. } = self.meeting;
+        let exposed = match exposure {
+            Exposure::InPlace => memory.shared_offset(piece, &board.host().heap),
+            Exposure::Copy => None,
+        };
+        // SAFETY: `post_with` gives room for the piece, outside the operation's regions.
+        self.post_with(reader, piece.len, exposed, lengths, |room| unsafe {
+            memory.drain(piece, room)
+        })
+    }
+
+    /// As `post`, for `len` bytes that lie at the offset `exposed` in this rank's heap, or else
+    /// that `write` puts at the address that it is given. Short ones are always written.
+    #[inline(always)]
+    pub fn post_with(
+        &mut self,
+        reader: usize,
+        len: usize,
+        exposed: Option<usize>,
+        (total, longest): (usize, usize),
+        write: impl FnOnce(*mut u8),
+    ) -> Fallible {
+        let board = self.meeting.board;
         if self.number == board.attempted.get() {
             return Ok(());
         }
         let cell = board.cell(board.rank, self.number, reader);
         let post = cell.post.get();
-        let elsewhere = if piece.len > INLINE { Some(self.place(piece, exposure)?) } else { None };
+        let elsewhere = match len > INLINE {
+            true => Some(self.place(len, exposed, write)?),
+            false => {
+                write(cell.body(len));
+                None
+            }
+        };
         // SAFETY: only this rank writes the cell, and `try_step` saw all readers past its last use.
         unsafe {
-            match elsewhere {
-                Some(location) => cell.location().write(location),
-                None => memory.drain(piece, cell.body(piece.len)),
-            }
+            elsewhere.inspect(|&location| cell.location().write(location));
             ((*post).total, (*post).longest) = (total, longest);
         }
         cell.stamp.publish(self.stamp);
@@ -145,24 +170,24 @@ impl<M: Regions> Step<'_, M> {
         Ok(())
     }
 
-    /// Puts `piece` where readers can reach it.
+    /// Puts a post where readers can reach it.
     #[inline(always)]
-    fn place(&mut self, piece: Span, exposure: Exposure) -> Fallible<Location> {
-        let Meeting { board, memory, .. } = self.meeting;
-        if exposure == Exposure::InPlace
-            && let Some(offset) = memory.shared_offset(piece, &board.host().heap)
-        {
+    fn place(
+        &mut self,
+        len: usize,
+        exposed: Option<usize>,
+        write: impl FnOnce(*mut u8),
+    ) -> Fallible<Location> {
+        let board = self.meeting.board;
+        if let Some(offset) = exposed {
             board.exposed.set(self.number);
             return Ok(Location { offset, is_in_place: 1 });
         }
-        let (offset, stage) = self.stages.locate(
-            &board.host().heap,
-            self.number,
-            self.staged..self.staged + piece.len,
-        )?;
-        self.staged += piece.len.next_multiple_of(LINE);
-        // SAFETY: it fits the stage, whose last readers `try_step` saw finish.
-        unsafe { memory.drain(piece, stage.as_ptr()) };
+        let (offset, stage) =
+            self.stages.locate(&board.host().heap, self.number, self.staged..self.staged + len)?;
+        self.staged += len.next_multiple_of(LINE);
+        // It fits the stage, whose last readers `try_step` saw finish.
+        write(stage.as_ptr());
         Ok(Location { offset, is_in_place: 0 })
     }
 
@@ -255,9 +280,21 @@ impl<M: Regions> Step<'_, M> {
     /// Copies a post that has been seen.
     #[inline(always)]
     pub fn take(&mut self, sender: usize, addressed: Addressed, into: Span) -> Fallible {
-        let from = self.locate(sender, addressed, into.len)?;
-        // SAFETY: `locate` checked the length, and the bytes are another rank's.
-        unsafe { self.meeting.memory.fill(into, from) };
+        let memory = self.meeting.memory;
+        // SAFETY: `read_with` checks the length, and the bytes are another rank's.
+        self.read_with(sender, addressed, into.len, |from| unsafe { memory.fill(into, from) })
+    }
+
+    /// Gives `read` the address of a post of `len` bytes that has been seen.
+    #[inline(always)]
+    pub fn read_with(
+        &mut self,
+        sender: usize,
+        addressed: Addressed,
+        len: usize,
+        read: impl FnOnce(*const u8),
+    ) -> Fallible {
+        read(self.locate(sender, addressed, len)?);
         self.check_owners(sender..sender + 1, addressed);
         Ok(())
     }

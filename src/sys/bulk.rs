@@ -1,36 +1,63 @@
 //! Copying into memory that is too large to stay in the cache.
 
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64 as x86;
 use std::ptr;
+
+const LINE: usize = 64;
 
 /// Copies without reading the destination's lines first, and without keeping them. `memcpy` does so
 /// too, but only for a single copy that is far longer than the pieces that collectives move.
 ///
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].
-#[cfg(target_arch = "x86_64")]
 pub(crate) unsafe fn copy_past_cache(from: *const u8, into: *mut u8, len: usize) {
-    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
-    const LINE: usize = 64;
+    // SAFETY: the caller vouches for both, and the fence follows.
+    unsafe { stream(from, into, len) };
+    fence_streams();
+}
 
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`], and [`fence_streams`] comes before any other access.
+#[inline]
+pub(crate) unsafe fn stream(from: *const u8, into: *mut u8, len: usize) {
     let start = into.align_offset(LINE).min(len);
     let end = start + (len - start) / LINE * LINE;
-    // SAFETY: the three parts make up `len` bytes, and the middle one is aligned in `into`. The
-    // fence orders the streaming stores before any other access to them.
+    // SAFETY: the three parts make up `len` bytes, and the middle one is aligned in `into`.
     unsafe {
         ptr::copy_nonoverlapping(from, into, start);
         for at in (start..end).step_by(LINE) {
-            let line = from.add(at).cast::<[__m128i; 4]>().read_unaligned();
-            for (index, quarter) in line.into_iter().enumerate() {
-                _mm_stream_si128(into.add(at).cast::<__m128i>().add(index), quarter);
-            }
+            stream_line(from.add(at).cast::<[u8; LINE]>().read(), into.add(at));
         }
-        _mm_sfence();
         ptr::copy_nonoverlapping(from.add(end), into.add(end), len - end);
     }
 }
 
-#[cfg(not(target_arch = "x86_64"))]
-pub(crate) use ptr::copy_nonoverlapping as copy_past_cache;
+/// # Safety
+/// `into` is the start of a writable line, and [`fence_streams`] comes before any other access.
+#[inline(always)]
+pub(crate) unsafe fn stream_line(line: [u8; LINE], into: *mut u8) {
+    #[cfg(target_arch = "x86_64")]
+    for (index, quarter) in bytemuck::cast::<_, [x86::__m128i; 4]>(line).into_iter().enumerate() {
+        // SAFETY: the caller vouches for the line.
+        unsafe { x86::_mm_stream_si128(into.cast::<x86::__m128i>().add(index), quarter) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: as above.
+    unsafe {
+        into.cast::<[u8; LINE]>().write(line)
+    };
+}
+
+/// Orders this thread's streaming stores before all that follows.
+#[inline(always)]
+pub(crate) fn fence_streams() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is a part of x86-64.
+    unsafe {
+        x86::_mm_sfence()
+    };
+}
 
 #[cfg(test)]
 mod tests {

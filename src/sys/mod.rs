@@ -11,7 +11,7 @@ mod queues;
 mod segment;
 mod word;
 
-pub(crate) use bulk::copy_past_cache;
+pub(crate) use bulk::{copy_past_cache, fence_streams, stream, stream_line};
 pub use cpu::Cpu;
 pub(crate) use fork::{Birth, Private};
 pub(crate) use queues::Queues;
@@ -25,6 +25,18 @@ pub(crate) fn prefetch(address: *const u8) {
     // SAFETY: a prefetch is a hint that never faults.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// As [`prefetch`], into the second level of the cache.
+#[inline]
+pub(crate) fn prefetch_for_later(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as for `prefetch`.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, Location};
 use std::pin::pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -12,11 +13,12 @@ use tracing::Instrument;
 
 use super::trace::Track;
 use super::{Operation, Regrouping, Signature, Team, Verb};
-use crate::buffer::{AtHand, Memory};
+use crate::buffer::{AtHand, Memory, Span};
 use crate::call::Call;
 use crate::engine::helper::WATCH;
 use crate::engine::{Made, TicketId, until};
 use crate::error::{Error, Fallible, Fault};
+use crate::permute::Schedule;
 use crate::reduce::Reducer;
 use crate::shm::Meeting;
 
@@ -27,6 +29,8 @@ pub(crate) type Script =
 pub(crate) enum Task {
     Call(Call, Option<Reducer>),
     Script(Option<Script>),
+    /// With the input and the output.
+    Permute(Arc<Schedule>, [Span; 2]),
     /// Runs even if the team has failed.
     Regroup(Option<Box<dyn Regrouping>>),
     /// Takes its place in the order, and does nothing.
@@ -145,10 +149,18 @@ impl Team {
     /// A user's operator may own anything, a `Comm` even, so it is dropped outside the lock.
     #[inline]
     fn discard(&self, job: Job) {
-        if let Task::Call(_, Some(reducer)) = job.task
-            && reducer.is_users()
-        {
-            self.executor().tickets.discard(Box::new(reducer));
+        let tickets = &self.executor().tickets;
+        match job.task {
+            Task::Call(_, Some(reducer)) if reducer.is_users() => {
+                tickets.discard(Box::new(reducer))
+            }
+            Task::Permute(schedule, _) if schedule.codec.is_some() => {
+                // So may a codec. While its plan has the schedule too, this drops nothing.
+                if let Some(last) = Arc::into_inner(schedule) {
+                    tickets.discard(Box::new(last));
+                }
+            }
+            _ => {}
         }
     }
 
@@ -189,6 +201,10 @@ impl Team {
         let made = match task {
             Task::Call(call, reducer) if !is_empty => {
                 Operation { reducer: reducer.as_ref(), ..operation }.run(call).await?;
+                None
+            }
+            Task::Permute(schedule, arrays) => {
+                operation.permute(schedule, *arrays).await?;
                 None
             }
             Task::Script(script) => script.take().expect("a job runs once")(operation).await?,

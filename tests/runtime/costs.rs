@@ -107,6 +107,34 @@ fn small_calls_allocate_nothing_once_warm() {
     });
 }
 
+#[test]
+fn plans_and_halos_allocate_nothing_once_warm() {
+    use unisono::pencil::{Exchange, Halo, Layout, Plan};
+    jobs([1]).variants([BOTH_TRANSPORTS[0]]).run_each(|| {
+        let [x, _, z] = Layout::pencils([20; 3], 2).unwrap();
+        let (x, mut comms) = (x.with_halo([1; 3]).unwrap(), Comm::local(2).unwrap());
+        for exchange in [Exchange::Direct, Exchange::Pipelined, Exchange::Alltoall] {
+            let rank = async |comm: &mut Comm| {
+                let plan = Plan::<f64>::new(comm, &x, &z).unwrap().with_exchange(exchange);
+                let halo = Halo::new(comm, &x, [true; 3]).unwrap().with_exchange(exchange);
+                let (mut input, mut output) = (comm.alloc(6000).unwrap(), vec![0.0; 4000]);
+                let mut counts = [0; 100];
+                for count in &mut counts {
+                    input = halo.run(comm, input).await.unwrap();
+                    halo.start(comm, &input).finish(&mut input).await.unwrap();
+                    (input, output) = plan.run(comm, input, output).await.unwrap();
+                    comm.barrier().await.unwrap();
+                    *count = ALLOCATIONS.get();
+                }
+                assert_eq!(counts[70], counts[98], "{exchange:?} allocates: {counts:?}");
+            };
+            // With no runtime, as that allocates for a task that yields.
+            let mut ranks = futures::future::join_all(comms.iter_mut().map(&rank));
+            while futures::FutureExt::now_or_never(&mut ranks).is_none() {}
+        }
+    });
+}
+
 /// UCX's own pools are not counted.
 #[test]
 fn scratch_is_bounded_whatever_the_size_of_owned_buffers() {

@@ -160,8 +160,8 @@ impl Device {
         // ranks that share a process get no clearance.
         unsafe {
             let held = match path {
-                Path::Nccl => self.run(stream, work, &work.plan()).map(|()| None),
-                Path::Native(_) => self.hold(stream, work).map(Some),
+                Path::Native(_) if !work.is_local() => self.hold(stream, work).map(Some),
+                _ => self.run(stream, work, &work.plan()).map(|()| None),
             };
             let end = self.track.point(stream);
             work.claims.iter().try_for_each(|claim| claim.follow(stream)).map_err(failed)?;
@@ -260,6 +260,10 @@ impl Operation<'_> {
         for (mirror, claim) in mirrors.iter().zip(work.claims.iter()) {
             add_pinned(&memory, mirror, claim.len);
         }
-        Operation { memory: &memory, ..*self }.run(&work.call).await
+        let operation = Operation { memory: &memory, ..*self };
+        match &work.permuting {
+            Some(permuting) => operation.permute(&permuting.schedule, permuting.arrays).await,
+            None => operation.run(&work.call).await,
+        }
     }
 }

@@ -72,7 +72,8 @@ impl Operation<'_> {
             (Path::Nccl, launch) => {
                 self.through_nccl(issuer, work, launch, layout, is_any_ahead).await
             }
-            (Path::Native(algorithm), None) if !is_any_ahead => {
+            (Path::Native(_), Some(launch)) if work.is_local() => issuer.pass(&launch.end).await,
+            (Path::Native(algorithm), None) if !is_any_ahead || work.is_local() => {
                 self.run_natively(issuer, work, algorithm).await
             }
             (Path::Native(_), launch) => self.through_mirrors(issuer, work, launch).await,

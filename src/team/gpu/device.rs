@@ -12,10 +12,12 @@ use smallvec::SmallVec;
 
 use super::Work;
 use super::ahead::Track;
+use super::permuting::Workshop;
 use crate::buffer::Span;
 use crate::config::Config;
 use crate::cuda::{
-    Block, BlockPool, Claim, Fold, FoldKernel, Sharing, Side, SideStream, failure, is_idle,
+    Block, BlockPool, Claim, Fold, FoldKernel, Location, Permuter, Sharing, Side, SideStream,
+    failure, is_idle,
 };
 use crate::error::{Error, Fallible, Fault, Result};
 use crate::nccl::{Communicator, Plan, SCRATCH, SCRATCH_LEN, Step};
@@ -42,6 +44,7 @@ pub(super) struct Device {
     pub sharing: Sharing,
     pub track: Track,
     pub pool: BlockPool,
+    pub workshop: Workshop,
     /// Parts of a fold that are still in a peer's memory: their addresses there, by those here.
     pub remote_parts: FxHashMap<CUdeviceptr, CUdeviceptr>,
     kernels: FxHashMap<Fold, FoldKernel>,
@@ -67,6 +70,7 @@ impl Device {
         let stream = SideStream::new(context).map_err(failure("making a CUDA stream"))?;
         let mut pool = BlockPool::new(context);
         Ok(Device {
+            workshop: Workshop::new(Permuter::new(context, config.nvrtc_library.clone())),
             config,
             is_stopped: is_stopped.clone(),
             communicator: None,
@@ -141,6 +145,17 @@ impl Device {
         base + span.offset as u64
     }
 
+    /// Where the next work on the device's stream finds the memory of the rank `peer`.
+    pub fn reach(&mut self, location: &Location, peer: usize) -> Fallible<CUdeviceptr> {
+        let stream = self.stream();
+        let address = self.sharing.reach(location, &stream).map_err(|error| {
+            let remedy = "If the GPUs have no peer access, set UNISONO_TRANSPORT=ucx";
+            let cause = format!("{}. {remedy}", failed(error));
+            Fault::system(format_args!("map rank {peer}'s memory"), cause)
+        })?;
+        Ok(address.ok_or(Fault::Lost { peer, reason: "it has given up".into() })?)
+    }
+
     fn load(&mut self, fold: Fold) -> Result<&FoldKernel> {
         let (context, library) = (self.stream.context(), self.config.nvrtc_library.as_deref());
         Ok(match self.kernels.entry(fold) {
@@ -173,6 +188,10 @@ impl Device {
     /// The buffers of `work` are kept until it has run. If the ranks may have different plans, they
     /// are all in different processes: NCCL then touches a buffer only from its own rank's kernel.
     pub unsafe fn run(&mut self, stream: &CudaStream, work: &Work, plan: &Plan) -> Fallible {
+        if let Some(permuting) = &work.permuting {
+            // SAFETY: the caller vouches for the same.
+            return unsafe { self.permute(stream, work, permuting) };
+        }
         // Loading and allocating can wait for the whole GPU, so they come before NCCL's kernels.
         if plan.needs_scratch {
             self.provide(SCRATCH.0, SCRATCH_LEN)?;

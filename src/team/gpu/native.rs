@@ -55,7 +55,11 @@ impl Operation<'_> {
         let transport = OnDevice { run: &run, lane: 0 };
         let mut steps = pin!(
             async {
-                algo::run(&transport, &call, algorithm).await?;
+                if work.permuting.is_some() {
+                    self.permute_natively((issuer, work), &transport, |it| run.vacate(it)).await?;
+                } else {
+                    algo::run(&transport, &call, algorithm).await?;
+                }
                 issuer.flush().await
             }
             .fuse()

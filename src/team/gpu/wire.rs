@@ -10,7 +10,7 @@ use std::rc::Rc;
 use bytemuck::Pod;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::device::{Extents, copy, failed};
+use super::device::{Extents, copy};
 use super::issuer::Issuer;
 use crate::buffer::{Custody, Memory, Span, View};
 use crate::cuda::{Block, Location, Side, failure};
@@ -141,15 +141,7 @@ impl Passage<'_> {
         let location: Location = self.collect(Part::Piece(index)).await?;
         let (extents, peer) = (self.extents, self.rank);
         self.issuer.tell(move |device| {
-            let stream = device.stream();
-            let from = device.sharing.reach(&location, &stream).map_err(|error| {
-                let remedy = "If the GPUs have no peer access, set UNISONO_TRANSPORT=ucx";
-                Fault::system(
-                    format_args!("map rank {peer}'s memory"),
-                    format!("{}. {remedy}", failed(error)),
-                )
-            })?;
-            let from = from.ok_or(Fault::Lost { peer, reason: "it has given up".into() })?;
+            let from = device.reach(&location, peer)?;
             device.remote_parts.insert(device.address(extents, into), from);
             Ok(())
         });

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Claims;
 use super::ahead::Launch;
 use super::device::Extents;
+use super::{Claims, Permuting};
 use crate::call::Call;
 use crate::cuda::Fold;
 use crate::element::Kind;
@@ -23,6 +23,7 @@ pub(crate) struct Work {
     pub ticket: TicketId,
     pub claims: Claims,
     pub(super) call: Call,
+    pub permuting: Option<Arc<Permuting>>,
     /// No rank has any data.
     pub(super) is_empty: bool,
     operator: Option<(Kind, Reduce)>,
@@ -49,7 +50,7 @@ impl Work {
         team: &Team,
         ticket: TicketId,
         signature: &Signature,
-        call: Call,
+        (call, permuting): (Call, Option<Arc<Permuting>>),
         claims: Claims,
     ) -> Arc<Work> {
         let operator = match (signature.element.and_then(|it| it.kind), signature.operator) {
@@ -62,7 +63,17 @@ impl Work {
             Stage::Reserved { is_awaited: false }
         };
         let (rank, size, is_empty) = (team.rank, team.size(), signature.count == Some(0));
-        Arc::new(Work { ticket, claims, call, is_empty, operator, rank, size, stage: stage.into() })
+        Arc::new(Work {
+            ticket,
+            claims,
+            call,
+            permuting,
+            is_empty,
+            operator,
+            rank,
+            size,
+            stage: stage.into(),
+        })
     }
 
     pub(super) fn extents(&self) -> Extents {

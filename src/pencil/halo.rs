@@ -1,0 +1,194 @@
+//! [`Halo`]: filling the cells around each rank's box.
+
+use std::sync::Arc;
+use std::{array, fmt};
+
+use parking_lot::Mutex;
+
+use super::bounds::is_empty;
+use super::program::{Program, Stored};
+use super::{Exchange, Layout};
+use crate::codec::Codec;
+use crate::permute::{HostTiling, Permute, Schedule};
+use crate::sys::digest;
+use crate::{Buffer, Comm, Element, Error, Op, Result};
+
+/// One rank's part in filling the [halo](Layout::with_halo) of an array of `T`, with its edges and
+/// corners, in one exchange. It is cheap to clone.
+///
+/// Each cell gets the value of its point from the rank that has it, however far away that is. Along
+/// a periodic axis the points wrap around. Along another, the cells beyond the array's ends are left
+/// alone, for boundary conditions.
+///
+/// ```
+/// use unisono::pencil::{Halo, Layout};
+///
+/// # let mut comm = unisono::Comm::local(1)?.remove(0);
+/// let ring = Layout::bricks([4], comm.size())?.with_halo([1])?;
+/// let halo = Halo::new(&comm, &ring, [true])?;
+/// assert_eq!(halo.run(&mut comm, vec![0, 1, 2, 3, 4, 0]).wait()?, [4, 1, 2, 3, 4, 1]);
+/// # unisono::Result::<()>::Ok(())
+/// ```
+#[derive(Clone)]
+pub struct Halo<T> {
+    program: Program,
+    apart: Arc<Apart<T>>,
+}
+
+/// The exchange in a buffer of its own: what is sent, then what is received, then what stays.
+struct Apart<T> {
+    program: Program,
+    packing: Vec<Permute>,
+    unpacking: Vec<Permute>,
+    /// That buffer, between two uses.
+    spare: Mutex<Vec<T>>,
+}
+
+impl<T: Element> Halo<T> {
+    /// Not collective. All ranks must make it alike, as for a [`Plan`](super::Plan).
+    ///
+    /// # Errors
+    /// [`Error::InvalidPlan`] if the halo is wider than a periodic axis is long, and as for
+    /// [`Plan::new`](super::Plan::new).
+    pub fn new<const N: usize>(
+        comm: &Comm,
+        layout: &Layout<N>,
+        periodic: [bool; N],
+    ) -> Result<Halo<T>> {
+        let (shape, halo) = (layout.shape(), layout.halo());
+        if let Some(axis) = (0..N).find(|&it| periodic[it] && (1..halo[it]).contains(&shape[it])) {
+            return Err(Error::plan(format_args!(
+                "a halo of {} would wrap more than once around axis {axis}, of length {}. \
+                 Make it narrower",
+                halo[axis], shape[axis]
+            )));
+        }
+        // The array's images lie one length apart, and the array itself is the middle one.
+        let shift = |turns: [usize; N]| array::from_fn(|it| halo[it] + turns[it] * shape[it]);
+        let images = (0..3_usize.pow(N as u32))
+            .map(|number| array::from_fn(|axis| number / 3_usize.pow(axis as u32) % 3))
+            .filter(|turns: &[usize; N]| (0..N).all(|axis| periodic[axis] || turns[axis] == 1));
+        let images = Vec::from_iter(images);
+        let copies = |sender: usize, receiver: usize| {
+            let mut target = Stored::new(layout, receiver, shift([1; N]));
+            if !is_empty(&target.bounds) {
+                let widened =
+                    |axis: usize| target.origin[axis]..target.bounds[axis].end + halo[axis];
+                target.bounds = array::from_fn(widened);
+            }
+            let others = images.iter().filter(|&&turns| sender != receiver || turns != [1; N]);
+            let sources = others.map(|&turns| Stored::new(layout, sender, shift(turns)));
+            sources.filter_map(|source| source.copy_into(&target, size_of::<T>())).collect()
+        };
+        Program::new::<T, N>(comm, "halo exchange", &[layout], periodic, copies).map(Halo::of)
+    }
+
+    fn of(program: Program) -> Halo<T> {
+        let (mut packing, mut unpacking) = (Vec::new(), Vec::new());
+        let apart = program.clone().changed(|schedule| {
+            let Schedule { width, own, sends, receives, .. } = schedule;
+            let (mut end, sent) = (0, sends.len());
+            for (index, passage) in sends.iter_mut().chain(receives).enumerate() {
+                match passage.parcel(usize::MAX, 0) {
+                    parcel if index < sent => packing.extend(parcel.packing(end)),
+                    parcel => unpacking.extend(parcel.unpacking(end)),
+                }
+                // The peer's offset never counts, as a `Vec` is not read in place.
+                passage.copies = vec![Permute::linear(*width, passage.bytes(), end, end)];
+                end += passage.bytes();
+            }
+            for copy in own.drain(..) {
+                packing.push(copy.packing(end));
+                unpacking.push(copy.unpacking(end));
+                end += copy.bytes();
+            }
+            schedule.lens = [end; 2];
+        });
+        let apart = Apart { program: apart, packing, unpacking, spare: Mutex::default() };
+        Halo { program, apart: apart.into() }
+    }
+
+    /// As [`Plan::with_exchange`](super::Plan::with_exchange).
+    pub fn with_exchange(self, exchange: Exchange) -> Halo<T> {
+        Halo::of(self.program.with_exchange(exchange))
+    }
+
+    /// As [`Plan::with_codec`](super::Plan::with_codec).
+    pub fn with_codec(self, codec: impl Codec<T> + 'static) -> Halo<T> {
+        Halo::of(self.program.with_codec(codec))
+    }
+
+    /// The bytes of scratch that a run on the host borrows from the rank's pool.
+    pub fn scratch_bytes(&self) -> usize {
+        self.program.scratch_bytes()
+    }
+
+    /// Fills the halo of `array`, which may be on a GPU. It is a collective.
+    ///
+    /// # Errors
+    /// As for [any collective](Comm#errors). Dropping the [`Op`] detaches it.
+    #[track_caller]
+    pub fn run<B: Buffer<Item = T>>(&self, comm: &mut Comm, array: B) -> Op<B> {
+        comm.permute_in_place(&self.program.schedule, self.program.signature(), array)
+    }
+
+    /// As [`run`](Self::run), but leaves `array` to the caller meanwhile: it copies out the cells
+    /// that other boxes need, and exchanges the copy. All ranks must use the same of the two.
+    #[track_caller]
+    pub fn start(&self, comm: &mut Comm, array: &[T]) -> PendingHalo<T> {
+        let Apart { program, packing, spare, .. } = &*self.apart;
+        let (mut cells, mut signature) = (std::mem::take(&mut *spare.lock()), program.signature());
+        cells.resize(program.schedule.lens[0] / size_of::<T>(), T::zeroed());
+        signature.lists = digest::chain(signature.lists, "apart");
+        let exchange = match self.check(array) {
+            Ok(()) => {
+                copy_all(packing, array, &mut cells);
+                comm.permute_in_place(&program.schedule, signature, cells)
+            }
+            Err(problem) => comm.refuse(signature.verb.name(), problem, cells),
+        };
+        PendingHalo { halo: self.clone(), exchange }
+    }
+
+    fn check(&self, array: &[T]) -> Result<(), String> {
+        self.program.schedule.check_len(0, size_of_val(array))
+    }
+}
+
+/// A halo exchange that is running. See [`Halo::start`]. Dropping it detaches the exchange.
+#[derive(Debug)]
+#[must_use = "the exchange runs anyway, but the halo is filled only by `finish`"]
+pub struct PendingHalo<T> {
+    halo: Halo<T>,
+    exchange: Op<Vec<T>>,
+}
+
+impl<T: Element> PendingHalo<T> {
+    /// Waits for the exchange, and writes the halo of `array`.
+    ///
+    /// # Errors
+    /// As for [any collective](Comm#errors).
+    pub async fn finish(self, array: &mut [T]) -> Result<()> {
+        let (cells, halo) = (self.exchange.await?, self.halo);
+        halo.check(array).map_err(|problem| Error::InvalidArgument {
+            rank: halo.program.schedule.rank,
+            operation: "finishing a halo exchange".into(),
+            problem,
+        })?;
+        copy_all(&halo.apart.unpacking, &cells, array);
+        *halo.apart.spare.lock() = cells;
+        Ok(())
+    }
+}
+
+fn copy_all<T: Element>(copies: &[Permute], from: &[T], into: &mut [T]) {
+    for copy in copies {
+        copy.apply(bytemuck::cast_slice(from), bytemuck::cast_slice_mut(into), HostTiling::CACHED);
+    }
+}
+
+impl<T> fmt::Debug for Halo<T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.program.describe("Halo", formatter)
+    }
+}

@@ -1,0 +1,109 @@
+//! [`Pencils`]: the layouts and plans of a transform along each axis in turn.
+
+use super::grids::{cost, pencil_grids};
+use super::tuning::{Effort, Trials};
+use super::{Layout, Plan};
+use crate::{Buffer, Comm, Element, Result};
+
+/// The [pencils](Layout::pencils_on_grid) along each axis of an array of `T`, and a [`Plan`] from
+/// each of them to each other.
+///
+/// ```
+/// use unisono::pencil::{Effort, Pencils};
+/// use unisono::{Comm, Complex};
+///
+/// # futures::executor::block_on(async {
+/// # let mut comm = Comm::local(1)?.remove(0);
+/// let pencils = Pencils::tuned(&mut comm, [32, 24, 16], Effort::Patient, Comm::alloc).await?;
+/// let x = comm.alloc::<Complex<f64>>(pencils.buffer_len())?;
+/// let y = comm.alloc(pencils.buffer_len())?;
+/// let (x, y) = pencils.plan(0, 1).run(&mut comm, x, y).await?;
+/// let (y, z) = pencils.plan(1, 2).run(&mut comm, y, x).await?;
+/// # unisono::Result::<()>::Ok(()) }).unwrap();
+/// ```
+#[derive(Clone, Debug)]
+pub struct Pencils<T, const N: usize> {
+    grid: [usize; N],
+    layouts: [Layout<N>; N],
+    /// By source, and then by target.
+    plans: Vec<Plan<T>>,
+}
+
+impl<T: Element, const N: usize> Pencils<T, N> {
+    /// On the grid that is best by estimate. Not collective.
+    ///
+    /// # Errors
+    /// As for [`Plan::new`].
+    pub fn new(comm: &Comm, shape: [usize; N]) -> Result<Self> {
+        Pencils::on_grid(comm, shape, pencil_grids(shape, comm.size())?[0])
+    }
+
+    /// On a grid as for [`Layout::pencils_on_grid`]. Not collective.
+    ///
+    /// # Errors
+    /// As for that, and for [`Plan::new`].
+    pub fn on_grid(comm: &Comm, shape: [usize; N], grid: [usize; N]) -> Result<Self> {
+        let layouts = Layout::pencils_on_grid(shape, grid)?;
+        let pairs = layouts.iter().flat_map(|from| layouts.iter().map(move |into| (from, into)));
+        let plans = pairs.map(|(from, into)| Plan::new(comm, from, into)).collect::<Result<_>>()?;
+        Ok(Pencils { grid, layouts, plans })
+    }
+
+    /// On the grid, and with the plans, that prove fastest on buffers from `allocate`, as for
+    /// [`Plan::tuned`]. A grid's time is that of going through all axes and back. Grids with over
+    /// twice the work of the best estimate are not tried.
+    ///
+    /// It makes many collective calls, so all ranks must await it to its end. All get the same grid.
+    ///
+    /// # Errors
+    /// As for [`Plan::tuned`].
+    pub async fn tuned<B: Buffer<Item = T>>(
+        comm: &mut Comm,
+        shape: [usize; N],
+        effort: Effort,
+        allocate: impl FnMut(&Comm, usize) -> Result<B>,
+    ) -> Result<Self> {
+        if effort == Effort::Estimate {
+            return Pencils::new(comm, shape);
+        }
+        let grids = pencil_grids(shape, comm.size())?;
+        let viable = grids.iter().filter(|&&grid| cost(shape, grid) / 2 <= cost(shape, grids[0]));
+        let candidates = viable.map(|&grid| Pencils::on_grid(comm, shape, grid));
+        let candidates = candidates.collect::<Result<Vec<_>>>()?;
+        let len = candidates.iter().map(Pencils::buffer_len).fold(0, usize::max);
+        let mut trials = Trials::new(comm, [len; 2], allocate).await?;
+        let mut best = trials.fastest(candidates, Pencils::tour).await?;
+        for index in (0..N * N).filter(|index| index / N != index % N) {
+            best.plans[index] = trials.tune(best.plans[index].clone(), effort).await?;
+        }
+        Ok(best)
+    }
+
+    fn tour(&self) -> Vec<Plan<T>> {
+        let steps = (1..N).flat_map(|axis| [(axis - 1, axis), (axis, axis - 1)]);
+        steps.map(|(from, into)| self.plan(from, into).clone()).collect()
+    }
+
+    /// The grid of the pencils along the first axis.
+    pub fn grid(&self) -> [usize; N] {
+        self.grid
+    }
+
+    /// The pencils along each axis.
+    pub fn layouts(&self) -> &[Layout<N>; N] {
+        &self.layouts
+    }
+
+    /// The plan from the pencils along one axis to those along another.
+    ///
+    /// # Panics
+    /// If there is no such axis.
+    pub fn plan(&self, from: usize, into: usize) -> &Plan<T> {
+        &self.plans[from * N..][..N][into]
+    }
+
+    /// The elements in a buffer that can hold any of this rank's pencils.
+    pub fn buffer_len(&self) -> usize {
+        self.plans.iter().map(Plan::output_len).fold(0, usize::max)
+    }
+}

@@ -1,0 +1,101 @@
+//! The innermost steps of the host's kernel, in vectors of 16 bytes. Every x86-64 and aarch64
+//! processor has those, and memory, not their width, limits a permute.
+
+use std::ptr::copy_nonoverlapping;
+
+pub const VECTOR: usize = 16;
+
+type Vector = [u8; VECTOR];
+
+/// Transposes a square whose rows are one vector long.
+///
+/// # Safety
+/// `VECTOR / WIDTH` such rows, those strides apart, can be read at `from` and written at `into`.
+#[inline(always)]
+pub unsafe fn transpose<const WIDTH: usize>(
+    from: *const u8,
+    from_stride: usize,
+    into: *mut u8,
+    into_stride: usize,
+) {
+    let (side, mut rows) = (VECTOR / WIDTH, [[0; VECTOR]; VECTOR]);
+    for (index, row) in rows[..side].iter_mut().enumerate() {
+        // SAFETY: the caller vouches for the row.
+        *row = unsafe { from.add(index * from_stride).cast::<Vector>().read() };
+    }
+    // A perfect shuffle rotates the bits of each element's position by one.
+    for _ in 0..side.ilog2() {
+        let before = rows;
+        for index in 0..side / 2 {
+            [rows[2 * index], rows[2 * index + 1]] =
+                interleave::<WIDTH>(before[index], before[index + side / 2]);
+        }
+    }
+    for (index, row) in rows[..side].iter().enumerate() {
+        // SAFETY: as above.
+        unsafe { into.add(index * into_stride).cast::<Vector>().write(*row) };
+    }
+}
+
+/// Fills a cache line, past the cache, with elements that lie `stride` apart.
+///
+/// # Safety
+/// The elements can be read, `into` is the start of a line that can be written, and
+/// [`fence_streams`](crate::sys::fence_streams) follows.
+#[inline(always)]
+pub unsafe fn stream_line<const WIDTH: usize>(from: *const u8, stride: usize, into: *mut u8) {
+    let mut line = [0_u8; 64];
+    // SAFETY: the caller vouches for both sides.
+    unsafe {
+        for index in 0..line.len() / WIDTH {
+            copy_nonoverlapping(
+                from.add(index * stride),
+                &raw mut line[index * WIDTH..] as _,
+                WIDTH,
+            );
+        }
+        crate::sys::stream_line(line, into);
+    }
+}
+
+/// The elements of `left` and `right` in turn.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn interleave<const WIDTH: usize>(left: Vector, right: Vector) -> [Vector; 2] {
+    use std::arch::x86_64::*;
+    let [left, right]: [__m128i; 2] = bytemuck::cast([left, right]);
+    // SAFETY: SSE2 is a part of x86-64.
+    bytemuck::cast(unsafe {
+        match WIDTH {
+            1 => [_mm_unpacklo_epi8(left, right), _mm_unpackhi_epi8(left, right)],
+            2 => [_mm_unpacklo_epi16(left, right), _mm_unpackhi_epi16(left, right)],
+            4 => [_mm_unpacklo_epi32(left, right), _mm_unpackhi_epi32(left, right)],
+            _ => [_mm_unpacklo_epi64(left, right), _mm_unpackhi_epi64(left, right)],
+        }
+    })
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+use interleave_plainly as interleave;
+
+/// The same, for the compiler to vectorise.
+#[cfg(any(test, not(target_arch = "x86_64")))]
+#[inline(always)]
+fn interleave_plainly<const WIDTH: usize>(left: Vector, right: Vector) -> [Vector; 2] {
+    let byte = |at: usize| [left, right][at / WIDTH % 2][at / WIDTH / 2 * WIDTH + at % WIDTH];
+    [std::array::from_fn(byte), std::array::from_fn(|at| byte(VECTOR + at))]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn plain_code_interleaves_as_the_processor_does() {
+        let [left, right]: [Vector; 2] = [0, 100].map(|at| std::array::from_fn(|it| at + it as u8));
+        assert_eq!(interleave::<1>(left, right), interleave_plainly::<1>(left, right));
+        assert_eq!(interleave::<2>(left, right), interleave_plainly::<2>(left, right));
+        assert_eq!(interleave::<4>(left, right), interleave_plainly::<4>(left, right));
+        assert_eq!(interleave::<8>(left, right), interleave_plainly::<8>(left, right));
+    }
+}

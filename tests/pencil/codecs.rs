@@ -1,0 +1,154 @@
+//! Codecs by themselves, and in plans.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use fastrand::Rng;
+use unisono::codec::{Codec, Corrupt, FixedRate, Length};
+use unisono::pencil::{Halo, Layout, Plan};
+use unisono::{Complex, Element};
+
+use crate::arrays::{self, holds_box, is_same, part, wave};
+use crate::common::{ALL_LAYOUTS, assert_says, jobs};
+
+/// The values as they arrive, and the length of their code. A code need not be aligned.
+fn round_trip<T: Element>(codec: impl Codec<T>, values: &[T]) -> (Vec<T>, usize) {
+    let length = codec.length(values.len());
+    let (mut room, mut arrived) = (vec![0xAA; 1 + length.bound()], vec![T::zeroed(); values.len()]);
+    let len = codec.encode(values, &mut room[1..]);
+    assert!(matches!(length, Length::AtMost(_)) || length == Length::Exactly(len));
+    if !values.is_empty() {
+        assert_eq!(codec.decode(&room[1..len], &mut arrived), Err(Corrupt));
+    }
+    codec.decode(&room[1..][..len], &mut arrived).unwrap();
+    (arrived, len)
+}
+
+fn worst(left: &[f64], right: &[f64]) -> f64 {
+    assert!(left.len() == right.len() && left.iter().all(|it| it.is_finite()));
+    left.iter().zip(right).map(|(left, right)| (left - right).abs()).fold(0.0, f64::max)
+}
+
+#[test]
+fn a_fixed_rate_keeps_its_bound_at_any_magnitude() {
+    let random = &mut Rng::with_seed(5);
+    for bits in 2..=32 {
+        for scale in [0.0, 1e-310, 1.0, f64::MAX] {
+            let count = random.usize(0..100);
+            let values = Vec::from_iter((0..count).map(|_| (2.0 * random.f64() - 1.0) * scale));
+            let (arrived, _) = round_trip(FixedRate::new(bits).unwrap(), &values);
+            let bound = scale / ((1_u64 << bits) - 2) as f64 * 1.001 + 1e-323;
+            assert!(worst(&arrived, &values) <= bound, "{bits} bits at {scale}");
+        }
+    }
+    let mut values = [Complex::new(1.0_f32, -1.0); 20];
+    values[3].im = f32::INFINITY;
+    let (arrived, len) = round_trip(FixedRate::new(8).unwrap(), &values);
+    assert!(arrived[..16].iter().all(|it| it.re.is_nan()) && arrived[16..] == values[16..]);
+    assert_eq!(len, 2 * 36);
+    assert_says(&FixedRate::new(33).unwrap_err(), &["2 to 32"]);
+}
+
+#[cfg(feature = "compression")]
+#[test]
+fn the_libraries_keep_their_promises() {
+    use unisono::codec::{Lz4, Zfp};
+    for count in [0, 1, 5, 1024, 2500] {
+        let noise = Vec::from_iter((0..count).map(arrays::element::<Complex<f64>>));
+        assert!(is_same(&round_trip(Zfp::lossless(), &noise).0, &noise));
+        assert!(is_same(&round_trip(Lz4, &noise).0, &noise));
+        let noise = Vec::from_iter((0..count).map(arrays::element::<f32>));
+        assert!(is_same(&round_trip(Zfp::lossless(), &noise).0, &noise));
+    }
+    assert!(round_trip(Lz4, &[7_u16; 4000]).1 < 100);
+
+    let mut smooth = Vec::from_iter(wave(&Layout::bricks([5000], 1).unwrap(), 0));
+    for (codec, error) in
+        [(Zfp::rate(16.0), 1e-3), (Zfp::precision(16), 1e-3), (Zfp::accuracy(1e-4), 1e-4)]
+    {
+        let (arrived, len) = round_trip(codec.unwrap(), &smooth);
+        assert!(
+            (1e-12..=error).contains(&worst(&arrived, &smooth)) && len < 2 * 5000 + 100,
+            "{len}"
+        );
+    }
+    smooth[9] = f64::NEG_INFINITY;
+    assert_eq!(round_trip(Zfp::rate(8.0).unwrap(), &smooth).0[..1024], smooth[..1024]);
+    for refused in [Zfp::rate(f64::NAN), Zfp::precision(0), Zfp::accuracy(0.0)] {
+        assert_says(&refused.unwrap_err(), &["Zfp has no mode"]);
+    }
+}
+
+/// Drops trailing zeros, and counts the codes that it has decoded.
+struct Trimming(Arc<AtomicUsize>);
+
+impl std::fmt::Debug for Trimming {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("Trimming")
+    }
+}
+
+impl Codec<u64> for Trimming {
+    fn length(&self, count: usize) -> Length {
+        Length::AtMost(8 * count)
+    }
+
+    fn encode(&self, values: &[u64], code: &mut [u8]) -> usize {
+        let kept = &values[..values.iter().rposition(|&it| it != 0).map_or(0, |last| last + 1)];
+        code[..8 * kept.len()].copy_from_slice(bytemuck::cast_slice(kept));
+        8 * kept.len()
+    }
+
+    fn decode(&self, code: &[u8], values: &mut [u64]) -> Result<(), Corrupt> {
+        self.0.fetch_add(1, Relaxed);
+        values.fill(0);
+        bytemuck::cast_slice_mut(values)[..code.len()].copy_from_slice(code);
+        Ok(())
+    }
+}
+
+#[test]
+fn only_parcels_that_leave_a_host_and_shrink_go_as_codes() {
+    jobs([3]).variants(ALL_LAYOUTS).run(async |mut comm| {
+        let (rank, decoded) = (comm.rank(), Arc::new(AtomicUsize::new(0)));
+        let [x, _, z] = Layout::pencils([70, 60, 50], 3).unwrap();
+        let plan = Plan::new(&comm, &x, &z).unwrap().with_codec(Trimming(decoded.clone()));
+        let running = plan.run(&mut comm, part::<u64, 3>(&x, rank), vec![0; plan.output_len()]);
+        let (mut input, output) = running.await.unwrap();
+        assert!(holds_box(&output, &z, rank) && decoded.load(Relaxed) == 0);
+
+        let sparse = |[x, y, z]: [usize; 3]| u64::from(x % 9 == 0 && z % 2 == 0) * y as u64;
+        input.iter_mut().zip(x.points(rank)).for_each(|(cell, point)| *cell = sparse(point));
+        let (_, output) = plan.run(&mut comm, input, output).await.unwrap();
+        assert!(z.points(rank).map(sparse).eq(output));
+        assert_eq!(decoded.load(Relaxed) > 0, std::env::var_os("UNISONO_HOST").is_some());
+
+        let random = &mut Rng::with_seed(6);
+        for _ in 0..10 {
+            let (layout, periodic) = arrays::halo::<3>(random, 2000, 3);
+            let halo =
+                Halo::new(&comm, &layout, periodic).unwrap().with_codec(Trimming(decoded.clone()));
+            let filled = halo.run(&mut comm, part::<u64, 3>(&layout, rank)).await.unwrap();
+            assert!(is_same(&filled, &arrays::part_with_halo(&layout, rank, periodic)));
+        }
+    });
+}
+
+#[test]
+fn a_lossy_codec_changes_only_what_comes_from_another_host() {
+    jobs([4]).variants([ALL_LAYOUTS[2]]).run(async |mut comm| {
+        let [x, _, z] = Layout::pencils_on_grid([70, 60, 50], [1, 1, 4]).unwrap();
+        let (rank, plain) = (comm.rank(), Plan::new(&comm, &x, &z).unwrap());
+        let plan = plain.clone().with_codec(FixedRate::new(12).unwrap());
+        assert!(plan.scratch_bytes() <= 8 * x.len(3));
+        let running = plan.run(&mut comm, Vec::from_iter(wave(&x, rank)), vec![0.0; z.len(rank)]);
+        let ((input, output), exact) = (running.await.unwrap(), Vec::from_iter(wave(&z, rank)));
+        assert!((1e-5..=1.0 / 4094.0).contains(&worst(&output, &exact)));
+        let is_near = |point| [rank, rank ^ 1].iter().any(|&it| x.position(it, point).is_some());
+        assert!(z.points(rank).enumerate().all(|(at, it)| !is_near(it) || output[at] == exact[at]));
+
+        let other = plain.with_codec(FixedRate::new(12 + rank % 2).unwrap());
+        assert_says(&other.run(&mut comm, input, output).await.unwrap_err(), &["ranks disagree"]);
+    });
+}
