@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 /// A rank's settings. Start from [`Config::from_env`] or [`Config::default`] and change fields.
 ///
 /// Each field has a variable of its name, such as `UNISONO_MAX_MESSAGE=64MiB`. Ranks must agree on
-/// `transport`, `gpu`, `reproducible`, `algorithms` and `max_message`, or they do not connect.
+/// `transport`, `gpu`, `reproducible`, `algorithms`, `in_network` and `max_message`, or they do not connect.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
@@ -38,6 +38,9 @@ pub struct Config {
     pub reproducible: bool,
     /// Overrides for the choice of algorithm.
     pub algorithms: Rules,
+    /// Let UCC use SHARP and multicast in the calls that `algorithms` gives it. A rank's death may then
+    /// end the other ranks' processes too.
+    pub in_network: bool,
     /// The longest message, in bytes, whose length the receiver does not know. Default 1 GiB.
     pub max_message: usize,
     /// What ranks on different machines prove to each other. By default, the contents of
@@ -53,6 +56,8 @@ pub struct Config {
     pub trace: Option<PathBuf>,
     /// The path of `libucp.so.0`. A process loads UCX once, so the first path that works stays.
     pub ucx_library: Option<PathBuf>,
+    /// The path of `libucc.so.1`, likewise.
+    pub ucc_library: Option<PathBuf>,
     /// The path of `libnccl.so.2`, likewise.
     pub nccl_library: Option<PathBuf>,
     /// The path of `libnvrtc.so.13` or `libnvrtc.so.12`, likewise.
@@ -113,6 +118,7 @@ impl Default for Config {
             deadline: Duration::from_secs(30 * 60),
             reproducible: false,
             algorithms: Rules::default(),
+            in_network: false,
             max_message: 1 << 30,
             secret: None,
             rendezvous: None,
@@ -120,6 +126,7 @@ impl Default for Config {
             join: false,
             trace: None,
             ucx_library: None,
+            ucc_library: None,
             nccl_library: None,
             nvrtc_library: None,
         }
@@ -155,6 +162,7 @@ const VARIABLES: &[Variable] = variables! {
     "DEADLINE"     deadline     duration time     false;
     "REPRODUCIBLE" reproducible switch   plain    true;
     "ALGORITHMS"   algorithms   parsed   plain    true;
+    "IN_NETWORK"   in_network   switch   plain    true;
     "MAX_MESSAGE"  max_message  size     plain    true;
     "SECRET"       secret       text     optional false;
     "RENDEZVOUS"   rendezvous   text     optional false;
@@ -162,6 +170,7 @@ const VARIABLES: &[Variable] = variables! {
     "JOIN"         join         switch   plain    false;
     "TRACE"        trace        text     optional false;
     "UCX_LIBRARY"  ucx_library  text     optional false;
+    "UCC_LIBRARY"  ucc_library  text     optional false;
     "NCCL_LIBRARY" nccl_library text     optional false;
     "NVRTC_LIBRARY" nvrtc_library text   optional false;
 };

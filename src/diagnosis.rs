@@ -10,7 +10,7 @@ use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
 use crate::config::{Config, TransportChoice};
 use crate::error::{Error, Result};
-use crate::{reduce, ucx};
+use crate::{comm, reduce, ucc, ucx};
 
 /// The libraries found, the launcher, the settings in force and the algorithms that would be
 /// chosen, with the remedy for whatever is missing. Print it, as `unisono doctor` does.
@@ -59,10 +59,13 @@ impl Diagnosis {
     /// One row for each backend and each library that it needs.
     fn backends(&mut self, config: &Config) -> Vec<Row> {
         let wants_ucx = config.transport == TransportChoice::Ucx || config.ucx_library.is_some();
+        let ucc = comm::load_ucc(config);
         let mut rows = vec![
             ("shared memory".into(), format!("built in, reducing with {}", reduce::best_isa())),
             self.library("UCX", ucx::describe(config.ucx_library.as_deref()), wants_ucx),
         ];
+        let ucc = ucc.and_then(|()| ucc::describe(config.ucc_library.as_deref()));
+        rows.push(self.library("UCC", ucc, config.algorithms.name_ucc()));
         rows.extend(self.gpus(config));
         rows
     }
@@ -146,6 +149,9 @@ fn plan(config: &Config, collective: Collective, ranks: usize, place: Place) -> 
         ..Call::moving(collective, 0, one_byte(), one_byte())
     };
     let choose = |bytes| match config.algorithms.choose(collective, bytes, ranks, place) {
+        _ if place == Place::Network && config.algorithms.offloads(collective, bytes, ranks) => {
+            Choice::Ucc
+        }
         Choice::Messages(algorithm) => Choice::Messages(algorithm.fit_for(&call, ranks)),
         other => other,
     };

@@ -46,6 +46,7 @@ mod sim;
 mod sys;
 mod team;
 mod transport;
+mod ucc;
 mod ucx;
 
 pub use algo::{ParseRulesError, Rules};

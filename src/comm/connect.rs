@@ -16,6 +16,7 @@ use crate::engine::Engine;
 use crate::engine::helper::Helper;
 use crate::error::{Error, Result};
 use crate::team::{Line, World, watched_by};
+use crate::{ucc, ucx};
 
 /// Each rank of a process keeps a table of all the others.
 const MOST_LOCAL_RANKS: usize = 256;
@@ -160,6 +161,16 @@ impl Comm {
     }
 }
 
+/// Loads UCC if a rule names it. A process has one UCX, so unless the user has chosen one, UCC's own
+/// must come first.
+pub(crate) fn load_ucc(config: &Config) -> Result<()> {
+    if config.algorithms.name_ucc() {
+        config.ucx_library.as_deref().map(|chosen| ucx::describe(Some(chosen))).transpose()?;
+        ucc::load(config.ucc_library.as_deref())?;
+    }
+    Ok(())
+}
+
 fn read_cards(
     gathered: Result<Vec<Vec<u8>>, String>,
     rank: usize,
@@ -191,6 +202,7 @@ struct Newborn {
 
 impl Newborn {
     fn new(config: Config, rank: usize, size: usize) -> Result<Newborn> {
+        load_ucc(&config)?;
         let helper =
             Helper::get().map_err(|error| Error::system("starting the helper thread", error))?;
         let (card, wants_ucx) =

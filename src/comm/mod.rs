@@ -24,6 +24,7 @@ use std::fmt::{self, Display};
 use std::sync::{Arc, Weak};
 
 pub use arguments::Counts;
+pub(crate) use connect::load_ucc;
 pub use op::{Failure, Op, Outcome};
 pub use recovery::Succession;
 pub use status::{JobStatus, status};

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 
 use super::driver;
 use crate::error::{Error, Result};
-use crate::sys::library::{Wanted, reason};
-use crate::sys::nvidia::{function_table, wheel_folders};
+use crate::sys::library::{Wanted, function_table, reason};
+use crate::sys::nvidia::wheel_folders;
 
 /// Each file's name and text, as build.rs lists them.
 const SOURCES: &[(&CStr, &CStr)] = include!(concat!(env!("OUT_DIR"), "/kernels.rs"));

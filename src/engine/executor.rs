@@ -115,7 +115,6 @@ impl Executor {
         self.sources.borrow_mut().push(source);
     }
 
-    #[cfg(feature = "cuda")]
     pub fn remove_source(&self, source: &impl Source) {
         self.sources.borrow_mut().retain(|it| !std::ptr::addr_eq(Rc::as_ptr(it), source));
     }

@@ -30,6 +30,11 @@ const STAGES: usize = 3;
 /// Runs collectives among the ranks of this rank's host, numbered by position.
 pub(crate) trait Within {
     async fn run(&self, call: &Call) -> Fallible;
+
+    /// Lets something else run a collective along `rail`. Returns whether it has, alike on all ranks.
+    async fn offload(&self, _rail: usize, _: &impl Transport, _: &Call) -> Fallible<bool> {
+        Ok(false)
+    }
 }
 
 /// One call's view of the two levels.
@@ -133,6 +138,9 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
         let weight = |host| self.hosts.members(host).len() as u32;
         let group = Group::new(self.transport, 0, (host, count), &carrier, &self.spares[1]);
         let group = if folds_once { group.weighed(&weight) } else { group };
+        if self.within.offload(rail, &group, &call).await? {
+            return Ok(());
+        }
         // Boxed, as each collective here has several of these and they are large.
         Box::pin(algo::run(&group, &call, algorithm)).await
     }

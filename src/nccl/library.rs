@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use crate::element::Kind;
 use crate::error::Result;
 use crate::reduce::Reduce;
-use crate::sys::library::{Wanted, reason};
-use crate::sys::nvidia::{function_table, wheel_folders};
+use crate::sys::library::{Wanted, function_table, reason};
+use crate::sys::nvidia::wheel_folders;
 
 const NCCL: Wanted = Wanted {
     name: "NCCL",

@@ -200,6 +200,12 @@ impl Reducer {
         matches!(self.0, Method::BuiltIn(Compiled { is_mean: true, .. }))
     }
 
+    /// The element type and the operator, if it is built in.
+    pub fn origin(&self) -> Option<(Kind, Reduce)> {
+        let Method::BuiltIn(compiled) = self.0 else { return None };
+        compiled.origin
+    }
+
     /// Whether it is a user's function, which may panic and may own anything.
     #[inline]
     pub fn is_users(&self) -> bool {

@@ -25,6 +25,8 @@ pub struct Compiled {
     pub folds_once: bool,
     pub is_narrow: bool,
     pub is_mean: bool,
+    /// Its place in the table.
+    pub origin: Option<(Kind, Reduce)>,
 }
 
 type Entry = [Compiled; LEVELS];
@@ -49,6 +51,7 @@ static TABLE: [[Option<Entry>; OPERATORS]; Kind::ALL.len()] = {
         {
             (entry[level].is_narrow, entry[level].is_mean) =
                 (is_narrow, matches!(reduce, Reduce::Avg));
+            entry[level].origin = Some((kind, reduce));
             level += 1;
         }
         cell += 1;
@@ -94,6 +97,7 @@ const fn entry(plain: Kernels, weighted: Kernels, folds_once: bool) -> Option<En
         folds_once,
         is_narrow: false,
         is_mean: false,
+        origin: None,
     }; LEVELS];
     let mut level = 1;
     while level < LEVELS {
@@ -103,6 +107,7 @@ const fn entry(plain: Kernels, weighted: Kernels, folds_once: bool) -> Option<En
             folds_once,
             is_narrow: false,
             is_mean: false,
+            origin: None,
         };
         level += 1;
     }

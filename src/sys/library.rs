@@ -1,6 +1,8 @@
 //! Opening shared libraries at run time.
 
+use std::mem::MaybeUninit;
 use std::path::{Path, PathBuf};
+use std::ptr;
 
 use libloading::Library;
 
@@ -50,4 +52,45 @@ impl Wanted {
 /// The loader's own words, which libloading keeps as the error's source.
 pub(crate) fn reason(error: &libloading::Error) -> String {
     std::error::Error::source(error).unwrap_or(error).to_string()
+}
+
+/// Declares a table of a C library's functions, which keeps the library loaded.
+macro_rules! function_table {
+    ($table:ident { $(fn $function:ident($($argument:ty),*) -> $result:ty;)* }) => {
+        #[allow(non_snake_case, reason = "these are the library's names")]
+        pub(crate) struct $table {
+            $(pub $function: unsafe extern "C" fn($($argument),*) -> $result,)*
+            _library: libloading::Library,
+        }
+
+        impl $table {
+            pub(crate) fn new(library: libloading::Library) -> Result<$table, libloading::Error> {
+                Ok($table {
+                    // SAFETY: the declarations agree with the library's header.
+                    $($function: *unsafe { library.get(stringify!($function)) }?,)*
+                    _library: library,
+                })
+            }
+        }
+    };
+}
+
+pub(crate) use function_table;
+
+/// UCX takes over these signals as it loads: SIGHUP to switch on logging, the others to print
+/// backtraces. The program would survive a hang-up, and Rust could not report a stack overflow.
+pub(crate) fn keeping_signal_handlers<T>(load: impl FnOnce() -> T) -> T {
+    let signals = [libc::SIGHUP, libc::SIGILL, libc::SIGBUS, libc::SIGFPE, libc::SIGSEGV];
+    let actions = signals.map(|signal| {
+        let mut action = MaybeUninit::zeroed();
+        // SAFETY: this only reads the action of a valid signal.
+        unsafe { libc::sigaction(signal, ptr::null(), action.as_mut_ptr()) };
+        (signal, action)
+    });
+    let loaded = load();
+    for (signal, action) in actions {
+        // SAFETY: this is the action that the program had installed.
+        unsafe { libc::sigaction(signal, action.as_ptr(), ptr::null_mut()) };
+    }
+    loaded
 }

@@ -3,29 +3,6 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-/// Declares a table of a C library's functions, which keeps the library loaded.
-macro_rules! function_table {
-    ($table:ident { $(fn $function:ident($($argument:ty),*) -> $result:ty;)* }) => {
-        #[allow(non_snake_case, reason = "these are the library's names")]
-        pub(crate) struct $table {
-            $(pub $function: unsafe extern "C" fn($($argument),*) -> $result,)*
-            _library: libloading::Library,
-        }
-
-        impl $table {
-            fn new(library: libloading::Library) -> Result<$table, libloading::Error> {
-                Ok($table {
-                    // SAFETY: the declarations agree with the library's header.
-                    $($function: *unsafe { library.get(stringify!($function)) }?,)*
-                    _library: library,
-                })
-            }
-        }
-    };
-}
-
-pub(crate) use function_table;
-
 /// Where pip has put the libraries of NVIDIA's `package`: in the active environment, beside any
 /// Python on the path, or in the user's home.
 pub(crate) fn wheel_folders(package: &str) -> Vec<PathBuf> {

@@ -269,6 +269,7 @@ impl Team {
         self.members[self.rank].has_left.set(true);
         #[cfg(feature = "cuda")]
         self.release_gpu().await;
+        self.release_ucc().await;
         self.world.depart(self).await;
         outcome
     }

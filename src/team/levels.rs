@@ -111,7 +111,8 @@ impl Operation<'_> {
 
     pub(super) async fn run_on_levels(&self, call: &Call, rails: Rails) -> Fallible {
         let spares: Vec<_> = self.team.tiers().iter().map(|_| Default::default()).collect();
-        Nest { operation: self, depth: 0, spares: &spares }.divide(call, rails).await
+        let is_for_ucc = self.is_for_ucc(call, algo::agreed_bytes(call, self.size()));
+        Nest { operation: self, depth: 0, spares: &spares, is_for_ucc }.divide(call, rails).await
     }
 
     fn is_mean(&self) -> bool {
@@ -153,11 +154,13 @@ struct Nest<'a> {
     depth: usize,
     /// For each tier.
     spares: &'a [[Spare; 2]],
+    /// Whether the rules give the call to UCC, which then works between hosts.
+    is_for_ucc: bool,
 }
 
 impl Nest<'_> {
     async fn divide(self, call: &Call, rails: Rails) -> Fallible {
-        let Nest { operation, depth, spares } = self;
+        let Nest { operation, depth, spares, .. } = self;
         let Tier { ranks, rank, parts, .. } = &operation.team.tiers()[depth];
         let levels = Levels {
             transport: operation,
@@ -176,6 +179,13 @@ impl Nest<'_> {
 }
 
 impl Within for Nest<'_> {
+    async fn offload(&self, rail: usize, group: &impl Transport, call: &Call) -> Fallible<bool> {
+        match self.is_for_ucc && self.depth == 1 {
+            true => Box::pin(self.operation.offload(Some(rail), group, call)).await,
+            false => Ok(false),
+        }
+    }
+
     async fn run(&self, call: &Call) -> Fallible {
         let (operation, tier) = (self.operation, &self.operation.team.tiers()[self.depth]);
         let bytes = algo::agreed_bytes(call, tier.ranks.len());

@@ -18,6 +18,7 @@ mod ledger;
 mod levels;
 mod line;
 mod mailbox;
+mod offload;
 mod operation;
 mod parcels;
 mod parting;
@@ -77,6 +78,7 @@ pub(crate) struct Team {
     ledger: RefCell<Ledger>,
     health: Health,
     relay: relay::Relay,
+    offload: offload::Offload,
     mailbox: Mailbox,
     counters: stats::Counters,
     /// Its place in the timeline, if there is one.

@@ -44,6 +44,9 @@ impl<'a> Operation<'a> {
         if let Some(rails) = self.rails_for(0, call, bytes) {
             return Box::pin(self.run_on_levels(call, rails)).await;
         }
+        if self.is_for_ucc(call, bytes) && Box::pin(self.offload(None, self, call)).await? {
+            return Ok(());
+        }
         match (
             team.world.config.algorithms.choose(call.collective, bytes, team.size(), place),
             board,

@@ -1,15 +1,13 @@
 //! Loading libucp.
 
 use std::ffi::CStr;
-use std::mem::MaybeUninit;
 use std::path::Path;
-use std::ptr;
 
 use parking_lot::Mutex;
 
 use super::sys::{self, Ucp};
 use crate::error::Result;
-use crate::sys::library::{Wanted, reason};
+use crate::sys::library::{Wanted, keeping_signal_handlers, reason};
 
 pub(super) const UCX: Wanted = Wanted {
     name: "UCX",
@@ -39,24 +37,6 @@ pub(super) fn load(chosen: Option<&Path>) -> Result<&'static Ucp> {
 pub(crate) fn describe(chosen: Option<&Path>) -> Result<String> {
     let [major, minor, patch] = load(chosen)?.version();
     Ok(format!("{major}.{minor}.{patch}"))
-}
-
-/// UCX takes over these signals as it loads: SIGHUP to switch on logging, the others to print
-/// backtraces. The program would survive a hang-up, and Rust could not report a stack overflow.
-fn keeping_signal_handlers<T>(load: impl FnOnce() -> T) -> T {
-    let signals = [libc::SIGHUP, libc::SIGILL, libc::SIGBUS, libc::SIGFPE, libc::SIGSEGV];
-    let actions = signals.map(|signal| {
-        let mut action = MaybeUninit::zeroed();
-        // SAFETY: this only reads the action of a valid signal.
-        unsafe { libc::sigaction(signal, ptr::null(), action.as_mut_ptr()) };
-        (signal, action)
-    });
-    let loaded = load();
-    for (signal, action) in actions {
-        // SAFETY: this is the action that the program had installed.
-        unsafe { libc::sigaction(signal, action.as_ptr(), ptr::null_mut()) };
-    }
-    loaded
 }
 
 impl Ucp {

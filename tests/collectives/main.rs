@@ -12,6 +12,7 @@ mod check;
 mod forms;
 mod hosts;
 mod messages;
+mod offload;
 mod teams;
 mod values;
 mod windows;

@@ -14,6 +14,7 @@ mod lateness;
 mod launching;
 mod meeting;
 mod namespaces;
+mod offload;
 mod shortages;
 mod shrinking;
 mod soak;

@@ -37,6 +37,8 @@ pub(crate) enum Choice {
     Messages(Algorithm),
     /// Within hosts and between them. Only [`Rules::choose_rails`] considers it.
     Levels(Rails),
+    /// Between hosts, where it can. Only [`Rules::offloads`] considers it, and later rules decide the rest.
+    Ucc,
 }
 
 /// Which of a host's ranks carry a vector to the other hosts.
@@ -81,10 +83,19 @@ pub(crate) enum Level {
 }
 
 impl Choice {
+    /// Whether the collective can be given to UCC.
+    fn ucc_serves(collective: Collective) -> bool {
+        use Collective::*;
+        let has_blocks =
+            matches!(collective, Allgather | ReduceScatter | Alltoall | AlltoallInPlace);
+        has_blocks || matches!(collective, Allreduce | Reduce | Broadcast)
+    }
+
     fn works_at(self, place: Place) -> bool {
         match self {
             Choice::SharedMemory => place == Place::SameHost,
             Choice::Nccl => place == Place::Device,
+            Choice::Ucc => place == Place::Network,
             Choice::Messages(_) => true,
             Choice::Levels(_) => place != Place::Device,
         }
@@ -148,8 +159,19 @@ impl Rules {
         place: Place,
     ) -> Choice {
         let mut fitting = self.fitting(collective, bytes, team_size, place);
-        let flat = fitting.find(|choice| !matches!(choice, Choice::Levels(_)));
+        let flat = fitting.find(|choice| !matches!(choice, Choice::Levels(_) | Choice::Ucc));
         flat.unwrap_or_else(|| table::built_in(collective, bytes, team_size, place))
+    }
+
+    /// Whether what crosses between hosts in such a call is for UCC.
+    #[inline]
+    pub(crate) fn offloads(&self, collective: Collective, bytes: usize, team_size: usize) -> bool {
+        let mut fitting = self.fitting(collective, bytes, team_size, Place::Network);
+        fitting.find(|choice| !matches!(choice, Choice::Levels(_))) == Some(Choice::Ucc)
+    }
+
+    pub(crate) fn name_ucc(&self) -> bool {
+        self.0.iter().any(|rule| rule.choice == Choice::Ucc)
     }
 
     /// Whether to divide a call at `level`, and how.
@@ -161,7 +183,7 @@ impl Rules {
         level: Level,
     ) -> Option<Rails> {
         let place = if let Level::Hosts { .. } = level { Place::Network } else { Place::SameHost };
-        match self.fitting(collective, bytes, team_size, place).next() {
+        match self.fitting(collective, bytes, team_size, place).find(|&it| it != Choice::Ucc) {
             Some(Choice::Levels(rails)) => Some(rails),
             Some(_) => None,
             None => table::rails(collective, bytes, team_size, level),

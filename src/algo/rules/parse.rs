@@ -79,8 +79,12 @@ fn rule(text: &str) -> Parsed<Rule> {
 fn choice(collective: Collective, name: &str, parameters: &str) -> Parsed<Choice> {
     let messages = Method::all_for(collective).iter().copied().map(Algorithm::new);
     let levels = Rails::iter().filter(|rails| rails.serve(collective)).map(Choice::Levels);
-    let choices =
-        messages.map(Choice::Messages).chain(levels).chain([Choice::SharedMemory, Choice::Nccl]);
+    let ucc = Choice::ucc_serves(collective).then_some(Choice::Ucc);
+    let choices = messages
+        .map(Choice::Messages)
+        .chain(levels)
+        .chain([Choice::SharedMemory, Choice::Nccl])
+        .chain(ucc);
     let mut choice = one_of(choices, name, &format!("algorithm for {collective}"))?;
     for (key, value) in pairs(parameters)? {
         let none = || format!("{name} takes no parameters for {collective}; leave them out");

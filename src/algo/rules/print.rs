@@ -33,6 +33,7 @@ impl Display for Choice {
         match self {
             Choice::SharedMemory => f.pad("shared_memory"),
             Choice::Nccl => f.pad("nccl"),
+            Choice::Ucc => f.pad("ucc"),
             Choice::Levels(rails) => rails.fmt(f),
             Choice::Messages(algorithm) => algorithm.fmt(f),
         }

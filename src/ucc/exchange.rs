@@ -1,0 +1,88 @@
+//! How the thread that sets UCC up has the engine run allgathers for it.
+
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::Duration;
+
+use super::Session;
+use super::sys::{self, Handle, Oob, Status};
+
+/// How long a test waits for the engine. UCC may have other work between tests.
+const PAUSE: Duration = Duration::from_micros(200);
+
+/// What the thread has for the engine.
+pub(crate) enum Event {
+    /// This rank's bytes, and where all ranks' go.
+    Allgather(Vec<u8>, Sender<Vec<u8>>),
+    Opened(Result<Session, String>),
+}
+
+pub(crate) struct Exchange {
+    pub rank: usize,
+    pub size: usize,
+    /// Hands an event over and wakes the engine. Returns whether anybody still listens.
+    pub post: Box<dyn Fn(Event) -> bool + Send + Sync>,
+}
+
+struct Pending {
+    answer: Receiver<Vec<u8>>,
+    into: *mut u8,
+    len: usize,
+    status: Status,
+}
+
+impl Exchange {
+    /// The result must not be used once `self` has gone.
+    pub(super) fn oob(&self) -> Oob {
+        Oob {
+            allgather,
+            req_test: test,
+            req_free: free,
+            coll_info: std::ptr::from_ref(self).cast_mut().cast(),
+            n_oob_eps: self.size as u32,
+            oob_ep: self.rank as u32,
+        }
+    }
+}
+
+unsafe extern "C" fn allgather(
+    mine: Handle,
+    all: Handle,
+    len: usize,
+    exchange: Handle,
+    request: *mut Handle,
+) -> Status {
+    // SAFETY: UCC passes back what `oob` gave it, and `len` bytes of its own.
+    let (exchange, mine) =
+        unsafe { (&*exchange.cast::<Exchange>(), std::slice::from_raw_parts(mine.cast(), len)) };
+    let (reply, answer) = mpsc::channel();
+    if !(exchange.post)(Event::Allgather(mine.to_vec(), reply)) {
+        return sys::ERR_NO_MESSAGE;
+    }
+    let (into, len, status) = (all.cast(), len * exchange.size, sys::INPROGRESS);
+    // SAFETY: this is where UCC wants its handle.
+    unsafe { request.write(Box::into_raw(Box::new(Pending { answer, into, len, status })).cast()) };
+    sys::OK
+}
+
+unsafe extern "C" fn test(request: Handle) -> Status {
+    // SAFETY: it is from `allgather`, and has not been freed.
+    let pending = unsafe { &mut *request.cast::<Pending>() };
+    if pending.status == sys::INPROGRESS {
+        pending.status = match pending.answer.recv_timeout(PAUSE) {
+            Ok(all) if all.len() == pending.len => {
+                // SAFETY: UCC keeps room for a block of each rank until the request has ended.
+                unsafe { pending.into.copy_from(all.as_ptr(), all.len()) };
+                sys::OK
+            }
+            Err(RecvTimeoutError::Timeout) => sys::INPROGRESS,
+            _ => sys::ERR_NO_MESSAGE,
+        };
+    }
+    pending.status
+}
+
+unsafe extern "C" fn free(request: Handle) -> Status {
+    // SAFETY: it is from `allgather`, and UCC frees it once.
+    drop(unsafe { Box::from_raw(request.cast::<Pending>()) });
+    sys::OK
+}

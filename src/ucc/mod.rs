@@ -1,0 +1,16 @@
+//! The UCC backend: collectives through libucc 1.5 or later, opened at run time.
+//!
+//! UCC cannot cancel a collective, and may block while it sets a team up. So it works only on
+//! buffers that a [`Session`] owns, and a session is opened on a thread of its own.
+
+mod context;
+mod exchange;
+mod library;
+mod plan;
+mod session;
+mod sys;
+
+pub(crate) use exchange::{Event, Exchange};
+pub(crate) use library::{describe, load};
+pub(crate) use plan::Plan;
+pub(crate) use session::Session;

@@ -1,0 +1,126 @@
+//! A UCC context with its one team, and the buffers that it works on.
+
+use std::mem::ManuallyDrop;
+use std::ptr;
+use std::sync::Arc;
+
+use super::context::Context;
+use super::library::Library;
+use super::sys::{self, Handle, Request};
+use super::{Exchange, Plan};
+use crate::config::Config;
+
+/// Dropping it without [closing](Self::close) leaves the context as it is, never to be driven again.
+pub(crate) struct Session {
+    library: &'static Library,
+    context: Context,
+    team: Handle,
+    /// UCC has its address.
+    exchange: ManuallyDrop<Arc<Exchange>>,
+    stage: Stage,
+}
+
+#[derive(Default)]
+struct Stage {
+    /// What this rank gives and what it gets, in words for their alignment.
+    buffers: [Vec<u64>; 2],
+    /// From a collective's start until it has succeeded, UCC or a network card may use the buffers.
+    request: Option<Request>,
+}
+
+// SAFETY: UCC was initialised for use from any thread, and nothing else has these handles.
+unsafe impl Send for Session {}
+
+impl Session {
+    /// Blocks until all ranks have done the same, or the exchange fails.
+    pub fn open(
+        library: &'static Library,
+        config: &Config,
+        exchange: Arc<Exchange>,
+    ) -> Result<Session, String> {
+        let (ucc, exchange) = (&library.ucc, ManuallyDrop::new(exchange));
+        let (oob, mut team) = (exchange.oob(), ptr::null_mut());
+        // Agreeing on a number for the context's only team would take one more collective.
+        let mask = sys::TEAM_PARAM_FIELD_OOB | sys::TEAM_PARAM_FIELD_ID;
+        let parameters = sys::TeamParams { mask, before: [0; 8], oob, between: [0; 11], id: 1 };
+        // SAFETY: each call gets what the one before made, and the exchange is kept while UCC has it.
+        unsafe {
+            let mut context = Context::get(library, config, oob)?;
+            ucc.check((ucc.ucc_team_create_post)(&mut context.handle, 1, &parameters, &mut team))?;
+            while let status = (ucc.ucc_team_create_test)(team)
+                && status != sys::OK
+            {
+                ucc.check(status)?;
+                (ucc.ucc_context_progress)(context.handle);
+            }
+            Ok(Session { library, context, team, exchange, stage: Stage::default() })
+        }
+    }
+
+    /// Room for the blocks that this rank gives, and the blocks that it got, of `len` bytes each.
+    pub fn buffers(&mut self, plan: &Plan, len: usize) -> [&mut [u8]; 2] {
+        assert!(self.stage.request.is_none(), "UCC has the buffers");
+        let [given, got] = &mut self.stage.buffers;
+        [(given, plan.gives), (got, plan.gets)].map(|(buffer, blocks)| {
+            let words = (blocks * len).div_ceil(size_of::<u64>());
+            buffer.resize(words.max(buffer.len()), 0);
+            &mut bytemuck::cast_slice_mut(buffer)[..blocks * len]
+        })
+    }
+
+    /// Starts the collective on [`buffers`](Self::buffers) of the same `len`.
+    pub fn start(&mut self, plan: &Plan, len: usize) -> Result<(), String> {
+        let [given, got] = self.buffers(plan, len).map(|bytes| sys::Buffer {
+            buffer: bytes.as_mut_ptr().cast(),
+            count: (bytes.len() / plan.width) as u64,
+            datatype: plan.datatype,
+            mem_type: sys::MEMORY_TYPE_HOST,
+            rest: 0,
+        });
+        // A broadcast has only a source, whichever way the data goes.
+        let (src, dst) = if plan.gives == 0 { (got, given) } else { (given, got) };
+        let (coll_type, op, root) = (plan.collective, plan.operator, plan.root as u64);
+        let mut arguments =
+            sys::CollArgs { mask: 0, coll_type, src, dst, op, flags: 0, root, rest: [0; 32] };
+        let (ucc, mut request) = (&self.library.ucc, ptr::null_mut());
+        // SAFETY: the buffers have these lengths, and are left alone while there is a request.
+        unsafe {
+            ucc.check((ucc.ucc_collective_init)(&mut arguments, &mut request, self.team))?;
+            ucc.check((ucc.ucc_collective_post)(*self.stage.request.insert(request)))
+        }
+    }
+
+    /// Lets UCC work. Returns whether no collective is unfinished. After an error, only drop this.
+    pub fn advance(&mut self) -> Result<bool, String> {
+        let ucc = &self.library.ucc;
+        // SAFETY: the context is live, and so is a request until it is finalised.
+        unsafe {
+            ucc.check((ucc.ucc_context_progress)(self.context.handle))?;
+            let Some(request) = self.stage.request else { return Ok(true) };
+            match request.read_volatile() {
+                sys::OK => self.stage.request = None,
+                status => return ucc.check(status).map(|()| false),
+            }
+            ucc.check((ucc.ucc_collective_finalize)(request)).map(|()| true)
+        }
+    }
+
+    /// All ranks must have finished all its collectives, and none may begin another.
+    pub fn close(self) {
+        let Session { library, context, team, exchange, stage } = self;
+        assert!(stage.request.is_none(), "UCC is in mid-collective");
+        // SAFETY: the team is not used again. In a context of this kind destroying it is local work.
+        if !context.is_joint && unsafe { (library.ucc.ucc_team_destroy)(team) } == sys::OK {
+            drop(ManuallyDrop::into_inner(exchange));
+            context.give_back();
+        }
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        if self.request.is_some() {
+            std::mem::forget(std::mem::take(&mut self.buffers));
+        }
+    }
+}
