@@ -1,4 +1,4 @@
-//! Collectives that the rules give to UCC. They need it: `cargo test -- --ignored ucc`.
+//! Collectives that the rules give to UCC. They need it: `cargo test -- --ignored offload`.
 
 use unisono::{Comm, Complex, Element, Reduce, f16};
 

@@ -1,4 +1,4 @@
-//! Faults in collectives that the rules give to UCC: `cargo test -- --ignored ucc`.
+//! Faults in collectives that the rules give to UCC: `cargo test -- --ignored offload`.
 
 use std::time::Duration;
 
