@@ -12,7 +12,9 @@ use super::flags::{Counter, Recalls, Stamp};
 use super::host::{Apart, Host, Mapped, Neighbour};
 use super::sizes::Sizes;
 use super::stages::Stages;
+use super::trays::Trays;
 use crate::buffer::Published;
+use crate::sys::prefetch_to_write;
 
 /// How many steps a rank may be ahead of the slowest. Finding out where the others are takes a
 /// cache line from each, so ranks that only send should seldom have to.
@@ -21,7 +23,7 @@ pub(super) const DEPTH: u64 = 32;
 const LONG_DEPTH: u64 = 8;
 pub(super) const LINE: usize = 64;
 /// The longest post that travels in its cell.
-pub(super) const INLINE: usize = 104;
+pub(super) const INLINE: usize = 3 * LINE;
 
 #[repr(C)]
 pub(super) struct Header {
@@ -37,8 +39,8 @@ pub(super) struct Counts {
     operations: Counter<AtomicU64>,
 }
 
-/// Two cache lines, filled towards the stamp. Readers spin on the second line and take it from the
-/// writer each time, so it is written last, and a short post needs no other.
+/// A post's last cache line holds its stamp. Readers spin on that line and take it from the writer
+/// each time, so it is written last, and a very short post needs no other.
 #[repr(C, align(128))]
 pub(super) struct PostCell {
     pub post: UnsafeCell<Post>,
@@ -47,32 +49,59 @@ pub(super) struct PostCell {
 
 #[repr(C)]
 pub(super) struct Post {
-    /// Ends with the data, or if that is too long with its [`Location`].
-    body: [u8; INLINE],
+    /// The data, in the last of these lines. A store across two lines would need both at once.
+    lines: [u8; INLINE],
+    /// The data if it is this short, or its [`Location`] if it is too long for the cell.
+    word: [u8; BESIDE_STAMP],
     /// The length of the whole block that this is a piece of.
     pub total: usize,
     /// The length of the longest block that the sender knows of.
     pub longest: usize,
 }
 
+const BESIDE_STAMP: usize = LINE - 3 * size_of::<u64>();
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Location {
     pub offset: usize,
-    /// 1 if it lies in a user's buffer, and 0 if on a stage.
-    pub is_in_place: usize,
+    pub site: Site,
+}
+
+/// What a post lies in. It is another process's word, and so not an enum.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub(super) struct Site(usize);
+
+impl Site {
+    pub const STAGE: Site = Site(0);
+    pub const USERS_BUFFER: Site = Site(1);
+    pub const SENDERS_TRAY: Site = Site(2);
+    pub const READERS_TRAY: Site = Site(3);
 }
 
 impl PostCell {
-    /// The address of the last `len` bytes of the body.
+    /// Where a post of `len` bytes starts in its cell, or where its location does.
     #[inline(always)]
     pub fn body(&self, len: usize) -> *mut u8 {
-        self.post.get().cast::<u8>().wrapping_add(INLINE - len)
+        let has_lines = (BESIDE_STAMP + 1..=INLINE).contains(&len);
+        let lines = if has_lines { len.next_multiple_of(LINE) } else { 0 };
+        self.post.get().cast::<u8>().wrapping_add(INLINE - lines)
     }
 
     #[inline(always)]
     pub fn location(&self) -> *mut Location {
-        self.body(size_of::<Location>()).cast()
+        self.body(0).cast()
+    }
+
+    /// Starts taking the lines for a post of `len` bytes back from their last readers.
+    #[inline(always)]
+    pub fn claim(&self, len: usize) {
+        let mut line = self.body(len);
+        while line <= self.body(0) {
+            prefetch_to_write(line);
+            line = line.wrapping_add(LINE);
+        }
     }
 }
 
@@ -110,10 +139,13 @@ pub(crate) struct Board {
     seat: Rc<Seat>,
     /// For short steps, and for long ones.
     stages: [Stages; 2],
+    pub(super) trays: Trays,
     /// The last step ended.
     pub(super) step: Cell<u64>,
     /// A step whose posts were made by an attempt that did not finish.
     pub(super) attempted: Cell<u64>,
+    /// Whether an attempt has ended the first of an allreduce's two steps, but not the second.
+    pub(super) is_halfway: Cell<bool>,
     /// A step that all ranks are known to have finished.
     pub(super) horizon: Cell<u64>,
     /// The last step in which peers were pointed at a user's buffer.
@@ -149,7 +181,9 @@ impl Board {
             seat,
             stages: [(sizes.short_stage, DEPTH), (sizes.stage, LONG_DEPTH)]
                 .map(|(capacity, depth)| Stages::new(capacity, depth, members.len())),
+            trays: Trays::new(sizes.tray, rank, members.len()),
             step: Cell::new(0),
+            is_halfway: Cell::new(false),
             attempted: Cell::new(0),
             horizon: Cell::new(0),
             exposed: Cell::new(0),
@@ -250,5 +284,6 @@ impl Board {
     /// Lets the memory go when the board is dropped. All peers must have left.
     pub fn retire(&self) {
         self.stages.iter().for_each(Stages::retire);
+        self.trays.retire();
     }
 }

@@ -101,6 +101,7 @@ impl<'a> Exchange<'a> {
         let readers = match (collective, rank == root) {
             (_, false) if from_root => 0..0,
             (_, true) if to_root => 0..0,
+            (Scan | ExclusiveScan, _) => rank + 1..all.end,
             _ => all,
         };
         // Data that is overwritten in the same round must have been copied out. And ranks that only
@@ -111,7 +112,11 @@ impl<'a> Exchange<'a> {
             readers,
             outgoing,
             addressed,
-            exposure: if is_staged { Exposure::Copy } else { sizes.exposure(input.whole.len) },
+            exposure: if is_staged {
+                Exposure::Copy
+            } else {
+                sizes.exposure(input.whole.len.max(output.whole.len))
+            },
             senders,
             incoming,
             folds,
@@ -195,7 +200,7 @@ impl<'a> Exchange<'a> {
                 }
             }
         }
-        step.claim_next_stage();
+        step.claim_stage(1);
         if !self.folds && self.senders.contains(&rank) {
             let (from, into) = (self.outgoing.get(rank), self.incoming.get(rank));
             memory.copy(from.piece(round, self.piece), into.piece(round, self.piece));

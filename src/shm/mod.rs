@@ -1,7 +1,7 @@
 //! The same-host backend.
 //!
-//! Each rank owns a [segment](crate::sys::Segment) that only it writes and that its neighbours
-//! map read-only. So every flag has one writer, no lock lives in shared memory, and a rank that
+//! Each rank owns a [segment](crate::sys::Segment) that its neighbours map read-only, but for
+//! the [trays] that it lends them. So every flag has one writer, no lock lives in shared memory, and a rank that
 //! dies leaves nothing half-done that others depend on.
 //!
 //! - A team's collectives run on its [`Board`], as steps in which ranks post data and read what
@@ -17,16 +17,19 @@ mod flags;
 mod host;
 mod permuting;
 mod ring;
+mod scans;
 mod sizes;
 mod sliced;
 mod stages;
 mod step;
+mod trays;
 
 pub(crate) use board::{Board, Seat};
 pub(crate) use channel::{Channel, Transfer};
 pub(crate) use host::{Host, Introduction, Neighbour, Place};
 
 use self::exchange::Exchange;
+use self::step::Step;
 use crate::buffer::{AtHand, Memory};
 use crate::call::{Call, Collective};
 use crate::error::Fallible;
@@ -59,7 +62,8 @@ impl Meeting<'_, Memory> {
                     false => self.scan_in_a_chain(call).await?,
                 }
             }
-            (None, _) => self.fold_in_slices(call).await?,
+            (None, Collective::Reduce) => self.reduce_in_slices(call).await?,
+            (None, _) => self.allreduce_in_slices(call).await?,
         }
         self.outwait_readers().await;
         Ok(())
@@ -75,24 +79,36 @@ impl Meeting<'_, Memory> {
 impl Meeting<'_, AtHand> {
     /// Runs a call without ever suspending, if it is short and the peers come within `spins` looks.
     /// If not, it can be [run](Meeting::run) from its start: the posts that stand are not made
-    /// again, and nothing else that it needs has changed.
+    /// again, nor is a step that has ended, and nothing else that it needs has changed.
     #[inline(always)]
     pub fn attempt(self, collective: Collective, call: &Call, spins: u32) -> bool {
         let (board, bytes) = (self.board, call.input.whole.len);
-        if bytes.max(call.output.whole.len) < sizes::SHORT
-            && let Some(exchange) = Exchange::of(collective, call, board)
-            && exchange.is_one_round()
-            && let posted = exchange.posted(board)
-            // Posting cannot fail then.
-            && (posted == 0 || board.stages_for(posted).exist())
-            && let Some(step) = self.try_step(posted)
-        {
-            if exchange.attempt(step, spins) {
-                board.ring();
-                return true;
-            }
-            board.attempted.set(board.step.get() + 1);
+        let is_done = bytes.max(call.output.whole.len) < sizes::SHORT
+            && match Exchange::of(collective, call, board) {
+                Some(exchange) => {
+                    exchange.is_one_round()
+                        && self.attempt_step(exchange.posted(board), |step| {
+                            exchange.attempt(step, spins)
+                        })
+                }
+                None => collective == Collective::Allreduce && self.attempt_in_slices(call, spins),
+            };
+        if is_done {
+            board.ring();
         }
-        false
+        is_done
+    }
+
+    /// Tries a step that posts at most `bytes`. `work` makes all its posts, and says if it ended it.
+    #[inline(always)]
+    fn attempt_step(self, bytes: usize, work: impl FnOnce(Step<AtHand>) -> bool) -> bool {
+        // Posting cannot fail once there are stages.
+        let is_ready = bytes == 0 || self.board.stages_for(bytes).exist();
+        let Some(step) = self.try_step(bytes).filter(|_| is_ready) else { return false };
+        let has_ended = work(step);
+        if !has_ended {
+            self.board.attempted.set(self.board.step.get() + 1);
+        }
+        has_ended
     }
 }

@@ -14,6 +14,8 @@ pub(super) struct Sizes {
     pub short_stage: usize,
     /// A stage's share for each reader, in whole cache lines.
     pub share: usize,
+    /// The most that a post with one reader holds.
+    pub tray: usize,
     /// The pieces of a lone sender: short, so that readers start while it is still copying.
     pub lone_piece: usize,
     /// The longest vector that every rank folds whole, in one step instead of two.
@@ -21,6 +23,9 @@ pub(super) struct Sizes {
     /// From here on, reading a `SharedBuf` in place pays for the closing round that it needs, and
     /// for the owner's having to take its lines back from the readers' caches.
     pub in_place: usize,
+    /// By how many chunks the gathering of a fold in place trails the folding. The lines that it
+    /// overwrites have then left their readers' caches.
+    pub lag: usize,
     /// The most of a stage that is fetched ahead of its use.
     pub claimed: usize,
 }
@@ -32,10 +37,12 @@ impl Sizes {
             stage,
             short_stage: 16 << 10,
             share: stage / size / LINE * LINE,
+            tray: if size == 2 { stage } else { stage / size / LINE * LINE },
             lone_piece: 32 << 10,
             // Two ranks move the same bytes either way. More move `size / 2` times as many.
-            whole_fold: if size <= 2 { 64 << 10 } else { (8 << 10) / (size - 2) },
+            whole_fold: if size <= 2 { 64 << 10 } else { (4 << 10) / (size - 2) },
             in_place: 1 << 20,
+            lag: 8,
             claimed: 16 << 10,
         }
     }

@@ -1,53 +1,65 @@
 //! Long folds. The vector is cut into chunks, and each chunk into a slice for each rank to fold.
+//! A chunk takes two steps: one for the ranks' inputs, and one for the results.
+//!
 //! An element is still folded in one pass over all ranks' values, in rank order, so its bits do not
 //! depend on the length of its buffer.
 
+use std::ops::Range;
+
 use super::Meeting;
-use super::exchange::ranks_folded_for;
+use super::board::{Board, INLINE};
+use super::sizes::unit;
 use super::step::{Addressed, Exposure, Step};
-use crate::buffer::{Blocks, Memory, Regions, Span};
-use crate::call::{Call, Collective};
+use crate::buffer::{AtHand, Blocks, Memory, Regions, Span};
+use crate::call::Call;
 use crate::error::Fallible;
 
 /// For posts whose lengths all ranks know.
-const UNSAID: (usize, usize) = (0, 0);
+pub(super) const UNSAID: (usize, usize) = (0, 0);
 
 impl Meeting<'_, Memory> {
-    /// Allreduce or reduce. One step carries both a chunk's inputs and the results of the chunk
-    /// before, so `n` chunks take `n + 1` steps.
-    pub(super) async fn fold_in_slices(&self, call: &Call) -> Fallible {
-        let (rank, all) = (self.board.rank, 0..self.board.size());
-        let (input, output) = (call.input.whole, call.output.whole);
-        let cut = Cut::new(self, call);
-        let exposure = self.board.sizes.exposure(input.len);
-        let is_reader = !ranks_folded_for(rank, (call.collective, call.root), all.len()).is_empty();
-        let spare = if is_reader { Span::EMPTY } else { self.memory.scratch(cut.slice)? };
-        let mut result = None;
-        for chunk in 0..=cut.chunks {
-            let mut step = self.step(cut.slice * all.len()).await;
-            let previous = result.take().map(|result| (result, cut.slices(output, chunk - 1)));
-            let inputs = (chunk < cut.chunks).then(|| cut.slices(input, chunk));
-            if let Some((result, _)) = previous {
-                step.post(rank, result, exposure, UNSAID)?;
+    pub(super) async fn allreduce_in_slices(&self, call: &Call) -> Fallible {
+        let (board, output) = (self.board, call.output.whole);
+        let (cut, exposure) = (Cut::new(board, call), board.sizes.exposure(output.len));
+        let (mut folded, mut lag) = (usize::from(board.is_halfway.take()), 0);
+        for chunk in 0..cut.chunks {
+            while folded < cut.chunks.min(chunk + 1 + lag) {
+                let into = cut.slices(output, folded).get(board.rank);
+                let are_in_place = self.fold_chunk(call, &cut, folded, into).await?;
+                if folded == 0 && are_in_place {
+                    lag = board.sizes.lag;
+                }
+                folded += 1;
+                if lag > 0 {
+                    self.breathe().await;
+                }
             }
-            if let Some(inputs) = &inputs {
-                post_slices(&mut step, inputs, exposure)?;
+            // A slice's folder has read this rank's part of it, so that may be overwritten.
+            let (mut step, results) = (self.step(cut.posted()).await, cut.slices(output, chunk));
+            post_result(&mut step, &cut, results.get(board.rank), exposure)?;
+            take_slices(&mut step, &results, cut.results_addressed()).await?;
+            step.end().await;
+            if chunk + 1 < cut.chunks {
+                self.breathe().await;
             }
-            step.claim_next_stage();
-            if is_reader && let Some((_, results)) = &previous {
-                // A slice's folder has read this rank's part of it, so that may be overwritten.
-                take_slices(&mut step, results, Addressed::ToAll).await?;
-            }
-            if let Some(inputs) = &inputs {
-                let mine = inputs.get(rank);
-                let into = if is_reader {
-                    cut.slices(output, chunk).get(rank)
-                } else {
-                    spare.slice(0..mine.len)
-                };
-                step.wait(all.clone(), Addressed::ToMe).await;
-                step.fold(all.clone(), Addressed::ToMe, mine, into)?;
-                result = Some(into);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn reduce_in_slices(&self, call: &Call) -> Fallible {
+        let (cut, is_root) = (Cut::new(self.board, call), self.board.rank == call.root);
+        let spare = if is_root { Span::EMPTY } else { self.memory.scratch(cut.slice)? };
+        for chunk in 0..cut.chunks {
+            let [mine, results] = [&call.input, &call.output].map(|it| cut.slices(it.whole, chunk));
+            let into = match is_root {
+                true => results.get(call.root),
+                false => spare.slice(0..mine.get(self.board.rank).len),
+            };
+            self.fold_chunk(call, &cut, chunk, into).await?;
+            let mut step = self.step(cut.posted()).await;
+            match is_root {
+                true => take_slices(&mut step, &results, Addressed::ToMe).await?,
+                false => step.post(call.root, into, Exposure::Copy, UNSAID)?,
             }
             step.end().await;
             if chunk + 1 < cut.chunks {
@@ -57,76 +69,82 @@ impl Meeting<'_, Memory> {
         Ok(())
     }
 
-    /// A scan as a pipeline: each rank adds its piece to the result of the rank before, and passes
-    /// that on. It moves the least data, but rounds at every rank.
-    pub(super) async fn scan_in_a_chain(&self, call: &Call) -> Fallible {
-        let (rank, sizes) = (self.board.rank, &self.board.sizes);
-        let piece = sizes.lone_piece - sizes.lone_piece % super::sizes::unit(call.width);
-        let (vector, before) = (call.input.whole, rank.saturating_sub(1));
-        let is_exclusive = call.collective == Collective::ExclusiveScan;
-        let spare = if is_exclusive { self.memory.scratch(piece)? } else { Span::EMPTY };
-        for round in 0..vector.len.div_ceil(piece) {
-            let mine = vector.piece(round, piece);
-            let result = if is_exclusive { spare.slice(0..mine.len) } else { mine };
-            let mut step = self.step(mine.len).await;
-            step.wait(before..rank, Addressed::ToAll).await;
-            step.fold(before..rank + 1, Addressed::ToAll, mine, result)?;
-            if rank + 1 < self.board.size() {
-                step.post(rank, result, Exposure::Copy, UNSAID)?;
-                step.claim_next_stage();
-            }
-            if is_exclusive && rank > 0 {
-                step.take(before, Addressed::ToAll, mine)?;
-            }
-            step.end().await;
-            self.breathe().await;
-        }
-        Ok(())
-    }
-
-    /// Each rank works out every rank's result for its own slice of a chunk. Two steps a chunk.
-    pub(super) async fn scan_in_slices(&self, call: &Call) -> Fallible {
-        let (rank, all) = (self.board.rank, 0..self.board.size());
-        let cut = Cut::new(self, call);
-        let spare = self.memory.scratch(cut.slice * all.len())?;
-        for chunk in 0..cut.chunks {
-            let slices = cut.slices(call.input.whole, chunk);
-            let mine = slices.get(rank);
-            let results = Blocks::even(spare, mine.len);
-            let mut step = self.step(spare.len).await;
-            post_slices(&mut step, &slices, self.board.sizes.exposure(call.input.whole.len))?;
-            step.wait(all.clone(), Addressed::ToMe).await;
-            for reader in all.clone() {
-                step.fold(
-                    ranks_folded_for(reader, (call.collective, call.root), all.len()),
-                    Addressed::ToMe,
-                    mine,
-                    results.get(reader),
-                )?;
-            }
-            step.end().await;
-
-            let mut step = self.step(spare.len).await;
-            post_slices(&mut step, &results, Exposure::Copy)?;
-            if !ranks_folded_for(rank, (call.collective, call.root), all.len()).is_empty() {
-                self.memory.copy(results.get(rank), mine);
-                take_slices(&mut step, &slices, Addressed::ToMe).await?;
-            }
-            step.end().await;
-            self.breathe().await;
-        }
-        Ok(())
+    /// Folds this rank's slice. Returns whether all ranks offered their inputs in place, which all
+    /// then know alike if no slice is short.
+    async fn fold_chunk(&self, call: &Call, cut: &Cut, chunk: usize, into: Span) -> Fallible<bool> {
+        let (board, all, input) = (self.board, 0..self.board.size(), call.input.whole);
+        let (inputs, exposure) = (cut.slices(input, chunk), board.sizes.exposure(input.len));
+        let mut step = self.step(cut.posted()).await;
+        post_slices(&mut step, all.clone(), &inputs, exposure)?;
+        step.wait(all.clone(), Addressed::ToMe).await;
+        step.fold(all.clone(), Addressed::ToMe, inputs.get(board.rank), into)?;
+        let are_in_place = exposure == Exposure::InPlace
+            && inputs.get(all.end - 1).len > INLINE
+            && self.memory.shared_offset(input, &board.host().heap).is_some()
+            && board.peers_among(all).all(|peer| step.is_in_place(peer, Addressed::ToMe));
+        step.end().await;
+        Ok(are_in_place)
     }
 }
 
-fn post_slices(step: &mut Step<Memory>, slices: &Blocks, exposure: Exposure) -> Fallible {
+impl Meeting<'_, AtHand> {
+    /// An allreduce of one chunk, with no waiting but `spins` looks in each step.
+    pub(super) fn attempt_in_slices(self, call: &Call, spins: u32) -> bool {
+        let (board, cut) = (self.board, Cut::new(self.board, call));
+        let (rank, all) = (board.rank, || 0..board.size());
+        let [inputs, results] = [&call.input, &call.output].map(|it| cut.slices(it.whole, 0));
+        let is_folded = cut.chunks == 1
+            && self.attempt_step(cut.posted(), |mut step| {
+                post_slices(&mut step, all(), &inputs, Exposure::Copy).is_ok()
+                    && step.spin(all(), Addressed::ToMe, spins)
+                    && step
+                        .fold(all(), Addressed::ToMe, inputs.get(rank), results.get(rank))
+                        .is_ok()
+                    && step.try_end()
+            });
+        let is_done = is_folded
+            && self.attempt_step(cut.posted(), |mut step| {
+                let addressed = cut.results_addressed();
+                post_result(&mut step, &cut, results.get(rank), Exposure::Copy).is_ok()
+                    && step.spin(all(), addressed, spins)
+                    && (board.peers_among(all()))
+                        .all(|peer| step.take(peer, addressed, results.get(peer)).is_ok())
+                    && step.try_end()
+            });
+        board.is_halfway.set(is_folded && !is_done);
+        is_done
+    }
+}
+
+#[inline(always)]
+pub(super) fn post_slices(
+    step: &mut Step<impl Regions>,
+    readers: Range<usize>,
+    slices: &Blocks,
+    exposure: Exposure,
+) -> Fallible {
+    let mut readers = step.meeting.board.peers_among(readers);
+    readers.try_for_each(|reader| step.post(reader, slices.get(reader), exposure, UNSAID))
+}
+
+#[inline(always)]
+fn post_result(
+    step: &mut Step<impl Regions>,
+    cut: &Cut,
+    result: Span,
+    exposure: Exposure,
+) -> Fallible {
     let board = step.meeting.board;
-    board
-        .peers_among(0..board.size())
-        .try_for_each(|reader| step.post(reader, slices.get(reader), exposure, UNSAID))
+    if cut.results_addressed() == Addressed::ToMe {
+        let mut readers = board.peers_among(0..board.size());
+        return readers.try_for_each(|reader| step.post(reader, result, exposure, UNSAID));
+    }
+    step.post(board.rank, result, exposure, UNSAID)?;
+    step.claim_stage(2);
+    Ok(())
 }
 
-async fn take_slices(
+pub(super) async fn take_slices(
     step: &mut Step<'_, Memory>,
     slices: &Blocks,
     addressed: Addressed,
@@ -139,21 +157,35 @@ async fn take_slices(
     Ok(())
 }
 
-struct Cut {
-    chunks: usize,
-    slice: usize,
+pub(super) struct Cut {
+    pub chunks: usize,
+    pub slice: usize,
     ranks: usize,
 }
 
 impl Cut {
-    fn new(meeting: &Meeting<Memory>, call: &Call) -> Cut {
-        let (len, ranks) = (call.input.whole.len, meeting.board.size());
-        let chunks = len.div_ceil(meeting.board.sizes.share_of(call.width) * ranks);
-        let slice = len.div_ceil(chunks * ranks).next_multiple_of(super::sizes::unit(call.width));
+    #[inline]
+    pub fn new(board: &Board, call: &Call) -> Cut {
+        let (len, ranks) = (call.input.whole.len, board.size());
+        let chunks = len.div_ceil(board.sizes.share_of(call.width) * ranks);
+        let slice = len.div_ceil(chunks * ranks).next_multiple_of(unit(call.width));
         Cut { chunks, slice, ranks }
     }
 
-    fn slices(&self, vector: Span, chunk: usize) -> Blocks {
+    #[inline(always)]
+    pub fn slices(&self, vector: Span, chunk: usize) -> Blocks {
         Blocks::even(vector.piece(chunk, self.slice * self.ranks), self.slice)
+    }
+
+    /// The most that a rank posts in a step, leaving out what fits in cells.
+    #[inline(always)]
+    fn posted(&self) -> usize {
+        if self.slice > INLINE { self.slice * (self.ranks - 1) } else { 0 }
+    }
+
+    /// In a small team, a copy on each reader's tray is quicker than one long post that all read.
+    #[inline(always)]
+    fn results_addressed(&self) -> Addressed {
+        if self.slice > 4 << 10 && self.ranks <= 16 { Addressed::ToMe } else { Addressed::ToAll }
     }
 }

@@ -1,13 +1,12 @@
 //! Room for posts that fit no cell: a ring with one stage for each of a rank's latest steps.
 
 use std::cell::OnceCell;
+use std::io;
 use std::ops::Range;
-use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::board::LINE;
 use crate::buffer::{Heap, Published};
-use crate::error::{Fallible, Fault};
 
 pub(super) struct Stages {
     /// How many bytes a step may post.
@@ -30,25 +29,21 @@ impl Stages {
         self.block.get().is_some()
     }
 
-    /// The offset and address of `range` on a step's stage.
+    /// The offset and address of `range` on a step's stage. They must have been made.
     #[inline]
-    pub fn locate(
-        &self,
-        heap: &Arc<Heap>,
-        step: u64,
-        range: Range<usize>,
-    ) -> Fallible<(usize, NonNull<u8>)> {
-        let block = self.block.get().map_or_else(|| self.make(heap), Ok)?;
+    pub fn locate(&self, step: u64, range: Range<usize>) -> (usize, *mut u8) {
+        let block = self.block.get().expect("stages are made before their use");
         assert!(range.end <= self.stride, "a step overfills its stage");
         let at = (step & (self.depth - 1)) as usize * self.stride + range.start;
-        // SAFETY: `at` lies in the block.
-        Ok((block.offset() + at, unsafe { block.base().add(at) }))
+        (block.offset() + at, block.base().as_ptr().wrapping_add(at))
     }
 
-    #[cold]
-    fn make(&self, heap: &Arc<Heap>) -> Fallible<&Published> {
-        let block = heap.allocate(self.depth as usize * self.stride);
-        let block = block.map_err(|error| Fault::system("allocate shared memory", error))?;
+    #[inline(always)]
+    pub fn make(&self, heap: &Arc<Heap>) -> io::Result<&Published> {
+        if let Some(block) = self.block.get() {
+            return Ok(block);
+        }
+        let block = heap.allocate(self.depth as usize * self.stride)?;
         Ok(self.block.get_or_init(|| Published::new(block)))
     }
 

@@ -1,7 +1,7 @@
 //! One step on a board: post, wait, read, end.
 //!
-//! All ranks count the same steps. A post says itself where its data lies (in the cell, on the
-//! sender's stage, or in the sender's [`SharedBuf`](crate::SharedBuf)), so each sender chooses
+//! All ranks count the same steps. A post says itself where its data lies (in the cell, on a
+//! tray or the sender's stage, or in the sender's [`SharedBuf`](crate::SharedBuf)), so each sender chooses
 //! alone and ranks may mix kinds of buffer.
 
 use std::future::{pending, poll_fn};
@@ -10,7 +10,7 @@ use std::task::Poll;
 use std::time::Instant;
 
 use super::Meeting;
-use super::board::{INLINE, LINE, Location, PostCell};
+use super::board::{INLINE, LINE, Location, PostCell, Site};
 use super::stages::Stages;
 use crate::buffer::{Regions, Span};
 use crate::error::{Fallible, Fault};
@@ -111,7 +111,7 @@ impl<'a, M: Regions> Meeting<'a, M> {
 }
 
 impl<M: Regions> Step<'_, M> {
-    /// Posts `piece` for `reader`, or for all if that is this rank, with the lengths of its whole
+    /// Posts `piece` for `reader`, who must read it, or for all if that is this rank. With it go the lengths of its whole
     /// block and of the longest block that this rank knows of.
     #[inline(always)]
     pub fn post(
@@ -150,7 +150,7 @@ impl<M: Regions> Step<'_, M> {
         let cell = board.cell(board.rank, self.number, reader);
         let post = cell.post.get();
         let elsewhere = match len > INLINE {
-            true => Some(self.place(len, exposed, write)?),
+            true => Some(self.place(reader, len, exposed, write)?),
             false => {
                 write(cell.body(len));
                 None
@@ -163,9 +163,9 @@ impl<M: Regions> Step<'_, M> {
         }
         cell.stamp.publish(self.stamp);
         board.has_news.set(true);
-        if reader != board.rank {
-            // A row of cells is many lines to take back from their readers, so start early.
-            prefetch_to_write(board.cell(board.rank, self.number + 2, reader).location().cast());
+        if reader != board.rank || (LINE + 1..=INLINE).contains(&len) {
+            // That makes many lines to take back from their readers, so start early.
+            board.cell(board.rank, self.number + 2, reader).claim(len);
         }
         Ok(())
     }
@@ -174,6 +174,7 @@ impl<M: Regions> Step<'_, M> {
     #[inline(always)]
     fn place(
         &mut self,
+        reader: usize,
         len: usize,
         exposed: Option<usize>,
         write: impl FnOnce(*mut u8),
@@ -181,14 +182,26 @@ impl<M: Regions> Step<'_, M> {
         let board = self.meeting.board;
         if let Some(offset) = exposed {
             board.exposed.set(self.number);
-            return Ok(Location { offset, is_in_place: 1 });
+            return Ok(Location { offset, site: Site::USERS_BUFFER });
         }
-        let (offset, stage) =
-            self.stages.locate(&board.host().heap, self.number, self.staged..self.staged + len)?;
-        self.staged += len.next_multiple_of(LINE);
-        // It fits the stage, whose last readers `try_step` saw finish.
-        write(stage.as_ptr());
-        Ok(Location { offset, is_in_place: 0 })
+        if !self.stages.exist() {
+            let heap = &board.host().heap;
+            let made = board.trays.make(heap).and_then(|()| self.stages.make(heap));
+            made.map_err(|error| Fault::system("allocate shared memory", error))?;
+        }
+        let lone_reader = match reader == board.rank {
+            true => (board.size() == 2).then(|| 1 - board.rank),
+            false => Some(reader),
+        };
+        let tray = lone_reader.and_then(|reader| board.trays.hand_over(reader, self.number, len));
+        let (location, room) = tray.unwrap_or_else(|| {
+            // It fits the stage, whose last readers `try_step` saw finish.
+            let (offset, stage) = self.stages.locate(self.number, self.staged..self.staged + len);
+            self.staged += len.next_multiple_of(LINE);
+            (Location { offset, site: Site::STAGE }, stage)
+        });
+        write(room);
+        Ok(location)
     }
 
     #[inline(always)]
@@ -206,7 +219,7 @@ impl<M: Regions> Step<'_, M> {
         // No early exit, so that the cache misses overlap.
         for sender in senders.clone().filter(|&sender| sender != board.rank) {
             let cell = self.cell(sender, addressed);
-            prefetch(cell.body(INLINE));
+            prefetch(cell.body(LINE));
             have_posted &= cell.stamp.shows(self.stamp);
         }
         if have_posted && senders.len() == board.size() {
@@ -216,17 +229,13 @@ impl<M: Regions> Step<'_, M> {
         have_posted
     }
 
-    /// Uses the wait to take the next stage's lines back from their last readers, guessing that the
-    /// next step will be like this one.
+    /// Uses the wait to take a stage's lines back from their last readers, guessing that the step
+    /// `ahead` of this one will be like it.
     #[inline(always)]
-    pub fn claim_next_stage(&self) {
-        let board = self.meeting.board;
-        if (1..=board.sizes.claimed).contains(&self.staged)
-            && let Ok((_, next)) = self.stages.locate(&board.host().heap, self.number + 1, 0..0)
-        {
-            (0..self.staged)
-                .step_by(LINE)
-                .for_each(|at| prefetch_to_write(next.as_ptr().wrapping_add(at)));
+    pub fn claim_stage(&self, ahead: u64) {
+        if (1..=self.meeting.board.sizes.claimed).contains(&self.staged) {
+            let (_, next) = self.stages.locate(self.number + ahead, 0..0);
+            (0..self.staged).step_by(LINE).for_each(|at| prefetch_to_write(next.wrapping_add(at)));
         }
     }
 
@@ -269,12 +278,24 @@ impl<M: Regions> Step<'_, M> {
             return Ok(cell.body(len));
         }
         // SAFETY: the sender leaves the cell alone until this rank ends the step.
-        let Location { offset, is_in_place } = unsafe { cell.location().read() };
-        self.has_read_in_place |= is_in_place == 1;
-        match self.meeting.board.headers[sender].segment().locate(offset, len) {
-            Ok(address) => Ok(address.as_ptr()),
-            Err(error) => Err(unmappable(sender, error)),
-        }
+        let location = unsafe { cell.location().read() };
+        let board = self.meeting.board;
+        let segment = board.headers[sender].segment();
+        self.has_read_in_place |= location.site == Site::USERS_BUFFER;
+        let address = match location.site {
+            Site::SENDERS_TRAY | Site::READERS_TRAY => {
+                board.trays.receive((sender, segment), self.number, location, len)
+            }
+            _ => segment.locate(location.offset, len).map(|it| it.as_ptr().cast_const()),
+        };
+        address.map_err(|error| unmappable(sender, error))
+    }
+
+    /// Whether a long post that has been seen lies in its sender's buffer.
+    #[inline(always)]
+    pub fn is_in_place(&self, sender: usize, addressed: Addressed) -> bool {
+        // SAFETY: as in `locate`.
+        unsafe { self.cell(sender, addressed).location().read() }.site == Site::USERS_BUFFER
     }
 
     /// Copies a post that has been seen.
@@ -334,10 +355,9 @@ impl<M: Regions> Step<'_, M> {
         let board = self.meeting.board;
         if std::mem::take(&mut self.has_read_in_place) {
             for sender in board.peers_among(senders) {
-                // SAFETY: as in `locate`. Posts that are read together are of one length.
-                let location = unsafe { self.cell(sender, addressed).location().read() };
-                self.is_spoiled |=
-                    location.is_in_place == 1 && !board.headers[sender].recalls.0.still(0);
+                // Posts that are read together are of one length, so all are long.
+                self.is_spoiled |= self.is_in_place(sender, addressed)
+                    && !board.headers[sender].recalls.0.still(0);
             }
         }
     }

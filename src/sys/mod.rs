@@ -15,7 +15,7 @@ pub(crate) use bulk::{copy_past_cache, fence_streams, stream, stream_line};
 pub use cpu::Cpu;
 pub(crate) use fork::{Birth, Private};
 pub(crate) use queues::Queues;
-pub(crate) use segment::Segment;
+pub(crate) use segment::{Mapping, Segment};
 pub(crate) use word::Word;
 
 /// Asks for the cache line at `address`, which need not be valid, without waiting for it.

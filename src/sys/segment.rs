@@ -87,17 +87,28 @@ impl Segment {
     #[cold]
     fn map(&self, index: usize) -> io::Result<&Mapping> {
         let slot = self.arenas.get(index).ok_or_else(outside)?;
-        let arena = Segment::arena(index);
-        if (fs::fstat(&self.file)?.st_size as usize) < arena.end {
+        let mapping = self.map_range(Segment::arena(index), self.protection)?;
+        Ok(slot.get_or_init(|| mapping))
+    }
+
+    /// Maps `len` bytes that their owner has invited this process to write, and their pages' rest.
+    #[cold]
+    pub fn map_to_write(&self, offset: usize, len: usize) -> io::Result<Mapping> {
+        let end = offset.checked_add(len).ok_or_else(outside)?;
+        self.map_range(offset..end, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    fn map_range(&self, range: Range<usize>, protection: ProtFlags) -> io::Result<Mapping> {
+        if (fs::fstat(&self.file)?.st_size as usize) < range.end {
             return Err(outside());
         }
-        let (len, offset) = (arena.len(), arena.start as u64);
+        let skipped = range.start % rustix::param::page_size();
+        let (len, offset) = (skipped + range.len(), (range.start - skipped) as u64);
         // SAFETY: a new mapping, at an address that the kernel picks.
         let base = unsafe {
-            mm::mmap(ptr::null_mut(), len, self.protection, MapFlags::SHARED, &self.file, offset)
+            mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, &self.file, offset)
         }?;
-        let mapping = Mapping { base: NonNull::new(base.cast()).ok_or_else(outside)?, len };
-        Ok(slot.get_or_init(|| mapping))
+        Ok(Mapping { base: NonNull::new(base.cast()).ok_or_else(outside)?, len, skipped })
     }
 }
 
@@ -111,9 +122,18 @@ fn outside() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the offset lies outside the shared segment")
 }
 
-struct Mapping {
+pub(crate) struct Mapping {
     base: NonNull<u8>,
     len: usize,
+    /// The bytes before those that were asked for. Zero for an arena.
+    skipped: usize,
+}
+
+impl Mapping {
+    #[inline(always)]
+    pub fn address(&self) -> *mut u8 {
+        self.base.as_ptr().wrapping_add(self.skipped)
+    }
 }
 
 // SAFETY: a mapping belongs to the process. Its users answer for what they do with its bytes.
@@ -123,7 +143,7 @@ unsafe impl Sync for Mapping {}
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: addresses from `locate` are valid only as long as the segment, which is ending.
+        // SAFETY: addresses in it are valid only as long as the mapping, which is ending.
         let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
     }
 }

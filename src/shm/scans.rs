@@ -1,0 +1,79 @@
+//! Long scans.
+
+use super::Meeting;
+use super::exchange::ranks_folded_for;
+use super::sizes::unit;
+use super::sliced::{Cut, UNSAID, post_slices, take_slices};
+use super::step::{Addressed, Exposure};
+use crate::buffer::{Blocks, Memory, Regions, Span};
+use crate::call::{Call, Collective};
+use crate::error::Fallible;
+
+impl Meeting<'_, Memory> {
+    /// A scan as a pipeline: each rank adds its piece to the result of the rank before, and passes
+    /// that on. It moves the least data, but rounds at every rank.
+    pub(super) async fn scan_in_a_chain(&self, call: &Call) -> Fallible {
+        let (rank, sizes) = (self.board.rank, &self.board.sizes);
+        let piece = sizes.lone_piece - sizes.lone_piece % unit(call.width);
+        let (vector, before) = (call.input.whole, rank.saturating_sub(1));
+        let is_exclusive = call.collective == Collective::ExclusiveScan;
+        let spare = if is_exclusive { self.memory.scratch(piece)? } else { Span::EMPTY };
+        for round in 0..vector.len.div_ceil(piece) {
+            let mine = vector.piece(round, piece);
+            let result = if is_exclusive { spare.slice(0..mine.len) } else { mine };
+            let mut step = self.step(mine.len).await;
+            step.wait(before..rank, Addressed::ToAll).await;
+            step.fold(before..rank + 1, Addressed::ToAll, mine, result)?;
+            if rank + 1 < self.board.size() {
+                step.post(rank, result, Exposure::Copy, UNSAID)?;
+                step.claim_stage(1);
+            }
+            if is_exclusive && rank > 0 {
+                step.take(before, Addressed::ToAll, mine)?;
+            }
+            step.end().await;
+            self.breathe().await;
+        }
+        Ok(())
+    }
+
+    /// Each rank works out every rank's result for its own slice of a chunk. Two steps a chunk.
+    pub(super) async fn scan_in_slices(&self, call: &Call) -> Fallible {
+        let (rank, all) = (self.board.rank, 0..self.board.size());
+        let cut = Cut::new(self.board, call);
+        let spare = self.memory.scratch(cut.slice * all.len())?;
+        for chunk in 0..cut.chunks {
+            let slices = cut.slices(call.input.whole, chunk);
+            let mine = slices.get(rank);
+            let results = Blocks::even(spare, mine.len);
+            let mut step = self.step(spare.len).await;
+            post_slices(
+                &mut step,
+                all.clone(),
+                &slices,
+                self.board.sizes.exposure(call.input.whole.len),
+            )?;
+            step.wait(all.clone(), Addressed::ToMe).await;
+            for reader in all.clone() {
+                step.fold(
+                    ranks_folded_for(reader, (call.collective, call.root), all.len()),
+                    Addressed::ToMe,
+                    mine,
+                    results.get(reader),
+                )?;
+            }
+            step.end().await;
+
+            let mut step = self.step(spare.len).await;
+            let first = usize::from(call.collective == Collective::ExclusiveScan);
+            post_slices(&mut step, first..all.end, &results, Exposure::Copy)?;
+            if !ranks_folded_for(rank, (call.collective, call.root), all.len()).is_empty() {
+                self.memory.copy(results.get(rank), mine);
+                take_slices(&mut step, &slices, Addressed::ToMe).await?;
+            }
+            step.end().await;
+            self.breathe().await;
+        }
+        Ok(())
+    }
+}
