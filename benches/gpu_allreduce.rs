@@ -1,12 +1,15 @@
 //! An allreduce of `f32` from call to result, with all ranks on the first GPU. Under a launcher the
 //! ranks are its processes, and else two threads of this one.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use unisono::{Comm, Reduce};
 
-const REPEATS: usize = 101;
+/// Calls for each figure. Those beyond the fewest are made only within the patience.
+const FEWEST: usize = 5;
+const MOST: usize = 101;
+const PATIENCE: Duration = Duration::from_millis(150);
 
 fn main() -> Result<()> {
     if unisono::launcher().is_some() {
@@ -18,6 +21,8 @@ fn main() -> Result<()> {
 
 fn measure(mut comm: Comm) -> Result<()> {
     let stream = unisono::cuda::open(0)?.default_stream();
+    // The first call connects, and compiles the kernel.
+    comm.allreduce(stream.alloc_zeros::<f32>(1 << 20)?, Reduce::Sum).wait()?;
     for bytes in [64, 256 << 10, 4 << 20, 64 << 20] {
         let values = Vec::from_iter((0..bytes / 4).map(|_| fastrand::f32()));
         for way in ["cudarc's slice", "alloc_device", "enqueued"] {
@@ -26,9 +31,9 @@ fn measure(mut comm: Comm) -> Result<()> {
                 _ => stream.alloc_zeros(values.len())?,
             };
             stream.memcpy_htod(&values, &mut slice)?;
-            let (mut times, repeats) = (Vec::new(), if way == "enqueued" { 21 } else { REPEATS });
-            for _ in 0..repeats {
-                comm.barrier().wait()?;
+            let (mut times, began) = (Vec::new(), Instant::now());
+            let goes_on = |done| done < FEWEST || done < MOST && began.elapsed() < PATIENCE;
+            while comm.allreduce(vec![u8::from(goes_on(times.len()))], Reduce::Min).wait()? == [1] {
                 let start = Instant::now();
                 match way {
                     "enqueued" => comm.allreduce(&mut slice, Reduce::Sum).enqueued()?.1.wait()?,
@@ -41,7 +46,7 @@ fn measure(mut comm: Comm) -> Result<()> {
                 .wait()?;
             times.sort();
             if comm.rank() == 0 {
-                println!("{bytes:>9} B  {way:<15} {:>6} µs", times[repeats / 2]);
+                println!("{bytes:>9} B  {way:<15} {:>6} µs", times[times.len() / 2]);
             }
         }
     }

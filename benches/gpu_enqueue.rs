@@ -109,7 +109,8 @@ fn main() -> Result<()> {
     }
     for (way, mut times) in ways.into_iter().zip(times).filter(|_| comm.rank() == 0) {
         times.sort();
-        println!("{way:<20} {:.1?}", times[times.len() / 2]);
+        let [low, median, high] = [1, 2, 3].map(|quarter| times[times.len() * quarter / 4]);
+        println!("{way:<20} {median:.1?} (half of them {low:.1?} to {high:.1?})");
     }
     Ok(comm.close().wait()?)
 }

@@ -1,6 +1,7 @@
 //! Settings, and the `UNISONO_*` variables that fill them.
 
 use std::fmt::{self, Display};
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -13,7 +14,8 @@ use crate::error::{Error, Result};
 /// A rank's settings. Start from [`Config::from_env`] or [`Config::default`] and change fields.
 ///
 /// Each field has a variable of its name, such as `UNISONO_MAX_MESSAGE=64MiB`. Ranks must agree on
-/// `transport`, `gpu`, `reproducible`, `algorithms`, `in_network` and `max_message`, or they do not connect.
+/// `transport`, `gpu`, `pod_size`, `pod_allreduce`, `reproducible`, `algorithms`, `in_network` and
+/// `max_message`, or they do not connect.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
@@ -21,6 +23,10 @@ pub struct Config {
     pub transport: TransportChoice,
     /// How collectives on device memory are carried out.
     pub gpu: GpuChoice,
+    /// Which GPUs form a pod. Collectives use NCCL or CUDA IPC inside one, and UCX between them.
+    pub pod_size: PodSize,
+    /// How an allreduce crosses between pods.
+    pub pod_allreduce: PodAllreduce,
     /// Ranks with different names here act as different hosts.
     pub host: Option<String>,
     /// The rank's place within its host, outermost first, such as `socket1/cache5`. By default it is
@@ -90,6 +96,52 @@ pub enum GpuChoice {
     Native,
 }
 
+/// Which of a team's GPUs form a pod.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum PodSize {
+    /// All of them where NCCL can join them all, and else those of a host.
+    #[default]
+    Auto,
+    /// Those of a host.
+    Host,
+    /// Those of so many consecutive ranks. The last pod may have fewer.
+    #[strum(to_string = "{0}")]
+    Ranks(NonZero<usize>),
+}
+
+impl FromStr for PodSize {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<PodSize, &'static str> {
+        match text.to_ascii_lowercase().as_str() {
+            "auto" => Ok(PodSize::Auto),
+            "host" => Ok(PodSize::Host),
+            ranks => {
+                ranks.parse().map(PodSize::Ranks).or(Err("write auto, host or a number above zero"))
+            }
+        }
+    }
+}
+
+/// How an allreduce crosses between pods of GPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, EnumString, VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum PodAllreduce {
+    /// `Replicate` up to 1 MiB, and `Split` above.
+    #[default]
+    Auto,
+    /// Every rank carries all of its pod's result, which saves a step. Pods of different sizes
+    /// split instead.
+    Replicate,
+    /// Every rank carries a slice.
+    Split,
+    /// A pod's first rank carries it all.
+    Coalesce,
+}
+
 /// A shared secret. It is never printed or sent.
 #[derive(Clone)]
 pub struct Secret(pub(crate) String);
@@ -111,6 +163,8 @@ impl Default for Config {
         Config {
             transport: TransportChoice::default(),
             gpu: GpuChoice::default(),
+            pod_size: PodSize::default(),
+            pod_allreduce: PodAllreduce::default(),
             host: None,
             domain: None,
             network: None,
@@ -155,6 +209,8 @@ macro_rules! variables {
 const VARIABLES: &[Variable] = variables! {
     "TRANSPORT"    transport    choice   plain    true;
     "GPU"          gpu          choice   plain    true;
+    "POD_SIZE"     pod_size     parsed   plain    true;
+    "POD_ALLREDUCE" pod_allreduce choice plain    true;
     "HOST"         host         text     optional false;
     "DOMAIN"       domain       text     optional false;
     "NETWORK"      network      list     optional false;
@@ -293,6 +349,9 @@ mod tests {
             Duration::from_millis(1500)
         );
         assert_eq!(with("UNISONO_NETWORK", "eth0, eth1").unwrap().network.unwrap(), "eth0,eth1");
+        for (text, shown) in [("Host", "host"), ("08", "8")] {
+            assert_eq!(with("UNISONO_POD_SIZE", text).unwrap().pod_size.to_string(), shown);
+        }
         assert!(with("UNISONO_REPRODUCIBLE", "Yes").unwrap().reproducible);
         for size in ["64M", "64MiB", "64 mb", "67108864"] {
             assert_eq!(with("UNISONO_MAX_MESSAGE", size).unwrap().max_message, 64 << 20);
@@ -309,6 +368,7 @@ mod tests {
             ),
             ("UNISONO_TIMEOUT", "30", "write a time with its unit"),
             ("UNISONO_TIMEOUT", "0s", "above zero"),
+            ("UNISONO_POD_SIZE", "0", "write auto, host or a number"),
             ("UNISONO_MAX_MESSAGE", "-1", "write a size"),
             ("UNISONO_TIMEOTU", "1s", "Did you mean UNISONO_TIMEOUT?"),
             ("unisono_gpu", "nccl", "Did you mean UNISONO_GPU?"),

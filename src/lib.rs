@@ -55,7 +55,7 @@ pub use buffer::{Buffer, SendBuffer, SharedBuf};
 pub use comm::{
     AbortHandle, Comm, Counts, Failure, JobStatus, Op, Outcome, Succession, Window, status,
 };
-pub use config::{Config, GpuChoice, Secret, TransportChoice};
+pub use config::{Config, GpuChoice, PodAllreduce, PodSize, Secret, TransportChoice};
 pub use diagnosis::Diagnosis;
 pub use element::{Element, Locatable, Located};
 pub use error::{Error, Result};
@@ -65,6 +65,8 @@ pub use num_complex::Complex;
 pub use reduce::{Operator, Reduce};
 #[doc(hidden)] // For the launcher.
 pub use sys::Cpu;
+#[cfg(feature = "cuda")]
+pub use team::GpuRoute;
 pub use team::{Stats, Usage};
 
 #[cfg(doctest)]

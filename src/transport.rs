@@ -23,6 +23,9 @@ pub(crate) trait Transport: Sized {
     /// The most scratch that an algorithm may take for one call.
     const SCRATCH: usize = SCRATCH;
 
+    /// Whether its folds heed the parts' weights. If not, a mean must fold once, over equal parts.
+    const WEIGHS: bool = true;
+
     fn rank(&self) -> usize;
 
     fn size(&self) -> usize;

@@ -17,7 +17,8 @@ pub trait SendBuffer: sealed::Sealed + Send {
 /// A buffer that a call can read and write.
 ///
 /// - Owned: `Vec<T>`, `Box<[T]>`, `BytesMut`, [`SharedBuf<T>`] and, with feature `cuda`,
-///   `CudaSlice<T>`. It moves into the call, which then runs in the background, and comes back.
+///   `CudaSlice<T>` and `cuda::RegisteredSlice<T>`. It moves into the call, which then runs in the
+///   background, and comes back.
 /// - Borrowed: `&mut [T]`, `&mut [T; N]` and `&mut Vec<T>`. The call works on it at once; if peers
 ///   are late it goes on with a copy, and awaiting it copies the result back.
 /// - Borrowed on a GPU: `&mut CudaSlice<T>`, `CudaViewMut<T>` and `cuda::RawSlice<T>`, and for
@@ -132,7 +133,7 @@ mod on_gpu {
     use cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
 
     use super::{Buffer, Custody, Element, Keepsake, SendBuffer, View, lent, sealed};
-    use crate::cuda::{Claim, RawSlice, keepsake};
+    use crate::cuda::{Claim, RawSlice, RegisteredSlice, keepsake, off_helper};
 
     /// Each row: the type, its claim, and whether it is owned.
     macro_rules! device_buffers {
@@ -162,6 +163,8 @@ mod on_gpu {
 
     device_buffers! {
         CudaSlice<T>, |b| Claim::owning(b), keepsake, writable;
+        RegisteredSlice<T>, |b| b.claim_owned(), off_helper, writable;
+        &mut RegisteredSlice<T>, |b| Claim::writing(*b), lent, writable;
         &mut CudaSlice<T>, |b| Claim::writing(*b), lent, writable;
         CudaViewMut<'_, T>, |b| Claim::writing(b), lent, writable;
         RawSlice<T>, |b| b.to_claim(), lent, writable;

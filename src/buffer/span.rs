@@ -111,6 +111,11 @@ impl Blocks {
         }
     }
 
+    #[cfg(any(test, feature = "cuda"))]
+    pub fn is_even(&self) -> bool {
+        self.listed.is_none()
+    }
+
     /// The length of the longest block.
     #[inline(always)]
     pub fn longest(&self) -> usize {

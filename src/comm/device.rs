@@ -13,12 +13,15 @@ use super::{Comm, Failure, Op, messages};
 use crate::buffer::{Region, Span};
 use crate::call::Call;
 use crate::config::GpuChoice;
-use crate::cuda::{self, Claim, OffHelper, Tenure};
+use crate::cuda::{self, Alias, Claim, OffHelper, RegisteredSlice, Tenure};
 use crate::element::Element;
 use crate::engine::Engine;
 use crate::error::{Error, Fault, Result};
+use crate::nccl;
 use crate::reduce::{OperatorName, Reducer};
-use crate::team::{Claims, Clearance, Errand, Launcher, Permuting, Signature, Work, World};
+use crate::team::{
+    Claims, Clearance, Errand, GpuRoute, Launcher, Permuting, Signature, Work, World,
+};
 
 /// How often a caller looks at what it waits for, where that is rare and takes long.
 const PAUSE: Duration = Duration::from_micros(100);
@@ -39,6 +42,49 @@ impl Comm {
         len: usize,
     ) -> Result<CudaSlice<T>> {
         cuda::exportable_zeros(stream, len).map_err(cuda::failure("allocating on the GPU"))
+    }
+
+    /// A zeroed buffer from NCCL's allocator, which NCCL can then use in place. Not collective.
+    ///
+    /// It is registered in an `allreduce`, `reduce_scatter`, `allgather`, `broadcast` or `alltoall`
+    /// that all ranks await, with only such buffers moved in. If that call fails, they are not handed
+    /// back, as peers may still write to them. Other calls take it for any device memory.
+    ///
+    /// On the native path, or if NCCL has no allocator, it is as one from
+    /// [`alloc_device`](Self::alloc_device). Like those it is slow to make.
+    ///
+    /// # Errors
+    /// [`Error::System`] if the GPU has not that much memory, and [`Error::Unavailable`] if the
+    /// settings ask for an NCCL that is not there.
+    pub fn alloc_registered<T: Element>(
+        &self,
+        stream: &Arc<CudaStream>,
+        len: usize,
+    ) -> Result<RegisteredSlice<T>> {
+        if self.engine.birth.is_inherited() {
+            return Err(Error::forked());
+        }
+        let (context, failed) = (stream.context(), cuda::failure("allocating on the GPU"));
+        let config = self.engine.lock().state.team(self.team).gpu_config();
+        let bytes = context.bind_to_thread().and(cuda::padded_len::<T>(len)).map_err(failed)?;
+        if let Some(nccl) = nccl::load_as_chosen(&config)?
+            && let Some(allocation) = nccl.allocate(context, bytes)?
+            && let Some(alias) = Alias::new(context, allocation.address).map_err(failed)?
+        {
+            // SAFETY: the allocation was made for that many.
+            return unsafe { RegisteredSlice::zeros(stream, (alias, allocation), len) }
+                .map_err(failed);
+        }
+        self.alloc_device(stream, len).map(RegisteredSlice::plain)
+    }
+
+    /// The way that this team's device memory has gone to `rank` without NCCL, in messages of over
+    /// 64 KiB. `None` before the first.
+    pub fn gpu_route(&self, rank: usize) -> Option<GpuRoute> {
+        let is_own = !self.engine.birth.is_inherited();
+        is_own.then(|| {
+            self.engine.lock().state.team(self.team).gpu.routes.borrow().get(&rank).copied()
+        })?
     }
 
     /// The way that this rank's latest finished collective on a GPU took: `Nccl` or `Native`.
@@ -163,7 +209,7 @@ impl<T> Op<T> {
     /// succeeded. If the team fails, the streams are released and the completion has the error.
     ///
     /// It waits for the other ranks in a team's first call on a GPU, and for this team's earlier
-    /// calls on a GPU that were not enqueued. It waits for the operation to end if ranks share a
+    /// calls on a GPU that were not enqueued, and splits. It waits for the operation to end if ranks share a
     /// process, if the operation is under way already, and for any other kind of operation.
     ///
     /// # Errors

@@ -110,7 +110,12 @@ fn made<T: Send + 'static>(value: T) -> Option<Box<dyn Any + Send>> {
 
 fn shrunk(team: &Team, Verdict { survivors, completed, .. }: Verdict) -> Result<Comm> {
     let members = team.peers_of(survivors.iter().copied());
-    succeed(team, members, Succession { old_ranks: survivors, completed })
+    #[cfg(feature = "cuda")]
+    let heirloom = team.bequeath(&survivors);
+    let comm = succeed(team, members, Succession { old_ranks: survivors, completed })?;
+    #[cfg(feature = "cuda")]
+    team.world.team(comm.team).inherit(heirloom);
+    Ok(comm)
 }
 
 fn succeed(old: &Team, members: Vec<Option<Rc<Peer>>>, succession: Succession) -> Result<Comm> {

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::arguments::check_rank;
-use super::issue::as_made;
+use super::issue::{Issued, Issuing, as_made};
 use super::{Comm, Op};
 use crate::error::{Fallible, Result};
 use crate::sys::digest;
@@ -67,7 +67,7 @@ impl Comm {
         let signature =
             Signature { lists: digest::chain(1, ranks), ..Signature::new(Verb::Named("subteam")) };
         self.issue_making(as_made, |call| match checked {
-            Ok(()) => call.script(signature, move |it| Box::pin(divide(it, color, key))),
+            Ok(()) => enqueue(call, signature, color, key),
             Err(problem) => call.refuse("subteam", problem),
         })
     }
@@ -76,10 +76,20 @@ impl Comm {
     fn divide(&mut self, name: &'static str, color: u64, key: u64) -> Op<Comm> {
         let finish = |made| Ok(as_made::<Option<Comm>>(made)?.expect("every color has a team"));
         let signature = Signature::new(Verb::Named(name));
-        self.issue_making(finish, |call| {
-            call.script(signature, move |it| Box::pin(divide(it, color, key)))
-        })
+        self.issue_making(finish, |call| enqueue(call, signature, color, key))
     }
+}
+
+fn enqueue(call: Issuing, signature: Signature, color: u64, key: u64) -> Issued {
+    #[cfg(feature = "cuda")]
+    let division = call.team.begin_division();
+    call.script(signature, move |operation| {
+        Box::pin(async move {
+            #[cfg(feature = "cuda")]
+            let _division = division;
+            divide(operation, color, key).await
+        })
+    })
 }
 
 async fn divide(operation: Operation<'_>, color: u64, key: u64) -> Fallible<Result<Option<Comm>>> {
@@ -91,11 +101,14 @@ async fn divide(operation: Operation<'_>, color: u64, key: u64) -> Fallible<Resu
     let choices = operation
         .allgather(Choice { color, key, seat: seat.as_ref().map_or(0, |it| it.offset()) })
         .await?;
+    let mut ranks: Vec<_> = (0..parent.size())
+        .filter(|&rank| color != NO_TEAM && choices[rank].color == color)
+        .collect();
+    ranks.sort_by_key(|&rank| choices[rank].key);
+    #[cfg(feature = "cuda")]
+    let heirloom = operation.split_nccl(&ranks).await?;
     let Some(seat) = seat else { return Ok(Ok(None)) };
 
-    let mut ranks: Vec<_> =
-        (0..parent.size()).filter(|&rank| choices[rank].color == color).collect();
-    ranks.sort_by_key(|&rank| choices[rank].key);
     let members: Vec<_> = ranks.iter().map(|&rank| parent.peer(rank).cloned()).collect();
     let has_board = world.are_all_neighbours(&members);
     if !has_board {
@@ -103,5 +116,7 @@ async fn divide(operation: Operation<'_>, color: u64, key: u64) -> Fallible<Resu
     }
     let seats = has_board.then(|| (seat, ranks.iter().map(|&rank| choices[rank].seat).collect()));
     let team = world.form(digest::chain(operation.fingerprint, color), members, seats);
+    #[cfg(feature = "cuda")]
+    world.team(team).inherit(heirloom);
     Ok(Ok(Some(Comm::of(world, team))))
 }

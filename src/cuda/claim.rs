@@ -10,6 +10,7 @@ use cudarc::driver::{DriverError, SyncOnDrop, result, sys};
 use super::is_idle;
 use crate::buffer::Keepsake;
 use crate::engine::helper;
+use crate::sys::allocation::Allocation;
 
 /// Where a buffer is, and from when an operation may use it.
 pub struct Claim {
@@ -20,6 +21,8 @@ pub struct Claim {
     pub(crate) tenure: Tenure,
     /// The buffer's event by which cudarc orders other streams after this use.
     pub(super) tracker: Option<sys::CUevent>,
+    /// The same memory as NCCL's allocator gave it.
+    pub(crate) allocation: Option<Arc<Allocation>>,
 }
 
 // SAFETY: any thread may use the driver's handles.
@@ -62,11 +65,17 @@ impl Claim {
             SyncOnDrop::Record(Some((event, _))) => Some(event.cu_event()),
             _ => None,
         };
-        Claim { stream: stream.clone(), address, len, tenure: Tenure::Borrowed, tracker }
+        let stream = stream.clone();
+        Claim { stream, address, len, tenure: Tenure::Borrowed, tracker, allocation: None }
     }
 
     pub(crate) fn is_owned(&self) -> bool {
         matches!(self.tenure, Tenure::Owned(_))
+    }
+
+    /// Whether its earlier work was known to have finished at the call.
+    pub(crate) fn was_ready(&self) -> bool {
+        !matches!(self.tenure, Tenure::Owned(Ok(Some(_)) | Err(_)))
     }
 
     /// Whether an owned buffer's earlier work has finished.
@@ -114,7 +123,11 @@ pub(crate) fn keepsake<T: 'static>(slice: CudaSlice<T>) -> Option<Keepsake> {
         }
     }
 
-    Some(Box::new(OffHelper::new(Kept(slice))))
+    off_helper(Kept(slice))
+}
+
+pub(crate) fn off_helper(buffer: impl Send + 'static) -> Option<Keepsake> {
+    Some(Box::new(OffHelper::new(buffer)))
 }
 
 /// A value whose destructor calls CUDA. Such a call can wait for the GPU, and the helper must stay

@@ -77,19 +77,40 @@ pub(crate) fn exportable_zeros<T>(
     stream: &Arc<CudaStream>,
     len: usize,
 ) -> Result<CudaSlice<T>, DriverError> {
-    let too_much = DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY);
-    let bytes = len.checked_mul(size_of::<T>()).ok_or(too_much)?;
-    let padded = bytes.max(1).checked_next_multiple_of(DEVICE_PAGE).ok_or(too_much)?;
+    let padded = padded_len::<T>(len)?;
     stream.context().bind_to_thread()?;
-    // SAFETY: the slice owns the allocation, which `cuMemFreeAsync` accepts like one from a pool,
-    // and nothing can use it before the stream has zeroed it.
+    // SAFETY: the slice owns the allocation, which `cuMemFreeAsync` accepts like one from a pool.
+    let (slice, zeroed) = unsafe {
+        // Such a slice that was dropped is freed only when its stream is next waited for.
+        let after_waiting = |_| stream.synchronize().and_then(|()| result::malloc_sync(padded));
+        zeros_at(stream, result::malloc_sync(padded).or_else(after_waiting)?, len)
+    };
+    zeroed.map(|()| slice)
+}
+
+/// The bytes in the pages that `len` elements take.
+pub(crate) fn padded_len<T>(len: usize) -> Result<usize, DriverError> {
+    let bytes = len.checked_mul(size_of::<T>());
+    let padded = bytes.and_then(|bytes| bytes.max(1).checked_next_multiple_of(DEVICE_PAGE));
+    padded.ok_or(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY))
+}
+
+/// A slice that nothing can use before `stream` has zeroed it, and whether it will.
+///
+/// # Safety
+/// There is room for `len` elements at `address`. If the slice is dropped, cudarc may free that.
+pub(super) unsafe fn zeros_at<T>(
+    stream: &Arc<CudaStream>,
+    address: CUdeviceptr,
+    len: usize,
+) -> (CudaSlice<T>, Result<(), DriverError>) {
+    // SAFETY: the caller vouches for the memory.
     unsafe {
-        let address = result::malloc_sync(padded)?;
         let mut slice = stream.upgrade_device_ptr(address, len);
         let (_, tracked) = cudarc::driver::DevicePtrMut::device_ptr_mut(&mut slice, stream);
-        result::memset_d8_async(address, 0, bytes, stream.cu_stream())?;
+        let zeroed = result::memset_d8_async(address, 0, len * size_of::<T>(), stream.cu_stream());
         drop(tracked);
-        Ok(slice)
+        (slice, zeroed)
     }
 }
 

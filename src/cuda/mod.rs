@@ -10,6 +10,7 @@
 //!
 //! Collectives need nothing from here: give a `CudaSlice` to the methods of [`Comm`](crate::Comm).
 
+mod alias;
 mod cache;
 mod claim;
 mod completion;
@@ -20,20 +21,23 @@ mod memory;
 mod nvrtc;
 mod permute;
 mod raw;
+mod registered;
 mod sharing;
 mod stream;
 mod tiles;
 
 pub use cudarc;
 
-pub(crate) use self::claim::{Claim, OffHelper, Tenure, keepsake};
+pub(crate) use self::alias::Alias;
+pub(crate) use self::claim::{Claim, OffHelper, Tenure, keepsake, off_helper};
 pub use self::completion::{finished, reached};
 pub use self::driver::{count, open};
 pub(crate) use self::driver::{describe_driver, describe_gpus, failure};
 pub(crate) use self::fold::{Fold, FoldKernel};
-pub(crate) use self::memory::{Block, BlockPool, Counter, Side, exportable_zeros};
+pub(crate) use self::memory::{Block, BlockPool, Counter, Side, exportable_zeros, padded_len};
 pub(crate) use self::nvrtc::describe as describe_nvrtc;
 pub(crate) use self::permute::{Coding, Launch, Permuter};
 pub use self::raw::RawSlice;
-pub(crate) use self::sharing::{Location, Sharing};
+pub use self::registered::RegisteredSlice;
+pub(crate) use self::sharing::{Location, Reached, Sharing};
 pub(crate) use self::stream::{SideStream, is_idle};

@@ -35,6 +35,7 @@ impl<T> RawSlice<T> {
 
     pub(crate) fn to_claim(&self) -> Claim {
         let (stream, len) = (self.stream.clone(), self.len * size_of::<T>());
-        Claim { stream, address: self.address, len, tenure: Tenure::Raw, tracker: None }
+        let address = self.address;
+        Claim { stream, address, len, tenure: Tenure::Raw, tracker: None, allocation: None }
     }
 }

@@ -6,18 +6,21 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
-use cudarc::driver::sys::{self, CUdeviceptr, CUpointer_attribute::*};
-use cudarc::driver::{CudaStream, DriverError, result};
+use cudarc::driver::sys::{self, CUcontext, CUdeviceptr, CUpointer_attribute::*};
+use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
 use parking_lot::Mutex;
 
-/// A mapping may be of a buffer that its owner has freed, so only this many are kept.
+/// A mapping may be of a buffer that its owner has freed, so only this many are kept, and only for
+/// this long after their last use.
 const MAPPINGS: usize = 64;
+const STALE: Duration = Duration::from_secs(5);
 
 type Handle = [u8; 64];
-type Loan = Arc<()>;
+/// Of an owner's memory and its context.
+type Loan = Arc<Arc<CudaContext>>;
 
 /// The ranks of this process whose memory may be read.
 static OWNERS: Mutex<BTreeMap<u64, Loan>> = Mutex::new(BTreeMap::new());
@@ -39,18 +42,26 @@ impl Location {
     }
 }
 
+/// Where a peer's memory is for this rank.
+pub(crate) struct Reached {
+    pub address: CUdeviceptr,
+    /// Its context, if that is another in this process. Kernels cannot read it then, but a copy
+    /// between contexts can, with or without peer access.
+    pub abroad: Option<CUcontext>,
+}
+
 /// One rank's side. Use it in its context, and drop it once its stream has finished.
 pub(crate) struct Sharing {
     name: u64,
     loans: Vec<Loan>,
-
-    mappings: BTreeMap<Handle, CUdeviceptr>,
+    /// Each with the time of its last use.
+    mappings: BTreeMap<Handle, (CUdeviceptr, Instant)>,
 }
 
 impl Sharing {
-    pub fn new() -> Sharing {
+    pub fn new(context: &Arc<CudaContext>) -> Sharing {
         let name = u64::from_ne_bytes(crate::sys::random());
-        OWNERS.lock().insert(name, Loan::default());
+        OWNERS.lock().insert(name, Loan::new(context.clone()));
         Sharing { name, loans: Vec::new(), mappings: BTreeMap::new() }
     }
 
@@ -79,24 +90,34 @@ impl Sharing {
         &mut self,
         location: &Location,
         stream: &CudaStream,
-    ) -> Result<Option<CUdeviceptr>, DriverError> {
+    ) -> Result<Option<Reached>, DriverError> {
         if let Some(loan) = OWNERS.lock().get(&location.owner) {
             self.loans.push(loan.clone());
-            return Ok(Some(location.address));
+            let abroad = Some(loan.cu_ctx()).filter(|&it| it != stream.context().cu_ctx());
+            return Ok(Some(Reached { address: location.address, abroad }));
         } else if !location.is_mappable() {
             return Ok(None);
         }
         let base = match self.mappings.get(&location.handle) {
-            Some(&base) => base,
+            Some(&(base, _)) => base,
             None => self.map(location.handle, stream)?,
         };
-        self.mappings.insert(location.handle, base);
-        Ok(Some(base + (location.address - location.base)))
+        self.mappings.insert(location.handle, (base, Instant::now()));
+        Ok(Some(Reached { address: base + (location.address - location.base), abroad: None }))
     }
 
     /// To be called when all work that uses reached addresses has finished.
     pub fn return_loans(&mut self) {
         self.loans.clear();
+    }
+
+    pub fn has_mappings(&self) -> bool {
+        !self.mappings.is_empty()
+    }
+
+    /// As `return_loans`, but it may wait for the GPU.
+    pub fn unmap_stale(&mut self) {
+        self.unmap_unused_for(STALE);
     }
 
     fn map(&mut self, handle: Handle, stream: &CudaStream) -> Result<CUdeviceptr, DriverError> {
@@ -115,12 +136,12 @@ impl Sharing {
         }
         // SAFETY: the stream is alive.
         unsafe { result::stream::synchronize(stream.cu_stream()) }?;
-        self.unmap_all();
+        self.unmap_unused_for(Duration::ZERO);
         open()
     }
 
-    fn unmap_all(&mut self) {
-        for (_, base) in std::mem::take(&mut self.mappings) {
+    fn unmap_unused_for(&mut self, time: Duration) {
+        for (_, (base, _)) in self.mappings.extract_if(.., |_, it| it.1.elapsed() >= time) {
             // SAFETY: it was mapped here, and the stream has finished with it.
             unsafe { sys::cuIpcCloseMemHandle(base) };
         }
@@ -130,7 +151,7 @@ impl Sharing {
 impl Drop for Sharing {
     fn drop(&mut self) {
         self.return_loans();
-        self.unmap_all();
+        self.unmap_unused_for(Duration::ZERO);
         let own = OWNERS.lock().remove(&self.name).expect("only its owner removes it");
         while Arc::strong_count(&own) > 1 {
             std::thread::sleep(Duration::from_millis(1));

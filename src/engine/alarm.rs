@@ -41,7 +41,7 @@ impl Doorbell {
 }
 
 impl Alarm {
-    pub(super) fn new() -> io::Result<Alarm> {
+    pub fn new() -> io::Result<Alarm> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
         let doorbell = Doorbell(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);

@@ -195,7 +195,8 @@ impl<S> Locked<'_, S> {
             if self.driving.yielder.is_some() {
                 return false;
             }
-            let is_relieved = |core: &Core<S>| core.driving.drivers > 1 || !core.executor.is_busy();
+            let is_relieved =
+                |core: &Core<S>| core.driving.drivers > 1 || !core.executor.is_hurried();
             let budget = Budget { time: SLICE, spin: SLICE, may_stall: true };
             if self.drive(budget, is_relieved) == Stop::OutOfTime {
                 return true;

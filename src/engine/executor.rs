@@ -50,6 +50,8 @@ pub(crate) struct Executor {
     sources: RefCell<Vec<Rc<dyn Source>>>,
     lingers: Cell<bool>,
     moved: Cell<bool>,
+    /// The active tasks that are not worth spinning for unless they are awaited.
+    pub unhurried: Cell<usize>,
 }
 
 impl Executor {
@@ -65,6 +67,7 @@ impl Executor {
             sources: RefCell::default(),
             lingers: Cell::new(false),
             moved: Cell::new(false),
+            unhurried: Cell::new(0),
         }
     }
 
@@ -184,6 +187,10 @@ impl Executor {
     #[inline]
     pub(super) fn is_busy(&self) -> bool {
         !self.active.borrow().is_empty()
+    }
+
+    pub(super) fn is_hurried(&self) -> bool {
+        self.active.borrow().len() > self.unhurried.get()
     }
 
     #[inline]

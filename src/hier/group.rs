@@ -92,6 +92,10 @@ impl<T: Transport> Transport for Group<'_, T> {
         self.transport.recv((self.in_team)(peer), into)
     }
 
+    fn recv_part(&self, peer: usize, into: Span) -> T::Transfer {
+        self.transport.recv_part((self.in_team)(peer), into)
+    }
+
     async fn copy(&self, from: Span, into: Span) {
         self.transport.copy(from, into).await;
     }

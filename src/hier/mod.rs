@@ -11,6 +11,8 @@ mod alltoall;
 mod blocks;
 mod group;
 mod leader;
+#[cfg(any(test, feature = "cuda"))]
+mod pods;
 mod spread;
 mod vectors;
 
@@ -125,7 +127,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
         output: Blocks,
     ) -> Fallible {
         // Only in one fold over all hosts can the group tell whose part is whose.
-        let folds_once = self.needs_weights();
+        let folds_once = self.needs_weights() || self.is_mean && !T::WEIGHS;
         let call = Call { collective, root, input, output, folds_once, ..*self.call };
         let (host, count) = (self.place().0, self.hosts.count());
         let bytes = algo::agreed_bytes(&call, count);

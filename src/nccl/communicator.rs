@@ -1,9 +1,9 @@
 //! A nonblocking communicator. Its calls wait for NCCL's own thread, but can be interrupted.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
@@ -12,9 +12,10 @@ use cudarc::driver::sys::CUdeviceptr;
 
 use super::library::{Config, DataType, Handle, IN_PROGRESS, INVALID_USAGE, SUCCESS, Status};
 use super::library::{Nccl, UniqueId};
+use super::memory::Registration;
 use super::plan::Traffic;
 use crate::buffer::Span;
-use crate::error::Fault;
+use crate::error::{Error, Fault};
 
 /// NCCL enqueues on a thread of its own. That takes less than this, unless it has to connect first.
 const SPIN: Duration = Duration::from_micros(500);
@@ -25,6 +26,18 @@ pub(crate) struct Refusal {
     /// Which is what ranks that share a GPU get.
     pub is_invalid_usage: bool,
     words: String,
+}
+
+impl Refusal {
+    pub(super) fn new(words: &str) -> Refusal {
+        Refusal { is_invalid_usage: false, words: words.into() }
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        Error::system("using NCCL", refusal.words)
+    }
 }
 
 impl From<Refusal> for Box<Fault> {
@@ -42,7 +55,7 @@ impl Nccl {
         Ok(id)
     }
 
-    fn check(&self, status: Status) -> Result<Status, Refusal> {
+    pub(super) fn check(&self, status: Status) -> Result<Status, Refusal> {
         match status {
             SUCCESS | IN_PROGRESS => Ok(status),
             _ => Err(Refusal {
@@ -55,16 +68,23 @@ impl Nccl {
 
 /// Dropping it aborts its kernels, and may block.
 pub(crate) struct Communicator {
-    nccl: &'static Nccl,
-    handle: Handle,
+    pub(super) nccl: &'static Nccl,
+    pub(super) handle: Handle,
     /// Ends a call that waits for other ranks.
-    is_stopped: Arc<AtomicBool>,
+    pub is_stopped: Arc<AtomicBool>,
+    /// Where NCCL's thread puts a communicator that it has made from this one.
+    pub(super) child: Box<AtomicPtr<c_void>>,
+    pub(super) registrations: Vec<Registration>,
 }
 
 // SAFETY: NCCL allows any thread to use a communicator, one at a time.
 unsafe impl Send for Communicator {}
 
 impl Communicator {
+    pub(super) fn new(nccl: &'static Nccl, handle: Handle, is_stopped: Arc<AtomicBool>) -> Self {
+        Communicator { nccl, handle, is_stopped, child: Box::default(), registrations: Vec::new() }
+    }
+
     /// Joins the other ranks, on the GPU of the current context.
     pub fn connect(
         nccl: &'static Nccl,
@@ -84,7 +104,7 @@ impl Communicator {
                 &mut config,
             )
         })?;
-        let communicator = Communicator { nccl, handle, is_stopped };
+        let communicator = Communicator::new(nccl, handle, is_stopped);
         communicator.settle()?;
         Ok(communicator)
     }
@@ -159,11 +179,11 @@ impl Communicator {
     }
 
     /// Waits for the last call to take effect, before which no other may be made.
-    fn settle(&self) -> Result<(), Refusal> {
+    pub(super) fn settle(&self) -> Result<(), Refusal> {
         let start = Instant::now();
         while self.status()? == IN_PROGRESS {
             if self.is_stopped.load(Ordering::Relaxed) {
-                return Err(Refusal { is_invalid_usage: false, words: "the team ended".into() });
+                return Err(Refusal::new("the team ended"));
             }
             match start.elapsed() < SPIN {
                 true => std::hint::spin_loop(),
@@ -173,7 +193,7 @@ impl Communicator {
         Ok(())
     }
 
-    fn status(&self) -> Result<Status, Refusal> {
+    pub(super) fn status(&self) -> Result<Status, Refusal> {
         let mut status = SUCCESS;
         // SAFETY: the handle is alive, and it writes one status.
         self.nccl.check(unsafe { (self.nccl.ncclCommGetAsyncError)(self.handle, &mut status) })?;
@@ -185,5 +205,7 @@ impl Drop for Communicator {
     fn drop(&mut self) {
         // SAFETY: the handle is alive, and no other thread is using it.
         unsafe { (self.nccl.ncclCommAbort)(self.handle) };
+        // That has joined NCCL's thread, which may have left a child half made.
+        drop(self.take_child());
     }
 }

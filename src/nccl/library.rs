@@ -8,6 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys::{CUdeviceptr as Address, CUstream as Stream};
 use parking_lot::Mutex;
 
+use crate::config::GpuChoice;
 use crate::element::Kind;
 use crate::error::Result;
 use crate::reduce::Reduce;
@@ -46,6 +47,14 @@ function_table!(Nccl {
     fn ncclAllReduce(Address, Address, usize, DataType, c_int, Handle, Stream) -> Status;
     fn ncclReduce(Address, Address, usize, DataType, c_int, c_int, Handle, Stream) -> Status;
     fn ncclReduceScatter(Address, Address, usize, DataType, c_int, Handle, Stream) -> Status;
+} later {
+    fn ncclCommSplit(Handle, c_int, c_int, *mut Handle, *mut Config) -> Status;
+    fn ncclCommShrink(Handle, *mut c_int, c_int, *mut Handle, *mut Config, c_int) -> Status;
+    fn ncclCommRevoke(Handle, c_int) -> Status;
+    fn ncclMemAlloc(*mut Address, usize) -> Status;
+    fn ncclMemFree(Address) -> Status;
+    fn ncclCommRegister(Handle, Address, usize, *mut Handle) -> Status;
+    fn ncclCommDeregister(Handle, Handle) -> Status;
 });
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -134,6 +143,15 @@ pub(crate) fn load(chosen: Option<&Path>) -> Result<&'static Nccl> {
     }
 }
 
+/// The library, unless the settings rule it out, or it is absent and they do not ask for it.
+pub(crate) fn load_as_chosen(config: &crate::Config) -> Result<Option<&'static Nccl>> {
+    match (config.gpu, config.nccl_library.as_deref()) {
+        (GpuChoice::Native, _) => Ok(None),
+        (GpuChoice::Auto, None) => Ok(load(None).ok()),
+        (_, chosen) => load(chosen).map(Some),
+    }
+}
+
 /// The version of the library that would be used.
 pub(crate) fn describe(chosen: Option<&Path>) -> Result<String> {
     Ok(dotted(load(chosen)?.version()))
@@ -144,6 +162,13 @@ fn dotted(version: c_int) -> String {
 }
 
 impl Nccl {
+    /// Communicators that share resources are aborted together, and teams must fail apart.
+    pub fn can_split(&self) -> bool {
+        let shares =
+            std::env::var_os("NCCL_COMM_SPLIT_SHARE_RESOURCES").is_some_and(|it| it != "0");
+        self.ncclCommSplit.is_some() && !shares
+    }
+
     fn version(&self) -> c_int {
         let mut version = 0;
         // SAFETY: it writes one integer.

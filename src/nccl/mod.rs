@@ -3,8 +3,10 @@
 
 mod communicator;
 mod library;
+mod lineage;
+mod memory;
 mod plan;
 
 pub(crate) use communicator::Communicator;
-pub(crate) use library::{UniqueId, describe, load};
+pub(crate) use library::{UniqueId, describe, load, load_as_chosen};
 pub(crate) use plan::{Plan, SCRATCH, SCRATCH_LEN, Step, Traffic};

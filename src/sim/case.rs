@@ -17,6 +17,7 @@ use crate::algo::{self, Algorithm, Rails};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::call::{Call, Collective};
+use crate::config::PodAllreduce;
 use crate::hier::Within;
 
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +27,8 @@ pub struct Case {
     pub size: usize,
     /// Runs it on levels instead, with `algorithm`'s segment as the slice.
     pub levels: Option<(Rails, &'static [HostOf])>,
+    /// Takes the hosts of `levels` for pods.
+    pub pods: Option<PodAllreduce>,
     pub root: usize,
     /// Elements in a vector or an even block, and the most in a listed one.
     pub count: usize,
@@ -81,6 +84,7 @@ impl Case {
             algorithm,
             size,
             levels: None,
+            pods: None,
             root,
             count,
             in_place,
@@ -141,9 +145,11 @@ impl Case {
             let call = &calls[transport.rank];
             match &levels {
                 &Some((rails, ref tree)) => async move {
-                    let (rank, slice) = (transport.rank, self.algorithm.segment);
+                    let (rank, pods, slice) = (transport.rank, self.pods, self.algorithm.segment);
                     let (is_mean, spares) = (self.fold == Fold::Mean, &<[_; 4]>::default());
-                    Nest { transport, tree, rank, rails, slice, is_mean, spares }.run(call).await
+                    Nest { transport, tree, rank, rails, pods, slice, is_mean, spares }
+                        .run(call)
+                        .await
                 }
                 .boxed_local(),
                 None => {

@@ -6,6 +6,7 @@ use super::Simulated;
 use super::case::HostOf;
 use crate::algo::{self, Choice, Place, Rails, Rules};
 use crate::call::Call;
+use crate::config::PodAllreduce;
 use crate::error::Fallible;
 use crate::hier::{Group, Levels, Spare, Within};
 use crate::pattern::Hosts;
@@ -36,6 +37,8 @@ pub(super) struct Nest<'a> {
     /// This rank's index in the tree.
     pub rank: usize,
     pub rails: Rails,
+    /// Takes the hosts for pods, in place of `rails`.
+    pub pods: Option<PodAllreduce>,
     pub slice: usize,
     pub is_mean: bool,
     /// For this level and each one within it.
@@ -44,7 +47,7 @@ pub(super) struct Nest<'a> {
 
 impl Within for Nest<'_> {
     async fn run(&self, call: &Call) -> Fallible {
-        let Nest { ref transport, tree, rank, rails, slice, is_mean, spares } = *self;
+        let Nest { ref transport, tree, rank, rails, pods, slice, is_mean, spares } = *self;
         let (ranks, rules) = (&tree.ranks[..], &Rules::default());
         if let Some((hosts, trees)) = tree.parts.as_ref().filter(|_| rails.serve(call.collective)) {
             let (host, position) = hosts.place(rank);
@@ -62,7 +65,10 @@ impl Within for Nest<'_> {
                 slice,
                 spares,
             };
-            return levels.run(rails).boxed_local().await;
+            return match pods {
+                Some(form) => levels.run_on_pods(form).boxed_local().await,
+                None => levels.run(rails).boxed_local().await,
+            };
         }
         let in_team = |index: usize| ranks[index];
         let group = Group::new(transport, 0, (rank, ranks.len()), &in_team, &spares[0][1]);

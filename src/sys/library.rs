@@ -54,12 +54,17 @@ pub(crate) fn reason(error: &libloading::Error) -> String {
     std::error::Error::source(error).unwrap_or(error).to_string()
 }
 
-/// Declares a table of a C library's functions, which keeps the library loaded.
+/// Declares a table of a C library's functions, which keeps the library loaded. Those that only
+/// `later` versions have are options.
 macro_rules! function_table {
-    ($table:ident { $(fn $function:ident($($argument:ty),*) -> $result:ty;)* }) => {
+    (
+        $table:ident { $(fn $function:ident($($argument:ty),*) -> $result:ty;)* }
+        $(later { $(fn $later:ident($($takes:ty),*) -> $gives:ty;)* })?
+    ) => {
         #[allow(non_snake_case, reason = "these are the library's names")]
         pub(crate) struct $table {
             $(pub $function: unsafe extern "C" fn($($argument),*) -> $result,)*
+            $($(pub $later: Option<unsafe extern "C" fn($($takes),*) -> $gives>,)*)?
             _library: libloading::Library,
         }
 
@@ -68,6 +73,8 @@ macro_rules! function_table {
                 Ok($table {
                     // SAFETY: the declarations agree with the library's header.
                     $($function: *unsafe { library.get(stringify!($function)) }?,)*
+                    // SAFETY: as above.
+                    $($($later: unsafe { library.get(stringify!($later)) }.ok().map(|it| *it),)*)?
                     _library: library,
                 })
             }

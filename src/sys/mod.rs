@@ -1,5 +1,7 @@
 //! Thin, safe pieces over Linux and the processor.
 
+#[cfg(feature = "cuda")]
+pub(crate) mod allocation;
 mod bulk;
 mod cpu;
 pub(crate) mod digest;

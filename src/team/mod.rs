@@ -42,6 +42,8 @@ use std::rc::Rc;
 pub(crate) use agreement::{Loss, Verdict};
 pub(crate) use control::Message;
 #[cfg(feature = "cuda")]
+pub use gpu::GpuRoute;
+#[cfg(feature = "cuda")]
 pub(crate) use gpu::{Claims, Clearance, Launcher, Permuting, Work};
 pub(crate) use lane::{Job, Task};
 pub(crate) use line::Line;

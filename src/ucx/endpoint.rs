@@ -38,7 +38,7 @@ impl Endpoint {
     }
 
     #[inline]
-    fn handle(&self) -> Result<sys::ucp_ep_h, Broken> {
+    pub(super) fn handle(&self) -> Result<sys::ucp_ep_h, Broken> {
         self.is_used.set(true);
         if let Some(&handle) = self.handle.get() {
             return Ok(handle);

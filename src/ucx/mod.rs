@@ -2,6 +2,8 @@
 //!
 //! Every call into UCX is made under the engine's lock, and its callbacks only record.
 
+#[cfg(feature = "cuda")]
+mod device;
 mod endpoint;
 mod library;
 mod request;
@@ -10,6 +12,8 @@ mod settings;
 mod sys;
 mod worker;
 
+#[cfg(feature = "cuda")]
+pub(crate) use device::DeviceWorker;
 pub(crate) use endpoint::Endpoint;
 pub(crate) use library::describe;
 pub(crate) use request::Transfer;

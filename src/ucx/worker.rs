@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 
 pub(crate) struct Worker {
     pub(super) ucp: &'static Ucp,
-    context: sys::ucp_context_h,
+    pub(super) context: sys::ucp_context_h,
     pub(super) handle: sys::ucp_worker_h,
     events: i32,
     alarm: Arc<Alarm>,

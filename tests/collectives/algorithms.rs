@@ -5,22 +5,7 @@ use unisono::{Comm, Error, Reduce, bf16};
 use crate::case::{Case, Form, Values, assert_same};
 use crate::check::{Fold, Sums};
 use crate::common::{self, BOTH_TRANSPORTS, assert_says, jobs};
-
-/// Between them these name every algorithm of every collective.
-const RULES: [&str; 3] = [
-    "allreduce=knomial(radix=3);reduce=knomial(radix=2,segment=4K);broadcast=knomial(radix=3);\
-     scan=knomial(radix=3);exclusive_scan=knomial(radix=2);gather=knomial(radix=2);\
-     scatter=knomial(radix=3,segment=4K);allgather=bruck(radix=2);allgatherv=bruck(radix=3);\
-     reduce_scatter=bruck(radix=2);reduce_scatterv=bruck(radix=3);alltoall=bruck(radix=2);\
-     barrier=knomial(radix=2);alltoall_in_place=shift(window=1)",
-    "allreduce=ring(segment=4K);reduce=linear;broadcast=linear;scan=linear;exclusive_scan=linear;\
-     gather=linear(window=1);scatter=linear;gatherv=linear;scatterv=linear(window=2);\
-     allgather=ring;allgatherv=ring;reduce_scatter=pairwise;reduce_scatterv=pairwise(segment=4K);\
-     alltoall=pairwise(window=1,direction=down);alltoallv=pairwise(window=2)",
-    "allreduce=scatter_allgather(radix=2);reduce=scatter_gather(radix=3);\
-     broadcast=scatter_allgather(radix=2);allgather=pairwise;allgatherv=pairwise(window=1);\
-     alltoall=pairwise(window=all);alltoall_in_place=shift(segment=4K)",
-];
+use crate::suites::RULES;
 
 /// Each set of rules on each transport, with further `settings`.
 fn forced(settings: &str) -> impl Iterator<Item = String> {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use strum::VariantArray;
 use unisono::{Comm, Element, Operator, Reduce, SharedBuf};
 
-use crate::case::{Case, Form, Values, assert_same};
-use crate::common::random::{length, number};
+use crate::case::{Case, Values, assert_same};
+use crate::common::random::number;
 
 #[derive(Clone, Copy, Debug, VariantArray)]
 pub enum Kind {
@@ -120,15 +120,13 @@ impl Sums {
         self.check_on(kind, comm, case).await;
     }
 
-    /// Every form at a tiny length, and at a random one in each span between two of `bytes`.
-    pub async fn sweep(&self, comm: &mut Comm, bytes: &[usize], seed: usize) {
-        for &form in Form::ALL {
-            let size = comm.size();
-            self.check(comm, Case::new(form, size, 1 + number((form, seed)) % size, seed)).await;
-            for &[low, high] in bytes.array_windows() {
-                let len = form.block_for(length((form, size, low, seed), low, high) / 8, size);
-                self.check(comm, Case::new(form, size, len, seed)).await;
-            }
+    pub async fn check_all(&self, comm: &mut Comm, cases: impl Iterator<Item = Case>) {
+        for case in cases {
+            self.check(comm, case).await;
         }
+    }
+
+    pub async fn sweep(&self, comm: &mut Comm, bytes: &[usize], seed: usize) {
+        self.check_all(comm, crate::suites::sweep(comm.size(), bytes, seed)).await;
     }
 }

@@ -8,21 +8,15 @@ use crate::case::{Case, Form, Values};
 use crate::check::{Fold, Kind, Sums};
 use crate::common::random::length;
 use crate::common::{ALL_LAYOUTS, ALL_SIZES, jobs};
+use crate::suites;
 
-const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
 #[test]
 fn short_buffers_at_every_root() {
     jobs(ALL_SIZES).variants(ALL_LAYOUTS).run(async |mut comm| {
-        let (sums, size) = (Sums::new(), comm.size());
-        for &form in Form::ALL {
-            for root in 0..if form.has_root() { size } else { 1 } {
-                for len in [0, 1, size - 1, 13 + 2 * root] {
-                    sums.check(&mut comm, Case { form, size, root, len, seed: root }).await;
-                }
-            }
-        }
+        let cases = suites::short_at_every_root(comm.size());
+        Sums::new().check_all(&mut comm, cases).await;
     });
 }
 
@@ -30,8 +24,7 @@ fn short_buffers_at_every_root() {
 #[test]
 fn lengths_of_every_magnitude() {
     jobs(ALL_SIZES).variants(ALL_LAYOUTS).run(async |mut comm| {
-        let bytes = [64, 512, 2 * KIB, 8 * KIB, 32 * KIB, 128 * KIB, 512 * KIB, 2 * MIB];
-        Sums::new().sweep(&mut comm, &bytes, 0).await;
+        Sums::new().sweep(&mut comm, &suites::MAGNITUDES, 0).await;
     });
 }
 
@@ -76,16 +69,9 @@ fn bytes_and_arrays_are_buffers() {
 /// A rank with nothing to send or receive must neither leave early nor stay behind.
 #[test]
 fn sparse_counts_keep_ranks_in_step() {
-    use Form::*;
     jobs([2, 5]).variants(ALL_LAYOUTS).run(async |mut comm| {
-        let (sums, size) = (Sums::new(), comm.size());
-        for seed in 0..20 {
-            for form in [Alltoallv, Allgatherv, Gatherv, Scatterv, ReduceScatterv] {
-                let len = length((form, seed), 1, 20_000);
-                sums.check(&mut comm, Case::new(form, size, len, seed)).await;
-                sums.check(&mut comm, Case::new(Allreduce, size, 1, seed)).await;
-            }
-        }
+        let cases = suites::sparse(comm.size());
+        Sums::new().check_all(&mut comm, cases).await;
     });
 }
 

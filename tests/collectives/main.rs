@@ -4,6 +4,8 @@
 mod case;
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../common/suites.rs"]
+mod suites;
 
 mod algorithms;
 mod arguments;

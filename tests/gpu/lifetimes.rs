@@ -86,6 +86,23 @@ fn closing_frees_the_communicator_and_the_threads() {
     });
 }
 
+/// The buffer takes over half of the GPU, so another fits only once it is really gone.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_dropped_buffer_is_freed_though_a_peer_has_mapped_it_or_nccl_has_registered_it() {
+    jobs([2], "").run(async |mut comm| {
+        let (stream, rank) = (gpu(), comm.rank());
+        let most = stream.context().total_mem().unwrap() / 20 * 11;
+        let mut alone = comm.split(rank as u32, 0).await.unwrap();
+        let whole = comm.alloc_registered::<u8>(&stream, [most, 2 << 20][rank]).unwrap();
+        let whole = alone.broadcast(whole, 0).await.unwrap();
+        let part = upload(&stream, &vec![1_u8; 1 << 20]);
+        comm.scatterv(whole, [1 << 20; 2], part, 0).await.unwrap();
+        eventually(|| rank == 1 || comm.alloc_device::<u8>(&stream, most).is_ok());
+        comm.barrier().await.unwrap();
+    });
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn teams_on_one_gpu_may_be_called_in_different_orders() {

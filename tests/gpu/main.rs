@@ -4,30 +4,43 @@
 mod awaiting;
 #[path = "../common/case.rs"]
 mod case;
+mod check;
 #[path = "../common/mod.rs"]
 mod common;
 mod enqueuing;
 mod faults;
 mod kernels;
 mod lifetimes;
+mod lineage;
 mod messages;
+mod pods;
+mod registered;
 mod results;
+mod routes;
+#[path = "../common/suites.rs"]
+mod suites;
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use common::Jobs;
+use common::{Ending, Jobs};
 use unisono::cuda::cudarc::driver::{CudaSlice, CudaStream, sys};
 use unisono::{Comm, Config, Element};
 
 /// NCCL accepts ranks on one GPU if it takes them for different hosts.
 const NCCL: &str = "UNISONO_GPU=nccl NCCL_HOSTID=host{rank}";
 const NATIVE: &str = "UNISONO_GPU=native";
-/// Hosts of two ranks, which map each other's memory and reach the rest through UCX.
-const NATIVE_BETWEEN_HOSTS: &str = "UNISONO_GPU=native UNISONO_HOST={pair}";
+/// Hosts of two ranks, which map each other's memory and reach the rest through pinned memory.
+const NATIVE_BETWEEN_HOSTS: &str = "UNISONO_GPU=native UNISONO_HOST={pair} UCX_TLS=tcp";
+/// Short buffers go by way of the host unless a rule names their algorithm.
+const BY_KERNEL: &str = "UNISONO_GPU=native UNISONO_ALGORITHMS=allreduce,place=device=knomial";
 
 /// Jobs on the GPU, with each of these settings.
-fn jobs_with<const N: usize>(sizes: impl IntoIterator<Item = usize>, variants: [&str; N]) -> Jobs {
+fn jobs_with<const N: usize>(
+    sizes: impl IntoIterator<Item = usize>,
+    variants: [impl Display; N],
+) -> Jobs {
     let all = "NCCL_IB_DISABLE=1 NCCL_RAS_ENABLE=0 UNISONO_DEADLINE=15s";
     common::jobs(sizes).variants(variants.map(|variant| format!("{all} {variant}")))
 }
@@ -71,6 +84,19 @@ fn allocated(stream: &CudaStream) -> u64 {
         sys::cuMemPoolGetAttribute(pool, used, (&raw mut bytes).cast()).result().unwrap();
     }
     bytes
+}
+
+/// Whether `address` is of device memory.
+fn is_mapped(address: u64) -> bool {
+    let (mut base, mut len) = (0, 0);
+    // SAFETY: it writes the two values.
+    unsafe { sys::cuMemGetAddressRange_v2(&mut base, &mut len, address) }.result().is_ok()
+}
+
+/// How often the ranks' NCCL has logged a line with all of `words`.
+fn count_logged(endings: &[Ending], words: &[&str]) -> usize {
+    let lines = endings.iter().flat_map(|ending| ending.output.lines());
+    lines.filter(|line| words.iter().all(|word| line.contains(word))).count()
 }
 
 /// Waits, without driving any operation, for what happens in the background.

@@ -4,13 +4,17 @@ use std::any::type_name;
 use std::sync::Arc;
 
 use unisono::Reduce::{self, *};
-use unisono::cuda::cudarc::driver::{CudaSlice, CudaStream};
-use unisono::{Comm, Complex, Element, Error, F8E4M3, F8E5M2, GpuChoice, Located, bf16, f16};
+use unisono::cuda::cudarc::driver::CudaStream;
+use unisono::{
+    Comm, Complex, Element, Error, F8E4M3, F8E5M2, GpuChoice, GpuRoute, Located, bf16, f16,
+};
 
-use crate::case::{Case, Form, Values, assert_same};
+use crate::case::assert_same;
+use crate::check::{Kind, check_all, sweep};
 use crate::common::block_on;
-use crate::common::random::{number, repeated};
-use crate::{NATIVE, NATIVE_BETWEEN_HOSTS, NCCL, assert_forced_path};
+use crate::common::random::repeated;
+use crate::suites::{self, MAGNITUDES, RULES};
+use crate::{BY_KERNEL, NATIVE, NATIVE_BETWEEN_HOSTS, NCCL, assert_forced_path};
 use crate::{download, gpu, jobs, jobs_with, upload};
 
 const OPERATORS: [Reduce; 13] =
@@ -23,58 +27,14 @@ fn noise<T: Element>(seed: usize, len: usize) -> Vec<T> {
     bytemuck::pod_collect_to_vec(&bytes)
 }
 
-#[derive(Clone, Copy, Debug)]
-enum Kind {
-    Owned,
-    /// From `alloc_device`.
-    Mappable,
-    /// These are launched on the caller's stream.
-    Borrowed,
-}
-
-/// Checks every form against the reference. NCCL has a sum, and no exclusive or.
-async fn sweep(comm: &mut Comm, stream: &Arc<CudaStream>, kind: Kind, len: usize, by: Reduce) {
-    let (rank, values) = (comm.rank(), Values::new(|random| random as u64));
-    let combine = if by == Sum { u64::wrapping_add } else { std::ops::BitXor::bitxor };
-    let fold = |column: &[u64]| column.iter().copied().reduce(combine).unwrap();
-    for &form in if by == Sum { Form::ALL } else { Form::FOLDING } {
-        let case = Case::new(form, comm.size(), len, number(len) % 7);
-        let inputs = case.inputs(rank, &values);
-        let [send, mut recv] = inputs.each_ref().map(|values| match kind {
-            Kind::Mappable => mappable(comm, stream, values),
-            _ => upload(stream, values),
-        });
-        let outcome = if let Kind::Borrowed = kind {
-            let outcome = case.call_on(comm, &send, recv.as_view_mut(), by.into()).await.map(drop);
-            outcome.map(|()| (send, recv))
-        } else {
-            case.call_on(comm, send, recv, by.into()).await
-        };
-        let (send, recv) = outcome.unwrap_or_else(|error| panic!("{case:?} on {kind:?}: {error}"));
-        assert_same(&download(&send), &inputs[0], ("send", case, kind, by));
-        assert_same(
-            &download(&recv),
-            &case.expected(rank, &values, &fold),
-            ("recv", case, kind, by),
-        );
-    }
-}
-
-fn mappable(comm: &Comm, stream: &Arc<CudaStream>, values: &[u64]) -> CudaSlice<u64> {
-    let mut slice = comm.alloc_device(stream, values.len()).unwrap();
-    assert!(download(&slice).iter().all(|&it| it == 0));
-    stream.memcpy_htod(values, &mut slice).unwrap();
-    slice
-}
-
 #[test]
 #[ignore = "needs a GPU"]
-fn every_form_on_short_buffers() {
+fn the_hosts_cases_on_both_paths() {
     jobs([1, 3], "").run(async |mut comm| {
-        let stream = gpu();
-        for (len, by) in [(0, Sum), (1, Sum), (1001, Sum), (1001, BitXor)] {
-            sweep(&mut comm, &stream, Kind::Owned, len, by).await;
-        }
+        let (stream, size) = (gpu(), comm.size());
+        let cases = suites::short_at_every_root(size).chain(suites::sparse(size));
+        check_all(&mut comm, &stream, cases.chain(suites::sweep(size, &MAGNITUDES, 0))).await;
+        sweep(&mut comm, &stream, Kind::Owned, 1001, BitXor).await;
         assert_forced_path(&comm);
         comm.close().await.unwrap();
     });
@@ -112,6 +72,21 @@ fn every_form_in_several_pieces_within_and_between_hosts() {
         let kind = [Kind::Owned, Kind::Mappable][comm.rank() % 2];
         sweep(&mut comm, &gpu(), kind, 700_001, Sum).await;
         assert_forced_path(&comm);
+        let routes = [1, 2].map(|it| comm.gpu_route(comm.rank() ^ it));
+        assert_eq!(routes, [Some(GpuRoute::Direct), Some(GpuRoute::Pinned)]);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn short_buffers_of_odd_lengths_need_no_kernel() {
+    jobs_with([2], [format!("{NATIVE} UNISONO_NVRTC_LIBRARY=/nowhere")]).run(async |mut comm| {
+        let (stream, rank) = (gpu(), comm.rank());
+        for len in [1, 2, 3, 1001, 32 << 10, 256 << 10] {
+            compare_allreduce(&mut comm, &stream, &noise::<u8>(rank, len), Sum).await;
+        }
+        let longer = comm.allreduce(upload(&stream, &vec![1_u8; (256 << 10) + 1]), Sum).await;
+        assert!(matches!(longer, Err(Error::Unavailable { .. })), "{longer:?}");
     });
 }
 
@@ -134,14 +109,14 @@ fn vectors_longer_than_what_is_staged_at_once() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn rules_choose_the_hosts_other_algorithms() {
-    let rules = "UNISONO_ALGORITHMS=allreduce=ring(segment=16K);broadcast=scatter_allgather;\
-        reduce=scatter_gather;scan=linear;allgather=bruck;allgatherv=ring;reduce_scatter=bruck;\
-        alltoall=bruck;gather=knomial;scatter=knomial";
-    jobs_with([5], [rules]).run(async |mut comm| {
-        sweep(&mut comm, &gpu(), Kind::Owned, 20_011, Sum).await;
-        assert_eq!(comm.gpu_path(), Some(GpuChoice::Native), "ranks that share a GPU get it");
-    });
+fn the_hosts_cases_with_each_algorithm() {
+    jobs_with([5], RULES.map(|rules| format!("UNISONO_ALGORITHMS={rules}"))).run(
+        async |mut comm| {
+            let cases = suites::sweep(comm.size(), &[256, 256 << 10], 1);
+            check_all(&mut comm, &gpu(), cases).await;
+            assert_eq!(comm.gpu_path(), Some(GpuChoice::Native), "ranks that share a GPU get it");
+        },
+    );
 }
 
 #[test]
@@ -208,7 +183,7 @@ macro_rules! kernel_test {
         #[test]
         #[ignore = "needs a GPU"]
         fn $name() {
-            jobs_with([3], ["UNISONO_GPU=native UNISONO_REPRODUCIBLE=1"]).run(async |mut comm| {
+            jobs_with([3], [format!("{BY_KERNEL} UNISONO_REPRODUCIBLE=1")]).run(async |mut comm| {
                 let (stream, rank) = (gpu(), comm.rank());
                 $(
                     let values = awkward::<$element>(rank);
@@ -231,7 +206,7 @@ kernel_test!(kernels_of_located_values:
 #[test]
 #[ignore = "needs a GPU"]
 fn kernels_of_few_and_many_inputs_keep_within_views_of_any_alignment() {
-    jobs_with([1], ["UNISONO_REPRODUCIBLE=1"]).run_each(|| {
+    jobs_with([1], [format!("{BY_KERNEL} UNISONO_REPRODUCIBLE=1")]).run_each(|| {
         let rank = |mut comm: Comm| {
             let (stream, size) = (gpu(), comm.size() as u16);
             for (start, end) in [(0, 1), (1, 2048), (0, 4096), (3, 5001), (8, 5001)] {

@@ -2,6 +2,7 @@
 
 mod detection;
 mod levels;
+mod pods;
 mod promises;
 mod results;
 mod scale;

@@ -16,9 +16,10 @@ use cudarc::driver::{CudaStream, DriverError};
 use futures::FutureExt;
 use futures::future::select;
 
-use super::connect::Path;
-use super::device::{Device, copy, failed};
+use super::copies::{copy, upload};
+use super::device::{Device, failed};
 use super::issuer::{Issuer, Pace, Station, attribute};
+use super::layout::Path;
 use super::wire::add_pinned;
 use super::{Team, Work};
 use crate::cuda::{Block, BlockPool, Counter, Side};
@@ -43,6 +44,10 @@ impl Track {
     pub fn new(pool: &mut BlockPool) -> Result<Track, DriverError> {
         let (progress, gate) = (Counter::new(pool)?, Counter::new(pool)?);
         Ok(Track { progress, gate, points: 0, stream: None, mirrors: Vec::new() })
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.progress.has_reached(self.points)
     }
 
     fn point(&mut self, stream: &CudaStream) -> Fallible<Point> {
@@ -79,7 +84,7 @@ impl Drop for Hold {
 /// Whether a caller may launch ahead.
 pub(crate) enum Clearance {
     Given(Launcher),
-    /// The team is connecting, or an earlier call is still to be launched by the engine.
+    /// The team is connecting or splitting, or an earlier call is still to be launched by the engine.
     NotYet,
     Denied,
 }
@@ -101,8 +106,13 @@ impl Team {
         match (self.gpu.layout.get(), self.gpu.issuer.get()) {
             // Their streams share hardware queues, where one that waits can block the awaited.
             (Some(layout), _) if layout.shares_a_process => Clearance::Denied,
+            (Some(layout), _)
+                if layout.can_split && self.gpu.divisions_ended.get() < work.divisions =>
+            {
+                Clearance::NotYet
+            }
             (Some(layout), Some(issuer)) if earlier.is_none_or(|it| it.is_launched()) => {
-                let (station, path) = (issuer.station.clone(), layout.path(self, &work.call));
+                let (station, path) = (issuer.station.clone(), layout.path(self, work));
                 Clearance::Given(Launcher { station, path, rank: self.rank })
             }
             _ => Clearance::NotYet,
@@ -111,7 +121,7 @@ impl Team {
 
     /// A launcher for capturing `work`, if it would go through NCCL.
     pub fn capturer(&self, work: &Work) -> Option<Launcher> {
-        let (station, path) = (self.gpu.station()?, self.gpu.layout.get()?.path(self, &work.call));
+        let (station, path) = (self.gpu.station()?, self.gpu.layout.get()?.path(self, work));
         matches!(path, Path::Nccl).then_some(Launcher { station, path, rank: self.rank })
     }
 }
@@ -160,7 +170,9 @@ impl Device {
         // ranks that share a process get no clearance.
         unsafe {
             let held = match path {
-                Path::Native(_) if !work.is_local() => self.hold(stream, work).map(Some),
+                Path::Pods | Path::Native | Path::Named(_) if !work.is_local() => {
+                    self.hold(stream, work).map(Some)
+                }
                 _ => self.run(stream, work, &work.plan()).map(|()| None),
             };
             let end = self.track.point(stream);
@@ -216,13 +228,13 @@ impl Device {
         let output = work.call.output.whole;
         let from = mirrors[output.region.0].address + output.offset as u64;
         // SAFETY: `address` checks the span, and the mirror is as long as its region.
-        unsafe { copy(stream, from, self.address(work.extents(), output), output.len) }
+        unsafe { upload(stream, from, self.address(work.extents(), output), output.len) }
     }
 
     /// Blocks until no stream can use the counters or the mirrors any more.
     pub fn outwait_callers_streams(&self) {
         self.track.gate.raise(self.track.points);
-        while !self.track.progress.has_reached(self.track.points) && self.check_context().is_ok() {
+        while !self.track.is_idle() && self.check_context().is_ok() {
             std::thread::sleep(Duration::from_millis(1));
         }
     }

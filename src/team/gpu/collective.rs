@@ -12,13 +12,13 @@ use std::time::Duration;
 use futures::future::{Either, select};
 
 use super::ahead::{Hold, Launch};
-use super::connect::{Layout, Path};
 use super::issuer::Issuer;
+use super::layout::{Layout, Path, with_few_steps};
 use super::{Risk, Work};
 use crate::buffer::Blocks;
 use crate::call::{Call, Collective};
 use crate::config::GpuChoice;
-use crate::engine::until;
+use crate::engine::{Executor, until};
 use crate::error::{Fallible, Fault};
 use crate::nccl::Plan;
 use crate::reduce::Reducer;
@@ -26,6 +26,34 @@ use crate::team::{Operation, Task, Team};
 
 /// How long after NCCL's sockets a dying process may close its others, while its GPU is cleared.
 const DYING: Duration = Duration::from_secs(2);
+
+/// Buffers up to this length are quicker by way of the host than with a kernel.
+const SHORT: usize = 256 << 10;
+
+/// What holds of at least one rank's part in a call.
+#[derive(Clone, Copy)]
+struct AnyRank {
+    is_ahead: bool,
+    is_long: bool,
+    is_unregistered: bool,
+}
+
+/// Keeps the helper from spinning for a call that the GPU needs no help with. It would hold the
+/// engine's lock against the caller's next call, and slow the thread that NCCL starts for that.
+struct Leisure<'a>(&'a Executor);
+
+impl<'a> Leisure<'a> {
+    fn new(executor: &'a Executor) -> Self {
+        executor.unhurried.update(|count| count + 1);
+        Leisure(executor)
+    }
+}
+
+impl Drop for Leisure<'_> {
+    fn drop(&mut self) {
+        self.0.unhurried.update(|count| count - 1);
+    }
+}
 
 /// A work's place in its team's list. Dropping it, run or not, releases the stream that it holds.
 struct Listing(Arc<Work>, Risk);
@@ -62,30 +90,58 @@ impl Operation<'_> {
             Some(layout) => layout,
             None => self.connect(issuer).await.map(|layout| gpu.layout.get_or_init(|| layout))?,
         };
-        let launch = self.await_launch_or_data(issuer, work).await?;
-        let is_any_ahead = self.allgather(u8::from(launch.is_some())).await?.contains(&1);
+        let (launch, path) =
+            (self.await_launch_or_data(issuer, work).await?, layout.path(team, work));
+        let is_unattended = matches!((&launch, path), (Some(_), Path::Nccl));
+        let _leisure = is_unattended.then(|| Leisure::new(team.executor()));
+        let any = self.meet(work, launch.is_some()).await?;
         if launch.is_none() {
             risk.expose(self.memory.clone());
         }
-        let path = layout.path(team, &work.call);
-        let outcome = match (path, launch) {
-            (Path::Nccl, launch) => {
-                self.through_nccl(issuer, work, launch, layout, is_any_ahead).await
-            }
-            (Path::Native(_), Some(launch)) if work.is_local() => issuer.pass(&launch.end).await,
-            (Path::Native(algorithm), None) if !is_any_ahead || work.is_local() => {
-                self.run_natively(issuer, work, algorithm).await
-            }
-            (Path::Native(_), launch) => self.through_mirrors(issuer, work, launch).await,
+        let may_shortcut = team.world.config.gpu != GpuChoice::Nccl && work.permuting.is_none();
+        let is_for_the_host = match path {
+            _ if work.is_local() => false,
+            Path::Nccl => false,
+            Path::Named(_) => any.is_ahead,
+            Path::Pods | Path::Native => any.is_ahead || may_shortcut && !any.is_long,
         };
-        if outcome.as_ref().is_err_and(|fault| matches!(**fault, Fault::System(_))) {
-            // It may be the echo of a peer's end, whose report would say more.
-            team.world.after(DYING).await;
-        }
-        outcome?;
+        let outcome = match path {
+            _ if is_for_the_host => self.through_mirrors(issuer, work, launch).await,
+            Path::Nccl => {
+                risk.is_registered = !any.is_unregistered;
+                self.through_nccl(issuer, work, launch, layout, any).await
+            }
+            _ if let Some(launch) = &launch => issuer.pass(&launch.end).await,
+            Path::Pods => Box::pin(self.run_on_pods(issuer, work, layout)).await,
+            Path::Named(algorithm) => self.run_natively(issuer, work, algorithm).await,
+            Path::Native => {
+                self.run_natively(issuer, work, with_few_steps(&work.call, team.size())).await
+            }
+        };
+        self.unless_an_echo(outcome).await?;
         team.executor().note_progress();
-        gpu.path.set(Some(if let Path::Nccl = path { GpuChoice::Nccl } else { GpuChoice::Native }));
+        let has_used_nccl =
+            layout.has_nccl && !is_for_the_host && matches!(path, Path::Nccl | Path::Pods);
+        gpu.path.set(Some(if has_used_nccl { GpuChoice::Nccl } else { GpuChoice::Native }));
         self.agree().await
+    }
+
+    async fn meet(&self, work: &Work, is_ahead: bool) -> Fallible<AnyRank> {
+        let is_long = work.claims.iter().any(|claim| claim.len > SHORT);
+        let is_unregistered = is_ahead || !work.is_registrable();
+        let all = self.allgather([is_ahead, is_long, is_unregistered].map(u8::from)).await?;
+        let [is_ahead, is_long, is_unregistered] =
+            [0, 1, 2].map(|it| all.iter().any(|one| one[it] != 0));
+        Ok(AnyRank { is_ahead, is_long, is_unregistered })
+    }
+
+    /// Holds an error of NCCL's or CUDA's back for a while. It may be the echo of a peer's end, whose
+    /// report would say more.
+    pub(super) async fn unless_an_echo(&self, outcome: Fallible) -> Fallible {
+        if outcome.as_ref().is_err_and(|fault| matches!(**fault, Fault::System(_))) {
+            self.team.world.after(DYING).await;
+        }
+        outcome
     }
 
     /// Returns the caller's launch, or else nothing once the buffers are ready for the engine's.
@@ -115,7 +171,7 @@ impl Operation<'_> {
         work: &Arc<Work>,
         launch: Option<Launch>,
         layout: &Layout,
-        is_any_ahead: bool,
+        any: AnyRank,
     ) -> Fallible {
         if let Collective::Gatherv | Collective::Scatterv | Collective::Alltoallv =
             work.call.collective
@@ -125,15 +181,17 @@ impl Operation<'_> {
         if let Some(launch) = launch {
             return issuer.pass(&launch.end).await;
         }
-        let _turn = match is_any_ahead {
-            true => None,
-            false => self.take_turn(layout, work.claims[0].stream.context().ordinal()).await?,
-        };
+        let _turn = if any.is_ahead { None } else { self.take_turn(layout, work).await? };
         let work = work.clone();
         issuer.tell(move |device| {
             let stream = device.stream();
             // SAFETY: the operation keeps its buffers, and the ranks have agreed on the plan.
-            unsafe { device.run(&stream, &work, &work.plan()) }
+            unsafe {
+                match any.is_unregistered {
+                    true => device.run(&stream, &work, &work.plan()),
+                    false => device.run_registered(&stream, &work),
+                }
+            }
         });
         issuer.flush().await
     }
@@ -153,7 +211,7 @@ impl Operation<'_> {
         self.agree().await
     }
 
-    /// If any rank holds a stream, all ranks go by way of the host.
+    /// If any rank holds a stream, or all buffers are short, all ranks go by way of the host.
     async fn through_mirrors(
         &self,
         issuer: &Issuer,
@@ -173,8 +231,9 @@ impl Operation<'_> {
             // SAFETY: the operation keeps its buffers.
             unsafe { device.fill_mirrors(&stream, &own) }
         });
+        let filled = issuer.flush();
         let mirrors = filling.await?;
-        issuer.flush().await?;
+        filled.await?;
         self.run_on_mirrors(work, &mirrors).await?;
         let work = work.clone();
         issuer.tell(move |device| {

@@ -1,117 +1,115 @@
 //! A team's first collective on a GPU: finding out how its ranks can reach each other.
 
+use std::collections::HashMap;
+use std::hash::Hash;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::device::Device;
 use super::issuer::Issuer;
-use crate::algo::{self, Algorithm, Choice, Method, Place};
-use crate::call::{Call, Collective};
-use crate::config::GpuChoice;
+use super::layout::Layout;
+use crate::config::{GpuChoice, PodSize};
 use crate::cuda::failure;
 use crate::error::{Error, Fallible};
 use crate::nccl::{self, Communicator, UniqueId};
+use crate::pattern::Hosts;
 use crate::sys::digest;
-use crate::team::{Operation, Team};
-
-/// Up to this size an allreduce takes one step in place of two, for more bytes.
-const SHORT: usize = 1 << 20;
-/// A step on a GPU takes as long as copying tens of megabytes there, so segments are long.
-const SEGMENT: usize = 64 << 20;
-
-/// The same on all ranks.
-pub(super) struct Layout {
-    has_nccl: bool,
-    pub shares_a_process: bool,
-    pub shares_a_gpu_in_a_process: bool,
-    /// The ranks, in an order that any two teams agree on for the processes and GPUs in both.
-    pub precedence: Vec<usize>,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Path {
-    Nccl,
-    Native(Algorithm),
-}
-
-impl Layout {
-    pub fn path(&self, team: &Team, call: &Call) -> Path {
-        let (config, bytes) = (&team.world.config, algo::agreed_bytes(call, team.size()));
-        match config.algorithms.choose(call.collective, bytes, team.size(), Place::Device) {
-            Choice::Messages(algorithm) if config.gpu != GpuChoice::Nccl => Path::Native(algorithm),
-            _ if self.has_nccl => Path::Nccl,
-            _ => Path::Native(with_few_steps(call.collective, bytes)),
-        }
-    }
-}
-
-fn with_few_steps(collective: Collective, bytes: usize) -> Algorithm {
-    use {Collective::*, Method::*};
-    let method = match collective {
-        Allreduce if bytes > SHORT => ScatterAllgather,
-        Allreduce | Broadcast | Reduce | Scan | ExclusiveScan => Knomial,
-        Gather | Gatherv | Scatter | Scatterv => Linear,
-        AlltoallInPlace => Shift,
-        _ => Pairwise,
-    };
-    Algorithm { segment: SEGMENT, ..Algorithm::new(method) }
-}
+use crate::team::Operation;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Whereabouts {
     gpu: [u8; 16],
     /// A digest of `NCCL_HOSTID`. NCCL refuses ranks that agree on this and the GPU.
+    nccl_host: u64,
     host: u64,
     process: u64,
-    has_nccl: u64,
+    has_nccl: u16,
+    can_split: u16,
+    has_heirloom: u32,
 }
 
 impl Whereabouts {
-    fn of(device: &Device, process: u64) -> Fallible<Whereabouts> {
+    /// Adds what only the device knows.
+    fn on(self, device: &Device) -> Fallible<Whereabouts> {
         let gpu = device.context().uuid().map_err(failure("identifying the GPU"))?;
-        let library = device.config.nccl_library.as_deref();
-        let has_nccl = match device.config.gpu {
-            GpuChoice::Native => false,
-            GpuChoice::Auto if library.is_none() => nccl::load(None).is_ok(),
-            // The user has asked for it, so its absence is an error.
-            _ => nccl::load(library).map(|_| true)?,
-        };
-        let host = digest::chain(1, std::env::var_os("NCCL_HOSTID"));
-        Ok(Whereabouts { gpu: bytemuck::cast(gpu.bytes), host, process, has_nccl: has_nccl.into() })
+        let nccl = nccl::load_as_chosen(&device.config)?;
+        Ok(Whereabouts {
+            gpu: bytemuck::cast(gpu.bytes),
+            nccl_host: digest::chain(1, std::env::var_os("NCCL_HOSTID")),
+            has_nccl: nccl.is_some().into(),
+            can_split: nccl.is_some_and(|nccl| nccl.can_split()).into(),
+            ..self
+        })
     }
 }
 
 impl Operation<'_> {
     /// Makes a communicator if the team is to have one. No rank enters NCCL until all have it.
     pub(super) async fn connect(&self, issuer: &Issuer) -> Fallible<Layout> {
-        let process =
-            digest::chain(std::process::id().into(), &self.team.world.card.borrow().machine);
-        let own = issuer.ask(move |device| Whereabouts::of(device, process)).await?;
-        let all = self.allgather(own).await?;
-        let sharers = twins(&all, |it| (it.gpu, it.host));
-        let has_nccl = all.iter().all(|it| it.has_nccl != 0)
-            && (sharers.is_none() || self.team.world.config.gpu == GpuChoice::Nccl);
-        if has_nccl {
-            self.connect_nccl(issuer, sharers).await?;
+        let (team, config) = (self.team, &self.team.world.config);
+        let descent = self.receive_heirloom(issuer).await?;
+        let machine = digest::chain(1, &team.world.card.borrow().machine);
+        let own = Whereabouts {
+            host: digest::chain(machine, &config.host),
+            process: digest::chain(machine, std::process::id()),
+            has_heirloom: descent.is_some().into(),
+            ..Whereabouts::zeroed()
+        };
+        let all = self.allgather(issuer.ask(move |device| own.on(device)).await?).await?;
+
+        let sharers = |pods: &Hosts| {
+            twins(
+                all.iter().enumerate().map(|(rank, it)| (pods.place(rank).0, it.gpu, it.nccl_host)),
+            )
+        };
+        let suits_nccl = |pods: &Hosts| {
+            all.iter().all(|it| it.has_nccl != 0)
+                && (config.gpu == GpuChoice::Nccl || sharers(pods).is_none())
+        };
+        let whole = Hosts::new(all.iter().map(|_| ()));
+        let pods = match config.pod_size {
+            PodSize::Auto if suits_nccl(&whole) => whole,
+            PodSize::Auto | PodSize::Host => Hosts::new(all.iter().map(|it| it.host)),
+            PodSize::Ranks(size) => Hosts::new((0..all.len()).map(|rank| rank / size)),
+        };
+        let is_whole = pods.count() == 1;
+        let has_nccl = suits_nccl(&pods) && (is_whole || pods.count() < all.len());
+        let inherits = has_nccl && is_whole && all.iter().all(|it| it.has_heirloom != 0);
+        issuer.ask(move |device| device.take_over(descent.filter(|_| inherits))).await?;
+        if has_nccl && !inherits {
+            self.connect_nccl(issuer, &pods, sharers(&pods)).await?;
+        }
+        if !is_whole {
+            // A pod's communicator is of no use to a successor.
+            team.gpu.estate.take();
         }
         let mut precedence = Vec::from_iter(0..all.len());
         precedence.sort_by_key(|&rank| (all[rank].process, all[rank].gpu));
         Ok(Layout {
             has_nccl,
-            shares_a_gpu_in_a_process: twins(&all, |it| (it.process, it.gpu)).is_some(),
-            shares_a_process: twins(&all, |it| it.process).is_some(),
+            can_split: has_nccl && is_whole && all.iter().all(|it| it.can_split != 0),
+            pods: (!is_whole).then_some(pods),
+            shares_a_gpu_in_a_process: twins(all.iter().map(|it| (it.process, it.gpu))).is_some(),
+            shares_a_process: twins(all.iter().map(|it| it.process)).is_some(),
             precedence,
         })
     }
 
-    async fn connect_nccl(&self, issuer: &Issuer, sharers: Option<[usize; 2]>) -> Fallible {
+    /// Gives each of `pods` a communicator.
+    async fn connect_nccl(
+        &self,
+        issuer: &Issuer,
+        pods: &Hosts,
+        sharers: Option<[usize; 2]>,
+    ) -> Fallible {
         let load = |device: &Device| nccl::load(device.config.nccl_library.as_deref());
-        let (rank, size) = (self.team.rank, self.team.size());
+        let (pod, rank) = pods.place(self.team.rank);
         let id = match rank {
             0 => issuer.ask(move |device| Ok(load(device)?.unique_id()?)).await?,
             _ => UniqueId::zeroed(),
         };
-        let id = self.broadcast(id, 0).await?;
+        let (id, size) = (self.allgather(id).await?[pods.members(pod)[0]], pods.members(pod).len());
         let connect = issuer.ask(move |device| {
             let is_stopped = device.is_stopped.clone();
             match (Communicator::connect(load(device)?, id, rank, size, is_stopped), sharers) {
@@ -124,11 +122,10 @@ impl Operation<'_> {
     }
 }
 
-/// Two ranks with the same `key`.
-fn twins<K: PartialEq>(all: &[Whereabouts], key: fn(&Whereabouts) -> K) -> Option<[usize; 2]> {
-    let twin =
-        |rank: usize| Some([all[..rank].iter().position(|it| key(it) == key(&all[rank]))?, rank]);
-    (0..all.len()).find_map(twin)
+/// Two ranks with the same key.
+fn twins(keys: impl Iterator<Item: Hash + Eq>) -> Option<[usize; 2]> {
+    let mut seen = HashMap::new();
+    keys.enumerate().find_map(|(rank, key)| Some([seen.insert(key, rank)?, rank]))
 }
 
 fn shared_gpu([first, second]: [usize; 2]) -> Error {

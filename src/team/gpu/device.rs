@@ -3,24 +3,28 @@
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::{self, CUdeviceptr};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result};
+use futures::channel::oneshot;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::Work;
 use super::ahead::Track;
+use super::copies::copy;
+use super::issuer::closed;
 use super::permuting::Workshop;
 use crate::buffer::Span;
 use crate::config::Config;
 use crate::cuda::{
-    Block, BlockPool, Claim, Fold, FoldKernel, Location, Permuter, Sharing, Side, SideStream,
-    failure, is_idle,
+    Block, BlockPool, Claim, Fold, FoldKernel, Location, Permuter, Reached, Sharing, Side,
+    SideStream, failure, is_idle,
 };
 use crate::error::{Error, Fallible, Fault, Result};
 use crate::nccl::{Communicator, Plan, SCRATCH, SCRATCH_LEN, Step};
+use crate::ucx::DeviceWorker;
 
 /// The address and length of each of a call's buffers. Scratch takes the regions after them.
 #[derive(Clone, Copy)]
@@ -30,6 +34,14 @@ impl Extents {
     pub fn of(claims: &[Claim]) -> Extents {
         Extents([0, 1].map(|index| claims.get(index).map_or((0, 0), |it| (it.address, it.len))))
     }
+
+    /// The same buffers by the addresses that NCCL's allocator gave them.
+    pub fn registered(mut self, claims: &[Claim]) -> Extents {
+        for (extent, claim) in self.0.iter_mut().zip(claims) {
+            extent.0 = claim.allocation.as_ref().map_or(extent.0, |it| it.address);
+        }
+        self
+    }
 }
 
 /// A point in the work on the device's stream.
@@ -38,7 +50,13 @@ pub(super) struct Mark(u64, Option<CudaEvent>);
 pub(super) struct Device {
     pub config: Config,
     pub is_stopped: Arc<AtomicBool>,
+    /// Of the team, or of this rank's pod.
     pub communicator: Option<Communicator>,
+    /// What the team was left, until it has connected.
+    pub heirloom: Option<Communicator>,
+    /// Takes the communicator at the end, for as long as the team may have a successor.
+    estate: Option<oneshot::Sender<Communicator>>,
+    pub ucx: Option<DeviceWorker>,
     /// Of work that nobody waited for. None is done after it.
     pub fault: Option<Box<Fault>>,
     pub sharing: Sharing,
@@ -54,6 +72,8 @@ pub(super) struct Device {
     given: u64,
     finished: u64,
     stream: Arc<SideStream>,
+    /// For NCCL in a pod, which works while the other stream carries data between pods.
+    pub pod_stream: Arc<SideStream>,
 }
 
 pub(super) fn failed(error: DriverError) -> Error {
@@ -66,16 +86,25 @@ impl Device {
         context: &Arc<CudaContext>,
         config: Config,
         is_stopped: &Arc<AtomicBool>,
+        estate: oneshot::Sender<Communicator>,
     ) -> Result<Device> {
-        let stream = SideStream::new(context).map_err(failure("making a CUDA stream"))?;
+        let new_stream = || SideStream::new(context).map_err(failure("making a CUDA stream"));
+        let (stream, pod_stream) = (new_stream()?.into(), new_stream()?.into());
+        // Or else a call from this thread could break a capture that the user's thread is making.
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: it swaps one value.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result().map_err(failed)?;
         let mut pool = BlockPool::new(context);
         Ok(Device {
             workshop: Workshop::new(Permuter::new(context, config.nvrtc_library.clone())),
             config,
             is_stopped: is_stopped.clone(),
             communicator: None,
+            heirloom: None,
+            estate: Some(estate),
+            ucx: None,
             fault: None,
-            sharing: Sharing::new(),
+            sharing: Sharing::new(context),
             track: Track::new(&mut pool).map_err(failure("pinning memory for the GPU"))?,
             pool,
             remote_parts: FxHashMap::default(),
@@ -83,7 +112,8 @@ impl Device {
             scratch: FxHashMap::default(),
             given: 0,
             finished: 0,
-            stream: stream.into(),
+            stream,
+            pod_stream,
         })
     }
 
@@ -125,6 +155,27 @@ impl Device {
         Ok(is_idle(&self.stream).map(drop).map_err(failed)?)
     }
 
+    /// Whether it holds on to memory that its owner, here or in a peer, may come to free.
+    pub fn holds_others_memory(&self) -> bool {
+        let has_registrations = self.communicator.as_ref().is_some_and(|it| it.has_registrations());
+        has_registrations || self.sharing.has_mappings()
+    }
+
+    /// Lets go of such memory. That can wait for the GPU, so only while none of the team's work,
+    /// which a lost peer could hold up, is on it.
+    pub fn tidy(&mut self) {
+        let is_quiet = self.holds_others_memory()
+            && self.fault.is_none()
+            && self.remote_parts.is_empty()
+            && self.track.is_idle()
+            && [&self.stream, &self.pod_stream].iter().all(|it| is_idle(it) == Ok(true));
+        if is_quiet {
+            self.sharing.unmap_stale();
+            let deregistered = self.communicator.as_mut().map(Communicator::deregister_abandoned);
+            self.fault = deregistered.and_then(Result::err).map(Into::into);
+        }
+    }
+
     pub fn allocate(&mut self, side: Side, len: usize) -> Result<Block> {
         self.pool.take(side, len).map_err(failure("allocating memory for the GPU"))
     }
@@ -146,17 +197,23 @@ impl Device {
     }
 
     /// Where the next work on the device's stream finds the memory of the rank `peer`.
-    pub fn reach(&mut self, location: &Location, peer: usize) -> Fallible<CUdeviceptr> {
+    pub fn reach(&mut self, location: &Location, peer: usize) -> Fallible<Reached> {
         let stream = self.stream();
-        let address = self.sharing.reach(location, &stream).map_err(|error| {
-            let remedy = "If the GPUs have no peer access, set UNISONO_TRANSPORT=ucx";
-            let cause = format!("{}. {remedy}", failed(error));
-            Fault::system(format_args!("map rank {peer}'s memory"), cause)
-        })?;
-        Ok(address.ok_or(Fault::Lost { peer, reason: "it has given up".into() })?)
+        let reached = self.sharing.reach(location, &stream);
+        let reached = reached
+            .map_err(|it| Fault::system(format_args!("map rank {peer}'s memory"), failed(it)))?;
+        Ok(reached.ok_or(Fault::Lost { peer, reason: "it has given up".into() })?)
     }
 
-    fn load(&mut self, fold: Fold) -> Result<&FoldKernel> {
+    fn load(&mut self, fold: Fold) -> Fallible<&FoldKernel> {
+        // Loading would wait for NCCL's kernels too, and could then not abort them.
+        while !self.kernels.contains_key(&fold) && !is_idle(&self.pod_stream).map_err(failed)? {
+            self.check()?;
+            if self.is_stopped.load(Ordering::Relaxed) {
+                return Err(closed().into());
+            }
+            std::thread::yield_now();
+        }
         let (context, library) = (self.stream.context(), self.config.nvrtc_library.as_deref());
         Ok(match self.kernels.entry(fold) {
             Entry::Occupied(known) => known.into_mut(),
@@ -192,6 +249,32 @@ impl Device {
             // SAFETY: the caller vouches for the same.
             return unsafe { self.permute(stream, work, permuting) };
         }
+        // SAFETY: the caller vouches for all of it.
+        unsafe { self.run_at(work.extents(), stream, work, plan) }
+    }
+
+    /// As `run`, with NCCL using the buffers in place where it can.
+    ///
+    /// # Safety
+    /// As for `run`. All ranks call this, with [registrable](Work::is_registrable) work.
+    pub unsafe fn run_registered(&mut self, stream: &CudaStream, work: &Work) -> Fallible {
+        let communicator = self.communicator.as_mut().expect("it has connected");
+        for allocation in work.claims.iter().flat_map(|claim| &claim.allocation) {
+            communicator.register(allocation)?;
+        }
+        // SAFETY: the caller vouches for all of it.
+        unsafe { self.run_at(work.extents().registered(&work.claims), stream, work, &work.plan()) }
+    }
+
+    /// # Safety
+    /// As for `run`, and `extents` are of the buffers of `work`.
+    unsafe fn run_at(
+        &mut self,
+        extents: Extents,
+        stream: &CudaStream,
+        work: &Work,
+        plan: &Plan,
+    ) -> Fallible {
         // Loading and allocating can wait for the whole GPU, so they come before NCCL's kernels.
         if plan.needs_scratch {
             self.provide(SCRATCH.0, SCRATCH_LEN)?;
@@ -202,7 +285,7 @@ impl Device {
             }
         }
         for step in &plan.steps {
-            let address = |span| self.address(work.extents(), span);
+            let address = |span| self.address(extents, span);
             // SAFETY: `address` checks each span against memory that is kept for long enough, and a
             // plan cuts what it folds only between elements.
             unsafe {
@@ -225,31 +308,18 @@ impl Device {
     }
 }
 
-/// Copies between any two of device memory and pinned memory.
-///
-/// # Safety
-/// Both are that long, and are kept until `stream` has run this.
-pub(super) unsafe fn copy(
-    stream: &CudaStream,
-    from: CUdeviceptr,
-    into: CUdeviceptr,
-    len: usize,
-) -> Fallible {
-    if len > 0 {
-        // SAFETY: the caller vouches for both.
-        unsafe { sys::cuMemcpyAsync(into, from, len, stream.cu_stream()) }
-            .result()
-            .map_err(failed)?;
-    }
-    Ok(())
-}
-
 impl Drop for Device {
     fn drop(&mut self) {
         // After a call's last meeting no peer needs this rank, so a clean end can abort too.
-        self.communicator = None;
-        // SAFETY: the stream is alive. An error means that the context has stopped all of its work.
-        let _ = unsafe { result::stream::synchronize(self.stream.cu_stream()) };
+        let estate = self.estate.take().filter(|estate| !estate.is_canceled());
+        if let (Some(communicator), Some(estate)) = (self.communicator.take(), estate) {
+            communicator.revoke().map(|revoked| estate.send(revoked));
+        }
+        self.ucx = None;
+        for stream in [&self.stream, &self.pod_stream] {
+            // SAFETY: the stream is alive. An error means that the context has stopped all its work.
+            let _ = unsafe { result::stream::synchronize(stream.cu_stream()) };
+        }
         self.outwait_callers_streams();
     }
 }

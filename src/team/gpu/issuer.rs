@@ -12,6 +12,7 @@ use futures::channel::oneshot;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::device::Device;
+use super::lineage::Bequest;
 use crate::cuda::OffHelper;
 use crate::engine::{Doorbell, Source};
 use crate::error::{Error, Fallible, Fault, Result};
@@ -22,6 +23,8 @@ const SPIN: Duration = Duration::from_millis(1);
 /// After that it sleeps for this part of the time that has passed, up to `LONGEST_NAP`.
 const NAP_DIVISOR: u32 = 16;
 const LONGEST_NAP: Duration = Duration::from_millis(2);
+/// How often it looks for memory to let go of.
+const TIDYING: Duration = Duration::from_secs(1);
 
 /// It is called again and again, until it returns true. First calls come in the order of giving.
 type Order = Box<dyn FnMut(&Station) -> bool + Send>;
@@ -43,6 +46,8 @@ pub(crate) struct Station {
     has_ended: AtomicBool,
     has_news: AtomicBool,
     is_armed: AtomicBool,
+    /// An unfinished order has got further.
+    is_stirred: AtomicBool,
 }
 
 impl Station {
@@ -53,6 +58,16 @@ impl Station {
 
     pub fn has_ended(&self) -> bool {
         self.has_ended.load(Acquire) // pairs with `live`
+    }
+
+    /// Keeps the thread awake. For its orders to call.
+    pub(super) fn stir(&self) {
+        self.is_stirred.store(true, Relaxed);
+    }
+
+    /// The device, unless a caller is launching. Waiting for it would slow that caller.
+    fn device_if_free(&self) -> Option<MappedMutexGuard<'_, Device>> {
+        MutexGuard::try_map(self.device.try_lock()?, |device| device.as_mut().ok()).ok()
     }
 
     /// Has the engine look at its operations, if it is asleep.
@@ -82,11 +97,13 @@ impl Station {
 
     fn serve(&self, inbox: mpsc::Receiver<(Pace, Order)>) {
         let (mut orders, mut latest) = (Vec::<Order>::new(), Instant::now());
-        let mut pace = Pace::Eager;
+        let (mut pace, mut tidied_at) = (Pace::Eager, latest);
+        let is_tidy = || self.device_if_free().is_some_and(|it| !it.holds_others_memory());
         while !self.is_stopped.load(Relaxed) {
             let order = match latest.elapsed() {
                 idle if idle < SPIN && pace == Pace::Eager => inbox.try_recv().ok(),
-                _ if orders.is_empty() => inbox.recv().ok(),
+                _ if orders.is_empty() && is_tidy() => inbox.recv().ok(),
+                _ if orders.is_empty() => inbox.recv_timeout(TIDYING).ok(),
                 idle => inbox.recv_timeout(LONGEST_NAP.min(idle.max(SPIN) / NAP_DIVISOR)).ok(),
             };
             // New orders come first, so that the GPU gets them in one turn.
@@ -94,8 +111,13 @@ impl Station {
                 pace = wanted;
                 orders.extend((!order(self)).then_some(order));
                 latest = Instant::now();
-            } else if orders.extract_if(.., |order| order(self)).count() > 0 {
+            } else if orders.extract_if(.., |order| order(self)).count() > 0
+                || self.is_stirred.swap(false, Relaxed)
+            {
                 latest = Instant::now();
+            } else if orders.is_empty() && tidied_at.elapsed() >= TIDYING {
+                self.device_if_free().iter_mut().for_each(|device| device.tidy());
+                tidied_at = Instant::now();
             } else {
                 std::thread::yield_now();
             }
@@ -103,7 +125,7 @@ impl Station {
     }
 }
 
-fn closed() -> Error {
+pub(super) fn closed() -> Error {
     Error::system("using the GPU", "the team has ended")
 }
 
@@ -123,10 +145,14 @@ impl Issuer {
             has_ended: false.into(),
             has_news: false.into(),
             is_armed: false.into(),
+            is_stirred: false.into(),
         });
         let (orders, inbox) = mpsc::channel();
         let (own, config) = (station.clone(), team.world.config.clone());
-        let live = move || own.live(|| Device::open(&context, config, &own.is_stopped), inbox);
+        let (estate, bequest) = Bequest::pending();
+        team.gpu.estate.set(Some(bequest));
+        let live =
+            move || own.live(|| Device::open(&context, config, &own.is_stopped, estate), inbox);
         let spawned = std::thread::Builder::new().name("unisono-gpu".into()).spawn(live);
         spawned.map_err(|error| Fault::system("start a thread", error))?;
         let issuer = Rc::new(Issuer { rank: team.rank, orders, station });
@@ -206,7 +232,7 @@ impl Issuer {
         if self.station.is_stopped.load(Relaxed) { Err(closed().into()) } else { Ok(()) }
     }
 
-    /// Has the thread abort NCCL, wait for the GPU, free all that it holds and end.
+    /// Has the thread end NCCL's kernels, wait for the GPU, free all that it holds and end.
     pub fn stop(&self) {
         self.station.is_stopped.store(true, Relaxed);
         self.give(Pace::Calm, Box::new(|_| true));

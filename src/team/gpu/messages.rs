@@ -36,7 +36,7 @@ impl DeviceCarrier {
         let issuer = team.issuer(&self.claims)?;
         issuer.await_earlier_work(&self.claims).await?;
         risk.expose(self.memory.clone());
-        let standing = Standing::new(span);
+        let standing = Standing::new(span, false);
         let extents = Extents::of(&self.claims);
         pass(&Passage { team, issuer, extents, rank, key, standing }).await?;
         risk.pass();

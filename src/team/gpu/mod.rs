@@ -1,20 +1,26 @@
 //! A team's operations on device memory.
 //!
 //! A [collective] goes through NCCL, or [natively](native) by the host's algorithms over a [wire]
-//! between GPUs, as its team found when it [connected](connect). The engine starts it once all
-//! ranks have their data, unless its caller has launched it [ahead].
+//! between GPUs, or over [pods], as its team found when it [connected](connect). The engine starts
+//! it once all ranks have their data, unless its caller has launched it [ahead].
 //!
 //! Calls to CUDA and NCCL can block, so the engine makes none, and leaves them to the [issuer].
 
 mod ahead;
 mod collective;
 mod connect;
+mod copies;
 mod device;
 mod issuer;
+mod layout;
+mod lineage;
 mod messages;
 mod native;
 mod permuting;
+mod pods;
+mod route;
 mod turns;
+mod ucx;
 mod wire;
 mod work;
 
@@ -26,15 +32,18 @@ use std::time::Duration;
 
 use cudarc::driver::sys::CUcontext;
 use futures::future::select;
+use rustc_hash::FxHashMap;
 
 pub(crate) use self::ahead::{Clearance, Launcher};
-use self::connect::Layout;
 use self::issuer::{Issuer, Pace, Station};
+use self::layout::Layout;
+use self::lineage::{Bequest, Heirloom};
 pub(crate) use self::permuting::Permuting;
+pub use self::route::GpuRoute;
 pub(crate) use self::work::Work;
 use super::Team;
 use crate::buffer::Memory;
-use crate::config::GpuChoice;
+use crate::config::{Config, GpuChoice};
 use crate::cuda::{Claim, OffHelper, failure};
 use crate::engine::{TicketId, until};
 use crate::error::Fallible;
@@ -51,12 +60,25 @@ pub(crate) struct Gpu {
     pub context: OnceCell<CUcontext>,
     /// The way that the latest collective took.
     pub path: Cell<Option<GpuChoice>>,
+    /// The way that long messages take to each rank that has been sent one.
+    pub routes: RefCell<FxHashMap<usize, GpuRoute>>,
     issuer: OnceCell<Rc<Issuer>>,
     layout: OnceCell<Layout>,
+    can_all_map: OnceCell<bool>,
     /// The unfinished collectives, in order.
     works: RefCell<VecDeque<Arc<Work>>>,
     /// The memory of calls that were given up while the GPU may have been using it.
     stranded: RefCell<Vec<Rc<Memory>>>,
+    /// Such memory that peers may write to as well. It is kept until they have left the team.
+    forfeited: RefCell<Vec<Rc<Memory>>>,
+    /// Whether UCX has been given device memory, which it may let a peer write to.
+    is_open_to_ucx: Cell<bool>,
+    /// The communicator that the team was left, until it connects, and the one that it will leave.
+    heirloom: Cell<Option<Heirloom>>,
+    estate: Cell<Option<Bequest>>,
+    /// How many splits have been called, and how many of those have ended.
+    divisions: Cell<u64>,
+    divisions_ended: Cell<u64>,
 }
 
 impl Gpu {
@@ -80,12 +102,14 @@ impl Drop for Gpu {
 struct Risk {
     team: Rc<Team>,
     exposed: Option<Rc<Memory>>,
+    /// Peers may write to what is exposed.
+    is_registered: bool,
     has_passed: bool,
 }
 
 impl Risk {
     fn new(team: &Rc<Team>) -> Risk {
-        Risk { team: team.clone(), exposed: None, has_passed: false }
+        Risk { team: team.clone(), exposed: None, is_registered: false, has_passed: false }
     }
 
     /// From now on the issuer's stream, or a peer's, may be using the buffers of `memory`.
@@ -100,24 +124,39 @@ impl Risk {
 
 impl Drop for Risk {
     fn drop(&mut self) {
-        if let Some(issuer) = self.team.gpu.issuer.get().filter(|_| !self.has_passed) {
-            self.team.gpu.stranded.borrow_mut().extend(self.exposed.take());
+        let gpu = &self.team.gpu;
+        if let Some(issuer) = gpu.issuer.get().filter(|_| !self.has_passed) {
+            if self.is_registered || gpu.is_open_to_ucx.get() {
+                gpu.forfeited.borrow_mut().extend(self.exposed.clone());
+            }
+            gpu.stranded.borrow_mut().extend(self.exposed.take());
             issuer.stop();
         }
     }
 }
 
 impl Issuer {
-    fn await_earlier_work(&self, claims: &Claims) -> impl Future<Output = Fallible> + use<> {
+    async fn await_earlier_work(&self, claims: &Claims) -> Fallible {
+        if claims.iter().all(Claim::was_ready) {
+            return Ok(());
+        }
         let claims = claims.clone();
         self.watch(Pace::Eager, move |_| {
             let is_ready = claims.iter().try_fold(true, |all, claim| Ok(all && claim.is_ready()?));
             Ok(is_ready.map_err(failure("earlier work on a buffer"))?.then_some(()))
         })
+        .await
     }
 }
 
 impl Team {
+    /// The settings, with the native path chosen if the team has turned out to take it.
+    pub fn gpu_config(&self) -> Config {
+        let config = self.world.config.clone();
+        let is_native = self.gpu.layout.get().is_some_and(|it| !it.has_nccl || it.pods.is_some());
+        Config { gpu: if is_native { GpuChoice::Native } else { config.gpu }, ..config }
+    }
+
     /// The first call starts it, on the GPU of its buffers.
     fn issuer(&self, claims: &Claims) -> Fallible<&Issuer> {
         if let Some(issuer) = self.gpu.issuer.get() {
@@ -136,7 +175,13 @@ impl Team {
 
     /// Frees the communicator, the stream and the thread, and then what the GPU was still using.
     pub(super) async fn release_gpu(&self) {
-        self.end_issuer(self.world.config.timeout).await;
+        let heirloom = self.gpu.heirloom.take().map(|heirloom| heirloom.bequest);
+        let bequests = heirloom.into_iter().chain(self.gpu.estate.take());
+        let aborts = Vec::from_iter(bequests.filter_map(|mut bequest| bequest.renounce()));
+        let patience = self.world.config.timeout;
+        self.end_issuer(patience).await;
+        select(until(|| aborts.iter().all(|it| it.is_finished())), self.world.after(patience))
+            .await;
         self.gpu.issuer.get().inspect(|issuer| self.executor().remove_source(&***issuer));
     }
 

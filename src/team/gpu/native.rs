@@ -16,7 +16,7 @@ use futures::future::{FusedFuture, LocalBoxFuture};
 use rustc_hash::FxHashMap;
 
 use super::Work;
-use super::device::copy;
+use super::copies::copy;
 use super::issuer::Issuer;
 use super::wire::{Passage, Standing};
 use crate::algo::{self, Algorithm};
@@ -29,13 +29,29 @@ use crate::sys::digest;
 use crate::team::Operation;
 use crate::transport::{Part, Transport};
 
-impl Operation<'_> {
-    /// Returns when the GPU has finished it, and no peer reads this rank's buffers any more.
+impl<'a> Operation<'a> {
     pub(super) async fn run_natively(
         &self,
-        issuer: &Issuer,
-        work: &Arc<Work>,
+        issuer: &'a Issuer,
+        work: &'a Arc<Work>,
         algorithm: Algorithm,
+    ) -> Fallible {
+        let call = Call { folds_once: work.call.folds_once || work.is_mean(), ..work.call.clone() };
+        let steps = async |on: &OnDevice<'_, 'a>| match work.permuting {
+            Some(_) => self.permute_natively((issuer, work), on, |it| on.run.vacate(it)).await,
+            None => algo::run(on, &call, algorithm).await,
+        };
+        self.run_on_device(issuer, work, false, steps).await
+    }
+
+    /// Returns when the GPU has finished `steps`, and no peer reads this rank's buffers any more.
+    /// If it `ends_transfers`, one counts as done only once it is over.
+    pub(super) async fn run_on_device(
+        &self,
+        issuer: &'a Issuer,
+        work: &'a Arc<Work>,
+        ends_transfers: bool,
+        steps: impl AsyncFnOnce(&OnDevice<'_, 'a>) -> Fallible,
     ) -> Fallible {
         if work.is_empty {
             return Ok(());
@@ -44,22 +60,17 @@ impl Operation<'_> {
             operation: *self,
             issuer,
             work,
+            ends_transfers,
             messages: RefCell::default(),
             counts: RefCell::default(),
             sends: RefCell::default(),
             // A captured graph may hold the address of NCCL's.
             regions: Cell::new(SCRATCH.0 + 1),
         };
-        // The kernel knows no weights, which a mean of means would need.
-        let call = Call { folds_once: work.call.folds_once || work.is_mean(), ..work.call.clone() };
         let transport = OnDevice { run: &run, lane: 0 };
         let mut steps = pin!(
             async {
-                if work.permuting.is_some() {
-                    self.permute_natively((issuer, work), &transport, |it| run.vacate(it)).await?;
-                } else {
-                    algo::run(&transport, &call, algorithm).await?;
-                }
+                steps(&transport).await?;
                 issuer.flush().await
             }
             .fuse()
@@ -77,6 +88,7 @@ struct Run<'a> {
     operation: Operation<'a>,
     issuer: &'a Issuer,
     work: &'a Arc<Work>,
+    ends_transfers: bool,
     messages: RefCell<Vec<LocalBoxFuture<'a, Fallible>>>,
     /// How many messages there have been on a lane, from one rank to another.
     counts: RefCell<FxHashMap<(u8, usize, usize), u64>>,
@@ -112,7 +124,7 @@ impl Run<'_> {
     }
 }
 
-struct OnDevice<'r, 'a> {
+pub(super) struct OnDevice<'r, 'a> {
     run: &'r Run<'a>,
     lane: u8,
 }
@@ -122,7 +134,7 @@ impl<'a> OnDevice<'_, 'a> {
         &self,
         (from, to): (usize, usize),
         span: Span,
-        pass: impl AsyncFnOnce(Passage<'a>) -> Fallible + 'a,
+        pass: impl AsyncFnOnce(&Passage<'a>) -> Fallible + 'a,
     ) -> Transfer {
         let Run { operation: Operation { team, fingerprint, .. }, issuer, work, .. } = *self.run;
         let mut counts = self.run.counts.borrow_mut();
@@ -130,10 +142,11 @@ impl<'a> OnDevice<'_, 'a> {
         *count += 1;
         let key = digest::chain(fingerprint, (self.lane, from, to, *count));
         let rank = if from == team.rank { to } else { from };
-        let transfer = Transfer(Standing::new(span));
+        let transfer = Transfer(Standing::new(span, self.run.ends_transfers));
         let (extents, standing) = (work.extents(), transfer.0.clone());
         let passage = Passage { team, issuer, extents, rank, key, standing };
-        self.run.messages.borrow_mut().push(pass(passage).boxed_local());
+        let message = async move { pass(&passage).await.map(|()| passage.note_end()) };
+        self.run.messages.borrow_mut().push(message.boxed_local());
         team.executor().note_progress();
         transfer
     }
@@ -151,6 +164,7 @@ impl Transport for OnDevice<'_, '_> {
     type Transfer = Transfer;
 
     const SCRATCH: usize = 256 << 20;
+    const WEIGHS: bool = false;
 
     fn rank(&self) -> usize {
         self.run.operation.rank()
@@ -165,7 +179,7 @@ impl Transport for OnDevice<'_, '_> {
     }
 
     fn send(&self, peer: usize, data: Span) -> Transfer {
-        let send = async move |passage: Passage| passage.send(data).await;
+        let send = async move |passage: &Passage| passage.send(data).await;
         let transfer = self.transfer((self.rank(), peer), data, send);
         self.run.sends.borrow_mut().push((data, transfer.0.clone()));
         transfer
@@ -207,7 +221,7 @@ impl Transport for OnDevice<'_, '_> {
 }
 
 /// Its message is polled in every pass, and fails the whole operation if it fails.
-struct Transfer(Rc<Standing>);
+pub(super) struct Transfer(Rc<Standing>);
 
 impl Future for Transfer {
     type Output = Fallible;

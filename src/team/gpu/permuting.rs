@@ -293,7 +293,22 @@ impl Operation<'_> {
             true => reader.context == owner.context,
             false => owner.is_reachable == 1,
         };
-        Ok(all.iter().all(|reader| all.iter().all(|owner| reaches(reader, owner))).then_some(all))
+        let is_reachable = all.iter().all(|reader| all.iter().all(|owner| reaches(reader, owner)));
+        Ok((is_reachable && self.can_all_map(issuer, &all).await?).then_some(all))
+    }
+
+    /// GPUs may have no peer access. A team tries that once.
+    async fn can_all_map(&self, issuer: &Issuer, offers: &[Offer]) -> Fallible<bool> {
+        if let Some(&known) = self.team.gpu.can_all_map.get() {
+            return Ok(known);
+        }
+        let locations = offers.iter().map(|offer| offer.location).enumerate();
+        let locations = Vec::from_iter(locations.filter(|(_, it)| it.is_mappable()));
+        let trial = issuer.ask(move |device| {
+            Ok(locations.iter().all(|(peer, location)| device.reach(location, *peer).is_ok()))
+        });
+        let can_all = !self.allgather(u8::from(trial.await?)).await?.contains(&0);
+        Ok(*self.team.gpu.can_all_map.get_or_init(|| can_all))
     }
 }
 
@@ -310,7 +325,7 @@ impl Device {
         for (peer, copies) in [(schedule.rank, &schedule.own)].into_iter().chain(theirs) {
             let from = match peer == schedule.rank {
                 true => input,
-                false => self.reach(&offers[peer].location, peer)?,
+                false => self.reach(&offers[peer].location, peer)?.address,
             };
             for copy in copies {
                 assert!(copy.reach()[1] <= permuting.arrays[1].len, "a box reaches past its array");

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 
 use parking_lot::Mutex;
 
-use super::connect::Layout;
+use super::Work;
+use super::layout::Layout;
 use crate::engine::until;
 use crate::error::Fallible;
 use crate::team::Operation;
@@ -29,11 +30,12 @@ impl Drop for Turn {
 
 impl Operation<'_> {
     /// Returns once the team has its turn on all of its GPUs. All ranks must be ready to use it.
-    pub(super) async fn take_turn(&self, layout: &Layout, gpu: usize) -> Fallible<Option<Turn>> {
+    pub(super) async fn take_turn(&self, layout: &Layout, work: &Work) -> Fallible<Option<Turn>> {
         // NCCL can be forced to accept such ranks, which would wait for each other here.
         if layout.shares_a_gpu_in_a_process {
             return Ok(None);
         }
+        let gpu = work.claims[0].stream.context().ordinal();
         let turn = Turn::try_take(gpu);
         if !self.allgather(u8::from(turn.is_some())).await?.contains(&0) {
             return Ok(turn);

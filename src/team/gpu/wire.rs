@@ -1,8 +1,9 @@
 //! One message from device memory to device memory.
 //!
-//! Its length goes first. Then a neighbour reads the data where it lies, and says when it has. Data
-//! that the neighbour cannot map is first copied to where it can. To any other rank the data goes
-//! through pinned memory, several pieces at a time, so that copying overlaps with the network.
+//! Its length and its [route](super::route) go first. Then a neighbour reads the data where it lies,
+//! and says when it has. Data that the neighbour cannot map is first copied to where it can. Any
+//! other rank gets it [from UCX](super::ucx), or through pinned memory, several pieces at a time, so
+//! that copying overlaps with the network.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -10,19 +11,19 @@ use std::rc::Rc;
 use bytemuck::Pod;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::device::{Extents, copy};
+use super::GpuRoute::{Direct, Pinned, Ucx};
+use super::copies::{copy, copy_from_abroad, upload};
+use super::device::Extents;
 use super::issuer::Issuer;
 use crate::buffer::{Custody, Memory, Span, View};
-use crate::cuda::{Block, Location, Side, failure};
-use crate::error::{Fallible, Fault};
+use crate::cuda::{Block, Location, Reached, Side, failure};
+use crate::error::Fallible;
 use crate::sys::digest;
 use crate::team::{Peer, Team};
 use crate::transport::Wire;
 
 /// The most that is staged on the device for one message.
 const DEVICE_PIECE: usize = 64 << 20;
-/// Up to this length pinned memory is quicker between processes.
-const SHORT: usize = 64 << 10;
 const PINNED_PIECE: usize = 1 << 20;
 const PINNED_AT_ONCE: usize = 4;
 
@@ -31,7 +32,9 @@ const PINNED_AT_ONCE: usize = 4;
 pub(super) enum Part {
     /// Whether a tagged message is wanted.
     Answer,
-    Length,
+    Heading,
+    /// What the two ends need to try a route.
+    Trial(usize),
     Piece(usize),
     Receipt(usize),
     /// That the sender of a tagged message had not given up when its data was read.
@@ -39,7 +42,7 @@ pub(super) enum Part {
 }
 
 impl Part {
-    fn under(self, key: u64) -> u64 {
+    pub fn under(self, key: u64) -> u64 {
         if let Part::Answer = self { key } else { digest::chain(key, self) }
     }
 }
@@ -59,17 +62,20 @@ pub(super) struct Passage<'a> {
 pub(super) struct Standing {
     /// One for its length and each byte, until the stream has been given the work for it.
     unsettled: Cell<usize>,
-    is_lent: Cell<bool>,
+    pub is_lent: Cell<bool>,
+    awaits_end: Cell<bool>,
 }
 
 impl Standing {
-    pub fn new(span: Span) -> Rc<Standing> {
-        Rc::new(Standing { unsettled: Cell::new(span.len + 1), is_lent: Cell::new(false) })
+    /// One that `awaits_end` is not settled until the message is over.
+    pub fn new(span: Span, awaits_end: bool) -> Rc<Standing> {
+        let (unsettled, awaits_end) = (Cell::new(span.len + 1), awaits_end.into());
+        Rc::new(Standing { unsettled, is_lent: Cell::new(false), awaits_end })
     }
 
     /// Whether later work on the stream may use the span, but for writing what is lent.
     pub fn is_settled(&self) -> bool {
-        self.unsettled.get() == 0
+        self.unsettled.get() == 0 && !self.awaits_end.get()
     }
 
     /// Whether the receiver may still be reading the span itself.
@@ -80,36 +86,36 @@ impl Standing {
 
 impl Passage<'_> {
     pub async fn send(&self, data: Span) -> Fallible {
-        self.post(Part::Length, data.len).await?;
+        let route = self.announce(data.len).await?;
         self.settle(1);
-        match self.is_direct(data) {
-            true => in_pieces(data, DEVICE_PIECE, 1, |index, it| self.offer(index, it)).await,
-            false => in_pieces(data, PINNED_PIECE, PINNED_AT_ONCE, |i, it| self.ship(i, it)).await,
+        match route {
+            Direct => in_pieces(data, DEVICE_PIECE, 1, |index, it| self.offer(index, it)).await,
+            Ucx => self.send_through_ucx(data).await,
+            Pinned => in_pieces(data, PINNED_PIECE, PINNED_AT_ONCE, |i, it| self.ship(i, it)).await,
         }
     }
 
     /// Data that `is_part` of a fold, and is needed for nothing else, may never arrive in `into`.
     pub async fn recv(&self, into: Span, is_part: bool) -> Fallible {
-        let sent = self.collect(Part::Length).await?;
-        if sent != into.len {
-            return Err(Fault::Length { peer: self.rank, sent, expected: into.len }.into());
-        }
+        let route = self.heed(into.len).await?;
         self.settle(1);
-        match self.is_direct(into) {
-            true if is_part && (1..=DEVICE_PIECE).contains(&into.len) => {
+        match route {
+            Direct if is_part && (1..=DEVICE_PIECE).contains(&into.len) => {
                 self.fetch(0, into, true).await
             }
-            true => in_pieces(into, DEVICE_PIECE, 1, |i, it| self.fetch(i, it, false)).await,
-            false => in_pieces(into, PINNED_PIECE, PINNED_AT_ONCE, |i, it| self.land(i, it)).await,
+            Direct => in_pieces(into, DEVICE_PIECE, 1, |i, it| self.fetch(i, it, false)).await,
+            Ucx => self.recv_through_ucx(into).await,
+            Pinned => in_pieces(into, PINNED_PIECE, PINNED_AT_ONCE, |i, it| self.land(i, it)).await,
         }
     }
 
-    fn is_direct(&self, span: Span) -> bool {
-        self.peer().neighbour().is_some() && (span.len > SHORT || self.is_in_process())
+    pub fn note_end(&self) {
+        self.standing.awaits_end.set(false);
+        self.team.executor().note_progress();
     }
 
-    fn is_in_process(&self) -> bool {
-        self.peer().is_local()
+    pub fn is_in_process(&self) -> bool {
+        self.peer().neighbour().is_some() && self.peer().is_local()
     }
 
     async fn offer(&self, index: usize, data: Span) -> Fallible {
@@ -141,9 +147,14 @@ impl Passage<'_> {
         let location: Location = self.collect(Part::Piece(index)).await?;
         let (extents, peer) = (self.extents, self.rank);
         self.issuer.tell(move |device| {
-            let from = device.reach(&location, peer)?;
-            device.remote_parts.insert(device.address(extents, into), from);
-            Ok(())
+            let address = device.address(extents, into);
+            let Reached { address: from, abroad } = device.reach(&location, peer)?;
+            let Some(context) = abroad else {
+                device.remote_parts.insert(address, from);
+                return Ok(());
+            };
+            // SAFETY: the sender's piece is as long as this one, and a loan keeps it.
+            unsafe { copy_from_abroad(&device.stream(), (from, context), address, into.len) }
         });
         if is_part {
             // If its fold comes at once, that reads it where it is.
@@ -184,7 +195,7 @@ impl Passage<'_> {
         self.issuer.tell(move |device| {
             let stream = device.stream();
             // SAFETY: the span is checked, and the pool keeps the block.
-            unsafe { copy(&stream, from, device.address(extents, into), into.len) }
+            unsafe { upload(&stream, from, device.address(extents, into), into.len) }
         });
         self.settle(into.len);
         self.issuer.flush().await
@@ -198,15 +209,23 @@ impl Passage<'_> {
     }
 
     pub async fn post<T: Pod>(&self, part: Part, value: T) -> Fallible {
+        self.post_bytes(part, bytemuck::bytes_of(&value)).await
+    }
+
+    pub async fn post_bytes(&self, part: Part, bytes: &[u8]) -> Fallible {
         let memory = self.team.executor().tickets.new_memory();
-        self.transmit(part, &memory, memory.scratch_from(bytemuck::bytes_of(&value))?).await
+        self.transmit(part, &memory, memory.scratch_from(bytes)?).await
     }
 
     pub async fn collect<T: Pod>(&self, part: Part) -> Fallible<T> {
+        Ok(bytemuck::pod_read_unaligned(&self.collect_bytes(part, size_of::<T>()).await?))
+    }
+
+    pub async fn collect_bytes(&self, part: Part, len: usize) -> Fallible<Vec<u8>> {
         let memory = self.team.executor().tickets.new_memory();
-        let span = memory.scratch(size_of::<T>())?;
+        let span = memory.scratch(len)?;
         self.receive(part, &memory, span).await?;
-        Ok(bytemuck::pod_read_unaligned(&memory.read(span)))
+        Ok(memory.read(span))
     }
 
     async fn transmit(&self, part: Part, memory: &Rc<Memory>, data: Span) -> Fallible {
@@ -221,11 +240,11 @@ impl Passage<'_> {
         transfer.await.map_err(|broken| broken.at(self.rank))
     }
 
-    fn peer(&self) -> &Peer {
+    pub fn peer(&self) -> &Peer {
         self.team.peer(self.rank).expect("messages go only to other ranks")
     }
 
-    fn settle(&self, steps: usize) {
+    pub fn settle(&self, steps: usize) {
         self.standing.unsettled.update(|left| left - steps);
         self.team.executor().note_progress();
     }

@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use super::ahead::Launch;
 use super::device::Extents;
 use super::{Claims, Permuting};
-use crate::call::Call;
+use crate::algo::folds;
+use crate::call::{Call, Collective};
 use crate::cuda::Fold;
 use crate::element::Kind;
 use crate::engine::{TicketId, until};
@@ -26,6 +27,8 @@ pub(crate) struct Work {
     pub permuting: Option<Arc<Permuting>>,
     /// No rank has any data.
     pub(super) is_empty: bool,
+    /// How many splits the team was given before it.
+    pub(super) divisions: u64,
     operator: Option<(Kind, Reduce)>,
     rank: usize,
     size: usize,
@@ -69,6 +72,7 @@ impl Work {
             call,
             permuting,
             is_empty,
+            divisions: team.gpu.divisions.get(),
             operator,
             rank,
             size,
@@ -81,7 +85,23 @@ impl Work {
     }
 
     pub(super) fn plan(&self) -> Plan {
-        Plan::new(&self.call, self.operator, self.rank, self.size)
+        self.plan_for(&self.call, self.rank, self.size)
+    }
+
+    /// For a call that is a part of this one.
+    pub(super) fn plan_for(&self, call: &Call, rank: usize, size: usize) -> Plan {
+        Plan::new(call, self.operator.filter(|_| folds(call.collective)), rank, size)
+    }
+
+    /// Whether NCCL's terms for registered memory are met, if they are on all ranks: it gets no other
+    /// memory, and the offsets agree.
+    pub(super) fn is_registrable(&self) -> bool {
+        use Collective::*;
+        let Call { collective, input, output, .. } = &self.call;
+        self.claims.iter().all(|claim| claim.allocation.is_some())
+            && matches!(collective, Allreduce | ReduceScatter | Allgather | Broadcast | Alltoall)
+            && (input.whole.offset, output.whole.offset) == (0, 0)
+            && !self.plan().needs_scratch
     }
 
     pub(super) fn is_mean(&self) -> bool {
