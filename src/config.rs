@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 /// A rank's settings. Start from [`Config::from_env`] or [`Config::default`] and change fields.
 ///
 /// Each field has a variable of its name, such as `UNISONO_MAX_MESSAGE=64MiB`. Ranks must agree on
-/// `transport`, `gpu`, `pod_size`, `pod_allreduce`, `reproducible`, `algorithms`, `in_network` and
+/// `transport`, `gpu`, `pod_size`, `pod_allreduce`, `reproducible`, `algorithms`, `tuning`, `in_network` and
 /// `max_message`, or they do not connect.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -44,6 +44,9 @@ pub struct Config {
     pub reproducible: bool,
     /// Overrides for the choice of algorithm.
     pub algorithms: Rules,
+    /// Rules for the calls that none of `algorithms` fits. Its variable names a file, such as
+    /// `unisono tune` writes and [`Rules::from_file`] reads.
+    pub tuning: Rules,
     /// Let UCC use SHARP and multicast in the calls that `algorithms` gives it. A rank's death may then
     /// end the other ranks' processes too.
     pub in_network: bool,
@@ -172,6 +175,7 @@ impl Default for Config {
             deadline: Duration::from_secs(30 * 60),
             reproducible: false,
             algorithms: Rules::default(),
+            tuning: Rules::default(),
             in_network: false,
             max_message: 1 << 30,
             secret: None,
@@ -219,6 +223,7 @@ const VARIABLES: &[Variable] = variables! {
     "REPRODUCIBLE" reproducible switch   plain    true;
     "ALGORITHMS"   algorithms   parsed   plain    true;
     "IN_NETWORK"   in_network   switch   plain    true;
+    "TUNING"       tuning       rules    plain    true;
     "MAX_MESSAGE"  max_message  size     plain    true;
     "SECRET"       secret       text     optional false;
     "RENDEZVOUS"   rendezvous   text     optional false;
@@ -274,6 +279,12 @@ impl Config {
         VARIABLES.iter().map(|variable| (variable.name, (variable.show)(self)))
     }
 
+    /// With all its rules in `algorithms`.
+    pub(crate) fn tuned(mut self) -> Config {
+        self.algorithms.append(&std::mem::take(&mut self.tuning));
+        self
+    }
+
     /// The variables on which ranks must agree.
     pub(crate) fn terms(&self) -> Vec<(String, String)> {
         let agreed = VARIABLES.iter().filter(|variable| variable.must_agree);
@@ -291,6 +302,10 @@ fn parsed<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
 
 fn text<T: From<String>>(text: &str) -> Result<Option<T>, String> {
     Ok(Some(text.to_owned().into()))
+}
+
+fn rules(path: &str) -> Result<Rules, String> {
+    Rules::read(path.as_ref())
 }
 
 fn list(text: &str) -> Result<Option<String>, String> {

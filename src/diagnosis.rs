@@ -35,6 +35,7 @@ impl Diagnosis {
     pub fn new(ranks: usize) -> Diagnosis {
         let (config, problems) = Config::from_env_leniently();
         let mut diagnosis = Diagnosis { sections: Vec::new(), problems };
+        let (settings, config) = (settings(&config), config.tuned());
         let uses_ucx = config.transport == TransportChoice::Ucx;
         let on_one_host = if uses_ucx { Place::Network } else { Place::SameHost };
         let algorithms = |place, layout| {
@@ -44,7 +45,7 @@ impl Diagnosis {
         diagnosis.sections = vec![
             ("Backends".into(), diagnosis.backends(&config)),
             ("Launcher".into(), diagnosis.launch(&config)),
-            ("Settings".into(), settings(&config)),
+            ("Settings".into(), settings),
             algorithms(on_one_host, "on one host"),
             algorithms(Place::Network, "over the network"),
         ];

@@ -184,3 +184,43 @@ fn bad_input_is_named_with_the_remedy() {
     let run = unisono(&[("UNISONO_TRANSPORT", "tcp")], "bench -n 2").exits(1);
     assert!(run.stderr.contains("write auto or ucx"));
 }
+
+#[test]
+fn bench_checks_skewed_counts_other_types_threads_and_calls_in_flight() {
+    let v_forms = "allgatherv,reduce_scatterv,alltoallv,gatherv,scatterv";
+    for (options, lines) in [
+        (format!("--skew --type i32 --collectives {v_forms}"), 5),
+        ("--local --in-flight 4 --type f16 --buffer slice --collectives allreduce,scan".into(), 2),
+    ] {
+        let run = unisono(&[], &format!("bench -n 3 --bytes 1002 --format plain {options}"));
+        assert_eq!(run.exits(0).words().len(), lines);
+    }
+}
+
+#[test]
+fn tune_writes_rules_that_jobs_use_and_keeps_the_rest_of_its_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("my.tuning").display().to_string();
+    let tune = |variables, up_to| {
+        unisono(variables, &format!("tune -n 2 --collectives allreduce --up-to {up_to} -o {path}"))
+    };
+    assert!(tune(&[], "1K").exits(0).stdout.contains(&format!("UNISONO_TUNING={path}")));
+    let mine = "# mine\r\nbroadcast,ranks=4 = linear\r\n";
+    let stale = "allreduce,bytes=1G..2G,ranks=2,place=network = ring\n";
+    std::fs::write(&path, std::fs::read_to_string(&path).unwrap() + mine + stale).unwrap();
+    tune(&[("UNISONO_TRANSPORT", "ucx")], "256").exits(0);
+    let text = std::fs::read_to_string(&path).unwrap();
+    assert!(text.contains(mine) && !text.contains(stale), "{text}");
+
+    let tuning = [("UNISONO_TUNING", &*path)];
+    assert_eq!(unisono(&tuning, "doctor -n 4").exits(0).row("on one host", "broadcast"), "linear");
+    unisono(&tuning, "bench -n 2 --collectives allreduce --bytes 512").exits(0);
+
+    let damaged = text.replace("= linear", "= lin");
+    std::fs::write(&path, &damaged).unwrap();
+    let line = 1 + text.lines().position(|line| line.ends_with("linear")).unwrap();
+    for run in [unisono(&tuning, "bench -n 2"), tune(&[], "1K")] {
+        assert!(run.exits(1).stderr.contains(&format!("{path}, line {line}: in the rule")));
+    }
+    assert_eq!(std::fs::read_to_string(&path).unwrap(), damaged);
+}

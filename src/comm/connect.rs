@@ -202,11 +202,12 @@ struct Newborn {
 
 impl Newborn {
     fn new(config: Config, rank: usize, size: usize) -> Result<Newborn> {
+        let card = Card::new(&config, rank, size)?;
+        let config = config.tuned();
         load_ucc(&config)?;
         let helper =
             Helper::get().map_err(|error| Error::system("starting the helper thread", error))?;
-        let (card, wants_ucx) =
-            (Card::new(&config, rank, size)?, config.transport == TransportChoice::Ucx);
+        let wants_ucx = config.transport == TransportChoice::Ucx;
         let newborn =
             Newborn { engine: World::start(config, card, &helper)?, helper, has_team: false };
         if wants_ucx {

@@ -10,11 +10,11 @@ use std::time::Duration;
 use super::doorbell::after_posting;
 use super::flags::{Counter, Recalls, Stamp};
 use super::host::{Apart, Host, Mapped, Neighbour};
-use super::sizes::Sizes;
+use super::sizes::{SHORT_STAGE, Sizes};
 use super::stages::Stages;
 use super::trays::Trays;
 use crate::buffer::Published;
-use crate::sys::prefetch_to_write;
+use crate::sys::{level_2_cache, prefetch_to_write};
 
 /// How many steps a rank may be ahead of the slowest. Finding out where the others are takes a
 /// cache line from each, so ranks that only send should seldom have to.
@@ -29,6 +29,8 @@ pub(super) const INLINE: usize = 3 * LINE;
 pub(super) struct Header {
     pub counts: Apart<Counts>,
     pub recalls: Apart<Recalls<AtomicU64>>,
+    /// The size of its level 2 cache. Cores may differ, and containers in what they show.
+    cache: Counter<AtomicU64>,
 }
 
 #[repr(C)]
@@ -114,7 +116,12 @@ pub(crate) struct Seat {
 impl Seat {
     /// For a team of at most `size` ranks.
     pub fn new(host: &Rc<Host>, size: usize) -> io::Result<Seat> {
-        Ok(Seat { host: host.clone(), block: Published::new(host.heap.allocate(seat_len(size))?) })
+        let block = Published::new(host.heap.allocate(seat_len(size))?);
+        // SAFETY: a header is all atomics.
+        let header: Mapped<Header> =
+            unsafe { Mapped::new(host.heap.segment(), block.offset(), 0) }?;
+        header.cache.advance_to(level_2_cache() as u64);
+        Ok(Seat { host: host.clone(), block })
     }
 
     pub fn offset(&self) -> usize {
@@ -172,16 +179,18 @@ impl Board {
             // SAFETY: a header is all atomics.
             unsafe { Mapped::new(segment, *offset, seat_len(members.len())) }
         };
-        let sizes = Sizes::for_team(members.len());
+        let headers: Vec<Mapped<Header>> = members.iter().map(header).collect::<io::Result<_>>()?;
+        let sizes = Sizes::new(members.len(), headers[0].cache.get() as usize, &seat.host.rules);
+        let tray = if members.len() == 2 { sizes.stage } else { sizes.share };
         Ok(Board {
             rank,
-            sizes,
-            headers: members.iter().map(header).collect::<io::Result<_>>()?,
+            headers,
             neighbours: members.iter().filter_map(|member| member.0.clone()).collect(),
             seat,
-            stages: [(sizes.short_stage, DEPTH), (sizes.stage, LONG_DEPTH)]
+            stages: [(SHORT_STAGE, DEPTH), (sizes.stage, LONG_DEPTH)]
                 .map(|(capacity, depth)| Stages::new(capacity, depth, members.len())),
-            trays: Trays::new(sizes.tray, rank, members.len()),
+            trays: Trays::new(tray, rank, members.len()),
+            sizes,
             step: Cell::new(0),
             is_halfway: Cell::new(false),
             attempted: Cell::new(0),

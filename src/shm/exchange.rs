@@ -69,23 +69,19 @@ impl<'a> Exchange<'a> {
     pub fn of(collective: Collective, call: &'a Call, board: &Board) -> Option<Exchange<'a>> {
         use Collective::*;
         let Call { root, ref input, ref output, .. } = *call;
-        let (rank, sizes, all) = (board.rank, &board.sizes, 0..board.size());
+        let (rank, limits, all) = (board.rank, board.sizes.of(collective), 0..board.size());
         let from_root = matches!(collective, Fanout | Broadcast | Scatter | Scatterv);
         let to_root = matches!(collective, Fanin | Gather | Gatherv | Reduce);
         let folds_whole = matches!(collective, Allreduce | Reduce | Scan | ExclusiveScan);
         let folds = folds_whole || matches!(collective, ReduceScatter | ReduceScatterv);
-        if folds_whole && input.whole.len > sizes.whole_fold {
+        if folds_whole && input.whole.len >= limits.slices {
             return None;
         }
+        let width = if folds { call.width } else { 1 };
         let (outgoing, addressed, piece) = match collective {
             Alltoall | AlltoallInPlace | Alltoallv | Scatter | Scatterv | ReduceScatter
-            | ReduceScatterv => (
-                Side::Each(input),
-                Addressed::ToMe,
-                sizes.share_of(if folds { call.width } else { 1 }),
-            ),
-            Broadcast => (Side::All(input.whole), Addressed::ToAll, sizes.lone_piece),
-            _ => (Side::All(input.whole), Addressed::ToAll, sizes.stage),
+            | ReduceScatterv => (Side::Each(input), Addressed::ToMe, limits.share_of(width)),
+            _ => (Side::All(input.whole), Addressed::ToAll, limits.segment_of(width)),
         };
         let incoming = match collective {
             Broadcast | Scatter | Scatterv => Side::Only(root, output.whole),
@@ -115,7 +111,7 @@ impl<'a> Exchange<'a> {
             exposure: if is_staged {
                 Exposure::Copy
             } else {
-                sizes.exposure(input.whole.len.max(output.whole.len))
+                limits.exposure(input.whole.len.max(output.whole.len))
             },
             senders,
             incoming,

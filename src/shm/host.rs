@@ -14,6 +14,7 @@ use slab::Slab;
 use super::Channel;
 use super::doorbell::{Posted, Sleep};
 use super::flags::Counter;
+use crate::algo::Rules;
 use crate::buffer::{Heap, Published};
 use crate::engine::{Doorbell, Executor, Source};
 use crate::sys::Segment;
@@ -76,6 +77,7 @@ impl<T> Deref for Mapped<T> {
 pub(crate) struct Host {
     pub heap: Arc<Heap>,
     pub(super) executor: Rc<Executor>,
+    pub(super) rules: Rules,
     header: Mapped<Header>,
     block: Published,
     places: RefCell<Slab<()>>,
@@ -97,12 +99,12 @@ pub(crate) struct Place {
 }
 
 impl Host {
-    pub fn new(heap: Arc<Heap>, executor: Rc<Executor>) -> io::Result<Rc<Host>> {
+    pub fn new(heap: Arc<Heap>, executor: Rc<Executor>, rules: Rules) -> io::Result<Rc<Host>> {
         let block = Published::new(heap.allocate(size_of::<Header>())?);
         // SAFETY: a header is all atomics.
         let header = unsafe { Mapped::new(heap.segment(), block.offset(), 0) }?;
         let (places, busy_channels) = Default::default();
-        let host = Rc::new(Host { heap, executor, header, block, places, busy_channels });
+        let host = Rc::new(Host { heap, executor, rules, header, block, places, busy_channels });
         host.executor.add_source(host.clone());
         Ok(host)
     }

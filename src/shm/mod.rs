@@ -84,6 +84,7 @@ impl Meeting<'_, AtHand> {
     pub fn attempt(self, collective: Collective, call: &Call, spins: u32) -> bool {
         let (board, bytes) = (self.board, call.input.whole.len);
         let is_done = bytes.max(call.output.whole.len) < sizes::SHORT
+            && !board.sizes.of(collective).is_overridden
             && match Exchange::of(collective, call, board) {
                 Some(exchange) => {
                     exchange.is_one_round()

@@ -2,7 +2,6 @@
 
 use super::Meeting;
 use super::exchange::ranks_folded_for;
-use super::sizes::unit;
 use super::sliced::{Cut, UNSAID, post_slices, take_slices};
 use super::step::{Addressed, Exposure};
 use crate::buffer::{Blocks, Memory, Regions, Span};
@@ -13,8 +12,8 @@ impl Meeting<'_, Memory> {
     /// A scan as a pipeline: each rank adds its piece to the result of the rank before, and passes
     /// that on. It moves the least data, but rounds at every rank.
     pub(super) async fn scan_in_a_chain(&self, call: &Call) -> Fallible {
-        let (rank, sizes) = (self.board.rank, &self.board.sizes);
-        let piece = sizes.lone_piece - sizes.lone_piece % unit(call.width);
+        let rank = self.board.rank;
+        let piece = self.board.sizes.of(call.collective).segment_of(call.width);
         let (vector, before) = (call.input.whole, rank.saturating_sub(1));
         let is_exclusive = call.collective == Collective::ExclusiveScan;
         let spare = if is_exclusive { self.memory.scratch(piece)? } else { Span::EMPTY };
@@ -47,12 +46,7 @@ impl Meeting<'_, Memory> {
             let mine = slices.get(rank);
             let results = Blocks::even(spare, mine.len);
             let mut step = self.step(spare.len).await;
-            post_slices(
-                &mut step,
-                all.clone(),
-                &slices,
-                self.board.sizes.exposure(call.input.whole.len),
-            )?;
+            post_slices(&mut step, all.clone(), &slices, cut.exposure)?;
             step.wait(all.clone(), Addressed::ToMe).await;
             for reader in all.clone() {
                 step.fold(

@@ -1,59 +1,96 @@
-//! The thresholds of the same-host backend. Ranks derive them alike, from the size of their team.
+//! The thresholds of the same-host backend. A team's ranks derive them alike, from its size, from
+//! the level 2 cache of its first rank, and from the rules.
+
+use strum::IntoEnumIterator;
 
 use super::board::LINE;
 use super::step::Exposure;
+use crate::algo::{self, Rules};
+use crate::call::Collective::{self, *};
 
 /// Calls on less than this are tried before the engine is involved.
 pub(super) const SHORT: usize = 128 << 10;
+/// Steps that post at most this much have a deeper ring of stages.
+pub(super) const SHORT_STAGE: usize = 16 << 10;
+/// The most of a stage that is fetched ahead of its use.
+pub(super) const CLAIMED: usize = 16 << 10;
+/// A piece to be folded is at least this long, and so holds the longest element.
+const LEAST_FOLDED: usize = 16 << 10;
 
-#[derive(Clone, Copy)]
 pub(super) struct Sizes {
     /// How many bytes a rank may post in one step.
     pub stage: usize,
-    /// Steps that post at most this much have a deeper ring of stages.
-    pub short_stage: usize,
     /// A stage's share for each reader, in whole cache lines.
     pub share: usize,
-    /// The most that a post with one reader holds.
-    pub tray: usize,
-    /// The pieces of a lone sender: short, so that readers start while it is still copying.
-    pub lone_piece: usize,
-    /// The longest vector that every rank folds whole, in one step instead of two.
-    pub whole_fold: usize,
+    /// How far the gathering of a fold in place trails the folding. The lines that it overwrites
+    /// have then left their readers' caches.
+    pub lag: usize,
+    limits: Vec<Limits>,
+}
+
+/// What rules can set for each collective.
+pub(super) struct Limits {
+    /// Whether a rule sends some of its calls another way.
+    pub is_overridden: bool,
+    /// From here on each rank folds a slice, in two steps, and not the whole vector in one.
+    pub slices: usize,
     /// From here on, reading a `SharedBuf` in place pays for the closing round that it needs, and
     /// for the owner's having to take its lines back from the readers' caches.
-    pub in_place: usize,
-    /// By how many chunks the gathering of a fold in place trails the folding. The lines that it
-    /// overwrites have then left their readers' caches.
-    pub lag: usize,
-    /// The most of a stage that is fetched ahead of its use.
-    pub claimed: usize,
+    in_place: usize,
+    /// The most that a rank posts for all in one step.
+    segment: usize,
+    /// The most that it posts for each.
+    share: usize,
 }
 
 impl Sizes {
-    pub fn for_team(size: usize) -> Sizes {
-        let stage = (512 << 10).max(size * (16 << 10));
-        Sizes {
-            stage,
-            short_stage: 16 << 10,
-            share: stage / size / LINE * LINE,
-            tray: if size == 2 { stage } else { stage / size / LINE * LINE },
-            lone_piece: 32 << 10,
+    pub fn new(size: usize, cache: usize, rules: &Rules) -> Sizes {
+        let stage = (512 << 10).max(size * LEAST_FOLDED);
+        let share = stage / size / LINE * LINE;
+        let limits = |collective| {
+            let (set, is_overridden) = rules.thresholds(collective, size);
+            let segment = match (collective, set.segment) {
+                (Gatherv, _) => stage,
+                (_, Some(segment)) => segment,
+                // A lone sender's pieces are short, so that readers start while it is still copying.
+                (Broadcast | Scan | ExclusiveScan, None) => 32 << 10,
+                // A step touches about four times what it posts.
+                (_, None) => cache / 4,
+            };
+            let least = if algo::folds(collective) { LEAST_FOLDED } else { 1 << 10 };
             // Two ranks move the same bytes either way. More move `size / 2` times as many.
-            whole_fold: if size <= 2 { 64 << 10 } else { (4 << 10) / (size - 2) },
-            in_place: 1 << 20,
-            lag: 8,
-            claimed: 16 << 10,
-        }
+            let slices = if size <= 2 { 64 << 10 } else { (4 << 10) / (size - 2) };
+            Limits {
+                is_overridden,
+                slices: set.slices.unwrap_or(slices).max(1),
+                in_place: set.in_place.unwrap_or(cache / 2),
+                segment: segment.clamp(least, stage),
+                share: (segment / size / LINE * LINE).clamp(least, share),
+            }
+        };
+        Sizes { stage, share, lag: 2 * cache, limits: Collective::iter().map(limits).collect() }
     }
 
-    /// A stage's share for each reader, in whole elements.
+    #[inline(always)]
+    pub fn of(&self, collective: Collective) -> &Limits {
+        &self.limits[collective as usize]
+    }
+}
+
+impl Limits {
+    /// The length of a post for all, in whole elements.
+    #[inline(always)]
+    pub fn segment_of(&self, width: usize) -> usize {
+        self.segment - self.segment % unit(width)
+    }
+
+    /// The length of a post for one, in whole elements.
     #[inline(always)]
     pub fn share_of(&self, width: usize) -> usize {
         self.share - self.share % unit(width)
     }
 
-    /// How to offer a buffer of `len` bytes.
+    /// How to offer a buffer in a call of `len` bytes.
     #[inline(always)]
     pub fn exposure(&self, len: usize) -> Exposure {
         if len >= self.in_place { Exposure::InPlace } else { Exposure::Copy }

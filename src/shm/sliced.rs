@@ -20,14 +20,14 @@ pub(super) const UNSAID: (usize, usize) = (0, 0);
 impl Meeting<'_, Memory> {
     pub(super) async fn allreduce_in_slices(&self, call: &Call) -> Fallible {
         let (board, output) = (self.board, call.output.whole);
-        let (cut, exposure) = (Cut::new(board, call), board.sizes.exposure(output.len));
+        let cut = Cut::new(board, call);
         let (mut folded, mut lag) = (usize::from(board.is_halfway.take()), 0);
         for chunk in 0..cut.chunks {
             while folded < cut.chunks.min(chunk + 1 + lag) {
                 let into = cut.slices(output, folded).get(board.rank);
                 let are_in_place = self.fold_chunk(call, &cut, folded, into).await?;
                 if folded == 0 && are_in_place {
-                    lag = board.sizes.lag;
+                    lag = board.sizes.lag / (cut.slice * cut.ranks);
                 }
                 folded += 1;
                 if lag > 0 {
@@ -36,7 +36,7 @@ impl Meeting<'_, Memory> {
             }
             // A slice's folder has read this rank's part of it, so that may be overwritten.
             let (mut step, results) = (self.step(cut.posted()).await, cut.slices(output, chunk));
-            post_result(&mut step, &cut, results.get(board.rank), exposure)?;
+            post_result(&mut step, &cut, results.get(board.rank))?;
             take_slices(&mut step, &results, cut.results_addressed()).await?;
             step.end().await;
             if chunk + 1 < cut.chunks {
@@ -73,7 +73,7 @@ impl Meeting<'_, Memory> {
     /// then know alike if no slice is short.
     async fn fold_chunk(&self, call: &Call, cut: &Cut, chunk: usize, into: Span) -> Fallible<bool> {
         let (board, all, input) = (self.board, 0..self.board.size(), call.input.whole);
-        let (inputs, exposure) = (cut.slices(input, chunk), board.sizes.exposure(input.len));
+        let (inputs, exposure) = (cut.slices(input, chunk), cut.exposure);
         let mut step = self.step(cut.posted()).await;
         post_slices(&mut step, all.clone(), &inputs, exposure)?;
         step.wait(all.clone(), Addressed::ToMe).await;
@@ -105,7 +105,7 @@ impl Meeting<'_, AtHand> {
         let is_done = is_folded
             && self.attempt_step(cut.posted(), |mut step| {
                 let addressed = cut.results_addressed();
-                post_result(&mut step, &cut, results.get(rank), Exposure::Copy).is_ok()
+                post_result(&mut step, &cut, results.get(rank)).is_ok()
                     && step.spin(all(), addressed, spins)
                     && (board.peers_among(all()))
                         .all(|peer| step.take(peer, addressed, results.get(peer)).is_ok())
@@ -128,13 +128,8 @@ pub(super) fn post_slices(
 }
 
 #[inline(always)]
-fn post_result(
-    step: &mut Step<impl Regions>,
-    cut: &Cut,
-    result: Span,
-    exposure: Exposure,
-) -> Fallible {
-    let board = step.meeting.board;
+fn post_result(step: &mut Step<impl Regions>, cut: &Cut, result: Span) -> Fallible {
+    let (board, exposure) = (step.meeting.board, cut.exposure);
     if cut.results_addressed() == Addressed::ToMe {
         let mut readers = board.peers_among(0..board.size());
         return readers.try_for_each(|reader| step.post(reader, result, exposure, UNSAID));
@@ -160,6 +155,7 @@ pub(super) async fn take_slices(
 pub(super) struct Cut {
     pub chunks: usize,
     pub slice: usize,
+    pub exposure: Exposure,
     ranks: usize,
 }
 
@@ -167,9 +163,10 @@ impl Cut {
     #[inline]
     pub fn new(board: &Board, call: &Call) -> Cut {
         let (len, ranks) = (call.input.whole.len, board.size());
-        let chunks = len.div_ceil(board.sizes.share_of(call.width) * ranks);
+        let limits = board.sizes.of(call.collective);
+        let chunks = len.div_ceil(limits.share_of(call.width) * ranks);
         let slice = len.div_ceil(chunks * ranks).next_multiple_of(unit(call.width));
-        Cut { chunks, slice, ranks }
+        Cut { chunks, slice, exposure: limits.exposure(len), ranks }
     }
 
     #[inline(always)]

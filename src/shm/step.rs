@@ -11,6 +11,7 @@ use std::time::Instant;
 
 use super::Meeting;
 use super::board::{INLINE, LINE, Location, PostCell, Site};
+use super::sizes::CLAIMED;
 use super::stages::Stages;
 use crate::buffer::{Regions, Span};
 use crate::error::{Fallible, Fault};
@@ -233,7 +234,7 @@ impl<M: Regions> Step<'_, M> {
     /// `ahead` of this one will be like it.
     #[inline(always)]
     pub fn claim_stage(&self, ahead: u64) {
-        if (1..=self.meeting.board.sizes.claimed).contains(&self.staged) {
+        if (1..=CLAIMED).contains(&self.staged) {
             let (_, next) = self.stages.locate(self.number + ahead, 0..0);
             (0..self.staged).step_by(LINE).for_each(|at| prefetch_to_write(next.wrapping_add(at)));
         }

@@ -2,6 +2,9 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+const CPUS: &str = "/sys/devices/system/cpu";
 
 /// A CPU and what it shares with others. They sort so that neighbours share the most.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -15,7 +18,7 @@ pub struct Cpu {
 impl Cpu {
     /// Containers may hide parts of sysfs. A CPU of which nothing is known is a core of its own.
     pub fn new(id: usize) -> Self {
-        Cpu::read(Path::new("/sys/devices/system/cpu"), id)
+        Cpu::read(Path::new(CPUS), id)
     }
 
     fn read(root: &Path, id: usize) -> Self {
@@ -24,13 +27,24 @@ impl Cpu {
         let core = first_number(directory.join("topology/thread_siblings_list")).or(Some(id));
         let node = entries(&directory)
             .find_map(|path| path.file_name()?.to_str()?.strip_prefix("node")?.parse().ok());
-        let cache = |level| {
-            entries(&directory.join("cache"))
-                .find(|cache| first_number(cache.join("level")) == Some(level))
-                .and_then(|cache| first_number(cache.join("shared_cpu_list")))
-        };
+        let cache = |level| first_number(cache(&directory, level)?.join("shared_cpu_list"));
         Self { domains: [package, node, cache(3), cache(2), core], id }
     }
+}
+
+/// The bytes in the first CPU's level 2 cache, within the range that thresholds make sense for.
+/// A usual size if sysfs does not tell.
+pub(crate) fn level_2_cache() -> usize {
+    static SIZE: LazyLock<Option<usize>> = LazyLock::new(|| {
+        let text =
+            fs::read_to_string(cache(&Path::new(CPUS).join("cpu0"), 2)?.join("size")).ok()?;
+        Some(parse_size::Config::new().with_binary().parse_size(text.trim()).ok()? as usize)
+    });
+    SIZE.unwrap_or(1 << 20).clamp(512 << 10, 4 << 20)
+}
+
+fn cache(cpu: &Path, level: usize) -> Option<PathBuf> {
+    entries(&cpu.join("cache")).find(|cache| first_number(cache.join("level")) == Some(level))
 }
 
 fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {

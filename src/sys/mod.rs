@@ -15,6 +15,7 @@ mod word;
 
 pub(crate) use bulk::{copy_past_cache, fence_streams, stream, stream_line};
 pub use cpu::Cpu;
+pub(crate) use cpu::level_2_cache;
 pub(crate) use fork::{Birth, Private};
 pub(crate) use queues::Queues;
 pub(crate) use segment::{Mapping, Segment};

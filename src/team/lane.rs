@@ -95,7 +95,6 @@ impl Team {
             && signature.count != Some(0)
             // Only the lane catches a panic.
             && !reducer.is_some_and(Reducer::is_users)
-            && !self.world.config.algorithms.overrides(collective)
             && Meeting { board, memory, reducer, fingerprint }.attempt(collective, call, spins);
         if is_done {
             self.ledger.borrow_mut().begin(fingerprint, signature, caller);

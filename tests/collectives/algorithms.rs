@@ -123,3 +123,30 @@ fn ranks_that_disagree_on_a_setting_do_not_connect() {
     };
     jobs([3]).variants(settings).run_each(body);
 }
+
+/// Every way through shared memory, at sizes where the defaults would take another.
+#[test]
+fn shared_memory_gives_the_same_results_at_any_thresholds() {
+    let rules = |folds: &str, moves: &str| {
+        let folding = ["allreduce", "reduce", "scan", "exclusive_scan"].map(|it| (it, folds));
+        let moving = ["broadcast", "allgather", "alltoallv", "reduce_scatter", "scatterv"];
+        let all = folding.into_iter().chain(moving.map(|it| (it, moves)));
+        let rules: Vec<_> = all.map(|(it, set)| format!("{it}=shared_memory({set})")).collect();
+        format!("UNISONO_ALGORITHMS={}", rules.join(";"))
+    };
+    let variants = [
+        rules("slices=0,in_place=0,segment=1", "in_place=0,segment=1"),
+        rules("slices=1G,in_place=1G,segment=20000", "in_place=1G,segment=1G"),
+    ];
+    jobs([2, 3]).variants(variants).run(async |mut comm| {
+        let sums = Sums::new();
+        sums.sweep(&mut comm, &[64, 4 << 10, 1 << 20], 0).await;
+        // Long enough for the gathering to trail the folding, in place on all ranks.
+        let (rank, size) = (comm.rank() as u32, comm.size() as u32);
+        let mut buffer = comm.alloc::<u32>(2_500_001).unwrap();
+        buffer.iter_mut().zip(rank..).for_each(|(element, value)| *element = value);
+        let buffer = comm.allreduce(buffer, unisono::Reduce::Sum).await.unwrap();
+        let first = size * (size - 1) / 2;
+        assert!(buffer.iter().zip(0..).all(|(&sum, index)| sum == first + index * size));
+    });
+}

@@ -1,5 +1,6 @@
 //! The choice of backend and algorithm: the user's rules first, then the built-in table.
 
+mod file;
 mod parse;
 mod print;
 mod table;
@@ -32,13 +33,21 @@ pub(crate) enum Place {
 /// Who carries out a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Choice {
-    SharedMemory,
+    SharedMemory(Thresholds),
     Nccl,
     Messages(Algorithm),
     /// Within hosts and between them. Only [`Rules::choose_rails`] considers it.
     Levels(Rails),
     /// Between hosts, where it can. Only [`Rules::offloads`] considers it, and later rules decide the rest.
     Ucc,
+}
+
+/// The sizes that a rule has set for shared memory. It derives the others from the machine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Thresholds {
+    pub slices: Option<usize>,
+    pub in_place: Option<usize>,
+    pub segment: Option<usize>,
 }
 
 /// Which of a host's ranks carry a vector to the other hosts.
@@ -83,6 +92,13 @@ pub(crate) enum Level {
 }
 
 impl Choice {
+    pub const SHARED_MEMORY: Choice =
+        Choice::SharedMemory(Thresholds { slices: None, in_place: None, segment: None });
+
+    fn sets_thresholds(self) -> bool {
+        matches!(self, Choice::SharedMemory(_)) && self != Choice::SHARED_MEMORY
+    }
+
     /// Whether the collective can be given to UCC.
     fn ucc_serves(collective: Collective) -> bool {
         use Collective::*;
@@ -93,7 +109,7 @@ impl Choice {
 
     fn works_at(self, place: Place) -> bool {
         match self {
-            Choice::SharedMemory => place == Place::SameHost,
+            Choice::SharedMemory(_) => place == Place::SameHost,
             Choice::Nccl => place == Place::Device,
             Choice::Ucc => place == Place::Network,
             Choice::Messages(_) => true,
@@ -134,6 +150,16 @@ struct Rule {
     choice: Choice,
 }
 
+impl Rule {
+    #[inline]
+    fn concerns(&self, collective: Collective, team_size: usize, place: Place) -> bool {
+        self.collective == collective
+            && self.ranks.contains(&team_size)
+            && self.place.is_none_or(|only| only == place)
+            && self.choice.works_at(place)
+    }
+}
+
 /// The range of a limit that a rule leaves out.
 const ANY: Range<usize> = 0..usize::MAX;
 
@@ -144,9 +170,25 @@ impl Rules {
         own.chain((0..usize::BITS).map(|bits| 1 << bits)).filter(|&it| it != ANY.end).collect()
     }
 
-    #[inline]
-    pub(crate) fn overrides(&self, collective: Collective) -> bool {
-        self.0.iter().any(|rule| rule.collective == collective)
+    /// Adds rules that count where none of these fits.
+    pub(crate) fn append(&mut self, later: &Rules) {
+        self.0.extend_from_slice(&later.0);
+    }
+
+    /// The sizes set for a collective in shared memory, and whether any call of it goes another way.
+    pub(crate) fn thresholds(
+        &self,
+        collective: Collective,
+        team_size: usize,
+    ) -> (Thresholds, bool) {
+        let rules =
+            self.0.iter().filter(|rule| rule.concerns(collective, team_size, Place::SameHost));
+        let mut choices = rules.map(|rule| rule.choice);
+        let is_overridden = choices.clone().any(|it| !matches!(it, Choice::SharedMemory(_)));
+        match choices.find(|choice| choice.sets_thresholds()) {
+            Some(Choice::SharedMemory(thresholds)) => (thresholds, is_overridden),
+            _ => (Thresholds::default(), is_overridden),
+        }
     }
 
     /// The choice for a call whose size is [`agreed_bytes`](super::agreed_bytes).
@@ -183,7 +225,8 @@ impl Rules {
         level: Level,
     ) -> Option<Rails> {
         let place = if let Level::Hosts { .. } = level { Place::Network } else { Place::SameHost };
-        match self.fitting(collective, bytes, team_size, place).find(|&it| it != Choice::Ucc) {
+        let mut fitting = self.fitting(collective, bytes, team_size, place);
+        match fitting.find(|&it| it != Choice::Ucc && !it.sets_thresholds()) {
             Some(Choice::Levels(rails)) => Some(rails),
             Some(_) => None,
             None => table::rails(collective, bytes, team_size, level),
@@ -199,11 +242,7 @@ impl Rules {
         place: Place,
     ) -> impl Iterator<Item = Choice> {
         let fits = move |rule: &&Rule| {
-            rule.collective == collective
-                && rule.bytes.contains(&bytes)
-                && rule.ranks.contains(&team_size)
-                && rule.place.is_none_or(|only| only == place)
-                && rule.choice.works_at(place)
+            rule.concerns(collective, team_size, place) && rule.bytes.contains(&bytes)
         };
         self.0.iter().filter(fits).map(|rule| rule.choice)
     }

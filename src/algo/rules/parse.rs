@@ -7,7 +7,7 @@ use std::str::FromStr;
 use strum::IntoEnumIterator;
 
 use super::print::join;
-use super::{ANY, Choice, Place, Rails, Rule, Rules};
+use super::{ANY, Choice, Place, Rails, Rule, Rules, Thresholds};
 use crate::algo::algorithm::Parameter;
 use crate::algo::{ALL, Algorithm, Direction, Method};
 use crate::call::Collective;
@@ -68,6 +68,9 @@ fn rule(text: &str) -> Parsed<Rule> {
             _ => rule.place = Some(one_of(Place::iter(), value, "place")?),
         }
     }
+    if choice.sets_thresholds() && rule.bytes != ANY {
+        return Err("its parameters are sizes, and hold for all calls; leave `bytes` out".into());
+    }
     match rule.place {
         Some(place) if !choice.works_at(place) => {
             Err(format!("{choice} does not work at place={place}; leave the place out"))
@@ -83,10 +86,14 @@ fn choice(collective: Collective, name: &str, parameters: &str) -> Parsed<Choice
     let choices = messages
         .map(Choice::Messages)
         .chain(levels)
-        .chain([Choice::SharedMemory, Choice::Nccl])
+        .chain([Choice::SHARED_MEMORY, Choice::Nccl])
         .chain(ucc);
     let mut choice = one_of(choices, name, &format!("algorithm for {collective}"))?;
     for (key, value) in pairs(parameters)? {
+        if let Choice::SharedMemory(thresholds) = &mut choice {
+            *threshold(thresholds, collective, key)? = Some(size(value)?);
+            continue;
+        }
         let none = || format!("{name} takes no parameters for {collective}; leave them out");
         let Choice::Messages(algorithm) = &mut choice else { return Err(none()) };
         let method = algorithm.method;
@@ -100,6 +107,29 @@ fn choice(collective: Collective, name: &str, parameters: &str) -> Parsed<Choice
         }
     }
     Ok(choice)
+}
+
+fn threshold<'a>(
+    Thresholds { slices, in_place, segment }: &'a mut Thresholds,
+    collective: Collective,
+    key: &str,
+) -> Parsed<&'a mut Option<usize>> {
+    use Collective::*;
+    let keys: &[&str] = match collective {
+        Allreduce | Reduce | Scan | ExclusiveScan => &["slices", "in_place", "segment"],
+        Gather | AlltoallInPlace => &["segment"],
+        Barrier | Fanin | Fanout | Gatherv => {
+            return Err(format!(
+                "shared_memory takes no parameters for {collective}; leave them out"
+            ));
+        }
+        _ => &["in_place", "segment"],
+    };
+    Ok(match *one_of(keys, key, &format!("parameter of shared_memory for {collective}"))? {
+        "slices" => slices,
+        "in_place" => in_place,
+        _ => segment,
+    })
 }
 
 /// The entries of `key=value,key=value`.

@@ -3,7 +3,7 @@
 use std::fmt::{Display, Formatter, Result};
 use std::ops::Range;
 
-use super::{ANY, Choice, Rule, Rules};
+use super::{ANY, Choice, Rule, Rules, Thresholds};
 use crate::algo::{ALL, Algorithm};
 
 impl Display for Rules {
@@ -31,7 +31,12 @@ impl Display for Rule {
 impl Display for Choice {
     fn fmt(&self, f: &mut Formatter) -> Result {
         match self {
-            Choice::SharedMemory => f.pad("shared_memory"),
+            &Choice::SharedMemory(Thresholds { slices, in_place, segment }) => {
+                let all = [("slices", slices), ("in_place", in_place), ("segment", segment)];
+                let set =
+                    all.into_iter().filter_map(|(key, it)| Some(format!("{key}={}", size(it?))));
+                with_parameters(f, "shared_memory", set)
+            }
             Choice::Nccl => f.pad("nccl"),
             Choice::Ucc => f.pad("ucc"),
             Choice::Levels(rails) => rails.fmt(f),
@@ -53,10 +58,18 @@ impl Display for Algorithm {
         };
         let defaults = parameters(&Algorithm::new(self.method));
         let changed = parameters(self).into_iter().filter(|text| !defaults.contains(text));
-        match join(changed, ",").as_str() {
-            "" => self.method.fmt(f),
-            changed => f.pad(&format!("{}({changed})", self.method)),
-        }
+        with_parameters(f, self.method, changed)
+    }
+}
+
+fn with_parameters(
+    f: &mut Formatter,
+    name: impl Display,
+    all: impl Iterator<Item = String>,
+) -> Result {
+    match join(all, ",").as_str() {
+        "" => name.fmt(f),
+        all => f.pad(&format!("{name}({all})")),
     }
 }
 

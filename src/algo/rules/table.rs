@@ -18,7 +18,7 @@ const M64: usize = 64 << 20;
 pub(super) fn built_in(collective: Collective, bytes: usize, ranks: usize, place: Place) -> Choice {
     use {Collective::*, Method::*};
     match place {
-        Place::SameHost => return Choice::SharedMemory,
+        Place::SameHost => return Choice::SHARED_MEMORY,
         Place::Device => return Choice::Nccl,
         Place::Network => {}
     }

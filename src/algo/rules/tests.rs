@@ -23,7 +23,7 @@ fn the_first_fitting_rule_decides() {
     assert_eq!(choose(2049, 4, Place::Network), "ring");
     assert_eq!(choose(1024, 5, Place::Network), "ring");
     assert_eq!(choose(1024, 9, Place::Network), "knomial");
-    assert_eq!(rules.choose(Broadcast, 0, 4, Place::SameHost), Choice::SharedMemory);
+    assert_eq!(rules.choose(Broadcast, 0, 4, Place::SameHost), Choice::SHARED_MEMORY);
 }
 
 #[test]
@@ -32,7 +32,7 @@ fn the_table_offers_only_what_a_collective_has() {
     for collective in Collective::iter() {
         for (bytes, ranks) in powers(33).flat_map(|bytes| powers(13).map(move |n| (bytes, n))) {
             let choose = |place| Rules::default().choose(collective, bytes, ranks, place);
-            assert_eq!(choose(Place::SameHost), Choice::SharedMemory);
+            assert_eq!(choose(Place::SameHost), Choice::SHARED_MEMORY);
             assert_eq!(choose(Place::Device), Choice::Nccl);
             let Choice::Messages(algorithm) = choose(Place::Network) else { panic!("no messages") };
             assert!(Method::all_for(collective).contains(&algorithm.method));

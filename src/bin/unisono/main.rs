@@ -5,6 +5,7 @@ mod doctor;
 mod run;
 mod status;
 mod topology;
+mod tune;
 
 use std::os::fd::RawFd;
 use std::process::ExitCode;
@@ -19,6 +20,8 @@ enum Command {
     Run(run::Job),
     /// Time the collectives, and check their results
     Bench(bench::Options),
+    /// Measure this machine, and write the rules that suit it to a file
+    Tune(tune::Options),
     /// Show the host, the libraries, the settings and the algorithms that a job would get
     Doctor(doctor::Options),
     /// Show what the ranks of this user's jobs on this host are doing
@@ -32,6 +35,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(job) => job.run(),
         Command::Bench(options) => options.run(),
+        Command::Tune(options) => options.run(),
         Command::Doctor(options) => options.run(),
         Command::Status(options) => options.run(),
         Command::Supervise { link } => run::supervise(link),

@@ -81,7 +81,7 @@ mod tests {
     #[test]
     fn every_collective_with_data_has_a_rule() {
         for collective in Collective::iter().filter(|it| !matches!(it, Barrier | Fanin | Fanout)) {
-            assert!(super::FEW_STEPS.overrides(collective), "{collective}");
+            assert!(super::FEW_STEPS.thresholds(collective, 2).1, "{collective}");
         }
     }
 }

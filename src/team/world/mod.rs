@@ -150,7 +150,8 @@ impl World {
         if let Some(host) = &*host {
             return Ok(host.clone());
         }
-        let started = Host::new(self.heap.clone(), self.executor.clone());
+        let started =
+            Host::new(self.heap.clone(), self.executor.clone(), self.config.algorithms.clone());
         Ok(host
             .insert(started.map_err(|error| self.system_error("sharing memory", error))?)
             .clone())

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use unisono::Reduce::Sum;
-use unisono::{Buffer, Comm, Counts, Element, Op, bf16};
+use unisono::{Buffer, Comm, Counts, Element, Op, bf16, f16};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -50,6 +50,15 @@ impl Operation {
     pub fn has_data(self) -> bool {
         !matches!(self, Barrier | Fanin | Fanout | Split)
     }
+
+    pub fn is_collective_with_data(self) -> bool {
+        self.has_data() && !matches!(self, Iallreduce | Sendrecv)
+    }
+
+    /// It then has only `recv`.
+    pub fn works_in_place(self) -> bool {
+        matches!(self, Allreduce | Iallreduce | Reduce | Scan | ExclusiveScan | Broadcast)
+    }
 }
 
 impl Display for Operation {
@@ -65,28 +74,28 @@ pub trait Number: Element {
     fn get(self) -> f32;
 }
 
-impl Number for f32 {
-    const EPSILON: f32 = f32::EPSILON;
+macro_rules! numbers {
+    ($($type:ty: $epsilon:expr, $new:expr, $get:expr;)*) => {$(
+        impl Number for $type {
+            const EPSILON: f32 = $epsilon;
 
-    fn new(value: f32) -> f32 {
-        value
-    }
+            fn new(value: f32) -> $type {
+                $new(value)
+            }
 
-    fn get(self) -> f32 {
-        self
-    }
+            fn get(self) -> f32 {
+                $get(self)
+            }
+        }
+    )*};
 }
 
-impl Number for bf16 {
-    const EPSILON: f32 = bf16::EPSILON.to_f32_const();
-
-    fn new(value: f32) -> bf16 {
-        bf16::from_f32(value)
-    }
-
-    fn get(self) -> f32 {
-        self.to_f32()
-    }
+numbers! {
+    f32: f32::EPSILON, f32::from, f32::from;
+    f64: 0.0, f64::from, |value| value as f32;
+    f16: f16::EPSILON.to_f32_const(), f16::from_f32, f16::to_f32;
+    bf16: bf16::EPSILON.to_f32_const(), bf16::from_f32, bf16::to_f32;
+    i32: 0.0, |value| value as i32, |value| value as f32;
 }
 
 /// The shapes of call. The last argument is a root.
@@ -97,36 +106,44 @@ pub enum Call<B> {
     Team(fn(&mut Comm) -> Op<Comm>),
 }
 
-type PairCall<P> = fn(&mut Comm, P, &Counts, usize) -> Op<P>;
+type PairCall<P> = fn(&mut Comm, P, &Case, usize) -> Op<P>;
 
-/// One operation at one size. An operation that works in place has only `recv`.
+/// One operation at one size.
 pub struct Case {
-    operation: Operation,
+    pub operation: Operation,
     rank: usize,
     size: usize,
-    block: usize,
-    /// The v-forms get even counts, so that their times compare with the plain forms'.
-    pub counts: Counts,
+    /// Where each rank's block starts, and where the last one ends.
+    starts: Vec<usize>,
+    /// The ranks' blocks. Unless skewed they are even, so that the v-forms compare with the others.
+    counts: Counts,
+    /// What this rank gets from each in an alltoallv.
+    incoming: Counts,
     pub send_len: usize,
     pub recv_len: usize,
 }
 
 impl Case {
-    pub fn new(operation: Operation, len: usize, comm: &Comm) -> Case {
+    pub fn new(operation: Operation, len: usize, is_skewed: bool, comm: &Comm) -> Case {
         let (rank, size) = (comm.rank(), comm.size());
-        let block = len / size;
+        let has_counts =
+            matches!(operation, Allgatherv | Gatherv | ReduceScatterv | Scatterv | Alltoallv);
+        let start = |rank: usize| match is_skewed && has_counts {
+            true => len / size * rank * rank / size,
+            false => len / size * rank,
+        };
+        let starts: Vec<_> = (0..=size).map(start).collect();
+        let blocks: Vec<_> = starts.array_windows().map(|[start, end]| end - start).collect();
+        let (block, total) = (blocks[rank], starts[size]);
         let (send_len, recv_len) = match operation {
-            Allgather | Allgatherv | Gather | Gatherv => (block, block * size),
-            ReduceScatter | ReduceScatterv | Scatter | Scatterv => (block * size, block),
-            Alltoall | Alltoallv => (block * size, block * size),
+            Allgather | Allgatherv | Gather | Gatherv => (block, total),
+            ReduceScatter | ReduceScatterv | Scatter | Scatterv => (total, block),
+            Alltoall | Alltoallv => (total, block * size),
             Sendrecv => (len, len),
             _ => (0, len),
         };
-        Case { operation, rank, size, block, counts: vec![block; size].into(), send_len, recv_len }
-    }
-
-    pub fn is_in_place(&self) -> bool {
-        self.send_len == 0
+        let (counts, incoming) = (blocks.into(), vec![block; size].into());
+        Case { operation, rank, size, starts, counts, incoming, send_len, recv_len }
     }
 
     pub fn call<B: Buffer>(&self) -> Call<B> {
@@ -142,22 +159,24 @@ impl Case {
             Fanout => Signal(Comm::fanout),
             Split => Team(|comm| comm.split(comm.rank() as u32 % 2, 0)),
             ReduceScatter => Pair(|comm, (send, recv), _, _| comm.reduce_scatter(send, recv, Sum)),
-            ReduceScatterv => {
-                Pair(|comm, (send, recv), counts, _| comm.reduce_scatterv(send, counts, recv, Sum))
-            }
+            ReduceScatterv => Pair(|comm, (send, recv), case, _| {
+                comm.reduce_scatterv(send, &case.counts, recv, Sum)
+            }),
             Allgather => Pair(|comm, (send, recv), _, _| comm.allgather(send, recv)),
-            Allgatherv => Pair(|comm, (send, recv), counts, _| comm.allgatherv(send, recv, counts)),
-            Alltoall => Pair(|comm, (send, recv), _, _| comm.alltoall(send, recv)),
-            Alltoallv => {
-                Pair(|comm, (send, recv), counts, _| comm.alltoallv(send, counts, recv, counts))
+            Allgatherv => {
+                Pair(|comm, (send, recv), case, _| comm.allgatherv(send, recv, &case.counts))
             }
+            Alltoall => Pair(|comm, (send, recv), _, _| comm.alltoall(send, recv)),
+            Alltoallv => Pair(|comm, (send, recv), case, _| {
+                comm.alltoallv(send, &case.counts, recv, &case.incoming)
+            }),
             Gather => Pair(|comm, (send, recv), _, root| comm.gather(send, recv, root)),
             Gatherv => {
-                Pair(|comm, (send, recv), counts, root| comm.gatherv(send, recv, counts, root))
+                Pair(|comm, (send, recv), case, root| comm.gatherv(send, recv, &case.counts, root))
             }
             Scatter => Pair(|comm, (send, recv), _, root| comm.scatter(send, recv, root)),
             Scatterv => {
-                Pair(|comm, (send, recv), counts, root| comm.scatterv(send, counts, recv, root))
+                Pair(|comm, (send, recv), case, root| comm.scatterv(send, &case.counts, recv, root))
             }
             Sendrecv => Pair(|comm, (send, recv), _, _| {
                 let (rank, size) = (comm.rank(), comm.size());
@@ -173,7 +192,9 @@ impl Case {
 
     /// Checks the result of a call on [`input`](Self::input).
     pub fn check<T: Number>(&self, recv: &[T], root: usize) -> Result<()> {
-        let Case { rank, size, block, .. } = *self;
+        let Case { rank, size, ref starts, .. } = *self;
+        let (start, block) = (starts[rank], starts[rank + 1] - starts[rank]);
+        let owner = |index| starts.partition_point(|&start| start <= index) - 1;
         let sum = |ranks, index| (0..ranks).map(|rank| Case::input(rank, index)).sum();
         let expected = |index: usize| match self.operation {
             Reduce if rank != root => Case::input(rank, index),
@@ -181,11 +202,13 @@ impl Case {
             Gather | Gatherv if rank != root => 0.0,
             Scan => sum(rank + 1, index),
             ExclusiveScan => sum(rank, index),
-            ReduceScatter | ReduceScatterv => sum(size, rank * block + index),
+            ReduceScatter | ReduceScatterv => sum(size, start + index),
             Broadcast => Case::input(root, index),
-            Allgather | Allgatherv | Gather | Gatherv => Case::input(index / block, index % block),
-            Alltoall | Alltoallv => Case::input(index / block, rank * block + index % block),
-            Scatter | Scatterv => Case::input(root, rank * block + index),
+            Allgather | Allgatherv | Gather | Gatherv => {
+                Case::input(owner(index), index - starts[owner(index)])
+            }
+            Alltoall | Alltoallv => Case::input(index / block, start + index % block),
+            Scatter | Scatterv => Case::input(root, start + index),
             Sendrecv => Case::input((rank + size - 1) % size, index),
             _ => sum(size, index),
         };

@@ -12,7 +12,6 @@ use unisono::{Buffer, Comm, Reduce, SharedBuf};
 use super::case::{Call, Case, Number};
 
 const BATCHES: usize = 7;
-const SECONDS_A_BATCH: f64 = 0.02;
 const LINE: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -26,6 +25,9 @@ pub struct Bench {
     pub comm: Comm,
     /// Whether to block on each operation instead of awaiting it.
     pub blocks: bool,
+    pub is_skewed: bool,
+    pub in_flight: usize,
+    pub seconds_a_batch: f64,
 }
 
 /// A buffer that the benchmark can fill, read and work on between calls.
@@ -70,22 +72,32 @@ impl<B: OnHost + Buffer<Item = T> + AsMut<[T]>, T: Number> Workload for B {
     }
 }
 
+/// A call's buffers, and those of the other calls that are in flight with it.
+type Buffers<B> = ((B, B), Vec<B>);
+
 impl Bench {
+    pub fn new(comm: Comm) -> Bench {
+        Bench { comm, blocks: false, is_skewed: false, in_flight: 1, seconds_a_batch: 0.02 }
+    }
+
     /// Checks one call's result, then returns the seconds that a call takes.
     pub async fn measure<B: Workload>(
         &mut self,
         case: &Case,
-        (mut send, mut recv): (B, B),
+        mut pairs: Vec<(B, B)>,
     ) -> Result<f64> {
+        let (calls, (mut send, mut recv)) = (pairs.len(), pairs.remove(0));
+        let others = pairs.into_iter().map(|pair| pair.1).collect();
         let (rank, root) = (self.comm.rank(), self.comm.size() - 1);
-        if case.is_in_place() { &mut recv } else { &mut send }
+        if case.operation.works_in_place() { &mut recv } else { &mut send }
             .store(|index| Case::input(rank, index))?;
-        let mut buffers = self.repeat(case, (send, recv), root..root + 1, Work::Call).await?;
-        case.check(&buffers.1.load()?, root)?;
+        let mut buffers =
+            self.repeat(case, ((send, recv), others), root..root + 1, Work::Call).await?;
+        case.check(&buffers.0.1.load()?, root)?;
 
         (buffers, _) = self.batch(case, buffers, 8, Work::Both).await?;
         let (mut buffers, estimate) = self.batch(case, buffers, 3, Work::Both).await?;
-        let iterations = (SECONDS_A_BATCH / estimate) as usize + 1;
+        let iterations = (self.seconds_a_batch / estimate) as usize + 1;
         let mut times = [0.0; BATCHES];
         for time in &mut times {
             let (with_call, without);
@@ -94,17 +106,17 @@ impl Bench {
             *time = with_call - without;
         }
         times.sort_by(f64::total_cmp);
-        Ok(times[BATCHES / 2])
+        Ok(times[BATCHES / 2] / calls as f64)
     }
 
     /// The slowest rank's seconds for each iteration. The root rotates.
     async fn batch<B: Workload>(
         &mut self,
         case: &Case,
-        buffers: (B, B),
+        buffers: Buffers<B>,
         iterations: usize,
         work: Work,
-    ) -> Result<((B, B), f64)> {
+    ) -> Result<(Buffers<B>, f64)> {
         self.comm.barrier().await?;
         let (start, roots) = (Instant::now(), (0..self.comm.size()).cycle().take(iterations));
         let buffers = self.repeat(case, buffers, roots, work).await?;
@@ -116,10 +128,10 @@ impl Bench {
     async fn repeat<B: Workload>(
         &mut self,
         case: &Case,
-        (mut send, mut recv): (B, B),
+        ((mut send, mut recv), mut others): Buffers<B>,
         roots: impl Iterator<Item = usize>,
         work: Work,
-    ) -> Result<(B, B)> {
+    ) -> Result<Buffers<B>> {
         let (comm, call) = (&mut self.comm, case.call::<B>());
         let value = B::Item::new(1.0 + comm.rank() as f32);
         // Not a function, whose future would be timed too.
@@ -128,21 +140,32 @@ impl Bench {
                 if self.blocks { $op.wait() } else { $op.await }?
             };
         }
+        let mut pending = Vec::with_capacity(others.len());
         for root in roots {
             if work != Work::Call {
                 recv.read_each_line()?;
-                if case.is_in_place() { &mut recv } else { &mut send }.write_each_line(value)?;
+                if case.operation.works_in_place() { &mut recv } else { &mut send }
+                    .write_each_line(value)?;
+                for other in &mut others {
+                    other.read_each_line()?;
+                    other.write_each_line(value)?;
+                }
             }
             match call {
                 _ if work == Work::Step => {}
-                Call::InPlace(call) => recv = finish!(call(comm, recv, root)),
-                Call::Pair(call) => {
-                    (send, recv) = finish!(call(comm, (send, recv), &case.counts, root))
+                Call::InPlace(call) if others.is_empty() => recv = finish!(call(comm, recv, root)),
+                Call::InPlace(call) => {
+                    pending.extend(others.drain(..).map(|other| call(comm, other, root)));
+                    recv = finish!(call(comm, recv, root));
+                    for other in pending.drain(..) {
+                        others.push(finish!(other));
+                    }
                 }
+                Call::Pair(call) => (send, recv) = finish!(call(comm, (send, recv), case, root)),
                 Call::Signal(call) => finish!(call(comm, root)),
                 Call::Team(call) => drop(finish!(call(comm))),
             }
         }
-        Ok((send, recv))
+        Ok(((send, recv), others))
     }
 }

@@ -6,17 +6,19 @@ mod gpu;
 mod method;
 mod report;
 
+use std::num::NonZero;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde::Serialize;
-use unisono::{Comm, bf16};
+use unisono::{Comm, bf16, f16};
 
-use self::case::{Case, Number, Operation};
+pub use self::case::Operation;
+use self::case::{Case, Number};
 #[cfg(feature = "cuda")]
 use self::gpu::Storable;
-use self::method::Bench;
+pub use self::method::Bench;
 use self::report::{Format, Report};
 use crate::run::Job;
 #[cfg(not(feature = "cuda"))]
@@ -25,7 +27,7 @@ use unisono::Element as Storable;
 /// Hidden, and last on the command line of the ranks that `-n` starts.
 const AS_RANK: &str = "--as-rank";
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Options {
     /// How many ranks to start. Without it, this process is one rank of its launcher's job
     #[arg(short = 'n', long)]
@@ -46,6 +48,15 @@ pub struct Options {
     /// What waits for the operations
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     runtime: Runtime,
+    /// Give the v-forms blocks that grow with the rank
+    #[arg(long)]
+    skew: bool,
+    /// Keep so many calls under way, each on a buffer of its own. For those that work in place
+    #[arg(long, value_name = "CALLS", default_value = "1")]
+    in_flight: NonZero<usize>,
+    /// Run the ranks as threads of this process
+    #[arg(long, requires = "ranks")]
+    local: bool,
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     format: Format,
     #[arg(long, hide = true)]
@@ -54,7 +65,7 @@ pub struct Options {
 
 #[derive(Clone, Copy, Default, ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Kind {
+pub enum Kind {
     /// `SharedBuf`
     #[default]
     Shared,
@@ -71,7 +82,10 @@ enum Kind {
 enum Type {
     #[default]
     F32,
+    F64,
+    F16,
     Bf16,
+    I32,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
@@ -85,41 +99,63 @@ enum Runtime {
     Wait,
 }
 
-fn parse_size(text: &str) -> Result<usize> {
+pub fn parse_size(text: &str) -> Result<usize> {
     let bytes = parse_size::Config::new().with_binary().parse_size(text.trim());
     Ok(bytes.ok().context("write a size such as 64, 16K or 4MiB")? as usize)
 }
 
 impl Options {
     pub fn run(self) -> Result<ExitCode> {
-        if let Some(ranks) = self.ranks.filter(|_| !self.as_rank) {
-            let program = std::env::current_exe()?.into_os_string();
-            let command =
-                [program].into_iter().chain(std::env::args_os().skip(1)).chain([AS_RANK.into()]);
-            return Job { ranks, command: command.collect(), ..Job::default() }.run();
+        match self.ranks.filter(|_| !self.as_rank) {
+            None => self.run_rank(None)?,
+            Some(ranks) if self.local => {
+                let start = |comm| {
+                    let options = self.clone();
+                    std::thread::spawn(move || options.run_rank(Some(comm)))
+                };
+                for thread in Vec::from_iter(Comm::local(ranks)?.into_iter().map(start)) {
+                    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+                }
+            }
+            Some(ranks) => {
+                let program = std::env::current_exe()?.into_os_string();
+                let arguments = std::env::args_os().skip(1).chain([AS_RANK.into()]);
+                let command = [program].into_iter().chain(arguments).collect();
+                return Job { ranks, command, ..Job::default() }.run();
+            }
         }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn run_rank(self, comm: Option<Comm>) -> Result<()> {
         let runtime = match self.runtime {
             Runtime::MultiThread => tokio::runtime::Runtime::new()?,
             _ => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
         };
-        runtime.block_on(runtime.spawn(self.take_part()))??;
-        Ok(ExitCode::SUCCESS)
+        runtime.block_on(runtime.spawn(self.take_part(comm)))?
     }
 
-    async fn take_part(self) -> Result<()> {
-        let comm = Comm::from_env().await?;
-        let (rank, size) = (comm.rank(), comm.size());
-        let mut bench = Bench { comm, blocks: self.runtime == Runtime::Wait };
-        let report =
-            Report { format: self.format, ranks: size, buffer: self.buffer, element: self.element };
+    async fn take_part(self, comm: Option<Comm>) -> Result<()> {
+        let comm = if let Some(comm) = comm { comm } else { Comm::from_env().await? };
+        let (rank, size, buffer) = (comm.rank(), comm.size(), self.buffer);
+        let mut bench = Bench {
+            blocks: self.runtime == Runtime::Wait,
+            is_skewed: self.skew,
+            in_flight: self.in_flight.get(),
+            ..Bench::new(comm)
+        };
+        let report = Report { format: self.format, ranks: size, buffer, element: self.element };
         if rank == 0 {
             report.begin()?;
         }
         for operation in self.collectives.iter().flat_map(|operation| operation.expand()) {
             for &bytes in if operation.has_data() { &self.bytes[..] } else { &[0] } {
                 let seconds = match self.element {
-                    Type::F32 => self.measure::<f32>(&mut bench, operation, bytes).await,
-                    Type::Bf16 => self.measure::<bf16>(&mut bench, operation, bytes).await,
+                    Type::F32 => bench.time::<f32>(operation, bytes, buffer).await,
+                    Type::F64 => bench.time::<f64>(operation, bytes, buffer).await,
+                    Type::F16 => bench.time::<f16>(operation, bytes, buffer).await,
+                    Type::Bf16 => bench.time::<bf16>(operation, bytes, buffer).await,
+                    Type::I32 => bench.time::<i32>(operation, bytes, buffer).await,
                 };
                 let seconds = seconds.with_context(|| format!("{operation} of {bytes} bytes"))?;
                 if rank == 0 {
@@ -129,33 +165,39 @@ impl Options {
         }
         Ok(bench.comm.close().await?)
     }
+}
 
-    async fn measure<T: Number + Storable>(
-        &self,
-        bench: &mut Bench,
+impl Bench {
+    /// The seconds that one call takes.
+    pub async fn time<T: Number + Storable>(
+        &mut self,
         operation: Operation,
         bytes: usize,
+        buffer: Kind,
     ) -> Result<f64> {
-        let case = Case::new(operation, bytes / size_of::<T>(), &bench.comm);
-        if let Kind::Cuda = self.buffer {
+        let case = Case::new(operation, bytes / size_of::<T>(), self.is_skewed, &self.comm);
+        let calls = 0..if operation.works_in_place() { self.in_flight } else { 1 };
+        if let Kind::Cuda = buffer {
             #[cfg(feature = "cuda")]
             {
-                let buffers = gpu::buffers::<T>(&bench.comm, &case)?;
-                return bench.measure(&case, buffers).await;
+                let buffers = calls.map(|_| gpu::buffers::<T>(&self.comm, &case));
+                return self.measure(&case, buffers.collect::<Result<_>>()?).await;
             }
             #[cfg(not(feature = "cuda"))]
             anyhow::bail!("this build has no GPU support. Build it with `--features cuda`");
         }
         // Its size is checked first, as `vec!` would abort.
-        let shared = (bench.comm.alloc::<T>(case.send_len)?, bench.comm.alloc::<T>(case.recv_len)?);
-        if let Kind::Shared = self.buffer {
-            return bench.measure(&case, shared).await;
+        let pair = |_| Ok((self.comm.alloc::<T>(case.send_len)?, self.comm.alloc(case.recv_len)?));
+        let shared: Vec<_> = calls.map(pair).collect::<Result<_>>()?;
+        if let Kind::Shared = buffer {
+            return self.measure(&case, shared).await;
         }
-        let (mut send, mut recv) = (shared.0.to_vec(), shared.1.to_vec());
-        drop(shared);
-        match self.buffer {
-            Kind::Slice => bench.measure(&case, (&mut send[..], &mut recv[..])).await,
-            _ => bench.measure(&case, (send, recv)).await,
+        let mut owned: Vec<_> =
+            shared.into_iter().map(|it| (it.0.to_vec(), it.1.to_vec())).collect();
+        if let Kind::Slice = buffer {
+            let slices = owned.iter_mut().map(|(send, recv)| (&mut send[..], &mut recv[..]));
+            return self.measure(&case, slices.collect()).await;
         }
+        self.measure(&case, owned).await
     }
 }

@@ -1,5 +1,6 @@
-// The MPI side of the comparison: f32 collectives, timed as `unisono bench` times them.
-// usage: mpi COLLECTIVE,... BYTES,...      prints: collective bytes microseconds
+// The MPI side of the comparison: collectives timed as `unisono bench` times them.
+// usage: mpi COLLECTIVE,... BYTES,... f32|i32 even|skewed      prints: collective bytes
+// microseconds
 #include <mpi.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -9,12 +10,13 @@
 enum { BATCHES = 7, FLOATS_A_LINE = 16, PAGE = 4096 };
 static const double SECONDS_A_BATCH = 0.02;
 
-// How long a buffer is: absent, the whole vector, one block, or a block for each rank.
-typedef enum { NONE, VECTOR, BLOCK, BLOCKS } Length;
+// How long a buffer is: absent, the whole vector, this rank's block, all ranks' blocks, or this
+// rank's from each.
+typedef enum { NONE, VECTOR, BLOCK, BLOCKS, OWN_BLOCKS } Length;
 
 typedef struct {
     float *send, *recv;
-    int vector, block, *counts, *starts, root;
+    int vector, block, *counts, *starts, *incoming, *places, total, root;
 } Arguments;
 
 typedef struct {
@@ -24,9 +26,10 @@ typedef struct {
 } Collective;
 
 static int rank, size;
+static bool is_skewed;
+static MPI_Datatype F;
 
 #define WORLD MPI_COMM_WORLD
-#define F MPI_FLOAT
 #define CALL(name, ...)                                                                            \
     static void name(const Arguments *a) { (void)a, __VA_ARGS__; }
 
@@ -42,7 +45,7 @@ CALL(allgather, MPI_Allgather(a->send, a->block, F, a->recv, a->block, F, WORLD)
 CALL(allgatherv, MPI_Allgatherv(a->send, a->block, F, a->recv, a->counts, a->starts, F, WORLD))
 CALL(alltoall, MPI_Alltoall(a->send, a->block, F, a->recv, a->block, F, WORLD))
 CALL(alltoallv,
-     MPI_Alltoallv(a->send, a->counts, a->starts, F, a->recv, a->counts, a->starts, F, WORLD))
+     MPI_Alltoallv(a->send, a->counts, a->starts, F, a->recv, a->incoming, a->places, F, WORLD))
 CALL(gather, MPI_Gather(a->send, a->block, F, a->recv, a->block, F, a->root, WORLD))
 CALL(gatherv, MPI_Gatherv(a->send, a->block, F, a->recv, a->counts, a->starts, F, a->root, WORLD))
 CALL(scatter, MPI_Scatter(a->send, a->block, F, a->recv, a->block, F, a->root, WORLD))
@@ -78,7 +81,7 @@ static const Collective COLLECTIVES[] = {
     ROW(allgather, BLOCK, BLOCKS),
     ROW(allgatherv, BLOCK, BLOCKS),
     ROW(alltoall, BLOCKS, BLOCKS),
-    ROW(alltoallv, BLOCKS, BLOCKS),
+    ROW(alltoallv, BLOCKS, OWN_BLOCKS),
     ROW(gather, BLOCK, BLOCKS),
     ROW(gatherv, BLOCK, BLOCKS),
     ROW(scatter, BLOCKS, BLOCK),
@@ -89,7 +92,7 @@ static const Collective COLLECTIVES[] = {
 };
 
 static size_t floats(Length length, const Arguments *a) {
-    const size_t lengths[] = {0, a->vector, a->block, (size_t)a->block * size};
+    const size_t lengths[] = {0, a->vector, a->block, a->total, (size_t)a->block * size};
     return lengths[length];
 }
 
@@ -123,10 +126,18 @@ static int ascending(const void *left, const void *right) {
 }
 
 static void measure(const Collective *c, long bytes) {
-    int counts[size], starts[size], vector = bytes / sizeof(float);
-    Arguments a = {.vector = vector, .block = vector / size, .counts = counts, .starts = starts};
-    for (int peer = 0; peer < size; peer++)
-        counts[peer] = a.block, starts[peer] = peer * a.block;
+    int counts[size], starts[size + 1], incoming[size], places[size],
+        vector = bytes / sizeof(float);
+    bool grows = is_skewed && c->name[strlen(c->name) - 1] == 'v';
+    for (long peer = 0; peer <= size; peer++)
+        starts[peer] = vector / size * peer * (grows ? peer : size) / size;
+    Arguments a = {NULL,         NULL,   vector,   starts[rank + 1] - starts[rank],
+                   counts,       starts, incoming, places,
+                   starts[size], 0};
+    for (int peer = 0; peer < size; peer++) {
+        counts[peer] = starts[peer + 1] - starts[peer];
+        incoming[peer] = a.block, places[peer] = peer * a.block;
+    }
     a.send = allocate(floats(c->send, &a));
     a.recv = allocate(floats(c->recv, &a));
 
@@ -148,8 +159,10 @@ int main(int count, char **arguments) {
     MPI_Init(&count, &arguments);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);
-    if (count != 3)
+    if (count != 5)
         MPI_Abort(WORLD, 2);
+    F = strcmp(arguments[3], "i32") == 0 ? MPI_INT32_T : MPI_FLOAT;
+    is_skewed = strcmp(arguments[4], "skewed") == 0;
     for (char *name = strtok(arguments[1], ","); name; name = strtok(NULL, ",")) {
         const Collective *c = COLLECTIVES, *end = c + sizeof COLLECTIVES / sizeof *c;
         while (c < end && strcmp(c->name, name) != 0)

@@ -1,54 +1,19 @@
-//! Times unisono beside five MPI set-ups, in interleaved rounds on one machine, and prints Markdown.
-//!
-//! `cargo bench --bench compare -- -n 8`. It installs the peers with micromamba and pip if they are
-//! not there. With `--hosts 2` the ranks are spread over network namespaces.
+//! The commands that are timed: the peers' set-ups, and unisono's.
 
 use std::collections::HashMap;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use clap::Parser;
 
-const EVERY_COLLECTIVE: &str = "allreduce,reduce,reduce_scatter,reduce_scatterv,scan,exclusive_scan,\
-    broadcast,allgather,allgatherv,alltoall,alltoallv,gather,gatherv,scatter,scatterv,sendrecv,barrier";
+use crate::Options;
 
 /// Keeps every library on loopback.
 const LOOPBACK: [&str; 4] =
     ["UCX_NET_DEVICES", "FI_TCP_IFACE", "I_MPI_HYDRA_IFACE", "PRTE_MCA_if_include"];
 
-#[derive(Parser)]
-struct Options {
-    /// At most one for each CPU
-    #[arg(short = 'n', long, default_value_t = 2)]
-    ranks: usize,
-    /// Spread the ranks evenly over so many pretend hosts, which TCP joins
-    #[arg(long, default_value_t = 1)]
-    hosts: usize,
-    #[arg(long, default_value = EVERY_COLLECTIVE)]
-    collectives: String,
-    #[arg(long, value_delimiter = ',', default_value = "64,1024,16384,262144,4194304,67108864")]
-    bytes: Vec<u32>,
-    #[arg(long, value_delimiter = ',', default_value = "shared,vec")]
-    buffers: Vec<String>,
-    /// Time unisono with these settings too, such as 'UNISONO_TRANSPORT=ucx UCX_TLS=tcp'
-    #[arg(long, value_name = "SETTINGS")]
-    also: Vec<String>,
-    #[arg(long, default_value_t = 3)]
-    rounds: usize,
-    /// Where the peers are, or will be installed
-    #[arg(long, default_value = concat!(env!("CARGO_TARGET_TMPDIR"), "/peers"))]
-    peers: PathBuf,
-    #[arg(long, default_value = env!("CARGO_BIN_EXE_unisono"))]
-    unisono: PathBuf,
-    /// `cargo bench` passes it
-    #[arg(long, hide = true)]
-    bench: bool,
-}
-
-struct Contender {
-    name: String,
+pub struct Contender {
+    pub name: String,
     command: Command,
     /// Microseconds in each round, by collective and size.
     times: HashMap<(String, u32), Vec<f64>>,
@@ -60,7 +25,7 @@ impl Contender {
         Contender { name: name.into(), command, times: HashMap::new() }
     }
 
-    fn run_once(&mut self) -> Result<()> {
+    pub fn run_once(&mut self) -> Result<()> {
         for line in run(&mut self.command)?.lines() {
             if let [collective, bytes, time] = line.split(' ').collect::<Vec<_>>()[..] {
                 self.times
@@ -72,7 +37,7 @@ impl Contender {
         Ok(())
     }
 
-    fn median(&self, collective: &str, bytes: u32) -> Option<f64> {
+    pub fn median(&self, collective: &str, bytes: u32) -> Option<f64> {
         let mut times = self.times.get(&(collective.into(), bytes))?.clone();
         times.sort_by(f64::total_cmp);
         Some(times[times.len() / 2])
@@ -114,9 +79,10 @@ const UCC: &str = "--mca coll_ucc_enable 1 --mca coll_ucc_priority 100";
 /// A name, a folder and its installer, and a launcher in that folder.
 type SetUp = (&'static str, (&'static str, String), String);
 
-fn set_ups_on_one_host() -> Vec<SetUp> {
-    let (open_mpi, bound) = (("ompi", conda(OPEN_MPI)), format!("{MPIRUN} --bind-to hwthread"));
-    vec![
+fn set_ups_on_one_host(options: &Options) -> Vec<SetUp> {
+    let binding = if options.has_cores() { "hwthread" } else { "none --mca mpi_yield_when_idle 1" };
+    let (open_mpi, bound) = (("ompi", conda(OPEN_MPI)), format!("{MPIRUN} --bind-to {binding}"));
+    let mut set_ups = vec![
         ("Open MPI", open_mpi.clone(), format!("{bound} --mca pml ob1 --mca btl self,sm")),
         ("Open MPI over UCX", open_mpi.clone(), format!("{bound} {UCX}")),
         ("UCC", open_mpi, format!("{bound} {UCX} {UCC}")),
@@ -126,7 +92,10 @@ fn set_ups_on_one_host() -> Vec<SetUp> {
             ("impi", "pip install -q impi-rt impi-devel --prefix".into()),
             "mpiexec -hosts 127.0.0.1".into(),
         ),
-    ]
+    ];
+    // The last two never yield, and take seconds a call without a core for each rank.
+    set_ups.truncate(if options.has_cores() { 5 } else { 3 });
+    set_ups
 }
 
 fn set_ups_on_hosts(options: &Options) -> Vec<SetUp> {
@@ -151,7 +120,15 @@ fn set_ups_on_hosts(options: &Options) -> Vec<SetUp> {
 }
 
 impl Options {
-    fn script(&self) -> PathBuf {
+    pub fn has_cores(&self) -> bool {
+        std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= self.ranks)
+    }
+
+    fn sizes(&self) -> String {
+        self.bytes.iter().map(u32::to_string).collect::<Vec<_>>().join(",")
+    }
+
+    pub fn script(&self) -> PathBuf {
         self.peers.join("hosts.sh")
     }
 
@@ -171,7 +148,7 @@ impl Options {
     }
 }
 
-fn peers(options: &Options, bytes: &str) -> Result<Vec<Contender>> {
+pub fn peers(options: &Options) -> Result<Vec<Contender>> {
     let contender = |(name, (folder, installer), launcher): SetUp| {
         let root = options.peers.join(folder);
         let program = prepare(&root, &installer)?;
@@ -179,16 +156,17 @@ fn peers(options: &Options, bytes: &str) -> Result<Vec<Contender>> {
         let launcher = root.join("bin").join(words.next().context("no launcher")?);
         let mut command = options.launcher(&["env", "-u", "PRTE_MCA_if_include"], &launcher);
         command.args(words).args(["-n", &options.ranks.to_string()]).args(options.pinned());
-        command.arg(program).args([&options.collectives, bytes]);
+        command.arg(program).args([&options.collectives, &options.sizes(), &options.element]);
+        command.arg(if options.skew { "skewed" } else { "even" });
         command.env("I_MPI_ROOT", root).env("I_MPI_FABRICS", "shm");
         Ok(Contender::new(name, command))
     };
     let set_ups =
-        if options.hosts == 1 { set_ups_on_one_host() } else { set_ups_on_hosts(options) };
+        if options.hosts == 1 { set_ups_on_one_host(options) } else { set_ups_on_hosts(options) };
     set_ups.into_iter().map(contender).collect()
 }
 
-fn ours(options: &Options, bytes: &str, buffer: &str, settings: &str) -> Contender {
+pub fn ours(options: &Options, buffer: &str, settings: &str) -> Contender {
     let [hosts, ranks] = [options.hosts, options.ranks / options.hosts].map(|it| it.to_string());
     let script = options.script().display().to_string();
     let mut command = options.launcher(&[&script, "each", &hosts], &options.unisono);
@@ -199,61 +177,13 @@ fn ours(options: &Options, bytes: &str, buffer: &str, settings: &str) -> Contend
     }
     command.arg("--").args(options.pinned()).arg(&options.unisono);
     command.args(["bench", "--format", "plain", "--buffer", buffer]);
-    command.args(["--collectives", &options.collectives, "--bytes", bytes]);
-    command.envs(settings.split(' ').filter_map(|setting| setting.split_once('=')));
+    command.args(["--collectives", &options.collectives, "--bytes", &options.sizes()]);
+    command.args(options.skew.then_some("--skew"));
+    let (flags, variables): (Vec<_>, Vec<_>) =
+        settings.split_whitespace().partition(|word| word.starts_with("--"));
+    if !settings.contains("--type") {
+        command.args(["--type", &options.element]);
+    }
+    command.args(flags).envs(variables.iter().filter_map(|variable| variable.split_once('=')));
     Contender::new(format!("--buffer {buffer} {settings}").trim(), command)
-}
-
-fn main() -> Result<()> {
-    let options = Options::parse();
-    ensure!(options.ranks.checked_rem(options.hosts) == Some(0), "--hosts must divide --ranks");
-    let bytes = options.bytes.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
-    let mut peers = peers(&options, &bytes)?;
-    std::fs::write(options.script(), include_str!("hosts.sh"))?;
-    std::fs::set_permissions(options.script(), PermissionsExt::from_mode(0o755))?;
-    let plain = options.buffers.iter().map(|buffer| (buffer, ""));
-    let also = options.also.iter().flat_map(|it| options.buffers.last().map(|last| (last, &**it)));
-    let contenders = plain.chain(also).map(|(buffer, it)| ours(&options, &bytes, buffer, it));
-    let mut ours: Vec<_> = contenders.collect();
-    for round in 1..=options.rounds {
-        for contender in peers.iter_mut().chain(&mut ours) {
-            eprintln!("round {round} of {}: {}", options.rounds, contender.name);
-            contender.run_once()?;
-        }
-    }
-    let others = if options.hosts == 1 { &[][..] } else { &peers };
-    ours.iter().chain(others).for_each(|contender| report(&options, contender, &peers));
-    Ok(())
-}
-
-fn report(options: &Options, ours: &Contender, peers: &[Contender]) {
-    println!(
-        "\n{} ranks, `{}`: µs, and the best peer's time over ours\n",
-        options.ranks, ours.name
-    );
-    let heading: String = options.bytes.iter().map(|bytes| format!(" {bytes} |")).collect();
-    println!(
-        "| bytes |{heading} geometric mean |\n|---|{}--:|",
-        "--:|".repeat(options.bytes.len())
-    );
-    for collective in options.collectives.split(',') {
-        let cell = |bytes| {
-            let best = peers
-                .iter()
-                .filter_map(|peer| peer.median(collective, bytes))
-                .min_by(f64::total_cmp)?;
-            ours.median(collective, bytes).map(|time| (time, best / time))
-        };
-        // A collective without data has one figure, which goes in the first column.
-        let cells: Vec<_> =
-            [0].iter().chain(&options.bytes).filter_map(|&bytes| cell(bytes)).collect();
-        let mean = (cells.iter().map(|cell| cell.1.ln()).sum::<f64>() / cells.len() as f64).exp();
-        let show = |(time, ratio): &(f64, f64)| {
-            format!(" {time:.*} ({ratio:.2}) |", if *time < 100.0 { 2 } else { 0 })
-        };
-        let row: String = (0..options.bytes.len())
-            .map(|index| cells.get(index).map_or(" |".into(), show))
-            .collect();
-        println!("| `{collective}` |{row} **{mean:.2}** |");
-    }
 }

@@ -1,0 +1,83 @@
+//! Times unisono beside five MPI set-ups, in interleaved rounds on one machine, and prints Markdown.
+//!
+//! `cargo bench --bench compare -- -n 8`. It installs the peers with micromamba and pip if they are
+//! not there. With `--hosts 2` the ranks are spread over network namespaces.
+
+mod contenders;
+mod floor;
+mod plot;
+mod table;
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+
+use self::floor::Floor;
+use self::table::Table;
+
+const GRID: &str = "allreduce,iallreduce,reduce_scatter,allgather,alltoall,broadcast,barrier";
+
+#[derive(Parser)]
+struct Options {
+    #[arg(short = 'n', long, default_value_t = 2)]
+    ranks: usize,
+    /// Spread the ranks evenly over so many pretend hosts, which TCP joins
+    #[arg(long, default_value_t = 1)]
+    hosts: usize,
+    /// As `unisono bench` names them
+    #[arg(long, default_value = GRID)]
+    collectives: String,
+    #[arg(long, value_delimiter = ',', default_value = "64,1024,16384,262144,4194304,67108864")]
+    bytes: Vec<u32>,
+    #[arg(long, value_delimiter = ',', default_value = "shared,vec")]
+    buffers: Vec<String>,
+    #[arg(long = "type", value_parser = ["f32", "i32"], default_value = "f32")]
+    element: String,
+    /// Give the v-forms blocks that grow with the rank
+    #[arg(long)]
+    skew: bool,
+    /// Draw the ratios into this SVG file
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+    /// Time unisono with these variables and options too, such as 'UCX_TLS=tcp --runtime=wait'
+    #[arg(long, value_name = "SETTINGS", allow_hyphen_values = true)]
+    also: Vec<String>,
+    #[arg(long, default_value_t = 3)]
+    rounds: usize,
+    /// Where the peers are, or will be installed
+    #[arg(long, default_value = concat!(env!("CARGO_TARGET_TMPDIR"), "/peers"))]
+    peers: PathBuf,
+    #[arg(long, default_value = env!("CARGO_BIN_EXE_unisono"))]
+    unisono: PathBuf,
+    /// `cargo bench` passes it
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    ensure!(options.ranks.checked_rem(options.hosts) == Some(0), "--hosts must divide --ranks");
+    let mut peers = contenders::peers(&options)?;
+    std::fs::write(options.script(), include_str!("hosts.sh"))?;
+    std::fs::set_permissions(options.script(), PermissionsExt::from_mode(0o755))?;
+    let plain = options.buffers.iter().map(|buffer| (buffer, ""));
+    let also = options.also.iter().flat_map(|it| options.buffers.last().map(|last| (last, &**it)));
+    let ours = plain.chain(also).map(|(buffer, it)| contenders::ours(&options, buffer, it));
+    let mut ours: Vec<_> = ours.collect();
+    for round in 1..=options.rounds {
+        for contender in peers.iter_mut().chain(&mut ours) {
+            eprintln!("round {round} of {}: {}", options.rounds, contender.name);
+            contender.run_once()?;
+        }
+    }
+    let tables: Vec<_> = ours.iter().map(|it| Table::new(&options, it, &peers)).collect();
+    tables.iter().for_each(|table| println!("{table}"));
+    if options.hosts > 1 {
+        peers.iter().for_each(|peer| println!("{}", Table::new(&options, peer, &peers)));
+    } else if options.has_cores() && options.ranks > 1 {
+        println!("{}", Floor::measure(&options).beside(&tables[0]));
+    }
+    options.plot.iter().try_for_each(|path| plot::draw(path, &tables[..options.buffers.len()]))
+}

@@ -1,0 +1,63 @@
+//! The tuning file. What was not measured again stays as it is, comments too.
+
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use unisono::Rules;
+
+pub struct File {
+    pub path: PathBuf,
+    lines: Vec<Vec<u8>>,
+}
+
+impl File {
+    pub fn open(path: &Path) -> Result<File> {
+        let file = match path.exists() {
+            true => {
+                Rules::from_file(path)
+                    .context("it is left as it is; remove it, or name another")?;
+                let text = std::fs::read(path)?;
+                let lines = text.trim_ascii_end().split(|&byte| byte == b'\n').map(Vec::from);
+                File { path: path.canonicalize()?, lines: lines.collect() }
+            }
+            false => {
+                let about =
+                    "# Rules that `unisono tune` measured. The first that fits a call decides.";
+                let lines = vec![about.into(), Rules::file_heading().into()];
+                File { path: std::path::absolute(path)?, lines }
+            }
+        };
+        file.save()?;
+        Ok(file)
+    }
+
+    /// Puts `rules` in place of those that an earlier run wrote for that collective and scope.
+    pub fn replace(&mut self, collective: &str, scope: &str, rules: &[String]) -> Result<()> {
+        let (start, middle) = (format!("{collective},"), format!(",{scope} = "));
+        self.lines.retain(|line| {
+            let line = String::from_utf8_lossy(line);
+            !(line.starts_with(&start) && line.contains(&middle) && !line.contains(';'))
+        });
+        self.lines.extend(rules.iter().map(|rule| rule.clone().into()));
+        self.save()
+    }
+
+    /// Whole or not at all.
+    fn save(&self) -> Result<()> {
+        let save = || {
+            let mut fresh =
+                tempfile::NamedTempFile::new_in(self.path.parent().unwrap_or(&self.path))?;
+            fresh.write_all(&[self.lines.join(&b'\n'), vec![b'\n']].concat())?;
+            let usual = PermissionsExt::from_mode(0o644);
+            fresh
+                .as_file()
+                .set_permissions(self.path.metadata().map_or(usual, |it| it.permissions()))?;
+            fresh.as_file().sync_all()?;
+            fresh.persist(&self.path)?;
+            anyhow::Ok(())
+        };
+        save().with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}

@@ -1,0 +1,103 @@
+//! `unisono tune`: finds the thresholds and algorithms that suit this machine, and writes them as rules.
+
+mod file;
+mod race;
+mod search;
+
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Command, ExitCode, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+use unisono::{Comm, Config, Reduce};
+
+use self::file::File;
+use self::race::Track;
+use crate::bench::Operation;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How many ranks to start. Without it, this process is one rank of its launcher's job
+    #[arg(short = 'n', long)]
+    ranks: Option<usize>,
+    /// Separated by commas
+    #[arg(long, value_delimiter = ',', ignore_case = true)]
+    #[arg(default_value = "allreduce,reduce,reduce_scatter,allgather,alltoall,broadcast")]
+    collectives: Vec<Operation>,
+    /// The longest call to time
+    #[arg(long, value_parser = crate::bench::parse_size, default_value = "16M")]
+    up_to: usize,
+    /// The file for UNISONO_TUNING. Its rules for other collectives and team sizes are kept
+    #[arg(short, long, value_name = "FILE", default_value = "unisono.tuning")]
+    output: PathBuf,
+}
+
+impl Options {
+    pub fn run(mut self) -> Result<ExitCode> {
+        self.collectives = self.collectives.iter().flat_map(|it| it.expand()).collect();
+        self.collectives.retain(|it| it.is_collective_with_data());
+        ensure!(!self.collectives.is_empty(), "only collectives that carry data can be tuned");
+        if let Some(ranks) = self.ranks {
+            return self.start(ranks);
+        }
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(self.take_part())?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    /// Ranks have no terminal, so the bar is drawn here: rank 0 prints a line for each collective.
+    fn start(&self, ranks: usize) -> Result<ExitCode> {
+        let program = std::env::current_exe()?;
+        let names: Vec<_> = self.collectives.iter().map(Operation::to_string).collect();
+        let mut job = Command::new(&program);
+        job.args(["run", "-n", &ranks.to_string(), "--"]).arg(program).arg("tune");
+        job.args(["--collectives", &names.join(","), "--up-to", &self.up_to.to_string()]);
+        let mut output = std::ffi::OsString::from("--output=");
+        output.push(&self.output);
+        let mut job =
+            job.arg(output).stdout(Stdio::piped()).spawn().context("cannot start ranks")?;
+        let bar = ProgressBar::new(names.len() as u64);
+        bar.set_style(ProgressStyle::with_template("{bar:30} {pos} of {len}, {elapsed}")?);
+        bar.enable_steady_tick(std::time::Duration::from_secs(1));
+        for line in BufReader::new(job.stdout.take().context("no pipe")?).lines() {
+            let line = line?;
+            bar.suspend(|| println!("{line}"));
+            bar.inc(1);
+        }
+        bar.finish_and_clear();
+        Ok(if job.wait()?.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+
+    async fn take_part(self) -> Result<()> {
+        let mut config = Config::from_env()?;
+        // What is found is measured against the defaults.
+        (config.algorithms, config.tuning) = Default::default();
+        let mut comm = Comm::connect(config.clone()).await?;
+        ensure!(comm.size() > 1, "there is nothing to tune for one rank; try `unisono tune -n 4`");
+        // Read first, so that a file that cannot be used costs no measuring.
+        let mut file = (comm.rank() == 0).then(|| File::open(&self.output)).transpose()?;
+        comm.allreduce(vec![0u8], Reduce::Max).await?;
+        let is_networked = comm.stats().network_bytes > 0;
+        let is_networked = comm.allreduce(vec![u8::from(is_networked)], Reduce::Max).await?[0] == 1;
+        let place = if is_networked { "network" } else { "same_host" };
+        let scope = format!("ranks={},place={place}", comm.size());
+
+        let mut track = Track { comm, config, up_to: self.up_to };
+        for operation in self.collectives {
+            let rules = match is_networked {
+                true => search::algorithms(&mut track, operation, &scope).await?,
+                false => search::thresholds(&mut track, operation, &scope).await?,
+            };
+            if let Some(file) = &mut file {
+                file.replace(&operation.to_string(), &scope, &rules)?;
+                let found = if rules.is_empty() { "the defaults are as good as any" } else { "" };
+                println!("{operation}: {found}{}", rules.join("; "));
+            }
+        }
+        if let Some(file) = file {
+            println!("To use it, set UNISONO_TUNING={}", file.path.display());
+        }
+        Ok(track.comm.close().await?)
+    }
+}

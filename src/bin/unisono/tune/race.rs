@@ -1,0 +1,56 @@
+//! Timing sets of rules against each other.
+
+use anyhow::Result;
+use unisono::{Comm, Config};
+
+use crate::bench::{Bench, Kind, Operation};
+
+/// Contenders take turns, so that a slow spell of the machine does not fall on one.
+const ROUNDS: usize = 3;
+const SECONDS_A_BATCH: f64 = 0.002;
+
+pub struct Track {
+    pub comm: Comm,
+    pub config: Config,
+    pub up_to: usize,
+}
+
+impl Track {
+    /// For each contender and each size, the logarithm of the time. All ranks get the same figures.
+    pub async fn race(
+        &mut self,
+        contenders: &[String],
+        operation: Operation,
+        buffer: Kind,
+        sizes: &[usize],
+    ) -> Result<Vec<Vec<f64>>> {
+        let mut times = vec![vec![Vec::new(); sizes.len()]; contenders.len()];
+        let mut benches = Vec::new();
+        for rules in contenders {
+            let comm = self.team_with(rules).await?;
+            benches.push(Bench { seconds_a_batch: SECONDS_A_BATCH, ..Bench::new(comm) });
+        }
+        for (index, &bytes) in (0..ROUNDS).flat_map(|_| sizes.iter().enumerate()) {
+            for (bench, times) in benches.iter_mut().zip(&mut times) {
+                times[index].push(bench.time::<f32>(operation, bytes, buffer).await?);
+            }
+        }
+        for bench in benches {
+            bench.comm.close().await?;
+        }
+        // A time is a difference, which noise can take below zero.
+        let median = |mut times: Vec<f64>| {
+            times.sort_by(f64::total_cmp);
+            times[ROUNDS / 2].max(1e-8).ln()
+        };
+        Ok(times.into_iter().map(|times| times.into_iter().map(median).collect()).collect())
+    }
+
+    async fn team_with(&mut self, rules: &str) -> Result<Comm> {
+        let mut config = self.config.clone();
+        config.algorithms = rules.parse()?;
+        let (rank, size) = (self.comm.rank(), self.comm.size());
+        let allgather = |bytes: Vec<u8>| self.comm.allgather_value(&bytes);
+        Ok(Comm::connect_through(config, rank, size, allgather).await?)
+    }
+}
