@@ -65,7 +65,7 @@ pub struct Failure<T> {
     /// What went wrong.
     pub error: Error,
     /// `None` if UCX may still be using them; they are then freed when it has finished. That never
-    /// happens after a bad argument, nor in shared memory.
+    /// happens after a bad argument, nor in shared memory. Likewise if a GPU may be using them.
     pub buffers: Option<T>,
 }
 

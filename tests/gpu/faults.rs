@@ -10,7 +10,7 @@ use unisono::cuda::cudarc::driver::{CudaSlice, CudaStream};
 use unisono::{Comm, Error, Op, Operator};
 
 use crate::common::{Ending, Jobs, block_on, on_tokio};
-use crate::{NATIVE, NCCL, assert_forced_path};
+use crate::{BY_KERNEL, NATIVE, NCCL, assert_forced_path};
 use crate::{allocated, download, eventually, gpu, jobs, jobs_with, upload};
 
 #[track_caller]
@@ -99,12 +99,11 @@ fn one_rank_without_nccl_fails_all() {
 #[test]
 #[ignore = "needs a GPU"]
 fn only_the_fold_kernel_needs_nvrtc() {
-    jobs_with([2], [&format!("{NCCL} UNISONO_NVRTC_LIBRARY=/nowhere/libnvrtc.so")]).run(
-        async |mut comm| {
-            let sum = comm.allreduce(upload(&gpu(), &[1]), Sum).await.unwrap();
-            assert_says(comm.allreduce(sum, BitOr).await, &["NVRTC is not available"]);
-        },
-    );
+    let without = |path| format!("{path} UNISONO_NVRTC_LIBRARY=/nowhere/libnvrtc.so");
+    jobs_with([2], [NCCL, BY_KERNEL].map(without)).run(async |mut comm| {
+        let sum = comm.reduce(upload(&gpu(), &[1]), Sum, 0).await.unwrap();
+        assert_says(comm.allreduce(sum, BitOr).await, &["NVRTC is not available"]);
+    });
 }
 
 /// When to interrupt a [`long_allreduce`].

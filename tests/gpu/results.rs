@@ -119,6 +119,17 @@ fn the_hosts_cases_with_each_algorithm() {
     );
 }
 
+/// By default the native path takes such short buffers to the host.
+#[test]
+#[ignore = "needs a GPU"]
+fn the_hosts_short_and_sparse_cases_stay_on_the_device_under_rules() {
+    jobs_with([3], [format!("{NATIVE} UNISONO_ALGORITHMS={}", RULES[1])]).run(async |mut comm| {
+        let cases = suites::short_at_every_root(3).chain(suites::sparse(3));
+        check_all(&mut comm, &gpu(), cases).await;
+        assert_forced_path(&comm);
+    });
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn ranks_of_one_process_read_each_others_slices() {

@@ -46,7 +46,7 @@ fn ucx_is_given_device_memory_where_it_was_built_for_cuda() {
 fn data_goes_through_pinned_memory_if_either_ends_ucx_lacks_cuda() {
     jobs_with([2], [through_ucx("")]).run_each(|| {
         let transports =
-            ["tcp,cuda_copy", "tcp"][usize::from(std::env::var("RANK").unwrap() == "1")];
+            ["tcp,cuda_copy", "^cuda,sm"][usize::from(std::env::var("RANK").unwrap() == "1")];
         // SAFETY: the process's only other thread is waiting for this one.
         unsafe { std::env::set_var("UCX_TLS", transports) };
         block_on(async {
