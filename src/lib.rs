@@ -45,6 +45,7 @@ mod shm;
 mod sim;
 mod sys;
 mod team;
+pub mod train;
 mod transport;
 mod ucc;
 mod ucx;

@@ -67,6 +67,11 @@ impl Card {
         describe().map_err(|error| Error::system(format_args!("describing rank {rank}"), error))
     }
 
+    /// Whether the two ranks are on one host, whatever carries their data.
+    pub fn shares_host_with(&self, other: &Card) -> bool {
+        self.machine == other.machine && self.host == other.host
+    }
+
     /// Whether the two ranks use shared memory between them.
     pub fn is_neighbour(&self, other: &Card, config: &Config) -> bool {
         self.neighbourhood(config).is_some_and(|mine| Some(mine) == other.neighbourhood(config))

@@ -1,8 +1,10 @@
 //! Compression for data that leaves a host. Nothing is compressed unless a call is given a [`Codec`].
 
+mod bfloat;
 mod erased;
 mod fixed_rate;
 mod floats;
+mod int8;
 #[cfg(feature = "compression")]
 mod lz4;
 #[cfg(feature = "compression")]
@@ -10,9 +12,11 @@ mod zfp;
 
 use std::fmt::Debug;
 
+pub use self::bfloat::Bf16;
 pub(crate) use self::erased::{Erased, erase};
 pub use self::fixed_rate::FixedRate;
 pub use self::floats::Floats;
+pub use self::int8::Int8;
 #[cfg(feature = "compression")]
 pub use self::lz4::Lz4;
 #[cfg(feature = "compression")]

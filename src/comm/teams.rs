@@ -44,6 +44,19 @@ impl Comm {
         self.divide("split", color.into(), key.into())
     }
 
+    /// Divides the team into one team for each host, ordered by rank.
+    #[track_caller]
+    pub fn split_by_host(&mut self) -> Op<Comm> {
+        let first_here = (!self.engine.birth.is_inherited()).then(|| {
+            let core = self.engine.lock();
+            let team = core.state.team(self.team);
+            let own = team.world.card.borrow();
+            (0..self.size)
+                .position(|it| team.peer(it).is_none_or(|it| it.card.shares_host_with(&own)))
+        });
+        self.divide("split_by_host", first_here.flatten().unwrap_or(0) as u64, 0)
+    }
+
     /// A second team of the same ranks, for calls that should not share this one's order.
     #[track_caller]
     pub fn duplicate(&mut self) -> Op<Comm> {

@@ -1,0 +1,291 @@
+//! [`DataParallel`]: an optimiser for a model of which every rank has a copy.
+
+use std::collections::HashSet;
+use std::fmt;
+
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Result, Tensor, Var};
+use candle_nn::{Optimizer, VarMap};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+
+use super::storage::{Call, Patience, Pending, start, start_compressed};
+use crate::train::checks::invalid;
+use crate::train::compression::Compressor;
+use crate::train::finished::{check_limit, clipping};
+use crate::train::plan::{Kind, Plan, block};
+use crate::train::{Options, Parameter, Traffic};
+use crate::{Comm, Reduce};
+
+/// Wraps one of candle's optimisers, so that it learns from the mean of all ranks' gradients.
+///
+/// ```
+/// use candle_core::{Result, Tensor};
+/// use candle_nn::{AdamW, VarMap};
+/// use unisono::train::{Sampler, candle::DataParallel};
+///
+/// async fn train(varmap: &VarMap, loss_of: impl Fn(&[usize]) -> Result<Tensor>) -> Result<()> {
+///     let mut comm = unisono::Comm::from_env().await?;
+///     let mut optimizer = DataParallel::<AdamW>::new(&mut comm, varmap, Default::default()).await?;
+///     let sampler = Sampler::new(&mut comm, 60_000, 256, 1).await?;
+///     for step in 0..sampler.steps(3) {
+///         let share = sampler.share(step);
+///         optimizer.backward_step(&(loss_of(&share.samples)? * share.weight)?).await?;
+///     }
+///     Ok(())
+/// }
+/// ```
+///
+/// Its `async` methods are collective. It has a team of its own, so other collectives may be made
+/// between them in any order.
+///
+/// # Errors
+/// candle's, and the team's, which [`team_error`](super::team_error) finds. To go on after a lost
+/// rank, [`shrink`](Comm::shrink) the `Comm` and make a new one. Survivors may be a step apart, and
+/// a sharded step may have reached only some variables.
+///
+/// # Dropping
+/// A future of these that is dropped may have made only some of its calls. Drop the whole then.
+pub struct DataParallel<O> {
+    pub(super) comm: Comm,
+    pub(super) plan: Plan,
+    compressor: Option<Compressor>,
+    /// The model's float variables, in the order of their names.
+    pub(super) variables: Vec<Var>,
+    /// What the optimiser has of each: the variable, or a flat copy of this rank's part.
+    pub(super) own: Vec<Option<Var>>,
+    /// This step's gradients so far. They are fresh, so a long one can be reduced where it lies.
+    sums: Vec<Option<Tensor>>,
+    pub(super) optimizer: O,
+}
+
+impl<O: Optimizer> DataParallel<O> {
+    /// Checks that all ranks have the same variables, gives them rank 0's values, and makes the
+    /// optimiser. The model must be built by now: later variables are not trained.
+    pub async fn new(comm: &mut Comm, varmap: &VarMap, config: O::Config) -> Result<Self> {
+        DataParallel::with_options(comm, varmap, config, Options::default()).await
+    }
+
+    /// As [`new`](Self::new), with sharding, compression or another size of bucket.
+    pub async fn with_options(
+        comm: &mut Comm,
+        varmap: &VarMap,
+        config: O::Config,
+        options: Options,
+    ) -> Result<Self> {
+        let (floats, others): (Vec<_>, Vec<_>) =
+            by_name(varmap).into_iter().partition(|(_, variable)| variable.dtype().is_float());
+        let parameters = Vec::from_iter(floats.iter().map(|(name, variable)| {
+            let kind =
+                Kind { name: variable.dtype().as_str(), width: variable.dtype().size_in_bytes() };
+            (Parameter::new(name, variable.dims()), kind)
+        }));
+        let plan = Plan::new(comm, "DataParallel::new", parameters, options).await?;
+        for (_, variable) in floats.iter().chain(&others) {
+            variable.set(&comm.broadcast_tensor(variable, 0).await?)?;
+        }
+        let compressor = Compressor::new(comm, options.compression).await?;
+        let comm = comm.duplicate().await?;
+
+        let device = floats[0].1.device();
+        if let Some((name, _)) = floats.iter().find(|(_, it)| !it.device().same_device(device)) {
+            let first = &floats[0].0;
+            let problem = format!("{name:?} is on another device than {first:?}. Give a rank one");
+            Err(invalid(&comm, "DataParallel::new", problem))?;
+        }
+        let variables = Vec::from_iter(floats.into_iter().map(|(_, variable)| variable));
+        let own = variables.iter().enumerate().map(|(parameter, variable)| {
+            plan.piece(parameter, variable)?.map(|piece| Var::from_tensor(&piece)).transpose()
+        });
+        let own = own.collect::<Result<Vec<_>>>()?;
+        let optimizer = O::new(own.iter().flatten().cloned().collect(), config)?;
+        let sums = vec![None; variables.len()];
+        Ok(DataParallel { comm, plan, compressor, variables, own, sums, optimizer })
+    }
+
+    /// [`accumulate`](Self::accumulate), [`average`](Self::average) and [`step`](Self::step).
+    pub async fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
+        self.accumulate(loss)?;
+        let gradients = self.average().await?;
+        self.step(&gradients).await
+    }
+
+    /// Adds the gradients of `loss` to this rank's. Nothing is sent, so a step may have any number
+    /// of micro-batches, or none, and ranks may differ in it.
+    pub fn accumulate(&mut self, loss: &Tensor) -> Result<()> {
+        // `backward` makes each gradient by adding to zeros of its own.
+        self.add_with(&loss.backward()?, |fresh| Ok(fresh.detach()))
+    }
+
+    /// As [`accumulate`](Self::accumulate), with a copy of gradients that you have computed.
+    pub fn add(&mut self, gradients: &GradStore) -> Result<()> {
+        self.add_with(gradients, |gradient| gradient.detach().force_contiguous())
+    }
+
+    fn add_with(
+        &mut self,
+        gradients: &GradStore,
+        fresh: fn(&Tensor) -> Result<Tensor>,
+    ) -> Result<()> {
+        for (parameter, variable) in self.variables.iter().enumerate() {
+            let Some(gradient) = gradients.get(variable) else { continue };
+            self.check_like("DataParallel::add", parameter, gradient, variable)?;
+            self.sums[parameter] = Some(match &self.sums[parameter] {
+                Some(sum) => (sum + gradient.detach())?,
+                None => fresh(gradient)?,
+            });
+        }
+        Ok(())
+    }
+
+    /// The mean over the ranks of what they have accumulated, which then starts again from nothing.
+    ///
+    /// A rank without a gradient for a variable counts as zero, and a variable for which none has
+    /// one is left out. If sharded, the gradients are those of the optimiser's own variables.
+    pub async fn average(&mut self) -> Result<GradStore> {
+        let (mut all, mut buckets) = (GradStore::default(), self.finish().await?);
+        while let Some(bucket) = buckets.try_next().await? {
+            all.extend(bucket)?;
+        }
+        Ok(all)
+    }
+
+    /// As [`average`](Self::average), a bucket at a time, while the later ones go on.
+    ///
+    /// Each may be given to [`step`](Self::step) at once, if the optimiser does not count its calls:
+    /// `SGD` does not, and `AdamW` does. Dropping the stream discards the rest.
+    pub async fn finish(
+        &mut self,
+    ) -> Result<impl Stream<Item = Result<GradStore>> + Send + Unpin + use<O>> {
+        let mut sums = std::mem::replace(&mut self.sums, vec![None; self.variables.len()]);
+        let present = self.on_any_rank(sums.iter().map(Option::is_some).collect()).await?;
+        let mut buckets = Vec::new();
+        for bucket in self.plan.buckets_with(&present) {
+            let mean = self.start_bucket(bucket, &mut sums)?;
+            let mut offset = 0;
+            let members = self.plan.buckets[bucket].members.iter().filter_map(|member| {
+                let own = self.own[member.parameter].clone()?;
+                offset += own.elem_count();
+                present[member.parameter].then(|| (offset - own.elem_count(), own))
+            });
+            let members = Vec::from_iter(members);
+            buckets.push(Box::pin(async move {
+                let (mean, mut gradients) = (mean.await?, GradStore::default());
+                for (offset, own) in members {
+                    gradients.insert(
+                        &own,
+                        mean.narrow(0, offset, own.elem_count())?.reshape(own.shape())?,
+                    );
+                }
+                Ok(gradients)
+            }) as Pending<GradStore>);
+        }
+        Ok(stream::iter(buckets).buffered(1))
+    }
+
+    /// Starts on this rank's part of a bucket's mean.
+    fn start_bucket(&mut self, bucket: usize, sums: &mut [Option<Tensor>]) -> Result<Pending> {
+        let layout = &self.plan.buckets[bucket];
+        let members = layout.members.iter().map(|member| {
+            let zeros = || self.variables[member.parameter].zeros_like();
+            sums[member.parameter].take().map_or_else(zeros, Ok)?.flatten_all()
+        });
+        // Joining one tensor copies nothing.
+        let fresh = Tensor::cat(&members.collect::<Result<Vec<_>>>()?, 0)?;
+        if let Some(compressor) = &self.compressor {
+            let (mean, own) = (start_compressed(compressor, bucket, &fresh)?, layout.own.clone());
+            return Ok(Box::pin(async move { mean.await?.narrow(0, own.start, own.len()) }));
+        }
+        let call = match self.plan.is_sharded {
+            true => Call::ReduceScatter(layout.counts(self.comm.size()), Reduce::Avg),
+            false => Call::Allreduce(Reduce::Avg),
+        };
+        start(&mut self.comm, call, &fresh, &Patience::default())
+    }
+
+    /// Scales the gradients from [`average`](Self::average) down, if their Euclidean norm over all
+    /// variables is above `limit`. It returns that norm, which has the same bits on every rank. If
+    /// it is not finite, nothing is scaled.
+    pub async fn clip(&mut self, gradients: &mut GradStore, limit: f64) -> Result<f64> {
+        check_limit(&mut self.comm, "DataParallel::clip", limit)?;
+        let squares = self.squares(gradients)?;
+        let (norm, factor) = clipping(&mut self.comm, squares, limit).await?;
+        for own in self.own.iter().flatten() {
+            if let Some((gradient, factor)) = gradients.get(own).zip(factor) {
+                gradients.insert(own, (gradient * factor)?);
+            }
+        }
+        Ok(norm)
+    }
+
+    /// This rank's share of the sum of all squares.
+    fn squares(&self, gradients: &GradStore) -> Result<f64> {
+        let mut sum = Tensor::zeros((), DType::F64, self.variables[0].device())?;
+        for gradient in self.own.iter().flatten().filter_map(|own| gradients.get(own)) {
+            let share = match self.plan.is_sharded {
+                true => 0..gradient.elem_count(),
+                false => block(gradient.elem_count(), self.comm.rank(), self.comm.size()),
+            };
+            if !share.is_empty() {
+                let share = gradient.flatten_all()?.narrow(0, share.start, share.len())?;
+                sum = (sum + share.to_dtype(DType::F64)?.sqr()?.sum_all()?)?;
+            }
+        }
+        sum.to_scalar()
+    }
+
+    /// Has the optimiser take a step. If sharded, the ranks then exchange their parts of the weights.
+    pub async fn step(&mut self, gradients: &GradStore) -> Result<()> {
+        match self.plan.is_sharded {
+            true => self.sharded_step(gradients).await,
+            false => self.optimizer.step(gradients),
+        }
+    }
+}
+
+impl<O> DataParallel<O> {
+    /// The optimiser, to set its learning rate or to reach its state.
+    pub fn optimizer(&mut self) -> &mut O {
+        &mut self.optimizer
+    }
+
+    /// What this rank has sent to other hosts under [compression](Options::compression).
+    pub fn traffic(&self) -> Traffic {
+        self.compressor.as_ref().map(Compressor::traffic).unwrap_or_default()
+    }
+
+    pub(super) async fn on_any_rank(&mut self, flags: Vec<bool>) -> Result<Vec<bool>> {
+        let flags = Vec::from_iter(flags.into_iter().map(u8::from));
+        Ok(self.comm.allreduce(flags, Reduce::Or).await?.into_iter().map(|it| it != 0).collect())
+    }
+
+    pub(super) fn check_like(
+        &self,
+        call: &str,
+        parameter: usize,
+        given: &Tensor,
+        model: &Tensor,
+    ) -> Result<()> {
+        let [given, model] =
+            [given, model].map(|it| (it.dims(), it.dtype(), it.device().location()));
+        if given != model {
+            let name = &self.plan.parameters[parameter].name;
+            Err(invalid(&self.comm, call, format!("got {given:?} for {name:?}. Give {model:?}")))?;
+        }
+        Ok(())
+    }
+}
+
+impl<O> fmt::Debug for DataParallel<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DataParallel").field("comm", &self.comm).finish_non_exhaustive()
+    }
+}
+
+/// A map's own order differs between processes. A variable with two names is listed once.
+fn by_name(varmap: &VarMap) -> Vec<(String, Var)> {
+    let map = varmap.data().lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+    let (mut variables, mut seen) = (Vec::from_iter(map.clone()), HashSet::new());
+    variables.sort_by(|first, second| first.0.cmp(&second.0));
+    variables.retain(|(_, variable)| seen.insert(variable.id()));
+    variables
+}

@@ -1,0 +1,178 @@
+//! From a tensor to an owned buffer and back, with no copy.
+//!
+//! candle lends a tensor's memory only to a synchronous callback, under a lock. So the memory is
+//! moved out, which leaves the tensor unusable. That is only for a *fresh* tensor: one that is
+//! contiguous, fills its storage, and shares it with nothing that will be read again.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
+
+use candle_core::op::BackpropOp;
+use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Result, Storage, Tensor, WithDType};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use crate::train::Float;
+use crate::train::checks::{refuse, withdraw};
+use crate::train::compression::Compressor;
+use crate::{Buffer, Comm, Op, Reduce};
+
+pub type Pending<T = Tensor> = BoxFuture<'static, Result<T>>;
+
+/// A collective on flat tensors, with the lengths of the ranks' blocks where it has any.
+pub enum Call {
+    Allreduce(Reduce),
+    Broadcast(usize),
+    ReduceScatter(Vec<usize>, Reduce),
+    Allgather(Vec<usize>),
+    Alltoall,
+}
+
+/// Whether futures block on their [`Op`]s. Blocking on the future itself would take an executor,
+/// which cannot run inside another.
+#[derive(Clone, Default)]
+pub struct Patience(Arc<AtomicBool>);
+
+impl Patience {
+    pub fn block(&self) {
+        // The thread that stores this is the next to poll.
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    pub fn until<T>(&self, op: Op<T>) -> impl Future<Output = Result<T>> + use<T> {
+        let (blocks, mut op) = (self.0.clone(), Some(op));
+        poll_fn(move |context| match op.take_if(|_| blocks.load(Ordering::Relaxed)) {
+            Some(op) => Poll::Ready(Ok(op.wait()?)),
+            None => op.as_mut().expect("it has not ended").poll_unpin(context).map_err(Into::into),
+        })
+    }
+}
+
+/// Starts a call on a fresh tensor. Its result is fresh and flat. The call has its place in the
+/// order even if it fails.
+pub fn start(comm: &mut Comm, call: Call, fresh: &Tensor, patience: &Patience) -> Result<Pending> {
+    let len = match &call {
+        Call::Allreduce(_) | Call::Broadcast(_) => None,
+        Call::ReduceScatter(counts, _) => Some(counts[comm.rank()]),
+        Call::Allgather(counts) => Some(counts.iter().sum()),
+        Call::Alltoall => Some(fresh.elem_count()),
+    };
+    let buffers = || {
+        let recv = len.map(|len| take(&Tensor::zeros(len, fresh.dtype(), fresh.device())?));
+        Result::Ok((take(fresh)?, recv.transpose()?))
+    };
+    let (send, recv) = buffers().inspect_err(|_| withdraw(comm))?;
+
+    macro_rules! by_type {
+        ($buffers:expr, $kinds:ident, $wrap:expr) => {
+            by_type!($buffers, $kinds, $wrap, U8 U32 I16 I32 I64 BF16 F16 F32 F64 F8E4M3)
+        };
+        ($buffers:expr, $kinds:ident, $wrap:expr, $($kind:ident)*) => {
+            match $buffers {
+                $(($kinds::$kind(send), recv) => {
+                    let recv = recv.and_then(|it| if let $kinds::$kind(it) = it { Some(it) } else { None });
+                    let result = issue(comm, call, send, recv, patience);
+                    Some(result.map(move |result| Ok($wrap($kinds::$kind(result?)))).boxed())
+                })*
+                _ => None,
+            }
+        };
+    }
+    let storage: Option<Pending<Storage>> = match send {
+        Storage::Cpu(send) => {
+            let recv = recv.and_then(|it| if let Storage::Cpu(it) = it { Some(it) } else { None });
+            by_type!((send, recv), CpuStorage, Storage::Cpu)
+        }
+        #[cfg(feature = "candle-cuda")]
+        Storage::Cuda(candle_core::CudaStorage { slice, device }) => {
+            use candle_core::cuda::{CudaStorage, CudaStorageSlice};
+            let recv =
+                recv.and_then(|it| if let Storage::Cuda(it) = it { Some(it.slice) } else { None });
+            let wrap = |slice| Storage::Cuda(CudaStorage { slice, device });
+            by_type!((slice, recv), CudaStorageSlice, wrap)
+        }
+        _ => None,
+    };
+    let problem = || format!("it has type {:?}. Convert it to a wider one", fresh.dtype());
+    let storage = storage.ok_or_else(|| refuse(comm, "a collective on a tensor", problem()))?;
+    let len = len.unwrap_or(fresh.elem_count());
+    Ok(storage.map(move |it| Ok(Tensor::from_storage(it?, len, BackpropOp::none(), false))).boxed())
+}
+
+fn issue<B: Buffer + 'static>(
+    comm: &mut Comm,
+    call: Call,
+    send: B,
+    recv: Option<B>,
+    patience: &Patience,
+) -> Pending<B> {
+    let pair = match (call, recv) {
+        (Call::Allreduce(reduce), _) => {
+            return patience.until(comm.allreduce(send, reduce)).boxed();
+        }
+        (Call::Broadcast(root), _) => return patience.until(comm.broadcast(send, root)).boxed(),
+        (Call::ReduceScatter(counts, reduce), Some(recv)) => {
+            comm.reduce_scatterv(send, counts, recv, reduce)
+        }
+        (Call::Allgather(counts), Some(recv)) => comm.allgatherv(send, recv, counts),
+        (Call::Alltoall, Some(recv)) => comm.alltoall(send, recv),
+        (_, None) => unreachable!("these calls have a second buffer, like their first"),
+    };
+    patience.until(pair).map(|pair| Ok(pair?.1)).boxed()
+}
+
+/// Starts on the compressed mean of a fresh, flat tensor. The codecs run on the host.
+pub fn start_compressed(compressor: &Compressor, bucket: usize, fresh: &Tensor) -> Result<Pending> {
+    fn of<T: Float + WithDType>(
+        it: &Compressor,
+        bucket: usize,
+        values: Vec<T>,
+        home: Device,
+    ) -> Pending {
+        let (len, mean) = (values.len(), it.average(bucket, values));
+        async move { Tensor::from_vec(mean.await?, len, &home) }.boxed()
+    }
+    let home = fresh.device().clone();
+    Ok(match take(&fresh.to_device(&Device::Cpu)?)? {
+        Storage::Cpu(CpuStorage::F32(values)) => of(compressor, bucket, values, home),
+        Storage::Cpu(CpuStorage::F64(values)) => of(compressor, bucket, values, home),
+        Storage::Cpu(CpuStorage::BF16(values)) => of(compressor, bucket, values, home),
+        Storage::Cpu(CpuStorage::F16(values)) => of(compressor, bucket, values, home),
+        _ => {
+            candle_core::bail!("{:?} gradients cannot shrink. Turn compression off", fresh.dtype())
+        }
+    })
+}
+
+/// Moves the memory out of a fresh tensor.
+pub fn take(fresh: &Tensor) -> Result<Storage> {
+    let taker = Taker(Cell::new(None));
+    fresh.inplace_op1(&taker)?;
+    Ok(taker.0.take().expect("candle has run the operation"))
+}
+
+struct Taker(Cell<Option<Storage>>);
+
+impl InplaceOp1 for Taker {
+    /// candle's error for another device reads "no cuda implementation for" and this.
+    fn name(&self) -> &'static str {
+        "unisono's collectives. They take tensors on the CPU, and with feature `candle-cuda` on a GPU"
+    }
+
+    fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> Result<()> {
+        self.0.set(Some(Storage::Cpu(std::mem::replace(storage, CpuStorage::U8(Vec::new())))));
+        Ok(())
+    }
+
+    #[cfg(feature = "candle-cuda")]
+    fn cuda_fwd(&self, storage: &mut candle_core::CudaStorage, _: &Layout) -> Result<()> {
+        let device = storage.device.clone();
+        let stand_in =
+            candle_core::CudaStorage::wrap_cuda_slice(device.alloc_zeros::<u8>(1)?, device);
+        self.0.set(Some(Storage::Cuda(std::mem::replace(storage, stand_in))));
+        Ok(())
+    }
+}

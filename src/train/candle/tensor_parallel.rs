@@ -1,0 +1,150 @@
+//! [`TensorParallel`]: collectives whose gradients are collectives too.
+
+use std::ops::DerefMut;
+use std::sync::Arc;
+
+use candle_core::{CpuStorage, CudaStorage, CustomOp1, Layout, Result, Shape, Storage, Tensor};
+use parking_lot::Mutex;
+
+use super::collectives::divisible;
+use super::storage::take;
+use crate::{Comm, Reduce};
+
+/// A team whose ranks each hold a part of a layer. Clones share the team, so each layer can keep one.
+///
+/// Its collectives block, as the rest of a forward pass does, and `backward` goes through them.
+/// Every rank must compute the same loss, and call `backward` on it. A tensor is either *whole*, the
+/// same on all ranks, or each rank has its own *block* of it or *term* of its sum.
+///
+/// | Call | From | To | In `backward` |
+/// |---|---|---|---|
+/// | [`replicate`](Self::replicate) | whole | an input to each rank's own work | `sum` |
+/// | [`sum`](Self::sum) | terms | whole | nothing |
+/// | [`split`](Self::split) | whole | blocks | `gather` |
+/// | [`gather`](Self::gather) | blocks | whole | `split` |
+/// | [`allgather`](Self::allgather) | blocks | an input to each rank's own work | `reduce_scatter` |
+/// | [`reduce_scatter`](Self::reduce_scatter) | terms | blocks | `allgather` |
+/// | [`alltoall`](Self::alltoall) | blocks | blocks along another dimension | its inverse |
+///
+/// ```
+/// use candle_core::{Result, Tensor};
+/// use unisono::train::candle::TensorParallel;
+///
+/// /// This rank has some columns of the first matrix, and the same rows of the second.
+/// fn two_layers(team: &TensorParallel, input: &Tensor, columns: &Tensor, rows: &Tensor) -> Result<Tensor> {
+///     team.sum(&team.replicate(input)?.matmul(columns)?.relu()?.matmul(rows)?)
+/// }
+/// ```
+///
+/// # Errors
+/// As for [the calls on tensors](Comm#tensors), here or from `backward`.
+#[derive(Clone, Debug)]
+pub struct TensorParallel(Arc<Mutex<Comm>>);
+
+impl TensorParallel {
+    /// Takes a team over. It leaves when the last clone, and the last tensor computed with it, go.
+    pub fn new(comm: Comm) -> TensorParallel {
+        TensorParallel(Arc::new(Mutex::new(comm)))
+    }
+
+    /// The team, for its rank and size and for other calls. The methods here wait while it is held.
+    pub fn comm(&self) -> impl DerefMut<Target = Comm> {
+        self.0.lock()
+    }
+
+    /// The same values. The ranks' gradients for them are added up.
+    pub fn replicate(&self, whole: &Tensor) -> Result<Tensor> {
+        if !whole.track_op() {
+            return Ok(whole.clone());
+        }
+        self.graft(whole, whole.force_contiguous()?, |team, gradient| team.sum(gradient))
+    }
+
+    /// The sum of the ranks' terms.
+    pub fn sum(&self, term: &Tensor) -> Result<Tensor> {
+        let sum = self.comm().allreduce_tensor(term, Reduce::Sum);
+        self.graft(term, sum.wait()?, |_, gradient| Ok(gradient.clone()))
+    }
+
+    /// This rank's block along `dim`.
+    pub fn split(&self, whole: &Tensor, dim: usize) -> Result<Tensor> {
+        let comm = self.comm();
+        let dim = divisible(&comm, "TensorParallel::split", whole, dim)?;
+        let len = whole.dims()[dim] / comm.size();
+        let block = whole.detach().narrow(dim, comm.rank() * len, len)?.force_contiguous()?;
+        self.graft(whole, block, move |team, gradient| team.gather(gradient, dim))
+    }
+
+    /// The ranks' blocks joined along `dim`, for work that all ranks do alike.
+    pub fn gather(&self, block: &Tensor, dim: usize) -> Result<Tensor> {
+        let whole = self.comm().allgather_tensor(block, dim);
+        self.graft(block, whole.wait()?, move |team, gradient| team.split(gradient, dim))
+    }
+
+    /// [`gather`](Self::gather) and [`replicate`](Self::replicate) in one, with half the traffic in
+    /// `backward`.
+    pub fn allgather(&self, block: &Tensor, dim: usize) -> Result<Tensor> {
+        let whole = self.comm().allgather_tensor(block, dim);
+        self.graft(block, whole.wait()?, move |team, gradient| team.reduce_scatter(gradient, dim))
+    }
+
+    /// [`sum`](Self::sum) and [`split`](Self::split) in one, with half the traffic.
+    pub fn reduce_scatter(&self, term: &Tensor, dim: usize) -> Result<Tensor> {
+        let block = self.comm().reduce_scatter_tensor(term, dim, Reduce::Sum);
+        self.graft(term, block.wait()?, move |team, gradient| team.allgather(gradient, dim))
+    }
+
+    /// From a block along `join` to one along `cut`, as [`Comm::alltoall_tensor`].
+    pub fn alltoall(&self, block: &Tensor, cut: usize, join: usize) -> Result<Tensor> {
+        let other = self.comm().alltoall_tensor(block, cut, join);
+        self.graft(block, other.wait()?, move |team, gradient| team.alltoall(gradient, join, cut))
+    }
+
+    /// Enters a fresh `output` into the graph, as if one operation had made it from `input`.
+    fn graft(
+        &self,
+        input: &Tensor,
+        output: Tensor,
+        backward: impl Fn(&TensorParallel, &Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
+        if !input.track_op() {
+            return Ok(output);
+        }
+        let (storage, shape) = (Mutex::new(Some(take(&output)?)), output.shape().clone());
+        input.apply_op1(Graft { storage, shape, team: self.clone(), backward: Box::new(backward) })
+    }
+}
+
+type Backward = dyn Fn(&TensorParallel, &Tensor) -> Result<Tensor> + Send + Sync;
+
+/// An operation whose result is known before candle asks for it.
+struct Graft {
+    storage: Mutex<Option<Storage>>,
+    shape: Shape,
+    team: TensorParallel,
+    backward: Box<Backward>,
+}
+
+impl CustomOp1 for Graft {
+    fn name(&self) -> &'static str {
+        "collective"
+    }
+
+    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
+        match self.storage.lock().take() {
+            Some(Storage::Cpu(storage)) => Ok((storage, self.shape.clone())),
+            _ => unreachable!("it runs once, on its input's device"),
+        }
+    }
+
+    fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
+        match self.storage.lock().take() {
+            Some(Storage::Cuda(storage)) => Ok((storage, self.shape.clone())),
+            _ => unreachable!("it runs once, on its input's device"),
+        }
+    }
+
+    fn bwd(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
+        (self.backward)(&self.team, gradient).map(Some)
+    }
+}

@@ -1,0 +1,248 @@
+//! [`Gradients`]: filling the buckets, and starting each as soon as it may.
+
+use std::fmt;
+use std::ops::Range;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, try_join};
+
+use super::checks::invalid;
+use super::compression::Compressor;
+use super::plan::{Kind, Plan};
+use super::{Finished, Float, Options, Parameter, Traffic};
+use crate::{Comm, Reduce, Result, SharedBuf};
+
+/// A model's gradients, on their way to being averaged over the ranks.
+///
+/// They gather in buckets of shared memory, which are made once and which ranks on the same host
+/// read in place. A bucket starts when its parameters are [ready](Self::ready) and the buckets
+/// before it have started. It then advances in the background. The first bucket holds the last
+/// parameters, so list them in the order of the forward pass. Ranks may supply them in any order.
+///
+/// It has a team of its own, so other collectives may be made at any point of a step.
+///
+/// # Errors
+/// A method that names a parameter gives [`Error::InvalidArgument`], and changes nothing, if there
+/// is no such parameter or it is already ready. A fault of the team shows in [`Finished`]. To go on
+/// after one, [`shrink`](Comm::shrink) the `Comm` and register again.
+///
+/// # Dropping
+/// Dropping it detaches the buckets that have started, and leaves its team.
+///
+/// [`Error::InvalidArgument`]: crate::Error::InvalidArgument
+pub struct Gradients<T> {
+    pub(super) comm: Comm,
+    pub(super) plan: Plan,
+    pub(super) buckets: Vec<Bucket<T>>,
+    compressor: Option<Compressor>,
+    /// This step's, by parameter.
+    pub(super) marks: Vec<Mark>,
+    /// How many buckets have started in this step.
+    started: usize,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Mark {
+    /// Otherwise its place in the bucket holds something stale.
+    has_sum: bool,
+    is_ready: bool,
+}
+
+/// A bucket's mean, and for each member whether any rank had a gradient.
+pub(super) type Mean<T> = (SharedBuf<T>, Vec<u8>);
+
+pub(super) enum Bucket<T> {
+    Home(Mean<T>),
+    Away(BoxFuture<'static, Result<Mean<T>>>),
+    /// Its memory is not made yet, or went with an operation that failed or was dropped.
+    Missing,
+}
+
+impl<T: Float> Gradients<T> {
+    /// Makes the buckets for a model. Collective.
+    ///
+    /// # Errors
+    /// [`Error::Mismatch`](crate::Error::Mismatch) with the first difference, if the ranks' names,
+    /// shapes, order, element types or options differ. `comm` stays usable after that, and after
+    /// [`Error::InvalidArgument`](crate::Error::InvalidArgument) for an empty list or a repeated name.
+    pub async fn register(
+        comm: &mut Comm,
+        parameters: impl IntoIterator<Item = Parameter>,
+        options: Options,
+    ) -> Result<Gradients<T>> {
+        let kind = Kind { name: T::NAME, width: size_of::<T>() };
+        let parameters = parameters.into_iter().map(|parameter| (parameter, kind)).collect();
+        let plan = Plan::new(comm, "Gradients::register", parameters, options).await?;
+        let mut gradients = Gradients {
+            compressor: Compressor::new(comm, options.compression).await?,
+            comm: comm.duplicate().await?,
+            buckets: plan.buckets.iter().map(|_| Bucket::Missing).collect(),
+            marks: vec![Mark::default(); plan.parameters.len()],
+            started: 0,
+            plan,
+        };
+        for bucket in 0..gradients.buckets.len() {
+            gradients.memory(bucket)?;
+        }
+        Ok(gradients)
+    }
+
+    /// [`add`](Self::add), and then [`ready`](Self::ready).
+    pub fn hand_over(&mut self, parameter: usize, gradient: &[T]) -> Result<()> {
+        self.add(parameter, gradient)?;
+        self.ready(parameter)
+    }
+
+    /// Adds to this rank's gradient of a parameter, which starts each step at zero. Nothing is
+    /// sent, so a step may have any number of micro-batches, and ranks may differ in it.
+    pub fn add(&mut self, parameter: usize, gradient: &[T]) -> Result<()> {
+        let call = "Gradients::add";
+        let (bucket, span) = self.locate(call, parameter)?;
+        if let Some(problem) = self.misfit(parameter, gradient.len()) {
+            return Err(invalid(&self.comm, call, problem));
+        }
+        let has_sum = self.marks[parameter].has_sum;
+        let sum = &mut self.memory(bucket)?[span];
+        match has_sum {
+            true => sum.iter_mut().zip(gradient).for_each(|(sum, &term)| *sum += term),
+            false => sum.copy_from_slice(gradient),
+        }
+        self.marks[parameter].has_sum = true;
+        Ok(())
+    }
+
+    /// This rank's gradient of a parameter, where it lies in its bucket: zeros, or the step's sum
+    /// so far. A backward pass that writes here saves the copy that [`add`](Self::add) makes.
+    pub fn in_place(&mut self, parameter: usize) -> Result<&mut [T]> {
+        let (bucket, span) = self.locate("Gradients::in_place", parameter)?;
+        if !self.marks[parameter].has_sum {
+            self.memory(bucket)?[span.clone()].fill(T::zeroed());
+            self.marks[parameter].has_sum = true;
+        }
+        Ok(&mut self.memory(bucket)?[span])
+    }
+
+    /// Says that this rank will add no more to a parameter in this step, and starts the buckets
+    /// that waited only for it. Call it for one that gets no gradient too, or it holds them up
+    /// until [`finish`](Self::finish).
+    pub fn ready(&mut self, parameter: usize) -> Result<()> {
+        self.locate("Gradients::ready", parameter)?;
+        self.marks[parameter].is_ready = true;
+        // From the back, where the member that is ready last usually stands.
+        while let Some(next) = self.plan.buckets.get(self.started)
+            && next.members.iter().rev().all(|member| self.marks[member.parameter].is_ready)
+        {
+            self.start_next()?;
+        }
+        Ok(())
+    }
+
+    /// Ends the step: starts the buckets that are left, and gives all of them as a stream.
+    /// Collective.
+    ///
+    /// A rank without a gradient for a parameter counts as zero in its mean.
+    pub fn finish(&mut self) -> Result<Finished<'_, T>> {
+        while self.started < self.buckets.len() {
+            self.start_next()?;
+        }
+        self.started = 0;
+        self.marks.fill(Mark::default());
+        Ok(Finished::new(&mut self.comm, &self.plan, &mut self.buckets))
+    }
+
+    /// The elements of a parameter that this rank gets the mean of, and keeps optimiser state for:
+    /// all of them, unless [sharded](Options::sharded).
+    ///
+    /// # Panics
+    /// If there is no such parameter.
+    pub fn own(&self, parameter: usize) -> Range<usize> {
+        self.plan.own(parameter)
+    }
+
+    /// What this rank has sent to other hosts under [compression](Options::compression).
+    pub fn traffic(&self) -> Traffic {
+        self.compressor.as_ref().map(Compressor::traffic).unwrap_or_default()
+    }
+
+    fn start_next(&mut self) -> Result<()> {
+        let index = self.started;
+        let mut buffer = self.take(index)?;
+        let members = &self.plan.buckets[index].members;
+        let present = Vec::from_iter(members.iter().map(|member| {
+            let has_sum = self.marks[member.parameter].has_sum;
+            if !has_sum {
+                buffer[member.span.clone()].fill(T::zeroed());
+            }
+            u8::from(has_sum)
+        }));
+        let present = self.comm.allreduce(present, Reduce::Or);
+        let mean = match (&self.compressor, self.plan.is_sharded) {
+            (Some(compressor), _) => compressor.average(index, buffer).boxed(),
+            (None, true) => self.comm.reduce_scatter_in_place(buffer, Reduce::Avg).boxed(),
+            (None, false) => self.comm.allreduce(buffer, Reduce::Avg).boxed(),
+        };
+        self.buckets[index] = Bucket::Away(try_join(mean, present).boxed());
+        self.started += 1;
+        Ok(())
+    }
+
+    /// The bucket of a parameter that may still be added to, and where it lies there.
+    fn locate(&self, call: &str, parameter: usize) -> Result<(usize, Range<usize>)> {
+        let problem = match self.marks.get(parameter) {
+            None => {
+                format!("there is no parameter {parameter}. Name one below {}", self.marks.len())
+            }
+            Some(Mark { is_ready: true, .. }) => format!(
+                "{:?} is already ready. Use `add` for all micro-batches but the last, \
+                 and end each step with `finish`",
+                self.plan.parameters[parameter].name
+            ),
+            Some(_) => {
+                let (bucket, place) = self.plan.homes[parameter];
+                return Ok((bucket, self.plan.buckets[bucket].members[place].span.clone()));
+            }
+        };
+        Err(invalid(&self.comm, call, problem))
+    }
+
+    /// What is wrong with `len` values for this parameter.
+    pub(super) fn misfit(&self, parameter: usize, len: usize) -> Option<String> {
+        let Parameter { name, shape } = &self.plan.parameters[parameter];
+        let expected: usize = shape.iter().product();
+        let problem =
+            || format!("{name:?} has shape {shape:?}, but got {len} values. Give {expected}");
+        (len != expected).then(problem)
+    }
+
+    /// A bucket's memory. One that was never awaited is left to its operation, and made anew.
+    pub(super) fn take(&mut self, bucket: usize) -> Result<SharedBuf<T>> {
+        if let Bucket::Home((buffer, _)) =
+            std::mem::replace(&mut self.buckets[bucket], Bucket::Missing)
+        {
+            return Ok(buffer);
+        }
+        let parts = if self.plan.is_sharded { self.comm.size() } else { 1 };
+        self.comm.alloc(self.plan.buckets[bucket].len.next_multiple_of(parts))
+    }
+
+    pub(super) fn put(&mut self, bucket: usize, buffer: SharedBuf<T>) {
+        self.buckets[bucket] = Bucket::Home((buffer, Vec::new()));
+    }
+
+    fn memory(&mut self, bucket: usize) -> Result<&mut [T]> {
+        let buffer = self.take(bucket)?;
+        self.put(bucket, buffer);
+        let Bucket::Home((buffer, _)) = &mut self.buckets[bucket] else { unreachable!() };
+        Ok(buffer)
+    }
+}
+
+impl<T> fmt::Debug for Gradients<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gradients")
+            .field("parameters", &self.marks.len())
+            .field("buckets", &self.buckets.len())
+            .field("started", &self.started)
+            .finish_non_exhaustive()
+    }
+}

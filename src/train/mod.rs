@@ -1,0 +1,50 @@
+//! Data-parallel training, for any framework.
+//!
+//! [`Gradients`] averages a model's gradients over the ranks while the backward pass goes on, and
+//! [`Sampler`] deals out a data set. Feature `candle` adds the module `candle`, which does the same
+//! for a `VarMap`.
+//!
+//! ```
+//! use futures::TryStreamExt;
+//! use unisono::train::{Gradients, Options, Parameter};
+//!
+//! # futures::executor::block_on(async {
+//! # let mut comm = unisono::Comm::local(1)?.remove(0);
+//! let parameters = [Parameter::new("weight", [2, 3]), Parameter::new("bias", [2])];
+//! let mut weights = [vec![1.0_f32; 6], vec![0.0; 2]];
+//! let mut gradients = Gradients::register(&mut comm, parameters, Options::default()).await?;
+//! gradients.broadcast(&mut weights, 0).await?;
+//!
+//! gradients.hand_over(1, &[0.5; 2])?; // the backward pass, last layer first
+//! gradients.hand_over(0, &[0.25; 6])?;
+//!
+//! let mut buckets = gradients.finish()?;
+//! while let Some(bucket) = buckets.try_next().await? {
+//!     for piece in bucket {
+//!         let weights = &mut weights[piece.parameter][piece.range];
+//!         weights.iter_mut().zip(piece.gradient).for_each(|(weight, mean)| *weight -= *mean);
+//!     }
+//! }
+//! assert_eq!(weights, [vec![0.75; 6], vec![-0.5; 2]]);
+//! # unisono::Result::<()>::Ok(()) }).unwrap();
+//! ```
+
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "candle")]
+pub mod candle;
+mod checks;
+mod compression;
+mod finished;
+mod float;
+mod gradients;
+mod plan;
+mod sampler;
+mod weights;
+
+pub use compression::{Compression, Traffic};
+pub use finished::{Finished, Piece};
+pub use float::Float;
+pub use gradients::Gradients;
+pub use plan::{Options, Parameter};
+pub use sampler::{Sampler, Share};

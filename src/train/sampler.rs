@@ -1,0 +1,92 @@
+//! [`Sampler`]: which samples each rank takes in each step.
+
+use super::checks::{agree, invalid};
+use crate::{Comm, Result};
+
+const ROUNDS: u64 = 6;
+
+/// Deals out the samples `0..len` in batches, shuffled anew for each epoch.
+///
+/// A step's batch depends on the seed and the step, and not on the number of ranks. So a job can
+/// resume at any step with any number of them, and N ranks learn what one would. That order is the
+/// same in every release. Each sample comes once in each epoch: a batch at the end of one goes on
+/// into the next, and nothing is repeated or dropped to make shares even. It stores no list.
+#[derive(Clone, Copy, Debug)]
+pub struct Sampler {
+    len: usize,
+    batch: usize,
+    seed: u64,
+    rank: usize,
+    size: usize,
+}
+
+/// One rank's part of a batch.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Share {
+    /// The numbers of its samples. None, for some ranks, if there are more ranks than samples.
+    pub samples: Vec<usize>,
+    /// What to multiply the mean loss of these samples by, so that the mean over the ranks is the
+    /// mean over the batch. It is 1 if the number of ranks divides the batch.
+    pub weight: f64,
+}
+
+impl Sampler {
+    /// For a data set of `len` samples, and batches of `batch` over all ranks. Collective.
+    ///
+    /// # Errors
+    /// [`Error::Mismatch`](crate::Error::Mismatch) if the ranks' arguments differ, and
+    /// [`Error::InvalidArgument`](crate::Error::InvalidArgument) if `len` or `batch` is zero. Both
+    /// leave `comm` usable.
+    pub async fn new(comm: &mut Comm, len: usize, batch: usize, seed: u64) -> Result<Sampler> {
+        let call = "Sampler::new";
+        let terms = format!("{len} samples, batches of {batch} and seed {seed}");
+        agree(comm, call, vec![terms.clone()]).await?;
+        if len == 0 || batch == 0 {
+            return Err(invalid(comm, call, format!("got {terms}. Give at least one of each")));
+        }
+        Ok(Sampler { len, batch, seed, rank: comm.rank(), size: comm.size() })
+    }
+
+    /// This rank's share of a step's batch. Steps count from 0.
+    pub fn share(&self, step: u64) -> Share {
+        let (len, batch) = (self.len as u128, self.batch as u128);
+        let start = |rank| u128::from(step) * batch + rank as u128 * batch / self.size as u128;
+        let places = start(self.rank)..start(self.rank + 1);
+        let samples = places.map(|place| self.shuffled((place / len) as u64, (place % len) as u64));
+        let samples = Vec::from_iter(samples);
+        Share { weight: samples.len() as f64 * self.size as f64 / self.batch as f64, samples }
+    }
+
+    /// The steps after which every sample has come at least `epochs` times.
+    pub fn steps(&self, epochs: u64) -> u64 {
+        let steps = (u128::from(epochs) * self.len as u128).div_ceil(self.batch as u128);
+        steps.try_into().unwrap_or(u64::MAX)
+    }
+
+    /// A Feistel network permutes the numbers of so many bits. Applying it until the result is
+    /// below `len` permutes those that are, in fewer than four tries on average unless `len` is tiny.
+    fn shuffled(&self, epoch: u64, mut place: u64) -> usize {
+        // Narrower halves would mix badly.
+        let half = (self.len.ilog2() / 2 + 1).max(4);
+        let (mask, key) = ((1 << half) - 1, mix(mix(self.seed).wrapping_add(epoch)));
+        loop {
+            let (left, right) = (0..ROUNDS)
+                .fold((place >> half, place & mask), |(left, right), round| {
+                    (right, left ^ (mix(key ^ (round << 32 | right)) & mask))
+                });
+            place = left << half | right;
+            if place < self.len as u64 {
+                return place as usize;
+            }
+        }
+    }
+}
+
+/// One step of SplitMix64. A library's generator could change, and checkpoints rest on this one.
+fn mix(state: u64) -> u64 {
+    let bits = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ bits >> 31
+}

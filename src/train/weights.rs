@@ -1,0 +1,76 @@
+//! Moving the weights themselves, through the buckets that are idle between steps.
+
+use std::ops::Range;
+
+use super::checks::refuse;
+use super::gradients::Mark;
+use super::{Float, Gradients};
+use crate::{Comm, Op, Result, SharedBuf};
+
+/// # Weights
+///
+/// These are collective, and are called between steps. `tensors` has one slice for each parameter,
+/// in the registered order: the weights, or anything of their shape, such as an optimiser's state.
+/// Other lengths, or a step under way, give [`Error::InvalidArgument`](crate::Error::InvalidArgument).
+/// After a fault, or if the future is dropped, some tensors may have their new values and others
+/// their old ones.
+impl<T: Float> Gradients<T> {
+    /// Gives every rank the root's `tensors`.
+    pub async fn broadcast(&mut self, tensors: &mut [impl AsMut<[T]>], root: usize) -> Result<()> {
+        self.check("Gradients::broadcast", tensors)?;
+        let is_root = self.comm.rank() == root;
+        let source = |len, _| if is_root { 0..len } else { 0..0 };
+        self.spread(tensors, source, |comm, bucket| comm.broadcast(bucket, root)).await
+    }
+
+    /// Gives every rank the parts of `tensors` that the others [own](Self::own). Call it on the
+    /// weights after each [sharded](super::Options::sharded) update. Without sharding it does nothing.
+    pub async fn allgather(&mut self, tensors: &mut [impl AsMut<[T]>]) -> Result<()> {
+        self.check("Gradients::allgather", tensors)?;
+        if !self.plan.is_sharded {
+            return Ok(());
+        }
+        self.spread(tensors, |_, own| own, |comm, bucket| comm.allgather_in_place(bucket)).await
+    }
+
+    /// From a bucket's length and this rank's own part, `source` tells which part it supplies.
+    async fn spread(
+        &mut self,
+        tensors: &mut [impl AsMut<[T]>],
+        source: impl Fn(usize, Range<usize>) -> Range<usize>,
+        call: impl Fn(&mut Comm, SharedBuf<T>) -> Op<SharedBuf<T>>,
+    ) -> Result<()> {
+        let mut pending = Vec::new();
+        for index in 0..self.buckets.len() {
+            let mut buffer = self.take(index)?;
+            let layout = &self.plan.buckets[index];
+            for member in &layout.members {
+                let part = member.part(&source(layout.len, layout.own.clone()));
+                let values = &tensors[member.parameter].as_mut()[part.clone()];
+                buffer[member.span.clone()][part].copy_from_slice(values);
+            }
+            pending.push(call(&mut self.comm, buffer));
+        }
+        for (index, pending) in pending.into_iter().enumerate() {
+            let buffer = pending.await?;
+            for member in &self.plan.buckets[index].members {
+                tensors[member.parameter].as_mut().copy_from_slice(&buffer[member.span.clone()]);
+            }
+            self.put(index, buffer);
+        }
+        Ok(())
+    }
+
+    fn check(&mut self, call: &str, tensors: &mut [impl AsMut<[T]>]) -> Result<()> {
+        let (given, expected) = (tensors.len(), self.marks.len());
+        let problem = if self.marks.iter().any(|mark| *mark != Mark::default()) {
+            Some("the buckets hold gradients. Call it after `finish`".into())
+        } else if given != expected {
+            Some(format!("got {given} tensors for {expected} parameters. Give one for each"))
+        } else {
+            let mut tensors = tensors.iter_mut().enumerate();
+            tensors.find_map(|(parameter, tensor)| self.misfit(parameter, tensor.as_mut().len()))
+        };
+        problem.map_or(Ok(()), |problem| Err(refuse(&mut self.comm, call, problem)))
+    }
+}

@@ -1,0 +1,212 @@
+//! `DataParallel`, against candle's optimisers on one rank with the whole batch.
+
+use std::collections::{BTreeMap, HashMap};
+
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_nn::{AdamW, Optimizer, ParamsAdamW, SGD, VarMap};
+use futures::TryStreamExt;
+use unisono::Comm;
+use unisono::train::candle::DataParallel;
+use unisono::train::{Compression, Options, Sampler};
+
+use super::{assert_like, random, sum, values};
+use crate::{assert_says, on_hosts, ranks};
+
+on_each_device! {
+    adam_learns_what_it_does_on_one_rank: [1, 2, 5],
+    buckets_can_be_applied_as_they_come: [3],
+    sharded_state_comes_apart_and_together: [1, 3],
+}
+
+const SAMPLES: usize = 12;
+const BATCH: usize = 4;
+
+struct Model {
+    map: VarMap,
+    named: BTreeMap<&'static str, Var>,
+}
+
+impl Model {
+    fn new(seed: usize, device: &Device) -> Result<Model> {
+        let mut named = BTreeMap::new();
+        for (name, shape, dtype) in [
+            ("first", &[5, 40][..], DType::F32),
+            ("bias", &[40], DType::F32),
+            ("second", &[40, 1], DType::F64),
+            ("rare", &[], DType::F32),
+            ("statistic", &[3], DType::F32),
+            ("count", &[2], DType::U32),
+        ] {
+            let values = (random(seed + name.len(), shape, device)?.abs()?
+                * [0.2, 99.0][dtype.is_int() as usize])?;
+            named.insert(name, Var::from_tensor(&values.to_dtype(dtype)?)?);
+        }
+        let map = VarMap::new();
+        let tied = ("tied".to_owned(), named["first"].clone());
+        map.data()
+            .lock()
+            .unwrap()
+            .extend(named.iter().map(|(name, it)| (name.to_string(), it.clone())).chain([tied]));
+        Ok(Model { map, named })
+    }
+
+    /// Only one sample gives `rare` a gradient, and none gives `statistic` one.
+    fn loss(&self, sample: usize) -> Result<Tensor> {
+        let get = |name| self.named[name].as_tensor();
+        let input = random(100 + sample, &[1, 5], get("first").device())?;
+        let hidden = input.matmul(get("first"))?.broadcast_add(get("bias"))?.tanh()?;
+        let output =
+            hidden.to_dtype(DType::F64)?.matmul(get("second"))?.to_dtype(DType::F32)?.sum_all()?;
+        if sample == 0 { (output + get("rare"))?.sqr() } else { output.sqr() }
+    }
+
+    #[track_caller]
+    fn assert_like(&self, other: &Model, tolerance: f32) {
+        for (name, variable) in &self.named {
+            assert_like(variable, &other.named[name], tolerance);
+        }
+    }
+
+    fn values(&self) -> Vec<f32> {
+        self.named.values().flat_map(|it| values(it)).collect()
+    }
+}
+
+fn clip(model: &Model, gradients: &mut GradStore, limit: f32) -> Result<f32> {
+    let all = model.named.values().filter_map(|it| gradients.get(it)).flat_map(values);
+    let norm = all.map(|it| it * it).sum::<f32>().sqrt();
+    for variable in model.named.values() {
+        if let Some(gradient) = gradients.remove(variable) {
+            gradients.insert(variable, (gradient * f64::from(limit / norm).min(1.0))?);
+        }
+    }
+    Ok(norm)
+}
+
+async fn adam_learns_what_it_does_on_one_rank(mut comm: Comm, device: Device) -> Result<()> {
+    let sampler = Sampler::new(&mut comm, SAMPLES, BATCH, 0).await?;
+    let config = ParamsAdamW { lr: 0.01, ..Default::default() };
+    for (is_sharded, bytes) in [(false, 0), (false, 1 << 20), (true, 0), (true, 1 << 20)] {
+        let options = Options::default().sharded(is_sharded).bucket_bytes(bytes);
+        let (alone, model) = (Model::new(0, &device)?, Model::new(comm.rank(), &device)?);
+        let mut plain = AdamW::new(alone.named.values().cloned().collect(), config.clone())?;
+        let mut parallel =
+            DataParallel::<AdamW>::with_options(&mut comm, &model.map, config.clone(), options)
+                .await?;
+        for step in 0..sampler.steps(2) {
+            for name in ["statistic", "bias"] {
+                for variable in [&alone.named[name], &model.named[name]] {
+                    variable.set(&(variable.as_tensor() * 0.9)?)?;
+                }
+            }
+            let share = sampler.share(step);
+            for &sample in &share.samples {
+                let loss = (model.loss(sample)? * (share.weight / share.samples.len() as f64))?;
+                if sample % 2 == 0 {
+                    parallel.accumulate(&loss)?
+                } else {
+                    parallel.add(&loss.backward()?)?
+                }
+            }
+            let mut gradients = parallel.average().await?;
+            let norm = parallel.clip(&mut gradients, 3.0).await?;
+            parallel.step(&gradients).await?;
+
+            let batch = comm.allgather_value(&share.samples).await?.concat();
+            let mut gradients =
+                (sum(batch.into_iter().map(|it| alone.loss(it)))? / BATCH as f64)?.backward()?;
+            crate::assert_close(&[norm as f32], &[clip(&alone, &mut gradients, 3.0)?], 1e-3);
+            plain.step(&gradients)?;
+        }
+        model.assert_like(&alone, 1e-4);
+        let own = model.values();
+        assert!(comm.allgather_value(&own).await?.iter().all(|theirs| *theirs == own));
+    }
+    Ok(())
+}
+
+async fn buckets_can_be_applied_as_they_come(mut comm: Comm, device: Device) -> Result<()> {
+    let alone = Model::new(0, &device)?;
+    let loss = (sum((0..comm.size()).map(|rank| alone.loss(rank)))? / comm.size() as f64)?;
+    SGD::new(alone.named.values().cloned().collect(), 0.1)?.backward_step(&loss)?;
+    for is_sharded in [false, true] {
+        let (model, options) = (Model::new(0, &device)?, Options::default().bucket_bytes(0));
+        let mut parallel = DataParallel::<SGD>::with_options(
+            &mut comm,
+            &model.map,
+            0.1,
+            options.sharded(is_sharded),
+        )
+        .await?;
+        parallel.accumulate(&model.loss(comm.rank())?)?;
+        let (mut buckets, mut count) = (parallel.finish().await?, 0);
+        while let Some(bucket) = buckets.try_next().await? {
+            parallel.step(&bucket).await?;
+            count += 1;
+        }
+        assert_eq!(count, 4, "one for each variable that has a gradient");
+        model.assert_like(&alone, 1e-5);
+    }
+    Ok(())
+}
+
+async fn sharded_state_comes_apart_and_together(mut comm: Comm, device: Device) -> Result<()> {
+    let (model, state, root) = (Model::new(0, &device)?, Model::new(7, &device)?, comm.size() - 1);
+    for is_sharded in [false, true] {
+        let options = Options::default().sharded(is_sharded);
+        let mut parallel =
+            DataParallel::<SGD>::with_options(&mut comm, &model.map, 0.1, options).await?;
+        let parts = parallel.names().map(|name| parallel.part_of(name, &state.named[name]));
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        let held: usize = parts.iter().map(Tensor::elem_count).sum();
+        assert!(held.abs_diff(284 / if is_sharded { comm.size() } else { 1 }) <= 3, "{held}");
+
+        assert_says(parallel.gather(&parts[1..], root).await.unwrap_err(), &["tensors"]);
+        assert_says(parallel.part_of("first", &state.named["bias"]).unwrap_err(), &["[5, 40]"]);
+        assert_says(parallel.part_of("other", &state.named["bias"]).unwrap_err(), &["\"other\""]);
+        let wholes: HashMap<_, _> = parallel.gather(&parts, root).await?;
+        assert_eq!(wholes.len(), if comm.rank() == root { 5 } else { 0 });
+        wholes.iter().for_each(|(name, whole)| assert_like(whole, &state.named[&**name], 0.0));
+    }
+    Ok(())
+}
+
+#[test]
+fn compressed_training_stays_alike_on_all_ranks_and_near_the_exact() {
+    let train = |options| {
+        // In a task, which shows that the futures are `Send`.
+        on_hosts("aab", async move |mut comm| {
+            let task = tokio::spawn(async move {
+                let model = Model::new(0, &Device::Cpu)?;
+                let mut parallel =
+                    DataParallel::<SGD>::with_options(&mut comm, &model.map, 0.02, options).await?;
+                for step in 0..4 {
+                    parallel.backward_step(&model.loss(3 * step + comm.rank())?).await?;
+                }
+                Result::Ok(model.values())
+            });
+            task.await.unwrap().unwrap()
+        })
+    };
+    let exact = train(Options::default()).remove(0);
+    for (compression, is_sharded) in [(Compression::Bf16, false), (Compression::Int8, true)] {
+        let all = train(Options::default().compression(compression).sharded(is_sharded));
+        assert!(all.iter().all(|own| *own == all[0]) && all[0] != exact);
+        crate::assert_close(&all[0], &exact, 2e-3);
+    }
+}
+
+#[test]
+fn models_that_differ_are_refused() {
+    ranks(2, async |mut comm| {
+        let model = Model::new(0, &Device::Cpu).unwrap();
+        if comm.rank() == 1 {
+            model.map.data().lock().unwrap().remove("rare");
+        }
+        let error = DataParallel::<SGD>::new(&mut comm, &model.map, 0.1).await.unwrap_err();
+        assert_says(error, &["rank 0", "\"rare\"", "rank 1", "\"second\", [40, 1] × f64"]);
+        let error = DataParallel::<SGD>::new(&mut comm, &VarMap::new(), 0.1).await.unwrap_err();
+        assert_says(error, &["Build the model first"]);
+    });
+}

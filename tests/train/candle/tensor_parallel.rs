@@ -1,0 +1,48 @@
+//! Gradients through collectives, against those of the same function on one rank.
+
+use candle_core::{Device, Result, Tensor, Var};
+use unisono::train::candle::{TensorParallel, team_error};
+use unisono::{Comm, Error};
+
+use super::{assert_like, random};
+
+on_each_device! {
+    gradients_are_those_of_one_rank: [1, 2, 3],
+    a_lost_rank_shows_through_backward: [2],
+}
+
+async fn gradients_are_those_of_one_rank(comm: Comm, device: Device) -> Result<()> {
+    let (team, mut variables) = (TensorParallel::new(comm), Vec::new());
+    for (seed, shape) in [[6, 4], [4, 12], [12, 6], [6, 6]].iter().enumerate() {
+        variables.push(Var::from_tensor(&random(seed, shape, &device)?)?);
+    }
+    let [input, first, second, target] = &variables[..] else { unreachable!() };
+    let alone = input.matmul(first)?.tanh()?.matmul(second)?.tanh()?;
+
+    let layers = |input: Tensor| {
+        input.matmul(&team.split(first, 1)?)?.tanh()?.matmul(&team.split(second, 0)?)
+    };
+    let by_layer = team.sum(&layers(team.replicate(input)?)?)?.tanh()?;
+    let rows = team.reduce_scatter(&layers(team.allgather(&team.split(input, 0)?, 0)?)?, 0)?;
+    let by_row_too = team.gather(&team.alltoall(&rows, 1, 0)?.tanh()?, 1)?;
+
+    let backward = |output: &Tensor| (output * target.as_tensor())?.sum_all()?.backward();
+    let expected = backward(&alone)?;
+    for output in [by_layer, by_row_too] {
+        assert_like(&output, &alone, 1e-5);
+        let got = backward(&output)?;
+        for variable in &variables {
+            assert_like(got.get(variable).unwrap(), expected.get(variable).unwrap(), 1e-5);
+        }
+    }
+    Ok(())
+}
+
+async fn a_lost_rank_shows_through_backward(comm: Comm, device: Device) -> Result<()> {
+    if comm.rank() != 1 {
+        let input = Var::from_tensor(&random(0, &[3], &device)?)?;
+        let error = TensorParallel::new(comm).replicate(&input)?.sum_all()?.backward().unwrap_err();
+        assert!(matches!(team_error(&error), Some(Error::PeerLost { .. })), "{error}");
+    }
+    Ok(())
+}
