@@ -6,6 +6,8 @@ mod corpus;
 #[path = "../examples/train/model.rs"]
 #[expect(dead_code, reason = "the rest is tested through the example's own program")]
 mod model;
+#[path = "../examples/train/text.rs"]
+mod text;
 #[path = "../examples/train/trainer.rs"]
 #[expect(dead_code, reason = "the rest is tested through the example's own program")]
 mod trainer;
@@ -155,7 +157,7 @@ fn text_reads_the_same_however_it_was_saved() {
             fs::write(folder.path().join(name), bytes).unwrap();
         }
         for path in [folder.path().join("text"), folder.path().into()] {
-            assert!(corpus::read(&[path]).unwrap() == TEXT.as_bytes());
+            assert!(text::read(&[path], 16 << 20).unwrap() == TEXT.as_bytes());
         }
     }
 }
@@ -165,7 +167,7 @@ fn a_huge_file_is_read_only_in_part() {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, vec![b'a'; 33 << 20]).unwrap();
     file.as_file().set_len(1 << 36).unwrap();
-    assert_eq!(corpus::read(&[file.path().into()]).unwrap().len(), 16 << 20);
+    assert_eq!(text::read(&[file.path().into()], 16 << 20).unwrap().len(), 16 << 20);
 }
 
 #[test]

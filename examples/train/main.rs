@@ -10,7 +10,9 @@
 
 mod corpus;
 mod model;
+#[expect(dead_code, reason = "other examples use the rest")]
 mod ranks;
+mod text;
 mod trainer;
 
 use std::io::{Write, stdout};
@@ -28,6 +30,8 @@ use crate::trainer::Trainer;
 const DEFAULT_RANKS: u16 = 4;
 const DEFAULT_STEPS: u32 = 2000;
 const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(30);
+/// Every rank holds the text, and a model this small cannot use more.
+const MOST_BYTES: usize = 16 << 20;
 const REPORTS: u32 = 10;
 
 /// Trains a small byte-level language model on several ranks.
@@ -71,7 +75,7 @@ fn run(options: Options) -> Result<ExitCode> {
     unisono::Config::from_env()?;
     let text = options.read_text()?;
     // SAFETY: this process has only one thread so far.
-    let others = unsafe { ranks::start(options.ranks.unwrap_or(DEFAULT_RANKS)) }?;
+    let others = unsafe { ranks::start(1..options.ranks.unwrap_or(DEFAULT_RANKS), |_| {}) }?;
     take_part(&options, Some(text))?;
     Ok(if others.all_succeed()? { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
@@ -132,6 +136,6 @@ async fn take_part(options: &Options, text: Option<Vec<u8>>) -> Result<()> {
 impl Options {
     fn read_text(&self) -> Result<Vec<u8>> {
         let own = ["docs", "src"].map(|name| Path::new(env!("CARGO_MANIFEST_DIR")).join(name));
-        corpus::read(if self.paths.is_empty() { &own } else { &self.paths })
+        text::read(if self.paths.is_empty() { &own } else { &self.paths }, MOST_BYTES)
     }
 }

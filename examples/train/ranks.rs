@@ -1,27 +1,31 @@
 //! Starting ranks without a launcher. All it takes is three variables.
 
 use std::env;
+use std::ops::Range;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-/// The ranks from 1 up. They are killed if rank 0 gives up, and get an error if it dies.
+/// The ranks that this process has started. They are killed if it gives up.
 pub struct Others(Vec<Child>);
 
-/// Makes this process rank 0 of `size`, and starts the others as copies of it.
+/// Starts `ranks` as copies of this process, in a job of `ranks.end`. If they start at 1, this
+/// process is rank 0. `adjust` gets each one's command.
 ///
 /// # Safety
 /// It changes the environment, so no other thread may be running.
-pub unsafe fn start(size: u16) -> Result<Others> {
-    let job = format!("train-{:x}", fastrand::u64(..));
+pub unsafe fn start(ranks: Range<u16>, adjust: impl Fn(&mut Command)) -> Result<Others> {
+    let (job, size) = (format!("{}-{:x}", env!("CARGO_CRATE_NAME"), fastrand::u64(..)), ranks.end);
     for (name, value) in [("RANK", "0"), ("WORLD_SIZE", &size.to_string()), ("UNISONO_JOB", &job)] {
         // SAFETY: the caller vouches that there is no other thread.
         unsafe { env::set_var(name, value) };
     }
     let mut others = Others(Vec::new());
-    for rank in 1..size {
+    for rank in ranks {
         let mut command = Command::new(env::current_exe()?);
-        command.args(env::args_os().skip(1)).env("RANK", rank.to_string()).stdin(Stdio::null());
+        command.args(env::args_os().skip(1)).env("RANK", rank.to_string());
+        adjust(command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() }));
         others.0.push(command.spawn().with_context(|| format!("starting rank {rank}"))?);
     }
     Ok(others)
@@ -31,6 +35,18 @@ impl Others {
     /// Waits for them. One that fails says why itself.
     pub fn all_succeed(mut self) -> Result<bool> {
         self.0.iter_mut().try_fold(true, |all, rank| Ok(rank.wait()?.success() && all))
+    }
+
+    /// Waits for the first that succeeds, or for all to fail. A frozen one would never end.
+    pub fn any_succeeds(mut self) -> Result<bool> {
+        loop {
+            let ends = self.0.iter_mut().map(Child::try_wait).collect::<Result<Vec<_>, _>>()?;
+            let has_success = ends.iter().flatten().any(|status| status.success());
+            if has_success || ends.iter().all(Option::is_some) {
+                return Ok(has_success);
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
     }
 }
 
