@@ -14,35 +14,19 @@ mod trainer;
 
 use std::ffi::OsStr;
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::sync::Once;
 use std::time::Duration;
 
 use assert_cmd::Command;
 use fastrand::Rng;
 use unisono::{Comm, Config};
 
+use crate::common::examples::program;
 use crate::corpus::Corpus;
 use crate::model::Model;
 use crate::trainer::Trainer;
 
 const UNISONO: &str = env!("CARGO_BIN_EXE_unisono");
 const TEXT: &str = include_str!("../docs/guide.md");
-
-/// An example, built afresh as these tests were: a filtered `cargo test` builds none.
-fn program(name: &str) -> PathBuf {
-    static BUILD: Once = Once::new();
-    BUILD.call_once(|| {
-        Command::new(env!("CARGO"))
-            .args(["build", "--examples"])
-            .args(cfg!(feature = "cuda").then_some("--features=cuda"))
-            .args((!cfg!(debug_assertions)).then_some("--release"))
-            .timeout(Duration::from_secs(1200))
-            .assert()
-            .success();
-    });
-    Path::new(UNISONO).with_file_name("examples").join(name)
-}
 
 fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);

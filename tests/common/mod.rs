@@ -1,6 +1,7 @@
 //! Runs a test's body as the ranks of real processes, by starting the test binary again.
 #![allow(dead_code, reason = "each test binary uses a part of this")]
 
+pub mod examples;
 pub mod process;
 pub mod random;
 

@@ -1,7 +1,6 @@
 //! `unisono run` with ranks that fail: whom it names, and whom it replaces.
 
 use std::io::{BufRead, BufReader};
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -107,19 +106,10 @@ fn a_failure_beyond_the_restarts_ends_the_job() {
 
 #[test]
 fn the_elastic_example_trains_through_a_kill_and_a_rejoin() {
-    let mut build = assert_cmd::Command::new(env!("CARGO"));
-    build
-        .args(["build", "--example", "elastic"])
-        .args(cfg!(feature = "cuda").then_some("--features=cuda"));
-    build
-        .args((!cfg!(debug_assertions)).then_some("--release"))
-        .timeout(20 * AMPLE)
-        .assert()
-        .success();
     for transport in BOTH_TRANSPORTS {
         let mut launcher = Command::new("timeout")
             .args(["180", UNISONO, "run", "-n", "3", "--restarts", "1", "--"])
-            .arg(Path::new(UNISONO).with_file_name("examples/elastic"))
+            .arg(crate::common::examples::program("elastic"))
             .envs([transport, UCX_OVER_TCP].into_iter().filter_map(|it| it.split_once('=')))
             .stdout(Stdio::piped())
             .spawn()

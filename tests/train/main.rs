@@ -7,6 +7,8 @@ mod codecs;
 #[path = "../common/mod.rs"]
 mod common;
 mod compression;
+#[cfg(feature = "gpt2")]
+mod examples;
 mod gradients;
 mod sampler;
 
