@@ -39,7 +39,7 @@ class Model(torch.nn.Module):
 
 def backward_time(model: DistributedDataParallel, averages: bool) -> float:
     """The slowest rank's seconds, as the median of several rounds after two for warming up."""
-    times = []
+    times: list[float] = []
     for _ in range(2 + ROUNDS):
         model.zero_grad(set_to_none=False)
         with contextlib.nullcontext() if averages else model.no_sync():
@@ -62,8 +62,8 @@ def take_part(rank: int, folder: str) -> None:
         assert all((it.grad == (RANKS - 1) / 2).all() for it in model.parameters())
         alone = backward_time(model, averages=False)
         if rank == 0:
-            times = f"{1e3 * (both - alone):.1f} ms ({1e3 * both:.1f} less {1e3 * alone:.1f})"
-            print(f"DDP {torch.__version__}, gradient_as_bucket_view={in_place}: {times}")
+            report = f"{1e3 * (both - alone):.1f} ms ({1e3 * both:.1f} less {1e3 * alone:.1f})"
+            print(f"DDP {torch.__version__}, gradient_as_bucket_view={in_place}: {report}")
     dist.destroy_process_group()
 
 

@@ -152,8 +152,8 @@ fn assert_ends_as_if_unbroken(place: &Place, output: &str) {
 
 fn assert_matches_pytorch(more: &str) {
     let output = Place::new().run(&format!("--context 32 --batch 11 --steps 3 --rate 0.01 {more}"));
-    assert_close(&column(&output, "loss"), &[0.0, 0.0, 0.0], 1e-4);
-    assert_close(&column(&output, "norm"), &[0.0, 0.0, 0.0], 1e-3);
+    assert_close(&column(&output, "loss"), &[6.092782, 5.061806, 4.552701], 1e-4);
+    assert_close(&column(&output, "norm"), &[1.9696, 1.3768, 1.2097], 1e-3);
 }
 
 #[test]

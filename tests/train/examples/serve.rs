@@ -17,7 +17,7 @@ use crate::{TIME_LIMIT, assert_says};
 
 const PROMPT: &str = "Once upon";
 /// With 24 more tokens.
-const BY_PYTORCH: &str = "";
+const BY_PYTORCH: &str = "Once uponjsJ~~sJssrUasrs@C47#UTzz";
 
 struct Server {
     process: Mutex<Child>,
