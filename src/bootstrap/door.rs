@@ -80,7 +80,7 @@ impl Address {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
                     stream => Some(Socket::new(stream?.into_std()?)?),
                 },
-                Address::Tcp(address, _) => Some(tcp_socket(TcpStream::connect(address).await?)?),
+                Address::Tcp(address, _) => Some(tcp_socket(connect(*address).await?)?),
             };
             if let Some(socket) = socket {
                 match greet(&socket, Side::Visitor, self.credentials()).await {
@@ -102,6 +102,23 @@ impl Display for Address {
             Address::Unix(name) => write!(f, "@{name}"),
             Address::Tcp(address, _) => address.fmt(f),
         }
+    }
+}
+
+/// Its port can be shared with a later listener, as the rendezvous's may be one that the kernel
+/// also hands out for calls.
+fn unbound(towards: SocketAddr) -> io::Result<TcpSocket> {
+    let socket = if towards.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    Ok(socket)
+}
+
+async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let stream = unbound(address)?.connect(address).await?;
+    // With nobody listening on such a port, a call can get that very port and reach itself.
+    match stream.local_addr()? == stream.peer_addr()? {
+        true => Err(io::ErrorKind::ConnectionRefused.into()),
+        false => Ok(stream),
     }
 }
 
@@ -139,9 +156,10 @@ impl<T: DeserializeOwned + Send + 'static> Door<T> {
                 Listener::Unix(Private::new(UnixListener::bind(format!("\0{name}"))?))
             }
             Address::Tcp(address, _) => {
-                let socket =
-                    if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-                socket.set_reuseaddr(true)?;
+                let socket = unbound(*address)?;
+                if address.is_ipv6() {
+                    rustix::net::sockopt::set_ipv6_v6only(&socket, false)?;
+                }
                 socket.bind(*address)?;
                 Listener::Tcp(Private::new(socket.listen(4096)?))
             }

@@ -15,6 +15,8 @@ pub(crate) struct Launch {
     pub job: String,
     /// `host:port`, if the job spans machines.
     pub rendezvous: Option<String>,
+    /// Whether the launcher says that it does.
+    pub spans_machines: bool,
 }
 
 struct Launcher {
@@ -60,6 +62,15 @@ const LAUNCHERS: [Launcher; 4] = [
     },
 ];
 
+impl Launcher {
+    /// Batch scripts written for PyTorch export `WORLD_SIZE` and leave the rank to srun, so a
+    /// launcher that gives both comes first.
+    fn find(variable: impl Fn(&str) -> Option<String>) -> Option<&'static Launcher> {
+        let sized = LAUNCHERS.iter().filter(|launcher| variable(launcher.size).is_some());
+        sized.min_by_key(|launcher| variable(launcher.rank).is_none())
+    }
+}
+
 impl Launch {
     pub fn from_env(config: &Config) -> Result<Launch> {
         Launch::read(config, variable)
@@ -72,13 +83,19 @@ impl Launch {
                 || Error::config(name, format!("cannot use {text:?}: write a whole number"));
             Some(text.trim().parse::<usize>().map_err(|_| problem()))
         };
-        let Some(launcher) = LAUNCHERS.iter().find(|launcher| variable(launcher.size).is_some())
-        else {
+        let Some(launcher) = Launcher::find(&variable) else {
             if variable("RANK").is_some() {
                 return Err(Error::config(
                     "WORLD_SIZE",
                     "it is not set, though RANK is. Set both or neither",
                 ));
+            }
+            // Each rank would otherwise go on alone.
+            let is_later_rank = |name: &&str| variable(name).is_some_and(|rank| rank != "0");
+            if let Some(name) = ["PMI_ID", "PMIX_RANK"].into_iter().find(is_later_rank) {
+                let problem = "this launcher does not say how many ranks there are. Use mpiexec \
+                               without -pmi-port, or set RANK, WORLD_SIZE and UNISONO_JOB";
+                return Err(Error::config(name, problem));
             }
             return Ok(Launch::alone(config));
         };
@@ -110,8 +127,9 @@ impl Launch {
         };
 
         let names = launcher.job.iter().chain(&["SLURM_JOB_ID", "SLURM_STEP_ID"]);
-        let parts: Vec<_> =
-            names.filter_map(|name| variable(name)).chain(hydra_proxy(&variable)).collect();
+        // Under a launcher that it started in turn, the descriptor is closed or another's.
+        let server = (launcher.rank == "PMI_RANK").then(|| pmi_server(&variable)).flatten();
+        let parts: Vec<_> = names.filter_map(|name| variable(name)).chain(server).collect();
         let job = match (config.job.clone(), &rendezvous) {
             (Some(job), _) => job,
             (None, Some(_)) => "default".into(),
@@ -123,7 +141,7 @@ impl Launch {
                 return Err(Error::config("UNISONO_JOB", problem));
             }
         };
-        Ok(Launch { rank, size, job, rendezvous })
+        Ok(Launch { rank, size, job, rendezvous, spans_machines })
     }
 
     /// A team of one, or the first rank of a team that shares a process.
@@ -134,6 +152,7 @@ impl Launch {
             size: 1,
             job: config.job.clone().unwrap_or_else(random),
             rendezvous: None,
+            spans_machines: false,
         }
     }
 }
@@ -144,7 +163,7 @@ impl Launch {
 ///
 /// [`Comm::local`]: crate::Comm::local
 pub fn launcher() -> Option<&'static str> {
-    LAUNCHERS.iter().find(|launcher| variable(launcher.size).is_some()).map(|it| it.name)
+    Launcher::find(variable).map(|it| it.name)
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -160,12 +179,11 @@ pub(crate) fn check_place(rank: usize, size: usize) -> Result<(), String> {
 }
 
 /// MPICH's launcher names no job, but one process of its own is at the other end of each `PMI_FD`.
-fn hydra_proxy(variable: impl Fn(&str) -> Option<String>) -> Option<String> {
-    variable("MPI_LOCALNRANKS")?;
+fn pmi_server(variable: impl Fn(&str) -> Option<String>) -> Option<String> {
     let descriptor = variable("PMI_FD")?.parse::<u16>().ok()?;
     // SAFETY: it is only asked for its peer, which fails harmlessly if it is closed or no socket.
     let socket = unsafe { BorrowedFd::borrow_raw(descriptor.into()) };
-    Some(format!("hydra{}", rustix::net::sockopt::socket_peercred(socket).ok()?.pid.as_raw_pid()))
+    Some(format!("pmi{}", rustix::net::sockopt::socket_peercred(socket).ok()?.pid.as_raw_pid()))
 }
 
 #[cfg(test)]
@@ -185,6 +203,14 @@ mod tests {
         let torchrun = "RANK=1 WORLD_SIZE=4 MASTER_PORT=29500";
         for (variables, rank, size, job, rendezvous) in [
             (srun.to_owned(), 2, 3, "7-0", None),
+            (format!("{srun} PMI_RANK=2 PMI_SIZE=3 PMIX_RANK=2"), 2, 3, "7-0", None),
+            (
+                format!("{srun} SLURM_STEP_NUM_NODES=2 WORLD_SIZE=3 MASTER_ADDR=a MASTER_PORT=80"),
+                2,
+                3,
+                "default",
+                Some("a:81"),
+            ),
             (format!("{torchrun} LOCAL_WORLD_SIZE=4 {srun}"), 1, 4, "29500-7-0", None),
             (
                 format!("{torchrun} LOCAL_WORLD_SIZE=2 MASTER_ADDR=a"),
@@ -208,8 +234,8 @@ mod tests {
                 None,
             ),
         ] {
-            let expected =
-                Launch { rank, size, job: job.into(), rendezvous: rendezvous.map(Into::into) };
+            let (spans_machines, rendezvous) = (rendezvous.is_some(), rendezvous.map(Into::into));
+            let expected = Launch { rank, size, job: job.into(), rendezvous, spans_machines };
             assert_eq!(read(&variables), Ok(expected));
         }
         assert_eq!(read("SLURM_PROCID=0 SLURM_NTASKS=8").unwrap().size, 1);
@@ -223,6 +249,8 @@ mod tests {
             ("RANK=two WORLD_SIZE=2", "RANK: cannot use \"two\""),
             ("RANK=2 WORLD_SIZE=2", "no rank 2 among 2"),
             ("RANK=0 WORLD_SIZE=0", "not 0"),
+            ("PMI_ID=1 PMI_PORT=a:1 MPI_LOCALNRANKS=2", "without -pmi-port"),
+            ("PMIX_RANK=1 PMIX_NAMESPACE=x", "how many ranks"),
             ("RANK=0 WORLD_SIZE=2", "UNISONO_JOB"),
             ("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1", "UNISONO_RENDEZVOUS"),
         ] {

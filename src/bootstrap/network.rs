@@ -36,6 +36,10 @@ impl Meeting {
         let found = rendezvous.to_socket_addrs().map_err(|error| unusable(error.to_string()))?;
         let address =
             found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| unusable("no address".into()))?;
+        // On loopback the launcher's hosts may all be this machine, which only the cards can tell.
+        if launch.spans_machines && !address.ip().is_loopback() {
+            require_named(config, [address.ip()])?;
+        }
         let credentials = Credentials::new(config, &launch.job)?;
         let listen_on = Some(listening_address(rendezvous, address.ip()));
         Ok(Meeting { address: Address::Tcp(address, credentials), listen_on, has_rendezvous: true })
@@ -104,24 +108,42 @@ fn listening_address(written: &str, resolved: IpAddr) -> IpAddr {
     let is_literal = written.parse::<SocketAddr>().is_ok() || written.starts_with("localhost:");
     match resolved {
         _ if resolved.is_loopback() && is_literal => resolved,
-        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+        // Others may know the name by either kind of address.
+        _ if resolved.is_loopback() && has_ipv6() => Ipv6Addr::UNSPECIFIED.into(),
+        _ => unspecified(resolved),
     }
+}
+
+fn unspecified(like: IpAddr) -> IpAddr {
+    if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
+}
+
+fn has_ipv6() -> bool {
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    interfaces.iter().any(|it| it.ip().is_ipv6() && !it.is_loopback())
 }
 
 /// Fails if the ranks span machines and UCX has not been told which network it may trust.
 pub(crate) fn require_network(
     config: &Config,
     cards: &[Card],
-    towards: Option<IpAddr>,
+    rendezvous: Option<IpAddr>,
 ) -> Result<()> {
-    let is_named = config.network.is_some() || std::env::var_os("UCX_NET_DEVICES").is_some();
-    if is_named || share_a_machine(cards) {
+    let others = rendezvous.into_iter().chain(cards.iter().filter_map(|card| card.ip));
+    if share_a_machine(cards) { Ok(()) } else { require_named(config, others) }
+}
+
+/// Fails unless a network is named, suggesting the interface that reaches the first of `towards`.
+pub(crate) fn require_named(
+    config: &Config,
+    towards: impl IntoIterator<Item = IpAddr>,
+) -> Result<()> {
+    let has_ucx_devices = std::env::var_os("UCX_NET_DEVICES").is_some_and(|it| !it.is_empty());
+    if config.network.is_some() || has_ucx_devices {
         return Ok(());
     }
-    let mut others = towards.into_iter().chain(cards.iter().filter_map(|card| card.ip));
-    let suggestion =
-        others.find_map(interface_towards).map(|name| format!("; {name} reaches the other ranks"));
+    let suggest = |address| Some(format!("; {} reaches {address}", interface_towards(address)?));
+    let suggestion = towards.into_iter().find_map(suggest);
     let problem = format!(
         "this job spans machines, but no network is named. Whoever reaches UCX's ports can write to \
          this process's memory, so name interfaces that you trust{}",
@@ -132,7 +154,7 @@ pub(crate) fn require_network(
 
 fn interface_towards(address: IpAddr) -> Option<String> {
     // Connecting a UDP socket picks the route and sends nothing.
-    let socket = UdpSocket::bind((listening_address("", address), 0)).ok()?;
+    let socket = UdpSocket::bind((unspecified(address), 0)).ok()?;
     let local = socket.connect((address, 9)).and_then(|()| socket.local_addr()).ok()?.ip();
     let mut interfaces = if_addrs::get_if_addrs().ok()?.into_iter();
     interfaces.find(|it| it.ip() == local && !it.is_loopback()).map(|interface| interface.name)
@@ -156,7 +178,8 @@ mod tests {
     #[test]
     fn a_name_that_resolves_to_loopback_does_not_hide_the_rendezvous() {
         for (written, resolved, listening) in [
-            ("node7:29500", "127.0.1.1", "0.0.0.0"),
+            ("node7:29500", "127.0.1.1", if super::has_ipv6() { "::" } else { "0.0.0.0" }),
+            ("node7:29500", "10.0.0.7", "0.0.0.0"),
             ("node7:29500", "fd00::7", "::"),
             ("127.0.0.1:29500", "127.0.0.1", "127.0.0.1"),
             ("localhost:29500", "127.0.0.1", "127.0.0.1"),

@@ -1,6 +1,6 @@
 //! The exchange of cards: one rank holds the rendezvous, and the others visit it.
 
-use std::io::ErrorKind;
+use std::io::ErrorKind::{AddrInUse, ConnectionRefused, PermissionDenied};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -8,6 +8,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Card, Door, Meeting, Socket};
 use crate::error::{Error, Result};
+
+/// Between two tries to reach the rendezvous.
+const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 
 /// A team's members in rank order, and its name.
 #[derive(Clone, Serialize, Deserialize)]
@@ -65,14 +68,23 @@ pub(crate) async fn meet(meeting: &Meeting, card: &Card, patience: Duration) -> 
     if card.rank != 0 {
         return visit(meeting, card, false, patience).await;
     }
-    let door = match Door::open(&meeting.holding()) {
-        Ok(door) => door,
-        // If it is another rank 0, that one will tell both.
-        Err(error) if error.kind() == ErrorKind::AddrInUse => {
-            return visit(meeting, card, false, patience).await;
-        }
-        Err(error) => {
+    let start = Instant::now();
+    let door = loop {
+        let error = match Door::open(&meeting.holding()) {
+            Ok(door) => break door,
+            Err(error) => error,
+        };
+        let Some(left) =
+            patience.checked_sub(start.elapsed()).filter(|_| error.kind() == AddrInUse)
+        else {
             return Err(Error::system(format_args!("listening on {}", meeting.holding()), error));
+        };
+        match timeout(left, meeting.address.dial()).await {
+            // Some program's outgoing connection has the port, and may soon be done.
+            Ok(Err(error)) if error.kind() == ConnectionRefused => sleep(LONGEST_PAUSE).await,
+            Err(_) => {}
+            // If it is another rank 0, that one will tell both.
+            Ok(_) => return visit(meeting, card, false, patience).await,
         }
     };
     let mut visitors = Visitors::default();
@@ -161,7 +173,7 @@ pub(crate) async fn visit(
                 }
             }
             Ok(Err(error))
-                if error.kind() == ErrorKind::PermissionDenied
+                if error.kind() == PermissionDenied
                     || error.raw_os_error() == Some(libc::EMFILE) =>
             {
                 let operation =
@@ -170,7 +182,7 @@ pub(crate) async fn visit(
             }
             _ => {}
         }
-        sleep((start.elapsed() / 4).min(Duration::from_millis(10))).await;
+        sleep((start.elapsed() / 4).min(LONGEST_PAUSE)).await;
     }
     if !is_newcomer {
         return Err(late(vec![0], patience));

@@ -21,6 +21,12 @@ pub(super) unsafe fn apply(ucp: &Ucp, handle: *mut ucp_config_t, config: &Config
         Some(interfaces) => set("NET_DEVICES", interfaces),
         None => prefer("NET_DEVICES", "lo"),
     };
+    // UCX stripes over two devices at most, and over one where it sends without RDMA.
+    let rails = devices(config).split(',').count();
+    if rails > 1 {
+        prefer("MAX_RNDV_RAILS", &rails.to_string());
+        prefer("MAX_EAGER_RAILS", &rails.to_string());
+    }
     match config.transport {
         // Only ranks that count as remote come through UCX, even if they share this machine.
         TransportChoice::Auto => prefer("TLS", "^sm"),
@@ -34,7 +40,9 @@ pub(super) unsafe fn apply(ucp: &Ucp, handle: *mut ucp_config_t, config: &Config
     if may_use_tcp(config) {
         // The default of 8 KiB halves TCP's bandwidth.
         if !is_users("TCP_TX_SEG_SIZE") && !is_users("TCP_RX_SEG_SIZE") {
-            set_tcp("TX_SEG_SIZE", "256K");
+            // The old protocols stripe by whole segments, so a message must have several.
+            let needs_several = rails > 1 && ucp.version() < [1, 18, 0];
+            set_tcp("TX_SEG_SIZE", if needs_several { "64K" } else { "256K" });
             set_tcp("RX_SEG_SIZE", "256K");
         }
         // No zero-copy sends. When the peer dies in the middle of one, `uct_tcp_ep_sendv` completes
@@ -64,9 +72,11 @@ fn allows(names: &[&str]) -> bool {
     })
 }
 
+fn devices(config: &Config) -> String {
+    config.network.clone().or(std::env::var("UCX_NET_DEVICES").ok()).unwrap_or_default()
+}
+
 fn may_use_tcp(config: &Config) -> bool {
     // An RDMA device is named with its port, as in `mlx5_0:1`.
-    let devices =
-        config.network.clone().or(std::env::var("UCX_NET_DEVICES").ok()).unwrap_or_default();
-    allows(&["tcp"]) && devices.split(',').any(|device| !device.contains(':'))
+    allows(&["tcp"]) && devices(config).split(',').any(|device| !device.contains(':'))
 }

@@ -19,4 +19,6 @@ mod shortages;
 mod shrinking;
 mod soak;
 mod sparse;
+#[cfg(feature = "cli")]
+mod starting;
 mod support;

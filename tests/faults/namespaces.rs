@@ -9,7 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
-use rustix::process::{Signal, getppid};
+use rustix::process::Signal;
 use unisono::{Comm, Config, Error};
 
 use crate::common::process::eventually;
@@ -30,39 +30,65 @@ fn unshared(stage: &str, options: &str, setup: &str) -> Option<Command> {
     std::env::var_os(stage).is_none().then_some(command)
 }
 
-/// Runs `body` with each rank on a host of its own. The hosts' ports start on the bridge `main`.
+/// Host `h` of the `s`th job is at `10.0.s.h+1` and `fd00:s::h+1` on eth0, which starts on the bridge
+/// `main`. Its eth1 and eth2 are on networks of their own. As on Debian, host 0 finds its own name,
+/// `first`, on loopback. As on real hosts, all list their interfaces in one order, which is how old
+/// versions of UCX pair them.
+const HOST: &str = r#"mount -t sysfs sysfs /sys; ip link set lo up
+    export TEST_SWITCH=$PPID TEST_PORT=port0-$$ TEST_HOST=$RANK; unset UCX_NET_DEVICES
+    n=0; for bridge in main second third; do
+        ip link add eth$n up type veth peer name port$n-$$ netns $PPID
+        [ "$IPV6" ] || ip address add 10.$n.$SUBNET.$((RANK + 1))/24 dev eth$n
+        [ -z "$IPV6" ] || ip address add fd0$n:$SUBNET::$((RANK + 1))/64 dev eth$n nodad
+        nsenter --net --target $PPID ip link set port$n-$$ master $bridge up
+        until grep -q up /sys/class/net/eth$n/operstate; do sleep 0.01; done
+        n=$((n + 1))
+    done
+    mount -t tmpfs net /sys/class/net; ln -s /sys/devices/virtual/net/* /sys/class/net
+    first=10.0.$SUBNET.1; [ -z "$IPV6" ] || first=fd00:$SUBNET::1; [ $RANK != 0 ] || first=127.0.1.1
+    names=$(mktemp); printf '%s first\n127.0.0.1 localhost %s\n' $first $(uname -n) >$names
+    mount --bind $names /etc/hosts; rm $names"#;
+
+/// Runs `work` as each of `count` hosts, once for each of `settings`.
+pub fn as_hosts(count: usize, settings: &[&str], work: impl FnOnce(), check: impl Fn(&[Ending])) {
+    let bridges = "for it in main second third island; do ip link add $it up type bridge; done";
+    if let Some(mut switch) = unshared("TEST_IN_SWITCH", "--map-root-user --net", bridges) {
+        return assert!(switch.status().unwrap().success());
+    }
+    let host = || {
+        if let Some(mut host) = unshared("TEST_ON_HOST", "--net --mount", HOST) {
+            panic!("{}", host.exec());
+        }
+        work();
+    };
+    // Each job has a subnet of its own, as the last one's hosts may take a while to go.
+    let network = "UNISONO_NETWORK=eth0 UNISONO_SECRET=open-sesame";
+    let variants = (0..).zip(settings).map(|(subnet, settings)| {
+        let all = format!(
+            "SUBNET={{subnet}} UNISONO_RENDEZVOUS=10.0.{{subnet}}.1:7000 {network} {settings}"
+        );
+        all.replace("{subnet}", &subnet.to_string())
+    });
+    common::jobs([count]).variants(variants).run_and_check(host, check);
+}
+
+/// Runs `body` with each rank on a host of its own.
 pub fn on_hosts(
     size: usize,
     settings: &[&str],
     body: impl AsyncFnOnce(Comm),
     check: impl Fn(&[Ending]),
 ) {
-    let bridges = "for it in main island; do ip link add $it up type bridge; done";
-    if let Some(mut switch) = unshared("TEST_IN_SWITCH", "--map-root-user --net", bridges) {
-        return assert!(switch.status().unwrap().success());
-    }
-    let rank = || {
-        let setup = "mount -t sysfs sysfs /sys; ip link set lo up
-            ip link add eth0 up type veth peer name port$$ netns $PPID
-            ip address add ${UNISONO_RENDEZVOUS%.*}.$((RANK + 1))/24 dev eth0
-            nsenter --net --target $PPID ip link set port$$ master main up
-            until grep -q up /sys/class/net/eth0/operstate; do sleep 0.01; done";
-        if let Some(mut host) = unshared("TEST_ON_HOST", "--net --mount", setup) {
-            panic!("{}", host.exec());
-        }
-        common::on_tokio(body)();
-    };
-    // Each job has a subnet of its own, as the last one's hosts may take a while to go.
-    let network = "UNISONO_NETWORK=eth0 UNISONO_SECRET=open-sesame";
-    let variants = (0..).zip(settings).map(|(subnet, settings)| {
-        format!("UNISONO_RENDEZVOUS=10.0.{subnet}.1:7000 {network} {settings}")
-    });
-    common::jobs([size]).variants(variants).run_and_check(rank, check);
+    as_hosts(size, settings, common::on_tokio(body), check);
 }
 
-fn plug(pid: rustix::process::Pid, bridge: &str) {
-    let (switch, pid) = (getppid().unwrap().as_raw_pid(), pid.as_raw_pid());
-    shell(&format!("nsenter --net --target {switch} ip link set port{pid} master {bridge}"));
+pub fn variable(name: &str) -> String {
+    std::env::var(name).unwrap()
+}
+
+/// Moves a host's eth0, by the name of its port on the switch.
+pub fn plug(port: &str, bridge: &str) {
+    shell(&format!("nsenter --net --target $TEST_SWITCH ip link set {port} master {bridge}"));
 }
 
 #[test]
@@ -103,9 +129,11 @@ fn a_rank_that_dies_with_words_unread_needs_no_majority() {
 #[ignore = "needs user namespaces"]
 fn the_larger_side_of_a_partition_goes_on_and_the_smaller_joins_it_again() {
     let body = async |mut comm: Comm| {
-        let (pids, rank) = (pids(&mut comm).await, comm.rank());
+        let (ports, rank) =
+            (comm.allgather_value(&variable("TEST_PORT")).await.unwrap(), comm.rank());
+        pids(&mut comm).await;
         if rank >= 3 {
-            plug(pids[rank], "island");
+            plug(&ports[rank], "island");
         }
         common::assert_says(&work_until_failure(&mut comm).await, &["frozen or cut off"]);
         let shrunk = comm.shrink().await;
@@ -114,7 +142,7 @@ fn the_larger_side_of_a_partition_goes_on_and_the_smaller_joins_it_again() {
             let comm = shrunk.unwrap();
             assert_eq!(old_ranks(&comm), [0, 1, 2]);
             if rank == 0 {
-                pids[3..].iter().for_each(|&pid| plug(pid, "main"));
+                ports[3..].iter().for_each(|port| plug(port, "main"));
             }
             comm
         } else {
@@ -129,6 +157,100 @@ fn the_larger_side_of_a_partition_goes_on_and_the_smaller_joins_it_again() {
         add_up(&mut comm, 100_000).await.unwrap();
     };
     on_hosts(5, &[SILENCE], body, |endings| assert_lost(endings, &[]));
+}
+
+/// The bytes that an interface of this host has sent.
+fn sent_through(interface: &str) -> usize {
+    let counter = format!("/sys/class/net/{interface}/statistics/tx_bytes");
+    std::fs::read_to_string(counter).unwrap().trim().parse().unwrap()
+}
+
+#[test]
+#[ignore = "needs user namespaces"]
+fn long_messages_are_striped_over_the_named_links_and_no_other() {
+    const LEN: usize = 32 << 20;
+    let body = async |mut comm: Comm| {
+        add_up(&mut comm, 1000).await.unwrap();
+        add_up(&mut comm, LEN / 8).await.unwrap();
+        comm.barrier().await.unwrap();
+        let rails: usize = variable("RAILS").parse().unwrap();
+        let mut sent = ["eth0", "eth1", "eth2"].map(sent_through);
+        println!("{sent:?}");
+        let is_named = |index: usize| variable("UNISONO_NETWORK").contains(&index.to_string());
+        assert!((0..3).all(|index| is_named(index) || sent[index] < 64 << 10), "{sent:?}");
+        sent.sort();
+        let (idle, used) = sent.split_at(3 - rails);
+        assert!(used.iter().all(|&bytes| bytes > LEN / rails * 2 / 3), "{sent:?}");
+        assert!(idle.iter().all(|&bytes| bytes < 1 << 20), "{sent:?}");
+    };
+    let settings = [
+        "UNISONO_NETWORK=eth1 RAILS=1",
+        "UNISONO_NETWORK=eth0,eth1 RAILS=2",
+        "UNISONO_NETWORK=eth0,eth1,eth2 RAILS=3",
+        "UNISONO_NETWORK=eth0,eth1 UCX_MAX_EAGER_RAILS=1 UCX_MAX_RNDV_RAILS=1 RAILS=1",
+    ];
+    on_hosts(2, &settings, body, |endings| endings.iter().for_each(Ending::assert_success));
+}
+
+#[test]
+#[ignore = "needs user namespaces"]
+fn a_death_during_striped_sends_is_named() {
+    let body = async |mut comm: Comm| {
+        add_up(&mut comm, 1 << 20).await.unwrap();
+        pids(&mut comm).await;
+        if comm.rank() == 1 {
+            die_after(Duration::from_millis(fastrand::u64(..50)));
+        }
+        assert_peer_lost(&work_until_failure(&mut comm).await, 1);
+        add_up(&mut comm.shrink().await.unwrap(), 1 << 20).await.unwrap();
+    };
+    on_hosts(3, &["UNISONO_NETWORK=eth0,eth1"; 3], body, |endings| assert_lost(endings, &[1]));
+}
+
+#[test]
+#[ignore = "needs user namespaces"]
+fn hosts_meet_by_name_and_over_ipv6() {
+    let settings = [
+        "UNISONO_RENDEZVOUS=first:7000",
+        "IPV6=1 UNISONO_RENDEZVOUS=[fd00:{subnet}::1]:7000",
+        "IPV6=1 UNISONO_RENDEZVOUS=first:7000",
+    ];
+    let body = async |mut comm: Comm| {
+        add_up(&mut comm, 100_000).await.unwrap();
+        comm.close().await.unwrap();
+    };
+    on_hosts(4, &settings, body, |endings| endings.iter().for_each(Ending::assert_success));
+}
+
+#[test]
+#[ignore = "needs user namespaces"]
+fn hosts_with_no_network_named_are_told_why_and_which_to_name() {
+    let work = || {
+        let error = block_on(Comm::from_env()).unwrap_err();
+        let words = ["UNISONO_NETWORK", "write to this process's memory", "eth1 reaches 10.1."];
+        common::assert_says(&error, &words);
+    };
+    let unnamed = "UNISONO_NETWORK= UNISONO_TIMEOUT=1h UNISONO_RENDEZVOUS=10.1.{subnet}.1:7000";
+    // Where the launcher says that there are other hosts, nobody waits for the third, which never starts.
+    let settings = [unnamed, &format!("{unnamed} WORLD_SIZE=3 LOCAL_WORLD_SIZE=1")];
+    as_hosts(2, &settings, work, |endings| endings.iter().for_each(Ending::assert_success));
+}
+
+/// The kernel has only a few ports for calls here, and the rendezvous is one of them.
+#[test]
+#[ignore = "needs user namespaces"]
+fn an_early_rank_does_not_take_the_port_of_the_rendezvous() {
+    let ports = "ip link set lo up; echo 40000 40007 >/proc/sys/net/ipv4/ip_local_port_range";
+    if let Some(mut inside) = unshared("TEST_FEW_PORTS", "--map-root-user --net", ports) {
+        return assert!(inside.status().unwrap().success());
+    }
+    let settings = "UNISONO_RENDEZVOUS=127.0.0.1:40002 UNISONO_SECRET=open-sesame";
+    common::jobs([2]).variants([settings]).run_each(|| {
+        if launch_rank() == 0 {
+            std::thread::sleep(Duration::from_secs(1));
+        }
+        block_on(async { Comm::from_env().await?.barrier().await }).unwrap();
+    });
 }
 
 #[test]
