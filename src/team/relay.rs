@@ -20,6 +20,9 @@ use super::control::News;
 /// A rank watches those whose distance is a power of this.
 const STRIDE: usize = 4;
 
+/// How many of the next ranks one that waits may call just to ask where they are.
+const VIEW: usize = 32;
+
 /// The ranks that `rank` calls as soon as its team has formed.
 pub(crate) fn watched_by(rank: usize, size: usize) -> impl Iterator<Item = usize> {
     let ahead = successors(Some(1), |distance| Some(distance * STRIDE));
@@ -71,6 +74,13 @@ impl Team {
             let next = ring.find(|&rank| !self.members[rank].has_left.get());
             next.and_then(|rank| self.peer(rank)).inspect(|peer| peer.call());
         }
+    }
+
+    /// Whether this rank asks `rank` where it is. If all asked all, one late rank would link a whole
+    /// job up. Whoever waits for a rank's data is linked with it, so nothing goes unnoticed.
+    pub(super) fn has_in_view(&self, rank: usize) -> bool {
+        (rank + self.size() - self.rank) % self.size() <= VIEW
+            || self.peer(rank).is_some_and(|peer| peer.is_linked() || peer.is_being_called())
     }
 
     /// Whether this is the rank that can tell that `rank` has died if it vanishes.

@@ -88,6 +88,7 @@ impl Team {
             asked_at.is_some_and(|at| self.world.now() - at > Duration::from_millis(200))
         };
         let is_behind = |rank: usize| self.members[rank].trail.borrow().position() < number;
-        self.present().filter(|&rank| is_behind(rank) || is_quiet(rank)).collect()
+        let in_view = self.present().filter(|&rank| self.has_in_view(rank));
+        in_view.filter(|&rank| is_behind(rank) || is_quiet(rank)).collect()
     }
 }

@@ -71,6 +71,10 @@ impl Team {
             return drop(self.surrender(entry));
         }
         let mut late: Vec<_> = self.laggards(number).collect();
+        // The laggards may be out of view, and then the ranks that see them get to speak first.
+        let defers = late.is_empty()
+            && age.now <= self.world.config.deadline.saturating_add(LONGEST_PAUSE)
+            && !self.present().all(|rank| self.has_in_view(rank));
         if late.is_empty() {
             late.extend(self.present());
         }
@@ -83,7 +87,11 @@ impl Team {
             return self
                 .fail(Error::system(entry, "data that the other ranks sent has not arrived"));
         }
-        self.watch_waiting(entry, running.ticket, age, self.present(), &late);
+        let needed = self.present().filter(|&rank| self.has_in_view(rank));
+        match defers {
+            true => _ = self.watch_silence(entry, age, needed),
+            false => self.watch_waiting(entry, running.ticket, age, needed, &late),
+        }
 
         let queued =
             self.queue.borrow().iter().map(|job| (job.ticket, job.issued_at)).collect::<Vec<_>>();
@@ -102,22 +110,35 @@ impl Team {
         late: &[usize],
     ) {
         let config = &self.world.config;
-        if let Some(rank) = needed.clone().find(|&rank| self.is_silent(rank)) {
-            let timeout = humantime::format_duration(config.timeout);
-            let reason = format!(
-                "it has been silent for {timeout} (UNISONO_TIMEOUT), so it is frozen or cut off"
-            );
-            self.health.doom(0, Cause::Lost { rank, reason });
-            return drop(self.surrender(operation));
-        }
-        self.ask_around(age, needed);
-        if self.executor().tickets.deadline(ticket).is_none() {
+        if self.watch_silence(&operation, age, needed)
+            && self.executor().tickets.deadline(ticket).is_none()
+        {
             if age.before > config.deadline {
                 self.time_out(operation, late, config.deadline, "UNISONO_DEADLINE");
             } else if age.has_doubled(config.timeout) {
                 warn(self.rank, age, late, operation);
             }
         }
+    }
+
+    /// Asks `needed` for a sign of life. Returns false if one is silent, which ends the team.
+    fn watch_silence(
+        &self,
+        operation: impl Display,
+        age: Age,
+        needed: impl Iterator<Item = usize> + Clone,
+    ) -> bool {
+        let Some(rank) = needed.clone().find(|&rank| self.is_silent(rank)) else {
+            self.ask_around(age, needed);
+            return true;
+        };
+        let timeout = humantime::format_duration(self.world.config.timeout);
+        let reason = format!(
+            "it has been silent for {timeout} (UNISONO_TIMEOUT), so it is frozen or cut off"
+        );
+        self.health.doom(0, Cause::Lost { rank, reason });
+        self.surrender(operation);
+        false
     }
 
     pub(super) fn is_silent(&self, rank: usize) -> bool {
@@ -149,11 +170,11 @@ impl Team {
         });
     }
 
-    /// The ranks that are not known to have begun collective `number`.
+    /// The ranks in view that are not known to have begun collective `number`.
     pub(super) fn laggards(&self, number: u64) -> impl Iterator<Item = usize> {
         self.others()
             .filter(move |other| other.1.trail.borrow().position() < number)
-            .filter(|other| !other.2.has_vanished())
+            .filter(|other| !other.2.has_vanished() && self.has_in_view(other.0))
             .map(|other| other.0)
     }
 

@@ -73,6 +73,20 @@ fn a_rank_starts_with_few_links_and_makes_the_others_as_it_needs_them() {
 }
 
 #[test]
+fn a_late_rank_is_named_though_most_cannot_see_it() {
+    common::jobs([48]).variants(["UNISONO_HOST={rank} UNISONO_DEADLINE=6s"]).run(
+        async |mut comm| {
+            if comm.rank() == 40 {
+                return await_end(0);
+            }
+            sign_in(&comm);
+            let error = comm.barrier().await.unwrap_err();
+            assert!(matches!(&error, Error::Timeout { ranks, .. } if *ranks == [40]), "{error}");
+        },
+    );
+}
+
+#[test]
 fn a_death_reaches_ranks_that_were_never_linked_with_the_dead() {
     nine_hosts("UNISONO_TIMEOUT=1h").run_losing(&[0], async |mut comm| {
         if comm.rank() == 0 {
