@@ -90,9 +90,7 @@ impl Launch {
                     "it is not set, though RANK is. Set both or neither",
                 ));
             }
-            // Each rank would otherwise go on alone.
-            let is_later_rank = |name: &&str| variable(name).is_some_and(|rank| rank != "0");
-            if let Some(name) = ["PMI_ID", "PMIX_RANK"].into_iter().find(is_later_rank) {
+            if let Some(name) = sizeless(&variable) {
                 let problem = "this launcher does not say how many ranks there are. Use mpiexec \
                                without -pmi-port, or set RANK, WORLD_SIZE and UNISONO_JOB";
                 return Err(Error::config(name, problem));
@@ -163,7 +161,13 @@ impl Launch {
 ///
 /// [`Comm::local`]: crate::Comm::local
 pub fn launcher() -> Option<&'static str> {
-    Launcher::find(variable).map(|it| it.name)
+    let unusable = || sizeless(variable).map(|_| "a launcher that gives no size");
+    Launcher::find(variable).map(|it| it.name).or_else(unusable)
+}
+
+/// The variable that shows this to be one of several ranks, which would otherwise each go on alone.
+fn sizeless(variable: impl Fn(&str) -> Option<String>) -> Option<&'static str> {
+    ["PMI_ID", "PMIX_RANK"].into_iter().find(|name| variable(name).is_some_and(|rank| rank != "0"))
 }
 
 fn variable(name: &str) -> Option<String> {
