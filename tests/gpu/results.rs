@@ -188,13 +188,16 @@ fn awkward<T: Element>(rank: usize) -> Vec<T> {
     noise(rank, (1 << 15) + 3).into_iter().chain((0..512).map(edge)).collect()
 }
 
+/// Under the sanitizer, processes open the GPU one after another, and each takes seconds.
+const PATIENT: &str = "UNISONO_DEADLINE=150s";
+
 /// A test that the kernel gives the host's bits for these types, under every operator.
 macro_rules! kernel_test {
     ($name:ident: $($element:ty),*) => {
         #[test]
         #[ignore = "needs a GPU"]
         fn $name() {
-            jobs_with([3], [format!("{BY_KERNEL} UNISONO_REPRODUCIBLE=1")]).run(async |mut comm| {
+            jobs_with([3], [format!("{BY_KERNEL} UNISONO_REPRODUCIBLE=1 {PATIENT}")]).run(async |mut comm| {
                 let (stream, rank) = (gpu(), comm.rank());
                 $(
                     let values = awkward::<$element>(rank);
@@ -217,7 +220,7 @@ kernel_test!(kernels_of_located_values:
 #[test]
 #[ignore = "needs a GPU"]
 fn kernels_of_few_and_many_inputs_keep_within_views_of_any_alignment() {
-    jobs_with([1], [format!("{BY_KERNEL} UNISONO_REPRODUCIBLE=1")]).run_each(|| {
+    jobs_with([1], [format!("{BY_KERNEL} UNISONO_REPRODUCIBLE=1 {PATIENT}")]).run_each(|| {
         let rank = |mut comm: Comm| {
             let (stream, size) = (gpu(), comm.size() as u16);
             for (start, end) in [(0, 1), (1, 2048), (0, 4096), (3, 5001), (8, 5001)] {
