@@ -88,9 +88,11 @@ impl Meeting<'_, AtHand> {
             && match Exchange::of(collective, call, board) {
                 Some(exchange) => {
                     exchange.is_one_round()
-                        && self.attempt_step(exchange.posted(board), |step| {
-                            exchange.attempt(step, spins)
-                        })
+                        && self.attempt_step(
+                            exchange.posted(board),
+                            #[inline(always)]
+                            |step| exchange.attempt(step, spins),
+                        )
                 }
                 None => collective == Collective::Allreduce && self.attempt_in_slices(call, spins),
             };

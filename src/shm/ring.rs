@@ -5,10 +5,12 @@ use std::io;
 use std::rc::Rc;
 use std::sync::atomic::AtomicU64;
 
+use super::board::LINE;
 use super::doorbell::after_posting;
 use super::flags::{Counter, Recalls, Stamp};
 use super::host::{Apart, Mapped, Neighbour, Place};
 use crate::buffer::{Memory, Published, Regions, Span};
+use crate::sys::{prefetch, prefetch_to_write};
 
 const SLOTS: usize = 31;
 /// The most data that one packet carries.
@@ -120,6 +122,11 @@ impl Ring {
         }
         self.written.set(self.written.get() + 1);
         slot.stamp.publish(self.written.get());
+        if let Some(payloads) = payloads {
+            // A message is two packets, and the next message is likely to be as long as this one.
+            let next = payloads.base().as_ptr().wrapping_add((index + 2) % SLOTS * PACKET);
+            (0..carried).step_by(LINE).for_each(|at| prefetch_to_write(next.wrapping_add(at)));
+        }
         Ok(())
     }
 
@@ -135,6 +142,7 @@ impl Ring {
     pub fn peek(&self) -> io::Result<Option<(Header, *const u8)>> {
         let Some(theirs) = self.theirs()? else { return Ok(None) };
         let slot = &theirs.slots[self.read.get() as usize % SLOTS];
+        prefetch(slot.body.get().cast::<u8>().wrapping_add(INLINE - 1));
         if !slot.stamp.shows(self.read.get() + 1) {
             return Ok(None);
         }

@@ -128,9 +128,14 @@ impl<M: Regions> Step<'_, M> {
             Exposure::Copy => None,
         };
         // SAFETY: `post_with` gives room for the piece, outside the operation's regions.
-        self.post_with(reader, piece.len, exposed, lengths, |room| unsafe {
-            memory.drain(piece, room)
-        })
+        self.post_with(
+            reader,
+            piece.len,
+            exposed,
+            lengths,
+            #[inline(always)]
+            |room| unsafe { memory.drain(piece, room) },
+        )
     }
 
     /// As `post`, for `len` bytes that lie at the offset `exposed` in this rank's heap, or else

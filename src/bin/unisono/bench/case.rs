@@ -92,7 +92,6 @@ macro_rules! numbers {
 
 numbers! {
     f32: f32::EPSILON, f32::from, f32::from;
-    f64: 0.0, f64::from, |value| value as f32;
     f16: f16::EPSILON.to_f32_const(), f16::from_f32, f16::to_f32;
     bf16: bf16::EPSILON.to_f32_const(), bf16::from_f32, bf16::to_f32;
     i32: 0.0, |value| value as i32, |value| value as f32;

@@ -82,7 +82,6 @@ pub enum Kind {
 enum Type {
     #[default]
     F32,
-    F64,
     F16,
     Bf16,
     I32,
@@ -152,7 +151,6 @@ impl Options {
             for &bytes in if operation.has_data() { &self.bytes[..] } else { &[0] } {
                 let seconds = match self.element {
                     Type::F32 => bench.time::<f32>(operation, bytes, buffer).await,
-                    Type::F64 => bench.time::<f64>(operation, bytes, buffer).await,
                     Type::F16 => bench.time::<f16>(operation, bytes, buffer).await,
                     Type::Bf16 => bench.time::<bf16>(operation, bytes, buffer).await,
                     Type::I32 => bench.time::<i32>(operation, bytes, buffer).await,
