@@ -76,3 +76,7 @@ pub use team::{Stats, Usage};
 #[doc = include_str!("../docs/settings.md")]
 #[doc = include_str!("../docs/observing.md")]
 struct Pages;
+
+#[cfg(all(doctest, feature = "candle"))]
+#[doc = include_str!("../docs/training.md")]
+struct TrainingPage;
