@@ -1,5 +1,7 @@
 //! The examples, run as users run them, and the arithmetic of `train`.
 
+#[path = "pencil/examples.rs"]
+mod arrays;
 mod common;
 #[path = "../examples/train/corpus.rs"]
 mod corpus;

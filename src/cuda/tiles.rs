@@ -77,8 +77,8 @@ impl Tiles {
         if copy.bytes() < SMALL {
             return small;
         }
-        let (source, side) = (copy.source_order(), tiling.side_for(width));
-        let tile = shape(axes.map(|axis| axis.len), source, side);
+        let source = copy.source_order();
+        let tile = shape(axes.map(|axis| axis.len), source, tiling.runs(width));
         // Neighbours make one access if they are contiguous, and each such group is aligned.
         let pack = |fast: usize, base: usize, strides: [usize; 3]| {
             let others = (0..3).filter(|&axis| axis != fast).map(|axis| strides[axis]);
@@ -127,18 +127,17 @@ impl Tiles {
     }
 }
 
-/// A tile of at most `side` squared elements, whose runs in both arrays are about `side` long.
-fn shape(lens: [usize; 3], source: [usize; 3], side: usize) -> [usize; 3] {
+/// A tile with about these `runs` in the target and in the source, and no larger than their product.
+fn shape(lens: [usize; 3], source: [usize; 3], runs: [usize; 2]) -> [usize; 3] {
     let (mut tile, orders) = ([1; 3], [[0, 1, 2], source]);
-    for order in orders {
-        let mut run = side;
+    for (order, mut run) in orders.into_iter().zip(runs) {
         for axis in order {
             tile[axis] = tile[axis].max(lens[axis].min(run));
             run = (run / lens[axis]).max(1);
         }
     }
     for order in orders.iter().cycle() {
-        let has_room = 2 * tile.iter().product::<usize>() <= side * side;
+        let has_room = 2 * tile.iter().product::<usize>() <= runs[0] * runs[1];
         match order.iter().find(|&&axis| has_room && tile[axis] < lens[axis]) {
             Some(&axis) => tile[axis] = lens[axis].min(2 * tile[axis]),
             None => break,

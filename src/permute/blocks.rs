@@ -3,14 +3,20 @@
 
 use std::ptr::copy_nonoverlapping;
 
-pub const VECTOR: usize = 16;
+const VECTOR: usize = 16;
 
 type Vector = [u8; VECTOR];
 
-/// Transposes a square whose rows are one vector long.
+/// The side of the square that [`transpose`] takes: a vector, or for elements as wide as one a whole
+/// cache line. The lines of a column tend to evict each other, so each is done with at once.
+pub const fn side(width: usize) -> usize {
+    if width == VECTOR { 4 } else { VECTOR / width }
+}
+
+/// Transposes a square.
 ///
 /// # Safety
-/// `VECTOR / WIDTH` such rows, those strides apart, can be read at `from` and written at `into`.
+/// Its rows, those strides apart, can be read at `from` and written at `into`.
 #[inline(always)]
 pub unsafe fn transpose<const WIDTH: usize>(
     from: *const u8,
@@ -18,7 +24,23 @@ pub unsafe fn transpose<const WIDTH: usize>(
     into: *mut u8,
     into_stride: usize,
 ) {
-    let (side, mut rows) = (VECTOR / WIDTH, [[0; VECTOR]; VECTOR]);
+    let (side, mut rows) = (side(WIDTH), [[0; VECTOR]; VECTOR]);
+    if WIDTH == VECTOR {
+        for column in 0..side {
+            for row in 0..side {
+                let (read, written) = (row * from_stride, column * into_stride);
+                // SAFETY: the caller vouches for both rows.
+                unsafe {
+                    copy_nonoverlapping(
+                        from.add(read + column * WIDTH),
+                        into.add(written + row * WIDTH),
+                        WIDTH,
+                    )
+                };
+            }
+        }
+        return;
+    }
     for (index, row) in rows[..side].iter_mut().enumerate() {
         // SAFETY: the caller vouches for the row.
         *row = unsafe { from.add(index * from_stride).cast::<Vector>().read() };

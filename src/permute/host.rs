@@ -5,13 +5,14 @@
 //! lines of the next.
 
 use std::ops::Range;
-use std::ptr::copy_nonoverlapping;
+use std::ptr::{self, copy_nonoverlapping};
 
-use super::blocks::{self, VECTOR};
-use super::{Axis, HostTiling, Permute};
+use super::{Axis, HostTiling, Permute, blocks};
 use crate::sys;
 
 const LINE: usize = 64;
+/// The processor follows a longer run by itself.
+const FOLLOWED: usize = 2048;
 
 impl Permute {
     /// Carries it out between two slices.
@@ -78,11 +79,32 @@ struct Plane {
     streams: bool,
 }
 
-#[derive(Clone)]
-struct Tile {
-    rows: Range<usize>,
-    columns: Range<usize>,
+/// The cache lines that a tile takes up in one array, as runs that are still to be asked for.
+#[derive(Default)]
+struct Wanted {
+    next: usize,
+    stride: usize,
+    runs: usize,
+    len: usize,
 }
+
+impl Wanted {
+    /// Asks for so many more runs.
+    #[inline(always)]
+    fn ask(&mut self, runs: usize, prefetch: impl Fn(*const u8)) {
+        for _ in 0..runs.min(self.runs) {
+            let mut line = self.next / LINE * LINE;
+            while line < self.next + self.len {
+                prefetch(ptr::without_provenance(line));
+                line += LINE;
+            }
+            (self.next, self.runs) = (self.next + self.stride, self.runs - 1);
+        }
+    }
+}
+
+/// Rows and columns of a plane.
+type Tile = (Range<usize>, Range<usize>);
 
 impl Plane {
     #[inline(always)]
@@ -100,75 +122,82 @@ impl Plane {
     #[inline(never)]
     unsafe fn copy<const WIDTH: usize>(self, tiling: HostTiling, following: Option<Plane>) {
         let [rows, columns] = [tiling.written, tiling.read].map(|it| it.div_ceil(self.width));
-        let tile = |row: usize, column: usize| Tile {
-            rows: row..self.down.len.min(row + rows),
-            columns: column..self.across.len.min(column + columns),
+        let tile = |row: usize, column: usize| {
+            (row..self.down.len.min(row + rows), column..self.across.len.min(column + columns))
         };
         let mut current = Some(tile(0, 0));
-        while let Some(this) = current {
-            current = match (this.columns.end < self.across.len, this.rows.end < self.down.len) {
-                (true, _) => Some(tile(this.rows.start, this.columns.end)),
-                (false, true) => Some(tile(this.rows.end, 0)),
+        while let Some((rows, columns)) = current {
+            current = match (columns.end < self.across.len, rows.end < self.down.len) {
+                (true, _) => Some(tile(rows.start, columns.end)),
+                (false, true) => Some(tile(rows.end, 0)),
                 (false, false) => None,
             };
-            match (&current, following) {
-                (Some(next), _) => self.prefetch(next, tiling.prefetch),
-                (None, Some(plane)) => plane.prefetch(&tile(0, 0), tiling.prefetch),
-                (None, None) => {}
+            let [mut read, mut written, mut ends] = match (&current, following) {
+                (Some(next), _) => self.lines_of(next),
+                (None, Some(plane)) => plane.lines_of(&tile(0, 0)),
+                (None, None) => Default::default(),
+            };
+            // A strip's share of them at a time, so that waiting for memory overlaps with copying.
+            let side = LINE.checked_div(WIDTH).unwrap_or(1);
+            let strips = columns.len().div_ceil(side);
+            let shares = [&read, &written, &ends].map(|wanted| wanted.runs.div_ceil(strips));
+            for start in columns.clone().step_by(side) {
+                read.ask(shares[0], sys::prefetch_for_later);
+                written.ask(shares[1], sys::prefetch_to_write);
+                ends.ask(shares[2], sys::prefetch_to_write);
+                // SAFETY: the strip lies within the plane.
+                unsafe {
+                    self.copy_strip::<WIDTH>(rows.clone(), start..columns.end.min(start + side))
+                };
             }
-            // SAFETY: the tile lies within the plane.
-            unsafe { self.copy_tile::<WIDTH>(this) };
         }
     }
 
+    /// What is worth asking for ahead of a tile, in the source, and twice in the target.
     #[inline(always)]
-    fn prefetch(&self, Tile { rows, columns }: &Tile, mode: u8) {
-        /// The processor follows a longer run by itself.
-        const LONGEST: usize = 2048;
-        let lines = |start: *const u8, len: usize| {
-            let skew = start.addr() % LINE;
-            (0..skew + len.min(LONGEST)).step_by(LINE).map(move |at| start.wrapping_add(at))
+    fn lines_of(&self, (rows, columns): &Tile) -> [Wanted; 3] {
+        let wanted = |start: *const u8, stride, runs, (step, count): (usize, usize)| {
+            let len = if step == self.width { count * self.width } else { self.width };
+            Wanted { next: start.addr(), stride, runs, len: len.min(FOLLOWED) }
         };
-        if mode & 1 != 0 && (self.across.from == self.width || columns.len() == 1) {
-            for row in rows.clone() {
-                lines(self.source(row, columns.start), columns.len() * self.width)
-                    .for_each(sys::prefetch_for_later);
-            }
+        let (from, into) =
+            (self.source(rows.start, columns.start), self.target(rows.start, columns.start));
+        let read = wanted(from, self.down.from, rows.len(), (self.across.from, columns.len()));
+        let written = wanted(into, self.across.into, columns.len(), (self.down.into, rows.len()));
+        if !self.streams {
+            return [read, written, Wanted::default()];
         }
-        if mode & 2 != 0 && (self.down.into == self.width || rows.len() == 1) {
-            for column in columns.clone() {
-                let (start, end) = (self.target(rows.start, column), rows.len() * self.width);
-                if !self.streams {
-                    lines(start, end).for_each(sys::prefetch_to_write);
-                    continue;
-                }
-                // Only a line that is partly written goes through the cache.
-                let is_run = self.down.into != self.width;
-                let edges = [(rows.start == 0, 0), (rows.end == self.down.len, end)];
-                for (_, at) in edges.into_iter().filter(|edge| edge.0 || is_run) {
-                    if !(start.addr() + at).is_multiple_of(LINE) {
-                        sys::prefetch_to_write(start.wrapping_add(at));
-                    }
-                }
+        // Only a line that is partly written goes through the cache, at a column's two ends.
+        let edge = |border: usize, is_end: bool| {
+            let is_ragged = !(border | self.across.into).is_multiple_of(LINE);
+            let is_wanted = is_ragged && (is_end || self.down.into != self.width);
+            Wanted {
+                next: border,
+                len: 1,
+                runs: if is_wanted { written.runs } else { 0 },
+                ..written
             }
-        }
+        };
+        let end = self.target(rows.end - 1, columns.start).addr() + self.width;
+        [read, edge(into.addr(), rows.start == 0), edge(end, rows.end == self.down.len)]
     }
 
     /// # Safety
-    /// As for `copy`, and the tile lies within the plane.
+    /// As for `copy`, and the strip lies within the plane.
     #[inline(always)]
-    unsafe fn copy_tile<const WIDTH: usize>(&self, Tile { rows, columns }: Tile) {
+    unsafe fn copy_strip<const WIDTH: usize>(&self, rows: Range<usize>, columns: Range<usize>) {
         let is_aligned = (self.into.addr() | self.across.into).is_multiple_of(self.width);
-        // SAFETY: each branch covers the tile once. `stream_column` shifts it within the plane.
+        let is_dense = (self.across.from, self.down.into) == (WIDTH, WIDTH);
+        // SAFETY: each branch covers the strip once. `stream_column` shifts it within the plane.
         unsafe {
             if WIDTH >= 4 && self.streams && is_aligned {
                 columns.for_each(|column| self.stream_column::<WIDTH>(rows.clone(), column));
-            } else if WIDTH != 0 && (self.across.from, self.down.into) == (WIDTH, WIDTH) {
-                let side = VECTOR / WIDTH;
+            } else if WIDTH != 0 && is_dense {
+                let side = blocks::side(WIDTH);
                 let (row_end, column_end) =
                     (rows.end - rows.len() % side, columns.end - columns.len() % side);
-                for column in (columns.start..column_end).step_by(side) {
-                    for row in (rows.start..row_end).step_by(side) {
+                for row in (rows.start..row_end).step_by(side) {
+                    for column in (columns.start..column_end).step_by(side) {
                         let (from, into) = (self.source(row, column), self.target(row, column));
                         blocks::transpose::<WIDTH>(from, self.down.from, into, self.across.into);
                     }
@@ -182,7 +211,7 @@ impl Plane {
     }
 
     /// # Safety
-    /// As for `copy_tile`.
+    /// As for `copy_strip`.
     #[inline(always)]
     unsafe fn copy_singly<const WIDTH: usize>(&self, rows: Range<usize>, columns: Range<usize>) {
         for column in columns {
@@ -206,7 +235,7 @@ impl Plane {
     /// back to the start of a line, and only the column's two ends go through the cache.
     ///
     /// # Safety
-    /// As for `copy_tile`. The column is contiguous, and its elements are aligned.
+    /// As for `copy_strip`. The column is contiguous, and its elements are aligned.
     #[inline(always)]
     unsafe fn stream_column<const WIDTH: usize>(&self, rows: Range<usize>, column: usize) {
         let (in_line, skew) = (LINE / WIDTH, self.target(0, column).addr() % LINE / WIDTH);

@@ -1,5 +1,8 @@
 //! The shapes in which the kernels walk a box. All give the same result.
 
+/// A target this large would leave a core's share of the cache before it is read.
+const STREAMED: usize = 8 << 20;
+
 /// A tile of the host's kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct HostTiling {
@@ -9,23 +12,24 @@ pub(crate) struct HostTiling {
     pub written: usize,
     /// Whether stores bypass the cache.
     pub streams: bool,
-    pub prefetch: u8,
 }
 
 impl HostTiling {
     /// For a target that is read again while it is in the cache.
-    pub const CACHED: HostTiling =
-        HostTiling { read: 512, written: 256, streams: false, prefetch: 3 };
+    pub const CACHED: HostTiling = HostTiling { read: 128, written: 256, streams: false };
 
     /// The estimate for a target of so many bytes.
     pub fn for_target(bytes: usize) -> HostTiling {
-        HostTiling { streams: bytes >= 8 << 20, ..HostTiling::CACHED }
+        match bytes >= STREAMED {
+            true => HostTiling { read: 256, written: 256, streams: true },
+            false => HostTiling::CACHED,
+        }
     }
 
     pub fn candidates() -> impl Iterator<Item = HostTiling> {
-        let shapes = [(256, 128), (256, 512), (512, 256), (2048, 128), (2048, 512)];
+        let shapes = [(128, 256), (128, 512), (256, 256), (512, 128), (2048, 256)];
         shapes.into_iter().flat_map(|(read, written)| {
-            [false, true].map(|streams| HostTiling { read, written, streams, prefetch: 3 })
+            [false, true].map(|streams| HostTiling { read, written, streams })
         })
     }
 }
@@ -33,7 +37,8 @@ impl HostTiling {
 /// A tile of kernels/permute.cu.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct DeviceTiling {
-    /// Its side, in elements. A narrow box gets a tile of the same area and another shape.
+    /// Its elements along the target's fastest axis. Long runs matter more in writing than in
+    /// reading, as a store that fills only a part of a sector is slow.
     pub tile: usize,
     /// The warps in a block.
     pub rows: usize,
@@ -42,24 +47,26 @@ pub(crate) struct DeviceTiling {
 }
 
 impl DeviceTiling {
-    /// The side of the tile for elements of `width` bytes. With any padding it then fits the 48 KiB
-    /// of shared memory that every GPU gives a block.
-    pub fn side_for(&self, width: usize) -> usize {
-        self.tile.min(1 << (((32 << 10) / width).ilog2() / 2))
-    }
-
     /// The estimate for elements of `width` bytes.
     pub fn for_width(width: usize) -> DeviceTiling {
-        DeviceTiling { tile: if width <= 4 { 64 } else { 32 }, rows: 8, padding: 1 }
+        let tile = (1024 / width.next_power_of_two()).min(256);
+        DeviceTiling { tile, rows: if width < 4 { 8 } else { 16 }, padding: (4 / width).max(1) }
     }
 
     pub fn candidates(width: usize) -> impl Iterator<Item = DeviceTiling> {
-        let shapes = [(32, 4), (32, 8), (64, 4), (64, 8), (64, 16), (128, 16)];
+        let DeviceTiling { tile, padding, .. } = DeviceTiling::for_width(width);
+        let shapes = [(tile / 4, 8), (tile / 2, 8), (tile / 2, 32), (tile, 8), (tile, 16)];
         // Below four bytes it depends on the box which padding spreads better.
-        let paddings = [1, 4 / width].into_iter().take(if width < 3 { 2 } else { 1 });
-        let padded = move |(tile, rows)| {
-            paddings.clone().map(move |padding| DeviceTiling { tile, rows, padding })
-        };
-        shapes.into_iter().flat_map(padded).filter(move |it| it.side_for(width) == it.tile)
+        let paddings = [padding, 1].into_iter().take(padding.min(2));
+        paddings.flat_map(move |padding| {
+            shapes.map(|(tile, rows)| DeviceTiling { tile, rows, padding })
+        })
+    }
+
+    /// The tile's runs in the target and in the source, for elements of `width` bytes. With its
+    /// padding it then fits the 48 KiB of shared memory that every GPU gives a block.
+    #[cfg(feature = "cuda")]
+    pub fn runs(&self, width: usize) -> [usize; 2] {
+        [self.tile, self.tile.min((32 << 10) / width.next_power_of_two() / self.tile)]
     }
 }

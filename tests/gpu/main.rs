@@ -1,6 +1,7 @@
 //! Streams as futures, and collectives on device memory. scripts/test-gpu runs those that need a
 //! GPU. Their ranks all use the first one.
 
+mod arrays;
 mod awaiting;
 #[path = "../common/case.rs"]
 mod case;

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUdeviceptr;
+use futures::future::join;
 
 use super::Work;
 use super::device::{Device, failed};
@@ -260,7 +261,8 @@ impl Operation<'_> {
         for transfer in under_way {
             transfer.await?;
         }
-        vacate(output).await;
+        // The last chores may write where the blocks were sent from.
+        join(vacate(output), vacate(scratch)).await;
         work_on(unpacked);
         Ok(())
     }

@@ -1,0 +1,106 @@
+//! The Fourier transform of a 3-D array in a .npy file, as `numpy.fft.fftn` gives it.
+//!
+//! ```sh
+//! cargo build --release --examples
+//! unisono run -n 8 -- target/release/examples/fft3d IN.npy OUT.npy
+//! ```
+//!
+//! Each rank reads, holds and writes only its own pencils. The transposes are in `transform.rs`.
+
+#[cfg(feature = "cuda")]
+mod gpu;
+mod npy;
+mod transform;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow};
+use clap::Parser;
+use unisono::Comm;
+use unisono::pencil::Pencils;
+
+use crate::npy::{Draft, Input};
+use crate::transform::{Host, Processor, transform};
+
+/// Writes the Fourier transform of a 3-D array, as numpy.fft.fftn gives it.
+#[derive(Parser)]
+struct Options {
+    /// A .npy file of booleans, integers, floats or complex numbers, which all ranks can read
+    input: PathBuf,
+    /// The .npy file to write. It is replaced only once the result is complete
+    output: PathBuf,
+    /// Transform with cuFFT, on a GPU for each rank
+    #[arg(long)]
+    gpu: bool,
+    /// Then transform so many times more, and print the median time
+    #[arg(long, value_name = "TIMES", default_value_t = 0)]
+    time: u8,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<ExitCode> {
+    let (options, mut comm) = (Options::parse(), Comm::from_env().await?);
+    let outcome = match options.gpu {
+        false => run(&mut comm, &options, Ok(Host::default())).await,
+        #[cfg(feature = "cuda")]
+        true => run(&mut comm, &options, gpu::Gpu::open()).await,
+        #[cfg(not(feature = "cuda"))]
+        true => Err(anyhow!("this build has no --gpu. Build it with `--features cuda`")),
+    };
+    if let Err(error) = &outcome {
+        // All have the same error. The others stay until it is out, as their end would end the job.
+        if comm.rank() == 0 || error.is::<unisono::Error>() {
+            eprintln!("fft3d: {error:#}");
+        }
+        let _ = comm.barrier().await;
+        return Ok(ExitCode::FAILURE);
+    }
+    comm.close().await?;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn run<P: Processor>(comm: &mut Comm, options: &Options, processor: Result<P>) -> Result<()> {
+    let mut processor = together(comm, processor).await?;
+    let reading = || format!("cannot read {}", options.input.display());
+    let writing = || format!("cannot write {}", options.output.display());
+    let input = together(comm, Input::open(&options.input).with_context(reading)).await?;
+    let draft = (comm.rank() == 0).then(|| Draft::create(&options.output, &input));
+    let draft = together(comm, draft.transpose().with_context(writing)).await?;
+    let output = comm.broadcast_value(draft.as_ref().map(Draft::output), 0).await?;
+
+    let pencils = Pencils::new(comm, input.shape)?;
+    let own = pencils.layouts()[0].boxes()[comm.rank()].clone();
+    let loaded = processor.load(comm, pencils.buffer_len(), |values| input.read(&own, values));
+    let buffers = together(comm, loaded.with_context(reading)).await?;
+    let mut buffers = transform(comm, &mut processor, &pencils, buffers).await?;
+    let stored = processor.store(&buffers.0, |values| output.write(&own, values));
+    together(comm, stored.with_context(writing)).await?;
+    together(comm, draft.map(Draft::publish).transpose().with_context(writing)).await?;
+
+    let mut times = Vec::new();
+    for _ in 0..options.time {
+        comm.barrier().await?;
+        let start = Instant::now();
+        buffers = transform(comm, &mut processor, &pencils, buffers).await?;
+        comm.barrier().await?;
+        times.push(start.elapsed());
+    }
+    times.sort();
+    if let Some(median) = times.get(times.len() / 2).filter(|_| comm.rank() == 0) {
+        println!("a transform takes {:.3} ms", median.as_secs_f64() * 1e3);
+    }
+    Ok(())
+}
+
+/// Fails on all ranks if `outcome` is an error on any.
+async fn together<T>(comm: &mut Comm, outcome: Result<T>) -> Result<T> {
+    let own = outcome.as_ref().err().map(|error| format!("{error:#}"));
+    let all: Vec<Option<String>> = comm.allgather_value(&own).await?;
+    match all.into_iter().enumerate().find_map(|(rank, error)| Some((rank, error?))) {
+        Some((0, error)) => Err(anyhow!(error)),
+        Some((rank, error)) => Err(anyhow!("on rank {rank}: {error}")),
+        None => outcome,
+    }
+}
