@@ -57,7 +57,6 @@ static void run(const char *name, const int shape[3], const int grid[2], const i
     ptrdiff_t len =
         fftw_mpi_local_size_3d(shape[2], shape[1], shape[0], MPI_COMM_WORLD, &planes, &first);
     Value *input = allocate(len), *output = allocate(len);
-    fftw_set_timelimit(2);
     fftw_plan plan = fftw_mpi_plan_dft_3d(shape[2], shape[1], shape[0], input, output,
                                           MPI_COMM_WORLD, FFTW_FORWARD, FFTW_MEASURE);
     for (ptrdiff_t at = 0; at < len; at++)

@@ -155,8 +155,17 @@ async fn check_codec<T: Floats>(comm: &mut Comm, bits: usize, value: impl Fn(f64
 #[test]
 #[ignore = "needs a GPU"]
 fn kernels_of_the_fixed_rate_codec_agree_with_the_host() {
-    let apart = |path: &str| format!("{path} UNISONO_HOST={{rank}}");
-    jobs_with([2], [&apart(NATIVE), &apart(NCCL)]).run(async |mut comm| {
+    check_codecs(NATIVE);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn codes_pass_through_nccl() {
+    check_codecs(NCCL);
+}
+
+fn check_codecs(path: &str) {
+    jobs_with([2], [&format!("{path} UNISONO_HOST={{rank}}")]).run(async |mut comm| {
         for bits in [2, 11, 24] {
             check_codec(&mut comm, bits, |it| it as f32).await;
             check_codec(&mut comm, bits + 8, |it| Complex::new(it, it / 3.0)).await;

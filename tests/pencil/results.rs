@@ -132,24 +132,27 @@ fn at_every_effort_the_ranks_choose_alike_and_all_plans_work() {
 }
 
 #[test]
-#[ignore = "needs 20 GB of memory and a release build"]
+#[ignore = "needs 5 GB of memory and a release build"]
 fn a_rank_may_have_more_than_two_to_the_31_elements() {
     jobs([2]).variants([ALL_LAYOUTS[0]]).run(async |mut comm| {
-        let [x, _, z] = Layout::pencils([1700, 1601, 1603], 2).unwrap();
+        let shape @ [nx, ny, nz] = [1700, 1601, 803];
+        let x = Layout::from_boxes(shape, [[0..nx, 0..ny, 0..795], [0..nx, 0..ny, 795..nz]]);
+        let z = Layout::from_boxes(shape, [[0..nx, 0..1590, 0..nz], [0..nx, 1590..ny, 0..nz]]);
+        let (x, z) = (x.unwrap(), z.unwrap().with_order([2, 0, 1]).unwrap());
         let (rank, plan) = (comm.rank(), Plan::<u8>::new(&comm, &x, &z).unwrap());
-        assert!(plan.input_len().min(plan.output_len()) > 1 << 31);
+        assert!(rank == 1 || plan.input_len().min(plan.output_len()) > 1 << 31);
         let (mut input, mut output) = (comm.alloc(x.len(rank)).unwrap(), vec![0; z.len(rank)]);
         let value = |[i, j, k]: [usize; 3]| (i + 7 * j + 13 * k) as u8;
-        for (row, cells) in input.chunks_mut(1700).enumerate() {
-            let [j, k] = [row % 1601, x.boxes()[rank][2].start + row / 1601];
+        for (row, cells) in input.chunks_mut(nx).enumerate() {
+            let [j, k] = [row % ny, x.boxes()[rank][2].start + row / ny];
             cells.iter_mut().enumerate().for_each(|(i, cell)| *cell = value([i, j, k]));
         }
         for exchange in [Exchange::Direct, Exchange::Pipelined, Exchange::Alltoall] {
             output.fill(0);
             let plan = plan.clone().with_exchange(exchange);
             (input, output) = plan.run(&mut comm, input, output).await.unwrap();
-            for (row, cells) in output.chunks(1603).enumerate() {
-                let [i, j] = [row % 1700, z.boxes()[rank][1].start + row / 1700];
+            for (row, cells) in output.chunks(nz).enumerate() {
+                let [i, j] = [row % nx, z.boxes()[rank][1].start + row / nx];
                 let is_right = |all, (k, &cell)| all & (cell == value([i, j, k]));
                 assert!(cells.iter().enumerate().fold(true, is_right), "{plan:?}");
             }
