@@ -75,6 +75,7 @@ pub use team::{Stats, Usage};
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/settings.md")]
 #[doc = include_str!("../docs/observing.md")]
+#[doc = include_str!("../docs/arrays.md")]
 struct Pages;
 
 #[cfg(all(doctest, feature = "candle"))]
