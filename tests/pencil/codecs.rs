@@ -152,3 +152,26 @@ fn a_lossy_codec_changes_only_what_comes_from_another_host() {
         assert_says(&other.run(&mut comm, input, output).await.unwrap_err(), &["ranks disagree"]);
     });
 }
+
+#[cfg(feature = "compression")]
+#[test]
+fn the_libraries_work_in_plans_on_smooth_values_and_on_noise() {
+    use unisono::codec::{Lz4, Zfp};
+    jobs([3]).variants([ALL_LAYOUTS[2]]).run(async |mut comm| {
+        let (rank, [x, _, z]) = (comm.rank(), Layout::pencils([40, 30, 50], 3).unwrap());
+        let plain = Plan::<f64>::new(&comm, &x, &z).unwrap();
+        let ([smooth, exact], noise) =
+            ([&x, &z].map(|it| Vec::from_iter(wave(it, rank))), part(&x, rank));
+        let mut output = vec![0.0; z.len(rank)];
+        for plan in [plain.clone().with_codec(Lz4), plain.clone().with_codec(Zfp::lossless())] {
+            assert!(plan.scratch_bytes() <= 8 * x.len(2).max(z.len(2)));
+            plan.run(&mut comm, &noise, &mut output).await.unwrap();
+            assert!(holds_box(&output, &z, rank), "{plan:?}");
+            plan.run(&mut comm, &smooth, &mut output).await.unwrap();
+            assert!(is_same(&output, &exact), "{plan:?}");
+        }
+        let lossy = plain.with_codec(Zfp::accuracy(1e-4).unwrap());
+        lossy.run(&mut comm, &smooth, &mut output).await.unwrap();
+        assert!((1e-12..=1e-4).contains(&worst(&output, &exact)));
+    });
+}
