@@ -40,9 +40,9 @@ async fn main() -> Result<()> {
     Ok(comm.close().await?)
 }
 
-/// Each rank's gradient is its number, everywhere.
+/// Each rank's gradient is its number plus one, everywhere.
 fn check(comm: &Comm, means: &[f32]) -> Result<()> {
-    let expected = (comm.size() - 1) as f32 / 2.0;
+    let expected = (comm.size() + 1) as f32 / 2.0;
     ensure!(means.iter().all(|mean| (mean - expected).abs() < 1e-4), "a mean is wrong");
     Ok(())
 }
@@ -54,7 +54,8 @@ async fn framework_free(comm: &mut Comm, copies: bool) -> Result<Duration> {
     let mut own = Vec::from_iter(shapes().iter().map(|shape| vec![0.0; shape.iter().product()]));
     median_of(comm, async |comm| {
         for (parameter, own) in own.iter_mut().enumerate() {
-            if copies { own } else { gradients.in_place(parameter)? }.fill(comm.rank() as f32);
+            if copies { own } else { gradients.in_place(parameter)? }
+                .fill(comm.rank() as f32 + 1.0);
         }
         comm.barrier().await?;
         let start = Instant::now();
@@ -81,7 +82,7 @@ async fn through_candle(comm: &mut Comm) -> Result<Duration> {
     }
     let mut optimizer = DataParallel::<SGD>::new(comm, &map, 0.1).await?;
     let sums = map.all_vars().iter().map(|it| it.sum_all()).collect::<Result<Vec<_>, _>>()?;
-    let loss = (Tensor::stack(&sums, 0)?.sum_all()? * comm.rank() as f64)?;
+    let loss = (Tensor::stack(&sums, 0)?.sum_all()? * (comm.rank() + 1) as f64)?;
     median_of(comm, async |comm| {
         optimizer.accumulate(&loss)?;
         comm.barrier().await?;

@@ -43,7 +43,7 @@ def backward_time(model: DistributedDataParallel, averages: bool) -> float:
     for _ in range(2 + ROUNDS):
         model.zero_grad(set_to_none=False)
         with contextlib.nullcontext() if averages else model.no_sync():
-            loss = model(float(dist.get_rank()))
+            loss = model(dist.get_rank() + 1.0)
             dist.barrier()
             start = time.perf_counter()
             loss.backward()
@@ -59,7 +59,7 @@ def take_part(rank: int, folder: str) -> None:
     for in_place in [False, True]:
         model = DistributedDataParallel(Model(), gradient_as_bucket_view=in_place)
         both = backward_time(model, averages=True)
-        assert all((it.grad == (RANKS - 1) / 2).all() for it in model.parameters())
+        assert all((it.grad == (RANKS + 1) / 2).all() for it in model.parameters())
         alone = backward_time(model, averages=False)
         if rank == 0:
             report = f"{1e3 * (both - alone):.1f} ms ({1e3 * both:.1f} less {1e3 * alone:.1f})"
