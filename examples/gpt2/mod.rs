@@ -1,6 +1,7 @@
 //! What `finetune` and `serve` share: GPT-2, its files, and the ranks that run it.
 #![allow(dead_code, reason = "each example uses a part of this")]
 
+mod hub;
 pub mod model;
 pub mod pretrained;
 #[path = "../train/ranks.rs"]

@@ -7,10 +7,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use candle_core::safetensors::MmapedSafetensors;
 use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
-use hf_hub::api::tokio::ApiBuilder;
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
+use super::hub;
 use super::model::Sizes;
 
 pub const CONFIG: &str = "config.json";
@@ -37,7 +37,7 @@ impl Pretrained {
         if !name.is_dir() {
             let failed = || format!("{name:?} is no folder, and no model that Hugging Face gives");
             for (path, file) in files.iter_mut().zip(FILES) {
-                *path = download(name, file).await.with_context(failed)?;
+                *path = hub::get(&name.to_string_lossy(), file).await.with_context(failed)?;
             }
         }
         let [config, tokenizer, weights] = &files;
@@ -90,13 +90,6 @@ impl Pretrained {
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         self.tokenizer.decode(tokens, false).map_err(|error| anyhow!(error))
     }
-}
-
-async fn download(name: &Path, file: &str) -> Result<PathBuf> {
-    let is_word = |it: &str| !it.is_empty() && !it.starts_with('.');
-    let name = name.to_str().filter(|it| it.split('/').count() <= 2 && it.split('/').all(is_word));
-    let name = name.context("a model's name there looks like distilbert/distilgpt2")?;
-    Ok(ApiBuilder::from_env().build()?.model(name.into()).get(file).await?)
 }
 
 fn read_config(path: &Path) -> Result<(Sizes, u32)> {

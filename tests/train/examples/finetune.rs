@@ -86,8 +86,7 @@ impl Place {
         // SAFETY: this request takes a number.
         let room = unsafe { libc::fcntl(input.as_raw_fd(), libc::F_SETPIPE_SZ, 1) };
         input.write_all(&vec![b'\n'; room as usize - 330]).unwrap();
-        let job =
-            self.command(arguments).env("UNISONO_TIMEOUT", "10s").stdout(input).spawn().unwrap();
+        let job = self.command(arguments).stdout(input).spawn().unwrap();
         let held = Held { job, output };
         eventually("there is a checkpoint", || self.path(CHECKPOINT).exists());
         held

@@ -4,6 +4,7 @@
 //! target/tmp, with the arguments `target/tmp/tiny-gpt2 story.txt 32 3 0.01 "Once upon" 24`.
 
 mod finetune;
+mod hub;
 #[path = "../../../examples/gpt2/model.rs"]
 mod model;
 mod serve;

@@ -114,7 +114,7 @@ fn clients_that_come_and_go_do_not_change_each_others_answers() {
         Vec::from_iter((0..20).map(|it| (format!("{it} {}", "ab".repeat(it % 4)), 1 + it % 7)));
     let alone = Server::start(tiny(), "--ranks 1");
     let server = Server::start(tiny(), "--ranks 3");
-    // More of these than fit in a round: unless they are let go, the rest wait for all their tokens.
+    // More of these than fit in a round, so some leave while they run and some while they wait.
     let leaving = Vec::from_iter((0..17).map(|_| server.post(&request("x", 255))));
     let mut leaving = leaving.into_iter();
     let pending = cases.iter().map(|(prompt, max_tokens)| {

@@ -1,0 +1,61 @@
+//! Files from Hugging Face, in the cache that its other clients use.
+
+use std::fs::Permissions;
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use hf_hub::Cache;
+use hf_hub::api::tokio::ApiBuilder;
+use reqwest::redirect::Policy;
+
+/// Where a model's file is. It is downloaded once.
+///
+/// hf-hub's own `get` reads a file's revision from the answer to a range request, where mirrors and
+/// proxies may leave it out. So this asks with HEAD, as the hub's client for Python does.
+pub async fn get(model: &str, file: &str) -> Result<PathBuf> {
+    let is_word = |it: &str| !it.is_empty() && !it.starts_with('.');
+    let is_name = model.split('/').count() <= 2 && model.split('/').all(is_word);
+    ensure!(is_name, "a model's name there looks like distilbert/distilgpt2");
+    let cache = Cache::from_env();
+    let stored = cache.model(model.into());
+    if let Some(path) = stored.get(file) {
+        return Ok(path);
+    }
+    let api = ApiBuilder::from_env().build()?;
+    let url = api.model(model.into()).url(file);
+    let revision = revision(&url, cache.token()).await?;
+    let folder = stored.pointer_path(&revision);
+    std::fs::create_dir_all(&folder)?;
+
+    let mut response = api.client().get(&url).send().await?.error_for_status()?;
+    let megabytes = response.content_length().unwrap_or(0).div_ceil(1_000_000);
+    eprintln!("downloading {url}: {megabytes} MB");
+    // As for any new file, the umask decides who else may use the cache.
+    let mut unfinished =
+        tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(&folder)?;
+    while let Some(chunk) = response.chunk().await? {
+        unfinished.write_all(&chunk)?;
+    }
+    unfinished.persist(folder.join(file))?;
+    stored.create_ref(&revision)?;
+    Ok(folder.join(file))
+}
+
+async fn revision(url: &str, token: Option<String>) -> Result<String> {
+    // The hub redirects to a renamed model by path, and to its storage, which knows no revision.
+    let within_the_hub = Policy::custom(|to| match to.previous() {
+        [from] | [from, _] if from.origin() == to.url().origin() => to.follow(),
+        _ => to.stop(),
+    });
+    let mut request = reqwest::Client::builder().redirect(within_the_hub).build()?.head(url);
+    if let Some(token) = token {
+        request = request.bearer_auth(token);
+    }
+    let response = request.send().await?.error_for_status()?;
+    let revision =
+        response.headers().get("x-repo-commit").context("it names no revision")?.to_str()?;
+    ensure!(revision.bytes().all(|it| it.is_ascii_hexdigit()), "its revision is {revision:?}");
+    Ok(revision.into())
+}
