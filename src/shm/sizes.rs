@@ -81,13 +81,13 @@ impl Limits {
     /// The length of a post for all, in whole elements.
     #[inline(always)]
     pub fn segment_of(&self, width: usize) -> usize {
-        self.segment - self.segment % unit(width)
+        whole_units(self.segment, width)
     }
 
     /// The length of a post for one, in whole elements.
     #[inline(always)]
     pub fn share_of(&self, width: usize) -> usize {
-        self.share - self.share % unit(width)
+        whole_units(self.share, width)
     }
 
     /// How to offer a buffer in a call of `len` bytes.
@@ -101,4 +101,10 @@ impl Limits {
 #[inline(always)]
 pub(super) fn unit(width: usize) -> usize {
     if width.is_power_of_two() { width.max(LINE) } else { width }
+}
+
+/// Without a division, for the usual widths.
+#[inline(always)]
+fn whole_units(len: usize, width: usize) -> usize {
+    if width.is_power_of_two() { len & !(unit(width) - 1) } else { len - len % width }
 }
