@@ -15,6 +15,9 @@ use crate::engine::{Locked, TicketId};
 use crate::error::{Error, Fallible, Result};
 use crate::team::{Carrier, Errand, Job, Operation, Signature, Task, Team, Verb, World};
 
+/// A call on this many bytes is worth hiding behind computation, and long beside waking the helper.
+const LONG: usize = 8 << 20;
+
 /// The buffers of one call: none, one, or a pair.
 pub(super) trait Buffers {
     fn views(&mut self) -> [Option<View>; 2];
@@ -204,7 +207,13 @@ impl Comm {
         let issuing = Issuing { team: &team, memory, spans, is_in_place, caller, ticket };
         let started = catch_unwind(AssertUnwindSafe(|| {
             let issued = submit(issuing);
-            self.carry_on(&mut core, &team, ticket, issued)
+            self.carry_on(
+                &mut core,
+                &team,
+                ticket,
+                issued,
+                spans.iter().any(|span| span.len >= LONG),
+            )
         }));
         // A tracing subscriber can panic in there. The borrows end as that unwinds.
         started.unwrap_or_else(|panic| {
@@ -223,6 +232,7 @@ impl Comm {
         team: &Team,
         ticket: TicketId,
         issued: Issued,
+        is_long: bool,
     ) -> Progress {
         let lent = core.executor.tickets.memory(ticket).lent();
         match issued {
@@ -252,6 +262,9 @@ impl Comm {
             team.suffer(*fault, "copying a borrowed buffer");
             // The operation is dropped before it can touch the buffer again.
             core.pass();
+        }
+        if is_long {
+            core.executor.alarm.hurry();
         }
         Progress::Running(self.engine.clone(), ticket)
     }

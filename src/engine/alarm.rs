@@ -17,6 +17,7 @@ use crate::sys::Word;
 /// being needed, and doubling while it is not. An expiry costs the rank some 10 µs, and in a
 /// collective it costs all ranks that.
 const DELAYS: RangeInclusive<u32> = 500..=4000;
+const SOON: u32 = 50;
 const ZERO: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 const TIMER: u64 = 0;
@@ -65,11 +66,21 @@ impl Alarm {
     /// Makes sure that the helper looks at the engine soon. Call it after unlocking.
     pub(super) fn set(&self) {
         if self.running.start() {
-            let delay = Timespec { tv_sec: 0, tv_nsec: (self.delay.load(Relaxed) * 1000).into() };
-            let once = Itimerspec { it_interval: ZERO, it_value: delay };
-            rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)
-                .expect("the timer and its time are valid");
+            self.expire_in(self.delay.load(Relaxed));
         }
+    }
+
+    /// Brings the helper as soon as a caller who awaits at once has had the time to.
+    pub fn hurry(&self) {
+        self.running.start();
+        self.expire_in(SOON);
+    }
+
+    fn expire_in(&self, microseconds: u32) {
+        let delay = Timespec { tv_sec: 0, tv_nsec: (microseconds * 1000).into() };
+        let once = Itimerspec { it_interval: ZERO, it_value: delay };
+        rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)
+            .expect("the timer and its time are valid");
     }
 
     /// Learns from whether the helper found work lying unattended.

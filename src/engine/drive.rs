@@ -14,8 +14,9 @@ use crate::buffer::Keepsake;
 const PATIENCE: Duration = Duration::from_micros(400);
 /// Where ranks outnumber cores that time is mostly the others', so it also yields this often.
 const YIELDS: u32 = 100;
-/// How long one poll may keep its thread from other tasks.
-const SLICE: Duration = Duration::from_micros(400);
+/// How long one poll may keep its thread from other tasks. A step can overrun it by as much again,
+/// and `join!` polls a future twice between two turns of another.
+const SLICE: Duration = Duration::from_micros(150);
 /// How long a call on owned buffers tries to finish before it returns.
 const CALL: Duration = Duration::from_micros(4);
 /// While spinning, the clock is read and the lock offered once in so many passes.

@@ -30,7 +30,7 @@ impl Meeting<'_, Memory> {
                     lag = board.sizes.lag / (cut.slice * cut.ranks);
                 }
                 folded += 1;
-                if lag > 0 {
+                if cut.chunks > 1 {
                     self.breathe().await;
                 }
             }
