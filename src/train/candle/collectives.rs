@@ -56,16 +56,19 @@ impl fmt::Debug for TensorOp {
 /// described [above](Comm#errors), and [`team_error`](super::team_error) finds them in candle's.
 impl Comm {
     /// All ranks' tensors combined, element by element.
+    #[track_caller]
     pub fn allreduce_tensor(&mut self, tensor: &Tensor, operator: Reduce) -> TensorOp {
         self.on_tensor("allreduce_tensor", tensor, Ok((None, None)), Call::Allreduce(operator))
     }
 
     /// The root's tensor. The others' give only the shape, the type and the device.
+    #[track_caller]
     pub fn broadcast_tensor(&mut self, tensor: &Tensor, root: usize) -> TensorOp {
         self.on_tensor("broadcast_tensor", tensor, Ok((None, None)), Call::Broadcast(root))
     }
 
     /// All ranks' tensors, joined along `dim` in rank order.
+    #[track_caller]
     pub fn allgather_tensor(&mut self, tensor: &Tensor, dim: impl Dim) -> TensorOp {
         let name = "allgather_tensor";
         let dims = dim.to_index(tensor.shape(), name).map(|dim| (None, Some(dim)));
@@ -74,6 +77,7 @@ impl Comm {
 
     /// Combines all ranks' tensors, cuts the result along `dim` into equal blocks, and gives rank
     /// `r` block `r`.
+    #[track_caller]
     pub fn reduce_scatter_tensor(
         &mut self,
         tensor: &Tensor,
@@ -88,6 +92,7 @@ impl Comm {
 
     /// Cuts the tensor along `cut` into equal blocks, sends block `r` to rank `r`, and joins those
     /// that come along `join` in rank order.
+    #[track_caller]
     pub fn alltoall_tensor(&mut self, tensor: &Tensor, cut: impl Dim, join: impl Dim) -> TensorOp {
         let name = "alltoall_tensor";
         let dims = divisible(self, name, tensor, cut)
@@ -96,6 +101,7 @@ impl Comm {
     }
 
     /// `dims` are those along which the call cuts its input and joins its output.
+    #[track_caller]
     fn on_tensor(
         &mut self,
         name: &'static str,
@@ -103,23 +109,27 @@ impl Comm {
         dims: Result<(Option<usize>, Option<usize>)>,
         call: Call,
     ) -> TensorOp {
-        let (size, patience) = (self.size(), Patience::default());
-        let started = || {
-            let prepared = dims.and_then(|dims| Ok((dims, blocks_first(tensor, dims.0, size)?)));
-            let ((cut, join), fresh) = prepared.inspect_err(|_| withdraw(self))?;
-            // The team compares only lengths, which a tensor shares with its transpose.
-            let own = outline(tensor, [cut, join]);
-            let outlines = patience.until(self.allgather(vec![own], vec![own; size]));
-            let flat = start(self, call, &fresh, &patience)?;
-            let mut block = tensor.dims().to_vec();
-            cut.into_iter().for_each(|cut| block[cut] /= size);
-            Result::Ok(async move {
-                compare(name, &outlines.await?.1)?;
-                joined(&flat.await?, block, join, size)
-            })
+        let patience = Patience::default();
+        let prepared = dims.and_then(|dims| Ok((dims, blocks_first(tensor, dims.0, self.size())?)));
+        let ((cut, join), fresh) = match prepared {
+            Ok(prepared) => prepared,
+            Err(error) => {
+                withdraw(self);
+                return TensorOp { result: async { Err(error) }.boxed(), patience };
+            }
         };
-        let started = started();
-        TensorOp { result: async { started?.await }.boxed(), patience }
+        // The team compares only lengths, which a tensor shares with its transpose.
+        let (own, size) = (outline(tensor, [cut, join]), self.size());
+        let outlines = patience.until(self.allgather(vec![own], vec![own; size]));
+        let flat = start(self, call, &fresh, &patience);
+        let mut block = tensor.dims().to_vec();
+        cut.into_iter().for_each(|cut| block[cut] /= size);
+        let result = async move {
+            let flat = flat?;
+            compare(name, &outlines.await?.1)?;
+            joined(&flat.await?, block, join, size)
+        };
+        TensorOp { result: result.boxed(), patience }
     }
 }
 

@@ -53,6 +53,7 @@ impl Patience {
 
 /// Starts a call on a fresh tensor. Its result is fresh and flat. The call has its place in the
 /// order even if it fails.
+#[track_caller]
 pub fn start(comm: &mut Comm, call: Call, fresh: &Tensor, patience: &Patience) -> Result<Pending> {
     let len = match &call {
         Call::Allreduce(_) | Call::Broadcast(_) => None,
@@ -102,6 +103,7 @@ pub fn start(comm: &mut Comm, call: Call, fresh: &Tensor, patience: &Patience) -
     Ok(storage.map(move |it| Ok(Tensor::from_storage(it?, len, BackpropOp::none(), false))).boxed())
 }
 
+#[track_caller]
 fn issue<B: Buffer + 'static>(
     comm: &mut Comm,
     call: Call,

@@ -61,6 +61,7 @@ impl TensorParallel {
     }
 
     /// The sum of the ranks' terms.
+    #[track_caller]
     pub fn sum(&self, term: &Tensor) -> Result<Tensor> {
         let sum = self.comm().allreduce_tensor(term, Reduce::Sum);
         self.graft(term, sum.wait()?, |_, gradient| Ok(gradient.clone()))
@@ -76,6 +77,7 @@ impl TensorParallel {
     }
 
     /// The ranks' blocks joined along `dim`, for work that all ranks do alike.
+    #[track_caller]
     pub fn gather(&self, block: &Tensor, dim: usize) -> Result<Tensor> {
         let whole = self.comm().allgather_tensor(block, dim);
         self.graft(block, whole.wait()?, move |team, gradient| team.split(gradient, dim))
@@ -83,18 +85,21 @@ impl TensorParallel {
 
     /// [`gather`](Self::gather) and [`replicate`](Self::replicate) in one, with half the traffic in
     /// `backward`.
+    #[track_caller]
     pub fn allgather(&self, block: &Tensor, dim: usize) -> Result<Tensor> {
         let whole = self.comm().allgather_tensor(block, dim);
         self.graft(block, whole.wait()?, move |team, gradient| team.reduce_scatter(gradient, dim))
     }
 
     /// [`sum`](Self::sum) and [`split`](Self::split) in one, with half the traffic.
+    #[track_caller]
     pub fn reduce_scatter(&self, term: &Tensor, dim: usize) -> Result<Tensor> {
         let block = self.comm().reduce_scatter_tensor(term, dim, Reduce::Sum);
         self.graft(term, block.wait()?, move |team, gradient| team.allgather(gradient, dim))
     }
 
     /// From a block along `join` to one along `cut`, as [`Comm::alltoall_tensor`].
+    #[track_caller]
     pub fn alltoall(&self, block: &Tensor, cut: usize, join: usize) -> Result<Tensor> {
         let other = self.comm().alltoall_tensor(block, cut, join);
         self.graft(block, other.wait()?, move |team, gradient| team.alltoall(gradient, join, cut))

@@ -88,5 +88,6 @@ async fn ranks_that_differ_get_an_error(mut comm: Comm, device: Device) -> Resul
         mistaken.is_err() && matches!(team_error(&next), Some(Error::Mismatch { .. })),
         "{next}"
     );
+    assert_says(next, &[file!()]);
     Ok(())
 }
