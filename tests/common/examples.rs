@@ -20,7 +20,15 @@ pub fn program(name: &str) -> PathBuf {
             ("cuda", cfg!(feature = "cuda")),
             ("gpt2", cfg!(feature = "gpt2")),
         ];
-        assert_cmd::Command::new(env!("CARGO"))
+        let mut cargo = assert_cmd::Command::new(env!("CARGO"));
+        // Cargo sets these for a test. Build scripts that watch them would run again, in turns.
+        for (name, _) in std::env::vars_os() {
+            let is_like = |start: &str| name.as_encoded_bytes().starts_with(start.as_bytes());
+            if ["CARGO_MANIFEST_", "CARGO_PKG_", "OUT_DIR"].into_iter().any(is_like) {
+                cargo.env_remove(name);
+            }
+        }
+        cargo
             .args(["build", "--examples"])
             .args(features.iter().filter(|it| it.1).map(|it| format!("--features={}", it.0)))
             .args((!cfg!(debug_assertions)).then_some("--release"))
