@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
@@ -28,6 +28,8 @@ pub(crate) struct Alarm {
     timer: OwnedFd,
     running: Running<AtomicU64>,
     delay: AtomicU32,
+    /// The CPU of the last thread that left work behind. Only a hint.
+    pub(super) callers_cpu: AtomicUsize,
     pub doorbell: std::sync::Arc<Doorbell>,
 }
 
@@ -59,6 +61,7 @@ impl Alarm {
             timer,
             running: Running::default(),
             delay: (*DELAYS.start()).into(),
+            callers_cpu: usize::MAX.into(),
             doorbell: doorbell.into(),
         })
     }

@@ -3,12 +3,14 @@
 
 use std::cell::Cell;
 use std::io;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use futures::channel::oneshot;
 use parking_lot::Mutex;
+use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::{Builder, Handle};
@@ -98,6 +100,9 @@ impl<S: State> Engine<S> {
                     else => return,
                 }
                 has_more = self.look(&mut watched_at);
+                if has_more {
+                    step_aside_from(self.alarm.callers_cpu.load(Relaxed));
+                }
             }
         })
     }
@@ -123,5 +128,19 @@ impl<S: State> Engine<S> {
             *watched_at = None;
         }
         has_more
+    }
+}
+
+/// Linux often wakes a thread on a busy CPU, and takes milliseconds to move it to an idle one. The
+/// caller's computation, or its runtime's other tasks, would stand still meanwhile.
+fn step_aside_from(cpu: usize) {
+    if sched_getcpu() == cpu
+        && let Ok(allowed) = sched_getaffinity(None)
+        && allowed.count() > 1
+    {
+        let mut others = allowed;
+        others.unset(cpu);
+        // If it fails, the thread stays where it may be.
+        let _ = sched_setaffinity(None, &others).and_then(|()| sched_setaffinity(None, &allowed));
     }
 }

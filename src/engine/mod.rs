@@ -23,10 +23,12 @@ use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
+use rustix::thread::sched_getcpu;
 
 pub(crate) use alarm::{Alarm, Doorbell};
 pub(crate) use drive::{Pace, Turn, yield_to_runtime};
@@ -146,6 +148,9 @@ fn leave<S>(mut core: MutexGuard<Core<S>>, alarm: &Alarm, is_watched: bool) {
     drop(core);
     if needs_alarm {
         alarm.set();
+    }
+    if needs_attention && !is_watched {
+        alarm.callers_cpu.store(sched_getcpu(), Relaxed);
     }
     chores.into_iter().for_each(Chores::run);
 }

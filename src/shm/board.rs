@@ -14,7 +14,7 @@ use super::sizes::{SHORT_STAGE, Sizes};
 use super::stages::Stages;
 use super::trays::Trays;
 use crate::buffer::Published;
-use crate::sys::{level_2_cache, prefetch_to_write};
+use crate::sys::{Caches, prefetch_to_write};
 
 /// How many steps a rank may be ahead of the slowest. Finding out where the others are takes a
 /// cache line from each, so ranks that only send should seldom have to.
@@ -29,8 +29,8 @@ pub(super) const INLINE: usize = 3 * LINE;
 pub(super) struct Header {
     pub counts: Apart<Counts>,
     pub recalls: Apart<Recalls<AtomicU64>>,
-    /// The size of its level 2 cache. Cores may differ, and containers in what they show.
-    cache: Counter<AtomicU64>,
+    /// Its [`Caches`], on which ranks must agree though containers differ in what they show.
+    caches: [Counter<AtomicU64>; 2],
 }
 
 #[repr(C)]
@@ -120,7 +120,12 @@ impl Seat {
         // SAFETY: a header is all atomics.
         let header: Mapped<Header> =
             unsafe { Mapped::new(host.heap.segment(), block.offset(), 0) }?;
-        header.cache.advance_to(level_2_cache() as u64);
+        let Caches { level_2, victim } = Caches::here();
+        header
+            .caches
+            .iter()
+            .zip([level_2, victim])
+            .for_each(|(it, size)| it.advance_to(size as u64));
         Ok(Seat { host: host.clone(), block })
     }
 
@@ -180,7 +185,8 @@ impl Board {
             unsafe { Mapped::new(segment, *offset, seat_len(members.len())) }
         };
         let headers: Vec<Mapped<Header>> = members.iter().map(header).collect::<io::Result<_>>()?;
-        let sizes = Sizes::new(members.len(), headers[0].cache.get() as usize, &seat.host.rules);
+        let [level_2, victim] = headers[0].caches.each_ref().map(|size| size.get() as usize);
+        let sizes = Sizes::new(members.len(), Caches { level_2, victim }, &seat.host.rules);
         let tray = if members.len() == 2 { sizes.stage } else { sizes.share };
         Ok(Board {
             rank,

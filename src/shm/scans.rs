@@ -63,7 +63,7 @@ impl Meeting<'_, Memory> {
             post_slices(&mut step, first..all.end, &results, Exposure::Copy)?;
             if !ranks_folded_for(rank, (call.collective, call.root), all.len()).is_empty() {
                 self.memory.copy(results.get(rank), mine);
-                take_slices(&mut step, &slices, Addressed::ToMe).await?;
+                take_slices(&mut step, &slices, Addressed::ToMe, true).await?;
             }
             step.end().await;
             self.breathe().await;

@@ -1,5 +1,5 @@
 //! The thresholds of the same-host backend. A team's ranks derive them alike, from its size, from
-//! the level 2 cache of its first rank, and from the rules.
+//! the caches of its first rank, and from the rules.
 
 use strum::IntoEnumIterator;
 
@@ -7,6 +7,7 @@ use super::board::LINE;
 use super::step::Exposure;
 use crate::algo::{self, Rules};
 use crate::call::Collective::{self, *};
+use crate::sys::Caches;
 
 /// Calls on less than this are tried before the engine is involved.
 pub(super) const SHORT: usize = 128 << 10;
@@ -44,7 +45,7 @@ pub(super) struct Limits {
 }
 
 impl Sizes {
-    pub fn new(size: usize, cache: usize, rules: &Rules) -> Sizes {
+    pub fn new(size: usize, caches: Caches, rules: &Rules) -> Sizes {
         let stage = (512 << 10).max(size * LEAST_FOLDED);
         let share = stage / size / LINE * LINE;
         let limits = |collective| {
@@ -54,8 +55,7 @@ impl Sizes {
                 (_, Some(segment)) => segment,
                 // A lone sender's pieces are short, so that readers start while it is still copying.
                 (Broadcast | Scan | ExclusiveScan, None) => 32 << 10,
-                // A step touches about four times what it posts.
-                (_, None) => cache / 4,
+                (_, None) => caches.level_2 / 2,
             };
             let least = if algo::folds(collective) { LEAST_FOLDED } else { 1 << 10 };
             // Two ranks move the same bytes either way. More move `size / 2` times as many.
@@ -63,12 +63,17 @@ impl Sizes {
             Limits {
                 is_overridden,
                 slices: set.slices.unwrap_or(slices).max(1),
-                in_place: set.in_place.unwrap_or(cache / 2),
+                in_place: set.in_place.unwrap_or(caches.victim.max(caches.level_2 / 2)),
                 segment: segment.clamp(least, stage),
                 share: (segment / size / LINE * LINE).clamp(least, share),
             }
         };
-        Sizes { stage, share, lag: 2 * cache, limits: Collective::iter().map(limits).collect() }
+        Sizes {
+            stage,
+            share,
+            lag: 2 * caches.level_2,
+            limits: Collective::iter().map(limits).collect(),
+        }
     }
 
     #[inline(always)]

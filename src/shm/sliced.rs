@@ -37,7 +37,9 @@ impl Meeting<'_, Memory> {
             // A slice's folder has read this rank's part of it, so that may be overwritten.
             let (mut step, results) = (self.step(cut.posted()).await, cut.slices(output, chunk));
             post_result(&mut step, &cut, results.get(board.rank))?;
-            take_slices(&mut step, &results, cut.results_addressed()).await?;
+            // Bypassing the cache would only slow the writing of lines that have just been read.
+            let is_cached = lag == 0 && call.input.whole == output;
+            take_slices(&mut step, &results, cut.results_addressed(), is_cached).await?;
             step.end().await;
             if chunk + 1 < cut.chunks {
                 self.breathe().await;
@@ -58,7 +60,15 @@ impl Meeting<'_, Memory> {
             self.fold_chunk(call, &cut, chunk, into).await?;
             let mut step = self.step(cut.posted()).await;
             match is_root {
-                true => take_slices(&mut step, &results, Addressed::ToMe).await?,
+                true => {
+                    take_slices(
+                        &mut step,
+                        &results,
+                        Addressed::ToMe,
+                        call.input.whole == call.output.whole,
+                    )
+                    .await?
+                }
                 false => step.post(call.root, into, Exposure::Copy, UNSAID)?,
             }
             step.end().await;
@@ -143,11 +153,19 @@ pub(super) async fn take_slices(
     step: &mut Step<'_, Memory>,
     slices: &Blocks,
     addressed: Addressed,
+    is_cached: bool,
 ) -> Fallible {
-    let board = step.meeting.board;
+    let Meeting { board, memory, .. } = step.meeting;
     for peer in board.peers_among(0..board.size()) {
         step.wait(peer..peer + 1, addressed).await;
-        step.take(peer, addressed, slices.get(peer))?;
+        let into = slices.get(peer);
+        match is_cached {
+            // SAFETY: `read_with` and `address` check the length, and the bytes are another rank's.
+            true => step.read_with(peer, addressed, into.len, |from| unsafe {
+                from.copy_to_nonoverlapping(memory.address(into), into.len)
+            })?,
+            false => step.take(peer, addressed, into)?,
+        }
     }
     Ok(())
 }

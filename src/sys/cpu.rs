@@ -32,15 +32,36 @@ impl Cpu {
     }
 }
 
-/// The bytes in the first CPU's level 2 cache, within the range that thresholds make sense for.
-/// A usual size if sysfs does not tell.
-pub(crate) fn level_2_cache() -> usize {
-    static SIZE: LazyLock<Option<usize>> = LazyLock::new(|| {
-        let text =
-            fs::read_to_string(cache(&Path::new(CPUS).join("cpu0"), 2)?.join("size")).ok()?;
-        Some(parse_size::Config::new().with_binary().parse_size(text.trim()).ok()? as usize)
-    });
-    SIZE.unwrap_or(1 << 20).clamp(512 << 10, 4 << 20)
+/// The sizes of the first CPU's caches, in bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Caches {
+    /// Within the range that thresholds make sense for. A usual size if sysfs does not tell.
+    pub level_2: usize,
+    /// A level 3 cache that only takes what its own few cores evict, as AMD's does. Else zero.
+    pub victim: usize,
+}
+
+impl Caches {
+    pub fn here() -> Caches {
+        fn size(level: usize) -> Option<usize> {
+            let text =
+                fs::read_to_string(cache(&Path::new(CPUS).join("cpu0"), level)?.join("size"));
+            Some(parse_size::Config::new().with_binary().parse_size(text.ok()?.trim()).ok()?
+                as usize)
+        }
+        static HERE: LazyLock<Caches> = LazyLock::new(|| Caches {
+            level_2: size(2).unwrap_or(1 << 20).clamp(512 << 10, 4 << 20),
+            victim: size(3).filter(|_| is_amd()).unwrap_or(0),
+        });
+        *HERE
+    }
+}
+
+fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 fn cache(cpu: &Path, level: usize) -> Option<PathBuf> {
