@@ -68,6 +68,8 @@ pub use reduce::{Operator, Reduce};
 pub use sys::Cpu;
 #[cfg(feature = "cuda")]
 pub use team::GpuRoute;
+#[doc(hidden)] // For the launcher.
+pub use team::TRACE_START;
 pub use team::{Stats, Usage};
 
 #[cfg(doctest)]

@@ -205,8 +205,8 @@ fn tune_writes_rules_that_jobs_use_and_keeps_the_rest_of_its_file() {
         unisono(variables, &format!("tune -n 2 --collectives allreduce --up-to {up_to} -o {path}"))
     };
     assert!(tune(&[], "1K").exits(0).stdout.contains(&format!("UNISONO_TUNING={path}")));
-    let mine = "# mine\r\nbroadcast,ranks=4 = linear\r\n";
-    let stale = "allreduce,bytes=1G..2G,ranks=2,place=network = ring\n";
+    let mine = "allreduce,bytes=2G..,ranks=2,place=network = ring # mine\r\nbroadcast,ranks=4 = linear\r\n";
+    let stale = "allreduce,bytes=1G..2G,ranks=2,place=network = ring # tuned\n";
     std::fs::write(&path, std::fs::read_to_string(&path).unwrap() + mine + stale).unwrap();
     tune(&[("UNISONO_TRANSPORT", "ucx")], "256").exits(0);
     let text = std::fs::read_to_string(&path).unwrap();

@@ -71,8 +71,8 @@ fn a_stuck_call_is_there_at_once_and_a_reason_stays_text() {
 #[test]
 fn other_files_are_left_alone() {
     let folder = tempfile::tempdir().unwrap();
-    let [notes, finished] = ["notes.txt", "old.json"].map(|name| folder.path().join(name));
-    std::fs::write(&notes, "precious").unwrap();
+    let [notes, finished] = ["data.json", "old.json"].map(|name| folder.path().join(name));
+    std::fs::write(&notes, "[\n  1,\n  2\n]").unwrap();
     run(&finished, &["true"]).success();
     for path in [&notes, &finished, &folder.path().join("missing/trace.json")] {
         let before = std::fs::read(path).ok();
@@ -85,5 +85,5 @@ fn other_files_are_left_alone() {
     }
     let refusal = run(&notes, &["true"]).failure();
     assert!(String::from_utf8_lossy(&refusal.get_output().stderr).contains("other than a trace"));
-    assert_eq!(std::fs::read(notes).unwrap(), b"precious");
+    assert_eq!(std::fs::read(notes).unwrap(), b"[\n  1,\n  2\n]");
 }

@@ -95,6 +95,11 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
         self.is_mean && !self.hosts.is_even()
     }
 
+    /// Only what is folded must be cut at whole elements. Others may be longer than a slice.
+    fn grain(&self) -> usize {
+        if algo::folds(self.call.collective) { self.call.width } else { 1 }
+    }
+
     fn scratch(&self, len: usize) -> Fallible<Span> {
         self.spares[0].take(self.transport, len)
     }
@@ -102,7 +107,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
     /// How to cut blocks of at most `longest` bytes so that `slots` pieces fit in scratch: the
     /// length of a piece, and the number of pieces.
     fn pieces(&self, longest: usize, slots: usize) -> (usize, usize) {
-        let width = self.call.width;
+        let width = self.grain();
         let len = width * (self.slice.min(T::SCRATCH / 4 / slots).min(longest) / width).max(1);
         (len, longest.div_ceil(len).max(1))
     }

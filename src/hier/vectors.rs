@@ -22,7 +22,7 @@ impl Cut {
 
 impl<T: Transport, W: Within> Levels<'_, T, W> {
     fn cut(&self, rails: usize) -> Cut {
-        let (len, width) = (self.call.input.whole.len, self.call.width);
+        let (len, width) = (self.call.input.whole.len, self.grain());
         let slice = width * (len / width).div_ceil(rails).min(self.slice / width).max(1);
         Cut { rails, slice, segments: len.div_ceil(slice * rails).max(1) }
     }

@@ -144,7 +144,7 @@ impl<'a> Exchange<'a> {
             let mut step = meeting.step(self.posted(meeting.board)).await;
             self.give(&mut step, round)?;
             for senders in self.batches(meeting.board) {
-                step.wait(senders.clone(), self.addressed).await;
+                step.wait_among(senders.clone(), self.senders.clone(), self.addressed).await;
                 self.take(&mut step, senders, round)?;
             }
             step.end().await;

@@ -53,7 +53,7 @@ impl Meeting<'_, Memory> {
             let behind =
                 (1..board.size()).map(|it| (board.rank + board.size() - it) % board.size());
             for (sender, passage) in with_passages(behind, &schedule.receives) {
-                step.wait(sender..sender + 1, Addressed::ToMe).await;
+                step.wait_among(sender..sender + 1, 0..board.size(), Addressed::ToMe).await;
                 let (len, needed) = step.lengths(sender, Addressed::ToMe);
                 rounds = rounds.max(needed);
                 let mut take = |copy: &Permute| {

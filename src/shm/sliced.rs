@@ -157,7 +157,7 @@ pub(super) async fn take_slices(
 ) -> Fallible {
     let Meeting { board, memory, .. } = step.meeting;
     for peer in board.peers_among(0..board.size()) {
-        step.wait(peer..peer + 1, addressed).await;
+        step.wait_among(peer..peer + 1, 0..board.size(), addressed).await;
         let into = slices.get(peer);
         match is_cached {
             // SAFETY: `read_with` and `address` check the length, and the bytes are another rank's.

@@ -75,8 +75,8 @@ impl<'a, M: Regions> Meeting<'a, M> {
         self.until(0..board.size(), are_past, move |rank| board.is_past(rank, step))
     }
 
-    /// Waits until `ranks` are ready, and first wakes those who may be waiting for this rank.
-    /// Once a short spin has not been enough, it times each rank that is not.
+    /// Waits until `are_ready`, and first wakes those who may be waiting for this rank.
+    /// Once a short spin has not been enough, it times each of `ranks` that is not ready.
     #[inline]
     fn until(
         self,
@@ -92,7 +92,7 @@ impl<'a, M: Regions> Meeting<'a, M> {
             };
             let mut awaited = board.awaited.borrow_mut();
             if let Some(since) = since {
-                for rank in awaited.extract_if(.., |&mut rank| is_ready(rank)) {
+                for rank in awaited.extract_if(.., |&mut rank| are_ready || is_ready(rank)) {
                     board.waited[rank].update(|sum| sum + since.elapsed());
                 }
             } else if !are_ready {
@@ -245,12 +245,17 @@ impl<M: Regions> Step<'_, M> {
         }
     }
 
-    pub async fn wait(&self, senders: Range<usize>, addressed: Addressed) {
+    pub fn wait(&self, senders: Range<usize>, addressed: Addressed) -> impl Future<Output = ()> {
+        self.wait_among(senders.clone(), senders, addressed)
+    }
+
+    /// Waits for some of `all` the step's senders. The time counts against each that has not posted.
+    pub async fn wait_among(&self, senders: Range<usize>, all: Range<usize>, addressed: Addressed) {
         let executor = &self.meeting.board.host().executor;
         executor.note_progress();
         let have_posted = || self.have_posted(senders.clone(), addressed);
         let has_posted = |sender| self.cell(sender, addressed).stamp.shows(self.stamp);
-        self.meeting.until(senders.clone(), have_posted, has_posted).await;
+        self.meeting.until(all, have_posted, has_posted).await;
         executor.note_progress();
     }
 

@@ -92,8 +92,13 @@ impl Segment {
     }
 
     /// Maps `len` bytes that their owner has invited this process to write, and their pages' rest.
+    /// The result must not outlive the segment.
     #[cold]
     pub fn map_to_write(&self, offset: usize, len: usize) -> io::Result<Mapping> {
+        if self.protection.contains(ProtFlags::WRITE) {
+            // Its owner shares this process, whose ranks would else need a mapping for each pair.
+            return Ok(Mapping { base: self.locate(offset, len)?, len: 0, skipped: 0 });
+        }
         let end = offset.checked_add(len).ok_or_else(outside)?;
         self.map_range(offset..end, ProtFlags::READ | ProtFlags::WRITE)
     }
@@ -124,6 +129,7 @@ fn outside() -> io::Error {
 
 pub(crate) struct Mapping {
     base: NonNull<u8>,
+    /// Zero if it lies in an arena's mapping, and has none of its own.
     len: usize,
     /// The bytes before those that were asked for. Zero for an arena.
     skipped: usize,
@@ -143,14 +149,31 @@ unsafe impl Sync for Mapping {}
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: addresses in it are valid only as long as the mapping, which is ending.
-        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+        if self.len > 0 {
+            // SAFETY: addresses in it are valid only as long as the mapping, which is ending.
+            let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_another_process_needs_a_mapping_of_its_own_to_write() {
+        let owner = Segment::create().unwrap();
+        owner.extend(0).unwrap();
+        let guest = Segment::open(owner.as_fd().try_clone_to_owned().unwrap());
+        let own = owner.locate(5000, 1).unwrap();
+        assert_eq!(owner.map_to_write(5000, 1).unwrap().address(), own.as_ptr());
+        // SAFETY: one byte that has been checked, in a segment that no one else uses.
+        unsafe {
+            guest.map_to_write(5000, 1).unwrap().address().write(7);
+            assert_eq!(own.read(), 7);
+        }
+        assert!(guest.map_to_write(Segment::arena(0).end - 1, 2).is_err());
+    }
 
     #[test]
     fn a_reader_sees_the_writer_and_refuses_wild_offsets() {

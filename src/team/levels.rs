@@ -110,6 +110,9 @@ impl Operation<'_> {
     }
 
     pub(super) async fn run_on_levels(&self, call: &Call, rails: Rails) -> Fallible {
+        // The spread form has no rail to give to UCC.
+        let is_for_ucc = || self.is_for_ucc(call, call.input.whole.len);
+        let rails = if rails == Rails::Spread && is_for_ucc() { Rails::Leader } else { rails };
         let spares: Vec<_> = self.team.tiers().iter().map(|_| Default::default()).collect();
         let is_for_ucc = self.is_for_ucc(call, algo::agreed_bytes(call, self.size()));
         Nest { operation: self, depth: 0, spares: &spares, is_for_ucc }.divide(call, rails).await

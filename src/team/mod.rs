@@ -55,6 +55,7 @@ pub(crate) use relay::watched_by;
 pub(crate) use report::{Report, TeamReport};
 pub(crate) use signature::{ElementType, Signature, Verb};
 pub use stats::{Stats, Usage};
+pub use trace::TRACE_START;
 pub(crate) use world::{Reply, World};
 
 use self::agreement::Agreement;

@@ -40,6 +40,16 @@ fn ranks_that_each_talk_to_another_host() {
     });
 }
 
+#[test]
+fn an_element_may_be_longer_than_a_slice() {
+    jobs([4]).variants(both_forms("UNISONO_HOST={pair}")).run(async |mut comm| {
+        let elements = |bytes: Vec<u8>| bytemuck::cast_vec::<u8, [[u8; 1024]; 640]>(bytes);
+        let block = |rank: usize| vec![rank as u8 + 1; 640 << 10];
+        let gathering = comm.allgather(elements(block(comm.rank())), elements(vec![0; 2560 << 10]));
+        assert!(gathering.await.unwrap().1 == elements([0, 1, 2, 3].map(block).concat()));
+    });
+}
+
 /// Three sockets, of which the first has ranks 0, 3 and 6 on two caches.
 #[test]
 fn sockets_and_caches_of_one_host() {

@@ -56,3 +56,22 @@ fn the_straggler_is_the_rank_that_all_wait_for_and_that_waits_least() {
         }
     });
 }
+
+/// Long blocks are awaited one rank at a time, here rank 1's first.
+#[test]
+fn a_rank_is_timed_also_while_an_earlier_one_is_awaited() {
+    let mut comms = unisono::Comm::local(3).unwrap();
+    let gather = |comm: &mut unisono::Comm| comm.allgather(vec![0u8; 1000], vec![0; 3000]);
+    Vec::from_iter(comms.iter_mut().map(gather))
+        .into_iter()
+        .for_each(|it| drop(it.wait().unwrap()));
+    let before = comms[0].stats().waited;
+    let late = comms.iter_mut().zip([300, 100, 0]).map(|(comm, nap)| {
+        let pending = gather(comm);
+        std::thread::sleep(Duration::from_millis(nap));
+        pending
+    });
+    Vec::from_iter(late).into_iter().for_each(|it| drop(it.wait().unwrap()));
+    let waited = comms[0].stats().waited;
+    assert!(waited[2] - before[2] >= waited[1] - before[1], "{waited:?}");
+}

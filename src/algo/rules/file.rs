@@ -34,7 +34,7 @@ impl Rules {
         // Bytes that are not UTF-8 do no harm in a comment, and are a line's fault elsewhere.
         parse(&String::from_utf8_lossy(&bytes)).map_err(|(line, problem)| {
             format!(
-                "{}, line {line}: {problem}. Mend it, or run `unisono tune` again",
+                "{}, line {line}: {problem}. Mend it, or remove it and run `unisono tune` again",
                 path.display()
             )
         })

@@ -109,7 +109,7 @@ impl Job {
         let timeline = self.trace.as_ref().map(|path| Timeline::begin(path, host)).transpose()?;
         let trace = timeline.as_ref().map(|timeline| timeline.path.clone());
         let status = block_on(launcher::launch(&Job { trace, ..self.clone() }));
-        timeline.map(Timeline::finish).transpose()?;
+        timeline.into_iter().for_each(Timeline::finish);
         status
     }
 

@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use unisono::TRACE_START;
 
 pub struct Timeline {
     file: File,
@@ -23,14 +24,15 @@ impl Timeline {
         }
         let begin = || {
             // `--trace ./program` without a file's name must not cost the program.
-            let mut first = [b'['];
             if path.exists() {
                 ensure!(path.is_file(), "it is not a plain file");
-                File::open(&path)?.read_at(&mut first, 0)?;
+                let mut first = [0; TRACE_START.len()];
+                let len = File::open(&path)?.read_at(&mut first, 0)?;
+                let is_ours = len == 0 || first == TRACE_START.as_bytes();
+                ensure!(is_ours, "it holds something other than a trace; name a new file");
             }
-            ensure!(first == *b"[", "it holds something other than a trace; name a new file");
             let mut file = File::create(&path)?;
-            file.write_all(b"[\n")?;
+            file.write_all(TRACE_START.as_bytes())?;
             Ok(file)
         };
         let file = begin().with_context(|| format!("cannot trace to {}", path.display()))?;
@@ -38,9 +40,12 @@ impl Timeline {
     }
 
     /// Makes it strict JSON. An event stands last because each line before it ends in a comma.
-    pub fn finish(self) -> Result<()> {
+    pub fn finish(self) {
         let last = b"{\"ph\":\"M\",\"name\":\"end_of_job\",\"pid\":0,\"args\":{}}\n]\n";
         let finish = || self.file.write_all_at(last, self.file.metadata()?.len());
-        finish().with_context(|| format!("cannot finish {}", self.path.display()))
+        if let Err(error) = finish() {
+            // The job's own status counts for more.
+            eprintln!("unisono: cannot finish {}: {error}", self.path.display());
+        }
     }
 }

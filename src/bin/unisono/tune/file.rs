@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use unisono::Rules;
 
+/// Ends each line that a run wrote. No other is ever removed.
+const MARK: &str = " # tuned";
+
 pub struct File {
     pub path: PathBuf,
     lines: Vec<Vec<u8>>,
@@ -16,8 +19,7 @@ impl File {
     pub fn open(path: &Path) -> Result<File> {
         let file = match path.exists() {
             true => {
-                Rules::from_file(path)
-                    .context("it is left as it is; remove it, or name another")?;
+                Rules::from_file(path).context("it is left as it is")?;
                 let text = std::fs::read(path)?;
                 let lines = text.trim_ascii_end().split(|&byte| byte == b'\n').map(Vec::from);
                 File { path: path.canonicalize()?, lines: lines.collect() }
@@ -38,9 +40,9 @@ impl File {
         let (start, middle) = (format!("{collective},"), format!(",{scope} = "));
         self.lines.retain(|line| {
             let line = String::from_utf8_lossy(line);
-            !(line.starts_with(&start) && line.contains(&middle) && !line.contains(';'))
+            !(line.starts_with(&start) && line.contains(&middle) && line.trim_end().ends_with(MARK))
         });
-        self.lines.extend(rules.iter().map(|rule| rule.clone().into()));
+        self.lines.extend(rules.iter().map(|rule| format!("{rule}{MARK}").into()));
         self.save()
     }
 

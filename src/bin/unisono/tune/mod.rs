@@ -53,6 +53,8 @@ impl Options {
         let mut job = Command::new(&program);
         job.args(["run", "-n", &ranks.to_string(), "--"]).arg(program).arg("tune");
         job.args(["--collectives", &names.join(","), "--up-to", &self.up_to.to_string()]);
+        // It may name the file that is yet to be written.
+        job.env_remove("UNISONO_TUNING");
         let mut output = std::ffi::OsString::from("--output=");
         output.push(&self.output);
         let mut job =
