@@ -27,10 +27,9 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// A host's ranks take its GPUs in turn.
-    pub fn open() -> Result<Gpu> {
-        let local_rank = std::env::var("LOCAL_RANK").map_or(Ok(0), |it| it.parse::<usize>())?;
-        let context = unisono::cuda::open(local_rank % unisono::cuda::count()?.max(1))?;
+    /// A host's ranks take its GPUs in turn, and `place` is this one's among them.
+    pub fn open(place: usize) -> Result<Gpu> {
+        let context = unisono::cuda::open(place % unisono::cuda::count()?.max(1))?;
         // SAFETY: it is NVIDIA's library, of CUDA 13 or of CUDA 12.
         let cufft =
             unsafe { Library::new("libcufft.so.12").or_else(|_| Library::new("libcufft.so.11")) };

@@ -45,7 +45,10 @@ async fn main() -> Result<ExitCode> {
     let outcome = match options.gpu {
         false => run(&mut comm, &options, Ok(Host::default())).await,
         #[cfg(feature = "cuda")]
-        true => run(&mut comm, &options, gpu::Gpu::open()).await,
+        true => {
+            let place = comm.split_by_host().await?.rank();
+            run(&mut comm, &options, gpu::Gpu::open(place)).await
+        }
         #[cfg(not(feature = "cuda"))]
         true => Err(anyhow!("this build has no --gpu. Build it with `--features cuda`")),
     };
