@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use clap::Parser;
 use unisono::Comm;
 use unisono::pencil::Pencils;
@@ -39,6 +39,11 @@ struct Options {
     time: u8,
 }
 
+/// An error that all ranks have.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Common(String);
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<ExitCode> {
     let (options, mut comm) = (Options::parse(), Comm::from_env().await?);
@@ -50,14 +55,19 @@ async fn main() -> Result<ExitCode> {
             run(&mut comm, &options, gpu::Gpu::open(place)).await
         }
         #[cfg(not(feature = "cuda"))]
-        true => Err(anyhow!("this build has no --gpu. Build it with `--features cuda`")),
+        true => {
+            Err(Common("this build has no --gpu. Build it with `--features cuda`".into()).into())
+        }
     };
     if let Err(error) = &outcome {
-        // All have the same error. The others stay until it is out, as their end would end the job.
-        if comm.rank() == 0 || error.is::<unisono::Error>() {
+        let is_common = error.is::<Common>();
+        if comm.rank() == 0 || !is_common {
             eprintln!("fft3d: {error:#}");
         }
-        let _ = comm.barrier().await;
+        if is_common {
+            // The others stay until it is out, as their end would end the job.
+            let _ = comm.barrier().await;
+        }
         return Ok(ExitCode::FAILURE);
     }
     comm.close().await?;
@@ -102,8 +112,8 @@ async fn together<T>(comm: &mut Comm, outcome: Result<T>) -> Result<T> {
     let own = outcome.as_ref().err().map(|error| format!("{error:#}"));
     let all: Vec<Option<String>> = comm.allgather_value(&own).await?;
     match all.into_iter().enumerate().find_map(|(rank, error)| Some((rank, error?))) {
-        Some((0, error)) => Err(anyhow!(error)),
-        Some((rank, error)) => Err(anyhow!("on rank {rank}: {error}")),
+        Some((0, error)) => Err(Common(error).into()),
+        Some((rank, error)) => Err(Common(format!("on rank {rank}: {error}")).into()),
         None => outcome,
     }
 }

@@ -156,13 +156,17 @@ impl Draft {
         let target = fs::canonicalize(target).or_else(|_| std::path::absolute(target))?;
         let earlier = fs::metadata(&target).ok();
         ensure!(earlier.as_ref().is_none_or(fs::Metadata::is_file), "it is not a file");
-        let permissions = earlier.map_or(Permissions::from_mode(0o666), |it| it.permissions());
+        let permissions = earlier.map(|it| it.permissions());
         let folder = target.parent().unwrap_or(&target);
         ensure!(folder.is_dir(), "there is no folder {}", folder.display());
         let mut file = tempfile::Builder::new()
             .prefix(".fft3d")
-            .permissions(permissions)
+            .permissions(permissions.clone().unwrap_or(Permissions::from_mode(0o666)))
             .tempfile_in(folder)?;
+        if let Some(permissions) = permissions {
+            // Creating it has applied the umask, which is right only for a new file.
+            file.as_file().set_permissions(permissions)?;
+        }
 
         let Input { ref header, shape, is_single, .. } = *input;
         let dtype =

@@ -2,6 +2,7 @@
 
 use std::f64::consts::TAU;
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use npyz::NpyFile;
@@ -85,6 +86,16 @@ fn check_transforms(arguments: &[&str]) {
 #[test]
 fn fft3d_transforms_every_kind_of_file() {
     check_transforms(&[]);
+}
+
+#[test]
+fn fft3d_keeps_a_files_permissions() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, npy("|u1", false, &[2, 2, 2], &[1; 8])).unwrap();
+    // Any umask but 0 takes something from these.
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o777)).unwrap();
+    fft3d(2, file.path(), file.path()).assert().success();
+    assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o777);
 }
 
 #[cfg(feature = "cuda")]
