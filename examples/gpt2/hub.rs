@@ -4,11 +4,15 @@ use std::fs::Permissions;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use hf_hub::Cache;
 use hf_hub::api::tokio::ApiBuilder;
 use reqwest::redirect::Policy;
+
+/// How long the hub may send nothing. A download that moves may take any time.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Where a model's file is. It is downloaded once.
 ///
@@ -29,18 +33,23 @@ pub async fn get(model: &str, file: &str) -> Result<PathBuf> {
     let folder = stored.pointer_path(&revision);
     std::fs::create_dir_all(&folder)?;
 
-    let mut response = api.client().get(&url).send().await?.error_for_status()?;
+    let mut response = unless_stalled(api.client().get(&url).send()).await?.error_for_status()?;
     let megabytes = response.content_length().unwrap_or(0).div_ceil(1_000_000);
     eprintln!("downloading {url}: {megabytes} MB");
     // As for any new file, the umask decides who else may use the cache.
     let mut unfinished =
         tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(&folder)?;
-    while let Some(chunk) = response.chunk().await? {
+    while let Some(chunk) = unless_stalled(response.chunk()).await? {
         unfinished.write_all(&chunk)?;
     }
     unfinished.persist(folder.join(file))?;
     stored.create_ref(&revision)?;
     Ok(folder.join(file))
+}
+
+async fn unless_stalled<T>(step: impl Future<Output = reqwest::Result<T>>) -> Result<T> {
+    let stalled = || format!("the hub has sent nothing for {PATIENCE:?}. Try again");
+    Ok(tokio::time::timeout(PATIENCE, step).await.with_context(stalled)??)
 }
 
 async fn revision(url: &str, token: Option<String>) -> Result<String> {
@@ -53,7 +62,7 @@ async fn revision(url: &str, token: Option<String>) -> Result<String> {
     if let Some(token) = token {
         request = request.bearer_auth(token);
     }
-    let response = request.send().await?.error_for_status()?;
+    let response = unless_stalled(request.send()).await?.error_for_status()?;
     let revision =
         response.headers().get("x-repo-commit").context("it names no revision")?.to_str()?;
     ensure!(revision.bytes().all(|it| it.is_ascii_hexdigit()), "its revision is {revision:?}");

@@ -15,7 +15,7 @@ mod rounds;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, value_parser};
@@ -69,8 +69,8 @@ fn lead(options: &Options) -> Result<()> {
     let followers = unsafe {
         gpt2::share_cores(size)?;
         gpt2::ranks::start(1..size, |follower| {
-            // Ctrl-C must not reach them: they are needed for the requests that are under way.
             gpt2::leave_no_orphan(follower.process_group(0).env(IS_FOLLOWER, "1"));
+            ignore_requests_to_stop(follower);
         })?
     };
     let runtime = gpt2::runtime()?;
@@ -82,6 +82,18 @@ fn lead(options: &Options) -> Result<()> {
     // This drops what still holds the queue, which tells the leader to stop.
     drop(runtime);
     leader.join().expect("the leader does not panic").and(served)
+}
+
+/// A service manager signals every process, but followers are needed for the requests under way.
+fn ignore_requests_to_stop(follower: &mut Command) {
+    // SAFETY: `signal` is safe after a fork, and this installs no handler.
+    unsafe {
+        follower.pre_exec(|| {
+            libc::signal(libc::SIGINT, libc::SIG_IGN);
+            libc::signal(libc::SIGTERM, libc::SIG_IGN);
+            Ok(())
+        })
+    };
 }
 
 fn follow(options: &Options) -> Result<()> {

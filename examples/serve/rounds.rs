@@ -3,7 +3,7 @@
 //! Only rank 0 knows of clients. Before each round it tells all ranks which sequences are in it and
 //! what they are fed. So a client can come or go only between rounds, and only for all ranks at once.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
@@ -33,7 +33,7 @@ pub struct Request {
     pub prompt: Vec<u32>,
     /// Never zero.
     pub max_tokens: usize,
-    /// It is dropped if the ranks have failed.
+    /// It is dropped if the ranks have failed, or if too many requests wait.
     pub answer: oneshot::Sender<Vec<u32>>,
 }
 
@@ -111,7 +111,8 @@ pub fn lead(
     let ((requests, waiting), failure) = (mpsc::sync_channel(MOST_WAITING), Arc::default());
     let queue = Queue { requests, failure: Arc::clone(&failure) };
     let thread = thread::Builder::new().spawn(move || {
-        let mut leader = Leader { rank, end_of_text, active: Vec::new(), admitted: 0 };
+        let mut leader =
+            Leader { rank, end_of_text, active: Vec::new(), backlog: VecDeque::new(), admitted: 0 };
         let Err(error) = leader.run(&waiting) else {
             ensure!(followers.all_succeed()?, "a rank has failed while it stopped");
             return Ok(());
@@ -129,6 +130,8 @@ struct Leader {
     rank: Rank,
     end_of_text: u32,
     active: Vec<Sequence>,
+    /// Taken out of the channel, where abandoned requests would keep their places.
+    backlog: VecDeque<Request>,
     admitted: u64,
 }
 
@@ -163,22 +166,21 @@ impl Leader {
     /// Lets go of requests whose clients have gone, and takes new ones. False once the service is over.
     fn admit(&mut self, waiting: &Receiver<Request>) -> bool {
         self.active.retain(|sequence| !sequence.request.answer.is_closed());
-        while self.active.len() < MOST_ACTIVE {
-            let patience = if self.active.is_empty() { IDLE_ROUND } else { Duration::ZERO };
-            match waiting.recv_timeout(patience) {
-                Ok(request) if request.answer.is_closed() => {}
-                Ok(request) => {
-                    self.admitted += 1;
-                    self.active.push(Sequence {
-                        number: self.admitted,
-                        request,
-                        generated: Vec::new(),
-                    });
-                }
-                Err(RecvTimeoutError::Timeout) => break,
-                Err(RecvTimeoutError::Disconnected) => return false,
-            }
+        let is_idle = self.active.is_empty() && self.backlog.is_empty();
+        match waiting.recv_timeout(if is_idle { IDLE_ROUND } else { Duration::ZERO }) {
+            Ok(request) => self.backlog.push_back(request),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return false,
         }
+        self.backlog.extend(waiting.try_iter().take(MOST_WAITING));
+        self.backlog.retain(|request| !request.answer.is_closed());
+        while self.active.len() < MOST_ACTIVE
+            && let Some(request) = self.backlog.pop_front()
+        {
+            self.admitted += 1;
+            self.active.push(Sequence { number: self.admitted, request, generated: Vec::new() });
+        }
+        self.backlog.truncate(MOST_WAITING);
         true
     }
 }

@@ -182,17 +182,30 @@ fn a_lost_rank_gives_503() {
     assert!(!server.ends_well());
 }
 
-#[test]
-fn ctrl_c_lets_a_request_finish() {
+fn assert_a_request_finishes(stop: impl Fn(&Server)) {
     let (server, body) = (Server::start(tiny(), "--ranks 2"), request(PROMPT, 24));
     // The server asks for the body once it has taken the request.
     let mut stream = server.open("POST /generate", body.len(), "Expect: 100-continue\r\n");
     stream.read_exact(&mut [0; "HTTP/1.1 100 Continue\r\n\r\n".len()]).unwrap();
-    kill_process_group(Pid::from_raw(server.id as i32).unwrap(), Signal::INT).unwrap();
+    stop(&server);
     eventually("it takes no more", || TcpStream::connect(server.address).is_err());
     stream.write_all(body.as_bytes()).unwrap();
     assert_eq!(answer(stream), (200, json!({ "text": BY_PYTORCH })));
     assert!(server.ends_well());
+}
+
+#[test]
+fn ctrl_c_lets_a_request_finish() {
+    assert_a_request_finishes(|server| {
+        kill_process_group(Pid::from_raw(server.id as i32).unwrap(), Signal::INT).unwrap();
+    });
+}
+
+#[test]
+fn sigterm_to_every_process_lets_a_request_finish() {
+    assert_a_request_finishes(|server| {
+        server.followers.iter().chain([&server.id]).for_each(|&id| signal(id, Signal::TERM));
+    });
 }
 
 #[test]
