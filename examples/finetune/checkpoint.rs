@@ -18,7 +18,7 @@ use crate::gpt2::pretrained::{CONFIG, FILES, Pretrained, TOKENIZER, WEIGHTS, laz
 use crate::trainer::State;
 
 const CHECKPOINT: &str = "checkpoint.safetensors";
-const LOCK: &str = ".finetune-lock";
+pub const LOCK: &str = ".finetune-lock";
 /// How the folders of files that are still being written start.
 const UNFINISHED: &str = ".finetune-unfinished-";
 const VERSION_KEY: &str = "unisono.finetune.version";
@@ -40,14 +40,20 @@ impl Output {
         Output { folder: folder.into(), terms, lock: None }
     }
 
-    /// For one rank: checks that the folder has nothing of another job's, finished or running.
-    pub fn claim(&mut self) -> Result<()> {
-        let folder = self.folder.clone();
+    /// For all ranks, as any may come to write: checks that the folder has no other job's work.
+    pub fn check(&self) -> Result<()> {
+        let folder = &self.folder;
         if self.load(&Device::Cpu)?.is_none()
             && let Some(file) = FILES.iter().find(|file| folder.join(file).exists())
         {
             bail!("{folder:?} has a {file} but no checkpoint. Name another --output, to keep it");
         }
+        Ok(())
+    }
+
+    /// For one rank: checks that no other job is running there.
+    pub fn claim(&mut self) -> Result<()> {
+        let folder = self.folder.clone();
         match self.lock()?.try_lock() {
             Err(TryLockError::WouldBlock) => {
                 bail!("another job is using {folder:?}. Stop it, or name another --output")

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{Write, stdout};
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
 use unisono::train::candle::team_error;
@@ -13,11 +13,9 @@ use unisono::{Comm, Error, Reduce};
 use crate::checkpoint::Output;
 use crate::gpt2::pretrained::Pretrained;
 use crate::trainer::{State, Trainer};
-use crate::{Options, gpt2, text};
+use crate::{Options, gpt2, tokens};
 
 const DEFAULT_CONTEXT: usize = 128;
-/// Every rank holds the tokens.
-const MOST_BYTES: usize = 256 << 20;
 
 /// What stays the same when the team changes.
 pub struct Job<'a> {
@@ -37,9 +35,10 @@ pub struct Reported;
 pub async fn take_part(options: &Options) -> Result<()> {
     let mut comm = Comm::from_env().await?;
     let job = Job::prepare(&mut comm, options).await?;
-    let mut kept = None;
+    let (mut kept, first_size) = (None, comm.size());
     loop {
-        let Err(error) = job.train(&mut comm, &mut kept).await else { break };
+        let has_shrunk = comm.size() < first_size;
+        let Err(error) = job.train(&mut comm, &mut kept, has_shrunk).await else { break };
         let cause = error.downcast_ref().or_else(|| team_error(error.downcast_ref()?));
         let Some(Error::PeerLost { .. }) = cause else { return Err(error) };
         let size = comm.size();
@@ -69,7 +68,7 @@ impl<'a> Job<'a> {
         };
 
         let tokens =
-            if comm.rank() == 0 { read_tokens(options, &pretrained) } else { Ok(Vec::new()) };
+            if comm.rank() == 0 { tokens::read(options, &pretrained) } else { Ok(Vec::new()) };
         let mut tokens = together(comm, tokens).await?;
         tokens.resize(comm.broadcast_value(Some(&tokens.len()), 0).await?, 0);
         let tokens = comm.broadcast(tokens, 0).await?;
@@ -94,6 +93,7 @@ impl<'a> Job<'a> {
             ));
         }
         let mut output = Output::new(&options.output, terms);
+        together(comm, output.check()).await?;
         together(comm, if comm.rank() == 0 { output.claim() } else { Ok(()) }).await?;
         together(comm, output.hold()).await?;
 
@@ -104,10 +104,18 @@ impl<'a> Job<'a> {
     }
 
     /// Trains to the end with this team. If that fails, `kept` has what this rank could save of it.
-    async fn train(&self, comm: &mut Comm, kept: &mut Option<State>) -> Result<()> {
+    async fn train(
+        &self,
+        comm: &mut Comm,
+        kept: &mut Option<State>,
+        has_shrunk: bool,
+    ) -> Result<()> {
         let state = together(comm, kept.clone().map_or_else(|| self.stored(), Ok)).await?;
         let mut trainer = Trainer::new(comm, self, &state).await?;
         drop((state, kept.take()));
+        if has_shrunk && self.options.sharded && trainer.steps_taken() == 0 {
+            say(comm, "starting again from step 0: no rank that is left finds a checkpoint");
+        }
         let trained = self.take_steps(comm, &mut trainer).await;
         // A lost rank's shard is gone with it, which leaves the checkpoint to go back to.
         if trained.is_err() && !self.options.sharded {
@@ -185,23 +193,6 @@ impl<'a> Job<'a> {
         let start = (number * self.context).min(self.tokens.len() - 1 - self.context);
         &self.tokens[start..=start + self.context]
     }
-}
-
-fn read_tokens(options: &Options, pretrained: &Pretrained) -> Result<Vec<u32>> {
-    let bytes = text::read(&options.paths, MOST_BYTES)?;
-    let text = match str::from_utf8(&bytes) {
-        Ok(text) => text,
-        // The limit has cut a character in two.
-        Err(error) if error.error_len().is_none() => str::from_utf8(&bytes[..error.valid_up_to()])?,
-        Err(error) => {
-            let line = 1 + bytes[..error.valid_up_to()].iter().filter(|&&it| it == b'\n').count();
-            let paths = &options.paths;
-            bail!(
-                "line {line} of {paths:?} is not UTF-8. Convert it, as with iconv -f cp1252 -t utf8"
-            )
-        }
-    };
-    pretrained.encode(text).context("cannot turn the text into tokens")
 }
 
 fn context(options: &Options, pretrained: &Pretrained, tokens: usize) -> Result<usize> {

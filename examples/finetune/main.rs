@@ -14,7 +14,9 @@ mod checkpoint;
 mod gpt2;
 mod job;
 #[path = "../train/text.rs"]
+#[allow(dead_code, reason = "`read` is for the example `train`")]
 mod text;
+mod tokens;
 mod trainer;
 
 use std::path::PathBuf;

@@ -13,20 +13,32 @@ const LEAST_BYTES: usize = 200;
 
 /// Joins the files into one text. Of a folder it takes the files that are text and not hidden.
 pub fn read(paths: &[PathBuf], most_bytes: usize) -> Result<Vec<u8>> {
+    read_with(paths, most_bytes, |_| false, |_, _| ())
+}
+
+/// As [`read`], less what `is_skipped` within folders. `begin` gets each file before it is added,
+/// with the text so far.
+pub fn read_with(
+    paths: &[PathBuf],
+    most_bytes: usize,
+    is_skipped: impl Fn(&Path) -> bool,
+    mut begin: impl FnMut(&Path, &mut Vec<u8>),
+) -> Result<Vec<u8>> {
     let mut text = Vec::new();
     for path in paths {
         if !path.is_dir() {
-            let is_text = append(path, &mut text, most_bytes)?;
+            let is_text = append(path, &mut text, most_bytes, &mut begin)?;
             ensure!(is_text, "{path:?} has NUL bytes, so it is not text. Name a plain text file");
             continue;
         }
         let visible = WalkDir::new(path).sort_by_file_name().into_iter().filter_entry(|entry| {
-            entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".")
+            let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
+            entry.depth() == 0 || !(is_hidden || is_skipped(entry.path()))
         });
         for entry in visible {
             let file = entry?.into_path();
             if file.is_file() && text.len() <= most_bytes {
-                append(&file, &mut text, most_bytes)?;
+                append(&file, &mut text, most_bytes, &mut begin)?;
             }
         }
     }
@@ -44,7 +56,12 @@ pub fn read(paths: &[PathBuf], most_bytes: usize) -> Result<Vec<u8>> {
 }
 
 /// Adds a file, with no byte order mark and with Unix line ends. Returns whether it was text.
-fn append(path: &Path, text: &mut Vec<u8>, most_bytes: usize) -> Result<bool> {
+fn append(
+    path: &Path,
+    text: &mut Vec<u8>,
+    most_bytes: usize,
+    begin: impl FnOnce(&Path, &mut Vec<u8>),
+) -> Result<bool> {
     let failed = || format!("cannot read {path:?}");
     let file = File::open(path).with_context(failed)?;
     let mut decoded = DecodeReaderBytesBuilder::new().strip_bom(true).build(file);
@@ -53,7 +70,8 @@ fn append(path: &Path, text: &mut Vec<u8>, most_bytes: usize) -> Result<bool> {
     let mut bytes = Vec::new();
     decoded.by_ref().take(room as u64).read_to_end(&mut bytes).with_context(failed)?;
     let is_text = !bytes.contains(&0);
-    if is_text {
+    if is_text && !bytes.is_empty() {
+        begin(path, text);
         let characters = bytes.chunk_by(|&first, &second| [first, second] == *b"\r\n");
         text.extend(characters.map(|it| if it[0] == b'\r' { b'\n' } else { it[0] }));
     }

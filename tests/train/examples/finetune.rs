@@ -275,6 +275,46 @@ fn a_text_is_the_same_however_it_was_saved() {
 }
 
 #[test]
+fn models_and_outputs_among_the_text_are_not_text() {
+    let place = Place::new();
+    write_model(&place.path("micro"), &config(4, 1, 1));
+    let run = |more: &str| place.run(&format!("{SMALL} -n 1 --steps 1 --model micro {more}"));
+    run("--output earlier");
+    // The story comes twice: by its name, and in the folder.
+    let count = format!("text: {} tokens", 2 * STORY.len());
+    for arguments in [".", ". --output ."] {
+        assert_says(run(arguments), &[&count]);
+        assert_says(run(arguments), &[&count, "done already"]);
+    }
+}
+
+#[test]
+fn each_file_has_its_own_lines() {
+    let (place, usual) = (Place::new(), format!("{SMALL} -n 1 --steps 1"));
+    fs::write(place.path("open.txt"), "No line end").unwrap();
+    let count = format!("text: {} tokens", "No line end\nNo line end".len() + STORY.len());
+    assert_says(place.run(&format!("{usual} open.txt story.txt open.txt")), &[&count]);
+    fs::write(place.path("bad.txt"), b"One\ncaf\xe9").unwrap();
+    for files in ["story.txt bad.txt open.txt", "story.txt open.txt bad.txt"] {
+        place.refuses(files, &[r#"line 2 of "bad.txt""#]);
+    }
+}
+
+#[test]
+fn a_model_in_another_ranks_folder_is_kept() {
+    let (place, mut launcher) = (Place::new(), Command::new(env!("CARGO_BIN_EXE_unisono")));
+    write_model(&place.path("out1"), &config(4, 1, 1));
+    let apart = r#"exec "$0" --output "out$RANK" --model tiny --steps 1 story.txt"#;
+    launcher
+        .args(["run", "-n", "2", "--keep-going", "--", "sh", "-c", apart])
+        .arg(program("finetune"));
+    let mut launcher = assert_cmd::Command::from(place.arguments(launcher, ""));
+    let ended = launcher.timeout(TIME_LIMIT).assert().failure();
+    let message = String::from_utf8_lossy(&ended.get_output().stderr);
+    assert_says(message, &["on rank 1", "out1", "no checkpoint"]);
+}
+
+#[test]
 fn bad_input_gets_one_clear_error() {
     let place = Place::new();
     let latin = Vec::from_iter(STORY.chars().map(|it| it as u8));
