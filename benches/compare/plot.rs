@@ -32,7 +32,9 @@ pub fn draw(path: &Path, tables: &[Table]) -> Result<()> {
             .build_cartesian_2d(0..last.max(1), 0.0..top)?;
         let label = |&index: &usize| table.sizes.get(index).map_or(String::new(), |&it| size(it));
         let mut mesh = chart.configure_mesh();
-        mesh.light_line_style(TRANSPARENT).x_label_formatter(&label).label_style(("sans-serif", 14));
+        mesh.light_line_style(TRANSPARENT)
+            .x_label_formatter(&label)
+            .label_style(("sans-serif", 14));
         mesh.y_desc("times as fast as the best peer").draw()?;
         chart.draw_series(LineSeries::new([(0, 1.0), (last, 1.0)], BLACK.stroke_width(2)))?;
         for ((collective, cells), &colour) in table.grid().zip(COLOURS.iter().cycle()) {

@@ -5,6 +5,11 @@ use std::ptr::{self, NonNull};
 use super::{Custody, Heap, Span, View};
 use crate::sys;
 
+/// A buffer this large would leave the cache before its owner reads it.
+const BULK_REGION: usize = 16 << 20;
+/// Shorter copies do not pay for the fence that bypassing the cache needs.
+const BULK_PIECE: usize = 4 << 10;
+
 /// An operation's buffers.
 ///
 /// # Safety
@@ -52,7 +57,7 @@ pub(crate) unsafe trait Regions {
     /// `from` must be readable for `into.len` bytes, and not overlap `into`.
     #[inline(always)]
     unsafe fn fill(&self, into: Span, from: *const u8) {
-        let is_bulk = sys::is_bulk(into.len, || self.region(into.region.0).1);
+        let is_bulk = into.len >= BULK_PIECE && self.region(into.region.0).1 >= BULK_REGION;
         // SAFETY: the caller vouches for `from`, and `address` for `into`.
         unsafe {
             if is_bulk {

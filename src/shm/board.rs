@@ -23,7 +23,7 @@ pub(super) const DEPTH: u64 = 32;
 const LONG_DEPTH: u64 = 8;
 pub(super) const LINE: usize = 64;
 /// The longest post that travels in its cell.
-pub(super) const INLINE: usize = 3 * LINE;
+pub(super) const INLINE: usize = LINE;
 
 #[repr(C)]
 pub(super) struct Header {
@@ -41,7 +41,7 @@ pub(super) struct Counts {
     operations: Counter<AtomicU64>,
 }
 
-/// A post's last cache line holds its stamp. Readers spin on that line and take it from the writer
+/// Two cache lines. Readers spin on the second, which holds the stamp, and take it from the writer
 /// each time, so it is written last, and a very short post needs no other.
 #[repr(C, align(128))]
 pub(super) struct PostCell {
@@ -51,8 +51,8 @@ pub(super) struct PostCell {
 
 #[repr(C)]
 pub(super) struct Post {
-    /// The data, in the last of these lines. A store across two lines would need both at once.
-    lines: [u8; INLINE],
+    /// The data, from the start. A store across two lines would need both at once.
+    line: [u8; INLINE],
     /// The data if it is this short, or its [`Location`] if it is too long for the cell.
     word: [u8; BESIDE_STAMP],
     /// The length of the whole block that this is a piece of.
@@ -86,9 +86,8 @@ impl PostCell {
     /// Where a post of `len` bytes starts in its cell, or where its location does.
     #[inline(always)]
     pub fn body(&self, len: usize) -> *mut u8 {
-        let has_lines = (BESIDE_STAMP + 1..=INLINE).contains(&len);
-        let lines = if has_lines { len.next_multiple_of(LINE) } else { 0 };
-        self.post.get().cast::<u8>().wrapping_add(INLINE - lines)
+        let is_in_line = (BESIDE_STAMP + 1..=INLINE).contains(&len);
+        self.post.get().cast::<u8>().wrapping_add(if is_in_line { 0 } else { INLINE })
     }
 
     #[inline(always)]
@@ -99,11 +98,8 @@ impl PostCell {
     /// Starts taking the lines for a post of `len` bytes back from their last readers.
     #[inline(always)]
     pub fn claim(&self, len: usize) {
-        let mut line = self.body(len);
-        while line <= self.body(0) {
-            prefetch_to_write(line);
-            line = line.wrapping_add(LINE);
-        }
+        prefetch_to_write(self.body(len));
+        prefetch_to_write(self.body(0));
     }
 }
 

@@ -59,7 +59,7 @@ impl Sizes {
             };
             let least = if algo::folds(collective) { LEAST_FOLDED } else { 1 << 10 };
             // Two ranks move the same bytes either way. More move `size / 2` times as many.
-            let slices = if size <= 2 { 64 << 10 } else { (4 << 10) / (size - 2) };
+            let slices = if size <= 2 { 64 << 10 } else { (8 << 10) / (size - 2) };
             Limits {
                 is_overridden,
                 slices: set.slices.unwrap_or(slices).max(1),

@@ -169,8 +169,8 @@ impl<M: Regions> Step<'_, M> {
         }
         cell.stamp.publish(self.stamp);
         board.has_news.set(true);
-        if reader != board.rank || (LINE + 1..=INLINE).contains(&len) {
-            // That makes many lines to take back from their readers, so start early.
+        if reader != board.rank {
+            // A row of cells is many lines to take back from their readers, so start early.
             board.cell(board.rank, self.number + 2, reader).claim(len);
         }
         Ok(())
@@ -225,7 +225,7 @@ impl<M: Regions> Step<'_, M> {
         // No early exit, so that the cache misses overlap.
         for sender in senders.clone().filter(|&sender| sender != board.rank) {
             let cell = self.cell(sender, addressed);
-            prefetch(cell.body(LINE));
+            prefetch(cell.body(INLINE));
             have_posted &= cell.stamp.shows(self.stamp);
         }
         if have_posted && senders.len() == board.size() {

@@ -2,28 +2,9 @@
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64 as x86;
-use std::ops::Range;
 use std::ptr;
 
 const LINE: usize = 64;
-
-/// Whether a copy of `len` bytes should bypass the cache: it pays for the fence, and its buffer is so
-/// large that it would leave the cache before it is read.
-#[inline(always)]
-pub(crate) fn is_bulk(len: usize, buffer: impl FnOnce() -> usize) -> bool {
-    len >= 4 << 10 && buffer() >= 16 << 20
-}
-
-/// Copies into `range` of `buffer`, past the cache if that [pays](is_bulk).
-pub(crate) fn copy_into<T: bytemuck::Pod>(buffer: &mut [T], range: Range<usize>, from: &[T]) {
-    let (len, whole, into) = (size_of_val(from), size_of_val(buffer), &mut buffer[range]);
-    if is_bulk(len, || whole) && into.len() == from.len() {
-        // SAFETY: two slices of one length, of which one is exclusive.
-        unsafe { copy_past_cache(from.as_ptr().cast(), into.as_mut_ptr().cast(), len) }
-    } else {
-        into.copy_from_slice(from);
-    }
-}
 
 /// Copies without reading the destination's lines first, and without keeping them. `memcpy` does so
 /// too, but only for a single copy that is far longer than the pieces that collectives move.

@@ -13,7 +13,7 @@ mod queues;
 mod segment;
 mod word;
 
-pub(crate) use bulk::{copy_into, copy_past_cache, fence_streams, is_bulk, stream, stream_line};
+pub(crate) use bulk::{copy_past_cache, fence_streams, stream, stream_line};
 pub(crate) use cpu::Caches;
 pub use cpu::Cpu;
 pub(crate) use fork::{Birth, Private};

@@ -102,10 +102,10 @@ impl<T: Float> Gradients<T> {
             return Err(invalid(&self.comm, call, problem));
         }
         let has_sum = self.marks[parameter].has_sum;
-        let memory = self.memory(bucket)?;
+        let sum = &mut self.memory(bucket)?[span];
         match has_sum {
-            true => memory[span].iter_mut().zip(gradient).for_each(|(sum, &term)| *sum += term),
-            false => crate::sys::copy_into(memory, span, gradient),
+            true => sum.iter_mut().zip(gradient).for_each(|(sum, &term)| *sum += term),
+            false => sum.copy_from_slice(gradient),
         }
         self.marks[parameter].has_sum = true;
         Ok(())
