@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::Options;
+use crate::{Options, median};
 
 /// Keeps every library on loopback.
 const LOOPBACK: [&str; 4] =
@@ -38,9 +38,7 @@ impl Contender {
     }
 
     pub fn median(&self, collective: &str, bytes: u32) -> Option<f64> {
-        let mut times = self.times.get(&(collective.into(), bytes))?.clone();
-        times.sort_by(f64::total_cmp);
-        Some(times[times.len() / 2])
+        Some(median(self.times.get(&(collective.into(), bytes))?.iter().copied()))
     }
 }
 

@@ -10,8 +10,8 @@ use std::time::Instant;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::Options;
 use crate::table::{Cell, Table, size, time};
+use crate::{Options, median};
 
 pub struct Floor {
     ranks: usize,
@@ -87,12 +87,6 @@ fn on_cpus(count: usize, work: impl Fn(usize) -> f64 + Sync) -> f64 {
         let threads: Vec<_> = cpus.enumerate().map(start).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).fold(0.0, f64::max)
     })
-}
-
-fn median(times: impl Iterator<Item = f64>) -> f64 {
-    let mut times: Vec<_> = times.collect();
-    times.sort_by(f64::total_cmp);
-    times[times.len() / 2]
 }
 
 fn microseconds(work: impl FnOnce()) -> f64 {

@@ -81,3 +81,9 @@ fn main() -> Result<()> {
     }
     options.plot.iter().try_for_each(|path| plot::draw(path, &tables[..options.buffers.len()]))
 }
+
+fn median(times: impl Iterator<Item = f64>) -> f64 {
+    let mut times: Vec<_> = times.collect();
+    times.sort_by(f64::total_cmp);
+    times[times.len() / 2]
+}

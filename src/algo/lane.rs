@@ -3,7 +3,7 @@
 //! A long call runs its algorithm twice at once: on one lane over the even segments, on another
 //! over the odd ones. While one lane folds or forwards a segment, the other receives the next.
 
-use super::folds;
+use super::grain;
 use crate::buffer::Span;
 use crate::call::Call;
 use crate::error::{Fallible, Fault};
@@ -27,7 +27,7 @@ impl<'a, T: Transport> Lane<'a, T> {
     /// A lane that takes every segment.
     pub fn new(transport: &'a T, call: &Call, segment: usize) -> Self {
         let ring = Ring { rank: transport.rank(), size: transport.size() };
-        let grain = if folds(call.collective) { call.width.max(1) } else { 1 };
+        let grain = grain(call);
         Lane { ring, grain, transport, segment, first: 0, stride: 1 }
     }
 

@@ -160,6 +160,12 @@ async fn alone(lane: &Lane<'_, impl Transport>, call: &Call) -> Fallible {
     lane.keep(input, output).await
 }
 
+/// A call's data is cut only at multiples of this. What is merely moved may be cut anywhere.
+#[inline]
+pub(crate) fn grain(call: &Call) -> usize {
+    if folds(call.collective) { call.width.max(1) } else { 1 }
+}
+
 /// Whether the collective has an operator.
 pub(crate) fn folds(collective: Collective) -> bool {
     use Collective::*;

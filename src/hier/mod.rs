@@ -19,7 +19,7 @@ mod vectors;
 use futures::future::try_join;
 
 pub(crate) use self::group::{Group, Spare};
-use crate::algo::{self, Choice, Place, Rails, Rules};
+use crate::algo::{self, Rails, Rules};
 use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
 use crate::error::Fallible;
@@ -95,11 +95,6 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
         self.is_mean && !self.hosts.is_even()
     }
 
-    /// Only what is folded must be cut at whole elements. Others may be longer than a slice.
-    fn grain(&self) -> usize {
-        if algo::folds(self.call.collective) { self.call.width } else { 1 }
-    }
-
     fn scratch(&self, len: usize) -> Fallible<Span> {
         self.spares[0].take(self.transport, len)
     }
@@ -107,7 +102,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
     /// How to cut blocks of at most `longest` bytes so that `slots` pieces fit in scratch: the
     /// length of a piece, and the number of pieces.
     fn pieces(&self, longest: usize, slots: usize) -> (usize, usize) {
-        let width = self.grain();
+        let width = algo::grain(self.call);
         let len = width * (self.slice.min(T::SCRATCH / 4 / slots).min(longest) / width).max(1);
         (len, longest.div_ceil(len).max(1))
     }
@@ -135,12 +130,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
         let folds_once = self.needs_weights() || self.is_mean && !T::WEIGHS;
         let call = Call { collective, root, input, output, folds_once, ..*self.call };
         let (host, count) = (self.place().0, self.hosts.count());
-        let bytes = algo::agreed_bytes(&call, count);
-        let Choice::Messages(algorithm) =
-            self.rules.choose(collective, bytes, count, Place::Network)
-        else {
-            unreachable!("a network has only messages");
-        };
+        let algorithm = self.rules.over_network(&call, count);
         let carrier = |host| self.ranks[self.hosts.carrier(host, rail)];
         let weight = |host| self.hosts.members(host).len() as u32;
         let group = Group::new(self.transport, 0, (host, count), &carrier, &self.spares[1]);

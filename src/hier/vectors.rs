@@ -2,6 +2,7 @@
 //! for each rail. With one rail, the host's first rank carries everything.
 
 use super::{Levels, STAGES, Within, pipeline};
+use crate::algo;
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::error::Fallible;
@@ -22,7 +23,7 @@ impl Cut {
 
 impl<T: Transport, W: Within> Levels<'_, T, W> {
     fn cut(&self, rails: usize) -> Cut {
-        let (len, width) = (self.call.input.whole.len, self.grain());
+        let (len, width) = (self.call.input.whole.len, algo::grain(self.call));
         let slice = width * (len / width).div_ceil(rails).min(self.slice / width).max(1);
         Cut { rails, slice, segments: len.div_ceil(slice * rails).max(1) }
     }

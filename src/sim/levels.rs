@@ -4,7 +4,7 @@ use futures::FutureExt;
 
 use super::Simulated;
 use super::case::HostOf;
-use crate::algo::{self, Choice, Place, Rails, Rules};
+use crate::algo::{self, Rails, Rules};
 use crate::call::Call;
 use crate::config::PodAllreduce;
 use crate::error::Fallible;
@@ -72,10 +72,6 @@ impl Within for Nest<'_> {
         }
         let in_team = |index: usize| ranks[index];
         let group = Group::new(transport, 0, (rank, ranks.len()), &in_team, &spares[0][1]);
-        let bytes = algo::agreed_bytes(call, ranks.len());
-        match rules.choose(call.collective, bytes, ranks.len(), Place::Network) {
-            Choice::Messages(algorithm) => algo::run(&group, call, algorithm).await,
-            choice => panic!("{choice} cannot serve a network"),
-        }
+        algo::run(&group, call, rules.over_network(call, ranks.len())).await
     }
 }

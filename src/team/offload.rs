@@ -18,7 +18,7 @@ use futures::future::{join_all, select};
 use rustc_hash::FxHashMap;
 
 use super::{Operation, Team};
-use crate::algo::{self, Choice, Place};
+use crate::algo;
 use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
 use crate::engine::helper::WATCH;
@@ -114,13 +114,7 @@ impl Operation<'_> {
     }
 
     async fn run_among(&self, group: &impl Transport, call: &Call) -> Fallible {
-        let (rules, size) = (&self.team.world.config.algorithms, group.size());
-        let bytes = algo::agreed_bytes(call, size);
-        let Choice::Messages(algorithm) =
-            rules.choose(call.collective, bytes, size, Place::Network)
-        else {
-            unreachable!("a network has only messages");
-        };
+        let algorithm = self.team.world.config.algorithms.over_network(call, group.size());
         Box::pin(algo::run(group, call, algorithm)).await
     }
 

@@ -15,8 +15,8 @@ use strum::{Display, EnumIter};
 pub use parse::ParseRulesError;
 pub(crate) use print::size;
 
-use super::Algorithm;
-use crate::call::Collective;
+use super::{Algorithm, agreed_bytes};
+use crate::call::{Call, Collective};
 
 /// Where a call's data lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter)]
@@ -191,7 +191,7 @@ impl Rules {
         }
     }
 
-    /// The choice for a call whose size is [`agreed_bytes`](super::agreed_bytes).
+    /// The choice for a call whose size is [`agreed_bytes`].
     #[inline]
     pub(crate) fn choose(
         &self,
@@ -203,6 +203,14 @@ impl Rules {
         let mut fitting = self.fitting(collective, bytes, team_size, place);
         let flat = fitting.find(|choice| !matches!(choice, Choice::Levels(_) | Choice::Ucc));
         flat.unwrap_or_else(|| table::built_in(collective, bytes, team_size, place))
+    }
+
+    /// The algorithm for a call among `size` ranks that only messages join.
+    pub(crate) fn over_network(&self, call: &Call, size: usize) -> Algorithm {
+        match self.choose(call.collective, agreed_bytes(call, size), size, Place::Network) {
+            Choice::Messages(algorithm) => algorithm,
+            choice => unreachable!("{choice} was chosen for a network"),
+        }
     }
 
     /// Whether what crosses between hosts in such a call is for UCC.
