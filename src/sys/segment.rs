@@ -12,8 +12,10 @@ use std::sync::OnceLock;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 const FIRST_ARENA: usize = 16 << 20;
+const PIECE: usize = 512 << 10;
 
 pub(crate) struct Segment {
     file: OwnedFd,
@@ -49,12 +51,21 @@ impl Segment {
 
     /// Lengthens the file to the end of an arena. That takes no memory.
     pub fn extend(&self, arena: usize) -> io::Result<()> {
-        Ok(fs::ftruncate(&self.file, Segment::arena(arena).end as u64)?)
+        let len = Segment::arena(arena).end as u64;
+        // The kernel would end the process with SIGXFSZ.
+        if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < len) {
+            return Err(io::Error::other(format!(
+                "shared memory needs a file of {len} bytes, and the limit is {limit}. Raise `ulimit -f`"
+            )));
+        }
+        Ok(fs::ftruncate(&self.file, len)?)
     }
 
     /// Puts zeroed memory behind `range`, so that a shortage is an error now and not a signal later.
     pub fn commit(&self, range: &Range<usize>) -> io::Result<()> {
-        self.fallocate(FallocateFlags::empty(), range)
+        // In older kernels any signal undoes a whole call, so under a profiler a long one never ends.
+        let mut pieces = range.clone().step_by(PIECE).map(|at| at..range.end.min(at + PIECE));
+        pieces.try_for_each(|piece| self.fallocate(FallocateFlags::empty(), &piece))
     }
 
     /// Gives the memory behind `range` back to the system.

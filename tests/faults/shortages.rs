@@ -44,6 +44,15 @@ fn a_rank_without_descriptors_for_its_peers_strands_nobody() {
 }
 
 #[test]
+fn a_limit_on_file_sizes_is_an_error_and_not_a_signal() {
+    job(1).run(async |comm| {
+        limit(Resource::Fsize, 64 << 20);
+        assert_says(&comm.alloc::<u8>(100 << 20).unwrap_err(), &["allocating", "ulimit -f"]);
+        assert_eq!(comm.alloc::<u8>(1 << 20).unwrap().len(), 1 << 20);
+    });
+}
+
+#[test]
 fn running_out_of_memory_is_an_error_on_every_rank() {
     job(3).run(async |mut comm| {
         assert_says(&comm.alloc::<u64>(1 << 50).unwrap_err(), &["allocating", "memory"]);
