@@ -89,6 +89,8 @@ pub(crate) trait Wire {
 
     fn send(&self, key: u64, memory: &Rc<Memory>, data: Span) -> Self::Transfer;
 
+    /// A message of another length is an error. One that is shorter than `into` and at most 16 KiB,
+    /// with its envelope, has then been delivered all the same.
     fn recv(&self, key: u64, memory: &Rc<Memory>, into: Span) -> Self::Transfer;
 }
 

@@ -167,6 +167,7 @@ pub(crate) fn grain(call: &Call) -> usize {
 }
 
 /// Whether the collective has an operator.
+#[inline]
 pub(crate) fn folds(collective: Collective) -> bool {
     use Collective::*;
     matches!(collective, Reduce | Allreduce | Scan | ExclusiveScan | ReduceScatter | ReduceScatterv)

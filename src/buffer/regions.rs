@@ -33,6 +33,14 @@ pub(crate) unsafe trait Regions {
         base.wrapping_add(span.offset)
     }
 
+    /// # Safety
+    /// The bytes must have been written, and stay where and as they are while the result lives.
+    #[inline(always)]
+    unsafe fn bytes(&self, span: Span) -> &[u8] {
+        // SAFETY: `address` checks the length, and the caller vouches for the rest.
+        unsafe { std::slice::from_raw_parts(self.address(span), span.len) }
+    }
+
     /// Where neighbours find `span`, if it lies in the heap `own`.
     #[inline(always)]
     fn shared_offset(&self, span: Span, own: &Heap) -> Option<usize> {

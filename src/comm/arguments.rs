@@ -1,48 +1,21 @@
 //! Checking a collective's arguments, and turning them into a [`Call`].
 
-use std::ops::Range;
+use std::hint::cold_path;
+use std::mem::ManuallyDrop;
 use std::panic::Location;
-use std::sync::Arc;
 
 use super::issue::{Buffers, Issued, Issuing};
-use super::{Comm, Op};
-use crate::buffer::{AtHand, Blocks, Span, View};
-use crate::call::{Call, Collective};
+use super::{Comm, Counts, Op};
+use crate::algo;
+use crate::buffer::{AtHand, Blocks, Span};
+use crate::call::Call;
+use crate::call::Collective::{self, *};
 use crate::element::Element;
 use crate::reduce::{Operator, OperatorName, Reducer};
-use crate::sys::digest;
 use crate::team::{ElementType, Signature, Task, Verb};
 
 /// The widest element that can be folded: a step in shared memory has room for one for each rank.
 const WIDEST: usize = 16 << 10;
-
-/// Where each rank's block lies in a buffer, in elements.
-///
-/// A list of lengths converts into this, for blocks that follow each other from the start. Use
-/// [`Counts::at`] for what MPI calls displacements. The buffer may be longer than the blocks.
-/// Converting allocates, so for many calls make a `Counts` once and pass a reference to it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Counts(Arc<[Range<usize>]>);
-
-impl Counts {
-    /// Blocks at these ranges, one for each rank. They may leave gaps and come in any order.
-    /// Blocks that are written must not overlap.
-    pub fn at(ranges: impl IntoIterator<Item = Range<usize>>) -> Counts {
-        Counts(ranges.into_iter().collect())
-    }
-}
-
-impl From<&Counts> for Counts {
-    fn from(counts: &Counts) -> Counts {
-        counts.clone()
-    }
-}
-
-impl<L: AsRef<[usize]>> From<L> for Counts {
-    fn from(lengths: L) -> Counts {
-        Counts::at(Blocks::packed(lengths.as_ref()))
-    }
-}
 
 /// A collective call as the user wrote it, but for its buffers and its operator.
 #[derive(Clone, Copy)]
@@ -85,33 +58,40 @@ impl<'a> Request<'a> {
 
     /// Tries the call with no ticket, job or task. Whatever is unusual is left to `submit`.
     #[inline(always)]
+    #[track_caller]
     fn attempt(
         self,
         comm: &Comm,
-        views: &[Option<View>; 2],
+        buffers: &mut impl Buffers,
         folding: Option<(OperatorName, &Reducer)>,
-        caller: &'static Location,
     ) -> bool {
-        if comm.engine.birth.is_inherited() {
-            return false;
-        }
-        // Locking comes first, as the compiler forgets across it what is constant in the call.
-        let core = comm.engine.lock();
+        let (views, (operator, reducer)) = (buffers.views(), folding.unzip());
         // SAFETY: the call holds its buffers until this returns.
-        let Some((memory, spans)) = (unsafe { AtHand::new(views) }) else { return false };
-        let (operator, reducer) = folding.unzip();
-        let Ok((signature, call)) =
-            self.check(comm.rank, comm.size, spans, views[1].is_none(), operator)
+        let Some((memory, spans)) = (unsafe { AtHand::new(&views) }) else { return false };
+        let Ok((input, output, agreed)) =
+            self.check(comm.rank, comm.size, spans, views[1].is_none())
         else {
+            cold_path();
             return false;
         };
-        core.state.team(comm.team).attempt(
-            (&signature, caller),
-            &call,
-            reducer,
-            &memory,
-            core.executor.pace.get().spins(),
-        )
+        // Only the v-forms' calls own anything. Dropping the others would keep them out of registers.
+        let call = ManuallyDrop::new(self.call(input, output));
+        let is_done = comm.may_attempt() && {
+            let core = comm.engine.visit();
+            let (signature, spins) =
+                (self.signature(agreed, operator), core.executor.pace.get().spins());
+            core.state.team(comm.team).attempt(
+                (&signature, Location::caller()),
+                &call,
+                reducer,
+                &memory,
+                spins,
+            )
+        };
+        if self.send_counts.or(self.recv_counts).is_some() {
+            drop(ManuallyDrop::into_inner(call));
+        }
+        is_done
     }
 
     fn submit(self, issuing: Issuing, folding: Option<Folding>) -> Issued {
@@ -128,17 +108,46 @@ impl<'a> Request<'a> {
     ) -> Result<(Signature, Call, Option<Reducer>), String> {
         let (team, (operator, reducer)) = (issuing.team, folding.unzip());
         let reducer = reducer.transpose()?;
-        let checked =
-            self.check(team.rank, team.size(), issuing.spans, issuing.is_in_place, operator);
-        let (signature, mut call) = checked.inspect_err(|_| {
+        let checked = self.check(team.rank, team.size(), issuing.spans, issuing.is_in_place);
+        let (input, output, agreed) = checked.inspect_err(|_| {
             // A user's operator may own anything, so its last handle must go outside the lock.
             issuing.memory.keep([Box::new(reducer.clone()) as _]);
         })?;
         let is_reproducible = team.world.config.reproducible;
-        call.folds_once = reducer.as_ref().is_some_and(|it| is_reproducible || it.folds_once());
-        Ok((signature, call, reducer))
+        let folds_once = reducer.as_ref().is_some_and(|it| is_reproducible || it.folds_once());
+        let call = Call { folds_once, ..self.call(input, output) };
+        Ok((self.signature(agreed, operator), call, reducer))
     }
 
+    #[inline(always)]
+    fn width(self) -> usize {
+        self.element.map_or(1, |element| element.width)
+    }
+
+    #[inline(always)]
+    fn call(self, input: Blocks, output: Blocks) -> Call {
+        let (collective, root) = (self.collective, self.root.unwrap_or(0));
+        Call { collective, root, width: self.width(), input, output, folds_once: false }
+    }
+
+    #[inline(always)]
+    fn signature(self, agreed: Option<usize>, operator: Option<OperatorName>) -> Signature {
+        let Request { collective, element, root, send_counts, recv_counts } = self;
+        let (count, lists) = match (collective, send_counts.or(recv_counts)) {
+            (Allgatherv | ReduceScatterv, Some(counts)) => (Some(counts.total), counts.digest),
+            _ => (agreed.map(|len| len / self.width()), 0),
+        };
+        Signature {
+            element,
+            count,
+            operator,
+            root,
+            lists,
+            ..Signature::new(Verb::Collective(collective))
+        }
+    }
+
+    /// The call's input and output, and the length that all ranks must agree on.
     #[inline(always)]
     fn check(
         self,
@@ -146,25 +155,19 @@ impl<'a> Request<'a> {
         size: usize,
         [send, recv]: [Span; 2],
         is_in_place: bool,
-        operator: Option<OperatorName>,
-    ) -> Result<(Signature, Call), String> {
-        use Collective::*;
+    ) -> Result<(Blocks, Blocks, Option<usize>), String> {
         // Nothing below may take the address of these, or they stop being constants to the compiler.
-        let Request { collective, element, root: named_root, send_counts, recv_counts } = self;
-        let root = named_root.unwrap_or(0);
-        let width = element.map_or(1, |element| element.width);
+        let Request { collective, send_counts, recv_counts, .. } = self;
+        let (root, width) = (self.root.unwrap_or(0), self.width());
         check_rank("root", root, size)?;
-        if width == 0 || width > WIDEST && operator.is_some() {
+        if width == 0 || width > WIDEST && algo::folds(collective) {
             return Err(unusable_width(width));
         }
         let shape = Shape { size, width };
         let is_root = rank == root;
         let (single, nothing) = (Blocks::single, || Blocks::single(Span::EMPTY));
-        let sent = move || shape.listed("send", send, send_counts);
-        let received = move || shape.disjoint(shape.listed("recv", recv, recv_counts)?);
 
-        // The last of the three is the length that all ranks must agree on.
-        let (input, output, agreed) = match collective {
+        Ok(match collective {
             Barrier | Fanin | Fanout => (nothing(), nothing(), None),
             Reduce if !is_root => (single(send), nothing(), Some(send.len)),
             Broadcast | Reduce | Allreduce | Scan | ExclusiveScan => (
@@ -199,7 +202,7 @@ impl<'a> Request<'a> {
             }
             Gatherv if !is_root => (single(send), nothing(), None),
             Allgatherv | Gatherv => {
-                let blocks = received()?;
+                let blocks = shape.disjoint("recv", recv, recv_counts)?;
                 (
                     single(shape.exactly(
                         "send",
@@ -213,12 +216,15 @@ impl<'a> Request<'a> {
             }
             Scatterv if !is_root => (nothing(), single(recv), None),
             ReduceScatterv | Scatterv => {
-                let blocks = sent()?;
+                let blocks = shape.listed("send", send, send_counts)?;
                 let own = shape.exactly("recv", recv, blocks.get(rank).len, "this rank's count")?;
                 (blocks, single(own), None)
             }
             Alltoallv => {
-                let (input, output) = (sent()?, received()?);
+                let (input, output) = (
+                    shape.listed("send", send, send_counts)?,
+                    shape.disjoint("recv", recv, recv_counts)?,
+                );
                 shape.exactly(
                     "this rank's block of recv",
                     output.get(rank),
@@ -227,22 +233,7 @@ impl<'a> Request<'a> {
                 )?;
                 (input, output, None)
             }
-        };
-        let mut signature = Signature {
-            element,
-            operator,
-            root: named_root,
-            ..Signature::new(Verb::Collective(collective))
-        };
-        signature.count = agreed.map(|len| len / width);
-        if let (Allgatherv | ReduceScatterv, Some(counts)) =
-            (collective, send_counts.or(recv_counts))
-        {
-            let lengths = || counts.0.iter().map(Range::len);
-            (signature.count, signature.lists) =
-                (Some(lengths().sum()), lengths().fold(1, digest::chain));
-        }
-        Ok((signature, Call { collective, root, width, input, output, folds_once: false }))
+        })
     }
 }
 
@@ -251,12 +242,17 @@ fn unusable_width(width: usize) -> String {
     format!("elements are {width} bytes wide. Use a type of 1 to {WIDEST} bytes")
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn check_rank(role: &str, rank: usize, size: usize) -> Result<(), String> {
     match rank < size {
         true => Ok(()),
-        false => Err(format!("{role} {rank} is not in this team. Its ranks are 0 to {}", size - 1)),
+        false => Err(stranger(role, rank, size)),
     }
+}
+
+#[cold]
+fn stranger(role: &str, rank: usize, size: usize) -> String {
+    format!("{role} {rank} is not in this team. Its ranks are 0 to {}", size - 1)
 }
 
 /// The checks on a buffer's length. They count in bytes and speak in elements.
@@ -307,34 +303,21 @@ impl Shape {
         }
     }
 
+    #[inline(always)]
     fn listed(self, name: &str, buffer: Span, counts: Option<&Counts>) -> Result<Blocks, String> {
-        let counts = counts.expect("a v-form has counts");
-        let (ranges, len) = (&counts.0, buffer.len / self.width);
-        if ranges.len() != self.size {
-            return Err(format!(
-                "{name} has {} counts. It needs one for each of {} ranks",
-                ranges.len(),
-                self.size
-            ));
+        let (counts, len) = (counts.expect("a v-form has counts"), buffer.len / self.width);
+        if counts.ranges.len() != self.size || counts.reach > len {
+            return Err(counts.misfit(name, len, self.size));
         }
-        if let Some((rank, range)) =
-            ranges.iter().enumerate().find(|(_, it)| it.start > it.end || it.end > len)
-        {
-            return Err(format!(
-                "rank {rank}'s block is at {range:?}, but {name} has {len} elements. Check the counts"
-            ));
-        }
-        Ok(Blocks::listed_elements(buffer, counts.0.clone(), self.width))
+        Ok(Blocks::listed_elements(buffer, counts.ranges.clone(), self.width))
     }
 
-    fn disjoint(self, blocks: Blocks) -> Result<Blocks, String> {
-        let spans =
-            (0..self.size).map(|rank| (blocks.get(rank), rank)).filter(|it| !it.0.is_empty());
-        let mut spans: smallvec::SmallVec<[_; 16]> = spans.collect();
-        spans.sort_unstable_by_key(|(span, _)| span.offset);
-        match spans.array_windows().find(|[(a, _), (b, _)]| a.offset + a.len > b.offset) {
-            Some([(_, a), (_, b)]) => {
-                Err(format!("the blocks of ranks {a} and {b} overlap in recv. Keep them apart"))
+    #[inline(always)]
+    fn disjoint(self, name: &str, buffer: Span, counts: Option<&Counts>) -> Result<Blocks, String> {
+        let blocks = self.listed(name, buffer, counts)?;
+        match counts.and_then(|counts| counts.overlap) {
+            Some([a, b]) => {
+                Err(format!("the blocks of ranks {a} and {b} overlap in {name}. Keep them apart"))
             }
             None => Ok(blocks),
         }
@@ -344,54 +327,44 @@ impl Shape {
 impl Comm {
     #[inline(always)]
     #[track_caller]
-    pub(super) fn collective<B: Buffers>(&mut self, buffers: B, request: Request) -> Op<B> {
-        self.attempt_or_issue(buffers, request, None)
+    pub(super) fn collective<B: Buffers>(&mut self, mut buffers: B, request: Request) -> Op<B> {
+        if request.attempt(self, &mut buffers, None) {
+            return Op::done(buffers);
+        }
+        cold_path();
+        self.submit(buffers, (request, None))
     }
 
     #[inline(always)]
     #[track_caller]
     pub(super) fn reduction<B: Buffers, T: Element>(
         &mut self,
-        buffers: B,
+        mut buffers: B,
         request: Request,
         operator: Operator<T>,
     ) -> Op<B> {
-        self.attempt_or_issue(buffers, request, Some((operator.name(), operator.reducer())))
-    }
-
-    #[inline(always)]
-    #[track_caller]
-    fn attempt_or_issue<B: Buffers>(
-        &mut self,
-        mut buffers: B,
-        request: Request,
-        folding: Option<Folding>,
-    ) -> Op<B> {
-        #[cfg(feature = "cuda")]
-        if let claims @ ([Some(_), _] | [_, Some(_)]) = buffers.claims() {
-            return self.issue_on_gpu(buffers, claims, request, folding);
-        }
-        let sensible = match &folding {
-            Some((name, reducer)) => reducer.as_ref().ok().map(|reducer| Some((*name, reducer))),
-            None => Some(None),
-        };
-        if let Some(folding) = sensible
-            && !tracing::span_enabled!(tracing::Level::DEBUG)
-            && request.attempt(self, &buffers.views(), folding, Location::caller())
+        // A user's function may panic, which only the engine catches.
+        if let Some(reducer) = &*ManuallyDrop::new(operator.built_in())
+            && request.attempt(self, &mut buffers, Some((operator.name(), reducer)))
         {
             return Op::done(buffers);
         }
-        self.submit(buffers, request, folding)
+        cold_path();
+        self.submit(buffers, (request, Some((operator.name(), operator.reducer()))))
     }
 
     #[inline(never)]
     #[track_caller]
     fn submit<B: Buffers>(
         &mut self,
-        buffers: B,
-        request: Request,
-        folding: Option<Folding>,
+        #[cfg_attr(not(feature = "cuda"), expect(unused_mut))] mut buffers: B,
+        // As a pair they are a copy, which leaves the caller's request in registers.
+        (request, folding): (Request, Option<Folding>),
     ) -> Op<B> {
+        #[cfg(feature = "cuda")]
+        if let claims @ ([Some(_), _] | [_, Some(_)]) = buffers.claims() {
+            return self.issue_on_gpu(buffers, claims, request, folding);
+        }
         self.issue(buffers, |issuing| request.submit(issuing, folding))
     }
 }

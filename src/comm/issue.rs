@@ -155,6 +155,12 @@ impl Issuing<'_> {
 }
 
 impl Comm {
+    /// Whether a short call may try to finish without being issued, and so without a span.
+    #[inline(always)]
+    pub(super) fn may_attempt(&self) -> bool {
+        !self.engine.birth.is_inherited() && !tracing::span_enabled!(tracing::Level::DEBUG)
+    }
+
     /// Issues a call that gives its buffers back.
     #[inline]
     #[track_caller]

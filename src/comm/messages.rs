@@ -1,11 +1,12 @@
 //! Tagged messages between two ranks.
 
+use std::panic::Location;
 use std::rc::Rc;
 
 use super::arguments::check_rank;
 use super::issue::{Buffers, Issued, Issuing};
 use super::{Comm, Op};
-use crate::buffer::{Buffer, SendBuffer, Span};
+use crate::buffer::{AtHand, Buffer, SendBuffer, Span};
 use crate::element::Element;
 use crate::team::{Carrier, ElementType, Errand, Receipt};
 
@@ -49,16 +50,29 @@ impl Comm {
     #[track_caller]
     fn message<T: Element, B: Buffers>(
         &mut self,
-        #[cfg_attr(not(feature = "cuda"), expect(unused_mut))] mut buffers: B,
+        mut buffers: B,
         to: Option<usize>,
         from: Option<usize>,
         tag: u64,
     ) -> Op<B> {
-        let describe = move |call: &Issuing| {
-            let [send, recv] = call.spans;
+        let caller = Location::caller();
+        let errand = move |[send, recv]: [Span; 2]| {
             let recv = from.map(|from| (from, Receipt::Into(recv)));
-            describe::<T>(call, to.map(|to| (to, send)), recv, tag)
+            describe::<T>(caller, to.map(|to| (to, send)), recv, tag)
         };
+        let mut is_sent = false;
+        // SAFETY: the call holds its buffers until this returns.
+        if let Some((memory, spans)) = unsafe { AtHand::new(&buffers.views()) }
+            && self.may_attempt()
+        {
+            let (core, mut errand) = (self.engine.visit(), errand(spans));
+            let spins = core.executor.pace.get().spins();
+            if core.state.team(self.team).attempt_errand(&mut errand, &memory, spins) {
+                return Op::done(buffers);
+            }
+            is_sent = errand.is_sent;
+        }
+        let describe = move |call: &Issuing| Errand { is_sent, ..errand(call.spans) };
         #[cfg(feature = "cuda")]
         if let claims @ ([Some(_), _] | [_, Some(_)]) = buffers.claims() {
             return self.message_on_gpu(buffers, claims, describe);
@@ -74,17 +88,26 @@ pub(super) fn errand<T: Element>(
     tag: u64,
     is_unsized: bool,
 ) -> Issued {
-    start(Errand { is_unsized, ..describe::<T>(&call, send, recv, tag) }, call, |_| Ok(None))
+    start(Errand { is_unsized, ..describe::<T>(call.caller, send, recv, tag) }, call, |_| Ok(None))
 }
 
 fn describe<T: Element>(
-    call: &Issuing,
+    caller: &'static Location,
     send: Option<(usize, Span)>,
     recv: Option<(usize, Receipt)>,
     tag: u64,
 ) -> Errand {
-    let (element, caller) = (ElementType::of::<T>(), call.caller);
-    Errand { element, tag, send, recv, is_unsized: false, is_on_device: false, caller }
+    let element = ElementType::of::<T>();
+    Errand {
+        element,
+        tag,
+        send,
+        recv,
+        is_unsized: false,
+        is_on_device: false,
+        is_sent: false,
+        caller,
+    }
 }
 
 #[inline]

@@ -3,6 +3,7 @@
 mod arguments;
 mod calling;
 mod connect;
+mod counts;
 #[cfg(feature = "cuda")]
 mod device;
 mod doors;
@@ -23,8 +24,8 @@ mod window;
 use std::fmt::{self, Display};
 use std::sync::{Arc, Weak};
 
-pub use arguments::Counts;
 pub(crate) use connect::load_ucc;
+pub use counts::Counts;
 pub use op::{Failure, Op, Outcome};
 pub use recovery::Succession;
 pub use status::{JobStatus, status};

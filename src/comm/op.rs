@@ -149,6 +149,15 @@ impl<T> Op<T> {
         (unsafe { buffers.assume_init() }, Op::new(progress, nothing))
     }
 
+    #[cold]
+    fn detach(&mut self) {
+        let buffers = self.goods.surrender();
+        self.progress.end_if_inherited();
+        if let Progress::Running(engine, ticket) = &self.progress {
+            engine.lock().detach(*ticket, buffers);
+        }
+    }
+
     /// Takes a turn at driving the engine.
     #[inline(never)]
     fn advance(&mut self, waker: &Waker) -> Turn {
@@ -210,11 +219,18 @@ impl<T> Op<T> {
             budget.made_progress();
             return Poll::Ready(Ok(buffers));
         }
+        let outcome = ready!(self.poll_running(context));
+        budget.made_progress();
+        Poll::Ready(outcome)
+    }
+
+    #[inline(never)]
+    fn poll_running<E: From<Failure<T>>>(
+        &mut self,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<T, E>> {
         match self.advance(context.waker()) {
-            Turn::Complete => {
-                budget.made_progress();
-                return Poll::Ready(self.redeem().map_err(E::from));
-            }
+            Turn::Complete => return Poll::Ready(self.redeem().map_err(E::from)),
             Turn::Yield => yield_to_runtime(context),
             Turn::Sleep => {}
         }
@@ -236,7 +252,7 @@ impl<T> Goods<T> {
 impl<T> Future for Op<T> {
     type Output = Result<T>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         self.get_mut().poll_outcome(context)
     }
@@ -251,14 +267,10 @@ impl<T> futures::future::FusedFuture for Op<T> {
 impl<T> Unpin for Op<T> {}
 
 impl<T> Drop for Op<T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if !matches!(self.progress, Progress::Redeemed) {
-            let buffers = self.goods.surrender();
-            self.progress.end_if_inherited();
-            if let Progress::Running(engine, ticket) = &self.progress {
-                engine.lock().detach(*ticket, buffers);
-            }
+            self.detach();
         }
     }
 }

@@ -38,6 +38,9 @@ pub(crate) use tickets::{Made, TicketId};
 use crate::buffer::Keepsake;
 use crate::sys::Birth;
 
+/// How much an operation copies or folds before it lets the engine look up.
+pub(crate) const BREATH: usize = 256 << 10;
+
 /// What the engine's owner keeps under the engine's lock.
 pub(crate) trait State: 'static {
     /// Called about every [`helper::WATCH`] while work is unfinished, with the time that has gone by.
@@ -78,6 +81,12 @@ impl<S: State> Engine<S> {
     #[inline]
     pub fn lock(&self) -> Locked<'_, S> {
         self.locked(self.core.lock())
+    }
+
+    /// Locks it for a visitor who leaves no work, wakes no task, and so owes nothing on leaving.
+    #[inline(always)]
+    pub fn visit(&self) -> impl Deref<Target = Core<S>> {
+        self.core.lock()
     }
 
     #[inline]

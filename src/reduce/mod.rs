@@ -114,14 +114,20 @@ impl<T: Element> Operator<T> {
         }
     }
 
+    /// `None` for a user's function, and for an operator that does not apply to the type.
+    #[inline(always)]
+    pub(crate) fn built_in(&self) -> Option<Reducer> {
+        let Source::BuiltIn(reduce) = self.source else { return None };
+        Reducer::built_in(Kind::of::<T>()?, reduce, Level::best())
+    }
+
     /// Erases the element type, or says why the operator does not apply to it.
-    #[inline]
     pub(crate) fn reducer(self) -> Result<Reducer, String> {
         match self.source {
             Source::Own(_, kernel) => Ok(Reducer(Method::Own(kernel))),
-            Source::BuiltIn(reduce) => Kind::of::<T>()
-                .and_then(|kind| Reducer::built_in(kind, reduce, Level::best()))
-                .ok_or_else(|| refusal(reduce, Kind::of::<T>(), type_name::<T>())),
+            Source::BuiltIn(reduce) => {
+                self.built_in().ok_or_else(|| refusal(reduce, Kind::of::<T>(), type_name::<T>()))
+            }
         }
     }
 }

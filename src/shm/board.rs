@@ -159,6 +159,8 @@ pub(crate) struct Board {
     /// The last step in which peers were pointed at a user's buffer.
     pub(super) exposed: Cell<u64>,
     pub(super) has_news: Cell<bool>,
+    /// The bytes moved since the engine last looked up.
+    pub(super) since_breath: Cell<usize>,
     watched_steps: Cell<[Option<u64>; 2]>,
     /// For each rank, how long this one has waited for it.
     pub(super) waited: Vec<Cell<Duration>>,
@@ -199,6 +201,7 @@ impl Board {
             horizon: Cell::new(0),
             exposed: Cell::new(0),
             has_news: Cell::new(false),
+            since_breath: Cell::new(0),
             watched_steps: Cell::default(),
             waited: vec![Cell::default(); members.len()],
             awaited: RefCell::new(Vec::with_capacity(members.len())),
@@ -231,13 +234,15 @@ impl Board {
         &self.stages[usize::from(bytes > self.stages[0].capacity)]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn are_all_past(&self, step: u64) -> bool {
-        if self.horizon.get() < step {
-            let steps = self.headers.iter().map(|header| header.counts.0.steps.get());
-            self.horizon.set(steps.min().unwrap_or(step));
-        }
-        self.horizon.get() >= step
+        self.horizon.get() >= step || self.find_horizon() >= step
+    }
+
+    fn find_horizon(&self) -> u64 {
+        let steps = self.headers.iter().map(|header| header.counts.0.steps.get());
+        self.horizon.set(steps.min().expect("a team has a rank"));
+        self.horizon.get()
     }
 
     pub(super) fn is_past(&self, rank: usize, step: u64) -> bool {
@@ -260,7 +265,9 @@ impl Board {
     pub(super) fn ring(&self) {
         if self.has_news.take() {
             let posted = after_posting::<AtomicU64>();
-            self.neighbours.iter().for_each(|neighbour| neighbour.wake(&posted));
+            for neighbour in &self.neighbours {
+                neighbour.wake(&posted);
+            }
         }
     }
 
@@ -270,7 +277,7 @@ impl Board {
         self.sizes.stage
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn record_completed(&self, operations: u64) {
         self.headers[self.rank].counts.0.operations.advance_to(operations);
     }

@@ -132,6 +132,11 @@ impl<'a> Exchange<'a> {
         }
     }
 
+    fn blocks_a_round(&self) -> usize {
+        let posts = if self.addressed == Addressed::ToMe { self.readers.len() } else { 1 };
+        posts.max(self.senders.len())
+    }
+
     /// As far as this rank knows yet.
     #[inline(always)]
     pub fn is_one_round(&self) -> bool {
@@ -152,7 +157,7 @@ impl<'a> Exchange<'a> {
             if round * self.piece >= self.longest || self.stops_early {
                 return Ok(());
             }
-            meeting.breathe().await;
+            meeting.breathe(self.piece * self.blocks_a_round()).await;
         }
     }
 

@@ -11,9 +11,9 @@ use std::sync::atomic::AtomicU64;
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 
-use super::Channel;
 use super::doorbell::{Posted, Sleep};
 use super::flags::Counter;
+use super::{Channel, sizes};
 use crate::algo::Rules;
 use crate::buffer::{Heap, Published};
 use crate::engine::{Doorbell, Executor, Source};
@@ -78,6 +78,8 @@ pub(crate) struct Host {
     pub heap: Arc<Heap>,
     pub(super) executor: Rc<Executor>,
     pub(super) rules: Rules,
+    /// The shortest message that is offered where it lies.
+    pub(super) messages_in_place: usize,
     header: Mapped<Header>,
     block: Published,
     places: RefCell<Slab<()>>,
@@ -104,7 +106,17 @@ impl Host {
         // SAFETY: a header is all atomics.
         let header = unsafe { Mapped::new(heap.segment(), block.offset(), 0) }?;
         let (places, busy_channels) = Default::default();
-        let host = Rc::new(Host { heap, executor, rules, header, block, places, busy_channels });
+        let messages_in_place = sizes::messages_in_place(&rules);
+        let host = Rc::new(Host {
+            heap,
+            executor,
+            rules,
+            messages_in_place,
+            header,
+            block,
+            places,
+            busy_channels,
+        });
         host.executor.add_source(host.clone());
         Ok(host)
     }

@@ -28,6 +28,8 @@ pub(crate) use board::{Board, Seat};
 pub(crate) use channel::{Channel, Transfer};
 pub(crate) use host::{Host, Introduction, Neighbour, Place};
 
+use std::hint::cold_path;
+
 use self::exchange::Exchange;
 use self::step::Step;
 use crate::buffer::{AtHand, Memory};
@@ -83,8 +85,7 @@ impl Meeting<'_, AtHand> {
     #[inline(always)]
     pub fn attempt(self, collective: Collective, call: &Call, spins: u32) -> bool {
         let (board, bytes) = (self.board, call.input.whole.len);
-        let is_done = bytes.max(call.output.whole.len) < sizes::SHORT
-            && !board.sizes.of(collective).is_overridden
+        if bytes.max(call.output.whole.len) < board.sizes.of(collective).short
             && match Exchange::of(collective, call, board) {
                 Some(exchange) => {
                     exchange.is_one_round()
@@ -94,24 +95,34 @@ impl Meeting<'_, AtHand> {
                             |step| exchange.attempt(step, spins),
                         )
                 }
-                None => collective == Collective::Allreduce && self.attempt_in_slices(call, spins),
-            };
-        if is_done {
+                None => {
+                    let [input, output] = [call.input.whole, call.output.whole];
+                    collective == Collective::Allreduce
+                        && self.attempt_in_slices(input, output, call.width, spins)
+                }
+            }
+        {
             board.ring();
+            return true;
         }
-        is_done
+        cold_path();
+        false
     }
 
     /// Tries a step that posts at most `bytes`. `work` makes all its posts, and says if it ended it.
     #[inline(always)]
     fn attempt_step(self, bytes: usize, work: impl FnOnce(Step<AtHand>) -> bool) -> bool {
         // Posting cannot fail once there are stages.
-        let is_ready = bytes == 0 || self.board.stages_for(bytes).exist();
-        let Some(step) = self.try_step(bytes).filter(|_| is_ready) else { return false };
-        let has_ended = work(step);
-        if !has_ended {
+        if (bytes == 0 || self.board.stages_for(bytes).exist())
+            && let Some(step) = self.try_step(bytes)
+        {
+            if work(step) {
+                return true;
+            }
+            cold_path();
             self.board.attempted.set(self.board.step.get() + 1);
         }
-        has_ended
+        cold_path();
+        false
     }
 }

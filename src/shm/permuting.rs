@@ -8,6 +8,7 @@ use super::Meeting;
 use super::board::INLINE;
 use super::step::{Addressed, Step};
 use crate::buffer::{Memory, Regions, Span};
+use crate::engine::BREATH;
 use crate::error::{Fallible, Fault};
 use crate::permute::{HostTiling, Parcel, Passage, Permute, Schedule};
 
@@ -47,7 +48,7 @@ impl Meeting<'_, Memory> {
                 let tiling = schedule.host_tiling;
                 for slice in schedule.own.iter().flat_map(Permute::breaths) {
                     self.memory.permute(&slice, input, output, tiling);
-                    self.breathe_after(&slice).await;
+                    self.breathe(slice.bytes()).await;
                 }
             }
             let behind =
@@ -66,7 +67,7 @@ impl Meeting<'_, Memory> {
                     (Some(passage), 0) if round == 0 => {
                         for slice in passage.copies.iter().flat_map(Permute::breaths) {
                             take(&slice)?;
-                            self.breathe_after(&slice).await;
+                            self.breathe(slice.bytes()).await;
                         }
                     }
                     _ => {}
@@ -75,7 +76,7 @@ impl Meeting<'_, Memory> {
             step.end().await;
             round += 1;
             if round < rounds {
-                self.breathe().await;
+                self.breathe(BREATH).await;
             }
         }
         self.outwait_readers().await;
@@ -118,12 +119,6 @@ impl Meeting<'_, Memory> {
         step.read_with(sender, Addressed::ToMe, len, |post| unsafe {
             copy.run(post, self.memory.address(output), tiling)
         })
-    }
-
-    async fn breathe_after(self, slice: &Permute) {
-        if slice.is_long() {
-            self.breathe().await;
-        }
     }
 }
 

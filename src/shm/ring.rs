@@ -1,26 +1,36 @@
 //! A queue of packets from one rank to one neighbour.
 
 use std::cell::{Cell, OnceCell, UnsafeCell};
+use std::hint::cold_path;
 use std::io;
 use std::rc::Rc;
 use std::sync::atomic::AtomicU64;
 
-use super::board::LINE;
+use super::board::{LINE, Location, Site};
 use super::doorbell::after_posting;
 use super::flags::{Counter, Recalls, Stamp};
 use super::host::{Apart, Mapped, Neighbour, Place};
-use crate::buffer::{Memory, Published, Regions, Span};
+use super::trays::Trays;
+use crate::buffer::Published;
 use crate::sys::{prefetch, prefetch_to_write};
 
 const SLOTS: usize = 31;
-/// The most data that one packet carries.
-pub(super) const PACKET: usize = 16 << 10;
+/// The most data that a packet carries in one slot: a round number, and room for an envelope.
+pub(super) const PACKET: usize = (16 << 10) + LINE;
+/// The most slots that a packet takes. Long copies are quicker, but the reader waits for the first.
+const MOST_SLOTS: usize = 4;
+/// The most that it carries on a tray, which ranks that answer each other mostly have.
+pub(super) const TRAY: usize = 256 << 10;
 const INLINE: usize = 72;
+/// To its trays, a ring is a team of two whose steps are the slots read.
+const NEIGHBOUR: usize = 1;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Header {
-    pub kind: u32,
+    pub kind: u16,
+    /// How many slots it takes, for the sake of their payloads.
+    pub slots: u16,
     /// The length of the packet's own data.
     pub carried: u32,
     /// Their meaning depends on the kind.
@@ -31,7 +41,7 @@ pub(super) struct Header {
 struct Slot {
     stamp: Stamp<AtomicU64>,
     header: UnsafeCell<Header>,
-    /// The data, or its offset if it is too long.
+    /// The data, or its [`Location`] if it is too long.
     body: UnsafeCell<[usize; INLINE / size_of::<usize>()]>,
 }
 
@@ -55,6 +65,7 @@ pub(super) struct Ring {
     mine: OnceCell<(Mapped<Half>, Published)>,
     theirs: OnceCell<Mapped<Half>>,
     payloads: OnceCell<Published>,
+    trays: Trays,
     written: Cell<u64>,
     /// How many of those the neighbour was last seen to have read.
     delivered: Cell<u64>,
@@ -64,17 +75,21 @@ pub(super) struct Ring {
 impl Ring {
     pub fn new(place: Place, neighbour: Rc<Neighbour>) -> Ring {
         let (mine, theirs, payloads, written, delivered, read) = Default::default();
-        Ring { place, neighbour, mine, theirs, payloads, written, delivered, read }
+        let trays = Trays::new(TRAY, 0, 2);
+        Ring { place, neighbour, mine, theirs, payloads, trays, written, delivered, read }
     }
 
     pub fn place(&self) -> &Place {
         &self.place
     }
 
+    #[inline]
     fn mine(&self) -> io::Result<&Half> {
-        if let Some((half, _)) = self.mine.get() {
-            return Ok(half);
-        }
+        self.mine.get().map_or_else(|| self.make_mine(), |(half, _)| Ok(half))
+    }
+
+    #[cold]
+    fn make_mine(&self) -> io::Result<&Half> {
         let heap = &self.place.host.heap;
         let block = Published::new(heap.allocate(size_of::<Half>())?);
         // SAFETY: a half is atomics and cells of plain data.
@@ -83,6 +98,7 @@ impl Ring {
         Ok(&self.mine.get_or_init(|| (half, block)).0)
     }
 
+    #[inline]
     fn theirs(&self) -> io::Result<Option<&Half>> {
         if self.theirs.get().is_none()
             && let offset @ 1.. = self.neighbour.ring_offset()
@@ -93,74 +109,130 @@ impl Ring {
         Ok(self.theirs.get().map(|half| &**half))
     }
 
-    pub fn has_room(&self) -> io::Result<bool> {
-        let is_full = || self.written.get() - self.delivered.get() >= SLOTS as u64;
-        if is_full()
+    /// The number of free slots. It looks for more only if it knows of fewer than are `wanted`.
+    #[inline]
+    pub fn room(&self, wanted: usize) -> io::Result<usize> {
+        let room = || SLOTS - (self.written.get() - self.delivered.get()) as usize;
+        if room() < wanted
             && let Some(theirs) = self.theirs()?
         {
-            self.delivered.set(theirs.flags.0.read.get().min(self.written.get()));
+            let read = theirs.flags.0.read.get();
+            self.delivered.set(read.clamp(self.delivered.get(), self.written.get()));
         }
-        Ok(!is_full())
+        Ok(room())
     }
 
-    /// Sends a packet, for which there must be room.
-    pub fn write(&self, kind: u32, words: &[u64], data: Option<(&Memory, Span)>) -> io::Result<()> {
-        let index = self.written.get() as usize % SLOTS;
+    /// The most data that the next packet can carry now.
+    pub fn longest_packet(&self) -> io::Result<usize> {
+        let wanted = MOST_SLOTS.min(SLOTS - self.written.get() as usize % SLOTS);
+        Ok(match self.room(wanted)?.min(wanted) {
+            1.. if self.trays.holds_one(NEIGHBOUR, self.read.get()) => TRAY,
+            slots => slots * PACKET,
+        })
+    }
+
+    /// Whether the next packet with `len` bytes would take only one slot.
+    #[inline]
+    pub fn fits_a_slot(&self, len: usize) -> bool {
+        len <= PACKET || len <= TRAY && self.trays.holds_one(NEIGHBOUR, self.read.get())
+    }
+
+    /// Whether so many packets can be written without fail, each in one slot. One has `len` bytes,
+    /// and the others' data fits in their slots.
+    #[inline]
+    pub fn is_ready(&self, packets: usize, len: usize) -> bool {
+        self.mine.get().is_some()
+            && self.fits_a_slot(len)
+            && (len <= INLINE || self.payloads.get().is_some())
+            && self.room(packets).is_ok_and(|room| room >= packets)
+    }
+
+    /// Sends a packet, for which there must be room. `fill` writes its `len` bytes of data.
+    #[inline(always)]
+    pub fn write(
+        &self,
+        kind: u16,
+        words: &[u64],
+        len: usize,
+        fill: impl FnOnce(*mut u8),
+    ) -> io::Result<()> {
+        let (number, index) = (self.written.get(), self.written.get() as usize % SLOTS);
         let slot = &self.mine()?.slots[index];
-        let carried = data.map_or(0, |(_, span)| span.len);
-        assert!(carried <= PACKET);
-        let mut header = Header { kind, carried: carried as u32, ..Header::default() };
+        let mut header = Header { kind, slots: 1, carried: len as u32, words: [0; 5] };
         header.words[..words.len()].copy_from_slice(words);
-        let payloads = (carried > INLINE).then(|| self.payloads()).transpose()?;
-        // SAFETY: only this rank writes the slot and its payload, and the neighbour has read both.
-        unsafe {
-            let into = payloads
-                .map_or(slot.body.get().cast(), |it| it.base().as_ptr().add(index * PACKET));
-            data.inspect(|(memory, span)| memory.drain(*span, into));
-            payloads.inspect(|it| (*slot.body.get())[0] = it.offset() + index * PACKET);
-            slot.header.get().write(header);
+        let mut next_payload = None;
+        if len <= INLINE {
+            fill(slot.body.get().cast());
+        } else {
+            let payloads = self.payloads()?;
+            let payload = |index| payloads.base().as_ptr().wrapping_add(index % SLOTS * PACKET);
+            let tray = self.trays.hand_over(NEIGHBOUR, self.read.get(), len);
+            let (location, room) = tray.unwrap_or_else(|| {
+                header.slots = len.div_ceil(PACKET) as u16;
+                assert!(index + usize::from(header.slots) <= SLOTS);
+                // The next message is likely to be as long as this one.
+                next_payload = (len <= PACKET).then(|| payload(index + 1));
+                let offset = payloads.offset() + index * PACKET;
+                (Location { offset, site: Site::STAGE }, payload(index))
+            });
+            fill(room);
+            // SAFETY: as for the header, and a location fits the body.
+            unsafe { slot.body.get().cast::<Location>().write(location) };
         }
-        self.written.set(self.written.get() + 1);
-        slot.stamp.publish(self.written.get());
-        if let Some(payloads) = payloads {
-            // A message is two packets, and the next message is likely to be as long as this one.
-            let next = payloads.base().as_ptr().wrapping_add((index + 2) % SLOTS * PACKET);
-            (0..carried).step_by(LINE).for_each(|at| prefetch_to_write(next.wrapping_add(at)));
+        // SAFETY: only this rank writes the slot, and the neighbour has read it.
+        unsafe { slot.header.get().write(header) };
+        self.written.set(number + u64::from(header.slots));
+        slot.stamp.publish(number + 1);
+        if let Some(next) = next_payload {
+            (0..len).step_by(LINE).for_each(|at| prefetch_to_write(next.wrapping_add(at)));
         }
         Ok(())
     }
 
+    #[inline]
     fn payloads(&self) -> io::Result<&Published> {
         if let Some(payloads) = self.payloads.get() {
             return Ok(payloads);
         }
+        cold_path();
+        self.trays.make(&self.place.host.heap)?;
         let block = self.place.host.heap.allocate(SLOTS * PACKET)?;
         Ok(self.payloads.get_or_init(|| Published::new(block)))
     }
 
-    /// The next packet and the address of its data, which is valid until [`consume`](Self::consume).
-    pub fn peek(&self) -> io::Result<Option<(Header, *const u8)>> {
+    /// The packet in the slot that is `ahead` of the next, and the address of its data, which is
+    /// valid until it is [consumed](Self::consume).
+    #[inline(always)]
+    pub fn peek(&self, ahead: u64) -> io::Result<Option<(Header, *const u8)>> {
         let Some(theirs) = self.theirs()? else { return Ok(None) };
-        let slot = &theirs.slots[self.read.get() as usize % SLOTS];
+        let number = self.read.get() + ahead;
+        let slot = &theirs.slots[number as usize % SLOTS];
         prefetch(slot.body.get().cast::<u8>().wrapping_add(INLINE - 1));
-        if !slot.stamp.shows(self.read.get() + 1) {
+        if !slot.stamp.shows(number + 1) {
             return Ok(None);
         }
         // SAFETY: the neighbour leaves the slot alone until this rank consumes it.
-        let (header, offset) = unsafe { (slot.header.get().read(), (*slot.body.get())[0]) };
+        let (header, location) =
+            unsafe { (slot.header.get().read(), slot.body.get().cast::<Location>().read()) };
         let data = match header.carried as usize {
             ..=INLINE => slot.body.get().cast(),
-            carried => self.locate(offset, carried)?,
+            len if location.site == Site::STAGE => self.locate(location.offset, len)?,
+            len => {
+                self.trays.receive((NEIGHBOUR, &self.neighbour.segment), number, location, len)?
+            }
         };
         Ok(Some((header, data)))
     }
 
-    pub fn consume(&self) -> io::Result<()> {
-        self.read.set(self.read.get() + 1);
-        self.mine()?.flags.0.read.advance_to(self.read.get());
+    #[inline]
+    pub fn consume(&self, slots: usize) -> io::Result<()> {
+        let mine = self.mine()?;
+        self.read.set(self.read.get() + slots as u64);
+        mine.flags.0.read.advance_to(self.read.get());
         Ok(())
     }
 
+    #[inline]
     pub fn locate(&self, offset: usize, len: usize) -> io::Result<*const u8> {
         Ok(self.neighbour.segment.locate(offset, len)?.as_ptr())
     }
@@ -174,6 +246,7 @@ impl Ring {
     }
 
     /// Call it after writing or consuming.
+    #[inline]
     pub fn wake_neighbour(&self) {
         self.neighbour.wake(&after_posting::<AtomicU64>());
     }
@@ -183,5 +256,6 @@ impl Ring {
         self.place.vacate();
         self.mine.get().inspect(|(_, block)| block.retire());
         self.payloads.get().inspect(|block| block.retire());
+        self.trays.retire();
     }
 }

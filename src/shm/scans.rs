@@ -31,7 +31,7 @@ impl Meeting<'_, Memory> {
                 step.take(before, Addressed::ToAll, mine)?;
             }
             step.end().await;
-            self.breathe().await;
+            self.breathe(piece).await;
         }
         Ok(())
     }
@@ -66,7 +66,7 @@ impl Meeting<'_, Memory> {
                 take_slices(&mut step, &slices, Addressed::ToMe, true).await?;
             }
             step.end().await;
-            self.breathe().await;
+            self.breathe(cut.chunk()).await;
         }
         Ok(())
     }

@@ -9,8 +9,6 @@ use crate::algo::{self, Rules};
 use crate::call::Collective::{self, *};
 use crate::sys::Caches;
 
-/// Calls on less than this are tried before the engine is involved.
-pub(super) const SHORT: usize = 128 << 10;
 /// Steps that post at most this much have a deeper ring of stages.
 pub(super) const SHORT_STAGE: usize = 16 << 10;
 /// The most of a stage that is fetched ahead of its use.
@@ -31,8 +29,8 @@ pub(super) struct Sizes {
 
 /// What rules can set for each collective.
 pub(super) struct Limits {
-    /// Whether a rule sends some of its calls another way.
-    pub is_overridden: bool,
+    /// Calls on less than this are tried before the engine is involved.
+    pub short: usize,
     /// From here on each rank folds a slice, in two steps, and not the whole vector in one.
     pub slices: usize,
     /// From here on, reading a `SharedBuf` in place pays for the closing round that it needs, and
@@ -54,16 +52,19 @@ impl Sizes {
                 (Gatherv, _) => stage,
                 (_, Some(segment)) => segment,
                 // A lone sender's pieces are short, so that readers start while it is still copying.
-                (Broadcast | Scan | ExclusiveScan, None) => 32 << 10,
+                (Broadcast, None) if size == 2 => 128 << 10,
+                (Broadcast | Scan | ExclusiveScan, None) => 64 << 10,
                 (_, None) => caches.level_2 / 2,
             };
             let least = if algo::folds(collective) { LEAST_FOLDED } else { 1 << 10 };
             // Two ranks move the same bytes either way. More move `size / 2` times as many.
-            let slices = if size <= 2 { 64 << 10 } else { (8 << 10) / (size - 2) };
+            let slices = if size <= 2 { 64 << 10 } else { ((8 << 10) / (size - 2)).max(1280) };
+            let in_place = set.in_place.unwrap_or(caches.victim.max(caches.level_2 / 2));
             Limits {
-                is_overridden,
+                // An attempt always copies, and knows nothing of rules that choose another way.
+                short: if is_overridden { 0 } else { in_place.clamp(128 << 10, 512 << 10) },
                 slices: set.slices.unwrap_or(slices).max(1),
-                in_place: set.in_place.unwrap_or(caches.victim.max(caches.level_2 / 2)),
+                in_place,
                 segment: segment.clamp(least, stage),
                 share: (segment / size / LINE * LINE).clamp(least, share),
             }
@@ -80,6 +81,11 @@ impl Sizes {
     pub fn of(&self, collective: Collective) -> &Limits {
         &self.limits[collective as usize]
     }
+}
+
+/// A message is a broadcast between two ranks, except that a long one has its closing round anyway.
+pub(super) fn messages_in_place(rules: &Rules) -> usize {
+    rules.thresholds(Broadcast, 2).0.in_place.unwrap_or(Caches::here().victim)
 }
 
 impl Limits {

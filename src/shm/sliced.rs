@@ -11,7 +11,7 @@ use super::board::{Board, INLINE};
 use super::sizes::unit;
 use super::step::{Addressed, Exposure, Step};
 use crate::buffer::{AtHand, Blocks, Memory, Regions, Span};
-use crate::call::Call;
+use crate::call::{Call, Collective};
 use crate::error::Fallible;
 
 /// For posts whose lengths all ranks know.
@@ -27,11 +27,11 @@ impl Meeting<'_, Memory> {
                 let into = cut.slices(output, folded).get(board.rank);
                 let are_in_place = self.fold_chunk(call, &cut, folded, into).await?;
                 if folded == 0 && are_in_place {
-                    lag = board.sizes.lag / (cut.slice * cut.ranks);
+                    lag = board.sizes.lag / (cut.chunk());
                 }
                 folded += 1;
                 if cut.chunks > 1 {
-                    self.breathe().await;
+                    self.breathe(cut.chunk()).await;
                 }
             }
             // A slice's folder has read this rank's part of it, so that may be overwritten.
@@ -39,10 +39,10 @@ impl Meeting<'_, Memory> {
             post_result(&mut step, &cut, results.get(board.rank))?;
             // Bypassing the cache would only slow the writing of lines that have just been read.
             let is_cached = lag == 0 && call.input.whole == output;
-            take_slices(&mut step, &results, cut.results_addressed(), is_cached).await?;
+            take_slices(&mut step, &results, Addressed::ToAll, is_cached).await?;
             step.end().await;
             if chunk + 1 < cut.chunks {
-                self.breathe().await;
+                self.breathe(cut.chunk()).await;
             }
         }
         Ok(())
@@ -73,7 +73,7 @@ impl Meeting<'_, Memory> {
             }
             step.end().await;
             if chunk + 1 < cut.chunks {
-                self.breathe().await;
+                self.breathe(cut.chunk()).await;
             }
         }
         Ok(())
@@ -99,10 +99,17 @@ impl Meeting<'_, Memory> {
 
 impl Meeting<'_, AtHand> {
     /// An allreduce of one chunk, with no waiting but `spins` looks in each step.
-    pub(super) fn attempt_in_slices(self, call: &Call, spins: u32) -> bool {
-        let (board, cut) = (self.board, Cut::new(self.board, call));
+    pub(super) fn attempt_in_slices(
+        self,
+        input: Span,
+        output: Span,
+        width: usize,
+        spins: u32,
+    ) -> bool {
+        let (board, cut) =
+            (self.board, Cut::of(self.board, Collective::Allreduce, input.len, width));
         let (rank, all) = (board.rank, || 0..board.size());
-        let [inputs, results] = [&call.input, &call.output].map(|it| cut.slices(it.whole, 0));
+        let [inputs, results] = [cut.slices(input, 0), cut.slices(output, 0)];
         let is_folded = cut.chunks == 1
             && self.attempt_step(cut.posted(), |mut step| {
                 post_slices(&mut step, all(), &inputs, Exposure::Copy).is_ok()
@@ -114,11 +121,10 @@ impl Meeting<'_, AtHand> {
             });
         let is_done = is_folded
             && self.attempt_step(cut.posted(), |mut step| {
-                let addressed = cut.results_addressed();
                 post_result(&mut step, &cut, results.get(rank)).is_ok()
-                    && step.spin(all(), addressed, spins)
+                    && step.spin(all(), Addressed::ToAll, spins)
                     && (board.peers_among(all()))
-                        .all(|peer| step.take(peer, addressed, results.get(peer)).is_ok())
+                        .all(|peer| step.take(peer, Addressed::ToAll, results.get(peer)).is_ok())
                     && step.try_end()
             });
         board.is_halfway.set(is_folded && !is_done);
@@ -139,13 +145,10 @@ pub(super) fn post_slices(
 
 #[inline(always)]
 fn post_result(step: &mut Step<impl Regions>, cut: &Cut, result: Span) -> Fallible {
-    let (board, exposure) = (step.meeting.board, cut.exposure);
-    if cut.results_addressed() == Addressed::ToMe {
-        let mut readers = board.peers_among(0..board.size());
-        return readers.try_for_each(|reader| step.post(reader, result, exposure, UNSAID));
+    if cut.ranks > 1 {
+        step.post(step.meeting.board.rank, result, cut.exposure, UNSAID)?;
+        step.claim_stage(2);
     }
-    step.post(board.rank, result, exposure, UNSAID)?;
-    step.claim_stage(2);
     Ok(())
 }
 
@@ -178,29 +181,31 @@ pub(super) struct Cut {
 }
 
 impl Cut {
-    #[inline]
     pub fn new(board: &Board, call: &Call) -> Cut {
-        let (len, ranks) = (call.input.whole.len, board.size());
-        let limits = board.sizes.of(call.collective);
-        let chunks = len.div_ceil(limits.share_of(call.width) * ranks);
-        let slice = len.div_ceil(chunks * ranks).next_multiple_of(unit(call.width));
+        Cut::of(board, call.collective, call.input.whole.len, call.width)
+    }
+
+    #[inline(always)]
+    fn of(board: &Board, collective: Collective, len: usize, width: usize) -> Cut {
+        let (limits, ranks) = (board.sizes.of(collective), board.size());
+        let chunks = len.div_ceil(limits.share_of(width) * ranks);
+        let slice = len.div_ceil(chunks * ranks).next_multiple_of(unit(width));
         Cut { chunks, slice, exposure: limits.exposure(len), ranks }
     }
 
     #[inline(always)]
+    pub fn chunk(&self) -> usize {
+        self.slice * self.ranks
+    }
+
+    #[inline(always)]
     pub fn slices(&self, vector: Span, chunk: usize) -> Blocks {
-        Blocks::even(vector.piece(chunk, self.slice * self.ranks), self.slice)
+        Blocks::even(vector.piece(chunk, self.chunk()), self.slice)
     }
 
     /// The most that a rank posts in a step, leaving out what fits in cells.
     #[inline(always)]
     fn posted(&self) -> usize {
         if self.slice > INLINE { self.slice * (self.ranks - 1) } else { 0 }
-    }
-
-    /// In a small team, a copy on each reader's tray is quicker than one long post that all read.
-    #[inline(always)]
-    fn results_addressed(&self) -> Addressed {
-        if self.slice > 4 << 10 && self.ranks <= 16 { Addressed::ToMe } else { Addressed::ToAll }
     }
 }

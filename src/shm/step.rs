@@ -5,6 +5,7 @@
 //! alone and ranks may mix kinds of buffer.
 
 use std::future::{pending, poll_fn};
+use std::hint::cold_path;
 use std::ops::Range;
 use std::task::Poll;
 use std::time::Instant;
@@ -14,6 +15,7 @@ use super::board::{INLINE, LINE, Location, PostCell, Site};
 use super::sizes::CLAIMED;
 use super::stages::Stages;
 use crate::buffer::{Regions, Span};
+use crate::engine::BREATH;
 use crate::error::{Fallible, Fault};
 use crate::sys::{prefetch, prefetch_to_write};
 
@@ -104,10 +106,15 @@ impl<'a, M: Regions> Meeting<'a, M> {
         })
     }
 
-    /// Lets the engine look up between the rounds of a long collective.
-    pub(super) async fn breathe(self) {
-        self.board.ring();
-        self.board.host().executor.breathe().await;
+    /// Ends a round of a long collective that moved `bytes`, and now and then lets the engine look up.
+    pub(super) async fn breathe(self, bytes: usize) {
+        let board = self.board;
+        board.ring();
+        board.since_breath.update(|sum| sum + bytes);
+        if board.since_breath.get() >= BREATH {
+            board.since_breath.set(0);
+            board.host().executor.breathe().await;
+        }
     }
 }
 
@@ -151,6 +158,7 @@ impl<M: Regions> Step<'_, M> {
     ) -> Fallible {
         let board = self.meeting.board;
         if self.number == board.attempted.get() {
+            cold_path();
             return Ok(());
         }
         let cell = board.cell(board.rank, self.number, reader);
@@ -191,6 +199,7 @@ impl<M: Regions> Step<'_, M> {
             return Ok(Location { offset, site: Site::USERS_BUFFER });
         }
         if !self.stages.exist() {
+            cold_path();
             let heap = &board.host().heap;
             let made = board.trays.make(heap).and_then(|()| self.stages.make(heap));
             made.map_err(|error| Fault::system("allocate shared memory", error))?;
@@ -265,6 +274,7 @@ impl<M: Regions> Step<'_, M> {
         while !self.have_posted(senders.clone(), addressed) {
             self.meeting.board.ring();
             if spins == 0 {
+                cold_path();
                 return false;
             }
             spins -= 1;
@@ -379,6 +389,7 @@ impl<M: Regions> Step<'_, M> {
     pub fn try_end(self) -> bool {
         let board = self.meeting.board;
         if self.is_spoiled {
+            cold_path();
             return false;
         }
         board.step.set(self.number);

@@ -61,6 +61,12 @@ impl Trays {
         Some((block.offset() + at, block.base().as_ptr().wrapping_add(at)))
     }
 
+    /// Whether [`hand_over`](Self::hand_over) would have a tray, once they are made.
+    #[inline]
+    pub fn holds_one(&self, reader: usize, step: u64) -> bool {
+        self.pairs[reader].free_from.iter().any(|from| from.get() <= step)
+    }
+
     /// Gives up a tray for a post of `len` bytes: the one read last, whose lines are nearest.
     #[inline(always)]
     pub fn hand_over(&self, reader: usize, step: u64, len: usize) -> Option<(Location, *mut u8)> {

@@ -1,6 +1,7 @@
 //! The task that runs a team's collectives, one after another in the order of their calls.
 
 use std::any::Any;
+use std::hint::cold_path;
 use std::panic::{AssertUnwindSafe, Location};
 use std::pin::pin;
 use std::rc::Rc;
@@ -84,24 +85,26 @@ impl Team {
     ) -> bool {
         // The compiler knows the signature's collective for a constant, but loses track of the call's.
         let (Some(board), Verb::Collective(collective)) = (self.board.get(), signature.verb) else {
+            cold_path();
             return false;
         };
         let (fingerprint, must_agree) = self.ledger.borrow().next(signature);
-        let is_done = self.running.get().is_none()
+        let meeting = Meeting { board, memory, reducer, fingerprint };
+        if self.running.get().is_none()
             && self.queue.borrow().is_empty()
             && !self.health.forbids(self.ledger.borrow().completed + 1)
             && !must_agree
             && self.world.trace.is_none()
             && signature.count != Some(0)
-            // Only the lane catches a panic.
-            && !reducer.is_some_and(Reducer::is_users)
-            && Meeting { board, memory, reducer, fingerprint }.attempt(collective, call, spins);
-        if is_done {
+            && meeting.attempt(collective, call, spins)
+        {
             self.ledger.borrow_mut().begin(fingerprint, signature, caller);
             self.complete(signature.synchronises());
             self.count_call(signature.verb, call.input.whole.len.max(call.output.whole.len));
+            return true;
         }
-        is_done
+        cold_path();
+        false
     }
 
     /// Whether leaving now would wait for no operation.
@@ -217,7 +220,9 @@ impl Team {
     fn complete(&self, heard_from_all: bool) {
         let mut ledger = self.ledger.borrow_mut();
         ledger.complete(heard_from_all);
-        self.board.get().inspect(|board| board.record_completed(ledger.completed));
+        if let Some(board) = self.board.get() {
+            board.record_completed(ledger.completed);
+        }
     }
 
     async fn give_up(&self, job: &Job, number: u64, fault: Option<Box<Fault>>) -> Error {

@@ -13,13 +13,11 @@ use super::{Peer, Team};
 use crate::algo::{self, Choice, Place};
 use crate::buffer::{Memory, Regions, Span};
 use crate::call::{Call, Collective};
+use crate::engine::BREATH;
 use crate::error::Fallible;
 use crate::reduce::Reducer;
 use crate::shm::Meeting;
 use crate::transport::{Part, Transport, Wire};
-
-/// The most that is copied or folded before the engine gets to look up.
-const BREATH: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Operation<'a> {

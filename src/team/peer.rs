@@ -85,6 +85,12 @@ impl Peer {
         Some(neighbour)
     }
 
+    #[inline]
+    pub(super) fn channel(&self) -> Option<&Channel> {
+        let Route::Shared(_, channel) = &self.route else { return None };
+        Some(channel)
+    }
+
     pub(super) fn endpoint(&self) -> Option<&Endpoint> {
         let Route::Ucx(remote) = &self.route else { return None };
         remote.endpoint()

@@ -35,6 +35,37 @@ fn messages_of_every_size_go_round_a_ring() {
         .run(async |mut comm| pass_round_every_size(&mut comm).await);
 }
 
+/// Messages that pass within the call, and those that wait in the engine, share one order.
+#[test]
+fn a_conversation_keeps_its_order_whichever_way_each_message_goes() {
+    const LENGTHS: [usize; 10] =
+        [0, 40, 41, 5000, 16_384, 16_385, 70_000, 1 << 18, 300_000, 900_000];
+    let in_place = "UNISONO_ALGORITHMS=broadcast=shared_memory(in_place=0)";
+    jobs([2]).variants([ALL_LAYOUTS[0], ALL_LAYOUTS[1], in_place]).run(async |mut comm| {
+        let (rank, (peer, _)) = (comm.rank(), ring(&comm));
+        for turn in 0..200 {
+            let choose = |what: (&str, usize), count: usize| number((turn, what)) % count;
+            let message =
+                |from, index| bytes((turn, from, index), LENGTHS[choose(("length", index), 10)]);
+            let burst = |from| choose(("burst", from), 4);
+            let sends = Vec::from_iter((0..burst(rank)).map(|index| {
+                let buffer = shared(&comm, &message(rank, index));
+                comm.send(buffer, peer, 0)
+            }));
+            let mut receives = Vec::new();
+            for index in 0..burst(peer) {
+                receives.push((index, comm.recv(vec![0; message(peer, index).len()], peer, 0)));
+                if choose(("await", index), 2) == 0 || index + 1 == burst(peer) {
+                    for (index, received) in receives.drain(..) {
+                        assert_same(&received.await.unwrap(), &message(peer, index), (turn, index));
+                    }
+                }
+            }
+            try_join_all(sends).await.unwrap();
+        }
+    });
+}
+
 #[test]
 fn tags_match_in_any_order_and_each_keeps_its_own() {
     const TAGS: [u64; 4] = [0, 1, 1 << 32, u64::MAX];

@@ -5,11 +5,15 @@ use std::rc::Rc;
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-use super::Transfer;
+use super::{Errand, Transfer};
 use crate::buffer::{Memory, Span};
+use crate::shm::Channel;
 use crate::sys::Queues;
 
-pub(super) const INLINE: usize = 40;
+/// The longest data that travels with its envelope. Copying that much costs less than a second message.
+const ENCLOSED: usize = 16 << 10;
+pub(super) const LONGEST_LETTER: usize = ENCLOSED + size_of::<Envelope>();
+const _: () = assert!(LONGEST_LETTER <= Channel::WHOLE);
 /// Added to the serial number of a message that has a carrier.
 pub(super) const ON_DEVICE: u64 = 1 << 63;
 
@@ -21,15 +25,48 @@ pub(super) struct Envelope {
     pub len: usize,
     /// The message's number among those from its sender to its receiver. Zero if it is too large.
     pub serial: u64,
-    /// The data if it is short. If not, it follows under a key of its own.
-    pub inline: [u8; INLINE],
 }
 
 impl Envelope {
-    pub fn is_followed(&self) -> bool {
-        self.len > INLINE && self.serial != 0 && !self.is_on_device()
+    #[inline]
+    pub fn new(errand: &Errand, serial: u64, len: usize) -> Envelope {
+        Envelope { tag: errand.tag, element: errand.element.code(), len, serial }
     }
 
+    /// Splits a letter as it travels: its enclosed data comes first, where that is best aligned.
+    #[inline]
+    pub fn open(letter: &[u8]) -> Option<(Envelope, &[u8])> {
+        let (data, envelope) = letter.split_last_chunk::<{ size_of::<Envelope>() }>()?;
+        let envelope: Envelope = bytemuck::pod_read_unaligned(envelope);
+        (data.len() == envelope.enclosed()).then_some((envelope, data))
+    }
+
+    /// How many bytes travel with it.
+    #[inline]
+    pub fn enclosed(&self) -> usize {
+        if self.len <= ENCLOSED && self.carries_data() { self.len } else { 0 }
+    }
+
+    /// Whether its message is what `errand` expects, in `len` bytes.
+    #[inline]
+    pub fn fits(&self, errand: &Errand, len: usize) -> bool {
+        (self.element, self.len) == (errand.element.code(), len)
+            && self.is_on_device() == errand.is_on_device
+            && self.serial != 0
+    }
+
+    /// Whether its data follows under a key of its own.
+    #[inline]
+    pub fn is_followed(&self) -> bool {
+        self.len > ENCLOSED && self.carries_data()
+    }
+
+    #[inline]
+    fn carries_data(&self) -> bool {
+        self.serial != 0 && !self.is_on_device()
+    }
+
+    #[inline]
     pub fn is_on_device(&self) -> bool {
         self.serial >= ON_DEVICE
     }
@@ -43,8 +80,8 @@ pub(super) struct Listener {
     pub span: Span,
 }
 
-/// An envelope, and the data if a rank sent it to itself.
-pub(super) type Letter = (Envelope, Option<Vec<u8>>);
+/// An envelope, and the data if it was enclosed or a rank sent it to itself.
+pub(super) type Letter = (Envelope, Vec<u8>);
 
 /// How many messages a rank has sent to another, and how many it has received from it in full.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -76,6 +113,18 @@ impl Account {
         self.tally.sent
     }
 
+    /// Whether a receive with `tag` would be the next envelope's only taker.
+    #[inline]
+    pub fn is_quiet(&self, tag: u64) -> bool {
+        !self.is_listening && !self.wants_envelopes() && !self.unclaimed.has(tag)
+    }
+
+    #[inline]
+    pub fn count_taken_at_once(&mut self) {
+        self.arrived += 1;
+        self.tally.taken += 1;
+    }
+
     /// The letter for the errand `key`, or else a place in line for it.
     pub fn claim(&mut self, tag: u64, key: usize) -> Option<Letter> {
         let letter = self.unclaimed.pop(tag);
@@ -85,14 +134,10 @@ impl Account {
         letter
     }
 
-    /// Returns the letter with the key of its errand, or else keeps it.
-    pub fn arrive(&mut self, letter: Letter) -> Option<(usize, Letter)> {
+    /// Counts a letter, and returns the key of the errand that waits for it, if one does.
+    pub fn arrive(&mut self, tag: u64) -> Option<usize> {
         self.arrived += 1;
-        let Some(key) = self.claims.pop(letter.0.tag) else {
-            self.unclaimed.push(letter.0.tag, letter);
-            return None;
-        };
-        Some((key, letter))
+        self.claims.pop(tag)
     }
 
     pub fn forget_claims(&mut self) {

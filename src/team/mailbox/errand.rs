@@ -22,6 +22,8 @@ pub(crate) struct Errand {
     pub is_unsized: bool,
     /// Whether it has a [`Carrier`].
     pub is_on_device: bool,
+    /// Whether an attempt has done its sending half.
+    pub is_sent: bool,
     pub caller: &'static Location<'static>,
 }
 
@@ -42,6 +44,7 @@ pub(crate) trait Carrier {
 }
 
 impl Errand {
+    #[inline]
     pub fn name(&self) -> &'static str {
         match (self.send, self.recv) {
             (Some(_), Some(_)) => "sendrecv",
@@ -50,6 +53,7 @@ impl Errand {
         }
     }
 
+    #[inline]
     pub fn peers(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         self.send.map(|it| it.0).into_iter().chain(self.recv.map(|it| it.0))
     }

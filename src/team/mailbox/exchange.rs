@@ -7,22 +7,22 @@
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
-use bytemuck::Zeroable;
 use futures::{FutureExt, TryFutureExt};
 
-use super::account::{Envelope, INLINE, Letter, Listener, ON_DEVICE};
+use super::account::{Envelope, LONGEST_LETTER, Listener, ON_DEVICE};
 use super::{Errand, Part, Receipt};
-use crate::buffer::{Memory, Span};
-use crate::error::{Error, Fallible};
+use crate::buffer::{Memory, Regions, Span};
+use crate::error::{Error, Fallible, Fault};
 use crate::sys::digest;
 use crate::team::{ElementType, Team};
-use crate::transport::Wire;
+use crate::transport::{Broken, Wire};
 
 /// Envelopes go under this serial number, which no message has.
-const ENVELOPES: u64 = 0;
+pub(super) const ENVELOPES: u64 = 0;
 
 impl Team {
-    fn key(&self, serial: u64) -> u64 {
+    #[inline]
+    pub(super) fn key(&self, serial: u64) -> u64 {
         digest::chain(!self.id, serial)
     }
 
@@ -41,17 +41,20 @@ impl Team {
             serial = 0;
             self.refuse(key, errand, self.rank, data.len);
         }
-        let (tag, element) = (errand.tag, errand.element.code());
-        let mut envelope = Envelope { tag, element, len: data.len, serial, inline: [0; INLINE] };
-        if data.len <= INLINE && !errand.is_on_device {
-            memory.read_into(data, &mut envelope.inline[..data.len]);
-        }
+        let envelope = Envelope::new(errand, serial, data.len);
         let Some(peer) = self.peer(rank) else {
-            return self
-                .arrive(rank, (envelope, envelope.is_followed().then(|| memory.read(data))));
+            let own = if envelope.is_followed() { data.len } else { envelope.enclosed() };
+            // SAFETY: it is the caller's input, which nothing writes or stages meanwhile.
+            return self.arrive(rank, envelope, unsafe { memory.bytes(data.piece(0, own)) });
         };
         self.count_sent(rank, data.len);
-        let announcement = memory.scratch_from(bytemuck::bytes_of(&envelope))?;
+        let enclosed = data.piece(0, envelope.enclosed());
+        let announcement = memory.scratch(enclosed.len + size_of::<Envelope>())?;
+        memory.copy(enclosed, announcement.slice(0..enclosed.len));
+        memory.write(
+            announcement.slice(enclosed.len..announcement.len),
+            bytemuck::bytes_of(&envelope),
+        );
         self.track(Part::Sending(key), rank, peer.send(self.key(ENVELOPES), memory, announcement))?;
         if envelope.is_followed() {
             self.track(Part::Sending(key), rank, peer.send(self.key(serial), memory, data))?;
@@ -67,18 +70,22 @@ impl Team {
         self.begin_part(Part::Claim(key));
         let letter = self.mailbox.account(rank).claim(tag, key);
         match letter {
-            Some(letter) => self.open(key, rank, letter),
+            Some((envelope, data)) => self.open(key, rank, envelope, &data),
             None => self.listen_to(rank),
         }
     }
 
-    fn arrive(&self, rank: usize, letter: Letter) -> Fallible {
-        let claimed = self.mailbox.account(rank).arrive(letter);
-        claimed.map_or(Ok(()), |(key, letter)| self.open(key, rank, letter))
+    fn arrive(&self, rank: usize, envelope: Envelope, data: &[u8]) -> Fallible {
+        let claim = self.mailbox.account(rank).arrive(envelope.tag);
+        let Some(key) = claim else {
+            self.mailbox.account(rank).unclaimed.push(envelope.tag, (envelope, data.to_vec()));
+            return Ok(());
+        };
+        self.open(key, rank, envelope, data)
     }
 
     /// Gives the errand `key` the message that it has matched.
-    fn open(&self, key: usize, rank: usize, (envelope, own_data): Letter) -> Fallible {
+    fn open(&self, key: usize, rank: usize, envelope: Envelope, data: &[u8]) -> Fallible {
         let (errand, ticket) = self.mailbox.errand(key);
         let memory = self.executor().tickets.memory(ticket);
         let into = match errand.recv.expect("only a receive claims").1 {
@@ -90,15 +97,12 @@ impl Team {
             Receipt::Whatever => memory.adopt(envelope.len.min(self.world.config.max_message))?,
         };
         let is_refused = errand.is_unsized && envelope.serial == 0;
-        let fits = (envelope.element, envelope.len) == (errand.element.code(), into.len)
-            && envelope.is_on_device() == errand.is_on_device
-            && envelope.serial != 0;
-        if !fits && !is_refused {
+        if !envelope.fits(&errand, into.len) && !is_refused {
             return Err(self.wrong_message(&errand, rank, &envelope).into());
         }
         self.mailbox.pending.borrow_mut()[key].received = into;
-        match (self.peer(rank), own_data) {
-            (Some(peer), _) if envelope.is_followed() => {
+        match self.peer(rank) {
+            Some(peer) if envelope.is_followed() => {
                 self.track(
                     Part::Receiving(key),
                     rank,
@@ -109,8 +113,8 @@ impl Team {
                 let carrying = carrier.recv(rank, self.key(envelope.serial), into);
                 self.track(Part::Receiving(key), rank, carrying.err_into())?;
             }
-            (_, data) => {
-                memory.write(into, data.as_deref().unwrap_or_else(|| &envelope.inline[..into.len]));
+            _ => {
+                memory.write(into, data);
                 self.mailbox.account(rank).tally.taken += 1;
             }
         }
@@ -148,7 +152,8 @@ impl Team {
             Some(letterbox) => letterbox,
             None => {
                 let memory = self.executor().tickets.new_memory();
-                let span = memory.scratch(size_of::<Envelope>())?;
+                // Not from the pool, which would keep one for each team that ever lived at once.
+                let span = memory.adopt(LONGEST_LETTER)?;
                 account.letterbox.insert((memory, span)).clone()
             }
         };
@@ -170,12 +175,16 @@ impl Team {
                 continue;
             };
             let Listener { rank, memory, span, .. } = listeners.borrow_mut().swap_remove(index);
-            outcome.map_err(|broken| broken.at(rank))?;
-            let mut envelope = Envelope::zeroed();
-            memory.read_into(span, bytemuck::bytes_of_mut(&mut envelope));
+            let len = match outcome {
+                Err(Broken::Length { sent, expected }) if sent < expected => sent,
+                outcome => outcome.map(|()| span.len).map_err(|broken| broken.at(rank))?,
+            };
+            // SAFETY: so many bytes have come, and the letterbox is not used again before `listen_to`.
+            let (envelope, data) = Envelope::open(unsafe { memory.bytes(span.slice(0..len)) })
+                .ok_or_else(|| Fault::system("read a message", "its envelope is damaged"))?;
             self.mailbox.account(rank).is_listening = false;
             self.executor().note_progress();
-            self.arrive(rank, (envelope, None))?;
+            self.arrive(rank, envelope, data)?;
             self.listen_to(rank)?;
         }
         Ok(())

@@ -5,6 +5,7 @@
 //! a pass costs nothing for the errands that are merely waiting.
 
 mod account;
+mod attempt;
 mod errand;
 mod exchange;
 
@@ -114,7 +115,8 @@ impl Team {
         if !self.health.has_fault() {
             let start = || {
                 let memory = self.executor().tickets.memory(ticket);
-                errand.send.map_or(Ok(()), |send| self.send(key, &errand, send, &memory))?;
+                let send = errand.send.filter(|_| !errand.is_sent);
+                send.map_or(Ok(()), |send| self.send(key, &errand, send, &memory))?;
                 errand.recv.map_or(Ok(()), |(rank, _)| self.receive(key, rank, errand.tag))
             };
             match span.in_scope(start) {
@@ -270,6 +272,7 @@ impl Team {
 }
 
 impl Mailbox {
+    #[inline]
     fn account(&self, rank: usize) -> RefMut<'_, Account> {
         RefMut::map(self.accounts.borrow_mut(), |accounts| accounts.entry(rank).or_default())
     }

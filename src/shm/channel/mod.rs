@@ -1,8 +1,10 @@
 //! Keyed messages between two neighbours, over their [`Ring`].
 //!
-//! A message that fits a packet is sent `Whole` at once. A longer one is only `Offer`ed, so that it
+//! A message that fits a slot or a tray is sent `Whole` at once. A longer one is only `Offer`ed, so that it
 //! takes no memory at a receiver who is not ready. Once matched, the receiver either reads it from
 //! the sender's `SharedBuf` and says `Taken`, or says `Ready` and gets it in `Fragment`s.
+
+mod at_once;
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -17,16 +19,14 @@ use strum::FromRepr;
 use super::host::{Neighbour, Place};
 use super::ring::{Header, PACKET, Ring};
 use crate::buffer::{Memory, Regions, Span};
+use crate::engine::BREATH;
 use crate::error::Fault;
 use crate::sys::Queues;
 use crate::transport::{Broken, Wire};
 
-/// The most that is copied for one transfer in one pass of the engine.
-const BURST: usize = 256 << 10;
-
 /// The kinds of packet, and what their words hold.
 #[derive(Clone, Copy, FromRepr)]
-#[repr(u32)]
+#[repr(u16)]
 enum Kind {
     /// Key.
     Whole,
@@ -183,55 +183,66 @@ impl Channel {
     }
 
     fn read(&self, state: &mut State) -> io::Result<bool> {
-        let mut packets = 0;
-        while packets < BURST / PACKET
-            && let Some((header, data)) = self.ring.peek()?
+        let mut moved = 0;
+        while moved < BREATH
+            && let Some((header, data)) = self.ring.peek(0)?
         {
             let was_awaited = state.unmatched.len() > 0;
             state.receive(header, data)?;
-            self.ring.consume()?;
-            packets += 1;
+            self.ring.consume(header.slots.into())?;
+            moved += PACKET.max(header.carried as usize);
             if was_awaited && state.unmatched.len() == 0 {
                 // The next receive is likely to start now, and then its data is copied only once.
                 break;
             }
         }
-        Ok(packets > 0)
+        Ok(moved > 0)
     }
 
     /// Works through the runnable transfers in order, as far as the ring has room.
     fn work(&self, state: &mut State) -> io::Result<bool> {
-        let mut turns = 0;
-        while turns < BURST / PACKET
+        let mut moved = 0;
+        while moved < BREATH
             && let Some(&name) = state.runnable.front()
-            && self.ring.has_room()?
+            && let longest @ 1.. = self.ring.longest_packet()?
         {
-            if !state.entry(name).map_or(Ok(false), |entry| self.advance(entry))? {
+            let entry = state.entry(name);
+            moved += entry.as_ref().map_or(0, |entry| entry.span.len).clamp(PACKET, longest);
+            if !entry.map_or(Ok(false), |entry| self.advance(entry, longest))? {
                 state.runnable.pop_front();
             }
-            turns += 1;
         }
-        Ok(turns > 0)
+        Ok(moved > 0)
     }
 
-    /// Moves one packet's worth. Returns whether the transfer is still runnable.
-    fn advance(&self, entry: &mut Entry) -> io::Result<bool> {
+    /// Moves a packet of at most `longest` bytes. Returns whether the transfer is still runnable.
+    fn advance(&self, entry: &mut Entry, longest: usize) -> io::Result<bool> {
         let Entry { name, key, ref memory, span, .. } = *entry;
-        let write = |kind: Kind, words: &[u64], data| self.ring.write(kind as u32, words, data);
-        let (packet, rest) = (span.piece(0, PACKET), span.slice(span.len.min(PACKET)..span.len));
+        let write = |kind: Kind, words: &[u64], data: Span| {
+            // SAFETY: `write` gives room for the data, outside the operation's regions.
+            self.ring
+                .write(kind as u16, words, data.len, |room| unsafe { memory.drain(data, room) })
+        };
+        let (packet, rest) = (span.piece(0, longest), span.slice(span.len.min(longest)..span.len));
         match entry.stage {
-            Stage::Unsent if rest.is_empty() => {
-                write(Kind::Whole, &[key], Some((memory, span)))?;
+            Stage::Unsent if self.ring.fits_a_slot(span.len) => {
+                write(Kind::Whole, &[key], span)?;
                 entry.finish(Ok(()));
             }
             Stage::Unsent => {
-                let offset = memory.shared_offset(span, &self.ring.place().host.heap).unwrap_or(0);
+                let host = &self.ring.place().host;
+                let offset = memory.shared_offset(span, &host.heap);
+                let offset = offset.filter(|_| span.len >= host.messages_in_place).unwrap_or(0);
                 let recalls = self.ring.own_recalls()?.count();
-                write(Kind::Offer, &[key, span.len as u64, name.0, offset as u64, recalls], None)?;
+                write(
+                    Kind::Offer,
+                    &[key, span.len as u64, name.0, offset as u64, recalls],
+                    Span::EMPTY,
+                )?;
                 entry.stage = Stage::Offered { is_in_place: offset != 0 };
             }
             Stage::Streaming { receive } => {
-                write(Kind::Fragment, &[receive.0], Some((memory, packet)))?;
+                write(Kind::Fragment, &[receive.0], packet)?;
                 entry.moved_all_but(rest);
             }
             Stage::Pulling { offer, whole } => {
@@ -249,11 +260,11 @@ impl Channel {
                 }
             }
             Stage::Answering { send, has_taken: true } => {
-                write(Kind::Taken, &[send.0], None)?;
+                write(Kind::Taken, &[send.0], Span::EMPTY)?;
                 entry.finish(Ok(()));
             }
             Stage::Answering { send, has_taken: false } => {
-                write(Kind::Ready, &[send.0, name.0], None)?;
+                write(Kind::Ready, &[send.0, name.0], Span::EMPTY)?;
                 entry.stage = Stage::Filling;
             }
             _ => {}
@@ -273,7 +284,7 @@ impl State {
 
     fn receive(
         &mut self,
-        Header { kind, carried, words }: Header,
+        Header { kind, carried, words, .. }: Header,
         data: *const u8,
     ) -> io::Result<()> {
         let (carried, [first, second, third, offset, recalls]) = (carried as usize, words);
@@ -315,11 +326,12 @@ impl State {
     }
 
     fn accept_whole(&mut self, name: Name, data: *const u8, len: usize) {
-        if let Some(entry) = self.entry(name)
-            && entry.expects(len)
-        {
+        let Some(entry) = self.entry(name) else { return };
+        if len <= entry.span.len {
             // SAFETY: both callers pass `len` readable bytes that are not the operation's.
-            unsafe { entry.memory.fill(entry.span, data) };
+            unsafe { entry.memory.fill(entry.span.slice(0..len), data) };
+        }
+        if entry.expects(len) {
             entry.finish(Ok(()));
         }
     }
