@@ -7,6 +7,9 @@ use std::{env, fs, io};
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
+    if env::var("CARGO_CFG_TARGET_OS").is_ok_and(|system| system != "linux") {
+        println!("cargo::error=unisono runs on Linux only");
+    }
     embed_kernels().expect("kernels/ is readable, and the build directory writable");
     #[cfg(feature = "regenerate-bindings")]
     regenerate_ucx_bindings();

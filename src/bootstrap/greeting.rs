@@ -39,8 +39,9 @@ impl Credentials {
                         format!("it is not set, and {cause}. Set it alike on all machines"),
                     )
                 };
-                let folder =
-                    dirs::config_dir().ok_or_else(|| unreadable("there is no home".into()))?;
+                let folder = xdg::BaseDirectories::new()
+                    .config_home
+                    .ok_or_else(|| unreadable("there is no home".into()))?;
                 let file = folder.join("unisono/secret");
                 secret_in(&file)
                     .map_err(|error| unreadable(format!("{}: {error}", file.display())))?

@@ -9,8 +9,6 @@ use std::task::{Context, Poll, Wake, Waker, ready};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use pin_project::pin_project;
-
 use crate::buffer::Keepsake;
 use crate::engine::{Engine, Made, TicketId, Turn, yield_to_runtime};
 use crate::error::{Error, Result};
@@ -282,11 +280,9 @@ impl<T> fmt::Debug for Op<T> {
 }
 
 /// The future of [`Op::outcome`]. Dropping it detaches the operation.
-#[pin_project]
 #[derive(Debug)]
 #[must_use = "the operation runs anyway, but its result and its errors are lost"]
 pub struct Outcome<T> {
-    #[pin]
     op: Op<T>,
 }
 
@@ -320,7 +316,7 @@ impl<T> Future for Outcome<T> {
     type Output = Result<T, Failure<T>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.project().op.poll_outcome(context)
+        self.get_mut().op.poll_outcome(context)
     }
 }
 

@@ -8,7 +8,7 @@ use crate::error::Result;
 
 /// The code for `recipe`, from the user's cache or else from `make`.
 pub(super) fn get_or_make(recipe: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
-    match dirs::cache_dir() {
+    match xdg::BaseDirectories::new().cache_home {
         Some(folder) => get_or_make_in(&folder.join("unisono/kernels"), recipe, make),
         None => make(),
     }

@@ -9,7 +9,7 @@ pub(crate) fn wheel_folders(package: &str) -> Vec<PathBuf> {
     let active = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(env::var_os);
     let path = env::var_os("PATH").unwrap_or_default();
     let on_path = env::split_paths(&path).filter_map(|bin| bin.parent().map(Path::to_owned));
-    let home = dirs::home_dir().map(|home| home.join(".local"));
+    let home = env::home_dir().map(|home| home.join(".local"));
     let prefixes = active.map(PathBuf::from).chain(on_path).chain(home);
     prefixes.flat_map(|prefix| folders_under(&prefix, package)).collect()
 }
