@@ -5,11 +5,12 @@ use std::fmt::{self, Display};
 use strum::IntoEnumIterator;
 
 use crate::algo::{self, Choice, Place};
-use crate::bootstrap::{Launch, launcher};
+use crate::bootstrap::{Launch, launcher, require_named};
 use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
 use crate::config::{Config, TransportChoice};
 use crate::error::{Error, Result};
+use crate::notation::show_size;
 use crate::{comm, reduce, ucc, ucx};
 
 /// The libraries found, the launcher, the settings in force and the algorithms that would be
@@ -42,9 +43,14 @@ impl Diagnosis {
             let heading = format!("Algorithms for a team of {ranks} {layout}");
             (heading, algorithms(&config, ranks, place))
         };
+        let launch = Launch::from_env(&config);
+        let spans_machines = launch.as_ref().is_ok_and(|launch| launch.spans_machines);
+        if spans_machines {
+            diagnosis.problems.extend(require_named(&config, None).err());
+        }
         diagnosis.sections = vec![
-            ("Backends".into(), diagnosis.backends(&config)),
-            ("Launcher".into(), diagnosis.launch(&config)),
+            ("Backends".into(), diagnosis.backends(&config, uses_ucx || spans_machines)),
+            ("Launcher".into(), diagnosis.launch(launch)),
             ("Settings".into(), settings),
             algorithms(on_one_host, "on one host"),
             algorithms(Place::Network, "over the network"),
@@ -52,14 +58,14 @@ impl Diagnosis {
         diagnosis
     }
 
-    /// What would keep a job from starting. A missing library counts only if a setting asks for it.
+    /// What would keep a job from starting. A missing library counts only if the job needs it.
     pub fn problems(&self) -> &[Error] {
         &self.problems
     }
 
     /// One row for each backend and each library that it needs.
-    fn backends(&mut self, config: &Config) -> Vec<Row> {
-        let wants_ucx = config.transport == TransportChoice::Ucx || config.ucx_library.is_some();
+    fn backends(&mut self, config: &Config, needs_ucx: bool) -> Vec<Row> {
+        let wants_ucx = needs_ucx || config.ucx_library.is_some();
         let ucc = comm::load_ucc(config);
         let mut rows = vec![
             ("shared memory".into(), format!("built in, reducing with {}", reduce::best_isa())),
@@ -100,9 +106,9 @@ impl Diagnosis {
         (name.into(), finding)
     }
 
-    fn launch(&mut self, config: &Config) -> Vec<Row> {
+    fn launch(&mut self, launch: Result<Launch>) -> Vec<Row> {
         let name = launcher().unwrap_or("none. Start several ranks with `unisono run`");
-        let place = match Launch::from_env(config) {
+        let place = match launch {
             Ok(Launch { rank, size, rendezvous: Some(rendezvous), .. }) => {
                 format!("rank {rank} of {size}, meeting at {rendezvous}")
             }
@@ -162,7 +168,7 @@ fn plan(config: &Config, collective: Collective, ranks: usize, place: Place) -> 
     steps.dedup_by_key(|&mut (_, choice)| choice);
     let steps = steps.into_iter().map(|(bytes, choice)| match bytes {
         0 => choice.to_string(),
-        _ => format!("from {} {choice}", algo::size(bytes)),
+        _ => format!("from {} {choice}", show_size(bytes)),
     });
     steps.collect::<Vec<_>>().join("; ")
 }

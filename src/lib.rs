@@ -36,6 +36,7 @@ pub mod fuzzing;
 mod hier;
 #[cfg(feature = "cuda")]
 mod nccl;
+mod notation;
 mod pattern;
 pub mod pencil;
 mod permute;

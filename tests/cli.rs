@@ -1,4 +1,4 @@
-//! `unisono doctor` and `unisono bench`, run as users run them.
+//! `unisono doctor`, `bench` and `tune`, run as users run them.
 
 use std::path::Path;
 use std::time::Duration;
@@ -95,7 +95,7 @@ fn doctor_reports_every_bad_setting_and_goes_on() {
     assert!(run.row("Problems", "UNISONO_DEADLIN:").contains("Did you mean UNISONO_DEADLINE?"));
     assert!(run.row("Problems", "UCX").contains("Install UCX"));
     assert!(run.row("Problems", "WORLD_SIZE:").contains("Set both or neither"));
-    assert_eq!(run.row("Settings", "UNISONO_MAX_MESSAGE"), "1024");
+    assert_eq!(run.row("Settings", "UNISONO_MAX_MESSAGE"), "1K");
     assert_eq!(run.row("on one host", "every collective"), "shared_memory");
 }
 
@@ -112,6 +112,44 @@ fn doctor_names_the_launcher_and_hides_the_secret() {
     assert_eq!(run.row("Launcher", "this process"), "rank 2 of 3, on one host");
     assert_eq!(run.row("Settings", "UNISONO_SECRET"), "(hidden)");
     assert!(!run.stdout.contains("hunter2"));
+}
+
+#[test]
+fn doctor_reads_variables_as_a_file_from_windows_leaves_them() {
+    let variables = |port| {
+        [
+            ("\u{feff}UNISONO_TIMEOUT ", " 2M\r"),
+            ("UNISONO_NETWORK", "\"lo\"\r"),
+            ("RANK", "'1'\r"),
+            ("WORLD_SIZE", "4\r"),
+            ("LOCAL_WORLD_SIZE", "2\r"),
+            ("MASTER_ADDR", "\"[::1]\"\r"),
+            ("MASTER_PORT", port),
+        ]
+    };
+    let run = unisono(&variables("29500\r"), "doctor").exits(0);
+    assert_eq!(run.row("Settings", "UNISONO_TIMEOUT"), "2m");
+    assert_eq!(run.row("Launcher", "this process"), "rank 1 of 4, meeting at [::1]:29501");
+    let run = unisono(&variables("65535"), "doctor").exits(1);
+    assert!(run.row("Problems", "MASTER_PORT:").contains("below 65535"));
+}
+
+#[test]
+fn doctor_knows_that_several_machines_need_a_network() {
+    let variables = [
+        ("RANK", "0"),
+        ("WORLD_SIZE", "2"),
+        ("LOCAL_WORLD_SIZE", "1"),
+        ("UNISONO_RENDEZVOUS", "localhost:29600"),
+        ("UCX_NET_DEVICES", ""),
+    ];
+    let run = unisono(&variables, "doctor").exits(1);
+    assert!(run.row("Problems", "UNISONO_NETWORK:").contains("no network is named"));
+}
+
+#[test]
+fn options_take_any_letter_case() {
+    unisono(&[], "run -n 1 --bind None --grace 5S -- /bin/true").exits(0);
 }
 
 #[test]
@@ -174,6 +212,7 @@ fn bad_input_is_named_with_the_remedy() {
         ("doctor -n 0", 2, "0 is not in 1..="),
         ("bench --collectives alreduce", 2, "a similar value exists: 'allreduce'"),
         ("bench --bytes lots", 2, "write a size such as"),
+        ("run -n 1 --grace 5 /bin/true", 2, "write a time with its unit"),
         ("bench --buffer disk", 2, "shared, vec, slice"),
         ("bench --format xml", 2, "table, plain, json"),
         ("bench -n 0", 1, "a job has 1 to"),

@@ -56,7 +56,7 @@ use futures::future::try_join;
 
 pub(crate) use algorithm::{ALL, Algorithm, Direction, Method};
 use lane::Lane;
-pub(crate) use rules::{Choice, Level, Place, Rails, size};
+pub(crate) use rules::{Choice, Level, Place, Rails};
 pub use rules::{ParseRulesError, Rules};
 
 use crate::buffer::Blocks;

@@ -4,6 +4,7 @@ use std::os::fd::BorrowedFd;
 
 use crate::config::Config;
 use crate::error::{Error, Result};
+use crate::notation::bare;
 
 /// The most ranks in a job.
 pub(crate) const MOST_RANKS: usize = 1 << 16;
@@ -81,7 +82,7 @@ impl Launch {
             let text = variable(name)?;
             let problem =
                 || Error::config(name, format!("cannot use {text:?}: write a whole number"));
-            Some(text.trim().parse::<usize>().map_err(|_| problem()))
+            Some(text.parse::<usize>().map_err(|_| problem()))
         };
         let Some(launcher) = Launcher::find(&variable) else {
             if variable("RANK").is_some() {
@@ -112,11 +113,7 @@ impl Launch {
         {
             (Some(rendezvous), ..) => Some(rendezvous.clone()),
             _ if !spans_machines => None,
-            // torchrun's own store holds MASTER_PORT.
-            (None, Some(host), Some(port)) if host.contains(':') => {
-                Some(format!("[{host}]:{}", port? + 1))
-            }
-            (None, Some(host), Some(port)) => Some(format!("{host}:{}", port? + 1)),
+            (None, Some(host), Some(port)) => Some(beside_store(&host, port?)?),
             _ => {
                 let problem =
                     "this job spans machines. Set it to HOST:PORT, a free port on rank 0's machine";
@@ -165,13 +162,27 @@ pub fn launcher() -> Option<&'static str> {
     Launcher::find(variable).map(|it| it.name).or_else(unusable)
 }
 
+/// The rendezvous that `MASTER_ADDR` and `MASTER_PORT` give. torchrun's own store holds that port.
+fn beside_store(host: &str, port: usize) -> Result<String> {
+    if port >= u16::MAX.into() {
+        let problem =
+            format!("cannot use {port}: ranks meet at the next port. Write one below 65535");
+        return Err(Error::config("MASTER_PORT", problem));
+    }
+    Ok(match host.contains(':') && !host.starts_with('[') {
+        true => format!("[{host}]:{}", port + 1),
+        false => format!("{host}:{}", port + 1),
+    })
+}
+
 /// The variable that shows this to be one of several ranks, which would otherwise each go on alone.
 fn sizeless(variable: impl Fn(&str) -> Option<String>) -> Option<&'static str> {
     ["PMI_ID", "PMIX_RANK"].into_iter().find(|name| variable(name).is_some_and(|rank| rank != "0"))
 }
 
 fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.trim().is_empty())
+    let value = std::env::var_os(name)?;
+    Some(bare(&value.to_string_lossy()).to_owned()).filter(|value| !value.is_empty())
 }
 
 pub(crate) fn check_place(rank: usize, size: usize) -> Result<(), String> {

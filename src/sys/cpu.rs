@@ -46,8 +46,7 @@ impl Caches {
         fn size(level: usize) -> Option<usize> {
             let text =
                 fs::read_to_string(cache(&Path::new(CPUS).join("cpu0"), level)?.join("size"));
-            Some(parse_size::Config::new().with_binary().parse_size(text.ok()?.trim()).ok()?
-                as usize)
+            crate::notation::parse_size(&text.ok()?).ok()
         }
         static HERE: LazyLock<Caches> = LazyLock::new(|| Caches {
             level_2: size(2).unwrap_or(1 << 20).clamp(512 << 10, 4 << 20),

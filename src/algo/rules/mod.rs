@@ -13,7 +13,6 @@ use std::ops::Range;
 use strum::{Display, EnumIter};
 
 pub use parse::ParseRulesError;
-pub(crate) use print::size;
 
 use super::{Algorithm, agreed_bytes};
 use crate::call::{Call, Collective};

@@ -11,6 +11,7 @@ use super::{ANY, Choice, Place, Rails, Rule, Rules, Thresholds};
 use crate::algo::algorithm::Parameter;
 use crate::algo::{ALL, Algorithm, Direction, Method};
 use crate::call::Collective;
+use crate::notation::{bare, parse_size};
 
 /// Why a text is not a list of [`Rules`]. It names the rule at fault, and what would be right.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -38,7 +39,7 @@ impl FromStr for Rules {
 /// shows that the rule goes on.
 fn tidy(text: &str) -> String {
     let mut tidy = String::new();
-    for line in text.to_lowercase().lines() {
+    for line in bare(text).to_lowercase().lines() {
         let line: String = line.split_whitespace().collect();
         let goes_on = tidy.ends_with([',', '=', '(']) || line.starts_with([',', '=', '(', ')']);
         if !goes_on && !line.is_empty() {
@@ -57,6 +58,9 @@ fn rule(text: &str) -> Parsed<Rule> {
     let (subject, name) =
         head.rsplit_once('=').ok_or("write `collective=algorithm`, such as `allreduce=ring`")?;
     let (collective, limits) = subject.split_once(',').unwrap_or((subject, ""));
+    if collective.contains('=') {
+        return Err("put semicolons between rules, and a comma before each limit".into());
+    }
     let collective = one_of(Collective::iter(), collective, "collective")?;
     let choice = choice(collective, name, parameters)?;
 
@@ -171,9 +175,7 @@ fn range(text: &str, value: fn(&str) -> Parsed<usize>) -> Parsed<Range<usize>> {
 }
 
 fn size(text: &str) -> Parsed<usize> {
-    let bytes = parse_size::Config::new().with_binary().parse_size(text).ok();
-    let bytes = bytes.and_then(|bytes| usize::try_from(bytes).ok());
-    bytes.ok_or_else(|| format!("`{text}` is no size; write one like 512, 64K or 4MiB"))
+    parse_size(text).map_err(|remedy| format!("`{text}` is no size; {remedy}"))
 }
 
 fn number(text: &str) -> Parsed<usize> {

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::{ANY, Choice, Rule, Rules, Thresholds};
 use crate::algo::{ALL, Algorithm};
+use crate::notation::show_size;
 
 impl Display for Rules {
     fn fmt(&self, f: &mut Formatter) -> Result {
@@ -16,7 +17,7 @@ impl Display for Rule {
     fn fmt(&self, f: &mut Formatter) -> Result {
         write!(f, "{}", self.collective)?;
         if self.bytes != ANY {
-            write!(f, ",bytes={}", range(&self.bytes, size))?;
+            write!(f, ",bytes={}", range(&self.bytes, show_size))?;
         }
         if self.ranks != ANY {
             write!(f, ",ranks={}", range(&self.ranks, count))?;
@@ -33,8 +34,9 @@ impl Display for Choice {
         match self {
             &Choice::SharedMemory(Thresholds { slices, in_place, segment }) => {
                 let all = [("slices", slices), ("in_place", in_place), ("segment", segment)];
-                let set =
-                    all.into_iter().filter_map(|(key, it)| Some(format!("{key}={}", size(it?))));
+                let set = all
+                    .into_iter()
+                    .filter_map(|(key, it)| Some(format!("{key}={}", show_size(it?))));
                 with_parameters(f, "shared_memory", set)
             }
             Choice::Nccl => f.pad("nccl"),
@@ -53,7 +55,7 @@ impl Display for Algorithm {
                 format!("radix={}", count(algorithm.radix)),
                 format!("window={}", count(algorithm.window)),
                 format!("direction={}", algorithm.direction),
-                format!("segment={}", size(algorithm.segment)),
+                format!("segment={}", show_size(algorithm.segment)),
             ]
         };
         let defaults = parameters(&Algorithm::new(self.method));
@@ -87,12 +89,4 @@ fn range(range: &Range<usize>, number: fn(usize) -> String) -> String {
 
 fn count(count: usize) -> String {
     if count == ALL { "all".into() } else { count.to_string() }
-}
-
-pub(crate) fn size(bytes: usize) -> String {
-    let units = [(30, "G"), (20, "M"), (10, "K")];
-    match units.into_iter().find(|&(bits, _)| bytes > 0 && bytes.trailing_zeros() >= bits) {
-        Some((bits, unit)) => format!("{}{unit}", bytes >> bits),
-        None => bytes.to_string(),
-    }
 }

@@ -78,6 +78,7 @@ fn canonical_text_parses_back() {
 fn errors_say_what_would_be_right() {
     for (text, advice) in [
         ("allreduce", "such as `allreduce=ring`"),
+        ("allreduce=ring,broadcast=linear", "put semicolons between rules"),
         ("allreduse=ring", "choose from barrier, fanin,"),
         (
             "allreduce=bruck",
@@ -96,8 +97,8 @@ fn errors_say_what_would_be_right() {
         ("alltoall=pairwise(window=0)", "at least 1"),
         ("alltoall=pairwise(direction=left)", "choose from up, down"),
         ("allreduce,size=4=ring", "choose from bytes, ranks, place"),
-        ("allreduce,bytes=4q=ring", "like 512, 64K or 4MiB"),
-        ("allreduce,bytes=99999e=ring", "like 512, 64K or 4MiB"),
+        ("allreduce,bytes=4q=ring", "such as 512, 64K or 4MiB"),
+        ("allreduce,bytes=99999e=ring", "such as 512, 64K or 4MiB"),
         ("allreduce,ranks=4..4=ring", "is empty"),
         ("allreduce,place=gpu=ring", "choose from same_host, network, device"),
         ("allreduce,place=network=nccl", "does not work at place=network"),

@@ -1,6 +1,5 @@
 //! `unisono doctor`: what a job on this host would find and choose.
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -27,11 +26,9 @@ impl Options {
             None => "ranks outnumber CPUs and take turns, which slows small calls",
         };
         let diagnosis = Diagnosis::new(ranks);
-        let mut out = io::stdout().lock();
-        writeln!(out, "Host")?;
-        writeln!(out, "  {:<21} {topology}", "layout")?;
-        writeln!(out, "  {:<21} {binding}", format!("unisono run -n {ranks}"))?;
-        write!(out, "\n{diagnosis}")?;
+        let (layout, run) = ("layout", format!("unisono run -n {ranks}"));
+        let host = format!("Host\n  {layout:<21} {topology}\n  {run:<21} {binding}\n");
+        crate::print(&format!("{host}\n{diagnosis}"))?;
         Ok(if diagnosis.problems().is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 }

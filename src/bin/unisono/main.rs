@@ -2,11 +2,14 @@
 
 mod bench;
 mod doctor;
+#[path = "../../notation.rs"]
+mod notation;
 mod run;
 mod status;
 mod topology;
 mod tune;
 
+use std::io::{self, Write};
 use std::os::fd::RawFd;
 use std::process::ExitCode;
 
@@ -44,4 +47,12 @@ fn main() -> ExitCode {
         eprintln!("unisono: {error:#}");
         ExitCode::FAILURE
     })
+}
+
+/// Prints a report. Its reader may leave early, as `head` does.
+fn print(report: &str) -> io::Result<()> {
+    match io::stdout().write_all(report.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome,
+    }
 }

@@ -1,6 +1,5 @@
 //! `unisono status`.
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
@@ -21,9 +20,7 @@ impl Options {
             ([], None) => "no job of this user is running on this host\n".into(),
             _ => Vec::from_iter(jobs.iter().map(ToString::to_string)).join("\n"),
         };
-        match io::stdout().write_all(text.as_bytes()) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(ExitCode::SUCCESS),
-        }
+        crate::print(&text)?;
+        Ok(ExitCode::SUCCESS)
     }
 }

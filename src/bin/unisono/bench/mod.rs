@@ -20,6 +20,7 @@ use self::case::{Case, Number};
 use self::gpu::Storable;
 pub use self::method::Bench;
 use self::report::{Format, Report};
+use crate::notation::parse_size;
 use crate::run::Job;
 #[cfg(not(feature = "cuda"))]
 use unisono::Element as Storable;
@@ -96,11 +97,6 @@ enum Runtime {
     MultiThread,
     /// `Op::wait`
     Wait,
-}
-
-pub fn parse_size(text: &str) -> Result<usize> {
-    let bytes = parse_size::Config::new().with_binary().parse_size(text.trim());
-    Ok(bytes.ok().context("write a size such as 64, 16K or 4MiB")? as usize)
 }
 
 impl Options {

@@ -55,10 +55,10 @@ pub struct Job {
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
     /// Which CPUs a rank may use
-    #[arg(long, value_enum, default_value_t)]
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
     pub bind: Bind,
     /// The time between SIGTERM and SIGKILL when the job is ended [default: 5s]
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = crate::notation::parse_time)]
     pub grace: Option<Duration>,
     #[command(flatten)]
     pub nodes: Option<Nodes>,

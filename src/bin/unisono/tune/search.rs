@@ -5,9 +5,9 @@ use unisono::Rules;
 
 use super::race::Track;
 use crate::bench::{Kind, Operation};
+use crate::notation::show_size;
 
 const K: usize = 1 << 10;
-const M: usize = 1 << 20;
 
 /// By how much a rule must beat the defaults, as the logarithm of the ratio. Less may be noise.
 const MARGIN: f64 = 0.08;
@@ -48,10 +48,11 @@ pub async fn thresholds(
             let times = track.race(&contenders, operation, buffer, &sizes).await?;
             let start = |index| sizes.get(index).copied().unwrap_or(2 * sizes[sizes.len() - 1]);
             let switch = crossover(&times[0], &times[1], &times[2]);
-            found.extend(switch.map(|index| format!("{name}={}", size(start(index)))));
+            found.extend(switch.map(|index| format!("{name}={}", show_size(start(index)))));
         }
     }
-    let segments = sizes(16 * K, 2, 512 * K).into_iter().map(|it| format!("segment={}", size(it)));
+    let segments =
+        sizes(16 * K, 2, 512 * K).into_iter().map(|it| format!("segment={}", show_size(it)));
     let segments: Vec<_> = segments.collect();
     let lengths = sizes(256 * K, 16, track.up_to);
     if parses(&rule(&segments[0])) && !lengths.is_empty() {
@@ -79,8 +80,8 @@ pub async fn algorithms(
         sizes.iter().enumerate().map(|(at, &bytes)| (bytes, winner(times.iter().map(|it| it[at]))));
     let winners: Vec<_> = winners.collect();
     let rules = winners.chunk_by(|a, b| a.1 == b.1).filter_map(|run| {
-        let (start, end) = (run[0].0 / 2, run[run.len() - 1].0 * 2);
-        Some(rule(&format!("bytes={}..{},", size(start), size(end)), names[run[0].1? - 1]))
+        let [start, end] = [run[0].0 / 2, run[run.len() - 1].0 * 2].map(show_size);
+        Some(rule(&format!("bytes={start}..{end},"), names[run[0].1? - 1]))
     });
     Ok(rules.collect())
 }
@@ -92,15 +93,6 @@ fn parses(rule: &str) -> bool {
 fn sizes(first: usize, factor: usize, last: usize) -> Vec<usize> {
     let all = std::iter::successors(Some(first), |size| size.checked_mul(factor));
     all.take_while(|&size| size <= last).collect()
-}
-
-/// A power of two.
-fn size(bytes: usize) -> String {
-    match bytes {
-        M.. => format!("{}M", bytes / M),
-        K.. => format!("{}K", bytes / K),
-        _ => bytes.to_string(),
-    }
 }
 
 /// The fastest, unless that is the defaults or not by much.

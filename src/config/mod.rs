@@ -1,0 +1,201 @@
+//! A rank's settings.
+
+mod variables;
+
+use std::fmt;
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use strum::{EnumString, VariantNames};
+
+use crate::algo::Rules;
+
+/// A rank's settings. Start from [`Config::from_env`] or [`Config::default`] and change fields.
+///
+/// Each field has a variable of its name, such as `UNISONO_MAX_MESSAGE=64MiB`. Ranks must agree on
+/// `transport`, `gpu`, `pod_size`, `pod_allreduce`, `reproducible`, `algorithms`, `tuning`, `in_network` and
+/// `max_message`, or they do not connect.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// How ranks on one host reach each other.
+    pub transport: TransportChoice,
+    /// How collectives on device memory are carried out.
+    pub gpu: GpuChoice,
+    /// Which GPUs form a pod. Collectives use NCCL or CUDA IPC inside one, and UCX between them.
+    pub pod_size: PodSize,
+    /// How an allreduce crosses between pods.
+    pub pod_allreduce: PodAllreduce,
+    /// Ranks with different names here act as different hosts.
+    pub host: Option<String>,
+    /// The rank's place within its host, outermost first, such as `socket1/cache5`. By default it is
+    /// the socket, NUMA node and level 3 cache of the CPUs that the rank is bound to.
+    pub domain: Option<String>,
+    /// The interfaces on which UCX may listen, separated by commas. Without them it keeps to
+    /// loopback: whoever reaches its ports can write to this process's memory.
+    pub network: Option<String>,
+    /// How long a rank may be silent, or take to connect, before it counts as lost. Default 30 s.
+    pub timeout: Duration,
+    /// How long an operation may wait for ranks that are alive but late. Default 30 minutes.
+    pub deadline: Duration,
+    /// Fold each element once, in rank order, so that its bits do not depend on the algorithm or
+    /// on the length of its buffer. Shared memory always does.
+    pub reproducible: bool,
+    /// Overrides for the choice of algorithm.
+    pub algorithms: Rules,
+    /// Rules for the calls that none of `algorithms` fits. Its variable names a file, such as
+    /// `unisono tune` writes and [`Rules::from_file`] reads.
+    pub tuning: Rules,
+    /// Let UCC use SHARP and multicast in the calls that `algorithms` gives it. A rank's death may then
+    /// end the other ranks' processes too.
+    pub in_network: bool,
+    /// The longest message, in bytes, whose length the receiver does not know. Default 1 GiB.
+    pub max_message: usize,
+    /// What ranks on different machines prove to each other. By default, the contents of
+    /// `~/.config/unisono/secret`, which is made on first use.
+    pub secret: Option<Secret>,
+    /// `host:port` on rank 0's machine, where the ranks of a job on several machines meet.
+    pub rendezvous: Option<String>,
+    /// Tells this job from others of the same user. Launchers provide it.
+    pub job: Option<String>,
+    /// Join a running team when it next [grows](crate::Comm::grow), instead of forming one.
+    pub join: bool,
+    /// A file to which the ranks of a host append a timeline of their calls, for Perfetto.
+    pub trace: Option<PathBuf>,
+    /// The path of `libucp.so.0`. A process loads UCX once, so the first path that works stays.
+    pub ucx_library: Option<PathBuf>,
+    /// The path of `libucc.so.1`, likewise.
+    pub ucc_library: Option<PathBuf>,
+    /// The path of `libnccl.so.2`, likewise.
+    pub nccl_library: Option<PathBuf>,
+    /// The path of `libnvrtc.so.13` or `libnvrtc.so.12`, likewise.
+    pub nvrtc_library: Option<PathBuf>,
+}
+
+/// How ranks on one host reach each other. Between hosts it is always UCX.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, EnumString, VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum TransportChoice {
+    /// Through shared memory, which needs nothing installed.
+    #[default]
+    Auto,
+    /// Through UCX.
+    Ucx,
+}
+
+/// How collectives on device memory are carried out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, EnumString, VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum GpuChoice {
+    /// The best way that is available.
+    #[default]
+    Auto,
+    /// Through NCCL.
+    Nccl,
+    /// By this crate's own algorithms.
+    Native,
+}
+
+/// Which of a team's GPUs form a pod.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum PodSize {
+    /// All of them where NCCL can join them all, and else those of a host.
+    #[default]
+    Auto,
+    /// Those of a host.
+    Host,
+    /// Those of so many consecutive ranks. The last pod may have fewer.
+    #[strum(to_string = "{0}")]
+    Ranks(NonZero<usize>),
+}
+
+impl FromStr for PodSize {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<PodSize, &'static str> {
+        match text.to_ascii_lowercase().as_str() {
+            "auto" => Ok(PodSize::Auto),
+            "host" => Ok(PodSize::Host),
+            ranks => {
+                ranks.parse().map(PodSize::Ranks).or(Err("write auto, host or a number above zero"))
+            }
+        }
+    }
+}
+
+/// How an allreduce crosses between pods of GPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, EnumString, VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum PodAllreduce {
+    /// `Replicate` up to 1 MiB, and `Split` above.
+    #[default]
+    Auto,
+    /// Every rank carries all of its pod's result, which saves a step. Pods of different sizes
+    /// split instead.
+    Replicate,
+    /// Every rank carries a slice.
+    Split,
+    /// A pod's first rank carries it all.
+    Coalesce,
+}
+
+/// A shared secret. It is never printed or sent.
+#[derive(Clone)]
+pub struct Secret(pub(crate) String);
+
+impl From<String> for Secret {
+    fn from(text: String) -> Secret {
+        Secret(text)
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("(hidden)")
+    }
+}
+
+impl Default for Config {
+    fn default() -> Config {
+        Config {
+            transport: TransportChoice::default(),
+            gpu: GpuChoice::default(),
+            pod_size: PodSize::default(),
+            pod_allreduce: PodAllreduce::default(),
+            host: None,
+            domain: None,
+            network: None,
+            timeout: Duration::from_secs(30),
+            deadline: Duration::from_secs(30 * 60),
+            reproducible: false,
+            algorithms: Rules::default(),
+            tuning: Rules::default(),
+            in_network: false,
+            max_message: 1 << 30,
+            secret: None,
+            rendezvous: None,
+            job: None,
+            join: false,
+            trace: None,
+            ucx_library: None,
+            ucc_library: None,
+            nccl_library: None,
+            nvrtc_library: None,
+        }
+    }
+}
+
+impl Config {
+    /// With all its rules in `algorithms`.
+    pub(crate) fn tuned(mut self) -> Config {
+        self.algorithms.append(&std::mem::take(&mut self.tuning));
+        self
+    }
+}

@@ -1,0 +1,258 @@
+//! The `UNISONO_*` variables, which fill a [`Config`].
+
+use std::fmt::{Debug, Display};
+use std::num::NonZero;
+use std::str::FromStr;
+use std::time::Duration;
+
+use strum::VariantNames;
+
+use super::Config;
+use crate::algo::Rules;
+use crate::error::{Error, Result};
+use crate::notation::{bare, parse_size, parse_time, show_size};
+
+const PREFIX: &str = "UNISONO_";
+
+struct Variable {
+    name: &'static str,
+    read: fn(&mut Config, &str) -> Result<(), String>,
+    show: fn(&Config) -> String,
+    must_agree: bool,
+}
+
+/// Each row: the variable, its field, how to read and to show it, and whether ranks must agree.
+macro_rules! variables {
+    ($($name:literal $field:ident $read:ident $show:ident $must_agree:literal;)*) => {
+        &[$(Variable {
+            name: concat!("UNISONO_", $name),
+            read: |config, text| {
+                config.$field = $read(text)?;
+                Ok(())
+            },
+            show: |config| $show(&config.$field),
+            must_agree: $must_agree,
+        }),*]
+    };
+}
+
+const VARIABLES: &[Variable] = variables! {
+    "TRANSPORT"     transport     choice     plain    true;
+    "GPU"           gpu           choice     plain    true;
+    "POD_SIZE"      pod_size      parsed     plain    true;
+    "POD_ALLREDUCE" pod_allreduce choice     plain    true;
+    "HOST"          host          text       optional false;
+    "DOMAIN"        domain        text       optional false;
+    "NETWORK"       network       list       optional false;
+    "TIMEOUT"       timeout       limit      time     false;
+    "DEADLINE"      deadline      limit      time     false;
+    "REPRODUCIBLE"  reproducible  switch     plain    true;
+    "ALGORITHMS"    algorithms    parsed     plain    true;
+    "IN_NETWORK"    in_network    switch     plain    true;
+    "TUNING"        tuning        rules      plain    true;
+    "MAX_MESSAGE"   max_message   parse_size size     true;
+    "SECRET"        secret        text       optional false;
+    "RENDEZVOUS"    rendezvous    address    optional false;
+    "JOB"           job           text       optional false;
+    "JOIN"          join          switch     plain    false;
+    "TRACE"         trace         text       optional false;
+    "UCX_LIBRARY"   ucx_library   text       optional false;
+    "UCC_LIBRARY"   ucc_library   text       optional false;
+    "NCCL_LIBRARY"  nccl_library  text       optional false;
+    "NVRTC_LIBRARY" nvrtc_library text       optional false;
+};
+
+impl Config {
+    /// The defaults, changed by the `UNISONO_*` variables. An empty variable counts as unset.
+    ///
+    /// # Errors
+    /// [`Error::Config`] for a value that cannot be read, or a variable that does not exist.
+    pub fn from_env() -> Result<Config> {
+        let (config, problems) = Config::from_env_leniently();
+        problems.into_iter().next().map_or(Ok(config), Err)
+    }
+
+    /// What the good variables make of the defaults, and an error for each bad one.
+    pub(crate) fn from_env_leniently() -> (Config, Vec<Error>) {
+        let (mut config, mut problems) = (Config::default(), Vec::new());
+        for (name, value) in std::env::vars_os() {
+            let name = name.to_string_lossy();
+            let name = bare(&name);
+            if name.to_ascii_uppercase().starts_with(PREFIX) {
+                let value = value.to_str().ok_or_else(|| Error::config(name, "it is not UTF-8"));
+                problems.extend(value.and_then(|value| config.set(name, value)).err());
+            }
+        }
+        (config, problems)
+    }
+
+    fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        let problem = match (VARIABLES.iter().find(|it| it.name == name), bare(value)) {
+            (_, "") => return Ok(()),
+            (Some(variable), value) => match (variable.read)(self, value) {
+                Ok(()) => return Ok(()),
+                Err(problem) => format!("cannot use {value:?}: {problem}"),
+            },
+            (None, _) => format!("no such setting. Did you mean {}?", nearest(name)),
+        };
+        Err(Error::config(name, problem))
+    }
+
+    /// Each variable's name and the value in force, but for the secret.
+    pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
+        VARIABLES.iter().map(|variable| (variable.name, (variable.show)(self)))
+    }
+
+    /// The variables on which ranks must agree.
+    pub(crate) fn terms(&self) -> Vec<(String, String)> {
+        let agreed = VARIABLES.iter().filter(|variable| variable.must_agree);
+        agreed.map(|variable| (variable.name.into(), (variable.show)(self))).collect()
+    }
+}
+
+/// A common start counts for much, since people shorten names as often as they mistype them.
+fn nearest(name: &str) -> &'static str {
+    let rest = name[PREFIX.len()..].to_ascii_uppercase();
+    let likeness = |real: &str| strsim::jaro_winkler(&real[PREFIX.len()..], &rest);
+    let names = VARIABLES.iter().map(|variable| variable.name);
+    names.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
+}
+
+fn choice<T: FromStr + VariantNames>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|_| format!("write {}", T::VARIANTS.join(" or ")))
+}
+
+fn parsed<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|error: T::Err| error.to_string())
+}
+
+fn text<T: From<String>>(text: &str) -> Result<Option<T>, String> {
+    Ok(Some(text.to_owned().into()))
+}
+
+fn rules(path: &str) -> Result<Rules, String> {
+    Rules::read(path.as_ref())
+}
+
+/// With one comma between names and nothing else, as UCX reads a list.
+fn list(text: &str) -> Result<Option<String>, String> {
+    let text = text.replace([',', ';'], " ");
+    let names = Vec::from_iter(text.split_whitespace());
+    Ok((!names.is_empty()).then(|| names.join(",")))
+}
+
+fn address(text: &str) -> Result<Option<String>, String> {
+    match text.rsplit_once(':').map(|(host, port)| (host, port.parse::<NonZero<u16>>())) {
+        Some((host, Ok(_))) if !host.is_empty() && !host.contains('/') => Ok(Some(text.into())),
+        _ => Err("write HOST:PORT, such as node0:29600 or [fd00::1]:29600".into()),
+    }
+}
+
+fn switch(text: &str) -> Result<bool, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "y" | "on" => Ok(true),
+        "0" | "false" | "no" | "n" | "off" => Ok(false),
+        _ => Err("write true or false".into()),
+    }
+}
+
+fn limit(text: &str) -> Result<Duration, String> {
+    match parse_time(text)? {
+        Duration::ZERO => Err("write a time above zero, such as 30s or 1000h".into()),
+        time => Ok(time),
+    }
+}
+
+fn plain(value: &impl Display) -> String {
+    value.to_string()
+}
+
+fn optional(value: &Option<impl Debug>) -> String {
+    value.as_ref().map(|value| format!("{value:?}")).unwrap_or_default()
+}
+
+fn time(value: &Duration) -> String {
+    humantime::format_duration(*value).to_string()
+}
+
+fn size(bytes: &usize) -> String {
+    show_size(*bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> Result<Config, String> {
+        let mut config = Config::default();
+        config.set(name, value).map(|()| config).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn values_are_read_as_people_write_them() {
+        for (name, value, shown) in [
+            ("UNISONO_TRANSPORT", " UCX\r\n", "ucx"),
+            ("UNISONO_TRANSPORT", "", "auto"),
+            ("UNISONO_TRANSPORT", "\"\"", "auto"),
+            ("UNISONO_TIMEOUT", "2M", "2m"),
+            ("UNISONO_DEADLINE", "1.5 s", "1s 500ms"),
+            ("UNISONO_NETWORK", "eth0, eth1,", "\"eth0,eth1\""),
+            ("UNISONO_NETWORK", "'mlx5_0:1 mlx5_1:1'", "\"mlx5_0:1,mlx5_1:1\""),
+            ("UNISONO_NETWORK", ",", ""),
+            ("UNISONO_RENDEZVOUS", "\"[::1]:29600\"\r", "\"[::1]:29600\""),
+            ("UNISONO_POD_SIZE", "Host", "host"),
+            ("UNISONO_POD_SIZE", "08", "8"),
+            ("UNISONO_REPRODUCIBLE", "\u{feff}Yes", "true"),
+            ("UNISONO_MAX_MESSAGE", "64 mb", "64M"),
+            ("UNISONO_ALGORITHMS", "'Allreduce = Ring;'", "allreduce=ring"),
+        ] {
+            let found = with(name, value).unwrap().variables().find(|it| it.0 == name);
+            assert_eq!(found.unwrap().1, shown, "{name}={value:?}");
+        }
+        with("UNISONO_NO_SUCH_THING", "").unwrap();
+    }
+
+    #[test]
+    fn a_bad_value_is_named_with_the_remedy() {
+        for (name, value, remedy) in [
+            ("UNISONO_TRANSPORT", "tcp", "write auto or ucx"),
+            ("UNISONO_TIMEOUT", "30", "write a time with its unit"),
+            ("UNISONO_TIMEOUT", "0s", "write a time above zero"),
+            ("UNISONO_POD_SIZE", "0", "write auto, host or a number"),
+            ("UNISONO_MAX_MESSAGE", "-1", "write a size"),
+            ("UNISONO_RENDEZVOUS", "node0", "write HOST:PORT"),
+            ("UNISONO_RENDEZVOUS", "node0:0", "write HOST:PORT"),
+            ("UNISONO_RENDEZVOUS", "tcp://node0:29600", "write HOST:PORT"),
+        ] {
+            let error = with(name, value).unwrap_err();
+            assert!(
+                error.starts_with(&format!("{name}: cannot use {value:?}: {remedy}")),
+                "{error}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_wrong_name_is_given_the_nearest_real_one() {
+        for (name, real) in [
+            ("UNISONO_TIMEOTU", "TIMEOUT"),
+            ("unisono_gpu", "GPU"),
+            ("UNISONO_ALGO", "ALGORITHMS"),
+            ("UNISONO_NCCL", "NCCL_LIBRARY"),
+            ("UNISONO_NET", "NETWORK"),
+            ("UNISONO_JOB_ID", "JOB"),
+            ("UNISONO_TUNING_FILE", "TUNING"),
+            ("UNISONO_RANDEVOUS", "RENDEZVOUS"),
+        ] {
+            let error = with(name, "1").unwrap_err();
+            assert!(error.ends_with(&format!("Did you mean UNISONO_{real}?")), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_secret_is_never_shown() {
+        let config = with("UNISONO_SECRET", "hunter2").unwrap();
+        let shown = format!("{config:?} {:?}", config.variables().collect::<Vec<_>>());
+        assert!(shown.contains("(hidden)") && !shown.contains("hunter2"), "{shown}");
+    }
+}
