@@ -15,8 +15,10 @@ impl Codec<f32> for Bf16 {
     }
 
     fn encode(&self, values: &[f32], code: &mut [u8]) -> usize {
-        let code = &mut code[..2 * values.len()];
+        let (code, largest) = (&mut code[..2 * values.len()], bf16::MAX.to_f32());
         for (bytes, &value) in code.as_chunks_mut().0.iter_mut().zip(values) {
+            // The largest floats would round to infinity.
+            let value = if value.is_finite() { value.clamp(-largest, largest) } else { value };
             *bytes = bf16::from_f32(value).to_le_bytes();
         }
         code.len()

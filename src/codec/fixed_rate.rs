@@ -20,6 +20,8 @@ pub struct FixedRate {
 }
 
 impl FixedRate {
+    /// So many bits for each scalar, besides the scales.
+    ///
     /// # Errors
     /// [`Error::InvalidPlan`] unless `bits` is from 2 to 32.
     pub fn new(bits: usize) -> Result<FixedRate> {

@@ -8,6 +8,7 @@ use zfp_rs::{
     ZfpScalar, ZfpStreamAlignment,
 };
 
+use super::floats::sealed::Scalar;
 use super::floats::{Floats, parts};
 use super::{Codec, Corrupt, Length};
 use crate::error::{Error, Result};
@@ -21,8 +22,8 @@ const IS_EXACT: u16 = 1 << 15;
 
 /// [ZFP](https://zfp.readthedocs.io), for smooth floats. Real and imaginary parts go separately.
 ///
-/// Its lossy modes cannot code a NaN or an infinity, so 1,024 values among which there is one go
-/// without loss.
+/// Its lossy modes cannot code a NaN, an infinity or a value that is nearly one, so 1,024 values
+/// among which there is one go without loss.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Zfp(Mode);
 
@@ -103,8 +104,7 @@ impl<T: Floats> Codec<T> for Zfp {
         for stretch in values.chunks(STRETCH) {
             for part in 0..parts::<T>() {
                 let scalars = &bytemuck::cast_slice::<T, T::Scalar>(stretch)[part..];
-                let is_finite = |&scalar| Into::<f64>::into(scalar).is_finite();
-                let is_exact = !scalars.iter().step_by(parts::<T>()).all(is_finite);
+                let is_exact = !scalars.iter().step_by(parts::<T>()).all(stays_finite);
                 let field =
                     ZfpField::new_strided(scalars, [stretch.len()], [parts::<T>() as isize]);
                 let bytes = ZfpBitStreamRefMut::from_words(&mut words)
@@ -142,4 +142,9 @@ impl<T: Floats> Codec<T> for Zfp {
         }
         if code.is_empty() { Ok(()) } else { Err(Corrupt) }
     }
+}
+
+/// A lossy code can come back as up to four times the largest of its neighbours.
+fn stays_finite<S: Scalar>(&scalar: &S) -> bool {
+    Into::<f64>::into(S::rounded(4.0 * Into::<f64>::into(scalar))).is_finite()
 }

@@ -75,6 +75,11 @@ fn the_libraries_keep_their_promises() {
     }
     smooth[9] = f64::NEG_INFINITY;
     assert_eq!(round_trip(Zfp::rate(8.0).unwrap(), &smooth).0[..1024], smooth[..1024]);
+    let largest = [f32::MAX, f32::MIN, f32::MAX, f32::MAX, 0.0, f32::MAX, 1.0, f32::MIN];
+    for bits in 4..32 {
+        let (arrived, _) = round_trip(Zfp::rate(bits.into()).unwrap(), &largest);
+        assert!(arrived.iter().all(|it| it.is_finite()), "{bits} bits: {arrived:?}");
+    }
     for refused in [Zfp::rate(f64::NAN), Zfp::precision(0), Zfp::accuracy(0.0)] {
         assert_says(&refused.unwrap_err(), &["Zfp has no mode"]);
     }

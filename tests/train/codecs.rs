@@ -33,6 +33,7 @@ fn each_value_is_within_half_a_step() {
 fn extremes_survive_and_an_overflow_stays_visible() {
     assert_eq!(through(&Int8, &[0.0; 300]), [0.0; 300]);
     crate::assert_close(&through(&Int8, &[f32::MAX, f32::MIN]), &[f32::MAX, f32::MIN], 1e32);
+    crate::assert_close(&through(&Bf16, &[f32::MAX, f32::MIN]), &[f32::MAX, f32::MIN], 2e36);
     crate::assert_close(&through(&Int8, &[1e-45, -1e-43, 0.0]), &[0.0; 3], 2e-43);
     for bad in [f32::INFINITY, f32::NEG_INFINITY, f32::NAN] {
         let values = [&[1.0, bad][..], &[0.0; 254], &[127.0]].concat();
