@@ -173,7 +173,8 @@ impl<T: Element> PendingHalo<T> {
     /// Waits for the exchange, and writes the halo of `array`.
     ///
     /// # Errors
-    /// As for [any collective](Comm#errors).
+    /// As for [any collective](Comm#errors). After one, or if the future is dropped, `array` is as
+    /// it was.
     pub async fn finish(self, array: &mut [T]) -> Result<()> {
         let (cells, halo) = (self.exchange.await?, self.halo);
         halo.check(array).map_err(|problem| Error::InvalidArgument {

@@ -46,6 +46,9 @@ impl<const N: usize> Layout<N> {
 
     /// As [`from_boxes`](Self::from_boxes), where each rank knows only its own box. It is a
     /// collective, which takes its place in the order at the call. All ranks get the same result.
+    ///
+    /// # Errors
+    /// Also as for [any collective](Comm#errors). Dropping the future detaches it.
     #[track_caller]
     pub fn gather(
         comm: &mut Comm,

@@ -53,9 +53,12 @@ impl<T: Element, const N: usize> Pencils<T, N> {
     /// [`Plan::tuned`]. A grid's time is that of going through all axes and back. Grids with over
     /// twice the work of the best estimate are not tried.
     ///
-    /// It makes many collective calls, so all ranks must await it to its end. All get the same grid.
+    /// It is collective, and all ranks get the same grid.
     ///
     /// # Errors
+    /// As for [`Plan::tuned`].
+    ///
+    /// # Dropping
     /// As for [`Plan::tuned`].
     pub async fn tuned<B: Buffer<Item = T>>(
         comm: &mut Comm,

@@ -89,8 +89,7 @@ impl<T: Element> Plan<T> {
 
     /// Fills the box in `output` from all ranks' `input`, which stays as it is. It is a collective.
     ///
-    /// Both may be longer than they need to be. The output's halo, if it has one, holds unspecified
-    /// values afterwards.
+    /// Both may be longer than they need to be. The output's halo, if it has one, stays as it is.
     ///
     /// # Errors
     /// As for [any collective](Comm#errors). Dropping the [`Op`] detaches it.

@@ -94,6 +94,7 @@ impl Program {
             width,
             lens,
             is_in_place,
+            has_margin: !is_in_place && output.halo() != [0; N],
             own: copies(rank, rank),
             sends: ahead.clone().filter_map(|peer| passage(peer, copies(rank, peer))).collect(),
             receives: ahead.rev().filter_map(|peer| passage(peer, copies(peer, rank))).collect(),
@@ -137,7 +138,9 @@ impl Program {
         change(schedule);
         schedule.exchange = match self.asked {
             Exchange::Direct if self.shares_memory => Exchange::Direct,
-            Exchange::Alltoall if schedule.codec.is_none() => Exchange::Alltoall,
+            Exchange::Alltoall if schedule.codec.is_none() && !schedule.has_margin => {
+                Exchange::Alltoall
+            }
             _ => Exchange::Pipelined,
         };
         let is_alltoall = schedule.exchange == Exchange::Alltoall;

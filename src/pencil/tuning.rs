@@ -28,11 +28,14 @@ impl<T: Element> Plan<T> {
     /// `allocate`, which is given a length. Pass [`Comm::alloc`], or make the kind of buffer, on the
     /// host or on a GPU, that the plan will run on. Each candidate is run seven times.
     ///
-    /// It makes many collective calls, so all ranks must await it to its end. All choose alike.
+    /// It is collective, and all ranks choose alike.
     ///
     /// # Errors
     /// As for [any collective](Comm#errors). If `allocate` fails on a rank, all get its error, and
     /// the team goes on.
+    ///
+    /// # Dropping
+    /// It makes many calls, and dropping it leaves out the rest. The team is then out of step.
     pub async fn tuned<B: Buffer<Item = T>>(
         self,
         comm: &mut Comm,

@@ -72,7 +72,7 @@ pub(crate) struct Rounds {
 }
 
 impl Schedule {
-    /// One round. The output serves as one of the two staging areas, as it is overwritten anyway.
+    /// One round. The output serves as one of the two staging areas, so it must have no margin.
     pub fn in_one_round(&self) -> Rounds {
         use Area::*;
         let total = |passages: &[Passage]| passages.iter().map(Passage::bytes).sum::<usize>();
@@ -116,9 +116,9 @@ impl Schedule {
 
     #[cfg(feature = "cuda")]
     pub fn on_device(&self) -> Rounds {
-        match self.exchange {
-            super::Exchange::Pipelined => self.in_several_rounds(),
-            _ => self.in_one_round(),
+        match self.exchange == super::Exchange::Pipelined || self.has_margin {
+            true => self.in_several_rounds(),
+            false => self.in_one_round(),
         }
     }
 

@@ -20,7 +20,8 @@ pub enum Exchange {
     Direct,
     /// Blocks are cut into parcels, and each is packed or unpacked while others travel.
     Pipelined,
-    /// Pack everything, one `alltoallv`, unpack everything.
+    /// Pack everything, one `alltoallv`, unpack everything. Into a layout with a halo a plan is
+    /// `Pipelined` instead, as this packs into the output.
     Alltoall,
 }
 
@@ -101,6 +102,8 @@ pub(crate) struct Schedule {
     /// The bytes in this rank's input and output.
     pub lens: [usize; 2],
     pub is_in_place: bool,
+    /// The output is another array, and has cells that must keep their values.
+    pub has_margin: bool,
     /// What stays on this rank.
     pub own: Vec<Permute>,
     /// To the ranks ahead of this one, the nearest first.

@@ -43,6 +43,8 @@ async fn check_transpose<T: Element, const N: usize>(
         assert!(is_same(&input, &original), "{plan:?} changed its input");
         assert!(is_same(&output[plan.output_len()..], &[element(!1); 2]), "{plan:?} overran");
         assert!(holds_box(&output, &into, rank), "{plan:?}\nfrom {from:?}\ninto {into:?}");
+        let mut halo = arrays::cells(&into, rank, [false; N]).zip(&output).filter(|it| !it.0.1);
+        assert!(halo.all(|it| is_same(&[*it.1], &[element(!1)])), "{plan:?} changed the halo");
     }
 }
 
