@@ -254,8 +254,8 @@ struct Split(Option<TensorParallel>);
 impl Split {
     /// This rank's part of `0..len`. Parts differ in length by one at most.
     fn share(&self, len: usize) -> Range<usize> {
-        let Some(comm) = self.0.as_ref().map(TensorParallel::comm) else { return 0..len };
-        comm.rank() * len / comm.size()..(comm.rank() + 1) * len / comm.size()
+        let Some(team) = &self.0 else { return 0..len };
+        team.rank() * len / team.size()..(team.rank() + 1) * len / team.size()
     }
 
     /// A copy of this rank's parts along `dim`, which lets the rest be freed.

@@ -29,7 +29,7 @@ const INQUEST: Duration = Duration::from_secs(5);
 
 /// How gradients are rounded between hosts. All ranks still get the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
-#[strum(serialize_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 #[non_exhaustive]
 pub enum Compression {
     /// [`Bf16`]: half the bytes of `f32`.

@@ -10,7 +10,7 @@ use futures::{FutureExt, Stream};
 
 use super::Float;
 use super::checks::refuse;
-use super::float::sum_of_squares;
+use super::clipping::{check_limit, clipping, sum_of_squares};
 use super::gradients::Bucket;
 use super::plan::{Layout, Plan, block};
 use crate::{Comm, Error, Result};
@@ -58,7 +58,10 @@ impl<'a, T: Float> Finished<'a, T> {
     ///
     /// # Errors
     /// The team's failure, or [`Error::InvalidArgument`] if a bucket has already been taken or
-    /// `limit` is not above zero.
+    /// `limit` is not above zero. [`Error::Mismatch`] if the ranks' limits differ.
+    ///
+    /// # Dropping
+    /// Dropping it may leave its call out, which puts the buckets' team out of step.
     pub async fn clip(&mut self, limit: f64) -> Result<f64> {
         let call = "Finished::clip";
         if self.rest.len() != self.plan.buckets.len() {
@@ -139,24 +142,4 @@ impl<T> fmt::Debug for Finished<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Finished").field("left", &self.rest.len()).finish_non_exhaustive()
     }
-}
-
-pub(super) fn check_limit(comm: &mut Comm, call: &str, limit: f64) -> Result<()> {
-    let problem = || format!("the limit is {limit}. Give one above zero, or infinity for none");
-    if limit > 0.0 { Ok(()) } else { Err(refuse(comm, call, problem())) }
-}
-
-/// From each rank's share of the squares: the norm, and the factor that brings it within `limit`.
-pub(super) async fn clipping(
-    comm: &mut Comm,
-    squares: f64,
-    limit: f64,
-) -> Result<(f64, Option<f64>)> {
-    let (_, all) = comm.allgather(vec![[squares, limit]], vec![[0.0; 2]; comm.size()]).await?;
-    if let Some(other) = all.iter().position(|it| it[1] != all[0][1]) {
-        let calls = [0, other].map(|rank| format!("clip with a limit of {}", all[rank][1]));
-        return Err(Error::mismatch([0, other], calls));
-    }
-    let norm = all.iter().map(|it| it[0]).sum::<f64>().sqrt();
-    Ok((norm, (norm.is_finite() && norm > limit).then(|| limit / norm)))
 }

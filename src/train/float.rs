@@ -43,13 +43,3 @@ floats! {
     bf16: bf16::from_f64,
     f16: f16::from_f64,
 }
-
-/// In `f64`, where no square of a shorter float overflows.
-pub(super) fn sum_of_squares<T: Float>(values: &[T]) -> f64 {
-    // Several sums at once, which the compiler may not make of one.
-    let mut sums = [0.0; 8];
-    for group in values.chunks(sums.len()) {
-        sums.iter_mut().zip(group).for_each(|(sum, value)| *sum += value.widen() * value.widen());
-    }
-    sums.iter().sum()
-}

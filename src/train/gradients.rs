@@ -39,6 +39,8 @@ pub struct Gradients<T> {
     pub(super) marks: Vec<Mark>,
     /// How many buckets have started in this step.
     started: usize,
+    /// How many parameters, from the last one back, are all ready.
+    ready_from_the_back: usize,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -65,6 +67,10 @@ impl<T: Float> Gradients<T> {
     /// [`Error::Mismatch`](crate::Error::Mismatch) with the first difference, if the ranks' names,
     /// shapes, order, element types or options differ. `comm` stays usable after that, and after
     /// [`Error::InvalidArgument`](crate::Error::InvalidArgument) for an empty list or a repeated name.
+    /// [`Error::System`](crate::Error::System) if the buckets do not fit in memory.
+    ///
+    /// # Dropping
+    /// It makes several calls, and dropping it leaves out the rest. `comm` is then out of step.
     pub async fn register(
         comm: &mut Comm,
         parameters: impl IntoIterator<Item = Parameter>,
@@ -79,6 +85,7 @@ impl<T: Float> Gradients<T> {
             buckets: plan.buckets.iter().map(|_| Bucket::Missing).collect(),
             marks: vec![Mark::default(); plan.parameters.len()],
             started: 0,
+            ready_from_the_back: 0,
             plan,
         };
         for bucket in 0..gradients.buckets.len() {
@@ -128,10 +135,11 @@ impl<T: Float> Gradients<T> {
     pub fn ready(&mut self, parameter: usize) -> Result<()> {
         self.locate("Gradients::ready", parameter)?;
         self.marks[parameter].is_ready = true;
-        // From the back, where the member that is ready last usually stands.
-        while let Some(next) = self.plan.buckets.get(self.started)
-            && next.members.iter().rev().all(|member| self.marks[member.parameter].is_ready)
-        {
+        let rest = self.marks.iter().rev().skip(self.ready_from_the_back);
+        self.ready_from_the_back += rest.take_while(|mark| mark.is_ready).count();
+        let last_unready = self.marks.len().checked_sub(self.ready_from_the_back + 1);
+        let full = last_unready.map_or(self.buckets.len(), |it| self.plan.homes[it].0);
+        while self.started < full {
             self.start_next()?;
         }
         Ok(())
@@ -141,11 +149,14 @@ impl<T: Float> Gradients<T> {
     /// Collective.
     ///
     /// A rank without a gradient for a parameter counts as zero in its mean.
+    ///
+    /// # Errors
+    /// [`Error::System`](crate::Error::System) if a bucket that was never awaited cannot be made anew.
     pub fn finish(&mut self) -> Result<Finished<'_, T>> {
         while self.started < self.buckets.len() {
             self.start_next()?;
         }
-        self.started = 0;
+        (self.started, self.ready_from_the_back) = (0, 0);
         self.marks.fill(Mark::default());
         Ok(Finished::new(&mut self.comm, &self.plan, &mut self.buckets))
     }

@@ -34,6 +34,7 @@
 #[cfg(feature = "candle")]
 pub mod candle;
 mod checks;
+mod clipping;
 mod compression;
 mod finished;
 mod float;

@@ -4,6 +4,8 @@ use super::checks::{agree, invalid};
 use crate::{Comm, Result};
 
 const ROUNDS: u64 = 6;
+/// A share lists its samples, and a batch beyond this is a mistake that would exhaust memory.
+const LARGEST_BATCH: usize = 1 << 32;
 
 /// Deals out the samples `0..len` in batches, shuffled anew for each epoch.
 ///
@@ -36,14 +38,20 @@ impl Sampler {
     ///
     /// # Errors
     /// [`Error::Mismatch`](crate::Error::Mismatch) if the ranks' arguments differ, and
-    /// [`Error::InvalidArgument`](crate::Error::InvalidArgument) if `len` or `batch` is zero. Both
-    /// leave `comm` usable.
+    /// [`Error::InvalidArgument`](crate::Error::InvalidArgument) if `len` or `batch` is zero, or
+    /// `batch` is above 2^32. Both leave `comm` usable.
+    ///
+    /// # Dropping
+    /// As for [`Gradients::register`](super::Gradients::register).
     pub async fn new(comm: &mut Comm, len: usize, batch: usize, seed: u64) -> Result<Sampler> {
         let call = "Sampler::new";
         let terms = format!("{len} samples, batches of {batch} and seed {seed}");
         agree(comm, call, vec![terms.clone()]).await?;
         if len == 0 || batch == 0 {
             return Err(invalid(comm, call, format!("got {terms}. Give at least one of each")));
+        }
+        if batch > LARGEST_BATCH {
+            return Err(invalid(comm, call, format!("got {terms}. Keep a batch to 2^32 samples")));
         }
         Ok(Sampler { len, batch, seed, rank: comm.rank(), size: comm.size() })
     }

@@ -55,6 +55,7 @@ fn the_largest_sizes_take_no_memory_and_bad_ones_are_refused() {
         assert_eq!((sampler.steps(1), sampler.steps(u64::MAX)), (1 << 62, u64::MAX));
 
         assert_says(Sampler::new(&mut comm, 0, 4, 0).await.unwrap_err(), &["0 samples"]);
+        assert_says(Sampler::new(&mut comm, 9, usize::MAX, 0).await.unwrap_err(), &["2^32"]);
         let len = 10 + comm.rank();
         let error = Sampler::new(&mut comm, len, 4, 0).await.unwrap_err();
         assert!(matches!(error, Error::Mismatch { ranks: [0, 1], .. }));

@@ -9,10 +9,11 @@ use candle_core::{Result, Tensor};
 use futures::FutureExt;
 
 use super::storage::{Call, Patience, Pending, start};
+use crate::sys::digest;
 use crate::train::checks::{invalid, withdraw};
 use crate::{Comm, Error, Reduce};
 
-/// What ranks compare: a call's two dimensions, the number of extents, and the first extents.
+/// What ranks compare: a call's two dimensions, a digest of the extents, their number, and the first.
 type Outline = [usize; 12];
 
 /// A collective on a tensor, already running. Await it, or [`wait`](TensorOp::wait) for it.
@@ -26,6 +27,9 @@ pub struct TensorOp {
 
 impl TensorOp {
     /// Blocks this thread until the operation has ended. For synchronous code.
+    ///
+    /// # Errors
+    /// As awaiting it.
     pub fn wait(self) -> Result<Tensor> {
         self.patience.block();
         self.result.now_or_never().expect("it has blocked wherever it would have been pending")
@@ -176,17 +180,20 @@ fn around(shape: &[usize], dim: usize) -> (usize, usize) {
 
 fn outline(tensor: &Tensor, dims: [Option<usize>; 2]) -> Outline {
     let dims = dims.into_iter().map(|dim| dim.unwrap_or(usize::MAX));
-    let mut all = dims.chain([tensor.rank()]).chain(tensor.dims().iter().copied());
+    let mut all = dims
+        .chain([digest::chain(1, tensor.dims()) as usize, tensor.rank()])
+        .chain(tensor.dims().iter().copied());
     std::array::from_fn(|_| all.next().unwrap_or(0))
 }
 
 fn compare(name: &str, outlines: &[Outline]) -> crate::Result<()> {
     let Some(other) = outlines.iter().position(|it| *it != outlines[0]) else { return Ok(()) };
     let describe = |rank: usize| {
-        let [cut, join, count, ref extents @ ..] = outlines[rank];
+        let [cut, join, _, count, ref extents @ ..] = outlines[rank];
         let dims = [cut, join].into_iter().filter(|&dim| dim != usize::MAX);
         let dims = String::from_iter(dims.map(|dim| format!(", dimension {dim}")));
-        format!("{name}(shape {:?}{dims})", &extents[..count.min(extents.len())])
+        let more = if count > extents.len() { " and more" } else { "" };
+        format!("{name}(shape {:?}{more}{dims})", &extents[..count.min(extents.len())])
     };
     Err(Error::mismatch([0, other], [0, other].map(describe)))
 }

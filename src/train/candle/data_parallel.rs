@@ -9,9 +9,9 @@ use candle_nn::{Optimizer, VarMap};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 
 use super::storage::{Call, Patience, Pending, start, start_compressed};
-use crate::train::checks::invalid;
+use crate::train::checks::{invalid, refuse};
+use crate::train::clipping::{check_limit, clipping};
 use crate::train::compression::Compressor;
-use crate::train::finished::{check_limit, clipping};
 use crate::train::plan::{Kind, Plan, block};
 use crate::train::{Options, Parameter, Traffic};
 use crate::{Comm, Reduce};
@@ -44,7 +44,8 @@ use crate::{Comm, Reduce};
 /// a sharded step may have reached only some variables.
 ///
 /// # Dropping
-/// A future of these that is dropped may have made only some of its calls. Drop the whole then.
+/// A future of these that is dropped may have made only some of its calls. If it was a part of a
+/// step, this rank's weights would fall behind, so later steps fail. Make a new `DataParallel` then.
 pub struct DataParallel<O> {
     pub(super) comm: Comm,
     pub(super) plan: Plan,
@@ -56,6 +57,8 @@ pub struct DataParallel<O> {
     /// This step's gradients so far. They are fresh, so a long one can be reduced where it lies.
     sums: Vec<Option<Tensor>>,
     pub(super) optimizer: O,
+    /// Set during what must not stop halfway, so it stays set if that is dropped.
+    is_midway: bool,
 }
 
 impl<O: Optimizer> DataParallel<O> {
@@ -99,7 +102,16 @@ impl<O: Optimizer> DataParallel<O> {
         let own = own.collect::<Result<Vec<_>>>()?;
         let optimizer = O::new(own.iter().flatten().cloned().collect(), config)?;
         let sums = vec![None; variables.len()];
-        Ok(DataParallel { comm, plan, compressor, variables, own, sums, optimizer })
+        Ok(DataParallel {
+            comm,
+            plan,
+            compressor,
+            variables,
+            own,
+            sums,
+            optimizer,
+            is_midway: false,
+        })
     }
 
     /// [`accumulate`](Self::accumulate), [`average`](Self::average) and [`step`](Self::step).
@@ -142,10 +154,11 @@ impl<O: Optimizer> DataParallel<O> {
     /// A rank without a gradient for a variable counts as zero, and a variable for which none has
     /// one is left out. If sharded, the gradients are those of the optimiser's own variables.
     pub async fn average(&mut self) -> Result<GradStore> {
-        let (mut all, mut buckets) = (GradStore::default(), self.finish().await?);
-        while let Some(bucket) = buckets.try_next().await? {
-            all.extend(bucket)?;
-        }
+        let (mut all, buckets) = (GradStore::default(), self.finish().await?);
+        self.is_midway = true;
+        let buckets = buckets.try_collect::<Vec<_>>().await;
+        self.is_midway = false;
+        buckets?.into_iter().try_for_each(|bucket| all.extend(bucket))?;
         Ok(all)
     }
 
@@ -156,9 +169,11 @@ impl<O: Optimizer> DataParallel<O> {
     pub async fn finish(
         &mut self,
     ) -> Result<impl Stream<Item = Result<GradStore>> + Send + Unpin + use<O>> {
+        self.begin("DataParallel::finish")?;
         let mut sums = std::mem::replace(&mut self.sums, vec![None; self.variables.len()]);
-        let present = self.on_any_rank(sums.iter().map(Option::is_some).collect()).await?;
-        let mut buckets = Vec::new();
+        let present = self.on_any_rank(sums.iter().map(Option::is_some).collect()).await;
+        self.is_midway = false;
+        let (present, mut buckets) = (present?, Vec::new());
         for bucket in self.plan.buckets_with(&present) {
             let mean = self.start_bucket(bucket, &mut sums)?;
             let mut offset = 0;
@@ -208,7 +223,10 @@ impl<O: Optimizer> DataParallel<O> {
     pub async fn clip(&mut self, gradients: &mut GradStore, limit: f64) -> Result<f64> {
         check_limit(&mut self.comm, "DataParallel::clip", limit)?;
         let squares = self.squares(gradients)?;
-        let (norm, factor) = clipping(&mut self.comm, squares, limit).await?;
+        self.begin("DataParallel::clip")?;
+        let clipping = clipping(&mut self.comm, squares, limit).await;
+        self.is_midway = false;
+        let (norm, factor) = clipping?;
         for own in self.own.iter().flatten() {
             if let Some((gradient, factor)) = gradients.get(own).zip(factor) {
                 gradients.insert(own, (gradient * factor)?);
@@ -235,10 +253,22 @@ impl<O: Optimizer> DataParallel<O> {
 
     /// Has the optimiser take a step. If sharded, the ranks then exchange their parts of the weights.
     pub async fn step(&mut self, gradients: &GradStore) -> Result<()> {
-        match self.plan.is_sharded {
+        self.begin("DataParallel::step")?;
+        let stepped = match self.plan.is_sharded {
             true => self.sharded_step(gradients).await,
             false => self.optimizer.step(gradients),
+        };
+        self.is_midway = false;
+        stepped
+    }
+
+    fn begin(&mut self, call: &str) -> Result<()> {
+        if std::mem::replace(&mut self.is_midway, true) {
+            let problem = "an earlier step was dropped halfway, so the ranks may differ. \
+                           Await each to its end, or make a new DataParallel on all ranks";
+            Err(refuse(&mut self.comm, call, problem))?;
         }
+        Ok(())
     }
 }
 

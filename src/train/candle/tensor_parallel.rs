@@ -1,14 +1,14 @@
 //! [`TensorParallel`]: collectives whose gradients are collectives too.
 
-use std::ops::DerefMut;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, Layout, Result, Shape, Storage, Tensor};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard, ReentrantMutex, ReentrantMutexGuard};
 
 use super::collectives::divisible;
 use super::storage::take;
-use crate::{Comm, Reduce};
+use crate::{Comm, Error, Reduce};
 
 /// A team whose ranks each hold a part of a layer. Clones share the team, so each layer can keep one.
 ///
@@ -37,19 +37,59 @@ use crate::{Comm, Reduce};
 /// ```
 ///
 /// # Errors
-/// As for [the calls on tensors](Comm#tensors), here or from `backward`.
+/// As for [the calls on tensors](Comm#tensors), here or from `backward`. A call from a thread that
+/// holds [`comm`](Self::comm) gives [`Error::InvalidArgument`].
 #[derive(Clone, Debug)]
-pub struct TensorParallel(Arc<Mutex<Comm>>);
+pub struct TensorParallel(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    rank: usize,
+    size: usize,
+    /// Other threads wait here. So one that finds `comm` locked has locked it itself.
+    turn: ReentrantMutex<()>,
+    comm: Mutex<Comm>,
+}
 
 impl TensorParallel {
     /// Takes a team over. It leaves when the last clone, and the last tensor computed with it, go.
     pub fn new(comm: Comm) -> TensorParallel {
-        TensorParallel(Arc::new(Mutex::new(comm)))
+        let (rank, size, turn) = (comm.rank(), comm.size(), ReentrantMutex::new(()));
+        TensorParallel(Arc::new(Shared { rank, size, turn, comm: Mutex::new(comm) }))
     }
 
-    /// The team, for its rank and size and for other calls. The methods here wait while it is held.
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.0.rank
+    }
+
+    /// The number of ranks in the team.
+    pub fn size(&self) -> usize {
+        self.0.size
+    }
+
+    /// The team, for other calls. Other threads' calls wait while it is held.
+    ///
+    /// # Panics
+    /// If this thread holds it already.
+    #[track_caller]
     pub fn comm(&self) -> impl DerefMut<Target = Comm> {
-        self.0.lock()
+        match self.hold() {
+            Ok(held) => held,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    fn hold(&self) -> crate::Result<Held<'_>> {
+        let _turn = self.0.turn.lock();
+        let comm = self.0.comm.try_lock().ok_or_else(|| Error::InvalidArgument {
+            rank: self.rank(),
+            operation: "a call on a TensorParallel".into(),
+            problem: "this thread holds its `comm()`. Use that in a statement of its own, \
+                      or take `rank()` and `size()` from the TensorParallel itself"
+                .into(),
+        })?;
+        Ok(Held { comm, _turn })
     }
 
     /// The same values. The ranks' gradients for them are added up.
@@ -63,13 +103,13 @@ impl TensorParallel {
     /// The sum of the ranks' terms.
     #[track_caller]
     pub fn sum(&self, term: &Tensor) -> Result<Tensor> {
-        let sum = self.comm().allreduce_tensor(term, Reduce::Sum);
+        let sum = self.hold()?.allreduce_tensor(term, Reduce::Sum);
         self.graft(term, sum.wait()?, |_, gradient| Ok(gradient.clone()))
     }
 
     /// This rank's block along `dim`.
     pub fn split(&self, whole: &Tensor, dim: usize) -> Result<Tensor> {
-        let comm = self.comm();
+        let comm = self.hold()?;
         let dim = divisible(&comm, "TensorParallel::split", whole, dim)?;
         let len = whole.dims()[dim] / comm.size();
         let block = whole.detach().narrow(dim, comm.rank() * len, len)?.force_contiguous()?;
@@ -79,7 +119,7 @@ impl TensorParallel {
     /// The ranks' blocks joined along `dim`, for work that all ranks do alike.
     #[track_caller]
     pub fn gather(&self, block: &Tensor, dim: usize) -> Result<Tensor> {
-        let whole = self.comm().allgather_tensor(block, dim);
+        let whole = self.hold()?.allgather_tensor(block, dim);
         self.graft(block, whole.wait()?, move |team, gradient| team.split(gradient, dim))
     }
 
@@ -87,21 +127,21 @@ impl TensorParallel {
     /// `backward`.
     #[track_caller]
     pub fn allgather(&self, block: &Tensor, dim: usize) -> Result<Tensor> {
-        let whole = self.comm().allgather_tensor(block, dim);
+        let whole = self.hold()?.allgather_tensor(block, dim);
         self.graft(block, whole.wait()?, move |team, gradient| team.reduce_scatter(gradient, dim))
     }
 
     /// [`sum`](Self::sum) and [`split`](Self::split) in one, with half the traffic.
     #[track_caller]
     pub fn reduce_scatter(&self, term: &Tensor, dim: usize) -> Result<Tensor> {
-        let block = self.comm().reduce_scatter_tensor(term, dim, Reduce::Sum);
+        let block = self.hold()?.reduce_scatter_tensor(term, dim, Reduce::Sum);
         self.graft(term, block.wait()?, move |team, gradient| team.allgather(gradient, dim))
     }
 
     /// From a block along `join` to one along `cut`, as [`Comm::alltoall_tensor`].
     #[track_caller]
     pub fn alltoall(&self, block: &Tensor, cut: usize, join: usize) -> Result<Tensor> {
-        let other = self.comm().alltoall_tensor(block, cut, join);
+        let other = self.hold()?.alltoall_tensor(block, cut, join);
         self.graft(block, other.wait()?, move |team, gradient| team.alltoall(gradient, join, cut))
     }
 
@@ -117,6 +157,26 @@ impl TensorParallel {
         }
         let (storage, shape) = (Mutex::new(Some(take(&output)?)), output.shape().clone());
         input.apply_op1(Graft { storage, shape, team: self.clone(), backward: Box::new(backward) })
+    }
+}
+
+/// The fields are dropped in this order, so the next thread finds `comm` free.
+struct Held<'a> {
+    comm: MutexGuard<'a, Comm>,
+    _turn: ReentrantMutexGuard<'a, ()>,
+}
+
+impl Deref for Held<'_> {
+    type Target = Comm;
+
+    fn deref(&self) -> &Comm {
+        &self.comm
+    }
+}
+
+impl DerefMut for Held<'_> {
+    fn deref_mut(&mut self) -> &mut Comm {
+        &mut self.comm
     }
 }
 

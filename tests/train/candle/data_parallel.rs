@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::{AdamW, Optimizer, ParamsAdamW, SGD, VarMap};
-use futures::TryStreamExt;
+use futures::{FutureExt, TryStreamExt};
 use unisono::Comm;
 use unisono::train::candle::DataParallel;
 use unisono::train::{Compression, Options, Sampler};
@@ -208,5 +208,23 @@ fn models_that_differ_are_refused() {
         assert_says(error, &["rank 0", "\"rare\"", "rank 1", "\"second\", [40, 1] × f64"]);
         let error = DataParallel::<SGD>::new(&mut comm, &VarMap::new(), 0.1).await.unwrap_err();
         assert_says(error, &["Build the model first"]);
+    });
+}
+
+#[test]
+fn no_step_follows_one_that_was_dropped_with_the_weights_half_updated() {
+    ranks(2, async |mut comm| {
+        let (model, options) = (Model::new(0, &Device::Cpu).unwrap(), Options::default());
+        let making =
+            DataParallel::<SGD>::with_options(&mut comm, &model.map, 0.1, options.sharded(true));
+        let mut parallel = making.await.unwrap();
+        parallel.accumulate(&model.loss(1).unwrap()).unwrap();
+        let gradients = parallel.average().await.unwrap();
+        if comm.rank() == 0 {
+            assert!(parallel.step(&gradients).now_or_never().is_none());
+            let next = parallel.backward_step(&model.loss(2).unwrap()).await;
+            assert_says(next.unwrap_err(), &["dropped halfway"]);
+        }
+        comm.barrier().await.unwrap();
     });
 }

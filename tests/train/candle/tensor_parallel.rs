@@ -5,6 +5,7 @@ use unisono::train::candle::{TensorParallel, team_error};
 use unisono::{Comm, Error};
 
 use super::{assert_like, random};
+use crate::{assert_says, ranks};
 
 on_each_device! {
     gradients_are_those_of_one_rank: [1, 2, 3],
@@ -45,4 +46,15 @@ async fn a_lost_rank_shows_through_backward(comm: Comm, device: Device) -> Resul
         assert!(matches!(team_error(&error), Some(Error::PeerLost { .. })), "{error}");
     }
     Ok(())
+}
+
+#[test]
+fn a_thread_that_holds_the_team_is_told_so_and_does_not_wait_for_itself() {
+    ranks(2, async |comm| {
+        let team = TensorParallel::new(comm);
+        let term = |rank: usize| Tensor::new(rank as f32 + 1.0, &Device::Cpu).unwrap();
+        let error = team.sum(&term(team.comm().rank())).unwrap_err();
+        assert_says(error, &["holds its `comm()`"]);
+        assert_eq!(team.sum(&term(team.rank())).unwrap().to_scalar::<f32>().unwrap(), 3.0);
+    });
 }

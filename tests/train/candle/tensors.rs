@@ -78,6 +78,8 @@ async fn ranks_that_differ_get_an_error(mut comm: Comm, device: Device) -> Resul
         comm.allreduce_tensor(&turned, Reduce::Sum).await.unwrap_err(),
         &["[5, 7]", "[7, 5]"],
     );
+    let deep = turned.reshape([&[1; 12], turned.dims()].concat())?;
+    assert_says(comm.allreduce_tensor(&deep, Reduce::Sum).await.unwrap_err(), &["disagree"]);
     let gathered = comm.allgather_tensor(&own, comm.rank() % 2);
     assert_says(gathered.await.unwrap_err(), &["dimension 0", "dimension 1"]);
 
