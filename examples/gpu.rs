@@ -1,6 +1,6 @@
 //! Awaits a GPU, then averages a buffer on it across the ranks.
 //!
-//! ```text
+//! ```sh
 //! cargo build --release --features cuda --bins --example gpu
 //! target/release/unisono run -n 2 -- target/release/examples/gpu
 //! ```

@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, value_parser};
 use unisono::Comm;
 
@@ -135,7 +135,10 @@ async fn take_part(options: &Options, text: Option<Vec<u8>>) -> Result<()> {
 
 impl Options {
     fn read_text(&self) -> Result<Vec<u8>> {
+        if !self.paths.is_empty() {
+            return text::read(&self.paths, MOST_BYTES);
+        }
         let own = ["docs", "src"].map(|name| Path::new(env!("CARGO_MANIFEST_DIR")).join(name));
-        text::read(if self.paths.is_empty() { &own } else { &self.paths }, MOST_BYTES)
+        text::read(&own, MOST_BYTES).context("the default text is this crate's source. Name a file")
     }
 }
