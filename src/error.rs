@@ -10,8 +10,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed.
 ///
-/// `InvalidArgument`, `InvalidPlan`, `TooLarge` and `Undecodable` leave the [`Comm`](crate::Comm) usable. The others end it on
-/// every rank, and later calls return the same cause. [`shrink`](crate::Comm::shrink) goes on from there.
+/// `InvalidArgument`, `InvalidPlan`, `TooLarge` and `Undecodable` leave the [`Comm`](crate::Comm)
+/// usable. Unless a call says otherwise, the others end it on every rank, and later calls return
+/// the same cause. [`shrink`](crate::Comm::shrink) goes on from there.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Error {

@@ -16,12 +16,21 @@
 //! ```
 //!
 //! Start at [`Comm`], which lists every call. [`Op`] says what awaiting and dropping do, [`Buffer`]
-//! what can be passed, and [`Config`] what can be set.
+//! what can be passed, and [`Config`] what can be set. [`train`] and [`pencil`] build on those calls.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cli`, the default | The `unisono` command |
+//! | `cuda` | Collectives on GPUs, and the module `cuda` |
+//! | `candle`, `candle-cuda` | The module `train::candle`, on the CPU and on GPUs |
+//! | `compression` | The codecs `Lz4` and `Zfp` |
 
+#[forbid(unsafe_code)]
 mod algo;
 mod bootstrap;
 mod buffer;
 mod call;
+#[forbid(unsafe_code)]
 pub mod codec;
 mod comm;
 mod config;
@@ -33,16 +42,19 @@ mod engine;
 mod error;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+#[forbid(unsafe_code)]
 mod hier;
 #[cfg(feature = "cuda")]
 mod nccl;
 mod notation;
+#[forbid(unsafe_code)]
 mod pattern;
 pub mod pencil;
 mod permute;
 mod reduce;
 mod shm;
 #[cfg(test)]
+#[forbid(unsafe_code)]
 mod sim;
 mod sys;
 mod team;
@@ -65,13 +77,17 @@ pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use reduce::{Operator, Reduce};
-#[doc(hidden)] // For the launcher.
-pub use sys::Cpu;
 #[cfg(feature = "cuda")]
 pub use team::GpuRoute;
-#[doc(hidden)] // For the launcher.
-pub use team::TRACE_START;
 pub use team::{Stats, Usage};
+
+/// What the `unisono` command shares with the library. It is no part of the API.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod for_the_binary {
+    pub use crate::sys::Cpu;
+    pub use crate::team::TRACE_START;
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

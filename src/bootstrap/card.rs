@@ -77,11 +77,6 @@ impl Card {
         self.neighbourhood(config).is_some_and(|mine| Some(mine) == other.neighbourhood(config))
     }
 
-    /// Whether the two ranks are on one host, whichever way they pass data.
-    pub fn shares_a_host(&self, other: &Card) -> bool {
-        (&self.machine, &self.host) == (&other.machine, &other.host)
-    }
-
     /// The same for ranks that use shared memory between them. `None` if no ranks do.
     pub fn neighbourhood(&self, config: &Config) -> Option<(&str, Option<&str>)> {
         (config.transport == TransportChoice::Auto).then_some((&self.machine, self.host.as_deref()))

@@ -136,10 +136,14 @@ impl Comm {
     /// Finishes this rank's operations and leaves the team.
     ///
     /// If the last collectives were ones in which this rank only sent, it also waits until the
-    /// other ranks have begun them: in a large team on several hosts, those near it. It does not wait for the others to close.
+    /// other ranks have begun them: in a large team on several hosts, those near it. It does not wait
+    /// for the others to close.
     ///
     /// # Errors
     /// The team's failure, if one of this rank's operations had it, awaited or not.
+    ///
+    /// # Dropping
+    /// Dropping the [`Op`] detaches it: the rank leaves once its operations have ended.
     #[track_caller]
     pub fn close(mut self) -> Op<()> {
         self.leave(true).0

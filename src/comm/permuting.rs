@@ -5,27 +5,10 @@ use std::sync::Arc;
 use super::issue::{Buffers, Issuing};
 use super::{Comm, Op};
 use crate::buffer::{Buffer, SendBuffer, Span};
-use crate::error::{Error, Result};
 use crate::permute::Schedule;
 use crate::team::{Signature, Task};
 
-/// Where a team's ranks are, as one of them sees it.
-pub(crate) struct Surroundings {
-    pub shares_memory: bool,
-    pub is_on_another_host: Vec<bool>,
-}
-
 impl Comm {
-    pub(crate) fn surroundings(&self) -> Result<Surroundings> {
-        if self.engine.birth.is_inherited() {
-            return Err(Error::forked());
-        }
-        let core = self.engine.lock();
-        let team = core.state.team(self.team);
-        let is_on_another_host = (0..self.size).map(|it| team.is_on_another_host(it)).collect();
-        Ok(Surroundings { shares_memory: team.shares_memory(), is_on_another_host })
-    }
-
     #[track_caller]
     pub(crate) fn permute<I: SendBuffer, O: Buffer>(
         &mut self,

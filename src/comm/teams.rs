@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::arguments::check_rank;
 use super::issue::{Issued, Issuing, as_made};
 use super::{Comm, Op};
-use crate::error::{Fallible, Result};
+use crate::error::{Error, Fallible, Result};
 use crate::sys::digest;
 use crate::team::{Operation, Signature, Verb};
 
@@ -21,6 +21,12 @@ struct Choice {
 }
 
 const NO_TEAM: u64 = u64::MAX;
+
+/// Where a team's ranks are, as one of them sees it.
+pub(crate) struct Surroundings {
+    pub shares_memory: bool,
+    pub is_on_another_host: Vec<bool>,
+}
 
 /// # Teams
 ///
@@ -47,14 +53,10 @@ impl Comm {
     /// Divides the team into one team for each host, ordered by rank.
     #[track_caller]
     pub fn split_by_host(&mut self) -> Op<Comm> {
-        let first_here = (!self.engine.birth.is_inherited()).then(|| {
-            let core = self.engine.lock();
-            let team = core.state.team(self.team);
-            let own = team.world.card.borrow();
-            (0..self.size)
-                .position(|it| team.peer(it).is_none_or(|it| it.card.shares_host_with(&own)))
-        });
-        self.divide("split_by_host", first_here.flatten().unwrap_or(0) as u64, 0)
+        // Where that fails, so does the call.
+        let is_far = self.surroundings().map(|it| it.is_on_another_host).unwrap_or_default();
+        let first_here = is_far.into_iter().take_while(|&is_far| is_far).count();
+        self.divide("split_by_host", first_here as u64, 0)
     }
 
     /// A second team of the same ranks, for calls that should not share this one's order.
@@ -83,6 +85,16 @@ impl Comm {
             Ok(()) => enqueue(call, signature, color, key),
             Err(problem) => call.refuse("subteam", problem),
         })
+    }
+
+    pub(crate) fn surroundings(&self) -> Result<Surroundings> {
+        if self.engine.birth.is_inherited() {
+            return Err(Error::forked());
+        }
+        let core = self.engine.lock();
+        let team = core.state.team(self.team);
+        let is_on_another_host = (0..self.size).map(|it| team.is_on_another_host(it)).collect();
+        Ok(Surroundings { shares_memory: team.shares_memory(), is_on_another_host })
     }
 
     #[track_caller]

@@ -55,6 +55,7 @@ pub(crate) use relay::watched_by;
 pub(crate) use report::{Report, TeamReport};
 pub(crate) use signature::{ElementType, Signature, Verb};
 pub use stats::{Stats, Usage};
+#[cfg(feature = "cli")]
 pub use trace::TRACE_START;
 pub(crate) use world::{Reply, World};
 
@@ -117,6 +118,14 @@ impl Team {
     /// The member of a rank, or `None` for this one.
     pub fn peer(&self, rank: usize) -> Option<&Rc<Peer>> {
         self.members[rank].peer.as_ref()
+    }
+
+    pub fn shares_memory(&self) -> bool {
+        self.seat.is_some()
+    }
+
+    pub fn is_on_another_host(&self, rank: usize) -> bool {
+        self.peer(rank).is_some_and(|peer| !peer.card.shares_host_with(&self.world.card.borrow()))
     }
 
     fn is_peer(&self, rank: usize, peer: &Rc<Peer>) -> bool {

@@ -1,21 +1,11 @@
 //! Running a [`Schedule`] on host memory: the choice of exchange, and the one by `alltoallv`.
 
-use super::{Operation, Team};
+use super::Operation;
 use crate::buffer::Span;
 use crate::call::{Call, Collective};
 use crate::error::Fallible;
 use crate::permute::{Chore, Exchange, HostTiling, Permute, Rounds, Schedule};
 use crate::shm::Meeting;
-
-impl Team {
-    pub fn shares_memory(&self) -> bool {
-        self.seat.is_some()
-    }
-
-    pub fn is_on_another_host(&self, rank: usize) -> bool {
-        self.peer(rank).is_some_and(|peer| !peer.card.shares_a_host(&self.world.card.borrow()))
-    }
-}
 
 impl Operation<'_> {
     /// `arrays` are the input and the output, each as long as the schedule says.

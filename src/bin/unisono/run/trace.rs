@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use unisono::TRACE_START;
+use unisono::for_the_binary::TRACE_START;
 
 pub struct Timeline {
     file: File,
