@@ -81,14 +81,6 @@ pub use reduce::{Operator, Reduce};
 pub use team::GpuRoute;
 pub use team::{Stats, Usage};
 
-/// What the `unisono` command shares with the library. It is no part of the API.
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod for_the_binary {
-    pub use crate::sys::Cpu;
-    pub use crate::team::TRACE_START;
-}
-
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]

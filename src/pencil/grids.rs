@@ -18,6 +18,10 @@ impl<const N: usize> Layout<N> {
     /// assert_eq!(slabs.boxes(), [[0..8, 0..2], [0..8, 2..4], [0..8, 4..7], [0..8, 7..10]]);
     /// # unisono::Result::<()>::Ok(())
     /// ```
+    ///
+    /// # Errors
+    /// [`Error::InvalidPlan`] unless the grid has 1 to 2^24 ranks, and the array at most 2^56
+    /// elements.
     pub fn on_grid(shape: [usize; N], grid: [usize; N]) -> Result<Layout<N>> {
         let ranks = check_ranks(grid.into_iter().fold(1, usize::saturating_mul))?;
         let bounds = |rank: usize| {
@@ -30,6 +34,9 @@ impl<const N: usize> Layout<N> {
     }
 
     /// Slabs: only `axis` is cut.
+    ///
+    /// # Errors
+    /// [`Error::InvalidPlan`] if there is no such axis, and as for [`on_grid`](Self::on_grid).
     pub fn slabs(shape: [usize; N], axis: usize, ranks: usize) -> Result<Layout<N>> {
         if axis >= N {
             return Err(Error::plan(format_args!("there is no axis {axis}. Use 0 to {}", N - 1)));
@@ -38,6 +45,9 @@ impl<const N: usize> Layout<N> {
     }
 
     /// Bricks: any axis may be cut, on the grid that gives the smallest boxes with their surfaces.
+    ///
+    /// # Errors
+    /// As for [`on_grid`](Self::on_grid).
     pub fn bricks(shape: [usize; N], ranks: usize) -> Result<Layout<N>> {
         let padded = |grid: &[usize; N]| {
             let sides = (0..N).map(|axis| shape[axis].div_ceil(grid[axis]).saturating_add(2));
@@ -49,6 +59,9 @@ impl<const N: usize> Layout<N> {
 
     /// The pencils along each axis, on a grid that suits the shape. See
     /// [`pencils_on_grid`](Self::pencils_on_grid).
+    ///
+    /// # Errors
+    /// As for [`on_grid`](Self::on_grid).
     pub fn pencils(shape: [usize; N], ranks: usize) -> Result<[Layout<N>; N]> {
         Layout::pencils_on_grid(shape, pencil_grids(shape, ranks)?[0])
     }
@@ -61,6 +74,9 @@ impl<const N: usize> Layout<N> {
     /// | X | `[1, p, q]` | x, y, z |
     /// | Y | `[p, 1, q]` | y, z, x |
     /// | Z | `[p, q, 1]` | z, x, y |
+    ///
+    /// # Errors
+    /// [`Error::InvalidPlan`] unless `grid` starts with 1, and as for [`on_grid`](Self::on_grid).
     pub fn pencils_on_grid(shape: [usize; N], grid: [usize; N]) -> Result<[Layout<N>; N]> {
         if grid[0] != 1 {
             return Err(Error::plan(format_args!(

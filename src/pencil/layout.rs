@@ -15,9 +15,6 @@ const MOST_ELEMENTS: usize = 1 << 56;
 ///
 /// It is a plain value that all ranks make alike, and it is cheap to clone. Shapes, boxes, points
 /// and widths always list the axes by their numbers, whatever their order in memory.
-///
-/// # Errors
-/// Whatever makes a layout gives [`Error::InvalidPlan`] if its arguments make no sense.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout<const N: usize> {
     shape: [usize; N],
@@ -35,6 +32,10 @@ impl<const N: usize> Layout<N> {
     /// let error = Layout::from_boxes([4, 6], [[0..4, 0..3], [0..4, 4..6]]).unwrap_err();
     /// assert!(error.to_string().contains("no rank has the point [0, 3]"));
     /// ```
+    ///
+    /// # Errors
+    /// [`Error::InvalidPlan`] with the point and the ranks at fault, if the boxes overlap, leave a
+    /// gap or reach beyond the array.
     pub fn from_boxes(
         shape: [usize; N],
         boxes: impl IntoIterator<Item = Bounds<N>>,
@@ -48,7 +49,8 @@ impl<const N: usize> Layout<N> {
     /// collective, which takes its place in the order at the call. All ranks get the same result.
     ///
     /// # Errors
-    /// Also as for [any collective](Comm#errors). Dropping the future detaches it.
+    /// As for `from_boxes`, also if the shapes differ, and for [any collective](Comm#errors).
+    /// Dropping the future detaches it.
     #[track_caller]
     pub fn gather(
         comm: &mut Comm,
@@ -85,6 +87,9 @@ impl<const N: usize> Layout<N> {
 
     /// The same boxes with the axes in this order in memory, the fastest first. C's order, and
     /// NumPy's, is `[2, 1, 0]`.
+    ///
+    /// # Errors
+    /// [`Error::InvalidPlan`] unless `order` lists each axis once.
     pub fn with_order(self, order: [usize; N]) -> Result<Layout<N>> {
         match (0..N).all(|axis| order.contains(&axis)) {
             true => Ok(Layout { order, ..self }),
@@ -97,6 +102,9 @@ impl<const N: usize> Layout<N> {
 
     /// The same boxes, each stored with so many further cells at both ends of each axis.
     /// An empty box has none.
+    ///
+    /// # Errors
+    /// [`Error::InvalidPlan`] if the array would have more than 2^56 elements with it.
     pub fn with_halo(self, halo: [usize; N]) -> Result<Layout<N>> {
         let side = |axis: usize| self.shape[axis].saturating_add(halo[axis].saturating_mul(2));
         match (0..N).map(|axis| side(axis).max(1)).fold(1, usize::saturating_mul) <= MOST_ELEMENTS {

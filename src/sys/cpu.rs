@@ -1,4 +1,6 @@
 //! Where a CPU lies in its machine, as sysfs tells.
+//!
+//! The `unisono` command compiles this file too, so it imports only `notation` from the library.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -32,6 +32,7 @@ mod scripts;
 mod signature;
 mod stats;
 mod trace;
+mod trace_start;
 mod watch;
 mod world;
 
@@ -55,8 +56,6 @@ pub(crate) use relay::watched_by;
 pub(crate) use report::{Report, TeamReport};
 pub(crate) use signature::{ElementType, Signature, Verb};
 pub use stats::{Stats, Usage};
-#[cfg(feature = "cli")]
-pub use trace::TRACE_START;
 pub(crate) use world::{Reply, World};
 
 use self::agreement::Agreement;

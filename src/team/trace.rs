@@ -14,12 +14,9 @@ use std::time::{Duration, Instant, SystemTime};
 use serde_json::{Value, json};
 
 use super::Team;
+use super::trace_start::{TRACE_START, is_a_trace};
 use crate::bootstrap::Card;
 use crate::error::Error;
-
-/// How a timeline begins. A file that begins otherwise is a user's, and is never written.
-pub const TRACE_START: &str =
-    "[\n{\"ph\":\"M\",\"name\":\"unisono_trace\",\"pid\":0,\"args\":{}},\n";
 
 pub(super) struct Trace {
     file: File,
@@ -76,7 +73,7 @@ fn open_or_begin(path: &Path) -> io::Result<File> {
     if !path.exists() {
         let path = std::path::absolute(path)?;
         let mut fresh = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-        fresh.write_all(TRACE_START.as_bytes())?;
+        fresh.write_all(TRACE_START)?;
         match fresh.persist_noclobber(&path) {
             Err(lost) if lost.error.kind() != io::ErrorKind::AlreadyExists => {
                 return Err(lost.error);
@@ -85,10 +82,9 @@ fn open_or_begin(path: &Path) -> io::Result<File> {
         }
     }
     let file = File::options().read(true).append(true).open(path)?;
-    let (mut first, mut last) = ([0; TRACE_START.len()], [0; 2]);
-    file.read_at(&mut first, 0)?;
+    let mut last = [0; 2];
     file.read_at(&mut last, file.metadata()?.len().saturating_sub(2))?;
-    if first != TRACE_START.as_bytes() || last == *b"]\n" {
+    if !is_a_trace(&file)? || last == *b"]\n" {
         return Err(io::Error::other(
             "it holds something else, or a finished trace. Name a new file",
         ));

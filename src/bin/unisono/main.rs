@@ -1,12 +1,17 @@
 //! The `unisono` command.
 
 mod bench;
+#[path = "../../sys/cpu.rs"]
+#[expect(dead_code, reason = "only the library needs the caches")]
+mod cpu;
 mod doctor;
 #[path = "../../notation.rs"]
 mod notation;
 mod run;
 mod status;
 mod topology;
+#[path = "../../team/trace_start.rs"]
+mod trace_start;
 mod tune;
 
 use std::io::{self, Write};

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use std::{fmt, io};
 
 use rustix::thread::{CpuSet, sched_getaffinity};
-use unisono::for_the_binary::Cpu;
+
+use crate::cpu::Cpu;
 
 const PACKAGE: usize = 0;
 const NODE: usize = 1;

@@ -64,6 +64,10 @@ pub struct DataParallel<O> {
 impl<O: Optimizer> DataParallel<O> {
     /// Checks that all ranks have the same variables, gives them rank 0's values, and makes the
     /// optimiser. The model must be built by now: later variables are not trained.
+    ///
+    /// # Errors
+    /// A mismatch with the first difference, if the ranks' variables or options differ. A bad
+    /// argument if there is no float variable, or they are on several devices.
     pub async fn new(comm: &mut Comm, varmap: &VarMap, config: O::Config) -> Result<Self> {
         DataParallel::with_options(comm, varmap, config, Options::default()).await
     }
@@ -129,6 +133,9 @@ impl<O: Optimizer> DataParallel<O> {
     }
 
     /// As [`accumulate`](Self::accumulate), with a copy of gradients that you have computed.
+    ///
+    /// # Errors
+    /// A bad argument if a gradient has another shape, type or device than its variable.
     pub fn add(&mut self, gradients: &GradStore) -> Result<()> {
         self.add_with(gradients, |gradient| gradient.detach().force_contiguous())
     }
@@ -220,6 +227,9 @@ impl<O: Optimizer> DataParallel<O> {
     /// Scales the gradients from [`average`](Self::average) down, if their Euclidean norm over all
     /// variables is above `limit`. It returns that norm, which has the same bits on every rank. If
     /// it is not finite, nothing is scaled.
+    ///
+    /// # Errors
+    /// A bad argument unless `limit` is above zero, and a mismatch if the ranks' limits differ.
     pub async fn clip(&mut self, gradients: &mut GradStore, limit: f64) -> Result<f64> {
         check_limit(&mut self.comm, "DataParallel::clip", limit)?;
         let squares = self.squares(gradients)?;

@@ -23,6 +23,9 @@ impl<O: Optimizer> DataParallel<O> {
     }
 
     /// The part of `whole` that this rank's optimiser has of the variable `name`.
+    ///
+    /// # Errors
+    /// A bad argument if `whole` is unlike that variable, or this rank has no part of it.
     pub fn part_of(&self, name: &str, whole: &Tensor) -> Result<Tensor> {
         let call = "DataParallel::part_of";
         let found = self.plan.parameters.binary_search_by(|it| it.name.as_str().cmp(name)).ok();
@@ -37,6 +40,9 @@ impl<O: Optimizer> DataParallel<O> {
 
     /// From one tensor like each of the optimiser's variables: whole tensors by name on the root, and
     /// none on the other ranks. Collective.
+    ///
+    /// # Errors
+    /// A bad argument if there is no such root, or `parts` are unlike the optimiser's variables.
     pub async fn gather(
         &mut self,
         parts: &[Tensor],

@@ -6,7 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use unisono::for_the_binary::TRACE_START;
+
+use crate::trace_start::{TRACE_START, is_a_trace};
 
 pub struct Timeline {
     file: File,
@@ -26,13 +27,11 @@ impl Timeline {
             // `--trace ./program` without a file's name must not cost the program.
             if path.exists() {
                 ensure!(path.is_file(), "it is not a plain file");
-                let mut first = [0; TRACE_START.len()];
-                let len = File::open(&path)?.read_at(&mut first, 0)?;
-                let is_ours = len == 0 || first == TRACE_START.as_bytes();
+                let is_ours = path.metadata()?.len() == 0 || is_a_trace(&File::open(&path)?)?;
                 ensure!(is_ours, "it holds something other than a trace; name a new file");
             }
             let mut file = File::create(&path)?;
-            file.write_all(TRACE_START.as_bytes())?;
+            file.write_all(TRACE_START)?;
             Ok(file)
         };
         let file = begin().with_context(|| format!("cannot trace to {}", path.display()))?;
