@@ -1,6 +1,6 @@
 //! What can go wrong: [`Error`] as users see it, and [`Fault`] as a backend sees it.
 
-use std::fmt::Display;
+use std::fmt::{self, Debug, Display};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,16 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// `InvalidArgument`, `InvalidPlan`, `TooLarge` and `Undecodable` leave the [`Comm`](crate::Comm)
 /// usable. Unless a call says otherwise, the others end it on every rank, and later calls return
 /// the same cause. [`shrink`](crate::Comm::shrink) goes on from there.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+///
+/// ```
+/// # let mut comm = unisono::Comm::local(1)?.remove(0);
+/// let error = comm.broadcast(vec![0], 7).wait().unwrap_err();
+/// assert!(matches!(error, unisono::Error::InvalidArgument { rank: 0, .. }));
+/// assert_eq!(format!("{error:?}"), error.to_string());
+/// comm.barrier().wait()?;
+/// # unisono::Result::<()>::Ok(())
+/// ```
+#[derive(Clone, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Error {
     /// A rank died, left or fell silent while an operation needed it.
@@ -157,6 +166,13 @@ pub enum Error {
         /// What is wrong, and what would be right.
         problem: String,
     },
+}
+
+/// The message, with its remedy: this is what `unwrap`, and a `main` that returns the error, print.
+impl Debug for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        Display::fmt(self, formatter)
+    }
 }
 
 impl Error {
