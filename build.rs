@@ -7,8 +7,9 @@ use std::{env, fs, io};
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    if env::var("CARGO_CFG_TARGET_OS").is_ok_and(|system| system != "linux") {
-        println!("cargo::error=unisono runs on Linux only");
+    let target = ["OS", "POINTER_WIDTH"].map(|it| env::var(format!("CARGO_CFG_TARGET_{it}")));
+    if target.map(Result::unwrap_or_default) != ["linux", "64"] {
+        println!("cargo::error=unisono needs 64-bit Linux");
     }
     embed_kernels().expect("kernels/ is readable, and the build directory writable");
     #[cfg(feature = "regenerate-bindings")]

@@ -120,7 +120,9 @@ impl Diagnosis {
 
     /// Keeps a problem for the end, and returns what its row says.
     fn report(&mut self, problem: Error) -> String {
-        self.problems.push(problem);
+        if !self.problems.contains(&problem) {
+            self.problems.push(problem);
+        }
         "unusable: see Problems".into()
     }
 }
