@@ -1,5 +1,5 @@
-//! An allreduce of `f32` from call to result, with all ranks on the first GPU. Under a launcher the
-//! ranks are its processes, and else two threads of this one.
+//! An allreduce of `f32` from call to result. Under a launcher the ranks are its processes, and else
+//! two threads of this one.
 
 use std::time::{Duration, Instant};
 
@@ -20,7 +20,7 @@ fn main() -> Result<()> {
 }
 
 fn measure(mut comm: Comm) -> Result<()> {
-    let stream = unisono::cuda::open(0)?.default_stream();
+    let stream = comm.open_gpu()?.default_stream();
     // The first call connects, and compiles the kernel.
     comm.allreduce(stream.alloc_zeros::<f32>(1 << 20)?, Reduce::Sum).wait()?;
     for bytes in [64, 256 << 10, 4 << 20, 64 << 20] {

@@ -80,7 +80,7 @@ fn main() -> Result<()> {
     config.gpu = GpuChoice::Nccl;
     let file = config.nccl_library.clone().unwrap_or("libnccl.so.2".into());
     let mut comm = futures::executor::block_on(Comm::connect(config))?;
-    let stream = unisono::cuda::open(comm.rank() % unisono::cuda::count()?)?.default_stream();
+    let stream = comm.open_gpu()?.default_stream();
     let mut slice = comm.allreduce(stream.alloc_zeros::<f32>(LEN)?, Reduce::Sum).wait()?;
     let address = slice.device_ptr(&stream).0;
     // SAFETY: the crate has loaded it already.

@@ -11,7 +11,7 @@ use unisono::{Comm, Reduce, cuda};
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut comm = Comm::from_env().await?;
     let rank = comm.rank();
-    let stream = cuda::open(rank % cuda::count()?)?.default_stream();
+    let stream = comm.open_gpu()?.default_stream();
 
     // Any work on a stream can be awaited. The thread is free for other tasks meanwhile.
     let gradients = stream.clone_htod(&vec![rank as f32; 1 << 20])?;

@@ -92,3 +92,7 @@ struct Pages;
 #[cfg(all(doctest, feature = "candle"))]
 #[doc = include_str!("../docs/training.md")]
 struct TrainingPage;
+
+#[cfg(all(doctest, feature = "cuda"))]
+#[doc = include_str!("../docs/gpus.md")]
+struct GpusPage;

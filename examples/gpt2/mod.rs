@@ -48,8 +48,7 @@ pub fn device(wants_gpu: bool, place: usize) -> Result<Device> {
 
 #[cfg(feature = "candle-cuda")]
 fn gpu(place: usize) -> Result<Device> {
-    // This explains a missing GPU, where candle would only give CUDA's code for it.
-    let _first = unisono::cuda::open(0)?;
+    // Counting explains a missing GPU, where candle would only give CUDA's code for it.
     Ok(Device::new_cuda_with_stream(place % unisono::cuda::count()?)?)
 }
 

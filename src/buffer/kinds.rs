@@ -71,7 +71,7 @@ pub(crate) mod sealed {
         /// Where its bytes are, if that is on a GPU.
         #[cfg(feature = "cuda")]
         #[inline(always)]
-        fn claim(&mut self) -> Option<crate::cuda::Claim> {
+        fn claim(&mut self) -> Option<crate::buffer::Claim> {
             None
         }
     }
@@ -126,49 +126,4 @@ buffers! {
     [T: Element] &[T], T, |b| View::of(&b[..], READ), lent;
     [T: Element] &Vec<T>, T, |b| View::of(&b[..], READ), lent;
     [T: Element, const N: usize] &[T; N], T, |b| View::of(&b[..], READ), lent;
-}
-
-#[cfg(feature = "cuda")]
-mod on_gpu {
-    use cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
-
-    use super::{Buffer, Custody, Element, Keepsake, SendBuffer, View, lent, sealed};
-    use crate::cuda::{Claim, RawSlice, RegisteredSlice, keepsake, off_helper};
-
-    /// Each row: the type, its claim, and whether it is owned.
-    macro_rules! device_buffers {
-        ($($type:ty, |$this:ident| $claim:expr, $keep:ident $(, $writable:ident)?;)*) => {$(
-            impl<T: Element> sealed::Sealed for $type {
-                fn view(&mut self) -> View {
-                    View::of::<u8>(&[], Custody::Device)
-                }
-
-                fn keep(self) -> Option<Keepsake> {
-                    $keep(self)
-                }
-
-                fn claim(&mut self) -> Option<Claim> {
-                    let $this = self;
-                    Some($claim)
-                }
-            }
-
-            impl<T: Element> SendBuffer for $type {
-                type Item = T;
-            }
-
-            buffers!(@mark [T: Element] $type $(, $writable)?);
-        )*};
-    }
-
-    device_buffers! {
-        CudaSlice<T>, |b| Claim::owning(b), keepsake, writable;
-        RegisteredSlice<T>, |b| b.claim_owned(), off_helper, writable;
-        &mut RegisteredSlice<T>, |b| Claim::writing(*b), lent, writable;
-        &mut CudaSlice<T>, |b| Claim::writing(*b), lent, writable;
-        CudaViewMut<'_, T>, |b| Claim::writing(b), lent, writable;
-        RawSlice<T>, |b| b.to_claim(), lent, writable;
-        &CudaSlice<T>, |b| Claim::reading(*b), lent;
-        CudaView<'_, T>, |b| Claim::reading(b), lent;
-    }
 }

@@ -1,5 +1,7 @@
 //! Memory: what users hand in, and how operations name it.
 
+#[cfg(feature = "cuda")]
+mod claim;
 mod heap;
 mod kinds;
 mod memory;
@@ -8,6 +10,8 @@ mod regions;
 mod shared;
 mod span;
 
+#[cfg(feature = "cuda")]
+pub(crate) use claim::{Claim, Tenure};
 pub(crate) use heap::{Block, Heap, Published};
 pub use kinds::{Buffer, SendBuffer};
 pub(crate) use kinds::{Custody, Keepsake, View, sealed};

@@ -4,23 +4,23 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::{CudaSlice, CudaStream};
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 
 use super::arguments::{Folding, Request};
 use super::issue::{Buffers, Issued, Issuing};
 use super::op::{Goods, Progress};
 use super::{Comm, Failure, Op, messages};
-use crate::buffer::{Region, Span};
+use crate::buffer::{Claim, Region, Span, Tenure};
 use crate::call::Call;
 use crate::config::GpuChoice;
-use crate::cuda::{self, Alias, Claim, OffHelper, RegisteredSlice, Tenure};
+use crate::cuda::{self, Alias, OffHelper, RegisteredSlice};
 use crate::element::Element;
 use crate::engine::Engine;
 use crate::error::{Error, Fault, Result};
 use crate::nccl;
 use crate::reduce::{OperatorName, Reducer};
 use crate::team::{
-    Claims, Clearance, Errand, GpuRoute, Launcher, Permuting, Signature, Work, World,
+    Claims, Clearance, Errand, GpuRoute, Launcher, Permuting, Signature, Team, Work, World,
 };
 
 /// How often a caller looks at what it waits for, where that is rare and takes long.
@@ -30,6 +30,24 @@ type Resolved = (Signature, (Call, Option<Arc<Permuting>>), Option<Reducer>);
 
 /// # GPUs
 impl Comm {
+    /// The primary context of this rank's GPU, under any launcher. Not collective.
+    ///
+    /// The team's ranks on a machine take its visible GPUs in turn, and share them if there are too
+    /// few. So ask the team of the whole job, and keep the answer for the teams that are made from it.
+    ///
+    /// ```no_run
+    /// # let comm = unisono::Comm::local(1)?.remove(0);
+    /// let stream = comm.open_gpu()?.default_stream();
+    /// # unisono::Result::<()>::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`cuda::open`].
+    pub fn open_gpu(&self) -> Result<Arc<CudaContext>> {
+        let place = self.ask_team(Team::place_among_gpus)?;
+        cuda::open(place % cuda::count()?)
+    }
+
     /// A zeroed slice that ranks in other processes on this host read with no copy. Not collective.
     ///
     /// It takes a multiple of 2 MiB and is slow to make, so keep it and use it again.
@@ -61,13 +79,11 @@ impl Comm {
         stream: &Arc<CudaStream>,
         len: usize,
     ) -> Result<RegisteredSlice<T>> {
-        if self.engine.birth.is_inherited() {
-            return Err(Error::forked());
-        }
+        let (config, spans_machines) =
+            self.ask_team(|it| (it.gpu_config(), it.spans_machines()))?;
         let (context, failed) = (stream.context(), cuda::failure("allocating on the GPU"));
-        let config = self.engine.lock().state.team(self.team).gpu_config();
         let bytes = context.bind_to_thread().and(cuda::padded_len::<T>(len)).map_err(failed)?;
-        if let Some(nccl) = nccl::load_as_chosen(&config)?
+        if let Some(nccl) = nccl::load_as_chosen(&config, context, spans_machines)?
             && let Some(allocation) = nccl.allocate(context, bytes)?
             && let Some(alias) = Alias::new(context, allocation.address).map_err(failed)?
         {
@@ -81,16 +97,20 @@ impl Comm {
     /// The way that this team's device memory has gone to `rank` without NCCL, in messages of over
     /// 64 KiB. `None` before the first.
     pub fn gpu_route(&self, rank: usize) -> Option<GpuRoute> {
-        let is_own = !self.engine.birth.is_inherited();
-        is_own.then(|| {
-            self.engine.lock().state.team(self.team).gpu.routes.borrow().get(&rank).copied()
-        })?
+        self.ask_team(|team| team.gpu.routes.borrow().get(&rank).copied()).ok()?
     }
 
     /// The way that this rank's latest finished collective on a GPU took: `Nccl` or `Native`.
+    /// `None` before the first.
     pub fn gpu_path(&self) -> Option<GpuChoice> {
-        let is_own = !self.engine.birth.is_inherited();
-        is_own.then(|| self.engine.lock().state.team(self.team).gpu.path.get())?
+        self.ask_team(|team| team.gpu.path.get()).ok()?
+    }
+
+    fn ask_team<T>(&self, ask: impl FnOnce(&Team) -> T) -> Result<T> {
+        match self.engine.birth.is_inherited() {
+            true => Err(Error::forked()),
+            false => Ok(ask(&self.engine.lock().state.team(self.team))),
+        }
     }
 
     /// `claims` is of those `buffers` that are on a GPU.
@@ -120,7 +140,7 @@ impl Comm {
     ) -> Op<B> {
         let claims = gather(claims);
         let is_borrowed = !claims.iter().all(Claim::is_owned);
-        let is_captured = is_borrowed && claims.iter().any(|it| it.is_being_captured() == Ok(true));
+        let is_captured = claims.iter().any(Claim::is_being_captured);
         let mut started = None;
         let op = self.issue(buffers, |mut issuing| {
             let resolved = place(&mut issuing, &claims).and_then(|()| resolve(&issuing));
@@ -171,12 +191,16 @@ impl Comm {
         describe: impl FnOnce(&Issuing) -> Errand,
     ) -> Op<B> {
         let claims = gather(claims);
+        let is_captured = claims.iter().any(Claim::is_being_captured);
         self.issue(buffers, |mut issuing| {
             let placed = place(&mut issuing, &claims);
             let errand = describe(&issuing);
             messages::start(errand, issuing, |Issuing { team, memory, .. }| {
                 placed?;
-                if !claims.iter().all(Claim::is_owned) {
+                if is_captured {
+                    Err("a message cannot be captured into a graph. Pass it outside the capture"
+                        .into())
+                } else if !claims.iter().all(Claim::is_owned) {
                     Err("a message takes no borrowed buffer on a GPU. Move a CudaSlice in".into())
                 } else if errand.peers().any(|peer| peer == team.rank) {
                     Err("a rank cannot send to itself on a GPU. Copy on its stream".into())
@@ -193,7 +217,7 @@ impl Comm {
             Ok(buffers) => return Op::done(buffers),
             Err(failure) => failure,
         };
-        let station = self.engine.lock().state.team(self.team).gpu.station();
+        let station = self.ask_team(|team| team.gpu.station()).unwrap_or_default();
         while buffers.is_none() && station.as_ref().is_some_and(|it| !it.has_ended()) {
             std::thread::sleep(PAUSE);
         }
@@ -207,10 +231,11 @@ impl<T> Op<T> {
     ///
     /// Their contents can be trusted only once the second value, the call's *completion*, has
     /// succeeded. If the team fails, the streams are released and the completion has the error.
+    /// Dropping the completion detaches the call, whose error then comes with the next one.
     ///
     /// It waits for the other ranks in a team's first call on a GPU, and for this team's earlier
-    /// calls on a GPU that were not enqueued, and splits. It waits for the operation to end if ranks share a
-    /// process, if the operation is under way already, and for any other kind of operation.
+    /// splits and calls on a GPU that were not enqueued. It waits for the operation to end if ranks
+    /// share a process, if the operation is under way already, and for any other kind of operation.
     ///
     /// # Errors
     /// A bad argument, or any error of an operation that it waited for.
@@ -254,8 +279,8 @@ unsafe fn go_ahead(engine: &Engine<World>, work: &Work, mut clearance: Clearance
         clearance = asked.unwrap_or(Clearance::Denied);
     }
     for claim in work.claims.iter().filter(|claim| !claim.is_owned()) {
-        // An error is the context's, so the operation will find it too.
-        let _ = claim.stream.synchronize();
+        // The operation finds an error there.
+        claim.stream.context().record_err(claim.stream.synchronize());
     }
     work.decline();
     false

@@ -24,7 +24,7 @@ pub(super) trait Buffers {
     fn keepsakes(self) -> Vec<Keepsake>;
 
     #[cfg(feature = "cuda")]
-    fn claims(&mut self) -> [Option<crate::cuda::Claim>; 2] {
+    fn claims(&mut self) -> [Option<crate::buffer::Claim>; 2] {
         [None, None]
     }
 }
@@ -50,7 +50,7 @@ impl<B: Sealed> Buffers for B {
     }
 
     #[cfg(feature = "cuda")]
-    fn claims(&mut self) -> [Option<crate::cuda::Claim>; 2] {
+    fn claims(&mut self) -> [Option<crate::buffer::Claim>; 2] {
         [self.claim(), None]
     }
 }
@@ -66,7 +66,7 @@ impl<A: Sealed, B: Sealed> Buffers for (A, B) {
     }
 
     #[cfg(feature = "cuda")]
-    fn claims(&mut self) -> [Option<crate::cuda::Claim>; 2] {
+    fn claims(&mut self) -> [Option<crate::buffer::Claim>; 2] {
         [self.0.claim(), self.1.claim()]
     }
 }

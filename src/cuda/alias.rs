@@ -4,7 +4,9 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdeviceptr};
-use cudarc::driver::{CudaContext, DriverError};
+use cudarc::driver::{CudaContext, DriverError, result};
+
+use crate::sys::nvidia::enter;
 
 /// Dropping it waits for the GPU, as freeing does.
 pub(crate) struct Alias {
@@ -49,7 +51,7 @@ impl Alias {
 impl Drop for Alias {
     fn drop(&mut self) {
         // An error means that the context has stopped all of its work.
-        let _ = self.context.synchronize();
+        let _ = enter(&self.context).and_then(|()| result::ctx::synchronize());
         // SAFETY: the range is this value's, and no work uses it any more.
         unsafe {
             sys::cuMemUnmap(self.address, self.len);

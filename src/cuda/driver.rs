@@ -8,10 +8,14 @@ use libloading::Library;
 use crate::error::{Error, Result};
 use crate::sys::library::reason;
 
+/// The first driver that has all of the calls that the crate makes. cudarc panics at a missing one.
+const OLDEST: [i32; 2] = [11, 7];
+
 /// The primary context of GPU number `ordinal`: `CudaContext::new`, with an error where that panics.
 ///
 /// # Errors
-/// [`Error::Unavailable`] if there is no driver, or no such GPU.
+/// [`Error::Unavailable`] if there is no driver or no such GPU, and [`Error::System`] if the GPU
+/// takes no further process.
 pub fn open(ordinal: usize) -> Result<Arc<CudaContext>> {
     let count = count()?;
     if ordinal >= count {
@@ -43,9 +47,12 @@ pub(super) fn version() -> Result<[i32; 2]> {
 /// How many GPUs this process sees, which is at least one.
 ///
 /// # Errors
-/// [`Error::Unavailable`] if there is no driver, or no GPU.
+/// [`Error::Unavailable`] if the driver is missing or too old, or there is no GPU.
 pub fn count() -> Result<usize> {
-    version()?;
+    if version()? < OLDEST {
+        let problem = format!("it is for {}. Install version 515 or later", describe_driver()?);
+        return Err(Error::Unavailable { what: "the CUDA driver".into(), problem });
+    }
     let count = CudaContext::device_count().map_err(|error| Error::Unavailable {
         what: "a GPU".into(),
         problem: format!("{}. Look at nvidia-smi and CUDA_VISIBLE_DEVICES", explain(error)),

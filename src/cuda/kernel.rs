@@ -58,6 +58,10 @@ impl Kernel {
         (blocks, threads): (usize, usize),
         parameters: [*const c_void; N],
     ) -> Result<(), DriverError> {
+        // CUDA refuses an empty grid.
+        if blocks == 0 {
+            return Ok(());
+        }
         let (grid, block) = ((blocks as u32, 1, 1), (threads as u32, 1, 1));
         let parameters = &mut parameters.map(<*const _>::cast_mut);
         // SAFETY: the caller vouches for the parameters.

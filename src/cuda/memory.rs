@@ -8,6 +8,7 @@ use cudarc::driver::sys::{self, CUdeviceptr};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DriverError, result};
 
 use super::OffHelper;
+use crate::sys::nvidia::enter;
 
 /// The driver maps device memory in pieces of this size, and shares only whole ones.
 const DEVICE_PAGE: usize = 2 << 20;
@@ -32,7 +33,7 @@ pub(crate) struct Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: each is freed once, in the way in which it was made.
-        let _ = self.context.bind_to_thread().and_then(|()| unsafe {
+        let _ = enter(&self.context).and_then(|()| unsafe {
             match self.side {
                 Side::Device => result::free_sync(self.address),
                 Side::Host => result::free_host(self.address as _),
@@ -56,9 +57,10 @@ impl BlockPool {
     pub fn take(&mut self, side: Side, len: usize) -> Result<Block, DriverError> {
         let page = if side == Side::Device { DEVICE_PAGE } else { HOST_PAGE };
         let len = len.max(page).next_power_of_two();
-        let fits = |it: &&Block| (it.side, it.len, Arc::strong_count(it)) == (side, len, 1);
-        if let Some(block) = self.blocks.iter().find(fits) {
-            return Ok(block.clone());
+        // Unlike reading the count, `get_mut` comes after the last holder's use of the memory.
+        let fits = |it: &mut Block| (it.side, it.len) == (side, len) && Arc::get_mut(it).is_some();
+        if let Some(index) = self.blocks.iter_mut().position(fits) {
+            return Ok(self.blocks[index].clone());
         }
         // SAFETY: only its address is given out.
         let address = unsafe {
@@ -122,7 +124,7 @@ pub(crate) struct Counter(Block);
 impl Counter {
     pub fn new(pool: &mut BlockPool) -> Result<Counter, DriverError> {
         let counter = Counter(pool.take(Side::Host, size_of::<u64>())?);
-        counter.word().store(0, Ordering::Relaxed);
+        counter.word().store(0, Ordering::Relaxed); // nothing else knows of it yet
         Ok(counter)
     }
 

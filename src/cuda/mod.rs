@@ -11,14 +11,17 @@
 //! Collectives need nothing from here: give a `CudaSlice` to the methods of [`Comm`](crate::Comm).
 
 mod alias;
+mod buffers;
 mod cache;
 mod claim;
 mod completion;
 mod driver;
 mod fold;
 mod kernel;
+mod mappings;
 mod memory;
 mod nvrtc;
+mod off_helper;
 mod permute;
 mod raw;
 mod registered;
@@ -29,15 +32,15 @@ mod tiles;
 pub use cudarc;
 
 pub(crate) use self::alias::Alias;
-pub(crate) use self::claim::{Claim, OffHelper, Tenure, keepsake, off_helper};
 pub use self::completion::{finished, reached};
 pub use self::driver::{count, open};
 pub(crate) use self::driver::{describe_driver, describe_gpus, failure};
 pub(crate) use self::fold::{Fold, FoldKernel};
 pub(crate) use self::memory::{Block, BlockPool, Counter, Side, exportable_zeros, padded_len};
 pub(crate) use self::nvrtc::describe as describe_nvrtc;
+pub(crate) use self::off_helper::OffHelper;
 pub(crate) use self::permute::{Coding, Launch, Permuter};
 pub use self::raw::RawSlice;
 pub use self::registered::RegisteredSlice;
 pub(crate) use self::sharing::{Location, Reached, Sharing};
-pub(crate) use self::stream::{SideStream, is_idle};
+pub(crate) use self::stream::{SideStream, is_idle, is_per_thread};

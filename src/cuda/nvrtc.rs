@@ -29,6 +29,9 @@ const NVRTC_12: Wanted = Wanted {
     ..NVRTC_13
 };
 
+/// Which is what NVRTC says of an architecture that it has dropped, or does not know yet.
+const INVALID_OPTION: c_int = 5;
+
 type Program = *mut c_void;
 type Text = *const c_char;
 
@@ -111,8 +114,8 @@ impl Nvrtc {
         let options: Vec<_> = options.iter().copied().map(text).collect();
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let mut program = ptr::null_mut();
-        // SAFETY: the arrays are as long as stated and hold live C strings, each getter is paired
-        // with its own size, and the program is destroyed once, after its last use.
+        // SAFETY: the arrays are as long as stated and hold live C strings, and the program is
+        // destroyed once, after its last use.
         unsafe {
             self.check((self.nvrtcCreateProgram)(
                 &mut program,
@@ -122,23 +125,36 @@ impl Nvrtc {
                 sources.as_ptr(),
                 names.as_ptr(),
             ))?;
-            let code =
-                match (self.nvrtcCompileProgram)(program, options.len() as c_int, options.as_ptr())
-                {
-                    0 => self.fetch(program, self.nvrtcGetCUBINSize, self.nvrtcGetCUBIN),
-                    _ => self
-                        .fetch(program, self.nvrtcGetProgramLogSize, self.nvrtcGetProgramLog)
-                        .and_then(|log| {
-                            let log = String::from_utf8_lossy(&log);
-                            Err(Error::system(
-                                format_args!("compiling {file}"),
-                                log.trim_end_matches(['\0', '\n']),
-                            ))
-                        }),
-                };
+            let code = self.build(program, file, &options);
             (self.nvrtcDestroyProgram)(&mut program);
             code
         }
+    }
+
+    /// # Safety
+    /// `program` must be alive, and `options` be C strings.
+    unsafe fn build(&self, program: Program, file: &str, options: &[Text]) -> Result<Vec<u8>> {
+        // SAFETY: the caller vouches for the arguments, and each getter is paired with its own size.
+        let (status, log) = unsafe {
+            match (self.nvrtcCompileProgram)(program, options.len() as c_int, options.as_ptr()) {
+                0 => return self.fetch(program, self.nvrtcGetCUBINSize, self.nvrtcGetCUBIN),
+                status => (
+                    status,
+                    self.fetch(program, self.nvrtcGetProgramLogSize, self.nvrtcGetProgramLog)?,
+                ),
+            }
+        };
+        let log = String::from_utf8_lossy(&log);
+        let log = log.trim_end_matches(['\0', '\n']);
+        if status != INVALID_OPTION {
+            return Err(Error::system(format_args!("compiling {file}"), log));
+        }
+        let ([major, minor], Wanted { name, setting, .. }) = (self.version(), NVRTC_13);
+        let problem = format!(
+            "version {major}.{minor} cannot compile for this GPU ({log}). \
+             Set {setting} to the path of one that supports it"
+        );
+        Err(Error::Unavailable { what: name.into(), problem })
     }
 
     /// # Safety

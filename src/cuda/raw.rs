@@ -6,11 +6,12 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUdeviceptr;
 
-use super::{Claim, Tenure};
+use crate::buffer::{Claim, Tenure};
 
 /// A buffer on a GPU, given by pointer, length and stream. A call treats it as a borrowed view.
 ///
 /// It is also the only buffer that a call accepts while its stream is being captured into a graph.
+/// Dropping it does nothing to the memory.
 #[derive(Debug)]
 pub struct RawSlice<T> {
     address: CUdeviceptr,

@@ -13,14 +13,19 @@ use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaSlice, CudaStream, CudaViewMut, SyncOnDrop};
 use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice, DriverError};
 
+use super::Alias;
 use super::memory::zeros_at;
-use super::{Alias, Claim};
+use crate::buffer::Claim;
 use crate::sys::allocation::Allocation;
+use crate::sys::nvidia::enter;
 
 /// A buffer on a GPU from [`Comm::alloc_registered`](crate::Comm::alloc_registered).
 ///
 /// It goes into calls and copies as a `CudaSlice` does, and derefs to one for reading. A kernel
-/// reads `&*slice`, and writes `&mut slice.as_view_mut()`. Dropping it waits for the GPU.
+/// reads `&*slice`, and writes `&mut slice.as_view_mut()`.
+///
+/// # Dropping
+/// Dropping it waits for the GPU. Memory that NCCL has registered comes back within a second.
 pub struct RegisteredSlice<T> {
     /// Never lent mutably, as cudarc could not free it if it were swapped out.
     slice: ManuallyDrop<CudaSlice<T>>,
@@ -62,7 +67,7 @@ impl<T> Drop for RegisteredSlice<T> {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let slice = unsafe { ManuallyDrop::take(&mut self.slice) };
-        slice.context().record_err(slice.context().bind_to_thread());
+        slice.context().record_err(enter(slice.context()));
         if let Some((alias, allocation)) = self.backing.take() {
             slice.leak();
             drop(alias);

@@ -10,20 +10,22 @@ use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys::{self, CUcontext, CUdeviceptr, CUpointer_attribute::*};
-use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
+use cudarc::driver::{CudaContext, DriverError};
 use parking_lot::Mutex;
 
-/// A mapping may be of a buffer that its owner has freed, so only this many are kept, and only for
-/// this long after their last use.
-const MAPPINGS: usize = 64;
+use super::mappings::{Handle, Mapping, Mappings};
+
+/// A mapping may be of a buffer that its owner has freed, so it is kept only this long unused.
 const STALE: Duration = Duration::from_secs(5);
 
-type Handle = [u8; 64];
-/// Of an owner's memory and its context.
-type Loan = Arc<Arc<CudaContext>>;
+/// The ranks of this process whose memory may be read. A clone is a loan.
+static OWNERS: Mutex<BTreeMap<u64, Arc<Owner>>> = Mutex::new(BTreeMap::new());
 
-/// The ranks of this process whose memory may be read.
-static OWNERS: Mutex<BTreeMap<u64, Loan>> = Mutex::new(BTreeMap::new());
+struct Owner {
+    context: Arc<CudaContext>,
+    /// The same for all owners in that context.
+    mappings: Arc<Mappings>,
+}
 
 /// Tells another rank where some device memory is.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -53,16 +55,22 @@ pub(crate) struct Reached {
 /// One rank's side. Use it in its context, and drop it once its stream has finished.
 pub(crate) struct Sharing {
     name: u64,
-    loans: Vec<Loan>,
-    /// Each with the time of its last use.
-    mappings: BTreeMap<Handle, (CUdeviceptr, Instant)>,
+    own: Arc<Owner>,
+    /// What keeps the addresses that it has reached good.
+    loans: Vec<Arc<Owner>>,
+    in_use: Vec<Arc<Mapping>>,
+    /// When it last used a mapping, until it has seen to closing that.
+    mapped_at: Option<Instant>,
 }
 
 impl Sharing {
     pub fn new(context: &Arc<CudaContext>) -> Sharing {
-        let name = u64::from_ne_bytes(crate::sys::random());
-        OWNERS.lock().insert(name, Loan::new(context.clone()));
-        Sharing { name, loans: Vec::new(), mappings: BTreeMap::new() }
+        let (name, mut owners) = (u64::from_ne_bytes(crate::sys::random()), OWNERS.lock());
+        let sibling = owners.values().find(|it| it.context == *context);
+        let mappings = sibling.map_or_else(Arc::default, |it| it.mappings.clone());
+        let own = Arc::new(Owner { context: context.clone(), mappings });
+        owners.insert(name, own.clone());
+        Sharing { name, own, loans: Vec::new(), in_use: Vec::new(), mapped_at: None }
     }
 
     pub fn locate(&self, address: CUdeviceptr) -> Result<Location, DriverError> {
@@ -85,75 +93,50 @@ impl Sharing {
         Ok(location)
     }
 
-    /// An address for the next work on `stream`, or `None` if the owner has given up.
-    pub fn reach(
-        &mut self,
-        location: &Location,
-        stream: &CudaStream,
-    ) -> Result<Option<Reached>, DriverError> {
+    /// An address that is good until it is [released](Self::release), or `None` if the owner has
+    /// given up.
+    pub fn reach(&mut self, location: &Location) -> Result<Option<Reached>, DriverError> {
         if let Some(loan) = OWNERS.lock().get(&location.owner) {
             self.loans.push(loan.clone());
-            let abroad = Some(loan.cu_ctx()).filter(|&it| it != stream.context().cu_ctx());
+            let abroad = (loan.context != self.own.context).then(|| loan.context.cu_ctx());
             return Ok(Some(Reached { address: location.address, abroad }));
         } else if !location.is_mappable() {
             return Ok(None);
         }
-        let base = match self.mappings.get(&location.handle) {
-            Some(&(base, _)) => base,
-            None => self.map(location.handle, stream)?,
-        };
-        self.mappings.insert(location.handle, (base, Instant::now()));
+        let base = self.in_use.push_mut(self.own.mappings.get(location.handle)?).base;
+        self.mapped_at = Some(Instant::now());
         Ok(Some(Reached { address: base + (location.address - location.base), abroad: None }))
     }
 
     /// To be called when all work that uses reached addresses has finished.
-    pub fn return_loans(&mut self) {
+    pub fn release(&mut self) {
         self.loans.clear();
+        self.in_use.clear();
     }
 
     pub fn has_mappings(&self) -> bool {
-        !self.mappings.is_empty()
+        self.mapped_at.is_some()
     }
 
-    /// As `return_loans`, but it may wait for the GPU.
+    /// As `release`, but it may wait for the GPU.
     pub fn unmap_stale(&mut self) {
         self.unmap_unused_for(STALE);
     }
 
-    fn map(&mut self, handle: Handle, stream: &CudaStream) -> Result<CUdeviceptr, DriverError> {
-        let open = || {
-            let (mut base, handle) = (0, sys::CUipcMemHandle { reserved: bytemuck::cast(handle) });
-            let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-            // SAFETY: it writes one address.
-            unsafe { sys::cuIpcOpenMemHandle_v2(&mut base, handle, flags) }.result().map(|()| base)
-        };
-        if self.mappings.len() < MAPPINGS {
-            match open() {
-                // The owner has freed a buffer that is still mapped, and reused its place.
-                Err(DriverError(sys::CUresult::CUDA_ERROR_ALREADY_MAPPED)) => {}
-                opened => return opened,
-            }
-        }
-        // SAFETY: the stream is alive.
-        unsafe { result::stream::synchronize(stream.cu_stream()) }?;
-        self.unmap_unused_for(Duration::ZERO);
-        open()
-    }
-
     fn unmap_unused_for(&mut self, time: Duration) {
-        for (_, (base, _)) in self.mappings.extract_if(.., |_, it| it.1.elapsed() >= time) {
-            // SAFETY: it was mapped here, and the stream has finished with it.
-            unsafe { sys::cuIpcCloseMemHandle(base) };
+        self.release();
+        if self.has_mappings() {
+            self.mapped_at.take_if(|it| it.elapsed() >= time);
+            self.own.mappings.close_unused_for(time);
         }
     }
 }
 
 impl Drop for Sharing {
     fn drop(&mut self) {
-        self.return_loans();
+        OWNERS.lock().remove(&self.name);
         self.unmap_unused_for(Duration::ZERO);
-        let own = OWNERS.lock().remove(&self.name).expect("only its owner removes it");
-        while Arc::strong_count(&own) > 1 {
+        while Arc::get_mut(&mut self.own).is_none() {
             std::thread::sleep(Duration::from_millis(1));
         }
     }

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
-use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUdeviceptr;
+use cudarc::driver::{CudaContext, CudaStream};
 
 use super::library::{Config, DataType, Handle, IN_PROGRESS, INVALID_USAGE, SUCCESS, Status};
 use super::library::{Nccl, UniqueId};
@@ -16,6 +16,7 @@ use super::memory::Registration;
 use super::plan::Traffic;
 use crate::buffer::Span;
 use crate::error::{Error, Fault};
+use crate::sys::nvidia::enter;
 
 /// NCCL enqueues on a thread of its own. That takes less than this, unless it has to connect first.
 const SPIN: Duration = Duration::from_micros(500);
@@ -66,9 +67,10 @@ impl Nccl {
     }
 }
 
-/// Dropping it aborts its kernels, and may block.
+/// Dropping it aborts its kernels, may block, and leaves its context current.
 pub(crate) struct Communicator {
     pub(super) nccl: &'static Nccl,
+    pub(super) context: Arc<CudaContext>,
     pub(super) handle: Handle,
     /// Ends a call that waits for other ranks.
     pub is_stopped: Arc<AtomicBool>,
@@ -81,30 +83,40 @@ pub(crate) struct Communicator {
 unsafe impl Send for Communicator {}
 
 impl Communicator {
-    pub(super) fn new(nccl: &'static Nccl, handle: Handle, is_stopped: Arc<AtomicBool>) -> Self {
-        Communicator { nccl, handle, is_stopped, child: Box::default(), registrations: Vec::new() }
+    /// Takes charge of `handle`, unless it is null.
+    pub(super) fn adopt(
+        nccl: &'static Nccl,
+        context: &Arc<CudaContext>,
+        handle: Handle,
+        is_stopped: &Arc<AtomicBool>,
+    ) -> Option<Communicator> {
+        (!handle.is_null()).then(|| Communicator {
+            nccl,
+            context: context.clone(),
+            handle,
+            is_stopped: is_stopped.clone(),
+            child: Box::default(),
+            registrations: Vec::new(),
+        })
     }
 
-    /// Joins the other ranks, on the GPU of the current context.
+    /// Joins the other ranks, in `context`, which is current.
     pub fn connect(
         nccl: &'static Nccl,
+        context: &Arc<CudaContext>,
         id: UniqueId,
-        rank: usize,
-        size: usize,
-        is_stopped: Arc<AtomicBool>,
+        (rank, size): (usize, usize),
+        is_stopped: &Arc<AtomicBool>,
     ) -> Result<Communicator, Refusal> {
         let (mut handle, mut config) = (ptr::null_mut(), Config::NONBLOCKING);
+        let (rank, size) = (rank as c_int, size as c_int);
         // SAFETY: it copies the settings, and writes the handle before it returns.
-        nccl.check(unsafe {
-            (nccl.ncclCommInitRankConfig)(
-                &mut handle,
-                size as c_int,
-                id,
-                rank as c_int,
-                &mut config,
-            )
-        })?;
-        let communicator = Communicator::new(nccl, handle, is_stopped);
+        let status =
+            unsafe { (nccl.ncclCommInitRankConfig)(&mut handle, size, id, rank, &mut config) };
+        // One whose making has failed already must be aborted too.
+        let communicator = Communicator::adopt(nccl, context, handle, is_stopped);
+        nccl.check(status)?;
+        let communicator = communicator.ok_or(Refusal::new("it made no communicator"))?;
         communicator.settle()?;
         Ok(communicator)
     }
@@ -182,6 +194,7 @@ impl Communicator {
     pub(super) fn settle(&self) -> Result<(), Refusal> {
         let start = Instant::now();
         while self.status()? == IN_PROGRESS {
+            // The flag brings no data with it.
             if self.is_stopped.load(Ordering::Relaxed) {
                 return Err(Refusal::new("the team ended"));
             }
@@ -203,6 +216,8 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
+        // On a thread with no context, NCCL would make one on the first GPU.
+        let _ = enter(&self.context);
         // SAFETY: the handle is alive, and no other thread is using it.
         unsafe { (self.nccl.ncclCommAbort)(self.handle) };
         // That has joined NCCL's thread, which may have left a child half made.

@@ -5,12 +5,14 @@ use std::path::Path;
 use std::ptr;
 
 use bytemuck::{Pod, Zeroable};
+use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdeviceptr as Address, CUstream as Stream};
 use parking_lot::Mutex;
 
+use super::environment::prepare;
 use crate::config::GpuChoice;
 use crate::element::Kind;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::reduce::Reduce;
 use crate::sys::library::{Wanted, function_table, reason};
 use crate::sys::nvidia::wheel_folders;
@@ -143,13 +145,35 @@ pub(crate) fn load(chosen: Option<&Path>) -> Result<&'static Nccl> {
     }
 }
 
-/// The library, unless the settings rule it out, or it is absent and they do not ask for it.
-pub(crate) fn load_as_chosen(config: &crate::Config) -> Result<Option<&'static Nccl>> {
-    match (config.gpu, config.nccl_library.as_deref()) {
-        (GpuChoice::Native, _) => Ok(None),
-        (GpuChoice::Auto, None) => Ok(load(None).ok()),
-        (_, chosen) => load(chosen).map(Some),
+/// The library, ready for a job in `context`, unless the settings rule it out, or it will not do
+/// and they do not ask for it.
+pub(crate) fn load_as_chosen(
+    config: &crate::Config,
+    context: &CudaContext,
+    spans_machines: bool,
+) -> Result<Option<&'static Nccl>> {
+    let nccl = match (config.gpu, config.nccl_library.as_deref()) {
+        (GpuChoice::Native, _) => None,
+        (GpuChoice::Auto, None) => load(None).ok(),
+        (_, chosen) => Some(load(chosen)?),
+    };
+    let Some(nccl) = nccl else { return Ok(None) };
+    match require_primary(context).and_then(|()| prepare(nccl.version(), config, spans_machines)) {
+        Ok(()) => Ok(Some(nccl)),
+        Err(error) if config.gpu == GpuChoice::Nccl => Err(error),
+        Err(error) => {
+            tracing::debug!(%error, "the native path is taken");
+            Ok(None)
+        }
     }
+}
+
+/// NCCL's threads work in a GPU's primary context, whichever its caller is in.
+fn require_primary(context: &CudaContext) -> Result<()> {
+    let problem = "it works only in a GPU's primary context. \
+                   Use unisono::cuda::open, or set UNISONO_GPU to auto";
+    let refusal = || Error::Unavailable { what: NCCL.name.into(), problem: problem.into() };
+    context.is_primary().then_some(()).ok_or_else(refusal)
 }
 
 /// The version of the library that would be used.

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering;
 use super::Communicator;
 use super::communicator::Refusal;
 use super::library::{SUCCESS, Status};
+use crate::sys::nvidia::enter;
 
 const NO_COLOR: c_int = -1;
 
@@ -29,6 +30,7 @@ impl Communicator {
         let revoke = self.nccl.ncclCommRevoke.filter(|_| self.nccl.ncclCommShrink.is_some())?;
         self.status().ok().filter(|&status| status == SUCCESS)?;
         self.is_stopped = Arc::default();
+        enter(&self.context).ok()?;
         // SAFETY: the handle is alive, and no call on it is in progress.
         self.nccl.check(unsafe { revoke(self.handle, 0) }).and_then(|_| self.settle()).ok()?;
         Some(self)
@@ -61,6 +63,6 @@ impl Communicator {
 
     pub(super) fn take_child(&self) -> Option<Communicator> {
         let handle = self.child.swap(ptr::null_mut(), Ordering::Acquire); // pairs with NCCL's store
-        (!handle.is_null()).then(|| Communicator::new(self.nccl, handle, self.is_stopped.clone()))
+        Communicator::adopt(self.nccl, &self.context, handle, &self.is_stopped)
     }
 }

@@ -8,6 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUdeviceptr;
 
+use super::nvidia::enter;
+
 type Free = unsafe extern "C" fn(CUdeviceptr) -> c_int;
 
 /// Drop it only when no work on the GPU uses it.
@@ -42,7 +44,7 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.context.bind_to_thread().is_ok() {
+        if enter(&self.context).is_ok() {
             // SAFETY: `new` was given the function for it, which is called once.
             unsafe { (self.free)(self.address) };
         }

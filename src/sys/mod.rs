@@ -5,6 +5,8 @@ pub(crate) mod allocation;
 mod bulk;
 mod cpu;
 pub(crate) mod digest;
+#[cfg(feature = "cuda")]
+pub(crate) mod environment;
 mod fork;
 pub(crate) mod library;
 #[cfg(feature = "cuda")]

@@ -1,17 +1,36 @@
-//! What loading NCCL and loading NVRTC have in common.
+//! What the backends on NVIDIA's libraries have in common.
 
 use std::env;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+
+use cudarc::driver::result::ctx;
+use cudarc::driver::{CudaContext, DriverError};
+
+/// Makes `context` this thread's. cudarc's `bind_to_thread` does not if any destructor has left an
+/// error in the context, and takes that error from the program that should see it.
+pub(crate) fn enter(context: &CudaContext) -> Result<(), DriverError> {
+    if ctx::get_current()? == Some(context.cu_ctx()) {
+        return Ok(());
+    }
+    // SAFETY: the context is alive.
+    unsafe { ctx::set_current(context.cu_ctx()) }
+}
 
 /// Where pip has put the libraries of NVIDIA's `package`: in the active environment, beside any
 /// Python on the path, or in the user's home.
 pub(crate) fn wheel_folders(package: &str) -> Vec<PathBuf> {
     let active = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(env::var_os);
-    let path = env::var_os("PATH").unwrap_or_default();
-    let on_path = env::split_paths(&path).filter_map(|bin| bin.parent().map(Path::to_owned));
+    let on_path = pythons_prefixes(&env::var_os("PATH").unwrap_or_default());
     let home = env::home_dir().map(|home| home.join(".local"));
     let prefixes = active.map(PathBuf::from).chain(on_path).chain(home);
-    prefixes.flat_map(|prefix| folders_under(&prefix, package)).collect()
+    prefixes.filter(|it| it.is_absolute()).flat_map(|it| folders_under(&it, package)).collect()
+}
+
+/// The parent of any other folder on the path may be one that everybody can write to, such as /tmp.
+fn pythons_prefixes(path: &OsStr) -> Vec<PathBuf> {
+    let has_python = |bin: &PathBuf| bin.ends_with("bin") && bin.join("python3").exists();
+    env::split_paths(path).filter(has_python).filter_map(|bin| Some(bin.parent()?.into())).collect()
 }
 
 fn folders_under(prefix: &Path, package: &str) -> Vec<PathBuf> {
@@ -35,5 +54,15 @@ mod tests {
         std::fs::create_dir_all(&folder).unwrap();
         assert_eq!(super::folders_under(prefix.path(), "nccl"), [folder]);
         assert!(super::folders_under(prefix.path(), "cu13").is_empty());
+    }
+
+    #[test]
+    fn only_a_python_on_the_path_leads_to_wheels() {
+        let root = tempfile::tempdir().unwrap();
+        let folders = ["python/bin", "other/bin", "tools"].map(|it| root.path().join(it));
+        folders.iter().try_for_each(std::fs::create_dir_all).unwrap();
+        std::fs::write(folders[0].join("python3"), "").unwrap();
+        let path = std::env::join_paths(folders).unwrap();
+        assert_eq!(super::pythons_prefixes(&path), [root.path().join("python")]);
     }
 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use unisono::Reduce::{BitXor, Sum};
 use unisono::cuda::RawSlice;
-use unisono::cuda::cudarc::driver::{DevicePtr, sys};
-use unisono::{Error, GpuChoice};
+use unisono::cuda::cudarc::driver::{CudaSlice, DevicePtr, sys};
+use unisono::{Comm, Error, GpuChoice};
 
 use crate::common::assert_says;
 use crate::kernels::Kernel;
@@ -100,7 +100,7 @@ fn raw_slices_are_enqueued_and_nccl_is_captured_into_a_graph() {
         // SAFETY: only this stream is used from here on.
         unsafe { stream.context().disable_event_tracking() };
         let mut slice = upload(&stream, &[1_u32; 1000]);
-        let address = slice.device_ptr(&stream).0;
+        let (address, owned) = (slice.device_ptr(&stream).0, upload(&stream, &[1_u32]));
         // SAFETY: the slice outlives all calls and the graph, which both ranks launch alike.
         let raw = || unsafe { RawSlice::<u32>::new(address, 1000, &stream) };
         comm.allreduce(raw(), Sum).enqueued().unwrap().1.await.unwrap();
@@ -109,6 +109,10 @@ fn raw_slices_are_enqueued_and_nccl_is_captured_into_a_graph() {
             .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
             .unwrap();
         assert_says(&comm.allreduce(&mut slice, Sum).await.unwrap_err(), &["RawSlice"]);
+        let refused = comm.allreduce(owned, Sum).outcome().await.unwrap_err();
+        assert_says(&refused.error, &["RawSlice"]);
+        let unsent = comm.send(refused.buffers.unwrap(), 1 - comm.rank(), 0).outcome().await;
+        assert_says(&unsent.as_ref().unwrap_err().error, &["cannot be captured"]);
         let captured = comm.allreduce(raw(), Sum).enqueued().and_then(|it| it.1.wait());
         let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
         let graph = stream.end_capture(flags).unwrap().unwrap();
@@ -125,19 +129,43 @@ fn raw_slices_are_enqueued_and_nccl_is_captured_into_a_graph() {
     });
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn a_deadline_releases_the_stream_of_a_call_that_a_peer_never_makes() {
-    jobs([2], "").run(async |mut comm| {
+/// The caller goes on to something that waits for the GPU, behind a call that a peer never makes.
+fn check_release(go_on: impl FnOnce(&mut Comm, &mut CudaSlice<u32>)) {
+    jobs([2], "CUDA_MODULE_LOADING=LAZY").run(async |mut comm| {
         let (stream, mut team) = (gpu(), comm.duplicate().await.unwrap());
-        let slice = team.allreduce(upload(&stream, &[1_u32; 100]), Sum).await.unwrap();
+        let mut slice = team.allreduce(upload(&stream, &[1_u32; 100]), Sum).await.unwrap();
         if comm.rank() == 0 {
-            let (_slice, completion) = team.allreduce(slice, Sum).enqueued().unwrap();
-            let completion = completion.deadline(LONG / 4);
+            let (_, completion) = team.allreduce(&mut slice, Sum).enqueued().unwrap();
+            let completion = completion.deadline(2 * LONG);
+            go_on(&mut team, &mut slice);
             stream.synchronize().unwrap();
             let error = completion.await.unwrap_err();
             assert!(matches!(&error, Error::Timeout { ranks, .. } if ranks[..] == [1]), "{error}");
         }
         comm.barrier().await.unwrap();
     });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_deadline_releases_a_caller_that_waits_for_its_stream() {
+    check_release(|_, _| {});
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_deadline_releases_a_caller_that_loads_a_kernel() {
+    check_release(|_, it| Kernel::load(it.stream(), "busy").launch(it.stream(), Duration::ZERO));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_deadline_releases_a_caller_whose_next_call_loads_a_kernel() {
+    check_release(|team, slice| drop(team.allreduce(slice, BitXor)));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_deadline_releases_a_caller_that_fills_its_stream() {
+    check_release(|team, slice| (0..3000).for_each(|_| drop(team.allreduce(&mut *slice, Sum))));
 }

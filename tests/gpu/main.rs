@@ -8,6 +8,7 @@ mod case;
 mod check;
 #[path = "../common/mod.rs"]
 mod common;
+mod connecting;
 mod enqueuing;
 mod faults;
 mod kernels;
@@ -18,6 +19,7 @@ mod pods;
 mod registered;
 mod results;
 mod routes;
+mod stand_ins;
 #[path = "../common/suites.rs"]
 mod suites;
 

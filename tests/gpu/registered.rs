@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use unisono::Error;
 use unisono::Reduce::{BitXor, Sum};
-use unisono::cuda::cudarc::driver::DevicePtr;
+use unisono::cuda::cudarc::driver::sys::CUresult;
+use unisono::cuda::cudarc::driver::{DevicePtr, DriverError};
 
 use crate::check::{Kind, sweep};
 use crate::common::{Ending, assert_says, on_tokio};
+use crate::kernels::Kernel;
 use crate::upload;
 use crate::{NCCL, assert_forced_path, count_logged, download, gpu, is_mapped, jobs, jobs_with};
 
@@ -70,5 +72,20 @@ fn a_call_that_fails_keeps_those_that_peers_may_write_to() {
         let failure = op.outcome().await.unwrap_err();
         assert!(matches!(failure.error, Error::Timeout { .. }), "{failure}");
         assert!(failure.buffers.is_none());
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn dropping_one_waits_for_the_gpu_though_cudarc_has_an_error_to_report() {
+    jobs_with([1], [NCCL]).run(async |comm| {
+        let (stream, error) = (gpu(), DriverError(CUresult::CUDA_ERROR_INVALID_VALUE));
+        let slice = comm.alloc_registered::<u32>(&stream, 999).unwrap();
+        Kernel::load(&stream, "busy").launch(&stream, Duration::from_millis(200));
+        let earlier = stream.record_event(None).unwrap();
+        stream.context().record_err::<()>(Err(error));
+        drop(slice);
+        assert!(earlier.is_complete());
+        assert_eq!(stream.context().check_err(), Err(error));
     });
 }

@@ -1,18 +1,14 @@
 //! The ways that data takes between two GPUs without NCCL.
 
-use std::io::Write;
-use std::path::Path;
-use std::process::{Command, Stdio};
-use std::sync::Arc;
 use std::time::Duration;
 
-use unisono::Reduce::Sum;
-use unisono::cuda::cudarc::driver::{CudaContext, sys};
+use unisono::Reduce::{Avg, Sum};
+use unisono::cuda::cudarc::driver::CudaSlice;
 use unisono::{Comm, Error, GpuRoute};
 
 use crate::check::{Kind, sweep};
-use crate::common::process::mappings;
-use crate::common::{block_on, is_rank, on_tokio};
+use crate::common::{block_on, on_tokio};
+use crate::stand_ins::{Driver, second_context};
 use crate::{NATIVE, download, gpu, jobs_with, upload};
 
 /// Each rank is a host. `CUDA_UCX` names a UCX that was built for CUDA, unless the usual one was.
@@ -79,47 +75,51 @@ fn a_deadline_ends_a_call_whose_memory_ucx_has() {
         .run_and_check(rank, |endings| assert!(endings.iter().all(|it| it.status.success())));
 }
 
-/// A driver that is the real one, but answers as between GPUs with no peer access.
-fn driver_without_peer_access(folder: &Path) {
-    unisono::cuda::count().unwrap();
-    let mapping = mappings().into_iter().find(|line| line.contains("/libcuda.so")).unwrap();
-    let mut compiler = Command::new("cc")
-        .args(["-shared", "-fPIC", "-Wl,--no-as-needed", &mapping[mapping.find('/').unwrap()..]])
-        .args(["-x", "c", "-", "-o"])
-        .arg(folder.join("libcuda.so"))
-        .stdin(Stdio::piped())
-        .spawn()
-        .unwrap();
-    let source = b"int cuIpcOpenMemHandle_v2(void) { return 217; }";
-    compiler.stdin.take().unwrap().write_all(source).unwrap();
-    assert!(compiler.wait().unwrap().success());
-}
-
 #[test]
 #[ignore = "needs a GPU"]
 fn neighbours_that_cannot_map_each_others_memory_use_pinned_memory() {
-    let folder = (!is_rank()).then(|| tempfile::tempdir().unwrap());
-    let first = folder.as_ref().map_or(Path::new(""), |it| it.path());
-    folder.iter().for_each(|it| driver_without_peer_access(it.path()));
-    let rest = std::env::var("LD_LIBRARY_PATH").unwrap_or_default();
-    let variant = format!("{NATIVE} LD_LIBRARY_PATH={}:{rest}", first.display());
-    jobs_with([2], [variant]).run(async |mut comm| {
+    let driver = Driver::with("int cuIpcOpenMemHandle_v2(void) { return 217; }");
+    jobs_with([2], [format!("{NATIVE} {}", driver.setting())]).run(async |mut comm| {
         sweep(&mut comm, &gpu(), Kind::Mappable, 50_001, Sum).await;
         assert_route(&comm, GpuRoute::Pinned);
         comm.close().await.unwrap();
     });
 }
 
-/// It stands in for another GPU. cudarc can make one only when built for some versions of CUDA.
-fn second_context(primary: &CudaContext) -> Arc<CudaContext> {
-    type Create = unsafe extern "C" fn(*mut sys::CUcontext, u32, sys::CUdevice) -> i32;
-    let (device, mut context) = (primary.cu_device(), std::ptr::null_mut());
-    // SAFETY: the declaration agrees with cuda.h, and nothing else owns the new context.
-    unsafe {
-        let driver = libloading::Library::new("libcuda.so.1").unwrap();
-        assert_eq!(driver.get::<Create>("cuCtxCreate_v2").unwrap()(&mut context, 0, device), 0);
-        CudaContext::from_raw_context(0, device, context).unwrap()
-    }
+/// A mean is folded straight out of all peers' buffers. It is their ranks' plus `base`.
+async fn check_mean(comm: &mut Comm, mut slice: CudaSlice<f32>, base: usize) -> CudaSlice<f32> {
+    let (rank, size) = (comm.rank(), comm.size());
+    gpu().memcpy_htod(&vec![(base + 2 * rank) as f32; slice.len()], &mut slice).unwrap();
+    let slice = comm.allreduce(slice, Avg).await.unwrap();
+    assert!(download(&slice).iter().all(|&it| it == (base + size - 1) as f32));
+    slice
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn more_buffers_are_read_than_stay_mapped() {
+    jobs_with([4], [NATIVE]).run(async |mut comm| {
+        let mut kept = Vec::new();
+        for round in 0..100 {
+            let slice = comm.alloc_device(&gpu(), 300_000).unwrap();
+            kept.push(check_mean(&mut comm, slice, round).await);
+        }
+        assert_route(&comm, GpuRoute::Direct);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_team_reads_a_buffer_in_the_place_of_one_that_another_has_mapped() {
+    jobs_with([2], [NATIVE]).run(async |mut comm| {
+        let mut teams = [comm.duplicate().await.unwrap(), comm];
+        for round in 0..8 {
+            let team = &mut teams[round % 2];
+            let slice = team.alloc_device(&gpu(), 1 << 20).unwrap();
+            drop(check_mean(team, slice, round).await);
+            gpu().synchronize().unwrap();
+        }
+    });
 }
 
 #[test]

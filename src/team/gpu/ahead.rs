@@ -22,13 +22,10 @@ use super::issuer::{Issuer, Pace, Station, attribute};
 use super::layout::Path;
 use super::wire::add_pinned;
 use super::{Team, Work};
-use crate::cuda::{Block, BlockPool, Counter, Side};
+use crate::cuda::{Block, BlockPool, Counter, Side, is_per_thread};
 use crate::engine::{helper, until};
 use crate::error::Fallible;
 use crate::team::Operation;
-
-/// CUDA's name for a different stream on each thread, which NCCL's thread would misread.
-const PER_THREAD_STREAM: usize = 2;
 
 /// What a team has launched ahead. Launches run one after another, whatever their streams.
 pub(super) struct Track {
@@ -48,6 +45,10 @@ impl Track {
 
     pub fn is_idle(&self) -> bool {
         self.progress.has_reached(self.points)
+    }
+
+    pub fn open_gates(&self) {
+        self.gate.raise(self.points);
     }
 
     fn point(&mut self, stream: &CudaStream) -> Fallible<Point> {
@@ -99,7 +100,7 @@ impl Team {
     pub fn clearance(&self, work: &Work) -> Clearance {
         let works = self.gpu.works.borrow();
         let earlier = works.iter().rev().skip_while(|it| it.ticket != work.ticket).nth(1);
-        let is_per_thread = |it: &Arc<CudaStream>| it.cu_stream().addr() == PER_THREAD_STREAM;
+        // NCCL's thread would take a per-thread stream for its own.
         if !work.is_reserved() || work.claims.iter().any(|it| is_per_thread(&it.stream)) {
             return Clearance::Denied;
         }
@@ -231,9 +232,8 @@ impl Device {
         unsafe { upload(stream, from, self.address(work.extents(), output), output.len) }
     }
 
-    /// Blocks until no stream can use the counters or the mirrors any more.
+    /// Blocks until no stream can use the counters or the mirrors any more. The gates must be open.
     pub fn outwait_callers_streams(&self) {
-        self.track.gate.raise(self.track.points);
         while !self.track.is_idle() && self.check_context().is_ok() {
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -245,20 +245,23 @@ impl Issuer {
     pub async fn pass(&self, point: &Point) -> Fallible {
         let is_passed = |Point(counter, value): &Point| counter.has_reached(*value);
         if is_passed(point) {
-            return self.check_running();
+            return self.station.check_running();
         }
         let (watched, mut checked_at) = (point.clone(), Instant::now());
         let reported = self.watch(Pace::Calm, move |station| {
             if checked_at.elapsed() > helper::WATCH {
-                let device = station.device()?;
-                device.check().and_then(|()| device.check_context())?;
+                station.communicator.check()?;
+                // A caller that has the device may be waiting for this very point.
+                if let Some(device) = station.device_if_free() {
+                    device.check().and_then(|()| device.check_context())?;
+                }
                 checked_at = Instant::now();
             }
             Ok(is_passed(&watched).then_some(()))
         });
         let seen = until(|| is_passed(point)).map(Ok);
         select(seen, pin!(reported)).await.factor_first().0?;
-        self.check_running()
+        self.station.check_running()
     }
 }
 

@@ -60,8 +60,10 @@ struct Listing(Arc<Work>, Risk);
 
 impl Drop for Listing {
     fn drop(&mut self) {
-        self.0.end();
-        self.1.team.gpu.works.borrow_mut().pop_front();
+        let Listing(work, Risk { team, .. }) = self;
+        let remains = (work.end(), team.gpu.works.borrow_mut().pop_front());
+        // Freeing these calls CUDA, which may wait for a stream that only the engine can release.
+        team.executor().tickets.discard(Box::new(remains));
     }
 }
 

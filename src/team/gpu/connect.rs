@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::hash::Hash;
 
 use bytemuck::{Pod, Zeroable};
+use cudarc::driver::sys::CUdevice_attribute::*;
 
+use super::computer;
 use super::device::Device;
 use super::issuer::Issuer;
 use super::layout::Layout;
@@ -19,7 +21,9 @@ use crate::team::Operation;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Whereabouts {
-    gpu: [u8; 16],
+    /// A digest of its computer and its place on the bus. NCCL tells GPUs apart by that, so the
+    /// instances that MIG makes of one count as one.
+    gpu: u64,
     /// A digest of `NCCL_HOSTID`. NCCL refuses ranks that agree on this and the GPU.
     nccl_host: u64,
     host: u64,
@@ -31,11 +35,20 @@ struct Whereabouts {
 
 impl Whereabouts {
     /// Adds what only the device knows.
-    fn on(self, device: &Device) -> Fallible<Whereabouts> {
-        let gpu = device.context().uuid().map_err(failure("identifying the GPU"))?;
-        let nccl = nccl::load_as_chosen(&device.config)?;
+    fn on(self, device: &Device, spans_machines: bool) -> Fallible<Whereabouts> {
+        let mut gpu = self.gpu;
+        for part in [
+            CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID,
+            CU_DEVICE_ATTRIBUTE_PCI_BUS_ID,
+            CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID,
+        ] {
+            let number =
+                device.context().attribute(part).map_err(failure("identifying the GPU"))?;
+            gpu = digest::chain(gpu, number);
+        }
+        let nccl = nccl::load_as_chosen(&device.config, device.context(), spans_machines)?;
         Ok(Whereabouts {
-            gpu: bytemuck::cast(gpu.bytes),
+            gpu,
             nccl_host: digest::chain(1, std::env::var_os("NCCL_HOSTID")),
             has_nccl: nccl.is_some().into(),
             can_split: nccl.is_some_and(|nccl| nccl.can_split()).into(),
@@ -49,14 +62,16 @@ impl Operation<'_> {
     pub(super) async fn connect(&self, issuer: &Issuer) -> Fallible<Layout> {
         let (team, config) = (self.team, &self.team.world.config);
         let descent = self.receive_heirloom(issuer).await?;
-        let machine = digest::chain(1, &team.world.card.borrow().machine);
         let own = Whereabouts {
-            host: digest::chain(machine, &config.host),
-            process: digest::chain(machine, std::process::id()),
+            gpu: digest::chain(1, computer(&team.world.card.borrow())),
+            host: digest::chain(1, (&team.world.card.borrow().machine, &config.host)),
+            process: team.process(),
             has_heirloom: descent.is_some().into(),
             ..Whereabouts::zeroed()
         };
-        let all = self.allgather(issuer.ask(move |device| own.on(device)).await?).await?;
+        let spans_machines = team.spans_machines();
+        let own = issuer.ask(move |device| own.on(device, spans_machines)).await?;
+        let all = self.allgather(own).await?;
 
         let sharers = |pods: &Hosts| {
             twins(
@@ -111,10 +126,13 @@ impl Operation<'_> {
         };
         let (id, size) = (self.allgather(id).await?[pods.members(pod)[0]], pods.members(pod).len());
         let connect = issuer.ask(move |device| {
-            let is_stopped = device.is_stopped.clone();
-            match (Communicator::connect(load(device)?, id, rank, size, is_stopped), sharers) {
+            let (nccl, context) = (load(device)?, device.context());
+            match (
+                Communicator::connect(nccl, context, id, (rank, size), &device.is_stopped),
+                sharers,
+            ) {
                 (Err(refusal), Some(ranks)) if refusal.is_invalid_usage => Err(shared_gpu(ranks))?,
-                (connected, _) => device.communicator = Some(connected?),
+                (connected, _) => device.communicator.set(connected?),
             }
             Ok(())
         });

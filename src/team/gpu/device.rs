@@ -3,27 +3,29 @@
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 
+use bytemuck::Zeroable;
 use cudarc::driver::sys::{self, CUdeviceptr};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result};
-use futures::channel::oneshot;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::Work;
 use super::ahead::Track;
+use super::communicator::TeamCommunicator;
 use super::copies::copy;
-use super::issuer::closed;
+use super::issuer::Station;
 use super::permuting::Workshop;
-use crate::buffer::Span;
+use crate::buffer::{Claim, Span};
 use crate::config::Config;
 use crate::cuda::{
-    Block, BlockPool, Claim, Fold, FoldKernel, Location, Permuter, Reached, Sharing, Side,
-    SideStream, failure, is_idle,
+    Block, BlockPool, Fold, FoldKernel, Location, Permuter, Reached, Sharing, Side, SideStream,
+    failure, is_idle,
 };
 use crate::error::{Error, Fallible, Fault, Result};
 use crate::nccl::{Communicator, Plan, SCRATCH, SCRATCH_LEN, Step};
+use crate::sys::nvidia::enter;
 use crate::ucx::DeviceWorker;
 
 /// The address and length of each of a call's buffers. Scratch takes the regions after them.
@@ -50,12 +52,9 @@ pub(super) struct Mark(u64, Option<CudaEvent>);
 pub(super) struct Device {
     pub config: Config,
     pub is_stopped: Arc<AtomicBool>,
-    /// Of the team, or of this rank's pod.
-    pub communicator: Option<Communicator>,
+    pub communicator: Arc<TeamCommunicator>,
     /// What the team was left, until it has connected.
     pub heirloom: Option<Communicator>,
-    /// Takes the communicator at the end, for as long as the team may have a successor.
-    estate: Option<oneshot::Sender<Communicator>>,
     pub ucx: Option<DeviceWorker>,
     /// Of work that nobody waited for. None is done after it.
     pub fault: Option<Box<Fault>>,
@@ -82,12 +81,7 @@ pub(super) fn failed(error: DriverError) -> Error {
 
 impl Device {
     /// Makes `context` this thread's, which is how NCCL learns of the GPU.
-    pub fn open(
-        context: &Arc<CudaContext>,
-        config: Config,
-        is_stopped: &Arc<AtomicBool>,
-        estate: oneshot::Sender<Communicator>,
-    ) -> Result<Device> {
+    pub fn open(context: &Arc<CudaContext>, config: Config, station: &Station) -> Result<Device> {
         let new_stream = || SideStream::new(context).map_err(failure("making a CUDA stream"));
         let (stream, pod_stream) = (new_stream()?.into(), new_stream()?.into());
         // Or else a call from this thread could break a capture that the user's thread is making.
@@ -98,10 +92,9 @@ impl Device {
         Ok(Device {
             workshop: Workshop::new(Permuter::new(context, config.nvrtc_library.clone())),
             config,
-            is_stopped: is_stopped.clone(),
-            communicator: None,
+            is_stopped: station.is_stopped.clone(),
+            communicator: station.communicator.clone(),
             heirloom: None,
-            estate: Some(estate),
             ucx: None,
             fault: None,
             sharing: Sharing::new(context),
@@ -139,7 +132,7 @@ impl Device {
             self.finished = self.finished.max(*given);
         }
         if self.finished == self.given && self.remote_parts.is_empty() {
-            self.sharing.return_loans();
+            self.sharing.release();
         }
         Ok(self.finished >= *given)
     }
@@ -147,7 +140,7 @@ impl Device {
     /// Fails if NCCL or earlier work has.
     pub fn check(&self) -> Fallible {
         self.fault.clone().map_or(Ok(()), Err)?;
-        Ok(self.communicator.as_ref().map_or(Ok(()), Communicator::check)?)
+        self.communicator.check()
     }
 
     /// Fails if a kernel has broken the context, whichever stream it was on.
@@ -157,8 +150,8 @@ impl Device {
 
     /// Whether it holds on to memory that its owner, here or in a peer, may come to free.
     pub fn holds_others_memory(&self) -> bool {
-        let has_registrations = self.communicator.as_ref().is_some_and(|it| it.has_registrations());
-        has_registrations || self.sharing.has_mappings()
+        self.sharing.has_mappings()
+            || self.communicator.if_present(|it| it.has_registrations()) == Some(true)
     }
 
     /// Lets go of such memory. That can wait for the GPU, so only while none of the team's work,
@@ -171,7 +164,7 @@ impl Device {
             && [&self.stream, &self.pod_stream].iter().all(|it| is_idle(it) == Ok(true));
         if is_quiet {
             self.sharing.unmap_stale();
-            let deregistered = self.communicator.as_mut().map(Communicator::deregister_abandoned);
+            let deregistered = self.communicator.if_present(Communicator::deregister_abandoned);
             self.fault = deregistered.and_then(Result::err).map(Into::into);
         }
     }
@@ -196,22 +189,30 @@ impl Device {
         base + span.offset as u64
     }
 
+    pub fn locate(&self, address: CUdeviceptr) -> Result<Location> {
+        self.sharing.locate(address).map_err(failure("sharing memory"))
+    }
+
+    /// Memory that a peer may try to map, to find out whether it can.
+    pub fn sample(&mut self) -> Result<Location> {
+        // The pool keeps it, and nobody reads it.
+        let address = self.allocate(Side::Device, 1)?.address;
+        Ok(self.locate(address).unwrap_or(Location::zeroed()))
+    }
+
     /// Where the next work on the device's stream finds the memory of the rank `peer`.
     pub fn reach(&mut self, location: &Location, peer: usize) -> Fallible<Reached> {
-        let stream = self.stream();
-        let reached = self.sharing.reach(location, &stream);
-        let reached = reached
+        let reached = self
+            .sharing
+            .reach(location)
             .map_err(|it| Fault::system(format_args!("map rank {peer}'s memory"), failed(it)))?;
         Ok(reached.ok_or(Fault::Lost { peer, reason: "it has given up".into() })?)
     }
 
     fn load(&mut self, fold: Fold) -> Fallible<&FoldKernel> {
-        // Loading would wait for NCCL's kernels too, and could then not abort them.
+        // Loading would wait for NCCL's kernels too, and so miss the error for which they never end.
         while !self.kernels.contains_key(&fold) && !is_idle(&self.pod_stream).map_err(failed)? {
             self.check()?;
-            if self.is_stopped.load(Ordering::Relaxed) {
-                return Err(closed().into());
-            }
             std::thread::yield_now();
         }
         let (context, library) = (self.stream.context(), self.config.nvrtc_library.as_deref());
@@ -258,9 +259,8 @@ impl Device {
     /// # Safety
     /// As for `run`. All ranks call this, with [registrable](Work::is_registrable) work.
     pub unsafe fn run_registered(&mut self, stream: &CudaStream, work: &Work) -> Fallible {
-        let communicator = self.communicator.as_mut().expect("it has connected");
         for allocation in work.claims.iter().flat_map(|claim| &claim.allocation) {
-            communicator.register(allocation)?;
+            self.communicator.call(|it| it.register(allocation))?;
         }
         // SAFETY: the caller vouches for all of it.
         unsafe { self.run_at(work.extents().registered(&work.claims), stream, work, &work.plan()) }
@@ -291,8 +291,7 @@ impl Device {
             unsafe {
                 match *step {
                     Step::Nccl(ref traffic) => {
-                        let communicator = self.communicator.as_ref().expect("it has connected");
-                        communicator.enqueue(traffic, address, stream)?
+                        self.communicator.call(|it| it.enqueue(traffic, address, stream))?
                     }
                     Step::Copy { from, into } => {
                         copy(stream, address(from), address(into), into.len)?
@@ -310,11 +309,12 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        // After a call's last meeting no peer needs this rank, so a clean end can abort too.
-        let estate = self.estate.take().filter(|estate| !estate.is_canceled());
-        if let (Some(communicator), Some(estate)) = (self.communicator.take(), estate) {
-            communicator.revoke().map(|revoked| estate.send(revoked));
-        }
+        // An abort frees memory, and so waits for any stream that is held.
+        self.track.open_gates();
+        self.communicator.end();
+        self.heirloom = None;
+        // That may have been of another GPU.
+        let _ = enter(self.context());
         self.ucx = None;
         for stream in [&self.stream, &self.pod_stream] {
             // SAFETY: the stream is alive. An error means that the context has stopped all its work.

@@ -5,12 +5,14 @@ use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaContext;
 use futures::channel::oneshot;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
+use super::communicator::TeamCommunicator;
 use super::device::Device;
 use super::lineage::Bequest;
 use crate::cuda::OffHelper;
@@ -40,13 +42,15 @@ pub(super) enum Pace {
 /// What the thread shares with the engine, and with a caller that launches on its own stream.
 pub(crate) struct Station {
     device: Mutex<Result<Device>>,
+    pub(super) communicator: Arc<TeamCommunicator>,
     doorbell: Arc<Doorbell>,
-    is_stopped: Arc<AtomicBool>,
+    /// It brings no data with it, and is set before anything is done to release the GPU.
+    pub(super) is_stopped: Arc<AtomicBool>,
     /// The GPU has finished with all that it was given.
     has_ended: AtomicBool,
     has_news: AtomicBool,
     is_armed: AtomicBool,
-    /// An unfinished order has got further.
+    /// An unfinished order has got further. Only the thread uses it.
     is_stirred: AtomicBool,
 }
 
@@ -60,13 +64,18 @@ impl Station {
         self.has_ended.load(Acquire) // pairs with `live`
     }
 
+    /// Stopping lets streams go on whether or not their work was done.
+    pub(super) fn check_running(&self) -> Fallible {
+        if self.is_stopped.load(Relaxed) { Err(closed().into()) } else { Ok(()) }
+    }
+
     /// Keeps the thread awake. For its orders to call.
     pub(super) fn stir(&self) {
         self.is_stirred.store(true, Relaxed);
     }
 
     /// The device, unless a caller is launching. Waiting for it would slow that caller.
-    fn device_if_free(&self) -> Option<MappedMutexGuard<'_, Device>> {
+    pub(super) fn device_if_free(&self) -> Option<MappedMutexGuard<'_, Device>> {
         MutexGuard::try_map(self.device.try_lock()?, |device| device.as_mut().ok()).ok()
     }
 
@@ -80,7 +89,7 @@ impl Station {
 
     /// As `notify`, and if a caller has left the engine too.
     pub(super) fn summon(&self) {
-        self.has_news.store(true, SeqCst);
+        self.has_news.store(true, SeqCst); // pairs with `progress`
         self.doorbell.ring();
     }
 
@@ -91,7 +100,7 @@ impl Station {
             self.serve(inbox);
         }));
         drop(std::mem::replace(&mut *self.device.lock(), Err(closed())));
-        self.has_ended.store(true, Release);
+        self.has_ended.store(true, Release); // pairs with `has_ended`
         self.summon();
     }
 
@@ -125,6 +134,10 @@ impl Station {
     }
 }
 
+pub(super) fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+    std::thread::Builder::new().name("unisono-gpu".into()).spawn(work)
+}
+
 pub(super) fn closed() -> Error {
     Error::system("using the GPU", "the team has ended")
 }
@@ -138,8 +151,11 @@ pub(super) struct Issuer {
 
 impl Issuer {
     pub fn start(team: &Team, context: OffHelper<Arc<CudaContext>>) -> Fallible<Rc<Issuer>> {
+        let (estate, bequest) = Bequest::pending();
+        team.gpu.estate.set(Some(bequest));
         let station = Arc::new(Station {
             device: Mutex::new(Err(closed())),
+            communicator: TeamCommunicator::absent(estate).into(),
             doorbell: team.executor().alarm.doorbell.clone(),
             is_stopped: Arc::default(),
             has_ended: false.into(),
@@ -149,11 +165,7 @@ impl Issuer {
         });
         let (orders, inbox) = mpsc::channel();
         let (own, config) = (station.clone(), team.world.config.clone());
-        let (estate, bequest) = Bequest::pending();
-        team.gpu.estate.set(Some(bequest));
-        let live =
-            move || own.live(|| Device::open(&context, config, &own.is_stopped, estate), inbox);
-        let spawned = std::thread::Builder::new().name("unisono-gpu".into()).spawn(live);
+        let spawned = spawn(move || own.live(|| Device::open(&context, config, &own), inbox));
         spawned.map_err(|error| Fault::system("start a thread", error))?;
         let issuer = Rc::new(Issuer { rank: team.rank, orders, station });
         team.executor().add_source(issuer.clone());
@@ -202,6 +214,7 @@ impl Issuer {
             pace,
             Box::new(move |station| {
                 if let Some(found) = look(station).transpose() {
+                    let found = found.and_then(|found| station.check_running().map(|()| found));
                     reply.take().map(|reply| reply.send(found));
                     station.notify();
                 }
@@ -227,15 +240,14 @@ impl Issuer {
         })
     }
 
-    /// Stopping lets streams go on whether or not their work was done.
-    pub fn check_running(&self) -> Fallible {
-        if self.station.is_stopped.load(Relaxed) { Err(closed().into()) } else { Ok(()) }
-    }
-
-    /// Has the thread end NCCL's kernels, wait for the GPU, free all that it holds and end.
+    /// Ends NCCL's kernels, and has the thread wait for the GPU, free all that it holds and end.
     pub fn stop(&self) {
-        self.station.is_stopped.store(true, Relaxed);
-        self.give(Pace::Calm, Box::new(|_| true));
+        if !self.station.is_stopped.swap(true, Relaxed) {
+            let communicator = self.station.communicator.clone();
+            // The thread ends it too, but may be in a call that waits for those kernels.
+            let _ = spawn(move || communicator.end());
+            self.give(Pace::Calm, Box::new(|_| true));
+        }
     }
 
     /// A thread that has ended drops the order.

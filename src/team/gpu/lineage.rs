@@ -11,9 +11,10 @@ use futures::channel::oneshot;
 
 use super::Risk;
 use super::device::{Device, failed};
-use super::issuer::{Issuer, Pace};
+use super::issuer::{Issuer, Pace, spawn};
 use crate::error::Fallible;
 use crate::nccl::Communicator;
+use crate::sys::nvidia::enter;
 use crate::team::{Operation, Team};
 
 /// A communicator on its way from one team's thread to another's. Aborting one blocks, so a
@@ -30,7 +31,7 @@ impl Bequest {
     pub fn renounce(&mut self) -> Option<JoinHandle<()>> {
         self.0.close();
         let communicator = self.0.try_recv().ok()??;
-        std::thread::Builder::new().name("unisono-gpu".into()).spawn(|| drop(communicator)).ok()
+        spawn(|| drop(communicator)).ok()
     }
 }
 
@@ -101,7 +102,7 @@ impl Operation<'_> {
         let team = self.team.world.team_named(self.team.id).expect("it is running");
         let mut risk = Risk::new(&team);
         let split = issuer.ask(move |device| {
-            let child = device.communicator.as_ref().expect("it has connected").split(place)?;
+            let child = device.communicator.call(|parent| parent.split(place))?;
             child.map(|child| heir.send(child));
             Ok(())
         });
@@ -136,11 +137,14 @@ impl Operation<'_> {
 impl Device {
     /// Makes the team's communicator of the heirloom, which all ranks then do, or else drops that.
     pub(super) fn take_over(&mut self, descent: Option<Descent>) -> Fallible {
-        self.communicator = match (self.heirloom.take(), descent) {
-            (Some(old), Some(Descent::Shrunk { rank, lost })) => Some(old.shrink(rank, &lost)?),
-            (heirloom, descent) => descent.and(heirloom),
-        };
-        // An abort leaves NCCL's own choice of context current.
-        Ok(self.context().bind_to_thread().map_err(failed)?)
+        match (self.heirloom.take(), descent) {
+            (Some(old), Some(Descent::Shrunk { rank, lost })) => {
+                self.communicator.set(old.shrink(rank, &lost)?)
+            }
+            (Some(child), Some(Descent::Split)) => self.communicator.set(child),
+            (unfit, _) => drop(unfit),
+        }
+        // One that was dropped may have been of another GPU.
+        Ok(enter(self.context()).map_err(failed)?)
     }
 }

@@ -8,6 +8,7 @@
 
 mod ahead;
 mod collective;
+mod communicator;
 mod connect;
 mod copies;
 mod device;
@@ -42,11 +43,13 @@ pub(crate) use self::permuting::Permuting;
 pub use self::route::GpuRoute;
 pub(crate) use self::work::Work;
 use super::Team;
-use crate::buffer::Memory;
+use crate::bootstrap::Card;
+use crate::buffer::{Claim, Memory};
 use crate::config::{Config, GpuChoice};
-use crate::cuda::{Claim, OffHelper, failure};
+use crate::cuda::{OffHelper, failure};
 use crate::engine::{TicketId, until};
 use crate::error::Fallible;
+use crate::sys::digest;
 
 /// How long an error is kept back for the GPU to let go of the failed call's buffers.
 const RECLAIMING: Duration = Duration::from_secs(1);
@@ -149,12 +152,35 @@ impl Issuer {
     }
 }
 
+/// The same for ranks under one kernel, whatever their containers.
+fn computer(card: &Card) -> Option<&str> {
+    card.machine.split(' ').next()
+}
+
 impl Team {
     /// The settings, with the native path chosen if the team has turned out to take it.
     pub fn gpu_config(&self) -> Config {
         let config = self.world.config.clone();
         let is_native = self.gpu.layout.get().is_some_and(|it| !it.has_nccl || it.pods.is_some());
         Config { gpu: if is_native { GpuChoice::Native } else { config.gpu }, ..config }
+    }
+
+    /// Whether the job has ranks on other machines, or may get some.
+    pub fn spans_machines(&self) -> bool {
+        self.world.card.borrow().port.is_some()
+    }
+
+    /// The same for the ranks of one process.
+    fn process(&self) -> u64 {
+        let card = self.world.card.borrow();
+        digest::chain(1, (&card.machine, card.pid))
+    }
+
+    /// How many of the ranks before this one have the same GPUs around them.
+    pub fn place_among_gpus(&self) -> usize {
+        let own = self.world.card.borrow();
+        let earlier = (0..self.rank).filter_map(|rank| self.peer(rank));
+        earlier.filter(|peer| computer(&peer.card) == computer(&own)).count()
     }
 
     /// The first call starts it, on the GPU of its buffers.

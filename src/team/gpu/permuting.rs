@@ -17,7 +17,7 @@ use super::issuer::Issuer;
 use crate::buffer::{Blocks, Region, Span};
 use crate::call::{Call, Collective};
 use crate::codec::FixedRate;
-use crate::cuda::{Block, Coding, Launch, Location, Permuter, Side, SideStream, failure};
+use crate::cuda::{Block, Coding, Launch, Location, Permuter, Side, SideStream};
 use crate::element::Kind;
 use crate::error::Fallible;
 use crate::nccl::Traffic;
@@ -189,12 +189,10 @@ impl Device {
         if sends.is_empty() && receives.is_empty() {
             return Ok(());
         }
-        let communicator = self.communicator.as_ref().expect("it has connected");
         let address = |span: Span| bases[span.region.0] + span.offset as u64;
+        let traffic = Traffic::Exchange { sends, receives };
         // SAFETY: the ranks' schedules match, and a round's blocks lie within its areas.
-        Ok(unsafe {
-            communicator.enqueue(&Traffic::Exchange { sends, receives }, address, stream)
-        }?)
+        self.communicator.call(|it| unsafe { it.enqueue(&traffic, address, stream) })
     }
 }
 
@@ -207,9 +205,8 @@ fn transfers(blocks: &Blocks, round: &Round) -> impl Iterator<Item = (usize, Spa
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Offer {
+    /// If nobody reads it, that of a sample, so that the team's one trial is of all pairs.
     location: Location,
-    /// 1 if nobody reads it, or other processes can.
-    is_reachable: u64,
     process: u64,
     context: u64,
 }
@@ -276,24 +273,19 @@ impl Operation<'_> {
     ) -> Fallible<Option<Vec<Offer>>> {
         let (extents, input) = (work.extents(), permuting.arrays[0]);
         let is_read = !permuting.schedule.sends.is_empty();
+        let process = self.team.process();
         let own = issuer.ask(move |device| {
             let location = match is_read {
-                true => device.sharing.locate(device.address(extents, input)),
-                false => Ok(Location::zeroed()),
+                true => device.locate(device.address(extents, input))?,
+                false => device.sample()?,
             };
-            let location = location.map_err(failure("sharing memory"))?;
-            Ok(Offer {
-                location,
-                is_reachable: (!is_read || location.is_mappable()).into(),
-                process: std::process::id().into(),
-                context: device.context().cu_ctx().addr() as u64,
-            })
+            Ok(Offer { location, process, context: device.context().cu_ctx().addr() as u64 })
         });
         let all = self.allgather(own.await?).await?;
         // Within a process a kernel is sure to reach only its own context's memory.
         let reaches = |reader: &Offer, owner: &Offer| match reader.process == owner.process {
             true => reader.context == owner.context,
-            false => owner.is_reachable == 1,
+            false => owner.location.is_mappable(),
         };
         let is_reachable = all.iter().all(|reader| all.iter().all(|owner| reaches(reader, owner)));
         Ok((is_reachable && self.can_all_map(issuer, &all).await?).then_some(all))

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use strum::FromRepr;
 
 use super::wire::{Part, Passage};
-use crate::cuda::{Location, Side};
+use crate::cuda::Location;
 use crate::error::{Fallible, Fault};
 
 /// Up to this length pinned memory is quicker between processes.
@@ -74,11 +74,7 @@ impl Passage<'_> {
         if route == GpuRoute::Ucx {
             return self.propose_ucx().await;
         }
-        let sample = self.issuer.ask(|device| {
-            // The pool keeps it, and nobody reads it.
-            let address = device.allocate(Side::Device, 1)?.address;
-            Ok(device.sharing.locate(address).unwrap_or(Location::zeroed()))
-        });
+        let sample = self.issuer.ask(|device| Ok(device.sample()?));
         self.post(Part::Trial(0), sample.await?).await?;
         Ok(self.collect::<u8>(Part::Trial(1)).await? == 1)
     }

@@ -16,7 +16,7 @@ use super::copies::{copy, copy_from_abroad, upload};
 use super::device::Extents;
 use super::issuer::Issuer;
 use crate::buffer::{Custody, Memory, Span, View};
-use crate::cuda::{Block, Location, Reached, Side, failure};
+use crate::cuda::{Block, Location, Reached, Side};
 use crate::error::Fallible;
 use crate::sys::digest;
 use crate::team::{Peer, Team};
@@ -121,15 +121,15 @@ impl Passage<'_> {
     async fn offer(&self, index: usize, data: Span) -> Fallible {
         let (extents, is_in_process) = (self.extents, self.is_in_process());
         let exposed = self.issuer.ask(move |device| {
-            let (address, failed) = (device.address(extents, data), failure("sharing memory"));
-            let location = device.sharing.locate(address).map_err(failed)?;
+            let address = device.address(extents, data);
+            let location = device.locate(address)?;
             if is_in_process || location.is_mappable() {
                 return Ok((location, None));
             }
             let staged = device.allocate(Side::Device, data.len)?;
             // SAFETY: the span was checked, and the pool keeps the block.
             unsafe { copy(&device.stream(), address, staged.address, data.len) }?;
-            Ok((device.sharing.locate(staged.address).map_err(failed)?, Some(staged)))
+            Ok((device.locate(staged.address)?, Some(staged)))
         });
         let written = self.issuer.flush();
         let (location, staged) = exposed.await?;

@@ -176,8 +176,11 @@ impl Work {
         launch.take().transpose()
     }
 
-    /// Releases a stream that it still holds.
-    pub(super) fn end(&self) {
-        *self.stage.lock() = Stage::Ended;
+    /// Returns the caller's launch if nobody has taken it. Dropping that releases its stream.
+    pub(super) fn end(&self) -> Option<Launch> {
+        match std::mem::replace(&mut *self.stage.lock(), Stage::Ended) {
+            Stage::Launched(launch) => launch?.ok(),
+            _ => None,
+        }
     }
 }

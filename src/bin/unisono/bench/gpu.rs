@@ -12,13 +12,12 @@ pub trait Storable: DeviceRepr + ValidAsZeroBits {}
 
 impl<T: DeviceRepr + ValidAsZeroBits> Storable for T {}
 
-/// Zeroed buffers on the GPU of this process's local rank. Ranks share GPUs if there are too few.
+/// Zeroed buffers on this rank's GPU.
 pub fn buffers<T: Number + Storable>(
     comm: &Comm,
     case: &Case,
 ) -> Result<(CudaSlice<T>, CudaSlice<T>)> {
-    let local_rank = std::env::var("LOCAL_RANK").map_or(Ok(0), |rank| rank.parse::<usize>())?;
-    let stream = unisono::cuda::open(local_rank % unisono::cuda::count()?)?.default_stream();
+    let stream = comm.open_gpu()?.default_stream();
     Ok((comm.alloc_device(&stream, case.send_len)?, comm.alloc_device(&stream, case.recv_len)?))
 }
 
