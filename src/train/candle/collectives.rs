@@ -9,6 +9,7 @@ use candle_core::{Result, Tensor};
 use futures::FutureExt;
 
 use super::storage::{Call, Patience, Pending, start};
+use super::threads::in_order;
 use crate::sys::digest;
 use crate::train::checks::{invalid, withdraw};
 use crate::{Comm, Error, Reduce};
@@ -133,7 +134,7 @@ impl Comm {
             compare(name, &outlines.await?.1)?;
             joined(&flat.await?, block, join, size)
         };
-        TensorOp { result: result.boxed(), patience }
+        TensorOp { result: in_order(tensor.device(), result).boxed(), patience }
     }
 }
 

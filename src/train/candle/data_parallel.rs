@@ -4,11 +4,12 @@ use std::collections::HashSet;
 use std::fmt;
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Result, Tensor, Var};
+use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::{Optimizer, VarMap};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 
 use super::storage::{Call, Patience, Pending, start, start_compressed};
+use super::threads::in_order;
 use crate::train::checks::{invalid, refuse};
 use crate::train::clipping::{check_limit, clipping};
 use crate::train::compression::Compressor;
@@ -74,6 +75,17 @@ impl<O: Optimizer> DataParallel<O> {
 
     /// As [`new`](Self::new), with sharding, compression or another size of bucket.
     pub async fn with_options(
+        comm: &mut Comm,
+        varmap: &VarMap,
+        config: O::Config,
+        options: Options,
+    ) -> Result<Self> {
+        let on_gpu = by_name(varmap).into_iter().find(|it| it.1.device().is_cuda());
+        let device = on_gpu.map_or(Device::Cpu, |it| it.1.device().clone());
+        in_order(&device, DataParallel::make(comm, varmap, config, options)).await
+    }
+
+    async fn make(
         comm: &mut Comm,
         varmap: &VarMap,
         config: O::Config,
@@ -295,7 +307,9 @@ impl<O> DataParallel<O> {
 
     pub(super) async fn on_any_rank(&mut self, flags: Vec<bool>) -> Result<Vec<bool>> {
         let flags = Vec::from_iter(flags.into_iter().map(u8::from));
-        Ok(self.comm.allreduce(flags, Reduce::Or).await?.into_iter().map(|it| it != 0).collect())
+        let any = self.comm.allreduce(flags, Reduce::Or);
+        let any = in_order(self.variables[0].device(), async { Ok(any.await?) }).await?;
+        Ok(any.into_iter().map(|it| it != 0).collect())
     }
 
     pub(super) fn check_like(

@@ -12,6 +12,7 @@ mod data_parallel;
 mod shards;
 mod storage;
 mod tensor_parallel;
+mod threads;
 
 use std::io;
 

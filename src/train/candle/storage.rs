@@ -15,6 +15,7 @@ use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Result, Storage, Tenso
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
+use super::threads::in_order;
 use crate::train::Float;
 use crate::train::checks::{refuse, withdraw};
 use crate::train::compression::Compressor;
@@ -100,7 +101,8 @@ pub fn start(comm: &mut Comm, call: Call, fresh: &Tensor, patience: &Patience) -
     let problem = || format!("it has type {:?}. Convert it to a wider one", fresh.dtype());
     let storage = storage.ok_or_else(|| refuse(comm, "a collective on a tensor", problem()))?;
     let len = len.unwrap_or(fresh.elem_count());
-    Ok(storage.map(move |it| Ok(Tensor::from_storage(it?, len, BackpropOp::none(), false))).boxed())
+    let flat = storage.map(move |it| Ok(Tensor::from_storage(it?, len, BackpropOp::none(), false)));
+    Ok(in_order(fresh.device(), flat).boxed())
 }
 
 #[track_caller]
@@ -135,7 +137,7 @@ pub fn start_compressed(compressor: &Compressor, bucket: usize, fresh: &Tensor) 
         home: Device,
     ) -> Pending {
         let (len, mean) = (values.len(), it.average(bucket, values));
-        async move { Tensor::from_vec(mean.await?, len, &home) }.boxed()
+        in_order(&home.clone(), async move { Tensor::from_vec(mean.await?, len, &home) }).boxed()
     }
     let home = fresh.device().clone();
     Ok(match take(&fresh.to_device(&Device::Cpu)?)? {

@@ -93,3 +93,32 @@ async fn ranks_that_differ_get_an_error(mut comm: Comm, device: Device) -> Resul
     assert_says(next, &[file!()]);
     Ok(())
 }
+
+#[cfg(feature = "candle-cuda")]
+#[test]
+#[ignore = "needs a GPU"]
+fn on_a_gpu_a_task_that_wakes_on_another_thread_sees_its_earlier_work() {
+    super::on_a_gpu(async |mut comm, device| {
+        let (one, mut count) =
+            (Tensor::new(1_f32, &device)?, Tensor::zeros(1, DType::F32, &device)?);
+        // A team's first call, and the first of each kernel, would wait for the whole GPU.
+        comm.allreduce_tensor(&one, Reduce::Sum).await?;
+        count = count.affine(1.0, 0.0)?.broadcast_as(1 << 28)?.contiguous()?;
+        if comm.rank() > 0 {
+            comm.recv(vec![0], 0, 0).await?;
+            return comm.allreduce_tensor(&one, Reduce::Sum).await.map(drop);
+        }
+        let mut sum = comm.allreduce_tensor(&one, Reduce::Sum);
+        for _ in 0..500 {
+            count = count.affine(1.0, 1.0)?;
+        }
+        assert!(futures::poll!(&mut sum).is_pending());
+        for rank in 1..comm.size() {
+            comm.send(vec![0], rank, 0).await?;
+        }
+        let elsewhere =
+            move || sum.wait().and_then(|_| count.get(0)?.affine(1.0, 0.0)?.to_scalar());
+        assert_eq!(std::thread::spawn(elsewhere).join().unwrap().ok(), Some(500_f32));
+        Ok(())
+    });
+}

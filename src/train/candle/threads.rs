@@ -1,0 +1,35 @@
+//! Keeping a task's work on a GPU in order when the task changes threads.
+//!
+//! candle's `Device::new_cuda` gives each thread a stream of its own. A task that wakes on another
+//! thread would read tensors there that the stream of the first has yet to write.
+
+use candle_core::{Device, Result};
+
+/// `future`, after each wait of which the work on `device` follows that from before the wait.
+#[cfg(feature = "candle-cuda")]
+pub fn in_order<T, F: Future<Output = Result<T>>>(
+    device: &Device,
+    future: F,
+) -> impl Future<Output = Result<T>> + use<T, F> {
+    use candle_core::cuda::WrapErr;
+
+    let stream = if let Device::Cuda(device) = device { Some(device.cuda_stream()) } else { None };
+    async move {
+        let Some(stream) = stream.filter(|it| crate::cuda::is_per_thread(it)) else {
+            return future.await;
+        };
+        let (mut future, mut earlier) = (std::pin::pin!(future), None);
+        let poll = std::future::poll_fn(|context| {
+            earlier.take().map_or(Ok(()), |event| stream.wait(&event)).w()?;
+            let poll = future.as_mut().poll(context);
+            earlier = poll.is_pending().then(|| stream.record_event(None)).transpose().w()?;
+            poll
+        });
+        poll.await
+    }
+}
+
+#[cfg(not(feature = "candle-cuda"))]
+pub fn in_order<T, F: Future<Output = Result<T>>>(_: &Device, future: F) -> F {
+    future
+}
