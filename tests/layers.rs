@@ -4,9 +4,6 @@ use std::collections::HashMap;
 
 use walkdir::WalkDir;
 
-/// A buffer on a GPU describes itself in CUDA's terms.
-const EXCEPTION: (&str, &str) = ("buffer", "cuda");
-
 fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(|it: char| !it.is_alphanumeric() && it != '_').filter(|word| !word.is_empty())
 }
@@ -44,7 +41,7 @@ fn imports_point_down() {
             let list = import.strip_prefix('{').and_then(|it| it.split(';').next());
             let names = list.map_or(words(import).take(1), |list| words(list).take(usize::MAX));
             let modules = names.map(|name| if rows.contains_key(name) { name } else { home(name) });
-            for used in modules.filter(|&it| it != module && (module, it) != EXCEPTION) {
+            for used in modules.filter(|&it| it != module) {
                 assert!(rows.get(used).is_none_or(|below| below > row), "{path:?} imports {used}");
             }
         }

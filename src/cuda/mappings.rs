@@ -1,7 +1,7 @@
 //! The device memory of other processes that a context has mapped through CUDA IPC.
 //!
-//! Mapping is slow, so mappings are kept. All teams in a context share them, as the driver refuses
-//! a buffer while any mapping remains of one that lay in its place.
+//! Mapping is slow, so mappings are kept. All teams in a context share them, as the driver may
+//! refuse a buffer while any mapping remains of one that lay in its place.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -167,5 +167,6 @@ fn a_deadline_releases_a_caller_whose_next_call_loads_a_kernel() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_deadline_releases_a_caller_that_fills_its_stream() {
-    check_release(|team, slice| (0..3000).for_each(|_| drop(team.allreduce(&mut *slice, Sum))));
+    // Empty calls have no kernel of NCCL's, each of which takes milliseconds to notice an abort.
+    check_release(|team, it| while team.allreduce(it.slice_mut(..0), Sum).enqueued().is_ok() {});
 }
