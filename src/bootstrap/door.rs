@@ -15,6 +15,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 use tokio::time::sleep;
 
 use super::greeting::{Credentials, Side, greet};
+use super::socket::is_shortage;
 use super::{Card, Socket};
 use crate::sys::{Private, digest};
 
@@ -183,7 +184,7 @@ impl<T: DeserializeOwned + Send + 'static> Door<T> {
                 },
                 accepted = self.listener.accept() => match accepted {
                     Ok((socket, from)) => self.begin_greeting(socket, from),
-                    Err(error) if error.raw_os_error() == Some(libc::EMFILE) => return Err(error),
+                    Err(error) if is_shortage(&error) => return Err(error),
                     // That connection's own trouble.
                     Err(_) => tokio::task::yield_now().await,
                 },

@@ -6,17 +6,18 @@
 
 use std::fs;
 use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use super::Socket;
+use super::socket::{Socket, peer_of};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::sys::random;
 
 const MAGIC: &[u8; 8] = b"unisono\n";
 /// Covers all that ranks exchange: messages, fingerprints and the layout of shared memory.
-const PROTOCOL: u32 = 2;
+const PROTOCOL: u32 = 3;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Side {
@@ -87,11 +88,10 @@ pub(super) async fn greet(
 ) -> io::Result<()> {
     let refuse = |reason: String| Err(io::Error::new(io::ErrorKind::PermissionDenied, reason));
     if credentials.is_none() {
-        let user = rustix::net::sockopt::socket_peercred(socket)?.uid;
-        if user != rustix::process::geteuid() {
+        let user = peer_of(socket.as_fd().as_raw_fd())?.uid;
+        if user != rustix::process::geteuid().as_raw() {
             return refuse(format!(
-                "the other end belongs to user {}. Run all ranks as one user",
-                user.as_raw()
+                "the other end belongs to user {user}. Run all ranks as one user"
             ));
         }
     }

@@ -1,10 +1,9 @@
 //! Reading a rank's place in its job from the variables that launchers set.
 
-use std::os::fd::BorrowedFd;
-
+use super::socket::peer_of;
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::notation::bare;
+use crate::sys::variable;
 
 /// The most ranks in a job.
 pub(crate) const MOST_RANKS: usize = 1 << 16;
@@ -139,8 +138,8 @@ impl Launch {
         Ok(Launch { rank, size, job, rendezvous, spans_machines })
     }
 
-    /// A team of one, or the first rank of a team that shares a process.
-    pub fn alone(config: &Config) -> Launch {
+    /// A team of one.
+    fn alone(config: &Config) -> Launch {
         let random = || format!("{:x}", u64::from_ne_bytes(crate::sys::random()));
         Launch {
             rank: 0,
@@ -180,11 +179,6 @@ fn sizeless(variable: impl Fn(&str) -> Option<String>) -> Option<&'static str> {
     ["PMI_ID", "PMIX_RANK"].into_iter().find(|name| variable(name).is_some_and(|rank| rank != "0"))
 }
 
-fn variable(name: &str) -> Option<String> {
-    let value = std::env::var_os(name)?;
-    Some(bare(&value.to_string_lossy()).to_owned()).filter(|value| !value.is_empty())
-}
-
 pub(crate) fn check_place(rank: usize, size: usize) -> Result<(), String> {
     match size {
         1..=MOST_RANKS if rank < size => Ok(()),
@@ -195,10 +189,8 @@ pub(crate) fn check_place(rank: usize, size: usize) -> Result<(), String> {
 
 /// MPICH's launcher names no job, but one process of its own is at the other end of each `PMI_FD`.
 fn pmi_server(variable: impl Fn(&str) -> Option<String>) -> Option<String> {
-    let descriptor = variable("PMI_FD")?.parse::<u16>().ok()?;
-    // SAFETY: it is only asked for its peer, which fails harmlessly if it is closed or no socket.
-    let socket = unsafe { BorrowedFd::borrow_raw(descriptor.into()) };
-    Some(format!("pmi{}", rustix::net::sockopt::socket_peercred(socket).ok()?.pid.as_raw_pid()))
+    let server = peer_of(variable("PMI_FD")?.parse().ok()?).ok()?.pid;
+    (server != 0).then(|| format!("pmi{server}"))
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket}
 use super::{Address, Card, Credentials, Launch};
 use crate::config::Config;
 use crate::error::{Error, Result};
+use crate::sys::variable;
 
 /// Where a job's ranks meet, and how they reach each other's doors.
 #[derive(Clone)]
@@ -36,13 +37,13 @@ impl Meeting {
         let found = rendezvous.to_socket_addrs().map_err(|error| unusable(error.to_string()))?;
         let address =
             found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| unusable("no address".into()))?;
-        // On loopback the launcher's hosts may all be this machine, which only the cards can tell.
-        if launch.spans_machines && !address.ip().is_loopback() {
+        let listen_on = listening_address(rendezvous, address.ip());
+        // On loopback the launcher's hosts can only all be this machine.
+        if launch.spans_machines && !listen_on.is_loopback() {
             require_named(config, [address.ip()])?;
         }
-        let credentials = Credentials::new(config, &launch.job)?;
-        let listen_on = Some(listening_address(rendezvous, address.ip()));
-        Ok(Meeting { address: Address::Tcp(address, credentials), listen_on, has_rendezvous: true })
+        let address = Address::Tcp(address, Credentials::new(config, &launch.job)?);
+        Ok(Meeting { address, listen_on: Some(listen_on), has_rendezvous: true })
     }
 
     /// For ranks that have each other's cards. `None` if they all share a machine.
@@ -105,7 +106,8 @@ fn share_a_machine(cards: &[Card]) -> bool {
 /// Many machines resolve their own name to loopback, where others cannot reach them. So only an
 /// address that was written as one, or `localhost`, is taken at its word.
 fn listening_address(written: &str, resolved: IpAddr) -> IpAddr {
-    let is_literal = written.parse::<SocketAddr>().is_ok() || written.starts_with("localhost:");
+    let is_literal =
+        written.parse::<SocketAddr>().is_ok() || written.to_lowercase().starts_with("localhost:");
     match resolved {
         _ if resolved.is_loopback() && is_literal => resolved,
         // Others may know the name by either kind of address.
@@ -138,8 +140,7 @@ pub(crate) fn require_named(
     config: &Config,
     towards: impl IntoIterator<Item = IpAddr>,
 ) -> Result<()> {
-    let has_ucx_devices = std::env::var_os("UCX_NET_DEVICES").is_some_and(|it| !it.is_empty());
-    if config.network.is_some() || has_ucx_devices {
+    if config.network.is_some() || variable("UCX_NET_DEVICES").is_some() {
         return Ok(());
     }
     let suggest = |address| Some(format!("; {} reaches {address}", interface_towards(address)?));

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::socket::is_shortage;
 use super::{Card, Door, Meeting, Socket};
 use crate::error::{Error, Result};
 
@@ -172,10 +173,7 @@ pub(crate) async fn visit(
                     return answer;
                 }
             }
-            Ok(Err(error))
-                if error.kind() == PermissionDenied
-                    || error.raw_os_error() == Some(libc::EMFILE) =>
-            {
+            Ok(Err(error)) if error.kind() == PermissionDenied || is_shortage(&error) => {
                 let operation =
                     format_args!("connecting rank {} to {}", card.rank, meeting.address);
                 return Err(Error::system(operation, error));

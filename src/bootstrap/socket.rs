@@ -2,7 +2,8 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::time::Duration;
 
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -82,6 +83,8 @@ impl Socket {
         Ok(())
     }
 
+    /// Linux lets a user have no more descriptors on their way than a process may have open, which a
+    /// large host reaches as it starts. This then waits, so the caller must go on receiving.
     pub async fn send_descriptors(&self, descriptors: [BorrowedFd<'_>; 2]) -> io::Result<()> {
         let send = || {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
@@ -89,7 +92,14 @@ impl Socket {
             control.push(SendAncillaryMessage::ScmRights(&descriptors));
             Ok(net::sendmsg(&self.0, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?)
         };
-        self.when_writable(send).await.map(drop)
+        loop {
+            match self.when_writable(send).await {
+                Err(error) if error.raw_os_error() == Some(libc::ETOOMANYREFS) => {
+                    tokio::time::sleep(Duration::from_millis(2)).await
+                }
+                sent => return sent.map(drop),
+            }
+        }
     }
 
     pub async fn receive_descriptors(&self) -> io::Result<[OwnedFd; 2]> {
@@ -116,6 +126,23 @@ impl Socket {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+/// Whether it is this process or its machine that lacks something, and not the other end.
+pub(crate) fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM))
+}
+
+/// Who is at the other end of a Unix socket. The id of a process in another namespace is zero,
+/// which rustix's type for this cannot hold.
+pub(super) fn peer_of(socket: RawFd) -> io::Result<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let (into, mut len) = ((&raw mut peer).cast(), size_of_val(&peer) as libc::socklen_t);
+    // SAFETY: it writes at most `len` bytes, and fails harmlessly for a number that is no socket.
+    match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) } {
+        0 => Ok(peer),
+        _ => Err(io::Error::last_os_error()),
     }
 }
 

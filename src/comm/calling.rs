@@ -8,6 +8,7 @@ use tokio::time::sleep;
 
 use super::doors::{Request, Shared, door_of};
 use super::linking::{listen, lost};
+use crate::bootstrap::socket::is_shortage;
 use crate::bootstrap::{Card, Identity, Link, Socket};
 use crate::error::Error;
 use crate::team::{Loss, Reply, World};
@@ -59,7 +60,7 @@ async fn call(engine: Shared, card: Card) {
                     engine.lock().state.note_linking(Err(lost(&card, error)));
                     vanish(reason);
                 }
-                (_, Some(libc::EMFILE)) => engine.update(|world| {
+                _ if is_shortage(&error) => engine.update(|world| {
                     let action = format!("connecting rank {}", world.card.borrow().rank);
                     world.fail_to_link(Error::system(action, error));
                 }),

@@ -10,9 +10,7 @@ use super::Comm;
 use super::doors::{keep_door, spread_roster};
 use super::linking::{link_up, on_helper};
 use crate::bootstrap::rendezvous::{self, Roster};
-use crate::bootstrap::{
-    Address, Card, Launch, Meeting, check_place, require_named, require_network,
-};
+use crate::bootstrap::{Address, Card, Launch, Meeting, check_place, require_network};
 use crate::config::{Config, TransportChoice};
 use crate::engine::Engine;
 use crate::engine::helper::Helper;
@@ -46,7 +44,6 @@ impl Comm {
         let launch = Launch::from_env(&config)?;
         let meeting = Meeting::of(&launch, &config)?;
         let Config { timeout, deadline, join, .. } = config;
-        let guard = require_named(&config, None);
         if join && launch.size == 1 && config.job.is_none() && launch.rendezvous.is_none() {
             let problem =
                 "there is no job to join. Set UNISONO_JOB or UNISONO_RENDEZVOUS as it has them";
@@ -65,12 +62,7 @@ impl Comm {
                 roster => spread_roster(&engine, roster, card.rank, timeout).await,
             }
         });
-        let roster = roster.await.map_err(|error| match (error, guard) {
-            // The other machines' ranks have refused to start, for a reason that holds here too.
-            (Error::Timeout { .. }, Err(cause)) if launch.spans_machines => cause,
-            (error, _) => error,
-        });
-        newborn.link_up(roster?, join).await
+        newborn.link_up(roster.await?, join).await
     }
 
     /// Forms a team through an allgather of your own, such as MPI's or a key-value store's, in place
@@ -135,8 +127,10 @@ impl Comm {
                 problem,
             });
         }
-        let ranks =
-            configs.into_iter().enumerate().map(|(rank, config)| Newborn::new(config, rank, size));
+        let ranks = configs
+            .into_iter()
+            .enumerate()
+            .map(|(rank, config)| Newborn::new(Config { is_local: true, ..config }, rank, size));
         let ranks = ranks.collect::<Result<Vec<_>>>()?;
         let cards = ranks.iter().map(|rank| rank.open_doors(None)).collect::<Result<Vec<_>>>()?;
         Card::check_terms(&cards)?;

@@ -6,13 +6,14 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::RemoteHandle;
+use futures::future::{RemoteHandle, try_join};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use tokio::time::timeout;
 
 use super::calling::start_caller;
 use super::doors::{Request, Shared, door_of};
 use crate::bootstrap::rendezvous::late;
+use crate::bootstrap::socket::is_shortage;
 use crate::bootstrap::{Address, Card, Link, Socket};
 use crate::engine::Doorbell;
 use crate::error::{Error, Result};
@@ -127,10 +128,16 @@ async fn diagnose(error: &io::Error, door: Option<Address>) -> Loss {
 }
 
 async fn exchange(socket: &Socket, offer: &Result<Offer>) -> io::Result<Result<Offer>> {
+    Ok(try_join(send_offer(socket, offer), receive_offer(socket)).await?.1)
+}
+
+async fn send_offer(socket: &Socket, offer: &Result<Offer>) -> io::Result<()> {
     socket.send(&offer.as_ref().map(|offer| offer.introduction)).await?;
-    if let Ok(Offer { segment, doorbell, .. }) = offer {
-        socket.send_descriptors([segment.as_fd(), doorbell.0.as_fd()]).await?;
-    }
+    let Ok(Offer { segment, doorbell, .. }) = offer else { return Ok(()) };
+    socket.send_descriptors([segment.as_fd(), doorbell.0.as_fd()]).await
+}
+
+async fn receive_offer(socket: &Socket) -> io::Result<Result<Offer>> {
     Ok(match socket.receive().await? {
         Ok(introduction) => {
             let [segment, doorbell] = socket.receive_descriptors().await?;
@@ -142,9 +149,9 @@ async fn exchange(socket: &Socket, offer: &Result<Offer>) -> io::Result<Result<O
 }
 
 pub(super) fn lost(card: &Card, error: io::Error) -> Error {
-    match error.raw_os_error() {
-        Some(libc::EMFILE) => Error::system("connecting", error),
-        _ => Error::PeerLost {
+    match is_shortage(&error) {
+        true => Error::system("connecting", error),
+        false => Error::PeerLost {
             rank: card.rank,
             operation: "connecting".into(),
             reason: error.to_string(),

@@ -179,6 +179,8 @@ async fn recruit(
 
     let (cards, timeout) = ([roster.cards, newcomers.clone()].concat(), world.config.timeout);
     let called = Vec::from_iter(team.size()..cards.len());
+    // An earlier failure to make a link says nothing about these.
+    world.linking.send_modify(|last| *last = Ok(()));
     let linking =
         on_helper(world, async move |engine| link_up(&engine, &cards, called, timeout).await);
     let linked = linking.await.inspect_err(|error| tracing::warn!(%error, "admitted nobody"));

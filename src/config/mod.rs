@@ -72,6 +72,8 @@ pub struct Config {
     pub nccl_library: Option<PathBuf>,
     /// The path of `libnvrtc.so.13` or `libnvrtc.so.12`, likewise.
     pub nvrtc_library: Option<PathBuf>,
+    /// Whether all ranks share this process, so that none can be killed alone.
+    pub(crate) is_local: bool,
 }
 
 /// How ranks on one host reach each other. Between hosts it is always UCX.
@@ -188,6 +190,7 @@ impl Default for Config {
             ucc_library: None,
             nccl_library: None,
             nvrtc_library: None,
+            is_local: false,
         }
     }
 }

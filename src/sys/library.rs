@@ -25,6 +25,8 @@ impl Wanted {
     /// conda environment and `elsewhere`.
     pub fn open(&self, chosen: Option<&Path>, elsewhere: &[PathBuf]) -> Result<Library> {
         let conda = std::env::var_os("CONDA_PREFIX").map(|prefix| Path::new(&prefix).join("lib"));
+        // A relative one would have code loaded from wherever the program was started.
+        let conda = conda.filter(|folder| folder.is_absolute());
         let folders = conda.iter().chain(elsewhere).map(|folder| folder.join(self.file));
         let candidates = match chosen {
             Some(file) => vec![file.to_owned()],

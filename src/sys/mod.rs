@@ -22,6 +22,8 @@ pub(crate) use queues::Queues;
 pub(crate) use segment::{Mapping, Segment};
 pub(crate) use word::Word;
 
+use crate::notation::bare;
+
 /// Asks for the cache line at `address`, which need not be valid, without waiting for it.
 #[inline]
 pub(crate) fn prefetch(address: *const u8) {
@@ -63,4 +65,10 @@ pub(crate) fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("Linux has random numbers once it has booted");
     bytes
+}
+
+/// The [`bare`] value of an environment variable. A blank one counts as unset.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?;
+    Some(bare(&value.to_string_lossy()).to_owned()).filter(|value| !value.is_empty())
 }

@@ -1,9 +1,9 @@
 //! First-in, first-out queues by key, as message matching needs them.
 
+use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
-use std::collections::VecDeque;
 
 /// A key's oldest item is held inline, so the usual single one allocates nothing.
 pub(crate) struct Queues<T> {

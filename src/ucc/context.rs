@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::library::Library;
 use super::sys::{self, Handle, Oob};
 use crate::config::Config;
+use crate::sys::variable;
 
 static IDLE: Mutex<Vec<Context>> = Mutex::new(Vec::new());
 
@@ -31,8 +32,8 @@ impl Context {
     /// For a joint context, `oob` must stay valid for good.
     pub unsafe fn get(library: &Library, config: &Config, oob: Oob) -> Result<Context, String> {
         // UCC has a UCX context of its own, whose ports are as open as the crate's.
-        let network = users("UCC_NET_DEVICES").or(config.network.clone());
-        let network = network.or(users("UCX_NET_DEVICES")).unwrap_or("lo".into());
+        let network = variable("UCC_NET_DEVICES").or(config.network.clone());
+        let network = network.or(variable("UCX_NET_DEVICES")).unwrap_or("lo".into());
         let is_joint = config.in_network;
         if let Some(idle) =
             IDLE.lock().extract_if(.., |it| !is_joint && it.network == network).next()
@@ -64,10 +65,6 @@ impl Context {
     }
 }
 
-fn users(variable: &str) -> Option<String> {
-    std::env::var(variable).ok().filter(|value| !value.is_empty())
-}
-
 /// Where we want UCC to depart from its defaults.
 ///
 /// # Safety
@@ -88,7 +85,7 @@ unsafe fn adjust(library: &Library, options: Handle, network: &str) -> Result<()
     set(Some(c"tl/ucp"), c"SERVICE_WORKER", "n")
         .map_err(|cause| format!("{cause}. Keep ucp in UCC_CL_BASIC_TLS"))?;
     // In UCC's allreduce for short vectors each rank adds in an order of its own.
-    if users("UCC_TL_UCP_TUNE").is_none() {
+    if variable("UCC_TL_UCP_TUNE").is_none() {
         set(Some(c"tl/ucp"), c"TUNE", "allreduce:@sra_knomial")?;
     }
     Ok(())

@@ -236,6 +236,50 @@ fn hosts_with_no_network_named_are_told_why_and_which_to_name() {
     as_hosts(2, &settings, work, |endings| endings.iter().for_each(Ending::assert_success));
 }
 
+#[test]
+#[ignore = "needs user namespaces"]
+fn a_host_that_finds_its_own_name_on_loopback_is_told_at_once_too() {
+    let work = || {
+        common::assert_says(&block_on(Comm::from_env()).unwrap_err(), &["no network is named"]);
+    };
+    let settings =
+        "UNISONO_NETWORK= UNISONO_TIMEOUT=1h UNISONO_RENDEZVOUS=first:7000 LOCAL_WORLD_SIZE=1";
+    as_hosts(2, &[settings], work, |endings| endings.iter().for_each(Ending::assert_success));
+}
+
+/// The two are linked, but UCX has yet to connect them.
+#[test]
+#[ignore = "needs user namespaces"]
+fn a_first_send_to_a_host_that_is_cut_off_does_not_block() {
+    let body = async |mut comm: Comm| {
+        if comm.rank() == 1 {
+            let _ = comm.recv(vec![0u8], 0, 0).await;
+            return;
+        }
+        // With its address known for good, packets to the other host just vanish.
+        shell("ip neighbour change 10.0.0.2 dev eth0 nud permanent");
+        plug(&variable("TEST_PORT"), "island");
+        let error = comm.send(vec![0u8; 1 << 20], 1, 0).await.unwrap_err();
+        common::assert_says(&error, &["frozen or cut off"]);
+    };
+    on_hosts(2, &[SILENCE], body, |endings| assert_lost(endings, &[]));
+}
+
+/// As the containers of a pod have, which share only their network.
+#[test]
+#[ignore = "needs user namespaces"]
+fn ranks_that_cannot_see_each_others_processes_still_share_memory() {
+    if let Some(mut inside) = unshared("TEST_IN_POD", "--map-root-user", "true") {
+        return assert!(inside.status().unwrap().success());
+    }
+    common::jobs([3]).variants(["UNISONO_UCX_LIBRARY=/absent"]).run_each(|| {
+        if let Some(mut container) = unshared("TEST_IN_CONTAINER", "--pid --kill-child", "true") {
+            panic!("{}", container.exec());
+        }
+        block_on(async { add_up(&mut Comm::from_env().await?, 100_000).await }).unwrap();
+    });
+}
+
 /// The kernel has only a few ports for calls here, and the rendezvous is one of them.
 #[test]
 #[ignore = "needs user namespaces"]

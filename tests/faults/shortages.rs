@@ -1,6 +1,15 @@
 //! Ranks that lack memory, descriptors or rights.
 
+use std::fs::File;
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use unisono::{Comm, Error, Reduce};
 
 use crate::common::process::descriptors;
@@ -41,6 +50,50 @@ fn a_rank_without_descriptors_for_its_peers_strands_nobody() {
             });
         },
     );
+}
+
+/// Linux counts those of all the user's processes, and exempts root.
+#[test]
+fn ranks_wait_while_too_many_descriptors_are_on_their_way() {
+    common::jobs([3]).variants([""]).run_each(|| {
+        let (file, (sender, unread)) = (File::open("/").unwrap(), UnixStream::pair().unwrap());
+        let (many, mut space) = ([file.as_fd(); 100], [MaybeUninit::uninit(); 512]);
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        assert!(control.push(SendAncillaryMessage::ScmRights(&many)));
+        sendmsg(&sender, &[IoSlice::new(&[0])], &mut control, SendFlags::empty()).unwrap();
+        let mut rights = capabilities(None).unwrap();
+        rights.effective = CapabilitySet::empty();
+        set_capabilities(None, rights).unwrap();
+        limit(Resource::Nofile, 99);
+        std::thread::spawn(move || {
+            std::thread::sleep(Duration::from_secs(1));
+            drop(unread);
+        });
+        block_on(async { add_up(&mut Comm::from_env().await?, 1000).await }).unwrap();
+    });
+}
+
+#[test]
+fn a_shortage_that_has_passed_does_not_keep_a_team_from_growing() {
+    common::jobs([1]).variants([""]).run(async |mut comm| {
+        if !is_newcomer() {
+            // A visitor gets the last descriptor, and so the door gets none.
+            limit(Resource::Nofile, 64);
+            let job = std::env::var("UNISONO_JOB").unwrap();
+            let mut hoard = Vec::from_iter(std::iter::from_fn(|| File::open("/").ok()));
+            hoard.pop();
+            let status = unisono::status(Some(&job)).await.unwrap();
+            assert!(status[0].to_string().contains("no answer"), "{status:?}");
+            drop(hoard);
+            limit(Resource::Nofile, 256);
+
+            let mut newcomer = start_newcomer(&[("UNISONO_HOST", "another")]);
+            comm = comm.grow(2, AMPLE).await.unwrap().expect("the newcomer is admitted");
+            add_up(&mut comm, 1000).await.unwrap();
+            return assert!(newcomer.wait().unwrap().success());
+        }
+        add_up(&mut comm, 1000).await.unwrap();
+    });
 }
 
 #[test]
