@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -16,6 +16,7 @@ use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::{join_all, select};
 use rustc_hash::FxHashMap;
+use tokio::sync::mpsc::unbounded_channel;
 
 use super::{Operation, Team};
 use crate::algo;
@@ -122,20 +123,19 @@ impl Operation<'_> {
         let config = self.team.world.config.clone();
         let library = ucc::load(config.ucc_library.as_deref())?;
         let doorbell = self.team.executor().alarm.doorbell.clone();
-        let ((sender, events), (running, ended)) = (mpsc::channel(), oneshot::channel());
-        let post = move |event| sender.send(event).inspect(|()| doorbell.ring()).is_ok();
+        let ((events, mut inbox), (running, ended)) = (unbounded_channel(), oneshot::channel());
         let (rank, size) = (group.rank(), group.size());
-        let exchange = Arc::new(Exchange { rank, size, post: Box::new(post) });
+        let exchange = Arc::new(Exchange { rank, size, events, doorbell });
         let open = move || {
             let opened = Session::open(library, &config, exchange.clone());
             drop(running);
-            (exchange.post)(Event::Opened(opened));
+            exchange.post(Event::Opened(opened));
         };
         let thread = std::thread::Builder::new().name("unisono ucc".into()).spawn(open);
         thread.map_err(|error| Fault::system("start a thread for UCC", error))?;
         self.team.offload.threads.borrow_mut().push(ended);
         loop {
-            match poll_fn(|_| events.try_recv().map_or(Poll::Pending, Poll::Ready)).await {
+            match poll_fn(|_| inbox.try_recv().map_or(Poll::Pending, Poll::Ready)).await {
                 Event::Allgather(mine, reply) => {
                     let all = self.allgather_among(group, &mine).await?;
                     // It fails only if UCC has given up, which the next event says.

@@ -1,10 +1,14 @@
 //! How the thread that sets UCC up has the engine run allgathers for it.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
+use tokio::sync::mpsc::UnboundedSender;
+
 use super::Session;
 use super::sys::{self, Handle, Oob, Status};
+use crate::engine::Doorbell;
 
 /// How long a test waits for the engine. UCC may have other work between tests.
 const PAUSE: Duration = Duration::from_micros(200);
@@ -19,8 +23,9 @@ pub(crate) enum Event {
 pub(crate) struct Exchange {
     pub rank: usize,
     pub size: usize,
-    /// Hands an event over and wakes the engine. Returns whether anybody still listens.
-    pub post: Box<dyn Fn(Event) -> bool + Send + Sync>,
+    /// Closed once the team has failed.
+    pub events: UnboundedSender<Event>,
+    pub doorbell: Arc<Doorbell>,
 }
 
 struct Pending {
@@ -31,6 +36,11 @@ struct Pending {
 }
 
 impl Exchange {
+    /// Hands an event over and wakes the engine. Returns whether anybody still listens.
+    pub fn post(&self, event: Event) -> bool {
+        self.events.send(event).inspect(|()| self.doorbell.ring()).is_ok()
+    }
+
     /// The result must not be used once `self` has gone.
     pub(super) fn oob(&self) -> Oob {
         Oob {
@@ -55,7 +65,7 @@ unsafe extern "C" fn allgather(
     let (exchange, mine) =
         unsafe { (&*exchange.cast::<Exchange>(), std::slice::from_raw_parts(mine.cast(), len)) };
     let (reply, answer) = mpsc::channel();
-    if !(exchange.post)(Event::Allgather(mine.to_vec(), reply)) {
+    if !exchange.post(Event::Allgather(mine.to_vec(), reply)) {
         return sys::ERR_NO_MESSAGE;
     }
     let (into, len, status) = (all.cast(), len * exchange.size, sys::INPROGRESS);

@@ -51,6 +51,10 @@ impl Session {
                 && status != sys::OK
             {
                 ucc.check(status)?;
+                // A joint context does not ask the exchange, and would wait for a dead rank for good.
+                if exchange.events.is_closed() {
+                    return Err("the team has failed".into());
+                }
                 (ucc.ucc_context_progress)(context.handle);
             }
             Ok(Session { library, context, team, exchange, stage: Stage::default() })
