@@ -38,7 +38,7 @@ fn regenerate_ucx_bindings() {
     const FUNCTIONS: &str = "ucp_(get_version|init_version|cleanup|config_(read|modify|release)\
         |context_query\
         |worker_(create|destroy|get_address|release_address|get_efd|arm|progress|flush_nbx)\
-        |ep_(create|close_nbx)|request_(cancel|free|check_status)\
+        |ep_(create|close_nbx)|request_(cancel|free)\
         |tag_(send_nbx|recv_nbx|probe_nb|msg_recv_nbx))|ucs_status_string";
     const CONSTANTS: &str = "ucp_(feature|params_field|worker_params_field|ep_params_field\
         |context_attr_field|op_attr_t|ep_close_flags_t)";

@@ -85,6 +85,7 @@ pub use team::{Stats, Usage};
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/settings.md")]
+#[doc = include_str!("../docs/failures.md")]
 #[doc = include_str!("../docs/observing.md")]
 #[doc = include_str!("../docs/arrays.md")]
 struct Pages;

@@ -15,6 +15,10 @@ pub(crate) enum Message {
     Team { team: u64, from: usize, news: News },
     /// The sender's UCX address. It ends what is said at once over a new link.
     Hello { address: Vec<u8> },
+    /// Asks the receiver to [connect](super::remote) through UCX, before the sender does.
+    Connect,
+    /// The answer to that.
+    Connected,
     /// The answer to a question about a team that this rank may be about to form.
     Alive,
     /// The answer to a question about a team that this rank will never have.
@@ -31,8 +35,10 @@ pub(crate) enum Message {
 pub(crate) enum News {
     /// Where the sender's part of the board is.
     Seat(usize),
-    /// The sender's latest calls, and whether it wants the receiver's.
-    Position { trail: Trail, asks: bool },
+    /// The sender's latest calls, how many it has finished, and whether it wants the receiver's.
+    Position { trail: Trail, completed: u64, asks: bool },
+    /// The ranks that have not begun that collective, as its [lookout](super::lookout) has found.
+    Laggards { number: u64, ranks: Vec<usize> },
     /// The sender finished so many collectives, and will finish no more.
     Failed { completed: u64, cause: Error },
     /// No collective beyond `limit` may finish, as the sender has found or been told.
@@ -60,6 +66,11 @@ impl Team {
         self.others().for_each(|(rank, ..)| self.tell(rank, news.clone()));
     }
 
+    pub(super) fn position(&self, asks: bool) -> News {
+        let ledger = self.ledger.borrow();
+        News::Position { trail: ledger.trail(), completed: ledger.completed, asks }
+    }
+
     pub(super) fn announce_leaving(&self, has_panicked: bool) {
         let (completed, trail) = (self.ledger.borrow().completed, self.ledger.borrow().trail());
         let left = |trail, tally| News::Left { completed, trail, tally, has_panicked };
@@ -74,14 +85,17 @@ impl Team {
         let member = &self.members[from];
         match news {
             News::Seat(offset) => self.set_seat(from, offset),
-            News::Position { trail, asks } => {
+            News::Position { trail, completed, asks } => {
+                if asks && from < self.rank && trail.position() > completed {
+                    self.lookout.relieve(trail.position(), self.world.now());
+                }
                 member.trail.replace(trail);
                 self.compare_with(from);
                 if asks {
-                    let trail = self.ledger.borrow().trail();
-                    self.tell(from, News::Position { trail, asks: false });
+                    self.tell(from, self.position(false));
                 }
             }
+            News::Laggards { number, ranks } => self.lookout.note(number, ranks),
             News::Failed { completed, cause } => self.health.doom(completed, Cause::Error(cause)),
             News::Doomed { limit, cause } => self.health.doom(limit, cause),
             News::Left { completed, trail, tally, has_panicked } => {

@@ -17,6 +17,7 @@ mod lane;
 mod ledger;
 mod levels;
 mod line;
+mod lookout;
 mod mailbox;
 mod offload;
 mod operation;
@@ -81,6 +82,7 @@ pub(crate) struct Team {
     ledger: RefCell<Ledger>,
     health: Health,
     relay: relay::Relay,
+    lookout: lookout::Lookout,
     offload: offload::Offload,
     mailbox: Mailbox,
     counters: stats::Counters,

@@ -37,7 +37,7 @@ pub(super) async fn part(
 async fn ask_all(worker: &Rc<Worker>, peers: &[Rc<Peer>]) {
     // Last words may be waiting for their link.
     let is_meeting = |it: &Rc<Peer>| it.is_being_called() || it.is_linked() && it.is_yet_to_meet();
-    until(|| !peers.iter().any(is_meeting)).await;
+    until(|| !peers.iter().any(|peer| is_meeting(peer) || peer.is_connecting())).await;
     let is_concerned =
         |peer: &&Rc<Peer>| !peer.has_parted() && peer.endpoint().is_some_and(|it| it.is_used.get());
     let peers: Vec<_> = peers.iter().filter(is_concerned).collect();
@@ -68,6 +68,11 @@ impl Peer {
         if !self.parting.is_said.replace(true) && !self.is_gone() {
             self.tell(Message::Parting { has_farewell });
         }
+    }
+
+    /// Whether this rank is to send it nothing more through UCX.
+    pub(super) fn is_parting(&self) -> bool {
+        self.parting.is_said.get() || self.has_parted()
     }
 
     fn has_parted(&self) -> bool {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::future::Either;
 
 use super::parting::Parting;
-use super::remote::{self, Remote, Start};
+use super::remote::{self, Remote, Way};
 use super::{Line, Loss};
 use crate::bootstrap::Card;
 use crate::buffer::{Memory, Span};
@@ -91,27 +91,13 @@ impl Peer {
         Some(channel)
     }
 
-    pub(super) fn endpoint(&self) -> Option<&Endpoint> {
+    pub(super) fn remote(&self) -> Option<&Remote> {
         let Route::Ucx(remote) = &self.route else { return None };
-        remote.endpoint()
+        Some(remote)
     }
 
-    #[inline(always)]
-    fn through(
-        &self,
-        remote: &Remote,
-        start: Start,
-        (key, memory, span): (u64, &Rc<Memory>, Span),
-    ) -> remote::Transfer {
-        if let Some(endpoint) = remote.endpoint() {
-            return Either::Left(start(endpoint, key, memory, span));
-        }
-        let deferred = remote.defer(start, key, memory, span);
-        match &*self.gone.borrow() {
-            Some((_, reason)) => remote.fail(reason),
-            None => self.call(),
-        }
-        Either::Right(deferred)
+    pub(super) fn endpoint(&self) -> Option<&Endpoint> {
+        self.remote()?.endpoint()
     }
 }
 
@@ -123,7 +109,7 @@ impl Wire for Peer {
         match &self.route {
             Route::Shared(_, channel) => Either::Left(channel.send(key, memory, data)),
             Route::Ucx(remote) => {
-                Either::Right(self.through(remote, Endpoint::send, (key, memory, data)))
+                Either::Right(self.through(remote, Way::Send, (key, memory, data)))
             }
         }
     }
@@ -133,7 +119,7 @@ impl Wire for Peer {
         match &self.route {
             Route::Shared(_, channel) => Either::Left(channel.recv(key, memory, into)),
             Route::Ucx(remote) => {
-                Either::Right(self.through(remote, Endpoint::recv, (key, memory, into)))
+                Either::Right(self.through(remote, Way::Receive, (key, memory, into)))
             }
         }
     }

@@ -83,6 +83,11 @@ impl Team {
             || self.peer(rank).is_some_and(|peer| peer.is_linked() || peer.is_being_called())
     }
 
+    /// Whether some rank may not have all the others in view.
+    pub(super) fn exceeds_a_view(&self) -> bool {
+        self.relay.is_needed.get() && self.size() > VIEW + 1
+    }
+
     /// Whether this is the rank that can tell that `rank` has died if it vanishes.
     pub(super) fn precedes(&self, rank: usize) -> bool {
         (self.rank + 1) % self.size() == rank

@@ -8,7 +8,6 @@ use std::time::Duration;
 use tracing::subscriber::NoSubscriber;
 
 use super::Team;
-use super::control::News;
 use super::health::Cause;
 use super::lane::Running;
 use crate::engine::TicketId;
@@ -16,7 +15,7 @@ use crate::engine::helper::WATCH;
 use crate::error::Error;
 
 /// Questions come at doubling intervals, up to this.
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// About how many questions a whole team asks when it has just begun to wait.
 const FIRST_QUESTIONS: usize = 128;
@@ -35,11 +34,15 @@ impl Age {
         doublings(self.now) != doublings(self.before)
     }
 
+    /// Whether it has just passed a multiple of `pause`.
+    pub fn has_lasted_another(self, pause: Duration) -> bool {
+        self.now.as_nanos() / pause.as_nanos() != self.before.as_nanos() / pause.as_nanos()
+    }
+
     fn is_time_to_ask(self) -> bool {
-        let pauses = |age: Duration| age.as_millis() / LONGEST_PAUSE.as_millis();
         // The clock moves in ticks, so one tick may be no time at all.
         self.before > Duration::ZERO && self.has_doubled(WATCH)
-            || pauses(self.now) != pauses(self.before)
+            || self.has_lasted_another(LONGEST_PAUSE)
     }
 }
 
@@ -70,16 +73,19 @@ impl Team {
         if self.health.has_loss() && is_stuck() || is_overdue {
             return drop(self.surrender(entry));
         }
-        let mut late: Vec<_> = self.laggards(number).collect();
+        let config = &self.world.config;
+        let deadline = self.executor().tickets.deadline(running.ticket).unwrap_or(config.deadline);
+        self.look_out(number, age, deadline.min(config.timeout));
+        let mut late = self.all_laggards(number);
         // The laggards may be out of view, and then the ranks that see them get to speak first.
         let defers = late.is_empty()
-            && age.now <= self.world.config.deadline.saturating_add(LONGEST_PAUSE)
+            && age.now <= config.deadline.saturating_add(LONGEST_PAUSE)
             && !self.present().all(|rank| self.has_in_view(rank));
         if late.is_empty() {
             late.extend(self.present());
         }
         // All others have done their part and gone, so what has not come by now never will.
-        if age.now > self.world.config.timeout
+        if age.now > config.timeout
             && number > self.completed()
             && self.size() > 1
             && self.others().all(|other| other.2.is_gone())
@@ -191,13 +197,13 @@ impl Team {
 
     /// Asks for the ranks' positions, but none that has yet to answer the last question.
     pub(super) fn ask(&self, ranks: impl Iterator<Item = usize>) {
-        let trail = LazyCell::new(|| self.ledger.borrow().trail());
+        let question = LazyCell::new(|| self.position(true));
         for rank in ranks {
             if let Some(peer) =
                 self.peer(rank).filter(|peer| peer.asked_at.get().is_none() && !peer.is_gone())
             {
                 peer.asked_at.set(Some(self.world.now()));
-                self.tell(rank, News::Position { trail: (*trail).clone(), asks: true });
+                self.tell(rank, (*question).clone());
             }
         }
     }

@@ -12,6 +12,8 @@ use crate::transport::{Broken, Wire};
 
 /// The key of the last message between two ranks.
 const FAREWELL: u64 = 0;
+/// The key of a message that only makes a connection. It is never received.
+const GREETING: u64 = 1;
 
 pub(crate) struct Endpoint {
     worker: Rc<Worker>,
@@ -67,11 +69,22 @@ impl Endpoint {
     /// It asks for no answer through UCX. That would begin a handshake, and UCX 1.13 trips an
     /// assertion if it is closed in the middle of one.
     pub fn farewell(&self) -> Option<Transfer> {
-        let (handle, Worker { ucp, identity, .. }) = (*self.handle.get()?, &*self.worker);
-        Some(Transfer::start(&self.worker, None, Direction::Send, |parameters| {
-            // SAFETY: the endpoint is live and there is no data.
-            unsafe { ucp.ucp_tag_send_nbx(handle, ptr::null(), 0, FAREWELL ^ identity, parameters) }
-        }))
+        self.handle.get().map(|_| self.signal(FAREWELL))
+    }
+
+    /// Ends once this side is connected. Like the farewell, it begins no handshake.
+    pub fn greet(&self) -> Transfer {
+        self.signal(GREETING)
+    }
+
+    fn signal(&self, key: u64) -> Transfer {
+        let Worker { ucp, identity, .. } = *self.worker;
+        self.handle().map_or_else(Transfer::failed, |handle| {
+            Transfer::start(&self.worker, None, Direction::Send, |parameters| {
+                // SAFETY: the endpoint is live and there is no data.
+                unsafe { ucp.ucp_tag_send_nbx(handle, ptr::null(), 0, key ^ identity, parameters) }
+            })
+        })
     }
 
     /// Ends the peer's sends under `key` that have arrived and that nobody will receive.
@@ -147,7 +160,7 @@ impl Drop for Endpoint {
             ..Default::default()
         };
         // SAFETY: the endpoint is live and not used again. Forcing ends its orphaned sends.
-        unsafe { self.worker.adopt_closing(self.worker.ucp.ucp_ep_close_nbx(handle, &parameters)) };
+        unsafe { self.worker.release(self.worker.ucp.ucp_ep_close_nbx(handle, &parameters)) };
     }
 }
 

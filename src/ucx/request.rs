@@ -30,8 +30,6 @@ struct Record {
 pub(super) struct Requests {
     spare: Vec<Rc<Record>>,
     orphans: Vec<Rc<Record>>,
-    /// Forced closes of endpoints. They end, and end their orphans, only in later progress.
-    closing: Vec<ucs_status_ptr_t>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -96,7 +94,7 @@ impl Transfer {
         Transfer(State::Running(worker.clone(), record))
     }
 
-    pub(super) fn has_ended(&self) -> bool {
+    pub fn has_ended(&self) -> bool {
         !matches!(&self.0, State::Running(_, record) if record.end.get().is_none())
     }
 }
@@ -178,18 +176,9 @@ impl Worker {
         }
     }
 
-    /// # Safety
-    /// `handle` must be the result of closing an endpoint, and not be used again.
-    pub(super) unsafe fn adopt_closing(&self, handle: ucs_status_ptr_t) {
-        if immediate_status(handle).is_none() {
-            self.requests.borrow_mut().closing.push(handle);
-        }
-    }
-
     #[inline]
     pub(super) fn has_orphans(&self) -> bool {
-        let requests = self.requests.borrow();
-        !requests.orphans.is_empty() || !requests.closing.is_empty()
+        !self.requests.borrow().orphans.is_empty()
     }
 
     /// Frees the requests that nobody waits for and that have ended.
@@ -197,15 +186,10 @@ impl Worker {
     /// # Safety
     /// With `is_last` it frees the others too, and the worker must be destroyed next.
     pub(super) unsafe fn reap_orphans(&self, is_last: bool) {
-        let Requests { orphans, closing, .. } = &mut *self.requests.borrow_mut();
-        // SAFETY: each request is live, and only these lists have it. UCX calls no callback of a
+        let orphans = &mut self.requests.borrow_mut().orphans;
+        // SAFETY: each request is live, and only this list has it. UCX calls no callback of a
         // freed one, but may use its memory until it is destroyed, so that is kept.
         unsafe {
-            let has_ended =
-                |handle| self.ucp.ucp_request_check_status(handle) != sys::UCS_INPROGRESS;
-            closing
-                .extract_if(.., |&mut it| is_last || has_ended(it))
-                .for_each(|it| self.release(it));
             orphans
                 .extract_if(.., |it| it.end.get().is_some())
                 .for_each(|it| self.release(it.handle.get()));

@@ -1,82 +1,124 @@
 //! Where we want UCX to depart from its defaults. Whatever the user has set is left alone.
 
-use std::ffi::CString;
-
-use super::sys::{UCS_OK, Ucp, ucp_config_t};
 use crate::config::{Config, TransportChoice};
 
-/// # Safety
-/// `handle` must be a live configuration of `ucp`.
-pub(super) unsafe fn apply(ucp: &Ucp, handle: *mut ucp_config_t, config: &Config) {
-    let set = |key: &str, value: &str| {
-        let (Ok(key), Ok(value)) = (CString::new(key), CString::new(value)) else { return false };
-        // SAFETY: the caller vouches for the handle, and UCX copies the strings.
-        unsafe { ucp.ucp_config_modify(handle, key.as_ptr(), value.as_ptr()) == UCS_OK }
-    };
-    let is_users = |key: &str| std::env::var_os(format!("UCX_{key}")).is_some();
-    let prefer = |key: &str, value: &str| is_users(key) || set(key, value);
+const SHARED_MEMORY: [&str; 6] = ["all", "sm", "shm", "mm", "posix", "sysv"];
 
+/// The keys and values for `ucp_config_modify` in that `version`. `users` gives the value of the
+/// user's variable for a key.
+pub(super) fn changes(
+    config: &Config,
+    version: [u32; 3],
+    users: impl Fn(&str) -> Option<String>,
+) -> Vec<(&'static str, String)> {
     // UCX's ports are unauthenticated, so they stay on loopback unless a network is named.
-    match &config.network {
-        Some(interfaces) => set("NET_DEVICES", interfaces),
-        None => prefer("NET_DEVICES", "lo"),
-    };
+    let devices = config.network.clone().or(users("NET_DEVICES")).unwrap_or("lo".into());
+    let mut defaults = Vec::new();
+
     // UCX stripes over two devices at most, and over one where it sends without RDMA.
-    let rails = devices(config).split(',').count();
-    if rails > 1 {
-        prefer("MAX_RNDV_RAILS", &rails.to_string());
-        prefer("MAX_EAGER_RAILS", &rails.to_string());
+    let rails = devices.split(',').count();
+    if rails > 1 && !devices.starts_with('^') {
+        defaults.extend(["MAX_RNDV_RAILS", "MAX_EAGER_RAILS"].map(|key| (key, rails.to_string())));
     }
-    match config.transport {
-        // Only ranks that count as remote come through UCX, even if they share this machine.
-        TransportChoice::Auto => prefer("TLS", "^sm"),
-        // Endpoints that report a lost peer would otherwise pass over shared memory for TCP.
-        TransportChoice::Ucx => {
-            allows(&["sm", "shm", "mm", "posix", "sysv"]) && prefer("MM_ERROR_HANDLING", "y")
-        }
-    };
-    // Old versions take these keys without a prefix, and new ones refuse them so.
-    let set_tcp = |key: &str, value: &str| set(key, value) || set(&format!("TCP_{key}"), value);
-    if may_use_tcp(config) {
-        // The default of 8 KiB halves TCP's bandwidth.
-        if !is_users("TCP_TX_SEG_SIZE") && !is_users("TCP_RX_SEG_SIZE") {
-            // The old protocols stripe by whole segments, so a message must have several.
-            let needs_several = rails > 1 && ucp.version() < [1, 18, 0];
-            set_tcp("TX_SEG_SIZE", if needs_several { "64K" } else { "256K" });
-            set_tcp("RX_SEG_SIZE", "256K");
-        }
-        // No zero-copy sends. When the peer dies in the middle of one, `uct_tcp_ep_sendv` completes
-        // it twice, which corrupts a request or trips an assertion. Without a prefix the key would
-        // also disable cross-memory attach.
-        if !is_users("TCP_MAX_IOV") && !is_users("CMA_MEMORY_INVALIDATE") {
-            set_tcp("MAX_IOV", "0");
-        }
-        // If the peer dies right after a blocking connect, `uct_tcp_ep_connect` returns an endpoint
-        // that it has already queued for destruction. A nonblocking one fails later, and cleanly.
-        if !is_users("TCP_CONN_NB") {
-            set_tcp("CONN_NB", "y");
-        }
-        // In these the new protocols trip an assertion when they give up a long send of that kind.
-        if matches!(ucp.version(), [1, 16 | 17, _]) {
-            prefer("PROTO_ENABLE", "n");
+
+    // A rank that is killed while it writes to UCX's shared memory blocks the reader for good.
+    let transports = users("TLS").unwrap_or(if config.is_local { "all" } else { "^sm" }.into());
+    let (is_exclusion, mut names) =
+        (transports.starts_with('^'), transports.trim_start_matches('^').split(','));
+    let has_tcp = names.clone().any(|name| ["all", "tcp"].contains(&name)) != is_exclusion;
+    let asks_to_share = !is_exclusion && names.any(|name| SHARED_MEMORY.contains(&name));
+    if asks_to_share && config.transport == TransportChoice::Ucx {
+        // Endpoints that report a lost peer would otherwise pass it over.
+        defaults.push(("MM_ERROR_HANDLING", "y".into()));
+    }
+    defaults.push(("TLS", transports));
+
+    // UCX warns of a key that no transport takes. An RDMA device is named with its port: `mlx5_0:1`.
+    if has_tcp && (devices.starts_with('^') || devices.split(',').any(|it| !it.contains(':'))) {
+        defaults.extend(for_tcp(version, rails, &users).map(|(key, value)| (key, value.into())));
+    }
+    defaults.retain(|(key, _)| users(key).is_none());
+    defaults.push(("NET_DEVICES", devices));
+
+    // Each version accepts only one spelling, and up to 1.20.0 the other is not refused but ignored.
+    if version < [1, 17, 0] {
+        defaults.iter_mut().for_each(|(key, _)| *key = key.trim_start_matches("TCP_"));
+    }
+    defaults
+}
+
+fn for_tcp(
+    version: [u32; 3],
+    rails: usize,
+    users: impl Fn(&str) -> Option<String>,
+) -> impl Iterator<Item = (&'static str, &'static str)> {
+    // A blocking connect to a host that is cut off holds the engine for minutes. And if the peer dies
+    // right after one, `uct_tcp_ep_connect` returns an endpoint that it has queued for destruction.
+    let mut defaults = vec![("TCP_CONN_NB", "y")];
+    // The default of 8 KiB halves TCP's bandwidth.
+    if users("TCP_TX_SEG_SIZE").or(users("TCP_RX_SEG_SIZE")).is_none() {
+        // The old protocols stripe by whole segments, so a message must have several.
+        let sent = if rails > 1 && version < [1, 18, 0] { "64K" } else { "256K" };
+        defaults.extend([("TCP_TX_SEG_SIZE", sent), ("TCP_RX_SEG_SIZE", "256K")]);
+    }
+    // No zero-copy sends. When the peer dies in the middle of one, `uct_tcp_ep_sendv` completes it
+    // twice, which corrupts a request or trips an assertion. Without its prefix the key would also
+    // disable cross-memory attach.
+    if version >= [1, 17, 0] || users("CMA_MEMORY_INVALIDATE").is_none() {
+        defaults.push(("TCP_MAX_IOV", "0"));
+    }
+    // In these the new protocols trip an assertion when they give up a long send of that kind.
+    if matches!(version, [1, 16 | 17, _]) {
+        defaults.push(("PROTO_ENABLE", "n"));
+    }
+    defaults.into_iter()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Asserts that the changes for a user's `variables` have each of `expected`, or lack those
+    /// that begin with `!`.
+    #[track_caller]
+    fn check(config: &Config, minor: u32, variables: &str, expected: &str) {
+        let pairs = || variables.split(' ').filter_map(|pair| pair.split_once('='));
+        let users = |key: &str| pairs().find(|pair| pair.0 == key).map(|pair| pair.1.into());
+        let changes = changes(config, [1, minor, 0], users);
+        let changes = Vec::from_iter(changes.iter().map(|(key, value)| format!("{key}={value}")));
+        for word in expected.split(' ') {
+            let is_there = changes.iter().any(|it| it.starts_with(word.trim_start_matches('!')));
+            assert_ne!(is_there, word.starts_with('!'), "{word}: {changes:?}");
         }
     }
-}
 
-/// Whether the user's `UCX_TLS` leaves a transport in, under any of its `names`. UCX warns of a key
-/// that no transport takes.
-fn allows(names: &[&str]) -> bool {
-    std::env::var("UCX_TLS").ok().filter(|list| list != "all").is_none_or(|list| {
-        let is_listed = list.trim_start_matches('^').split(',').any(|name| names.contains(&name));
-        is_listed != list.starts_with('^')
-    })
-}
+    #[test]
+    fn each_version_gets_the_spelling_that_it_heeds() {
+        let config = Config::default();
+        check(&config, 13, "", "MAX_IOV=0 CONN_NB=y !TCP_ NET_DEVICES=lo");
+        check(&config, 16, "TCP_CONN_NB=n", "MAX_IOV=0 !CONN_NB PROTO_ENABLE=n");
+        check(&config, 17, "", "TCP_MAX_IOV=0 TCP_CONN_NB=y TCP_TX_SEG_SIZE=256K !MAX_IOV");
+    }
 
-fn devices(config: &Config) -> String {
-    config.network.clone().or(std::env::var("UCX_NET_DEVICES").ok()).unwrap_or_default()
-}
+    #[test]
+    fn tcp_is_adjusted_wherever_it_may_be_used() {
+        for (variables, expected) in [
+            ("TLS=rc,sm", "!TCP_"),
+            ("TLS=^tcp", "!TCP_"),
+            ("NET_DEVICES=mlx5_0:1,mlx5_1:1", "!TCP_ MAX_RNDV_RAILS=2"),
+            ("NET_DEVICES=^mlx5_0:1,mlx5_1:1", "TCP_MAX_IOV !MAX_RNDV_RAILS"),
+            ("TLS=all", "TCP_MAX_IOV !TLS"),
+        ] {
+            check(&Config::default(), 22, variables, expected);
+        }
+    }
 
-fn may_use_tcp(config: &Config) -> bool {
-    // An RDMA device is named with its port, as in `mlx5_0:1`.
-    allows(&["tcp"]) && devices(config).split(',').any(|device| !device.contains(':'))
+    #[test]
+    fn shared_memory_is_left_out_unless_it_is_asked_for_or_no_rank_can_be_killed_alone() {
+        let config = Config { transport: TransportChoice::Ucx, ..Config::default() };
+        check(&config, 22, "", "TLS=^sm !MM_");
+        check(&config, 22, "TLS=^cuda", "!TLS !MM_");
+        check(&config, 22, "TLS=sm,self", "MM_ERROR_HANDLING=y");
+        check(&Config { is_local: true, ..config }, 22, "", "TLS=all MM_ERROR_HANDLING=y");
+    }
 }

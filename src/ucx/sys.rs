@@ -487,8 +487,6 @@ pub struct Ucp {
         message: ucp_tag_message_h,
         param: *const ucp_request_param_t,
     ) -> ucs_status_ptr_t,
-    pub ucp_request_check_status:
-        unsafe extern "C" fn(request: *mut ::std::os::raw::c_void) -> ucs_status_t,
     pub ucp_request_cancel:
         unsafe extern "C" fn(worker: ucp_worker_h, request: *mut ::std::os::raw::c_void),
     pub ucp_request_free: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void),
@@ -539,8 +537,6 @@ impl Ucp {
         let ucp_tag_probe_nb = unsafe { __library.get(b"ucp_tag_probe_nb\0") }.map(|sym| *sym)?;
         let ucp_tag_msg_recv_nbx =
             unsafe { __library.get(b"ucp_tag_msg_recv_nbx\0") }.map(|sym| *sym)?;
-        let ucp_request_check_status =
-            unsafe { __library.get(b"ucp_request_check_status\0") }.map(|sym| *sym)?;
         let ucp_request_cancel =
             unsafe { __library.get(b"ucp_request_cancel\0") }.map(|sym| *sym)?;
         let ucp_request_free = unsafe { __library.get(b"ucp_request_free\0") }.map(|sym| *sym)?;
@@ -569,7 +565,6 @@ impl Ucp {
             ucp_tag_recv_nbx,
             ucp_tag_probe_nb,
             ucp_tag_msg_recv_nbx,
-            ucp_request_check_status,
             ucp_request_cancel,
             ucp_request_free,
             ucp_worker_flush_nbx,
@@ -721,12 +716,6 @@ impl Ucp {
         param: *const ucp_request_param_t,
     ) -> ucs_status_ptr_t {
         unsafe { (self.ucp_tag_msg_recv_nbx)(worker, buffer, count, message, param) }
-    }
-    pub unsafe fn ucp_request_check_status(
-        &self,
-        request: *mut ::std::os::raw::c_void,
-    ) -> ucs_status_t {
-        unsafe { (self.ucp_request_check_status)(request) }
     }
     pub unsafe fn ucp_request_cancel(
         &self,

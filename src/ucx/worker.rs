@@ -1,6 +1,7 @@
 //! A rank's UCX context and worker, as a source of events for its engine.
 
 use std::cell::RefCell;
+use std::ffi::CString;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::rc::Rc;
@@ -12,6 +13,7 @@ use super::{library, settings};
 use crate::config::Config;
 use crate::engine::{Alarm, Source};
 use crate::error::{Error, Result};
+use crate::sys::variable;
 
 pub(crate) struct Worker {
     pub(super) ucp: &'static Ucp,
@@ -53,10 +55,11 @@ impl Worker {
         unsafe {
             let mut options = ptr::null_mut();
             ucp.check(ucp.ucp_config_read(ptr::null(), ptr::null(), &mut options))?;
-            settings::apply(ucp, options, config);
-            let status = ucp.ucp_init_version(major, minor, &context, options, &mut self.context);
+            let started = adjust(ucp, options, config).and_then(|()| {
+                ucp.check(ucp.ucp_init_version(major, minor, &context, options, &mut self.context))
+            });
             ucp.ucp_config_release(options);
-            ucp.check(status)?;
+            started?;
             ucp.check(ucp.ucp_worker_create(self.context, &worker, &mut self.handle))?;
             ucp.check(ucp.ucp_worker_get_efd(self.handle, &mut self.events))?;
         }
@@ -66,6 +69,11 @@ impl Worker {
     fn events(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open as long as the worker.
         unsafe { BorrowedFd::borrow_raw(self.events) }
+    }
+
+    /// Whether `ucp_request_send_state_ff` asserts that no answer in a handshake is ever given up.
+    pub fn has_brittle_handshake(&self) -> bool {
+        self.ucp.version() < [1, 14, 0]
     }
 
     /// Ends once UCX has sent all that it holds, such as its answers to the peers' long messages.
@@ -110,6 +118,24 @@ impl Worker {
             }
         }
     }
+}
+
+/// # Safety
+/// `options` must be a live configuration of `ucp`.
+unsafe fn adjust(
+    ucp: &Ucp,
+    options: *mut sys::ucp_config_t,
+    config: &Config,
+) -> Result<(), String> {
+    let users = |key: &str| variable(&format!("UCX_{key}"));
+    settings::changes(config, ucp.version(), users).into_iter().try_for_each(|(key, value)| {
+        let refused = |cause| format!("it refuses {key}={value:?} ({cause})");
+        let text = |text: &str| CString::new(text).map_err(|error| refused(error.to_string()));
+        let (key, value) = (text(key)?, text(&value)?);
+        // SAFETY: the caller vouches for the options, and UCX copies the strings.
+        ucp.check(unsafe { ucp.ucp_config_modify(options, key.as_ptr(), value.as_ptr()) })
+            .map_err(refused)
+    })
 }
 
 impl Source for Worker {

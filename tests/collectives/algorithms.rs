@@ -99,7 +99,7 @@ fn reproducible_bits_depend_on_neither_algorithm_nor_bucket() {
 #[test]
 fn ucx_with_any_threshold_and_over_tcp_alone() {
     let settings = ["UCX_RNDV_THRESH=1", "UCX_RNDV_THRESH=inf", "UCX_TLS=tcp,self"];
-    jobs([2, 5]).variants(settings.map(|it| format!("UNISONO_TRANSPORT=ucx {it}"))).run(
+    jobs([2, 5]).variants(settings.map(|it| format!("{} {it}", BOTH_TRANSPORTS[1]))).run(
         async |mut comm| {
             Sums::new().sweep(&mut comm, &[256, 32 << 10, 1 << 20], 2).await;
             crate::messages::pass_round_every_size(&mut comm).await;

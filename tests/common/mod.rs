@@ -16,7 +16,9 @@ use tempfile::TempDir;
 use unisono::Comm;
 
 pub const ALL_SIZES: [usize; 7] = [1, 2, 3, 4, 5, 7, 8];
-pub const BOTH_TRANSPORTS: [&str; 2] = ["UNISONO_TRANSPORT=auto", "UNISONO_TRANSPORT=ucx"];
+/// As under `unisono run`, which lets UCX use its shared memory.
+pub const BOTH_TRANSPORTS: [&str; 2] =
+    ["UNISONO_TRANSPORT=auto", "UNISONO_TRANSPORT=ucx UCX_TLS=all"];
 /// Both transports, and hosts of two ranks, which use the one inside and the other between them.
 pub const ALL_LAYOUTS: [&str; 3] = [BOTH_TRANSPORTS[0], BOTH_TRANSPORTS[1], "UNISONO_HOST={pair}"];
 

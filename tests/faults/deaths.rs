@@ -1,5 +1,6 @@
 //! Ranks that die or leave.
 
+use std::process::Command;
 use std::time::Duration;
 
 use rustix::process::Signal;
@@ -11,7 +12,7 @@ use crate::support::*;
 
 #[test]
 fn every_survivor_names_a_rank_that_is_killed_mid_operation() {
-    job(7).run_losing(&[4], async |mut comm| {
+    common::jobs([7]).variants(common::ALL_LAYOUTS).run_losing(&[4], async |mut comm| {
         pids(&mut comm).await;
         if comm.rank() == 4 {
             die_after(Duration::from_millis(fastrand::u64(..50)));
@@ -175,4 +176,24 @@ fn a_death_during_long_tcp_sends_harms_no_survivor() {
         }),
         |endings| assert_lost(endings, &[1]),
     );
+}
+
+/// Rank 1 gets the request for UCX's handshake, which a first long message begins, but no more.
+#[test]
+fn a_death_in_the_middle_of_a_handshake_harms_no_survivor() {
+    common::jobs([2]).variants(["UNISONO_HOST={rank}"]).run_losing(&[0], async |mut comm| {
+        if comm.rank() == 0 {
+            comm.send(vec![0u8], 1, 0).await.unwrap();
+            let other = pid_of(1);
+            eventually("rank 1 is frozen", || is_frozen(other));
+            let _unread = comm.send(vec![0u8; 8 << 20], 1, 0);
+            let wake = format!("sleep 0.1; kill -CONT {other}; sleep 0.5; kill -KILL $PPID");
+            let _waker = Command::new("sh").args(["-c", &wake]).spawn().unwrap();
+            freeze();
+        }
+        sign_in(&comm);
+        comm.recv(vec![0u8], 0, 0).await.unwrap();
+        freeze();
+        assert_peer_lost(&comm.recv(vec![0u8; 8 << 20], 0, 0).await.unwrap_err(), 0);
+    });
 }

@@ -8,7 +8,7 @@ use crate::common::{self, assert_says, block_on};
 use crate::support::*;
 
 fn rank_0_is_replaced(settings: &str) {
-    job_with(4, &format!("{settings} {UCX_OVER_TCP}")).run_losing(&[0], async |mut comm| {
+    job_with(4, settings).run_losing(&[0], async |mut comm| {
         let mut newcomers = Vec::new();
         if !is_newcomer() {
             pids(&mut comm).await;
@@ -80,10 +80,7 @@ fn a_newcomer_with_other_settings_is_told_and_the_team_goes_on() {
 
 #[test]
 fn a_death_at_any_moment_of_growing_leaves_one_team() {
-    let layouts = common::ALL_LAYOUTS
-        .repeat(3)
-        .into_iter()
-        .map(|it| format!("{it} {SILENCE} {UCX_OVER_TCP}"));
+    let layouts = LAYOUTS.repeat(3).into_iter().map(|it| format!("{it} {SILENCE}"));
     let body = || {
         block_on(async {
             let mut comm = loop {

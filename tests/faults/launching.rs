@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 use unisono::Comm;
 
-use crate::common::{BOTH_TRANSPORTS, block_on};
+use crate::common::block_on;
 use crate::support::*;
 
 const UNISONO: &str = env!("CARGO_BIN_EXE_unisono");
@@ -106,11 +106,11 @@ fn a_failure_beyond_the_restarts_ends_the_job() {
 
 #[test]
 fn the_elastic_example_trains_through_a_kill_and_a_rejoin() {
-    for transport in BOTH_TRANSPORTS {
+    for transport in ["auto", "ucx"] {
         let mut launcher = Command::new("timeout")
             .args(["180", UNISONO, "run", "-n", "3", "--restarts", "1", "--"])
             .arg(crate::common::examples::program("elastic"))
-            .envs([transport, UCX_OVER_TCP].into_iter().filter_map(|it| it.split_once('=')))
+            .env("UNISONO_TRANSPORT", transport)
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();

@@ -10,10 +10,10 @@ use crate::common::{self, Jobs, assert_says, block_on, on_tokio};
 use crate::support::*;
 
 const UCC: &str = "UNISONO_ALGORITHMS=allreduce=ucc;broadcast=ucc";
-const LAYOUTS: [&str; 2] = ["UNISONO_HOST={rank}", "UNISONO_HOST={pair}"];
+const HOSTS: [&str; 2] = ["UNISONO_HOST={rank}", "UNISONO_HOST={pair}"];
 
 fn with_ucc(size: usize, settings: &str) -> Jobs {
-    common::jobs([size]).variants(LAYOUTS.map(|layout| format!("{UCC} {layout} {settings}")))
+    common::jobs([size]).variants(HOSTS.map(|layout| format!("{UCC} {layout} {settings}")))
 }
 
 #[test]
@@ -43,7 +43,7 @@ fn ucc_never_sees_calls_that_disagree() {
 #[test]
 #[ignore = "needs UCC"]
 fn a_death_in_ucc_is_named_and_the_survivors_go_on_in_it() {
-    let variants = LAYOUTS.repeat(3).into_iter().map(|layout| format!("{UCC} {layout}"));
+    let variants = HOSTS.repeat(3).into_iter().map(|layout| format!("{UCC} {layout}"));
     common::jobs([4]).variants(variants).run_losing(&[2], async |mut comm| {
         add_up(&mut comm, 1 << 20).await.unwrap();
         pids(&mut comm).await;

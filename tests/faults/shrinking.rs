@@ -28,7 +28,7 @@ async fn shrink_alike(comm: &mut Comm) -> unisono::Result<()> {
 
 #[test]
 fn the_survivors_of_rank_0_go_on_in_order_with_their_buffers() {
-    job_with(5, UCX_OVER_TCP).run_losing(&[0], async |mut comm| {
+    job(5).run_losing(&[0], async |mut comm| {
         let mut buffer = comm.alloc::<u32>(100_000).unwrap();
         buffer.fill(3);
         pids(&mut comm).await;
@@ -45,7 +45,7 @@ fn the_survivors_of_rank_0_go_on_in_order_with_their_buffers() {
 
 #[test]
 fn leaders_die_one_after_another_while_the_rest_shrink() {
-    job_with(6, UCX_OVER_TCP).run_losing(&[0, 1, 2, 3], async |mut comm| {
+    job(6).run_losing(&[0, 1, 2, 3], async |mut comm| {
         pids(&mut comm).await;
         match launch_rank() {
             0 => die(),
@@ -66,7 +66,7 @@ fn leaders_die_one_after_another_while_the_rest_shrink() {
 
 #[test]
 fn the_last_rank_goes_on_alone_and_keeps_nothing_of_the_dead() {
-    job_with(4, UCX_OVER_TCP).run_losing(&[0, 1, 3], async |mut comm| {
+    job(4).run_losing(&[0, 1, 3], async |mut comm| {
         let mut held = Vec::new();
         for victim in [3, 0, 1] {
             pids(&mut comm).await;
@@ -125,7 +125,7 @@ fn a_buffer_that_was_being_sent_is_freed_once_the_failed_team_has_gone() {
 
 #[test]
 fn a_majority_expels_a_frozen_rank_which_gets_errors_in_all_its_teams() {
-    job_with(5, &format!("{SILENCE} {UCX_OVER_TCP}")).run_losing(&[4], async |mut comm| {
+    job_with(5, SILENCE).run_losing(&[4], async |mut comm| {
         let mut twin = comm.duplicate().await.unwrap();
         let pids = pids(&mut comm).await;
         match comm.rank() {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 use unisono::{Comm, Op, Reduce};
 
-use crate::common::{self, ALL_LAYOUTS, Ending};
+use crate::common::{self, Ending};
 use crate::namespaces::on_hosts;
 use crate::support::*;
 
@@ -66,9 +66,9 @@ fn print_figures(name: &str, delays: &[[f64; 2]]) {
 #[test]
 #[ignore = "takes minutes"]
 fn a_thousand_kills_at_random_moments() {
-    for (layout, kills) in ALL_LAYOUTS.into_iter().zip([500, 250, 250]) {
+    for (layout, kills) in LAYOUTS.into_iter().zip([500, 250, 250]) {
         let all = RefCell::new(Vec::new());
-        let jobs = common::jobs(vec![4; kills]).variants([format!("{layout} {UCX_OVER_TCP}")]);
+        let jobs = common::jobs(vec![4; kills]).variants([layout]);
         jobs.run_and_check(common::on_tokio(lose_a_rank), |it| all.borrow_mut().push(delays(it)));
         print_figures(layout, &all.take());
     }
@@ -111,7 +111,7 @@ fn some_call(comm: &mut Comm, kind: u8, len: usize, seed: usize) -> (Op<Vec<usiz
 #[test]
 #[ignore = "takes minutes"]
 fn ten_million_mixed_operations_with_drops_and_delays() {
-    let counts = ALL_LAYOUTS.into_iter().zip([10_000_000, 1_000_000, 500_000]);
+    let counts = common::ALL_LAYOUTS.into_iter().zip([10_000_000, 1_000_000, 500_000]);
     let variants = counts.map(|(layout, count)| format!("{layout} OPERATIONS={count}"));
     common::jobs([3]).variants(variants).run(async |mut comm| {
         let count: usize = std::env::var("OPERATIONS").unwrap().parse().unwrap();

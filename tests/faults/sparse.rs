@@ -1,11 +1,11 @@
 //! Teams in which most pairs of ranks have no link, as each rank is a host of its own.
 
 use std::os::fd::BorrowedFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rustix::net::sockopt::{socket_domain, socket_peercred};
 use rustix::net::{AddressFamily, getpeername};
-use rustix::process::{Pid, Signal, getpid};
+use rustix::process::{Signal, getpid};
 use unisono::{Comm, Error};
 
 use crate::common::process::{descriptors, eventually};
@@ -15,29 +15,6 @@ use crate::support::*;
 /// Rank `r` of nine starts out linked with `r ± 1` and `r ± 4`.
 fn nine_hosts(settings: &str) -> Jobs {
     common::jobs([9]).variants([format!("UNISONO_HOST={{rank}} {settings}")])
-}
-
-/// Leaves a sign that passes through no link.
-fn sign(name: &str) -> PathBuf {
-    let job = std::env::var("UNISONO_JOB").unwrap();
-    Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{job}-{name}"))
-}
-
-fn sign_in(comm: &Comm) {
-    let pid = std::process::id().to_string();
-    std::os::unix::fs::symlink(pid, sign(&comm.rank().to_string())).unwrap();
-}
-
-/// Waits until `rank` has signed in.
-fn pid_of(rank: usize) -> Pid {
-    let read = || std::fs::read_link(sign(&rank.to_string()));
-    eventually("the rank has signed in", || read().is_ok());
-    Pid::from_raw(read().unwrap().to_str().unwrap().parse().unwrap()).unwrap()
-}
-
-fn await_end(rank: usize) {
-    let output = format!("/proc/{}/fd/1", pid_of(rank).as_raw_pid());
-    eventually("the rank has ended", || !std::fs::exists(&output).unwrap_or(false));
 }
 
 /// Waits for a message that never comes, from a rank that is linked already.
@@ -73,17 +50,18 @@ fn a_rank_starts_with_few_links_and_makes_the_others_as_it_needs_them() {
 }
 
 #[test]
-fn a_late_rank_is_named_though_most_cannot_see_it() {
-    common::jobs([48]).variants(["UNISONO_HOST={rank} UNISONO_DEADLINE=6s"]).run(
-        async |mut comm| {
-            if comm.rank() == 40 {
-                return await_end(0);
-            }
-            sign_in(&comm);
-            let error = comm.barrier().await.unwrap_err();
-            assert!(matches!(&error, Error::Timeout { ranks, .. } if *ranks == [40]), "{error}");
-        },
-    );
+fn all_late_ranks_are_named_though_no_rank_has_them_all_in_view() {
+    const LATE: [usize; 3] = [7, 23, 40];
+    let jobs = common::jobs([48]).variants(["UNISONO_HOST={rank} UNISONO_DEADLINE=8s"]);
+    jobs.run(async |mut comm| {
+        sign_in(&comm);
+        (0..48).for_each(|rank| _ = pid_of(rank));
+        if LATE.contains(&comm.rank()) {
+            return await_end(0);
+        }
+        let error = comm.barrier().await.unwrap_err();
+        assert!(matches!(&error, Error::Timeout { ranks, .. } if *ranks == LATE), "{error}");
+    });
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Ways for a rank to come to grief, and checks on what the others make of it.
 
 use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::time::Duration;
 
@@ -12,17 +13,17 @@ use crate::common::{self, ALL_LAYOUTS, Ending, Jobs};
 
 /// Short enough to wait for, and long enough that a busy machine does not pass for a frozen one.
 pub const SILENCE: &str = "UNISONO_TIMEOUT=4s";
-/// For jobs that go on after a kill, which can block UCX's shared memory for good.
-pub const UCX_OVER_TCP: &str = "UCX_TLS=^sm";
+/// Both transports, and hosts of two ranks, with the settings under which survivors go on.
+pub const LAYOUTS: [&str; 3] = [ALL_LAYOUTS[0], "UNISONO_TRANSPORT=ucx", ALL_LAYOUTS[2]];
 pub const AMPLE: Duration = Duration::from_secs(60);
 
-/// A job on both transports, and on hosts of two ranks.
+/// A job in each of the layouts.
 pub fn job(size: usize) -> Jobs {
     job_with(size, "")
 }
 
 pub fn job_with(size: usize, settings: &str) -> Jobs {
-    common::jobs([size]).variants(ALL_LAYOUTS.map(|layout| format!("{layout} {settings}")))
+    common::jobs([size]).variants(LAYOUTS.map(|layout| format!("{layout} {settings}")))
 }
 
 pub trait Casualties {
@@ -146,4 +147,27 @@ pub fn memory(name: &str) -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let line = status.lines().find(|line| line.starts_with(name)).unwrap();
     line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
+}
+
+/// Leaves a sign that passes through no link.
+fn sign(name: &str) -> PathBuf {
+    let job = std::env::var("UNISONO_JOB").unwrap();
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{job}-{name}"))
+}
+
+pub fn sign_in(comm: &Comm) {
+    let pid = std::process::id().to_string();
+    std::os::unix::fs::symlink(pid, sign(&comm.rank().to_string())).unwrap();
+}
+
+/// Waits until `rank` has signed in.
+pub fn pid_of(rank: usize) -> Pid {
+    let read = || std::fs::read_link(sign(&rank.to_string()));
+    eventually("the rank has signed in", || read().is_ok());
+    Pid::from_raw(read().unwrap().to_str().unwrap().parse().unwrap()).unwrap()
+}
+
+pub fn await_end(rank: usize) {
+    let output = format!("/proc/{}/fd/1", pid_of(rank).as_raw_pid());
+    eventually("the rank has ended", || !std::fs::exists(&output).unwrap_or(false));
 }

@@ -10,6 +10,7 @@ use crate::bootstrap::{Card, Identity, Link};
 use crate::error::{Error, Result};
 use crate::team::control::News;
 use crate::team::peer::Route;
+use crate::team::remote::Remote;
 use crate::team::{Line, Message, Peer, Team};
 
 /// How many teams' partings are kept for ranks that may yet call. Beyond that they are all called.
@@ -38,8 +39,7 @@ impl World {
 
     pub fn add_remote(&self, card: Card, line: Line) -> Result<()> {
         self.check_is_running()?;
-        self.ucx()?;
-        self.add_peer(card, line, Route::Ucx(Default::default()));
+        self.add_peer(card, line, Route::Ucx(Remote::new(&*self.ucx()?)));
         Ok(())
     }
 

@@ -65,11 +65,16 @@ impl World {
         match message {
             Message::Team { team, from: rank, news } => self.receive_news(&peer, team, rank, news),
             Message::Hello { address } => {
-                if let (Route::Ucx(remote), Ok(worker)) = (&peer.route, self.ucx()) {
+                if let (Some(remote), Ok(worker)) = (peer.remote(), self.ucx()) {
                     remote.open(Endpoint::new(worker, from, address));
                     self.executor.note_progress();
                 }
                 self.note_linking(Ok(()));
+            }
+            Message::Connect => peer.hear_connect(&self.executor),
+            Message::Connected => {
+                peer.remote().inspect(|remote| remote.hear_connected());
+                self.executor.note_progress();
             }
             Message::Alive => {}
             Message::Parting { has_farewell } => peer.hear_parting(has_farewell, &self.executor),
@@ -122,9 +127,7 @@ impl World {
     /// No more will be heard from a peer. The first reason stays.
     pub fn lose(&self, identity: Identity, loss: Loss, reason: String) {
         let Some(peer) = self.peer(identity).filter(|peer| !peer.is_gone()) else { return };
-        if let Route::Ucx(remote) = &peer.route {
-            remote.fail(&reason);
-        }
+        peer.remote().inspect(|remote| remote.fail(&reason));
         if loss == Loss::Silent {
             self.cut_off.borrow_mut().insert(identity);
         }

@@ -106,6 +106,7 @@ impl World {
             ledger: RefCell::new(Ledger::new(id)),
             health: Health::new(),
             relay: Default::default(),
+            lookout: Default::default(),
             offload: Default::default(),
             mailbox: Default::default(),
             #[cfg(feature = "cuda")]

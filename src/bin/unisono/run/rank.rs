@@ -11,6 +11,7 @@ use rustix::process::{
     Pid, Resource, Rlimit, Signal, getrlimit, set_parent_process_death_signal, setrlimit,
 };
 use rustix::thread::{CpuSet, sched_setaffinity};
+use unisono::{Config, TransportChoice};
 
 use super::{Bind, Job};
 use crate::topology::Topology;
@@ -31,6 +32,8 @@ pub struct Plan {
     cpus: Option<Vec<Vec<usize>>>,
     /// Where a rank holds its lifeline: above the descriptors that it is likely to open.
     lifeline_number: RawFd,
+    /// Whether the ranks of this host reach each other through UCX.
+    uses_ucx: bool,
 }
 
 impl Plan {
@@ -46,7 +49,8 @@ impl Plan {
         let lifeline_number =
             reserve_descriptors(job.ranks, job.world_size())?.min(1024) as RawFd - 1;
         let id = format!("{:032x}", u128::from_ne_bytes(id));
-        Ok(Self { job: job.clone(), id, cpus, lifeline_number })
+        let uses_ucx = Config::from_env().is_ok_and(|it| it.transport == TransportChoice::Ucx);
+        Ok(Self { job: job.clone(), id, cpus, lifeline_number, uses_ucx })
     }
 
     /// Starts one rank. Waiting for it is up to the caller.
@@ -104,9 +108,9 @@ impl Plan {
                 defaults.extend([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_RAS_ENABLE", "0")]);
             }
         }
-        if job.keep_going || job.restarts > 0 {
-            // A rank that is killed while it writes to UCX's shared memory blocks the reader for good.
-            defaults.push(("UCX_TLS", "^sm"));
+        if self.uses_ucx && !job.keep_going && job.restarts == 0 {
+            // The library leaves UCX's shared memory out for the sake of survivors, and there are none.
+            defaults.push(("UCX_TLS", "all"));
         }
         let unset = defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
         variables.extend(unset.map(|(name, value)| (name, value.into())));
