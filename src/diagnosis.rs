@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use strum::IntoEnumIterator;
 
 use crate::algo::{self, Choice, Place};
-use crate::bootstrap::{Launch, launcher, require_named};
+use crate::bootstrap::{Launch, check_devices, launcher, require_named};
 use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
 use crate::config::{Config, TransportChoice};
@@ -48,6 +48,7 @@ impl Diagnosis {
         if spans_machines {
             diagnosis.problems.extend(require_named(&config, None).err());
         }
+        diagnosis.problems.extend(check_devices(&config).err());
         diagnosis.sections = vec![
             ("Backends".into(), diagnosis.backends(&config, uses_ucx || spans_machines)),
             ("Launcher".into(), diagnosis.launch(launch)),

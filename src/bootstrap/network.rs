@@ -1,6 +1,8 @@
 //! Which addresses a job uses.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::path::Path;
 
 use super::{Address, Card, Credentials, Launch};
 use crate::config::Config;
@@ -149,6 +151,32 @@ pub(crate) fn require_named(
         "this job spans machines, but no network is named. Whoever reaches UCX's ports can write to \
          this process's memory, so name interfaces that you trust{}",
         suggestion.unwrap_or_default()
+    );
+    Err(Error::config("UNISONO_NETWORK", problem))
+}
+
+/// Fails if this machine has none of the named devices. UCX would start, and then reach nobody.
+pub(crate) fn check_devices(config: &Config) -> Result<()> {
+    // Lists that exclude, or that have ranges, are for UCX to read.
+    let Some(names) = config.network.as_ref().filter(|it| !it.contains(['^', '['])) else {
+        return Ok(());
+    };
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    let interfaces = BTreeSet::from_iter(interfaces.iter().map(|it| it.name.as_str()));
+    let is_rdma =
+        |device: &str| Path::new(&format!("/sys/class/infiniband/{device}/ports")).exists();
+    let exists = |name: &str| {
+        name == "all"
+            || interfaces.contains(name)
+            || name.split_once(':').is_some_and(|it| is_rdma(it.0))
+    };
+    if names.split(',').any(exists) {
+        return Ok(());
+    }
+    let problem = format!(
+        "this machine has no device {names:?}. Name an interface ({}), or an RDMA device with its \
+         port, such as mlx5_0:1",
+        Vec::from_iter(interfaces).join(", ")
     );
     Err(Error::config("UNISONO_NETWORK", problem))
 }

@@ -187,9 +187,13 @@ fn a_death_in_the_middle_of_a_handshake_harms_no_survivor() {
             let other = pid_of(1);
             eventually("rank 1 is frozen", || is_frozen(other));
             let _unread = comm.send(vec![0u8; 8 << 20], 1, 0);
-            let wake = format!("sleep 0.1; kill -CONT {other}; sleep 0.5; kill -KILL $PPID");
-            let _waker = Command::new("sh").args(["-c", &wake]).spawn().unwrap();
+            let script = format!(
+                "until grep -q 'State:.T' /proc/$PPID/status; do sleep 0.01; done
+                kill -CONT {other}; sleep 0.5; kill -KILL $PPID"
+            );
+            let mut killer = Command::new("sh").args(["-c", &script]).spawn().unwrap();
             freeze();
+            unreachable!("the shell has not killed it: {:?}", killer.wait());
         }
         sign_in(&comm);
         comm.recv(vec![0u8], 0, 0).await.unwrap();

@@ -167,3 +167,12 @@ fn another_user_is_turned_away_from_a_rank() {
         }
     });
 }
+
+#[test]
+fn a_network_that_the_machine_lacks_is_named_and_no_peer_is_blamed() {
+    let variants = ["LO", "127.0.0.1", "::1", "absent_0:1,eht0"]
+        .map(|network| format!("UNISONO_HOST={{rank}} UNISONO_NETWORK={network}"));
+    common::jobs([2]).variants(variants).run_each(|| {
+        assert_says(&connect(|_| ()).unwrap_err(), &["UNISONO_NETWORK", "no device", "lo"]);
+    });
+}

@@ -20,7 +20,7 @@ use super::control::News;
 use super::trace::Trace;
 use super::{Message, Peer, Report, Team, parting};
 use crate::bootstrap::rendezvous::Roster;
-use crate::bootstrap::{Card, Identity, Meeting};
+use crate::bootstrap::{Card, Identity, Meeting, check_devices};
 use crate::buffer::Heap;
 use crate::config::Config;
 use crate::engine::helper::{Helper, WATCH};
@@ -162,6 +162,7 @@ impl World {
         if let Some(worker) = &*ucx {
             return Ok(worker.clone());
         }
+        check_devices(&self.config)?;
         let worker =
             Worker::new(&self.config, self.card.borrow().identity, self.executor.alarm.clone())?;
         self.executor.add_source(worker.clone());
