@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::issue::{Buffers, Issuing};
 use super::{Comm, Op};
 use crate::buffer::{Buffer, SendBuffer, Span};
-use crate::permute::Schedule;
+use crate::permute::{Passage, Schedule};
 use crate::team::{Signature, Task};
 
 impl Comm {
@@ -67,6 +67,15 @@ fn arrays(schedule: &Schedule, issuing: &Issuing) -> Result<[Span; 2], String> {
             "the plan is for rank {} of {}, but this is rank {rank} of {size}. \
              Make a plan for this team",
             schedule.rank, schedule.size
+        ));
+    }
+    // The two ends of a passage must agree on whether it is coded.
+    let has_moved = |it: &&Passage| it.leaves_host != issuing.team.is_on_another_host(it.peer);
+    if schedule.codec.is_some()
+        && let Some(Passage { peer, .. }) = schedule.passages().find(has_moved)
+    {
+        return Err(format!(
+            "the plan has rank {peer} on the wrong host. Make a plan for this team"
         ));
     }
     (0..2).try_for_each(|index| schedule.check_len(index, issuing.spans[index].len))?;

@@ -1,3 +1,5 @@
+//! The host's kernel against a copy of one element at a time.
+
 use fastrand::Rng;
 
 use super::*;

@@ -158,6 +158,20 @@ fn a_lossy_codec_changes_only_what_comes_from_another_host() {
     });
 }
 
+#[test]
+fn a_plan_with_a_codec_is_refused_in_a_team_on_other_hosts() {
+    jobs([4]).variants([ALL_LAYOUTS[2]]).run(async |mut comm| {
+        let (host, place) = (comm.rank() as u32 / 2, comm.rank() as u32 % 2);
+        let near = comm.split(host, place).await.unwrap();
+        let mut far = comm.split(host ^ place, place).await.unwrap();
+        let [x, y] = Layout::pencils([4, 4], 2).unwrap();
+        let plan = Plan::new(&near, &x, &y).unwrap().with_codec(Trimming(Arc::default()));
+        let error = plan.run(&mut far, vec![0; 8], vec![0; 8]).await.unwrap_err();
+        assert_says(&error, &["on the wrong host"]);
+        comm.barrier().await.unwrap();
+    });
+}
+
 #[cfg(feature = "compression")]
 #[test]
 fn the_libraries_work_in_plans_on_smooth_values_and_on_noise() {
