@@ -80,6 +80,10 @@ type SetUp = (&'static str, (&'static str, String), String);
 fn set_ups_on_one_host(options: &Options) -> Vec<SetUp> {
     let binding = if options.has_cores() { "hwthread" } else { "none --mca mpi_yield_when_idle 1" };
     let (open_mpi, bound) = (("ompi", conda(OPEN_MPI)), format!("{MPIRUN} --bind-to {binding}"));
+    if options.tcp {
+        let tcp = "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo";
+        return vec![("Open MPI", open_mpi, format!("{bound} {tcp}"))];
+    }
     let mut set_ups = vec![
         ("Open MPI", open_mpi.clone(), format!("{bound} --mca pml ob1 --mca btl self,sm")),
         ("Open MPI over UCX", open_mpi.clone(), format!("{bound} {UCX}")),
@@ -172,6 +176,9 @@ pub fn ours(options: &Options, buffer: &str, settings: &str) -> Contender {
     if options.hosts > 1 {
         command.args(["--nodes", &hosts, "--node-rank", "{}", "--rendezvous", "10.77.0.1:7000"]);
         command.args(["--bind", "none"]).env("UNISONO_NETWORK", "eth0").env("UNISONO_SECRET", "-");
+    }
+    if options.tcp {
+        command.env("UNISONO_TRANSPORT", "ucx").env("UCX_TLS", "tcp");
     }
     command.arg("--").args(options.pinned()).arg(&options.unisono);
     command.args(["bench", "--format", "plain", "--buffer", buffer]);

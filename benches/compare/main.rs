@@ -26,6 +26,9 @@ struct Options {
     /// Spread the ranks evenly over so many pretend hosts, which TCP joins
     #[arg(long, default_value_t = 1)]
     hosts: usize,
+    /// Send all data over loopback TCP, beside Open MPI's own TCP
+    #[arg(long, conflicts_with = "hosts")]
+    tcp: bool,
     /// As `unisono bench` names them
     #[arg(long, default_value = GRID)]
     collectives: String,
@@ -76,7 +79,7 @@ fn main() -> Result<()> {
     tables.iter().for_each(|table| println!("{table}"));
     if options.hosts > 1 {
         peers.iter().for_each(|peer| println!("{}", Table::new(&options, peer, &peers)));
-    } else if options.has_cores() && options.ranks > 1 {
+    } else if options.has_cores() && options.ranks > 1 && !options.tcp {
         println!("{}", Floor::measure(&options).beside(&tables[0]));
     }
     options.plot.iter().try_for_each(|path| plot::draw(path, &tables[..options.buffers.len()]))

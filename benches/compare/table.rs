@@ -17,7 +17,7 @@ pub struct Cell {
     pub time: f64,
     /// The best peer's time over this one, and UCC's.
     pub ratio: f64,
-    over_ucc: f64,
+    over_ucc: Option<f64>,
 }
 
 impl Table {
@@ -28,7 +28,12 @@ impl Table {
                 peers.filter_map(|peer| peer.median(collective, bytes)).min_by(f64::total_cmp)
             };
             let time = ours.median(collective, bytes)?;
-            Some(Cell { bytes, time, ratio: best("")? / time, over_ucc: best("UCC")? / time })
+            Some(Cell {
+                bytes,
+                time,
+                ratio: best("")? / time,
+                over_ucc: best("UCC").map(|it| it / time),
+            })
         };
         let rows = options.collectives.split(',').map(|collective| {
             let cells = [0].iter().chain(&options.bytes).filter_map(|&it| cell(collective, it));
@@ -67,10 +72,10 @@ impl Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let show = |_: &str, cell: &Cell| format!("{} ({:.2})", time(cell.time), cell.ratio);
         let summary = |cells: &[Cell]| {
-            let over_ucc = mean(cells.iter().map(|cell| cell.over_ucc));
+            let over_ucc: Option<Vec<_>> = cells.iter().map(|cell| cell.over_ucc).collect();
             vec![
                 format!("**{:.2}**", mean(cells.iter().map(|it| it.ratio))),
-                format!("{over_ucc:.2}"),
+                over_ucc.map_or(String::new(), |it| format!("{:.2}", mean(it.into_iter()))),
             ]
         };
         writeln!(f, "{}: µs, and the best peer's time over that\n", self.title)?;
