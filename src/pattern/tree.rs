@@ -41,6 +41,12 @@ impl Tree {
         hops.map(move |hop| (self.ring.ahead(hop.offset), hop))
     }
 
+    /// The children's ranks: the largest subtree first, and of equal ones the nearest.
+    pub fn largest_first(self) -> impl Iterator<Item = usize> {
+        let hops = rounds(self.len, self.radix).rev().flat_map(|round| round.hops());
+        hops.map(move |hop| self.ring.ahead(hop.offset))
+    }
+
     /// The most children that any node of the tree has: those of the root.
     pub fn most_children(self) -> usize {
         Tree { len: self.ring.size, ..self }.children().count()

@@ -17,7 +17,7 @@ pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, radix: usize) -> 
         if let Some(parent) = tree.parent {
             lane.recv(parent, data).await?;
         }
-        let sends = tree.children().rev().map(|(child, _)| lane.send(child, data));
+        let sends = tree.largest_first().map(|child| lane.send(child, data));
         Transfers::start(sends).finish().await?;
     }
     Ok(())

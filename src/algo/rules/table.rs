@@ -24,10 +24,14 @@ pub(super) fn built_in(collective: Collective, bytes: usize, ranks: usize, place
     }
     let with = Algorithm::new;
     Choice::Messages(match (collective, bytes, ranks) {
-        // In a small team a message costs more than a step, and these sizes leave no rank over.
-        (Barrier | Allreduce, ..K8, 8 | 16) | (Allreduce, K8..K32, 4) => with(Knomial).radix(2),
+        // In a small team a message costs more than a step. Powers of two leave no rank over.
+        (Barrier | Allreduce, ..K8, 4 | 8 | 16) | (Allreduce, K8..K32, 4..=16) => {
+            with(Knomial).radix(2)
+        }
         (Allreduce, ..M1, 8 | 16) | (Allreduce, K32..K128, 4) => with(ScatterAllgather).radix(2),
-        (Allgather | Allgatherv, ..K32, 8 | 16) => with(Bruck).radix(2),
+        (Allgather | Allgatherv | ReduceScatter | ReduceScatterv, ..K128, 4..=16)
+        | (Alltoall, ..K8, 4..=16)
+        | (Alltoall, ..K32, 6..=16) => with(Bruck).radix(2),
 
         (Barrier | Fanin | Fanout, _, _) => with(Knomial),
 
@@ -44,7 +48,7 @@ pub(super) fn built_in(collective: Collective, bytes: usize, ranks: usize, place
         (Scan | ExclusiveScan, ..K8, _) => with(Knomial),
         (Scan | ExclusiveScan, _, _) => with(Knomial).radix(2),
 
-        (Allgather | Allgatherv | ReduceScatter | ReduceScatterv, ..K32, 6..)
+        (Allgather | Allgatherv | ReduceScatter | ReduceScatterv, ..K32, 17..)
         | (Allgather | Allgatherv | ReduceScatter | ReduceScatterv, ..M1, 33..)
         | (Allgather | Allgatherv, ..M64, 257..)
         | (ReduceScatter | ReduceScatterv, _, 257..) => with(Bruck),
@@ -55,7 +59,7 @@ pub(super) fn built_in(collective: Collective, bytes: usize, ranks: usize, place
         (Gather | Scatter, ..M1, 257..) => with(Knomial),
         (Gather | Scatter | Gatherv | Scatterv, _, _) => with(Linear),
 
-        (Alltoall, ..K8, 12..) | (Alltoall, ..K128, 65..) | (Alltoall, ..M1, 513..) => with(Bruck),
+        (Alltoall, ..K8, 17..) | (Alltoall, ..K128, 65..) | (Alltoall, ..M1, 513..) => with(Bruck),
         (Alltoall | Alltoallv, _, _) => with(Pairwise),
         (AlltoallInPlace, _, _) => with(Shift),
     })
