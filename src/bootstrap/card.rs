@@ -82,13 +82,16 @@ impl Card {
         (config.transport == TransportChoice::Auto).then_some((&self.machine, self.host.as_deref()))
     }
 
+    /// The same for ranks that share cores and GPUs, as those in different network namespaces may.
+    pub fn computer(&self) -> Option<&str> {
+        self.machine.split(' ').next()
+    }
+
     /// Whether more ranks may want this rank's cores, or its quota, than it has. `others` leaves this one out.
     pub fn is_crowded_by<'a>(&self, others: impl Iterator<Item = &'a Card>) -> bool {
-        // Ranks in different network namespaces still share their machine's cores.
-        let boot = |card: &'_ Card| card.machine.split(' ').next().map(str::to_owned);
         let overlaps =
             |other: &Card| other.cpus.iter().any(|cpu| self.cpus.binary_search(cpu).is_ok());
-        let nearby: Vec<_> = others.filter(|other| boot(other) == boot(self)).collect();
+        let nearby: Vec<_> = others.filter(|other| other.computer() == self.computer()).collect();
         nearby.iter().filter(|other| overlaps(other)).count() >= self.cpus.len()
             || nearby.iter().filter(|other| other.group == self.group).count() >= self.quota
     }

@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::sys::environment::set_default;
+use crate::sys::variable;
 
 const INTERFACES: &str = "NCCL_SOCKET_IFNAME";
 /// In NCCL's lists, `=` asks for whole names in place of prefixes.
@@ -41,14 +42,17 @@ pub(super) fn prepare(version: i32, config: &Config, spans_machines: bool) -> Re
 }
 
 fn interfaces(config: &Config) -> Option<String> {
-    let named = config.network.clone().or(std::env::var("UCX_NET_DEVICES").ok());
-    let named = named.filter(|it| !it.is_empty());
+    let named = config.network.clone().or(variable("UCX_NET_DEVICES"));
     let present = if_addrs::get_if_addrs().unwrap_or_default();
     among(named.as_deref().unwrap_or("lo"), |name| present.iter().any(|it| it.name == name))
 }
 
 /// Those of the `named` devices that have an IP address. If none has, NCCL must choose.
 fn among(named: &str, has_address: impl Fn(&str) -> bool) -> Option<String> {
+    if let Some(excluded) = named.strip_prefix('^') {
+        // NCCL would pass over the first three by itself.
+        return Some(format!("^docker,lo,virbr,{excluded}"));
+    }
     let names = Vec::from_iter(named.split(',').filter(|name| has_address(name)));
     (!names.is_empty()).then(|| format!("={}", names.join(",")))
 }
@@ -63,5 +67,6 @@ mod tests {
         assert_eq!(list("lo").unwrap(), LOOPBACK);
         assert_eq!(list("eth0,mlx5_0:1,ib0").unwrap(), "=eth0,ib0");
         assert_eq!(list("mlx5_0:1"), None);
+        assert_eq!(list("^ib0,eth0").unwrap(), "^docker,lo,virbr,ib0,eth0");
     }
 }

@@ -6,7 +6,6 @@ use std::hash::Hash;
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys::CUdevice_attribute::*;
 
-use super::computer;
 use super::device::Device;
 use super::issuer::Issuer;
 use super::layout::Layout;
@@ -63,7 +62,7 @@ impl Operation<'_> {
         let (team, config) = (self.team, &self.team.world.config);
         let descent = self.receive_heirloom(issuer).await?;
         let own = Whereabouts {
-            gpu: digest::chain(1, computer(&team.world.card.borrow())),
+            gpu: digest::chain(1, team.world.card.borrow().computer()),
             host: digest::chain(1, (&team.world.card.borrow().machine, &config.host)),
             process: team.process(),
             has_heirloom: descent.is_some().into(),

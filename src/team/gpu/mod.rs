@@ -43,7 +43,6 @@ pub(crate) use self::permuting::Permuting;
 pub use self::route::GpuRoute;
 pub(crate) use self::work::Work;
 use super::Team;
-use crate::bootstrap::Card;
 use crate::buffer::{Claim, Memory};
 use crate::config::{Config, GpuChoice};
 use crate::cuda::{OffHelper, failure};
@@ -152,11 +151,6 @@ impl Issuer {
     }
 }
 
-/// The same for ranks under one kernel, whatever their containers.
-fn computer(card: &Card) -> Option<&str> {
-    card.machine.split(' ').next()
-}
-
 impl Team {
     /// The settings, with the native path chosen if the team has turned out to take it.
     pub fn gpu_config(&self) -> Config {
@@ -180,7 +174,7 @@ impl Team {
     pub fn place_among_gpus(&self) -> usize {
         let own = self.world.card.borrow();
         let earlier = (0..self.rank).filter_map(|rank| self.peer(rank));
-        earlier.filter(|peer| computer(&peer.card) == computer(&own)).count()
+        earlier.filter(|peer| peer.card.computer() == own.computer()).count()
     }
 
     /// The first call starts it, on the GPU of its buffers.
