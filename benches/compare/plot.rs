@@ -44,7 +44,7 @@ pub fn draw(path: &Path, tables: &[Table]) -> Result<()> {
             chart.draw_series(line)?.label(collective).legend(key);
         }
         let mut legend = chart.configure_series_labels();
-        legend.position(SeriesLabelPosition::UpperLeft).label_font(("sans-serif", 14)).draw()?;
+        legend.position(SeriesLabelPosition::UpperRight).label_font(("sans-serif", 14)).draw()?;
     }
     Ok(canvas.present()?)
 }
