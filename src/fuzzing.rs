@@ -13,7 +13,8 @@ pub fn control_messages(bytes: &[u8]) {
     round_trip::<Message>(bytes);
     round_trip::<Report>(bytes);
     if let Some(Err(error)) = round_trip::<Result<Option<Roster>>>(bytes) {
-        assert!(!error.to_string().is_empty());
+        // Any fields must print. They may all be empty.
+        std::hint::black_box(error.to_string());
     }
 }
 
