@@ -247,7 +247,7 @@ fn a_host_that_finds_its_own_name_on_loopback_is_told_at_once_too() {
     as_hosts(2, &[settings], work, |endings| endings.iter().for_each(Ending::assert_success));
 }
 
-/// The two are linked, but UCX has yet to connect them.
+/// The two are linked, but UCX has yet to connect them. A blocking connect would take minutes.
 #[test]
 #[ignore = "needs user namespaces"]
 fn a_first_send_to_a_host_that_is_cut_off_does_not_block() {

@@ -123,6 +123,21 @@ fn a_buffer_that_was_being_sent_is_freed_once_the_failed_team_has_gone() {
     });
 }
 
+/// The envelope of the first has been read, and that of the last has not.
+#[test]
+fn messages_that_were_never_received_are_freed_once_the_failed_team_has_gone() {
+    job(2).run(async |mut comm| {
+        let (data, other) = (Arc::<[u8]>::from(vec![1; 4 << 20]), 1 - comm.rank());
+        drop(comm.send(data.clone(), other, 0));
+        comm.sendrecv(vec![0u8], other, vec![0u8], other, 1).await.unwrap();
+        drop(comm.send(data.clone(), other, 2));
+        pids(&mut comm).await;
+        comm = comm.shrink().await.unwrap();
+        eventually("the buffer is free", || Arc::strong_count(&data) == 1);
+        comm.barrier().await.unwrap();
+    });
+}
+
 #[test]
 fn a_majority_expels_a_frozen_rank_which_gets_errors_in_all_its_teams() {
     job_with(5, SILENCE).run_losing(&[4], async |mut comm| {

@@ -153,6 +153,15 @@ impl Account {
         self.claims() > 0 || self.is_discarding
     }
 
+    /// The serial numbers under which data of a rank that has left may still wait for a receive.
+    pub fn drain_unreceived(&mut self) -> impl Iterator<Item = u64> + use<> {
+        // The receives of the last envelopes may have been given up before their data came.
+        const RECENT: u64 = 1024;
+        let sent = self.closing.map(|theirs| theirs.sent).filter(|&sent| sent > self.tally.taken);
+        let unclaimed = self.unclaimed.drain().map(|(envelope, _)| envelope.serial);
+        unclaimed.chain(self.arrived.saturating_sub(RECENT) + 1..=sent.unwrap_or(0))
+    }
+
     pub fn has_left_unread(&self) -> bool {
         self.closing.is_some_and(|theirs| theirs.taken < self.tally.sent)
     }

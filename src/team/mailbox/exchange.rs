@@ -190,6 +190,12 @@ impl Team {
         Ok(())
     }
 
+    /// The keys of what a rank may have sent to this failed team in vain.
+    pub(in crate::team) fn unreceived_keys(&self, rank: usize) -> impl Iterator<Item = u64> {
+        let serials = self.mailbox.account(rank).drain_unreceived();
+        serials.chain([ENVELOPES]).map(|serial| self.key(serial))
+    }
+
     /// Takes in and throws away those of a rank's messages that no receive has claimed.
     pub(super) fn discard_unclaimed(&self, rank: usize) -> Fallible {
         self.mailbox.account(rank).is_discarding = true;

@@ -162,8 +162,11 @@ impl World {
                 team.spread.retire();
             }
             // Until a message is taken in, its sender cannot let go of the buffer.
-            for (_, member, peer) in team.others().filter(|_| team.health.has_fault()) {
+            for (rank, member, peer) in team.others().filter(|_| team.health.has_fault()) {
                 member.trail.borrow().fingerprints().for_each(|it| peer.discard(it));
+                if let Some(endpoint) = peer.endpoint() {
+                    team.unreceived_keys(rank).for_each(|key| endpoint.discard(key));
+                }
             }
             self.teams.borrow_mut().try_remove(key);
         }
