@@ -162,7 +162,7 @@ pub(crate) fn load_as_chosen(
         Ok(()) => Ok(Some(nccl)),
         Err(error) if config.gpu == GpuChoice::Nccl => Err(error),
         Err(error) => {
-            tracing::debug!(%error, "the native path is taken");
+            tracing::warn!(%error, "the native path is taken");
             Ok(None)
         }
     }
