@@ -10,6 +10,7 @@ mod card;
 mod door;
 mod greeting;
 mod launch;
+mod launcher_address;
 mod link;
 mod network;
 pub(crate) mod rendezvous;

@@ -5,6 +5,8 @@ mod bench;
 #[expect(dead_code, reason = "only the library needs the caches")]
 mod cpu;
 mod doctor;
+#[path = "../../bootstrap/launcher_address.rs"]
+mod launcher_address;
 #[path = "../../notation.rs"]
 mod notation;
 mod run;

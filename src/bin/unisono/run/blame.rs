@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::os::unix::net::UnixDatagram;
+
+use crate::launcher_address::launcher_address;
 
 pub struct Blame {
     socket: UnixDatagram,
@@ -14,8 +15,7 @@ pub struct Blame {
 
 impl Blame {
     pub fn listen(job: &str) -> io::Result<Blame> {
-        let (name, proof) = job.split_at(16);
-        let address = SocketAddr::from_abstract_name(format!("unisono/launcher/{name}"))?;
+        let (address, proof) = launcher_address(job).expect("a job's id is long enough");
         let socket = UnixDatagram::bind_addr(&address)?;
         socket.set_nonblocking(true)?;
         Ok(Blame { socket, proof: proof.into(), culprits: HashMap::new() })
