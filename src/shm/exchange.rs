@@ -36,6 +36,14 @@ impl Side<'_> {
     }
 
     #[inline(always)]
+    fn whole(self) -> Span {
+        match self {
+            Side::Each(blocks) => blocks.whole,
+            Side::All(span) | Side::Only(_, span) => span,
+        }
+    }
+
+    #[inline(always)]
     fn longest(self) -> usize {
         match self {
             Side::Each(blocks) => blocks.longest(),
@@ -79,8 +87,18 @@ impl<'a> Exchange<'a> {
         }
         let width = if folds { call.width } else { 1 };
         let (outgoing, addressed, piece) = match collective {
+            Alltoall | AlltoallInPlace | ReduceScatter
+                if input.whole.len <= board.sizes.packed
+                    && input.longest() <= limits.share_of(width) =>
+            {
+                let within = Addressed::Within { len: input.whole.len, at: rank * input.longest() };
+                (Side::Each(input), within, limits.share_of(width))
+            }
             Alltoall | AlltoallInPlace | Alltoallv | Scatter | Scatterv | ReduceScatter
             | ReduceScatterv => (Side::Each(input), Addressed::ToMe, limits.share_of(width)),
+            Allgather if board.sizes.for_all(input.whole.len) == Addressed::ToMe => {
+                (Side::All(input.whole), Addressed::ToMe, limits.share_of(width))
+            }
             _ => (Side::All(input.whole), Addressed::ToAll, limits.segment_of(width)),
         };
         let incoming = match collective {
@@ -126,6 +144,13 @@ impl<'a> Exchange<'a> {
     #[inline(always)]
     pub fn posted(&self, board: &Board) -> usize {
         match (self.outgoing.longest().min(self.piece), self.addressed) {
+            (_, Addressed::Within { len, .. }) => {
+                if len > INLINE {
+                    len
+                } else {
+                    0
+                }
+            }
             (piece, _) if piece <= INLINE || self.readers.is_empty() => 0,
             (piece, Addressed::ToAll) => piece,
             (piece, Addressed::ToMe) => piece * (board.size() - 1),
@@ -195,6 +220,10 @@ impl<'a> Exchange<'a> {
         match self.addressed {
             _ if self.readers.is_empty() => {}
             Addressed::ToAll => self.post(step, rank, round)?,
+            Addressed::Within { .. } => {
+                let lengths = (self.longest, self.longest);
+                step.post(rank, self.outgoing.whole(), Exposure::Copy, lengths)?
+            }
             Addressed::ToMe => {
                 for reader in board.peers_among(self.readers.clone()) {
                     self.post(step, reader, round)?;

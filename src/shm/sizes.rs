@@ -1,10 +1,12 @@
 //! The thresholds of the same-host backend. A team's ranks derive them alike, from its size, from
 //! the caches of its first rank, and from the rules.
 
+use std::ops::Range;
+
 use strum::IntoEnumIterator;
 
 use super::board::LINE;
-use super::step::Exposure;
+use super::step::{Addressed, Exposure};
 use crate::algo::{self, Rules};
 use crate::call::Collective::{self, *};
 use crate::sys::Caches;
@@ -24,6 +26,10 @@ pub(super) struct Sizes {
     /// How far the gathering of a fold in place trails the folding. The lines that it overwrites
     /// have then left their readers' caches.
     pub lag: usize,
+    /// Blocks for each rank that add up to at most this go in one post, which saves a flag for each.
+    pub packed: usize,
+    /// Data of these lengths for all ranks goes in a post for each.
+    copied_for_each: Range<usize>,
     limits: Vec<Limits>,
 }
 
@@ -58,7 +64,7 @@ impl Sizes {
             };
             let least = if algo::folds(collective) { LEAST_FOLDED } else { 1 << 10 };
             // Two ranks move the same bytes either way. More move `size / 2` times as many.
-            let slices = if size <= 2 { 64 << 10 } else { ((8 << 10) / (size - 2)).max(1280) };
+            let slices = if size <= 2 { 64 << 10 } else { ((4 << 10) / (size - 2)).max(2 * LINE) };
             let in_place = set.in_place.unwrap_or(caches.victim.max(caches.level_2 / 2));
             Limits {
                 // An attempt always copies, and knows nothing of rules that choose another way.
@@ -73,8 +79,17 @@ impl Sizes {
             stage,
             share,
             lag: 2 * caches.level_2,
+            packed: if size > 2 { 4 << 10 } else { 0 },
+            copied_for_each: if (3..=16).contains(&size) { CLAIMED + 1..share + 1 } else { 0..0 },
             limits: Collective::iter().map(limits).collect(),
         }
+    }
+
+    /// How to post `len` bytes that all ranks want, when all post as many. On some processors a long
+    /// stage that many have read is slower to rewrite than it is to fill a tray for each.
+    #[inline(always)]
+    pub fn for_all(&self, len: usize) -> Addressed {
+        if self.copied_for_each.contains(&len) { Addressed::ToMe } else { Addressed::ToAll }
     }
 
     #[inline(always)]

@@ -39,7 +39,7 @@ impl Meeting<'_, Memory> {
             post_result(&mut step, &cut, results.get(board.rank))?;
             // Bypassing the cache would only slow the writing of lines that have just been read.
             let is_cached = lag == 0 && call.input.whole == output;
-            take_slices(&mut step, &results, Addressed::ToAll, is_cached).await?;
+            take_slices(&mut step, &results, cut.results, is_cached).await?;
             step.end().await;
             if chunk + 1 < cut.chunks {
                 self.breathe(cut.chunk()).await;
@@ -85,10 +85,11 @@ impl Meeting<'_, Memory> {
         let (board, all, input) = (self.board, 0..self.board.size(), call.input.whole);
         let (inputs, exposure) = (cut.slices(input, chunk), cut.exposure);
         let mut step = self.step(cut.posted()).await;
-        post_slices(&mut step, all.clone(), &inputs, exposure)?;
-        step.wait(all.clone(), Addressed::ToMe).await;
-        step.fold(all.clone(), Addressed::ToMe, inputs.get(board.rank), into)?;
+        let addressed = post_inputs(&mut step, cut, &inputs, exposure)?;
+        step.wait(all.clone(), addressed).await;
+        step.fold(all.clone(), addressed, inputs.get(board.rank), into)?;
         let are_in_place = exposure == Exposure::InPlace
+            && !cut.is_packed
             && inputs.get(all.end - 1).len > INLINE
             && self.memory.shared_offset(input, &board.host().heap).is_some()
             && board.peers_among(all).all(|peer| step.is_in_place(peer, Addressed::ToMe));
@@ -112,19 +113,22 @@ impl Meeting<'_, AtHand> {
         let [inputs, results] = [cut.slices(input, 0), cut.slices(output, 0)];
         let is_folded = cut.chunks == 1
             && self.attempt_step(cut.posted(), |mut step| {
-                post_slices(&mut step, all(), &inputs, Exposure::Copy).is_ok()
-                    && step.spin(all(), Addressed::ToMe, spins)
-                    && step
-                        .fold(all(), Addressed::ToMe, inputs.get(rank), results.get(rank))
-                        .is_ok()
-                    && step.try_end()
+                post_inputs(&mut step, &cut, &inputs, Exposure::Copy).is_ok_and(
+                    #[inline(always)]
+                    |addressed| {
+                        step.spin(all(), addressed, spins)
+                            && step
+                                .fold(all(), addressed, inputs.get(rank), results.get(rank))
+                                .is_ok()
+                    },
+                ) && step.try_end()
             });
         let is_done = is_folded
             && self.attempt_step(cut.posted(), |mut step| {
                 post_result(&mut step, &cut, results.get(rank)).is_ok()
-                    && step.spin(all(), Addressed::ToAll, spins)
+                    && step.spin(all(), cut.results, spins)
                     && (board.peers_among(all()))
-                        .all(|peer| step.take(peer, Addressed::ToAll, results.get(peer)).is_ok())
+                        .all(|peer| step.take(peer, cut.results, results.get(peer)).is_ok())
                     && step.try_end()
             });
         board.is_halfway.set(is_folded && !is_done);
@@ -143,10 +147,32 @@ pub(super) fn post_slices(
     readers.try_for_each(|reader| step.post(reader, slices.get(reader), exposure, UNSAID))
 }
 
+/// Returns where this rank finds its slice of each peer's input.
+#[inline(always)]
+fn post_inputs(
+    step: &mut Step<impl Regions>,
+    cut: &Cut,
+    inputs: &Blocks,
+    exposure: Exposure,
+) -> Fallible<Addressed> {
+    let (rank, whole) = (step.meeting.board.rank, inputs.whole);
+    if !cut.is_packed {
+        return post_slices(step, 0..cut.ranks, inputs, exposure).map(|()| Addressed::ToMe);
+    }
+    step.post(rank, whole, Exposure::Copy, UNSAID)?;
+    step.claim_stage(2);
+    Ok(Addressed::Within { len: whole.len, at: inputs.get(rank).offset - whole.offset })
+}
+
 #[inline(always)]
 fn post_result(step: &mut Step<impl Regions>, cut: &Cut, result: Span) -> Fallible {
-    if cut.ranks > 1 {
-        step.post(step.meeting.board.rank, result, cut.exposure, UNSAID)?;
+    let board = step.meeting.board;
+    if cut.results == Addressed::ToMe {
+        for reader in board.peers_among(0..cut.ranks) {
+            step.post(reader, result, cut.exposure, UNSAID)?;
+        }
+    } else if cut.ranks > 1 {
+        step.post(board.rank, result, cut.exposure, UNSAID)?;
         step.claim_stage(2);
     }
     Ok(())
@@ -178,6 +204,10 @@ pub(super) struct Cut {
     pub slice: usize,
     pub exposure: Exposure,
     ranks: usize,
+    /// Whether the slices of an input go in one post.
+    is_packed: bool,
+    /// Where ranks find the folded slices.
+    results: Addressed,
 }
 
 impl Cut {
@@ -190,7 +220,14 @@ impl Cut {
         let (limits, ranks) = (board.sizes.of(collective), board.size());
         let chunks = len.div_ceil(limits.share_of(width) * ranks);
         let slice = len.div_ceil(chunks * ranks).next_multiple_of(unit(width));
-        Cut { chunks, slice, exposure: limits.exposure(len), ranks }
+        Cut {
+            chunks,
+            slice,
+            exposure: limits.exposure(len),
+            ranks,
+            is_packed: len <= board.sizes.packed,
+            results: board.sizes.for_all(slice),
+        }
     }
 
     #[inline(always)]
@@ -206,6 +243,10 @@ impl Cut {
     /// The most that a rank posts in a step, leaving out what fits in cells.
     #[inline(always)]
     fn posted(&self) -> usize {
-        if self.slice > INLINE { self.slice * (self.ranks - 1) } else { 0 }
+        match (self.is_packed, self.slice > INLINE) {
+            (true, _) => self.chunk(),
+            (false, true) => self.chunk() - self.slice,
+            (false, false) => 0,
+        }
     }
 }

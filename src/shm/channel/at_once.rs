@@ -1,7 +1,7 @@
 //! Short messages that pass with no transfer and no task, while nothing waits before them.
 
-use super::super::ring::{PACKET, TRAY};
 use super::{Channel, Kind};
+use crate::shm::ring::{PACKET, TRAY};
 
 impl Channel {
     /// The longest message that can go at once.

@@ -5,6 +5,7 @@
 //! the sender's `SharedBuf` and says `Taken`, or says `Ready` and gets it in `Fragment`s.
 
 mod at_once;
+mod matching;
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -17,7 +18,7 @@ use slab::Slab;
 use strum::FromRepr;
 
 use super::host::{Neighbour, Place};
-use super::ring::{Header, PACKET, Ring};
+use super::ring::{PACKET, Ring};
 use crate::buffer::{Memory, Regions, Span};
 use crate::engine::BREATH;
 use crate::error::Fault;
@@ -273,102 +274,6 @@ impl Channel {
             entry.stage,
             Stage::Streaming { .. } | Stage::Pulling { .. } | Stage::Answering { .. }
         ))
-    }
-}
-
-impl State {
-    /// `None` if the transfer was given up.
-    fn entry(&mut self, name: Name) -> Option<&mut Entry> {
-        self.entries.get_mut(name.0 as u32 as usize).filter(|entry| entry.name == name)
-    }
-
-    fn receive(
-        &mut self,
-        Header { kind, carried, words, .. }: Header,
-        data: *const u8,
-    ) -> io::Result<()> {
-        let (carried, [first, second, third, offset, recalls]) = (carried as usize, words);
-        match Kind::from_repr(kind).ok_or(io::ErrorKind::InvalidData)? {
-            Kind::Whole => match self.unmatched.pop(first) {
-                Some(name) => self.accept_whole(name, data, carried),
-                None => {
-                    // SAFETY: the ring checked the length, and the sender leaves the data alone.
-                    let bytes = unsafe { std::slice::from_raw_parts(data, carried) };
-                    self.early.push(first, Early::Whole(bytes.to_vec()));
-                }
-            },
-            Kind::Offer => {
-                let in_place = (offset != 0).then_some([offset, recalls]);
-                let offer = Offer { send: Name(third), len: second as usize, in_place };
-                match self.unmatched.pop(first) {
-                    Some(name) => self.accept_offer(name, offer),
-                    None => self.early.push(first, Early::Offer(offer)),
-                }
-            }
-            Kind::Ready => {
-                if let Some(entry) = self.entry(Name(first)) {
-                    entry.stage = Stage::Streaming { receive: Name(second) };
-                    self.runnable.push_back(Name(first));
-                }
-            }
-            Kind::Fragment => {
-                if let Some(entry) = self.entry(Name(first)) {
-                    // SAFETY: the ring checked the length, and the bytes are another rank's.
-                    unsafe { entry.memory.fill(entry.span.slice(0..carried), data) };
-                    entry.moved_all_but(entry.span.slice(carried..entry.span.len));
-                }
-            }
-            Kind::Taken => {
-                self.entry(Name(first)).into_iter().for_each(|entry| entry.finish(Ok(())))
-            }
-        }
-        Ok(())
-    }
-
-    fn accept_whole(&mut self, name: Name, data: *const u8, len: usize) {
-        let Some(entry) = self.entry(name) else { return };
-        if len <= entry.span.len {
-            // SAFETY: both callers pass `len` readable bytes that are not the operation's.
-            unsafe { entry.memory.fill(entry.span.slice(0..len), data) };
-        }
-        if entry.expects(len) {
-            entry.finish(Ok(()));
-        }
-    }
-
-    fn accept_offer(&mut self, name: Name, offer: Offer) {
-        if let Some(entry) = self.entry(name)
-            && entry.expects(offer.len)
-        {
-            entry.stage = match offer.in_place {
-                Some(_) => Stage::Pulling { offer, whole: entry.span },
-                None => Stage::Answering { send: offer.send, has_taken: false },
-            };
-            self.runnable.push_back(name);
-        }
-    }
-}
-
-impl Entry {
-    /// Fails the receive if the message has another length.
-    fn expects(&mut self, sent: usize) -> bool {
-        let expected = self.span.len;
-        if sent != expected {
-            self.finish(Err(Broken::Length { sent, expected }));
-        }
-        sent == expected
-    }
-
-    fn moved_all_but(&mut self, rest: Span) {
-        self.span = rest;
-        if rest.is_empty() {
-            self.finish(Ok(()));
-        }
-    }
-
-    fn finish(&mut self, outcome: Result<(), Broken>) {
-        self.stage = Stage::Done(outcome);
-        self.waker.take().into_iter().for_each(Waker::wake);
     }
 }
 

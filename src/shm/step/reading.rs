@@ -1,0 +1,123 @@
+//! Copying and folding the posts that have been seen.
+
+use std::ops::Range;
+
+use super::{Addressed, Step};
+use crate::buffer::{Regions, Span};
+use crate::error::{Fallible, Fault};
+use crate::shm::Meeting;
+use crate::shm::board::{INLINE, Site};
+
+impl<M: Regions> Step<'_, M> {
+    /// The lengths that came with a post that has been seen.
+    #[inline(always)]
+    pub fn lengths(&self, sender: usize, addressed: Addressed) -> (usize, usize) {
+        let post = self.cell(sender, addressed).post.get();
+        // SAFETY: the sender leaves the cell alone until this rank ends the step.
+        unsafe { ((*post).total, (*post).longest) }
+    }
+
+    /// The address of the `len` bytes of a post that has been seen, valid until the step ends.
+    #[inline(always)]
+    fn locate(&mut self, sender: usize, addressed: Addressed, len: usize) -> Fallible<*const u8> {
+        let cell = self.cell(sender, addressed);
+        let (len, at) = match addressed {
+            Addressed::Within { len: whole, at } => {
+                assert!(at + len <= whole, "a part reaches past its post");
+                (whole, at)
+            }
+            _ => (len, 0),
+        };
+        if len <= INLINE {
+            return Ok(cell.body(len).wrapping_add(at));
+        }
+        // SAFETY: the sender leaves the cell alone until this rank ends the step.
+        let location = unsafe { cell.location().read() };
+        let board = self.meeting.board;
+        let segment = board.headers[sender].segment();
+        self.has_read_in_place |= location.site == Site::USERS_BUFFER;
+        let address = match location.site {
+            Site::SENDERS_TRAY | Site::READERS_TRAY => {
+                board.trays.receive((sender, segment), self.number, location, len)
+            }
+            _ => segment.locate(location.offset, len).map(|it| it.as_ptr().cast_const()),
+        };
+        address.map(|it| it.wrapping_add(at)).map_err(|error| unmappable(sender, error))
+    }
+
+    /// Whether a long post that has been seen lies in its sender's buffer.
+    #[inline(always)]
+    pub fn is_in_place(&self, sender: usize, addressed: Addressed) -> bool {
+        // SAFETY: as in `locate`.
+        unsafe { self.cell(sender, addressed).location().read() }.site == Site::USERS_BUFFER
+    }
+
+    /// Copies a post that has been seen.
+    #[inline(always)]
+    pub fn take(&mut self, sender: usize, addressed: Addressed, into: Span) -> Fallible {
+        let memory = self.meeting.memory;
+        // SAFETY: `read_with` checks the length, and the bytes are another rank's.
+        self.read_with(sender, addressed, into.len, |from| unsafe { memory.fill(into, from) })
+    }
+
+    /// Gives `read` the address of a post of `len` bytes that has been seen.
+    #[inline(always)]
+    pub fn read_with(
+        &mut self,
+        sender: usize,
+        addressed: Addressed,
+        len: usize,
+        read: impl FnOnce(*const u8),
+    ) -> Fallible {
+        read(self.locate(sender, addressed, len)?);
+        self.check_owners(sender..sender + 1, addressed);
+        Ok(())
+    }
+
+    /// Folds the posts of `ranks`, if there are any, with `mine` standing for this rank's.
+    #[inline(always)]
+    pub fn fold(
+        &mut self,
+        ranks: Range<usize>,
+        addressed: Addressed,
+        mine: Span,
+        into: Span,
+    ) -> Fallible {
+        if ranks.is_empty() {
+            return Ok(());
+        }
+        assert_eq!(mine.len, into.len);
+        let Meeting { board, memory, reducer, .. } = self.meeting;
+        let inputs = &mut board.addresses.borrow_mut()[..ranks.len()];
+        for (input, rank) in inputs.iter_mut().zip(ranks.clone()) {
+            *input = if rank == board.rank {
+                memory.address(mine)
+            } else {
+                self.locate(rank, addressed, into.len)?
+            };
+        }
+        let reducer = reducer.expect("a call that folds has an operator");
+        // SAFETY: each address was checked for this length, and `into` overlaps only `mine`, exactly.
+        unsafe { reducer.fold(inputs, None, memory.address(into), into.len) };
+        self.check_owners(ranks, addressed);
+        Ok(())
+    }
+
+    /// Notes whether one of the `senders` just read has taken its buffer back meanwhile.
+    #[inline(always)]
+    fn check_owners(&mut self, senders: Range<usize>, addressed: Addressed) {
+        let board = self.meeting.board;
+        if std::mem::take(&mut self.has_read_in_place) {
+            for sender in board.peers_among(senders) {
+                // Posts that are read together are of one length, so all are long.
+                self.is_spoiled |= self.is_in_place(sender, addressed)
+                    && !board.headers[sender].recalls.0.still(0);
+            }
+        }
+    }
+}
+
+#[cold]
+fn unmappable(rank: usize, error: std::io::Error) -> Box<Fault> {
+    Fault::system(format_args!("map rank {rank}'s memory"), error)
+}

@@ -1,0 +1,113 @@
+//! Waiting for other ranks' posts, and for them to end a step.
+
+use std::future::poll_fn;
+use std::hint::cold_path;
+use std::ops::Range;
+use std::task::Poll;
+use std::time::Instant;
+
+use super::{Addressed, Step};
+use crate::buffer::Regions;
+use crate::engine::BREATH;
+use crate::shm::Meeting;
+use crate::shm::board::INLINE;
+use crate::sys::prefetch;
+
+impl<M: Regions> Meeting<'_, M> {
+    /// Waits until all ranks have ended `step`.
+    #[inline]
+    pub(in crate::shm) fn until_past(self, step: u64) -> impl Future<Output = ()> {
+        let board = self.board;
+        let are_past = move || board.are_all_past(step);
+        self.until(0..board.size(), are_past, move |rank| board.is_past(rank, step))
+    }
+
+    /// Waits until `are_ready`, and first wakes those who may be waiting for this rank.
+    /// Once a short spin has not been enough, it times each of `ranks` that is not ready.
+    #[inline]
+    fn until(
+        self,
+        ranks: Range<usize>,
+        are_ready: impl Fn() -> bool,
+        is_ready: impl Fn(usize) -> bool,
+    ) -> impl Future<Output = ()> {
+        let (board, mut since) = (self.board, None::<Instant>);
+        poll_fn(move |_| {
+            let are_ready = are_ready() || {
+                board.ring();
+                board.host().executor.spin(&are_ready)
+            };
+            let mut awaited = board.awaited.borrow_mut();
+            if let Some(since) = since {
+                for rank in awaited.extract_if(.., |&mut rank| are_ready || is_ready(rank)) {
+                    board.waited[rank].update(|sum| sum + since.elapsed());
+                }
+            } else if !are_ready {
+                since = Some(Instant::now());
+                awaited.clear();
+                awaited.extend(board.peers_among(ranks.clone()).filter(|&rank| !is_ready(rank)));
+            }
+            if are_ready { Poll::Ready(()) } else { Poll::Pending }
+        })
+    }
+
+    /// Ends a round of a long collective that moved `bytes`, and now and then lets the engine look up.
+    pub(in crate::shm) async fn breathe(self, bytes: usize) {
+        let board = self.board;
+        board.ring();
+        board.since_breath.update(|sum| sum + bytes);
+        if board.since_breath.get() >= BREATH {
+            board.since_breath.set(0);
+            board.host().executor.breathe().await;
+        }
+    }
+}
+
+impl<M: Regions> Step<'_, M> {
+    /// Whether all of `senders`, but for this rank, have posted.
+    #[inline(always)]
+    fn have_posted(&self, senders: Range<usize>, addressed: Addressed) -> bool {
+        let board = self.meeting.board;
+        let mut have_posted = true;
+        // No early exit, so that the cache misses overlap.
+        for sender in senders.clone().filter(|&sender| sender != board.rank) {
+            let cell = self.cell(sender, addressed);
+            prefetch(cell.body(INLINE));
+            have_posted &= cell.stamp.shows(self.stamp);
+        }
+        if have_posted && senders.len() == board.size() {
+            // A rank posts only after it has ended the step before.
+            board.horizon.set(board.horizon.get().max(self.number - 1));
+        }
+        have_posted
+    }
+
+    pub fn wait(&self, senders: Range<usize>, addressed: Addressed) -> impl Future<Output = ()> {
+        self.wait_among(senders.clone(), senders, addressed)
+    }
+
+    /// Waits for some of `all` the step's senders. The time counts against each that has not posted.
+    pub async fn wait_among(&self, senders: Range<usize>, all: Range<usize>, addressed: Addressed) {
+        let executor = &self.meeting.board.host().executor;
+        executor.note_progress();
+        let have_posted = || self.have_posted(senders.clone(), addressed);
+        let has_posted = |sender| self.cell(sender, addressed).stamp.shows(self.stamp);
+        self.meeting.until(all, have_posted, has_posted).await;
+        executor.note_progress();
+    }
+
+    /// As `wait`, but gives up after `spins` looks. Returns whether they have posted.
+    #[inline(always)]
+    pub fn spin(&self, senders: Range<usize>, addressed: Addressed, mut spins: u32) -> bool {
+        while !self.have_posted(senders.clone(), addressed) {
+            self.meeting.board.ring();
+            if spins == 0 {
+                cold_path();
+                return false;
+            }
+            spins -= 1;
+            std::hint::spin_loop();
+        }
+        true
+    }
+}
