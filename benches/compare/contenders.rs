@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Options, median};
+use crate::{Options, median, steadily};
 
 /// Keeps every library on loopback.
 const LOOPBACK: [&str; 4] =
@@ -14,19 +14,24 @@ const LOOPBACK: [&str; 4] =
 
 pub struct Contender {
     pub name: String,
-    command: Command,
+    /// One for each of [`Options::parts`].
+    commands: Vec<Command>,
     /// Microseconds in each round, by collective and size.
     times: HashMap<(String, u32), Vec<f64>>,
 }
 
 impl Contender {
-    fn new(name: &str, mut command: Command) -> Contender {
-        command.envs(LOOPBACK.map(|variable| (variable, "lo")));
-        Contender { name: name.into(), command, times: HashMap::new() }
+    fn new(name: &str, options: &Options, command: impl Fn(&str) -> Command) -> Contender {
+        let mut commands: Vec<_> = options.parts().map(command).collect();
+        for command in &mut commands {
+            command.envs(LOOPBACK.map(|variable| (variable, "lo")));
+        }
+        Contender { name: name.into(), commands, times: HashMap::new() }
     }
 
-    pub fn run_once(&mut self) -> Result<()> {
-        for line in run(&mut self.command)?.lines() {
+    pub fn run_once(&mut self, part: usize, is_steady: impl Fn() -> bool) -> Result<()> {
+        let output = steadily(is_steady, || run(&mut self.commands[part]))?;
+        for line in output.lines() {
             if let [collective, bytes, time] = line.split(' ').collect::<Vec<_>>()[..] {
                 self.times
                     .entry((collective.into(), bytes.parse()?))
@@ -126,6 +131,11 @@ impl Options {
         std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= self.ranks)
     }
 
+    /// The lists of collectives that are timed in one go. Short runs see fewer changes of the machine.
+    pub fn parts(&self) -> impl Iterator<Item = &str> {
+        self.collectives.split(|it| it == ',' && self.line.is_some())
+    }
+
     fn sizes(&self) -> String {
         self.bytes.iter().map(u32::to_string).collect::<Vec<_>>().join(",")
     }
@@ -154,14 +164,19 @@ pub fn peers(options: &Options) -> Result<Vec<Contender>> {
     let contender = |(name, (folder, installer), launcher): SetUp| {
         let root = options.peers.join(folder);
         let program = prepare(&root, &installer)?;
-        let mut words = launcher.split(' ');
-        let launcher = root.join("bin").join(words.next().context("no launcher")?);
-        let mut command = options.launcher(&["env", "-u", "PRTE_MCA_if_include"], &launcher);
-        command.args(words).args(["-n", &options.ranks.to_string()]).args(options.pinned());
-        command.arg(program).args([&options.collectives, &options.sizes(), &options.element]);
-        command.arg(if options.skew { "skewed" } else { "even" });
-        command.env("I_MPI_ROOT", root).env("I_MPI_FABRICS", "shm");
-        Ok(Contender::new(name, command))
+        let (launcher, words) = launcher.split_once(' ').context("no launcher")?;
+        let launcher = root.join("bin").join(launcher);
+        Ok(Contender::new(name, options, |collectives| {
+            let mut command = options.launcher(&["env", "-u", "PRTE_MCA_if_include"], &launcher);
+            command
+                .args(words.split(' '))
+                .args(["-n", &options.ranks.to_string()])
+                .args(options.pinned());
+            command.arg(&program).args([collectives, &options.sizes(), &options.element]);
+            command.arg(if options.skew { "skewed" } else { "even" });
+            command.env("I_MPI_ROOT", &root).env("I_MPI_FABRICS", "shm");
+            command
+        }))
     };
     let set_ups =
         if options.hosts == 1 { set_ups_on_one_host(options) } else { set_ups_on_hosts(options) };
@@ -169,6 +184,13 @@ pub fn peers(options: &Options) -> Result<Vec<Contender>> {
 }
 
 pub fn ours(options: &Options, buffer: &str, settings: &str) -> Contender {
+    let name = format!("--buffer {buffer} {settings}");
+    Contender::new(name.trim(), options, |collectives| {
+        our_command(options, collectives, buffer, settings)
+    })
+}
+
+fn our_command(options: &Options, collectives: &str, buffer: &str, settings: &str) -> Command {
     let [hosts, ranks] = [options.hosts, options.ranks / options.hosts].map(|it| it.to_string());
     let script = options.script().display().to_string();
     let mut command = options.launcher(&[&script, "each", &hosts], &options.unisono);
@@ -182,7 +204,7 @@ pub fn ours(options: &Options, buffer: &str, settings: &str) -> Contender {
     }
     command.arg("--").args(options.pinned()).arg(&options.unisono);
     command.args(["bench", "--format", "plain", "--buffer", buffer]);
-    command.args(["--collectives", &options.collectives, "--bytes", &options.sizes()]);
+    command.args(["--collectives", collectives, "--bytes", &options.sizes()]);
     command.args(options.skew.then_some("--skew"));
     let (flags, variables): (Vec<_>, Vec<_>) =
         settings.split_whitespace().partition(|word| word.starts_with("--"));
@@ -190,5 +212,5 @@ pub fn ours(options: &Options, buffer: &str, settings: &str) -> Contender {
         command.args(["--type", &options.element]);
     }
     command.args(flags).envs(variables.iter().filter_map(|variable| variable.split_once('=')));
-    Contender::new(format!("--buffer {buffer} {settings}").trim(), command)
+    command
 }

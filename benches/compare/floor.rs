@@ -95,7 +95,8 @@ fn microseconds(work: impl FnOnce()) -> f64 {
     start.elapsed().as_secs_f64() * 1e6
 }
 
-fn line() -> f64 {
+/// Microseconds for one cache line to go from core to core.
+pub fn line() -> f64 {
     const TRIPS: usize = 1000;
     let flags = [Flag::default(), Flag::default()];
     on_cpus(2, |me| {

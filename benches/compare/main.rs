@@ -10,8 +10,9 @@ mod table;
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Parser;
 
 use self::floor::Floor;
@@ -47,6 +48,10 @@ struct Options {
     /// Time unisono with these variables and options too, such as 'UCX_TLS=tcp --runtime=wait'
     #[arg(long, value_name = "SETTINGS", allow_hyphen_values = true)]
     also: Vec<String>,
+    /// Keep only times taken while a cache line needs about so long from core to core. For virtual
+    /// machines whose CPUs move
+    #[arg(long, value_name = "NANOSECONDS")]
+    line: Option<f64>,
     #[arg(long, default_value_t = 3)]
     rounds: usize,
     /// Where the peers are, or will be installed
@@ -69,20 +74,42 @@ fn main() -> Result<()> {
     let also = options.also.iter().flat_map(|it| options.buffers.last().map(|last| (last, &**it)));
     let ours = plain.chain(also).map(|(buffer, it)| contenders::ours(&options, buffer, it));
     let mut ours: Vec<_> = ours.collect();
+    let is_steady =
+        || options.line.is_none_or(|it| (0.5..2.0).contains(&(floor::line() * 1e3 / it)));
     for round in 1..=options.rounds {
-        for contender in peers.iter_mut().chain(&mut ours) {
-            eprintln!("round {round} of {}: {}", options.rounds, contender.name);
-            contender.run_once()?;
+        for (part, collectives) in options.parts().enumerate() {
+            for contender in peers.iter_mut().chain(&mut ours) {
+                eprintln!("round {round} of {}: {collectives}: {}", options.rounds, contender.name);
+                contender.run_once(part, is_steady)?;
+            }
         }
     }
     let tables: Vec<_> = ours.iter().map(|it| Table::new(&options, it, &peers)).collect();
     tables.iter().for_each(|table| println!("{table}"));
+    if let Some(path) = &options.plot {
+        plot::draw(path, &tables[..options.buffers.len()])?;
+    }
     if options.hosts > 1 {
         peers.iter().for_each(|peer| println!("{}", Table::new(&options, peer, &peers)));
     } else if options.has_cores() && options.ranks > 1 && !options.tcp {
-        println!("{}", Floor::measure(&options).beside(&tables[0]));
+        let floor = steadily(is_steady, || Ok(Floor::measure(&options)))?;
+        println!("{}", floor.beside(&tables[0]));
     }
-    options.plot.iter().try_for_each(|path| plot::draw(path, &tables[..options.buffers.len()]))
+    Ok(())
+}
+
+/// Takes a measurement until the machine `is_steady` both before and after.
+fn steadily<T>(is_steady: impl Fn() -> bool, mut measure: impl FnMut() -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_secs(600) {
+        if is_steady()
+            && let figures = measure()?
+            && is_steady()
+        {
+            return Ok(figures);
+        }
+    }
+    bail!("a cache line does not take as long as --line says")
 }
 
 fn median(times: impl Iterator<Item = f64>) -> f64 {
