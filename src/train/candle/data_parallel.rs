@@ -2,6 +2,9 @@
 
 use std::collections::HashSet;
 use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor, Var};
@@ -60,6 +63,17 @@ pub struct DataParallel<O> {
     pub(super) optimizer: O,
     /// Set during what must not stop halfway, so it stays set if that is dropped.
     is_midway: bool,
+    /// Set by a stream of buckets that is dropped while it waits for one.
+    was_cut_short: Arc<AtomicBool>,
+}
+
+/// Raises its flag if it is dropped while it has one.
+struct Tripwire(Option<Arc<AtomicBool>>);
+
+impl Drop for Tripwire {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|flag| flag.store(true, Relaxed));
+    }
 }
 
 impl<O: Optimizer> DataParallel<O> {
@@ -127,6 +141,7 @@ impl<O: Optimizer> DataParallel<O> {
             sums,
             optimizer,
             is_midway: false,
+            was_cut_short: Arc::default(),
         })
     }
 
@@ -174,17 +189,19 @@ impl<O: Optimizer> DataParallel<O> {
     /// one is left out. If sharded, the gradients are those of the optimiser's own variables.
     pub async fn average(&mut self) -> Result<GradStore> {
         let (mut all, buckets) = (GradStore::default(), self.finish().await?);
-        self.is_midway = true;
-        let buckets = buckets.try_collect::<Vec<_>>().await;
-        self.is_midway = false;
-        buckets?.into_iter().try_for_each(|bucket| all.extend(bucket))?;
+        buckets
+            .try_collect::<Vec<_>>()
+            .await?
+            .into_iter()
+            .try_for_each(|bucket| all.extend(bucket))?;
         Ok(all)
     }
 
     /// As [`average`](Self::average), a bucket at a time, while the later ones go on.
     ///
     /// Each may be given to [`step`](Self::step) at once, if the optimiser does not count its calls:
-    /// `SGD` does not, and `AdamW` does. Dropping the stream discards the rest.
+    /// `SGD` does not, and `AdamW` does. Dropping the stream between two buckets discards the rest.
+    /// Dropping it while it waits for one counts as [dropping a step](Self#dropping).
     pub async fn finish(
         &mut self,
     ) -> Result<impl Stream<Item = Result<GradStore>> + Send + Unpin + use<O>> {
@@ -201,9 +218,12 @@ impl<O: Optimizer> DataParallel<O> {
                 offset += own.elem_count();
                 present[member.parameter].then(|| (offset - own.elem_count(), own))
             });
-            let members = Vec::from_iter(members);
+            let (members, flag) = (Vec::from_iter(members), self.was_cut_short.clone());
             buckets.push(Box::pin(async move {
-                let (mean, mut gradients) = (mean.await?, GradStore::default());
+                let mut tripwire = Tripwire(Some(flag));
+                let mean = mean.await;
+                tripwire.0.take();
+                let (mean, mut gradients) = (mean?, GradStore::default());
                 for (offset, own) in members {
                     gradients.insert(
                         &own,
@@ -285,7 +305,7 @@ impl<O: Optimizer> DataParallel<O> {
     }
 
     fn begin(&mut self, call: &str) -> Result<()> {
-        if std::mem::replace(&mut self.is_midway, true) {
+        if std::mem::replace(&mut self.is_midway, true) || self.was_cut_short.load(Relaxed) {
             let problem = "an earlier step was dropped halfway, so the ranks may differ. \
                            Await each to its end, or make a new DataParallel on all ranks";
             Err(refuse(&mut self.comm, call, problem))?;

@@ -44,8 +44,8 @@ pub struct TensorParallel(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    rank: usize,
-    size: usize,
+    /// This rank's number and the team's size, as they were when `comm` was last let go.
+    place: Mutex<(usize, usize)>,
     /// Other threads wait here. So one that finds `comm` locked has locked it itself.
     turn: ReentrantMutex<()>,
     comm: Mutex<Comm>,
@@ -54,18 +54,18 @@ struct Shared {
 impl TensorParallel {
     /// Takes a team over. It leaves when the last clone, and the last tensor computed with it, go.
     pub fn new(comm: Comm) -> TensorParallel {
-        let (rank, size, turn) = (comm.rank(), comm.size(), ReentrantMutex::new(()));
-        TensorParallel(Arc::new(Shared { rank, size, turn, comm: Mutex::new(comm) }))
+        let (place, turn) = (Mutex::new((comm.rank(), comm.size())), ReentrantMutex::new(()));
+        TensorParallel(Arc::new(Shared { place, turn, comm: Mutex::new(comm) }))
     }
 
     /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
-        self.0.rank
+        self.0.place.lock().0
     }
 
     /// The number of ranks in the team.
     pub fn size(&self) -> usize {
-        self.0.size
+        self.0.place.lock().1
     }
 
     /// The team, for other calls. Other threads' calls wait while it is held.
@@ -89,7 +89,7 @@ impl TensorParallel {
                       or take `rank()` and `size()` from the TensorParallel itself"
                 .into(),
         })?;
-        Ok(Held { comm, _turn })
+        Ok(Held { comm, place: &self.0.place, _turn })
     }
 
     /// The same values. The ranks' gradients for them are added up.
@@ -163,7 +163,15 @@ impl TensorParallel {
 /// The fields are dropped in this order, so the next thread finds `comm` free.
 struct Held<'a> {
     comm: MutexGuard<'a, Comm>,
+    place: &'a Mutex<(usize, usize)>,
     _turn: ReentrantMutexGuard<'a, ()>,
+}
+
+/// Its holder may have put another team in its place.
+impl Drop for Held<'_> {
+    fn drop(&mut self) {
+        *self.place.lock() = (self.comm.rank(), self.comm.size());
+    }
 }
 
 impl Deref for Held<'_> {

@@ -58,3 +58,13 @@ fn a_thread_that_holds_the_team_is_told_so_and_does_not_wait_for_itself() {
         assert_eq!(team.sum(&term(team.rank())).unwrap().to_scalar::<f32>().unwrap(), 3.0);
     });
 }
+
+#[test]
+fn rank_and_size_follow_a_team_that_is_replaced() {
+    ranks(2, async |mut comm| {
+        let alone = comm.split(comm.rank() as u32, 0).await.unwrap();
+        let team = TensorParallel::new(comm);
+        *team.comm() = alone;
+        assert_eq!((team.rank(), team.size()), (0, 1));
+    });
+}
