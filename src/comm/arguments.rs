@@ -77,7 +77,7 @@ impl<'a> Request<'a> {
         // Only the v-forms' calls own anything. Dropping the others would keep them out of registers.
         let call = ManuallyDrop::new(self.call(input, output));
         let is_done = comm.may_attempt() && {
-            let core = comm.engine.visit();
+            let core = comm.engine.lock();
             let (signature, spins) =
                 (self.signature(agreed, operator), core.executor.pace.get().spins());
             core.state.team(comm.team).attempt(

@@ -65,7 +65,7 @@ impl Comm {
         if let Some((memory, spans)) = unsafe { AtHand::new(&buffers.views()) }
             && self.may_attempt()
         {
-            let (core, mut errand) = (self.engine.visit(), errand(spans));
+            let (core, mut errand) = (self.engine.lock(), errand(spans));
             let spins = core.executor.pace.get().spins();
             if core.state.team(self.team).attempt_errand(&mut errand, &memory, spins) {
                 return Op::done(buffers);

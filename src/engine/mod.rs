@@ -83,12 +83,6 @@ impl<S: State> Engine<S> {
         self.locked(self.core.lock())
     }
 
-    /// Locks it for a visitor who leaves no work, wakes no task, and so owes nothing on leaving.
-    #[inline(always)]
-    pub fn visit(&self) -> impl Deref<Target = Core<S>> {
-        self.core.lock()
-    }
-
     #[inline]
     fn locked<'a>(&'a self, core: MutexGuard<'a, Core<S>>) -> Locked<'a, S> {
         Locked { core: ManuallyDrop::new(core), alarm: &self.alarm, is_watched: false }

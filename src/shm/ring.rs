@@ -21,7 +21,8 @@ pub(super) const PACKET: usize = (16 << 10) + LINE;
 const MOST_SLOTS: usize = 4;
 /// The most that it carries on a tray, which ranks that answer each other mostly have.
 pub(super) const TRAY: usize = 256 << 10;
-const INLINE: usize = 72;
+/// The most that it carries beside its header.
+const INLINE: usize = 104;
 /// To its trays, a ring is a team of two whose steps are the slots read.
 const NEIGHBOUR: usize = 1;
 
@@ -33,8 +34,8 @@ pub(super) struct Header {
     pub slots: u16,
     /// The length of the packet's own data.
     pub carried: u32,
-    /// Their meaning depends on the kind.
-    pub words: [u64; 5],
+    /// Its meaning depends on the kind.
+    pub word: u64,
 }
 
 #[repr(C, align(128))]
@@ -152,14 +153,13 @@ impl Ring {
     pub fn write(
         &self,
         kind: u16,
-        words: &[u64],
+        word: u64,
         len: usize,
         fill: impl FnOnce(*mut u8),
     ) -> io::Result<()> {
         let (number, index) = (self.written.get(), self.written.get() as usize % SLOTS);
         let slot = &self.mine()?.slots[index];
-        let mut header = Header { kind, slots: 1, carried: len as u32, words: [0; 5] };
-        header.words[..words.len()].copy_from_slice(words);
+        let mut header = Header { kind, slots: 1, carried: len as u32, word };
         let mut next_payload = None;
         if len <= INLINE {
             fill(slot.body.get().cast());

@@ -79,7 +79,7 @@ impl Sizes {
             stage,
             share,
             lag: 2 * caches.level_2,
-            packed: if size > 2 { 4 << 10 } else { 0 },
+            packed: if (3..=64).contains(&size) { 4 << 10 } else { 0 },
             copied_for_each: if (3..=16).contains(&size) { CLAIMED + 1..share + 1 } else { 0..0 },
             limits: Collective::iter().map(limits).collect(),
         }

@@ -89,7 +89,7 @@ impl Meeting<'_, Memory> {
         step.wait(all.clone(), addressed).await;
         step.fold(all.clone(), addressed, inputs.get(board.rank), into)?;
         let are_in_place = exposure == Exposure::InPlace
-            && !cut.is_packed
+            && cut.packed.is_none()
             && inputs.get(all.end - 1).len > INLINE
             && self.memory.shared_offset(input, &board.host().heap).is_some()
             && board.peers_among(all).all(|peer| step.is_in_place(peer, Addressed::ToMe));
@@ -156,7 +156,7 @@ fn post_inputs(
     exposure: Exposure,
 ) -> Fallible<Addressed> {
     let (rank, whole) = (step.meeting.board.rank, inputs.whole);
-    if !cut.is_packed {
+    if cut.packed.is_none() {
         return post_slices(step, 0..cut.ranks, inputs, exposure).map(|()| Addressed::ToMe);
     }
     step.post(rank, whole, Exposure::Copy, UNSAID)?;
@@ -204,8 +204,8 @@ pub(super) struct Cut {
     pub slice: usize,
     pub exposure: Exposure,
     ranks: usize,
-    /// Whether the slices of an input go in one post.
-    is_packed: bool,
+    /// The length of the input, if its slices go in one post.
+    packed: Option<usize>,
     /// Where ranks find the folded slices.
     results: Addressed,
 }
@@ -225,7 +225,7 @@ impl Cut {
             slice,
             exposure: limits.exposure(len),
             ranks,
-            is_packed: len <= board.sizes.packed,
+            packed: (len <= board.sizes.packed).then_some(len),
             results: board.sizes.for_all(slice),
         }
     }
@@ -243,10 +243,10 @@ impl Cut {
     /// The most that a rank posts in a step, leaving out what fits in cells.
     #[inline(always)]
     fn posted(&self) -> usize {
-        match (self.is_packed, self.slice > INLINE) {
-            (true, _) => self.chunk(),
-            (false, true) => self.chunk() - self.slice,
-            (false, false) => 0,
+        match (self.packed, self.slice > INLINE) {
+            (Some(len), _) => len,
+            (None, true) => self.chunk() - self.slice,
+            (None, false) => 0,
         }
     }
 }

@@ -25,7 +25,7 @@ impl Channel {
                 room.copy_from_nonoverlapping(front.as_ptr(), front.len());
                 room.add(front.len()).copy_from_nonoverlapping(back.as_ptr(), back.len());
             };
-            let written = self.ring.write(Kind::Whole as u16, &[key], len(parts), fill);
+            let written = self.ring.write(Kind::Whole as u16, key, len(parts), fill);
             written.expect("a ring that is ready needs no more memory");
         }
         self.ring.wake_neighbour();
@@ -50,7 +50,7 @@ impl Channel {
     ) -> Option<T> {
         loop {
             if let Some((header, data)) = self.ring.peek(ahead).ok()? {
-                let is_wanted = header.kind == Kind::Whole as u16 && header.words[0] == key;
+                let is_wanted = header.kind == Kind::Whole as u16 && header.word == key;
                 // SAFETY: the ring checked the length, and the sender leaves the data alone.
                 let data = unsafe { std::slice::from_raw_parts(data, header.carried as usize) };
                 return if is_wanted { read(data) } else { None };

@@ -3,7 +3,9 @@
 use std::io;
 use std::task::Waker;
 
-use super::{Early, Entry, Kind, Name, Offer, Stage, State};
+use bytemuck::try_pod_read_unaligned;
+
+use super::{Early, Entry, Kind, Name, Offer, Stage, State, Words};
 use crate::buffer::{Regions, Span};
 use crate::shm::ring::Header;
 use crate::transport::Broken;
@@ -16,42 +18,42 @@ impl State {
 
     pub(super) fn receive(
         &mut self,
-        Header { kind, carried, words, .. }: Header,
+        Header { kind, carried, word, .. }: Header,
         data: *const u8,
     ) -> io::Result<()> {
-        let (carried, [first, second, third, offset, recalls]) = (carried as usize, words);
+        let carried = carried as usize;
+        // SAFETY: the ring checked the length, and the sender leaves the data alone.
+        let bytes = unsafe { std::slice::from_raw_parts(data, carried) };
+        let words = || try_pod_read_unaligned::<Words>(bytes).or(Err(io::ErrorKind::InvalidData));
         match Kind::from_repr(kind).ok_or(io::ErrorKind::InvalidData)? {
-            Kind::Whole => match self.unmatched.pop(first) {
+            Kind::Whole => match self.unmatched.pop(word) {
                 Some(name) => self.accept_whole(name, data, carried),
-                None => {
-                    // SAFETY: the ring checked the length, and the sender leaves the data alone.
-                    let bytes = unsafe { std::slice::from_raw_parts(data, carried) };
-                    self.early.push(first, Early::Whole(bytes.to_vec()));
-                }
+                None => self.early.push(word, Early::Whole(bytes.to_vec())),
             },
             Kind::Offer => {
+                let [len, send, offset, recalls] = words()?;
                 let in_place = (offset != 0).then_some([offset, recalls]);
-                let offer = Offer { send: Name(third), len: second as usize, in_place };
-                match self.unmatched.pop(first) {
+                let offer = Offer { send: Name(send), len: len as usize, in_place };
+                match self.unmatched.pop(word) {
                     Some(name) => self.accept_offer(name, offer),
-                    None => self.early.push(first, Early::Offer(offer)),
+                    None => self.early.push(word, Early::Offer(offer)),
                 }
             }
             Kind::Ready => {
-                if let Some(entry) = self.entry(Name(first)) {
-                    entry.stage = Stage::Streaming { receive: Name(second) };
-                    self.runnable.push_back(Name(first));
+                if let Some(entry) = self.entry(Name(word)) {
+                    entry.stage = Stage::Streaming { receive: Name(words()?[0]) };
+                    self.runnable.push_back(Name(word));
                 }
             }
             Kind::Fragment => {
-                if let Some(entry) = self.entry(Name(first)) {
+                if let Some(entry) = self.entry(Name(word)) {
                     // SAFETY: the ring checked the length, and the bytes are another rank's.
                     unsafe { entry.memory.fill(entry.span.slice(0..carried), data) };
                     entry.moved_all_but(entry.span.slice(carried..entry.span.len));
                 }
             }
             Kind::Taken => {
-                self.entry(Name(first)).into_iter().for_each(|entry| entry.finish(Ok(())))
+                self.entry(Name(word)).into_iter().for_each(|entry| entry.finish(Ok(())))
             }
         }
         Ok(())

@@ -25,6 +25,9 @@ use crate::error::Fault;
 use crate::sys::Queues;
 use crate::transport::{Broken, Wire};
 
+/// The data of a packet that has more to say than the word in its header.
+type Words = [u64; 4];
+
 /// The kinds of packet, and what their words hold.
 #[derive(Clone, Copy, FromRepr)]
 #[repr(u16)]
@@ -219,15 +222,19 @@ impl Channel {
     /// Moves a packet of at most `longest` bytes. Returns whether the transfer is still runnable.
     fn advance(&self, entry: &mut Entry, longest: usize) -> io::Result<bool> {
         let Entry { name, key, ref memory, span, .. } = *entry;
-        let write = |kind: Kind, words: &[u64], data: Span| {
+        let carry = |kind: Kind, word, data: Span| {
             // SAFETY: `write` gives room for the data, outside the operation's regions.
-            self.ring
-                .write(kind as u16, words, data.len, |room| unsafe { memory.drain(data, room) })
+            self.ring.write(kind as u16, word, data.len, |room| unsafe { memory.drain(data, room) })
+        };
+        let tell = |kind: Kind, word, more: Words| {
+            // SAFETY: `write` gives room for them.
+            let fill = |room: *mut u8| unsafe { room.cast::<Words>().write_unaligned(more) };
+            self.ring.write(kind as u16, word, size_of::<Words>(), fill)
         };
         let (packet, rest) = (span.piece(0, longest), span.slice(span.len.min(longest)..span.len));
         match entry.stage {
             Stage::Unsent if self.ring.fits_a_slot(span.len) => {
-                write(Kind::Whole, &[key], span)?;
+                carry(Kind::Whole, key, span)?;
                 entry.finish(Ok(()));
             }
             Stage::Unsent => {
@@ -235,15 +242,11 @@ impl Channel {
                 let offset = memory.shared_offset(span, &host.heap);
                 let offset = offset.filter(|_| span.len >= host.messages_in_place).unwrap_or(0);
                 let recalls = self.ring.own_recalls()?.count();
-                write(
-                    Kind::Offer,
-                    &[key, span.len as u64, name.0, offset as u64, recalls],
-                    Span::EMPTY,
-                )?;
+                tell(Kind::Offer, key, [span.len as u64, name.0, offset as u64, recalls])?;
                 entry.stage = Stage::Offered { is_in_place: offset != 0 };
             }
             Stage::Streaming { receive } => {
-                write(Kind::Fragment, &[receive.0], packet)?;
+                carry(Kind::Fragment, receive.0, packet)?;
                 entry.moved_all_but(rest);
             }
             Stage::Pulling { offer, whole } => {
@@ -261,11 +264,11 @@ impl Channel {
                 }
             }
             Stage::Answering { send, has_taken: true } => {
-                write(Kind::Taken, &[send.0], Span::EMPTY)?;
+                carry(Kind::Taken, send.0, Span::EMPTY)?;
                 entry.finish(Ok(()));
             }
             Stage::Answering { send, has_taken: false } => {
-                write(Kind::Ready, &[send.0, name.0], Span::EMPTY)?;
+                tell(Kind::Ready, send.0, [name.0, 0, 0, 0])?;
                 entry.stage = Stage::Filling;
             }
             _ => {}
