@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use strum::IntoEnumIterator;
 
 use crate::algo::{self, Choice, Place};
-use crate::bootstrap::{Launch, check_devices, launcher, require_named};
+use crate::bootstrap::{Launch, check_devices, is_written_as_loopback, launcher, require_named};
 use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
 use crate::config::{Config, TransportChoice};
@@ -45,7 +45,8 @@ impl Diagnosis {
         };
         let launch = Launch::from_env(&config);
         let spans_machines = launch.as_ref().is_ok_and(|launch| launch.spans_machines);
-        if spans_machines {
+        let rendezvous = launch.as_ref().ok().and_then(|launch| launch.rendezvous.as_deref());
+        if spans_machines && !rendezvous.is_some_and(is_written_as_loopback) {
             diagnosis.problems.extend(require_named(&config, None).err());
         }
         diagnosis.problems.extend(check_devices(&config).err());

@@ -23,5 +23,7 @@ pub(crate) use greeting::Credentials;
 pub use launch::launcher;
 pub(crate) use launch::{Launch, check_place};
 pub(crate) use link::Link;
-pub(crate) use network::{Meeting, check_devices, require_named, require_network};
+pub(crate) use network::{
+    Meeting, check_devices, is_written_as_loopback, require_named, require_network,
+};
 pub(crate) use socket::Socket;

@@ -107,11 +107,14 @@ fn share_a_machine(cards: &[Card]) -> bool {
 
 /// Many machines resolve their own name to loopback, where others cannot reach them. So only an
 /// address that was written as one, or `localhost`, is taken at its word.
+pub(crate) fn is_written_as_loopback(rendezvous: &str) -> bool {
+    rendezvous.parse::<SocketAddr>().is_ok_and(|it| it.ip().is_loopback())
+        || rendezvous.to_lowercase().starts_with("localhost:")
+}
+
 fn listening_address(written: &str, resolved: IpAddr) -> IpAddr {
-    let is_literal =
-        written.parse::<SocketAddr>().is_ok() || written.to_lowercase().starts_with("localhost:");
     match resolved {
-        _ if resolved.is_loopback() && is_literal => resolved,
+        _ if resolved.is_loopback() && is_written_as_loopback(written) => resolved,
         // Others may know the name by either kind of address.
         _ if resolved.is_loopback() && has_ipv6() => Ipv6Addr::UNSPECIFIED.into(),
         _ => unspecified(resolved),

@@ -33,7 +33,7 @@ pub(super) fn prepare(version: i32, config: &Config, spans_machines: bool) -> Re
     if wanted.as_ref().is_some_and(|list| set_default(INTERFACES, list)) {
         given.clone_from(&wanted);
     }
-    let cause = if std::env::var_os(INTERFACES).is_none() {
+    let cause = if variable(INTERFACES).is_none() {
         "it needs an IP address, which none of the named network's devices has"
     } else if given.as_deref() == Some(LOOPBACK) && wanted != *given {
         "an earlier job of this process has kept it to loopback"

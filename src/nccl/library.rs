@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::path::Path;
 use std::ptr;
+use std::sync::Once;
 
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::CudaContext;
@@ -16,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::reduce::Reduce;
 use crate::sys::library::{Wanted, function_table, reason};
 use crate::sys::nvidia::wheel_folders;
+use crate::sys::say;
 
 const NCCL: Wanted = Wanted {
     name: "NCCL",
@@ -162,7 +164,10 @@ pub(crate) fn load_as_chosen(
         Ok(()) => Ok(Some(nccl)),
         Err(error) if config.gpu == GpuChoice::Nccl => Err(error),
         Err(error) => {
-            tracing::warn!(%error, "the native path is taken");
+            static SAID: Once = Once::new();
+            SAID.call_once(|| {
+                say(format_args!("GPUs take the native path, which may be slower: {error}"))
+            });
             Ok(None)
         }
     }

@@ -42,7 +42,8 @@ use crate::element::{Element, Kind};
 ///
 /// Floats of 16 and 8 bits are combined in `f32` and then rounded to nearest even. Rounding to
 /// 8 bits saturates at the largest finite value, as `float8` does. A NaN in the result is always
-/// the type's `NAN` constant.
+/// the type's `NAN` constant. Where NCCL does a reduction, the arithmetic is NCCL's, whose `Min` and
+/// `Max` pass over a NaN.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, VariantArray,
 )]

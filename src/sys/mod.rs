@@ -72,3 +72,15 @@ pub(crate) fn variable(name: &str) -> Option<String> {
     let value = std::env::var_os(name)?;
     Some(bare(&value.to_string_lossy()).to_owned()).filter(|value| !value.is_empty())
 }
+
+/// A warning that must be seen, even in a program that has not set up `tracing`.
+pub(crate) fn say(message: impl std::fmt::Display) {
+    use std::io::Write;
+    let message = message.to_string();
+    match tracing::dispatcher::get_default(|dispatch| {
+        dispatch.is::<tracing::subscriber::NoSubscriber>()
+    }) {
+        true => drop(writeln!(std::io::stderr(), "unisono: {message}")),
+        false => tracing::warn!("{message}"),
+    }
+}

@@ -63,7 +63,7 @@ impl Trace {
         {
             // A job should not die of its timeline.
             self.has_failed.set(true);
-            super::watch::say(format_args!("rank {} stops tracing: {error}", self.process));
+            crate::sys::say(format_args!("rank {} stops tracing: {error}", self.process));
         }
     }
 }

@@ -5,14 +5,13 @@ use std::cell::LazyCell;
 use std::fmt::Display;
 use std::time::Duration;
 
-use tracing::subscriber::NoSubscriber;
-
 use super::Team;
 use super::health::Cause;
 use super::lane::Running;
 use crate::engine::TicketId;
 use crate::engine::helper::WATCH;
 use crate::error::Error;
+use crate::sys::say;
 
 /// Questions come at doubling intervals, up to this.
 pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -212,14 +211,4 @@ impl Team {
 pub(super) fn warn(rank: usize, age: Age, late: &[usize], operation: impl Display) {
     let waited = age.now.as_secs_f32();
     say(format_args!("rank {rank} has waited {waited:.0} s for ranks {late:?} in {operation}"));
-}
-
-/// A warning that must be seen, even in a program that has not set up `tracing`.
-pub(super) fn say(message: impl Display) {
-    use std::io::Write;
-    let message = message.to_string();
-    match tracing::dispatcher::get_default(|dispatch| dispatch.is::<NoSubscriber>()) {
-        true => drop(writeln!(std::io::stderr(), "unisono: {message}")),
-        false => tracing::warn!("{message}"),
-    }
 }

@@ -112,7 +112,9 @@ impl Plan {
             // The library leaves UCX's shared memory out for the sake of survivors, and there are none.
             defaults.push(("UCX_TLS", "all"));
         }
-        let unset = defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
+        let is_set =
+            |name| std::env::var(name).is_ok_and(|it| !crate::notation::bare(&it).is_empty());
+        let unset = defaults.into_iter().filter(|&(name, _)| !is_set(name));
         variables.extend(unset.map(|(name, value)| (name, value.into())));
         variables
     }
