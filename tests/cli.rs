@@ -61,7 +61,7 @@ fn doctor_describes_the_host() {
     assert!(run.row("Launcher", "detected").starts_with("none"));
     assert_eq!(run.row("Settings", "UNISONO_TIMEOUT"), "30s (default)");
     assert_eq!(run.row("on one host", "every collective"), "shared_memory");
-    assert!(run.row("over the network", "allreduce").starts_with("knomial; from "));
+    assert!(run.row("over the network", "allreduce").starts_with("knomial(radix=2); from 32K "));
     assert!(run.stdout.ends_with("No problems found\n"));
 }
 
