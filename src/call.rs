@@ -1,7 +1,7 @@
 //! A collective call with its element type erased: what every backend is asked to carry out.
 
 use serde::{Deserialize, Serialize};
-use strum::{Display, EnumIter, EnumString, IntoStaticStr};
+use strum::{Display, EnumCount, EnumIter, EnumString, IntoStaticStr};
 
 use crate::buffer::{Blocks, Span};
 
@@ -16,6 +16,7 @@ use crate::buffer::{Blocks, Span};
     Serialize,
     Deserialize,
     Display,
+    EnumCount,
     EnumIter,
     EnumString,
     IntoStaticStr,

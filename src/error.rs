@@ -14,6 +14,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// usable. Unless a call says otherwise, the others end it on every rank, and later calls return
 /// the same cause. [`shrink`](crate::Comm::shrink) goes on from there.
 ///
+/// The message of a fault names ranks as the launcher numbered them, which is how their output is
+/// labelled. The fields `job_rank` and `job_ranks` hold those numbers, while `rank` and `ranks` count
+/// within the team that made the call.
+///
 /// ```
 /// # let mut comm = unisono::Comm::local(1)?.remove(0);
 /// let error = comm.broadcast(vec![0], 7).wait().unwrap_err();
@@ -26,11 +30,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// A rank died, left or fell silent while an operation needed it.
-    #[error("{operation} lost rank {rank}: {reason}. Look at that rank's output for the cause")]
+    #[error("{operation} lost rank {job_rank}: {reason}. Look at that rank's output for the cause")]
     #[non_exhaustive]
     PeerLost {
         /// The rank that is gone.
         rank: usize,
+        /// Its rank in the job.
+        job_rank: usize,
         /// The operation that needed it.
         operation: String,
         /// What is known of its end.
@@ -41,25 +47,32 @@ pub enum Error {
     #[error(
         "ranks disagree: rank {} called {}, but rank {} called {}. \
          All ranks must make the same calls in the same order",
-        ranks[0], calls[0], ranks[1], calls[1]
+        job_ranks[0], calls[0], job_ranks[1], calls[1]
     )]
     #[non_exhaustive]
     Mismatch {
         /// The two ranks.
         ranks: [usize; 2],
+        /// Their ranks in the job.
+        job_ranks: [usize; 2],
         /// What each of them called, and from where.
         calls: [String; 2],
     },
 
     /// Ranks did not come in time.
     #[error(
-        "{operation} waited {} for ranks {ranks:?}. See what holds them up, or raise {setting}",
-        humantime::format_duration(*waited)
+        "{operation} waited {} for ranks {job_ranks:?}. {}See what holds them up, or raise {setting}",
+        humantime::format_duration(*waited),
+        cycle.as_ref().map_or(String::new(), |cycle| format!("{cycle}. "))
     )]
     #[non_exhaustive]
     Timeout {
         /// The ranks that were late.
         ranks: Vec<usize>,
+        /// Their ranks in the job.
+        job_ranks: Vec<usize>,
+        /// The calls through which one of them waits for this rank in turn, if it does.
+        cycle: Option<String>,
         /// The operation that waited.
         operation: String,
         /// The limit that ran out.
@@ -68,23 +81,28 @@ pub enum Error {
         setting: String,
     },
 
-    /// A rank gave up: it called `abort`, or its operator panicked.
-    #[error("rank {rank} aborted the team: {reason}. Look at that rank's output for the cause")]
+    /// A rank gave up: it called `abort`, its operator panicked, or it is shrinking this team or
+    /// one that this team derives from.
+    #[error("rank {job_rank} aborted the team: {reason}. Look at that rank's output for the cause")]
     #[non_exhaustive]
     Aborted {
         /// The rank that gave up.
         rank: usize,
+        /// Its rank in the job.
+        job_rank: usize,
         /// Why it did.
         reason: String,
     },
 
     /// The team has gone on without this rank, or may have. The rank should exit, or connect anew
     /// with [`Config::join`](crate::Config::join) set.
-    #[error("rank {rank} is out of its team: {reason}. Exit, or connect anew with UNISONO_JOIN=1")]
+    #[error("rank {job_rank} is out of its team: {reason}. Exit, or connect anew with UNISONO_JOIN=1")]
     #[non_exhaustive]
     Expelled {
         /// This rank.
         rank: usize,
+        /// Its rank in the job.
+        job_rank: usize,
         /// Who went on, or who could not be reached.
         reason: String,
     },
@@ -175,6 +193,13 @@ impl Debug for Error {
     }
 }
 
+/// The two numbers by which an error names a rank.
+#[derive(Clone, Copy)]
+pub(crate) struct Rank {
+    pub in_team: usize,
+    pub in_job: usize,
+}
+
 impl Error {
     pub(crate) fn config(setting: &str, problem: impl Display) -> Error {
         Error::Config { setting: setting.into(), problem: problem.to_string() }
@@ -185,12 +210,27 @@ impl Error {
     }
 
     /// With the lower rank first, so that both ranks that find a mismatch report the same.
-    pub(crate) fn mismatch(mut ranks: [usize; 2], mut calls: [String; 2]) -> Error {
-        if ranks[0] > ranks[1] {
+    pub(crate) fn mismatch(mut ranks: [Rank; 2], mut calls: [String; 2]) -> Error {
+        if ranks[0].in_team > ranks[1].in_team {
             ranks.reverse();
             calls.reverse();
         }
-        Error::Mismatch { ranks, calls }
+        Error::Mismatch { ranks: ranks.map(|it| it.in_team), job_ranks: ranks.map(|it| it.in_job), calls }
+    }
+
+    pub(crate) fn lost(rank: Rank, operation: impl Display, reason: impl Display) -> Error {
+        let (operation, reason) = (operation.to_string(), reason.to_string());
+        Error::PeerLost { rank: rank.in_team, job_rank: rank.in_job, operation, reason }
+    }
+
+    pub(crate) fn aborted(rank: Rank, reason: impl Display) -> Error {
+        Error::Aborted { rank: rank.in_team, job_rank: rank.in_job, reason: reason.to_string() }
+    }
+
+    /// A timeout before there is a team, when the job's ranks are the only ones.
+    pub(crate) fn late(ranks: Vec<usize>, operation: &str, waited: Duration, setting: &str) -> Error {
+        let (operation, setting) = (operation.into(), setting.into());
+        Error::Timeout { job_ranks: ranks.clone(), ranks, cycle: None, operation, waited, setting }
     }
 
     pub(crate) fn forked() -> Error {

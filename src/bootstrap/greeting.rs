@@ -17,7 +17,7 @@ use crate::sys::random;
 
 const MAGIC: &[u8; 8] = b"unisono\n";
 /// Covers all that ranks exchange: messages, fingerprints and the layout of shared memory.
-const PROTOCOL: u32 = 3;
+const PROTOCOL: u32 = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Side {

@@ -185,16 +185,9 @@ pub(crate) async fn visit(
     if !is_newcomer {
         return Err(late(vec![0], patience));
     }
-    let (operation, setting) =
-        ("joining a team that calls `grow`".into(), "UNISONO_DEADLINE".into());
-    Err(Error::Timeout { ranks: vec![0], operation, waited: patience, setting })
+    Err(Error::late(vec![0], "joining a team that calls `grow`", patience, "UNISONO_DEADLINE"))
 }
 
 pub(crate) fn late(ranks: Vec<usize>, waited: Duration) -> Error {
-    Error::Timeout {
-        ranks,
-        operation: "connecting".into(),
-        waited,
-        setting: "UNISONO_TIMEOUT".into(),
-    }
+    Error::late(ranks, "connecting", waited, "UNISONO_TIMEOUT")
 }

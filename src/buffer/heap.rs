@@ -94,11 +94,11 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        // A range that could not be emptied would not be zero for its next owner.
-        if !self.range.is_empty()
-            && !self.heap.birth.is_inherited()
-            && self.heap.segment.discard(&self.range).is_ok()
-        {
+        if !self.range.is_empty() && !self.heap.birth.is_inherited() {
+            let is_committed = self.base != NonNull::dangling();
+            // SAFETY: this block was the range's only user, and it gave out no address before the
+            // range was committed.
+            unsafe { self.heap.segment.discard(&self.range, is_committed) };
             let arena = Segment::arena_of(self.range.start);
             self.heap.arenas.lock()[arena].free_range(self.range.clone());
         }

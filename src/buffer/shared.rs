@@ -137,6 +137,20 @@ mod tests {
         assert_eq!((second.as_ptr(), &*second), (address, &[0; 5000][..]));
     }
 
+    /// The kernel refuses to free pages that are locked.
+    #[test]
+    fn memory_that_cannot_be_freed_is_zeroed_and_reused() {
+        let heap = Heap::new().unwrap();
+        let mut first = SharedBuf::<u8>::zeroed(&heap, 5000).unwrap();
+        first.fill(9);
+        let address = first.as_mut_ptr();
+        // SAFETY: locking changes no byte.
+        unsafe { rustix::mm::mlock(address.cast(), 5000) }.unwrap();
+        drop(first);
+        let second = SharedBuf::<u8>::zeroed(&heap, 5000).unwrap();
+        assert_eq!((second.as_ptr(), &*second), (address.cast_const(), &[0; 5000][..]));
+    }
+
     #[test]
     fn an_absurd_length_is_an_error() {
         let error = SharedBuf::<u64>::zeroed(&Heap::new().unwrap(), usize::MAX).unwrap_err();

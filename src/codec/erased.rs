@@ -1,6 +1,7 @@
 //! A codec without its element type.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
+use std::collections::HashMap;
 use std::marker::PhantomData;
 
 use super::{Codec, Corrupt, Length};
@@ -8,11 +9,21 @@ use crate::element::Element;
 
 /// As [`Codec`], on the bytes of whole, aligned elements.
 pub(crate) trait Erased: Send + Sync {
+    /// It calls the codec only for a length that it was not [erased](erase) with.
     fn length(&self, plain: usize) -> Length;
 
     fn encode(&self, plain: &[u8], code: &mut [u8]) -> usize;
 
     fn decode(&self, code: &[u8], plain: &mut [u8]) -> Result<(), Corrupt>;
+
+    /// As `encode`, for bytes of any alignment. It gives the code, unless that is no shorter.
+    fn encode_copy(&self, plain: Vec<u8>) -> Vec<u8>;
+
+    /// As `decode`, into `plain` new bytes.
+    fn decode_copy(&self, code: &[u8], plain: usize) -> Result<Vec<u8>, Corrupt>;
+
+    /// Whether it is a user's code, which must not run under the engine's lock.
+    fn is_users(&self) -> bool;
 
     fn name(&self) -> &str;
 
@@ -20,19 +31,27 @@ pub(crate) trait Erased: Send + Sync {
     fn as_any(&self) -> &dyn Any;
 }
 
-pub(crate) fn erase<T: Element>(codec: impl Codec<T> + 'static) -> impl Erased + 'static {
-    Typed { name: format!("{codec:?}"), codec, element: PhantomData }
+/// The codec is asked here for its name and for the code of each of `lengths`, which are in bytes,
+/// so that the engine need not call a user's code for those.
+pub(crate) fn erase<T: Element, C: Codec<T> + 'static>(
+    codec: C,
+    lengths: impl Iterator<Item = usize>,
+) -> impl Erased + 'static {
+    let lengths = lengths.map(|plain| (plain, codec.length(plain / size_of::<T>()))).collect();
+    Typed { name: format!("{codec:?}"), lengths, codec, element: PhantomData }
 }
 
 struct Typed<C, T> {
     codec: C,
     name: String,
+    lengths: HashMap<usize, Length>,
     element: PhantomData<T>,
 }
 
 impl<C: Codec<T> + 'static, T: Element> Erased for Typed<C, T> {
     fn length(&self, plain: usize) -> Length {
-        self.codec.length(plain / size_of::<T>())
+        let ask = || self.codec.length(plain / size_of::<T>());
+        self.lengths.get(&plain).copied().unwrap_or_else(ask)
     }
 
     fn encode(&self, plain: &[u8], code: &mut [u8]) -> usize {
@@ -41,6 +60,32 @@ impl<C: Codec<T> + 'static, T: Element> Erased for Typed<C, T> {
 
     fn decode(&self, code: &[u8], plain: &mut [u8]) -> Result<(), Corrupt> {
         self.codec.decode(code, bytemuck::cast_slice_mut(plain))
+    }
+
+    fn encode_copy(&self, plain: Vec<u8>) -> Vec<u8> {
+        let mut code = vec![0; self.length(plain.len()).bound()];
+        let len = self.codec.encode(&bytemuck::pod_collect_to_vec(&plain), &mut code);
+        code.truncate(len);
+        if len < plain.len() { code } else { plain }
+    }
+
+    fn decode_copy(&self, code: &[u8], plain: usize) -> Result<Vec<u8>, Corrupt> {
+        let mut values = vec![T::zeroed(); plain / size_of::<T>()];
+        self.codec.decode(code, &mut values)?;
+        Ok(bytemuck::cast_slice(&values).to_vec())
+    }
+
+    fn is_users(&self) -> bool {
+        let built_in = [
+            TypeId::of::<super::Bf16>(),
+            TypeId::of::<super::FixedRate>(),
+            TypeId::of::<super::Int8>(),
+            #[cfg(feature = "compression")]
+            TypeId::of::<super::Lz4>(),
+            #[cfg(feature = "compression")]
+            TypeId::of::<super::Zfp>(),
+        ];
+        !built_in.contains(&TypeId::of::<C>())
     }
 
     fn name(&self) -> &str {

@@ -27,6 +27,8 @@ use crate::element::Element;
 ///
 /// Its `Debug` text names it and all of its parameters: ranks compare that text to see that they
 /// use the same codec.
+///
+/// A codec of your own runs on a thread of the library's, on a copy of its data, so it may block.
 pub trait Codec<T: Element>: Debug + Send + Sync {
     /// How many bytes `count` values become.
     fn length(&self, count: usize) -> Length;

@@ -40,7 +40,7 @@ impl Counts {
             reach: ranges.iter().map(reach).max().unwrap_or(0),
             overlap: ranks.array_windows().copied().find(overlaps),
             total: ranges.iter().map(Range::len).fold(0, usize::saturating_add),
-            digest: ranges.iter().map(Range::len).fold(1, digest::chain),
+            digest: ranges.iter().map(|it| it.len() as u64).fold(1, digest::chain_word),
             ranges,
         }
     }

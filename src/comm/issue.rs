@@ -1,11 +1,14 @@
 //! From a call to a running operation: the one place where users' buffers enter the engine.
 
 use std::any::Any;
+use std::cell::Cell;
+use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
 use std::rc::Rc;
 
 use futures::future::LocalBoxFuture;
+use tracing::span::EnteredSpan;
 
 use super::Comm;
 use super::op::{Goods, Op, Progress};
@@ -80,6 +83,28 @@ pub(super) struct Issuing<'a> {
     pub is_in_place: bool,
     pub caller: &'static Location<'static>,
     pub ticket: TicketId,
+    /// Where to describe the call, if a `tracing` subscriber may want a span for it.
+    label: Option<&'a Cell<Option<Label>>>,
+}
+
+/// The fields of an operation's span. A subscriber is a user's code, so the span itself is made,
+/// entered and closed only while the engine is unlocked.
+struct Label {
+    is_message: bool,
+    name: &'static str,
+    call: String,
+}
+
+impl Label {
+    /// One handle for the operation to keep, and one that is entered for the rest of the call.
+    fn open(self, rank: usize, size: usize) -> (tracing::Span, EnteredSpan) {
+        let Label { is_message, name, call } = self;
+        let span = match is_message {
+            true => tracing::debug_span!("message", name, rank, size, %call),
+            false => tracing::debug_span!("collective", name, rank, size, %call),
+        };
+        (span.clone(), span.entered())
+    }
 }
 
 /// What became of a call.
@@ -94,11 +119,9 @@ impl Issuing<'_> {
     /// Puts a collective in line.
     pub fn enqueue(self, signature: Signature, task: Task) -> Issued {
         self.count(signature.verb);
+        self.describe(false, signature.verb.name(), signature);
         let Issuing { team, memory, caller, ticket, .. } = self;
-        let (name, rank, size) = (signature.verb.name(), team.rank, team.size());
-        let span = tracing::debug_span!("collective", name, rank, size, call = %signature);
-        let job =
-            Job { ticket, memory, signature, caller, span, issued_at: team.world.now(), task };
+        let job = Job { ticket, memory, signature, caller, issued_at: team.world.now(), task };
         if team.enqueue(job) { Issued::First } else { Issued::Queued }
     }
 
@@ -126,10 +149,9 @@ impl Issuing<'_> {
 
     /// Starts a message.
     pub fn dispatch(self, errand: Errand, carrier: Option<Rc<dyn Carrier>>) -> Issued {
-        let (name, rank, size) = (errand.name(), self.team.rank, self.team.size());
-        let span = tracing::debug_span!("message", name, rank, size, call = %errand);
-        self.count(Verb::Named(name));
-        self.team.dispatch(errand, carrier, self.ticket, span);
+        self.describe(true, errand.name(), errand);
+        self.team.count_call(Verb::Named(errand.name()), errand.known_bytes());
+        self.team.dispatch(errand, carrier, self.ticket);
         Issued::First
     }
 
@@ -139,6 +161,12 @@ impl Issuing<'_> {
         let Issuing { team, ticket, .. } = { self };
         team.executor().tickets.complete(ticket, Ok(None));
         Issued::Refused(error)
+    }
+
+    fn describe(&self, is_message: bool, name: &'static str, call: impl Display) {
+        if let Some(label) = self.label {
+            label.set(Some(Label { is_message, name, call: call.to_string() }));
+        }
     }
 
     fn count(&self, verb: Verb) {
@@ -203,6 +231,9 @@ impl Comm {
         if self.engine.birth.is_inherited() {
             return Progress::Ended(Err(Error::forked().into()));
         }
+        let label = tracing::span_enabled!(tracing::Level::DEBUG).then(Cell::default);
+        // It is declared before the lock's guard, and so is dropped after it.
+        let mut _entered = None;
         let mut core = self.engine.lock();
         let team = core.state.team(self.team);
         let (ticket, memory) = core.executor.tickets.issue();
@@ -210,9 +241,14 @@ impl Comm {
         let add = |view| unsafe { memory.add(view) };
         let (is_in_place, first) = (second.is_none(), first.map_or(Span::EMPTY, add));
         let spans = [first, second.map_or(first, add)];
-        let issuing = Issuing { team: &team, memory, spans, is_in_place, caller, ticket };
+        let issuing = Issuing { team: &team, memory, spans, is_in_place, caller, ticket, label: label.as_ref() };
         let started = catch_unwind(AssertUnwindSafe(|| {
             let issued = submit(issuing);
+            if let Some(label) = label.as_ref().and_then(Cell::take) {
+                let (span, entered) = core.unlocked(|| label.open(self.rank, self.size));
+                core.executor.tickets.memory(ticket).keep([Box::new(span) as Keepsake]);
+                _entered = Some(entered);
+            }
             self.carry_on(
                 &mut core,
                 &team,
@@ -226,7 +262,7 @@ impl Comm {
             if core.executor.tickets.memory(ticket).stage_all().is_err() {
                 std::process::abort();
             }
-            team.fail(Error::Aborted { rank: team.rank, reason: "a call panicked".into() });
+            team.fail(team.aborted("a call panicked"));
             resume_unwind(panic)
         })
     }

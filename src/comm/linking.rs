@@ -16,7 +16,7 @@ use crate::bootstrap::rendezvous::late;
 use crate::bootstrap::socket::is_shortage;
 use crate::bootstrap::{Address, Card, Link, Socket};
 use crate::engine::Doorbell;
-use crate::error::{Error, Result};
+use crate::error::{Error, Rank, Result};
 use crate::sys::Segment;
 use crate::team::{Line, Loss, Offer, World};
 
@@ -151,10 +151,6 @@ async fn receive_offer(socket: &Socket) -> io::Result<Result<Offer>> {
 pub(super) fn lost(card: &Card, error: io::Error) -> Error {
     match is_shortage(&error) {
         true => Error::system("connecting", error),
-        false => Error::PeerLost {
-            rank: card.rank,
-            operation: "connecting".into(),
-            reason: error.to_string(),
-        },
+        false => Error::lost(Rank { in_team: card.rank, in_job: card.rank }, "connecting", error),
     }
 }

@@ -35,7 +35,7 @@ use crate::buffer::{Heap, SharedBuf};
 use crate::element::Element;
 use crate::engine::Engine;
 use crate::engine::helper::{self, Helper};
-use crate::error::{Error, Result};
+use crate::error::{Error, Rank, Result};
 use crate::team::{Stats, World};
 
 /// One rank's handle on a team.
@@ -109,7 +109,7 @@ impl Comm {
     }
 
     /// This rank's counts of calls and bytes in this team, and how long it has waited for each
-    /// other rank. Not collective.
+    /// other rank. Not collective. It includes what the types in [`train`](crate::train) do for the team.
     ///
     /// ```
     /// # let mut comm = unisono::Comm::local(1)?.remove(0);
@@ -128,6 +128,15 @@ impl Comm {
         }
     }
 
+    /// The error for two ranks that have found their `calls` to differ.
+    pub(crate) fn mismatch(&self, ranks: [usize; 2], calls: [String; 2]) -> Error {
+        if self.engine.birth.is_inherited() {
+            return Error::forked();
+        }
+        let named: [Rank; 2] = ranks.map(|rank| self.engine.lock().state.team(self.team).named(rank));
+        Error::mismatch(named, calls)
+    }
+
     /// A handle by which any thread can end the team.
     pub fn abort_handle(&self) -> AbortHandle {
         AbortHandle { engine: Arc::downgrade(&self.engine), team: self.id }
@@ -138,6 +147,9 @@ impl Comm {
     /// If the last collectives were ones in which this rank only sent, it also waits until the
     /// other ranks have begun them: in a large team on several hosts, those near it. It does not wait
     /// for the others to close.
+    ///
+    /// A receive whose `Op` still exists is waited for as long as its sender might send. Once that
+    /// rank is closing too, the receive fails with [`Error::PeerLost`], and the team does not.
     ///
     /// # Errors
     /// The team's failure, if one of this rank's operations had it, awaited or not.
@@ -177,13 +189,14 @@ pub struct AbortHandle {
 
 impl AbortHandle {
     /// Fails the team's pending and later operations, on every rank, with [`Error::Aborted`].
-    /// It does nothing to a team that has already ended.
+    /// That includes the work of what [`train`](crate::train) has made from it. It does nothing to a
+    /// team that has already ended.
     pub fn abort(&self, reason: impl Display) {
         let reason = reason.to_string();
         if let Some(engine) = self.engine.upgrade().filter(|it| !it.birth.is_inherited()) {
             engine.update(|world| {
                 if let Some(team) = world.team_named(self.team).filter(|team| !team.has_left()) {
-                    team.fail(Error::Aborted { rank: team.rank, reason });
+                    team.fail(team.aborted(reason));
                 }
             });
         }

@@ -5,12 +5,12 @@ use std::fmt;
 use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker, ready};
+use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
 use crate::buffer::Keepsake;
-use crate::engine::{Engine, Made, TicketId, Turn, yield_to_runtime};
+use crate::engine::{Cooperation, Engine, Made, TicketId, Turn, yield_to_runtime};
 use crate::error::{Error, Result};
 use crate::team::World;
 
@@ -27,6 +27,7 @@ use crate::team::World;
 pub struct Op<T> {
     progress: Progress,
     goods: Goods<T>,
+    cooperation: Cooperation,
 }
 
 pub(super) enum Progress {
@@ -70,12 +71,12 @@ pub struct Failure<T> {
 impl<T> Op<T> {
     #[inline]
     pub(super) fn new(progress: Progress, goods: Goods<T>) -> Op<T> {
-        Op { progress, goods }
+        Op { progress, goods, cooperation: Cooperation::default() }
     }
 
     #[inline(always)]
     pub(super) fn done(buffers: T) -> Op<T> {
-        Op { progress: Progress::Redeemed, goods: Goods::Done(buffers) }
+        Op::new(Progress::Redeemed, Goods::Done(buffers))
     }
 
     #[inline(always)]
@@ -212,14 +213,17 @@ impl<T> Op<T> {
         context: &mut Context<'_>,
     ) -> Poll<Result<T, E>> {
         // A loop of calls that finish at once must still let the runtime's other tasks run.
-        let budget = ready!(tokio::task::coop::poll_proceed(context));
-        if let Some(buffers) = self.take_done() {
-            budget.made_progress();
-            return Poll::Ready(Ok(buffers));
-        }
-        let outcome = ready!(self.poll_running(context));
-        budget.made_progress();
-        Poll::Ready(outcome)
+        let mut cooperation = std::mem::take(&mut self.cooperation);
+        let polled = cooperation.poll(
+            context,
+            #[inline(always)]
+            |context| match self.take_done() {
+                Some(buffers) => Poll::Ready(Ok(buffers)),
+                None => self.poll_running(context),
+            },
+        );
+        self.cooperation = cooperation;
+        polled
     }
 
     #[inline(never)]

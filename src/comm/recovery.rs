@@ -44,6 +44,9 @@ impl Comm {
     /// Ends this team, whether or not it has failed, and returns a new one of the ranks that call
     /// this too, in their old order. [`succession`](Self::succession) tells who they are.
     ///
+    /// All teams that derive from this one fail too, on every rank, so that no rank goes on waiting
+    /// in one of those. Derive new ones from the team that this returns.
+    ///
     /// It waits for ranks that are alive but late until the [deadline](Op::deadline). Leaving out a
     /// rank that may still be running takes a majority. A rank that dies meanwhile may be in the new
     /// team, which then fails in turn and can be shrunk again.
@@ -56,7 +59,7 @@ impl Comm {
     #[track_caller]
     pub fn shrink(&mut self) -> Op<Comm> {
         self.regroup("shrink", |team, job| {
-            Box::pin(async { Ok(made(shrunk(team, team.agree_on_survivors(job).await?)?)) })
+            Box::pin(async { Ok(made(shrunk(team, team.agree_on_survivors(job, true).await?)?)) })
         })
     }
 
@@ -119,7 +122,8 @@ fn shrunk(team: &Team, Verdict { survivors, completed, .. }: Verdict) -> Result<
 }
 
 fn succeed(old: &Team, members: Vec<Option<Rc<Peer>>>, succession: Succession) -> Result<Comm> {
-    let mut comm = Comm::of(&old.world, old.world.form_announced(old.successor(), members)?);
+    let team = old.world.form_announced(old.successor(), members, old.family_of_successor())?;
+    let mut comm = Comm::of(&old.world, team);
     comm.succession = Some(succession.into());
     Ok(comm)
 }
@@ -135,7 +139,7 @@ async fn grow(team: &Team, job: &mut Job, room: usize, patience: Duration) -> Re
     if newcomers.is_empty() {
         return Ok(None);
     }
-    let verdict = team.agree_on_survivors(job).await?;
+    let verdict = team.agree_on_survivors(job, false).await?;
     if verdict.completed < team.completed() {
         return shrunk(team, verdict).map(Some);
     }
@@ -183,7 +187,7 @@ async fn recruit(
     world.linking.send_modify(|last| *last = Ok(()));
     let linking =
         on_helper(world, async move |engine| link_up(&engine, &cards, called, timeout).await);
-    let linked = linking.await.inspect_err(|error| tracing::warn!(%error, "admitted nobody"));
+    let linked = linking.await.inspect_err(|error| world.executor.log.warn(format!("`grow` admitted nobody: {error}")));
     let is_there = |card: &Card| world.peer(card.identity).is_some_and(|it| !it.is_gone());
     let has_linked = linked.is_ok() && newcomers.iter().all(is_there);
     let have_all_linked = !operation.allgather(u8::from(has_linked)).await?.contains(&0);

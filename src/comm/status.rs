@@ -85,7 +85,9 @@ impl JobStatus {
 /// From the reports of the ranks that have answered, of which there is at least one.
 fn describe_team(reports: &BTreeMap<usize, &TeamReport>) -> Vec<String> {
     let Some(witness) = reports.values().next() else { return Vec::new() };
-    let mut lines = vec![format!("  team {:016x} of {} ranks", witness.id, witness.members.len())];
+    let (id, size) = (witness.id, witness.members.len());
+    let owner = witness.owner.map(|owner| format!(", which the library runs for team {owner:016x}"));
+    let mut lines = vec![format!("  team {id:016x} of {size} ranks{}", owner.unwrap_or_default())];
     for (rank, member) in witness.members.iter().enumerate() {
         let state = match reports.get(&rank) {
             Some(TeamReport { current: Some((call, time)), .. }) => {
@@ -99,8 +101,8 @@ fn describe_team(reports: &BTreeMap<usize, &TeamReport>) -> Vec<String> {
             },
         };
         lines.push(format!(
-            "    rank {rank} (process {} on {}): {state}",
-            member.pid, member.hostname
+            "    rank {} (process {} on {}): {state}",
+            member.job_rank, member.pid, member.hostname
         ));
         let details = reports.get(&rank).into_iter().flat_map(|report| describe_rank(report));
         lines.extend(details.map(|line| format!("      {line}")));

@@ -31,7 +31,7 @@ pub(crate) struct Surroundings {
 /// # Teams
 ///
 /// These are collective. A new team has its own order of calls, and fails apart from its parent
-/// unless a rank that they share is lost. Errors are as described [above](Comm#errors). Dropping
+/// unless a rank that they share is lost, or the parent is [shrunk](Comm::shrink). Errors are as described [above](Comm#errors). Dropping
 /// the [`Op`] detaches it, and this rank then leaves the new team at once.
 impl Comm {
     /// Divides the team into one team for each `color`, ordered by `key` and then by rank.
@@ -47,22 +47,33 @@ impl Comm {
     /// ```
     #[track_caller]
     pub fn split(&mut self, color: u32, key: u32) -> Op<Comm> {
-        self.divide("split", color.into(), key.into())
+        self.divide("split", color.into(), key.into(), false)
     }
 
     /// Divides the team into one team for each host, ordered by rank.
     #[track_caller]
     pub fn split_by_host(&mut self) -> Op<Comm> {
-        // Where that fails, so does the call.
+        self.divide("split_by_host", self.first_on_host().into(), 0, false)
+    }
+
+    /// The lowest rank on this rank's host.
+    pub(crate) fn first_on_host(&self) -> u32 {
+        // Where that fails, so does the call that needs it.
         let is_far = self.surroundings().map(|it| it.is_on_another_host).unwrap_or_default();
-        let first_here = is_far.into_iter().take_while(|&is_far| is_far).count();
-        self.divide("split_by_host", first_here as u64, 0)
+        is_far.into_iter().take_while(|&is_far| is_far).count() as u32
+    }
+
+    /// As `split`, for a team in which the library makes calls of its own. It shares this team's
+    /// fate and statistics, and its errors count ranks as this team does.
+    #[track_caller]
+    pub(crate) fn split_internal(&mut self, color: u32) -> Op<Comm> {
+        self.divide("split for the library", color.into(), 0, true)
     }
 
     /// A second team of the same ranks, for calls that should not share this one's order.
     #[track_caller]
     pub fn duplicate(&mut self) -> Op<Comm> {
-        self.divide("duplicate", 0, 0)
+        self.divide("duplicate", 0, 0, false)
     }
 
     /// A team of the listed ranks, in that order. All ranks call it with the same list, and those
@@ -82,7 +93,7 @@ impl Comm {
         let signature =
             Signature { lists: digest::chain(1, ranks), ..Signature::new(Verb::Named("subteam")) };
         self.issue_making(as_made, |call| match checked {
-            Ok(()) => enqueue(call, signature, color, key),
+            Ok(()) => enqueue(call, signature, color, key, false),
             Err(problem) => call.refuse("subteam", problem),
         })
     }
@@ -98,26 +109,26 @@ impl Comm {
     }
 
     #[track_caller]
-    fn divide(&mut self, name: &'static str, color: u64, key: u64) -> Op<Comm> {
+    fn divide(&mut self, name: &'static str, color: u64, key: u64, is_internal: bool) -> Op<Comm> {
         let finish = |made| Ok(as_made::<Option<Comm>>(made)?.expect("every color has a team"));
         let signature = Signature::new(Verb::Named(name));
-        self.issue_making(finish, |call| enqueue(call, signature, color, key))
+        self.issue_making(finish, |call| enqueue(call, signature, color, key, is_internal))
     }
 }
 
-fn enqueue(call: Issuing, signature: Signature, color: u64, key: u64) -> Issued {
+fn enqueue(call: Issuing, signature: Signature, color: u64, key: u64, is_internal: bool) -> Issued {
     #[cfg(feature = "cuda")]
     let division = call.team.begin_division();
     call.script(signature, move |operation| {
         Box::pin(async move {
             #[cfg(feature = "cuda")]
             let _division = division;
-            divide(operation, color, key).await
+            divide(operation, color, key, is_internal).await
         })
     })
 }
 
-async fn divide(operation: Operation<'_>, color: u64, key: u64) -> Fallible<Result<Option<Comm>>> {
+async fn divide(operation: Operation<'_>, color: u64, key: u64, is_internal: bool) -> Fallible<Result<Option<Comm>>> {
     let (parent, world) = (operation.team, &operation.team.world);
     let _forming = world.begin_forming();
     let neighbours = (0..parent.size())
@@ -140,7 +151,9 @@ async fn divide(operation: Operation<'_>, color: u64, key: u64) -> Fallible<Resu
         seat.retire();
     }
     let seats = has_board.then(|| (seat, ranks.iter().map(|&rank| choices[rank].seat).collect()));
-    let team = world.form(digest::chain(operation.fingerprint, color), members, seats);
+    let family = parent.family_of_child(&ranks, is_internal);
+    let team = world.form(digest::chain(operation.fingerprint, color), members, family, seats);
+    parent.catch_up(&world.team(team));
     #[cfg(feature = "cuda")]
     world.team(team).inherit(heirloom);
     Ok(Ok(Some(Comm::of(world, team))))

@@ -12,6 +12,7 @@ use super::issue::{Issued, Issuing, as_made};
 use super::messages::errand;
 use super::{Comm, Op};
 use crate::error::{Error, Result};
+use crate::sys::digest::plain_type_name;
 use crate::team::{Receipt, Signature, Verb};
 
 type Made = Box<dyn Any + Send>;
@@ -192,8 +193,6 @@ fn are_alike(sent: &str, expected: &str) -> bool {
     as_borrowed(sent) == as_borrowed(expected)
 }
 
-/// The type's name without paths, which differ between two programs that share the type.
 fn short_name<T: ?Sized>() -> String {
-    let words = type_name::<T>().split_inclusive(|it: char| !it.is_alphanumeric() && it != '_');
-    words.filter(|word| !word.ends_with(':')).collect()
+    plain_type_name(type_name::<T>())
 }

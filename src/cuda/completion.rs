@@ -4,12 +4,15 @@
 //! asks until that is a small part of the wait, and only then sleeps.
 
 use std::ffi::c_void;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaEvent, CudaStream, DriverError, sys};
 use futures::channel::oneshot;
 
 use super::{SideStream, failure};
+use crate::engine::{Cooperation, yield_now};
 use crate::error::Result;
 
 const SPIN: Duration = Duration::from_millis(1);
@@ -35,7 +38,9 @@ pub fn finished(stream: &CudaStream) -> impl Future<Output = Result<()>> + Send 
 /// # Errors
 /// [`Error::System`](crate::Error::System) with CUDA's own words, if that work fails.
 pub async fn reached(event: &CudaEvent) -> Result<()> {
-    tokio::task::coop::cooperative(reach(event)).await.map_err(failure("waiting for the GPU"))
+    let (mut cooperation, mut reaching) = (Cooperation::default(), pin!(reach(event)));
+    let reached = poll_fn(|context| cooperation.poll(context, |it| reaching.as_mut().poll(it)));
+    reached.await.map_err(failure("waiting for the GPU"))
 }
 
 async fn reach(event: &CudaEvent) -> Result<(), DriverError> {
@@ -44,7 +49,7 @@ async fn reach(event: &CudaEvent) -> Result<(), DriverError> {
         if start.elapsed() > SPIN {
             return call_back_after(event)?.await.expect("a callback always answers").result();
         } else if start.elapsed() > turn_ends {
-            tokio::task::yield_now().await;
+            yield_now().await;
             turn_ends = start.elapsed() + SLICE;
         }
     }

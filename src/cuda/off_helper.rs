@@ -24,12 +24,7 @@ impl<T: Send + 'static> Deref for OffHelper<T> {
 
 impl<T: Send + 'static> Drop for OffHelper<T> {
     fn drop(&mut self) {
-        // Without a runtime the helper is ending, and has nothing left to watch.
-        if helper::is_current()
-            && let Ok(runtime) = tokio::runtime::Handle::try_current()
-        {
-            let value = self.0.take();
-            runtime.spawn_blocking(move || drop(value));
-        }
+        let value = self.0.take();
+        helper::keep_off(move || drop(value));
     }
 }

@@ -1,7 +1,6 @@
 //! For how long each kind of visitor drives the engine, and what it does on leaving.
 
-use std::pin::pin;
-use std::task::{Context, Waker};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
@@ -259,10 +258,4 @@ impl<S> Locked<'_, S> {
             }
         });
     }
-}
-
-/// Has the task polled again after its runtime has seen to timers, sockets and other tasks.
-/// Waking it directly would put it before tokio's timers. Outside tokio this does just that.
-pub(crate) fn yield_to_runtime(context: &mut Context<'_>) {
-    let _ = pin!(tokio::task::yield_now()).poll(context);
 }

@@ -8,9 +8,10 @@ use std::task::{Context, Poll, Waker};
 
 use futures::future::LocalBoxFuture;
 use slab::Slab;
+use tokio::runtime::Handle;
 
 use super::tickets::Tickets;
-use super::{Alarm, Pace};
+use super::{Alarm, Callbacks, Output, Pace};
 
 /// Something outside the engine that operations wait for.
 pub(crate) trait Source {
@@ -40,6 +41,9 @@ pub(crate) struct TaskId(usize);
 pub(crate) struct Executor {
     pub tickets: Tickets,
     pub alarm: Arc<Alarm>,
+    pub callbacks: Callbacks,
+    /// For warnings and log events.
+    pub log: Output,
     pub pace: Cell<Pace>,
     /// `None` for a task that is active.
     resting: RefCell<Slab<Option<LocalBoxFuture<'static, ()>>>>,
@@ -55,9 +59,11 @@ pub(crate) struct Executor {
 }
 
 impl Executor {
-    pub(super) fn new(alarm: Arc<Alarm>) -> Executor {
+    pub(super) fn new(alarm: Arc<Alarm>, pool: &Handle) -> Executor {
         Executor {
             tickets: Tickets::default(),
+            callbacks: Callbacks::new(pool.clone(), alarm.doorbell.clone()),
+            log: Output::new(pool.clone()),
             alarm,
             pace: Cell::default(),
             resting: RefCell::default(),

@@ -3,6 +3,7 @@
 
 use std::cell::Cell;
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
@@ -29,11 +30,34 @@ pub(crate) struct Helper {
     birth: Birth,
 }
 
-thread_local!(static IS_HELPER: Cell<bool> = const { Cell::new(false) });
+/// How long a blocking thread stays for more work, and how long the helper waits at its end for
+/// those that are still in a user's code.
+const LINGER: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Users,
+    Helper,
+    Blocking,
+}
+
+thread_local!(static ROLE: Cell<Role> = const { Cell::new(Role::Users) });
 
 /// Whether this thread is the helper, which must not wait for anything.
 pub(crate) fn is_current() -> bool {
-    IS_HELPER.get()
+    ROLE.get() == Role::Helper
+}
+
+/// Runs `work`, which may block, on this thread unless that is the helper.
+pub(crate) fn keep_off(work: impl FnOnce() + Send + 'static) {
+    // Without a runtime the helper is ending, and has nothing left to watch.
+    match is_current().then(Handle::try_current) {
+        Some(Ok(runtime)) => {
+            // Tokio panics if it can start no thread, and keeps the work for the next one.
+            let _ = catch_unwind(AssertUnwindSafe(|| runtime.spawn_blocking(work)));
+        }
+        _ => work(),
+    }
 }
 
 impl Helper {
@@ -53,11 +77,16 @@ impl Helper {
         let (hand_over, handle) = std::sync::mpsc::channel();
         // The runtime is built on its own thread, as it may not be dropped inside the caller's.
         let thread = std::thread::Builder::new().name("unisono".into()).spawn(move || {
-            IS_HELPER.set(true);
-            match Builder::new_current_thread().enable_io().enable_time().build() {
+            ROLE.set(Role::Helper);
+            let mut builder = Builder::new_current_thread();
+            builder.thread_name("unisono-blocking").thread_keep_alive(LINGER);
+            builder.on_thread_start(|| ROLE.set(Role::Blocking));
+            match builder.enable_io().enable_time().build() {
                 Ok(runtime) => {
+                    super::budget::learn_task_wakers(&runtime);
                     let _ = hand_over.send(Ok(runtime.handle().clone()));
                     let _ = runtime.block_on(stopped);
+                    runtime.shutdown_timeout(LINGER);
                 }
                 Err(error) => drop(hand_over.send(Err(error))),
             }
@@ -73,7 +102,7 @@ impl Drop for Helper {
             std::mem::forget(self.thread.take());
         } else if let Some((stop, thread)) = self.thread.take() {
             drop(stop);
-            if !is_current() {
+            if ROLE.get() == Role::Users {
                 let _ = thread.join();
             }
         }

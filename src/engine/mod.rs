@@ -12,9 +12,12 @@
 //!   so nobody is woken. If not, the alarm brings the helper within a few milliseconds.
 
 mod alarm;
+mod budget;
+mod callbacks;
 mod drive;
 mod executor;
 pub(crate) mod helper;
+mod output;
 mod tickets;
 
 use std::io;
@@ -31,8 +34,13 @@ use parking_lot::{Mutex, MutexGuard};
 use rustix::thread::sched_getcpu;
 
 pub(crate) use alarm::{Alarm, Doorbell};
-pub(crate) use drive::{Pace, Turn, yield_to_runtime};
+#[cfg(feature = "cuda")]
+pub(crate) use budget::yield_now;
+pub(crate) use budget::{Cooperation, yield_to_runtime};
+pub(crate) use callbacks::{Callbacks, panic_text};
+pub(crate) use drive::{Pace, Turn};
 pub(crate) use executor::{Executor, Source, TaskId, until};
+pub(crate) use output::Output;
 pub(crate) use tickets::{Made, TicketId};
 
 use crate::buffer::Keepsake;
@@ -67,11 +75,12 @@ unsafe impl<S> Send for Core<S> {}
 impl<S: State> Engine<S> {
     /// `build` makes the state, and must keep no clone of its parts.
     pub fn new(
+        helper: &helper::Helper,
         build: impl FnOnce(&std::sync::Weak<Engine<S>>, &Rc<Executor>) -> S,
     ) -> io::Result<Arc<Engine<S>>> {
         let alarm = Arc::new(Alarm::new()?);
         Ok(Arc::new_cyclic(|engine| {
-            let executor = Rc::new(Executor::new(alarm.clone()));
+            let executor = Rc::new(Executor::new(alarm.clone(), &helper.runtime));
             let state = Rc::new(build(engine, &executor));
             let core = Core { state, executor, driving: Default::default() };
             Engine { core: Mutex::new(core), alarm, birth: Birth::here() }
@@ -118,15 +127,29 @@ struct Chores {
 impl Chores {
     /// A panic here is some other call's, and must not unwind through whoever happens to drive.
     fn run(self) {
-        for waker in self.wakers {
+        let Chores { wakers, forgotten, discards } = self;
+        for waker in wakers {
             let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
         }
-        for waker in self.forgotten {
-            let _ = catch_unwind(AssertUnwindSafe(|| drop(waker)));
+        if forgotten.is_empty() && discards.is_empty() {
+            return;
         }
-        for discard in self.discards {
-            let _ = catch_unwind(AssertUnwindSafe(|| drop(discard)));
-        }
+        let drop_all = move || {
+            for waker in forgotten {
+                let _ = catch_unwind(AssertUnwindSafe(|| drop(waker)));
+            }
+            for discard in discards {
+                let _ = catch_unwind(AssertUnwindSafe(|| drop(discard)));
+            }
+        };
+        helper::keep_off(drop_all);
+    }
+}
+
+impl<S> Locked<'_, S> {
+    /// Releases the lock while `work` runs, which may be a user's code.
+    pub fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        MutexGuard::unlocked(&mut self.core, work)
     }
 }
 

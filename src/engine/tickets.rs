@@ -74,6 +74,10 @@ impl Tickets {
         self.all.borrow()[id.0].outcome.is_some()
     }
 
+    pub fn is_awaited(&self, id: TicketId) -> bool {
+        self.all.borrow()[id.0].waker.is_some()
+    }
+
     pub fn is_detached(&self, id: TicketId) -> bool {
         self.all.borrow()[id.0].is_detached
     }

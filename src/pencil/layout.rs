@@ -193,6 +193,7 @@ impl<const N: usize> Layout<N> {
     }
 
     pub(super) fn digest(&self) -> u64 {
-        digest::chain(1, (self.shape, &self.boxes, self.order, self.halo))
+        let boxes = Vec::from_iter(self.boxes.iter().map(|bounds| &bounds[..]));
+        digest::chain(1, (&self.shape[..], boxes, &self.order[..], &self.halo[..]))
     }
 }

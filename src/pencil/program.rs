@@ -1,7 +1,8 @@
 //! What plans and halos have in common: from intersections of boxes to a rank's schedule.
 
-use std::hash::Hash;
 use std::sync::Arc;
+
+use serde::Serialize;
 use std::{array, fmt};
 
 use super::bounds::{Bounds, intersection};
@@ -65,7 +66,7 @@ impl Program {
         comm: &Comm,
         name: &'static str,
         layouts: &[&Layout<N>],
-        terms: impl Hash,
+        terms: impl Serialize,
         copies: impl Fn(usize, usize) -> Vec<Permute>,
     ) -> Result<Program> {
         let (rank, size, width) = (comm.rank(), comm.size(), size_of::<T>());
@@ -120,7 +121,7 @@ impl Program {
     /// What ranks must agree on.
     pub fn signature(&self) -> Signature {
         let codec = self.schedule.codec.as_ref().map(|codec| codec.name());
-        let lists = digest::chain(self.signature.lists, (self.schedule.exchange, codec));
+        let lists = digest::chain(self.signature.lists, (self.schedule.exchange as u8, codec));
         Signature { lists, ..self.signature }
     }
 
@@ -129,7 +130,9 @@ impl Program {
     }
 
     pub fn with_codec<T: Element>(self, codec: impl Codec<T> + 'static) -> Program {
-        self.changed(|schedule| schedule.codec = Some(Arc::new(codec::erase(codec))))
+        self.changed(|schedule| {
+            schedule.codec = Some(Arc::new(codec::erase(codec, schedule.parcel_lengths())))
+        })
     }
 
     /// Changes the schedule, and settles its exchange.

@@ -1,5 +1,6 @@
 //! All that one rank copies in one run of a plan, with the element type erased.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{DeviceTiling, HostTiling, Permute, Rounds};
@@ -159,14 +160,26 @@ impl Schedule {
         }
     }
 
-    pub fn codec_for(&self, passage: &Passage) -> Option<&dyn Erased> {
-        self.codec.as_deref().filter(|_| passage.leaves_host)
+    pub fn codec_for(&self, passage: &Passage) -> Option<&Arc<dyn Erased>> {
+        self.codec.as_ref().filter(|_| passage.leaves_host)
+    }
+
+    /// The limit on a parcel's length, and the longest that one of this rank's can be.
+    fn parcel_limits(&self) -> (usize, usize) {
+        let limit = (self.largest / 8).clamp(16 << 10, 512 << 10) / LINE * LINE;
+        (limit, self.passages().map(|it| it.bytes().min(limit)).max().unwrap_or(0))
+    }
+
+    /// Every length that a pipelined exchange asks its codec about.
+    pub fn parcel_lengths(&self) -> impl Iterator<Item = usize> + use<> {
+        let (limit, longest) = self.parcel_limits();
+        let parcels = self.passages().flat_map(|passage| passage.parcels(limit));
+        BTreeSet::from_iter(parcels.map(Parcel::bytes).chain([longest])).into_iter()
     }
 
     /// They take no more than the largest array, or than 128 KiB.
     pub fn slots(&self) -> Slots {
-        let limit = (self.largest / 8).clamp(16 << 10, 512 << 10) / LINE * LINE;
-        let longest = self.passages().map(|it| it.bytes().min(limit)).max().unwrap_or(0);
+        let (limit, longest) = self.parcel_limits();
         let code = self.codec.as_ref().map(|codec| codec.length(longest).bound());
         // A slot also has room for the length of a code.
         let len = code.map_or(longest, |code| code.max(longest) + LINE).next_multiple_of(LINE);

@@ -99,6 +99,9 @@ impl<T: Element> Operator<T> {
     /// Ranks compare `name` to check that they use the same operator. If `combine` panics, the
     /// operation fails on every rank.
     ///
+    /// `combine` runs on a thread of the library's, so it may block, and may call back into the
+    /// library. That costs a copy of the data and some ten microseconds for each chunk of it.
+    ///
     /// ```
     /// let saturating = unisono::Operator::new("saturating sum", u8::saturating_add);
     /// ```
@@ -261,6 +264,22 @@ impl Reducer {
                 unsafe { kernel(&job) }
             }
             Method::Own(kernel) => kernel(&job),
+        }
+    }
+}
+
+impl Reducer {
+    /// The fold of `inputs`, as work that owns its data and so can be given to another thread.
+    pub fn on_copies(&self, mut inputs: Vec<Vec<u8>>) -> impl FnOnce() -> Vec<u8> + Send + use<> {
+        let reducer = self.clone();
+        move || {
+            let bytes = inputs[0].len();
+            assert!(reducer.is_users() && inputs.iter().all(|input| input.len() == bytes));
+            let addresses = Vec::from_iter(inputs.iter_mut().map(|it| it.as_mut_ptr().cast_const()));
+            // SAFETY: the inputs are of one length, and the output is the first of them. A user's
+            // kernel leaves out an incomplete last element.
+            unsafe { reducer.fold(&addresses, None, addresses[0].cast_mut(), bytes) };
+            inputs.swap_remove(0)
         }
     }
 }

@@ -13,6 +13,7 @@ use super::host::{Apart, Host, Mapped, Neighbour};
 use super::sizes::{SHORT_STAGE, Sizes};
 use super::stages::Stages;
 use super::trays::Trays;
+use crate::buffer::Span;
 use crate::buffer::Published;
 use crate::sys::{Caches, prefetch_to_write};
 
@@ -168,6 +169,8 @@ pub(crate) struct Board {
     pub(super) awaited: RefCell<Vec<usize>>,
     /// Reused for the inputs of each fold.
     pub(super) addresses: RefCell<Vec<*const u8>>,
+    /// The inputs and the output of each fold that a user's operator has yet to do in this step.
+    pub(super) deferred_folds: RefCell<Vec<(Vec<Vec<u8>>, Span)>>,
 }
 
 impl Board {
@@ -205,6 +208,7 @@ impl Board {
             watched_steps: Cell::default(),
             waited: vec![Cell::default(); members.len()],
             awaited: RefCell::new(Vec::with_capacity(members.len())),
+            deferred_folds: RefCell::default(),
             addresses: RefCell::new(vec![std::ptr::null(); members.len()]),
         })
     }

@@ -59,7 +59,8 @@ impl Meeting<'_, Memory> {
         match (Exchange::of(call.collective, call, self.board), call.collective) {
             (Some(exchange), _) => exchange.run(&self).await?,
             (None, Collective::Scan | Collective::ExclusiveScan) => {
-                match self.reducer.is_some_and(Reducer::keeps_more_bits) {
+                // The chain passes a result on within its step, which a user's operator is too late for.
+                match self.reducer.is_some_and(|it| it.keeps_more_bits() || it.is_users()) {
                     true => self.scan_in_slices(call).await?,
                     false => self.scan_in_a_chain(call).await?,
                 }

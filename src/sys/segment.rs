@@ -65,17 +65,33 @@ impl Segment {
     pub fn commit(&self, range: &Range<usize>) -> io::Result<()> {
         // In older kernels any signal undoes a whole call, so under a profiler a long one never ends.
         let mut pieces = range.clone().step_by(PIECE).map(|at| at..range.end.min(at + PIECE));
-        pieces.try_for_each(|piece| self.fallocate(FallocateFlags::empty(), &piece))
+        Ok(pieces.try_for_each(|piece| {
+            let (offset, len) = (piece.start as u64, piece.len() as u64);
+            rustix::io::retry_on_intr(|| {
+                fs::fallocate(&self.file, FallocateFlags::empty(), offset, len)
+            })
+        })?)
     }
 
-    /// Gives the memory behind `range` back to the system.
-    pub fn discard(&self, range: &Range<usize>) -> io::Result<()> {
-        self.fallocate(FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, range)
-    }
-
-    fn fallocate(&self, flags: FallocateFlags, range: &Range<usize>) -> io::Result<()> {
-        let (offset, len) = (range.start as u64, range.len() as u64);
-        Ok(rustix::io::retry_on_intr(|| fs::fallocate(&self.file, flags, offset, len))?)
+    /// Gives the memory behind `range` back to the system. Where that is refused, as under gVisor
+    /// or for locked pages, the memory stays and is zeroed.
+    ///
+    /// This calls libc, and not the kernel directly, because UCX learns from its hooks in libc that
+    /// pages have gone. Its registration cache would otherwise have a NIC send the old pages.
+    ///
+    /// # Safety
+    /// Nothing may use the range. Unless it `is_committed`, it must never have been written.
+    pub unsafe fn discard(&self, range: &Range<usize>, is_committed: bool) {
+        // An arena that cannot be mapped has never been written.
+        let Ok(base) = self.locate(range.start, range.len()) else { return };
+        // SAFETY: `locate` has checked the range, and the caller vouches that it is unused.
+        unsafe {
+            if libc::madvise(base.as_ptr().cast(), range.len(), libc::MADV_REMOVE) != 0
+                && is_committed
+            {
+                base.write_bytes(0, range.len());
+            }
+        }
     }
 
     /// The address of `len` bytes at `offset`, valid as long as the segment. Both may come from
@@ -162,7 +178,8 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         if self.len > 0 {
             // SAFETY: addresses in it are valid only as long as the mapping, which is ending.
-            let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+            // The call is libc's for the reason given at `Segment::discard`.
+            unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
         }
     }
 }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Team;
 use super::agreement::{Loss, Stand};
+use super::cycles::Wait;
 use super::health::Cause;
 use super::ledger::Trail;
 use super::mailbox::Tally;
@@ -19,6 +20,12 @@ pub(crate) enum Message {
     Connect,
     /// The answer to that.
     Connected,
+    /// Asks the receiver to [send a probe](super::probe) through UCX.
+    Probe,
+    /// The answer to that.
+    Probed,
+    /// What the sender is [waiting for](super::cycles). It precedes each answer about a team.
+    Waits(Vec<Wait>),
     /// The answer to a question about a team that this rank may be about to form.
     Alive,
     /// The answer to a question about a team that this rank will never have.
@@ -45,6 +52,10 @@ pub(crate) enum News {
     Doomed { limit: u64, cause: Cause },
     /// The sender has left, and will not read or write for this team again.
     Left { completed: u64, trail: Trail, tally: Tally, has_panicked: bool },
+    /// The sender is about to leave, and has sent the receiver its last message, of so many.
+    Closing { sent: u64 },
+    /// The sender has called `shrink`, which fails the [derived teams](super::family).
+    Shrinking,
     /// Where the sender stands in the agreement on the survivors.
     Stand(Stand),
     /// The sender has heard these ranks' last words, and they had taken no stand.
@@ -91,7 +102,8 @@ impl Team {
                 }
                 member.trail.replace(trail);
                 self.compare_with(from);
-                if asks {
+                if let Some(peer) = self.peer(from).filter(|_| asks) {
+                    peer.tell(Message::Waits(self.world.waits(peer.card.identity)));
                     self.tell(from, self.position(false));
                 }
             }
@@ -108,6 +120,8 @@ impl Team {
                 self.witness(from);
                 self.mend_ring();
             }
+            News::Closing { sent } => self.hear_closing(from, sent),
+            News::Shrinking => self.note_shrinking(from),
             News::Stand(stand) => self.agreement.borrow_mut().hear(from, stand),
             News::Absent(ranks) => {
                 // Over a link of its own this rank hears the same, in the right order.
@@ -126,7 +140,7 @@ impl Team {
     pub(super) fn compare_with(&self, rank: usize) {
         let difference = self.ledger.borrow().first_difference(&self.members[rank].trail.borrow());
         if let Some(calls) = difference {
-            self.fail(Error::mismatch([self.rank, rank], calls));
+            self.fail(self.mismatch(rank, calls));
         }
     }
 

@@ -81,17 +81,6 @@ impl Health {
         self.cause.borrow().as_ref().is_some_and(Cause::is_fault)
     }
 
-    /// What has gone wrong, if anything has.
-    pub fn describe(&self) -> Option<String> {
-        match self.cause.borrow().as_ref()? {
-            Cause::Left { rank, has_panicked } => {
-                has_panicked.then(|| format!("rank {rank} panicked"))
-            }
-            Cause::Lost { rank, reason } => Some(format!("lost rank {rank}: {reason}")),
-            Cause::Error(error) => Some(error.to_string()),
-        }
-    }
-
     pub fn has_surrendered(&self) -> bool {
         self.has_told.get()
     }
@@ -112,33 +101,49 @@ impl Team {
         self.surrender("the team");
     }
 
-    /// Stops this rank's part in a doomed team. Returns the error for `operation`, which from now
-    /// on is the error for all.
-    pub(super) fn surrender(&self, operation: impl Display) -> Error {
-        let lost = |rank: &usize, reason: &str| Error::PeerLost {
-            rank: *rank,
-            operation: operation.to_string(),
-            reason: reason.into(),
-        };
-        let error = match self.health.cause.borrow().as_ref().expect("the team is doomed") {
+    /// What `operation` would fail with, if the team is doomed.
+    pub(super) fn failure(&self, operation: impl Display) -> Option<Error> {
+        let lost = |rank: &usize, reason: &str| Error::lost(self.named(*rank), &operation, reason);
+        Some(match self.health.cause.borrow().as_ref()? {
             Cause::Left { rank, has_panicked: true } => lost(rank, "it panicked"),
             Cause::Left { rank, .. } => lost(rank, "it left the team without making this call"),
             Cause::Lost { rank, reason } => lost(rank, reason),
             Cause::Error(error) => error.clone(),
-        };
+        })
+    }
+
+    /// What has gone wrong, if anything has.
+    pub(super) fn describe_failure(&self) -> Option<String> {
+        match self.health.cause.borrow().as_ref()? {
+            &Cause::Left { rank, has_panicked } => {
+                has_panicked.then(|| format!("rank {} panicked", self.job_rank(rank)))
+            }
+            Cause::Lost { rank, reason } => {
+                Some(format!("lost rank {}: {reason}", self.job_rank(*rank)))
+            }
+            Cause::Error(error) => Some(error.to_string()),
+        }
+    }
+
+    /// Stops this rank's part in a doomed team. Returns the error for `operation`, which from now
+    /// on is the error for all.
+    pub(super) fn surrender(&self, operation: impl Display) -> Error {
+        let error = self.failure(operation).expect("the team is doomed");
         let completed = self.ledger.borrow().completed;
         self.health.doom(completed, Cause::Error(error.clone()));
         self.health.cause.replace(Some(Cause::Error(error.clone())));
         if !self.health.has_told.replace(true) {
-            tracing::debug!(rank = self.rank, %error, "the team has failed");
+            let own = self.job_rank(self.rank);
+            self.executor().log.debug(|| format!("a team has failed on rank {own}: {error}"));
             self.world.note_failure();
             self.boards().for_each(|(_, board)| board.give_up());
-            if let Error::PeerLost { rank, .. } | Error::Aborted { rank, .. } = error
-                && let Some(peer) = self.members.get(rank).and_then(|member| member.peer.as_ref())
+            if let Error::PeerLost { job_rank, .. } | Error::Aborted { job_rank, .. } = error
+                && job_rank != own
             {
-                blame(&self.world.card.borrow(), &peer.card);
+                blame(&self.world.card.borrow(), job_rank);
             }
             self.tell_linked(&News::Failed { completed, cause: error.clone() });
+            self.share_failure(&error);
         }
         self.executor().note_progress();
         error
@@ -146,13 +151,13 @@ impl Team {
 
     /// Dooms the team for what went wrong inside `operation` on this rank.
     pub fn suffer(&self, fault: Fault, operation: impl Display) {
-        let rank = self.rank;
+        let rank = self.job_rank(self.rank);
         let cause = match fault {
             Fault::Lost { peer, reason } => Cause::Lost { rank: peer, reason },
-            Fault::Length { peer, sent, expected } => Cause::Error(Error::mismatch(
-                [rank, peer],
+            Fault::Length { peer, sent, expected } => Cause::Error(self.mismatch(
+                peer,
                 [
-                    format!("{operation}, expecting {expected} bytes from rank {peer}"),
+                    format!("{operation}, expecting {expected} bytes from rank {}", self.job_rank(peer)),
                     format!("that collective, sending {sent} bytes to rank {rank}"),
                 ],
             )),

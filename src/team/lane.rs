@@ -10,14 +10,13 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{Either, LocalBoxFuture, select};
-use tracing::Instrument;
 
 use super::trace::Track;
 use super::{Operation, Regrouping, Signature, Team, Verb};
 use crate::buffer::{AtHand, Memory, Span};
 use crate::call::Call;
 use crate::engine::helper::WATCH;
-use crate::engine::{Made, TicketId, until};
+use crate::engine::{Made, TicketId, panic_text, until};
 use crate::error::{Error, Fallible, Fault};
 use crate::permute::Schedule;
 use crate::reduce::Reducer;
@@ -48,7 +47,6 @@ pub(crate) struct Job {
     pub memory: Rc<Memory>,
     pub signature: Signature,
     pub caller: &'static Location<'static>,
-    pub span: tracing::Span,
     /// By the world's clock.
     pub issued_at: Duration,
     pub task: Task,
@@ -100,6 +98,7 @@ impl Team {
         {
             self.ledger.borrow_mut().begin(fingerprint, signature, caller);
             self.complete(signature.synchronises());
+            self.counters.count_fast(collective);
             self.count_call(signature.verb, call.input.whole.len.max(call.output.whole.len));
             return true;
         }
@@ -169,12 +168,11 @@ impl Team {
     #[inline]
     pub async fn perform(&self, job: &mut Job) -> Result<Made, Box<Error>> {
         let number = self.ledger.borrow().completed + 1;
-        let span = std::mem::replace(&mut job.span, tracing::Span::none());
         let ended = if self.health.forbids(number) {
             None
         } else {
             let work = pin!(self.execute(job));
-            let work = AssertUnwindSafe(work.instrument(span)).catch_unwind();
+            let work = AssertUnwindSafe(work).catch_unwind();
             // Dropping the work is all it takes to cancel it.
             match select(until(|| self.health.forbids(number)), work).await {
                 Either::Left(_) => None,
@@ -258,10 +256,7 @@ impl Team {
     }
 
     fn panicked(&self, panic: Box<dyn Any + Send>) -> Box<Fault> {
-        let text = panic.downcast_ref::<&str>().copied();
-        let text =
-            text.or(panic.downcast_ref::<String>().map(String::as_str)).unwrap_or("no message");
-        Error::Aborted { rank: self.rank, reason: format!("its operator panicked ({text})") }.into()
+        self.aborted(format_args!("its operator panicked ({})", panic_text(&*panic))).into()
     }
 
     async fn leave(self: &Rc<Self>, confirms: bool, has_panicked: bool) -> Result<(), Box<Error>> {
@@ -271,6 +266,7 @@ impl Team {
 
         self.announce_leaving(has_panicked);
         self.members[self.rank].has_left.set(true);
+        self.retire_stats();
         #[cfg(feature = "cuda")]
         self.release_gpu().await;
         self.release_ucc().await;

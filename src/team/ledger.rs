@@ -66,7 +66,7 @@ impl Ledger {
     #[inline(always)]
     pub fn next(&self, signature: &Signature) -> (u64, bool) {
         (
-            digest::chain(self.fingerprint, signature.digest()),
+            digest::chain_word(self.fingerprint, signature.digest()),
             self.started + 1 - self.confirmed >= UNCONFIRMED,
         )
     }

@@ -10,6 +10,8 @@
 
 mod agreement;
 mod control;
+mod cycles;
+mod family;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod health;
@@ -25,6 +27,7 @@ mod parcels;
 mod parting;
 mod peer;
 mod permuting;
+mod probe;
 mod regroup;
 mod relay;
 mod remote;
@@ -43,6 +46,7 @@ use std::rc::Rc;
 
 pub(crate) use agreement::{Loss, Verdict};
 pub(crate) use control::Message;
+pub(crate) use family::Family;
 #[cfg(feature = "cuda")]
 pub use gpu::GpuRoute;
 #[cfg(feature = "cuda")]
@@ -72,6 +76,7 @@ pub(crate) struct Team {
     pub rank: usize,
     members: Vec<Member>,
     pub world: Rc<World>,
+    family: Family,
     /// Present if all members are neighbours. The board follows once all seats are known.
     seat: Option<Rc<Seat>>,
     board: OnceCell<Board>,
@@ -171,7 +176,7 @@ impl Team {
                     drop(self.board.set(board));
                 }
                 Err(error) => {
-                    let operation = format_args!("mapping the team's memory on rank {}", self.rank);
+                    let operation = format_args!("mapping the team's memory on rank {}", self.job_rank(self.rank));
                     self.fail(crate::Error::system(operation, error));
                 }
             }

@@ -39,18 +39,25 @@ impl<'a> Operation<'a> {
         let board = team.board.get();
         let place = if board.is_some() { Place::SameHost } else { Place::Network };
         let bytes = algo::agreed_bytes(call, team.size());
+        let count = |choice| team.counters.count_run(call.collective, choice);
         if let Some(rails) = self.rails_for(0, call, bytes) {
+            count(Choice::Levels(rails));
             return Box::pin(self.run_on_levels(call, rails)).await;
         }
         if self.is_for_ucc(call, bytes) && Box::pin(self.offload(None, self, call)).await? {
+            count(Choice::Ucc);
             return Ok(());
         }
         match (
             team.world.config.algorithms.choose(call.collective, bytes, team.size(), place),
             board,
         ) {
-            (Choice::Messages(algorithm), _) => algo::run(self, call, algorithm).await,
+            (Choice::Messages(algorithm), _) => {
+                count(Choice::Messages(algorithm.fit_for(call, team.size())));
+                algo::run(self, call, algorithm).await
+            }
             (_, Some(board)) => {
+                count(Choice::SHARED_MEMORY);
                 Meeting { board, memory: &**memory, reducer, fingerprint }.run(call).await?;
                 if call.collective == Collective::Gatherv {
                     Box::pin(self.gather_tails(call, board.gatherv_head())).await?;
@@ -97,6 +104,16 @@ impl<'a> Operation<'a> {
         self.team.executor().note_progress();
         let wire = start(peer, Peer::key(self.fingerprint, self.lane));
         Transfer { team: self.team, rank, awaited_since: None, wire }
+    }
+
+    async fn fold_by_callback(&self, reducer: &Reducer, parts: &[Part], into: Span) {
+        let (executor, chunk) = (self.team.executor(), BREATH.next_multiple_of(self.width));
+        for index in 0..into.len.div_ceil(chunk) {
+            let inputs = parts.iter().map(|part| self.memory.read(part.span.piece(index, chunk)));
+            let result = executor.callbacks.run(reducer.on_copies(inputs.collect())).await;
+            self.memory.write(into.piece(index, chunk), &result);
+            executor.breathe().await;
+        }
     }
 
     /// Calls `work` on consecutive ranges of `0..len`, breathing in between.
@@ -151,6 +168,9 @@ impl<'a> Transport for Operation<'a> {
 
     async fn fold(&self, parts: &[Part], into: Span) {
         let reducer = self.reducer.expect("a call that folds has an operator");
+        if reducer.is_users() {
+            return Box::pin(self.fold_by_callback(reducer, parts, into)).await;
+        }
         self.in_breaths(into.len, |range| {
             let address = |span: Span| self.memory.address(span.slice(range.clone()));
             let inputs: SmallVec<[_; 16]> =

@@ -7,11 +7,13 @@
 //! A parcel that leaves the host may go as a code. If its length depends on the values, that goes
 //! ahead on a lane of its own. A parcel of its plain length is plain.
 
+use std::sync::Arc;
+
 use futures::future::{OptionFuture, try_join3};
 
 use super::Operation;
 use crate::buffer::{Regions, Span};
-use crate::codec::{Erased, Length};
+use crate::codec::{Corrupt, Erased, Length};
 use crate::error::{Fallible, Fault};
 use crate::permute::{HostTiling, Parcel, Passage, Schedule, Slots};
 use crate::transport::Transport;
@@ -24,7 +26,8 @@ struct Pipeline<'a> {
     slots: Slots,
     input: Span,
     output: Span,
-    /// For a parcel before it is encoded, or after it is decoded. No await comes in between.
+    /// For a parcel before it is encoded, or after it is decoded. No await comes between filling it
+    /// and reading it.
     spare: Span,
 }
 
@@ -66,7 +69,7 @@ impl<'a> Pipeline<'a> {
     }
 
     /// The codec for a parcel, unless that is known not to shrink it, and whether its length varies.
-    fn codec(&self, passage: &Passage, parcel: Parcel) -> Option<(&'a dyn Erased, Length)> {
+    fn codec(&self, passage: &Passage, parcel: Parcel) -> Option<(&'a Arc<dyn Erased>, Length)> {
         let codec = self.schedule.codec_for(passage)?;
         match codec.length(parcel.bytes()) {
             Length::Exactly(len) if len >= parcel.bytes() => None,
@@ -88,11 +91,7 @@ impl<'a> Pipeline<'a> {
             }
             let mut data = plain;
             if let Some((codec, length)) = codec {
-                let len = memory.convert(plain, slot, |plain, code| codec.encode(plain, code));
-                data = slot.slice(0..len.min(plain.len));
-                if data.len == plain.len {
-                    memory.copy(plain, data);
-                }
+                data = self.encode(codec, plain, slot).await;
                 if let Length::AtMost(_) = length {
                     memory.write(length_in(slot), &data.len.to_ne_bytes());
                     let lane = self.operation.lane(LENGTHS);
@@ -108,6 +107,32 @@ impl<'a> Pipeline<'a> {
         Ok(())
     }
 
+    /// Returns the part of `slot` that then holds the code, or the plain bytes if those are no longer.
+    async fn encode(&self, codec: &Arc<dyn Erased>, plain: Span, slot: Span) -> Span {
+        let Operation { memory, team, .. } = self.operation;
+        if codec.is_users() {
+            let (codec, plain) = (codec.clone(), memory.read(plain));
+            let code = team.executor().callbacks.run(move || codec.encode_copy(plain)).await;
+            memory.write(slot.slice(0..code.len()), &code);
+            return slot.slice(0..code.len());
+        }
+        let len = memory.convert(plain, slot, |plain, code| codec.encode(plain, code));
+        if len >= plain.len {
+            memory.copy(plain, slot.slice(0..plain.len));
+        }
+        slot.slice(0..len.min(plain.len))
+    }
+
+    async fn decode(&self, codec: &Arc<dyn Erased>, code: Span, plain: Span) -> Result<(), Corrupt> {
+        let Operation { memory, team, .. } = self.operation;
+        if !codec.is_users() {
+            return memory.convert(code, plain, |code, plain| codec.decode(code, plain));
+        }
+        let (codec, code) = (codec.clone(), memory.read(code));
+        let decoded = team.executor().callbacks.run(move || codec.decode_copy(&code, plain.len));
+        decoded.await.map(|decoded| memory.write(plain, &decoded))
+    }
+
     async fn receive_all(&self, inbox: Span) -> Fallible {
         let mut ring = [const { None }; Slots::MOST];
         let mut ahead = self.parcels(&self.schedule.receives).peekable();
@@ -119,7 +144,7 @@ impl<'a> Pipeline<'a> {
             }
             let (transfer, data) = ring[place].take().expect("its receive has been started");
             transfer.await?;
-            self.unpack(passage, parcel, data)?;
+            self.unpack(passage, parcel, data).await?;
             self.operation.team.executor().breathe().await;
         }
         Ok(())
@@ -149,13 +174,13 @@ impl<'a> Pipeline<'a> {
         }
     }
 
-    fn unpack(&self, passage: &Passage, parcel: Parcel, mut data: Span) -> Fallible {
+    async fn unpack(&self, passage: &Passage, parcel: Parcel<'_>, mut data: Span) -> Fallible {
         let memory = self.operation.memory;
         if let Some((codec, _)) = self.codec(passage, parcel).filter(|_| data.len < parcel.bytes())
         {
             let plain = self.spare.slice(0..parcel.bytes());
-            memory.convert(data, plain, |code, plain| codec.decode(code, plain)).map_err(|it| {
-                Fault::system(format_args!("decode a block of rank {}", passage.peer), it)
+            self.decode(codec, data, plain).await.map_err(|it| {
+                Fault::system(format_args!("decode a block of rank {}", self.operation.team.job_rank(passage.peer)), it)
             })?;
             data = plain;
         }

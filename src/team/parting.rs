@@ -38,6 +38,7 @@ async fn ask_all(worker: &Rc<Worker>, peers: &[Rc<Peer>]) {
     // Last words may be waiting for their link.
     let is_meeting = |it: &Rc<Peer>| it.is_being_called() || it.is_linked() && it.is_yet_to_meet();
     until(|| !peers.iter().any(|peer| is_meeting(peer) || peer.is_connecting())).await;
+    until(|| peers.iter().all(|peer| peer.has_parted() || !peer.probing.is_awaited())).await;
     let is_concerned =
         |peer: &&Rc<Peer>| !peer.has_parted() && peer.endpoint().is_some_and(|it| it.is_used.get());
     let peers: Vec<_> = peers.iter().filter(is_concerned).collect();

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use futures::future::Either;
 
+use super::cycles::Wait;
 use super::parting::Parting;
+use super::probe::Probing;
 use super::remote::{self, Remote, Way};
 use super::{Line, Loss};
 use crate::bootstrap::Card;
@@ -42,6 +44,9 @@ pub(crate) struct Peer {
     /// When, by the world's clock, it was asked something that it has not answered.
     pub(super) asked_at: Cell<Option<Duration>>,
     pub(super) parting: Parting,
+    /// What it last said that it is waiting for.
+    pub(super) waits: RefCell<Vec<Wait>>,
+    pub(super) probing: Probing,
 }
 
 impl Peer {

@@ -8,7 +8,7 @@ use futures::future::LocalBoxFuture;
 
 use super::agreement::{Ending, Loss, Verdict};
 use super::control::News;
-use super::watch::{Age, warn};
+use super::watch::Age;
 use super::{Job, Peer, Task, Team};
 use crate::engine::Made;
 use crate::error::{Error, Result};
@@ -41,7 +41,7 @@ impl Team {
     }
 
     /// Ends the team, and agrees with whoever else does on who goes on. This rank is among those.
-    pub async fn agree_on_survivors(&self, job: &Job) -> Result<Verdict> {
+    pub async fn agree_on_survivors(&self, job: &Job, is_shrink: bool) -> Result<Verdict> {
         let operation = format!("{} at {}", job.signature, job.caller);
         if self.agreement.borrow().stand().is_some() {
             let problem = "this Comm has been replaced already. Use the one that was returned then";
@@ -52,7 +52,11 @@ impl Team {
             });
         }
         let reason = format!("it has replaced this Comm, by {operation}");
-        self.fail(Error::Aborted { rank: self.rank, reason });
+        self.fail(self.aborted(reason));
+        if is_shrink {
+            self.tell_all(&News::Shrinking);
+            self.note_shrinking(self.rank);
+        }
 
         let (started_at, mut age) = (self.world.now(), Age::default());
         let ending = poll_fn(|_| {
@@ -68,13 +72,14 @@ impl Team {
                 return Ok(verdict);
             }
             Ending::Decided(Verdict { survivors, .. }) => {
-                format!("ranks {survivors:?} went on while it was silent or late")
+                format!("ranks {:?} went on while it was silent or late", self.job_ranks(&survivors))
             }
             Ending::Resigned(missing) => {
+                let missing = self.job_ranks(&missing);
                 format!("ranks {missing:?} may be going on elsewhere, and it has no majority")
             }
         };
-        Err(Error::Expelled { rank: self.rank, reason })
+        Err(Error::Expelled { rank: self.rank, job_rank: self.job_rank(self.rank), reason })
     }
 
     /// Goes as far as it can on what has been heard.
@@ -95,7 +100,7 @@ impl Team {
         let mut agreement = self.agreement.borrow_mut();
         let mut late: Vec<_> = agreement.awaited().collect();
         if age.has_doubled(config.timeout) && !late.is_empty() {
-            warn(self.rank, age, &late, operation);
+            self.warn(age, &late, operation);
         }
         late.retain(|_| age.before > deadline);
         for rank in self.present().filter(|&rank| self.is_silent(rank)).chain(late) {

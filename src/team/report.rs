@@ -21,11 +21,13 @@ pub(crate) struct Report {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct TeamReport {
     pub id: u64,
+    /// The user's team, if the library has made this one for it.
+    pub owner: Option<u64>,
     pub rank: usize,
     pub members: Vec<MemberReport>,
     /// What it is in, and for how long it has been.
     pub current: Option<(String, Duration)>,
-    /// The ranks that, as far as it knows, hold that up.
+    /// The job's ranks that, as far as it knows, hold that up.
     pub awaited: Vec<usize>,
     pub queued: usize,
     /// Its unfinished sends and receives.
@@ -37,6 +39,7 @@ pub(crate) struct TeamReport {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct MemberReport {
+    pub job_rank: usize,
     pub pid: u32,
     pub hostname: String,
     pub has_left: bool,
@@ -52,6 +55,7 @@ impl Team {
         let (call, awaited) = match (unfinished, agreement.stand()) {
             (Some(entry), _) => (entry.to_string(), self.holding_up(entry.number)),
             (None, Some(_)) => ("shrink or grow".into(), agreement.awaited().collect()),
+            (None, None) if self.mailbox.is_closing() => ("close".into(), self.mailbox.peers()),
             (None, None) => ("close".into(), self.holding_up(ledger.completed)),
         };
         let current = self.running.get().map(|it| (call, self.world.now() - it.started_at));
@@ -59,14 +63,15 @@ impl Team {
         let finished = recent.filter(|entry| entry.number <= ledger.completed);
         TeamReport {
             id: self.id,
+            owner: self.owner_id(),
             rank: self.rank,
             members: (0..self.size()).map(|rank| self.report_on(rank)).collect(),
             current,
-            awaited,
+            awaited: self.job_ranks(&awaited),
             queued: self.queue.borrow().len(),
             messages: self.mailbox.describe(),
             recent: finished.map(ToString::to_string).collect(),
-            failure: self.health.describe(),
+            failure: self.describe_failure(),
         }
     }
 
@@ -74,6 +79,7 @@ impl Team {
         let own = self.world.card.borrow();
         let card = self.peer(rank).map_or(&*own, |peer| &peer.card);
         MemberReport {
+            job_rank: card.rank,
             pid: card.pid,
             hostname: card.hostname.clone(),
             has_left: self.members[rank].has_left.get(),

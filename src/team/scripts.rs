@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use bytes::Bytes;
 
-use super::Operation;
+use super::{Operation, Verb};
 use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
 use crate::error::{Error, Fallible, Result};
@@ -41,7 +41,7 @@ impl Operation<'_> {
     /// The root's `bytes`. All ranks get the inner error, which leaves the team usable.
     pub async fn broadcast_bytes(
         &self,
-        name: &str,
+        name: &'static str,
         bytes: Bytes,
         root: usize,
     ) -> Fallible<Result<Bytes>> {
@@ -49,6 +49,7 @@ impl Operation<'_> {
         if let Err(error) = self.check_size(name, root, len) {
             return Ok(Err(error));
         }
+        self.team.count_bytes(Verb::Named(name), len);
         let is_root = self.team.rank == root;
         let span =
             if is_root { self.memory.hold(bytes.clone()) } else { self.memory.adopt(len)? };
@@ -57,13 +58,14 @@ impl Operation<'_> {
     }
 
     /// Every rank's `bytes`, in rank order. The inner error is as for `broadcast_bytes`.
-    pub async fn allgather_bytes(&self, name: &str, bytes: Bytes) -> Fallible<Result<Vec<Bytes>>> {
+    pub async fn allgather_bytes(&self, name: &'static str, bytes: Bytes) -> Fallible<Result<Vec<Bytes>>> {
         let lengths = self.allgather(bytes.len()).await?;
         if let Err(error) =
             lengths.iter().enumerate().try_for_each(|(rank, &len)| self.check_size(name, rank, len))
         {
             return Ok(Err(error));
         }
+        self.team.count_bytes(Verb::Named(name), lengths.iter().sum());
         let ranges = Blocks::packed(&lengths).collect();
         let (mine, all) = (self.memory.hold(bytes), self.memory.adopt(lengths.iter().sum())?);
         self.run(&Call::moving(

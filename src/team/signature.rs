@@ -1,7 +1,6 @@
 //! What ranks must agree on in a call.
 
 use std::fmt::{self, Display};
-use std::hash::Hasher;
 
 use crate::call::Collective;
 use crate::element::{Element, Kind};
@@ -50,8 +49,7 @@ impl ElementType {
     pub fn code(&self) -> u64 {
         match self.kind {
             Some(kind) => kind as u64,
-            // Without its path, which differs between two programs that share the type.
-            None => digest::chain(self.width as u64, self.path.rsplit("::").next()) | 1 << 63,
+            None => own_code(self.width, self.path),
         }
     }
 
@@ -59,6 +57,11 @@ impl ElementType {
         let kind = Kind::ALL.iter().find(|&&kind| kind as u64 == code);
         kind.map_or("a type of its own".into(), Kind::to_string)
     }
+}
+
+#[cold]
+fn own_code(width: usize, path: &str) -> u64 {
+    digest::chain(width as u64, digest::plain_type_name(path)) | 1 << 63
 }
 
 impl Display for ElementType {
@@ -101,22 +104,18 @@ impl Signature {
     #[inline(always)]
     pub fn digest(&self) -> u64 {
         let Signature { verb, element, count, operator, root, lists, is_on_device } = *self;
-        let mut digest = Digest::default();
-        digest.write_u64(match verb {
+        let verb = match verb {
             Verb::Collective(collective) => collective as u64,
             other => digest::chain(0, other.name()),
-        });
-        digest.write_u64(element.map_or(0, |element| element.code()));
-        digest.write_u64(match operator {
+        };
+        let operator = match operator {
             Some(OperatorName::BuiltIn(reduce)) => reduce as u64,
             Some(OperatorName::Own(name)) => digest::chain(0, name),
             None => 0,
-        });
-        digest.write_u8(is_on_device.into());
-        digest.write_u64(lists);
-        digest.write_usize(root.unwrap_or(0));
-        digest.write_usize(count.unwrap_or(0));
-        digest.finish()
+        };
+        let element = element.map_or(0, |element| element.code());
+        let known = Digest::default().add(verb).add(element).add(operator).add(is_on_device.into());
+        known.add(lists).add(root.unwrap_or(0) as u64).add(count.unwrap_or(0) as u64).finish()
     }
 
     /// Whether a rank that has finished the call knows that all ranks made it.

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::time::Duration;
 
-use strum::IntoEnumIterator;
+use strum::{EnumCount, IntoEnumIterator};
 
 use super::{Team, Verb};
+use crate::algo::Choice;
 use crate::call::Collective;
 
 /// One rank's figures for one team, since the team formed. See [`Comm::stats`](crate::Comm::stats).
@@ -18,6 +19,9 @@ use crate::call::Collective;
 pub struct Stats {
     /// The calls made, finished or not, by name: `"allreduce"`, `"send"` and so on.
     pub calls: BTreeMap<&'static str, Usage>,
+    /// How often each algorithm has run on host memory, by the [rule](crate::Rules) that would choose
+    /// it: `"allreduce=ring"`. It includes the collectives of which other calls are made.
+    pub algorithms: BTreeMap<String, u64>,
     /// For each rank, how long collectives stood waiting for it. Time in which they waited for
     /// several ranks counts for each. Waits of a few microseconds are not timed.
     pub waited: Vec<Duration>,
@@ -46,6 +50,21 @@ impl Stats {
     }
 }
 
+impl Stats {
+    /// Adds the figures of an internal team, whose ranks `in_owner` translates.
+    fn add(&mut self, other: &Stats, in_owner: impl Fn(usize) -> usize) {
+        for (name, usage) in &other.calls {
+            let sum = self.calls.entry(name).or_default();
+            *sum = Usage { count: sum.count + usage.count, bytes: sum.bytes + usage.bytes };
+        }
+        for (rule, count) in &other.algorithms {
+            *self.algorithms.entry(rule.clone()).or_default() += count;
+        }
+        other.waited.iter().enumerate().for_each(|(rank, &it)| self.waited[in_owner(rank)] += it);
+        self.network_bytes += other.network_bytes;
+    }
+}
+
 impl Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (name, Usage { count, bytes }) in &self.calls {
@@ -64,13 +83,34 @@ pub(super) struct Counters {
     /// For messages. Boards keep their own.
     waited: Vec<Cell<Duration>>,
     network_bytes: Cell<u64>,
+    /// How often the engine has run each collective in each way.
+    runs: RefCell<Vec<(Collective, Choice, u64)>>,
+    /// How often each collective has finished on the fast path, which is in shared memory.
+    fast: [Cell<u64>; Collective::COUNT],
+    /// The figures of the internal teams that this rank has left.
+    retired: RefCell<Stats>,
 }
 
 impl Counters {
     pub fn new(size: usize) -> Counters {
         let calls = Collective::iter().map(|collective| (collective.into(), Usage::default()));
         let (calls, waited) = (RefCell::new(calls.collect()), vec![Cell::default(); size]);
-        Counters { calls, waited, network_bytes: Cell::new(0) }
+        let (network_bytes, runs, fast) = Default::default();
+        let retired = Stats { waited: vec![Duration::ZERO; size], ..Stats::default() }.into();
+        Counters { calls, waited, network_bytes, runs, fast, retired }
+    }
+
+    #[inline(always)]
+    pub fn count_fast(&self, collective: Collective) {
+        self.fast[collective as usize].update(|count| count + 1);
+    }
+
+    pub fn count_run(&self, collective: Collective, choice: Choice) {
+        let mut runs = self.runs.borrow_mut();
+        match runs.iter_mut().find(|run| (run.0, run.1) == (collective, choice)) {
+            Some(run) => run.2 += 1,
+            None => runs.push((collective, choice, 1)),
+        }
     }
 
     #[inline]
@@ -82,6 +122,16 @@ impl Counters {
 impl Team {
     #[inline(always)]
     pub fn count_call(&self, verb: Verb, bytes: usize) {
+        self.count(verb, 1, bytes);
+    }
+
+    /// Adds to a call that was counted before its length was known.
+    pub(super) fn count_bytes(&self, verb: Verb, bytes: usize) {
+        self.count(verb, 0, bytes);
+    }
+
+    #[inline(always)]
+    fn count(&self, verb: Verb, count: u64, bytes: usize) {
         let calls = &mut *self.counters.calls.borrow_mut();
         let index = match verb {
             Verb::Collective(collective) => collective as usize,
@@ -91,7 +141,7 @@ impl Team {
             }),
             Verb::Refused => return,
         };
-        calls[index].1.count += 1;
+        calls[index].1.count += count;
         calls[index].1.bytes += bytes as u64;
     }
 
@@ -103,12 +153,36 @@ impl Team {
     }
 
     pub fn stats(&self) -> Stats {
-        let Counters { calls, waited, network_bytes } = &self.counters;
+        let mut stats = self.own_stats();
+        stats.add(&self.counters.retired.borrow(), |rank| rank);
+        for team in self.internal_teams() {
+            stats.add(&team.own_stats(), |rank| team.named(rank).in_team);
+        }
+        stats
+    }
+
+    /// Leaves an internal team's figures to its owner.
+    pub(super) fn retire_stats(&self) {
+        if let Some(owner) = self.owner_id().and_then(|id| self.world.team_named(id)) {
+            let mut retired = owner.counters.retired.borrow_mut();
+            retired.add(&self.own_stats(), |rank| self.named(rank).in_team);
+        }
+    }
+
+    fn own_stats(&self) -> Stats {
+        let Counters { calls, waited, network_bytes, runs, fast, .. } = &self.counters;
         let mut waited: Vec<_> = waited.iter().map(Cell::get).collect();
         for (ranks, board) in self.boards() {
             ranks.iter().zip(board.waited()).for_each(|(&rank, wait)| waited[rank] += wait);
         }
         let calls = calls.borrow().iter().copied().filter(|call| call.1.count > 0).collect();
-        Stats { calls, waited, network_bytes: network_bytes.get() }
+        let fast = Collective::iter().zip(fast).map(|(it, n)| (it, Choice::SHARED_MEMORY, n.get()));
+        let mut algorithms = BTreeMap::new();
+        for (collective, choice, count) in runs.borrow().iter().copied().chain(fast) {
+            if count > 0 {
+                *algorithms.entry(format!("{collective}={choice}")).or_default() += count;
+            }
+        }
+        Stats { calls, algorithms, waited, network_bytes: network_bytes.get() }
     }
 }

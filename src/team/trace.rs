@@ -9,23 +9,30 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::{Value, json};
+use tokio::runtime::Handle;
 
 use super::Team;
 use super::trace_start::{TRACE_START, is_a_trace};
 use crate::bootstrap::Card;
+use crate::engine::Output;
 use crate::error::Error;
 
 pub(super) struct Trace {
-    file: File,
+    file: Arc<File>,
+    output: Output,
+    log: Output,
     /// The rank's number from its launcher, which stays when teams change.
     process: usize,
     /// One moment on both clocks. Hosts share only the one that may jump.
     origin: (Instant, Duration),
     teams: Cell<usize>,
-    has_failed: Cell<bool>,
+    has_failed: Arc<AtomicBool>,
 }
 
 /// Collectives follow each other on their team's track. Messages overlap, and so have a key.
@@ -36,10 +43,11 @@ pub(super) enum Track {
 }
 
 impl Trace {
-    pub fn open(path: &Path, card: &Card) -> io::Result<Trace> {
-        let (file, teams, has_failed) = (open_or_begin(path)?, Cell::new(0), Cell::new(false));
+    pub fn open(path: &Path, card: &Card, pool: &Handle) -> io::Result<Trace> {
+        let [output, log] = [(); 2].map(|()| Output::new(pool.clone()));
+        let (file, teams, has_failed) = (open_or_begin(path)?.into(), Cell::new(0), Arc::default());
         let origin = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-        let trace = Trace { file, process: card.rank, origin, teams, has_failed };
+        let trace = Trace { file, output, log, process: card.rank, origin, teams, has_failed };
         let name = format!("rank {} on {}", card.rank, card.hostname);
         trace.write(json!({ "ph": "M", "name": "process_name", "args": { "name": name } }));
         Ok(trace)
@@ -58,12 +66,21 @@ impl Trace {
     fn write(&self, mut event: Value) {
         event["pid"] = self.process.into();
         event["ts"] = ((self.origin.1 + self.origin.0.elapsed()).as_secs_f64() * 1e6).into();
-        if !self.has_failed.get()
-            && let Err(error) = (&self.file).write_all(format!("{event},\n").as_bytes())
-        {
-            // A job should not die of its timeline.
-            self.has_failed.set(true);
-            crate::sys::say(format_args!("rank {} stops tracing: {error}", self.process));
+        if self.has_failed.load(Relaxed) {
+            return;
+        }
+        let (file, has_failed, rank) = (self.file.clone(), self.has_failed.clone(), self.process);
+        // A job should not die of its timeline, nor wait for it.
+        let stop = move |reason: &dyn Display| format!("rank {rank} stops tracing: {reason}");
+        let is_queued = self.output.write(move || {
+            if let Err(error) = (&*file).write_all(format!("{event},\n").as_bytes())
+                && !has_failed.swap(true, Relaxed)
+            {
+                crate::sys::say(stop(&error));
+            }
+        });
+        if !is_queued && !self.has_failed.swap(true, Relaxed) {
+            self.log.warn(stop(&"writing to its file does not return"));
         }
     }
 }

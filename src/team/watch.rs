@@ -11,7 +11,6 @@ use super::lane::Running;
 use crate::engine::TicketId;
 use crate::engine::helper::WATCH;
 use crate::error::Error;
-use crate::sys::say;
 
 /// Questions come at doubling intervals, up to this.
 pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -35,7 +34,8 @@ impl Age {
 
     /// Whether it has just passed a multiple of `pause`.
     pub fn has_lasted_another(self, pause: Duration) -> bool {
-        self.now.as_nanos() / pause.as_nanos() != self.before.as_nanos() / pause.as_nanos()
+        let pause = pause.as_nanos().max(1);
+        self.now.as_nanos() / pause != self.before.as_nanos() / pause
     }
 
     fn is_time_to_ask(self) -> bool {
@@ -56,6 +56,13 @@ impl Team {
     fn watch_collective(&self, running: Running) {
         let age = Age { before: running.watched, now: self.world.now() - running.started_at };
         self.running.set(Some(Running { watched: age.now, ..running }));
+        if self.mailbox.is_closing() {
+            // The rank waits for its messages, which the mailbox watches, and for no collective.
+            let (messages, late) = (self.mailbox.errands(1), self.mailbox.peers());
+            let waiting = String::from_iter(messages.iter().map(|it| format!(", with {it} pending,")));
+            let operation = format_args!("close{waiting}");
+            return self.enforce_own_deadline(operation, running.ticket, running.issued_at, &late);
+        }
         let number = self.ledger.borrow().started;
         let Some(entry) = self.ledger.borrow().get(number).copied() else { return };
         if age.before == Duration::ZERO || self.health.has_surrendered() {
@@ -80,11 +87,13 @@ impl Team {
         let defers = late.is_empty()
             && age.now <= config.deadline.saturating_add(LONGEST_PAUSE)
             && !self.present().all(|rank| self.has_in_view(rank));
-        if late.is_empty() {
+        if late.is_empty() && self.executor().callbacks.are_awaited() {
+            late.push(self.rank);
+        } else if late.is_empty() {
             late.extend(self.present());
         }
         // All others have done their part and gone, so what has not come by now never will.
-        if age.now > config.timeout
+        if age.now.min(self.world.free_of_callbacks_for()) > config.timeout
             && number > self.completed()
             && self.size() > 1
             && self.others().all(|other| other.2.is_gone())
@@ -115,32 +124,40 @@ impl Team {
         late: &[usize],
     ) {
         let config = &self.world.config;
-        if self.watch_silence(&operation, age, needed)
-            && self.executor().tickets.deadline(ticket).is_none()
-        {
+        if !self.watch_silence(&operation, age, needed) {
+            return;
+        }
+        // That rank makes no other call until this one joins it, which it may do only after this call.
+        if let Some(rank) = (age.now > config.timeout).then(|| self.stuck_shrinker(late)).flatten() {
+            let reason = "it is in `shrink` on another team, and waits there for a rank of this one";
+            self.fail(Error::aborted(self.named(rank), reason));
+        } else if self.executor().tickets.deadline(ticket).is_none() {
             if age.before > config.deadline {
                 self.time_out(operation, late, config.deadline, "UNISONO_DEADLINE");
             } else if age.has_doubled(config.timeout) {
-                warn(self.rank, age, late, operation);
+                self.warn(age, late, operation);
             }
         }
     }
 
-    /// Asks `needed` for a sign of life. Returns false if one is silent, which ends the team.
+    /// Asks `needed` for a sign of life. Returns false if one is silent or its data cannot arrive,
+    /// which ends the team.
     fn watch_silence(
         &self,
         operation: impl Display,
         age: Age,
         needed: impl Iterator<Item = usize> + Clone,
     ) -> bool {
-        let Some(rank) = needed.clone().find(|&rank| self.is_silent(rank)) else {
+        let silence = || {
+            let timeout = humantime::format_duration(self.world.config.timeout);
+            format!("it has been silent for {timeout} (UNISONO_TIMEOUT), so it is frozen or cut off")
+        };
+        let silent = needed.clone().find(|&rank| self.is_silent(rank)).map(|it| (it, silence()));
+        let unreachable = || needed.clone().find_map(|it| Some((it, self.watch_network(it, age)?)));
+        let Some((rank, reason)) = silent.or_else(unreachable) else {
             self.ask_around(age, needed);
             return true;
         };
-        let timeout = humantime::format_duration(self.world.config.timeout);
-        let reason = format!(
-            "it has been silent for {timeout} (UNISONO_TIMEOUT), so it is frozen or cut off"
-        );
         self.health.doom(0, Cause::Lost { rank, reason });
         self.surrender(operation);
         false
@@ -166,13 +183,22 @@ impl Team {
     }
 
     fn time_out(&self, operation: impl Display, late: &[usize], waited: Duration, setting: &str) {
-        let operation = format!("{operation} on rank {}", self.rank);
         self.fail(Error::Timeout {
-            ranks: late.into(),
-            operation,
+            ranks: late.iter().map(|&rank| self.named(rank).in_team).collect(),
+            job_ranks: self.job_ranks(late),
+            cycle: self.describe_cycle(late),
+            operation: format!("{operation} on rank {}", self.job_rank(self.rank)),
             waited,
             setting: setting.into(),
         });
+    }
+
+    pub(super) fn warn(&self, age: Age, late: &[usize], operation: impl Display) {
+        let (rank, waited, ranks) = (self.job_rank(self.rank), age.now.as_secs_f32(), self.job_ranks(late));
+        let cycle = self.describe_cycle(late).map(|cycle| format!(". {cycle}")).unwrap_or_default();
+        self.executor().log.warn(format!(
+            "rank {rank} has waited {waited:.0} s for ranks {ranks:?} in {operation}{cycle}"
+        ));
     }
 
     /// The ranks in view that are not known to have begun collective `number`.
@@ -206,9 +232,4 @@ impl Team {
             }
         }
     }
-}
-
-pub(super) fn warn(rank: usize, age: Age, late: &[usize], operation: impl Display) {
-    let waited = age.now.as_secs_f32();
-    say(format_args!("rank {rank} has waited {waited:.0} s for ranks {late:?} in {operation}"));
 }

@@ -17,7 +17,7 @@ pub(super) async fn agree(comm: &mut Comm, call: &str, terms: Vec<String>) -> Re
         Some(term) => format!("{call} with {term}"),
         None => format!("{call} with nothing after {}", terms[place - 1]),
     };
-    Err(Error::mismatch([0, other], [first, second].map(describe)))
+    Err(comm.mismatch([0, other], [first, second].map(describe)))
 }
 
 pub(super) fn invalid(comm: &Comm, call: &str, problem: impl Display) -> Error {

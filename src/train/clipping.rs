@@ -28,7 +28,7 @@ pub(super) async fn clipping(
     let (_, all) = comm.allgather(vec![[squares, limit]], vec![[0.0; 2]; comm.size()]).await?;
     if let Some(other) = all.iter().position(|it| it[1] != all[0][1]) {
         let calls = [0, other].map(|rank| format!("clip with a limit of {}", all[rank][1]));
-        return Err(Error::mismatch([0, other], calls));
+        return Err(comm.mismatch([0, other], calls));
     }
     let norm = all.iter().map(|it| it[0]).sum::<f64>().sqrt();
     Ok((norm, (norm.is_finite() && norm > limit).then(|| limit / norm)))

@@ -14,6 +14,8 @@ use crate::transport::{Broken, Wire};
 const FAREWELL: u64 = 0;
 /// The key of a message that only makes a connection. It is never received.
 const GREETING: u64 = 1;
+/// The key of a message that only shows that the network works.
+pub(crate) const PROBE: u64 = 2;
 
 pub(crate) struct Endpoint {
     worker: Rc<Worker>,
@@ -24,6 +26,8 @@ pub(crate) struct Endpoint {
     /// Whether anything has been sent or awaited.
     pub is_used: Cell<bool>,
     their_farewell: Transfer,
+    /// Set by UCX's error handler, which has its address.
+    has_failed: Rc<Cell<bool>>,
 }
 
 impl Endpoint {
@@ -36,6 +40,7 @@ impl Endpoint {
             handle: OnceCell::new(),
             is_used: Cell::new(false),
             their_farewell,
+            has_failed: Rc::default(),
         }
     }
 
@@ -53,13 +58,13 @@ impl Endpoint {
                 .into(),
             address: self.address.as_ptr().cast(),
             err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
-            err_handler: sys::ucp_err_handler_t { cb: Some(on_error), arg: ptr::null_mut() },
+            err_handler: sys::ucp_err_handler_t { cb: Some(on_error), arg: Rc::as_ptr(&self.has_failed).cast_mut().cast() },
             ..Default::default()
         };
         let (ucp, mut handle) = (self.worker.ucp, ptr::null_mut());
         // SAFETY: the address is one that the peer's worker made.
         let status = unsafe { ucp.ucp_ep_create(self.worker.handle, &parameters, &mut handle) };
-        ucp.check(status).map_err(|cause| Broken::Lost(format!("UCX cannot reach it: {cause}")))?;
+        ucp.check(status).map_err(|cause| Broken::Lost(format!("UCX cannot reach it over the network {}: {cause}", self.network())))?;
         Ok(*self.handle.get_or_init(|| handle))
     }
 
@@ -90,6 +95,16 @@ impl Endpoint {
     /// Ends the peer's sends under `key` that have arrived and that nobody will receive.
     pub fn discard(&self, key: u64) {
         self.worker.discard_unmatched(key ^ self.identity, !0);
+    }
+
+    /// Whether UCX has given the connection up. It does so too when the peer closes in good order.
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.get()
+    }
+
+    /// The devices that carry its data.
+    pub fn network(&self) -> &str {
+        &self.worker.network
     }
 
     /// Whether the peer's farewell has come.
@@ -164,5 +179,8 @@ impl Drop for Endpoint {
     }
 }
 
-/// The endpoint's requests fail by themselves, and ranks watch each other over their own links.
-unsafe extern "C" fn on_error(_: *mut c_void, _: sys::ucp_ep_h, _: sys::ucs_status_t) {}
+/// The endpoint's own requests fail by themselves, but receives belong to the worker and do not.
+unsafe extern "C" fn on_error(has_failed: *mut c_void, _: sys::ucp_ep_h, _: sys::ucs_status_t) {
+    // SAFETY: the endpoint holds the flag, and UCX calls no handler once that has been closed.
+    unsafe { &*has_failed.cast::<Cell<bool>>() }.set(true);
+}

@@ -14,7 +14,7 @@ mod worker;
 
 #[cfg(feature = "cuda")]
 pub(crate) use device::DeviceWorker;
-pub(crate) use endpoint::Endpoint;
+pub(crate) use endpoint::{Endpoint, PROBE};
 pub(crate) use library::describe;
 pub(crate) use request::Transfer;
 pub(crate) use worker::Worker;

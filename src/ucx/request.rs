@@ -160,7 +160,7 @@ impl Worker {
 
     #[cold]
     fn broken(&self, status: ucs_status_t) -> Broken {
-        Broken::Lost(format!("UCX says \"{}\"", self.ucp.explain(status)))
+        Broken::Lost(format!("UCX says \"{}\" on the network {}", self.ucp.explain(status), self.network))
     }
 
     /// Lets go of the result of a non-blocking call. A request that has not ended goes on, but its

@@ -4,6 +4,11 @@ use crate::config::{Config, TransportChoice};
 
 const SHARED_MEMORY: [&str; 6] = ["all", "sm", "shm", "mm", "posix", "sysv"];
 
+/// UCX's ports are unauthenticated, so they stay on loopback unless a network is named.
+pub(super) fn devices(config: &Config, users: impl Fn(&str) -> Option<String>) -> String {
+    config.network.clone().or(users("NET_DEVICES")).unwrap_or("lo".into())
+}
+
 /// The keys and values for `ucp_config_modify` in that `version`. `users` gives the value of the
 /// user's variable for a key.
 pub(super) fn changes(
@@ -11,8 +16,7 @@ pub(super) fn changes(
     version: [u32; 3],
     users: impl Fn(&str) -> Option<String>,
 ) -> Vec<(&'static str, String)> {
-    // UCX's ports are unauthenticated, so they stay on loopback unless a network is named.
-    let devices = config.network.clone().or(users("NET_DEVICES")).unwrap_or("lo".into());
+    let devices = devices(config, &users);
     let mut defaults = Vec::new();
 
     // UCX stripes over two devices at most, and over one where it sends without RDMA.

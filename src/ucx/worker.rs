@@ -1,6 +1,6 @@
 //! A rank's UCX context and worker, as a source of events for its engine.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::CString;
 use std::os::fd::BorrowedFd;
 use std::ptr;
@@ -24,13 +24,18 @@ pub(crate) struct Worker {
     /// Mixed into the tags that this rank sends, to tell them from other senders'.
     pub(super) identity: u64,
     pub(super) requests: RefCell<Requests>,
+    /// The devices that it uses, as the user has named them.
+    pub(super) network: String,
+    /// Set whenever UCX has moved anything.
+    pub has_moved: Cell<bool>,
 }
 
 impl Worker {
     pub fn new(config: &Config, identity: u64, alarm: Arc<Alarm>) -> Result<Rc<Worker>> {
         let ucp = library::load(config.ucx_library.as_deref())?;
         let (context, handle, requests) = (ptr::null_mut(), ptr::null_mut(), RefCell::default());
-        let mut worker = Worker { ucp, context, handle, events: -1, alarm, identity, requests };
+        let (network, has_moved) = (settings::devices(config, users), Cell::default());
+        let mut worker = Worker { ucp, context, handle, events: -1, alarm, identity, requests, network, has_moved };
         worker.start(config).map_err(|cause| {
             let advice = "Check UNISONO_NETWORK and the UCX_* variables against `ucx_info -d`";
             Error::system("starting UCX", format_args!("{cause}. {advice}"))
@@ -120,6 +125,11 @@ impl Worker {
     }
 }
 
+/// The value of the user's variable for one of UCX's keys.
+fn users(key: &str) -> Option<String> {
+    variable(&format!("UCX_{key}"))
+}
+
 /// # Safety
 /// `options` must be a live configuration of `ucp`.
 unsafe fn adjust(
@@ -127,7 +137,6 @@ unsafe fn adjust(
     options: *mut sys::ucp_config_t,
     config: &Config,
 ) -> Result<(), String> {
-    let users = |key: &str| variable(&format!("UCX_{key}"));
     settings::changes(config, ucp.version(), users).into_iter().try_for_each(|(key, value)| {
         let refused = |cause| format!("it refuses {key}={value:?} ({cause})");
         let text = |text: &str| CString::new(text).map_err(|error| refused(error.to_string()));
@@ -147,6 +156,7 @@ impl Source for Worker {
             // SAFETY: it is not the last time.
             unsafe { self.reap_orphans(false) };
         }
+        self.has_moved.update(|has_moved| has_moved || events > 0);
         events > 0
     }
 

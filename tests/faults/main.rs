@@ -3,8 +3,10 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod callbacks;
 mod children;
 mod deaths;
+mod derived;
 mod disagreements;
 mod growing;
 #[cfg(feature = "cli")]
@@ -14,6 +16,7 @@ mod lateness;
 mod launching;
 mod meeting;
 mod namespaces;
+mod networks;
 mod offload;
 mod shortages;
 mod shrinking;

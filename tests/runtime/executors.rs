@@ -1,8 +1,11 @@
 //! Operations on any executor, from any thread, awaited in any order.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use futures::future::{join_all, try_join, try_join_all};
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use unisono::{AbortHandle, Comm, Config, Error, Failure, Op, Operator, Outcome, Reduce};
 use unisono::{SharedBuf, Window};
 
@@ -155,5 +158,42 @@ fn old_operations_outlast_seventy_thousand_new_ones() {
         let unjoined = unjoined.unwrap_or_else(|| other.allreduce(vec![4], Reduce::Sum));
         let results = try_join_all([unawaited, unmatched, unjoined]).await.unwrap();
         assert_eq!(results, [vec![42], vec![7; 99], vec![8]]);
+    });
+}
+
+/// Neither way of waiting returns to tokio, which alone renews a task's budget.
+async fn outspend_the_budget(mut comm: Comm) {
+    for (turn, len) in (0..600).zip([1, 1, 100_000].into_iter().cycle()) {
+        let mut op = comm.allreduce(vec![turn; len], Reduce::Max);
+        let result = match turn % 2 {
+            0 => futures::executor::block_on(op),
+            _ => std::iter::repeat_with(|| (&mut op).now_or_never()).flatten().next().unwrap(),
+        };
+        assert!(result.unwrap() == vec![turn; len]);
+    }
+}
+
+#[test]
+fn operations_end_inside_tokio_without_returning_to_it() {
+    jobs([1, 2]).run(async |mut comm| {
+        tokio::spawn(outspend_the_budget(comm.duplicate().await.unwrap())).await.unwrap();
+        outspend_the_budget(comm).await;
+    });
+}
+
+#[test]
+fn a_loop_of_calls_that_end_at_once_lets_timers_tick() {
+    async fn call_until(timer: Arc<tokio::task::JoinHandle<()>>) {
+        let mut comm = Comm::local(1).unwrap().remove(0);
+        while !timer.is_finished() {
+            comm.barrier().await.unwrap();
+        }
+    }
+    let timer = || Arc::new(tokio::spawn(tokio::time::sleep(Duration::from_millis(20))));
+    jobs([1]).run(async |_| {
+        call_until(timer()).await;
+        tokio::spawn(call_until(timer())).await.unwrap();
+        let nested = FuturesUnordered::from_iter([call_until(timer())]);
+        tokio::spawn(nested.count()).await.unwrap();
     });
 }

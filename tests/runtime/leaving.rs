@@ -139,3 +139,58 @@ fn a_rank_that_drops_a_split_leaves_only_the_new_team() {
         }
     });
 }
+
+#[test]
+fn closing_fails_the_receives_that_no_rank_can_send_to() {
+    jobs([1, 2, 3]).variants(ALL_LAYOUTS).run(async |mut comm| {
+        let (rank, (next, previous)) = (comm.rank(), ring(&comm));
+        let held = [comm.recv(vec![0_u8], previous, 0), comm.recv(vec![0], rank, 0)];
+        let (value, half) = (comm.recv_value::<u8>(previous, 1), comm.recv(vec![0_u8], previous, 2));
+        let exchange = comm.sendrecv(vec![7_u8], next, vec![0], previous, 2);
+        std::mem::forget(comm.recv(vec![0_u8; 99_000], next, 3));
+        comm.barrier().await.unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(150) * rank as u32);
+        comm.close().await.unwrap();
+        assert_eq!(half.await.unwrap(), [7]);
+        let [first, second] = held.map(|it| it.wait().map(drop));
+        for failed in [first, second, value.await.map(drop), exchange.await.map(drop)] {
+            assert_says(&failed.unwrap_err(), &["recv", "without sending this message"]);
+        }
+    });
+}
+
+#[test]
+fn closing_waits_for_a_receive_whose_sender_is_only_late() {
+    jobs([2]).run(async |mut comm| {
+        let pending = (comm.rank() == 0).then(|| comm.recv(vec![0_u8], 1, 0));
+        if comm.rank() == 1 {
+            std::thread::sleep(std::time::Duration::from_millis(300));
+            comm.send(vec![4_u8], 0, 0).await.unwrap();
+        }
+        comm.close().await.unwrap();
+        assert!(pending.is_none_or(|it| it.wait().unwrap() == [4]));
+    });
+}
+
+#[test]
+fn a_close_that_waits_for_a_receive_blames_that_and_no_finished_collective() {
+    jobs([2]).run(async |mut comm| {
+        let mut gate = comm.duplicate().await.unwrap();
+        comm.barrier().await.unwrap();
+        if comm.rank() == 0 {
+            let _held = comm.recv(vec![0_u8], 1, 0);
+            let closing = comm.close().deadline(std::time::Duration::from_millis(300));
+            assert_says(&closing.await.unwrap_err(), &["close", "recv(1 × u8", "for ranks [1]"]);
+        }
+        gate.barrier().await.unwrap();
+    });
+}
+
+#[test]
+fn a_receive_from_a_rank_that_is_closing_fails() {
+    jobs([2]).run(async |mut comm| {
+        let pending = comm.recv(vec![0_u8], 1 - comm.rank(), 0);
+        let ended = if comm.rank() == 0 { comm.close().await } else { pending.await.map(drop) };
+        assert!(matches!(ended, Err(Error::PeerLost { rank: 0, .. })), "{ended:?}");
+    });
+}

@@ -8,4 +8,5 @@ mod detaching;
 mod executors;
 mod footprint;
 mod leaving;
+mod registration;
 mod stats;

@@ -75,3 +75,26 @@ fn a_rank_is_timed_also_while_an_earlier_one_is_awaited() {
     let waited = comms[0].stats().waited;
     assert!(waited[2] - before[2] >= waited[1] - before[1], "{waited:?}");
 }
+
+#[test]
+fn data_of_unknown_length_is_counted_on_both_sides() {
+    jobs([2]).run(async |mut comm| {
+        let (other, text) = (1 - comm.rank(), "x".repeat(1000));
+        let sent = [comm.send_bytes(text.clone(), other, 0), comm.send_value(&text, other, 1)];
+        comm.recv_bytes(other, 0).await.unwrap();
+        comm.recv_value::<String>(other, 1).await.unwrap();
+        futures::future::try_join_all(sent).await.unwrap();
+        comm.broadcast_bytes(if other == 1 { text.clone() } else { "".into() }, 0).await.unwrap();
+        comm.allgather_bytes(text.clone()).await.unwrap();
+        comm.broadcast_value(Some(&text), 0).await.unwrap();
+        comm.allgather_value(&text).await.unwrap();
+
+        let stats = comm.stats();
+        let bytes = |name| stats.calls[name].bytes;
+        assert_eq!([bytes("broadcast_bytes"), bytes("allgather_bytes")], [1000, 2000]);
+        let value = bytes("broadcast_value");
+        assert!((1000..1050).contains(&value), "{stats}");
+        assert_eq!(bytes("allgather_value"), 2 * value);
+        assert_eq!([bytes("send"), bytes("recv")], [1000 + value; 2]);
+    });
+}

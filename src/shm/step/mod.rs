@@ -208,11 +208,14 @@ impl<M: Regions> Step<'_, M> {
     }
 
     pub async fn end(self) {
-        let board = self.meeting.board;
+        let (meeting, board) = (self.meeting, self.meeting.board);
         if !self.try_end() {
             // That rank is sending word of why it gave up, which will end this operation.
             board.ring();
             pending().await
+        }
+        if !board.deferred_folds.borrow().is_empty() {
+            Box::pin(meeting.run_deferred_folds()).await;
         }
     }
 }

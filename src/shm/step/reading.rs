@@ -1,12 +1,13 @@
 //! Copying and folding the posts that have been seen.
 
+use std::hint::cold_path;
 use std::ops::Range;
 
 use super::{Addressed, Step};
 use crate::buffer::{Regions, Span};
 use crate::error::{Fallible, Fault};
 use crate::shm::Meeting;
-use crate::shm::board::{INLINE, Site};
+use crate::shm::board::{Board, INLINE, Site};
 
 impl<M: Regions> Step<'_, M> {
     /// The lengths that came with a post that has been seen.
@@ -74,7 +75,8 @@ impl<M: Regions> Step<'_, M> {
         Ok(())
     }
 
-    /// Folds the posts of `ranks`, if there are any, with `mine` standing for this rank's.
+    /// Folds the posts of `ranks`, if there are any, with `mine` standing for this rank's. The
+    /// result of a user's operator is there only once the step has [ended](Self::end).
     #[inline(always)]
     pub fn fold(
         &mut self,
@@ -97,8 +99,14 @@ impl<M: Regions> Step<'_, M> {
             };
         }
         let reducer = reducer.expect("a call that folds has an operator");
-        // SAFETY: each address was checked for this length, and `into` overlaps only `mine`, exactly.
-        unsafe { reducer.fold(inputs, None, memory.address(into), into.len) };
+        if reducer.is_users() {
+            cold_path();
+            // SAFETY: each address was checked for this length.
+            unsafe { board.defer_fold(inputs, into) };
+        } else {
+            // SAFETY: each address was checked for this length, and `into` overlaps only `mine`, exactly.
+            unsafe { reducer.fold(inputs, None, memory.address(into), into.len) };
+        }
         self.check_owners(ranks, addressed);
         Ok(())
     }
@@ -113,6 +121,39 @@ impl<M: Regions> Step<'_, M> {
                 self.is_spoiled |= self.is_in_place(sender, addressed)
                     && !board.headers[sender].recalls.0.still(0);
             }
+        }
+    }
+}
+
+impl Board {
+    /// Copies the inputs of a user's operator, which cannot run under the engine's lock.
+    ///
+    /// # Safety
+    /// Each of `inputs` must be readable for as many bytes as `into` has.
+    #[inline(never)]
+    unsafe fn defer_fold(&self, inputs: &[*const u8], into: Span) {
+        let copies = inputs.iter().map(|&input| {
+            let mut copy = vec![0; into.len];
+            // SAFETY: the caller vouches for the input, and the copy is as long.
+            unsafe { input.copy_to_nonoverlapping(copy.as_mut_ptr(), into.len) };
+            copy
+        });
+        self.deferred_folds.borrow_mut().push((copies.collect(), into));
+    }
+}
+
+impl<M: Regions> Meeting<'_, M> {
+    pub(super) async fn run_deferred_folds(self) {
+        let reducer = self.reducer.expect("a call that folds has an operator");
+        let folds = self.board.deferred_folds.take();
+        let (folds, spans): (Vec<_>, Vec<_>) =
+            folds.into_iter().map(|(inputs, into)| (reducer.on_copies(inputs), into)).unzip();
+        let fold_all = move || Vec::from_iter(folds.into_iter().map(|fold| fold()));
+        self.board.ring();
+        let results = self.board.host().executor.callbacks.run(fold_all).await;
+        for (result, into) in results.iter().zip(spans) {
+            // SAFETY: a result is as long as its inputs, and lies in none of the regions.
+            unsafe { self.memory.fill(into, result.as_ptr()) };
         }
     }
 }

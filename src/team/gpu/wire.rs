@@ -28,7 +28,7 @@ const PINNED_PIECE: usize = 1 << 20;
 const PINNED_AT_ONCE: usize = 4;
 
 /// The keys of a message's parts on the host's wire.
-#[derive(Hash)]
+#[derive(serde::Serialize)]
 pub(super) enum Part {
     /// Whether a tagged message is wanted.
     Answer,

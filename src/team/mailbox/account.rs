@@ -95,6 +95,10 @@ pub(super) struct Account {
     pub tally: Tally,
     /// The other rank's tally, once it has left.
     pub closing: Option<Tally>,
+    /// How many messages the other rank has sent in all, once it is closing or has left.
+    pub last_sent: Option<u64>,
+    /// Whether the other rank has been told that this one is closing.
+    pub is_told_of_closing: bool,
     pub is_listening: bool,
     /// Where its envelopes are received.
     pub letterbox: Option<(Rc<Memory>, Span)>,
@@ -166,7 +170,14 @@ impl Account {
         self.closing.is_some_and(|theirs| theirs.taken < self.tally.sent)
     }
 
-    pub fn has_left_unsent(&self, tag: u64) -> bool {
-        self.closing.is_some_and(|theirs| theirs.sent == self.arrived) && self.claims.has(tag)
+    /// Whether a receive with `tag` waits for a message that the other rank will never send.
+    pub fn is_unsent(&self, tag: u64) -> bool {
+        self.last_sent == Some(self.arrived) && self.claims.has(tag)
+    }
+
+    /// Gives up the receives that the other rank will never send to, and returns their keys.
+    pub fn take_unsent(&mut self) -> Vec<usize> {
+        let is_over = self.last_sent == Some(self.arrived);
+        if is_over { self.claims.drain().collect() } else { Vec::new() }
     }
 }

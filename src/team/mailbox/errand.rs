@@ -53,6 +53,12 @@ impl Errand {
         }
     }
 
+    /// The length of its longer buffer, or zero for a message that has yet to tell its length.
+    pub fn known_bytes(&self) -> usize {
+        let received = if let Some((_, Receipt::Into(span))) = self.recv { span.len } else { 0 };
+        self.send.map_or(0, |(_, span)| span.len).max(received)
+    }
+
     #[inline]
     pub fn peers(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         self.send.map(|it| it.0).into_iter().chain(self.recv.map(|it| it.0))

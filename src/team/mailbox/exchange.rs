@@ -23,7 +23,7 @@ pub(super) const ENVELOPES: u64 = 0;
 impl Team {
     #[inline]
     pub(super) fn key(&self, serial: u64) -> u64 {
-        digest::chain(!self.id, serial)
+        digest::chain_word(!self.id, serial)
     }
 
     /// Starts the sending half of the pending errand `key`.
@@ -137,7 +137,7 @@ impl Team {
         };
         let place = if envelope.is_on_device() { "on a GPU, " } else { "" };
         let theirs = format!("send({data} to rank {}, {place}tag {tag})", self.rank);
-        Error::mismatch([self.rank, rank], [errand.to_string(), theirs])
+        self.mismatch(rank, [errand.to_string(), theirs])
     }
 
     /// Starts receiving a rank's next envelope, if one is wanted and that has not been done.

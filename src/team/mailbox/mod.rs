@@ -6,17 +6,19 @@
 
 mod account;
 mod attempt;
+mod closing;
 mod errand;
 mod exchange;
 
 use std::cell::{Cell, RefCell, RefMut};
+use std::collections::BTreeSet;
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::future::{LocalBoxFuture, select};
+use futures::future::LocalBoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use rustc_hash::FxHashMap;
@@ -28,10 +30,9 @@ pub(crate) use self::errand::{Carrier, Errand, Receipt};
 use super::health::Cause;
 use super::trace::Track;
 use super::watch::Age;
-use super::{Peer, Team};
+use super::{Peer, Team, Verb};
 use crate::buffer::Span;
-use crate::engine::helper::WATCH;
-use crate::engine::{TaskId, TicketId, until};
+use crate::engine::{TaskId, TicketId};
 use crate::error::{Error, Fallible, Fault};
 use crate::transport::{Broken, Wire};
 
@@ -45,10 +46,8 @@ struct Pending {
     watched: Duration,
     unfinished_parts: u8,
     received: Span,
-    /// Why a message of unknown length was not taken.
+    /// Why the errand fails while the team goes on.
     refusal: Option<Box<Error>>,
-    /// Closes when the errand ends.
-    _span: tracing::Span,
 }
 
 /// Something to wait for, with the key of the pending errand that it belongs to.
@@ -88,6 +87,8 @@ pub(super) struct Mailbox {
     fault: Cell<Option<Box<Fault>>>,
     task: Cell<Option<TaskId>>,
     discards: Cell<usize>,
+    /// The rank is leaving, and will start no more errands.
+    is_closing: Cell<bool>,
     is_closed: Cell<bool>,
 }
 
@@ -98,7 +99,6 @@ impl Team {
         errand: Errand,
         carrier: Option<Rc<dyn Carrier>>,
         ticket: TicketId,
-        span: tracing::Span,
     ) {
         let key = self.mailbox.pending.borrow_mut().insert(Pending {
             errand,
@@ -109,7 +109,6 @@ impl Team {
             unfinished_parts: 1,
             received: Span::EMPTY,
             refusal: None,
-            _span: span.clone(),
         });
         self.trace_start(Track::Message(key), errand.name(), errand);
         if !self.health.has_fault() {
@@ -119,7 +118,7 @@ impl Team {
                 send.map_or(Ok(()), |send| self.send(key, &errand, send, &memory))?;
                 errand.recv.map_or(Ok(()), |(rank, _)| self.receive(key, rank, errand.tag))
             };
-            match span.in_scope(start) {
+            match start() {
                 Ok(()) => self.end_part(Part::Call(key), self.rank),
                 Err(fault) => self.mailbox.fault.set(Some(fault)),
             }
@@ -182,12 +181,12 @@ impl Team {
         if pending[key].unfinished_parts == 0 {
             let Pending { errand, ticket, received, refusal, .. } = pending.remove(key);
             self.trace_end(Track::Message(key), errand.name(), refusal.as_deref());
-            let made = errand.is_unsized.then(|| match (refusal, errand.recv) {
-                (Some(refusal), _) => Err(*refusal),
-                (None, Some(_)) => Ok(Bytes::from(tickets.memory(ticket).disown(received))),
-                (None, None) => Ok(Bytes::new()),
+            let made = (errand.is_unsized && refusal.is_none()).then(|| {
+                self.count_bytes(Verb::Named(errand.name()), received.len);
+                let bytes = errand.recv.map(|_| tickets.memory(ticket).disown(received));
+                Box::new(Ok::<_, Error>(Bytes::from(bytes.unwrap_or_default()))) as _
             });
-            tickets.complete(ticket, Ok(made.map(|made| Box::new(made) as _)));
+            tickets.complete(ticket, refusal.map_or(Ok(made), Err));
         }
     }
 
@@ -230,33 +229,6 @@ impl Team {
         Ok(())
     }
 
-    /// Waits for the errands of a rank that is leaving, and then ends their task.
-    pub(super) async fn close_mailbox(self: &Rc<Self>) {
-        let is_settled = || self.mailbox.is_settled(self);
-        select(until(is_settled), self.world.after(WATCH)).await;
-        // Ranks that leave with sends to each other that nobody receives would wait for ever.
-        until(|| {
-            if !is_settled() {
-                let discarded = self
-                    .others()
-                    .filter(|other| other.2.is_met())
-                    .try_for_each(|(rank, ..)| self.discard_unclaimed(rank));
-                discarded.unwrap_or_else(|fault| self.mailbox.fault.set(Some(fault)));
-            }
-            is_settled()
-        })
-        .await;
-        // UCX cannot end a receive that has matched.
-        let are_discarded = until(|| self.mailbox.discards.get() == 0);
-        select(are_discarded, self.world.after(self.world.config.timeout)).await;
-        self.mailbox.is_closed.set(true);
-        if let Some(task) = self.mailbox.task.get() {
-            self.executor().resume(task);
-        }
-        // The task holds the team, and once the last team is left nothing polls it any more.
-        until(|| self.mailbox.task.get().is_none()).await;
-    }
-
     fn end_all_errands(&self) {
         self.mailbox.transfers.borrow_mut().clear();
         self.mailbox.listeners.take();
@@ -286,7 +258,23 @@ impl Mailbox {
         self.pending.borrow()[key].carrier.clone()
     }
 
-    fn is_idle(&self) -> bool {
+    /// Whether the rank is leaving, and still waits for its errands.
+    pub fn is_closing(&self) -> bool {
+        self.is_closing.get() && !self.is_closed.get()
+    }
+
+    /// At most `count` of the pending errands.
+    pub fn errands(&self, count: usize) -> Vec<Errand> {
+        self.pending.borrow().iter().map(|(_, pending)| pending.errand).take(count).collect()
+    }
+
+    /// The ranks at the other ends of the pending errands.
+    pub fn peers(&self) -> Vec<usize> {
+        let pending = self.pending.borrow();
+        Vec::from_iter(BTreeSet::from_iter(pending.iter().flat_map(|(_, it)| it.errand.peers())))
+    }
+
+    pub fn is_idle(&self) -> bool {
         self.pending.borrow().is_empty() && self.discards.get() == 0
     }
 
@@ -296,7 +284,8 @@ impl Mailbox {
 
     /// Notes the last tally of a rank that has left.
     pub fn close_account(&self, rank: usize, theirs: Tally) {
-        self.account(rank).closing = Some(theirs);
+        let mut account = self.account(rank);
+        (account.closing, account.last_sent) = (Some(theirs), Some(theirs.sent));
     }
 
     /// Whether nothing is pending but receives that nobody awaits and no sender has begun.
@@ -323,10 +312,14 @@ impl Mailbox {
             }
             let unread =
                 errand.send.map(|it| it.0).filter(|&rank| self.account(rank).has_left_unread());
-            let unsent = errand
-                .recv
-                .map(|it| it.0)
-                .filter(|&rank| self.account(rank).has_left_unsent(errand.tag));
+            // A rank that is closing fails such a receive alone. This one may be about to close too,
+            // unless it awaits the receive.
+            let is_hopeless = |account: &Account| {
+                let is_awaited = team.executor().tickets.is_awaited(ticket);
+                account.is_unsent(errand.tag) && (account.closing.is_some() || is_awaited)
+            };
+            let sender = errand.recv.map(|it| it.0).filter(|_| !self.is_closing.get());
+            let unsent = sender.filter(|&rank| is_hopeless(&self.account(rank)));
             if let Some(rank) = unread.or(unsent) {
                 let reason = "it left the team without its half of this message".into();
                 team.health.doom(0, Cause::Lost { rank, reason });

@@ -72,6 +72,9 @@ pub(crate) struct World {
     early: RefCell<Vec<Early>>,
     /// How long the helper has watched unfinished work, in all.
     clock: Cell<Duration>,
+    /// When, by that clock, UCX was last seen to move anything, and a user's code to be running.
+    network_moved_at: Cell<Duration>,
+    callback_ran_at: Cell<Duration>,
     tasks: RefCell<Option<Vec<AbortHandle>>>,
 }
 
@@ -82,10 +85,10 @@ impl World {
         let heap = Heap::new().map_err(failed)?;
         let trace = config.trace.as_deref().map(|path| {
             let problem = |error| format!("cannot trace to {}: {error}", path.display());
-            Trace::open(path, &card).map_err(|error| Error::config("UNISONO_TRACE", problem(error)))
+            Trace::open(path, &card, &helper.runtime).map_err(|error| Error::config("UNISONO_TRACE", problem(error)))
         });
         let trace = trace.transpose()?;
-        let engine = Engine::new(|engine, executor| World {
+        let engine = Engine::new(helper, |engine, executor| World {
             config,
             card: card.into(),
             meeting: RefCell::default(),
@@ -112,6 +115,8 @@ impl World {
             forming: Cell::new(1),
             early: RefCell::default(),
             clock: Cell::default(),
+            network_moved_at: Cell::default(),
+            callback_ran_at: Cell::default(),
             tasks: RefCell::new(Some(Vec::new())),
         })
         .map_err(failed)?;
@@ -133,6 +138,15 @@ impl World {
     #[inline]
     pub fn now(&self) -> Duration {
         self.clock.get()
+    }
+
+    pub(super) fn network_idle_for(&self) -> Duration {
+        self.now() - self.network_moved_at.get()
+    }
+
+    /// How long no operation has had to wait for a user's operator or codec.
+    pub(super) fn free_of_callbacks_for(&self) -> Duration {
+        self.now() - self.callback_ran_at.get()
     }
 
     /// Waits for at least `delay`, by the clock that runs only while something is unfinished.
@@ -229,6 +243,12 @@ impl World {
 impl State for World {
     fn watch(&self, elapsed: Duration) {
         self.clock.set(self.now() + elapsed);
+        if self.ucx.borrow().as_ref().is_some_and(|worker| worker.has_moved.take()) {
+            self.network_moved_at.set(self.now());
+        }
+        if self.executor.callbacks.are_awaited() {
+            self.callback_ran_at.set(self.now());
+        }
         self.teams.borrow().iter().for_each(|(_, team)| team.watch());
     }
 }

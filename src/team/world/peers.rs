@@ -37,8 +37,8 @@ impl World {
     }
 
     pub(super) fn add_peer(&self, card: Card, line: Line, route: Route) {
-        let (gone, asked_at, parting) = Default::default();
-        let peer = Peer { card, line: line.into(), route, gone, asked_at, parting };
+        let (gone, asked_at, parting, waits, probing) = Default::default();
+        let peer = Peer { card, line: line.into(), route, gone, asked_at, parting, waits, probing };
         self.peers.borrow_mut().insert(peer.card.identity, Rc::new(peer));
     }
 
@@ -76,6 +76,9 @@ impl World {
                 peer.remote().inspect(|remote| remote.hear_connected());
                 self.executor.note_progress();
             }
+            Message::Probe => peer.send_probe(&self.executor),
+            Message::Probed => peer.probing.note_sent(self.now()),
+            Message::Waits(waits) => drop(peer.waits.replace(waits)),
             Message::Alive => {}
             Message::Parting { has_farewell } => peer.hear_parting(has_farewell, &self.executor),
             Message::Stranger { team } => {

@@ -13,7 +13,7 @@ use crate::team::control::News;
 use crate::team::health::Health;
 use crate::team::ledger::Ledger;
 use crate::team::stats::Counters;
-use crate::team::{Member, Peer, Team};
+use crate::team::{Family, Member, Peer, Team};
 
 /// Held from when peers may know of a new team until this rank has formed it.
 pub(crate) struct Forming(Rc<World>);
@@ -38,7 +38,7 @@ impl World {
     /// Forms the team that this world was started for. Returns its key.
     pub fn form_first(self: &Rc<Self>, roster: &Roster) -> Result<usize> {
         let _first = Forming(self.clone());
-        self.form_announced(roster.team, self.members_of(&roster.cards)?)
+        self.form_announced(roster.team, self.members_of(&roster.cards)?, Family::default())
     }
 
     /// Each rank's peer, or `None` for this one.
@@ -59,11 +59,12 @@ impl World {
         self: &Rc<Self>,
         id: u64,
         members: Vec<Option<Rc<Peer>>>,
+        family: Family,
     ) -> Result<usize> {
         self.executor.pace.set(self.pace());
         let seat =
             self.are_all_neighbours(&members).then(|| self.new_seat(members.len())).transpose()?;
-        let key = self.form(id, members, seat.clone().map(|seat| (seat, Vec::new())));
+        let key = self.form(id, members, family, seat.clone().map(|seat| (seat, Vec::new())));
         seat.inspect(|seat| self.team(key).tell_all(&News::Seat(seat.offset())));
         Ok(key)
     }
@@ -78,6 +79,7 @@ impl World {
         self: &Rc<Self>,
         id: u64,
         members: Vec<Option<Rc<Peer>>>,
+        family: Family,
         seats: Option<(Rc<Seat>, Vec<usize>)>,
     ) -> usize {
         let (seat, offsets) = seats.unzip();
@@ -97,6 +99,7 @@ impl World {
             track: self.trace.as_ref().map_or(0, |trace| trace.add_team(rank, members.len())),
             members: members.into_iter().map(member).collect(),
             world: self.clone(),
+            family,
             seat,
             board: OnceCell::new(),
             spread: Default::default(),
@@ -136,6 +139,12 @@ impl World {
     #[cfg(feature = "cuda")]
     pub fn search<T>(&self, ask: impl Fn(&Team) -> Option<T>) -> Option<T> {
         self.teams.borrow().iter().find_map(|(_, team)| ask(team))
+    }
+
+    /// Of the teams that this rank has not left.
+    pub(in crate::team) fn teams_where(&self, is_wanted: impl Fn(&Team) -> bool) -> Vec<Rc<Team>> {
+        let teams = self.teams.borrow();
+        teams.iter().map(|it| it.1).filter(|it| !it.has_left() && is_wanted(it)).cloned().collect()
     }
 
     pub fn team_named(&self, id: u64) -> Option<Rc<Team>> {

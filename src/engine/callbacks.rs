@@ -1,0 +1,78 @@
+//! Running a user's operators and codecs on threads of their own.
+//!
+//! Such code may take minutes, or call back into the library. Under the engine's lock, or on the
+//! helper thread, it would keep this rank from answering its peers and from enforcing deadlines. So
+//! it runs on the helper's pool of blocking threads, on copies of its data. A failed operation then
+//! need not wait for it, as it can reach no buffer.
+
+use std::any::Any;
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::sync::mpsc::{TryRecvError, sync_channel};
+use std::task::Poll;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+
+use super::Doorbell;
+
+/// How long the engine sleeps for a callback before it goes on with other work. Sleeping lends the
+/// callback this core, and spares a short one the detour through the doorbell.
+const SHORT: Duration = Duration::from_millis(1);
+
+pub(crate) struct Callbacks {
+    pool: Handle,
+    doorbell: Arc<Doorbell>,
+    /// Each operation that waits for a long callback holds a clone.
+    awaited: Arc<()>,
+}
+
+impl Callbacks {
+    pub(super) fn new(pool: Handle, doorbell: Arc<Doorbell>) -> Callbacks {
+        Callbacks { pool, doorbell, awaited: Arc::default() }
+    }
+
+    /// Runs `callback`, for one of the engine's active tasks. Its panic is raised again here.
+    pub async fn run<T: Send + 'static>(&self, callback: impl FnOnce() -> T + Send + 'static) -> T {
+        let (sender, receiver) = sync_channel(1);
+        let doorbell = Arc::new(Mutex::new(None::<Arc<Doorbell>>));
+        let to_ring = doorbell.clone();
+        self.pool.spawn_blocking(move || {
+            // A panic's payload is the user's too, so only its text leaves this thread.
+            let outcome = catch_unwind(AssertUnwindSafe(callback));
+            let _ = sender.send(outcome.map_err(|panic| panic_text(&*panic).to_owned()));
+            to_ring.lock().iter().for_each(|doorbell| doorbell.ring());
+        });
+        let outcome = match receiver.recv_timeout(SHORT) {
+            Ok(outcome) => outcome,
+            Err(_) => {
+                *doorbell.lock() = Some(self.doorbell.clone());
+                let _awaited = self.awaited.clone();
+                let outcome = poll_fn(|context| match receiver.try_recv() {
+                    Ok(outcome) => Poll::Ready(outcome),
+                    Err(TryRecvError::Disconnected) => Poll::Ready(Err("it did not run".into())),
+                    Err(TryRecvError::Empty) => {
+                        // The waker matters inside a combinator that polls only what was woken.
+                        context.waker().wake_by_ref();
+                        Poll::Pending
+                    }
+                });
+                outcome.await
+            }
+        };
+        outcome.unwrap_or_else(|text| resume_unwind(Box::new(text)))
+    }
+
+    /// Whether an operation is waiting for a long callback.
+    pub fn are_awaited(&self) -> bool {
+        Arc::strong_count(&self.awaited) > 1
+    }
+}
+
+/// The message that was given to `panic!`.
+pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
+    let text = panic.downcast_ref::<&str>().copied();
+    text.or(panic.downcast_ref::<String>().map(String::as_str)).unwrap_or("no message")
+}
