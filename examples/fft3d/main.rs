@@ -9,6 +9,7 @@
 
 #[cfg(feature = "cuda")]
 mod gpu;
+mod header;
 mod npy;
 mod transform;
 

@@ -4,7 +4,7 @@
 //! in the same order. A transform along all axes does not mind which is which.
 
 use std::fs::{self, File, Permissions};
-use std::io::{BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::io::{BufReader, BufWriter, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -16,10 +16,8 @@ use tempfile::NamedTempFile;
 use unisono::pencil::Bounds;
 use unisono::{Complex, f16};
 
+use crate::header;
 use crate::transform::Value;
-
-/// NumPy reads no longer header either.
-const LONGEST_HEADER: u64 = 10_012;
 
 type Reader = fn(&Input, &Bounds<3>, &mut [Value]) -> Result<()>;
 
@@ -38,8 +36,8 @@ impl Input {
     pub fn open(path: &Path) -> Result<Input> {
         ensure!(fs::metadata(path)?.is_file(), "it is not a file");
         let mut file = File::open(path)?;
-        let header = NpyHeader::from_reader((&file).take(LONGEST_HEADER))
-            .context("it is not a .npy file, as numpy.save writes them")?;
+        let header =
+            header::read(&file).context("it is not a .npy file, as numpy.save writes them")?;
         let (start, dtype) = (file.stream_position()?, header.dtype());
         let Ok(shape) = <[u64; 3]>::try_from(header.shape()) else {
             bail!("its array has the shape {:?}. Give one of three axes", header.shape());

@@ -89,6 +89,33 @@ fn fft3d_transforms_every_kind_of_file() {
 }
 
 #[test]
+fn fft3d_reads_headers_as_other_writers_spell_them() {
+    let folder = tempfile::tempdir().unwrap();
+    let [input, output] = ["in.npy", "out.npy"].map(|name| folder.path().join(name));
+    let data = Vec::from_iter((0..24).flat_map(|value| f64::from(value).to_le_bytes()));
+    let result_of = |contents: Vec<u8>| {
+        fs::write(&input, contents).unwrap();
+        fft3d(2, &input, &output).assert().success();
+        fs::read(&output).unwrap()
+    };
+    let expected = result_of(npy("<f8", false, &[2, 3, 4], &data));
+    for (version, header) in [
+        (1, "{'descr': '<f8', 'fortran_order': False, 'shape': (2L, 3L, 4L), }    \n"),
+        (2, "{u'descr': u'<f8', u'fortran_order': False, u'shape': (2L,3L,4L)}\n"),
+        (3, r#"{"shape":(2,3,4),"fortran_order":False,"descr":"<f8"}"#),
+        (1, " { 'descr' : '=f8',\n\t'fortran_order' : False,\r\n 'shape' : ( 2, 3, 4, ) }\n  "),
+        (1, "{'descr': 'f8', 'fortran_order': False, 'shape': [2, 3, 4]}\0\0\0\n"),
+        (1, "{'descr': '|f8', 'fortran_order': False, 'shape': (2, 3, 4)}\n"),
+        (1, "{'descr': '<d', 'fortran_order': False, 'shape': (2, 3, 4)}\n"),
+        (1, "{'descr': 'float64', 'fortran_order': False, 'shape': (2, 3, 4)}\n"),
+    ] {
+        let len = &(header.len() as u32).to_le_bytes()[..if version == 1 { 2 } else { 4 }];
+        let contents = [b"\x93NUMPY", &[version, 0][..], len, header.as_bytes(), &data].concat();
+        assert!(result_of(contents) == expected, "{header}");
+    }
+}
+
+#[test]
 fn fft3d_keeps_a_files_permissions() {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, npy("|u1", false, &[2, 2, 2], &[1; 8])).unwrap();
