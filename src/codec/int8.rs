@@ -16,6 +16,25 @@ const ROUNDER: f32 = (3 << 22) as f32;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Int8;
 
+impl Int8 {
+    /// Sets to zero the rounding errors of an earlier step in each block where they would distort
+    /// `values`. An error is at most half a level of its own step's code, so one above two levels
+    /// of this step's code is from a step that was over four times as large. The caller may have
+    /// skipped or clipped that step, and its errors could be larger than all of `values`.
+    pub(crate) fn discard_outsized(errors: &mut [f32], values: &[f32]) {
+        for (errors, values) in errors.chunks_mut(BLOCK).zip(values.chunks(BLOCK)) {
+            if largest_magnitude(errors) > largest_magnitude(values) * (2.0 / LEVELS) {
+                errors.fill(0.0);
+            }
+        }
+    }
+}
+
+fn largest_magnitude(block: &[f32]) -> f32 {
+    // The bits of magnitudes order as the magnitudes do, with NaN above infinity.
+    f32::from_bits(block.iter().fold(0, |it, x| it.max(x.abs().to_bits())))
+}
+
 impl Codec<f32> for Int8 {
     fn length(&self, count: usize) -> Length {
         Length::Exactly(count + SCALE_BYTES * count.div_ceil(BLOCK))
@@ -24,8 +43,7 @@ impl Codec<f32> for Int8 {
     fn encode(&self, values: &[f32], code: &mut [u8]) -> usize {
         let code = &mut code[..self.length(values.len()).bound()];
         for (block, code) in values.chunks(BLOCK).zip(code.chunks_mut(SCALE_BYTES + BLOCK)) {
-            // The bits of magnitudes order as the magnitudes do, with NaN above infinity.
-            let largest = f32::from_bits(block.iter().fold(0, |it, x| it.max(x.abs().to_bits())));
+            let largest = largest_magnitude(block);
             let scale = if largest.is_finite() { largest / LEVELS } else { f32::NAN };
             let (head, levels) = code.split_at_mut(SCALE_BYTES);
             head.copy_from_slice(&scale.to_le_bytes());

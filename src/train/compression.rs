@@ -36,7 +36,8 @@ pub enum Compression {
     Bf16,
     /// [`Int8`]: a quarter of the bytes, with error feedback. What rounding takes from one step is
     /// added to the next, so that small gradients are delayed and not lost. For that, each host
-    /// keeps one `f32` for each weight.
+    /// keeps one `f32` for each weight. What rounding took from a much larger step is discarded, so
+    /// an outlier does not spoil the steps after it.
     Int8,
 }
 
@@ -233,8 +234,9 @@ impl Coder<'_> {
     /// Appends the code of a chunk.
     fn encode(&mut self, chunk: &Range<usize>, codes: &mut Vec<u8>) {
         let (terms, start) = (&mut self.terms[chunk.clone()], codes.len());
-        let residual = self.residual.as_mut().map(|residual| &mut residual[chunk.clone()]);
-        if let Some(residual) = &residual {
+        let mut residual = self.residual.as_mut().map(|residual| &mut residual[chunk.clone()]);
+        if let Some(residual) = &mut residual {
+            Int8::discard_outsized(residual, terms);
             terms.iter_mut().zip(residual.iter()).for_each(|(term, owed)| *term += owed);
         }
         codes.resize(start + self.codec.length(terms.len()).bound(), 0);

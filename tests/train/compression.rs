@@ -96,3 +96,42 @@ fn every_survivor_names_a_lost_rank() {
     });
     jobs([3]).variants(["UNISONO_HOST={pair} UCX_TLS=^sm"]).run_each(body);
 }
+
+#[test]
+fn an_outlier_step_does_not_spoil_the_next() {
+    const LEN: usize = 3000;
+    for hosts in ["ab", "aabc"] {
+        on_hosts(hosts, async |mut comm| {
+            let (rank, size) = (comm.rank() as u64, comm.size() as u64);
+            // The second half of an ordinary gradient is zero, as that of an embedding may be.
+            let ordinary = |rank| [noise(rank, LEN / 2), vec![0.0; LEN / 2]].concat();
+            let all = Vec::from_iter((0..size).map(ordinary));
+            let mean = |index| all.iter().map(|it: &Vec<f32>| it[index] / size as f32).sum();
+            let exact: Vec<f32> = (0..LEN).map(mean).collect();
+            for compression in BOTH {
+                let mut gradients = register(&mut comm, &[LEN], options(compression)).await;
+                for (scale, first, is_dropped, is_on_one_rank) in [
+                    (1e6, f32::INFINITY, true, false),
+                    (1e6, f32::NAN, false, true),
+                    (1e6, 0.0, false, false),
+                    (1e30, 0.0, true, true),
+                    (30.0, 0.0, false, false),
+                ] {
+                    let scale = if is_on_one_rank && rank > 0 { 1.0 } else { scale };
+                    let mut outlier = noise(99 + rank, LEN);
+                    outlier.iter_mut().for_each(|value| *value *= scale);
+                    outlier[0] = first;
+                    gradients.hand_over(0, &outlier).unwrap();
+                    let mut buckets = gradients.finish().unwrap();
+                    if !is_dropped {
+                        buckets.clip(1.0).await.unwrap();
+                    }
+                    drop(buckets);
+
+                    gradients.hand_over(0, &ordinary(rank)).unwrap();
+                    assert_close(&means(&mut gradients).await.unwrap()[0].1, &exact, 0.02);
+                }
+            }
+        });
+    }
+}
