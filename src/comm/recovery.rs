@@ -120,6 +120,7 @@ fn shrunk(team: &Team, Verdict { survivors, completed, .. }: Verdict) -> Result<
 
 fn succeed(old: &Team, members: Vec<Option<Rc<Peer>>>, succession: Succession) -> Result<Comm> {
     let mut comm = Comm::of(&old.world, old.world.form_announced(old.successor(), members)?);
+    old.world.team(comm.team).inherit_numbering(old);
     comm.succession = Some(succession.into());
     Ok(comm)
 }

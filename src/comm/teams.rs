@@ -87,6 +87,19 @@ impl Comm {
         })
     }
 
+    /// This rank's number and the team's size, which follow the team through `shrink` and `grow`.
+    pub(crate) fn numbering(&self) -> Result<std::sync::Arc<crate::team::Numbering>> {
+        if self.engine.birth.is_inherited() {
+            return Err(Error::forked());
+        }
+        Ok(self.engine.lock().state.team(self.team).numbering().clone())
+    }
+
+    #[cfg(feature = "candle")]
+    pub(crate) fn team_id(&self) -> u64 {
+        self.id
+    }
+
     pub(crate) fn surroundings(&self) -> Result<Surroundings> {
         if self.engine.birth.is_inherited() {
             return Err(Error::forked());
@@ -141,6 +154,7 @@ async fn divide(operation: Operation<'_>, color: u64, key: u64) -> Fallible<Resu
     }
     let seats = has_board.then(|| (seat, ranks.iter().map(|&rank| choices[rank].seat).collect()));
     let team = world.form(digest::chain(operation.fingerprint, color), members, seats);
+    world.team(team).derive_numbering(parent);
     #[cfg(feature = "cuda")]
     world.team(team).inherit(heirloom);
     Ok(Ok(Some(Comm::of(world, team))))

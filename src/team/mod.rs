@@ -19,6 +19,7 @@ mod levels;
 mod line;
 mod lookout;
 mod mailbox;
+mod numbering;
 mod offload;
 mod operation;
 mod parcels;
@@ -50,6 +51,7 @@ pub(crate) use gpu::{Claims, Clearance, Launcher, Permuting, Work};
 pub(crate) use lane::{Job, Task};
 pub(crate) use line::Line;
 pub(crate) use mailbox::{Carrier, Errand, Receipt};
+pub(crate) use numbering::Numbering;
 pub(crate) use operation::Operation;
 pub(crate) use peer::{Offer, Peer};
 pub(crate) use regroup::Regrouping;
@@ -71,6 +73,7 @@ pub(crate) struct Team {
     pub id: u64,
     pub rank: usize,
     members: Vec<Member>,
+    numbering: OnceCell<std::sync::Arc<Numbering>>,
     pub world: Rc<World>,
     /// Present if all members are neighbours. The board follows once all seats are known.
     seat: Option<Rc<Seat>>,

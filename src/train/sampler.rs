@@ -1,7 +1,10 @@
 //! [`Sampler`]: which samples each rank takes in each step.
 
+use std::fmt;
+
 use super::checks::{agree, invalid};
-use crate::{Comm, Result};
+use crate::team::Numbering;
+use crate::{Comm, Error, Result};
 
 const ROUNDS: u64 = 6;
 /// A share lists its samples, and a batch beyond this is a mistake that would exhaust memory.
@@ -13,13 +16,17 @@ const LARGEST_BATCH: usize = 1 << 32;
 /// resume at any step with any number of them, and N ranks learn what one would. That order is the
 /// same in every release. Each sample comes once in each epoch: a batch at the end of one goes on
 /// into the next, and nothing is repeated or dropped to make shares even. It stores no list.
-#[derive(Clone, Copy, Debug)]
+///
+/// It follows its team: after [`shrink`](Comm::shrink) or [`grow`](Comm::grow), it deals each batch
+/// out among the ranks of the new team.
+#[derive(Clone, Copy)]
 pub struct Sampler {
     len: usize,
     batch: usize,
     seed: u64,
-    rank: usize,
-    size: usize,
+    /// The rank at the start, for errors.
+    first_rank: usize,
+    numbering: &'static Numbering,
 }
 
 /// One rank's part of a batch.
@@ -37,12 +44,12 @@ impl Sampler {
     /// For a data set of `len` samples, and batches of `batch` over all ranks. Collective.
     ///
     /// # Errors
-    /// [`Error::Mismatch`](crate::Error::Mismatch) if the ranks' arguments differ, and
-    /// [`Error::InvalidArgument`](crate::Error::InvalidArgument) if `len` or `batch` is zero, or
+    /// [`Error::Mismatch`] if the ranks' arguments differ, and
+    /// [`Error::InvalidArgument`] if `len` or `batch` is zero, or
     /// `batch` is above 2^32. Both leave `comm` usable.
     ///
     /// # Dropping
-    /// As for [`Gradients::register`](super::Gradients::register).
+    /// Dropping it detaches the call in which the ranks compare their arguments.
     pub async fn new(comm: &mut Comm, len: usize, batch: usize, seed: u64) -> Result<Sampler> {
         let call = "Sampler::new";
         let terms = format!("{len} samples, batches of {batch} and seed {seed}");
@@ -53,17 +60,47 @@ impl Sampler {
         if batch > LARGEST_BATCH {
             return Err(invalid(comm, call, format!("got {terms}. Keep a batch to 2^32 samples")));
         }
-        Ok(Sampler { len, batch, seed, rank: comm.rank(), size: comm.size() })
+        Ok(Sampler {
+            len,
+            batch,
+            seed,
+            first_rank: comm.rank(),
+            numbering: comm.numbering()?.leak(),
+        })
     }
 
     /// This rank's share of a step's batch. Steps count from 0.
+    ///
+    /// # Panics
+    /// Where [`try_share`](Self::try_share) gives an error.
+    #[track_caller]
     pub fn share(&self, step: u64) -> Share {
+        match self.try_share(step) {
+            Ok(share) => share,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    /// As [`share`](Self::share), with an error in place of the panic.
+    ///
+    /// # Errors
+    /// [`Error::InvalidArgument`] if the sampler's team was derived, as by [`split`](Comm::split),
+    /// from a team that has since shrunk or grown. It then has no team to follow.
+    pub fn try_share(&self, step: u64) -> Result<Share> {
+        let (rank, size) =
+            self.numbering.rank_and_size().ok_or_else(|| Error::InvalidArgument {
+                rank: self.first_rank,
+                operation: "Sampler::share".into(),
+                problem: "its team was derived from one that has since shrunk or grown. \
+                      Make a new Sampler for the new team"
+                    .into(),
+            })?;
         let (len, batch) = (self.len as u128, self.batch as u128);
-        let start = |rank| u128::from(step) * batch + rank as u128 * batch / self.size as u128;
-        let places = start(self.rank)..start(self.rank + 1);
+        let start = |rank| u128::from(step) * batch + rank as u128 * batch / size as u128;
+        let places = start(rank)..start(rank + 1);
         let samples = places.map(|place| self.shuffled((place / len) as u64, (place % len) as u64));
         let samples = Vec::from_iter(samples);
-        Share { weight: samples.len() as f64 * self.size as f64 / self.batch as f64, samples }
+        Ok(Share { weight: samples.len() as f64 * size as f64 / self.batch as f64, samples })
     }
 
     /// The steps after which every sample has come at least `epochs` times.
@@ -88,6 +125,17 @@ impl Sampler {
                 return place as usize;
             }
         }
+    }
+}
+
+impl fmt::Debug for Sampler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sampler")
+            .field("len", &self.len)
+            .field("batch", &self.batch)
+            .field("seed", &self.seed)
+            .field("rank_and_size", &self.numbering.rank_and_size())
+            .finish()
     }
 }
 

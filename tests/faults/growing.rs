@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use unisono::train::Sampler;
 use unisono::{Comm, Error};
 
 use crate::common::{self, assert_says, block_on};
@@ -9,8 +10,9 @@ use crate::support::*;
 
 fn rank_0_is_replaced(settings: &str) {
     job_with(4, settings).run_losing(&[0], async |mut comm| {
-        let mut newcomers = Vec::new();
+        let (mut newcomers, mut sampler) = (Vec::new(), None);
         if !is_newcomer() {
+            sampler = Some(Sampler::new(&mut comm, 60, 60, 0).await.unwrap());
             pids(&mut comm).await;
             match comm.rank() {
                 0 => die(),
@@ -29,6 +31,7 @@ fn rank_0_is_replaced(settings: &str) {
         }
         let are_new = comm.allgather_value(&is_newcomer()).await.unwrap();
         assert_eq!(are_new, [false, false, false, true, true]);
+        assert!(sampler.is_none_or(|it| it.share(0).samples.len() == 60 / 5));
         add_up(&mut comm, 100_000).await.unwrap();
         comm.close().await.unwrap();
         assert!(newcomers.iter_mut().all(|newcomer| newcomer.wait().unwrap().success()));

@@ -1,7 +1,7 @@
 //! Dealing out a data set.
 
-use unisono::Error;
 use unisono::train::Sampler;
+use unisono::{Comm, Error};
 
 use crate::{assert_says, ranks};
 
@@ -60,5 +60,43 @@ fn the_largest_sizes_take_no_memory_and_bad_ones_are_refused() {
         let error = Sampler::new(&mut comm, len, 4, 0).await.unwrap_err();
         assert!(matches!(error, Error::Mismatch { ranks: [0, 1], .. }));
         assert_says(error, &["10 samples", "11 samples"]);
+    });
+}
+
+/// The samples of all ranks in the first step, in rank order.
+async fn first_batch(comm: &mut Comm, sampler: &Sampler) -> Vec<usize> {
+    comm.allgather_value(&sampler.share(0).samples).await.unwrap().concat()
+}
+
+#[test]
+fn a_sampler_follows_its_team_through_each_shrink() {
+    ranks(3, async |mut comm| {
+        let sampler = Sampler::new(&mut comm, 12, 12, 0).await.unwrap();
+        let batch = first_batch(&mut comm, &sampler).await;
+        for size in [2, 1] {
+            // No rank ends the team while another still gathers.
+            let _ = comm.barrier().await;
+            if comm.rank() == 0 {
+                return;
+            }
+            comm = comm.shrink().await.unwrap();
+            assert_eq!((comm.size(), sampler.share(0).weight), (size, 1.0));
+            assert_eq!(first_batch(&mut comm, &sampler).await, batch);
+        }
+    });
+}
+
+#[test]
+fn a_sampler_of_a_derived_team_refuses_once_an_ancestor_is_replaced() {
+    ranks(2, async |mut comm| {
+        let mut derived = comm.duplicate().await.unwrap().split(0, 0).await.unwrap();
+        let sampler = Sampler::new(&mut derived, 12, 12, 0).await.unwrap();
+        let of_parent = Sampler::new(&mut comm, 12, 12, 0).await.unwrap();
+        let _ = comm.barrier().await;
+        let _replacement = comm.shrink().await.unwrap();
+        assert_eq!(of_parent.share(0).samples.len(), 6);
+        assert_says(sampler.try_share(0).unwrap_err(), &["shrunk or grown"]);
+        let panic = std::panic::catch_unwind(|| sampler.share(0)).unwrap_err();
+        assert_says(panic.downcast_ref::<String>().unwrap(), &["Make a new Sampler"]);
     });
 }

@@ -99,6 +99,7 @@ impl World {
             world: self.clone(),
             seat,
             board: OnceCell::new(),
+            numbering: OnceCell::new(),
             spread: Default::default(),
             lane: self.executor.next_id(),
             queue: RefCell::default(),
