@@ -15,6 +15,7 @@ mod op;
 mod permuting;
 mod recovery;
 mod reductions;
+mod sequence;
 mod signals;
 mod status;
 mod teams;
@@ -28,6 +29,7 @@ pub(crate) use connect::load_ucc;
 pub use counts::Counts;
 pub use op::{Failure, Op, Outcome};
 pub use recovery::Succession;
+pub(crate) use sequence::Sequence;
 pub use status::{JobStatus, status};
 pub use window::Window;
 

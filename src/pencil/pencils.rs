@@ -3,6 +3,7 @@
 use super::grids::{cost, pencil_grids};
 use super::tuning::{Effort, Trials};
 use super::{Layout, Plan};
+use crate::comm::Sequence;
 use crate::{Buffer, Comm, Element, Result};
 
 /// The [pencils](Layout::pencils_on_grid) along each axis of an array of `T`, and a [`Plan`] from
@@ -69,12 +70,24 @@ impl<T: Element, const N: usize> Pencils<T, N> {
         if effort == Effort::Estimate {
             return Pencils::new(comm, shape);
         }
+        let calls = Sequence::begin(comm, "a Pencils::tuned that was dropped");
+        let pencils = Pencils::measured(calls.comm, shape, effort, allocate).await;
+        calls.end();
+        pencils
+    }
+
+    async fn measured<B: Buffer<Item = T>>(
+        comm: &mut Comm,
+        shape: [usize; N],
+        effort: Effort,
+        allocate: impl FnMut(&Comm, usize) -> Result<B>,
+    ) -> Result<Self> {
         let grids = pencil_grids(shape, comm.size())?;
         let viable = grids.iter().filter(|&&grid| cost(shape, grid) / 2 <= cost(shape, grids[0]));
         let candidates = viable.map(|&grid| Pencils::on_grid(comm, shape, grid));
         let candidates = candidates.collect::<Result<Vec<_>>>()?;
         let len = candidates.iter().map(Pencils::buffer_len).fold(0, usize::max);
-        let mut trials = Trials::new(comm, [len; 2], allocate).await?;
+        let mut trials = Trials::new(comm, [len; 2], effort, allocate).await?;
         let mut best = trials.fastest(candidates, Pencils::tour).await?;
         for index in (0..N * N).filter(|index| index / N != index % N) {
             best.plans[index] = trials.tune(best.plans[index].clone(), effort).await?;

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::{Exchange, Plan};
+use crate::comm::Sequence;
 use crate::permute::{DeviceTiling, HostTiling};
 use crate::{Buffer, Comm, Element, Error, Reduce, Result};
 
@@ -32,10 +33,11 @@ impl<T: Element> Plan<T> {
     ///
     /// # Errors
     /// As for [any collective](Comm#errors). If `allocate` fails on a rank, all get its error, and
-    /// the team goes on.
+    /// the team goes on. It also goes on after the mismatch of ranks that measure with different efforts.
     ///
     /// # Dropping
-    /// It makes many calls, and dropping it leaves out the rest. The team is then out of step.
+    /// It makes many calls, and dropping it leaves out the rest. Ranks that go on with those get a
+    /// mismatch, which ends the team.
     pub async fn tuned<B: Buffer<Item = T>>(
         self,
         comm: &mut Comm,
@@ -46,7 +48,13 @@ impl<T: Element> Plan<T> {
             return Ok(self);
         }
         let lens = [self.input_len(), self.output_len()];
-        Trials::new(comm, lens, allocate).await?.tune(self, effort).await
+        let calls = Sequence::begin(comm, "a Plan::tuned that was dropped");
+        let plan = match Trials::new(calls.comm, lens, effort, allocate).await {
+            Ok(mut trials) => trials.tune(self, effort).await,
+            Err(error) => Err(error),
+        };
+        calls.end();
+        plan
     }
 }
 
@@ -61,11 +69,17 @@ impl<'a, T: Element, B: Buffer<Item = T>> Trials<'a, B> {
     pub async fn new(
         comm: &'a mut Comm,
         [input, output]: [usize; 2],
+        effort: Effort,
         mut allocate: impl FnMut(&Comm, usize) -> Result<B>,
     ) -> Result<Self> {
         let buffers = allocate(comm, input).and_then(|it| Ok((it, allocate(comm, output)?)));
-        let own = buffers.as_ref().err().cloned();
-        let errors: Vec<Option<Error>> = comm.allgather_value(&own).await?;
+        let own = (format!("tuned with Effort::{effort:?}"), buffers.as_ref().err().cloned());
+        let (calls, errors): (Vec<String>, Vec<Option<Error>>) =
+            comm.allgather_value(&own).await?.into_iter().unzip();
+        // A rank that ended its trials early would pair its next calls with the others' trials.
+        if let Some(other) = calls.iter().position(|call| *call != calls[0]) {
+            return Err(Error::mismatch([0, other], [0, other].map(|rank| calls[rank].clone())));
+        }
         let mut buffers = errors.into_iter().flatten().next().map_or(buffers, Err)?;
         let is_on_device = buffers.0.view().is_on_device();
         Ok(Trials { comm, buffers: Some(buffers), is_on_device })

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use unisono::pencil::{Exchange, Halo, Layout, Plan};
+use futures::FutureExt;
+use unisono::pencil::{Effort, Exchange, Halo, Layout, Plan};
 use unisono::{Comm, Error};
 
 use crate::arrays::{EXCHANGES, holds_box, part};
@@ -123,4 +124,57 @@ fn a_rank_that_dies_is_named() {
         assert!(endings[0].status.success() && endings[2].status.success());
     };
     jobs([3]).variants([BOTH_TRANSPORTS[0]]).run_and_check(body, check);
+}
+
+#[test]
+fn what_was_made_for_a_team_is_refused_after_it_shrinks() {
+    jobs([3]).variants([BOTH_TRANSPORTS[0]]).run(async |mut comm| {
+        let (plan, [x, z]) = x_to_z(&comm, [6; 3]);
+        let halo = Halo::new(&comm, &x.clone().with_halo([1; 3]).unwrap(), [true; 3]).unwrap();
+        let elements = comm.alloc::<u64>(4).unwrap();
+        let window = comm.window(Some(elements), 0).await.unwrap();
+        // No rank ends the team while another still makes its window.
+        let _ = comm.barrier().await;
+        if comm.rank() == 2 {
+            return;
+        }
+        comm = comm.shrink().await.unwrap();
+        let array = || vec![0_u64; 512];
+        for error in [
+            plan.run(&mut comm, array(), array()).await.unwrap_err(),
+            halo.run(&mut comm, array()).await.unwrap_err(),
+            halo.start(&mut comm, &array()).finish(&mut array()).await.unwrap_err(),
+            comm.fanout_get(window, 0, vec![0]).await.unwrap_err(),
+        ] {
+            assert_says(&error, &["for this team"]);
+        }
+        assert_says(&Plan::<u64>::new(&comm, &x, &z).unwrap_err(), &["for 3 ranks"]);
+    });
+}
+
+#[test]
+fn the_calls_after_a_dropped_tuning_do_not_pair_with_its_trials() {
+    jobs([2]).variants([BOTH_TRANSPORTS[0]]).run(async |mut comm| {
+        let mut team = comm.duplicate().await.unwrap();
+        let tuning = x_to_z(&comm, [4; 3]).0.tuned(&mut team, Effort::Patient, Comm::alloc);
+        let error = if comm.rank() == 0 {
+            assert!(tuning.now_or_never().is_none());
+            comm.barrier().await.unwrap();
+            team.barrier().await.unwrap_err()
+        } else {
+            comm.barrier().await.unwrap();
+            tuning.await.unwrap_err()
+        };
+        assert!(matches!(error, Error::Mismatch { .. }), "{error}");
+        comm.barrier().await.unwrap();
+    });
+}
+
+#[test]
+fn ranks_that_tune_with_different_efforts_get_a_mismatch() {
+    jobs([2]).variants([BOTH_TRANSPORTS[0]]).run(async |mut comm| {
+        let effort = [Effort::Patient, Effort::Exhaustive][comm.rank()];
+        let tuning = x_to_z(&comm, [4; 3]).0.tuned(&mut comm, effort, Comm::alloc);
+        assert_says(&tuning.await.unwrap_err(), &["Patient", "Exhaustive"]);
+    });
 }

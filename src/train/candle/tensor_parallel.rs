@@ -38,34 +38,49 @@ use crate::{Comm, Error, Reduce};
 ///
 /// # Errors
 /// As for [the calls on tensors](Comm#tensors), here or from `backward`. A call from a thread that
-/// holds [`comm`](Self::comm) gives [`Error::InvalidArgument`].
+/// holds [`comm`](Self::comm) gives [`Error::InvalidArgument`], and so does `backward` through a
+/// call that was made before the team was replaced. A rank that leaves out `backward` gets a
+/// mismatch at its next call.
 #[derive(Clone, Debug)]
 pub struct TensorParallel(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    /// This rank's number and the team's size, as they were when `comm` was last let go.
-    place: Mutex<(usize, usize)>,
+    /// As it was when `comm` was last let go.
+    place: Mutex<Place>,
     /// Other threads wait here. So one that finds `comm` locked has locked it itself.
     turn: ReentrantMutex<()>,
     comm: Mutex<Comm>,
 }
 
+#[derive(Debug)]
+struct Place {
+    rank: usize,
+    size: usize,
+    team_id: u64,
+}
+
+impl Place {
+    fn of(comm: &Comm) -> Place {
+        Place { rank: comm.rank(), size: comm.size(), team_id: comm.team_id() }
+    }
+}
+
 impl TensorParallel {
     /// Takes a team over. It leaves when the last clone, and the last tensor computed with it, go.
     pub fn new(comm: Comm) -> TensorParallel {
-        let (place, turn) = (Mutex::new((comm.rank(), comm.size())), ReentrantMutex::new(()));
+        let (place, turn) = (Mutex::new(Place::of(&comm)), ReentrantMutex::new(()));
         TensorParallel(Arc::new(Shared { place, turn, comm: Mutex::new(comm) }))
     }
 
     /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
-        self.0.place.lock().0
+        self.0.place.lock().rank
     }
 
     /// The number of ranks in the team.
     pub fn size(&self) -> usize {
-        self.0.place.lock().1
+        self.0.place.lock().size
     }
 
     /// The team, for other calls. Other threads' calls wait while it is held.
@@ -97,7 +112,9 @@ impl TensorParallel {
         if !whole.track_op() {
             return Ok(whole.clone());
         }
-        self.graft(whole, whole.force_contiguous()?, |team, gradient| team.sum(gradient))
+        self.graft(whole, whole.force_contiguous()?, |team, gradient| {
+            team.in_backward()?.sum(gradient)
+        })
     }
 
     /// The sum of the ranks' terms.
@@ -113,7 +130,7 @@ impl TensorParallel {
         let dim = divisible(&comm, "TensorParallel::split", whole, dim)?;
         let len = whole.dims()[dim] / comm.size();
         let block = whole.detach().narrow(dim, comm.rank() * len, len)?.force_contiguous()?;
-        self.graft(whole, block, move |team, gradient| team.gather(gradient, dim))
+        self.graft(whole, block, move |team, gradient| team.in_backward()?.gather(gradient, dim))
     }
 
     /// The ranks' blocks joined along `dim`, for work that all ranks do alike.
@@ -128,21 +145,34 @@ impl TensorParallel {
     #[track_caller]
     pub fn allgather(&self, block: &Tensor, dim: usize) -> Result<Tensor> {
         let whole = self.hold()?.allgather_tensor(block, dim);
-        self.graft(block, whole.wait()?, move |team, gradient| team.reduce_scatter(gradient, dim))
+        self.graft(block, whole.wait()?, move |team, gradient| {
+            team.in_backward()?.reduce_scatter(gradient, dim)
+        })
     }
 
     /// [`sum`](Self::sum) and [`split`](Self::split) in one, with half the traffic.
     #[track_caller]
     pub fn reduce_scatter(&self, term: &Tensor, dim: usize) -> Result<Tensor> {
         let block = self.hold()?.reduce_scatter_tensor(term, dim, Reduce::Sum);
-        self.graft(term, block.wait()?, move |team, gradient| team.allgather(gradient, dim))
+        self.graft(term, block.wait()?, move |team, gradient| {
+            team.in_backward()?.allgather(gradient, dim)
+        })
     }
 
     /// From a block along `join` to one along `cut`, as [`Comm::alltoall_tensor`].
     #[track_caller]
     pub fn alltoall(&self, block: &Tensor, cut: usize, join: usize) -> Result<Tensor> {
         let other = self.hold()?.alltoall_tensor(block, cut, join);
-        self.graft(block, other.wait()?, move |team, gradient| team.alltoall(gradient, join, cut))
+        self.graft(block, other.wait()?, move |team, gradient| {
+            team.in_backward()?.alltoall(gradient, join, cut)
+        })
+    }
+
+    /// Tells the next collective from one of a forward pass, which often has the same shape. A rank
+    /// that left out `backward` would otherwise add its activations to the others' gradients.
+    fn in_backward(&self) -> Result<&TensorParallel> {
+        self.hold()?.mark_order("a collective in `backward`");
+        Ok(self)
     }
 
     /// Enters a fresh `output` into the graph, as if one operation had made it from `input`.
@@ -156,21 +186,22 @@ impl TensorParallel {
             return Ok(output);
         }
         let (storage, shape) = (Mutex::new(Some(take(&output)?)), output.shape().clone());
-        input.apply_op1(Graft { storage, shape, team: self.clone(), backward: Box::new(backward) })
+        let (team, team_id) = (self.clone(), self.0.place.lock().team_id);
+        input.apply_op1(Graft { storage, shape, team, team_id, backward: Box::new(backward) })
     }
 }
 
 /// The fields are dropped in this order, so the next thread finds `comm` free.
 struct Held<'a> {
     comm: MutexGuard<'a, Comm>,
-    place: &'a Mutex<(usize, usize)>,
+    place: &'a Mutex<Place>,
     _turn: ReentrantMutexGuard<'a, ()>,
 }
 
 /// Its holder may have put another team in its place.
 impl Drop for Held<'_> {
     fn drop(&mut self) {
-        *self.place.lock() = (self.comm.rank(), self.comm.size());
+        *self.place.lock() = Place::of(&self.comm);
     }
 }
 
@@ -195,6 +226,8 @@ struct Graft {
     storage: Mutex<Option<Storage>>,
     shape: Shape,
     team: TensorParallel,
+    /// The team of the forward pass, whose `Comm` may have been replaced since.
+    team_id: u64,
     backward: Box<Backward>,
 }
 
@@ -218,6 +251,13 @@ impl CustomOp1 for Graft {
     }
 
     fn bwd(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
+        if self.team.0.place.lock().team_id != self.team_id {
+            Err(Error::InvalidArgument {
+                rank: self.team.rank(),
+                operation: "backward through a TensorParallel".into(),
+                problem: "its team has been replaced. Run the forward pass again".into(),
+            })?;
+        }
         (self.backward)(&self.team, gradient).map(Some)
     }
 }

@@ -68,3 +68,29 @@ fn rank_and_size_follow_a_team_that_is_replaced() {
         assert_eq!((team.rank(), team.size()), (0, 1));
     });
 }
+
+#[test]
+fn a_graph_from_before_the_team_was_replaced_has_no_backward_pass() {
+    ranks(2, async |mut comm| {
+        let alone = comm.split(comm.rank() as u32, 0).await.unwrap();
+        let team = TensorParallel::new(comm);
+        let input = Var::from_tensor(&random(0, &[3], &Device::Cpu).unwrap()).unwrap();
+        let loss = || team.replicate(&input).unwrap().sum_all().unwrap();
+        let earlier = loss();
+        *team.comm() = alone;
+        assert_says(earlier.backward().unwrap_err(), &["forward pass again"]);
+        loss().backward().unwrap();
+    });
+}
+
+#[test]
+fn a_backward_pass_does_not_pair_with_another_ranks_forward_pass() {
+    ranks(2, async |comm| {
+        let team = TensorParallel::new(comm);
+        let input = Var::from_tensor(&random(0, &[3], &Device::Cpu).unwrap()).unwrap();
+        let forward = || team.sum(&team.replicate(&input)?)?.sum_all();
+        let loss = forward().unwrap();
+        let next = if team.rank() == 0 { loss.backward().map(drop) } else { forward().map(drop) };
+        assert_says(next.unwrap_err(), &["disagree", "in `backward`"]);
+    });
+}
