@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 use futures::{FutureExt, Stream};
 
 use super::Float;
-use super::checks::refuse;
+use super::checks::{invalid, refuse};
 use super::clipping::{check_limit, clipping, sum_of_squares};
 use super::gradients::Bucket;
 use super::plan::{Layout, Plan, block};
@@ -61,7 +61,8 @@ impl<'a, T: Float> Finished<'a, T> {
     /// `limit` is not above zero. [`Error::Mismatch`] if the ranks' limits differ.
     ///
     /// # Dropping
-    /// Dropping it may leave its call out, which puts the buckets' team out of step.
+    /// If it is dropped while it waits for the buckets, it can be called again. If it is dropped
+    /// later, the peers may have scaled their gradients, so this rank's stream gives an error.
     pub async fn clip(&mut self, limit: f64) -> Result<f64> {
         let call = "Finished::clip";
         if self.rest.len() != self.plan.buckets.len() {
@@ -75,7 +76,13 @@ impl<'a, T: Float> Finished<'a, T> {
             let share = block(layout.len, self.comm.rank(), self.comm.size());
             squares += sum_of_squares(&self.rest[index].mean().0[share]);
         }
-        let (norm, factor) = clipping(self.comm, squares, limit).await?;
+        // The error stays if this future is dropped.
+        let problem = "it was dropped halfway, so the ranks' gradients may differ. \
+                       Await it to its end";
+        self.failure = Some(invalid(self.comm, call, problem));
+        let clipping = clipping(self.comm, squares, limit).await;
+        self.failure = None;
+        let (norm, factor) = clipping?;
         if let Some(factor) = factor {
             for (bucket, layout) in self.rest.iter_mut().zip(&self.plan.buckets) {
                 let own = &mut bucket.mean().0[layout.own.clone()];

@@ -12,6 +12,8 @@ pub trait Float: Element + AddAssign + sealed::Convert {}
 mod sealed {
     pub trait Convert {
         const NAME: &str;
+        /// Whether it has fewer bits than the `f32` in which it is added up.
+        const IS_NARROW: bool;
         fn widen(self) -> f64;
         fn nearest(value: f64) -> Self;
     }
@@ -23,6 +25,7 @@ macro_rules! floats {
 
         impl sealed::Convert for $float {
             const NAME: &str = stringify!($float);
+            const IS_NARROW: bool = size_of::<$float>() < size_of::<f32>();
 
             #[inline]
             fn widen(self) -> f64 {
@@ -40,6 +43,24 @@ macro_rules! floats {
 floats! {
     f32: |value| value as f32,
     f64: |value| value,
-    bf16: bf16::from_f64,
-    f16: f16::from_f64,
+    // `from_f64` ignores the low bits of the mantissa, so it rounds some `f32`s the wrong way.
+    bf16: |value| bf16::from_f32(value as f32),
+    f16: |value| f16::from_f32(value as f32),
+}
+
+/// Adds `terms` to `sums`. Narrow floats add up in `wide`, and `sums` gets those totals rounded.
+/// `wide` is empty before the first addition to these sums.
+pub(super) fn accumulate<T: Float>(sums: &mut [T], wide: &mut Vec<f32>, terms: &[T]) {
+    if !T::IS_NARROW {
+        return sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term);
+    }
+    wide.resize(sums.len(), 0.0);
+    for ((sum, wide), term) in sums.iter_mut().zip(wide).zip(terms) {
+        // A sum that is not the rounded total is the first term, or the caller has written it.
+        if T::nearest((*wide).into()).widen() != sum.widen() {
+            *wide = sum.widen() as f32;
+        }
+        *wide += term.widen() as f32;
+        *sum = T::nearest((*wide).into());
+    }
 }

@@ -13,7 +13,7 @@ use crate::{Comm, Op, Result, SharedBuf};
 /// in the registered order: the weights, or anything of their shape, such as an optimiser's state.
 /// Other lengths, or a step under way, give [`Error::InvalidArgument`](crate::Error::InvalidArgument).
 /// After a fault, or if the future is dropped, some tensors may have their new values and others
-/// their old ones.
+/// their old ones. After a dropped future, steps fail until one of these calls has moved all tensors.
 impl<T: Float> Gradients<T> {
     /// Gives every rank the root's `tensors`.
     pub async fn broadcast(&mut self, tensors: &mut [impl AsMut<[T]>], root: usize) -> Result<()> {
@@ -51,13 +51,16 @@ impl<T: Float> Gradients<T> {
             }
             pending.push(call(&mut self.comm, buffer));
         }
+        // The flag stays set if this future is dropped.
+        let was_dropped = std::mem::replace(&mut self.has_partial_weights, true);
         for (index, pending) in pending.into_iter().enumerate() {
-            let buffer = pending.await?;
+            let buffer = pending.await.inspect_err(|_| self.has_partial_weights = was_dropped)?;
             for member in &self.plan.buckets[index].members {
                 tensors[member.parameter].as_mut().copy_from_slice(&buffer[member.span.clone()]);
             }
             self.put(index, buffer);
         }
+        self.has_partial_weights = false;
         Ok(())
     }
 

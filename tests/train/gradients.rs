@@ -1,8 +1,8 @@
 //! `Gradients`, against the same steps taken with plain arithmetic.
 
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use unisono::train::{Float, Gradients, Options, Parameter};
-use unisono::{Comm, Error, Reduce, bf16};
+use unisono::{Comm, Error, Reduce, bf16, f16};
 
 use crate::common::{ALL_LAYOUTS, jobs};
 use crate::{assert_close, assert_says, noise, ranks};
@@ -287,5 +287,95 @@ fn the_survivors_of_a_loss_register_again() {
             means(&mut gradients).await.unwrap()
         });
         assert_eq!(task.await.unwrap(), [(0, vec![0.5])]);
+    });
+}
+
+/// The mean of a step in which each rank adds `terms` one after another.
+async fn sum_of<T: Float>(gradients: &mut Gradients<T>, terms: &[T]) -> T {
+    terms.iter().for_each(|&term| gradients.add(0, &[term]).unwrap());
+    means(gradients).await.unwrap()[0].1[0]
+}
+
+#[test]
+fn micro_batches_of_narrow_floats_add_up_in_f32() {
+    ranks(2, async |mut comm| {
+        let mut gradients = register(&mut comm, &[1], Options::default()).await;
+        let (small, third) = (bf16::from_f32(1.0 / 512.0), bf16::from_f32(0.3));
+        assert_eq!(sum_of(&mut gradients, &[small; 512]).await, bf16::ONE);
+        let rounded_once = bf16::from_f32(128.0 * third.to_f32());
+        assert_eq!(sum_of(&mut gradients, &[third; 128]).await, rounded_once);
+
+        // What rounding leaves over in one step stays out of the next.
+        assert_eq!(sum_of(&mut gradients, &[bf16::ONE, small]).await, bf16::ONE);
+        assert_eq!(sum_of(&mut gradients, &[bf16::ONE, -bf16::ONE]).await, bf16::ZERO);
+
+        let mut gradients = register(&mut comm, &[1], Options::default()).await;
+        assert_eq!(sum_of(&mut gradients, &[f16::ONE; 4096]).await.to_f32(), 4096.0);
+        assert_eq!(sum_of(&mut gradients, &[f16::MAX, f16::MAX, f16::MIN]).await, f16::MAX);
+    });
+}
+
+#[test]
+fn a_narrow_sum_can_be_read_and_changed_in_place_between_micro_batches() {
+    ranks(1, async |mut comm| {
+        let mut gradients = register(&mut comm, &[2], Options::default()).await;
+        for count in 1..=1000 {
+            gradients.add(0, &[bf16::ONE; 2]).unwrap();
+            let sum = gradients.in_place(0).unwrap();
+            assert_eq!(sum[0], bf16::from_f32(count as f32));
+            if count == 997 {
+                sum[1] = bf16::ZERO;
+            }
+        }
+        assert_eq!(means(&mut gradients).await.unwrap()[0].1, [1000.0, 3.0].map(bf16::from_f32));
+    });
+}
+
+#[test]
+fn a_rank_that_drops_its_part_of_clipping_gets_no_unclipped_gradient() {
+    ranks(2, async |mut comm| {
+        let mut gradients = register(&mut comm, &[1], Options::default()).await;
+        gradients.hand_over(0, &[8.0_f32]).unwrap();
+        let mut buckets = gradients.finish().unwrap();
+        buckets.clip(f64::INFINITY).await.unwrap();
+        if comm.rank() == 0 {
+            assert!(buckets.clip(1.0).now_or_never().is_none());
+        }
+        comm.barrier().await.unwrap();
+        match comm.rank() {
+            0 => assert_says(buckets.try_next().await.unwrap_err(), &["clip", "dropped"]),
+            _ => assert_eq!(buckets.clip(1.0).await.unwrap(), 8.0),
+        }
+        comm.barrier().await.unwrap();
+    });
+}
+
+#[test]
+fn the_calls_after_a_dropped_registration_do_not_pair_with_the_rest_of_it() {
+    ranks(2, async |mut comm| {
+        let mut team = comm.duplicate().await.unwrap();
+        let (list, options) = ([Parameter::new("a", [1])], Options::default());
+        let error = if comm.rank() == 0 {
+            assert!(Gradients::<f32>::register(&mut team, list, options).now_or_never().is_none());
+            comm.barrier().await.unwrap();
+            team.duplicate().await.unwrap_err()
+        } else {
+            comm.barrier().await.unwrap();
+            Gradients::<f32>::register(&mut team, list, options).await.unwrap_err()
+        };
+        assert!(matches!(error, Error::Mismatch { .. }), "{error}");
+        comm.barrier().await.unwrap();
+    });
+}
+
+#[test]
+fn no_step_follows_a_dropped_exchange_of_weights() {
+    ranks(2, async |mut comm| {
+        let mut gradients = register(&mut comm, &[2], Options::default().sharded(true)).await;
+        if comm.rank() == 0 {
+            assert!(gradients.allgather(&mut [[0.0_f32; 2]]).now_or_never().is_none());
+            assert_says(gradients.finish().unwrap_err(), &["weights may differ"]);
+        }
+        let _ = comm.barrier().await;
     });
 }

@@ -10,6 +10,7 @@ mod compression;
 #[cfg(feature = "gpt2")]
 mod examples;
 mod gradients;
+mod join;
 mod sampler;
 
 use std::sync::mpsc;

@@ -1,5 +1,6 @@
 //! [`DataParallel`]: an optimiser for a model of which every rank has a copy.
 
+use std::any::type_name;
 use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
@@ -7,17 +8,20 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Result, Tensor, Var};
-use candle_nn::{Optimizer, VarMap};
+use candle_core::{DType, Device, Result, Tensor, TensorId, Var};
+use candle_nn::{AdamW, Optimizer, VarMap};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 
 use super::storage::{Call, Patience, Pending, start, start_compressed};
 use super::threads::in_order;
+use super::widening::{scaled, widened};
+use crate::comm::Sequence;
 use crate::train::checks::{invalid, refuse};
 use crate::train::clipping::{check_limit, clipping};
 use crate::train::compression::Compressor;
+use crate::train::join::Participation;
 use crate::train::plan::{Kind, Plan, block};
-use crate::train::{Options, Parameter, Traffic};
+use crate::train::{Joined, Options, Parameter, Traffic};
 use crate::{Comm, Reduce};
 
 /// Wraps one of candle's optimisers, so that it learns from the mean of all ranks' gradients.
@@ -48,8 +52,8 @@ use crate::{Comm, Reduce};
 /// a sharded step may have reached only some variables.
 ///
 /// # Dropping
-/// A future of these that is dropped may have made only some of its calls. If it was a part of a
-/// step, this rank's weights would fall behind, so later steps fail. Make a new `DataParallel` then.
+/// A future of these that is dropped may have made only some of its calls. This rank would then
+/// be out of step or have other weights, so later calls fail. Make a new `DataParallel` then.
 pub struct DataParallel<O> {
     pub(super) comm: Comm,
     pub(super) plan: Plan,
@@ -59,10 +63,17 @@ pub struct DataParallel<O> {
     /// What the optimiser has of each: the variable, or a flat copy of this rank's part.
     pub(super) own: Vec<Option<Var>>,
     /// This step's gradients so far. They are fresh, so a long one can be reduced where it lies.
+    /// A sum of several narrow gradients is in `f32`.
     sums: Vec<Option<Tensor>>,
+    participation: Participation,
+    /// The model's map and the ids of `variables`, to notice a variable that is made later.
+    varmap: VarMap,
+    ids: HashSet<TensorId>,
+    /// How many steps have followed the last `finish`, if its caller got several buckets.
+    steps_on_buckets: Option<usize>,
     pub(super) optimizer: O,
     /// Set during what must not stop halfway, so it stays set if that is dropped.
-    is_midway: bool,
+    pub(super) is_midway: bool,
     /// Set by a stream of buckets that is dropped while it waits for one.
     was_cut_short: Arc<AtomicBool>,
 }
@@ -78,7 +89,7 @@ impl Drop for Tripwire {
 
 impl<O: Optimizer> DataParallel<O> {
     /// Checks that all ranks have the same variables, gives them rank 0's values, and makes the
-    /// optimiser. The model must be built by now: later variables are not trained.
+    /// optimiser. The model must be built by now: a gradient of a later variable is an error.
     ///
     /// # Errors
     /// A mismatch with the first difference, if the ranks' variables or options differ. A bad
@@ -96,7 +107,10 @@ impl<O: Optimizer> DataParallel<O> {
     ) -> Result<Self> {
         let on_gpu = by_name(varmap).into_iter().find(|it| it.1.device().is_cuda());
         let device = on_gpu.map_or(Device::Cpu, |it| it.1.device().clone());
-        in_order(&device, DataParallel::make(comm, varmap, config, options)).await
+        let calls = Sequence::begin(comm, "a DataParallel::new that was dropped");
+        let made = in_order(&device, DataParallel::make(calls.comm, varmap, config, options)).await;
+        calls.end();
+        made
     }
 
     async fn make(
@@ -136,6 +150,10 @@ impl<O: Optimizer> DataParallel<O> {
             comm,
             plan,
             compressor,
+            participation: Participation::default(),
+            varmap: varmap.clone(),
+            ids: variables.iter().map(|variable| variable.id()).collect(),
+            steps_on_buckets: None,
             variables,
             own,
             sums,
@@ -143,6 +161,42 @@ impl<O: Optimizer> DataParallel<O> {
             is_midway: false,
             was_cut_short: Arc::default(),
         })
+    }
+
+    /// Lets ranks have different numbers of batches, as
+    /// [`Gradients::join`](crate::train::Gradients::join) does.
+    ///
+    /// Each rank gives its next batch, or `None` if it has run out. The result is `None` on all
+    /// ranks once all have run out. Until then every rank takes the step, with or without a batch,
+    /// and the step's mean is over the ranks that had one.
+    ///
+    /// ```
+    /// use candle_core::{Result, Tensor};
+    /// use candle_nn::AdamW;
+    /// use unisono::train::candle::DataParallel;
+    ///
+    /// async fn epoch(
+    ///     optimizer: &mut DataParallel<AdamW>,
+    ///     mut batches: impl Iterator<Item = Tensor>,
+    ///     loss_of: impl Fn(Tensor) -> Result<Tensor>,
+    /// ) -> Result<()> {
+    ///     while let Some(joined) = optimizer.join(batches.next()).await? {
+    ///         if let Some(batch) = joined.batch {
+    ///             optimizer.accumulate(&loss_of(batch)?)?;
+    ///         }
+    ///         let gradients = optimizer.average().await?;
+    ///         optimizer.step(&gradients).await?;
+    ///     }
+    ///     Ok(())
+    /// }
+    /// ```
+    pub async fn join<B>(&mut self, batch: Option<B>) -> Result<Option<Joined<B>>> {
+        self.begin("DataParallel::join")?;
+        let has_gradients = self.sums.iter().any(Option::is_some);
+        let joining = self.participation.join(&mut self.comm, batch, has_gradients);
+        let joined = in_order(self.variables[0].device(), async { Ok(joining.await?) }).await;
+        self.is_midway = false;
+        joined
     }
 
     /// [`accumulate`](Self::accumulate), [`average`](Self::average) and [`step`](Self::step).
@@ -153,7 +207,12 @@ impl<O: Optimizer> DataParallel<O> {
     }
 
     /// Adds the gradients of `loss` to this rank's. Nothing is sent, so a step may have any number
-    /// of micro-batches, or none, and ranks may differ in it.
+    /// of micro-batches, or none, and ranks may differ in it. Floats of 16 and 8 bits add up in
+    /// `f32`, and the sum is rounded once.
+    ///
+    /// # Errors
+    /// A bad argument if the loss depends on a variable that the map got after [`new`](Self::new),
+    /// or if this rank gave [`join`](Self::join) no batch. Nothing is added then.
     pub fn accumulate(&mut self, loss: &Tensor) -> Result<()> {
         // `backward` makes each gradient by adding to zeros of its own.
         self.add_with(&loss.backward()?, |fresh| Ok(fresh.detach()))
@@ -162,7 +221,8 @@ impl<O: Optimizer> DataParallel<O> {
     /// As [`accumulate`](Self::accumulate), with a copy of gradients that you have computed.
     ///
     /// # Errors
-    /// A bad argument if a gradient has another shape, type or device than its variable.
+    /// A bad argument if a gradient has another shape, type or device than its variable, and as
+    /// for `accumulate`.
     pub fn add(&mut self, gradients: &GradStore) -> Result<()> {
         self.add_with(gradients, |gradient| gradient.detach().force_contiguous())
     }
@@ -172,13 +232,36 @@ impl<O: Optimizer> DataParallel<O> {
         gradients: &GradStore,
         fresh: fn(&Tensor) -> Result<Tensor>,
     ) -> Result<()> {
-        for (parameter, variable) in self.variables.iter().enumerate() {
+        self.check_gradients(gradients)?;
+        for (sum, variable) in self.sums.iter_mut().zip(&self.variables) {
             let Some(gradient) = gradients.get(variable) else { continue };
-            self.check_like("DataParallel::add", parameter, gradient, variable)?;
-            self.sums[parameter] = Some(match &self.sums[parameter] {
-                Some(sum) => (sum + gradient.detach())?,
+            *sum = Some(match sum {
+                Some(sum) => (widened(sum)? + widened(&gradient.detach())?)?,
                 None => fresh(gradient)?,
             });
+        }
+        Ok(())
+    }
+
+    fn check_gradients(&self, gradients: &GradStore) -> Result<()> {
+        let call = "DataParallel::add";
+        self.participation.check_counted().map_err(|it| invalid(&self.comm, call, it))?;
+        // The caller may hold the map's lock, so waiting for it could hang.
+        if let Ok(map) = self.varmap.data().try_lock() {
+            let is_late = |it: &Var| !self.ids.contains(&it.id()) && gradients.get(it).is_some();
+            let late = map.iter().filter(|(_, it)| it.dtype().is_float() && is_late(it));
+            if let Some(name) = late.map(|(name, _)| name).min() {
+                let problem = format!(
+                    "{name:?} was made after the DataParallel, which would never train it. \
+                     Build the model first"
+                );
+                Err(invalid(&self.comm, call, problem))?;
+            }
+        }
+        for (parameter, variable) in self.variables.iter().enumerate() {
+            if let Some(gradient) = gradients.get(variable) {
+                self.check_like(call, parameter, gradient, variable)?;
+            }
         }
         Ok(())
     }
@@ -186,9 +269,11 @@ impl<O: Optimizer> DataParallel<O> {
     /// The mean over the ranks of what they have accumulated, which then starts again from nothing.
     ///
     /// A rank without a gradient for a variable counts as zero, and a variable for which none has
-    /// one is left out. If sharded, the gradients are those of the optimiser's own variables.
+    /// one is left out. A rank that gave [`join`](Self::join) no batch does not count.
+    /// If sharded, the gradients are those of the optimiser's own variables.
     pub async fn average(&mut self) -> Result<GradStore> {
         let (mut all, buckets) = (GradStore::default(), self.finish().await?);
+        self.steps_on_buckets = None;
         buckets
             .try_collect::<Vec<_>>()
             .await?
@@ -200,18 +285,22 @@ impl<O: Optimizer> DataParallel<O> {
     /// As [`average`](Self::average), a bucket at a time, while the later ones go on.
     ///
     /// Each may be given to [`step`](Self::step) at once, if the optimiser does not count its calls:
-    /// `SGD` does not, and `AdamW` does. Dropping the stream between two buckets discards the rest.
+    /// `SGD` does not. `AdamW` does, so a second step with it is an error.
+    ///
+    /// Dropping the stream between two buckets discards the rest.
     /// Dropping it while it waits for one counts as [dropping a step](Self#dropping).
     pub async fn finish(
         &mut self,
     ) -> Result<impl Stream<Item = Result<GradStore>> + Send + Unpin + use<O>> {
         self.begin("DataParallel::finish")?;
+        let participation = std::mem::take(&mut self.participation);
+        let factor = participation.factor(&mut self.comm, "DataParallel::finish")?;
         let mut sums = std::mem::replace(&mut self.sums, vec![None; self.variables.len()]);
         let present = self.on_any_rank(sums.iter().map(Option::is_some).collect()).await;
         self.is_midway = false;
         let (present, mut buckets) = (present?, Vec::new());
         for bucket in self.plan.buckets_with(&present) {
-            let mean = self.start_bucket(bucket, &mut sums)?;
+            let mean = self.start_bucket(bucket, &mut sums, factor)?;
             let mut offset = 0;
             let members = self.plan.buckets[bucket].members.iter().filter_map(|member| {
                 let own = self.own[member.parameter].clone()?;
@@ -233,27 +322,43 @@ impl<O: Optimizer> DataParallel<O> {
                 Ok(gradients)
             }) as Pending<GradStore>);
         }
+        self.steps_on_buckets = (buckets.len() > 1).then_some(0);
         Ok(stream::iter(buckets).buffered(1))
     }
 
-    /// Starts on this rank's part of a bucket's mean.
-    fn start_bucket(&mut self, bucket: usize, sums: &mut [Option<Tensor>]) -> Result<Pending> {
+    /// Starts on this rank's part of a bucket's mean, times `factor`.
+    fn start_bucket(
+        &mut self,
+        bucket: usize,
+        sums: &mut [Option<Tensor>],
+        factor: Option<f64>,
+    ) -> Result<Pending> {
         let layout = &self.plan.buckets[bucket];
+        let dtype = self.variables[layout.members[0].parameter].dtype();
         let members = layout.members.iter().map(|member| {
             let zeros = || self.variables[member.parameter].zeros_like();
-            sums[member.parameter].take().map_or_else(zeros, Ok)?.flatten_all()
+            let sum = sums[member.parameter].take().map_or_else(zeros, Ok)?.flatten_all()?;
+            // A narrow mean that is yet to be scaled could underflow, and would be rounded twice.
+            if factor.is_some() { widened(&sum) } else { sum.to_dtype(dtype) }
         });
         // Joining one tensor copies nothing.
         let fresh = Tensor::cat(&members.collect::<Result<Vec<_>>>()?, 0)?;
+        let mean = self.start_mean(bucket, &fresh)?;
+        let Some(factor) = factor else { return Ok(mean) };
+        Ok(Box::pin(async move { scaled(&mean.await?, factor, dtype) }))
+    }
+
+    fn start_mean(&mut self, bucket: usize, fresh: &Tensor) -> Result<Pending> {
+        let layout = &self.plan.buckets[bucket];
         if let Some(compressor) = &self.compressor {
-            let (mean, own) = (start_compressed(compressor, bucket, &fresh)?, layout.own.clone());
+            let (mean, own) = (start_compressed(compressor, bucket, fresh)?, layout.own.clone());
             return Ok(Box::pin(async move { mean.await?.narrow(0, own.start, own.len()) }));
         }
         let call = match self.plan.is_sharded {
             true => Call::ReduceScatter(layout.counts(self.comm.size()), Reduce::Avg),
             false => Call::Allreduce(Reduce::Avg),
         };
-        start(&mut self.comm, call, &fresh, &Patience::default())
+        start(&mut self.comm, call, fresh, &Patience::default())
     }
 
     /// Scales the gradients from [`average`](Self::average) down, if their Euclidean norm over all
@@ -271,7 +376,7 @@ impl<O: Optimizer> DataParallel<O> {
         let (norm, factor) = clipping?;
         for own in self.own.iter().flatten() {
             if let Some((gradient, factor)) = gradients.get(own).zip(factor) {
-                gradients.insert(own, (gradient * factor)?);
+                gradients.insert(own, scaled(gradient, factor, gradient.dtype())?);
             }
         }
         Ok(norm)
@@ -295,7 +400,15 @@ impl<O: Optimizer> DataParallel<O> {
 
     /// Has the optimiser take a step. If sharded, the ranks then exchange their parts of the weights.
     pub async fn step(&mut self, gradients: &GradStore) -> Result<()> {
-        self.begin("DataParallel::step")?;
+        let call = "DataParallel::step";
+        // `O` need not be `'static`, so it has no `TypeId`.
+        if self.steps_on_buckets > Some(0) && type_name::<O>() == type_name::<AdamW>() {
+            let problem = "AdamW counts its calls to correct its bias, so it cannot take a step \
+                           for each bucket. Give it all gradients at once, from `average`";
+            Err(refuse(&mut self.comm, call, problem))?;
+        }
+        self.begin(call)?;
+        self.steps_on_buckets = self.steps_on_buckets.map(|steps| steps + 1);
         let stepped = match self.plan.is_sharded {
             true => self.sharded_step(gradients).await,
             false => self.optimizer.step(gradients),
@@ -304,9 +417,9 @@ impl<O: Optimizer> DataParallel<O> {
         stepped
     }
 
-    fn begin(&mut self, call: &str) -> Result<()> {
+    pub(super) fn begin(&mut self, call: &str) -> Result<()> {
         if std::mem::replace(&mut self.is_midway, true) || self.was_cut_short.load(Relaxed) {
-            let problem = "an earlier step was dropped halfway, so the ranks may differ. \
+            let problem = "an earlier call was dropped halfway, so the ranks may differ. \
                            Await each to its end, or make a new DataParallel on all ranks";
             Err(refuse(&mut self.comm, call, problem))?;
         }

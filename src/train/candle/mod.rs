@@ -13,6 +13,7 @@ mod shards;
 mod storage;
 mod tensor_parallel;
 mod threads;
+mod widening;
 
 use std::io;
 

@@ -65,6 +65,20 @@ impl<O: Optimizer> DataParallel<O> {
         });
         checked.inspect_err(|_| withdraw(&mut self.comm))?;
 
+        if !self.plan.is_sharded {
+            return self.gather_buckets(pieces, root).await;
+        }
+        self.begin(call)?;
+        let all = self.gather_buckets(pieces, root).await;
+        self.is_midway = false;
+        all
+    }
+
+    async fn gather_buckets(
+        &mut self,
+        mut pieces: Vec<Option<Tensor>>,
+        root: usize,
+    ) -> Result<HashMap<String, Tensor>> {
         let mut all = HashMap::new();
         // One at a time, so that the other ranks never hold more than a bucket.
         for bucket in 0..self.plan.buckets.len() {

@@ -11,12 +11,15 @@ use unisono::train::candle::DataParallel;
 use unisono::train::{Compression, Options, Sampler};
 
 use super::{assert_like, random, sum, values};
-use crate::{assert_says, on_hosts, ranks};
+use crate::{assert_says, join, on_hosts, ranks};
 
 on_each_device! {
     adam_learns_what_it_does_on_one_rank: [1, 2, 5],
     buckets_can_be_applied_as_they_come: [3],
     sharded_state_comes_apart_and_together: [1, 3],
+    micro_batches_of_narrow_floats_add_up_in_f32: [2],
+    narrow_gradients_are_clipped_in_f32: [2],
+    a_narrow_mean_is_over_the_ranks_with_data: [3],
 }
 
 const SAMPLES: usize = 12;
@@ -227,4 +230,170 @@ fn no_step_follows_one_that_was_dropped_with_the_weights_half_updated() {
         }
         comm.barrier().await.unwrap();
     });
+}
+
+/// A model of one variable, with four zeros.
+fn one_variable(dtype: DType, device: &Device) -> Result<(VarMap, Var)> {
+    let (map, variable) = (VarMap::new(), Var::zeros(4, dtype, device)?);
+    map.data().lock().unwrap().insert("only".into(), variable.clone());
+    Ok((map, variable))
+}
+
+/// A loss whose gradient is `slope` in every element of `variable`.
+fn sloped(variable: &Var, slope: f64) -> Result<Tensor> {
+    (variable.as_tensor() * slope)?.sum_all()
+}
+
+async fn micro_batches_of_narrow_floats_add_up_in_f32(
+    mut comm: Comm,
+    device: Device,
+) -> Result<()> {
+    // 0.3 is 0.30078125 as a bf16, and 0.30004883 as an f16.
+    for (dtype, expected) in [(DType::BF16, 38.5), (DType::F16, 38.40625)] {
+        for is_sharded in [false, true] {
+            let (map, variable) = one_variable(dtype, &device)?;
+            let options = Options::default().sharded(is_sharded);
+            let mut parallel =
+                DataParallel::<SGD>::with_options(&mut comm, &map, 1.0, options).await?;
+            for count in 0..128 {
+                let loss = sloped(&variable, 0.3)?;
+                match count % 2 {
+                    0 => parallel.accumulate(&loss)?,
+                    _ => parallel.add(&loss.backward()?)?,
+                }
+            }
+            let gradients = parallel.average().await?;
+            parallel.step(&gradients).await?;
+            assert_eq!(values(&variable), [-expected; 4]);
+        }
+    }
+    Ok(())
+}
+
+async fn narrow_gradients_are_clipped_in_f32(mut comm: Comm, device: Device) -> Result<()> {
+    let (map, variable) = one_variable(DType::F16, &device)?;
+    let mut parallel = DataParallel::<SGD>::new(&mut comm, &map, 1.0).await?;
+    parallel.accumulate(&sloped(&variable, 32768.0)?)?;
+    let mut gradients = parallel.average().await?;
+    // The factor is 2^-26, which is zero as an f16.
+    assert_eq!(parallel.clip(&mut gradients, 1.0 / 1024.0).await?, 65536.0);
+    assert_eq!(values(gradients.get(&variable).unwrap()), [1.0 / 2048.0; 4]);
+    Ok(())
+}
+
+#[test]
+fn a_variable_that_is_made_too_late_is_an_error_and_changes_nothing() {
+    ranks(1, async |mut comm| {
+        let (map, variable) = one_variable(DType::F32, &Device::Cpu).unwrap();
+        let mut parallel = DataParallel::<SGD>::new(&mut comm, &map, 1.0).await.unwrap();
+        let late = Var::zeros(4, DType::F32, &Device::Cpu).unwrap();
+        map.data().lock().unwrap().insert("late".into(), late.clone());
+        let loss = sum([sloped(&variable, 1.0), sloped(&late, 1.0)]).unwrap();
+        assert_says(parallel.accumulate(&loss).unwrap_err(), &["\"late\"", "Build the model"]);
+
+        parallel.backward_step(&sloped(&variable, 2.0).unwrap()).await.unwrap();
+        assert_eq!(values(&variable), [-2.0; 4]);
+    });
+}
+
+#[test]
+fn adam_refuses_a_step_for_each_bucket() {
+    ranks(2, async |mut comm| {
+        let (model, options) = (Model::new(0, &Device::Cpu).unwrap(), Options::default());
+        let config = ParamsAdamW::default();
+        let making = DataParallel::<AdamW>::with_options(&mut comm, &model.map, config, options);
+        let mut parallel = making.await.unwrap();
+        parallel.accumulate(&model.loss(0).unwrap()).unwrap();
+        let buckets: Vec<_> = parallel.finish().await.unwrap().try_collect().await.unwrap();
+        parallel.step(&buckets[0]).await.unwrap();
+        assert_says(parallel.step(&buckets[1]).await.unwrap_err(), &["AdamW", "`average`"]);
+        parallel.backward_step(&model.loss(1).unwrap()).await.unwrap();
+    });
+}
+
+#[test]
+fn no_gathering_follows_one_that_was_dropped() {
+    ranks(2, async |mut comm| {
+        let (map, _) = one_variable(DType::F32, &Device::Cpu).unwrap();
+        let options = Options::default().sharded(true);
+        let making = DataParallel::<SGD>::with_options(&mut comm, &map, 1.0, options);
+        let mut parallel = making.await.unwrap();
+        if comm.rank() == 0 {
+            let parts = [Tensor::zeros(2, DType::F32, &Device::Cpu).unwrap()];
+            assert!(parallel.gather(&parts, 0).now_or_never().is_none());
+            let again = parallel.gather(&parts, 0).now_or_never().expect("it waits for no peer");
+            assert_says(again.unwrap_err(), &["dropped halfway"]);
+        }
+        let _ = comm.barrier().await;
+    });
+}
+
+/// One epoch of this rank's batches, with a call of `join` for each step.
+async fn train_with_join(
+    comm: &mut Comm,
+    config: ParamsAdamW,
+    options: Options,
+    micro_batches: usize,
+) -> Result<Model> {
+    let model = Model::new(comm.rank(), &Device::Cpu)?;
+    let mut parallel =
+        DataParallel::<AdamW>::with_options(comm, &model.map, config, options).await?;
+    let batches = Vec::from_iter(join::batches(comm.rank()));
+    let mut steps = batches.chunks(micro_batches);
+    while let Some(joined) = parallel.join(steps.next()).await? {
+        for &batch in joined.batch.unwrap_or_default() {
+            parallel.accumulate(&model.loss(batch)?)?;
+        }
+        let mut gradients = parallel.average().await?;
+        parallel.clip(&mut gradients, 20.0).await?;
+        parallel.step(&gradients).await?;
+    }
+    Ok(model)
+}
+
+#[test]
+fn ranks_with_uneven_batches_learn_what_one_rank_does() {
+    // With so large an epsilon, Adam's step depends on the scale of the gradient.
+    let config = ParamsAdamW { lr: 0.02, eps: 1.0, ..Default::default() };
+    on_hosts("aabb", async move |mut comm| {
+        // In a task, which shows that the futures are `Send`.
+        let task = tokio::spawn(async move {
+            for micro_batches in [1, 2] {
+                let alone = Model::new(0, &Device::Cpu)?;
+                let variables = alone.named.values().cloned().collect();
+                let mut plain = AdamW::new(variables, config.clone())?;
+                for (batches, ranks) in join::steps(micro_batches) {
+                    let loss = (sum(batches.into_iter().map(|it| alone.loss(it)))? / ranks as f64)?;
+                    let mut gradients = loss.backward()?;
+                    clip(&alone, &mut gradients, 20.0)?;
+                    plain.step(&gradients)?;
+                }
+                for (options, tolerance) in Vec::from_iter(join::exchanges()) {
+                    let model =
+                        train_with_join(&mut comm, config.clone(), options, micro_batches).await?;
+                    model.assert_like(&alone, tolerance / 10.0);
+                    let own = model.values();
+                    assert!(comm.allgather_value(&own).await?.iter().all(|theirs| *theirs == own));
+                }
+            }
+            Result::Ok(())
+        });
+        task.await.unwrap().unwrap();
+    });
+}
+
+async fn a_narrow_mean_is_over_the_ranks_with_data(mut comm: Comm, device: Device) -> Result<()> {
+    // The smallest f16, of which a third is zero.
+    let slope = 2_f64.powi(-24);
+    let (map, variable) = one_variable(DType::F16, &device)?;
+    let mut parallel = DataParallel::<SGD>::new(&mut comm, &map, 1.0).await?;
+    let joined = parallel.join((comm.rank() == 1).then_some(())).await?.expect("rank 1 has data");
+    let added = parallel.accumulate(&sloped(&variable, slope)?);
+    match joined.batch {
+        Some(()) => added?,
+        None => assert_says(added.unwrap_err(), &["no batch"]),
+    }
+    assert_eq!(values(parallel.average().await?.get(&variable).unwrap()), [slope as f32; 4]);
+    assert!(parallel.join(None::<()>).await?.is_none());
+    Ok(())
 }
