@@ -1,11 +1,11 @@
 //! `Gradients`, against the same steps taken with plain arithmetic.
 
 use futures::{FutureExt, StreamExt, TryStreamExt};
-use unisono::train::{Float, Gradients, Options, Parameter};
+use unisono::train::{Compression, Float, Gradients, Options, Parameter};
 use unisono::{Comm, Error, Reduce, bf16, f16};
 
 use crate::common::{ALL_LAYOUTS, jobs};
-use crate::{assert_close, assert_says, noise, ranks};
+use crate::{assert_close, assert_says, noise, on_hosts, ranks};
 
 const LENGTHS: [usize; 7] = [300, 1, 0, 17, 2000, 5, 64];
 const STEPS: u64 = 4;
@@ -378,4 +378,20 @@ fn no_step_follows_a_dropped_exchange_of_weights() {
         }
         let _ = comm.barrier().await;
     });
+}
+
+#[test]
+fn buckets_from_before_a_shrink_take_no_further_step() {
+    let plain = Options::default();
+    for options in [plain, plain.sharded(true), plain.compression(Compression::Int8)] {
+        on_hosts("ab", async move |mut comm| {
+            let mut gradients = register::<f32>(&mut comm, &[2], options).await;
+            // No rank ends the team while another still registers.
+            let _ = comm.barrier().await;
+            let mut comm = comm.shrink().await.unwrap();
+            assert!(means(&mut gradients).await.is_err());
+            assert!(gradients.join(Some(())).await.is_err());
+            comm.barrier().await.unwrap();
+        });
+    }
 }

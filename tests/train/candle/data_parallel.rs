@@ -397,3 +397,21 @@ async fn a_narrow_mean_is_over_the_ranks_with_data(mut comm: Comm, device: Devic
     assert!(parallel.join(None::<()>).await?.is_none());
     Ok(())
 }
+
+#[test]
+fn an_optimiser_from_before_a_shrink_takes_no_further_step() {
+    for is_sharded in [false, true] {
+        ranks(2, async move |mut comm| {
+            let (map, variable) = one_variable(DType::F32, &Device::Cpu).unwrap();
+            let options = Options::default().sharded(is_sharded);
+            let making = DataParallel::<SGD>::with_options(&mut comm, &map, 1.0, options);
+            let mut parallel = making.await.unwrap();
+            // No rank ends the team while another still makes its optimiser.
+            let _ = comm.barrier().await;
+            let mut comm = comm.shrink().await.unwrap();
+            assert!(parallel.backward_step(&sloped(&variable, 1.0).unwrap()).await.is_err());
+            assert_eq!(values(&variable), [0.0; 4]);
+            comm.barrier().await.unwrap();
+        });
+    }
+}
