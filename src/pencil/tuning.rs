@@ -33,7 +33,7 @@ impl<T: Element> Plan<T> {
     ///
     /// # Errors
     /// As for [any collective](Comm#errors). If `allocate` fails on a rank, all get its error, and
-    /// the team goes on. It also goes on after the mismatch of ranks that measure with different efforts.
+    /// the team goes on. Ranks that measure with different efforts get a mismatch, and go on too.
     ///
     /// # Dropping
     /// It makes many calls, and dropping it leaves out the rest. Ranks that go on with those get a
