@@ -96,7 +96,9 @@ pub enum Error {
 
     /// The team has gone on without this rank, or may have. The rank should exit, or connect anew
     /// with [`Config::join`](crate::Config::join) set.
-    #[error("rank {job_rank} is out of its team: {reason}. Exit, or connect anew with UNISONO_JOIN=1")]
+    #[error(
+        "rank {job_rank} is out of its team: {reason}. Exit, or connect anew with UNISONO_JOIN=1"
+    )]
     #[non_exhaustive]
     Expelled {
         /// This rank.
@@ -215,7 +217,11 @@ impl Error {
             ranks.reverse();
             calls.reverse();
         }
-        Error::Mismatch { ranks: ranks.map(|it| it.in_team), job_ranks: ranks.map(|it| it.in_job), calls }
+        Error::Mismatch {
+            ranks: ranks.map(|it| it.in_team),
+            job_ranks: ranks.map(|it| it.in_job),
+            calls,
+        }
     }
 
     pub(crate) fn lost(rank: Rank, operation: impl Display, reason: impl Display) -> Error {
@@ -228,7 +234,12 @@ impl Error {
     }
 
     /// A timeout before there is a team, when the job's ranks are the only ones.
-    pub(crate) fn late(ranks: Vec<usize>, operation: &str, waited: Duration, setting: &str) -> Error {
+    pub(crate) fn late(
+        ranks: Vec<usize>,
+        operation: &str,
+        waited: Duration,
+        setting: &str,
+    ) -> Error {
         let (operation, setting) = (operation.into(), setting.into());
         Error::Timeout { job_ranks: ranks.clone(), ranks, cycle: None, operation, waited, setting }
     }

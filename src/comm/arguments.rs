@@ -2,7 +2,6 @@
 
 use std::hint::cold_path;
 use std::mem::ManuallyDrop;
-use std::panic::Location;
 
 use super::issue::{Buffers, Issued, Issuing};
 use super::{Comm, Counts, Op};
@@ -81,7 +80,7 @@ impl<'a> Request<'a> {
             let (signature, spins) =
                 (self.signature(agreed, operator), core.executor.pace.get().spins());
             core.state.team(comm.team).attempt(
-                (&signature, Location::caller()),
+                (&signature, comm.caller()),
                 &call,
                 reducer,
                 &memory,

@@ -201,7 +201,7 @@ impl Comm {
         // SAFETY: it was initialised just now.
         let views = unsafe { buffers.assume_init_mut() }.views();
         // SAFETY: the `Op` holds the buffers until the operation ends, or gives them to the engine.
-        let progress = unsafe { self.start(views, Location::caller(), submit) };
+        let progress = unsafe { self.start(views, self.caller(), submit) };
         Op::new(progress, Goods::Buffers(buffers, B::keepsakes))
     }
 
@@ -213,10 +213,7 @@ impl Comm {
         submit: impl FnOnce(Issuing) -> Issued,
     ) -> Op<T> {
         // SAFETY: there are no buffers.
-        Op::new(
-            unsafe { self.start([None, None], Location::caller(), submit) },
-            Goods::Made(finish),
-        )
+        Op::new(unsafe { self.start([None, None], self.caller(), submit) }, Goods::Made(finish))
     }
 
     /// # Safety
@@ -241,7 +238,15 @@ impl Comm {
         let add = |view| unsafe { memory.add(view) };
         let (is_in_place, first) = (second.is_none(), first.map_or(Span::EMPTY, add));
         let spans = [first, second.map_or(first, add)];
-        let issuing = Issuing { team: &team, memory, spans, is_in_place, caller, ticket, label: label.as_ref() };
+        let issuing = Issuing {
+            team: &team,
+            memory,
+            spans,
+            is_in_place,
+            caller,
+            ticket,
+            label: label.as_ref(),
+        };
         let started = catch_unwind(AssertUnwindSafe(|| {
             let issued = submit(issuing);
             if let Some(label) = label.as_ref().and_then(Cell::take) {

@@ -15,6 +15,7 @@ mod op;
 mod permuting;
 mod recovery;
 mod reductions;
+mod sequence;
 mod signals;
 mod status;
 mod teams;
@@ -22,12 +23,14 @@ mod values;
 mod window;
 
 use std::fmt::{self, Display};
+use std::panic::Location;
 use std::sync::{Arc, Weak};
 
 pub(crate) use connect::load_ucc;
 pub use counts::Counts;
 pub use op::{Failure, Op, Outcome};
 pub use recovery::Succession;
+pub(crate) use sequence::Sequence;
 pub use status::{JobStatus, status};
 pub use window::Window;
 
@@ -63,6 +66,9 @@ pub struct Comm {
     id: u64,
     rank: usize,
     size: usize,
+    members: Arc<[Rank]>,
+    /// The user's line, while the library makes calls on this team for one of the user's.
+    caller: Option<&'static Location<'static>>,
     succession: Option<Box<Succession>>,
 }
 
@@ -81,6 +87,8 @@ impl Comm {
             id,
             rank,
             size,
+            members: (0..size).map(|rank| world.team(team).named(rank)).collect(),
+            caller: None,
             succession: None,
         }
     }
@@ -130,11 +138,24 @@ impl Comm {
 
     /// The error for two ranks that have found their `calls` to differ.
     pub(crate) fn mismatch(&self, ranks: [usize; 2], calls: [String; 2]) -> Error {
-        if self.engine.birth.is_inherited() {
-            return Error::forked();
-        }
-        let named: [Rank; 2] = ranks.map(|rank| self.engine.lock().state.team(self.team).named(rank));
-        Error::mismatch(named, calls)
+        Error::mismatch(ranks.map(|rank| self.members()[rank]), calls)
+    }
+
+    /// Each rank as errors name it.
+    pub(crate) fn members(&self) -> &Arc<[Rank]> {
+        &self.members
+    }
+
+    /// Has errors and reports attribute the next calls to the line that the user called from.
+    #[track_caller]
+    pub(crate) fn attribute_to_caller(&mut self) {
+        self.caller = Some(Location::caller());
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn caller(&self) -> &'static Location<'static> {
+        self.caller.unwrap_or(Location::caller())
     }
 
     /// A handle by which any thread can end the team.

@@ -124,6 +124,7 @@ fn shrunk(team: &Team, Verdict { survivors, completed, .. }: Verdict) -> Result<
 fn succeed(old: &Team, members: Vec<Option<Rc<Peer>>>, succession: Succession) -> Result<Comm> {
     let team = old.world.form_announced(old.successor(), members, old.family_of_successor())?;
     let mut comm = Comm::of(&old.world, team);
+    old.world.team(comm.team).inherit_numbering(old);
     comm.succession = Some(succession.into());
     Ok(comm)
 }
@@ -187,7 +188,9 @@ async fn recruit(
     world.linking.send_modify(|last| *last = Ok(()));
     let linking =
         on_helper(world, async move |engine| link_up(&engine, &cards, called, timeout).await);
-    let linked = linking.await.inspect_err(|error| world.executor.log.warn(format!("`grow` admitted nobody: {error}")));
+    let linked = linking
+        .await
+        .inspect_err(|error| world.executor.log.warn(format!("`grow` admitted nobody: {error}")));
     let is_there = |card: &Card| world.peer(card.identity).is_some_and(|it| !it.is_gone());
     let has_linked = linked.is_ok() && newcomers.iter().all(is_there);
     let have_all_linked = !operation.allgather(u8::from(has_linked)).await?.contains(&0);

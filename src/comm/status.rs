@@ -86,7 +86,8 @@ impl JobStatus {
 fn describe_team(reports: &BTreeMap<usize, &TeamReport>) -> Vec<String> {
     let Some(witness) = reports.values().next() else { return Vec::new() };
     let (id, size) = (witness.id, witness.members.len());
-    let owner = witness.owner.map(|owner| format!(", which the library runs for team {owner:016x}"));
+    let owner =
+        witness.owner.map(|owner| format!(", which the library runs for team {owner:016x}"));
     let mut lines = vec![format!("  team {id:016x} of {size} ranks{}", owner.unwrap_or_default())];
     for (rank, member) in witness.members.iter().enumerate() {
         let state = match reports.get(&rank) {

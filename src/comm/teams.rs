@@ -98,6 +98,19 @@ impl Comm {
         })
     }
 
+    /// This rank's number and the team's size, which follow the team through `shrink` and `grow`.
+    pub(crate) fn numbering(&self) -> Result<std::sync::Arc<crate::team::Numbering>> {
+        if self.engine.birth.is_inherited() {
+            return Err(Error::forked());
+        }
+        Ok(self.engine.lock().state.team(self.team).numbering().clone())
+    }
+
+    #[cfg(feature = "candle")]
+    pub(crate) fn team_id(&self) -> u64 {
+        self.id
+    }
+
     pub(crate) fn surroundings(&self) -> Result<Surroundings> {
         if self.engine.birth.is_inherited() {
             return Err(Error::forked());
@@ -128,7 +141,12 @@ fn enqueue(call: Issuing, signature: Signature, color: u64, key: u64, is_interna
     })
 }
 
-async fn divide(operation: Operation<'_>, color: u64, key: u64, is_internal: bool) -> Fallible<Result<Option<Comm>>> {
+async fn divide(
+    operation: Operation<'_>,
+    color: u64,
+    key: u64,
+    is_internal: bool,
+) -> Fallible<Result<Option<Comm>>> {
     let (parent, world) = (operation.team, &operation.team.world);
     let _forming = world.begin_forming();
     let neighbours = (0..parent.size())
@@ -154,6 +172,7 @@ async fn divide(operation: Operation<'_>, color: u64, key: u64, is_internal: boo
     let family = parent.family_of_child(&ranks, is_internal);
     let team = world.form(digest::chain(operation.fingerprint, color), members, family, seats);
     parent.catch_up(&world.team(team));
+    world.team(team).derive_numbering(parent);
     #[cfg(feature = "cuda")]
     world.team(team).inherit(heirloom);
     Ok(Ok(Some(Comm::of(world, team))))

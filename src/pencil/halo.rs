@@ -80,7 +80,7 @@ impl<T: Element> Halo<T> {
             let sources = others.map(|&turns| Stored::new(layout, sender, shift(turns)));
             sources.filter_map(|source| source.copy_into(&target, size_of::<T>())).collect()
         };
-        Program::new::<T, N>(comm, "halo exchange", &[layout], periodic, copies).map(Halo::of)
+        Program::new::<T, N>(comm, "halo exchange", &[layout], &periodic[..], copies).map(Halo::of)
     }
 
     fn of(program: Program) -> Halo<T> {

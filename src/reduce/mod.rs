@@ -275,7 +275,8 @@ impl Reducer {
         move || {
             let bytes = inputs[0].len();
             assert!(reducer.is_users() && inputs.iter().all(|input| input.len() == bytes));
-            let addresses = Vec::from_iter(inputs.iter_mut().map(|it| it.as_mut_ptr().cast_const()));
+            let addresses =
+                Vec::from_iter(inputs.iter_mut().map(|it| it.as_mut_ptr().cast_const()));
             // SAFETY: the inputs are of one length, and the output is the first of them. A user's
             // kernel leaves out an incomplete last element.
             unsafe { reducer.fold(&addresses, None, addresses[0].cast_mut(), bytes) };

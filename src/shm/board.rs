@@ -13,8 +13,8 @@ use super::host::{Apart, Host, Mapped, Neighbour};
 use super::sizes::{SHORT_STAGE, Sizes};
 use super::stages::Stages;
 use super::trays::Trays;
-use crate::buffer::Span;
 use crate::buffer::Published;
+use crate::buffer::Span;
 use crate::sys::{Caches, prefetch_to_write};
 
 /// How many steps a rank may be ahead of the slowest. Finding out where the others are takes a

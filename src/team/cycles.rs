@@ -38,7 +38,8 @@ pub(crate) struct Wait {
 impl World {
     /// This rank's waits, and those of the ranks that it waits for.
     pub(super) fn waits(&self, asker: Identity) -> Vec<Wait> {
-        let teams = self.teams_where(|team| team.running.get().is_some() || !team.mailbox.is_idle());
+        let teams =
+            self.teams_where(|team| team.running.get().is_some() || !team.mailbox.is_idle());
         let collectives = teams.iter().filter_map(|team| team.collective_wait(asker));
         let messages = teams.iter().flat_map(|team| {
             let errands = team.mailbox.errands(OWN_WAITS).into_iter();

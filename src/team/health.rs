@@ -157,7 +157,10 @@ impl Team {
             Fault::Length { peer, sent, expected } => Cause::Error(self.mismatch(
                 peer,
                 [
-                    format!("{operation}, expecting {expected} bytes from rank {}", self.job_rank(peer)),
+                    format!(
+                        "{operation}, expecting {expected} bytes from rank {}",
+                        self.job_rank(peer)
+                    ),
                     format!("that collective, sending {sent} bytes to rank {rank}"),
                 ],
             )),

@@ -21,6 +21,7 @@ mod levels;
 mod line;
 mod lookout;
 mod mailbox;
+mod numbering;
 mod offload;
 mod operation;
 mod parcels;
@@ -54,6 +55,7 @@ pub(crate) use gpu::{Claims, Clearance, Launcher, Permuting, Work};
 pub(crate) use lane::{Job, Task};
 pub(crate) use line::Line;
 pub(crate) use mailbox::{Carrier, Errand, Receipt};
+pub(crate) use numbering::Numbering;
 pub(crate) use operation::Operation;
 pub(crate) use peer::{Offer, Peer};
 pub(crate) use regroup::Regrouping;
@@ -75,6 +77,7 @@ pub(crate) struct Team {
     pub id: u64,
     pub rank: usize,
     members: Vec<Member>,
+    numbering: OnceCell<std::sync::Arc<Numbering>>,
     pub world: Rc<World>,
     family: Family,
     /// Present if all members are neighbours. The board follows once all seats are known.
@@ -176,7 +179,10 @@ impl Team {
                     drop(self.board.set(board));
                 }
                 Err(error) => {
-                    let operation = format_args!("mapping the team's memory on rank {}", self.job_rank(self.rank));
+                    let operation = format_args!(
+                        "mapping the team's memory on rank {}",
+                        self.job_rank(self.rank)
+                    );
                     self.fail(crate::Error::system(operation, error));
                 }
             }

@@ -123,7 +123,12 @@ impl<'a> Pipeline<'a> {
         slot.slice(0..len.min(plain.len))
     }
 
-    async fn decode(&self, codec: &Arc<dyn Erased>, code: Span, plain: Span) -> Result<(), Corrupt> {
+    async fn decode(
+        &self,
+        codec: &Arc<dyn Erased>,
+        code: Span,
+        plain: Span,
+    ) -> Result<(), Corrupt> {
         let Operation { memory, team, .. } = self.operation;
         if !codec.is_users() {
             return memory.convert(code, plain, |code, plain| codec.decode(code, plain));
@@ -180,7 +185,13 @@ impl<'a> Pipeline<'a> {
         {
             let plain = self.spare.slice(0..parcel.bytes());
             self.decode(codec, data, plain).await.map_err(|it| {
-                Fault::system(format_args!("decode a block of rank {}", self.operation.team.job_rank(passage.peer)), it)
+                Fault::system(
+                    format_args!(
+                        "decode a block of rank {}",
+                        self.operation.team.job_rank(passage.peer)
+                    ),
+                    it,
+                )
             })?;
             data = plain;
         }

@@ -72,7 +72,10 @@ impl Team {
                 return Ok(verdict);
             }
             Ending::Decided(Verdict { survivors, .. }) => {
-                format!("ranks {:?} went on while it was silent or late", self.job_ranks(&survivors))
+                format!(
+                    "ranks {:?} went on while it was silent or late",
+                    self.job_ranks(&survivors)
+                )
             }
             Ending::Resigned(missing) => {
                 let missing = self.job_ranks(&missing);

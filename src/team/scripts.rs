@@ -58,7 +58,11 @@ impl Operation<'_> {
     }
 
     /// Every rank's `bytes`, in rank order. The inner error is as for `broadcast_bytes`.
-    pub async fn allgather_bytes(&self, name: &'static str, bytes: Bytes) -> Fallible<Result<Vec<Bytes>>> {
+    pub async fn allgather_bytes(
+        &self,
+        name: &'static str,
+        bytes: Bytes,
+    ) -> Fallible<Result<Vec<Bytes>>> {
         let lengths = self.allgather(bytes.len()).await?;
         if let Err(error) =
             lengths.iter().enumerate().try_for_each(|(rank, &len)| self.check_size(name, rank, len))

@@ -19,8 +19,9 @@ use crate::call::Collective;
 pub struct Stats {
     /// The calls made, finished or not, by name: `"allreduce"`, `"send"` and so on.
     pub calls: BTreeMap<&'static str, Usage>,
-    /// How often each algorithm has run on host memory, by the [rule](crate::Rules) that would choose
-    /// it: `"allreduce=ring"`. It includes the collectives of which other calls are made.
+    /// How often each algorithm has run, by the [rule](crate::Rules) that would choose
+    /// it: `"allreduce=ring"`. It includes the collectives of which other calls are made,
+    /// and leaves out those that NCCL or pods carry out.
     pub algorithms: BTreeMap<String, u64>,
     /// For each rank, how long collectives stood waiting for it. Time in which they waited for
     /// several ranks counts for each. Waits of a few microseconds are not timed.

@@ -59,7 +59,8 @@ impl Team {
         if self.mailbox.is_closing() {
             // The rank waits for its messages, which the mailbox watches, and for no collective.
             let (messages, late) = (self.mailbox.errands(1), self.mailbox.peers());
-            let waiting = String::from_iter(messages.iter().map(|it| format!(", with {it} pending,")));
+            let waiting =
+                String::from_iter(messages.iter().map(|it| format!(", with {it} pending,")));
             let operation = format_args!("close{waiting}");
             return self.enforce_own_deadline(operation, running.ticket, running.issued_at, &late);
         }
@@ -128,8 +129,10 @@ impl Team {
             return;
         }
         // That rank makes no other call until this one joins it, which it may do only after this call.
-        if let Some(rank) = (age.now > config.timeout).then(|| self.stuck_shrinker(late)).flatten() {
-            let reason = "it is in `shrink` on another team, and waits there for a rank of this one";
+        if let Some(rank) = (age.now > config.timeout).then(|| self.stuck_shrinker(late)).flatten()
+        {
+            let reason =
+                "it is in `shrink` on another team, and waits there for a rank of this one";
             self.fail(Error::aborted(self.named(rank), reason));
         } else if self.executor().tickets.deadline(ticket).is_none() {
             if age.before > config.deadline {
@@ -150,7 +153,9 @@ impl Team {
     ) -> bool {
         let silence = || {
             let timeout = humantime::format_duration(self.world.config.timeout);
-            format!("it has been silent for {timeout} (UNISONO_TIMEOUT), so it is frozen or cut off")
+            format!(
+                "it has been silent for {timeout} (UNISONO_TIMEOUT), so it is frozen or cut off"
+            )
         };
         let silent = needed.clone().find(|&rank| self.is_silent(rank)).map(|it| (it, silence()));
         let unreachable = || needed.clone().find_map(|it| Some((it, self.watch_network(it, age)?)));
@@ -194,7 +199,8 @@ impl Team {
     }
 
     pub(super) fn warn(&self, age: Age, late: &[usize], operation: impl Display) {
-        let (rank, waited, ranks) = (self.job_rank(self.rank), age.now.as_secs_f32(), self.job_ranks(late));
+        let (rank, waited, ranks) =
+            (self.job_rank(self.rank), age.now.as_secs_f32(), self.job_ranks(late));
         let cycle = self.describe_cycle(late).map(|cycle| format!(". {cycle}")).unwrap_or_default();
         self.executor().log.warn(format!(
             "rank {rank} has waited {waited:.0} s for ranks {ranks:?} in {operation}{cycle}"

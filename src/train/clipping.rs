@@ -2,7 +2,7 @@
 
 use super::Float;
 use super::checks::refuse;
-use crate::{Comm, Error, Result};
+use crate::{Comm, Result};
 
 /// In `f64`, where no square of a shorter float overflows.
 pub(super) fn sum_of_squares<T: Float>(values: &[T]) -> f64 {

@@ -14,7 +14,6 @@ use std::collections::HashMap;
 use std::ops::{DerefMut, Range};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use futures::channel::oneshot;
 use parking_lot::Mutex;
@@ -23,9 +22,6 @@ use super::Float;
 use super::plan::block;
 use crate::codec::{Bf16, Codec, Int8};
 use crate::{Buffer, Comm, Error, Reduce, Result};
-
-/// How long news of a lost rank may take to come.
-const INQUEST: Duration = Duration::from_secs(5);
 
 /// How gradients are rounded between hosts. All ranks still get the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
@@ -36,7 +32,8 @@ pub enum Compression {
     Bf16,
     /// [`Int8`]: a quarter of the bytes, with error feedback. What rounding takes from one step is
     /// added to the next, so that small gradients are delayed and not lost. For that, each host
-    /// keeps one `f32` for each weight.
+    /// keeps one `f32` for each weight. What rounding took from a much larger step is discarded, so
+    /// an outlier does not spoil the steps after it.
     Int8,
 }
 
@@ -63,19 +60,19 @@ impl Compressor {
     /// Collective. `None` if nothing is to be compressed, or the team is on one host.
     pub async fn new(comm: &mut Comm, compression: Option<Compression>) -> Result<Option<Self>> {
         let Some(compression) = compression else { return Ok(None) };
-        let host = comm.split_by_host().await?;
+        let host = comm.split_internal(comm.first_on_host()).await?;
         if host.size() == comm.size() {
             return Ok(None);
         }
         let rails = comm.allreduce(vec![host.size()], Reduce::Min).await?[0];
-        let team = comm.split(host.rank().min(rails) as u32, 0).await?;
+        let team = comm.split_internal(host.rank().min(rails) as u32).await?;
         let rail = (host.rank() < rails).then(|| Rail {
             team,
             compression,
             weight: host.size() as f64 / comm.size() as f64,
             residuals: HashMap::new(),
         });
-        let mut worker = Worker { witness: comm.duplicate().await?, host, rails, rail };
+        let mut worker = Worker { host, rails, rail };
         let (jobs, queue) = mpsc::channel::<Job>();
         let thread = std::thread::Builder::new()
             .name("unisono-codec".into())
@@ -121,8 +118,6 @@ impl Drop for Compressor {
 }
 
 struct Worker {
-    /// All ranks, by their numbers in the caller's team.
-    witness: Comm,
     host: Comm,
     /// As many as the smallest host has ranks.
     rails: usize,
@@ -147,15 +142,10 @@ impl Worker {
         Ok(self.host.allgatherv(own, buffer, &counts[..]).wait()?.1)
     }
 
-    /// Passes a failure on to the ranks that wait for this one. If it began with a lost rank, which
-    /// may be in neither of this rank's small teams, the whole team knows which.
+    /// Passes a failure that is not yet the team's on to the ranks that wait for this one.
     fn give_up(&mut self, error: Error) -> Error {
         self.host.abort_handle().abort(&error);
-        self.rail.iter().for_each(|rail| rail.team.abort_handle().abort(&error));
-        match self.witness.barrier().deadline(INQUEST).wait() {
-            Err(cause @ (Error::PeerLost { .. } | Error::Expelled { .. })) => cause,
-            _ => error,
-        }
+        error
     }
 }
 
@@ -233,8 +223,9 @@ impl Coder<'_> {
     /// Appends the code of a chunk.
     fn encode(&mut self, chunk: &Range<usize>, codes: &mut Vec<u8>) {
         let (terms, start) = (&mut self.terms[chunk.clone()], codes.len());
-        let residual = self.residual.as_mut().map(|residual| &mut residual[chunk.clone()]);
-        if let Some(residual) = &residual {
+        let mut residual = self.residual.as_mut().map(|residual| &mut residual[chunk.clone()]);
+        if let Some(residual) = &mut residual {
+            Int8::discard_outsized(residual, terms);
             terms.iter_mut().zip(residual.iter()).for_each(|(term, owed)| *term += owed);
         }
         codes.resize(start + self.codec.length(terms.len()).bound(), 0);

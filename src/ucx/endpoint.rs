@@ -58,13 +58,21 @@ impl Endpoint {
                 .into(),
             address: self.address.as_ptr().cast(),
             err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
-            err_handler: sys::ucp_err_handler_t { cb: Some(on_error), arg: Rc::as_ptr(&self.has_failed).cast_mut().cast() },
+            err_handler: sys::ucp_err_handler_t {
+                cb: Some(on_error),
+                arg: Rc::as_ptr(&self.has_failed).cast_mut().cast(),
+            },
             ..Default::default()
         };
         let (ucp, mut handle) = (self.worker.ucp, ptr::null_mut());
         // SAFETY: the address is one that the peer's worker made.
         let status = unsafe { ucp.ucp_ep_create(self.worker.handle, &parameters, &mut handle) };
-        ucp.check(status).map_err(|cause| Broken::Lost(format!("UCX cannot reach it over the network {}: {cause}", self.network())))?;
+        ucp.check(status).map_err(|cause| {
+            Broken::Lost(format!(
+                "UCX cannot reach it over the network {}: {cause}",
+                self.network()
+            ))
+        })?;
         Ok(*self.handle.get_or_init(|| handle))
     }
 

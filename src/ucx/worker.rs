@@ -35,7 +35,17 @@ impl Worker {
         let ucp = library::load(config.ucx_library.as_deref())?;
         let (context, handle, requests) = (ptr::null_mut(), ptr::null_mut(), RefCell::default());
         let (network, has_moved) = (settings::devices(config, users), Cell::default());
-        let mut worker = Worker { ucp, context, handle, events: -1, alarm, identity, requests, network, has_moved };
+        let mut worker = Worker {
+            ucp,
+            context,
+            handle,
+            events: -1,
+            alarm,
+            identity,
+            requests,
+            network,
+            has_moved,
+        };
         worker.start(config).map_err(|cause| {
             let advice = "Check UNISONO_NETWORK and the UCX_* variables against `ucx_info -d`";
             Error::system("starting UCX", format_args!("{cause}. {advice}"))

@@ -24,6 +24,7 @@ fn both_forms(layout: &str) -> [String; 2] {
 fn uneven_and_interleaved_hosts() {
     jobs([4, 7]).variants(both_forms(INTERLEAVED)).run(async |mut comm| {
         Sums::new().sweep(&mut comm, &[64, 64 << 10, 4 << 20], 0).await;
+        crate::common::assert_rules_followed(&comm);
     });
 }
 
@@ -37,6 +38,7 @@ fn ranks_that_each_talk_to_another_host() {
             let mean = comm.allreduce(vec![comm.rank() as f64; len], Reduce::Avg).await.unwrap();
             assert!(mean.iter().all(|it| (it - 4.5).abs() < 1e-12), "{}", mean[0]);
         }
+        crate::common::assert_rules_followed(&comm);
     });
 }
 

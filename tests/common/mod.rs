@@ -115,6 +115,17 @@ pub fn assert_says(error: &unisono::Error, words: &[&str]) {
     assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {message}");
 }
 
+/// Fails unless each collective that `UNISONO_ALGORITHMS` has a rule for has run in that way, and in
+/// no other.
+#[track_caller]
+pub fn assert_rules_followed(comm: &Comm) {
+    let (rules, ran) = (unisono::Config::from_env().unwrap().algorithms, comm.stats().algorithms);
+    for rule in rules.to_string().split_terminator("; ") {
+        let collective = rule.split_inclusive('=').next().unwrap();
+        assert!(ran.keys().filter(|it| it.starts_with(collective)).eq([rule]), "{rule}: {ran:?}");
+    }
+}
+
 /// A rank's process that connects and runs `body`.
 pub fn on_tokio(body: impl AsyncFnOnce(Comm)) -> impl FnOnce() {
     || block_on(async { body(Comm::from_env().await.unwrap()).await })

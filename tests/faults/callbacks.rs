@@ -108,7 +108,8 @@ impl Codec<u32> for Meddling {
 #[test]
 fn a_codec_may_read_statistics_and_is_held_to_the_deadline() {
     jobs([2]).variants(["UNISONO_HOST={rank}"]).run(async |mut comm| {
-        let halves = [[[0..150, 0..200], [150..300, 0..200]], [[0..300, 0..100], [0..300, 100..200]]];
+        let halves =
+            [[[0..150, 0..200], [150..300, 0..200]], [[0..300, 0..100], [0..300, 100..200]]];
         let layouts = halves.map(|boxes| Layout::from_boxes([300, 200], boxes).unwrap());
         for is_stuck in [false, true] {
             let codec = Meddling { team: comm.subteam(&[0, 1]).await.unwrap().unwrap(), is_stuck };
@@ -117,7 +118,9 @@ fn a_codec_may_read_statistics_and_is_held_to_the_deadline() {
             let deadline = if is_stuck { Duration::from_millis(500) } else { AMPLE };
             match plan.run(&mut comm, input, output).deadline(deadline).await {
                 Ok((_, output)) => assert!(!is_stuck && output == [7; 30_000]),
-                Err(error) => assert!(is_stuck && matches!(error, Error::Timeout { .. }), "{error}"),
+                Err(error) => {
+                    assert!(is_stuck && matches!(error, Error::Timeout { .. }), "{error}")
+                }
             }
         }
     });

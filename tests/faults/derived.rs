@@ -1,4 +1,4 @@
-//! Faults in jobs of several teams: those that a user derives, and those that the library makes.
+//! Faults in jobs whose teams derive from one another.
 
 use std::time::Duration;
 
@@ -97,7 +97,7 @@ fn messages_give_ranks_of_the_job_and_fields_those_of_the_team() {
         if let [disagreeing, late, aborted] = &mut teams[..] {
             let error = add_up(disagreeing, comm.rank()).await.unwrap_err();
             assert_says(&error, &["rank 3 called allreduce(3 ×", "rank 2 called allreduce(2 ×"]);
-            assert!(matches!(error, Error::Mismatch { ranks: [0, 1], .. }), "{error}");
+            assert!(matches!(error, Error::Mismatch { ranks: [0, 1], job_ranks: [3, 2], .. }), "{error}");
 
             let error = match comm.rank() {
                 2 => late.barrier().deadline(Duration::from_millis(300)).await,
@@ -105,14 +105,14 @@ fn messages_give_ranks_of_the_job_and_fields_those_of_the_team() {
             };
             let error = error.unwrap_err();
             assert_says(&error, &["on rank 2 waited 300ms for ranks [3]"]);
-            assert!(matches!(&error, Error::Timeout { ranks, .. } if *ranks == [0]), "{error}");
+            assert!(matches!(&error, Error::Timeout { ranks, job_ranks, .. } if *ranks == [0] && *job_ranks == [3]), "{error}");
 
             if comm.rank() == 3 {
                 aborted.abort_handle().abort("on purpose");
             }
             let error = aborted.barrier().await.unwrap_err();
             assert_says(&error, &["rank 3 aborted"]);
-            assert!(matches!(error, Error::Aborted { rank: 0, .. }), "{error}");
+            assert!(matches!(error, Error::Aborted { rank: 0, job_rank: 3, .. }), "{error}");
         }
         comm.barrier().await.unwrap();
     });
@@ -141,7 +141,11 @@ fn the_warning_and_the_error_show_a_cycle_of_waits_with_each_calls_line() {
             let line = lines.find(|line| line.starts_with(start)).unwrap();
             let calls = ["recv(1 × u8", "barrier as collective 1", "fanin(root 0)"];
             assert!(calls[..endings.len()].iter().all(|call| line.contains(call)), "{line}");
-            assert_eq!(line.matches("at tests/faults/derived.rs:").count(), endings.len(), "{line}");
+            assert_eq!(
+                line.matches("at tests/faults/derived.rs:").count(),
+                endings.len(),
+                "{line}"
+            );
             assert!(line.contains("wait for each other"), "{line}");
         };
         shows_the_cycle("unisono: ");

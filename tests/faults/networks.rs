@@ -21,7 +21,8 @@ fn a_data_network_that_drops_all_packets_between_namespaces_is_named() {
         }
         if comm.rank() == 0 {
             // With the peer's address known for good, packets vanish and no error comes back.
-            let pin = "ip neighbour replace 10.1.$SUBNET.2 lladdr 2:0:0:0:0:1 dev eth1 nud permanent";
+            let pin =
+                "ip neighbour replace 10.1.$SUBNET.2 lladdr 2:0:0:0:0:1 dev eth1 nud permanent";
             assert!(Command::new("sh").args(["-ec", pin]).status().unwrap().success());
             plug(&variable("TEST_PORT").replace("port0", "port1"), "island");
         }

@@ -145,7 +145,8 @@ fn closing_fails_the_receives_that_no_rank_can_send_to() {
     jobs([1, 2, 3]).variants(ALL_LAYOUTS).run(async |mut comm| {
         let (rank, (next, previous)) = (comm.rank(), ring(&comm));
         let held = [comm.recv(vec![0_u8], previous, 0), comm.recv(vec![0], rank, 0)];
-        let (value, half) = (comm.recv_value::<u8>(previous, 1), comm.recv(vec![0_u8], previous, 2));
+        let (value, half) =
+            (comm.recv_value::<u8>(previous, 1), comm.recv(vec![0_u8], previous, 2));
         let exchange = comm.sendrecv(vec![7_u8], next, vec![0], previous, 2);
         std::mem::forget(comm.recv(vec![0_u8; 99_000], next, 3));
         comm.barrier().await.unwrap();

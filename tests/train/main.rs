@@ -9,7 +9,9 @@ mod common;
 mod compression;
 #[cfg(feature = "gpt2")]
 mod examples;
+mod fate;
 mod gradients;
+mod join;
 mod sampler;
 
 use std::sync::mpsc;

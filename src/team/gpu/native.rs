@@ -19,7 +19,7 @@ use super::Work;
 use super::copies::copy;
 use super::issuer::Issuer;
 use super::wire::{Passage, Standing};
-use crate::algo::{self, Algorithm};
+use crate::algo::{self, Algorithm, Choice};
 use crate::buffer::{Region, Span};
 use crate::call::Call;
 use crate::engine::until;
@@ -37,6 +37,10 @@ impl<'a> Operation<'a> {
         algorithm: Algorithm,
     ) -> Fallible {
         let call = Call { folds_once: work.call.folds_once || work.is_mean(), ..work.call.clone() };
+        if work.permuting.is_none() {
+            let ran = Choice::Messages(algorithm.fit_for(&call, self.team.size()));
+            self.team.counters.count_run(call.collective, ran);
+        }
         let steps = async |on: &OnDevice<'_, 'a>| match work.permuting {
             Some(_) => self.permute_natively((issuer, work), on, |it| on.run.vacate(it)).await,
             None => algo::run(on, &call, algorithm).await,

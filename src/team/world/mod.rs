@@ -85,7 +85,8 @@ impl World {
         let heap = Heap::new().map_err(failed)?;
         let trace = config.trace.as_deref().map(|path| {
             let problem = |error| format!("cannot trace to {}: {error}", path.display());
-            Trace::open(path, &card, &helper.runtime).map_err(|error| Error::config("UNISONO_TRACE", problem(error)))
+            Trace::open(path, &card, &helper.runtime)
+                .map_err(|error| Error::config("UNISONO_TRACE", problem(error)))
         });
         let trace = trace.transpose()?;
         let engine = Engine::new(helper, |engine, executor| World {

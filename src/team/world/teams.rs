@@ -102,6 +102,7 @@ impl World {
             family,
             seat,
             board: OnceCell::new(),
+            numbering: OnceCell::new(),
             spread: Default::default(),
             lane: self.executor.next_id(),
             queue: RefCell::default(),

@@ -10,6 +10,7 @@ use futures::FutureExt;
 
 use super::storage::{Call, Patience, Pending, start};
 use super::threads::in_order;
+use crate::error::Rank;
 use crate::sys::digest;
 use crate::train::checks::{invalid, withdraw};
 use crate::{Comm, Error, Reduce};
@@ -129,9 +130,10 @@ impl Comm {
         let flat = start(self, call, &fresh, &patience);
         let mut block = tensor.dims().to_vec();
         cut.into_iter().for_each(|cut| block[cut] /= size);
+        let members = self.members().clone();
         let result = async move {
             let flat = flat?;
-            compare(name, &outlines.await?.1)?;
+            compare(name, &members, &outlines.await?.1)?;
             joined(&flat.await?, block, join, size)
         };
         TensorOp { result: in_order(tensor.device(), result).boxed(), patience }
@@ -187,7 +189,7 @@ fn outline(tensor: &Tensor, dims: [Option<usize>; 2]) -> Outline {
     std::array::from_fn(|_| all.next().unwrap_or(0))
 }
 
-fn compare(name: &str, outlines: &[Outline]) -> crate::Result<()> {
+fn compare(name: &str, members: &[Rank], outlines: &[Outline]) -> crate::Result<()> {
     let Some(other) = outlines.iter().position(|it| *it != outlines[0]) else { return Ok(()) };
     let describe = |rank: usize| {
         let [cut, join, _, count, ref extents @ ..] = outlines[rank];
@@ -196,5 +198,5 @@ fn compare(name: &str, outlines: &[Outline]) -> crate::Result<()> {
         let more = if count > extents.len() { " and more" } else { "" };
         format!("{name}(shape {:?}{more}{dims})", &extents[..count.min(extents.len())])
     };
-    Err(Error::mismatch([0, other], [0, other].map(describe)))
+    Err(Error::mismatch([members[0], members[other]], [0, other].map(describe)))
 }
