@@ -19,6 +19,7 @@ fn forced(settings: &str) -> impl Iterator<Item = String> {
 fn each_algorithm_gives_the_same_results() {
     jobs([2, 5, 8]).variants(forced("")).run(async |mut comm| {
         Sums::new().sweep(&mut comm, &[256, 32 << 10, 1 << 20], 1).await;
+        comm.barrier().await.unwrap();
         common::assert_rules_followed(&comm);
     });
 }

@@ -24,6 +24,7 @@ fn both_forms(layout: &str) -> [String; 2] {
 fn uneven_and_interleaved_hosts() {
     jobs([4, 7]).variants(both_forms(INTERLEAVED)).run(async |mut comm| {
         Sums::new().sweep(&mut comm, &[64, 64 << 10, 4 << 20], 0).await;
+        comm.barrier().await.unwrap();
         crate::common::assert_rules_followed(&comm);
     });
 }

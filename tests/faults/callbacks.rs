@@ -78,10 +78,15 @@ fn a_deadline_ends_a_call_whose_operator_never_returns() {
 }
 
 /// Each of its methods reads a team's statistics, and encoding may never end.
-#[derive(Debug)]
 struct Meddling {
     team: Comm,
     is_stuck: bool,
+}
+
+impl std::fmt::Debug for Meddling {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("Meddling")
+    }
 }
 
 impl Codec<u32> for Meddling {

@@ -115,6 +115,7 @@ fn the_hosts_cases_with_each_algorithm() {
             let cases = suites::sweep(comm.size(), &[256, 256 << 10], 1);
             check_all(&mut comm, &gpu(), cases).await;
             assert_eq!(comm.gpu_path(), Some(GpuChoice::Native), "ranks that share a GPU get it");
+            comm.barrier().await.unwrap();
             crate::common::assert_rules_followed(&comm);
         },
     );
