@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use strum::IntoEnumIterator;
 
-use crate::algo::{self, Choice, Place};
+use crate::algo::{self, Choice, Level, Place};
 use crate::bootstrap::{Launch, check_devices, is_written_as_loopback, launcher, require_named};
 use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
@@ -39,10 +39,15 @@ impl Diagnosis {
         let (settings, config) = (settings(&config), config.tuned());
         let uses_ucx = config.transport == TransportChoice::Ucx;
         let on_one_host = if uses_ucx { Place::Network } else { Place::SameHost };
-        let algorithms = |place, layout| {
+        let algorithms = |place, level, layout| {
             let heading = format!("Algorithms for a team of {ranks} {layout}");
-            (heading, algorithms(&config, ranks, place))
+            (heading, algorithms(&config, ranks, place, level))
         };
+        // Levels need ranks that share memory, and a host or a domain with more than one.
+        let has_levels = !uses_ucx && ranks > 2;
+        let domains =
+            has_levels.then_some(Level::Domains { smallest: ranks / 2, is_whole_team: true });
+        let hosts = has_levels.then_some(Level::Hosts { count: 2, smallest: ranks / 2 });
         let launch = Launch::from_env(&config);
         let spans_machines = launch.as_ref().is_ok_and(|launch| launch.spans_machines);
         let rendezvous = launch.as_ref().ok().and_then(|launch| launch.rendezvous.as_deref());
@@ -54,9 +59,12 @@ impl Diagnosis {
             ("Backends".into(), diagnosis.backends(&config, uses_ucx || spans_machines)),
             ("Launcher".into(), diagnosis.launch(launch)),
             ("Settings".into(), settings),
-            algorithms(on_one_host, "on one host"),
-            algorithms(Place::Network, "over the network"),
+            algorithms(on_one_host, domains, "on one host"),
+            algorithms(Place::Network, None, "over the network, one rank a host"),
         ];
+        if has_levels {
+            diagnosis.sections.push(algorithms(Place::Network, hosts, "on two hosts"));
+        }
         diagnosis
     }
 
@@ -142,9 +150,10 @@ fn settings(config: &Config) -> Vec<Row> {
     rows.collect()
 }
 
-fn algorithms(config: &Config, ranks: usize, place: Place) -> Vec<Row> {
-    let row =
-        |collective: Collective| (collective.to_string(), plan(config, collective, ranks, place));
+fn algorithms(config: &Config, ranks: usize, place: Place, level: Option<Level>) -> Vec<Row> {
+    let row = |collective: Collective| {
+        (collective.to_string(), plan(config, collective, ranks, place, level))
+    };
     let rows: Vec<Row> = Collective::iter().map(row).collect();
     match rows.iter().all(|(_, plan)| *plan == rows[0].1) {
         true => vec![("every collective".into(), rows[0].1.clone())],
@@ -153,25 +162,44 @@ fn algorithms(config: &Config, ranks: usize, place: Place) -> Vec<Row> {
 }
 
 /// The choices for one collective as its size grows, such as `knomial; from 8K ring`.
-fn plan(config: &Config, collective: Collective, ranks: usize, place: Place) -> String {
+fn plan(
+    config: &Config,
+    collective: Collective,
+    ranks: usize,
+    place: Place,
+    level: Option<Level>,
+) -> String {
     let one_byte = || Blocks::single(Span { len: 1, ..Span::EMPTY });
     let call = Call {
         folds_once: config.reproducible,
         ..Call::moving(collective, 0, one_byte(), one_byte())
     };
-    let choose = |bytes| match config.algorithms.choose(collective, bytes, ranks, place) {
+    let flat = |bytes| match config.algorithms.choose(collective, bytes, ranks, place) {
         _ if place == Place::Network && config.algorithms.offloads(collective, bytes, ranks) => {
             Choice::Ucc
         }
         Choice::Messages(algorithm) => Choice::Messages(algorithm.fit_for(&call, ranks)),
         other => other,
     };
+    let choose = |bytes| {
+        let level = level.filter(|_| !call.folds_once);
+        let rails =
+            level.and_then(|it| config.algorithms.choose_rails(collective, bytes, ranks, it));
+        match (rails, flat(bytes)) {
+            (None, flat) => flat.to_string(),
+            (Some(rails), Choice::Ucc) => format!("{rails} with ucc between hosts"),
+            (Some(rails), _) if place == Place::Network => rails.to_string(),
+            (Some(rails), flat) => {
+                format!("{rails} if ranks span sockets, NUMA nodes or caches, else {flat}")
+            }
+        }
+    };
     let has_size = algo::agreed_bytes(&call, 1) > 0;
     let bounds = config.algorithms.bounds().into_iter().filter(|_| has_size);
     let mut steps: Vec<_> = [0].into_iter().chain(bounds).map(|it| (it, choose(it))).collect();
-    steps.dedup_by_key(|&mut (_, choice)| choice);
+    steps.dedup_by(|next, last| next.1 == last.1);
     let steps = steps.into_iter().map(|(bytes, choice)| match bytes {
-        0 => choice.to_string(),
+        0 => choice,
         _ => format!("from {} {choice}", show_size(bytes)),
     });
     steps.collect::<Vec<_>>().join("; ")

@@ -76,6 +76,17 @@ fn doctor_follows_the_rules_to_the_byte_and_the_rank() {
 }
 
 #[test]
+fn doctor_shows_where_a_call_runs_in_levels() {
+    let run = unisono(&[("UNISONO_ALGORITHMS", "allreduce=hierarchy")], "doctor").exits(0);
+    assert_eq!(run.row("on two hosts", "allreduce"), "hierarchy");
+    let on_one_host = "hierarchy if ranks span sockets, NUMA nodes or caches, else shared_memory";
+    assert_eq!(run.row("on one host", "allreduce"), on_one_host);
+    assert!(run.row("one rank a host", "allreduce").starts_with("knomial"));
+    let run = unisono(&[], "doctor").exits(0);
+    assert_eq!(run.row("on two hosts", "allreduce"), "hierarchy_leader; from 4K hierarchy");
+}
+
+#[test]
 fn doctor_knows_which_settings_change_the_choice() {
     let run = unisono(&[("UNISONO_TRANSPORT", "ucx"), ("UNISONO_REPRODUCIBLE", "yes")], "doctor");
     assert_eq!(run.exits(0).row("on one host", "reduce"), "linear");
