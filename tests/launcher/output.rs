@@ -1,7 +1,7 @@
 //! Passing the ranks' output on.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 
 use rustix::process::Signal;
 
@@ -41,6 +41,23 @@ fn labels_start_each_line() {
 fn a_progress_bar_shows_at_once() {
     let mut launched = start(&mut job("-n 1", r"printf '50%%\r'; idle"));
     assert_eq!(read_until(launched.child.stdout.as_mut().unwrap(), "\r"), "50%\r");
+}
+
+#[test]
+fn a_prompt_shows_before_it_is_answered() {
+    let mut launched = start(&mut job("-n 1", "printf 'name? '; read name; echo hello $name"));
+    assert_eq!(read_until(launched.child.stdout.as_mut().unwrap(), "? "), "name? ");
+    launched.child.stdin.as_ref().unwrap().write_all(b"you\n").unwrap();
+    assert_eq!(launched.end().stdout, b"hello you\n");
+}
+
+#[test]
+fn a_prompt_does_not_hold_other_ranks_output_back_for_good() {
+    let script = "if [ $RANK = 0 ]; then printf 'name? '; else hold; echo news; fi; idle";
+    let mut launched = start(&mut job("-n 2", script));
+    read_until(launched.child.stdout.as_mut().unwrap(), "? ");
+    let _fifo = launched.release();
+    assert_eq!(launched.lines(2), ["", "news"]);
 }
 
 #[test]
