@@ -40,6 +40,20 @@ fn nohup_is_honoured() {
 }
 
 #[test]
+fn a_parent_may_leave_sigchld_ignored_or_signals_blocked() {
+    for option in ["--ignore-signal=CHLD", "--block-signal"] {
+        let run = |script| start(&mut shell(&format!("exec env {option} $0 run -n 2 -- {script}")));
+        let ended = run("sleep 0.1").end();
+        assert_eq!((ended.status, &*ended.stderr), (0, ""), "{option}");
+        assert_eq!(run("sh -c 'exit 3'").end().status, 3, "{option}");
+        let mut launched = run("sh -c 'echo; exec sleep 600'");
+        launched.lines(2);
+        launched.signal(Signal::TERM);
+        assert_eq!(launched.status(), 143, "{option}");
+    }
+}
+
+#[test]
 fn the_job_is_suspended_and_resumed_as_one() {
     let mut launched = start(&mut job("-n 2", "echo $$; exec sleep 600"));
     let mut pids = launched.pids(2);

@@ -14,6 +14,11 @@ pub const USER: [Signal; 2] = [Signal::USR1, Signal::USR2];
 /// Catches the signals that are meant for the ranks, for the rest of this process's life.
 pub fn listen() -> io::Result<impl Stream<Item = Signal> + Unpin> {
     let mut streams = Vec::new();
+    // The parent may have left SIGCHLD ignored, and the kernel would then discard children's statuses.
+    if action(Signal::CHILD).sa_sigaction == libc::SIG_IGN {
+        // SAFETY: the default action runs no code here.
+        unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+    }
     for kind in ENDING.into_iter().chain(USER).chain([Signal::TSTP]) {
         // Under `nohup`, SIGHUP stays ignored, and the ranks inherit that.
         if kind == Signal::HUP && action(kind).sa_sigaction == libc::SIG_IGN {
@@ -22,7 +27,18 @@ pub fn listen() -> io::Result<impl Stream<Item = Signal> + Unpin> {
         let mut caught = signal(SignalKind::from_raw(kind.as_raw()))?;
         streams.push(stream::poll_fn(move |context| caught.poll_recv(context).map(|_| Some(kind))));
     }
+    unblock_all();
     Ok(stream::select_all(streams))
+}
+
+/// A signal that the parent left blocked would never arrive, here or in the ranks.
+fn unblock_all() {
+    // SAFETY: all zeroes is a valid set, and the mask is this thread's own.
+    unsafe {
+        let mut none = mem::zeroed();
+        libc::sigemptyset(&mut none);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &none, ptr::null_mut());
+    }
 }
 
 /// Stops this process as Ctrl-Z would have, and returns when it is continued.
