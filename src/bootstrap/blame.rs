@@ -1,17 +1,29 @@
-//! A hint to `unisono run`, which cannot tell a rank that fails by itself from one that follows.
+//! Hints to `unisono run`, which cannot see from outside what has become of a rank's team.
 
 use std::os::unix::net::UnixDatagram;
 
 use super::Card;
-use super::launcher_address::launcher_address;
+use super::launcher_address::{RUN_RESTARTS, launcher_address};
+use crate::sys::variable;
 
 /// Says that this rank's team has failed because of `culprit`. Under other launchers nobody listens.
 pub(crate) fn blame(own: &Card, culprit: &Card) {
-    let Some((launcher, proof)) = launcher_address(&own.job) else { return };
+    send(&own.job, &format!(" {} {}", own.rank, culprit.rank));
+}
+
+/// Says that all ranks have met, so that a rank which is started again from now on has to join.
+pub(crate) fn announce_team() {
+    if let Some(id) = variable(RUN_RESTARTS) {
+        send(&id, "");
+    }
+}
+
+fn send(id: &str, text: &str) {
+    let Some((launcher, proof)) = launcher_address(id) else { return };
     let send = || {
         let socket = UnixDatagram::unbound()?;
         socket.set_nonblocking(true)?;
-        socket.send_to_addr(format!("{proof} {} {}", own.rank, culprit.rank).as_bytes(), &launcher)
+        socket.send_to_addr(format!("{proof}{text}").as_bytes(), &launcher)
     };
     let _ = send();
 }

@@ -16,7 +16,7 @@ use tokio::time::sleep;
 
 use super::greeting::{Credentials, Side, greet};
 use super::socket::is_shortage;
-use super::{Card, Socket};
+use super::{Card, Launch, Socket};
 use crate::sys::{Private, digest};
 
 /// The most visitors that may be mid-greeting. One more turns the oldest away, so silent strangers
@@ -63,6 +63,13 @@ impl Address {
 
     pub(super) fn of_job(job: &str) -> Address {
         Address::Unix(format!("{}job/{:016x}", Address::prefix(), digest::chain(0, job)))
+    }
+
+    /// Where the process that has a launch's rank listens, so that no other takes the same rank.
+    pub fn of_launched_rank(launch: &Launch) -> Address {
+        let Launch { job, rendezvous, id, rank, size, .. } = launch;
+        let key = digest::chain(0, (job, rendezvous, id, rank, size));
+        Address::Unix(format!("{}taken/{key:016x}", Address::prefix()))
     }
 
     fn credentials(&self) -> Option<&Credentials> {

@@ -1,12 +1,15 @@
 //! Reading a rank's place in its job from the variables that launchers set.
 
-use super::socket::peer_of;
+use super::launch_id::{LaunchId, enclosing, is_unisono_run};
+use super::launcher_address::{RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS};
+use super::launchers::{Environment, Launcher, MPICH, TORCHRUN};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::sys::variable;
 
 /// The most ranks in a job.
 pub(crate) const MOST_RANKS: usize = 1 << 16;
+/// The name of a job that has a rendezvous and no name. Its [`LaunchId`] tells it from others.
+const UNNAMED: &str = "default";
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Launch {
@@ -17,85 +20,56 @@ pub(crate) struct Launch {
     pub rendezvous: Option<String>,
     /// Whether the launcher says that it does.
     pub spans_machines: bool,
-}
-
-struct Launcher {
-    name: &'static str,
-    rank: &'static str,
-    size: &'static str,
-    /// The number of ranks on this machine.
-    local_size: &'static str,
-    /// Together these tell a job from the others on a machine.
-    job: &'static [&'static str],
-}
-
-/// Innermost first, since torchrun and mpirun are often started by srun.
-const LAUNCHERS: [Launcher; 4] = [
-    Launcher {
-        name: "unisono run or torchrun",
-        rank: "RANK",
-        size: "WORLD_SIZE",
-        local_size: "LOCAL_WORLD_SIZE",
-        job: &["MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
-    },
-    Launcher {
-        name: "Open MPI",
-        rank: "OMPI_COMM_WORLD_RANK",
-        size: "OMPI_COMM_WORLD_SIZE",
-        local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
-        job: &["PMIX_NAMESPACE"],
-    },
-    Launcher {
-        name: "MPICH",
-        rank: "PMI_RANK",
-        size: "PMI_SIZE",
-        local_size: "MPI_LOCALNRANKS",
-        job: &[],
-    },
-    // A batch script has SLURM_PROCID and SLURM_NTASKS too, but is not a step of srun's.
-    Launcher {
-        name: "srun",
-        rank: "SLURM_PROCID",
-        size: "SLURM_STEP_NUM_TASKS",
-        local_size: "",
-        job: &[],
-    },
-];
-
-impl Launcher {
-    /// Batch scripts written for PyTorch export `WORLD_SIZE` and leave the rank to srun, so a
-    /// launcher that gives both comes first.
-    fn find(variable: impl Fn(&str) -> Option<String>) -> Option<&'static Launcher> {
-        let sized = LAUNCHERS.iter().filter(|launcher| variable(launcher.size).is_some());
-        sized.min_by_key(|launcher| variable(launcher.rank).is_none())
-    }
+    pub id: LaunchId,
+    /// Whether this process joins a running team.
+    pub joins: bool,
+    /// Whether the rank is this process's alone. A newcomer that is not a launcher's replacement may
+    /// have inherited any rank.
+    pub owns_rank: bool,
+    /// Whether the launcher starts this rank again if it fails.
+    pub is_restartable: bool,
+    /// Lists the variables if another launcher may be the innermost, which would explain a failure.
+    pub conflict: Option<String>,
 }
 
 impl Launch {
     pub fn from_env(config: &Config) -> Result<Launch> {
-        Launch::read(config, variable)
+        Launch::read(config, &Environment::of_this_process())
     }
 
-    fn read(config: &Config, variable: impl Fn(&str) -> Option<String>) -> Result<Launch> {
-        let number = |name: &str| {
-            let text = variable(name)?;
-            let problem =
-                || Error::config(name, format!("cannot use {text:?}: write a whole number"));
-            Some(text.parse::<usize>().map_err(|_| problem()))
-        };
-        let Some(launcher) = Launcher::find(&variable) else {
-            if variable("RANK").is_some() {
+    fn read(config: &Config, environment: &Environment) -> Result<Launch> {
+        let Some(launcher) = environment.innermost() else {
+            if environment.has("RANK") {
                 return Err(Error::config(
                     "WORLD_SIZE",
                     "it is not set, though RANK is. Set both or neither",
                 ));
             }
-            if let Some(name) = sizeless(&variable) {
+            if let Some(name) = environment.sizeless() {
                 let problem = "this launcher does not say how many ranks there are. Use mpiexec \
                                without -pmi-port, or set RANK, WORLD_SIZE and UNISONO_JOB";
                 return Err(Error::config(name, problem));
             }
             return Ok(Launch::alone(config));
+        };
+        let conflict = environment.conflict_with(launcher);
+        match (Launch::under(launcher, config, environment), conflict) {
+            // Wrong variables keep a larger team from forming, but teams of one would go unnoticed.
+            (Ok(Launch { size: 1, joins: false, .. }), Some(conflict)) => {
+                Err(Error::config(launcher.size, conflict))
+            }
+            (Ok(launch), conflict) => Ok(Launch { conflict, ..launch }),
+            (Err(error), conflict) => Err(explained(error, conflict.as_deref())),
+        }
+    }
+
+    fn under(launcher: &Launcher, config: &Config, environment: &Environment) -> Result<Launch> {
+        let variable = |name: &str| environment.get(name);
+        let number = |name: &str| {
+            let text = variable(name)?;
+            let problem =
+                || Error::config(name, format!("cannot use {text:?}: write a whole number"));
+            Some(text.parse::<usize>().map_err(|_| problem()))
         };
         let unset = || {
             Err(Error::config(launcher.rank, format!("it is not set, though {} is", launcher.size)))
@@ -120,45 +94,87 @@ impl Launch {
             }
         };
 
-        let names = launcher.job.iter().chain(&["SLURM_JOB_ID", "SLURM_STEP_ID"]);
-        // Under a launcher that it started in turn, the descriptor is closed or another's.
-        let server = (launcher.rank == "PMI_RANK").then(|| pmi_server(&variable)).flatten();
-        let parts: Vec<_> = names.filter_map(|name| variable(name)).chain(server).collect();
-        let job = match (config.job.clone(), &rendezvous) {
-            (Some(job), _) => job,
-            (None, Some(_)) => "default".into(),
-            (None, None) if size == 1 => Launch::alone(config).job,
-            (None, None) if !parts.is_empty() => parts.join("-"),
-            (None, None) => {
-                let problem = "nothing tells this job from others. Start it with `unisono run`, \
-                               or set this to a name that only its ranks share";
-                return Err(Error::config("UNISONO_JOB", problem));
-            }
+        let is_unisono_run = is_unisono_run(environment, launcher);
+        let from_unisono_run = |name| variable(name).filter(|_| is_unisono_run);
+        // An outer `unisono run` has set UNISONO_JOB for its own ranks, and not for an inner launcher's.
+        let is_inherited = !is_unisono_run && !config.join && config.job == variable(RUN_ID);
+        let name = config.job.clone().filter(|_| !is_inherited);
+        let is_replacement = from_unisono_run(RUN_REPLACEMENT).is_some();
+        let owns_rank = !config.join || is_replacement;
+        let id = match name.is_none() && owns_rank {
+            true => LaunchId::read(environment, launcher, size),
+            false => LaunchId::default(),
         };
-        Ok(Launch { rank, size, job, rendezvous, spans_machines })
+        // A program that starts from `Config::default` has not read UNISONO_JOIN.
+        let joins = config.join || (is_replacement && name.is_none());
+        let job = name
+            .or_else(|| rendezvous.as_ref().map(|_| UNNAMED.into()))
+            .or_else(|| from_unisono_run(RUN_ID))
+            .or_else(|| (size == 1).then(random_name))
+            .or_else(|| name_on_one_host(environment, launcher, size));
+        let Some(job) = job else {
+            let problem = "nothing tells this job from others. Start it with `unisono run`, \
+                           or set this to a name that only its ranks share";
+            return Err(Error::config("UNISONO_JOB", problem));
+        };
+        let is_restartable = from_unisono_run(RUN_RESTARTS).is_some();
+        Ok(Launch {
+            rank,
+            size,
+            job,
+            rendezvous,
+            spans_machines,
+            id,
+            joins,
+            owns_rank,
+            is_restartable,
+            conflict: None,
+        })
     }
 
-    /// A team of one.
+    /// A team of one, or a newcomer that was started by hand.
     fn alone(config: &Config) -> Launch {
-        let random = || format!("{:x}", u64::from_ne_bytes(crate::sys::random()));
+        let rendezvous = config.rendezvous.clone().filter(|_| config.join);
+        let unnamed = || if rendezvous.is_some() { UNNAMED.into() } else { random_name() };
         Launch {
             rank: 0,
             size: 1,
-            job: config.job.clone().unwrap_or_else(random),
-            rendezvous: None,
+            job: config.job.clone().unwrap_or_else(unnamed),
+            rendezvous,
             spans_machines: false,
+            id: LaunchId::default(),
+            joins: config.join,
+            owns_rank: !config.join,
+            is_restartable: false,
+            conflict: None,
         }
     }
 }
 
-/// The name of the launcher that started this process, or `None` if it was started alone.
-///
-/// A program can use it to start ranks of its own, or to fall back on [`Comm::local`].
-///
-/// [`Comm::local`]: crate::Comm::local
-pub fn launcher() -> Option<&'static str> {
-    let unusable = || sizeless(variable).map(|_| "a launcher that gives no size");
-    Launcher::find(variable).map(|it| it.name).or_else(unusable)
+/// Adds a [`Launch::conflict`] to an error that it may have caused.
+pub(crate) fn explained(error: Error, conflict: Option<&str>) -> Error {
+    match (&error, conflict) {
+        (Error::Config { .. } | Error::Timeout { .. }, Some(conflict)) => {
+            Error::config("RANK", format!("{conflict}. Connecting by the former failed: {error}"))
+        }
+        _ => error,
+    }
+}
+
+fn random_name() -> String {
+    format!("{:x}", u64::from_ne_bytes(crate::sys::random()))
+}
+
+/// On one host the ranks find each other by the job's name, so it holds all that they have alike.
+fn name_on_one_host(environment: &Environment, inner: &Launcher, size: usize) -> Option<String> {
+    let launchers = [vec![inner], enclosing(environment, inner, size)].concat();
+    let ids = launchers.iter().flat_map(|it| it.ids).copied().filter(|it| !it.starts_with("SLURM"));
+    let attempt = (*inner == TORCHRUN).then_some("TORCHELASTIC_RESTART_COUNT");
+    let names = ids.chain(attempt).chain(["SLURM_JOB_ID", "SLURM_STEP_ID"]);
+    let proxy = launchers.contains(&&MPICH).then(|| environment.pmi_proxy()).flatten();
+    let parts =
+        names.filter_map(|it| environment.get(it)).chain(proxy.map(|it| format!("pmi{it}")));
+    Some(Vec::from_iter(parts).join("-")).filter(|name| !name.is_empty())
 }
 
 /// The rendezvous that `MASTER_ADDR` and `MASTER_PORT` give. torchrun's own store holds that port.
@@ -174,23 +190,12 @@ fn beside_store(host: &str, port: usize) -> Result<String> {
     })
 }
 
-/// The variable that shows this to be one of several ranks, which would otherwise each go on alone.
-fn sizeless(variable: impl Fn(&str) -> Option<String>) -> Option<&'static str> {
-    ["PMI_ID", "PMIX_RANK"].into_iter().find(|name| variable(name).is_some_and(|rank| rank != "0"))
-}
-
 pub(crate) fn check_place(rank: usize, size: usize) -> Result<(), String> {
     match size {
         1..=MOST_RANKS if rank < size => Ok(()),
         1..=MOST_RANKS => Err(format!("there is no rank {rank} among {size}. Ranks count from 0")),
         _ => Err(format!("a job has 1 to {MOST_RANKS} ranks, not {size}")),
     }
-}
-
-/// MPICH's launcher names no job, but one process of its own is at the other end of each `PMI_FD`.
-fn pmi_server(variable: impl Fn(&str) -> Option<String>) -> Option<String> {
-    let server = peer_of(variable("PMI_FD")?.parse().ok()?).ok()?.pid;
-    (server != 0).then(|| format!("pmi{server}"))
 }
 
 #[cfg(test)]
@@ -201,7 +206,8 @@ mod tests {
         let pairs: Vec<_> =
             variables.split_whitespace().filter_map(|it| it.split_once('=')).collect();
         let variable = |name: &str| pairs.iter().find(|pair| pair.0 == name).map(|it| it.1.into());
-        Launch::read(&Config::default(), variable).map_err(|error| error.to_string())
+        let environment = Environment::new(&variable, Vec::new);
+        Launch::read(&Config::default(), &environment).map_err(|error| error.to_string())
     }
 
     #[test]
@@ -241,9 +247,10 @@ mod tests {
                 None,
             ),
         ] {
-            let (spans_machines, rendezvous) = (rendezvous.is_some(), rendezvous.map(Into::into));
-            let expected = Launch { rank, size, job: job.into(), rendezvous, spans_machines };
-            assert_eq!(read(&variables), Ok(expected));
+            let launch = read(&variables).unwrap();
+            assert_eq!((launch.rank, launch.size, &*launch.job), (rank, size, job));
+            assert_eq!(launch.rendezvous.as_deref(), rendezvous);
+            assert_eq!(launch.spans_machines, rendezvous.is_some());
         }
         assert_eq!(read("SLURM_PROCID=0 SLURM_NTASKS=8").unwrap().size, 1);
     }

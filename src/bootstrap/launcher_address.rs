@@ -1,7 +1,16 @@
-//! Where `unisono run` listens for hints from its ranks. The command compiles this file too.
+//! What `unisono run` and its ranks tell each other. The command compiles this file too.
+//!
+//! The variables are not settings, so their names lie outside `UNISONO_*`.
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
+
+/// Tells launches apart: the job's random name on one host, and a digest of the command on several.
+pub const RUN_ID: &str = "UNISONORUN_ID";
+/// Set if failed ranks are started again. A rank announces its team at this id's [`launcher_address`].
+pub const RUN_RESTARTS: &str = "UNISONORUN_RESTARTS";
+/// Set for a process that the launcher has started to join its job in place of a failed rank.
+pub const RUN_REPLACEMENT: &str = "UNISONORUN_REPLACEMENT";
 
 /// The address for `job`, and what a hint must start with. Anyone can see a socket's name, so that
 /// holds only half of the job's id, and the other half vouches for the sender.

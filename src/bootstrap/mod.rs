@@ -5,23 +5,28 @@
 //! and, by closing, the news of a death. Ranks on one machine use abstract Unix sockets, which
 //! leave no file behind; only a job on several machines opens a port.
 
+mod ancestors;
 mod blame;
 mod card;
 mod door;
 mod greeting;
 mod launch;
+mod launch_id;
 mod launcher_address;
+mod launchers;
 mod link;
 mod network;
 pub(crate) mod rendezvous;
 pub(crate) mod socket;
+pub(crate) mod timer;
 
-pub(crate) use blame::blame;
+pub(crate) use ancestors::ancestor_ids;
+pub(crate) use blame::{announce_team, blame};
 pub(crate) use card::{Card, Identity};
 pub(crate) use door::{Address, Door};
 pub(crate) use greeting::Credentials;
-pub use launch::launcher;
-pub(crate) use launch::{Launch, check_place};
+pub(crate) use launch::{Launch, check_place, explained};
+pub use launchers::launcher;
 pub(crate) use link::Link;
 pub(crate) use network::{
     Meeting, check_devices, is_written_as_loopback, require_named, require_network,

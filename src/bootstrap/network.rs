@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::path::Path;
 
+use super::launch_id::LaunchId;
 use super::{Address, Card, Credentials, Launch};
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -18,17 +19,23 @@ pub(crate) struct Meeting {
     listen_on: Option<IpAddr>,
     /// Ranks that exchanged cards by their own means have none.
     pub has_rendezvous: bool,
+    pub(super) launch: LaunchId,
+    /// Whether the launcher starts this rank again if it fails.
+    pub(super) is_restartable: bool,
 }
 
 impl Meeting {
     /// Looks the host up, which may block.
     pub fn of(launch: &Launch, config: &Config) -> Result<Meeting> {
+        let meeting = |address, listen_on| Meeting {
+            address,
+            listen_on,
+            has_rendezvous: true,
+            launch: launch.id.clone(),
+            is_restartable: launch.is_restartable,
+        };
         let Some(rendezvous) = &launch.rendezvous else {
-            return Ok(Meeting {
-                address: Address::of_job(&launch.job),
-                listen_on: None,
-                has_rendezvous: true,
-            });
+            return Ok(meeting(Address::of_job(&launch.job), None));
         };
         let unusable = |cause: String| {
             Error::config(
@@ -45,7 +52,7 @@ impl Meeting {
             require_named(config, [address.ip()])?;
         }
         let address = Address::Tcp(address, Credentials::new(config, &launch.job)?);
-        Ok(Meeting { address, listen_on: Some(listen_on), has_rendezvous: true })
+        Ok(meeting(address, Some(listen_on)))
     }
 
     /// For ranks that have each other's cards. `None` if they all share a machine.
@@ -56,7 +63,13 @@ impl Meeting {
         let ip = interface_address(config)?;
         let address =
             Address::Tcp((ip, 0).into(), Credentials::new(config, &cards[0].identity.to_string())?);
-        Ok(Some(Meeting { address, listen_on: Some(ip), has_rendezvous: false }))
+        Ok(Some(Meeting {
+            address,
+            listen_on: Some(ip),
+            has_rendezvous: false,
+            launch: LaunchId::default(),
+            is_restartable: false,
+        }))
     }
 
     /// The address on which to open a door to other machines, if there are any.

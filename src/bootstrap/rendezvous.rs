@@ -1,12 +1,15 @@
 //! The exchange of cards: one rank holds the rendezvous, and the others visit it.
 
+use std::collections::BTreeMap;
 use std::io::ErrorKind::{AddrInUse, ConnectionRefused, PermissionDenied};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
+use super::launch_id::LaunchId;
 use super::socket::is_shortage;
+use super::timer::{expiry, timeout};
 use super::{Card, Door, Meeting, Socket};
 use crate::error::{Error, Result};
 
@@ -27,37 +30,60 @@ type Answer = Result<Option<Roster>>;
 struct Arrival {
     card: Card,
     is_newcomer: bool,
+    launch: LaunchId,
+    is_restartable: bool,
 }
 
 /// Ranks that have come and wait for their answer.
 #[derive(Default)]
 pub(crate) struct Visitors {
     pub cards: Vec<Card>,
-    sockets: Vec<Socket>,
+    connections: Vec<Connection>,
+}
+
+struct Connection {
+    socket: Socket,
+    is_restartable: bool,
 }
 
 impl Visitors {
     pub async fn answer(self, answer: &Answer, patience: Duration) {
         // One that has gone meanwhile is missed when the ranks link up.
-        let sends = self.sockets.iter().map(|socket| timeout(patience, socket.send(answer)));
+        let sends = self.connections.iter().map(|it| timeout(patience, it.socket.send(answer)));
         futures::future::join_all(sends).await;
     }
 
-    /// Takes in the next rank that has come for this kind of rendezvous. The others will call again.
-    async fn admit(&mut self, door: &mut Door<Arrival>, newcomers: bool) -> Result<&Card> {
+    /// Takes in the next rank that has come for this kind of rendezvous. A rank of another launch is
+    /// refused, and the others will call again.
+    async fn admit(
+        &mut self,
+        door: &mut Door<Arrival>,
+        launch: &LaunchId,
+        newcomers: bool,
+    ) -> Result<&Card> {
         loop {
             let visit = door
                 .next()
                 .await
                 .map_err(|error| Error::system("holding the rendezvous", error))?;
-            let Arrival { mut card, is_newcomer } = visit.request;
-            if is_newcomer == newcomers {
+            let Arrival { mut card, is_newcomer, launch: theirs, is_restartable } = visit.request;
+            if let Err(refusal) = launch.check(&theirs) {
+                // The message fits in the empty socket, so the caller cannot hold the job up.
+                let _ = visit.socket.send(&Answer::Err(refusal)).await;
+            } else if is_newcomer == newcomers {
                 card.ip =
                     visit.from.map(|from| from.ip().to_canonical()).filter(|ip| !ip.is_loopback());
-                self.sockets.push(visit.socket);
+                self.connections.push(Connection { socket: visit.socket, is_restartable });
                 return Ok(self.cards.push_mut(card));
             }
         }
+    }
+
+    /// Forgets the ranks that have died while they waited, and that their launcher starts again.
+    fn forget_restarted(&mut self) {
+        let all = self.cards.drain(..).zip(self.connections.drain(..));
+        (self.cards, self.connections) =
+            all.filter(|(_, it)| !(it.is_restartable && it.socket.is_closed())).unzip();
     }
 }
 
@@ -69,27 +95,28 @@ pub(crate) async fn meet(meeting: &Meeting, card: &Card, patience: Duration) -> 
     if card.rank != 0 {
         return visit(meeting, card, false, patience).await;
     }
-    let start = Instant::now();
-    let door = loop {
-        let error = match Door::open(&meeting.holding()) {
-            Ok(door) => break door,
-            Err(error) => error,
-        };
-        let Some(left) =
-            patience.checked_sub(start.elapsed()).filter(|_| error.kind() == AddrInUse)
-        else {
-            return Err(Error::system(format_args!("listening on {}", meeting.holding()), error));
-        };
-        match timeout(left, meeting.address.dial()).await {
-            // Some program's outgoing connection has the port, and may soon be done.
-            Ok(Err(error)) if error.kind() == ConnectionRefused => sleep(LONGEST_PAUSE).await,
-            Err(_) => {}
-            // If it is another rank 0, that one will tell both.
-            Ok(_) => return visit(meeting, card, false, patience).await,
+    let failed = |error| Error::system(format_args!("listening on {}", meeting.holding()), error);
+    let opening = async {
+        loop {
+            match Door::open(&meeting.holding()) {
+                Err(error) if error.kind() == AddrInUse => {}
+                opened => return opened.map(Some),
+            }
+            match meeting.address.dial().await {
+                // Some program's outgoing connection has the port, and may soon be done.
+                Err(error) if error.kind() == ConnectionRefused => sleep(LONGEST_PAUSE).await,
+                _ => return Ok(None),
+            }
         }
     };
+    let in_use = |_| Err(rustix::io::Errno::ADDRINUSE.into());
+    let Some(door) = timeout(patience, opening).await.unwrap_or_else(in_use).map_err(failed)?
+    else {
+        // If another rank 0 holds the rendezvous, that one will say what is wrong.
+        return visit(meeting, card, false, patience).await;
+    };
     let mut visitors = Visitors::default();
-    let roster = gather(door, card, &mut visitors, patience).await;
+    let roster = gather(door, &meeting.launch, card, &mut visitors, patience).await;
     visitors.answer(&roster.as_ref().map(|_| None).map_err(Error::clone), patience).await;
     roster.map(Some)
 }
@@ -97,18 +124,18 @@ pub(crate) async fn meet(meeting: &Meeting, card: &Card, patience: Duration) -> 
 /// Closes the door before anyone is answered, so that the address is free for the next team.
 async fn gather(
     mut door: Door<Arrival>,
+    launch: &LaunchId,
     own: &Card,
     visitors: &mut Visitors,
     patience: Duration,
 ) -> Result<Roster> {
-    let mut cards = vec![None; own.size];
-    cards[0] = Some(own.clone());
-    let mut expiry = std::pin::pin!(sleep(patience));
-    for _ in 1..own.size {
+    let mut cards = BTreeMap::from([(0, own.clone())]);
+    let mut expiry = std::pin::pin!(expiry(patience));
+    while cards.len() < own.size {
         let card = tokio::select! {
-            card = visitors.admit(&mut door, false) => card?,
+            card = visitors.admit(&mut door, launch, false) => card?,
             () = &mut expiry => {
-                return Err(late((0..own.size).filter(|&rank| cards[rank].is_none()).collect(), patience));
+                return Err(late((0..own.size).filter(|it| !cards.contains_key(it)).collect(), patience));
             }
         };
         let Card { rank, size, .. } = *card;
@@ -116,16 +143,28 @@ async fn gather(
             let problem = format!("it is {} on rank 0 but {size} on rank {rank}", own.size);
             return Err(Error::config("WORLD_SIZE", problem));
         }
-        if let Some(twin) = cards[rank].replace(card.clone()) {
+        if cards.insert(rank, card.clone()).is_some() || cards.len() == own.size {
+            visitors.forget_restarted();
+            cards = by_rank([own].into_iter().chain(&visitors.cards))?;
+        }
+    }
+    let cards = Vec::from_iter(cards.into_values());
+    Card::check_terms(&cards)?;
+    Ok(Roster { team: own.identity, cards })
+}
+
+/// Fails if two processes claim one rank.
+fn by_rank<'a>(cards: impl Iterator<Item = &'a Card>) -> Result<BTreeMap<usize, Card>> {
+    let mut ranks = BTreeMap::new();
+    for card @ Card { rank, .. } in cards {
+        if let Some(twin) = ranks.insert(*rank, card.clone()) {
             let [one, other] =
                 [&twin, card].map(|it| format!("process {} on {}", it.pid, it.hostname));
             let problem = format!("both {one} and {other} claim rank {rank}. Give each its own");
             return Err(Error::config("RANK", problem));
         }
     }
-    let cards: Vec<_> = cards.into_iter().flatten().collect();
-    Card::check_terms(&cards)?;
-    Ok(Roster { team: own.identity, cards })
+    Ok(ranks)
 }
 
 /// Holds the rendezvous again, until `most` newcomers have come or `patience` has run out.
@@ -138,15 +177,17 @@ pub(crate) async fn receive_newcomers(
     let listening =
         |error| Error::system(format_args!("listening on {}", meeting.holding()), error);
     let mut door = Door::open(&meeting.holding()).map_err(listening)?;
-    let (mut admitted, mut expiry) = (Visitors::default(), std::pin::pin!(sleep(patience)));
+    let (mut admitted, mut expiry) = (Visitors::default(), std::pin::pin!(expiry(patience)));
     while admitted.cards.len() < most {
         let card = tokio::select! {
-            card = admitted.admit(&mut door, true) => card?,
+            card = admitted.admit(&mut door, &meeting.launch, true) => card?,
             () = &mut expiry => break,
         };
         if let Err(error) = Card::check_terms(&[own.clone(), card.clone()]) {
-            let refused =
-                Visitors { sockets: Vec::from_iter(admitted.sockets.pop()), cards: Vec::new() };
+            let refused = Visitors {
+                connections: Vec::from_iter(admitted.connections.pop()),
+                cards: Vec::new(),
+            };
             admitted.cards.pop();
             refused.answer(&Err(error), patience).await;
         }
@@ -161,24 +202,31 @@ pub(crate) async fn visit(
     is_newcomer: bool,
     patience: Duration,
 ) -> Answer {
-    let (start, arrival) = (Instant::now(), Arrival { card: card.clone(), is_newcomer });
-    while let Some(left) = patience.checked_sub(start.elapsed()) {
-        match timeout(left, meeting.address.dial()).await {
-            Ok(Ok(socket)) => {
+    let (launch, is_restartable) = (meeting.launch.clone(), meeting.is_restartable);
+    let arrival = Arrival { card: card.clone(), is_newcomer, launch, is_restartable };
+    let (start, mut expiry) = (Instant::now(), std::pin::pin!(expiry(patience)));
+    loop {
+        let dialled = tokio::select! {
+            biased;
+            () = &mut expiry => break,
+            dialled = meeting.address.dial() => dialled,
+        };
+        match dialled {
+            Ok(socket) => {
                 // The holder's own patience began earlier, so it answers first, with the names.
                 let answer = async { socket.send(&arrival).await.and(socket.receive().await) };
-                if let Ok(Ok(answer)) =
-                    timeout(patience.saturating_add(Duration::from_secs(1)), answer).await
-                {
-                    return answer;
+                match timeout(patience.saturating_add(Duration::from_secs(1)), answer).await {
+                    Ok(Ok(answer)) => return answer,
+                    Ok(Err(_)) => {}
+                    Err(_) => break,
                 }
             }
-            Ok(Err(error)) if error.kind() == PermissionDenied || is_shortage(&error) => {
+            Err(error) if error.kind() == PermissionDenied || is_shortage(&error) => {
                 let operation =
                     format_args!("connecting rank {} to {}", card.rank, meeting.address);
                 return Err(Error::system(operation, error));
             }
-            _ => {}
+            Err(_) => {}
         }
         sleep((start.elapsed() / 4).min(LONGEST_PAUSE)).await;
     }

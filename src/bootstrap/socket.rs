@@ -55,6 +55,14 @@ impl Socket {
         Ok(())
     }
 
+    /// Whether the other end has closed the connection, and all that it sent has been read.
+    pub(super) fn is_closed(&self) -> bool {
+        match net::recv(&self.0, &mut [0; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+            Ok((_, length)) => length == 0,
+            Err(error) => error != rustix::io::Errno::AGAIN,
+        }
+    }
+
     pub(super) fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
         Ok(net::send(&self.0, bytes, SendFlags::NOSIGNAL)?)
     }

@@ -4,13 +4,15 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use tokio::sync::mpsc;
-use tokio::time::timeout;
 
 use super::Comm;
-use super::doors::{keep_door, spread_roster};
+use super::doors::{claim_rank, keep_door, spread_roster};
 use super::linking::{link_up, on_helper};
 use crate::bootstrap::rendezvous::{self, Roster};
-use crate::bootstrap::{Address, Card, Launch, Meeting, check_place, require_network};
+use crate::bootstrap::timer::timeout;
+use crate::bootstrap::{
+    Address, Card, Launch, Meeting, announce_team, check_place, explained, require_network,
+};
 use crate::config::{Config, TransportChoice};
 use crate::engine::Engine;
 use crate::engine::helper::Helper;
@@ -29,8 +31,9 @@ impl Comm {
     /// that was started alone is a team of one.
     ///
     /// # Errors
-    /// [`Error::Config`] for a bad setting, [`Error::Unavailable`] if UCX is needed and absent, and
-    /// [`Error::Timeout`] with the ranks that have not come within [`Config::timeout`].
+    /// [`Error::Config`] for a bad setting, if another job holds the rendezvous, or if another process
+    /// has this rank, as a program that a rank starts finds. [`Error::Unavailable`] if UCX is needed
+    /// and absent. [`Error::Timeout`] with the ranks that have not come within [`Config::timeout`].
     ///
     /// # Dropping
     /// Dropping the future gives up, and the other ranks get an error.
@@ -42,17 +45,27 @@ impl Comm {
     /// still come from the launcher.
     pub async fn connect(config: Config) -> Result<Comm> {
         let launch = Launch::from_env(&config)?;
+        let conflict = launch.conflict.clone();
+        Comm::connect_as(launch, config).await.map_err(|it| explained(it, conflict.as_deref()))
+    }
+
+    async fn connect_as(launch: Launch, config: Config) -> Result<Comm> {
         let meeting = Meeting::of(&launch, &config)?;
-        let Config { timeout, deadline, join, .. } = config;
+        let (timeout, deadline, join) = (config.timeout, config.deadline, launch.joins);
         if join && launch.size == 1 && config.job.is_none() && launch.rendezvous.is_none() {
             let problem =
                 "there is no job to join. Set UNISONO_JOB or UNISONO_RENDEZVOUS as it has them";
             return Err(Error::config("UNISONO_JOIN", problem));
         }
-        let newborn =
-            Newborn::new(Config { job: Some(launch.job), ..config }, launch.rank, launch.size)?;
+        let claim =
+            (launch.owns_rank && launch.size > 1).then(|| Address::of_launched_rank(&launch));
+        let config = Config { job: Some(launch.job), join, ..config };
+        let newborn = Newborn::new(config, launch.rank, launch.size)?;
         let card = newborn.open_doors(Some(&meeting))?;
         let roster = on_helper(&newborn.engine.lock().state, async move |engine| {
+            if let Some(address) = claim {
+                claim_rank(&engine, &address).await?;
+            }
             let roster = match join {
                 true => rendezvous::visit(&meeting, &card, true, deadline).await?,
                 false => rendezvous::meet(&meeting, &card, timeout).await?,
@@ -251,6 +264,7 @@ impl Newborn {
     }
 
     async fn link_up(self, roster: Roster, joins: bool) -> Result<Comm> {
+        announce_team();
         let linking = self.engine.update(|world| {
             let towards = world.meeting.borrow().as_ref().and_then(Meeting::ip);
             require_network(&world.config, &roster.cards, towards)?;

@@ -7,19 +7,22 @@ use std::time::Duration;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::{calling, linking};
 use crate::bootstrap::rendezvous::{Roster, late};
-use crate::bootstrap::{Address, Card, Door, Identity, Socket};
+use crate::bootstrap::timer::timeout;
+use crate::bootstrap::{Address, Card, Door, Identity, Socket, ancestor_ids};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::team::World;
+use crate::team::{Report, World};
 
 pub(super) type Shared = Arc<Engine<World>>;
 
 /// To how many ranks each passes the roster on.
 const HEIRS: usize = 8;
+/// How long the process that has a rank gets to say so.
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What a visitor to a rank's door wants.
 #[derive(Serialize, Deserialize)]
@@ -37,9 +40,59 @@ pub(super) enum Request {
 
 /// Opens a door, and answers it for as long as the world lasts. Returns its port, if it has one.
 pub(super) fn keep_door(engine: &Shared, address: &Address) -> Result<Option<u16>> {
-    let mut door = Door::open(address)
+    let door = Door::open(address)
         .map_err(|error| Error::system(format_args!("listening on {address}"), error))?;
-    let (port, engine_for_door) = (door.port(), engine.clone());
+    let port = door.port();
+    serve(engine, door);
+    Ok(port)
+}
+
+/// Marks this process's rank as taken by listening at `address`, for as long as the world lasts.
+///
+/// A program that a rank starts inherits the rank's variables. At the rendezvous it would wait in vain,
+/// or fail the job as a second claim to the rank, so it is refused here. An unrelated process that
+/// comes before the team has formed does go on to the rendezvous: the two may belong to jobs that
+/// nothing tells apart, and then neither must form. The same process may connect again.
+pub(super) async fn claim_rank(engine: &Shared, address: &Address) -> Result<()> {
+    let owner = async {
+        loop {
+            match Door::open(address) {
+                Ok(door) => serve(engine, door),
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                    if let Ok(report) = ask_for_report(address).await {
+                        return Ok(Some(report));
+                    }
+                    // The owner is ending, and its address is about to be free.
+                    sleep(Duration::from_millis(2)).await;
+                    continue;
+                }
+                Err(error) => {
+                    return Err(Error::system(format_args!("listening on {address}"), error));
+                }
+            }
+            return Ok(None);
+        }
+    };
+    let owner = timeout(CLAIM_TIMEOUT, owner).await.unwrap_or(Ok(None))?;
+    let Some(Report { card: Card { rank, pid, .. }, teams, .. }) = owner else { return Ok(()) };
+    if pid == std::process::id() || (teams.is_empty() && ancestor_ids().all(|it| it != pid)) {
+        return Ok(());
+    }
+    let problem = format!(
+        "rank {rank} is taken by process {pid}, whose launcher's variables this process has too. \
+         Start it without them, use `Comm::local`, or give its job another name in UNISONO_JOB"
+    );
+    Err(Error::config("RANK", problem))
+}
+
+pub(super) async fn ask_for_report(address: &Address) -> io::Result<Report> {
+    let socket = address.dial().await?;
+    socket.send(&Request::Report).await?;
+    socket.receive().await
+}
+
+fn serve(engine: &Shared, mut door: Door<Request>) {
+    let engine_for_door = engine.clone();
     engine.lock().state.spawn(async move {
         let engine = engine_for_door;
         loop {
@@ -58,7 +111,6 @@ pub(super) fn keep_door(engine: &Shared, address: &Address) -> Result<Option<u16
             }
         }
     });
-    Ok(port)
 }
 
 async fn answer(engine: Shared, socket: Socket, request: Request) {

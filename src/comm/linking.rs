@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use futures::future::{RemoteHandle, try_join};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
-use tokio::time::timeout;
 
 use super::calling::start_caller;
 use super::doors::{Request, Shared, door_of};
 use crate::bootstrap::rendezvous::late;
 use crate::bootstrap::socket::is_shortage;
+use crate::bootstrap::timer::timeout;
 use crate::bootstrap::{Address, Card, Link, Socket};
 use crate::engine::Doorbell;
 use crate::error::{Error, Result};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::{FutureExt, StreamExt, stream};
 use tokio::time::timeout;
 
-use super::doors::Request;
+use super::doors::ask_for_report;
 use crate::bootstrap::Address;
 use crate::engine::helper::Helper;
 use crate::error::{Error, Result};
@@ -46,12 +46,7 @@ pub async fn status(job: Option<&str>) -> Result<Vec<JobStatus>> {
 
 /// A key for the door's job, and its rank's report if one comes. `None` if it is no rank's door now.
 async fn ask(door: Address) -> Option<(String, Option<Report>)> {
-    let asking = async {
-        let socket = door.dial().await?;
-        socket.send(&Request::Report).await?;
-        socket.receive().await
-    };
-    let report = timeout(PATIENCE, asking).await.ok().transpose().ok()?;
+    let report = timeout(PATIENCE, ask_for_report(&door)).await.ok().transpose().ok()?;
     Some((door.to_string().rsplit_once('/')?.0.into(), report))
 }
 

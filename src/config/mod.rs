@@ -58,7 +58,8 @@ pub struct Config {
     pub secret: Option<Secret>,
     /// `host:port` on rank 0's machine, where the ranks of a job on several machines meet.
     pub rendezvous: Option<String>,
-    /// Tells this job from others of the same user. Launchers provide it.
+    /// Tells this job from others of the same user. It replaces what launchers provide for that, so
+    /// ranks from different launches can form one job.
     pub job: Option<String>,
     /// Join a running team when it next [grows](crate::Comm::grow), instead of forming one.
     pub join: bool,

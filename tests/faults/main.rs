@@ -8,6 +8,8 @@ mod deaths;
 mod disagreements;
 mod growing;
 #[cfg(feature = "cli")]
+mod identity;
+#[cfg(feature = "cli")]
 mod inspecting;
 mod lateness;
 #[cfg(feature = "cli")]

@@ -1,4 +1,4 @@
-//! What ranks say about the cause of their failure. The library's `bootstrap::blame` sends it.
+//! What ranks say about their team and the cause of their failure. The library's `bootstrap::blame` sends it.
 
 use std::collections::HashMap;
 use std::io;
@@ -15,10 +15,8 @@ pub struct Blame {
 
 impl Blame {
     pub fn listen(job: &str) -> io::Result<Blame> {
-        let (address, proof) = launcher_address(job).expect("a job's id is long enough");
-        let socket = UnixDatagram::bind_addr(&address)?;
-        socket.set_nonblocking(true)?;
-        Ok(Blame { socket, proof: proof.into(), culprits: HashMap::new() })
+        let (socket, proof) = listen(job)?;
+        Ok(Blame { socket, proof, culprits: HashMap::new() })
     }
 
     /// Reads what has come.
@@ -39,4 +37,35 @@ impl Blame {
     pub fn laid_by(&self, rank: usize) -> Option<usize> {
         self.culprits.get(&rank).copied()
     }
+}
+
+/// Learns whether the ranks have met. Every rank says so, and would crowd out [`Blame`]'s messages if
+/// the two shared a socket.
+pub struct Formation {
+    socket: UnixDatagram,
+    proof: String,
+    has_formed: bool,
+}
+
+impl Formation {
+    pub fn listen(id: &str) -> io::Result<Formation> {
+        let (socket, proof) = listen(id)?;
+        Ok(Formation { socket, proof, has_formed: false })
+    }
+
+    pub fn has_formed(&mut self) -> bool {
+        let mut message = [0; 64];
+        while let Ok(len) = self.socket.recv(&mut message) {
+            self.has_formed |= message[..len] == *self.proof.as_bytes();
+        }
+        self.has_formed
+    }
+}
+
+/// The socket for `id`, and what a message must start with.
+fn listen(id: &str) -> io::Result<(UnixDatagram, String)> {
+    let (address, proof) = launcher_address(id).expect("an id is long enough");
+    let socket = UnixDatagram::bind_addr(&address)?;
+    socket.set_nonblocking(true)?;
+    Ok((socket, proof.into()))
 }

@@ -1,5 +1,7 @@
 //! Starting a rank: its environment, CPUs and descriptors.
 
+use std::env::var_os;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, PipeReader};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::process::CommandExt;
@@ -14,6 +16,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use unisono::{Config, TransportChoice};
 
 use super::{Bind, Job};
+use crate::launcher_address::{RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS};
 use crate::topology::Topology;
 
 /// A process that has just started.
@@ -29,17 +32,20 @@ pub struct Rank {
 pub struct Plan {
     job: Job,
     pub id: String,
+    /// Names the socket on which ranks say that their team has formed.
+    pub restarts_id: String,
     cpus: Option<Vec<Vec<usize>>>,
     /// Where a rank holds its lifeline: above the descriptors that it is likely to open.
     lifeline_number: RawFd,
     /// Whether the ranks of this host reach each other through UCX.
     uses_ucx: bool,
+    /// Whether the user has started all these ranks to join a job from another launch.
+    all_join: bool,
 }
 
 impl Plan {
     pub fn new(job: &Job) -> Result<Self> {
-        let mut id = [0; 16];
-        getrandom::fill(&mut id).context("cannot draw an id for the job")?;
+        let (id, restarts_id) = (random_id()?, random_id()?);
         let cpus = match job.bind {
             Bind::Cores => Topology::read()
                 .context("cannot tell which CPUs are usable; try `--bind none`")?
@@ -48,22 +54,30 @@ impl Plan {
         };
         let lifeline_number =
             reserve_descriptors(job.ranks, job.world_size())?.min(1024) as RawFd - 1;
-        let id = format!("{:032x}", u128::from_ne_bytes(id));
-        let uses_ucx = Config::from_env().is_ok_and(|it| it.transport == TransportChoice::Ucx);
-        Ok(Self { job: job.clone(), id, cpus, lifeline_number, uses_ucx })
+        let config = Config::from_env().unwrap_or_default();
+        let (uses_ucx, all_join) = (config.transport == TransportChoice::Ucx, config.join);
+        Ok(Self { job: job.clone(), id, restarts_id, cpus, lifeline_number, uses_ucx, all_join })
     }
 
     /// Starts one rank. Waiting for it is up to the caller.
-    pub fn spawn(&self, rank: usize, is_replacement: bool) -> io::Result<Rank> {
+    pub fn spawn(&self, rank: usize, joins: bool) -> io::Result<Rank> {
         let (stdout, their_stdout) = io::pipe()?;
         let (stderr, their_stderr) = io::pipe()?;
         let (lifeline, their_lifeline) = io::pipe()?;
         let mut command = Command::new(&self.job.command[0]);
+        // These would describe an outer launcher's rank, and not the one that starts here.
+        for name in ["TORCHELASTIC_RUN_ID", "GROUP_WORLD_SIZE", RUN_RESTARTS, RUN_REPLACEMENT] {
+            command.env_remove(name);
+        }
+        if var_os("UNISONO_JOB") == var_os(RUN_ID) {
+            command.env_remove("UNISONO_JOB");
+        }
         command
             .args(&self.job.command[1..])
             .envs(self.environment(rank))
             .envs(self.job.trace.iter().map(|path| ("UNISONO_TRACE", path)))
-            .envs(is_replacement.then_some(("UNISONO_JOIN", "1")))
+            .envs(joins.then_some(("UNISONO_JOIN", "1")))
+            .envs((joins && !self.all_join).then_some((RUN_REPLACEMENT, "1")))
             .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
             .stdout(their_stdout)
             .stderr(their_stderr)
@@ -101,12 +115,19 @@ impl Plan {
         let mut variables = Vec::from(numbers.map(|(name, number)| (name, number.to_string())));
         let mut defaults = Vec::new();
         match &job.nodes {
-            Some(nodes) => variables.push(("UNISONO_RENDEZVOUS", nodes.rendezvous.clone())),
+            Some(nodes) => {
+                variables.push(("UNISONO_RENDEZVOUS", nodes.rendezvous.clone()));
+                // The hosts' launchers never talk, so the command is all that they have in common.
+                variables.push((RUN_ID, digest(&job.command)));
+            }
             None => {
-                variables.push(("UNISONO_JOB", self.id.clone()));
+                variables.extend(["UNISONO_JOB", RUN_ID].map(|name| (name, self.id.clone())));
                 // These keep NCCL's own sockets on loopback.
                 defaults.extend([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_RAS_ENABLE", "0")]);
             }
+        }
+        if job.restarts > 0 {
+            variables.push((RUN_RESTARTS, self.restarts_id.clone()));
         }
         if self.uses_ucx && !job.keep_going && job.restarts == 0 {
             // The library leaves UCX's shared memory out for the sake of survivors, and there are none.
@@ -131,6 +152,16 @@ impl Plan {
         let program = self.job.command[0].display();
         (status, format!("cannot start `{program}` as rank {rank}: {error}; {remedy}"))
     }
+}
+
+fn random_id() -> Result<String> {
+    let mut id = [0; 16];
+    getrandom::fill(&mut id).context("cannot draw an id for the job")?;
+    Ok(format!("{:032x}", u128::from_ne_bytes(id)))
+}
+
+fn digest(command: &[OsString]) -> String {
+    blake3::hash(command.join(OsStr::new("\0")).as_encoded_bytes()).to_hex()[..16].into()
 }
 
 fn cpu_set(ids: &[usize]) -> CpuSet {

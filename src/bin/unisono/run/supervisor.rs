@@ -14,7 +14,7 @@ use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::blame::Blame;
+use super::blame::{Blame, Formation};
 use super::deaths::{DOUBT, Deaths};
 use super::output::Output;
 use super::rank::Plan;
@@ -57,6 +57,7 @@ struct Supervisor {
     job: Job,
     plan: Plan,
     blame: Blame,
+    formation: Formation,
     replaced: usize,
     link: UnixStream,
     output: Output,
@@ -93,6 +94,7 @@ impl Supervisor {
         let plan = Plan::new(&job)?;
         Ok(Self {
             blame: Blame::listen(&plan.id)?,
+            formation: Formation::listen(&plan.restarts_id)?,
             plan,
             replaced: 0,
             output: Output::new(job.label)?,
@@ -145,8 +147,8 @@ impl Supervisor {
         Ok(())
     }
 
-    fn start(&mut self, number: usize, is_replacement: bool) -> Result<()> {
-        match self.plan.spawn(number, is_replacement) {
+    fn start(&mut self, number: usize, joins: bool) -> Result<()> {
+        match self.plan.spawn(number, joins) {
             Ok(rank) => {
                 self.deaths.watch(number, rank.pid, rank.lifeline)?;
                 self.output.attach(number, rank.stdout, rank.stderr)?;
@@ -173,7 +175,9 @@ impl Supervisor {
             self.replaced += 1;
             let (rank, replaced, restarts) = (death.rank, self.replaced, self.job.restarts);
             self.output.say(&format!("{death}; starting replacement {replaced} of {restarts}"));
-            self.start(rank, true)?;
+            // Until the team has formed there is none to join, and the others wait for this very rank.
+            let joins = self.formation.has_formed();
+            self.start(rank, joins)?;
         }
         Ok(())
     }
