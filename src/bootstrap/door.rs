@@ -16,7 +16,8 @@ use tokio::time::sleep;
 
 use super::greeting::{Credentials, Side, greet};
 use super::socket::is_shortage;
-use super::{Card, Socket};
+use super::{Card, Launch, Socket};
+use crate::engine::Output;
 use crate::sys::{Private, digest};
 
 /// The most visitors that may be mid-greeting. One more turns the oldest away, so silent strangers
@@ -63,6 +64,13 @@ impl Address {
 
     pub(super) fn of_job(job: &str) -> Address {
         Address::Unix(format!("{}job/{:016x}", Address::prefix(), digest::chain(0, job)))
+    }
+
+    /// Where the process that has a launch's rank listens, so that no other takes the same rank.
+    pub fn of_launched_rank(launch: &Launch) -> Address {
+        let Launch { job, rendezvous, id, rank, size, .. } = launch;
+        let key = digest::chain(0, (job, rendezvous, id, rank, size));
+        Address::Unix(format!("{}taken/{key:016x}", Address::prefix()))
     }
 
     fn credentials(&self) -> Option<&Credentials> {
@@ -148,6 +156,7 @@ pub(crate) struct Door<T> {
     greetings: FuturesUnordered<BoxFuture<'static, Option<Visit<T>>>>,
     /// Dropping one turns its visitor away. Oldest first.
     tickets: VecDeque<tokio::sync::oneshot::Sender<()>>,
+    log: Output,
 }
 
 impl<T: DeserializeOwned + Send + 'static> Door<T> {
@@ -166,7 +175,8 @@ impl<T: DeserializeOwned + Send + 'static> Door<T> {
             }
         };
         let (greetings, tickets) = Default::default();
-        Ok(Door { listener, credentials: address.credentials().cloned(), greetings, tickets })
+        let log = Output::new(tokio::runtime::Handle::current());
+        Ok(Door { listener, credentials: address.credentials().cloned(), greetings, tickets, log })
     }
 
     pub fn port(&self) -> Option<u16> {
@@ -199,11 +209,11 @@ impl<T: DeserializeOwned + Send + 'static> Door<T> {
         }
         let (ticket, turned_away) = tokio::sync::oneshot::channel();
         self.tickets.push_back(ticket);
-        let credentials = self.credentials.clone();
+        let (credentials, log) = (self.credentials.clone(), self.log.clone());
         let greeting = async move {
             tokio::select! {
                 greeted = greet(&socket, Side::Keeper, credentials.as_ref()) => {
-                    greeted.inspect_err(|error| tracing::debug!(?from, %error, "turned away")).ok()?;
+                    greeted.inspect_err(|error| log.debug(|| format!("turned {from:?} away: {error}"))).ok()?;
                 }
                 _ = turned_away => return None,
             }

@@ -64,7 +64,11 @@ async fn call(engine: Shared, card: Card) {
                     let action = format!("connecting rank {}", world.card.borrow().rank);
                     world.fail_to_link(Error::system(action, error));
                 }),
-                _ => tracing::debug!(rank = card.rank, %error, "cannot reach a rank"),
+                _ => engine
+                    .lock()
+                    .executor
+                    .log
+                    .debug(|| format!("cannot reach rank {}: {error}", card.rank)),
             },
         }
         sleep(pause).await;

@@ -10,6 +10,8 @@ mod derived;
 mod disagreements;
 mod growing;
 #[cfg(feature = "cli")]
+mod identity;
+#[cfg(feature = "cli")]
 mod inspecting;
 mod lateness;
 #[cfg(feature = "cli")]
