@@ -18,7 +18,7 @@ pub(crate) fn chain_word(previous: u64, word: u64) -> u64 {
 }
 
 /// A type's name as `std::any::type_name` gives it, less all that differs between compilers, or
-/// between two programs that share the type: paths, lifetimes and spaces.
+/// between two programs that share the type: paths, lifetimes and spacing.
 pub(crate) fn plain_type_name(name: &str) -> String {
     let mut plain = String::new();
     let mut is_lifetime = false;
@@ -31,7 +31,7 @@ pub(crate) fn plain_type_name(name: &str) -> String {
             (false, _) => plain.push_str(word.trim_end()),
         }
     }
-    plain
+    plain.replace(',', ", ").replace(';', "; ")
 }
 
 #[derive(Clone, Copy, Default)]
@@ -94,7 +94,7 @@ mod tests {
     fn a_types_name_is_the_same_however_a_compiler_spells_it() {
         for (spellings, plain) in [
             (["app::model::Pair", "Pair"], "Pair"),
-            (["[a::Pair<b::Left, f32>; 3]", "[Pair<Left,f32>;3]"], "[Pair<Left,f32>;3]"),
+            (["[a::Pair<b::Left, f32>; 3]", "[Pair<Left,f32>;3]"], "[Pair<Left, f32>; 3]"),
             (["core::option::Option<a::View<'_>>", "std::option::Option<View>"], "Option<View>"),
             (["a::View<'_, 'a, &'_ str>", "View<&str>"], "View<&str>"),
         ] {

@@ -175,6 +175,9 @@ fn half_of_a_team_does_not_go_on_without_the_other() {
         }
         work_until_failure(&mut comm).await;
         assert_says(&comm.shrink().await.unwrap_err(), &["ranks [2, 3]", "no majority"]);
+        // The parent's `shrink` has failed the derived team, which has all of its own ranks.
+        half = half.shrink().await.unwrap();
+        assert_eq!(old_ranks(&half), [0, 1]);
         half.barrier().await.unwrap();
         signal_when_frozen(pids[comm.rank() + 2], Signal::KILL);
     });
