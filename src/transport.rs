@@ -16,7 +16,7 @@ pub(crate) const SCRATCH: usize = 32 << 20;
 ///
 /// An algorithm may be dropped at any await. The backend then keeps the memory for as long as a
 /// transfer can still touch it.
-pub(crate) trait Transport: Sized {
+pub(crate) trait CollectiveContext: Sized {
     /// A send or receive. It is under way from the moment it is made, polled or not.
     type Transfer: Future<Output = Fallible> + Unpin;
 
@@ -80,12 +80,12 @@ pub(crate) struct Part {
     pub ranks: u32,
 }
 
-/// A way to pass messages to some peers, on which the team builds its [`Transport`].
+/// A way to pass messages to some peers, on which the team builds its [`CollectiveContext`].
 ///
 /// Messages from one peer with one `key` pair up in the order in which they were started.
 /// Dropping a transfer gives it up; it holds on to `memory` if it cannot stop at once.
 pub(crate) trait Wire {
-    type Transfer: Future<Output = Result<(), Broken>> + Unpin;
+    type Transfer: Future<Output = Result<(), TransferError>> + Unpin;
 
     fn send(&self, key: u64, memory: &Rc<Memory>, data: Span) -> Self::Transfer;
 
@@ -96,24 +96,26 @@ pub(crate) trait Wire {
 
 /// Why a transfer failed. A wire does not know the peer's rank, which differs from team to team.
 #[derive(Debug)]
-pub(crate) enum Broken {
+pub(crate) enum TransferError {
     Lost(String),
     Length { sent: usize, expected: usize },
     Fault(Box<Fault>),
 }
 
-impl Broken {
+impl TransferError {
     pub fn at(self, peer: usize) -> Box<Fault> {
         match self {
-            Broken::Lost(reason) => Box::new(Fault::Lost { peer, reason }),
-            Broken::Length { sent, expected } => Box::new(Fault::Length { peer, sent, expected }),
-            Broken::Fault(fault) => fault,
+            TransferError::Lost(reason) => Box::new(Fault::Lost { peer, reason }),
+            TransferError::Length { sent, expected } => {
+                Box::new(Fault::Length { peer, sent, expected })
+            }
+            TransferError::Fault(fault) => fault,
         }
     }
 }
 
-impl From<Box<Fault>> for Broken {
-    fn from(fault: Box<Fault>) -> Broken {
-        Broken::Fault(fault)
+impl From<Box<Fault>> for TransferError {
+    fn from(fault: Box<Fault>) -> TransferError {
+        TransferError::Fault(fault)
     }
 }

@@ -1,4 +1,4 @@
-//! An algorithm's handle on the transport, and its share of the segments of a call.
+//! An algorithm's handle on the context, and its share of the segments of a call.
 //!
 //! A long call runs its algorithm twice at once: on one lane over the even segments, on another
 //! over the odd ones. While one lane folds or forwards a segment, the other receives the next.
@@ -8,7 +8,7 @@ use crate::buffer::Span;
 use crate::call::Call;
 use crate::error::{Fallible, Fault};
 use crate::pattern::Ring;
-use crate::transport::{Part, Transport};
+use crate::transport::{CollectiveContext, Part};
 
 const LANES: usize = 2;
 
@@ -16,25 +16,25 @@ pub(super) struct Lane<'a, T> {
     pub ring: Ring,
     /// Data is cut only at multiples of this many bytes.
     pub grain: usize,
-    transport: &'a T,
+    context: &'a T,
     segment: usize,
     /// The lane takes segments `first`, `first + stride`, …
     first: usize,
     stride: usize,
 }
 
-impl<'a, T: Transport> Lane<'a, T> {
+impl<'a, T: CollectiveContext> Lane<'a, T> {
     /// A lane that takes every segment.
-    pub fn new(transport: &'a T, call: &Call, segment: usize) -> Self {
-        let ring = Ring { rank: transport.rank(), size: transport.size() };
+    pub fn new(context: &'a T, call: &Call, segment: usize) -> Self {
+        let ring = Ring { rank: context.rank(), size: context.size() };
         let grain = grain(call);
-        Lane { ring, grain, transport, segment, first: 0, stride: 1 }
+        Lane { ring, grain, context, segment, first: 0, stride: 1 }
     }
 
     /// Two lanes that take turns.
     pub fn split(&self, second: &'a T) -> [Self; LANES] {
-        [(0, self.transport), (1, second)].map(|(first, transport)| Lane {
-            transport,
+        [(0, self.context), (1, second)].map(|(first, context)| Lane {
+            context,
             first,
             stride: LANES,
             ..*self
@@ -42,25 +42,25 @@ impl<'a, T: Transport> Lane<'a, T> {
     }
 
     pub fn send(&self, peer: usize, data: Span) -> T::Transfer {
-        self.transport.send(peer, data)
+        self.context.send(peer, data)
     }
 
     pub fn recv(&self, peer: usize, into: Span) -> T::Transfer {
-        self.transport.recv(peer, into)
+        self.context.recv(peer, into)
     }
 
     pub fn recv_part(&self, peer: usize, into: Span) -> T::Transfer {
-        self.transport.recv_part(peer, into)
+        self.context.recv_part(peer, into)
     }
 
     pub async fn copy(&self, from: Span, into: Span) {
         if from != into && !into.is_empty() {
-            self.transport.copy(from, into).await;
+            self.context.copy(from, into).await;
         }
     }
 
     pub async fn copy_all(&self, copies: impl Iterator<Item = (Span, Span)>) {
-        self.transport.copy_all(copies).await;
+        self.context.copy_all(copies).await;
     }
 
     /// Delivers the block that this rank sends to itself, checking its length as for any other.
@@ -73,10 +73,10 @@ impl<'a, T: Transport> Lane<'a, T> {
         Ok(())
     }
 
-    /// An empty fold does not reach the transport, as a barrier has no operator.
+    /// An empty fold does not reach the context, as a barrier has no operator.
     pub async fn fold(&self, parts: &[Part], into: Span) {
         if !into.is_empty() {
-            self.transport.fold(parts, into).await;
+            self.context.fold(parts, into).await;
         }
     }
 
@@ -99,7 +99,7 @@ impl<'a, T: Transport> Lane<'a, T> {
     /// Room for `slots` slots, to be used again for each of the segments.
     pub fn scratch(&self, segments: &Segments, slots: usize) -> Fallible<Span> {
         match segments.slot * slots {
-            len if len > 0 && segments.next < segments.count => self.transport.scratch(len),
+            len if len > 0 && segments.next < segments.count => self.context.scratch(len),
             _ => Ok(Span::EMPTY),
         }
     }

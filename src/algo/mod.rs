@@ -62,15 +62,19 @@ pub use rules::{ParseRulesError, Rules};
 use crate::buffer::Blocks;
 use crate::call::{Call, Collective};
 use crate::error::Fallible;
-use crate::transport::{Part, Transport};
+use crate::transport::{CollectiveContext, Part};
 
 /// Carries out this rank's part in `call`. All ranks must pass the same `algorithm`.
 ///
-/// It uses the transport's own lane, and lane 1 beside it if the call is longer than a segment.
-pub(crate) async fn run(transport: &impl Transport, call: &Call, algorithm: Algorithm) -> Fallible {
-    let size = transport.size();
+/// It uses the context's own lane, and lane 1 beside it if the call is longer than a segment.
+pub(crate) async fn run(
+    context: &impl CollectiveContext,
+    call: &Call,
+    algorithm: Algorithm,
+) -> Fallible {
+    let size = context.size();
     let algorithm = algorithm.fit_for(call, size);
-    let lane = Lane::new(transport, call, algorithm.segment);
+    let lane = Lane::new(context, call, algorithm.segment);
     if size == 1 {
         alone(&lane, call).await
     } else if algorithm.method.is_segmented(call.collective)
@@ -78,7 +82,7 @@ pub(crate) async fn run(transport: &impl Transport, call: &Call, algorithm: Algo
     {
         // Boxed, so that small calls do not pay for a future of twice the size.
         Box::pin(async {
-            let second = transport.lane(1);
+            let second = context.lane(1);
             let [even, odd] = lane.split(&second);
             try_join(dispatch(&even, call, &algorithm), dispatch(&odd, call, &algorithm)).await
         })
@@ -106,7 +110,11 @@ pub(crate) fn agreed_bytes(call: &Call, team_size: usize) -> usize {
     }
 }
 
-async fn dispatch(lane: &Lane<'_, impl Transport>, call: &Call, algorithm: &Algorithm) -> Fallible {
+async fn dispatch(
+    lane: &Lane<'_, impl CollectiveContext>,
+    call: &Call,
+    algorithm: &Algorithm,
+) -> Fallible {
     use {Collective::*, Method::*};
     let &Algorithm { method, radix, window, direction, .. } = algorithm;
     // A barrier is an allreduce of nothing, a fanin a reduce, and a fanout a broadcast.
@@ -150,7 +158,7 @@ async fn dispatch(lane: &Lane<'_, impl Transport>, call: &Call, algorithm: &Algo
 }
 
 /// Any collective in a team of one.
-async fn alone(lane: &Lane<'_, impl Transport>, call: &Call) -> Fallible {
+async fn alone(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
     let (input, output) = (call.input.get(0), call.output.get(0));
     if folds(call.collective) && call.collective != Collective::ExclusiveScan {
         // Not a copy: a logical operator turns even a lone value into zero or one.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::lane::{Lane, Segment};
 use crate::buffer::{Blocks, Span};
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// One segment of every block. Place 0 is this rank's, place 1 the next rank's, and so on round.
 pub(super) struct Packed<'a, T> {
@@ -14,7 +14,7 @@ pub(super) struct Packed<'a, T> {
     pub scratch: Span,
 }
 
-impl<T: Transport> Packed<'_, T> {
+impl<T: CollectiveContext> Packed<'_, T> {
     /// Where the given places lie in scratch.
     pub fn run(&self, places: Range<usize>) -> Span {
         let len = |places: Range<usize>| places.map(|place| self.home(place).len).sum::<usize>();

@@ -6,12 +6,12 @@ use super::transfers::{Inbox, Transfers};
 use crate::buffer::Span;
 use crate::error::Fallible;
 use crate::pattern::Groups;
-use crate::transport::{Part, Transport};
+use crate::transport::{CollectiveContext, Part};
 
 /// Each extra sends its input to its proxy, which folds it with its own into `work`.
 /// Returns where this rank's value now lies.
 pub(super) async fn absorb_extras(
-    lane: &Lane<'_, impl Transport>,
+    lane: &Lane<'_, impl CollectiveContext>,
     groups: &Groups,
     input: Span,
     work: Span,
@@ -31,7 +31,7 @@ pub(super) async fn absorb_extras(
 
 /// Each proxy sends the result to its extra.
 pub(super) async fn serve_extras(
-    lane: &Lane<'_, impl Transport>,
+    lane: &Lane<'_, impl CollectiveContext>,
     groups: &Groups,
     result: Span,
 ) -> Fallible {
@@ -45,7 +45,7 @@ pub(super) async fn serve_extras(
 /// In each round a rank sends the other members their pieces of what it is still responsible for,
 /// and folds its own piece. Each rank of the core ends with its piece of the result in `work`.
 pub(super) async fn scatter_reduce(
-    lane: &Lane<'_, impl Transport>,
+    lane: &Lane<'_, impl CollectiveContext>,
     groups: &Groups,
     input: Span,
     work: Span,
@@ -77,7 +77,7 @@ pub(super) enum Origin {
 
 /// The rounds in reverse: the members of each group swap their pieces, until all have the vector.
 pub(super) async fn allgather(
-    lane: &Lane<'_, impl Transport>,
+    lane: &Lane<'_, impl CollectiveContext>,
     groups: &Groups,
     vector: Span,
     origin: Origin,

@@ -7,7 +7,7 @@ use super::lane::Lane;
 use crate::buffer::Span;
 use crate::error::Fallible;
 use crate::pattern::Member;
-use crate::transport::{Part, Transport};
+use crate::transport::{CollectiveContext, Part};
 
 /// A step with up to this many peers allocates nothing.
 pub(super) const INLINE: usize = 8;
@@ -50,14 +50,14 @@ pub(super) async fn windowed<F: Future<Output = Fallible> + Unpin, const N: usiz
 }
 
 /// The parts of a fold, on their way from other ranks.
-pub(super) struct Inbox<'a, T: Transport> {
+pub(super) struct Inbox<'a, T: CollectiveContext> {
     lane: &'a Lane<'a, T>,
     parts: Few<Part>,
     receives: Transfers<T::Transfer>,
     into: Span,
 }
 
-impl<'a, T: Transport> Inbox<'a, T> {
+impl<'a, T: CollectiveContext> Inbox<'a, T> {
     /// Starts receiving a part from each of `members` but this rank, whose part is `own`.
     ///
     /// `scratch` needs room for one part from each. If `into` is not `own`, it takes the first

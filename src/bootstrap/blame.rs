@@ -2,12 +2,12 @@
 
 use std::os::unix::net::UnixDatagram;
 
-use super::Card;
+use super::PeerInfo;
 use super::launcher_address::{RUN_RESTARTS, launcher_address};
 use crate::sys::variable;
 
 /// Says that this rank's team has failed because of `culprit`. Under other launchers nobody listens.
-pub(crate) fn blame(own: &Card, culprit: usize) {
+pub(crate) fn blame(own: &PeerInfo, culprit: usize) {
     send(&own.job, &format!(" {} {culprit}", own.rank));
 }
 

@@ -16,9 +16,9 @@ use tokio::time::sleep;
 
 use super::greeting::{Credentials, Side, greet};
 use super::socket::is_shortage;
-use super::{Card, Launch, Socket};
-use crate::engine::Output;
-use crate::sys::{Private, digest};
+use super::{Launch, PeerInfo, Socket};
+use crate::engine::WriteQueue;
+use crate::sys::{CloseOnFork, digest};
 
 /// The most visitors that may be mid-greeting. One more turns the oldest away, so silent strangers
 /// can neither keep ranks out nor use up descriptors. A rank that is turned away tries again.
@@ -44,11 +44,11 @@ impl Address {
     }
 
     /// A rank's own door on its machine.
-    pub fn of_rank(card: &Card) -> Address {
+    pub fn of_rank(info: &PeerInfo) -> Address {
         Address::Unix(format!(
             "{}{:016x}",
-            Address::prefix_of_ranks(Some(&card.job)),
-            card.identity
+            Address::prefix_of_ranks(Some(&info.job)),
+            info.identity
         ))
     }
 
@@ -137,8 +137,8 @@ fn tcp_socket(stream: TcpStream) -> io::Result<Socket> {
 }
 
 enum Listener {
-    Unix(Private<UnixListener>),
-    Tcp(Private<TcpListener>),
+    Unix(CloseOnFork<UnixListener>),
+    Tcp(CloseOnFork<TcpListener>),
 }
 
 /// Someone who has passed the greeting and said what they want.
@@ -156,14 +156,14 @@ pub(crate) struct Door<T> {
     greetings: FuturesUnordered<BoxFuture<'static, Option<Visit<T>>>>,
     /// Dropping one turns its visitor away. Oldest first.
     tickets: VecDeque<tokio::sync::oneshot::Sender<()>>,
-    log: Output,
+    log: WriteQueue,
 }
 
 impl<T: DeserializeOwned + Send + 'static> Door<T> {
     pub fn open(address: &Address) -> io::Result<Door<T>> {
         let listener = match address {
             Address::Unix(name) => {
-                Listener::Unix(Private::new(UnixListener::bind(format!("\0{name}"))?))
+                Listener::Unix(CloseOnFork::new(UnixListener::bind(format!("\0{name}"))?))
             }
             Address::Tcp(address, _) => {
                 let socket = unbound(*address)?;
@@ -171,11 +171,11 @@ impl<T: DeserializeOwned + Send + 'static> Door<T> {
                     rustix::net::sockopt::set_ipv6_v6only(&socket, false)?;
                 }
                 socket.bind(*address)?;
-                Listener::Tcp(Private::new(socket.listen(4096)?))
+                Listener::Tcp(CloseOnFork::new(socket.listen(4096)?))
             }
         };
         let (greetings, tickets) = Default::default();
-        let log = Output::new(tokio::runtime::Handle::current());
+        let log = WriteQueue::new(tokio::runtime::Handle::current());
         Ok(Door { listener, credentials: address.credentials().cloned(), greetings, tickets, log })
     }
 

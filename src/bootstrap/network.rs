@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket}
 use std::path::Path;
 
 use super::launch_id::LaunchId;
-use super::{Address, Card, Credentials, Launch};
+use super::{Address, Credentials, Launch, PeerInfo};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::sys::variable;
@@ -17,7 +17,7 @@ pub(crate) struct Meeting {
     pub address: Address,
     /// For a job on several machines: the address to listen on, for the rendezvous and for doors.
     listen_on: Option<IpAddr>,
-    /// Ranks that exchanged cards by their own means have none.
+    /// Ranks that exchanged peer infos by their own means have none.
     pub has_rendezvous: bool,
     pub(super) launch: LaunchId,
     /// Whether the launcher starts this rank again if it fails.
@@ -55,14 +55,14 @@ impl Meeting {
         Ok(meeting(address, Some(listen_on)))
     }
 
-    /// For ranks that have each other's cards. `None` if they all share a machine.
-    pub fn without_rendezvous(cards: &[Card], config: &Config) -> Result<Option<Meeting>> {
-        if share_a_machine(cards) {
+    /// For ranks that have each other's peer infos. `None` if they all share a machine.
+    pub fn without_rendezvous(infos: &[PeerInfo], config: &Config) -> Result<Option<Meeting>> {
+        if share_a_machine(infos) {
             return Ok(None);
         }
         let ip = interface_address(config)?;
         let address =
-            Address::Tcp((ip, 0).into(), Credentials::new(config, &cards[0].identity.to_string())?);
+            Address::Tcp((ip, 0).into(), Credentials::new(config, &infos[0].identity.to_string())?);
         Ok(Some(Meeting {
             address,
             listen_on: Some(ip),
@@ -78,13 +78,13 @@ impl Meeting {
     }
 
     /// The door of a rank on another machine.
-    pub fn door_of(&self, card: &Card) -> Option<Address> {
-        self.at(card.ip.or(self.ip())?, card.port?)
+    pub fn door_of(&self, info: &PeerInfo) -> Option<Address> {
+        self.at(info.ip.or(self.ip())?, info.port?)
     }
 
     /// Whether that rank is on the machine where newcomers call.
-    pub fn can_be_held_by(&self, card: &Card) -> bool {
-        self.has_rendezvous && (card.ip.is_none() || card.ip == self.ip())
+    pub fn can_be_held_by(&self, info: &PeerInfo) -> bool {
+        self.has_rendezvous && (info.ip.is_none() || info.ip == self.ip())
     }
 
     /// The address on which to hold the rendezvous.
@@ -98,7 +98,7 @@ impl Meeting {
         self.socket().map(|socket| socket.ip())
     }
 
-    /// This rank's address for its card. At a rendezvous the holder fills in the one that it sees.
+    /// This rank's address for its peer info. At a rendezvous the holder fills in the one that it sees.
     pub fn own_ip(&self) -> Option<IpAddr> {
         self.listen_on.filter(|_| !self.has_rendezvous)
     }
@@ -114,8 +114,8 @@ impl Meeting {
     }
 }
 
-fn share_a_machine(cards: &[Card]) -> bool {
-    cards.iter().all(|card| card.machine == cards[0].machine)
+fn share_a_machine(infos: &[PeerInfo]) -> bool {
+    infos.iter().all(|info| info.machine == infos[0].machine)
 }
 
 /// Many machines resolve their own name to loopback, where others cannot reach them. So only an
@@ -146,11 +146,11 @@ fn has_ipv6() -> bool {
 /// Fails if the ranks span machines and UCX has not been told which network it may trust.
 pub(crate) fn require_network(
     config: &Config,
-    cards: &[Card],
+    infos: &[PeerInfo],
     rendezvous: Option<IpAddr>,
 ) -> Result<()> {
-    let others = rendezvous.into_iter().chain(cards.iter().filter_map(|card| card.ip));
-    if share_a_machine(cards) { Ok(()) } else { require_named(config, others) }
+    let others = rendezvous.into_iter().chain(infos.iter().filter_map(|info| info.ip));
+    if share_a_machine(infos) { Ok(()) } else { require_named(config, others) }
 }
 
 /// Fails unless a network is named, suggesting the interface that reaches the first of `towards`.

@@ -1,4 +1,4 @@
-//! The exchange of cards: one rank holds the rendezvous, and the others visit it.
+//! The exchange of peer infos: one rank holds the rendezvous, and the others visit it.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind::{AddrInUse, ConnectionRefused, PermissionDenied};
@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::launch_id::LaunchId;
 use super::socket::is_shortage;
 use super::timer::{expiry, timeout};
-use super::{Card, Door, Meeting, Socket};
+use super::{Door, Meeting, PeerInfo, Socket};
 use crate::error::{Error, Result};
 
 /// Between two tries to reach the rendezvous.
@@ -20,7 +20,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Roster {
     pub team: u64,
-    pub cards: Vec<Card>,
+    pub infos: Vec<PeerInfo>,
 }
 
 /// What a visitor is told. `None` means that all have come, and the roster will reach its door.
@@ -28,7 +28,7 @@ type Answer = Result<Option<Roster>>;
 
 #[derive(Serialize, Deserialize)]
 struct Arrival {
-    card: Card,
+    info: PeerInfo,
     is_newcomer: bool,
     launch: LaunchId,
     is_restartable: bool,
@@ -37,7 +37,7 @@ struct Arrival {
 /// Ranks that have come and wait for their answer.
 #[derive(Default)]
 pub(crate) struct Visitors {
-    pub cards: Vec<Card>,
+    pub infos: Vec<PeerInfo>,
     connections: Vec<Connection>,
 }
 
@@ -60,40 +60,40 @@ impl Visitors {
         door: &mut Door<Arrival>,
         launch: &LaunchId,
         newcomers: bool,
-    ) -> Result<&Card> {
+    ) -> Result<&PeerInfo> {
         loop {
             let visit = door
                 .next()
                 .await
                 .map_err(|error| Error::system("holding the rendezvous", error))?;
-            let Arrival { mut card, is_newcomer, launch: theirs, is_restartable } = visit.request;
+            let Arrival { mut info, is_newcomer, launch: theirs, is_restartable } = visit.request;
             if let Err(refusal) = launch.check(&theirs) {
                 // The message fits in the empty socket, so the caller cannot hold the job up.
                 let _ = visit.socket.send(&Answer::Err(refusal)).await;
             } else if is_newcomer == newcomers {
-                card.ip =
+                info.ip =
                     visit.from.map(|from| from.ip().to_canonical()).filter(|ip| !ip.is_loopback());
                 self.connections.push(Connection { socket: visit.socket, is_restartable });
-                return Ok(self.cards.push_mut(card));
+                return Ok(self.infos.push_mut(info));
             }
         }
     }
 
     /// Forgets the ranks that have died while they waited, and that their launcher starts again.
     fn forget_restarted(&mut self) {
-        let all = self.cards.drain(..).zip(self.connections.drain(..));
-        (self.cards, self.connections) =
+        let all = self.infos.drain(..).zip(self.connections.drain(..));
+        (self.infos, self.connections) =
             all.filter(|(_, it)| !(it.is_restartable && it.socket.is_closed())).unzip();
     }
 }
 
 /// Forms a job's first team. Only rank 0 gets the roster here.
-pub(crate) async fn meet(meeting: &Meeting, card: &Card, patience: Duration) -> Answer {
-    if card.size == 1 {
-        return Ok(Some(Roster { team: card.identity, cards: vec![card.clone()] }));
+pub(crate) async fn meet(meeting: &Meeting, info: &PeerInfo, patience: Duration) -> Answer {
+    if info.size == 1 {
+        return Ok(Some(Roster { team: info.identity, infos: vec![info.clone()] }));
     }
-    if card.rank != 0 {
-        return visit(meeting, card, false, patience).await;
+    if info.rank != 0 {
+        return visit(meeting, info, false, patience).await;
     }
     let failed = |error| Error::system(format_args!("listening on {}", meeting.holding()), error);
     let opening = async {
@@ -113,10 +113,10 @@ pub(crate) async fn meet(meeting: &Meeting, card: &Card, patience: Duration) -> 
     let Some(door) = timeout(patience, opening).await.unwrap_or_else(in_use).map_err(failed)?
     else {
         // If another rank 0 holds the rendezvous, that one will say what is wrong.
-        return visit(meeting, card, false, patience).await;
+        return visit(meeting, info, false, patience).await;
     };
     let mut visitors = Visitors::default();
-    let roster = gather(door, &meeting.launch, card, &mut visitors, patience).await;
+    let roster = gather(door, &meeting.launch, info, &mut visitors, patience).await;
     visitors.answer(&roster.as_ref().map(|_| None).map_err(Error::clone), patience).await;
     roster.map(Some)
 }
@@ -125,41 +125,41 @@ pub(crate) async fn meet(meeting: &Meeting, card: &Card, patience: Duration) -> 
 async fn gather(
     mut door: Door<Arrival>,
     launch: &LaunchId,
-    own: &Card,
+    own: &PeerInfo,
     visitors: &mut Visitors,
     patience: Duration,
 ) -> Result<Roster> {
-    let mut cards = BTreeMap::from([(0, own.clone())]);
+    let mut infos = BTreeMap::from([(0, own.clone())]);
     let mut expiry = std::pin::pin!(expiry(patience));
-    while cards.len() < own.size {
-        let card = tokio::select! {
-            card = visitors.admit(&mut door, launch, false) => card?,
+    while infos.len() < own.size {
+        let info = tokio::select! {
+            info = visitors.admit(&mut door, launch, false) => info?,
             () = &mut expiry => {
-                return Err(late((0..own.size).filter(|it| !cards.contains_key(it)).collect(), patience));
+                return Err(late((0..own.size).filter(|it| !infos.contains_key(it)).collect(), patience));
             }
         };
-        let Card { rank, size, .. } = *card;
+        let PeerInfo { rank, size, .. } = *info;
         if size != own.size || rank >= size {
             let problem = format!("it is {} on rank 0 but {size} on rank {rank}", own.size);
             return Err(Error::config("WORLD_SIZE", problem));
         }
-        if cards.insert(rank, card.clone()).is_some() || cards.len() == own.size {
+        if infos.insert(rank, info.clone()).is_some() || infos.len() == own.size {
             visitors.forget_restarted();
-            cards = by_rank([own].into_iter().chain(&visitors.cards))?;
+            infos = by_rank([own].into_iter().chain(&visitors.infos))?;
         }
     }
-    let cards = Vec::from_iter(cards.into_values());
-    Card::check_terms(&cards)?;
-    Ok(Roster { team: own.identity, cards })
+    let infos = Vec::from_iter(infos.into_values());
+    PeerInfo::check_terms(&infos)?;
+    Ok(Roster { team: own.identity, infos })
 }
 
 /// Fails if two processes claim one rank.
-fn by_rank<'a>(cards: impl Iterator<Item = &'a Card>) -> Result<BTreeMap<usize, Card>> {
+fn by_rank<'a>(infos: impl Iterator<Item = &'a PeerInfo>) -> Result<BTreeMap<usize, PeerInfo>> {
     let mut ranks = BTreeMap::new();
-    for card @ Card { rank, .. } in cards {
-        if let Some(twin) = ranks.insert(*rank, card.clone()) {
+    for info @ PeerInfo { rank, .. } in infos {
+        if let Some(twin) = ranks.insert(*rank, info.clone()) {
             let [one, other] =
-                [&twin, card].map(|it| format!("process {} on {}", it.pid, it.hostname));
+                [&twin, info].map(|it| format!("process {} on {}", it.pid, it.hostname));
             let problem = format!("both {one} and {other} claim rank {rank}. Give each its own");
             return Err(Error::config("RANK", problem));
         }
@@ -170,7 +170,7 @@ fn by_rank<'a>(cards: impl Iterator<Item = &'a Card>) -> Result<BTreeMap<usize, 
 /// Holds the rendezvous again, until `most` newcomers have come or `patience` has run out.
 pub(crate) async fn receive_newcomers(
     meeting: &Meeting,
-    own: &Card,
+    own: &PeerInfo,
     most: usize,
     patience: Duration,
 ) -> Result<Visitors> {
@@ -178,17 +178,17 @@ pub(crate) async fn receive_newcomers(
         |error| Error::system(format_args!("listening on {}", meeting.holding()), error);
     let mut door = Door::open(&meeting.holding()).map_err(listening)?;
     let (mut admitted, mut expiry) = (Visitors::default(), std::pin::pin!(expiry(patience)));
-    while admitted.cards.len() < most {
-        let card = tokio::select! {
-            card = admitted.admit(&mut door, &meeting.launch, true) => card?,
+    while admitted.infos.len() < most {
+        let info = tokio::select! {
+            info = admitted.admit(&mut door, &meeting.launch, true) => info?,
             () = &mut expiry => break,
         };
-        if let Err(error) = Card::check_terms(&[own.clone(), card.clone()]) {
+        if let Err(error) = PeerInfo::check_terms(&[own.clone(), info.clone()]) {
             let refused = Visitors {
                 connections: Vec::from_iter(admitted.connections.pop()),
-                cards: Vec::new(),
+                infos: Vec::new(),
             };
-            admitted.cards.pop();
+            admitted.infos.pop();
             refused.answer(&Err(error), patience).await;
         }
     }
@@ -198,12 +198,12 @@ pub(crate) async fn receive_newcomers(
 /// Calls until the rendezvous is open, then waits there.
 pub(crate) async fn visit(
     meeting: &Meeting,
-    card: &Card,
+    info: &PeerInfo,
     is_newcomer: bool,
     patience: Duration,
 ) -> Answer {
     let (launch, is_restartable) = (meeting.launch.clone(), meeting.is_restartable);
-    let arrival = Arrival { card: card.clone(), is_newcomer, launch, is_restartable };
+    let arrival = Arrival { info: info.clone(), is_newcomer, launch, is_restartable };
     let (start, mut expiry) = (Instant::now(), std::pin::pin!(expiry(patience)));
     loop {
         let dialled = tokio::select! {
@@ -223,7 +223,7 @@ pub(crate) async fn visit(
             }
             Err(error) if error.kind() == PermissionDenied || is_shortage(&error) => {
                 let operation =
-                    format_args!("connecting rank {} to {}", card.rank, meeting.address);
+                    format_args!("connecting rank {} to {}", info.rank, meeting.address);
                 return Err(Error::system(operation, error));
             }
             Err(_) => {}

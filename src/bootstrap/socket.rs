@@ -14,18 +14,18 @@ use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::sys::Private;
+use crate::sys::CloseOnFork;
 
 /// The longest message: a roster of the largest job.
 const LONGEST: usize = 64 << 20;
 
-pub(crate) struct Socket(Private<AsyncFd<OwnedFd>>);
+pub(crate) struct Socket(CloseOnFork<AsyncFd<OwnedFd>>);
 
 impl Socket {
     /// `stream` must be non-blocking.
     pub(super) fn new(stream: impl Into<OwnedFd>) -> io::Result<Socket> {
         // SAFETY: the descriptor is owned, and never replaced.
-        Ok(Socket(Private::new(unsafe { AsyncFd::register(stream.into()) }?)))
+        Ok(Socket(CloseOnFork::new(unsafe { AsyncFd::register(stream.into()) }?)))
     }
 
     pub async fn send(&self, message: &impl Serialize) -> io::Result<()> {

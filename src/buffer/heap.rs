@@ -8,14 +8,14 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use range_alloc::RangeAllocator;
 
-use crate::sys::{Birth, Segment};
+use crate::sys::{ForkGeneration, Segment};
 
 pub(crate) struct Heap {
     segment: Arc<Segment>,
     /// The free ranges of each arena that the file reaches so far.
     arenas: Mutex<Vec<RangeAllocator<usize>>>,
     /// A forked child shares the segment, but not the record of what is free.
-    birth: Birth,
+    generation: ForkGeneration,
 }
 
 impl Heap {
@@ -23,7 +23,7 @@ impl Heap {
         Ok(Arc::new(Heap {
             segment: Arc::new(Segment::create()?),
             arenas: Mutex::default(),
-            birth: Birth::here(),
+            generation: ForkGeneration::here(),
         }))
     }
 
@@ -33,7 +33,7 @@ impl Heap {
 
     /// Zeroed, whole pages.
     pub fn allocate(self: &Arc<Self>, len: usize) -> io::Result<Block> {
-        if self.birth.is_inherited() {
+        if self.generation.is_inherited() {
             return Err(io::Error::other(crate::Error::forked()));
         }
         // The kernel would try, and call the out-of-memory killer.
@@ -82,7 +82,7 @@ impl Block {
         &self.heap
     }
 
-    /// Where neighbours find the block in the segment.
+    /// Where shared-memory peers find the block in the segment.
     pub fn offset(&self) -> usize {
         self.range.start
     }
@@ -94,7 +94,7 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if !self.range.is_empty() && !self.heap.birth.is_inherited() {
+        if !self.range.is_empty() && !self.heap.generation.is_inherited() {
             let is_committed = self.base != NonNull::dangling();
             // SAFETY: this block was the range's only user, and it gave out no address before the
             // range was committed.
@@ -105,7 +105,7 @@ impl Drop for Block {
     }
 }
 
-/// A block that neighbours may still read after this rank has gone. Dropped, it keeps its contents
+/// A block that shared-memory peers may still read after this rank has gone. Dropped, it keeps its contents
 /// until the segment's last user closes it.
 pub(crate) struct Published {
     block: Block,

@@ -26,24 +26,24 @@ pub trait SendBuffer: sealed::Sealed + Send {
 pub trait Buffer: SendBuffer {}
 
 /// Whatever must outlive a transfer that its `Op` did not wait for.
-pub type Keepsake = Box<dyn Send>;
+pub type KeepAlive = Box<dyn Send>;
 
 /// Where a buffer's bytes are.
 pub struct View {
     pub(crate) base: *mut u8,
     pub(crate) len: usize,
-    pub(crate) custody: Custody,
+    pub(crate) ownership: Ownership,
 }
 
 /// For how long, and by whom, a buffer's address may be used.
 #[derive(Clone, Copy)]
-pub(crate) enum Custody {
-    /// The bytes stay put for as long as the buffer, or its keepsake, exists or is leaked.
+pub(crate) enum Ownership {
+    /// The bytes stay put for as long as the buffer, or its keep-alive guard, exists or is leaked.
     Owned,
     /// Owned, and at `offset` in the segment of `heap`.
     Shared { heap: *const Heap, offset: usize },
     /// Borrowed: valid only while the call, or a poll of its `Op`, is on the stack.
-    Lent { writable: bool },
+    Borrowed { writable: bool },
     /// On a GPU. Its view is empty, so that nothing on the host can reach the bytes.
     #[cfg(feature = "cuda")]
     Device,
@@ -51,22 +51,25 @@ pub(crate) enum Custody {
 
 impl View {
     pub(crate) fn is_on_device(&self) -> bool {
-        !matches!(self.custody, Custody::Owned | Custody::Shared { .. } | Custody::Lent { .. })
+        !matches!(
+            self.ownership,
+            Ownership::Owned | Ownership::Shared { .. } | Ownership::Borrowed { .. }
+        )
     }
 
-    fn of<T>(slice: *const [T], custody: Custody) -> View {
-        View { base: slice as *mut u8, len: slice.len() * size_of::<T>(), custody }
+    fn of<T>(slice: *const [T], ownership: Ownership) -> View {
+        View { base: slice as *mut u8, len: slice.len() * size_of::<T>(), ownership }
     }
 }
 
 pub(crate) mod sealed {
-    use super::{Keepsake, View};
+    use super::{KeepAlive, View};
 
     pub trait Sealed: Sized {
         fn view(&mut self) -> View;
 
         /// What keeps the viewed bytes alive. Nothing, if they are borrowed.
-        fn keep(self) -> Option<Keepsake>;
+        fn keep(self) -> Option<KeepAlive>;
 
         /// Where its bytes are, if that is on a GPU.
         #[cfg(feature = "cuda")]
@@ -87,7 +90,7 @@ macro_rules! buffers {
                 $view
             }
 
-            fn keep(self) -> Option<Keepsake> {
+            fn keep(self) -> Option<KeepAlive> {
                 $keep(self)
             }
         }
@@ -102,24 +105,24 @@ macro_rules! buffers {
     (@mark [$($generics:tt)*] $type:ty, writable) => { impl<$($generics)*> Buffer for $type {} };
 }
 
-const READ: Custody = Custody::Lent { writable: false };
-const WRITE: Custody = Custody::Lent { writable: true };
+const READ: Ownership = Ownership::Borrowed { writable: false };
+const WRITE: Ownership = Ownership::Borrowed { writable: true };
 
-fn owned(buffer: impl Send + 'static) -> Option<Keepsake> {
+fn owned(buffer: impl Send + 'static) -> Option<KeepAlive> {
     Some(Box::new(buffer))
 }
 
-fn lent<B>(_: B) -> Option<Keepsake> {
+fn lent<B>(_: B) -> Option<KeepAlive> {
     None
 }
 
 buffers! {
     [T: Element] SharedBuf<T>, T, |b| b.shared_view(), owned, writable;
-    [T: Element] Vec<T>, T, |b| View::of(&raw mut b[..], Custody::Owned), owned, writable;
-    [T: Element] Box<[T]>, T, |b| View::of(&raw mut b[..], Custody::Owned), owned, writable;
-    [] BytesMut, u8, |b| View::of(&raw mut b[..], Custody::Owned), owned, writable;
-    [T: Element] Arc<[T]>, T, |b| View::of(&b[..], Custody::Owned), owned;
-    [] Bytes, u8, |b| View::of(&b[..], Custody::Owned), owned;
+    [T: Element] Vec<T>, T, |b| View::of(&raw mut b[..], Ownership::Owned), owned, writable;
+    [T: Element] Box<[T]>, T, |b| View::of(&raw mut b[..], Ownership::Owned), owned, writable;
+    [] BytesMut, u8, |b| View::of(&raw mut b[..], Ownership::Owned), owned, writable;
+    [T: Element] Arc<[T]>, T, |b| View::of(&b[..], Ownership::Owned), owned;
+    [] Bytes, u8, |b| View::of(&b[..], Ownership::Owned), owned;
     [T: Element] &mut [T], T, |b| View::of(&raw mut b[..], WRITE), lent, writable;
     [T: Element] &mut Vec<T>, T, |b| View::of(&raw mut b[..], WRITE), lent, writable;
     [T: Element, const N: usize] &mut [T; N], T, |b| View::of(&raw mut b[..], WRITE), lent, writable;

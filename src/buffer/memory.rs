@@ -8,14 +8,14 @@ use bytes::Bytes;
 
 use super::pool::{Lease, Pool};
 use super::sealed::Sealed;
-use super::{Custody, Keepsake, Region, Regions, Span, View};
+use super::{KeepAlive, Ownership, Region, Regions, Span, View};
 use crate::error::{Fallible, Fault};
 
 /// An operation's regions. A transfer that cannot be cancelled holds this through an `Rc`, and so
 /// keeps every buffer alive.
 pub(crate) struct Memory {
     areas: RefCell<Vec<Area>>,
-    keepsakes: RefCell<Vec<Keepsake>>,
+    guards: RefCell<Vec<KeepAlive>>,
     pool: Rc<Pool>,
 }
 
@@ -26,7 +26,7 @@ struct Area {
 }
 
 enum Backing {
-    Caller(Custody),
+    Caller(Ownership),
     /// A copy of a borrowed buffer, and where a writable one's result goes.
     Staged(Lease, Option<*mut u8>),
     Scratch(Lease),
@@ -36,7 +36,7 @@ enum Backing {
 
 impl Memory {
     pub fn new(pool: Rc<Pool>) -> Memory {
-        Memory { areas: RefCell::default(), keepsakes: RefCell::default(), pool }
+        Memory { areas: RefCell::default(), guards: RefCell::default(), pool }
     }
 
     /// Adds a caller's buffer.
@@ -47,7 +47,7 @@ impl Memory {
     /// ended, before control returns to the caller.
     #[inline]
     pub unsafe fn add(&self, view: View) -> Span {
-        self.push(view.base, view.len, Backing::Caller(view.custody))
+        self.push(view.base, view.len, Backing::Caller(view.ownership))
     }
 
     pub fn scratch(&self, len: usize) -> Fallible<Span> {
@@ -83,9 +83,9 @@ impl Memory {
 
     /// Adds bytes that are only read.
     pub fn hold(&self, mut bytes: Bytes) -> Span {
-        let View { base, len, custody } = bytes.view();
+        let View { base, len, ownership } = bytes.view();
         self.keep(bytes.keep());
-        self.push(base, len, Backing::Caller(custody))
+        self.push(base, len, Backing::Caller(ownership))
     }
 
     /// Room for a result that outlives the operation.
@@ -113,7 +113,9 @@ impl Memory {
     /// An address that stays valid as long as this `Memory` is held. Stages the region if it is lent.
     #[inline]
     pub fn fixed_address(&self, span: Span) -> Fallible<*mut u8> {
-        if !span.is_empty() && matches!(self.custody(span.region.0), Some(Custody::Lent { .. })) {
+        if !span.is_empty()
+            && matches!(self.ownership(span.region.0), Some(Ownership::Borrowed { .. }))
+        {
             self.stage(&mut self.areas.borrow_mut()[span.region.0])?;
         }
         Ok(self.address(span))
@@ -122,7 +124,8 @@ impl Memory {
     /// The number of bytes that are still borrowed.
     #[inline]
     pub fn lent(&self) -> usize {
-        let is_lent = |area: &&Area| matches!(area.backing, Backing::Caller(Custody::Lent { .. }));
+        let is_lent =
+            |area: &&Area| matches!(area.backing, Backing::Caller(Ownership::Borrowed { .. }));
         self.areas.borrow().iter().filter(is_lent).map(|area| area.len).sum()
     }
 
@@ -133,7 +136,7 @@ impl Memory {
             .areas
             .borrow()
             .iter()
-            .any(|it| matches!(it.backing, Backing::Caller(Custody::Device)))
+            .any(|it| matches!(it.backing, Backing::Caller(Ownership::Device)))
         {
             return Err("this call takes no buffer on a GPU. Copy it to the host first".into());
         }
@@ -146,7 +149,7 @@ impl Memory {
     }
 
     fn stage(&self, area: &mut Area) -> Fallible {
-        if let Backing::Caller(Custody::Lent { writable }) = area.backing {
+        if let Backing::Caller(Ownership::Borrowed { writable }) = area.backing {
             let mut lease = self.pool.take(area.len)?;
             // SAFETY: a region is lent only while its borrow is alive, and the lease is long enough.
             unsafe { ptr::copy_nonoverlapping(area.base, lease.base(), area.len) };
@@ -171,11 +174,11 @@ impl Memory {
     }
 
     /// Takes over buffers that their `Op` will not hand back.
-    pub fn keep(&self, keepsakes: impl IntoIterator<Item = Keepsake>) {
-        self.keepsakes.borrow_mut().extend(keepsakes);
+    pub fn keep(&self, guards: impl IntoIterator<Item = KeepAlive>) {
+        self.guards.borrow_mut().extend(guards);
     }
 
-    /// Forgets all regions. Keepsakes go to the pool's discards.
+    /// Forgets all regions. Keep-alive guards go to the pool's discards.
     #[inline]
     pub fn clear(&self) {
         let mut areas = self.areas.borrow_mut();
@@ -184,9 +187,9 @@ impl Memory {
                 self.pool.give_back(lease);
             }
         }
-        let mut keepsakes = self.keepsakes.borrow_mut();
-        if !keepsakes.is_empty() {
-            self.pool.discards.borrow_mut().append(&mut keepsakes);
+        let mut guards = self.guards.borrow_mut();
+        if !guards.is_empty() {
+            self.pool.discards.borrow_mut().append(&mut guards);
         }
     }
 }
@@ -206,8 +209,10 @@ unsafe impl Regions for Memory {
     }
 
     #[inline]
-    fn custody(&self, index: usize) -> Option<Custody> {
-        let Backing::Caller(custody) = self.areas.borrow().get(index)?.backing else { return None };
-        Some(custody)
+    fn ownership(&self, index: usize) -> Option<Ownership> {
+        let Backing::Caller(ownership) = self.areas.borrow().get(index)?.backing else {
+            return None;
+        };
+        Some(ownership)
     }
 }

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::mem::MaybeUninit;
 
-use super::Keepsake;
+use super::KeepAlive;
 use crate::error::{Fallible, Fault};
 
 /// The most that a rank keeps for later.
@@ -32,7 +32,7 @@ pub(crate) struct Pool {
     free: RefCell<Vec<Vec<Lease>>>,
     kept: Cell<usize>,
     /// What is to be dropped once the engine is unlocked, as that may run a user's code.
-    pub discards: RefCell<Vec<Keepsake>>,
+    pub discards: RefCell<Vec<KeepAlive>>,
 }
 
 impl Pool {

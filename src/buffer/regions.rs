@@ -2,7 +2,7 @@
 
 use std::ptr::{self, NonNull};
 
-use super::{Custody, Heap, Span, View};
+use super::{Heap, Ownership, Span, View};
 use crate::sys;
 
 /// A buffer this large would leave the cache before its owner reads it.
@@ -20,7 +20,7 @@ pub(crate) unsafe trait Regions {
     fn region(&self, index: usize) -> (*mut u8, usize);
 
     /// Who keeps a region, if it is one of the caller's and has not been staged.
-    fn custody(&self, index: usize) -> Option<Custody>;
+    fn ownership(&self, index: usize) -> Option<Ownership>;
 
     /// Where `span` lies now. Staging may move it, so the address must not be held across an await.
     #[inline(always)]
@@ -41,11 +41,11 @@ pub(crate) unsafe trait Regions {
         unsafe { std::slice::from_raw_parts(self.address(span), span.len) }
     }
 
-    /// Where neighbours find `span`, if it lies in the heap `own`.
+    /// Where shared-memory peers find `span`, if it lies in the heap `own`.
     #[inline(always)]
     fn shared_offset(&self, span: Span, own: &Heap) -> Option<usize> {
-        match self.custody(span.region.0)? {
-            Custody::Shared { heap, offset } if ptr::eq(heap, own) => Some(offset + span.offset),
+        match self.ownership(span.region.0)? {
+            Ownership::Shared { heap, offset } if ptr::eq(heap, own) => Some(offset + span.offset),
             _ => None,
         }
     }
@@ -86,21 +86,21 @@ pub(crate) unsafe trait Regions {
 }
 
 /// The buffers of a call that has not returned, used as they are and only ever copied from.
-pub(crate) struct AtHand([(*mut u8, usize); 2]);
+pub(crate) struct CallerBuffers([(*mut u8, usize); 2]);
 
-impl AtHand {
+impl CallerBuffers {
     /// Also returns the buffers' spans. One buffer stands in both places.
     ///
     /// # Safety
     /// The buffers must stay alive and untouched as long as the result.
     #[inline(always)]
-    pub unsafe fn new(views: &[Option<View>; 2]) -> Option<(AtHand, [Span; 2])> {
+    pub unsafe fn new(views: &[Option<View>; 2]) -> Option<(CallerBuffers, [Span; 2])> {
         let region = |view: &Option<View>| match view {
             None => Some((ptr::null_mut(), 0)),
-            Some(View { base, len, custody, .. }) => {
+            Some(View { base, len, ownership, .. }) => {
                 let is_host = matches!(
-                    custody,
-                    Custody::Owned | Custody::Shared { .. } | Custody::Lent { .. }
+                    ownership,
+                    Ownership::Owned | Ownership::Shared { .. } | Ownership::Borrowed { .. }
                 );
                 is_host.then_some((*base, *len))
             }
@@ -108,19 +108,19 @@ impl AtHand {
         let regions = [region(&views[0])?, region(&views[1])?];
         let span =
             |index: usize| Span { region: super::Region(index), offset: 0, len: regions[index].1 };
-        Some((AtHand(regions), [span(0), span(usize::from(views[1].is_some()))]))
+        Some((CallerBuffers(regions), [span(0), span(usize::from(views[1].is_some()))]))
     }
 }
 
 // SAFETY: `new` asks for just that.
-unsafe impl Regions for AtHand {
+unsafe impl Regions for CallerBuffers {
     #[inline(always)]
     fn region(&self, index: usize) -> (*mut u8, usize) {
         self.0[index]
     }
 
     #[inline(always)]
-    fn custody(&self, _: usize) -> Option<Custody> {
+    fn ownership(&self, _: usize) -> Option<Ownership> {
         None
     }
 }

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
-use super::{Block, Custody, Heap, View};
+use super::{Block, Heap, Ownership, View};
 use crate::element::Element;
 
 /// A buffer that ranks on the same host read where it lies, which saves a copy.
@@ -69,8 +69,8 @@ impl<T: Element> SharedBuf<T> {
 
     pub(super) fn shared_view(&self) -> View {
         let offset = self.block.offset() + self.range.start * size_of::<T>();
-        let custody = Custody::Shared { heap: self.block.heap(), offset };
-        View { base: self.start().cast(), len: self.range.len() * size_of::<T>(), custody }
+        let ownership = Ownership::Shared { heap: self.block.heap(), offset };
+        View { base: self.start().cast(), len: self.range.len() * size_of::<T>(), ownership }
     }
 }
 

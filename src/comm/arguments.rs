@@ -6,19 +6,19 @@ use std::mem::ManuallyDrop;
 use super::issue::{Buffers, Issued, Issuing};
 use super::{Comm, Counts, Op};
 use crate::algo;
-use crate::buffer::{AtHand, Blocks, Span};
+use crate::buffer::{Blocks, CallerBuffers, Span};
 use crate::call::Call;
 use crate::call::Collective::{self, *};
 use crate::element::Element;
 use crate::reduce::{Operator, OperatorName, Reducer};
-use crate::team::{ElementType, Signature, Task, Verb};
+use crate::team::{ElementType, OperationKind, Signature, Task};
 
 /// The widest element that can be folded: a step in shared memory has room for one for each rank.
 const WIDEST: usize = 16 << 10;
 
 /// A collective call as the user wrote it, but for its buffers and its operator.
 #[derive(Clone, Copy)]
-pub(super) struct Request<'a> {
+pub(super) struct Arguments<'a> {
     pub collective: Collective,
     element: Option<ElementType>,
     root: Option<usize>,
@@ -29,33 +29,33 @@ pub(super) struct Request<'a> {
 /// An operator, or why it makes no sense for the type.
 pub(super) type Folding = (OperatorName, Result<Reducer, String>);
 
-impl<'a> Request<'a> {
+impl<'a> Arguments<'a> {
     #[inline(always)]
     pub fn signal(collective: Collective) -> Self {
-        Request { collective, element: None, root: None, send_counts: None, recv_counts: None }
+        Arguments { collective, element: None, root: None, send_counts: None, recv_counts: None }
     }
 
     #[inline(always)]
     pub fn of<T: Element>(collective: Collective) -> Self {
-        Request { element: Some(ElementType::of::<T>()), ..Request::signal(collective) }
+        Arguments { element: Some(ElementType::of::<T>()), ..Arguments::signal(collective) }
     }
 
     #[inline(always)]
     pub fn root(self, root: usize) -> Self {
-        Request { root: Some(root), ..self }
+        Arguments { root: Some(root), ..self }
     }
 
     #[inline(always)]
     pub fn sending(self, counts: &'a Counts) -> Self {
-        Request { send_counts: Some(counts), ..self }
+        Arguments { send_counts: Some(counts), ..self }
     }
 
     #[inline(always)]
     pub fn receiving(self, counts: &'a Counts) -> Self {
-        Request { recv_counts: Some(counts), ..self }
+        Arguments { recv_counts: Some(counts), ..self }
     }
 
-    /// Tries the call with no ticket, job or task. Whatever is unusual is left to `submit`.
+    /// Tries the call with no request, job or task. Whatever is unusual is left to `submit`.
     #[inline(always)]
     #[track_caller]
     fn attempt(
@@ -66,7 +66,7 @@ impl<'a> Request<'a> {
     ) -> bool {
         let (views, (operator, reducer)) = (buffers.views(), folding.unzip());
         // SAFETY: the call holds its buffers until this returns.
-        let Some((memory, spans)) = (unsafe { AtHand::new(&views) }) else { return false };
+        let Some((memory, spans)) = (unsafe { CallerBuffers::new(&views) }) else { return false };
         let Ok((input, output, agreed)) =
             self.check(comm.rank, comm.size, spans, views[1].is_none())
         else {
@@ -112,7 +112,7 @@ impl<'a> Request<'a> {
             // A user's operator may own anything, so its last handle must go outside the lock.
             issuing.memory.keep([Box::new(reducer.clone()) as _]);
         })?;
-        let is_reproducible = team.world.config.reproducible;
+        let is_reproducible = team.context.config.reproducible;
         let folds_once = reducer.as_ref().is_some_and(|it| is_reproducible || it.folds_once());
         let call = Call { folds_once, ..self.call(input, output) };
         Ok((self.signature(agreed, operator), call, reducer))
@@ -131,7 +131,7 @@ impl<'a> Request<'a> {
 
     #[inline(always)]
     fn signature(self, agreed: Option<usize>, operator: Option<OperatorName>) -> Signature {
-        let Request { collective, element, root, send_counts, recv_counts } = self;
+        let Arguments { collective, element, root, send_counts, recv_counts } = self;
         let (count, lists) = match (collective, send_counts.or(recv_counts)) {
             (Allgatherv | ReduceScatterv, Some(counts)) => (Some(counts.total), counts.digest),
             _ => (agreed.map(|len| len / self.width()), 0),
@@ -142,7 +142,7 @@ impl<'a> Request<'a> {
             operator,
             root,
             lists,
-            ..Signature::new(Verb::Collective(collective))
+            ..Signature::new(OperationKind::Collective(collective))
         }
     }
 
@@ -156,7 +156,7 @@ impl<'a> Request<'a> {
         is_in_place: bool,
     ) -> Result<(Blocks, Blocks, Option<usize>), String> {
         // Nothing below may take the address of these, or they stop being constants to the compiler.
-        let Request { collective, send_counts, recv_counts, .. } = self;
+        let Arguments { collective, send_counts, recv_counts, .. } = self;
         let (root, width) = (self.root.unwrap_or(0), self.width());
         check_rank("root", root, size)?;
         if width == 0 || width > WIDEST && algo::folds(collective) {
@@ -326,12 +326,12 @@ impl Shape {
 impl Comm {
     #[inline(always)]
     #[track_caller]
-    pub(super) fn collective<B: Buffers>(&mut self, mut buffers: B, request: Request) -> Op<B> {
-        if request.attempt(self, &mut buffers, None) {
+    pub(super) fn collective<B: Buffers>(&mut self, mut buffers: B, arguments: Arguments) -> Op<B> {
+        if arguments.attempt(self, &mut buffers, None) {
             return Op::done(buffers);
         }
         cold_path();
-        self.submit(buffers, (request, None))
+        self.submit(buffers, (arguments, None))
     }
 
     #[inline(always)]
@@ -339,17 +339,17 @@ impl Comm {
     pub(super) fn reduction<B: Buffers, T: Element>(
         &mut self,
         mut buffers: B,
-        request: Request,
+        arguments: Arguments,
         operator: Operator<T>,
     ) -> Op<B> {
         // A user's function may panic, which only the engine catches.
         if let Some(reducer) = &*ManuallyDrop::new(operator.built_in())
-            && request.attempt(self, &mut buffers, Some((operator.name(), reducer)))
+            && arguments.attempt(self, &mut buffers, Some((operator.name(), reducer)))
         {
             return Op::done(buffers);
         }
         cold_path();
-        self.submit(buffers, (request, Some((operator.name(), operator.reducer()))))
+        self.submit(buffers, (arguments, Some((operator.name(), operator.reducer()))))
     }
 
     #[inline(never)]
@@ -357,13 +357,13 @@ impl Comm {
     fn submit<B: Buffers>(
         &mut self,
         #[cfg_attr(not(feature = "cuda"), expect(unused_mut))] mut buffers: B,
-        // As a pair they are a copy, which leaves the caller's request in registers.
-        (request, folding): (Request, Option<Folding>),
+        // As a pair they are a copy, which leaves the caller's arguments in registers.
+        (arguments, folding): (Arguments, Option<Folding>),
     ) -> Op<B> {
         #[cfg(feature = "cuda")]
         if let claims @ ([Some(_), _] | [_, Some(_)]) = buffers.claims() {
-            return self.issue_on_gpu(buffers, claims, request, folding);
+            return self.issue_on_gpu(buffers, claims, arguments, folding);
         }
-        self.issue(buffers, |issuing| request.submit(issuing, folding))
+        self.issue(buffers, |issuing| arguments.submit(issuing, folding))
     }
 }

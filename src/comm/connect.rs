@@ -7,17 +7,17 @@ use tokio::sync::mpsc;
 
 use super::Comm;
 use super::doors::{claim_rank, keep_door, spread_roster};
-use super::linking::{link_up, on_helper};
+use super::linking::{link_up, on_progress_thread};
 use crate::bootstrap::rendezvous::{self, Roster};
 use crate::bootstrap::timer::timeout;
 use crate::bootstrap::{
-    Address, Card, Launch, Meeting, announce_team, check_place, explained, require_network,
+    Address, Launch, Meeting, PeerInfo, announce_team, check_place, explained, require_network,
 };
 use crate::config::{Config, TransportChoice};
 use crate::engine::Engine;
-use crate::engine::helper::Helper;
+use crate::engine::progress_thread::ProgressThread;
 use crate::error::{Error, Result};
-use crate::team::{Line, World, watched_by};
+use crate::team::{Line, RankContext, watched_by};
 use crate::{ucc, ucx};
 
 /// Each rank of a process keeps a table of all the others.
@@ -61,18 +61,18 @@ impl Comm {
             (launch.owns_rank && launch.size > 1).then(|| Address::of_launched_rank(&launch));
         let config = Config { job: Some(launch.job), join, ..config };
         let newborn = Newborn::new(config, launch.rank, launch.size)?;
-        let card = newborn.open_doors(Some(&meeting))?;
-        let roster = on_helper(&newborn.engine.lock().state, async move |engine| {
+        let info = newborn.open_doors(Some(&meeting))?;
+        let roster = on_progress_thread(&newborn.engine.lock().state, async move |engine| {
             if let Some(address) = claim {
                 claim_rank(&engine, &address).await?;
             }
             let roster = match join {
-                true => rendezvous::visit(&meeting, &card, true, deadline).await?,
-                false => rendezvous::meet(&meeting, &card, timeout).await?,
+                true => rendezvous::visit(&meeting, &info, true, deadline).await?,
+                false => rendezvous::meet(&meeting, &info, timeout).await?,
             };
             match roster {
                 Some(roster) if join => Ok(roster),
-                roster => spread_roster(&engine, roster, card.rank, timeout).await,
+                roster => spread_roster(&engine, roster, info.rank, timeout).await,
             }
         });
         newborn.link_up(roster.await?, join).await
@@ -103,18 +103,18 @@ impl Comm {
             operation: operation(),
             problem,
         })?;
-        let mut exchange = |card: Result<Card>| {
-            let gathered = allgather(postcard::to_stdvec(&card).expect("a card can be encoded"));
-            async move { read_cards(gathered.await.map_err(|error| error.to_string()), rank, size) }
+        let mut exchange = |info: Result<PeerInfo>| {
+            let gathered = allgather(postcard::to_stdvec(&info).expect("a info can be encoded"));
+            async move { read_infos(gathered.await.map_err(|error| error.to_string()), rank, size) }
         };
         // A rank that cannot go on still takes part, so that all get its error and none waits.
         let newborn = Newborn::new(config.clone(), rank, size);
-        let cards = exchange(newborn.as_ref().map(Newborn::card).map_err(Clone::clone)).await?;
+        let infos = exchange(newborn.as_ref().map(Newborn::info).map_err(Clone::clone)).await?;
         let newborn = newborn?;
-        let meeting = Meeting::without_rendezvous(&cards, &config);
-        let card = meeting.and_then(|meeting| newborn.open_doors(meeting.as_ref()));
-        let cards = exchange(card).await?;
-        newborn.link_up(Roster { team: cards[0].identity, cards }, false).await
+        let meeting = Meeting::without_rendezvous(&infos, &config);
+        let info = meeting.and_then(|meeting| newborn.open_doors(meeting.as_ref()));
+        let infos = exchange(info).await?;
+        newborn.link_up(Roster { team: infos[0].identity, infos }, false).await
     }
 
     /// A team of `size` ranks in this process, to be used from its tasks or threads, with settings
@@ -145,33 +145,33 @@ impl Comm {
             .enumerate()
             .map(|(rank, config)| Newborn::new(Config { is_local: true, ..config }, rank, size));
         let ranks = ranks.collect::<Result<Vec<_>>>()?;
-        let cards = ranks.iter().map(|rank| rank.open_doors(None)).collect::<Result<Vec<_>>>()?;
-        Card::check_terms(&cards)?;
+        let infos = ranks.iter().map(|rank| rank.open_doors(None)).collect::<Result<Vec<_>>>()?;
+        PeerInfo::check_terms(&infos)?;
         let inboxes: Vec<_> = ranks.iter().map(Newborn::open_inbox).collect();
         for pair in (0..size).flat_map(|a| (0..a).map(move |b| [(a, b), (b, a)])) {
             let line =
-                |to: usize, from: usize| Line::Local(cards[to].identity, inboxes[from].clone());
+                |to: usize, from: usize| Line::Local(infos[to].identity, inboxes[from].clone());
             let ((a, b), _) = pair.into();
-            if ranks[a].engine.lock().state.is_neighbour(&cards[b]) {
+            if ranks[a].engine.lock().state.is_shm_peer(&infos[b]) {
                 let [first, second] = pair.map(|(to, from)| {
-                    ranks[from].engine.update(|world| world.offer_to(&cards[to]))
+                    ranks[from].engine.update(|context| context.offer_to(&infos[to]))
                 });
                 for ((to, from), offer) in pair.into_iter().zip([first?, second?]) {
-                    let (card, line) = (cards[from].clone(), line(to, from));
-                    ranks[to].engine.update(|world| world.add_neighbour(card, line, offer))?;
+                    let (info, line) = (infos[from].clone(), line(to, from));
+                    ranks[to].engine.update(|context| context.add_shm_peer(info, line, offer))?;
                 }
                 continue;
             }
             for (to, from) in pair {
-                let hello = ranks[from].engine.update(|world| world.hello())?;
-                ranks[to].engine.update(|world| {
-                    world.add_remote(cards[from].clone(), line(to, from))?;
-                    world.receive(cards[from].identity, hello);
+                let hello = ranks[from].engine.update(|context| context.hello())?;
+                ranks[to].engine.update(|context| {
+                    context.add_remote(infos[from].clone(), line(to, from))?;
+                    context.receive(infos[from].identity, hello);
                     Ok::<_, Error>(())
                 })?;
             }
         }
-        let roster = Roster { team: cards[0].identity, cards };
+        let roster = Roster { team: infos[0].identity, infos };
         ranks.into_iter().map(|rank| rank.form(&roster)).collect()
     }
 }
@@ -186,70 +186,73 @@ pub(crate) fn load_ucc(config: &Config) -> Result<()> {
     Ok(())
 }
 
-fn read_cards(
+fn read_infos(
     gathered: Result<Vec<Vec<u8>>, String>,
     rank: usize,
     size: usize,
-) -> Result<Vec<Card>> {
+) -> Result<Vec<PeerInfo>> {
     let failed =
         |cause: String| Error::system(format_args!("the allgather given to rank {rank}"), cause);
     let decode = |bytes: &Vec<u8>| {
-        postcard::from_bytes::<Result<Card>>(bytes)
+        postcard::from_bytes::<Result<PeerInfo>>(bytes)
             .map_err(|_| failed("it changed the bytes".into()))?
     };
-    let cards = gathered.map_err(failed)?.iter().map(decode).collect::<Result<Vec<_>>>()?;
-    let places: Vec<_> = cards.iter().map(|card| (card.rank, card.size)).collect();
+    let infos = gathered.map_err(failed)?.iter().map(decode).collect::<Result<Vec<_>>>()?;
+    let places: Vec<_> = infos.iter().map(|info| (info.rank, info.size)).collect();
     if !places.iter().copied().eq((0..size).map(|rank| (rank, size))) {
         return Err(failed(format!(
             "it should return ranks 0 to {} of {size}, in order, not {places:?}",
             size - 1
         )));
     }
-    Card::check_terms(&cards).map(|()| cards)
+    PeerInfo::check_terms(&infos).map(|()| infos)
 }
 
-/// A world that has no team yet. Dropped, it shuts down.
+/// A rank context that has no team yet. Dropped, it shuts down.
 struct Newborn {
-    engine: Arc<Engine<World>>,
-    helper: Arc<Helper>,
+    engine: Arc<Engine<RankContext>>,
+    progress_thread: Arc<ProgressThread>,
     has_team: bool,
 }
 
 impl Newborn {
     fn new(config: Config, rank: usize, size: usize) -> Result<Newborn> {
-        let card = Card::new(&config, rank, size)?;
+        let info = PeerInfo::new(&config, rank, size)?;
         let config = config.tuned();
         load_ucc(&config)?;
-        let helper =
-            Helper::get().map_err(|error| Error::system("starting the helper thread", error))?;
+        let progress_thread = ProgressThread::get()
+            .map_err(|error| Error::system("starting the progress thread", error))?;
         let wants_ucx = config.transport == TransportChoice::Ucx;
-        let newborn =
-            Newborn { engine: World::start(config, card, &helper)?, helper, has_team: false };
+        let newborn = Newborn {
+            engine: RankContext::start(config, info, &progress_thread)?,
+            progress_thread,
+            has_team: false,
+        };
         if wants_ucx {
-            newborn.engine.update(|world| world.ucx().map(drop))?;
+            newborn.engine.update(|context| context.ucx().map(drop))?;
         }
         Ok(newborn)
     }
 
-    fn card(&self) -> Card {
-        self.engine.lock().state.card.borrow().clone()
+    fn info(&self) -> PeerInfo {
+        self.engine.lock().state.info.borrow().clone()
     }
 
-    /// Returns this rank's card, complete with its address.
-    fn open_doors(&self, meeting: Option<&Meeting>) -> Result<Card> {
-        let _inside = self.helper.runtime.enter();
+    /// Returns this rank's peer info, complete with its address.
+    fn open_doors(&self, meeting: Option<&Meeting>) -> Result<PeerInfo> {
+        let _inside = self.progress_thread.runtime.enter();
         self.engine.lock().state.meeting.replace(meeting.cloned());
-        keep_door(&self.engine, &Address::of_rank(&self.card()))?;
+        keep_door(&self.engine, &Address::of_rank(&self.info()))?;
         if let Some(meeting) = meeting
             && let Some(address) = meeting.listening(0)
         {
             let port = keep_door(&self.engine, &address)?;
-            self.engine.update(|world| {
-                let card = &mut *world.card.borrow_mut();
-                (card.port, card.ip) = (port, meeting.own_ip());
+            self.engine.update(|context| {
+                let info = &mut *context.info.borrow_mut();
+                (info.port, info.ip) = (port, meeting.own_ip());
             });
         }
-        Ok(self.card())
+        Ok(self.info())
     }
 
     /// The way in for control messages from ranks of this process.
@@ -257,7 +260,7 @@ impl Newborn {
         let ((inbox, mut messages), engine) = (mpsc::unbounded_channel(), self.engine.clone());
         self.engine.lock().state.spawn(async move {
             while let Some((from, message)) = messages.recv().await {
-                engine.update(|world| world.receive(from, message));
+                engine.update(|context| context.receive(from, message));
             }
         });
         inbox
@@ -265,20 +268,20 @@ impl Newborn {
 
     async fn link_up(self, roster: Roster, joins: bool) -> Result<Comm> {
         announce_team();
-        let linking = self.engine.update(|world| {
-            let towards = world.meeting.borrow().as_ref().and_then(Meeting::ip);
-            require_network(&world.config, &roster.cards, towards)?;
-            let identity = world.card.borrow().identity;
-            let rank = roster.cards.iter().position(|card| card.identity == identity);
+        let linking = self.engine.update(|context| {
+            let towards = context.meeting.borrow().as_ref().and_then(Meeting::ip);
+            require_network(&context.config, &roster.infos, towards)?;
+            let identity = context.info.borrow().identity;
+            let rank = roster.infos.iter().position(|info| info.identity == identity);
             let rank =
                 rank.ok_or_else(|| Error::system("connecting", "the roster lacks this rank"))?;
             // The rendezvous has filled in the address at which it saw this rank.
-            world.card.borrow_mut().ip = roster.cards[rank].ip;
-            let watched = watched_by(rank, roster.cards.len()).collect();
-            let (cards, patience) = (roster.cards.clone(), world.config.timeout);
-            let mut welcome = world.is_welcome.subscribe();
-            Ok::<_, Error>(on_helper(world, async move |engine| {
-                link_up(&engine, &cards, watched, patience).await?;
+            context.info.borrow_mut().ip = roster.infos[rank].ip;
+            let watched = watched_by(rank, roster.infos.len()).collect();
+            let (infos, patience) = (roster.infos.clone(), context.config.timeout);
+            let mut welcome = context.is_welcome.subscribe();
+            Ok::<_, Error>(on_progress_thread(context, async move |engine| {
+                link_up(&engine, &infos, watched, patience).await?;
                 let welcomed = timeout(patience, welcome.wait_for(|&it| it || !joins)).await;
                 welcomed.map(drop).map_err(|_| {
                     Error::system("joining", "the team lost a rank while it was growing. Try again")
@@ -299,7 +302,7 @@ impl Newborn {
 
 impl Drop for Newborn {
     fn drop(&mut self) {
-        if !self.has_team && !self.engine.birth.is_inherited() {
+        if !self.has_team && !self.engine.generation.is_inherited() {
             self.engine.lock().state.shut_down();
         }
     }

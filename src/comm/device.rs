@@ -6,21 +6,21 @@ use std::time::Duration;
 
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 
-use super::arguments::{Folding, Request};
+use super::arguments::{Arguments, Folding};
 use super::issue::{Buffers, Issued, Issuing};
 use super::op::{Goods, Progress};
 use super::{Comm, Failure, Op, messages};
 use crate::buffer::{Claim, Region, Span, Tenure};
 use crate::call::Call;
 use crate::config::GpuChoice;
-use crate::cuda::{self, Alias, OffHelper, RegisteredSlice};
+use crate::cuda::{self, Alias, OffProgressThread, RegisteredSlice};
 use crate::element::Element;
 use crate::engine::Engine;
 use crate::error::{Error, Fault, Result};
 use crate::nccl;
 use crate::reduce::{OperatorName, Reducer};
 use crate::team::{
-    Claims, Clearance, Errand, GpuRoute, Launcher, Permuting, Signature, Team, Work, World,
+    Claims, Clearance, GpuRoute, Launcher, P2pCall, Permuting, RankContext, Signature, Team, Work,
 };
 
 /// How often a caller looks at what it waits for, where that is rare and takes long.
@@ -107,7 +107,7 @@ impl Comm {
     }
 
     fn ask_team<T>(&self, ask: impl FnOnce(&Team) -> T) -> Result<T> {
-        match self.engine.birth.is_inherited() {
+        match self.engine.generation.is_inherited() {
             true => Err(Error::forked()),
             false => Ok(ask(&self.engine.lock().state.team(self.team))),
         }
@@ -119,12 +119,12 @@ impl Comm {
         &mut self,
         buffers: B,
         claims: [Option<Claim>; 2],
-        request: Request,
+        arguments: Arguments,
         folding: Option<Folding>,
     ) -> Op<B> {
         let folding = folding.map(built_in_only);
-        self.issue_work(buffers, claims, request.collective.into(), |issuing| {
-            let (signature, call, reducer) = request.resolve(issuing, folding)?;
+        self.issue_work(buffers, claims, arguments.collective.into(), |issuing| {
+            let (signature, call, reducer) = arguments.resolve(issuing, folding)?;
             Ok((signature, (call, None), reducer))
         })
     }
@@ -149,13 +149,13 @@ impl Comm {
                 Err(problem) => return issuing.refuse(name, problem),
             };
             let team = issuing.team;
-            let work = Work::new(team, issuing.ticket, &signature, call, claims.clone());
+            let work = Work::new(team, issuing.request, &signature, call, claims.clone());
             if is_captured {
                 match capturer(&issuing, &work) {
                     Ok(launcher) => started = Some((work, Clearance::Given(launcher))),
                     Err(problem) => return issuing.dismiss(name, problem.into()),
                 }
-                team.executor().tickets.complete(issuing.ticket, Ok(None));
+                team.executor().requests.complete(issuing.request, Ok(None));
             } else {
                 let task = team.gpu_task(work.clone(), reducer);
                 issuing.enqueue(Signature { is_on_device: true, ..signature }, task);
@@ -188,24 +188,24 @@ impl Comm {
         &mut self,
         buffers: B,
         claims: [Option<Claim>; 2],
-        describe: impl FnOnce(&Issuing) -> Errand,
+        describe: impl FnOnce(&Issuing) -> P2pCall,
     ) -> Op<B> {
         let claims = gather(claims);
         let is_captured = claims.iter().any(Claim::is_being_captured);
         self.issue(buffers, |mut issuing| {
             let placed = place(&mut issuing, &claims);
-            let errand = describe(&issuing);
-            messages::start(errand, issuing, |Issuing { team, memory, .. }| {
+            let p2p_call = describe(&issuing);
+            messages::start(p2p_call, issuing, |Issuing { team, memory, .. }| {
                 placed?;
                 if is_captured {
                     Err("a message cannot be captured into a graph. Pass it outside the capture"
                         .into())
                 } else if !claims.iter().all(Claim::is_owned) {
                     Err("a message takes no borrowed buffer on a GPU. Move a CudaSlice in".into())
-                } else if errand.peers().any(|peer| peer == team.rank) {
+                } else if p2p_call.peers().any(|peer| peer == team.rank) {
                     Err("a rank cannot send to itself on a GPU. Copy on its stream".into())
                 } else {
-                    Ok(Some(team.gpu_carrier(memory.clone(), claims.clone())))
+                    Ok(Some(team.gpu_device_transfer(memory.clone(), claims.clone())))
                 }
             })
         })
@@ -240,9 +240,9 @@ impl<T> Op<T> {
     /// # Errors
     /// A bad argument, or any error of an operation that it waited for.
     pub fn enqueued(mut self) -> Result<(T, Op<()>)> {
-        let is_ahead = self.running().is_some_and(|(engine, ticket)| {
+        let is_ahead = self.running().is_some_and(|(engine, request)| {
             let found = engine.lock().state.search(|team| {
-                let work = team.gpu.work(ticket)?;
+                let work = team.gpu.work(request)?;
                 let clearance = work.reserve().then(|| team.clearance(&work));
                 Some((work, clearance))
             });
@@ -262,7 +262,7 @@ impl<T> Op<T> {
 ///
 /// # Safety
 /// Its buffers are alive.
-unsafe fn go_ahead(engine: &Engine<World>, work: &Work, mut clearance: Clearance) -> bool {
+unsafe fn go_ahead(engine: &Engine<RankContext>, work: &Work, mut clearance: Clearance) -> bool {
     loop {
         match clearance {
             Clearance::Given(launcher) => {
@@ -273,8 +273,8 @@ unsafe fn go_ahead(engine: &Engine<World>, work: &Work, mut clearance: Clearance
             Clearance::Denied => break,
             Clearance::NotYet => std::thread::sleep(PAUSE),
         }
-        let asked = engine.update(|world| {
-            world.search(|team| team.gpu.work(work.ticket).map(|_| team.clearance(work)))
+        let asked = engine.update(|context| {
+            context.search(|team| team.gpu.work(work.request).map(|_| team.clearance(work)))
         });
         clearance = asked.unwrap_or(Clearance::Denied);
     }
@@ -287,7 +287,7 @@ unsafe fn go_ahead(engine: &Engine<World>, work: &Work, mut clearance: Clearance
 }
 
 fn gather(claims: [Option<Claim>; 2]) -> Claims {
-    Arc::new(OffHelper::new(claims.into_iter().flatten().collect()))
+    Arc::new(OffProgressThread::new(claims.into_iter().flatten().collect()))
 }
 
 /// A user's function may own anything, so it is dropped here, outside the engine's lock.
@@ -342,7 +342,6 @@ fn capture_error(fault: Fault) -> Error {
 }
 
 fn failed<B: Buffers>(error: Error, buffers: Option<B>) -> Op<B> {
-    let goods =
-        buffers.map_or(Goods::Given, |it| Goods::Buffers(MaybeUninit::new(it), B::keepsakes));
+    let goods = buffers.map_or(Goods::Given, |it| Goods::Buffers(MaybeUninit::new(it), B::guards));
     Op::new(Progress::Ended(Err(error.into())), goods)
 }

@@ -1,4 +1,4 @@
-//! What comes through a rank's doors. All of it runs on the helper.
+//! What comes through a rank's doors. All of it runs on the progress thread.
 
 use std::io;
 use std::sync::Arc;
@@ -12,12 +12,12 @@ use tokio::time::sleep;
 use super::{calling, linking};
 use crate::bootstrap::rendezvous::{Roster, late};
 use crate::bootstrap::timer::timeout;
-use crate::bootstrap::{Address, Card, Door, Identity, Socket, ancestor_ids};
+use crate::bootstrap::{Address, Door, PeerId, PeerInfo, Socket, ancestor_ids};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::team::{Report, World};
+use crate::team::{RankContext, Report};
 
-pub(super) type Shared = Arc<Engine<World>>;
+pub(super) type Shared = Arc<Engine<RankContext>>;
 
 /// To how many ranks each passes the roster on.
 const HEIRS: usize = 8;
@@ -28,17 +28,17 @@ const CLAIM_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
     /// A link, and each other's shared memory.
-    Share(Box<Card>),
+    Share(Box<PeerInfo>),
     Report,
     /// A link with a rank that counts as another host's.
     Call {
-        from: Box<Card>,
-        to: Identity,
+        from: Box<PeerInfo>,
+        to: PeerId,
     },
     Roster(Roster),
 }
 
-/// Opens a door, and answers it for as long as the world lasts. Returns its port, if it has one.
+/// Opens a door, and answers it for as long as the rank context lasts. Returns its port, if it has one.
 pub(super) fn keep_door(engine: &Shared, address: &Address) -> Result<Option<u16>> {
     let door = Door::open(address)
         .map_err(|error| Error::system(format_args!("listening on {address}"), error))?;
@@ -47,7 +47,7 @@ pub(super) fn keep_door(engine: &Shared, address: &Address) -> Result<Option<u16
     Ok(port)
 }
 
-/// Marks this process's rank as taken by listening at `address`, for as long as the world lasts.
+/// Marks this process's rank as taken by listening at `address`, for as long as the rank context lasts.
 ///
 /// A program that a rank starts inherits the rank's variables. At the rendezvous it would wait in vain,
 /// or fail the job as a second claim to the rank, so it is refused here. An unrelated process that
@@ -74,7 +74,7 @@ pub(super) async fn claim_rank(engine: &Shared, address: &Address) -> Result<()>
         }
     };
     let owner = timeout(CLAIM_TIMEOUT, owner).await.unwrap_or(Ok(None))?;
-    let Some(Report { card: Card { rank, pid, .. }, teams, .. }) = owner else { return Ok(()) };
+    let Some(Report { info: PeerInfo { rank, pid, .. }, teams, .. }) = owner else { return Ok(()) };
     if pid == std::process::id() || (teams.is_empty() && ancestor_ids().all(|it| it != pid)) {
         return Ok(());
     }
@@ -101,10 +101,10 @@ fn serve(engine: &Shared, mut door: Door<Request>) {
                     engine.lock().state.spawn(answer(engine.clone(), visit.socket, visit.request))
                 }
                 Err(error) => {
-                    engine.update(|world| {
-                        let rank = world.card.borrow().rank;
+                    engine.update(|context| {
+                        let rank = context.info.borrow().rank;
                         let action = format!("taking a connection on rank {rank}");
-                        world.fail_to_link(Error::system(action, error));
+                        context.fail_to_link(Error::system(action, error));
                     });
                     sleep(Duration::from_millis(100)).await;
                 }
@@ -115,8 +115,8 @@ fn serve(engine: &Shared, mut door: Door<Request>) {
 
 async fn answer(engine: Shared, socket: Socket, request: Request) {
     match request {
-        Request::Share(card) => {
-            let linked = linking::share(&engine, socket, *card).await;
+        Request::Share(info) => {
+            let linked = linking::share(&engine, socket, *info).await;
             engine.lock().state.note_linking(linked);
         }
         Request::Report => {
@@ -128,12 +128,12 @@ async fn answer(engine: Shared, socket: Socket, request: Request) {
     }
 }
 
-pub(super) fn door_of(engine: &Shared, card: &Card) -> io::Result<Address> {
-    let world = &engine.lock().state;
-    if card.machine == world.card.borrow().machine {
-        return Ok(Address::of_rank(card));
+pub(super) fn door_of(engine: &Shared, info: &PeerInfo) -> io::Result<Address> {
+    let context = &engine.lock().state;
+    if info.machine == context.info.borrow().machine {
+        return Ok(Address::of_rank(info));
     }
-    let door = world.meeting.borrow().as_ref().and_then(|meeting| meeting.door_of(card));
+    let door = context.meeting.borrow().as_ref().and_then(|meeting| meeting.door_of(info));
     door.ok_or(io::ErrorKind::AddrNotAvailable.into())
 }
 
@@ -155,10 +155,10 @@ pub(super) async fn spread_roster(
         }
     };
     let request = Request::Roster(roster.clone());
-    let hand_to = async |card: &Card| door_of(engine, card)?.dial().await?.send(&request).await;
+    let hand_to = async |info: &PeerInfo| door_of(engine, info)?.dial().await?.send(&request).await;
     let heirs_of = |rank: usize| {
-        let heirs = roster.cards.iter().skip(HEIRS * rank + 1).take(HEIRS);
-        heirs.map(|card| timeout(patience, hand_to(card)).map(move |handed| (card, handed)))
+        let heirs = roster.infos.iter().skip(HEIRS * rank + 1).take(HEIRS);
+        heirs.map(|info| timeout(patience, hand_to(info)).map(move |handed| (info, handed)))
     };
     let mut handing = FuturesUnordered::from_iter(heirs_of(rank));
     while let Some((heir, handed)) = handing.next().await {

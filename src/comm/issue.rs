@@ -13,18 +13,20 @@ use tracing::span::EnteredSpan;
 use super::Comm;
 use super::op::{Goods, Op, Progress};
 use crate::buffer::sealed::Sealed;
-use crate::buffer::{Keepsake, Memory, Span, View};
-use crate::engine::{Locked, TicketId};
+use crate::buffer::{KeepAlive, Memory, Span, View};
+use crate::engine::{Locked, RequestId};
 use crate::error::{Error, Fallible, Result};
-use crate::team::{Carrier, Errand, Job, Operation, Signature, Task, Team, Verb, World};
+use crate::team::{
+    DeviceTransfer, Job, Operation, OperationKind, P2pCall, RankContext, Signature, Task, Team,
+};
 
-/// A call on this many bytes is worth hiding behind computation, and long beside waking the helper.
+/// A call on this many bytes is worth hiding behind computation, and long beside waking the progress thread.
 const LONG: usize = 8 << 20;
 
 /// The buffers of one call: none, one, or a pair.
 pub(super) trait Buffers {
     fn views(&mut self) -> [Option<View>; 2];
-    fn keepsakes(self) -> Vec<Keepsake>;
+    fn guards(self) -> Vec<KeepAlive>;
 
     #[cfg(feature = "cuda")]
     fn claims(&mut self) -> [Option<crate::buffer::Claim>; 2] {
@@ -37,7 +39,7 @@ impl Buffers for () {
         [None, None]
     }
 
-    fn keepsakes(self) -> Vec<Keepsake> {
+    fn guards(self) -> Vec<KeepAlive> {
         Vec::new()
     }
 }
@@ -48,7 +50,7 @@ impl<B: Sealed> Buffers for B {
         [Some(self.view()), None]
     }
 
-    fn keepsakes(self) -> Vec<Keepsake> {
+    fn guards(self) -> Vec<KeepAlive> {
         Vec::from_iter(self.keep())
     }
 
@@ -64,7 +66,7 @@ impl<A: Sealed, B: Sealed> Buffers for (A, B) {
         [Some(self.0.view()), Some(self.1.view())]
     }
 
-    fn keepsakes(self) -> Vec<Keepsake> {
+    fn guards(self) -> Vec<KeepAlive> {
         self.0.keep().into_iter().chain(self.1.keep()).collect()
     }
 
@@ -82,7 +84,7 @@ pub(super) struct Issuing<'a> {
     pub spans: [Span; 2],
     pub is_in_place: bool,
     pub caller: &'static Location<'static>,
-    pub ticket: TicketId,
+    pub request: RequestId,
     /// Where to describe the call, if a `tracing` subscriber may want a span for it.
     label: Option<&'a Cell<Option<Label>>>,
 }
@@ -111,17 +113,17 @@ impl Label {
 pub(super) enum Issued {
     First,
     Queued,
-    /// The ticket is complete, or will be.
+    /// The request is complete, or will be.
     Refused(Error),
 }
 
 impl Issuing<'_> {
     /// Puts a collective in line.
     pub fn enqueue(self, signature: Signature, task: Task) -> Issued {
-        self.count(signature.verb);
-        self.describe(false, signature.verb.name(), signature);
-        let Issuing { team, memory, caller, ticket, .. } = self;
-        let job = Job { ticket, memory, signature, caller, issued_at: team.world.now(), task };
+        self.count(signature.kind);
+        self.describe(false, signature.kind.name(), signature);
+        let Issuing { team, memory, caller, request, .. } = self;
+        let job = Job { request, memory, signature, caller, issued_at: team.context.now(), task };
         if team.enqueue(job) { Issued::First } else { Issued::Queued }
     }
 
@@ -143,23 +145,27 @@ impl Issuing<'_> {
     #[cold]
     pub fn refuse(self, name: &str, problem: String) -> Issued {
         let error = self.invalid(name, problem);
-        self.enqueue(Signature::new(Verb::Refused), Task::Refused);
+        self.enqueue(Signature::new(OperationKind::Refused), Task::Refused);
         Issued::Refused(error)
     }
 
     /// Starts a message.
-    pub fn dispatch(self, errand: Errand, carrier: Option<Rc<dyn Carrier>>) -> Issued {
-        self.describe(true, errand.name(), errand);
-        self.team.count_call(Verb::Named(errand.name()), errand.known_bytes());
-        self.team.dispatch(errand, carrier, self.ticket);
+    pub fn dispatch(
+        self,
+        p2p_call: P2pCall,
+        device_transfer: Option<Rc<dyn DeviceTransfer>>,
+    ) -> Issued {
+        self.describe(true, p2p_call.name(), p2p_call);
+        self.team.count_call(OperationKind::Named(p2p_call.name()), p2p_call.known_bytes());
+        self.team.dispatch(p2p_call, device_transfer, self.request);
         Issued::First
     }
 
     /// Refuses a call that has no place in the order.
     pub fn dismiss(self, name: &str, problem: String) -> Issued {
         let error = self.invalid(name, problem);
-        let Issuing { team, ticket, .. } = { self };
-        team.executor().tickets.complete(ticket, Ok(None));
+        let Issuing { team, request, .. } = { self };
+        team.executor().requests.complete(request, Ok(None));
         Issued::Refused(error)
     }
 
@@ -169,8 +175,8 @@ impl Issuing<'_> {
         }
     }
 
-    fn count(&self, verb: Verb) {
-        self.team.count_call(verb, self.spans[0].len.max(self.spans[1].len));
+    fn count(&self, kind: OperationKind) {
+        self.team.count_call(kind, self.spans[0].len.max(self.spans[1].len));
     }
 
     fn invalid(&self, name: &str, problem: String) -> Error {
@@ -186,7 +192,7 @@ impl Comm {
     /// Whether a short call may try to finish without being issued, and so without a span.
     #[inline(always)]
     pub(super) fn may_attempt(&self) -> bool {
-        !self.engine.birth.is_inherited() && !tracing::span_enabled!(tracing::Level::DEBUG)
+        !self.engine.generation.is_inherited() && !tracing::span_enabled!(tracing::Level::DEBUG)
     }
 
     /// Issues a call that gives its buffers back.
@@ -202,7 +208,7 @@ impl Comm {
         let views = unsafe { buffers.assume_init_mut() }.views();
         // SAFETY: the `Op` holds the buffers until the operation ends, or gives them to the engine.
         let progress = unsafe { self.start(views, self.caller(), submit) };
-        Op::new(progress, Goods::Buffers(buffers, B::keepsakes))
+        Op::new(progress, Goods::Buffers(buffers, B::guards))
     }
 
     /// Issues a call whose operation makes a `Result<M>`, which `finish` turns into its result.
@@ -225,7 +231,7 @@ impl Comm {
         caller: &'static Location,
         submit: impl FnOnce(Issuing) -> Issued,
     ) -> Progress {
-        if self.engine.birth.is_inherited() {
+        if self.engine.generation.is_inherited() {
             return Progress::Ended(Err(Error::forked().into()));
         }
         let label = tracing::span_enabled!(tracing::Level::DEBUG).then(Cell::default);
@@ -233,7 +239,7 @@ impl Comm {
         let mut _entered = None;
         let mut core = self.engine.lock();
         let team = core.state.team(self.team);
-        let (ticket, memory) = core.executor.tickets.issue();
+        let (request, memory) = core.executor.requests.issue();
         // SAFETY: the caller vouches for owned buffers, and `carry_on` stages lent ones.
         let add = |view| unsafe { memory.add(view) };
         let (is_in_place, first) = (second.is_none(), first.map_or(Span::EMPTY, add));
@@ -244,27 +250,27 @@ impl Comm {
             spans,
             is_in_place,
             caller,
-            ticket,
+            request,
             label: label.as_ref(),
         };
         let started = catch_unwind(AssertUnwindSafe(|| {
             let issued = submit(issuing);
             if let Some(label) = label.as_ref().and_then(Cell::take) {
                 let (span, entered) = core.unlocked(|| label.open(self.rank, self.size));
-                core.executor.tickets.memory(ticket).keep([Box::new(span) as Keepsake]);
+                core.executor.requests.memory(request).keep([Box::new(span) as KeepAlive]);
                 _entered = Some(entered);
             }
             self.carry_on(
                 &mut core,
                 &team,
-                ticket,
+                request,
                 issued,
                 spans.iter().any(|span| span.len >= LONG),
             )
         }));
         // A tracing subscriber can panic in there. The borrows end as that unwinds.
         started.unwrap_or_else(|panic| {
-            if core.executor.tickets.memory(ticket).stage_all().is_err() {
+            if core.executor.requests.memory(request).stage_all().is_err() {
                 std::process::abort();
             }
             team.fail(team.aborted("a call panicked"));
@@ -275,25 +281,25 @@ impl Comm {
     /// Works on an operation for a moment. If it is then unfinished, it must need nothing borrowed.
     fn carry_on(
         &self,
-        core: &mut Locked<World>,
+        core: &mut Locked<RankContext>,
         team: &Team,
-        ticket: TicketId,
+        request: RequestId,
         issued: Issued,
         is_long: bool,
     ) -> Progress {
-        let lent = core.executor.tickets.memory(ticket).lent();
+        let lent = core.executor.requests.memory(request).lent();
         match issued {
             Issued::Refused(error) => {
-                core.detach(ticket, Vec::new());
+                core.detach(request, Vec::new());
                 core.unpark();
                 core.pass();
                 return Progress::Ended(Err(error.into()));
             }
             Issued::First
-                if core.begin(ticket, lent) && core.executor.tickets.has_succeeded(ticket) =>
+                if core.begin(request, lent) && core.executor.requests.has_succeeded(request) =>
             {
-                return Progress::Ended(core.executor.tickets.redeem(
-                    ticket,
+                return Progress::Ended(core.executor.requests.redeem(
+                    request,
                     |outcome, memory, _| {
                         // SAFETY: the call that lent the buffers has not returned.
                         unsafe { memory.copy_back() };
@@ -304,28 +310,30 @@ impl Comm {
             _ => {}
         }
         if lent > 0
-            && let Err(fault) = core.executor.tickets.memory(ticket).stage_all()
+            && let Err(fault) = core.executor.requests.memory(request).stage_all()
         {
-            team.suffer(*fault, "copying a borrowed buffer");
+            team.record_fault(*fault, "copying a borrowed buffer");
             // The operation is dropped before it can touch the buffer again.
             core.pass();
         }
         if is_long {
             core.executor.alarm.hurry();
         }
-        Progress::Running(self.engine.clone(), ticket)
+        Progress::Running(self.engine.clone(), request)
     }
 
     /// Puts leaving in line. Also returns whether it has no operation to wait for.
     #[track_caller]
     pub(super) fn leave(&mut self, confirms: bool) -> (Op<()>, bool) {
-        let (helper, mut is_settled) = (self.helper.take(), false);
+        let (progress_thread, mut is_settled) = (self.progress_thread.take(), false);
         let leaving = self.issue((), |call| {
             is_settled = call.team.is_settled();
-            // Whoever sees the end of this operation stops the helper, if nothing else needs it.
-            call.memory.keep(helper.map(|helper| Box::new(helper) as Keepsake));
+            // Whoever sees the end of this operation stops the progress thread, if nothing else needs it.
+            call.memory.keep(
+                progress_thread.map(|progress_thread| Box::new(progress_thread) as KeepAlive),
+            );
             let task = Task::Leave { confirms, has_panicked: std::thread::panicking() };
-            call.enqueue(Signature::new(Verb::Named("close")), task)
+            call.enqueue(Signature::new(OperationKind::Named("close")), task)
         });
         (leaving, is_settled)
     }

@@ -1,4 +1,4 @@
-//! Making peers of ranks whose cards are known. All of it runs on the helper.
+//! Making peers of ranks whose peer infos are known. All of it runs on the progress thread.
 
 use std::io;
 use std::io::ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof};
@@ -14,11 +14,11 @@ use super::doors::{Request, Shared, door_of};
 use crate::bootstrap::rendezvous::late;
 use crate::bootstrap::socket::is_shortage;
 use crate::bootstrap::timer::timeout;
-use crate::bootstrap::{Address, Card, Link, Socket};
+use crate::bootstrap::{Address, Link, PeerInfo, Socket};
 use crate::engine::Doorbell;
 use crate::error::{Error, Rank, Result};
 use crate::sys::Segment;
-use crate::team::{Line, Loss, Offer, World};
+use crate::team::{Line, Loss, Offer, RankContext};
 
 /// How many links a rank makes at once.
 const AT_ONCE: usize = 32;
@@ -26,14 +26,17 @@ const AT_ONCE: usize = 32;
 const KNOCK: Duration = Duration::from_millis(500);
 
 /// Runs `work` where sockets work. Dropping the handle cancels it.
-pub(super) fn on_helper<F>(world: &World, work: impl FnOnce(Shared) -> F) -> RemoteHandle<F::Output>
+pub(super) fn on_progress_thread<F>(
+    context: &RankContext,
+    work: impl FnOnce(Shared) -> F,
+) -> RemoteHandle<F::Output>
 where
     F: Future<Output: Send> + Send + 'static,
 {
-    let engine = world.engine.upgrade().expect("the world is reached through its engine");
+    let engine = context.engine.upgrade().expect("the context is reached through its engine");
     let (work, result) = work(engine.clone()).remote_handle();
     // An operation that awaits the result sees it in the next pass.
-    world.spawn(work.map(move |()| engine.update(|_| ())));
+    context.spawn(work.map(move |()| engine.update(|_| ())));
     result
 }
 
@@ -43,23 +46,23 @@ where
 /// learns at once of a newcomer that has died. Ranks that are peers already stay so.
 pub(super) async fn link_up(
     engine: &Shared,
-    cards: &[Card],
+    infos: &[PeerInfo],
     called: Vec<usize>,
     patience: Duration,
 ) -> Result<()> {
-    let (own, mut news, near) = engine.update(|world| {
-        world.add_remotes(cards, &start_caller(engine, world))?;
-        called.iter().flat_map(|&rank| world.peer(cards[rank].identity)).for_each(|it| it.call());
-        let near = (0..cards.len()).filter(|&rank| world.is_neighbour(&cards[rank]));
-        let own = world.card.borrow().clone();
-        Ok::<_, Error>((own, world.linking.subscribe(), Vec::from_iter(near)))
+    let (own, mut news, near) = engine.update(|context| {
+        context.add_remotes(infos, &start_caller(engine, context))?;
+        called.iter().flat_map(|&rank| context.peer(infos[rank].identity)).for_each(|it| it.call());
+        let near = (0..infos.len()).filter(|&rank| context.is_shm_peer(&infos[rank]));
+        let own = context.info.borrow().clone();
+        Ok::<_, Error>((own, context.linking.subscribe(), Vec::from_iter(near)))
     })?;
     let is_missing = |&rank: &usize| {
-        let (identity, world) = (cards[rank].identity, &engine.lock().state);
-        identity != own.identity && world.peer(identity).is_none_or(|peer| peer.is_yet_to_meet())
+        let (identity, context) = (infos[rank].identity, &engine.lock().state);
+        identity != own.identity && context.peer(identity).is_none_or(|peer| peer.is_yet_to_meet())
     };
-    let later = near.iter().copied().skip_while(|&rank| cards[rank].identity != own.identity);
-    let dials = Vec::from_iter(later.filter(is_missing).map(|it| dial(engine, &own, &cards[it])));
+    let later = near.iter().copied().skip_while(|&rank| infos[rank].identity != own.identity);
+    let dials = Vec::from_iter(later.filter(is_missing).map(|it| dial(engine, &own, &infos[it])));
     let mut needed = [near, called].concat();
     needed.sort();
     needed.dedup();
@@ -77,41 +80,41 @@ pub(super) async fn link_up(
         let missing = Vec::from_iter(needed.into_iter().filter(is_missing));
         for &rank in &missing {
             let reason = "it did not answer".into();
-            engine.update(|world| world.lose(cards[rank].identity, Loss::Silent, reason));
+            engine.update(|context| context.lose(infos[rank].identity, Loss::Silent, reason));
         }
         Err(late(missing, patience))
     })
 }
 
-async fn dial(engine: &Shared, own: &Card, card: &Card) -> Result<()> {
-    let socket = Address::of_rank(card).dial().await.map_err(|error| lost(card, error))?;
-    socket.send(&Request::Share(own.clone().into())).await.map_err(|error| lost(card, error))?;
-    share(engine, socket, card.clone()).await
+async fn dial(engine: &Shared, own: &PeerInfo, info: &PeerInfo) -> Result<()> {
+    let socket = Address::of_rank(info).dial().await.map_err(|error| lost(info, error))?;
+    socket.send(&Request::Share(own.clone().into())).await.map_err(|error| lost(info, error))?;
+    share(engine, socket, info.clone()).await
 }
 
 /// The same on both ends: exchange shared memory, then listen.
-pub(super) async fn share(engine: &Shared, socket: Socket, card: Card) -> Result<()> {
-    let offer = engine.update(|world| world.offer_to(&card));
+pub(super) async fn share(engine: &Shared, socket: Socket, info: PeerInfo) -> Result<()> {
+    let offer = engine.update(|context| context.offer_to(&info));
     let theirs = exchange(&socket, &offer).await;
-    let theirs = offer.and(theirs.map_err(|error| lost(&card, error)))??;
+    let theirs = offer.and(theirs.map_err(|error| lost(&info, error)))??;
     let link = Link::new(socket);
-    engine.update(|world| {
-        world.add_neighbour(card.clone(), Line::Link(link.clone()), theirs)?;
-        world.spawn(listen(engine.clone(), link, card));
+    engine.update(|context| {
+        context.add_shm_peer(info.clone(), Line::Link(link.clone()), theirs)?;
+        context.spawn(listen(engine.clone(), link, info));
         Ok(())
     })
 }
 
 /// Passes on whatever a peer says until it has gone.
-pub(super) async fn listen(engine: Shared, link: Arc<Link>, card: Card) {
-    let deliver = |message| engine.update(|world| world.receive(card.identity, message));
+pub(super) async fn listen(engine: Shared, link: Arc<Link>, info: PeerInfo) {
+    let deliver = |message| engine.update(|context| context.receive(info.identity, message));
     let error = link.run(deliver).await;
-    let loss = diagnose(&error, door_of(&engine, &card).ok()).await;
+    let loss = diagnose(&error, door_of(&engine, &info).ok()).await;
     let reason = match loss {
         Loss::Ended | Loss::Reset => "its process ended without closing its Comm".into(),
         Loss::Silent => format!("the connection to it broke ({error})"),
     };
-    engine.update(|world| world.lose(card.identity, loss, reason));
+    engine.update(|context| context.lose(info.identity, loss, reason));
 }
 
 /// What the end of a link says about the rank at `door`.
@@ -148,9 +151,9 @@ async fn receive_offer(socket: &Socket) -> io::Result<Result<Offer>> {
     })
 }
 
-pub(super) fn lost(card: &Card, error: io::Error) -> Error {
+pub(super) fn lost(info: &PeerInfo, error: io::Error) -> Error {
     match is_shortage(&error) {
         true => Error::system("connecting", error),
-        false => Error::lost(Rank { in_team: card.rank, in_job: card.rank }, "connecting", error),
+        false => Error::lost(Rank { in_team: info.rank, in_job: info.rank }, "connecting", error),
     }
 }

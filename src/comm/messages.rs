@@ -6,9 +6,9 @@ use std::rc::Rc;
 use super::arguments::check_rank;
 use super::issue::{Buffers, Issued, Issuing};
 use super::{Comm, Op};
-use crate::buffer::{AtHand, Buffer, SendBuffer, Span};
+use crate::buffer::{Buffer, CallerBuffers, SendBuffer, Span};
 use crate::element::Element;
-use crate::team::{Carrier, ElementType, Errand, Receipt};
+use crate::team::{DeviceTransfer, ElementType, P2pCall, RecvTarget};
 
 /// # Messages
 ///
@@ -56,23 +56,23 @@ impl Comm {
         tag: u64,
     ) -> Op<B> {
         let caller = Location::caller();
-        let errand = move |[send, recv]: [Span; 2]| {
-            let recv = from.map(|from| (from, Receipt::Into(recv)));
+        let p2p_call = move |[send, recv]: [Span; 2]| {
+            let recv = from.map(|from| (from, RecvTarget::Into(recv)));
             describe::<T>(caller, to.map(|to| (to, send)), recv, tag)
         };
         let mut is_sent = false;
         // SAFETY: the call holds its buffers until this returns.
-        if let Some((memory, spans)) = unsafe { AtHand::new(&buffers.views()) }
+        if let Some((memory, spans)) = unsafe { CallerBuffers::new(&buffers.views()) }
             && self.may_attempt()
         {
-            let (core, mut errand) = (self.engine.lock(), errand(spans));
+            let (core, mut p2p_call) = (self.engine.lock(), p2p_call(spans));
             let spins = core.executor.pace.get().spins();
-            if core.state.team(self.team).attempt_errand(&mut errand, &memory, spins) {
+            if core.state.team(self.team).attempt_p2p_call(&mut p2p_call, &memory, spins) {
                 return Op::done(buffers);
             }
-            is_sent = errand.is_sent;
+            is_sent = p2p_call.is_sent;
         }
-        let describe = move |call: &Issuing| Errand { is_sent, ..errand(call.spans) };
+        let describe = move |call: &Issuing| P2pCall { is_sent, ..p2p_call(call.spans) };
         #[cfg(feature = "cuda")]
         if let claims @ ([Some(_), _] | [_, Some(_)]) = buffers.claims() {
             return self.message_on_gpu(buffers, claims, describe);
@@ -81,24 +81,24 @@ impl Comm {
     }
 }
 
-pub(super) fn errand<T: Element>(
+pub(super) fn p2p_call<T: Element>(
     call: Issuing,
     send: Option<(usize, Span)>,
-    recv: Option<(usize, Receipt)>,
+    recv: Option<(usize, RecvTarget)>,
     tag: u64,
     is_unsized: bool,
 ) -> Issued {
-    start(Errand { is_unsized, ..describe::<T>(call.caller, send, recv, tag) }, call, |_| Ok(None))
+    start(P2pCall { is_unsized, ..describe::<T>(call.caller, send, recv, tag) }, call, |_| Ok(None))
 }
 
 fn describe<T: Element>(
     caller: &'static Location,
     send: Option<(usize, Span)>,
-    recv: Option<(usize, Receipt)>,
+    recv: Option<(usize, RecvTarget)>,
     tag: u64,
-) -> Errand {
+) -> P2pCall {
     let element = ElementType::of::<T>();
-    Errand {
+    P2pCall {
         element,
         tag,
         send,
@@ -112,13 +112,16 @@ fn describe<T: Element>(
 
 #[inline]
 pub(super) fn start(
-    errand: Errand,
+    p2p_call: P2pCall,
     call: Issuing,
-    carrier: impl FnOnce(&Issuing) -> Result<Option<Rc<dyn Carrier>>, String>,
+    device_transfer: impl FnOnce(&Issuing) -> Result<Option<Rc<dyn DeviceTransfer>>, String>,
 ) -> Issued {
-    let checked = errand.peers().try_for_each(|peer| check_rank("rank", peer, call.team.size()));
-    match checked.and_then(|()| carrier(&call)) {
-        Ok(carrier) => call.dispatch(Errand { is_on_device: carrier.is_some(), ..errand }, carrier),
-        Err(problem) => call.dismiss(errand.name(), problem),
+    let checked = p2p_call.peers().try_for_each(|peer| check_rank("rank", peer, call.team.size()));
+    match checked.and_then(|()| device_transfer(&call)) {
+        Ok(device_transfer) => call.dispatch(
+            P2pCall { is_on_device: device_transfer.is_some(), ..p2p_call },
+            device_transfer,
+        ),
+        Err(problem) => call.dismiss(p2p_call.name(), problem),
     }
 }

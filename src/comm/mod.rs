@@ -37,9 +37,9 @@ pub use window::Window;
 use crate::buffer::{Heap, SharedBuf};
 use crate::element::Element;
 use crate::engine::Engine;
-use crate::engine::helper::{self, Helper};
+use crate::engine::progress_thread::{self, ProgressThread};
 use crate::error::{Error, Rank, Result};
-use crate::team::{Stats, World};
+use crate::team::{RankContext, Stats};
 
 /// One rank's handle on a team.
 ///
@@ -56,11 +56,11 @@ use crate::team::{Stats, World};
 /// Dropping a `Comm` leaves the team, which fails nobody who does not call on it again. Unfinished
 /// operations go on for as long as the process does. [`close`](Comm::close) waits for them.
 pub struct Comm {
-    engine: Arc<Engine<World>>,
+    engine: Arc<Engine<RankContext>>,
     /// Taken when the rank leaves.
-    helper: Option<Arc<Helper>>,
+    progress_thread: Option<Arc<ProgressThread>>,
     heap: Arc<Heap>,
-    /// The team's key in the world.
+    /// The team's key in the rank context.
     team: usize,
     /// Its name among all ranks.
     id: u64,
@@ -73,21 +73,24 @@ pub struct Comm {
 }
 
 impl Comm {
-    /// The one handle on a team that `world` has just formed.
-    fn of(world: &World, team: usize) -> Comm {
+    /// The one handle on a team that `context` has just formed.
+    fn of(context: &RankContext, team: usize) -> Comm {
         let (id, rank, size) =
-            (world.team(team).id, world.team(team).rank, world.team(team).size());
-        let engine = world.engine.upgrade().expect("the world is reached through its engine");
-        let helper = world.helper.upgrade().expect("whoever forms a team holds the helper");
+            (context.team(team).id, context.team(team).rank, context.team(team).size());
+        let engine = context.engine.upgrade().expect("the context is reached through its engine");
+        let progress_thread = context
+            .progress_thread
+            .upgrade()
+            .expect("whoever forms a team holds the progress_thread");
         Comm {
             engine,
-            helper: Some(helper),
-            heap: world.heap.clone(),
+            progress_thread: Some(progress_thread),
+            heap: context.heap.clone(),
             team,
             id,
             rank,
             size,
-            members: (0..size).map(|rank| world.team(team).named(rank)).collect(),
+            members: (0..size).map(|rank| context.team(team).named(rank)).collect(),
             caller: None,
             succession: None,
         }
@@ -130,7 +133,7 @@ impl Comm {
     /// # unisono::Result::<()>::Ok(())
     /// ```
     pub fn stats(&self) -> Stats {
-        match self.engine.birth.is_inherited() {
+        match self.engine.generation.is_inherited() {
             true => Stats::default(),
             false => self.engine.lock().state.team(self.team).stats(),
         }
@@ -185,10 +188,10 @@ impl Comm {
 
 impl Drop for Comm {
     fn drop(&mut self) {
-        if self.helper.is_some() && !self.engine.birth.is_inherited() {
+        if self.progress_thread.is_some() && !self.engine.generation.is_inherited() {
             let (leaving, is_settled) = self.leave(false);
             // The process may be about to exit, and UCX may still hold data for the peers.
-            if is_settled && !helper::is_current() {
+            if is_settled && !progress_thread::is_current() {
                 let _ = leaving.wait();
             }
         }
@@ -204,7 +207,7 @@ impl fmt::Debug for Comm {
 /// Ends a team from any thread. See [`Comm::abort_handle`].
 #[derive(Clone, Debug)]
 pub struct AbortHandle {
-    engine: Weak<Engine<World>>,
+    engine: Weak<Engine<RankContext>>,
     team: u64,
 }
 
@@ -214,9 +217,9 @@ impl AbortHandle {
     /// team that has already ended.
     pub fn abort(&self, reason: impl Display) {
         let reason = reason.to_string();
-        if let Some(engine) = self.engine.upgrade().filter(|it| !it.birth.is_inherited()) {
-            engine.update(|world| {
-                if let Some(team) = world.team_named(self.team).filter(|team| !team.has_left()) {
+        if let Some(engine) = self.engine.upgrade().filter(|it| !it.generation.is_inherited()) {
+            engine.update(|context| {
+                if let Some(team) = context.team_named(self.team).filter(|team| !team.has_left()) {
                     team.fail(team.aborted(reason));
                 }
             });

@@ -1,6 +1,6 @@
 //! Collectives that move data unchanged.
 
-use super::arguments::Request;
+use super::arguments::Arguments;
 use super::{Comm, Counts, Op};
 use crate::buffer::{Buffer, SendBuffer};
 use crate::call::Collective;
@@ -14,7 +14,7 @@ impl Comm {
     /// Copies the root's buffer into every rank's.
     #[track_caller]
     pub fn broadcast<B: Buffer>(&mut self, buffer: B, root: usize) -> Op<B> {
-        self.collective(buffer, Request::of::<B::Item>(Collective::Broadcast).root(root))
+        self.collective(buffer, Arguments::of::<B::Item>(Collective::Broadcast).root(root))
     }
 
     /// Puts rank `r`'s `send` into block `r` of every rank's `recv`, which is as long as `send`
@@ -25,13 +25,13 @@ impl Comm {
         send: S,
         recv: R,
     ) -> Op<(S, R)> {
-        self.collective((send, recv), Request::of::<S::Item>(Collective::Allgather))
+        self.collective((send, recv), Arguments::of::<S::Item>(Collective::Allgather))
     }
 
     /// As [`allgather`](Self::allgather), with each rank's data already in its own block.
     #[track_caller]
     pub fn allgather_in_place<B: Buffer>(&mut self, buffer: B) -> Op<B> {
-        self.collective(buffer, Request::of::<B::Item>(Collective::Allgather))
+        self.collective(buffer, Arguments::of::<B::Item>(Collective::Allgather))
     }
 
     /// As [`allgather`](Self::allgather), with blocks of any lengths. All ranks give the same
@@ -43,8 +43,8 @@ impl Comm {
         recv: R,
         counts: impl Into<Counts>,
     ) -> Op<(S, R)> {
-        let request = Request::of::<S::Item>(Collective::Allgatherv);
-        self.collective((send, recv), request.receiving(&counts.into()))
+        let arguments = Arguments::of::<S::Item>(Collective::Allgatherv);
+        self.collective((send, recv), arguments.receiving(&counts.into()))
     }
 
     /// Puts block `j` of rank `i`'s `send` into block `i` of rank `j`'s `recv`. The two are of one
@@ -55,13 +55,13 @@ impl Comm {
         send: S,
         recv: R,
     ) -> Op<(S, R)> {
-        self.collective((send, recv), Request::of::<S::Item>(Collective::Alltoall))
+        self.collective((send, recv), Arguments::of::<S::Item>(Collective::Alltoall))
     }
 
     /// As [`alltoall`](Self::alltoall), within one buffer. All ranks must use this form.
     #[track_caller]
     pub fn alltoall_in_place<B: Buffer>(&mut self, buffer: B) -> Op<B> {
-        self.collective(buffer, Request::of::<B::Item>(Collective::AlltoallInPlace))
+        self.collective(buffer, Arguments::of::<B::Item>(Collective::AlltoallInPlace))
     }
 
     /// As [`alltoall`](Self::alltoall), with blocks of any lengths. What rank `i` sends to `j` must
@@ -74,10 +74,10 @@ impl Comm {
         recv: R,
         recv_counts: impl Into<Counts>,
     ) -> Op<(S, R)> {
-        let request = Request::of::<S::Item>(Collective::Alltoallv);
+        let arguments = Arguments::of::<S::Item>(Collective::Alltoallv);
         self.collective(
             (send, recv),
-            request.sending(&send_counts.into()).receiving(&recv_counts.into()),
+            arguments.sending(&send_counts.into()).receiving(&recv_counts.into()),
         )
     }
 
@@ -89,7 +89,7 @@ impl Comm {
         recv: R,
         root: usize,
     ) -> Op<(S, R)> {
-        self.collective((send, recv), Request::of::<S::Item>(Collective::Gather).root(root))
+        self.collective((send, recv), Arguments::of::<S::Item>(Collective::Gather).root(root))
     }
 
     /// As [`gather`](Self::gather), with blocks of any lengths. Only the root's `counts` matter.
@@ -101,8 +101,8 @@ impl Comm {
         counts: impl Into<Counts>,
         root: usize,
     ) -> Op<(S, R)> {
-        let request = Request::of::<S::Item>(Collective::Gatherv).root(root);
-        self.collective((send, recv), request.receiving(&counts.into()))
+        let arguments = Arguments::of::<S::Item>(Collective::Gatherv).root(root);
+        self.collective((send, recv), arguments.receiving(&counts.into()))
     }
 
     /// Puts block `r` of the root's `send` into rank `r`'s `recv`. The others' `send` is ignored.
@@ -113,7 +113,7 @@ impl Comm {
         recv: R,
         root: usize,
     ) -> Op<(S, R)> {
-        self.collective((send, recv), Request::of::<S::Item>(Collective::Scatter).root(root))
+        self.collective((send, recv), Arguments::of::<S::Item>(Collective::Scatter).root(root))
     }
 
     /// As [`scatter`](Self::scatter), with blocks of any lengths. Only the root's `counts` matter.
@@ -125,7 +125,7 @@ impl Comm {
         recv: R,
         root: usize,
     ) -> Op<(S, R)> {
-        let request = Request::of::<S::Item>(Collective::Scatterv).root(root);
-        self.collective((send, recv), request.sending(&counts.into()))
+        let arguments = Arguments::of::<S::Item>(Collective::Scatterv).root(root);
+        self.collective((send, recv), arguments.sending(&counts.into()))
     }
 }

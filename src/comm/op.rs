@@ -9,10 +9,10 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use crate::buffer::Keepsake;
-use crate::engine::{Cooperation, Engine, Made, TicketId, Turn, yield_to_runtime};
+use crate::buffer::KeepAlive;
+use crate::engine::{AnyOutput, Cooperation, Engine, RequestId, Turn, yield_to_runtime};
 use crate::error::{Error, Result};
-use crate::team::World;
+use crate::team::RankContext;
 
 /// An operation that is already running. Await it, on any executor, or [`wait`](Op::wait) for it.
 ///
@@ -31,15 +31,15 @@ pub struct Op<T> {
 }
 
 pub(super) enum Progress {
-    Running(Arc<Engine<World>>, TicketId),
-    Ended(Result<Made, Box<Error>>),
+    Running(Arc<Engine<RankContext>>, RequestId),
+    Ended(Result<AnyOutput, Box<Error>>),
     Redeemed,
 }
 
 impl Progress {
     #[inline]
     fn end_if_inherited(&mut self) {
-        if matches!(self, Progress::Running(engine, _) if engine.birth.is_inherited()) {
+        if matches!(self, Progress::Running(engine, _) if engine.generation.is_inherited()) {
             *self = Progress::Ended(Err(Error::forked().into()));
         }
     }
@@ -48,7 +48,7 @@ impl Progress {
 /// What an `Op` has to give.
 pub(super) enum Goods<T> {
     /// The engine has raw pointers into these. `MaybeUninit` keeps moves from invalidating them.
-    Buffers(MaybeUninit<T>, fn(T) -> Vec<Keepsake>),
+    Buffers(MaybeUninit<T>, fn(T) -> Vec<KeepAlive>),
     /// Something that the operation makes, and how to turn that into a `T`.
     Made(fn(Box<dyn Any + Send>) -> Result<T>),
     /// The buffers of a call that was over when it returned.
@@ -119,18 +119,18 @@ impl<T> Op<T> {
     /// the team fails on every rank with [`Error::Timeout`], which names the ranks that are late.
     pub fn deadline(mut self, deadline: Duration) -> Op<T> {
         self.progress.end_if_inherited();
-        if let Progress::Running(engine, ticket) = &self.progress {
-            engine.lock().executor.tickets.set_deadline(*ticket, deadline);
+        if let Progress::Running(engine, request) = &self.progress {
+            engine.lock().executor.requests.set_deadline(*request, deadline);
         }
         self
     }
 
     /// Where the operation is, unless it is known to have ended.
     #[cfg(feature = "cuda")]
-    pub(super) fn running(&mut self) -> Option<(&Engine<World>, TicketId)> {
+    pub(super) fn running(&mut self) -> Option<(&Engine<RankContext>, RequestId)> {
         self.progress.end_if_inherited();
-        let Progress::Running(engine, ticket) = &self.progress else { return None };
-        Some((engine, *ticket))
+        let Progress::Running(engine, request) = &self.progress else { return None };
+        Some((engine, *request))
     }
 
     /// Takes the buffers out, and leaves a handle on the operation without them.
@@ -150,10 +150,10 @@ impl<T> Op<T> {
 
     #[cold]
     fn detach(&mut self) {
-        let buffers = self.goods.surrender();
+        let buffers = self.goods.give_up();
         self.progress.end_if_inherited();
-        if let Progress::Running(engine, ticket) = &self.progress {
-            engine.lock().detach(*ticket, buffers);
+        if let Progress::Running(engine, request) = &self.progress {
+            engine.lock().detach(*request, buffers);
         }
     }
 
@@ -161,15 +161,15 @@ impl<T> Op<T> {
     #[inline(never)]
     fn advance(&mut self, waker: &Waker) -> Turn {
         self.progress.end_if_inherited();
-        let Progress::Running(engine, ticket) = &self.progress else { return Turn::Complete };
+        let Progress::Running(engine, request) = &self.progress else { return Turn::Complete };
         let mut core = engine.lock();
-        let turn = core.poll(*ticket, waker);
+        let turn = core.poll(*request, waker);
         if let Turn::Complete = turn {
-            let outcome = core.executor.tickets.redeem(*ticket, |outcome, memory, is_in_use| {
+            let outcome = core.executor.requests.redeem(*request, |outcome, memory, is_in_use| {
                 match outcome {
                     // SAFETY: `self` holds the borrows.
                     Ok(_) => unsafe { memory.copy_back() },
-                    Err(_) if is_in_use => memory.keep(self.goods.surrender()),
+                    Err(_) if is_in_use => memory.keep(self.goods.give_up()),
                     Err(_) => {}
                 }
                 outcome
@@ -208,18 +208,15 @@ impl<T> Op<T> {
     }
 
     #[inline(always)]
-    fn poll_outcome<E: From<Failure<T>>>(
-        &mut self,
-        context: &mut Context<'_>,
-    ) -> Poll<Result<T, E>> {
+    fn poll_outcome<E: From<Failure<T>>>(&mut self, cx: &mut Context<'_>) -> Poll<Result<T, E>> {
         // A loop of calls that finish at once must still let the runtime's other tasks run.
         let mut cooperation = std::mem::take(&mut self.cooperation);
         let polled = cooperation.poll(
-            context,
+            cx,
             #[inline(always)]
-            |context| match self.take_done() {
+            |cx| match self.take_done() {
                 Some(buffers) => Poll::Ready(Ok(buffers)),
-                None => self.poll_running(context),
+                None => self.poll_running(cx),
             },
         );
         self.cooperation = cooperation;
@@ -227,13 +224,10 @@ impl<T> Op<T> {
     }
 
     #[inline(never)]
-    fn poll_running<E: From<Failure<T>>>(
-        &mut self,
-        context: &mut Context<'_>,
-    ) -> Poll<Result<T, E>> {
-        match self.advance(context.waker()) {
+    fn poll_running<E: From<Failure<T>>>(&mut self, cx: &mut Context<'_>) -> Poll<Result<T, E>> {
+        match self.advance(cx.waker()) {
             Turn::Complete => return Poll::Ready(self.redeem().map_err(E::from)),
-            Turn::Yield => yield_to_runtime(context),
+            Turn::Yield => yield_to_runtime(cx),
             Turn::Sleep => {}
         }
         Poll::Pending
@@ -242,7 +236,7 @@ impl<T> Op<T> {
 
 impl<T> Goods<T> {
     /// Gives the buffers up for the engine to keep.
-    fn surrender(&mut self) -> Vec<Keepsake> {
+    fn give_up(&mut self) -> Vec<KeepAlive> {
         match std::mem::replace(self, Goods::Given) {
             // SAFETY: that variant holds a value, and has just been taken.
             Goods::Buffers(buffers, keep) => keep(unsafe { buffers.assume_init() }),
@@ -255,8 +249,8 @@ impl<T> Future for Op<T> {
     type Output = Result<T>;
 
     #[inline(always)]
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        self.get_mut().poll_outcome(context)
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
+        self.get_mut().poll_outcome(cx)
     }
 }
 
@@ -319,8 +313,8 @@ impl<T> Outcome<T> {
 impl<T> Future for Outcome<T> {
     type Output = Result<T, Failure<T>>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.get_mut().op.poll_outcome(context)
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.get_mut().op.poll_outcome(cx)
     }
 }
 

@@ -46,7 +46,7 @@ impl Comm {
     ) -> Op<B> {
         #[cfg(feature = "cuda")]
         if let claims @ ([Some(_), _] | [_, Some(_)]) = buffers.claims() {
-            return self.issue_work(buffers, claims, signature.verb.name(), |issuing| {
+            return self.issue_work(buffers, claims, signature.kind.name(), |issuing| {
                 let arrays = arrays(schedule, issuing)?;
                 let permuting = crate::team::Permuting::new(schedule, &signature, arrays)?;
                 Ok((signature, (permuting.call(), Some(permuting.into())), None))
@@ -54,7 +54,7 @@ impl Comm {
         }
         self.issue(buffers, |issuing| match arrays(schedule, &issuing) {
             Ok(arrays) => issuing.enqueue(signature, Task::Permute(schedule.clone(), arrays)),
-            Err(problem) => issuing.refuse(signature.verb.name(), problem),
+            Err(problem) => issuing.refuse(signature.kind.name(), problem),
         })
     }
 }

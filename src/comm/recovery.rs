@@ -5,13 +5,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::issue::as_made;
-use super::linking::{link_up, on_helper};
+use super::linking::{link_up, on_progress_thread};
 use super::{Comm, Op};
 use crate::bootstrap::rendezvous::{self, Roster};
-use crate::bootstrap::{Card, Meeting};
+use crate::bootstrap::{Meeting, PeerInfo};
 use crate::error::{Error, Fallible, Result};
-use crate::team::{Job, Message, Operation, Peer, Regrouping, Task, Team, Verdict, World};
-use crate::team::{Signature, Verb};
+use crate::team::{Job, Message, Operation, Peer, RankContext, Regrouping, Task, Team, Verdict};
+use crate::team::{OperationKind, Signature};
 
 /// How a team follows from the one that it replaced. All of its old ranks have the same.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -92,7 +92,7 @@ impl Comm {
 
     /// How many collectives this rank has finished in this team, refused ones included.
     pub fn collectives(&self) -> u64 {
-        match self.engine.birth.is_inherited() {
+        match self.engine.generation.is_inherited() {
             true => 0,
             false => self.engine.lock().state.team(self.team).completed(),
         }
@@ -102,7 +102,7 @@ impl Comm {
     fn regroup<T: 'static>(&mut self, name: &'static str, work: impl Regrouping) -> Op<T> {
         self.issue_making(as_made, |call| {
             let task = call.team.regrouping(work);
-            call.enqueue(Signature::new(Verb::Named(name)), task)
+            call.enqueue(Signature::new(OperationKind::Named(name)), task)
         })
     }
 }
@@ -117,14 +117,14 @@ fn shrunk(team: &Team, Verdict { survivors, completed, .. }: Verdict) -> Result<
     let heirloom = team.bequeath(&survivors);
     let comm = succeed(team, members, Succession { old_ranks: survivors, completed })?;
     #[cfg(feature = "cuda")]
-    team.world.team(comm.team).inherit(heirloom);
+    team.context.team(comm.team).inherit(heirloom);
     Ok(comm)
 }
 
 fn succeed(old: &Team, members: Vec<Option<Rc<Peer>>>, succession: Succession) -> Result<Comm> {
-    let team = old.world.form_announced(old.successor(), members, old.family_of_successor())?;
-    let mut comm = Comm::of(&old.world, team);
-    old.world.team(comm.team).inherit_numbering(old);
+    let team = old.context.form_announced(old.successor(), members, old.family_of_successor())?;
+    let mut comm = Comm::of(&old.context, team);
+    old.context.team(comm.team).inherit_numbering(old);
     comm.succession = Some(succession.into());
     Ok(comm)
 }
@@ -136,7 +136,7 @@ async fn grow(team: &Team, job: &mut Job, room: usize, patience: Duration) -> Re
         Box::pin(async move { Ok(Some(Box::new(recruit(operation, room, patience).await?) as _)) })
     })));
     let recruited = team.perform(job).await.map_err(|error| *error)?;
-    let newcomers: Vec<Card> = as_made(recruited.expect("the script makes a list"))?;
+    let newcomers: Vec<PeerInfo> = as_made(recruited.expect("the script makes a list"))?;
     if newcomers.is_empty() {
         return Ok(None);
     }
@@ -147,7 +147,7 @@ async fn grow(team: &Team, job: &mut Job, room: usize, patience: Duration) -> Re
     // The newcomers have the whole roster, so even ranks that were lost just now stay on it.
     let succession =
         Succession { old_ranks: (0..team.size()).collect(), completed: verdict.completed };
-    let newcomers = team.world.members_of(&newcomers)?;
+    let newcomers = team.context.members_of(&newcomers)?;
     newcomers.iter().flatten().for_each(|peer| peer.tell(Message::Welcome));
     succeed(team, [team.peers_of(0..team.size()), newcomers].concat(), succession).map(Some)
 }
@@ -157,41 +157,42 @@ async fn recruit(
     operation: Operation<'_>,
     room: usize,
     patience: Duration,
-) -> Fallible<Result<Vec<Card>>> {
-    let (team, world) = (operation.team, &operation.team.world);
-    let (own, meeting) = (world.card.borrow().clone(), world.meeting.borrow().clone());
+) -> Fallible<Result<Vec<PeerInfo>>> {
+    let (team, context) = (operation.team, &operation.team.context);
+    let (own, meeting) = (context.info.borrow().clone(), context.meeting.borrow().clone());
     let can_hold = meeting.as_ref().is_some_and(|meeting| meeting.can_be_held_by(&own));
     let holders = operation.allgather(u8::from(can_hold)).await?;
     let (Some(holder), Some(meeting)) = (holders.iter().position(|&can| can == 1), meeting) else {
         return Ok(Err(no_rendezvous("it has none, or no rank is left on its machine")));
     };
-    let card = |rank| team.peer(rank).map_or(&own, |peer| &peer.card).clone();
-    let roster = Roster { team: team.successor(), cards: (0..team.size()).map(card).collect() };
+    let info = |rank| team.peer(rank).map_or(&own, |peer| &peer.info).clone();
+    let roster = Roster { team: team.successor(), infos: (0..team.size()).map(info).collect() };
 
     let mut admitted = Ok(Vec::new());
     if team.rank == holder && room > 0 {
-        admitted = admit(world, &meeting, roster.clone(), room, patience).await;
+        admitted = admit(context, &meeting, roster.clone(), room, patience).await;
     }
-    let admitted = postcard::to_stdvec(&admitted).expect("cards can be encoded");
+    let admitted = postcard::to_stdvec(&admitted).expect("infos can be encoded");
     let admitted = operation.broadcast_bytes("grow", admitted.into(), holder).await?;
     let decode = |bytes: bytes::Bytes| {
-        postcard::from_bytes::<Result<Vec<Card>>>(&bytes).map_err(no_rendezvous)?
+        postcard::from_bytes::<Result<Vec<PeerInfo>>>(&bytes).map_err(no_rendezvous)?
     };
     let newcomers = match admitted.and_then(decode) {
         Ok(newcomers) if !newcomers.is_empty() => newcomers,
         other => return Ok(other),
     };
 
-    let (cards, timeout) = ([roster.cards, newcomers.clone()].concat(), world.config.timeout);
-    let called = Vec::from_iter(team.size()..cards.len());
+    let (infos, timeout) = ([roster.infos, newcomers.clone()].concat(), context.config.timeout);
+    let called = Vec::from_iter(team.size()..infos.len());
     // An earlier failure to make a link says nothing about these.
-    world.linking.send_modify(|last| *last = Ok(()));
-    let linking =
-        on_helper(world, async move |engine| link_up(&engine, &cards, called, timeout).await);
+    context.linking.send_modify(|last| *last = Ok(()));
+    let linking = on_progress_thread(context, async move |engine| {
+        link_up(&engine, &infos, called, timeout).await
+    });
     let linked = linking
         .await
-        .inspect_err(|error| world.executor.log.warn(format!("`grow` admitted nobody: {error}")));
-    let is_there = |card: &Card| world.peer(card.identity).is_some_and(|it| !it.is_gone());
+        .inspect_err(|error| context.executor.log.warn(format!("`grow` admitted nobody: {error}")));
+    let is_there = |info: &PeerInfo| context.peer(info.identity).is_some_and(|it| !it.is_gone());
     let has_linked = linked.is_ok() && newcomers.iter().all(is_there);
     let have_all_linked = !operation.allgather(u8::from(has_linked)).await?.contains(&0);
     Ok(Ok(if have_all_linked { newcomers } else { Vec::new() }))
@@ -199,19 +200,19 @@ async fn recruit(
 
 /// Holds the rendezvous, and tells those who come what team they are to be in.
 async fn admit(
-    world: &World,
+    context: &RankContext,
     meeting: &Meeting,
     mut roster: Roster,
     room: usize,
     patience: Duration,
-) -> Result<Vec<Card>> {
-    let (own, meeting) = (world.card.borrow().clone(), meeting.clone());
-    let timeout = world.config.timeout;
-    on_helper(world, async move |_| {
+) -> Result<Vec<PeerInfo>> {
+    let (own, meeting) = (context.info.borrow().clone(), meeting.clone());
+    let timeout = context.config.timeout;
+    on_progress_thread(context, async move |_| {
         let visitors = rendezvous::receive_newcomers(&meeting, &own, room, patience).await;
         let visitors = visitors.map_err(no_rendezvous)?;
-        let newcomers = visitors.cards.clone();
-        roster.cards.extend_from_slice(&newcomers);
+        let newcomers = visitors.infos.clone();
+        roster.infos.extend_from_slice(&newcomers);
         visitors.answer(&Ok(Some(roster)), timeout).await;
         Ok(newcomers)
     })

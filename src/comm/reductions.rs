@@ -1,6 +1,6 @@
 //! Collectives that combine data.
 
-use super::arguments::Request;
+use super::arguments::Arguments;
 use super::{Comm, Counts, Op};
 use crate::buffer::{Buffer, SendBuffer};
 use crate::call::Collective;
@@ -31,7 +31,7 @@ impl Comm {
         buffer: B,
         operator: impl Into<Operator<B::Item>>,
     ) -> Op<B> {
-        self.reduction(buffer, Request::of::<B::Item>(Collective::Allreduce), operator.into())
+        self.reduction(buffer, Arguments::of::<B::Item>(Collective::Allreduce), operator.into())
     }
 
     /// As [`allreduce`](Self::allreduce), from `send` into a `recv` of the same length.
@@ -42,7 +42,11 @@ impl Comm {
         recv: R,
         operator: impl Into<Operator<S::Item>>,
     ) -> Op<(S, R)> {
-        self.reduction((send, recv), Request::of::<S::Item>(Collective::Allreduce), operator.into())
+        self.reduction(
+            (send, recv),
+            Arguments::of::<S::Item>(Collective::Allreduce),
+            operator.into(),
+        )
     }
 
     /// Combines all ranks' buffers into the root's. The others' stay as they are.
@@ -55,7 +59,7 @@ impl Comm {
     ) -> Op<B> {
         self.reduction(
             buffer,
-            Request::of::<B::Item>(Collective::Reduce).root(root),
+            Arguments::of::<B::Item>(Collective::Reduce).root(root),
             operator.into(),
         )
     }
@@ -71,7 +75,7 @@ impl Comm {
     ) -> Op<(S, R)> {
         self.reduction(
             (send, recv),
-            Request::of::<S::Item>(Collective::Reduce).root(root),
+            Arguments::of::<S::Item>(Collective::Reduce).root(root),
             operator.into(),
         )
     }
@@ -87,7 +91,7 @@ impl Comm {
     ) -> Op<(S, R)> {
         self.reduction(
             (send, recv),
-            Request::of::<S::Item>(Collective::ReduceScatter),
+            Arguments::of::<S::Item>(Collective::ReduceScatter),
             operator.into(),
         )
     }
@@ -101,7 +105,7 @@ impl Comm {
         buffer: B,
         operator: impl Into<Operator<B::Item>>,
     ) -> Op<B> {
-        self.reduction(buffer, Request::of::<B::Item>(Collective::ReduceScatter), operator.into())
+        self.reduction(buffer, Arguments::of::<B::Item>(Collective::ReduceScatter), operator.into())
     }
 
     /// As [`reduce_scatter`](Self::reduce_scatter), with blocks of any lengths. All ranks give the
@@ -114,14 +118,14 @@ impl Comm {
         recv: R,
         operator: impl Into<Operator<S::Item>>,
     ) -> Op<(S, R)> {
-        let request = Request::of::<S::Item>(Collective::ReduceScatterv);
-        self.reduction((send, recv), request.sending(&counts.into()), operator.into())
+        let arguments = Arguments::of::<S::Item>(Collective::ReduceScatterv);
+        self.reduction((send, recv), arguments.sending(&counts.into()), operator.into())
     }
 
     /// Leaves in rank `r`'s buffer the combination of those of ranks `0..=r`.
     #[track_caller]
     pub fn scan<B: Buffer>(&mut self, buffer: B, operator: impl Into<Operator<B::Item>>) -> Op<B> {
-        self.reduction(buffer, Request::of::<B::Item>(Collective::Scan), operator.into())
+        self.reduction(buffer, Arguments::of::<B::Item>(Collective::Scan), operator.into())
     }
 
     /// Leaves in rank `r`'s buffer the combination of those of ranks `0..r`. Rank 0's stays as it is.
@@ -131,6 +135,6 @@ impl Comm {
         buffer: B,
         operator: impl Into<Operator<B::Item>>,
     ) -> Op<B> {
-        self.reduction(buffer, Request::of::<B::Item>(Collective::ExclusiveScan), operator.into())
+        self.reduction(buffer, Arguments::of::<B::Item>(Collective::ExclusiveScan), operator.into())
     }
 }

@@ -2,14 +2,14 @@
 
 use super::Comm;
 use super::issue::as_made;
-use crate::team::{Signature, Verb};
+use crate::team::{OperationKind, Signature};
 
 impl Comm {
     /// Takes a place in the team's order under `name`, and sends nothing. A call's fingerprint
     /// covers all calls before it, so the next collective is a mismatch unless every rank did this.
     #[track_caller]
     pub(crate) fn mark_order(&mut self, name: &'static str) {
-        let signature = Signature::new(Verb::Named(name));
+        let signature = Signature::new(OperationKind::Named(name));
         let marking: super::Op<()> = self.issue_making(as_made, |call| {
             call.script(signature, |_| Box::pin(async { Ok(crate::Result::Ok(())) }))
         });

@@ -1,6 +1,6 @@
 //! Collectives without data.
 
-use super::arguments::Request;
+use super::arguments::Arguments;
 use super::{Comm, Op};
 use crate::call::Collective;
 
@@ -11,18 +11,18 @@ impl Comm {
     /// Ends on no rank before all have called it.
     #[track_caller]
     pub fn barrier(&mut self) -> Op<()> {
-        self.collective((), Request::signal(Collective::Barrier))
+        self.collective((), Arguments::signal(Collective::Barrier))
     }
 
     /// Ends on the root only when all ranks have called it. The others need not wait.
     #[track_caller]
     pub fn fanin(&mut self, root: usize) -> Op<()> {
-        self.collective((), Request::signal(Collective::Fanin).root(root))
+        self.collective((), Arguments::signal(Collective::Fanin).root(root))
     }
 
     /// Ends on no rank before the root has called it. The root need not wait.
     #[track_caller]
     pub fn fanout(&mut self, root: usize) -> Op<()> {
-        self.collective((), Request::signal(Collective::Fanout).root(root))
+        self.collective((), Arguments::signal(Collective::Fanout).root(root))
     }
 }

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::doors::ask_for_report;
 use crate::bootstrap::Address;
-use crate::engine::helper::Helper;
+use crate::engine::progress_thread::ProgressThread;
 use crate::error::{Error, Result};
 use crate::team::{Report, TeamReport};
 
@@ -30,11 +30,11 @@ pub struct JobStatus {
 /// [`Error::System`] if the system's list of sockets cannot be read.
 pub async fn status(job: Option<&str>) -> Result<Vec<JobStatus>> {
     let failed = |error| Error::system("looking for ranks", error);
-    let (doors, helper) =
-        (Address::of_live_ranks(job).map_err(failed)?, Helper::get().map_err(failed)?);
+    let (doors, progress_thread) =
+        (Address::of_live_ranks(job).map_err(failed)?, ProgressThread::get().map_err(failed)?);
     let asking = stream::iter(doors).map(ask).buffered(AT_ONCE).collect::<Vec<_>>();
     let (asking, answers) = asking.remote_handle();
-    helper.runtime.spawn(asking);
+    progress_thread.runtime.spawn(asking);
     let mut jobs = BTreeMap::new();
     for (job, report) in answers.await.into_iter().flatten() {
         let job = jobs.entry(job).or_insert(JobStatus { reports: Vec::new(), unanswered: 0 });
@@ -57,7 +57,7 @@ impl JobStatus {
     }
 
     fn lines(&self) -> Vec<String> {
-        let name = self.reports.first().map_or("of unknown name", |report| &report.card.job);
+        let name = self.reports.first().map_or("of unknown name", |report| &report.info.job);
         let mut lines = vec![match self.unanswered {
             0 => format!("job {name}"),
             count => format!("job {name}: no answer from {count} of its ranks"),
@@ -68,10 +68,10 @@ impl JobStatus {
             teams.entry(largest_first).or_default().insert(team.rank, team);
         }
         lines.extend(teams.values().flat_map(describe_team));
-        for Report { card, is_newcomer, .. } in self.reports.iter().filter(|it| it.teams.is_empty())
+        for Report { info, is_newcomer, .. } in self.reports.iter().filter(|it| it.teams.is_empty())
         {
             let state = if *is_newcomer { "waiting to join" } else { "in no team yet" };
-            lines.push(format!("  process {}, started as rank {}: {state}", card.pid, card.rank));
+            lines.push(format!("  process {}, started as rank {}: {state}", info.pid, info.rank));
         }
         lines
     }

@@ -7,7 +7,7 @@ use super::issue::{Issued, Issuing, as_made};
 use super::{Comm, Op};
 use crate::error::{Error, Fallible, Result};
 use crate::sys::digest;
-use crate::team::{Operation, Signature, Verb};
+use crate::team::{Operation, OperationKind, Signature};
 
 /// What each rank tells the others in a split.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -16,8 +16,8 @@ struct Choice {
     /// `NO_TEAM`, or a `u32`.
     color: u64,
     key: u64,
-    /// Where its part of the new team's board is, if that team turns out to have one.
-    seat: usize,
+    /// Where its part of the new team's control block is, if that team turns out to have one.
+    rank_block: usize,
 }
 
 const NO_TEAM: u64 = u64::MAX;
@@ -90,8 +90,10 @@ impl Comm {
         });
         let place = ranks.iter().position(|&rank| rank == self.rank);
         let (color, key) = place.map_or((NO_TEAM, 0), |place| (0, place as u64));
-        let signature =
-            Signature { lists: digest::chain(1, ranks), ..Signature::new(Verb::Named("subteam")) };
+        let signature = Signature {
+            lists: digest::chain(1, ranks),
+            ..Signature::new(OperationKind::Named("subteam"))
+        };
         self.issue_making(as_made, |call| match checked {
             Ok(()) => enqueue(call, signature, color, key, false),
             Err(problem) => call.refuse("subteam", problem),
@@ -100,7 +102,7 @@ impl Comm {
 
     /// This rank's number and the team's size, which follow the team through `shrink` and `grow`.
     pub(crate) fn numbering(&self) -> Result<std::sync::Arc<crate::team::Numbering>> {
-        if self.engine.birth.is_inherited() {
+        if self.engine.generation.is_inherited() {
             return Err(Error::forked());
         }
         Ok(self.engine.lock().state.team(self.team).numbering().clone())
@@ -112,7 +114,7 @@ impl Comm {
     }
 
     pub(crate) fn surroundings(&self) -> Result<Surroundings> {
-        if self.engine.birth.is_inherited() {
+        if self.engine.generation.is_inherited() {
             return Err(Error::forked());
         }
         let core = self.engine.lock();
@@ -124,7 +126,7 @@ impl Comm {
     #[track_caller]
     fn divide(&mut self, name: &'static str, color: u64, key: u64, is_internal: bool) -> Op<Comm> {
         let finish = |made| Ok(as_made::<Option<Comm>>(made)?.expect("every color has a team"));
-        let signature = Signature::new(Verb::Named(name));
+        let signature = Signature::new(OperationKind::Named(name));
         self.issue_making(finish, |call| enqueue(call, signature, color, key, is_internal))
     }
 }
@@ -147,13 +149,18 @@ async fn divide(
     key: u64,
     is_internal: bool,
 ) -> Fallible<Result<Option<Comm>>> {
-    let (parent, world) = (operation.team, &operation.team.world);
-    let _forming = world.begin_forming();
-    let neighbours = (0..parent.size())
-        .filter(|&rank| parent.peer(rank).is_none_or(|peer| peer.neighbour().is_some()));
-    let seat = (color != NO_TEAM).then(|| world.new_seat(neighbours.count())).transpose()?;
+    let (parent, context) = (operation.team, &operation.team.context);
+    let _forming = context.begin_forming();
+    let shm_peers = (0..parent.size())
+        .filter(|&rank| parent.peer(rank).is_none_or(|peer| peer.shm_peer().is_some()));
+    let rank_block =
+        (color != NO_TEAM).then(|| context.new_rank_block(shm_peers.count())).transpose()?;
     let choices = operation
-        .allgather(Choice { color, key, seat: seat.as_ref().map_or(0, |it| it.offset()) })
+        .allgather(Choice {
+            color,
+            key,
+            rank_block: rank_block.as_ref().map_or(0, |it| it.offset()),
+        })
         .await?;
     let mut ranks: Vec<_> = (0..parent.size())
         .filter(|&rank| color != NO_TEAM && choices[rank].color == color)
@@ -161,19 +168,21 @@ async fn divide(
     ranks.sort_by_key(|&rank| choices[rank].key);
     #[cfg(feature = "cuda")]
     let heirloom = operation.split_nccl(&ranks).await?;
-    let Some(seat) = seat else { return Ok(Ok(None)) };
+    let Some(rank_block) = rank_block else { return Ok(Ok(None)) };
 
     let members: Vec<_> = ranks.iter().map(|&rank| parent.peer(rank).cloned()).collect();
-    let has_board = world.are_all_neighbours(&members);
-    if !has_board {
-        seat.retire();
+    let has_control_block = context.are_all_shm_peers(&members);
+    if !has_control_block {
+        rank_block.retire();
     }
-    let seats = has_board.then(|| (seat, ranks.iter().map(|&rank| choices[rank].seat).collect()));
+    let rank_blocks = has_control_block
+        .then(|| (rank_block, ranks.iter().map(|&rank| choices[rank].rank_block).collect()));
     let family = parent.family_of_child(&ranks, is_internal);
-    let team = world.form(digest::chain(operation.fingerprint, color), members, family, seats);
-    parent.catch_up(&world.team(team));
-    world.team(team).derive_numbering(parent);
+    let team =
+        context.form(digest::chain(operation.fingerprint, color), members, family, rank_blocks);
+    parent.catch_up(&context.team(team));
+    context.team(team).derive_numbering(parent);
     #[cfg(feature = "cuda")]
-    world.team(team).inherit(heirloom);
-    Ok(Ok(Some(Comm::of(world, team))))
+    context.team(team).inherit(heirloom);
+    Ok(Ok(Some(Comm::of(context, team))))
 }

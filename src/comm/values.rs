@@ -9,13 +9,13 @@ use serde::{Deserialize, Serialize};
 
 use super::arguments::check_rank;
 use super::issue::{Issued, Issuing, as_made};
-use super::messages::errand;
+use super::messages::p2p_call;
 use super::{Comm, Op};
 use crate::error::{Error, Result};
 use crate::sys::digest::plain_type_name;
-use crate::team::{Receipt, Signature, Verb};
+use crate::team::{OperationKind, RecvTarget, Signature};
 
-type Made = Box<dyn Any + Send>;
+type AnyOutput = Box<dyn Any + Send>;
 
 /// # Data of unknown length
 ///
@@ -84,7 +84,7 @@ impl Comm {
             |made| as_made::<Bytes>(made).map(drop),
             |call| {
                 let send = Some((to, call.memory.hold(bytes)));
-                errand::<u8>(call, send, None, tag, true)
+                p2p_call::<u8>(call, send, None, tag, true)
             },
         )
     }
@@ -105,7 +105,7 @@ impl Comm {
     #[track_caller]
     pub fn recv_bytes(&mut self, from: usize, tag: u64) -> Op<Bytes> {
         self.issue_making(as_made, |call| {
-            errand::<u8>(call, None, Some((from, Receipt::Whatever)), tag, true)
+            p2p_call::<u8>(call, None, Some((from, RecvTarget::Whatever)), tag, true)
         })
     }
 
@@ -113,7 +113,7 @@ impl Comm {
     #[track_caller]
     pub fn recv_value<T: DeserializeOwned>(&mut self, from: usize, tag: u64) -> Op<T> {
         self.issue_making(decode_one, |call| {
-            errand::<u8>(call, None, Some((from, Receipt::Whatever)), tag, true)
+            p2p_call::<u8>(call, None, Some((from, RecvTarget::Whatever)), tag, true)
         })
     }
 
@@ -139,12 +139,12 @@ enum Heading {
 }
 
 fn broadcast(call: Issuing, name: &'static str, bytes: Bytes, root: usize) -> Issued {
-    // Its owner may run any code when the last handle goes, so that must be a keepsake.
+    // Its owner may run any code when the last handle goes, so that must be a keep-alive guard.
     call.memory.hold(bytes.clone());
     if let Err(problem) = check_rank("root", root, call.team.size()) {
         return call.refuse(name, problem);
     }
-    let signature = Signature { root: Some(root), ..Signature::new(Verb::Named(name)) };
+    let signature = Signature { root: Some(root), ..Signature::new(OperationKind::Named(name)) };
     call.script(signature, move |it| {
         Box::pin(async move { it.broadcast_bytes(name, bytes, root).await })
     })
@@ -152,7 +152,7 @@ fn broadcast(call: Issuing, name: &'static str, bytes: Bytes, root: usize) -> Is
 
 fn allgather(call: Issuing, name: &'static str, bytes: Bytes) -> Issued {
     call.memory.hold(bytes.clone());
-    call.script(Signature::new(Verb::Named(name)), move |it| {
+    call.script(Signature::new(OperationKind::Named(name)), move |it| {
         Box::pin(async move { it.allgather_bytes(name, bytes).await })
     })
 }
@@ -181,7 +181,7 @@ fn decode<T: DeserializeOwned>(bytes: &Bytes) -> Result<T> {
     }
 }
 
-fn decode_one<T: DeserializeOwned>(made: Made) -> Result<T> {
+fn decode_one<T: DeserializeOwned>(made: AnyOutput) -> Result<T> {
     decode(&as_made(made)?)
 }
 

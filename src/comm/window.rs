@@ -8,11 +8,11 @@ use super::arguments::check_rank;
 use super::issue::as_made;
 use super::{Comm, Op};
 use crate::buffer::sealed::Sealed;
-use crate::buffer::{Blocks, Buffer, Keepsake, SharedBuf, Span, View};
+use crate::buffer::{Blocks, Buffer, KeepAlive, SharedBuf, Span, View};
 use crate::call::{Call, Collective};
 use crate::element::Element;
 use crate::error::{Error, Fallible, Result};
-use crate::team::{ElementType, Operation, Signature, Verb};
+use crate::team::{ElementType, Operation, OperationKind, Signature};
 
 /// A buffer on one rank that its team can [pull ranges from](Comm::fanout_get).
 ///
@@ -69,7 +69,7 @@ impl<T: Element> Sealed for Window<T> {
         self.elements.as_mut().map_or_else(|| Vec::<T>::new().view(), Sealed::view)
     }
 
-    fn keep(self) -> Option<Keepsake> {
+    fn keep(self) -> Option<KeepAlive> {
         self.elements?.keep()
     }
 }
@@ -139,7 +139,7 @@ fn signature<T: Element>(name: &'static str, root: usize, window: u64) -> Signat
         element: Some(ElementType::of::<T>()),
         root: Some(root),
         lists: window,
-        ..Signature::new(Verb::Named(name))
+        ..Signature::new(OperationKind::Named(name))
     }
 }
 

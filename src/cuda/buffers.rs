@@ -2,8 +2,8 @@
 
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
 
-use super::{OffHelper, RawSlice, RegisteredSlice};
-use crate::buffer::{Buffer, Claim, Custody, Keepsake, SendBuffer, View, sealed};
+use super::{OffProgressThread, RawSlice, RegisteredSlice};
+use crate::buffer::{Buffer, Claim, KeepAlive, Ownership, SendBuffer, View, sealed};
 use crate::element::Element;
 use crate::sys::nvidia::enter;
 
@@ -12,10 +12,10 @@ macro_rules! buffers {
     ($($type:ty, |$this:ident| $claim:expr, $keep:expr;)*) => {$(
         impl<T: Element> sealed::Sealed for $type {
             fn view(&mut self) -> View {
-                View { base: std::ptr::dangling_mut(), len: 0, custody: Custody::Device }
+                View { base: std::ptr::dangling_mut(), len: 0, ownership: Ownership::Device }
             }
 
-            fn keep(self) -> Option<Keepsake> {
+            fn keep(self) -> Option<KeepAlive> {
                 $keep(self)
             }
 
@@ -49,15 +49,15 @@ impl<T: Element> Buffer for &mut CudaSlice<T> {}
 impl<T: Element> Buffer for CudaViewMut<'_, T> {}
 impl<T: Element> Buffer for RawSlice<T> {}
 
-fn owned(buffer: impl Send + 'static) -> Option<Keepsake> {
-    Some(Box::new(OffHelper::new(buffer)))
+fn owned(buffer: impl Send + 'static) -> Option<KeepAlive> {
+    Some(Box::new(OffProgressThread::new(buffer)))
 }
 
-fn kept<T: 'static>(slice: CudaSlice<T>) -> Option<Keepsake> {
+fn kept<T: 'static>(slice: CudaSlice<T>) -> Option<KeepAlive> {
     owned(Kept(slice))
 }
 
-fn lent<B>(_: B) -> Option<Keepsake> {
+fn lent<B>(_: B) -> Option<KeepAlive> {
     None
 }
 

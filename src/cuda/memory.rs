@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use cudarc::driver::sys::{self, CUdeviceptr};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DriverError, result};
 
-use super::OffHelper;
+use super::OffProgressThread;
 use crate::sys::nvidia::enter;
 
 /// The driver maps device memory in pieces of this size, and shares only whole ones.
@@ -21,7 +21,7 @@ pub(crate) enum Side {
 }
 
 /// Drop the last one only when no work on the GPU uses it.
-pub(crate) type Block = Arc<OffHelper<Allocation>>;
+pub(crate) type Block = Arc<OffProgressThread<Allocation>>;
 
 pub(crate) struct Allocation {
     context: Arc<CudaContext>,
@@ -70,7 +70,7 @@ impl BlockPool {
             }
         };
         let allocation = Allocation { context: self.context.clone(), side, address, len };
-        Ok(self.blocks.push_mut(Arc::new(OffHelper::new(allocation))).clone())
+        Ok(self.blocks.push_mut(Arc::new(OffProgressThread::new(allocation))).clone())
     }
 }
 

@@ -1,4 +1,4 @@
-//! What wakes the helper for one engine: a timer, a doorbell and the sources' descriptors.
+//! What wakes the progress thread for one engine: a timer, a doorbell and the sources' descriptors.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -13,7 +13,7 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use crate::sys::Word;
 
-/// How long unfinished work may lie unattended, in microseconds: the shortest while the helper is
+/// How long unfinished work may lie unattended, in microseconds: the shortest while the progress thread is
 /// being needed, and doubling while it is not. An expiry costs the rank some 10 µs, and in a
 /// collective it costs all ranks that.
 const DELAYS: RangeInclusive<u32> = 500..=4000;
@@ -66,14 +66,14 @@ impl Alarm {
         })
     }
 
-    /// Makes sure that the helper looks at the engine soon. Call it after unlocking.
+    /// Makes sure that the progress thread looks at the engine soon. Call it after unlocking.
     pub(super) fn set(&self) {
         if self.running.start() {
             self.expire_in(self.delay.load(Relaxed));
         }
     }
 
-    /// Brings the helper as soon as a caller who awaits at once has had the time to.
+    /// Brings the progress thread as soon as a caller who awaits at once has had the time to.
     pub fn hurry(&self) {
         self.running.start();
         self.expire_in(SOON);
@@ -86,7 +86,7 @@ impl Alarm {
             .expect("the timer and its time are valid");
     }
 
-    /// Learns from whether the helper found work lying unattended.
+    /// Learns from whether the progress thread found work lying unattended.
     pub(super) fn adapt(&self, was_needed: bool) {
         let doubled = (2 * self.delay.load(Relaxed)).min(*DELAYS.end());
         self.delay.store(if was_needed { *DELAYS.start() } else { doubled }, Relaxed);
@@ -97,7 +97,7 @@ impl Alarm {
         Ok(epoll::add(&self.epoll, source, EventData::new_u64(EVENT), EventFlags::ONESHOT)?)
     }
 
-    /// Only once, as traffic that a driving thread handles anyway must not wake the helper.
+    /// Only once, as traffic that a driving thread handles anyway must not wake the progress thread.
     pub fn listen_once(&self, source: BorrowedFd) -> io::Result<()> {
         let flags = EventFlags::IN | EventFlags::ONESHOT;
         Ok(epoll::modify(&self.epoll, source, EventData::new_u64(EVENT), flags)?)
@@ -124,8 +124,8 @@ impl AsRawFd for Alarm {
 
 /// Whether the timer is running, so that it is set once a period and not once a call.
 ///
-/// When it expires the helper only *tries* the engine's lock. The fences see to it that either the
-/// helper gets the lock, or the thread that held it finds the timer stopped and sets it again.
+/// When it expires the progress thread only *tries* the engine's lock. The fences see to it that either the
+/// progress thread gets the lock, or the thread that held it finds the timer stopped and sets it again.
 #[derive(Default)]
 struct Running<W>(W);
 
@@ -154,10 +154,10 @@ mod tests {
     use super::Running;
 
     #[test]
-    fn work_is_never_left_with_neither_helper_nor_timer() {
+    fn work_is_never_left_with_neither_progress_thread_nor_timer() {
         loom::model(|| {
             let shared = Arc::new((Running(AtomicU64::new(1)), AtomicBool::new(true)));
-            let helper = loom::thread::spawn({
+            let progress_thread = loom::thread::spawn({
                 let shared = shared.clone();
                 move || {
                     let (running, is_locked) = &*shared;
@@ -168,8 +168,8 @@ mod tests {
             let (running, is_locked) = &*shared;
             is_locked.store(false, Ordering::Release);
             let timer_set_again = running.start();
-            let helper_got_in = helper.join().unwrap();
-            assert!(timer_set_again || helper_got_in);
+            let progress_thread_got_in = progress_thread.join().unwrap();
+            assert!(timer_set_again || progress_thread_got_in);
         });
     }
 }

@@ -20,7 +20,7 @@ static TASK_VTABLE: OnceLock<&'static RawWakerVTable> = OnceLock::new();
 
 /// Learns from a task on `runtime` how to recognise the waker of any tokio task.
 pub(super) fn learn_task_wakers(runtime: &Runtime) {
-    let task = runtime.spawn(poll_fn(|context| Poll::Ready(context.waker().vtable())));
+    let task = runtime.spawn(poll_fn(|cx| Poll::Ready(cx.waker().vtable())));
     if let Ok(vtable) = runtime.block_on(task) {
         TASK_VTABLE.get_or_init(|| vtable);
     }
@@ -37,15 +37,15 @@ impl Cooperation {
     #[inline(always)]
     pub fn poll<T>(
         &mut self,
-        context: &mut Context<'_>,
+        cx: &mut Context<'_>,
         poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<T> {
-        let unit = coop::poll_proceed(context);
+        let unit = coop::poll_proceed(cx);
         if unit.is_pending() && !std::mem::replace(&mut self.has_yielded, true) {
-            wake_unless_a_task(context);
+            wake_unless_a_task(cx);
             return Poll::Pending;
         }
-        let polled = poll(context);
+        let polled = poll(cx);
         if let (Poll::Ready(unit), Poll::Ready(_)) = (&unit, &polled) {
             unit.made_progress();
         }
@@ -57,20 +57,20 @@ impl Cooperation {
 /// Waking it directly would put it before tokio's timers. Outside tokio this does just that.
 ///
 /// The wake-up never comes inside a nested `block_on`, so the caller must arrange for another.
-pub(crate) fn yield_to_runtime(context: &mut Context<'_>) {
-    let _ = pin!(tokio::task::yield_now()).poll(context);
+pub(crate) fn yield_to_runtime(cx: &mut Context<'_>) {
+    let _ = pin!(tokio::task::yield_now()).poll(cx);
 }
 
 /// Yields once, and is woken on any executor.
 #[cfg(feature = "cuda")]
 pub(crate) fn yield_now() -> impl Future<Output = ()> {
     let mut has_yielded = false;
-    poll_fn(move |context| {
+    poll_fn(move |cx| {
         if std::mem::replace(&mut has_yielded, true) {
             return Poll::Ready(());
         }
-        yield_to_runtime(context);
-        wake_unless_a_task(context);
+        yield_to_runtime(cx);
+        wake_unless_a_task(cx);
         Poll::Pending
     })
 }
@@ -78,8 +78,8 @@ pub(crate) fn yield_now() -> impl Future<Output = ()> {
 /// Tokio wakes a future that has yielded once the task is back in the runtime. That is certain to
 /// happen only if the waker is the task's own, so any other is woken now.
 #[cold]
-fn wake_unless_a_task(context: &Context<'_>) {
-    if !TASK_VTABLE.get().is_some_and(|&vtable| ptr::eq(vtable, context.waker().vtable())) {
-        context.waker().wake_by_ref();
+fn wake_unless_a_task(cx: &Context<'_>) {
+    if !TASK_VTABLE.get().is_some_and(|&vtable| ptr::eq(vtable, cx.waker().vtable())) {
+        cx.waker().wake_by_ref();
     }
 }

@@ -1,8 +1,8 @@
 //! Running a user's operators and codecs on threads of their own.
 //!
 //! Such code may take minutes, or call back into the library. Under the engine's lock, or on the
-//! helper thread, it would keep this rank from answering its peers and from enforcing deadlines. So
-//! it runs on the helper's pool of blocking threads, on copies of its data. A failed operation then
+//! progress thread, it would keep this rank from answering its peers and from enforcing deadlines. So
+//! it runs on the progress thread's pool of blocking threads, on copies of its data. A failed operation then
 //! need not wait for it, as it can reach no buffer.
 
 use std::any::Any;
@@ -50,12 +50,12 @@ impl Callbacks {
             Err(_) => {
                 *doorbell.lock() = Some(self.doorbell.clone());
                 let _awaited = self.awaited.clone();
-                let outcome = poll_fn(|context| match receiver.try_recv() {
+                let outcome = poll_fn(|cx| match receiver.try_recv() {
                     Ok(outcome) => Poll::Ready(outcome),
                     Err(TryRecvError::Disconnected) => Poll::Ready(Err("it did not run".into())),
                     Err(TryRecvError::Empty) => {
                         // The waker matters inside a combinator that polls only what was woken.
-                        context.waker().wake_by_ref();
+                        cx.waker().wake_by_ref();
                         Poll::Pending
                     }
                 });

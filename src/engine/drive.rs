@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
 
-use super::{Chores, Core, Locked, TicketId};
-use crate::buffer::Keepsake;
+use super::{Chores, Core, Locked, RequestId};
+use crate::buffer::KeepAlive;
 
 /// How long a driver spins with nothing moving before it parks. Waking up can take 100 µs, and a
 /// rank that is slow to wake makes its peers park in turn, so this is well above that.
@@ -47,9 +47,9 @@ pub(super) struct Driving {
     idle_passes: u32,
     idle_since: Option<Instant>,
     /// An operation that used up a slice. Until its next poll, others do not start another.
-    yielder: Option<TicketId>,
+    yielder: Option<RequestId>,
     /// The first of those others. If it is back before the yielder, that one is not being polled.
-    turned_away: Option<TicketId>,
+    turned_away: Option<RequestId>,
 }
 
 #[derive(Clone, Copy)]
@@ -108,7 +108,7 @@ impl<S> Core<S> {
     /// A task that sleeps on an operation should not have to wait for the alarm.
     pub(super) fn park_for_waiters(&mut self) {
         let Driving { drivers, is_parked, yielder, .. } = self.driving;
-        if drivers == 0 && !is_parked && yielder.is_none() && self.executor.tickets.has_waiters() {
+        if drivers == 0 && !is_parked && yielder.is_none() && self.executor.requests.has_waiters() {
             self.park();
         }
     }
@@ -123,8 +123,8 @@ impl<S> Locked<'_, S> {
     ///
     /// `lent` bytes would have to be copied out and back if it has not, so it is worth more time.
     #[inline]
-    pub fn begin(&mut self, ticket: TicketId, lent: usize) -> bool {
-        let is_complete = |core: &Core<S>| core.executor.tickets.is_complete(ticket);
+    pub fn begin(&mut self, request: RequestId, lent: usize) -> bool {
+        let is_complete = |core: &Core<S>| core.executor.requests.is_complete(request);
         self.unpark();
         self.pass();
         if is_complete(self) {
@@ -135,19 +135,19 @@ impl<S> Locked<'_, S> {
         !self.executor.pace.get().is_crowded && self.drive(budget, is_complete) == Stop::Done
     }
 
-    /// Drives on behalf of a task that awaits `ticket`.
+    /// Drives on behalf of a task that awaits `request`.
     #[inline]
-    pub fn poll(&mut self, ticket: TicketId, waker: &Waker) -> Turn {
-        let is_complete = |core: &Core<S>| core.executor.tickets.is_complete(ticket);
+    pub fn poll(&mut self, request: RequestId, waker: &Waker) -> Turn {
+        let is_complete = |core: &Core<S>| core.executor.requests.is_complete(request);
         let Driving { yielder, turned_away, .. } = &mut self.driving;
-        if yielder.is_none_or(|it| it == ticket) || *turned_away == Some(ticket) {
+        if yielder.is_none_or(|it| it == request) || *turned_away == Some(request) {
             (*yielder, *turned_away) = (None, None);
         }
-        self.executor.tickets.forget_waker(ticket);
+        self.executor.requests.forget_waker(request);
         let stop = if is_complete(self) {
             Stop::Done
         } else if self.driving.yielder.is_some() {
-            self.driving.turned_away.get_or_insert(ticket);
+            self.driving.turned_away.get_or_insert(request);
             Stop::OutOfTime
         } else if self.driving.is_parked && !self.pass() {
             Stop::Stalled
@@ -161,18 +161,18 @@ impl<S> Locked<'_, S> {
         if is_complete(self) {
             return Turn::Complete;
         }
-        self.executor.tickets.wait(ticket, waker);
+        self.executor.requests.wait(request, waker);
         if stop == Stop::Stalled {
             return Turn::Sleep;
         }
-        self.driving.yielder.get_or_insert(ticket);
+        self.driving.yielder.get_or_insert(request);
         Turn::Yield
     }
 
     /// Lets an operation go on without its handle.
-    pub fn detach(&mut self, ticket: TicketId, buffers: Vec<Keepsake>) {
-        self.driving.yielder.take_if(|yielder| *yielder == ticket);
-        self.executor.tickets.detach(ticket, buffers);
+    pub fn detach(&mut self, request: RequestId, buffers: Vec<KeepAlive>) {
+        self.driving.yielder.take_if(|yielder| *yielder == request);
+        self.executor.requests.detach(request, buffers);
     }
 
     /// Drives on behalf of nobody. Returns whether there is more to do at once.
@@ -190,8 +190,8 @@ impl<S> Locked<'_, S> {
             self.alarm.adapt(true);
         }
         if moved && self.executor.is_busy() {
-            // The helper serves the whole process, so a task with nothing else to do takes over.
-            self.driving.yielder = self.executor.tickets.wake_a_waiter();
+            // The progress thread serves the whole process, so a task with nothing else to do takes over.
+            self.driving.yielder = self.executor.requests.wake_a_waiter();
             if self.driving.yielder.is_some() {
                 return false;
             }
@@ -247,7 +247,7 @@ impl<S> Locked<'_, S> {
 
     /// Lets other threads have the lock, finished operations their tasks, and peers the core.
     fn make_way(&mut self, yield_core: bool) {
-        let chores = self.executor.tickets.take_chores();
+        let chores = self.executor.requests.take_chores();
         if chores.is_none() && !yield_core {
             return MutexGuard::bump(&mut self.core);
         }

@@ -10,8 +10,8 @@ use futures::future::LocalBoxFuture;
 use slab::Slab;
 use tokio::runtime::Handle;
 
-use super::tickets::Tickets;
-use super::{Alarm, Callbacks, Output, Pace};
+use super::requests::Requests;
+use super::{Alarm, Callbacks, Pace, WriteQueue};
 
 /// Something outside the engine that operations wait for.
 pub(crate) trait Source {
@@ -20,7 +20,7 @@ pub(crate) trait Source {
         false
     }
 
-    /// Asks for the helper to be woken by the next event. Returns false if it is too soon to sleep.
+    /// Asks for the progress thread to be woken by the next event. Returns false if it is too soon to sleep.
     /// The engine makes one more pass before it does.
     fn arm(&self) -> bool;
 
@@ -39,11 +39,11 @@ pub(crate) struct TaskId(usize);
 /// A long-lived task is either *active*, and polled in every pass whatever its waker says, or it
 /// *rests* at no cost until it is resumed. So starting an operation allocates nothing.
 pub(crate) struct Executor {
-    pub tickets: Tickets,
+    pub requests: Requests,
     pub alarm: Arc<Alarm>,
     pub callbacks: Callbacks,
     /// For warnings and log events.
-    pub log: Output,
+    pub log: WriteQueue,
     pub pace: Cell<Pace>,
     /// `None` for a task that is active.
     resting: RefCell<Slab<Option<LocalBoxFuture<'static, ()>>>>,
@@ -61,9 +61,9 @@ pub(crate) struct Executor {
 impl Executor {
     pub(super) fn new(alarm: Arc<Alarm>, pool: &Handle) -> Executor {
         Executor {
-            tickets: Tickets::default(),
+            requests: Requests::default(),
             callbacks: Callbacks::new(pool.clone(), alarm.doorbell.clone()),
-            log: Output::new(pool.clone()),
+            log: WriteQueue::new(pool.clone()),
             alarm,
             pace: Cell::default(),
             resting: RefCell::default(),
@@ -101,13 +101,13 @@ impl Executor {
     }
 
     /// Lets the engine look up from a long piece of work.
-    pub fn breathe(&self) -> impl Future<Output = ()> {
+    pub fn yield_now(&self) -> impl Future<Output = ()> {
         let mut suspended = suspend(&self.moved);
         // The waker matters inside a combinator that polls only what was woken.
-        poll_fn(move |context| {
-            let poll = std::pin::Pin::new(&mut suspended).poll(context);
+        poll_fn(move |cx| {
+            let poll = std::pin::Pin::new(&mut suspended).poll(cx);
             if poll.is_pending() {
-                context.waker().wake_by_ref();
+                cx.waker().wake_by_ref();
             }
             poll
         })
@@ -158,11 +158,11 @@ impl Executor {
     #[inline]
     pub(super) fn pass(&self) -> bool {
         self.progress_sources();
-        let mut context = Context::from_waker(Waker::noop());
+        let mut cx = Context::from_waker(Waker::noop());
         let mut active = self.active.borrow_mut();
         let mut index = 0;
         while let Some((_, task)) = active.get_mut(index) {
-            if task.as_mut().poll(&mut context).is_ready() {
+            if task.as_mut().poll(&mut cx).is_ready() {
                 let (id, _) = active.swap_remove(index);
                 self.resting.borrow_mut().remove(id.0);
                 self.note_progress();

@@ -1,24 +1,24 @@
 //! The executor that runs a rank's operations.
 //!
 //! Operations are plain futures, polled under one lock by whichever thread cares at the moment:
-//! the one that makes a call, the one that awaits it, or the process's [helper](helper). One rule
+//! the one that makes a call, the one that awaits it, or the process's [progress thread](progress_thread). One rule
 //! keeps them going: **whoever leaves the engine with work unfinished has parked it or set its
 //! alarm.**
 //!
 //! - *Driven.* A thread makes passes, and spins briefly when nothing moves.
 //! - *Parked.* Nothing moved for a while, so the sources were armed. Their next event wakes the
-//!   helper.
+//!   progress thread.
 //! - *Left.* A call returned before its operation finished. Most likely it is about to be awaited,
-//!   so nobody is woken. If not, the alarm brings the helper within a few milliseconds.
+//!   so nobody is woken. If not, the alarm brings the progress thread within a few milliseconds.
 
 mod alarm;
 mod budget;
 mod callbacks;
 mod drive;
 mod executor;
-pub(crate) mod helper;
-mod output;
-mod tickets;
+pub(crate) mod progress_thread;
+mod requests;
+mod write_queue;
 
 use std::io;
 use std::mem::ManuallyDrop;
@@ -40,18 +40,18 @@ pub(crate) use budget::{Cooperation, yield_to_runtime};
 pub(crate) use callbacks::{Callbacks, panic_text};
 pub(crate) use drive::{Pace, Turn};
 pub(crate) use executor::{Executor, Source, TaskId, until};
-pub(crate) use output::Output;
-pub(crate) use tickets::{Made, TicketId};
+pub(crate) use requests::{AnyOutput, RequestId};
+pub(crate) use write_queue::WriteQueue;
 
-use crate::buffer::Keepsake;
-use crate::sys::Birth;
+use crate::buffer::KeepAlive;
+use crate::sys::ForkGeneration;
 
 /// How much an operation copies or folds before it lets the engine look up.
-pub(crate) const BREATH: usize = 256 << 10;
+pub(crate) const QUANTUM: usize = 256 << 10;
 
 /// What the engine's owner keeps under the engine's lock.
 pub(crate) trait State: 'static {
-    /// Called about every [`helper::WATCH`] while work is unfinished, with the time that has gone by.
+    /// Called about every [`progress_thread::WATCH`] while work is unfinished, with the time that has gone by.
     fn watch(&self, elapsed: Duration);
 }
 
@@ -59,7 +59,7 @@ pub(crate) struct Engine<S> {
     core: Mutex<Core<S>>,
     alarm: Arc<Alarm>,
     /// A forked child must not take the lock.
-    pub birth: Birth,
+    pub generation: ForkGeneration,
 }
 
 pub(crate) struct Core<S> {
@@ -75,15 +75,15 @@ unsafe impl<S> Send for Core<S> {}
 impl<S: State> Engine<S> {
     /// `build` makes the state, and must keep no clone of its parts.
     pub fn new(
-        helper: &helper::Helper,
+        progress_thread: &progress_thread::ProgressThread,
         build: impl FnOnce(&std::sync::Weak<Engine<S>>, &Rc<Executor>) -> S,
     ) -> io::Result<Arc<Engine<S>>> {
         let alarm = Arc::new(Alarm::new()?);
         Ok(Arc::new_cyclic(|engine| {
-            let executor = Rc::new(Executor::new(alarm.clone(), &helper.runtime));
+            let executor = Rc::new(Executor::new(alarm.clone(), &progress_thread.runtime));
             let state = Rc::new(build(engine, &executor));
             let core = Core { state, executor, driving: Default::default() };
-            Engine { core: Mutex::new(core), alarm, birth: Birth::here() }
+            Engine { core: Mutex::new(core), alarm, generation: ForkGeneration::here() }
         }))
     }
 
@@ -110,7 +110,7 @@ impl<S: State> Engine<S> {
 pub(crate) struct Locked<'a, S> {
     core: ManuallyDrop<MutexGuard<'a, Core<S>>>,
     alarm: &'a Alarm,
-    /// The helper knows of the unfinished work, so once parked it needs no alarm.
+    /// The progress thread knows of the unfinished work, so once parked it needs no alarm.
     is_watched: bool,
 }
 
@@ -121,7 +121,7 @@ type Wakers = smallvec::SmallVec<[Waker; 2]>;
 struct Chores {
     wakers: Wakers,
     forgotten: Wakers,
-    discards: Vec<Keepsake>,
+    discards: Vec<KeepAlive>,
 }
 
 impl Chores {
@@ -142,7 +142,7 @@ impl Chores {
                 let _ = catch_unwind(AssertUnwindSafe(|| drop(discard)));
             }
         };
-        helper::keep_off(drop_all);
+        progress_thread::keep_off(drop_all);
     }
 }
 
@@ -158,7 +158,7 @@ impl<S> Drop for Locked<'_, S> {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let core = unsafe { ManuallyDrop::take(&mut self.core) };
-        if core.executor.needs_attention() || core.executor.tickets.has_chores() {
+        if core.executor.needs_attention() || core.executor.requests.has_chores() {
             leave(core, self.alarm, self.is_watched);
         }
     }
@@ -170,7 +170,7 @@ fn leave<S>(mut core: MutexGuard<Core<S>>, alarm: &Alarm, is_watched: bool) {
         core.park_for_waiters();
     }
     let needs_alarm = needs_attention && !(is_watched && core.is_parked());
-    let chores = core.executor.tickets.take_chores();
+    let chores = core.executor.requests.take_chores();
     drop(core);
     if needs_alarm {
         alarm.set();

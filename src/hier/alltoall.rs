@@ -8,7 +8,7 @@ use super::{Levels, STAGES, Within, pipeline};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::error::Fallible;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// One piece of every block. It moves back and forth between two spans of scratch.
 #[derive(Clone, Copy)]
@@ -37,7 +37,7 @@ impl Segment {
     }
 }
 
-impl<T: Transport, W: Within> Levels<'_, T, W> {
+impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
     pub(super) async fn alltoall(&self, rails: usize) -> Fallible {
         let (block, largest) = (self.call.input.longest(), self.hosts.sizes().1);
         // The most pieces that a rank holds: those that rail 0 collects, or those that it receives.
@@ -66,7 +66,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
         let readers = (0..rails).flat_map(|rail| hosts().map(move |host| (host, rail)));
         let readers = readers.flat_map(|(host, rail)| self.served(host, rail, rails));
         let pieces = readers.map(|rank| segment.of(self.call.input.get(rank)));
-        self.transport.copy_all(segment.packing(pieces)).await;
+        self.context.copy_all(segment.packing(pieces)).await;
 
         let counts = (0..self.width()).map(|rail| self.served_in_all(rail, rails));
         let outgoing = segment.blocks(segment.here, counts);
@@ -88,7 +88,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
         let pieces = columns.flat_map(|columns| {
             (0..width).map(move |sender| segment.there.piece(sender, row).slice(columns.clone()))
         });
-        self.transport.copy_all(segment.packing(pieces)).await;
+        self.context.copy_all(segment.packing(pieces)).await;
 
         let outgoing = segment.blocks(segment.here, hosts.clone().map(|host| width * served(host)));
         if self.hosts.is_even() {
@@ -109,7 +109,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
             let order =
                 (0..served).flat_map(|it| (0..size).map(move |sender| sender * served + it));
             let pieces = order.map(|index| segment.there.piece(index, segment.len));
-            self.transport.copy_all(segment.packing(pieces)).await;
+            self.context.copy_all(segment.packing(pieces)).await;
 
             let counts = |is_due: &dyn Fn(usize) -> bool| -> Vec<_> {
                 (0..self.width()).map(|other| if is_due(other) { size } else { 0 }).collect()
@@ -122,7 +122,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
         }
         let homes = self.hosts.ranks().map(|rank| segment.of(self.call.output.get(rank)));
         let mut line = segment.there;
-        self.transport.copy_all(homes.map(|home| (line.take(home.len), home))).await;
+        self.context.copy_all(homes.map(|home| (line.take(home.len), home))).await;
         Ok(())
     }
 

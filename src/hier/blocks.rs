@@ -8,7 +8,7 @@ use super::{Levels, Within, pipeline};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::error::Fallible;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// One piece of the blocks on some of the rails.
 struct Segment {
@@ -25,7 +25,7 @@ impl Segment {
     }
 }
 
-impl<T: Transport, W: Within> Levels<'_, T, W> {
+impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
     /// Each rail gathers its ranks' blocks. Then each host shares what its ranks got.
     pub(super) async fn allgather(&self) -> Fallible {
         let output = &self.call.output;

@@ -4,9 +4,9 @@ use std::cell::{Cell, RefCell};
 
 use crate::buffer::Span;
 use crate::error::Fallible;
-use crate::transport::{Part, Transport};
+use crate::transport::{CollectiveContext, Part};
 
-/// Scratch for collectives that run one after another. A transport keeps what it hands out until
+/// Scratch for collectives that run one after another. A context keeps what it hands out until
 /// the operation ends, so each takes over that of the one before.
 #[derive(Default)]
 pub(crate) struct Spare {
@@ -20,12 +20,12 @@ impl Spare {
         self.taken.set(0);
     }
 
-    pub fn take(&self, transport: &impl Transport, len: usize) -> Fallible<Span> {
+    pub fn take(&self, context: &impl CollectiveContext, len: usize) -> Fallible<Span> {
         let (mut spans, taken) = (self.spans.borrow_mut(), self.taken.get());
         let index = match spans[taken..].iter().position(|span| span.len >= len) {
             Some(index) => taken + index,
             None => {
-                spans.push(transport.scratch(len)?);
+                spans.push(context.scratch(len)?);
                 spans.len() - 1
             }
         };
@@ -36,7 +36,7 @@ impl Spare {
 }
 
 pub(crate) struct Group<'a, T> {
-    transport: T,
+    context: T,
     first_lane: u8,
     rank: usize,
     size: usize,
@@ -45,7 +45,7 @@ pub(crate) struct Group<'a, T> {
     spare: &'a Spare,
 }
 
-impl<'a, T: Transport> Group<'a, T> {
+impl<'a, T: CollectiveContext> Group<'a, T> {
     /// For one collective, on the lanes from `first_lane` on. `in_team` turns the group's ranks into
     /// the team's. The last group that had `spare` must be done with it.
     pub fn new(
@@ -56,8 +56,8 @@ impl<'a, T: Transport> Group<'a, T> {
         spare: &'a Spare,
     ) -> Self {
         spare.renew();
-        let transport = team.lane(first_lane);
-        Group { transport, first_lane, rank, size, in_team, weight: None, spare }
+        let context = team.lane(first_lane);
+        Group { context, first_lane, rank, size, in_team, weight: None, spare }
     }
 
     /// Gives each of the group's ranks a weight in a mean. The call must fold once.
@@ -66,7 +66,7 @@ impl<'a, T: Transport> Group<'a, T> {
     }
 }
 
-impl<T: Transport> Transport for Group<'_, T> {
+impl<T: CollectiveContext> CollectiveContext for Group<'_, T> {
     type Transfer = T::Transfer;
 
     /// The level that runs this has scratch of its own too.
@@ -81,23 +81,23 @@ impl<T: Transport> Transport for Group<'_, T> {
     }
 
     fn lane(&self, lane: u8) -> Self {
-        Group { transport: self.transport.lane(self.first_lane + lane), ..*self }
+        Group { context: self.context.lane(self.first_lane + lane), ..*self }
     }
 
     fn send(&self, peer: usize, data: Span) -> T::Transfer {
-        self.transport.send((self.in_team)(peer), data)
+        self.context.send((self.in_team)(peer), data)
     }
 
     fn recv(&self, peer: usize, into: Span) -> T::Transfer {
-        self.transport.recv((self.in_team)(peer), into)
+        self.context.recv((self.in_team)(peer), into)
     }
 
     fn recv_part(&self, peer: usize, into: Span) -> T::Transfer {
-        self.transport.recv_part((self.in_team)(peer), into)
+        self.context.recv_part((self.in_team)(peer), into)
     }
 
     async fn copy(&self, from: Span, into: Span) {
-        self.transport.copy(from, into).await;
+        self.context.copy(from, into).await;
     }
 
     async fn fold(&self, parts: &[Part], into: Span) {
@@ -105,10 +105,10 @@ impl<T: Transport> Transport for Group<'_, T> {
             let parts = parts.iter().enumerate();
             parts.map(|(rank, &part)| Part { ranks: weight(rank), ..part }).collect()
         });
-        self.transport.fold(weighed.as_deref().unwrap_or(parts), into).await;
+        self.context.fold(weighed.as_deref().unwrap_or(parts), into).await;
     }
 
     fn scratch(&self, len: usize) -> Fallible<Span> {
-        self.spare.take(&self.transport, len)
+        self.spare.take(&self.context, len)
     }
 }

@@ -5,7 +5,7 @@ use super::{Levels, Within};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::error::Fallible;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// One piece of every block, in scratch.
 struct Line {
@@ -16,7 +16,7 @@ struct Line {
     pieces: Vec<(Span, Span)>,
 }
 
-impl<T: Transport, W: Within> Levels<'_, T, W> {
+impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
     /// The leader gathers its host's blocks, the leaders allgather, and each broadcasts the line.
     pub(super) async fn allgather_by_leader(&self) -> Fallible {
         let (output, (host, position)) = (&self.call.output, self.place());
@@ -32,7 +32,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
                 self.along(0, Allgatherv, 0, ours, line.by_host).await?;
             }
             self.within(Broadcast, 0, whole.clone(), whole).await?;
-            self.transport.copy_all(line.pieces.into_iter().map(|(home, here)| (here, home))).await;
+            self.context.copy_all(line.pieces.into_iter().map(|(home, here)| (here, home))).await;
         }
         Ok(())
     }
@@ -45,7 +45,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
         for index in 0..pieces {
             let line = self.line_up(scratch, |rank| input.get(rank).piece(index, len));
             let whole = Blocks::single(line.by_host.whole);
-            self.transport.copy_all(line.pieces.into_iter()).await;
+            self.context.copy_all(line.pieces.into_iter()).await;
             let sums = Blocks::single(whole.get(position));
             self.within(ReduceScatterv, 0, whole, sums).await?;
             if position == 0 {

@@ -24,7 +24,7 @@ use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
 use crate::error::Fallible;
 use crate::pattern::Hosts;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// A pipeline has this many segments under way.
 const STAGES: usize = 3;
@@ -34,16 +34,16 @@ pub(crate) trait Within {
     async fn run(&self, call: &Call) -> Fallible;
 
     /// Lets something else run a collective along `rail`. Returns whether it has, alike on all ranks.
-    async fn offload(&self, _rail: usize, _: &impl Transport, _: &Call) -> Fallible<bool> {
+    async fn offload(&self, _rail: usize, _: &impl CollectiveContext, _: &Call) -> Fallible<bool> {
         Ok(false)
     }
 }
 
 /// One call's view of the two levels.
 pub(crate) struct Levels<'a, T, W> {
-    pub transport: &'a T,
+    pub context: &'a T,
     pub within: W,
-    /// The ranks that make the call, as the transport numbers them.
+    /// The ranks that make the call, as the context numbers them.
     pub ranks: &'a [usize],
     /// This rank's index in `ranks`. The call and `hosts` count in the same way.
     pub rank: usize,
@@ -59,7 +59,7 @@ pub(crate) struct Levels<'a, T, W> {
     pub spares: &'a [Spare; 2],
 }
 
-impl<T: Transport, W: Within> Levels<'_, T, W> {
+impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
     /// The call must be one that `rails` [serve](Rails::serve), and must not have to fold once.
     pub async fn run(&self, rails: Rails) -> Fallible {
         use Collective::*;
@@ -96,7 +96,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
     }
 
     fn scratch(&self, len: usize) -> Fallible<Span> {
-        self.spares[0].take(self.transport, len)
+        self.spares[0].take(self.context, len)
     }
 
     /// How to cut blocks of at most `longest` bytes so that `slots` pieces fit in scratch: the
@@ -131,9 +131,9 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
         let call = Call { collective, root, input, output, folds_once, ..*self.call };
         let (host, count) = (self.place().0, self.hosts.count());
         let algorithm = self.rules.over_network(&call, count);
-        let carrier = |host| self.ranks[self.hosts.carrier(host, rail)];
+        let device_transfer = |host| self.ranks[self.hosts.device_transfer(host, rail)];
         let weight = |host| self.hosts.members(host).len() as u32;
-        let group = Group::new(self.transport, 0, (host, count), &carrier, &self.spares[1]);
+        let group = Group::new(self.context, 0, (host, count), &device_transfer, &self.spares[1]);
         let group = if folds_once { group.weighed(&weight) } else { group };
         if self.within.offload(rail, &group, &call).await? {
             return Ok(());

@@ -16,19 +16,18 @@ use crate::call::Call;
 use crate::call::Collective::*;
 use crate::config::PodAllreduce;
 use crate::error::Fallible;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// Up to this size a step costs more than the bytes that replicating adds.
 const SHORT: usize = 1 << 20;
 
-impl<T: Transport, W: Within> Levels<'_, T, W> {
+impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
     /// The call must be one that all rails [serve](Rails::serve), and must not have to fold once.
     pub async fn run_on_pods(self, form: PodAllreduce) -> Fallible {
         let within = Pod { size: self.width(), inner: self.within };
-        let Levels { transport, ranks, rank, hosts, rules, call, is_mean, slice, spares, .. } =
-            self;
+        let Levels { context, ranks, rank, hosts, rules, call, is_mean, slice, spares, .. } = self;
         let pods =
-            Levels { transport, within, ranks, rank, hosts, rules, call, is_mean, slice, spares };
+            Levels { context, within, ranks, rank, hosts, rules, call, is_mean, slice, spares };
         let is_short = call.input.whole.len <= SHORT;
         let replicates = form == PodAllreduce::Replicate || form == PodAllreduce::Auto && is_short;
         match call.collective {

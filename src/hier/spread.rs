@@ -6,9 +6,9 @@ use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::error::Fallible;
 use crate::pattern::{Groups, Ring};
-use crate::transport::{Part, Transport};
+use crate::transport::{CollectiveContext, Part};
 
-impl<T: Transport, W: Within> Levels<'_, T, W> {
+impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
     /// The k-nomial allreduce among hosts, with `k` the size of the smallest. In each round the rank
     /// at position `p` swaps its host's vector with member `p` of the host's group. The host shares
     /// what it got, and all its ranks fold that alike. A barrier is the same with no data.
@@ -47,9 +47,10 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
             let lengths = (0..self.width()).map(|it| if is_other(it) { value.len } else { 0 });
             let theirs = Blocks::consecutive(scratch, lengths);
             if is_other(position) {
-                let peer = self.ranks[self.hosts.carrier(group.rank(position), group.position)];
-                let receive = self.transport.recv(peer, theirs.get(position));
-                self.transport.send(peer, value).await?;
+                let peer =
+                    self.ranks[self.hosts.device_transfer(group.rank(position), group.position)];
+                let receive = self.context.recv(peer, theirs.get(position));
+                self.context.send(peer, value).await?;
                 receive.await?;
             }
             self.within(Allgatherv, 0, Blocks::single(theirs.get(position)), theirs.clone())
@@ -66,7 +67,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
     /// From this host's leader to another's.
     async fn tell(&self, host: usize, value: Span) -> Fallible {
         match self.place().1 {
-            0 => self.transport.send(self.ranks[self.hosts.carrier(host, 0)], value).await,
+            0 => self.context.send(self.ranks[self.hosts.device_transfer(host, 0)], value).await,
             _ => Ok(()),
         }
     }
@@ -74,7 +75,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
     /// From another host's leader to all ranks here.
     async fn hear(&self, host: usize, into: Span) -> Fallible {
         if self.place().1 == 0 {
-            self.transport.recv(self.ranks[self.hosts.carrier(host, 0)], into).await?;
+            self.context.recv(self.ranks[self.hosts.device_transfer(host, 0)], into).await?;
         }
         self.within(Broadcast, 0, Blocks::single(into), Blocks::single(into)).await
     }
@@ -82,7 +83,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
     /// A barrier has no operator.
     async fn fold(&self, parts: impl IntoIterator<Item = Part>, into: Span) {
         if !into.is_empty() {
-            self.transport.fold(&Vec::from_iter(parts), into).await;
+            self.context.fold(&Vec::from_iter(parts), into).await;
         }
     }
 }

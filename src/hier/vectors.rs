@@ -6,7 +6,7 @@ use crate::algo;
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::error::Fallible;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 struct Cut {
     rails: usize,
@@ -21,7 +21,7 @@ impl Cut {
     }
 }
 
-impl<T: Transport, W: Within> Levels<'_, T, W> {
+impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
     fn cut(&self, rails: usize) -> Cut {
         let (len, width) = (self.call.input.whole.len, algo::grain(self.call));
         let slice = width * (len / width).div_ceil(rails).min(self.slice / width).max(1);
@@ -57,8 +57,9 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
         let (cut, (host, position)) = (self.cut(rails), self.place());
         let (root_host, root) = self.hosts.place(self.call.root);
         let (input, output) = (self.call.input.whole, self.call.output.whole);
-        let is_carrier = position < cut.rails;
-        let spare = if is_carrier { self.scratch(STAGES * cut.slice)? } else { Span::EMPTY };
+        let is_device_transfer = position < cut.rails;
+        let spare =
+            if is_device_transfer { self.scratch(STAGES * cut.slice)? } else { Span::EMPTY };
         let mine = |segment| {
             let len = cut.slices(input, segment).get(position).len;
             Blocks::single(spare.piece(segment % STAGES, cut.slice).slice(0..len))
@@ -70,7 +71,7 @@ impl<T: Transport, W: Within> Levels<'_, T, W> {
             async |segment| {
                 self.within(ReduceScatterv, 0, cut.slices(input, segment), mine(segment)).await
             },
-            async |segment| match is_carrier {
+            async |segment| match is_device_transfer {
                 true => {
                     self.along(position, Reduce, root_host, mine(segment), result(segment)).await
                 }

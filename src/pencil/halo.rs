@@ -151,7 +151,7 @@ impl<T: Element> Halo<T> {
                 copy_all(packing, array, &mut cells);
                 comm.permute_in_place(&program.schedule, signature, cells)
             }
-            Err(problem) => comm.refuse(signature.verb.name(), problem, cells),
+            Err(problem) => comm.refuse(signature.kind.name(), problem, cells),
         };
         PendingHalo { halo: self.clone(), exchange }
     }

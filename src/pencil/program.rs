@@ -10,7 +10,7 @@ use super::{Exchange, Layout};
 use crate::codec::{self, Codec};
 use crate::permute::{Axis, DeviceTiling, HostTiling, Passage, Permute, Schedule};
 use crate::sys::digest;
-use crate::team::{ElementType, Signature, Verb};
+use crate::team::{ElementType, OperationKind, Signature};
 use crate::{Comm, Element, Error, Result};
 
 /// The widest element that fits a GPU's tile.
@@ -112,7 +112,7 @@ impl Program {
             element: Some(ElementType::of::<T>()),
             count: Some(input.shape().iter().product()),
             lists: digest::chain(input.digest(), (output.digest(), terms)),
-            ..Signature::new(Verb::Named(name))
+            ..Signature::new(OperationKind::Named(name))
         };
         let (asked, shares_memory) = (Exchange::Direct, surroundings.shares_memory);
         Ok(Program { schedule: schedule.into(), signature, asked, shares_memory }.changed(|_| {}))

@@ -20,7 +20,7 @@ pub(crate) use tiling::{DeviceTiling, HostTiling};
 /// Cuts fall on multiples of this many elements where they can, and so between cache lines.
 const GRAIN: usize = 16;
 /// The most that is copied before the engine gets to look up.
-const BREATH: usize = 1 << 20;
+const QUANTUM: usize = 1 << 20;
 
 /// One direction of a box, and the bytes from one element to the next in both arrays.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,12 +106,12 @@ impl Permute {
     }
 
     /// The slices between which the engine is to look up, if they are [long](Self::is_long).
-    pub fn breaths(&self) -> Slices {
-        self.slices(BREATH)
+    pub fn quanta(&self) -> Slices {
+        self.slices(QUANTUM)
     }
 
     pub fn is_long(&self) -> bool {
-        self.bytes() > BREATH / 4
+        self.bytes() > QUANTUM / 4
     }
 
     /// Cuts it into boxes of at most `limit` bytes, which keep long runs in both arrays.

@@ -7,8 +7,8 @@
 
 use std::ops::Range;
 
-use super::Meeting;
-use super::board::{Board, INLINE};
+use super::ShmCollective;
+use super::control_block::{ControlBlock, INLINE};
 use super::step::{Addressed, Exposure, Step};
 use crate::buffer::{Blocks, Regions, Span};
 use crate::call::{Call, Collective};
@@ -67,17 +67,22 @@ pub(super) struct Exchange<'a> {
     piece: usize,
     /// The longest block of any rank, as far as this one knows yet.
     longest: usize,
-    /// There is one round however long the blocks are. See [`Board::gatherv_head`].
+    /// There is one round however long the blocks are. See [`ControlBlock::gatherv_head`].
     stops_early: bool,
 }
 
 impl<'a> Exchange<'a> {
     /// `None` for a fold so long that the ranks had better share the work.
     #[inline(always)]
-    pub fn of(collective: Collective, call: &'a Call, board: &Board) -> Option<Exchange<'a>> {
+    pub fn of(
+        collective: Collective,
+        call: &'a Call,
+        control_block: &ControlBlock,
+    ) -> Option<Exchange<'a>> {
         use Collective::*;
         let Call { root, ref input, ref output, .. } = *call;
-        let (rank, limits, all) = (board.rank, board.sizes.of(collective), 0..board.size());
+        let (rank, limits, all) =
+            (control_block.rank, control_block.sizes.of(collective), 0..control_block.size());
         let from_root = matches!(collective, Fanout | Broadcast | Scatter | Scatterv);
         let to_root = matches!(collective, Fanin | Gather | Gatherv | Reduce);
         let folds_whole = matches!(collective, Allreduce | Reduce | Scan | ExclusiveScan);
@@ -88,7 +93,7 @@ impl<'a> Exchange<'a> {
         let width = if folds { call.width } else { 1 };
         let (outgoing, addressed, piece) = match collective {
             Alltoall | AlltoallInPlace | ReduceScatter
-                if input.whole.len <= board.sizes.packed
+                if input.whole.len <= control_block.sizes.packed
                     && input.longest() <= limits.share_of(width) =>
             {
                 let within = Addressed::Within { len: input.whole.len, at: rank * input.longest() };
@@ -96,7 +101,7 @@ impl<'a> Exchange<'a> {
             }
             Alltoall | AlltoallInPlace | Alltoallv | Scatter | Scatterv | ReduceScatter
             | ReduceScatterv => (Side::Each(input), Addressed::ToMe, limits.share_of(width)),
-            Allgather if board.sizes.for_all(input.whole.len) == Addressed::ToMe => {
+            Allgather if control_block.sizes.for_all(input.whole.len) == Addressed::ToMe => {
                 (Side::All(input.whole), Addressed::ToMe, limits.share_of(width))
             }
             _ => (Side::All(input.whole), Addressed::ToAll, limits.segment_of(width)),
@@ -142,7 +147,7 @@ impl<'a> Exchange<'a> {
 
     /// The most that this rank posts in a round, leaving out what fits in cells.
     #[inline(always)]
-    pub fn posted(&self, board: &Board) -> usize {
+    pub fn posted(&self, control_block: &ControlBlock) -> usize {
         match (self.outgoing.longest().min(self.piece), self.addressed) {
             (_, Addressed::Within { len, .. }) => {
                 if len > INLINE {
@@ -153,7 +158,7 @@ impl<'a> Exchange<'a> {
             }
             (piece, _) if piece <= INLINE || self.readers.is_empty() => 0,
             (piece, Addressed::ToAll) => piece,
-            (piece, Addressed::ToMe) => piece * (board.size() - 1),
+            (piece, Addressed::ToMe) => piece * (control_block.size() - 1),
         }
     }
 
@@ -168,12 +173,12 @@ impl<'a> Exchange<'a> {
         self.longest <= self.piece
     }
 
-    pub async fn run(mut self, meeting: &Meeting<'_, impl Regions>) -> Fallible {
+    pub async fn run(mut self, coll: &ShmCollective<'_, impl Regions>) -> Fallible {
         let mut round = 0;
         loop {
-            let mut step = meeting.step(self.posted(meeting.board)).await;
+            let mut step = coll.step(self.posted(coll.control_block)).await;
             self.give(&mut step, round)?;
-            for senders in self.batches(meeting.board) {
+            for senders in self.batches(coll.control_block) {
                 step.wait_among(senders.clone(), self.senders.clone(), self.addressed).await;
                 self.take(&mut step, senders, round)?;
             }
@@ -182,7 +187,7 @@ impl<'a> Exchange<'a> {
             if round * self.piece >= self.longest || self.stops_early {
                 return Ok(());
             }
-            meeting.breathe(self.piece * self.blocks_a_round()).await;
+            coll.yield_now(self.piece * self.blocks_a_round()).await;
         }
     }
 
@@ -192,7 +197,7 @@ impl<'a> Exchange<'a> {
         if self.give(&mut step, 0).is_err() {
             return false;
         }
-        for senders in self.batches(step.meeting.board) {
+        for senders in self.batches(step.coll.control_block) {
             if !step.spin(senders.clone(), self.addressed, spins)
                 || self.take(&mut step, senders, 0).is_err()
             {
@@ -205,9 +210,10 @@ impl<'a> Exchange<'a> {
     /// The senders to wait for at a time. Long blocks are copied as they come, while later ones are
     /// still being posted. Short ones are awaited together, so that their cache misses overlap.
     #[inline(always)]
-    fn batches(&self, board: &Board) -> impl Iterator<Item = Range<usize>> + use<> {
+    fn batches(&self, control_block: &ControlBlock) -> impl Iterator<Item = Range<usize>> + use<> {
         let is_together = self.folds || self.incoming.longest() <= INLINE;
-        let singly = board.peers_among(if is_together { 0..0 } else { self.senders.clone() });
+        let singly =
+            control_block.peers_among(if is_together { 0..0 } else { self.senders.clone() });
         is_together
             .then(|| self.senders.clone())
             .into_iter()
@@ -216,7 +222,8 @@ impl<'a> Exchange<'a> {
 
     #[inline(always)]
     fn give(&self, step: &mut Step<impl Regions>, round: usize) -> Fallible {
-        let (Meeting { board, memory, .. }, rank) = (step.meeting, step.meeting.board.rank);
+        let (ShmCollective { control_block, memory, .. }, rank) =
+            (step.coll, step.coll.control_block.rank);
         match self.addressed {
             _ if self.readers.is_empty() => {}
             Addressed::ToAll => self.post(step, rank, round)?,
@@ -225,7 +232,7 @@ impl<'a> Exchange<'a> {
                 step.post(rank, self.outgoing.whole(), Exposure::Copy, lengths)?
             }
             Addressed::ToMe => {
-                for reader in board.peers_among(self.readers.clone()) {
+                for reader in control_block.peers_among(self.readers.clone()) {
                     self.post(step, reader, round)?;
                 }
             }
@@ -251,13 +258,13 @@ impl<'a> Exchange<'a> {
         senders: Range<usize>,
         round: usize,
     ) -> Fallible {
-        let board = step.meeting.board;
+        let control_block = step.coll.control_block;
         if self.folds {
-            let mine = self.outgoing.get(board.rank).piece(round, self.piece);
-            let into = self.incoming.get(board.rank).piece(round, self.piece);
+            let mine = self.outgoing.get(control_block.rank).piece(round, self.piece);
+            let into = self.incoming.get(control_block.rank).piece(round, self.piece);
             return step.fold(senders, self.addressed, mine, into);
         }
-        for peer in board.peers_among(senders) {
+        for peer in control_block.peers_among(senders) {
             // In some of the v-forms only a block's two ends know its length.
             let (block, (sent, longest)) =
                 (self.incoming.get(peer), step.lengths(peer, self.addressed));

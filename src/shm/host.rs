@@ -1,4 +1,4 @@
-//! What a rank shares with all its neighbours, whatever teams they form.
+//! What a rank shares with all its shared-memory peers, whatever teams they form.
 
 use std::cell::{Cell, RefCell};
 use std::io;
@@ -19,14 +19,14 @@ use crate::buffer::{Heap, Published};
 use crate::engine::{Doorbell, Executor, Source};
 use crate::sys::Segment;
 
-/// The most neighbours that a rank can have at once.
-const NEIGHBOURS: usize = 2032;
+/// The most shared-memory peers that a rank can have at once.
+const SHM_PEERS: usize = 2032;
 
 #[repr(C)]
 struct Header {
     sleep: Apart<Sleep<AtomicU64>>,
-    /// For each neighbour, the offset of this rank's ring of messages to it, once there is one.
-    rings: [Counter<AtomicU64>; NEIGHBOURS],
+    /// For each shared-memory peer, the offset of this rank's ring of messages to it, once there is one.
+    rings: [Counter<AtomicU64>; SHM_PEERS],
 }
 
 /// Keeps a flag out of the pair of cache lines that the processor fetches with another's.
@@ -87,14 +87,14 @@ pub(crate) struct Host {
     pub(super) busy_channels: RefCell<Vec<Weak<Channel>>>,
 }
 
-/// What a neighbour needs, besides two descriptors, to reach this rank.
+/// What a shared-memory peer needs, besides two descriptors, to reach this rank.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Introduction {
     header: usize,
     place: usize,
 }
 
-/// A neighbour's entry in this rank's header.
+/// A shared-memory peer's entry in this rank's header.
 pub(crate) struct Place {
     pub(super) host: Rc<Host>,
     index: usize,
@@ -123,8 +123,8 @@ impl Host {
 
     pub fn reserve_place(self: &Rc<Self>) -> io::Result<Place> {
         let mut places = self.places.borrow_mut();
-        if places.len() == NEIGHBOURS {
-            return Err(io::Error::other(format!("a host takes at most {NEIGHBOURS} ranks")));
+        if places.len() == SHM_PEERS {
+            return Err(io::Error::other(format!("a host takes at most {SHM_PEERS} ranks")));
         }
         Ok(Place { host: self.clone(), index: places.insert(()) })
     }
@@ -159,7 +159,7 @@ impl Place {
         &self.host.header.rings[self.index]
     }
 
-    /// Frees the entry for another neighbour. The one that had it must have gone.
+    /// Frees the entry for another shared-memory peer. The one that had it must have gone.
     pub(super) fn vacate(&self) {
         self.own_ring().advance_to(0);
         self.host.places.borrow_mut().try_remove(self.index);
@@ -167,7 +167,7 @@ impl Place {
 }
 
 /// Another rank on this host.
-pub(crate) struct Neighbour {
+pub(crate) struct ShmPeer {
     pub(super) segment: Arc<Segment>,
     header: Mapped<Header>,
     place: usize,
@@ -175,18 +175,18 @@ pub(crate) struct Neighbour {
     last_rung: Cell<u64>,
 }
 
-impl Neighbour {
+impl ShmPeer {
     pub fn new(
         segment: Arc<Segment>,
         doorbell: Arc<Doorbell>,
         Introduction { header, place }: Introduction,
-    ) -> io::Result<Neighbour> {
-        if place >= NEIGHBOURS {
+    ) -> io::Result<ShmPeer> {
+        if place >= SHM_PEERS {
             return Err(io::ErrorKind::InvalidData.into());
         }
         // SAFETY: a header is all atomics.
         let header = unsafe { Mapped::new(&segment, header, 0) }?;
-        Ok(Neighbour { segment, header, place, doorbell, last_rung: Cell::new(0) })
+        Ok(ShmPeer { segment, header, place, doorbell, last_rung: Cell::new(0) })
     }
 
     #[inline]

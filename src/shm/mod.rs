@@ -1,20 +1,21 @@
 //! The same-host backend.
 //!
-//! Each rank owns a [segment](crate::sys::Segment) that its neighbours map read-only, but for
-//! the [trays] that it lends them. So every flag has one writer, no lock lives in shared memory, and a rank that
+//! Each rank owns a [segment](crate::sys::Segment) that its shared-memory peers map read-only, but for
+//! the [pair buffers] that it lends them. So every flag has one writer, no lock lives in shared memory, and a rank that
 //! dies leaves nothing half-done that others depend on.
 //!
-//! - A team's collectives run on its [`Board`], as steps in which ranks post data and read what
+//! - A team's collectives run on its [`ControlBlock`], as steps in which ranks post data and read what
 //!   the others posted.
 //! - Messages between two ranks go through their [`Channel`].
 //! - A rank that is about to sleep says so, and whoever posts next rings its [doorbell].
 
-mod board;
 mod channel;
+mod control_block;
 mod doorbell;
 mod exchange;
 mod flags;
 mod host;
+mod pair_buffers;
 mod permuting;
 mod ring;
 mod scans;
@@ -22,41 +23,40 @@ mod sizes;
 mod sliced;
 mod stages;
 mod step;
-mod trays;
 
-pub(crate) use board::{Board, Seat};
 pub(crate) use channel::{Channel, Transfer};
-pub(crate) use host::{Host, Introduction, Neighbour, Place};
+pub(crate) use control_block::{ControlBlock, RankBlock};
+pub(crate) use host::{Host, Introduction, Place, ShmPeer};
 
 use std::hint::cold_path;
 
 use self::exchange::Exchange;
 use self::step::Step;
-use crate::buffer::{AtHand, Memory};
+use crate::buffer::{CallerBuffers, Memory};
 use crate::call::{Call, Collective};
 use crate::error::Fallible;
 use crate::reduce::Reducer;
 
-/// One collective on a board.
-pub(crate) struct Meeting<'a, M> {
-    pub board: &'a Board,
+/// One collective on a control block.
+pub(crate) struct ShmCollective<'a, M> {
+    pub control_block: &'a ControlBlock,
     pub memory: &'a M,
     pub reducer: Option<&'a Reducer>,
     /// The digest of this call and all before it. Ranks see only posts that bear the same.
     pub fingerprint: u64,
 }
 
-impl<M> Clone for Meeting<'_, M> {
+impl<M> Clone for ShmCollective<'_, M> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<M> Copy for Meeting<'_, M> {}
+impl<M> Copy for ShmCollective<'_, M> {}
 
-impl Meeting<'_, Memory> {
+impl ShmCollective<'_, Memory> {
     pub async fn run(self, call: &Call) -> Fallible {
-        match (Exchange::of(call.collective, call, self.board), call.collective) {
+        match (Exchange::of(call.collective, call, self.control_block), call.collective) {
             (Some(exchange), _) => exchange.run(&self).await?,
             (None, Collective::Scan | Collective::ExclusiveScan) => {
                 // The chain passes a result on within its step, which a user's operator is too late for.
@@ -74,24 +74,24 @@ impl Meeting<'_, Memory> {
 
     /// The caller may write to its buffer as soon as its call has ended.
     async fn outwait_readers(self) {
-        self.until_past(self.board.exposed.get()).await;
-        self.board.ring();
+        self.until_past(self.control_block.exposed.get()).await;
+        self.control_block.ring();
     }
 }
 
-impl Meeting<'_, AtHand> {
+impl ShmCollective<'_, CallerBuffers> {
     /// Runs a call without ever suspending, if it is short and the peers come within `spins` looks.
-    /// If not, it can be [run](Meeting::run) from its start: the posts that stand are not made
+    /// If not, it can be [run](ShmCollective::run) from its start: the posts that stand are not made
     /// again, nor is a step that has ended, and nothing else that it needs has changed.
     #[inline(always)]
     pub fn attempt(self, collective: Collective, call: &Call, spins: u32) -> bool {
-        let (board, bytes) = (self.board, call.input.whole.len);
-        if bytes.max(call.output.whole.len) < board.sizes.of(collective).short
-            && match Exchange::of(collective, call, board) {
+        let (control_block, bytes) = (self.control_block, call.input.whole.len);
+        if bytes.max(call.output.whole.len) < control_block.sizes.of(collective).short
+            && match Exchange::of(collective, call, control_block) {
                 Some(exchange) => {
                     exchange.is_one_round()
                         && self.attempt_step(
-                            exchange.posted(board),
+                            exchange.posted(control_block),
                             #[inline(always)]
                             |step| exchange.attempt(step, spins),
                         )
@@ -103,7 +103,7 @@ impl Meeting<'_, AtHand> {
                 }
             }
         {
-            board.ring();
+            control_block.ring();
             return true;
         }
         cold_path();
@@ -112,16 +112,16 @@ impl Meeting<'_, AtHand> {
 
     /// Tries a step that posts at most `bytes`. `work` makes all its posts, and says if it ended it.
     #[inline(always)]
-    fn attempt_step(self, bytes: usize, work: impl FnOnce(Step<AtHand>) -> bool) -> bool {
+    fn attempt_step(self, bytes: usize, work: impl FnOnce(Step<CallerBuffers>) -> bool) -> bool {
         // Posting cannot fail once there are stages.
-        if (bytes == 0 || self.board.stages_for(bytes).exist())
+        if (bytes == 0 || self.control_block.stages_for(bytes).exist())
             && let Some(step) = self.try_step(bytes)
         {
             if work(step) {
                 return true;
             }
             cold_path();
-            self.board.attempted.set(self.board.step.get() + 1);
+            self.control_block.attempted.set(self.control_block.step.get() + 1);
         }
         cold_path();
         false

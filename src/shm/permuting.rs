@@ -1,26 +1,26 @@
-//! A [`Schedule`] on a board. Each rank permutes its blocks out of the peers' memory.
+//! A [`Schedule`] on a control block. Each rank permutes its blocks out of the peers' memory.
 //!
 //! A sender whose array is a [`SharedBuf`](crate::SharedBuf) posts where that lies, once, and so
 //! each byte is copied once. Any other packs a parcel for each reader onto its stage in each round.
 //! A post's lengths are its own, and the number of rounds that its sender needs: none if in place.
 
-use super::Meeting;
-use super::board::INLINE;
+use super::ShmCollective;
+use super::control_block::INLINE;
 use super::step::{Addressed, Step};
 use crate::buffer::{Memory, Regions, Span};
-use crate::engine::BREATH;
+use crate::engine::QUANTUM;
 use crate::error::{Fallible, Fault};
 use crate::permute::{HostTiling, Parcel, Passage, Permute, Schedule};
 
 /// Less than this is not worth the closing round that reading in place needs.
 const IN_PLACE: usize = 16 << 10;
 
-impl Meeting<'_, Memory> {
+impl ShmCollective<'_, Memory> {
     pub async fn permute(self, schedule: &Schedule, [input, output]: [Span; 2]) -> Fallible {
-        let (board, limit) = (self.board, self.board.sizes.share);
+        let (control_block, limit) = (self.control_block, self.control_block.sizes.share);
         let sent: usize = schedule.sends.iter().map(Passage::bytes).sum();
         let exposed = (sent >= IN_PLACE && input.len > INLINE)
-            .then(|| self.memory.shared_offset(input, &board.host().heap))
+            .then(|| self.memory.shared_offset(input, &control_block.host().heap))
             .flatten();
         let parcels = schedule.sends.iter().map(|it| it.parcel_count(limit));
         let own_rounds = if exposed.is_some() { 0 } else { parcels.fold(1, usize::max) };
@@ -30,7 +30,7 @@ impl Meeting<'_, Memory> {
             let staged = schedule.sends.iter().map(|it| it.bytes().min(limit)).sum();
             let mut step = self.step(if round < own_rounds { staged } else { 0 }).await;
             for (reader, passage) in
-                with_passages(board.peers_among(0..board.size()), &schedule.sends)
+                with_passages(control_block.peers_among(0..control_block.size()), &schedule.sends)
             {
                 match exposed {
                     Some(_) if round == 0 && passage.is_some() => {
@@ -44,17 +44,17 @@ impl Meeting<'_, Memory> {
                 }
             }
             if round == 0 {
-                board.ring();
+                control_block.ring();
                 let tiling = schedule.host_tiling;
-                for slice in schedule.own.iter().flat_map(Permute::breaths) {
+                for slice in schedule.own.iter().flat_map(Permute::quanta) {
                     self.memory.permute(&slice, input, output, tiling);
-                    self.breathe(slice.bytes()).await;
+                    self.yield_now(slice.bytes()).await;
                 }
             }
-            let behind =
-                (1..board.size()).map(|it| (board.rank + board.size() - it) % board.size());
+            let behind = (1..control_block.size())
+                .map(|it| (control_block.rank + control_block.size() - it) % control_block.size());
             for (sender, passage) in with_passages(behind, &schedule.receives) {
-                step.wait_among(sender..sender + 1, 0..board.size(), Addressed::ToMe).await;
+                step.wait_among(sender..sender + 1, 0..control_block.size(), Addressed::ToMe).await;
                 let (len, needed) = step.lengths(sender, Addressed::ToMe);
                 rounds = rounds.max(needed);
                 let mut take = |copy: &Permute| {
@@ -65,9 +65,9 @@ impl Meeting<'_, Memory> {
                         passage.parcel(limit, round).unpacking(0).try_for_each(|it| take(&it))?
                     }
                     (Some(passage), 0) if round == 0 => {
-                        for slice in passage.copies.iter().flat_map(Permute::breaths) {
+                        for slice in passage.copies.iter().flat_map(Permute::quanta) {
                             take(&slice)?;
-                            self.breathe(slice.bytes()).await;
+                            self.yield_now(slice.bytes()).await;
                         }
                     }
                     _ => {}
@@ -76,7 +76,7 @@ impl Meeting<'_, Memory> {
             step.end().await;
             round += 1;
             if round < rounds {
-                self.breathe(BREATH).await;
+                self.yield_now(QUANTUM).await;
             }
         }
         self.outwait_readers().await;

@@ -1,4 +1,4 @@
-//! A queue of packets from one rank to one neighbour.
+//! A queue of packets from one rank to one shared-memory peer.
 
 use std::cell::{Cell, OnceCell, UnsafeCell};
 use std::hint::cold_path;
@@ -6,11 +6,11 @@ use std::io;
 use std::rc::Rc;
 use std::sync::atomic::AtomicU64;
 
-use super::board::{LINE, Location, Site};
+use super::control_block::{LINE, Location, Site};
 use super::doorbell::after_posting;
 use super::flags::{Counter, Recalls, Stamp};
-use super::host::{Apart, Mapped, Neighbour, Place};
-use super::trays::Trays;
+use super::host::{Apart, Mapped, Place, ShmPeer};
+use super::pair_buffers::PairBuffers;
 use crate::buffer::Published;
 use crate::sys::{prefetch, prefetch_to_write};
 
@@ -19,11 +19,11 @@ const SLOTS: usize = 31;
 pub(super) const PACKET: usize = (16 << 10) + LINE;
 /// The most slots that a packet takes. Long copies are quicker, but the reader waits for the first.
 const MOST_SLOTS: usize = 4;
-/// The most that it carries on a tray, which ranks that answer each other mostly have.
-pub(super) const TRAY: usize = 256 << 10;
+/// The most that it carries on a pair buffer, which ranks that answer each other mostly have.
+pub(super) const PAIR_BUFFER: usize = 256 << 10;
 /// The most that it carries beside its header.
 const INLINE: usize = 104;
-/// To its trays, a ring is a team of two whose steps are the slots read.
+/// To its pair buffers, a ring is a team of two whose steps are the slots read.
 const NEIGHBOUR: usize = 1;
 
 #[derive(Clone, Copy)]
@@ -62,22 +62,22 @@ struct Flags {
 /// Both halves. Each is made or mapped on first use, as most pairs never exchange a message.
 pub(super) struct Ring {
     place: Place,
-    neighbour: Rc<Neighbour>,
+    shm_peer: Rc<ShmPeer>,
     mine: OnceCell<(Mapped<Half>, Published)>,
     theirs: OnceCell<Mapped<Half>>,
     payloads: OnceCell<Published>,
-    trays: Trays,
+    pair_buffers: PairBuffers,
     written: Cell<u64>,
-    /// How many of those the neighbour was last seen to have read.
+    /// How many of those the shared-memory peer was last seen to have read.
     delivered: Cell<u64>,
     read: Cell<u64>,
 }
 
 impl Ring {
-    pub fn new(place: Place, neighbour: Rc<Neighbour>) -> Ring {
+    pub fn new(place: Place, shm_peer: Rc<ShmPeer>) -> Ring {
         let (mine, theirs, payloads, written, delivered, read) = Default::default();
-        let trays = Trays::new(TRAY, 0, 2);
-        Ring { place, neighbour, mine, theirs, payloads, trays, written, delivered, read }
+        let pair_buffers = PairBuffers::new(PAIR_BUFFER, 0, 2);
+        Ring { place, shm_peer, mine, theirs, payloads, pair_buffers, written, delivered, read }
     }
 
     pub fn place(&self) -> &Place {
@@ -102,10 +102,10 @@ impl Ring {
     #[inline]
     fn theirs(&self) -> io::Result<Option<&Half>> {
         if self.theirs.get().is_none()
-            && let offset @ 1.. = self.neighbour.ring_offset()
+            && let offset @ 1.. = self.shm_peer.ring_offset()
         {
             // SAFETY: a half is atomics and cells of plain data.
-            let _ = self.theirs.set(unsafe { Mapped::new(&self.neighbour.segment, offset, 0) }?);
+            let _ = self.theirs.set(unsafe { Mapped::new(&self.shm_peer.segment, offset, 0) }?);
         }
         Ok(self.theirs.get().map(|half| &**half))
     }
@@ -127,7 +127,7 @@ impl Ring {
     pub fn longest_packet(&self) -> io::Result<usize> {
         let wanted = MOST_SLOTS.min(SLOTS - self.written.get() as usize % SLOTS);
         Ok(match self.room(wanted)?.min(wanted) {
-            1.. if self.trays.holds_one(NEIGHBOUR, self.read.get()) => TRAY,
+            1.. if self.pair_buffers.holds_one(NEIGHBOUR, self.read.get()) => PAIR_BUFFER,
             slots => slots * PACKET,
         })
     }
@@ -135,7 +135,8 @@ impl Ring {
     /// Whether the next packet with `len` bytes would take only one slot.
     #[inline]
     pub fn fits_a_slot(&self, len: usize) -> bool {
-        len <= PACKET || len <= TRAY && self.trays.holds_one(NEIGHBOUR, self.read.get())
+        len <= PACKET
+            || len <= PAIR_BUFFER && self.pair_buffers.holds_one(NEIGHBOUR, self.read.get())
     }
 
     /// Whether so many packets can be written without fail, each in one slot. One has `len` bytes,
@@ -166,8 +167,8 @@ impl Ring {
         } else {
             let payloads = self.payloads()?;
             let payload = |index| payloads.base().as_ptr().wrapping_add(index % SLOTS * PACKET);
-            let tray = self.trays.hand_over(NEIGHBOUR, self.read.get(), len);
-            let (location, room) = tray.unwrap_or_else(|| {
+            let pair_buffer = self.pair_buffers.hand_over(NEIGHBOUR, self.read.get(), len);
+            let (location, room) = pair_buffer.unwrap_or_else(|| {
                 header.slots = len.div_ceil(PACKET) as u16;
                 assert!(index + usize::from(header.slots) <= SLOTS);
                 // The next message is likely to be as long as this one.
@@ -179,7 +180,7 @@ impl Ring {
             // SAFETY: as for the header, and a location fits the body.
             unsafe { slot.body.get().cast::<Location>().write(location) };
         }
-        // SAFETY: only this rank writes the slot, and the neighbour has read it.
+        // SAFETY: only this rank writes the slot, and the shared-memory peer has read it.
         unsafe { slot.header.get().write(header) };
         self.written.set(number + u64::from(header.slots));
         slot.stamp.publish(number + 1);
@@ -195,7 +196,7 @@ impl Ring {
             return Ok(payloads);
         }
         cold_path();
-        self.trays.make(&self.place.host.heap)?;
+        self.pair_buffers.make(&self.place.host.heap)?;
         let block = self.place.host.heap.allocate(SLOTS * PACKET)?;
         Ok(self.payloads.get_or_init(|| Published::new(block)))
     }
@@ -211,15 +212,18 @@ impl Ring {
         if !slot.stamp.shows(number + 1) {
             return Ok(None);
         }
-        // SAFETY: the neighbour leaves the slot alone until this rank consumes it.
+        // SAFETY: the shared-memory peer leaves the slot alone until this rank consumes it.
         let (header, location) =
             unsafe { (slot.header.get().read(), slot.body.get().cast::<Location>().read()) };
         let data = match header.carried as usize {
             ..=INLINE => slot.body.get().cast(),
             len if location.site == Site::STAGE => self.locate(location.offset, len)?,
-            len => {
-                self.trays.receive((NEIGHBOUR, &self.neighbour.segment), number, location, len)?
-            }
+            len => self.pair_buffers.receive(
+                (NEIGHBOUR, &self.shm_peer.segment),
+                number,
+                location,
+                len,
+            )?,
         };
         Ok(Some((header, data)))
     }
@@ -234,7 +238,7 @@ impl Ring {
 
     #[inline]
     pub fn locate(&self, offset: usize, len: usize) -> io::Result<*const u8> {
-        Ok(self.neighbour.segment.locate(offset, len)?.as_ptr())
+        Ok(self.shm_peer.segment.locate(offset, len)?.as_ptr())
     }
 
     pub fn own_recalls(&self) -> io::Result<&Recalls<AtomicU64>> {
@@ -247,15 +251,15 @@ impl Ring {
 
     /// Call it after writing or consuming.
     #[inline]
-    pub fn wake_neighbour(&self) {
-        self.neighbour.wake(&after_posting::<AtomicU64>());
+    pub fn wake_shm_peer(&self) {
+        self.shm_peer.wake(&after_posting::<AtomicU64>());
     }
 
-    /// Lets the memory go when the ring is dropped. The neighbour must have gone.
+    /// Lets the memory go when the ring is dropped. The shared-memory peer must have gone.
     pub fn retire(&self) {
         self.place.vacate();
         self.mine.get().inspect(|(_, block)| block.retire());
         self.payloads.get().inspect(|block| block.retire());
-        self.trays.retire();
+        self.pair_buffers.retire();
     }
 }

@@ -1,6 +1,6 @@
 //! Long scans.
 
-use super::Meeting;
+use super::ShmCollective;
 use super::exchange::ranks_folded_for;
 use super::sliced::{Cut, UNSAID, post_slices, take_slices};
 use super::step::{Addressed, Exposure};
@@ -8,12 +8,12 @@ use crate::buffer::{Blocks, Memory, Regions, Span};
 use crate::call::{Call, Collective};
 use crate::error::Fallible;
 
-impl Meeting<'_, Memory> {
+impl ShmCollective<'_, Memory> {
     /// A scan as a pipeline: each rank adds its piece to the result of the rank before, and passes
     /// that on. It moves the least data, but rounds at every rank.
     pub(super) async fn scan_in_a_chain(&self, call: &Call) -> Fallible {
-        let rank = self.board.rank;
-        let piece = self.board.sizes.of(call.collective).segment_of(call.width);
+        let rank = self.control_block.rank;
+        let piece = self.control_block.sizes.of(call.collective).segment_of(call.width);
         let (vector, before) = (call.input.whole, rank.saturating_sub(1));
         let is_exclusive = call.collective == Collective::ExclusiveScan;
         let spare = if is_exclusive { self.memory.scratch(piece)? } else { Span::EMPTY };
@@ -23,7 +23,7 @@ impl Meeting<'_, Memory> {
             let mut step = self.step(mine.len).await;
             step.wait(before..rank, Addressed::ToAll).await;
             step.fold(before..rank + 1, Addressed::ToAll, mine, result)?;
-            if rank + 1 < self.board.size() {
+            if rank + 1 < self.control_block.size() {
                 step.post(rank, result, Exposure::Copy, UNSAID)?;
                 step.claim_stage(1);
             }
@@ -31,15 +31,15 @@ impl Meeting<'_, Memory> {
                 step.take(before, Addressed::ToAll, mine)?;
             }
             step.end().await;
-            self.breathe(piece).await;
+            self.yield_now(piece).await;
         }
         Ok(())
     }
 
     /// Each rank works out every rank's result for its own slice of a chunk. Two steps a chunk.
     pub(super) async fn scan_in_slices(&self, call: &Call) -> Fallible {
-        let (rank, all) = (self.board.rank, 0..self.board.size());
-        let cut = Cut::new(self.board, call);
+        let (rank, all) = (self.control_block.rank, 0..self.control_block.size());
+        let cut = Cut::new(self.control_block, call);
         let spare = self.memory.scratch(cut.slice * all.len())?;
         for chunk in 0..cut.chunks {
             let slices = cut.slices(call.input.whole, chunk);
@@ -66,7 +66,7 @@ impl Meeting<'_, Memory> {
                 take_slices(&mut step, &slices, Addressed::ToMe, true).await?;
             }
             step.end().await;
-            self.breathe(cut.chunk()).await;
+            self.yield_now(cut.chunk()).await;
         }
         Ok(())
     }

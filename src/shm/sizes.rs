@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use strum::IntoEnumIterator;
 
-use super::board::LINE;
+use super::control_block::LINE;
 use super::step::{Addressed, Exposure};
 use crate::algo::{self, Rules};
 use crate::call::Collective::{self, *};
@@ -86,7 +86,7 @@ impl Sizes {
     }
 
     /// How to post `len` bytes that all ranks want, when all post as many. On some processors a long
-    /// stage that many have read is slower to rewrite than it is to fill a tray for each.
+    /// stage that many have read is slower to rewrite than it is to fill a pair buffer for each.
     #[inline(always)]
     pub fn for_all(&self, len: usize) -> Addressed {
         if self.copied_for_each.contains(&len) { Addressed::ToMe } else { Addressed::ToAll }

@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::board::LINE;
+use super::control_block::LINE;
 use crate::buffer::{Heap, Published};
 
 pub(super) struct Stages {

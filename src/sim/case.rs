@@ -141,19 +141,19 @@ impl Case {
         world.lock().counts_hosts = self.levels.is_some();
         let levels =
             self.levels.map(|(rails, it)| (rails, Tree::new((0..self.size).collect(), it)));
-        simulate(&world, |transport| {
-            let call = &calls[transport.rank];
+        simulate(&world, |context| {
+            let call = &calls[context.rank];
             match &levels {
                 &Some((rails, ref tree)) => async move {
-                    let (rank, pods, slice) = (transport.rank, self.pods, self.algorithm.segment);
+                    let (rank, pods, slice) = (context.rank, self.pods, self.algorithm.segment);
                     let (is_mean, spares) = (self.fold == Fold::Mean, &<[_; 4]>::default());
-                    Nest { transport, tree, rank, rails, pods, slice, is_mean, spares }
+                    Nest { context, tree, rank, rails, pods, slice, is_mean, spares }
                         .run(call)
                         .await
                 }
                 .boxed_local(),
                 None => {
-                    async move { algo::run(&transport, call, self.algorithm).await }.boxed_local()
+                    async move { algo::run(&context, call, self.algorithm).await }.boxed_local()
                 }
             }
         })?;

@@ -32,7 +32,7 @@ impl Tree {
 
 #[derive(Clone, Copy)]
 pub(super) struct Nest<'a> {
-    pub transport: Simulated<'a>,
+    pub context: Simulated<'a>,
     pub tree: &'a Tree,
     /// This rank's index in the tree.
     pub rank: usize,
@@ -47,31 +47,21 @@ pub(super) struct Nest<'a> {
 
 impl Within for Nest<'_> {
     async fn run(&self, call: &Call) -> Fallible {
-        let Nest { ref transport, tree, rank, rails, pods, slice, is_mean, spares } = *self;
+        let Nest { ref context, tree, rank, rails, pods, slice, is_mean, spares } = *self;
         let (ranks, rules) = (&tree.ranks[..], &Rules::default());
         if let Some((hosts, trees)) = tree.parts.as_ref().filter(|_| rails.serve(call.collective)) {
             let (host, position) = hosts.place(rank);
             let within = Nest { tree: &trees[host], rank: position, spares: &spares[1..], ..*self };
             let spares = &spares[0];
-            let levels = Levels {
-                transport,
-                within,
-                ranks,
-                rank,
-                hosts,
-                rules,
-                call,
-                is_mean,
-                slice,
-                spares,
-            };
+            let levels =
+                Levels { context, within, ranks, rank, hosts, rules, call, is_mean, slice, spares };
             return match pods {
                 Some(form) => levels.run_on_pods(form).boxed_local().await,
                 None => levels.run(rails).boxed_local().await,
             };
         }
         let in_team = |index: usize| ranks[index];
-        let group = Group::new(transport, 0, (rank, ranks.len()), &in_team, &spares[0][1]);
+        let group = Group::new(context, 0, (rank, ranks.len()), &in_team, &spares[0][1]);
         algo::run(&group, call, rules.over_network(call, ranks.len())).await
     }
 }

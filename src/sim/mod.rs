@@ -1,4 +1,4 @@
-//! A deterministic simulator: whole teams in one thread, in virtual time, behind [`Transport`].
+//! A deterministic simulator: whole teams in one thread, in virtual time, behind [`CollectiveContext`].
 //!
 //! It holds an algorithm to everything that the trait asks of it, so that what passes here does not
 //! depend on the kindness of a real backend. One seed gives one run.
@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 
 use crate::buffer::Span;
 use crate::error::{Fallible, Fault};
-use crate::transport::{Part, Transport};
+use crate::transport::{CollectiveContext, Part};
 pub(crate) use random::Random;
 use world::{Ticket, World};
 
@@ -29,7 +29,7 @@ use world::{Ticket, World};
 enum Failure {
     /// A rank's program returned an error.
     Fault { rank: usize, fault: Fault },
-    /// A rank broke the contract of the transport.
+    /// A rank broke the contract of the context.
     Misuse { rank: usize, what: &'static str },
     /// These ranks wait, and nothing is left to happen.
     Deadlock { ranks: Vec<usize> },
@@ -44,11 +44,11 @@ fn simulate<'w>(
     let start = |rank| Some(program(Simulated { world, rank, size, lane: 0 }));
     let mut programs: Vec<_> = (0..size).map(start).collect();
     // The world knows whom each event concerns, so it needs no waker.
-    let mut context = Context::from_waker(Waker::noop());
+    let mut cx = Context::from_waker(Waker::noop());
     loop {
         let Some(rank) = world.lock().next_to_run()? else { break };
         let Some(running) = &mut programs[rank] else { continue };
-        if let Poll::Ready(result) = running.as_mut().poll(&mut context) {
+        if let Poll::Ready(result) = running.as_mut().poll(&mut cx) {
             result.map_err(|fault| Failure::Fault { rank, fault: *fault })?;
             programs[rank] = None;
             world.lock().leave(rank);
@@ -58,7 +58,7 @@ fn simulate<'w>(
     if ranks.is_empty() { world.lock().check_quiet() } else { Err(Failure::Deadlock { ranks }) }
 }
 
-/// One rank's transport.
+/// One rank's context.
 #[derive(Clone, Copy)]
 struct Simulated<'w> {
     world: &'w Mutex<World>,
@@ -87,7 +87,7 @@ impl<'w> Simulated<'w> {
     }
 }
 
-impl<'w> Transport for Simulated<'w> {
+impl<'w> CollectiveContext for Simulated<'w> {
     type Transfer = Pending<'w>;
 
     fn rank(&self) -> usize {

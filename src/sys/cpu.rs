@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 const CPUS: &str = "/sys/devices/system/cpu";
 
-/// A CPU and what it shares with others. They sort so that neighbours share the most.
+/// A CPU and what it shares with others. They sort so that shared-memory peers share the most.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cpu {
     /// Its package, NUMA node, level 3 cache, level 2 cache and core, as far as sysfs tells.

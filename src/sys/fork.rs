@@ -1,6 +1,6 @@
 //! What a child that was forked without `exec` must not do to its parent.
 //!
-//! It has copies of the ranks' state, but no helper thread, and locks that may never be released.
+//! It has copies of the ranks' state, but no progress thread, and locks that may never be released.
 //! So it leaves all of that alone. It also closes its copies of the sockets at once: as long as they
 //! are open, peers do not see the parent die.
 
@@ -21,16 +21,16 @@ thread_local!(static FORKING: Cell<Option<Descriptors>> = const { Cell::new(None
 
 /// The process in which something was made.
 #[derive(Clone, Copy)]
-pub(crate) struct Birth(u32);
+pub(crate) struct ForkGeneration(u32);
 
-impl Birth {
-    pub fn here() -> Birth {
+impl ForkGeneration {
+    pub fn here() -> ForkGeneration {
         static HANDLERS: Once = Once::new();
         HANDLERS.call_once(|| {
             // SAFETY: the handlers do not unwind, and the child's takes no lock.
             unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
         });
-        Birth(GENERATION.load(Relaxed))
+        ForkGeneration(GENERATION.load(Relaxed))
     }
 
     #[inline]
@@ -39,18 +39,18 @@ impl Birth {
     }
 }
 
-/// A socket that children do not keep. Only the helper's tasks and engines may own one, as a child
+/// A socket that children do not keep. Only the progress thread's tasks and engines may own one, as a child
 /// neither uses nor drops those.
-pub(crate) struct Private<T: AsFd>(T);
+pub(crate) struct CloseOnFork<T: AsFd>(T);
 
-impl<T: AsFd> Private<T> {
-    pub fn new(socket: T) -> Private<T> {
+impl<T: AsFd> CloseOnFork<T> {
+    pub fn new(socket: T) -> CloseOnFork<T> {
         descriptors().insert(socket.as_fd().as_raw_fd());
-        Private(socket)
+        CloseOnFork(socket)
     }
 }
 
-impl<T: AsFd> std::ops::Deref for Private<T> {
+impl<T: AsFd> std::ops::Deref for CloseOnFork<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -58,13 +58,13 @@ impl<T: AsFd> std::ops::Deref for Private<T> {
     }
 }
 
-impl<T: AsFd> AsFd for Private<T> {
+impl<T: AsFd> AsFd for CloseOnFork<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-impl<T: AsFd> Drop for Private<T> {
+impl<T: AsFd> Drop for CloseOnFork<T> {
     fn drop(&mut self) {
         descriptors().remove(&self.0.as_fd().as_raw_fd());
     }

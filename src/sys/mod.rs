@@ -17,7 +17,7 @@ mod word;
 
 pub(crate) use bulk::{copy_past_cache, fence_streams, stream, stream_line};
 pub(crate) use cpu::{Caches, Cpu};
-pub(crate) use fork::{Birth, Private};
+pub(crate) use fork::{CloseOnFork, ForkGeneration};
 pub(crate) use queues::Queues;
 pub(crate) use segment::{Mapping, Segment};
 pub(crate) use word::Word;

@@ -1,4 +1,4 @@
-//! A sparse memory file that one rank writes and its neighbours read.
+//! A sparse memory file that one rank writes and its shared-memory peers read.
 //!
 //! The file is cut into arenas, each twice as long as the one before, and a process maps an arena
 //! when it first needs it. So one descriptor, passed once, reaches whatever its owner allocates
@@ -35,7 +35,7 @@ impl Segment {
         Ok(Segment { file, protection, arenas: Default::default() })
     }
 
-    /// A neighbour's segment, to be read only.
+    /// A shared-memory peer's segment, to be read only.
     pub fn open(file: OwnedFd) -> Segment {
         Segment { file, protection: ProtFlags::READ, arenas: Default::default() }
     }

@@ -6,8 +6,8 @@ use super::Team;
 use super::agreement::{Loss, Stand};
 use super::cycles::Wait;
 use super::health::Cause;
-use super::ledger::Trail;
 use super::mailbox::Tally;
+use super::recorder::History;
 use crate::error::Error;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,10 +40,10 @@ pub(crate) enum Message {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum News {
-    /// Where the sender's part of the board is.
-    Seat(usize),
+    /// Where the sender's part of the control block is.
+    RankBlock(usize),
     /// The sender's latest calls, how many it has finished, and whether it wants the receiver's.
-    Position { trail: Trail, completed: u64, asks: bool },
+    Position { history: History, completed: u64, asks: bool },
     /// The ranks that have not begun that collective, as its [lookout](super::lookout) has found.
     Laggards { number: u64, ranks: Vec<usize> },
     /// The sender finished so many collectives, and will finish no more.
@@ -51,7 +51,7 @@ pub(crate) enum News {
     /// No collective beyond `limit` may finish, as the sender has found or been told.
     Doomed { limit: u64, cause: Cause },
     /// The sender has left, and will not read or write for this team again.
-    Left { completed: u64, trail: Trail, tally: Tally, has_panicked: bool },
+    Left { completed: u64, history: History, tally: Tally, has_panicked: bool },
     /// The sender is about to leave, and has sent the receiver its last message, of so many.
     Closing { sent: u64 },
     /// The sender has called `shrink`, which fails the [derived teams](super::family).
@@ -78,44 +78,47 @@ impl Team {
     }
 
     pub(super) fn position(&self, asks: bool) -> News {
-        let ledger = self.ledger.borrow();
-        News::Position { trail: ledger.trail(), completed: ledger.completed, asks }
+        let recorder = self.recorder.borrow();
+        News::Position { history: recorder.history(), completed: recorder.completed, asks }
     }
 
     pub(super) fn announce_leaving(&self, has_panicked: bool) {
-        let (completed, trail) = (self.ledger.borrow().completed, self.ledger.borrow().trail());
-        let left = |trail, tally| News::Left { completed, trail, tally, has_panicked };
+        let (completed, history) =
+            (self.recorder.borrow().completed, self.recorder.borrow().history());
+        let left = |history, tally| News::Left { completed, history, tally, has_panicked };
         for (rank, ..) in self.others().filter(|other| other.2.is_linked()) {
-            self.tell(rank, left(trail.clone(), self.mailbox.tally(rank)));
+            self.tell(rank, left(history.clone(), self.mailbox.tally(rank)));
         }
         // No message has passed between this rank and the others.
-        self.world.keep_parting(self, left(trail.into_last(), Tally::default()));
+        self.context.keep_parting(self, left(history.into_last(), Tally::default()));
     }
 
     pub(super) fn hear(&self, from: usize, news: News) {
         let member = &self.members[from];
         match news {
-            News::Seat(offset) => self.set_seat(from, offset),
-            News::Position { trail, completed, asks } => {
-                if asks && from < self.rank && trail.position() > completed {
-                    self.lookout.relieve(trail.position(), self.world.now());
+            News::RankBlock(offset) => self.set_rank_block(from, offset),
+            News::Position { history, completed, asks } => {
+                if asks && from < self.rank && history.position() > completed {
+                    self.lookout.relieve(history.position(), self.context.now());
                 }
-                member.trail.replace(trail);
+                member.history.replace(history);
                 self.compare_with(from);
                 if let Some(peer) = self.peer(from).filter(|_| asks) {
-                    peer.tell(Message::Waits(self.world.waits(peer.card.identity)));
+                    peer.tell(Message::Waits(self.context.waits(peer.info.identity)));
                     self.tell(from, self.position(false));
                 }
             }
             News::Laggards { number, ranks } => self.lookout.note(number, ranks),
-            News::Failed { completed, cause } => self.health.doom(completed, Cause::Error(cause)),
-            News::Doomed { limit, cause } => self.health.doom(limit, cause),
-            News::Left { completed, trail, tally, has_panicked } => {
+            News::Failed { completed, cause } => {
+                self.health.mark_failed(completed, Cause::Error(cause))
+            }
+            News::Doomed { limit, cause } => self.health.mark_failed(limit, cause),
+            News::Left { completed, history, tally, has_panicked } => {
                 member.has_left.set(true);
-                member.trail.replace(trail);
+                member.history.replace(history);
                 self.mailbox.close_account(from, tally);
                 self.compare_with(from);
-                self.health.doom(completed, Cause::Left { rank: from, has_panicked });
+                self.health.mark_failed(completed, Cause::Left { rank: from, has_panicked });
                 self.agreement.borrow_mut().lose(from, Loss::Ended);
                 self.witness(from);
                 self.mend_ring();
@@ -138,7 +141,8 @@ impl Team {
 
     /// Fails the team if a member's last known calls differ from this rank's.
     pub(super) fn compare_with(&self, rank: usize) {
-        let difference = self.ledger.borrow().first_difference(&self.members[rank].trail.borrow());
+        let difference =
+            self.recorder.borrow().first_difference(&self.members[rank].history.borrow());
         if let Some(calls) = difference {
             self.fail(self.mismatch(rank, calls));
         }
@@ -155,16 +159,20 @@ impl Team {
         }
         self.mend_ring();
         if self.precedes(rank) || !self.peer(rank).is_some_and(|peer| peer.has_vanished()) {
-            let limit = match (self.board.get(), &self.seat, self.members[rank].seat.get()) {
-                // What it finished on the board is still there for the others to finish.
-                (Some(board), ..) => board.completed_by(rank),
-                // The board will tell, once the last seat is known.
+            let limit = match (
+                self.control_block.get(),
+                &self.rank_block,
+                self.members[rank].rank_block.get(),
+            ) {
+                // What it finished on the control block is still there for the others to finish.
+                (Some(control_block), ..) => control_block.completed_by(rank),
+                // The control block will tell, once the last rank block is known.
                 (None, Some(_), Some(_)) => u64::MAX,
                 (None, Some(_), None) => 0,
                 // Its part of the running collective may have arrived, so the watch decides on that.
-                (None, None, _) => self.ledger.borrow().started,
+                (None, None, _) => self.recorder.borrow().started,
             };
-            self.health.doom(limit, Cause::Lost { rank, reason: reason.into() });
+            self.health.mark_failed(limit, Cause::Lost { rank, reason: reason.into() });
             self.pass_on();
         }
     }

@@ -12,8 +12,8 @@ use std::time::Duration;
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
-use super::{Team, World};
-use crate::bootstrap::Identity;
+use super::{RankContext, Team};
+use crate::bootstrap::PeerId;
 
 /// The most waits of its own, and the most in all, that a rank reports.
 const OWN_WAITS: usize = 8;
@@ -26,24 +26,24 @@ const HOPS: u8 = 16;
 /// A call in which a rank waits for other ranks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Wait {
-    waiter: Identity,
+    waiter: PeerId,
     job_rank: usize,
     call: String,
-    awaited: Vec<Identity>,
+    awaited: Vec<PeerId>,
     /// Whether it is a `shrink` that has lasted for the timeout.
     is_stuck_shrink: bool,
     hops: u8,
 }
 
-impl World {
+impl RankContext {
     /// This rank's waits, and those of the ranks that it waits for.
-    pub(super) fn waits(&self, asker: Identity) -> Vec<Wait> {
+    pub(super) fn waits(&self, asker: PeerId) -> Vec<Wait> {
         let teams =
             self.teams_where(|team| team.running.get().is_some() || !team.mailbox.is_idle());
         let collectives = teams.iter().filter_map(|team| team.collective_wait(asker));
         let messages = teams.iter().flat_map(|team| {
-            let errands = team.mailbox.errands(OWN_WAITS).into_iter();
-            errands.map(|errand| team.wait(errand, Vec::from_iter(errand.peers()), asker))
+            let p2p_calls = team.mailbox.p2p_calls(OWN_WAITS).into_iter();
+            p2p_calls.map(|p2p_call| team.wait(p2p_call, Vec::from_iter(p2p_call.peers()), asker))
         });
         let mut waits = Vec::from_iter(collectives.chain(messages).take(OWN_WAITS));
 
@@ -53,7 +53,7 @@ impl World {
             heard.extend(peer.waits.borrow().iter().filter(|wait| wait.hops < HOPS).cloned());
         }
         heard.sort_by_key(|wait| wait.hops);
-        let own = self.card.borrow().identity;
+        let own = self.info.borrow().identity;
         for wait in heard.into_iter().filter(|wait| wait.waiter != own && wait.waiter != asker) {
             let is_known = |it: &Wait| (it.waiter, &it.call) == (wait.waiter, &wait.call);
             if waits.len() < ALL_WAITS && !waits.iter().any(is_known) {
@@ -65,35 +65,35 @@ impl World {
 }
 
 impl Team {
-    fn collective_wait(&self, asker: Identity) -> Option<Wait> {
-        let age = self.world.now() - self.running.get()?.started_at;
-        let (ledger, agreement) = (self.ledger.borrow(), self.agreement.borrow());
+    fn collective_wait(&self, asker: PeerId) -> Option<Wait> {
+        let age = self.context.now() - self.running.get()?.started_at;
+        let (recorder, agreement) = (self.recorder.borrow(), self.agreement.borrow());
         if agreement.stand().is_some() {
             let wait = self.wait("shrink", agreement.awaited().collect(), asker);
-            return Some(Wait { is_stuck_shrink: age > self.world.config.timeout, ..wait });
+            return Some(Wait { is_stuck_shrink: age > self.context.config.timeout, ..wait });
         }
         // Until the others have been asked, all of them look late.
-        let entry = ledger.get(ledger.completed + 1).filter(|_| age > Duration::ZERO)?;
+        let entry = recorder.get(recorder.completed + 1).filter(|_| age > Duration::ZERO)?;
         Some(self.wait(entry, self.all_laggards(entry.number), asker))
     }
 
-    fn wait(&self, call: impl Display, ranks: Vec<usize>, asker: Identity) -> Wait {
+    fn wait(&self, call: impl Display, ranks: Vec<usize>, asker: PeerId) -> Wait {
         let peers = ranks.into_iter().filter_map(|rank| self.peer(rank));
-        let mut awaited = Vec::from_iter(peers.map(|peer| peer.card.identity));
+        let mut awaited = Vec::from_iter(peers.map(|peer| peer.info.identity));
         awaited.sort_by_key(|&identity| identity != asker);
         awaited.truncate(AWAITED);
-        let (waiter, job_rank) = (self.world.card.borrow().identity, self.job_rank(self.rank));
+        let (waiter, job_rank) = (self.context.info.borrow().identity, self.job_rank(self.rank));
         Wait { waiter, job_rank, call: call.to_string(), awaited, is_stuck_shrink: false, hops: 0 }
     }
 
     /// The shortest chain of waits that leads from one of the `late` ranks back to this one.
     pub(super) fn describe_cycle(&self, late: &[usize]) -> Option<String> {
-        let own = self.world.card.borrow().identity;
+        let own = self.context.info.borrow().identity;
         let late = Vec::from_iter(late.iter().filter_map(|&rank| self.peer(rank)));
         let known = Vec::from_iter(late.iter().flat_map(|peer| peer.waits.borrow().clone()));
         let waits_of = |waiter| known.iter().filter(move |wait| wait.waiter == waiter);
-        let mut seen = FxHashSet::from_iter(late.iter().map(|peer| peer.card.identity));
-        let firsts = late.iter().flat_map(|peer| waits_of(peer.card.identity));
+        let mut seen = FxHashSet::from_iter(late.iter().map(|peer| peer.info.identity));
+        let firsts = late.iter().flat_map(|peer| waits_of(peer.info.identity));
         let mut chains = VecDeque::from_iter(firsts.map(|wait| vec![wait]));
         let chain = loop {
             let chain = chains.pop_front()?;
@@ -113,7 +113,7 @@ impl Team {
 
     /// One of the `late` ranks that has long been waiting for this one to join a `shrink`.
     pub(super) fn stuck_shrinker(&self, late: &[usize]) -> Option<usize> {
-        let own = self.world.card.borrow().identity;
+        let own = self.context.info.borrow().identity;
         let is_stuck = |it: &Wait| it.is_stuck_shrink && it.hops == 0 && it.awaited.contains(&own);
         let waits = |rank| self.peer(rank).is_some_and(|it| it.waits.borrow().iter().any(is_stuck));
         late.iter().copied().find(|&rank| waits(rank))

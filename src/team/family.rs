@@ -65,7 +65,7 @@ impl Team {
 
     /// The number that the launcher gave a member.
     pub fn job_rank(&self, rank: usize) -> usize {
-        self.peer(rank).map_or_else(|| self.world.card.borrow().rank, |peer| peer.card.rank)
+        self.peer(rank).map_or_else(|| self.context.info.borrow().rank, |peer| peer.info.rank)
     }
 
     pub(super) fn job_ranks(&self, ranks: &[usize]) -> Vec<usize> {
@@ -89,14 +89,14 @@ impl Team {
     }
 
     pub(super) fn internal_teams(&self) -> Vec<Rc<Team>> {
-        self.world.teams_where(|team| team.owner_id() == Some(self.id))
+        self.context.teams_where(|team| team.owner_id() == Some(self.id))
     }
 
     /// Gives `error` to the user's team and to all of its internal teams, of which this is one.
     pub(super) fn share_failure(&self, error: &Error) {
         let users = self.owner_id().unwrap_or(self.id);
-        let kin = self.world.teams_where(|team| team.owner_id().unwrap_or(team.id) == users);
-        for team in kin.iter().filter(|team| !team.health.has_surrendered()) {
+        let kin = self.context.teams_where(|team| team.owner_id().unwrap_or(team.id) == users);
+        for team in kin.iter().filter(|team| !team.health.has_aborted_locally()) {
             team.fail(error.clone());
         }
     }
@@ -108,7 +108,7 @@ impl Team {
             && self.family.shrinker.replace(Some(self.job_rank(shrinker))).is_none()
         {
             let is_derived = |team: &Team| team.family.ancestors.contains(&self.origin());
-            self.world.teams_where(is_derived).iter().for_each(|team| self.stop_derived(team));
+            self.context.teams_where(is_derived).iter().for_each(|team| self.stop_derived(team));
         }
     }
 
@@ -117,7 +117,7 @@ impl Team {
         let is_ancestor = |team: &Team| child.family.ancestors.contains(&team.origin());
         let is_shrinking =
             |team: &Team| team.family.shrinker.get().is_some() && !team.family.is_replaced.get();
-        let ancestors = self.world.teams_where(|team| is_shrinking(team) && is_ancestor(team));
+        let ancestors = self.context.teams_where(|team| is_shrinking(team) && is_ancestor(team));
         ancestors.iter().for_each(|ancestor| ancestor.stop_derived(child));
     }
 
@@ -143,7 +143,7 @@ impl Team {
                 Cause::Error(Error::aborted(reporter, reason))
             }
         };
-        derived.health.doom(derived.ledger.borrow().started, cause);
+        derived.health.mark_failed(derived.recorder.borrow().started, cause);
         derived.health.news().inspect(|news| derived.tell_linked(news));
         self.executor().note_progress();
     }

@@ -50,7 +50,7 @@ impl Health {
     }
 
     /// The first fault stays the cause.
-    pub fn doom(&self, limit: u64, cause: Cause) {
+    pub fn mark_failed(&self, limit: u64, cause: Cause) {
         self.has_loss.update(|it| it || matches!(cause, Cause::Lost { .. }));
         if !self.has_fault() && (cause.is_fault() || limit < self.limit.get()) {
             self.cause.replace(Some(cause));
@@ -81,7 +81,7 @@ impl Health {
         self.cause.borrow().as_ref().is_some_and(Cause::is_fault)
     }
 
-    pub fn has_surrendered(&self) -> bool {
+    pub fn has_aborted_locally(&self) -> bool {
         self.has_told.get()
     }
 
@@ -97,8 +97,8 @@ impl Health {
 impl Team {
     /// Ends the team on every rank, with `error` unless it has had a fault already.
     pub fn fail(&self, error: Error) {
-        self.health.doom(self.ledger.borrow().completed, Cause::Error(error));
-        self.surrender("the team");
+        self.health.mark_failed(self.recorder.borrow().completed, Cause::Error(error));
+        self.abort_locally("the team");
     }
 
     /// What `operation` would fail with, if the team is doomed.
@@ -127,20 +127,20 @@ impl Team {
 
     /// Stops this rank's part in a doomed team. Returns the error for `operation`, which from now
     /// on is the error for all.
-    pub(super) fn surrender(&self, operation: impl Display) -> Error {
+    pub(super) fn abort_locally(&self, operation: impl Display) -> Error {
         let error = self.failure(operation).expect("the team is doomed");
-        let completed = self.ledger.borrow().completed;
-        self.health.doom(completed, Cause::Error(error.clone()));
+        let completed = self.recorder.borrow().completed;
+        self.health.mark_failed(completed, Cause::Error(error.clone()));
         self.health.cause.replace(Some(Cause::Error(error.clone())));
         if !self.health.has_told.replace(true) {
             let own = self.job_rank(self.rank);
             self.executor().log.debug(|| format!("a team has failed on rank {own}: {error}"));
-            self.world.note_failure();
-            self.boards().for_each(|(_, board)| board.give_up());
+            self.context.note_failure();
+            self.control_blocks().for_each(|(_, control_block)| control_block.give_up());
             if let Error::PeerLost { job_rank, .. } | Error::Aborted { job_rank, .. } = error
                 && job_rank != own
             {
-                blame(&self.world.card.borrow(), job_rank);
+                blame(&self.context.info.borrow(), job_rank);
             }
             self.tell_linked(&News::Failed { completed, cause: error.clone() });
             self.share_failure(&error);
@@ -150,7 +150,7 @@ impl Team {
     }
 
     /// Dooms the team for what went wrong inside `operation` on this rank.
-    pub fn suffer(&self, fault: Fault, operation: impl Display) {
+    pub fn record_fault(&self, fault: Fault, operation: impl Display) {
         let rank = self.job_rank(self.rank);
         let cause = match fault {
             Fault::Lost { peer, reason } => Cause::Lost { rank: peer, reason },
@@ -169,6 +169,6 @@ impl Team {
             }
             Fault::Other(error) => Cause::Error(error),
         };
-        self.health.doom(self.ledger.borrow().completed, cause);
+        self.health.mark_failed(self.recorder.borrow().completed, cause);
     }
 }

@@ -12,19 +12,19 @@ use futures::FutureExt;
 use futures::future::{Either, LocalBoxFuture, select};
 
 use super::trace::Track;
-use super::{Operation, Regrouping, Signature, Team, Verb};
-use crate::buffer::{AtHand, Memory, Span};
+use super::{Operation, OperationKind, Regrouping, Signature, Team};
+use crate::buffer::{CallerBuffers, Memory, Span};
 use crate::call::Call;
-use crate::engine::helper::WATCH;
-use crate::engine::{Made, TicketId, panic_text, until};
+use crate::engine::progress_thread::WATCH;
+use crate::engine::{AnyOutput, RequestId, panic_text, until};
 use crate::error::{Error, Fallible, Fault};
 use crate::permute::Schedule;
 use crate::reduce::Reducer;
-use crate::shm::Meeting;
+use crate::shm::ShmCollective;
 
 /// An operation made of several collectives.
 pub(crate) type Script =
-    Box<dyn for<'a> FnOnce(Operation<'a>) -> LocalBoxFuture<'a, Fallible<Made>>>;
+    Box<dyn for<'a> FnOnce(Operation<'a>) -> LocalBoxFuture<'a, Fallible<AnyOutput>>>;
 
 pub(crate) enum Task {
     Call(Call, Option<Reducer>),
@@ -43,11 +43,11 @@ pub(crate) enum Task {
 }
 
 pub(crate) struct Job {
-    pub ticket: TicketId,
+    pub request: RequestId,
     pub memory: Rc<Memory>,
     pub signature: Signature,
     pub caller: &'static Location<'static>,
-    /// By the world's clock.
+    /// By the rank context's clock.
     pub issued_at: Duration,
     pub task: Task,
 }
@@ -55,7 +55,7 @@ pub(crate) struct Job {
 /// The job under way, as the watch sees it.
 #[derive(Clone, Copy)]
 pub(super) struct Running {
-    pub ticket: TicketId,
+    pub request: RequestId,
     pub issued_at: Duration,
     pub started_at: Duration,
     /// How long it had run when it was last watched.
@@ -78,28 +78,30 @@ impl Team {
         (signature, caller): (&Signature, &'static Location),
         call: &Call,
         reducer: Option<&Reducer>,
-        memory: &AtHand,
+        memory: &CallerBuffers,
         spins: u32,
     ) -> bool {
         // The compiler knows the signature's collective for a constant, but loses track of the call's.
-        let (Some(board), Verb::Collective(collective)) = (self.board.get(), signature.verb) else {
+        let (Some(control_block), OperationKind::Collective(collective)) =
+            (self.control_block.get(), signature.kind)
+        else {
             cold_path();
             return false;
         };
-        let (fingerprint, must_agree) = self.ledger.borrow().next(signature);
-        let meeting = Meeting { board, memory, reducer, fingerprint };
+        let (fingerprint, must_agree) = self.recorder.borrow().next(signature);
+        let coll = ShmCollective { control_block, memory, reducer, fingerprint };
         if self.running.get().is_none()
             && self.queue.borrow().is_empty()
-            && !self.health.forbids(self.ledger.borrow().completed + 1)
+            && !self.health.forbids(self.recorder.borrow().completed + 1)
             && !must_agree
-            && self.world.trace.is_none()
+            && self.context.trace.is_none()
             && signature.count != Some(0)
-            && meeting.attempt(collective, call, spins)
+            && coll.attempt(collective, call, spins)
         {
-            self.ledger.borrow_mut().begin(fingerprint, signature, caller);
+            self.recorder.borrow_mut().begin(fingerprint, signature, caller);
             self.complete(signature.synchronises());
             self.counters.count_fast(collective);
-            self.count_call(signature.verb, call.input.whole.len.max(call.output.whole.len));
+            self.count_call(signature.kind, call.input.whole.len.max(call.output.whole.len));
             return true;
         }
         cold_path();
@@ -109,7 +111,7 @@ impl Team {
     /// Whether leaving now would wait for no operation.
     pub fn is_settled(&self) -> bool {
         let has_collectives = self.running.get().is_some() || !self.queue.borrow().is_empty();
-        let is_stopped = self.health.forbids(self.ledger.borrow().completed + 1);
+        let is_stopped = self.health.forbids(self.recorder.borrow().completed + 1);
         (is_stopped && self.regroupings.get() == 0 || !has_collectives)
             && (self.health.has_fault() || self.mailbox.is_settled(self))
     }
@@ -121,17 +123,17 @@ impl Team {
                 self.executor().rest().await;
                 continue;
             };
-            let Job { ticket, issued_at, .. } = job;
-            let (started_at, watched) = (self.world.now(), Duration::ZERO);
-            self.running.set(Some(Running { ticket, issued_at, started_at, watched }));
-            let name = job.signature.verb.name();
+            let Job { request, issued_at, .. } = job;
+            let (started_at, watched) = (self.context.now(), Duration::ZERO);
+            self.running.set(Some(Running { request, issued_at, started_at, watched }));
+            let name = job.signature.kind.name();
             let call = format_args!("{} at {}", job.signature, job.caller);
             self.trace_start(Track::Collectives, name, call);
             if let Task::Leave { confirms, has_panicked } = job.task {
                 drop(job);
                 let outcome = Box::pin(self.leave(confirms, has_panicked)).await;
                 self.trace_end(Track::Collectives, name, outcome.as_ref().err().map(Box::as_ref));
-                return self.executor().tickets.complete(ticket, outcome.map(|()| None));
+                return self.executor().requests.complete(request, outcome.map(|()| None));
             }
             let outcome = match job.task {
                 Task::Regroup(_) => Box::pin(self.regroup(&mut job)).await,
@@ -140,9 +142,9 @@ impl Team {
             self.running.set(None);
             self.trace_end(Track::Collectives, name, outcome.as_ref().err().map(Box::as_ref));
             self.discard(job);
-            self.executor().tickets.complete(ticket, outcome);
+            self.executor().requests.complete(request, outcome);
             if !self.queue.borrow().is_empty() {
-                self.executor().breathe().await;
+                self.executor().yield_now().await;
             }
         }
     }
@@ -150,15 +152,15 @@ impl Team {
     /// A user's operator may own anything, a `Comm` even, so it is dropped outside the lock.
     #[inline]
     fn discard(&self, job: Job) {
-        let tickets = &self.executor().tickets;
+        let requests = &self.executor().requests;
         match job.task {
             Task::Call(_, Some(reducer)) if reducer.is_users() => {
-                tickets.discard(Box::new(reducer))
+                requests.discard(Box::new(reducer))
             }
             Task::Permute(schedule, _) if schedule.codec.is_some() => {
                 // So may a codec. While its plan has the schedule too, this drops nothing.
                 if let Some(last) = Arc::into_inner(schedule) {
-                    tickets.discard(Box::new(last));
+                    requests.discard(Box::new(last));
                 }
             }
             _ => {}
@@ -166,8 +168,8 @@ impl Team {
     }
 
     #[inline]
-    pub async fn perform(&self, job: &mut Job) -> Result<Made, Box<Error>> {
-        let number = self.ledger.borrow().completed + 1;
+    pub async fn perform(&self, job: &mut Job) -> Result<AnyOutput, Box<Error>> {
+        let number = self.recorder.borrow().completed + 1;
         let ended = if self.health.forbids(number) {
             None
         } else {
@@ -185,14 +187,14 @@ impl Team {
     }
 
     #[inline]
-    async fn execute(&self, job: &mut Job) -> Fallible<Made> {
+    async fn execute(&self, job: &mut Job) -> Fallible<AnyOutput> {
         let Job { memory, signature, task, caller, .. } = job;
-        let (fingerprint, must_agree) = self.ledger.borrow().next(signature);
-        self.ledger.borrow_mut().begin(fingerprint, signature, caller);
+        let (fingerprint, must_agree) = self.recorder.borrow().next(signature);
+        self.recorder.borrow_mut().begin(fingerprint, signature, caller);
         let width = signature.element.map_or(1, |element| element.width);
         let operation =
             Operation { team: self, memory, fingerprint, reducer: None, width, lane: 0 };
-        until(|| self.seat.is_none() || self.board.get().is_some()).await;
+        until(|| self.rank_block.is_none() || self.control_block.get().is_some()).await;
         // A call without data is a barrier, so that a count of 0 against 8 is noticed on both sides.
         let is_empty = signature.count == Some(0) && matches!(task, Task::Call(..));
         if must_agree || is_empty {
@@ -216,10 +218,10 @@ impl Team {
 
     #[inline(always)]
     fn complete(&self, heard_from_all: bool) {
-        let mut ledger = self.ledger.borrow_mut();
-        ledger.complete(heard_from_all);
-        if let Some(board) = self.board.get() {
-            board.record_completed(ledger.completed);
+        let mut recorder = self.recorder.borrow_mut();
+        recorder.complete(heard_from_all);
+        if let Some(control_block) = self.control_block.get() {
+            control_block.record_completed(recorder.completed);
         }
     }
 
@@ -227,10 +229,10 @@ impl Team {
         let operation = format!("{} at {}", job.signature, job.caller);
         if let Some(fault) = fault {
             self.await_explanation(&fault, || self.health.forbids(number)).await;
-            self.suffer(*fault, &operation);
+            self.record_fault(*fault, &operation);
         }
         self.let_leaver_exit().await;
-        let error = self.surrender(operation);
+        let error = self.abort_locally(operation);
         #[cfg(feature = "cuda")]
         self.reclaim_from_gpu().await;
         error
@@ -243,7 +245,7 @@ impl Team {
         has_come: impl Fn() -> bool + Unpin,
     ) {
         if let Fault::Lost { .. } = fault {
-            select(until(has_come), self.world.after(3 * WATCH)).await;
+            select(until(has_come), self.context.after(3 * WATCH)).await;
         }
     }
 
@@ -251,7 +253,7 @@ impl Team {
     /// wait lets a launcher see that one first, and not this rank's complaint about it.
     async fn let_leaver_exit(&self) {
         if self.health.is_due_to_leaving() {
-            self.world.after(WATCH).await;
+            self.context.after(WATCH).await;
         }
     }
 
@@ -270,22 +272,22 @@ impl Team {
         #[cfg(feature = "cuda")]
         self.release_gpu().await;
         self.release_ucc().await;
-        self.world.depart(self).await;
+        self.context.depart(self).await;
         outcome
     }
 
     /// Waits until every rank has shown that it made this rank's last collective too.
     async fn confirm(&self) -> Result<(), Box<Error>> {
         let (completed, confirmed) =
-            (self.ledger.borrow().completed, self.ledger.borrow().confirmed);
-        let has_failed = || self.health.forbids(completed) || self.health.has_surrendered();
+            (self.recorder.borrow().completed, self.recorder.borrow().confirmed);
+        let has_failed = || self.health.forbids(completed) || self.health.has_aborted_locally();
         let is_confirmed = || completed == confirmed || self.laggards(completed).next().is_none();
         if !is_confirmed() {
             self.ask(self.laggards(completed));
             until(|| is_confirmed() || has_failed() || self.health.has_fault()).await;
         }
         match has_failed() || !is_confirmed() {
-            true => Err(self.surrender("close").into()),
+            true => Err(self.abort_locally("close").into()),
             false => Ok(()),
         }
     }

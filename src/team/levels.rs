@@ -7,16 +7,16 @@ use futures::FutureExt;
 
 use super::{Operation, Team};
 use crate::algo::{self, Level, Rails};
-use crate::bootstrap::Card;
+use crate::bootstrap::PeerInfo;
 use crate::call::Call;
 use crate::error::{Fallible, Fault};
 use crate::hier::{Levels, Spare, Within};
 use crate::pattern::Hosts;
 use crate::reduce::Reducer;
-use crate::shm::{Board, Meeting, Seat};
-use crate::transport::Transport;
+use crate::shm::{ControlBlock, RankBlock, ShmCollective};
+use crate::transport::CollectiveContext;
 
-/// It must fit the one round of a gatherv on a board.
+/// It must fit the one round of a gatherv on a control block.
 const SLICE: usize = 256 << 10;
 
 /// A mean over hosts of different sizes has each talk to every other, which suits only so many.
@@ -34,26 +34,31 @@ struct Tier {
     /// How it divides into tiers. `None` for the innermost.
     parts: Option<Hosts>,
     /// Made by the first call that needs it. The whole team has its own, or none.
-    board: OnceCell<(Board, Rc<Seat>)>,
+    control_block: OnceCell<(ControlBlock, Rc<RankBlock>)>,
 }
 
 impl Spread {
     /// Lets the memory go when this is dropped. All peers must have left.
     pub fn retire(&self) {
-        for (board, seat) in self.0.get().into_iter().flatten().filter_map(|it| it.board.get()) {
-            board.retire();
-            seat.retire();
+        for (control_block, rank_block) in
+            self.0.get().into_iter().flatten().filter_map(|it| it.control_block.get())
+        {
+            control_block.retire();
+            rank_block.retire();
         }
     }
 }
 
 impl Team {
-    /// The team's own board and those of its tiers, each with its ranks.
-    pub(super) fn boards(&self) -> impl Iterator<Item = (&[usize], &Board)> {
+    /// The team's own control block and those of its tiers, each with its ranks.
+    pub(super) fn control_blocks(&self) -> impl Iterator<Item = (&[usize], &ControlBlock)> {
         self.tiers().iter().enumerate().filter_map(|(depth, tier)| {
-            let board =
-                if depth == 0 { self.board.get() } else { tier.board.get().map(|it| &it.0) };
-            Some((&tier.ranks[..], board?))
+            let control_block = if depth == 0 {
+                self.control_block.get()
+            } else {
+                tier.control_block.get().map(|it| &it.0)
+            };
+            Some((&tier.ranks[..], control_block?))
         })
     }
 
@@ -63,33 +68,33 @@ impl Team {
     }
 
     fn find_tiers(&self) -> Vec<Tier> {
-        let own = self.world.card.borrow();
+        let own = self.context.info.borrow();
         let (mut ranks, mut rank) = (Vec::from_iter(0..self.size()), self.rank);
         let mut tiers = Vec::new();
         loop {
-            let cards = ranks.iter().map(|&rank| self.peer(rank).map_or(&*own, |it| &it.card));
-            let parts = self.divide(&Vec::from_iter(cards));
+            let infos = ranks.iter().map(|&rank| self.peer(rank).map_or(&*own, |it| &it.info));
+            let parts = self.divide(&Vec::from_iter(infos));
             let inner = parts.as_ref().map(|parts| {
                 let (part, position) = parts.place(rank);
                 (parts.members(part).iter().map(|&member| ranks[member]).collect(), position)
             });
-            tiers.push(Tier { ranks, rank, parts, board: OnceCell::new() });
+            tiers.push(Tier { ranks, rank, parts, control_block: OnceCell::new() });
             let Some(inner) = inner else { return tiers };
             (ranks, rank) = inner;
         }
     }
 
     /// The outermost division of these ranks, unless it leaves each alone.
-    fn divide(&self, cards: &[&Card]) -> Option<Hosts> {
-        let hosts = cards.iter().map(|card| card.neighbourhood(&self.world.config));
+    fn divide(&self, infos: &[&PeerInfo]) -> Option<Hosts> {
+        let hosts = infos.iter().map(|info| info.shm_domain(&self.context.config));
         let hosts = Hosts::new(hosts.collect::<Option<Vec<_>>>()?);
         // A level counts only if every rank is bound to one domain of it.
-        let domains = (0..cards[0].domains.len()).filter_map(|level| {
-            let names = cards.iter().map(|card| card.domains.get(level)?.as_ref());
+        let domains = (0..infos[0].domains.len()).filter_map(|level| {
+            let names = infos.iter().map(|info| info.domains.get(level)?.as_ref());
             names.collect::<Option<Vec<_>>>().map(Hosts::new)
         });
         let outermost = [hosts].into_iter().chain(domains).find(|parts| parts.count() > 1);
-        outermost.filter(|parts| parts.count() < cards.len())
+        outermost.filter(|parts| parts.count() < infos.len())
     }
 }
 
@@ -99,12 +104,12 @@ impl Operation<'_> {
     pub(super) fn rails_for(&self, depth: usize, call: &Call, bytes: usize) -> Option<Rails> {
         let Tier { ranks, parts, .. } = &self.team.tiers()[depth];
         let parts = parts.as_ref()?;
-        let level = match depth == 0 && self.team.board.get().is_none() {
+        let level = match depth == 0 && self.team.control_block.get().is_none() {
             true => Level::Hosts { count: parts.count(), smallest: parts.sizes().0 },
             false => Level::Domains { smallest: parts.sizes().0, is_whole_team: depth == 0 },
         };
         let is_unwieldy = self.is_mean() && !parts.is_even() && parts.count() > WEIGHED_HOSTS;
-        let rules = &self.team.world.config.algorithms;
+        let rules = &self.team.context.config.algorithms;
         let rails = rules.choose_rails(call.collective, bytes, ranks.len(), level);
         rails.filter(|_| !call.folds_once && !is_unwieldy)
     }
@@ -122,31 +127,32 @@ impl Operation<'_> {
         self.reducer.is_some_and(Reducer::is_mean)
     }
 
-    /// A tier's ranks tell each other where their seats are.
-    async fn set_up_board<'t>(&self, tier: &'t Tier) -> Fallible<&'t Board> {
-        let seat = self.team.world.new_seat(tier.ranks.len())?;
-        let mine = self.memory.scratch_from(&seat.offset().to_ne_bytes())?;
+    /// A tier's ranks tell each other where their rank blocks are.
+    async fn set_up_control_block<'t>(&self, tier: &'t Tier) -> Fallible<&'t ControlBlock> {
+        let rank_block = self.team.context.new_rank_block(tier.ranks.len())?;
+        let mine = self.memory.scratch_from(&rank_block.offset().to_ne_bytes())?;
         let theirs = self.memory.scratch(mine.len)?;
         let others = tier.ranks.iter().filter(|&&rank| rank != self.rank());
         let sends: Vec<_> = others.map(|&rank| self.send(rank, mine)).collect();
         let mut places = Vec::new();
         for &rank in &tier.ranks {
             let Some(peer) = self.team.peer(rank) else {
-                places.push((None, seat.offset()));
+                places.push((None, rank_block.offset()));
                 continue;
             };
             self.recv(rank, theirs).await?;
             places.push((
-                peer.neighbour().cloned(),
+                peer.shm_peer().cloned(),
                 bytemuck::pod_read_unaligned(&self.memory.read(theirs)),
             ));
         }
         for send in sends {
             send.await?;
         }
-        let board = Board::new(seat.clone(), tier.rank, &places);
-        let board = board.map_err(|error| Fault::system("map the host's memory", error))?;
-        Ok(&tier.board.get_or_init(|| (board, seat)).0)
+        let control_block = ControlBlock::new(rank_block.clone(), tier.rank, &places);
+        let control_block =
+            control_block.map_err(|error| Fault::system("map the host's memory", error))?;
+        Ok(&tier.control_block.get_or_init(|| (control_block, rank_block)).0)
     }
 }
 
@@ -166,12 +172,12 @@ impl Nest<'_> {
         let Nest { operation, depth, spares, .. } = self;
         let Tier { ranks, rank, parts, .. } = &operation.team.tiers()[depth];
         let levels = Levels {
-            transport: operation,
+            context: operation,
             within: Nest { depth: depth + 1, ..self },
             ranks,
             rank: *rank,
             hosts: parts.as_ref().expect("there are rails"),
-            rules: &operation.team.world.config.algorithms,
+            rules: &operation.team.context.config.algorithms,
             call,
             is_mean: operation.is_mean(),
             slice: SLICE,
@@ -182,7 +188,12 @@ impl Nest<'_> {
 }
 
 impl Within for Nest<'_> {
-    async fn offload(&self, rail: usize, group: &impl Transport, call: &Call) -> Fallible<bool> {
+    async fn offload(
+        &self,
+        rail: usize,
+        group: &impl CollectiveContext,
+        call: &Call,
+    ) -> Fallible<bool> {
         match self.is_for_ucc && self.depth == 1 {
             true => Box::pin(self.operation.offload(Some(rail), group, call)).await,
             false => Ok(false),
@@ -195,11 +206,11 @@ impl Within for Nest<'_> {
         if let Some(rails) = operation.rails_for(self.depth, call, bytes) {
             return self.divide(call, rails).boxed_local().await;
         }
-        let board = match tier.board.get() {
-            Some((board, _)) => board,
-            None => Box::pin(operation.set_up_board(tier)).await?,
+        let control_block = match tier.control_block.get() {
+            Some((control_block, _)) => control_block,
+            None => Box::pin(operation.set_up_control_block(tier)).await?,
         };
         let Operation { memory, reducer, fingerprint, .. } = *operation;
-        Meeting { board, memory: &**memory, reducer, fingerprint }.run(call).await
+        ShmCollective { control_block, memory: &**memory, reducer, fingerprint }.run(call).await
     }
 }

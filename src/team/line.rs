@@ -5,16 +5,16 @@ use std::sync::Arc;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::{Message, Peer};
-use crate::bootstrap::{Identity, Link};
+use crate::bootstrap::{Link, PeerId};
 
 pub(crate) enum Line {
     /// Nothing has had to be said yet. Sending the peer's identity has it called.
-    Unused(UnboundedSender<Identity>),
+    Unused(UnboundedSender<PeerId>),
     /// It is being called, and these messages wait.
     Calling(Vec<Message>),
     Link(Arc<Link>),
     /// It shares this process. Messages go with this rank's identity.
-    Local(Identity, UnboundedSender<(Identity, Message)>),
+    Local(PeerId, UnboundedSender<(PeerId, Message)>),
 }
 
 impl Peer {
@@ -25,7 +25,7 @@ impl Peer {
             && !self.is_gone()
         {
             // It fails only if this rank has shut down.
-            let _ = caller.send(self.card.identity);
+            let _ = caller.send(self.info.identity);
             *line = Line::Calling(Vec::new());
         }
     }

@@ -39,7 +39,7 @@ impl Team {
         let start = LONGEST_PAUSE.max(patience / 2);
         let is_time = age.now >= start && age.has_lasted_another(LONGEST_PAUSE.min(start / 4));
         let (waits_in, heard_at) = self.lookout.relief.get();
-        let is_relieved = waits_in == number && self.world.now() - heard_at < 3 * LONGEST_PAUSE;
+        let is_relieved = waits_in == number && self.context.now() - heard_at < 3 * LONGEST_PAUSE;
         if is_time && !is_relieved && self.exceeds_a_view() {
             if self.lookout.asked_about.replace(number) == number {
                 self.tell_all(&News::Laggards { number, ranks: self.laggards(number).collect() });

@@ -1,6 +1,6 @@
 //! What stands behind a [`Comm`](crate::Comm), all of it under the engine's lock.
 //!
-//! A rank has one [`World`]: its peers, its backends and its teams. A [`Team`] runs its collectives
+//! A rank has one [`RankContext`]: its peers, its backends and its teams. A [`Team`] runs its collectives
 //! one after another on its [lane], and its messages side by side in its [mailbox].
 //!
 //! Each collective has a fingerprint that covers it and all before it, and every flag and tag bears
@@ -9,6 +9,7 @@
 //! a team can [regroup] into a new one.
 
 mod agreement;
+mod context;
 mod control;
 mod cycles;
 mod family;
@@ -16,7 +17,6 @@ mod family;
 mod gpu;
 mod health;
 mod lane;
-mod ledger;
 mod levels;
 mod line;
 mod lookout;
@@ -29,6 +29,7 @@ mod parting;
 mod peer;
 mod permuting;
 mod probe;
+mod recorder;
 mod regroup;
 mod relay;
 mod remote;
@@ -39,13 +40,13 @@ mod stats;
 mod trace;
 mod trace_start;
 mod watch;
-mod world;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
 pub(crate) use agreement::{Loss, Verdict};
+pub(crate) use context::{RankContext, Reply};
 pub(crate) use control::Message;
 pub(crate) use family::Family;
 #[cfg(feature = "cuda")]
@@ -54,23 +55,22 @@ pub use gpu::GpuRoute;
 pub(crate) use gpu::{Claims, Clearance, Launcher, Permuting, Work};
 pub(crate) use lane::{Job, Task};
 pub(crate) use line::Line;
-pub(crate) use mailbox::{Carrier, Errand, Receipt};
+pub(crate) use mailbox::{DeviceTransfer, P2pCall, RecvTarget};
 pub(crate) use numbering::Numbering;
 pub(crate) use operation::Operation;
 pub(crate) use peer::{Offer, Peer};
 pub(crate) use regroup::Regrouping;
 pub(crate) use relay::watched_by;
 pub(crate) use report::{Report, TeamReport};
-pub(crate) use signature::{ElementType, Signature, Verb};
+pub(crate) use signature::{ElementType, OperationKind, Signature};
 pub use stats::{Stats, Usage};
-pub(crate) use world::{Reply, World};
 
 use self::agreement::Agreement;
 use self::health::Health;
-use self::ledger::{Ledger, Trail};
 use self::mailbox::Mailbox;
+use self::recorder::{FlightRecorder, History};
 use crate::engine::{Executor, TaskId};
-use crate::shm::{Board, Seat};
+use crate::shm::{ControlBlock, RankBlock};
 
 pub(crate) struct Team {
     /// The same on all its ranks, and on no other team.
@@ -78,16 +78,16 @@ pub(crate) struct Team {
     pub rank: usize,
     members: Vec<Member>,
     numbering: OnceCell<std::sync::Arc<Numbering>>,
-    pub world: Rc<World>,
+    pub context: Rc<RankContext>,
     family: Family,
-    /// Present if all members are neighbours. The board follows once all seats are known.
-    seat: Option<Rc<Seat>>,
-    board: OnceCell<Board>,
+    /// Present if all members are shared-memory peers. The control block follows once all rank blocks are known.
+    rank_block: Option<Rc<RankBlock>>,
+    control_block: OnceCell<ControlBlock>,
     spread: levels::Spread,
     lane: TaskId,
     queue: RefCell<VecDeque<Job>>,
     running: Cell<Option<lane::Running>>,
-    ledger: RefCell<Ledger>,
+    recorder: RefCell<FlightRecorder>,
     health: Health,
     relay: relay::Relay,
     lookout: lookout::Lookout,
@@ -107,9 +107,9 @@ pub(crate) struct Team {
 struct Member {
     /// `None` for this rank.
     peer: Option<Rc<Peer>>,
-    seat: Cell<Option<usize>>,
+    rank_block: Cell<Option<usize>>,
     /// Its latest calls, as it last told them.
-    trail: RefCell<Trail>,
+    history: RefCell<History>,
     has_left: Cell<bool>,
 }
 
@@ -121,7 +121,7 @@ impl Team {
 
     #[inline]
     pub fn executor(&self) -> &Executor {
-        &self.world.executor
+        &self.context.executor
     }
 
     /// The member of a rank, or `None` for this one.
@@ -130,11 +130,11 @@ impl Team {
     }
 
     pub fn shares_memory(&self) -> bool {
-        self.seat.is_some()
+        self.rank_block.is_some()
     }
 
     pub fn is_on_another_host(&self, rank: usize) -> bool {
-        self.peer(rank).is_some_and(|peer| !peer.card.shares_host_with(&self.world.card.borrow()))
+        self.peer(rank).is_some_and(|peer| !peer.info.shares_host_with(&self.context.info.borrow()))
     }
 
     fn is_peer(&self, rank: usize, peer: &Rc<Peer>) -> bool {
@@ -146,7 +146,7 @@ impl Team {
     }
 
     pub fn completed(&self) -> u64 {
-        self.ledger.borrow().completed
+        self.recorder.borrow().completed
     }
 
     /// The other ranks that have neither left nor been lost.
@@ -159,24 +159,24 @@ impl Team {
         members.filter_map(|(rank, member)| Some((rank, member, member.peer.as_deref()?)))
     }
 
-    /// Notes where a member's part of the board is, and sets the board up once all are known.
-    pub fn set_seat(&self, rank: usize, offset: usize) {
-        self.members[rank].seat.set(Some(offset));
+    /// Notes where a member's part of the control block is, and sets the control block up once all are known.
+    pub fn set_rank_block(&self, rank: usize, offset: usize) {
+        self.members[rank].rank_block.set(Some(offset));
         let place = |member: &Member| {
             Some((
-                member.peer.as_ref().and_then(|peer| peer.neighbour().cloned()),
-                member.seat.get()?,
+                member.peer.as_ref().and_then(|peer| peer.shm_peer().cloned()),
+                member.rank_block.get()?,
             ))
         };
-        if let Some(seat) = &self.seat
-            && self.members.iter().all(|member| member.seat.get().is_some())
+        if let Some(rank_block) = &self.rank_block
+            && self.members.iter().all(|member| member.rank_block.get().is_some())
             && let Some(places) = self.members.iter().map(place).collect::<Option<Vec<_>>>()
         {
-            match Board::new(seat.clone(), self.rank, &places) {
-                Ok(board) => {
+            match ControlBlock::new(rank_block.clone(), self.rank, &places) {
+                Ok(control_block) => {
                     let gone = self.others().filter(|other| other.1.has_left.get());
-                    gone.for_each(|other| self.health.lower(board.completed_by(other.0)));
-                    drop(self.board.set(board));
+                    gone.for_each(|other| self.health.lower(control_block.completed_by(other.0)));
+                    drop(self.control_block.set(control_block));
                 }
                 Err(error) => {
                     let operation = format_args!(

@@ -22,14 +22,14 @@ use super::{Operation, Team};
 use crate::algo;
 use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
-use crate::engine::helper::WATCH;
+use crate::engine::progress_thread::WATCH;
 use crate::engine::{Executor, Source, until};
 use crate::error::{Fallible, Fault};
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 use crate::ucc::{self, Event, Exchange, Plan, Session};
 
 /// How long the engine stays awake for one piece. After that a rank must be frozen or cut off, and
-/// the helper's looks are enough.
+/// the progress thread's looks are enough.
 const VIGIL: Duration = Duration::from_secs(1);
 /// How long a rank that leaves waits for a thread to come out of UCC. It is not safe to exit meanwhile.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -47,15 +47,15 @@ impl Operation<'_> {
     #[inline]
     pub(super) fn is_for_ucc(&self, call: &Call, bytes: usize) -> bool {
         let Operation { team, .. } = self;
-        team.board.get().is_none()
-            && team.world.config.algorithms.offloads(call.collective, bytes, team.size())
+        team.control_block.get().is_none()
+            && team.context.config.algorithms.offloads(call.collective, bytes, team.size())
     }
 
     /// Has UCC carry out `call` among `group`. Returns false, on all ranks, if it is not one for UCC.
     pub(super) async fn offload(
         &self,
         rail: Option<usize>,
-        group: &impl Transport,
+        group: &impl CollectiveContext,
         call: &Call,
     ) -> Fallible<bool> {
         let Some(plan) = Plan::of(call, self.reducer, group.rank(), group.size()) else {
@@ -78,7 +78,7 @@ impl Operation<'_> {
             }
             if let Err(cause) = self.run_piece(&mut session, &plan, len).await {
                 // Most likely a rank has died, and the news is on its way.
-                select(until(|| self.team.health.has_fault()), self.team.world.after(5 * WATCH))
+                select(until(|| self.team.health.has_fault()), self.team.context.after(5 * WATCH))
                     .await;
                 return Err(Fault::system("run it in UCC", cause));
             }
@@ -86,13 +86,13 @@ impl Operation<'_> {
             for (rank, bytes) in got.chunks(len).enumerate() {
                 self.memory.write(piece(&call.output, rank), bytes);
             }
-            self.team.executor().breathe().await;
+            self.team.executor().yield_now().await;
         }
         let (_awake, mut ending) = (self.stay_awake(), pin!(self.run_among(group, &barrier)));
-        poll_fn(|context| {
+        poll_fn(|cx| {
             // Only a collective can fail, and there is none.
             let _ = session.advance();
-            ending.poll_unpin(context)
+            ending.poll_unpin(cx)
         })
         .await?;
         sessions.borrow_mut().insert(rail, session);
@@ -114,13 +114,13 @@ impl Operation<'_> {
         .await
     }
 
-    async fn run_among(&self, group: &impl Transport, call: &Call) -> Fallible {
-        let algorithm = self.team.world.config.algorithms.over_network(call, group.size());
+    async fn run_among(&self, group: &impl CollectiveContext, call: &Call) -> Fallible {
+        let algorithm = self.team.context.config.algorithms.over_network(call, group.size());
         Box::pin(algo::run(group, call, algorithm)).await
     }
 
-    async fn open_session(&self, group: &impl Transport) -> Fallible<Session> {
-        let config = self.team.world.config.clone();
+    async fn open_session(&self, group: &impl CollectiveContext) -> Fallible<Session> {
+        let config = self.team.context.config.clone();
         let library = ucc::load(config.ucc_library.as_deref())?;
         let doorbell = self.team.executor().alarm.doorbell.clone();
         let ((events, mut inbox), (running, ended)) = (unbounded_channel(), oneshot::channel());
@@ -150,7 +150,7 @@ impl Operation<'_> {
         }
     }
 
-    async fn allgather_among(&self, group: &impl Transport, mine: &[u8]) -> Fallible<Span> {
+    async fn allgather_among(&self, group: &impl CollectiveContext, mine: &[u8]) -> Fallible<Span> {
         let (all, len) = (group.scratch(mine.len() * group.size())?, mine.len());
         let mine = Blocks::single(self.memory.scratch_from(mine)?);
         let call = Call::moving(Collective::Allgather, 0, mine, Blocks::even(all, len));
@@ -168,7 +168,7 @@ impl Team {
     /// Closes this team's sessions, as the rank leaves it.
     pub(super) async fn release_ucc(&self) {
         self.offload.sessions.take().into_values().for_each(Session::close);
-        select(join_all(self.offload.threads.take()), self.world.after(PATIENCE)).await;
+        select(join_all(self.offload.threads.take()), self.context.after(PATIENCE)).await;
     }
 }
 

@@ -1,4 +1,4 @@
-//! A running collective's view of its team: the choice of backend, and the [`Transport`].
+//! A running collective's view of its team: the choice of backend, and the [`CollectiveContext`].
 
 use std::pin::Pin;
 use std::rc::Rc;
@@ -13,11 +13,11 @@ use super::{Peer, Team};
 use crate::algo::{self, Choice, Place};
 use crate::buffer::{Memory, Regions, Span};
 use crate::call::{Call, Collective};
-use crate::engine::BREATH;
+use crate::engine::QUANTUM;
 use crate::error::Fallible;
 use crate::reduce::Reducer;
-use crate::shm::Meeting;
-use crate::transport::{Part, Transport, Wire};
+use crate::shm::ShmCollective;
+use crate::transport::{CollectiveContext, Part, Wire};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Operation<'a> {
@@ -36,8 +36,8 @@ impl<'a> Operation<'a> {
     #[inline]
     pub async fn run(&self, call: &Call) -> Fallible {
         let Operation { team, memory, reducer, fingerprint, .. } = *self;
-        let board = team.board.get();
-        let place = if board.is_some() { Place::SameHost } else { Place::Network };
+        let control_block = team.control_block.get();
+        let place = if control_block.is_some() { Place::SameHost } else { Place::Network };
         let bytes = algo::agreed_bytes(call, team.size());
         let count = |choice| team.counters.count_run(call.collective, choice);
         if let Some(rails) = self.rails_for(0, call, bytes) {
@@ -49,18 +49,20 @@ impl<'a> Operation<'a> {
             return Ok(());
         }
         match (
-            team.world.config.algorithms.choose(call.collective, bytes, team.size(), place),
-            board,
+            team.context.config.algorithms.choose(call.collective, bytes, team.size(), place),
+            control_block,
         ) {
             (Choice::Messages(algorithm), _) => {
                 count(Choice::Messages(algorithm.fit_for(call, team.size())));
                 algo::run(self, call, algorithm).await
             }
-            (_, Some(board)) => {
+            (_, Some(control_block)) => {
                 count(Choice::SHARED_MEMORY);
-                Meeting { board, memory: &**memory, reducer, fingerprint }.run(call).await?;
+                ShmCollective { control_block, memory: &**memory, reducer, fingerprint }
+                    .run(call)
+                    .await?;
                 if call.collective == Collective::Gatherv {
-                    Box::pin(self.gather_tails(call, board.gatherv_head())).await?;
+                    Box::pin(self.gather_tails(call, control_block.gatherv_head())).await?;
                 }
                 Ok(())
             }
@@ -107,29 +109,30 @@ impl<'a> Operation<'a> {
     }
 
     async fn fold_by_callback(&self, reducer: &Reducer, parts: &[Part], into: Span) {
-        let (executor, chunk) = (self.team.executor(), BREATH.next_multiple_of(self.width));
+        let (executor, chunk) = (self.team.executor(), QUANTUM.next_multiple_of(self.width));
         for index in 0..into.len.div_ceil(chunk) {
             let inputs = parts.iter().map(|part| self.memory.read(part.span.piece(index, chunk)));
             let result = executor.callbacks.run(reducer.on_copies(inputs.collect())).await;
             self.memory.write(into.piece(index, chunk), &result);
-            executor.breathe().await;
+            executor.yield_now().await;
         }
     }
 
     /// Calls `work` on consecutive ranges of `0..len`, breathing in between.
     #[inline]
-    async fn in_breaths(&self, len: usize, mut work: impl FnMut(std::ops::Range<usize>)) {
-        let step = if len <= BREATH { BREATH } else { BREATH.next_multiple_of(self.width.max(1)) };
+    async fn in_quanta(&self, len: usize, mut work: impl FnMut(std::ops::Range<usize>)) {
+        let step =
+            if len <= QUANTUM { QUANTUM } else { QUANTUM.next_multiple_of(self.width.max(1)) };
         for start in (0..len).step_by(step) {
             if start > 0 {
-                self.team.executor().breathe().await;
+                self.team.executor().yield_now().await;
             }
             work(start..len.min(start + step));
         }
     }
 }
 
-impl<'a> Transport for Operation<'a> {
+impl<'a> CollectiveContext for Operation<'a> {
     type Transfer = Transfer<'a>;
 
     #[inline]
@@ -162,7 +165,7 @@ impl<'a> Transport for Operation<'a> {
             let copy = |range: std::ops::Range<usize>| {
                 self.memory.copy(from.slice(range.clone()), into.slice(range))
             };
-            self.in_breaths(into.len, copy).await;
+            self.in_quanta(into.len, copy).await;
         }
     }
 
@@ -171,7 +174,7 @@ impl<'a> Transport for Operation<'a> {
         if reducer.is_users() {
             return Box::pin(self.fold_by_callback(reducer, parts, into)).await;
         }
-        self.in_breaths(into.len, |range| {
+        self.in_quanta(into.len, |range| {
             let address = |span: Span| self.memory.address(span.slice(range.clone()));
             let inputs: SmallVec<[_; 16]> =
                 parts.iter().map(|part| address(part.span).cast_const()).collect();
@@ -200,12 +203,12 @@ impl Future for Transfer<'_> {
     type Output = Fallible;
 
     #[inline]
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Fallible> {
-        let (executor, mut poll) = (self.team.executor(), self.wire.poll_unpin(context));
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Fallible> {
+        let (executor, mut poll) = (self.team.executor(), self.wire.poll_unpin(cx));
         if poll.is_pending() {
             executor.spin(|| {
                 executor.progress_sources();
-                poll = self.wire.poll_unpin(context);
+                poll = self.wire.poll_unpin(cx);
                 poll.is_ready()
             });
         }

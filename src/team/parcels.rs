@@ -16,7 +16,7 @@ use crate::buffer::{Regions, Span};
 use crate::codec::{Corrupt, Erased, Length};
 use crate::error::{Fallible, Fault};
 use crate::permute::{HostTiling, Parcel, Passage, Schedule, Slots};
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 const LENGTHS: u8 = 1;
 
@@ -99,7 +99,7 @@ impl<'a> Pipeline<'a> {
                 }
             }
             ring[place][1] = Some(self.operation.send(passage.peer, data));
-            team.executor().breathe().await;
+            team.executor().yield_now().await;
         }
         for transfer in ring.as_flattened_mut() {
             OptionFuture::from(transfer.take()).await.transpose()?;
@@ -150,7 +150,7 @@ impl<'a> Pipeline<'a> {
             let (transfer, data) = ring[place].take().expect("its receive has been started");
             transfer.await?;
             self.unpack(passage, parcel, data).await?;
-            self.operation.team.executor().breathe().await;
+            self.operation.team.executor().yield_now().await;
         }
         Ok(())
     }

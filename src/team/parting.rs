@@ -31,7 +31,7 @@ pub(super) async fn part(
     select(pin!(ask_all(worker, peers)), patience).await;
     // An answer that is due holds its peer, and nothing is polled after the end.
     peers.iter().filter(|peer| peer.has_parted()).for_each(|peer| peer.say_parting(false));
-    executor.breathe().await;
+    executor.yield_now().await;
 }
 
 async fn ask_all(worker: &Rc<Worker>, peers: &[Rc<Peer>]) {

@@ -12,10 +12,10 @@ use super::parting::Parting;
 use super::probe::Probing;
 use super::remote::{self, Remote, Way};
 use super::{Line, Loss};
-use crate::bootstrap::Card;
+use crate::bootstrap::PeerInfo;
 use crate::buffer::{Memory, Span};
 use crate::engine::Doorbell;
-use crate::shm::{self, Channel, Introduction, Neighbour};
+use crate::shm::{self, Channel, Introduction, ShmPeer};
 use crate::sys::Segment;
 use crate::transport::Wire;
 use crate::ucx::Endpoint;
@@ -31,17 +31,17 @@ pub(crate) struct Offer {
 }
 
 pub(super) enum Route {
-    Shared(Rc<Neighbour>, Rc<Channel>),
+    Shared(Rc<ShmPeer>, Rc<Channel>),
     Ucx(Remote),
 }
 
 pub(crate) struct Peer {
-    pub card: Card,
+    pub info: PeerInfo,
     pub(super) line: RefCell<Line>,
     pub(super) route: Route,
     /// Why its link ended, once it has.
     pub(super) gone: RefCell<Option<(Loss, String)>>,
-    /// When, by the world's clock, it was asked something that it has not answered.
+    /// When, by the rank context's clock, it was asked something that it has not answered.
     pub(super) asked_at: Cell<Option<Duration>>,
     pub(super) parting: Parting,
     /// What it last said that it is waiting for.
@@ -62,7 +62,7 @@ impl Peer {
 
     /// Whether data can pass. A peer that has [vanished](super::relay) was never met.
     pub(super) fn is_met(&self) -> bool {
-        self.neighbour().is_some() || self.endpoint().is_some()
+        self.shm_peer().is_some() || self.endpoint().is_some()
     }
 
     pub fn is_yet_to_meet(&self) -> bool {
@@ -85,9 +85,9 @@ impl Peer {
         }
     }
 
-    pub fn neighbour(&self) -> Option<&Rc<Neighbour>> {
-        let Route::Shared(neighbour, _) = &self.route else { return None };
-        Some(neighbour)
+    pub fn shm_peer(&self) -> Option<&Rc<ShmPeer>> {
+        let Route::Shared(shm_peer, _) = &self.route else { return None };
+        Some(shm_peer)
     }
 
     #[inline]

@@ -5,17 +5,18 @@ use crate::buffer::Span;
 use crate::call::{Call, Collective};
 use crate::error::Fallible;
 use crate::permute::{Chore, Exchange, HostTiling, Permute, Rounds, Schedule};
-use crate::shm::Meeting;
+use crate::shm::ShmCollective;
 
 impl Operation<'_> {
     /// `arrays` are the input and the output, each as long as the schedule says.
     pub(super) async fn permute(&self, schedule: &Schedule, arrays: [Span; 2]) -> Fallible {
         let Operation { memory, fingerprint, .. } = *self;
-        match (&schedule.alltoall, self.team.board.get()) {
+        match (&schedule.alltoall, self.team.control_block.get()) {
             (Some(rounds), _) => self.permute_in_rounds(rounds, arrays, schedule.host_tiling).await,
-            (None, Some(board)) if schedule.exchange == Exchange::Direct => {
-                let meeting = Meeting { board, memory: &**memory, reducer: None, fingerprint };
-                meeting.permute(schedule, arrays).await
+            (None, Some(control_block)) if schedule.exchange == Exchange::Direct => {
+                let coll =
+                    ShmCollective { control_block, memory: &**memory, reducer: None, fingerprint };
+                coll.permute(schedule, arrays).await
             }
             (None, _) => self.permute_in_parcels(schedule, arrays).await,
         }
@@ -50,10 +51,10 @@ impl Operation<'_> {
         [from, into]: [Span; 2],
         tiling: HostTiling,
     ) {
-        for slice in copy.breaths() {
+        for slice in copy.quanta() {
             self.memory.permute(&slice, from, into, tiling);
             if slice.is_long() {
-                self.team.executor().breathe().await;
+                self.team.executor().yield_now().await;
             }
         }
     }

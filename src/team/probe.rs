@@ -27,7 +27,7 @@ type Transfer = <Peer as Wire>::Transfer;
 pub(super) struct Probing {
     /// The receive of the probe that this rank has asked for.
     awaited: RefCell<Option<Transfer>>,
-    /// When the peer said that it had sent it, by the world's clock.
+    /// When the peer said that it had sent it, by the rank context's clock.
     sent_at: Cell<Option<Duration>>,
     /// The probe that this rank has last sent.
     sent: RefCell<Option<Transfer>>,
@@ -49,7 +49,7 @@ impl Probing {
 impl Peer {
     pub(super) fn send_probe(&self, executor: &Executor) {
         if self.remote().is_some() && !self.is_parting() {
-            let probe = self.send(PROBE, &executor.tickets.new_memory(), Span::EMPTY);
+            let probe = self.send(PROBE, &executor.requests.new_memory(), Span::EMPTY);
             self.probing.sent.replace(Some(probe));
             self.tell(Message::Probed);
         }
@@ -61,10 +61,11 @@ impl Team {
     pub(super) fn watch_network(&self, rank: usize, age: Age) -> Option<String> {
         let peer = self.peer(rank).filter(|peer| !peer.is_parting())?;
         let endpoint = peer.endpoint().filter(|it| it.is_used.get() || peer.is_connecting())?;
-        let (now, timeout, probing) = (self.world.now(), self.world.config.timeout, &peer.probing);
+        let (now, timeout, probing) =
+            (self.context.now(), self.context.config.timeout, &peer.probing);
         if !probing.is_awaited() {
             if age.has_lasted_another(timeout / 4) {
-                let probe = peer.recv(PROBE, &self.executor().tickets.new_memory(), Span::EMPTY);
+                let probe = peer.recv(PROBE, &self.executor().requests.new_memory(), Span::EMPTY);
                 probing.awaited.replace(Some(probe));
                 probing.sent_at.take();
                 peer.tell(Message::Probe);
@@ -73,7 +74,7 @@ impl Team {
         }
         // A peer that has frozen since its answer is left to the watch on silence.
         let is_answering = peer.asked_at.get().is_none_or(|at| now - at < timeout / 8);
-        let is_idle = self.world.network_idle_for() > timeout / 8;
+        let is_idle = self.context.network_idle_for() > timeout / 8;
         let is_lost = now - probing.sent_at.get()? > timeout / 2;
         (is_lost && is_answering && (is_idle || endpoint.has_failed())).then(|| {
             format!(

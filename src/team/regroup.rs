@@ -10,18 +10,18 @@ use super::agreement::{Ending, Loss, Verdict};
 use super::control::News;
 use super::watch::Age;
 use super::{Job, Peer, Task, Team};
-use crate::engine::Made;
+use crate::engine::AnyOutput;
 use crate::error::{Error, Result};
 use crate::sys::digest;
 
 /// The work of `shrink` or `grow`.
 pub(crate) trait Regrouping:
-    for<'a> FnOnce(&'a Team, &'a mut Job) -> LocalBoxFuture<'a, Result<Made>> + 'static
+    for<'a> FnOnce(&'a Team, &'a mut Job) -> LocalBoxFuture<'a, Result<AnyOutput>> + 'static
 {
 }
 
 impl<F> Regrouping for F where
-    F: for<'a> FnOnce(&'a Team, &'a mut Job) -> LocalBoxFuture<'a, Result<Made>> + 'static
+    F: for<'a> FnOnce(&'a Team, &'a mut Job) -> LocalBoxFuture<'a, Result<AnyOutput>> + 'static
 {
 }
 
@@ -32,9 +32,9 @@ impl Team {
         Task::Regroup(Some(Box::new(work)))
     }
 
-    pub(super) async fn regroup(&self, job: &mut Job) -> Result<Made, Box<Error>> {
+    pub(super) async fn regroup(&self, job: &mut Job) -> Result<AnyOutput, Box<Error>> {
         let Task::Regroup(work) = &mut job.task else { unreachable!("the lane has looked") };
-        let _forming = self.world.begin_forming();
+        let _forming = self.context.begin_forming();
         let outcome = work.take().expect("a job runs once")(self, job).await;
         self.regroupings.update(|count| count - 1);
         Ok(outcome?)
@@ -58,10 +58,10 @@ impl Team {
             self.note_shrinking(self.rank);
         }
 
-        let (started_at, mut age) = (self.world.now(), Age::default());
+        let (started_at, mut age) = (self.context.now(), Age::default());
         let ending = poll_fn(|_| {
-            if self.world.now() != started_at + age.now {
-                age = Age { before: age.now, now: self.world.now() - started_at };
+            if self.context.now() != started_at + age.now {
+                age = Age { before: age.now, now: self.context.now() - started_at };
                 self.watch_agreement(job, &operation, age);
             }
             self.take_stands().map_or(Poll::Pending, Poll::Ready)
@@ -88,7 +88,7 @@ impl Team {
     /// Goes as far as it can on what has been heard.
     fn take_stands(&self) -> Option<Ending> {
         self.vouch_for_the_absent();
-        let completed = self.ledger.borrow().completed;
+        let completed = self.recorder.borrow().completed;
         let mut agreement = self.agreement.borrow_mut();
         while let Some(stand) = agreement.advance(completed) {
             self.tell_all(&News::Stand(stand));
@@ -98,8 +98,8 @@ impl Team {
 
     /// Gives up on ranks that are silent, and after the deadline on those that are late.
     fn watch_agreement(&self, job: &Job, operation: &str, age: Age) {
-        let config = &self.world.config;
-        let deadline = self.executor().tickets.deadline(job.ticket).unwrap_or(config.deadline);
+        let config = &self.context.config;
+        let deadline = self.executor().requests.deadline(job.request).unwrap_or(config.deadline);
         let mut agreement = self.agreement.borrow_mut();
         let mut late: Vec<_> = agreement.awaited().collect();
         if age.has_doubled(config.timeout) && !late.is_empty() {
@@ -113,7 +113,7 @@ impl Team {
     }
 
     fn expel(&self, rank: usize) {
-        self.peer(rank).inspect(|peer| self.world.expel(peer));
+        self.peer(rank).inspect(|peer| self.context.expel(peer));
     }
 
     /// The name of the team that replaces this one.

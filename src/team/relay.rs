@@ -42,7 +42,7 @@ pub(super) struct Relay {
 
 impl Team {
     pub(super) fn begin_watching(&self) {
-        let is_far = |peer: &super::Peer| peer.neighbour().is_none() && !peer.is_local();
+        let is_far = |peer: &super::Peer| peer.shm_peer().is_none() && !peer.is_local();
         self.relay.is_needed.set(self.others().any(|other| is_far(other.2)));
         watched_by(self.rank, self.size())
             .flat_map(|rank| self.peer(rank))

@@ -15,7 +15,7 @@ use futures::future::Either;
 use super::{Message, Peer};
 use crate::buffer::{Memory, Span};
 use crate::engine::{Executor, until};
-use crate::transport::{Broken, Wire};
+use crate::transport::{TransferError, Wire};
 use crate::ucx::{self, Endpoint, Worker};
 
 pub(super) type Transfer = Either<ucx::Transfer, Deferred>;
@@ -171,16 +171,16 @@ impl Slot {
 }
 
 impl Future for Deferred {
-    type Output = Result<(), Broken>;
+    type Output = Result<(), TransferError>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         match &mut *self.0.stage.borrow_mut() {
             Stage::Waiting(..) => {
-                self.0.waker.set(Some(context.waker().clone()));
+                self.0.waker.set(Some(cx.waker().clone()));
                 Poll::Pending
             }
-            Stage::Started(transfer) => transfer.poll_unpin(context),
-            Stage::Failed(reason) => Poll::Ready(Err(Broken::Lost(reason.clone()))),
+            Stage::Started(transfer) => transfer.poll_unpin(cx),
+            Stage::Failed(reason) => Poll::Ready(Err(TransferError::Lost(reason.clone()))),
         }
     }
 }

@@ -5,14 +5,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Team;
-use crate::bootstrap::Card;
+use crate::bootstrap::PeerInfo;
 
 /// How many of a team's latest collectives are reported.
 const RECENT: u64 = 8;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Report {
-    pub card: Card,
+    pub info: PeerInfo,
     /// Whether it waits for a running team to take it in.
     pub is_newcomer: bool,
     pub teams: Vec<TeamReport>,
@@ -49,18 +49,18 @@ pub(crate) struct MemberReport {
 
 impl Team {
     pub(super) fn report(&self) -> TeamReport {
-        let (ledger, agreement) = (self.ledger.borrow(), self.agreement.borrow());
+        let (recorder, agreement) = (self.recorder.borrow(), self.agreement.borrow());
         let unfinished =
-            ledger.get(ledger.completed + 1).filter(|_| !self.health.has_surrendered());
+            recorder.get(recorder.completed + 1).filter(|_| !self.health.has_aborted_locally());
         let (call, awaited) = match (unfinished, agreement.stand()) {
             (Some(entry), _) => (entry.to_string(), self.holding_up(entry.number)),
             (None, Some(_)) => ("shrink or grow".into(), agreement.awaited().collect()),
             (None, None) if self.mailbox.is_closing() => ("close".into(), self.mailbox.peers()),
-            (None, None) => ("close".into(), self.holding_up(ledger.completed)),
+            (None, None) => ("close".into(), self.holding_up(recorder.completed)),
         };
-        let current = self.running.get().map(|it| (call, self.world.now() - it.started_at));
-        let recent = ledger.since((ledger.completed + 1).saturating_sub(RECENT));
-        let finished = recent.filter(|entry| entry.number <= ledger.completed);
+        let current = self.running.get().map(|it| (call, self.context.now() - it.started_at));
+        let recent = recorder.since((recorder.completed + 1).saturating_sub(RECENT));
+        let finished = recent.filter(|entry| entry.number <= recorder.completed);
         TeamReport {
             id: self.id,
             owner: self.owner_id(),
@@ -76,14 +76,17 @@ impl Team {
     }
 
     fn report_on(&self, rank: usize) -> MemberReport {
-        let own = self.world.card.borrow();
-        let card = self.peer(rank).map_or(&*own, |peer| &peer.card);
+        let own = self.context.info.borrow();
+        let info = self.peer(rank).map_or(&*own, |peer| &peer.info);
         MemberReport {
-            job_rank: card.rank,
-            pid: card.pid,
-            hostname: card.hostname.clone(),
+            job_rank: info.rank,
+            pid: info.pid,
+            hostname: info.hostname.clone(),
             has_left: self.members[rank].has_left.get(),
-            completed: self.board.get().map(|board| board.completed_by(rank)),
+            completed: self
+                .control_block
+                .get()
+                .map(|control_block| control_block.completed_by(rank)),
         }
     }
 
@@ -91,9 +94,9 @@ impl Team {
     fn holding_up(&self, number: u64) -> Vec<usize> {
         let is_quiet = |rank| {
             let asked_at = self.peer(rank).and_then(|peer| peer.asked_at.get());
-            asked_at.is_some_and(|at| self.world.now() - at > Duration::from_millis(200))
+            asked_at.is_some_and(|at| self.context.now() - at > Duration::from_millis(200))
         };
-        let is_behind = |rank: usize| self.members[rank].trail.borrow().position() < number;
+        let is_behind = |rank: usize| self.members[rank].history.borrow().position() < number;
         let in_view = self.present().filter(|&rank| self.has_in_view(rank));
         in_view.filter(|&rank| is_behind(rank) || is_quiet(rank)).collect()
     }

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use bytes::Bytes;
 
-use super::{Operation, Verb};
+use super::{Operation, OperationKind};
 use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
 use crate::error::{Error, Fallible, Result};
@@ -49,7 +49,7 @@ impl Operation<'_> {
         if let Err(error) = self.check_size(name, root, len) {
             return Ok(Err(error));
         }
-        self.team.count_bytes(Verb::Named(name), len);
+        self.team.count_bytes(OperationKind::Named(name), len);
         let is_root = self.team.rank == root;
         let span =
             if is_root { self.memory.hold(bytes.clone()) } else { self.memory.adopt(len)? };
@@ -69,7 +69,7 @@ impl Operation<'_> {
         {
             return Ok(Err(error));
         }
-        self.team.count_bytes(Verb::Named(name), lengths.iter().sum());
+        self.team.count_bytes(OperationKind::Named(name), lengths.iter().sum());
         let ranges = Blocks::packed(&lengths).collect();
         let (mine, all) = (self.memory.hold(bytes), self.memory.adopt(lengths.iter().sum())?);
         self.run(&Call::moving(
@@ -84,7 +84,7 @@ impl Operation<'_> {
     }
 
     fn check_size(&self, operation: &str, rank: usize, bytes: usize) -> Result<()> {
-        let limit = self.team.world.config.max_message;
+        let limit = self.team.context.config.max_message;
         match bytes <= limit {
             true => Ok(()),
             false => Err(Error::TooLarge { rank, operation: operation.into(), bytes, limit }),

@@ -8,7 +8,7 @@ use crate::reduce::OperatorName;
 use crate::sys::digest::{self, Digest};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Verb {
+pub(crate) enum OperationKind {
     Collective(Collective),
     /// An operation made of several collectives.
     Named(&'static str),
@@ -17,12 +17,12 @@ pub(crate) enum Verb {
     Refused,
 }
 
-impl Verb {
+impl OperationKind {
     pub fn name(self) -> &'static str {
         match self {
-            Verb::Collective(collective) => collective.into(),
-            Verb::Named(name) => name,
-            Verb::Refused => "a collective with bad arguments",
+            OperationKind::Collective(collective) => collective.into(),
+            OperationKind::Named(name) => name,
+            OperationKind::Refused => "a collective with bad arguments",
         }
     }
 }
@@ -75,7 +75,7 @@ impl Display for ElementType {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Signature {
-    pub verb: Verb,
+    pub kind: OperationKind,
     pub element: Option<ElementType>,
     /// Elements: in the vector, in a block, or in all of the listed blocks.
     pub count: Option<usize>,
@@ -88,9 +88,9 @@ pub(crate) struct Signature {
 
 impl Signature {
     #[inline]
-    pub fn new(verb: Verb) -> Signature {
+    pub fn new(kind: OperationKind) -> Signature {
         Signature {
-            verb,
+            kind,
             element: None,
             count: None,
             operator: None,
@@ -103,9 +103,9 @@ impl Signature {
     /// What a call site knows when it is compiled comes first, so that most of this is done then.
     #[inline(always)]
     pub fn digest(&self) -> u64 {
-        let Signature { verb, element, count, operator, root, lists, is_on_device } = *self;
-        let verb = match verb {
-            Verb::Collective(collective) => collective as u64,
+        let Signature { kind, element, count, operator, root, lists, is_on_device } = *self;
+        let kind = match kind {
+            OperationKind::Collective(collective) => collective as u64,
             other => digest::chain(0, other.name()),
         };
         let operator = match operator {
@@ -114,7 +114,7 @@ impl Signature {
             None => 0,
         };
         let element = element.map_or(0, |element| element.code());
-        let known = Digest::default().add(verb).add(element).add(operator).add(is_on_device.into());
+        let known = Digest::default().add(kind).add(element).add(operator).add(is_on_device.into());
         known.add(lists).add(root.unwrap_or(0) as u64).add(count.unwrap_or(0) as u64).finish()
     }
 
@@ -123,8 +123,8 @@ impl Signature {
     pub fn synchronises(&self) -> bool {
         use Collective::*;
         matches!(
-            self.verb,
-            Verb::Collective(
+            self.kind,
+            OperationKind::Collective(
                 Barrier | Allreduce | Allgather | ReduceScatter | Alltoall | AlltoallInPlace
             )
         )
@@ -148,8 +148,8 @@ impl Display for Signature {
         .flatten()
         .collect();
         match arguments.is_empty() {
-            true => f.write_str(self.verb.name()),
-            false => write!(f, "{}({})", self.verb.name(), arguments.join(", ")),
+            true => f.write_str(self.kind.name()),
+            false => write!(f, "{}({})", self.kind.name(), arguments.join(", ")),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use strum::{EnumCount, IntoEnumIterator};
 
-use super::{Team, Verb};
+use super::{OperationKind, Team};
 use crate::algo::Choice;
 use crate::call::Collective;
 
@@ -122,25 +122,27 @@ impl Counters {
 
 impl Team {
     #[inline(always)]
-    pub fn count_call(&self, verb: Verb, bytes: usize) {
-        self.count(verb, 1, bytes);
+    pub fn count_call(&self, kind: OperationKind, bytes: usize) {
+        self.count(kind, 1, bytes);
     }
 
     /// Adds to a call that was counted before its length was known.
-    pub(super) fn count_bytes(&self, verb: Verb, bytes: usize) {
-        self.count(verb, 0, bytes);
+    pub(super) fn count_bytes(&self, kind: OperationKind, bytes: usize) {
+        self.count(kind, 0, bytes);
     }
 
     #[inline(always)]
-    fn count(&self, verb: Verb, count: u64, bytes: usize) {
+    fn count(&self, kind: OperationKind, count: u64, bytes: usize) {
         let calls = &mut *self.counters.calls.borrow_mut();
-        let index = match verb {
-            Verb::Collective(collective) => collective as usize,
-            Verb::Named(name) => calls.iter().position(|it| it.0 == name).unwrap_or_else(|| {
-                calls.push((name, Usage::default()));
-                calls.len() - 1
-            }),
-            Verb::Refused => return,
+        let index = match kind {
+            OperationKind::Collective(collective) => collective as usize,
+            OperationKind::Named(name) => {
+                calls.iter().position(|it| it.0 == name).unwrap_or_else(|| {
+                    calls.push((name, Usage::default()));
+                    calls.len() - 1
+                })
+            }
+            OperationKind::Refused => return,
         };
         calls[index].1.count += count;
         calls[index].1.bytes += bytes as u64;
@@ -148,7 +150,7 @@ impl Team {
 
     #[inline]
     pub(super) fn count_sent(&self, rank: usize, bytes: usize) {
-        if self.peer(rank).is_some_and(|peer| peer.neighbour().is_none()) {
+        if self.peer(rank).is_some_and(|peer| peer.shm_peer().is_none()) {
             self.counters.network_bytes.update(|sum| sum + bytes as u64);
         }
     }
@@ -164,7 +166,7 @@ impl Team {
 
     /// Leaves an internal team's figures to its owner.
     pub(super) fn retire_stats(&self) {
-        if let Some(owner) = self.owner_id().and_then(|id| self.world.team_named(id)) {
+        if let Some(owner) = self.owner_id().and_then(|id| self.context.team_named(id)) {
             let mut retired = owner.counters.retired.borrow_mut();
             retired.add(&self.own_stats(), |rank| self.named(rank).in_team);
         }
@@ -173,8 +175,8 @@ impl Team {
     fn own_stats(&self) -> Stats {
         let Counters { calls, waited, network_bytes, runs, fast, .. } = &self.counters;
         let mut waited: Vec<_> = waited.iter().map(Cell::get).collect();
-        for (ranks, board) in self.boards() {
-            ranks.iter().zip(board.waited()).for_each(|(&rank, wait)| waited[rank] += wait);
+        for (ranks, control_block) in self.control_blocks() {
+            ranks.iter().zip(control_block.waited()).for_each(|(&rank, wait)| waited[rank] += wait);
         }
         let calls = calls.borrow().iter().copied().filter(|call| call.1.count > 0).collect();
         let fast = Collective::iter().zip(fast).map(|(it, n)| (it, Choice::SHARED_MEMORY, n.get()));

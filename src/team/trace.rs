@@ -19,14 +19,14 @@ use tokio::runtime::Handle;
 
 use super::Team;
 use super::trace_start::{TRACE_START, is_a_trace};
-use crate::bootstrap::Card;
-use crate::engine::Output;
+use crate::bootstrap::PeerInfo;
+use crate::engine::WriteQueue;
 use crate::error::Error;
 
 pub(super) struct Trace {
     file: Arc<File>,
-    output: Output,
-    log: Output,
+    output: WriteQueue,
+    log: WriteQueue,
     /// The rank's number from its launcher, which stays when teams change.
     process: usize,
     /// One moment on both clocks. Hosts share only the one that may jump.
@@ -43,12 +43,12 @@ pub(super) enum Track {
 }
 
 impl Trace {
-    pub fn open(path: &Path, card: &Card, pool: &Handle) -> io::Result<Trace> {
-        let [output, log] = [(); 2].map(|()| Output::new(pool.clone()));
+    pub fn open(path: &Path, info: &PeerInfo, pool: &Handle) -> io::Result<Trace> {
+        let [output, log] = [(); 2].map(|()| WriteQueue::new(pool.clone()));
         let (file, teams, has_failed) = (open_or_begin(path)?.into(), Cell::new(0), Arc::default());
         let origin = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-        let trace = Trace { file, output, log, process: card.rank, origin, teams, has_failed };
-        let name = format!("rank {} on {}", card.rank, card.hostname);
+        let trace = Trace { file, output, log, process: info.rank, origin, teams, has_failed };
+        let name = format!("rank {} on {}", info.rank, info.hostname);
         trace.write(json!({ "ph": "M", "name": "process_name", "args": { "name": name } }));
         Ok(trace)
     }
@@ -123,7 +123,7 @@ impl Team {
 
     #[inline]
     fn trace(&self, track: Track, phases: [&str; 2], name: &str, args: impl FnOnce() -> Value) {
-        let Some(trace) = &self.world.trace else { return };
+        let Some(trace) = &self.context.trace else { return };
         let mut event = json!({ "ph": phases[0], "name": name, "tid": self.track, "args": args() });
         if let Track::Message(key) = track {
             (event["ph"], event["cat"]) = (phases[1].into(), "message".into());

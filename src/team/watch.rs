@@ -1,4 +1,4 @@
-//! Looking into operations that take long. It runs on the helper's clock, so a call that finishes
+//! Looking into operations that take long. It runs on the progress thread's clock, so a call that finishes
 //! in good time pays nothing for it.
 
 use std::cell::LazyCell;
@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::Team;
 use super::health::Cause;
 use super::lane::Running;
-use crate::engine::TicketId;
-use crate::engine::helper::WATCH;
+use crate::engine::RequestId;
+use crate::engine::progress_thread::WATCH;
 use crate::error::Error;
 
 /// Questions come at doubling intervals, up to this.
@@ -54,34 +54,37 @@ impl Team {
     }
 
     fn watch_collective(&self, running: Running) {
-        let age = Age { before: running.watched, now: self.world.now() - running.started_at };
+        let age = Age { before: running.watched, now: self.context.now() - running.started_at };
         self.running.set(Some(Running { watched: age.now, ..running }));
         if self.mailbox.is_closing() {
             // The rank waits for its messages, which the mailbox watches, and for no collective.
-            let (messages, late) = (self.mailbox.errands(1), self.mailbox.peers());
+            let (messages, late) = (self.mailbox.p2p_calls(1), self.mailbox.peers());
             let waiting =
                 String::from_iter(messages.iter().map(|it| format!(", with {it} pending,")));
             let operation = format_args!("close{waiting}");
-            return self.enforce_own_deadline(operation, running.ticket, running.issued_at, &late);
+            return self.enforce_own_deadline(operation, running.request, running.issued_at, &late);
         }
-        let number = self.ledger.borrow().started;
-        let Some(entry) = self.ledger.borrow().get(number).copied() else { return };
-        if age.before == Duration::ZERO || self.health.has_surrendered() {
+        let number = self.recorder.borrow().started;
+        let Some(entry) = self.recorder.borrow().get(number).copied() else { return };
+        if age.before == Duration::ZERO || self.health.has_aborted_locally() {
             return;
         }
         // A rank that has left cannot answer, but it may have been ahead when it did.
         self.others()
             .filter(|other| other.1.has_left.get())
             .for_each(|other| self.compare_with(other.0));
-        let moving = || self.boards().filter(|(_, board)| !board.is_stuck()).count();
-        let is_stuck = || self.seat.is_none() || self.board.get().is_some() && moving() == 0;
+        let moving =
+            || self.control_blocks().filter(|(_, control_block)| !control_block.is_stuck()).count();
+        let is_stuck =
+            || self.rank_block.is_none() || self.control_block.get().is_some() && moving() == 0;
         // What a failed rank sent may have been lost with it.
-        let is_overdue = self.health.has_fault() && age.now > self.world.config.timeout;
+        let is_overdue = self.health.has_fault() && age.now > self.context.config.timeout;
         if self.health.has_loss() && is_stuck() || is_overdue {
-            return drop(self.surrender(entry));
+            return drop(self.abort_locally(entry));
         }
-        let config = &self.world.config;
-        let deadline = self.executor().tickets.deadline(running.ticket).unwrap_or(config.deadline);
+        let config = &self.context.config;
+        let deadline =
+            self.executor().requests.deadline(running.request).unwrap_or(config.deadline);
         self.look_out(number, age, deadline.min(config.timeout));
         let mut late = self.all_laggards(number);
         // The laggards may be out of view, and then the ranks that see them get to speak first.
@@ -94,7 +97,7 @@ impl Team {
             late.extend(self.present());
         }
         // All others have done their part and gone, so what has not come by now never will.
-        if age.now.min(self.world.free_of_callbacks_for()) > config.timeout
+        if age.now.min(self.context.free_of_callbacks_for()) > config.timeout
             && number > self.completed()
             && self.size() > 1
             && self.others().all(|other| other.2.is_gone())
@@ -105,13 +108,14 @@ impl Team {
         let needed = self.present().filter(|&rank| self.has_in_view(rank));
         match defers {
             true => _ = self.watch_silence(entry, age, needed),
-            false => self.watch_waiting(entry, running.ticket, age, needed, &late),
+            false => self.watch_waiting(entry, running.request, age, needed, &late),
         }
 
         let queued =
-            self.queue.borrow().iter().map(|job| (job.ticket, job.issued_at)).collect::<Vec<_>>();
-        for (ticket, issued_at) in queued.into_iter().chain([(running.ticket, running.issued_at)]) {
-            self.enforce_own_deadline(entry, ticket, issued_at, &late);
+            self.queue.borrow().iter().map(|job| (job.request, job.issued_at)).collect::<Vec<_>>();
+        for (request, issued_at) in queued.into_iter().chain([(running.request, running.issued_at)])
+        {
+            self.enforce_own_deadline(entry, request, issued_at, &late);
         }
     }
 
@@ -119,12 +123,12 @@ impl Team {
     pub(super) fn watch_waiting(
         &self,
         operation: impl Display,
-        ticket: TicketId,
+        request: RequestId,
         age: Age,
         needed: impl Iterator<Item = usize> + Clone,
         late: &[usize],
     ) {
-        let config = &self.world.config;
+        let config = &self.context.config;
         if !self.watch_silence(&operation, age, needed) {
             return;
         }
@@ -134,7 +138,7 @@ impl Team {
             let reason =
                 "it is in `shrink` on another team, and waits there for a rank of this one";
             self.fail(Error::aborted(self.named(rank), reason));
-        } else if self.executor().tickets.deadline(ticket).is_none() {
+        } else if self.executor().requests.deadline(request).is_none() {
             if age.before > config.deadline {
                 self.time_out(operation, late, config.deadline, "UNISONO_DEADLINE");
             } else if age.has_doubled(config.timeout) {
@@ -152,7 +156,7 @@ impl Team {
         needed: impl Iterator<Item = usize> + Clone,
     ) -> bool {
         let silence = || {
-            let timeout = humantime::format_duration(self.world.config.timeout);
+            let timeout = humantime::format_duration(self.context.config.timeout);
             format!(
                 "it has been silent for {timeout} (UNISONO_TIMEOUT), so it is frozen or cut off"
             )
@@ -163,25 +167,25 @@ impl Team {
             self.ask_around(age, needed);
             return true;
         };
-        self.health.doom(0, Cause::Lost { rank, reason });
-        self.surrender(operation);
+        self.health.mark_failed(0, Cause::Lost { rank, reason });
+        self.abort_locally(operation);
         false
     }
 
     pub(super) fn is_silent(&self, rank: usize) -> bool {
         let asked_at = self.peer(rank).and_then(|peer| peer.asked_at.get());
-        asked_at.is_some_and(|asked_at| self.world.now() - asked_at > self.world.config.timeout)
+        asked_at.is_some_and(|asked_at| self.context.now() - asked_at > self.context.config.timeout)
     }
 
     pub(super) fn enforce_own_deadline(
         &self,
         operation: impl Display,
-        ticket: TicketId,
+        request: RequestId,
         issued_at: Duration,
         late: &[usize],
     ) {
-        if let Some(deadline) = self.executor().tickets.deadline(ticket)
-            && self.world.now() - issued_at > deadline.saturating_add(WATCH)
+        if let Some(deadline) = self.executor().requests.deadline(request)
+            && self.context.now() - issued_at > deadline.saturating_add(WATCH)
         {
             self.time_out(operation, late, deadline, "the call's deadline");
         }
@@ -210,7 +214,7 @@ impl Team {
     /// The ranks in view that are not known to have begun collective `number`.
     pub(super) fn laggards(&self, number: u64) -> impl Iterator<Item = usize> {
         self.others()
-            .filter(move |other| other.1.trail.borrow().position() < number)
+            .filter(move |other| other.1.history.borrow().position() < number)
             .filter(|other| !other.2.has_vanished() && self.has_in_view(other.0))
             .map(|other| other.0)
     }
@@ -233,7 +237,7 @@ impl Team {
             if let Some(peer) =
                 self.peer(rank).filter(|peer| peer.asked_at.get().is_none() && !peer.is_gone())
             {
-                peer.asked_at.set(Some(self.world.now()));
+                peer.asked_at.set(Some(self.context.now()));
                 self.tell(rank, (*question).clone());
             }
         }

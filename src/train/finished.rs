@@ -71,7 +71,7 @@ impl<'a, T: Float> Finished<'a, T> {
         check_limit(self.comm, call, limit)?;
         let mut squares = 0.0;
         for (index, layout) in self.plan.buckets.iter().enumerate() {
-            poll_fn(|context| self.poll_home(index, context)).await?;
+            poll_fn(|cx| self.poll_home(index, cx)).await?;
             // Even where all ranks have the whole mean, each need read only its share.
             let share = block(layout.len, self.comm.rank(), self.comm.size());
             squares += sum_of_squares(&self.rest[index].mean().0[share]);
@@ -92,10 +92,10 @@ impl<'a, T: Float> Finished<'a, T> {
         Ok(norm)
     }
 
-    fn poll_home(&mut self, index: usize, context: &mut Context<'_>) -> Poll<Result<()>> {
+    fn poll_home(&mut self, index: usize, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let bucket = &mut self.rest[index];
         if let Bucket::Away(mean) = bucket {
-            let mean = ready!(mean.poll_unpin(context));
+            let mean = ready!(mean.poll_unpin(cx));
             *bucket = mean.map(Bucket::Home).unwrap_or_else(|error| {
                 self.failure = Some(error);
                 Bucket::Missing
@@ -108,12 +108,12 @@ impl<'a, T: Float> Finished<'a, T> {
 impl<'a, T: Float> Stream for Finished<'a, T> {
     type Item = Result<Vec<Piece<'a, T>>>;
 
-    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
         if this.rest.is_empty() {
             return Poll::Ready(None);
         }
-        if let Err(error) = ready!(this.poll_home(0, context)) {
+        if let Err(error) = ready!(this.poll_home(0, cx)) {
             this.rest = &mut [];
             return Poll::Ready(Some(Err(error)));
         }

@@ -24,7 +24,7 @@ pub(crate) struct Session {
 struct Stage {
     /// What this rank gives and what it gets, in words for their alignment.
     buffers: [Vec<u64>; 2],
-    /// From a collective's start until it has succeeded, UCC or a network card may use the buffers.
+    /// From a collective's start until it has succeeded, UCC or a network peer info may use the buffers.
     request: Option<Request>,
 }
 

@@ -14,7 +14,7 @@ use super::{Endpoint, Worker, sys};
 use crate::config::Config;
 use crate::engine::{Alarm, Source};
 use crate::error::{Error, Result};
-use crate::transport::Broken;
+use crate::transport::TransferError;
 
 impl Worker {
     /// Whether this UCX was built for CUDA, and its transports for that are in use.
@@ -87,7 +87,7 @@ impl DeviceWorker {
     }
 
     /// How a transfer has ended, if it has. It is then forgotten.
-    pub fn outcome(&mut self, tag: u64) -> Option<Result<(), Broken>> {
+    pub fn outcome(&mut self, tag: u64) -> Option<Result<(), TransferError>> {
         let outcome = self.transfers.get_mut(&tag)?.now_or_never()?;
         self.transfers.remove(&tag);
         Some(outcome)

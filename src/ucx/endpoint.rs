@@ -8,7 +8,7 @@ use std::rc::Rc;
 use super::request::{Direction, Transfer};
 use super::{Worker, sys};
 use crate::buffer::{Memory, Span};
-use crate::transport::{Broken, Wire};
+use crate::transport::{TransferError, Wire};
 
 /// The key of the last message between two ranks.
 const FAREWELL: u64 = 0;
@@ -45,7 +45,7 @@ impl Endpoint {
     }
 
     #[inline]
-    pub(super) fn handle(&self) -> Result<sys::ucp_ep_h, Broken> {
+    pub(super) fn handle(&self) -> Result<sys::ucp_ep_h, TransferError> {
         self.is_used.set(true);
         if let Some(&handle) = self.handle.get() {
             return Ok(handle);
@@ -68,7 +68,7 @@ impl Endpoint {
         // SAFETY: the address is one that the peer's worker made.
         let status = unsafe { ucp.ucp_ep_create(self.worker.handle, &parameters, &mut handle) };
         ucp.check(status).map_err(|cause| {
-            Broken::Lost(format!(
+            TransferError::Lost(format!(
                 "UCX cannot reach it over the network {}: {cause}",
                 self.network()
             ))

@@ -12,7 +12,7 @@ use std::task::{Context, Poll, Waker};
 use super::Worker;
 use super::sys::{self, ucs_status_ptr_t, ucs_status_t};
 use crate::buffer::Memory;
-use crate::transport::Broken;
+use crate::transport::TransferError;
 
 /// A request's state. Records are reused, and stay put so that callbacks can find them.
 #[derive(Default)]
@@ -42,7 +42,7 @@ pub(super) enum Direction {
 pub(crate) struct Transfer(State);
 
 enum State {
-    Ended(Option<Box<Broken>>),
+    Ended(Option<Box<TransferError>>),
     Running(Rc<Worker>, Rc<Record>),
 }
 
@@ -53,7 +53,7 @@ fn immediate_status(pointer: ucs_status_ptr_t) -> Option<ucs_status_t> {
 }
 
 impl Transfer {
-    pub(super) fn failed(broken: Broken) -> Transfer {
+    pub(super) fn failed(broken: TransferError) -> Transfer {
         Transfer(State::Ended(Some(broken.into())))
     }
 
@@ -100,10 +100,10 @@ impl Transfer {
 }
 
 impl Future for Transfer {
-    type Output = Result<(), Broken>;
+    type Output = Result<(), TransferError>;
 
     #[inline]
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         match &mut self.0 {
             State::Ended(broken) => {
                 Poll::Ready(broken.take().map_or(Ok(()), |broken| Err(*broken)))
@@ -113,7 +113,7 @@ impl Future for Transfer {
                     Poll::Ready(worker.outcome(record.expected.get(), status, len))
                 }
                 None => {
-                    record.waker.set(Some(context.waker().clone()));
+                    record.waker.set(Some(cx.waker().clone()));
                     Poll::Pending
                 }
             },
@@ -148,10 +148,10 @@ impl Worker {
         expected: Option<usize>,
         status: ucs_status_t,
         sent: usize,
-    ) -> Result<(), Broken> {
+    ) -> Result<(), TransferError> {
         match (expected, status) {
             (Some(expected), sys::UCS_OK | sys::UCS_ERR_MESSAGE_TRUNCATED) if sent != expected => {
-                Err(Broken::Length { sent, expected })
+                Err(TransferError::Length { sent, expected })
             }
             (_, sys::UCS_OK) => Ok(()),
             _ => Err(self.broken(status)),
@@ -159,8 +159,8 @@ impl Worker {
     }
 
     #[cold]
-    fn broken(&self, status: ucs_status_t) -> Broken {
-        Broken::Lost(format!(
+    fn broken(&self, status: ucs_status_t) -> TransferError {
+        TransferError::Lost(format!(
             "UCX says \"{}\" on the network {}",
             self.ucp.explain(status),
             self.network

@@ -6,13 +6,13 @@ use crate::algo::transfers::Transfers;
 use crate::call::Call;
 use crate::error::Fallible;
 use crate::pattern::rounds;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// Before the round at distance `d`, a rank holds the `d` blocks from its own on. It sends them to
 /// the ranks `d`, `2d`, … behind it, and appends those of the ranks as far ahead.
 ///
 /// `⌈log_k n⌉` steps and `(n - 1) B` bytes in all, which are then copied into place.
-pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, radix: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
     let ring = lane.ring;
     let segments = lane.segments(call.output.longest(), ring.size);
     let scratch = lane.scratch(&segments, ring.size)?;

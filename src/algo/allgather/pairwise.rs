@@ -5,13 +5,13 @@ use crate::algo::alltoall::pairwise::exchange;
 use crate::algo::lane::Lane;
 use crate::call::Call;
 use crate::error::Fallible;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// A pairwise alltoall in which a rank has the same block for everyone.
 ///
 /// `n - 1` steps of `B` bytes, `window` of them at a time.
 pub async fn run(
-    lane: &Lane<'_, impl Transport>,
+    lane: &Lane<'_, impl CollectiveContext>,
     call: &Call,
     window: usize,
     direction: Direction,

@@ -6,12 +6,12 @@ use crate::algo::transfers::{Inbox, Transfers};
 use crate::call::Call;
 use crate::error::Fallible;
 use crate::pattern::Groups;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// In each round the members of a group swap their whole vectors, and all fold them alike.
 ///
 /// About `log_k n` steps of `(k - 1) S` bytes, and two more of `S` bytes if there are extras.
-pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, radix: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
     let groups = Groups::new(lane.ring, 0, radix);
     let peers = groups.widest() - 1;
     let segments = lane.segments(call.input.whole.len, peers);

@@ -7,13 +7,13 @@ use crate::buffer::Blocks;
 use crate::call::Call;
 use crate::error::Fallible;
 use crate::pattern::Member;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// Each of `n` pieces goes once round the ring, picking up every rank's value on the way, and then
 /// once more to tell everyone the result.
 ///
 /// `2 (n - 1)` steps of `S / n` bytes.
-pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
     let ring = lane.ring;
     let segments = lane.stripes(call.input.whole.len, ring.size, 1);
     let scratch = lane.scratch(&segments, 1)?;

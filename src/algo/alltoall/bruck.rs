@@ -7,14 +7,14 @@ use crate::buffer::Span;
 use crate::call::Call;
 use crate::error::Fallible;
 use crate::pattern::rounds;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// A block's place is how far ahead its destination is. It covers that distance one digit at a
 /// time, together with all other blocks that have the same digit. Between hops it rests in the
 /// output, where the block with that place belongs in the end.
 ///
 /// `⌈log_k n⌉` steps of about `n B (k - 1) / k` bytes, each packed and unpacked.
-pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, radix: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
     let ring = lane.ring;
     let segments = lane.segments(call.input.longest(), 2 * ring.size);
     let scratch = lane.scratch(&segments, 2 * ring.size)?;

@@ -6,14 +6,14 @@ use crate::algo::transfers::windowed;
 use crate::buffer::{Blocks, Span};
 use crate::call::Call;
 use crate::error::Fallible;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// In step `s` a rank sends to the rank `s` above it and receives from the rank `s` below it, or
 /// the other way round.
 ///
 /// `n - 1` steps of `B` bytes, `window` of them at a time.
 pub async fn run(
-    lane: &Lane<'_, impl Transport>,
+    lane: &Lane<'_, impl CollectiveContext>,
     call: &Call,
     window: usize,
     direction: Direction,
@@ -23,7 +23,7 @@ pub async fn run(
 
 /// Sends `block_for(rank)` to each rank, and receives each rank's block of `output`.
 pub async fn exchange(
-    lane: &Lane<'_, impl Transport>,
+    lane: &Lane<'_, impl CollectiveContext>,
     block_for: impl Fn(usize) -> Span,
     output: &Blocks,
     window: usize,

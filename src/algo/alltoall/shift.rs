@@ -4,13 +4,13 @@ use crate::algo::lane::Lane;
 use crate::algo::transfers::Transfers;
 use crate::call::Call;
 use crate::error::Fallible;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// In step `s` ranks `r` and `s - r` swap blocks: each receives the other's into scratch, and moves
 /// it into place once its own has left.
 ///
 /// `n` steps of `B` bytes, `window` of them at a time. A rank sits out at most one step.
-pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, window: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, window: usize) -> Fallible {
     let ring = lane.ring;
     let window = window.min(ring.size);
     let segments = lane.segments(call.output.longest(), window);

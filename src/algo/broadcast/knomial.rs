@@ -5,12 +5,12 @@ use crate::algo::transfers::Transfers;
 use crate::call::Call;
 use crate::error::Fallible;
 use crate::pattern::Tree;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// Each rank receives from its parent and sends to its children, the largest subtree first.
 ///
 /// `⌈log_k n⌉` steps. The root sends `S` bytes to each of about `(k - 1) log_k n` children.
-pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, radix: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
     let tree = Tree::new(lane.ring, call.root, radix);
     for segment in lane.segments(call.output.whole.len, 0) {
         let data = segment.of(call.output.whole);

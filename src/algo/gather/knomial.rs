@@ -6,12 +6,12 @@ use crate::algo::transfers::Transfers;
 use crate::call::Call;
 use crate::error::Fallible;
 use crate::pattern::Tree;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// Each rank collects the blocks of its subtree, and sends them to its parent as one message.
 ///
 /// `⌈log_k n⌉` steps. The root receives `(n - 1) B` bytes in all, and copies them into place.
-pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, radix: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
     let tree = Tree::new(lane.ring, call.root, radix);
     let segments = lane.segments(call.input.whole.len, lane.ring.size);
     let scratch = lane.scratch(&segments, if tree.is_leaf() { 0 } else { tree.len })?;

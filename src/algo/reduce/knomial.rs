@@ -5,12 +5,12 @@ use crate::algo::transfers::Inbox;
 use crate::call::Call;
 use crate::error::Fallible;
 use crate::pattern::{Member, Tree};
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// Each rank folds its own vector with those of all its children, and sends that to its parent.
 ///
 /// `⌈log_k n⌉` steps. The root receives `S` bytes from each of about `(k - 1) log_k n` children.
-pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, radix: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
     let tree = Tree::new(lane.ring, call.root, radix);
     let segments = lane.segments(call.input.whole.len, tree.most_children());
     let scratch = lane.scratch(&segments, tree.children().count())?;

@@ -5,12 +5,12 @@ use crate::algo::transfers::Inbox;
 use crate::call::Call;
 use crate::error::Fallible;
 use crate::pattern::Member;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// Every rank sends its vector to the root, which folds them all at once.
 ///
 /// One step, in which the root receives `(n - 1) S` bytes.
-pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
     let (size, is_root) = (lane.ring.size, lane.ring.rank == call.root);
     let segments = lane.segments(call.input.whole.len, size - 1);
     let scratch = lane.scratch(&segments, if is_root { size - 1 } else { 0 })?;

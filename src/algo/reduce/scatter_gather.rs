@@ -6,12 +6,12 @@ use crate::algo::transfers::Transfers;
 use crate::call::Call;
 use crate::error::Fallible;
 use crate::pattern::Groups;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// Each rank works out one piece of the result, and then the root collects the pieces.
 ///
 /// About `2 log_k n` steps and `2 S (n - 1) / n` bytes in all. Extras add one step of `S` bytes.
-pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, radix: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
     let groups = Groups::new(lane.ring, call.root, radix);
     let segments = lane.stripes(call.input.whole.len, groups.core, 2 * groups.core);
     let scratch = lane.scratch(&segments, 2 * groups.core)?;

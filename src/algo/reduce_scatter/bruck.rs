@@ -6,14 +6,14 @@ use crate::algo::transfers::{Few, Transfers};
 use crate::call::Call;
 use crate::error::Fallible;
 use crate::pattern::rounds;
-use crate::transport::{Part, Transport};
+use crate::transport::{CollectiveContext, Part};
 
 /// A rank lines up the blocks from its own on. In the round at distance `d` it keeps the first `d`,
 /// and sends the following runs of `d` to the ranks whose own blocks they start with. What it gets
 /// from the ranks as far behind, it folds into those it keeps.
 ///
 /// `⌈log_k n⌉` steps and `(n - 1) B` bytes in all, after a copy of the input.
-pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, radix: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
     let ring = lane.ring;
     let segments = lane.segments(call.input.longest(), 2 * ring.size);
     let (scratch, inbox) =

@@ -5,12 +5,12 @@ use crate::algo::transfers::{Inbox, Transfers};
 use crate::call::Call;
 use crate::error::Fallible;
 use crate::pattern::Member;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// Each rank sends every other rank that rank's block, and folds all it receives at once.
 ///
 /// One step of `(n - 1) B` bytes.
-pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
     let ring = lane.ring;
     let segments = lane.segments(call.input.longest(), ring.size - 1);
     let scratch = lane.scratch(&segments, ring.size - 1)?;

@@ -5,7 +5,7 @@ use crate::algo::transfers::{Inbox, Transfers};
 use crate::call::{Call, Collective};
 use crate::error::Fallible;
 use crate::pattern::{Member, rounds};
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// Before the round at distance `d`, a rank holds the fold of the last `d` ranks. It sends that to
 /// the ranks `d`, `2d`, … above it, and puts what it gets from below in front of its own.
@@ -14,7 +14,7 @@ use crate::transport::Transport;
 /// first round fetches the inputs from where they are, so that costs no extra step.
 ///
 /// `⌈log_k n⌉` steps of `(k - 1) S` bytes.
-pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, radix: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
     let (rank, size) = (lane.ring.rank, lane.ring.size);
     let lowest = usize::from(call.collective == Collective::ExclusiveScan);
     let segments = lane.segments(call.output.whole.len, radix.min(size));

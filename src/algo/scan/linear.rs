@@ -4,12 +4,12 @@ use crate::algo::lane::Lane;
 use crate::algo::packed::even_run;
 use crate::call::{Call, Collective};
 use crate::error::Fallible;
-use crate::transport::{Part, Transport};
+use crate::transport::{CollectiveContext, Part};
 
 /// Each rank receives the fold of the ranks below it, adds its own value and passes that on.
 ///
 /// `n - 1` steps, and `S` bytes for each rank.
-pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
     let (rank, size) = (lane.ring.rank, lane.ring.size);
     let exclusive = call.collective == Collective::ExclusiveScan;
     let segments = lane.segments(call.output.whole.len, 1);

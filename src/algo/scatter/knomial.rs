@@ -6,12 +6,12 @@ use crate::algo::transfers::Transfers;
 use crate::call::Call;
 use crate::error::Fallible;
 use crate::pattern::Tree;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// Each rank gets the blocks of its subtree as one message, and deals them out to its children.
 ///
 /// `⌈log_k n⌉` steps. The root sends `(n - 1) B` bytes in all, after a copy of its input.
-pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, radix: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
     let tree = Tree::new(lane.ring, call.root, radix);
     let segments = lane.segments(call.output.whole.len, lane.ring.size);
     let scratch = lane.scratch(&segments, if tree.is_leaf() { 0 } else { tree.len })?;

@@ -4,12 +4,12 @@ use crate::algo::lane::Lane;
 use crate::algo::transfers::windowed;
 use crate::call::Call;
 use crate::error::Fallible;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// The root sends to `window` ranks at a time.
 ///
 /// One step, in which the root sends `(n - 1) B` bytes.
-pub async fn run(lane: &Lane<'_, impl Transport>, call: &Call, window: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, window: usize) -> Fallible {
     if lane.ring.rank != call.root {
         return lane.recv(call.root, call.output.whole).await;
     }

@@ -1,11 +1,11 @@
 //! Short messages that pass with no transfer and no task, while nothing waits before them.
 
 use super::{Channel, Kind};
-use crate::shm::ring::{PACKET, TRAY};
+use crate::shm::ring::{PACKET, PAIR_BUFFER};
 
 impl Channel {
     /// The longest message that can go at once.
-    pub const SHORT: usize = TRAY;
+    pub const SHORT: usize = PAIR_BUFFER;
     /// The longest that is sure to go in one piece.
     pub const WHOLE: usize = PACKET;
 
@@ -28,7 +28,7 @@ impl Channel {
             let written = self.ring.write(Kind::Whole as u16, key, len(parts), fill);
             written.expect("a ring that is ready needs no more memory");
         }
-        self.ring.wake_neighbour();
+        self.ring.wake_shm_peer();
         true
     }
 
@@ -64,7 +64,7 @@ impl Channel {
     #[inline(always)]
     pub fn pass_over(&self, messages: usize) -> bool {
         let has_passed = self.ring.consume(messages).is_ok();
-        self.ring.wake_neighbour();
+        self.ring.wake_shm_peer();
         has_passed
     }
 }

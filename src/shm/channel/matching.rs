@@ -8,7 +8,7 @@ use bytemuck::try_pod_read_unaligned;
 use super::{Early, Entry, Kind, Name, Offer, Stage, State, Words};
 use crate::buffer::{Regions, Span};
 use crate::shm::ring::Header;
-use crate::transport::Broken;
+use crate::transport::TransferError;
 
 impl State {
     /// `None` if the transfer was given up.
@@ -88,7 +88,7 @@ impl Entry {
     pub(super) fn expects(&mut self, sent: usize) -> bool {
         let expected = self.span.len;
         if sent != expected {
-            self.finish(Err(Broken::Length { sent, expected }));
+            self.finish(Err(TransferError::Length { sent, expected }));
         }
         sent == expected
     }
@@ -100,7 +100,7 @@ impl Entry {
         }
     }
 
-    pub(super) fn finish(&mut self, outcome: Result<(), Broken>) {
+    pub(super) fn finish(&mut self, outcome: Result<(), TransferError>) {
         self.stage = Stage::Done(outcome);
         self.waker.take().into_iter().for_each(Waker::wake);
     }

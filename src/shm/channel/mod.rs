@@ -1,6 +1,6 @@
-//! Keyed messages between two neighbours, over their [`Ring`].
+//! Keyed messages between two shared-memory peers, over their [`Ring`].
 //!
-//! A message that fits a slot or a tray is sent `Whole` at once. A longer one is only `Offer`ed, so that it
+//! A message that fits a slot or a pair buffer is sent `Whole` at once. A longer one is only `Offer`ed, so that it
 //! takes no memory at a receiver who is not ready. Once matched, the receiver either reads it from
 //! the sender's `SharedBuf` and says `Taken`, or says `Ready` and gets it in `Fragment`s.
 
@@ -17,13 +17,13 @@ use std::task::{Context, Poll, Waker};
 use slab::Slab;
 use strum::FromRepr;
 
-use super::host::{Neighbour, Place};
+use super::host::{Place, ShmPeer};
 use super::ring::{PACKET, Ring};
 use crate::buffer::{Memory, Regions, Span};
-use crate::engine::BREATH;
+use crate::engine::QUANTUM;
 use crate::error::Fault;
 use crate::sys::Queues;
-use crate::transport::{Broken, Wire};
+use crate::transport::{TransferError, Wire};
 
 /// The data of a packet that has more to say than the word in its header.
 type Words = [u64; 4];
@@ -66,7 +66,7 @@ enum Stage {
     Pulling { offer: Offer, whole: Span },
     Answering { send: Name, has_taken: bool },
     Filling,
-    Done(Result<(), Broken>),
+    Done(Result<(), TransferError>),
 }
 
 #[derive(Clone, Copy)]
@@ -135,11 +135,11 @@ impl Wire for Rc<Channel> {
 }
 
 impl Channel {
-    pub fn new(place: Place, neighbour: Rc<Neighbour>) -> Rc<Channel> {
-        Rc::new(Channel { ring: Ring::new(place, neighbour), state: RefCell::default() })
+    pub fn new(place: Place, shm_peer: Rc<ShmPeer>) -> Rc<Channel> {
+        Rc::new(Channel { ring: Ring::new(place, shm_peer), state: RefCell::default() })
     }
 
-    /// Lets the memory go when the channel is dropped. The neighbour must have gone.
+    /// Lets the memory go when the channel is dropped. The shared-memory peer must have gone.
     pub fn retire(&self) {
         self.ring.retire();
     }
@@ -181,14 +181,14 @@ impl Channel {
             true
         });
         if moved {
-            self.ring.wake_neighbour();
+            self.ring.wake_shm_peer();
         }
         moved
     }
 
     fn read(&self, state: &mut State) -> io::Result<bool> {
         let mut moved = 0;
-        while moved < BREATH
+        while moved < QUANTUM
             && let Some((header, data)) = self.ring.peek(0)?
         {
             let was_awaited = state.unmatched.len() > 0;
@@ -206,7 +206,7 @@ impl Channel {
     /// Works through the runnable transfers in order, as far as the ring has room.
     fn work(&self, state: &mut State) -> io::Result<bool> {
         let mut moved = 0;
-        while moved < BREATH
+        while moved < QUANTUM
             && let Some(&name) = state.runnable.front()
             && let longest @ 1.. = self.ring.longest_packet()?
         {
@@ -281,15 +281,15 @@ impl Channel {
 }
 
 impl Future for Transfer {
-    type Output = Result<(), Broken>;
+    type Output = Result<(), TransferError>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let state = &mut *self.channel.state.borrow_mut();
         let entry = state.entry(self.name).expect("an entry lives as long as its transfer");
         match &mut entry.stage {
             Stage::Done(outcome) => Poll::Ready(std::mem::replace(outcome, Ok(()))),
             _ => {
-                entry.waker = Some(context.waker().clone());
+                entry.waker = Some(cx.waker().clone());
                 Poll::Pending
             }
         }

@@ -1,7 +1,7 @@
-//! One step on a board: post, wait, read, end.
+//! One step on a control block: post, wait, read, end.
 //!
 //! All ranks count the same steps. A post says itself where its data lies (in the cell, on a
-//! tray or the sender's stage, or in the sender's [`SharedBuf`](crate::SharedBuf)), so each sender chooses
+//! pair buffer or the sender's stage, or in the sender's [`SharedBuf`](crate::SharedBuf)), so each sender chooses
 //! alone and ranks may mix kinds of buffer.
 
 mod reading;
@@ -10,8 +10,8 @@ mod waiting;
 use std::future::pending;
 use std::hint::cold_path;
 
-use super::Meeting;
-use super::board::{INLINE, LINE, Location, PostCell, Site};
+use super::ShmCollective;
+use super::control_block::{INLINE, LINE, Location, PostCell, Site};
 use super::sizes::CLAIMED;
 use super::stages::Stages;
 use crate::buffer::{Regions, Span};
@@ -39,7 +39,7 @@ pub(super) enum Exposure {
 }
 
 pub(super) struct Step<'a, M> {
-    pub meeting: Meeting<'a, M>,
+    pub coll: ShmCollective<'a, M>,
     number: u64,
     stamp: u64,
     stages: &'a Stages,
@@ -48,15 +48,16 @@ pub(super) struct Step<'a, M> {
     is_spoiled: bool,
 }
 
-impl<'a, M: Regions> Meeting<'a, M> {
+impl<'a, M: Regions> ShmCollective<'a, M> {
     /// Begins a step that posts at most `bytes`, if all are done with what it will overwrite.
     #[inline(always)]
     pub(super) fn try_step(self, bytes: usize) -> Option<Step<'a, M>> {
-        let (number, stages) = (self.board.step.get() + 1, self.board.stages_for(bytes));
+        let (number, stages) =
+            (self.control_block.step.get() + 1, self.control_block.stages_for(bytes));
         // Never zero, which a fresh cell holds.
         let stamp = self.fingerprint.wrapping_add(number << 1) | 1;
         let step = Step {
-            meeting: self,
+            coll: self,
             number,
             stamp,
             stages,
@@ -64,12 +65,12 @@ impl<'a, M: Regions> Meeting<'a, M> {
             has_read_in_place: false,
             is_spoiled: false,
         };
-        self.board.are_all_past(number.saturating_sub(stages.depth)).then_some(step)
+        self.control_block.are_all_past(number.saturating_sub(stages.depth)).then_some(step)
     }
 
     pub(super) async fn step(self, bytes: usize) -> Step<'a, M> {
-        let depth = self.board.stages_for(bytes).depth;
-        self.until_past((self.board.step.get() + 1).saturating_sub(depth)).await;
+        let depth = self.control_block.stages_for(bytes).depth;
+        self.until_past((self.control_block.step.get() + 1).saturating_sub(depth)).await;
         self.try_step(bytes).expect("ranks do not go back")
     }
 }
@@ -85,9 +86,9 @@ impl<M: Regions> Step<'_, M> {
         exposure: Exposure,
         lengths: (usize, usize),
     ) -> Fallible {
-        let Meeting { board, memory, .. } = self.meeting;
+        let ShmCollective { control_block, memory, .. } = self.coll;
         let exposed = match exposure {
-            Exposure::InPlace => memory.shared_offset(piece, &board.host().heap),
+            Exposure::InPlace => memory.shared_offset(piece, &control_block.host().heap),
             Exposure::Copy => None,
         };
         // SAFETY: `post_with` gives room for the piece, outside the operation's regions.
@@ -112,12 +113,12 @@ impl<M: Regions> Step<'_, M> {
         (total, longest): (usize, usize),
         write: impl FnOnce(*mut u8),
     ) -> Fallible {
-        let board = self.meeting.board;
-        if self.number == board.attempted.get() {
+        let control_block = self.coll.control_block;
+        if self.number == control_block.attempted.get() {
             cold_path();
             return Ok(());
         }
-        let cell = board.cell(board.rank, self.number, reader);
+        let cell = control_block.cell(control_block.rank, self.number, reader);
         let post = cell.post.get();
         let elsewhere = match len > INLINE {
             true => Some(self.place(reader, len, exposed, write)?),
@@ -132,10 +133,10 @@ impl<M: Regions> Step<'_, M> {
             ((*post).total, (*post).longest) = (total, longest);
         }
         cell.stamp.publish(self.stamp);
-        board.has_news.set(true);
-        if reader != board.rank {
+        control_block.has_news.set(true);
+        if reader != control_block.rank {
             // A row of cells is many lines to take back from their readers, so start early.
-            board.cell(board.rank, self.number + 2, reader).claim(len);
+            control_block.cell(control_block.rank, self.number + 2, reader).claim(len);
         }
         Ok(())
     }
@@ -149,23 +150,24 @@ impl<M: Regions> Step<'_, M> {
         exposed: Option<usize>,
         write: impl FnOnce(*mut u8),
     ) -> Fallible<Location> {
-        let board = self.meeting.board;
+        let control_block = self.coll.control_block;
         if let Some(offset) = exposed {
-            board.exposed.set(self.number);
+            control_block.exposed.set(self.number);
             return Ok(Location { offset, site: Site::USERS_BUFFER });
         }
         if !self.stages.exist() {
             cold_path();
-            let heap = &board.host().heap;
-            let made = board.trays.make(heap).and_then(|()| self.stages.make(heap));
+            let heap = &control_block.host().heap;
+            let made = control_block.pair_buffers.make(heap).and_then(|()| self.stages.make(heap));
             made.map_err(|error| Fault::system("allocate shared memory", error))?;
         }
-        let lone_reader = match reader == board.rank {
-            true => (board.size() == 2).then(|| 1 - board.rank),
+        let lone_reader = match reader == control_block.rank {
+            true => (control_block.size() == 2).then(|| 1 - control_block.rank),
             false => Some(reader),
         };
-        let tray = lone_reader.and_then(|reader| board.trays.hand_over(reader, self.number, len));
-        let (location, room) = tray.unwrap_or_else(|| {
+        let pair_buffer = lone_reader
+            .and_then(|reader| control_block.pair_buffers.hand_over(reader, self.number, len));
+        let (location, room) = pair_buffer.unwrap_or_else(|| {
             // It fits the stage, whose last readers `try_step` saw finish.
             let (offset, stage) = self.stages.locate(self.number, self.staged..self.staged + len);
             self.staged += len.next_multiple_of(LINE);
@@ -177,9 +179,9 @@ impl<M: Regions> Step<'_, M> {
 
     #[inline(always)]
     fn cell(&self, sender: usize, addressed: Addressed) -> &PostCell {
-        let board = self.meeting.board;
-        let reader = if addressed == Addressed::ToMe { board.rank } else { sender };
-        board.cell(sender, self.number, reader)
+        let control_block = self.coll.control_block;
+        let reader = if addressed == Addressed::ToMe { control_block.rank } else { sender };
+        control_block.cell(sender, self.number, reader)
     }
 
     /// Uses the wait to take a stage's lines back from their last readers, guessing that the step
@@ -196,26 +198,26 @@ impl<M: Regions> Step<'_, M> {
     /// rank has given up, and may have written to a buffer while this one read it.
     #[inline(always)]
     pub fn try_end(self) -> bool {
-        let board = self.meeting.board;
+        let control_block = self.coll.control_block;
         if self.is_spoiled {
             cold_path();
             return false;
         }
-        board.step.set(self.number);
-        board.headers[board.rank].counts.0.steps.advance_to(self.number);
-        board.has_news.set(true);
+        control_block.step.set(self.number);
+        control_block.headers[control_block.rank].counts.0.steps.advance_to(self.number);
+        control_block.has_news.set(true);
         true
     }
 
     pub async fn end(self) {
-        let (meeting, board) = (self.meeting, self.meeting.board);
+        let (coll, control_block) = (self.coll, self.coll.control_block);
         if !self.try_end() {
             // That rank is sending word of why it gave up, which will end this operation.
-            board.ring();
+            control_block.ring();
             pending().await
         }
-        if !board.deferred_folds.borrow().is_empty() {
-            Box::pin(meeting.run_deferred_folds()).await;
+        if !control_block.deferred_folds.borrow().is_empty() {
+            Box::pin(coll.run_deferred_folds()).await;
         }
     }
 }

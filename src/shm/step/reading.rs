@@ -6,8 +6,8 @@ use std::ops::Range;
 use super::{Addressed, Step};
 use crate::buffer::{Regions, Span};
 use crate::error::{Fallible, Fault};
-use crate::shm::Meeting;
-use crate::shm::board::{Board, INLINE, Site};
+use crate::shm::ShmCollective;
+use crate::shm::control_block::{ControlBlock, INLINE, Site};
 
 impl<M: Regions> Step<'_, M> {
     /// The lengths that came with a post that has been seen.
@@ -34,12 +34,12 @@ impl<M: Regions> Step<'_, M> {
         }
         // SAFETY: the sender leaves the cell alone until this rank ends the step.
         let location = unsafe { cell.location().read() };
-        let board = self.meeting.board;
-        let segment = board.headers[sender].segment();
+        let control_block = self.coll.control_block;
+        let segment = control_block.headers[sender].segment();
         self.has_read_in_place |= location.site == Site::USERS_BUFFER;
         let address = match location.site {
-            Site::SENDERS_TRAY | Site::READERS_TRAY => {
-                board.trays.receive((sender, segment), self.number, location, len)
+            Site::SENDERS_PAIR_BUFFER | Site::READERS_PAIR_BUFFER => {
+                control_block.pair_buffers.receive((sender, segment), self.number, location, len)
             }
             _ => segment.locate(location.offset, len).map(|it| it.as_ptr().cast_const()),
         };
@@ -56,7 +56,7 @@ impl<M: Regions> Step<'_, M> {
     /// Copies a post that has been seen.
     #[inline(always)]
     pub fn take(&mut self, sender: usize, addressed: Addressed, into: Span) -> Fallible {
-        let memory = self.meeting.memory;
+        let memory = self.coll.memory;
         // SAFETY: `read_with` checks the length, and the bytes are another rank's.
         self.read_with(sender, addressed, into.len, |from| unsafe { memory.fill(into, from) })
     }
@@ -89,10 +89,10 @@ impl<M: Regions> Step<'_, M> {
             return Ok(());
         }
         assert_eq!(mine.len, into.len);
-        let Meeting { board, memory, reducer, .. } = self.meeting;
-        let inputs = &mut board.addresses.borrow_mut()[..ranks.len()];
+        let ShmCollective { control_block, memory, reducer, .. } = self.coll;
+        let inputs = &mut control_block.addresses.borrow_mut()[..ranks.len()];
         for (input, rank) in inputs.iter_mut().zip(ranks.clone()) {
-            *input = if rank == board.rank {
+            *input = if rank == control_block.rank {
                 memory.address(mine)
             } else {
                 self.locate(rank, addressed, into.len)?
@@ -102,7 +102,7 @@ impl<M: Regions> Step<'_, M> {
         if reducer.is_users() {
             cold_path();
             // SAFETY: each address was checked for this length.
-            unsafe { board.defer_fold(inputs, into) };
+            unsafe { control_block.defer_fold(inputs, into) };
         } else {
             // SAFETY: each address was checked for this length, and `into` overlaps only `mine`, exactly.
             unsafe { reducer.fold(inputs, None, memory.address(into), into.len) };
@@ -114,18 +114,18 @@ impl<M: Regions> Step<'_, M> {
     /// Notes whether one of the `senders` just read has taken its buffer back meanwhile.
     #[inline(always)]
     fn check_owners(&mut self, senders: Range<usize>, addressed: Addressed) {
-        let board = self.meeting.board;
+        let control_block = self.coll.control_block;
         if std::mem::take(&mut self.has_read_in_place) {
-            for sender in board.peers_among(senders) {
+            for sender in control_block.peers_among(senders) {
                 // Posts that are read together are of one length, so all are long.
                 self.is_spoiled |= self.is_in_place(sender, addressed)
-                    && !board.headers[sender].recalls.0.still(0);
+                    && !control_block.headers[sender].recalls.0.still(0);
             }
         }
     }
 }
 
-impl Board {
+impl ControlBlock {
     /// Copies the inputs of a user's operator, which cannot run under the engine's lock.
     ///
     /// # Safety
@@ -142,15 +142,15 @@ impl Board {
     }
 }
 
-impl<M: Regions> Meeting<'_, M> {
+impl<M: Regions> ShmCollective<'_, M> {
     pub(super) async fn run_deferred_folds(self) {
         let reducer = self.reducer.expect("a call that folds has an operator");
-        let folds = self.board.deferred_folds.take();
+        let folds = self.control_block.deferred_folds.take();
         let (folds, spans): (Vec<_>, Vec<_>) =
             folds.into_iter().map(|(inputs, into)| (reducer.on_copies(inputs), into)).unzip();
         let fold_all = move || Vec::from_iter(folds.into_iter().map(|fold| fold()));
-        self.board.ring();
-        let results = self.board.host().executor.callbacks.run(fold_all).await;
+        self.control_block.ring();
+        let results = self.control_block.host().executor.callbacks.run(fold_all).await;
         for (result, into) in results.iter().zip(spans) {
             // SAFETY: a result is as long as its inputs, and lies in none of the regions.
             unsafe { self.memory.fill(into, result.as_ptr()) };

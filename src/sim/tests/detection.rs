@@ -15,7 +15,7 @@ use crate::sim::model::Model;
 use crate::sim::world::World;
 use crate::sim::{Failure, Simulated, simulate};
 use crate::transport::SCRATCH;
-use crate::transport::{Part, Transport};
+use crate::transport::{CollectiveContext, Part};
 
 const INPUT: Span = Span { region: Region(0), offset: 0, len: 12 };
 

@@ -134,7 +134,7 @@ fn the_future_of_a_call_is_small() {
     let case = default_case(Allreduce, 2, 1);
     let (calls, memories) = case.lay_out(true);
     let world = Mutex::new(World::new(memories, Model::FABRIC, Fold::Sum, 0));
-    let transport = Simulated { world: &world, rank: 0, size: 2, lane: 0 };
-    let bytes = size_of_val(&algo::run(&transport, &calls[0], case.algorithm));
+    let context = Simulated { world: &world, rank: 0, size: 2, lane: 0 };
+    let bytes = size_of_val(&algo::run(&context, &calls[0], case.algorithm));
     assert!(bytes <= 3 << 10, "{bytes} bytes");
 }

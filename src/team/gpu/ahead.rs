@@ -23,7 +23,7 @@ use super::layout::Path;
 use super::wire::add_pinned;
 use super::{Team, Work};
 use crate::cuda::{Block, BlockPool, Counter, Side, is_per_thread};
-use crate::engine::{helper, until};
+use crate::engine::{progress_thread, until};
 use crate::error::Fallible;
 use crate::team::Operation;
 
@@ -99,7 +99,7 @@ pub(crate) struct Launcher {
 impl Team {
     pub fn clearance(&self, work: &Work) -> Clearance {
         let works = self.gpu.works.borrow();
-        let earlier = works.iter().rev().skip_while(|it| it.ticket != work.ticket).nth(1);
+        let earlier = works.iter().rev().skip_while(|it| it.request != work.request).nth(1);
         // NCCL's thread would take a per-thread stream for its own.
         if !work.is_reserved() || work.claims.iter().any(|it| is_per_thread(&it.stream)) {
             return Clearance::Denied;
@@ -249,7 +249,7 @@ impl Issuer {
         }
         let (watched, mut checked_at) = (point.clone(), Instant::now());
         let reported = self.watch(Pace::Calm, move |station| {
-            if checked_at.elapsed() > helper::WATCH {
+            if checked_at.elapsed() > progress_thread::WATCH {
                 station.communicator.check()?;
                 // A caller that has the device may be waiting for this very point.
                 if let Some(device) = station.device_if_free() {
@@ -271,7 +271,7 @@ impl Operation<'_> {
         if work.is_empty {
             return Ok(());
         }
-        let memory = self.team.executor().tickets.new_memory();
+        let memory = self.team.executor().requests.new_memory();
         for (mirror, claim) in mirrors.iter().zip(work.claims.iter()) {
             add_pinned(&memory, mirror, claim.len);
         }

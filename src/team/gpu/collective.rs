@@ -38,7 +38,7 @@ struct AnyRank {
     is_unregistered: bool,
 }
 
-/// Keeps the helper from spinning for a call that the GPU needs no help with. It would hold the
+/// Keeps the progress thread from spinning for a call that the GPU needs no help with. It would hold the
 /// engine's lock against the caller's next call, and slow the thread that NCCL starts for that.
 struct Leisure<'a>(&'a Executor);
 
@@ -63,7 +63,7 @@ impl Drop for Listing {
         let Listing(work, Risk { team, .. }) = self;
         let remains = (work.end(), team.gpu.works.borrow_mut().pop_front());
         // Freeing these calls CUDA, which may wait for a stream that only the engine can release.
-        team.executor().tickets.discard(Box::new(remains));
+        team.executor().requests.discard(Box::new(remains));
     }
 }
 
@@ -100,7 +100,7 @@ impl Operation<'_> {
         if launch.is_none() {
             risk.expose(self.memory.clone());
         }
-        let may_shortcut = team.world.config.gpu != GpuChoice::Nccl && work.permuting.is_none();
+        let may_shortcut = team.context.config.gpu != GpuChoice::Nccl && work.permuting.is_none();
         let is_for_the_host = match path {
             _ if work.is_local() => false,
             Path::Nccl => false,
@@ -141,7 +141,7 @@ impl Operation<'_> {
     /// report would say more.
     pub(super) async fn unless_an_echo(&self, outcome: Fallible) -> Fallible {
         if outcome.as_ref().is_err_and(|fault| matches!(**fault, Fault::System(_))) {
-            self.team.world.after(DYING).await;
+            self.team.context.after(DYING).await;
         }
         outcome
     }

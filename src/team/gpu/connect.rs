@@ -59,11 +59,11 @@ impl Whereabouts {
 impl Operation<'_> {
     /// Makes a communicator if the team is to have one. No rank enters NCCL until all have it.
     pub(super) async fn connect(&self, issuer: &Issuer) -> Fallible<Layout> {
-        let (team, config) = (self.team, &self.team.world.config);
+        let (team, config) = (self.team, &self.team.context.config);
         let descent = self.receive_heirloom(issuer).await?;
         let own = Whereabouts {
-            gpu: digest::chain(1, team.world.card.borrow().computer()),
-            host: digest::chain(1, (&team.world.card.borrow().machine, &config.host)),
+            gpu: digest::chain(1, team.context.info.borrow().computer()),
+            host: digest::chain(1, (&team.context.info.borrow().machine, &config.host)),
             process: team.process(),
             has_heirloom: descent.is_some().into(),
             ..Whereabouts::zeroed()

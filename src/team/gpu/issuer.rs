@@ -15,7 +15,7 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use super::communicator::TeamCommunicator;
 use super::device::Device;
 use super::lineage::Bequest;
-use crate::cuda::OffHelper;
+use crate::cuda::OffProgressThread;
 use crate::engine::{Doorbell, Source};
 use crate::error::{Error, Fallible, Fault, Result};
 use crate::team::Team;
@@ -150,7 +150,10 @@ pub(super) struct Issuer {
 }
 
 impl Issuer {
-    pub fn start(team: &Team, context: OffHelper<Arc<CudaContext>>) -> Fallible<Rc<Issuer>> {
+    pub fn start(
+        team: &Team,
+        context: OffProgressThread<Arc<CudaContext>>,
+    ) -> Fallible<Rc<Issuer>> {
         let (estate, bequest) = Bequest::pending();
         team.gpu.estate.set(Some(bequest));
         let station = Arc::new(Station {
@@ -164,7 +167,7 @@ impl Issuer {
             is_stirred: false.into(),
         });
         let (orders, inbox) = mpsc::channel();
-        let (own, config) = (station.clone(), team.world.config.clone());
+        let (own, config) = (station.clone(), team.context.config.clone());
         let spawned = spawn(move || own.live(|| Device::open(&context, config, &own), inbox));
         spawned.map_err(|error| Fault::system("start a thread", error))?;
         let issuer = Rc::new(Issuer { rank: team.rank, orders, station });

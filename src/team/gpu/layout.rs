@@ -48,7 +48,7 @@ pub(super) enum Path {
 
 impl Layout {
     pub fn path(&self, team: &Team, work: &Work) -> Path {
-        let (config, call) = (&team.world.config, &work.call);
+        let (config, call) = (&team.context.config, &work.call);
         let bytes = algo::agreed_bytes(call, team.size());
         let suits = |pods: &Hosts| {
             let needs_weights = work.is_mean() && !pods.is_even();

@@ -99,7 +99,7 @@ impl Operation<'_> {
         let rank = ranks.iter().position(|&rank| rank == self.team.rank);
         let place = ranks.first().copied().zip(rank);
         let (heir, bequest) = Bequest::pending();
-        let team = self.team.world.team_named(self.team.id).expect("it is running");
+        let team = self.team.context.team_named(self.team.id).expect("it is running");
         let mut risk = Risk::new(&team);
         let split = issuer.ask(move |device| {
             let child = device.communicator.call(|parent| parent.split(place))?;

@@ -11,7 +11,7 @@ use super::wire::{Part, Passage, Standing};
 use super::{Claims, Risk};
 use crate::buffer::{Memory, Span};
 use crate::error::Fallible;
-use crate::team::{Carrier, Team};
+use crate::team::{DeviceTransfer, Team};
 
 struct DeviceCarrier {
     team: Rc<Team>,
@@ -20,8 +20,12 @@ struct DeviceCarrier {
 }
 
 impl Team {
-    /// For an errand whose borrowed buffers are ready.
-    pub fn gpu_carrier(self: &Rc<Self>, memory: Rc<Memory>, claims: Claims) -> Rc<dyn Carrier> {
+    /// For an point-to-point call whose borrowed buffers are ready.
+    pub fn gpu_device_transfer(
+        self: &Rc<Self>,
+        memory: Rc<Memory>,
+        claims: Claims,
+    ) -> Rc<dyn DeviceTransfer> {
         Rc::new(DeviceCarrier { team: self.clone(), memory, claims })
     }
 }
@@ -44,7 +48,7 @@ impl DeviceCarrier {
     }
 }
 
-impl Carrier for DeviceCarrier {
+impl DeviceTransfer for DeviceCarrier {
     fn send(
         self: Rc<Self>,
         rank: usize,

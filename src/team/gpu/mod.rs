@@ -45,8 +45,8 @@ pub(crate) use self::work::Work;
 use super::Team;
 use crate::buffer::{Claim, Memory};
 use crate::config::{Config, GpuChoice};
-use crate::cuda::{OffHelper, failure};
-use crate::engine::{TicketId, until};
+use crate::cuda::{OffProgressThread, failure};
+use crate::engine::{RequestId, until};
 use crate::error::Fallible;
 use crate::sys::digest;
 
@@ -54,7 +54,7 @@ use crate::sys::digest;
 const RECLAIMING: Duration = Duration::from_secs(1);
 
 /// The buffers of a call, in the order of their regions. There is at least one.
-pub(crate) type Claims = Arc<OffHelper<smallvec::SmallVec<[Claim; 2]>>>;
+pub(crate) type Claims = Arc<OffProgressThread<smallvec::SmallVec<[Claim; 2]>>>;
 
 #[derive(Default)]
 pub(crate) struct Gpu {
@@ -84,8 +84,8 @@ pub(crate) struct Gpu {
 }
 
 impl Gpu {
-    pub fn work(&self, ticket: TicketId) -> Option<Arc<Work>> {
-        self.works.borrow().iter().rfind(|work| work.ticket == ticket).cloned()
+    pub fn work(&self, request: RequestId) -> Option<Arc<Work>> {
+        self.works.borrow().iter().rfind(|work| work.request == request).cloned()
     }
 
     pub fn station(&self) -> Option<Arc<Station>> {
@@ -154,27 +154,27 @@ impl Issuer {
 impl Team {
     /// The settings, with the native path chosen if the team has turned out to take it.
     pub fn gpu_config(&self) -> Config {
-        let config = self.world.config.clone();
+        let config = self.context.config.clone();
         let is_native = self.gpu.layout.get().is_some_and(|it| !it.has_nccl || it.pods.is_some());
         Config { gpu: if is_native { GpuChoice::Native } else { config.gpu }, ..config }
     }
 
     /// Whether the job has ranks on other machines, or may get some.
     pub fn spans_machines(&self) -> bool {
-        self.world.card.borrow().port.is_some()
+        self.context.info.borrow().port.is_some()
     }
 
     /// The same for the ranks of one process.
     fn process(&self) -> u64 {
-        let card = self.world.card.borrow();
-        digest::chain(1, (&card.machine, card.pid))
+        let info = self.context.info.borrow();
+        digest::chain(1, (&info.machine, info.pid))
     }
 
     /// How many of the ranks before this one have the same GPUs around them.
     pub fn place_among_gpus(&self) -> usize {
-        let own = self.world.card.borrow();
+        let own = self.context.info.borrow();
         let earlier = (0..self.rank).filter_map(|rank| self.peer(rank));
-        earlier.filter(|peer| peer.card.computer() == own.computer()).count()
+        earlier.filter(|peer| peer.info.computer() == own.computer()).count()
     }
 
     /// The first call starts it, on the GPU of its buffers.
@@ -182,7 +182,8 @@ impl Team {
         if let Some(issuer) = self.gpu.issuer.get() {
             return Ok(issuer);
         }
-        let issuer = Issuer::start(self, OffHelper::new(claims[0].stream.context().clone()))?;
+        let issuer =
+            Issuer::start(self, OffProgressThread::new(claims[0].stream.context().clone()))?;
         Ok(self.gpu.issuer.get_or_init(|| issuer))
     }
 
@@ -198,9 +199,9 @@ impl Team {
         let heirloom = self.gpu.heirloom.take().map(|heirloom| heirloom.bequest);
         let bequests = heirloom.into_iter().chain(self.gpu.estate.take());
         let aborts = Vec::from_iter(bequests.filter_map(|mut bequest| bequest.renounce()));
-        let patience = self.world.config.timeout;
+        let patience = self.context.config.timeout;
         self.end_issuer(patience).await;
-        select(until(|| aborts.iter().all(|it| it.is_finished())), self.world.after(patience))
+        select(until(|| aborts.iter().all(|it| it.is_finished())), self.context.after(patience))
             .await;
         self.gpu.issuer.get().inspect(|issuer| self.executor().remove_source(&***issuer));
     }
@@ -208,7 +209,7 @@ impl Team {
     async fn end_issuer(&self, patience: Duration) {
         let Some(issuer) = self.gpu.issuer.get() else { return };
         issuer.stop();
-        select(until(|| issuer.station.has_ended()), self.world.after(patience)).await;
+        select(until(|| issuer.station.has_ended()), self.context.after(patience)).await;
         if issuer.station.has_ended() {
             self.gpu.stranded.take();
         }

@@ -1,4 +1,4 @@
-//! The [`Transport`] over device memory, on which the host's algorithms run unchanged.
+//! The [`CollectiveContext`] over device memory, on which the host's algorithms run unchanged.
 //!
 //! All work goes onto one stream in the order in which the algorithm asks for it. So a copy, a fold
 //! or a transfer counts as done once it is on the stream, and the GPU is waited for only where
@@ -27,7 +27,7 @@ use crate::error::Fallible;
 use crate::nccl::SCRATCH;
 use crate::sys::digest;
 use crate::team::Operation;
-use crate::transport::{Part, Transport};
+use crate::transport::{CollectiveContext, Part};
 
 impl<'a> Operation<'a> {
     pub(super) async fn run_natively(
@@ -164,7 +164,7 @@ impl<'a> OnDevice<'_, 'a> {
     }
 }
 
-impl Transport for OnDevice<'_, '_> {
+impl CollectiveContext for OnDevice<'_, '_> {
     type Transfer = Transfer;
 
     const SCRATCH: usize = 256 << 20;

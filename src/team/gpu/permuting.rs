@@ -23,7 +23,7 @@ use crate::error::Fallible;
 use crate::nccl::Traffic;
 use crate::permute::{Area, Chore, Exchange, Permute, Round, Rounds, Schedule};
 use crate::team::{Operation, Signature};
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// The addresses of the input, the output and the scratch.
 type Bases = [CUdeviceptr; 3];
@@ -216,7 +216,7 @@ impl Operation<'_> {
     pub(super) async fn permute_natively<F: Future<Output = ()>>(
         &self,
         (issuer, work): (&Issuer, &Arc<Work>),
-        transport: &impl Transport,
+        transport: &impl CollectiveContext,
         vacate: impl Fn(Span) -> F,
     ) -> Fallible {
         let permuting = work.permuting.as_ref().expect("it is a permute");

@@ -12,7 +12,7 @@ use crate::cuda::is_idle;
 use crate::error::Fallible;
 use crate::hier::{Group, Levels, Spare, Within};
 use crate::team::Operation;
-use crate::transport::Transport;
+use crate::transport::CollectiveContext;
 
 /// The most that a rank carries between pods at a time.
 const CHUNK: usize = 8 << 20;
@@ -31,11 +31,11 @@ impl Operation<'_> {
         // A kernel of NCCL's can hold up this rank's calls to CUDA until its pod has caught up. By
         // then it must owe the other pods nothing for earlier chunks, or they could wait in a ring.
         let ends_transfers = has_nccl;
-        self.run_on_device(issuer, work, ends_transfers, async |transport| {
+        self.run_on_device(issuer, work, ends_transfers, async |context| {
             let spare = Spare::default();
-            let within = Inside { transport, issuer, work, members, position, has_nccl, spare };
+            let within = Inside { context, issuer, work, members, position, has_nccl, spare };
             let levels = Levels {
-                transport,
+                context,
                 within,
                 ranks: &Vec::from_iter(0..self.team.size()),
                 rank,
@@ -46,7 +46,7 @@ impl Operation<'_> {
                 slice: CHUNK,
                 spares: &Default::default(),
             };
-            levels.run_on_pods(self.team.world.config.pod_allreduce).await
+            levels.run_on_pods(self.team.context.config.pod_allreduce).await
         })
         .await
     }
@@ -54,7 +54,7 @@ impl Operation<'_> {
 
 /// This rank's pod.
 struct Inside<'a, T> {
-    transport: &'a T,
+    context: &'a T,
     issuer: &'a Issuer,
     work: &'a Arc<Work>,
     members: &'a [usize],
@@ -63,20 +63,20 @@ struct Inside<'a, T> {
     spare: Spare,
 }
 
-impl<T: Transport> Within for Inside<'_, T> {
+impl<T: CollectiveContext> Within for Inside<'_, T> {
     async fn run(&self, call: &Call) -> Fallible {
         if self.has_nccl {
             return self.through_nccl(call).await;
         }
         let (size, in_team) = (self.members.len(), |position: usize| self.members[position]);
-        let group = Group::new(self.transport, 0, (self.position, size), &in_team, &self.spare);
+        let group = Group::new(self.context, 0, (self.position, size), &in_team, &self.spare);
         let call = Call { folds_once: self.work.is_mean(), ..call.clone() };
         Box::pin(algo::run(&group, &call, with_few_steps(&call, size))).await
     }
 }
 
 impl<T> Inside<'_, T> {
-    /// It has a stream of its own, which the host orders with the transport's.
+    /// It has a stream of its own, which the host orders with the context's.
     async fn through_nccl(&self, call: &Call) -> Fallible {
         let work = self.work.clone();
         let plan = work.plan_for(call, self.position, self.members.len());

@@ -42,8 +42,8 @@ impl Passage<'_> {
             _ if self.is_in_process() => (GpuRoute::Direct, false),
             _ if len <= SHORT => (GpuRoute::Pinned, false),
             Some(route) => (route, false),
-            None if self.peer().neighbour().is_some() => (GpuRoute::Direct, true),
-            None if self.team.world.ucx()?.reaches_gpus() => (GpuRoute::Ucx, true),
+            None if self.peer().shm_peer().is_some() => (GpuRoute::Direct, true),
+            None if self.team.context.ucx()?.reaches_gpus() => (GpuRoute::Ucx, true),
             None => (GpuRoute::Pinned, false),
         };
         let heading = Heading { len, route: route as u32, is_proposal: is_proposal.into() };
@@ -79,7 +79,7 @@ impl Passage<'_> {
         Ok(self.collect::<u8>(Part::Trial(1)).await? == 1)
     }
 
-    /// A neighbour's memory cannot be mapped if its GPU is hidden from this process, or the two have
+    /// A shared-memory peer's memory cannot be mapped if its GPU is hidden from this process, or the two have
     /// no peer access.
     async fn consider(&self, route: GpuRoute) -> Fallible<bool> {
         if route == GpuRoute::Ucx {

@@ -44,7 +44,7 @@ impl Passage<'_> {
     }
 
     pub async fn consider_ucx(&self) -> Fallible<bool> {
-        let address = match self.team.world.ucx()?.reaches_gpus() {
+        let address = match self.team.context.ucx()?.reaches_gpus() {
             true => self.issuer.ask(|device| Ok(device.ucx()?.address()?)).await?,
             false => Vec::new(),
         };

@@ -1,7 +1,7 @@
 //! One message from device memory to device memory.
 //!
-//! Its length and its [route](super::route) go first. Then a neighbour reads the data where it lies,
-//! and says when it has. Data that the neighbour cannot map is first copied to where it can. Any
+//! Its length and its [route](super::route) go first. Then a shared-memory peer reads the data where it lies,
+//! and says when it has. Data that the shared-memory peer cannot map is first copied to where it can. Any
 //! other rank gets it [from UCX](super::ucx), or through pinned memory, several pieces at a time, so
 //! that copying overlaps with the network.
 
@@ -15,7 +15,7 @@ use super::GpuRoute::{Direct, Pinned, Ucx};
 use super::copies::{copy, copy_from_abroad, upload};
 use super::device::Extents;
 use super::issuer::Issuer;
-use crate::buffer::{Custody, Memory, Span, View};
+use crate::buffer::{Memory, Ownership, Span, View};
 use crate::cuda::{Block, Location, Reached, Side};
 use crate::error::Fallible;
 use crate::sys::digest;
@@ -115,7 +115,7 @@ impl Passage<'_> {
     }
 
     pub fn is_in_process(&self) -> bool {
-        self.peer().neighbour().is_some() && self.peer().is_local()
+        self.peer().shm_peer().is_some() && self.peer().is_local()
     }
 
     async fn offer(&self, index: usize, data: Span) -> Fallible {
@@ -159,7 +159,7 @@ impl Passage<'_> {
         if is_part {
             // If its fold comes at once, that reads it where it is.
             self.settle(into.len);
-            self.team.executor().breathe().await;
+            self.team.executor().yield_now().await;
         }
         self.issuer.tell(move |device| {
             let address = device.address(extents, into);
@@ -203,7 +203,7 @@ impl Passage<'_> {
 
     /// Pinned memory as the host's wire needs it.
     fn on_host(&self, pinned: &Block, len: usize) -> (Rc<Memory>, Span) {
-        let memory = self.team.executor().tickets.new_memory();
+        let memory = self.team.executor().requests.new_memory();
         let span = add_pinned(&memory, pinned, len);
         (memory, span)
     }
@@ -213,7 +213,7 @@ impl Passage<'_> {
     }
 
     pub async fn post_bytes(&self, part: Part, bytes: &[u8]) -> Fallible {
-        let memory = self.team.executor().tickets.new_memory();
+        let memory = self.team.executor().requests.new_memory();
         self.transmit(part, &memory, memory.scratch_from(bytes)?).await
     }
 
@@ -222,7 +222,7 @@ impl Passage<'_> {
     }
 
     pub async fn collect_bytes(&self, part: Part, len: usize) -> Fallible<Vec<u8>> {
-        let memory = self.team.executor().tickets.new_memory();
+        let memory = self.team.executor().requests.new_memory();
         let span = memory.scratch(len)?;
         self.receive(part, &memory, span).await?;
         Ok(memory.read(span))
@@ -255,7 +255,7 @@ pub(super) fn add_pinned(memory: &Memory, pinned: &Block, len: usize) -> Span {
     assert!(len <= pinned.len);
     memory.keep([Box::new(pinned.clone()) as _]);
     // SAFETY: the memory keeps the block.
-    unsafe { memory.add(View { base: pinned.address as _, len, custody: Custody::Owned }) }
+    unsafe { memory.add(View { base: pinned.address as _, len, ownership: Ownership::Owned }) }
 }
 
 async fn in_pieces<F: Future<Output = Fallible>>(

@@ -14,14 +14,14 @@ use crate::algo::folds;
 use crate::call::{Call, Collective};
 use crate::cuda::Fold;
 use crate::element::Kind;
-use crate::engine::{TicketId, until};
+use crate::engine::{RequestId, until};
 use crate::error::Fallible;
 use crate::nccl::Plan;
 use crate::reduce::{OperatorName, Reduce};
 use crate::team::{Signature, Team};
 
 pub(crate) struct Work {
-    pub ticket: TicketId,
+    pub request: RequestId,
     pub claims: Claims,
     pub(super) call: Call,
     pub permuting: Option<Arc<Permuting>>,
@@ -51,7 +51,7 @@ enum Stage {
 impl Work {
     pub fn new(
         team: &Team,
-        ticket: TicketId,
+        request: RequestId,
         signature: &Signature,
         (call, permuting): (Call, Option<Arc<Permuting>>),
         claims: Claims,
@@ -67,7 +67,7 @@ impl Work {
         };
         let (rank, size, is_empty) = (team.rank, team.size(), signature.count == Some(0));
         Arc::new(Work {
-            ticket,
+            request,
             claims,
             call,
             permuting,

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-use super::{Errand, Transfer};
+use super::{P2pCall, Transfer};
 use crate::buffer::{Memory, Span};
 use crate::shm::Channel;
 use crate::sys::Queues;
@@ -14,7 +14,7 @@ use crate::sys::Queues;
 const ENCLOSED: usize = 16 << 10;
 pub(super) const LONGEST_LETTER: usize = ENCLOSED + size_of::<Envelope>();
 const _: () = assert!(LONGEST_LETTER <= Channel::WHOLE);
-/// Added to the serial number of a message that has a carrier.
+/// Added to the serial number of a message that has a device transfer.
 pub(super) const ON_DEVICE: u64 = 1 << 63;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -29,8 +29,8 @@ pub(super) struct Envelope {
 
 impl Envelope {
     #[inline]
-    pub fn new(errand: &Errand, serial: u64, len: usize) -> Envelope {
-        Envelope { tag: errand.tag, element: errand.element.code(), len, serial }
+    pub fn new(p2p_call: &P2pCall, serial: u64, len: usize) -> Envelope {
+        Envelope { tag: p2p_call.tag, element: p2p_call.element.code(), len, serial }
     }
 
     /// Splits a letter as it travels: its enclosed data comes first, where that is best aligned.
@@ -47,11 +47,11 @@ impl Envelope {
         if self.len <= ENCLOSED && self.carries_data() { self.len } else { 0 }
     }
 
-    /// Whether its message is what `errand` expects, in `len` bytes.
+    /// Whether its message is what `p2p_call` expects, in `len` bytes.
     #[inline]
-    pub fn fits(&self, errand: &Errand, len: usize) -> bool {
-        (self.element, self.len) == (errand.element.code(), len)
-            && self.is_on_device() == errand.is_on_device
+    pub fn fits(&self, p2p_call: &P2pCall, len: usize) -> bool {
+        (self.element, self.len) == (p2p_call.element.code(), len)
+            && self.is_on_device() == p2p_call.is_on_device
             && self.serial != 0
     }
 
@@ -106,7 +106,7 @@ pub(super) struct Account {
     pub is_discarding: bool,
     arrived: u64,
     pub unclaimed: Queues<Letter>,
-    /// The keys of pending errands, by tag.
+    /// The keys of pending point-to-point calls, by tag.
     claims: Queues<usize>,
 }
 
@@ -129,7 +129,7 @@ impl Account {
         self.tally.taken += 1;
     }
 
-    /// The letter for the errand `key`, or else a place in line for it.
+    /// The letter for the point-to-point call `key`, or else a place in line for it.
     pub fn claim(&mut self, tag: u64, key: usize) -> Option<Letter> {
         let letter = self.unclaimed.pop(tag);
         if letter.is_none() {
@@ -138,7 +138,7 @@ impl Account {
         letter
     }
 
-    /// Counts a letter, and returns the key of the errand that waits for it, if one does.
+    /// Counts a letter, and returns the key of the point-to-point call that waits for it, if one does.
     pub fn arrive(&mut self, tag: u64) -> Option<usize> {
         self.arrived += 1;
         self.claims.pop(tag)

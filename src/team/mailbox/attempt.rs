@@ -1,55 +1,60 @@
-//! Short messages between neighbours, tried within the call: no ticket, no task, no allocation.
+//! Short messages between shared-memory peers, tried within the call: no request, no task, no allocation.
 
 use bytemuck::bytes_of;
 
 use super::account::Envelope;
 use super::exchange::ENVELOPES;
-use super::{Errand, Receipt};
-use crate::buffer::{AtHand, Regions, Span};
+use super::{P2pCall, RecvTarget};
+use crate::buffer::{CallerBuffers, Regions, Span};
 use crate::shm::Channel;
-use crate::team::{Team, Verb};
+use crate::team::{OperationKind, Team};
 
 impl Team {
-    /// Returns whether the errand is done, looking for its message `spins` times. If not, it must be
+    /// Returns whether the point-to-point call is done, looking for its message `spins` times. If not, it must be
     /// [dispatched](Self::dispatch) next, and says whether its sending half is still to do.
     #[inline]
-    pub fn attempt_errand(&self, errand: &mut Errand, memory: &AtHand, spins: u32) -> bool {
+    pub fn attempt_p2p_call(
+        &self,
+        p2p_call: &mut P2pCall,
+        memory: &CallerBuffers,
+        spins: u32,
+    ) -> bool {
         if self.health.has_fault()
-            || self.world.trace.is_some()
-            || errand.peers().any(|rank| rank >= self.size())
+            || self.context.trace.is_some()
+            || p2p_call.peers().any(|rank| rank >= self.size())
         {
             return false;
         }
         let mut bytes = 0;
-        if let Some((rank, data)) = errand.send {
-            errand.is_sent = self.attempt_send(errand, rank, memory, data).is_some();
-            if !errand.is_sent {
+        if let Some((rank, data)) = p2p_call.send {
+            p2p_call.is_sent = self.attempt_send(p2p_call, rank, memory, data).is_some();
+            if !p2p_call.is_sent {
                 return false;
             }
             bytes = data.len;
         }
-        if let Some((rank, receipt)) = errand.recv {
-            let Receipt::Into(into) = receipt else { return false };
-            if self.attempt_recv(errand, rank, (memory, into), spins).is_none() {
+        if let Some((rank, receipt)) = p2p_call.recv {
+            let RecvTarget::Into(into) = receipt else { return false };
+            if self.attempt_recv(p2p_call, rank, (memory, into), spins).is_none() {
                 return false;
             }
             bytes = bytes.max(into.len);
         }
-        self.count_call(Verb::Named(errand.name()), bytes);
+        self.count_call(OperationKind::Named(p2p_call.name()), bytes);
         true
     }
 
     #[inline(always)]
     fn attempt_send(
         &self,
-        errand: &Errand,
+        p2p_call: &P2pCall,
         rank: usize,
-        memory: &AtHand,
+        memory: &CallerBuffers,
         data: Span,
     ) -> Option<()> {
         let channel = self.peer(rank)?.channel()?;
         let mut account = self.mailbox.account(rank);
-        let envelope = Envelope::new(errand, account.tally.sent + 1, data.len);
+        let envelope = Envelope::new(p2p_call, account.tally.sent + 1, data.len);
         // SAFETY: it is the caller's input, and the call has not returned.
         let (data, key) = (unsafe { memory.bytes(data) }, self.key(ENVELOPES));
         let has_gone = match envelope.is_followed() {
@@ -66,14 +71,14 @@ impl Team {
     #[inline(always)]
     fn attempt_recv(
         &self,
-        errand: &Errand,
+        p2p_call: &P2pCall,
         rank: usize,
-        (memory, into): (&AtHand, Span),
+        (memory, into): (&CallerBuffers, Span),
         spins: u32,
     ) -> Option<()> {
         let (channel, key) = (self.peer(rank)?.channel()?, self.key(ENVELOPES));
         let mut account = self.mailbox.account(rank);
-        if into.len > Channel::SHORT || !account.is_quiet(errand.tag) || !channel.is_quiet(key) {
+        if into.len > Channel::SHORT || !account.is_quiet(p2p_call.tag) || !channel.is_quiet(key) {
             return None;
         }
         let fill = |data: &[u8]| {
@@ -82,7 +87,7 @@ impl Team {
         };
         let messages = channel.look((0, key), spins, |letter| {
             let (envelope, data) = Envelope::open(letter)?;
-            if envelope.tag != errand.tag || !envelope.fits(errand, into.len) {
+            if envelope.tag != p2p_call.tag || !envelope.fits(p2p_call, into.len) {
                 return None;
             }
             match envelope.is_followed() {

@@ -10,14 +10,14 @@ use std::rc::Rc;
 use futures::future::select;
 
 use super::Part;
-use crate::engine::helper::WATCH;
+use crate::engine::progress_thread::WATCH;
 use crate::engine::until;
 use crate::error::Error;
 use crate::team::Team;
 use crate::team::control::News;
 
 impl Team {
-    /// Waits for the errands of a rank that is leaving, and then ends their task.
+    /// Waits for the point-to-point calls of a rank that is leaving, and then ends their task.
     pub(in crate::team) async fn close_mailbox(self: &Rc<Self>) {
         let mailbox = &self.mailbox;
         let is_settled = || mailbox.is_settled(self);
@@ -31,7 +31,7 @@ impl Team {
             self.fail_unsent_receives();
             is_settled()
         };
-        select(until(has_settled), self.world.after(WATCH)).await;
+        select(until(has_settled), self.context.after(WATCH)).await;
         // Ranks that leave with sends to each other that nobody receives would wait for ever.
         until(|| {
             if !has_settled() {
@@ -46,7 +46,7 @@ impl Team {
         .await;
         // UCX cannot end a receive that has matched.
         let are_discarded = until(|| mailbox.discards.get() == 0);
-        select(are_discarded, self.world.after(self.world.config.timeout)).await;
+        select(are_discarded, self.context.after(self.context.config.timeout)).await;
         mailbox.is_closed.set(true);
         if let Some(task) = mailbox.task.get() {
             self.executor().resume(task);
@@ -76,7 +76,7 @@ impl Team {
         }
         for (rank, key) in unsent {
             let reason = "it closed its Comm without sending this message";
-            let error = Error::lost(self.named(rank), self.mailbox.errand(key).0, reason);
+            let error = Error::lost(self.named(rank), self.mailbox.p2p_call(key).0, reason);
             self.mailbox.pending.borrow_mut()[key].refusal = Some(error.into());
             self.end_part(Part::Claim(key), rank);
         }

@@ -10,12 +10,12 @@ use std::task::{Context, Poll, Waker};
 use futures::{FutureExt, TryFutureExt};
 
 use super::account::{Envelope, LONGEST_LETTER, Listener, ON_DEVICE};
-use super::{Errand, Part, Receipt};
+use super::{P2pCall, Part, RecvTarget};
 use crate::buffer::{Memory, Regions, Span};
 use crate::error::{Error, Fallible, Fault};
 use crate::sys::digest;
 use crate::team::{ElementType, Team};
-use crate::transport::{Broken, Wire};
+use crate::transport::{TransferError, Wire};
 
 /// Envelopes go under this serial number, which no message has.
 pub(super) const ENVELOPES: u64 = 0;
@@ -26,22 +26,22 @@ impl Team {
         digest::chain_word(!self.id, serial)
     }
 
-    /// Starts the sending half of the pending errand `key`.
+    /// Starts the sending half of the pending point-to-point call `key`.
     pub(super) fn send(
         &self,
         key: usize,
-        errand: &Errand,
+        p2p_call: &P2pCall,
         (rank, data): (usize, Span),
         memory: &Rc<Memory>,
     ) -> Fallible {
         let mut serial =
-            self.mailbox.account(rank).count_sent() + ON_DEVICE * u64::from(errand.is_on_device);
-        if errand.is_unsized && data.len > self.world.config.max_message {
+            self.mailbox.account(rank).count_sent() + ON_DEVICE * u64::from(p2p_call.is_on_device);
+        if p2p_call.is_unsized && data.len > self.context.config.max_message {
             // Its envelope still goes, so that the receiver is refused too and does not wait.
             serial = 0;
-            self.refuse(key, errand, self.rank, data.len);
+            self.refuse(key, p2p_call, self.rank, data.len);
         }
-        let envelope = Envelope::new(errand, serial, data.len);
+        let envelope = Envelope::new(p2p_call, serial, data.len);
         let Some(peer) = self.peer(rank) else {
             let own = if envelope.is_followed() { data.len } else { envelope.enclosed() };
             // SAFETY: it is the caller's input, which nothing writes or stages meanwhile.
@@ -58,14 +58,14 @@ impl Team {
         self.track(Part::Sending(key), rank, peer.send(self.key(ENVELOPES), memory, announcement))?;
         if envelope.is_followed() {
             self.track(Part::Sending(key), rank, peer.send(self.key(serial), memory, data))?;
-        } else if let Some(carrier) = self.mailbox.carrier(key) {
-            let carrying = carrier.send(rank, self.key(serial), data);
+        } else if let Some(device_transfer) = self.mailbox.device_transfer(key) {
+            let carrying = device_transfer.send(rank, self.key(serial), data);
             self.track(Part::Sending(key), rank, carrying.err_into())?;
         }
         Ok(())
     }
 
-    /// Starts the receiving half of the pending errand `key`.
+    /// Starts the receiving half of the pending point-to-point call `key`.
     pub(super) fn receive(&self, key: usize, rank: usize, tag: u64) -> Fallible {
         self.begin_part(Part::Claim(key));
         let letter = self.mailbox.account(rank).claim(tag, key);
@@ -84,21 +84,23 @@ impl Team {
         self.open(key, rank, envelope, data)
     }
 
-    /// Gives the errand `key` the message that it has matched.
+    /// Gives the point-to-point call `key` the message that it has matched.
     fn open(&self, key: usize, rank: usize, envelope: Envelope, data: &[u8]) -> Fallible {
-        let (errand, ticket) = self.mailbox.errand(key);
-        let memory = self.executor().tickets.memory(ticket);
-        let into = match errand.recv.expect("only a receive claims").1 {
-            Receipt::Into(span) => span,
-            Receipt::Whatever if envelope.serial == 0 => {
-                self.refuse(key, &errand, rank, envelope.len);
+        let (p2p_call, request) = self.mailbox.p2p_call(key);
+        let memory = self.executor().requests.memory(request);
+        let into = match p2p_call.recv.expect("only a receive claims").1 {
+            RecvTarget::Into(span) => span,
+            RecvTarget::Whatever if envelope.serial == 0 => {
+                self.refuse(key, &p2p_call, rank, envelope.len);
                 Span::EMPTY
             }
-            Receipt::Whatever => memory.adopt(envelope.len.min(self.world.config.max_message))?,
+            RecvTarget::Whatever => {
+                memory.adopt(envelope.len.min(self.context.config.max_message))?
+            }
         };
-        let is_refused = errand.is_unsized && envelope.serial == 0;
-        if !envelope.fits(&errand, into.len) && !is_refused {
-            return Err(self.wrong_message(&errand, rank, &envelope).into());
+        let is_refused = p2p_call.is_unsized && envelope.serial == 0;
+        if !envelope.fits(&p2p_call, into.len) && !is_refused {
+            return Err(self.wrong_message(&p2p_call, rank, &envelope).into());
         }
         self.mailbox.pending.borrow_mut()[key].received = into;
         match self.peer(rank) {
@@ -109,8 +111,8 @@ impl Team {
                     peer.recv(self.key(envelope.serial), &memory, into),
                 )?;
             }
-            _ if let Some(carrier) = self.mailbox.carrier(key) => {
-                let carrying = carrier.recv(rank, self.key(envelope.serial), into);
+            _ if let Some(device_transfer) = self.mailbox.device_transfer(key) => {
+                let carrying = device_transfer.recv(rank, self.key(envelope.serial), into);
                 self.track(Part::Receiving(key), rank, carrying.err_into())?;
             }
             _ => {
@@ -123,21 +125,21 @@ impl Team {
         Ok(())
     }
 
-    fn refuse(&self, key: usize, errand: &Errand, rank: usize, bytes: usize) {
-        let (operation, limit) = (errand.to_string(), self.world.config.max_message);
+    fn refuse(&self, key: usize, p2p_call: &P2pCall, rank: usize, bytes: usize) {
+        let (operation, limit) = (p2p_call.to_string(), self.context.config.max_message);
         let refusal = Error::TooLarge { rank, operation, bytes, limit };
         self.mailbox.pending.borrow_mut()[key].refusal = Some(refusal.into());
     }
 
-    fn wrong_message(&self, errand: &Errand, rank: usize, envelope: &Envelope) -> Error {
-        let (&Envelope { len, tag, element, .. }, own) = (envelope, errand.element);
+    fn wrong_message(&self, p2p_call: &P2pCall, rank: usize, envelope: &Envelope) -> Error {
+        let (&Envelope { len, tag, element, .. }, own) = (envelope, p2p_call.element);
         let data = match element == own.code() {
             true => format!("{} × {own}", len / own.width.max(1)),
             false => format!("{len} bytes of {}", ElementType::name_of(element)),
         };
         let place = if envelope.is_on_device() { "on a GPU, " } else { "" };
         let theirs = format!("send({data} to rank {}, {place}tag {tag})", self.rank);
-        self.mismatch(rank, [errand.to_string(), theirs])
+        self.mismatch(rank, [p2p_call.to_string(), theirs])
     }
 
     /// Starts receiving a rank's next envelope, if one is wanted and that has not been done.
@@ -151,7 +153,7 @@ impl Team {
         let (memory, span) = match account.letterbox.clone() {
             Some(letterbox) => letterbox,
             None => {
-                let memory = self.executor().tickets.new_memory();
+                let memory = self.executor().requests.new_memory();
                 // Not from the pool, which would keep one for each team that ever lived at once.
                 let span = memory.adopt(LONGEST_LETTER)?;
                 account.letterbox.insert((memory, span)).clone()
@@ -176,7 +178,7 @@ impl Team {
             };
             let Listener { rank, memory, span, .. } = listeners.borrow_mut().swap_remove(index);
             let len = match outcome {
-                Err(Broken::Length { sent, expected }) if sent < expected => sent,
+                Err(TransferError::Length { sent, expected }) if sent < expected => sent,
                 outcome => outcome.map(|()| span.len).map_err(|broken| broken.at(rank))?,
             };
             // SAFETY: so many bytes have come, and the letterbox is not used again before `listen_to`.
@@ -203,12 +205,12 @@ impl Team {
         let unclaimed = self.mailbox.account(rank).unclaimed.drain();
         for (envelope, _) in unclaimed {
             if let Some(peer) = self.peer(rank).filter(|_| envelope.is_followed()) {
-                let memory = self.executor().tickets.new_memory();
+                let memory = self.executor().requests.new_memory();
                 let transfer =
                     peer.recv(self.key(envelope.serial), &memory, memory.adopt(envelope.len)?);
                 self.track(Part::Discard, rank, transfer)?;
             } else if let Some(peer) = self.peer(rank).filter(|_| envelope.is_on_device()) {
-                let memory = self.executor().tickets.new_memory();
+                let memory = self.executor().requests.new_memory();
                 let answer =
                     peer.send(self.key(envelope.serial), &memory, memory.scratch_from(&[0])?);
                 self.track(Part::Discard, rank, answer)?;

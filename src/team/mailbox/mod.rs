@@ -1,14 +1,14 @@
 //! Tagged messages between two ranks of a team: the task that runs them side by side.
 //!
-//! An errand is made of [parts](Part), and ends with the last. A short message's transfers are over
+//! An point-to-point call is made of [parts](Part), and ends with the last. A short message's transfers are over
 //! as soon as they start; only the others become futures, which are polled when they are woken. So
-//! a pass costs nothing for the errands that are merely waiting.
+//! a pass costs nothing for the point-to-point calls that are merely waiting.
 
 mod account;
 mod attempt;
 mod closing;
-mod errand;
 mod exchange;
+mod p2p_call;
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::collections::BTreeSet;
@@ -26,31 +26,31 @@ use slab::Slab;
 
 pub(crate) use self::account::Tally;
 use self::account::{Account, Listener};
-pub(crate) use self::errand::{Carrier, Errand, Receipt};
+pub(crate) use self::p2p_call::{DeviceTransfer, P2pCall, RecvTarget};
 use super::health::Cause;
 use super::trace::Track;
 use super::watch::Age;
-use super::{Peer, Team, Verb};
+use super::{OperationKind, Peer, Team};
 use crate::buffer::Span;
-use crate::engine::{TaskId, TicketId};
+use crate::engine::{RequestId, TaskId};
 use crate::error::{Error, Fallible, Fault};
-use crate::transport::{Broken, Wire};
+use crate::transport::{TransferError, Wire};
 
 type Transfer = <Peer as Wire>::Transfer;
 
 struct Pending {
-    errand: Errand,
-    carrier: Option<Rc<dyn Carrier>>,
-    ticket: TicketId,
+    p2p_call: P2pCall,
+    device_transfer: Option<Rc<dyn DeviceTransfer>>,
+    request: RequestId,
     issued_at: Duration,
     watched: Duration,
     unfinished_parts: u8,
     received: Span,
-    /// Why the errand fails while the team goes on.
+    /// Why the point-to-point call fails while the team goes on.
     refusal: Option<Box<Error>>,
 }
 
-/// Something to wait for, with the key of the pending errand that it belongs to.
+/// Something to wait for, with the key of the pending point-to-point call that it belongs to.
 #[derive(Clone, Copy)]
 enum Part {
     /// The call itself, until it has started the others.
@@ -75,7 +75,7 @@ impl Part {
 }
 
 /// A part's transfer with a rank, when it has ended.
-type Ended = (Part, usize, Result<(), Broken>);
+type Ended = (Part, usize, Result<(), TransferError>);
 
 #[derive(Default)]
 pub(super) struct Mailbox {
@@ -87,36 +87,36 @@ pub(super) struct Mailbox {
     fault: Cell<Option<Box<Fault>>>,
     task: Cell<Option<TaskId>>,
     discards: Cell<usize>,
-    /// The rank is leaving, and will start no more errands.
+    /// The rank is leaving, and will start no more point-to-point calls.
     is_closing: Cell<bool>,
     is_closed: Cell<bool>,
 }
 
 impl Team {
-    /// Starts an errand. Its place in the order of messages is fixed on return.
+    /// Starts an point-to-point call. Its place in the order of messages is fixed on return.
     pub fn dispatch(
         self: &Rc<Self>,
-        errand: Errand,
-        carrier: Option<Rc<dyn Carrier>>,
-        ticket: TicketId,
+        p2p_call: P2pCall,
+        device_transfer: Option<Rc<dyn DeviceTransfer>>,
+        request: RequestId,
     ) {
         let key = self.mailbox.pending.borrow_mut().insert(Pending {
-            errand,
-            carrier,
-            ticket,
-            issued_at: self.world.now(),
+            p2p_call,
+            device_transfer,
+            request,
+            issued_at: self.context.now(),
             watched: Duration::ZERO,
             unfinished_parts: 1,
             received: Span::EMPTY,
             refusal: None,
         });
-        self.trace_start(Track::Message(key), errand.name(), errand);
+        self.trace_start(Track::Message(key), p2p_call.name(), p2p_call);
         if !self.health.has_fault() {
             let start = || {
-                let memory = self.executor().tickets.memory(ticket);
-                let send = errand.send.filter(|_| !errand.is_sent);
-                send.map_or(Ok(()), |send| self.send(key, &errand, send, &memory))?;
-                errand.recv.map_or(Ok(()), |(rank, _)| self.receive(key, rank, errand.tag))
+                let memory = self.executor().requests.memory(request);
+                let send = p2p_call.send.filter(|_| !p2p_call.is_sent);
+                send.map_or(Ok(()), |send| self.send(key, &p2p_call, send, &memory))?;
+                p2p_call.recv.map_or(Ok(()), |(rank, _)| self.receive(key, rank, p2p_call.tag))
             };
             match start() {
                 Ok(()) => self.end_part(Part::Call(key), self.rank),
@@ -136,7 +136,7 @@ impl Team {
         &self,
         part: Part,
         rank: usize,
-        mut transfer: impl Future<Output = Result<(), Broken>> + Unpin + 'static,
+        mut transfer: impl Future<Output = Result<(), TransferError>> + Unpin + 'static,
     ) -> Fallible {
         self.begin_part(part);
         match (&mut transfer).now_or_never() {
@@ -170,7 +170,7 @@ impl Team {
     }
 
     fn end_part(&self, part: Part, rank: usize) {
-        let (mailbox, tickets) = (&self.mailbox, &self.executor().tickets);
+        let (mailbox, requests) = (&self.mailbox, &self.executor().requests);
         self.executor().note_progress();
         let Some(key) = part.key() else { return mailbox.discards.update(|count| count - 1) };
         if let Part::Receiving(_) = part {
@@ -179,14 +179,14 @@ impl Team {
         let mut pending = mailbox.pending.borrow_mut();
         pending[key].unfinished_parts -= 1;
         if pending[key].unfinished_parts == 0 {
-            let Pending { errand, ticket, received, refusal, .. } = pending.remove(key);
-            self.trace_end(Track::Message(key), errand.name(), refusal.as_deref());
-            let made = (errand.is_unsized && refusal.is_none()).then(|| {
-                self.count_bytes(Verb::Named(errand.name()), received.len);
-                let bytes = errand.recv.map(|_| tickets.memory(ticket).disown(received));
+            let Pending { p2p_call, request, received, refusal, .. } = pending.remove(key);
+            self.trace_end(Track::Message(key), p2p_call.name(), refusal.as_deref());
+            let made = (p2p_call.is_unsized && refusal.is_none()).then(|| {
+                self.count_bytes(OperationKind::Named(p2p_call.name()), received.len);
+                let bytes = p2p_call.recv.map(|_| requests.memory(request).disown(received));
                 Box::new(Ok::<_, Error>(Bytes::from(bytes.unwrap_or_default()))) as _
             });
-            tickets.complete(ticket, refusal.map_or(Ok(made), Err));
+            requests.complete(request, refusal.map_or(Ok(made), Err));
         }
     }
 
@@ -199,29 +199,29 @@ impl Team {
             }
             let is_over = || self.health.has_fault() || mailbox.is_closed.get();
             // What has arrived is delivered even if its sender has died since.
-            let advanced = poll_fn(|context| match self.advance_errands(context) {
+            let advanced = poll_fn(|cx| match self.advance_p2p_calls(cx) {
                 Ok(()) if !mailbox.is_idle() && !is_over() => Poll::Pending,
                 advanced => Poll::Ready(advanced),
             });
             if let Err(fault) = advanced.await {
                 self.await_explanation(&fault, || self.health.has_fault()).await;
-                let errands = mailbox.describe();
-                self.suffer(*fault, errands.first().map_or("a message", String::as_str));
+                let p2p_calls = mailbox.describe();
+                self.record_fault(*fault, p2p_calls.first().map_or("a message", String::as_str));
             }
             if is_over() {
-                self.end_all_errands();
+                self.end_all_p2p_calls();
             }
         }
-        self.end_all_errands();
+        self.end_all_p2p_calls();
         mailbox.task.take();
     }
 
-    fn advance_errands(&self, context: &mut Context<'_>) -> Fallible {
+    fn advance_p2p_calls(&self, cx: &mut Context<'_>) -> Fallible {
         self.mailbox.fault.take().map_or(Ok(()), Err)?;
         self.take_in_envelopes()?;
         let mut next = || {
             let mut transfers = self.mailbox.transfers.borrow_mut();
-            if transfers.is_empty() { Poll::Pending } else { transfers.poll_next_unpin(context) }
+            if transfers.is_empty() { Poll::Pending } else { transfers.poll_next_unpin(cx) }
         };
         while let Poll::Ready(Some(ended)) = next() {
             self.end_transfer(ended)?;
@@ -229,16 +229,16 @@ impl Team {
         Ok(())
     }
 
-    fn end_all_errands(&self) {
+    fn end_all_p2p_calls(&self) {
         self.mailbox.transfers.borrow_mut().clear();
         self.mailbox.listeners.take();
         self.mailbox.accounts.borrow_mut().values_mut().for_each(Account::forget_claims);
         self.mailbox.discards.set(0);
-        for (key, Pending { errand, ticket, .. }) in self.mailbox.pending.take() {
+        for (key, Pending { p2p_call, request, .. }) in self.mailbox.pending.take() {
             // A healthy team closes only on receives whose `Op` is gone.
-            let error = self.health.has_fault().then(|| self.surrender(errand));
-            self.trace_end(Track::Message(key), errand.name(), error.as_ref());
-            self.executor().tickets.complete(ticket, error.map_or(Ok(None), |it| Err(it.into())));
+            let error = self.health.has_fault().then(|| self.abort_locally(p2p_call));
+            self.trace_end(Track::Message(key), p2p_call.name(), error.as_ref());
+            self.executor().requests.complete(request, error.map_or(Ok(None), |it| Err(it.into())));
         }
     }
 }
@@ -249,29 +249,29 @@ impl Mailbox {
         RefMut::map(self.accounts.borrow_mut(), |accounts| accounts.entry(rank).or_default())
     }
 
-    fn errand(&self, key: usize) -> (Errand, TicketId) {
+    fn p2p_call(&self, key: usize) -> (P2pCall, RequestId) {
         let pending = &self.pending.borrow()[key];
-        (pending.errand, pending.ticket)
+        (pending.p2p_call, pending.request)
     }
 
-    fn carrier(&self, key: usize) -> Option<Rc<dyn Carrier>> {
-        self.pending.borrow()[key].carrier.clone()
+    fn device_transfer(&self, key: usize) -> Option<Rc<dyn DeviceTransfer>> {
+        self.pending.borrow()[key].device_transfer.clone()
     }
 
-    /// Whether the rank is leaving, and still waits for its errands.
+    /// Whether the rank is leaving, and still waits for its point-to-point calls.
     pub fn is_closing(&self) -> bool {
         self.is_closing.get() && !self.is_closed.get()
     }
 
-    /// At most `count` of the pending errands.
-    pub fn errands(&self, count: usize) -> Vec<Errand> {
-        self.pending.borrow().iter().map(|(_, pending)| pending.errand).take(count).collect()
+    /// At most `count` of the pending point-to-point calls.
+    pub fn p2p_calls(&self, count: usize) -> Vec<P2pCall> {
+        self.pending.borrow().iter().map(|(_, pending)| pending.p2p_call).take(count).collect()
     }
 
-    /// The ranks at the other ends of the pending errands.
+    /// The ranks at the other ends of the pending point-to-point calls.
     pub fn peers(&self) -> Vec<usize> {
         let pending = self.pending.borrow();
-        Vec::from_iter(BTreeSet::from_iter(pending.iter().flat_map(|(_, it)| it.errand.peers())))
+        Vec::from_iter(BTreeSet::from_iter(pending.iter().flat_map(|(_, it)| it.p2p_call.peers())))
     }
 
     pub fn is_idle(&self) -> bool {
@@ -292,43 +292,43 @@ impl Mailbox {
     pub fn is_settled(&self, team: &Team) -> bool {
         let pending = self.pending.borrow();
         let is_forgotten = |it: &Pending| {
-            it.errand.send.is_none() && team.executor().tickets.is_detached(it.ticket)
+            it.p2p_call.send.is_none() && team.executor().requests.is_detached(it.request)
         };
         pending.len() <= self.accounts.borrow().values().map(Account::claims).sum()
             && pending.iter().all(|(_, it)| is_forgotten(it))
     }
 
     pub fn describe(&self) -> Vec<String> {
-        self.pending.borrow().iter().map(|(_, pending)| pending.errand.to_string()).collect()
+        self.pending.borrow().iter().map(|(_, pending)| pending.p2p_call.to_string()).collect()
     }
 
     pub fn watch(&self, team: &Team) {
         for (_, pending) in self.pending.borrow_mut().iter_mut() {
-            let Pending { errand, ticket, issued_at, watched, .. } = *pending;
-            let age = Age { before: watched, now: team.world.now() - issued_at };
+            let Pending { p2p_call, request, issued_at, watched, .. } = *pending;
+            let age = Age { before: watched, now: team.context.now() - issued_at };
             pending.watched = age.now;
             if watched == Duration::ZERO || team.health.has_fault() {
                 continue;
             }
             let unread =
-                errand.send.map(|it| it.0).filter(|&rank| self.account(rank).has_left_unread());
+                p2p_call.send.map(|it| it.0).filter(|&rank| self.account(rank).has_left_unread());
             // A rank that is closing fails such a receive alone. This one may be about to close too,
             // unless it awaits the receive.
             let is_hopeless = |account: &Account| {
-                let is_awaited = team.executor().tickets.is_awaited(ticket);
-                account.is_unsent(errand.tag) && (account.closing.is_some() || is_awaited)
+                let is_awaited = team.executor().requests.is_awaited(request);
+                account.is_unsent(p2p_call.tag) && (account.closing.is_some() || is_awaited)
             };
-            let sender = errand.recv.map(|it| it.0).filter(|_| !self.is_closing.get());
+            let sender = p2p_call.recv.map(|it| it.0).filter(|_| !self.is_closing.get());
             let unsent = sender.filter(|&rank| is_hopeless(&self.account(rank)));
             if let Some(rank) = unread.or(unsent) {
                 let reason = "it left the team without its half of this message".into();
-                team.health.doom(0, Cause::Lost { rank, reason });
-                team.surrender(errand);
+                team.health.mark_failed(0, Cause::Lost { rank, reason });
+                team.abort_locally(p2p_call);
                 continue;
             }
-            let peers: smallvec::SmallVec<[_; 2]> = errand.peers().collect();
-            team.watch_waiting(errand, ticket, age, errand.peers(), &peers);
-            team.enforce_own_deadline(errand, ticket, issued_at, &peers);
+            let peers: smallvec::SmallVec<[_; 2]> = p2p_call.peers().collect();
+            team.watch_waiting(p2p_call, request, age, p2p_call.peers(), &peers);
+            team.enforce_own_deadline(p2p_call, request, issued_at, &peers);
         }
     }
 }

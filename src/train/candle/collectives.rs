@@ -41,8 +41,8 @@ impl TensorOp {
 impl Future for TensorOp {
     type Output = Result<Tensor>;
 
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<Tensor>> {
-        self.result.poll_unpin(context)
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Tensor>> {
+        self.result.poll_unpin(cx)
     }
 }
 

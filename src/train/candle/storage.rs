@@ -45,9 +45,9 @@ impl Patience {
 
     pub fn until<T>(&self, op: Op<T>) -> impl Future<Output = Result<T>> + use<T> {
         let (blocks, mut op) = (self.0.clone(), Some(op));
-        poll_fn(move |context| match op.take_if(|_| blocks.load(Ordering::Relaxed)) {
+        poll_fn(move |cx| match op.take_if(|_| blocks.load(Ordering::Relaxed)) {
             Some(op) => Poll::Ready(Ok(op.wait()?)),
-            None => op.as_mut().expect("it has not ended").poll_unpin(context).map_err(Into::into),
+            None => op.as_mut().expect("it has not ended").poll_unpin(cx).map_err(Into::into),
         })
     }
 }

@@ -19,9 +19,9 @@ pub fn in_order<T, F: Future<Output = Result<T>>>(
             return future.await;
         };
         let (mut future, mut earlier) = (std::pin::pin!(future), None);
-        let poll = std::future::poll_fn(|context| {
+        let poll = std::future::poll_fn(|cx| {
             earlier.take().map_or(Ok(()), |event| stream.wait(&event)).w()?;
-            let poll = future.as_mut().poll(context);
+            let poll = future.as_mut().poll(cx);
             earlier = poll.is_pending().then(|| stream.record_event(None)).transpose().w()?;
             poll
         });

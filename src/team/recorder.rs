@@ -30,17 +30,17 @@ impl Display for Entry {
 
 /// Entries as other ranks are told them, oldest first.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Trail(Vec<(u64, u64, String)>);
+pub(crate) struct History(Vec<(u64, u64, String)>);
 
-impl Trail {
+impl History {
     /// The number of the last collective begun.
     pub(super) fn position(&self) -> u64 {
         self.0.last().map_or(0, |entry| entry.0)
     }
 
     /// Enough to tell the position, and whether all calls up to it agree.
-    pub(super) fn into_last(mut self) -> Trail {
-        Trail(Vec::from_iter(self.0.pop()))
+    pub(super) fn into_last(mut self) -> History {
+        History(Vec::from_iter(self.0.pop()))
     }
 
     pub(super) fn fingerprints(&self) -> impl Iterator<Item = u64> {
@@ -48,7 +48,7 @@ impl Trail {
     }
 }
 
-pub(super) struct Ledger {
+pub(super) struct FlightRecorder {
     entries: Vec<Entry>,
     fingerprint: u64,
     pub started: u64,
@@ -57,9 +57,15 @@ pub(super) struct Ledger {
     pub confirmed: u64,
 }
 
-impl Ledger {
-    pub fn new(team: u64) -> Ledger {
-        Ledger { entries: Vec::new(), fingerprint: team, started: 0, completed: 0, confirmed: 0 }
+impl FlightRecorder {
+    pub fn new(team: u64) -> FlightRecorder {
+        FlightRecorder {
+            entries: Vec::new(),
+            fingerprint: team,
+            started: 0,
+            completed: 0,
+            confirmed: 0,
+        }
     }
 
     /// The next collective's fingerprint, and whether a barrier must come before it.
@@ -109,8 +115,8 @@ impl Ledger {
     }
 
     /// All that another rank needs to find a first difference.
-    pub fn trail(&self) -> Trail {
-        Trail(
+    pub fn history(&self) -> History {
+        History(
             self.since(self.confirmed)
                 .map(|it| (it.number, it.fingerprint, it.to_string()))
                 .collect(),
@@ -118,7 +124,7 @@ impl Ledger {
     }
 
     /// This rank's and the other's call, where they first differ.
-    pub fn first_difference(&self, theirs: &Trail) -> Option<[String; 2]> {
+    pub fn first_difference(&self, theirs: &History) -> Option<[String; 2]> {
         theirs.0.iter().find_map(|(number, fingerprint, call)| {
             let mine = self.get(*number).filter(|mine| mine.fingerprint != *fingerprint)?;
             Some([mine.to_string(), call.clone()])
@@ -129,27 +135,28 @@ impl Ledger {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::team::Verb;
+    use crate::team::OperationKind;
 
-    /// Two ledgers that begin at `start`, and differ only in their third call of sixty.
+    /// Two recorders that begin at `start`, and differ only in their third call of sixty.
     #[test]
     fn the_first_difference_is_found_across_the_wrap_of_narrower_counters() {
         for start in [0, (1 << 16) - 3, (1 << 32) - 3] {
             let [left, right] = ["left", "right"].map(|odd| {
-                let mut ledger = Ledger::new(1);
-                let record = |ledger: &mut Ledger, name| {
-                    let signature = Signature::new(Verb::Named(name));
-                    ledger.begin(ledger.next(&signature).0, &signature, Location::caller());
+                let mut recorder = FlightRecorder::new(1);
+                let record = |recorder: &mut FlightRecorder, name| {
+                    let signature = Signature::new(OperationKind::Named(name));
+                    recorder.begin(recorder.next(&signature).0, &signature, Location::caller());
                 };
-                (0..KEPT).for_each(|_| record(&mut ledger, "earlier"));
-                (ledger.started, ledger.confirmed) = (start + 256, start + 256);
-                (0..60).for_each(|call| record(&mut ledger, if call == 2 { odd } else { "same" }));
-                ledger
+                (0..KEPT).for_each(|_| record(&mut recorder, "earlier"));
+                (recorder.started, recorder.confirmed) = (start + 256, start + 256);
+                (0..60)
+                    .for_each(|call| record(&mut recorder, if call == 2 { odd } else { "same" }));
+                recorder
             });
-            let [mine, theirs] = left.first_difference(&right.trail()).unwrap();
+            let [mine, theirs] = left.first_difference(&right.history()).unwrap();
             assert!(mine.starts_with(&format!("left as collective {} at ", start + 259)), "{mine}");
             assert!(theirs.starts_with("right as"), "{theirs}");
-            assert_eq!(left.first_difference(&left.trail()), None);
+            assert_eq!(left.first_difference(&left.history()), None);
         }
     }
 }

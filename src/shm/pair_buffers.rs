@@ -1,30 +1,30 @@
 //! Room for posts with one reader, which goes back and forth between the two ranks.
 //!
 //! Writing a stage means first fetching its lines back from their last reader, which costs about as
-//! much as the reading did. So the reader of a *tray* keeps it, and puts its own next post for that
+//! much as the reading did. So the reader of a *pair buffer* keeps it, and puts its own next post for that
 //! rank in the lines that it has just read.
 //!
-//! Two ranks have two trays, one in the memory of each. A tray is handed over by a post's stamp, and
+//! Two ranks have two pair buffers, one in the memory of each. A pair buffer is handed over by a post's stamp, and
 //! only its holder touches it, so it needs no flag. A rank that holds neither uses its stage.
 
 use std::cell::{Cell, OnceCell};
 use std::io;
 use std::sync::Arc;
 
-use super::board::{LINE, Location, Site};
+use super::control_block::{LINE, Location, Site};
 use crate::buffer::{Heap, Published};
 use crate::sys::{Mapping, Segment};
 
-pub(super) struct Trays {
+pub(super) struct PairBuffers {
     capacity: usize,
-    /// This rank's tray for each other rank. Made when first needed.
+    /// This rank's pair buffer for each other rank. Made when first needed.
     block: OnceCell<Published>,
     rank: usize,
     pairs: Vec<Pair>,
 }
 
 struct Pair {
-    /// For this rank's tray and for the other's: the first step in which this rank may write it.
+    /// For this rank's pair buffer and for the other's: the first step in which this rank may write it.
     free_from: [Cell<u64>; 2],
     /// The only part of the other's memory that this rank maps for writing, and its offset.
     theirs: OnceCell<(Mapping, usize)>,
@@ -32,10 +32,10 @@ struct Pair {
 
 const AWAY: u64 = u64::MAX;
 
-impl Trays {
-    pub fn new(capacity: usize, rank: usize, size: usize) -> Trays {
+impl PairBuffers {
+    pub fn new(capacity: usize, rank: usize, size: usize) -> PairBuffers {
         let pair = |_| Pair { free_from: [0, AWAY].map(Cell::new), theirs: OnceCell::new() };
-        Trays { capacity, block: OnceCell::new(), rank, pairs: (0..size).map(pair).collect() }
+        PairBuffers { capacity, block: OnceCell::new(), rank, pairs: (0..size).map(pair).collect() }
     }
 
     /// Staggered, so that the inputs of a fold fall in different sets of the cache.
@@ -53,7 +53,7 @@ impl Trays {
         Ok(())
     }
 
-    /// The offset and address of this rank's tray for `peer`.
+    /// The offset and address of this rank's pair buffer for `peer`.
     #[inline(always)]
     fn own(&self, peer: usize) -> Option<(usize, *mut u8)> {
         let (block, at) =
@@ -61,13 +61,13 @@ impl Trays {
         Some((block.offset() + at, block.base().as_ptr().wrapping_add(at)))
     }
 
-    /// Whether [`hand_over`](Self::hand_over) would have a tray, once they are made.
+    /// Whether [`hand_over`](Self::hand_over) would have a pair buffer, once they are made.
     #[inline]
     pub fn holds_one(&self, reader: usize, step: u64) -> bool {
         self.pairs[reader].free_from.iter().any(|from| from.get() <= step)
     }
 
-    /// Gives up a tray for a post of `len` bytes: the one read last, whose lines are nearest.
+    /// Gives up a pair buffer for a post of `len` bytes: the one read last, whose lines are nearest.
     #[inline(always)]
     pub fn hand_over(&self, reader: usize, step: u64, len: usize) -> Option<(Location, *mut u8)> {
         let Pair { free_from, theirs } = &self.pairs[reader];
@@ -82,11 +82,11 @@ impl Trays {
             false => self.own(reader)?,
         };
         free_from[usize::from(is_theirs)].set(AWAY);
-        let site = if is_theirs { Site::READERS_TRAY } else { Site::SENDERS_TRAY };
+        let site = if is_theirs { Site::READERS_PAIR_BUFFER } else { Site::SENDERS_PAIR_BUFFER };
         Some((Location { offset, site }, address))
     }
 
-    /// The address of a post that came on a tray, which this rank may write once `step` has ended.
+    /// The address of a post that came on a pair buffer, which this rank may write once `step` has ended.
     #[inline(always)]
     pub fn receive(
         &self,
@@ -96,7 +96,7 @@ impl Trays {
         len: usize,
     ) -> io::Result<*const u8> {
         let Pair { free_from, theirs } = &self.pairs[sender];
-        let is_theirs = site == Site::SENDERS_TRAY;
+        let is_theirs = site == Site::SENDERS_PAIR_BUFFER;
         if is_theirs && theirs.get().is_none() {
             let _ = theirs.set((segment.map_to_write(offset, self.capacity)?, offset));
         }

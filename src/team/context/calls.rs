@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::World;
-use crate::bootstrap::{Card, Identity, Link};
+use super::RankContext;
+use crate::bootstrap::{Link, PeerId, PeerInfo};
 use crate::error::{Error, Result};
 use crate::team::control::News;
 use crate::team::peer::Route;
@@ -26,35 +26,35 @@ pub(crate) enum Reply {
     WrongRank,
 }
 
-impl World {
+impl RankContext {
     /// Makes peers of the ranks that are reached through UCX, and calls none of them.
-    pub fn add_remotes(&self, cards: &[Card], caller: &UnboundedSender<Identity>) -> Result<()> {
-        let own = self.card.borrow().identity;
-        let is_new = |card: &&Card| {
-            card.identity != own && !self.is_neighbour(card) && self.peer(card.identity).is_none()
+    pub fn add_remotes(&self, infos: &[PeerInfo], caller: &UnboundedSender<PeerId>) -> Result<()> {
+        let own = self.info.borrow().identity;
+        let is_new = |info: &&PeerInfo| {
+            info.identity != own && !self.is_shm_peer(info) && self.peer(info.identity).is_none()
         };
-        let add = |card: &Card| self.add_remote(card.clone(), Line::Unused(caller.clone()));
-        cards.iter().filter(is_new).try_for_each(add)
+        let add = |info: &PeerInfo| self.add_remote(info.clone(), Line::Unused(caller.clone()));
+        infos.iter().filter(is_new).try_for_each(add)
     }
 
-    pub fn add_remote(&self, card: Card, line: Line) -> Result<()> {
+    pub fn add_remote(&self, info: PeerInfo, line: Line) -> Result<()> {
         self.check_is_running()?;
-        self.add_peer(card, line, Route::Ucx(Remote::new(&*self.ucx()?)));
+        self.add_peer(info, line, Route::Ucx(Remote::new(&*self.ucx()?)));
         Ok(())
     }
 
-    /// Replies to the rank with `card`, who asks for rank `to`. Returns whether they are now linked.
-    pub fn take_call(&self, card: &Card, to: Identity, link: &Arc<Link>) -> bool {
-        let own = self.card.borrow().identity;
-        let reply = match self.peer(card.identity) {
+    /// Replies to the rank with `info`, who asks for rank `to`. Returns whether they are now linked.
+    pub fn take_call(&self, info: &PeerInfo, to: PeerId, link: &Arc<Link>) -> bool {
+        let own = self.info.borrow().identity;
+        let reply = match self.peer(info.identity) {
             _ if to != own => Reply::WrongRank,
-            _ if self.cut_off.borrow().contains(&card.identity) => Reply::Linked,
+            _ if self.cut_off.borrow().contains(&info.identity) => Reply::Linked,
             Some(peer) if peer.is_linked() || peer.is_gone() => Reply::NotNow,
-            Some(peer) if peer.is_being_called() && own < card.identity => Reply::NotNow,
+            Some(peer) if peer.is_being_called() && own < info.identity => Reply::NotNow,
             Some(_) => Reply::Linked,
             // It has had the roster first.
             None => {
-                let added = self.add_remote(card.clone(), Line::Calling(Vec::new()));
+                let added = self.add_remote(info.clone(), Line::Calling(Vec::new()));
                 let reply = if added.is_ok() { Reply::Linked } else { Reply::NotNow };
                 self.note_linking(added);
                 reply
@@ -63,14 +63,14 @@ impl World {
         link.send(&reply);
         let is_linked = matches!(reply, Reply::Linked);
         if is_linked {
-            self.attach(card.identity, link);
+            self.attach(info.identity, link);
         }
         is_linked
     }
 
     /// Begins a link with all that the peer would have been told by now. The address comes last, so
     /// whoever has it has missed nothing.
-    pub fn attach(&self, identity: Identity, link: &Arc<Link>) {
+    pub fn attach(&self, identity: PeerId, link: &Arc<Link>) {
         if self.check_is_running().is_err() {
             return;
         }

@@ -22,7 +22,7 @@ type Write = Box<dyn FnOnce() + Send>;
 
 /// A queue of writes that keep their order.
 #[derive(Clone)]
-pub(crate) struct Output {
+pub(crate) struct WriteQueue {
     pool: Handle,
     shared: Arc<(Mutex<Queue>, Condvar)>,
 }
@@ -33,9 +33,9 @@ struct Queue {
     has_thread: bool,
 }
 
-impl Output {
-    pub fn new(pool: Handle) -> Output {
-        Output { pool, shared: Arc::default() }
+impl WriteQueue {
+    pub fn new(pool: Handle) -> WriteQueue {
+        WriteQueue { pool, shared: Arc::default() }
     }
 
     /// Returns false if the write was dropped, as too many are waiting.

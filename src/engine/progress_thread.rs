@@ -18,39 +18,39 @@ use tokio::runtime::{Builder, Handle};
 use tokio::time::{Instant, sleep_until};
 
 use super::{Engine, State};
-use crate::sys::Birth;
+use crate::sys::ForkGeneration;
 
 /// How often unfinished operations are checked for lateness.
 pub(crate) const WATCH: Duration = Duration::from_millis(20);
 
 /// A share in the thread, which ends with the last one. Never drop it under an engine's lock.
-pub(crate) struct Helper {
+pub(crate) struct ProgressThread {
     pub runtime: Handle,
     thread: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
-    birth: Birth,
+    generation: ForkGeneration,
 }
 
-/// How long a blocking thread stays for more work, and how long the helper waits at its end for
+/// How long a blocking thread stays for more work, and how long the progress thread waits at its end for
 /// those that are still in a user's code.
 const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Users,
-    Helper,
+    ProgressThread,
     Blocking,
 }
 
 thread_local!(static ROLE: Cell<Role> = const { Cell::new(Role::Users) });
 
-/// Whether this thread is the helper, which must not wait for anything.
+/// Whether this thread is the progress thread, which must not wait for anything.
 pub(crate) fn is_current() -> bool {
-    ROLE.get() == Role::Helper
+    ROLE.get() == Role::ProgressThread
 }
 
-/// Runs `work`, which may block, on this thread unless that is the helper.
+/// Runs `work`, which may block, on this thread unless that is the progress thread.
 pub(crate) fn keep_off(work: impl FnOnce() + Send + 'static) {
-    // Without a runtime the helper is ending, and has nothing left to watch.
+    // Without a runtime the progress thread is ending, and has nothing left to watch.
     match is_current().then(Handle::try_current) {
         Some(Ok(runtime)) => {
             // Tokio panics if it can start no thread, and keeps the work for the next one.
@@ -60,24 +60,25 @@ pub(crate) fn keep_off(work: impl FnOnce() + Send + 'static) {
     }
 }
 
-impl Helper {
-    pub fn get() -> io::Result<Arc<Helper>> {
-        static RUNNING: Mutex<Weak<Helper>> = Mutex::new(Weak::new());
+impl ProgressThread {
+    pub fn get() -> io::Result<Arc<ProgressThread>> {
+        static RUNNING: Mutex<Weak<ProgressThread>> = Mutex::new(Weak::new());
         let mut running = RUNNING.lock();
-        if let Some(helper) = running.upgrade().filter(|it| !it.birth.is_inherited()) {
-            return Ok(helper);
+        if let Some(progress_thread) = running.upgrade().filter(|it| !it.generation.is_inherited())
+        {
+            return Ok(progress_thread);
         }
-        let helper = Arc::new(Helper::start()?);
-        *running = Arc::downgrade(&helper);
-        Ok(helper)
+        let progress_thread = Arc::new(ProgressThread::start()?);
+        *running = Arc::downgrade(&progress_thread);
+        Ok(progress_thread)
     }
 
-    fn start() -> io::Result<Helper> {
+    fn start() -> io::Result<ProgressThread> {
         let (stop, stopped) = oneshot::channel();
         let (hand_over, handle) = std::sync::mpsc::channel();
         // The runtime is built on its own thread, as it may not be dropped inside the caller's.
         let thread = std::thread::Builder::new().name("unisono".into()).spawn(move || {
-            ROLE.set(Role::Helper);
+            ROLE.set(Role::ProgressThread);
             let mut builder = Builder::new_current_thread();
             builder.thread_name("unisono-blocking").thread_keep_alive(LINGER);
             builder.on_thread_start(|| ROLE.set(Role::Blocking));
@@ -92,13 +93,17 @@ impl Helper {
             }
         })?;
         let runtime = handle.recv().map_err(io::Error::other)??;
-        Ok(Helper { runtime, thread: Some((stop, thread)), birth: Birth::here() })
+        Ok(ProgressThread {
+            runtime,
+            thread: Some((stop, thread)),
+            generation: ForkGeneration::here(),
+        })
     }
 }
 
-impl Drop for Helper {
+impl Drop for ProgressThread {
     fn drop(&mut self) {
-        if self.birth.is_inherited() {
+        if self.generation.is_inherited() {
             std::mem::forget(self.thread.take());
         } else if let Some((stop, thread)) = self.thread.take() {
             drop(stop);
@@ -110,9 +115,12 @@ impl Drop for Helper {
 }
 
 impl<S: State> Engine<S> {
-    /// The helper's task for this engine.
-    pub fn tend(self: Arc<Self>, helper: &Helper) -> io::Result<impl Future<Output = ()> + use<S>> {
-        let _inside = helper.runtime.enter();
+    /// The progress thread's task for this engine.
+    pub fn tend(
+        self: Arc<Self>,
+        progress_thread: &ProgressThread,
+    ) -> io::Result<impl Future<Output = ()> + use<S>> {
+        let _inside = progress_thread.runtime.enter();
         // SAFETY: an alarm owns its descriptor, and never changes it.
         let alarm =
             unsafe { AsyncFd::register_with_interest(self.alarm.clone(), Interest::READABLE) }?;

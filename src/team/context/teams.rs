@@ -3,47 +3,47 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 
-use super::World;
-use crate::bootstrap::Card;
+use super::RankContext;
+use crate::bootstrap::PeerInfo;
 use crate::bootstrap::rendezvous::Roster;
 use crate::error::{Error, Result};
-use crate::shm::Seat;
+use crate::shm::RankBlock;
 use crate::team::agreement::Agreement;
 use crate::team::control::News;
 use crate::team::health::Health;
-use crate::team::ledger::Ledger;
+use crate::team::recorder::FlightRecorder;
 use crate::team::stats::Counters;
 use crate::team::{Family, Member, Peer, Team};
 
 /// Held from when peers may know of a new team until this rank has formed it.
-pub(crate) struct Forming(Rc<World>);
+pub(crate) struct Forming(Rc<RankContext>);
 
 impl Drop for Forming {
     fn drop(&mut self) {
-        let world = &self.0;
-        world.forming.set(world.forming.get() - 1);
-        if world.forming.get() == 0 {
-            world.early.take();
-            world.forget_the_gone();
+        let context = &self.0;
+        context.forming.set(context.forming.get() - 1);
+        if context.forming.get() == 0 {
+            context.early.take();
+            context.forget_the_gone();
         }
     }
 }
 
-impl World {
+impl RankContext {
     pub fn begin_forming(self: &Rc<Self>) -> Forming {
         self.forming.set(self.forming.get() + 1);
         Forming(self.clone())
     }
 
-    /// Forms the team that this world was started for. Returns its key.
+    /// Forms the team that this rank context was started for. Returns its key.
     pub fn form_first(self: &Rc<Self>, roster: &Roster) -> Result<usize> {
         let _first = Forming(self.clone());
-        self.form_announced(roster.team, self.members_of(&roster.cards)?, Family::default())
+        self.form_announced(roster.team, self.members_of(&roster.infos)?, Family::default())
     }
 
     /// Each rank's peer, or `None` for this one.
-    pub fn members_of(&self, cards: &[Card]) -> Result<Vec<Option<Rc<Peer>>>> {
-        let own = self.card.borrow().identity;
+    pub fn members_of(&self, infos: &[PeerInfo]) -> Result<Vec<Option<Rc<Peer>>>> {
+        let own = self.info.borrow().identity;
         let member = |identity| match identity == own {
             true => Ok(None),
             false => self
@@ -51,10 +51,10 @@ impl World {
                 .map(Some)
                 .ok_or_else(|| Error::system("linking up", "a rank is missing")),
         };
-        cards.iter().map(|card| member(card.identity)).collect()
+        infos.iter().map(|info| member(info.identity)).collect()
     }
 
-    /// Forms a team whose ranks tell each other their seats over their links.
+    /// Forms a team whose ranks tell each other their rank blocks over their links.
     pub fn form_announced(
         self: &Rc<Self>,
         id: u64,
@@ -62,31 +62,39 @@ impl World {
         family: Family,
     ) -> Result<usize> {
         self.executor.pace.set(self.pace());
-        let seat =
-            self.are_all_neighbours(&members).then(|| self.new_seat(members.len())).transpose()?;
-        let key = self.form(id, members, family, seat.clone().map(|seat| (seat, Vec::new())));
-        seat.inspect(|seat| self.team(key).tell_all(&News::Seat(seat.offset())));
+        let rank_block = self
+            .are_all_shm_peers(&members)
+            .then(|| self.new_rank_block(members.len()))
+            .transpose()?;
+        let key = self.form(
+            id,
+            members,
+            family,
+            rank_block.clone().map(|rank_block| (rank_block, Vec::new())),
+        );
+        rank_block
+            .inspect(|rank_block| self.team(key).tell_all(&News::RankBlock(rank_block.offset())));
         Ok(key)
     }
 
-    pub fn are_all_neighbours(&self, members: &[Option<Rc<Peer>>]) -> bool {
-        members.iter().flatten().all(|peer| peer.neighbour().is_some())
+    pub fn are_all_shm_peers(&self, members: &[Option<Rc<Peer>>]) -> bool {
+        members.iter().flatten().all(|peer| peer.shm_peer().is_some())
     }
 
-    /// `members` has `None` for this rank. A team of neighbours has this rank's seat, and the
-    /// offsets of all seats if they are known yet. Returns its key.
+    /// `members` has `None` for this rank. A team of shared-memory peers has this rank's rank block, and the
+    /// offsets of all rank blocks if they are known yet. Returns its key.
     pub fn form(
         self: &Rc<Self>,
         id: u64,
         members: Vec<Option<Rc<Peer>>>,
         family: Family,
-        seats: Option<(Rc<Seat>, Vec<usize>)>,
+        rank_blocks: Option<(Rc<RankBlock>, Vec<usize>)>,
     ) -> usize {
-        let (seat, offsets) = seats.unzip();
+        let (rank_block, offsets) = rank_blocks.unzip();
         let member = |peer| Member {
             peer,
-            seat: Cell::new(None),
-            trail: RefCell::default(),
+            rank_block: Cell::new(None),
+            history: RefCell::default(),
             has_left: Cell::new(false),
         };
         let rank = members.iter().position(Option::is_none).expect("a rank is in its own team");
@@ -98,16 +106,16 @@ impl World {
             counters: Counters::new(members.len()),
             track: self.trace.as_ref().map_or(0, |trace| trace.add_team(rank, members.len())),
             members: members.into_iter().map(member).collect(),
-            world: self.clone(),
+            context: self.clone(),
             family,
-            seat,
-            board: OnceCell::new(),
+            rank_block,
+            control_block: OnceCell::new(),
             numbering: OnceCell::new(),
             spread: Default::default(),
             lane: self.executor.next_id(),
             queue: RefCell::default(),
             running: Cell::new(None),
-            ledger: RefCell::new(Ledger::new(id)),
+            recorder: RefCell::new(FlightRecorder::new(id)),
             health: Health::new(),
             relay: Default::default(),
             lookout: Default::default(),
@@ -121,9 +129,11 @@ impl World {
         self.team_keys.borrow_mut().insert(id, key);
         self.active_teams.set(self.active_teams.get() + 1);
         for (member, offset) in team.members.iter().zip(offsets.into_iter().flatten()) {
-            member.seat.set(Some(offset));
+            member.rank_block.set(Some(offset));
         }
-        team.seat.as_ref().inspect(|seat| team.set_seat(team.rank, seat.offset()));
+        team.rank_block
+            .as_ref()
+            .inspect(|rank_block| team.set_rank_block(team.rank, rank_block.offset()));
         team.begin_watching();
         self.receive_early_news();
         self.apply_losses(&team);
@@ -167,13 +177,13 @@ impl World {
             && let Some(key) = self.team_keys.borrow_mut().remove(&team.id)
         {
             if !team.others().any(|(.., peer)| peer.is_cut_off()) {
-                team.seat.iter().for_each(|seat| seat.retire());
-                team.board.get().inspect(|board| board.retire());
+                team.rank_block.iter().for_each(|rank_block| rank_block.retire());
+                team.control_block.get().inspect(|control_block| control_block.retire());
                 team.spread.retire();
             }
             // Until a message is taken in, its sender cannot let go of the buffer.
             for (rank, member, peer) in team.others().filter(|_| team.health.has_fault()) {
-                member.trail.borrow().fingerprints().for_each(|it| peer.discard(it));
+                member.history.borrow().fingerprints().for_each(|it| peer.discard(it));
                 if let Some(endpoint) = peer.endpoint() {
                     team.unreceived_keys(rank).for_each(|key| endpoint.discard(key));
                 }
@@ -182,7 +192,7 @@ impl World {
         }
     }
 
-    /// This rank has left `team`. The world ends with its last one.
+    /// This rank has left `team`. The rank context ends with its last one.
     pub(in crate::team) async fn depart(&self, team: &Team) {
         self.remove_if_deserted(team);
         self.active_teams.set(self.active_teams.get() - 1);

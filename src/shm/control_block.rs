@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use super::doorbell::after_posting;
 use super::flags::{Counter, Recalls, Stamp};
-use super::host::{Apart, Host, Mapped, Neighbour};
+use super::host::{Apart, Host, Mapped, ShmPeer};
+use super::pair_buffers::PairBuffers;
 use super::sizes::{SHORT_STAGE, Sizes};
 use super::stages::Stages;
-use super::trays::Trays;
 use crate::buffer::Published;
 use crate::buffer::Span;
 use crate::sys::{Caches, prefetch_to_write};
@@ -79,8 +79,8 @@ pub(super) struct Site(usize);
 impl Site {
     pub const STAGE: Site = Site(0);
     pub const USERS_BUFFER: Site = Site(1);
-    pub const SENDERS_TRAY: Site = Site(2);
-    pub const READERS_TRAY: Site = Site(3);
+    pub const SENDERS_PAIR_BUFFER: Site = Site(2);
+    pub const READERS_PAIR_BUFFER: Site = Site(3);
 }
 
 impl PostCell {
@@ -104,16 +104,16 @@ impl PostCell {
     }
 }
 
-/// One rank's part of a board. It is made first, so that the others can be told where it is.
-pub(crate) struct Seat {
+/// One rank's part of a control block. It is made first, so that the others can be told where it is.
+pub(crate) struct RankBlock {
     host: Rc<Host>,
     block: Published,
 }
 
-impl Seat {
+impl RankBlock {
     /// For a team of at most `size` ranks.
-    pub fn new(host: &Rc<Host>, size: usize) -> io::Result<Seat> {
-        let block = Published::new(host.heap.allocate(seat_len(size))?);
+    pub fn new(host: &Rc<Host>, size: usize) -> io::Result<RankBlock> {
+        let block = Published::new(host.heap.allocate(rank_block_len(size))?);
         // SAFETY: a header is all atomics.
         let header: Mapped<Header> =
             unsafe { Mapped::new(host.heap.segment(), block.offset(), 0) }?;
@@ -123,32 +123,32 @@ impl Seat {
             .iter()
             .zip([level_2, victim])
             .for_each(|(it, size)| it.advance_to(size as u64));
-        Ok(Seat { host: host.clone(), block })
+        Ok(RankBlock { host: host.clone(), block })
     }
 
     pub fn offset(&self) -> usize {
         self.block.offset()
     }
 
-    /// Lets the memory go when the seat is dropped. No peer may read it any more.
+    /// Lets the memory go when the rank block is dropped. No peer may read it any more.
     pub fn retire(&self) {
         self.block.retire();
     }
 }
 
-fn seat_len(size: usize) -> usize {
+fn rank_block_len(size: usize) -> usize {
     size_of::<Header>() + DEPTH as usize * size * size_of::<PostCell>()
 }
 
-pub(crate) struct Board {
+pub(crate) struct ControlBlock {
     pub(super) rank: usize,
     pub(super) sizes: Sizes,
     pub(super) headers: Vec<Mapped<Header>>,
-    neighbours: Vec<Rc<Neighbour>>,
-    seat: Rc<Seat>,
+    shm_peers: Vec<Rc<ShmPeer>>,
+    rank_block: Rc<RankBlock>,
     /// For short steps, and for long ones.
     stages: [Stages; 2],
-    pub(super) trays: Trays,
+    pub(super) pair_buffers: PairBuffers,
     /// The last step ended.
     pub(super) step: Cell<u64>,
     /// A step whose posts were made by an attempt that did not finish.
@@ -161,7 +161,7 @@ pub(crate) struct Board {
     pub(super) exposed: Cell<u64>,
     pub(super) has_news: Cell<bool>,
     /// The bytes moved since the engine last looked up.
-    pub(super) since_breath: Cell<usize>,
+    pub(super) since_yield: Cell<usize>,
     watched_steps: Cell<[Option<u64>; 2]>,
     /// For each rank, how long this one has waited for it.
     pub(super) waited: Vec<Cell<Duration>>,
@@ -173,30 +173,31 @@ pub(crate) struct Board {
     pub(super) deferred_folds: RefCell<Vec<(Vec<Vec<u8>>, Span)>>,
 }
 
-impl Board {
-    /// `members` has, in rank order, each rank (`None` for this one) and the offset of its seat.
+impl ControlBlock {
+    /// `members` has, in rank order, each rank (`None` for this one) and the offset of its rank block.
     pub fn new(
-        seat: Rc<Seat>,
+        rank_block: Rc<RankBlock>,
         rank: usize,
-        members: &[(Option<Rc<Neighbour>>, usize)],
-    ) -> io::Result<Board> {
-        let header = |(neighbour, offset): &(Option<Rc<Neighbour>>, usize)| {
-            let segment = neighbour.as_ref().map_or(seat.host.heap.segment(), |it| &it.segment);
+        members: &[(Option<Rc<ShmPeer>>, usize)],
+    ) -> io::Result<ControlBlock> {
+        let header = |(shm_peer, offset): &(Option<Rc<ShmPeer>>, usize)| {
+            let segment =
+                shm_peer.as_ref().map_or(rank_block.host.heap.segment(), |it| &it.segment);
             // SAFETY: a header is all atomics.
-            unsafe { Mapped::new(segment, *offset, seat_len(members.len())) }
+            unsafe { Mapped::new(segment, *offset, rank_block_len(members.len())) }
         };
         let headers: Vec<Mapped<Header>> = members.iter().map(header).collect::<io::Result<_>>()?;
         let [level_2, victim] = headers[0].caches.each_ref().map(|size| size.get() as usize);
-        let sizes = Sizes::new(members.len(), Caches { level_2, victim }, &seat.host.rules);
-        let tray = if members.len() == 2 { sizes.stage } else { sizes.share };
-        Ok(Board {
+        let sizes = Sizes::new(members.len(), Caches { level_2, victim }, &rank_block.host.rules);
+        let pair_buffer = if members.len() == 2 { sizes.stage } else { sizes.share };
+        Ok(ControlBlock {
             rank,
             headers,
-            neighbours: members.iter().filter_map(|member| member.0.clone()).collect(),
-            seat,
+            shm_peers: members.iter().filter_map(|member| member.0.clone()).collect(),
+            rank_block,
             stages: [(SHORT_STAGE, DEPTH), (sizes.stage, LONG_DEPTH)]
                 .map(|(capacity, depth)| Stages::new(capacity, depth, members.len())),
-            trays: Trays::new(tray, rank, members.len()),
+            pair_buffers: PairBuffers::new(pair_buffer, rank, members.len()),
             sizes,
             step: Cell::new(0),
             is_halfway: Cell::new(false),
@@ -204,7 +205,7 @@ impl Board {
             horizon: Cell::new(0),
             exposed: Cell::new(0),
             has_news: Cell::new(false),
-            since_breath: Cell::new(0),
+            since_yield: Cell::new(0),
             watched_steps: Cell::default(),
             waited: vec![Cell::default(); members.len()],
             awaited: RefCell::new(Vec::with_capacity(members.len())),
@@ -220,7 +221,7 @@ impl Board {
 
     #[inline]
     pub(super) fn host(&self) -> &Host {
-        &self.seat.host
+        &self.rank_block.host
     }
 
     /// In each step `rank` has a cell for each reader. The one for itself is read by all.
@@ -264,18 +265,18 @@ impl Board {
     }
 
     /// Wakes sleeping peers if there is something new for them. A rank does this whenever it stops
-    /// working on the board, which keeps the fence off the way from a post to the first look.
+    /// working on the control block, which keeps the fence off the way from a post to the first look.
     #[inline(always)]
     pub(super) fn ring(&self) {
         if self.has_news.take() {
             let posted = after_posting::<AtomicU64>();
-            for neighbour in &self.neighbours {
-                neighbour.wake(&posted);
+            for shm_peer in &self.shm_peers {
+                shm_peer.wake(&posted);
             }
         }
     }
 
-    /// How much of each block a gatherv on the board carries. Its senders cannot know how many
+    /// How much of each block a gatherv on the control block carries. Its senders cannot know how many
     /// rounds the others need, so there is one, and the rest of a longer block goes as a message.
     pub fn gatherv_head(&self) -> usize {
         self.sizes.stage
@@ -298,14 +299,14 @@ impl Board {
         earlier == Some(self.step.get())
     }
 
-    /// Disowns whatever user's buffer peers may still be reading. The board is then of no more use.
+    /// Disowns whatever user's buffer peers may still be reading. The control block is then of no more use.
     pub fn give_up(&self) {
         self.headers[self.rank].recalls.0.recall();
     }
 
-    /// Lets the memory go when the board is dropped. All peers must have left.
+    /// Lets the memory go when the control block is dropped. All peers must have left.
     pub fn retire(&self) {
         self.stages.iter().for_each(Stages::retire);
-        self.trays.retire();
+        self.pair_buffers.retire();
     }
 }

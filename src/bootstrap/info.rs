@@ -10,11 +10,11 @@ use crate::error::{Error, Result};
 use crate::sys::{Cpu, digest};
 
 /// Names a rank for as long as it lives, whatever its number in any team. Random.
-pub(crate) type Identity = u64;
+pub(crate) type PeerId = u64;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Card {
-    pub identity: Identity,
+pub(crate) struct PeerInfo {
+    pub identity: PeerId,
     /// Its rank and the job's size, as its launcher gave them.
     pub rank: usize,
     pub size: usize,
@@ -38,15 +38,15 @@ pub(crate) struct Card {
     terms: Vec<(String, String)>,
 }
 
-impl Card {
-    pub fn new(config: &Config, rank: usize, size: usize) -> Result<Card> {
+impl PeerInfo {
+    pub fn new(config: &Config, rank: usize, size: usize) -> Result<PeerInfo> {
         let describe = || {
             let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
             let network = std::fs::read_link("/proc/thread-self/ns/net")?;
             let allowed = sched_getaffinity(None)?;
             let cpus = (0..CpuSet::MAX_CPU).filter(|&it| allowed.is_set(it));
             let cpus: Vec<_> = cpus.map(|it| it as u16).collect();
-            std::io::Result::Ok(Card {
+            std::io::Result::Ok(PeerInfo {
                 identity: u64::from_ne_bytes(crate::sys::random()),
                 rank,
                 size,
@@ -68,17 +68,17 @@ impl Card {
     }
 
     /// Whether the two ranks are on one host, whatever carries their data.
-    pub fn shares_host_with(&self, other: &Card) -> bool {
+    pub fn shares_host_with(&self, other: &PeerInfo) -> bool {
         self.machine == other.machine && self.host == other.host
     }
 
     /// Whether the two ranks use shared memory between them.
-    pub fn is_neighbour(&self, other: &Card, config: &Config) -> bool {
-        self.neighbourhood(config).is_some_and(|mine| Some(mine) == other.neighbourhood(config))
+    pub fn is_shm_peer(&self, other: &PeerInfo, config: &Config) -> bool {
+        self.shm_domain(config).is_some_and(|mine| Some(mine) == other.shm_domain(config))
     }
 
     /// The same for ranks that use shared memory between them. `None` if no ranks do.
-    pub fn neighbourhood(&self, config: &Config) -> Option<(&str, Option<&str>)> {
+    pub fn shm_domain(&self, config: &Config) -> Option<(&str, Option<&str>)> {
         (config.transport == TransportChoice::Auto).then_some((&self.machine, self.host.as_deref()))
     }
 
@@ -88,22 +88,22 @@ impl Card {
     }
 
     /// Whether more ranks may want this rank's cores, or its quota, than it has. `others` leaves this one out.
-    pub fn is_crowded_by<'a>(&self, others: impl Iterator<Item = &'a Card>) -> bool {
+    pub fn is_crowded_by<'a>(&self, others: impl Iterator<Item = &'a PeerInfo>) -> bool {
         let overlaps =
-            |other: &Card| other.cpus.iter().any(|cpu| self.cpus.binary_search(cpu).is_ok());
+            |other: &PeerInfo| other.cpus.iter().any(|cpu| self.cpus.binary_search(cpu).is_ok());
         let nearby: Vec<_> = others.filter(|other| other.computer() == self.computer()).collect();
         nearby.iter().filter(|other| overlaps(other)).count() >= self.cpus.len()
             || nearby.iter().filter(|other| other.group == self.group).count() >= self.quota
     }
 
     /// Fails if the ranks differ on a setting that they must share.
-    pub fn check_terms(cards: &[Card]) -> Result<()> {
-        let first = &cards[0];
-        for card in cards {
+    pub fn check_terms(infos: &[PeerInfo]) -> Result<()> {
+        let first = &infos[0];
+        for info in infos {
             if let Some(((name, a), (_, b))) =
-                first.terms.iter().zip(&card.terms).find(|(a, b)| a != b)
+                first.terms.iter().zip(&info.terms).find(|(a, b)| a != b)
             {
-                let (rank, other) = (first.rank, card.rank);
+                let (rank, other) = (first.rank, info.rank);
                 let problem = format!(
                     "it is {a:?} on rank {rank} but {b:?} on rank {other}. Set it alike on all ranks"
                 );
@@ -141,13 +141,13 @@ mod tests {
 
     #[test]
     fn ranks_with_cores_of_their_own_are_crowded_by_a_shared_quota() {
-        let card = Card::new(&Config::default(), 0, 3).unwrap();
+        let info = PeerInfo::new(&Config::default(), 0, 3).unwrap();
         for (quota, groups, is_crowded) in [(3, 1, false), (2, 1, true), (1, 3, false)] {
-            let [own, others @ ..] = [0, 1, 2].map(|cpu| Card {
+            let [own, others @ ..] = [0, 1, 2].map(|cpu| PeerInfo {
                 cpus: vec![cpu],
                 group: u64::from(cpu % groups),
                 quota,
-                ..card.clone()
+                ..info.clone()
             });
             assert_eq!(own.is_crowded_by(others.iter()), is_crowded);
         }

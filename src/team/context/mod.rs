@@ -20,13 +20,13 @@ use super::control::News;
 use super::trace::Trace;
 use super::{Message, Peer, Report, Team, parting};
 use crate::bootstrap::rendezvous::Roster;
-use crate::bootstrap::{Card, Identity, Meeting, check_devices};
+use crate::bootstrap::{Meeting, PeerId, PeerInfo, check_devices};
 use crate::buffer::Heap;
 use crate::config::Config;
-use crate::engine::helper::{Helper, WATCH};
+use crate::engine::progress_thread::{ProgressThread, WATCH};
 use crate::engine::{Engine, Executor, State, until};
 use crate::error::{Error, Result};
-use crate::shm::{Host, Place, Seat};
+use crate::shm::{Host, Place, RankBlock};
 use crate::ucx::Worker;
 
 /// How long a rank's last act waits for peers to take in what it sent them through UCX.
@@ -35,9 +35,9 @@ const FAREWELL: Duration = Duration::from_secs(5);
 /// News, after its sender, its team and the sender's rank there.
 type Early = (Rc<Peer>, u64, usize, News);
 
-pub(crate) struct World {
+pub(crate) struct RankContext {
     pub config: Config,
-    pub card: RefCell<Card>,
+    pub info: RefCell<PeerInfo>,
     /// Where newcomers call. `None` for ranks that met by their own means, on one machine.
     pub meeting: RefCell<Option<Meeting>>,
     /// Where the first team's roster arrives.
@@ -47,21 +47,21 @@ pub(crate) struct World {
     /// Whether a running team has taken this rank in.
     pub is_welcome: watch::Sender<bool>,
     pub executor: Rc<Executor>,
-    pub engine: Weak<Engine<World>>,
-    pub helper: Weak<Helper>,
+    pub engine: Weak<Engine<RankContext>>,
+    pub progress_thread: Weak<ProgressThread>,
     runtime: Handle,
     pub heap: Arc<Heap>,
     pub(super) trace: Option<Trace>,
     host: RefCell<Option<Rc<Host>>>,
     ucx: RefCell<Option<Rc<Worker>>>,
-    peers: RefCell<FxHashMap<Identity, Rc<Peer>>>,
+    peers: RefCell<FxHashMap<PeerId, Rc<Peer>>>,
     /// Former peers that may still be running, and so may call.
-    cut_off: RefCell<FxHashSet<Identity>>,
+    cut_off: RefCell<FxHashSet<PeerId>>,
     /// The news of teams that this rank has left, for the peers that are not linked yet.
     partings: RefCell<Vec<Message>>,
-    /// Where a neighbour was told to look for this rank's messages, until it becomes a peer.
-    places: RefCell<FxHashMap<Identity, Place>>,
-    /// A team that this rank has left stays until all linked ranks have, as they may still read its board.
+    /// Where a shared-memory peer was told to look for this rank's messages, until it becomes a peer.
+    places: RefCell<FxHashMap<PeerId, Place>>,
+    /// A team that this rank has left stays until all linked ranks have, as they may still read its control block.
     teams: RefCell<Slab<Rc<Team>>>,
     team_keys: RefCell<FxHashMap<u64, usize>>,
     active_teams: Cell<usize>,
@@ -70,7 +70,7 @@ pub(crate) struct World {
     /// While teams are forming, news of unknown ones is kept: a peer may be quicker.
     forming: Cell<usize>,
     early: RefCell<Vec<Early>>,
-    /// How long the helper has watched unfinished work, in all.
+    /// How long the progress thread has watched unfinished work, in all.
     clock: Cell<Duration>,
     /// When, by that clock, UCX was last seen to move anything, and a user's code to be running.
     network_moved_at: Cell<Duration>,
@@ -78,28 +78,32 @@ pub(crate) struct World {
     tasks: RefCell<Option<Vec<AbortHandle>>>,
 }
 
-impl World {
-    pub fn start(config: Config, card: Card, helper: &Arc<Helper>) -> Result<Arc<Engine<World>>> {
-        let rank = card.rank;
+impl RankContext {
+    pub fn start(
+        config: Config,
+        info: PeerInfo,
+        progress_thread: &Arc<ProgressThread>,
+    ) -> Result<Arc<Engine<RankContext>>> {
+        let rank = info.rank;
         let failed = |error| Error::system(format_args!("starting rank {rank}"), error);
         let heap = Heap::new().map_err(failed)?;
         let trace = config.trace.as_deref().map(|path| {
             let problem = |error| format!("cannot trace to {}: {error}", path.display());
-            Trace::open(path, &card, &helper.runtime)
+            Trace::open(path, &info, &progress_thread.runtime)
                 .map_err(|error| Error::config("UNISONO_TRACE", problem(error)))
         });
         let trace = trace.transpose()?;
-        let engine = Engine::new(helper, |engine, executor| World {
+        let engine = Engine::new(progress_thread, |engine, executor| RankContext {
             config,
-            card: card.into(),
+            info: info.into(),
             meeting: RefCell::default(),
             roster: watch::Sender::new(None),
             linking: watch::Sender::new(Ok(())),
             is_welcome: watch::Sender::new(false),
             executor: executor.clone(),
             engine: engine.clone(),
-            helper: Arc::downgrade(helper),
-            runtime: helper.runtime.clone(),
+            progress_thread: Arc::downgrade(progress_thread),
+            runtime: progress_thread.runtime.clone(),
             heap,
             trace,
             host: RefCell::default(),
@@ -121,12 +125,12 @@ impl World {
             tasks: RefCell::new(Some(Vec::new())),
         })
         .map_err(failed)?;
-        let tending = engine.clone().tend(helper).map_err(failed)?;
+        let tending = engine.clone().tend(progress_thread).map_err(failed)?;
         engine.lock().state.spawn(tending);
         Ok(engine)
     }
 
-    /// Runs `task` on the helper until this world ends.
+    /// Runs `task` on the progress thread until this rank context ends.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         if let Some(tasks) = &mut *self.tasks.borrow_mut() {
             if tasks.len() == tasks.capacity() {
@@ -157,7 +161,7 @@ impl World {
     }
 
     fn system_error(&self, action: &str, cause: std::io::Error) -> Error {
-        Error::system(format_args!("{action} on rank {}", self.card.borrow().rank), cause)
+        Error::system(format_args!("{action} on rank {}", self.info.borrow().rank), cause)
     }
 
     fn host(&self) -> Result<Rc<Host>> {
@@ -179,18 +183,18 @@ impl World {
         }
         check_devices(&self.config)?;
         let worker =
-            Worker::new(&self.config, self.card.borrow().identity, self.executor.alarm.clone())?;
+            Worker::new(&self.config, self.info.borrow().identity, self.executor.alarm.clone())?;
         self.executor.add_source(worker.clone());
         Ok(ucx.insert(worker).clone())
     }
 
-    pub fn is_neighbour(&self, card: &Card) -> bool {
-        self.card.borrow().is_neighbour(card, &self.config)
+    pub fn is_shm_peer(&self, info: &PeerInfo) -> bool {
+        self.info.borrow().is_shm_peer(info, &self.config)
     }
 
-    pub fn new_seat(&self, size: usize) -> Result<Rc<Seat>> {
+    pub fn new_rank_block(&self, size: usize) -> Result<Rc<RankBlock>> {
         Ok(Rc::new(
-            Seat::new(&self.host()?, size)
+            RankBlock::new(&self.host()?, size)
                 .map_err(|error| self.system_error("sharing memory", error))?,
         ))
     }
@@ -199,7 +203,7 @@ impl World {
         let teams = self.teams.borrow();
         let active = teams.iter().map(|(_, team)| team).filter(|team| !team.has_left());
         Report {
-            card: self.card.borrow().clone(),
+            info: self.info.borrow().clone(),
             is_newcomer: self.config.join && !*self.is_welcome.borrow(),
             teams: active.map(|team| team.report()).collect(),
         }
@@ -241,7 +245,7 @@ impl World {
     }
 }
 
-impl State for World {
+impl State for RankContext {
     fn watch(&self, elapsed: Duration) {
         self.clock.set(self.now() + elapsed);
         if self.ucx.borrow().as_ref().is_some_and(|worker| worker.has_moved.take()) {

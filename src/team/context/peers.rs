@@ -2,51 +2,51 @@
 
 use std::rc::Rc;
 
-use super::World;
-use crate::bootstrap::{Card, Identity};
+use super::RankContext;
+use crate::bootstrap::{PeerId, PeerInfo};
 use crate::engine::Pace;
 use crate::error::{Error, Result};
-use crate::shm::{Channel, Neighbour};
+use crate::shm::{Channel, ShmPeer};
 use crate::team::control::News;
 use crate::team::peer::Route;
 use crate::team::{Line, Loss, Message, Offer, Peer};
 use crate::ucx::Endpoint;
 
-impl World {
-    /// What the neighbour with `card` needs to pass data to this rank.
-    pub fn offer_to(&self, card: &Card) -> Result<Offer> {
+impl RankContext {
+    /// What the shared-memory peer with `info` needs to pass data to this rank.
+    pub fn offer_to(&self, info: &PeerInfo) -> Result<Offer> {
         self.check_is_running()?;
         let place =
             self.host()?.reserve_place().map_err(|error| self.system_error("linking up", error))?;
         let (segment, doorbell) =
             (self.heap.segment().clone(), self.executor.alarm.doorbell.clone());
         let offer = Offer { segment, doorbell, introduction: place.introduction() };
-        self.places.borrow_mut().insert(card.identity, place);
+        self.places.borrow_mut().insert(info.identity, place);
         Ok(offer)
     }
 
     /// Takes up the offer of a rank to which this one has made its own.
-    pub fn add_neighbour(&self, card: Card, line: Line, offer: Offer) -> Result<()> {
+    pub fn add_shm_peer(&self, info: PeerInfo, line: Line, offer: Offer) -> Result<()> {
         self.check_is_running()?;
-        let place = self.places.borrow_mut().remove(&card.identity);
+        let place = self.places.borrow_mut().remove(&info.identity);
         let place = place.ok_or_else(|| Error::system("linking up", "a rank came twice"))?;
-        let neighbour = Neighbour::new(offer.segment, offer.doorbell, offer.introduction);
-        let neighbour = Rc::new(neighbour.map_err(|error| self.system_error("linking up", error))?);
-        self.add_peer(card, line, Route::Shared(neighbour.clone(), Channel::new(place, neighbour)));
+        let shm_peer = ShmPeer::new(offer.segment, offer.doorbell, offer.introduction);
+        let shm_peer = Rc::new(shm_peer.map_err(|error| self.system_error("linking up", error))?);
+        self.add_peer(info, line, Route::Shared(shm_peer.clone(), Channel::new(place, shm_peer)));
         Ok(())
     }
 
-    pub(super) fn add_peer(&self, card: Card, line: Line, route: Route) {
+    pub(super) fn add_peer(&self, info: PeerInfo, line: Line, route: Route) {
         let (gone, asked_at, parting, waits, probing) = Default::default();
-        let peer = Peer { card, line: line.into(), route, gone, asked_at, parting, waits, probing };
-        self.peers.borrow_mut().insert(peer.card.identity, Rc::new(peer));
+        let peer = Peer { info, line: line.into(), route, gone, asked_at, parting, waits, probing };
+        self.peers.borrow_mut().insert(peer.info.identity, Rc::new(peer));
     }
 
     pub fn note_linking(&self, outcome: Result<()>) {
         self.linking.send_modify(|last| *last = outcome.and(last.clone()));
     }
 
-    pub fn peer(&self, identity: Identity) -> Option<Rc<Peer>> {
+    pub fn peer(&self, identity: PeerId) -> Option<Rc<Peer>> {
         self.peers.borrow().get(&identity).cloned()
     }
 
@@ -54,12 +54,12 @@ impl World {
         let peers = self.peers.borrow();
         let alive = || peers.values().filter(|peer| !peer.is_gone());
         Pace {
-            is_crowded: self.card.borrow().is_crowded_by(alive().map(|peer| &peer.card)),
+            is_crowded: self.info.borrow().is_crowded_by(alive().map(|peer| &peer.info)),
             shares_threads: alive().any(|peer| peer.is_local()),
         }
     }
 
-    pub fn receive(&self, from: Identity, message: Message) {
+    pub fn receive(&self, from: PeerId, message: Message) {
         let Some(peer) = self.peer(from).filter(|peer| !peer.is_gone()) else { return };
         peer.asked_at.set(None);
         match message {
@@ -124,11 +124,11 @@ impl World {
     /// Breaks with a peer that may still be running, in all teams.
     pub fn expel(&self, peer: &Peer) {
         peer.tell(Message::Expelled);
-        self.lose(peer.card.identity, Loss::Silent, "it was expelled as silent or late".into());
+        self.lose(peer.info.identity, Loss::Silent, "it was expelled as silent or late".into());
     }
 
     /// No more will be heard from a peer. The first reason stays.
-    pub fn lose(&self, identity: Identity, loss: Loss, reason: String) {
+    pub fn lose(&self, identity: PeerId, loss: Loss, reason: String) {
         let Some(peer) = self.peer(identity).filter(|peer| !peer.is_gone()) else { return };
         peer.remote().inspect(|remote| remote.fail(&reason));
         if loss == Loss::Silent {

@@ -7,49 +7,49 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::{Chores, Wakers};
-use crate::buffer::{Keepsake, Memory, Pool};
+use crate::buffer::{KeepAlive, Memory, Pool};
 use crate::error::Error;
 
 /// What an operation yields besides its buffers.
-pub(crate) type Made = Option<Box<dyn Any + Send>>;
+pub(crate) type AnyOutput = Option<Box<dyn Any + Send>>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct TicketId(usize);
+pub(crate) struct RequestId(usize);
 
-struct Ticket {
+struct Request {
     memory: Rc<Memory>,
-    outcome: Option<Result<Made, Box<Error>>>,
+    outcome: Option<Result<AnyOutput, Box<Error>>>,
     waker: Option<Waker>,
     deadline: Option<Duration>,
     is_detached: bool,
 }
 
-/// A ticket is issued to a handle and an operation, and reused when both are done with it.
+/// A request is issued to a handle and an operation, and reused when both are done with it.
 #[derive(Default)]
-pub(crate) struct Tickets {
-    all: RefCell<Vec<Ticket>>,
-    free: RefCell<Vec<TicketId>>,
+pub(crate) struct Requests {
+    all: RefCell<Vec<Request>>,
+    free: RefCell<Vec<RequestId>>,
     pool: Rc<Pool>,
     waiters: Cell<usize>,
-    latest_waiter: Cell<Option<TicketId>>,
+    latest_waiter: Cell<Option<RequestId>>,
     woken: RefCell<Wakers>,
     forgotten: RefCell<Wakers>,
 }
 
-impl Tickets {
+impl Requests {
     #[inline]
-    pub fn issue(&self) -> (TicketId, Rc<Memory>) {
+    pub fn issue(&self) -> (RequestId, Rc<Memory>) {
         let mut all = self.all.borrow_mut();
         let id = self.free.borrow_mut().pop().unwrap_or_else(|| {
             let memory = self.new_memory();
-            all.push(Ticket {
+            all.push(Request {
                 memory,
                 outcome: None,
                 waker: None,
                 deadline: None,
                 is_detached: false,
             });
-            TicketId(all.len() - 1)
+            RequestId(all.len() - 1)
         });
         (id, all[id.0].memory.clone())
     }
@@ -60,90 +60,90 @@ impl Tickets {
 
     /// Ends an operation, which must have let go of its memory.
     #[inline]
-    pub fn complete(&self, id: TicketId, outcome: Result<Made, Box<Error>>) {
+    pub fn complete(&self, id: RequestId, outcome: Result<AnyOutput, Box<Error>>) {
         self.wake(id);
-        let ticket = &mut self.all.borrow_mut()[id.0];
-        ticket.outcome = Some(outcome);
-        if ticket.is_detached {
-            self.recycle(id, ticket);
+        let request = &mut self.all.borrow_mut()[id.0];
+        request.outcome = Some(outcome);
+        if request.is_detached {
+            self.recycle(id, request);
         }
     }
 
     #[inline]
-    pub fn is_complete(&self, id: TicketId) -> bool {
+    pub fn is_complete(&self, id: RequestId) -> bool {
         self.all.borrow()[id.0].outcome.is_some()
     }
 
-    pub fn is_awaited(&self, id: TicketId) -> bool {
+    pub fn is_awaited(&self, id: RequestId) -> bool {
         self.all.borrow()[id.0].waker.is_some()
     }
 
-    pub fn is_detached(&self, id: TicketId) -> bool {
+    pub fn is_detached(&self, id: RequestId) -> bool {
         self.all.borrow()[id.0].is_detached
     }
 
     #[inline]
-    pub fn has_succeeded(&self, id: TicketId) -> bool {
+    pub fn has_succeeded(&self, id: RequestId) -> bool {
         matches!(self.all.borrow()[id.0].outcome, Some(Ok(_)))
     }
 
-    pub fn memory(&self, id: TicketId) -> Rc<Memory> {
+    pub fn memory(&self, id: RequestId) -> Rc<Memory> {
         self.all.borrow()[id.0].memory.clone()
     }
 
-    /// Gives a complete ticket up. `settle` sees the outcome and the memory, and is told whether a
+    /// Gives a complete request up. `settle` sees the outcome and the memory, and is told whether a
     /// transfer that could not be cancelled still uses the memory.
     #[inline]
     pub fn redeem<T>(
         &self,
-        id: TicketId,
-        settle: impl FnOnce(Result<Made, Box<Error>>, &Memory, bool) -> T,
+        id: RequestId,
+        settle: impl FnOnce(Result<AnyOutput, Box<Error>>, &Memory, bool) -> T,
     ) -> T {
-        let ticket = &mut self.all.borrow_mut()[id.0];
-        let outcome = ticket.outcome.take().expect("only a complete ticket is redeemed");
-        let settled = settle(outcome, &ticket.memory, Rc::strong_count(&ticket.memory) > 1);
-        self.recycle(id, ticket);
+        let request = &mut self.all.borrow_mut()[id.0];
+        let outcome = request.outcome.take().expect("only a complete request is redeemed");
+        let settled = settle(outcome, &request.memory, Rc::strong_count(&request.memory) > 1);
+        self.recycle(id, request);
         settled
     }
 
-    /// Gives a ticket up without its outcome. The operation goes on, and keeps the buffers.
-    pub(super) fn detach(&self, id: TicketId, buffers: impl IntoIterator<Item = Keepsake>) {
+    /// Gives a request up without its outcome. The operation goes on, and keeps the buffers.
+    pub(super) fn detach(&self, id: RequestId, buffers: impl IntoIterator<Item = KeepAlive>) {
         self.forget_waker(id);
-        let ticket = &mut self.all.borrow_mut()[id.0];
-        ticket.memory.keep(buffers);
-        ticket.is_detached = true;
-        if ticket.outcome.is_some() {
-            self.recycle(id, ticket);
+        let request = &mut self.all.borrow_mut()[id.0];
+        request.memory.keep(buffers);
+        request.is_detached = true;
+        if request.outcome.is_some() {
+            self.recycle(id, request);
         }
     }
 
     #[inline]
-    fn recycle(&self, id: TicketId, ticket: &mut Ticket) {
-        if let Some(Ok(Some(made))) = ticket.outcome.take() {
+    fn recycle(&self, id: RequestId, request: &mut Request) {
+        if let Some(Ok(Some(made))) = request.outcome.take() {
             self.discard(made);
         }
-        match Rc::strong_count(&ticket.memory) {
-            1 => ticket.memory.clear(),
-            _ => ticket.memory = self.new_memory(),
+        match Rc::strong_count(&request.memory) {
+            1 => request.memory.clear(),
+            _ => request.memory = self.new_memory(),
         }
-        (ticket.deadline, ticket.is_detached) = (None, false);
+        (request.deadline, request.is_detached) = (None, false);
         self.free.borrow_mut().push(id);
     }
 
-    pub fn deadline(&self, id: TicketId) -> Option<Duration> {
+    pub fn deadline(&self, id: RequestId) -> Option<Duration> {
         self.all.borrow()[id.0].deadline
     }
 
-    pub fn set_deadline(&self, id: TicketId, deadline: Duration) {
+    pub fn set_deadline(&self, id: RequestId, deadline: Duration) {
         self.all.borrow_mut()[id.0].deadline = Some(deadline);
     }
 
     /// Drops `value` once the engine is unlocked.
-    pub fn discard(&self, value: Keepsake) {
+    pub fn discard(&self, value: KeepAlive) {
         self.pool.discards.borrow_mut().push(value);
     }
 
-    pub(super) fn wait(&self, id: TicketId, waker: &Waker) {
+    pub(super) fn wait(&self, id: RequestId, waker: &Waker) {
         self.forget_waker(id);
         self.all.borrow_mut()[id.0].waker = Some(waker.clone());
         self.waiters.set(self.waiters.get() + 1);
@@ -155,24 +155,24 @@ impl Tickets {
     }
 
     /// Wakes a task that will drive the engine, if one is waiting.
-    pub(super) fn wake_a_waiter(&self) -> Option<TicketId> {
+    pub(super) fn wake_a_waiter(&self) -> Option<RequestId> {
         self.latest_waiter.take().filter(|&id| self.wake(id))
     }
 
     #[inline]
-    fn wake(&self, id: TicketId) -> bool {
+    fn wake(&self, id: RequestId) -> bool {
         self.take_waker(id).map(|waker| self.woken.borrow_mut().push(waker)).is_some()
     }
 
     /// Dropping a task's last waker can drop the task, and with it an `Op` that locks the engine.
-    pub(super) fn forget_waker(&self, id: TicketId) {
+    pub(super) fn forget_waker(&self, id: RequestId) {
         if let Some(waker) = self.take_waker(id) {
             self.forgotten.borrow_mut().push(waker);
         }
     }
 
     #[inline]
-    fn take_waker(&self, id: TicketId) -> Option<Waker> {
+    fn take_waker(&self, id: RequestId) -> Option<Waker> {
         let waker = self.all.borrow_mut()[id.0].waker.take()?;
         self.waiters.set(self.waiters.get() - 1);
         Some(waker)

@@ -1,0 +1,30 @@
+//! Keeping destructors that call CUDA off the progress thread's thread.
+
+use std::ops::Deref;
+
+use crate::engine::progress_thread;
+
+/// A value whose destructor calls CUDA. Such a call can wait for the GPU, and the progress thread must stay
+/// free to notice a dead peer, so there it passes the value on to another thread.
+pub(crate) struct OffProgressThread<T: Send + 'static>(Option<T>);
+
+impl<T: Send + 'static> OffProgressThread<T> {
+    pub fn new(value: T) -> Self {
+        OffProgressThread(Some(value))
+    }
+}
+
+impl<T: Send + 'static> Deref for OffProgressThread<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("only the destructor takes it")
+    }
+}
+
+impl<T: Send + 'static> Drop for OffProgressThread<T> {
+    fn drop(&mut self) {
+        let value = self.0.take();
+        progress_thread::keep_off(move || drop(value));
+    }
+}
