@@ -60,6 +60,6 @@ fn regenerate_ucx_bindings() {
         .raw_line("#![allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]")
         .generate()
         .expect("the UCX headers and libclang are installed")
-        .write_to_file("src/ucx/sys.rs")
+        .write_to_file("src/transport/ucx/sys.rs")
         .expect("the checkout is writable");
 }

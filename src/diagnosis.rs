@@ -4,14 +4,16 @@ use std::fmt::{self, Display};
 
 use strum::IntoEnumIterator;
 
-use crate::algo::{self, Choice, Level, Place};
 use crate::bootstrap::{Launch, check_devices, is_written_as_loopback, launcher, require_named};
 use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
+use crate::coll::algo::{self, Choice, Level, Place};
+use crate::coll::ucc;
 use crate::config::{Config, TransportChoice};
 use crate::error::{Error, Result};
 use crate::notation::show_size;
-use crate::{comm, reduce, ucc, ucx};
+use crate::transport::ucx;
+use crate::{api, reduce};
 
 /// The libraries found, the launcher, the settings in force and the algorithms that would be
 /// chosen, with the remedy for whatever is missing. Print it, as `unisono doctor` does.
@@ -76,7 +78,7 @@ impl Diagnosis {
     /// One row for each backend and each library that it needs.
     fn backends(&mut self, config: &Config, needs_ucx: bool) -> Vec<Row> {
         let wants_ucx = needs_ucx || config.ucx_library.is_some();
-        let ucc = comm::load_ucc(config);
+        let ucc = api::load_ucc(config);
         let mut rows = vec![
             ("shared memory".into(), format!("built in, reducing with {}", reduce::best_isa())),
             self.library("UCX", ucx::describe(config.ucx_library.as_deref()), wants_ucx),
@@ -89,7 +91,7 @@ impl Diagnosis {
 
     #[cfg(feature = "cuda")]
     fn gpus(&mut self, config: &Config) -> Vec<Row> {
-        use crate::{cuda, nccl};
+        use crate::gpu::{cuda, nccl};
         let (nccl, nvrtc) = (config.nccl_library.as_deref(), config.nvrtc_library.as_deref());
         let wants_gpu = config.gpu != crate::GpuChoice::Auto;
         let wants_nccl = config.gpu == crate::GpuChoice::Nccl;

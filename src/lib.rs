@@ -25,61 +25,57 @@
 //! | `candle`, `candle-cuda` | The module `train::candle`, on the CPU and on GPUs |
 //! | `compression` | The codecs `Lz4` and `Zfp` |
 
-#[forbid(unsafe_code)]
-mod algo;
+mod api;
 mod bootstrap;
 mod buffer;
 mod call;
 #[forbid(unsafe_code)]
 pub mod codec;
-mod comm;
+mod coll;
 mod config;
-#[cfg(feature = "cuda")]
-pub mod cuda;
 mod diagnosis;
 mod element;
 mod engine;
 mod error;
 #[cfg(fuzzing)]
 pub mod fuzzing;
-#[forbid(unsafe_code)]
-mod hier;
 #[cfg(feature = "cuda")]
-mod nccl;
+mod gpu;
+mod group;
 mod notation;
+mod observe;
+mod os;
 #[forbid(unsafe_code)]
 mod pattern;
 pub mod pencil;
 mod permute;
 mod reduce;
-mod shm;
 #[cfg(test)]
 #[forbid(unsafe_code)]
 mod sim;
-mod sys;
 mod team;
 pub mod train;
 mod transport;
-mod ucc;
-mod ucx;
 
-pub use algo::{ParseRulesError, Rules};
-pub use bootstrap::launcher;
-pub use buffer::{Buffer, SendBuffer, SharedBuf};
-pub use comm::{
+pub use api::{
     AbortHandle, Comm, Counts, Failure, JobStatus, Op, Outcome, Succession, Window, status,
 };
+pub use bootstrap::launcher;
+pub use buffer::{Buffer, SendBuffer, SharedBuf};
+pub use coll::algo::{ParseRulesError, Rules};
 pub use config::{Config, GpuChoice, PodAllreduce, PodSize, Secret, TransportChoice};
 pub use diagnosis::Diagnosis;
 pub use element::{Element, Locatable, Located};
 pub use error::{Error, Result};
 pub use float8::{F8E4M3, F8E5M2};
+#[cfg(feature = "cuda")]
+pub use gpu::cuda;
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
+pub use observe::{Stats, Usage};
 pub use reduce::{Operator, Reduce};
 #[cfg(feature = "cuda")]
 pub use team::GpuRoute;
-pub use team::{Stats, Usage};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

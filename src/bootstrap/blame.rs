@@ -4,7 +4,7 @@ use std::os::unix::net::UnixDatagram;
 
 use super::PeerInfo;
 use super::launcher_address::{RUN_RESTARTS, launcher_address};
-use crate::sys::variable;
+use crate::os::variable;
 
 /// Says that this rank's team has failed because of `culprit`. Under other launchers nobody listens.
 pub(crate) fn blame(own: &PeerInfo, culprit: usize) {

@@ -18,7 +18,7 @@ use super::greeting::{Credentials, Side, greet};
 use super::socket::is_shortage;
 use super::{Launch, PeerInfo, Socket};
 use crate::engine::WriteQueue;
-use crate::sys::{CloseOnFork, digest};
+use crate::os::{CloseOnFork, digest};
 
 /// The most visitors that may be mid-greeting. One more turns the oldest away, so silent strangers
 /// can neither keep ranks out nor use up descriptors. A rank that is turned away tries again.

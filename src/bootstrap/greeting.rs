@@ -13,7 +13,7 @@ use std::path::Path;
 use super::socket::{Socket, peer_of};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::sys::random;
+use crate::os::random;
 
 const MAGIC: &[u8; 8] = b"unisono\n";
 /// Covers all that ranks exchange: messages, fingerprints and the layout of shared memory.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, TransportChoice};
 use crate::error::{Error, Result};
-use crate::sys::{Cpu, digest};
+use crate::os::{Cpu, digest};
 
 /// Names a rank for as long as it lives, whatever its number in any team. Random.
 pub(crate) type PeerId = u64;
@@ -47,7 +47,7 @@ impl PeerInfo {
             let cpus = (0..CpuSet::MAX_CPU).filter(|&it| allowed.is_set(it));
             let cpus: Vec<_> = cpus.map(|it| it as u16).collect();
             std::io::Result::Ok(PeerInfo {
-                identity: u64::from_ne_bytes(crate::sys::random()),
+                identity: u64::from_ne_bytes(crate::os::random()),
                 rank,
                 size,
                 job: config.job.clone().unwrap_or_else(|| format!("pid-{}", std::process::id())),

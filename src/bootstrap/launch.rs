@@ -162,7 +162,7 @@ pub(crate) fn explained(error: Error, conflict: Option<&str>) -> Error {
 }
 
 fn random_name() -> String {
-    format!("{:x}", u64::from_ne_bytes(crate::sys::random()))
+    format!("{:x}", u64::from_ne_bytes(crate::os::random()))
 }
 
 /// On one host the ranks find each other by the job's name, so it holds all that they have alike.

@@ -12,7 +12,7 @@ use std::cell::LazyCell;
 use super::ancestors::{Ancestor, ancestors};
 use super::launcher_address::RUN_ID;
 use super::socket::peer_of;
-use crate::sys::variable;
+use crate::os::variable;
 
 #[derive(PartialEq)]
 pub(super) struct Launcher {

@@ -8,7 +8,7 @@ use super::launch_id::LaunchId;
 use super::{Address, Credentials, Launch, PeerInfo};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::sys::variable;
+use crate::os::variable;
 
 /// Where a job's ranks meet, and how they reach each other's doors.
 #[derive(Clone)]

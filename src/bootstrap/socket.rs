@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::sys::CloseOnFork;
+use crate::os::CloseOnFork;
 
 /// The longest message: a roster of the largest job.
 const LONGEST: usize = 64 << 20;

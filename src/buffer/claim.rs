@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaEvent, CudaStream, DriverError, sys};
 
-use crate::sys::allocation::Allocation;
+use crate::os::allocation::Allocation;
 
 /// Where a buffer is, and from when an operation may use it.
 pub struct Claim {

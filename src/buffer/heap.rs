@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use range_alloc::RangeAllocator;
 
-use crate::sys::{ForkGeneration, Segment};
+use crate::os::{ForkGeneration, Segment};
 
 pub(crate) struct Heap {
     segment: Arc<Segment>,

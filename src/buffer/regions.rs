@@ -3,7 +3,7 @@
 use std::ptr::{self, NonNull};
 
 use super::{Heap, Ownership, Span, View};
-use crate::sys;
+use crate::os;
 
 /// A buffer this large would leave the cache before its owner reads it.
 const BULK_REGION: usize = 16 << 20;
@@ -69,7 +69,7 @@ pub(crate) unsafe trait Regions {
         // SAFETY: the caller vouches for `from`, and `address` for `into`.
         unsafe {
             if is_bulk {
-                sys::copy_past_cache(from, self.address(into), into.len);
+                os::copy_past_cache(from, self.address(into), into.len);
             } else {
                 ptr::copy_nonoverlapping(from, self.address(into), into.len);
             }

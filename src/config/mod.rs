@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use strum::{EnumString, VariantNames};
 
-use crate::algo::Rules;
+use crate::coll::algo::Rules;
 
 /// A rank's settings. Start from [`Config::from_env`] or [`Config::default`] and change fields.
 ///

@@ -8,7 +8,7 @@ use std::time::Duration;
 use strum::VariantNames;
 
 use super::Config;
-use crate::algo::Rules;
+use crate::coll::algo::Rules;
 use crate::error::{Error, Result};
 use crate::notation::{bare, parse_size, parse_time, show_size};
 

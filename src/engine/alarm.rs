@@ -11,7 +11,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
-use crate::sys::Word;
+use crate::os::Word;
 
 /// How long unfinished work may lie unattended, in microseconds: the shortest while the progress thread is
 /// being needed, and doubling while it is not. An expiry costs the rank some 10 µs, and in a

@@ -44,7 +44,7 @@ pub(crate) use requests::{AnyOutput, RequestId};
 pub(crate) use write_queue::WriteQueue;
 
 use crate::buffer::KeepAlive;
-use crate::sys::ForkGeneration;
+use crate::os::ForkGeneration;
 
 /// How much an operation copies or folds before it lets the engine look up.
 pub(crate) const QUANTUM: usize = 256 << 10;

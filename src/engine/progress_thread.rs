@@ -18,7 +18,7 @@ use tokio::runtime::{Builder, Handle};
 use tokio::time::{Instant, sleep_until};
 
 use super::{Engine, State};
-use crate::sys::ForkGeneration;
+use crate::os::ForkGeneration;
 
 /// How often unfinished operations are checked for lateness.
 pub(crate) const WATCH: Duration = Duration::from_millis(20);

@@ -9,8 +9,8 @@ use super::bounds::is_empty;
 use super::program::{Program, Stored};
 use super::{Exchange, Layout};
 use crate::codec::Codec;
+use crate::os::digest;
 use crate::permute::{HostTiling, Permute, Schedule};
-use crate::sys::digest;
 use crate::{Buffer, Comm, Element, Error, Op, Result};
 
 /// One rank's part in filling the [halo](Layout::with_halo) of an array of `T`, with its edges and

@@ -3,7 +3,7 @@
 use super::grids::{cost, pencil_grids};
 use super::tuning::{Effort, Trials};
 use super::{Layout, Plan};
-use crate::comm::Sequence;
+use crate::api::Sequence;
 use crate::{Buffer, Comm, Element, Result};
 
 /// The [pencils](Layout::pencils_on_grid) along each axis of an array of `T`, and a [`Plan`] from

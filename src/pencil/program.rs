@@ -7,10 +7,12 @@ use std::{array, fmt};
 
 use super::bounds::{Bounds, intersection};
 use super::{Exchange, Layout};
+use crate::call::ElementType;
+use crate::call::OperationKind;
+use crate::call::Signature;
 use crate::codec::{self, Codec};
+use crate::os::digest;
 use crate::permute::{Axis, DeviceTiling, HostTiling, Passage, Permute, Schedule};
-use crate::sys::digest;
-use crate::team::{ElementType, OperationKind, Signature};
 use crate::{Comm, Element, Error, Result};
 
 /// The widest element that fits a GPU's tile.

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::{Exchange, Plan};
-use crate::comm::Sequence;
+use crate::api::Sequence;
 use crate::permute::{DeviceTiling, HostTiling};
 use crate::{Buffer, Comm, Element, Error, Reduce, Result};
 

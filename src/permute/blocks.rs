@@ -63,7 +63,7 @@ pub unsafe fn transpose<const WIDTH: usize>(
 ///
 /// # Safety
 /// The elements can be read, `into` is the start of a line that can be written, and
-/// [`fence_streams`](crate::sys::fence_streams) follows.
+/// [`fence_streams`](crate::os::fence_streams) follows.
 #[inline(always)]
 pub unsafe fn stream_line<const WIDTH: usize>(from: *const u8, stride: usize, into: *mut u8) {
     let mut line = [0_u8; 64];
@@ -76,7 +76,7 @@ pub unsafe fn stream_line<const WIDTH: usize>(from: *const u8, stride: usize, in
                 WIDTH,
             );
         }
-        crate::sys::stream_line(line, into);
+        crate::os::stream_line(line, into);
     }
 }
 

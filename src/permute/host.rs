@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::ptr::{self, copy_nonoverlapping};
 
 use super::{Axis, HostTiling, Permute, blocks};
-use crate::sys;
+use crate::os;
 
 const LINE: usize = 64;
 /// The processor follows a longer run by itself.
@@ -62,7 +62,7 @@ impl Permute {
             }
         }
         if tiling.streams {
-            sys::fence_streams();
+            os::fence_streams();
         }
     }
 }
@@ -142,9 +142,9 @@ impl Plane {
             let strips = columns.len().div_ceil(side);
             let shares = [&read, &written, &ends].map(|wanted| wanted.runs.div_ceil(strips));
             for start in columns.clone().step_by(side) {
-                read.ask(shares[0], sys::prefetch_for_later);
-                written.ask(shares[1], sys::prefetch_to_write);
-                ends.ask(shares[2], sys::prefetch_to_write);
+                read.ask(shares[0], os::prefetch_for_later);
+                written.ask(shares[1], os::prefetch_to_write);
+                ends.ask(shares[2], os::prefetch_to_write);
                 // SAFETY: the strip lies within the plane.
                 unsafe {
                     self.copy_strip::<WIDTH>(rows.clone(), start..columns.end.min(start + side))
@@ -221,7 +221,7 @@ impl Plane {
                 unsafe {
                     match WIDTH {
                         0 if self.streams && self.width >= LINE => {
-                            sys::stream(from, into, self.width)
+                            os::stream(from, into, self.width)
                         }
                         0 => copy_nonoverlapping(from, into, self.width),
                         _ => copy_nonoverlapping(from, into, WIDTH),

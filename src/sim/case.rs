@@ -13,12 +13,12 @@ use super::model::{Model, Time};
 use super::random::{Random, scramble};
 use super::world::World;
 use super::{Failure, simulate};
-use crate::algo::{self, Algorithm, Rails};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::call::{Call, Collective};
+use crate::coll::algo::{self, Algorithm, Rails};
+use crate::coll::hier::Within;
 use crate::config::PodAllreduce;
-use crate::hier::Within;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {

@@ -4,11 +4,11 @@ use futures::FutureExt;
 
 use super::Simulated;
 use super::case::HostOf;
-use crate::algo::{self, Rails, Rules};
 use crate::call::Call;
+use crate::coll::algo::{self, Rails, Rules};
+use crate::coll::hier::{Group, Levels, Spare, Within};
 use crate::config::PodAllreduce;
 use crate::error::Fallible;
-use crate::hier::{Group, Levels, Spare, Within};
 use crate::pattern::Hosts;
 
 /// Some of the team's ranks, and how they divide.

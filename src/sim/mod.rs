@@ -19,8 +19,8 @@ use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 
 use crate::buffer::Span;
+use crate::coll::{CollectiveContext, Part};
 use crate::error::{Fallible, Fault};
-use crate::transport::{CollectiveContext, Part};
 pub(crate) use random::Random;
 use world::{Ticket, World};
 

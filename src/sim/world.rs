@@ -12,9 +12,9 @@ use super::memory::{Access, Checked, Memory};
 use super::model::{Model, Time};
 use super::random::Random;
 use crate::buffer::Span;
+use crate::coll::Part;
+use crate::coll::SCRATCH;
 use crate::error::{Fallible, Fault};
-use crate::transport::Part;
-use crate::transport::SCRATCH;
 
 /// Sender, receiver and lane.
 pub type Route = (usize, usize, u8);

@@ -10,12 +10,12 @@
 //! include its own.
 
 use std::cell::Cell;
-use std::fmt::Display;
 use std::rc::Rc;
 
 use super::Team;
 use super::health::Cause;
-use crate::error::{Error, Rank};
+use crate::error::Error;
+use crate::observe::Stats;
 
 #[derive(Default)]
 pub(crate) struct Family {
@@ -35,6 +35,12 @@ struct Owner {
     id: u64,
     /// Each member's rank in the owner.
     ranks: Vec<usize>,
+}
+
+impl Family {
+    pub(super) fn users_ranks(&self) -> Option<Vec<usize>> {
+        self.owner.as_ref().map(|owner| owner.ranks.clone())
+    }
 }
 
 impl Team {
@@ -63,33 +69,28 @@ impl Team {
         self.family.owner.as_ref().map(|owner| owner.id)
     }
 
-    /// The number that the launcher gave a member.
-    pub fn job_rank(&self, rank: usize) -> usize {
-        self.peer(rank).map_or_else(|| self.context.info.borrow().rank, |peer| peer.info.rank)
-    }
-
-    pub(super) fn job_ranks(&self, ranks: &[usize]) -> Vec<usize> {
-        ranks.iter().map(|&rank| self.job_rank(rank)).collect()
-    }
-
-    /// A member as the user's errors name it.
-    pub fn named(&self, rank: usize) -> Rank {
-        let in_team = self.family.owner.as_ref().map_or(rank, |owner| owner.ranks[rank]);
-        Rank { in_team, in_job: self.job_rank(rank) }
-    }
-
-    /// The error with which this rank gives up.
-    pub fn aborted(&self, reason: impl Display) -> Error {
-        Error::aborted(self.named(self.rank), reason)
-    }
-
-    /// `calls` are this rank's and the other's.
-    pub(super) fn mismatch(&self, other: usize, calls: [String; 2]) -> Error {
-        Error::mismatch([self.named(self.rank), self.named(other)], calls)
-    }
-
     pub(super) fn internal_teams(&self) -> Vec<Rc<Team>> {
         self.context.teams_where(|team| team.owner_id() == Some(self.id))
+    }
+
+    /// This rank's figures for the team and for its internal teams.
+    pub fn stats(&self) -> Stats {
+        let mut stats = self.counters.stats();
+        for (ranks, control_block) in self.control_blocks() {
+            let waits = ranks.iter().zip(control_block.waited());
+            waits.for_each(|(&rank, wait)| stats.waited[rank] += wait);
+        }
+        for team in self.internal_teams() {
+            stats.add(&team.stats(), |rank| team.named(rank).in_team);
+        }
+        stats
+    }
+
+    /// Leaves an internal team's figures to its owner.
+    pub(super) fn retire_stats(&self) {
+        if let Some(owner) = self.owner_id().and_then(|id| self.context.team_named(id)) {
+            owner.counters.retire(&self.stats(), |rank| self.named(rank).in_team);
+        }
     }
 
     /// Gives `error` to the user's team and to all of its internal teams, of which this is one.

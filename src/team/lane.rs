@@ -11,16 +11,18 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{Either, LocalBoxFuture, select};
 
-use super::trace::Track;
-use super::{Operation, OperationKind, Regrouping, Signature, Team};
+use super::{Operation, Regrouping, Team};
 use crate::buffer::{CallerBuffers, Memory, Span};
 use crate::call::Call;
+use crate::call::OperationKind;
+use crate::call::Signature;
+use crate::coll::shm::ShmCollective;
 use crate::engine::progress_thread::WATCH;
 use crate::engine::{AnyOutput, RequestId, panic_text, until};
 use crate::error::{Error, Fallible, Fault};
+use crate::observe::Track;
 use crate::permute::Schedule;
 use crate::reduce::Reducer;
-use crate::shm::ShmCollective;
 
 /// An operation made of several collectives.
 pub(crate) type Script =
@@ -94,14 +96,15 @@ impl Team {
             && self.queue.borrow().is_empty()
             && !self.health.forbids(self.recorder.borrow().completed + 1)
             && !must_agree
-            && self.context.trace.is_none()
+            && !self.timeline.is_recorded()
             && signature.count != Some(0)
             && coll.attempt(collective, call, spins)
         {
             self.recorder.borrow_mut().begin(fingerprint, signature, caller);
             self.complete(signature.synchronises());
             self.counters.count_fast(collective);
-            self.count_call(signature.kind, call.input.whole.len.max(call.output.whole.len));
+            self.counters
+                .count_call(signature.kind, call.input.whole.len.max(call.output.whole.len));
             return true;
         }
         cold_path();
@@ -128,11 +131,15 @@ impl Team {
             self.running.set(Some(Running { request, issued_at, started_at, watched }));
             let name = job.signature.kind.name();
             let call = format_args!("{} at {}", job.signature, job.caller);
-            self.trace_start(Track::Collectives, name, call);
+            self.timeline.start(Track::Collectives, name, call);
             if let Task::Leave { confirms, has_panicked } = job.task {
                 drop(job);
                 let outcome = Box::pin(self.leave(confirms, has_panicked)).await;
-                self.trace_end(Track::Collectives, name, outcome.as_ref().err().map(Box::as_ref));
+                self.timeline.end(
+                    Track::Collectives,
+                    name,
+                    outcome.as_ref().err().map(Box::as_ref),
+                );
                 return self.executor().requests.complete(request, outcome.map(|()| None));
             }
             let outcome = match job.task {
@@ -140,7 +147,7 @@ impl Team {
                 _ => self.perform(&mut job).await,
             };
             self.running.set(None);
-            self.trace_end(Track::Collectives, name, outcome.as_ref().err().map(Box::as_ref));
+            self.timeline.end(Track::Collectives, name, outcome.as_ref().err().map(Box::as_ref));
             self.discard(job);
             self.executor().requests.complete(request, outcome);
             if !self.queue.borrow().is_empty() {

@@ -1,4 +1,4 @@
-//! A team's hosts, and their sockets, NUMA nodes and caches, as the [levels](crate::hier) see them.
+//! A team's hosts, and their sockets, NUMA nodes and caches, as the [levels](crate::coll::hier) see them.
 
 use std::cell::OnceCell;
 use std::rc::Rc;
@@ -6,15 +6,15 @@ use std::rc::Rc;
 use futures::FutureExt;
 
 use super::{Operation, Team};
-use crate::algo::{self, Level, Rails};
 use crate::bootstrap::PeerInfo;
 use crate::call::Call;
+use crate::coll::CollectiveContext;
+use crate::coll::algo::{self, Level, Rails};
+use crate::coll::hier::{Levels, Spare, Within};
+use crate::coll::shm::{ControlBlock, RankBlock, ShmCollective};
 use crate::error::{Fallible, Fault};
-use crate::hier::{Levels, Spare, Within};
 use crate::pattern::Hosts;
 use crate::reduce::Reducer;
-use crate::shm::{ControlBlock, RankBlock, ShmCollective};
-use crate::transport::CollectiveContext;
 
 /// It must fit the one round of a gatherv on a control block.
 const SLICE: usize = 256 << 10;

@@ -35,10 +35,6 @@ mod relay;
 mod remote;
 mod report;
 mod scripts;
-mod signature;
-mod stats;
-mod trace;
-mod trace_start;
 mod watch;
 
 use std::cell::{Cell, OnceCell, RefCell};
@@ -62,20 +58,17 @@ pub(crate) use peer::{Offer, Peer};
 pub(crate) use regroup::Regrouping;
 pub(crate) use relay::watched_by;
 pub(crate) use report::{Report, TeamReport};
-pub(crate) use signature::{ElementType, OperationKind, Signature};
-pub use stats::{Stats, Usage};
 
 use self::agreement::Agreement;
 use self::health::Health;
 use self::mailbox::Mailbox;
 use self::recorder::{FlightRecorder, History};
-use crate::engine::{Executor, TaskId};
-use crate::shm::{ControlBlock, RankBlock};
+use crate::coll::shm::{ControlBlock, RankBlock};
+use crate::engine::TaskId;
+use crate::group::Group;
 
 pub(crate) struct Team {
-    /// The same on all its ranks, and on no other team.
-    pub id: u64,
-    pub rank: usize,
+    pub group: Rc<Group>,
     members: Vec<Member>,
     numbering: OnceCell<std::sync::Arc<Numbering>>,
     pub context: Rc<RankContext>,
@@ -93,9 +86,6 @@ pub(crate) struct Team {
     lookout: lookout::Lookout,
     offload: offload::Offload,
     mailbox: Mailbox,
-    counters: stats::Counters,
-    /// Its place in the timeline, if there is one.
-    track: usize,
     agreement: RefCell<Agreement>,
     /// Unfinished calls of `shrink` and `grow`, which go on when the team has failed.
     regroupings: Cell<usize>,
@@ -113,28 +103,18 @@ struct Member {
     has_left: Cell<bool>,
 }
 
+impl std::ops::Deref for Team {
+    type Target = Group;
+
+    #[inline]
+    fn deref(&self) -> &Group {
+        &self.group
+    }
+}
+
 impl Team {
-    #[inline]
-    pub fn size(&self) -> usize {
-        self.members.len()
-    }
-
-    #[inline]
-    pub fn executor(&self) -> &Executor {
-        &self.context.executor
-    }
-
-    /// The member of a rank, or `None` for this one.
-    pub fn peer(&self, rank: usize) -> Option<&Rc<Peer>> {
-        self.members[rank].peer.as_ref()
-    }
-
     pub fn shares_memory(&self) -> bool {
         self.rank_block.is_some()
-    }
-
-    pub fn is_on_another_host(&self, rank: usize) -> bool {
-        self.peer(rank).is_some_and(|peer| !peer.info.shares_host_with(&self.context.info.borrow()))
     }
 
     fn is_peer(&self, rank: usize, peer: &Rc<Peer>) -> bool {

@@ -1,4 +1,4 @@
-//! Handing a collective to [UCC](crate::ucc), for the whole team or along a rail between hosts.
+//! Handing a collective to [UCC](crate::coll::ucc), for the whole team or along a rail between hosts.
 //!
 //! It stands between two barriers of the crate's own. The first bears the call's fingerprint, so
 //! UCC sees only calls that agree, and a late rank is awaited asleep. The second keeps every rank
@@ -19,14 +19,14 @@ use rustc_hash::FxHashMap;
 use tokio::sync::mpsc::unbounded_channel;
 
 use super::{Operation, Team};
-use crate::algo;
 use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
+use crate::coll::CollectiveContext;
+use crate::coll::algo;
+use crate::coll::ucc::{self, Event, Exchange, Plan, Session};
 use crate::engine::progress_thread::WATCH;
 use crate::engine::{Executor, Source, until};
 use crate::error::{Fallible, Fault};
-use crate::transport::CollectiveContext;
-use crate::ucc::{self, Event, Exchange, Plan, Session};
 
 /// How long the engine stays awake for one piece. After that a rank must be frozen or cut off, and
 /// the progress thread's looks are enough.

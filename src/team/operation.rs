@@ -10,14 +10,15 @@ use futures::future::OptionFuture;
 use smallvec::SmallVec;
 
 use super::{Peer, Team};
-use crate::algo::{self, Choice, Place};
 use crate::buffer::{Memory, Regions, Span};
 use crate::call::{Call, Collective};
+use crate::coll::algo::{self, Choice, Place};
+use crate::coll::shm::ShmCollective;
+use crate::coll::{CollectiveContext, Part};
 use crate::engine::QUANTUM;
 use crate::error::Fallible;
 use crate::reduce::Reducer;
-use crate::shm::ShmCollective;
-use crate::transport::{CollectiveContext, Part, Wire};
+use crate::transport::Wire;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Operation<'a> {

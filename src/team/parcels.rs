@@ -14,9 +14,9 @@ use futures::future::{OptionFuture, try_join3};
 use super::Operation;
 use crate::buffer::{Regions, Span};
 use crate::codec::{Corrupt, Erased, Length};
+use crate::coll::CollectiveContext;
 use crate::error::{Fallible, Fault};
 use crate::permute::{HostTiling, Parcel, Passage, Schedule, Slots};
-use crate::transport::CollectiveContext;
 
 const LENGTHS: u8 = 1;
 

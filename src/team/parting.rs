@@ -13,7 +13,7 @@ use futures::future::select;
 
 use super::{Message, Peer};
 use crate::engine::{Executor, until};
-use crate::ucx::{Endpoint, Worker};
+use crate::transport::ucx::{Endpoint, Worker};
 
 #[derive(Default)]
 pub(super) struct Parting {

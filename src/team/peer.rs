@@ -15,10 +15,10 @@ use super::{Line, Loss};
 use crate::bootstrap::PeerInfo;
 use crate::buffer::{Memory, Span};
 use crate::engine::Doorbell;
-use crate::shm::{self, Channel, Introduction, ShmPeer};
-use crate::sys::Segment;
+use crate::os::Segment;
 use crate::transport::Wire;
-use crate::ucx::Endpoint;
+use crate::transport::shm::{self, Channel, Introduction, ShmPeer};
+use crate::transport::ucx::Endpoint;
 
 /// How many lanes the algorithms use.
 const LANES: u8 = 2;

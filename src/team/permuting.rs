@@ -3,9 +3,9 @@
 use super::Operation;
 use crate::buffer::Span;
 use crate::call::{Call, Collective};
+use crate::coll::shm::ShmCollective;
 use crate::error::Fallible;
 use crate::permute::{Chore, Exchange, HostTiling, Permute, Rounds, Schedule};
-use crate::shm::ShmCollective;
 
 impl Operation<'_> {
     /// `arrays` are the input and the output, each as long as the schedule says.

@@ -19,7 +19,7 @@ use super::{Message, Peer, Team};
 use crate::buffer::Span;
 use crate::engine::Executor;
 use crate::transport::Wire;
-use crate::ucx::PROBE;
+use crate::transport::ucx::PROBE;
 
 type Transfer = <Peer as Wire>::Transfer;
 

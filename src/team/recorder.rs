@@ -5,8 +5,8 @@ use std::panic::Location;
 
 use serde::{Deserialize, Serialize};
 
-use super::Signature;
-use crate::sys::digest;
+use crate::call::Signature;
+use crate::os::digest;
 
 /// The most collectives in a row that may finish without hearing from every rank. It bounds how far
 /// a root runs ahead, and so the messages that wait unmatched and the history that a mismatch needs.
@@ -135,7 +135,7 @@ impl FlightRecorder {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::team::OperationKind;
+    use crate::call::OperationKind;
 
     /// Two recorders that begin at `start`, and differ only in their third call of sixty.
     #[test]

@@ -12,7 +12,7 @@ use super::watch::Age;
 use super::{Job, Peer, Task, Team};
 use crate::engine::AnyOutput;
 use crate::error::{Error, Result};
-use crate::sys::digest;
+use crate::os::digest;
 
 /// The work of `shrink` or `grow`.
 pub(crate) trait Regrouping:

@@ -15,8 +15,8 @@ use futures::future::Either;
 use super::{Message, Peer};
 use crate::buffer::{Memory, Span};
 use crate::engine::{Executor, until};
+use crate::transport::ucx::{self, Endpoint, Worker};
 use crate::transport::{TransferError, Wire};
-use crate::ucx::{self, Endpoint, Worker};
 
 pub(super) type Transfer = Either<ucx::Transfer, Deferred>;
 

@@ -3,8 +3,9 @@
 use bytemuck::Pod;
 use bytes::Bytes;
 
-use super::{Operation, OperationKind};
+use super::Operation;
 use crate::buffer::{Blocks, Span};
+use crate::call::OperationKind;
 use crate::call::{Call, Collective};
 use crate::error::{Error, Fallible, Result};
 
@@ -49,7 +50,7 @@ impl Operation<'_> {
         if let Err(error) = self.check_size(name, root, len) {
             return Ok(Err(error));
         }
-        self.team.count_bytes(OperationKind::Named(name), len);
+        self.team.counters.count_bytes(OperationKind::Named(name), len);
         let is_root = self.team.rank == root;
         let span =
             if is_root { self.memory.hold(bytes.clone()) } else { self.memory.adopt(len)? };
@@ -69,7 +70,7 @@ impl Operation<'_> {
         {
             return Ok(Err(error));
         }
-        self.team.count_bytes(OperationKind::Named(name), lengths.iter().sum());
+        self.team.counters.count_bytes(OperationKind::Named(name), lengths.iter().sum());
         let ranges = Blocks::packed(&lengths).collect();
         let (mine, all) = (self.memory.hold(bytes), self.memory.adopt(lengths.iter().sum())?);
         self.run(&Call::moving(

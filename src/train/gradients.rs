@@ -12,7 +12,7 @@ use super::float::accumulate;
 use super::join::Participation;
 use super::plan::{Kind, Plan};
 use super::{Finished, Float, Joined, Options, Parameter, Traffic};
-use crate::comm::Sequence;
+use crate::api::Sequence;
 use crate::{Buffer, Comm, Reduce, Result, SharedBuf};
 
 /// A model's gradients, on their way to being averaged over the ranks.

@@ -1,7 +1,7 @@
 //! The `unisono` command.
 
 mod bench;
-#[path = "../../sys/cpu.rs"]
+#[path = "../../os/cpu.rs"]
 #[expect(dead_code, reason = "only the library needs the caches")]
 mod cpu;
 mod doctor;
@@ -12,7 +12,7 @@ mod notation;
 mod run;
 mod status;
 mod topology;
-#[path = "../../team/trace_start.rs"]
+#[path = "../../observe/trace_start.rs"]
 mod trace_start;
 mod tune;
 

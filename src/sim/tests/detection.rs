@@ -7,6 +7,8 @@ use parking_lot::Mutex;
 use super::default_case;
 use crate::buffer::{Region, Span};
 use crate::call::Collective::{Allreduce, Broadcast};
+use crate::coll::SCRATCH;
+use crate::coll::{CollectiveContext, Part};
 use crate::error::Fallible;
 use crate::sim::case::Case;
 use crate::sim::fold::Fold;
@@ -14,8 +16,6 @@ use crate::sim::memory::Memory;
 use crate::sim::model::Model;
 use crate::sim::world::World;
 use crate::sim::{Failure, Simulated, simulate};
-use crate::transport::SCRATCH;
-use crate::transport::{CollectiveContext, Part};
 
 const INPUT: Span = Span { region: Region(0), offset: 0, len: 12 };
 

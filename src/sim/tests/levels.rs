@@ -2,13 +2,13 @@
 
 use strum::IntoEnumIterator;
 
-use crate::algo::{Algorithm, Method, Rails};
 use crate::call::Collective::{self, *};
+use crate::coll::SCRATCH;
+use crate::coll::algo::{Algorithm, Method, Rails};
 use crate::sim::Random;
 use crate::sim::case::{Case, HostOf};
 use crate::sim::fold::Fold;
 use crate::sim::model::Model;
-use crate::transport::SCRATCH;
 
 /// Hosts that are even, interleaved, uneven, or one crowd among loners. Then hosts with sockets, and
 /// with caches in those.

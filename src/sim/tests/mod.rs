@@ -12,8 +12,8 @@ use strum::IntoEnumIterator;
 use super::case::Case;
 use super::model::Model;
 use super::random::Random;
-use crate::algo::{ALL, Algorithm, Choice, Direction, Method, Place, Rules, agreed_bytes};
 use crate::call::Collective;
+use crate::coll::algo::{ALL, Algorithm, Choice, Direction, Method, Place, Rules, agreed_bytes};
 
 /// Every method of every collective.
 fn all_algorithms() -> impl Iterator<Item = (Collective, Method)> {

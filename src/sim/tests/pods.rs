@@ -2,8 +2,8 @@
 
 use strum::IntoEnumIterator;
 
-use crate::algo::{Algorithm, Method, Rails};
 use crate::call::Collective::{self, *};
+use crate::coll::algo::{Algorithm, Method, Rails};
 use crate::config::PodAllreduce::{self, Coalesce, Replicate, Split};
 use crate::sim::Random;
 use crate::sim::case::{Case, HostOf};

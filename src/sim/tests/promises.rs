@@ -4,9 +4,10 @@ use parking_lot::Mutex;
 use strum::IntoEnumIterator;
 
 use super::{all_algorithms, default_case, random_case};
-use crate::algo::{self, ALL, Algorithm, Method, folds};
 use crate::buffer::Blocks;
 use crate::call::Collective::{self, *};
+use crate::coll::SCRATCH;
+use crate::coll::algo::{self, ALL, Algorithm, Method, folds};
 use crate::error::Fault;
 use crate::sim::case::Case;
 use crate::sim::fold::{Fold, elements};
@@ -14,7 +15,6 @@ use crate::sim::model::Model;
 use crate::sim::random::Random;
 use crate::sim::world::World;
 use crate::sim::{Failure, Simulated};
-use crate::transport::SCRATCH;
 
 #[test]
 fn every_rank_and_every_run_gets_the_same_bits() {

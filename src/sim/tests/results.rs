@@ -1,8 +1,8 @@
 //! Every algorithm of every collective against the reference.
 
 use super::{all_algorithms, random_case};
-use crate::algo::{ALL, Method, agreed_bytes, folds};
 use crate::call::Collective::{self, *};
+use crate::coll::algo::{ALL, Method, agreed_bytes, folds};
 use crate::sim::case::Case;
 use crate::sim::fold::Fold;
 use crate::sim::random::Random;

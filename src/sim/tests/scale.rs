@@ -1,8 +1,8 @@
 //! Teams far larger than one machine can hold.
 
 use super::default_case;
-use crate::algo::{Algorithm, Method};
 use crate::call::Collective::*;
+use crate::coll::algo::{Algorithm, Method};
 use crate::sim::case::Case;
 use crate::sim::model::Model;
 

@@ -17,17 +17,19 @@ use tokio::task::AbortHandle;
 
 pub(crate) use self::calls::Reply;
 use super::control::News;
-use super::trace::Trace;
 use super::{Message, Peer, Report, Team, parting};
 use crate::bootstrap::rendezvous::Roster;
 use crate::bootstrap::{Meeting, PeerId, PeerInfo, check_devices};
 use crate::buffer::Heap;
+use crate::coll::shm::RankBlock;
 use crate::config::Config;
 use crate::engine::progress_thread::{ProgressThread, WATCH};
-use crate::engine::{Engine, Executor, State, until};
+use crate::engine::{Engine, State};
 use crate::error::{Error, Result};
-use crate::shm::{Host, Place, RankBlock};
-use crate::ucx::Worker;
+use crate::group::LocalRank;
+use crate::observe::Trace;
+use crate::transport::shm::{Host, Place};
+use crate::transport::ucx::Worker;
 
 /// How long a rank's last act waits for peers to take in what it sent them through UCX.
 const FAREWELL: Duration = Duration::from_secs(5);
@@ -36,8 +38,7 @@ const FAREWELL: Duration = Duration::from_secs(5);
 type Early = (Rc<Peer>, u64, usize, News);
 
 pub(crate) struct RankContext {
-    pub config: Config,
-    pub info: RefCell<PeerInfo>,
+    pub local: Rc<LocalRank>,
     /// Where newcomers call. `None` for ranks that met by their own means, on one machine.
     pub meeting: RefCell<Option<Meeting>>,
     /// Where the first team's roster arrives.
@@ -46,12 +47,9 @@ pub(crate) struct RankContext {
     pub linking: watch::Sender<Result<()>>,
     /// Whether a running team has taken this rank in.
     pub is_welcome: watch::Sender<bool>,
-    pub executor: Rc<Executor>,
     pub engine: Weak<Engine<RankContext>>,
     pub progress_thread: Weak<ProgressThread>,
     runtime: Handle,
-    pub heap: Arc<Heap>,
-    pub(super) trace: Option<Trace>,
     host: RefCell<Option<Rc<Host>>>,
     ucx: RefCell<Option<Rc<Worker>>>,
     peers: RefCell<FxHashMap<PeerId, Rc<Peer>>>,
@@ -70,12 +68,19 @@ pub(crate) struct RankContext {
     /// While teams are forming, news of unknown ones is kept: a peer may be quicker.
     forming: Cell<usize>,
     early: RefCell<Vec<Early>>,
-    /// How long the progress thread has watched unfinished work, in all.
-    clock: Cell<Duration>,
     /// When, by that clock, UCX was last seen to move anything, and a user's code to be running.
     network_moved_at: Cell<Duration>,
     callback_ran_at: Cell<Duration>,
     tasks: RefCell<Option<Vec<AbortHandle>>>,
+}
+
+impl std::ops::Deref for RankContext {
+    type Target = LocalRank;
+
+    #[inline]
+    fn deref(&self) -> &LocalRank {
+        &self.local
+    }
 }
 
 impl RankContext {
@@ -94,18 +99,21 @@ impl RankContext {
         });
         let trace = trace.transpose()?;
         let engine = Engine::new(progress_thread, |engine, executor| RankContext {
-            config,
-            info: info.into(),
+            local: Rc::new(LocalRank {
+                config,
+                info: info.into(),
+                executor: executor.clone(),
+                heap,
+                trace: trace.map(Rc::new),
+                clock: Cell::default(),
+            }),
             meeting: RefCell::default(),
             roster: watch::Sender::new(None),
             linking: watch::Sender::new(Ok(())),
             is_welcome: watch::Sender::new(false),
-            executor: executor.clone(),
             engine: engine.clone(),
             progress_thread: Arc::downgrade(progress_thread),
             runtime: progress_thread.runtime.clone(),
-            heap,
-            trace,
             host: RefCell::default(),
             ucx: RefCell::default(),
             peers: RefCell::default(),
@@ -119,7 +127,6 @@ impl RankContext {
             // The first team.
             forming: Cell::new(1),
             early: RefCell::default(),
-            clock: Cell::default(),
             network_moved_at: Cell::default(),
             callback_ran_at: Cell::default(),
             tasks: RefCell::new(Some(Vec::new())),
@@ -140,11 +147,6 @@ impl RankContext {
         }
     }
 
-    #[inline]
-    pub fn now(&self) -> Duration {
-        self.clock.get()
-    }
-
     pub(super) fn network_idle_for(&self) -> Duration {
         self.now() - self.network_moved_at.get()
     }
@@ -152,12 +154,6 @@ impl RankContext {
     /// How long no operation has had to wait for a user's operator or codec.
     pub(super) fn free_of_callbacks_for(&self) -> Duration {
         self.now() - self.callback_ran_at.get()
-    }
-
-    /// Waits for at least `delay`, by the clock that runs only while something is unfinished.
-    pub fn after(&self, delay: Duration) -> impl Future<Output = ()> + Unpin {
-        let end = self.now().saturating_add(delay).saturating_add(WATCH);
-        until(move || self.now() >= end)
     }
 
     fn system_error(&self, action: &str, cause: std::io::Error) -> Error {

@@ -6,11 +6,11 @@ use super::RankContext;
 use crate::bootstrap::{PeerId, PeerInfo};
 use crate::engine::Pace;
 use crate::error::{Error, Result};
-use crate::shm::{Channel, ShmPeer};
 use crate::team::control::News;
 use crate::team::peer::Route;
 use crate::team::{Line, Loss, Message, Offer, Peer};
-use crate::ucx::Endpoint;
+use crate::transport::shm::{Channel, ShmPeer};
+use crate::transport::ucx::Endpoint;
 
 impl RankContext {
     /// What the shared-memory peer with `info` needs to pass data to this rank.

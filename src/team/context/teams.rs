@@ -6,13 +6,13 @@ use std::rc::Rc;
 use super::RankContext;
 use crate::bootstrap::PeerInfo;
 use crate::bootstrap::rendezvous::Roster;
+use crate::coll::shm::RankBlock;
 use crate::error::{Error, Result};
-use crate::shm::RankBlock;
+use crate::group::Group;
 use crate::team::agreement::Agreement;
 use crate::team::control::News;
 use crate::team::health::Health;
 use crate::team::recorder::FlightRecorder;
-use crate::team::stats::Counters;
 use crate::team::{Family, Member, Peer, Team};
 
 /// Held from when peers may know of a new team until this rank has formed it.
@@ -99,12 +99,9 @@ impl RankContext {
         };
         let rank = members.iter().position(Option::is_none).expect("a rank is in its own team");
         let team = Rc::new(Team {
-            id,
-            rank,
+            group: Group::new(id, self.local.clone(), members.clone(), family.users_ranks()).into(),
             agreement: Agreement::new(rank, members.len()).into(),
             regroupings: Cell::new(0),
-            counters: Counters::new(members.len()),
-            track: self.trace.as_ref().map_or(0, |trace| trace.add_team(rank, members.len())),
             members: members.into_iter().map(member).collect(),
             context: self.clone(),
             family,

@@ -22,9 +22,9 @@ use super::issuer::{Issuer, Pace, Station, attribute};
 use super::layout::Path;
 use super::wire::add_pinned;
 use super::{Team, Work};
-use crate::cuda::{Block, BlockPool, Counter, Side, is_per_thread};
 use crate::engine::{progress_thread, until};
 use crate::error::Fallible;
+use crate::gpu::cuda::{Block, BlockPool, Counter, Side, is_per_thread};
 use crate::team::Operation;
 
 /// What a team has launched ahead. Launches run one after another, whatever their streams.
@@ -146,7 +146,7 @@ impl Launcher {
     /// Adds `work` to the graph that its stream is being captured into.
     ///
     /// # Safety
-    /// Its buffers are [raw](crate::cuda::RawSlice), and all on that stream.
+    /// Its buffers are [raw](crate::gpu::cuda::RawSlice), and all on that stream.
     pub unsafe fn capture(&self, work: &Work) -> Fallible {
         // SAFETY: whoever made the buffers has vouched for the graph.
         unsafe { self.station.device()?.run(&work.claims[0].stream, work, &work.plan()) }

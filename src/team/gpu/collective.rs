@@ -20,7 +20,7 @@ use crate::call::{Call, Collective};
 use crate::config::GpuChoice;
 use crate::engine::{Executor, until};
 use crate::error::{Fallible, Fault};
-use crate::nccl::Plan;
+use crate::gpu::nccl::Plan;
 use crate::reduce::Reducer;
 use crate::team::{Operation, Task, Team};
 

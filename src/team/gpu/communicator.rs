@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::issuer::closed;
 use crate::error::Fallible;
-use crate::nccl::{Communicator, Refusal};
+use crate::gpu::nccl::{Communicator, Refusal};
 
 /// Of the team, or of this rank's pod. A call that holds it ends when the team stops.
 pub(super) struct TeamCommunicator(Mutex<Held>);

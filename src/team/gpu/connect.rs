@@ -10,11 +10,11 @@ use super::device::Device;
 use super::issuer::Issuer;
 use super::layout::Layout;
 use crate::config::{GpuChoice, PodSize};
-use crate::cuda::failure;
 use crate::error::{Error, Fallible};
-use crate::nccl::{self, Communicator, UniqueId};
+use crate::gpu::cuda::failure;
+use crate::gpu::nccl::{self, Communicator, UniqueId};
+use crate::os::digest;
 use crate::pattern::Hosts;
-use crate::sys::digest;
 use crate::team::Operation;
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -19,14 +19,14 @@ use super::issuer::Station;
 use super::permuting::Workshop;
 use crate::buffer::{Claim, Span};
 use crate::config::Config;
-use crate::cuda::{
+use crate::error::{Error, Fallible, Fault, Result};
+use crate::gpu::cuda::{
     Block, BlockPool, Fold, FoldKernel, Location, Permuter, Reached, Sharing, Side, SideStream,
     failure, is_idle,
 };
-use crate::error::{Error, Fallible, Fault, Result};
-use crate::nccl::{Communicator, Plan, SCRATCH, SCRATCH_LEN, Step};
-use crate::sys::nvidia::enter;
-use crate::ucx::DeviceWorker;
+use crate::gpu::nccl::{Communicator, Plan, SCRATCH, SCRATCH_LEN, Step};
+use crate::os::nvidia::enter;
+use crate::transport::ucx::DeviceWorker;
 
 /// The address and length of each of a call's buffers. Scratch takes the regions after them.
 #[derive(Clone, Copy)]

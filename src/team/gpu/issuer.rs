@@ -15,9 +15,9 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use super::communicator::TeamCommunicator;
 use super::device::Device;
 use super::lineage::Bequest;
-use crate::cuda::OffProgressThread;
 use crate::engine::{Doorbell, Source};
 use crate::error::{Error, Fallible, Fault, Result};
+use crate::gpu::cuda::OffProgressThread;
 use crate::team::Team;
 
 /// For how long after an eager order the thread stays awake. Waking it takes some 100 µs.

@@ -3,8 +3,8 @@
 use std::sync::LazyLock;
 
 use super::Work;
-use crate::algo::{self, Algorithm, Choice, Place, Rails, Rules};
 use crate::call::Call;
+use crate::coll::algo::{self, Algorithm, Choice, Place, Rails, Rules};
 use crate::config::GpuChoice;
 use crate::pattern::Hosts;
 use crate::team::Team;

@@ -13,8 +13,8 @@ use super::Risk;
 use super::device::{Device, failed};
 use super::issuer::{Issuer, Pace, spawn};
 use crate::error::Fallible;
-use crate::nccl::Communicator;
-use crate::sys::nvidia::enter;
+use crate::gpu::nccl::Communicator;
+use crate::os::nvidia::enter;
 use crate::team::{Operation, Team};
 
 /// A communicator on its way from one team's thread to another's. Aborting one blocks, so a

@@ -19,15 +19,15 @@ use super::Work;
 use super::copies::copy;
 use super::issuer::Issuer;
 use super::wire::{Passage, Standing};
-use crate::algo::{self, Algorithm, Choice};
 use crate::buffer::{Region, Span};
 use crate::call::Call;
+use crate::coll::algo::{self, Algorithm, Choice};
+use crate::coll::{CollectiveContext, Part};
 use crate::engine::until;
 use crate::error::Fallible;
-use crate::nccl::SCRATCH;
-use crate::sys::digest;
+use crate::gpu::nccl::SCRATCH;
+use crate::os::digest;
 use crate::team::Operation;
-use crate::transport::{CollectiveContext, Part};
 
 impl<'a> Operation<'a> {
     pub(super) async fn run_natively(

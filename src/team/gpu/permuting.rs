@@ -15,15 +15,16 @@ use super::Work;
 use super::device::{Device, failed};
 use super::issuer::Issuer;
 use crate::buffer::{Blocks, Region, Span};
+use crate::call::Signature;
 use crate::call::{Call, Collective};
 use crate::codec::FixedRate;
-use crate::cuda::{Block, Coding, Launch, Location, Permuter, Side, SideStream};
+use crate::coll::CollectiveContext;
 use crate::element::Kind;
 use crate::error::Fallible;
-use crate::nccl::Traffic;
+use crate::gpu::cuda::{Block, Coding, Launch, Location, Permuter, Side, SideStream};
+use crate::gpu::nccl::Traffic;
 use crate::permute::{Area, Chore, Exchange, Permute, Round, Rounds, Schedule};
-use crate::team::{Operation, Signature};
-use crate::transport::CollectiveContext;
+use crate::team::Operation;
 
 /// The addresses of the input, the output and the scratch.
 type Bases = [CUdeviceptr; 3];

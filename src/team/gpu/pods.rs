@@ -6,13 +6,13 @@ use super::Work;
 use super::device::failed;
 use super::issuer::{Issuer, Pace};
 use super::layout::{FEW_STEPS, Layout, with_few_steps};
-use crate::algo;
 use crate::call::Call;
-use crate::cuda::is_idle;
+use crate::coll::CollectiveContext;
+use crate::coll::algo;
+use crate::coll::hier::{Group, Levels, Spare, Within};
 use crate::error::Fallible;
-use crate::hier::{Group, Levels, Spare, Within};
+use crate::gpu::cuda::is_idle;
 use crate::team::Operation;
-use crate::transport::CollectiveContext;
 
 /// The most that a rank carries between pods at a time.
 const CHUNK: usize = 8 << 20;

@@ -7,8 +7,8 @@ use bytemuck::{Pod, Zeroable};
 use strum::FromRepr;
 
 use super::wire::{Part, Passage};
-use crate::cuda::Location;
 use crate::error::{Fallible, Fault};
+use crate::gpu::cuda::Location;
 
 /// Up to this length pinned memory is quicker between processes.
 const SHORT: usize = 64 << 10;

@@ -9,8 +9,8 @@ use super::issuer::{Pace, Station};
 use super::wire::{Part, Passage};
 use crate::buffer::Span;
 use crate::error::Fallible;
-use crate::sys::digest;
-use crate::ucx::DeviceWorker;
+use crate::os::digest;
+use crate::transport::ucx::DeviceWorker;
 
 impl Device {
     fn ucx(&mut self) -> Fallible<&mut DeviceWorker> {

@@ -10,15 +10,16 @@ use parking_lot::Mutex;
 use super::ahead::Launch;
 use super::device::Extents;
 use super::{Claims, Permuting};
-use crate::algo::folds;
+use crate::call::Signature;
 use crate::call::{Call, Collective};
-use crate::cuda::Fold;
+use crate::coll::algo::folds;
 use crate::element::Kind;
 use crate::engine::{RequestId, until};
 use crate::error::Fallible;
-use crate::nccl::Plan;
+use crate::gpu::cuda::Fold;
+use crate::gpu::nccl::Plan;
 use crate::reduce::{OperatorName, Reduce};
-use crate::team::{Signature, Team};
+use crate::team::Team;
 
 pub(crate) struct Work {
     pub request: RequestId,

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{P2pCall, Transfer};
 use crate::buffer::{Memory, Span};
-use crate::shm::Channel;
-use crate::sys::Queues;
+use crate::os::Queues;
+use crate::transport::shm::Channel;
 
 /// The longest data that travels with its envelope. Copying that much costs less than a second message.
 const ENCLOSED: usize = 16 << 10;

@@ -6,8 +6,9 @@ use super::account::Envelope;
 use super::exchange::ENVELOPES;
 use super::{P2pCall, RecvTarget};
 use crate::buffer::{CallerBuffers, Regions, Span};
-use crate::shm::Channel;
-use crate::team::{OperationKind, Team};
+use crate::call::OperationKind;
+use crate::team::Team;
+use crate::transport::shm::Channel;
 
 impl Team {
     /// Returns whether the point-to-point call is done, looking for its message `spins` times. If not, it must be
@@ -20,7 +21,7 @@ impl Team {
         spins: u32,
     ) -> bool {
         if self.health.has_fault()
-            || self.context.trace.is_some()
+            || self.timeline.is_recorded()
             || p2p_call.peers().any(|rank| rank >= self.size())
         {
             return false;
@@ -40,7 +41,7 @@ impl Team {
             }
             bytes = bytes.max(into.len);
         }
-        self.count_call(OperationKind::Named(p2p_call.name()), bytes);
+        self.counters.count_call(OperationKind::Named(p2p_call.name()), bytes);
         true
     }
 

@@ -12,9 +12,10 @@ use futures::{FutureExt, TryFutureExt};
 use super::account::{Envelope, LONGEST_LETTER, Listener, ON_DEVICE};
 use super::{P2pCall, Part, RecvTarget};
 use crate::buffer::{Memory, Regions, Span};
+use crate::call::ElementType;
 use crate::error::{Error, Fallible, Fault};
-use crate::sys::digest;
-use crate::team::{ElementType, Team};
+use crate::os::digest;
+use crate::team::Team;
 use crate::transport::{TransferError, Wire};
 
 /// Envelopes go under this serial number, which no message has.

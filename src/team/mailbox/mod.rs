@@ -28,12 +28,13 @@ pub(crate) use self::account::Tally;
 use self::account::{Account, Listener};
 pub(crate) use self::p2p_call::{DeviceTransfer, P2pCall, RecvTarget};
 use super::health::Cause;
-use super::trace::Track;
 use super::watch::Age;
-use super::{OperationKind, Peer, Team};
+use super::{Peer, Team};
 use crate::buffer::Span;
+use crate::call::OperationKind;
 use crate::engine::{RequestId, TaskId};
 use crate::error::{Error, Fallible, Fault};
+use crate::observe::Track;
 use crate::transport::{TransferError, Wire};
 
 type Transfer = <Peer as Wire>::Transfer;
@@ -110,7 +111,7 @@ impl Team {
             received: Span::EMPTY,
             refusal: None,
         });
-        self.trace_start(Track::Message(key), p2p_call.name(), p2p_call);
+        self.timeline.start(Track::Message(key), p2p_call.name(), p2p_call);
         if !self.health.has_fault() {
             let start = || {
                 let memory = self.executor().requests.memory(request);
@@ -180,9 +181,9 @@ impl Team {
         pending[key].unfinished_parts -= 1;
         if pending[key].unfinished_parts == 0 {
             let Pending { p2p_call, request, received, refusal, .. } = pending.remove(key);
-            self.trace_end(Track::Message(key), p2p_call.name(), refusal.as_deref());
+            self.timeline.end(Track::Message(key), p2p_call.name(), refusal.as_deref());
             let made = (p2p_call.is_unsized && refusal.is_none()).then(|| {
-                self.count_bytes(OperationKind::Named(p2p_call.name()), received.len);
+                self.counters.count_bytes(OperationKind::Named(p2p_call.name()), received.len);
                 let bytes = p2p_call.recv.map(|_| requests.memory(request).disown(received));
                 Box::new(Ok::<_, Error>(Bytes::from(bytes.unwrap_or_default()))) as _
             });
@@ -237,7 +238,7 @@ impl Team {
         for (key, Pending { p2p_call, request, .. }) in self.mailbox.pending.take() {
             // A healthy team closes only on receives whose `Op` is gone.
             let error = self.health.has_fault().then(|| self.abort_locally(p2p_call));
-            self.trace_end(Track::Message(key), p2p_call.name(), error.as_ref());
+            self.timeline.end(Track::Message(key), p2p_call.name(), error.as_ref());
             self.executor().requests.complete(request, error.map_or(Ok(None), |it| Err(it.into())));
         }
     }

@@ -7,8 +7,8 @@ use std::rc::Rc;
 use futures::future::LocalBoxFuture;
 
 use crate::buffer::Span;
+use crate::call::ElementType;
 use crate::error::Fallible;
-use crate::team::ElementType;
 
 /// A call that sends, receives, or does both.
 #[derive(Clone, Copy)]

@@ -11,7 +11,7 @@ use futures::FutureExt;
 use super::storage::{Call, Patience, Pending, start};
 use super::threads::in_order;
 use crate::error::Rank;
-use crate::sys::digest;
+use crate::os::digest;
 use crate::train::checks::{invalid, withdraw};
 use crate::{Comm, Error, Reduce};
 

@@ -15,7 +15,7 @@ use futures::{Stream, StreamExt, TryStreamExt, stream};
 use super::storage::{Call, Patience, Pending, start, start_compressed};
 use super::threads::in_order;
 use super::widening::{scaled, widened};
-use crate::comm::Sequence;
+use crate::api::Sequence;
 use crate::train::checks::{invalid, refuse};
 use crate::train::clipping::{check_limit, clipping};
 use crate::train::compression::Compressor;

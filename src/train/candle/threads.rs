@@ -15,7 +15,7 @@ pub fn in_order<T, F: Future<Output = Result<T>>>(
 
     let stream = if let Device::Cuda(device) = device { Some(device.cuda_stream()) } else { None };
     async move {
-        let Some(stream) = stream.filter(|it| crate::cuda::is_per_thread(it)) else {
+        let Some(stream) = stream.filter(|it| crate::gpu::cuda::is_per_thread(it)) else {
             return future.await;
         };
         let (mut future, mut earlier) = (std::pin::pin!(future), None);

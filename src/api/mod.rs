@@ -1,0 +1,229 @@
+//! The public face: [`Comm`], its calls, and the [`Op`]s that they return.
+
+mod arguments;
+mod calling;
+mod connect;
+mod counts;
+#[cfg(feature = "cuda")]
+mod device;
+mod doors;
+mod issue;
+mod linking;
+mod messages;
+mod movements;
+mod op;
+mod permuting;
+mod recovery;
+mod reductions;
+mod sequence;
+mod signals;
+mod status;
+mod teams;
+mod values;
+mod window;
+
+use std::fmt::{self, Display};
+use std::panic::Location;
+use std::sync::{Arc, Weak};
+
+pub(crate) use connect::load_ucc;
+pub use counts::Counts;
+pub use op::{Failure, Op, Outcome};
+pub use recovery::Succession;
+pub(crate) use sequence::Sequence;
+pub use status::{JobStatus, status};
+pub use window::Window;
+
+use crate::buffer::{Heap, SharedBuf};
+use crate::element::Element;
+use crate::engine::Engine;
+use crate::engine::progress_thread::{self, ProgressThread};
+use crate::error::{Error, Rank, Result};
+use crate::observe::Stats;
+use crate::team::RankContext;
+
+/// One rank's handle on a team.
+///
+/// Every call starts its operation at once and returns an [`Op`] that does not borrow the `Comm`.
+/// All ranks must make the same collective calls in the same order, and may await them in any.
+///
+/// # Errors
+/// A call whose arguments do not fit gives [`Error::InvalidArgument`] and changes nothing. Any call
+/// can give [`Error::PeerLost`], [`Error::Mismatch`], [`Error::Timeout`] or [`Error::Aborted`].
+/// Those end the team on every rank, and leave unspecified values in the buffers being written.
+/// [`shrink`](Comm::shrink) goes on from there. In a child forked without `exec` every call fails.
+///
+/// # Dropping
+/// Dropping a `Comm` leaves the team, which fails nobody who does not call on it again. Unfinished
+/// operations go on for as long as the process does. [`close`](Comm::close) waits for them.
+pub struct Comm {
+    engine: Arc<Engine<RankContext>>,
+    /// Taken when the rank leaves.
+    progress_thread: Option<Arc<ProgressThread>>,
+    heap: Arc<Heap>,
+    /// The team's key in the rank context.
+    team: usize,
+    /// Its name among all ranks.
+    id: u64,
+    rank: usize,
+    size: usize,
+    members: Arc<[Rank]>,
+    /// The user's line, while the library makes calls on this team for one of the user's.
+    caller: Option<&'static Location<'static>>,
+    succession: Option<Box<Succession>>,
+}
+
+impl Comm {
+    /// The one handle on a team that `context` has just formed.
+    fn of(context: &RankContext, team: usize) -> Comm {
+        let (id, rank, size) =
+            (context.team(team).id, context.team(team).rank, context.team(team).size());
+        let engine = context.engine.upgrade().expect("the context is reached through its engine");
+        let progress_thread = context
+            .progress_thread
+            .upgrade()
+            .expect("whoever forms a team holds the progress thread");
+        Comm {
+            engine,
+            progress_thread: Some(progress_thread),
+            heap: context.heap.clone(),
+            team,
+            id,
+            rank,
+            size,
+            members: (0..size).map(|rank| context.team(team).named(rank)).collect(),
+            caller: None,
+            succession: None,
+        }
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks in the team.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// A zeroed buffer that ranks on this host read with no copy. Not collective.
+    ///
+    /// It takes whole pages and a few system calls, so keep it and use it again.
+    ///
+    /// # Errors
+    /// [`Error::System`] if there is not that much memory.
+    pub fn alloc<T: Element>(&self, len: usize) -> Result<SharedBuf<T>> {
+        SharedBuf::zeroed(&self.heap, len).map_err(|error| {
+            let element = std::any::type_name::<T>();
+            Error::system(format_args!("allocating {len} × {element} on rank {}", self.rank), error)
+        })
+    }
+
+    /// This rank's counts of calls and bytes in this team, and how long it has waited for each
+    /// other rank. Not collective. It includes what the types in [`train`](crate::train) do for the team.
+    ///
+    /// ```
+    /// # let mut comm = unisono::Comm::local(1)?.remove(0);
+    /// comm.allreduce(vec![0f32; 100], unisono::Reduce::Sum).wait()?;
+    /// let stats = comm.stats();
+    /// assert_eq!(stats.calls["allreduce"].bytes, 400);
+    /// if let Some(rank) = stats.straggler() {
+    ///     println!("waited {:?} for rank {rank}", stats.waited[rank]);
+    /// }
+    /// # unisono::Result::<()>::Ok(())
+    /// ```
+    pub fn stats(&self) -> Stats {
+        match self.engine.generation.is_inherited() {
+            true => Stats::default(),
+            false => self.engine.lock().state.team(self.team).stats(),
+        }
+    }
+
+    /// The error for two ranks that have found their `calls` to differ.
+    pub(crate) fn mismatch(&self, ranks: [usize; 2], calls: [String; 2]) -> Error {
+        Error::mismatch(ranks.map(|rank| self.members()[rank]), calls)
+    }
+
+    /// Each rank as errors name it.
+    pub(crate) fn members(&self) -> &Arc<[Rank]> {
+        &self.members
+    }
+
+    /// Has errors and reports attribute the next calls to the line that the user called from.
+    #[track_caller]
+    pub(crate) fn attribute_to_caller(&mut self) {
+        self.caller = Some(Location::caller());
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn caller(&self) -> &'static Location<'static> {
+        self.caller.unwrap_or(Location::caller())
+    }
+
+    /// A handle by which any thread can end the team.
+    pub fn abort_handle(&self) -> AbortHandle {
+        AbortHandle { engine: Arc::downgrade(&self.engine), team: self.id }
+    }
+
+    /// Finishes this rank's operations and leaves the team.
+    ///
+    /// If the last collectives were ones in which this rank only sent, it also waits until the
+    /// other ranks have begun them: in a large team on several hosts, those near it. It does not wait
+    /// for the others to close.
+    ///
+    /// A receive whose `Op` still exists is waited for as long as its sender might send. Once that
+    /// rank is closing too, the receive fails with [`Error::PeerLost`], and the team does not.
+    ///
+    /// # Errors
+    /// The team's failure, if one of this rank's operations had it, awaited or not.
+    ///
+    /// # Dropping
+    /// Dropping the [`Op`] detaches it: the rank leaves once its operations have ended.
+    #[track_caller]
+    pub fn close(mut self) -> Op<()> {
+        self.leave(true).0
+    }
+}
+
+impl Drop for Comm {
+    fn drop(&mut self) {
+        if self.progress_thread.is_some() && !self.engine.generation.is_inherited() {
+            let (leaving, is_settled) = self.leave(false);
+            // The process may be about to exit, and UCX may still hold data for the peers.
+            if is_settled && !progress_thread::is_current() {
+                let _ = leaving.wait();
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Comm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Comm").field("rank", &self.rank).field("size", &self.size).finish()
+    }
+}
+
+/// Ends a team from any thread. See [`Comm::abort_handle`].
+#[derive(Clone, Debug)]
+pub struct AbortHandle {
+    engine: Weak<Engine<RankContext>>,
+    team: u64,
+}
+
+impl AbortHandle {
+    /// Fails the team's pending and later operations, on every rank, with [`Error::Aborted`].
+    /// That includes the work of what [`train`](crate::train) has made from it. It does nothing to a
+    /// team that has already ended.
+    pub fn abort(&self, reason: impl Display) {
+        let reason = reason.to_string();
+        if let Some(engine) = self.engine.upgrade().filter(|it| !it.generation.is_inherited()) {
+            engine.update(|context| {
+                if let Some(team) = context.team_named(self.team).filter(|team| !team.has_left()) {
+                    team.fail(team.aborted(reason));
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! Going on with fewer ranks, and taking new ones in.
+
+use std::any::Any;
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::issue::as_made;
+use super::linking::{link_up, on_progress_thread};
+use super::{Comm, Op};
+use crate::bootstrap::rendezvous::{self, Roster};
+use crate::bootstrap::{Meeting, PeerInfo};
+use crate::call::OperationKind;
+use crate::call::Signature;
+use crate::error::{Error, Fallible, Result};
+use crate::team::{Job, Message, Operation, Peer, RankContext, Regrouping, Task, Team, Verdict};
+
+/// How a team follows from the one that it replaced. All of its old ranks have the same.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Succession {
+    /// The number that each rank had in the old team. Newcomers follow these ranks.
+    pub old_ranks: Vec<usize>,
+    /// How many collectives every one of these ranks finished in the old team. Some may have
+    /// finished more. [`Comm::collectives`] counts in the same way.
+    pub completed: u64,
+}
+
+/// # Recovery
+///
+/// ```
+/// # use unisono::{Comm, Reduce};
+/// # futures::executor::block_on(async {
+/// let mut comms = Comm::local(3)?;
+/// drop(comms.remove(0));
+/// let survivors = comms.into_iter().map(async |mut comm| {
+///     assert!(comm.barrier().await.is_err());
+///     comm = comm.shrink().await?;
+///     assert_eq!(comm.succession().unwrap().old_ranks, [1, 2]);
+///     comm.allreduce(vec![1], Reduce::Sum).await
+/// });
+/// assert_eq!(futures::future::try_join_all(survivors).await?, [[2], [2]]);
+/// # unisono::Result::<()>::Ok(()) }).unwrap();
+/// ```
+impl Comm {
+    /// Ends this team, whether or not it has failed, and returns a new one of the ranks that call
+    /// this too, in their old order. [`succession`](Self::succession) tells who they are.
+    ///
+    /// All teams that derive from this one fail too, on every rank, so that no rank goes on waiting
+    /// in one of those. Derive new ones from the team that this returns.
+    ///
+    /// It waits for ranks that are alive but late until the [deadline](Op::deadline). Leaving out a
+    /// rank that may still be running takes a majority. A rank that dies meanwhile may be in the new
+    /// team, which then fails in turn and can be shrunk again.
+    ///
+    /// # Errors
+    /// [`Error::Expelled`] if the others have gone on without this rank, or may have.
+    ///
+    /// # Dropping
+    /// Dropping the [`Op`] detaches it, and this rank then leaves the new team at once.
+    #[track_caller]
+    pub fn shrink(&mut self) -> Op<Comm> {
+        self.regroup("shrink", |team, job| {
+            Box::pin(async { Ok(made(shrunk(team, team.agree_on_survivors(job, true).await?)?)) })
+        })
+    }
+
+    /// Admits processes that connect with [`Config::join`](crate::Config::join) set, until the team
+    /// has `size` ranks or `patience` has run out. Collective.
+    ///
+    /// If none came, it gives `None` and this team goes on. Otherwise it ends this team and returns
+    /// the new one, in which the newcomers have the highest ranks. They call every 10 ms, so allow
+    /// a few times that. If a rank is lost meanwhile, it may return what `shrink` would.
+    ///
+    /// # Errors
+    /// [`Error::Unavailable`], which leaves the team usable, if no rank can hold the rendezvous.
+    /// Otherwise as any collective, and as [`shrink`](Self::shrink).
+    ///
+    /// # Dropping
+    /// As for [`shrink`](Self::shrink).
+    #[track_caller]
+    pub fn grow(&mut self, size: usize, patience: Duration) -> Op<Option<Comm>> {
+        let room = size.saturating_sub(self.size);
+        self.regroup("grow", move |team, job| {
+            Box::pin(async move { Ok(made(grow(team, job, room, patience).await?)) })
+        })
+    }
+
+    /// How this team came from an earlier one, if [`shrink`](Self::shrink) or [`grow`](Self::grow)
+    /// returned it.
+    pub fn succession(&self) -> Option<&Succession> {
+        self.succession.as_deref()
+    }
+
+    /// How many collectives this rank has finished in this team, refused ones included.
+    pub fn collectives(&self) -> u64 {
+        match self.engine.generation.is_inherited() {
+            true => 0,
+            false => self.engine.lock().state.team(self.team).completed(),
+        }
+    }
+
+    #[track_caller]
+    fn regroup<T: 'static>(&mut self, name: &'static str, work: impl Regrouping) -> Op<T> {
+        self.issue_making(as_made, |call| {
+            let task = call.team.regrouping(work);
+            call.enqueue(Signature::new(OperationKind::Named(name)), task)
+        })
+    }
+}
+
+fn made<T: Send + 'static>(value: T) -> Option<Box<dyn Any + Send>> {
+    Some(Box::new(Ok::<T, Error>(value)))
+}
+
+fn shrunk(team: &Team, Verdict { survivors, completed, .. }: Verdict) -> Result<Comm> {
+    let members = team.peers_of(survivors.iter().copied());
+    #[cfg(feature = "cuda")]
+    let heirloom = team.bequeath(&survivors);
+    let comm = succeed(team, members, Succession { old_ranks: survivors, completed })?;
+    #[cfg(feature = "cuda")]
+    team.context.team(comm.team).inherit(heirloom);
+    Ok(comm)
+}
+
+fn succeed(old: &Team, members: Vec<Option<Rc<Peer>>>, succession: Succession) -> Result<Comm> {
+    let team = old.context.form_announced(old.successor(), members, old.family_of_successor())?;
+    let mut comm = Comm::of(&old.context, team);
+    old.context.team(comm.team).inherit_numbering(old);
+    comm.succession = Some(succession.into());
+    Ok(comm)
+}
+
+/// A collective can succeed on one rank and fail on another, which would leave two teams. So
+/// whether the newcomers are in is settled by the agreement that `shrink` takes part in too.
+async fn grow(team: &Team, job: &mut Job, room: usize, patience: Duration) -> Result<Option<Comm>> {
+    job.task = Task::Script(Some(Box::new(move |operation| {
+        Box::pin(async move { Ok(Some(Box::new(recruit(operation, room, patience).await?) as _)) })
+    })));
+    let recruited = team.perform(job).await.map_err(|error| *error)?;
+    let newcomers: Vec<PeerInfo> = as_made(recruited.expect("the script makes a list"))?;
+    if newcomers.is_empty() {
+        return Ok(None);
+    }
+    let verdict = team.agree_on_survivors(job, false).await?;
+    if verdict.completed < team.completed() {
+        return shrunk(team, verdict).map(Some);
+    }
+    // The newcomers have the whole roster, so even ranks that were lost just now stay on it.
+    let succession =
+        Succession { old_ranks: (0..team.size()).collect(), completed: verdict.completed };
+    let newcomers = team.context.members_of(&newcomers)?;
+    newcomers.iter().flatten().for_each(|peer| peer.tell(Message::Welcome));
+    succeed(team, [team.peers_of(0..team.size()), newcomers].concat(), succession).map(Some)
+}
+
+/// Returns the newcomers, with whom every rank has then linked up. The inner error is the same on all.
+async fn recruit(
+    operation: Operation<'_>,
+    room: usize,
+    patience: Duration,
+) -> Fallible<Result<Vec<PeerInfo>>> {
+    let (team, context) = (operation.team, &operation.team.context);
+    let (own, meeting) = (context.info.borrow().clone(), context.meeting.borrow().clone());
+    let can_hold = meeting.as_ref().is_some_and(|meeting| meeting.can_be_held_by(&own));
+    let holders = operation.allgather(u8::from(can_hold)).await?;
+    let (Some(holder), Some(meeting)) = (holders.iter().position(|&can| can == 1), meeting) else {
+        return Ok(Err(no_rendezvous("it has none, or no rank is left on its machine")));
+    };
+    let info = |rank| team.peer(rank).map_or(&own, |peer| &peer.info).clone();
+    let roster = Roster { team: team.successor(), infos: (0..team.size()).map(info).collect() };
+
+    let mut admitted = Ok(Vec::new());
+    if team.rank == holder && room > 0 {
+        admitted = admit(context, &meeting, roster.clone(), room, patience).await;
+    }
+    let admitted = postcard::to_stdvec(&admitted).expect("peer infos can be encoded");
+    let admitted = operation.broadcast_bytes("grow", admitted.into(), holder).await?;
+    let decode = |bytes: bytes::Bytes| {
+        postcard::from_bytes::<Result<Vec<PeerInfo>>>(&bytes).map_err(no_rendezvous)?
+    };
+    let newcomers = match admitted.and_then(decode) {
+        Ok(newcomers) if !newcomers.is_empty() => newcomers,
+        other => return Ok(other),
+    };
+
+    let (infos, timeout) = ([roster.infos, newcomers.clone()].concat(), context.config.timeout);
+    let called = Vec::from_iter(team.size()..infos.len());
+    // An earlier failure to make a link says nothing about these.
+    context.linking.send_modify(|last| *last = Ok(()));
+    let linking = on_progress_thread(context, async move |engine| {
+        link_up(&engine, &infos, called, timeout).await
+    });
+    let linked = linking
+        .await
+        .inspect_err(|error| context.executor.log.warn(format!("`grow` admitted nobody: {error}")));
+    let is_there = |info: &PeerInfo| context.peer(info.identity).is_some_and(|it| !it.is_gone());
+    let has_linked = linked.is_ok() && newcomers.iter().all(is_there);
+    let have_all_linked = !operation.allgather(u8::from(has_linked)).await?.contains(&0);
+    Ok(Ok(if have_all_linked { newcomers } else { Vec::new() }))
+}
+
+/// Holds the rendezvous, and tells those who come what team they are to be in.
+async fn admit(
+    context: &RankContext,
+    meeting: &Meeting,
+    mut roster: Roster,
+    room: usize,
+    patience: Duration,
+) -> Result<Vec<PeerInfo>> {
+    let (own, meeting) = (context.info.borrow().clone(), meeting.clone());
+    let timeout = context.config.timeout;
+    on_progress_thread(context, async move |_| {
+        let visitors = rendezvous::receive_newcomers(&meeting, &own, room, patience).await;
+        let visitors = visitors.map_err(no_rendezvous)?;
+        let newcomers = visitors.infos.clone();
+        roster.infos.extend_from_slice(&newcomers);
+        visitors.answer(&Ok(Some(roster)), timeout).await;
+        Ok(newcomers)
+    })
+    .await
+}
+
+fn no_rendezvous(problem: impl ToString) -> Error {
+    Error::Unavailable { what: "the job's rendezvous".into(), problem: problem.to_string() }
+}

@@ -1,0 +1,200 @@
+//! Bytes and serde values, whose length the receiver does not know.
+
+use std::any::{Any, type_name};
+use std::panic::Location;
+
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::arguments::check_rank;
+use super::issue::{Issued, Issuing, as_made};
+use super::messages::p2p_call;
+use super::{Comm, Op};
+use crate::call::OperationKind;
+use crate::call::Signature;
+use crate::error::{Error, Result};
+use crate::os::digest::plain_type_name;
+use crate::team::RecvTarget;
+
+type AnyOutput = Box<dyn Any + Send>;
+
+/// # Data of unknown length
+///
+/// Values are encoded with [postcard], so their types must not need a self-describing format, as
+/// `serde_json::Value` and untagged enums do.
+///
+/// Errors are as described [above](Comm#errors). Data above [`Config::max_message`] is refused on
+/// both sides with [`Error::TooLarge`] before any of it moves. A value that cannot be encoded gives
+/// both sides [`Error::InvalidArgument`], and one of another type gives its receiver
+/// [`Error::Undecodable`]. Those leave the team usable. Dropping the [`Op`] detaches it.
+///
+/// [`Config::max_message`]: crate::Config::max_message
+impl Comm {
+    /// Gives every rank the root's `bytes`. The others' are ignored.
+    #[track_caller]
+    pub fn broadcast_bytes(&mut self, bytes: impl Into<Bytes>, root: usize) -> Op<Bytes> {
+        let bytes = bytes.into();
+        self.issue_making(as_made, |call| broadcast(call, "broadcast_bytes", bytes, root))
+    }
+
+    /// Gives every rank the root's `value`. The others' is ignored, and may be `None`.
+    ///
+    /// ```
+    /// # let mut comm = unisono::Comm::local(1)?.remove(0);
+    /// let settings = (comm.rank() == 0).then(|| ("adam".to_owned(), 0.001));
+    /// let settings = comm.broadcast_value(settings.as_ref(), 0).wait()?;
+    /// assert_eq!(settings, ("adam".to_owned(), 0.001));
+    /// # unisono::Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn broadcast_value<T: Serialize + DeserializeOwned>(
+        &mut self,
+        value: Option<&T>,
+        root: usize,
+    ) -> Op<T> {
+        let name = "broadcast_value";
+        let bytes = match value {
+            _ if self.rank != root => Ok(Bytes::new()),
+            Some(value) => encode(value),
+            None => Err("the root has no value. Give it `Some`".into()),
+        };
+        let bytes = self.or_excuse(name, bytes);
+        self.issue_making(decode_one, |call| broadcast(call, name, bytes, root))
+    }
+
+    /// Gives every rank all ranks' `bytes`, in rank order.
+    #[track_caller]
+    pub fn allgather_bytes(&mut self, bytes: impl Into<Bytes>) -> Op<Vec<Bytes>> {
+        let bytes = bytes.into();
+        self.issue_making(as_made, |call| allgather(call, "allgather_bytes", bytes))
+    }
+
+    /// Gives every rank all ranks' `value`, in rank order.
+    #[track_caller]
+    pub fn allgather_value<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Op<Vec<T>> {
+        let bytes = self.or_excuse("allgather_value", encode(value));
+        let finish = |made| as_made::<Vec<Bytes>>(made)?.iter().map(decode).collect();
+        self.issue_making(finish, |call| allgather(call, "allgather_value", bytes))
+    }
+
+    /// Sends `bytes` to rank `to`, for its [`recv_bytes`](Self::recv_bytes).
+    #[track_caller]
+    pub fn send_bytes(&mut self, bytes: impl Into<Bytes>, to: usize, tag: u64) -> Op<()> {
+        let bytes = bytes.into();
+        self.issue_making(
+            |made| as_made::<Bytes>(made).map(drop),
+            |call| {
+                let send = Some((to, call.memory.hold(bytes)));
+                p2p_call::<u8>(call, send, None, tag, true)
+            },
+        )
+    }
+
+    /// Sends `value` to rank `to`, for its [`recv_value`](Self::recv_value). A `str` is received as a
+    /// `String`, and a slice as a `Vec`.
+    #[track_caller]
+    pub fn send_value<T: Serialize + ?Sized>(&mut self, value: &T, to: usize, tag: u64) -> Op<()> {
+        let bytes = encode(value);
+        let sent = self.send_bytes(self.or_excuse("send_value", bytes.clone()), to, tag);
+        match bytes {
+            Ok(_) => sent,
+            Err(problem) => self.issue((), |call| call.dismiss("send_value", problem)),
+        }
+    }
+
+    /// Receives a message of bytes from rank `from`, however long.
+    #[track_caller]
+    pub fn recv_bytes(&mut self, from: usize, tag: u64) -> Op<Bytes> {
+        self.issue_making(as_made, |call| {
+            p2p_call::<u8>(call, None, Some((from, RecvTarget::Whatever)), tag, true)
+        })
+    }
+
+    /// Receives a value from rank `from`.
+    #[track_caller]
+    pub fn recv_value<T: DeserializeOwned>(&mut self, from: usize, tag: u64) -> Op<T> {
+        self.issue_making(decode_one, |call| {
+            p2p_call::<u8>(call, None, Some((from, RecvTarget::Whatever)), tag, true)
+        })
+    }
+
+    /// A rank that has no value to give still takes part, so that the others learn why.
+    #[track_caller]
+    fn or_excuse(&self, name: &str, bytes: Result<Bytes, String>) -> Bytes {
+        let caller = Location::caller();
+        bytes.unwrap_or_else(|problem| {
+            let operation = format!("{name} at {caller}");
+            let excuse = Heading::Excuse { rank: self.rank, operation, problem };
+            postcard::to_stdvec(&excuse).expect("a heading can be encoded").into()
+        })
+    }
+}
+
+/// What an encoded value starts with.
+#[derive(Serialize, Deserialize)]
+enum Heading {
+    /// postcard does not describe its data, so another type could decode without complaint.
+    TypeName(String),
+    /// No value follows.
+    Excuse { rank: usize, operation: String, problem: String },
+}
+
+fn broadcast(call: Issuing, name: &'static str, bytes: Bytes, root: usize) -> Issued {
+    // Its owner may run any code when the last handle goes, so that must be a keep-alive guard.
+    call.memory.hold(bytes.clone());
+    if let Err(problem) = check_rank("root", root, call.team.size()) {
+        return call.refuse(name, problem);
+    }
+    let signature = Signature { root: Some(root), ..Signature::new(OperationKind::Named(name)) };
+    call.script(signature, move |it| {
+        Box::pin(async move { it.broadcast_bytes(name, bytes, root).await })
+    })
+}
+
+fn allgather(call: Issuing, name: &'static str, bytes: Bytes) -> Issued {
+    call.memory.hold(bytes.clone());
+    call.script(Signature::new(OperationKind::Named(name)), move |it| {
+        Box::pin(async move { it.allgather_bytes(name, bytes).await })
+    })
+}
+
+fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Bytes, String> {
+    let encoded = postcard::to_stdvec(&(Heading::TypeName(short_name::<T>()), value));
+    encoded.map(Bytes::from).map_err(|error| {
+        format!("{} cannot be encoded: {error}. Check how it is serialized", type_name::<T>())
+    })
+}
+
+fn decode<T: DeserializeOwned>(bytes: &Bytes) -> Result<T> {
+    let undecodable = |problem| Error::Undecodable { expected: type_name::<T>().into(), problem };
+    let body = match postcard::take_from_bytes(bytes) {
+        Ok((Heading::TypeName(name), body)) if are_alike(&name, &short_name::<T>()) => body,
+        Ok((Heading::TypeName(name), _)) => return Err(undecodable(format!("it is a {name}"))),
+        Ok((Heading::Excuse { rank, operation, problem }, _)) => {
+            return Err(Error::InvalidArgument { rank, operation, problem });
+        }
+        Err(_) => return Err(undecodable("it was sent as bytes".into())),
+    };
+    match postcard::take_from_bytes(body) {
+        Ok((value, [])) => Ok(value),
+        Ok((_, rest)) => Err(undecodable(format!("{} bytes are left over", rest.len()))),
+        Err(error) => Err(undecodable(error.to_string())),
+    }
+}
+
+fn decode_one<T: DeserializeOwned>(made: AnyOutput) -> Result<T> {
+    decode(&as_made(made)?)
+}
+
+/// Whether two types differ at most in what they borrow, which changes no byte of an encoding.
+fn are_alike(sent: &str, expected: &str) -> bool {
+    let as_borrowed = |name: &str| {
+        name.replace('&', "").replace("String", "str").replace("Vec<", "[").replace('>', "]")
+    };
+    as_borrowed(sent) == as_borrowed(expected)
+}
+
+fn short_name<T: ?Sized>() -> String {
+    plain_type_name(type_name::<T>())
+}

@@ -1,0 +1,20 @@
+//! Pairwise allgather: every block goes straight to every rank.
+
+use crate::call::Call;
+use crate::coll::CollectiveContext;
+use crate::coll::algo::Direction;
+use crate::coll::algo::alltoall::pairwise::exchange;
+use crate::coll::algo::lane::Lane;
+use crate::error::Fallible;
+
+/// A pairwise alltoall in which a rank has the same block for everyone.
+///
+/// `n - 1` steps of `B` bytes, `window` of them at a time.
+pub async fn run(
+    lane: &Lane<'_, impl CollectiveContext>,
+    call: &Call,
+    window: usize,
+    direction: Direction,
+) -> Fallible {
+    exchange(lane, |_| call.input.whole, &call.output, window, direction).await
+}

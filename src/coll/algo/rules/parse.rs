@@ -1,0 +1,191 @@
+//! Rules from text.
+
+use std::fmt::Display;
+use std::ops::Range;
+use std::str::FromStr;
+
+use strum::IntoEnumIterator;
+
+use super::print::join;
+use super::{ANY, Choice, Place, Rails, Rule, Rules, Thresholds};
+use crate::call::Collective;
+use crate::coll::algo::algorithm::Parameter;
+use crate::coll::algo::{ALL, Algorithm, Direction, Method};
+use crate::notation::{bare, parse_size};
+
+/// Why a text is not a list of [`Rules`]. It names the rule at fault, and what would be right.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("in the rule `{rule}`: {problem}")]
+pub struct ParseRulesError {
+    rule: String,
+    problem: String,
+}
+
+type Parsed<T> = Result<T, String>;
+
+impl FromStr for Rules {
+    type Err = ParseRulesError;
+
+    fn from_str(text: &str) -> Result<Rules, ParseRulesError> {
+        let tidy = tidy(text);
+        let rules = tidy.split(';').filter(|text| !text.is_empty()).map(|text| {
+            rule(text).map_err(|problem| ParseRulesError { rule: text.into(), problem })
+        });
+        rules.collect::<Result<_, _>>().map(Rules)
+    }
+}
+
+/// The text in lower case and without spaces. A line end becomes a semicolon, unless punctuation
+/// shows that the rule goes on.
+fn tidy(text: &str) -> String {
+    let mut tidy = String::new();
+    for line in bare(text).to_lowercase().lines() {
+        let line: String = line.split_whitespace().collect();
+        let goes_on = tidy.ends_with([',', '=', '(']) || line.starts_with([',', '=', '(', ')']);
+        if !goes_on && !line.is_empty() {
+            tidy.push(';');
+        }
+        tidy += &line;
+    }
+    tidy
+}
+
+fn rule(text: &str) -> Parsed<Rule> {
+    let (head, parameters) = match text.split_once('(') {
+        Some((head, tail)) => (head, tail.strip_suffix(')').ok_or("it should end in `)`")?),
+        None => (text, ""),
+    };
+    let (subject, name) =
+        head.rsplit_once('=').ok_or("write `collective=algorithm`, such as `allreduce=ring`")?;
+    let (collective, limits) = subject.split_once(',').unwrap_or((subject, ""));
+    if collective.contains('=') {
+        return Err("put semicolons between rules, and a comma before each limit".into());
+    }
+    let collective = one_of(Collective::iter(), collective, "collective")?;
+    let choice = choice(collective, name, parameters)?;
+
+    let mut rule = Rule { collective, bytes: ANY, ranks: ANY, place: None, choice };
+    for (key, value) in pairs(limits)? {
+        match one_of(["bytes", "ranks", "place"], key, "limit")? {
+            "bytes" => rule.bytes = range(value, size)?,
+            "ranks" => rule.ranks = range(value, number)?,
+            _ => rule.place = Some(one_of(Place::iter(), value, "place")?),
+        }
+    }
+    if choice.sets_thresholds() && rule.bytes != ANY {
+        return Err("its parameters are sizes, and hold for all calls; leave `bytes` out".into());
+    }
+    match rule.place {
+        Some(place) if !choice.works_at(place) => {
+            Err(format!("{choice} does not work at place={place}; leave the place out"))
+        }
+        _ => Ok(rule),
+    }
+}
+
+fn choice(collective: Collective, name: &str, parameters: &str) -> Parsed<Choice> {
+    let messages = Method::all_for(collective).iter().copied().map(Algorithm::new);
+    let levels = Rails::iter().filter(|rails| rails.serve(collective)).map(Choice::Levels);
+    let ucc = Choice::ucc_serves(collective).then_some(Choice::Ucc);
+    let choices = messages
+        .map(Choice::Messages)
+        .chain(levels)
+        .chain([Choice::SHARED_MEMORY, Choice::Nccl])
+        .chain(ucc);
+    let mut choice = one_of(choices, name, &format!("algorithm for {collective}"))?;
+    for (key, value) in pairs(parameters)? {
+        if let Choice::SharedMemory(thresholds) = &mut choice {
+            *threshold(thresholds, collective, key)? = Some(size(value)?);
+            continue;
+        }
+        let none = || format!("{name} takes no parameters for {collective}; leave them out");
+        let Choice::Messages(algorithm) = &mut choice else { return Err(none()) };
+        let method = algorithm.method;
+        let mut taken = Parameter::iter().filter(|&it| method.takes(it, collective)).peekable();
+        taken.peek().ok_or_else(none)?;
+        match one_of(taken, key, &format!("parameter of {name} for {collective}"))? {
+            Parameter::Radix => algorithm.radix = at_least(2, key, count(value)?)?,
+            Parameter::Window => algorithm.window = at_least(1, key, count(value)?)?,
+            Parameter::Direction => algorithm.direction = one_of(Direction::iter(), value, key)?,
+            Parameter::Segment => algorithm.segment = at_least(1, key, size(value)?)?,
+        }
+    }
+    Ok(choice)
+}
+
+fn threshold<'a>(
+    Thresholds { slices, in_place, segment }: &'a mut Thresholds,
+    collective: Collective,
+    key: &str,
+) -> Parsed<&'a mut Option<usize>> {
+    use Collective::*;
+    let keys: &[&str] = match collective {
+        Allreduce | Reduce | Scan | ExclusiveScan => &["slices", "in_place", "segment"],
+        Gather | AlltoallInPlace => &["segment"],
+        Barrier | Fanin | Fanout | Gatherv => {
+            return Err(format!(
+                "shared_memory takes no parameters for {collective}; leave them out"
+            ));
+        }
+        _ => &["in_place", "segment"],
+    };
+    Ok(match *one_of(keys, key, &format!("parameter of shared_memory for {collective}"))? {
+        "slices" => slices,
+        "in_place" => in_place,
+        _ => segment,
+    })
+}
+
+/// The entries of `key=value,key=value`.
+fn pairs(text: &str) -> Parsed<Vec<(&str, &str)>> {
+    let mut pairs = Vec::new();
+    for entry in text.split(',').filter(|entry| !entry.is_empty()) {
+        let (key, value) =
+            entry.split_once('=').ok_or_else(|| format!("write `{entry}` as `name=value`"))?;
+        if pairs.iter().any(|&(earlier, _)| earlier == key) {
+            return Err(format!("`{key}` appears twice; keep one"));
+        }
+        pairs.push((key, value));
+    }
+    Ok(pairs)
+}
+
+/// The option that is written as `name`.
+fn one_of<T: Display>(options: impl IntoIterator<Item = T>, name: &str, what: &str) -> Parsed<T> {
+    let mut options = Vec::from_iter(options);
+    match options.iter().position(|option| option.to_string() == name) {
+        Some(index) => Ok(options.swap_remove(index)),
+        None => Err(format!("`{name}` is no {what}; choose from {}", join(options, ", "))),
+    }
+}
+
+fn range(text: &str, value: fn(&str) -> Parsed<usize>) -> Parsed<Range<usize>> {
+    let bound = |text: &str, open| if text.is_empty() { Ok(open) } else { value(text) };
+    let range = match (text.split_once("..="), text.split_once("..")) {
+        (Some((start, last)), _) => bound(start, ANY.start)?..value(last)?.saturating_add(1),
+        (_, Some((start, end))) => bound(start, ANY.start)?..bound(end, ANY.end)?,
+        _ => value(text)?..value(text)?.saturating_add(1),
+    };
+    if range.is_empty() {
+        return Err(format!(
+            "the range `{text}` is empty; `a..b` leaves out b, `a..=b` takes it in"
+        ));
+    }
+    Ok(range)
+}
+
+fn size(text: &str) -> Parsed<usize> {
+    parse_size(text).map_err(|remedy| format!("`{text}` is no size; {remedy}"))
+}
+
+fn number(text: &str) -> Parsed<usize> {
+    text.parse().map_err(|_| format!("`{text}` is no count; write a whole number"))
+}
+
+fn count(text: &str) -> Parsed<usize> {
+    if text == "all" { Ok(ALL) } else { number(text).map_err(|problem| problem + " or `all`") }
+}
+
+fn at_least(least: usize, key: &str, value: usize) -> Parsed<usize> {
+    if value < least { Err(format!("the {key} must be at least {least}")) } else { Ok(value) }
+}

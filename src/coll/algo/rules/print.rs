@@ -1,0 +1,92 @@
+//! Rules in their canonical form, which parses back to the same rules.
+
+use std::fmt::{Display, Formatter, Result};
+use std::ops::Range;
+
+use super::{ANY, Choice, Rule, Rules, Thresholds};
+use crate::coll::algo::{ALL, Algorithm};
+use crate::notation::show_size;
+
+impl Display for Rules {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        f.pad(&join(&self.0, "; "))
+    }
+}
+
+impl Display for Rule {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        write!(f, "{}", self.collective)?;
+        if self.bytes != ANY {
+            write!(f, ",bytes={}", range(&self.bytes, show_size))?;
+        }
+        if self.ranks != ANY {
+            write!(f, ",ranks={}", range(&self.ranks, count))?;
+        }
+        if let Some(place) = self.place {
+            write!(f, ",place={place}")?;
+        }
+        write!(f, "={}", self.choice)
+    }
+}
+
+impl Display for Choice {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        match self {
+            &Choice::SharedMemory(Thresholds { slices, in_place, segment }) => {
+                let all = [("slices", slices), ("in_place", in_place), ("segment", segment)];
+                let set = all
+                    .into_iter()
+                    .filter_map(|(key, it)| Some(format!("{key}={}", show_size(it?))));
+                with_parameters(f, "shared_memory", set)
+            }
+            Choice::Nccl => f.pad("nccl"),
+            Choice::Ucc => f.pad("ucc"),
+            Choice::Levels(rails) => rails.fmt(f),
+            Choice::Messages(algorithm) => algorithm.fmt(f),
+        }
+    }
+}
+
+/// The method, and those parameters that differ from its defaults.
+impl Display for Algorithm {
+    fn fmt(&self, f: &mut Formatter) -> Result {
+        let parameters = |algorithm: &Algorithm| {
+            [
+                format!("radix={}", count(algorithm.radix)),
+                format!("window={}", count(algorithm.window)),
+                format!("direction={}", algorithm.direction),
+                format!("segment={}", show_size(algorithm.segment)),
+            ]
+        };
+        let defaults = parameters(&Algorithm::new(self.method));
+        let changed = parameters(self).into_iter().filter(|text| !defaults.contains(text));
+        with_parameters(f, self.method, changed)
+    }
+}
+
+fn with_parameters(
+    f: &mut Formatter,
+    name: impl Display,
+    all: impl Iterator<Item = String>,
+) -> Result {
+    match join(all, ",").as_str() {
+        "" => name.fmt(f),
+        all => f.pad(&format!("{name}({all})")),
+    }
+}
+
+pub(super) fn join(items: impl IntoIterator<Item: Display>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
+
+fn range(range: &Range<usize>, number: fn(usize) -> String) -> String {
+    match range.end {
+        end if end == ANY.end => format!("{}..", number(range.start)),
+        _ if range.len() == 1 => number(range.start),
+        end => format!("{}..{}", number(range.start), number(end)),
+    }
+}
+
+fn count(count: usize) -> String {
+    if count == ALL { "all".into() } else { count.to_string() }
+}

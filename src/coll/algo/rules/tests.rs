@@ -1,0 +1,142 @@
+use strum::IntoEnumIterator;
+
+use super::*;
+use crate::call::Collective::*;
+use crate::coll::algo::Method;
+
+fn rules(text: &str) -> Rules {
+    text.parse().unwrap_or_else(|error| panic!("{error}"))
+}
+
+#[test]
+fn the_first_fitting_rule_decides() {
+    let rules = rules(
+        "allreduce,place=device=nccl; allreduce,bytes=..1K=shared_memory;
+         allreduce,bytes=1K..=2K,ranks=4=knomial(radix=2); allreduce,ranks=..8=ring",
+    );
+    let choose = |bytes, ranks, place| rules.choose(Allreduce, bytes, ranks, place).to_string();
+    assert_eq!(choose(1024, 4, Place::Device), "nccl");
+    assert_eq!(choose(1023, 4, Place::SameHost), "shared_memory");
+    assert_eq!(choose(1023, 4, Place::Network), "ring");
+    assert_eq!(choose(1024, 4, Place::SameHost), "knomial(radix=2)");
+    assert_eq!(choose(2048, 4, Place::Network), "knomial(radix=2)");
+    assert_eq!(choose(2049, 4, Place::Network), "ring");
+    assert_eq!(choose(1024, 5, Place::Network), "ring");
+    assert_eq!(choose(1024, 9, Place::Network), "knomial");
+    assert_eq!(rules.choose(Broadcast, 0, 4, Place::SameHost), Choice::SHARED_MEMORY);
+}
+
+#[test]
+fn the_table_offers_only_what_a_collective_has() {
+    let powers = |bits| (0..bits).flat_map(|bit| [(1 << bit) - 1, 1 << bit, (1 << bit) + 1]);
+    for collective in Collective::iter() {
+        for (bytes, ranks) in powers(33).flat_map(|bytes| powers(13).map(move |n| (bytes, n))) {
+            let choose = |place| Rules::default().choose(collective, bytes, ranks, place);
+            assert_eq!(choose(Place::SameHost), Choice::SHARED_MEMORY);
+            assert_eq!(choose(Place::Device), Choice::Nccl);
+            let Choice::Messages(algorithm) = choose(Place::Network) else { panic!("no messages") };
+            assert!(Method::all_for(collective).contains(&algorithm.method));
+            let is_chain = matches!(
+                (collective, algorithm.method),
+                (Allreduce, Method::Ring) | (Scan | ExclusiveScan, Method::Linear)
+            );
+            assert!(!is_chain);
+        }
+    }
+}
+
+#[test]
+fn spelling_does_not_matter() {
+    let canonical = "allreduce=ring; broadcast,bytes=0..64M=knomial(radix=8)";
+    for text in [
+        canonical,
+        " AllReduce = RING ;; Broadcast , Bytes = ..64MiB = Knomial ( Radix = 8 ) ; ",
+        "allreduce=ring\r\n\r\n\tbroadcast,bytes=0..64 MB=knomial(radix=8)\r\n",
+        "allreduce=\n ring\nbroadcast,\n bytes=..=67108863\n = knomial(\n radix=8,\n)",
+    ] {
+        assert_eq!(rules(text).to_string(), canonical);
+    }
+    assert_eq!(rules(" \r\n;"), Rules::default());
+}
+
+#[test]
+fn canonical_text_parses_back() {
+    let mut texts = vec![
+        "alltoall,bytes=1000..,ranks=4,place=network=pairwise(window=all,direction=down)".into(),
+        "reduce,bytes=1G,ranks=2..9,place=same_host=scatter_gather(radix=all,segment=1536)".into(),
+        "barrier,bytes=0=shared_memory; alltoall_in_place=shift(window=1,segment=2M)".into(),
+    ];
+    for collective in Collective::iter() {
+        texts.extend(Method::all_for(collective).iter().map(|it| format!("{collective}={it}")));
+    }
+    for text in texts {
+        assert_eq!(rules(&text).to_string(), text);
+    }
+}
+
+#[test]
+fn errors_say_what_would_be_right() {
+    for (text, advice) in [
+        ("allreduce", "such as `allreduce=ring`"),
+        ("allreduce=ring,broadcast=linear", "put semicolons between rules"),
+        ("allreduse=ring", "choose from barrier, fanin,"),
+        (
+            "allreduce=bruck",
+            "choose from knomial, ring, scatter_allgather, hierarchy_leader, hierarchy, hierarchy_spread, shared_memory, nccl",
+        ),
+        ("allreduce=", "choose from knomial,"),
+        ("allreduce=ring(radix=2)", "choose from segment"),
+        ("allgather=ring(radix=2)", "takes no parameters"),
+        ("allgather=nccl(radix=2)", "takes no parameters"),
+        ("allreduce=knomial(radix=1)", "at least 2"),
+        ("allreduce=knomial(radix=-3)", "a whole number or `all`"),
+        ("allreduce=knomial(radix=2", "should end in `)`"),
+        ("allreduce=knomial(4)", "as `name=value`"),
+        ("allreduce=knomial(radix=2,radix=3)", "appears twice"),
+        ("allreduce=ring(segment=0)", "at least 1"),
+        ("alltoall=pairwise(window=0)", "at least 1"),
+        ("alltoall=pairwise(direction=left)", "choose from up, down"),
+        ("allreduce,size=4=ring", "choose from bytes, ranks, place"),
+        ("allreduce,bytes=4q=ring", "such as 512, 64K or 4MiB"),
+        ("allreduce,bytes=99999e=ring", "such as 512, 64K or 4MiB"),
+        ("allreduce,ranks=4..4=ring", "is empty"),
+        ("allreduce,place=gpu=ring", "choose from same_host, network, device"),
+        ("allreduce,place=network=nccl", "does not work at place=network"),
+    ] {
+        let error = format!("barrier=knomial;{text}").parse::<Rules>().unwrap_err().to_string();
+        assert!(error.contains(text) && error.contains(advice), "{error}");
+    }
+}
+
+#[test]
+fn two_levels_are_the_default_unless_a_flat_algorithm_is_named() {
+    let text = "reduce=linear; broadcast,bytes=..1M=hierarchy_leader; broadcast=linear";
+    let rules: Rules = text.parse().unwrap();
+    let rails = |collective, bytes| {
+        rules.choose_rails(collective, bytes, 8, Level::Hosts { count: 2, smallest: 4 })
+    };
+    assert_eq!(
+        [rails(Allreduce, 64), rails(Allreduce, 1 << 20)],
+        [Some(Rails::Leader), Some(Rails::All)]
+    );
+    assert_eq!([rails(Broadcast, 1 << 19), rails(Broadcast, 1 << 20)], [Some(Rails::Leader), None]);
+    assert_eq!([rails(Reduce, 64), rails(Alltoall, 1 << 20)], [None, None]);
+    assert_eq!(rules.choose(Broadcast, 64, 2, Place::Network).to_string(), "linear");
+}
+
+#[test]
+fn a_host_is_divided_for_long_calls_but_keeps_its_one_fold_unless_a_rule_asks() {
+    let rails = |text: &str, collective, bytes, smallest, is_whole_team| {
+        let level = Level::Domains { smallest, is_whole_team };
+        text.parse::<Rules>().unwrap().choose_rails(collective, bytes, 16, level)
+    };
+    assert_eq!(rails("", Broadcast, 1 << 20, 4, true), Some(Rails::All));
+    assert_eq!(rails("", Broadcast, 1 << 19, 4, true), None);
+    assert_eq!(rails("", Broadcast, 1 << 20, 3, true), None);
+    assert_eq!(rails("", ReduceScatterv, 1 << 20, 4, false), Some(Rails::All));
+    assert_eq!(rails("", Allreduce, 1 << 20, 4, true), None);
+    assert_eq!(
+        rails("allreduce,place=same_host=hierarchy", Allreduce, 8, 2, true),
+        Some(Rails::All)
+    );
+}

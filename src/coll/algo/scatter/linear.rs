@@ -1,0 +1,18 @@
+//! Linear scatter: every block comes straight from the root, whole, even if it is empty.
+
+use crate::call::Call;
+use crate::coll::CollectiveContext;
+use crate::coll::algo::lane::Lane;
+use crate::coll::algo::transfers::windowed;
+use crate::error::Fallible;
+
+/// The root sends to `window` ranks at a time.
+///
+/// One step, in which the root sends `(n - 1) B` bytes.
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, window: usize) -> Fallible {
+    if lane.ring.rank != call.root {
+        return lane.recv(call.root, call.output.whole).await;
+    }
+    let sends = lane.ring.others().map(|peer| [lane.send(peer, call.input.get(peer))]);
+    windowed(window, sends, lane.keep(call.input.get(call.root), call.output.whole)).await
+}

@@ -1,0 +1,91 @@
+//! Collectives over *pods*: groups of GPUs that are close to each other, and far from the rest.
+//!
+//! A pod takes the part of a host in the [levels](Levels), so a long call goes through them in
+//! overlapping chunks. With `P` ranks in a pod, an allreduce of `S` bytes has three forms:
+//!
+//! | Form | In the pod | On the rails | In the pod |
+//! |---|---|---|---|
+//! | replicate | allreduce | each of `P` allreduces `S` | |
+//! | split | reduce_scatter | each of `P` allreduces `S / P` | allgather |
+//! | coalesce | reduce | one allreduces `S` | broadcast |
+
+use super::{Levels, Within, pipeline};
+use crate::buffer::{Blocks, Span};
+use crate::call::Call;
+use crate::call::Collective::*;
+use crate::coll::CollectiveContext;
+use crate::coll::algo::Rails;
+use crate::config::PodAllreduce;
+use crate::error::Fallible;
+
+/// Up to this size a step costs more than the bytes that replicating adds.
+const SHORT: usize = 1 << 20;
+
+impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
+    /// The call must be one that all rails [serve](Rails::serve), and must not have to fold once.
+    pub async fn run_on_pods(self, form: PodAllreduce) -> Fallible {
+        let within = Pod { size: self.width(), inner: self.within };
+        let Levels { context, ranks, rank, hosts, rules, call, is_mean, slice, spares, .. } = self;
+        let pods =
+            Levels { context, within, ranks, rank, hosts, rules, call, is_mean, slice, spares };
+        let is_short = call.input.whole.len <= SHORT;
+        let replicates = form == PodAllreduce::Replicate || form == PodAllreduce::Auto && is_short;
+        match call.collective {
+            Allreduce if replicates && hosts.is_even() => pods.replicate().await,
+            Allreduce if form == PodAllreduce::Coalesce => pods.run(Rails::Leader).await,
+            _ => pods.run(Rails::All).await,
+        }
+    }
+
+    /// All rails fold the same values in the same order, so all ranks get the same bits.
+    async fn replicate(&self) -> Fallible {
+        let (input, output) = (self.call.input.whole, self.call.output.whole);
+        let (len, chunks) = self.pieces(input.len, 1);
+        let chunk = |vector: Span, index| Blocks::single(vector.piece(index, len));
+        let (rail, sum) = (self.place().1, |index| chunk(output, index));
+        pipeline(
+            chunks,
+            async |index| self.within(Allreduce, 0, chunk(input, index), sum(index)).await,
+            async |index| self.along(rail, Allreduce, 0, sum(index), sum(index)).await,
+            async |_| Ok(()),
+        )
+        .await
+    }
+}
+
+/// The levels ask for forms with counts. This runs the plain collective where one means the same,
+/// as NCCL has its best algorithms for those.
+struct Pod<W> {
+    inner: W,
+    size: usize,
+}
+
+impl<W: Within> Within for Pod<W> {
+    async fn run(&self, call: &Call) -> Fallible {
+        self.inner.run(self.plain(call).as_ref().unwrap_or(call)).await
+    }
+}
+
+impl<W> Pod<W> {
+    /// The ranks of a pod come to the same answer, so this looks only at what they agree on: the
+    /// even blocks of a vector that the levels have cut, and that they gather in place.
+    fn plain(&self, call: &Call) -> Option<Call> {
+        let blocks = match call.collective {
+            ReduceScatterv => &call.input,
+            Allgatherv => &call.output,
+            _ => return None,
+        };
+        let (whole, first) = (blocks.whole, blocks.get(0));
+        let (fills, is_whole) = (first.len * self.size == whole.len, first == whole);
+        let (input, output) = (call.input.clone(), call.output.clone());
+        let (collective, input, output) = match call.collective {
+            _ if !blocks.is_even() => return None,
+            ReduceScatterv if fills => (ReduceScatter, input, output),
+            ReduceScatterv if is_whole => (Reduce, Blocks::single(whole), output),
+            Allgatherv if fills => (Allgather, input, output),
+            Allgatherv if is_whole => (Broadcast, Blocks::single(whole), Blocks::single(whole)),
+            _ => return None,
+        };
+        Some(Call { collective, input, output, root: 0, ..*call })
+    }
+}

@@ -1,0 +1,164 @@
+//! Copying and folding the posts that have been seen.
+
+use std::hint::cold_path;
+use std::ops::Range;
+
+use super::{Addressed, Step};
+use crate::buffer::{Regions, Span};
+use crate::coll::shm::ShmCollective;
+use crate::coll::shm::control_block::{ControlBlock, INLINE, Site};
+use crate::error::{Fallible, Fault};
+
+impl<M: Regions> Step<'_, M> {
+    /// The lengths that came with a post that has been seen.
+    #[inline(always)]
+    pub fn lengths(&self, sender: usize, addressed: Addressed) -> (usize, usize) {
+        let post = self.cell(sender, addressed).post.get();
+        // SAFETY: the sender leaves the cell alone until this rank ends the step.
+        unsafe { ((*post).total, (*post).longest) }
+    }
+
+    /// The address of the `len` bytes of a post that has been seen, valid until the step ends.
+    #[inline(always)]
+    fn locate(&mut self, sender: usize, addressed: Addressed, len: usize) -> Fallible<*const u8> {
+        let cell = self.cell(sender, addressed);
+        let (len, at) = match addressed {
+            Addressed::Within { len: whole, at } => {
+                assert!(at + len <= whole, "a part reaches past its post");
+                (whole, at)
+            }
+            _ => (len, 0),
+        };
+        if len <= INLINE {
+            return Ok(cell.body(len).wrapping_add(at));
+        }
+        // SAFETY: the sender leaves the cell alone until this rank ends the step.
+        let location = unsafe { cell.location().read() };
+        let control_block = self.coll.control_block;
+        let segment = control_block.headers[sender].segment();
+        self.has_read_in_place |= location.site == Site::USERS_BUFFER;
+        let address = match location.site {
+            Site::SENDERS_PAIR_BUFFER | Site::READERS_PAIR_BUFFER => {
+                control_block.pair_buffers.receive((sender, segment), self.number, location, len)
+            }
+            _ => segment.locate(location.offset, len).map(|it| it.as_ptr().cast_const()),
+        };
+        address.map(|it| it.wrapping_add(at)).map_err(|error| unmappable(sender, error))
+    }
+
+    /// Whether a long post that has been seen lies in its sender's buffer.
+    #[inline(always)]
+    pub fn is_in_place(&self, sender: usize, addressed: Addressed) -> bool {
+        // SAFETY: as in `locate`.
+        unsafe { self.cell(sender, addressed).location().read() }.site == Site::USERS_BUFFER
+    }
+
+    /// Copies a post that has been seen.
+    #[inline(always)]
+    pub fn take(&mut self, sender: usize, addressed: Addressed, into: Span) -> Fallible {
+        let memory = self.coll.memory;
+        // SAFETY: `read_with` checks the length, and the bytes are another rank's.
+        self.read_with(sender, addressed, into.len, |from| unsafe { memory.fill(into, from) })
+    }
+
+    /// Gives `read` the address of a post of `len` bytes that has been seen.
+    #[inline(always)]
+    pub fn read_with(
+        &mut self,
+        sender: usize,
+        addressed: Addressed,
+        len: usize,
+        read: impl FnOnce(*const u8),
+    ) -> Fallible {
+        read(self.locate(sender, addressed, len)?);
+        self.check_owners(sender..sender + 1, addressed);
+        Ok(())
+    }
+
+    /// Folds the posts of `ranks`, if there are any, with `mine` standing for this rank's. The
+    /// result of a user's operator is there only once the step has [ended](Self::end).
+    #[inline(always)]
+    pub fn fold(
+        &mut self,
+        ranks: Range<usize>,
+        addressed: Addressed,
+        mine: Span,
+        into: Span,
+    ) -> Fallible {
+        if ranks.is_empty() {
+            return Ok(());
+        }
+        assert_eq!(mine.len, into.len);
+        let ShmCollective { control_block, memory, reducer, .. } = self.coll;
+        let inputs = &mut control_block.addresses.borrow_mut()[..ranks.len()];
+        for (input, rank) in inputs.iter_mut().zip(ranks.clone()) {
+            *input = if rank == control_block.rank {
+                memory.address(mine)
+            } else {
+                self.locate(rank, addressed, into.len)?
+            };
+        }
+        let reducer = reducer.expect("a call that folds has an operator");
+        if reducer.is_users() {
+            cold_path();
+            // SAFETY: each address was checked for this length.
+            unsafe { control_block.defer_fold(inputs, into) };
+        } else {
+            // SAFETY: each address was checked for this length, and `into` overlaps only `mine`, exactly.
+            unsafe { reducer.fold(inputs, None, memory.address(into), into.len) };
+        }
+        self.check_owners(ranks, addressed);
+        Ok(())
+    }
+
+    /// Notes whether one of the `senders` just read has taken its buffer back meanwhile.
+    #[inline(always)]
+    fn check_owners(&mut self, senders: Range<usize>, addressed: Addressed) {
+        let control_block = self.coll.control_block;
+        if std::mem::take(&mut self.has_read_in_place) {
+            for sender in control_block.peers_among(senders) {
+                // Posts that are read together are of one length, so all are long.
+                self.is_spoiled |= self.is_in_place(sender, addressed)
+                    && !control_block.headers[sender].recalls.0.still(0);
+            }
+        }
+    }
+}
+
+impl ControlBlock {
+    /// Copies the inputs of a user's operator, which cannot run under the engine's lock.
+    ///
+    /// # Safety
+    /// Each of `inputs` must be readable for as many bytes as `into` has.
+    #[inline(never)]
+    unsafe fn defer_fold(&self, inputs: &[*const u8], into: Span) {
+        let copies = inputs.iter().map(|&input| {
+            let mut copy = vec![0; into.len];
+            // SAFETY: the caller vouches for the input, and the copy is as long.
+            unsafe { input.copy_to_nonoverlapping(copy.as_mut_ptr(), into.len) };
+            copy
+        });
+        self.deferred_folds.borrow_mut().push((copies.collect(), into));
+    }
+}
+
+impl<M: Regions> ShmCollective<'_, M> {
+    pub(super) async fn run_deferred_folds(self) {
+        let reducer = self.reducer.expect("a call that folds has an operator");
+        let folds = self.control_block.deferred_folds.take();
+        let (folds, spans): (Vec<_>, Vec<_>) =
+            folds.into_iter().map(|(inputs, into)| (reducer.on_copies(inputs), into)).unzip();
+        let fold_all = move || Vec::from_iter(folds.into_iter().map(|fold| fold()));
+        self.control_block.ring();
+        let results = self.control_block.host().executor.callbacks.run(fold_all).await;
+        for (result, into) in results.iter().zip(spans) {
+            // SAFETY: a result is as long as its inputs, and lies in none of the regions.
+            unsafe { self.memory.fill(into, result.as_ptr()) };
+        }
+    }
+}
+
+#[cold]
+fn unmappable(rank: usize, error: std::io::Error) -> Box<Fault> {
+    Fault::system(format_args!("map rank {rank}'s memory"), error)
+}

@@ -1,0 +1,92 @@
+//! UCC's contexts. None is ever destroyed: that spins until every peer has answered, and in
+//! mid-collective touches freed tasks. One that a rank made alone serves its next team instead.
+
+use std::ffi::{CStr, CString};
+use std::ptr;
+
+use parking_lot::Mutex;
+
+use super::library::Library;
+use super::sys::{self, Handle, Oob};
+use crate::config::Config;
+use crate::os::variable;
+
+static IDLE: Mutex<Vec<Context>> = Mutex::new(Vec::new());
+
+pub(super) struct Context {
+    pub handle: Handle,
+    /// The interfaces that it uses.
+    network: String,
+    /// Whether the ranks of one team made it together, which binds it to them.
+    pub is_joint: bool,
+}
+
+// SAFETY: UCC was initialised for use from any thread, and nothing else has the handle.
+unsafe impl Send for Context {}
+
+impl Context {
+    /// SHARP and multicast need a joint context, and making one blocks until all ranks do. But only
+    /// in the other kind does UCC have UCX report a lost peer.
+    ///
+    /// # Safety
+    /// For a joint context, `oob` must stay valid for good.
+    pub unsafe fn get(library: &Library, config: &Config, oob: Oob) -> Result<Context, String> {
+        // UCC has a UCX context of its own, whose ports are as open as the crate's.
+        let network = variable("UCC_NET_DEVICES").or(config.network.clone());
+        let network = network.or(variable("UCX_NET_DEVICES")).unwrap_or("lo".into());
+        let is_joint = config.in_network;
+        if let Some(idle) =
+            IDLE.lock().extract_if(.., |it| !is_joint && it.network == network).next()
+        {
+            return Ok(idle);
+        }
+        let mask = if is_joint { sys::CONTEXT_PARAM_FIELD_OOB } else { 0 };
+        let parameters = sys::ContextParams { mask, before: 0, oob, rest: [0; 3] };
+        let (ucc, [mut options, mut handle]) = (&library.ucc, [ptr::null_mut(); 2]);
+        // SAFETY: each call gets what the one before made, and the caller vouches for `oob`.
+        unsafe {
+            ucc.check((ucc.ucc_context_config_read)(library.handle, ptr::null(), &mut options))?;
+            let made = adjust(library, options, &network).and_then(|()| {
+                ucc.check((ucc.ucc_context_create)(
+                    library.handle,
+                    &parameters,
+                    options,
+                    &mut handle,
+                ))
+            });
+            (ucc.ucc_context_config_release)(options);
+            made.map(|()| Context { handle, network, is_joint })
+        }
+    }
+
+    /// It must have no team, and no message may be on its way to it.
+    pub fn give_back(self) {
+        IDLE.lock().push(self);
+    }
+}
+
+/// Where we want UCC to depart from its defaults.
+///
+/// # Safety
+/// `options` must be a live configuration for a context of `library`.
+unsafe fn adjust(library: &Library, options: Handle, network: &str) -> Result<(), String> {
+    let set = |component: Option<&CStr>, key: &CStr, value: &str| {
+        let value = CString::new(value).map_err(|error| error.to_string())?;
+        let (component, ucc) = (component.map_or(ptr::null(), CStr::as_ptr), &library.ucc);
+        // SAFETY: the caller vouches for the options, and UCC copies the strings.
+        ucc.check(unsafe {
+            (ucc.ucc_context_config_modify)(options, component, key.as_ptr(), value.as_ptr())
+        })
+    };
+    set(None, c"NET_DEVICES", network)?;
+    // A rank that has finished may still hold data for the others.
+    set(None, c"THROTTLE_PROGRESS", "0")?;
+    // That worker would listen on every interface regardless.
+    set(Some(c"tl/ucp"), c"SERVICE_WORKER", "n")
+        .map_err(|cause| format!("{cause}. Keep ucp in UCC_CL_BASIC_TLS"))?;
+    // In UCC's allreduce for short vectors each rank adds in an order of its own.
+    if variable("UCC_TL_UCP_TUNE").is_none() {
+        set(Some(c"tl/ucp"), c"TUNE", "allreduce:@sra_knomial")?;
+    }
+    Ok(())
+}

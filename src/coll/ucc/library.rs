@@ -1,0 +1,88 @@
+//! Loading libucc.
+
+use std::ffi::CStr;
+use std::path::Path;
+use std::ptr;
+
+use parking_lot::Mutex;
+
+use super::sys::{self, Handle, Status, Ucc};
+use crate::error::Result;
+use crate::os::library::{Wanted, keeping_signal_handlers, reason};
+
+const UCC: Wanted = Wanted {
+    name: "UCC",
+    file: "libucc.so.1",
+    setting: "UNISONO_UCC_LIBRARY",
+    remedy: "Install UCC 1.5 or later (ucc on conda-forge, or HPC-X) with the UCX it was built for",
+};
+
+/// Earlier ones cannot be told which interfaces to keep to.
+const OLDEST: [u32; 2] = [1, 5];
+
+pub(crate) struct Library {
+    pub(super) ucc: Ucc,
+    pub(super) handle: Handle,
+}
+
+// SAFETY: it was initialised for use from any number of threads.
+unsafe impl Sync for Library {}
+
+/// The process's one copy of the library, which is never unloaded. It brings the UCX that it was
+/// built for, unless another has been loaded.
+pub(crate) fn load(chosen: Option<&Path>) -> Result<&'static Library> {
+    static LOADED: Mutex<Option<&'static Library>> = Mutex::new(None);
+    let mut loaded = LOADED.lock();
+    if let Some(library) = *loaded {
+        return Ok(library);
+    }
+    let ucc = open(chosen)?;
+    let handle = keeping_signal_handlers(|| ucc.initialise())
+        .map_err(|cause| UCC.unavailable(&format!("it does not start ({cause})")))?;
+    Ok(loaded.insert(Box::leak(Box::new(Library { ucc, handle }))))
+}
+
+/// The version of the library that would be used.
+pub(crate) fn describe(chosen: Option<&Path>) -> Result<String> {
+    let ucc = std::mem::ManuallyDrop::new(open(chosen)?);
+    let [major, minor, patch] = ucc.version();
+    Ok(format!("{major}.{minor}.{patch}"))
+}
+
+fn open(chosen: Option<&Path>) -> Result<Ucc> {
+    let library = keeping_signal_handlers(|| UCC.open(chosen, &[]))?;
+    let ucc = Ucc::new(library).map_err(|error| UCC.unavailable(&reason(&error)))?;
+    match ucc.version() {
+        [major, minor, _] if major == OLDEST[0] && minor >= OLDEST[1] => Ok(ucc),
+        [major, minor, _] => Err(UCC.unavailable(&format!("found version {major}.{minor}"))),
+    }
+}
+
+impl Ucc {
+    fn version(&self) -> [u32; 3] {
+        let [mut major, mut minor, mut patch] = [0; 3];
+        // SAFETY: it writes three integers.
+        unsafe { (self.ucc_get_version)(&mut major, &mut minor, &mut patch) };
+        [major, minor, patch]
+    }
+
+    /// Whichever thread drives an engine calls UCC, and a process may have several engines.
+    fn initialise(&self) -> Result<Handle, String> {
+        let (mask, thread_mode) = (sys::LIB_PARAM_FIELD_THREAD_MODE, sys::THREAD_MULTIPLE);
+        let parameters = sys::LibParams { mask, thread_mode, rest: Default::default() };
+        let ([major, minor], mut options, mut handle) = (OLDEST, ptr::null_mut(), ptr::null_mut());
+        // SAFETY: each call gets what the one before made.
+        unsafe {
+            self.check((self.ucc_lib_config_read)(ptr::null(), ptr::null(), &mut options))?;
+            let status = (self.ucc_init_version)(major, minor, &parameters, options, &mut handle);
+            (self.ucc_lib_config_release)(options);
+            self.check(status).map(|()| handle)
+        }
+    }
+
+    pub(super) fn check(&self, status: Status) -> Result<(), String> {
+        // SAFETY: for any status it returns a static C string.
+        let text = || unsafe { CStr::from_ptr((self.ucc_status_string)(status)) };
+        if status >= sys::OK { Ok(()) } else { Err(text().to_string_lossy().into_owned()) }
+    }
+}

@@ -1,0 +1,82 @@
+//! Finding the driver and its GPUs. cudarc panics where there is no driver, so this looks first.
+
+use std::sync::{Arc, LazyLock};
+
+use cudarc::driver::{CudaContext, DriverError, result, sys};
+use libloading::Library;
+
+use crate::error::{Error, Result};
+use crate::os::library::reason;
+
+/// The first driver that has all of the calls that the crate makes. cudarc panics at a missing one.
+const OLDEST: [i32; 2] = [11, 7];
+
+/// The primary context of GPU number `ordinal`: `CudaContext::new`, with an error where that panics.
+///
+/// # Errors
+/// [`Error::Unavailable`] if there is no driver or no such GPU, and [`Error::System`] if the GPU
+/// takes no further process.
+pub fn open(ordinal: usize) -> Result<Arc<CudaContext>> {
+    let count = count()?;
+    if ordinal >= count {
+        let problem = format!(
+            "this process sees {count} GPUs, numbered from 0. \
+             Choose one of those, or look at CUDA_VISIBLE_DEVICES"
+        );
+        return Err(Error::Unavailable { what: format!("GPU {ordinal}"), problem });
+    }
+    CudaContext::new(ordinal).map_err(failure("opening a GPU"))
+}
+
+/// The newest CUDA that the driver supports, as major and minor version.
+pub(super) fn version() -> Result<[i32; 2]> {
+    // SAFETY: this runs the initialisers of the driver, which cudarc is about to load anyway.
+    static DRIVER: LazyLock<Result<Library, String>> =
+        LazyLock::new(|| unsafe { Library::new("libcuda.so.1") }.map_err(|it| reason(&it)));
+    DRIVER.as_ref().map_err(|reason| Error::Unavailable {
+        what: "the CUDA driver".into(),
+        problem: format!("{reason}. Install NVIDIA's driver, or give the container a GPU"),
+    })?;
+    let mut version = 0;
+    // SAFETY: it writes one integer.
+    let status = unsafe { sys::cuDriverGetVersion(&mut version) };
+    status.result().map_err(failure("asking for the CUDA driver's version"))?;
+    Ok([version / 1000, version % 1000 / 10])
+}
+
+/// How many GPUs this process sees, which is at least one.
+///
+/// # Errors
+/// [`Error::Unavailable`] if the driver is missing or too old, or there is no GPU.
+pub fn count() -> Result<usize> {
+    if version()? < OLDEST {
+        let problem = format!("it is for {}. Install version 515 or later", describe_driver()?);
+        return Err(Error::Unavailable { what: "the CUDA driver".into(), problem });
+    }
+    let count = CudaContext::device_count().map_err(|error| Error::Unavailable {
+        what: "a GPU".into(),
+        problem: format!("{}. Look at nvidia-smi and CUDA_VISIBLE_DEVICES", explain(error)),
+    })?;
+    Ok(count as usize)
+}
+
+pub(crate) fn describe_driver() -> Result<String> {
+    version().map(|[major, minor]| format!("CUDA {major}.{minor}"))
+}
+
+/// Their names, without making a context on any.
+pub(crate) fn describe_gpus() -> Result<String> {
+    let name = |ordinal| result::device::get_name(result::device::get(ordinal as i32)?);
+    let names: Result<Vec<_>, _> = (0..count()?).map(name).collect();
+    Ok(names.map_err(failure("listing the GPUs"))?.join(", "))
+}
+
+/// Turns the driver's refusal of `operation` into an error.
+pub(crate) fn failure(operation: &'static str) -> impl Fn(DriverError) -> Error + Copy {
+    move |error| Error::system(operation, explain(error))
+}
+
+fn explain(error: DriverError) -> String {
+    let words = error.error_string().unwrap_or(c"an unknown error").to_string_lossy();
+    format!("{words} ({:?})", error.0)
+}

@@ -1,0 +1,4 @@
+//! Collectives and messages on GPU memory.
+
+pub mod cuda;
+pub(crate) mod nccl;

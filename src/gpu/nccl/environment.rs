@@ -1,0 +1,90 @@
+//! The defaults that NCCL takes only from the environment, and reads once for the process.
+
+use std::path::Path;
+
+use parking_lot::Mutex;
+
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::os::environment::set_default;
+use crate::os::variable;
+
+const INTERFACES: &str = "NCCL_SOCKET_IFNAME";
+/// In NCCL's lists, `=` asks for whole names in place of prefixes.
+const LOOPBACK: &str = "=lo";
+/// All interfaces but those that NCCL would pass over by itself.
+const ANY: &str = "^docker,lo,virbr";
+
+/// Before this version, ranks of one process reach into each other's buffers from other GPUs. Those
+/// have no access to a pool's memory, from which cudarc's slices are.
+const KEEPS_TO_OWN_BUFFERS: i32 = 22300;
+
+/// NCCL's ports are unauthenticated, and it would open them on an interface of its own choice.
+///
+/// # Errors
+/// If this job has other machines, and NCCL has no way to them that the user trusts.
+pub(super) fn prepare(version: i32, config: &Config, spans_machines: bool) -> Result<()> {
+    static GIVEN: Mutex<Option<String>> = Mutex::new(None);
+    let mut given = GIVEN.lock();
+    if version < KEEPS_TO_OWN_BUFFERS {
+        set_default("NCCL_P2P_DIRECT_DISABLE", "1");
+    }
+    let wanted = if spans_machines { interfaces(config) } else { Some(LOOPBACK.into()) };
+    if wanted.as_ref().is_some_and(|list| set_default(INTERFACES, list)) {
+        given.clone_from(&wanted);
+    }
+    let cause = if variable(INTERFACES).is_none() {
+        "it needs an IP address, which none of the named network's devices has"
+    } else if given.as_deref() == Some(LOOPBACK) && wanted != *given {
+        "an earlier job of this process has kept it to loopback"
+    } else {
+        return Ok(());
+    };
+    let problem = format!("{cause}. Set {INTERFACES} to an interface that you trust");
+    Err(Error::Unavailable { what: "NCCL".into(), problem })
+}
+
+fn interfaces(config: &Config) -> Option<String> {
+    let named = config.network.clone().or(variable("UCX_NET_DEVICES"));
+    let present = if_addrs::get_if_addrs().unwrap_or_default();
+    let has_address = |name: &str| present.iter().any(|it| it.name == name);
+    among(named.as_deref().unwrap_or("lo"), Path::new("/sys/class/infiniband"), has_address)
+}
+
+/// NCCL's list for UCX's. An RDMA device, as in `mlx5_0:1`, stands for its own interfaces.
+fn among(named: &str, rdma: &Path, has_address: impl Fn(&str) -> bool) -> Option<String> {
+    if named == "all" {
+        return Some(ANY.into());
+    }
+    let (excluded, mut names) = (named.strip_prefix('^'), Vec::new());
+    for name in excluded.unwrap_or(named).split(',') {
+        let device = name.split_once(':').map(|(device, _)| rdma.join(device).join("device/net"));
+        let entries = device.and_then(|it| it.read_dir().ok()).into_iter().flatten().flatten();
+        names.push(name.to_owned());
+        names.extend(entries.filter_map(|it| it.file_name().into_string().ok()));
+    }
+    names.retain(|name| has_address(name));
+    match excluded {
+        Some(_) => Some(names.iter().fold(ANY.into(), |list, name| format!("{list},{name}"))),
+        None => (!names.is_empty()).then(|| format!("={}", names.join(","))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{ANY, LOOPBACK, among};
+
+    #[test]
+    fn nccl_gets_the_named_devices_that_have_an_address() {
+        let rdma = tempfile::tempdir().unwrap();
+        for interface in ["mlx5_0/device/net/ib0", "mlx5_1/device/net/ib1"] {
+            std::fs::create_dir_all(rdma.path().join(interface)).unwrap();
+        }
+        let list = |named| among(named, rdma.path(), |it| ["lo", "eth0", "ib0"].contains(&it));
+        assert_eq!(list("lo").unwrap(), LOOPBACK);
+        assert_eq!(list("eth0,mlx5_0:1,mlx5_1:1").unwrap(), "=eth0,ib0");
+        assert_eq!(list("mlx5_1:1"), None);
+        assert_eq!(list("all").unwrap(), ANY);
+        assert_eq!(list("^mlx5_0:1,eth0").unwrap(), "^docker,lo,virbr,ib0,eth0");
+    }
+}

@@ -1,0 +1,216 @@
+//! Loading libnccl, and the part of nccl.h that the crate uses.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::path::Path;
+use std::ptr;
+use std::sync::Once;
+
+use bytemuck::{Pod, Zeroable};
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::{CUdeviceptr as Address, CUstream as Stream};
+use parking_lot::Mutex;
+
+use super::environment::prepare;
+use crate::config::GpuChoice;
+use crate::element::Kind;
+use crate::error::{Error, Result};
+use crate::os::library::{Wanted, function_table, reason};
+use crate::os::nvidia::wheel_folders;
+use crate::os::say;
+use crate::reduce::Reduce;
+
+const NCCL: Wanted = Wanted {
+    name: "NCCL",
+    file: "libnccl.so.2",
+    setting: "UNISONO_NCCL_LIBRARY",
+    remedy: "Install NCCL 2.17 or later (nvidia-nccl-cu13 or -cu12 with pip, nccl on conda-forge)",
+};
+
+const OLDEST: c_int = 21700;
+
+pub(super) type Handle = *mut c_void;
+pub(super) type Status = c_int;
+pub(super) const SUCCESS: Status = 0;
+pub(super) const INVALID_USAGE: Status = 5;
+pub(super) const IN_PROGRESS: Status = 7;
+
+function_table!(Nccl {
+    fn ncclGetVersion(*mut c_int) -> Status;
+    fn ncclGetErrorString(Status) -> *const c_char;
+    fn ncclGetLastError(Handle) -> *const c_char;
+    fn ncclGetUniqueId(*mut UniqueId) -> Status;
+    fn ncclCommInitRankConfig(*mut Handle, c_int, UniqueId, c_int, *mut Config) -> Status;
+    fn ncclCommGetAsyncError(Handle, *mut Status) -> Status;
+    fn ncclCommAbort(Handle) -> Status;
+    fn ncclGroupStart() -> Status;
+    fn ncclGroupEnd() -> Status;
+    fn ncclSend(Address, usize, DataType, c_int, Handle, Stream) -> Status;
+    fn ncclRecv(Address, usize, DataType, c_int, Handle, Stream) -> Status;
+    fn ncclBroadcast(Address, Address, usize, DataType, c_int, Handle, Stream) -> Status;
+    fn ncclAllGather(Address, Address, usize, DataType, Handle, Stream) -> Status;
+    fn ncclAllReduce(Address, Address, usize, DataType, c_int, Handle, Stream) -> Status;
+    fn ncclReduce(Address, Address, usize, DataType, c_int, c_int, Handle, Stream) -> Status;
+    fn ncclReduceScatter(Address, Address, usize, DataType, c_int, Handle, Stream) -> Status;
+} later {
+    fn ncclCommSplit(Handle, c_int, c_int, *mut Handle, *mut Config) -> Status;
+    fn ncclCommShrink(Handle, *mut c_int, c_int, *mut Handle, *mut Config, c_int) -> Status;
+    fn ncclCommRevoke(Handle, c_int) -> Status;
+    fn ncclMemAlloc(*mut Address, usize) -> Status;
+    fn ncclMemFree(Address) -> Status;
+    fn ncclCommRegister(Handle, Address, usize, *mut Handle) -> Status;
+    fn ncclCommDeregister(Handle, Handle) -> Status;
+});
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct UniqueId([u8; 128]);
+
+/// As in the oldest version. Later ones read only `size` bytes, and default the rest.
+#[repr(C)]
+pub(crate) struct Config {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+    blocking: c_int,
+    cluster_size_and_block_limits: [c_int; 3],
+    network: *const c_char,
+}
+
+impl Config {
+    /// Only such a communicator can be aborted at any moment.
+    pub(super) const NONBLOCKING: Config = Config {
+        size: size_of::<Config>(),
+        magic: 0xcafe_beef,
+        version: OLDEST as c_uint,
+        blocking: 0,
+        cluster_size_and_block_limits: [c_int::MIN; 3],
+        network: ptr::null(),
+    };
+}
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(crate) enum DataType {
+    I8,
+    U8,
+    I32,
+    U32,
+    I64,
+    U64,
+    F16,
+    F32,
+    F64,
+    Bf16,
+}
+
+/// An element type and an operator that NCCL has.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Arithmetic {
+    pub data: DataType,
+    pub operator: c_int,
+    pub width: usize,
+}
+
+impl Arithmetic {
+    pub fn of(kind: Kind, reduce: Reduce, width: usize) -> Option<Arithmetic> {
+        let data = match kind {
+            Kind::I8 => DataType::I8,
+            Kind::U8 => DataType::U8,
+            Kind::I32 => DataType::I32,
+            Kind::U32 => DataType::U32,
+            Kind::I64 | Kind::Isize => DataType::I64,
+            Kind::U64 | Kind::Usize => DataType::U64,
+            Kind::F16 => DataType::F16,
+            Kind::F32 => DataType::F32,
+            Kind::F64 => DataType::F64,
+            Kind::Bf16 => DataType::Bf16,
+            _ => return None,
+        };
+        let operators = [Reduce::Sum, Reduce::Prod, Reduce::Max, Reduce::Min, Reduce::Avg];
+        let operator = operators.iter().position(|&it| it == reduce)? as c_int;
+        Some(Arithmetic { data, operator, width })
+    }
+}
+
+/// The process's one copy of the library, which is never unloaded.
+pub(crate) fn load(chosen: Option<&Path>) -> Result<&'static Nccl> {
+    static LOADED: Mutex<Option<&'static Nccl>> = Mutex::new(None);
+    let mut loaded = LOADED.lock();
+    if let Some(nccl) = *loaded {
+        return Ok(nccl);
+    }
+    let library = NCCL.open(chosen, &wheel_folders("nccl"))?;
+    let nccl = Nccl::new(library).map_err(|it| NCCL.unavailable(&reason(&it)))?;
+    match nccl.version() {
+        OLDEST.. => Ok(loaded.insert(Box::leak(Box::new(nccl)))),
+        version => Err(NCCL.unavailable(&format!("found version {}", dotted(version)))),
+    }
+}
+
+/// The library, ready for a job in `context`, unless the settings rule it out, or it will not do
+/// and they do not ask for it.
+pub(crate) fn load_as_chosen(
+    config: &crate::Config,
+    context: &CudaContext,
+    spans_machines: bool,
+) -> Result<Option<&'static Nccl>> {
+    let nccl = match (config.gpu, config.nccl_library.as_deref()) {
+        (GpuChoice::Native, _) => None,
+        (GpuChoice::Auto, None) => load(None).ok(),
+        (_, chosen) => Some(load(chosen)?),
+    };
+    let Some(nccl) = nccl else { return Ok(None) };
+    match require_primary(context).and_then(|()| prepare(nccl.version(), config, spans_machines)) {
+        Ok(()) => Ok(Some(nccl)),
+        Err(error) if config.gpu == GpuChoice::Nccl => Err(error),
+        Err(error) => {
+            static SAID: Once = Once::new();
+            SAID.call_once(|| {
+                say(format_args!("GPUs take the native path, which may be slower: {error}"))
+            });
+            Ok(None)
+        }
+    }
+}
+
+/// NCCL's threads work in a GPU's primary context, whichever its caller is in.
+fn require_primary(context: &CudaContext) -> Result<()> {
+    let problem = "it works only in a GPU's primary context. \
+                   Use unisono::cuda::open, or set UNISONO_GPU to auto";
+    let refusal = || Error::Unavailable { what: NCCL.name.into(), problem: problem.into() };
+    context.is_primary().then_some(()).ok_or_else(refusal)
+}
+
+/// The version of the library that would be used.
+pub(crate) fn describe(chosen: Option<&Path>) -> Result<String> {
+    Ok(dotted(load(chosen)?.version()))
+}
+
+fn dotted(version: c_int) -> String {
+    format!("{}.{}.{}", version / 10000, version / 100 % 100, version % 100)
+}
+
+impl Nccl {
+    /// Communicators that share resources are aborted together, and teams must fail apart.
+    pub fn can_split(&self) -> bool {
+        let shares =
+            std::env::var_os("NCCL_COMM_SPLIT_SHARE_RESOURCES").is_some_and(|it| it != "0");
+        self.ncclCommSplit.is_some() && !shares
+    }
+
+    fn version(&self) -> c_int {
+        let mut version = 0;
+        // SAFETY: it writes one integer.
+        unsafe { (self.ncclGetVersion)(&mut version) };
+        version
+    }
+
+    pub(super) fn explain(&self, status: Status) -> String {
+        // SAFETY: both return static C strings, and the second ignores its argument.
+        let texts = unsafe {
+            [(self.ncclGetErrorString)(status), (self.ncclGetLastError)(ptr::null_mut())]
+                .map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        texts.join(". ").trim_end_matches(['.', ' ', '\n']).into()
+    }
+}

@@ -1,0 +1,9 @@
+//! What a rank records about its operations, for people to read.
+
+mod stats;
+mod trace;
+mod trace_start;
+
+pub(crate) use stats::Counters;
+pub use stats::{Stats, Usage};
+pub(crate) use trace::{Timeline, Trace, Track};
