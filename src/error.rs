@@ -70,9 +70,9 @@ pub enum Error {
         /// The ranks that were late.
         ranks: Vec<usize>,
         /// Their ranks in the job.
-        job_ranks: Vec<usize>,
+        job_ranks: Box<[usize]>,
         /// The calls through which one of them waits for this rank in turn, if it does.
-        cycle: Option<String>,
+        cycle: Option<Box<str>>,
         /// The operation that waited.
         operation: String,
         /// The limit that ran out.
@@ -188,6 +188,9 @@ pub enum Error {
     },
 }
 
+// From this size on, clippy's `result_large_err` warns about users' functions that return the error.
+const _: () = assert!(size_of::<Error>() < 128);
+
 /// The message, with its remedy: this is what `unwrap`, and a `main` that returns the error, print.
 impl Debug for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -241,7 +244,14 @@ impl Error {
         setting: &str,
     ) -> Error {
         let (operation, setting) = (operation.into(), setting.into());
-        Error::Timeout { job_ranks: ranks.clone(), ranks, cycle: None, operation, waited, setting }
+        Error::Timeout {
+            job_ranks: ranks[..].into(),
+            ranks,
+            cycle: None,
+            operation,
+            waited,
+            setting,
+        }
     }
 
     pub(crate) fn forked() -> Error {

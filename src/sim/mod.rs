@@ -28,7 +28,7 @@ use world::{Ticket, World};
 #[derive(Debug, PartialEq)]
 enum Failure {
     /// A rank's program returned an error.
-    Fault { rank: usize, fault: Fault },
+    Fault { rank: usize, fault: Box<Fault> },
     /// A rank broke the contract of the transport.
     Misuse { rank: usize, what: &'static str },
     /// These ranks wait, and nothing is left to happen.
@@ -49,7 +49,7 @@ fn simulate<'w>(
         let Some(rank) = world.lock().next_to_run()? else { break };
         let Some(running) = &mut programs[rank] else { continue };
         if let Poll::Ready(result) = running.as_mut().poll(&mut context) {
-            result.map_err(|fault| Failure::Fault { rank, fault: *fault })?;
+            result.map_err(|fault| Failure::Fault { rank, fault })?;
             programs[rank] = None;
             world.lock().leave(rank);
         }

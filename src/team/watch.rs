@@ -190,8 +190,8 @@ impl Team {
     fn time_out(&self, operation: impl Display, late: &[usize], waited: Duration, setting: &str) {
         self.fail(Error::Timeout {
             ranks: late.iter().map(|&rank| self.named(rank).in_team).collect(),
-            job_ranks: self.job_ranks(late),
-            cycle: self.describe_cycle(late),
+            job_ranks: self.job_ranks(late).into(),
+            cycle: self.describe_cycle(late).map(Into::into),
             operation: format!("{operation} on rank {}", self.job_rank(self.rank)),
             waited,
             setting: setting.into(),

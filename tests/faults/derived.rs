@@ -105,7 +105,7 @@ fn messages_give_ranks_of_the_job_and_fields_those_of_the_team() {
             };
             let error = error.unwrap_err();
             assert_says(&error, &["on rank 2 waited 300ms for ranks [3]"]);
-            assert!(matches!(&error, Error::Timeout { ranks, job_ranks, .. } if *ranks == [0] && *job_ranks == [3]), "{error}");
+            assert!(matches!(&error, Error::Timeout { ranks, job_ranks, .. } if *ranks == [0] && **job_ranks == [3]), "{error}");
 
             if comm.rank() == 3 {
                 aborted.abort_handle().abort("on purpose");

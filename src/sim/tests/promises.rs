@@ -124,7 +124,7 @@ fn lengths_that_only_two_ranks_know_are_checked() {
         let fault = Fault::Length { peer: sender, sent: 0, expected: 2 };
         assert_eq!(
             case.run(&calls, memories).err(),
-            Some(Failure::Fault { rank: receiver, fault })
+            Some(Failure::Fault { rank: receiver, fault: fault.into() })
         );
     }
 }
