@@ -34,6 +34,7 @@ pub mod codec;
 mod coll;
 mod config;
 mod diagnosis;
+mod digest;
 mod element;
 mod engine;
 mod error;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::buffer::Blocks;
-use crate::os::digest;
+use crate::digest;
 
 /// Where each rank's block lies in a buffer, in elements.
 ///

@@ -6,7 +6,7 @@ use super::issue::{Buffers, Issuing};
 use super::{Comm, Op};
 use crate::buffer::{Buffer, SendBuffer, Span};
 use crate::call::Signature;
-use crate::permute::{Passage, Schedule};
+use crate::permute::{PeerTransfer, Schedule};
 use crate::team::Task;
 
 impl Comm {
@@ -71,9 +71,9 @@ fn arrays(schedule: &Schedule, issuing: &Issuing) -> Result<[Span; 2], String> {
         ));
     }
     // The two ends of a passage must agree on whether it is coded.
-    let has_moved = |it: &&Passage| it.leaves_host != issuing.team.is_on_another_host(it.peer);
+    let has_moved = |it: &&PeerTransfer| it.leaves_host != issuing.team.is_on_another_host(it.peer);
     if schedule.codec.is_some()
-        && let Some(Passage { peer, .. }) = schedule.passages().find(has_moved)
+        && let Some(PeerTransfer { peer, .. }) = schedule.transfers().find(has_moved)
     {
         return Err(format!(
             "the plan has rank {peer} on the wrong host. Make a plan for this team"

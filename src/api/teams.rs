@@ -7,8 +7,8 @@ use super::issue::{Issued, Issuing, as_made};
 use super::{Comm, Op};
 use crate::call::OperationKind;
 use crate::call::Signature;
+use crate::digest;
 use crate::error::{Error, Fallible, Result};
-use crate::os::digest;
 use crate::team::Operation;
 
 /// What each rank tells the others in a split.

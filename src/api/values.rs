@@ -13,8 +13,8 @@ use super::messages::p2p_call;
 use super::{Comm, Op};
 use crate::call::OperationKind;
 use crate::call::Signature;
+use crate::digest::plain_type_name;
 use crate::error::{Error, Result};
-use crate::os::digest::plain_type_name;
 use crate::team::RecvTarget;
 
 type AnyOutput = Box<dyn Any + Send>;

@@ -17,8 +17,9 @@ use tokio::time::sleep;
 use super::greeting::{Credentials, Side, greet};
 use super::socket::is_shortage;
 use super::{Launch, PeerInfo, Socket};
+use crate::digest;
 use crate::engine::WriteQueue;
-use crate::os::{CloseOnFork, digest};
+use crate::os::CloseOnFork;
 
 /// The most visitors that may be mid-greeting. One more turns the oldest away, so silent strangers
 /// can neither keep ranks out nor use up descriptors. A rank that is turned away tries again.

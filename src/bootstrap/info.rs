@@ -6,8 +6,9 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, TransportChoice};
+use crate::digest;
 use crate::error::{Error, Result};
-use crate::os::{Cpu, digest};
+use crate::os::Cpu;
 
 /// Names a rank for as long as it lives, whatever its number in any team. Random.
 pub(crate) type PeerId = u64;

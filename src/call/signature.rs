@@ -3,8 +3,8 @@
 use std::fmt::{self, Display};
 
 use crate::call::Collective;
+use crate::digest::{self, Digest};
 use crate::element::{Element, Kind};
-use crate::os::digest::{self, Digest};
 use crate::reduce::OperatorName;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

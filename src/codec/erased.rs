@@ -8,7 +8,7 @@ use super::{Codec, Corrupt, Length};
 use crate::element::Element;
 
 /// As [`Codec`], on the bytes of whole, aligned elements.
-pub(crate) trait Erased: Send + Sync {
+pub(crate) trait ErasedCodec: Send + Sync {
     /// It calls the codec only for a length that it was not [erased](erase) with.
     fn length(&self, plain: usize) -> Length;
 
@@ -23,7 +23,7 @@ pub(crate) trait Erased: Send + Sync {
     fn decode_copy(&self, code: &[u8], plain: usize) -> Result<Vec<u8>, Corrupt>;
 
     /// Whether it is a user's code, which must not run under the engine's lock.
-    fn is_users(&self) -> bool;
+    fn is_user_defined(&self) -> bool;
 
     fn name(&self) -> &str;
 
@@ -36,7 +36,7 @@ pub(crate) trait Erased: Send + Sync {
 pub(crate) fn erase<T: Element, C: Codec<T> + 'static>(
     codec: C,
     lengths: impl Iterator<Item = usize>,
-) -> impl Erased + 'static {
+) -> impl ErasedCodec + 'static {
     let lengths = lengths.map(|plain| (plain, codec.length(plain / size_of::<T>()))).collect();
     Typed { name: format!("{codec:?}"), lengths, codec, element: PhantomData }
 }
@@ -48,7 +48,7 @@ struct Typed<C, T> {
     element: PhantomData<T>,
 }
 
-impl<C: Codec<T> + 'static, T: Element> Erased for Typed<C, T> {
+impl<C: Codec<T> + 'static, T: Element> ErasedCodec for Typed<C, T> {
     fn length(&self, plain: usize) -> Length {
         let ask = || self.codec.length(plain / size_of::<T>());
         self.lengths.get(&plain).copied().unwrap_or_else(ask)
@@ -75,7 +75,7 @@ impl<C: Codec<T> + 'static, T: Element> Erased for Typed<C, T> {
         Ok(bytemuck::cast_slice(&values).to_vec())
     }
 
-    fn is_users(&self) -> bool {
+    fn is_user_defined(&self) -> bool {
         let built_in = [
             TypeId::of::<super::Bf16>(),
             TypeId::of::<super::FixedRate>(),

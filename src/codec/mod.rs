@@ -13,7 +13,7 @@ mod zfp;
 use std::fmt::Debug;
 
 pub use self::bfloat::Bf16;
-pub(crate) use self::erased::{Erased, erase};
+pub(crate) use self::erased::{ErasedCodec, erase};
 pub use self::fixed_rate::FixedRate;
 pub use self::floats::Floats;
 pub use self::int8::Int8;

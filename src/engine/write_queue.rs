@@ -66,7 +66,7 @@ impl WriteQueue {
 
     /// A warning that must be seen, even in a program that has not set up `tracing`.
     pub fn warn(&self, message: String) {
-        self.log(move || crate::os::say(message));
+        self.log(move || crate::os::warn_user(message));
     }
 
     pub fn debug(&self, message: impl FnOnce() -> String) {

@@ -76,7 +76,7 @@ impl Trace {
             if let Err(error) = (&*file).write_all(format!("{event},\n").as_bytes())
                 && !has_failed.swap(true, Relaxed)
             {
-                crate::os::say(stop(&error));
+                crate::os::warn_user(stop(&error));
             }
         });
         if !is_queued && !self.has_failed.swap(true, Relaxed) {

@@ -9,7 +9,7 @@ use libloading::Library;
 use crate::error::{Error, Result};
 
 /// A library that the crate can use if it is there.
-pub(crate) struct Wanted {
+pub(crate) struct OptionalLibrary {
     /// Its name in messages.
     pub name: &'static str,
     /// The file that the loader knows it by.
@@ -20,7 +20,7 @@ pub(crate) struct Wanted {
     pub remedy: &'static str,
 }
 
-impl Wanted {
+impl OptionalLibrary {
     /// Opens `chosen` if the user named a file. Otherwise asks the loader, then tries the active
     /// conda environment and `elsewhere`.
     pub fn open(&self, chosen: Option<&Path>, elsewhere: &[PathBuf]) -> Result<Library> {
@@ -45,7 +45,7 @@ impl Wanted {
 
     /// The error for a library that is missing or will not do.
     pub fn unavailable(&self, problem: &str) -> Error {
-        let Wanted { name, file, setting, remedy } = self;
+        let OptionalLibrary { name, file, setting, remedy } = self;
         let problem = format!("{problem}. {remedy}, or set {setting} to the path of {file}");
         Error::Unavailable { what: (*name).into(), problem }
     }

@@ -4,7 +4,6 @@
 pub(crate) mod allocation;
 mod bulk;
 mod cpu;
-pub(crate) mod digest;
 #[cfg(feature = "cuda")]
 pub(crate) mod environment;
 mod fork;
@@ -74,7 +73,7 @@ pub(crate) fn variable(name: &str) -> Option<String> {
 }
 
 /// A warning that must be seen, even in a program that has not set up `tracing`.
-pub(crate) fn say(message: impl std::fmt::Display) {
+pub(crate) fn warn_user(message: impl std::fmt::Display) {
     use std::io::Write;
     let message = message.to_string();
     match tracing::dispatcher::get_default(|dispatch| {

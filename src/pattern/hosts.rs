@@ -44,7 +44,7 @@ impl Hosts {
     }
 
     /// The rank that speaks for `position` on `host`. On a small host one speaks for several.
-    pub fn device_transfer(&self, host: usize, position: usize) -> usize {
+    pub fn representative(&self, host: usize, position: usize) -> usize {
         self.members[host][position % self.members[host].len()]
     }
 

@@ -9,7 +9,7 @@ use super::bounds::is_empty;
 use super::program::{Program, Stored};
 use super::{Exchange, Layout};
 use crate::codec::Codec;
-use crate::os::digest;
+use crate::digest;
 use crate::permute::{HostTiling, Permute, Schedule};
 use crate::{Buffer, Comm, Element, Error, Op, Result};
 
@@ -89,7 +89,7 @@ impl<T: Element> Halo<T> {
             let Schedule { width, own, sends, receives, .. } = schedule;
             let (mut end, sent) = (0, sends.len());
             for (index, passage) in sends.iter_mut().chain(receives).enumerate() {
-                match passage.parcel(usize::MAX, 0) {
+                match passage.chunk(usize::MAX, 0) {
                     parcel if index < sent => packing.extend(parcel.packing(end)),
                     parcel => unpacking.extend(parcel.unpacking(end)),
                 }

@@ -4,7 +4,7 @@ use std::array;
 use std::sync::Arc;
 
 use super::bounds::{self, Bounds};
-use crate::os::digest;
+use crate::digest;
 use crate::{Comm, Error, Result};
 
 /// The most elements in an array, halos included. No size in bytes overflows below it.

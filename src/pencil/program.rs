@@ -11,8 +11,8 @@ use crate::call::ElementType;
 use crate::call::OperationKind;
 use crate::call::Signature;
 use crate::codec::{self, Codec};
-use crate::os::digest;
-use crate::permute::{Axis, DeviceTiling, HostTiling, Passage, Permute, Schedule};
+use crate::digest;
+use crate::permute::{Axis, DeviceTiling, HostTiling, PeerTransfer, Permute, Schedule};
 use crate::{Comm, Element, Error, Result};
 
 /// The widest element that fits a GPU's tile.
@@ -85,7 +85,7 @@ impl Program {
         let surroundings = comm.surroundings()?;
         let passage = |peer: usize, copies: Vec<Permute>| {
             let leaves_host = surroundings.is_on_another_host[peer];
-            (!copies.is_empty()).then_some(Passage { peer, leaves_host, copies })
+            (!copies.is_empty()).then_some(PeerTransfer { peer, leaves_host, copies })
         };
         let ahead = (1..size).map(|distance| (rank + distance) % size);
         let (input, output) = (layouts[0], layouts[layouts.len() - 1]);
@@ -133,7 +133,7 @@ impl Program {
 
     pub fn with_codec<T: Element>(self, codec: impl Codec<T> + 'static) -> Program {
         self.changed(|schedule| {
-            schedule.codec = Some(Arc::new(codec::erase(codec, schedule.parcel_lengths())))
+            schedule.codec = Some(Arc::new(codec::erase(codec, schedule.chunk_lengths())))
         })
     }
 

@@ -12,9 +12,9 @@ use std::array;
 
 #[cfg(feature = "cuda")]
 pub(crate) use rounds::{Area, Round};
-pub(crate) use rounds::{Chore, Rounds};
+pub(crate) use rounds::{LocalStep, Rounds};
 pub use schedule::Exchange;
-pub(crate) use schedule::{Parcel, Passage, Schedule, Slots};
+pub(crate) use schedule::{Chunk, PeerTransfer, Schedule, Slots};
 pub(crate) use tiling::{DeviceTiling, HostTiling};
 
 /// Cuts fall on multiples of this many elements where they can, and so between cache lines.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{DeviceTiling, HostTiling, Permute, Rounds};
-use crate::codec::Erased;
+use crate::codec::ErasedCodec;
 
 /// The most parcels that are under way in each direction.
 const WINDOW: usize = 8;
@@ -28,20 +28,20 @@ pub enum Exchange {
 
 /// What goes one way between this rank and a peer. Both know the same copies, in the same order.
 #[derive(Clone, Debug)]
-pub(crate) struct Passage {
+pub(crate) struct PeerTransfer {
     pub peer: usize,
     pub leaves_host: bool,
     /// From the sender's array into the receiver's. There is at least one.
     pub copies: Vec<Permute>,
 }
 
-impl Passage {
+impl PeerTransfer {
     pub fn bytes(&self) -> usize {
         self.copies.iter().map(Permute::bytes).sum()
     }
 
     /// Into how many parcels of at most `limit` bytes it is cut.
-    pub fn parcel_count(&self, limit: usize) -> usize {
+    pub fn chunk_count(&self, limit: usize) -> usize {
         match self.bytes() <= limit {
             true => 1,
             false => self.copies.iter().map(|copy| copy.slices(limit).len()).sum(),
@@ -49,31 +49,31 @@ impl Passage {
     }
 
     /// A parcel is all of the copies if they fit, and else a slice of one. Past the end it is empty.
-    pub fn parcel(&self, limit: usize, mut number: usize) -> Parcel<'_> {
+    pub fn chunk(&self, limit: usize, mut number: usize) -> Chunk<'_> {
         if self.bytes() <= limit {
-            return Parcel { whole: if number == 0 { &self.copies } else { &[] }, slice: None };
+            return Chunk { whole: if number == 0 { &self.copies } else { &[] }, slice: None };
         }
         let slice = self.copies.iter().find_map(|copy| {
             let (mut slices, skipped) = (copy.slices(limit), number);
             number = number.saturating_sub(slices.len());
             slices.nth(skipped)
         });
-        Parcel { whole: &[], slice }
+        Chunk { whole: &[], slice }
     }
 
-    pub fn parcels(&self, limit: usize) -> impl Iterator<Item = Parcel<'_>> {
-        (0..self.parcel_count(limit)).map(move |number| self.parcel(limit, number))
+    pub fn chunks(&self, limit: usize) -> impl Iterator<Item = Chunk<'_>> {
+        (0..self.chunk_count(limit)).map(move |number| self.chunk(limit, number))
     }
 }
 
 /// Boxes that travel as one run of bytes.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Parcel<'a> {
+pub(crate) struct Chunk<'a> {
     whole: &'a [Permute],
     slice: Option<Permute>,
 }
 
-impl Parcel<'_> {
+impl Chunk<'_> {
     pub fn bytes(self) -> usize {
         self.placed(0).map(|(copy, _)| copy.bytes()).sum()
     }
@@ -108,9 +108,9 @@ pub(crate) struct Schedule {
     /// What stays on this rank.
     pub own: Vec<Permute>,
     /// To the ranks ahead of this one, the nearest first.
-    pub sends: Vec<Passage>,
+    pub sends: Vec<PeerTransfer>,
     /// From the ranks behind this one, the nearest first.
-    pub receives: Vec<Passage>,
+    pub receives: Vec<PeerTransfer>,
     /// The bytes in the largest array of any rank.
     pub largest: usize,
     /// No rank sends anything.
@@ -120,7 +120,7 @@ pub(crate) struct Schedule {
     /// For `Exchange::Alltoall`.
     pub alltoall: Option<Rounds>,
     /// Only where the exchange is pipelined.
-    pub codec: Option<Arc<dyn Erased>>,
+    pub codec: Option<Arc<dyn ErasedCodec>>,
     pub host_tiling: HostTiling,
     pub device_tiling: DeviceTiling,
 }
@@ -145,7 +145,7 @@ impl Slots {
 }
 
 impl Schedule {
-    pub fn passages(&self) -> impl Iterator<Item = &Passage> {
+    pub fn transfers(&self) -> impl Iterator<Item = &PeerTransfer> {
         self.sends.iter().chain(&self.receives)
     }
 
@@ -160,26 +160,26 @@ impl Schedule {
         }
     }
 
-    pub fn codec_for(&self, passage: &Passage) -> Option<&Arc<dyn Erased>> {
+    pub fn codec_for(&self, passage: &PeerTransfer) -> Option<&Arc<dyn ErasedCodec>> {
         self.codec.as_ref().filter(|_| passage.leaves_host)
     }
 
     /// The limit on a parcel's length, and the longest that one of this rank's can be.
-    fn parcel_limits(&self) -> (usize, usize) {
+    fn chunk_limits(&self) -> (usize, usize) {
         let limit = (self.largest / 8).clamp(16 << 10, 512 << 10) / LINE * LINE;
-        (limit, self.passages().map(|it| it.bytes().min(limit)).max().unwrap_or(0))
+        (limit, self.transfers().map(|it| it.bytes().min(limit)).max().unwrap_or(0))
     }
 
     /// Every length that a pipelined exchange asks its codec about.
-    pub fn parcel_lengths(&self) -> impl Iterator<Item = usize> + use<> {
-        let (limit, longest) = self.parcel_limits();
-        let parcels = self.passages().flat_map(|passage| passage.parcels(limit));
-        BTreeSet::from_iter(parcels.map(Parcel::bytes).chain([longest])).into_iter()
+    pub fn chunk_lengths(&self) -> impl Iterator<Item = usize> + use<> {
+        let (limit, longest) = self.chunk_limits();
+        let parcels = self.transfers().flat_map(|passage| passage.chunks(limit));
+        BTreeSet::from_iter(parcels.map(Chunk::bytes).chain([longest])).into_iter()
     }
 
     /// They take no more than the largest array, or than 128 KiB.
     pub fn slots(&self) -> Slots {
-        let (limit, longest) = self.parcel_limits();
+        let (limit, longest) = self.chunk_limits();
         let code = self.codec.as_ref().map(|codec| codec.length(longest).bound());
         // A slot also has room for the length of a code.
         let len = code.map_or(longest, |code| code.max(longest) + LINE).next_multiple_of(LINE);

@@ -218,7 +218,7 @@ impl Reducer {
 
     /// Whether it is a user's function, which may panic and may own anything.
     #[inline]
-    pub fn is_users(&self) -> bool {
+    pub fn is_user_defined(&self) -> bool {
         matches!(self.0, Method::Own(_))
     }
 
@@ -274,7 +274,7 @@ impl Reducer {
         let reducer = self.clone();
         move || {
             let bytes = inputs[0].len();
-            assert!(reducer.is_users() && inputs.iter().all(|input| input.len() == bytes));
+            assert!(reducer.is_user_defined() && inputs.iter().all(|input| input.len() == bytes));
             let addresses =
                 Vec::from_iter(inputs.iter_mut().map(|it| it.as_mut_ptr().cast_const()));
             // SAFETY: the inputs are of one length, and the output is the first of them. A user's

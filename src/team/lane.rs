@@ -161,7 +161,7 @@ impl Team {
     fn discard(&self, job: Job) {
         let requests = &self.executor().requests;
         match job.task {
-            Task::Call(_, Some(reducer)) if reducer.is_users() => {
+            Task::Call(_, Some(reducer)) if reducer.is_user_defined() => {
                 requests.discard(Box::new(reducer))
             }
             Task::Permute(schedule, _) if schedule.codec.is_some() => {

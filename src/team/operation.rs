@@ -172,7 +172,7 @@ impl<'a> CollectiveContext for Operation<'a> {
 
     async fn fold(&self, parts: &[Part], into: Span) {
         let reducer = self.reducer.expect("a call that folds has an operator");
-        if reducer.is_users() {
+        if reducer.is_user_defined() {
             return Box::pin(self.fold_by_callback(reducer, parts, into)).await;
         }
         self.in_quanta(into.len, |range| {

@@ -13,10 +13,10 @@ use futures::future::{OptionFuture, try_join3};
 
 use super::Operation;
 use crate::buffer::{Regions, Span};
-use crate::codec::{Corrupt, Erased, Length};
+use crate::codec::{Corrupt, ErasedCodec, Length};
 use crate::coll::CollectiveContext;
 use crate::error::{Fallible, Fault};
-use crate::permute::{HostTiling, Parcel, Passage, Schedule, Slots};
+use crate::permute::{Chunk, HostTiling, PeerTransfer, Schedule, Slots};
 
 const LENGTHS: u8 = 1;
 
@@ -61,15 +61,19 @@ impl<'a> Pipeline<'a> {
     /// Each parcel with its passage, and its place in a ring.
     fn parcels(
         &self,
-        passages: &'a [Passage],
-    ) -> impl Iterator<Item = ((&'a Passage, Parcel<'a>), usize)> + use<'a> {
+        passages: &'a [PeerTransfer],
+    ) -> impl Iterator<Item = ((&'a PeerTransfer, Chunk<'a>), usize)> + use<'a> {
         let Slots { limit, in_ring, .. } = self.slots;
-        let parcels = move |it: &'a Passage| it.parcels(limit).map(move |parcel| (it, parcel));
+        let parcels = move |it: &'a PeerTransfer| it.chunks(limit).map(move |parcel| (it, parcel));
         passages.iter().flat_map(parcels).zip((0..in_ring).cycle())
     }
 
     /// The codec for a parcel, unless that is known not to shrink it, and whether its length varies.
-    fn codec(&self, passage: &Passage, parcel: Parcel) -> Option<(&'a Arc<dyn Erased>, Length)> {
+    fn codec(
+        &self,
+        passage: &PeerTransfer,
+        parcel: Chunk,
+    ) -> Option<(&'a Arc<dyn ErasedCodec>, Length)> {
         let codec = self.schedule.codec_for(passage)?;
         match codec.length(parcel.bytes()) {
             Length::Exactly(len) if len >= parcel.bytes() => None,
@@ -80,7 +84,7 @@ impl<'a> Pipeline<'a> {
     async fn send_all(&self, outbox: Span) -> Fallible {
         let Operation { memory, team, .. } = self.operation;
         let mut ring = [const { [None, None] }; Slots::MOST];
-        for ((passage, parcel), place) in self.parcels(&self.schedule.sends) {
+        for ((passage, parcel), place) in self.chunks(&self.schedule.sends) {
             for transfer in &mut ring[place] {
                 OptionFuture::from(transfer.take()).await.transpose()?;
             }
@@ -108,9 +112,9 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Returns the part of `slot` that then holds the code, or the plain bytes if those are no longer.
-    async fn encode(&self, codec: &Arc<dyn Erased>, plain: Span, slot: Span) -> Span {
+    async fn encode(&self, codec: &Arc<dyn ErasedCodec>, plain: Span, slot: Span) -> Span {
         let Operation { memory, team, .. } = self.operation;
-        if codec.is_users() {
+        if codec.is_user_defined() {
             let (codec, plain) = (codec.clone(), memory.read(plain));
             let code = team.executor().callbacks.run(move || codec.encode_copy(plain)).await;
             memory.write(slot.slice(0..code.len()), &code);
@@ -125,12 +129,12 @@ impl<'a> Pipeline<'a> {
 
     async fn decode(
         &self,
-        codec: &Arc<dyn Erased>,
+        codec: &Arc<dyn ErasedCodec>,
         code: Span,
         plain: Span,
     ) -> Result<(), Corrupt> {
         let Operation { memory, team, .. } = self.operation;
-        if !codec.is_users() {
+        if !codec.is_user_defined() {
             return memory.convert(code, plain, |code, plain| codec.decode(code, plain));
         }
         let (codec, code) = (codec.clone(), memory.read(code));
@@ -140,8 +144,8 @@ impl<'a> Pipeline<'a> {
 
     async fn receive_all(&self, inbox: Span) -> Fallible {
         let mut ring = [const { None }; Slots::MOST];
-        let mut ahead = self.parcels(&self.schedule.receives).peekable();
-        for ((passage, parcel), place) in self.parcels(&self.schedule.receives) {
+        let mut ahead = self.chunks(&self.schedule.receives).peekable();
+        for ((passage, parcel), place) in self.chunks(&self.schedule.receives) {
             while let Some(((passage, parcel), free)) = ahead.next_if(|it| ring[it.1].is_none()) {
                 let slot = inbox.piece(free, self.slots.len);
                 let data = slot.slice(0..self.await_length(passage, parcel, slot).await?);
@@ -157,8 +161,8 @@ impl<'a> Pipeline<'a> {
 
     async fn await_length(
         &self,
-        passage: &Passage,
-        parcel: Parcel<'_>,
+        passage: &PeerTransfer,
+        parcel: Chunk<'_>,
         slot: Span,
     ) -> Fallible<usize> {
         let (peer, plain) = (passage.peer, parcel.bytes());
@@ -179,7 +183,7 @@ impl<'a> Pipeline<'a> {
         }
     }
 
-    async fn unpack(&self, passage: &Passage, parcel: Parcel<'_>, mut data: Span) -> Fallible {
+    async fn unpack(&self, passage: &PeerTransfer, parcel: Chunk<'_>, mut data: Span) -> Fallible {
         let memory = self.operation.memory;
         if let Some((codec, _)) = self.codec(passage, parcel).filter(|_| data.len < parcel.bytes())
         {

@@ -5,7 +5,7 @@ use crate::buffer::Span;
 use crate::call::{Call, Collective};
 use crate::coll::shm::ShmCollective;
 use crate::error::Fallible;
-use crate::permute::{Chore, Exchange, HostTiling, Permute, Rounds, Schedule};
+use crate::permute::{Exchange, HostTiling, LocalStep, Permute, Rounds, Schedule};
 
 impl Operation<'_> {
     /// `arrays` are the input and the output, each as long as the schedule says.
@@ -39,8 +39,8 @@ impl Operation<'_> {
         Ok(())
     }
 
-    async fn do_chores(&self, chores: &[Chore], spans: [Span; 3], tiling: HostTiling) {
-        for (copy, from, into) in chores.iter().filter_map(Chore::as_permute) {
+    async fn do_chores(&self, chores: &[LocalStep], spans: [Span; 3], tiling: HostTiling) {
+        for (copy, from, into) in chores.iter().filter_map(LocalStep::as_permute) {
             self.permute_locally(copy, [from, into].map(|it| spans[it as usize]), tiling).await;
         }
     }

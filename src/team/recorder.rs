@@ -6,7 +6,7 @@ use std::panic::Location;
 use serde::{Deserialize, Serialize};
 
 use crate::call::Signature;
-use crate::os::digest;
+use crate::digest;
 
 /// The most collectives in a row that may finish without hearing from every rank. It bounds how far
 /// a root runs ahead, and so the messages that wait unmatched and the history that a mismatch needs.

@@ -10,9 +10,9 @@ use super::agreement::{Ending, Loss, Verdict};
 use super::control::News;
 use super::watch::Age;
 use super::{Job, Peer, Task, Team};
+use crate::digest;
 use crate::engine::AnyOutput;
 use crate::error::{Error, Result};
-use crate::os::digest;
 
 /// The work of `shrink` or `grow`.
 pub(crate) trait Regrouping:

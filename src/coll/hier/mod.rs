@@ -131,7 +131,7 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
         let call = Call { collective, root, input, output, folds_once, ..*self.call };
         let (host, count) = (self.place().0, self.hosts.count());
         let algorithm = self.rules.over_network(&call, count);
-        let device_transfer = |host| self.ranks[self.hosts.device_transfer(host, rail)];
+        let device_transfer = |host| self.ranks[self.hosts.representative(host, rail)];
         let weight = |host| self.hosts.members(host).len() as u32;
         let group = Group::new(self.context, 0, (host, count), &device_transfer, &self.spares[1]);
         let group = if folds_once { group.weighed(&weight) } else { group };

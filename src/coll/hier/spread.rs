@@ -48,7 +48,7 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
             let theirs = Blocks::consecutive(scratch, lengths);
             if is_other(position) {
                 let peer =
-                    self.ranks[self.hosts.device_transfer(group.rank(position), group.position)];
+                    self.ranks[self.hosts.representative(group.rank(position), group.position)];
                 let receive = self.context.recv(peer, theirs.get(position));
                 self.context.send(peer, value).await?;
                 receive.await?;
@@ -67,7 +67,7 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
     /// From this host's leader to another's.
     async fn tell(&self, host: usize, value: Span) -> Fallible {
         match self.place().1 {
-            0 => self.context.send(self.ranks[self.hosts.device_transfer(host, 0)], value).await,
+            0 => self.context.send(self.ranks[self.hosts.representative(host, 0)], value).await,
             _ => Ok(()),
         }
     }
@@ -75,7 +75,7 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
     /// From another host's leader to all ranks here.
     async fn hear(&self, host: usize, into: Span) -> Fallible {
         if self.place().1 == 0 {
-            self.context.recv(self.ranks[self.hosts.device_transfer(host, 0)], into).await?;
+            self.context.recv(self.ranks[self.hosts.representative(host, 0)], into).await?;
         }
         self.within(Broadcast, 0, Blocks::single(into), Blocks::single(into)).await
     }

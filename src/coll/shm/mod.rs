@@ -52,7 +52,7 @@ impl ShmCollective<'_, Memory> {
             (Some(exchange), _) => exchange.run(&self).await?,
             (None, Collective::Scan | Collective::ExclusiveScan) => {
                 // The chain passes a result on within its step, which a user's operator is too late for.
-                match self.reducer.is_some_and(|it| it.keeps_more_bits() || it.is_users()) {
+                match self.reducer.is_some_and(|it| it.keeps_more_bits() || it.is_user_defined()) {
                     true => self.scan_in_slices(call).await?,
                     false => self.scan_in_a_chain(call).await?,
                 }

@@ -10,7 +10,7 @@ use super::step::{Addressed, Step};
 use crate::buffer::{Memory, Regions, Span};
 use crate::engine::QUANTUM;
 use crate::error::{Fallible, Fault};
-use crate::permute::{HostTiling, Parcel, Passage, Permute, Schedule};
+use crate::permute::{Chunk, HostTiling, PeerTransfer, Permute, Schedule};
 
 /// Less than this is not worth the closing round that reading in place needs.
 const IN_PLACE: usize = 16 << 10;
@@ -18,11 +18,11 @@ const IN_PLACE: usize = 16 << 10;
 impl ShmCollective<'_, Memory> {
     pub async fn permute(self, schedule: &Schedule, [input, output]: [Span; 2]) -> Fallible {
         let (control_block, limit) = (self.control_block, self.control_block.sizes.share);
-        let sent: usize = schedule.sends.iter().map(Passage::bytes).sum();
+        let sent: usize = schedule.sends.iter().map(PeerTransfer::bytes).sum();
         let exposed = (sent >= IN_PLACE && input.len > INLINE)
             .then(|| self.memory.shared_offset(input, &control_block.host().heap))
             .flatten();
-        let parcels = schedule.sends.iter().map(|it| it.parcel_count(limit));
+        let parcels = schedule.sends.iter().map(|it| it.chunk_count(limit));
         let own_rounds = if exposed.is_some() { 0 } else { parcels.fold(1, usize::max) };
 
         let (mut round, mut rounds) = (0, own_rounds);
@@ -38,7 +38,7 @@ impl ShmCollective<'_, Memory> {
                     }
                     Some(_) => step.post_with(reader, 0, None, (0, 0), |_| {})?,
                     None => {
-                        let parcel = passage.map(|it| it.parcel(limit, round)).unwrap_or_default();
+                        let parcel = passage.map(|it| it.chunk(limit, round)).unwrap_or_default();
                         self.post_parcel(&mut step, reader, parcel, input, own_rounds)?
                     }
                 }
@@ -62,7 +62,7 @@ impl ShmCollective<'_, Memory> {
                 };
                 match (passage, needed) {
                     (Some(passage), 1..) => {
-                        passage.parcel(limit, round).unpacking(0).try_for_each(|it| take(&it))?
+                        passage.chunk(limit, round).unpacking(0).try_for_each(|it| take(&it))?
                     }
                     (Some(passage), 0) if round == 0 => {
                         for slice in passage.copies.iter().flat_map(Permute::quanta) {
@@ -87,7 +87,7 @@ impl ShmCollective<'_, Memory> {
         self,
         step: &mut Step<Memory>,
         reader: usize,
-        parcel: Parcel,
+        parcel: Chunk,
         input: Span,
         rounds: usize,
     ) -> Fallible {
@@ -125,8 +125,8 @@ impl ShmCollective<'_, Memory> {
 /// Each of `peers` with its passage, if it has one. Both come in the same order.
 fn with_passages(
     peers: impl Iterator<Item = usize>,
-    passages: &[Passage],
-) -> impl Iterator<Item = (usize, Option<&Passage>)> {
+    passages: &[PeerTransfer],
+) -> impl Iterator<Item = (usize, Option<&PeerTransfer>)> {
     let mut passages = passages.iter().peekable();
     peers.map(move |peer| (peer, passages.next_if(|passage| passage.peer == peer)))
 }

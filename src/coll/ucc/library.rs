@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 
 use super::sys::{self, Handle, Status, Ucc};
 use crate::error::Result;
-use crate::os::library::{Wanted, keeping_signal_handlers, reason};
+use crate::os::library::{OptionalLibrary, keeping_signal_handlers, reason};
 
-const UCC: Wanted = Wanted {
+const UCC: OptionalLibrary = OptionalLibrary {
     name: "UCC",
     file: "libucc.so.1",
     setting: "UNISONO_UCC_LIBRARY",

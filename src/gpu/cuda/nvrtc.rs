@@ -10,20 +10,20 @@ use parking_lot::Mutex;
 
 use super::driver;
 use crate::error::{Error, Result};
-use crate::os::library::{Wanted, function_table, reason};
+use crate::os::library::{OptionalLibrary, function_table, reason};
 use crate::os::nvidia::wheel_folders;
 
 /// Each file's name and text, as build.rs lists them.
 const SOURCES: &[(&CStr, &CStr)] = include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 
-const NVRTC_13: Wanted = Wanted {
+const NVRTC_13: OptionalLibrary = OptionalLibrary {
     name: "NVRTC",
     file: "libnvrtc.so.13",
     setting: "UNISONO_NVRTC_LIBRARY",
     remedy: "Install it (nvidia-cuda-nvrtc with pip, cuda-nvrtc on conda-forge)",
 };
 
-const NVRTC_12: Wanted = Wanted {
+const NVRTC_12: OptionalLibrary = OptionalLibrary {
     file: "libnvrtc.so.12",
     remedy: "Install it (nvidia-cuda-nvrtc-cu12 with pip, cuda-nvrtc on conda-forge)",
     ..NVRTC_13
@@ -56,7 +56,7 @@ pub(super) fn load(chosen: Option<&Path>) -> Result<&'static Nvrtc> {
     }
     let toolkit = vec![PathBuf::from("/usr/local/cuda/lib64")];
     let folders = [wheel_folders("cu13"), wheel_folders("cuda_nvrtc"), toolkit].concat();
-    let open = |wanted: &Wanted| {
+    let open = |wanted: &OptionalLibrary| {
         Nvrtc::new(wanted.open(chosen, &folders)?).map_err(|it| wanted.unavailable(&reason(&it)))
     };
     let nvrtc = match driver::version() {
@@ -149,7 +149,7 @@ impl Nvrtc {
         if status != INVALID_OPTION {
             return Err(Error::system(format_args!("compiling {file}"), log));
         }
-        let ([major, minor], Wanted { name, setting, .. }) = (self.version(), NVRTC_13);
+        let ([major, minor], OptionalLibrary { name, setting, .. }) = (self.version(), NVRTC_13);
         let problem = format!(
             "version {major}.{minor} cannot compile for this GPU ({log}). \
              Set {setting} to the path of one that supports it"

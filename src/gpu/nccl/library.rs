@@ -14,12 +14,12 @@ use super::environment::prepare;
 use crate::config::GpuChoice;
 use crate::element::Kind;
 use crate::error::{Error, Result};
-use crate::os::library::{Wanted, function_table, reason};
+use crate::os::library::{OptionalLibrary, function_table, reason};
 use crate::os::nvidia::wheel_folders;
-use crate::os::say;
+use crate::os::warn_user;
 use crate::reduce::Reduce;
 
-const NCCL: Wanted = Wanted {
+const NCCL: OptionalLibrary = OptionalLibrary {
     name: "NCCL",
     file: "libnccl.so.2",
     setting: "UNISONO_NCCL_LIBRARY",
@@ -166,7 +166,7 @@ pub(crate) fn load_as_chosen(
         Err(error) => {
             static SAID: Once = Once::new();
             SAID.call_once(|| {
-                say(format_args!("GPUs take the native path, which may be slower: {error}"))
+                warn_user(format_args!("GPUs take the native path, which may be slower: {error}"))
             });
             Ok(None)
         }

@@ -10,10 +10,10 @@ use super::device::Device;
 use super::issuer::Issuer;
 use super::layout::Layout;
 use crate::config::{GpuChoice, PodSize};
+use crate::digest;
 use crate::error::{Error, Fallible};
 use crate::gpu::cuda::failure;
 use crate::gpu::nccl::{self, Communicator, UniqueId};
-use crate::os::digest;
 use crate::pattern::Hosts;
 use crate::team::Operation;
 

@@ -45,10 +45,10 @@ pub(crate) use self::work::Work;
 use super::Team;
 use crate::buffer::{Claim, Memory};
 use crate::config::{Config, GpuChoice};
+use crate::digest;
 use crate::engine::{RequestId, until};
 use crate::error::Fallible;
 use crate::gpu::cuda::{OffProgressThread, failure};
-use crate::os::digest;
 
 /// How long an error is kept back for the GPU to let go of the failed call's buffers.
 const RECLAIMING: Duration = Duration::from_secs(1);

@@ -23,10 +23,10 @@ use crate::buffer::{Region, Span};
 use crate::call::Call;
 use crate::coll::algo::{self, Algorithm, Choice};
 use crate::coll::{CollectiveContext, Part};
+use crate::digest;
 use crate::engine::until;
 use crate::error::Fallible;
 use crate::gpu::nccl::SCRATCH;
-use crate::os::digest;
 use crate::team::Operation;
 
 impl<'a> Operation<'a> {

@@ -23,7 +23,7 @@ use crate::element::Kind;
 use crate::error::Fallible;
 use crate::gpu::cuda::{Block, Coding, Launch, Location, Permuter, Side, SideStream};
 use crate::gpu::nccl::Traffic;
-use crate::permute::{Area, Chore, Exchange, Permute, Round, Rounds, Schedule};
+use crate::permute::{Area, Exchange, LocalStep, Permute, Round, Rounds, Schedule};
 use crate::team::Operation;
 
 /// The addresses of the input, the output and the scratch.
@@ -79,20 +79,20 @@ impl Permuting {
     }
 
     /// Panics unless it stays within its areas.
-    fn resolve(&self, chore: &Chore, bases: Bases) -> Launch {
+    fn resolve(&self, chore: &LocalStep, bases: Bases) -> Launch {
         let lens = [self.arrays[0].len, self.arrays[1].len, self.rounds.scratch];
         let base = |area: Area, reach: usize| {
             assert!(reach <= lens[area as usize], "a chore reaches past its area");
             bases[area as usize]
         };
         match chore {
-            Chore::Permute(copy, from, into) => {
+            LocalStep::Permute(copy, from, into) => {
                 let [read, written] = copy.reach();
                 self.between(copy, base(*from, read), base(*into, written))
             }
-            Chore::Encode { plain, code } | Chore::Decode { plain, code } => {
+            LocalStep::Encode { plain, code } | LocalStep::Decode { plain, code } => {
                 let (bits, is_double) = self.rate.expect("a schedule that codes has a codec");
-                let way = Coding { decodes: matches!(chore, Chore::Decode { .. }), is_double };
+                let way = Coding { decodes: matches!(chore, LocalStep::Decode { .. }), is_double };
                 let at = |range: &Range<usize>| base(Area::Scratch, range.end) + range.start as u64;
                 let count = plain.len() / if is_double { 8 } else { 4 };
                 Launch::Code { way, bits, count, values: at(plain), code: at(code) }
@@ -125,7 +125,7 @@ impl Device {
         &mut self,
         stream: &CudaStream,
         (permuting, bases): (&Permuting, Bases),
-        chores: &[Chore],
+        chores: &[LocalStep],
     ) -> Fallible {
         for chore in chores {
             // SAFETY: `resolve` checks the chore against that memory. Slots are aligned.
@@ -167,7 +167,7 @@ impl Device {
             let wire =
                 self.workshop.wire.take().map_or_else(|| SideStream::new(self.context()), Ok);
             let wire = wire.map_err(failed)?;
-            let mut unpacked: &[Chore] = own;
+            let mut unpacked: &[LocalStep] = own;
             for round in rounds {
                 self.do_chores(stream, job, &round.before)?;
                 wire.join(stream).map_err(failed)?;
@@ -232,7 +232,7 @@ impl Operation<'_> {
             return Ok(());
         }
         let scratch = transport.scratch(permuting.rounds.scratch)?;
-        let work_on = |chores: &[Chore]| {
+        let work_on = |chores: &[LocalStep]| {
             let (work, permuting, chores) = (work.clone(), permuting.clone(), chores.to_vec());
             issuer.tell(move |device| {
                 let scratch = device.address(work.extents(), scratch);

@@ -8,8 +8,8 @@ use super::device::Device;
 use super::issuer::{Pace, Station};
 use super::wire::{Part, Passage};
 use crate::buffer::Span;
+use crate::digest;
 use crate::error::Fallible;
-use crate::os::digest;
 use crate::transport::ucx::DeviceWorker;
 
 impl Device {

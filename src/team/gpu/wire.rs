@@ -16,9 +16,9 @@ use super::copies::{copy, copy_from_abroad, upload};
 use super::device::Extents;
 use super::issuer::Issuer;
 use crate::buffer::{Memory, Ownership, Span, View};
+use crate::digest;
 use crate::error::Fallible;
 use crate::gpu::cuda::{Block, Location, Reached, Side};
-use crate::os::digest;
 use crate::team::{Peer, Team};
 use crate::transport::Wire;
 

@@ -13,8 +13,8 @@ use super::account::{Envelope, LONGEST_LETTER, Listener, ON_DEVICE};
 use super::{P2pCall, Part, RecvTarget};
 use crate::buffer::{Memory, Regions, Span};
 use crate::call::ElementType;
+use crate::digest;
 use crate::error::{Error, Fallible, Fault};
-use crate::os::digest;
 use crate::team::Team;
 use crate::transport::{TransferError, Wire};
 

@@ -10,8 +10,8 @@ use futures::FutureExt;
 
 use super::storage::{Call, Patience, Pending, start};
 use super::threads::in_order;
+use crate::digest;
 use crate::error::Rank;
-use crate::os::digest;
 use crate::train::checks::{invalid, withdraw};
 use crate::{Comm, Error, Reduce};
 

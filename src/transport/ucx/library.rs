@@ -7,9 +7,9 @@ use parking_lot::Mutex;
 
 use super::sys::{self, Ucp};
 use crate::error::Result;
-use crate::os::library::{Wanted, keeping_signal_handlers, reason};
+use crate::os::library::{OptionalLibrary, keeping_signal_handlers, reason};
 
-pub(super) const UCX: Wanted = Wanted {
+pub(super) const UCX: OptionalLibrary = OptionalLibrary {
     name: "UCX",
     file: "libucp.so.0",
     setting: "UNISONO_UCX_LIBRARY",

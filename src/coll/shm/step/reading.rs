@@ -99,7 +99,7 @@ impl<M: Regions> Step<'_, M> {
             };
         }
         let reducer = reducer.expect("a call that folds has an operator");
-        if reducer.is_users() {
+        if reducer.is_user_defined() {
             cold_path();
             // SAFETY: each address was checked for this length.
             unsafe { control_block.defer_fold(inputs, into) };
