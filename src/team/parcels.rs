@@ -59,7 +59,7 @@ impl Operation<'_> {
 
 impl<'a> Pipeline<'a> {
     /// Each parcel with its passage, and its place in a ring.
-    fn parcels(
+    fn chunks(
         &self,
         passages: &'a [PeerTransfer],
     ) -> impl Iterator<Item = ((&'a PeerTransfer, Chunk<'a>), usize)> + use<'a> {
