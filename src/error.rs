@@ -1,6 +1,18 @@
-//! What can go wrong: [`Error`] as users see it, and [`Fault`] as a backend sees it.
+//! Errors, in their three forms.
+//!
+//! [`Error`] is what users see. [`Fault`] is what a backend or a transport returns from inside an
+//! operation, where the call's name is not known; the team turns a fault into an `Error`.
+//! [`WireError`] is what one rank sends to another.
+//!
+//! An error that begins on this rank keeps the value that caused it, such as an `io::Error`, as its
+//! `source()`. A [`Reason`] carries that value, beside the words for it, up to the error.
 
+use std::collections::TryReserveError;
+use std::error::Error as StdError;
 use std::fmt::{self, Debug, Display};
+use std::io;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -18,6 +30,11 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// labelled. The fields `job_rank` and `job_ranks` hold those numbers, while `rank` and `ranks` count
 /// within the team that made the call.
 ///
+/// The message is complete, and includes the words of whatever caused the failure. On the rank where
+/// the failure happened, [`source`](StdError::source) also gives that cause as a value: an
+/// [`io::Error`] with its errno, a [`LibraryError`], the loader's error or cudarc's. The source does
+/// not travel to other ranks, is not serialized, and plays no part in comparisons.
+///
 /// ```
 /// # let mut comm = unisono::Comm::local(1)?.remove(0);
 /// let error = comm.broadcast(vec![0], 7).wait().unwrap_err();
@@ -26,11 +43,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// comm.barrier().wait()?;
 /// # unisono::Result::<()>::Ok(())
 /// ```
-#[derive(Clone, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Error {
     /// A rank died, left or fell silent while an operation needed it.
-    #[error("{operation} lost rank {job_rank}: {reason}. Look at that rank's output for the cause")]
     #[non_exhaustive]
     PeerLost {
         /// The rank that is gone.
@@ -39,16 +55,14 @@ pub enum Error {
         job_rank: usize,
         /// The operation that needed it.
         operation: String,
-        /// What is known of its end.
+        /// What is known about how the rank was lost.
         reason: String,
+        #[doc(hidden)]
+        #[serde(skip)]
+        source: Source,
     },
 
     /// Two ranks made different calls at the same place in their order.
-    #[error(
-        "ranks disagree: rank {} called {}, but rank {} called {}. \
-         All ranks must make the same calls in the same order",
-        job_ranks[0], calls[0], job_ranks[1], calls[1]
-    )]
     #[non_exhaustive]
     Mismatch {
         /// The two ranks.
@@ -60,11 +74,6 @@ pub enum Error {
     },
 
     /// Ranks did not come in time.
-    #[error(
-        "{operation} waited {} for ranks {job_ranks:?}. {}See what holds them up, or raise {setting}",
-        humantime::format_duration(*waited),
-        cycle.as_ref().map_or(String::new(), |cycle| format!("{cycle}. "))
-    )]
     #[non_exhaustive]
     Timeout {
         /// The ranks that were late.
@@ -83,7 +92,6 @@ pub enum Error {
 
     /// A rank gave up: it called `abort`, its operator panicked, or it is shrinking this team or
     /// one that this team derives from.
-    #[error("rank {job_rank} aborted the team: {reason}. Look at that rank's output for the cause")]
     #[non_exhaustive]
     Aborted {
         /// The rank that gave up.
@@ -96,9 +104,6 @@ pub enum Error {
 
     /// The team has gone on without this rank, or may have. The rank should exit, or connect anew
     /// with [`Config::join`](crate::Config::join) set.
-    #[error(
-        "rank {job_rank} is out of its team: {reason}. Exit, or connect anew with UNISONO_JOIN=1"
-    )]
     #[non_exhaustive]
     Expelled {
         /// This rank.
@@ -110,7 +115,6 @@ pub enum Error {
     },
 
     /// A call's arguments make no sense. Nothing was sent or changed.
-    #[error("{operation} on rank {rank}: {problem}")]
     #[non_exhaustive]
     InvalidArgument {
         /// The rank that made the call.
@@ -122,10 +126,6 @@ pub enum Error {
     },
 
     /// A message whose length the receiver does not know is above the limit for those.
-    #[error(
-        "{operation}: rank {rank} offers {bytes} bytes, above the limit of {limit}. \
-         Send less, or raise UNISONO_MAX_MESSAGE"
-    )]
     #[non_exhaustive]
     TooLarge {
         /// The rank whose message it is.
@@ -139,48 +139,55 @@ pub enum Error {
     },
 
     /// A value arrived, but is not of the type that this rank expects.
-    #[error("cannot read a value as {expected}: {problem}. Send and receive the same type")]
     #[non_exhaustive]
     Undecodable {
         /// The receiver's type.
         expected: String,
         /// What came instead.
         problem: String,
+        #[doc(hidden)]
+        #[serde(skip)]
+        source: Source,
     },
 
     /// A setting cannot be read, or differs between ranks that must agree on it.
-    #[error("{setting}: {problem}")]
     #[non_exhaustive]
     Config {
         /// The variable's name.
         setting: String,
         /// What is wrong, and what would be right.
         problem: String,
+        #[doc(hidden)]
+        #[serde(skip)]
+        source: Source,
     },
 
     /// A library or device that the call needs is missing.
-    #[error("{what} is not available: {problem}")]
     #[non_exhaustive]
     Unavailable {
         /// The missing piece.
         what: String,
         /// What was tried, and how to get it.
         problem: String,
+        #[doc(hidden)]
+        #[serde(skip)]
+        source: Source,
     },
 
     /// The operating system or a library refused something.
-    #[error("{operation} failed: {cause}")]
     #[non_exhaustive]
     System {
         /// What was being done, and on which rank if there is one yet.
         operation: String,
-        /// The refusal.
+        /// What the system or the library answered.
         cause: String,
+        #[doc(hidden)]
+        #[serde(skip)]
+        source: Source,
     },
 
     /// A layout of an array, a plan or a codec makes no sense. Ranks that describe the same one get
     /// the same error.
-    #[error("{problem}")]
     #[non_exhaustive]
     InvalidPlan {
         /// What is wrong, and what would be right.
@@ -190,6 +197,69 @@ pub enum Error {
 
 // From this size on, clippy's `result_large_err` warns about users' functions that return the error.
 const _: () = assert!(size_of::<Error>() < 128);
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        const LOOK: &str = "Look at that rank's output for the cause";
+        match self {
+            Error::PeerLost { job_rank, operation, reason, .. } => {
+                write!(f, "{operation} lost rank {job_rank}: {reason}. {LOOK}")
+            }
+            Error::Mismatch { job_ranks: [one, other], calls, .. } => write!(
+                f,
+                "ranks disagree: rank {one} called {}, but rank {other} called {}. \
+                 All ranks must make the same calls in the same order",
+                calls[0], calls[1]
+            ),
+            Error::Timeout { job_ranks, cycle, operation, waited, setting, .. } => write!(
+                f,
+                "{operation} waited {} for ranks {job_ranks:?}. \
+                 {}See what holds them up, or raise {setting}",
+                humantime::format_duration(*waited),
+                cycle.as_ref().map_or(String::new(), |cycle| format!("{cycle}. "))
+            ),
+            Error::Aborted { job_rank, reason, .. } => {
+                write!(f, "rank {job_rank} aborted the team: {reason}. {LOOK}")
+            }
+            Error::Expelled { job_rank, reason, .. } => write!(
+                f,
+                "rank {job_rank} is out of its team: {reason}. \
+                 Exit, or connect anew with UNISONO_JOIN=1"
+            ),
+            Error::InvalidArgument { rank, operation, problem } => {
+                write!(f, "{operation} on rank {rank}: {problem}")
+            }
+            Error::TooLarge { rank, operation, bytes, limit } => write!(
+                f,
+                "{operation}: rank {rank} offers {bytes} bytes, above the limit of {limit}. \
+                 Send less, or raise UNISONO_MAX_MESSAGE"
+            ),
+            Error::Undecodable { expected, problem, .. } => write!(
+                f,
+                "cannot read a value as {expected}: {problem}. Send and receive the same type"
+            ),
+            Error::Config { setting, problem, .. } => write!(f, "{setting}: {problem}"),
+            Error::Unavailable { what, problem, .. } => {
+                write!(f, "{what} is not available: {problem}")
+            }
+            Error::System { operation, cause, .. } => write!(f, "{operation} failed: {cause}"),
+            Error::InvalidPlan { problem } => f.write_str(problem),
+        }
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        match self {
+            Error::PeerLost { source, .. }
+            | Error::Undecodable { source, .. }
+            | Error::Config { source, .. }
+            | Error::Unavailable { source, .. }
+            | Error::System { source, .. } => Some(source.0.as_deref()?),
+            _ => None,
+        }
+    }
+}
 
 /// The message, with its remedy: this is what `unwrap`, and a `main` that returns the error, print.
 impl Debug for Error {
@@ -206,15 +276,26 @@ pub(crate) struct Rank {
 }
 
 impl Error {
-    pub(crate) fn config(setting: &str, problem: impl Display) -> Error {
-        Error::Config { setting: setting.into(), problem: problem.to_string() }
+    pub(crate) fn config(setting: &str, problem: impl Into<Reason>) -> Error {
+        let Reason { text: problem, source } = problem.into();
+        Error::Config { setting: setting.into(), problem, source }
+    }
+
+    pub(crate) fn unavailable(what: impl Display, problem: impl Into<Reason>) -> Error {
+        let Reason { text: problem, source } = problem.into();
+        Error::Unavailable { what: what.to_string(), problem, source }
+    }
+
+    pub(crate) fn undecodable(expected: &str, problem: impl Into<Reason>) -> Error {
+        let Reason { text: problem, source } = problem.into();
+        Error::Undecodable { expected: expected.into(), problem, source }
     }
 
     pub(crate) fn plan(problem: impl Display) -> Error {
         Error::InvalidPlan { problem: problem.to_string() }
     }
 
-    /// With the lower rank first, so that both ranks that find a mismatch report the same.
+    /// The lower rank comes first, so that both ranks that find a mismatch report the same.
     pub(crate) fn mismatch(mut ranks: [Rank; 2], mut calls: [String; 2]) -> Error {
         if ranks[0].in_team > ranks[1].in_team {
             ranks.reverse();
@@ -227,9 +308,9 @@ impl Error {
         }
     }
 
-    pub(crate) fn lost(rank: Rank, operation: impl Display, reason: impl Display) -> Error {
-        let (operation, reason) = (operation.to_string(), reason.to_string());
-        Error::PeerLost { rank: rank.in_team, job_rank: rank.in_job, operation, reason }
+    pub(crate) fn lost(rank: Rank, operation: impl Display, reason: impl Into<Reason>) -> Error {
+        let (operation, Reason { text: reason, source }) = (operation.to_string(), reason.into());
+        Error::PeerLost { rank: rank.in_team, job_rank: rank.in_job, operation, reason, source }
     }
 
     pub(crate) fn aborted(rank: Rank, reason: impl Display) -> Error {
@@ -259,8 +340,167 @@ impl Error {
         Error::system("a call after `fork`", remedy)
     }
 
-    pub(crate) fn system(operation: impl Display, cause: impl Display) -> Error {
-        Error::System { operation: operation.to_string(), cause: cause.to_string() }
+    pub(crate) fn system(operation: impl Display, cause: impl Into<Reason>) -> Error {
+        let Reason { text: cause, source } = cause.into();
+        Error::System { operation: operation.to_string(), cause, source }
+    }
+}
+
+/// The value that caused an [`Error`] on this rank, if there is one.
+#[derive(Clone, Debug, Default)]
+pub struct Source(Option<Arc<dyn StdError + Send + Sync>>);
+
+/// All sources are equal, so that an error equals the copy of it that another rank received.
+impl PartialEq for Source {
+    fn eq(&self, _: &Source) -> bool {
+        true
+    }
+}
+
+impl Eq for Source {}
+
+// Users may hold an `Error` across `catch_unwind`. A source is never changed once it is made.
+impl UnwindSafe for Source {}
+impl RefUnwindSafe for Source {}
+
+/// A status code from UCX, UCC, NCCL or NVRTC, which is the [`source`](StdError::source) of the
+/// [`Error`] that the failure led to. It displays as the library's own description of the code.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LibraryError {
+    /// The library's name: `"UCX"`, `"UCC"`, `"NCCL"` or `"NVRTC"`.
+    pub library: &'static str,
+    /// The status, as the library's header defines it.
+    pub code: i32,
+    /// The library's description of the status.
+    pub message: String,
+}
+
+impl Display for LibraryError {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl StdError for LibraryError {}
+
+/// Why something failed: words for the message, and the error value behind them if there is one.
+///
+/// A reason converts from text and from the common error types. It has no conversion from every
+/// `Display` type, because that would let an error value lose its identity without notice.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Reason {
+    text: String,
+    source: Source,
+}
+
+impl Reason {
+    pub fn new(text: impl Display, source: impl StdError + Send + Sync + 'static) -> Reason {
+        Reason { text: text.to_string(), source: Source(Some(Arc::new(source))) }
+    }
+
+    /// Changes the words, for example to add advice, and keeps the source.
+    pub fn reword(self, change: impl FnOnce(&str) -> String) -> Reason {
+        Reason { text: change(&self.text), source: self.source }
+    }
+}
+
+impl Display for Reason {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.text)
+    }
+}
+
+macro_rules! reasons {
+    (text: $($text:ty),*; errors: $($error:ty),*) => {
+        $(impl From<$text> for Reason {
+            fn from(text: $text) -> Reason {
+                Reason { text: text.to_string(), source: Source::default() }
+            }
+        })*
+        $(impl From<$error> for Reason {
+            fn from(error: $error) -> Reason {
+                Reason::new(error.to_string(), error)
+            }
+        })*
+    };
+}
+
+reasons! {
+    text: &str, String, &String, fmt::Arguments<'_>;
+    errors: io::Error, TryReserveError, postcard::Error, LibraryError, Error
+}
+
+/// Declares [`WireError`] and its conversions from a list of the fields that travel.
+macro_rules! wire_error {
+    ($($variant:ident { $($field:ident: $type:ty),* } $(without $local:ident)?;)*) => {
+        /// An [`Error`] in the form that ranks send to each other.
+        ///
+        /// The protocol between ranks depends on this type alone, so the public enum and its own
+        /// serialized form can change without changing the protocol.
+        #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        pub(crate) enum WireError {
+            $($variant { $($field: $type),* },)*
+        }
+
+        impl From<Error> for WireError {
+            fn from(error: Error) -> WireError {
+                match error {
+                    $(Error::$variant { $($field,)* $($local: _)? } => {
+                        WireError::$variant { $($field),* }
+                    })*
+                }
+            }
+        }
+
+        impl From<WireError> for Error {
+            fn from(error: WireError) -> Error {
+                match error {
+                    $(WireError::$variant { $($field),* } => {
+                        Error::$variant { $($field,)* $($local: Source::default())? }
+                    })*
+                }
+            }
+        }
+    };
+}
+
+wire_error! {
+    PeerLost { rank: usize, job_rank: usize, operation: String, reason: String } without source;
+    Mismatch { ranks: [usize; 2], job_ranks: [usize; 2], calls: [String; 2] };
+    Timeout {
+        ranks: Vec<usize>, job_ranks: Box<[usize]>, cycle: Option<Box<str>>,
+        operation: String, waited: Duration, setting: String
+    };
+    Aborted { rank: usize, job_rank: usize, reason: String };
+    Expelled { rank: usize, job_rank: usize, reason: String };
+    InvalidArgument { rank: usize, operation: String, problem: String };
+    TooLarge { rank: usize, operation: String, bytes: usize, limit: usize };
+    Undecodable { expected: String, problem: String } without source;
+    Config { setting: String, problem: String } without source;
+    Unavailable { what: String, problem: String } without source;
+    System { operation: String, cause: String } without source;
+    InvalidPlan { problem: String };
+}
+
+/// A result in the form that ranks send to each other. `?` converts its error in both directions.
+pub(crate) type WireResult<T> = Result<T, WireError>;
+
+/// Sends a field of type [`Error`] as a [`WireError`]: `#[serde(with = "crate::error::wire")]`.
+///
+/// This is for a value that is both local state and part of a message, and whose local copy must
+/// keep its source.
+pub(crate) mod wire {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use super::{Error, WireError};
+
+    pub fn serialize<S: Serializer>(error: &Error, serializer: S) -> Result<S::Ok, S::Error> {
+        WireError::from(error.clone()).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Error, D::Error> {
+        WireError::deserialize(deserializer).map(Error::from)
     }
 }
 
@@ -275,19 +515,56 @@ pub(crate) enum Fault {
     /// A peer sent another number of bytes than this rank expects.
     Length { peer: usize, sent: usize, expected: usize },
     /// The operating system or a library refused.
-    System(String),
+    System(Reason),
     /// An error that needs no more context.
     Other(Error),
 }
 
 impl Fault {
-    pub fn system(action: impl Display, cause: impl Display) -> Box<Fault> {
-        Box::new(Fault::System(format!("could not {action}: {cause}")))
+    pub fn system(action: impl Display, cause: impl Into<Reason>) -> Box<Fault> {
+        Box::new(Fault::System(cause.into().reword(|text| format!("could not {action}: {text}"))))
     }
 }
 
 impl From<Error> for Box<Fault> {
     fn from(error: Error) -> Self {
         Box::new(Fault::Other(error))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ENOSPC: i32 = 28;
+
+    fn disk_full() -> Error {
+        let Fault::System(reason) = *Fault::system("write", io::Error::from_raw_os_error(ENOSPC))
+        else {
+            unreachable!()
+        };
+        Error::system("allreduce on rank 1", reason)
+    }
+
+    #[test]
+    fn the_source_survives_a_fault_and_a_clone() {
+        let error = disk_full().clone();
+        let source = error.source().and_then(|it| it.downcast_ref::<io::Error>());
+        assert_eq!(source.and_then(io::Error::raw_os_error), Some(ENOSPC));
+        let words = format!("allreduce on rank 1 failed: could not write: {}", source.unwrap());
+        assert_eq!(error.to_string(), words);
+    }
+
+    #[test]
+    fn plain_text_is_no_source() {
+        assert!(Error::forked().source().is_none());
+    }
+
+    #[test]
+    fn a_received_error_equals_the_sent_one_but_has_no_source() {
+        let bytes = postcard::to_stdvec(&WireError::from(disk_full())).unwrap();
+        let received = Error::from(postcard::from_bytes::<WireError>(&bytes).unwrap());
+        assert_eq!(received, disk_full());
+        assert!(received.source().is_none());
     }
 }

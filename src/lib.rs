@@ -67,7 +67,7 @@ pub use coll::algo::{ParseRulesError, Rules};
 pub use config::{Config, GpuChoice, PodAllreduce, PodSize, Secret, TransportChoice};
 pub use diagnosis::Diagnosis;
 pub use element::{Element, Locatable, Located};
-pub use error::{Error, Result};
+pub use error::{Error, LibraryError, Result};
 pub use float8::{F8E4M3, F8E5M2};
 #[cfg(feature = "cuda")]
 pub use gpu::cuda;

@@ -11,7 +11,7 @@ use crate::bootstrap::rendezvous::{self, Roster};
 use crate::bootstrap::{Meeting, PeerInfo};
 use crate::call::OperationKind;
 use crate::call::Signature;
-use crate::error::{Error, Fallible, Result};
+use crate::error::{Error, Fallible, Reason, Result};
 use crate::team::{Job, Message, Operation, Peer, RankContext, Regrouping, Task, Team, Verdict};
 
 /// How a team follows from the one that it replaced. All of its old ranks have the same.
@@ -220,6 +220,6 @@ async fn admit(
     .await
 }
 
-fn no_rendezvous(problem: impl ToString) -> Error {
-    Error::Unavailable { what: "the job's rendezvous".into(), problem: problem.to_string() }
+fn no_rendezvous(problem: impl Into<Reason>) -> Error {
+    Error::unavailable("the job's rendezvous", problem)
 }

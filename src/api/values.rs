@@ -14,7 +14,7 @@ use super::{Comm, Op};
 use crate::call::OperationKind;
 use crate::call::Signature;
 use crate::digest::plain_type_name;
-use crate::error::{Error, Result};
+use crate::error::{Error, Reason, Result};
 use crate::team::RecvTarget;
 
 type AnyOutput = Box<dyn Any + Send>;
@@ -167,10 +167,12 @@ fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Bytes, String> {
 }
 
 fn decode<T: DeserializeOwned>(bytes: &Bytes) -> Result<T> {
-    let undecodable = |problem| Error::Undecodable { expected: type_name::<T>().into(), problem };
+    let undecodable = |problem: Reason| Error::undecodable(type_name::<T>(), problem);
     let body = match postcard::take_from_bytes(bytes) {
         Ok((Heading::TypeName(name), body)) if are_alike(&name, &short_name::<T>()) => body,
-        Ok((Heading::TypeName(name), _)) => return Err(undecodable(format!("it is a {name}"))),
+        Ok((Heading::TypeName(name), _)) => {
+            return Err(undecodable(format!("it is a {name}").into()));
+        }
         Ok((Heading::Excuse { rank, operation, problem }, _)) => {
             return Err(Error::InvalidArgument { rank, operation, problem });
         }
@@ -178,8 +180,8 @@ fn decode<T: DeserializeOwned>(bytes: &Bytes) -> Result<T> {
     };
     match postcard::take_from_bytes(body) {
         Ok((value, [])) => Ok(value),
-        Ok((_, rest)) => Err(undecodable(format!("{} bytes are left over", rest.len()))),
-        Err(error) => Err(undecodable(error.to_string())),
+        Ok((_, rest)) => Err(undecodable(format!("{} bytes are left over", rest.len()).into())),
+        Err(error) => Err(undecodable(error.into())),
     }
 }
 

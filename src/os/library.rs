@@ -47,7 +47,7 @@ impl OptionalLibrary {
     pub fn unavailable(&self, problem: &str) -> Error {
         let OptionalLibrary { name, file, setting, remedy } = self;
         let problem = format!("{problem}. {remedy}, or set {setting} to the path of {file}");
-        Error::Unavailable { what: (*name).into(), problem }
+        Error::unavailable(name, problem)
     }
 }
 

@@ -47,7 +47,11 @@ pub(crate) enum News {
     /// The ranks that have not begun that collective, as its [lookout](super::lookout) has found.
     Laggards { number: u64, ranks: Vec<usize> },
     /// The sender finished so many collectives, and will finish no more.
-    Failed { completed: u64, cause: Error },
+    Failed {
+        completed: u64,
+        #[serde(with = "crate::error::wire")]
+        cause: Error,
+    },
     /// No collective beyond `limit` may finish, as the sender has found or been told.
     Doomed { limit: u64, cause: Cause },
     /// The sender has left, and will not read or write for this team again.

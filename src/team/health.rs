@@ -25,7 +25,7 @@ pub(crate) enum Cause {
         rank: usize,
         reason: String,
     },
-    Error(Error),
+    Error(#[serde(with = "crate::error::wire")] Error),
 }
 
 impl Cause {

@@ -194,7 +194,7 @@ impl<'a> Pipeline<'a> {
                         "decode a block of rank {}",
                         self.operation.team.job_rank(passage.peer)
                     ),
-                    it,
+                    crate::error::Reason::new(it, it),
                 )
             })?;
             data = plain;

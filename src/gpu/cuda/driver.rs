@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 use libloading::Library;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Reason, Result};
 use crate::os::library::reason;
 
 /// The first driver that has all of the calls that the crate makes. cudarc panics at a missing one.
@@ -23,7 +23,7 @@ pub fn open(ordinal: usize) -> Result<Arc<CudaContext>> {
             "this process sees {count} GPUs, numbered from 0. \
              Choose one of those, or look at CUDA_VISIBLE_DEVICES"
         );
-        return Err(Error::Unavailable { what: format!("GPU {ordinal}"), problem });
+        return Err(Error::unavailable(format!("GPU {ordinal}"), problem));
     }
     CudaContext::new(ordinal).map_err(failure("opening a GPU"))
 }
@@ -33,9 +33,11 @@ pub(super) fn version() -> Result<[i32; 2]> {
     // SAFETY: this runs the initialisers of the driver, which cudarc is about to load anyway.
     static DRIVER: LazyLock<Result<Library, String>> =
         LazyLock::new(|| unsafe { Library::new("libcuda.so.1") }.map_err(|it| reason(&it)));
-    DRIVER.as_ref().map_err(|reason| Error::Unavailable {
-        what: "the CUDA driver".into(),
-        problem: format!("{reason}. Install NVIDIA's driver, or give the container a GPU"),
+    DRIVER.as_ref().map_err(|reason| {
+        Error::unavailable(
+            "the CUDA driver",
+            format!("{reason}. Install NVIDIA's driver, or give the container a GPU"),
+        )
     })?;
     let mut version = 0;
     // SAFETY: it writes one integer.
@@ -51,11 +53,13 @@ pub(super) fn version() -> Result<[i32; 2]> {
 pub fn count() -> Result<usize> {
     if version()? < OLDEST {
         let problem = format!("it is for {}. Install version 515 or later", describe_driver()?);
-        return Err(Error::Unavailable { what: "the CUDA driver".into(), problem });
+        return Err(Error::unavailable("the CUDA driver", problem));
     }
-    let count = CudaContext::device_count().map_err(|error| Error::Unavailable {
-        what: "a GPU".into(),
-        problem: format!("{}. Look at nvidia-smi and CUDA_VISIBLE_DEVICES", explain(error)),
+    let count = CudaContext::device_count().map_err(|error| {
+        Error::unavailable(
+            "a GPU",
+            format!("{}. Look at nvidia-smi and CUDA_VISIBLE_DEVICES", explain(error)),
+        )
     })?;
     Ok(count as usize)
 }
@@ -73,7 +77,7 @@ pub(crate) fn describe_gpus() -> Result<String> {
 
 /// Turns the driver's refusal of `operation` into an error.
 pub(crate) fn failure(operation: &'static str) -> impl Fn(DriverError) -> Error + Copy {
-    move |error| Error::system(operation, explain(error))
+    move |error| Error::system(operation, Reason::new(explain(error), error))
 }
 
 fn explain(error: DriverError) -> String {

@@ -154,7 +154,7 @@ impl Nvrtc {
             "version {major}.{minor} cannot compile for this GPU ({log}). \
              Set {setting} to the path of one that supports it"
         );
-        Err(Error::Unavailable { what: name.into(), problem })
+        Err(Error::unavailable(name, problem))
     }
 
     /// # Safety
@@ -180,6 +180,8 @@ impl Nvrtc {
         }
         // SAFETY: for any status it returns a static C string.
         let words = unsafe { CStr::from_ptr((self.nvrtcGetErrorString)(status)) };
-        Err(Error::system("a call to NVRTC", words.to_string_lossy()))
+        let message = words.to_string_lossy().into();
+        let failure = crate::error::LibraryError { library: "NVRTC", code: status as i32, message };
+        Err(Error::system("a call to NVRTC", failure))
     }
 }

@@ -41,7 +41,7 @@ pub(super) fn prepare(version: i32, config: &Config, spans_machines: bool) -> Re
         return Ok(());
     };
     let problem = format!("{cause}. Set {INTERFACES} to an interface that you trust");
-    Err(Error::Unavailable { what: "NCCL".into(), problem })
+    Err(Error::unavailable("NCCL", problem))
 }
 
 fn interfaces(config: &Config) -> Option<String> {

@@ -177,7 +177,7 @@ pub(crate) fn load_as_chosen(
 fn require_primary(context: &CudaContext) -> Result<()> {
     let problem = "it works only in a GPU's primary context. \
                    Use unisono::cuda::open, or set UNISONO_GPU to auto";
-    let refusal = || Error::Unavailable { what: NCCL.name.into(), problem: problem.into() };
+    let refusal = || Error::unavailable(NCCL.name, problem);
     context.is_primary().then_some(()).ok_or_else(refusal)
 }
 

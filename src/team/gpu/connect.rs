@@ -146,11 +146,11 @@ fn twins(keys: impl Iterator<Item: Hash + Eq>) -> Option<[usize; 2]> {
 }
 
 fn shared_gpu([first, second]: [usize; 2]) -> Error {
-    Error::Unavailable {
-        what: "NCCL".into(),
-        problem: format!(
+    Error::unavailable(
+        "NCCL",
+        format!(
             "ranks {first} and {second} share a GPU, which it refuses. Set UNISONO_GPU to auto, \
              or, for testing, give each rank's process its own value of NCCL_HOSTID"
         ),
-    }
+    )
 }

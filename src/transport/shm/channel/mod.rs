@@ -175,8 +175,9 @@ impl Channel {
         let moved = action(self, state).unwrap_or_else(|error| {
             state.runnable.clear();
             self.ring.own_recalls().iter().for_each(|recalls| recalls.recall());
+            let fault = Fault::system("use shared memory", error);
             for (_, entry) in &mut state.entries {
-                entry.finish(Err(Fault::system("use shared memory", &error).into()));
+                entry.finish(Err(fault.clone().into()));
             }
             true
         });
