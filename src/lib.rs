@@ -38,6 +38,8 @@ mod digest;
 mod element;
 mod engine;
 mod error;
+#[forbid(unsafe_code)]
+mod fault;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 #[cfg(feature = "cuda")]

@@ -22,6 +22,7 @@ pub(crate) struct LocalRank {
     /// For how long, in all, the progress thread has watched unfinished operations. Timeouts use
     /// this clock because it stands still while the process is stopped.
     pub clock: Cell<Duration>,
+    pub last_tick: Cell<Duration>,
 }
 
 impl LocalRank {

@@ -5,13 +5,19 @@
 
 mod local;
 
+use std::cell::{OnceCell, RefCell};
 use std::fmt::Display;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
+
+use futures::future::select;
+use serde::Serialize;
 
 pub(crate) use local::LocalRank;
 
-use crate::engine::Executor;
-use crate::error::{Error, Rank};
+use crate::engine::progress_thread::WATCH;
+use crate::engine::{Executor, until};
+use crate::error::{Error, Fault, Rank};
+use crate::fault::{FlightRecorder, Health, Layer};
 use crate::observe::{Counters, Timeline};
 use crate::team::Peer;
 
@@ -23,6 +29,9 @@ pub(crate) struct Group {
     pub local: Rc<LocalRank>,
     pub counters: Counters,
     pub timeline: Timeline,
+    pub recorder: RefCell<FlightRecorder>,
+    pub health: Health,
+    pub hooks: OnceCell<Weak<dyn TeamHooks>>,
     /// `None` for this rank.
     peers: Vec<Option<Rc<Peer>>>,
     /// Each member's rank in the user's team, if the library has made this one for its own calls.
@@ -39,7 +48,9 @@ impl Group {
         let rank = peers.iter().position(Option::is_none).expect("a rank is in its own team");
         let timeline = local.trace.as_ref().map(|trace| trace.add_team(rank, peers.len()));
         let (counters, timeline) = (Counters::new(peers.len()), timeline.unwrap_or_default());
-        Group { id, rank, local, counters, timeline, peers, users_ranks }
+        let (recorder, health, hooks) =
+            (FlightRecorder::new(id).into(), Health::new(), OnceCell::new());
+        Group { id, rank, local, counters, timeline, recorder, health, hooks, peers, users_ranks }
     }
 
     #[inline]
@@ -93,5 +104,71 @@ impl Group {
         if self.peer(rank).is_some_and(|peer| peer.shm_peer().is_none()) {
             self.counters.count_network_bytes(bytes);
         }
+    }
+}
+
+pub(crate) trait TeamHooks {
+    fn fail(&self, error: Error);
+    fn abort_locally(&self, operation: &dyn Display) -> Error;
+    fn record_fault(&self, fault: Fault, operation: &dyn Display);
+    fn has_left(&self, rank: usize) -> bool;
+    fn has_left_in_order(&self, rank: usize) -> bool;
+    fn send(&self, rank: usize, layer: Layer, bytes: Vec<u8>);
+}
+
+/// # The team's health
+impl Group {
+    fn team(&self) -> Rc<dyn TeamHooks> {
+        self.hooks.get().and_then(Weak::upgrade).expect("the team has formed")
+    }
+
+    /// Whether the team has failed. A member that has left in good order is no fault.
+    #[inline]
+    pub fn has_fault(&self) -> bool {
+        self.health.has_fault()
+    }
+
+    /// Whether the collective with this number can no longer finish.
+    #[inline]
+    pub fn forbids(&self, number: u64) -> bool {
+        self.health.forbids(number)
+    }
+
+    /// Ends the team on every rank, with `error` unless it has had a fault already.
+    pub fn fail(&self, error: Error) {
+        self.team().fail(error);
+    }
+
+    /// Marks the team as failed for what went wrong inside `operation` on this rank.
+    pub fn record_fault(&self, fault: Fault, operation: impl Display) {
+        self.team().record_fault(fault, &operation);
+    }
+
+    /// Stops this rank's part in a team that has failed. Returns the error for `operation`.
+    pub fn abort_locally(&self, operation: impl Display) -> Error {
+        self.team().abort_locally(&operation)
+    }
+
+    /// Waits a moment for the real cause of a broken connection, until `has_come` says that it has.
+    pub async fn await_explanation(&self, fault: &Fault, has_come: impl Fn() -> bool + Unpin) {
+        if let Fault::Lost { .. } = fault {
+            select(until(has_come), self.local.after(3 * WATCH)).await;
+        }
+    }
+
+    /// Whether a member, which may be this rank, has left the team or been lost.
+    pub fn is_gone(&self, rank: usize) -> bool {
+        self.team().has_left(rank)
+    }
+
+    /// Whether a member has said that it has left. All its control messages have then arrived.
+    pub fn has_left_in_order(&self, rank: usize) -> bool {
+        self.team().has_left_in_order(rank)
+    }
+
+    /// Sends a control message to the same `layer` of a member, unless that is this rank or lost.
+    pub fn send_control(&self, rank: usize, layer: Layer, message: &impl Serialize) {
+        let bytes = postcard::to_stdvec(message).expect("control messages can be encoded");
+        self.team().send(rank, layer, bytes);
     }
 }

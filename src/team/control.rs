@@ -7,8 +7,8 @@ use super::agreement::{Loss, Stand};
 use super::cycles::Wait;
 use super::health::Cause;
 use super::mailbox::Tally;
-use super::recorder::History;
 use crate::error::Error;
+use crate::fault::{History, Layer};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Message {
@@ -64,6 +64,8 @@ pub(crate) enum News {
     Stand(Stand),
     /// The sender has heard these ranks' last words, and they had taken no stand.
     Absent(Vec<usize>),
+    /// A message of a layer above.
+    Upper(Layer, Vec<u8>),
 }
 
 impl Team {
@@ -119,6 +121,7 @@ impl Team {
             News::Doomed { limit, cause } => self.health.mark_failed(limit, cause),
             News::Left { completed, history, tally, has_panicked } => {
                 member.has_left.set(true);
+                member.has_left_in_order.set(true);
                 member.history.replace(history);
                 self.mailbox.close_account(from, tally);
                 self.compare_with(from);
@@ -128,6 +131,7 @@ impl Team {
                 self.mend_ring();
             }
             News::Closing { sent } => self.hear_closing(from, sent),
+            News::Upper(layer, bytes) => self.deliver_control(from, layer, &bytes),
             News::Shrinking => self.note_shrinking(from),
             News::Stand(stand) => self.agreement.borrow_mut().hear(from, stand),
             News::Absent(ranks) => {

@@ -145,7 +145,7 @@ impl Team {
             }
         };
         derived.health.mark_failed(derived.recorder.borrow().started, cause);
-        derived.health.news().inspect(|news| derived.tell_linked(news));
+        derived.health_news().inspect(|news| derived.tell_linked(news));
         self.executor().note_progress();
     }
 }

@@ -1,100 +1,42 @@
-//! How a team ends. There is one path: lower the limit, and say why.
-//!
-//! A rank that stops after `n` collectives has done its part in those, so the others may still
-//! finish them. Only later ones fail. That way a call that was fine on one rank is not failed on
-//! another by what the first did next.
-
-use std::cell::{Cell, RefCell};
 use std::fmt::Display;
-
-use serde::{Deserialize, Serialize};
 
 use super::Team;
 use super::control::News;
 use crate::bootstrap::blame;
 use crate::error::{Error, Fault};
+pub(super) use crate::fault::Cause;
+use crate::fault::Layer;
+use crate::group::TeamHooks;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Cause {
-    /// Without a panic this is no fault, until a call needs that rank.
-    Left {
-        rank: usize,
-        has_panicked: bool,
-    },
-    Lost {
-        rank: usize,
-        reason: String,
-    },
-    Error(#[serde(with = "crate::error::wire")] Error),
-}
-
-impl Cause {
-    fn is_fault(&self) -> bool {
-        !matches!(self, Cause::Left { has_panicked: false, .. })
+impl TeamHooks for Team {
+    fn fail(&self, error: Error) {
+        self.fail(error);
     }
-}
-
-pub(super) struct Health {
-    /// The number of the last collective that may finish.
-    limit: Cell<u64>,
-    cause: RefCell<Option<Cause>>,
-    has_told: Cell<bool>,
-    /// Whether a rank has been lost, even if that is not the first cause.
-    has_loss: Cell<bool>,
-}
-
-impl Health {
-    pub fn new() -> Health {
-        let (cause, has_told, has_loss) = Default::default();
-        Health { limit: Cell::new(u64::MAX), cause, has_told, has_loss }
+    fn abort_locally(&self, operation: &dyn Display) -> Error {
+        self.abort_locally(operation)
     }
-
-    /// The first fault stays the cause.
-    pub fn mark_failed(&self, limit: u64, cause: Cause) {
-        self.has_loss.update(|it| it || matches!(cause, Cause::Lost { .. }));
-        if !self.has_fault() && (cause.is_fault() || limit < self.limit.get()) {
-            self.cause.replace(Some(cause));
-        }
-        self.lower(limit);
+    fn record_fault(&self, fault: Fault, operation: &dyn Display) {
+        self.record_fault(fault, operation);
     }
-
-    /// For a cause that has been given already.
-    pub fn lower(&self, limit: u64) {
-        self.limit.set(self.limit.get().min(limit));
+    fn has_left(&self, rank: usize) -> bool {
+        self.members[rank].has_left.get()
     }
-
-    #[inline]
-    pub fn forbids(&self, collective: u64) -> bool {
-        collective > self.limit.get()
+    fn has_left_in_order(&self, rank: usize) -> bool {
+        self.members[rank].has_left_in_order.get()
     }
-
-    pub fn limit(&self) -> u64 {
-        self.limit.get()
-    }
-
-    /// What a rank needs in order to be doomed alike.
-    pub fn news(&self) -> Option<News> {
-        Some(News::Doomed { limit: self.limit(), cause: self.cause.borrow().clone()? })
-    }
-
-    pub fn has_fault(&self) -> bool {
-        self.cause.borrow().as_ref().is_some_and(Cause::is_fault)
-    }
-
-    pub fn has_aborted_locally(&self) -> bool {
-        self.has_told.get()
-    }
-
-    pub fn is_due_to_leaving(&self) -> bool {
-        matches!(*self.cause.borrow(), Some(Cause::Left { .. }))
-    }
-
-    pub fn has_loss(&self) -> bool {
-        self.has_loss.get()
+    fn send(&self, rank: usize, layer: Layer, bytes: Vec<u8>) {
+        self.tell(rank, News::Upper(layer, bytes));
     }
 }
 
 impl Team {
+    pub(super) fn health_news(&self) -> Option<News> {
+        Some(News::Doomed {
+            limit: self.health.limit(),
+            cause: self.health.cause.borrow().clone()?,
+        })
+    }
+
     /// Ends the team on every rank, with `error` unless it has had a fault already.
     pub fn fail(&self, error: Error) {
         self.health.mark_failed(self.recorder.borrow().completed, Cause::Error(error));

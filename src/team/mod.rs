@@ -29,7 +29,6 @@ mod parting;
 mod peer;
 mod permuting;
 mod probe;
-mod recorder;
 mod regroup;
 mod relay;
 mod remote;
@@ -60,11 +59,10 @@ pub(crate) use relay::watched_by;
 pub(crate) use report::{Report, TeamReport};
 
 use self::agreement::Agreement;
-use self::health::Health;
 use self::mailbox::Mailbox;
-use self::recorder::{FlightRecorder, History};
 use crate::coll::shm::{ControlBlock, RankBlock};
 use crate::engine::TaskId;
+use crate::fault::History;
 use crate::group::Group;
 
 pub(crate) struct Team {
@@ -80,8 +78,6 @@ pub(crate) struct Team {
     lane: TaskId,
     queue: RefCell<VecDeque<Job>>,
     running: Cell<Option<lane::Running>>,
-    recorder: RefCell<FlightRecorder>,
-    health: Health,
     relay: relay::Relay,
     lookout: lookout::Lookout,
     offload: offload::Offload,
@@ -101,6 +97,7 @@ struct Member {
     /// Its latest calls, as it last told them.
     history: RefCell<History>,
     has_left: Cell<bool>,
+    has_left_in_order: Cell<bool>,
 }
 
 impl std::ops::Deref for Team {
@@ -113,6 +110,15 @@ impl std::ops::Deref for Team {
 }
 
 impl Team {
+    /// Hands a member's control message to the layer that it is for.
+    fn deliver_control(&self, _from: usize, layer: crate::fault::Layer, _bytes: &[u8]) {
+        match layer {
+            crate::fault::Layer::P2p => {}
+            crate::fault::Layer::Coll => {}
+            crate::fault::Layer::Gpu => {}
+        }
+    }
+
     pub fn shares_memory(&self) -> bool {
         self.rank_block.is_some()
     }

@@ -61,7 +61,7 @@ impl Team {
         if self.relay.is_needed.get()
             && !self.has_left()
             && self.relay.told.replace(state) != state
-            && let Some(news) = self.health.news()
+            && let Some(news) = self.health_news()
         {
             self.tell_linked(&news);
         }

@@ -50,7 +50,26 @@ impl Team {
         if let Some(running) = self.running.get() {
             self.watch_collective(running);
         }
-        self.mailbox.watch(self);
+        self.mailbox.for_each_pending(self, &mut |message| self.watch_message(message));
+    }
+
+    fn watch_message(&self, message: crate::fault::PendingMessage) {
+        let crate::fault::PendingMessage { call, peers, issued_at, deadline, abandoned_by } =
+            message;
+        let now = self.context.now() - issued_at;
+        let age = Age { before: now.saturating_sub(self.context.last_tick.get()), now };
+        if age.before == Duration::ZERO || self.health.has_fault() {
+            return;
+        }
+        if let Some(rank) = abandoned_by {
+            let reason = "it left the team without its half of this message".into();
+            self.health.mark_failed(0, Cause::Lost { rank, reason });
+            return drop(self.abort_locally(call));
+        }
+        self.watch_waiting(call, deadline, age, peers.iter().copied(), peers);
+        if let Some(deadline) = deadline.filter(|it| now > it.saturating_add(WATCH)) {
+            self.time_out(call, peers, deadline, "the call's deadline");
+        }
     }
 
     fn watch_collective(&self, running: Running) {
@@ -108,7 +127,13 @@ impl Team {
         let needed = self.present().filter(|&rank| self.has_in_view(rank));
         match defers {
             true => _ = self.watch_silence(entry, age, needed),
-            false => self.watch_waiting(entry, running.request, age, needed, &late),
+            false => self.watch_waiting(
+                entry,
+                self.executor().requests.deadline(running.request),
+                age,
+                needed,
+                &late,
+            ),
         }
 
         let queued =
@@ -123,7 +148,7 @@ impl Team {
     pub(super) fn watch_waiting(
         &self,
         operation: impl Display,
-        request: RequestId,
+        deadline: Option<Duration>,
         age: Age,
         needed: impl Iterator<Item = usize> + Clone,
         late: &[usize],
@@ -138,7 +163,7 @@ impl Team {
             let reason =
                 "it is in `shrink` on another team, and waits there for a rank of this one";
             self.fail(Error::aborted(self.named(rank), reason));
-        } else if self.executor().requests.deadline(request).is_none() {
+        } else if deadline.is_none() {
             if age.before > config.deadline {
                 self.time_out(operation, late, config.deadline, "UNISONO_DEADLINE");
             } else if age.has_doubled(config.timeout) {

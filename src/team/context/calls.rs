@@ -80,7 +80,7 @@ impl RankContext {
         };
         peer.attach(link.clone());
         for (_, team) in self.teams.borrow().iter() {
-            team.health.news().into_iter().for_each(|news| peer.tell(team.message(news)));
+            team.health_news().into_iter().for_each(|news| peer.tell(team.message(news)));
         }
         self.partings.borrow().iter().for_each(|parting| peer.tell(parting.clone()));
         match self.hello() {

@@ -106,6 +106,7 @@ impl RankContext {
                 heap,
                 trace: trace.map(Rc::new),
                 clock: Cell::default(),
+                last_tick: Cell::default(),
             }),
             meeting: RefCell::default(),
             roster: watch::Sender::new(None),
@@ -244,6 +245,7 @@ impl RankContext {
 impl State for RankContext {
     fn watch(&self, elapsed: Duration) {
         self.clock.set(self.now() + elapsed);
+        self.last_tick.set(elapsed);
         if self.ucx.borrow().as_ref().is_some_and(|worker| worker.has_moved.take()) {
             self.network_moved_at.set(self.now());
         }

@@ -11,8 +11,6 @@ use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::team::agreement::Agreement;
 use crate::team::control::News;
-use crate::team::health::Health;
-use crate::team::recorder::FlightRecorder;
 use crate::team::{Family, Member, Peer, Team};
 
 /// Held from when peers may know of a new team until this rank has formed it.
@@ -96,6 +94,7 @@ impl RankContext {
             rank_block: Cell::new(None),
             history: RefCell::default(),
             has_left: Cell::new(false),
+            has_left_in_order: Cell::new(false),
         };
         let rank = members.iter().position(Option::is_none).expect("a rank is in its own team");
         let team = Rc::new(Team {
@@ -112,8 +111,6 @@ impl RankContext {
             lane: self.executor.next_id(),
             queue: RefCell::default(),
             running: Cell::new(None),
-            recorder: RefCell::new(FlightRecorder::new(id)),
-            health: Health::new(),
             relay: Default::default(),
             lookout: Default::default(),
             offload: Default::default(),
@@ -121,6 +118,7 @@ impl RankContext {
             #[cfg(feature = "cuda")]
             gpu: Default::default(),
         });
+        let _ = team.group.hooks.set(Rc::downgrade(&team) as _);
         self.executor.spawn(team.clone().serve());
         let key = self.teams.borrow_mut().insert(team.clone());
         self.team_keys.borrow_mut().insert(id, key);

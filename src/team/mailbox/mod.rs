@@ -27,13 +27,12 @@ use slab::Slab;
 pub(crate) use self::account::Tally;
 use self::account::{Account, Listener};
 pub(crate) use self::p2p_call::{DeviceTransfer, P2pCall, RecvTarget};
-use super::health::Cause;
-use super::watch::Age;
 use super::{Peer, Team};
 use crate::buffer::Span;
 use crate::call::OperationKind;
 use crate::engine::{RequestId, TaskId};
 use crate::error::{Error, Fallible, Fault};
+use crate::fault::PendingMessage;
 use crate::observe::Track;
 use crate::transport::{TransferError, Wire};
 
@@ -44,7 +43,6 @@ struct Pending {
     device_transfer: Option<Rc<dyn DeviceTransfer>>,
     request: RequestId,
     issued_at: Duration,
-    watched: Duration,
     unfinished_parts: u8,
     received: Span,
     /// Why the point-to-point call fails while the team goes on.
@@ -106,7 +104,6 @@ impl Team {
             device_transfer,
             request,
             issued_at: self.context.now(),
-            watched: Duration::ZERO,
             unfinished_parts: 1,
             received: Span::EMPTY,
             refusal: None,
@@ -303,14 +300,9 @@ impl Mailbox {
         self.pending.borrow().iter().map(|(_, pending)| pending.p2p_call.to_string()).collect()
     }
 
-    pub fn watch(&self, team: &Team) {
-        for (_, pending) in self.pending.borrow_mut().iter_mut() {
-            let Pending { p2p_call, request, issued_at, watched, .. } = *pending;
-            let age = Age { before: watched, now: team.context.now() - issued_at };
-            pending.watched = age.now;
-            if watched == Duration::ZERO || team.health.has_fault() {
-                continue;
-            }
+    pub fn for_each_pending(&self, team: &Team, visit: &mut dyn FnMut(PendingMessage)) {
+        for (_, pending) in self.pending.borrow().iter() {
+            let Pending { p2p_call, request, issued_at, .. } = *pending;
             let unread =
                 p2p_call.send.map(|it| it.0).filter(|&rank| self.account(rank).has_left_unread());
             // A rank that is closing fails such a receive alone. This one may be about to close too,
@@ -321,15 +313,16 @@ impl Mailbox {
             };
             let sender = p2p_call.recv.map(|it| it.0).filter(|_| !self.is_closing.get());
             let unsent = sender.filter(|&rank| is_hopeless(&self.account(rank)));
-            if let Some(rank) = unread.or(unsent) {
-                let reason = "it left the team without its half of this message".into();
-                team.health.mark_failed(0, Cause::Lost { rank, reason });
-                team.abort_locally(p2p_call);
-                continue;
-            }
             let peers: smallvec::SmallVec<[_; 2]> = p2p_call.peers().collect();
-            team.watch_waiting(p2p_call, request, age, p2p_call.peers(), &peers);
-            team.enforce_own_deadline(p2p_call, request, issued_at, &peers);
+            let (deadline, abandoned_by) =
+                (team.executor().requests.deadline(request), unread.or(unsent));
+            visit(PendingMessage {
+                call: &p2p_call,
+                peers: &peers,
+                issued_at,
+                deadline,
+                abandoned_by,
+            });
         }
     }
 }

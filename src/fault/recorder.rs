@@ -14,7 +14,7 @@ const UNCONFIRMED: u64 = 128;
 const KEPT: usize = 2 * UNCONFIRMED as usize;
 
 #[derive(Clone, Copy)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     /// Collectives count from 1.
     pub number: u64,
     pub fingerprint: u64,
@@ -34,21 +34,21 @@ pub(crate) struct History(Vec<(u64, u64, String)>);
 
 impl History {
     /// The number of the last collective begun.
-    pub(super) fn position(&self) -> u64 {
+    pub fn position(&self) -> u64 {
         self.0.last().map_or(0, |entry| entry.0)
     }
 
     /// Enough to tell the position, and whether all calls up to it agree.
-    pub(super) fn into_last(mut self) -> History {
+    pub fn into_last(mut self) -> History {
         History(Vec::from_iter(self.0.pop()))
     }
 
-    pub(super) fn fingerprints(&self) -> impl Iterator<Item = u64> {
+    pub fn fingerprints(&self) -> impl Iterator<Item = u64> {
         self.0.iter().map(|entry| entry.1)
     }
 }
 
-pub(super) struct FlightRecorder {
+pub(crate) struct FlightRecorder {
     entries: Vec<Entry>,
     fingerprint: u64,
     pub started: u64,
