@@ -127,6 +127,20 @@ kinds! {
     LocatedF64: Located<f64>,
 }
 
+impl Kind {
+    #[inline]
+    pub(crate) fn is_integer(self) -> bool {
+        use Kind::*;
+        matches!(self, I8 | I16 | I32 | I64 | I128 | Isize | U8 | U16 | U32 | U64 | U128 | Usize)
+    }
+
+    /// Whether the type is a float of 8 or 16 bits, whose arithmetic is done in `f32`.
+    #[inline]
+    pub(crate) fn is_narrow_float(self) -> bool {
+        matches!(self, Kind::F8E4M3 | Kind::F8E5M2 | Kind::F16 | Kind::Bf16)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

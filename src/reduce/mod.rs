@@ -1,19 +1,30 @@
 //! Reduction operators, and the kernels that apply them to host memory.
 //!
-//! `walk` holds the one loop, over the memory of a `job`.
-//! `rules` and `mean` say what it does to each lane, and `float` converts the narrow floats. `isa`
-//! and `x86` compile it for each instruction set, and `table` lists the results by element type and
-//! operator.
+//! A *fold* combines any number of input buffers into one output, element by element and from left
+//! to right. It reads each input once and writes the output once, where a chain of two-input
+//! reductions such as `MPI_Reduce_local` would pass over the output once for each input.
+//! Collectives see only a [`Reducer`], which is an [`Operator`] without its element type.
+//!
+//! All built-in operators share one generic loop, in `loops`. A *lane* is one element's position in
+//! a SIMD register, and a *row* is the 64 bytes of lanes that the loop handles together. `ops` and
+//! `mean` say what each operator does to a row, and `float` how a float format is widened for
+//! arithmetic. `dispatch` and `x86` compile the loop for each instruction set, and `table` lists
+//! the compiled kernels by element type and operator.
+//!
+//! All instruction sets give the same bits, so ranks on different processors agree on a result.
 
+mod built_in;
+mod convert;
+mod dispatch;
 mod float;
 mod isa;
-mod job;
+mod loops;
 mod mean;
-mod rules;
+mod operands;
+mod ops;
 mod table;
 #[cfg(test)]
 mod tests;
-mod walk;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -22,59 +33,14 @@ use std::fmt::{self, Debug, Display};
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
-use self::isa::Level;
-pub(crate) use self::isa::best_isa;
-use self::job::Job;
+pub use self::built_in::Reduce;
+use self::dispatch::IsaLevel;
+pub(crate) use self::dispatch::best_isa;
+use self::operands::Operands;
 use self::table::Compiled;
 use crate::element::{Element, Kind};
-
-/// The built-in ways to combine the ranks' elements.
-///
-/// | Elements | Operators |
-/// |---|---|
-/// | integers | all but `MinLoc` and `MaxLoc` |
-/// | floats | `Sum`, `Prod`, `Min`, `Max`, `Avg` |
-/// | [`Complex`](crate::Complex) | `Sum`, `Prod`, `Avg` |
-/// | [`Located`](crate::Located) | `MinLoc`, `MaxLoc` |
-///
-/// Floats of 16 and 8 bits are combined in `f32` and then rounded to nearest even. Rounding to
-/// 8 bits saturates at the largest finite value, as `float8` does. A NaN in the result is always
-/// the type's `NAN` constant. Where NCCL does a reduction, the arithmetic is NCCL's, whose `Min` and
-/// `Max` pass over a NaN.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, VariantArray,
-)]
-pub enum Reduce {
-    /// The sum. Integers wrap.
-    Sum,
-    /// The product. Integers wrap.
-    Prod,
-    /// The least value. Any NaN wins, and -0.0 is less than 0.0.
-    Min,
-    /// The greatest value. Any NaN wins, and 0.0 is greater than -0.0.
-    Max,
-    /// The mean, even where the sum would overflow. Integers round toward zero.
-    Avg,
-    /// The bits that are set on all ranks.
-    BitAnd,
-    /// The bits that are set on any rank.
-    BitOr,
-    /// The bits that are set on an odd number of ranks.
-    BitXor,
-    /// 1 if no value is zero, else 0.
-    And,
-    /// 1 if any value is not zero, else 0.
-    Or,
-    /// 1 if an odd number of values are not zero, else 0.
-    Xor,
-    /// As `Min`, with the lowest index at which that value occurs.
-    MinLoc,
-    /// As `Max`, with the lowest index at which that value occurs.
-    MaxLoc,
-}
 
 /// How to combine elements of type `T`: a [`Reduce`], or a function of your own.
 #[derive(Clone)]
@@ -86,11 +52,11 @@ pub struct Operator<T> {
 #[derive(Clone)]
 enum Source {
     BuiltIn(Reduce),
-    Own(&'static str, OwnKernel),
+    User(&'static str, UserKernel),
 }
 
-/// The user's function inside its loop. To call it takes a [`Job`], which vouches for the memory.
-type OwnKernel = Arc<dyn Fn(&Job) + Send + Sync>;
+/// The user's function, wrapped in a loop over the operands.
+type UserKernel = Arc<dyn Fn(&Operands) + Send + Sync>;
 
 impl<T: Element> Operator<T> {
     /// An operator that applies `combine` from left to right in rank order, so that it need be
@@ -106,29 +72,30 @@ impl<T: Element> Operator<T> {
     /// let saturating = unisono::Operator::new("saturating sum", u8::saturating_add);
     /// ```
     pub fn new(name: &'static str, combine: impl Fn(T, T) -> T + Send + Sync + 'static) -> Self {
-        let kernel = Arc::new(move |job: &Job| walk::with_function(job, &combine));
-        Operator { source: Source::Own(name, kernel), element: PhantomData }
+        let kernel = Arc::new(move |operands: &Operands| loops::with_function(operands, &combine));
+        Operator { source: Source::User(name, kernel), element: PhantomData }
     }
 
     #[inline]
     pub(crate) fn name(&self) -> OperatorName {
         match self.source {
             Source::BuiltIn(reduce) => OperatorName::BuiltIn(reduce),
-            Source::Own(name, _) => OperatorName::Own(name),
+            Source::User(name, _) => OperatorName::Own(name),
         }
     }
 
-    /// `None` for a user's function, and for an operator that does not apply to the type.
+    /// The reducer of a built-in operator, for the fast path. The result is `None` for a user's
+    /// function, and for an operator that does not apply to `T`.
     #[inline(always)]
     pub(crate) fn built_in(&self) -> Option<Reducer> {
         let Source::BuiltIn(reduce) = self.source else { return None };
-        Reducer::built_in(Kind::of::<T>()?, reduce, Level::best())
+        Reducer::built_in(Kind::of::<T>()?, reduce, IsaLevel::best())
     }
 
     /// Erases the element type, or says why the operator does not apply to it.
     pub(crate) fn reducer(self) -> Result<Reducer, String> {
         match self.source {
-            Source::Own(_, kernel) => Ok(Reducer(Method::Own(kernel))),
+            Source::User(_, kernel) => Ok(Reducer(Method::User(kernel))),
             Source::BuiltIn(reduce) => {
                 self.built_in().ok_or_else(|| refusal(reduce, Kind::of::<T>(), type_name::<T>()))
             }
@@ -149,6 +116,7 @@ impl<T: Element> Debug for Operator<T> {
     }
 }
 
+/// The message for an operator that does not apply to a type. It lists the operators that do.
 #[cold]
 fn refusal(reduce: Reduce, kind: Option<Kind>, type_name: &str) -> String {
     let Some(kind) = kind else {
@@ -157,7 +125,7 @@ fn refusal(reduce: Reduce, kind: Option<Kind>, type_name: &str) -> String {
              Cast the buffer to a number type, or give your own function to Operator::new"
         );
     };
-    let applies = |other: &&Reduce| table::find(kind, **other, Level::best()).is_some();
+    let applies = |other: &&Reduce| table::find(kind, **other, IsaLevel::best()).is_some();
     let defined = Reduce::VARIANTS.iter().filter(applies);
     let defined = defined.map(Reduce::to_string).collect::<Vec<_>>().join(", ");
     let needs = match reduce {
@@ -196,34 +164,36 @@ pub(crate) struct Reducer(Method);
 #[derive(Clone)]
 enum Method {
     BuiltIn(&'static Compiled),
-    Own(OwnKernel),
+    User(UserKernel),
 }
 
 impl Reducer {
-    /// Whether a fold carries more from input to input than its result shows, so that folding the
-    /// result again with the next input would give other bits.
+    /// Whether the running total is more exact than the result, as in a mean or a sum of narrow
+    /// floats. Folding the inputs in several passes would then give other bits than one pass.
     pub fn keeps_more_bits(&self) -> bool {
-        self.is_mean() || matches!(self.0, Method::BuiltIn(Compiled { is_narrow: true, .. }))
+        self.is_mean() || self.origin().is_some_and(|(kind, _)| kind.is_narrow_float())
     }
 
     pub fn is_mean(&self) -> bool {
-        matches!(self.0, Method::BuiltIn(Compiled { is_mean: true, .. }))
+        matches!(self.origin(), Some((_, Reduce::Avg)))
     }
 
-    /// The element type and the operator, if it is built in.
+    /// The element type and the operator of a built-in reducer.
+    #[inline]
     pub fn origin(&self) -> Option<(Kind, Reduce)> {
         let Method::BuiltIn(compiled) = self.0 else { return None };
-        compiled.origin
+        Some((compiled.kind, compiled.reduce))
     }
 
-    /// Whether it is a user's function, which may panic and may own anything.
+    /// Whether the operator is a user's function. Such a function may block or panic, and may own
+    /// anything, so it must neither run nor be dropped under the engine's lock.
     #[inline]
     pub fn is_user_defined(&self) -> bool {
-        matches!(self.0, Method::Own(_))
+        matches!(self.0, Method::User(_))
     }
 
     #[inline]
-    fn built_in(kind: Kind, reduce: Reduce, level: Level) -> Option<Reducer> {
+    fn built_in(kind: Kind, reduce: Reduce, level: IsaLevel) -> Option<Reducer> {
         table::find(kind, reduce, level).map(Method::BuiltIn).map(Reducer)
     }
 
@@ -231,16 +201,13 @@ impl Reducer {
     /// fold over all ranks.
     #[inline]
     pub fn folds_once(&self) -> bool {
-        match self.0 {
-            Method::BuiltIn(compiled) => compiled.folds_once,
-            Method::Own(_) => true,
-        }
+        self.origin().is_none_or(|(kind, reduce)| reduce == Reduce::Avg && kind.is_integer())
     }
 
     /// Folds `inputs` into `output`, element by element and from left to right, in one pass.
     ///
-    /// Only a mean of floats heeds `weights`: input `i` is then the mean of `weights[i]` ranks,
-    /// which is at least one. `None` gives the same bits as all ones.
+    /// Only a mean of floats uses `weights`: input `i` is then the partial mean of `weights[i]`
+    /// ranks, which is at least one. `None` gives the same bits as all ones.
     ///
     /// # Safety
     ///
@@ -255,21 +222,20 @@ impl Reducer {
         output: *mut u8,
         bytes: usize,
     ) {
-        // SAFETY: the caller promises what a job needs.
-        let job = unsafe { Job::new(inputs, weights, output, bytes) };
+        // SAFETY: the caller's promises are those that `Operands::new` asks for.
+        let operands = unsafe { Operands::new(inputs, weights, output, bytes) };
         match &self.0 {
             Method::BuiltIn(compiled) => {
                 let kernel = if weights.is_some() { compiled.weighted } else { compiled.plain };
-                // SAFETY: the kernel was chosen by a `Level`, so this processor can run it.
-                unsafe { kernel(&job) }
+                // SAFETY: the kernel was chosen by an `IsaLevel`, so this processor can run it.
+                unsafe { kernel(&operands) }
             }
-            Method::Own(kernel) => kernel(&job),
+            Method::User(kernel) => kernel(&operands),
         }
     }
-}
 
-impl Reducer {
-    /// The fold of `inputs`, as work that owns its data and so can be given to another thread.
+    /// A closure that folds `inputs` with a user's function. The closure owns its data, so it can
+    /// run on the callback thread while the operation is cancelled and its buffers are freed.
     pub fn on_copies(&self, mut inputs: Vec<Vec<u8>>) -> impl FnOnce() -> Vec<u8> + Send + use<> {
         let reducer = self.clone();
         move || {

@@ -9,52 +9,45 @@ use num_complex::Complex;
 use strum::VariantArray;
 
 use super::Reduce;
+use super::dispatch::{IsaLevel, Kernel, Kernels, LEVELS, vector};
 use super::float::Float;
-use super::isa::{Kernel, Kernels, LEVELS, Level, vector};
+use super::loops::RowOp;
 use super::mean::{FloatMean, IntegerMean};
-use super::rules::*;
-use super::walk::Rule;
+use super::ops::*;
 use crate::element::{Kind, Locatable};
 
-/// An operator on one element type, for one instruction set.
+/// The kernels of one operator on one element type, for one instruction set.
 #[derive(Clone, Copy)]
 pub struct Compiled {
+    pub kind: Kind,
+    pub reduce: Reduce,
     pub plain: Kernel,
-    /// For a job that has weights.
+    /// The kernel for inputs that have weights. Only a mean of floats has one of its own.
     pub weighted: Kernel,
-    pub folds_once: bool,
-    pub is_narrow: bool,
-    pub is_mean: bool,
-    /// Its place in the table.
-    pub origin: Option<(Kind, Reduce)>,
 }
 
-type Entry = [Compiled; LEVELS];
+/// The plain and the weighted kernels of an operator on an element type.
+type Entry = [Kernels; 2];
 
-/// `None` if the operator does not apply to the type.
+/// Looks an operator up. The result is `None` if the operator does not apply to the type.
 #[inline]
-pub fn find(kind: Kind, reduce: Reduce, level: Level) -> Option<&'static Compiled> {
-    TABLE[kind as usize][reduce as usize].as_ref()?.get(level.index())
+pub fn find(kind: Kind, reduce: Reduce, level: IsaLevel) -> Option<&'static Compiled> {
+    TABLE[kind as usize][reduce as usize].get(level.index())?.as_ref()
 }
 
 const OPERATORS: usize = Reduce::VARIANTS.len();
 
-static TABLE: [[Option<Entry>; OPERATORS]; Kind::ALL.len()] = {
-    let mut table = [[None; OPERATORS]; Kind::ALL.len()];
-    let mut cell = 0;
-    while cell < Kind::ALL.len() * OPERATORS {
+static TABLE: [[[Option<Compiled>; LEVELS]; OPERATORS]; Kind::ALL.len()] = {
+    let mut table = [[[None; LEVELS]; OPERATORS]; Kind::ALL.len()];
+    let mut index = 0;
+    while index < Kind::ALL.len() * OPERATORS * LEVELS {
+        let (cell, level) = (index / LEVELS, index % LEVELS);
         let (kind, reduce) = (Kind::ALL[cell / OPERATORS], Reduce::VARIANTS[cell % OPERATORS]);
-        table[kind as usize][reduce as usize] = choose(kind, reduce);
-        let is_narrow = matches!(kind, Kind::F8E4M3 | Kind::F8E5M2 | Kind::F16 | Kind::Bf16);
-        let mut level = 0;
-        while let (Some(entry), true) = (&mut table[kind as usize][reduce as usize], level < LEVELS)
-        {
-            (entry[level].is_narrow, entry[level].is_mean) =
-                (is_narrow, matches!(reduce, Reduce::Avg));
-            entry[level].origin = Some((kind, reduce));
-            level += 1;
+        if let Some([plain, weighted]) = choose(kind, reduce) {
+            table[kind as usize][reduce as usize][level] =
+                Some(Compiled { kind, reduce, plain: plain[level], weighted: weighted[level] });
         }
-        cell += 1;
+        index += 1;
     }
     table
 };
@@ -90,53 +83,28 @@ const fn choose(kind: Kind, reduce: Reduce) -> Option<Entry> {
     }
 }
 
-const fn entry(plain: Kernels, weighted: Kernels, folds_once: bool) -> Option<Entry> {
-    let mut entry = [Compiled {
-        plain: plain[0],
-        weighted: weighted[0],
-        folds_once,
-        is_narrow: false,
-        is_mean: false,
-        origin: None,
-    }; LEVELS];
-    let mut level = 1;
-    while level < LEVELS {
-        entry[level] = Compiled {
-            plain: plain[level],
-            weighted: weighted[level],
-            folds_once,
-            is_narrow: false,
-            is_mean: false,
-            origin: None,
-        };
-        level += 1;
-    }
-    Some(entry)
+/// The entry of an operator that ignores weights.
+const fn unweighted(kernels: Kernels) -> Option<Entry> {
+    Some([kernels; 2])
 }
 
-/// An operator whose partial results can be folded again just as they are.
-const fn combinable(kernels: Kernels) -> Option<Entry> {
-    entry(kernels, kernels, false)
-}
-
-const fn integer<T: Ranked, Unsigned>(reduce: Reduce) -> Option<Entry>
+/// `Unsigned` is the unsigned type as wide as `T`. Most operators give the same bits for both, so
+/// the two types share those kernels.
+const fn integer<T: Ordered, Unsigned>(reduce: Reduce) -> Option<Entry>
 where
-    Sum<Unsigned>: Rule,
-    Product<Unsigned>: Rule,
-    And<Unsigned>: Rule,
-    Or<Unsigned>: Rule,
-    Xor<Unsigned>: Rule,
-    IntegerMean<T>: Rule,
+    Sum<Unsigned>: RowOp,
+    Product<Unsigned>: RowOp,
+    And<Unsigned>: RowOp,
+    Or<Unsigned>: RowOp,
+    Xor<Unsigned>: RowOp,
+    IntegerMean<T>: RowOp,
 {
-    combinable(match reduce {
+    unweighted(match reduce {
         Reduce::Sum => vector::<Sum<Unsigned>, 1>(),
         Reduce::Prod => vector::<Product<Unsigned>, 1>(),
         Reduce::Min => vector::<Extreme<T, false>, 1>(),
         Reduce::Max => vector::<Extreme<T, true>, 1>(),
-        Reduce::Avg => {
-            let kernels = vector::<IntegerMean<T>, 1>();
-            return entry(kernels, kernels, true);
-        }
+        Reduce::Avg => vector::<IntegerMean<T>, 1>(),
         Reduce::BitAnd => vector::<BitAnd, 1>(),
         Reduce::BitOr => vector::<BitOr, 1>(),
         Reduce::BitXor => vector::<BitXor, 1>(),
@@ -147,36 +115,37 @@ where
     })
 }
 
-/// `ROWS` is for the sum and the mean, which nearly all traffic uses.
-const fn float<F: Float + Ranked, const ROWS: usize>(reduce: Reduce) -> Option<Entry> {
-    combinable(match reduce {
+/// `ROWS` applies only to the sum and the mean, which nearly all traffic uses.
+const fn float<F: Float + Ordered, const ROWS: usize>(reduce: Reduce) -> Option<Entry> {
+    unweighted(match reduce {
         Reduce::Sum => vector::<Arithmetic<F, false>, ROWS>(),
         Reduce::Prod => vector::<Arithmetic<F, true>, 1>(),
         Reduce::Min => vector::<Extreme<F, false>, 1>(),
         Reduce::Max => vector::<Extreme<F, true>, 1>(),
         Reduce::Avg => {
             let plain = vector::<FloatMean<F, false>, ROWS>();
-            return entry(plain, vector::<FloatMean<F, true>, 1>(), false);
+            return Some([plain, vector::<FloatMean<F, true>, 1>()]);
         }
         _ => return None,
     })
 }
 
+/// The sum and the mean of complex numbers are those of their parts, which are of the kind `part`.
 const fn complex<T>(part: Kind, reduce: Reduce) -> Option<Entry>
 where
-    Product<Complex<T>>: Rule,
+    Product<Complex<T>>: RowOp,
 {
     match reduce {
         Reduce::Sum | Reduce::Avg => choose(part, reduce),
-        Reduce::Prod => combinable(vector::<Product<Complex<T>>, 1>()),
+        Reduce::Prod => unweighted(vector::<Product<Complex<T>>, 1>()),
         _ => None,
     }
 }
 
-const fn located<T: Ranked<Bits: Locatable>>(reduce: Reduce) -> Option<Entry> {
+const fn located<T: Ordered<Bits: Locatable>>(reduce: Reduce) -> Option<Entry> {
     match reduce {
-        Reduce::MinLoc => combinable(vector::<LocatedExtreme<T, false>, 1>()),
-        Reduce::MaxLoc => combinable(vector::<LocatedExtreme<T, true>, 1>()),
+        Reduce::MinLoc => unweighted(vector::<LocatedExtreme<T, false>, 1>()),
+        Reduce::MaxLoc => unweighted(vector::<LocatedExtreme<T, true>, 1>()),
         _ => None,
     }
 }

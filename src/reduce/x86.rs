@@ -6,8 +6,8 @@ use std::mem::transmute_copy;
 use bytemuck::Pod;
 
 use super::isa::Isa;
-use super::job::Job;
-use super::walk::{self, Access, Rule};
+use super::loops::{self, Access, RowOp};
+use super::operands::Operands;
 
 pub fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
@@ -20,16 +20,16 @@ pub fn has_avx512() -> bool {
 }
 
 #[target_feature(enable = "avx2,f16c")]
-pub fn avx2<R: Rule, const N: usize, const SHORT: usize, const ROWS: usize>(job: &Job) {
-    walk::in_shrinking_rows::<R, N, SHORT, ROWS>(Avx2, job);
+pub fn avx2<Op: RowOp, const N: usize, const SHORT: usize, const ROWS: usize>(operands: &Operands) {
+    loops::in_shrinking_rows::<Op, N, SHORT, ROWS>(Avx2, operands);
 }
 
 #[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
-pub fn avx512<R: Rule, const N: usize, const ROWS: usize>(job: &Job) {
-    let at = walk::in_rows::<R, N, ROWS>(Avx512, job);
-    if at < job.bytes() {
-        // SAFETY: the mask ends where the job does.
-        unsafe { walk::block::<R, N, 1>(Avx512, Masked(job.bytes() - at), job, at) };
+pub fn avx512<Op: RowOp, const N: usize, const ROWS: usize>(operands: &Operands) {
+    let at = loops::in_rows::<Op, N, ROWS>(Avx512, operands);
+    if at < operands.bytes() {
+        // SAFETY: the mask ends where the operands do.
+        unsafe { loops::block::<Op, N, 1>(Avx512, Masked(operands.bytes() - at), operands, at) };
     }
 }
 
@@ -60,8 +60,8 @@ impl Isa for Avx2 {
     }
 }
 
-/// So many leading bytes of a row, fewer than all. The other lanes read as zero.
-/// A value is proof of AVX-512.
+/// An access to this many leading bytes of a row, fewer than all. The other lanes read as zero. A
+/// value is proof that the processor has AVX-512.
 #[derive(Clone, Copy)]
 struct Masked(usize);
 

@@ -5,7 +5,7 @@ use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
 use super::properties::Reference;
-use super::{Layout, check};
+use super::{Placement, check};
 use crate::element::Element;
 use crate::reduce::float::{Float, Real};
 use crate::reduce::isa::Baseline;
@@ -55,7 +55,7 @@ fn e5m2_converts_as_float8_does() {
 fn check_all<T: Reference>(inputs: &[Vec<T>]) {
     for &reduce in T::OPERATORS {
         let expected = T::fold_columns(reduce, inputs, None);
-        check(reduce, inputs, None, Layout::default(), &expected);
+        check(reduce, inputs, None, Placement::default(), &expected);
     }
 }
 

@@ -8,10 +8,10 @@ use num_complex::Complex;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use strum::VariantArray;
 
-use super::{Layout, check, fold_with};
+use super::{Placement, check, fold_with};
 use crate::element::{Element, Kind, Located};
 use crate::reduce::Reduce::{self, *};
-use crate::reduce::isa::Level;
+use crate::reduce::dispatch::IsaLevel;
 use crate::reduce::{Operator, Reducer};
 
 /// Checks one column of values, repeated through blocks, rows and a tail.
@@ -19,8 +19,8 @@ use crate::reduce::{Operator, Reducer};
 fn weighted<T: Element>(reduce: Reduce, values: &[T], weights: Option<&[u32]>, expected: T) {
     const LENGTH: usize = 83;
     let inputs: Vec<_> = values.iter().map(|&value| vec![value; LENGTH]).collect();
-    let layout = Layout { skew: 1, in_place: Some(values.len() - 1) };
-    check(reduce, &inputs, weights, layout, &[expected; LENGTH]);
+    let placement = Placement { skew: 1, in_place: Some(values.len() - 1) };
+    check(reduce, &inputs, weights, placement, &[expected; LENGTH]);
 }
 
 #[track_caller]
@@ -80,7 +80,7 @@ fn a_mean_keeps_subnormals_even_beside_an_overflow() {
     folds(Avg, &[least; 3], least);
     folds(Avg, &[f64::from_bits(1); 4], f64::from_bits(1));
     let mixed = [least, f32::MAX].repeat(50);
-    check(Avg, &vec![mixed.clone(); 3], None, Layout::default(), &mixed);
+    check(Avg, &vec![mixed.clone(); 3], None, Placement::default(), &mixed);
 }
 
 #[test]
@@ -150,14 +150,14 @@ fn the_lower_index_wins_a_tie_and_nan_wins_outright() {
 }
 
 #[test]
-fn the_users_function_runs_in_rank_order_on_any_type() {
+fn a_user_function_runs_in_rank_order_on_any_type() {
     let append = |left: [u8; 3], right: [u8; 3]| [left[1], left[2], right[2]];
     let operator = Operator::new("append", append);
     assert_eq!(operator.name().to_string(), "\"append\"");
     let reducer = operator.reducer().unwrap();
     let inputs = [1_u8, 2, 3].map(|rank| vec![[0, 0, rank], [0, 0, 10 * rank]]);
     for in_place in [None, Some(0), Some(2)] {
-        let result = fold_with(&reducer, &inputs, None, Layout { skew: 1, in_place });
+        let result = fold_with(&reducer, &inputs, None, Placement { skew: 1, in_place });
         assert_eq!(result, [1, 2, 3, 10, 20, 30]);
     }
 }
@@ -173,7 +173,9 @@ fn no_kernel_reads_past_the_end_of_a_mapping() {
         mm::mprotect(start.add(page), page, MprotectFlags::empty()).unwrap();
         for (&kind, &reduce) in Kind::ALL.iter().flat_map(|kind| repeat(kind).zip(Reduce::VARIANTS))
         {
-            for reducer in Level::all().filter_map(|level| Reducer::built_in(kind, reduce, level)) {
+            for reducer in
+                IsaLevel::all().filter_map(|level| Reducer::built_in(kind, reduce, level))
+            {
                 for bytes in [0, 1, 3, 17, 67].map(|length| length * kind.width()) {
                     let zeros = start.add(page - bytes).cast::<u8>();
                     reducer.fold(&[zeros.cast_const(); 2], None, zeros, bytes);
@@ -186,7 +188,7 @@ fn no_kernel_reads_past_the_end_of_a_mapping() {
 }
 
 #[test]
-fn only_integer_means_and_the_users_function_fold_once() {
+fn only_integer_means_and_user_functions_fold_once() {
     let once = |operator: Operator<i32>| operator.reducer().unwrap().folds_once();
     assert!(once(Avg.into()));
     assert!(once(Operator::new("first", |first, _| first)));
@@ -195,7 +197,7 @@ fn only_integer_means_and_the_users_function_fold_once() {
 }
 
 #[test]
-fn a_refusal_says_what_would_work() {
+fn the_error_for_a_wrong_operator_lists_the_right_ones() {
     fn refusal<T: Element>(reduce: Reduce) -> String {
         Operator::<T>::from(reduce).reducer().unwrap_err()
     }

@@ -6,13 +6,13 @@ mod properties;
 
 use bytemuck::{cast_slice, pod_read_unaligned};
 
-use super::isa::Level;
+use super::dispatch::IsaLevel;
 use super::{Reduce, Reducer};
 use crate::element::{Element, Kind};
 
 /// Where the buffers of a fold lie.
 #[derive(Clone, Copy, Debug, Default)]
-struct Layout {
+struct Placement {
     /// Buffer `i` starts `(i + 1) * skew % 64` bytes into its allocation.
     skew: usize,
     /// The input that is also the output.
@@ -24,18 +24,18 @@ fn fold_with<T: Element>(
     reducer: &Reducer,
     inputs: &[Vec<T>],
     weights: Option<&[u32]>,
-    layout: Layout,
+    placement: Placement,
 ) -> Vec<u8> {
     const GUARD: u8 = 0xA5;
     let bytes = size_of_val(&inputs[0][..]);
-    let start = |buffer: usize| (buffer + 1) * layout.skew % 64;
+    let start = |buffer: usize| (buffer + 1) * placement.skew % 64;
     let mut buffers = vec![vec![GUARD; bytes + 128]; inputs.len() + 1];
     for (index, input) in inputs.iter().enumerate() {
         buffers[index][start(index)..][..bytes].copy_from_slice(cast_slice(input));
     }
     let mut untouched = buffers.clone();
 
-    let output = layout.in_place.unwrap_or(inputs.len());
+    let output = placement.in_place.unwrap_or(inputs.len());
     let pointers: Vec<*mut u8> = (buffers.iter_mut().enumerate())
         .map(|(index, buffer)| buffer[start(index)..].as_mut_ptr())
         .collect();
@@ -55,14 +55,14 @@ fn check<T: Element>(
     reduce: Reduce,
     inputs: &[Vec<T>],
     weights: Option<&[u32]>,
-    layout: Layout,
+    placement: Placement,
     expected: &[T],
 ) {
     let kind = Kind::of::<T>().unwrap();
     let hex = |element: T| format!("{:02x?}", bytemuck::bytes_of(&element));
-    for level in Level::all() {
+    for level in IsaLevel::all() {
         let reducer = Reducer::built_in(kind, reduce, level).unwrap();
-        let result = fold_with(&reducer, inputs, weights, layout);
+        let result = fold_with(&reducer, inputs, weights, placement);
         assert_eq!(result.len(), size_of_val(expected));
         for (at, found) in result.chunks(size_of::<T>()).enumerate() {
             assert!(

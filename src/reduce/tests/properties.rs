@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use strum::VariantArray;
 
-use super::{Layout, check};
+use super::{Placement, check};
 use crate::element::{Element, Located};
 use crate::reduce::Operator;
 use crate::reduce::Reduce::{self, *};
@@ -196,13 +196,13 @@ fn check_random_fold<T: Reference>(random: &mut TestRng, count: usize, length: u
     let weights: Vec<u32> = (0..count).map(|_| random.random_range(1..6)).collect();
     for &reduce in T::OPERATORS {
         let in_place = random.random::<bool>().then(|| random.random_range(0..count));
-        let layout = Layout { skew: random.random_range(0..64), in_place };
+        let placement = Placement { skew: random.random_range(0..64), in_place };
         let expected = T::fold_columns(reduce, &inputs, None);
-        check(reduce, &inputs, None, layout, &expected);
+        check(reduce, &inputs, None, placement, &expected);
         if reduce == Avg {
-            check(Avg, &inputs, Some(&vec![1; count]), layout, &expected);
+            check(Avg, &inputs, Some(&vec![1; count]), placement, &expected);
             let weighted = T::fold_columns(Avg, &inputs, Some(&weights));
-            check(Avg, &inputs, Some(&weights), layout, &weighted);
+            check(Avg, &inputs, Some(&weights), placement, &weighted);
         }
     }
 }

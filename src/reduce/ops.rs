@@ -1,4 +1,4 @@
-//! What each operator but the mean does to a lane.
+//! What each operator does to a lane. The mean has a module of its own.
 
 use std::marker::PhantomData;
 
@@ -8,66 +8,66 @@ use half::{bf16, f16};
 use num_complex::Complex;
 
 use super::float::{Float, Real};
-use super::isa::Isa;
-use super::job::Job;
-use super::walk::{Rule, map};
+use super::isa::{Isa, map};
+use super::loops::RowOp;
+use super::operands::Operands;
 use crate::element::{Locatable, Located};
 
-/// A [`Rule`] that needs nothing of the instruction set, and so is stated for a single lane.
-pub trait LaneRule {
+/// A [`RowOp`] that needs no special instruction, and so can be written for a single lane.
+pub trait LaneOp {
     type Element: Pod;
     type Total: Pod;
 
-    fn enter(element: Self::Element) -> Self::Total;
+    fn lift(element: Self::Element) -> Self::Total;
     fn combine(left: Self::Total, right: Self::Total) -> Self::Total;
-    fn leave(total: Self::Total, inputs: usize) -> Self::Element;
+    fn finish(total: Self::Total, inputs: usize) -> Self::Element;
 }
 
-impl<R: LaneRule> Rule for R {
-    type Element = R::Element;
-    type Total = R::Total;
+impl<Op: LaneOp> RowOp for Op {
+    type Element = Op::Element;
+    type Total = Op::Total;
 
     #[inline(always)]
-    fn enter<const N: usize>(
+    fn lift<const N: usize>(
         _: impl Isa,
-        row: [R::Element; N],
-        _: &Job,
+        row: [Op::Element; N],
+        _: &Operands,
         _: usize,
-    ) -> [R::Total; N] {
-        map(row, R::enter)
+    ) -> [Op::Total; N] {
+        map(row, Op::lift)
     }
 
     #[inline(always)]
-    fn combine(left: R::Total, right: R::Total) -> R::Total {
-        R::combine(left, right)
+    fn combine(left: Op::Total, right: Op::Total) -> Op::Total {
+        Op::combine(left, right)
     }
 
     #[inline(always)]
-    fn leave<const N: usize>(
+    fn finish<const N: usize>(
         _: impl Isa,
-        totals: [R::Total; N],
-        job: &Job,
-    ) -> Option<[R::Element; N]> {
-        let inputs = job.inputs();
-        Some(map(totals, |total| R::leave(total, inputs)))
+        totals: [Op::Total; N],
+        operands: &Operands,
+    ) -> Option<[Op::Element; N]> {
+        let inputs = operands.input_count();
+        Some(map(totals, |total| Op::finish(total, inputs)))
     }
 }
 
-/// Implements [`LaneRule`] from its three steps, each written as a closure.
-macro_rules! lane_rule {
+/// Implements [`LaneOp`] from its three steps, each written as a closure.
+macro_rules! lane_op {
     (
-        $rule:ty: $element:ty => $total:ty,
-        |$value:ident| $enter:expr,
+        $op:ty: $element:ty => $total:ty,
+        |$value:ident| $lift:expr,
         |$left:pat_param, $right:pat_param| $combine:expr,
-        |$result:pat_param, $inputs:pat_param| $leave:expr $(,)?
+        |$result:pat_param, $inputs:pat_param| $finish:expr $(,)?
     ) => {
-        impl LaneRule for $rule {
+        impl LaneOp for $op {
             type Element = $element;
             type Total = $total;
 
             #[inline(always)]
-            fn enter($value: $element) -> $total {
-                $enter
+            fn lift($value: $element) -> $total {
+                $lift
             }
 
             #[inline(always)]
@@ -76,18 +76,18 @@ macro_rules! lane_rule {
             }
 
             #[inline(always)]
-            fn leave($result: $total, $inputs: usize) -> $element {
-                $leave
+            fn finish($result: $total, $inputs: usize) -> $element {
+                $finish
             }
         }
     };
-    ($rule:ty: $element:ty, |$left:ident, $right:ident| $combine:expr) => {
-        lane_rule!($rule: $element => $element, |value| value,
+    ($op:ty: $element:ty, |$left:ident, $right:ident| $combine:expr) => {
+        lane_op!($op: $element => $element, |value| value,
             |$left, $right| $combine, |total, _| total);
     };
 }
 
-pub(super) use lane_rule;
+pub(super) use lane_op;
 
 pub struct Sum<T>(PhantomData<T>);
 pub struct Product<T>(PhantomData<T>);
@@ -102,39 +102,40 @@ pub struct And<T>(PhantomData<T>);
 pub struct Or<T>(PhantomData<T>);
 pub struct Xor<T>(PhantomData<T>);
 
-// These do not care where one element ends and the next begins.
-lane_rule!(BitAnd: u8, |left, right| left & right);
-lane_rule!(BitOr: u8, |left, right| left | right);
-lane_rule!(BitXor: u8, |left, right| left ^ right);
+// Bitwise operators do not depend on where an element ends, so all integer types use those of
+// bytes.
+lane_op!(BitAnd: u8, |left, right| left & right);
+lane_op!(BitOr: u8, |left, right| left | right);
+lane_op!(BitXor: u8, |left, right| left ^ right);
 
-/// These give the same bits for signed integers.
-macro_rules! unsigned_rules {
+/// These operators give the same bits for signed integers, which therefore use the same kernels.
+macro_rules! unsigned_ops {
     ($($int:ty),*) => {$(
-        lane_rule!(Sum<$int>: $int, |left, right| left.wrapping_add(right));
-        lane_rule!(Product<$int>: $int, |left, right| left.wrapping_mul(right));
-        lane_rule!(And<$int>: $int => $int, |value| value,
+        lane_op!(Sum<$int>: $int, |left, right| left.wrapping_add(right));
+        lane_op!(Product<$int>: $int, |left, right| left.wrapping_mul(right));
+        lane_op!(And<$int>: $int => $int, |value| value,
             |left, right| if left < right { left } else { right }, |least, _| (least != 0) as $int);
-        lane_rule!(Or<$int>: $int => $int, |value| value,
+        lane_op!(Or<$int>: $int => $int, |value| value,
             |left, right| left | right, |any, _| (any != 0) as $int);
-        lane_rule!(Xor<$int>: $int => $int, |value| (value != 0) as $int,
+        lane_op!(Xor<$int>: $int => $int, |value| (value != 0) as $int,
             |left, right| left.wrapping_add(right), |count, _| count & 1);
     )*};
 }
 
-unsigned_rules!(u8, u16, u32, u64, u128);
+unsigned_ops!(u8, u16, u32, u64, u128);
 
 /// The product of floats if `PRODUCT`, else their sum.
 pub struct Arithmetic<F, const PRODUCT: bool>(PhantomData<F>);
 
-impl<F: Float, const PRODUCT: bool> Rule for Arithmetic<F, PRODUCT> {
+impl<F: Float, const PRODUCT: bool> RowOp for Arithmetic<F, PRODUCT> {
     type Element = F::Stored;
     type Total = F::Real;
 
     #[inline(always)]
-    fn enter<const N: usize>(
+    fn lift<const N: usize>(
         isa: impl Isa,
         row: [F::Stored; N],
-        _: &Job,
+        _: &Operands,
         _: usize,
     ) -> [F::Real; N] {
         F::widen(isa, row)
@@ -146,10 +147,10 @@ impl<F: Float, const PRODUCT: bool> Rule for Arithmetic<F, PRODUCT> {
     }
 
     #[inline(always)]
-    fn leave<const N: usize>(
+    fn finish<const N: usize>(
         isa: impl Isa,
         totals: [F::Real; N],
-        _: &Job,
+        _: &Operands,
     ) -> Option<[F::Stored; N]> {
         Some(F::narrow(isa, map(totals, Real::canonical)))
     }
@@ -157,7 +158,7 @@ impl<F: Float, const PRODUCT: bool> Rule for Arithmetic<F, PRODUCT> {
 
 macro_rules! complex_product {
     ($($real:ty),*) => {$(
-        lane_rule!(Product<Complex<$real>>: Complex<$real> => Complex<$real>, |value| value,
+        lane_op!(Product<Complex<$real>>: Complex<$real> => Complex<$real>, |value| value,
             |left, right| left * right,
             |product, _| Complex::new(product.re.canonical(), product.im.canonical()));
     )*};
@@ -165,49 +166,47 @@ macro_rules! complex_product {
 
 complex_product!(f32, f64);
 
-/// A type whose values can be ranked by integer keys.
-pub trait Ranked {
-    /// An integer that holds both the bits of a value and its key.
+/// A type whose values are compared by way of integer keys, which is how `Min` and `Max` order
+/// NaNs and zeros without a branch. The defaults are for integers, which are their own keys.
+pub trait Ordered {
+    /// An integer type that holds both the bits of a value and its key.
     type Bits: Pod + Ord;
 
-    /// Keys are in the order of their values, with NaNs last if `MAX` and else first.
-    fn key<const MAX: bool>(bits: Self::Bits) -> Self::Bits;
-    /// Undoes `key`.
-    fn bits<const MAX: bool>(key: Self::Bits) -> Self::Bits;
-    /// Makes all NaNs the same.
-    fn canonical(bits: Self::Bits) -> Self::Bits;
+    /// Keys sort as their values do, with NaNs last if `MAX`, and otherwise first.
+    #[inline(always)]
+    fn key<const MAX: bool>(bits: Self::Bits) -> Self::Bits {
+        bits
+    }
+
+    /// The inverse of `key`.
+    #[inline(always)]
+    fn bits<const MAX: bool>(key: Self::Bits) -> Self::Bits {
+        key
+    }
+
+    /// Replaces any NaN with the type's `NAN` constant.
+    #[inline(always)]
+    fn canonical(bits: Self::Bits) -> Self::Bits {
+        bits
+    }
 }
 
-macro_rules! ranked_integers {
+macro_rules! ordered_integers {
     ($($int:ty),*) => {$(
-        impl Ranked for $int {
+        impl Ordered for $int {
             type Bits = Self;
-
-            #[inline(always)]
-            fn key<const MAX: bool>(bits: Self) -> Self {
-                bits
-            }
-
-            #[inline(always)]
-            fn bits<const MAX: bool>(key: Self) -> Self {
-                key
-            }
-
-            #[inline(always)]
-            fn canonical(bits: Self) -> Self {
-                bits
-            }
         }
     )*};
 }
 
-ranked_integers!(i8, i16, i32, i64, i128, u8, u16, u32, u64, u128);
+ordered_integers!(i8, i16, i32, i64, i128, u8, u16, u32, u64, u128);
 
-/// With the magnitude of negative floats inverted, their bits sort as signed integers do, with NaNs
-/// at both ends. Shifting all keys by the number of NaNs wraps those at one end round to the other.
-macro_rules! ranked_floats {
+/// Once the magnitude of negative floats is inverted, their bits sort as signed integers do, with
+/// NaNs at both ends. Shifting all keys by the number of NaNs of one sign wraps the NaNs at one end
+/// round to the other. `greatest` is the bits of the greatest value that is not a NaN.
+macro_rules! ordered_floats {
     ($($float:ty: $int:ty, greatest $greatest:expr;)*) => {$(
-        impl Ranked for $float {
+        impl Ordered for $float {
             type Bits = $int;
 
             #[inline(always)]
@@ -233,7 +232,7 @@ macro_rules! ranked_floats {
     )*};
 }
 
-ranked_floats! {
+ordered_floats! {
     F8E4M3: i8, greatest 0x7E;
     F8E5M2: i8, greatest 0x7C;
     f16: i16, greatest 0x7C00;
@@ -242,12 +241,12 @@ ranked_floats! {
     f64: i64, greatest 0x7FF0_0000_0000_0000;
 }
 
-impl<T: Ranked, const MAX: bool> LaneRule for Extreme<T, MAX> {
+impl<T: Ordered, const MAX: bool> LaneOp for Extreme<T, MAX> {
     type Element = T::Bits;
     type Total = T::Bits;
 
     #[inline(always)]
-    fn enter(bits: T::Bits) -> T::Bits {
+    fn lift(bits: T::Bits) -> T::Bits {
         T::key::<MAX>(bits)
     }
 
@@ -257,17 +256,17 @@ impl<T: Ranked, const MAX: bool> LaneRule for Extreme<T, MAX> {
     }
 
     #[inline(always)]
-    fn leave(key: T::Bits, _: usize) -> T::Bits {
+    fn finish(key: T::Bits, _: usize) -> T::Bits {
         T::canonical(T::bits::<MAX>(key))
     }
 }
 
-impl<T: Ranked<Bits: Locatable>, const MAX: bool> LaneRule for LocatedExtreme<T, MAX> {
+impl<T: Ordered<Bits: Locatable>, const MAX: bool> LaneOp for LocatedExtreme<T, MAX> {
     type Element = Located<T::Bits>;
     type Total = Located<T::Bits>;
 
     #[inline(always)]
-    fn enter(Located { value, index }: Self::Element) -> Self::Total {
+    fn lift(Located { value, index }: Self::Element) -> Self::Total {
         // NaNs must tie, for the index to decide between them.
         Located { value: T::key::<MAX>(T::canonical(value)), index }
     }
@@ -280,7 +279,7 @@ impl<T: Ranked<Bits: Locatable>, const MAX: bool> LaneRule for LocatedExtreme<T,
     }
 
     #[inline(always)]
-    fn leave(Located { value, index }: Self::Total, _: usize) -> Self::Element {
+    fn finish(Located { value, index }: Self::Total, _: usize) -> Self::Element {
         Located { value: T::bits::<MAX>(value), index }
     }
 }

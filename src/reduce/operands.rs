@@ -4,23 +4,24 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-/// The arguments of a fold. To hold one is to know that its memory can be used.
-pub struct Job<'a> {
+/// The inputs and the output of a fold. Whoever makes a value promises that the memory is valid, so
+/// kernels that take one can be safe functions.
+pub struct Operands<'a> {
     inputs: &'a [*const u8],
-    /// The number of inputs again, at an address of its own.
+    /// A copy of `inputs.len()`, for the volatile read in `opaque_input_count`.
     count: usize,
     /// The sum of the weights.
     ranks: u64,
-    /// Empty for all ones.
+    /// How many ranks each input stands for. An empty list means one rank each.
     weights: &'a [u32],
     output: *mut u8,
     bytes: usize,
 }
 
-impl<'a> Job<'a> {
+impl<'a> Operands<'a> {
     /// # Safety
     ///
-    /// As for [`Reducer::fold`](super::Reducer::fold), for as long as the job lives.
+    /// As for [`Reducer::fold`](super::Reducer::fold), for as long as the value lives.
     #[inline(always)]
     pub unsafe fn new(
         inputs: &'a [*const u8],
@@ -31,7 +32,14 @@ impl<'a> Job<'a> {
         debug_assert!((1..=1 << 21).contains(&inputs.len()));
         debug_assert!(weights.is_none_or(|weights| weights.len() == inputs.len()));
         let ranks = weights.map_or(inputs.len() as u64, total);
-        Job { inputs, count: inputs.len(), ranks, weights: weights.unwrap_or(&[]), output, bytes }
+        Operands {
+            inputs,
+            count: inputs.len(),
+            ranks,
+            weights: weights.unwrap_or(&[]),
+            output,
+            bytes,
+        }
     }
 
     #[inline(always)]
@@ -40,7 +48,7 @@ impl<'a> Job<'a> {
     }
 
     #[inline(always)]
-    pub fn inputs(&self) -> usize {
+    pub fn input_count(&self) -> usize {
         self.count
     }
 
@@ -50,10 +58,11 @@ impl<'a> Job<'a> {
         self.ranks
     }
 
-    /// As a loop's bound, this keeps the compiler from unrolling the loop, which only adds code,
-    /// and from vectorising across inputs, which takes gathers.
+    /// The number of inputs, hidden from the optimiser. As a loop's bound, it keeps the compiler
+    /// from unrolling the loop, which only adds code, and from vectorising across inputs, which
+    /// needs slow gather instructions.
     #[inline(always)]
-    pub fn inputs_opaquely(&self) -> usize {
+    pub fn opaque_input_count(&self) -> usize {
         // SAFETY: the pointer comes from a reference.
         unsafe { (&raw const self.count).read_volatile() }
     }
@@ -66,7 +75,7 @@ impl<'a> Job<'a> {
 
     /// # Safety
     ///
-    /// The input exists, and `at` is within the job's bytes.
+    /// The input exists, and `at` is at most [`bytes`](Self::bytes).
     #[inline(always)]
     pub unsafe fn input_at(&self, input: usize, at: usize) -> *const u8 {
         // SAFETY: the caller promises both bounds.
@@ -85,7 +94,7 @@ impl<'a> Job<'a> {
         self.inputs.iter().map(move |input| unsafe { input.add(at).cast::<T>().read_unaligned() })
     }
 
-    /// Sets each element in a range of bytes of the output to `element(its offset)`.
+    /// Sets each element in a range of the output's bytes to what `element` gives for its offset.
     pub fn fill<T: Pod>(&self, range: Range<usize>, element: impl Fn(usize) -> T) {
         assert!(range.end <= self.bytes);
         for index in 0..range.len().checked_div(size_of::<T>()).unwrap_or(0) {
