@@ -1,17 +1,18 @@
 //! What it costs to await a kernel, against blocking on its stream.
 
-#[path = "../tests/gpu/kernels.rs"]
-mod kernels;
-
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 use unisono::cuda;
+use unisono::cuda::cudarc::driver::{LaunchConfig, PushKernelArg};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let stream = cuda::open(0)?.new_stream()?;
-    let busy = kernels::Kernel::load(&stream, "busy");
+    let module = stream.context().load_module(include_str!("../tests/gpu/busy.ptx").into())?;
+    let busy = module.load_function("busy")?;
+    let one_thread =
+        LaunchConfig { grid_dim: (1, 1, 1), block_dim: (1, 1, 1), shared_mem_bytes: 0 };
     let processor_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
     println!("kernel     wait         median     of a core");
     for (micros, repeats) in [(0, 5001), (20, 5001), (500, 501), (1_000_000, 1)] {
@@ -19,7 +20,9 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
             let (mut times, before) = (Vec::new(), processor_time()?);
             for _ in 0..repeats {
                 let start = Instant::now();
-                busy.launch(&stream, Duration::from_micros(micros));
+                let nanoseconds: u64 = 1000 * micros;
+                // SAFETY: the kernel takes one integer, and touches no memory.
+                unsafe { stream.launch_builder(&busy).arg(&nanoseconds).launch(one_thread) }?;
                 match wait {
                     "await" => cuda::finished(&stream).await?,
                     _ => stream.synchronize()?,

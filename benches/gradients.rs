@@ -2,13 +2,11 @@
 //! every rank has every mean. gradients_ddp.py times PyTorch's DDP on the same.
 
 #[expect(dead_code, reason = "each benchmark uses a part of this")]
-mod ranks;
-
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use common::timing::median_of;
 use futures::TryStreamExt;
-use ranks::median_of;
 use unisono::Comm;
 use unisono::train::{Gradients, Options, Parameter};
 
@@ -26,7 +24,7 @@ fn shapes() -> Vec<Vec<usize>> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let mut comm = ranks::connect().await?;
+    let mut comm = common::timing::connect(env!("CARGO_BIN_EXE_unisono")).await?;
     let mut times = vec![
         ("Gradients, written in place", framework_free(&mut comm, false).await?),
         ("Gradients, copied in", framework_free(&mut comm, true).await?),

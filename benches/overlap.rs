@@ -1,14 +1,12 @@
 //! How well a 64 MiB allreduce stays out of the way: of computation that never polls it, and of
 //! another task on the same single-threaded runtime.
 
-mod ranks;
-
 use std::cell::Cell;
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use ranks::median_time;
+use common::timing::median_time;
 use unisono::{Buffer, Comm, Reduce};
 
 const LEN: usize = (64 << 20) / size_of::<f32>();
@@ -17,7 +15,7 @@ const WATCHED: usize = 50;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let mut comm = ranks::connect().await?;
+    let mut comm = common::timing::connect(env!("CARGO_BIN_EXE_unisono")).await?;
     let mut shared = comm.alloc(LEN)?;
     shared.fill(1.0);
     measure(&mut comm, "SharedBuf", shared).await?;

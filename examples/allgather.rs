@@ -5,12 +5,10 @@
 //! unisono run -n 3 -- target/debug/examples/allgather
 //! ```
 
-mod team;
-
 use unisono::{Comm, Result};
 
 fn main() -> Result<()> {
-    team::run(rank)
+    example_support::run(rank)
 }
 
 async fn rank(mut comm: Comm) -> Result<()> {

@@ -5,14 +5,12 @@
 //! unisono run -n 3 -- target/debug/examples/allreduce
 //! ```
 
-mod team;
-
 use unisono::{Comm, Reduce, Result};
 
 const STRIPS: usize = 1_000_000;
 
 fn main() -> Result<()> {
-    team::run(rank)
+    example_support::run(rank)
 }
 
 async fn rank(mut comm: Comm) -> Result<()> {

@@ -5,8 +5,6 @@
 //! unisono run -n 3 -- target/debug/examples/broadcast
 //! ```
 
-mod team;
-
 use serde::{Deserialize, Serialize};
 use unisono::{Comm, Result};
 
@@ -17,7 +15,7 @@ struct Table {
 }
 
 fn main() -> Result<()> {
-    team::run(rank)
+    example_support::run(rank)
 }
 
 async fn rank(mut comm: Comm) -> Result<()> {

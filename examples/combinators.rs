@@ -5,8 +5,6 @@
 //! unisono run -n 3 -- target/debug/examples/combinators
 //! ```
 
-mod team;
-
 use std::time::Duration;
 
 use tokio::time::{interval, sleep, timeout};
@@ -15,7 +13,7 @@ use unisono::{Comm, Reduce, Result};
 const DELAY: Duration = Duration::from_millis(500);
 
 fn main() -> Result<()> {
-    team::run(rank)
+    example_support::run(rank)
 }
 
 async fn rank(mut comm: Comm) -> Result<()> {

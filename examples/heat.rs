@@ -6,8 +6,6 @@
 //! unisono run -n 6 -- target/release/examples/heat
 //! ```
 
-mod team;
-
 use std::f64::consts::PI;
 use std::ops::Range;
 
@@ -22,7 +20,7 @@ const RATE: f64 = 0.2;
 const WAVE: [f64; 2] = [2.0 * PI / SHAPE[0] as f64, PI / (SHAPE[1] + 1) as f64];
 
 fn main() -> Result<()> {
-    team::run(async |mut comm| {
+    example_support::run(async |mut comm| {
         let rank = comm.rank();
         let layout = Layout::bricks(SHAPE, comm.size())?.with_halo([1, 1])?;
         // The second axis does not wrap, so the halo beyond its ends stays cold.

@@ -25,6 +25,8 @@
 //! | `candle`, `candle-cuda` | The module `train::candle`, on the CPU and on GPUs |
 //! | `compression` | The codecs `Lz4` and `Zfp` |
 
+#![warn(missing_docs)]
+
 mod api;
 mod bootstrap;
 mod buffer;

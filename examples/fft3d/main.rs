@@ -63,7 +63,7 @@ async fn main() -> Result<ExitCode> {
     if let Err(error) = &outcome {
         let is_common = error.is::<Common>();
         if comm.rank() == 0 || !is_common {
-            eprintln!("fft3d: {error:#}");
+            example_support::print_error(&error);
         }
         if is_common {
             // The others stay until it is out, as their end would end the job.
@@ -110,7 +110,7 @@ async fn run<P: Processor>(comm: &mut Comm, options: &Options, processor: Result
 
 /// Fails on all ranks if `outcome` is an error on any.
 async fn together<T>(comm: &mut Comm, outcome: Result<T>) -> Result<T> {
-    let own = outcome.as_ref().err().map(|error| format!("{error:#}"));
+    let own = outcome.as_ref().err().map(example_support::describe);
     let all: Vec<Option<String>> = comm.allgather_value(&own).await?;
     match all.into_iter().enumerate().find_map(|(rank, error)| Some((rank, error?))) {
         Some((0, error)) => Err(Common(error).into()),

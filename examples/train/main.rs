@@ -10,9 +10,8 @@
 
 mod corpus;
 mod model;
-#[expect(dead_code, reason = "other examples use the rest")]
-mod ranks;
-mod text;
+#[cfg(test)]
+mod tests;
 mod trainer;
 
 use std::io::{Write, stdout};
@@ -22,6 +21,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, value_parser};
+use example_support::{ranks, text};
 use unisono::Comm;
 
 use crate::corpus::Corpus;
@@ -58,9 +58,7 @@ struct Options {
 
 fn main() -> ExitCode {
     run(Options::parse()).unwrap_or_else(|error| {
-        // In one write, since the ranks share a terminal.
-        let line = format!("train: {error:#}\n");
-        eprint!("{line}");
+        example_support::print_error(&error);
         ExitCode::FAILURE
     })
 }

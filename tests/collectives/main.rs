@@ -1,11 +1,8 @@
 //! Results of the collectives, with real processes on both transports.
 
-#[path = "../common/case.rs"]
-mod case;
-#[path = "../common/mod.rs"]
-mod common;
-#[path = "../common/suites.rs"]
-mod suites;
+extern crate common;
+
+use common::{case, suites};
 
 mod algorithms;
 mod arguments;

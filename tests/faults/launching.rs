@@ -109,7 +109,7 @@ fn the_elastic_example_trains_through_a_kill_and_a_rejoin() {
     for transport in ["auto", "ucx"] {
         let mut launcher = Command::new("timeout")
             .args(["180", UNISONO, "run", "-n", "3", "--restarts", "1", "--"])
-            .arg(crate::common::examples::program("elastic"))
+            .arg(common::example!("elastic"))
             .env("UNISONO_TRANSPORT", transport)
             .stdout(Stdio::piped())
             .spawn()

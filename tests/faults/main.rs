@@ -1,7 +1,6 @@
 //! Faults and recovery, with real processes. The tests assert outcomes, and allow them ample time.
 
-#[path = "../common/mod.rs"]
-mod common;
+extern crate common;
 
 mod callbacks;
 mod children;

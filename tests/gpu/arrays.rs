@@ -1,18 +1,17 @@
 //! Transposes and halos on device memory, against the reference of the host's tests.
 
-#[path = "../pencil/arrays.rs"]
-mod reference;
-
 use fastrand::Rng;
 use unisono::codec::{Codec, FixedRate, Floats};
 use unisono::cuda::cudarc::driver::CudaSlice;
 use unisono::pencil::{Effort, Halo, Layout, Pencils, Plan};
 use unisono::{Comm, Complex, Element, Error};
 
-use self::reference::{EXCHANGES, element, holds_box, is_same, part, part_with_halo, wave};
 use crate::common::assert_says;
 use crate::{
     NATIVE, NATIVE_BETWEEN_HOSTS, NCCL, assert_forced_path, download, gpu, jobs_with, upload,
+};
+use common::arrays::{
+    self as reference, EXCHANGES, element, holds_box, is_same, part, part_with_halo, wave,
 };
 
 /// A copy that other processes can map, or else one from cudarc's pool. It is never empty.

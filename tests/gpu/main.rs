@@ -1,13 +1,13 @@
 //! Streams as futures, and collectives on device memory. scripts/test-gpu runs those that need a
 //! GPU. Their ranks all use the first one.
 
+extern crate common;
+
+use common::{case, suites};
+
 mod arrays;
 mod awaiting;
-#[path = "../common/case.rs"]
-mod case;
 mod check;
-#[path = "../common/mod.rs"]
-mod common;
 mod connecting;
 mod enqueuing;
 mod faults;
@@ -20,8 +20,6 @@ mod registered;
 mod results;
 mod routes;
 mod stand_ins;
-#[path = "../common/suites.rs"]
-mod suites;
 
 use std::fmt::Display;
 use std::sync::Arc;

@@ -3,18 +3,13 @@
 //! The test writes a script for each rank, `oracle.c` carries it out under `mpiexec` and writes
 //! down each receive buffer, and then this crate's ranks make the calls and read along.
 
-#[path = "../common/case.rs"]
-mod case;
-#[path = "../common/mod.rs"]
-mod common;
-
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use bytemuck::cast_slice;
-use case::{Case, Form, Values, assert_same};
+use common::case::{Case, Form, Values, assert_same};
 use common::random::length;
 use unisono::Reduce::{self, *};
 use unisono::{Comm, Element, Located};

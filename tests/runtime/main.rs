@@ -1,7 +1,6 @@
 //! How operations behave as futures, and what a rank takes from the process that it lives in.
 
-#[path = "../common/mod.rs"]
-mod common;
+extern crate common;
 
 mod costs;
 mod detaching;

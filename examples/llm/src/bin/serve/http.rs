@@ -1,0 +1,138 @@
+//! The service that clients see.
+
+use std::fmt::Display;
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::rejection::JsonRejection;
+use axum::extract::{DefaultBodyLimit, State};
+use axum::http::StatusCode;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+use unisono_llm::pretrained::Pretrained;
+
+use crate::rounds::{Queue, Request};
+
+const MOST_BODY_BYTES: usize = 256 << 10;
+const DEFAULT_MAX_TOKENS: usize = 32;
+/// How long requests may take to finish after a signal.
+const GRACE: Duration = Duration::from_secs(60);
+
+struct Service {
+    pretrained: Pretrained,
+    queue: Queue,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Generate {
+    prompt: String,
+    max_tokens: Option<usize>,
+}
+
+type Refusal = (StatusCode, Json<Value>);
+
+/// Serves until SIGINT or SIGTERM, and then finishes the requests that it has taken.
+pub async fn serve(
+    listener: TcpListener,
+    pretrained: Pretrained,
+    queue: Queue,
+    processes: &[u32],
+) -> anyhow::Result<()> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut signalled = async || {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    };
+    println!("ranks: {}, in processes {processes:?}", processes.len());
+    println!("listening on http://{}", listener.local_addr()?);
+
+    let routes = Router::new()
+        .route("/generate", post(generate))
+        .route("/health", get(health))
+        .layer(DefaultBodyLimit::max(MOST_BODY_BYTES))
+        .with_state(Arc::new(Service { pretrained, queue }));
+    listener.set_nonblocking(true)?;
+    let (stop, stopped) = oneshot::channel();
+    let serving = axum::serve(tokio::net::TcpListener::from_std(listener)?, routes)
+        .with_graceful_shutdown(async { stopped.await.unwrap_or(()) });
+    let impatience = async {
+        signalled().await;
+        let _ = stop.send(());
+        eprintln!("serve: finishing the requests under way. A second signal drops them");
+        let _ = tokio::time::timeout(GRACE, signalled()).await;
+    };
+    tokio::select! {
+        served = serving => Ok(served?),
+        () = impatience => anyhow::bail!("dropped the requests that were left"),
+    }
+}
+
+async fn health(State(service): State<Arc<Service>>) -> Result<Json<Value>, Refusal> {
+    service.check_ranks()?;
+    Ok(Json(json!({ "status": "ok" })))
+}
+
+/// If the client goes, this future is dropped, and the leader finds that nobody awaits its answer.
+async fn generate(
+    State(service): State<Arc<Service>>,
+    body: Result<Json<Generate>, JsonRejection>,
+) -> Result<Json<Value>, Refusal> {
+    let Json(body) = body.map_err(|it| refusal(it.status(), it.body_text()))?;
+    let (text, max_tokens) = (body.prompt, body.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS));
+    service.check_ranks()?;
+
+    let (shared, copy) = (service.clone(), text.clone());
+    let encoding = tokio::task::spawn_blocking(move || shared.pretrained.encode(&copy));
+    let mut prompt = encoding.await.map_err(internal)?.map_err(internal)?;
+    if prompt.is_empty() {
+        prompt.push(service.pretrained.end_of_text);
+    }
+    let (len, positions) = (prompt.len(), service.pretrained.sizes.positions);
+    if len.saturating_add(max_tokens) > positions {
+        let problem = format!(
+            "the prompt has {len} tokens and max_tokens is {max_tokens}, but the model takes \
+             {positions} in all. Shorten the prompt, or lower max_tokens"
+        );
+        return Err(refusal(StatusCode::UNPROCESSABLE_ENTITY, problem));
+    }
+    let tokens = if max_tokens == 0 { Vec::new() } else { service.ask(prompt, max_tokens).await? };
+    Ok(Json(json!({ "text": text + &service.pretrained.decode(&tokens).map_err(internal)? })))
+}
+
+impl Service {
+    async fn ask(&self, prompt: Vec<u32>, max_tokens: usize) -> Result<Vec<u32>, Refusal> {
+        let (answer, answered) = oneshot::channel();
+        if self.queue.requests.try_send(Request { prompt, max_tokens, answer }).is_ok()
+            && let Ok(tokens) = answered.await
+        {
+            return Ok(tokens);
+        }
+        self.check_ranks()?;
+        Err(refusal(
+            StatusCode::TOO_MANY_REQUESTS,
+            "too many requests are waiting. Try again later",
+        ))
+    }
+
+    fn check_ranks(&self) -> Result<(), Refusal> {
+        let Some(cause) = self.queue.failure.get() else { return Ok(()) };
+        Err(refusal(StatusCode::SERVICE_UNAVAILABLE, format!("{cause}. Restart the service")))
+    }
+}
+
+fn refusal(status: StatusCode, problem: impl Display) -> Refusal {
+    (status, Json(json!({ "error": problem.to_string() })))
+}
+
+fn internal(error: impl Display) -> Refusal {
+    refusal(StatusCode::INTERNAL_SERVER_ERROR, error)
+}

@@ -1,0 +1,229 @@
+//! The service, as its clients see it.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Mutex, mpsc};
+
+use common::assert_says;
+use common::process::eventually;
+use common::threads::TIME_LIMIT;
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde_json::{Value, json};
+
+use crate::{assert_all_end, config, ranks_of, signal, tiny, write_model};
+
+const PROMPT: &str = "Once upon";
+/// With 24 more tokens.
+const BY_PYTORCH: &str = "Once uponjsJ~~sJssrUasrs@C47#UTzz";
+
+struct Server {
+    process: Mutex<Child>,
+    id: u32,
+    address: SocketAddr,
+    /// Ranks 1 and up.
+    followers: Vec<u32>,
+}
+
+fn command(model: &Path, arguments: &str) -> Command {
+    let mut command = Command::new(crate::serve());
+    command.arg("--model").arg(model).args(arguments.split(' ')).process_group(0);
+    command
+}
+
+impl Server {
+    fn start(model: &Path, arguments: &str) -> Server {
+        let mut command = command(model, &format!("--port 0 {arguments}"));
+        let mut process = command.stdout(Stdio::piped()).spawn().unwrap();
+        let (lines, (sender, address)) =
+            (BufReader::new(process.stdout.take().unwrap()).lines(), mpsc::channel());
+        std::thread::spawn(move || {
+            sender.send(
+                lines.map(Result::unwrap).find_map(|it| it.split_once("http://")?.1.parse().ok()),
+            )
+        });
+        let address: SocketAddr = address.recv_timeout(TIME_LIMIT).unwrap().expect("it listens");
+        assert!(address.ip().is_loopback());
+        let id = process.id();
+        Server { followers: ranks_of(id), process: Mutex::new(process), id, address }
+    }
+
+    /// Sends the head of a request whose body is to be so long.
+    fn open(&self, route: &str, len: usize, more: &str) -> TcpStream {
+        let mut stream = TcpStream::connect(self.address).unwrap();
+        stream.set_read_timeout(Some(TIME_LIMIT)).unwrap();
+        let fields = "Host: localhost\r\nConnection: close\r\nContent-Type: application/json";
+        write!(stream, "{route} HTTP/1.1\r\n{fields}\r\nContent-Length: {len}\r\n{more}\r\n")
+            .unwrap();
+        stream
+    }
+
+    fn post(&self, body: &str) -> TcpStream {
+        let mut stream = self.open("POST /generate", body.len(), "");
+        stream.write_all(body.as_bytes()).unwrap();
+        stream
+    }
+
+    fn generate(&self, prompt: &str, max_tokens: usize) -> String {
+        let (status, body) = answer(self.post(&request(prompt, max_tokens)));
+        assert_eq!(status, 200, "{body}");
+        body["text"].as_str().unwrap().into()
+    }
+
+    /// Whether it ends with success. No rank may outlive it.
+    fn ends_well(&self) -> bool {
+        assert_all_end(&[self.id]);
+        assert_all_end(&self.followers);
+        self.process.lock().unwrap().wait().unwrap().success()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.process.get_mut().map(|process| process.kill().and_then(|()| process.wait()));
+    }
+}
+
+fn request(prompt: &str, max_tokens: usize) -> String {
+    json!({ "prompt": prompt, "max_tokens": max_tokens }).to_string()
+}
+
+fn answer(mut stream: TcpStream) -> (u16, Value) {
+    let mut text = String::new();
+    stream.read_to_string(&mut text).unwrap();
+    let (head, body) = text.split_once("\r\n\r\n").unwrap();
+    (head.split(' ').nth(1).unwrap().parse().unwrap(), serde_json::from_str(body).unwrap())
+}
+
+#[test]
+fn any_ranks_give_pytorchs_tokens() {
+    for ranks in [1, 4, 6] {
+        let server = Server::start(tiny(), &format!("--ranks {ranks}"));
+        assert_eq!(
+            (server.generate(PROMPT, 24), server.followers.len()),
+            (BY_PYTORCH.into(), ranks - 1)
+        );
+    }
+}
+
+#[test]
+fn clients_that_come_and_go_do_not_change_each_others_answers() {
+    let cases =
+        Vec::from_iter((0..20).map(|it| (format!("{it} {}", "ab".repeat(it % 4)), 1 + it % 7)));
+    let alone = Server::start(tiny(), "--ranks 1");
+    let server = Server::start(tiny(), "--ranks 3");
+    // More of these than fit in a round, so some leave while they run and some while they wait.
+    let leaving = Vec::from_iter((0..17).map(|_| server.post(&request("x", 255))));
+    let mut leaving = leaving.into_iter();
+    let pending = cases.iter().map(|(prompt, max_tokens)| {
+        let expected = alone.generate(prompt, *max_tokens);
+        drop(leaving.next());
+        (server.post(&request(prompt, *max_tokens)), expected)
+    });
+    for (stream, expected) in Vec::from_iter(pending) {
+        assert_eq!(answer(stream), (200, json!({ "text": expected })));
+    }
+    assert_eq!(server.generate(PROMPT, 24), BY_PYTORCH);
+}
+
+#[test]
+fn text_stays_text_and_a_bad_request_gets_its_reason() {
+    let server = Server::start(tiny(), "--ranks 2");
+    let odd = " \"é\" 😀\0\r\n{} <|endoftext|> ";
+    assert_eq!(server.generate(odd, 0), odd);
+    assert_eq!(server.generate(odd, 3).strip_prefix(odd).unwrap().len(), 3);
+    assert_eq!(server.generate("", 2).len(), 2);
+    assert_eq!(answer(server.post(r#"{"prompt": "a"}"#)).1["text"].as_str().unwrap().len(), 33);
+    for (body, status, word) in [
+        (request("<|endoftext|>", 244), 422, "has 13 tokens"),
+        (request("a", usize::MAX), 422, "lower max_tokens"),
+        (request(&"a".repeat((256 << 10) + 1 - request("", 1).len()), 1), 413, "limit"),
+        (r#"{"prompt": "a", "max_tokens": -1}"#.into(), 422, "max_tokens"),
+        (r#"{"max_tokens": 1}"#.into(), 422, "prompt"),
+        ("{".into(), 400, "JSON"),
+    ] {
+        let (got, body) = answer(server.post(&body));
+        assert_eq!(got, status, "{body}");
+        assert_says(&body["error"], &[word]);
+    }
+    signal(server.id, Signal::KILL);
+    assert!(!server.ends_well());
+}
+
+#[test]
+fn the_end_of_text_ends_an_answer() {
+    let (folder, mut config) = (tempfile::tempdir().unwrap(), config(24, 6, 2));
+    let continuation = &BY_PYTORCH[PROMPT.len()..];
+    let last = continuation.chars().last().unwrap();
+    config["eos_token_id"] = json!(last as u32 - '!' as u32);
+    write_model(folder.path(), &config);
+    let expected = PROMPT.to_owned() + continuation.split(last).next().unwrap();
+    assert_eq!(Server::start(folder.path(), "--ranks 2").generate(PROMPT, 24), expected);
+}
+
+#[test]
+fn a_lost_rank_gives_503() {
+    let server = Server::start(tiny(), "--ranks 3");
+    assert_eq!(answer(server.open("GET /health", 0, "")).0, 200);
+    // Stopped first, so that these are still unanswered when it dies.
+    signal(server.followers[1], Signal::STOP);
+    let pending = Vec::from_iter((0..20).map(|_| server.post(&request(PROMPT, 200))));
+    signal(server.followers[1], Signal::KILL);
+    for stream in pending {
+        let (status, body) = answer(stream);
+        assert_eq!(status, 503);
+        assert_says(&body["error"], &["lost rank 2"]);
+    }
+    assert_eq!(answer(server.post(&request(PROMPT, 1))).0, 503);
+    assert_eq!(answer(server.open("GET /health", 0, "")).0, 503);
+    signal(server.id, Signal::TERM);
+    assert!(!server.ends_well());
+}
+
+fn assert_a_request_finishes(stop: impl Fn(&Server)) {
+    let (server, body) = (Server::start(tiny(), "--ranks 2"), request(PROMPT, 24));
+    // The server asks for the body once it has taken the request.
+    let mut stream = server.open("POST /generate", body.len(), "Expect: 100-continue\r\n");
+    stream.read_exact(&mut [0; "HTTP/1.1 100 Continue\r\n\r\n".len()]).unwrap();
+    stop(&server);
+    eventually("it takes no more", || TcpStream::connect(server.address).is_err());
+    stream.write_all(body.as_bytes()).unwrap();
+    assert_eq!(answer(stream), (200, json!({ "text": BY_PYTORCH })));
+    assert!(server.ends_well());
+}
+
+#[test]
+fn ctrl_c_lets_a_request_finish() {
+    assert_a_request_finishes(|server| {
+        kill_process_group(Pid::from_raw(server.id as i32).unwrap(), Signal::INT).unwrap();
+    });
+}
+
+#[test]
+fn sigterm_to_every_process_lets_a_request_finish() {
+    assert_a_request_finishes(|server| {
+        server.followers.iter().chain([&server.id]).for_each(|&id| signal(id, Signal::TERM));
+    });
+}
+
+#[test]
+fn it_says_why_it_cannot_start() {
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = format!("--port {}", taken.local_addr().unwrap().port());
+    for (arguments, word) in [("--port 0 --ranks 7", "6 heads"), (&port, "another --port")] {
+        let ended = assert_cmd::Command::from(command(tiny(), arguments))
+            .timeout(TIME_LIMIT)
+            .assert()
+            .code(1);
+        assert_says(String::from_utf8_lossy(&ended.get_output().stderr), &[word]);
+    }
+}
+
+#[cfg(feature = "candle-cuda")]
+#[test]
+#[ignore = "needs a GPU"]
+fn on_a_gpu_it_gives_pytorchs_tokens() {
+    assert_eq!(Server::start(tiny(), "--ranks 4 --gpu").generate(PROMPT, 24), BY_PYTORCH);
+}
