@@ -1,7 +1,6 @@
 //! How long the ranks take to average the gradients of distilgpt2, from when they are computed until
 //! every rank has every mean. gradients_ddp.py times PyTorch's DDP on the same.
 
-#[expect(dead_code, reason = "each benchmark uses a part of this")]
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};

@@ -82,6 +82,17 @@ pub use reduce::{Operator, Reduce};
 #[cfg(feature = "cuda")]
 pub use team::GpuRoute;
 
+/// What the `unisono` command shares with the library. This is no part of the public interface.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::bootstrap::launcher_address::{
+        RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS, launcher_address,
+    };
+    pub use crate::notation::{bare, parse_size, parse_time, show_size};
+    pub use crate::observe::{TRACE_START, is_a_trace};
+    pub use crate::os::Cpu;
+}
+
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]

@@ -1,6 +1,4 @@
 //! Words, sizes and times as people write them.
-//!
-//! The `unisono` command compiles this file too, so it imports nothing from the library.
 
 use std::time::Duration;
 
@@ -9,20 +7,20 @@ const LONGEST_TIME: Duration = Duration::from_hours(1_000_000);
 
 /// Without what files of variables leave around a word: spaces, line ends, a byte-order mark, and
 /// the quotes that no shell has removed.
-pub(crate) fn bare(text: &str) -> &str {
+pub fn bare(text: &str) -> &str {
     let text = text.trim_start_matches('\u{feff}').trim();
     let unquoted = |quote| text.strip_prefix(quote)?.strip_suffix(quote);
     ['"', '\''].into_iter().find_map(unquoted).map_or(text, str::trim)
 }
 
 /// Units are binary, so `64M`, `64MB` and `64MiB` are the same.
-pub(crate) fn parse_size(text: &str) -> Result<usize, &'static str> {
+pub fn parse_size(text: &str) -> Result<usize, &'static str> {
     let bytes = parse_size::Config::new().with_binary().parse_size(bare(text)).ok();
     bytes.and_then(|bytes| bytes.try_into().ok()).ok_or("write a size such as 512, 64K or 4MiB")
 }
 
 /// In the largest unit that keeps it exact.
-pub(crate) fn show_size(bytes: usize) -> String {
+pub fn show_size(bytes: usize) -> String {
     let units = [(30, "G"), (20, "M"), (10, "K")];
     match units.into_iter().find(|&(bits, _)| bytes > 0 && bytes.trailing_zeros() >= bits) {
         Some((bits, unit)) => format!("{}{unit}", bytes >> bits),
@@ -30,7 +28,8 @@ pub(crate) fn show_size(bytes: usize) -> String {
     }
 }
 
-pub(crate) fn parse_time(text: &str) -> Result<Duration, &'static str> {
+/// Reads a time with its unit, such as `500ms` or `2h`.
+pub fn parse_time(text: &str) -> Result<Duration, &'static str> {
     // To humantime a capital M means months.
     match humantime::parse_duration(&bare(text).to_ascii_lowercase()) {
         Ok(time) => Ok(time.min(LONGEST_TIME)),

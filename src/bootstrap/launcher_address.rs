@@ -1,4 +1,4 @@
-//! What `unisono run` and its ranks tell each other. The command compiles this file too.
+//! What `unisono run` and its ranks tell each other.
 //!
 //! The variables are not settings, so their names lie outside `UNISONO_*`.
 

@@ -12,7 +12,7 @@ mod greeting;
 mod info;
 mod launch;
 mod launch_id;
-mod launcher_address;
+pub(crate) mod launcher_address;
 mod launchers;
 mod link;
 mod network;

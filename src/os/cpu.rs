@@ -1,6 +1,4 @@
 //! Where a CPU lies in its machine, as sysfs tells.
-//!
-//! The `unisono` command compiles this file too, so it imports only `notation` from the library.
 
 use std::fs;
 use std::path::{Path, PathBuf};

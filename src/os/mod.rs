@@ -15,7 +15,8 @@ mod segment;
 mod word;
 
 pub(crate) use bulk::{copy_past_cache, fence_streams, stream, stream_line};
-pub(crate) use cpu::{Caches, Cpu};
+pub(crate) use cpu::Caches;
+pub use cpu::Cpu;
 pub(crate) use fork::{CloseOnFork, ForkGeneration};
 pub(crate) use queues::Queues;
 pub(crate) use segment::{Mapping, Segment};

@@ -11,7 +11,7 @@ mod gradients;
 mod join;
 mod sampler;
 
-use common::threads::{TIME_LIMIT, on_hosts, ranks};
+use common::threads::{on_hosts, ranks};
 use common::{assert_close, assert_says};
 
 /// Values between -1 and 1.

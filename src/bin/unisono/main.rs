@@ -1,19 +1,10 @@
 //! The `unisono` command.
 
 mod bench;
-#[path = "../../os/cpu.rs"]
-#[expect(dead_code, reason = "only the library needs the caches")]
-mod cpu;
 mod doctor;
-#[path = "../../bootstrap/launcher_address.rs"]
-mod launcher_address;
-#[path = "../../notation.rs"]
-mod notation;
 mod run;
 mod status;
 mod topology;
-#[path = "../../observe/trace_start.rs"]
-mod trace_start;
 mod tune;
 
 use std::io::{self, Write};

@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use crate::cpu::Cpu;
+use unisono::internal::Cpu;
 
 const PACKAGE: usize = 0;
 const NODE: usize = 1;

@@ -20,10 +20,10 @@ use self::case::{Case, Number};
 use self::gpu::Storable;
 pub use self::method::Bench;
 use self::report::{Format, Report};
-use crate::notation::parse_size;
 use crate::run::Job;
 #[cfg(not(feature = "cuda"))]
 use unisono::Element as Storable;
+use unisono::internal::parse_size;
 
 /// Hidden, and last on the command line of the ranks that `-n` starts.
 const AS_RANK: &str = "--as-rank";

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::os::unix::net::UnixDatagram;
 
-use crate::launcher_address::launcher_address;
+use unisono::internal::launcher_address;
 
 pub struct Blame {
     socket: UnixDatagram,

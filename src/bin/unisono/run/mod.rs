@@ -58,7 +58,7 @@ pub struct Job {
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     pub bind: Bind,
     /// The time between SIGTERM and SIGKILL when the job is ended [default: 5s]
-    #[arg(long, value_name = "TIME", value_parser = crate::notation::parse_time)]
+    #[arg(long, value_name = "TIME", value_parser = unisono::internal::parse_time)]
     pub grace: Option<Duration>,
     #[command(flatten)]
     pub nodes: Option<Nodes>,

@@ -16,8 +16,8 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use unisono::{Config, TransportChoice};
 
 use super::{Bind, Job};
-use crate::launcher_address::{RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS};
 use crate::topology::Topology;
+use unisono::internal::{RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS};
 
 /// A process that has just started.
 pub struct Rank {
@@ -134,7 +134,7 @@ impl Plan {
             defaults.push(("UCX_TLS", "all"));
         }
         let is_set =
-            |name| std::env::var(name).is_ok_and(|it| !crate::notation::bare(&it).is_empty());
+            |name| std::env::var(name).is_ok_and(|it| !unisono::internal::bare(&it).is_empty());
         let unset = defaults.into_iter().filter(|&(name, _)| !is_set(name));
         variables.extend(unset.map(|(name, value)| (name, value.into())));
         variables

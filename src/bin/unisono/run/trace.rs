@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::trace_start::{TRACE_START, is_a_trace};
+use unisono::internal::{TRACE_START, is_a_trace};
 
 pub struct Timeline {
     file: File,

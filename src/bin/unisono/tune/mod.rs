@@ -26,7 +26,7 @@ pub struct Options {
     #[arg(default_value = "allreduce,reduce,reduce_scatter,allgather,alltoall,broadcast")]
     collectives: Vec<Operation>,
     /// The longest call to time
-    #[arg(long, value_parser = crate::notation::parse_size, default_value = "16M")]
+    #[arg(long, value_parser = unisono::internal::parse_size, default_value = "16M")]
     up_to: usize,
     /// The file for UNISONO_TUNING. Its rules for other collectives and team sizes are kept
     #[arg(short, long, value_name = "FILE", default_value = "unisono.tuning")]

@@ -5,7 +5,7 @@ use unisono::Rules;
 
 use super::race::Track;
 use crate::bench::{Kind, Operation};
-use crate::notation::show_size;
+use unisono::internal::show_size;
 
 const K: usize = 1 << 10;
 
