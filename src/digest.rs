@@ -1,11 +1,14 @@
-//! Fingerprints that ranks compare. They are part of the protocol, so they must not change with a
-//! compiler or a dependency. They therefore rest on postcard's wire format, which is specified, and
-//! not on `std::hash::Hash`, which is not.
+//! The 64-bit digests from which fingerprints are made.
+//!
+//! Ranks compare digests, so a digest is part of the protocol, and must not change with the
+//! compiler or a dependency. It is therefore computed from postcard's wire format, which is
+//! specified, and not through `std::hash::Hash`, which is not. A digest detects mistakes; it is not
+//! cryptographic.
 
 use postcard::ser_flavors::Flavor;
 use serde::Serialize;
 
-/// A 64-bit fingerprint of `value` that follows from `previous`.
+/// The digest of `value`, seeded with the digest `previous` of all that came before it.
 pub(crate) fn chain(previous: u64, value: impl Serialize) -> u64 {
     let digest = postcard::serialize_with_flavor(&value, Digest(previous));
     digest.expect("a fingerprint takes any value whose length is known")
@@ -17,8 +20,8 @@ pub(crate) fn chain_word(previous: u64, word: u64) -> u64 {
     Digest(previous).add(word).finish()
 }
 
-/// A type's name as `std::any::type_name` gives it, less all that differs between compilers, or
-/// between two programs that share the type: paths, lifetimes and spacing.
+/// Strips from a result of `std::any::type_name` all that may differ between compilers, or between
+/// two programs that share the type: paths, lifetimes and spacing.
 pub(crate) fn plain_type_name(name: &str) -> String {
     let mut plain = String::new();
     let mut is_lifetime = false;
@@ -34,13 +37,15 @@ pub(crate) fn plain_type_name(name: &str) -> String {
     plain.replace(',', ", ").replace(';', "; ")
 }
 
+/// The running state of a digest.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Digest(u64);
 
 const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
 
 impl Digest {
-    /// One-to-one in the state and in the word, so a single differing word never cancels out.
+    /// Mixes a word in. The step is one-to-one in both the state and the word, so inputs that
+    /// differ in a single word never have the same digest.
     #[inline]
     #[must_use]
     pub fn add(self, word: u64) -> Digest {

@@ -70,7 +70,7 @@ macro_rules! kinds {
             /// Every kind, in the order of its discriminant.
             pub const ALL: &[Kind] = &[$(Kind::$kind,)*];
 
-            /// The kind of `T`, if it has one. An optimised build knows it at compile time.
+            /// The kind of `T`, if it has one. In an optimised build this folds to a constant.
             #[inline(always)]
             pub fn of<T: Element>() -> Option<Kind> {
                 let id = TypeId::of::<T>();

@@ -2,24 +2,24 @@
 
 use std::time::Duration;
 
-/// As good as forever, and still safe to add to a clock.
+/// The longest time that is read. It stands for no limit, and cannot overflow an `Instant`.
 const LONGEST_TIME: Duration = Duration::from_hours(1_000_000);
 
-/// Without what files of variables leave around a word: spaces, line ends, a byte-order mark, and
-/// the quotes that no shell has removed.
+/// Strips what files of environment variables leave around a value: spaces, line ends, a byte-order
+/// mark, and a pair of quotes that no shell has removed.
 pub fn bare(text: &str) -> &str {
     let text = text.trim_start_matches('\u{feff}').trim();
     let unquoted = |quote| text.strip_prefix(quote)?.strip_suffix(quote);
     ['"', '\''].into_iter().find_map(unquoted).map_or(text, str::trim)
 }
 
-/// Units are binary, so `64M`, `64MB` and `64MiB` are the same.
+/// Reads a size in bytes. Units are binary, so `64M`, `64MB` and `64MiB` are the same.
 pub fn parse_size(text: &str) -> Result<usize, &'static str> {
     let bytes = parse_size::Config::new().with_binary().parse_size(bare(text)).ok();
     bytes.and_then(|bytes| bytes.try_into().ok()).ok_or("write a size such as 512, 64K or 4MiB")
 }
 
-/// In the largest unit that keeps it exact.
+/// Writes a size in the largest unit that keeps it exact.
 pub fn show_size(bytes: usize) -> String {
     let units = [(30, "G"), (20, "M"), (10, "K")];
     match units.into_iter().find(|&(bits, _)| bytes > 0 && bytes.trailing_zeros() >= bits) {
@@ -30,7 +30,7 @@ pub fn show_size(bytes: usize) -> String {
 
 /// Reads a time with its unit, such as `500ms` or `2h`.
 pub fn parse_time(text: &str) -> Result<Duration, &'static str> {
-    // To humantime a capital M means months.
+    // humantime would read a capital M as months.
     match humantime::parse_duration(&bare(text).to_ascii_lowercase()) {
         Ok(time) => Ok(time.min(LONGEST_TIME)),
         Err(_) => Err("write a time with its unit, such as 500ms, 30s or 2h"),
@@ -42,7 +42,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_matching_pair_of_quotes_goes() {
+    fn only_a_matching_pair_of_quotes_is_removed() {
         for (text, word) in [("\u{feff} \" a b \"\r\n", "a b"), ("''", ""), ("'a\"", "'a\"")] {
             assert_eq!(bare(text), word);
         }

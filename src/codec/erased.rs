@@ -1,4 +1,7 @@
-//! A codec without its element type.
+//! A codec without its element type, as the engine uses it.
+//!
+//! A built-in codec runs under the engine's lock, directly on scratch memory. A user's codec may
+//! block or panic, so it runs on the callback thread, on copies that it owns.
 
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
@@ -9,30 +12,34 @@ use crate::element::Element;
 
 /// As [`Codec`], on the bytes of whole, aligned elements.
 pub(crate) trait ErasedCodec: Send + Sync {
-    /// It calls the codec only for a length that it was not [erased](erase) with.
+    /// The length of the code of `plain` bytes. The codec itself is called only for a length that
+    /// was not given to [`erase`].
     fn length(&self, plain: usize) -> Length;
 
     fn encode(&self, plain: &[u8], code: &mut [u8]) -> usize;
 
     fn decode(&self, code: &[u8], plain: &mut [u8]) -> Result<(), Corrupt>;
 
-    /// As `encode`, for bytes of any alignment. It gives the code, unless that is no shorter.
+    /// As `encode`, for owned bytes of any alignment. Returns the code if it is shorter than
+    /// `plain`, and otherwise `plain`.
     fn encode_copy(&self, plain: Vec<u8>) -> Vec<u8>;
 
-    /// As `decode`, into `plain` new bytes.
+    /// As `decode`, into a new vector of `plain` bytes.
     fn decode_copy(&self, code: &[u8], plain: usize) -> Result<Vec<u8>, Corrupt>;
 
-    /// Whether it is a user's code, which must not run under the engine's lock.
+    /// Whether the codec is a user's, and so must not run under the engine's lock.
     fn is_user_defined(&self) -> bool;
 
+    /// The codec's `Debug` text, which ranks compare.
     fn name(&self) -> &str;
 
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     fn as_any(&self) -> &dyn Any;
 }
 
-/// The codec is asked here for its name and for the code of each of `lengths`, which are in bytes,
-/// so that the engine need not call a user's code for those.
+/// Erases a codec's element type. The codec's name, and its code's length for each of `lengths` in
+/// bytes, are computed here on the caller's thread, so that the engine need not call a user's code
+/// for them.
 pub(crate) fn erase<T: Element, C: Codec<T> + 'static>(
     codec: C,
     lengths: impl Iterator<Item = usize>,

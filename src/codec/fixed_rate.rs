@@ -1,11 +1,14 @@
-//! The codec that runs on a GPU too. kernels/codec.cu writes the same bytes.
+//! [`FixedRate`]: the only codec that also runs on a GPU. kernels/codec.cu writes the same bytes.
+//!
+//! A group of 32 scalars is coded as its scale, followed by one 32-bit word for each bit of the
+//! quantised numbers: word `b` has bit `b` of all 32. A warp makes such a word with one ballot.
 
 use super::floats::sealed::Scalar;
 use super::floats::{Floats, parts};
 use super::{Codec, Corrupt, Length};
 use crate::error::{Error, Result};
 
-/// The scalars that share a scale: as many as a warp has threads.
+/// The number of scalars that share a scale, which is the number of threads in a warp.
 const GROUP: usize = 32;
 const WORD: usize = size_of::<u32>();
 
@@ -20,7 +23,7 @@ pub struct FixedRate {
 }
 
 impl FixedRate {
-    /// So many bits for each scalar, besides the scales.
+    /// A codec with `bits` bits for each scalar, besides the scales.
     ///
     /// # Errors
     /// [`Error::InvalidPlan`] unless `bits` is from 2 to 32.
@@ -33,11 +36,12 @@ impl FixedRate {
         }
     }
 
-    /// A group's code is its scale, and then one word for each bit of the 32 numbers.
+    /// The bytes in the code of one group.
     fn group_len<T: Floats>(self) -> usize {
         size_of::<T::Scalar>() + self.bits * WORD
     }
 
+    /// The number of quantisation steps between zero and the scale.
     fn steps(self) -> f64 {
         f64::from(u32::MAX >> (33 - self.bits))
     }
@@ -59,7 +63,7 @@ impl<T: Floats> Codec<T> for FixedRate {
             };
             let mut numbers = [0_u32; GROUP];
             for (number, value) in numbers.iter_mut().zip(values()) {
-                // Where the scale is zero or NaN, this makes zero.
+                // If the scale is zero or NaN, the quotient is NaN, which converts to zero.
                 let signed = (value / scale * self.steps()).round_ties_even() as i64;
                 *number = (signed + self.steps() as i64) as u32;
             }
@@ -91,7 +95,8 @@ impl<T: Floats> Codec<T> for FixedRate {
     }
 }
 
-/// One bit of each word, as a word.
+/// Gathers bit number `bit` of each word into one word, which transposes a 32 × 32 bit matrix one
+/// column at a time.
 fn column(words: &[u32; GROUP], bit: usize) -> u32 {
     (0..GROUP).fold(0, |column, index| column | (words[index] >> bit & 1) << index)
 }

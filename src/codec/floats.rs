@@ -47,7 +47,7 @@ macro_rules! floats {
 
 floats!(f32, f64);
 
-/// How many scalars make an element.
+/// The number of scalars in an element: two for a complex number, and otherwise one.
 pub(super) const fn parts<T: Floats>() -> usize {
     size_of::<T>() / size_of::<T::Scalar>()
 }

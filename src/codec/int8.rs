@@ -5,8 +5,8 @@ use super::{Codec, Corrupt, Length};
 const BLOCK: usize = 256;
 const SCALE_BYTES: usize = size_of::<f32>();
 const LEVELS: f32 = 127.0;
-/// Adding this rounds a small number to an integer and leaves it in the low bits, in one
-/// instruction that every vector unit has.
+/// Adding this constant rounds a small number to an integer and leaves that in the low bits. Unlike
+/// `round`, an addition is one instruction on every SIMD unit.
 const ROUNDER: f32 = (3 << 22) as f32;
 
 /// Rounds each block of 256 values to multiples of 1/127 of its largest magnitude. That makes 1.016
@@ -17,10 +17,10 @@ const ROUNDER: f32 = (3 << 22) as f32;
 pub struct Int8;
 
 impl Int8 {
-    /// Sets to zero the rounding errors of an earlier step in each block where they would distort
-    /// `values`. An error is at most half a level of its own step's code, so one above two levels
-    /// of this step's code is from a step that was over four times as large. The caller may have
-    /// skipped or clipped that step, and its errors could be larger than all of `values`.
+    /// For error feedback: zeroes the rounding errors of an earlier step in each block where they
+    /// would distort `values`. An error is at most half a quantisation level of its own step. So an
+    /// error above two levels of this step comes from a step that was over four times as large. The
+    /// caller may have skipped or clipped that step, and its errors could exceed all of `values`.
     pub(crate) fn discard_outsized(errors: &mut [f32], values: &[f32]) {
         for (errors, values) in errors.chunks_mut(BLOCK).zip(values.chunks(BLOCK)) {
             if largest_magnitude(errors) > largest_magnitude(values) * (2.0 / LEVELS) {

@@ -23,10 +23,11 @@ pub use self::lz4::Lz4;
 pub use self::zfp::Zfp;
 use crate::element::Element;
 
-/// Turns runs of `T` into bytes and back, with no state and no allocation.
+/// Turns a slice of `T` into bytes, its *code*, and back. A codec keeps no state between calls, and
+/// should not allocate.
 ///
-/// Its `Debug` text names it and all of its parameters: ranks compare that text to see that they
-/// use the same codec.
+/// A codec's `Debug` text must name it and all of its parameters: ranks compare that text to check
+/// that they use the same codec.
 ///
 /// A codec of your own runs on a thread of the library's, on a copy of its data, so it may block.
 pub trait Codec<T: Element>: Debug + Send + Sync {
@@ -42,16 +43,17 @@ pub trait Codec<T: Element>: Debug + Send + Sync {
     /// Fills `values` from exactly the bytes that `encode` wrote for as many.
     ///
     /// # Errors
-    /// If `code` cannot be that. `values` are then unspecified. Damage may also go unnoticed.
+    /// If `code` cannot be the code of that many values. The contents of `values` are then
+    /// unspecified. Damage to a code may also go unnoticed.
     fn decode(&self, code: &[u8], values: &mut [T]) -> Result<(), Corrupt>;
 }
 
 /// The length of a code, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Length {
-    /// Whatever the values are, so a receiver knows it without being told.
+    /// The length is the same for all values, so a receiver knows it without being told.
     Exactly(usize),
-    /// It depends on the values.
+    /// The length depends on the values, and this is its upper bound.
     AtMost(usize),
 }
 
@@ -63,7 +65,7 @@ impl Length {
     }
 }
 
-/// Bytes that are not the code of so many values.
+/// The error for bytes that are not the code of the expected number of values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the bytes are not a code of that many values. Use the same codec on both sides")]
 pub struct Corrupt;

@@ -1,7 +1,8 @@
-//! ZFP, along runs of values.
+//! [`Zfp`]: one-dimensional ZFP.
 //!
-//! The library wants aligned words, so each stretch of values is coded on the stack. A stretch's
-//! code is its length in words, as two bytes, and the words.
+//! The ZFP library needs aligned 64-bit words, and a code may lie anywhere. So the values are coded
+//! in segments, each in a buffer on the stack. A segment's code is two bytes with its length in
+//! words, followed by those words. Complex numbers have one such code for each of their two parts.
 
 use zfp_rs::{
     ZfpBitStreamRef, ZfpBitStreamRefMut, ZfpConfig, ZfpDimensionality, ZfpField, ZfpFieldMut,
@@ -13,11 +14,11 @@ use super::floats::{Floats, parts};
 use super::{Codec, Corrupt, Length};
 use crate::error::{Error, Result};
 
-/// The elements in a stretch.
-const STRETCH: usize = 1024;
-/// More words than any stretch's code has.
-const WORDS: usize = 2 * STRETCH;
-/// Marks the length of a stretch that was coded without loss.
+/// The elements in a segment.
+const SEGMENT: usize = 1024;
+/// More words than any segment's code has.
+const WORDS: usize = 2 * SEGMENT;
+/// The bit that is set in a segment's length if the segment was coded without loss.
 const IS_EXACT: u16 = 1 << 15;
 
 /// [ZFP](https://zfp.readthedocs.io), for smooth floats. Real and imaginary parts go separately.
@@ -36,12 +37,12 @@ enum Mode {
 }
 
 impl Zfp {
-    /// Every bit arrives.
+    /// Lossless: every bit is kept.
     pub fn lossless() -> Zfp {
         Zfp(Mode::Lossless)
     }
 
-    /// Lossy: so many bits for each scalar.
+    /// Lossy: `bits` bits for each scalar.
     ///
     /// # Errors
     /// [`Error::InvalidPlan`] unless `bits` is from 4 to 64. Fewer would hardly hold the exponents.
@@ -49,7 +50,7 @@ impl Zfp {
         Zfp::checked(Mode::Rate(bits), (4.0..=64.0).contains(&bits), "4 to 64 bits")
     }
 
-    /// Lossy: keeps so many leading bits, relative to the largest of four neighbours.
+    /// Lossy: keeps `bits` leading bits, relative to the largest of four neighbours.
     ///
     /// # Errors
     /// [`Error::InvalidPlan`] unless `bits` is from 2 to 64.
@@ -96,20 +97,20 @@ impl<T: Floats> Codec<T> for Zfp {
             });
             sizes.into_iter().flatten().max().map_or(0, |bytes| size_of::<u16>() + bytes)
         };
-        Length::AtMost((count / STRETCH * most(STRETCH) + most(count % STRETCH)) * parts::<T>())
+        Length::AtMost((count / SEGMENT * most(SEGMENT) + most(count % SEGMENT)) * parts::<T>())
     }
 
     fn encode(&self, values: &[T], code: &mut [u8]) -> usize {
         let (mut words, mut len) = ([0_u64; WORDS], 0);
-        for stretch in values.chunks(STRETCH) {
+        for segment in values.chunks(SEGMENT) {
             for part in 0..parts::<T>() {
-                let scalars = &bytemuck::cast_slice::<T, T::Scalar>(stretch)[part..];
+                let scalars = &bytemuck::cast_slice::<T, T::Scalar>(segment)[part..];
                 let is_exact = !scalars.iter().step_by(parts::<T>()).all(stays_finite);
                 let field =
-                    ZfpField::new_strided(scalars, [stretch.len()], [parts::<T>() as isize]);
+                    ZfpField::new_strided(scalars, [segment.len()], [parts::<T>() as isize]);
                 let bytes = ZfpBitStreamRefMut::from_words(&mut words)
                     .compress(&self.config::<T>(is_exact), &field.expect("it is not empty"))
-                    .expect("a stretch's code fits");
+                    .expect("a segment's code fits");
                 let head = (bytes / size_of::<u64>()) as u16 | if is_exact { IS_EXACT } else { 0 };
                 for piece in [&head.to_le_bytes(), &bytemuck::bytes_of(&words)[..bytes]] {
                     code[len..][..piece.len()].copy_from_slice(piece);
@@ -122,7 +123,7 @@ impl<T: Floats> Codec<T> for Zfp {
 
     fn decode(&self, mut code: &[u8], values: &mut [T]) -> Result<(), Corrupt> {
         let mut words = [0_u64; WORDS];
-        for stretch in values.chunks_mut(STRETCH) {
+        for segment in values.chunks_mut(SEGMENT) {
             for part in 0..parts::<T>() {
                 let (head, rest) = code.split_first_chunk().ok_or(Corrupt)?;
                 let head = u16::from_le_bytes(*head);
@@ -131,8 +132,8 @@ impl<T: Floats> Codec<T> for Zfp {
                 bytemuck::cast_slice_mut(words).copy_from_slice(own);
                 code = rest;
 
-                let count = stretch.len();
-                let scalars = &mut bytemuck::cast_slice_mut::<T, T::Scalar>(stretch)[part..];
+                let count = segment.len();
+                let scalars = &mut bytemuck::cast_slice_mut::<T, T::Scalar>(segment)[part..];
                 let field = ZfpFieldMut::new_strided(scalars, [count], [parts::<T>() as isize]);
                 let config = self.config::<T>(head & IS_EXACT != 0);
                 ZfpBitStreamRef::from_words(words)
@@ -144,7 +145,8 @@ impl<T: Floats> Codec<T> for Zfp {
     }
 }
 
-/// A lossy code can come back as up to four times the largest of its neighbours.
+/// Whether a scalar is safe for the lossy modes, which can decode a value as up to four times the
+/// largest of its neighbours.
 fn stays_finite<S: Scalar>(&scalar: &S) -> bool {
     Into::<f64>::into(S::rounded(4.0 * Into::<f64>::into(scalar))).is_finite()
 }

@@ -40,26 +40,26 @@ pub struct Config {
     pub timeout: Duration,
     /// How long an operation may wait for ranks that are alive but late. Default 30 minutes.
     pub deadline: Duration,
-    /// Fold each element once, in rank order, so that its bits do not depend on the algorithm or
-    /// on the length of its buffer. Shared memory always does.
+    /// Reduce each element in a single pass in rank order, so that its bits depend neither on the
+    /// algorithm nor on the length of its buffer. Collectives in shared memory always do.
     pub reproducible: bool,
     /// Overrides for the choice of algorithm.
     pub algorithms: Rules,
-    /// Rules for the calls that none of `algorithms` fits. Its variable names a file, such as
-    /// `unisono tune` writes and [`Rules::from_file`] reads.
+    /// Rules for the calls that no rule of `algorithms` matches. `UNISONO_TUNING` names a file of
+    /// them, such as `unisono tune` writes and [`Rules::from_file`] reads.
     pub tuning: Rules,
     /// Let UCC use SHARP and multicast in the calls that `algorithms` gives it. A rank's death may then
     /// end the other ranks' processes too.
     pub in_network: bool,
     /// The longest message, in bytes, whose length the receiver does not know. Default 1 GiB.
     pub max_message: usize,
-    /// What ranks on different machines prove to each other. By default, the contents of
-    /// `~/.config/unisono/secret`, which is made on first use.
+    /// The secret with which ranks on different machines authenticate each other. By default it is
+    /// the contents of `~/.config/unisono/secret`, which is made on first use.
     pub secret: Option<Secret>,
     /// `host:port` on rank 0's machine, where the ranks of a job on several machines meet.
     pub rendezvous: Option<String>,
-    /// Tells this job from others of the same user. It replaces what launchers provide for that, so
-    /// ranks from different launches can form one job.
+    /// A name that distinguishes this job from the same user's other jobs. It replaces the
+    /// identifier that a launcher provides, so ranks from different launches can form one job.
     pub job: Option<String>,
     /// Join a running team when it next [grows](crate::Comm::grow), instead of forming one.
     pub join: bool,
@@ -67,11 +67,11 @@ pub struct Config {
     pub trace: Option<PathBuf>,
     /// The path of `libucp.so.0`. A process loads UCX once, so the first path that works stays.
     pub ucx_library: Option<PathBuf>,
-    /// The path of `libucc.so.1`, likewise.
+    /// The path of `libucc.so.1`. It too is loaded once.
     pub ucc_library: Option<PathBuf>,
-    /// The path of `libnccl.so.2`, likewise.
+    /// The path of `libnccl.so.2`. It too is loaded once.
     pub nccl_library: Option<PathBuf>,
-    /// The path of `libnvrtc.so.13` or `libnvrtc.so.12`, likewise.
+    /// The path of `libnvrtc.so.13` or `libnvrtc.so.12`. It too is loaded once.
     pub nvrtc_library: Option<PathBuf>,
     /// Whether all ranks share this process, so that none can be killed alone.
     pub(crate) is_local: bool,
@@ -94,7 +94,7 @@ pub enum TransportChoice {
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 #[non_exhaustive]
 pub enum GpuChoice {
-    /// The best way that is available.
+    /// Through NCCL where it is available and can join the team's GPUs, and otherwise natively.
     #[default]
     Auto,
     /// Through NCCL.
@@ -103,17 +103,18 @@ pub enum GpuChoice {
     Native,
 }
 
-/// Which of a team's GPUs form a pod.
+/// Which of a team's GPUs form a pod: a set with fast links among its GPUs, such as an NVLink
+/// domain.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum PodSize {
-    /// All of them where NCCL can join them all, and else those of a host.
+    /// All of the team's GPUs if NCCL can join them all, and otherwise the GPUs of each host.
     #[default]
     Auto,
-    /// Those of a host.
+    /// The GPUs of each host.
     Host,
-    /// Those of so many consecutive ranks. The last pod may have fewer.
+    /// The GPUs of this many consecutive ranks. The last pod may have fewer.
     #[strum(to_string = "{0}")]
     Ranks(NonZero<usize>),
 }
@@ -140,12 +141,12 @@ pub enum PodAllreduce {
     /// `Replicate` up to 1 MiB, and `Split` above.
     #[default]
     Auto,
-    /// Every rank carries all of its pod's result, which saves a step. Pods of different sizes
-    /// split instead.
+    /// Every rank exchanges its pod's whole partial result with the other pods, which saves a step.
+    /// Pods of different sizes use `Split` instead.
     Replicate,
-    /// Every rank carries a slice.
+    /// Every rank exchanges one slice of its pod's partial result.
     Split,
-    /// A pod's first rank carries it all.
+    /// The first rank of each pod exchanges the whole partial result.
     Coalesce,
 }
 
@@ -197,7 +198,7 @@ impl Default for Config {
 }
 
 impl Config {
-    /// With all its rules in `algorithms`.
+    /// Moves the rules of `tuning` behind those of `algorithms`, so that one list decides.
     pub(crate) fn tuned(mut self) -> Config {
         self.algorithms.append(&std::mem::take(&mut self.tuning));
         self

@@ -14,6 +14,7 @@ use crate::notation::{bare, parse_size, parse_time, show_size};
 
 const PREFIX: &str = "UNISONO_";
 
+/// One row of [`VARIABLES`].
 struct Variable {
     name: &'static str,
     read: fn(&mut Config, &str) -> Result<(), String>,
@@ -21,7 +22,8 @@ struct Variable {
     must_agree: bool,
 }
 
-/// Each row: the variable, its field, how to read and to show it, and whether ranks must agree.
+/// Builds [`VARIABLES`]. A row has the variable's name, its field in [`Config`], the functions that
+/// read and show its value, and whether all ranks must have the same value.
 macro_rules! variables {
     ($($name:literal $field:ident $read:ident $show:ident $must_agree:literal;)*) => {
         &[$(Variable {
@@ -72,7 +74,7 @@ impl Config {
         problems.into_iter().next().map_or(Ok(config), Err)
     }
 
-    /// What the good variables make of the defaults, and an error for each bad one.
+    /// As [`from_env`](Self::from_env), but skips each invalid variable and returns its error.
     pub(crate) fn from_env_leniently() -> (Config, Vec<Error>) {
         let (mut config, mut problems) = (Config::default(), Vec::new());
         for (name, value) in std::env::vars_os() {
@@ -98,19 +100,20 @@ impl Config {
         Err(Error::config(name, problem))
     }
 
-    /// Each variable's name and the value in force, but for the secret.
+    /// Each variable's name and the value in force. The secret is hidden.
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
         VARIABLES.iter().map(|variable| (variable.name, (variable.show)(self)))
     }
 
-    /// The variables on which ranks must agree.
+    /// The names and values of the variables that must be the same on all ranks.
     pub(crate) fn terms(&self) -> Vec<(String, String)> {
         let agreed = VARIABLES.iter().filter(|variable| variable.must_agree);
         agreed.map(|variable| (variable.name.into(), (variable.show)(self))).collect()
     }
 }
 
-/// A common start counts for much, since people shorten names as often as they mistype them.
+/// The real variable that is most like `name`. Jaro-Winkler similarity favours a common prefix,
+/// which suits because people shorten names as often as they mistype them.
 fn nearest(name: &str) -> &'static str {
     let rest = name[PREFIX.len()..].to_ascii_uppercase();
     let likeness = |real: &str| strsim::jaro_winkler(&real[PREFIX.len()..], &rest);
@@ -134,7 +137,7 @@ fn rules(path: &str) -> Result<Rules, String> {
     Rules::read(path.as_ref())
 }
 
-/// With one comma between names and nothing else, as UCX reads a list.
+/// Reads a list of names, and separates them with single commas, as UCX expects.
 fn list(text: &str) -> Result<Option<String>, String> {
     let text = text.replace([',', ';'], " ");
     let names = Vec::from_iter(text.split_whitespace());

@@ -1,4 +1,4 @@
-//! Where a CPU lies in its machine, as sysfs tells.
+//! The machine's topology and cache sizes, as sysfs reports them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,17 +6,20 @@ use std::sync::LazyLock;
 
 const CPUS: &str = "/sys/devices/system/cpu";
 
-/// A CPU and what it shares with others. They sort so that shared-memory peers share the most.
+/// A CPU and the hardware that it shares with others. In sorted order, adjacent CPUs share the
+/// most.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cpu {
-    /// Its package, NUMA node, level 3 cache, level 2 cache and core, as far as sysfs tells.
+    /// The CPU's package, NUMA node, level 3 cache, level 2 cache and core, where sysfs reports
+    /// them.
     pub domains: [Option<usize>; 5],
-    /// Its number in an affinity mask.
+    /// The CPU's number in an affinity mask.
     pub id: usize,
 }
 
 impl Cpu {
-    /// Containers may hide parts of sysfs. A CPU of which nothing is known is a core of its own.
+    /// Reads the topology of a CPU. Containers may hide parts of sysfs: a CPU of which nothing is
+    /// known counts as a core of its own.
     pub fn new(id: usize) -> Self {
         Cpu::read(Path::new(CPUS), id)
     }
@@ -35,9 +38,11 @@ impl Cpu {
 /// The sizes of the first CPU's caches, in bytes.
 #[derive(Clone, Copy)]
 pub(crate) struct Caches {
-    /// Within the range that thresholds make sense for. A usual size if sysfs does not tell.
+    /// The level 2 cache, clamped to the range for which the shared-memory thresholds were tuned.
+    /// It is 1 MiB if sysfs does not report it.
     pub level_2: usize,
-    /// A level 3 cache that only takes what its own few cores evict, as AMD's does. Else zero.
+    /// The level 3 cache if it is a victim cache, which holds only what a few nearby cores have
+    /// evicted, as on AMD's processors. Otherwise zero.
     pub victim: usize,
 }
 
@@ -71,7 +76,8 @@ fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// The number that a file starts with. That of a CPU list such as `4-7,12` names the whole list.
+/// The number that a file starts with. For a CPU list such as `4-7,12`, the first CPU serves to
+/// identify the cache or core that the listed CPUs share.
 fn first_number(path: PathBuf) -> Option<usize> {
     fs::read_to_string(path).ok()?.split([',', '-', '\n']).next()?.parse().ok()
 }

@@ -14,8 +14,8 @@ unsafe extern "C" {
 
 /// Sets a variable unless it has a value, and returns whether it did.
 ///
-/// `setenv` may free the list under a `getenv` in another thread. This leaves the old list as it
-/// is and leaks a new one, so call it only a few times.
+/// `setenv` may free the list of variables while another thread's `getenv` reads it. This function
+/// leaves the old list in place and leaks a new one, so it should be called only a few times.
 pub(crate) fn set_default(name: &str, value: &str) -> bool {
     static WRITING: Mutex<()> = Mutex::new(());
     let _alone = WRITING.lock();
@@ -26,8 +26,8 @@ pub(crate) fn set_default(name: &str, value: &str) -> bool {
         env::vars_os().filter(|entry| entry.0 != name).chain([(name.into(), value.into())]);
     let list = entries.map(|(name, value)| entry(&name, &value)).chain([ptr::null_mut()]);
     let list = Vec::from_iter(list).leak().as_mut_ptr();
-    // SAFETY: a program may replace the list, and a reader finds either one whole. A writer in
-    // another thread could at worst have its change lost.
+    // SAFETY: POSIX lets a program replace `environ`, and a reader finds either the old list or the
+    // new one, complete. At worst, a concurrent `setenv` in another thread has its change lost.
     let published = unsafe { AtomicPtr::from_ptr(&raw mut environ) };
     published.store(list, Ordering::Release); // pairs with a reader's loads through the pointer
     true
@@ -45,7 +45,7 @@ mod tests {
     use super::set_default;
 
     #[test]
-    fn a_blank_value_gives_way() {
+    fn a_blank_value_counts_as_unset() {
         assert!(set_default("A_BLANK_IN_A_TEST", " "));
         assert!(set_default("A_BLANK_IN_A_TEST", "lo"));
         assert_eq!(var("A_BLANK_IN_A_TEST").unwrap(), "lo");

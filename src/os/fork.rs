@@ -1,8 +1,14 @@
-//! What a child that was forked without `exec` must not do to its parent.
+//! Protection against children that are forked without `exec`, such as a data loader's workers.
 //!
-//! It has copies of the ranks' state, but no progress thread, and locks that may never be released.
-//! So it leaves all of that alone. It also closes its copies of the sockets at once: as long as they
-//! are open, peers do not see the parent die.
+//! Such a child has a copy of every rank's state, but no progress thread, and locks that other
+//! threads held at the fork are never released. Its shared mappings are still the parent's. So the
+//! child must neither use nor drop that state. Each owner of such state keeps the
+//! [`ForkGeneration`] in which it was made, and checks it before acting.
+//!
+//! The child also inherits the parent's sockets, and while any copy of a socket is open, peers do
+//! not see the parent die. Linux has no close-on-fork flag, so [`CloseOnFork`] keeps a set of
+//! descriptors, which a `pthread_atfork` handler closes in the child. The forking thread holds the
+//! set's lock across the fork, so that the child sees a consistent set.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -13,13 +19,13 @@ use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 /// How many forks lie between the first process and this one. Only a new child writes it.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
-static PRIVATE: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+static CLOSE_ON_FORK: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
 type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
 
 thread_local!(static FORKING: Cell<Option<Descriptors>> = const { Cell::new(None) });
 
-/// The process in which something was made.
+/// Identifies the process in which a value was made. Comparing it is cheaper than `getpid`.
 #[derive(Clone, Copy)]
 pub(crate) struct ForkGeneration(u32);
 
@@ -33,14 +39,15 @@ impl ForkGeneration {
         ForkGeneration(GENERATION.load(Relaxed))
     }
 
+    /// Whether the value was made in an ancestor of this process.
     #[inline]
     pub fn is_inherited(self) -> bool {
         self.0 != GENERATION.load(Relaxed)
     }
 }
 
-/// A socket that children do not keep. Only the progress thread's tasks and engines may own one, as a child
-/// neither uses nor drops those.
+/// A socket that is closed in a forked child. Only engines and the progress thread's tasks may own
+/// one, because a child neither uses nor drops those.
 pub(crate) struct CloseOnFork<T: AsFd>(T);
 
 impl<T: AsFd> CloseOnFork<T> {
@@ -71,7 +78,7 @@ impl<T: AsFd> Drop for CloseOnFork<T> {
 }
 
 fn descriptors() -> Descriptors {
-    PRIVATE.lock().unwrap_or_else(PoisonError::into_inner)
+    CLOSE_ON_FORK.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 extern "C" fn before() {
@@ -85,10 +92,12 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Relaxed);
     if let Ok(Some(mut descriptors)) = FORKING.try_with(Cell::take) {
-        // The set is not freed, as not every allocator works here.
+        // The set is leaked, because not every allocator works in a child that has just been
+        // forked.
         let inherited = std::mem::ManuallyDrop::new(std::mem::take(&mut *descriptors));
         for &descriptor in inherited.iter() {
-            // SAFETY: it is open, and its owner is never used or dropped in this process.
+            // SAFETY: the descriptor is open, and its owner is never used or dropped in this
+            // process.
             unsafe { rustix::io::close(descriptor) };
         }
     }

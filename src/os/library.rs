@@ -6,17 +6,18 @@ use std::ptr;
 
 use libloading::Library;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Reason, Result};
 
-/// A library that the crate can use if it is there.
+/// A shared library that is loaded on first use, so that neither building the crate nor a job that
+/// does not use the library needs it installed.
 pub(crate) struct OptionalLibrary {
-    /// Its name in messages.
+    /// The library's name in error messages.
     pub name: &'static str,
-    /// The file that the loader knows it by.
+    /// The file name that the dynamic loader searches for.
     pub file: &'static str,
     /// The variable by which users name another file.
     pub setting: &'static str,
-    /// How to install it.
+    /// Advice on how to install the library.
     pub remedy: &'static str,
 }
 
@@ -25,39 +26,47 @@ impl OptionalLibrary {
     /// conda environment and `elsewhere`.
     pub fn open(&self, chosen: Option<&Path>, elsewhere: &[PathBuf]) -> Result<Library> {
         let conda = std::env::var_os("CONDA_PREFIX").map(|prefix| Path::new(&prefix).join("lib"));
-        // A relative one would have code loaded from wherever the program was started.
+        // A relative prefix would load code from whichever folder the program was started in.
         let conda = conda.filter(|folder| folder.is_absolute());
         let folders = conda.iter().chain(elsewhere).map(|folder| folder.join(self.file));
         let candidates = match chosen {
             Some(file) => vec![file.to_owned()],
             None => std::iter::once(self.file.into()).chain(folders).collect(),
         };
-        let mut refusals = Vec::new();
+        let mut errors = Vec::new();
         for candidate in candidates {
             // SAFETY: this runs the initialisers of a library that the user installed for this use.
             match unsafe { Library::new(&candidate) } {
                 Ok(library) => return Ok(library),
-                Err(error) => refusals.push(reason(&error)),
+                Err(error) => errors.push(error),
             }
         }
-        Err(self.unavailable(&refusals.join("; ")))
+        let messages = Vec::from_iter(errors.iter().map(reason)).join("; ");
+        Err(self.unavailable(Reason::new(messages, errors.swap_remove(0))))
     }
 
-    /// The error for a library that is missing or will not do.
-    pub fn unavailable(&self, problem: &str) -> Error {
+    /// The error for a library that is missing or unusable, with advice on what to do.
+    pub fn unavailable(&self, problem: impl Into<Reason>) -> Error {
         let OptionalLibrary { name, file, setting, remedy } = self;
-        let problem = format!("{problem}. {remedy}, or set {setting} to the path of {file}");
-        Error::unavailable(name, problem)
+        let advise =
+            |text: &str| format!("{text}. {remedy}, or set {setting} to the path of {file}");
+        Error::unavailable(name, problem.into().reword(advise))
     }
 }
 
-/// The loader's own words, which libloading keeps as the error's source.
+impl From<libloading::Error> for Reason {
+    fn from(error: libloading::Error) -> Reason {
+        Reason::new(reason(&error), error)
+    }
+}
+
+/// The dynamic loader's own message, which libloading keeps as the error's source.
 pub(crate) fn reason(error: &libloading::Error) -> String {
     std::error::Error::source(error).unwrap_or(error).to_string()
 }
 
-/// Declares a table of a C library's functions, which keeps the library loaded. Those that only
-/// `later` versions have are options.
+/// Declares a struct of a C library's function pointers, which keeps the library loaded. The
+/// functions in the `later` block exist only in newer versions of the library, and are `Option`s.
 macro_rules! function_table {
     (
         $table:ident { $(fn $function:ident($($argument:ty),*) -> $result:ty;)* }
@@ -86,8 +95,11 @@ macro_rules! function_table {
 
 pub(crate) use function_table;
 
-/// UCX takes over these signals as it loads: SIGHUP to switch on logging, the others to print
-/// backtraces. The program would survive a hang-up, and Rust could not report a stack overflow.
+/// Runs `load`, and then restores the program's signal handlers.
+///
+/// UCX installs handlers as it loads: for SIGHUP to switch on logging, and for the other signals to
+/// print backtraces. With those the program would survive a hang-up, and Rust could not report a
+/// stack overflow.
 pub(crate) fn keeping_signal_handlers<T>(load: impl FnOnce() -> T) -> T {
     let signals = [libc::SIGHUP, libc::SIGILL, libc::SIGBUS, libc::SIGFPE, libc::SIGSEGV];
     let actions = signals.map(|signal| {

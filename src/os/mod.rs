@@ -1,8 +1,11 @@
-//! Thin, safe pieces over Linux and the processor.
+//! Thin wrappers around Linux and the processor.
+//!
+//! Every system call that the standard library and Tokio do not offer is made in this folder, so a
+//! port to another system starts here. Nothing in it knows about ranks or collectives.
 
 #[cfg(feature = "cuda")]
 pub(crate) mod allocation;
-mod bulk;
+mod cache;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod environment;
@@ -14,7 +17,7 @@ mod queues;
 mod segment;
 mod word;
 
-pub(crate) use bulk::{copy_past_cache, fence_streams, stream, stream_line};
+pub(crate) use cache::*;
 pub(crate) use cpu::Caches;
 pub use cpu::Cpu;
 pub(crate) use fork::{CloseOnFork, ForkGeneration};
@@ -24,43 +27,7 @@ pub(crate) use word::Word;
 
 use crate::notation::bare;
 
-/// Asks for the cache line at `address`, which need not be valid, without waiting for it.
-#[inline]
-pub(crate) fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch is a hint that never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
-}
-
-/// As [`prefetch`], into the second level of the cache.
-#[inline]
-pub(crate) fn prefetch_for_later(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: as for `prefetch`.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
-}
-
-/// As [`prefetch`], and takes the line from the other cores that hold it.
-#[inline]
-pub(crate) fn prefetch_to_write(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: as for `prefetch`. Without a target feature, the intrinsic would fetch only to read.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
-}
-
-/// Bytes that nobody can guess.
+/// Bytes from the kernel's cryptographic random number generator.
 pub(crate) fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("Linux has random numbers once it has booted");
@@ -73,7 +40,8 @@ pub(crate) fn variable(name: &str) -> Option<String> {
     Some(bare(&value.to_string_lossy()).to_owned()).filter(|value| !value.is_empty())
 }
 
-/// A warning that must be seen, even in a program that has not set up `tracing`.
+/// Gives a warning that the user must see: through `tracing` if the program has a subscriber, and
+/// otherwise on standard error. The write can block, so callers must not hold the engine's lock.
 pub(crate) fn warn_user(message: impl std::fmt::Display) {
     use std::io::Write;
     let message = message.to_string();

@@ -1,8 +1,12 @@
 //! A sparse memory file that one rank writes and its shared-memory peers read.
 //!
-//! The file is cut into arenas, each twice as long as the one before, and a process maps an arena
-//! when it first needs it. So one descriptor, passed once, reaches whatever its owner allocates
-//! later, addresses never move, and address space stays in proportion to use.
+//! The file is a memfd, so it has no name in `/dev/shm` and leaves nothing behind after a crash.
+//! Its owner passes the descriptor to each peer once, over a Unix socket, and from then on refers
+//! to data by its offset in the file.
+//!
+//! The file is divided into *arenas*, each twice as long as the one before, and a process maps an
+//! arena when it first needs an offset in it. So the one descriptor reaches whatever the owner
+//! allocates later, addresses never move, and address space stays in proportion to use.
 
 use std::io;
 use std::ops::Range;
@@ -15,8 +19,10 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 const FIRST_ARENA: usize = 16 << 20;
+/// The most that one call of `fallocate` commits.
 const PIECE: usize = 512 << 10;
 
+/// One process's handle on the file, with the arenas that this process has mapped so far.
 pub(crate) struct Segment {
     file: OwnedFd,
     protection: ProtFlags,
@@ -49,10 +55,10 @@ impl Segment {
         (offset / FIRST_ARENA + 1).ilog2() as usize
     }
 
-    /// Lengthens the file to the end of an arena. That takes no memory.
+    /// Lengthens the file to the end of an arena. The file is sparse, so this takes no memory.
     pub fn extend(&self, arena: usize) -> io::Result<()> {
         let len = Segment::arena(arena).end as u64;
-        // The kernel would end the process with SIGXFSZ.
+        // Beyond the limit, `ftruncate` would kill the process with SIGXFSZ.
         if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < len) {
             return Err(io::Error::other(format!(
                 "shared memory needs a file of {len} bytes, and the limit is {limit}. Raise `ulimit -f`"
@@ -61,9 +67,11 @@ impl Segment {
         Ok(fs::ftruncate(&self.file, len)?)
     }
 
-    /// Puts zeroed memory behind `range`, so that a shortage is an error now and not a signal later.
+    /// Allocates zeroed memory for `range`, so that a shortage is an error now and not a SIGBUS
+    /// later.
     pub fn commit(&self, range: &Range<usize>) -> io::Result<()> {
-        // In older kernels any signal undoes a whole call, so under a profiler a long one never ends.
+        // In older kernels any signal undoes a whole `fallocate`, so under a sampling profiler a
+        // long call would never finish.
         let mut pieces = range.clone().step_by(PIECE).map(|at| at..range.end.min(at + PIECE));
         Ok(pieces.try_for_each(|piece| {
             let (offset, len) = (piece.start as u64, piece.len() as u64);
@@ -84,7 +92,7 @@ impl Segment {
     pub unsafe fn discard(&self, range: &Range<usize>, is_committed: bool) {
         // An arena that cannot be mapped has never been written.
         let Ok(base) = self.locate(range.start, range.len()) else { return };
-        // SAFETY: `locate` has checked the range, and the caller vouches that it is unused.
+        // SAFETY: `locate` has checked the range, and the caller promises that it is unused.
         unsafe {
             if libc::madvise(base.as_ptr().cast(), range.len(), libc::MADV_REMOVE) != 0
                 && is_committed
@@ -94,8 +102,8 @@ impl Segment {
         }
     }
 
-    /// The address of `len` bytes at `offset`, valid as long as the segment. Both may come from
-    /// another process: they are checked.
+    /// The address of `len` bytes at `offset`, valid as long as the segment. Both numbers are
+    /// checked, because they may come from another process.
     #[inline]
     pub fn locate(&self, offset: usize, len: usize) -> io::Result<NonNull<u8>> {
         let index = Segment::arena_of(offset);
@@ -118,12 +126,13 @@ impl Segment {
         Ok(slot.get_or_init(|| mapping))
     }
 
-    /// Maps `len` bytes that their owner has invited this process to write, and their pages' rest.
-    /// The result must not outlive the segment.
+    /// Maps for writing `len` bytes that the segment's owner has set aside for this process. The
+    /// rest of their pages becomes writable too. The result must not outlive the segment.
     #[cold]
     pub fn map_to_write(&self, offset: usize, len: usize) -> io::Result<Mapping> {
         if self.protection.contains(ProtFlags::WRITE) {
-            // Its owner shares this process, whose ranks would else need a mapping for each pair.
+            // The owner is a rank in this process. Using its mapping saves one for each pair of
+            // ranks.
             return Ok(Mapping { base: self.locate(offset, len)?, len: 0, skipped: 0 });
         }
         let end = offset.checked_add(len).ok_or_else(outside)?;
@@ -154,11 +163,12 @@ fn outside() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the offset lies outside the shared segment")
 }
 
+/// A mapped range of a segment, which is unmapped on drop.
 pub(crate) struct Mapping {
     base: NonNull<u8>,
-    /// Zero if it lies in an arena's mapping, and has none of its own.
+    /// The bytes to unmap. Zero if the range is borrowed from an arena's mapping.
     len: usize,
-    /// The bytes before those that were asked for. Zero for an arena.
+    /// The bytes between the start of the first page and the range. Zero for an arena.
     skipped: usize,
 }
 
@@ -169,7 +179,8 @@ impl Mapping {
     }
 }
 
-// SAFETY: a mapping belongs to the process. Its users answer for what they do with its bytes.
+// SAFETY: a mapping is valid in all threads of the process. It hands out only raw pointers, whose
+// users must synchronise their accesses.
 unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
@@ -204,7 +215,7 @@ mod tests {
     }
 
     #[test]
-    fn a_reader_sees_the_writer_and_refuses_wild_offsets() {
+    fn a_reader_sees_the_writer_and_rejects_offsets_out_of_range() {
         let writer = Segment::create().unwrap();
         let reader = Segment::open(writer.as_fd().try_clone_to_owned().unwrap());
         writer.extend(1).unwrap();

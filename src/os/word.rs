@@ -1,8 +1,9 @@
-//! The one atomic that protocols between ranks are built from.
+//! The atomic from which the shared-memory protocols are built.
 
 use std::sync::atomic::{self, AtomicU64, Ordering};
 
-/// An atomic `u64`. Protocols are generic over it so that loom checks the code that really runs.
+/// An atomic `u64`, either the standard library's or loom's. The protocols are generic over this
+/// trait, so that the loom models check the same code that runs in a job.
 pub(crate) trait Word {
     fn load(&self, order: Ordering) -> u64;
     fn store(&self, value: u64, order: Ordering);

@@ -6,15 +6,20 @@ use smallvec::SmallVec;
 
 use super::{Member, Ring};
 
-/// The groups that one rank meets, one for each round.
+/// The groups that one rank belongs to, one for each round.
 ///
-/// Count ranks from the root, as numbers whose digits each have a base of at most `radix`. A group
-/// is the ranks that differ in one digit only. If the team's size has no such factors, the rounds
-/// take place in a smaller *core*. Each rank beyond it is an *extra*, for which a *proxy* stands in.
+/// Write each rank's place as a mixed-radix number, whose digits each have a base of at most
+/// `radix`. In round `r`, a group is the ranks that differ only in digit `r`. With radix 2 these
+/// are the pairs of recursive doubling.
+///
+/// If the team's size has no such factors, the rounds take place among the first places, the
+/// *core*. Each rank beyond the core is an *extra*. It gives its data to a *proxy* in the core
+/// before the rounds, and gets the result from that proxy afterwards.
 #[derive(Debug)]
 pub(crate) struct Groups {
     /// The number of ranks that take part in the rounds.
     pub core: usize,
+    /// The ring as the root sees it, which turns places into ranks.
     root: Ring,
     place: usize,
     bases: Bases,
@@ -47,30 +52,35 @@ impl Groups {
     }
 
     /// This rank's group in each round, nearest ranks first. An extra has none.
-    pub fn rounds(&self) -> impl DoubleEndedIterator<Item = Group> + ExactSizeIterator {
+    pub fn rounds(&self) -> impl DoubleEndedIterator<Item = RoundGroup> + ExactSizeIterator {
         let count = if self.place < self.core { self.bases.len() } else { 0 };
         (0..count).map(|round| {
             let (distance, size) = (self.bases[..round].iter().product(), self.bases[round]);
             let position = self.place / distance % size;
             let first = self.place - position * distance;
             let extras = self.root.size - self.core;
-            Group { size, position, first, distance, extras, root: self.root }
+            RoundGroup { size, position, first, distance, extras, root: self.root }
         })
     }
 
-    /// The rounds again, with how each divides a vector of `len` bytes: the first group shares out
-    /// all of it, and each later one the piece that this rank got in the round before.
-    pub fn cuts(&self, len: usize, grain: usize) -> impl DoubleEndedIterator<Item = (Group, Cut)> {
+    /// Each round's group, and how that group divides a vector of `len` bytes in a reduce-scatter.
+    /// The first group divides the whole vector, and each later group the piece that this rank got
+    /// in the round before. Pieces start at multiples of `alignment`.
+    pub fn cuts(
+        &self,
+        len: usize,
+        alignment: usize,
+    ) -> impl DoubleEndedIterator<Item = (RoundGroup, Cut)> {
         self.rounds().enumerate().map(move |(round, group)| {
             let share = self.rounds().take(round).fold(0..len, |share, earlier| {
-                Cut::new(share, earlier.size, grain).piece(earlier.position)
+                Cut::new(share, earlier.size, alignment).piece(earlier.position)
             });
-            (group, Cut::new(share, group.size, grain))
+            (group, Cut::new(share, group.size, alignment))
         })
     }
 }
 
-/// Factors of `size` that are at most `radix`, largest first, if it has such.
+/// Splits `size` into factors of at most `radix`, largest first, if that is possible.
 fn factors(mut size: usize, radix: usize) -> Option<Bases> {
     let mut bases = Bases::new();
     while size > 1 {
@@ -81,7 +91,8 @@ fn factors(mut size: usize, radix: usize) -> Option<Bases> {
     Some(bases)
 }
 
-/// Factors of `size` rounded down to its leading digit, which is more than half of `size`.
+/// The factors of the core's size, which is `size` rounded down to its leading digit in base
+/// `radix`. That is more than half of `size`, so no proxy has more than one extra.
 fn leading_digit(size: usize, radix: usize) -> Bases {
     let zeros = size.ilog(radix);
     let digit = size / radix.pow(zeros);
@@ -90,22 +101,25 @@ fn leading_digit(size: usize, radix: usize) -> Bases {
 
 /// The ranks that exchange with each other in one round.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Group {
+pub(crate) struct RoundGroup {
     pub size: usize,
-    /// Which member this rank is.
+    /// This rank's index among the members.
     pub position: usize,
+    /// The place of member 0.
     first: usize,
+    /// The difference between the places of two consecutive members.
     distance: usize,
     extras: usize,
     root: Ring,
 }
 
-impl Group {
+impl RoundGroup {
     pub fn rank(self, position: usize) -> usize {
         self.root.ahead(self.first + position * self.distance)
     }
 
-    /// All members, in an order they agree on, with the weights that earlier rounds gave them.
+    /// All members by position, each with the number of ranks whose values it has combined in the
+    /// earlier rounds, extras included.
     pub fn members(self) -> impl Iterator<Item = Member> {
         let start = self.first - self.first % self.distance;
         (0..self.size).map(move |position| {
@@ -119,8 +133,8 @@ impl Group {
         Ring { rank: self.position, size: self.size }.others()
     }
 
-    /// Whether data that spreads from the root, round by round, has got to member 0 by now.
-    /// It cannot have got to any other member.
+    /// Whether data that spreads from the root, round by round, has reached member 0 before this
+    /// round. It cannot have reached any other member.
     pub fn is_rooted(self) -> bool {
         self.first < self.distance
     }
@@ -135,8 +149,8 @@ pub(crate) struct Cut {
 }
 
 impl Cut {
-    fn new(whole: Range<usize>, pieces: usize, grain: usize) -> Cut {
-        let piece = whole.len().div_ceil(pieces * grain) * grain;
+    fn new(whole: Range<usize>, pieces: usize, alignment: usize) -> Cut {
+        let piece = whole.len().div_ceil(pieces * alignment) * alignment;
         Cut { start: whole.start, end: whole.end, piece }
     }
 

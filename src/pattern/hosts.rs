@@ -3,12 +3,16 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
-/// Hosts are numbered by their lowest rank. A rank's *position* is its place among its host's.
+/// A partition of a team's ranks into hosts, or into other parts such as NUMA domains or GPU pods.
+///
+/// Hosts are numbered in the order of their lowest ranks. A rank's *position* is its index among
+/// the ranks of its host (MPI's node-local rank).
 #[derive(Debug)]
 pub(crate) struct Hosts {
     members: Vec<Vec<usize>>,
     /// Each rank's host and position.
     places: Vec<(usize, usize)>,
+    /// The sizes of the smallest and the largest host.
     sizes: (usize, usize),
 }
 
@@ -43,7 +47,8 @@ impl Hosts {
         self.places[rank]
     }
 
-    /// The rank that speaks for `position` on `host`. On a small host one speaks for several.
+    /// The rank on `host` that exchanges data with the ranks at `position` on other hosts. On a
+    /// host with fewer ranks, one rank serves several positions.
     pub fn representative(&self, host: usize, position: usize) -> usize {
         self.members[host][position % self.members[host].len()]
     }
@@ -58,6 +63,7 @@ impl Hosts {
         self.sizes
     }
 
+    /// Whether all hosts have the same number of ranks.
     pub fn is_even(&self) -> bool {
         self.sizes.0 == self.sizes.1
     }

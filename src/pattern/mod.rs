@@ -1,4 +1,7 @@
-//! Rank arithmetic: who talks to whom, and when. Nothing here moves data.
+//! Communication patterns: which ranks exchange data in which round. Nothing here moves data.
+//!
+//! The patterns count ranks by their *place*, which is a rank's distance ahead of the root (MPICH's
+//! relative rank). So one pattern serves for every root.
 
 mod groups;
 mod hosts;

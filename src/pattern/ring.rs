@@ -1,6 +1,6 @@
-//! The team as a circle.
+//! The team as a ring.
 
-/// One rank's view of the circle of ranks. No distance may exceed the team's size.
+/// One rank's view of the ring of ranks. No distance may exceed the team's size.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ring {
     pub rank: usize,
@@ -17,12 +17,14 @@ impl Ring {
         self.ahead(self.size - distance)
     }
 
-    /// The other ranks, nearest ahead first, so that the team does not descend on one rank at once.
+    /// The other ranks, nearest ahead first. Each rank gets a different order, so that not all of
+    /// them address the same peer at once.
     pub fn others(self) -> impl Iterator<Item = usize> {
         (1..self.size).map(move |distance| self.ahead(distance))
     }
 
-    /// The rank whose number adds up with this one's to `sum`. Its partner is this rank in turn.
+    /// The rank whose number, added to this rank's, gives `sum` modulo the size. The relation is
+    /// symmetric, so each `sum` pairs the ranks off.
     pub fn partner(self, sum: usize) -> usize {
         self.seen_from(sum).behind(self.rank)
     }

@@ -1,4 +1,4 @@
-//! Distances that grow by a factor each round: the skeleton of trees, scans and Bruck's algorithms.
+//! Distances that grow by a factor in each round, as trees, scans and Bruck's algorithms use them.
 
 use std::ops::Range;
 
@@ -47,13 +47,14 @@ impl Round {
         starts.flat_map(move |start| start..self.size.min(start + self.distance))
     }
 
-    /// How many places, `place` among them, the farther rounds collapse onto `place`.
+    /// The number of places, `place` included, whose data the rounds at greater distances have
+    /// combined at `place`.
     pub fn collapsed(self, place: usize) -> usize {
         (self.size - place).div_ceil(self.distance * self.radix)
     }
 
-    /// The places below the distance, in two runs. Within each, all places are reached by the same
-    /// hops, and [`Round::collapsed`] is the same for them all at any one hop.
+    /// The places below the distance, in up to two runs. Within a run, the same hops reach every
+    /// place, and [`Round::collapsed`] is the same for all places at any one hop.
     pub fn uniform_runs(self) -> impl Iterator<Item = Range<usize>> {
         let edge = self.size % self.distance;
         [0..edge, edge..self.distance].into_iter().skip(usize::from(edge == 0))

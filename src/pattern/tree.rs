@@ -5,8 +5,9 @@ use super::{Ring, rounds};
 
 /// One rank's node in a k-nomial tree.
 ///
-/// Count ranks from the root, in base `radix`. Clearing a rank's lowest nonzero digit gives its
-/// parent, so a subtree is a run of consecutive ranks that starts with its own root.
+/// Write each rank's place in base `radix`. Clearing the lowest nonzero digit gives the place of
+/// its parent, so a subtree is a run of consecutive places that starts with its own root. With
+/// radix 2 this is the binomial tree.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tree {
     pub parent: Option<usize>,

@@ -88,14 +88,14 @@ impl<T: Element> Halo<T> {
         let apart = program.clone().changed(|schedule| {
             let Schedule { width, own, sends, receives, .. } = schedule;
             let (mut end, sent) = (0, sends.len());
-            for (index, passage) in sends.iter_mut().chain(receives).enumerate() {
-                match passage.chunk(usize::MAX, 0) {
-                    parcel if index < sent => packing.extend(parcel.packing(end)),
-                    parcel => unpacking.extend(parcel.unpacking(end)),
+            for (index, transfer) in sends.iter_mut().chain(receives).enumerate() {
+                match transfer.chunk(usize::MAX, 0) {
+                    chunk if index < sent => packing.extend(chunk.packing(end)),
+                    chunk => unpacking.extend(chunk.unpacking(end)),
                 }
                 // The peer's offset never counts, as a `Vec` is not read in place.
-                passage.copies = vec![Permute::linear(*width, passage.bytes(), end, end)];
-                end += passage.bytes();
+                transfer.copies = vec![Permute::linear(*width, transfer.bytes(), end, end)];
+                end += transfer.bytes();
             }
             for copy in own.drain(..) {
                 packing.push(copy.packing(end));

@@ -53,7 +53,7 @@ impl<T: Element> Plan<T> {
     }
 
     /// The same plan, compressing the blocks that leave a host. Between hosts its exchange is then
-    /// pipelined. A parcel that does not shrink goes as it is.
+    /// pipelined. A chunk that does not shrink goes as it is.
     ///
     /// On a GPU the codec must be [`FixedRate`](crate::codec::FixedRate).
     pub fn with_codec(self, codec: impl Codec<T> + 'static) -> Plan<T> {

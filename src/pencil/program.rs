@@ -83,7 +83,7 @@ impl Program {
             )));
         }
         let surroundings = comm.surroundings()?;
-        let passage = |peer: usize, copies: Vec<Permute>| {
+        let transfer = |peer: usize, copies: Vec<Permute>| {
             let leaves_host = surroundings.is_on_another_host[peer];
             (!copies.is_empty()).then_some(PeerTransfer { peer, leaves_host, copies })
         };
@@ -99,8 +99,8 @@ impl Program {
             is_in_place,
             has_margin: !is_in_place && output.halo() != [0; N],
             own: copies(rank, rank),
-            sends: ahead.clone().filter_map(|peer| passage(peer, copies(rank, peer))).collect(),
-            receives: ahead.rev().filter_map(|peer| passage(peer, copies(peer, rank))).collect(),
+            sends: ahead.clone().filter_map(|peer| transfer(peer, copies(rank, peer))).collect(),
+            receives: ahead.rev().filter_map(|peer| transfer(peer, copies(peer, rank))).collect(),
             largest: input.largest().max(output.largest()) * width,
             is_local: size == 1 || !is_in_place && input.boxes() == output.boxes(),
             exchange: Exchange::Direct,

@@ -1,21 +1,23 @@
-//! The host's kernel.
+//! The kernel that runs a [`Permute`] on host memory.
 //!
-//! It walks each plane of the two fastest axes in tiles, so that every cache line on both sides is
-//! used whole while it is near. The processor cannot foresee that order, so each tile asks for the
-//! lines of the next.
+//! A *plane* is spanned by the target's fastest axis and the source's fastest axis. The kernel
+//! walks each plane in *tiles* of a few cache lines each way, so that every line of both arrays is
+//! used completely while it is in the cache. It copies a tile in *strips* of columns, one source
+//! cache line wide. The hardware prefetcher cannot predict that order, so while the kernel copies
+//! one tile it prefetches the lines of the next.
 
 use std::ops::Range;
 use std::ptr::{self, copy_nonoverlapping};
 
-use super::{Axis, HostTiling, Permute, blocks};
+use super::{Axis, HostTiling, Permute, simd};
 use crate::os;
 
 const LINE: usize = 64;
-/// The processor follows a longer run by itself.
-const FOLLOWED: usize = 2048;
+/// The most bytes of a contiguous run that are prefetched. The hardware prefetcher finds the rest.
+const LONGEST_PREFETCH: usize = 2048;
 
 impl Permute {
-    /// Carries it out between two slices.
+    /// Runs the copy between two slices.
     pub fn apply(&self, from: &[u8], into: &mut [u8], tiling: HostTiling) {
         let [read, written] = self.reach();
         assert!(read <= from.len() && written <= into.len(), "a box reaches past its array");
@@ -27,7 +29,7 @@ impl Permute {
     /// Both arrays are as long as [`reach`](Self::reach) says. No byte is both read and written.
     pub unsafe fn run(&self, from: *const u8, into: *mut u8, tiling: HostTiling) {
         let [fastest, second, third] = self.axes;
-        // A run that is whole on both sides is one wide element.
+        // An axis that is contiguous in both arrays is treated as one wide element.
         let whole = match (fastest.from, fastest.into) == (self.width, self.width) {
             true => Permute {
                 width: self.width * fastest.len,
@@ -49,7 +51,8 @@ impl Permute {
         };
         for index in 0..outer.len {
             let (this, next) = (plane(index), (index + 1 < outer.len).then(|| plane(index + 1)));
-            // SAFETY: each plane lies within the box, which the caller vouches for.
+            // SAFETY: each plane lies within the box, and the caller promises that the box is
+            // valid.
             unsafe {
                 match width {
                     1 => this.copy::<1>(tiling, next),
@@ -67,7 +70,8 @@ impl Permute {
     }
 }
 
-/// Its methods take the width as a constant, `WIDTH`, which is 0 for the rare ones.
+/// One plane of a copy. The methods take the element's width as a constant, `WIDTH`, so that the
+/// compiler can specialise them. `WIDTH` is 0 for the uncommon widths, which are read from `width`.
 #[derive(Clone, Copy)]
 struct Plane {
     from: *const u8,
@@ -79,19 +83,20 @@ struct Plane {
     streams: bool,
 }
 
-/// The cache lines that a tile takes up in one array, as runs that are still to be asked for.
+/// The cache lines of a tile in one array that are still to be prefetched: `runs` runs of `len`
+/// bytes, `stride` apart, from address `next` on.
 #[derive(Default)]
-struct Wanted {
+struct Prefetches {
     next: usize,
     stride: usize,
     runs: usize,
     len: usize,
 }
 
-impl Wanted {
-    /// Asks for so many more runs.
+impl Prefetches {
+    /// Prefetches the next `runs` runs.
     #[inline(always)]
-    fn ask(&mut self, runs: usize, prefetch: impl Fn(*const u8)) {
+    fn issue(&mut self, runs: usize, prefetch: impl Fn(*const u8)) {
         for _ in 0..runs.min(self.runs) {
             let mut line = self.next / LINE * LINE;
             while line < self.next + self.len {
@@ -133,18 +138,19 @@ impl Plane {
                 (false, false) => None,
             };
             let [mut read, mut written, mut ends] = match (&current, following) {
-                (Some(next), _) => self.lines_of(next),
-                (None, Some(plane)) => plane.lines_of(&tile(0, 0)),
+                (Some(next), _) => self.prefetches_for(next),
+                (None, Some(plane)) => plane.prefetches_for(&tile(0, 0)),
                 (None, None) => Default::default(),
             };
-            // A strip's share of them at a time, so that waiting for memory overlaps with copying.
+            // Each strip issues its share of the prefetches, so that waiting for memory overlaps
+            // with copying.
             let side = LINE.checked_div(WIDTH).unwrap_or(1);
             let strips = columns.len().div_ceil(side);
-            let shares = [&read, &written, &ends].map(|wanted| wanted.runs.div_ceil(strips));
+            let shares = [&read, &written, &ends].map(|lines| lines.runs.div_ceil(strips));
             for start in columns.clone().step_by(side) {
-                read.ask(shares[0], os::prefetch_for_later);
-                written.ask(shares[1], os::prefetch_to_write);
-                ends.ask(shares[2], os::prefetch_to_write);
+                read.issue(shares[0], os::prefetch_for_later);
+                written.issue(shares[1], os::prefetch_to_write);
+                ends.issue(shares[2], os::prefetch_to_write);
                 // SAFETY: the strip lies within the plane.
                 unsafe {
                     self.copy_strip::<WIDTH>(rows.clone(), start..columns.end.min(start + side))
@@ -153,28 +159,29 @@ impl Plane {
         }
     }
 
-    /// What is worth asking for ahead of a tile, in the source, and twice in the target.
+    /// The prefetches for a tile: one set in the source, and two in the target.
     #[inline(always)]
-    fn lines_of(&self, (rows, columns): &Tile) -> [Wanted; 3] {
-        let wanted = |start: *const u8, stride, runs, (step, count): (usize, usize)| {
+    fn prefetches_for(&self, (rows, columns): &Tile) -> [Prefetches; 3] {
+        let lines = |start: *const u8, stride, runs, (step, count): (usize, usize)| {
             let len = if step == self.width { count * self.width } else { self.width };
-            Wanted { next: start.addr(), stride, runs, len: len.min(FOLLOWED) }
+            Prefetches { next: start.addr(), stride, runs, len: len.min(LONGEST_PREFETCH) }
         };
         let (from, into) =
             (self.source(rows.start, columns.start), self.target(rows.start, columns.start));
-        let read = wanted(from, self.down.from, rows.len(), (self.across.from, columns.len()));
-        let written = wanted(into, self.across.into, columns.len(), (self.down.into, rows.len()));
+        let read = lines(from, self.down.from, rows.len(), (self.across.from, columns.len()));
+        let written = lines(into, self.across.into, columns.len(), (self.down.into, rows.len()));
         if !self.streams {
-            return [read, written, Wanted::default()];
+            return [read, written, Prefetches::default()];
         }
-        // Only a line that is partly written goes through the cache, at a column's two ends.
+        // With streaming stores, only the partly written lines at a column's two ends go through
+        // the cache, so only those are prefetched.
         let edge = |border: usize, is_end: bool| {
             let is_ragged = !(border | self.across.into).is_multiple_of(LINE);
-            let is_wanted = is_ragged && (is_end || self.down.into != self.width);
-            Wanted {
+            let is_needed = is_ragged && (is_end || self.down.into != self.width);
+            Prefetches {
                 next: border,
                 len: 1,
-                runs: if is_wanted { written.runs } else { 0 },
+                runs: if is_needed { written.runs } else { 0 },
                 ..written
             }
         };
@@ -193,19 +200,19 @@ impl Plane {
             if WIDTH >= 4 && self.streams && is_aligned {
                 columns.for_each(|column| self.stream_column::<WIDTH>(rows.clone(), column));
             } else if WIDTH != 0 && is_dense {
-                let side = blocks::side(WIDTH);
+                let side = simd::side(WIDTH);
                 let (row_end, column_end) =
                     (rows.end - rows.len() % side, columns.end - columns.len() % side);
                 for row in (rows.start..row_end).step_by(side) {
                     for column in (columns.start..column_end).step_by(side) {
                         let (from, into) = (self.source(row, column), self.target(row, column));
-                        blocks::transpose::<WIDTH>(from, self.down.from, into, self.across.into);
+                        simd::transpose::<WIDTH>(from, self.down.from, into, self.across.into);
                     }
                 }
-                self.copy_singly::<WIDTH>(row_end..rows.end, columns.start..column_end);
-                self.copy_singly::<WIDTH>(rows, column_end..columns.end);
+                self.copy_elements::<WIDTH>(row_end..rows.end, columns.start..column_end);
+                self.copy_elements::<WIDTH>(rows, column_end..columns.end);
             } else {
-                self.copy_singly::<WIDTH>(rows, columns);
+                self.copy_elements::<WIDTH>(rows, columns);
             }
         }
     }
@@ -213,7 +220,7 @@ impl Plane {
     /// # Safety
     /// As for `copy_strip`.
     #[inline(always)]
-    unsafe fn copy_singly<const WIDTH: usize>(&self, rows: Range<usize>, columns: Range<usize>) {
+    unsafe fn copy_elements<const WIDTH: usize>(&self, rows: Range<usize>, columns: Range<usize>) {
         for column in columns {
             for row in rows.clone() {
                 let (from, into) = (self.source(row, column), self.target(row, column));
@@ -231,8 +238,9 @@ impl Plane {
         }
     }
 
-    /// Streaming pays only for whole lines. So in each column the border between two tiles moves
-    /// back to the start of a line, and only the column's two ends go through the cache.
+    /// Copies one column with streaming stores. Those are fast only for whole cache lines. So in
+    /// each column the border between two tiles is moved back to the start of a line, and only the
+    /// column's two ends go through the cache.
     ///
     /// # Safety
     /// As for `copy_strip`. The column is contiguous, and its elements are aligned.
@@ -245,14 +253,14 @@ impl Plane {
         unsafe {
             if rows.start == 0 && skew > 0 {
                 row = end.min(in_line - skew);
-                self.copy_singly::<WIDTH>(0..row, column..column + 1);
+                self.copy_elements::<WIDTH>(0..row, column..column + 1);
             }
             while row + in_line <= end {
                 let (from, into) = (self.source(row, column), self.target(row, column));
-                blocks::stream_line::<WIDTH>(from, self.down.from, into);
+                simd::stream_line::<WIDTH>(from, self.down.from, into);
                 row += in_line;
             }
-            self.copy_singly::<WIDTH>(row..end, column..column + 1);
+            self.copy_elements::<WIDTH>(row..end, column..column + 1);
         }
     }
 }

@@ -6,7 +6,8 @@ use super::{HostTiling, Permute};
 use crate::buffer::{Memory, Regions, Span};
 
 impl Memory {
-    /// `copy` is one of a [`Schedule`](super::Schedule), so what it reads it does not write.
+    /// Runs a copy between two spans. The copy must come from a [`Schedule`](super::Schedule),
+    /// which makes sure that no byte is both read and written.
     pub fn permute(&self, copy: &Permute, from: Span, into: Span, tiling: HostTiling) {
         let [read, written] = copy.reach();
         let (from, into) = (from.slice(0..read), into.slice(0..written));
@@ -19,8 +20,8 @@ impl Memory {
         unsafe { self.address(span).write_bytes(0, span.len) }
     }
 
-    /// Lends `convert` two spans of scratch that has been [zeroed](Self::zero), and that no
-    /// transfer is using.
+    /// Calls `convert` with two spans of scratch memory as slices. The scratch must have been
+    /// [zeroed](Self::zero), and no transfer may be using the spans.
     pub fn convert<R>(
         &self,
         from: Span,

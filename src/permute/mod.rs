@@ -1,12 +1,24 @@
-//! The strided copy that does all packing, unpacking and permuting of arrays, and the
-//! [`Schedule`] of such copies that one rank carries out.
+//! Strided copies, which do all packing, unpacking and transposing of distributed arrays.
+//!
+//! A [`Permute`] copies a box of up to three axes from one array into another, whose axes may be in
+//! another order. It plays the part of a pair of MPI subarray datatypes. `pencil` intersects the
+//! boxes of two layouts, and lists the copies in a [`Schedule`]: those that stay on the rank, and a
+//! [`PeerTransfer`] for each peer. A backend then runs the schedule in one of three ways:
+//!
+//! - It applies a copy directly, reading from the peer's shared memory.
+//! - It splits the copy into a [packing](Permute::packing) half at the sender and an
+//!   [unpacking](Permute::unpacking) half at the receiver, and sends [`Chunk`]s in a pipeline.
+//! - It packs everything, makes an `alltoallv`, and unpacks everything, as [`Rounds`] describes.
+//!
+//! This module only describes copies and runs them on the host. It does not communicate.
 
-mod blocks;
 mod host;
 mod memory;
 mod rounds;
 mod schedule;
+mod simd;
 mod tiling;
+mod transfer;
 
 use std::array;
 
@@ -14,15 +26,17 @@ use std::array;
 pub(crate) use rounds::{Area, Round};
 pub(crate) use rounds::{LocalStep, Rounds};
 pub use schedule::Exchange;
-pub(crate) use schedule::{Chunk, PeerTransfer, Schedule, Slots};
+pub(crate) use schedule::{Schedule, Slots};
 pub(crate) use tiling::{DeviceTiling, HostTiling};
+pub(crate) use transfer::{Chunk, PeerTransfer};
 
-/// Cuts fall on multiples of this many elements where they can, and so between cache lines.
-const GRAIN: usize = 16;
-/// The most that is copied before the engine gets to look up.
+/// Where they can, slices start at multiples of this many elements, so that two slices do not share
+/// a cache line.
+const SLICE_ALIGNMENT: usize = 16;
+/// The most bytes that a task copies before it yields to the engine's other tasks.
 const QUANTUM: usize = 1 << 20;
 
-/// One direction of a box, and the bytes from one element to the next in both arrays.
+/// One axis of a box: its length, and its strides in bytes in the source and in the target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Axis {
     pub len: usize,
@@ -31,6 +45,7 @@ pub(crate) struct Axis {
 }
 
 impl Axis {
+    /// An axis of one element, which fills up a box of fewer than three axes.
     pub const UNIT: Axis = Axis { len: 1, from: 0, into: 0 };
 }
 
@@ -39,9 +54,10 @@ impl Axis {
 pub(crate) struct Permute {
     /// The size of an element.
     pub width: usize,
-    /// The target's fastest first. Those that continue each other are merged, and units come last.
+    /// The axes, with the target's fastest first. Axes that are contiguous with each other in both
+    /// arrays are merged, and axes of one element come last.
     pub axes: [Axis; 3],
-    /// Where the first element lies in the source, and where it goes, in bytes.
+    /// The offsets in bytes of the first element in the source and in the target.
     pub from: usize,
     pub into: usize,
 }
@@ -79,14 +95,16 @@ impl Permute {
         })
     }
 
-    /// Its first half: into a run of bytes at `offset`, in the target's order.
+    /// The sender's half of the copy: from the source into contiguous bytes at `offset`, in the
+    /// target's order.
     pub fn packing(&self, offset: usize) -> Permute {
         let strides = self.dense_strides();
         let axes = array::from_fn(|index| Axis { into: strides[index], ..self.axes[index] });
         Permute::new(self.width, axes, self.from, offset)
     }
 
-    /// Its second half: out of what `packing` wrote.
+    /// The receiver's half of the copy: from the bytes that `packing` wrote, now at `offset`, into
+    /// the target.
     pub fn unpacking(&self, offset: usize) -> Permute {
         let strides = self.dense_strides();
         let axes = array::from_fn(|index| Axis { from: strides[index], ..self.axes[index] });
@@ -105,68 +123,50 @@ impl Permute {
         order
     }
 
-    /// The slices between which the engine is to look up, if they are [long](Self::is_long).
-    pub fn quanta(&self) -> Slices {
+    /// The slices of the copy, after each [long](Self::is_long) one of which a task should yield.
+    pub fn quanta(&self) -> impl Iterator<Item = Permute> + use<> {
         self.slices(QUANTUM)
     }
 
+    /// Whether the copy takes long enough for its task to yield afterwards.
     pub fn is_long(&self) -> bool {
         self.bytes() > QUANTUM / 4
     }
 
-    /// Cuts it into boxes of at most `limit` bytes, which keep long runs in both arrays.
-    pub fn slices(&self, limit: usize) -> Slices {
+    /// Cuts the copy into boxes of at most `limit` bytes, of which the first is the largest. Slow
+    /// axes are cut first, so that both arrays keep long contiguous runs.
+    pub fn slices(&self, limit: usize) -> impl ExactSizeIterator<Item = Permute> + use<> {
+        let (count, slice) = self.slicing(limit);
+        (0..count).map(slice)
+    }
+
+    /// The number of [`slices`](Self::slices), and a function that gives the slice of an index.
+    fn slicing(&self, limit: usize) -> (usize, impl Fn(usize) -> Permute + use<>) {
         let mut lens = self.axes.map(|axis| axis.len);
         let across = self.source_order()[0];
         while lens.iter().product::<usize>() > (limit / self.width).max(1) {
             let slow = [2, 1].into_iter().find(|&axis| axis != across && lens[axis] > 1);
             let len = &mut lens[slow.unwrap_or(if lens[across] > lens[0] { across } else { 0 })];
-            *len = len.div_ceil(2).next_multiple_of(if *len > 2 * GRAIN { GRAIN } else { 1 });
+            *len = len.div_ceil(2).next_multiple_of(if *len > 2 * SLICE_ALIGNMENT {
+                SLICE_ALIGNMENT
+            } else {
+                1
+            });
         }
         let counts: [usize; 3] = array::from_fn(|axis| self.axes[axis].len.div_ceil(lens[axis]));
-        Slices { whole: *self, lens, next: 0, count: counts.iter().product() }
+        let whole = *self;
+        let slice = move |mut index: usize| {
+            let Permute { width, mut axes, mut from, mut into } = whole;
+            for ((axis, len), count) in axes.iter_mut().zip(lens).zip(counts) {
+                let start = index % count * len;
+                (from, into) = (from + start * axis.from, into + start * axis.into);
+                (axis.len, index) = (len.min(axis.len - start), index / count);
+            }
+            Permute::new(width, axes, from, into)
+        };
+        (counts.iter().product(), slice)
     }
 }
-
-/// See [`Permute::slices`]. The first is the largest.
-#[derive(Clone)]
-pub(crate) struct Slices {
-    whole: Permute,
-    lens: [usize; 3],
-    next: usize,
-    count: usize,
-}
-
-impl Iterator for Slices {
-    type Item = Permute;
-
-    fn next(&mut self) -> Option<Permute> {
-        if self.next >= self.count {
-            return None;
-        }
-        let (Permute { width, mut axes, mut from, mut into }, mut index) = (self.whole, self.next);
-        for (axis, len) in axes.iter_mut().zip(self.lens) {
-            let count = axis.len.div_ceil(len);
-            let start = index % count * len;
-            (from, into) = (from + start * axis.from, into + start * axis.into);
-            (axis.len, index) = (len.min(axis.len - start), index / count);
-        }
-        self.next += 1;
-        Some(Permute::new(width, axes, from, into))
-    }
-
-    fn nth(&mut self, skipped: usize) -> Option<Permute> {
-        self.next += skipped;
-        self.next()
-    }
-
-    fn size_hint(&self) -> (usize, Option<usize>) {
-        let left = self.count.saturating_sub(self.next);
-        (left, Some(left))
-    }
-}
-
-impl ExactSizeIterator for Slices {}
 
 #[cfg(test)]
 pub(crate) mod tests;

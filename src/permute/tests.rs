@@ -49,13 +49,13 @@ fn every_tiling_whole_or_sliced_and_packed_moves_exactly_the_box() {
         permute.apply(&source, &mut whole, tiling);
         assert!(whole == expected, "{permute:?} with {tiling:?}");
 
-        let mut parcel = vec![0; random.usize(32..20_000)];
-        for slice in permute.slices(parcel.len()) {
-            slice.packing(0).apply(&source, &mut parcel, tiling);
-            slice.unpacking(0).apply(&parcel, &mut sliced, tiling);
+        let mut chunk = vec![0; random.usize(32..20_000)];
+        for slice in permute.slices(chunk.len()) {
+            slice.packing(0).apply(&source, &mut chunk, tiling);
+            slice.unpacking(0).apply(&chunk, &mut sliced, tiling);
         }
-        assert!(sliced == expected, "{permute:?} in slices of {}", parcel.len());
-        let bytes: usize = permute.slices(parcel.len()).map(|slice| slice.bytes()).sum();
+        assert!(sliced == expected, "{permute:?} in slices of {}", chunk.len());
+        let bytes: usize = permute.slices(chunk.len()).map(|slice| slice.bytes()).sum();
         assert_eq!(bytes, permute.bytes());
     }
 }

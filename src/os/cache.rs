@@ -1,4 +1,9 @@
-//! Copying into memory that is too large to stay in the cache.
+//! Control over the processor's caches: prefetches, and streaming (non-temporal) stores.
+//!
+//! An ordinary store first reads its cache line, and then keeps it. A streaming store does neither,
+//! which is faster for a destination that is too large to stay in the cache. Streaming stores are
+//! weakly ordered, so a fence must follow them. On other processors than x86-64, prefetches do
+//! nothing and stores are ordinary.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64 as x86;
@@ -6,13 +11,51 @@ use std::ptr;
 
 const LINE: usize = 64;
 
-/// Copies without reading the destination's lines first, and without keeping them. `memcpy` does so
-/// too, but only for a single copy that is far longer than the pieces that collectives move.
+/// Starts to load the cache line at `address`, which need not be valid.
+#[inline]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint that never faults.
+    unsafe {
+        x86::_mm_prefetch::<{ x86::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// As [`prefetch`], but only into the level 2 cache, so that nothing is evicted from level 1.
+#[inline]
+pub(crate) fn prefetch_for_later(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint that never faults.
+    unsafe {
+        x86::_mm_prefetch::<{ x86::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// As [`prefetch`], and invalidates the copies that other cores hold, so that a later store need
+/// not wait for that.
+#[inline]
+pub(crate) fn prefetch_to_write(address: *const u8) {
+    // The intrinsic would prefetch only for reading, unless the crate is built with `prfchw`.
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint that never faults.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Copies with streaming stores, and fences them. `memcpy` streams too, but only if a single copy
+/// is far longer than the chunks that collectives move.
 ///
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].
 pub(crate) unsafe fn copy_past_cache(from: *const u8, into: *mut u8, len: usize) {
-    // SAFETY: the caller vouches for both, and the fence follows.
+    // SAFETY: the caller promises that both ranges are valid, and the fence follows.
     unsafe { stream(from, into, len) };
     fence_streams();
 }
@@ -39,7 +82,7 @@ pub(crate) unsafe fn stream(from: *const u8, into: *mut u8, len: usize) {
 pub(crate) unsafe fn stream_line(line: [u8; LINE], into: *mut u8) {
     #[cfg(target_arch = "x86_64")]
     for (index, quarter) in bytemuck::cast::<_, [x86::__m128i; 4]>(line).into_iter().enumerate() {
-        // SAFETY: the caller vouches for the line.
+        // SAFETY: the caller promises that the line is aligned and writable.
         unsafe { x86::_mm_stream_si128(into.cast::<x86::__m128i>().add(index), quarter) };
     }
     #[cfg(not(target_arch = "x86_64"))]
@@ -49,7 +92,7 @@ pub(crate) unsafe fn stream_line(line: [u8; LINE], into: *mut u8) {
     };
 }
 
-/// Orders this thread's streaming stores before all that follows.
+/// Orders this thread's streaming stores before all of its later stores.
 #[inline(always)]
 pub(crate) fn fence_streams() {
     #[cfg(target_arch = "x86_64")]
@@ -64,7 +107,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_writes_exactly_its_range_at_any_alignment() {
+    fn a_streaming_copy_writes_exactly_its_range_at_any_alignment() {
         let source: Vec<u8> = (1..=255).cycle().take(400).collect();
         for (offset, len) in (0..70).flat_map(|offset| (0..260).map(move |len| (offset, len))) {
             let (mut actual, mut expected) = (vec![0; 400], vec![0; 400]);

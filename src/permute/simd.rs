@@ -1,5 +1,5 @@
-//! The innermost steps of the host's kernel, in vectors of 16 bytes. Every x86-64 and aarch64
-//! processor has those, and memory, not their width, limits a permute.
+//! The innermost steps of the host's kernel, in SIMD vectors of 16 bytes. Every x86-64 and aarch64
+//! processor has those. Wider vectors would not help, because memory bandwidth limits a permute.
 
 use std::ptr::copy_nonoverlapping;
 
@@ -7,8 +7,9 @@ const VECTOR: usize = 16;
 
 type Vector = [u8; VECTOR];
 
-/// The side of the square that [`transpose`] takes: a vector, or for elements as wide as one a whole
-/// cache line. The lines of a column tend to evict each other, so each is done with at once.
+/// The number of elements along each side of the square that [`transpose`] takes. A row of the
+/// square is one vector, except for elements as wide as a vector. For those it is a whole cache
+/// line: the lines of a column tend to evict each other, so each line is finished at once.
 pub const fn side(width: usize) -> usize {
     if width == VECTOR { 4 } else { VECTOR / width }
 }
@@ -16,7 +17,8 @@ pub const fn side(width: usize) -> usize {
 /// Transposes a square.
 ///
 /// # Safety
-/// Its rows, those strides apart, can be read at `from` and written at `into`.
+/// The square's rows, which lie the given strides apart, can be read at `from` and written at
+/// `into`.
 #[inline(always)]
 pub unsafe fn transpose<const WIDTH: usize>(
     from: *const u8,
@@ -29,7 +31,7 @@ pub unsafe fn transpose<const WIDTH: usize>(
         for column in 0..side {
             for row in 0..side {
                 let (read, written) = (row * from_stride, column * into_stride);
-                // SAFETY: the caller vouches for both rows.
+                // SAFETY: the caller promises that both rows are valid.
                 unsafe {
                     copy_nonoverlapping(
                         from.add(read + column * WIDTH),
@@ -42,10 +44,11 @@ pub unsafe fn transpose<const WIDTH: usize>(
         return;
     }
     for (index, row) in rows[..side].iter_mut().enumerate() {
-        // SAFETY: the caller vouches for the row.
+        // SAFETY: the caller promises that the row is valid.
         *row = unsafe { from.add(index * from_stride).cast::<Vector>().read() };
     }
-    // A perfect shuffle rotates the bits of each element's position by one.
+    // A perfect shuffle rotates the bits of each element's index by one. After as many shuffles as
+    // a row number has bits, the row and the column have changed places.
     for _ in 0..side.ilog2() {
         let before = rows;
         for index in 0..side / 2 {
@@ -59,7 +62,8 @@ pub unsafe fn transpose<const WIDTH: usize>(
     }
 }
 
-/// Fills a cache line, past the cache, with elements that lie `stride` apart.
+/// Gathers elements that lie `stride` apart, and writes them as one cache line with streaming
+/// stores.
 ///
 /// # Safety
 /// The elements can be read, `into` is the start of a line that can be written, and
@@ -67,7 +71,7 @@ pub unsafe fn transpose<const WIDTH: usize>(
 #[inline(always)]
 pub unsafe fn stream_line<const WIDTH: usize>(from: *const u8, stride: usize, into: *mut u8) {
     let mut line = [0_u8; 64];
-    // SAFETY: the caller vouches for both sides.
+    // SAFETY: the caller promises that the elements and the line are valid.
     unsafe {
         for index in 0..line.len() / WIDTH {
             copy_nonoverlapping(
@@ -98,12 +102,12 @@ fn interleave<const WIDTH: usize>(left: Vector, right: Vector) -> [Vector; 2] {
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-use interleave_plainly as interleave;
+use interleave_portably as interleave;
 
-/// The same, for the compiler to vectorise.
+/// The elements of `left` and `right` in turn, in portable code that the compiler vectorises.
 #[cfg(any(test, not(target_arch = "x86_64")))]
 #[inline(always)]
-fn interleave_plainly<const WIDTH: usize>(left: Vector, right: Vector) -> [Vector; 2] {
+fn interleave_portably<const WIDTH: usize>(left: Vector, right: Vector) -> [Vector; 2] {
     let byte = |at: usize| [left, right][at / WIDTH % 2][at / WIDTH / 2 * WIDTH + at % WIDTH];
     [std::array::from_fn(byte), std::array::from_fn(|at| byte(VECTOR + at))]
 }
@@ -113,11 +117,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn plain_code_interleaves_as_the_processor_does() {
+    fn portable_code_interleaves_as_the_processor_does() {
         let [left, right]: [Vector; 2] = [0, 100].map(|at| std::array::from_fn(|it| at + it as u8));
-        assert_eq!(interleave::<1>(left, right), interleave_plainly::<1>(left, right));
-        assert_eq!(interleave::<2>(left, right), interleave_plainly::<2>(left, right));
-        assert_eq!(interleave::<4>(left, right), interleave_plainly::<4>(left, right));
-        assert_eq!(interleave::<8>(left, right), interleave_plainly::<8>(left, right));
+        assert_eq!(interleave::<1>(left, right), interleave_portably::<1>(left, right));
+        assert_eq!(interleave::<2>(left, right), interleave_portably::<2>(left, right));
+        assert_eq!(interleave::<4>(left, right), interleave_portably::<4>(left, right));
+        assert_eq!(interleave::<8>(left, right), interleave_portably::<8>(left, right));
     }
 }
