@@ -6,6 +6,7 @@
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use super::{Codec, Corrupt, Length};
 use crate::element::Element;
@@ -43,9 +44,9 @@ pub(crate) trait ErasedCodec: Send + Sync {
 pub(crate) fn erase<T: Element, C: Codec<T> + 'static>(
     codec: C,
     lengths: impl Iterator<Item = usize>,
-) -> impl ErasedCodec + 'static {
+) -> Arc<dyn ErasedCodec> {
     let lengths = lengths.map(|plain| (plain, codec.length(plain / size_of::<T>()))).collect();
-    Typed { name: format!("{codec:?}"), lengths, codec, element: PhantomData }
+    Arc::new(Typed { name: format!("{codec:?}"), lengths, codec, element: PhantomData })
 }
 
 struct Typed<C, T> {

@@ -1,4 +1,4 @@
-//! Boxes: where they meet, and whether some of them make up an array.
+//! Boxes: their intersections, and whether a set of them covers an array exactly.
 
 use std::array;
 use std::ops::Range;
@@ -32,8 +32,11 @@ pub(super) fn check_cover<const N: usize>(
     if is_empty(&whole) { Ok(()) } else { check_region(whole, boxes, &ranks) }
 }
 
-/// Halves `region` at the boxes' median border until no border crosses it. That takes far less than
-/// comparing all pairs, and finds gaps too.
+/// Checks the cover of `region` by the boxes of the ranks in `candidates`.
+///
+/// The region is halved at the boxes' median border, again and again, until no border crosses it.
+/// Such a region lies wholly inside or outside each box, so it must meet exactly one. This takes
+/// far less time than comparing all pairs of boxes, and finds gaps as well as overlaps.
 fn check_region<const N: usize>(
     region: Bounds<N>,
     boxes: &[Bounds<N>],

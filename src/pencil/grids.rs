@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::Layout;
 use crate::{Error, Result};
 
-/// More ranks than any team has.
+/// The most ranks in a grid, which is more than any team has.
 const MOST_RANKS: usize = 1 << 24;
 
 impl<const N: usize> Layout<N> {
@@ -85,14 +85,14 @@ impl<const N: usize> Layout<N> {
         }
         let along = |axis| {
             let order = array::from_fn(|place| (axis + place) % N);
-            Layout::on_grid(shape, turned(grid, axis))?.with_order(order)
+            Layout::on_grid(shape, rotated(grid, axis))?.with_order(order)
         };
         let layouts = (0..N).map(along).collect::<Result<Vec<_>>>()?;
         Ok(layouts.try_into().expect("there is one for each axis"))
     }
 }
 
-/// The grids for pencils, with the best by estimate first.
+/// All grids for pencils, in the order of their estimated [`cost`].
 pub(super) fn pencil_grids<const N: usize>(
     shape: [usize; N],
     ranks: usize,
@@ -104,10 +104,11 @@ pub(super) fn pencil_grids<const N: usize>(
     Ok(grids)
 }
 
-/// The work of the busiest ranks. A second transpose that must communicate adds a quarter.
+/// Estimates the cost of going through the pencils of all axes: the sum of their largest boxes. If
+/// two transposes must communicate instead of one, the cost is a quarter higher.
 pub(super) fn cost<const N: usize>(shape: [usize; N], grid: [usize; N]) -> usize {
     let largest = |axis| {
-        let sides = shape.iter().zip(turned(grid, axis)).map(|(len, parts)| len.div_ceil(parts));
+        let sides = shape.iter().zip(rotated(grid, axis)).map(|(len, parts)| len.div_ceil(parts));
         sides.fold(1, usize::saturating_mul)
     };
     let exchanges = grid.iter().filter(|&&parts| parts > 1).count();
@@ -115,12 +116,13 @@ pub(super) fn cost<const N: usize>(shape: [usize; N], grid: [usize; N]) -> usize
 }
 
 /// The grid of the pencils along `axis`, from that of the first.
-fn turned<const N: usize>(mut grid: [usize; N], axis: usize) -> [usize; N] {
+fn rotated<const N: usize>(mut grid: [usize; N], axis: usize) -> [usize; N] {
     grid[..=axis].rotate_left(1);
     grid
 }
 
-/// Every way to write `ranks` as a product, with those that cut the last axes most first.
+/// Every way to write `ranks` as a product of `N` factors. Grids that cut the last axes most come
+/// first.
 fn grids<const N: usize>(ranks: usize) -> Vec<[usize; N]> {
     let divisors = Vec::from_iter((1..=ranks).filter(|&it| ranks.is_multiple_of(it)));
     let mut grids = vec![array::from_fn(|axis| if axis == N - 1 { ranks } else { 1 })];
@@ -137,6 +139,7 @@ fn grids<const N: usize>(ranks: usize) -> Vec<[usize; N]> {
     grids
 }
 
+/// Part `index` of `0..len`. If the parts cannot be equal, the last ones are one longer.
 fn part(len: usize, parts: usize, index: usize) -> Range<usize> {
     let start = |index: usize| index * (len / parts) + index.saturating_sub(parts - len % parts);
     start(index)..start(index + 1)

@@ -6,15 +6,16 @@ use std::{array, fmt};
 use parking_lot::Mutex;
 
 use super::bounds::is_empty;
-use super::program::{Program, Stored};
+use super::stored::StoredBox;
+use super::untyped::UntypedPlan;
 use super::{Exchange, Layout};
 use crate::codec::Codec;
 use crate::digest;
 use crate::permute::{HostTiling, Permute, Schedule};
 use crate::{Buffer, Comm, Element, Error, Op, Result};
 
-/// One rank's part in filling the [halo](Layout::with_halo) of an array of `T`, with its edges and
-/// corners, in one exchange. It is cheap to clone.
+/// One rank's part in filling the [halo](Layout::with_halo) (the ghost cells) of an array of `T`,
+/// with its edges and corners, in one exchange. A `Halo` is cheap to clone.
 ///
 /// Each cell gets the value of its point from the rank that has it, however far away that is. Along
 /// a periodic axis the points wrap around. Along another, the cells beyond the array's ends are left
@@ -31,21 +32,26 @@ use crate::{Buffer, Comm, Element, Error, Op, Result};
 /// ```
 #[derive(Clone)]
 pub struct Halo<T> {
-    program: Program,
-    apart: Arc<Apart<T>>,
+    untyped: UntypedPlan,
+    packed: Arc<Packed<T>>,
 }
 
-/// The exchange in a buffer of its own: what is sent, then what is received, then what stays.
-struct Apart<T> {
-    program: Program,
+/// The exchange as [`Halo::start`] runs it, on a packed copy of the cells, so that the caller keeps
+/// the array meanwhile. The buffer holds the cells to send, then those to receive, and then those
+/// that this rank copies to itself across a periodic border.
+struct Packed<T> {
+    untyped: UntypedPlan,
+    /// The copies from the array into the buffer.
     packing: Vec<Permute>,
+    /// The copies from the buffer into the array's halo.
     unpacking: Vec<Permute>,
-    /// That buffer, between two uses.
+    /// The buffer of the last exchange, kept for the next one.
     spare: Mutex<Vec<T>>,
 }
 
 impl<T: Element> Halo<T> {
-    /// Not collective. All ranks must make it alike, as for a [`Plan`](super::Plan).
+    /// Plans the exchange. This is not collective, but all ranks must give the same arguments, as
+    /// for a [`Plan`](super::Plan).
     ///
     /// # Errors
     /// [`Error::InvalidPlan`] if the halo is wider than a periodic axis is long, and as for
@@ -63,29 +69,34 @@ impl<T: Element> Halo<T> {
                 halo[axis], shape[axis]
             )));
         }
-        // The array's images lie one length apart, and the array itself is the middle one.
+        // A periodic axis is handled by placing a copy of the array, an *image*, on either side of
+        // it. `turns` numbers the images along each axis from 0 to 2, and the array itself is
+        // number 1. A receiver's box, widened by its halo, is intersected with each image of the
+        // sender's box.
         let shift = |turns: [usize; N]| array::from_fn(|it| halo[it] + turns[it] * shape[it]);
         let images = (0..3_usize.pow(N as u32))
             .map(|number| array::from_fn(|axis| number / 3_usize.pow(axis as u32) % 3))
             .filter(|turns: &[usize; N]| (0..N).all(|axis| periodic[axis] || turns[axis] == 1));
         let images = Vec::from_iter(images);
         let copies = |sender: usize, receiver: usize| {
-            let mut target = Stored::new(layout, receiver, shift([1; N]));
+            let mut target = StoredBox::new(layout, receiver, shift([1; N]));
             if !is_empty(&target.bounds) {
                 let widened =
                     |axis: usize| target.origin[axis]..target.bounds[axis].end + halo[axis];
                 target.bounds = array::from_fn(widened);
             }
             let others = images.iter().filter(|&&turns| sender != receiver || turns != [1; N]);
-            let sources = others.map(|&turns| Stored::new(layout, sender, shift(turns)));
+            let sources = others.map(|&turns| StoredBox::new(layout, sender, shift(turns)));
             sources.filter_map(|source| source.copy_into(&target, size_of::<T>())).collect()
         };
-        Program::new::<T, N>(comm, "halo exchange", &[layout], &periodic[..], copies).map(Halo::of)
+        UntypedPlan::new::<T, N>(comm, "halo exchange", &[layout], &periodic[..], copies)
+            .map(Halo::of)
     }
 
-    fn of(program: Program) -> Halo<T> {
+    /// Derives the [`Packed`] form of an exchange.
+    fn of(untyped: UntypedPlan) -> Halo<T> {
         let (mut packing, mut unpacking) = (Vec::new(), Vec::new());
-        let apart = program.clone().changed(|schedule| {
+        let packed = untyped.clone().with_change(|schedule| {
             let Schedule { width, own, sends, receives, .. } = schedule;
             let (mut end, sent) = (0, sends.len());
             for (index, transfer) in sends.iter_mut().chain(receives).enumerate() {
@@ -93,7 +104,8 @@ impl<T: Element> Halo<T> {
                     chunk if index < sent => packing.extend(chunk.packing(end)),
                     chunk => unpacking.extend(chunk.unpacking(end)),
                 }
-                // The peer's offset never counts, as a `Vec` is not read in place.
+                // A copy normally has both ranks' offsets. Here the peer's is unknown, and is never
+                // used: the buffer is a `Vec`, which no peer reads directly.
                 transfer.copies = vec![Permute::linear(*width, transfer.bytes(), end, end)];
                 end += transfer.bytes();
             }
@@ -104,29 +116,29 @@ impl<T: Element> Halo<T> {
             }
             schedule.lens = [end; 2];
         });
-        let apart = Apart { program: apart, packing, unpacking, spare: Mutex::default() };
-        Halo { program, apart: apart.into() }
+        let packed = Packed { untyped: packed, packing, unpacking, spare: Mutex::default() };
+        Halo { untyped, packed: packed.into() }
     }
 
     /// As [`Plan::with_exchange`](super::Plan::with_exchange).
     pub fn with_exchange(self, exchange: Exchange) -> Halo<T> {
-        Halo::of(self.program.with_exchange(exchange))
+        Halo::of(self.untyped.with_exchange(exchange))
     }
 
     /// As [`Plan::with_codec`](super::Plan::with_codec).
     pub fn with_codec(self, codec: impl Codec<T> + 'static) -> Halo<T> {
-        Halo::of(self.program.with_codec(codec))
+        Halo::of(self.untyped.with_codec(codec, Some(&self.packed.untyped.schedule)))
     }
 
     /// The bytes of scratch that a run on the host borrows from the rank's pool.
     pub fn scratch_bytes(&self) -> usize {
-        self.program.scratch_bytes()
+        self.untyped.scratch_bytes()
     }
 
     /// The most bytes of device memory that a run on a GPU borrows from the team's pool.
     #[cfg(feature = "cuda")]
     pub fn device_scratch_bytes(&self) -> usize {
-        self.program.schedule.on_device().scratch
+        self.untyped.schedule.on_device().scratch
     }
 
     /// Fills the halo of `array`, which may be on a GPU. It is a collective.
@@ -135,21 +147,22 @@ impl<T: Element> Halo<T> {
     /// As for [any collective](Comm#errors). Dropping the [`Op`] detaches it.
     #[track_caller]
     pub fn run<B: Buffer<Item = T>>(&self, comm: &mut Comm, array: B) -> Op<B> {
-        comm.permute_in_place(&self.program.schedule, self.program.signature(), array)
+        comm.permute_in_place(&self.untyped.schedule, self.untyped.signature(), array)
     }
 
-    /// As [`run`](Self::run), but leaves `array` to the caller meanwhile: it copies out the cells
-    /// that other boxes need, and exchanges the copy. All ranks must use the same of the two.
+    /// As [`run`](Self::run), but the caller keeps `array` during the exchange: the cells that
+    /// other boxes need are copied out, and the copy is exchanged. In any one exchange, either all
+    /// ranks use `start` or all use `run`.
     #[track_caller]
     pub fn start(&self, comm: &mut Comm, array: &[T]) -> PendingHalo<T> {
-        let Apart { program, packing, spare, .. } = &*self.apart;
-        let (mut cells, mut signature) = (std::mem::take(&mut *spare.lock()), program.signature());
-        cells.resize(program.schedule.lens[0] / size_of::<T>(), T::zeroed());
-        signature.lists = digest::chain(signature.lists, "apart");
+        let Packed { untyped, packing, spare, .. } = &*self.packed;
+        let (mut cells, mut signature) = (std::mem::take(&mut *spare.lock()), untyped.signature());
+        cells.resize(untyped.schedule.lens[0] / size_of::<T>(), T::zeroed());
+        signature.lists = digest::chain(signature.lists, "packed");
         let exchange = match self.check(array) {
             Ok(()) => {
                 copy_all(packing, array, &mut cells);
-                comm.permute_in_place(&program.schedule, signature, cells)
+                comm.permute_in_place(&untyped.schedule, signature, cells)
             }
             Err(problem) => comm.refuse(signature.kind.name(), problem, cells),
         };
@@ -157,7 +170,7 @@ impl<T: Element> Halo<T> {
     }
 
     fn check(&self, array: &[T]) -> Result<(), String> {
-        self.program.schedule.check_len(0, size_of_val(array))
+        self.untyped.schedule.check_len(0, size_of_val(array))
     }
 }
 
@@ -178,12 +191,12 @@ impl<T: Element> PendingHalo<T> {
     pub async fn finish(self, array: &mut [T]) -> Result<()> {
         let (cells, halo) = (self.exchange.await?, self.halo);
         halo.check(array).map_err(|problem| Error::InvalidArgument {
-            rank: halo.program.schedule.rank,
+            rank: halo.untyped.schedule.rank,
             operation: "finishing a halo exchange".into(),
             problem,
         })?;
-        copy_all(&halo.apart.unpacking, &cells, array);
-        *halo.apart.spare.lock() = cells;
+        copy_all(&halo.packed.unpacking, &cells, array);
+        *halo.packed.spare.lock() = cells;
         Ok(())
     }
 }
@@ -196,6 +209,6 @@ fn copy_all<T: Element>(copies: &[Permute], from: &[T], into: &mut [T]) {
 
 impl<T> fmt::Debug for Halo<T> {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        self.program.describe("Halo", formatter)
+        self.untyped.describe("Halo", formatter)
     }
 }

@@ -7,14 +7,14 @@ use super::bounds::{self, Bounds};
 use crate::digest;
 use crate::{Comm, Error, Result};
 
-/// The most elements in an array, halos included. No size in bytes overflows below it.
+/// The most elements in an array, halos included. Below this limit no size in bytes overflows.
 const MOST_ELEMENTS: usize = 1 << 56;
 
 /// How an array of `N` axes, 1 to 3, is spread over a team: a box for each rank, the order of the
 /// axes in memory, and a halo around each box.
 ///
-/// It is a plain value that all ranks make alike, and it is cheap to clone. Shapes, boxes, points
-/// and widths always list the axes by their numbers, whatever their order in memory.
+/// A layout is a plain value that is cheap to clone, and all ranks must make the same one. Shapes,
+/// boxes, points and widths always list the axes by their numbers, whatever their order in memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout<const N: usize> {
     shape: [usize; N],
@@ -24,8 +24,8 @@ pub struct Layout<const N: usize> {
 }
 
 impl<const N: usize> Layout<N> {
-    /// These boxes, one for each rank. They must cover the array and not overlap, and some may be
-    /// empty. The first axis is the fastest.
+    /// A layout of the given boxes, one for each rank. They must cover the array without
+    /// overlapping, and some may be empty. The first axis is the fastest in memory.
     ///
     /// ```
     /// # use unisono::pencil::Layout;
@@ -57,9 +57,8 @@ impl<const N: usize> Layout<N> {
         shape: [usize; N],
         own: Bounds<N>,
     ) -> impl Future<Output = Result<Layout<N>>> + Send + use<N> {
-        let told: [[usize; 3]; N] = array::from_fn(|it| [shape[it], own[it].start, own[it].end]);
-        let all = vec![told; comm.size()];
-        let gathering = comm.allgather(vec![told], all);
+        let extents: [[usize; 3]; N] = array::from_fn(|it| [shape[it], own[it].start, own[it].end]);
+        let gathering = comm.allgather(vec![extents], vec![extents; comm.size()]);
         async move {
             let (_, all) = gathering.await?;
             let shape_of = |rank: usize| all[rank].map(|[len, ..]| len);
@@ -75,7 +74,7 @@ impl<const N: usize> Layout<N> {
         }
     }
 
-    /// For boxes that are known to cover the array.
+    /// A layout of boxes that are known to cover the array. Only the array's size is checked.
     pub(super) fn unchecked(
         shape: [usize; N],
         boxes: impl IntoIterator<Item = Bounds<N>>,
@@ -100,8 +99,8 @@ impl<const N: usize> Layout<N> {
         }
     }
 
-    /// The same boxes, each stored with so many further cells at both ends of each axis.
-    /// An empty box has none.
+    /// The same boxes, each stored with `halo[axis]` further cells at both ends of each axis. An
+    /// empty box gets no halo.
     ///
     /// # Errors
     /// [`Error::InvalidPlan`] if the array would have more than 2^56 elements with it.
@@ -164,7 +163,7 @@ impl<const N: usize> Layout<N> {
         strides
     }
 
-    /// Where `rank` stores a point of the array, if that lies in its box.
+    /// The index at which `rank` stores a point of the array, if the point lies in its box.
     pub fn position(&self, rank: usize, point: [usize; N]) -> Option<usize> {
         let (bounds, strides) = (&self.boxes[rank], self.strides(rank));
         let along = |axis: usize| {
@@ -192,6 +191,7 @@ impl<const N: usize> Layout<N> {
         (0..self.boxes.len()).map(|rank| self.len(rank)).max().unwrap_or(0)
     }
 
+    /// What ranks compare to check that they have the same layout.
     pub(super) fn digest(&self) -> u64 {
         let boxes = Vec::from_iter(self.boxes.iter().map(|bounds| &bounds[..]));
         digest::chain(1, (&self.shape[..], boxes, &self.order[..], &self.halo[..]))

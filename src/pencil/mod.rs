@@ -1,8 +1,9 @@
 //! Distributed arrays of one to three dimensions: transposes, reshapes and halos.
 //!
-//! Each rank holds a box of a global array, in some order of the axes. A [`Layout`] says which. A
-//! [`Plan`] moves an array from one layout to another, and a [`Halo`] fills the cells around each
-//! box. Both are made once, and then run like any collective, on the host or on a GPU.
+//! Each rank holds a box of a global array, in some order of the axes, as a [`Layout`] describes. A
+//! [`Plan`] moves an array from one layout to another, and a [`Halo`] fills the ghost cells around
+//! each box. Both are made once, like MPI's persistent collectives, and then run like any
+//! collective, on the host or on a GPU.
 //!
 //! ```
 //! use unisono::pencil::{Layout, Plan};
@@ -26,8 +27,9 @@ mod halo;
 mod layout;
 mod pencils;
 mod plan;
-mod program;
+mod stored;
 mod tuning;
+mod untyped;
 
 pub use self::bounds::Bounds;
 pub use self::halo::{Halo, PendingHalo};

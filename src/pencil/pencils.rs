@@ -1,7 +1,7 @@
 //! [`Pencils`]: the layouts and plans of a transform along each axis in turn.
 
 use super::grids::{cost, pencil_grids};
-use super::tuning::{Effort, Trials};
+use super::tuning::{Effort, Tuner};
 use super::{Layout, Plan};
 use crate::api::Sequence;
 use crate::{Buffer, Comm, Element, Result};
@@ -26,12 +26,12 @@ use crate::{Buffer, Comm, Element, Result};
 pub struct Pencils<T, const N: usize> {
     grid: [usize; N],
     layouts: [Layout<N>; N],
-    /// By source, and then by target.
+    /// The plan from the pencils along axis `from` to those along `into` is at `from * N + into`.
     plans: Vec<Plan<T>>,
 }
 
 impl<T: Element, const N: usize> Pencils<T, N> {
-    /// On the grid that is best by estimate. Not collective.
+    /// The pencils on the grid with the lowest estimated cost. Not collective.
     ///
     /// # Errors
     /// As for [`Plan::new`].
@@ -39,7 +39,7 @@ impl<T: Element, const N: usize> Pencils<T, N> {
         Pencils::on_grid(comm, shape, pencil_grids(shape, comm.size())?[0])
     }
 
-    /// On a grid as for [`Layout::pencils_on_grid`]. Not collective.
+    /// The pencils on a grid that is given as for [`Layout::pencils_on_grid`]. Not collective.
     ///
     /// # Errors
     /// As for that, and for [`Plan::new`].
@@ -50,9 +50,9 @@ impl<T: Element, const N: usize> Pencils<T, N> {
         Ok(Pencils { grid, layouts, plans })
     }
 
-    /// On the grid, and with the plans, that prove fastest on buffers from `allocate`, as for
-    /// [`Plan::tuned`]. A grid's time is that of going through all axes and back. Grids with over
-    /// twice the work of the best estimate are not tried.
+    /// The pencils on the grid, and with the plans, that prove fastest on buffers from `allocate`,
+    /// as for [`Plan::tuned`]. A grid's time is that of transposing through all axes and back.
+    /// Grids with over twice the lowest estimated cost are not tried.
     ///
     /// It is collective, and all ranks get the same grid.
     ///
@@ -87,15 +87,16 @@ impl<T: Element, const N: usize> Pencils<T, N> {
         let candidates = viable.map(|&grid| Pencils::on_grid(comm, shape, grid));
         let candidates = candidates.collect::<Result<Vec<_>>>()?;
         let len = candidates.iter().map(Pencils::buffer_len).fold(0, usize::max);
-        let mut trials = Trials::new(comm, [len; 2], effort, allocate).await?;
-        let mut best = trials.fastest(candidates, Pencils::tour).await?;
+        let mut tuner = Tuner::new(comm, [len; 2], effort, allocate).await?;
+        let mut best = tuner.fastest(candidates, Pencils::round_trip).await?;
         for index in (0..N * N).filter(|index| index / N != index % N) {
-            best.plans[index] = trials.tune(best.plans[index].clone(), effort).await?;
+            best.plans[index] = tuner.tune(best.plans[index].clone()).await?;
         }
         Ok(best)
     }
 
-    fn tour(&self) -> Vec<Plan<T>> {
+    /// The transposes between consecutive axes, in both directions.
+    fn round_trip(&self) -> Vec<Plan<T>> {
         let steps = (1..N).flat_map(|axis| [(axis - 1, axis), (axis, axis - 1)]);
         steps.map(|(from, into)| self.plan(from, into).clone()).collect()
     }

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::program::{Program, Stored};
+use super::stored::StoredBox;
+use super::untyped::UntypedPlan;
 use super::{Exchange, Layout};
 use crate::codec::Codec;
 use crate::{Buffer, Comm, Element, Error, Op, Result, SendBuffer};
@@ -11,11 +12,11 @@ use crate::{Buffer, Comm, Element, Error, Op, Result, SendBuffer};
 /// One rank's part in moving an array of `T` from one [`Layout`] to another: a transpose, a reshape,
 /// or both at once. It is cheap to clone.
 ///
-/// All ranks must make it alike. If their layouts, exchanges or codecs differ, running it gives
-/// [`Error::Mismatch`].
+/// All ranks must make the plan from the same arguments. If their layouts, exchanges or codecs
+/// differ, running the plan gives [`Error::Mismatch`].
 #[derive(Clone)]
 pub struct Plan<T> {
-    pub(super) program: Program,
+    pub(super) untyped: UntypedPlan,
     element: PhantomData<T>,
 }
 
@@ -37,19 +38,19 @@ impl<T: Element> Plan<T> {
         }
         let shift = std::array::from_fn(|axis| from.halo()[axis].max(into.halo()[axis]));
         let copies = |sender, receiver| {
-            let target = Stored::new(into, receiver, shift);
-            Vec::from_iter(Stored::new(from, sender, shift).copy_into(&target, size_of::<T>()))
+            let target = StoredBox::new(into, receiver, shift);
+            Vec::from_iter(StoredBox::new(from, sender, shift).copy_into(&target, size_of::<T>()))
         };
-        Program::new::<T, N>(comm, "transpose", &[from, into], (), copies).map(Plan::of)
+        UntypedPlan::new::<T, N>(comm, "transpose", &[from, into], (), copies).map(Plan::of)
     }
 
-    pub(super) fn of(program: Program) -> Plan<T> {
-        Plan { program, element: PhantomData }
+    pub(super) fn of(untyped: UntypedPlan) -> Plan<T> {
+        Plan { untyped, element: PhantomData }
     }
 
     /// The same plan with another way of exchanging blocks.
     pub fn with_exchange(self, exchange: Exchange) -> Plan<T> {
-        Plan::of(self.program.with_exchange(exchange))
+        Plan::of(self.untyped.with_exchange(exchange))
     }
 
     /// The same plan, compressing the blocks that leave a host. Between hosts its exchange is then
@@ -57,34 +58,34 @@ impl<T: Element> Plan<T> {
     ///
     /// On a GPU the codec must be [`FixedRate`](crate::codec::FixedRate).
     pub fn with_codec(self, codec: impl Codec<T> + 'static) -> Plan<T> {
-        Plan::of(self.program.with_codec(codec))
+        Plan::of(self.untyped.with_codec(codec, None))
     }
 
-    /// The exchange that it uses.
+    /// The exchange that the plan uses, which may differ from the one that was asked for.
     pub fn exchange(&self) -> Exchange {
-        self.program.schedule.exchange
+        self.untyped.schedule.exchange
     }
 
     /// The elements that this rank's input must have, at least.
     pub fn input_len(&self) -> usize {
-        self.program.schedule.lens[0] / size_of::<T>()
+        self.untyped.schedule.lens[0] / size_of::<T>()
     }
 
     /// The elements that this rank's output must have, at least.
     pub fn output_len(&self) -> usize {
-        self.program.schedule.lens[1] / size_of::<T>()
+        self.untyped.schedule.lens[1] / size_of::<T>()
     }
 
     /// The bytes of scratch that a run on the host borrows from the rank's pool: no more than the
     /// largest array of any rank, or than 128 KiB.
     pub fn scratch_bytes(&self) -> usize {
-        self.program.scratch_bytes()
+        self.untyped.scratch_bytes()
     }
 
     /// The most bytes of device memory that a run on a GPU borrows from the team's pool.
     #[cfg(feature = "cuda")]
     pub fn device_scratch_bytes(&self) -> usize {
-        self.program.schedule.on_device().scratch
+        self.untyped.schedule.on_device().scratch
     }
 
     /// Fills the box in `output` from all ranks' `input`, which stays as it is. It is a collective.
@@ -99,12 +100,12 @@ impl<T: Element> Plan<T> {
         I: SendBuffer<Item = T>,
         O: Buffer<Item = T>,
     {
-        comm.permute(&self.program.schedule, self.program.signature(), input, output)
+        comm.permute(&self.untyped.schedule, self.untyped.signature(), input, output)
     }
 }
 
 impl<T> fmt::Debug for Plan<T> {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        self.program.describe("Plan", formatter)
+        self.untyped.describe("Plan", formatter)
     }
 }

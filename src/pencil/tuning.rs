@@ -1,4 +1,7 @@
-//! Choosing by measurement. Each time is the slowest rank's, so all ranks choose alike.
+//! Choosing among plans by measurement, as FFTW's planner does.
+//!
+//! The ranks run each candidate together, and reduce their times to the maximum. So all ranks see
+//! the same times, and make the same choice.
 
 use std::time::Instant;
 
@@ -13,14 +16,14 @@ const TRIALS: usize = 5;
 /// How much is measured in making a plan. Each level includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Effort {
-    /// Nothing.
+    /// Nothing is measured.
     #[default]
     Estimate,
-    /// The grid of ranks, where that is open.
+    /// The grid of ranks is measured, unless the caller has given it.
     Measure,
-    /// The [`Exchange`].
+    /// The [`Exchange`] is measured too.
     Patient,
-    /// The shape of the kernel's tiles.
+    /// The shape of the kernel's tiles is measured too.
     Exhaustive,
 }
 
@@ -49,23 +52,25 @@ impl<T: Element> Plan<T> {
         }
         let lens = [self.input_len(), self.output_len()];
         let calls = Sequence::begin(comm, "a Plan::tuned that was dropped");
-        let plan = match Trials::new(calls.comm, lens, effort, allocate).await {
-            Ok(mut trials) => trials.tune(self, effort).await,
-            Err(error) => Err(error),
-        };
+        let tuner = Tuner::new(calls.comm, lens, effort, allocate);
+        let plan = async { tuner.await?.tune(self).await }.await;
         calls.end();
         plan
     }
 }
 
-pub(super) struct Trials<'a, B> {
+/// Times candidate plans on a pair of buffers.
+pub(super) struct Tuner<'a, B> {
     comm: &'a mut Comm,
-    /// Absent while a plan has them.
+    effort: Effort,
+    /// The input and the output. `None` while a plan runs on them.
     buffers: Option<(B, B)>,
     is_on_device: bool,
 }
 
-impl<'a, T: Element, B: Buffer<Item = T>> Trials<'a, B> {
+impl<'a, T: Element, B: Buffer<Item = T>> Tuner<'a, B> {
+    /// Allocates the buffers. Collective: the ranks check that all have succeeded, and that all
+    /// have the same effort.
     pub async fn new(
         comm: &'a mut Comm,
         [input, output]: [usize; 2],
@@ -82,25 +87,27 @@ impl<'a, T: Element, B: Buffer<Item = T>> Trials<'a, B> {
         }
         let mut buffers = errors.into_iter().flatten().next().map_or(buffers, Err)?;
         let is_on_device = buffers.0.view().is_on_device();
-        Ok(Trials { comm, buffers: Some(buffers), is_on_device })
+        Ok(Tuner { comm, effort, buffers: Some(buffers), is_on_device })
     }
 
-    pub async fn tune(&mut self, mut plan: Plan<T>, effort: Effort) -> Result<Plan<T>> {
+    /// Chooses the plan's exchange and then its tiling, as far as the effort goes.
+    pub async fn tune(&mut self, mut plan: Plan<T>) -> Result<Plan<T>> {
         let alone = |plan: &Plan<T>| vec![plan.clone()];
-        if effort >= Effort::Patient {
+        if self.effort >= Effort::Patient {
             let exchanges = [Exchange::Direct, Exchange::Pipelined, Exchange::Alltoall];
             let plans = exchanges.map(|it| (it, plan.clone().with_exchange(it)));
-            let possible = plans.into_iter().filter(|(asked, plan)| *asked == plan.exchange());
+            let possible =
+                plans.into_iter().filter(|(requested, plan)| *requested == plan.exchange());
             plan = self.fastest(possible.map(|it| it.1).collect(), alone).await?;
         }
-        if effort >= Effort::Exhaustive {
-            let program = || plan.program.clone();
+        if self.effort >= Effort::Exhaustive {
+            let untyped = || plan.untyped.clone();
             let plans = match self.is_on_device {
                 true => DeviceTiling::candidates(size_of::<T>())
-                    .map(|tiling| Plan::of(program().changed(|it| it.device_tiling = tiling)))
+                    .map(|tiling| Plan::of(untyped().with_change(|it| it.device_tiling = tiling)))
                     .collect(),
                 false => HostTiling::candidates()
-                    .map(|tiling| Plan::of(program().changed(|it| it.host_tiling = tiling)))
+                    .map(|tiling| Plan::of(untyped().with_change(|it| it.host_tiling = tiling)))
                     .collect(),
             };
             plan = self.fastest(plans, alone).await?;
@@ -123,7 +130,8 @@ impl<'a, T: Element, B: Buffer<Item = T>> Trials<'a, B> {
         Ok(candidates.swap_remove(best.1))
     }
 
-    /// The median of the nanoseconds that all of `plans` take.
+    /// The nanoseconds that the slowest rank takes to run all of `plans`, as the median of the
+    /// trials.
     async fn time(&mut self, plans: &[Plan<T>]) -> Result<u64> {
         let mut times = Vec::new();
         for _ in 0..WARM_UPS + TRIALS {

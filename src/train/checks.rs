@@ -1,11 +1,12 @@
-//! Finding out that ranks differ, and saying how.
+//! Checks on arguments: that all ranks have the same, and what to do when one rank's are invalid.
 
 use std::fmt::Display;
 
 use crate::{Comm, Error, Result};
 
-/// Fails on every rank unless all have the same `terms`, and names the first that differs.
-pub(super) async fn agree(comm: &mut Comm, call: &str, terms: Vec<String>) -> Result<()> {
+/// Fails on every rank unless all have the same list of `terms`, with an error that shows the first
+/// difference. Collective. The ranks compare digests, and send the lists only if those differ.
+pub(super) async fn check_agreement(comm: &mut Comm, call: &str, terms: Vec<String>) -> Result<()> {
     let digest: [u8; 32] = blake3::hash(format!("{terms:?}").as_bytes()).into();
     let (_, digests) = comm.allgather(vec![digest], vec![digest; comm.size()]).await?;
     let Some(other) = digests.iter().position(|it| *it != digests[0]) else { return Ok(()) };
@@ -20,6 +21,7 @@ pub(super) async fn agree(comm: &mut Comm, call: &str, terms: Vec<String>) -> Re
     Err(comm.mismatch([0, other], [first, second].map(describe)))
 }
 
+/// The error for an invalid argument of a call that is not collective.
 pub(super) fn invalid(comm: &Comm, call: &str, problem: impl Display) -> Error {
     let (operation, problem) = (call.into(), problem.to_string());
     Error::InvalidArgument { rank: comm.rank(), operation, problem }
@@ -31,7 +33,7 @@ pub(super) fn withdraw(comm: &mut Comm) {
     drop(comm.fanin(usize::MAX));
 }
 
-/// The error of a collective with a bad argument.
+/// The error for an invalid argument of a collective, whose place in the order is given up.
 pub(super) fn refuse(comm: &mut Comm, call: &str, problem: impl Display) -> Error {
     withdraw(comm);
     invalid(comm, call, problem)

@@ -4,9 +4,9 @@ use super::Float;
 use super::checks::refuse;
 use crate::{Comm, Result};
 
-/// In `f64`, where no square of a shorter float overflows.
+/// The sum of the squares, in `f64`, where no square of a narrower float overflows.
 pub(super) fn sum_of_squares<T: Float>(values: &[T]) -> f64 {
-    // Several sums at once, which the compiler may not make of one.
+    // The compiler may not reorder one sum of floats, so it takes several sums to vectorise.
     let mut sums = [0.0; 8];
     for group in values.chunks(sums.len()) {
         sums.iter_mut().zip(group).for_each(|(sum, value)| *sum += value.widen() * value.widen());
@@ -19,7 +19,9 @@ pub(super) fn check_limit(comm: &mut Comm, call: &str, limit: f64) -> Result<()>
     if limit > 0.0 { Ok(()) } else { Err(refuse(comm, call, problem())) }
 }
 
-/// From each rank's share of the squares: the norm, and the factor that brings it within `limit`.
+/// Combines the ranks' sums of `squares` into the norm. Also returns the factor that brings the
+/// norm down to `limit`, if scaling is needed. Collective. Each rank adds the gathered sums in rank
+/// order, so all get the same bits.
 pub(super) async fn clipping(
     comm: &mut Comm,
     squares: f64,

@@ -12,7 +12,7 @@ pub trait Float: Element + AddAssign + sealed::Convert {}
 mod sealed {
     pub trait Convert {
         const NAME: &str;
-        /// Whether it has fewer bits than the `f32` in which it is added up.
+        /// Whether the type is narrower than `f32`, in which it is then added up.
         const IS_NARROW: bool;
         fn widen(self) -> f64;
         fn nearest(value: f64) -> Self;
@@ -48,15 +48,16 @@ floats! {
     f16: |value| f16::from_f32(value as f32),
 }
 
-/// Adds `terms` to `sums`. Narrow floats add up in `wide`, and `sums` gets those totals rounded.
-/// `wide` is empty before the first addition to these sums.
+/// Adds `terms` to `sums`. For narrow floats the running totals are kept in `wide`, and `sums` gets
+/// them rounded. `wide` must be empty before the first addition to these sums.
 pub(super) fn accumulate<T: Float>(sums: &mut [T], wide: &mut Vec<f32>, terms: &[T]) {
     if !T::IS_NARROW {
         return sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term);
     }
     wide.resize(sums.len(), 0.0);
     for ((sum, wide), term) in sums.iter_mut().zip(wide).zip(terms) {
-        // A sum that is not the rounded total is the first term, or the caller has written it.
+        // If the sum is not the rounded total, it is the first term or the user has written it in
+        // place. Either way the total starts again from it.
         if T::nearest((*wide).into()).widen() != sum.widen() {
             *wide = sum.widen() as f32;
         }

@@ -1,4 +1,8 @@
-//! Steps in which only some ranks have data.
+//! Steps in which only some ranks have data, as with PyTorch's `Join`.
+//!
+//! In each call of `join` the ranks count, with one allreduce, how many have a batch. A rank
+//! without a batch still takes part in the step's collectives, with zeros. The mean over all ranks
+//! is then scaled up to the mean over those that had data.
 
 use super::checks::refuse;
 use crate::{Comm, Reduce, Result};
@@ -20,7 +24,7 @@ pub(super) struct Participation {
     has_data: bool,
     /// How many ranks have had one. Zero stands for a step without `join`, in which all count.
     ranks_with_data: usize,
-    /// Set while `join` waits, so it stays set if that future is dropped.
+    /// Set while `join` waits for the counts. It stays set if that future is dropped.
     is_unknown: bool,
 }
 

@@ -1,8 +1,8 @@
 //! Data-parallel training, for any framework.
 //!
-//! [`Gradients`] averages a model's gradients over the ranks while the backward pass goes on, and
-//! [`Sampler`] deals out a data set. Feature `candle` adds the module `candle`, which does the same
-//! for a `VarMap`.
+//! [`Gradients`] averages a model's gradients over the ranks while the backward pass goes on, as
+//! PyTorch's DDP does, and [`Sampler`] divides a data set among the ranks. Feature `candle` adds
+//! the module `candle`, which averages the gradients of a `VarMap`.
 //!
 //! ```
 //! use futures::TryStreamExt;
@@ -36,18 +36,16 @@ pub mod candle;
 mod checks;
 mod clipping;
 mod compression;
-mod finished;
 mod float;
 mod gradients;
 mod join;
+mod options;
 mod plan;
 mod sampler;
-mod weights;
 
-pub use compression::{Compression, Traffic};
-pub use finished::{Finished, Piece};
+pub use compression::Traffic;
 pub use float::Float;
-pub use gradients::Gradients;
+pub use gradients::{Finished, Gradients, Piece};
 pub use join::Joined;
-pub use plan::{Options, Parameter};
+pub use options::{Compression, Options, Parameter};
 pub use sampler::{Sampler, Share};

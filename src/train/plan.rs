@@ -1,148 +1,111 @@
-//! Which parameter lies where in which bucket, and which rank updates it.
+//! [`BucketPlan`]: where each parameter lies in the buckets, and which rank updates which part.
+//!
+//! A bucket is a flat buffer of consecutive parameters that is averaged with one collective. If the
+//! optimiser is sharded, each bucket is cut into a block for each rank, whatever the borders of its
+//! parameters, and a rank *owns* the elements in its block. Otherwise every rank owns all elements.
 
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::Compression;
-use super::checks::{agree, invalid};
+use super::checks::{check_agreement, invalid};
+use super::{Options, Parameter};
 use crate::{Comm, Result};
 
-/// One tensor of a model. Calls name it by its place in the list that was registered.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Parameter {
-    pub(super) name: String,
-    pub(super) shape: Vec<usize>,
-}
-
-impl Parameter {
-    /// Ranks compare the name and the shape, and errors show them.
-    pub fn new(name: impl Into<String>, shape: impl Into<Vec<usize>>) -> Parameter {
-        Parameter { name: name.into(), shape: shape.into() }
-    }
-
-    fn len(&self) -> Option<usize> {
-        self.shape.iter().try_fold(1_usize, |len, &extent| len.checked_mul(extent))
-    }
-}
-
-/// How gradients are exchanged. All ranks must choose alike.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Options {
-    bucket_bytes: usize,
-    pub(super) is_sharded: bool,
-    pub(super) compression: Option<Compression>,
-}
-
-impl Default for Options {
-    /// Buckets of 4 MiB, whole on every rank and not compressed.
-    fn default() -> Options {
-        Options { bucket_bytes: 4 << 20, is_sharded: false, compression: None }
-    }
-}
-
-impl Options {
-    /// The most that a bucket holds. A longer parameter gets a bucket to itself.
-    #[must_use]
-    pub fn bucket_bytes(self, bucket_bytes: usize) -> Options {
-        Options { bucket_bytes, ..self }
-    }
-
-    /// Whether each of N ranks gets only 1/N of the mean gradient, and so keeps only 1/N of the
-    /// optimiser's state. The optimiser must treat each element apart, as SGD and Adam do.
-    #[must_use]
-    pub fn sharded(self, is_sharded: bool) -> Options {
-        Options { is_sharded, ..self }
-    }
-
-    /// How gradients are rounded on their way between hosts. A team on one host rounds nothing.
-    #[must_use]
-    pub fn compression(self, compression: impl Into<Option<Compression>>) -> Options {
-        Options { compression: compression.into(), ..self }
-    }
-}
-
-/// The type of a parameter's elements. A bucket holds one.
+/// The type of a parameter's elements. All parameters in a bucket have the same.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Kind {
+pub(super) struct DataType {
     pub name: &'static str,
     pub width: usize,
 }
 
-/// A parameter in its bucket.
-pub(super) struct Member {
+/// A parameter's place in its bucket.
+pub(super) struct Entry {
     pub parameter: usize,
-    /// Where it lies in the bucket.
+    /// The parameter's elements in the bucket.
     pub span: Range<usize>,
 }
 
-pub(super) struct Layout {
-    /// With no gaps between them, and never none.
-    pub members: Vec<Member>,
+#[derive(Default)]
+pub(super) struct BucketLayout {
+    /// At least one entry, with no gaps between entries.
+    pub entries: Vec<Entry>,
     pub len: usize,
-    /// The part that this rank gets the mean of.
+    /// The elements of the bucket that this rank owns.
     pub own: Range<usize>,
 }
 
-pub(super) struct Plan {
+pub(super) struct BucketPlan {
     pub parameters: Vec<Parameter>,
-    /// In the order in which they start: the last parameters first, as a backward pass goes.
-    pub buckets: Vec<Layout>,
-    /// Each parameter's bucket, and its place among that bucket's members.
-    pub homes: Vec<(usize, usize)>,
+    /// The buckets in the order in which they start. The first holds the last parameters, because a
+    /// backward pass computes their gradients first.
+    pub buckets: Vec<BucketLayout>,
+    /// Each parameter's bucket, and its index among that bucket's entries.
+    positions: Vec<(usize, usize)>,
     pub is_sharded: bool,
 }
 
-impl Plan {
-    /// Collective. It checks that all ranks have the same arguments.
+impl BucketPlan {
+    /// Checks that all ranks have the same arguments, and fills the buckets. Collective.
     pub async fn new(
         comm: &mut Comm,
         call: &str,
-        parameters: Vec<(Parameter, Kind)>,
+        parameters: Vec<(Parameter, DataType)>,
         options: Options,
-    ) -> Result<Plan> {
-        let described = parameters.iter().enumerate().map(|(index, (parameter, kind))| {
+    ) -> Result<BucketPlan> {
+        let described = parameters.iter().enumerate().map(|(index, (parameter, data))| {
             let Parameter { name, shape } = parameter;
-            format!("parameter {index} as {name:?}, {shape:?} × {}", kind.name)
+            format!("parameter {index} as {name:?}, {shape:?} × {}", data.name)
         });
-        agree(comm, call, [format!("{options:?}")].into_iter().chain(described).collect()).await?;
+        check_agreement(
+            comm,
+            call,
+            [format!("{options:?}")].into_iter().chain(described).collect(),
+        )
+        .await?;
         let lengths = lengths(&parameters).map_err(|problem| invalid(comm, call, problem))?;
 
-        let (mut buckets, mut homes) = (Vec::<Layout>::new(), vec![(0, 0); parameters.len()]);
-        let (mut open_kind, mut filled) = (None, 0);
-        for (parameter, (&(_, kind), len)) in parameters.iter().zip(lengths).enumerate().rev() {
-            if open_kind != Some(kind) || (filled + len) * kind.width > options.bucket_bytes {
-                buckets.push(Layout { members: Vec::new(), len: 0, own: 0..0 });
-                (open_kind, filled) = (Some(kind), 0);
+        let (mut buckets, mut positions) =
+            (Vec::<BucketLayout>::new(), vec![(0, 0); parameters.len()]);
+        let mut open_type = None;
+        for (parameter, (&(_, data), len)) in parameters.iter().zip(lengths).enumerate().rev() {
+            let fits = |it: &BucketLayout| (it.len + len) * data.width <= options.bucket_bytes;
+            if open_type.replace(data) != Some(data) || !buckets.last().is_some_and(fits) {
+                buckets.push(BucketLayout::default());
             }
-            let last = buckets.len() - 1;
-            homes[parameter] = (last, buckets[last].members.len());
-            buckets[last].members.push(Member { parameter, span: filled..filled + len });
-            filled += len;
-            buckets[last].len = filled;
+            let index = buckets.len() - 1;
+            let bucket = &mut buckets[index];
+            positions[parameter] = (index, bucket.entries.len());
+            bucket.entries.push(Entry { parameter, span: bucket.len..bucket.len + len });
+            bucket.len += len;
         }
         let (part, parts) = if options.is_sharded { (comm.rank(), comm.size()) } else { (0, 1) };
         buckets.iter_mut().for_each(|bucket| bucket.own = block(bucket.len, part, parts));
         let parameters = parameters.into_iter().map(|(parameter, _)| parameter).collect();
-        Ok(Plan { parameters, buckets, homes, is_sharded: options.is_sharded })
+        Ok(BucketPlan { parameters, buckets, positions, is_sharded: options.is_sharded })
+    }
+
+    /// The index of a parameter's bucket, and the parameter's entry in that bucket.
+    pub fn entry(&self, parameter: usize) -> (usize, &Entry) {
+        let (bucket, index) = self.positions[parameter];
+        (bucket, &self.buckets[bucket].entries[index])
     }
 
     /// The elements of a parameter that this rank updates.
     pub fn own(&self, parameter: usize) -> Range<usize> {
-        let (bucket, place) = self.homes[parameter];
-        let bucket = &self.buckets[bucket];
-        bucket.members[place].part(&bucket.own)
+        let (bucket, entry) = self.entry(parameter);
+        entry.part(&self.buckets[bucket].own)
     }
 }
 
-impl Member {
-    /// Its elements, counted from its first, that lie in this range of the bucket.
+impl Entry {
+    /// The parameter's elements that lie in `range` of the bucket, counted from its first element.
     pub fn part(&self, range: &Range<usize>) -> Range<usize> {
         let Range { start, end } = self.span;
         range.start.clamp(start, end) - start..range.end.clamp(start, end) - start
     }
 }
 
-fn lengths(parameters: &[(Parameter, Kind)]) -> Result<Vec<usize>, String> {
+fn lengths(parameters: &[(Parameter, DataType)]) -> Result<Vec<usize>, String> {
     if parameters.is_empty() {
         return Err("there are no parameters. Build the model first".into());
     }
@@ -153,13 +116,15 @@ fn lengths(parameters: &[(Parameter, Kind)]) -> Result<Vec<usize>, String> {
             return Err(format!("{name:?} is listed twice. List a shared parameter once"));
         }
         // Far above any memory, and low enough that no sum of lengths in bytes overflows.
-        let len = parameter.len().filter(|&len| len < 1 << 48);
+        let len = shape.iter().try_fold(1_usize, |len, &extent| len.checked_mul(extent));
+        let len = len.filter(|&len| len < 1 << 48);
         len.ok_or_else(|| format!("no memory holds {name:?}, of shape {shape:?}. Check the shape"))
     });
     checked.collect()
 }
 
-/// Block `part` of `0..len`. All are as long as the first, but for those that `len` cuts short.
+/// Block `part` of `0..len`. All blocks are as long as the first, except those that `len` cuts
+/// short.
 pub(super) fn block(len: usize, part: usize, parts: usize) -> Range<usize> {
     let step = len.div_ceil(parts);
     len.min(part * step)..len.min((part + 1) * step)

@@ -2,29 +2,31 @@
 
 use std::fmt;
 
-use super::checks::{agree, invalid};
+use super::checks::{check_agreement, invalid};
 use crate::team::Numbering;
 use crate::{Comm, Error, Result};
 
+/// The rounds of the Feistel network that shuffles.
 const ROUNDS: u64 = 6;
 /// A share lists its samples, and a batch beyond this is a mistake that would exhaust memory.
 const LARGEST_BATCH: usize = 1 << 32;
 
-/// Deals out the samples `0..len` in batches, shuffled anew for each epoch.
+/// Divides the samples `0..len` into batches, shuffled anew for each epoch, and each batch among
+/// the ranks.
 ///
 /// A step's batch depends on the seed and the step, and not on the number of ranks. So a job can
 /// resume at any step with any number of them, and N ranks learn what one would. That order is the
 /// same in every release. Each sample comes once in each epoch: a batch at the end of one goes on
 /// into the next, and nothing is repeated or dropped to make shares even. It stores no list.
 ///
-/// It follows its team: after [`shrink`](Comm::shrink) or [`grow`](Comm::grow), it deals each batch
-/// out among the ranks of the new team.
+/// A sampler follows its team: after [`shrink`](Comm::shrink) or [`grow`](Comm::grow), it divides
+/// each batch among the ranks of the new team.
 #[derive(Clone, Copy)]
 pub struct Sampler {
     len: usize,
     batch: usize,
     seed: u64,
-    /// The rank at the start, for errors.
+    /// This rank's number when the sampler was made, for errors.
     first_rank: usize,
     numbering: &'static Numbering,
 }
@@ -33,7 +35,8 @@ pub struct Sampler {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Share {
-    /// The numbers of its samples. None, for some ranks, if there are more ranks than samples.
+    /// The numbers of this rank's samples. The list is empty on some ranks if the batch has fewer
+    /// samples than there are ranks.
     pub samples: Vec<usize>,
     /// What to multiply the mean loss of these samples by, so that the mean over the ranks is the
     /// mean over the batch. It is 1 if the number of ranks divides the batch.
@@ -53,7 +56,7 @@ impl Sampler {
     pub async fn new(comm: &mut Comm, len: usize, batch: usize, seed: u64) -> Result<Sampler> {
         let call = "Sampler::new";
         let terms = format!("{len} samples, batches of {batch} and seed {seed}");
-        agree(comm, call, vec![terms.clone()]).await?;
+        check_agreement(comm, call, vec![terms.clone()]).await?;
         if len == 0 || batch == 0 {
             return Err(invalid(comm, call, format!("got {terms}. Give at least one of each")));
         }
@@ -109,8 +112,11 @@ impl Sampler {
         steps.try_into().unwrap_or(u64::MAX)
     }
 
-    /// A Feistel network permutes the numbers of so many bits. Applying it until the result is
-    /// below `len` permutes those that are, in fewer than four tries on average unless `len` is tiny.
+    /// The sample at `place` in an epoch's order.
+    ///
+    /// A Feistel network permutes all numbers of `2 * half` bits. Applying it repeatedly until the
+    /// result is below `len` (cycle walking) permutes the numbers below `len`. That takes fewer
+    /// than four tries on average, unless `len` is tiny.
     fn shuffled(&self, epoch: u64, mut place: u64) -> usize {
         // Narrower halves would mix badly.
         let half = (self.len.ilog2() / 2 + 1).max(4);
@@ -139,7 +145,8 @@ impl fmt::Debug for Sampler {
     }
 }
 
-/// One step of SplitMix64. A library's generator could change, and checkpoints rest on this one.
+/// One step of SplitMix64. It is written out here because resuming from a checkpoint depends on the
+/// order, and a library's generator could change.
 fn mix(state: u64) -> u64 {
     let bits = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
     let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);

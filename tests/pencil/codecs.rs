@@ -52,7 +52,7 @@ fn a_fixed_rate_keeps_its_bound_at_any_magnitude() {
 
 #[cfg(feature = "compression")]
 #[test]
-fn the_libraries_keep_their_promises() {
+fn lz4_and_zfp_keep_their_error_bounds() {
     use unisono::codec::{Lz4, Zfp};
     for count in [0, 1, 5, 1024, 2500] {
         let noise = Vec::from_iter((0..count).map(arrays::element::<Complex<f64>>));
@@ -114,7 +114,7 @@ impl Codec<u64> for Trimming {
 }
 
 #[test]
-fn only_parcels_that_leave_a_host_and_shrink_go_as_codes() {
+fn only_chunks_that_leave_a_host_and_shrink_are_sent_compressed() {
     jobs([3]).variants(ALL_LAYOUTS).run(async |mut comm| {
         let (rank, decoded) = (comm.rank(), Arc::new(AtomicUsize::new(0)));
         let [x, _, z] = Layout::pencils([70, 60, 50], 3).unwrap();
@@ -137,6 +137,41 @@ fn only_parcels_that_leave_a_host_and_shrink_go_as_codes() {
             let filled = halo.run(&mut comm, part::<u64, 3>(&layout, rank)).await.unwrap();
             assert!(is_same(&filled, &arrays::part_with_halo(&layout, rank, periodic)));
         }
+    });
+}
+
+/// Compresses nothing, and counts the calls of `length`.
+#[derive(Debug)]
+struct Counting(Arc<AtomicUsize>);
+
+impl Codec<u64> for Counting {
+    fn length(&self, count: usize) -> Length {
+        self.0.fetch_add(1, Relaxed);
+        Length::Exactly(8 * count)
+    }
+
+    fn encode(&self, _: &[u64], _: &mut [u8]) -> usize {
+        unreachable!("the code would be no shorter")
+    }
+
+    fn decode(&self, _: &[u8], _: &mut [u64]) -> Result<(), Corrupt> {
+        unreachable!("nothing was encoded")
+    }
+}
+
+/// The engine would ask under its lock, where no code of the user's may run.
+#[test]
+fn a_running_halo_exchange_does_not_ask_the_codec_for_lengths() {
+    jobs([4]).variants([ALL_LAYOUTS[2]]).run(async |mut comm| {
+        // A face takes several chunks, and `start` cuts it at other places than `run`.
+        let layout = Layout::slabs([12, 100, 100], 0, 4).unwrap().with_halo([1; 3]).unwrap();
+        let (calls, periodic) = (Arc::new(AtomicUsize::new(0)), [true, false, false]);
+        let halo = Halo::new(&comm, &layout, periodic).unwrap().with_codec(Counting(calls.clone()));
+        let (before, mut array) = (calls.load(Relaxed), part::<u64, 3>(&layout, comm.rank()));
+        halo.start(&mut comm, &array).finish(&mut array).await.unwrap();
+        assert!(is_same(&array, &arrays::part_with_halo(&layout, comm.rank(), periodic)));
+        halo.run(&mut comm, array).await.unwrap();
+        assert_eq!(calls.load(Relaxed), before);
     });
 }
 
@@ -174,7 +209,7 @@ fn a_plan_with_a_codec_is_refused_in_a_team_on_other_hosts() {
 
 #[cfg(feature = "compression")]
 #[test]
-fn the_libraries_work_in_plans_on_smooth_values_and_on_noise() {
+fn lz4_and_zfp_work_in_plans_on_smooth_values_and_on_noise() {
     use unisono::codec::{Lz4, Zfp};
     jobs([3]).variants([ALL_LAYOUTS[2]]).run(async |mut comm| {
         let (rank, [x, _, z]) = (comm.rank(), Layout::pencils([40, 30, 50], 3).unwrap());

@@ -96,7 +96,7 @@ fn all_ranks_get_the_same_layout_or_the_same_error_from_their_own_boxes() {
 }
 
 #[test]
-fn nonsense_is_refused_with_a_remedy() {
+fn an_invalid_layout_is_refused_with_advice() {
     let comm = Comm::local(1).unwrap().remove(0);
     let whole = |shape| Layout::bricks(shape, 1).unwrap();
     let (square, wide) = (whole([4, 4]), whole([4, 4]).with_halo([5, 0]).unwrap());

@@ -64,7 +64,7 @@ fn an_array_without_elements_is_no_error() {
 }
 
 #[test]
-fn runs_that_are_dropped_or_left_alone_still_serve_the_peers() {
+fn peers_get_their_data_from_a_run_that_is_dropped_or_never_polled() {
     jobs([3]).variants(ALL_LAYOUTS).run(async |mut comm| {
         let (rank, (plan, [x, z])) = (comm.rank(), x_to_z(&comm, [70, 60, 50]));
         let (folder, _kept) = shared_folder(&mut comm).await;

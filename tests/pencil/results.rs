@@ -64,7 +64,7 @@ fn transposes_between_random_layouts_agree_with_the_reference() {
             check_transpose::<Complex<f64>, 2>(comm, random, 4 * bytes).await;
             check_transpose::<Complex<f64>, 3>(comm, random, 4 * bytes).await;
         }
-        // Many parcels and rounds.
+        // Many chunks and rounds.
         check_transpose::<[u64; 4], 3>(comm, random, 8 << 20).await;
         check_transpose::<[u64; 4], 2>(comm, random, 8 << 20).await;
     });

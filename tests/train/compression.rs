@@ -1,4 +1,4 @@
-//! Gradients between pretend hosts.
+//! Gradients between simulated hosts.
 
 use unisono::train::{Compression, Options, Traffic};
 use unisono::{Error, f16};
@@ -58,7 +58,7 @@ fn one_host_rounds_nothing() {
 }
 
 #[test]
-fn feedback_delivers_what_is_too_small_for_a_step_and_forgets_an_overflow() {
+fn error_feedback_delivers_what_is_too_small_for_a_step_and_forgets_an_overflow() {
     on_hosts("aab", async |mut comm| {
         let mut gradients = register(&mut comm, &[4], options(Compression::Int8)).await;
         gradients.hand_over(0, &[f16::INFINITY; 4]).unwrap();
@@ -75,7 +75,7 @@ fn feedback_delivers_what_is_too_small_for_a_step_and_forgets_an_overflow() {
     });
 }
 
-/// The lost rank is on no rail, and shares no small team with the other host.
+/// The lost rank gets no block of a bucket, so it is in no team that spans the hosts.
 #[test]
 fn every_survivor_names_a_lost_rank() {
     let body = crate::common::on_tokio(async |mut comm| {

@@ -6,8 +6,8 @@ extern crate common;
 mod candle;
 mod codecs;
 mod compression;
-mod fate;
 mod gradients;
+mod internal_teams;
 mod join;
 mod sampler;
 

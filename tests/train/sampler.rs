@@ -1,4 +1,4 @@
-//! Dealing out a data set.
+//! Dividing a data set among the ranks.
 
 use unisono::train::Sampler;
 use unisono::{Comm, Error};

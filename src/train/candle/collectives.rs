@@ -1,4 +1,9 @@
 //! Collectives on tensors.
+//!
+//! A call copies its tensor into a flat buffer in which the blocks for the ranks follow each other,
+//! runs the plain collective on that, and reshapes the result. The team's fingerprints cover only
+//! the number of elements. So the call also allgathers a summary of each rank's shape, and checks
+//! those before it gives the result.
 
 use std::fmt;
 use std::pin::Pin;
@@ -8,15 +13,16 @@ use candle_core::shape::Dim;
 use candle_core::{Result, Tensor};
 use futures::FutureExt;
 
-use super::storage::{Call, Patience, Pending, start};
-use super::threads::in_order;
+use super::storage::{Pending, TensorCall, WaitMode, start};
+use super::stream_order::in_stream_order;
 use crate::digest;
 use crate::error::Rank;
 use crate::train::checks::{invalid, withdraw};
 use crate::{Comm, Error, Reduce};
 
-/// What ranks compare: a call's two dimensions, a digest of the extents, their number, and the first.
-type Outline = [usize; 12];
+/// What ranks compare of a call: the two dimensions along which it cuts and joins, a digest of the
+/// tensor's shape, its number of dimensions, and its first eight extents, for the error's message.
+type ShapeSummary = [usize; 12];
 
 /// A collective on a tensor, already running. Await it, or [`wait`](TensorOp::wait) for it.
 ///
@@ -24,7 +30,7 @@ type Outline = [usize; 12];
 #[must_use = "the operation runs anyway, but its result and its errors are lost"]
 pub struct TensorOp {
     result: Pending,
-    patience: Patience,
+    mode: WaitMode,
 }
 
 impl TensorOp {
@@ -33,7 +39,7 @@ impl TensorOp {
     /// # Errors
     /// As awaiting it.
     pub fn wait(self) -> Result<Tensor> {
-        self.patience.block();
+        self.mode.block();
         self.result.now_or_never().expect("it has blocked wherever it would have been pending")
     }
 }
@@ -64,13 +70,18 @@ impl Comm {
     /// All ranks' tensors combined, element by element.
     #[track_caller]
     pub fn allreduce_tensor(&mut self, tensor: &Tensor, operator: Reduce) -> TensorOp {
-        self.on_tensor("allreduce_tensor", tensor, Ok((None, None)), Call::Allreduce(operator))
+        self.on_tensor(
+            "allreduce_tensor",
+            tensor,
+            Ok((None, None)),
+            TensorCall::Allreduce(operator),
+        )
     }
 
     /// The root's tensor. The others' give only the shape, the type and the device.
     #[track_caller]
     pub fn broadcast_tensor(&mut self, tensor: &Tensor, root: usize) -> TensorOp {
-        self.on_tensor("broadcast_tensor", tensor, Ok((None, None)), Call::Broadcast(root))
+        self.on_tensor("broadcast_tensor", tensor, Ok((None, None)), TensorCall::Broadcast(root))
     }
 
     /// All ranks' tensors, joined along `dim` in rank order.
@@ -78,7 +89,12 @@ impl Comm {
     pub fn allgather_tensor(&mut self, tensor: &Tensor, dim: impl Dim) -> TensorOp {
         let name = "allgather_tensor";
         let dims = dim.to_index(tensor.shape(), name).map(|dim| (None, Some(dim)));
-        self.on_tensor(name, tensor, dims, Call::Allgather(vec![tensor.elem_count(); self.size()]))
+        self.on_tensor(
+            name,
+            tensor,
+            dims,
+            TensorCall::Allgather(vec![tensor.elem_count(); self.size()]),
+        )
     }
 
     /// Combines all ranks' tensors, cuts the result along `dim` into equal blocks, and gives rank
@@ -93,7 +109,7 @@ impl Comm {
         let name = "reduce_scatter_tensor";
         let dims = divisible(self, name, tensor, dim).map(|dim| (Some(dim), None));
         let counts = vec![tensor.elem_count() / self.size(); self.size()];
-        self.on_tensor(name, tensor, dims, Call::ReduceScatter(counts, operator))
+        self.on_tensor(name, tensor, dims, TensorCall::ReduceScatter(counts, operator))
     }
 
     /// Cuts the tensor along `cut` into equal blocks, sends block `r` to rank `r`, and joins those
@@ -103,7 +119,7 @@ impl Comm {
         let name = "alltoall_tensor";
         let dims = divisible(self, name, tensor, cut)
             .and_then(|cut| Ok((Some(cut), Some(join.to_index(tensor.shape(), name)?))));
-        self.on_tensor(name, tensor, dims, Call::Alltoall)
+        self.on_tensor(name, tensor, dims, TensorCall::Alltoall)
     }
 
     /// `dims` are those along which the call cuts its input and joins its output.
@@ -113,30 +129,30 @@ impl Comm {
         name: &'static str,
         tensor: &Tensor,
         dims: Result<(Option<usize>, Option<usize>)>,
-        call: Call,
+        call: TensorCall,
     ) -> TensorOp {
-        let patience = Patience::default();
+        let mode = WaitMode::default();
         let prepared = dims.and_then(|dims| Ok((dims, blocks_first(tensor, dims.0, self.size())?)));
         let ((cut, join), fresh) = match prepared {
             Ok(prepared) => prepared,
             Err(error) => {
                 withdraw(self);
-                return TensorOp { result: async { Err(error) }.boxed(), patience };
+                return TensorOp { result: async { Err(error) }.boxed(), mode };
             }
         };
-        // The team compares only lengths, which a tensor shares with its transpose.
-        let (own, size) = (outline(tensor, [cut, join]), self.size());
-        let outlines = patience.until(self.allgather(vec![own], vec![own; size]));
-        let flat = start(self, call, &fresh, &patience);
+        // The fingerprint would not tell a tensor from its transpose.
+        let (own, size) = (summary(tensor, [cut, join]), self.size());
+        let summaries = mode.await_op(self.allgather(vec![own], vec![own; size]));
+        let flat = start(self, call, &fresh, &mode);
         let mut block = tensor.dims().to_vec();
         cut.into_iter().for_each(|cut| block[cut] /= size);
         let members = self.members().clone();
         let result = async move {
             let flat = flat?;
-            compare(name, &members, &outlines.await?.1)?;
+            compare(name, &members, &summaries.await?.1)?;
             joined(&flat.await?, block, join, size)
         };
-        TensorOp { result: in_order(tensor.device(), result).boxed(), patience }
+        TensorOp { result: in_stream_order(tensor.device(), result).boxed(), mode }
     }
 }
 
@@ -156,14 +172,15 @@ pub(super) fn divisible(
     Ok(dim)
 }
 
-/// A fresh copy, in which the blocks along `cut` follow each other.
+/// A fresh copy of the tensor, in which the blocks along dimension `cut` follow each other.
 fn blocks_first(tensor: &Tensor, cut: Option<usize>, size: usize) -> Result<Tensor> {
     let Some(cut) = cut else { return tensor.detach().force_contiguous() };
     let (outer, inner) = around(tensor.dims(), cut);
     tensor.detach().reshape((outer, size, inner / size))?.transpose(0, 1)?.force_contiguous()
 }
 
-/// A tensor from one block of this shape, or from `size` of them that are to lie along `join`.
+/// Makes a tensor of the flat result, which is one block of `shape`, or `size` such blocks to be
+/// joined along dimension `join`.
 fn joined(
     flat: &Tensor,
     mut shape: Vec<usize>,
@@ -181,7 +198,7 @@ fn around(shape: &[usize], dim: usize) -> (usize, usize) {
     (shape[..dim].iter().product(), shape[dim..].iter().product())
 }
 
-fn outline(tensor: &Tensor, dims: [Option<usize>; 2]) -> Outline {
+fn summary(tensor: &Tensor, dims: [Option<usize>; 2]) -> ShapeSummary {
     let dims = dims.into_iter().map(|dim| dim.unwrap_or(usize::MAX));
     let mut all = dims
         .chain([digest::chain(1, tensor.dims()) as usize, tensor.rank()])
@@ -189,10 +206,10 @@ fn outline(tensor: &Tensor, dims: [Option<usize>; 2]) -> Outline {
     std::array::from_fn(|_| all.next().unwrap_or(0))
 }
 
-fn compare(name: &str, members: &[Rank], outlines: &[Outline]) -> crate::Result<()> {
-    let Some(other) = outlines.iter().position(|it| *it != outlines[0]) else { return Ok(()) };
+fn compare(name: &str, members: &[Rank], summaries: &[ShapeSummary]) -> crate::Result<()> {
+    let Some(other) = summaries.iter().position(|it| *it != summaries[0]) else { return Ok(()) };
     let describe = |rank: usize| {
-        let [cut, join, _, count, ref extents @ ..] = outlines[rank];
+        let [cut, join, _, count, ref extents @ ..] = summaries[rank];
         let dims = [cut, join].into_iter().filter(|&dim| dim != usize::MAX);
         let dims = String::from_iter(dims.map(|dim| format!(", dimension {dim}")));
         let more = if count > extents.len() { " and more" } else { "" };

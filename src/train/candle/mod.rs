@@ -1,6 +1,7 @@
 //! [candle](candle_core): collectives on tensors, data-parallel training, and tensor parallelism.
 //!
-//! - [`Comm::allreduce_tensor`](crate::Comm::allreduce_tensor) and its kin take any view of a tensor.
+//! - [`Comm::allreduce_tensor`](crate::Comm::allreduce_tensor) and the like take any view of a
+//!   tensor.
 //! - [`DataParallel`] takes the place of an optimiser.
 //! - [`TensorParallel`] has collectives that `backward` goes through.
 //!
@@ -9,10 +10,9 @@
 
 mod collectives;
 mod data_parallel;
-mod shards;
 mod storage;
+mod stream_order;
 mod tensor_parallel;
-mod threads;
 mod widening;
 
 use std::io;
@@ -25,7 +25,7 @@ use crate::Error;
 
 impl From<Error> for candle_core::Error {
     fn from(error: Error) -> Self {
-        // It shows its content unchanged, and unlike `Wrapped` gives it back.
+        // `Io` displays its content unchanged, and unlike `Wrapped` lets `team_error` get it back.
         candle_core::Error::Io(io::Error::other(error))
     }
 }

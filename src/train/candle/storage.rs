@@ -1,8 +1,9 @@
 //! From a tensor to an owned buffer and back, with no copy.
 //!
-//! candle lends a tensor's memory only to a synchronous callback, under a lock. So the memory is
-//! moved out, which leaves the tensor unusable. That is only for a *fresh* tensor: one that is
-//! contiguous, fills its storage, and shares it with nothing that will be read again.
+//! candle gives access to a tensor's memory only inside a synchronous callback, under a lock. A
+//! collective outlives that callback, so the memory is moved out, which leaves the tensor unusable.
+//! That may be done only to a *fresh* tensor: one that is contiguous, fills its storage, and shares
+//! the storage with nothing that will be read again.
 
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -15,7 +16,7 @@ use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Result, Storage, Tenso
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use super::threads::in_order;
+use super::stream_order::in_stream_order;
 use crate::train::Float;
 use crate::train::checks::{refuse, withdraw};
 use crate::train::compression::Compressor;
@@ -24,7 +25,7 @@ use crate::{Buffer, Comm, Op, Reduce};
 pub type Pending<T = Tensor> = BoxFuture<'static, Result<T>>;
 
 /// A collective on flat tensors, with the lengths of the ranks' blocks where it has any.
-pub enum Call {
+pub enum TensorCall {
     Allreduce(Reduce),
     Broadcast(usize),
     ReduceScatter(Vec<usize>, Reduce),
@@ -32,18 +33,20 @@ pub enum Call {
     Alltoall,
 }
 
-/// Whether futures block on their [`Op`]s. Blocking on the future itself would take an executor,
-/// which cannot run inside another.
+/// A switch that makes the futures of a tensor's collective block on their [`Op`]s, for
+/// `TensorOp::wait`. Blocking on such a future from outside would need an executor, and one
+/// executor cannot run inside another.
 #[derive(Clone, Default)]
-pub struct Patience(Arc<AtomicBool>);
+pub struct WaitMode(Arc<AtomicBool>);
 
-impl Patience {
+impl WaitMode {
     pub fn block(&self) {
-        // The thread that stores this is the next to poll.
+        // No ordering is needed, because the thread that stores the flag is the next to poll.
         self.0.store(true, Ordering::Relaxed);
     }
 
-    pub fn until<T>(&self, op: Op<T>) -> impl Future<Output = Result<T>> + use<T> {
+    /// Awaits `op`, or blocks on it once [`block`](Self::block) has been called.
+    pub fn await_op<T>(&self, op: Op<T>) -> impl Future<Output = Result<T>> + use<T> {
         let (blocks, mut op) = (self.0.clone(), Some(op));
         poll_fn(move |cx| match op.take_if(|_| blocks.load(Ordering::Relaxed)) {
             Some(op) => Poll::Ready(Ok(op.wait()?)),
@@ -52,15 +55,20 @@ impl Patience {
     }
 }
 
-/// Starts a call on a fresh tensor. Its result is fresh and flat. The call has its place in the
-/// order even if it fails.
+/// Starts a collective on a fresh tensor. The result is fresh and flat. The call takes its place in
+/// the team's order even if it fails.
 #[track_caller]
-pub fn start(comm: &mut Comm, call: Call, fresh: &Tensor, patience: &Patience) -> Result<Pending> {
+pub fn start(
+    comm: &mut Comm,
+    call: TensorCall,
+    fresh: &Tensor,
+    mode: &WaitMode,
+) -> Result<Pending> {
     let len = match &call {
-        Call::Allreduce(_) | Call::Broadcast(_) => None,
-        Call::ReduceScatter(counts, _) => Some(counts[comm.rank()]),
-        Call::Allgather(counts) => Some(counts.iter().sum()),
-        Call::Alltoall => Some(fresh.elem_count()),
+        TensorCall::Allreduce(_) | TensorCall::Broadcast(_) => None,
+        TensorCall::ReduceScatter(counts, _) => Some(counts[comm.rank()]),
+        TensorCall::Allgather(counts) => Some(counts.iter().sum()),
+        TensorCall::Alltoall => Some(fresh.elem_count()),
     };
     let buffers = || {
         let recv = len.map(|len| take(&Tensor::zeros(len, fresh.dtype(), fresh.device())?));
@@ -76,7 +84,7 @@ pub fn start(comm: &mut Comm, call: Call, fresh: &Tensor, patience: &Patience) -
             match $buffers {
                 $(($kinds::$kind(send), recv) => {
                     let recv = recv.and_then(|it| if let $kinds::$kind(it) = it { Some(it) } else { None });
-                    let result = issue(comm, call, send, recv, patience);
+                    let result = issue(comm, call, send, recv, mode);
                     Some(result.map(move |result| Ok($wrap($kinds::$kind(result?)))).boxed())
                 })*
                 _ => None,
@@ -102,49 +110,53 @@ pub fn start(comm: &mut Comm, call: Call, fresh: &Tensor, patience: &Patience) -
     let storage = storage.ok_or_else(|| refuse(comm, "a collective on a tensor", problem()))?;
     let len = len.unwrap_or(fresh.elem_count());
     let flat = storage.map(move |it| Ok(Tensor::from_storage(it?, len, BackpropOp::none(), false)));
-    Ok(in_order(fresh.device(), flat).boxed())
+    Ok(in_stream_order(fresh.device(), flat).boxed())
 }
 
 #[track_caller]
 fn issue<B: Buffer + 'static>(
     comm: &mut Comm,
-    call: Call,
+    call: TensorCall,
     send: B,
     recv: Option<B>,
-    patience: &Patience,
+    mode: &WaitMode,
 ) -> Pending<B> {
     let pair = match (call, recv) {
-        (Call::Allreduce(reduce), _) => {
-            return patience.until(comm.allreduce(send, reduce)).boxed();
+        (TensorCall::Allreduce(reduce), _) => {
+            return mode.await_op(comm.allreduce(send, reduce)).boxed();
         }
-        (Call::Broadcast(root), _) => return patience.until(comm.broadcast(send, root)).boxed(),
-        (Call::ReduceScatter(counts, reduce), Some(recv)) => {
+        (TensorCall::Broadcast(root), _) => {
+            return mode.await_op(comm.broadcast(send, root)).boxed();
+        }
+        (TensorCall::ReduceScatter(counts, reduce), Some(recv)) => {
             comm.reduce_scatterv(send, counts, recv, reduce)
         }
-        (Call::Allgather(counts), Some(recv)) => comm.allgatherv(send, recv, counts),
-        (Call::Alltoall, Some(recv)) => comm.alltoall(send, recv),
+        (TensorCall::Allgather(counts), Some(recv)) => comm.allgatherv(send, recv, counts),
+        (TensorCall::Alltoall, Some(recv)) => comm.alltoall(send, recv),
         (_, None) => unreachable!("these calls have a second buffer, like their first"),
     };
-    patience.until(pair).map(|pair| Ok(pair?.1)).boxed()
+    mode.await_op(pair).map(|pair| Ok(pair?.1)).boxed()
 }
 
-/// Starts on the compressed mean of a fresh, flat tensor. The codecs run on the host.
+/// Starts to average a fresh, flat tensor with compression. The codecs run on the host, so a tensor
+/// on a GPU is copied there and back.
 pub fn start_compressed(compressor: &Compressor, bucket: usize, fresh: &Tensor) -> Result<Pending> {
     fn of<T: Float + WithDType>(
         it: &Compressor,
         bucket: usize,
         values: Vec<T>,
-        home: Device,
+        device: Device,
     ) -> Pending {
         let (len, mean) = (values.len(), it.average(bucket, values));
-        in_order(&home.clone(), async move { Tensor::from_vec(mean.await?, len, &home) }).boxed()
+        in_stream_order(&device.clone(), async move { Tensor::from_vec(mean.await?, len, &device) })
+            .boxed()
     }
-    let home = fresh.device().clone();
+    let device = fresh.device().clone();
     Ok(match take(&fresh.to_device(&Device::Cpu)?)? {
-        Storage::Cpu(CpuStorage::F32(values)) => of(compressor, bucket, values, home),
-        Storage::Cpu(CpuStorage::F64(values)) => of(compressor, bucket, values, home),
-        Storage::Cpu(CpuStorage::BF16(values)) => of(compressor, bucket, values, home),
-        Storage::Cpu(CpuStorage::F16(values)) => of(compressor, bucket, values, home),
+        Storage::Cpu(CpuStorage::F32(values)) => of(compressor, bucket, values, device),
+        Storage::Cpu(CpuStorage::F64(values)) => of(compressor, bucket, values, device),
+        Storage::Cpu(CpuStorage::BF16(values)) => of(compressor, bucket, values, device),
+        Storage::Cpu(CpuStorage::F16(values)) => of(compressor, bucket, values, device),
         _ => {
             candle_core::bail!("{:?} gradients cannot shrink. Turn compression off", fresh.dtype())
         }
@@ -158,10 +170,12 @@ pub fn take(fresh: &Tensor) -> Result<Storage> {
     Ok(taker.0.take().expect("candle has run the operation"))
 }
 
+/// An in-place operation that swaps a tensor's storage for a placeholder, and keeps the storage.
 struct Taker(Cell<Option<Storage>>);
 
 impl InplaceOp1 for Taker {
-    /// candle's error for another device reads "no cuda implementation for" and this.
+    /// On any other device, candle's error reads "no cuda implementation for", followed by this
+    /// name.
     fn name(&self) -> &'static str {
         "unisono's collectives. They take tensors on the CPU, and with feature `candle-cuda` on a GPU"
     }
@@ -174,9 +188,9 @@ impl InplaceOp1 for Taker {
     #[cfg(feature = "candle-cuda")]
     fn cuda_fwd(&self, storage: &mut candle_core::CudaStorage, _: &Layout) -> Result<()> {
         let device = storage.device.clone();
-        let stand_in =
+        let placeholder =
             candle_core::CudaStorage::wrap_cuda_slice(device.alloc_zeros::<u8>(1)?, device);
-        self.0.set(Some(Storage::Cuda(std::mem::replace(storage, stand_in))));
+        self.0.set(Some(Storage::Cuda(std::mem::replace(storage, placeholder))));
         Ok(())
     }
 }

@@ -1,4 +1,8 @@
-//! [`TensorParallel`]: collectives whose gradients are collectives too.
+//! [`TensorParallel`]: collectives whose gradients are collectives too, as in Megatron-LM.
+//!
+//! candle differentiates a custom operation through its `bwd` method. Each call here runs its
+//! collective first, and then enters the result into candle's graph as a [`Precomputed`] operation
+//! whose `bwd` runs the adjoint collective.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
@@ -46,41 +50,44 @@ pub struct TensorParallel(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    /// As it was when `comm` was last let go.
-    place: Mutex<Place>,
-    /// Other threads wait here. So one that finds `comm` locked has locked it itself.
-    turn: ReentrantMutex<()>,
+    /// A copy of the team's identity from when `comm` was last unlocked, so that `rank` and `size`
+    /// need not lock it.
+    identity: Mutex<Identity>,
+    /// Locked before `comm`, and reentrant. Other threads wait on this lock, so a thread that gets
+    /// past it and finds `comm` locked holds `comm` itself. That is an error instead of a deadlock.
+    outer: ReentrantMutex<()>,
     comm: Mutex<Comm>,
 }
 
 #[derive(Debug)]
-struct Place {
+struct Identity {
     rank: usize,
     size: usize,
     team_id: u64,
 }
 
-impl Place {
-    fn of(comm: &Comm) -> Place {
-        Place { rank: comm.rank(), size: comm.size(), team_id: comm.team_id() }
+impl Identity {
+    fn of(comm: &Comm) -> Identity {
+        Identity { rank: comm.rank(), size: comm.size(), team_id: comm.team_id() }
     }
 }
 
 impl TensorParallel {
-    /// Takes a team over. It leaves when the last clone, and the last tensor computed with it, go.
+    /// Takes ownership of a team. This rank leaves the team when the last clone, and the last
+    /// tensor computed with it, have been dropped.
     pub fn new(comm: Comm) -> TensorParallel {
-        let (place, turn) = (Mutex::new(Place::of(&comm)), ReentrantMutex::new(()));
-        TensorParallel(Arc::new(Shared { place, turn, comm: Mutex::new(comm) }))
+        let (identity, outer) = (Mutex::new(Identity::of(&comm)), ReentrantMutex::new(()));
+        TensorParallel(Arc::new(Shared { identity, outer, comm: Mutex::new(comm) }))
     }
 
     /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
-        self.0.place.lock().rank
+        self.0.identity.lock().rank
     }
 
     /// The number of ranks in the team.
     pub fn size(&self) -> usize {
-        self.0.place.lock().size
+        self.0.identity.lock().size
     }
 
     /// The team, for other calls. Other threads' calls wait while it is held.
@@ -89,14 +96,14 @@ impl TensorParallel {
     /// If this thread holds it already.
     #[track_caller]
     pub fn comm(&self) -> impl DerefMut<Target = Comm> {
-        match self.hold() {
-            Ok(held) => held,
+        match self.lock_comm() {
+            Ok(guard) => guard,
             Err(error) => panic!("{error}"),
         }
     }
 
-    fn hold(&self) -> crate::Result<Held<'_>> {
-        let _turn = self.0.turn.lock();
+    fn lock_comm(&self) -> crate::Result<CommGuard<'_>> {
+        let _outer = self.0.outer.lock();
         let comm = self.0.comm.try_lock().ok_or_else(|| Error::InvalidArgument {
             rank: self.rank(),
             operation: "a call on a TensorParallel".into(),
@@ -104,7 +111,7 @@ impl TensorParallel {
                       or take `rank()` and `size()` from the TensorParallel itself"
                 .into(),
         })?;
-        Ok(Held { comm, place: &self.0.place, _turn })
+        Ok(CommGuard { comm, identity: &self.0.identity, _outer })
     }
 
     /// The same values. The ranks' gradients for them are added up.
@@ -112,7 +119,7 @@ impl TensorParallel {
         if !whole.track_op() {
             return Ok(whole.clone());
         }
-        self.graft(whole, whole.force_contiguous()?, |team, gradient| {
+        self.add_to_graph(whole, whole.force_contiguous()?, |team, gradient| {
             team.in_backward()?.sum(gradient)
         })
     }
@@ -120,32 +127,34 @@ impl TensorParallel {
     /// The sum of the ranks' terms.
     #[track_caller]
     pub fn sum(&self, term: &Tensor) -> Result<Tensor> {
-        let sum = self.hold()?.allreduce_tensor(term, Reduce::Sum);
-        self.graft(term, sum.wait()?, |_, gradient| Ok(gradient.clone()))
+        let sum = self.lock_comm()?.allreduce_tensor(term, Reduce::Sum);
+        self.add_to_graph(term, sum.wait()?, |_, gradient| Ok(gradient.clone()))
     }
 
     /// This rank's block along `dim`.
     pub fn split(&self, whole: &Tensor, dim: usize) -> Result<Tensor> {
-        let comm = self.hold()?;
+        let comm = self.lock_comm()?;
         let dim = divisible(&comm, "TensorParallel::split", whole, dim)?;
         let len = whole.dims()[dim] / comm.size();
         let block = whole.detach().narrow(dim, comm.rank() * len, len)?.force_contiguous()?;
-        self.graft(whole, block, move |team, gradient| team.in_backward()?.gather(gradient, dim))
+        self.add_to_graph(whole, block, move |team, gradient| {
+            team.in_backward()?.gather(gradient, dim)
+        })
     }
 
     /// The ranks' blocks joined along `dim`, for work that all ranks do alike.
     #[track_caller]
     pub fn gather(&self, block: &Tensor, dim: usize) -> Result<Tensor> {
-        let whole = self.hold()?.allgather_tensor(block, dim);
-        self.graft(block, whole.wait()?, move |team, gradient| team.split(gradient, dim))
+        let whole = self.lock_comm()?.allgather_tensor(block, dim);
+        self.add_to_graph(block, whole.wait()?, move |team, gradient| team.split(gradient, dim))
     }
 
     /// [`gather`](Self::gather) and [`replicate`](Self::replicate) in one, with half the traffic in
     /// `backward`.
     #[track_caller]
     pub fn allgather(&self, block: &Tensor, dim: usize) -> Result<Tensor> {
-        let whole = self.hold()?.allgather_tensor(block, dim);
-        self.graft(block, whole.wait()?, move |team, gradient| {
+        let whole = self.lock_comm()?.allgather_tensor(block, dim);
+        self.add_to_graph(block, whole.wait()?, move |team, gradient| {
             team.in_backward()?.reduce_scatter(gradient, dim)
         })
     }
@@ -153,8 +162,8 @@ impl TensorParallel {
     /// [`sum`](Self::sum) and [`split`](Self::split) in one, with half the traffic.
     #[track_caller]
     pub fn reduce_scatter(&self, term: &Tensor, dim: usize) -> Result<Tensor> {
-        let block = self.hold()?.reduce_scatter_tensor(term, dim, Reduce::Sum);
-        self.graft(term, block.wait()?, move |team, gradient| {
+        let block = self.lock_comm()?.reduce_scatter_tensor(term, dim, Reduce::Sum);
+        self.add_to_graph(term, block.wait()?, move |team, gradient| {
             team.in_backward()?.allgather(gradient, dim)
         })
     }
@@ -162,21 +171,22 @@ impl TensorParallel {
     /// From a block along `join` to one along `cut`, as [`Comm::alltoall_tensor`].
     #[track_caller]
     pub fn alltoall(&self, block: &Tensor, cut: usize, join: usize) -> Result<Tensor> {
-        let other = self.hold()?.alltoall_tensor(block, cut, join);
-        self.graft(block, other.wait()?, move |team, gradient| {
+        let other = self.lock_comm()?.alltoall_tensor(block, cut, join);
+        self.add_to_graph(block, other.wait()?, move |team, gradient| {
             team.in_backward()?.alltoall(gradient, join, cut)
         })
     }
 
-    /// Tells the next collective from one of a forward pass, which often has the same shape. A rank
-    /// that left out `backward` would otherwise add its activations to the others' gradients.
+    /// Marks the next collective as one of a backward pass, since that of a forward pass often has
+    /// the same shape. Otherwise a rank that left out `backward` would add its activations to the
+    /// others' gradients.
     fn in_backward(&self) -> Result<&TensorParallel> {
-        self.hold()?.mark_order("a collective in `backward`");
+        self.lock_comm()?.mark_order("a collective in `backward`");
         Ok(self)
     }
 
     /// Enters a fresh `output` into the graph, as if one operation had made it from `input`.
-    fn graft(
+    fn add_to_graph(
         &self,
         input: &Tensor,
         output: Tensor,
@@ -186,26 +196,26 @@ impl TensorParallel {
             return Ok(output);
         }
         let (storage, shape) = (Mutex::new(Some(take(&output)?)), output.shape().clone());
-        let (team, team_id) = (self.clone(), self.0.place.lock().team_id);
-        input.apply_op1(Graft { storage, shape, team, team_id, backward: Box::new(backward) })
+        let (team, team_id) = (self.clone(), self.0.identity.lock().team_id);
+        input.apply_op1(Precomputed { storage, shape, team, team_id, backward: Box::new(backward) })
     }
 }
 
-/// The fields are dropped in this order, so the next thread finds `comm` free.
-struct Held<'a> {
+/// Both locks. The fields are dropped in this order, so the next thread finds `comm` unlocked.
+struct CommGuard<'a> {
     comm: MutexGuard<'a, Comm>,
-    place: &'a Mutex<Place>,
-    _turn: ReentrantMutexGuard<'a, ()>,
+    identity: &'a Mutex<Identity>,
+    _outer: ReentrantMutexGuard<'a, ()>,
 }
 
-/// Its holder may have put another team in its place.
-impl Drop for Held<'_> {
+/// The holder may have replaced the `Comm`, so the identity is copied anew.
+impl Drop for CommGuard<'_> {
     fn drop(&mut self) {
-        *self.place.lock() = Place::of(&self.comm);
+        *self.identity.lock() = Identity::of(&self.comm);
     }
 }
 
-impl Deref for Held<'_> {
+impl Deref for CommGuard<'_> {
     type Target = Comm;
 
     fn deref(&self) -> &Comm {
@@ -213,7 +223,7 @@ impl Deref for Held<'_> {
     }
 }
 
-impl DerefMut for Held<'_> {
+impl DerefMut for CommGuard<'_> {
     fn deref_mut(&mut self) -> &mut Comm {
         &mut self.comm
     }
@@ -222,7 +232,7 @@ impl DerefMut for Held<'_> {
 type Backward = dyn Fn(&TensorParallel, &Tensor) -> Result<Tensor> + Send + Sync;
 
 /// An operation whose result is known before candle asks for it.
-struct Graft {
+struct Precomputed {
     storage: Mutex<Option<Storage>>,
     shape: Shape,
     team: TensorParallel,
@@ -231,7 +241,7 @@ struct Graft {
     backward: Box<Backward>,
 }
 
-impl CustomOp1 for Graft {
+impl CustomOp1 for Precomputed {
     fn name(&self) -> &'static str {
         "collective"
     }
@@ -251,7 +261,7 @@ impl CustomOp1 for Graft {
     }
 
     fn bwd(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
-        if self.team.0.place.lock().team_id != self.team_id {
+        if self.team.0.identity.lock().team_id != self.team_id {
             Err(Error::InvalidArgument {
                 rank: self.team.rank(),
                 operation: "backward through a TensorParallel".into(),

@@ -16,7 +16,7 @@ use crate::{assert_says, join, on_hosts, ranks};
 on_each_device! {
     adam_learns_what_it_does_on_one_rank: [1, 2, 5],
     buckets_can_be_applied_as_they_come: [3],
-    sharded_state_comes_apart_and_together: [1, 3],
+    sharded_state_can_be_divided_and_gathered: [1, 3],
     micro_batches_of_narrow_floats_add_up_in_f32: [2],
     narrow_gradients_are_clipped_in_f32: [2],
     a_narrow_mean_is_over_the_ranks_with_data: [3],
@@ -154,7 +154,7 @@ async fn buckets_can_be_applied_as_they_come(mut comm: Comm, device: Device) -> 
     Ok(())
 }
 
-async fn sharded_state_comes_apart_and_together(mut comm: Comm, device: Device) -> Result<()> {
+async fn sharded_state_can_be_divided_and_gathered(mut comm: Comm, device: Device) -> Result<()> {
     let (model, state, root) = (Model::new(0, &device)?, Model::new(7, &device)?, comm.size() - 1);
     for is_sharded in [false, true] {
         let options = Options::default().sharded(is_sharded);

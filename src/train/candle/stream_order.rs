@@ -5,9 +5,10 @@
 
 use candle_core::{Device, Result};
 
-/// `future`, after each wait of which the work on `device` follows that from before the wait.
+/// Wraps `future`. Whenever it is pending, an event is recorded on this thread's stream, and the
+/// stream of the thread that polls it next waits for that event.
 #[cfg(feature = "candle-cuda")]
-pub fn in_order<T, F: Future<Output = Result<T>>>(
+pub fn in_stream_order<T, F: Future<Output = Result<T>>>(
     device: &Device,
     future: F,
 ) -> impl Future<Output = Result<T>> + use<T, F> {
@@ -30,6 +31,6 @@ pub fn in_order<T, F: Future<Output = Result<T>>>(
 }
 
 #[cfg(not(feature = "candle-cuda"))]
-pub fn in_order<T, F: Future<Output = Result<T>>>(_: &Device, future: F) -> F {
+pub fn in_stream_order<T, F: Future<Output = Result<T>>>(_: &Device, future: F) -> F {
     future
 }

@@ -1,4 +1,15 @@
-//! [`Gradients`]: filling the buckets, and starting each as soon as it may.
+//! [`Gradients`]: averaging gradients in buckets, overlapped with the backward pass.
+//!
+//! In a step the user adds gradients into the buckets, and marks each parameter ready. Collectives
+//! must be issued in the same order on all ranks, so a bucket starts only when all of its
+//! parameters are ready and all earlier buckets have started. Starting a bucket issues two
+//! collectives: an `Or` that finds out which of its parameters have a gradient on any rank, and the
+//! mean itself. `finish` starts the remaining buckets, and returns a stream that awaits them in
+//! order.
+
+mod bucket;
+mod finished;
+mod weights;
 
 use std::fmt;
 use std::ops::{DerefMut, Range};
@@ -6,23 +17,26 @@ use std::ops::{DerefMut, Range};
 use futures::FutureExt;
 use futures::future::{BoxFuture, try_join};
 
+use self::bucket::Bucket;
+pub use self::finished::{Finished, Piece};
 use super::checks::{invalid, refuse};
 use super::compression::Compressor;
 use super::float::accumulate;
 use super::join::Participation;
-use super::plan::{Kind, Plan};
-use super::{Finished, Float, Joined, Options, Parameter, Traffic};
+use super::plan::{BucketPlan, DataType};
+use super::{Float, Joined, Options, Parameter, Traffic};
 use crate::api::Sequence;
 use crate::{Buffer, Comm, Reduce, Result, SharedBuf};
 
-/// A model's gradients, on their way to being averaged over the ranks.
+/// Averages a model's gradients over the ranks.
 ///
-/// They gather in buckets of shared memory, which are made once and which ranks on the same host
-/// read in place. A bucket starts when its parameters are [ready](Self::ready) and the buckets
-/// before it have started. It then advances in the background. The first bucket holds the last
-/// parameters, so list them in the order of the forward pass. Ranks may supply them in any order.
+/// The gradients are collected in buckets of shared memory, which are allocated once, and which
+/// ranks on the same host read in place. A bucket starts when its parameters are
+/// [ready](Self::ready) and the buckets before it have started. It then advances in the background.
+/// The first bucket holds the last parameters, so list them in the order of the forward pass. Ranks
+/// may supply gradients in any order.
 ///
-/// It has a team of its own, so other collectives may be made at any point of a step.
+/// The buckets have a team of their own, so other collectives may be made at any point of a step.
 ///
 /// # Errors
 /// A method that names a parameter gives [`Error::InvalidArgument`], and changes nothing, if there
@@ -34,38 +48,30 @@ use crate::{Buffer, Comm, Reduce, Result, SharedBuf};
 ///
 /// [`Error::InvalidArgument`]: crate::Error::InvalidArgument
 pub struct Gradients<T> {
-    pub(super) comm: Comm,
-    pub(super) plan: Plan,
-    pub(super) buckets: Vec<Bucket<T>>,
+    comm: Comm,
+    plan: BucketPlan,
+    buckets: Vec<Bucket<T>>,
     compressor: Option<Compressor>,
-    /// This step's, by parameter.
-    pub(super) marks: Vec<Mark>,
-    /// By parameter, this step's sum in `f32`. Empty unless `T` is narrow and has had two terms.
+    /// Each parameter's progress in this step.
+    progress: Vec<Progress>,
+    /// Each parameter's sum in `f32`. It is empty unless `T` is narrow, and the parameter has had
+    /// two terms in this step.
     wide_sums: Vec<Vec<f32>>,
     participation: Participation,
     /// Whether a `broadcast` or an `allgather` was dropped before it had written all tensors.
-    pub(super) has_partial_weights: bool,
+    has_partial_weights: bool,
     /// How many buckets have started in this step.
     started: usize,
-    /// How many parameters, from the last one back, are all ready.
+    /// How many parameters, from the last one back, are all ready. The count spares `ready` a scan
+    /// of those.
     ready_from_the_back: usize,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Mark {
-    /// Otherwise its place in the bucket holds something stale.
+struct Progress {
+    /// Whether the parameter has a gradient. If not, its place in the bucket holds stale values.
     has_sum: bool,
     is_ready: bool,
-}
-
-/// A bucket's mean, and for each member whether any rank had a gradient.
-pub(super) type Mean<T> = (SharedBuf<T>, Vec<u8>);
-
-pub(super) enum Bucket<T> {
-    Home(Mean<T>),
-    Away(BoxFuture<'static, Result<Mean<T>>>),
-    /// Its memory is not made yet, or went with an operation that failed or was dropped.
-    Missing,
 }
 
 impl<T: Float> Gradients<T> {
@@ -96,25 +102,26 @@ impl<T: Float> Gradients<T> {
         parameters: impl IntoIterator<Item = Parameter>,
         options: Options,
     ) -> Result<Gradients<T>> {
-        let kind = Kind { name: T::NAME, width: size_of::<T>() };
-        let parameters = parameters.into_iter().map(|parameter| (parameter, kind)).collect();
-        let plan = Plan::new(comm, "Gradients::register", parameters, options).await?;
-        let mut gradients = Gradients {
-            compressor: Compressor::new(comm, options.compression).await?,
-            comm: comm.split_internal(0).await?,
-            buckets: plan.buckets.iter().map(|_| Bucket::Missing).collect(),
-            marks: vec![Mark::default(); plan.parameters.len()],
+        let data = DataType { name: T::NAME, width: size_of::<T>() };
+        let parameters = parameters.into_iter().map(|parameter| (parameter, data)).collect();
+        let plan = BucketPlan::new(comm, "Gradients::register", parameters, options).await?;
+        let compressor = Compressor::new(comm, options.compression).await?;
+        let comm = comm.split_internal(0).await?;
+        let shards = if plan.is_sharded { comm.size() } else { 1 };
+        let buckets =
+            plan.buckets.iter().map(|it| Bucket::new(&comm, it.len.next_multiple_of(shards)));
+        Ok(Gradients {
+            buckets: buckets.collect::<Result<_>>()?,
+            progress: vec![Progress::default(); plan.parameters.len()],
             wide_sums: vec![Vec::new(); plan.parameters.len()],
             participation: Participation::default(),
             has_partial_weights: false,
             started: 0,
             ready_from_the_back: 0,
+            comm,
             plan,
-        };
-        for bucket in 0..gradients.buckets.len() {
-            gradients.memory(bucket)?;
-        }
-        Ok(gradients)
+            compressor,
+        })
     }
 
     /// Lets ranks have different numbers of batches. Collective.
@@ -154,16 +161,14 @@ impl<T: Float> Gradients<T> {
     #[track_caller]
     pub fn join<B>(&mut self, batch: Option<B>) -> impl Future<Output = Result<Option<Joined<B>>>> {
         self.comm.attribute_to_caller();
-        self.count_batches(batch)
-    }
-
-    async fn count_batches<B>(&mut self, batch: Option<B>) -> Result<Option<Joined<B>>> {
-        if self.marks.iter().any(|mark| mark.is_ready) {
-            let problem = "a parameter is ready already. End the step with `finish` first";
-            return Err(refuse(&mut self.comm, "Gradients::join", problem));
+        async move {
+            if self.progress.iter().any(|it| it.is_ready) {
+                let problem = "a parameter is ready already. End the step with `finish` first";
+                return Err(refuse(&mut self.comm, "Gradients::join", problem));
+            }
+            let has_gradients = self.progress.iter().any(|it| it.has_sum);
+            self.participation.join(&mut self.comm, batch, has_gradients).await
         }
-        let has_gradients = self.marks.iter().any(|mark| mark.has_sum);
-        self.participation.join(&mut self.comm, batch, has_gradients).await
     }
 
     /// [`add`](Self::add), and then [`ready`](Self::ready).
@@ -181,17 +186,15 @@ impl<T: Float> Gradients<T> {
     pub fn add(&mut self, parameter: usize, gradient: &[T]) -> Result<()> {
         let call = "Gradients::add";
         let (bucket, span) = self.locate(call, parameter)?;
-        if let Some(problem) = self.misfit(parameter, gradient.len()) {
+        if let Some(problem) = self.length_problem(parameter, gradient.len()) {
             return Err(invalid(&self.comm, call, problem));
         }
         self.participation.check_counted().map_err(|it| invalid(&self.comm, call, it))?;
-        let mut buffer = self.take(bucket)?;
-        match self.marks[parameter].has_sum {
-            true => accumulate(&mut buffer[span], &mut self.wide_sums[parameter], gradient),
-            false => buffer[span].copy_from_slice(gradient),
+        let sum = &mut self.buckets[bucket].memory(&self.comm)?[span];
+        match std::mem::replace(&mut self.progress[parameter].has_sum, true) {
+            true => accumulate(sum, &mut self.wide_sums[parameter], gradient),
+            false => sum.copy_from_slice(gradient),
         }
-        self.put(bucket, buffer);
-        self.marks[parameter].has_sum = true;
         Ok(())
     }
 
@@ -202,25 +205,25 @@ impl<T: Float> Gradients<T> {
         let call = "Gradients::in_place";
         let (bucket, span) = self.locate(call, parameter)?;
         self.participation.check_counted().map_err(|it| invalid(&self.comm, call, it))?;
-        if !self.marks[parameter].has_sum {
-            self.memory(bucket)?[span.clone()].fill(T::zeroed());
-            self.marks[parameter].has_sum = true;
+        let sum = &mut self.buckets[bucket].memory(&self.comm)?[span];
+        if !std::mem::replace(&mut self.progress[parameter].has_sum, true) {
+            sum.fill(T::zeroed());
         }
-        Ok(&mut self.memory(bucket)?[span])
+        Ok(sum)
     }
 
-    /// Says that this rank will add no more to a parameter in this step, and starts the buckets
-    /// that waited only for it. Call it for one that gets no gradient too, or it holds them up
-    /// until [`finish`](Self::finish).
+    /// Declares that this rank will add no more to a parameter in this step, and starts the buckets
+    /// that waited only for that parameter. Call it also for a parameter that gets no gradient,
+    /// which would otherwise hold the buckets up until [`finish`](Self::finish).
     #[track_caller]
     pub fn ready(&mut self, parameter: usize) -> Result<()> {
         self.comm.attribute_to_caller();
         self.locate("Gradients::ready", parameter)?;
-        self.marks[parameter].is_ready = true;
-        let rest = self.marks.iter().rev().skip(self.ready_from_the_back);
-        self.ready_from_the_back += rest.take_while(|mark| mark.is_ready).count();
-        let last_unready = self.marks.len().checked_sub(self.ready_from_the_back + 1);
-        let full = last_unready.map_or(self.buckets.len(), |it| self.plan.homes[it].0);
+        self.progress[parameter].is_ready = true;
+        let rest = self.progress.iter().rev().skip(self.ready_from_the_back);
+        self.ready_from_the_back += rest.take_while(|it| it.is_ready).count();
+        let last_unready = self.progress.len().checked_sub(self.ready_from_the_back + 1);
+        let full = last_unready.map_or(self.buckets.len(), |it| self.plan.entry(it).0);
         while self.started < full {
             self.start_next()?;
         }
@@ -244,7 +247,7 @@ impl<T: Float> Gradients<T> {
             self.start_next()?;
         }
         (self.started, self.ready_from_the_back) = (0, 0);
-        self.marks.fill(Mark::default());
+        self.progress.fill(Progress::default());
         self.wide_sums.iter_mut().for_each(Vec::clear);
         self.participation = Participation::default();
         Ok(Finished::new(&mut self.comm, &self.plan, &mut self.buckets))
@@ -264,6 +267,7 @@ impl<T: Float> Gradients<T> {
         self.compressor.as_ref().map(Compressor::traffic).unwrap_or_default()
     }
 
+    /// Issues the collectives of the first bucket that has not started.
     fn start_next(&mut self) -> Result<()> {
         let index = self.started;
         let call = "a step of Gradients";
@@ -273,12 +277,12 @@ impl<T: Float> Gradients<T> {
             return Err(refuse(&mut self.comm, call, problem));
         }
         let factor = self.participation.factor(&mut self.comm, call)?;
-        let mut buffer = self.take(index)?;
-        let members = &self.plan.buckets[index].members;
-        let present = Vec::from_iter(members.iter().map(|member| {
-            let has_sum = self.marks[member.parameter].has_sum;
+        let mut buffer = self.buckets[index].take(&self.comm)?;
+        let entries = &self.plan.buckets[index].entries;
+        let present = Vec::from_iter(entries.iter().map(|entry| {
+            let has_sum = self.progress[entry.parameter].has_sum;
             if !has_sum {
-                buffer[member.span.clone()].fill(T::zeroed());
+                buffer[entry.span.clone()].fill(T::zeroed());
             }
             u8::from(has_sum)
         }));
@@ -287,7 +291,7 @@ impl<T: Float> Gradients<T> {
             None => self.start_mean(index, buffer),
             Some(factor) => self.start_scaled_mean(index, buffer, factor),
         };
-        self.buckets[index] = Bucket::Away(try_join(mean, present).boxed());
+        self.buckets[index].start(try_join(mean, present).boxed());
         self.started += 1;
         Ok(())
     }
@@ -303,8 +307,8 @@ impl<T: Float> Gradients<T> {
         }
     }
 
-    /// Starts on `factor` times the mean. Narrow floats travel as `f32`, because their mean over
-    /// all ranks could underflow, and would be rounded a second time.
+    /// Starts to compute `factor` times the mean. Narrow floats travel as `f32`, because their mean
+    /// over all ranks could underflow, and would be rounded a second time.
     fn start_scaled_mean(
         &mut self,
         bucket: usize,
@@ -330,61 +334,40 @@ impl<T: Float> Gradients<T> {
         })
     }
 
-    /// The bucket of a parameter that may still be added to, and where it lies there.
+    /// A parameter's bucket and its elements there. Fails if the parameter does not exist or is
+    /// ready.
     fn locate(&self, call: &str, parameter: usize) -> Result<(usize, Range<usize>)> {
-        let problem = match self.marks.get(parameter) {
+        let problem = match self.progress.get(parameter) {
             None => {
-                format!("there is no parameter {parameter}. Name one below {}", self.marks.len())
+                format!("there is no parameter {parameter}. Name one below {}", self.progress.len())
             }
-            Some(Mark { is_ready: true, .. }) => format!(
+            Some(Progress { is_ready: true, .. }) => format!(
                 "{:?} is already ready. Use `add` for all micro-batches but the last, \
                  and end each step with `finish`",
                 self.plan.parameters[parameter].name
             ),
             Some(_) => {
-                let (bucket, place) = self.plan.homes[parameter];
-                return Ok((bucket, self.plan.buckets[bucket].members[place].span.clone()));
+                let (bucket, entry) = self.plan.entry(parameter);
+                return Ok((bucket, entry.span.clone()));
             }
         };
         Err(invalid(&self.comm, call, problem))
     }
 
-    /// What is wrong with `len` values for this parameter.
-    pub(super) fn misfit(&self, parameter: usize, len: usize) -> Option<String> {
+    /// Describes the problem if the parameter does not have `len` elements.
+    fn length_problem(&self, parameter: usize, len: usize) -> Option<String> {
         let Parameter { name, shape } = &self.plan.parameters[parameter];
         let expected: usize = shape.iter().product();
         let problem =
             || format!("{name:?} has shape {shape:?}, but got {len} values. Give {expected}");
         (len != expected).then(problem)
     }
-
-    /// A bucket's memory. One that was never awaited is left to its operation, and made anew.
-    pub(super) fn take(&mut self, bucket: usize) -> Result<SharedBuf<T>> {
-        if let Bucket::Home((buffer, _)) =
-            std::mem::replace(&mut self.buckets[bucket], Bucket::Missing)
-        {
-            return Ok(buffer);
-        }
-        let parts = if self.plan.is_sharded { self.comm.size() } else { 1 };
-        self.comm.alloc(self.plan.buckets[bucket].len.next_multiple_of(parts))
-    }
-
-    pub(super) fn put(&mut self, bucket: usize, buffer: SharedBuf<T>) {
-        self.buckets[bucket] = Bucket::Home((buffer, Vec::new()));
-    }
-
-    fn memory(&mut self, bucket: usize) -> Result<&mut [T]> {
-        let buffer = self.take(bucket)?;
-        self.put(bucket, buffer);
-        let Bucket::Home((buffer, _)) = &mut self.buckets[bucket] else { unreachable!() };
-        Ok(buffer)
-    }
 }
 
 impl<T> fmt::Debug for Gradients<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Gradients")
-            .field("parameters", &self.marks.len())
+            .field("parameters", &self.progress.len())
             .field("buckets", &self.buckets.len())
             .field("started", &self.started)
             .finish_non_exhaustive()

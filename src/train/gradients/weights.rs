@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::checks::refuse;
-use super::gradients::Mark;
-use super::{Float, Gradients};
+use super::{Gradients, Progress};
+use crate::train::Float;
+use crate::train::checks::refuse;
 use crate::{Comm, Op, Result, SharedBuf};
 
 /// # Weights
@@ -17,37 +17,38 @@ use crate::{Comm, Op, Result, SharedBuf};
 impl<T: Float> Gradients<T> {
     /// Gives every rank the root's `tensors`.
     pub async fn broadcast(&mut self, tensors: &mut [impl AsMut<[T]>], root: usize) -> Result<()> {
-        self.check("Gradients::broadcast", tensors)?;
+        self.check_tensors("Gradients::broadcast", tensors)?;
         let is_root = self.comm.rank() == root;
         let source = |len, _| if is_root { 0..len } else { 0..0 };
-        self.spread(tensors, source, |comm, bucket| comm.broadcast(bucket, root)).await
+        self.exchange(tensors, source, |comm, bucket| comm.broadcast(bucket, root)).await
     }
 
     /// Gives every rank the parts of `tensors` that the others [own](Self::own). Call it on the
-    /// weights after each [sharded](super::Options::sharded) update. Without sharding it does nothing.
+    /// weights after each [sharded](crate::train::Options::sharded) update. Without sharding it does nothing.
     pub async fn allgather(&mut self, tensors: &mut [impl AsMut<[T]>]) -> Result<()> {
-        self.check("Gradients::allgather", tensors)?;
+        self.check_tensors("Gradients::allgather", tensors)?;
         if !self.plan.is_sharded {
             return Ok(());
         }
-        self.spread(tensors, |_, own| own, |comm, bucket| comm.allgather_in_place(bucket)).await
+        self.exchange(tensors, |_, own| own, |comm, bucket| comm.allgather_in_place(bucket)).await
     }
 
-    /// From a bucket's length and this rank's own part, `source` tells which part it supplies.
-    async fn spread(
+    /// Copies `tensors` into the buckets, makes `call` on each bucket, and copies the results back.
+    /// Given a bucket's length and the part that this rank owns, `source` says which part this rank
+    /// supplies.
+    async fn exchange(
         &mut self,
         tensors: &mut [impl AsMut<[T]>],
         source: impl Fn(usize, Range<usize>) -> Range<usize>,
         call: impl Fn(&mut Comm, SharedBuf<T>) -> Op<SharedBuf<T>>,
     ) -> Result<()> {
         let mut pending = Vec::new();
-        for index in 0..self.buckets.len() {
-            let mut buffer = self.take(index)?;
-            let layout = &self.plan.buckets[index];
-            for member in &layout.members {
-                let part = member.part(&source(layout.len, layout.own.clone()));
-                let values = &tensors[member.parameter].as_mut()[part.clone()];
-                buffer[member.span.clone()][part].copy_from_slice(values);
+        for (bucket, layout) in self.buckets.iter_mut().zip(&self.plan.buckets) {
+            let mut buffer = bucket.take(&self.comm)?;
+            for entry in &layout.entries {
+                let part = entry.part(&source(layout.len, layout.own.clone()));
+                let values = &tensors[entry.parameter].as_mut()[part.clone()];
+                buffer[entry.span.clone()][part].copy_from_slice(values);
             }
             pending.push(call(&mut self.comm, buffer));
         }
@@ -55,24 +56,26 @@ impl<T: Float> Gradients<T> {
         let was_dropped = std::mem::replace(&mut self.has_partial_weights, true);
         for (index, pending) in pending.into_iter().enumerate() {
             let buffer = pending.await.inspect_err(|_| self.has_partial_weights = was_dropped)?;
-            for member in &self.plan.buckets[index].members {
-                tensors[member.parameter].as_mut().copy_from_slice(&buffer[member.span.clone()]);
+            for entry in &self.plan.buckets[index].entries {
+                tensors[entry.parameter].as_mut().copy_from_slice(&buffer[entry.span.clone()]);
             }
-            self.put(index, buffer);
+            self.buckets[index].put(buffer);
         }
         self.has_partial_weights = false;
         Ok(())
     }
 
-    fn check(&mut self, call: &str, tensors: &mut [impl AsMut<[T]>]) -> Result<()> {
-        let (given, expected) = (tensors.len(), self.marks.len());
-        let problem = if self.marks.iter().any(|mark| *mark != Mark::default()) {
+    fn check_tensors(&mut self, call: &str, tensors: &mut [impl AsMut<[T]>]) -> Result<()> {
+        let (given, expected) = (tensors.len(), self.progress.len());
+        let problem = if self.progress.iter().any(|it| *it != Progress::default()) {
             Some("the buckets hold gradients. Call it after `finish`".into())
         } else if given != expected {
             Some(format!("got {given} tensors for {expected} parameters. Give one for each"))
         } else {
             let mut tensors = tensors.iter_mut().enumerate();
-            tensors.find_map(|(parameter, tensor)| self.misfit(parameter, tensor.as_mut().len()))
+            tensors.find_map(|(parameter, tensor)| {
+                self.length_problem(parameter, tensor.as_mut().len())
+            })
         };
         problem.map_or(Ok(()), |problem| Err(refuse(&mut self.comm, call, problem)))
     }

@@ -1,76 +1,45 @@
-//! What plans and halos have in common: from intersections of boxes to a rank's schedule.
+//! [`UntypedPlan`]: what a `Plan` and a `Halo` have in common, without the element type.
 
+use std::fmt;
 use std::sync::Arc;
 
 use serde::Serialize;
-use std::{array, fmt};
 
-use super::bounds::{Bounds, intersection};
 use super::{Exchange, Layout};
-use crate::call::ElementType;
-use crate::call::OperationKind;
-use crate::call::Signature;
+use crate::call::{ElementType, OperationKind, Signature};
 use crate::codec::{self, Codec};
 use crate::digest;
-use crate::permute::{Axis, DeviceTiling, HostTiling, PeerTransfer, Permute, Schedule};
+use crate::permute::{DeviceTiling, HostTiling, PeerTransfer, Permute, Schedule};
 use crate::{Comm, Element, Error, Result};
 
-/// The widest element that fits a GPU's tile.
+/// The widest element, in bytes, that fits a tile of the GPU's kernel.
 const WIDEST: usize = 32;
 
+/// This rank's schedule of copies, with the signature by which ranks check that their schedules
+/// belong together.
 #[derive(Clone)]
-pub(super) struct Program {
+pub(super) struct UntypedPlan {
     pub schedule: Arc<Schedule>,
-    /// Its `lists` stand for the layouts. [`Program::signature`] adds the rest.
+    /// The signature of the layouts alone. [`UntypedPlan::signature`] adds the exchange and the
+    /// codec.
     signature: Signature,
-    asked: Exchange,
+    /// The exchange that the user asked for. The schedule has the one that is possible.
+    requested: Exchange,
+    /// Whether all ranks of the team share memory, as the direct exchange needs.
     shares_memory: bool,
 }
 
-/// A box as a rank stores it. Its coordinates are shifted so that none is negative.
-pub(super) struct Stored<const N: usize> {
-    /// The part that is read or written.
-    pub bounds: Bounds<N>,
-    /// The coordinates of the first element in memory, which is one of the halo.
-    pub origin: [usize; N],
-    strides: [usize; N],
-}
-
-impl<const N: usize> Stored<N> {
-    /// The box of `rank`, moved up by `shift`, which is at least the halo's width.
-    pub fn new(layout: &Layout<N>, rank: usize, shift: [usize; N]) -> Stored<N> {
-        let own = &layout.boxes()[rank];
-        let bounds = array::from_fn(|it| own[it].start + shift[it]..own[it].end + shift[it]);
-        let origin = array::from_fn(|axis| own[axis].start + shift[axis] - layout.halo()[axis]);
-        Stored { bounds, origin, strides: layout.strides(rank) }
-    }
-
-    /// The copy of what the two have in common.
-    pub fn copy_into(&self, target: &Stored<N>, width: usize) -> Option<Permute> {
-        let common = intersection(&self.bounds, &target.bounds)?;
-        let mut axes = [Axis::UNIT; 3];
-        for (axis, range) in common.iter().enumerate() {
-            let [from, into] = [self, target].map(|it| it.strides[axis] * width);
-            axes[axis] = Axis { len: range.len(), from, into };
-        }
-        let [from, into] = [self, target].map(|it| {
-            let along = |axis: usize| (common[axis].start - it.origin[axis]) * it.strides[axis];
-            (0..N).map(along).sum::<usize>() * width
-        });
-        Some(Permute::new(width, axes, from, into))
-    }
-}
-
-impl Program {
-    /// `layouts` are those of the input and the output, or one for both. `copies` lists what goes
-    /// from one rank to another, and `terms` is what else that depends on.
+impl UntypedPlan {
+    /// `layouts` are those of the input and of the output, or one layout for an exchange in place.
+    /// `copies(sender, receiver)` lists what goes from one rank to another. `parameters` is
+    /// anything besides the layouts that those copies depend on, and becomes part of the signature.
     pub fn new<T: Element, const N: usize>(
         comm: &Comm,
         name: &'static str,
         layouts: &[&Layout<N>],
-        terms: impl Serialize,
+        parameters: impl Serialize,
         copies: impl Fn(usize, usize) -> Vec<Permute>,
-    ) -> Result<Program> {
+    ) -> Result<UntypedPlan> {
         let (rank, size, width) = (comm.rank(), comm.size(), size_of::<T>());
         if !(1..=WIDEST).contains(&width) {
             return Err(Error::plan(format_args!(
@@ -106,18 +75,20 @@ impl Program {
             exchange: Exchange::Direct,
             alltoall: None,
             codec: None,
-            // A halo is a small part of its array, and is about to be read.
+            // A halo is a small part of its array and is about to be read, so it should stay in the
+            // cache.
             host_tiling: HostTiling::for_target(if is_in_place { 0 } else { lens[1] }),
             device_tiling: DeviceTiling::for_width(width),
         };
         let signature = Signature {
             element: Some(ElementType::of::<T>()),
             count: Some(input.shape().iter().product()),
-            lists: digest::chain(input.digest(), (output.digest(), terms)),
+            lists: digest::chain(input.digest(), (output.digest(), parameters)),
             ..Signature::new(OperationKind::Named(name))
         };
-        let (asked, shares_memory) = (Exchange::Direct, surroundings.shares_memory);
-        Ok(Program { schedule: schedule.into(), signature, asked, shares_memory }.changed(|_| {}))
+        let (requested, shares_memory) = (Exchange::Direct, surroundings.shares_memory);
+        Ok(UntypedPlan { schedule: schedule.into(), signature, requested, shares_memory }
+            .with_change(|_| {}))
     }
 
     /// What ranks must agree on.
@@ -127,21 +98,27 @@ impl Program {
         Signature { lists, ..self.signature }
     }
 
-    pub fn with_exchange(self, asked: Exchange) -> Program {
-        Program { asked, ..self }.changed(|_| {})
+    pub fn with_exchange(self, requested: Exchange) -> UntypedPlan {
+        UntypedPlan { requested, ..self }.with_change(|_| {})
     }
 
-    pub fn with_codec<T: Element>(self, codec: impl Codec<T> + 'static) -> Program {
-        self.changed(|schedule| {
-            schedule.codec = Some(Arc::new(codec::erase(codec, schedule.chunk_lengths())))
-        })
+    /// `also_for` is another schedule that will run with the same codec.
+    pub fn with_codec<T: Element>(
+        self,
+        codec: impl Codec<T> + 'static,
+        also_for: Option<&Schedule>,
+    ) -> UntypedPlan {
+        let schedules = also_for.into_iter().chain([&*self.schedule]);
+        let codec = codec::erase(codec, schedules.flat_map(Schedule::chunk_lengths));
+        self.with_change(|schedule| schedule.codec = Some(codec))
     }
 
-    /// Changes the schedule, and settles its exchange.
-    pub fn changed(mut self, change: impl FnOnce(&mut Schedule)) -> Program {
+    /// Changes the schedule, and then chooses the exchange: the requested one if it is possible,
+    /// and otherwise the pipelined one.
+    pub fn with_change(mut self, change: impl FnOnce(&mut Schedule)) -> UntypedPlan {
         let schedule = Arc::make_mut(&mut self.schedule);
         change(schedule);
-        schedule.exchange = match self.asked {
+        schedule.exchange = match self.requested {
             Exchange::Direct if self.shares_memory => Exchange::Direct,
             Exchange::Alltoall if schedule.codec.is_none() && !schedule.has_margin => {
                 Exchange::Alltoall

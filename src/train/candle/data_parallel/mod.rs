@@ -1,4 +1,12 @@
 //! [`DataParallel`]: an optimiser for a model of which every rank has a copy.
+//!
+//! A step has three parts. `accumulate` adds a micro-batch's gradients to this rank's sums.
+//! `average` joins the sums into buckets and reduces each (`averaging`). `step` runs the wrapped
+//! optimiser. If that is sharded, it was made on flat copies of this rank's parts of the variables,
+//! and the step ends by allgathering those into the model (`shards`).
+
+mod averaging;
+mod shards;
 
 use std::any::type_name;
 use std::collections::HashSet;
@@ -8,19 +16,16 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Result, Tensor, TensorId, Var};
+use candle_core::{Device, Result, Tensor, Var};
 use candle_nn::{AdamW, Optimizer, VarMap};
-use futures::{Stream, StreamExt, TryStreamExt, stream};
 
-use super::storage::{Call, Patience, Pending, start, start_compressed};
-use super::threads::in_order;
-use super::widening::{scaled, widened};
+use super::stream_order::in_stream_order;
+use super::widening::widened;
 use crate::api::Sequence;
 use crate::train::checks::{invalid, refuse};
-use crate::train::clipping::{check_limit, clipping};
 use crate::train::compression::Compressor;
 use crate::train::join::Participation;
-use crate::train::plan::{Kind, Plan, block};
+use crate::train::plan::{BucketPlan, DataType};
 use crate::train::{Joined, Options, Parameter, Traffic};
 use crate::{Comm, Reduce};
 
@@ -55,36 +60,28 @@ use crate::{Comm, Reduce};
 /// A future of these that is dropped may have made only some of its calls. This rank would then
 /// be out of step or have other weights, so later calls fail. Make a new `DataParallel` then.
 pub struct DataParallel<O> {
-    pub(super) comm: Comm,
-    pub(super) plan: Plan,
+    comm: Comm,
+    plan: BucketPlan,
     compressor: Option<Compressor>,
     /// The model's float variables, in the order of their names.
-    pub(super) variables: Vec<Var>,
-    /// What the optimiser has of each: the variable, or a flat copy of this rank's part.
-    pub(super) own: Vec<Option<Var>>,
-    /// This step's gradients so far. They are fresh, so a long one can be reduced where it lies.
-    /// A sum of several narrow gradients is in `f32`.
+    variables: Vec<Var>,
+    /// What the optimiser has of each variable: the variable itself, or if sharded a flat copy of
+    /// this rank's part, or `None` if that part is empty.
+    own: Vec<Option<Var>>,
+    /// This step's sum of gradients for each variable. The tensors are fresh (see `storage`), so
+    /// one that fills a bucket can be reduced without a copy. A sum of several narrow gradients is
+    /// in `f32`.
     sums: Vec<Option<Tensor>>,
     participation: Participation,
-    /// The model's map and the ids of `variables`, to notice a variable that is made later.
+    /// The model's map, to notice a variable that is added to it later.
     varmap: VarMap,
-    ids: HashSet<TensorId>,
     /// How many steps have followed the last `finish`, if its caller got several buckets.
     steps_on_buckets: Option<usize>,
-    pub(super) optimizer: O,
-    /// Set during what must not stop halfway, so it stays set if that is dropped.
-    pub(super) is_midway: bool,
-    /// Set by a stream of buckets that is dropped while it waits for one.
-    was_cut_short: Arc<AtomicBool>,
-}
-
-/// Raises its flag if it is dropped while it has one.
-struct Tripwire(Option<Arc<AtomicBool>>);
-
-impl Drop for Tripwire {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|flag| flag.store(true, Relaxed));
-    }
+    optimizer: O,
+    /// Set during a call that must not stop halfway. It stays set if that call's future is dropped.
+    is_in_call: bool,
+    /// Set if a stream from `finish` was dropped while it waited for a bucket.
+    dropped_stream: Arc<AtomicBool>,
 }
 
 impl<O: Optimizer> DataParallel<O> {
@@ -108,7 +105,8 @@ impl<O: Optimizer> DataParallel<O> {
         let on_gpu = by_name(varmap).into_iter().find(|it| it.1.device().is_cuda());
         let device = on_gpu.map_or(Device::Cpu, |it| it.1.device().clone());
         let calls = Sequence::begin(comm, "a DataParallel::new that was dropped");
-        let made = in_order(&device, DataParallel::make(calls.comm, varmap, config, options)).await;
+        let made =
+            in_stream_order(&device, DataParallel::make(calls.comm, varmap, config, options)).await;
         calls.end();
         made
     }
@@ -122,11 +120,10 @@ impl<O: Optimizer> DataParallel<O> {
         let (floats, others): (Vec<_>, Vec<_>) =
             by_name(varmap).into_iter().partition(|(_, variable)| variable.dtype().is_float());
         let parameters = Vec::from_iter(floats.iter().map(|(name, variable)| {
-            let kind =
-                Kind { name: variable.dtype().as_str(), width: variable.dtype().size_in_bytes() };
-            (Parameter::new(name, variable.dims()), kind)
+            let (dtype, parameter) = (variable.dtype(), Parameter::new(name, variable.dims()));
+            (parameter, DataType { name: dtype.as_str(), width: dtype.size_in_bytes() })
         }));
-        let plan = Plan::new(comm, "DataParallel::new", parameters, options).await?;
+        let plan = BucketPlan::new(comm, "DataParallel::new", parameters, options).await?;
         for (_, variable) in floats.iter().chain(&others) {
             variable.set(&comm.broadcast_tensor(variable, 0).await?)?;
         }
@@ -152,14 +149,13 @@ impl<O: Optimizer> DataParallel<O> {
             compressor,
             participation: Participation::default(),
             varmap: varmap.clone(),
-            ids: variables.iter().map(|variable| variable.id()).collect(),
             steps_on_buckets: None,
             variables,
             own,
             sums,
             optimizer,
-            is_midway: false,
-            was_cut_short: Arc::default(),
+            is_in_call: false,
+            dropped_stream: Arc::default(),
         })
     }
 
@@ -193,29 +189,26 @@ impl<O: Optimizer> DataParallel<O> {
     #[track_caller]
     pub fn join<B>(&mut self, batch: Option<B>) -> impl Future<Output = Result<Option<Joined<B>>>> {
         self.comm.attribute_to_caller();
-        self.count_batches(batch)
-    }
-
-    async fn count_batches<B>(&mut self, batch: Option<B>) -> Result<Option<Joined<B>>> {
-        self.begin("DataParallel::join")?;
-        let has_gradients = self.sums.iter().any(Option::is_some);
-        let joining = self.participation.join(&mut self.comm, batch, has_gradients);
-        let joined = in_order(self.variables[0].device(), async { Ok(joining.await?) }).await;
-        self.is_midway = false;
-        joined
+        async move {
+            self.begin("DataParallel::join")?;
+            let has_gradients = self.sums.iter().any(Option::is_some);
+            let joining = self.participation.join(&mut self.comm, batch, has_gradients);
+            let joined =
+                in_stream_order(self.variables[0].device(), async { Ok(joining.await?) }).await;
+            self.is_in_call = false;
+            joined
+        }
     }
 
     /// [`accumulate`](Self::accumulate), [`average`](Self::average) and [`step`](Self::step).
     #[track_caller]
     pub fn backward_step(&mut self, loss: &Tensor) -> impl Future<Output = Result<()>> {
         self.comm.attribute_to_caller();
-        self.whole_step(loss)
-    }
-
-    async fn whole_step(&mut self, loss: &Tensor) -> Result<()> {
-        self.accumulate(loss)?;
-        let gradients = self.average_all().await?;
-        self.apply(&gradients).await
+        async move {
+            self.accumulate(loss)?;
+            let gradients = self.average_all().await?;
+            self.apply(&gradients).await
+        }
     }
 
     /// Adds the gradients of `loss` to this rank's. Nothing is sent, so a step may have any number
@@ -260,7 +253,8 @@ impl<O: Optimizer> DataParallel<O> {
         self.participation.check_counted().map_err(|it| invalid(&self.comm, call, it))?;
         // The caller may hold the map's lock, so waiting for it could hang.
         if let Ok(map) = self.varmap.data().try_lock() {
-            let is_late = |it: &Var| !self.ids.contains(&it.id()) && gradients.get(it).is_some();
+            let ids: HashSet<_> = self.variables.iter().map(|variable| variable.id()).collect();
+            let is_late = |it: &Var| !ids.contains(&it.id()) && gradients.get(it).is_some();
             let late = map.iter().filter(|(_, it)| it.dtype().is_float() && is_late(it));
             if let Some(name) = late.map(|(name, _)| name).min() {
                 let problem = format!(
@@ -278,170 +272,15 @@ impl<O: Optimizer> DataParallel<O> {
         Ok(())
     }
 
-    /// The mean over the ranks of what they have accumulated, which then starts again from nothing.
-    ///
-    /// A rank without a gradient for a variable counts as zero, and a variable for which none has
-    /// one is left out. A rank that gave [`join`](Self::join) no batch does not count.
-    /// If sharded, the gradients are those of the optimiser's own variables.
-    #[track_caller]
-    pub fn average(&mut self) -> impl Future<Output = Result<GradStore>> {
-        self.comm.attribute_to_caller();
-        self.average_all()
-    }
-
-    async fn average_all(&mut self) -> Result<GradStore> {
-        let (mut all, buckets) = (GradStore::default(), self.start_buckets().await?);
-        self.steps_on_buckets = None;
-        buckets
-            .try_collect::<Vec<_>>()
-            .await?
-            .into_iter()
-            .try_for_each(|bucket| all.extend(bucket))?;
-        Ok(all)
-    }
-
-    /// As [`average`](Self::average), a bucket at a time, while the later ones go on.
-    ///
-    /// Each may be given to [`step`](Self::step) at once, if the optimiser does not count its calls:
-    /// `SGD` does not. `AdamW` does, so a second step with it is an error.
-    ///
-    /// Dropping the stream between two buckets discards the rest.
-    /// Dropping it while it waits for one counts as [dropping a step](Self#dropping).
-    #[track_caller]
-    pub fn finish(
-        &mut self,
-    ) -> impl Future<Output = Result<impl Stream<Item = Result<GradStore>> + Send + Unpin + use<O>>>
-    {
-        self.comm.attribute_to_caller();
-        self.start_buckets()
-    }
-
-    async fn start_buckets(
-        &mut self,
-    ) -> Result<impl Stream<Item = Result<GradStore>> + Send + Unpin + use<O>> {
-        self.begin("DataParallel::finish")?;
-        let participation = std::mem::take(&mut self.participation);
-        let factor = participation.factor(&mut self.comm, "DataParallel::finish")?;
-        let mut sums = std::mem::replace(&mut self.sums, vec![None; self.variables.len()]);
-        let present = self.on_any_rank(sums.iter().map(Option::is_some).collect()).await;
-        self.is_midway = false;
-        let (present, mut buckets) = (present?, Vec::new());
-        for bucket in self.plan.buckets_with(&present) {
-            let mean = self.start_bucket(bucket, &mut sums, factor)?;
-            let mut offset = 0;
-            let members = self.plan.buckets[bucket].members.iter().filter_map(|member| {
-                let own = self.own[member.parameter].clone()?;
-                offset += own.elem_count();
-                present[member.parameter].then(|| (offset - own.elem_count(), own))
-            });
-            let (members, flag) = (Vec::from_iter(members), self.was_cut_short.clone());
-            buckets.push(Box::pin(async move {
-                let mut tripwire = Tripwire(Some(flag));
-                let mean = mean.await;
-                tripwire.0.take();
-                let (mean, mut gradients) = (mean?, GradStore::default());
-                for (offset, own) in members {
-                    gradients.insert(
-                        &own,
-                        mean.narrow(0, offset, own.elem_count())?.reshape(own.shape())?,
-                    );
-                }
-                Ok(gradients)
-            }) as Pending<GradStore>);
-        }
-        self.steps_on_buckets = (buckets.len() > 1).then_some(0);
-        Ok(stream::iter(buckets).buffered(1))
-    }
-
-    /// Starts on this rank's part of a bucket's mean, times `factor`.
-    fn start_bucket(
-        &mut self,
-        bucket: usize,
-        sums: &mut [Option<Tensor>],
-        factor: Option<f64>,
-    ) -> Result<Pending> {
-        let layout = &self.plan.buckets[bucket];
-        let dtype = self.variables[layout.members[0].parameter].dtype();
-        let members = layout.members.iter().map(|member| {
-            let zeros = || self.variables[member.parameter].zeros_like();
-            let sum = sums[member.parameter].take().map_or_else(zeros, Ok)?.flatten_all()?;
-            // A narrow mean that is yet to be scaled could underflow, and would be rounded twice.
-            if factor.is_some() { widened(&sum) } else { sum.to_dtype(dtype) }
-        });
-        // Joining one tensor copies nothing.
-        let fresh = Tensor::cat(&members.collect::<Result<Vec<_>>>()?, 0)?;
-        let mean = self.start_mean(bucket, &fresh)?;
-        let Some(factor) = factor else { return Ok(mean) };
-        Ok(Box::pin(async move { scaled(&mean.await?, factor, dtype) }))
-    }
-
-    fn start_mean(&mut self, bucket: usize, fresh: &Tensor) -> Result<Pending> {
-        let layout = &self.plan.buckets[bucket];
-        if let Some(compressor) = &self.compressor {
-            let (mean, own) = (start_compressed(compressor, bucket, fresh)?, layout.own.clone());
-            return Ok(Box::pin(async move { mean.await?.narrow(0, own.start, own.len()) }));
-        }
-        let call = match self.plan.is_sharded {
-            true => Call::ReduceScatter(layout.counts(self.comm.size()), Reduce::Avg),
-            false => Call::Allreduce(Reduce::Avg),
-        };
-        start(&mut self.comm, call, fresh, &Patience::default())
-    }
-
-    /// Scales the gradients from [`average`](Self::average) down, if their Euclidean norm over all
-    /// variables is above `limit`. It returns that norm, which has the same bits on every rank. If
-    /// it is not finite, nothing is scaled.
-    ///
-    /// # Errors
-    /// A bad argument unless `limit` is above zero, and a mismatch if the ranks' limits differ.
-    #[track_caller]
-    pub fn clip(
-        &mut self,
-        gradients: &mut GradStore,
-        limit: f64,
-    ) -> impl Future<Output = Result<f64>> {
-        self.comm.attribute_to_caller();
-        self.clip_all(gradients, limit)
-    }
-
-    async fn clip_all(&mut self, gradients: &mut GradStore, limit: f64) -> Result<f64> {
-        check_limit(&mut self.comm, "DataParallel::clip", limit)?;
-        let squares = self.squares(gradients)?;
-        self.begin("DataParallel::clip")?;
-        let clipping = clipping(&mut self.comm, squares, limit).await;
-        self.is_midway = false;
-        let (norm, factor) = clipping?;
-        for own in self.own.iter().flatten() {
-            if let Some((gradient, factor)) = gradients.get(own).zip(factor) {
-                gradients.insert(own, scaled(gradient, factor, gradient.dtype())?);
-            }
-        }
-        Ok(norm)
-    }
-
-    /// This rank's share of the sum of all squares.
-    fn squares(&self, gradients: &GradStore) -> Result<f64> {
-        let mut sum = Tensor::zeros((), DType::F64, self.variables[0].device())?;
-        for gradient in self.own.iter().flatten().filter_map(|own| gradients.get(own)) {
-            let share = match self.plan.is_sharded {
-                true => 0..gradient.elem_count(),
-                false => block(gradient.elem_count(), self.comm.rank(), self.comm.size()),
-            };
-            if !share.is_empty() {
-                let share = gradient.flatten_all()?.narrow(0, share.start, share.len())?;
-                sum = (sum + share.to_dtype(DType::F64)?.sqr()?.sum_all()?)?;
-            }
-        }
-        sum.to_scalar()
-    }
-
-    /// Has the optimiser take a step. If sharded, the ranks then exchange their parts of the weights.
+    /// Makes the optimiser take a step. If sharded, the ranks then exchange their parts of the
+    /// weights.
     #[track_caller]
     pub fn step(&mut self, gradients: &GradStore) -> impl Future<Output = Result<()>> {
         self.comm.attribute_to_caller();
         self.apply(gradients)
     }
 
+    /// As `step`, without attributing the calls to the line that called it.
     async fn apply(&mut self, gradients: &GradStore) -> Result<()> {
         let call = "DataParallel::step";
         // `O` need not be `'static`, so it has no `TypeId`.
@@ -456,12 +295,14 @@ impl<O: Optimizer> DataParallel<O> {
             true => self.sharded_step(gradients).await,
             false => self.optimizer.step(gradients),
         };
-        self.is_midway = false;
+        self.is_in_call = false;
         stepped
     }
 
-    pub(super) fn begin(&mut self, call: &str) -> Result<()> {
-        if std::mem::replace(&mut self.is_midway, true) || self.was_cut_short.load(Relaxed) {
+    /// Starts a call that must not stop halfway, and fails if an earlier one did. The caller clears
+    /// `is_in_call` when the call has ended.
+    fn begin(&mut self, call: &str) -> Result<()> {
+        if std::mem::replace(&mut self.is_in_call, true) || self.dropped_stream.load(Relaxed) {
             let problem = "an earlier call was dropped halfway, so the ranks may differ. \
                            Await each to its end, or make a new DataParallel on all ranks";
             Err(refuse(&mut self.comm, call, problem))?;
@@ -481,14 +322,16 @@ impl<O> DataParallel<O> {
         self.compressor.as_ref().map(Compressor::traffic).unwrap_or_default()
     }
 
-    pub(super) async fn on_any_rank(&mut self, flags: Vec<bool>) -> Result<Vec<bool>> {
+    /// For each flag, whether any rank has set it. Collective.
+    async fn on_any_rank(&mut self, flags: Vec<bool>) -> Result<Vec<bool>> {
         let flags = Vec::from_iter(flags.into_iter().map(u8::from));
         let any = self.comm.allreduce(flags, Reduce::Or);
-        let any = in_order(self.variables[0].device(), async { Ok(any.await?) }).await?;
+        let any = in_stream_order(self.variables[0].device(), async { Ok(any.await?) }).await?;
         Ok(any.into_iter().map(|it| it != 0).collect())
     }
 
-    pub(super) fn check_like(
+    /// Fails unless `given` has the shape, the type and the device of `model`.
+    fn check_like(
         &self,
         call: &str,
         parameter: usize,
@@ -511,7 +354,8 @@ impl<O> fmt::Debug for DataParallel<O> {
     }
 }
 
-/// A map's own order differs between processes. A variable with two names is listed once.
+/// The map's variables, sorted by name, because the map's own order differs between processes. A
+/// variable with two names is listed once.
 fn by_name(varmap: &VarMap) -> Vec<(String, Var)> {
     let map = varmap.data().lock().unwrap_or_else(|poisoned| poisoned.into_inner());
     let (mut variables, mut seen) = (Vec::from_iter(map.clone()), HashSet::new());

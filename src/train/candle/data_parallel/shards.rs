@@ -1,15 +1,15 @@
-//! Between whole tensors and the parts that a rank's optimiser has.
+//! Converting between whole tensors and the parts of them that a sharded optimiser has.
 
 use std::collections::HashMap;
 
 use candle_core::backprop::GradStore;
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Shape, Tensor};
 use candle_nn::Optimizer;
 
 use super::DataParallel;
-use super::storage::{Call, Patience, Pending, start};
+use crate::train::candle::storage::{Pending, TensorCall, WaitMode, start};
 use crate::train::checks::{invalid, refuse, withdraw};
-use crate::train::plan::{Layout, Plan, block};
+use crate::train::plan::{BucketLayout, BucketPlan, Entry, block};
 
 /// # Saving and restoring the optimiser
 ///
@@ -38,8 +38,8 @@ impl<O: Optimizer> DataParallel<O> {
         Err(invalid(&self.comm, call, format!("this rank has no part of {name:?}. See `names`")))?
     }
 
-    /// From one tensor like each of the optimiser's variables: whole tensors by name on the root, and
-    /// none on the other ranks. Collective.
+    /// Gathers state from all ranks. `parts` has one tensor like each of the optimiser's variables.
+    /// The root gets the whole tensors by name, and the other ranks an empty map. Collective.
     ///
     /// # Errors
     /// A bad argument if there is no such root, or `parts` are unlike the optimiser's variables.
@@ -65,41 +65,32 @@ impl<O: Optimizer> DataParallel<O> {
         });
         checked.inspect_err(|_| withdraw(&mut self.comm))?;
 
+        let is_root = self.comm.rank() == root;
         if !self.plan.is_sharded {
-            return self.gather_buckets(pieces, root).await;
+            let named = self.names().map(str::to_owned).zip(parts.iter().cloned());
+            return Ok(named.filter(|_| is_root).collect());
         }
         self.begin(call)?;
-        let all = self.gather_buckets(pieces, root).await;
-        self.is_midway = false;
+        let gathering = async {
+            let mut all = HashMap::new();
+            // One bucket at a time, so that the other ranks never hold more than that.
+            for bucket in 0..self.plan.buckets.len() {
+                let wholes = self.start_allgather(bucket, &pieces)?.await?;
+                for (parameter, whole) in wholes.into_iter().filter(|_| is_root) {
+                    all.insert(self.plan.parameters[parameter].name.clone(), whole);
+                }
+            }
+            Ok(all)
+        };
+        let all = gathering.await;
+        self.is_in_call = false;
         all
     }
 
-    async fn gather_buckets(
-        &mut self,
-        mut pieces: Vec<Option<Tensor>>,
-        root: usize,
-    ) -> Result<HashMap<String, Tensor>> {
-        let mut all = HashMap::new();
-        // One at a time, so that the other ranks never hold more than a bucket.
-        for bucket in 0..self.plan.buckets.len() {
-            let wholes = match self.plan.is_sharded {
-                true => self.start_allgather(bucket, &pieces)?.await?,
-                false => Vec::from_iter(
-                    self.plan.buckets[bucket]
-                        .members
-                        .iter()
-                        .filter_map(|it| Some((it.parameter, pieces[it.parameter].take()?))),
-                ),
-            };
-            for (parameter, whole) in wholes.into_iter().filter(|_| self.comm.rank() == root) {
-                all.insert(self.plan.parameters[parameter].name.clone(), whole);
-            }
-        }
-        Ok(all)
-    }
-
+    /// Has the optimiser update this rank's shards, and allgathers them into the model's variables.
     pub(super) async fn sharded_step(&mut self, gradients: &GradStore) -> Result<()> {
-        // Only these are written back, so what the model itself keeps in a variable survives.
+        // Only variables with a gradient are written back, so a value that the model itself keeps
+        // in a variable, such as a running mean, survives.
         let mut is_updated = vec![false; self.variables.len()];
         for (parameter, own) in self.own.iter().enumerate() {
             if let Some(own) = own.as_ref().filter(|own| gradients.get(own).is_some())
@@ -128,32 +119,30 @@ impl<O: Optimizer> DataParallel<O> {
         Ok(())
     }
 
-    /// From this rank's `pieces`, by parameter: the whole tensors of a bucket's members.
+    /// Starts to allgather the whole tensors of a bucket's parameters. `pieces` has this rank's
+    /// part of each parameter.
     fn start_allgather(
         &mut self,
         bucket: usize,
         pieces: &[Option<Tensor>],
     ) -> Result<Pending<Vec<(usize, Tensor)>>> {
         let layout = &self.plan.buckets[bucket];
-        let model = &self.variables[layout.members[0].parameter];
+        let model = &self.variables[layout.entries[0].parameter];
         let fresh = Tensor::zeros(layout.own.len(), model.dtype(), model.device())?;
-        let mut members = Vec::new();
-        for member in &layout.members {
-            if let Some(piece) = &pieces[member.parameter] {
-                let offset = member.span.start.saturating_sub(layout.own.start);
-                fresh.slice_set(&piece.detach().contiguous()?, 0, offset)?;
+        let mut entries = Vec::new();
+        for entry in &layout.entries {
+            if let Some(piece) = &pieces[entry.parameter] {
+                fresh.slice_set(&piece.detach().contiguous()?, 0, layout.offset_in_own(entry))?;
             }
-            let shape = self.variables[member.parameter].shape().clone();
-            members.push((member.parameter, member.span.start, shape));
+            let shape = self.variables[entry.parameter].shape().clone();
+            entries.push((entry.parameter, entry.span.start, shape));
         }
-        let call = Call::Allgather(layout.counts(self.comm.size()));
-        let flat = start(&mut self.comm, call, &fresh, &Patience::default())?;
+        let call = TensorCall::Allgather(layout.counts(self.comm.size()));
+        let flat = start(&mut self.comm, call, &fresh, &WaitMode::default())?;
         Ok(Box::pin(async move {
             let flat = flat.await?;
-            let wholes = members.into_iter().map(|(parameter, start, shape)| {
-                Ok((parameter, flat.narrow(0, start, shape.elem_count())?.reshape(shape)?))
-            });
-            wholes.collect()
+            let whole = |(parameter, offset, shape)| Ok((parameter, view(&flat, offset, &shape)?));
+            entries.into_iter().map(whole).collect()
         }))
     }
 
@@ -162,7 +151,7 @@ impl<O: Optimizer> DataParallel<O> {
     }
 }
 
-impl Plan {
+impl BucketPlan {
     /// What this rank's optimiser has of a tensor in a parameter's shape.
     pub(super) fn piece(&self, parameter: usize, whole: &Tensor) -> Result<Option<Tensor>> {
         let own = self.own(parameter);
@@ -175,12 +164,22 @@ impl Plan {
 
     /// The buckets in which any parameter is flagged.
     pub(super) fn buckets_with(&self, flags: &[bool]) -> Vec<usize> {
-        let has_any = |it: &Layout| it.members.iter().any(|member| flags[member.parameter]);
+        let has_any = |it: &BucketLayout| it.entries.iter().any(|entry| flags[entry.parameter]);
         (0..self.buckets.len()).filter(|&bucket| has_any(&self.buckets[bucket])).collect()
     }
 }
 
-impl Layout {
+/// The elements of `flat` from `offset` on, in `shape`.
+pub(super) fn view(flat: &Tensor, offset: usize, shape: &Shape) -> Result<Tensor> {
+    flat.narrow(0, offset, shape.elem_count())?.reshape(shape)
+}
+
+impl BucketLayout {
+    /// Where this rank's part of an entry starts, within this rank's part of the bucket.
+    pub(super) fn offset_in_own(&self, entry: &Entry) -> usize {
+        entry.span.start.saturating_sub(self.own.start)
+    }
+
     /// The length of each rank's part, if sharded.
     pub(super) fn counts(&self, size: usize) -> Vec<usize> {
         (0..size).map(|rank| block(self.len, rank, size).len()).collect()

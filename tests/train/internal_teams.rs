@@ -1,4 +1,4 @@
-//! The teams that the library makes for gradients, which stand for the user's team.
+//! The teams that the library makes for gradients share the faults and statistics of the user's team.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! [`Finished`]: a step's buckets as they come back.
+//! [`Finished`]: the stream of a step's averaged buckets.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -6,13 +6,13 @@ use std::ops::Range;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use futures::{FutureExt, Stream};
+use futures::Stream;
 
-use super::Float;
-use super::checks::{invalid, refuse};
-use super::clipping::{check_limit, clipping, sum_of_squares};
-use super::gradients::Bucket;
-use super::plan::{Layout, Plan, block};
+use super::bucket::Bucket;
+use crate::train::Float;
+use crate::train::checks::{invalid, refuse};
+use crate::train::clipping::{check_limit, clipping, sum_of_squares};
+use crate::train::plan::{BucketLayout, BucketPlan, block};
 use crate::{Comm, Error, Result};
 
 /// The mean gradient of a parameter, or of this rank's part of it.
@@ -21,7 +21,8 @@ use crate::{Comm, Error, Result};
 pub struct Piece<'a, T> {
     /// The parameter's place in the registered list.
     pub parameter: usize,
-    /// Which of its elements these are: [`Gradients::own`](super::Gradients::own).
+    /// Which of the parameter's elements these are, as [`Gradients::own`](super::Gradients::own)
+    /// gives them.
     pub range: Range<usize>,
     /// Their mean over the ranks, in the bucket itself.
     pub gradient: &'a mut [T],
@@ -38,15 +39,15 @@ pub struct Piece<'a, T> {
 #[must_use = "the buckets are averaged anyway, but their means and their errors are lost"]
 pub struct Finished<'a, T> {
     comm: &'a mut Comm,
-    plan: &'a Plan,
-    /// Those that have not been given yet.
+    plan: &'a BucketPlan,
+    /// The buckets that the stream has not given yet.
     rest: &'a mut [Bucket<T>],
-    /// What `clip` failed with.
+    /// The error of a bucket or of `clip`, which the stream must give in place of any gradient.
     failure: Option<Error>,
 }
 
 impl<'a, T: Float> Finished<'a, T> {
-    pub(super) fn new(comm: &'a mut Comm, plan: &'a Plan, rest: &'a mut [Bucket<T>]) -> Self {
+    pub(super) fn new(comm: &'a mut Comm, plan: &'a BucketPlan, rest: &'a mut [Bucket<T>]) -> Self {
         Finished { comm, plan, rest, failure: None }
     }
 
@@ -71,12 +72,12 @@ impl<'a, T: Float> Finished<'a, T> {
         check_limit(self.comm, call, limit)?;
         let mut squares = 0.0;
         for (index, layout) in self.plan.buckets.iter().enumerate() {
-            poll_fn(|cx| self.poll_home(index, cx)).await?;
-            // Even where all ranks have the whole mean, each need read only its share.
+            poll_fn(|cx| self.poll_bucket(index, cx)).await?;
+            // Even if all ranks have the whole mean, each needs to read only its share.
             let share = block(layout.len, self.comm.rank(), self.comm.size());
             squares += sum_of_squares(&self.rest[index].mean().0[share]);
         }
-        // The error stays if this future is dropped.
+        // The error is set beforehand, so that it stays if this future is dropped.
         let problem = "it was dropped halfway, so the ranks' gradients may differ. \
                        Await it to its end";
         self.failure = Some(invalid(self.comm, call, problem));
@@ -92,14 +93,9 @@ impl<'a, T: Float> Finished<'a, T> {
         Ok(norm)
     }
 
-    fn poll_home(&mut self, index: usize, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let bucket = &mut self.rest[index];
-        if let Bucket::Away(mean) = bucket {
-            let mean = ready!(mean.poll_unpin(cx));
-            *bucket = mean.map(Bucket::Home).unwrap_or_else(|error| {
-                self.failure = Some(error);
-                Bucket::Missing
-            });
+    fn poll_bucket(&mut self, index: usize, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        if let Err(error) = ready!(self.rest[index].poll(cx)) {
+            self.failure = Some(error);
         }
         Poll::Ready(self.failure.clone().map_or(Ok(()), Err))
     }
@@ -113,12 +109,12 @@ impl<'a, T: Float> Stream for Finished<'a, T> {
         if this.rest.is_empty() {
             return Poll::Ready(None);
         }
-        if let Err(error) = ready!(this.poll_home(0, cx)) {
+        if let Err(error) = ready!(this.poll_bucket(0, cx)) {
             this.rest = &mut [];
             return Poll::Ready(Some(Err(error)));
         }
         let layout = &this.plan.buckets[this.plan.buckets.len() - this.rest.len()];
-        Poll::Ready(this.rest.split_off_first_mut().map(|bucket| Ok(bucket.pieces(layout))))
+        Poll::Ready(this.rest.split_off_first_mut().map(|bucket| Ok(pieces(bucket, layout))))
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
@@ -126,23 +122,17 @@ impl<'a, T: Float> Stream for Finished<'a, T> {
     }
 }
 
-impl<T: Float> Bucket<T> {
-    fn mean(&mut self) -> (&mut [T], &[u8]) {
-        let Bucket::Home((mean, present)) = self else { unreachable!("it has been awaited") };
-        (mean, present)
-    }
-
-    fn pieces(&mut self, layout: &Layout) -> Vec<Piece<'_, T>> {
-        let (mean, present) = self.mean();
-        let mut own = &mut mean[layout.own.clone()];
-        let pieces = layout.members.iter().zip(present).filter_map(|(member, &present)| {
-            let range = member.part(&layout.own);
-            let gradient = own.split_off_mut(..range.len()).expect("the members fill the bucket");
-            let piece = Piece { parameter: member.parameter, range, gradient };
-            (present != 0 && !piece.range.is_empty()).then_some(piece)
-        });
-        pieces.collect()
-    }
+/// Divides this rank's part of a finished bucket among the parameters that have a gradient.
+fn pieces<'a, T: Float>(bucket: &'a mut Bucket<T>, layout: &BucketLayout) -> Vec<Piece<'a, T>> {
+    let (mean, present) = bucket.mean();
+    let mut own = &mut mean[layout.own.clone()];
+    let pieces = layout.entries.iter().zip(present).filter_map(|(entry, &present)| {
+        let range = entry.part(&layout.own);
+        let gradient = own.split_off_mut(..range.len()).expect("the entries fill the bucket");
+        let piece = Piece { parameter: entry.parameter, range, gradient };
+        (present != 0 && !piece.range.is_empty()).then_some(piece)
+    });
+    pieces.collect()
 }
 
 impl<T> fmt::Debug for Finished<'_, T> {
