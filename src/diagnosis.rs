@@ -5,13 +5,14 @@ use std::fmt::{self, Display};
 use strum::IntoEnumIterator;
 
 use crate::bootstrap::{Launch, check_devices, is_written_as_loopback, launcher, require_named};
-use crate::buffer::{Blocks, Span};
-use crate::call::{Call, Collective};
-use crate::coll::algo::{self, Choice, Level, Place};
+use crate::call::Collective;
 use crate::coll::ucc;
 use crate::config::{Config, TransportChoice};
 use crate::error::{Error, Result};
 use crate::notation::show_size;
+use crate::select::{
+    Division, Implementation, InterHost, Query, Topology, has_agreed_size, select,
+};
 use crate::transport::ucx;
 use crate::{api, reduce};
 
@@ -40,16 +41,13 @@ impl Diagnosis {
         let mut diagnosis = Diagnosis { sections: Vec::new(), problems };
         let (settings, config) = (settings(&config), config.tuned());
         let uses_ucx = config.transport == TransportChoice::Ucx;
-        let on_one_host = if uses_ucx { Place::Network } else { Place::SameHost };
-        let algorithms = |place, level, layout| {
-            let heading = format!("Algorithms for a team of {ranks} {layout}");
-            (heading, algorithms(&config, ranks, place, level))
+        // The hierarchy needs ranks that share memory, and a host or a domain with more than one.
+        let halves = Division { parts: 2, smallest: ranks / 2, is_even: ranks.is_multiple_of(2) };
+        let halves = (!uses_ucx && ranks > 2).then_some(halves);
+        let algorithms = |shares_memory, division, layout| {
+            let topology = Topology { size: ranks, shares_memory, division, ..Topology::default() };
+            (format!("Algorithms for a team of {ranks} {layout}"), algorithms(&config, &topology))
         };
-        // Levels need ranks that share memory, and a host or a domain with more than one.
-        let has_levels = !uses_ucx && ranks > 2;
-        let domains =
-            has_levels.then_some(Level::Domains { smallest: ranks / 2, is_whole_team: true });
-        let hosts = has_levels.then_some(Level::Hosts { count: 2, smallest: ranks / 2 });
         let launch = Launch::from_env(&config);
         let spans_machines = launch.as_ref().is_ok_and(|launch| launch.spans_machines);
         let rendezvous = launch.as_ref().ok().and_then(|launch| launch.rendezvous.as_deref());
@@ -61,12 +59,10 @@ impl Diagnosis {
             ("Backends".into(), diagnosis.backends(&config, uses_ucx || spans_machines)),
             ("Launcher".into(), diagnosis.launch(launch)),
             ("Settings".into(), settings),
-            algorithms(on_one_host, domains, "on one host"),
-            algorithms(Place::Network, None, "over the network, one rank a host"),
+            algorithms(!uses_ucx, halves, "on one host"),
+            algorithms(false, None, "over the network, one rank a host"),
         ];
-        if has_levels {
-            diagnosis.sections.push(algorithms(Place::Network, hosts, "on two hosts"));
-        }
+        diagnosis.sections.extend(halves.map(|_| algorithms(false, halves, "on two hosts")));
         diagnosis
     }
 
@@ -152,10 +148,8 @@ fn settings(config: &Config) -> Vec<Row> {
     rows.collect()
 }
 
-fn algorithms(config: &Config, ranks: usize, place: Place, level: Option<Level>) -> Vec<Row> {
-    let row = |collective: Collective| {
-        (collective.to_string(), plan(config, collective, ranks, place, level))
-    };
+fn algorithms(config: &Config, topology: &Topology) -> Vec<Row> {
+    let row = |collective: Collective| (collective.to_string(), plan(config, collective, topology));
     let rows: Vec<Row> = Collective::iter().map(row).collect();
     match rows.iter().all(|(_, plan)| *plan == rows[0].1) {
         true => vec![("every collective".into(), rows[0].1.clone())],
@@ -163,42 +157,27 @@ fn algorithms(config: &Config, ranks: usize, place: Place, level: Option<Level>)
     }
 }
 
-/// The choices for one collective as its size grows, such as `knomial; from 8K ring`.
-fn plan(
-    config: &Config,
-    collective: Collective,
-    ranks: usize,
-    place: Place,
-    level: Option<Level>,
-) -> String {
-    let one_byte = || Blocks::single(Span { len: 1, ..Span::EMPTY });
-    let call = Call {
-        folds_once: config.reproducible,
-        ..Call::moving(collective, 0, one_byte(), one_byte())
-    };
-    let flat = |bytes| match config.algorithms.choose(collective, bytes, ranks, place) {
-        _ if place == Place::Network && config.algorithms.offloads(collective, bytes, ranks) => {
-            Choice::Ucc
-        }
-        Choice::Messages(algorithm) => Choice::Messages(algorithm.fit_for(&call, ranks)),
-        other => other,
-    };
-    let choose = |bytes| {
-        let level = level.filter(|_| !call.folds_once);
-        let rails =
-            level.and_then(|it| config.algorithms.choose_rails(collective, bytes, ranks, it));
-        match (rails, flat(bytes)) {
-            (None, flat) => flat.to_string(),
-            (Some(rails), Choice::Ucc) => format!("{rails} with ucc between hosts"),
-            (Some(rails), _) if place == Place::Network => rails.to_string(),
-            (Some(rails), flat) => {
-                format!("{rails} if ranks span sockets, NUMA nodes or caches, else {flat}")
+/// What the selector answers for one collective as its size grows: `knomial; from 8K ring`.
+fn plan(config: &Config, collective: Collective, topology: &Topology) -> String {
+    let describe = |bytes| {
+        let query = Query::new(collective, bytes).reproducible(config.reproducible);
+        match select(&config.algorithms, &query, topology) {
+            Implementation::Hierarchy(form, InterHost::Ucc) => {
+                format!("{form} with ucc between hosts")
             }
+            Implementation::Hierarchy(form, _) if topology.shares_memory => {
+                let undivided = Topology { division: None, ..*topology };
+                let flat = select(&config.algorithms, &query, &undivided);
+                format!("{form} if ranks span sockets, NUMA nodes or caches, else {flat}")
+            }
+            other => other.to_string(),
         }
     };
-    let has_size = algo::agreed_bytes(&call, 1) > 0;
-    let bounds = config.algorithms.bounds().into_iter().filter(|_| has_size);
-    let mut steps: Vec<_> = [0].into_iter().chain(bounds).map(|it| (it, choose(it))).collect();
+    // An empty call runs as a barrier, so the first size that matters is one byte.
+    let has_size = has_agreed_size(collective);
+    let bounds = config.algorithms.bounds().into_iter().filter(|&bytes| has_size && bytes > 1);
+    let mut steps = vec![(0, describe(usize::from(has_size)))];
+    steps.extend(bounds.map(|bytes| (bytes, describe(bytes))));
     steps.dedup_by(|next, last| next.1 == last.1);
     let steps = steps.into_iter().map(|(bytes, choice)| match bytes {
         0 => choice,

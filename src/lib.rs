@@ -53,6 +53,8 @@ mod pattern;
 pub mod pencil;
 mod permute;
 mod reduce;
+#[forbid(unsafe_code)]
+mod select;
 #[cfg(test)]
 #[forbid(unsafe_code)]
 mod sim;
@@ -65,7 +67,6 @@ pub use api::{
 };
 pub use bootstrap::launcher;
 pub use buffer::{Buffer, SendBuffer, SharedBuf};
-pub use coll::algo::{ParseRulesError, Rules};
 pub use config::{Config, GpuChoice, PodAllreduce, PodSize, Secret, TransportChoice};
 pub use diagnosis::Diagnosis;
 pub use element::{Element, Locatable, Located};
@@ -77,6 +78,7 @@ pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use observe::{Stats, Usage};
 pub use reduce::{Operator, Reduce};
+pub use select::{ParseRulesError, Rules};
 #[cfg(feature = "cuda")]
 pub use team::GpuRoute;
 

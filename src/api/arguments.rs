@@ -11,9 +11,9 @@ use crate::call::Collective::{self, *};
 use crate::call::ElementType;
 use crate::call::OperationKind;
 use crate::call::Signature;
-use crate::coll::algo;
 use crate::element::Element;
 use crate::reduce::{Operator, OperatorName, Reducer};
+use crate::select::folds;
 use crate::team::Task;
 
 /// The widest element that can be folded: a step in shared memory has room for one for each rank.
@@ -162,7 +162,7 @@ impl<'a> Arguments<'a> {
         let Arguments { collective, send_counts, recv_counts, .. } = self;
         let (root, width) = (self.root.unwrap_or(0), self.width());
         check_rank("root", root, size)?;
-        if width == 0 || width > WIDEST && algo::folds(collective) {
+        if width == 0 || width > WIDEST && folds(collective) {
             return Err(unusable_width(width));
         }
         let shape = Shape { size, width };

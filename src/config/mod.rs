@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use strum::{EnumString, VariantNames};
 
-use crate::coll::algo::Rules;
+use crate::select::Rules;
 
 /// A rank's settings. Start from [`Config::from_env`] or [`Config::default`] and change fields.
 ///

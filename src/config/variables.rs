@@ -8,9 +8,9 @@ use std::time::Duration;
 use strum::VariantNames;
 
 use super::Config;
-use crate::coll::algo::Rules;
 use crate::error::{Error, Result};
 use crate::notation::{bare, parse_size, parse_time, show_size};
+use crate::select::Rules;
 
 const PREFIX: &str = "UNISONO_";
 

@@ -9,7 +9,7 @@ use strum::{EnumCount, IntoEnumIterator};
 
 use crate::call::Collective;
 use crate::call::OperationKind;
-use crate::coll::algo::Choice;
+use crate::select::Implementation;
 
 /// One rank's figures for one team, since the team formed. See [`Comm::stats`](crate::Comm::stats).
 ///
@@ -86,7 +86,7 @@ pub(crate) struct Counters {
     waited: Vec<Cell<Duration>>,
     network_bytes: Cell<u64>,
     /// How often the engine has run each collective in each way.
-    runs: RefCell<Vec<(Collective, Choice, u64)>>,
+    runs: RefCell<Vec<(Collective, Implementation, u64)>>,
     /// How often each collective has finished on the fast path, which is in shared memory.
     fast: [Cell<u64>; Collective::COUNT],
     /// The figures of the internal teams that this rank has left.
@@ -107,7 +107,7 @@ impl Counters {
         self.fast[collective as usize].update(|count| count + 1);
     }
 
-    pub fn count_run(&self, collective: Collective, choice: Choice) {
+    pub fn count_run(&self, collective: Collective, choice: Implementation) {
         let mut runs = self.runs.borrow_mut();
         match runs.iter_mut().find(|run| (run.0, run.1) == (collective, choice)) {
             Some(run) => run.2 += 1,
@@ -161,7 +161,9 @@ impl Counters {
     pub fn stats(&self) -> Stats {
         let Counters { calls, waited, network_bytes, runs, fast, retired } = self;
         let calls = calls.borrow().iter().copied().filter(|call| call.1.count > 0).collect();
-        let fast = Collective::iter().zip(fast).map(|(it, n)| (it, Choice::SHARED_MEMORY, n.get()));
+        let fast = Collective::iter()
+            .zip(fast)
+            .map(|(it, n)| (it, Implementation::SHARED_MEMORY, n.get()));
         let mut algorithms = BTreeMap::new();
         for (collective, choice, count) in runs.borrow().iter().copied().chain(fast) {
             if count > 0 {

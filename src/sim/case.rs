@@ -16,9 +16,10 @@ use super::{Failure, simulate};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::call::{Call, Collective};
-use crate::coll::algo::{self, Algorithm, Rails};
-use crate::coll::hier::Within;
+use crate::coll::algo;
+use crate::coll::hier::IntraHost;
 use crate::config::PodAllreduce;
+use crate::select::{Algorithm, HierarchyForm, folds};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
@@ -26,7 +27,7 @@ pub struct Case {
     pub algorithm: Algorithm,
     pub size: usize,
     /// Runs it on levels instead, with `algorithm`'s segment as the slice.
-    pub levels: Option<(Rails, &'static [HostOf])>,
+    pub levels: Option<(HierarchyForm, &'static [HostOf])>,
     /// Takes the hosts of `levels` for pods.
     pub pods: Option<PodAllreduce>,
     pub root: usize,
@@ -98,7 +99,7 @@ impl Case {
     }
 
     pub fn width(&self) -> usize {
-        if algo::folds(self.collective) { size_of::<Element>() } else { 2 }
+        if folds(self.collective) { size_of::<Element>() } else { 2 }
     }
 
     /// Runs the call, and panics unless every rank ends with what the reference says.
@@ -119,7 +120,7 @@ impl Case {
         let mut folded = HashMap::new();
         for (rank, output) in outcome.outputs.iter().enumerate() {
             let expected = self.reference(rank, &inputs, &mut folded);
-            let agrees = if algo::folds(self.collective) && !self.folds_once {
+            let agrees = if folds(self.collective) && !self.folds_once {
                 let mut pairs = elements(output).iter().zip(elements(&expected));
                 output.len() == expected.len() && pairs.all(|(&a, &b)| self.fold.agree(a, b))
             } else {
@@ -146,10 +147,8 @@ impl Case {
             match &levels {
                 &Some((rails, ref tree)) => async move {
                     let (rank, pods, slice) = (context.rank, self.pods, self.algorithm.segment);
-                    let (is_mean, spares) = (self.fold == Fold::Mean, &<[_; 4]>::default());
-                    Nest { context, tree, rank, rails, pods, slice, is_mean, spares }
-                        .run(call)
-                        .await
+                    let (is_mean, pools) = (self.fold == Fold::Mean, &<[_; 4]>::default());
+                    Nest { context, tree, rank, rails, pods, slice, is_mean, pools }.run(call).await
                 }
                 .boxed_local(),
                 None => {
@@ -271,7 +270,7 @@ impl Case {
     fn data(&self, rank: usize, block: usize, len: usize) -> Vec<u8> {
         let start = scramble(scramble(self.seed ^ rank as u64) ^ block as u64);
         let number = |index| scramble(start ^ index as u64);
-        if !algo::folds(self.collective) {
+        if !folds(self.collective) {
             return (0..len).map(|index| number(index) as u8).collect();
         }
         let values = (0..len / self.width()).map(|index| self.fold.element(number(index)));

@@ -5,11 +5,12 @@ use futures::FutureExt;
 use super::Simulated;
 use super::case::HostOf;
 use crate::call::Call;
-use crate::coll::algo::{self, Rails, Rules};
-use crate::coll::hier::{Group, Levels, Spare, Within};
+use crate::coll::algo;
+use crate::coll::hier::{IntraHost, ScratchPool, Subset, TwoLevel};
 use crate::config::PodAllreduce;
 use crate::error::Fallible;
 use crate::pattern::Hosts;
+use crate::select::{HierarchyForm, Rules, message_algorithm};
 
 /// Some of the team's ranks, and how they divide.
 pub(super) struct Tree {
@@ -36,32 +37,44 @@ pub(super) struct Nest<'a> {
     pub tree: &'a Tree,
     /// This rank's index in the tree.
     pub rank: usize,
-    pub rails: Rails,
+    pub rails: HierarchyForm,
     /// Takes the hosts for pods, in place of `rails`.
     pub pods: Option<PodAllreduce>,
     pub slice: usize,
     pub is_mean: bool,
     /// For this level and each one within it.
-    pub spares: &'a [[Spare; 2]],
+    pub pools: &'a [[ScratchPool; 2]],
 }
 
-impl Within for Nest<'_> {
+impl IntraHost for Nest<'_> {
     async fn run(&self, call: &Call) -> Fallible {
-        let Nest { ref context, tree, rank, rails, pods, slice, is_mean, spares } = *self;
+        let Nest { ref context, tree, rank, rails, pods, slice, is_mean, pools } = *self;
         let (ranks, rules) = (&tree.ranks[..], &Rules::default());
-        if let Some((hosts, trees)) = tree.parts.as_ref().filter(|_| rails.serve(call.collective)) {
+        if let Some((hosts, trees)) = tree.parts.as_ref().filter(|_| rails.serves(call.collective))
+        {
             let (host, position) = hosts.place(rank);
-            let within = Nest { tree: &trees[host], rank: position, spares: &spares[1..], ..*self };
-            let spares = &spares[0];
-            let levels =
-                Levels { context, within, ranks, rank, hosts, rules, call, is_mean, slice, spares };
+            let intra_host =
+                Nest { tree: &trees[host], rank: position, pools: &pools[1..], ..*self };
+            let pools = &pools[0];
+            let levels = TwoLevel {
+                context,
+                intra_host,
+                ranks,
+                rank,
+                hosts,
+                rules,
+                call,
+                is_mean,
+                slice,
+                pools,
+            };
             return match pods {
                 Some(form) => levels.run_on_pods(form).boxed_local().await,
                 None => levels.run(rails).boxed_local().await,
             };
         }
         let in_team = |index: usize| ranks[index];
-        let group = Group::new(context, 0, (rank, ranks.len()), &in_team, &spares[0][1]);
-        algo::run(&group, call, rules.over_network(call, ranks.len())).await
+        let group = Subset::new(context, 0, (rank, ranks.len()), &in_team, &pools[0][1]);
+        algo::run(&group, call, message_algorithm(rules, call, ranks.len())).await
     }
 }

@@ -167,18 +167,15 @@ impl Team {
         }
         self.mend_ring();
         if self.precedes(rank) || !self.peer(rank).is_some_and(|peer| peer.has_vanished()) {
-            let limit = match (
-                self.control_block.get(),
-                &self.rank_block,
-                self.members[rank].rank_block.get(),
-            ) {
+            let shm = &self.backends.shared_memory;
+            let limit = match (shm.control_block(), shm.is_used(), shm.knows_offset(rank)) {
                 // What it finished on the control block is still there for the others to finish.
                 (Some(control_block), ..) => control_block.completed_by(rank),
                 // The control block will tell, once the last rank block is known.
-                (None, Some(_), Some(_)) => u64::MAX,
-                (None, Some(_), None) => 0,
+                (None, true, true) => u64::MAX,
+                (None, true, false) => 0,
                 // Its part of the running collective may have arrived, so the watch decides on that.
-                (None, None, _) => self.recorder.borrow().started,
+                (None, false, _) => self.recorder.borrow().started,
             };
             self.health.mark_failed(limit, Cause::Lost { rank, reason: reason.into() });
             self.pass_on();

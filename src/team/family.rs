@@ -76,10 +76,7 @@ impl Team {
     /// This rank's figures for the team and for its internal teams.
     pub fn stats(&self) -> Stats {
         let mut stats = self.counters.stats();
-        for (ranks, control_block) in self.control_blocks() {
-            let waits = ranks.iter().zip(control_block.waited());
-            waits.for_each(|(&rank, wait)| stats.waited[rank] += wait);
-        }
+        self.backends.add_waits(&mut stats.waited);
         for team in self.internal_teams() {
             stats.add(&team.stats(), |rank| team.named(rank).in_team);
         }

@@ -78,7 +78,7 @@ impl Team {
             let own = self.job_rank(self.rank);
             self.executor().log.debug(|| format!("a team has failed on rank {own}: {error}"));
             self.context.note_failure();
-            self.control_blocks().for_each(|(_, control_block)| control_block.give_up());
+            self.backends.abort();
             if let Error::PeerLost { job_rank, .. } | Error::Aborted { job_rank, .. } = error
                 && job_rank != own
             {

@@ -16,6 +16,7 @@ use crate::buffer::{CallerBuffers, Memory, Span};
 use crate::call::Call;
 use crate::call::OperationKind;
 use crate::call::Signature;
+use crate::coll;
 use crate::coll::shm::ShmCollective;
 use crate::engine::progress_thread::WATCH;
 use crate::engine::{AnyOutput, RequestId, panic_text, until};
@@ -85,7 +86,7 @@ impl Team {
     ) -> bool {
         // The compiler knows the signature's collective for a constant, but loses track of the call's.
         let (Some(control_block), OperationKind::Collective(collective)) =
-            (self.control_block.get(), signature.kind)
+            (self.backends.shared_memory.control_block(), signature.kind)
         else {
             cold_path();
             return false;
@@ -199,9 +200,9 @@ impl Team {
         let (fingerprint, must_agree) = self.recorder.borrow().next(signature);
         self.recorder.borrow_mut().begin(fingerprint, signature, caller);
         let width = signature.element.map_or(1, |element| element.width);
-        let operation =
-            Operation { team: self, memory, fingerprint, reducer: None, width, lane: 0 };
-        until(|| self.rank_block.is_none() || self.control_block.get().is_some()).await;
+        let inner = coll::Operation::new(&self.group, &self.backends, memory, fingerprint, width);
+        let operation = Operation { team: self, inner };
+        until(|| self.backends.is_ready()).await;
         // A call without data is a barrier, so that a count of 0 against 8 is noticed on both sides.
         let is_empty = signature.count == Some(0) && matches!(task, Task::Call(..));
         if must_agree || is_empty {
@@ -209,7 +210,7 @@ impl Team {
         }
         let made = match task {
             Task::Call(call, reducer) if !is_empty => {
-                Operation { reducer: reducer.as_ref(), ..operation }.run(call).await?;
+                inner.with_reducer(reducer.as_ref()).run(call).await?;
                 None
             }
             Task::Permute(schedule, arrays) => {
@@ -227,7 +228,7 @@ impl Team {
     fn complete(&self, heard_from_all: bool) {
         let mut recorder = self.recorder.borrow_mut();
         recorder.complete(heard_from_all);
-        if let Some(control_block) = self.control_block.get() {
+        if let Some(control_block) = self.backends.shared_memory.control_block() {
             control_block.record_completed(recorder.completed);
         }
     }
@@ -278,7 +279,7 @@ impl Team {
         self.retire_stats();
         #[cfg(feature = "cuda")]
         self.release_gpu().await;
-        self.release_ucc().await;
+        self.backends.leave(&self.group).await;
         self.context.depart(self).await;
         outcome
     }

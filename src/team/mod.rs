@@ -17,23 +17,18 @@ mod family;
 mod gpu;
 mod health;
 mod lane;
-mod levels;
 mod line;
 mod lookout;
 mod mailbox;
 mod numbering;
-mod offload;
 mod operation;
-mod parcels;
 mod parting;
 mod peer;
-mod permuting;
 mod probe;
 mod regroup;
 mod relay;
 mod remote;
 mod report;
-mod scripts;
 mod watch;
 
 use std::cell::{Cell, OnceCell, RefCell};
@@ -60,7 +55,7 @@ pub(crate) use report::{Report, TeamReport};
 
 use self::agreement::Agreement;
 use self::mailbox::Mailbox;
-use crate::coll::shm::{ControlBlock, RankBlock};
+use crate::coll::Backends;
 use crate::engine::TaskId;
 use crate::fault::History;
 use crate::group::Group;
@@ -71,16 +66,12 @@ pub(crate) struct Team {
     numbering: OnceCell<std::sync::Arc<Numbering>>,
     pub context: Rc<RankContext>,
     family: Family,
-    /// Present if all members are shared-memory peers. The control block follows once all rank blocks are known.
-    rank_block: Option<Rc<RankBlock>>,
-    control_block: OnceCell<ControlBlock>,
-    spread: levels::Spread,
+    backends: Backends,
     lane: TaskId,
     queue: RefCell<VecDeque<Job>>,
     running: Cell<Option<lane::Running>>,
     relay: relay::Relay,
     lookout: lookout::Lookout,
-    offload: offload::Offload,
     mailbox: Mailbox,
     agreement: RefCell<Agreement>,
     /// Unfinished calls of `shrink` and `grow`, which go on when the team has failed.
@@ -93,7 +84,6 @@ pub(crate) struct Team {
 struct Member {
     /// `None` for this rank.
     peer: Option<Rc<Peer>>,
-    rank_block: Cell<Option<usize>>,
     /// Its latest calls, as it last told them.
     history: RefCell<History>,
     has_left: Cell<bool>,
@@ -120,7 +110,7 @@ impl Team {
     }
 
     pub fn shares_memory(&self) -> bool {
-        self.rank_block.is_some()
+        self.backends.shared_memory.is_used()
     }
 
     fn is_peer(&self, rank: usize, peer: &Rc<Peer>) -> bool {
@@ -147,31 +137,12 @@ impl Team {
 
     /// Notes where a member's part of the control block is, and sets the control block up once all are known.
     pub fn set_rank_block(&self, rank: usize, offset: usize) {
-        self.members[rank].rank_block.set(Some(offset));
-        let place = |member: &Member| {
-            Some((
-                member.peer.as_ref().and_then(|peer| peer.shm_peer().cloned()),
-                member.rank_block.get()?,
-            ))
-        };
-        if let Some(rank_block) = &self.rank_block
-            && self.members.iter().all(|member| member.rank_block.get().is_some())
-            && let Some(places) = self.members.iter().map(place).collect::<Option<Vec<_>>>()
-        {
-            match ControlBlock::new(rank_block.clone(), self.rank, &places) {
-                Ok(control_block) => {
-                    let gone = self.others().filter(|other| other.1.has_left.get());
-                    gone.for_each(|other| self.health.lower(control_block.completed_by(other.0)));
-                    drop(self.control_block.set(control_block));
-                }
-                Err(error) => {
-                    let operation = format_args!(
-                        "mapping the team's memory on rank {}",
-                        self.job_rank(self.rank)
-                    );
-                    self.fail(crate::Error::system(operation, error));
-                }
-            }
+        let shared_memory = &self.backends.shared_memory;
+        if let Err(error) = shared_memory.set_offset(&self.group, rank, offset) {
+            self.fail(error);
+        } else if let Some(control_block) = shared_memory.control_block() {
+            let gone = self.others().filter(|other| other.1.has_left.get());
+            gone.for_each(|other| self.health.lower(control_block.completed_by(other.0)));
         }
     }
 }

@@ -52,7 +52,7 @@ pub(crate) struct Peer {
 impl Peer {
     /// The key of a collective's messages on one lane.
     #[inline]
-    pub(super) fn key(fingerprint: u64, lane: u8) -> u64 {
+    pub fn key(fingerprint: u64, lane: u8) -> u64 {
         fingerprint.wrapping_add(lane.into())
     }
 

@@ -84,8 +84,9 @@ impl Team {
             hostname: info.hostname.clone(),
             has_left: self.members[rank].has_left.get(),
             completed: self
-                .control_block
-                .get()
+                .backends
+                .shared_memory
+                .control_block()
                 .map(|control_block| control_block.completed_by(rank)),
         }
     }

@@ -92,13 +92,9 @@ impl Team {
         self.others()
             .filter(|other| other.1.has_left.get())
             .for_each(|other| self.compare_with(other.0));
-        let moving =
-            || self.control_blocks().filter(|(_, control_block)| !control_block.is_stuck()).count();
-        let is_stuck =
-            || self.rank_block.is_none() || self.control_block.get().is_some() && moving() == 0;
         // What a failed rank sent may have been lost with it.
         let is_overdue = self.health.has_fault() && age.now > self.context.config.timeout;
-        if self.health.has_loss() && is_stuck() || is_overdue {
+        if self.health.has_loss() && self.backends.is_stuck() || is_overdue {
             return drop(self.abort_locally(entry));
         }
         let config = &self.context.config;

@@ -4,11 +4,9 @@
 //! the team, `k` the radix, `S` the bytes in a vector and `B` the bytes in a block. Steps are those
 //! of one segment, and bytes are those that the busiest rank sends or receives.
 
-mod algorithm;
 mod lane;
 mod packed;
 mod phases;
-mod rules;
 mod transfers;
 
 mod allgather {
@@ -54,15 +52,11 @@ mod scatter {
 
 use futures::future::try_join;
 
-pub(crate) use algorithm::{ALL, Algorithm, Direction, Method};
-use lane::Lane;
-pub(crate) use rules::{Choice, Level, Place, Rails};
-pub use rules::{ParseRulesError, Rules};
-
-use crate::buffer::Blocks;
+use self::lane::Lane;
 use crate::call::{Call, Collective};
 use crate::coll::{CollectiveContext, Part};
 use crate::error::Fallible;
+use crate::select::{ALL, Algorithm, Method, agreed_bytes, folds};
 
 /// Carries out this rank's part in `call`. All ranks must pass the same `algorithm`.
 ///
@@ -73,7 +67,7 @@ pub(crate) async fn run(
     algorithm: Algorithm,
 ) -> Fallible {
     let size = context.size();
-    let algorithm = algorithm.fit_for(call, size);
+    let algorithm = algorithm.adapted(call.collective, call.folds_once, size);
     let lane = Lane::new(context, call, algorithm.segment);
     if size == 1 {
         alone(&lane, call).await
@@ -90,23 +84,6 @@ pub(crate) async fn run(
         .map(drop)
     } else {
         dispatch(&lane, call, &algorithm).await
-    }
-}
-
-/// The size by which an algorithm is chosen: the data in the largest buffer that any rank holds,
-/// or zero where no rank knows that. It is the same on every rank.
-#[inline(always)]
-pub(crate) fn agreed_bytes(call: &Call, team_size: usize) -> usize {
-    use Collective::*;
-    let total = |blocks: &Blocks| (0..team_size).map(|rank| blocks.get(rank).len).sum();
-    match call.collective {
-        Barrier | Fanin | Fanout | Gatherv | Scatterv | Alltoallv => 0,
-        Broadcast | Reduce | Allreduce | Scan | ExclusiveScan => call.input.whole.len,
-        Allgather | Gather => call.input.whole.len * team_size,
-        ReduceScatter | Scatter => call.output.whole.len * team_size,
-        Alltoall | AlltoallInPlace => call.input.longest() * team_size,
-        Allgatherv => total(&call.output),
-        ReduceScatterv => total(&call.input),
     }
 }
 
@@ -172,11 +149,4 @@ async fn alone(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible
 #[inline]
 pub(crate) fn grain(call: &Call) -> usize {
     if folds(call.collective) { call.width.max(1) } else { 1 }
-}
-
-/// Whether the collective has an operator.
-#[inline]
-pub(crate) fn folds(collective: Collective) -> bool {
-    use Collective::*;
-    matches!(collective, Reduce | Allreduce | Scan | ExclusiveScan | ReduceScatter | ReduceScatterv)
 }

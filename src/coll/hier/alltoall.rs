@@ -4,7 +4,7 @@
 //! With `R` rails, rail `r` *serves* the ranks whose position is `r` modulo `R`. A host hands each
 //! rail all its blocks for those, the rails exchange, and each delivers what it got.
 
-use super::{Levels, STAGES, Within, pipeline};
+use super::{IntraHost, STAGES, TwoLevel, pipeline};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::coll::CollectiveContext;
@@ -37,7 +37,7 @@ impl Segment {
     }
 }
 
-impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
+impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
     pub(super) async fn alltoall(&self, rails: usize) -> Fallible {
         let (block, largest) = (self.call.input.longest(), self.hosts.sizes().1);
         // The most pieces that a rank holds: those that rail 0 collects, or those that it receives.
@@ -71,7 +71,7 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
         let counts = (0..self.width()).map(|rail| self.served_in_all(rail, rails));
         let outgoing = segment.blocks(segment.here, counts);
         let incoming = Blocks::even(segment.there, outgoing.get(position).len);
-        self.within(Alltoallv, 0, outgoing, incoming).await
+        self.intra_host(Alltoallv, 0, outgoing, incoming).await
     }
 
     /// Leaves `there`, on each rail: for each rank, host by host, its pieces for those served here.
@@ -96,10 +96,12 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
             let even = |scratch: Span| {
                 Blocks::even(scratch.slice(0..outgoing.whole.len), outgoing.longest())
             };
-            return self.along(rail, Alltoall, 0, even(segment.here), even(segment.there)).await;
+            return self
+                .inter_host(rail, Alltoall, 0, even(segment.here), even(segment.there))
+                .await;
         }
         let counts = hosts.map(|host| self.hosts.members(host).len() * served(home));
-        self.along(rail, Alltoallv, 0, outgoing, segment.blocks(segment.there, counts)).await
+        self.inter_host(rail, Alltoallv, 0, outgoing, segment.blocks(segment.there, counts)).await
     }
 
     async fn deliver(&self, segment: Segment) -> Fallible {
@@ -118,7 +120,7 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
             let incoming = counts(&|other| position % rails == other).into_iter();
             let [outgoing, incoming] = [(segment.here, outgoing), (segment.there, incoming)]
                 .map(|(scratch, counts)| segment.blocks(scratch, counts));
-            self.within(Alltoallv, 0, outgoing, incoming).await?;
+            self.intra_host(Alltoallv, 0, outgoing, incoming).await?;
         }
         let homes = self.hosts.ranks().map(|rank| segment.of(self.call.output.get(rank)));
         let mut line = segment.there;

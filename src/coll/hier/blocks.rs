@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use super::{Levels, Within, pipeline};
+use super::{IntraHost, TwoLevel, pipeline};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::coll::CollectiveContext;
@@ -25,7 +25,7 @@ impl Segment {
     }
 }
 
-impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
+impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
     /// Each rail gathers its ranks' blocks. Then each host shares what its ranks got.
     pub(super) async fn allgather(&self) -> Fallible {
         let output = &self.call.output;
@@ -36,12 +36,12 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
             let places = (0..self.hosts.count()).map(|host| (host, rail));
             let blocks = self.blocks_at(output, places, &segment);
             let mine = self.own(self.call.input.whole, &segment);
-            self.along(rail, Allgatherv, 0, mine, blocks).await
+            self.inter_host(rail, Allgatherv, 0, mine, blocks).await
         };
         let after = async |number| {
             for (_, blocks) in self.blocks_by_host(output, &self.segment(number, len)) {
                 let mine = Blocks::single(blocks.get(self.place().1));
-                self.within(Allgatherv, 0, mine, blocks).await?;
+                self.intra_host(Allgatherv, 0, mine, blocks).await?;
             }
             Ok(())
         };
@@ -64,7 +64,7 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
             let segment = self.segment(number, len);
             let sums = sums(number, &segment);
             for (host, blocks) in self.blocks_by_host(input, &segment) {
-                self.within(ReduceScatterv, 0, blocks, Blocks::single(sums.get(host))).await?;
+                self.intra_host(ReduceScatterv, 0, blocks, Blocks::single(sums.get(host))).await?;
             }
             Ok(())
         };
@@ -72,7 +72,7 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
             let segment = self.segment(number, len);
             let Some(rail) = segment.rail else { return Ok(()) };
             let mine = self.own(self.call.output.whole, &segment);
-            self.along(rail, ReduceScatterv, 0, sums(number, &segment), mine).await
+            self.inter_host(rail, ReduceScatterv, 0, sums(number, &segment), mine).await
         };
         pipeline(pieces * self.turns(), before, between, async |_| Ok(())).await
     }

@@ -1,7 +1,7 @@
 //! Allgather and reduce_scatter of short blocks. They are lined up host by host, so that a host's
 //! first rank carries them in one message.
 
-use super::{Levels, Within};
+use super::{IntraHost, TwoLevel};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::coll::CollectiveContext;
@@ -16,7 +16,7 @@ struct Line {
     pieces: Vec<(Span, Span)>,
 }
 
-impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
+impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
     /// The leader gathers its host's blocks, the leaders allgather, and each broadcasts the line.
     pub(super) async fn allgather_by_leader(&self) -> Fallible {
         let (output, (host, position)) = (&self.call.output, self.place());
@@ -26,12 +26,12 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
             let line = self.line_up(scratch, |rank| output.get(rank).piece(index, len));
             let whole = Blocks::single(line.by_host.whole);
             let mine = Blocks::single(self.call.input.whole.piece(index, len));
-            self.within(Gatherv, 0, mine, line.at_home).await?;
+            self.intra_host(Gatherv, 0, mine, line.at_home).await?;
             if position == 0 {
                 let ours = Blocks::single(line.by_host.get(host));
-                self.along(0, Allgatherv, 0, ours, line.by_host).await?;
+                self.inter_host(0, Allgatherv, 0, ours, line.by_host).await?;
             }
-            self.within(Broadcast, 0, whole.clone(), whole).await?;
+            self.intra_host(Broadcast, 0, whole.clone(), whole).await?;
             self.context.copy_all(line.pieces.into_iter().map(|(home, here)| (here, home))).await;
         }
         Ok(())
@@ -47,13 +47,13 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
             let whole = Blocks::single(line.by_host.whole);
             self.context.copy_all(line.pieces.into_iter()).await;
             let sums = Blocks::single(whole.get(position));
-            self.within(ReduceScatterv, 0, whole, sums).await?;
+            self.intra_host(ReduceScatterv, 0, whole, sums).await?;
             if position == 0 {
                 let ours = Blocks::single(line.by_host.get(host));
-                self.along(0, ReduceScatterv, 0, line.by_host, ours).await?;
+                self.inter_host(0, ReduceScatterv, 0, line.by_host, ours).await?;
             }
             let mine = Blocks::single(self.call.output.whole.piece(index, len));
-            self.within(Scatterv, 0, line.at_home, mine).await?;
+            self.intra_host(Scatterv, 0, line.at_home, mine).await?;
         }
         Ok(())
     }

@@ -4,33 +4,34 @@
 //! collective is a composition of others, in which a byte enters a host at most once on its way
 //! out and once on its way back.
 //!
-//! The levels nest. What a host does [within](Within) itself may again be on two levels, with its
+//! The levels nest. What a host does [within](IntraHost) itself may again be on two levels, with its
 //! sockets, NUMA nodes or caches in the part of hosts.
 
 mod alltoall;
 mod blocks;
-mod group;
 mod leader;
 #[cfg(any(test, feature = "cuda"))]
 mod pods;
 mod spread;
+mod subset;
 mod vectors;
 
 use futures::future::try_join;
 
-pub(crate) use self::group::{Group, Spare};
+pub(crate) use self::subset::{ScratchPool, Subset};
 use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
 use crate::coll::CollectiveContext;
-use crate::coll::algo::{self, Rails, Rules};
+use crate::coll::algo;
 use crate::error::Fallible;
 use crate::pattern::Hosts;
+use crate::select::{HierarchyForm, Rules, message_algorithm};
 
 /// A pipeline has this many segments under way.
 const STAGES: usize = 3;
 
 /// Runs collectives among the ranks of this rank's host, numbered by position.
-pub(crate) trait Within {
+pub(crate) trait IntraHost {
     async fn run(&self, call: &Call) -> Fallible;
 
     /// Lets something else run a collective along `rail`. Returns whether it has, alike on all ranks.
@@ -40,9 +41,9 @@ pub(crate) trait Within {
 }
 
 /// One call's view of the two levels.
-pub(crate) struct Levels<'a, T, W> {
+pub(crate) struct TwoLevel<'a, T, W> {
     pub context: &'a T,
-    pub within: W,
+    pub intra_host: W,
     /// The ranks that make the call, as the context numbers them.
     pub ranks: &'a [usize],
     /// This rank's index in `ranks`. The call and `hosts` count in the same way.
@@ -56,38 +57,38 @@ pub(crate) struct Levels<'a, T, W> {
     /// The most that a rank carries between hosts at a time, in bytes.
     pub slice: usize,
     /// For this level itself, and for the algorithms along its rails.
-    pub spares: &'a [Spare; 2],
+    pub pools: &'a [ScratchPool; 2],
 }
 
-impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
-    /// The call must be one that `rails` [serve](Rails::serve), and must not have to fold once.
-    pub async fn run(&self, rails: Rails) -> Fallible {
+impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
+    /// The call must be one that `rails` [serve](HierarchyForm::serves), and must not have to fold once.
+    pub async fn run(&self, rails: HierarchyForm) -> Fallible {
         use Collective::*;
-        self.spares[0].renew();
+        self.pools[0].renew();
         let smallest = self.hosts.sizes().0;
-        let count = if rails == Rails::All { smallest } else { 1 };
+        let count = if rails == HierarchyForm::MultiLeader { smallest } else { 1 };
         match (self.call.collective, rails) {
-            (_, Rails::Spread) if smallest > 1 && !self.needs_weights() => {
+            (_, HierarchyForm::Spread) if smallest > 1 && !self.needs_weights() => {
                 self.allreduce_spread().await
             }
             (Allreduce | Barrier, _) => self.allreduce(count).await,
             (Reduce, _) => self.reduce(count).await,
             (Broadcast, _) => self.broadcast(count).await,
             (Alltoall, _) => self.alltoall(count).await,
-            (Allgather | Allgatherv, Rails::All) => self.allgather().await,
+            (Allgather | Allgatherv, HierarchyForm::MultiLeader) => self.allgather().await,
             (Allgather | Allgatherv, _) => self.allgather_by_leader().await,
-            (_, Rails::All) => self.reduce_scatter().await,
+            (_, HierarchyForm::MultiLeader) => self.reduce_scatter().await,
             _ => self.reduce_scatter_by_leader().await,
         }
     }
 
     /// This rank's host and position.
-    fn place(&self) -> (usize, usize) {
+    pub fn place(&self) -> (usize, usize) {
         self.hosts.place(self.rank)
     }
 
     /// The number of ranks on this host.
-    fn width(&self) -> usize {
+    pub fn width(&self) -> usize {
         self.hosts.members(self.place().0).len()
     }
 
@@ -96,29 +97,29 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
     }
 
     fn scratch(&self, len: usize) -> Fallible<Span> {
-        self.spares[0].take(self.context, len)
+        self.pools[0].take(self.context, len)
     }
 
     /// How to cut blocks of at most `longest` bytes so that `slots` pieces fit in scratch: the
     /// length of a piece, and the number of pieces.
-    fn pieces(&self, longest: usize, slots: usize) -> (usize, usize) {
+    pub fn pieces(&self, longest: usize, slots: usize) -> (usize, usize) {
         let width = algo::grain(self.call);
         let len = width * (self.slice.min(T::SCRATCH / 4 / slots).min(longest) / width).max(1);
         (len, longest.div_ceil(len).max(1))
     }
 
-    async fn within(
+    pub async fn intra_host(
         &self,
         collective: Collective,
         root: usize,
         input: Blocks,
         output: Blocks,
     ) -> Fallible {
-        self.within.run(&Call { collective, root, input, output, ..*self.call }).await
+        self.intra_host.run(&Call { collective, root, input, output, ..*self.call }).await
     }
 
     /// Runs a collective whose ranks are the hosts, on a rail that this rank carries.
-    async fn along(
+    pub async fn inter_host(
         &self,
         rail: usize,
         collective: Collective,
@@ -130,12 +131,12 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
         let folds_once = self.needs_weights() || self.is_mean && !T::WEIGHS;
         let call = Call { collective, root, input, output, folds_once, ..*self.call };
         let (host, count) = (self.place().0, self.hosts.count());
-        let algorithm = self.rules.over_network(&call, count);
+        let algorithm = message_algorithm(self.rules, &call, count);
         let device_transfer = |host| self.ranks[self.hosts.representative(host, rail)];
         let weight = |host| self.hosts.members(host).len() as u32;
-        let group = Group::new(self.context, 0, (host, count), &device_transfer, &self.spares[1]);
+        let group = Subset::new(self.context, 0, (host, count), &device_transfer, &self.pools[1]);
         let group = if folds_once { group.weighed(&weight) } else { group };
-        if self.within.offload(rail, &group, &call).await? {
+        if self.intra_host.offload(rail, &group, &call).await? {
             return Ok(());
         }
         // Boxed, as each collective here has several of these and they are large.
@@ -145,7 +146,7 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
 
 /// Takes each of `count` segments through three stages. While one segment is `between` hosts, the
 /// host finishes the one before and prepares the next. All its ranks do that in the same order.
-async fn pipeline(
+pub(crate) async fn pipeline(
     count: usize,
     before: impl AsyncFn(usize) -> Fallible,
     between: impl AsyncFn(usize) -> Fallible,
@@ -153,7 +154,7 @@ async fn pipeline(
 ) -> Fallible {
     before(0).await?;
     for segment in 0..count {
-        let within = async {
+        let intra_host = async {
             if segment > 0 {
                 after(segment - 1).await?;
             }
@@ -162,7 +163,7 @@ async fn pipeline(
             }
             Ok(())
         };
-        try_join(between(segment), within).await?;
+        try_join(between(segment), intra_host).await?;
     }
     after(count - 1).await
 }

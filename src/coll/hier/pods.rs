@@ -1,6 +1,6 @@
 //! Collectives over *pods*: groups of GPUs that are close to each other, and far from the rest.
 //!
-//! A pod takes the part of a host in the [levels](Levels), so a long call goes through them in
+//! A pod takes the part of a host in the [levels](TwoLevel), so a long call goes through them in
 //! overlapping chunks. With `P` ranks in a pod, an allreduce of `S` bytes has three forms:
 //!
 //! | Form | In the pod | On the rails | In the pod |
@@ -9,31 +9,43 @@
 //! | split | reduce_scatter | each of `P` allreduces `S / P` | allgather |
 //! | coalesce | reduce | one allreduces `S` | broadcast |
 
-use super::{Levels, Within, pipeline};
+use super::{IntraHost, TwoLevel, pipeline};
 use crate::buffer::{Blocks, Span};
 use crate::call::Call;
 use crate::call::Collective::*;
 use crate::coll::CollectiveContext;
-use crate::coll::algo::Rails;
 use crate::config::PodAllreduce;
 use crate::error::Fallible;
+use crate::select::HierarchyForm;
 
 /// Up to this size a step costs more than the bytes that replicating adds.
 const SHORT: usize = 1 << 20;
 
-impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
-    /// The call must be one that all rails [serve](Rails::serve), and must not have to fold once.
+impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
+    /// The call must be one that all rails [serve](HierarchyForm::serves), and must not have to fold once.
     pub async fn run_on_pods(self, form: PodAllreduce) -> Fallible {
-        let within = Pod { size: self.width(), inner: self.within };
-        let Levels { context, ranks, rank, hosts, rules, call, is_mean, slice, spares, .. } = self;
-        let pods =
-            Levels { context, within, ranks, rank, hosts, rules, call, is_mean, slice, spares };
+        let intra_host = Pod { size: self.width(), inner: self.intra_host };
+        let TwoLevel { context, ranks, rank, hosts, rules, call, is_mean, slice, pools, .. } = self;
+        let pods = TwoLevel {
+            context,
+            intra_host,
+            ranks,
+            rank,
+            hosts,
+            rules,
+            call,
+            is_mean,
+            slice,
+            pools,
+        };
         let is_short = call.input.whole.len <= SHORT;
         let replicates = form == PodAllreduce::Replicate || form == PodAllreduce::Auto && is_short;
         match call.collective {
             Allreduce if replicates && hosts.is_even() => pods.replicate().await,
-            Allreduce if form == PodAllreduce::Coalesce => pods.run(Rails::Leader).await,
-            _ => pods.run(Rails::All).await,
+            Allreduce if form == PodAllreduce::Coalesce => {
+                pods.run(HierarchyForm::SingleLeader).await
+            }
+            _ => pods.run(HierarchyForm::MultiLeader).await,
         }
     }
 
@@ -45,8 +57,8 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
         let (rail, sum) = (self.place().1, |index| chunk(output, index));
         pipeline(
             chunks,
-            async |index| self.within(Allreduce, 0, chunk(input, index), sum(index)).await,
-            async |index| self.along(rail, Allreduce, 0, sum(index), sum(index)).await,
+            async |index| self.intra_host(Allreduce, 0, chunk(input, index), sum(index)).await,
+            async |index| self.inter_host(rail, Allreduce, 0, sum(index), sum(index)).await,
             async |_| Ok(()),
         )
         .await
@@ -60,7 +72,7 @@ struct Pod<W> {
     size: usize,
 }
 
-impl<W: Within> Within for Pod<W> {
+impl<W: IntraHost> IntraHost for Pod<W> {
     async fn run(&self, call: &Call) -> Fallible {
         self.inner.run(self.plain(call).as_ref().unwrap_or(call)).await
     }

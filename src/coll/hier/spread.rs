@@ -1,14 +1,14 @@
 //! Allreduce of short vectors among many hosts. Sending a message takes a rank longer than sharing
 //! it with its host does, so where a leader would send to several hosts, each rank sends to one.
 
-use super::{Levels, Within};
+use super::{IntraHost, TwoLevel};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::coll::{CollectiveContext, Part};
 use crate::error::Fallible;
 use crate::pattern::{Groups, Ring};
 
-impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
+impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
     /// The k-nomial allreduce among hosts, with `k` the size of the smallest. In each round the rank
     /// at position `p` swaps its host's vector with member `p` of the host's group. The host shares
     /// what it got, and all its ranks fold that alike. A barrier is the same with no data.
@@ -22,7 +22,7 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
         for index in 0..pieces {
             let [input, value] = [&self.call.input, &self.call.output]
                 .map(|vector| Blocks::single(vector.whole.piece(index, len)));
-            self.within(self.call.collective, 0, input, value.clone()).await?;
+            self.intra_host(self.call.collective, 0, input, value.clone()).await?;
             let (value, theirs) = (value.whole, scratch.slice(0..value.whole.len));
             if let Some(proxy) = groups.proxy() {
                 self.tell(proxy, value).await?;
@@ -53,7 +53,7 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
                 self.context.send(peer, value).await?;
                 receive.await?;
             }
-            self.within(Allgatherv, 0, Blocks::single(theirs.get(position)), theirs.clone())
+            self.intra_host(Allgatherv, 0, Blocks::single(theirs.get(position)), theirs.clone())
                 .await?;
             let parts = group.members().enumerate().map(|(index, member)| Part {
                 span: if is_other(index) { theirs.get(index) } else { value },
@@ -77,7 +77,7 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
         if self.place().1 == 0 {
             self.context.recv(self.ranks[self.hosts.representative(host, 0)], into).await?;
         }
-        self.within(Broadcast, 0, Blocks::single(into), Blocks::single(into)).await
+        self.intra_host(Broadcast, 0, Blocks::single(into), Blocks::single(into)).await
     }
 
     /// A barrier has no operator.

@@ -1,7 +1,7 @@
 //! Allreduce, reduce and broadcast. The vector is cut into segments, and a segment into one slice
 //! for each rail. With one rail, the host's first rank carries everything.
 
-use super::{Levels, STAGES, Within, pipeline};
+use super::{IntraHost, STAGES, TwoLevel, pipeline};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::coll::CollectiveContext;
@@ -21,7 +21,7 @@ impl Cut {
     }
 }
 
-impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
+impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
     fn cut(&self, rails: usize) -> Cut {
         let (len, width) = (self.call.input.whole.len, algo::grain(self.call));
         let slice = width * (len / width).div_ceil(rails).min(self.slice / width).max(1);
@@ -38,15 +38,19 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
         let [first, last] = if is_barrier { [Barrier; 2] } else { [ReduceScatterv, Allgatherv] };
         pipeline(
             cut.segments,
-            async |segment| self.within(first, 0, cut.slices(input, segment), mine(segment)).await,
+            async |segment| {
+                self.intra_host(first, 0, cut.slices(input, segment), mine(segment)).await
+            },
             async |segment| match position < cut.rails {
                 true => {
-                    self.along(position, self.call.collective, 0, mine(segment), mine(segment))
+                    self.inter_host(position, self.call.collective, 0, mine(segment), mine(segment))
                         .await
                 }
                 false => Ok(()),
             },
-            async |segment| self.within(last, 0, mine(segment), cut.slices(output, segment)).await,
+            async |segment| {
+                self.intra_host(last, 0, mine(segment), cut.slices(output, segment)).await
+            },
         )
         .await
     }
@@ -69,17 +73,18 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
         pipeline(
             cut.segments,
             async |segment| {
-                self.within(ReduceScatterv, 0, cut.slices(input, segment), mine(segment)).await
+                self.intra_host(ReduceScatterv, 0, cut.slices(input, segment), mine(segment)).await
             },
             async |segment| match is_device_transfer {
                 true => {
-                    self.along(position, Reduce, root_host, mine(segment), result(segment)).await
+                    self.inter_host(position, Reduce, root_host, mine(segment), result(segment))
+                        .await
                 }
                 false => Ok(()),
             },
             async |segment| match host == root_host {
                 true => {
-                    self.within(Gatherv, root, mine(segment), cut.slices(output, segment)).await
+                    self.intra_host(Gatherv, root, mine(segment), cut.slices(output, segment)).await
                 }
                 false => Ok(()),
             },
@@ -98,18 +103,19 @@ impl<T: CollectiveContext, W: Within> Levels<'_, T, W> {
         pipeline(
             cut.segments,
             async |segment| match host == root_host {
-                true => self.within(Broadcast, root, whole(segment), whole(segment)).await,
+                true => self.intra_host(Broadcast, root, whole(segment), whole(segment)).await,
                 false => Ok(()),
             },
             async |segment| match position < cut.rails {
                 true => {
-                    self.along(position, Broadcast, root_host, mine(segment), mine(segment)).await
+                    self.inter_host(position, Broadcast, root_host, mine(segment), mine(segment))
+                        .await
                 }
                 false => Ok(()),
             },
             async |segment| match host == root_host {
                 true => Ok(()),
-                false => self.within(Allgatherv, 0, mine(segment), slices(segment)).await,
+                false => self.intra_host(Allgatherv, 0, mine(segment), slices(segment)).await,
             },
         )
         .await

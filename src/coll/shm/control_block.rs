@@ -4,17 +4,20 @@ use std::cell::{Cell, RefCell, UnsafeCell};
 use std::io;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use super::sizes::{SHORT_STAGE, Sizes};
 use super::stages::Stages;
-use crate::buffer::Published;
-use crate::buffer::Span;
+use crate::buffer::{Heap, Published, Span};
+use crate::engine::Executor;
+use crate::error::{Error, Result};
+use crate::group::{Group, LocalRank};
 use crate::os::{Caches, prefetch_to_write};
 use crate::transport::shm::doorbell::after_posting;
 use crate::transport::shm::flags::{Counter, Recalls, Stamp};
-use crate::transport::shm::host::{Apart, Host, Mapped, ShmPeer};
+use crate::transport::shm::host::{Apart, Mapped, ShmPeer};
 pub(super) use crate::transport::shm::location::{LINE, Location, Site};
 use crate::transport::shm::pair_buffers::PairBuffers;
 
@@ -85,35 +88,34 @@ impl PostCell {
     }
 }
 
-/// One rank's part of a control block. It is made first, so that the others can be told where it is.
-pub(crate) struct RankBlock {
-    host: Rc<Host>,
-    block: Published,
-}
+/// One rank's part of a control block. It is made first, so that the others can be told its offset.
+pub(crate) struct RankBlock(Published);
 
 impl RankBlock {
-    /// For a team of at most `size` ranks.
-    pub fn new(host: &Rc<Host>, size: usize) -> io::Result<RankBlock> {
-        let block = Published::new(host.heap.allocate(rank_block_len(size))?);
-        // SAFETY: a header is all atomics.
-        let header: Mapped<Header> =
-            unsafe { Mapped::new(host.heap.segment(), block.offset(), 0) }?;
-        let Caches { level_2, victim } = Caches::here();
-        header
-            .caches
-            .iter()
-            .zip([level_2, victim])
-            .for_each(|(it, size)| it.advance_to(size as u64));
-        Ok(RankBlock { host: host.clone(), block })
+    /// A rank block for a team of at most `size` ranks.
+    pub fn new(local: &LocalRank, size: usize) -> Result<Rc<RankBlock>> {
+        let allocate = || {
+            let block = Published::new(local.heap.allocate(rank_block_len(size))?);
+            // SAFETY: a header is all atomics.
+            let header = unsafe { Mapped::<Header>::new(local.heap.segment(), block.offset(), 0) }?;
+            let Caches { level_2, victim } = Caches::here();
+            header.caches[0].advance_to(level_2 as u64);
+            header.caches[1].advance_to(victim as u64);
+            Ok(Rc::new(RankBlock(block)))
+        };
+        allocate().map_err(|error: io::Error| {
+            let rank = local.info.borrow().rank;
+            Error::system(format_args!("sharing memory on rank {rank}"), error)
+        })
     }
 
     pub fn offset(&self) -> usize {
-        self.block.offset()
+        self.0.offset()
     }
 
     /// Lets the memory go when the rank block is dropped. No peer may read it any more.
     pub fn retire(&self) {
-        self.block.retire();
+        self.0.retire();
     }
 }
 
@@ -126,7 +128,11 @@ pub(crate) struct ControlBlock {
     pub(super) sizes: Sizes,
     pub(super) headers: Vec<Mapped<Header>>,
     shm_peers: Vec<Rc<ShmPeer>>,
+    /// Each member's rank in the team. They differ from its own numbers for a subgroup.
+    team_ranks: Vec<usize>,
     rank_block: Rc<RankBlock>,
+    pub(super) heap: Arc<Heap>,
+    pub(super) executor: Rc<Executor>,
     /// For short steps, and for long ones.
     stages: [Stages; 2],
     pub(super) pair_buffers: PairBuffers,
@@ -155,26 +161,33 @@ pub(crate) struct ControlBlock {
 }
 
 impl ControlBlock {
-    /// `members` has, in rank order, each rank (`None` for this one) and the offset of its rank block.
+    /// Maps the rank blocks of `members`, which are ranks of `group` with their offsets. The control
+    /// block numbers them in this order.
     pub fn new(
+        group: &Group,
         rank_block: Rc<RankBlock>,
-        rank: usize,
-        members: &[(Option<Rc<ShmPeer>>, usize)],
+        members: &[(usize, usize)],
     ) -> io::Result<ControlBlock> {
-        let header = |(shm_peer, offset): &(Option<Rc<ShmPeer>>, usize)| {
-            let segment =
-                shm_peer.as_ref().map_or(rank_block.host.heap.segment(), |it| &it.segment);
+        let LocalRank { heap, executor, config, .. } = &*group.local;
+        let team_ranks = Vec::from_iter(members.iter().map(|member| member.0));
+        let rank = team_ranks.iter().position(|&it| it == group.rank).expect("it is a member");
+        let shm_peer = |rank| group.peer(rank).and_then(|peer| peer.shm_peer());
+        let header = |&(rank, offset): &(usize, usize)| {
+            let segment = shm_peer(rank).map_or(heap.segment(), |it| &it.segment);
             // SAFETY: a header is all atomics.
-            unsafe { Mapped::new(segment, *offset, rank_block_len(members.len())) }
+            unsafe { Mapped::new(segment, offset, rank_block_len(members.len())) }
         };
         let headers: Vec<Mapped<Header>> = members.iter().map(header).collect::<io::Result<_>>()?;
         let [level_2, victim] = headers[0].caches.each_ref().map(|size| size.get() as usize);
-        let sizes = Sizes::new(members.len(), Caches { level_2, victim }, &rank_block.host.rules);
+        let sizes = Sizes::new(members.len(), Caches { level_2, victim }, &config.algorithms);
         let pair_buffer = if members.len() == 2 { sizes.stage } else { sizes.share };
         Ok(ControlBlock {
             rank,
             headers,
-            shm_peers: members.iter().filter_map(|member| member.0.clone()).collect(),
+            shm_peers: team_ranks.iter().filter_map(|&rank| shm_peer(rank).cloned()).collect(),
+            team_ranks,
+            heap: heap.clone(),
+            executor: executor.clone(),
             rank_block,
             stages: [(SHORT_STAGE, DEPTH), (sizes.stage, LONG_DEPTH)]
                 .map(|(capacity, depth)| Stages::new(capacity, depth, members.len())),
@@ -198,11 +211,6 @@ impl ControlBlock {
     #[inline]
     pub(super) fn size(&self) -> usize {
         self.headers.len()
-    }
-
-    #[inline]
-    pub(super) fn host(&self) -> &Host {
-        &self.rank_block.host
     }
 
     /// In each step `rank` has a cell for each reader. The one for itself is read by all.
@@ -235,8 +243,9 @@ impl ControlBlock {
         self.headers[rank].counts.0.steps.get() >= step
     }
 
-    pub fn waited(&self) -> impl Iterator<Item = Duration> {
-        self.waited.iter().map(Cell::get)
+    /// How long this rank has waited for each member, which is given by its rank in the team.
+    pub fn waits(&self) -> impl Iterator<Item = (usize, Duration)> {
+        self.team_ranks.iter().copied().zip(self.waited.iter().map(Cell::get))
     }
 
     /// The other ranks of `ranks`, starting after this one, so that not all go to one rank at once.
@@ -281,7 +290,7 @@ impl ControlBlock {
     }
 
     /// Disowns whatever user's buffer peers may still be reading. The control block is then of no more use.
-    pub fn give_up(&self) {
+    pub fn revoke_buffers(&self) {
         self.headers[self.rank].recalls.0.recall();
     }
 
@@ -289,5 +298,6 @@ impl ControlBlock {
     pub fn retire(&self) {
         self.stages.iter().for_each(Stages::retire);
         self.pair_buffers.retire();
+        self.rank_block.retire();
     }
 }

@@ -11,12 +11,12 @@
 
 mod control_block;
 mod exchange;
-mod permuting;
 mod scans;
 mod sizes;
 mod sliced;
 mod stages;
 mod step;
+mod transpose;
 
 pub(crate) use control_block::{ControlBlock, RankBlock};
 

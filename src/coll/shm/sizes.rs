@@ -7,9 +7,9 @@ use strum::IntoEnumIterator;
 
 use super::control_block::LINE;
 use super::step::{Addressed, Exposure};
-use crate::call::Collective::{self, *};
-use crate::coll::algo::{self, Rules};
+use crate::call::Collective;
 use crate::os::Caches;
+use crate::select::{Rules, ShmThresholds, folds, shm_thresholds};
 
 /// Steps that post at most this much have a deeper ring of stages.
 pub(super) const SHORT_STAGE: usize = 16 << 10;
@@ -53,24 +53,13 @@ impl Sizes {
         let stage = (512 << 10).max(size * LEAST_FOLDED);
         let share = stage / size / LINE * LINE;
         let limits = |collective| {
-            let (set, is_overridden) = rules.thresholds(collective, size);
-            let segment = match (collective, set.segment) {
-                (Gatherv, _) => stage,
-                (_, Some(segment)) => segment,
-                // A lone sender's pieces are short, so that readers start while it is still copying.
-                (Broadcast, None) if size == 2 => 128 << 10,
-                (Broadcast | Scan | ExclusiveScan, None) => 64 << 10,
-                (_, None) => caches.level_2 / 2,
-            };
-            let least = if algo::folds(collective) { LEAST_FOLDED } else { 1 << 10 };
-            // Two ranks move the same bytes either way. More move `size / 2` times as many.
-            let slices = if size <= 2 { 64 << 10 } else { ((4 << 10) / (size - 2)).max(2 * LINE) };
-            let in_place = set.in_place.unwrap_or(caches.victim.max(caches.level_2 / 2));
+            let ShmThresholds { fast_path, slices, zero_copy, segment } =
+                shm_thresholds(rules, collective, size, caches);
+            let least = if folds(collective) { LEAST_FOLDED } else { 1 << 10 };
             Limits {
-                // An attempt always copies, and knows nothing of rules that choose another way.
-                short: if is_overridden { 0 } else { in_place.clamp(128 << 10, 512 << 10) },
-                slices: set.slices.unwrap_or(slices).max(1),
-                in_place,
+                short: fast_path,
+                slices,
+                in_place: zero_copy,
                 segment: segment.clamp(least, stage),
                 share: (segment / size / LINE * LINE).clamp(least, share),
             }

@@ -93,7 +93,7 @@ impl ShmCollective<'_, Memory> {
         let are_in_place = exposure == Exposure::InPlace
             && cut.packed.is_none()
             && inputs.get(all.end - 1).len > INLINE
-            && self.memory.shared_offset(input, &control_block.host().heap).is_some()
+            && self.memory.shared_offset(input, &control_block.heap).is_some()
             && control_block.peers_among(all).all(|peer| step.is_in_place(peer, Addressed::ToMe));
         step.end().await;
         Ok(are_in_place)

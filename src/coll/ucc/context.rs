@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::library::Library;
 use super::sys::{self, Handle, Oob};
 use crate::config::Config;
+use crate::error::Reason;
 use crate::os::variable;
 
 static IDLE: Mutex<Vec<Context>> = Mutex::new(Vec::new());
@@ -30,7 +31,7 @@ impl Context {
     ///
     /// # Safety
     /// For a joint context, `oob` must stay valid for good.
-    pub unsafe fn get(library: &Library, config: &Config, oob: Oob) -> Result<Context, String> {
+    pub unsafe fn get(library: &Library, config: &Config, oob: Oob) -> Result<Context, Reason> {
         // UCC has a UCX context of its own, whose ports are as open as the crate's.
         let network = variable("UCC_NET_DEVICES").or(config.network.clone());
         let network = network.or(variable("UCX_NET_DEVICES")).unwrap_or("lo".into());
@@ -69,9 +70,9 @@ impl Context {
 ///
 /// # Safety
 /// `options` must be a live configuration for a context of `library`.
-unsafe fn adjust(library: &Library, options: Handle, network: &str) -> Result<(), String> {
+unsafe fn adjust(library: &Library, options: Handle, network: &str) -> Result<(), Reason> {
     let set = |component: Option<&CStr>, key: &CStr, value: &str| {
-        let value = CString::new(value).map_err(|error| error.to_string())?;
+        let value = CString::new(value).map_err(|error| Reason::new(error.clone(), error))?;
         let (component, ucc) = (component.map_or(ptr::null(), CStr::as_ptr), &library.ucc);
         // SAFETY: the caller vouches for the options, and UCC copies the strings.
         ucc.check(unsafe {
@@ -83,7 +84,7 @@ unsafe fn adjust(library: &Library, options: Handle, network: &str) -> Result<()
     set(None, c"THROTTLE_PROGRESS", "0")?;
     // That worker would listen on every interface regardless.
     set(Some(c"tl/ucp"), c"SERVICE_WORKER", "n")
-        .map_err(|cause| format!("{cause}. Keep ucp in UCC_CL_BASIC_TLS"))?;
+        .map_err(|cause| cause.reword(|it| format!("{it}. Keep ucp in UCC_CL_BASIC_TLS")))?;
     // In UCC's allreduce for short vectors each rank adds in an order of its own.
     if variable("UCC_TL_UCP_TUNE").is_none() {
         set(Some(c"tl/ucp"), c"TUNE", "allreduce:@sra_knomial")?;

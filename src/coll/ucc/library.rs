@@ -7,7 +7,7 @@ use std::ptr;
 use parking_lot::Mutex;
 
 use super::sys::{self, Handle, Status, Ucc};
-use crate::error::Result;
+use crate::error::{LibraryError, Reason, Result};
 use crate::os::library::{OptionalLibrary, keeping_signal_handlers, reason};
 
 const UCC: OptionalLibrary = OptionalLibrary {
@@ -67,7 +67,7 @@ impl Ucc {
     }
 
     /// Whichever thread drives an engine calls UCC, and a process may have several engines.
-    fn initialise(&self) -> Result<Handle, String> {
+    fn initialise(&self) -> Result<Handle, Reason> {
         let (mask, thread_mode) = (sys::LIB_PARAM_FIELD_THREAD_MODE, sys::THREAD_MULTIPLE);
         let parameters = sys::LibParams { mask, thread_mode, rest: Default::default() };
         let ([major, minor], mut options, mut handle) = (OLDEST, ptr::null_mut(), ptr::null_mut());
@@ -80,9 +80,13 @@ impl Ucc {
         }
     }
 
-    pub(super) fn check(&self, status: Status) -> Result<(), String> {
+    pub(super) fn check(&self, status: Status) -> Result<(), Reason> {
         // SAFETY: for any status it returns a static C string.
         let text = || unsafe { CStr::from_ptr((self.ucc_status_string)(status)) };
-        if status >= sys::OK { Ok(()) } else { Err(text().to_string_lossy().into_owned()) }
+        if status >= sys::OK {
+            return Ok(());
+        }
+        let message = text().to_string_lossy().into_owned();
+        Err(LibraryError { library: "UCC", code: status, message }.into())
     }
 }

@@ -4,13 +4,13 @@
 //! buffers that a [`Session`] owns, and a session is opened on a thread of its own.
 
 mod context;
-mod exchange;
 mod library;
+mod out_of_band;
 mod plan;
 mod session;
 mod sys;
 
-pub(crate) use exchange::{Event, Exchange};
 pub(crate) use library::{describe, load};
-pub(crate) use plan::Plan;
+pub(crate) use out_of_band::{Event, OutOfBand};
+pub(crate) use plan::{Plan, arithmetic};
 pub(crate) use session::Session;

@@ -46,8 +46,8 @@ impl Plan {
             Alltoall | AlltoallInPlace => (sys::COLL_TYPE_ALLTOALL, size, size),
             _ => return None,
         };
-        let (datatype, operator, width) = match crate::coll::algo::folds(call.collective) {
-            true => reducer.filter(|_| !call.folds_once)?.origin().and_then(arithmetic)?,
+        let (datatype, operator, width) = match crate::select::folds(call.collective) {
+            true => arithmetic(call, reducer)?,
             false => (sys::DT_UINT8, sys::OP_SUM, 1),
         };
         let (root, block) = (call.root, call.input.get(0).len);
@@ -59,8 +59,9 @@ impl Plan {
 
 /// UCC's type, operator and width, where they give what the crate promises. Its narrow floats round
 /// at each step, its means can overflow, and its extremes can lose a NaN.
-fn arithmetic((kind, reduce): (Kind, Reduce)) -> Option<(u64, c_uint, usize)> {
+pub(crate) fn arithmetic(call: &Call, reducer: Option<&Reducer>) -> Option<(u64, c_uint, usize)> {
     use {Kind::*, Reduce::*};
+    let (kind, reduce) = reducer.filter(|_| !call.folds_once)?.origin()?;
     let operator = match reduce {
         Sum => sys::OP_SUM,
         Prod => sys::OP_PROD,

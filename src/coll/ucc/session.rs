@@ -1,14 +1,17 @@
 //! A UCC context with its one team, and the buffers that it works on.
 
+use std::future::poll_fn;
 use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::Arc;
+use std::task::Poll;
 
 use super::context::Context;
 use super::library::Library;
 use super::sys::{self, Handle, Request};
-use super::{Exchange, Plan};
+use super::{OutOfBand, Plan};
 use crate::config::Config;
+use crate::error::Reason;
 
 /// Dropping it without [closing](Self::close) leaves the context as it is, never to be driven again.
 pub(crate) struct Session {
@@ -16,7 +19,7 @@ pub(crate) struct Session {
     context: Context,
     team: Handle,
     /// UCC has its address.
-    exchange: ManuallyDrop<Arc<Exchange>>,
+    out_of_band: ManuallyDrop<Arc<OutOfBand>>,
     stage: Stage,
 }
 
@@ -36,10 +39,10 @@ impl Session {
     pub fn open(
         library: &'static Library,
         config: &Config,
-        exchange: Arc<Exchange>,
-    ) -> Result<Session, String> {
-        let (ucc, exchange) = (&library.ucc, ManuallyDrop::new(exchange));
-        let (oob, mut team) = (exchange.oob(), ptr::null_mut());
+        out_of_band: Arc<OutOfBand>,
+    ) -> Result<Session, Reason> {
+        let (ucc, out_of_band) = (&library.ucc, ManuallyDrop::new(out_of_band));
+        let (oob, mut team) = (out_of_band.oob(), ptr::null_mut());
         // Agreeing on a number for the context's only team would take one more collective.
         let mask = sys::TEAM_PARAM_FIELD_OOB | sys::TEAM_PARAM_FIELD_ID;
         let parameters = sys::TeamParams { mask, before: [0; 8], oob, between: [0; 11], id: 1 };
@@ -51,13 +54,13 @@ impl Session {
                 && status != sys::OK
             {
                 ucc.check(status)?;
-                // A joint context does not ask the exchange, and would wait for a dead rank for good.
-                if exchange.events.is_closed() {
+                // A joint context does not ask the out_of_band, and would wait for a dead rank for good.
+                if out_of_band.events.is_closed() {
                     return Err("the team has failed".into());
                 }
                 (ucc.ucc_context_progress)(context.handle);
             }
-            Ok(Session { library, context, team, exchange, stage: Stage::default() })
+            Ok(Session { library, context, team, out_of_band, stage: Stage::default() })
         }
     }
 
@@ -72,8 +75,18 @@ impl Session {
         })
     }
 
-    /// Starts the collective on [`buffers`](Self::buffers) of the same `len`.
-    pub fn start(&mut self, plan: &Plan, len: usize) -> Result<(), String> {
+    /// Runs the collective on the [`buffers`](Self::buffers) of the same `len`. The future has no
+    /// waker, so the engine must keep polling it.
+    pub async fn run(&mut self, plan: &Plan, len: usize) -> Result<(), Reason> {
+        self.start(plan, len)?;
+        poll_fn(|_| match self.advance() {
+            Ok(false) => Poll::Pending,
+            ended => Poll::Ready(ended.map(drop)),
+        })
+        .await
+    }
+
+    fn start(&mut self, plan: &Plan, len: usize) -> Result<(), Reason> {
         let [given, got] = self.buffers(plan, len).map(|bytes| sys::Buffer {
             buffer: bytes.as_mut_ptr().cast(),
             count: (bytes.len() / plan.width) as u64,
@@ -95,7 +108,7 @@ impl Session {
     }
 
     /// Lets UCC work. Returns whether no collective is unfinished. After an error, only drop this.
-    pub fn advance(&mut self) -> Result<bool, String> {
+    pub fn advance(&mut self) -> Result<bool, Reason> {
         let ucc = &self.library.ucc;
         // SAFETY: the context is live, and so is a request until it is finalised.
         unsafe {
@@ -111,11 +124,11 @@ impl Session {
 
     /// All ranks must have finished all its collectives, and none may begin another.
     pub fn close(self) {
-        let Session { library, context, team, exchange, stage } = self;
+        let Session { library, context, team, out_of_band, stage } = self;
         assert!(stage.request.is_none(), "UCC is in mid-collective");
         // SAFETY: the team is not used again. In a context of this kind destroying it is local work.
         if !context.is_joint && unsafe { (library.ucc.ucc_team_destroy)(team) } == sys::OK {
-            drop(ManuallyDrop::into_inner(exchange));
+            drop(ManuallyDrop::into_inner(out_of_band));
             context.give_back();
         }
     }

@@ -4,7 +4,7 @@ use strum::IntoEnumIterator;
 
 use crate::call::Collective::{self, *};
 use crate::coll::SCRATCH;
-use crate::coll::algo::{Algorithm, Method, Rails};
+use crate::select::{Algorithm, HierarchyForm, Method};
 use crate::sim::Random;
 use crate::sim::case::{Case, HostOf};
 use crate::sim::fold::Fold;
@@ -22,9 +22,9 @@ const LAYOUTS: [&[HostOf]; 7] = [
     &[|it| it % 2, |it| it / 8, |it| it / 3],
 ];
 
-fn served() -> impl Iterator<Item = (Collective, Rails)> {
-    let all = Collective::iter().flat_map(|it| Rails::iter().map(move |rails| (it, rails)));
-    all.filter(|&(collective, rails)| rails.serve(collective))
+fn served() -> impl Iterator<Item = (Collective, HierarchyForm)> {
+    let all = Collective::iter().flat_map(|it| HierarchyForm::iter().map(move |rails| (it, rails)));
+    all.filter(|&(collective, rails)| rails.serves(collective))
 }
 
 fn case(
@@ -32,7 +32,7 @@ fn case(
     size: usize,
     count: usize,
     slice: usize,
-    levels: (Rails, &'static [HostOf]),
+    levels: (HierarchyForm, &'static [HostOf]),
 ) -> Case {
     let algorithm = Algorithm { segment: slice, ..Algorithm::new(Method::Linear) };
     Case { levels: Some(levels), ..Case::new(collective, algorithm, size, count) }
@@ -62,7 +62,7 @@ fn every_layout_gives_the_reference_result() {
 #[test]
 fn a_barrier_lets_nobody_out_before_all_are_in() {
     for (layout, rails) in
-        LAYOUTS.into_iter().flat_map(|it| Rails::iter().map(move |rails| (it, rails)))
+        LAYOUTS.into_iter().flat_map(|it| HierarchyForm::iter().map(move |rails| (it, rails)))
     {
         let stays = case(Barrier, 22, 0, 24, (rails, layout)).check().stays;
         let last_in = stays.iter().map(|stay| stay.start).max();
@@ -90,7 +90,13 @@ fn no_byte_crosses_between_hosts_more_often_than_it_must() {
         (Alltoall, hosts * width * (hosts - 1) * width),
         (Broadcast, hosts - 1),
     ] {
-        let case = case(collective, hosts * width, count, 512 << 10, (Rails::All, LAYOUTS[0]));
+        let case = case(
+            collective,
+            hosts * width,
+            count,
+            512 << 10,
+            (HierarchyForm::MultiLeader, LAYOUTS[0]),
+        );
         let traffic = case.measure().traffic;
         let crossing = traffic.iter().filter(|((from, to), _)| from / width != to / width);
         let bytes: usize = crossing.map(|(_, bytes)| bytes).sum();
@@ -101,12 +107,16 @@ fn no_byte_crosses_between_hosts_more_often_than_it_must() {
 #[test]
 fn five_hundred_and_twelve_hosts_of_eight_ranks() {
     let layout: &[HostOf] = &[|rank| rank / 8];
-    for rails in Rails::iter() {
+    for rails in HierarchyForm::iter() {
         case(Allreduce, 4096, 20, 512 << 10, (rails, layout)).check();
     }
     for collective in [Barrier, Reduce, Broadcast] {
         let root = if collective == Barrier { 0 } else { 1234 };
-        Case { root, ..case(collective, 4096, 20, 512 << 10, (Rails::All, layout)) }.check();
+        Case {
+            root,
+            ..case(collective, 4096, 20, 512 << 10, (HierarchyForm::MultiLeader, layout))
+        }
+        .check();
     }
 }
 
@@ -114,7 +124,7 @@ fn five_hundred_and_twelve_hosts_of_eight_ranks() {
 #[ignore = "takes minutes, unless optimised"]
 fn five_hundred_and_twelve_hosts_exchange_blocks() {
     for collective in [Allgather, ReduceScatter, Alltoall] {
-        for rails in [Rails::Leader, Rails::All] {
+        for rails in [HierarchyForm::SingleLeader, HierarchyForm::MultiLeader] {
             case(collective, 4096, 1, 512 << 10, (rails, &[|rank| rank / 8])).measure();
         }
     }

@@ -13,7 +13,7 @@ use super::case::Case;
 use super::model::Model;
 use super::random::Random;
 use crate::call::Collective;
-use crate::coll::algo::{ALL, Algorithm, Choice, Direction, Method, Place, Rules, agreed_bytes};
+use crate::select::{ALL, Algorithm, Direction, Method, Rules, message_algorithm};
 
 /// Every method of every collective.
 fn all_algorithms() -> impl Iterator<Item = (Collective, Method)> {
@@ -49,9 +49,6 @@ fn random_case(collective: Collective, method: Method, size: usize, random: &mut
 /// A case with the algorithm that the built-in table gives it on a network.
 fn default_case(collective: Collective, size: usize, count: usize) -> Case {
     let case = Case::new(collective, Algorithm::new(Method::Linear), size, count);
-    let bytes = agreed_bytes(&case.lay_out(true).0[0], size);
-    match Rules::default().choose(collective, bytes, size, Place::Network) {
-        Choice::Messages(algorithm) => Case { algorithm, ..case },
-        choice => panic!("{choice} cannot serve a network"),
-    }
+    let algorithm = message_algorithm(&Rules::default(), &case.lay_out(true).0[0], size);
+    Case { algorithm, ..case }
 }

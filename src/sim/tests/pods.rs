@@ -3,8 +3,8 @@
 use strum::IntoEnumIterator;
 
 use crate::call::Collective::{self, *};
-use crate::coll::algo::{Algorithm, Method, Rails};
 use crate::config::PodAllreduce::{self, Coalesce, Replicate, Split};
+use crate::select::{Algorithm, HierarchyForm, Method};
 use crate::sim::Random;
 use crate::sim::case::{Case, HostOf};
 use crate::sim::fold::Fold;
@@ -20,14 +20,16 @@ fn case(
     layout: &'static [HostOf],
 ) -> Case {
     let algorithm = Algorithm { segment: chunk, ..Algorithm::new(Method::Linear) };
-    let (levels, pods) = (Some((Rails::All, layout)), Some(form));
+    let (levels, pods) = (Some((HierarchyForm::MultiLeader, layout)), Some(form));
     Case { levels, pods, ..Case::new(collective, algorithm, size, count) }
 }
 
 #[test]
 fn even_and_uneven_pods_give_the_reference_result() {
     let mut random = Random::new(7);
-    let others = Collective::iter().filter(|&it| Rails::All.serve(it)).map(|it| (it, Split));
+    let others = Collective::iter()
+        .filter(|&it| HierarchyForm::MultiLeader.serves(it))
+        .map(|it| (it, Split));
     for (collective, form) in others.chain([(Allreduce, Replicate), (Allreduce, Coalesce)]) {
         for (size, layout) in [4, 7, 12].into_iter().flat_map(|it| LAYOUTS.map(|pods| (it, pods))) {
             let root = if let Reduce | Broadcast = collective { random.below(size) } else { 0 };

@@ -2,7 +2,7 @@
 
 use super::{all_algorithms, random_case};
 use crate::call::Collective::{self, *};
-use crate::coll::algo::{ALL, Method, agreed_bytes, folds};
+use crate::select::{ALL, Method, agreed_bytes, folds};
 use crate::sim::case::Case;
 use crate::sim::fold::Fold;
 use crate::sim::random::Random;

@@ -2,7 +2,7 @@
 
 use super::default_case;
 use crate::call::Collective::*;
-use crate::coll::algo::{Algorithm, Method};
+use crate::select::{Algorithm, Method};
 use crate::sim::case::Case;
 use crate::sim::model::Model;
 

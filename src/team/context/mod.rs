@@ -190,10 +190,7 @@ impl RankContext {
     }
 
     pub fn new_rank_block(&self, size: usize) -> Result<Rc<RankBlock>> {
-        Ok(Rc::new(
-            RankBlock::new(&self.host()?, size)
-                .map_err(|error| self.system_error("sharing memory", error))?,
-        ))
+        RankBlock::new(&self.local, size)
     }
 
     pub fn report(&self) -> Report {

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use super::RankContext;
 use crate::bootstrap::PeerInfo;
 use crate::bootstrap::rendezvous::Roster;
+use crate::coll::Backends;
 use crate::coll::shm::RankBlock;
 use crate::error::{Error, Result};
 use crate::group::Group;
@@ -91,29 +92,26 @@ impl RankContext {
         let (rank_block, offsets) = rank_blocks.unzip();
         let member = |peer| Member {
             peer,
-            rank_block: Cell::new(None),
             history: RefCell::default(),
             has_left: Cell::new(false),
             has_left_in_order: Cell::new(false),
         };
         let rank = members.iter().position(Option::is_none).expect("a rank is in its own team");
+        let group = Group::new(id, self.local.clone(), members.clone(), family.users_ranks());
         let team = Rc::new(Team {
-            group: Group::new(id, self.local.clone(), members.clone(), family.users_ranks()).into(),
+            backends: Backends::new(&group, rank_block.clone()),
+            group: group.into(),
             agreement: Agreement::new(rank, members.len()).into(),
             regroupings: Cell::new(0),
             members: members.into_iter().map(member).collect(),
             context: self.clone(),
             family,
-            rank_block,
-            control_block: OnceCell::new(),
             numbering: OnceCell::new(),
-            spread: Default::default(),
             lane: self.executor.next_id(),
             queue: RefCell::default(),
             running: Cell::new(None),
             relay: Default::default(),
             lookout: Default::default(),
-            offload: Default::default(),
             mailbox: Default::default(),
             #[cfg(feature = "cuda")]
             gpu: Default::default(),
@@ -123,12 +121,12 @@ impl RankContext {
         let key = self.teams.borrow_mut().insert(team.clone());
         self.team_keys.borrow_mut().insert(id, key);
         self.active_teams.set(self.active_teams.get() + 1);
-        for (member, offset) in team.members.iter().zip(offsets.into_iter().flatten()) {
-            member.rank_block.set(Some(offset));
+        match offsets.filter(|offsets| !offsets.is_empty()) {
+            Some(offsets) => {
+                (0..).zip(offsets).for_each(|(rank, it)| team.set_rank_block(rank, it))
+            }
+            None => rank_block.iter().for_each(|it| team.set_rank_block(team.rank, it.offset())),
         }
-        team.rank_block
-            .as_ref()
-            .inspect(|rank_block| team.set_rank_block(team.rank, rank_block.offset()));
         team.begin_watching();
         self.receive_early_news();
         self.apply_losses(&team);
@@ -172,9 +170,7 @@ impl RankContext {
             && let Some(key) = self.team_keys.borrow_mut().remove(&team.id)
         {
             if !team.others().any(|(.., peer)| peer.is_cut_off()) {
-                team.rank_block.iter().for_each(|rank_block| rank_block.retire());
-                team.control_block.get().inspect(|control_block| control_block.retire());
-                team.spread.retire();
+                team.backends.retire();
             }
             // Until a message is taken in, its sender cannot let go of the buffer.
             for (rank, member, peer) in team.others().filter(|_| team.health.has_fault()) {

@@ -275,7 +275,7 @@ impl Operation<'_> {
         for (mirror, claim) in mirrors.iter().zip(work.claims.iter()) {
             add_pinned(&memory, mirror, claim.len);
         }
-        let operation = Operation { memory: &memory, ..*self };
+        let operation = self.with_memory(&memory);
         match &work.permuting {
             Some(permuting) => operation.permute(&permuting.schedule, permuting.arrays).await,
             None => operation.run(&work.call).await,

@@ -75,7 +75,9 @@ impl Team {
         Task::Script(Some(Box::new(move |operation| {
             Box::pin(async move {
                 let Listing(work, risk) = &mut listing;
-                Operation { reducer: reducer.as_ref(), ..operation }.run_on_gpu(work, risk).await?;
+                Operation { inner: operation.with_reducer(reducer.as_ref()), ..operation }
+                    .run_on_gpu(work, risk)
+                    .await?;
                 risk.pass();
                 Ok(None)
             })

@@ -4,9 +4,11 @@ use std::sync::LazyLock;
 
 use super::Work;
 use crate::call::Call;
-use crate::coll::algo::{self, Algorithm, Choice, Place, Rails, Rules};
 use crate::config::GpuChoice;
 use crate::pattern::Hosts;
+use crate::select::{
+    Algorithm, HierarchyForm, Implementation, Query, Rules, agreed_bytes, message_algorithm, select,
+};
 use crate::team::Team;
 
 /// A step on a GPU takes as long as copying tens of megabytes there. So these have the fewest steps
@@ -49,14 +51,20 @@ pub(super) enum Path {
 impl Layout {
     pub fn path(&self, team: &Team, work: &Work) -> Path {
         let (config, call) = (&team.context.config, &work.call);
-        let bytes = algo::agreed_bytes(call, team.size());
+        let bytes = agreed_bytes(call, team.size());
         let suits = |pods: &Hosts| {
             let needs_weights = work.is_mean() && !pods.is_even();
             let is_divided = pods.count() < team.size();
-            is_divided && Rails::All.serve(call.collective) && !call.folds_once && !needs_weights
+            is_divided
+                && HierarchyForm::MultiLeader.serves(call.collective)
+                && !call.folds_once
+                && !needs_weights
         };
-        match config.algorithms.choose(call.collective, bytes, team.size(), Place::Device) {
-            Choice::Messages(algorithm) if config.gpu != GpuChoice::Nccl => Path::Named(algorithm),
+        let query = Query { is_on_device: true, ..Query::new(call.collective, bytes) };
+        match select(&config.algorithms, &query, &team.backends.topology(team)) {
+            Implementation::Messages(algorithm) if config.gpu != GpuChoice::Nccl => {
+                Path::Named(algorithm)
+            }
             _ if self.pods.as_ref().is_some_and(suits) => Path::Pods,
             _ if self.pods.is_none() && self.has_nccl => Path::Nccl,
             _ => Path::Native,
@@ -65,11 +73,7 @@ impl Layout {
 }
 
 pub(super) fn with_few_steps(call: &Call, ranks: usize) -> Algorithm {
-    let bytes = algo::agreed_bytes(call, ranks);
-    match FEW_STEPS.choose(call.collective, bytes, ranks, Place::Network) {
-        Choice::Messages(algorithm) => algorithm,
-        choice => unreachable!("the rules chose {choice}"),
-    }
+    message_algorithm(&FEW_STEPS, call, ranks)
 }
 
 #[cfg(test)]
@@ -81,7 +85,10 @@ mod tests {
     #[test]
     fn every_collective_with_data_has_a_rule() {
         for collective in Collective::iter().filter(|it| !matches!(it, Barrier | Fanin | Fanout)) {
-            assert!(super::FEW_STEPS.thresholds(collective, 2).1, "{collective}");
+            assert!(
+                super::FEW_STEPS.to_string().contains(&format!("{collective}=")),
+                "{collective}"
+            );
         }
     }
 }

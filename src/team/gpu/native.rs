@@ -21,12 +21,13 @@ use super::issuer::Issuer;
 use super::wire::{Passage, Standing};
 use crate::buffer::{Region, Span};
 use crate::call::Call;
-use crate::coll::algo::{self, Algorithm, Choice};
+use crate::coll::algo;
 use crate::coll::{CollectiveContext, Part};
 use crate::digest;
 use crate::engine::until;
 use crate::error::Fallible;
 use crate::gpu::nccl::SCRATCH;
+use crate::select::{Algorithm, Implementation};
 use crate::team::Operation;
 
 impl<'a> Operation<'a> {
@@ -38,7 +39,11 @@ impl<'a> Operation<'a> {
     ) -> Fallible {
         let call = Call { folds_once: work.call.folds_once || work.is_mean(), ..work.call.clone() };
         if work.permuting.is_none() {
-            let ran = Choice::Messages(algorithm.fit_for(&call, self.team.size()));
+            let ran = Implementation::Messages(algorithm.adapted(
+                call.collective,
+                call.folds_once,
+                self.team.size(),
+            ));
             self.team.counters.count_run(call.collective, ran);
         }
         let steps = async |on: &OnDevice<'_, 'a>| match work.permuting {
@@ -140,7 +145,8 @@ impl<'a> OnDevice<'_, 'a> {
         span: Span,
         pass: impl AsyncFnOnce(&Passage<'a>) -> Fallible + 'a,
     ) -> Transfer {
-        let Run { operation: Operation { team, fingerprint, .. }, issuer, work, .. } = *self.run;
+        let Run { operation, issuer, work, .. } = *self.run;
+        let (team, fingerprint) = (operation.team, operation.fingerprint);
         let mut counts = self.run.counts.borrow_mut();
         let count = counts.entry((self.lane, from, to)).or_default();
         *count += 1;

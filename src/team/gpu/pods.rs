@@ -1,4 +1,4 @@
-//! The [collectives over pods](Levels::run_on_pods) on device memory.
+//! The [collectives over pods](TwoLevel::run_on_pods) on device memory.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use super::layout::{FEW_STEPS, Layout, with_few_steps};
 use crate::call::Call;
 use crate::coll::CollectiveContext;
 use crate::coll::algo;
-use crate::coll::hier::{Group, Levels, Spare, Within};
+use crate::coll::hier::{IntraHost, ScratchPool, Subset, TwoLevel};
 use crate::error::Fallible;
 use crate::gpu::cuda::is_idle;
 use crate::team::Operation;
@@ -32,11 +32,11 @@ impl Operation<'_> {
         // then it must owe the other pods nothing for earlier chunks, or they could wait in a ring.
         let ends_transfers = has_nccl;
         self.run_on_device(issuer, work, ends_transfers, async |context| {
-            let spare = Spare::default();
-            let within = Inside { context, issuer, work, members, position, has_nccl, spare };
-            let levels = Levels {
+            let spare = ScratchPool::default();
+            let intra_host = Inside { context, issuer, work, members, position, has_nccl, spare };
+            let levels = TwoLevel {
                 context,
-                within,
+                intra_host,
                 ranks: &Vec::from_iter(0..self.team.size()),
                 rank,
                 hosts: pods,
@@ -44,7 +44,7 @@ impl Operation<'_> {
                 call: &work.call,
                 is_mean: work.is_mean(),
                 slice: CHUNK,
-                spares: &Default::default(),
+                pools: &Default::default(),
             };
             levels.run_on_pods(self.team.context.config.pod_allreduce).await
         })
@@ -60,16 +60,16 @@ struct Inside<'a, T> {
     members: &'a [usize],
     position: usize,
     has_nccl: bool,
-    spare: Spare,
+    spare: ScratchPool,
 }
 
-impl<T: CollectiveContext> Within for Inside<'_, T> {
+impl<T: CollectiveContext> IntraHost for Inside<'_, T> {
     async fn run(&self, call: &Call) -> Fallible {
         if self.has_nccl {
             return self.through_nccl(call).await;
         }
         let (size, in_team) = (self.members.len(), |position: usize| self.members[position]);
-        let group = Group::new(self.context, 0, (self.position, size), &in_team, &self.spare);
+        let group = Subset::new(self.context, 0, (self.position, size), &in_team, &self.spare);
         let call = Call { folds_once: self.work.is_mean(), ..call.clone() };
         Box::pin(algo::run(&group, &call, with_few_steps(&call, size))).await
     }

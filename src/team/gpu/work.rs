@@ -12,13 +12,13 @@ use super::device::Extents;
 use super::{Claims, Permuting};
 use crate::call::Signature;
 use crate::call::{Call, Collective};
-use crate::coll::algo::folds;
 use crate::element::Kind;
 use crate::engine::{RequestId, until};
 use crate::error::Fallible;
 use crate::gpu::cuda::Fold;
 use crate::gpu::nccl::Plan;
 use crate::reduce::{OperatorName, Reduce};
+use crate::select::folds;
 use crate::team::Team;
 
 pub(crate) struct Work {

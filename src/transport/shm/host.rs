@@ -15,9 +15,9 @@ use super::Channel;
 use super::doorbell::{Posted, Sleep};
 use super::flags::Counter;
 use crate::buffer::{Heap, Published};
-use crate::coll::algo::Rules;
 use crate::engine::{Doorbell, Executor, Source};
 use crate::os::Segment;
+use crate::select::Rules;
 
 /// The most shared-memory peers that a rank can have at once.
 const SHM_PEERS: usize = 2032;
@@ -77,7 +77,6 @@ impl<T> Deref for Mapped<T> {
 pub(crate) struct Host {
     pub heap: Arc<Heap>,
     pub(crate) executor: Rc<Executor>,
-    pub(crate) rules: Rules,
     /// The shortest message that is offered where it lies.
     pub(crate) messages_in_place: usize,
     header: Mapped<Header>,
@@ -107,12 +106,11 @@ impl Host {
         let header = unsafe { Mapped::new(heap.segment(), block.offset(), 0) }?;
         let (places, busy_channels) = Default::default();
         // A message is a broadcast between two ranks, except that a long one has its closing round anyway.
-        let in_place = rules.thresholds(crate::call::Collective::Broadcast, 2).0.in_place;
+        let in_place = rules.shm_sizes(crate::call::Collective::Broadcast, 2).in_place;
         let messages_in_place = in_place.unwrap_or(crate::os::Caches::here().victim);
         let host = Rc::new(Host {
             heap,
             executor,
-            rules,
             messages_in_place,
             header,
             block,

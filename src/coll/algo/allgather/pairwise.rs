@@ -2,10 +2,10 @@
 
 use crate::call::Call;
 use crate::coll::CollectiveContext;
-use crate::coll::algo::Direction;
 use crate::coll::algo::alltoall::pairwise::exchange;
 use crate::coll::algo::lane::Lane;
 use crate::error::Fallible;
+use crate::select::Direction;
 
 /// A pairwise alltoall in which a rank has the same block for everyone.
 ///

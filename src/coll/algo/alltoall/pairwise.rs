@@ -3,10 +3,10 @@
 use crate::buffer::{Blocks, Span};
 use crate::call::Call;
 use crate::coll::CollectiveContext;
-use crate::coll::algo::Direction;
 use crate::coll::algo::lane::Lane;
 use crate::coll::algo::transfers::windowed;
 use crate::error::Fallible;
+use crate::select::Direction;
 
 /// In step `s` a rank sends to the rank `s` above it and receives from the rank `s` below it, or
 /// the other way round.

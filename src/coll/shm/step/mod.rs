@@ -88,7 +88,7 @@ impl<M: Regions> Step<'_, M> {
     ) -> Fallible {
         let ShmCollective { control_block, memory, .. } = self.coll;
         let exposed = match exposure {
-            Exposure::InPlace => memory.shared_offset(piece, &control_block.host().heap),
+            Exposure::InPlace => memory.shared_offset(piece, &control_block.heap),
             Exposure::Copy => None,
         };
         // SAFETY: `post_with` gives room for the piece, outside the operation's regions.
@@ -157,7 +157,7 @@ impl<M: Regions> Step<'_, M> {
         }
         if !self.stages.exist() {
             cold_path();
-            let heap = &control_block.host().heap;
+            let heap = &control_block.heap;
             let made = control_block.pair_buffers.make(heap).and_then(|()| self.stages.make(heap));
             made.map_err(|error| Fault::system("allocate shared memory", error))?;
         }

@@ -150,7 +150,7 @@ impl<M: Regions> ShmCollective<'_, M> {
             folds.into_iter().map(|(inputs, into)| (reducer.on_copies(inputs), into)).unzip();
         let fold_all = move || Vec::from_iter(folds.into_iter().map(|fold| fold()));
         self.control_block.ring();
-        let results = self.control_block.host().executor.callbacks.run(fold_all).await;
+        let results = self.control_block.executor.callbacks.run(fold_all).await;
         for (result, into) in results.iter().zip(spans) {
             // SAFETY: a result is as long as its inputs, and lies in none of the regions.
             unsafe { self.memory.fill(into, result.as_ptr()) };

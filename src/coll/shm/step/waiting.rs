@@ -35,7 +35,7 @@ impl<M: Regions> ShmCollective<'_, M> {
         poll_fn(move |_| {
             let are_ready = are_ready() || {
                 control_block.ring();
-                control_block.host().executor.spin(&are_ready)
+                control_block.executor.spin(&are_ready)
             };
             let mut awaited = control_block.awaited.borrow_mut();
             if let Some(since) = since {
@@ -60,7 +60,7 @@ impl<M: Regions> ShmCollective<'_, M> {
         control_block.since_yield.update(|sum| sum + bytes);
         if control_block.since_yield.get() >= QUANTUM {
             control_block.since_yield.set(0);
-            control_block.host().executor.yield_now().await;
+            control_block.executor.yield_now().await;
         }
     }
 }
@@ -90,7 +90,7 @@ impl<M: Regions> Step<'_, M> {
 
     /// Waits for some of `all` the step's senders. The time counts against each that has not posted.
     pub async fn wait_among(&self, senders: Range<usize>, all: Range<usize>, addressed: Addressed) {
-        let executor = &self.coll.control_block.host().executor;
+        let executor = &self.coll.control_block.executor;
         executor.note_progress();
         let have_posted = || self.have_posted(senders.clone(), addressed);
         let has_posted = |sender| self.cell(sender, addressed).stamp.shows(self.stamp);

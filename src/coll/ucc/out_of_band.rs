@@ -9,6 +9,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::Session;
 use super::sys::{self, Handle, Oob, Status};
 use crate::engine::Doorbell;
+use crate::error::Reason;
 
 /// How long a test waits for the engine. UCC may have other work between tests.
 const PAUSE: Duration = Duration::from_micros(200);
@@ -17,10 +18,10 @@ const PAUSE: Duration = Duration::from_micros(200);
 pub(crate) enum Event {
     /// This rank's bytes, and where all ranks' go.
     Allgather(Vec<u8>, Sender<Vec<u8>>),
-    Opened(Result<Session, String>),
+    Opened(Result<Session, Reason>),
 }
 
-pub(crate) struct Exchange {
+pub(crate) struct OutOfBand {
     pub rank: usize,
     pub size: usize,
     /// Closed once the team has failed.
@@ -35,9 +36,9 @@ struct Pending {
     status: Status,
 }
 
-impl Exchange {
+impl OutOfBand {
     /// Hands an event over and wakes the engine. Returns whether anybody still listens.
-    pub fn post(&self, event: Event) -> bool {
+    pub fn send(&self, event: Event) -> bool {
         self.events.send(event).inspect(|()| self.doorbell.ring()).is_ok()
     }
 
@@ -58,17 +59,18 @@ unsafe extern "C" fn allgather(
     mine: Handle,
     all: Handle,
     len: usize,
-    exchange: Handle,
+    out_of_band: Handle,
     request: *mut Handle,
 ) -> Status {
     // SAFETY: UCC passes back what `oob` gave it, and `len` bytes of its own.
-    let (exchange, mine) =
-        unsafe { (&*exchange.cast::<Exchange>(), std::slice::from_raw_parts(mine.cast(), len)) };
+    let (out_of_band, mine) = unsafe {
+        (&*out_of_band.cast::<OutOfBand>(), std::slice::from_raw_parts(mine.cast(), len))
+    };
     let (reply, answer) = mpsc::channel();
-    if !exchange.post(Event::Allgather(mine.to_vec(), reply)) {
+    if !out_of_band.send(Event::Allgather(mine.to_vec(), reply)) {
         return sys::ERR_NO_MESSAGE;
     }
-    let (into, len, status) = (all.cast(), len * exchange.size, sys::INPROGRESS);
+    let (into, len, status) = (all.cast(), len * out_of_band.size, sys::INPROGRESS);
     // SAFETY: this is where UCC wants its handle.
     unsafe { request.write(Box::into_raw(Box::new(Pending { answer, into, len, status })).cast()) };
     sys::OK

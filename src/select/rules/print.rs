@@ -3,9 +3,11 @@
 use std::fmt::{Display, Formatter, Result};
 use std::ops::Range;
 
-use super::{ANY, Choice, Rule, Rules, Thresholds};
-use crate::coll::algo::{ALL, Algorithm};
+use super::{ANY, Rule, Rules};
 use crate::notation::show_size;
+use crate::select::algorithm::{ALL, Algorithm};
+use crate::select::backends::Implementation;
+use crate::select::parameters::ShmSizes;
 
 impl Display for Rules {
     fn fmt(&self, f: &mut Formatter) -> Result {
@@ -25,24 +27,23 @@ impl Display for Rule {
         if let Some(place) = self.place {
             write!(f, ",place={place}")?;
         }
-        write!(f, "={}", self.choice)
+        write!(f, "={}", self.implementation)
     }
 }
 
-impl Display for Choice {
+impl Display for Implementation {
     fn fmt(&self, f: &mut Formatter) -> Result {
         match self {
-            &Choice::SharedMemory(Thresholds { slices, in_place, segment }) => {
+            &Implementation::SharedMemory(ShmSizes { slices, in_place, segment }) => {
                 let all = [("slices", slices), ("in_place", in_place), ("segment", segment)];
                 let set = all
                     .into_iter()
                     .filter_map(|(key, it)| Some(format!("{key}={}", show_size(it?))));
-                with_parameters(f, "shared_memory", set)
+                with_parameters(f, self.backend_name(), set)
             }
-            Choice::Nccl => f.pad("nccl"),
-            Choice::Ucc => f.pad("ucc"),
-            Choice::Levels(rails) => rails.fmt(f),
-            Choice::Messages(algorithm) => algorithm.fmt(f),
+            Implementation::Hierarchy(form, _) => form.fmt(f),
+            Implementation::Messages(algorithm) => algorithm.fmt(f),
+            other => f.pad(other.backend_name()),
         }
     }
 }

@@ -16,11 +16,11 @@ use crate::permute::{Chunk, HostTiling, PeerTransfer, Permute, Schedule};
 const IN_PLACE: usize = 16 << 10;
 
 impl ShmCollective<'_, Memory> {
-    pub async fn permute(self, schedule: &Schedule, [input, output]: [Span; 2]) -> Fallible {
+    pub async fn transpose(self, schedule: &Schedule, [input, output]: [Span; 2]) -> Fallible {
         let (control_block, limit) = (self.control_block, self.control_block.sizes.share);
         let sent: usize = schedule.sends.iter().map(PeerTransfer::bytes).sum();
         let exposed = (sent >= IN_PLACE && input.len > INLINE)
-            .then(|| self.memory.shared_offset(input, &control_block.host().heap))
+            .then(|| self.memory.shared_offset(input, &control_block.heap))
             .flatten();
         let parcels = schedule.sends.iter().map(|it| it.chunk_count(limit));
         let own_rounds = if exposed.is_some() { 0 } else { parcels.fold(1, usize::max) };

@@ -1,23 +1,25 @@
-//! The names of the algorithms, their parameters, and which collective has which.
+//! The names and parameters of the point-to-point algorithms, and which collective has which.
 
 use strum::{Display, EnumIter};
 
-use super::folds;
-use crate::call::{Call, Collective};
+use super::query::folds;
+use crate::call::Collective;
 
-/// As a radix or a window: the whole team at once.
+/// As a radix or a window, this means the whole team at once.
 pub(crate) const ALL: usize = usize::MAX;
 
-/// Long enough to hide the cost of a message, short enough to be folded while still in cache.
+/// The default segment is long enough to hide the cost of a message, and short enough to be folded
+/// while it is still in the cache.
 const SEGMENT: usize = 256 << 10;
 
-/// Where a higher radix saves steps but sends more bytes or messages.
+/// The default radix of the methods in which a higher one saves steps but sends more bytes.
 const RADIX: usize = 4;
 
-/// How many peers a rank is busy with at a time.
+/// The default number of peers that a rank exchanges data with at a time.
 const WINDOW: usize = 16;
 
-/// Where the bytes are the same at any radix. Teams up to this size fold once, and have no extras.
+/// The default radix of the methods that send the same bytes at any radix. A team of up to this
+/// many ranks then folds once, and has no extra ranks.
 const WIDE_RADIX: usize = 32;
 
 /// A way to carry out a collective with messages. Each method reads only some of the parameters.
@@ -78,12 +80,12 @@ impl Algorithm {
         Algorithm { radix, ..self }
     }
 
-    /// This algorithm, or its nearest relative that folds once if the call asks for that.
-    pub fn fit_for(self, call: &Call, team_size: usize) -> Algorithm {
-        if !(call.folds_once && folds(call.collective)) {
+    /// This algorithm or, if a reduction must fold once, the most similar one that does so.
+    pub fn adapted(self, collective: Collective, folds_once: bool, team_size: usize) -> Algorithm {
+        if !(folds_once && folds(collective)) {
             return self;
         }
-        let method = match call.collective {
+        let method = match collective {
             // Whole vectors from everyone to everyone are affordable in a small team only.
             Collective::Allreduce if self.method == Method::Knomial && team_size <= WINDOW => {
                 Method::Knomial
@@ -93,8 +95,14 @@ impl Algorithm {
             Collective::Scan | Collective::ExclusiveScan => Method::Knomial,
             _ => Method::Pairwise,
         };
-        let radix = if method.takes(Parameter::Radix, call.collective) { ALL } else { RADIX };
+        let radix = if method.takes(Parameter::Radix, collective) { ALL } else { RADIX };
         Algorithm { method, radix, ..self }
+    }
+}
+
+impl Default for Algorithm {
+    fn default() -> Algorithm {
+        Algorithm::new(Method::Knomial)
     }
 }
 
@@ -129,8 +137,8 @@ impl Method {
         }
     }
 
-    /// Whether it works in segments. The others move whole blocks and need no scratch.
-    pub(super) fn is_segmented(self, collective: Collective) -> bool {
+    /// Whether the method works in segments. The others move whole blocks and need no scratch.
+    pub fn is_segmented(self, collective: Collective) -> bool {
         use {Collective::*, Method::*};
         match collective {
             Barrier | Fanin | Fanout | Gatherv | Scatterv | Alltoallv => false,

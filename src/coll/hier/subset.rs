@@ -9,12 +9,12 @@ use crate::error::Fallible;
 /// Scratch for collectives that run one after another. A context keeps what it hands out until
 /// the operation ends, so each takes over that of the one before.
 #[derive(Default)]
-pub(crate) struct Spare {
+pub(crate) struct ScratchPool {
     spans: RefCell<Vec<Span>>,
     taken: Cell<usize>,
 }
 
-impl Spare {
+impl ScratchPool {
     /// Makes all of it free again. Its last user must be done.
     pub fn renew(&self) {
         self.taken.set(0);
@@ -35,17 +35,17 @@ impl Spare {
     }
 }
 
-pub(crate) struct Group<'a, T> {
+pub(crate) struct Subset<'a, T> {
     context: T,
     first_lane: u8,
     rank: usize,
     size: usize,
     in_team: &'a dyn Fn(usize) -> usize,
     weight: Option<&'a dyn Fn(usize) -> u32>,
-    spare: &'a Spare,
+    spare: &'a ScratchPool,
 }
 
-impl<'a, T: CollectiveContext> Group<'a, T> {
+impl<'a, T: CollectiveContext> Subset<'a, T> {
     /// For one collective, on the lanes from `first_lane` on. `in_team` turns the group's ranks into
     /// the team's. The last group that had `spare` must be done with it.
     pub fn new(
@@ -53,20 +53,20 @@ impl<'a, T: CollectiveContext> Group<'a, T> {
         first_lane: u8,
         (rank, size): (usize, usize),
         in_team: &'a dyn Fn(usize) -> usize,
-        spare: &'a Spare,
+        spare: &'a ScratchPool,
     ) -> Self {
         spare.renew();
         let context = team.lane(first_lane);
-        Group { context, first_lane, rank, size, in_team, weight: None, spare }
+        Subset { context, first_lane, rank, size, in_team, weight: None, spare }
     }
 
     /// Gives each of the group's ranks a weight in a mean. The call must fold once.
     pub fn weighed(self, weight: &'a dyn Fn(usize) -> u32) -> Self {
-        Group { weight: Some(weight), ..self }
+        Subset { weight: Some(weight), ..self }
     }
 }
 
-impl<T: CollectiveContext> CollectiveContext for Group<'_, T> {
+impl<T: CollectiveContext> CollectiveContext for Subset<'_, T> {
     type Transfer = T::Transfer;
 
     /// The level that runs this has scratch of its own too.
@@ -81,7 +81,7 @@ impl<T: CollectiveContext> CollectiveContext for Group<'_, T> {
     }
 
     fn lane(&self, lane: u8) -> Self {
-        Group { context: self.context.lane(self.first_lane + lane), ..*self }
+        Subset { context: self.context.lane(self.first_lane + lane), ..*self }
     }
 
     fn send(&self, peer: usize, data: Span) -> T::Transfer {

@@ -1,11 +1,39 @@
 use strum::IntoEnumIterator;
 
+use super::HierarchyForm::*;
 use super::*;
 use crate::call::Collective::*;
-use crate::coll::algo::Method;
 
 fn rules(text: &str) -> Rules {
     text.parse().unwrap_or_else(|error| panic!("{error}"))
+}
+
+impl Rules {
+    /// The selection for a team that does not divide.
+    fn choose(
+        &self,
+        collective: Collective,
+        bytes: usize,
+        size: usize,
+        place: Place,
+    ) -> Implementation {
+        let query = Query { is_on_device: place == Place::Device, ..Query::new(collective, bytes) };
+        let shares_memory = place == Place::SameHost;
+        select(self, &query, &Topology { size, shares_memory, ..Topology::default() })
+    }
+
+    /// The form of the hierarchy, if the selection is one.
+    fn form(&self, query: Query, topology: Topology) -> Option<HierarchyForm> {
+        match select(self, &query, &topology) {
+            Implementation::Hierarchy(form, _) => Some(form),
+            _ => None,
+        }
+    }
+}
+
+fn hosts(parts: usize, smallest: usize) -> Topology {
+    let division = Some(Division { parts, smallest, is_even: true });
+    Topology { size: parts * smallest, division, ..Topology::default() }
 }
 
 #[test]
@@ -23,7 +51,7 @@ fn the_first_fitting_rule_decides() {
     assert_eq!(choose(2049, 4, Place::Network), "ring");
     assert_eq!(choose(1024, 5, Place::Network), "ring");
     assert_eq!(choose(1024, 9, Place::Network), "knomial");
-    assert_eq!(rules.choose(Broadcast, 0, 4, Place::SameHost), Choice::SHARED_MEMORY);
+    assert_eq!(rules.choose(Broadcast, 0, 4, Place::SameHost), Implementation::SHARED_MEMORY);
 }
 
 #[test]
@@ -32,9 +60,11 @@ fn the_table_offers_only_what_a_collective_has() {
     for collective in Collective::iter() {
         for (bytes, ranks) in powers(33).flat_map(|bytes| powers(13).map(move |n| (bytes, n))) {
             let choose = |place| Rules::default().choose(collective, bytes, ranks, place);
-            assert_eq!(choose(Place::SameHost), Choice::SHARED_MEMORY);
-            assert_eq!(choose(Place::Device), Choice::Nccl);
-            let Choice::Messages(algorithm) = choose(Place::Network) else { panic!("no messages") };
+            assert_eq!(choose(Place::SameHost), Implementation::SHARED_MEMORY);
+            assert_eq!(choose(Place::Device), Implementation::Nccl);
+            let Implementation::Messages(algorithm) = choose(Place::Network) else {
+                panic!("no messages")
+            };
             assert!(Method::all_for(collective).contains(&algorithm.method));
             let is_chain = matches!(
                 (collective, algorithm.method),
@@ -109,34 +139,82 @@ fn errors_say_what_would_be_right() {
 }
 
 #[test]
-fn two_levels_are_the_default_unless_a_flat_algorithm_is_named() {
+fn the_hierarchy_is_the_default_unless_a_flat_algorithm_is_named() {
     let text = "reduce=linear; broadcast,bytes=..1M=hierarchy_leader; broadcast=linear";
     let rules: Rules = text.parse().unwrap();
-    let rails = |collective, bytes| {
-        rules.choose_rails(collective, bytes, 8, Level::Hosts { count: 2, smallest: 4 })
-    };
+    let form = |collective, bytes| rules.form(Query::new(collective, bytes), hosts(2, 4));
     assert_eq!(
-        [rails(Allreduce, 64), rails(Allreduce, 1 << 20)],
-        [Some(Rails::Leader), Some(Rails::All)]
+        [form(Allreduce, 64), form(Allreduce, 1 << 20)],
+        [Some(SingleLeader), Some(MultiLeader)]
     );
-    assert_eq!([rails(Broadcast, 1 << 19), rails(Broadcast, 1 << 20)], [Some(Rails::Leader), None]);
-    assert_eq!([rails(Reduce, 64), rails(Alltoall, 1 << 20)], [None, None]);
+    assert_eq!([form(Broadcast, 1 << 19), form(Broadcast, 1 << 20)], [Some(SingleLeader), None]);
+    assert_eq!([form(Reduce, 64), form(Alltoall, 1 << 20)], [None, None]);
     assert_eq!(rules.choose(Broadcast, 64, 2, Place::Network).to_string(), "linear");
 }
 
 #[test]
 fn a_host_is_divided_for_long_calls_but_keeps_its_one_fold_unless_a_rule_asks() {
-    let rails = |text: &str, collective, bytes, smallest, is_whole_team| {
-        let level = Level::Domains { smallest, is_whole_team };
-        text.parse::<Rules>().unwrap().choose_rails(collective, bytes, 16, level)
+    let form = |text: &str, collective, bytes, smallest, is_whole_team: bool| {
+        let domains = hosts(2, smallest);
+        let topology = Topology { size: 16, shares_memory: true, ..domains };
+        let topology = Topology { is_subgroup: !is_whole_team, ..topology };
+        rules(text).form(Query::new(collective, bytes), topology)
     };
-    assert_eq!(rails("", Broadcast, 1 << 20, 4, true), Some(Rails::All));
-    assert_eq!(rails("", Broadcast, 1 << 19, 4, true), None);
-    assert_eq!(rails("", Broadcast, 1 << 20, 3, true), None);
-    assert_eq!(rails("", ReduceScatterv, 1 << 20, 4, false), Some(Rails::All));
-    assert_eq!(rails("", Allreduce, 1 << 20, 4, true), None);
+    assert_eq!(form("", Broadcast, 1 << 20, 4, true), Some(MultiLeader));
+    assert_eq!(form("", Broadcast, 1 << 19, 4, true), None);
+    assert_eq!(form("", Broadcast, 1 << 20, 3, true), None);
+    assert_eq!(form("", ReduceScatterv, 1 << 20, 4, false), Some(MultiLeader));
+    assert_eq!(form("", Allreduce, 1 << 20, 4, true), None);
     assert_eq!(
-        rails("allreduce,place=same_host=hierarchy", Allreduce, 8, 2, true),
-        Some(Rails::All)
+        form("allreduce,place=same_host=hierarchy", Allreduce, 8, 2, true),
+        Some(MultiLeader)
     );
+}
+
+#[test]
+fn a_call_stays_flat_if_its_operator_rules_the_hierarchy_out() {
+    let (rules, sum) = (rules("allreduce=hierarchy"), Query::new(Allreduce, 1 << 20));
+    let mean = Query { is_mean: true, ..sum };
+    let uneven = |parts| {
+        let division = Some(Division { parts, smallest: 2, is_even: false });
+        Topology { size: 3 * parts, division, ..Topology::default() }
+    };
+    assert_eq!(rules.form(sum.reproducible(true), hosts(2, 4)), None);
+    assert_eq!([64, 65].map(|it| rules.form(mean, uneven(it))), [Some(MultiLeader), None]);
+    assert_eq!([sum, mean].map(|it| rules.form(it, hosts(65, 2))), [Some(MultiLeader); 2]);
+}
+
+#[test]
+fn ucc_gets_only_what_it_can_run_and_leaves_the_rest_to_later_rules() {
+    let (rules, sum) = (rules("allreduce=ucc; allreduce,ranks=4=ring"), Query::new(Allreduce, 64));
+    let flat = Topology { size: 4, ..Topology::default() };
+    assert_eq!(select(&rules, &sum, &flat), Implementation::Ucc);
+    assert_eq!(select(&rules, &Query { suits_ucc: false, ..sum }, &flat).to_string(), "ring");
+    assert_eq!(select(&rules, &sum, &hosts(2, 2)), Implementation::Ucc);
+    assert_eq!(
+        select(&rules, &sum, &hosts(3, 3)),
+        Implementation::Hierarchy(SingleLeader, InterHost::Ucc)
+    );
+    assert_eq!(rules.choose(Allreduce, 64, 8, Place::SameHost), Implementation::SHARED_MEMORY);
+}
+
+#[test]
+fn the_fast_path_takes_only_calls_for_which_shared_memory_is_selected() {
+    let topology = Topology { shares_memory: true, ..hosts(2, 8) };
+    let caches = Caches { level_2: 1 << 20, victim: 32 << 20 };
+    for text in ["", "allreduce,bytes=1K..=ring", "broadcast,bytes=8=hierarchy", "scan=nccl"] {
+        let rules = rules(text);
+        for collective in Collective::iter() {
+            let limit = shm_thresholds(&rules, collective, topology.size, caches).fast_path;
+            assert!(limit > 0 || text.starts_with(&format!("{collective},")), "{collective}");
+            for bytes in rules.bounds().into_iter().filter(|&bytes| bytes < limit) {
+                let chosen = select(&rules, &Query::new(collective, bytes), &topology);
+                assert_eq!(
+                    chosen,
+                    Implementation::SHARED_MEMORY,
+                    "{collective} of {bytes} with {text:?}"
+                );
+            }
+        }
+    }
 }

@@ -7,11 +7,13 @@ use std::str::FromStr;
 use strum::IntoEnumIterator;
 
 use super::print::join;
-use super::{ANY, Choice, Place, Rails, Rule, Rules, Thresholds};
+use super::{ANY, Rule, Rules};
 use crate::call::Collective;
-use crate::coll::algo::algorithm::Parameter;
-use crate::coll::algo::{ALL, Algorithm, Direction, Method};
 use crate::notation::{bare, parse_size};
+use crate::select::algorithm::{ALL, Direction, Parameter};
+use crate::select::backends::Implementation;
+use crate::select::parameters::ShmSizes;
+use crate::select::query::Place;
 
 /// Why a text is not a list of [`Rules`]. It names the rule at fault, and what would be right.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -62,9 +64,9 @@ fn rule(text: &str) -> Parsed<Rule> {
         return Err("put semicolons between rules, and a comma before each limit".into());
     }
     let collective = one_of(Collective::iter(), collective, "collective")?;
-    let choice = choice(collective, name, parameters)?;
+    let implementation = implementation(collective, name, parameters)?;
 
-    let mut rule = Rule { collective, bytes: ANY, ranks: ANY, place: None, choice };
+    let mut rule = Rule { collective, bytes: ANY, ranks: ANY, place: None, implementation };
     for (key, value) in pairs(limits)? {
         match one_of(["bytes", "ranks", "place"], key, "limit")? {
             "bytes" => rule.bytes = range(value, size)?,
@@ -72,34 +74,27 @@ fn rule(text: &str) -> Parsed<Rule> {
             _ => rule.place = Some(one_of(Place::iter(), value, "place")?),
         }
     }
-    if choice.sets_thresholds() && rule.bytes != ANY {
+    if implementation.sets_shm_sizes() && rule.bytes != ANY {
         return Err("its parameters are sizes, and hold for all calls; leave `bytes` out".into());
     }
     match rule.place {
-        Some(place) if !choice.works_at(place) => {
-            Err(format!("{choice} does not work at place={place}; leave the place out"))
+        Some(place) if !implementation.works_at(place) => {
+            Err(format!("{implementation} does not work at place={place}; leave the place out"))
         }
         _ => Ok(rule),
     }
 }
 
-fn choice(collective: Collective, name: &str, parameters: &str) -> Parsed<Choice> {
-    let messages = Method::all_for(collective).iter().copied().map(Algorithm::new);
-    let levels = Rails::iter().filter(|rails| rails.serve(collective)).map(Choice::Levels);
-    let ucc = Choice::ucc_serves(collective).then_some(Choice::Ucc);
-    let choices = messages
-        .map(Choice::Messages)
-        .chain(levels)
-        .chain([Choice::SHARED_MEMORY, Choice::Nccl])
-        .chain(ucc);
-    let mut choice = one_of(choices, name, &format!("algorithm for {collective}"))?;
+fn implementation(collective: Collective, name: &str, parameters: &str) -> Parsed<Implementation> {
+    let options = Implementation::all_for(collective);
+    let mut implementation = one_of(options, name, &format!("algorithm for {collective}"))?;
     for (key, value) in pairs(parameters)? {
-        if let Choice::SharedMemory(thresholds) = &mut choice {
-            *threshold(thresholds, collective, key)? = Some(size(value)?);
+        if let Implementation::SharedMemory(sizes) = &mut implementation {
+            *shm_size(sizes, collective, key)? = Some(size(value)?);
             continue;
         }
         let none = || format!("{name} takes no parameters for {collective}; leave them out");
-        let Choice::Messages(algorithm) = &mut choice else { return Err(none()) };
+        let Implementation::Messages(algorithm) = &mut implementation else { return Err(none()) };
         let method = algorithm.method;
         let mut taken = Parameter::iter().filter(|&it| method.takes(it, collective)).peekable();
         taken.peek().ok_or_else(none)?;
@@ -110,11 +105,11 @@ fn choice(collective: Collective, name: &str, parameters: &str) -> Parsed<Choice
             Parameter::Segment => algorithm.segment = at_least(1, key, size(value)?)?,
         }
     }
-    Ok(choice)
+    Ok(implementation)
 }
 
-fn threshold<'a>(
-    Thresholds { slices, in_place, segment }: &'a mut Thresholds,
+fn shm_size<'a>(
+    ShmSizes { slices, in_place, segment }: &'a mut ShmSizes,
     collective: Collective,
     key: &str,
 ) -> Parsed<&'a mut Option<usize>> {

@@ -1,0 +1,54 @@
+//! The parameters of the shared-memory backend and of the hierarchy.
+
+use strum::{Display, EnumIter};
+
+use crate::call::Collective;
+
+/// The [thresholds](super::ShmThresholds) that a rule sets. The others follow from the machine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct ShmSizes {
+    pub slices: Option<usize>,
+    pub in_place: Option<usize>,
+    pub segment: Option<usize>,
+}
+
+impl ShmSizes {
+    pub const UNSET: ShmSizes = ShmSizes { slices: None, in_place: None, segment: None };
+}
+
+/// Which ranks of a host exchange its data with the other hosts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumIter)]
+pub(crate) enum HierarchyForm {
+    /// The host's first rank exchanges all of the data, which takes the fewest messages.
+    #[strum(to_string = "hierarchy_leader")]
+    SingleLeader,
+    /// Every rank exchanges one slice of the data.
+    #[default]
+    #[strum(to_string = "hierarchy")]
+    MultiLeader,
+    /// Every rank exchanges all of the data, each with a different host.
+    #[strum(to_string = "hierarchy_spread")]
+    Spread,
+}
+
+impl HierarchyForm {
+    /// Whether the collective has this form.
+    pub fn serves(self, collective: Collective) -> bool {
+        use Collective::*;
+        match collective {
+            Barrier | Allreduce => true,
+            Reduce | Broadcast | Alltoall | Allgather | Allgatherv | ReduceScatter
+            | ReduceScatterv => self != HierarchyForm::Spread,
+            _ => false,
+        }
+    }
+}
+
+/// What runs the collectives between hosts in a hierarchical call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum InterHost {
+    #[default]
+    Messages,
+    /// UCC runs those that it can, and the message algorithms run the rest.
+    Ucc,
+}
