@@ -63,10 +63,11 @@ pub mod train;
 mod transport;
 
 pub use api::{
-    AbortHandle, Comm, Counts, Failure, JobStatus, Op, Outcome, Succession, Window, status,
+    AbortHandle, Comm, Failure, JobStatus, Op, Outcome, Succession, Window, raw, status,
 };
 pub use bootstrap::launcher;
 pub use buffer::{Buffer, SendBuffer, SharedBuf};
+pub use call::Counts;
 pub use coll::algo::{ParseRulesError, Rules};
 pub use config::{Config, GpuChoice, PodAllreduce, PodSize, Secret, TransportChoice};
 pub use diagnosis::Diagnosis;

@@ -1,17 +1,15 @@
 //! Calls whose buffers are on a GPU: the same checks as on the host, and the two ways to complete.
 
-use std::mem::MaybeUninit;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 
-use super::arguments::{Arguments, Folding};
-use super::issue::{Buffers, Issued, Issuing};
-use super::op::{Goods, Progress};
-use super::{Comm, Failure, Op, messages};
-use crate::buffer::{Claim, Region, Span, Tenure};
-use crate::call::Call;
+use super::issue::{Issued, Issuing};
+use super::request::Request;
+use super::{Comm, Op};
+use crate::buffer::{BufferLocation, Claim, RawBuffer, Tenure};
 use crate::call::Signature;
 use crate::config::GpuChoice;
 use crate::element::Element;
@@ -19,15 +17,14 @@ use crate::engine::Engine;
 use crate::error::{Error, Fault, Result};
 use crate::gpu::cuda::{self, Alias, OffProgressThread, RegisteredSlice};
 use crate::gpu::nccl;
-use crate::reduce::{OperatorName, Reducer};
+use crate::reduce::OperatorName;
 use crate::team::{
-    Claims, Clearance, GpuRoute, Launcher, P2pCall, Permuting, RankContext, Team, Work,
+    Claims, Clearance, DeviceTransfer, GpuRoute, Launcher, P2pCall, Permuting, RankContext, Task,
+    Team, Work,
 };
 
 /// How often a caller looks at what it waits for, where that is rare and takes long.
 const PAUSE: Duration = Duration::from_micros(100);
-
-type Resolved = (Signature, (Call, Option<Arc<Permuting>>), Option<Reducer>);
 
 /// # GPUs
 impl Comm {
@@ -113,116 +110,122 @@ impl Comm {
             false => Ok(ask(&self.engine.lock().state.team(self.team))),
         }
     }
+}
 
-    /// `claims` is of those `buffers` that are on a GPU.
-    #[track_caller]
-    pub(super) fn issue_on_gpu<B: Buffers>(
-        &mut self,
-        buffers: B,
-        claims: [Option<Claim>; 2],
-        arguments: Arguments,
-        folding: Option<Folding>,
-    ) -> Op<B> {
-        let folding = folding.map(built_in_only);
-        self.issue_work(buffers, claims, arguments.collective.into(), |issuing| {
-            let (signature, call, reducer) = arguments.resolve(issuing, folding)?;
-            Ok((signature, (call, None), reducer))
-        })
-    }
+/// The hook through which a call with a buffer on a GPU reaches `gpu/`. The call is checked, counted
+/// and given its request by the same code as a call on the host.
+///
+/// [`new`](Self::new) runs before the engine is locked, [`enqueue`](Self::enqueue) or
+/// [`transfer`](Self::transfer) under the lock, and [`launch`](Self::launch) after it, because calls
+/// to CUDA can block.
+pub(super) struct DeviceCall {
+    claims: Claims,
+    is_captured: bool,
+    /// Work that the calling thread is to launch.
+    started: Option<(Arc<Work>, Clearance)>,
+}
 
-    /// `resolve` checks the arguments, and says what the GPU is to do.
-    #[track_caller]
-    pub(super) fn issue_work<B: Buffers>(
-        &mut self,
-        buffers: B,
-        claims: [Option<Claim>; 2],
-        name: &'static str,
-        resolve: impl FnOnce(&Issuing) -> Result<Resolved, String>,
-    ) -> Op<B> {
-        let claims = gather(claims);
-        let is_borrowed = !claims.iter().all(Claim::is_owned);
-        let is_captured = claims.iter().any(Claim::is_being_captured);
-        let mut started = None;
-        let op = self.issue(buffers, |mut issuing| {
-            let resolved = place(&mut issuing, &claims).and_then(|()| resolve(&issuing));
-            let (signature, call, reducer) = match resolved {
-                Ok(resolved) => resolved,
-                Err(problem) => return issuing.refuse(name, problem),
-            };
-            let team = issuing.team;
-            let work = Work::new(team, issuing.request, &signature, call, claims.clone());
-            if is_captured {
-                match capturer(&issuing, &work) {
-                    Ok(launcher) => started = Some((work, Clearance::Given(launcher))),
-                    Err(problem) => return issuing.dismiss(name, problem.into()),
-                }
-                team.executor().requests.complete(issuing.request, Ok(None));
-            } else {
-                let task = team.gpu_task(work.clone(), reducer);
-                issuing.enqueue(Signature { is_on_device: true, ..signature }, task);
-                started = is_borrowed.then(|| (work.clone(), team.clearance(&work)));
-            }
-            // Driving the engine now would only compete with a call of `enqueued`.
-            Issued::Queued
+impl DeviceCall {
+    /// `None` if all buffers are on the host.
+    pub fn new(buffers: &mut [Option<RawBuffer>; 2]) -> Option<DeviceCall> {
+        if !buffers.iter().flatten().any(RawBuffer::is_on_device) {
+            return None;
+        }
+        let claims = buffers.iter_mut().flatten().filter_map(|buffer| {
+            let BufferLocation::Device(claim) = &mut buffer.location else { return None };
+            std::mem::replace(claim, Box::new(())).downcast::<Claim>().ok().map(|claim| *claim)
         });
-        match started {
-            None => op,
-            Some((work, Clearance::Given(launcher))) if is_captured => {
-                // SAFETY: `capturer` has checked the buffers.
-                match unsafe { launcher.capture(&work) } {
-                    Ok(()) => op,
-                    Err(fault) => failed(capture_error(*fault), op.wait().ok()),
-                }
-            }
-            Some((work, clearance)) => {
-                // SAFETY: `op` holds the buffers.
-                match unsafe { go_ahead(&self.engine, &work, clearance) } {
-                    true => op,
-                    false => self.finish_now(op),
-                }
-            }
-        }
-    }
-
-    #[track_caller]
-    pub(super) fn message_on_gpu<B: Buffers>(
-        &mut self,
-        buffers: B,
-        claims: [Option<Claim>; 2],
-        describe: impl FnOnce(&Issuing) -> P2pCall,
-    ) -> Op<B> {
-        let claims = gather(claims);
+        let claims: Claims = Arc::new(OffProgressThread::new(claims.collect()));
         let is_captured = claims.iter().any(Claim::is_being_captured);
-        self.issue(buffers, |mut issuing| {
-            let placed = place(&mut issuing, &claims);
-            let p2p_call = describe(&issuing);
-            messages::start(p2p_call, issuing, |Issuing { team, memory, .. }| {
-                placed?;
-                if is_captured {
-                    Err("a message cannot be captured into a graph. Pass it outside the capture"
-                        .into())
-                } else if !claims.iter().all(Claim::is_owned) {
-                    Err("a message takes no borrowed buffer on a GPU. Move a CudaSlice in".into())
-                } else if p2p_call.peers().any(|peer| peer == team.rank) {
-                    Err("a rank cannot send to itself on a GPU. Copy on its stream".into())
-                } else {
-                    Ok(Some(team.gpu_device_transfer(memory.clone(), claims.clone())))
-                }
-            })
-        })
+        Some(DeviceCall { claims, is_captured, started: None })
     }
 
-    /// For borrowed buffers that no stream protects: returns only when the GPU is off them.
-    fn finish_now<B: Buffers>(&self, op: Op<B>) -> Op<B> {
-        let Failure { error, buffers } = match op.outcome().wait() {
-            Ok(buffers) => return Op::done(buffers),
-            Err(failure) => failure,
+    /// Turns the task of a checked collective into one for the GPU, and enqueues that.
+    pub fn enqueue(&mut self, issuing: Issuing, signature: Signature, task: Task) -> Issued {
+        let name = signature.kind.name();
+        let resolved = match (task, signature.operator) {
+            (_, Some(name @ OperatorName::Own(_))) => {
+                place(&issuing, &self.claims).and(Err(format!(
+                    "operator {name} is a Rust function, which cannot run on a GPU. \
+                 Use a Reduce, or copy the buffer to the host"
+                )))
+            }
+            (Task::Call(call, reducer), _) => {
+                place(&issuing, &self.claims).map(|()| ((call, None), reducer))
+            }
+            (Task::Permute(schedule, arrays), _) => place(&issuing, &self.claims)
+                .and_then(|()| Permuting::new(&schedule, &signature, arrays))
+                .map(|permuting| ((permuting.call(), Some(permuting.into())), None)),
+            _ => Err("this call takes no buffer on a GPU. Copy it to the host first".into()),
         };
-        let station = self.ask_team(|team| team.gpu.station()).unwrap_or_default();
-        while buffers.is_none() && station.as_ref().is_some_and(|it| !it.has_ended()) {
-            std::thread::sleep(PAUSE);
+        let (call, reducer) = match resolved {
+            Ok(resolved) => resolved,
+            Err(problem) => return issuing.refuse(name, problem),
+        };
+        let team = issuing.team;
+        let work = Work::new(team, issuing.request, &signature, call, self.claims.clone());
+        if self.is_captured {
+            match capturer(&issuing, &work) {
+                Ok(launcher) => self.started = Some((work, Clearance::Given(launcher))),
+                Err(problem) => return issuing.dismiss(name, problem.into()),
+            }
+            team.executor().requests.complete(issuing.request, Ok(None));
+        } else {
+            let task = team.gpu_task(work.clone(), reducer);
+            issuing.enqueue(Signature { is_on_device: true, ..signature }, task);
+            let is_borrowed = !self.claims.iter().all(Claim::is_owned);
+            self.started = is_borrowed.then(|| (work.clone(), team.clearance(&work)));
         }
-        failed(error, buffers)
+        // Driving the engine now would only compete with a call of `enqueued`.
+        Issued::Queued
+    }
+
+    /// What moves the data of a send or a receive.
+    pub fn transfer(
+        &self,
+        issuing: &Issuing,
+        call: &P2pCall,
+    ) -> Result<Rc<dyn DeviceTransfer>, String> {
+        let Issuing { team, memory, .. } = issuing;
+        place(issuing, &self.claims)?;
+        if self.is_captured {
+            Err("a message cannot be captured into a graph. Pass it outside the capture".into())
+        } else if !self.claims.iter().all(Claim::is_owned) {
+            Err("a message takes no borrowed buffer on a GPU. Move a CudaSlice in".into())
+        } else if call.peers().any(|peer| peer == team.rank) {
+            Err("a rank cannot send to itself on a GPU. Copy on its stream".into())
+        } else {
+            Ok(team.gpu_device_transfer(memory.clone(), self.claims.clone()))
+        }
+    }
+
+    /// Launches on the caller's stream what cannot be left to the engine: a call that is being
+    /// captured, or one on borrowed buffers.
+    pub fn launch(self, comm: &Comm, mut request: Request) -> Request {
+        match self.started {
+            None => {}
+            Some((work, Clearance::Given(launcher))) if self.is_captured => {
+                // SAFETY: `capturer` has checked the buffers.
+                if let Err(fault) = unsafe { launcher.capture(&work) } {
+                    request.wait();
+                    return Request::failed(capture_error(*fault));
+                }
+            }
+            // SAFETY: the call has not returned, so its buffers are alive.
+            Some((work, clearance)) => {
+                if !unsafe { go_ahead(&comm.engine, &work, clearance) } {
+                    // No stream protects the borrowed buffers, so the GPU must have left them by the return.
+                    request.wait();
+                    let station = comm.ask_team(|team| team.gpu.station()).unwrap_or_default();
+                    while matches!(request, Request::Draining(..))
+                        && station.as_ref().is_some_and(|it| !it.has_ended())
+                    {
+                        std::thread::sleep(PAUSE);
+                    }
+                }
+            }
+        }
+        request
     }
 }
 
@@ -241,7 +244,7 @@ impl<T> Op<T> {
     /// # Errors
     /// A bad argument, or any error of an operation that it waited for.
     pub fn enqueued(mut self) -> Result<(T, Op<()>)> {
-        let is_ahead = self.running().is_some_and(|(engine, request)| {
+        let is_ahead = self.request.running().is_some_and(|(engine, request)| {
             let found = engine.lock().state.search(|team| {
                 let work = team.gpu.work(request)?;
                 let clearance = work.reserve().then(|| team.clearance(&work));
@@ -287,24 +290,8 @@ unsafe fn go_ahead(engine: &Engine<RankContext>, work: &Work, mut clearance: Cle
     false
 }
 
-fn gather(claims: [Option<Claim>; 2]) -> Claims {
-    Arc::new(OffProgressThread::new(claims.into_iter().flatten().collect()))
-}
-
-/// A user's function may own anything, so it is dropped here, outside the engine's lock.
-fn built_in_only((name, reducer): Folding) -> Folding {
-    let OperatorName::Own(_) = name else { return (name, reducer) };
-    let problem = format!(
-        "operator {name} is a Rust function, which cannot run on a GPU. \
-         Use a Reduce, or copy the buffer to the host"
-    );
-    (name, Err(problem))
-}
-
-/// Checks where the buffers are, and gives the call their spans.
-fn place(issuing: &mut Issuing, claims: &[Claim]) -> Result<(), String> {
-    let whole = |index: usize| Span { region: Region(index), offset: 0, len: claims[index].len };
-    issuing.spans = [whole(0), whole(claims.len() - 1)];
+/// Checks where the buffers are.
+fn place(issuing: &Issuing, claims: &[Claim]) -> Result<(), String> {
     if !issuing.is_in_place && claims.len() == 1 {
         return Err(
             "one buffer is on a GPU and the other is not. Put both in the same place".into()
@@ -340,9 +327,4 @@ fn capture_error(fault: Fault) -> Error {
         Fault::System(cause) => Error::system("capturing a collective", cause),
         Fault::Lost { .. } | Fault::Length { .. } => unreachable!("capturing involves no peer"),
     }
-}
-
-fn failed<B: Buffers>(error: Error, buffers: Option<B>) -> Op<B> {
-    let goods = buffers.map_or(Goods::Given, |it| Goods::Buffers(MaybeUninit::new(it), B::guards));
-    Op::new(Progress::Ended(Err(error.into())), goods)
 }

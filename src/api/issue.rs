@@ -1,140 +1,136 @@
-//! From a call to a running operation: the one place where users' buffers enter the engine.
+//! From a call to a request: the one place where users' buffers enter the engine.
+//!
+//! Every call that does not finish on the [fast path](super::fast_path) goes through
+//! [`Comm::start`], whether it is typed or not, and whether its buffers are on the host or on a GPU.
+//! That function is not generic. It locks the engine, makes a request, adds the buffers to the
+//! request's memory, and lets the call put its task on the team's work queue. It then drives the
+//! engine for a moment, as many operations can finish at once.
+//!
+//! When `start` returns, the engine has all that it needs to finish the operation, whatever the user
+//! does with the [`Op`]. An owned buffer stays in the `Op`, which gives it to the request if it is
+//! dropped, and a leaked `Op` leaks the buffer too. A borrowed buffer has been copied to a staging
+//! buffer, because a leaked `Op` would end the borrow.
 
 use std::any::Any;
-use std::cell::Cell;
 use std::fmt::Display;
 use std::mem::MaybeUninit;
-use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 
 use futures::future::LocalBoxFuture;
-use tracing::span::EnteredSpan;
 
-use super::Comm;
-use super::op::{Goods, Op, Progress};
+use super::device::DeviceCall;
+use super::op::{Op, Output};
+use super::request::Request;
+use super::{Comm, messages};
 use crate::buffer::sealed::Sealed;
-use crate::buffer::{KeepAlive, Memory, Span, View};
-use crate::call::OperationKind;
-use crate::call::Signature;
+use crate::buffer::{KeepAlive, Memory, RawBuffer, Span};
+use crate::call::{Call, CallKind, Caller, Checked, Collective, Descriptor};
+use crate::call::{OperationKind, Signature};
 use crate::engine::{Locked, RequestId};
 use crate::error::{Error, Fallible, Result};
-use crate::team::{DeviceTransfer, Job, Operation, P2pCall, RankContext, Task, Team};
+use crate::team::{Job, Operation, P2pCall, RankContext, Task, Team};
 
-/// A call on this many bytes is worth hiding behind computation, and long beside waking the progress thread.
+/// A call on this many bytes takes much longer than waking the progress thread, so that thread is
+/// brought in at once to overlap the call with the caller's computation.
 const LONG: usize = 8 << 20;
 
-/// The buffers of one call: none, one, or a pair.
+/// The typed buffers of one call: none, one, or a pair.
 pub(super) trait Buffers {
-    fn views(&mut self) -> [Option<View>; 2];
-    fn guards(self) -> Vec<KeepAlive>;
+    /// Whether any of the buffers is on a GPU.
+    const ON_DEVICE: bool;
 
-    #[cfg(feature = "cuda")]
-    fn claims(&mut self) -> [Option<crate::buffer::Claim>; 2] {
-        [None, None]
-    }
+    /// The results have no guards, because the `Op` holds the buffers themselves.
+    fn describe(&mut self) -> [Option<RawBuffer>; 2];
+
+    fn into_guards(self) -> Vec<KeepAlive>;
 }
 
 impl Buffers for () {
-    fn views(&mut self) -> [Option<View>; 2] {
+    const ON_DEVICE: bool = false;
+
+    #[inline]
+    fn describe(&mut self) -> [Option<RawBuffer>; 2] {
         [None, None]
     }
 
-    fn guards(self) -> Vec<KeepAlive> {
+    fn into_guards(self) -> Vec<KeepAlive> {
         Vec::new()
     }
 }
 
 impl<B: Sealed> Buffers for B {
+    const ON_DEVICE: bool = <B as Sealed>::ON_DEVICE;
+
     #[inline]
-    fn views(&mut self) -> [Option<View>; 2] {
-        [Some(self.view()), None]
+    fn describe(&mut self) -> [Option<RawBuffer>; 2] {
+        [Some(self.as_raw()), None]
     }
 
-    fn guards(self) -> Vec<KeepAlive> {
-        Vec::from_iter(self.keep())
-    }
-
-    #[cfg(feature = "cuda")]
-    fn claims(&mut self) -> [Option<crate::buffer::Claim>; 2] {
-        [self.claim(), None]
+    fn into_guards(self) -> Vec<KeepAlive> {
+        Vec::from_iter(self.into_guard())
     }
 }
 
 impl<A: Sealed, B: Sealed> Buffers for (A, B) {
+    const ON_DEVICE: bool = <A as Sealed>::ON_DEVICE || <B as Sealed>::ON_DEVICE;
+
     #[inline]
-    fn views(&mut self) -> [Option<View>; 2] {
-        [Some(self.0.view()), Some(self.1.view())]
+    fn describe(&mut self) -> [Option<RawBuffer>; 2] {
+        [Some(self.0.as_raw()), Some(self.1.as_raw())]
     }
 
-    fn guards(self) -> Vec<KeepAlive> {
-        self.0.keep().into_iter().chain(self.1.keep()).collect()
-    }
-
-    #[cfg(feature = "cuda")]
-    fn claims(&mut self) -> [Option<crate::buffer::Claim>; 2] {
-        [self.0.claim(), self.1.claim()]
+    fn into_guards(self) -> Vec<KeepAlive> {
+        self.0.into_guard().into_iter().chain(self.1.into_guard()).collect()
     }
 }
 
-/// A call on its way into the engine.
+/// A call that has its request and is about to get its task. The engine is locked.
 pub(super) struct Issuing<'a> {
     pub team: &'a Rc<Team>,
     pub memory: Rc<Memory>,
-    /// The call's buffers, in the order of its arguments. One buffer stands in both places.
+    /// The send buffer and the receive buffer. A single buffer stands in both places.
     pub spans: [Span; 2],
     pub is_in_place: bool,
-    pub caller: &'static Location<'static>,
+    pub caller: Caller,
     pub request: RequestId,
-    /// Where to describe the call, if a `tracing` subscriber may want a span for it.
-    label: Option<&'a Cell<Option<Label>>>,
-}
-
-/// The fields of an operation's span. A subscriber is a user's code, so the span itself is made,
-/// entered and closed only while the engine is unlocked.
-struct Label {
-    is_message: bool,
-    name: &'static str,
-    call: String,
-}
-
-impl Label {
-    /// One handle for the operation to keep, and one that is entered for the rest of the call.
-    fn open(self, rank: usize, size: usize) -> (tracing::Span, EnteredSpan) {
-        let Label { is_message, name, call } = self;
-        let span = match is_message {
-            true => tracing::debug_span!("message", name, rank, size, %call),
-            false => tracing::debug_span!("collective", name, rank, size, %call),
-        };
-        (span.clone(), span.entered())
-    }
+    /// Present if a buffer is on a GPU.
+    pub device: Option<&'a mut DeviceCall>,
+    /// Where to describe the call, if a `tracing` subscriber wants a span for it.
+    span_fields: Option<&'a mut Option<SpanFields>>,
 }
 
 /// What became of a call.
 pub(super) enum Issued {
+    /// Nothing is ahead of the operation, so driving the engine may finish it.
     First,
     Queued,
-    /// The request is complete, or will be.
+    /// The request is complete, or will be without any communication.
     Refused(Error),
 }
 
 impl Issuing<'_> {
-    /// Puts a collective in line.
-    pub fn enqueue(self, signature: Signature, task: Task) -> Issued {
-        self.count(signature.kind);
-        self.describe(false, signature.kind.name(), signature);
+    /// Puts a collective on the team's work queue. This is where a call on a GPU parts from the others.
+    pub fn enqueue(mut self, signature: Signature, task: Task) -> Issued {
+        if let Some(device) = self.device.take() {
+            return device.enqueue(self, signature, task);
+        }
+        self.team.group.counters.count_call(signature.kind, self.bytes());
+        self.describe(false, signature.kind.name(), &signature);
         let Issuing { team, memory, caller, request, .. } = self;
-        let job = Job { request, memory, signature, caller, issued_at: team.context.now(), task };
+        let issued_at = team.group.local.now();
+        let job = Job { request, memory, signature, caller, issued_at, task };
         if team.enqueue(job) { Issued::First } else { Issued::Queued }
     }
 
-    /// Puts an operation made of several collectives in line. It may make a `T`, or an error that
-    /// all ranks get and that leaves the team usable.
+    /// Enqueues an operation that is made of several collectives. Its output is a `T`, or an error
+    /// that all ranks get and that leaves the team usable.
     pub fn script<T: Send + 'static>(
         self,
         signature: Signature,
         script: impl for<'a> FnOnce(Operation<'a>) -> LocalBoxFuture<'a, Fallible<Result<T>>> + 'static,
     ) -> Issued {
-        let boxed = |made| Some(Box::new(made) as Box<dyn Any + Send>);
+        let boxed = |output| Some(Box::new(output) as Box<dyn Any + Send>);
         let task = Task::Script(Some(Box::new(move |operation| {
             Box::pin(async move { script(operation).await.map(boxed) })
         })));
@@ -143,197 +139,279 @@ impl Issuing<'_> {
 
     /// Refuses a collective, which still takes its place in the order.
     #[cold]
-    pub fn refuse(self, name: &str, problem: String) -> Issued {
+    pub fn refuse(mut self, name: &str, problem: String) -> Issued {
         let error = self.invalid(name, problem);
+        self.device = None;
         self.enqueue(Signature::new(OperationKind::Refused), Task::Refused);
         Issued::Refused(error)
     }
 
-    /// Starts a message.
-    pub fn dispatch(
-        self,
-        p2p_call: P2pCall,
-        device_transfer: Option<Rc<dyn DeviceTransfer>>,
-    ) -> Issued {
-        self.describe(true, p2p_call.name(), p2p_call);
-        self.team
-            .counters
-            .count_call(OperationKind::Named(p2p_call.name()), p2p_call.known_bytes());
-        self.team.dispatch(p2p_call, device_transfer, self.request);
+    /// Starts a send, a receive, or both.
+    pub fn dispatch(mut self, mut call: P2pCall) -> Issued {
+        let transfer = match self.device.take().map(|it| it.transfer(&self, &call)).transpose() {
+            Ok(transfer) => transfer,
+            Err(problem) => return self.dismiss(call.name(), problem),
+        };
+        call.is_on_device = transfer.is_some();
+        self.describe(true, call.name(), &call);
+        self.team.group.counters.count_call(OperationKind::Named(call.name()), call.known_bytes());
+        self.team.dispatch(call, transfer, self.request);
         Issued::First
     }
 
     /// Refuses a call that has no place in the order.
     pub fn dismiss(self, name: &str, problem: String) -> Issued {
         let error = self.invalid(name, problem);
+        // The request can be reused only if nothing else holds its memory when it completes.
         let Issuing { team, request, .. } = { self };
-        team.executor().requests.complete(request, Ok(None));
+        team.group.executor().requests.complete(request, Ok(None));
         Issued::Refused(error)
     }
 
-    fn describe(&self, is_message: bool, name: &'static str, call: impl Display) {
-        if let Some(label) = self.label {
-            label.set(Some(Label { is_message, name, call: call.to_string() }));
+    fn collective(self, collective: Collective, descriptor: &Descriptor) -> Issued {
+        let group = &self.team.group;
+        let checked = descriptor.reducer().and_then(|reducer| {
+            let place = (group.rank, group.size());
+            Ok((descriptor.check(collective, place, self.spans, self.is_in_place)?, reducer))
+        });
+        match checked {
+            Ok((Checked { call, signature }, reducer)) => {
+                let is_reproducible = group.local.config.reproducible;
+                let folds_once =
+                    reducer.as_ref().is_some_and(|it| is_reproducible || it.folds_once());
+                self.enqueue(signature, Task::Call(Call { folds_once, ..call }, reducer))
+            }
+            Err(problem) => self.refuse(collective.into(), problem),
         }
     }
 
-    fn count(&self, kind: OperationKind) {
-        self.team.counters.count_call(kind, self.spans[0].len.max(self.spans[1].len));
+    fn bytes(&self) -> usize {
+        self.spans[0].len.max(self.spans[1].len)
+    }
+
+    fn describe(&mut self, is_message: bool, name: &'static str, call: &dyn Display) {
+        if let Some(fields) = &mut self.span_fields {
+            **fields = Some(SpanFields { is_message, name, call: call.to_string() });
+        }
     }
 
     fn invalid(&self, name: &str, problem: String) -> Error {
-        Error::InvalidArgument {
-            rank: self.team.rank,
-            operation: format!("{name} at {}", self.caller),
-            problem,
+        let (rank, operation) = (self.team.group.rank, format!("{name} at {}", self.caller));
+        Error::InvalidArgument { rank, operation, problem }
+    }
+}
+
+/// The fields of an operation's `tracing` span. A subscriber is the user's code, so the span itself
+/// is made, entered and closed only while the engine is unlocked.
+struct SpanFields {
+    is_message: bool,
+    name: &'static str,
+    call: String,
+}
+
+impl SpanFields {
+    fn into_span(self, rank: usize, size: usize) -> tracing::Span {
+        let SpanFields { is_message, name, call } = self;
+        match is_message {
+            true => tracing::debug_span!("message", name, rank, size, %call),
+            false => tracing::debug_span!("collective", name, rank, size, %call),
         }
     }
 }
 
+/// An operation that has been issued by a call that has not yet returned.
+struct Started {
+    request: RequestId,
+    issued: Issued,
+    is_long: bool,
+}
+
 impl Comm {
-    /// Whether a short call may try to finish without being issued, and so without a span.
-    #[inline(always)]
-    pub(super) fn may_attempt(&self) -> bool {
-        !self.engine.generation.is_inherited() && !tracing::span_enabled!(tracing::Level::DEBUG)
+    /// Submits a typed call that the fast path did not finish.
+    #[inline(never)]
+    pub(super) fn submit_with<B: Buffers>(&mut self, call: Descriptor, buffers: B) -> Op<B> {
+        self.submit_rest_with(call, buffers, false)
     }
 
-    /// Issues a call that gives its buffers back.
+    /// `is_sent` says that the fast path has done the sending half of a `sendrecv`.
     #[inline]
+    pub(super) fn submit_rest_with<B: Buffers>(
+        &mut self,
+        mut call: Descriptor,
+        buffers: B,
+        is_sent: bool,
+    ) -> Op<B> {
+        holding(buffers, |buffers| {
+            call.buffers = buffers;
+            self.submit(&mut call, is_sent)
+        })
+    }
+
+    /// Issues the call that a descriptor describes, and takes its buffers.
+    ///
+    /// The descriptor keeps its operator. A user's function may own anything, even a `Comm`, so its
+    /// last handle must not be dropped under the engine's lock.
+    pub(super) fn submit(&self, call: &mut Descriptor, is_sent: bool) -> Request {
+        self.start(std::mem::take(&mut call.buffers), call.caller, move |issuing| match call.kind {
+            CallKind::Collective(collective) => issuing.collective(collective, call),
+            CallKind::Message(route) => messages::submit(issuing, route, call, is_sent),
+        })
+    }
+
+    /// Issues one of the library's own operations, whose `Op` gives `buffers` back.
     #[track_caller]
-    pub(super) fn issue<B: Buffers>(
+    pub(super) fn issue_with<B: Buffers>(
         &mut self,
         buffers: B,
-        submit: impl FnOnce(Issuing) -> Issued,
+        submit: impl FnOnce(Issuing) -> Issued + Send,
     ) -> Op<B> {
-        let mut buffers = MaybeUninit::new(buffers);
-        // SAFETY: it was initialised just now.
-        let views = unsafe { buffers.assume_init_mut() }.views();
-        // SAFETY: the `Op` holds the buffers until the operation ends, or gives them to the engine.
-        let progress = unsafe { self.start(views, self.caller(), submit) };
-        Op::new(progress, Goods::Buffers(buffers, B::guards))
+        let caller = self.caller();
+        holding(buffers, |buffers| self.start(buffers, caller, submit))
     }
 
-    /// Issues a call whose operation makes a `Result<M>`, which `finish` turns into its result.
+    /// Issues one of the library's own operations, whose output `finish` turns into the result.
     #[track_caller]
     pub(super) fn issue_making<T>(
         &mut self,
         finish: fn(Box<dyn Any + Send>) -> Result<T>,
-        submit: impl FnOnce(Issuing) -> Issued,
+        submit: impl FnOnce(Issuing) -> Issued + Send,
     ) -> Op<T> {
-        // SAFETY: there are no buffers.
-        Op::new(unsafe { self.start([None, None], self.caller(), submit) }, Goods::Made(finish))
+        Op::new(self.start([None, None], self.caller(), submit), Output::Computed(finish))
     }
 
-    /// # Safety
-    /// Owned buffers behind `views` must be kept as [`Memory::add`] asks, and lent ones be alive.
-    #[inline]
-    unsafe fn start(
+    /// Makes a request for `buffers`, and lets `submit` start the operation. A buffer without a
+    /// guard must come from [`holding`].
+    pub(super) fn start(
         &self,
-        [first, second]: [Option<View>; 2],
-        caller: &'static Location,
-        submit: impl FnOnce(Issuing) -> Issued,
-    ) -> Progress {
-        if self.engine.generation.is_inherited() {
-            return Progress::Ended(Err(Error::forked().into()));
-        }
-        let label = tracing::span_enabled!(tracing::Level::DEBUG).then(Cell::default);
-        // It is declared before the lock's guard, and so is dropped after it.
-        let mut _entered = None;
-        let mut core = self.engine.lock();
-        let team = core.state.team(self.team);
-        let (request, memory) = core.executor.requests.issue();
-        // SAFETY: the caller vouches for owned buffers, and `carry_on` stages lent ones.
-        let add = |view| unsafe { memory.add(view) };
-        let (is_in_place, first) = (second.is_none(), first.map_or(Span::EMPTY, add));
-        let spans = [first, second.map_or(first, add)];
-        let issuing = Issuing {
-            team: &team,
-            memory,
-            spans,
-            is_in_place,
-            caller,
-            request,
-            label: label.as_ref(),
-        };
-        let started = catch_unwind(AssertUnwindSafe(|| {
-            let issued = submit(issuing);
-            if let Some(label) = label.as_ref().and_then(Cell::take) {
-                let (span, entered) = core.unlocked(|| label.open(self.rank, self.size));
-                core.executor.requests.memory(request).keep([Box::new(span) as KeepAlive]);
-                _entered = Some(entered);
-            }
-            self.carry_on(
-                &mut core,
-                &team,
-                request,
-                issued,
-                spans.iter().any(|span| span.len >= LONG),
-            )
-        }));
-        // A tracing subscriber can panic in there. The borrows end as that unwinds.
-        started.unwrap_or_else(|panic| {
-            if core.executor.requests.memory(request).stage_all().is_err() {
-                std::process::abort();
-            }
-            team.fail(team.aborted("a call panicked"));
-            resume_unwind(panic)
+        buffers: [Option<RawBuffer>; 2],
+        caller: Caller,
+        submit: impl FnOnce(Issuing) -> Issued + Send,
+    ) -> Request {
+        let mut submit = Some(submit);
+        self.start_erased(buffers, caller, &mut |issuing| {
+            submit.take().expect("a call is submitted once")(issuing)
         })
     }
 
-    /// Works on an operation for a moment. If it is then unfinished, it must need nothing borrowed.
-    fn carry_on(
+    fn start_erased(
         &self,
-        core: &mut Locked<RankContext>,
-        team: &Team,
-        request: RequestId,
-        issued: Issued,
-        is_long: bool,
-    ) -> Progress {
-        let lent = core.executor.requests.memory(request).lent();
+        mut buffers: [Option<RawBuffer>; 2],
+        caller: Caller,
+        submit: &mut (dyn FnMut(Issuing) -> Issued + Send),
+    ) -> Request {
+        if self.engine.generation.is_inherited() {
+            return Request::failed(Error::forked());
+        }
+        let mut device = DeviceCall::new(&mut buffers);
+        let is_traced = tracing::span_enabled!(tracing::Level::DEBUG);
+        let (mut made, mut span_fields) = (None, None);
+        let issue = |core: &mut Locked<RankContext>| {
+            let (request, memory) = core.executor.requests.issue();
+            made = Some(request);
+            // SAFETY: a buffer has a guard, or is in an `Op` that keeps it as `add` asks. Borrowed
+            // buffers are staged before the call returns or unwinds.
+            let [send, recv] = buffers.map(|buffer| Some(unsafe { memory.add(buffer?) }));
+            let spans = [send, recv.or(send)].map(|span| span.unwrap_or(Span::EMPTY));
+            let issuing = Issuing {
+                team: &core.state.team(self.team),
+                memory,
+                spans,
+                is_in_place: recv.is_none(),
+                caller,
+                request,
+                device: device.as_mut(),
+                span_fields: is_traced.then_some(&mut span_fields),
+            };
+            Started { request, is_long: issuing.bytes() >= LONG, issued: submit(issuing) }
+        };
+        let started = catch_unwind(AssertUnwindSafe(|| match is_traced {
+            false => Ok(self.engine.drive(move |core| {
+                let started = issue(core);
+                self.drive_briefly(core, started)
+            })),
+            true => Err(self.engine.drive(issue)),
+        }));
+        let request = started.and_then(|started| {
+            catch_unwind(AssertUnwindSafe(|| {
+                started.unwrap_or_else(|it| self.drive_in_span(it, span_fields))
+            }))
+        });
+        let request = request.unwrap_or_else(|panic| {
+            made.into_iter().for_each(|request| self.abandon(request));
+            resume_unwind(panic)
+        });
+        match device {
+            Some(device) => device.launch(self, request),
+            None => request,
+        }
+    }
+
+    /// As `drive_briefly`, inside a span that the operation keeps open until it ends.
+    #[cold]
+    fn drive_in_span(&self, started: Started, fields: Option<SpanFields>) -> Request {
+        let span = fields.map_or_else(tracing::Span::none, |it| it.into_span(self.rank, self.size));
+        let (kept, _entered) = (Box::new(span.clone()) as KeepAlive, span.enter());
+        self.engine.drive(|core| {
+            core.executor.requests.memory(started.request).keep([kept]);
+            self.drive_briefly(core, started)
+        })
+    }
+
+    /// Works on a new operation for a moment. If the operation is then unfinished, it is moved off
+    /// its borrowed buffers.
+    fn drive_briefly(&self, core: &mut Locked<RankContext>, started: Started) -> Request {
+        let Started { request, issued, is_long } = started;
+        let borrowed = core.executor.requests.memory(request).borrowed_bytes();
         match issued {
             Issued::Refused(error) => {
                 core.detach(request, Vec::new());
                 core.unpark();
                 core.pass();
-                return Progress::Ended(Err(error.into()));
+                return Request::failed(error);
             }
             Issued::First
-                if core.begin(request, lent) && core.executor.requests.has_succeeded(request) =>
+                if core.begin(request, borrowed)
+                    && core.executor.requests.has_succeeded(request) =>
             {
-                return Progress::Ended(core.executor.requests.redeem(
-                    request,
-                    |outcome, memory, _| {
-                        // SAFETY: the call that lent the buffers has not returned.
-                        unsafe { memory.copy_back() };
-                        outcome
-                    },
-                ));
+                // SAFETY: the call that borrowed the buffers has not returned.
+                return Request::Ended(unsafe { core.executor.requests.take_outcome(request) }.0);
             }
             _ => {}
         }
-        if lent > 0
+        if borrowed > 0
             && let Err(fault) = core.executor.requests.memory(request).stage_all()
         {
-            team.record_fault(*fault, "copying a borrowed buffer");
-            // The operation is dropped before it can touch the buffer again.
+            core.state.team(self.team).record_fault(*fault, "copying a borrowed buffer");
+            // The pass drops the operation before it can touch the buffer again.
             core.pass();
         }
         if is_long {
             core.executor.alarm.hurry();
         }
-        Progress::Running(self.engine.clone(), request)
+        Request::Running(self.engine.clone(), request)
     }
 
-    /// Puts leaving in line. Also returns whether it has no operation to wait for.
+    /// Fails the team after a panic inside a call, which a `tracing` subscriber can cause. The
+    /// caller's borrows end as the panic unwinds, so the operation must leave those buffers first.
+    #[cold]
+    fn abandon(&self, request: RequestId) {
+        self.engine.drive(|core| {
+            if core.executor.requests.memory(request).stage_all().is_err() {
+                std::process::abort();
+            }
+            let team = core.state.team(self.team);
+            team.fail(team.group.aborted("a call panicked"));
+        });
+    }
+
+    /// Enqueues this rank's departure. Also returns whether that has no operation to wait for.
     #[track_caller]
     pub(super) fn leave(&mut self, confirms: bool) -> (Op<()>, bool) {
         let (progress_thread, mut is_settled) = (self.progress_thread.take(), false);
-        let leaving = self.issue((), |call| {
+        let leaving = self.issue_with((), |call| {
             is_settled = call.team.is_settled();
-            // Whoever sees the end of this operation stops the progress thread, if nothing else needs it.
-            call.memory.keep(
-                progress_thread.map(|progress_thread| Box::new(progress_thread) as KeepAlive),
-            );
+            // Whoever sees this operation end stops the progress thread, if nothing else needs it.
+            call.memory.keep(progress_thread.map(|thread| Box::new(thread) as KeepAlive));
             let task = Task::Leave { confirms, has_panicked: std::thread::panicking() };
             call.enqueue(Signature::new(OperationKind::Named("close")), task)
         });
@@ -341,7 +419,16 @@ impl Comm {
     }
 }
 
-/// The `finish` of an operation that makes its result as it is.
-pub(super) fn as_made<T: 'static>(made: Box<dyn Any + Send>) -> Result<T> {
-    *made.downcast().expect("an operation makes what its call expects")
+/// An `Op` that holds `buffers` for the request that `start` makes from their addresses.
+#[inline]
+fn holding<B: Buffers>(buffers: B, start: impl FnOnce([Option<RawBuffer>; 2]) -> Request) -> Op<B> {
+    let mut buffers = MaybeUninit::new(buffers);
+    // SAFETY: the value was written just now.
+    let request = start(unsafe { buffers.assume_init_mut() }.describe());
+    Op::new(request, Output::Buffers(buffers, B::into_guards))
+}
+
+/// The `finish` of an operation whose output is the call's result as it stands.
+pub(super) fn as_made<T: 'static>(output: Box<dyn Any + Send>) -> Result<T> {
+    *output.downcast().expect("an operation's output has the type that its call expects")
 }

@@ -1,15 +1,13 @@
 //! Tagged messages between two ranks.
 
-use std::panic::Location;
-use std::rc::Rc;
+use std::mem::ManuallyDrop;
 
-use super::arguments::check_rank;
 use super::issue::{Buffers, Issued, Issuing};
 use super::{Comm, Op};
 use crate::buffer::{Buffer, CallerBuffers, SendBuffer, Span};
-use crate::call::ElementType;
+use crate::call::{CallKind, Caller, Descriptor, ElementType, Route, check_rank};
 use crate::element::Element;
-use crate::team::{DeviceTransfer, P2pCall, RecvTarget};
+use crate::team::{P2pCall, RecvTarget};
 
 /// # Messages
 ///
@@ -24,13 +22,13 @@ impl Comm {
     /// Sends `buffer` to rank `to`. It may not end until that rank receives.
     #[track_caller]
     pub fn send<S: SendBuffer>(&mut self, buffer: S, to: usize, tag: u64) -> Op<S> {
-        self.message::<S::Item, _>(buffer, Some(to), None, tag)
+        self.message(Descriptor::send(to, tag).element(ElementType::of::<S::Item>()), buffer)
     }
 
     /// Fills `buffer` with a message from rank `from`.
     #[track_caller]
     pub fn recv<R: Buffer>(&mut self, buffer: R, from: usize, tag: u64) -> Op<R> {
-        self.message::<R::Item, _>(buffer, None, Some(from), tag)
+        self.message(Descriptor::recv(from, tag).element(ElementType::of::<R::Item>()), buffer)
     }
 
     /// A [`send`](Self::send) and a [`recv`](Self::recv) at once, so that a ring of them cannot
@@ -44,42 +42,53 @@ impl Comm {
         from: usize,
         tag: u64,
     ) -> Op<(S, R)> {
-        self.message::<S::Item, _>((send, recv), Some(to), Some(from), tag)
+        let call = Descriptor::sendrecv(to, from, tag).element(ElementType::of::<S::Item>());
+        self.message(call, (send, recv))
     }
 
-    #[inline]
-    #[track_caller]
-    fn message<T: Element, B: Buffers>(
-        &mut self,
-        mut buffers: B,
-        to: Option<usize>,
-        from: Option<usize>,
-        tag: u64,
-    ) -> Op<B> {
-        let caller = Location::caller();
-        let p2p_call = move |[send, recv]: [Span; 2]| {
-            let recv = from.map(|from| (from, RecvTarget::Into(recv)));
-            describe::<T>(caller, to.map(|to| (to, send)), recv, tag)
-        };
-        let mut is_sent = false;
-        // SAFETY: the call holds its buffers until this returns.
-        if let Some((memory, spans)) = unsafe { CallerBuffers::new(&buffers.views()) }
-            && self.may_attempt()
+    #[inline(always)]
+    fn message<B: Buffers>(&mut self, call: Descriptor, mut buffers: B) -> Op<B> {
+        let (mut call, mut is_sent) = (ManuallyDrop::new(call), false);
+        if !B::ON_DEVICE
+            && let CallKind::Message(route) = call.kind
         {
-            let (core, mut p2p_call) = (self.engine.lock(), p2p_call(spans));
-            let spins = core.executor.pace.get().spins();
-            if core.state.team(self.team).attempt_p2p_call(&mut p2p_call, &memory, spins) {
+            call.buffers = buffers.describe();
+            if self.try_message(route, &call, &mut is_sent) {
                 return Op::done(buffers);
             }
-            is_sent = p2p_call.is_sent;
         }
-        let describe = move |call: &Issuing| P2pCall { is_sent, ..p2p_call(call.spans) };
-        #[cfg(feature = "cuda")]
-        if let claims @ ([Some(_), _] | [_, Some(_)]) = buffers.claims() {
-            return self.message_on_gpu(buffers, claims, describe);
-        }
-        self.issue(buffers, |call| start(describe(&call), call, |_| Ok(None)))
+        self.submit_rest_with(ManuallyDrop::into_inner(call), buffers, is_sent)
     }
+
+    /// The fast path. Returns whether the call has finished. If not, `is_sent` says whether its
+    /// sending half has.
+    #[inline(always)]
+    pub(super) fn try_message(&self, route: Route, call: &Descriptor, is_sent: &mut bool) -> bool {
+        // SAFETY: the call holds its buffers until this returns.
+        let Some((memory, spans)) = (unsafe { CallerBuffers::new(&call.buffers) }) else {
+            return false;
+        };
+        let (mut p2p_call, team) = (sized(route, call, spans), self.team);
+        let is_done = self.may_take_fast_path()
+            && self.engine.with(|context| {
+                let spins = context.local.executor.pace.get().spins();
+                context.team(team).attempt_p2p_call(&mut p2p_call, &memory, spins)
+            });
+        *is_sent = p2p_call.is_sent;
+        is_done
+    }
+}
+
+/// Starts the send or receive of a descriptor.
+pub(super) fn submit(issuing: Issuing, route: Route, call: &Descriptor, is_sent: bool) -> Issued {
+    start(P2pCall { is_sent, ..sized(route, call, issuing.spans) }, issuing)
+}
+
+#[inline]
+fn sized(Route { to, from, tag }: Route, call: &Descriptor, [send, recv]: [Span; 2]) -> P2pCall {
+    let element = call.element.expect("a message has an element type");
+    let recv = from.map(|from| (from, RecvTarget::Into(recv)));
+    describe(element, call.caller, to.map(|to| (to, send)), recv, tag)
 }
 
 pub(super) fn p2p_call<T: Element>(
@@ -89,16 +98,18 @@ pub(super) fn p2p_call<T: Element>(
     tag: u64,
     is_unsized: bool,
 ) -> Issued {
-    start(P2pCall { is_unsized, ..describe::<T>(call.caller, send, recv, tag) }, call, |_| Ok(None))
+    let described = describe(ElementType::of::<T>(), call.caller, send, recv, tag);
+    start(P2pCall { is_unsized, ..described }, call)
 }
 
-fn describe<T: Element>(
-    caller: &'static Location,
+#[inline]
+fn describe(
+    element: ElementType,
+    caller: Caller,
     send: Option<(usize, Span)>,
     recv: Option<(usize, RecvTarget)>,
     tag: u64,
 ) -> P2pCall {
-    let element = ElementType::of::<T>();
     P2pCall {
         element,
         tag,
@@ -111,18 +122,9 @@ fn describe<T: Element>(
     }
 }
 
-#[inline]
-pub(super) fn start(
-    p2p_call: P2pCall,
-    call: Issuing,
-    device_transfer: impl FnOnce(&Issuing) -> Result<Option<Rc<dyn DeviceTransfer>>, String>,
-) -> Issued {
-    let checked = p2p_call.peers().try_for_each(|peer| check_rank("rank", peer, call.team.size()));
-    match checked.and_then(|()| device_transfer(&call)) {
-        Ok(device_transfer) => call.dispatch(
-            P2pCall { is_on_device: device_transfer.is_some(), ..p2p_call },
-            device_transfer,
-        ),
+fn start(p2p_call: P2pCall, call: Issuing) -> Issued {
+    match p2p_call.peers().try_for_each(|peer| check_rank("rank", peer, call.team.size())) {
+        Ok(()) => call.dispatch(p2p_call),
         Err(problem) => call.dismiss(p2p_call.name(), problem),
     }
 }

@@ -1,20 +1,23 @@
 //! The public face: [`Comm`], its calls, and the [`Op`]s that they return.
 
-mod arguments;
 mod calling;
 mod connect;
-mod counts;
 #[cfg(feature = "cuda")]
 mod device;
 mod doors;
+mod fast_path;
 mod issue;
 mod linking;
 mod messages;
 mod movements;
+#[cfg(not(feature = "cuda"))]
+mod no_device;
 mod op;
 mod permuting;
+pub mod raw;
 mod recovery;
 mod reductions;
+mod request;
 mod sequence;
 mod signals;
 mod status;
@@ -23,11 +26,11 @@ mod values;
 mod window;
 
 use std::fmt::{self, Display};
-use std::panic::Location;
 use std::sync::{Arc, Weak};
 
 pub(crate) use connect::load_ucc;
-pub use counts::Counts;
+#[cfg(not(feature = "cuda"))]
+use no_device as device;
 pub use op::{Failure, Op, Outcome};
 pub use recovery::Succession;
 pub(crate) use sequence::Sequence;
@@ -35,6 +38,7 @@ pub use status::{JobStatus, status};
 pub use window::Window;
 
 use crate::buffer::{Heap, SharedBuf};
+use crate::call::Caller;
 use crate::element::Element;
 use crate::engine::Engine;
 use crate::engine::progress_thread::{self, ProgressThread};
@@ -69,7 +73,7 @@ pub struct Comm {
     size: usize,
     members: Arc<[Rank]>,
     /// The user's line, while the library makes calls on this team for one of the user's.
-    caller: Option<&'static Location<'static>>,
+    attributed_to: Option<Caller>,
     succession: Option<Box<Succession>>,
 }
 
@@ -92,7 +96,7 @@ impl Comm {
             rank,
             size,
             members: (0..size).map(|rank| context.team(team).named(rank)).collect(),
-            caller: None,
+            attributed_to: None,
             succession: None,
         }
     }
@@ -153,13 +157,13 @@ impl Comm {
     /// Has errors and reports attribute the next calls to the line that the user called from.
     #[track_caller]
     pub(crate) fn attribute_to_caller(&mut self) {
-        self.caller = Some(Location::caller());
+        self.attributed_to = Some(Caller::here());
     }
 
     #[inline(always)]
     #[track_caller]
-    fn caller(&self) -> &'static Location<'static> {
-        self.caller.unwrap_or(Location::caller())
+    fn caller(&self) -> Caller {
+        self.attributed_to.unwrap_or(Caller::here())
     }
 
     /// A handle by which any thread can end the team.

@@ -1,9 +1,8 @@
 //! Collectives that move data unchanged.
 
-use super::arguments::Arguments;
-use super::{Comm, Counts, Op};
+use super::{Comm, Op};
 use crate::buffer::{Buffer, SendBuffer};
-use crate::call::Collective;
+use crate::call::{Collective, Counts, Descriptor};
 
 /// # Moving data
 ///
@@ -14,7 +13,7 @@ impl Comm {
     /// Copies the root's buffer into every rank's.
     #[track_caller]
     pub fn broadcast<B: Buffer>(&mut self, buffer: B, root: usize) -> Op<B> {
-        self.collective(buffer, Arguments::of::<B::Item>(Collective::Broadcast).root(root))
+        self.collective(Descriptor::of::<B::Item>(Collective::Broadcast).root(root), buffer)
     }
 
     /// Puts rank `r`'s `send` into block `r` of every rank's `recv`, which is as long as `send`
@@ -25,13 +24,13 @@ impl Comm {
         send: S,
         recv: R,
     ) -> Op<(S, R)> {
-        self.collective((send, recv), Arguments::of::<S::Item>(Collective::Allgather))
+        self.collective(Descriptor::of::<S::Item>(Collective::Allgather), (send, recv))
     }
 
     /// As [`allgather`](Self::allgather), with each rank's data already in its own block.
     #[track_caller]
     pub fn allgather_in_place<B: Buffer>(&mut self, buffer: B) -> Op<B> {
-        self.collective(buffer, Arguments::of::<B::Item>(Collective::Allgather))
+        self.collective(Descriptor::of::<B::Item>(Collective::Allgather), buffer)
     }
 
     /// As [`allgather`](Self::allgather), with blocks of any lengths. All ranks give the same
@@ -43,8 +42,9 @@ impl Comm {
         recv: R,
         counts: impl Into<Counts>,
     ) -> Op<(S, R)> {
-        let arguments = Arguments::of::<S::Item>(Collective::Allgatherv);
-        self.collective((send, recv), arguments.receiving(&counts.into()))
+        let counts = counts.into();
+        let call = Descriptor::of::<S::Item>(Collective::Allgatherv);
+        self.collective(call.recv_counts(&counts), (send, recv))
     }
 
     /// Puts block `j` of rank `i`'s `send` into block `i` of rank `j`'s `recv`. The two are of one
@@ -55,13 +55,13 @@ impl Comm {
         send: S,
         recv: R,
     ) -> Op<(S, R)> {
-        self.collective((send, recv), Arguments::of::<S::Item>(Collective::Alltoall))
+        self.collective(Descriptor::of::<S::Item>(Collective::Alltoall), (send, recv))
     }
 
     /// As [`alltoall`](Self::alltoall), within one buffer. All ranks must use this form.
     #[track_caller]
     pub fn alltoall_in_place<B: Buffer>(&mut self, buffer: B) -> Op<B> {
-        self.collective(buffer, Arguments::of::<B::Item>(Collective::AlltoallInPlace))
+        self.collective(Descriptor::of::<B::Item>(Collective::AlltoallInPlace), buffer)
     }
 
     /// As [`alltoall`](Self::alltoall), with blocks of any lengths. What rank `i` sends to `j` must
@@ -74,11 +74,9 @@ impl Comm {
         recv: R,
         recv_counts: impl Into<Counts>,
     ) -> Op<(S, R)> {
-        let arguments = Arguments::of::<S::Item>(Collective::Alltoallv);
-        self.collective(
-            (send, recv),
-            arguments.sending(&send_counts.into()).receiving(&recv_counts.into()),
-        )
+        let (send_counts, recv_counts) = (send_counts.into(), recv_counts.into());
+        let call = Descriptor::of::<S::Item>(Collective::Alltoallv);
+        self.collective(call.send_counts(&send_counts).recv_counts(&recv_counts), (send, recv))
     }
 
     /// Puts rank `r`'s `send` into block `r` of the root's `recv`. The others' `recv` is ignored.
@@ -89,7 +87,7 @@ impl Comm {
         recv: R,
         root: usize,
     ) -> Op<(S, R)> {
-        self.collective((send, recv), Arguments::of::<S::Item>(Collective::Gather).root(root))
+        self.collective(Descriptor::of::<S::Item>(Collective::Gather).root(root), (send, recv))
     }
 
     /// As [`gather`](Self::gather), with blocks of any lengths. Only the root's `counts` matter.
@@ -101,8 +99,9 @@ impl Comm {
         counts: impl Into<Counts>,
         root: usize,
     ) -> Op<(S, R)> {
-        let arguments = Arguments::of::<S::Item>(Collective::Gatherv).root(root);
-        self.collective((send, recv), arguments.receiving(&counts.into()))
+        let counts = counts.into();
+        let call = Descriptor::of::<S::Item>(Collective::Gatherv).root(root);
+        self.collective(call.recv_counts(&counts), (send, recv))
     }
 
     /// Puts block `r` of the root's `send` into rank `r`'s `recv`. The others' `send` is ignored.
@@ -113,7 +112,7 @@ impl Comm {
         recv: R,
         root: usize,
     ) -> Op<(S, R)> {
-        self.collective((send, recv), Arguments::of::<S::Item>(Collective::Scatter).root(root))
+        self.collective(Descriptor::of::<S::Item>(Collective::Scatter).root(root), (send, recv))
     }
 
     /// As [`scatter`](Self::scatter), with blocks of any lengths. Only the root's `counts` matter.
@@ -125,7 +124,8 @@ impl Comm {
         recv: R,
         root: usize,
     ) -> Op<(S, R)> {
-        let arguments = Arguments::of::<S::Item>(Collective::Scatterv).root(root);
-        self.collective((send, recv), arguments.sending(&counts.into()))
+        let counts = counts.into();
+        let call = Descriptor::of::<S::Item>(Collective::Scatterv).root(root);
+        self.collective(call.send_counts(&counts), (send, recv))
     }
 }

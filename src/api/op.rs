@@ -4,15 +4,13 @@ use std::any::Any;
 use std::fmt;
 use std::mem::MaybeUninit;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
+use super::request::Request;
 use crate::buffer::KeepAlive;
-use crate::engine::{AnyOutput, Cooperation, Engine, RequestId, Turn, yield_to_runtime};
+use crate::engine::{Cooperation, Turn, yield_to_runtime};
 use crate::error::{Error, Result};
-use crate::team::RankContext;
 
 /// An operation that is already running. Await it, on any executor, or [`wait`](Op::wait) for it.
 ///
@@ -25,35 +23,21 @@ use crate::team::RankContext;
 /// them `&mut op`.
 #[must_use = "the operation runs anyway, but its result and its errors are lost"]
 pub struct Op<T> {
-    progress: Progress,
-    goods: Goods<T>,
+    pub(super) request: Request,
+    output: Output<T>,
     cooperation: Cooperation,
 }
 
-pub(super) enum Progress {
-    Running(Arc<Engine<RankContext>>, RequestId),
-    Ended(Result<AnyOutput, Box<Error>>),
-    Redeemed,
-}
-
-impl Progress {
-    #[inline]
-    fn end_if_inherited(&mut self) {
-        if matches!(self, Progress::Running(engine, _) if engine.generation.is_inherited()) {
-            *self = Progress::Ended(Err(Error::forked().into()));
-        }
-    }
-}
-
-/// What an `Op` has to give.
-pub(super) enum Goods<T> {
-    /// The engine has raw pointers into these. `MaybeUninit` keeps moves from invalidating them.
+/// Where the result of an `Op` comes from.
+pub(super) enum Output<T> {
+    /// The call's buffers, and what turns them into guards. The engine has raw pointers into the
+    /// buffers, and `MaybeUninit` keeps a move of the `Op` from invalidating those.
     Buffers(MaybeUninit<T>, fn(T) -> Vec<KeepAlive>),
-    /// Something that the operation makes, and how to turn that into a `T`.
-    Made(fn(Box<dyn Any + Send>) -> Result<T>),
-    /// The buffers of a call that was over when it returned.
+    /// The operation computes a value, which this function turns into a `T`.
+    Computed(fn(Box<dyn Any + Send>) -> Result<T>),
+    /// The buffers of a call that finished on the fast path.
     Done(T),
-    Given,
+    Taken,
 }
 
 /// An error, and the buffers of the call that had it. See [`Op::outcome`].
@@ -68,23 +52,30 @@ pub struct Failure<T> {
     pub buffers: Option<T>,
 }
 
+impl Op<()> {
+    /// The handle on a request that has no buffers to give back.
+    pub(super) fn without_buffers(request: Request) -> Op<()> {
+        Op::new(request, Output::Buffers(MaybeUninit::new(()), |()| Vec::new()))
+    }
+}
+
 impl<T> Op<T> {
     #[inline]
-    pub(super) fn new(progress: Progress, goods: Goods<T>) -> Op<T> {
-        Op { progress, goods, cooperation: Cooperation::default() }
+    pub(super) fn new(request: Request, output: Output<T>) -> Op<T> {
+        Op { request, output, cooperation: Cooperation::default() }
     }
 
     #[inline(always)]
     pub(super) fn done(buffers: T) -> Op<T> {
-        Op::new(Progress::Redeemed, Goods::Done(buffers))
+        Op::new(Request::Finished, Output::Done(buffers))
     }
 
     #[inline(always)]
     fn take_done(&mut self) -> Option<T> {
-        if !matches!(self.goods, Goods::Done(_)) {
+        if !matches!(self.output, Output::Done(_)) {
             return None;
         }
-        let Goods::Done(buffers) = std::mem::replace(&mut self.goods, Goods::Given) else {
+        let Output::Done(buffers) = std::mem::replace(&mut self.output, Output::Taken) else {
             return None;
         };
         Some(buffers)
@@ -118,92 +109,40 @@ impl<T> Op<T> {
     /// Replaces the team's deadline for this operation, counting from its call. When it runs out
     /// the team fails on every rank with [`Error::Timeout`], which names the ranks that are late.
     pub fn deadline(mut self, deadline: Duration) -> Op<T> {
-        self.progress.end_if_inherited();
-        if let Progress::Running(engine, request) = &self.progress {
-            engine.lock().executor.requests.set_deadline(*request, deadline);
-        }
+        self.request.set_deadline(deadline);
         self
-    }
-
-    /// Where the operation is, unless it is known to have ended.
-    #[cfg(feature = "cuda")]
-    pub(super) fn running(&mut self) -> Option<(&Engine<RankContext>, RequestId)> {
-        self.progress.end_if_inherited();
-        let Progress::Running(engine, request) = &self.progress else { return None };
-        Some((engine, *request))
     }
 
     /// Takes the buffers out, and leaves a handle on the operation without them.
     ///
     /// # Safety
-    /// It is a running call on buffers that the engine will not touch.
-    #[cfg(feature = "cuda")]
+    /// The call is running, has buffers, and the engine will not touch those.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub(super) unsafe fn unload(mut self) -> (T, Op<()>) {
-        let Goods::Buffers(buffers, _) = std::mem::replace(&mut self.goods, Goods::Given) else {
-            unreachable!("the call has buffers");
-        };
-        let progress = std::mem::replace(&mut self.progress, Progress::Redeemed);
-        let nothing = Goods::Buffers(MaybeUninit::new(()), |()| Vec::new());
-        // SAFETY: that variant holds a value, and has just been taken.
-        (unsafe { buffers.assume_init() }, Op::new(progress, nothing))
+        let buffers = self.output.take_buffers().expect("the call has buffers");
+        (buffers, Op::without_buffers(std::mem::replace(&mut self.request, Request::Finished)))
     }
 
     #[cold]
     fn detach(&mut self) {
-        let buffers = self.goods.give_up();
-        self.progress.end_if_inherited();
-        if let Progress::Running(engine, request) = &self.progress {
-            engine.lock().detach(*request, buffers);
-        }
+        self.request.detach(self.output.take_guards());
     }
 
-    /// Takes a turn at driving the engine.
+    /// The result of an operation that has ended.
     #[inline(never)]
-    fn advance(&mut self, waker: &Waker) -> Turn {
-        self.progress.end_if_inherited();
-        let Progress::Running(engine, request) = &self.progress else { return Turn::Complete };
-        let mut core = engine.lock();
-        let turn = core.poll(*request, waker);
-        if let Turn::Complete = turn {
-            let outcome = core.executor.requests.redeem(*request, |outcome, memory, is_in_use| {
-                match outcome {
-                    // SAFETY: `self` holds the borrows.
-                    Ok(_) => unsafe { memory.copy_back() },
-                    Err(_) if is_in_use => memory.keep(self.goods.give_up()),
-                    Err(_) => {}
-                }
-                outcome
-            });
-            drop(core);
-            self.progress = Progress::Ended(outcome);
-        }
-        turn
-    }
-
-    #[inline(never)]
-    fn redeem(&mut self) -> Result<T, Failure<T>> {
+    fn take_result(&mut self) -> Result<T, Failure<T>> {
         if let Some(buffers) = self.take_done() {
             return Ok(buffers);
         }
-        let Progress::Ended(outcome) = std::mem::replace(&mut self.progress, Progress::Redeemed)
-        else {
-            panic!("an Op was polled after it had finished");
-        };
-        let failure = |error, buffers| Failure { error, buffers };
-        match (outcome, std::mem::replace(&mut self.goods, Goods::Given)) {
-            (outcome, Goods::Buffers(buffers, _)) => {
-                // SAFETY: that variant holds a value, and has just been taken.
-                let buffers = unsafe { buffers.assume_init() };
-                match outcome {
-                    Ok(_) => Ok(buffers),
-                    Err(error) => Err(failure(*error, Some(buffers))),
-                }
+        let outcome = self.request.take_outcome(&mut || self.output.take_guards());
+        let finish = if let Output::Computed(finish) = self.output { Some(finish) } else { None };
+        match (outcome, self.output.take_buffers(), finish) {
+            (Ok(_), Some(buffers), _) => Ok(buffers),
+            (Ok(Some(output)), _, Some(finish)) => {
+                finish(output).map_err(|error| Failure { error, buffers: None })
             }
-            (Ok(Some(made)), Goods::Made(finish)) => {
-                finish(made).map_err(|error| failure(error, None))
-            }
-            (Err(error), _) => Err(failure(*error, None)),
-            (Ok(_), _) => unreachable!("an operation that succeeds has something to give"),
+            (Err(error), buffers, _) => Err(Failure { error: *error, buffers }),
+            (Ok(_), ..) => unreachable!("an operation that succeeds has a result"),
         }
     }
 
@@ -225,8 +164,8 @@ impl<T> Op<T> {
 
     #[inline(never)]
     fn poll_running<E: From<Failure<T>>>(&mut self, cx: &mut Context<'_>) -> Poll<Result<T, E>> {
-        match self.advance(cx.waker()) {
-            Turn::Complete => return Poll::Ready(self.redeem().map_err(E::from)),
+        match self.request.advance(cx.waker()) {
+            Turn::Complete => return Poll::Ready(self.take_result().map_err(E::from)),
             Turn::Yield => yield_to_runtime(cx),
             Turn::Sleep => {}
         }
@@ -234,14 +173,19 @@ impl<T> Op<T> {
     }
 }
 
-impl<T> Goods<T> {
+impl<T> Output<T> {
+    fn take_buffers(&mut self) -> Option<T> {
+        let Output::Buffers(buffers, _) = std::mem::replace(self, Output::Taken) else {
+            return None;
+        };
+        // SAFETY: that variant holds a value, and has just been replaced.
+        Some(unsafe { buffers.assume_init() })
+    }
+
     /// Gives the buffers up for the engine to keep.
-    fn give_up(&mut self) -> Vec<KeepAlive> {
-        match std::mem::replace(self, Goods::Given) {
-            // SAFETY: that variant holds a value, and has just been taken.
-            Goods::Buffers(buffers, keep) => keep(unsafe { buffers.assume_init() }),
-            _ => Vec::new(),
-        }
+    fn take_guards(&mut self) -> Vec<KeepAlive> {
+        let Output::Buffers(_, into_guards) = *self else { return Vec::new() };
+        self.take_buffers().map_or_else(Vec::new, into_guards)
     }
 }
 
@@ -256,7 +200,7 @@ impl<T> Future for Op<T> {
 
 impl<T> futures::future::FusedFuture for Op<T> {
     fn is_terminated(&self) -> bool {
-        matches!(self.goods, Goods::Given)
+        matches!(self.output, Output::Taken)
     }
 }
 
@@ -265,7 +209,7 @@ impl<T> Unpin for Op<T> {}
 impl<T> Drop for Op<T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if !matches!(self.progress, Progress::Redeemed) {
+        if !matches!(self.request, Request::Finished) {
             self.detach();
         }
     }
@@ -291,22 +235,8 @@ impl<T> Outcome<T> {
     /// As awaiting it.
     #[inline]
     pub fn wait(mut self) -> Result<T, Failure<T>> {
-        // Not an executor's `block_on`: this must also work inside one, and outside tokio's budget.
-        struct Unpark(Thread);
-        impl Wake for Unpark {
-            fn wake(self: Arc<Self>) {
-                self.0.unpark();
-            }
-        }
-        let mut waker = None;
-        loop {
-            match self.op.advance(waker.as_ref().unwrap_or(Waker::noop())) {
-                Turn::Complete => return self.op.redeem(),
-                Turn::Yield => {}
-                Turn::Sleep if waker.is_some() => thread::park(),
-                Turn::Sleep => waker = Some(Arc::new(Unpark(thread::current())).into()),
-            }
-        }
+        self.op.request.wait();
+        self.op.take_result()
     }
 }
 

@@ -34,26 +34,17 @@ impl Comm {
     /// A call whose arguments were found wrong before it got here.
     #[track_caller]
     pub(crate) fn refuse<B: Buffer>(&mut self, name: &str, problem: String, buffer: B) -> Op<B> {
-        self.issue(buffer, |issuing| issuing.refuse(name, problem))
+        self.issue_with(buffer, |issuing| issuing.refuse(name, problem))
     }
 
     #[track_caller]
-    #[cfg_attr(not(feature = "cuda"), expect(unused_mut))]
     fn issue_schedule<B: Buffers>(
         &mut self,
         schedule: &Arc<Schedule>,
         signature: Signature,
-        mut buffers: B,
+        buffers: B,
     ) -> Op<B> {
-        #[cfg(feature = "cuda")]
-        if let claims @ ([Some(_), _] | [_, Some(_)]) = buffers.claims() {
-            return self.issue_work(buffers, claims, signature.kind.name(), |issuing| {
-                let arrays = arrays(schedule, issuing)?;
-                let permuting = crate::team::Permuting::new(schedule, &signature, arrays)?;
-                Ok((signature, (permuting.call(), Some(permuting.into())), None))
-            });
-        }
-        self.issue(buffers, |issuing| match arrays(schedule, &issuing) {
+        self.issue_with(buffers, |issuing| match arrays(schedule, &issuing) {
             Ok(arrays) => issuing.enqueue(signature, Task::Permute(schedule.clone(), arrays)),
             Err(problem) => issuing.refuse(signature.kind.name(), problem),
         })

@@ -100,7 +100,7 @@ impl Comm {
     }
 
     #[track_caller]
-    fn regroup<T: 'static>(&mut self, name: &'static str, work: impl Regrouping) -> Op<T> {
+    fn regroup<T: 'static>(&mut self, name: &'static str, work: impl Regrouping + Send) -> Op<T> {
         self.issue_making(as_made, |call| {
             let task = call.team.regrouping(work);
             call.enqueue(Signature::new(OperationKind::Named(name)), task)

@@ -1,9 +1,8 @@
 //! Collectives that combine data.
 
-use super::arguments::Arguments;
-use super::{Comm, Counts, Op};
+use super::{Comm, Op};
 use crate::buffer::{Buffer, SendBuffer};
-use crate::call::Collective;
+use crate::call::{Collective, Counts, Descriptor};
 use crate::reduce::Operator;
 
 /// # Combining data
@@ -31,7 +30,7 @@ impl Comm {
         buffer: B,
         operator: impl Into<Operator<B::Item>>,
     ) -> Op<B> {
-        self.reduction(buffer, Arguments::of::<B::Item>(Collective::Allreduce), operator.into())
+        self.collective(Descriptor::folding(Collective::Allreduce, operator.into()), buffer)
     }
 
     /// As [`allreduce`](Self::allreduce), from `send` into a `recv` of the same length.
@@ -42,11 +41,7 @@ impl Comm {
         recv: R,
         operator: impl Into<Operator<S::Item>>,
     ) -> Op<(S, R)> {
-        self.reduction(
-            (send, recv),
-            Arguments::of::<S::Item>(Collective::Allreduce),
-            operator.into(),
-        )
+        self.collective(Descriptor::folding(Collective::Allreduce, operator.into()), (send, recv))
     }
 
     /// Combines all ranks' buffers into the root's. The others' stay as they are.
@@ -57,11 +52,7 @@ impl Comm {
         operator: impl Into<Operator<B::Item>>,
         root: usize,
     ) -> Op<B> {
-        self.reduction(
-            buffer,
-            Arguments::of::<B::Item>(Collective::Reduce).root(root),
-            operator.into(),
-        )
+        self.collective(Descriptor::folding(Collective::Reduce, operator.into()).root(root), buffer)
     }
 
     /// As [`reduce`](Self::reduce), into the root's `recv`. The other ranks' `recv` is ignored.
@@ -73,10 +64,9 @@ impl Comm {
         operator: impl Into<Operator<S::Item>>,
         root: usize,
     ) -> Op<(S, R)> {
-        self.reduction(
+        self.collective(
+            Descriptor::folding(Collective::Reduce, operator.into()).root(root),
             (send, recv),
-            Arguments::of::<S::Item>(Collective::Reduce).root(root),
-            operator.into(),
         )
     }
 
@@ -89,10 +79,9 @@ impl Comm {
         recv: R,
         operator: impl Into<Operator<S::Item>>,
     ) -> Op<(S, R)> {
-        self.reduction(
+        self.collective(
+            Descriptor::folding(Collective::ReduceScatter, operator.into()),
             (send, recv),
-            Arguments::of::<S::Item>(Collective::ReduceScatter),
-            operator.into(),
         )
     }
 
@@ -105,7 +94,7 @@ impl Comm {
         buffer: B,
         operator: impl Into<Operator<B::Item>>,
     ) -> Op<B> {
-        self.reduction(buffer, Arguments::of::<B::Item>(Collective::ReduceScatter), operator.into())
+        self.collective(Descriptor::folding(Collective::ReduceScatter, operator.into()), buffer)
     }
 
     /// As [`reduce_scatter`](Self::reduce_scatter), with blocks of any lengths. All ranks give the
@@ -118,14 +107,15 @@ impl Comm {
         recv: R,
         operator: impl Into<Operator<S::Item>>,
     ) -> Op<(S, R)> {
-        let arguments = Arguments::of::<S::Item>(Collective::ReduceScatterv);
-        self.reduction((send, recv), arguments.sending(&counts.into()), operator.into())
+        let counts = counts.into();
+        let call = Descriptor::folding(Collective::ReduceScatterv, operator.into());
+        self.collective(call.send_counts(&counts), (send, recv))
     }
 
     /// Leaves in rank `r`'s buffer the combination of those of ranks `0..=r`.
     #[track_caller]
     pub fn scan<B: Buffer>(&mut self, buffer: B, operator: impl Into<Operator<B::Item>>) -> Op<B> {
-        self.reduction(buffer, Arguments::of::<B::Item>(Collective::Scan), operator.into())
+        self.collective(Descriptor::folding(Collective::Scan, operator.into()), buffer)
     }
 
     /// Leaves in rank `r`'s buffer the combination of those of ranks `0..r`. Rank 0's stays as it is.
@@ -135,6 +125,6 @@ impl Comm {
         buffer: B,
         operator: impl Into<Operator<B::Item>>,
     ) -> Op<B> {
-        self.reduction(buffer, Arguments::of::<B::Item>(Collective::ExclusiveScan), operator.into())
+        self.collective(Descriptor::folding(Collective::ExclusiveScan, operator.into()), buffer)
     }
 }

@@ -1,8 +1,7 @@
 //! Collectives without data.
 
-use super::arguments::Arguments;
 use super::{Comm, Op};
-use crate::call::Collective;
+use crate::call::{Collective, Descriptor};
 
 /// # Synchronising
 ///
@@ -11,18 +10,18 @@ impl Comm {
     /// Ends on no rank before all have called it.
     #[track_caller]
     pub fn barrier(&mut self) -> Op<()> {
-        self.collective((), Arguments::signal(Collective::Barrier))
+        self.collective(Descriptor::collective(Collective::Barrier), ())
     }
 
     /// Ends on the root only when all ranks have called it. The others need not wait.
     #[track_caller]
     pub fn fanin(&mut self, root: usize) -> Op<()> {
-        self.collective((), Arguments::signal(Collective::Fanin).root(root))
+        self.collective(Descriptor::collective(Collective::Fanin).root(root), ())
     }
 
     /// Ends on no rank before the root has called it. The root need not wait.
     #[track_caller]
     pub fn fanout(&mut self, root: usize) -> Op<()> {
-        self.collective((), Arguments::signal(Collective::Fanout).root(root))
+        self.collective(Descriptor::collective(Collective::Fanout).root(root), ())
     }
 }

@@ -2,11 +2,11 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::arguments::check_rank;
 use super::issue::{Issued, Issuing, as_made};
 use super::{Comm, Op};
 use crate::call::OperationKind;
 use crate::call::Signature;
+use crate::call::check_rank;
 use crate::digest;
 use crate::error::{Error, Fallible, Result};
 use crate::team::Operation;

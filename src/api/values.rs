@@ -7,12 +7,12 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::arguments::check_rank;
 use super::issue::{Issued, Issuing, as_made};
 use super::messages::p2p_call;
 use super::{Comm, Op};
 use crate::call::OperationKind;
 use crate::call::Signature;
+use crate::call::check_rank;
 use crate::digest::plain_type_name;
 use crate::error::{Error, Reason, Result};
 use crate::team::RecvTarget;
@@ -99,7 +99,7 @@ impl Comm {
         let sent = self.send_bytes(self.or_excuse("send_value", bytes.clone()), to, tag);
         match bytes {
             Ok(_) => sent,
-            Err(problem) => self.issue((), |call| call.dismiss("send_value", problem)),
+            Err(problem) => self.issue_with((), |call| call.dismiss("send_value", problem)),
         }
     }
 

@@ -1,17 +1,17 @@
 //! A root's buffer, from which ranks pull the ranges that they want.
 
+use crate::call::Caller;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
-use std::panic::Location;
 
-use super::arguments::check_rank;
 use super::issue::as_made;
 use super::{Comm, Op};
 use crate::buffer::sealed::Sealed;
-use crate::buffer::{Blocks, Buffer, KeepAlive, SharedBuf, Span, View};
+use crate::buffer::{Blocks, Buffer, KeepAlive, RawBuffer, SharedBuf, Span};
 use crate::call::ElementType;
 use crate::call::OperationKind;
 use crate::call::Signature;
+use crate::call::check_rank;
 use crate::call::{Call, Collective};
 use crate::element::Element;
 use crate::error::{Error, Fallible, Result};
@@ -68,12 +68,12 @@ impl<T> fmt::Debug for Window<T> {
 }
 
 impl<T: Element> Sealed for Window<T> {
-    fn view(&mut self) -> View {
-        self.elements.as_mut().map_or_else(|| Vec::<T>::new().view(), Sealed::view)
+    fn as_raw(&mut self) -> RawBuffer {
+        self.elements.as_mut().map_or_else(|| Vec::<T>::new().as_raw(), Sealed::as_raw)
     }
 
-    fn keep(self) -> Option<KeepAlive> {
-        self.elements?.keep()
+    fn into_guard(self) -> Option<KeepAlive> {
+        self.elements?.into_guard()
     }
 }
 
@@ -114,12 +114,9 @@ impl Comm {
     ) -> Op<(Window<R::Item>, R)> {
         let Window { root, extent, name, team, .. } = window;
         let width = size_of::<R::Item>();
-        self.issue((window, recv), |call| {
+        self.issue_with((window, recv), |call| {
             let [source, into] = call.spans;
             let len = into.len / width.max(1);
-            if let Err(problem) = call.memory.check_on_host() {
-                return call.refuse("fanout_get", problem);
-            }
             if team != call.team.id {
                 let problem = "the window is another team's. Make one for this team";
                 return call.refuse("fanout_get", problem.into());
@@ -151,7 +148,7 @@ async fn open<T: Element>(
     operation: Operation<'_>,
     elements: Option<SharedBuf<T>>,
     root: usize,
-    caller: &Location<'_>,
+    caller: Caller,
 ) -> Fallible<Result<Window<T>>> {
     let offer = elements.as_ref().map_or([0, 0], |elements| [1, elements.len()]);
     let (name, team) = (operation.fingerprint, operation.team.id);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 
-use super::{Heap, SharedBuf};
+use super::{KeepAlive, Ownership, RawBuffer, SharedBuf};
 use crate::element::Element;
 
 /// A buffer that a call can read: any [`Buffer`], or `&[T]`, `&[T; N]`, `&Vec<T>`, `Arc<[T]>` or
@@ -25,72 +25,41 @@ pub trait SendBuffer: sealed::Sealed + Send {
 ///   sending `&CudaSlice<T>` and `CudaView<T>`. The call is ordered on the buffer's stream.
 pub trait Buffer: SendBuffer {}
 
-/// Whatever must outlive a transfer that its `Op` did not wait for.
-pub type KeepAlive = Box<dyn Send>;
-
-/// Where a buffer's bytes are.
-pub struct View {
-    pub(crate) base: *mut u8,
-    pub(crate) len: usize,
-    pub(crate) ownership: Ownership,
-}
-
-/// For how long, and by whom, a buffer's address may be used.
-#[derive(Clone, Copy)]
-pub(crate) enum Ownership {
-    /// The bytes stay put for as long as the buffer, or its keep-alive guard, exists or is leaked.
-    Owned,
-    /// Owned, and at `offset` in the segment of `heap`.
-    Shared { heap: *const Heap, offset: usize },
-    /// Borrowed: valid only while the call, or a poll of its `Op`, is on the stack.
-    Borrowed { writable: bool },
-    /// On a GPU. Its view is empty, so that nothing on the host can reach the bytes.
-    #[cfg(feature = "cuda")]
-    Device,
-}
-
-impl View {
-    pub(crate) fn is_on_device(&self) -> bool {
-        !matches!(
-            self.ownership,
-            Ownership::Owned | Ownership::Shared { .. } | Ownership::Borrowed { .. }
-        )
-    }
-
-    fn of<T>(slice: *const [T], ownership: Ownership) -> View {
-        View { base: slice as *mut u8, len: slice.len() * size_of::<T>(), ownership }
-    }
-}
-
 pub(crate) mod sealed {
-    use super::{KeepAlive, View};
+    use super::{KeepAlive, RawBuffer};
 
     pub trait Sealed: Sized {
-        fn view(&mut self) -> View;
+        const ON_DEVICE: bool = false;
 
-        /// What keeps the viewed bytes alive. Nothing, if they are borrowed.
-        fn keep(self) -> Option<KeepAlive>;
+        /// Where the buffer's bytes are. The result has no guard.
+        fn as_raw(&mut self) -> RawBuffer;
 
-        /// Where its bytes are, if that is on a GPU.
-        #[cfg(feature = "cuda")]
-        #[inline(always)]
-        fn claim(&mut self) -> Option<crate::buffer::Claim> {
-            None
-        }
+        /// What keeps those bytes alive, which is nothing if they are borrowed.
+        fn into_guard(self) -> Option<KeepAlive>;
     }
 }
 
-/// Each row: generics, the type, its element, its view, and whether it is owned.
+/// Erases the type of a buffer that owns its memory, or of a `cuda::RawSlice`, which is how a binding
+/// names memory on a GPU. The buffer is dropped when its call has ended.
+impl<B: Buffer + 'static> From<B> for RawBuffer {
+    fn from(mut buffer: B) -> RawBuffer {
+        let raw = buffer.as_raw();
+        RawBuffer { guard: buffer.into_guard(), ..raw }
+    }
+}
+
+/// Each row has the generics, the type, its element, where its bytes are, what makes its guard, and
+/// whether a call may write it.
 macro_rules! buffers {
-    ($([$($generics:tt)*] $type:ty, $item:ty, |$this:ident| $view:expr, $keep:ident $(, $writable:ident)?;)*) => {$(
+    ($([$($generics:tt)*] $type:ty, $item:ty, |$this:ident| $raw:expr, $keep:ident $(, $writable:ident)?;)*) => {$(
         impl<$($generics)*> sealed::Sealed for $type {
             #[inline]
-            fn view(&mut self) -> View {
+            fn as_raw(&mut self) -> RawBuffer {
                 let $this = self;
-                $view
+                $raw
             }
 
-            fn keep(self) -> Option<KeepAlive> {
+            fn into_guard(self) -> Option<KeepAlive> {
                 $keep(self)
             }
         }
@@ -112,21 +81,21 @@ fn owned(buffer: impl Send + 'static) -> Option<KeepAlive> {
     Some(Box::new(buffer))
 }
 
-fn lent<B>(_: B) -> Option<KeepAlive> {
+fn borrowed<B>(_: B) -> Option<KeepAlive> {
     None
 }
 
 buffers! {
-    [T: Element] SharedBuf<T>, T, |b| b.shared_view(), owned, writable;
-    [T: Element] Vec<T>, T, |b| View::of(&raw mut b[..], Ownership::Owned), owned, writable;
-    [T: Element] Box<[T]>, T, |b| View::of(&raw mut b[..], Ownership::Owned), owned, writable;
-    [] BytesMut, u8, |b| View::of(&raw mut b[..], Ownership::Owned), owned, writable;
-    [T: Element] Arc<[T]>, T, |b| View::of(&b[..], Ownership::Owned), owned;
-    [] Bytes, u8, |b| View::of(&b[..], Ownership::Owned), owned;
-    [T: Element] &mut [T], T, |b| View::of(&raw mut b[..], WRITE), lent, writable;
-    [T: Element] &mut Vec<T>, T, |b| View::of(&raw mut b[..], WRITE), lent, writable;
-    [T: Element, const N: usize] &mut [T; N], T, |b| View::of(&raw mut b[..], WRITE), lent, writable;
-    [T: Element] &[T], T, |b| View::of(&b[..], READ), lent;
-    [T: Element] &Vec<T>, T, |b| View::of(&b[..], READ), lent;
-    [T: Element, const N: usize] &[T; N], T, |b| View::of(&b[..], READ), lent;
+    [T: Element] SharedBuf<T>, T, |b| b.as_shared(), owned, writable;
+    [T: Element] Vec<T>, T, |b| RawBuffer::of(&raw mut b[..], Ownership::Owned), owned, writable;
+    [T: Element] Box<[T]>, T, |b| RawBuffer::of(&raw mut b[..], Ownership::Owned), owned, writable;
+    [] BytesMut, u8, |b| RawBuffer::of(&raw mut b[..], Ownership::Owned), owned, writable;
+    [T: Element] Arc<[T]>, T, |b| RawBuffer::of(&b[..], Ownership::Owned), owned;
+    [] Bytes, u8, |b| RawBuffer::of(&b[..], Ownership::Owned), owned;
+    [T: Element] &mut [T], T, |b| RawBuffer::of(&raw mut b[..], WRITE), borrowed, writable;
+    [T: Element] &mut Vec<T>, T, |b| RawBuffer::of(&raw mut b[..], WRITE), borrowed, writable;
+    [T: Element, const N: usize] &mut [T; N], T, |b| RawBuffer::of(&raw mut b[..], WRITE), borrowed, writable;
+    [T: Element] &[T], T, |b| RawBuffer::of(&b[..], READ), borrowed;
+    [T: Element] &Vec<T>, T, |b| RawBuffer::of(&b[..], READ), borrowed;
+    [T: Element, const N: usize] &[T; N], T, |b| RawBuffer::of(&b[..], READ), borrowed;
 }

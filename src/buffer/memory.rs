@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::pool::{Lease, Pool};
 use super::sealed::Sealed;
-use super::{KeepAlive, Ownership, Region, Regions, Span, View};
+use super::{BufferLocation, KeepAlive, Ownership, RawBuffer, Region, Regions, Span};
 use crate::error::{Fallible, Fault};
 
 /// An operation's regions. A transfer that cannot be cancelled holds this through an `Rc`, and so
@@ -46,8 +46,18 @@ impl Memory {
     /// [`keep`](Self::keep). A lent one must be [staged](Self::stage_all), or its operation have
     /// ended, before control returns to the caller.
     #[inline]
-    pub unsafe fn add(&self, view: View) -> Span {
-        self.push(view.base, view.len, Backing::Caller(view.ownership))
+    pub unsafe fn add(&self, buffer: RawBuffer) -> Span {
+        let RawBuffer { address, len, location, guard } = buffer;
+        if guard.is_some() {
+            self.keep(guard);
+        }
+        match location {
+            BufferLocation::Host(ownership) => self.push(address, len, Backing::Caller(ownership)),
+            // The region is empty, so host code that tried to reach the bytes would panic.
+            BufferLocation::Device(_) => {
+                Span { len, ..self.push(ptr::dangling_mut(), 0, Backing::Caller(Ownership::Owned)) }
+            }
+        }
     }
 
     pub fn scratch(&self, len: usize) -> Fallible<Span> {
@@ -83,9 +93,9 @@ impl Memory {
 
     /// Adds bytes that are only read.
     pub fn hold(&self, mut bytes: Bytes) -> Span {
-        let View { base, len, ownership } = bytes.view();
-        self.keep(bytes.keep());
-        self.push(base, len, Backing::Caller(ownership))
+        let raw = bytes.as_raw();
+        // SAFETY: the buffer has a guard.
+        unsafe { self.add(RawBuffer { guard: bytes.into_guard(), ..raw }) }
     }
 
     /// Room for a result that outlives the operation.
@@ -123,24 +133,10 @@ impl Memory {
 
     /// The number of bytes that are still borrowed.
     #[inline]
-    pub fn lent(&self) -> usize {
-        let is_lent =
+    pub fn borrowed_bytes(&self) -> usize {
+        let is_borrowed =
             |area: &&Area| matches!(area.backing, Backing::Caller(Ownership::Borrowed { .. }));
-        self.areas.borrow().iter().filter(is_lent).map(|area| area.len).sum()
-    }
-
-    /// Refuses buffers on a GPU, for a call that works only on the host.
-    pub fn check_on_host(&self) -> Result<(), String> {
-        #[cfg(feature = "cuda")]
-        if self
-            .areas
-            .borrow()
-            .iter()
-            .any(|it| matches!(it.backing, Backing::Caller(Ownership::Device)))
-        {
-            return Err("this call takes no buffer on a GPU. Copy it to the host first".into());
-        }
-        Ok(())
+        self.areas.borrow().iter().filter(is_borrowed).map(|area| area.len).sum()
     }
 
     /// Moves the operation off all borrowed buffers. After an error it must not be polled again.

@@ -2,7 +2,7 @@
 
 use std::ptr::{self, NonNull};
 
-use super::{Heap, Ownership, Span, View};
+use super::{BufferLocation, Heap, Ownership, RawBuffer, Span};
 use crate::os;
 
 /// A buffer this large would leave the cache before its owner reads it.
@@ -94,23 +94,21 @@ impl CallerBuffers {
     /// # Safety
     /// The buffers must stay alive and untouched as long as the result.
     #[inline(always)]
-    pub unsafe fn new(views: &[Option<View>; 2]) -> Option<(CallerBuffers, [Span; 2])> {
-        let region = |view: &Option<View>| match view {
+    pub unsafe fn new(buffers: &[Option<RawBuffer>; 2]) -> Option<(CallerBuffers, [Span; 2])> {
+        let region = |buffer: &Option<RawBuffer>| match buffer {
             None => Some((ptr::null_mut(), 0)),
-            Some(View { base, len, ownership, .. }) => {
-                let is_host = matches!(
-                    ownership,
-                    Ownership::Owned | Ownership::Shared { .. } | Ownership::Borrowed { .. }
-                );
-                is_host.then_some((*base, *len))
-            }
+            Some(RawBuffer { location: BufferLocation::Device(_), .. }) => None,
+            Some(RawBuffer { address, len, .. }) => Some((*address, *len)),
         };
-        let regions = [region(&views[0])?, region(&views[1])?];
+        let regions = [region(&buffers[0])?, region(&buffers[1])?];
         let span =
             |index: usize| Span { region: super::Region(index), offset: 0, len: regions[index].1 };
-        Some((CallerBuffers(regions), [span(0), span(usize::from(views[1].is_some()))]))
+        Some((CallerBuffers(regions), [span(0), span(usize::from(buffers[1].is_some()))]))
     }
 }
+
+// SAFETY: the value only gives out addresses, and those who use one answer for that.
+unsafe impl Sync for CallerBuffers {}
 
 // SAFETY: `new` asks for just that.
 unsafe impl Regions for CallerBuffers {

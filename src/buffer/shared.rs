@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
-use super::{Block, Heap, Ownership, View};
+use super::{Block, Heap, Ownership, RawBuffer};
 use crate::element::Element;
 
 /// A buffer that ranks on the same host read where it lies, which saves a copy.
@@ -67,10 +67,10 @@ impl<T: Element> SharedBuf<T> {
         self.block.base().cast::<T>().as_ptr().wrapping_add(self.range.start)
     }
 
-    pub(super) fn shared_view(&self) -> View {
+    pub(super) fn as_shared(&self) -> RawBuffer {
         let offset = self.block.offset() + self.range.start * size_of::<T>();
         let ownership = Ownership::Shared { heap: self.block.heap(), offset };
-        View { base: self.start().cast(), len: self.range.len() * size_of::<T>(), ownership }
+        RawBuffer::of(std::ptr::slice_from_raw_parts(self.start(), self.range.len()), ownership)
     }
 }
 

@@ -1,15 +1,29 @@
-//! A collective call with its element type erased: what every backend is asked to carry out.
+//! A call with its element type erased.
+//!
+//! A [`Descriptor`] holds what the caller said. [Checking](check) the descriptor of a collective
+//! gives two things. The [`Call`] is what a backend carries out: which bytes go where. The
+//! [`Signature`] is what all ranks must agree on, and goes into the call's fingerprint.
 
+mod check;
+mod counts;
+mod descriptor;
 mod signature;
 
-pub(crate) use signature::{ElementType, OperationKind, Signature};
-
+pub(crate) use check::{Checked, check_rank};
+pub use counts::Counts;
+pub use descriptor::Descriptor;
+pub(crate) use descriptor::{CallKind, Caller, Route};
 use serde::{Deserialize, Serialize};
+pub use signature::ElementType;
+pub(crate) use signature::{OperationKind, Signature};
 use strum::{Display, EnumCount, EnumIter, EnumString, IntoStaticStr};
 
 use crate::buffer::{Blocks, Span};
 
-/// The kinds of collective. Each says what `input` and `output` of its [`Call`] hold.
+/// The kinds of collective, and the arguments that a [`Descriptor`] of each takes.
+///
+/// Each does what the method of [`Comm`](crate::Comm) with its name does. Those that have buffers
+/// also take an element type. A buffer that a rank's part does not use may be empty.
 #[derive(
     Clone,
     Copy,
@@ -26,59 +40,82 @@ use crate::buffer::{Blocks, Span};
     IntoStaticStr,
 )]
 #[strum(serialize_all = "snake_case", ascii_case_insensitive)]
-pub(crate) enum Collective {
-    /// No data. No rank leaves before all have come.
+#[non_exhaustive]
+pub enum Collective {
+    /// No arguments.
     Barrier,
-    /// No data. The root does not leave before all have come.
+    /// A root.
     Fanin,
-    /// No data. No rank leaves before the root has come.
+    /// A root.
     Fanout,
-    /// Input and output are the same vector.
+    /// One buffer and a root.
     Broadcast,
-    /// Two vectors, which may be the same. The output is empty except at the root.
+    /// One buffer or two, an operator and a root.
     Reduce,
-    /// Two vectors, which may be the same.
+    /// One buffer or two, and an operator.
     Allreduce,
-    /// Rank `r` gets the fold of ranks `0..=r`. Input and output are the same vector.
+    /// One buffer and an operator.
     Scan,
-    /// Rank `r` gets the fold of ranks `0..r`, and rank 0 keeps its vector. In place, as `Scan`.
+    /// One buffer and an operator.
     ExclusiveScan,
-    /// A vector into even blocks. The vector may be this rank's own block.
+    /// Two buffers, or one in which this rank's own block is its input.
     Allgather,
-    /// As `Allgather`, into listed blocks whose lengths all ranks agree on.
+    /// Two buffers and the receive counts, whose lengths all ranks agree on.
     Allgatherv,
-    /// Even blocks into a vector. The vector may be this rank's own block.
+    /// An operator, and two buffers or one in which this rank's own block is its output.
     ReduceScatter,
-    /// As `ReduceScatter`, from listed blocks whose lengths all ranks agree on.
+    /// Two buffers, an operator and the send counts, whose lengths all ranks agree on.
     ReduceScatterv,
-    /// A vector into even blocks. The output is empty except at the root.
+    /// Two buffers and a root.
     Gather,
-    /// As `Gather`, into listed blocks. Only the root and the sender know a block's length.
+    /// Two buffers, a root and, on the root, the receive counts.
     Gatherv,
-    /// Even blocks into a vector. The input is empty except at the root.
+    /// Two buffers and a root.
     Scatter,
-    /// As `Scatter`, from listed blocks. Only the root and the receiver know a block's length.
+    /// Two buffers, a root and, on the root, the send counts.
     Scatterv,
-    /// Even blocks into other even blocks.
+    /// Two buffers.
     Alltoall,
-    /// Input and output are the same even blocks.
+    /// One buffer.
     AlltoallInPlace,
-    /// Listed blocks into other listed blocks. Only its two ends know a block's length.
+    /// Two buffers, the send counts and the receive counts.
     Alltoallv,
 }
 
-/// One rank's part in a collective. Its arguments are checked, and its lengths are in bytes.
+impl Collective {
+    /// Whether the collective combines elements with an operator.
+    #[inline]
+    pub(crate) fn folds(self) -> bool {
+        use Collective::*;
+        matches!(self, Reduce | Allreduce | Scan | ExclusiveScan | ReduceScatter | ReduceScatterv)
+    }
+}
+
+/// One rank's part in a collective. Its arguments have been checked, and its lengths are in bytes.
+///
+/// | Collectives | `input` | `output` |
+/// |---|---|---|
+/// | barrier, fanin, fanout | empty | empty |
+/// | broadcast, scans | a vector | the same vector |
+/// | reduce, allreduce | a vector | a vector, perhaps the same |
+/// | gathers | a vector, perhaps this rank's block of the output | a block for each rank |
+/// | scatters, reduce-scatters | a block for each rank | a vector, perhaps this rank's block of the input |
+/// | alltoalls | a block for each rank | a block for each rank; the same blocks if in place |
+///
+/// Blocks are even, except in the v-forms, which list them. In `gatherv`, `scatterv` and
+/// `alltoallv` only the two ends of a block know its length. The output of a reduce or a gather,
+/// and the input of a scatter, are empty except at the root.
 #[derive(Clone, Debug)]
 pub(crate) struct Call {
     pub collective: Collective,
     /// Zero where the collective has no root.
     pub root: usize,
-    /// The size of an element. Data to be folded is cut only at multiples of it.
+    /// The size of an element. Data to be folded is cut only at multiples of this size.
     pub width: usize,
     /// Never written, except where it is also the output.
     pub input: Blocks,
     pub output: Blocks,
-    /// Each element must come from one fold over the ranks' own values, in rank order.
+    /// Whether each element must come from one fold over the ranks' own values, in rank order.
     pub folds_once: bool,
 }
 

@@ -27,14 +27,17 @@ impl OperationKind {
     }
 }
 
+/// An element type as a run-time value. It displays as the type's name.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct ElementType {
-    pub width: usize,
-    pub kind: Option<Kind>,
-    path: &'static str,
+pub struct ElementType {
+    pub(crate) width: usize,
+    /// `None` for a type that the built-in operators do not know.
+    pub(crate) kind: Option<Kind>,
+    pub(super) path: &'static str,
 }
 
 impl ElementType {
+    /// The value that stands for `T`.
     #[inline]
     pub fn of<T: Element>() -> ElementType {
         ElementType {
@@ -46,14 +49,14 @@ impl ElementType {
 
     /// A number for the type: its kind's, or else a large one.
     #[inline(always)]
-    pub fn code(&self) -> u64 {
+    pub(crate) fn code(&self) -> u64 {
         match self.kind {
             Some(kind) => kind as u64,
             None => own_code(self.width, self.path),
         }
     }
 
-    pub fn name_of(code: u64) -> String {
+    pub(crate) fn name_of(code: u64) -> String {
         let kind = Kind::ALL.iter().find(|&&kind| kind as u64 == code);
         kind.map_or("a type of its own".into(), Kind::to_string)
     }

@@ -97,12 +97,24 @@ impl<S: State> Engine<S> {
         Locked { core: ManuallyDrop::new(core), alarm: &self.alarm, is_watched: false }
     }
 
-    /// Changes the state from outside any operation, and lets operations see the change.
+    /// Runs `work` on the state, under the lock.
+    #[inline(always)]
+    pub fn with<T: Send>(&self, work: impl FnOnce(&Rc<S>) -> T + Send) -> T {
+        work(&self.lock().state)
+    }
+
+    /// As [`with`](Self::with), and then lets the operations see what `change` has done.
     pub fn update<T>(&self, change: impl FnOnce(&Rc<S>) -> T) -> T {
         let mut core = self.lock();
         let result = change(&core.state);
         core.pass();
         result
+    }
+
+    /// As [`with`](Self::with), for callers that issue or await a request and so drive the engine.
+    #[inline]
+    pub fn drive<T: Send>(&self, work: impl FnOnce(&mut Locked<S>) -> T + Send) -> T {
+        work(&mut self.lock())
     }
 }
 
@@ -143,13 +155,6 @@ impl Chores {
             }
         };
         progress_thread::keep_off(drop_all);
-    }
-}
-
-impl<S> Locked<'_, S> {
-    /// Releases the lock while `work` runs, which may be a user's code.
-    pub fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        MutexGuard::unlocked(&mut self.core, work)
     }
 }
 

@@ -91,19 +91,27 @@ impl Requests {
         self.all.borrow()[id.0].memory.clone()
     }
 
-    /// Gives a complete request up. `settle` sees the outcome and the memory, and is told whether a
-    /// transfer that could not be cancelled still uses the memory.
+    /// Takes the outcome of a complete request. After a success, staged results are first copied to
+    /// the buffers that they were borrowed from.
+    ///
+    /// The flag says that the operation failed while a transfer that cannot be cancelled was using
+    /// its memory. The caller must then [detach](Self::detach) the request and give it the buffers.
+    /// Otherwise the request is free for reuse.
+    ///
+    /// # Safety
+    /// The call's borrowed buffers are still alive.
     #[inline]
-    pub fn redeem<T>(
-        &self,
-        id: RequestId,
-        settle: impl FnOnce(Result<AnyOutput, Box<Error>>, &Memory, bool) -> T,
-    ) -> T {
+    pub unsafe fn take_outcome(&self, id: RequestId) -> (Result<AnyOutput, Box<Error>>, bool) {
         let request = &mut self.all.borrow_mut()[id.0];
-        let outcome = request.outcome.take().expect("only a complete request is redeemed");
-        let settled = settle(outcome, &request.memory, Rc::strong_count(&request.memory) > 1);
+        let outcome = request.outcome.replace(Ok(None)).expect("the request is complete");
+        match outcome {
+            // SAFETY: the caller vouches for the borrows.
+            Ok(_) => unsafe { request.memory.copy_back() },
+            Err(_) if Rc::strong_count(&request.memory) > 1 => return (outcome, true),
+            Err(_) => {}
+        }
         self.recycle(id, request);
-        settled
+        (outcome, false)
     }
 
     /// Gives a request up without its outcome. The operation goes on, and keeps the buffers.

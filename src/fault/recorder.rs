@@ -1,10 +1,10 @@
 //! A team's latest collectives: the source of their fingerprints, and the flight recorder.
 
 use std::fmt::{self, Display};
-use std::panic::Location;
 
 use serde::{Deserialize, Serialize};
 
+use crate::call::Caller;
 use crate::call::Signature;
 use crate::digest;
 
@@ -19,7 +19,7 @@ pub(crate) struct Entry {
     pub number: u64,
     pub fingerprint: u64,
     pub signature: Signature,
-    pub caller: &'static Location<'static>,
+    pub caller: Caller,
 }
 
 impl Display for Entry {
@@ -78,7 +78,7 @@ impl FlightRecorder {
     }
 
     #[inline(always)]
-    pub fn begin(&mut self, fingerprint: u64, signature: &Signature, caller: &'static Location) {
+    pub fn begin(&mut self, fingerprint: u64, signature: &Signature, caller: Caller) {
         self.fingerprint = fingerprint;
         let slot = self.started as usize % KEPT;
         self.started += 1;
@@ -145,7 +145,7 @@ mod tests {
                 let mut recorder = FlightRecorder::new(1);
                 let record = |recorder: &mut FlightRecorder, name| {
                     let signature = Signature::new(OperationKind::Named(name));
-                    recorder.begin(recorder.next(&signature).0, &signature, Location::caller());
+                    recorder.begin(recorder.next(&signature).0, &signature, Caller::here());
                 };
                 (0..KEPT).for_each(|_| record(&mut recorder, "earlier"));
                 (recorder.started, recorder.confirmed) = (start + 256, start + 256);

@@ -28,7 +28,6 @@ mod tests;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use std::any::type_name;
 use std::fmt::{self, Debug, Display};
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -45,12 +44,13 @@ use crate::element::{Element, Kind};
 /// How to combine elements of type `T`: a [`Reduce`], or a function of your own.
 #[derive(Clone)]
 pub struct Operator<T> {
-    source: Source,
+    erased: AnyOperator,
     element: PhantomData<fn(T, T) -> T>,
 }
 
+/// An [`Operator`] without its element type.
 #[derive(Clone)]
-enum Source {
+pub(crate) enum AnyOperator {
     BuiltIn(Reduce),
     User(&'static str, UserKernel),
 }
@@ -73,46 +73,59 @@ impl<T: Element> Operator<T> {
     /// ```
     pub fn new(name: &'static str, combine: impl Fn(T, T) -> T + Send + Sync + 'static) -> Self {
         let kernel = Arc::new(move |operands: &Operands| loops::with_function(operands, &combine));
-        Operator { source: Source::User(name, kernel), element: PhantomData }
+        Operator { erased: AnyOperator::User(name, kernel), element: PhantomData }
     }
 
-    #[inline]
-    pub(crate) fn name(&self) -> OperatorName {
-        match self.source {
-            Source::BuiltIn(reduce) => OperatorName::BuiltIn(reduce),
-            Source::User(name, _) => OperatorName::Own(name),
+    #[inline(always)]
+    pub(crate) fn erase(self) -> AnyOperator {
+        self.erased
+    }
+}
+
+impl AnyOperator {
+    #[inline(always)]
+    pub fn name(&self) -> OperatorName {
+        match *self {
+            AnyOperator::BuiltIn(reduce) => OperatorName::BuiltIn(reduce),
+            AnyOperator::Own(name, _) => OperatorName::Own(name),
         }
     }
 
-    /// The reducer of a built-in operator, for the fast path. The result is `None` for a user's
-    /// function, and for an operator that does not apply to `T`.
+    /// `None` for a user's function, and for an operator that does not apply to the type.
     #[inline(always)]
-    pub(crate) fn built_in(&self) -> Option<Reducer> {
-        let Source::BuiltIn(reduce) = self.source else { return None };
-        Reducer::built_in(Kind::of::<T>()?, reduce, IsaLevel::best())
+    pub fn built_in(&self, kind: Option<Kind>) -> Option<Reducer> {
+        let AnyOperator::BuiltIn(reduce) = *self else { return None };
+        Reducer::built_in(kind?, reduce, Level::best())
     }
 
-    /// Erases the element type, or says why the operator does not apply to it.
-    pub(crate) fn reducer(self) -> Result<Reducer, String> {
-        match self.source {
-            Source::User(_, kernel) => Ok(Reducer(Method::User(kernel))),
-            Source::BuiltIn(reduce) => {
-                self.built_in().ok_or_else(|| refusal(reduce, Kind::of::<T>(), type_name::<T>()))
+    /// The kernel for an element type, or why the operator does not apply to that type.
+    pub fn reducer(&self, kind: Option<Kind>, type_name: &str) -> Result<Reducer, String> {
+        match self {
+            AnyOperator::Own(_, kernel) => Ok(Reducer(Method::Own(kernel.clone()))),
+            AnyOperator::BuiltIn(reduce) => {
+                self.built_in(kind).ok_or_else(|| refusal(*reduce, kind, type_name))
             }
         }
+    }
+}
+
+#[cfg(test)]
+impl<T: Element> Operator<T> {
+    pub(crate) fn reducer(self) -> Result<Reducer, String> {
+        self.erased.reducer(Kind::of::<T>(), std::any::type_name::<T>())
     }
 }
 
 impl<T> From<Reduce> for Operator<T> {
     #[inline]
     fn from(reduce: Reduce) -> Self {
-        Operator { source: Source::BuiltIn(reduce), element: PhantomData }
+        Operator { erased: AnyOperator::BuiltIn(reduce), element: PhantomData }
     }
 }
 
 impl<T: Element> Debug for Operator<T> {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "Operator({})", self.name())
+        write!(formatter, "Operator({})", self.erased.name())
     }
 }
 

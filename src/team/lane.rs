@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::hint::cold_path;
-use std::panic::{AssertUnwindSafe, Location};
+use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,6 +14,7 @@ use futures::future::{Either, LocalBoxFuture, select};
 use super::{Operation, Regrouping, Team};
 use crate::buffer::{CallerBuffers, Memory, Span};
 use crate::call::Call;
+use crate::call::Caller;
 use crate::call::OperationKind;
 use crate::call::Signature;
 use crate::coll::shm::ShmCollective;
@@ -48,7 +49,7 @@ pub(crate) struct Job {
     pub request: RequestId,
     pub memory: Rc<Memory>,
     pub signature: Signature,
-    pub caller: &'static Location<'static>,
+    pub caller: Caller,
     /// By the rank context's clock.
     pub issued_at: Duration,
     pub task: Task,
@@ -77,7 +78,7 @@ impl Team {
     #[inline(always)]
     pub fn attempt(
         &self,
-        (signature, caller): (&Signature, &'static Location),
+        (signature, caller): (&Signature, Caller),
         call: &Call,
         reducer: Option<&Reducer>,
         memory: &CallerBuffers,
@@ -197,7 +198,7 @@ impl Team {
     async fn execute(&self, job: &mut Job) -> Fallible<AnyOutput> {
         let Job { memory, signature, task, caller, .. } = job;
         let (fingerprint, must_agree) = self.recorder.borrow().next(signature);
-        self.recorder.borrow_mut().begin(fingerprint, signature, caller);
+        self.recorder.borrow_mut().begin(fingerprint, signature, *caller);
         let width = signature.element.map_or(1, |element| element.width);
         let operation =
             Operation { team: self, memory, fingerprint, reducer: None, width, lane: 0 };

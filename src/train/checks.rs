@@ -28,7 +28,7 @@ pub(super) fn invalid(comm: &Comm, call: &str, problem: impl Display) -> Error {
 /// Takes the place of a collective that this rank cannot make. Ranks that do make it then get a
 /// mismatch, and not the data of this rank's next call. If none does, the team goes on.
 pub(super) fn withdraw(comm: &mut Comm) {
-    drop(comm.fanin(usize::MAX));
+    comm.withdraw();
 }
 
 /// The error of a collective with a bad argument.

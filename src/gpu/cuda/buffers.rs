@@ -3,7 +3,7 @@
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
 
 use super::{OffProgressThread, RawSlice, RegisteredSlice};
-use crate::buffer::{Buffer, Claim, KeepAlive, Ownership, SendBuffer, View, sealed};
+use crate::buffer::{Buffer, BufferLocation, Claim, KeepAlive, RawBuffer, SendBuffer, sealed};
 use crate::element::Element;
 use crate::os::nvidia::enter;
 
@@ -11,17 +11,17 @@ use crate::os::nvidia::enter;
 macro_rules! buffers {
     ($($type:ty, |$this:ident| $claim:expr, $keep:expr;)*) => {$(
         impl<T: Element> sealed::Sealed for $type {
-            fn view(&mut self) -> View {
-                View { base: std::ptr::dangling_mut(), len: 0, ownership: Ownership::Device }
-            }
+            const ON_DEVICE: bool = true;
 
-            fn keep(self) -> Option<KeepAlive> {
-                $keep(self)
-            }
-
-            fn claim(&mut self) -> Option<Claim> {
+            fn as_raw(&mut self) -> RawBuffer {
                 let $this = self;
-                Some($claim)
+                let claim: Claim = $claim;
+                let (address, len) = (claim.address as *mut u8, claim.len);
+                RawBuffer { address, len, location: BufferLocation::Device(Box::new(claim)), guard: None }
+            }
+
+            fn into_guard(self) -> Option<KeepAlive> {
+                $keep(self)
             }
         }
 

@@ -1,12 +1,12 @@
 //! A message call with its element type erased.
 
 use std::fmt::{self, Display};
-use std::panic::Location;
 use std::rc::Rc;
 
 use futures::future::LocalBoxFuture;
 
 use crate::buffer::Span;
+use crate::call::Caller;
 use crate::call::ElementType;
 use crate::error::Fallible;
 
@@ -24,7 +24,7 @@ pub(crate) struct P2pCall {
     pub is_on_device: bool,
     /// Whether an attempt has done its sending half.
     pub is_sent: bool,
-    pub caller: &'static Location<'static>,
+    pub caller: Caller,
 }
 
 #[derive(Clone, Copy)]

@@ -1,0 +1,81 @@
+//! The fast path: finishing a short collective in shared memory inside the call.
+//!
+//! A call that takes the fast path gets no request, no task and no allocation. All of the code here
+//! and below it is inlined into the typed method, where the kind of collective, the element type and
+//! the absence of counts are constants. The compiler then drops most of the checks, and computes most
+//! of the fingerprint. That works only while the descriptor stays in registers, so nothing on this
+//! path may pass the descriptor's address to a function that is not inlined, nor run its destructor.
+//!
+//! The fast path reports no error. It declines whatever is unusual, and the call is then
+//! [issued](super::issue) in the ordinary way, which finds the same problem and describes it.
+
+use std::hint::cold_path;
+use std::mem::ManuallyDrop;
+
+use super::issue::Buffers;
+use super::{Comm, Op};
+use crate::buffer::CallerBuffers;
+use crate::call::{CallKind, Checked, Descriptor};
+
+impl Comm {
+    /// Issues the collective that a typed method has described, on `buffers`.
+    #[inline(always)]
+    pub(super) fn collective<B: Buffers>(&mut self, call: Descriptor, mut buffers: B) -> Op<B> {
+        // The fast path takes only built-in operators, so a descriptor that it finishes owns nothing.
+        let mut call = ManuallyDrop::new(call);
+        call.caller = self.attributed_to.unwrap_or(call.caller);
+        if !B::ON_DEVICE {
+            call.buffers = buffers.describe();
+            if self.try_collective(&call) {
+                return Op::done(buffers);
+            }
+        }
+        cold_path();
+        self.submit_with(ManuallyDrop::into_inner(call), buffers)
+    }
+
+    /// Whether a call may take the fast path, on which it would get no `tracing` span.
+    #[inline(always)]
+    pub(super) fn may_take_fast_path(&self) -> bool {
+        !self.engine.generation.is_inherited() && !tracing::span_enabled!(tracing::Level::DEBUG)
+    }
+
+    /// Returns whether the collective has finished. If not, it must be submitted next.
+    #[inline(always)]
+    pub(super) fn try_collective(&self, descriptor: &Descriptor) -> bool {
+        let CallKind::Collective(collective) = descriptor.kind else { return false };
+        // A user's function may panic, and only the engine catches that.
+        let kind = descriptor.element.and_then(|element| element.kind);
+        let reducer =
+            ManuallyDrop::new(descriptor.operator.as_ref().and_then(|it| it.built_in(kind)));
+        if descriptor.operator.is_some() && reducer.is_none() {
+            return false;
+        }
+        // SAFETY: the call holds its buffers until this returns.
+        let Some((memory, spans)) = (unsafe { CallerBuffers::new(&descriptor.buffers) }) else {
+            return false;
+        };
+        let is_in_place = descriptor.buffers[1].is_none();
+        let Ok(Checked { call, signature }) =
+            descriptor.check(collective, (self.rank, self.size), spans, is_in_place)
+        else {
+            cold_path();
+            return false;
+        };
+        // Only the calls of v-forms own anything. Dropping the others would keep them out of registers.
+        let (call, caller) = (ManuallyDrop::new(call), descriptor.caller);
+        let (team, reducer) = (self.team, reducer.as_ref());
+        let is_done = self.may_take_fast_path()
+            && self.engine.with(
+                #[inline(always)]
+                |context| {
+                    let spins = context.local.executor.pace.get().spins();
+                    context.team(team).attempt((&signature, caller), &call, reducer, &memory, spins)
+                },
+            );
+        if descriptor.send_counts.or(descriptor.recv_counts).is_some() {
+            drop(ManuallyDrop::into_inner(call));
+        }
+        is_done
+    }
+}

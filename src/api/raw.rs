@@ -1,0 +1,97 @@
+//! Untyped calls, for bindings to other languages.
+//!
+//! A typed method such as [`Comm::allreduce`] knows its element type when it is compiled. A binding
+//! learns the type, the operator and even the kind of call at run time, and has memory that Rust
+//! did not allocate. So it fills in a [`Descriptor`], with a [`RawBuffer`] for each buffer, and gives
+//! it to [`Comm::issue`]. The typed methods build the same descriptor, so ranks may mix both styles,
+//! and every promise of [`Comm`] and [`Op`] holds.
+//!
+//! ```
+//! use std::sync::{Arc, Mutex};
+//!
+//! use unisono::raw::{Collective, Descriptor, ElementType, RawBuffer};
+//! use unisono::{Comm, Reduce};
+//!
+//! let mut comms = Comm::local(2)?;
+//! // This stands for a tensor, which another language owns and counts references to.
+//! let tensor = Arc::new(Mutex::new(vec![1.0_f32, 2.0]));
+//! let address = tensor.lock().unwrap().as_mut_ptr().cast();
+//! // SAFETY: the clone keeps the 8 bytes alive, and nothing uses them until the call has ended.
+//! let buffer = unsafe { RawBuffer::host(address, 8, tensor.clone()) };
+//!
+//! let call = Descriptor::collective(Collective::Allreduce)
+//!     .element(ElementType::of::<f32>())
+//!     .operator(Reduce::Sum)
+//!     .buffer(buffer)
+//!     .label("train.py:12");
+//! let untyped = comms[0].issue(call);
+//! let typed = comms[1].allreduce(vec![10.0_f32, 20.0], Reduce::Sum);
+//!
+//! untyped.wait()?;
+//! assert_eq!(*tensor.lock().unwrap(), [11.0, 22.0]);
+//! assert_eq!(typed.wait()?, [11.0, 22.0]);
+//! # unisono::Result::<()>::Ok(())
+//! ```
+//!
+//! If a binding finds an error of its own before it can issue a collective, it calls
+//! [`Comm::withdraw`] in that collective's place.
+
+use super::{Comm, Op};
+pub use crate::buffer::RawBuffer;
+use crate::call::CallKind;
+pub use crate::call::{Collective, Descriptor, ElementType};
+
+/// # Untyped calls
+///
+/// See the module [`raw`](self).
+impl Comm {
+    /// Starts the collective, send or receive that `call` describes.
+    ///
+    /// The buffers' guards are dropped once the library has stopped using the memory, which after a
+    /// success is before the [`Op`] gives its result. They may be dropped on any thread.
+    ///
+    /// # Errors
+    /// As for the typed method. [`Error::InvalidArgument`](crate::Error::InvalidArgument) also
+    /// reports a missing or surplus argument, a buffer that is not a whole number of elements, and
+    /// two buffers that overlap. A collective that is refused still takes its place in the order.
+    ///
+    /// # Dropping
+    /// Dropping the [`Op`] detaches the call, which keeps the guards until it ends.
+    pub fn issue(&mut self, mut call: Descriptor<'_>) -> Op<()> {
+        let (kind, caller) = (call.kind, call.caller);
+        if let Err(problem) = call.check_form() {
+            return Op::without_buffers(self.start([None, None], caller, |issuing| match kind {
+                CallKind::Collective(_) => issuing.refuse(kind.name(), problem),
+                CallKind::Message(_) => issuing.dismiss(kind.name(), problem),
+            }));
+        }
+        let mut is_sent = false;
+        let is_done = match kind {
+            CallKind::Collective(_) => self.try_collective(&call),
+            CallKind::Message(route) => self.try_message(route, &call, &mut is_sent),
+        };
+        match is_done {
+            true => Op::done(()),
+            false => Op::without_buffers(self.submit(&mut call, is_sent)),
+        }
+    }
+
+    /// Gives up this rank's place in the order of collectives, after a local error has kept the rank
+    /// from making its next one. It sends nothing, and does not wait.
+    ///
+    /// Without this, the peers' call would pair with this rank's *next* collective, and could take
+    /// its data. With it, ranks that do make the call get [`Error::Mismatch`](crate::Error::Mismatch).
+    /// If every rank withdraws, or has its call refused for a bad argument, the team goes on.
+    ///
+    /// ```
+    /// # let mut comms = unisono::Comm::local(2)?;
+    /// comms.iter_mut().for_each(|comm| comm.withdraw());
+    /// let barriers = Vec::from_iter(comms.iter_mut().map(|comm| comm.barrier()));
+    /// barriers.into_iter().try_for_each(|barrier| barrier.wait())?;
+    /// # unisono::Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn withdraw(&mut self) {
+        drop(self.issue_with((), |issuing| issuing.refuse("withdraw", String::new())));
+    }
+}
