@@ -80,8 +80,8 @@ impl<'a, T: Element, B: Buffer<Item = T>> Trials<'a, B> {
         if let Some(other) = calls.iter().position(|call| *call != calls[0]) {
             return Err(comm.mismatch([0, other], [0, other].map(|rank| calls[rank].clone())));
         }
-        let mut buffers = errors.into_iter().flatten().next().map_or(buffers, Err)?;
-        let is_on_device = buffers.0.view().is_on_device();
+        let buffers = errors.into_iter().flatten().next().map_or(buffers, Err)?;
+        let is_on_device = B::ON_DEVICE;
         Ok(Trials { comm, buffers: Some(buffers), is_on_device })
     }
 

@@ -87,7 +87,7 @@ impl AnyOperator {
     pub fn name(&self) -> OperatorName {
         match *self {
             AnyOperator::BuiltIn(reduce) => OperatorName::BuiltIn(reduce),
-            AnyOperator::Own(name, _) => OperatorName::Own(name),
+            AnyOperator::User(name, _) => OperatorName::Own(name),
         }
     }
 
@@ -95,13 +95,13 @@ impl AnyOperator {
     #[inline(always)]
     pub fn built_in(&self, kind: Option<Kind>) -> Option<Reducer> {
         let AnyOperator::BuiltIn(reduce) = *self else { return None };
-        Reducer::built_in(kind?, reduce, Level::best())
+        Reducer::built_in(kind?, reduce, IsaLevel::best())
     }
 
     /// The kernel for an element type, or why the operator does not apply to that type.
     pub fn reducer(&self, kind: Option<Kind>, type_name: &str) -> Result<Reducer, String> {
         match self {
-            AnyOperator::Own(_, kernel) => Ok(Reducer(Method::Own(kernel.clone()))),
+            AnyOperator::User(_, kernel) => Ok(Reducer(Method::User(kernel.clone()))),
             AnyOperator::BuiltIn(reduce) => {
                 self.built_in(kind).ok_or_else(|| refusal(*reduce, kind, type_name))
             }

@@ -15,7 +15,7 @@ use super::GpuRoute::{Direct, Pinned, Ucx};
 use super::copies::{copy, copy_from_abroad, upload};
 use super::device::Extents;
 use super::issuer::Issuer;
-use crate::buffer::{Memory, Ownership, Span, View};
+use crate::buffer::{Memory, Ownership, RawBuffer, Span};
 use crate::digest;
 use crate::error::Fallible;
 use crate::gpu::cuda::{Block, Location, Reached, Side};
@@ -255,7 +255,12 @@ pub(super) fn add_pinned(memory: &Memory, pinned: &Block, len: usize) -> Span {
     assert!(len <= pinned.len);
     memory.keep([Box::new(pinned.clone()) as _]);
     // SAFETY: the memory keeps the block.
-    unsafe { memory.add(View { base: pinned.address as _, len, ownership: Ownership::Owned }) }
+    unsafe {
+        memory.add(RawBuffer::of(
+            std::ptr::slice_from_raw_parts(pinned.address as *const u8, len),
+            Ownership::Owned,
+        ))
+    }
 }
 
 async fn in_pieces<F: Future<Output = Fallible>>(
