@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::hint::cold_path;
-use std::panic::{AssertUnwindSafe, Location};
+use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,6 +14,7 @@ use futures::future::{Either, LocalBoxFuture, select};
 use super::{Operation, Regrouping, Team};
 use crate::buffer::{CallerBuffers, Memory, Span};
 use crate::call::Call;
+use crate::call::Caller;
 use crate::call::OperationKind;
 use crate::call::Signature;
 use crate::coll;
@@ -49,7 +50,7 @@ pub(crate) struct Job {
     pub request: RequestId,
     pub memory: Rc<Memory>,
     pub signature: Signature,
-    pub caller: &'static Location<'static>,
+    pub caller: Caller,
     /// By the rank context's clock.
     pub issued_at: Duration,
     pub task: Task,
@@ -78,7 +79,7 @@ impl Team {
     #[inline(always)]
     pub fn attempt(
         &self,
-        (signature, caller): (&Signature, &'static Location),
+        (signature, caller): (&Signature, Caller),
         call: &Call,
         reducer: Option<&Reducer>,
         memory: &CallerBuffers,
@@ -198,7 +199,7 @@ impl Team {
     async fn execute(&self, job: &mut Job) -> Fallible<AnyOutput> {
         let Job { memory, signature, task, caller, .. } = job;
         let (fingerprint, must_agree) = self.recorder.borrow().next(signature);
-        self.recorder.borrow_mut().begin(fingerprint, signature, caller);
+        self.recorder.borrow_mut().begin(fingerprint, signature, *caller);
         let width = signature.element.map_or(1, |element| element.width);
         let inner = coll::Operation::new(&self.group, &self.backends, memory, fingerprint, width);
         let operation = Operation { team: self, inner };
