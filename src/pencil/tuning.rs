@@ -65,7 +65,6 @@ pub(super) struct Tuner<'a, B> {
     effort: Effort,
     /// The input and the output. `None` while a plan runs on them.
     buffers: Option<(B, B)>,
-    is_on_device: bool,
 }
 
 impl<'a, T: Element, B: Buffer<Item = T>> Tuner<'a, B> {
@@ -85,9 +84,8 @@ impl<'a, T: Element, B: Buffer<Item = T>> Tuner<'a, B> {
         if let Some(other) = calls.iter().position(|call| *call != calls[0]) {
             return Err(comm.mismatch([0, other], [0, other].map(|rank| calls[rank].clone())));
         }
-        let mut buffers = errors.into_iter().flatten().next().map_or(buffers, Err)?;
-        let is_on_device = buffers.0.view().is_on_device();
-        Ok(Tuner { comm, effort, buffers: Some(buffers), is_on_device })
+        let buffers = errors.into_iter().flatten().next().map_or(buffers, Err)?;
+        Ok(Tuner { comm, effort, buffers: Some(buffers) })
     }
 
     /// Chooses the plan's exchange and then its tiling, as far as the effort goes.
@@ -102,7 +100,7 @@ impl<'a, T: Element, B: Buffer<Item = T>> Tuner<'a, B> {
         }
         if self.effort >= Effort::Exhaustive {
             let untyped = || plan.untyped.clone();
-            let plans = match self.is_on_device {
+            let plans = match B::ON_DEVICE {
                 true => DeviceTiling::candidates(size_of::<T>())
                     .map(|tiling| Plan::of(untyped().with_change(|it| it.device_tiling = tiling)))
                     .collect(),

@@ -27,14 +27,8 @@ pub(super) fn invalid(comm: &Comm, call: &str, problem: impl Display) -> Error {
     Error::InvalidArgument { rank: comm.rank(), operation, problem }
 }
 
-/// Takes the place of a collective that this rank cannot make. Ranks that do make it then get a
-/// mismatch, and not the data of this rank's next call. If none does, the team goes on.
-pub(super) fn withdraw(comm: &mut Comm) {
-    drop(comm.fanin(usize::MAX));
-}
-
 /// The error for an invalid argument of a collective, whose place in the order is given up.
 pub(super) fn refuse(comm: &mut Comm, call: &str, problem: impl Display) -> Error {
-    withdraw(comm);
+    comm.withdraw();
     invalid(comm, call, problem)
 }

@@ -43,7 +43,7 @@ type Task = Box<dyn FnOnce(&mut Worker) + Send>;
 pub(super) struct Compressor {
     /// The thread and its queue. `None` only during `drop`.
     thread: Option<(mpsc::Sender<Task>, JoinHandle<()>)>,
-    /// Each unfinished task holds a clone.
+    /// Each unfinished task holds a clone, so the reference count tells whether the thread is idle.
     traffic: Arc<Mutex<Traffic>>,
 }
 

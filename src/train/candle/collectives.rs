@@ -17,7 +17,7 @@ use super::storage::{Pending, TensorCall, WaitMode, start};
 use super::stream_order::in_stream_order;
 use crate::digest;
 use crate::error::Rank;
-use crate::train::checks::{invalid, withdraw};
+use crate::train::checks::invalid;
 use crate::{Comm, Error, Reduce};
 
 /// What ranks compare of a call: the two dimensions along which it cuts and joins, a digest of the
@@ -136,7 +136,7 @@ impl Comm {
         let ((cut, join), fresh) = match prepared {
             Ok(prepared) => prepared,
             Err(error) => {
-                withdraw(self);
+                self.withdraw();
                 return TensorOp { result: async { Err(error) }.boxed(), mode };
             }
         };

@@ -18,7 +18,7 @@ use futures::future::BoxFuture;
 
 use super::stream_order::in_stream_order;
 use crate::train::Float;
-use crate::train::checks::{refuse, withdraw};
+use crate::train::checks::refuse;
 use crate::train::compression::Compressor;
 use crate::{Buffer, Comm, Op, Reduce};
 
@@ -74,7 +74,7 @@ pub fn start(
         let recv = len.map(|len| take(&Tensor::zeros(len, fresh.dtype(), fresh.device())?));
         Result::Ok((take(fresh)?, recv.transpose()?))
     };
-    let (send, recv) = buffers().inspect_err(|_| withdraw(comm))?;
+    let (send, recv) = buffers().inspect_err(|_| comm.withdraw())?;
 
     macro_rules! by_type {
         ($buffers:expr, $kinds:ident, $wrap:expr) => {

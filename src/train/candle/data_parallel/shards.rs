@@ -8,7 +8,7 @@ use candle_nn::Optimizer;
 
 use super::DataParallel;
 use crate::train::candle::storage::{Pending, TensorCall, WaitMode, start};
-use crate::train::checks::{invalid, refuse, withdraw};
+use crate::train::checks::{invalid, refuse};
 use crate::train::plan::{BucketLayout, BucketPlan, Entry, block};
 
 /// # Saving and restoring the optimiser
@@ -63,7 +63,7 @@ impl<O: Optimizer> DataParallel<O> {
                 .iter()
                 .try_for_each(|own| self.check_like(call, parameter, part, own))
         });
-        checked.inspect_err(|_| withdraw(&mut self.comm))?;
+        checked.inspect_err(|_| self.comm.withdraw())?;
 
         let is_root = self.comm.rank() == root;
         if !self.plan.is_sharded {
