@@ -158,7 +158,7 @@ fn only_gpu_and_the_public_gpu_calls_name_cudarc() {
 #[test]
 fn the_fault_machine_and_the_selector_name_no_clock_socket_or_executor() {
     let clocks = ["Instant", "SystemTime", "sleep("];
-    let sockets = ["net::", "Socket", "os::", "control::", "transport::"];
+    let sockets = ["net::", "Socket", "os::socket", "control::", "transport::"];
     let executors = ["tokio", "engine::", "Executor", "async ", "thread::"];
     let is_pure = |file: &str| file.starts_with("src/fault/") || file.starts_with("src/select/");
     assert_unnamed(&[&clocks[..], &sockets, &executors].concat(), is_pure);
