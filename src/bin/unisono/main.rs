@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod os;
 mod run;
 mod status;
 mod topology;
@@ -34,7 +35,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
-        Command::Run(job) => job.run(),
+        Command::Run(job) => run::launch(job),
         Command::Bench(options) => options.run(),
         Command::Tune(options) => options.run(),
         Command::Doctor(options) => options.run(),
@@ -42,12 +43,21 @@ fn main() -> ExitCode {
         Command::Supervise { link } => run::supervise(link),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("unisono: {error:#}");
+        // The message of a `unisono::Error` already includes the words of its source.
+        let own = error.chain().position(|cause| cause.is::<unisono::Error>());
+        let causes = error.chain().take(own.map_or(usize::MAX, |index| index + 1));
+        eprintln!("unisono: {}", Vec::from_iter(causes.map(ToString::to_string)).join(": "));
         ExitCode::FAILURE
     })
 }
 
-/// Prints a report. Its reader may leave early, as `head` does.
+/// Runs a future on this thread alone. The supervisor depends on that, because a rank is killed when
+/// the thread that spawned it exits.
+fn block_on<T>(future: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(future)
+}
+
+/// Prints a report. It is no error if the reader leaves early, as `head` does.
 fn print(report: &str) -> io::Result<()> {
     match io::stdout().write_all(report.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

@@ -1,4 +1,4 @@
-//! `unisono status`.
+//! `unisono status`: shows what the running ranks of this user on this host are doing.
 
 use std::process::ExitCode;
 

@@ -4,16 +4,15 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::{fmt, io};
 
-use rustix::thread::{CpuSet, sched_getaffinity};
-
 use unisono::internal::Cpu;
 
+// Indices into `Cpu::domains`.
 const PACKAGE: usize = 0;
 const NODE: usize = 1;
 const LEVEL_3_CACHE: usize = 2;
 const CORE: usize = 4;
 
-/// The CPUs that this process may use, ordered so that neighbours share the most.
+/// The CPUs that this process may use, sorted so that CPUs which share a core or a cache are adjacent.
 #[derive(Debug)]
 pub struct Topology {
     cpus: Vec<Cpu>,
@@ -25,9 +24,7 @@ type Unit<'a> = &'a [Cpu];
 impl Topology {
     /// Reads the layout of the CPUs in this thread's affinity mask.
     pub fn read() -> io::Result<Self> {
-        let allowed = sched_getaffinity(None)?;
-        let ids = (0..CpuSet::MAX_CPU).filter(|&id| allowed.is_set(id));
-        Ok(Self::new(ids.map(Cpu::new)))
+        Ok(Self::new(crate::os::processes::allowed_cpus()?.map(Cpu::new)))
     }
 
     fn new(cpus: impl Iterator<Item = Cpu>) -> Self {
@@ -36,7 +33,7 @@ impl Topology {
         Self { cpus }
     }
 
-    /// Gives each rank CPUs of its own, or `None` if there are not enough to go round.
+    /// Gives each rank CPUs of its own, or `None` if there are more ranks than CPUs.
     pub fn divide(&self, ranks: usize) -> Option<Vec<Vec<usize>>> {
         let mut units: Vec<Unit> = self.cpus.chunk_by(|a, b| a.domains == b.domains).collect();
         if ranks > units.len() {
@@ -50,7 +47,8 @@ impl Topology {
     }
 }
 
-/// Keeps each rank within one domain of `level` where that is fair, and cuts evenly where not.
+/// Divides the units among the ranks. Each rank stays within one domain of `level`, such as a package,
+/// if the shares are then fair enough. Otherwise the units are cut into even runs.
 fn divide(units: &[Unit], ranks: usize, level: usize) -> Vec<Vec<usize>> {
     if level <= CORE {
         let domains: Vec<_> =

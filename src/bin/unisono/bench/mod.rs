@@ -116,7 +116,7 @@ impl Options {
                 let program = std::env::current_exe()?.into_os_string();
                 let arguments = std::env::args_os().skip(1).chain([AS_RANK.into()]);
                 let command = [program].into_iter().chain(arguments).collect();
-                return Job { ranks, command, ..Job::default() }.run();
+                return crate::run::launch(Job { ranks, command, ..Job::default() });
             }
         }
         Ok(ExitCode::SUCCESS)

@@ -1,4 +1,4 @@
-//! The process that the user started. It stands in for the job towards the shell.
+//! The process that the user started. To the shell, it represents the whole job.
 
 use std::os::fd::AsRawFd;
 use std::os::unix::process::ExitStatusExt;
@@ -6,20 +6,34 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use futures::StreamExt;
-use rustix::process::{Signal, setsid};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
-use super::{Job, processes, signals};
+use super::job::Job;
+use super::trace::TraceFile;
+use crate::os::{Signal, descriptors, processes, signals};
 
-/// Hands the job to a supervisor and relays signals to it until it exits.
+/// Runs the job to its end, reports any failure on stderr, and returns the status to exit with.
 ///
-/// The link carries the job, preceded by its length, and then a byte for each signal.
-pub async fn launch(job: &Job) -> Result<ExitCode> {
+/// Call this outside any async runtime. The process goes on catching signals afterwards.
+pub fn launch(mut job: Job) -> Result<ExitCode> {
+    job.check()?;
+    let host = job.nodes.as_ref().map(|nodes| nodes.node_rank);
+    let trace = job.trace.map(|path| TraceFile::begin(&path, host)).transpose()?;
+    job.trace = trace.as_ref().map(|trace| trace.path.clone());
+    let status = crate::block_on(run_supervisor(&job));
+    trace.into_iter().for_each(TraceFile::finish);
+    status
+}
+
+/// Starts a supervisor, hands it the job, and relays signals to it until it exits.
+///
+/// The link carries the job, preceded by its length, and then one byte for each signal.
+async fn run_supervisor(job: &Job) -> Result<ExitCode> {
     let mut signals = signals::listen()?;
     // A shell that replaced itself with this process may have left it children, such as a `tee`.
-    let strangers = processes::children()?;
+    let unrelated_children = processes::children()?;
     processes::adopt_orphans()?;
     let (mut supervisor, mut link) = start_supervisor().context("cannot start the supervisor")?;
 
@@ -37,7 +51,7 @@ pub async fn launch(job: &Job) -> Result<ExitCode> {
             }
         }
     };
-    processes::kill_descendants(&strangers)?;
+    processes::kill_descendants(&unrelated_children)?;
     if let Some(signal) = status.signal() {
         bail!("the job ended because its supervisor was killed by {}", signals::name(signal));
     }
@@ -51,12 +65,10 @@ async fn send(link: &mut UnixStream, bytes: &[u8]) {
 
 fn start_supervisor() -> Result<(Child, UnixStream)> {
     let (ours, theirs) = UnixStream::pair()?;
-    // Unlike the original, a duplicate stays open across exec.
-    let theirs = rustix::io::dup(theirs)?;
+    let theirs = descriptors::inheritable(theirs)?;
     // This path holds even if a rebuild has just replaced the binary.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("unisono").arg("supervise").arg(theirs.as_raw_fd().to_string());
-    // SAFETY: the closure makes one system call, and neither allocates nor locks.
-    unsafe { command.pre_exec(|| Ok(setsid().map(drop)?)) };
+    processes::start_in_new_session(command.as_std_mut());
     Ok((command.spawn()?, ours))
 }

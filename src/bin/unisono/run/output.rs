@@ -1,28 +1,30 @@
 //! Passing the ranks' output on in whole lines.
 //!
-//! A task for each pipe cuts what it reads at line ends and queues it for a thread that writes.
-//! The queues are bounded, so a slow reader holds up the ranks, but never the supervisor.
+//! For each pipe from a rank, a task cuts what it reads at line ends and queues the lines. For each
+//! of the job's two output files, a thread takes from the queue and writes. The queues are bounded,
+//! so a slow reader holds up the ranks, but never the supervisor.
 //!
-//! A line that stays unfinished may be a prompt, so it is passed on after a short wait. Its task then
-//! keeps the queue locked for a while, so that a line which is merely slow still comes out whole.
+//! A line that stays unfinished may be a prompt, so its task passes it on after a short wait. The
+//! task then keeps the queue locked for a while, so that a line which is merely slow still comes out
+//! whole, with no other rank's output in the middle.
 
 use std::io::{self, PipeReader};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{mem, thread};
 
 use futures::future::OptionFuture;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::fs::fstat;
-use rustix::io::{Errno, ioctl_fionread, retry_on_intr};
 use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, MutexGuard, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-/// An unfinished line is held back until it has this many bytes, or for this long.
+use crate::os::descriptors::{are_same_file, read_available, write_all};
+
+/// An unfinished line is passed on when it has this many bytes.
 const LONGEST_LINE: usize = 1 << 20;
+/// An unfinished line is passed on when it has waited this long.
 const PROMPT_DELAY: Duration = Duration::from_millis(100);
 /// How long other output waits for the end of a line whose beginning has been passed on.
 const LONGEST_LOCK: Duration = Duration::from_secs(2);
@@ -35,9 +37,10 @@ type Queue = Arc<Mutex<mpsc::Sender<Text>>>;
 pub struct Output {
     stdout: Queue,
     stderr: Queue,
-    /// Each writing thread holds a sender, so this closes when they have all finished.
+    /// Each writing thread holds a sender, so the channel closes when all have finished.
     errors: mpsc::UnboundedReceiver<io::Error>,
     tasks: JoinSet<()>,
+    /// Tells the tasks to pass on what their pipes hold, and to stop.
     draining: watch::Sender<bool>,
 }
 
@@ -52,27 +55,18 @@ impl Output {
         let (report, errors) = mpsc::unbounded_channel();
         let stdout = start_writer(io::stdout(), label, report.clone())?;
         // Two threads that wrote to the same file could split each other's lines.
-        let stderr = match identity(io::stdout())? == identity(io::stderr())? {
+        let stderr = match are_same_file(io::stdout(), io::stderr())? {
             true => stdout.clone(),
             false => start_writer(io::stderr(), label, report)?,
         };
-        Ok(Self {
-            stdout,
-            stderr,
-            errors,
-            tasks: JoinSet::new(),
-            draining: watch::Sender::new(false),
-        })
+        let (tasks, draining) = (JoinSet::new(), watch::Sender::new(false));
+        Ok(Self { stdout, stderr, errors, tasks, draining })
     }
 
-    pub fn attach(
-        &mut self,
-        rank: usize,
-        stdout: PipeReader,
-        stderr: PipeReader,
-    ) -> io::Result<()> {
-        for (pipe, queue) in [(stdout, &self.stdout), (stderr, &self.stderr)] {
-            let pipe = pipe::Receiver::from_owned_fd(OwnedFd::from(pipe))?;
+    /// Begins to pass on a rank's stdout and stderr.
+    pub fn attach(&mut self, rank: usize, streams: [PipeReader; 2]) -> io::Result<()> {
+        for (pipe, queue) in streams.into_iter().zip([&self.stdout, &self.stderr]) {
+            let pipe = pipe::Receiver::from_owned_fd(pipe.into())?;
             self.tasks.spawn(relay(rank, pipe, queue.clone(), self.draining.subscribe()));
         }
         Ok(())
@@ -111,19 +105,15 @@ impl Text {
     }
 }
 
-fn identity(file: impl AsFd) -> io::Result<(u64, u64)> {
-    Ok(fstat(file).map(|stat| (stat.st_dev, stat.st_ino))?)
-}
-
 fn ends_line(byte: &u8) -> bool {
     matches!(byte, b'\n' | b'\r')
 }
 
-/// One pipe's way into a queue.
+/// The state of the task that moves one pipe's bytes into a queue.
 struct Relay<'a> {
     rank: usize,
     queue: &'a Queue,
-    /// What has been read, and not yet passed on. It has no line end.
+    /// The bytes that have been read and not yet passed on. They contain no line end.
     held: Vec<u8>,
     /// When to pass `held` on although its line is unfinished.
     due: Option<Instant>,
@@ -147,7 +137,8 @@ impl Relay<'_> {
         self.due = None;
     }
 
-    /// Another rank's unfinished line goes first, and this one is then tried again later.
+    /// Passes on an unfinished line. If another rank's unfinished line holds the lock, this does
+    /// nothing, and the task tries again later.
     async fn send_unfinished(&mut self) {
         if !self.is_mid_line {
             self.due = None;
@@ -192,9 +183,7 @@ async fn relay(
         }
     }
     // Take only what is there: a process outside the job may keep the pipe open for ever.
-    let mut rest = vec![0; ioctl_fionread(&pipe).unwrap_or(0) as usize];
-    let length = rustix::io::read(&pipe, &mut rest[..]).unwrap_or(0);
-    relay.held.extend(&rest[..length]);
+    relay.held.extend(read_available(&pipe));
     if !relay.held.is_empty() {
         relay.send(relay.held.len()).await;
     }
@@ -206,11 +195,11 @@ fn start_writer(
     errors: mpsc::UnboundedSender<io::Error>,
 ) -> io::Result<Queue> {
     let (sender, mut queue) = mpsc::channel(QUEUE_LENGTH);
-    let mut page = Page { label, rank: None, last: b'\n' };
+    let mut formatter = LineFormatter { label, rank: None, last: b'\n' };
     thread::Builder::new().name("output".into()).spawn(move || {
         while let Some(text) = queue.blocking_recv() {
-            if let Err(error) = write_all(&file, &page.lay_out(text)) {
-                // A reader that has seen enough, as `head` has, needs no comment.
+            if let Err(error) = write_all(&file, &formatter.format(text)) {
+                // A reader may leave early, as `head` does. That deserves no message.
                 if error.kind() != io::ErrorKind::BrokenPipe {
                     let message = Text::own(&format!("cannot write the job's output: {error}"));
                     let _ = write_all(io::stderr(), &message.bytes);
@@ -223,29 +212,18 @@ fn start_writer(
     Ok(Arc::new(Mutex::new(sender)))
 }
 
-/// Waits for room even if another user of the file has made it non-blocking.
-fn write_all(file: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        match retry_on_intr(|| rustix::io::write(&file, bytes)) {
-            Err(Errno::AGAIN) => {
-                retry_on_intr(|| poll(&mut [PollFd::new(&file, PollFlags::OUT)], None))?;
-            }
-            written => bytes = &bytes[written?..],
-        }
-    }
-    Ok(())
-}
-
-/// Where the writing of one file stands: who wrote last, and which byte.
-struct Page {
+/// Formats the text for one output file.
+struct LineFormatter {
     label: bool,
+    /// The rank that wrote last.
     rank: Option<usize>,
+    /// The byte that was written last.
     last: u8,
 }
 
-impl Page {
+impl LineFormatter {
     /// Adds the labels, and a newline if another rank has left a line unfinished.
-    fn lay_out(&mut self, text: Text) -> Vec<u8> {
+    fn format(&mut self, text: Text) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(text.bytes.len() + 1);
         if mem::replace(&mut self.rank, text.rank) != text.rank && !ends_line(&self.last) {
             bytes.push(b'\n');

@@ -1,53 +1,62 @@
-//! The parent of the ranks. It passes signals on, and decides when and how the job ends.
+//! The parent process of the ranks. It passes signals on, replaces ranks, and ends the job.
+//!
+//! The supervisor is one loop, which reaps children, decides what their exits mean, and sleeps until
+//! a child exits, a signal arrives from the launcher, or a timer fires. Two small state machines
+//! drive it.
+//!
+//! [`Shutdown`] ends the job. After a rank fails, the others get half a second to print their own
+//! errors, then SIGTERM, and after the grace period SIGKILL.
+//!
+//! [`FailureReport`] prints the one line that names the cause. When one rank dies, its peers fail
+//! too, so the supervisor has to tell the cause from its effects. It takes the rank that began to
+//! exit first (see [`exits`](super::exits)), unless that rank has blamed another one (see
+//! [`hints`](super::hints)) which also fails.
 
 use std::io;
-use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::fd::RawFd;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures::future::OptionFuture;
-use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{Signal, kill_process};
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::blame::{Blame, Formation};
-use super::deaths::{DOUBT, Deaths};
+use super::exits::{Exits, LATE_KILL_WINDOW};
+use super::hints::Hints;
+use super::job::Job;
 use super::output::Output;
-use super::rank::Plan;
-use super::{DEFAULT_GRACE, Job, block_on, processes, signals};
+use super::spawner::Spawner;
+use crate::os::{Signal, descriptors, processes, signals};
 
-/// The time that processes get to report their own errors before SIGTERM.
-const MOMENT: Duration = Duration::from_millis(500);
-/// How long a job that was told to end waits for someone to read the last of its output.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// The time that ranks get to print their own errors before SIGTERM.
+const TIME_TO_REPORT: Duration = Duration::from_millis(500);
+/// How long a job that a signal has ended waits for a reader to take the last of its output.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+/// How often the supervisor asks replacements whether they are still waiting to join, once no
+/// original rank is left.
+const JOINER_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
-/// How often replacements that are on their own are asked whether they have a team.
-const ROLL_CALL: Duration = Duration::from_millis(250);
-
-/// Runs the job that the launcher sends over `link`, an inherited socket.
+/// Runs the job that the launcher sends over `link`, which is the number of an inherited socket.
 pub fn supervise(link: RawFd) -> Result<ExitCode> {
-    let inherited = link > 2 && std::fs::exists(format!("/proc/self/fd/{link}"))?;
-    ensure!(inherited, "`supervise` is internal; use `unisono run`");
-    // SAFETY: the descriptor is open, and has no owner, as this process has opened nothing yet.
-    let link = unsafe { OwnedFd::from_raw_fd(link) };
-    fcntl_setfd(&link, FdFlags::CLOEXEC)?;
-    block_on(async {
-        // Signals count only when they come over the link, or one sent to both would count twice.
+    // SAFETY: this process has opened nothing yet, so nothing owns a descriptor.
+    let link = unsafe { descriptors::inherit(link) }?;
+    let link = link.context("`supervise` is internal; use `unisono run`")?;
+    crate::block_on(async {
+        // Only the signals that come over the link count. A signal that is sent to both processes
+        // would otherwise reach the ranks twice.
         let _ignored = signals::listen()?;
         let mut link = UnixStream::from_std(link.into())?;
         let mut job = Vec::new();
         let length = link.read_u64().await.context("the launcher sent no job")?;
         (&mut link).take(length).read_to_end(&mut job).await?;
-        let job = postcard::from_bytes(&job)?;
 
         processes::adopt_orphans()?;
-        let mut supervisor = Supervisor::new(job, link)?;
+        let mut supervisor = Supervisor::new(postcard::from_bytes(&job)?, link)?;
         let outcome = supervisor.run().await;
-        supervisor.deaths.kill_the_rest()?;
+        supervisor.exits.kill_the_rest()?;
         outcome?;
         Ok(supervisor.finish().await.into())
     })
@@ -55,209 +64,201 @@ pub fn supervise(link: RawFd) -> Result<ExitCode> {
 
 struct Supervisor {
     job: Job,
-    plan: Plan,
-    blame: Blame,
-    formation: Formation,
-    replaced: usize,
+    spawner: Spawner,
+    hints: Hints,
     link: UnixStream,
     output: Output,
-    deaths: Deaths,
-    stage: Stage,
-    verdict: Verdict,
-    /// When the supervisor gave up on the job for a reason of its own, and the status for that.
-    /// Ranks that fail afterwards are not to blame.
+    exits: Exits,
+    replacements: usize,
+    shutdown: Shutdown,
+    report: FailureReport,
+    /// When the supervisor gave up on the job for a reason of its own, and the status to exit with.
+    /// Ranks that fail after that time are not reported as the cause.
     abandoned: Option<(Instant, u8)>,
     /// The signals that have asked the job to end.
-    asked: Vec<Signal>,
+    stop_signals: Vec<Signal>,
 }
 
 /// How far the ending of the job has come.
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    Running,
+enum Shutdown {
+    NotBegun,
     TerminateAt(Instant),
     KillAt(Instant),
-    Over,
+    KillNow,
 }
 
-/// How far the naming of the first failure has come.
+/// How far the reporting of the first failure has come.
 #[derive(Clone, Copy, PartialEq)]
-enum Verdict {
+enum FailureReport {
     NoFailure,
+    /// A rank has failed, but the killing of another one may still come to light.
     DueAt(Instant),
-    Overdue,
-    Given(u8),
+    /// The report follows as soon as the ranks that may be the cause have exited.
+    Due,
+    /// The failure has been named, and this is its status.
+    Made(u8),
 }
 
 impl Supervisor {
     fn new(job: Job, link: UnixStream) -> Result<Self> {
-        let plan = Plan::new(&job)?;
+        let spawner = Spawner::new(&job)?;
         Ok(Self {
-            blame: Blame::listen(&plan.id)?,
-            formation: Formation::listen(&plan.restarts_id)?,
-            plan,
-            replaced: 0,
+            hints: Hints::listen(&spawner.job_id, &spawner.restarts_id)?,
             output: Output::new(job.label)?,
-            deaths: Deaths::new()?,
-            stage: Stage::Running,
-            verdict: Verdict::NoFailure,
+            exits: Exits::new()?,
+            replacements: 0,
+            shutdown: Shutdown::NotBegun,
+            report: FailureReport::NoFailure,
             abandoned: None,
-            asked: Vec::new(),
+            stop_signals: Vec::new(),
             job,
+            spawner,
             link,
         })
     }
 
     /// Returns when no process is left, or when it is time to kill those that are.
     async fn run(&mut self) -> Result<()> {
-        let mut child_ended = signal(SignalKind::child())?;
-        self.start_ranks()?;
-        while self.stage != Stage::Over && self.deaths.reap()? {
+        let mut child_exited = signal(SignalKind::child())?;
+        for rank in self.job.local_ranks() {
+            if self.shutdown == Shutdown::NotBegun {
+                self.start(rank, false)?;
+            }
+        }
+        while self.shutdown != Shutdown::KillNow && self.exits.reap()? {
+            self.hints.receive();
             self.replace_failed_ranks()?;
-            self.review();
-            let may_be_stranded =
-                self.stage == Stage::Running && self.deaths.only_replacements_run();
-            let running = self.deaths.running().len();
-            let step = match self.stage {
-                Stage::TerminateAt(time) | Stage::KillAt(time) => Some(sleep_until(time)),
+            self.react_to_exits();
+            let may_have_no_team =
+                self.shutdown == Shutdown::NotBegun && self.exits.only_replacements_run();
+            let all_wait = all_wait_to_join(&self.spawner.job_id, self.exits.running().len());
+            let escalation = match self.shutdown {
+                Shutdown::TerminateAt(time) | Shutdown::KillAt(time) => Some(sleep_until(time)),
                 _ => None,
             };
-            let verdict = match self.verdict {
-                Verdict::DueAt(time) => Some(sleep_until(time)),
+            let report = match self.report {
+                FailureReport::DueAt(time) => Some(sleep_until(time)),
                 _ => None,
             };
             tokio::select! {
-                _ = child_ended.recv() => {}
+                _ = child_exited.recv() => {}
                 signal = next_signal(&mut self.link) => self.pass_on(signal)?,
-                Some(error) = self.output.error() => self.lose_output(&error),
-                Some(()) = OptionFuture::from(step) => self.escalate()?,
-                Some(()) = OptionFuture::from(verdict) => self.verdict = Verdict::Overdue,
-                () = all_wait_to_join(&self.plan.id, running), if may_be_stranded => self.dismiss(),
+                Some(error) = self.output.error() => {
+                    self.abandon(status_for_lost_output(&error));
+                    self.terminate_within(Duration::ZERO);
+                }
+                Some(()) = OptionFuture::from(escalation) => self.escalate()?,
+                Some(()) = OptionFuture::from(report) => self.report = FailureReport::Due,
+                () = all_wait, if may_have_no_team => self.end_replacements(),
             }
         }
         Ok(())
     }
 
-    fn start_ranks(&mut self) -> Result<()> {
-        for number in self.job.local_ranks() {
-            if self.stage == Stage::Running {
-                self.start(number, false)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn start(&mut self, number: usize, joins: bool) -> Result<()> {
-        match self.plan.spawn(number, joins) {
-            Ok(rank) => {
-                self.deaths.watch(number, rank.pid, rank.lifeline)?;
-                self.output.attach(number, rank.stdout, rank.stderr)?;
+    fn start(&mut self, rank: usize, joins: bool) -> Result<()> {
+        match self.spawner.spawn(rank, joins) {
+            Ok(process) => {
+                self.exits.watch(rank, process.pid, process.exit_pipe)?;
+                self.output.attach(rank, process.streams)?;
             }
             Err(error) => {
-                let (status, message) = self.plan.explain(number, &error);
+                let (status, message) = self.spawner.explain(rank, &error);
                 self.output.say(&message);
-                self.abandon(status);
-                self.stage = Stage::Over;
+                self.kill_now(status);
             }
         }
         Ok(())
     }
 
     fn replace_failed_ranks(&mut self) -> Result<()> {
-        while self.replaced < self.job.restarts
-            && self.stage == Stage::Running
-            && self.asked.is_empty()
-            && self.deaths.running().len() > 0
-            && !self.deaths.any_succeeded()
+        while self.replacements < self.job.restarts
+            && self.shutdown == Shutdown::NotBegun
+            && self.stop_signals.is_empty()
+            && self.exits.running().len() > 0
+            && !self.exits.any_succeeded()
         {
-            let Some(death) = self.deaths.all_mut().find(|death| death.is_failure()) else { break };
-            death.is_made_up_for = true;
-            self.replaced += 1;
-            let (rank, replaced, restarts) = (death.rank, self.replaced, self.job.restarts);
-            self.output.say(&format!("{death}; starting replacement {replaced} of {restarts}"));
-            // Until the team has formed there is none to join, and the others wait for this very rank.
-            let joins = self.formation.has_formed();
-            self.start(rank, joins)?;
+            let Some(exit) = self.exits.all_mut().find(|exit| exit.is_failure()) else { break };
+            exit.is_replaced = true;
+            self.replacements += 1;
+            let (rank, number, limit) = (exit.rank, self.replacements, self.job.restarts);
+            self.output.say(&format!("{exit}; starting replacement {number} of {limit}"));
+            // Until the team has formed there is none to join, and the others wait for this rank.
+            self.start(rank, self.hints.has_team_formed())?;
         }
         Ok(())
     }
 
-    /// Ends replacements whose team has gone. Unless it finished, they have made up for nothing.
-    fn dismiss(&mut self) {
-        if !self.deaths.any_succeeded() {
-            self.deaths.all_mut().for_each(|death| death.is_made_up_for = false);
+    /// Ends the replacements whose team has gone. Unless that team finished its work, the failures
+    /// that they were to make up for count after all.
+    fn end_replacements(&mut self) {
+        if !self.exits.any_succeeded() {
+            self.exits.all_mut().for_each(|exit| exit.is_replaced = false);
         }
-        self.abandon(0);
-        self.stage = Stage::Over;
+        self.kill_now(0);
     }
 
-    /// Draws the consequences of the deaths so far.
-    fn review(&mut self) {
-        self.blame.collect();
-        let failed = self.deaths.any_failed();
-        if failed && self.verdict == Verdict::NoFailure {
-            self.verdict = Verdict::DueAt(Instant::now() + DOUBT);
+    fn react_to_exits(&mut self) {
+        let has_failure = self.exits.any_failed();
+        if has_failure && self.report == FailureReport::NoFailure {
+            self.report = FailureReport::DueAt(Instant::now() + LATE_KILL_WINDOW);
         }
-        if self.verdict == Verdict::Overdue
-            && let Some(message) = self.give_verdict(true)
+        if self.report == FailureReport::Due
+            && let Some(message) = self.name_first_failure(true)
         {
             self.output.say(&message);
         }
-        if self.deaths.running().len() == 0 {
-            self.end_within(MOMENT);
-        } else if failed && !self.job.keep_going {
+        if self.exits.running().len() == 0 {
+            self.terminate_within(TIME_TO_REPORT);
+        } else if has_failure && !self.job.keep_going {
             // Ranks that the user has signalled may be busy shutting down.
-            self.end_within(if self.asked.is_empty() { MOMENT } else { self.grace() });
+            let is_signalled = !self.stop_signals.is_empty();
+            self.terminate_within(if is_signalled { self.job.grace() } else { TIME_TO_REPORT });
         }
     }
 
-    /// A rank that failed for the loss of another is passed over, if that one fails too.
-    fn give_verdict(&mut self, may_wait: bool) -> Option<String> {
-        if let Verdict::Given(_) = self.verdict {
+    /// The line that names the cause of the job's failure, if the cause is known and has not been
+    /// named yet. With `may_wait`, it is not known while a rank that has been blamed still runs.
+    fn name_first_failure(&mut self, may_wait: bool) -> Option<String> {
+        if let FailureReport::Made(_) = self.report {
             return None;
         }
-        self.blame.collect();
-        let first = self.deaths.first_failure(self.abandoned.map(|(time, _)| time))?;
-        let culprit = self.blame.laid_by(first.rank);
-        let (failure, addition) = match culprit {
-            Some(rank) if !self.deaths.is_running(rank) => {
-                (self.deaths.failure_of(rank).unwrap_or(first), String::new())
+        self.hints.receive();
+        let first = self.exits.first_failure(self.abandoned.map(|(time, _)| time))?;
+        let (failure, addition) = match self.hints.blamed_by(first.rank) {
+            Some(rank) if !self.exits.is_running(rank) => {
+                (self.exits.failure_of(rank).unwrap_or(first), String::new())
             }
             Some(_) if may_wait => return None,
             Some(rank) => (first, format!(" after it had lost rank {rank}")),
             None => (first, String::new()),
         };
-        self.verdict = Verdict::Given(failure.status());
+        self.report = FailureReport::Made(failure.status());
         Some(format!("{failure}{addition}"))
     }
 
-    fn grace(&self) -> Duration {
-        // The cap keeps a deadline within what an `Instant` can hold.
-        self.job.grace.unwrap_or(DEFAULT_GRACE).min(Duration::from_secs(u32::MAX.into()))
-    }
-
-    fn end_within(&mut self, delay: Duration) {
+    fn terminate_within(&mut self, delay: Duration) {
         let time = Instant::now() + delay;
-        match self.stage {
-            Stage::Running => self.stage = Stage::TerminateAt(time),
-            Stage::TerminateAt(planned) => self.stage = Stage::TerminateAt(planned.min(time)),
-            _ => {}
-        }
+        self.shutdown = match self.shutdown {
+            Shutdown::NotBegun => Shutdown::TerminateAt(time),
+            Shutdown::TerminateAt(planned) => Shutdown::TerminateAt(planned.min(time)),
+            later => later,
+        };
     }
 
     fn escalate(&mut self) -> Result<()> {
-        if let Stage::KillAt(_) = self.stage {
-            self.stage = Stage::Over;
+        if let Shutdown::KillAt(_) = self.shutdown {
+            self.shutdown = Shutdown::KillNow;
             return Ok(());
         }
-        // From here on ranks fail because they are told to.
-        if let Some(message) = self.give_verdict(false) {
+        // The report cannot wait longer: from here on, ranks fail because they are told to.
+        if let Some(message) = self.name_first_failure(false) {
             self.output.say(&message);
         }
-        if !self.asked.contains(&Signal::TERM) {
+        if !self.stop_signals.contains(&Signal::TERM) {
             processes::signal_groups(&[Signal::TERM, Signal::CONT])?;
         }
-        self.stage = Stage::KillAt(Instant::now() + self.grace());
+        self.shutdown = Shutdown::KillAt(Instant::now() + self.job.grace());
         Ok(())
     }
 
@@ -265,71 +266,72 @@ impl Supervisor {
         self.abandoned.get_or_insert((Instant::now(), status));
     }
 
-    fn lose_output(&mut self, error: &io::Error) {
-        self.abandon(status_for_lost_output(error));
-        self.end_within(Duration::ZERO);
+    fn kill_now(&mut self, status: u8) {
+        self.abandon(status);
+        self.shutdown = Shutdown::KillNow;
     }
 
     fn pass_on(&mut self, signal: Signal) -> Result<()> {
-        if signal == Signal::KILL || (signal == Signal::INT && self.asked.contains(&signal)) {
-            self.asked.push(signal);
-            self.abandon(status_for(signal));
-            self.stage = Stage::Over;
+        let is_second_interrupt = signal == Signal::INT && self.stop_signals.contains(&signal);
+        if signal == Signal::KILL || is_second_interrupt {
+            self.stop_signals.push(signal);
+            self.kill_now(status_for(signal));
         } else if signals::ENDING.contains(&signal) {
-            self.asked.push(signal);
+            self.stop_signals.push(signal);
             // A stopped process acts on a signal only once it is continued.
             processes::signal_groups(&[signal, Signal::CONT])?;
         } else if signals::USER.contains(&signal) {
-            // Not to the whole group: this would kill a rank's helpers, which do not expect it.
-            for pid in self.deaths.running() {
-                let _ = kill_process(pid, signal);
-            }
+            // These go to the ranks alone. They would kill a rank's children, which do not expect them.
+            self.exits.running().for_each(|pid| processes::signal(pid, signal));
         } else {
             processes::signal_groups(&[signal])?;
         }
         Ok(())
     }
 
-    /// Drains the output and returns the job's status.
+    /// Writes the rest of the output, and returns the job's status. The wait for a slow reader has no
+    /// limit until a signal asks the job to end.
     async fn finish(mut self) -> u8 {
-        let message = self.give_verdict(false);
-        let status = match self.verdict {
-            Verdict::Given(status) => Some(status),
+        let message = self.name_first_failure(false);
+        let status = match self.report {
+            FailureReport::Made(status) => Some(status),
             _ => self.abandoned.map(|(_, status)| status),
         };
-        let out_of_patience = async {
-            let mut signal = self.asked.last().copied().unwrap_or(Signal::CONT);
+        let timed_out = async {
+            let mut signal = self.stop_signals.last().copied().unwrap_or(Signal::CONT);
             while signal != Signal::KILL && !signals::ENDING.contains(&signal) {
                 signal = next_signal(&mut self.link).await;
             }
-            sleep(PATIENCE).await;
+            sleep(DRAIN_TIMEOUT).await;
             status_for(signal)
         };
-        let trouble = tokio::select! {
-            status = out_of_patience => Some(status),
+        let output_status = tokio::select! {
+            status = timed_out => Some(status),
             drained = self.output.finish(message) => drained.err().as_ref().map(status_for_lost_output),
         };
-        status.or(trouble).unwrap_or(0)
+        status.or(output_status).unwrap_or(0)
     }
 }
 
-/// Returns once `count` processes of `job` are waiting for a team to take them in.
-async fn all_wait_to_join(job: &str, count: usize) {
+/// Returns once `count` processes of the job are waiting for a team to take them in.
+async fn all_wait_to_join(job_id: &str, count: usize) {
     loop {
-        sleep(ROLL_CALL).await;
-        let jobs = unisono::status(Some(job)).await.unwrap_or_default();
+        sleep(JOINER_POLL_INTERVAL).await;
+        let jobs = unisono::status(Some(job_id)).await.unwrap_or_default();
         if jobs.iter().any(|job| job.newcomers() >= count) {
             return;
         }
     }
 }
 
-/// The next signal that the launcher got. The link closes only if that was SIGKILL, or as bad.
+/// The next signal that the launcher received. The link closes only if the launcher is killed, which
+/// counts as SIGKILL.
 async fn next_signal(link: &mut UnixStream) -> Signal {
     let number = link.read_u8().await.ok();
     number.and_then(|number| Signal::from_named_raw(number.into())).unwrap_or(Signal::KILL)
 }
 
+/// The status that a shell gives for a process that `signal` has killed.
 fn status_for(signal: Signal) -> u8 {
     128 + signal.as_raw() as u8
 }

@@ -1,4 +1,4 @@
-//! The two ends of the job's timeline. The ranks append the events between them.
+//! The beginning and the end of the job's trace file. The ranks append the events between them.
 
 use std::fs::File;
 use std::io::Write;
@@ -9,22 +9,22 @@ use anyhow::{Context, Result, ensure};
 
 use unisono::internal::{TRACE_START, is_a_trace};
 
-pub struct Timeline {
+pub struct TraceFile {
     file: File,
-    /// Absolute, as a rank may change its directory.
+    /// The path is absolute, because a rank may change its directory.
     pub path: PathBuf,
 }
 
-impl Timeline {
-    /// In a job on several hosts, which may share a file system, each has a file of its own.
-    pub fn begin(path: &Path, host: Option<u16>) -> Result<Timeline> {
+impl TraceFile {
+    /// Creates the file. Each `host` gets a file of its own, because hosts may share a file system.
+    pub fn begin(path: &Path, host: Option<u16>) -> Result<TraceFile> {
         let mut path = std::path::absolute(path)?;
         if let Some(host) = host {
             let extension = path.extension().unwrap_or("json".as_ref()).display();
             path.set_extension(format!("{host}.{extension}"));
         }
         let begin = || {
-            // `--trace ./program` without a file's name must not cost the program.
+            // A user who forgets the file's name, as in `--trace ./program`, must not lose the program.
             if path.exists() {
                 ensure!(path.is_file(), "it is not a plain file");
                 let is_ours = path.metadata()?.len() == 0 || is_a_trace(&File::open(&path)?)?;
@@ -35,15 +35,15 @@ impl Timeline {
             Ok(file)
         };
         let file = begin().with_context(|| format!("cannot trace to {}", path.display()))?;
-        Ok(Timeline { file, path })
+        Ok(TraceFile { file, path })
     }
 
-    /// Makes it strict JSON. An event stands last because each line before it ends in a comma.
+    /// Makes the file strict JSON. One more event is needed, because the ranks' lines end in commas.
     pub fn finish(self) {
         let last = b"{\"ph\":\"M\",\"name\":\"end_of_job\",\"pid\":0,\"args\":{}}\n]\n";
         let finish = || self.file.write_all_at(last, self.file.metadata()?.len());
         if let Err(error) = finish() {
-            // The job's own status counts for more.
+            // This is only a warning, so that the command still exits with the job's status.
             eprintln!("unisono: cannot finish {}: {error}", self.path.display());
         }
     }

@@ -1,69 +1,76 @@
-//! Starting a rank: its environment, CPUs and descriptors.
+//! Starting the process of a rank, with its environment, CPUs and descriptors.
 
 use std::env::var_os;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, PipeReader};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::RawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use rustix::io::Errno;
-use rustix::process::{
-    Pid, Resource, Rlimit, Signal, getrlimit, set_parent_process_death_signal, setrlimit,
-};
-use rustix::thread::{CpuSet, sched_setaffinity};
+use unisono::internal::{RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS, bare};
 use unisono::{Config, TransportChoice};
 
-use super::{Bind, Job};
+use super::job::{Bind, Job};
+use crate::os::{Pid, descriptors, processes};
 use crate::topology::Topology;
-use unisono::internal::{RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS};
 
-/// A process that has just started.
-pub struct Rank {
+/// The process of a rank that has just started.
+pub struct RankProcess {
     pub pid: Pid,
-    pub stdout: PipeReader,
-    pub stderr: PipeReader,
-    /// A pipe that carries nothing, and hangs up when the rank begins to die.
-    pub lifeline: PipeReader,
+    /// Its stdout and its stderr.
+    pub streams: [PipeReader; 2],
+    /// A pipe that hangs up when the rank begins to exit. See [`exits`](super::exits).
+    pub exit_pipe: PipeReader,
 }
 
-/// What is decided once for all the ranks of a job.
-pub struct Plan {
+/// Starts the ranks of a job, with what has been decided once for all of them.
+pub struct Spawner {
     job: Job,
-    pub id: String,
-    /// Names the socket on which ranks say that their team has formed.
+    /// The job's random name, which also names the socket on which ranks report failures.
+    pub job_id: String,
+    /// Names the socket on which ranks announce that their team has formed.
     pub restarts_id: String,
+    /// The CPUs of each rank of this host, if the ranks are bound.
     cpus: Option<Vec<Vec<usize>>>,
-    /// Where a rank holds its lifeline: above the descriptors that it is likely to open.
-    lifeline_number: RawFd,
+    /// The descriptor at which a rank holds its exit pipe: above those that it is likely to open.
+    exit_pipe_number: RawFd,
     /// Whether the ranks of this host reach each other through UCX.
     uses_ucx: bool,
     /// Whether the user has started all these ranks to join a job from another launch.
     all_join: bool,
 }
 
-impl Plan {
+impl Spawner {
     pub fn new(job: &Job) -> Result<Self> {
-        let (id, restarts_id) = (random_id()?, random_id()?);
+        let (job_id, restarts_id) = (random_id()?, random_id()?);
         let cpus = match job.bind {
             Bind::Cores => Topology::read()
                 .context("cannot tell which CPUs are usable; try `--bind none`")?
                 .divide(job.ranks),
             Bind::None => None,
         };
-        let lifeline_number =
+        let exit_pipe_number =
             reserve_descriptors(job.ranks, job.world_size())?.min(1024) as RawFd - 1;
         let config = Config::from_env().unwrap_or_default();
         let (uses_ucx, all_join) = (config.transport == TransportChoice::Ucx, config.join);
-        Ok(Self { job: job.clone(), id, restarts_id, cpus, lifeline_number, uses_ucx, all_join })
+        Ok(Self {
+            job: job.clone(),
+            job_id,
+            restarts_id,
+            cpus,
+            exit_pipe_number,
+            uses_ucx,
+            all_join,
+        })
     }
 
-    /// Starts one rank. Waiting for it is up to the caller.
-    pub fn spawn(&self, rank: usize, joins: bool) -> io::Result<Rank> {
+    /// Starts one rank, which the caller has to wait for. With `joins`, the rank asks to join the
+    /// running team instead of forming one.
+    pub fn spawn(&self, rank: usize, joins: bool) -> io::Result<RankProcess> {
         let (stdout, their_stdout) = io::pipe()?;
         let (stderr, their_stderr) = io::pipe()?;
-        let (lifeline, their_lifeline) = io::pipe()?;
+        let (exit_pipe, their_exit_pipe) = io::pipe()?;
         let mut command = Command::new(&self.job.command[0]);
         // These would describe an outer launcher's rank, and not the one that starts here.
         for name in ["TORCHELASTIC_RUN_ID", "GROUP_WORLD_SIZE", RUN_RESTARTS, RUN_REPLACEMENT] {
@@ -83,25 +90,10 @@ impl Plan {
             .stderr(their_stderr)
             .process_group(0);
 
-        let cpus =
-            self.cpus.as_ref().map(|cpus| cpu_set(&cpus[rank - self.job.local_ranks().start]));
-        let lifeline_number = self.lifeline_number;
-        let prepare = move || {
-            // For when the launcher and the supervisor are killed together.
-            set_parent_process_death_signal(Some(Signal::KILL))?;
-            if let Some(cpus) = &cpus {
-                sched_setaffinity(None, cpus)?;
-            }
-            // SAFETY: `F_DUPFD` takes a free number, so it disturbs no open descriptor.
-            match unsafe { libc::fcntl(their_lifeline.as_raw_fd(), libc::F_DUPFD, lifeline_number) }
-            {
-                -1 => Err(io::Error::last_os_error()),
-                _ => Ok(()),
-            }
-        };
-        // SAFETY: the closure only makes system calls, and neither allocates nor locks.
-        unsafe { command.pre_exec(prepare) };
-        Ok(Rank { pid: Pid::from_child(&command.spawn()?), stdout, stderr, lifeline })
+        let cpus = self.cpus.as_ref().map(|cpus| &cpus[rank - self.job.local_ranks().start][..]);
+        processes::prepare_rank(&mut command, cpus, their_exit_pipe.into(), self.exit_pipe_number);
+        let pid = Pid::from_child(&command.spawn()?);
+        Ok(RankProcess { pid, streams: [stdout, stderr], exit_pipe })
     }
 
     fn environment(&self, rank: usize) -> Vec<(&'static str, String)> {
@@ -121,7 +113,7 @@ impl Plan {
                 variables.push((RUN_ID, digest(&job.command)));
             }
             None => {
-                variables.extend(["UNISONO_JOB", RUN_ID].map(|name| (name, self.id.clone())));
+                variables.extend(["UNISONO_JOB", RUN_ID].map(|name| (name, self.job_id.clone())));
                 // These keep NCCL's own sockets on loopback.
                 defaults.extend([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_RAS_ENABLE", "0")]);
             }
@@ -130,11 +122,11 @@ impl Plan {
             variables.push((RUN_RESTARTS, self.restarts_id.clone()));
         }
         if self.uses_ucx && !job.keep_going && job.restarts == 0 {
-            // The library leaves UCX's shared memory out for the sake of survivors, and there are none.
+            // By default the library avoids UCX's shared memory, in which a killed rank can block
+            // the survivors. This job ends at the first failure, so it has no survivors.
             defaults.push(("UCX_TLS", "all"));
         }
-        let is_set =
-            |name| std::env::var(name).is_ok_and(|it| !unisono::internal::bare(&it).is_empty());
+        let is_set = |name| std::env::var(name).is_ok_and(|it| !bare(&it).is_empty());
         let unset = defaults.into_iter().filter(|&(name, _)| !is_set(name));
         variables.extend(unset.map(|(name, value)| (name, value.into())));
         variables
@@ -142,11 +134,9 @@ impl Plan {
 
     /// The status that a shell would give for an error of `spawn`, and a message.
     pub fn explain(&self, rank: usize, error: &io::Error) -> (u8, String) {
-        let (status, remedy) = match Errno::from_io_error(error) {
-            Some(Errno::NOENT) => (127, "check its path, or PATH"),
-            Some(Errno::AGAIN | Errno::NOMEM | Errno::MFILE | Errno::NFILE) => {
-                (1, "try fewer ranks")
-            }
+        let (status, remedy) = match error.kind() {
+            io::ErrorKind::NotFound => (127, "check its path, or PATH"),
+            _ if processes::is_out_of_resources(error) => (1, "try fewer ranks"),
             _ => (126, "check that it is an executable file"),
         };
         let program = self.job.command[0].display();
@@ -164,27 +154,16 @@ fn digest(command: &[OsString]) -> String {
     blake3::hash(command.join(OsStr::new("\0")).as_encoded_bytes()).to_hex()[..16].into()
 }
 
-fn cpu_set(ids: &[usize]) -> CpuSet {
-    let mut set = CpuSet::new();
-    ids.iter().for_each(|&id| set.set(id));
-    set
-}
-
 /// Raises the limit on descriptors if the job may need that, and returns the limit then in force.
 fn reserve_descriptors(ranks: usize, world_size: usize) -> Result<u64> {
-    // The supervisor holds three pipes a rank. A rank, which inherits the limit, has a few
+    // The supervisor holds three pipes for each rank. A rank, which inherits the limit, has a few
     // descriptors for each peer, and its program has uses of its own.
     let (needed, ample) = (32 + 3 * ranks as u64, 512 + 8 * world_size as u64);
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let (soft, hard) = (current.unwrap_or(u64::MAX), maximum.unwrap_or(u64::MAX));
+    let (soft, hard) = descriptors::raise_limit(ample)?;
     ensure!(
         hard >= needed,
         "{ranks} ranks need {needed} descriptors, but the hard limit is {hard}; \
          raise it (`ulimit -Hn`) or start fewer ranks"
     );
-    if soft >= ample {
-        return Ok(soft);
-    }
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
-    Ok(hard)
+    Ok(soft)
 }

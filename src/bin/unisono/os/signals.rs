@@ -31,7 +31,7 @@ pub fn listen() -> io::Result<impl Stream<Item = Signal> + Unpin> {
     Ok(stream::select_all(streams))
 }
 
-/// A signal that the parent left blocked would never arrive, here or in the ranks.
+/// A signal that the parent left blocked would never arrive, in this process or in the ranks.
 fn unblock_all() {
     // SAFETY: all zeroes is a valid set, and the mask is this thread's own.
     unsafe {
@@ -43,7 +43,7 @@ fn unblock_all() {
 
 /// Stops this process as Ctrl-Z would have, and returns when it is continued.
 ///
-/// Unlike SIGSTOP, this does nothing where there is no shell to continue it.
+/// Unlike SIGSTOP, this does nothing where there is no shell that could continue the process.
 pub fn suspend() {
     let handler = action(Signal::TSTP);
     // SAFETY: the default action runs no code here, and the handler goes back just as it was.
