@@ -7,15 +7,19 @@
 //! An error that begins on this rank keeps the value that caused it, such as an `io::Error`, as its
 //! `source()`. A [`Reason`] carries that value, beside the words for it, up to the error.
 
-use std::collections::TryReserveError;
+mod reason;
+pub(crate) mod wire;
+
 use std::error::Error as StdError;
 use std::fmt::{self, Debug, Display};
-use std::io;
-use std::panic::{RefUnwindSafe, UnwindSafe};
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+pub use self::reason::LibraryError;
+pub(crate) use self::reason::Reason;
+use self::reason::Source;
+pub(crate) use self::wire::{WireError, WireResult};
 
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -32,7 +36,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// The message is complete, and includes the words of whatever caused the failure. On the rank where
 /// the failure happened, [`source`](StdError::source) also gives that cause as a value: an
-/// [`io::Error`] with its errno, a [`LibraryError`], the loader's error or cudarc's. The source does
+/// [`io::Error`](std::io::Error) with its errno, a [`LibraryError`], the loader's error or cudarc's. The source does
 /// not travel to other ranks, is not serialized, and plays no part in comparisons.
 ///
 /// ```
@@ -346,165 +350,13 @@ impl Error {
     }
 }
 
-/// The value that caused an [`Error`] on this rank, if there is one.
-#[derive(Clone, Debug, Default)]
-pub struct Source(Option<Arc<dyn StdError + Send + Sync>>);
-
-/// All sources are equal, so that an error equals the copy of it that another rank received.
-impl PartialEq for Source {
-    fn eq(&self, _: &Source) -> bool {
-        true
+impl From<Error> for Reason {
+    fn from(error: Error) -> Reason {
+        Reason::new(error.to_string(), error)
     }
 }
 
-impl Eq for Source {}
-
-// Users may hold an `Error` across `catch_unwind`. A source is never changed once it is made.
-impl UnwindSafe for Source {}
-impl RefUnwindSafe for Source {}
-
-/// A status code from UCX, UCC, NCCL or NVRTC, which is the [`source`](StdError::source) of the
-/// [`Error`] that the failure led to. It displays as the library's own description of the code.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct LibraryError {
-    /// The library's name: `"UCX"`, `"UCC"`, `"NCCL"` or `"NVRTC"`.
-    pub library: &'static str,
-    /// The status, as the library's header defines it.
-    pub code: i32,
-    /// The library's description of the status.
-    pub message: String,
-}
-
-impl Display for LibraryError {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.message)
-    }
-}
-
-impl StdError for LibraryError {}
-
-/// Why something failed: words for the message, and the error value behind them if there is one.
-///
-/// A reason converts from text and from the common error types. It has no conversion from every
-/// `Display` type, because that would let an error value lose its identity without notice.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Reason {
-    text: String,
-    source: Source,
-}
-
-impl Reason {
-    pub fn new(text: impl Display, source: impl StdError + Send + Sync + 'static) -> Reason {
-        Reason { text: text.to_string(), source: Source(Some(Arc::new(source))) }
-    }
-
-    /// Changes the words, for example to add advice, and keeps the source.
-    pub fn reword(self, change: impl FnOnce(&str) -> String) -> Reason {
-        Reason { text: change(&self.text), source: self.source }
-    }
-}
-
-impl Display for Reason {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.text)
-    }
-}
-
-macro_rules! reasons {
-    (text: $($text:ty),*; errors: $($error:ty),*) => {
-        $(impl From<$text> for Reason {
-            fn from(text: $text) -> Reason {
-                Reason { text: text.to_string(), source: Source::default() }
-            }
-        })*
-        $(impl From<$error> for Reason {
-            fn from(error: $error) -> Reason {
-                Reason::new(error.to_string(), error)
-            }
-        })*
-    };
-}
-
-reasons! {
-    text: &str, String, &String, fmt::Arguments<'_>;
-    errors: io::Error, TryReserveError, postcard::Error, LibraryError, Error
-}
-
-/// Declares [`WireError`] and its conversions from a list of the fields that travel.
-macro_rules! wire_error {
-    ($($variant:ident { $($field:ident: $type:ty),* } $(without $local:ident)?;)*) => {
-        /// An [`Error`] in the form that ranks send to each other.
-        ///
-        /// The protocol between ranks depends on this type alone, so the public enum and its own
-        /// serialized form can change without changing the protocol.
-        #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-        pub(crate) enum WireError {
-            $($variant { $($field: $type),* },)*
-        }
-
-        impl From<Error> for WireError {
-            fn from(error: Error) -> WireError {
-                match error {
-                    $(Error::$variant { $($field,)* $($local: _)? } => {
-                        WireError::$variant { $($field),* }
-                    })*
-                }
-            }
-        }
-
-        impl From<WireError> for Error {
-            fn from(error: WireError) -> Error {
-                match error {
-                    $(WireError::$variant { $($field),* } => {
-                        Error::$variant { $($field,)* $($local: Source::default())? }
-                    })*
-                }
-            }
-        }
-    };
-}
-
-wire_error! {
-    PeerLost { rank: usize, job_rank: usize, operation: String, reason: String } without source;
-    Mismatch { ranks: [usize; 2], job_ranks: [usize; 2], calls: [String; 2] };
-    Timeout {
-        ranks: Vec<usize>, job_ranks: Box<[usize]>, cycle: Option<Box<str>>,
-        operation: String, waited: Duration, setting: String
-    };
-    Aborted { rank: usize, job_rank: usize, reason: String };
-    Expelled { rank: usize, job_rank: usize, reason: String };
-    InvalidArgument { rank: usize, operation: String, problem: String };
-    TooLarge { rank: usize, operation: String, bytes: usize, limit: usize };
-    Undecodable { expected: String, problem: String } without source;
-    Config { setting: String, problem: String } without source;
-    Unavailable { what: String, problem: String } without source;
-    System { operation: String, cause: String } without source;
-    InvalidPlan { problem: String };
-}
-
-/// A result in the form that ranks send to each other. `?` converts its error in both directions.
-pub(crate) type WireResult<T> = Result<T, WireError>;
-
-/// Sends a field of type [`Error`] as a [`WireError`]: `#[serde(with = "crate::error::wire")]`.
-///
-/// This is for a value that is both local state and part of a message, and whose local copy must
-/// keep its source.
-pub(crate) mod wire {
-    use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-    use super::{Error, WireError};
-
-    pub fn serialize<S: Serializer>(error: &Error, serializer: S) -> Result<S::Ok, S::Error> {
-        WireError::from(error.clone()).serialize(serializer)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Error, D::Error> {
-        WireError::deserialize(deserializer).map(Error::from)
-    }
-}
-
-/// The result of a step inside an operation. Boxed, so that success is one word.
+/// The result of a step inside an operation. The fault is boxed, so that success is one word.
 pub(crate) type Fallible<T = ()> = Result<T, Box<Fault>>;
 
 /// A failure inside an operation. The team turns it into an [`Error`] that names the call.
@@ -534,6 +386,8 @@ impl From<Error> for Box<Fault> {
 
 #[cfg(test)]
 mod tests {
+    use std::io;
+
     use super::*;
 
     const ENOSPC: i32 = 28;

@@ -1,4 +1,4 @@
-//! What a rank records about its operations, for people to read.
+//! What a rank records about its operations: counters that are always kept, and a timeline on request.
 
 mod stats;
 mod trace;

@@ -1,4 +1,4 @@
-//! What a team has done on this rank, and whom it waited for.
+//! Counts of what a team has done on this rank, and of how long it waited for each member.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use strum::{EnumCount, IntoEnumIterator};
 
-use crate::call::Collective;
-use crate::call::OperationKind;
+use crate::call::{Collective, OperationKind};
 use crate::coll::algo::Choice;
 
 /// One rank's figures for one team, since the team formed. See [`Comm::stats`](crate::Comm::stats).
@@ -41,28 +40,31 @@ pub struct Usage {
 }
 
 impl Stats {
-    /// The rank that this one has waited for longest, if for any.
+    /// The rank that this one has waited for longest, if it has waited at all.
     ///
-    /// Between hosts, data passes through other ranks, so that one may have been waiting in turn.
+    /// Between hosts, data passes through other ranks, so the rank named may have been waiting too.
     /// The true straggler is then the rank whose own waits are the shortest.
     pub fn straggler(&self) -> Option<usize> {
         let waits = self.waited.iter().enumerate().filter(|(_, wait)| !wait.is_zero());
         waits.max_by_key(|&(_, wait)| wait).map(|(rank, _)| rank)
     }
-}
 
-impl Stats {
-    /// Adds the figures of an internal team, whose ranks `in_owner` translates.
+    /// Adds the figures of an internal team, which is one that the library has derived from the
+    /// user's team. `in_owner` translates a rank of the internal team into one of the user's.
     pub(crate) fn add(&mut self, other: &Stats, in_owner: impl Fn(usize) -> usize) {
         for (name, usage) in &other.calls {
-            let sum = self.calls.entry(name).or_default();
-            *sum = Usage { count: sum.count + usage.count, bytes: sum.bytes + usage.bytes };
+            self.add_calls(name, *usage);
         }
         for (rule, count) in &other.algorithms {
             *self.algorithms.entry(rule.clone()).or_default() += count;
         }
         other.waited.iter().enumerate().for_each(|(rank, &it)| self.waited[in_owner(rank)] += it);
         self.network_bytes += other.network_bytes;
+    }
+
+    fn add_calls(&mut self, name: &'static str, usage: Usage) {
+        let sum = self.calls.entry(name).or_default();
+        *sum = Usage { count: sum.count + usage.count, bytes: sum.bytes + usage.bytes };
     }
 }
 
@@ -79,27 +81,25 @@ impl Display for Stats {
 }
 
 /// One rank's running figures for one team.
+///
+/// What the fast path counts lies in arrays that are indexed by the collective, so that counting
+/// needs no search. [`stats`](Self::stats) joins those with the rest.
 pub(crate) struct Counters {
-    /// Each collective at its own number, so that the fast path need not search. Then other calls.
-    calls: RefCell<Vec<(&'static str, Usage)>>,
-    /// For messages. Boards keep their own.
-    waited: Vec<Cell<Duration>>,
-    network_bytes: Cell<u64>,
+    /// The calls of each collective.
+    calls: [Cell<Usage>; Collective::COUNT],
     /// How often the engine has run each collective in each way.
     runs: RefCell<Vec<(Collective, Choice, u64)>>,
     /// How often each collective has finished on the fast path, which is in shared memory.
     fast: [Cell<u64>; Collective::COUNT],
-    /// The figures of the internal teams that this rank has left.
-    retired: RefCell<Stats>,
+    /// All other figures, including those of the internal teams that this rank has left.
+    rest: RefCell<Stats>,
 }
 
 impl Counters {
     pub fn new(size: usize) -> Counters {
-        let calls = Collective::iter().map(|collective| (collective.into(), Usage::default()));
-        let (calls, waited) = (RefCell::new(calls.collect()), vec![Cell::default(); size]);
-        let (network_bytes, runs, fast) = Default::default();
-        let retired = Stats { waited: vec![Duration::ZERO; size], ..Stats::default() }.into();
-        Counters { calls, waited, network_bytes, runs, fast, retired }
+        let (calls, runs, fast) = Default::default();
+        let rest = Stats { waited: vec![Duration::ZERO; size], ..Stats::default() }.into();
+        Counters { calls, runs, fast, rest }
     }
 
     #[inline(always)]
@@ -115,62 +115,53 @@ impl Counters {
         }
     }
 
-    #[inline]
+    /// Counts a wait for a message. The control blocks count the waits in shared memory.
     pub fn add_wait(&self, rank: usize, wait: Duration) {
-        self.waited[rank].update(|sum| sum + wait);
+        self.rest.borrow_mut().waited[rank] += wait;
     }
 
     #[inline(always)]
     pub fn count_call(&self, kind: OperationKind, bytes: usize) {
-        self.count(kind, 1, bytes);
+        match kind {
+            OperationKind::Collective(collective) => self.calls[collective as usize]
+                .update(|sum| Usage { count: sum.count + 1, bytes: sum.bytes + bytes as u64 }),
+            _ => self.count_named(kind, 1, bytes),
+        }
     }
 
-    /// Adds to a call that was counted before its length was known.
+    /// Adds to a named call that was counted before its length was known.
     pub fn count_bytes(&self, kind: OperationKind, bytes: usize) {
-        self.count(kind, 0, bytes);
+        self.count_named(kind, 0, bytes);
     }
 
-    #[inline(always)]
-    fn count(&self, kind: OperationKind, count: u64, bytes: usize) {
-        let calls = &mut *self.calls.borrow_mut();
-        let index = match kind {
-            OperationKind::Collective(collective) => collective as usize,
-            OperationKind::Named(name) => {
-                calls.iter().position(|it| it.0 == name).unwrap_or_else(|| {
-                    calls.push((name, Usage::default()));
-                    calls.len() - 1
-                })
-            }
-            OperationKind::Refused => return,
-        };
-        calls[index].1.count += count;
-        calls[index].1.bytes += bytes as u64;
+    fn count_named(&self, kind: OperationKind, count: u64, bytes: usize) {
+        if let OperationKind::Named(name) = kind {
+            self.rest.borrow_mut().add_calls(name, Usage { count, bytes: bytes as u64 });
+        }
     }
 
-    #[inline]
     pub fn count_network_bytes(&self, bytes: usize) {
-        self.network_bytes.update(|sum| sum + bytes as u64);
+        self.rest.borrow_mut().network_bytes += bytes as u64;
     }
 
     /// Keeps the figures of an internal team that this rank has left. `in_owner` translates its ranks.
     pub fn retire(&self, internal: &Stats, in_owner: impl Fn(usize) -> usize) {
-        self.retired.borrow_mut().add(internal, in_owner);
+        self.rest.borrow_mut().add(internal, in_owner);
     }
 
-    /// The figures so far, but for the waits in shared memory, which the control blocks keep.
+    /// The figures so far, without the waits in shared memory, which the control blocks keep.
     pub fn stats(&self) -> Stats {
-        let Counters { calls, waited, network_bytes, runs, fast, retired } = self;
-        let calls = calls.borrow().iter().copied().filter(|call| call.1.count > 0).collect();
+        let Counters { calls, runs, fast, rest } = self;
+        let mut stats = rest.borrow().clone();
+        for (collective, usage) in Collective::iter().zip(calls).filter(|it| it.1.get().count > 0) {
+            stats.add_calls(collective.into(), usage.get());
+        }
         let fast = Collective::iter().zip(fast).map(|(it, n)| (it, Choice::SHARED_MEMORY, n.get()));
-        let mut algorithms = BTreeMap::new();
         for (collective, choice, count) in runs.borrow().iter().copied().chain(fast) {
             if count > 0 {
-                *algorithms.entry(format!("{collective}={choice}")).or_default() += count;
+                *stats.algorithms.entry(format!("{collective}={choice}")).or_default() += count;
             }
         }
-        let waited = waited.iter().map(Cell::get).collect();
-        let mut stats = Stats { calls, algorithms, waited, network_bytes: network_bytes.get() };
-        stats.add(&retired.borrow(), |rank| rank);
         stats
     }
 }

@@ -1,7 +1,10 @@
 //! A rank's part of the job's timeline, in the Trace Event Format that Perfetto opens.
 //!
-//! All ranks append to one file, an event a line and a write. Nothing is held back, so the file is
-//! whole up to the moment that a rank hangs or dies. The format lets its closing bracket be missing.
+//! All ranks of a host append to one file. Each event is one line, written with one `write`, so the
+//! ranks' lines never mix. Events are not buffered, and the format allows the closing bracket to be
+//! missing, so the file is valid up to the moment at which a rank hangs or dies.
+//!
+//! In the format's terms a rank is a process, and each of its teams is a thread.
 
 use std::cell::Cell;
 use std::fmt::Display;
@@ -9,6 +12,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,24 +22,26 @@ use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
 use super::trace_start::{TRACE_START, is_a_trace};
-use crate::bootstrap::PeerInfo;
 use crate::engine::WriteQueue;
 use crate::error::Error;
-use std::rc::Rc;
 
+/// One rank's handle on the trace file.
 pub(crate) struct Trace {
     file: Arc<File>,
     output: WriteQueue,
-    log: WriteQueue,
-    /// The rank's number from its launcher, which stays when teams change.
-    process: usize,
-    /// One moment on both clocks. Hosts share only the one that may jump.
+    /// Warnings have a queue of their own, because they may report that `output` is stuck.
+    warnings: WriteQueue,
+    /// The rank in the job, which stays the same when teams change.
+    job_rank: usize,
+    /// One moment on the monotonic clock and on the wall clock. Timestamps count on from the wall
+    /// clock's reading, so that hosts can be compared and a jump of that clock does no harm.
     origin: (Instant, Duration),
-    teams: Cell<usize>,
+    team_count: Cell<usize>,
     has_failed: Arc<AtomicBool>,
 }
 
-/// Collectives follow each other on their team's track. Messages overlap, and so have a key.
+/// Where an operation is drawn. A team's collectives follow each other on one track. Its messages
+/// may overlap, so each has a key that pairs its start with its end.
 #[derive(Clone, Copy)]
 pub(crate) enum Track {
     Collectives,
@@ -43,34 +49,34 @@ pub(crate) enum Track {
 }
 
 impl Trace {
-    pub fn open(path: &Path, info: &PeerInfo, pool: &Handle) -> io::Result<Trace> {
-        let [output, log] = [(); 2].map(|()| WriteQueue::new(pool.clone()));
-        let (file, teams, has_failed) = (open_or_begin(path)?.into(), Cell::new(0), Arc::default());
+    pub fn open(path: &Path, job_rank: usize, hostname: &str, pool: &Handle) -> io::Result<Trace> {
+        let [output, warnings] = [(); 2].map(|()| WriteQueue::new(pool.clone()));
+        let (file, (team_count, has_failed)) = (open_or_create(path)?.into(), Default::default());
         let origin = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-        let trace = Trace { file, output, log, process: info.rank, origin, teams, has_failed };
-        let name = format!("rank {} on {}", info.rank, info.hostname);
+        let trace = Trace { file, output, warnings, job_rank, origin, team_count, has_failed };
+        let name = format!("rank {job_rank} on {hostname}");
         trace.write(json!({ "ph": "M", "name": "process_name", "args": { "name": name } }));
         Ok(trace)
     }
 
     /// Names a track for a new team.
     pub fn add_team(self: &Rc<Self>, rank: usize, size: usize) -> Timeline {
-        let number = self.teams.replace(self.teams.get() + 1);
-        // Viewers take threads of one number for one thread, whatever their process.
-        let thread = (number + 1) * 100_000 + self.process;
+        let number = self.team_count.replace(self.team_count.get() + 1);
+        // Viewers merge threads that have the same number, even if their processes differ.
+        let thread = (number + 1) * 100_000 + self.job_rank;
         let args = json!({ "name": format!("team {number}: rank {rank} of {size}") });
         self.write(json!({ "ph": "M", "name": "thread_name", "tid": thread, "args": args }));
         Timeline(Some((self.clone(), thread)))
     }
 
     fn write(&self, mut event: Value) {
-        event["pid"] = self.process.into();
+        event["pid"] = self.job_rank.into();
         event["ts"] = ((self.origin.1 + self.origin.0.elapsed()).as_secs_f64() * 1e6).into();
         if self.has_failed.load(Relaxed) {
             return;
         }
-        let (file, has_failed, rank) = (self.file.clone(), self.has_failed.clone(), self.process);
-        // A job should not die of its timeline, nor wait for it.
+        let (file, has_failed, rank) = (self.file.clone(), self.has_failed.clone(), self.job_rank);
+        // A trace that cannot be written must neither fail the job nor delay it.
         let stop = move |reason: &dyn Display| format!("rank {rank} stops tracing: {reason}");
         let is_queued = self.output.write(move || {
             if let Err(error) = (&*file).write_all(format!("{event},\n").as_bytes())
@@ -80,13 +86,14 @@ impl Trace {
             }
         });
         if !is_queued && !self.has_failed.swap(true, Relaxed) {
-            self.log.warn(stop(&"writing to its file does not return"));
+            self.warnings.warn(stop(&"writing to its file does not return"));
         }
     }
 }
 
-/// Of ranks that start together one begins the file, and the others see it whole or not at all.
-fn open_or_begin(path: &Path) -> io::Result<File> {
+/// Opens the trace for appending. Ranks that start together race to create the file, so each prepares
+/// a temporary one and renames it. No rank can then see a file that lacks its first bytes.
+fn open_or_create(path: &Path) -> io::Result<File> {
     if !path.exists() {
         let path = std::path::absolute(path)?;
         let mut fresh = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
@@ -109,7 +116,8 @@ fn open_or_begin(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// One team's part of the trace, with the number of its track. It is empty if the job has no trace.
+/// One team's part of the trace, with the number of its track. In a job without a trace
+/// it is empty, and its methods do nothing.
 #[derive(Default)]
 pub(crate) struct Timeline(Option<(Rc<Trace>, usize)>);
 
@@ -130,6 +138,7 @@ impl Timeline {
         self.trace(track, ["E", "e"], name, args);
     }
 
+    /// `phases` has the format's code for the event on a thread, and for an asynchronous event.
     #[inline]
     fn trace(&self, track: Track, phases: [&str; 2], name: &str, args: impl FnOnce() -> Value) {
         let Some((trace, thread)) = &self.0 else { return };

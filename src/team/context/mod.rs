@@ -94,7 +94,7 @@ impl RankContext {
         let heap = Heap::new().map_err(failed)?;
         let trace = config.trace.as_deref().map(|path| {
             let problem = |error| format!("cannot trace to {}: {error}", path.display());
-            Trace::open(path, &info, &progress_thread.runtime)
+            Trace::open(path, info.rank, &info.hostname, &progress_thread.runtime)
                 .map_err(|error| Error::config("UNISONO_TRACE", problem(error)))
         });
         let trace = trace.transpose()?;

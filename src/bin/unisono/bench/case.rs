@@ -55,7 +55,7 @@ impl Operation {
         self.has_data() && !matches!(self, Iallreduce | Sendrecv)
     }
 
-    /// It then has only `recv`.
+    /// An operation that works in place uses only the buffer `recv`.
     pub fn works_in_place(self) -> bool {
         matches!(self, Allreduce | Iallreduce | Reduce | Scan | ExclusiveScan | Broadcast)
     }
@@ -97,7 +97,7 @@ numbers! {
     i32: 0.0, |value| value as i32, |value| value as f32;
 }
 
-/// The shapes of call. The last argument is a root.
+/// A function that makes the call, by the buffers that it takes. A `usize` argument is the root.
 pub enum Call<B> {
     InPlace(fn(&mut Comm, B, usize) -> Op<B>),
     Pair(PairCall<(B, B)>),
@@ -114,9 +114,10 @@ pub struct Case {
     size: usize,
     /// Where each rank's block starts, and where the last one ends.
     starts: Vec<usize>,
-    /// The ranks' blocks. Unless skewed they are even, so that the v-forms compare with the others.
+    /// The lengths of the ranks' blocks. Without `--skew` they are equal, so that a v-form such as
+    /// `allgatherv` can be compared with its plain form.
     counts: Counts,
-    /// What this rank gets from each in an alltoallv.
+    /// The counts that this rank receives in an alltoallv.
     incoming: Counts,
     pub send_len: usize,
     pub recv_len: usize,

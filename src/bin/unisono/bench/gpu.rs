@@ -21,7 +21,7 @@ pub fn buffers<T: Number + Storable>(
     Ok((comm.alloc_device(&stream, case.send_len)?, comm.alloc_device(&stream, case.recv_len)?))
 }
 
-/// There is no step between calls: it is there to move cache lines between processors.
+/// A device buffer has no step between calls, because the step exists to move lines between CPU caches.
 impl<T: Number + Storable> Workload for CudaSlice<T> {
     fn store(&mut self, value: impl Fn(usize) -> f32) -> Result<()> {
         let values: Vec<T> = (0..self.len()).map(|index| T::new(value(index))).collect();

@@ -1,8 +1,9 @@
-//! How a time is taken.
+//! How a call is timed.
 //!
 //! A *step* reads each cache line of the last result and writes each line of the next input, as a
 //! real program would, so that no call is timed on warm caches. The figure is the time of step and
-//! call together, less that of the step alone: for the slowest rank, the median of seven batches.
+//! call together, minus the time of the step alone. Each batch counts with its slowest rank, and the
+//! result is the median of seven batches.
 
 use std::time::Instant;
 
@@ -12,7 +13,7 @@ use unisono::{Buffer, Comm, Reduce, SharedBuf};
 use super::case::{Call, Case, Number};
 
 const BATCHES: usize = 7;
-const LINE: usize = 64;
+const CACHE_LINE: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Work {
@@ -27,7 +28,7 @@ pub struct Bench {
     pub blocks: bool,
     pub is_skewed: bool,
     pub in_flight: usize,
-    pub seconds_a_batch: f64,
+    pub seconds_per_batch: f64,
 }
 
 /// A buffer that the benchmark can fill, read and work on between calls.
@@ -55,8 +56,8 @@ impl<B: OnHost + Buffer<Item = T> + AsMut<[T]>, T: Number> Workload for B {
 
     #[inline]
     fn read_each_line(&mut self) -> Result<()> {
-        for element in self.as_mut().iter().step_by(LINE / size_of::<T>()) {
-            // SAFETY: it is a reference.
+        for element in self.as_mut().iter().step_by(CACHE_LINE / size_of::<T>()) {
+            // SAFETY: the pointer comes from a reference.
             unsafe { std::ptr::read_volatile(element) };
         }
         Ok(())
@@ -64,8 +65,8 @@ impl<B: OnHost + Buffer<Item = T> + AsMut<[T]>, T: Number> Workload for B {
 
     #[inline]
     fn write_each_line(&mut self, value: T) -> Result<()> {
-        for element in self.as_mut().iter_mut().step_by(LINE / size_of::<T>()) {
-            // SAFETY: it is a reference.
+        for element in self.as_mut().iter_mut().step_by(CACHE_LINE / size_of::<T>()) {
+            // SAFETY: the pointer comes from a reference.
             unsafe { std::ptr::write_volatile(element, value) };
         }
         Ok(())
@@ -77,7 +78,7 @@ type Buffers<B> = ((B, B), Vec<B>);
 
 impl Bench {
     pub fn new(comm: Comm) -> Bench {
-        Bench { comm, blocks: false, is_skewed: false, in_flight: 1, seconds_a_batch: 0.02 }
+        Bench { comm, blocks: false, is_skewed: false, in_flight: 1, seconds_per_batch: 0.02 }
     }
 
     /// Checks one call's result, then returns the seconds that a call takes.
@@ -97,7 +98,7 @@ impl Bench {
 
         (buffers, _) = self.batch(case, buffers, 8, Work::Both).await?;
         let (mut buffers, estimate) = self.batch(case, buffers, 3, Work::Both).await?;
-        let iterations = (self.seconds_a_batch / estimate) as usize + 1;
+        let iterations = (self.seconds_per_batch / estimate) as usize + 1;
         let mut times = [0.0; BATCHES];
         for time in &mut times {
             let (with_call, without);
@@ -109,7 +110,7 @@ impl Bench {
         Ok(times[BATCHES / 2] / calls as f64)
     }
 
-    /// The slowest rank's seconds for each iteration. The root rotates.
+    /// Runs a batch, and returns the slowest rank's seconds per iteration. The root rotates.
     async fn batch<B: Workload>(
         &mut self,
         case: &Case,
@@ -134,7 +135,7 @@ impl Bench {
     ) -> Result<Buffers<B>> {
         let (comm, call) = (&mut self.comm, case.call::<B>());
         let value = B::Item::new(1.0 + comm.rank() as f32);
-        // Not a function, whose future would be timed too.
+        // This is a macro because the future of an async function would add to the time.
         macro_rules! finish {
             ($op:expr) => {
                 if self.blocks { $op.wait() } else { $op.await }?

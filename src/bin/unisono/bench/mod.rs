@@ -1,4 +1,4 @@
-//! `unisono bench`: what a collective adds to a step of real work.
+//! `unisono bench`: measures the time that a collective adds to a step of real work.
 
 mod case;
 #[cfg(feature = "cuda")]
@@ -25,7 +25,7 @@ use crate::run::Job;
 use unisono::Element as Storable;
 use unisono::internal::parse_size;
 
-/// Hidden, and last on the command line of the ranks that `-n` starts.
+/// A hidden option, which is appended to the command line of the ranks that `-n` starts.
 const AS_RANK: &str = "--as-rank";
 
 #[derive(Clone, clap::Args)]
@@ -127,10 +127,10 @@ impl Options {
             Runtime::MultiThread => tokio::runtime::Runtime::new()?,
             _ => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
         };
-        runtime.block_on(runtime.spawn(self.take_part(comm)))?
+        runtime.block_on(runtime.spawn(self.measure_all(comm)))?
     }
 
-    async fn take_part(self, comm: Option<Comm>) -> Result<()> {
+    async fn measure_all(self, comm: Option<Comm>) -> Result<()> {
         let comm = if let Some(comm) = comm { comm } else { Comm::from_env().await? };
         let (rank, size, buffer) = (comm.rank(), comm.size(), self.buffer);
         let mut bench = Bench {
@@ -180,7 +180,8 @@ impl Bench {
             #[cfg(not(feature = "cuda"))]
             anyhow::bail!("this build has no GPU support. Build it with `--features cuda`");
         }
-        // Its size is checked first, as `vec!` would abort.
+        // Every kind of buffer starts as a `SharedBuf`. `alloc` returns an error for a size that is too
+        // large, where `vec!` would abort the process.
         let pair = |_| Ok((self.comm.alloc::<T>(case.send_len)?, self.comm.alloc(case.recv_len)?));
         let shared: Vec<_> = calls.map(pair).collect::<Result<_>>()?;
         if let Kind::Shared = buffer {

@@ -28,7 +28,7 @@ impl Track {
         let mut benches = Vec::new();
         for rules in contenders {
             let comm = self.team_with(rules).await?;
-            benches.push(Bench { seconds_a_batch: SECONDS_A_BATCH, ..Bench::new(comm) });
+            benches.push(Bench { seconds_per_batch: SECONDS_A_BATCH, ..Bench::new(comm) });
         }
         for (index, &bytes) in (0..ROUNDS).flat_map(|_| sizes.iter().enumerate()) {
             for (bench, times) in benches.iter_mut().zip(&mut times) {

@@ -1,0 +1,93 @@
+//! The cause of a local failure, on its way to becoming the `source()` of an error.
+
+use std::collections::TryReserveError;
+use std::error::Error as StdError;
+use std::fmt::{self, Display};
+use std::io;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::sync::Arc;
+
+/// The value that caused an [`Error`](crate::Error) on this rank, if there is one.
+#[derive(Clone, Debug, Default)]
+pub struct Source(pub(super) Option<Arc<dyn StdError + Send + Sync>>);
+
+/// All sources are equal, so that an error equals the copy of it that another rank received.
+impl PartialEq for Source {
+    fn eq(&self, _: &Source) -> bool {
+        true
+    }
+}
+
+impl Eq for Source {}
+
+// Users may hold an `Error` across `catch_unwind`. A source is never changed once it is made.
+impl UnwindSafe for Source {}
+impl RefUnwindSafe for Source {}
+
+/// A status code from UCX, UCC, NCCL or NVRTC, which is the [`source`](StdError::source) of the
+/// [`Error`](crate::Error) that the failure led to. It displays as the library's own description of the code.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LibraryError {
+    /// The library's name: `"UCX"`, `"UCC"`, `"NCCL"` or `"NVRTC"`.
+    pub library: &'static str,
+    /// The status, as the library's header defines it.
+    pub code: i32,
+    /// The library's description of the status.
+    pub message: String,
+}
+
+impl Display for LibraryError {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl StdError for LibraryError {}
+
+/// Why something failed: words for the message, and the error value behind them if there is one.
+///
+/// A reason converts from text and from the common error types. It has no conversion from every
+/// `Display` type, because that would let an error value lose its identity without notice.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Reason {
+    pub(super) text: String,
+    pub(super) source: Source,
+}
+
+impl Reason {
+    pub fn new(text: impl Display, source: impl StdError + Send + Sync + 'static) -> Reason {
+        Reason { text: text.to_string(), source: Source(Some(Arc::new(source))) }
+    }
+
+    /// Changes the words, for example to add advice, and keeps the source.
+    pub fn reword(self, change: impl FnOnce(&str) -> String) -> Reason {
+        Reason { text: change(&self.text), source: self.source }
+    }
+}
+
+impl Display for Reason {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.text)
+    }
+}
+
+macro_rules! reasons {
+    (text: $($text:ty),*; errors: $($error:ty),*) => {
+        $(impl From<$text> for Reason {
+            fn from(text: $text) -> Reason {
+                Reason { text: text.to_string(), source: Source::default() }
+            }
+        })*
+        $(impl From<$error> for Reason {
+            fn from(error: $error) -> Reason {
+                Reason::new(error.to_string(), error)
+            }
+        })*
+    };
+}
+
+reasons! {
+    text: &str, String, &String, fmt::Arguments<'_>;
+    errors: io::Error, TryReserveError, postcard::Error, LibraryError
+}
