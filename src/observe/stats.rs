@@ -8,7 +8,7 @@ use std::time::Duration;
 use strum::{EnumCount, IntoEnumIterator};
 
 use crate::call::{Collective, OperationKind};
-use crate::coll::algo::Choice;
+use crate::select::Implementation;
 
 /// One rank's figures for one team, since the team formed. See [`Comm::stats`](crate::Comm::stats).
 ///
@@ -87,8 +87,8 @@ impl Display for Stats {
 pub(crate) struct Counters {
     /// The calls of each collective.
     calls: [Cell<Usage>; Collective::COUNT],
-    /// How often the engine has run each collective in each way.
-    runs: RefCell<Vec<(Collective, Choice, u64)>>,
+    /// How often the engine has run each collective with each implementation.
+    runs: RefCell<Vec<(Collective, Implementation, u64)>>,
     /// How often each collective has finished on the fast path, which is in shared memory.
     fast: [Cell<u64>; Collective::COUNT],
     /// All other figures, including those of the internal teams that this rank has left.
@@ -107,11 +107,11 @@ impl Counters {
         self.fast[collective as usize].update(|count| count + 1);
     }
 
-    pub fn count_run(&self, collective: Collective, choice: Choice) {
+    pub fn count_run(&self, collective: Collective, implementation: Implementation) {
         let mut runs = self.runs.borrow_mut();
-        match runs.iter_mut().find(|run| (run.0, run.1) == (collective, choice)) {
+        match runs.iter_mut().find(|run| (run.0, run.1) == (collective, implementation)) {
             Some(run) => run.2 += 1,
-            None => runs.push((collective, choice, 1)),
+            None => runs.push((collective, implementation, 1)),
         }
     }
 
@@ -156,10 +156,13 @@ impl Counters {
         for (collective, usage) in Collective::iter().zip(calls).filter(|it| it.1.get().count > 0) {
             stats.add_calls(collective.into(), usage.get());
         }
-        let fast = Collective::iter().zip(fast).map(|(it, n)| (it, Choice::SHARED_MEMORY, n.get()));
-        for (collective, choice, count) in runs.borrow().iter().copied().chain(fast) {
+        let fast = Collective::iter()
+            .zip(fast)
+            .map(|(it, n)| (it, Implementation::SHARED_MEMORY, n.get()));
+        for (collective, implementation, count) in runs.borrow().iter().copied().chain(fast) {
             if count > 0 {
-                *stats.algorithms.entry(format!("{collective}={choice}")).or_default() += count;
+                *stats.algorithms.entry(format!("{collective}={implementation}")).or_default() +=
+                    count;
             }
         }
         stats
