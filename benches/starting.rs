@@ -11,14 +11,14 @@ use unisono::{Comm, Config, Reduce};
 const LAYOUTS: [(usize, usize); 5] = [(8, 1), (64, 1), (256, 1), (64, 8), (256, 32)];
 const RUNS: usize = 7;
 
-/// The same clock in all processes.
+/// A clock that all processes share, unlike `Instant`, which cannot be printed.
 fn now() -> Duration {
     clock_gettime(ClockId::Monotonic).try_into().expect("it is not negative")
 }
 
 fn main() -> Result<()> {
     if unisono::launcher().is_some() {
-        return futures::executor::block_on(be_a_rank());
+        return futures::executor::block_on(run_rank());
     }
     println!("ranks  hosts     median    slowest");
     for (ranks, hosts) in LAYOUTS {
@@ -34,7 +34,7 @@ fn time(ranks: usize, hosts: usize) -> Result<Duration> {
     let output = Command::new(env!("CARGO_BIN_EXE_unisono"))
         .args(["run", "-n", &ranks.to_string(), "--"])
         .arg(std::env::current_exe()?)
-        .env("RANKS_A_HOST", (ranks / hosts).to_string())
+        .env("RANKS_PER_HOST", (ranks / hosts).to_string())
         .output()?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let ready = String::from_utf8(output.stdout)?.lines().map(str::parse).collect::<Vec<_>>();
@@ -42,15 +42,15 @@ fn time(ranks: usize, hosts: usize) -> Result<Duration> {
     Ok(Duration::from_nanos(last) - start)
 }
 
-async fn be_a_rank() -> Result<()> {
+async fn run_rank() -> Result<()> {
     let number = |name| anyhow::Ok(std::env::var(name)?.parse::<usize>()?);
     let mut config = Config::from_env()?;
-    config.host = Some((number("RANK")? / number("RANKS_A_HOST")?).to_string());
+    config.host = Some((number("RANK")? / number("RANKS_PER_HOST")?).to_string());
     let mut comm = Comm::connect(config).await?;
     let sum = comm.allreduce(vec![1], Reduce::Sum).await?;
     println!("{}", now().as_nanos());
     ensure!(sum == [comm.size()], "the sum is wrong");
-    // No rank's exit competes with another's start.
+    // The barrier keeps a rank's exit from competing for the CPUs with another rank's start.
     comm.barrier().await?;
     Ok(comm.close().await?)
 }

@@ -9,7 +9,7 @@ use unisono::pencil::{Exchange, Pencils, Plan};
 use unisono::{Buffer, Comm, Complex, Reduce};
 
 const BATCHES: usize = 5;
-const SECONDS_A_BATCH: f64 = 0.02;
+const SECONDS_PER_BATCH: f64 = 0.02;
 
 type Value = Complex<f64>;
 
@@ -44,15 +44,15 @@ async fn main() -> Result<()> {
     Ok(comm.close().await?)
 }
 
-/// The median of the slowest rank's seconds for one transpose. They go there and back, so each
-/// reads what the one before wrote.
+/// The median of the slowest rank's seconds for one transpose. The two plans alternate, so each
+/// transpose reads what the one before wrote.
 async fn measure<B: Buffer<Item = Value>>(
     comm: &mut Comm,
     plans: &[Plan<Value>; 2],
     (mut array, mut spare): (B, B),
 ) -> Result<f64> {
     let (mut trips, mut times) = (1, Vec::new());
-    // The first warms up, and the second sets the length of the others.
+    // The first batch warms up, and the second sets the length of the others.
     for batch in 0..2 + BATCHES {
         comm.barrier().await?;
         let start = Instant::now();
@@ -62,7 +62,7 @@ async fn measure<B: Buffer<Item = Value>>(
         let seconds = comm.allreduce(vec![start.elapsed().as_secs_f64()], Reduce::Max).await?[0];
         match batch {
             0 => {}
-            1 => trips += (SECONDS_A_BATCH / seconds) as usize,
+            1 => trips += (SECONDS_PER_BATCH / seconds) as usize,
             _ => times.push(seconds / (2 * trips) as f64),
         }
     }

@@ -21,11 +21,11 @@ fn main() -> Result<()> {
 async fn rank(mut comm: Comm) -> Result<()> {
     let (rank, root) = (comm.rank(), 0);
 
-    // Any serde value can go, and the others need not know its size.
+    // Any serde value can be broadcast, and the other ranks need not know its size.
     let table = (rank == root).then(|| Table { name: "squares".into(), len: 6 });
     let Table { name, len } = comm.broadcast_value(table.as_ref(), root).await?;
 
-    // A buffer goes as it is, and is of one length on all ranks.
+    // A buffer is sent without encoding, and must have the same length on all ranks.
     let entries = if rank == root { (0..len).map(|n| n * n).collect() } else { vec![0; len] };
     let entries = comm.broadcast(entries, root).await?;
 

@@ -39,7 +39,7 @@ async fn rank(mut comm: Comm) -> Result<()> {
     }
     println!("rank {rank}: select! counted ticks during the barrier: {ticks}");
 
-    // A timeout cancels nothing. Lend it the operation, and go on waiting afterwards.
+    // A timeout cancels nothing. Pass the operation by reference, and go on waiting afterwards.
     if is_straggler {
         sleep(DELAY).await;
     }

@@ -47,7 +47,7 @@ async fn main() -> anyhow::Result<()> {
 
 /// Trains to the end, or until the team has grown.
 async fn train(comm: &mut Comm, model: &mut Model, full_size: usize) -> Result<Option<Comm>> {
-    // Survivors may be a step apart, and newcomers know nothing.
+    // Survivors may be a step apart, and a rank that has just joined has no model.
     let models = comm.allgather_value(model).await?;
     *model = models.into_iter().max_by_key(|model| model.step).unwrap_or_default();
 

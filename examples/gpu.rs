@@ -18,7 +18,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     cuda::finished(&stream).await?;
     println!("rank {rank}: the upload has finished");
 
-    // The same method as for a `Vec`. It would have followed the upload without that wait too.
+    // This is the same method as for a `Vec`. It runs after the upload even without the wait above.
     let gradients = comm.allreduce(gradients, Reduce::Avg).await?;
     println!("rank {rank}: the mean is {}", stream.clone_dtoh(&gradients)?[0]);
 

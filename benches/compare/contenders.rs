@@ -14,7 +14,7 @@ const LOOPBACK: [&str; 4] =
 
 pub struct Contender {
     pub name: String,
-    /// One for each of [`Options::parts`].
+    /// A command for each of [`Options::parts`].
     commands: Vec<Command>,
     /// Microseconds in each round, by collective and size.
     times: HashMap<(String, u32), Vec<f64>>,
@@ -79,7 +79,7 @@ const MPIRUN: &str = "mpirun --allow-run-as-root --oversubscribe";
 const UCX: &str = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self";
 const UCC: &str = "--mca coll_ucc_enable 1 --mca coll_ucc_priority 100";
 
-/// A name, a folder and its installer, and a launcher in that folder.
+/// A peer's name, its folder with the command that installs it, and its launcher's command line.
 type SetUp = (&'static str, (&'static str, String), String);
 
 fn set_ups_on_one_host(options: &Options) -> Vec<SetUp> {
@@ -131,7 +131,8 @@ impl Options {
         std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= self.ranks)
     }
 
-    /// The lists of collectives that are timed in one go. Short runs see fewer changes of the machine.
+    /// The lists of collectives that one command times. With `--line` each collective has a command of
+    /// its own, because the CPUs are less likely to move during a short run.
     pub fn parts(&self) -> impl Iterator<Item = &str> {
         self.collectives.split(|it| it == ',' && self.line.is_some())
     }
@@ -144,7 +145,7 @@ impl Options {
         self.peers.join("hosts.sh")
     }
 
-    /// A command that starts ranks, with the hosts around it.
+    /// A command that runs `program`. With several hosts, the command first creates their namespaces.
     fn launcher(&self, before: &[&str], program: &Path) -> Command {
         if self.hosts == 1 {
             return Command::new(program);
@@ -154,7 +155,7 @@ impl Options {
         command
     }
 
-    /// What goes before each rank's program.
+    /// The words before each rank's program that bind the rank to CPUs, on several hosts.
     fn pinned(&self) -> Vec<PathBuf> {
         if self.hosts == 1 { Vec::new() } else { vec!["bash".into(), self.script(), "pin".into()] }
     }

@@ -1,4 +1,4 @@
-//! The machine's limits, and what they leave for each cell.
+//! Measures the machine's latency and copy speed, and estimates from them a floor for each time.
 //!
 //! A collective needs at least one cache line to go from core to core, and each rank must fetch the
 //! bytes that it lacks from cores that have just written them.
@@ -113,18 +113,18 @@ fn copy(ranks: usize, bytes: usize) -> f64 {
     let flags: Vec<_> = (0..ranks).map(|_| Flag::default()).collect();
     let buffers: Vec<_> = (0..ranks).map(|_| Mutex::new(vec![0u8; bytes])).collect();
     on_cpus(ranks, |me| {
-        let meet = |count| {
+        let barrier = |count| {
             flags[me].raise(count);
             flags.iter().for_each(|flag| flag.wait(count));
         };
         let mut copy = vec![1u8; bytes];
         median((0..((64 << 20) / bytes).clamp(5, 501)).map(|round| {
             buffers[me].lock().unwrap().iter_mut().step_by(64).for_each(|it| *it = round as u8);
-            meet(2 * round + 1);
+            barrier(2 * round + 1);
             let theirs = buffers[(me + 1) % ranks].lock().unwrap();
             let time = microseconds(|| std::hint::black_box(&mut copy).copy_from_slice(&theirs));
             drop(theirs);
-            meet(2 * round + 2);
+            barrier(2 * round + 2);
             time - microseconds(|| ())
         }))
     })

@@ -98,7 +98,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Takes a measurement until the machine `is_steady` both before and after.
+/// Repeats a measurement until the machine `is_steady` both before and after.
 fn steadily<T>(is_steady: impl Fn() -> bool, mut measure: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     while start.elapsed() < Duration::from_secs(600) {

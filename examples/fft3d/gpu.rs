@@ -19,17 +19,17 @@ type MakePlan = unsafe extern "C" fn(*mut Handle, c_int, c_int, c_int) -> c_int;
 type Execute = unsafe extern "C" fn(Handle, u64, u64, c_int) -> c_int;
 
 pub struct Gpu {
-    /// The default one, on which cuFFT works too.
+    /// The default stream, on which cuFFT works too.
     stream: Arc<CudaStream>,
     cufft: &'static Library,
-    /// By length and count. They last as long as the program.
+    /// cuFFT's plans, by length and count. They last as long as the program.
     plans: HashMap<(usize, usize), Handle>,
 }
 
 impl Gpu {
-    /// A host's ranks take its GPUs in turn, and `place` is this one's among them.
-    pub fn open(place: usize) -> Result<Gpu> {
-        let context = unisono::cuda::open(place % unisono::cuda::count()?.max(1))?;
+    /// Opens this rank's GPU. The ranks of a host are assigned to its GPUs round-robin.
+    pub fn open(local_rank: usize) -> Result<Gpu> {
+        let context = unisono::cuda::open(local_rank % unisono::cuda::count()?.max(1))?;
         // SAFETY: it is NVIDIA's library, of CUDA 13 or of CUDA 12.
         let cufft =
             unsafe { Library::new("libcufft.so.12").or_else(|_| Library::new("libcufft.so.11")) };

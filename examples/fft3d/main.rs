@@ -22,7 +22,7 @@ use clap::Parser;
 use unisono::Comm;
 use unisono::pencil::Pencils;
 
-use crate::npy::{Draft, Input};
+use crate::npy::{Input, PendingFile};
 use crate::transform::{Host, Processor, transform};
 
 /// Writes the Fourier transform of a 3-D array, as numpy.fft.fftn gives it.
@@ -40,10 +40,10 @@ struct Options {
     time: u8,
 }
 
-/// An error that all ranks have.
+/// An error that all ranks have, and that only rank 0 prints.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct Common(String);
+struct SharedError(String);
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<ExitCode> {
@@ -52,21 +52,22 @@ async fn main() -> Result<ExitCode> {
         false => run(&mut comm, &options, Ok(Host::default())).await,
         #[cfg(feature = "cuda")]
         true => {
-            let place = comm.split_by_host().await?.rank();
-            run(&mut comm, &options, gpu::Gpu::open(place)).await
+            let local_rank = comm.split_by_host().await?.rank();
+            run(&mut comm, &options, gpu::Gpu::open(local_rank)).await
         }
         #[cfg(not(feature = "cuda"))]
         true => {
-            Err(Common("this build has no --gpu. Build it with `--features cuda`".into()).into())
+            Err(SharedError("this build has no --gpu. Build it with `--features cuda`".into())
+                .into())
         }
     };
     if let Err(error) = &outcome {
-        let is_common = error.is::<Common>();
-        if comm.rank() == 0 || !is_common {
-            example_support::print_error(&error);
+        let is_shared = error.is::<SharedError>();
+        if comm.rank() == 0 || !is_shared {
+            example_support::print_error(error);
         }
-        if is_common {
-            // The others stay until it is out, as their end would end the job.
+        if is_shared {
+            // The other ranks wait until the message is printed, because their exit would end the job.
             let _ = comm.barrier().await;
         }
         return Ok(ExitCode::FAILURE);
@@ -76,22 +77,23 @@ async fn main() -> Result<ExitCode> {
 }
 
 async fn run<P: Processor>(comm: &mut Comm, options: &Options, processor: Result<P>) -> Result<()> {
-    let mut processor = together(comm, processor).await?;
+    let mut processor = fail_together(comm, processor).await?;
     let reading = || format!("cannot read {}", options.input.display());
     let writing = || format!("cannot write {}", options.output.display());
-    let input = together(comm, Input::open(&options.input).with_context(reading)).await?;
-    let draft = (comm.rank() == 0).then(|| Draft::create(&options.output, &input));
-    let draft = together(comm, draft.transpose().with_context(writing)).await?;
-    let output = comm.broadcast_value(draft.as_ref().map(Draft::output), 0).await?;
+    let input = fail_together(comm, Input::open(&options.input).with_context(reading)).await?;
+    let pending = (comm.rank() == 0).then(|| PendingFile::create(&options.output, &input));
+    let pending = fail_together(comm, pending.transpose().with_context(writing)).await?;
+    let output = comm.broadcast_value(pending.as_ref().map(PendingFile::output), 0).await?;
 
     let pencils = Pencils::new(comm, input.shape)?;
     let own = pencils.layouts()[0].boxes()[comm.rank()].clone();
     let loaded = processor.load(comm, pencils.buffer_len(), |values| input.read(&own, values));
-    let buffers = together(comm, loaded.with_context(reading)).await?;
+    let buffers = fail_together(comm, loaded.with_context(reading)).await?;
     let mut buffers = transform(comm, &mut processor, &pencils, buffers).await?;
     let stored = processor.store(&buffers.0, |values| output.write(&own, values));
-    together(comm, stored.with_context(writing)).await?;
-    together(comm, draft.map(Draft::publish).transpose().with_context(writing)).await?;
+    fail_together(comm, stored.with_context(writing)).await?;
+    fail_together(comm, pending.map(PendingFile::publish).transpose().with_context(writing))
+        .await?;
 
     let mut times = Vec::new();
     for _ in 0..options.time {
@@ -109,12 +111,12 @@ async fn run<P: Processor>(comm: &mut Comm, options: &Options, processor: Result
 }
 
 /// Fails on all ranks if `outcome` is an error on any.
-async fn together<T>(comm: &mut Comm, outcome: Result<T>) -> Result<T> {
+async fn fail_together<T>(comm: &mut Comm, outcome: Result<T>) -> Result<T> {
     let own = outcome.as_ref().err().map(example_support::describe);
     let all: Vec<Option<String>> = comm.allgather_value(&own).await?;
     match all.into_iter().enumerate().find_map(|(rank, error)| Some((rank, error?))) {
-        Some((0, error)) => Err(Common(error).into()),
-        Some((rank, error)) => Err(Common(format!("on rank {rank}: {error}")).into()),
+        Some((0, error)) => Err(SharedError(error).into()),
+        Some((rank, error)) => Err(SharedError(format!("on rank {rank}: {error}")).into()),
         None => outcome,
     }
 }

@@ -1,7 +1,7 @@
 //! A rank's part of a .npy file.
 //!
 //! Axes are numbered from the file's fastest, in C's order or Fortran's, and the result is written
-//! in the same order. A transform along all axes does not mind which is which.
+//! in the same order. A transform along all axes does not depend on their numbering.
 
 use std::fs::{self, File, Permissions};
 use std::io::{BufReader, BufWriter, Seek, SeekFrom, Write};
@@ -28,7 +28,7 @@ pub struct Input {
     start: u64,
     pub shape: [usize; 3],
     reader: Reader,
-    /// NumPy's result has single precision, for floats that have no more.
+    /// Whether the result has single precision, as NumPy's has for inputs of at most that precision.
     is_single: bool,
 }
 
@@ -132,14 +132,14 @@ fn runs(
     })
 }
 
-/// A file beside the result's place, which takes that place once it is whole. Dropping removes it.
-pub struct Draft {
+/// A temporary file that is renamed to the target once it is complete. Dropping it removes the file.
+pub struct PendingFile {
     file: NamedTempFile,
     target: PathBuf,
     output: Output,
 }
 
-/// What each rank needs to write its part of a draft.
+/// What each rank needs to write its part of a [`PendingFile`].
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Output {
     path: std::ffi::OsString,
@@ -148,8 +148,8 @@ pub struct Output {
     is_single: bool,
 }
 
-impl Draft {
-    pub fn create(target: &Path, input: &Input) -> Result<Draft> {
+impl PendingFile {
+    pub fn create(target: &Path, input: &Input) -> Result<PendingFile> {
         // A link stays a link, and a file keeps its permissions.
         let target = fs::canonicalize(target).or_else(|_| std::path::absolute(target))?;
         let earlier = fs::metadata(&target).ok();
@@ -172,7 +172,7 @@ impl Draft {
         let options = WriteOptions::new_header_only().dtype(dtype).order(header.order());
         options.shape(header.shape()).writer(&mut file).write_header_only()?;
         let (path, start) = (file.path().into(), file.stream_position()?);
-        Ok(Draft { file, target, output: Output { path, start, shape, is_single } })
+        Ok(PendingFile { file, target, output: Output { path, start, shape, is_single } })
     }
 
     pub fn output(&self) -> &Output {

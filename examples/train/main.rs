@@ -31,7 +31,7 @@ const DEFAULT_RANKS: u16 = 4;
 const DEFAULT_STEPS: u32 = 2000;
 const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(30);
 /// Every rank holds the text, and a model this small cannot use more.
-const MOST_BYTES: usize = 16 << 20;
+const MAX_BYTES: usize = 16 << 20;
 const REPORTS: u32 = 10;
 
 /// Trains a small byte-level language model on several ranks.
@@ -66,21 +66,21 @@ fn main() -> ExitCode {
 fn run(options: Options) -> Result<ExitCode> {
     ensure!(options.rate > 0.0 && options.rate <= 1.0, "--rate must be above 0 and at most 1");
     if unisono::launcher().is_some() {
-        take_part(&options, None)?;
+        run_rank(&options, None)?;
         return Ok(ExitCode::SUCCESS);
     }
-    // A mistake in these is reported once, before there are other ranks to repeat it.
+    // Check the settings and the text now, so that a mistake is reported once and not by every rank.
     unisono::Config::from_env()?;
     let text = options.read_text()?;
     // SAFETY: this process has only one thread so far.
     let others = unsafe { ranks::start(1..options.ranks.unwrap_or(DEFAULT_RANKS), |_| {}) }?;
-    take_part(&options, Some(text))?;
+    run_rank(&options, Some(text))?;
     Ok(if others.all_succeed()? { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// One rank's life. Only rank 0 reads the text, unless it has already, and only rank 0 prints.
+/// Trains as one rank. Rank 0 reads the text, unless it is given as `text`, and only rank 0 prints.
 #[tokio::main(flavor = "current_thread")]
-async fn take_part(options: &Options, text: Option<Vec<u8>>) -> Result<()> {
+async fn run_rank(options: &Options, text: Option<Vec<u8>>) -> Result<()> {
     let mut comm = Comm::from_env().await?;
     let (rank, size) = (comm.rank(), comm.size());
     ensure!(
@@ -134,9 +134,9 @@ async fn take_part(options: &Options, text: Option<Vec<u8>>) -> Result<()> {
 impl Options {
     fn read_text(&self) -> Result<Vec<u8>> {
         if !self.paths.is_empty() {
-            return text::read(&self.paths, MOST_BYTES);
+            return text::read(&self.paths, MAX_BYTES);
         }
         let own = ["docs", "src"].map(|name| Path::new(env!("CARGO_MANIFEST_DIR")).join(name));
-        text::read(&own, MOST_BYTES).context("the default text is this crate's source. Name a file")
+        text::read(&own, MAX_BYTES).context("the default text is this crate's source. Name a file")
     }
 }

@@ -15,9 +15,9 @@ pub struct Trainer<'a> {
     comm: Comm,
     corpus: &'a Corpus,
     batch: usize,
-    /// The same on all ranks, so all start from the same weights and draw the same batches.
+    /// The seed is the same on all ranks, so all start from the same weights and draw the same batches.
     random: Rng,
-    /// One for each layer. Ranks on the same host read these where they lie.
+    /// A buffer for each layer. Ranks on the same host read a `SharedBuf` without copying it.
     gradients: Vec<SharedBuf<f32>>,
     optimisers: Vec<Adam>,
 }

@@ -151,7 +151,7 @@ fn fft3d_refuses_a_bad_file_once_and_leaves_the_output_alone() {
         (npy("<f8", false, &[2, 0, 2], &[]), "nothing to transform"),
         (npy("<U2", false, &[2, 2, 2], &[0; 64]), "its elements are '<U2'"),
         (npy("|O", false, &[2, 2, 2], &[0; 64]), "its elements are '|O'"),
-        // Only the last rank finds this, when the result's draft exists.
+        // Only the last rank finds this, after the temporary output file has been made.
         (npy("|b1", false, &[3, 3, 1], &[0, 1, 0, 1, 0, 1, 0, 1, 7]), "on rank 2: cannot read"),
     ];
     for (contents, words) in cases {

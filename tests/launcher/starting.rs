@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use crate::support::*;
 
 #[test]
-fn ranks_know_their_place() {
+fn ranks_know_their_numbers() {
     let ended = run("-n 2", "echo $RANK $WORLD_SIZE $LOCAL_RANK $LOCAL_WORLD_SIZE");
     assert_eq!(ended.sorted(), ["0 2 0 2", "1 2 1 2"]);
     assert_eq!((ended.status, &*ended.stderr), (0, ""));

@@ -11,10 +11,10 @@ use hf_hub::Cache;
 use hf_hub::api::tokio::ApiBuilder;
 use reqwest::redirect::Policy;
 
-/// How long the hub may send nothing. A download that moves may take any time.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long the hub may send nothing. A download that makes progress has no time limit.
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Where a model's file is. It is downloaded once.
+/// The path of a model's file, which is downloaded if it is not in the cache.
 ///
 /// hf-hub's own `get` reads a file's revision from the answer to a range request, where mirrors and
 /// proxies may leave it out. So this asks with HEAD, as the hub's client for Python does.
@@ -48,8 +48,8 @@ pub async fn get(model: &str, file: &str) -> Result<PathBuf> {
 }
 
 async fn unless_stalled<T>(step: impl Future<Output = reqwest::Result<T>>) -> Result<T> {
-    let stalled = || format!("the hub has sent nothing for {PATIENCE:?}. Try again");
-    Ok(tokio::time::timeout(PATIENCE, step).await.with_context(stalled)??)
+    let stalled = || format!("the hub has sent nothing for {STALL_TIMEOUT:?}. Try again");
+    Ok(tokio::time::timeout(STALL_TIMEOUT, step).await.with_context(stalled)??)
 }
 
 async fn revision(url: &str, token: Option<String>) -> Result<String> {

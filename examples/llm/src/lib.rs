@@ -22,31 +22,31 @@ pub fn runtime() -> Result<tokio::runtime::Runtime> {
 /// Keeps each of `ranks` processes from starting a thread for every core.
 ///
 /// # Safety
-/// It changes the environment, so no other thread may be running.
+/// This function changes the environment, so no other thread may be running.
 pub unsafe fn share_cores(ranks: u16) -> Result<()> {
     let threads = (std::thread::available_parallelism()?.get() / usize::from(ranks)).max(1);
     if env::var_os("RAYON_NUM_THREADS").is_none() {
-        // SAFETY: the caller vouches that there is no other thread.
+        // SAFETY: the caller guarantees that there is no other thread.
         unsafe { env::set_var("RAYON_NUM_THREADS", threads.to_string()) };
     }
     Ok(())
 }
 
-/// Has the kernel end a rank with this thread, however that ends.
-pub fn leave_no_orphan(rank: &mut Command) {
-    // SAFETY: it makes one system call, which is safe after a fork.
+/// Makes the kernel kill a rank when the thread that starts it exits, for whatever reason.
+pub fn kill_with_parent(rank: &mut Command) {
+    // SAFETY: the closure makes one system call, which is safe after a fork.
     unsafe { rank.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
 }
 
-/// The CPU, or the GPU whose turn it is for this host's rank `place`.
-pub fn device(wants_gpu: bool, place: usize) -> Result<Device> {
-    if wants_gpu { gpu(place) } else { Ok(Device::Cpu) }
+/// The CPU, or one of this host's GPUs, to which its ranks are assigned round-robin.
+pub fn device(wants_gpu: bool, local_rank: usize) -> Result<Device> {
+    if wants_gpu { gpu(local_rank) } else { Ok(Device::Cpu) }
 }
 
 #[cfg(feature = "candle-cuda")]
-fn gpu(place: usize) -> Result<Device> {
-    // Counting explains a missing GPU, where candle would only give CUDA's code for it.
-    Ok(Device::new_cuda_with_stream(place % unisono::cuda::count()?)?)
+fn gpu(local_rank: usize) -> Result<Device> {
+    // `count` explains why there is no GPU, where candle would only give CUDA's error code.
+    Ok(Device::new_cuda_with_stream(local_rank % unisono::cuda::count()?)?)
 }
 
 #[cfg(not(feature = "candle-cuda"))]

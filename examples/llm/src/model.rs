@@ -67,7 +67,8 @@ struct Norm {
 }
 
 impl Gpt2 {
-    /// With a team, which may not have more ranks than the model has heads, this rank's part.
+    /// Loads the whole model or, with a team, this rank's part. The team may not have more ranks
+    /// than the model has heads.
     pub fn new(sizes: Sizes, weights: &VarBuilder, team: Option<TensorParallel>) -> Result<Gpt2> {
         let Sizes { width, .. } = sizes;
         let (split, weights) = (Split(team), weights.pp("transformer"));
@@ -121,8 +122,8 @@ impl Gpt2 {
         })
     }
 
-    /// The mean loss of predicting each token from those before it, in windows of one length. It
-    /// takes a whole model.
+    /// The mean loss of predicting each token from those before it, in windows of one length. The
+    /// model must not be divided among ranks.
     pub fn loss(&self, windows: &[&[u32]]) -> Result<Tensor> {
         let len = windows[0].len() - 1;
         let inputs =
@@ -229,7 +230,7 @@ impl Branch {
 
 impl Norm {
     fn of(&self, rows: &Tensor) -> Result<Tensor> {
-        // No gradient flows through candle's fused one.
+        // No gradient flows through candle's fused layer norm.
         layer_norm_slow(rows, &self.scale, &self.shift, self.epsilon)
     }
 }

@@ -58,7 +58,7 @@ impl Pretrained {
         })
     }
 
-    /// Stands for the weights, wherever they lie and however their file is laid out.
+    /// A hash of the weights, which does not depend on the path or the layout of their file.
     pub fn digest(&self) -> Result<blake3::Hash> {
         let (weights, mut digest) = (map(&self.files[2])?, blake3::Hasher::new());
         let mut tensors = weights.tensors();
@@ -72,7 +72,7 @@ impl Pretrained {
     pub fn encode(&self, mut text: &str) -> Result<Vec<u32>> {
         let mut tokens = Vec::new();
         while !text.is_empty() {
-            // No token goes on from a word into the space after it.
+            // A token never spans the end of a word and the space after it, so the text is cut there.
             let is_cut =
                 |pair: &[u8]| pair[0].is_ascii_graphic() && matches!(pair[1], b' ' | b'\n');
             let late =

@@ -1,4 +1,4 @@
-//! Reading text files as people have them.
+//! Reading text files, whatever their byte order mark and line ends.
 
 use std::fs::File;
 use std::io::Read;
@@ -8,26 +8,26 @@ use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use walkdir::WalkDir;
 
-/// Enough for a tenth of the text to hold examples.
-const LEAST_BYTES: usize = 200;
+/// The shortest text of which the held-out tenth still yields training examples.
+const MIN_BYTES: usize = 200;
 
-/// Joins the files into one text. Of a folder it takes the files that are text and not hidden.
-pub fn read(paths: &[PathBuf], most_bytes: usize) -> Result<Vec<u8>> {
-    read_with(paths, most_bytes, |_| false, |_, _| ())
+/// Joins the files into one text. A folder stands for the files in it that are text and not hidden.
+pub fn read(paths: &[PathBuf], max_bytes: usize) -> Result<Vec<u8>> {
+    read_with(paths, max_bytes, |_| false, |_, _| ())
 }
 
-/// As [`read`], less what `is_skipped` within folders. `begin` gets each file before it is added,
-/// with the text so far.
+/// Like [`read`], but leaves out the entries of folders for which `is_skipped` holds. `begin` is called
+/// with each file's path and the text so far, before that file is added.
 pub fn read_with(
     paths: &[PathBuf],
-    most_bytes: usize,
+    max_bytes: usize,
     is_skipped: impl Fn(&Path) -> bool,
     mut begin: impl FnMut(&Path, &mut Vec<u8>),
 ) -> Result<Vec<u8>> {
     let mut text = Vec::new();
     for path in paths {
         if !path.is_dir() {
-            let is_text = append(path, &mut text, most_bytes, &mut begin)?;
+            let is_text = append(path, &mut text, max_bytes, &mut begin)?;
             ensure!(is_text, "{path:?} has NUL bytes, so it is not text. Name a plain text file");
             continue;
         }
@@ -37,20 +37,20 @@ pub fn read_with(
         });
         for entry in visible {
             let file = entry?.into_path();
-            if file.is_file() && text.len() <= most_bytes {
-                append(&file, &mut text, most_bytes, &mut begin)?;
+            if file.is_file() && text.len() <= max_bytes {
+                append(&file, &mut text, max_bytes, &mut begin)?;
             }
         }
     }
     let length = text.len();
     ensure!(
-        length >= LEAST_BYTES,
-        "{paths:?} has {length} bytes of text, and training takes {LEAST_BYTES}. Name more files"
+        length >= MIN_BYTES,
+        "{paths:?} has {length} bytes of text, and training takes {MIN_BYTES}. Name more files"
     );
-    if length > most_bytes {
+    if length > max_bytes {
         let program = crate::program_name();
-        eprintln!("{program}: using only the first {} MiB of the text", most_bytes >> 20);
-        text.truncate(most_bytes);
+        eprintln!("{program}: using only the first {} MiB of the text", max_bytes >> 20);
+        text.truncate(max_bytes);
     }
     Ok(text)
 }
@@ -59,14 +59,14 @@ pub fn read_with(
 fn append(
     path: &Path,
     text: &mut Vec<u8>,
-    most_bytes: usize,
+    max_bytes: usize,
     begin: impl FnOnce(&Path, &mut Vec<u8>),
 ) -> Result<bool> {
     let failed = || format!("cannot read {path:?}");
     let file = File::open(path).with_context(failed)?;
     let mut decoded = DecodeReaderBytesBuilder::new().strip_bom(true).build(file);
-    // Twice the room, since line ends may shrink by half.
-    let room = 2 * (most_bytes + 1).saturating_sub(text.len());
+    // Read twice what still fits, because converting CRLF line ends may halve the length.
+    let room = 2 * (max_bytes + 1).saturating_sub(text.len());
     let mut bytes = Vec::new();
     decoded.by_ref().take(room as u64).read_to_end(&mut bytes).with_context(failed)?;
     let is_text = !bytes.contains(&0);

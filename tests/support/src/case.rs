@@ -74,11 +74,11 @@ impl Form {
 
 #[derive(Clone, Copy)]
 enum Shape {
-    /// One block, for all ranks.
+    /// A single block, which is the same for every peer.
     Whole,
     /// A block for each rank, in order.
     Even,
-    /// As long as `Even`, but this rank's block is for all ranks.
+    /// The length of `Even`, but only this rank's own block is used, for every peer.
     Own,
     /// A block for each rank, in any order and with gaps.
     Scattered,
@@ -95,7 +95,7 @@ pub struct Case {
     pub form: Form,
     pub size: usize,
     pub root: usize,
-    /// The elements in a block. In a form with counts, the most.
+    /// The number of elements in a block. In a form with counts, this is the largest count.
     pub len: usize,
     pub seed: usize,
 }
@@ -111,7 +111,7 @@ impl<T> Values<T> {
 }
 
 impl Case {
-    /// A case with some root.
+    /// A case whose root depends on the seed.
     pub fn new(form: Form, size: usize, len: usize, seed: usize) -> Case {
         Case { form, size, root: number((form, len, seed)) % size, len, seed }
     }

@@ -23,17 +23,17 @@ use tempfile::TempDir;
 use unisono::Comm;
 
 pub const ALL_SIZES: [usize; 7] = [1, 2, 3, 4, 5, 7, 8];
-/// As under `unisono run`, which lets UCX use its shared memory.
+/// Our shared memory, and UCX. As under `unisono run`, UCX may use its own shared memory.
 pub const BOTH_TRANSPORTS: [&str; 2] =
     ["UNISONO_TRANSPORT=auto", "UNISONO_TRANSPORT=ucx UCX_TLS=all"];
-/// Both transports, and hosts of two ranks, which use the one inside and the other between them.
+/// Both transports, and hosts of two ranks, which use shared memory within a host and UCX between hosts.
 pub const ALL_LAYOUTS: [&str; 3] = [BOTH_TRANSPORTS[0], BOTH_TRANSPORTS[1], "UNISONO_HOST={pair}"];
 
 const IS_RANK: &str = "TEST_IS_RANK";
 const TIME_LIMIT: Duration = Duration::from_secs(180);
 
-/// One job for each size and variant. A test has one of these, and calls it first: in a rank's
-/// process the call does not return.
+/// The jobs of a test: one for each size and variant. A test runs one `Jobs`, before it does anything
+/// else, because each rank's process runs the test from its start and exits inside that call.
 pub struct Jobs {
     sizes: Vec<usize>,
     variants: Vec<String>,
@@ -102,7 +102,7 @@ pub fn is_rank() -> bool {
     std::env::var_os(IS_RANK).is_some()
 }
 
-/// A folder that all ranks see, for signs that do not pass through the crate. It lasts for as long
+/// A folder that all ranks see, for signals between ranks that bypass the library. It lasts for as long
 /// as rank 0 keeps the second value.
 pub async fn shared_folder(comm: &mut Comm) -> (PathBuf, Option<TempDir>) {
     let own = (comm.rank() == 0).then(|| tempfile::tempdir().unwrap());
@@ -142,7 +142,7 @@ pub fn assert_rules_followed(comm: &Comm) {
     }
 }
 
-/// A rank's process that connects and runs `body`.
+/// A function for a rank's process, which connects and then runs `body`.
 pub fn on_tokio(body: impl AsyncFnOnce(Comm)) -> impl FnOnce() {
     || block_on(async { body(Comm::from_env().await.unwrap()).await })
 }
@@ -169,10 +169,11 @@ struct Rank {
 impl Rank {
     fn start(job: &str, rank: usize, size: usize, variant: &str) -> Rank {
         let test = std::thread::current().name().expect("a test's thread has its name").to_owned();
-        let variant =
-            variant.replace("{rank}", &rank.to_string()).replace("{pair}", &(rank / 2).to_string());
-        let variant = variant.replace("{turn}", &(rank % 3).to_string());
-        let variant = variant.replace("{quad}", &(rank / 4).to_string());
+        let mut variant = variant.to_owned();
+        let numbers = [rank, rank / 2, rank / 4, rank % 3];
+        for (placeholder, number) in ["{rank}", "{pair}", "{quad}", "{turn}"].iter().zip(numbers) {
+            variant = variant.replace(placeholder, &number.to_string());
+        }
         let output = tempfile::tempfile().unwrap();
         let mut command = Command::new(std::env::current_exe().unwrap());
         command
@@ -193,7 +194,7 @@ impl Rank {
                 rustix::process::Signal::KILL,
             ))?)
         };
-        // SAFETY: it makes one system call, which is safe after a fork.
+        // SAFETY: the closure makes one system call, which is safe after a fork.
         unsafe { command.pre_exec(die_with_the_test) };
         Rank { process: command.spawn().unwrap(), output }
     }

@@ -1,4 +1,4 @@
-//! What this process holds, as the kernel tells it.
+//! This process's descriptors and mappings, as /proc lists them.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

@@ -4,7 +4,7 @@ use crate::case::Case;
 use crate::case::Form::{self, *};
 use crate::random::{length, number};
 
-/// Between them these name every algorithm of every collective.
+/// Together these rules name every algorithm of every collective.
 pub const RULES: [&str; 3] = [
     "allreduce=knomial(radix=3);reduce=knomial(radix=2,segment=4K);broadcast=knomial(radix=3);\
      scan=knomial(radix=3);exclusive_scan=knomial(radix=2);gather=knomial(radix=2);\

@@ -15,7 +15,7 @@ pub fn ranks<T: Send + 'static>(
     on_hosts(&"a".repeat(size), body)
 }
 
-/// As `ranks`, with a letter for each that names its host.
+/// Like [`ranks`], with one rank for each letter of `hosts`. The letter names the rank's host.
 pub fn on_hosts<T: Send + 'static>(
     hosts: &str,
     body: impl AsyncFnOnce(Comm) -> T + Clone + Send + 'static,

@@ -1,4 +1,4 @@
-//! Adam, with its state in the open. candle's `AdamW` would do, but hides what a checkpoint needs.
+//! Adam, with public state. candle's `AdamW` would do, but hides what a checkpoint needs.
 
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, Var};

@@ -1,7 +1,7 @@
 //! The output folder: a checkpoint to resume from, and at the end the model.
 //!
 //! A checkpoint is one safetensors file of whole tensors, so it fits any number of ranks. Its
-//! metadata has the format's version, the step, and the terms that tell one job from another.
+//! metadata has the format's version, the step, and the values that identify the job.
 //! Users keep these files: a change of format takes a new version, and the old ones stay readable.
 
 use std::collections::HashMap;
@@ -19,28 +19,29 @@ use crate::trainer::State;
 
 const CHECKPOINT: &str = "checkpoint.safetensors";
 pub const LOCK: &str = ".finetune-lock";
-/// How the folders of files that are still being written start.
+/// The prefix of the temporary folders in which files are written.
 const UNFINISHED: &str = ".finetune-unfinished-";
 const VERSION_KEY: &str = "unisono.finetune.version";
 const VERSION: &str = "1";
 /// Far more than the header of any GPT-2's checkpoint.
-const MOST_HEADER_BYTES: u64 = 16 << 20;
+const MAX_HEADER_BYTES: u64 = 16 << 20;
 
 /// What a job that resumes must have in common with the one that saved.
-pub type Terms = [(&'static str, String); 5];
+pub type JobIdentity = [(&'static str, String); 5];
 
 pub struct Output {
     folder: PathBuf,
-    terms: Terms,
+    identity: JobIdentity,
     lock: Option<File>,
 }
 
 impl Output {
-    pub fn new(folder: &Path, terms: Terms) -> Output {
-        Output { folder: folder.into(), terms, lock: None }
+    pub fn new(folder: &Path, identity: JobIdentity) -> Output {
+        Output { folder: folder.into(), identity, lock: None }
     }
 
-    /// For all ranks, as any may come to write: checks that the folder has no other job's work.
+    /// Checks that the folder holds no other job's work. All ranks call this, because after a loss
+    /// any of them may become the one that writes.
     pub fn check(&self) -> Result<()> {
         let folder = &self.folder;
         if self.load(&Device::Cpu)?.is_none()
@@ -51,7 +52,7 @@ impl Output {
         Ok(())
     }
 
-    /// For one rank: checks that no other job is running there.
+    /// Checks that no other job is running in the folder, and locks it. One rank calls this.
     pub fn claim(&mut self) -> Result<()> {
         let folder = self.folder.clone();
         match self.lock()?.try_lock() {
@@ -63,7 +64,7 @@ impl Output {
         self.hold()
     }
 
-    /// For all ranks after that, so that the claim lasts for as long as any of them does.
+    /// Shares the lock. All ranks call this after `claim`, so that the lock outlives any one rank.
     pub fn hold(&mut self) -> Result<()> {
         Ok(self.lock()?.lock_shared()?)
     }
@@ -86,7 +87,7 @@ impl Output {
             let get = |key| metadata.get(key).with_context(|| format!("it has no {key}"));
             let version = get(VERSION_KEY)?;
             ensure!(version == VERSION, "it has format {version}, which takes a later release");
-            for (key, ours) in &self.terms {
+            for (key, ours) in &self.identity {
                 let theirs = get(key)?;
                 ensure!(theirs == ours || key.starts_with("--"), "it is of another {key}");
                 ensure!(theirs == ours, "it was made with {key} {theirs}, not {ours}");
@@ -94,16 +95,16 @@ impl Output {
             let tensors = lazily(&path, device).context("it is damaged")?;
             Ok(State { step: get("step")?.parse()?, tensors })
         };
-        let refusal = |cause: anyhow::Error| {
+        let explain = |cause: anyhow::Error| {
             anyhow!("cannot resume from {path:?}: {cause:#}. To start anew, name another --output")
         };
-        path.exists().then(read).transpose().map_err(refusal)
+        path.exists().then(read).transpose().map_err(explain)
     }
 
     pub fn save(&self, step: u64, tensors: &HashMap<String, Tensor>) -> Result<()> {
         let own = [(VERSION_KEY, VERSION.into()), ("step", step.to_string())];
         let metadata =
-            self.terms.iter().chain(&own).map(|(key, value)| (key.to_string(), value.clone()));
+            self.identity.iter().chain(&own).map(|(key, value)| (key.to_string(), value.clone()));
         self.replace(CHECKPOINT, |path| {
             Ok(serialize_to_file(tensors, Some(metadata.collect()), path)?)
         })
@@ -121,7 +122,8 @@ impl Output {
     /// Whenever the process or the machine stops, the folder has the old file or the whole new one.
     fn replace(&self, name: &str, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         let replace = || {
-            // What a killed rank left. One that was only frozen then has nothing to move in.
+            // Remove what a killed rank has left. If that rank was only frozen, it then has no file
+            // to rename over the newer one.
             for entry in fs::read_dir(&self.folder)? {
                 let entry = entry?;
                 if entry.file_name().as_encoded_bytes().starts_with(UNFINISHED.as_bytes()) {
@@ -146,7 +148,7 @@ impl Output {
 fn read_metadata(path: &Path) -> Result<HashMap<String, String>> {
     let (mut file, mut len) = (File::open(path)?, [0; 8]);
     file.read_exact(&mut len)?;
-    let header = file.take(u64::from_le_bytes(len).min(MOST_HEADER_BYTES));
+    let header = file.take(u64::from_le_bytes(len).min(MAX_HEADER_BYTES));
     let header: Metadata = serde_json::from_reader(BufReader::new(header))?;
     Ok(header.metadata().clone().unwrap_or_default())
 }

@@ -1,4 +1,4 @@
-//! One rank's life: preparing, training, and going on with the others when one is lost.
+//! What each rank does: it prepares, trains, and goes on with the survivors when a rank is lost.
 
 use std::fmt::Display;
 use std::io::{Write, stdout};
@@ -32,7 +32,7 @@ pub struct Job<'a> {
 #[error("see rank 0")]
 pub struct Reported;
 
-pub async fn take_part(options: &Options) -> Result<()> {
+pub async fn run_rank(options: &Options) -> Result<()> {
     let mut comm = Comm::from_env().await?;
     let job = Job::prepare(&mut comm, options).await?;
     let (mut kept, first_size) = (None, comm.size());
@@ -45,23 +45,23 @@ pub async fn take_part(options: &Options) -> Result<()> {
         comm = comm.shrink().await?;
         say(&comm, format_args!("{error}\ngoing on with {} of {size} ranks", comm.size()));
     }
-    // The work is safe by now, whoever is lost.
+    // The model has been saved, so a rank that is lost now is no failure.
     let _ = comm.close().await;
     Ok(())
 }
 
 impl<'a> Job<'a> {
     async fn prepare(comm: &mut Comm, options: &'a Options) -> Result<Job<'a>> {
-        let (size, place) = (comm.size(), comm.split_by_host().await?.rank());
+        let (size, local_rank) = (comm.size(), comm.split_by_host().await?.rank());
         let first = async {
             let is_right = options.ranks.is_none_or(|ranks| usize::from(ranks) == size);
             ensure!(is_right, "the launcher has started {size} ranks. Leave out --ranks");
             // One rank of a host downloads the model, and the others find it in the cache.
             let pretrained =
-                if place == 0 { Some(Pretrained::open(&options.model).await?) } else { None };
-            Ok((pretrained, unisono_llm::device(options.gpu, place)?))
+                if local_rank == 0 { Some(Pretrained::open(&options.model).await?) } else { None };
+            Ok((pretrained, unisono_llm::device(options.gpu, local_rank)?))
         };
-        let (pretrained, device) = together(comm, first.await).await?;
+        let (pretrained, device) = fail_together(comm, first.await).await?;
         let pretrained = match pretrained {
             Some(pretrained) => pretrained,
             None => Pretrained::open(&options.model).await?,
@@ -69,13 +69,13 @@ impl<'a> Job<'a> {
 
         let tokens =
             if comm.rank() == 0 { tokens::read(options, &pretrained) } else { Ok(Vec::new()) };
-        let mut tokens = together(comm, tokens).await?;
+        let mut tokens = fail_together(comm, tokens).await?;
         tokens.resize(comm.broadcast_value(Some(&tokens.len()), 0).await?, 0);
         let tokens = comm.broadcast(tokens, 0).await?;
-        let context = together(comm, context(options, &pretrained, tokens.len())).await?;
+        let context = fail_together(comm, context(options, &pretrained, tokens.len())).await?;
 
         let text = Vec::from_iter(tokens.iter().flat_map(|token| token.to_le_bytes()));
-        let terms = [
+        let identity = [
             ("model", pretrained.digest()?.to_string()),
             ("text", blake3::hash(&text).to_string()),
             ("--context", context.to_string()),
@@ -84,18 +84,18 @@ impl<'a> Job<'a> {
         ];
         let Options { steps, rate, checkpoint_every, .. } = options;
         let all = comm
-            .allgather_value(&format!("{terms:?}, {:?}", (steps, rate, checkpoint_every)))
+            .allgather_value(&format!("{identity:?}, {:?}", (steps, rate, checkpoint_every)))
             .await?;
         if let Some(other) = all.iter().position(|it| *it != all[0]) {
-            return Err(alike(
+            return Err(print_once(
                 comm,
                 anyhow!("rank {other} has another model or other options than rank 0"),
             ));
         }
-        let mut output = Output::new(&options.output, terms);
-        together(comm, output.check()).await?;
-        together(comm, if comm.rank() == 0 { output.claim() } else { Ok(()) }).await?;
-        together(comm, output.hold()).await?;
+        let mut output = Output::new(&options.output, identity);
+        fail_together(comm, output.check()).await?;
+        fail_together(comm, if comm.rank() == 0 { output.claim() } else { Ok(()) }).await?;
+        fail_together(comm, output.hold()).await?;
 
         let job = Job { options, pretrained, device, tokens, context, output };
         let (count, windows) = (job.tokens.len(), job.windows());
@@ -110,14 +110,14 @@ impl<'a> Job<'a> {
         kept: &mut Option<State>,
         has_shrunk: bool,
     ) -> Result<()> {
-        let state = together(comm, kept.clone().map_or_else(|| self.stored(), Ok)).await?;
+        let state = fail_together(comm, kept.clone().map_or_else(|| self.stored(), Ok)).await?;
         let mut trainer = Trainer::new(comm, self, &state).await?;
         drop((state, kept.take()));
         if has_shrunk && self.options.sharded && trainer.steps_taken() == 0 {
             say(comm, "starting again from step 0: no rank that is left finds a checkpoint");
         }
         let trained = self.take_steps(comm, &mut trainer).await;
-        // A lost rank's shard is gone with it, which leaves the checkpoint to go back to.
+        // With sharding, the lost rank's shard is gone, so training must go back to the checkpoint.
         if trained.is_err() && !self.options.sharded {
             let tensors = trainer.tensors(comm.rank()).await?;
             let tensors = VarBuilder::from_tensors(tensors, DType::F32, &self.device);
@@ -146,7 +146,7 @@ impl<'a> Job<'a> {
             let start = Instant::now();
             let (loss, norm) = trainer.step(comm).await?;
             if !norm.is_finite() {
-                return Err(alike(
+                return Err(print_once(
                     comm,
                     anyhow!("training has diverged at step {step}. Lower --rate"),
                 ));
@@ -173,13 +173,16 @@ impl<'a> Job<'a> {
         };
         let folder = &self.options.output;
         let exported = exported.map(|()| say(comm, format_args!("the model is in {folder:?}")));
-        together(comm, exported).await
+        fail_together(comm, exported).await
     }
 
     async fn save(&self, comm: &mut Comm, trainer: &mut Trainer<'_>) -> Result<()> {
         let (step, tensors) = (trainer.steps_taken(), trainer.tensors(0).await?);
-        together(comm, if comm.rank() == 0 { self.output.save(step, &tensors) } else { Ok(()) })
-            .await?;
+        fail_together(
+            comm,
+            if comm.rank() == 0 { self.output.save(step, &tensors) } else { Ok(()) },
+        )
+        .await?;
         say(comm, format_args!("saved a checkpoint after step {step}"));
         Ok(())
     }
@@ -209,17 +212,17 @@ fn context(options: &Options, pretrained: &Pretrained, tokens: usize) -> Result<
 
 /// Fails on all ranks if `own` has on any. A rank that failed alone would look like a lost one, and
 /// the others would go on into the same failure.
-pub async fn together<T>(comm: &mut Comm, own: Result<T>) -> Result<T> {
+pub async fn fail_together<T>(comm: &mut Comm, own: Result<T>) -> Result<T> {
     let problems = comm.allgather_value(&own.as_ref().err().map(example_support::describe)).await?;
     match problems.into_iter().enumerate().find_map(|(rank, problem)| Some((rank, problem?))) {
         None => own,
-        Some((0, problem)) => Err(alike(comm, anyhow!(problem))),
-        Some((rank, problem)) => Err(alike(comm, anyhow!("on rank {rank}: {problem}"))),
+        Some((0, problem)) => Err(print_once(comm, anyhow!(problem))),
+        Some((rank, problem)) => Err(print_once(comm, anyhow!("on rank {rank}: {problem}"))),
     }
 }
 
-/// For an error that every rank has.
-fn alike(comm: &Comm, error: anyhow::Error) -> anyhow::Error {
+/// Keeps an error that every rank has on rank 0, and replaces it with [`Reported`] on the others.
+fn print_once(comm: &Comm, error: anyhow::Error) -> anyhow::Error {
     if comm.rank() == 0 { error } else { Reported.into() }
 }
 

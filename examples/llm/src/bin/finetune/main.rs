@@ -6,7 +6,7 @@
 //! unisono run -n 8 --keep-going -- target/release/finetune --sharded book.txt
 //! ```
 //!
-//! A step is in `trainer.rs`, and the way back from a lost rank in `job.rs`.
+//! A step is in `trainer.rs`, and recovery from a lost rank is in `job.rs`.
 
 mod adam;
 mod checkpoint;
@@ -89,10 +89,11 @@ fn run(options: &Options) -> Result<ExitCode> {
     if unisono::launcher().is_some() {
         // SAFETY: this process has only one thread so far.
         unsafe { unisono_llm::share_cores(1) }?;
-        unisono_llm::runtime()?.block_on(job::take_part(options))?;
+        unisono_llm::runtime()?.block_on(job::run_rank(options))?;
         return Ok(ExitCode::SUCCESS);
     }
-    // Before there are ranks to repeat a mistake, or to wait for a download.
+    // Check the settings and fetch the model before starting the ranks, so that a mistake is reported
+    // once and no rank waits for the download.
     unisono::Config::from_env()?;
     unisono_llm::runtime()?.block_on(Pretrained::open(&options.model))?;
 
@@ -101,7 +102,7 @@ fn run(options: &Options) -> Result<ExitCode> {
     // SAFETY: the runtime has been dropped, which ended its threads.
     let ranks = unsafe {
         unisono_llm::share_cores(size)?;
-        example_support::ranks::start(0..size, unisono_llm::leave_no_orphan)?
+        example_support::ranks::start(0..size, unisono_llm::kill_with_parent)?
     };
     Ok(if ranks.any_succeeds()? { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -10,7 +10,7 @@ use crate::Options;
 use crate::checkpoint::LOCK;
 
 /// Every rank holds the tokens.
-const MOST_BYTES: usize = 256 << 20;
+const MAX_BYTES: usize = 256 << 20;
 
 pub fn read(options: &Options, pretrained: &Pretrained) -> Result<Vec<u32>> {
     let mut starts = Vec::new();
@@ -18,12 +18,12 @@ pub fn read(options: &Options, pretrained: &Pretrained) -> Result<Vec<u32>> {
         text.extend(text.last().is_some_and(|&last| last != b'\n').then_some(b'\n'));
         starts.push((file.to_owned(), text.len()));
     };
-    let bytes = text::read_with(&options.paths, MOST_BYTES, is_of_a_model(options), begin)?;
+    let bytes = text::read_with(&options.paths, MAX_BYTES, is_of_a_model(options), begin)?;
     pretrained.encode(decode(&bytes, &starts)?).context("cannot turn the text into tokens")
 }
 
-/// Tells the folders of the model and of any job's output, and the model's files in them. Those
-/// come up when such a folder is itself named as text.
+/// Recognizes the model's folder and any job's output folder, which are not text. If the user names
+/// such a folder itself as text, this recognizes the model's files in it.
 fn is_of_a_model(options: &Options) -> impl Fn(&Path) -> bool {
     let named = [&options.model, &options.output].map(|folder| folder.canonicalize().ok());
     let has_model = move |folder: &Path| {
@@ -44,7 +44,7 @@ fn decode<'a>(bytes: &'a [u8], starts: &[(PathBuf, usize)]) -> Result<&'a str> {
     };
     let valid = &bytes[..error.valid_up_to()];
     // The limit has cut a character in two.
-    if error.error_len().is_none() && bytes.len() == MOST_BYTES {
+    if error.error_len().is_none() && bytes.len() == MAX_BYTES {
         return Ok(str::from_utf8(valid)?);
     }
     let (file, start) = starts.iter().rfind(|it| it.1 <= valid.len()).expect("one starts at 0");

@@ -1,4 +1,4 @@
-//! One team's training: taking a state over, stepping, and giving the state back.
+//! Training with one team: loading a state, taking steps, and gathering the state again.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -11,7 +11,7 @@ use unisono::{Comm, Reduce};
 use unisono_llm::model::Gpt2;
 
 use crate::adam::Adam;
-use crate::job::{Job, together};
+use crate::job::{Job, fail_together};
 
 /// What the names of Adam's two moments start with.
 const MOMENTS: [&str; 2] = ["adam.mean", "adam.square"];
@@ -49,7 +49,7 @@ impl<'a> Trainer<'a> {
             }
             Ok((model, variables))
         };
-        let (model, variables) = together(comm, built()).await?;
+        let (model, variables) = fail_together(comm, built()).await?;
         // `DataParallel` gives all ranks the weights of rank 0.
         for variable in variables.values().filter(|_| root != 0) {
             variable.set(&comm.broadcast_tensor(variable, root).await?)?;
@@ -112,7 +112,7 @@ impl<'a> Trainer<'a> {
         HashMap::from_iter(self.weights.clone())
     }
 
-    /// The tensors of a [`State`], whole on `root`. It takes the other ranks only if sharded.
+    /// The tensors of a [`State`], whole on `root`. Only sharded training communicates for this.
     pub async fn tensors(&mut self, root: usize) -> Result<HashMap<String, Tensor>> {
         let mut tensors = self.weights();
         for (prefix, parts) in MOMENTS.iter().zip(self.optimizer.optimizer().moments.clone()) {

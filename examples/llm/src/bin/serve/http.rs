@@ -1,4 +1,4 @@
-//! The service that clients see.
+//! The HTTP routes, and shutting down on a signal.
 
 use std::fmt::Display;
 use std::net::TcpListener;
@@ -18,7 +18,7 @@ use unisono_llm::pretrained::Pretrained;
 
 use crate::rounds::{Queue, Request};
 
-const MOST_BODY_BYTES: usize = 256 << 10;
+const MAX_BODY_BYTES: usize = 256 << 10;
 const DEFAULT_MAX_TOKENS: usize = 32;
 /// How long requests may take to finish after a signal.
 const GRACE: Duration = Duration::from_secs(60);
@@ -35,7 +35,7 @@ struct Generate {
     max_tokens: Option<usize>,
 }
 
-type Refusal = (StatusCode, Json<Value>);
+type ErrorResponse = (StatusCode, Json<Value>);
 
 /// Serves until SIGINT or SIGTERM, and then finishes the requests that it has taken.
 pub async fn serve(
@@ -58,13 +58,13 @@ pub async fn serve(
     let routes = Router::new()
         .route("/generate", post(generate))
         .route("/health", get(health))
-        .layer(DefaultBodyLimit::max(MOST_BODY_BYTES))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .with_state(Arc::new(Service { pretrained, queue }));
     listener.set_nonblocking(true)?;
     let (stop, stopped) = oneshot::channel();
     let serving = axum::serve(tokio::net::TcpListener::from_std(listener)?, routes)
         .with_graceful_shutdown(async { stopped.await.unwrap_or(()) });
-    let impatience = async {
+    let forced_stop = async {
         signalled().await;
         let _ = stop.send(());
         eprintln!("serve: finishing the requests under way. A second signal drops them");
@@ -72,11 +72,11 @@ pub async fn serve(
     };
     tokio::select! {
         served = serving => Ok(served?),
-        () = impatience => anyhow::bail!("dropped the requests that were left"),
+        () = forced_stop => anyhow::bail!("dropped the requests that were left"),
     }
 }
 
-async fn health(State(service): State<Arc<Service>>) -> Result<Json<Value>, Refusal> {
+async fn health(State(service): State<Arc<Service>>) -> Result<Json<Value>, ErrorResponse> {
     service.check_ranks()?;
     Ok(Json(json!({ "status": "ok" })))
 }
@@ -85,8 +85,8 @@ async fn health(State(service): State<Arc<Service>>) -> Result<Json<Value>, Refu
 async fn generate(
     State(service): State<Arc<Service>>,
     body: Result<Json<Generate>, JsonRejection>,
-) -> Result<Json<Value>, Refusal> {
-    let Json(body) = body.map_err(|it| refusal(it.status(), it.body_text()))?;
+) -> Result<Json<Value>, ErrorResponse> {
+    let Json(body) = body.map_err(|it| error_response(it.status(), it.body_text()))?;
     let (text, max_tokens) = (body.prompt, body.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS));
     service.check_ranks()?;
 
@@ -102,14 +102,14 @@ async fn generate(
             "the prompt has {len} tokens and max_tokens is {max_tokens}, but the model takes \
              {positions} in all. Shorten the prompt, or lower max_tokens"
         );
-        return Err(refusal(StatusCode::UNPROCESSABLE_ENTITY, problem));
+        return Err(error_response(StatusCode::UNPROCESSABLE_ENTITY, problem));
     }
     let tokens = if max_tokens == 0 { Vec::new() } else { service.ask(prompt, max_tokens).await? };
     Ok(Json(json!({ "text": text + &service.pretrained.decode(&tokens).map_err(internal)? })))
 }
 
 impl Service {
-    async fn ask(&self, prompt: Vec<u32>, max_tokens: usize) -> Result<Vec<u32>, Refusal> {
+    async fn ask(&self, prompt: Vec<u32>, max_tokens: usize) -> Result<Vec<u32>, ErrorResponse> {
         let (answer, answered) = oneshot::channel();
         if self.queue.requests.try_send(Request { prompt, max_tokens, answer }).is_ok()
             && let Ok(tokens) = answered.await
@@ -117,22 +117,25 @@ impl Service {
             return Ok(tokens);
         }
         self.check_ranks()?;
-        Err(refusal(
+        Err(error_response(
             StatusCode::TOO_MANY_REQUESTS,
             "too many requests are waiting. Try again later",
         ))
     }
 
-    fn check_ranks(&self) -> Result<(), Refusal> {
+    fn check_ranks(&self) -> Result<(), ErrorResponse> {
         let Some(cause) = self.queue.failure.get() else { return Ok(()) };
-        Err(refusal(StatusCode::SERVICE_UNAVAILABLE, format!("{cause}. Restart the service")))
+        Err(error_response(
+            StatusCode::SERVICE_UNAVAILABLE,
+            format!("{cause}. Restart the service"),
+        ))
     }
 }
 
-fn refusal(status: StatusCode, problem: impl Display) -> Refusal {
+fn error_response(status: StatusCode, problem: impl Display) -> ErrorResponse {
     (status, Json(json!({ "error": problem.to_string() })))
 }
 
-fn internal(error: impl Display) -> Refusal {
-    refusal(StatusCode::INTERNAL_SERVER_ERROR, error)
+fn internal(error: impl Display) -> ErrorResponse {
+    error_response(StatusCode::INTERNAL_SERVER_ERROR, error)
 }

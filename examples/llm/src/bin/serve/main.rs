@@ -5,7 +5,7 @@
 //! curl localhost:8080/generate --json '{"prompt": "Once upon a time", "max_tokens": 20}'
 //! ```
 //!
-//! This process is rank 0. `rounds.rs` keeps the ranks in step, and `http.rs` faces the clients.
+//! This process is rank 0. `rounds.rs` keeps the ranks in step, and `http.rs` serves the clients.
 
 mod http;
 mod rounds;
@@ -52,7 +52,7 @@ fn main() -> ExitCode {
 }
 
 fn lead(options: &Options) -> Result<()> {
-    // Mistakes show here, before there are other ranks to repeat them.
+    // Check everything before starting the other ranks, so that a mistake is reported only once.
     ensure!(unisono::launcher().is_none(), "it starts its own ranks. Run it without a launcher");
     unisono::Config::from_env()?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, options.port))
@@ -65,7 +65,7 @@ fn lead(options: &Options) -> Result<()> {
     let followers = unsafe {
         unisono_llm::share_cores(size)?;
         example_support::ranks::start(1..size, |follower| {
-            unisono_llm::leave_no_orphan(follower.process_group(0).env(IS_FOLLOWER, "1"));
+            unisono_llm::kill_with_parent(follower.process_group(0).env(IS_FOLLOWER, "1"));
             ignore_requests_to_stop(follower);
         })?
     };

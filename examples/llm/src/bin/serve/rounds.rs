@@ -11,17 +11,17 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use candle_nn::VarBuilder;
-use example_support::ranks::Others;
+use example_support::ranks::ChildRanks;
 use tokio::sync::oneshot;
 use unisono::train::candle::TensorParallel;
 use unisono::{Comm, Located, Reduce};
 use unisono_llm::model::{Cache, Gpt2, Sizes};
 
 /// The requests in a round. Each holds a cache on every rank.
-const MOST_ACTIVE: usize = 16;
-const MOST_WAITING: usize = 256;
-/// An idle server makes an empty round this often, which finds a lost rank before a client does,
-/// and keeps the others from taking rank 0 for late.
+const MAX_ACTIVE: usize = 16;
+const MAX_WAITING: usize = 256;
+/// An idle server runs an empty round this often. That finds a lost rank before a client does, and
+/// keeps the other ranks from reporting rank 0 as a straggler.
 const IDLE_ROUND: Duration = Duration::from_millis(250);
 
 /// The sequences in a round, each with its number and its new tokens. `None` ends the service.
@@ -32,11 +32,11 @@ pub struct Request {
     pub prompt: Vec<u32>,
     /// Never zero.
     pub max_tokens: usize,
-    /// It is dropped if the ranks have failed, or if too many requests wait.
+    /// The sender is dropped without an answer if the ranks have failed, or if too many requests wait.
     pub answer: oneshot::Sender<Vec<u32>>,
 }
 
-/// The way to the ranks. They stop when it is dropped.
+/// The queue from the HTTP handlers to rank 0. The ranks stop when it is dropped.
 pub struct Queue {
     pub requests: SyncSender<Request>,
     pub failure: Arc<OnceLock<String>>,
@@ -65,16 +65,16 @@ impl Rank {
     }
 
     pub fn follow(mut self) -> Result<()> {
-        while self.take_part(None)?.is_some() {}
+        while self.run_round(None)?.is_some() {}
         Ok(())
     }
 
-    /// Plays the round that rank 0 gives, and returns each sequence's likeliest next token.
-    fn take_part(&mut self, round: Option<&Round>) -> Result<Option<Vec<u32>>> {
+    /// Runs the round that rank 0 gives, and returns each sequence's likeliest next token.
+    fn run_round(&mut self, round: Option<&Round>) -> Result<Option<Vec<u32>>> {
         let Some(feeds) = self.team.comm().broadcast_value(round, 0).wait()? else {
             return Ok(None);
         };
-        // The caches of sequences that are not in this round go.
+        // The caches of sequences that are not in this round are dropped.
         let mut caches = std::mem::take(&mut self.caches);
         let mut sequences = Vec::from_iter(
             feeds
@@ -105,9 +105,9 @@ impl Rank {
 pub fn lead(
     rank: Rank,
     end_of_text: u32,
-    followers: Others,
+    followers: ChildRanks,
 ) -> Result<(Queue, JoinHandle<Result<()>>)> {
-    let ((requests, waiting), failure) = (mpsc::sync_channel(MOST_WAITING), Arc::default());
+    let ((requests, waiting), failure) = (mpsc::sync_channel(MAX_WAITING), Arc::default());
     let queue = Queue { requests, failure: Arc::clone(&failure) };
     let thread = thread::Builder::new().spawn(move || {
         let mut leader =
@@ -130,7 +130,7 @@ struct Leader {
     rank: Rank,
     end_of_text: u32,
     active: Vec<Sequence>,
-    /// Taken out of the channel, where abandoned requests would keep their places.
+    /// The waiting requests. They are taken out of the channel so that abandoned ones can be removed.
     backlog: VecDeque<Request>,
     admitted: u64,
 }
@@ -147,7 +147,7 @@ impl Leader {
             let feeds = self.active.iter().map(|Sequence { number, request, generated }| {
                 (*number, generated.last().map_or_else(|| request.prompt.clone(), |&it| vec![it]))
             });
-            let tokens = self.rank.take_part(Some(&Some(feeds.collect())))?.unwrap_or_default();
+            let tokens = self.rank.run_round(Some(&Some(feeds.collect())))?.unwrap_or_default();
             for (mut sequence, token) in std::mem::take(&mut self.active).into_iter().zip(tokens) {
                 sequence.generated.extend((token != self.end_of_text).then_some(token));
                 if token == self.end_of_text
@@ -160,10 +160,11 @@ impl Leader {
                 }
             }
         }
-        self.rank.take_part(Some(&None)).map(drop)
+        self.rank.run_round(Some(&None)).map(drop)
     }
 
-    /// Lets go of requests whose clients have gone, and takes new ones. False once the service is over.
+    /// Drops the requests whose clients have gone, and admits new ones. Returns false once the service
+    /// has stopped.
     fn admit(&mut self, waiting: &Receiver<Request>) -> bool {
         self.active.retain(|sequence| !sequence.request.answer.is_closed());
         let is_idle = self.active.is_empty() && self.backlog.is_empty();
@@ -172,15 +173,15 @@ impl Leader {
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return false,
         }
-        self.backlog.extend(waiting.try_iter().take(MOST_WAITING));
+        self.backlog.extend(waiting.try_iter().take(MAX_WAITING));
         self.backlog.retain(|request| !request.answer.is_closed());
-        while self.active.len() < MOST_ACTIVE
+        while self.active.len() < MAX_ACTIVE
             && let Some(request) = self.backlog.pop_front()
         {
             self.admitted += 1;
             self.active.push(Sequence { number: self.admitted, request, generated: Vec::new() });
         }
-        self.backlog.truncate(MOST_WAITING);
+        self.backlog.truncate(MAX_WAITING);
         true
     }
 }
