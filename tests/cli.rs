@@ -240,6 +240,12 @@ fn bad_input_is_named_with_the_remedy() {
 }
 
 #[test]
+fn the_source_of_an_error_is_not_printed_twice() {
+    let run = unisono(&[("UNISONO_TUNING", "/no/such/file")], "bench").exits(1);
+    assert_eq!(run.stderr.matches("No such file").count(), 1);
+}
+
+#[test]
 fn bench_checks_skewed_counts_other_types_threads_and_calls_in_flight() {
     let v_forms = "allgatherv,reduce_scatterv,alltoallv,gatherv,scatterv";
     for (options, lines) in [

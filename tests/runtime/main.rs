@@ -4,6 +4,7 @@ extern crate common;
 
 mod costs;
 mod detaching;
+mod errors;
 mod executors;
 mod footprint;
 mod leaving;
