@@ -8,7 +8,7 @@ use std::time::Duration;
 use strum::VariantNames;
 
 use super::Config;
-use crate::error::{Error, Result};
+use crate::error::{Error, Reason, Result};
 use crate::notation::{bare, parse_size, parse_time, show_size};
 use crate::select::Rules;
 
@@ -17,7 +17,7 @@ const PREFIX: &str = "UNISONO_";
 /// One row of [`VARIABLES`].
 struct Variable {
     name: &'static str,
-    read: fn(&mut Config, &str) -> Result<(), String>,
+    read: fn(&mut Config, &str) -> Result<(), Reason>,
     show: fn(&Config) -> String,
     must_agree: bool,
 }
@@ -93,9 +93,9 @@ impl Config {
             (_, "") => return Ok(()),
             (Some(variable), value) => match (variable.read)(self, value) {
                 Ok(()) => return Ok(()),
-                Err(problem) => format!("cannot use {value:?}: {problem}"),
+                Err(problem) => problem.reword(|text| format!("cannot use {value:?}: {text}")),
             },
-            (None, _) => format!("no such setting. Did you mean {}?", nearest(name)),
+            (None, _) => format!("no such setting. Did you mean {}?", nearest(name)).into(),
         };
         Err(Error::config(name, problem))
     }
@@ -133,7 +133,7 @@ fn text<T: From<String>>(text: &str) -> Result<Option<T>, String> {
     Ok(Some(text.to_owned().into()))
 }
 
-fn rules(path: &str) -> Result<Rules, String> {
+fn rules(path: &str) -> Result<Rules, Reason> {
     Rules::read(path.as_ref())
 }
 

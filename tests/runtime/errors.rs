@@ -32,7 +32,7 @@ fn a_refused_system_call_is_the_source_with_its_errno() {
 
 #[test]
 fn a_file_that_a_setting_names_gives_its_error_as_the_source() {
-    let missing_rules = unisono::Rules::load("/no/such/file.tuning").unwrap_err();
+    let missing_rules = unisono::Rules::from_file("/no/such/file.tuning").unwrap_err();
     for error in [trace_in_missing_folder(), missing_rules] {
         assert!(matches!(error, Error::Config { .. }), "{error}");
         let source = error.source().and_then(|it| it.downcast_ref::<io::Error>());

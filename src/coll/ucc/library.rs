@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::sys::{self, Handle, Status, Ucc};
 use crate::error::{LibraryError, Reason, Result};
-use crate::os::library::{OptionalLibrary, keeping_signal_handlers, reason};
+use crate::os::library::{OptionalLibrary, keeping_signal_handlers};
 
 const UCC: OptionalLibrary = OptionalLibrary {
     name: "UCC",
@@ -38,7 +38,7 @@ pub(crate) fn load(chosen: Option<&Path>) -> Result<&'static Library> {
     }
     let ucc = open(chosen)?;
     let handle = keeping_signal_handlers(|| ucc.initialise())
-        .map_err(|cause| UCC.unavailable(&format!("it does not start ({cause})")))?;
+        .map_err(|cause| UCC.unavailable(cause.reword(|it| format!("it does not start ({it})"))))?;
     Ok(loaded.insert(Box::leak(Box::new(Library { ucc, handle }))))
 }
 
@@ -51,7 +51,7 @@ pub(crate) fn describe(chosen: Option<&Path>) -> Result<String> {
 
 fn open(chosen: Option<&Path>) -> Result<Ucc> {
     let library = keeping_signal_handlers(|| UCC.open(chosen, &[]))?;
-    let ucc = Ucc::new(library).map_err(|error| UCC.unavailable(&reason(&error)))?;
+    let ucc = Ucc::new(library).map_err(|error| UCC.unavailable(error))?;
     match ucc.version() {
         [major, minor, _] if major == OLDEST[0] && minor >= OLDEST[1] => Ok(ucc),
         [major, minor, _] => Err(UCC.unavailable(&format!("found version {major}.{minor}"))),

@@ -1,10 +1,9 @@
 //! Rules in a file, as `unisono tune` writes them and people edit them.
 
-use std::fmt::Display;
 use std::path::Path;
 
 use super::Rules;
-use crate::error::{Error, Result};
+use crate::error::{Error, Reason, Result};
 
 const VERSION: u32 = 1;
 /// Far more than rules for every collective and team size take.
@@ -24,19 +23,21 @@ impl Rules {
         Rules::read(path.as_ref()).map_err(|problem| Error::config("the tuning file", problem))
     }
 
-    pub(crate) fn read(path: &Path) -> Result<Rules, String> {
-        let unreadable = |error: &dyn Display| format!("cannot read {}: {error}", path.display());
-        let metadata = path.metadata().map_err(|error| unreadable(&error))?;
+    pub(crate) fn read(path: &Path) -> Result<Rules, Reason> {
+        let unreadable =
+            |why: Reason| why.reword(|it| format!("cannot read {}: {it}", path.display()));
+        let metadata = path.metadata().map_err(|error| unreadable(error.into()))?;
         if !metadata.is_file() || metadata.len() > LONGEST {
-            return Err(unreadable(&"it is not a plain file of at most 1 MiB"));
+            return Err(unreadable("it is not a plain file of at most 1 MiB".into()));
         }
-        let bytes = std::fs::read(path).map_err(|error| unreadable(&error))?;
+        let bytes = std::fs::read(path).map_err(|error| unreadable(error.into()))?;
         // Bytes that are not UTF-8 do no harm in a comment, and are a line's fault elsewhere.
         parse(&String::from_utf8_lossy(&bytes)).map_err(|(line, problem)| {
             format!(
                 "{}, line {line}: {problem}. Mend it, or remove it and run `unisono tune` again",
                 path.display()
             )
+            .into()
         })
     }
 }

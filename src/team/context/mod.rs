@@ -25,7 +25,7 @@ use crate::coll::shm::RankBlock;
 use crate::config::Config;
 use crate::engine::progress_thread::{ProgressThread, WATCH};
 use crate::engine::{Engine, State};
-use crate::error::{Error, Result};
+use crate::error::{Error, Reason, Result};
 use crate::group::LocalRank;
 use crate::observe::Trace;
 use crate::transport::shm::{Host, Place};
@@ -93,7 +93,8 @@ impl RankContext {
         let failed = |error| Error::system(format_args!("starting rank {rank}"), error);
         let heap = Heap::new().map_err(failed)?;
         let trace = config.trace.as_deref().map(|path| {
-            let problem = |error| format!("cannot trace to {}: {error}", path.display());
+            let problem =
+                |error| Reason::new(format!("cannot trace to {}: {error}", path.display()), error);
             Trace::open(path, info.rank, &info.hostname, &progress_thread.runtime)
                 .map_err(|error| Error::config("UNISONO_TRACE", problem(error)))
         });
