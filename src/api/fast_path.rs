@@ -15,7 +15,7 @@ use std::mem::ManuallyDrop;
 use super::issue::Buffers;
 use super::{Comm, Op};
 use crate::buffer::CallerBuffers;
-use crate::call::{CallKind, Checked, Descriptor};
+use crate::call::{CallKind, Checked, Descriptor, Resume};
 
 impl Comm {
     /// Issues the collective that a typed method has described, on `buffers`.
@@ -26,8 +26,9 @@ impl Comm {
         call.caller = self.attributed_to.unwrap_or(call.caller);
         if !B::ON_DEVICE {
             call.buffers = buffers.describe();
-            if self.try_collective(&call) {
-                return Op::done(buffers);
+            match self.try_collective(&call) {
+                Ok(()) => return Op::done(buffers),
+                Err(resume) => call.resume = resume,
             }
         }
         cold_path();
@@ -40,42 +41,46 @@ impl Comm {
         !self.engine.generation.is_inherited() && !tracing::span_enabled!(tracing::Level::DEBUG)
     }
 
-    /// Returns whether the collective has finished. If not, it must be submitted next.
+    /// Finishes the collective, or else returns the value with which it must be submitted next.
     #[inline(always)]
-    pub(super) fn try_collective(&self, descriptor: &Descriptor) -> bool {
-        let CallKind::Collective(collective) = descriptor.kind else { return false };
+    pub(super) fn try_collective(&self, descriptor: &Descriptor) -> Result<(), Resume> {
+        let CallKind::Collective(collective) = descriptor.kind else {
+            return Err(Resume::default());
+        };
         // A user's function may panic, and only the engine catches that.
         let kind = descriptor.element.and_then(|element| element.kind);
         let reducer =
             ManuallyDrop::new(descriptor.operator.as_ref().and_then(|it| it.built_in(kind)));
         if descriptor.operator.is_some() && reducer.is_none() {
-            return false;
+            return Err(Resume::default());
         }
         // SAFETY: the call holds its buffers until this returns.
         let Some((memory, spans)) = (unsafe { CallerBuffers::new(&descriptor.buffers) }) else {
-            return false;
+            return Err(Resume::default());
         };
         let is_in_place = descriptor.buffers[1].is_none();
         let Ok(Checked { call, signature }) =
             descriptor.check(collective, (self.rank, self.size), spans, is_in_place)
         else {
             cold_path();
-            return false;
+            return Err(Resume::default());
         };
         // Only the calls of v-forms own anything. Dropping the others would keep them out of registers.
         let (call, caller) = (ManuallyDrop::new(call), descriptor.caller);
         let (team, reducer) = (self.team, reducer.as_ref());
-        let is_done = self.may_take_fast_path()
-            && self.engine.with(
+        let outcome = match self.may_take_fast_path() {
+            false => Err(Resume::default()),
+            true => self.engine.with(
                 #[inline(always)]
                 |context| {
                     let spins = context.local.executor.pace.get().spins();
                     context.team(team).attempt((&signature, caller), &call, reducer, &memory, spins)
                 },
-            );
+            ),
+        };
         if descriptor.send_counts.or(descriptor.recv_counts).is_some() {
             drop(ManuallyDrop::into_inner(call));
         }
-        is_done
+        outcome
     }
 }

@@ -179,7 +179,10 @@ impl Issuing<'_> {
                 let is_reproducible = group.local.config.reproducible;
                 let folds_once =
                     reducer.as_ref().is_some_and(|it| is_reproducible || it.folds_once());
-                self.enqueue(signature, Task::Call(Call { folds_once, ..call }, reducer))
+                self.enqueue(
+                    signature,
+                    Task::Call(Call { folds_once, resume: descriptor.resume, ..call }, reducer),
+                )
             }
             Err(problem) => self.refuse(collective.into(), problem),
         }

@@ -67,7 +67,9 @@ impl Comm {
         }
         let mut is_sent = false;
         let is_done = match kind {
-            CallKind::Collective(_) => self.try_collective(&call),
+            CallKind::Collective(_) => {
+                self.try_collective(&call).map_err(|it| call.resume = it).is_ok()
+            }
             CallKind::Message(route) => self.try_message(route, &call, &mut is_sent),
         };
         match is_done {

@@ -4,7 +4,7 @@
 //! few that apply to the collective at hand, and the code that writes the messages is kept apart.
 
 use super::Collective::{self, *};
-use super::{Call, CallKind, Counts, Descriptor, OperationKind, Route, Signature};
+use super::{Call, CallKind, Counts, Descriptor, OperationKind, Resume, Route, Signature};
 use crate::buffer::{Blocks, Span};
 use crate::reduce::Reducer;
 
@@ -108,7 +108,15 @@ impl Descriptor<'_> {
             lists,
             ..Signature::new(OperationKind::Collective(collective))
         };
-        let call = Call { collective, root, width, input, output, folds_once: false };
+        let call = Call {
+            collective,
+            root,
+            width,
+            input,
+            output,
+            folds_once: false,
+            resume: Resume::default(),
+        };
         Ok(Checked { call, signature })
     }
 

@@ -3,7 +3,7 @@
 use std::fmt::{self, Debug, Display};
 use std::panic::Location;
 
-use super::{Collective, Counts, ElementType};
+use super::{Collective, Counts, ElementType, Resume};
 use crate::buffer::RawBuffer;
 use crate::element::Element;
 use crate::reduce::{AnyOperator, Operator, Reduce};
@@ -25,6 +25,8 @@ pub struct Descriptor<'a> {
     /// No buffer, the only buffer, or the send buffer and the receive buffer.
     pub(crate) buffers: [Option<RawBuffer>; 2],
     pub(crate) caller: Caller,
+    /// What the fast path has already done for this call.
+    pub(crate) resume: Resume,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -68,6 +70,7 @@ impl<'a> Descriptor<'a> {
             recv_counts: None,
             buffers: [None, None],
             caller: Caller::here(),
+            resume: Resume::default(),
         }
     }
 

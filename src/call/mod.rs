@@ -117,12 +117,31 @@ pub(crate) struct Call {
     pub output: Blocks,
     /// Whether each element must come from one fold over the ranks' own values, in rank order.
     pub folds_once: bool,
+    pub resume: Resume,
+}
+
+/// How far the fast path got with a collective in shared memory that it could not finish. The
+/// engine carries on from there. The default means that nothing has been done.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Resume {
+    /// This rank has published its data for the current step, and peers may have read it.
+    pub has_published: bool,
+    /// The first of the two steps of a sliced allreduce has ended.
+    pub has_folded: bool,
 }
 
 impl Call {
     /// A call that moves bytes and folds nothing.
     pub fn moving(collective: Collective, root: usize, input: Blocks, output: Blocks) -> Call {
-        Call { collective, root, width: 1, input, output, folds_once: false }
+        Call {
+            collective,
+            root,
+            width: 1,
+            input,
+            output,
+            folds_once: false,
+            resume: Resume::default(),
+        }
     }
 
     /// A call without data.

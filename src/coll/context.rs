@@ -1,4 +1,4 @@
-//! What an algorithm asks of the operation that it runs in.
+//! The interface against which the collective algorithms are written.
 
 use crate::buffer::Span;
 use crate::error::Fallible;
@@ -7,29 +7,31 @@ use crate::error::Fallible;
 /// rank of the team fits in a quarter of it.
 pub(crate) const SCRATCH: usize = 32 << 20;
 
-/// One operation's view of its team and its memory.
+/// One operation's view of its team and its memory. There are implementations for host memory, for
+/// GPUs, for a subset of a team's ranks, and for the simulator.
 ///
-/// Messages between two ranks on one lane pair up in the order in which they were started. A send
-/// may not finish until the peer has started its receive, however short it is.
+/// Messages between two ranks on one lane are matched in the order in which they were started.
+/// However short a send is, it may not finish until the peer has started its receive.
 ///
-/// An algorithm may be dropped at any await. The backend then keeps the memory for as long as a
-/// transfer can still touch it.
+/// An algorithm's future may be dropped at any await. The implementation then keeps the memory
+/// alive for as long as a transfer can still touch it.
 pub(crate) trait CollectiveContext: Sized {
-    /// A send or receive. It is under way from the moment it is made, polled or not.
+    /// A send or a receive. It is under way from the moment it is made, whether it is polled or
+    /// not.
     type Transfer: Future<Output = Fallible> + Unpin;
 
     /// The most scratch that an algorithm may take for one call.
     const SCRATCH: usize = SCRATCH;
 
-    /// Whether its folds heed the parts' weights. If not, a mean must fold once, over equal parts.
+    /// Whether `fold` applies the parts' weights. If not, a mean must fold once, over equal parts.
     const WEIGHS: bool = true;
 
     fn rank(&self) -> usize;
 
     fn size(&self) -> usize;
 
-    /// The same operation on a lane whose messages never pair up with another lane's.
-    /// An operation starts on lane 0.
+    /// The same operation on another lane. Messages on different lanes never match each other. An
+    /// operation starts on lane 0, and may also use lane 1.
     fn lane(&self, lane: u8) -> Self;
 
     /// Starts sending to another rank. `data` must stay unchanged until the transfer ends.
@@ -38,7 +40,8 @@ pub(crate) trait CollectiveContext: Sized {
     /// Starts receiving from another rank. It fails if the message is not exactly as long as `into`.
     fn recv(&self, peer: usize, into: Span) -> Self::Transfer;
 
-    /// As `recv`, for data that one fold takes as a whole part, and that nothing else reads.
+    /// As `recv`, for data that is read only by one fold, as a whole part. A GPU can then fold it
+    /// from the sender's memory without a copy.
     #[inline]
     fn recv_part(&self, peer: usize, into: Span) -> Self::Transfer {
         self.recv(peer, into)
@@ -74,6 +77,6 @@ pub(crate) trait CollectiveContext: Sized {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Part {
     pub span: Span,
-    /// How many ranks' values it already combines: its weight in a mean.
+    /// How many ranks' values the part already combines, which is its weight in a mean.
     pub ranks: u32,
 }

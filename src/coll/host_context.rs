@@ -19,7 +19,7 @@ use crate::error::Fallible;
 use crate::group::Group;
 use crate::permute::{HostTiling, Permute};
 use crate::reduce::Reducer;
-use crate::select::{Query, agreed_bytes, folds};
+use crate::select::{Query, agreed_bytes};
 use crate::team::Peer;
 use crate::transport::Wire;
 
@@ -49,7 +49,7 @@ impl<'a> HostContext<'a> {
         Query {
             folds_once: call.folds_once,
             is_mean: self.is_mean(),
-            suits_ucc: !folds(call.collective) || ucc::arithmetic(call, self.reducer).is_some(),
+            suits_ucc: !call.collective.folds() || ucc::arithmetic(call, self.reducer).is_some(),
             ..Query::new(call.collective, agreed_bytes(call, size))
         }
     }
@@ -57,7 +57,7 @@ impl<'a> HostContext<'a> {
     /// This operation on a control block in shared memory.
     pub(super) fn on(&self, control_block: &'a ControlBlock) -> ShmCollective<'a, Memory> {
         let HostContext { memory, reducer, fingerprint, .. } = *self;
-        ShmCollective { control_block, memory, reducer, fingerprint }
+        ShmCollective::new(control_block, memory, reducer, fingerprint)
     }
 
     /// Carries out a strided copy within this rank, and yields to the engine as it goes.

@@ -27,6 +27,8 @@ pub(crate) mod ucc;
 
 pub(crate) use backend::Backend;
 pub(crate) use backends::Backends;
-pub(crate) use context::{CollectiveContext, Part, SCRATCH};
+#[cfg(test)]
+pub(crate) use context::SCRATCH;
+pub(crate) use context::{CollectiveContext, Part};
 pub(crate) use host_context::HostContext;
 pub(crate) use operation::Operation;

@@ -2,7 +2,6 @@
 
 use strum::{Display, EnumIter};
 
-use super::query::folds;
 use crate::call::Collective;
 
 /// As a radix or a window, this means the whole team at once.
@@ -82,7 +81,7 @@ impl Algorithm {
 
     /// This algorithm or, if a reduction must fold once, the most similar one that does so.
     pub fn adapted(self, collective: Collective, folds_once: bool, team_size: usize) -> Algorithm {
-        if !(folds_once && folds(collective)) {
+        if !(folds_once && collective.folds()) {
             return self;
         }
         let method = match collective {
@@ -127,7 +126,7 @@ impl Method {
     /// Whether the method reads `parameter` when it carries out `collective`.
     pub fn takes(self, parameter: Parameter, collective: Collective) -> bool {
         use {Collective::*, Method::*};
-        let exchanges = self == Pairwise && !folds(collective);
+        let exchanges = self == Pairwise && !collective.folds();
         let rooted_blocks = matches!(collective, Gather | Gatherv | Scatter | Scatterv);
         match parameter {
             Parameter::Radix => matches!(self, Bruck | Knomial | ScatterAllgather | ScatterGather),

@@ -21,7 +21,7 @@ mod tests;
 pub(crate) use algorithm::{ALL, Algorithm, Direction, Method};
 pub(crate) use backends::{Implementation, with_backends};
 pub(crate) use parameters::{HierarchyForm, InterHost};
-pub(crate) use query::{Division, Place, Query, Topology, agreed_bytes, folds, has_agreed_size};
+pub(crate) use query::{Division, Place, Query, Topology, agreed_bytes, has_agreed_size};
 pub use rules::{ParseRulesError, Rules};
 
 use self::parameters::ShmSizes;

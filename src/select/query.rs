@@ -29,7 +29,7 @@ impl Query {
 
     /// As [`Query::new`], under the `reproducible` setting if `is_reproducible`.
     pub fn reproducible(self, is_reproducible: bool) -> Query {
-        Query { folds_once: is_reproducible && folds(self.collective), ..self }
+        Query { folds_once: is_reproducible && self.collective.folds(), ..self }
     }
 }
 
@@ -104,11 +104,4 @@ pub(crate) fn agreed_bytes(call: &Call, size: usize) -> usize {
 pub(crate) fn has_agreed_size(collective: Collective) -> bool {
     use Collective::*;
     !matches!(collective, Barrier | Fanin | Fanout | Gatherv | Scatterv | Alltoallv)
-}
-
-/// Whether the collective has an operator.
-#[inline]
-pub(crate) fn folds(collective: Collective) -> bool {
-    use Collective::*;
-    matches!(collective, Reduce | Allreduce | Scan | ExclusiveScan | ReduceScatter | ReduceScatterv)
 }

@@ -2,7 +2,7 @@
 
 use super::algorithm::{Algorithm, Method};
 use super::parameters::HierarchyForm;
-use super::query::{Division, Query, Topology, folds};
+use super::query::{Division, Query, Topology};
 use crate::call::Collective;
 use crate::os::Caches;
 
@@ -75,7 +75,7 @@ pub(super) fn hierarchy_form(
     if topology.shares_memory {
         // A team on one host is promised one fold in rank order. For other calls, dividing a host
         // shrinks the traffic between its domains by their size, at the price of more steps.
-        let must_fold_once = !topology.is_subgroup && folds(collective);
+        let must_fold_once = !topology.is_subgroup && collective.folds();
         let gains = collective != Alltoall && bytes >= M1 && smallest >= 4;
         return (gains && !must_fold_once).then_some(MultiLeader);
     }

@@ -19,7 +19,7 @@ use crate::call::{Call, Collective};
 use crate::coll::algo;
 use crate::coll::hier::IntraHost;
 use crate::config::PodAllreduce;
-use crate::select::{Algorithm, HierarchyForm, folds};
+use crate::select::{Algorithm, HierarchyForm};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
@@ -99,7 +99,7 @@ impl Case {
     }
 
     pub fn width(&self) -> usize {
-        if folds(self.collective) { size_of::<Element>() } else { 2 }
+        if self.collective.folds() { size_of::<Element>() } else { 2 }
     }
 
     /// Runs the call, and panics unless every rank ends with what the reference says.
@@ -120,7 +120,7 @@ impl Case {
         let mut folded = HashMap::new();
         for (rank, output) in outcome.outputs.iter().enumerate() {
             let expected = self.reference(rank, &inputs, &mut folded);
-            let agrees = if folds(self.collective) && !self.folds_once {
+            let agrees = if self.collective.folds() && !self.folds_once {
                 let mut pairs = elements(output).iter().zip(elements(&expected));
                 output.len() == expected.len() && pairs.all(|(&a, &b)| self.fold.agree(a, b))
             } else {
@@ -191,7 +191,8 @@ impl Case {
                 self.blocks(&output, shapes[1]).for_each(|span| memory.allow_writing(span));
             }
             let Case { collective, root, folds_once, .. } = *self;
-            (Call { collective, root, width: self.width(), input, output, folds_once }, memory)
+            let call = Call::moving(collective, root, input, output);
+            (Call { width: self.width(), folds_once, ..call }, memory)
         };
         (0..self.size).map(lay_out).unzip()
     }
@@ -270,7 +271,7 @@ impl Case {
     fn data(&self, rank: usize, block: usize, len: usize) -> Vec<u8> {
         let start = scramble(scramble(self.seed ^ rank as u64) ^ block as u64);
         let number = |index| scramble(start ^ index as u64);
-        if !folds(self.collective) {
+        if !self.collective.folds() {
             return (0..len).map(|index| number(index) as u8).collect();
         }
         let values = (0..len / self.width()).map(|index| self.fold.element(number(index)));

@@ -16,7 +16,7 @@ use crate::buffer::{CallerBuffers, Memory, Span};
 use crate::call::Call;
 use crate::call::Caller;
 use crate::call::OperationKind;
-use crate::call::Signature;
+use crate::call::{Resume, Signature};
 use crate::coll;
 use crate::coll::shm::ShmCollective;
 use crate::engine::progress_thread::WATCH;
@@ -84,33 +84,33 @@ impl Team {
         reducer: Option<&Reducer>,
         memory: &CallerBuffers,
         spins: u32,
-    ) -> bool {
+    ) -> Result<(), Resume> {
         // The compiler knows the signature's collective for a constant, but loses track of the call's.
         let (Some(control_block), OperationKind::Collective(collective)) =
             (self.backends.shared_memory.control_block(), signature.kind)
         else {
             cold_path();
-            return false;
+            return Err(Resume::default());
         };
         let (fingerprint, must_agree) = self.recorder.borrow().next(signature);
-        let coll = ShmCollective { control_block, memory, reducer, fingerprint };
+        let coll = ShmCollective::new(control_block, memory, reducer, fingerprint);
         if self.running.get().is_none()
             && self.queue.borrow().is_empty()
             && !self.health.forbids(self.recorder.borrow().completed + 1)
             && !must_agree
             && !self.timeline.is_recorded()
             && signature.count != Some(0)
-            && coll.attempt(collective, call, spins)
         {
+            coll.try_fast(collective, call, spins)?;
             self.recorder.borrow_mut().begin(fingerprint, signature, caller);
             self.complete(signature.synchronises());
             self.counters.count_fast(collective);
             self.counters
                 .count_call(signature.kind, call.input.whole.len.max(call.output.whole.len));
-            return true;
+            return Ok(());
         }
         cold_path();
-        false
+        Err(Resume::default())
     }
 
     /// Whether leaving now would wait for no operation.

@@ -1,9 +1,10 @@
-//! An algorithm's handle on the context, and its share of the segments of a call.
+//! Pipelining: how a long call is cut into segments, and shared between two lanes.
 //!
-//! A long call runs its algorithm twice at once: on one lane over the even segments, on another
-//! over the odd ones. While one lane folds or forwards a segment, the other receives the next.
+//! A *lane* is an independent stream of messages within one operation, like a channel in NCCL. A
+//! long call runs its algorithm twice at the same time, on one lane over the even segments and on
+//! the other over the odd ones. While one lane folds or forwards a segment, the other receives the
+//! next. An algorithm therefore loops over [`Lane::segments`] and needs no pipelining of its own.
 
-use super::grain;
 use crate::buffer::Span;
 use crate::call::Call;
 use crate::coll::{CollectiveContext, Part};
@@ -11,6 +12,12 @@ use crate::error::{Fallible, Fault};
 use crate::pattern::Ring;
 
 const LANES: usize = 2;
+
+/// A call's data is cut only at multiples of this many bytes: whole elements if it is folded, and
+/// any byte if it is only moved.
+pub(crate) fn grain(call: &Call) -> usize {
+    if call.collective.folds() { call.width.max(1) } else { 1 }
+}
 
 pub(super) struct Lane<'a, T> {
     pub ring: Ring,
@@ -31,7 +38,7 @@ impl<'a, T: CollectiveContext> Lane<'a, T> {
         Lane { ring, grain, context, segment, first: 0, stride: 1 }
     }
 
-    /// Two lanes that take turns.
+    /// Two lanes that take alternate segments. `second` is the context of the second lane.
     pub fn split(&self, second: &'a T) -> [Self; LANES] {
         [(0, self.context), (1, second)].map(|(first, context)| Lane {
             context,
@@ -73,15 +80,15 @@ impl<'a, T: CollectiveContext> Lane<'a, T> {
         Ok(())
     }
 
-    /// An empty fold does not reach the context, as a barrier has no operator.
+    /// Folds `parts` into `into`. An empty fold is skipped, because a barrier has no operator.
     pub async fn fold(&self, parts: &[Part], into: Span) {
         if !into.is_empty() {
             self.context.fold(parts, into).await;
         }
     }
 
-    /// This lane's segments of `len` bytes, so short that `slots` of them fit in its scratch.
-    /// All ranks must pass the same numbers.
+    /// This lane's segments of `len` bytes. They are short enough for `slots` of them to fit in the
+    /// lane's share of the scratch. All ranks must pass the same numbers.
     pub fn segments(&self, len: usize, slots: usize) -> Segments {
         self.stripes(len, 1, slots)
     }
@@ -96,7 +103,7 @@ impl<'a, T: CollectiveContext> Lane<'a, T> {
         Segments { slot, len: slot * pieces, next: self.first, count, stride: self.stride }
     }
 
-    /// Room for `slots` slots, to be used again for each of the segments.
+    /// Scratch for `slots` slots, which every segment reuses.
     pub fn scratch(&self, segments: &Segments, slots: usize) -> Fallible<Span> {
         match segments.slot * slots {
             len if len > 0 && segments.next < segments.count => self.context.scratch(len),
@@ -124,7 +131,7 @@ impl Iterator for Segments {
     }
 }
 
-/// The same stretch of every vector or block in a call.
+/// One segment, which is the same byte range of every vector or block in a call.
 #[derive(Clone, Copy)]
 pub(super) struct Segment {
     index: usize,

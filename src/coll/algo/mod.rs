@@ -1,12 +1,17 @@
-//! Collectives as messages between ranks: one file for each algorithm, and the table that chooses.
+//! Collectives made of point-to-point messages, with one file for each algorithm.
 //!
-//! An algorithm may assume at least two ranks. In the costs that each states, `n` is the size of
-//! the team, `k` the radix, `S` the bytes in a vector and `B` the bytes in a block. Steps are those
-//! of one segment, and bytes are those that the busiest rank sends or receives.
+//! An algorithm is written against a [`CollectiveContext`], so the same code runs on host memory,
+//! on GPUs and in the simulator. It may assume that there are at least two ranks. To add one, write
+//! its file, name it in `select::Method`, and add its arm to `dispatch`.
+//!
+//! Each algorithm states its cost, in which `n` is the size of the team, `k` the radix, `S` the
+//! bytes in a vector and `B` the bytes in a block. Steps are those of one segment, and bytes are
+//! those that the busiest rank sends or receives.
 
 mod lane;
 mod packed;
 mod phases;
+mod prelude;
 mod transfers;
 
 mod allgather {
@@ -53,14 +58,15 @@ mod scatter {
 use futures::future::try_join;
 
 use self::lane::Lane;
+pub(crate) use self::lane::grain;
 use crate::call::{Call, Collective};
 use crate::coll::{CollectiveContext, Part};
 use crate::error::Fallible;
-use crate::select::{ALL, Algorithm, Method, agreed_bytes, folds};
+use crate::select::{ALL, Algorithm, Method, agreed_bytes};
 
 /// Carries out this rank's part in `call`. All ranks must pass the same `algorithm`.
 ///
-/// It uses the context's own lane, and lane 1 beside it if the call is longer than a segment.
+/// The call uses the context's own lane, and also lane 1 if it is longer than a segment.
 pub(crate) async fn run(
     context: &impl CollectiveContext,
     call: &Call,
@@ -134,19 +140,13 @@ async fn dispatch(
     }
 }
 
-/// Any collective in a team of one.
+/// Carries out any collective in a team of one rank.
 async fn alone(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
     let (input, output) = (call.input.get(0), call.output.get(0));
-    if folds(call.collective) && call.collective != Collective::ExclusiveScan {
-        // Not a copy: a logical operator turns even a lone value into zero or one.
+    if call.collective.folds() && call.collective != Collective::ExclusiveScan {
+        // This cannot be a copy, because a logical operator turns even a single value into 0 or 1.
         lane.fold(&[Part { span: input, ranks: 1 }], output).await;
         return Ok(());
     }
     lane.keep(input, output).await
-}
-
-/// A call's data is cut only at multiples of this. What is merely moved may be cut anywhere.
-#[inline]
-pub(crate) fn grain(call: &Call) -> usize {
-    if folds(call.collective) { call.width.max(1) } else { 1 }
 }

@@ -6,7 +6,8 @@ use super::lane::{Lane, Segment};
 use crate::buffer::{Blocks, Span};
 use crate::coll::CollectiveContext;
 
-/// One segment of every block. Place 0 is this rank's, place 1 the next rank's, and so on round.
+/// One segment of every block. Place 0 holds this rank's block, place 1 the next rank's, and so on
+/// around the ring of ranks.
 pub(super) struct Packed<'a, T> {
     pub lane: &'a Lane<'a, T>,
     pub blocks: &'a Blocks,
@@ -27,7 +28,7 @@ impl<T: CollectiveContext> Packed<'_, T> {
         self.lane.copy_all(self.homes_and_slots()).await;
     }
 
-    /// Copies all blocks out of scratch, but for this rank's own.
+    /// Copies all blocks out of scratch, except this rank's own.
     pub async fn unpack_others(&self) {
         self.lane.copy_all(self.homes_and_slots().skip(1).map(|(home, slot)| (slot, home))).await;
     }

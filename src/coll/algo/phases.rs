@@ -1,12 +1,10 @@
-//! The phases that the algorithms over k-nomial [`Groups`] are put together from.
-//! Each works on one segment.
+//! The phases from which the algorithms over k-nomial [`Groups`] are composed. Each phase works on
+//! one segment.
+//!
+//! The groups cover a *core* of the team, whose size has no prime factor above the radix. Each of
+//! the other ranks is an *extra*, for which a *proxy* in the core acts.
 
-use super::lane::Lane;
-use super::transfers::{Inbox, Transfers};
-use crate::buffer::Span;
-use crate::coll::{CollectiveContext, Part};
-use crate::error::Fallible;
-use crate::pattern::Groups;
+use super::prelude::*;
 
 /// Each extra sends its input to its proxy, which folds it with its own into `work`.
 /// Returns where this rank's value now lies.
@@ -69,9 +67,9 @@ pub(super) async fn scatter_reduce(
 /// How the pieces of a vector came to their ranks.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Origin {
-    /// Each rank worked out its own.
+    /// Each rank computed its own piece.
     Reduced,
-    /// They came from the root, so those who passed a piece on have it already.
+    /// The pieces came from the root, so the ranks that forwarded a piece already have it.
     Scattered,
 }
 

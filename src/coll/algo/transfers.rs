@@ -1,5 +1,5 @@
-//! Several transfers at once. They run from the moment they are made, so awaiting them one after
-//! another loses no time.
+//! Several sends or receives at once. A transfer runs from the moment it is made, so awaiting them
+//! one after another loses no time.
 
 use smallvec::SmallVec;
 
@@ -58,10 +58,10 @@ pub(super) struct Inbox<'a, T: CollectiveContext> {
 }
 
 impl<'a, T: CollectiveContext> Inbox<'a, T> {
-    /// Starts receiving a part from each of `members` but this rank, whose part is `own`.
+    /// Starts receiving a part from each of `members`, except from this rank, whose part is `own`.
     ///
-    /// `scratch` needs room for one part from each. If `into` is not `own`, it takes the first
-    /// part instead, so no transfer may be using it.
+    /// `scratch` needs room for one part from each sender. If `into` differs from `own`, the first
+    /// part is received straight into it, so no other transfer may be using `into`.
     pub fn open(
         lane: &'a Lane<'a, T>,
         members: impl Iterator<Item = Member>,

@@ -49,6 +49,7 @@ impl SharedMemory {
         self.offsets[rank].set(Some(offset));
         let members = self.offsets.iter().enumerate().map(|(rank, it)| Some((rank, it.get()?)));
         if let Some(rank_block) = &self.rank_block
+            && self.knows_offset(group.size() - 1)
             && let Some(members) = members.collect::<Option<Vec<_>>>()
         {
             let mapped =

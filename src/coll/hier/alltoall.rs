@@ -1,8 +1,10 @@
-//! Alltoall in few messages between hosts. Each byte crosses once, as it would without levels, so
-//! this is for short blocks.
+//! Hierarchical alltoall. Each byte still crosses between hosts once, so this saves only messages,
+//! and suits short blocks.
 //!
-//! With `R` rails, rail `r` *serves* the ranks whose position is `r` modulo `R`. A host hands each
-//! rail all its blocks for those, the rails exchange, and each delivers what it got.
+//! With `L` leaders on each host, leader group `g` *serves* the ranks whose position is `g` modulo
+//! `L`. Within each host, every rank gives each leader its blocks for all the ranks that this
+//! leader's group serves. The leader groups then exchange those blocks, and each leader delivers
+//! what it has received.
 
 use super::{IntraHost, STAGES, TwoLevel, pipeline};
 use crate::buffer::{Blocks, Span};
@@ -10,10 +12,11 @@ use crate::call::Collective::*;
 use crate::coll::CollectiveContext;
 use crate::error::Fallible;
 
-/// One piece of every block. It moves back and forth between two spans of scratch.
+/// One piece of every block. It moves back and forth between two spans of scratch: a phase packs it
+/// into `here`, and receives it into `there`.
 #[derive(Clone, Copy)]
 struct Segment {
-    rails: usize,
+    leaders: usize,
     index: usize,
     stride: usize,
     len: usize,
@@ -26,7 +29,7 @@ impl Segment {
         block.piece(self.index, self.stride)
     }
 
-    /// Blocks of so many pieces each.
+    /// Consecutive blocks in `scratch`, each of which has the given number of pieces.
     fn blocks(self, scratch: Span, counts: impl Iterator<Item = usize>) -> Blocks {
         Blocks::consecutive(scratch, counts.map(|count| count * self.len))
     }
@@ -38,17 +41,18 @@ impl Segment {
 }
 
 impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
-    pub(super) async fn alltoall(&self, rails: usize) -> Fallible {
+    pub(super) async fn alltoall(&self, leaders: usize) -> Fallible {
         let (block, largest) = (self.call.input.longest(), self.hosts.sizes().1);
-        // The most pieces that a rank holds: those that rail 0 collects, or those that it receives.
-        let room = (largest * self.served_in_all(0, rails))
-            .max(self.ranks.len() * largest.div_ceil(rails));
+        // The most pieces that a rank holds: those that the first leader collects, or those that it
+        // receives.
+        let room = (largest * self.served_in_all(0, leaders))
+            .max(self.ranks.len() * largest.div_ceil(leaders));
         let (stride, pieces) = self.pieces(block, 2 * STAGES * room);
         let scratch = self.scratch(2 * STAGES.min(pieces) * room * stride)?;
         let segment = |index: usize| {
             let [here, there] =
                 [0, 1].map(|it| scratch.piece(index % STAGES * 2 + it, room * stride));
-            Segment { rails, index, stride, len: stride.min(block - index * stride), here, there }
+            Segment { leaders, index, stride, len: stride.min(block - index * stride), here, there }
         };
         pipeline(
             pieces,
@@ -59,29 +63,32 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         .await
     }
 
-    /// Leaves `there`, on each rail: for each of this host's ranks, its pieces for all served.
+    /// Afterwards each leader has in `there`, for each rank of its host, that rank's pieces for all
+    /// the ranks that the leader's group serves.
     async fn collect(&self, segment: Segment) -> Fallible {
-        let (rails, position) = (segment.rails, self.place().1);
+        let (leaders, position) = (segment.leaders, self.place().1);
         let hosts = || 0..self.hosts.count();
-        let readers = (0..rails).flat_map(|rail| hosts().map(move |host| (host, rail)));
-        let readers = readers.flat_map(|(host, rail)| self.served(host, rail, rails));
+        let readers = (0..leaders).flat_map(|leader| hosts().map(move |host| (host, leader)));
+        let readers = readers.flat_map(|(host, leader)| self.served(host, leader, leaders));
         let pieces = readers.map(|rank| segment.of(self.call.input.get(rank)));
         self.context.copy_all(segment.packing(pieces)).await;
 
-        let counts = (0..self.width()).map(|rail| self.served_in_all(rail, rails));
+        let counts = (0..self.width()).map(|leader| self.served_in_all(leader, leaders));
         let outgoing = segment.blocks(segment.here, counts);
         let incoming = Blocks::even(segment.there, outgoing.get(position).len);
         self.intra_host(Alltoallv, 0, outgoing, incoming).await
     }
 
-    /// Leaves `there`, on each rail: for each rank, host by host, its pieces for those served here.
+    /// Afterwards each leader has in `there`, for each rank of the team in the order of hosts, that
+    /// rank's pieces for the ranks that the leader serves on its own host.
     async fn exchange(&self, segment: Segment) -> Fallible {
-        let ((home, rail), width, rails) = (self.place(), self.width(), segment.rails);
-        if rail >= rails {
+        let ((home, leader), width, leaders) = (self.place(), self.width(), segment.leaders);
+        if leader >= leaders {
             return Ok(());
         }
-        let (hosts, served) = (0..self.hosts.count(), |host| self.served(host, rail, rails).len());
-        let row = self.served_in_all(rail, rails) * segment.len;
+        let (hosts, served) =
+            (0..self.hosts.count(), |host| self.served(host, leader, leaders).len());
+        let row = self.served_in_all(leader, leaders) * segment.len;
         let columns = hosts.clone().scan(0, |end, host| {
             Some(std::mem::replace(end, *end + served(host) * segment.len)..*end)
         });
@@ -97,17 +104,17 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
                 Blocks::even(scratch.slice(0..outgoing.whole.len), outgoing.longest())
             };
             return self
-                .inter_host(rail, Alltoall, 0, even(segment.here), even(segment.there))
+                .inter_host(leader, Alltoall, 0, even(segment.here), even(segment.there))
                 .await;
         }
         let counts = hosts.map(|host| self.hosts.members(host).len() * served(home));
-        self.inter_host(rail, Alltoallv, 0, outgoing, segment.blocks(segment.there, counts)).await
+        self.inter_host(leader, Alltoallv, 0, outgoing, segment.blocks(segment.there, counts)).await
     }
 
     async fn deliver(&self, segment: Segment) -> Fallible {
-        let ((home, position), size, rails) = (self.place(), self.ranks.len(), segment.rails);
-        if self.width() > rails {
-            let served = self.served(home, position, rails).len();
+        let ((home, position), size, leaders) = (self.place(), self.ranks.len(), segment.leaders);
+        if self.width() > leaders {
+            let served = self.served(home, position, leaders).len();
             let order =
                 (0..served).flat_map(|it| (0..size).map(move |sender| sender * served + it));
             let pieces = order.map(|index| segment.there.piece(index, segment.len));
@@ -116,8 +123,8 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
             let counts = |is_due: &dyn Fn(usize) -> bool| -> Vec<_> {
                 (0..self.width()).map(|other| if is_due(other) { size } else { 0 }).collect()
             };
-            let outgoing = counts(&|other| other % rails == position).into_iter();
-            let incoming = counts(&|other| position % rails == other).into_iter();
+            let outgoing = counts(&|other| other % leaders == position).into_iter();
+            let incoming = counts(&|other| position % leaders == other).into_iter();
             let [outgoing, incoming] = [(segment.here, outgoing), (segment.there, incoming)]
                 .map(|(scratch, counts)| segment.blocks(scratch, counts));
             self.intra_host(Alltoallv, 0, outgoing, incoming).await?;
@@ -128,18 +135,19 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         Ok(())
     }
 
-    /// The ranks of `host` that `rail` serves. None if there is no such rail.
+    /// The ranks of `host` that leader group `leader` serves. There are none if no such group
+    /// exists.
     fn served(
         &self,
         host: usize,
-        rail: usize,
-        rails: usize,
+        leader: usize,
+        leaders: usize,
     ) -> impl ExactSizeIterator<Item = usize> {
-        let members = if rail < rails { &self.hosts.members(host)[rail..] } else { &[] };
-        members.iter().copied().step_by(rails)
+        let members = if leader < leaders { &self.hosts.members(host)[leader..] } else { &[] };
+        members.iter().copied().step_by(leaders)
     }
 
-    fn served_in_all(&self, rail: usize, rails: usize) -> usize {
-        (0..self.hosts.count()).map(|host| self.served(host, rail, rails).len()).sum()
+    fn served_in_all(&self, leader: usize, leaders: usize) -> usize {
+        (0..self.hosts.count()).map(|host| self.served(host, leader, leaders).len()).sum()
     }
 }

@@ -1,6 +1,8 @@
-//! Allgather and reduce_scatter of long blocks. A rank's block travels on the rail of its position,
-//! a piece at a time. A host that is smaller than the largest takes the rails in *turns*, as many at
-//! a time as it has ranks.
+//! Multi-leader allgather and reduce_scatter, for long blocks. A rank's block travels in the leader
+//! group of its own position, one piece at a time.
+//!
+//! A host with fewer ranks than the largest host must still take part in every leader group. It
+//! takes the groups in *turns*, as many at a time as it has ranks.
 
 use std::ops::Range;
 
@@ -10,13 +12,13 @@ use crate::call::Collective::*;
 use crate::coll::CollectiveContext;
 use crate::error::Fallible;
 
-/// One piece of the blocks on some of the rails.
+/// One piece of the blocks that belong to the leader groups of one turn.
 struct Segment {
     index: usize,
     len: usize,
     turn: Range<usize>,
-    /// The rail of the turn that this rank carries, if it exists.
-    rail: Option<usize>,
+    /// The leader group in which this rank represents its host during the turn, if there is one.
+    leader: Option<usize>,
 }
 
 impl Segment {
@@ -26,17 +28,18 @@ impl Segment {
 }
 
 impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
-    /// Each rail gathers its ranks' blocks. Then each host shares what its ranks got.
+    /// Each leader group allgathers its ranks' blocks. Then each host shares what its ranks have
+    /// got.
     pub(super) async fn allgather(&self) -> Fallible {
         let output = &self.call.output;
         let (len, pieces) = self.pieces(output.longest(), 1);
         let between = async |number| {
             let segment = self.segment(number, len);
-            let Some(rail) = segment.rail else { return Ok(()) };
-            let places = (0..self.hosts.count()).map(|host| (host, rail));
+            let Some(leader) = segment.leader else { return Ok(()) };
+            let places = (0..self.hosts.count()).map(|host| (host, leader));
             let blocks = self.blocks_at(output, places, &segment);
             let mine = self.own(self.call.input.whole, &segment);
-            self.inter_host(rail, Allgatherv, 0, mine, blocks).await
+            self.inter_host(leader, Allgatherv, 0, mine, blocks).await
         };
         let after = async |number| {
             for (_, blocks) in self.blocks_by_host(output, &self.segment(number, len)) {
@@ -48,15 +51,15 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         pipeline(pieces * self.turns(), async |_| Ok(()), between, after).await
     }
 
-    /// Each host folds every block onto that block's rail. Then each rail folds its blocks onto
-    /// their ranks.
+    /// Each host folds every block onto its leader for that block. Then each leader group
+    /// reduce-scatters its blocks.
     pub(super) async fn reduce_scatter(&self) -> Fallible {
         let (input, count) = (&self.call.input, self.hosts.count());
         // One segment is being folded while the one before travels.
         let (len, pieces) = self.pieces(input.longest(), 2 * count);
         let scratch = self.scratch(2 * count * len)?;
         let sums = |number: usize, segment: &Segment| {
-            let places = (0..count).map(|host| (host, segment.rail.unwrap_or(usize::MAX)));
+            let places = (0..count).map(|host| (host, segment.leader.unwrap_or(usize::MAX)));
             let lengths = places.map(|place| self.block_at(input, place, segment).len);
             Blocks::consecutive(scratch.piece(number % 2, count * len), lengths)
         };
@@ -70,9 +73,9 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         };
         let between = async |number| {
             let segment = self.segment(number, len);
-            let Some(rail) = segment.rail else { return Ok(()) };
+            let Some(leader) = segment.leader else { return Ok(()) };
             let mine = self.own(self.call.output.whole, &segment);
-            self.inter_host(rail, ReduceScatterv, 0, sums(number, &segment), mine).await
+            self.inter_host(leader, ReduceScatterv, 0, sums(number, &segment), mine).await
         };
         pipeline(pieces * self.turns(), before, between, async |_| Ok(())).await
     }
@@ -83,17 +86,17 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
 
     fn segment(&self, number: usize, len: usize) -> Segment {
         let first = number % self.turns() * self.width();
-        let rail = Some(first + self.place().1).filter(|&rail| rail < self.hosts.sizes().1);
-        Segment { index: number / self.turns(), len, turn: first..first + self.width(), rail }
+        let leader = Some(first + self.place().1).filter(|&leader| leader < self.hosts.sizes().1);
+        Segment { index: number / self.turns(), len, turn: first..first + self.width(), leader }
     }
 
-    /// This rank's own block travels only on the rail of its position.
+    /// This rank's own block travels only in the leader group of its position.
     fn own(&self, block: Span, segment: &Segment) -> Blocks {
-        let is_due = segment.rail == Some(self.place().1);
+        let is_due = segment.leader == Some(self.place().1);
         Blocks::single(if is_due { segment.of(block) } else { Span::EMPTY })
     }
 
-    /// For each host that has a rank on a rail of the turn, its blocks on those rails.
+    /// For each host that has a rank at a position of the turn, the blocks of those ranks.
     fn blocks_by_host(
         &self,
         blocks: &Blocks,
@@ -101,7 +104,10 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
     ) -> impl Iterator<Item = (usize, Blocks)> {
         let hosts = 0..self.hosts.count();
         hosts.filter(|&host| self.hosts.members(host).len() > segment.turn.start).map(|host| {
-            (host, self.blocks_at(blocks, segment.turn.clone().map(|rail| (host, rail)), segment))
+            (
+                host,
+                self.blocks_at(blocks, segment.turn.clone().map(|leader| (host, leader)), segment),
+            )
         })
     }
 
@@ -114,7 +120,8 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         Blocks::of(blocks.whole, places.map(|place| self.block_at(blocks, place, segment)))
     }
 
-    /// The piece of the block of the rank at a host and position. Empty where there is none.
+    /// The piece of the block of the rank at a host and position. It is empty if there is no such
+    /// rank.
     fn block_at(&self, blocks: &Blocks, (host, position): (usize, usize), of: &Segment) -> Span {
         let rank = self.hosts.members(host).get(position);
         rank.map_or(blocks.whole.slice(0..0), |&rank| of.of(blocks.get(rank)))

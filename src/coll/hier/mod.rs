@@ -1,11 +1,17 @@
-//! Collectives on two levels: within each host, and along *rails* between hosts.
+//! Hierarchical collectives, which are composed of collectives within each host and collectives
+//! between hosts.
 //!
-//! Rail `p` joins the ranks at position `p` of every host. Nothing here moves data itself: each
-//! collective is a composition of others, in which a byte enters a host at most once on its way
-//! out and once on its way back.
+//! A rank's *position* is its index among the ranks of its host. The ranks at position `p` of all
+//! hosts form *leader group* `p`. A collective typically has three phases: each host reduces or
+//! gathers its data onto its leaders, each leader group runs a collective between the hosts, and
+//! each host distributes the result. With a single leader, position 0 exchanges all of a host's
+//! data. With multiple leaders, each position exchanges one slice of it. Either way a byte leaves
+//! or enters a host no more often than it must. Long calls are cut into segments, so that the three
+//! phases overlap.
 //!
-//! The levels nest. What a host does [within](IntraHost) itself may again be on two levels, with its
-//! sockets, NUMA nodes or caches in the part of hosts.
+//! This module moves no data itself. Between hosts it calls the [point-to-point algorithms](algo),
+//! and within a host it calls an [`IntraHost`]. That may in turn be hierarchical, with sockets,
+//! NUMA nodes or caches in the role of hosts.
 
 mod alltoall;
 mod blocks;
@@ -27,54 +33,61 @@ use crate::error::Fallible;
 use crate::pattern::Hosts;
 use crate::select::{HierarchyForm, Rules, message_algorithm};
 
-/// A pipeline has this many segments under way.
+/// The number of segments that are in the [`pipeline`] at a time.
 const STAGES: usize = 3;
 
 /// Runs collectives among the ranks of this rank's host, numbered by position.
 pub(crate) trait IntraHost {
     async fn run(&self, call: &Call) -> Fallible;
 
-    /// Lets something else run a collective along `rail`. Returns whether it has, alike on all ranks.
-    async fn offload(&self, _rail: usize, _: &impl CollectiveContext, _: &Call) -> Fallible<bool> {
+    /// Offers a collective among the leader group at this position to another library. Returns
+    /// whether that library has run it, which must be the same on all of the leaders.
+    async fn offload(
+        &self,
+        _position: usize,
+        _: &impl CollectiveContext,
+        _: &Call,
+    ) -> Fallible<bool> {
         Ok(false)
     }
 }
 
-/// One call's view of the two levels.
+/// One hierarchical call on this rank.
 pub(crate) struct TwoLevel<'a, T, W> {
     pub context: &'a T,
     pub intra_host: W,
     /// The ranks that make the call, as the context numbers them.
     pub ranks: &'a [usize],
-    /// This rank's index in `ranks`. The call and `hosts` count in the same way.
+    /// This rank's index in `ranks`. The call's root and `hosts` also use such indices.
     pub rank: usize,
     pub hosts: &'a Hosts,
-    /// They choose the algorithms along the rails.
+    /// The rules that choose the algorithms between hosts.
     pub rules: &'a Rules,
     pub call: &'a Call,
-    /// Whether the operator is a mean, in which a host weighs as much as it has ranks.
+    /// Whether the operator is a mean, in which each host is weighted by its number of ranks.
     pub is_mean: bool,
-    /// The most that a rank carries between hosts at a time, in bytes.
+    /// The most bytes that a leader exchanges with other hosts at a time.
     pub slice: usize,
-    /// For this level itself, and for the algorithms along its rails.
+    /// Scratch for this level itself, and for the algorithms between its hosts.
     pub pools: &'a [ScratchPool; 2],
 }
 
 impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
-    /// The call must be one that `rails` [serve](HierarchyForm::serves), and must not have to fold once.
-    pub async fn run(&self, rails: HierarchyForm) -> Fallible {
+    /// Carries out the call. `form` must [serve](HierarchyForm::serves) its collective, and the
+    /// call must not have to fold once.
+    pub async fn run(&self, form: HierarchyForm) -> Fallible {
         use Collective::*;
         self.pools[0].renew();
         let smallest = self.hosts.sizes().0;
-        let count = if rails == HierarchyForm::MultiLeader { smallest } else { 1 };
-        match (self.call.collective, rails) {
+        let leaders = if form == HierarchyForm::MultiLeader { smallest } else { 1 };
+        match (self.call.collective, form) {
             (_, HierarchyForm::Spread) if smallest > 1 && !self.needs_weights() => {
                 self.allreduce_spread().await
             }
-            (Allreduce | Barrier, _) => self.allreduce(count).await,
-            (Reduce, _) => self.reduce(count).await,
-            (Broadcast, _) => self.broadcast(count).await,
-            (Alltoall, _) => self.alltoall(count).await,
+            (Allreduce | Barrier, _) => self.allreduce(leaders).await,
+            (Reduce, _) => self.reduce(leaders).await,
+            (Broadcast, _) => self.broadcast(leaders).await,
+            (Alltoall, _) => self.alltoall(leaders).await,
             (Allgather | Allgatherv, HierarchyForm::MultiLeader) => self.allgather().await,
             (Allgather | Allgatherv, _) => self.allgather_by_leader().await,
             (_, HierarchyForm::MultiLeader) => self.reduce_scatter().await,
@@ -108,6 +121,7 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         (len, longest.div_ceil(len).max(1))
     }
 
+    /// Runs a collective among the ranks of this host, which are numbered by position.
     pub async fn intra_host(
         &self,
         collective: Collective,
@@ -118,34 +132,36 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         self.intra_host.run(&Call { collective, root, input, output, ..*self.call }).await
     }
 
-    /// Runs a collective whose ranks are the hosts, on a rail that this rank carries.
+    /// Runs a collective among the hosts, in the leader group at `position`. This rank must be its
+    /// host's representative in that group.
     pub async fn inter_host(
         &self,
-        rail: usize,
+        position: usize,
         collective: Collective,
         root: usize,
         input: Blocks,
         output: Blocks,
     ) -> Fallible {
-        // Only in one fold over all hosts can the group tell whose part is whose.
+        // The subset can tell which host a part comes from only in a single fold over all hosts.
         let folds_once = self.needs_weights() || self.is_mean && !T::WEIGHS;
         let call = Call { collective, root, input, output, folds_once, ..*self.call };
         let (host, count) = (self.place().0, self.hosts.count());
         let algorithm = message_algorithm(self.rules, &call, count);
-        let device_transfer = |host| self.ranks[self.hosts.representative(host, rail)];
+        let leader_of = |host| self.ranks[self.hosts.representative(host, position)];
         let weight = |host| self.hosts.members(host).len() as u32;
-        let group = Subset::new(self.context, 0, (host, count), &device_transfer, &self.pools[1]);
-        let group = if folds_once { group.weighed(&weight) } else { group };
-        if self.intra_host.offload(rail, &group, &call).await? {
+        let leaders = Subset::new(self.context, 0, (host, count), &leader_of, &self.pools[1]);
+        let leaders = if folds_once { leaders.weighed(&weight) } else { leaders };
+        if self.intra_host.offload(position, &leaders, &call).await? {
             return Ok(());
         }
-        // Boxed, as each collective here has several of these and they are large.
-        Box::pin(algo::run(&group, &call, algorithm)).await
+        // The future is large, and each hierarchical collective would hold several.
+        Box::pin(algo::run(&leaders, &call, algorithm)).await
     }
 }
 
-/// Takes each of `count` segments through three stages. While one segment is `between` hosts, the
-/// host finishes the one before and prepares the next. All its ranks do that in the same order.
+/// Takes each of `count` segments through three phases. While one segment is `between` hosts, the
+/// host finishes the previous segment and prepares the next. All ranks of a host do so in the same
+/// order.
 pub(crate) async fn pipeline(
     count: usize,
     before: impl AsyncFn(usize) -> Fallible,

@@ -1,5 +1,6 @@
-//! Allreduce of short vectors among many hosts. Sending a message takes a rank longer than sharing
-//! it with its host does, so where a leader would send to several hosts, each rank sends to one.
+//! The spread allreduce, for short vectors on many hosts. Sending a message takes a rank longer
+//! than sharing data within its host. So where a single leader would send to several hosts in turn,
+//! each rank of the host sends to one of them.
 
 use super::{IntraHost, TwoLevel};
 use crate::buffer::{Blocks, Span};
@@ -25,16 +26,16 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
             self.intra_host(self.call.collective, 0, input, value.clone()).await?;
             let (value, theirs) = (value.whole, scratch.slice(0..value.whole.len));
             if let Some(proxy) = groups.proxy() {
-                self.tell(proxy, value).await?;
-                self.hear(proxy, value).await?;
+                self.send_to_host(proxy, value).await?;
+                self.recv_from_host(proxy, value).await?;
             }
             if let Some(extra) = groups.extra() {
-                self.hear(extra, theirs).await?;
+                self.recv_from_host(extra, theirs).await?;
                 self.fold([value, theirs].map(|span| Part { span, ranks: 1 }), value).await;
             }
             self.swap_in_rounds(&groups, value, scratch).await?;
             if let Some(extra) = groups.extra() {
-                self.tell(extra, value).await?;
+                self.send_to_host(extra, value).await?;
             }
         }
         Ok(())
@@ -64,23 +65,23 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         Ok(())
     }
 
-    /// From this host's leader to another's.
-    async fn tell(&self, host: usize, value: Span) -> Fallible {
+    /// This host's leader sends `value` to the leader of `host`.
+    async fn send_to_host(&self, host: usize, value: Span) -> Fallible {
         match self.place().1 {
             0 => self.context.send(self.ranks[self.hosts.representative(host, 0)], value).await,
             _ => Ok(()),
         }
     }
 
-    /// From another host's leader to all ranks here.
-    async fn hear(&self, host: usize, into: Span) -> Fallible {
+    /// This host's leader receives from the leader of `host`, and broadcasts that within this host.
+    async fn recv_from_host(&self, host: usize, into: Span) -> Fallible {
         if self.place().1 == 0 {
             self.context.recv(self.ranks[self.hosts.representative(host, 0)], into).await?;
         }
         self.intra_host(Broadcast, 0, Blocks::single(into), Blocks::single(into)).await
     }
 
-    /// A barrier has no operator.
+    /// An empty fold is skipped, because a barrier has no operator.
     async fn fold(&self, parts: impl IntoIterator<Item = Part>, into: Span) {
         if !into.is_empty() {
             self.context.fold(&Vec::from_iter(parts), into).await;

@@ -1,4 +1,5 @@
-//! Some of a team's ranks, as a team of their own.
+//! A subset of a context's ranks as a context of its own, like a sub-communicator that needs no
+//! setting up.
 
 use std::cell::{Cell, RefCell};
 
@@ -6,8 +7,8 @@ use crate::buffer::Span;
 use crate::coll::{CollectiveContext, Part};
 use crate::error::Fallible;
 
-/// Scratch for collectives that run one after another. A context keeps what it hands out until
-/// the operation ends, so each takes over that of the one before.
+/// Scratch for collectives that run one after another within an operation. A context never frees
+/// scratch before the operation ends, so each of those collectives reuses that of the previous one.
 #[derive(Default)]
 pub(crate) struct ScratchPool {
     spans: RefCell<Vec<Span>>,
@@ -15,7 +16,7 @@ pub(crate) struct ScratchPool {
 }
 
 impl ScratchPool {
-    /// Makes all of it free again. Its last user must be done.
+    /// Makes all of the scratch available again. Its last user must have finished.
     pub fn renew(&self) {
         self.taken.set(0);
     }
@@ -42,25 +43,25 @@ pub(crate) struct Subset<'a, T> {
     size: usize,
     in_team: &'a dyn Fn(usize) -> usize,
     weight: Option<&'a dyn Fn(usize) -> u32>,
-    spare: &'a ScratchPool,
+    pool: &'a ScratchPool,
 }
 
 impl<'a, T: CollectiveContext> Subset<'a, T> {
-    /// For one collective, on the lanes from `first_lane` on. `in_team` turns the group's ranks into
-    /// the team's. The last group that had `spare` must be done with it.
+    /// A subset for one collective, which uses the lanes from `first_lane` on. `in_team` translates
+    /// the subset's ranks into the context's. The last subset that used `pool` must have finished.
     pub fn new(
         team: &T,
         first_lane: u8,
         (rank, size): (usize, usize),
         in_team: &'a dyn Fn(usize) -> usize,
-        spare: &'a ScratchPool,
+        pool: &'a ScratchPool,
     ) -> Self {
-        spare.renew();
+        pool.renew();
         let context = team.lane(first_lane);
-        Subset { context, first_lane, rank, size, in_team, weight: None, spare }
+        Subset { context, first_lane, rank, size, in_team, weight: None, pool }
     }
 
-    /// Gives each of the group's ranks a weight in a mean. The call must fold once.
+    /// Gives each of the subset's ranks a weight in a mean. The call must fold once.
     pub fn weighed(self, weight: &'a dyn Fn(usize) -> u32) -> Self {
         Subset { weight: Some(weight), ..self }
     }
@@ -69,7 +70,7 @@ impl<'a, T: CollectiveContext> Subset<'a, T> {
 impl<T: CollectiveContext> CollectiveContext for Subset<'_, T> {
     type Transfer = T::Transfer;
 
-    /// The level that runs this has scratch of its own too.
+    /// The hierarchical call around this subset keeps the other half.
     const SCRATCH: usize = T::SCRATCH / 2;
 
     fn rank(&self) -> usize {
@@ -109,6 +110,6 @@ impl<T: CollectiveContext> CollectiveContext for Subset<'_, T> {
     }
 
     fn scratch(&self, len: usize) -> Fallible<Span> {
-        self.spare.take(&self.context, len)
+        self.pool.take(&self.context, len)
     }
 }

@@ -1,5 +1,5 @@
-//! Allreduce, reduce and broadcast. The vector is cut into segments, and a segment into one slice
-//! for each rail. With one rail, the host's first rank carries everything.
+//! Hierarchical allreduce, reduce and broadcast. The vector is cut into segments, and each segment
+//! into one slice for each leader.
 
 use super::{IntraHost, STAGES, TwoLevel, pipeline};
 use crate::buffer::{Blocks, Span};
@@ -8,30 +8,30 @@ use crate::coll::CollectiveContext;
 use crate::coll::algo;
 use crate::error::Fallible;
 
-struct Cut {
-    rails: usize,
+struct Segmentation {
+    leaders: usize,
     slice: usize,
     segments: usize,
 }
 
-impl Cut {
-    /// By position. Those beyond the rails are empty.
+impl Segmentation {
+    /// A segment's slices, by position. The slices of ranks that are not leaders are empty.
     fn slices(&self, vector: Span, segment: usize) -> Blocks {
-        Blocks::even(vector.piece(segment, self.slice * self.rails), self.slice)
+        Blocks::even(vector.piece(segment, self.slice * self.leaders), self.slice)
     }
 }
 
 impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
-    fn cut(&self, rails: usize) -> Cut {
+    fn cut(&self, leaders: usize) -> Segmentation {
         let (len, width) = (self.call.input.whole.len, algo::grain(self.call));
-        let slice = width * (len / width).div_ceil(rails).min(self.slice / width).max(1);
-        Cut { rails, slice, segments: len.div_ceil(slice * rails).max(1) }
+        let slice = width * (len / width).div_ceil(leaders).min(self.slice / width).max(1);
+        Segmentation { leaders, slice, segments: len.div_ceil(slice * leaders).max(1) }
     }
 
-    /// Each host folds a slice onto its rail, the rails allreduce, and each host gathers the slices.
-    /// A barrier is the same with no data.
-    pub(super) async fn allreduce(&self, rails: usize) -> Fallible {
-        let (cut, position) = (self.cut(rails), self.place().1);
+    /// Each host reduce-scatters a segment onto its leaders, each leader group allreduces its
+    /// slice, and each host allgathers the slices. A barrier has the same phases with no data.
+    pub(super) async fn allreduce(&self, leaders: usize) -> Fallible {
+        let (cut, position) = (self.cut(leaders), self.place().1);
         let (input, output) = (self.call.input.whole, self.call.output.whole);
         let mine = |segment| Blocks::single(cut.slices(output, segment).get(position));
         let is_barrier = self.call.collective == Barrier;
@@ -41,7 +41,7 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
             async |segment| {
                 self.intra_host(first, 0, cut.slices(input, segment), mine(segment)).await
             },
-            async |segment| match position < cut.rails {
+            async |segment| match position < cut.leaders {
                 true => {
                     self.inter_host(position, self.call.collective, 0, mine(segment), mine(segment))
                         .await
@@ -55,18 +55,17 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         .await
     }
 
-    /// Each host folds a slice onto its rail, the rails reduce to the root's host, and the root
-    /// gathers the slices.
-    pub(super) async fn reduce(&self, rails: usize) -> Fallible {
-        let (cut, (host, position)) = (self.cut(rails), self.place());
+    /// Each host reduce-scatters a segment onto its leaders, each leader group reduces its slice to
+    /// the root's host, and the root gathers the slices.
+    pub(super) async fn reduce(&self, leaders: usize) -> Fallible {
+        let (cut, (host, position)) = (self.cut(leaders), self.place());
         let (root_host, root) = self.hosts.place(self.call.root);
         let (input, output) = (self.call.input.whole, self.call.output.whole);
-        let is_device_transfer = position < cut.rails;
-        let spare =
-            if is_device_transfer { self.scratch(STAGES * cut.slice)? } else { Span::EMPTY };
+        let is_leader = position < cut.leaders;
+        let scratch = if is_leader { self.scratch(STAGES * cut.slice)? } else { Span::EMPTY };
         let mine = |segment| {
             let len = cut.slices(input, segment).get(position).len;
-            Blocks::single(spare.piece(segment % STAGES, cut.slice).slice(0..len))
+            Blocks::single(scratch.piece(segment % STAGES, cut.slice).slice(0..len))
         };
         let result =
             |segment| if host == root_host { mine(segment) } else { Blocks::single(Span::EMPTY) };
@@ -75,7 +74,7 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
             async |segment| {
                 self.intra_host(ReduceScatterv, 0, cut.slices(input, segment), mine(segment)).await
             },
-            async |segment| match is_device_transfer {
+            async |segment| match is_leader {
                 true => {
                     self.inter_host(position, Reduce, root_host, mine(segment), result(segment))
                         .await
@@ -92,10 +91,10 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         .await
     }
 
-    /// The root's host gets all of a segment, each rail broadcasts a slice, and the other hosts
-    /// gather the slices.
-    pub(super) async fn broadcast(&self, rails: usize) -> Fallible {
-        let (cut, (host, position)) = (self.cut(rails), self.place());
+    /// The root broadcasts a segment within its host, each leader group broadcasts its slice, and
+    /// the other hosts allgather the slices.
+    pub(super) async fn broadcast(&self, leaders: usize) -> Fallible {
+        let (cut, (host, position)) = (self.cut(leaders), self.place());
         let (root_host, root) = self.hosts.place(self.call.root);
         let slices = |segment| cut.slices(self.call.output.whole, segment);
         let whole = |segment| Blocks::single(slices(segment).whole);
@@ -106,7 +105,7 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
                 true => self.intra_host(Broadcast, root, whole(segment), whole(segment)).await,
                 false => Ok(()),
             },
-            async |segment| match position < cut.rails {
+            async |segment| match position < cut.leaders {
                 true => {
                     self.inter_host(position, Broadcast, root_host, mine(segment), mine(segment))
                         .await

@@ -1,4 +1,9 @@
-//! A team's shared state on one host: for each rank, a ring of rows of cells that it alone writes.
+//! A team's control block: the flags and slots through which its ranks on one host take steps.
+//!
+//! The control block consists of one *rank block* for each rank, in that rank's own segment. A rank
+//! block has a header of counters, followed by a ring of [`DEPTH`] rows. A step uses one row, which
+//! has a [`Slot`] for each reader. A rank may reuse a row only once every rank has ended the step
+//! that last used it.
 
 use std::cell::{Cell, RefCell, UnsafeCell};
 use std::io;
@@ -8,8 +13,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use super::sizes::{SHORT_STAGE, Sizes};
-use super::stages::Stages;
+use super::sizes::{SHORT_STAGING, Sizes};
+use super::staging::StagingRing;
 use crate::buffer::{Heap, Published, Span};
 use crate::engine::Executor;
 use crate::error::{Error, Result};
@@ -21,58 +26,61 @@ use crate::transport::shm::host::{Apart, Mapped, ShmPeer};
 pub(super) use crate::transport::shm::location::{LINE, Location, Site};
 use crate::transport::shm::pair_buffers::PairBuffers;
 
-/// How many steps a rank may be ahead of the slowest. Finding out where the others are takes a
-/// cache line from each, so ranks that only send should seldom have to.
+/// How many steps a rank may be ahead of the slowest rank. Reading the others' step counters costs
+/// a cache miss for each, so a deep ring lets a rank that only sends do that seldom.
 pub(super) const DEPTH: u64 = 32;
-/// The same for steps that post much, whose stages take more memory.
+/// The same limit for long steps, whose staging buffers take more memory.
 const LONG_DEPTH: u64 = 8;
-/// The longest post that travels in its cell.
+/// The longest payload that travels in its slot.
 pub(super) const INLINE: usize = LINE;
 
 #[repr(C)]
 pub(super) struct Header {
     pub counts: Apart<Counts>,
     pub recalls: Apart<Recalls<AtomicU64>>,
-    /// Its [`Caches`], on which ranks must agree though containers differ in what they show.
+    /// The sizes of this rank's [`Caches`]. All ranks use the first rank's, because they must agree
+    /// on the thresholds even if their containers show different caches.
     caches: [Counter<AtomicU64>; 2],
 }
 
 #[repr(C)]
 pub(super) struct Counts {
-    /// The last step whose posts this rank has finished reading.
+    /// The last step in which this rank has finished reading.
     pub steps: Counter<AtomicU64>,
-    /// Collectives finished, for peers to consult if this rank dies.
+    /// How many collectives this rank has finished. Its peers read this if the rank dies.
     operations: Counter<AtomicU64>,
 }
 
-/// Two cache lines. Readers spin on the second, which holds the stamp, and take it from the writer
-/// each time, so it is written last, and a very short post needs no other.
+/// Where a rank publishes for one reader in one step. It takes two cache lines. Readers spin on the
+/// second, which holds the sequence flag, and each poll takes that line away from the writer. So
+/// the second line is written last, and a very short payload needs only that line.
 #[repr(C, align(128))]
-pub(super) struct PostCell {
-    pub post: UnsafeCell<Post>,
-    pub stamp: Stamp<AtomicU64>,
+pub(super) struct Slot {
+    pub payload: UnsafeCell<Payload>,
+    pub flag: Stamp<AtomicU64>,
 }
 
 #[repr(C)]
-pub(super) struct Post {
-    /// The data, from the start. A store across two lines would need both at once.
+pub(super) struct Payload {
+    /// Data that is too long for `word`. It starts at the line's start, because a store across two
+    /// lines would need both of them at once.
     line: [u8; INLINE],
-    /// The data if it is this short, or its [`Location`] if it is too long for the cell.
-    word: [u8; BESIDE_STAMP],
-    /// The length of the whole block that this is a piece of.
+    /// The data if it fits here, or its [`Location`] if it does not fit in the slot at all.
+    word: [u8; BESIDE_FLAG],
+    /// The length of the whole block of which this payload is a piece.
     pub total: usize,
     /// The length of the longest block that the sender knows of.
     pub longest: usize,
 }
 
-const BESIDE_STAMP: usize = LINE - 3 * size_of::<u64>();
+const BESIDE_FLAG: usize = LINE - 3 * size_of::<u64>();
 
-impl PostCell {
-    /// Where a post of `len` bytes starts in its cell, or where its location does.
+impl Slot {
+    /// The address in this slot of a payload of `len` bytes, or of its location if it is longer.
     #[inline(always)]
     pub fn body(&self, len: usize) -> *mut u8 {
-        let is_in_line = (BESIDE_STAMP + 1..=INLINE).contains(&len);
-        self.post.get().cast::<u8>().wrapping_add(if is_in_line { 0 } else { INLINE })
+        let is_in_line = (BESIDE_FLAG + 1..=INLINE).contains(&len);
+        self.payload.get().cast::<u8>().wrapping_add(if is_in_line { 0 } else { INLINE })
     }
 
     #[inline(always)]
@@ -80,9 +88,9 @@ impl PostCell {
         self.body(0).cast()
     }
 
-    /// Starts taking the lines for a post of `len` bytes back from their last readers.
+    /// Starts taking the cache lines for a payload of `len` bytes back from their last readers.
     #[inline(always)]
-    pub fn claim(&self, len: usize) {
+    pub fn prefetch(&self, len: usize) {
         prefetch_to_write(self.body(len));
         prefetch_to_write(self.body(0));
     }
@@ -113,14 +121,14 @@ impl RankBlock {
         self.0.offset()
     }
 
-    /// Lets the memory go when the rank block is dropped. No peer may read it any more.
+    /// Lets the memory be freed when the rank block is dropped. No peer may read it any more.
     pub fn retire(&self) {
         self.0.retire();
     }
 }
 
 fn rank_block_len(size: usize) -> usize {
-    size_of::<Header>() + DEPTH as usize * size * size_of::<PostCell>()
+    size_of::<Header>() + DEPTH as usize * size * size_of::<Slot>()
 }
 
 pub(crate) struct ControlBlock {
@@ -133,26 +141,23 @@ pub(crate) struct ControlBlock {
     rank_block: Rc<RankBlock>,
     pub(super) heap: Arc<Heap>,
     pub(super) executor: Rc<Executor>,
-    /// For short steps, and for long ones.
-    stages: [Stages; 2],
+    /// One ring for short steps, and one for long steps.
+    staging: [StagingRing; 2],
     pub(super) pair_buffers: PairBuffers,
-    /// The last step ended.
+    /// The last step that this rank has ended.
     pub(super) step: Cell<u64>,
-    /// A step whose posts were made by an attempt that did not finish.
-    pub(super) attempted: Cell<u64>,
-    /// Whether an attempt has ended the first of an allreduce's two steps, but not the second.
-    pub(super) is_halfway: Cell<bool>,
-    /// A step that all ranks are known to have finished.
-    pub(super) horizon: Cell<u64>,
-    /// The last step in which peers were pointed at a user's buffer.
-    pub(super) exposed: Cell<u64>,
-    pub(super) has_news: Cell<bool>,
-    /// The bytes moved since the engine last looked up.
+    /// The last step that all ranks are known to have ended.
+    pub(super) ended_by_all: Cell<u64>,
+    /// The last step in which this rank let its peers read a user's buffer in place.
+    pub(super) last_zero_copy: Cell<u64>,
+    /// Whether a sleeping peer may be waiting for something that this rank has done.
+    pub(super) must_wake: Cell<bool>,
+    /// The bytes moved since this rank last yielded to the engine.
     pub(super) since_yield: Cell<usize>,
     watched_steps: Cell<[Option<u64>; 2]>,
     /// For each rank, how long this one has waited for it.
     pub(super) waited: Vec<Cell<Duration>>,
-    /// The ranks that keep this one waiting now.
+    /// The ranks that this one is waiting for now.
     pub(super) awaited: RefCell<Vec<usize>>,
     /// Reused for the inputs of each fold.
     pub(super) addresses: RefCell<Vec<*const u8>>,
@@ -180,7 +185,7 @@ impl ControlBlock {
         let headers: Vec<Mapped<Header>> = members.iter().map(header).collect::<io::Result<_>>()?;
         let [level_2, victim] = headers[0].caches.each_ref().map(|size| size.get() as usize);
         let sizes = Sizes::new(members.len(), Caches { level_2, victim }, &config.algorithms);
-        let pair_buffer = if members.len() == 2 { sizes.stage } else { sizes.share };
+        let pair_buffer = if members.len() == 2 { sizes.staging_buffer } else { sizes.share };
         Ok(ControlBlock {
             rank,
             headers,
@@ -189,16 +194,14 @@ impl ControlBlock {
             heap: heap.clone(),
             executor: executor.clone(),
             rank_block,
-            stages: [(SHORT_STAGE, DEPTH), (sizes.stage, LONG_DEPTH)]
-                .map(|(capacity, depth)| Stages::new(capacity, depth, members.len())),
+            staging: [(SHORT_STAGING, DEPTH), (sizes.staging_buffer, LONG_DEPTH)]
+                .map(|(capacity, depth)| StagingRing::new(capacity, depth, members.len())),
             pair_buffers: PairBuffers::new(pair_buffer, rank, members.len()),
             sizes,
             step: Cell::new(0),
-            is_halfway: Cell::new(false),
-            attempted: Cell::new(0),
-            horizon: Cell::new(0),
-            exposed: Cell::new(0),
-            has_news: Cell::new(false),
+            ended_by_all: Cell::new(0),
+            last_zero_copy: Cell::new(0),
+            must_wake: Cell::new(false),
             since_yield: Cell::new(0),
             watched_steps: Cell::default(),
             waited: vec![Cell::default(); members.len()],
@@ -213,30 +216,30 @@ impl ControlBlock {
         self.headers.len()
     }
 
-    /// In each step `rank` has a cell for each reader. The one for itself is read by all.
+    /// The slot in which `rank` publishes for `reader`. A rank's slot for itself is read by all.
     #[inline(always)]
-    pub(super) fn cell(&self, rank: usize, step: u64, reader: usize) -> &PostCell {
+    pub(super) fn slot(&self, rank: usize, step: u64, reader: usize) -> &Slot {
         assert!(reader < self.size());
         let index = (step % DEPTH) as usize * self.size() + reader;
-        // SAFETY: `new` checked that the cells lie behind the header, and any bits are a cell.
-        unsafe { self.headers[rank].address().add(1).cast::<PostCell>().add(index).as_ref() }
+        // SAFETY: `new` checked that the slots lie behind the header, and any bits are a slot.
+        unsafe { self.headers[rank].address().add(1).cast::<Slot>().add(index).as_ref() }
     }
 
-    /// The stages for a step that posts at most `bytes`.
+    /// The staging ring for a step that publishes at most `bytes`.
     #[inline(always)]
-    pub(super) fn stages_for(&self, bytes: usize) -> &Stages {
-        &self.stages[usize::from(bytes > self.stages[0].capacity)]
+    pub(super) fn staging_for(&self, bytes: usize) -> &StagingRing {
+        &self.staging[usize::from(bytes > self.staging[0].capacity)]
     }
 
     #[inline(always)]
     pub(super) fn are_all_past(&self, step: u64) -> bool {
-        self.horizon.get() >= step || self.find_horizon() >= step
+        self.ended_by_all.get() >= step || self.refresh_ended_by_all() >= step
     }
 
-    fn find_horizon(&self) -> u64 {
+    fn refresh_ended_by_all(&self) -> u64 {
         let steps = self.headers.iter().map(|header| header.counts.0.steps.get());
-        self.horizon.set(steps.min().expect("a team has a rank"));
-        self.horizon.get()
+        self.ended_by_all.set(steps.min().expect("a team has a rank"));
+        self.ended_by_all.get()
     }
 
     pub(super) fn is_past(&self, rank: usize, step: u64) -> bool {
@@ -248,17 +251,19 @@ impl ControlBlock {
         self.team_ranks.iter().copied().zip(self.waited.iter().map(Cell::get))
     }
 
-    /// The other ranks of `ranks`, starting after this one, so that not all go to one rank at once.
+    /// The other ranks in `ranks`. The order starts after this rank, so that the ranks do not all
+    /// read from the same peer at once.
     #[inline(always)]
     pub(super) fn peers_among(&self, ranks: Range<usize>) -> impl Iterator<Item = usize> + use<> {
         (ranks.start.max(self.rank + 1)..ranks.end).chain(ranks.start..ranks.end.min(self.rank))
     }
 
-    /// Wakes sleeping peers if there is something new for them. A rank does this whenever it stops
-    /// working on the control block, which keeps the fence off the way from a post to the first look.
+    /// Wakes sleeping peers if this rank has published or ended a step since the last call. It
+    /// needs a memory fence, so a rank calls it when it stops working on the control block, and not
+    /// between publishing and its first poll.
     #[inline(always)]
-    pub(super) fn ring(&self) {
-        if self.has_news.take() {
+    pub(super) fn wake_peers(&self) {
+        if self.must_wake.take() {
             let posted = after_posting::<AtomicU64>();
             for shm_peer in &self.shm_peers {
                 shm_peer.wake(&posted);
@@ -266,10 +271,11 @@ impl ControlBlock {
         }
     }
 
-    /// How much of each block a gatherv on the control block carries. Its senders cannot know how many
-    /// rounds the others need, so there is one, and the rest of a longer block goes as a message.
+    /// How much of each block a gatherv carries on the control block. Its senders cannot know how
+    /// many rounds the other senders need, so there is one round, and the rest of a longer block
+    /// goes as a message.
     pub fn gatherv_head(&self) -> usize {
-        self.sizes.stage
+        self.sizes.staging_buffer
     }
 
     #[inline(always)]
@@ -282,21 +288,22 @@ impl ControlBlock {
         self.headers[rank].counts.0.operations.get()
     }
 
-    /// Whether no step has ended since the last time but one that this was asked.
+    /// Takes a sample of the step counter, and returns whether it is the same as two samples ago.
     pub fn is_stuck(&self) -> bool {
         let [earlier, last] = self.watched_steps.get();
         self.watched_steps.set([last, Some(self.step.get())]);
         earlier == Some(self.step.get())
     }
 
-    /// Disowns whatever user's buffer peers may still be reading. The control block is then of no more use.
+    /// Tells peers to discard whatever they are reading from the user's buffers. The control block
+    /// cannot be used afterwards.
     pub fn revoke_buffers(&self) {
         self.headers[self.rank].recalls.0.recall();
     }
 
-    /// Lets the memory go when the control block is dropped. All peers must have left.
+    /// Lets the memory be freed when the control block is dropped. All peers must have left.
     pub fn retire(&self) {
-        self.stages.iter().for_each(Stages::retire);
+        self.staging.iter().for_each(StagingRing::retire);
         self.pair_buffers.retire();
         self.rank_block.retire();
     }

@@ -1,15 +1,15 @@
-//! The collectives whose every round is one step: each rank gives some data, and takes some from
-//! the others. Readers pull, so a byte crosses between cores once for each reader, after at most one
-//! copy by its sender.
+//! The collectives in which every round is a single step: each rank publishes a piece of its data,
+//! and reads a piece from each of its senders. Readers pull, so a byte crosses between cores once
+//! for each reader, after at most one copy by its sender.
 //!
-//! All of it is inlined into the call, where the kind of collective is a constant and most of the
-//! branches fall away.
+//! The fast path inlines all of this into the user's call, where the kind of collective is a
+//! constant and most of the branches fall away.
 
 use std::ops::Range;
 
-use super::ShmCollective;
 use super::control_block::{ControlBlock, INLINE};
-use super::step::{Addressed, Exposure, Step};
+use super::sizes::{Addressed, Delivery};
+use super::step::{ShmCollective, Step};
 use crate::buffer::{Blocks, Regions, Span};
 use crate::call::{Call, Collective};
 use crate::error::{Fallible, Fault};
@@ -18,9 +18,9 @@ use crate::error::{Fallible, Fault};
 #[derive(Clone, Copy)]
 enum Side<'a> {
     Each(&'a Blocks),
-    /// The same for all.
+    /// The same span for every rank.
     All(Span),
-    /// Nothing but for one rank.
+    /// A span for one rank, and nothing for the others.
     Only(usize, Span),
 }
 
@@ -52,33 +52,35 @@ impl Side<'_> {
     }
 }
 
-pub(super) struct Exchange<'a> {
-    /// The ranks that take this one's data.
+pub(super) struct PullExchange<'a> {
+    /// The ranks that read this rank's data.
     readers: Range<usize>,
     outgoing: Side<'a>,
     addressed: Addressed,
-    exposure: Exposure,
-    /// The ranks whose data this one takes, which may include itself.
+    delivery: Delivery,
+    /// The ranks whose data this rank reads, which may include itself.
     senders: Range<usize>,
     incoming: Side<'a>,
-    /// Whether their data is folded into one result, in rank order, instead of copied.
+    /// Whether the senders' data is folded into one result, in rank order, and not copied.
     folds: bool,
     /// How much of each block goes in one round.
     piece: usize,
-    /// The longest block of any rank, as far as this one knows yet.
+    /// The longest block of any rank, as far as this rank knows so far. It sets the number of
+    /// rounds.
     longest: usize,
-    /// There is one round however long the blocks are. See [`ControlBlock::gatherv_head`].
+    /// Whether there is only one round, however long the blocks are. See
+    /// [`ControlBlock::gatherv_head`].
     stops_early: bool,
 }
 
-impl<'a> Exchange<'a> {
-    /// `None` for a fold so long that the ranks had better share the work.
+impl<'a> PullExchange<'a> {
+    /// This rank's part in `call`. `None` for a reduction that is long enough to be sliced.
     #[inline(always)]
     pub fn of(
         collective: Collective,
         call: &'a Call,
         control_block: &ControlBlock,
-    ) -> Option<Exchange<'a>> {
+    ) -> Option<PullExchange<'a>> {
         use Collective::*;
         let Call { root, ref input, ref output, .. } = *call;
         let (rank, limits, all) =
@@ -87,7 +89,7 @@ impl<'a> Exchange<'a> {
         let to_root = matches!(collective, Fanin | Gather | Gatherv | Reduce);
         let folds_whole = matches!(collective, Allreduce | Reduce | Scan | ExclusiveScan);
         let folds = folds_whole || matches!(collective, ReduceScatter | ReduceScatterv);
-        if folds_whole && input.whole.len >= limits.slices {
+        if folds_whole && input.whole.len >= limits.thresholds.slices {
             return None;
         }
         let width = if folds { call.width } else { 1 };
@@ -123,18 +125,18 @@ impl<'a> Exchange<'a> {
             (Scan | ExclusiveScan, _) => rank + 1..all.end,
             _ => all,
         };
-        // Data that is overwritten in the same round must have been copied out. And ranks that only
-        // send would rather copy and go on than wait for their readers.
+        // Data that is overwritten in the same round must be copied out first. Ranks that only send
+        // also copy, so that they can go on without waiting for their readers.
         let is_overwritten = folds_whole || collective == AlltoallInPlace;
         let is_staged = is_overwritten || to_root;
-        Some(Exchange {
+        Some(PullExchange {
             readers,
             outgoing,
             addressed,
-            exposure: if is_staged {
-                Exposure::Copy
+            delivery: if is_staged {
+                Delivery::Eager
             } else {
-                limits.exposure(input.whole.len.max(output.whole.len))
+                limits.delivery(input.whole.len.max(output.whole.len))
             },
             senders,
             incoming,
@@ -145,17 +147,12 @@ impl<'a> Exchange<'a> {
         })
     }
 
-    /// The most that this rank posts in a round, leaving out what fits in cells.
+    /// The most that this rank publishes in a round, not counting what fits in slots.
     #[inline(always)]
-    pub fn posted(&self, control_block: &ControlBlock) -> usize {
+    pub fn published_bytes(&self, control_block: &ControlBlock) -> usize {
         match (self.outgoing.longest().min(self.piece), self.addressed) {
-            (_, Addressed::Within { len, .. }) => {
-                if len > INLINE {
-                    len
-                } else {
-                    0
-                }
-            }
+            (_, Addressed::Within { len, .. }) if len > INLINE => len,
+            (_, Addressed::Within { .. }) => 0,
             (piece, _) if piece <= INLINE || self.readers.is_empty() => 0,
             (piece, Addressed::ToAll) => piece,
             (piece, Addressed::ToMe) => piece * (control_block.size() - 1),
@@ -163,11 +160,11 @@ impl<'a> Exchange<'a> {
     }
 
     fn blocks_a_round(&self) -> usize {
-        let posts = if self.addressed == Addressed::ToMe { self.readers.len() } else { 1 };
-        posts.max(self.senders.len())
+        let payloads = if self.addressed == Addressed::ToMe { self.readers.len() } else { 1 };
+        payloads.max(self.senders.len())
     }
 
-    /// As far as this rank knows yet.
+    /// Whether one round is enough, as far as this rank knows so far.
     #[inline(always)]
     pub fn is_one_round(&self) -> bool {
         self.longest <= self.piece
@@ -176,11 +173,11 @@ impl<'a> Exchange<'a> {
     pub async fn run(mut self, coll: &ShmCollective<'_, impl Regions>) -> Fallible {
         let mut round = 0;
         loop {
-            let mut step = coll.step(self.posted(coll.control_block)).await;
-            self.give(&mut step, round)?;
+            let mut step = coll.step(self.published_bytes(coll.control_block)).await;
+            self.publish_round(&mut step, round)?;
             for senders in self.batches(coll.control_block) {
                 step.wait_among(senders.clone(), self.senders.clone(), self.addressed).await;
-                self.take(&mut step, senders, round)?;
+                self.read_round(&mut step, senders, round)?;
             }
             step.end().await;
             round += 1;
@@ -191,15 +188,16 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    /// Runs it if it takes one round and the senders do not keep it waiting. Returns whether it did.
+    /// Runs the exchange on the fast path. Returns false if a sender is late, or if it turns out
+    /// that more rounds are needed.
     #[inline(always)]
-    pub fn attempt(mut self, mut step: Step<impl Regions>, spins: u32) -> bool {
-        if self.give(&mut step, 0).is_err() {
+    pub fn try_run(mut self, mut step: Step<impl Regions>, spins: u32) -> bool {
+        if self.publish_round(&mut step, 0).is_err() {
             return false;
         }
         for senders in self.batches(step.coll.control_block) {
             if !step.spin(senders.clone(), self.addressed, spins)
-                || self.take(&mut step, senders, 0).is_err()
+                || self.read_round(&mut step, senders, 0).is_err()
             {
                 return false;
             }
@@ -207,8 +205,9 @@ impl<'a> Exchange<'a> {
         self.is_one_round() && step.try_end()
     }
 
-    /// The senders to wait for at a time. Long blocks are copied as they come, while later ones are
-    /// still being posted. Short ones are awaited together, so that their cache misses overlap.
+    /// The groups of senders to wait for, in turn. Long blocks are copied one by one while later
+    /// ones are still being published. Short blocks are awaited together, so that their cache
+    /// misses overlap.
     #[inline(always)]
     fn batches(&self, control_block: &ControlBlock) -> impl Iterator<Item = Range<usize>> + use<> {
         let is_together = self.folds || self.incoming.longest() <= INLINE;
@@ -221,23 +220,23 @@ impl<'a> Exchange<'a> {
     }
 
     #[inline(always)]
-    fn give(&self, step: &mut Step<impl Regions>, round: usize) -> Fallible {
+    fn publish_round(&self, step: &mut Step<impl Regions>, round: usize) -> Fallible {
         let (ShmCollective { control_block, memory, .. }, rank) =
             (step.coll, step.coll.control_block.rank);
         match self.addressed {
             _ if self.readers.is_empty() => {}
-            Addressed::ToAll => self.post(step, rank, round)?,
+            Addressed::ToAll => self.publish(step, rank, round)?,
             Addressed::Within { .. } => {
                 let lengths = (self.longest, self.longest);
-                step.post(rank, self.outgoing.whole(), Exposure::Copy, lengths)?
+                step.publish(rank, self.outgoing.whole(), Delivery::Eager, lengths)?
             }
             Addressed::ToMe => {
                 for reader in control_block.peers_among(self.readers.clone()) {
-                    self.post(step, reader, round)?;
+                    self.publish(step, reader, round)?;
                 }
             }
         }
-        step.claim_stage(1);
+        step.prefetch_staging(1);
         if !self.folds && self.senders.contains(&rank) {
             let (from, into) = (self.outgoing.get(rank), self.incoming.get(rank));
             memory.copy(from.piece(round, self.piece), into.piece(round, self.piece));
@@ -246,13 +245,18 @@ impl<'a> Exchange<'a> {
     }
 
     #[inline(always)]
-    fn post(&self, step: &mut Step<impl Regions>, reader: usize, round: usize) -> Fallible {
+    fn publish(&self, step: &mut Step<impl Regions>, reader: usize, round: usize) -> Fallible {
         let block = self.outgoing.get(reader);
-        step.post(reader, block.piece(round, self.piece), self.exposure, (block.len, self.longest))
+        step.publish(
+            reader,
+            block.piece(round, self.piece),
+            self.delivery,
+            (block.len, self.longest),
+        )
     }
 
     #[inline(always)]
-    fn take(
+    fn read_round(
         &mut self,
         step: &mut Step<impl Regions>,
         senders: Range<usize>,
@@ -272,7 +276,7 @@ impl<'a> Exchange<'a> {
                 return Err(Box::new(Fault::Length { peer, sent, expected: block.len }));
             }
             self.longest = self.longest.max(longest);
-            step.take(peer, self.addressed, block.piece(round, self.piece))?;
+            step.read(peer, self.addressed, block.piece(round, self.piece))?;
         }
         Ok(())
     }

@@ -1,81 +1,98 @@
-//! The thresholds of the same-host backend. A team's ranks derive them alike, from its size, from
-//! the caches of its first rank, and from the rules.
+//! The sizes of a control block's buffers, and how a step of a given length uses them. All ranks
+//! derive the same sizes, from the team's size, the first rank's caches and the rules.
 
 use std::ops::Range;
 
 use strum::IntoEnumIterator;
 
-use super::control_block::LINE;
-use super::step::{Addressed, Exposure};
 use crate::call::Collective;
 use crate::os::Caches;
-use crate::select::{Rules, ShmThresholds, folds, shm_thresholds};
+use crate::select::{Rules, ShmThresholds, shm_thresholds};
+use crate::transport::shm::location::LINE;
 
-/// Steps that post at most this much have a deeper ring of stages.
-pub(super) const SHORT_STAGE: usize = 16 << 10;
-/// The most of a stage that is fetched ahead of its use.
-pub(super) const CLAIMED: usize = 16 << 10;
-/// A piece to be folded is at least this long, and so holds the longest element.
+/// Steps that publish at most this much use a deeper ring of staging buffers.
+pub(super) const SHORT_STAGING: usize = 16 << 10;
+/// The most of a staging buffer that is prefetched for writing.
+pub(super) const PREFETCHED: usize = 16 << 10;
+/// A piece to be folded is at least this long, so that it holds the longest element allowed.
 const LEAST_FOLDED: usize = 16 << 10;
 
+/// For whom a payload is, which decides the slot that holds it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Addressed {
+    ToAll,
+    ToMe,
+    /// One payload of `len` bytes for all, in which this rank's part starts at byte `at`.
+    Within {
+        len: usize,
+        at: usize,
+    },
+}
+
+/// Whether data is copied when it is published. With `ZeroCopy`, readers are pointed at a
+/// `SharedBuf` where it lies, and it must stay unchanged until they have ended the step.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Delivery {
+    Eager,
+    ZeroCopy,
+}
+
 pub(super) struct Sizes {
-    /// How many bytes a rank may post in one step.
-    pub stage: usize,
-    /// A stage's share for each reader, in whole cache lines.
+    /// The size of a long staging buffer: the most that a rank may publish in one step.
+    pub staging_buffer: usize,
+    /// Each reader's share of a staging buffer, in whole cache lines.
     pub share: usize,
-    /// How far the gathering of a fold in place trails the folding. The lines that it overwrites
-    /// have then left their readers' caches.
+    /// How many bytes the gathering of a zero-copy allreduce trails its folding. By then the cache
+    /// lines that it overwrites have left their readers' caches.
     pub lag: usize,
-    /// Blocks for each rank that add up to at most this go in one post, which saves a flag for each.
+    /// Blocks whose total length is at most this go in one payload, which saves a flag for each.
     pub packed: usize,
-    /// Data of these lengths for all ranks goes in a post for each.
+    /// Data of these lengths is published separately for each reader, although all want the same.
     copied_for_each: Range<usize>,
     limits: Vec<Limits>,
 }
 
-/// What rules can set for each collective.
+/// The sizes that differ from one collective to another.
 pub(super) struct Limits {
-    /// Calls on less than this are tried before the engine is involved.
-    pub short: usize,
-    /// From here on each rank folds a slice, in two steps, and not the whole vector in one.
-    pub slices: usize,
-    /// From here on, reading a `SharedBuf` in place pays for the closing round that it needs, and
-    /// for the owner's having to take its lines back from the readers' caches.
-    in_place: usize,
-    /// The most that a rank posts for all in one step.
-    segment: usize,
-    /// The most that it posts for each.
+    /// The selector's thresholds, with `segment` cut down to what a staging buffer holds.
+    pub thresholds: ShmThresholds,
+    /// The most that a rank publishes for each single reader in one step.
     share: usize,
 }
 
 impl Sizes {
     pub fn new(size: usize, caches: Caches, rules: &Rules) -> Sizes {
-        let stage = (512 << 10).max(size * LEAST_FOLDED);
-        let share = stage / size / LINE * LINE;
+        let staging_buffer = (512 << 10).max(size * LEAST_FOLDED);
+        let share = staging_buffer / size / LINE * LINE;
         let limits = |collective| {
-            let ShmThresholds { fast_path, slices, zero_copy, segment } =
-                shm_thresholds(rules, collective, size, caches);
-            let least = if folds(collective) { LEAST_FOLDED } else { 1 << 10 };
+            let thresholds = shm_thresholds(rules, collective, size, caches);
+            let least = if collective.folds() { LEAST_FOLDED } else { 1 << 10 };
+            let segment = thresholds.segment;
             Limits {
-                short: fast_path,
-                slices,
-                in_place: zero_copy,
-                segment: segment.clamp(least, stage),
+                thresholds: ShmThresholds {
+                    segment: segment.clamp(least, staging_buffer),
+                    ..thresholds
+                },
                 share: (segment / size / LINE * LINE).clamp(least, share),
             }
         };
         Sizes {
-            stage,
+            staging_buffer,
             share,
             lag: 2 * caches.level_2,
             packed: if (3..=64).contains(&size) { 4 << 10 } else { 0 },
-            copied_for_each: if (3..=16).contains(&size) { CLAIMED + 1..share + 1 } else { 0..0 },
+            copied_for_each: if (3..=16).contains(&size) {
+                PREFETCHED + 1..share + 1
+            } else {
+                0..0
+            },
             limits: Collective::iter().map(limits).collect(),
         }
     }
 
-    /// How to post `len` bytes that all ranks want, when all post as many. On some processors a long
-    /// stage that many have read is slower to rewrite than it is to fill a pair buffer for each.
+    /// How to publish `len` bytes that all ranks want, when every rank publishes as many. On some
+    /// processors, rewriting a long staging buffer that many cores have read is slower than filling
+    /// a pair buffer for each of them.
     #[inline(always)]
     pub fn for_all(&self, len: usize) -> Addressed {
         if self.copied_for_each.contains(&len) { Addressed::ToMe } else { Addressed::ToAll }
@@ -88,22 +105,22 @@ impl Sizes {
 }
 
 impl Limits {
-    /// The length of a post for all, in whole elements.
+    /// The length of a payload for all readers, in whole elements.
     #[inline(always)]
     pub fn segment_of(&self, width: usize) -> usize {
-        whole_units(self.segment, width)
+        whole_units(self.thresholds.segment, width)
     }
 
-    /// The length of a post for one, in whole elements.
+    /// The length of a payload for one reader, in whole elements.
     #[inline(always)]
     pub fn share_of(&self, width: usize) -> usize {
         whole_units(self.share, width)
     }
 
-    /// How to offer a buffer in a call of `len` bytes.
+    /// How to publish a user's buffer in a call of `len` bytes.
     #[inline(always)]
-    pub fn exposure(&self, len: usize) -> Exposure {
-        if len >= self.in_place { Exposure::InPlace } else { Exposure::Copy }
+    pub fn delivery(&self, len: usize) -> Delivery {
+        if len >= self.thresholds.zero_copy { Delivery::ZeroCopy } else { Delivery::Eager }
     }
 }
 
@@ -113,7 +130,7 @@ pub(super) fn unit(width: usize) -> usize {
     if width.is_power_of_two() { width.max(LINE) } else { width }
 }
 
-/// Without a division, for the usual widths.
+/// Rounds `len` down to whole units, without a division for the usual widths.
 #[inline(always)]
 fn whole_units(len: usize, width: usize) -> usize {
     if width.is_power_of_two() { len & !(unit(width) - 1) } else { len - len % width }

@@ -1,97 +1,101 @@
-//! Long folds. The vector is cut into chunks, and each chunk into a slice for each rank to fold.
-//! A chunk takes two steps: one for the ranks' inputs, and one for the results.
+//! Long reductions, as a reduce-scatter followed by an allgather or a gather.
 //!
-//! An element is still folded in one pass over all ranks' values, in rank order, so its bits do not
-//! depend on the length of its buffer.
+//! The vector is cut into chunks, and each chunk into one slice for each rank. A chunk takes two
+//! steps. In the first, every rank publishes its input and folds its own slice of all inputs. In
+//! the second, the ranks collect the folded slices.
+//!
+//! Each element is still folded in one pass over all ranks' values, in rank order, so its bits do
+//! not depend on the length of the buffer.
 
 use std::ops::Range;
 
-use super::ShmCollective;
 use super::control_block::{ControlBlock, INLINE};
-use super::sizes::unit;
-use super::step::{Addressed, Exposure, Step};
+use super::sizes::{Addressed, Delivery, unit};
+use super::step::{ShmCollective, Step};
 use crate::buffer::{Blocks, CallerBuffers, Memory, Regions, Span};
-use crate::call::{Call, Collective};
+use crate::call::{Call, Collective, Resume};
 use crate::error::Fallible;
 
-/// For posts whose lengths all ranks know.
-pub(super) const UNSAID: (usize, usize) = (0, 0);
+/// The lengths to publish with a payload when all ranks know them already.
+pub(super) const NO_LENGTHS: (usize, usize) = (0, 0);
 
 impl ShmCollective<'_, Memory> {
     pub(super) async fn allreduce_in_slices(&self, call: &Call) -> Fallible {
         let (control_block, output) = (self.control_block, call.output.whole);
-        let cut = Cut::new(control_block, call);
-        let (mut folded, mut lag) = (usize::from(control_block.is_halfway.take()), 0);
-        for chunk in 0..cut.chunks {
-            while folded < cut.chunks.min(chunk + 1 + lag) {
-                let into = cut.slices(output, folded).get(control_block.rank);
-                let are_in_place = self.fold_chunk(call, &cut, folded, into).await?;
+        let slicing = Slicing::new(control_block, call);
+        let (mut folded, mut lag) = (usize::from(call.resume.has_folded), 0);
+        for chunk in 0..slicing.chunks {
+            while folded < slicing.chunks.min(chunk + 1 + lag) {
+                let into = slicing.slices(output, folded).get(control_block.rank);
+                let are_in_place = self.fold_chunk(call, &slicing, folded, into).await?;
                 if folded == 0 && are_in_place {
-                    lag = control_block.sizes.lag / (cut.chunk());
+                    lag = control_block.sizes.lag / (slicing.chunk());
                 }
                 folded += 1;
-                if cut.chunks > 1 {
-                    self.yield_now(cut.chunk()).await;
+                if slicing.chunks > 1 {
+                    self.yield_now(slicing.chunk()).await;
                 }
             }
-            // A slice's folder has read this rank's part of it, so that may be overwritten.
-            let (mut step, results) = (self.step(cut.posted()).await, cut.slices(output, chunk));
-            post_result(&mut step, &cut, results.get(control_block.rank))?;
+            // Each peer has finished reading this rank's input for its slice, so its result may
+            // overwrite that input.
+            let (mut step, results) =
+                (self.step(slicing.published_bytes()).await, slicing.slices(output, chunk));
+            publish_result(&mut step, &slicing, results.get(control_block.rank))?;
             // Bypassing the cache would only slow the writing of lines that have just been read.
             let is_cached = lag == 0 && call.input.whole == output;
-            take_slices(&mut step, &results, cut.results, is_cached).await?;
+            read_slices(&mut step, &results, slicing.results, is_cached).await?;
             step.end().await;
-            if chunk + 1 < cut.chunks {
-                self.yield_now(cut.chunk()).await;
+            if chunk + 1 < slicing.chunks {
+                self.yield_now(slicing.chunk()).await;
             }
         }
         Ok(())
     }
 
     pub(super) async fn reduce_in_slices(&self, call: &Call) -> Fallible {
-        let (cut, is_root) =
-            (Cut::new(self.control_block, call), self.control_block.rank == call.root);
-        let spare = if is_root { Span::EMPTY } else { self.memory.scratch(cut.slice)? };
-        for chunk in 0..cut.chunks {
-            let [mine, results] = [&call.input, &call.output].map(|it| cut.slices(it.whole, chunk));
+        let (slicing, is_root) =
+            (Slicing::new(self.control_block, call), self.control_block.rank == call.root);
+        let scratch = if is_root { Span::EMPTY } else { self.memory.scratch(slicing.slice)? };
+        for chunk in 0..slicing.chunks {
+            let [mine, results] =
+                [&call.input, &call.output].map(|it| slicing.slices(it.whole, chunk));
             let into = match is_root {
                 true => results.get(call.root),
-                false => spare.slice(0..mine.get(self.control_block.rank).len),
+                false => scratch.slice(0..mine.get(self.control_block.rank).len),
             };
-            self.fold_chunk(call, &cut, chunk, into).await?;
-            let mut step = self.step(cut.posted()).await;
+            self.fold_chunk(call, &slicing, chunk, into).await?;
+            let mut step = self.step(slicing.published_bytes()).await;
+            let is_cached = call.input.whole == call.output.whole;
             match is_root {
-                true => {
-                    take_slices(
-                        &mut step,
-                        &results,
-                        Addressed::ToMe,
-                        call.input.whole == call.output.whole,
-                    )
-                    .await?
-                }
-                false => step.post(call.root, into, Exposure::Copy, UNSAID)?,
+                true => read_slices(&mut step, &results, Addressed::ToMe, is_cached).await?,
+                false => step.publish(call.root, into, Delivery::Eager, NO_LENGTHS)?,
             }
             step.end().await;
-            if chunk + 1 < cut.chunks {
-                self.yield_now(cut.chunk()).await;
+            if chunk + 1 < slicing.chunks {
+                self.yield_now(slicing.chunk()).await;
             }
         }
         Ok(())
     }
 
-    /// Folds this rank's slice. Returns whether all ranks offered their inputs in place, which all
-    /// then know alike if no slice is short.
-    async fn fold_chunk(&self, call: &Call, cut: &Cut, chunk: usize, into: Span) -> Fallible<bool> {
+    /// Takes the first step of a chunk. Returns whether all ranks published their inputs without a
+    /// copy. All ranks get the same answer, because it is false whenever a slice is short.
+    async fn fold_chunk(
+        &self,
+        call: &Call,
+        slicing: &Slicing,
+        chunk: usize,
+        into: Span,
+    ) -> Fallible<bool> {
         let (control_block, all, input) =
             (self.control_block, 0..self.control_block.size(), call.input.whole);
-        let (inputs, exposure) = (cut.slices(input, chunk), cut.exposure);
-        let mut step = self.step(cut.posted()).await;
-        let addressed = post_inputs(&mut step, cut, &inputs, exposure)?;
+        let (inputs, delivery) = (slicing.slices(input, chunk), slicing.delivery);
+        let mut step = self.step(slicing.published_bytes()).await;
+        let addressed = publish_inputs(&mut step, slicing, &inputs, delivery)?;
         step.wait(all.clone(), addressed).await;
         step.fold(all.clone(), addressed, inputs.get(control_block.rank), into)?;
-        let are_in_place = exposure == Exposure::InPlace
-            && cut.packed.is_none()
+        let are_in_place = delivery == Delivery::ZeroCopy
+            && slicing.packed.is_none()
             && inputs.get(all.end - 1).len > INLINE
             && self.memory.shared_offset(input, &control_block.heap).is_some()
             && control_block.peers_among(all).all(|peer| step.is_in_place(peer, Addressed::ToMe));
@@ -101,88 +105,86 @@ impl ShmCollective<'_, Memory> {
 }
 
 impl ShmCollective<'_, CallerBuffers> {
-    /// An allreduce of one chunk, with no waiting but `spins` looks in each step.
-    pub(super) fn attempt_in_slices(
+    /// The fast path of an allreduce of one chunk. It takes the same two steps as the engine's loop,
+    /// but polls at most `spins` times in each and needs no future.
+    pub(super) fn try_allreduce_in_slices(
         self,
         input: Span,
         output: Span,
         width: usize,
         spins: u32,
-    ) -> bool {
-        let (control_block, cut) = (
-            self.control_block,
-            Cut::of(self.control_block, Collective::Allreduce, input.len, width),
-        );
+    ) -> Result<(), Resume> {
+        let control_block = self.control_block;
+        let slicing = Slicing::of(control_block, Collective::Allreduce, input.len, width);
+        if slicing.chunks != 1 {
+            return Err(Resume::default());
+        }
         let (rank, all) = (control_block.rank, || 0..control_block.size());
-        let [inputs, results] = [cut.slices(input, 0), cut.slices(output, 0)];
-        let is_folded = cut.chunks == 1
-            && self.attempt_step(cut.posted(), |mut step| {
-                post_inputs(&mut step, &cut, &inputs, Exposure::Copy).is_ok_and(
-                    #[inline(always)]
-                    |addressed| {
-                        step.spin(all(), addressed, spins)
-                            && step
-                                .fold(all(), addressed, inputs.get(rank), results.get(rank))
-                                .is_ok()
-                    },
-                ) && step.try_end()
-            });
-        let is_done = is_folded
-            && self.attempt_step(cut.posted(), |mut step| {
-                post_result(&mut step, &cut, results.get(rank)).is_ok()
-                    && step.spin(all(), cut.results, spins)
-                    && (control_block.peers_among(all()))
-                        .all(|peer| step.take(peer, cut.results, results.get(peer)).is_ok())
-                    && step.try_end()
-            });
-        control_block.is_halfway.set(is_folded && !is_done);
-        is_done
+        let [inputs, results] = [slicing.slices(input, 0), slicing.slices(output, 0)];
+        self.try_whole_step(slicing.published_bytes(), |mut step| {
+            let Ok(addressed) = publish_inputs(&mut step, &slicing, &inputs, Delivery::Eager)
+            else {
+                return false;
+            };
+            step.spin(all(), addressed, spins)
+                && step.fold(all(), addressed, inputs.get(rank), results.get(rank)).is_ok()
+                && step.try_end()
+        })?;
+        let gathered = self.try_whole_step(slicing.published_bytes(), |mut step| {
+            publish_result(&mut step, &slicing, results.get(rank)).is_ok()
+                && step.spin(all(), slicing.results, spins)
+                && (control_block.peers_among(all()))
+                    .all(|peer| step.read(peer, slicing.results, results.get(peer)).is_ok())
+                && step.try_end()
+        });
+        gathered.map_err(|resume| Resume { has_folded: true, ..resume })
     }
 }
 
 #[inline(always)]
-pub(super) fn post_slices(
+pub(super) fn publish_slices(
     step: &mut Step<impl Regions>,
     readers: Range<usize>,
     slices: &Blocks,
-    exposure: Exposure,
+    delivery: Delivery,
 ) -> Fallible {
     let mut readers = step.coll.control_block.peers_among(readers);
-    readers.try_for_each(|reader| step.post(reader, slices.get(reader), exposure, UNSAID))
+    readers.try_for_each(|reader| step.publish(reader, slices.get(reader), delivery, NO_LENGTHS))
 }
 
-/// Returns where this rank finds its slice of each peer's input.
+/// Publishes this rank's input. Returns where this rank will find its slice of each peer's input.
 #[inline(always)]
-fn post_inputs(
+fn publish_inputs(
     step: &mut Step<impl Regions>,
-    cut: &Cut,
+    slicing: &Slicing,
     inputs: &Blocks,
-    exposure: Exposure,
+    delivery: Delivery,
 ) -> Fallible<Addressed> {
     let (rank, whole) = (step.coll.control_block.rank, inputs.whole);
-    if cut.packed.is_none() {
-        return post_slices(step, 0..cut.ranks, inputs, exposure).map(|()| Addressed::ToMe);
+    if slicing.packed.is_none() {
+        return publish_slices(step, 0..slicing.ranks, inputs, delivery).map(|()| Addressed::ToMe);
     }
-    step.post(rank, whole, Exposure::Copy, UNSAID)?;
-    step.claim_stage(2);
+    step.publish(rank, whole, Delivery::Eager, NO_LENGTHS)?;
+    step.prefetch_staging(2);
     Ok(Addressed::Within { len: whole.len, at: inputs.get(rank).offset - whole.offset })
 }
 
 #[inline(always)]
-fn post_result(step: &mut Step<impl Regions>, cut: &Cut, result: Span) -> Fallible {
+fn publish_result(step: &mut Step<impl Regions>, slicing: &Slicing, result: Span) -> Fallible {
     let control_block = step.coll.control_block;
-    if cut.results == Addressed::ToMe {
-        for reader in control_block.peers_among(0..cut.ranks) {
-            step.post(reader, result, cut.exposure, UNSAID)?;
+    if slicing.results == Addressed::ToMe {
+        for reader in control_block.peers_among(0..slicing.ranks) {
+            step.publish(reader, result, slicing.delivery, NO_LENGTHS)?;
         }
-    } else if cut.ranks > 1 {
-        step.post(control_block.rank, result, cut.exposure, UNSAID)?;
-        step.claim_stage(2);
+    } else if slicing.ranks > 1 {
+        step.publish(control_block.rank, result, slicing.delivery, NO_LENGTHS)?;
+        step.prefetch_staging(2);
     }
     Ok(())
 }
 
-pub(super) async fn take_slices(
+/// Copies each peer's slice as it arrives. `is_cached` says that the destination is in the cache.
+pub(super) async fn read_slices(
     step: &mut Step<'_, Memory>,
     slices: &Blocks,
     addressed: Addressed,
@@ -197,37 +199,43 @@ pub(super) async fn take_slices(
             true => step.read_with(peer, addressed, into.len, |from| unsafe {
                 from.copy_to_nonoverlapping(memory.address(into), into.len)
             })?,
-            false => step.take(peer, addressed, into)?,
+            false => step.read(peer, addressed, into)?,
         }
     }
     Ok(())
 }
 
-pub(super) struct Cut {
+/// How a vector is cut into chunks and slices. All ranks cut it alike.
+pub(super) struct Slicing {
     pub chunks: usize,
     pub slice: usize,
-    pub exposure: Exposure,
+    pub delivery: Delivery,
     ranks: usize,
-    /// The length of the input, if its slices go in one post.
+    /// The length of the input, if it is short enough for all its slices to go in one payload.
     packed: Option<usize>,
     /// Where ranks find the folded slices.
     results: Addressed,
 }
 
-impl Cut {
-    pub fn new(control_block: &ControlBlock, call: &Call) -> Cut {
-        Cut::of(control_block, call.collective, call.input.whole.len, call.width)
+impl Slicing {
+    pub fn new(control_block: &ControlBlock, call: &Call) -> Slicing {
+        Slicing::of(control_block, call.collective, call.input.whole.len, call.width)
     }
 
     #[inline(always)]
-    fn of(control_block: &ControlBlock, collective: Collective, len: usize, width: usize) -> Cut {
+    fn of(
+        control_block: &ControlBlock,
+        collective: Collective,
+        len: usize,
+        width: usize,
+    ) -> Slicing {
         let (limits, ranks) = (control_block.sizes.of(collective), control_block.size());
         let chunks = len.div_ceil(limits.share_of(width) * ranks);
         let slice = len.div_ceil(chunks * ranks).next_multiple_of(unit(width));
-        Cut {
+        Slicing {
             chunks,
             slice,
-            exposure: limits.exposure(len),
+            delivery: limits.delivery(len),
             ranks,
             packed: (len <= control_block.sizes.packed).then_some(len),
             results: control_block.sizes.for_all(slice),
@@ -244,9 +252,9 @@ impl Cut {
         Blocks::even(vector.piece(chunk, self.chunk()), self.slice)
     }
 
-    /// The most that a rank posts in a step, leaving out what fits in cells.
+    /// The most that a rank publishes in a step, not counting what fits in slots.
     #[inline(always)]
-    fn posted(&self) -> usize {
+    fn published_bytes(&self) -> usize {
         match (self.packed, self.slice > INLINE) {
             (Some(len), _) => len,
             (None, true) => self.chunk() - self.slice,

@@ -1,50 +1,52 @@
-//! A [`Schedule`] on a control block. Each rank permutes its blocks out of the peers' memory.
+//! An array transpose on a control block. Each rank permutes its blocks straight out of its peers'
+//! memory.
 //!
-//! A sender whose array is a [`SharedBuf`](crate::SharedBuf) posts where that lies, once, and so
-//! each byte is copied once. Any other packs a parcel for each reader onto its stage in each round.
-//! A post's lengths are its own, and the number of rounds that its sender needs: none if in place.
+//! A sender whose array is a [`SharedBuf`](crate::SharedBuf) publishes the array's location once,
+//! so each byte is copied once. Any other sender packs one chunk for each reader into its staging
+//! buffer in every round. The two lengths of a payload are here its own length, and the number of
+//! rounds that its sender needs, which is zero for an array that is read in place.
 
-use super::ShmCollective;
 use super::control_block::INLINE;
-use super::step::{Addressed, Step};
+use super::sizes::Addressed;
+use super::step::{ShmCollective, Step};
 use crate::buffer::{Memory, Regions, Span};
 use crate::engine::QUANTUM;
 use crate::error::{Fallible, Fault};
 use crate::permute::{Chunk, HostTiling, PeerTransfer, Permute, Schedule};
 
-/// Less than this is not worth the closing round that reading in place needs.
-const IN_PLACE: usize = 16 << 10;
+/// For less than this, a copy is quicker than waiting for the readers of the array.
+const LEAST_ZERO_COPY: usize = 16 << 10;
 
 impl ShmCollective<'_, Memory> {
     pub async fn transpose(self, schedule: &Schedule, [input, output]: [Span; 2]) -> Fallible {
         let (control_block, limit) = (self.control_block, self.control_block.sizes.share);
         let sent: usize = schedule.sends.iter().map(PeerTransfer::bytes).sum();
-        let exposed = (sent >= IN_PLACE && input.len > INLINE)
+        let shared_at = (sent >= LEAST_ZERO_COPY && input.len > INLINE)
             .then(|| self.memory.shared_offset(input, &control_block.heap))
             .flatten();
-        let parcels = schedule.sends.iter().map(|it| it.chunk_count(limit));
-        let own_rounds = if exposed.is_some() { 0 } else { parcels.fold(1, usize::max) };
+        let chunks = schedule.sends.iter().map(|it| it.chunk_count(limit));
+        let own_rounds = if shared_at.is_some() { 0 } else { chunks.fold(1, usize::max) };
 
         let (mut round, mut rounds) = (0, own_rounds);
         while round == 0 || round < rounds {
             let staged = schedule.sends.iter().map(|it| it.bytes().min(limit)).sum();
             let mut step = self.step(if round < own_rounds { staged } else { 0 }).await;
-            for (reader, passage) in
-                with_passages(control_block.peers_among(0..control_block.size()), &schedule.sends)
+            for (reader, transfer) in
+                with_transfers(control_block.peers_among(0..control_block.size()), &schedule.sends)
             {
-                match exposed {
-                    Some(_) if round == 0 && passage.is_some() => {
-                        step.post_with(reader, input.len, exposed, (input.len, 0), |_| {})?
+                match shared_at {
+                    Some(_) if round == 0 && transfer.is_some() => {
+                        step.publish_with(reader, input.len, shared_at, (input.len, 0), |_| {})?
                     }
-                    Some(_) => step.post_with(reader, 0, None, (0, 0), |_| {})?,
+                    Some(_) => step.publish_with(reader, 0, None, (0, 0), |_| {})?,
                     None => {
-                        let parcel = passage.map(|it| it.chunk(limit, round)).unwrap_or_default();
-                        self.post_parcel(&mut step, reader, parcel, input, own_rounds)?
+                        let chunk = transfer.map(|it| it.chunk(limit, round)).unwrap_or_default();
+                        self.publish_chunk(&mut step, reader, chunk, input, own_rounds)?
                     }
                 }
             }
             if round == 0 {
-                control_block.ring();
+                control_block.wake_peers();
                 let tiling = schedule.host_tiling;
                 for slice in schedule.own.iter().flat_map(Permute::quanta) {
                     self.memory.permute(&slice, input, output, tiling);
@@ -53,20 +55,20 @@ impl ShmCollective<'_, Memory> {
             }
             let behind = (1..control_block.size())
                 .map(|it| (control_block.rank + control_block.size() - it) % control_block.size());
-            for (sender, passage) in with_passages(behind, &schedule.receives) {
+            for (sender, transfer) in with_transfers(behind, &schedule.receives) {
                 step.wait_among(sender..sender + 1, 0..control_block.size(), Addressed::ToMe).await;
                 let (len, needed) = step.lengths(sender, Addressed::ToMe);
                 rounds = rounds.max(needed);
-                let mut take = |copy: &Permute| {
-                    self.take(&mut step, (sender, len), copy, output, schedule.host_tiling)
+                let mut unpack = |copy: &Permute| {
+                    self.unpack(&mut step, (sender, len), copy, output, schedule.host_tiling)
                 };
-                match (passage, needed) {
-                    (Some(passage), 1..) => {
-                        passage.chunk(limit, round).unpacking(0).try_for_each(|it| take(&it))?
+                match (transfer, needed) {
+                    (Some(transfer), 1..) => {
+                        transfer.chunk(limit, round).unpacking(0).try_for_each(|it| unpack(&it))?
                     }
-                    (Some(passage), 0) if round == 0 => {
-                        for slice in passage.copies.iter().flat_map(Permute::quanta) {
-                            take(&slice)?;
+                    (Some(transfer), 0) if round == 0 => {
+                        for slice in transfer.copies.iter().flat_map(Permute::quanta) {
+                            unpack(&slice)?;
                             self.yield_now(slice.bytes()).await;
                         }
                     }
@@ -79,30 +81,30 @@ impl ShmCollective<'_, Memory> {
                 self.yield_now(QUANTUM).await;
             }
         }
-        self.outwait_readers().await;
+        self.wait_for_readers().await;
         Ok(())
     }
 
-    fn post_parcel(
+    fn publish_chunk(
         self,
         step: &mut Step<Memory>,
         reader: usize,
-        parcel: Chunk,
+        chunk: Chunk,
         input: Span,
         rounds: usize,
     ) -> Fallible {
-        let len = parcel.bytes();
-        step.post_with(reader, len, None, (len, rounds), |stage| {
-            for copy in parcel.packing(0) {
+        let len = chunk.bytes();
+        step.publish_with(reader, len, None, (len, rounds), |staging_buffer| {
+            for copy in chunk.packing(0) {
                 assert!(copy.reach()[0] <= input.len, "a box reaches past its array");
-                // SAFETY: the input is long enough, and the post has room for the whole parcel.
-                unsafe { copy.run(self.memory.address(input), stage, HostTiling::CACHED) };
+                // SAFETY: the input is long enough, and the payload has room for the whole chunk.
+                unsafe { copy.run(self.memory.address(input), staging_buffer, HostTiling::CACHED) };
             }
         })
     }
 
-    /// Carries out a copy whose source is the post of `sender`, of `len` bytes.
-    fn take(
+    /// Carries out a copy whose source is the payload of `sender`, which has `len` bytes.
+    fn unpack(
         self,
         step: &mut Step<Memory>,
         (sender, len): (usize, usize),
@@ -115,18 +117,18 @@ impl ShmCollective<'_, Memory> {
             return Err(Box::new(Fault::Length { peer: sender, sent: len, expected: read }));
         }
         assert!(written <= output.len, "a box reaches past its array");
-        // SAFETY: both are long enough, and the post is another rank's.
-        step.read_with(sender, Addressed::ToMe, len, |post| unsafe {
-            copy.run(post, self.memory.address(output), tiling)
+        // SAFETY: both are long enough, and the payload is another rank's.
+        step.read_with(sender, Addressed::ToMe, len, |payload| unsafe {
+            copy.run(payload, self.memory.address(output), tiling)
         })
     }
 }
 
-/// Each of `peers` with its passage, if it has one. Both come in the same order.
-fn with_passages(
+/// Each of `peers` with its transfer, if it has one. Both lists must be in the same order.
+fn with_transfers(
     peers: impl Iterator<Item = usize>,
-    passages: &[PeerTransfer],
+    transfers: &[PeerTransfer],
 ) -> impl Iterator<Item = (usize, Option<&PeerTransfer>)> {
-    let mut passages = passages.iter().peekable();
-    peers.map(move |peer| (peer, passages.next_if(|passage| passage.peer == peer)))
+    let mut transfers = transfers.iter().peekable();
+    peers.map(move |peer| (peer, transfers.next_if(|transfer| transfer.peer == peer)))
 }

@@ -1,5 +1,6 @@
-//! UCC's contexts. None is ever destroyed: that spins until every peer has answered, and in
-//! mid-collective touches freed tasks. One that a rank made alone serves its next team instead.
+//! UCC's contexts. A context is never destroyed, because destroying one spins until every peer has
+//! answered, and in the middle of a collective it touches freed tasks. A context that a rank made
+//! alone is kept for that rank's next team.
 
 use std::ffi::{CStr, CString};
 use std::ptr;
@@ -16,9 +17,9 @@ static IDLE: Mutex<Vec<Context>> = Mutex::new(Vec::new());
 
 pub(super) struct Context {
     pub handle: Handle,
-    /// The interfaces that it uses.
+    /// The network interfaces that the context uses.
     network: String,
-    /// Whether the ranks of one team made it together, which binds it to them.
+    /// Whether the ranks of one team made the context together, which ties it to that team.
     pub is_joint: bool,
 }
 
@@ -26,11 +27,12 @@ pub(super) struct Context {
 unsafe impl Send for Context {}
 
 impl Context {
-    /// SHARP and multicast need a joint context, and making one blocks until all ranks do. But only
-    /// in the other kind does UCC have UCX report a lost peer.
+    /// An idle context, or a new one. SHARP and multicast need a joint context, and making one
+    /// blocks until all ranks do so. But UCC lets UCX report a lost peer only in a context that is
+    /// not joint, so that kind is the default.
     ///
     /// # Safety
-    /// For a joint context, `oob` must stay valid for good.
+    /// For a joint context, `oob` must stay valid for ever.
     pub unsafe fn get(library: &Library, config: &Config, oob: Oob) -> Result<Context, Reason> {
         // UCC has a UCX context of its own, whose ports are as open as the crate's.
         let network = variable("UCC_NET_DEVICES").or(config.network.clone());
@@ -60,13 +62,13 @@ impl Context {
         }
     }
 
-    /// It must have no team, and no message may be on its way to it.
+    /// Keeps the context for reuse. It must have no team, and no message may be on its way to it.
     pub fn give_back(self) {
         IDLE.lock().push(self);
     }
 }
 
-/// Where we want UCC to depart from its defaults.
+/// Changes those of UCC's defaults that do not suit this crate.
 ///
 /// # Safety
 /// `options` must be a live configuration for a context of `library`.
@@ -82,10 +84,11 @@ unsafe fn adjust(library: &Library, options: Handle, network: &str) -> Result<()
     set(None, c"NET_DEVICES", network)?;
     // A rank that has finished may still hold data for the others.
     set(None, c"THROTTLE_PROGRESS", "0")?;
-    // That worker would listen on every interface regardless.
+    // UCC's service worker would listen on every interface, whatever `NET_DEVICES` says.
     set(Some(c"tl/ucp"), c"SERVICE_WORKER", "n")
         .map_err(|cause| cause.reword(|it| format!("{it}. Keep ucp in UCC_CL_BASIC_TLS")))?;
-    // In UCC's allreduce for short vectors each rank adds in an order of its own.
+    // In UCC's default allreduce for short vectors each rank adds in a different order, so the
+    // ranks would get different bits.
     if variable("UCC_TL_UCP_TUNE").is_none() {
         set(Some(c"tl/ucp"), c"TUNE", "allreduce:@sra_knomial")?;
     }

@@ -17,7 +17,7 @@ const UCC: OptionalLibrary = OptionalLibrary {
     remedy: "Install UCC 1.5 or later (ucc on conda-forge, or HPC-X) with the UCX it was built for",
 };
 
-/// Earlier ones cannot be told which interfaces to keep to.
+/// The oldest version that can be told which network interfaces to use.
 const OLDEST: [u32; 2] = [1, 5];
 
 pub(crate) struct Library {

@@ -1,7 +1,8 @@
-//! The UCC backend: collectives through libucc 1.5 or later, opened at run time.
+//! The binding of libucc 1.5 or later, which is opened at run time. `backends/ucc.rs` uses it.
 //!
-//! UCC cannot cancel a collective, and may block while it sets a team up. So it works only on
-//! buffers that a [`Session`] owns, and a session is opened on a thread of its own.
+//! UCC cannot cancel a collective, so after a failure it may go on using its buffers. It therefore
+//! never outputs a user's buffer, but only the staging buffers of a [`Session`], which are leaked if a
+//! collective is abandoned.
 
 mod context;
 mod library;

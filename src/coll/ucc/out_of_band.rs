@@ -1,4 +1,5 @@
-//! How the thread that sets UCC up has the engine run allgathers for it.
+//! The out-of-band allgather that UCC needs in order to create a context and a team. UCC calls it
+//! on the thread that opens the session, and that thread asks the engine to run the allgather.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -11,12 +12,12 @@ use super::sys::{self, Handle, Oob, Status};
 use crate::engine::Doorbell;
 use crate::error::Reason;
 
-/// How long a test waits for the engine. UCC may have other work between tests.
+/// How long UCC's test of a request waits for the engine. UCC may have other work between tests.
 const PAUSE: Duration = Duration::from_micros(200);
 
-/// What the thread has for the engine.
+/// A message from the thread that opens a session to the engine.
 pub(crate) enum Event {
-    /// This rank's bytes, and where all ranks' go.
+    /// This rank's bytes, and where to send the bytes of all ranks.
     Allgather(Vec<u8>, Sender<Vec<u8>>),
     Opened(Result<Session, Reason>),
 }
@@ -37,7 +38,7 @@ struct Pending {
 }
 
 impl OutOfBand {
-    /// Hands an event over and wakes the engine. Returns whether anybody still listens.
+    /// Sends an event and wakes the engine. Returns false if the engine no longer listens.
     pub fn send(&self, event: Event) -> bool {
         self.events.send(event).inspect(|()| self.doorbell.ring()).is_ok()
     }

@@ -1,4 +1,4 @@
-//! A UCC context with its one team, and the buffers that it works on.
+//! A UCC context, its one team, and the staging buffers that its collectives use.
 
 use std::future::poll_fn;
 use std::mem::ManuallyDrop;
@@ -13,21 +13,23 @@ use super::{OutOfBand, Plan};
 use crate::config::Config;
 use crate::error::Reason;
 
-/// Dropping it without [closing](Self::close) leaves the context as it is, never to be driven again.
+/// A session that is dropped without being [closed](Self::close) leaks its context, which is then
+/// never driven again.
 pub(crate) struct Session {
     library: &'static Library,
     context: Context,
     team: Handle,
-    /// UCC has its address.
+    /// UCC keeps the address of this, so it is dropped only when the team is destroyed.
     out_of_band: ManuallyDrop<Arc<OutOfBand>>,
-    stage: Stage,
+    staging: StagingBuffers,
 }
 
 #[derive(Default)]
-struct Stage {
-    /// What this rank gives and what it gets, in words for their alignment.
+struct StagingBuffers {
+    /// The input and the output. They are made of `u64` for the sake of alignment.
     buffers: [Vec<u64>; 2],
-    /// From a collective's start until it has succeeded, UCC or a network peer info may use the buffers.
+    /// Present from a collective's start until it has succeeded. Meanwhile UCC, or a network card,
+    /// may use the buffers.
     request: Option<Request>,
 }
 
@@ -35,7 +37,8 @@ struct Stage {
 unsafe impl Send for Session {}
 
 impl Session {
-    /// Blocks until all ranks have done the same, or the exchange fails.
+    /// Creates the context and the team. It blocks until all ranks have done the same, or until the
+    /// out-of-band allgather fails.
     pub fn open(
         library: &'static Library,
         config: &Config,
@@ -54,21 +57,22 @@ impl Session {
                 && status != sys::OK
             {
                 ucc.check(status)?;
-                // A joint context does not ask the out_of_band, and would wait for a dead rank for good.
+                // With a joint context UCC runs no allgather here, so it would wait for a dead rank
+                // for ever.
                 if out_of_band.events.is_closed() {
                     return Err("the team has failed".into());
                 }
                 (ucc.ucc_context_progress)(context.handle);
             }
-            Ok(Session { library, context, team, out_of_band, stage: Stage::default() })
+            Ok(Session { library, context, team, out_of_band, staging: StagingBuffers::default() })
         }
     }
 
-    /// Room for the blocks that this rank gives, and the blocks that it got, of `len` bytes each.
+    /// The staging buffers for this rank's input and output, with blocks of `len` bytes.
     pub fn buffers(&mut self, plan: &Plan, len: usize) -> [&mut [u8]; 2] {
-        assert!(self.stage.request.is_none(), "UCC has the buffers");
-        let [given, got] = &mut self.stage.buffers;
-        [(given, plan.gives), (got, plan.gets)].map(|(buffer, blocks)| {
+        assert!(self.staging.request.is_none(), "UCC has the buffers");
+        let [input, output] = &mut self.staging.buffers;
+        [(input, plan.inputs), (output, plan.outputs)].map(|(buffer, blocks)| {
             let words = (blocks * len).div_ceil(size_of::<u64>());
             buffer.resize(words.max(buffer.len()), 0);
             &mut bytemuck::cast_slice_mut(buffer)[..blocks * len]
@@ -87,7 +91,7 @@ impl Session {
     }
 
     fn start(&mut self, plan: &Plan, len: usize) -> Result<(), Reason> {
-        let [given, got] = self.buffers(plan, len).map(|bytes| sys::Buffer {
+        let [input, output] = self.buffers(plan, len).map(|bytes| sys::Buffer {
             buffer: bytes.as_mut_ptr().cast(),
             count: (bytes.len() / plan.width) as u64,
             datatype: plan.datatype,
@@ -95,7 +99,7 @@ impl Session {
             rest: 0,
         });
         // A broadcast has only a source, whichever way the data goes.
-        let (src, dst) = if plan.gives == 0 { (got, given) } else { (given, got) };
+        let (src, dst) = if plan.inputs == 0 { (output, input) } else { (input, output) };
         let (coll_type, op, root) = (plan.collective, plan.operator, plan.root as u64);
         let mut arguments =
             sys::CollArgs { mask: 0, coll_type, src, dst, op, flags: 0, root, rest: [0; 32] };
@@ -103,29 +107,31 @@ impl Session {
         // SAFETY: the buffers have these lengths, and are left alone while there is a request.
         unsafe {
             ucc.check((ucc.ucc_collective_init)(&mut arguments, &mut request, self.team))?;
-            ucc.check((ucc.ucc_collective_post)(*self.stage.request.insert(request)))
+            ucc.check((ucc.ucc_collective_post)(*self.staging.request.insert(request)))
         }
     }
 
-    /// Lets UCC work. Returns whether no collective is unfinished. After an error, only drop this.
+    /// Lets UCC make progress. Returns whether it is idle. After an error the session may only be
+    /// dropped.
     pub fn advance(&mut self) -> Result<bool, Reason> {
         let ucc = &self.library.ucc;
         // SAFETY: the context is live, and so is a request until it is finalised.
         unsafe {
             ucc.check((ucc.ucc_context_progress)(self.context.handle))?;
-            let Some(request) = self.stage.request else { return Ok(true) };
+            let Some(request) = self.staging.request else { return Ok(true) };
             match request.read_volatile() {
-                sys::OK => self.stage.request = None,
+                sys::OK => self.staging.request = None,
                 status => return ucc.check(status).map(|()| false),
             }
             ucc.check((ucc.ucc_collective_finalize)(request)).map(|()| true)
         }
     }
 
-    /// All ranks must have finished all its collectives, and none may begin another.
+    /// Destroys the team. All ranks must have finished all its collectives, and none may start
+    /// another.
     pub fn close(self) {
-        let Session { library, context, team, out_of_band, stage } = self;
-        assert!(stage.request.is_none(), "UCC is in mid-collective");
+        let Session { library, context, team, out_of_band, staging } = self;
+        assert!(staging.request.is_none(), "UCC is in mid-collective");
         // SAFETY: the team is not used again. In a context of this kind destroying it is local work.
         if !context.is_joint && unsafe { (library.ucc.ucc_team_destroy)(team) } == sys::OK {
             drop(ManuallyDrop::into_inner(out_of_band));
@@ -134,7 +140,7 @@ impl Session {
     }
 }
 
-impl Drop for Stage {
+impl Drop for StagingBuffers {
     fn drop(&mut self) {
         if self.request.is_some() {
             std::mem::forget(std::mem::take(&mut self.buffers));

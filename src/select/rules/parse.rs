@@ -1,4 +1,4 @@
-//! Rules from text.
+//! Parsing rules. Each error says what would have been right.
 
 use std::fmt::Display;
 use std::ops::Range;
@@ -38,7 +38,7 @@ impl FromStr for Rules {
 }
 
 /// The text in lower case and without spaces. A line end becomes a semicolon, unless punctuation
-/// shows that the rule goes on.
+/// shows that the rule continues on the next line.
 fn tidy(text: &str) -> String {
     let mut tidy = String::new();
     for line in bare(text).to_lowercase().lines() {

@@ -9,7 +9,7 @@ use crate::call::Collective::{self, *};
 use crate::coll::SCRATCH;
 use crate::coll::algo;
 use crate::error::Fault;
-use crate::select::{ALL, Algorithm, Method, folds};
+use crate::select::{ALL, Algorithm, Method};
 use crate::sim::case::Case;
 use crate::sim::fold::{Fold, elements};
 use crate::sim::model::Model;
@@ -20,7 +20,7 @@ use crate::sim::{Failure, Simulated};
 #[test]
 fn every_rank_and_every_run_gets_the_same_bits() {
     let mut random = Random::new(10);
-    for (collective, method) in all_algorithms().filter(|&(it, _)| folds(it)) {
+    for (collective, method) in all_algorithms().filter(|&(it, _)| it.folds()) {
         for size in (2..=13).chain([23]) {
             let case = random_case(collective, method, size, &mut random);
             let case = Case { fold: Fold::Trace, count: case.count + 1, ..case };
@@ -50,7 +50,7 @@ fn folding_once_overrides_any_algorithm() {
 
 #[test]
 fn defaults_round_a_logarithmic_number_of_times() {
-    for collective in Collective::iter().filter(|&it| folds(it)) {
+    for collective in Collective::iter().filter(|&it| it.folds()) {
         for size in [2, 7, 19, 47] {
             for count in [1, 1 << 10, 1 << 14, 1 << 24] {
                 let case = Case { count: 1, ..default_case(collective, size, count) };

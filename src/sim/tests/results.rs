@@ -2,7 +2,7 @@
 
 use super::{all_algorithms, random_case};
 use crate::call::Collective::{self, *};
-use crate::select::{ALL, Method, agreed_bytes, folds};
+use crate::select::{ALL, Method, agreed_bytes};
 use crate::sim::case::Case;
 use crate::sim::fold::Fold;
 use crate::sim::random::Random;
@@ -76,7 +76,7 @@ fn every_root() {
 #[test]
 fn means_weigh_every_rank_alike() {
     let mut random = Random::new(3);
-    for (collective, method) in all_algorithms().filter(|&(it, _)| folds(it)) {
+    for (collective, method) in all_algorithms().filter(|&(it, _)| it.folds()) {
         for size in [3, 5, 7, 15] {
             let has_radix = !matches!(method, Method::Linear | Method::Pairwise | Method::Ring);
             for radix in (2..size).filter(|_| has_radix).chain([ALL]) {

@@ -18,7 +18,6 @@ use crate::error::Fallible;
 use crate::gpu::cuda::Fold;
 use crate::gpu::nccl::Plan;
 use crate::reduce::{OperatorName, Reduce};
-use crate::select::folds;
 use crate::team::Team;
 
 pub(crate) struct Work {
@@ -91,7 +90,7 @@ impl Work {
 
     /// For a call that is a part of this one.
     pub(super) fn plan_for(&self, call: &Call, rank: usize, size: usize) -> Plan {
-        Plan::new(call, self.operator.filter(|_| folds(call.collective)), rank, size)
+        Plan::new(call, self.operator.filter(|_| call.collective.folds()), rank, size)
     }
 
     /// Whether NCCL's terms for registered memory are met, if they are on all ranks: it gets no other

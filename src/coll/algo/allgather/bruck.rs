@@ -1,12 +1,6 @@
 //! Bruck's allgather, for short blocks.
 
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
-use crate::coll::algo::packed::Packed;
-use crate::coll::algo::transfers::Transfers;
-use crate::error::Fallible;
-use crate::pattern::rounds;
+use crate::coll::algo::prelude::*;
 
 /// Before the round at distance `d`, a rank holds the `d` blocks from its own on. It sends them to
 /// the ranks `d`, `2d`, … behind it, and appends those of the ranks as far ahead.

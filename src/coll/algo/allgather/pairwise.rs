@@ -1,11 +1,7 @@
 //! Pairwise allgather: every block goes straight to every rank.
 
-use crate::call::Call;
-use crate::coll::CollectiveContext;
 use crate::coll::algo::alltoall::pairwise::exchange;
-use crate::coll::algo::lane::Lane;
-use crate::error::Fallible;
-use crate::select::Direction;
+use crate::coll::algo::prelude::*;
 
 /// A pairwise alltoall in which a rank has the same block for everyone.
 ///

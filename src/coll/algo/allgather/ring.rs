@@ -1,10 +1,6 @@
 //! Ring allgather: only neighbours talk.
 
-use crate::buffer::Blocks;
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
-use crate::error::Fallible;
+use crate::coll::algo::prelude::*;
 
 /// Each rank puts its own block in place, and the blocks go round the ring.
 ///

@@ -1,12 +1,7 @@
 //! K-nomial allreduce: recursive doubling at any radix, for short vectors.
 
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
 use crate::coll::algo::phases::{absorb_extras, serve_extras};
-use crate::coll::algo::transfers::{Inbox, Transfers};
-use crate::error::Fallible;
-use crate::pattern::Groups;
+use crate::coll::algo::prelude::*;
 
 /// In each round the members of a group swap their whole vectors, and all fold them alike.
 ///

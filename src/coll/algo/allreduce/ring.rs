@@ -1,13 +1,7 @@
 //! Ring allreduce: only neighbours talk, at the price of rounding once for every rank.
 
-use crate::buffer::Blocks;
-use crate::call::Call;
-use crate::coll::CollectiveContext;
 use crate::coll::algo::allgather::ring::circulate;
-use crate::coll::algo::lane::Lane;
-use crate::coll::algo::transfers::Inbox;
-use crate::error::Fallible;
-use crate::pattern::Member;
+use crate::coll::algo::prelude::*;
 
 /// Each of `n` pieces goes once round the ring, picking up every rank's value on the way, and then
 /// once more to tell everyone the result.

@@ -1,11 +1,7 @@
 //! Allreduce as a scatter-reduce and an allgather over k-nomial groups, for long vectors.
 
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
 use crate::coll::algo::phases::{Origin, allgather, scatter_reduce};
-use crate::error::Fallible;
-use crate::pattern::Groups;
+use crate::coll::algo::prelude::*;
 
 /// Each rank works out one piece of the result, and then all collect the pieces.
 ///

@@ -1,13 +1,6 @@
 //! Bruck's alltoall, for short blocks in large teams.
 
-use crate::buffer::Span;
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
-use crate::coll::algo::packed::even_run;
-use crate::coll::algo::transfers::Transfers;
-use crate::error::Fallible;
-use crate::pattern::rounds;
+use crate::coll::algo::prelude::*;
 
 /// A block's place is how far ahead its destination is. It covers that distance one digit at a
 /// time, together with all other blocks that have the same digit. Between hops it rests in the
@@ -27,19 +20,19 @@ pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: us
         lane.copy(start(0), rest(0)).await;
         for round in rounds(ring.size, radix) {
             let moving = || round.hops().flat_map(|hop| round.with_digit(hop)).enumerate();
-            let parcels = |mut packed: Span| {
+            let messages = |mut packed: Span| {
                 let bytes = move |hop| round.with_digit(hop).count() * len;
                 round.hops().map(move |hop| (hop.offset, packed.take(bytes(hop))))
             };
             let mut receives = Transfers::start(
-                parcels(incoming).map(|(offset, parcel)| lane.recv(ring.behind(offset), parcel)),
+                messages(incoming).map(|(offset, message)| lane.recv(ring.behind(offset), message)),
             );
             for (slot, place) in moving() {
                 let from = if place % round.distance == 0 { start(place) } else { rest(place) };
                 lane.copy(from, outgoing.piece(slot, len)).await;
             }
             let sends =
-                parcels(outgoing).map(|(offset, parcel)| lane.send(ring.ahead(offset), parcel));
+                messages(outgoing).map(|(offset, message)| lane.send(ring.ahead(offset), message));
             Transfers::start(sends).finish().await?;
             receives.finish().await?;
             for (slot, place) in moving() {

@@ -1,12 +1,6 @@
 //! Pairwise alltoall: every block goes straight to its rank, whole, even if it is empty.
 
-use crate::buffer::{Blocks, Span};
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
-use crate::coll::algo::transfers::windowed;
-use crate::error::Fallible;
-use crate::select::Direction;
+use crate::coll::algo::prelude::*;
 
 /// In step `s` a rank sends to the rank `s` above it and receives from the rank `s` below it, or
 /// the other way round.

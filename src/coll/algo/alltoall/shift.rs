@@ -1,10 +1,6 @@
 //! Linear shift: an alltoall in place.
 
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
-use crate::coll::algo::transfers::Transfers;
-use crate::error::Fallible;
+use crate::coll::algo::prelude::*;
 
 /// In step `s` ranks `r` and `s - r` swap blocks: each receives the other's into scratch, and moves
 /// it into place once its own has left.

@@ -1,11 +1,6 @@
 //! K-nomial tree broadcast. With the whole team as its radix it is the linear broadcast.
 
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
-use crate::coll::algo::transfers::Transfers;
-use crate::error::Fallible;
-use crate::pattern::Tree;
+use crate::coll::algo::prelude::*;
 
 /// Each rank receives from its parent and sends to its children, the largest subtree first.
 ///

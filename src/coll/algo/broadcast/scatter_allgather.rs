@@ -1,12 +1,7 @@
 //! Broadcast as a scatter and an allgather over k-nomial groups, for long vectors.
 
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
 use crate::coll::algo::phases::{Origin, allgather};
-use crate::coll::algo::transfers::Transfers;
-use crate::error::Fallible;
-use crate::pattern::Groups;
+use crate::coll::algo::prelude::*;
 
 /// The root deals out one piece to each rank, and then all collect the pieces they lack.
 ///

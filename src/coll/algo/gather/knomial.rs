@@ -1,12 +1,6 @@
 //! K-nomial tree gather, for short blocks.
 
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
-use crate::coll::algo::packed::{Packed, even_run};
-use crate::coll::algo::transfers::Transfers;
-use crate::error::Fallible;
-use crate::pattern::Tree;
+use crate::coll::algo::prelude::*;
 
 /// Each rank collects the blocks of its subtree, and sends them to its parent as one message.
 ///

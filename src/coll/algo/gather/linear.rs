@@ -1,10 +1,6 @@
 //! Linear gather: every block goes straight to the root, whole, even if it is empty.
 
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
-use crate::coll::algo::transfers::windowed;
-use crate::error::Fallible;
+use crate::coll::algo::prelude::*;
 
 /// The root receives from `window` ranks at a time.
 ///

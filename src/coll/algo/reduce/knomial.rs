@@ -1,11 +1,6 @@
 //! K-nomial tree reduce.
 
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
-use crate::coll::algo::transfers::Inbox;
-use crate::error::Fallible;
-use crate::pattern::{Member, Tree};
+use crate::coll::algo::prelude::*;
 
 /// Each rank folds its own vector with those of all its children, and sends that to its parent.
 ///

@@ -1,11 +1,6 @@
 //! Linear reduce: one fold, in rank order.
 
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
-use crate::coll::algo::transfers::Inbox;
-use crate::error::Fallible;
-use crate::pattern::Member;
+use crate::coll::algo::prelude::*;
 
 /// Every rank sends its vector to the root, which folds them all at once.
 ///

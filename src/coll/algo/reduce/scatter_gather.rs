@@ -1,12 +1,7 @@
 //! Reduce as a scatter-reduce and a gather over k-nomial groups, for long vectors.
 
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
 use crate::coll::algo::phases::scatter_reduce;
-use crate::coll::algo::transfers::Transfers;
-use crate::error::Fallible;
-use crate::pattern::Groups;
+use crate::coll::algo::prelude::*;
 
 /// Each rank works out one piece of the result, and then the root collects the pieces.
 ///

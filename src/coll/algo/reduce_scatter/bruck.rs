@@ -1,12 +1,6 @@
 //! Reduce-scatter as Bruck's allgather run backwards, for short blocks or large teams.
 
-use crate::call::Call;
-use crate::coll::algo::lane::Lane;
-use crate::coll::algo::packed::Packed;
-use crate::coll::algo::transfers::{Few, Transfers};
-use crate::coll::{CollectiveContext, Part};
-use crate::error::Fallible;
-use crate::pattern::rounds;
+use crate::coll::algo::prelude::*;
 
 /// A rank lines up the blocks from its own on. In the round at distance `d` it keeps the first `d`,
 /// and sends the following runs of `d` to the ranks whose own blocks they start with. What it gets

@@ -1,11 +1,6 @@
 //! Pairwise reduce-scatter: one fold, in rank order.
 
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
-use crate::coll::algo::transfers::{Inbox, Transfers};
-use crate::error::Fallible;
-use crate::pattern::Member;
+use crate::coll::algo::prelude::*;
 
 /// Each rank sends every other rank that rank's block, and folds all it receives at once.
 ///

@@ -1,11 +1,6 @@
 //! The scan of Hillis and Steele, at any radix.
 
-use crate::call::{Call, Collective};
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
-use crate::coll::algo::transfers::{Inbox, Transfers};
-use crate::error::Fallible;
-use crate::pattern::{Member, rounds};
+use crate::coll::algo::prelude::*;
 
 /// Before the round at distance `d`, a rank holds the fold of the last `d` ranks. It sends that to
 /// the ranks `d`, `2d`, … above it, and puts what it gets from below in front of its own.

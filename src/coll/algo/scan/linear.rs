@@ -1,10 +1,6 @@
 //! Linear scan: a pipeline through all ranks, which rounds once for each of them.
 
-use crate::call::{Call, Collective};
-use crate::coll::algo::lane::Lane;
-use crate::coll::algo::packed::even_run;
-use crate::coll::{CollectiveContext, Part};
-use crate::error::Fallible;
+use crate::coll::algo::prelude::*;
 
 /// Each rank receives the fold of the ranks below it, adds its own value and passes that on.
 ///

@@ -1,12 +1,6 @@
 //! K-nomial tree scatter, for short blocks.
 
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
-use crate::coll::algo::packed::{Packed, even_run};
-use crate::coll::algo::transfers::Transfers;
-use crate::error::Fallible;
-use crate::pattern::Tree;
+use crate::coll::algo::prelude::*;
 
 /// Each rank gets the blocks of its subtree as one message, and deals them out to its children.
 ///

@@ -1,10 +1,6 @@
 //! Linear scatter: every block comes straight from the root, whole, even if it is empty.
 
-use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo::lane::Lane;
-use crate::coll::algo::transfers::windowed;
-use crate::error::Fallible;
+use crate::coll::algo::prelude::*;
 
 /// The root sends to `window` ranks at a time.
 ///

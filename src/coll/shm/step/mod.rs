@@ -1,8 +1,8 @@
-//! One step on a control block: post, wait, read, end.
+//! One step on a control block: publish, wait, read, end.
 //!
-//! All ranks count the same steps. A post says itself where its data lies (in the cell, on a
-//! pair buffer or the sender's stage, or in the sender's [`SharedBuf`](crate::SharedBuf)), so each sender chooses
-//! alone and ranks may mix kinds of buffer.
+//! A slot says where its data lies: in the slot itself, in a pair buffer, in the sender's staging
+//! buffer, or in the sender's [`SharedBuf`](crate::SharedBuf). Each sender therefore chooses for
+//! itself, and the ranks of one call may use different kinds of buffer.
 
 mod reading;
 mod waiting;
@@ -10,155 +10,191 @@ mod waiting;
 use std::future::pending;
 use std::hint::cold_path;
 
-use super::ShmCollective;
-use super::control_block::{INLINE, LINE, Location, PostCell, Site};
-use super::sizes::CLAIMED;
-use super::stages::Stages;
+use super::control_block::{ControlBlock, INLINE, LINE, Location, Site, Slot};
+use super::sizes::{Addressed, Delivery, PREFETCHED};
+use super::staging::StagingRing;
 use crate::buffer::{Regions, Span};
+use crate::call::Resume;
 use crate::error::{Fallible, Fault};
 use crate::os::prefetch_to_write;
+use crate::reduce::Reducer;
 
-/// Whose cell to read in a sender's row.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Addressed {
-    ToAll,
-    ToMe,
-    /// This rank's part starts `at` this byte of a post of `len` bytes for all.
-    Within {
-        len: usize,
-        at: usize,
-    },
+/// One collective on a control block. `M` is the engine's `Memory`, or the caller's own buffers on
+/// the fast path.
+pub(crate) struct ShmCollective<'a, M> {
+    pub(super) control_block: &'a ControlBlock,
+    pub(super) memory: &'a M,
+    pub(super) reducer: Option<&'a Reducer>,
+    fingerprint: u64,
+    /// A step in which the fast path has already published, so that the engine must not.
+    pub(super) published_step: Option<u64>,
 }
 
-/// Whether readers may be pointed at the data where it lies. It must then stay unchanged until they
-/// are known to be past the step.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Exposure {
-    Copy,
-    InPlace,
+impl<M> Clone for ShmCollective<'_, M> {
+    fn clone(&self) -> Self {
+        *self
+    }
 }
+
+impl<M> Copy for ShmCollective<'_, M> {}
 
 pub(super) struct Step<'a, M> {
     pub coll: ShmCollective<'a, M>,
     number: u64,
-    stamp: u64,
-    stages: &'a Stages,
+    flag: u64,
+    staging: &'a StagingRing,
     staged: usize,
     has_read_in_place: bool,
-    is_spoiled: bool,
+    is_invalid: bool,
 }
 
 impl<'a, M: Regions> ShmCollective<'a, M> {
-    /// Begins a step that posts at most `bytes`, if all are done with what it will overwrite.
+    /// Ranks see only payloads that carry the same `fingerprint` as their own call.
     #[inline(always)]
-    pub(super) fn try_step(self, bytes: usize) -> Option<Step<'a, M>> {
-        let (number, stages) =
-            (self.control_block.step.get() + 1, self.control_block.stages_for(bytes));
-        // Never zero, which a fresh cell holds.
-        let stamp = self.fingerprint.wrapping_add(number << 1) | 1;
+    pub fn new(
+        control_block: &'a ControlBlock,
+        memory: &'a M,
+        reducer: Option<&'a Reducer>,
+        fingerprint: u64,
+    ) -> Self {
+        ShmCollective { control_block, memory, reducer, fingerprint, published_step: None }
+    }
+
+    /// Runs a step of the fast path that publishes at most `bytes`. `work` must publish everything
+    /// before it waits, and returns whether it has ended the step.
+    #[inline(always)]
+    pub(super) fn try_whole_step(
+        self,
+        bytes: usize,
+        work: impl FnOnce(Step<M>) -> bool,
+    ) -> Result<(), Resume> {
+        // Publishing cannot fail once the staging buffers exist.
+        if (bytes == 0 || self.control_block.staging_for(bytes).is_allocated())
+            && let Some(step) = self.try_step(bytes)
+        {
+            if work(step) {
+                return Ok(());
+            }
+            cold_path();
+            return Err(Resume { has_published: true, has_folded: false });
+        }
+        cold_path();
+        Err(Resume::default())
+    }
+
+    /// Begins a step that publishes at most `bytes`, unless some rank may still be reading the
+    /// slots and the staging buffer that it would overwrite.
+    #[inline(always)]
+    fn try_step(self, bytes: usize) -> Option<Step<'a, M>> {
+        let (number, staging) =
+            (self.control_block.step.get() + 1, self.control_block.staging_for(bytes));
+        // The flag is never zero, which is what a fresh slot holds.
+        let flag = self.fingerprint.wrapping_add(number << 1) | 1;
         let step = Step {
             coll: self,
             number,
-            stamp,
-            stages,
+            flag,
+            staging,
             staged: 0,
             has_read_in_place: false,
-            is_spoiled: false,
+            is_invalid: false,
         };
-        self.control_block.are_all_past(number.saturating_sub(stages.depth)).then_some(step)
+        self.control_block.are_all_past(number.saturating_sub(staging.depth)).then_some(step)
     }
 
     pub(super) async fn step(self, bytes: usize) -> Step<'a, M> {
-        let depth = self.control_block.stages_for(bytes).depth;
+        let depth = self.control_block.staging_for(bytes).depth;
         self.until_past((self.control_block.step.get() + 1).saturating_sub(depth)).await;
         self.try_step(bytes).expect("ranks do not go back")
     }
 }
 
 impl<M: Regions> Step<'_, M> {
-    /// Posts `piece` for `reader`, who must read it, or for all if that is this rank. With it go the lengths of its whole
-    /// block and of the longest block that this rank knows of.
+    /// Publishes `piece` for `reader`, which must then read it. If `reader` is this rank, the piece
+    /// is for all. `lengths` are those of the piece's whole block, and of the longest block that
+    /// this rank knows of.
     #[inline(always)]
-    pub fn post(
+    pub fn publish(
         &mut self,
         reader: usize,
         piece: Span,
-        exposure: Exposure,
+        delivery: Delivery,
         lengths: (usize, usize),
     ) -> Fallible {
         let ShmCollective { control_block, memory, .. } = self.coll;
-        let exposed = match exposure {
-            Exposure::InPlace => memory.shared_offset(piece, &control_block.heap),
-            Exposure::Copy => None,
+        let shared_at = match delivery {
+            Delivery::ZeroCopy => memory.shared_offset(piece, &control_block.heap),
+            Delivery::Eager => None,
         };
-        // SAFETY: `post_with` gives room for the piece, outside the operation's regions.
-        self.post_with(
+        // SAFETY: `publish_with` gives room for the piece, outside the operation's regions.
+        self.publish_with(
             reader,
             piece.len,
-            exposed,
+            shared_at,
             lengths,
             #[inline(always)]
             |room| unsafe { memory.drain(piece, room) },
         )
     }
 
-    /// As `post`, for `len` bytes that lie at the offset `exposed` in this rank's heap, or else
-    /// that `write` puts at the address that it is given. Short ones are always written.
+    /// As `publish`, for `len` bytes. If `shared_at` is given they lie at that offset in this rank's
+    /// heap. Otherwise, and always if they fit in the slot, `write` is given an address to put them
+    /// at.
     #[inline(always)]
-    pub fn post_with(
+    pub fn publish_with(
         &mut self,
         reader: usize,
         len: usize,
-        exposed: Option<usize>,
+        shared_at: Option<usize>,
         (total, longest): (usize, usize),
         write: impl FnOnce(*mut u8),
     ) -> Fallible {
         let control_block = self.coll.control_block;
-        if self.number == control_block.attempted.get() {
+        if self.coll.published_step == Some(self.number) {
             cold_path();
             return Ok(());
         }
-        let cell = control_block.cell(control_block.rank, self.number, reader);
-        let post = cell.post.get();
+        let slot = control_block.slot(control_block.rank, self.number, reader);
+        let payload = slot.payload.get();
         let elsewhere = match len > INLINE {
-            true => Some(self.place(reader, len, exposed, write)?),
+            true => Some(self.place(reader, len, shared_at, write)?),
             false => {
-                write(cell.body(len));
+                write(slot.body(len));
                 None
             }
         };
-        // SAFETY: only this rank writes the cell, and `try_step` saw all readers past its last use.
+        // SAFETY: only this rank writes the slot, and `try_step` saw all readers past its last use.
         unsafe {
-            elsewhere.inspect(|&location| cell.location().write(location));
-            ((*post).total, (*post).longest) = (total, longest);
+            elsewhere.inspect(|&location| slot.location().write(location));
+            ((*payload).total, (*payload).longest) = (total, longest);
         }
-        cell.stamp.publish(self.stamp);
-        control_block.has_news.set(true);
+        slot.flag.publish(self.flag);
+        control_block.must_wake.set(true);
         if reader != control_block.rank {
-            // A row of cells is many lines to take back from their readers, so start early.
-            control_block.cell(control_block.rank, self.number + 2, reader).claim(len);
+            // Taking a row of slots back from its readers costs many cache misses, so start early.
+            control_block.slot(control_block.rank, self.number + 2, reader).prefetch(len);
         }
         Ok(())
     }
 
-    /// Puts a post where readers can reach it.
+    /// Puts a payload that does not fit in its slot where its readers can reach it.
     #[inline(always)]
     fn place(
         &mut self,
         reader: usize,
         len: usize,
-        exposed: Option<usize>,
+        shared_at: Option<usize>,
         write: impl FnOnce(*mut u8),
     ) -> Fallible<Location> {
         let control_block = self.coll.control_block;
-        if let Some(offset) = exposed {
-            control_block.exposed.set(self.number);
+        if let Some(offset) = shared_at {
+            control_block.last_zero_copy.set(self.number);
             return Ok(Location { offset, site: Site::USERS_BUFFER });
         }
-        if !self.stages.exist() {
+        if !self.staging.is_allocated() {
             cold_path();
             let heap = &control_block.heap;
-            let made = control_block.pair_buffers.make(heap).and_then(|()| self.stages.make(heap));
+            let made = control_block.pair_buffers.make(heap).and_then(|()| self.staging.make(heap));
             made.map_err(|error| Fault::system("allocate shared memory", error))?;
         }
         let lone_reader = match reader == control_block.rank {
@@ -168,52 +204,54 @@ impl<M: Regions> Step<'_, M> {
         let pair_buffer = lone_reader
             .and_then(|reader| control_block.pair_buffers.hand_over(reader, self.number, len));
         let (location, room) = pair_buffer.unwrap_or_else(|| {
-            // It fits the stage, whose last readers `try_step` saw finish.
-            let (offset, stage) = self.stages.locate(self.number, self.staged..self.staged + len);
+            // `try_step` has seen the last readers of this staging buffer finish.
+            let (offset, staging_buffer) =
+                self.staging.locate(self.number, self.staged..self.staged + len);
             self.staged += len.next_multiple_of(LINE);
-            (Location { offset, site: Site::STAGE }, stage)
+            (Location { offset, site: Site::STAGE }, staging_buffer)
         });
         write(room);
         Ok(location)
     }
 
     #[inline(always)]
-    fn cell(&self, sender: usize, addressed: Addressed) -> &PostCell {
+    fn slot(&self, sender: usize, addressed: Addressed) -> &Slot {
         let control_block = self.coll.control_block;
         let reader = if addressed == Addressed::ToMe { control_block.rank } else { sender };
-        control_block.cell(sender, self.number, reader)
+        control_block.slot(sender, self.number, reader)
     }
 
-    /// Uses the wait to take a stage's lines back from their last readers, guessing that the step
-    /// `ahead` of this one will be like it.
+    /// Uses the coming wait to take a staging buffer's cache lines back from their last readers. It
+    /// guesses that the step `ahead` of this one will publish as much as this one.
     #[inline(always)]
-    pub fn claim_stage(&self, ahead: u64) {
-        if (1..=CLAIMED).contains(&self.staged) {
-            let (_, next) = self.stages.locate(self.number + ahead, 0..0);
+    pub fn prefetch_staging(&self, ahead: u64) {
+        if (1..=PREFETCHED).contains(&self.staged) {
+            let (_, next) = self.staging.locate(self.number + ahead, 0..0);
             (0..self.staged).step_by(LINE).for_each(|at| prefetch_to_write(next.wrapping_add(at)));
         }
     }
 
-    /// Ends the step. Only then may what was read in it be passed on or trusted. Returns false if a
-    /// rank has given up, and may have written to a buffer while this one read it.
+    /// Ends the step. Only then may the data read in it be trusted or passed on. Returns false if a
+    /// sender has aborted, in which case its user may have written to a buffer while this rank read
+    /// it.
     #[inline(always)]
     pub fn try_end(self) -> bool {
         let control_block = self.coll.control_block;
-        if self.is_spoiled {
+        if self.is_invalid {
             cold_path();
             return false;
         }
         control_block.step.set(self.number);
         control_block.headers[control_block.rank].counts.0.steps.advance_to(self.number);
-        control_block.has_news.set(true);
+        control_block.must_wake.set(true);
         true
     }
 
     pub async fn end(self) {
         let (coll, control_block) = (self.coll, self.coll.control_block);
         if !self.try_end() {
-            // That rank is sending word of why it gave up, which will end this operation.
-            control_block.ring();
+            // The sender that aborted is reporting why, and that report will end this operation.
+            control_block.wake_peers();
             pending().await
         }
         if !control_block.deferred_folds.borrow().is_empty() {

@@ -1,39 +1,39 @@
-//! Copying and folding the posts that have been seen.
+//! Copying and folding payloads. The caller must first have waited for their senders.
 
 use std::hint::cold_path;
 use std::ops::Range;
 
-use super::{Addressed, Step};
+use super::{ShmCollective, Step};
 use crate::buffer::{Regions, Span};
-use crate::coll::shm::ShmCollective;
 use crate::coll::shm::control_block::{ControlBlock, INLINE, Site};
+use crate::coll::shm::sizes::Addressed;
 use crate::error::{Fallible, Fault};
 
 impl<M: Regions> Step<'_, M> {
-    /// The lengths that came with a post that has been seen.
+    /// The two lengths that were published with a payload.
     #[inline(always)]
     pub fn lengths(&self, sender: usize, addressed: Addressed) -> (usize, usize) {
-        let post = self.cell(sender, addressed).post.get();
-        // SAFETY: the sender leaves the cell alone until this rank ends the step.
-        unsafe { ((*post).total, (*post).longest) }
+        let payload = self.slot(sender, addressed).payload.get();
+        // SAFETY: the sender leaves the slot alone until this rank ends the step.
+        unsafe { ((*payload).total, (*payload).longest) }
     }
 
-    /// The address of the `len` bytes of a post that has been seen, valid until the step ends.
+    /// The address of a payload of `len` bytes, which is valid until the step ends.
     #[inline(always)]
     fn locate(&mut self, sender: usize, addressed: Addressed, len: usize) -> Fallible<*const u8> {
-        let cell = self.cell(sender, addressed);
+        let slot = self.slot(sender, addressed);
         let (len, at) = match addressed {
             Addressed::Within { len: whole, at } => {
-                assert!(at + len <= whole, "a part reaches past its post");
+                assert!(at + len <= whole, "a part reaches past its payload");
                 (whole, at)
             }
             _ => (len, 0),
         };
         if len <= INLINE {
-            return Ok(cell.body(len).wrapping_add(at));
+            return Ok(slot.body(len).wrapping_add(at));
         }
-        // SAFETY: the sender leaves the cell alone until this rank ends the step.
-        let location = unsafe { cell.location().read() };
+        // SAFETY: the sender leaves the slot alone until this rank ends the step.
+        let location = unsafe { slot.location().read() };
         let control_block = self.coll.control_block;
         let segment = control_block.headers[sender].segment();
         self.has_read_in_place |= location.site == Site::USERS_BUFFER;
@@ -46,22 +46,22 @@ impl<M: Regions> Step<'_, M> {
         address.map(|it| it.wrapping_add(at)).map_err(|error| unmappable(sender, error))
     }
 
-    /// Whether a long post that has been seen lies in its sender's buffer.
+    /// Whether a payload that is too long for its slot lies in its sender's own buffer.
     #[inline(always)]
     pub fn is_in_place(&self, sender: usize, addressed: Addressed) -> bool {
         // SAFETY: as in `locate`.
-        unsafe { self.cell(sender, addressed).location().read() }.site == Site::USERS_BUFFER
+        unsafe { self.slot(sender, addressed).location().read() }.site == Site::USERS_BUFFER
     }
 
-    /// Copies a post that has been seen.
+    /// Copies a payload into one of the operation's buffers.
     #[inline(always)]
-    pub fn take(&mut self, sender: usize, addressed: Addressed, into: Span) -> Fallible {
+    pub fn read(&mut self, sender: usize, addressed: Addressed, into: Span) -> Fallible {
         let memory = self.coll.memory;
         // SAFETY: `read_with` checks the length, and the bytes are another rank's.
         self.read_with(sender, addressed, into.len, |from| unsafe { memory.fill(into, from) })
     }
 
-    /// Gives `read` the address of a post of `len` bytes that has been seen.
+    /// Gives `read` the address of a payload of `len` bytes.
     #[inline(always)]
     pub fn read_with(
         &mut self,
@@ -71,12 +71,13 @@ impl<M: Regions> Step<'_, M> {
         read: impl FnOnce(*const u8),
     ) -> Fallible {
         read(self.locate(sender, addressed, len)?);
-        self.check_owners(sender..sender + 1, addressed);
+        self.check_revocations(sender..sender + 1, addressed);
         Ok(())
     }
 
-    /// Folds the posts of `ranks`, if there are any, with `mine` standing for this rank's. The
-    /// result of a user's operator is there only once the step has [ended](Self::end).
+    /// Folds the payloads of `ranks` in rank order, with `mine` as this rank's part. It does
+    /// nothing if `ranks` is empty. A user's operator gives its result only when the step
+    /// [ends](Self::end).
     #[inline(always)]
     pub fn fold(
         &mut self,
@@ -107,18 +108,18 @@ impl<M: Regions> Step<'_, M> {
             // SAFETY: each address was checked for this length, and `into` overlaps only `mine`, exactly.
             unsafe { reducer.fold(inputs, None, memory.address(into), into.len) };
         }
-        self.check_owners(ranks, addressed);
+        self.check_revocations(ranks, addressed);
         Ok(())
     }
 
-    /// Notes whether one of the `senders` just read has taken its buffer back meanwhile.
+    /// Marks the step as invalid if one of `senders` revoked its buffer while this rank read it.
     #[inline(always)]
-    fn check_owners(&mut self, senders: Range<usize>, addressed: Addressed) {
+    fn check_revocations(&mut self, senders: Range<usize>, addressed: Addressed) {
         let control_block = self.coll.control_block;
         if std::mem::take(&mut self.has_read_in_place) {
             for sender in control_block.peers_among(senders) {
-                // Posts that are read together are of one length, so all are long.
-                self.is_spoiled |= self.is_in_place(sender, addressed)
+                // Payloads that are read together have one length, so each of them has a location.
+                self.is_invalid |= self.is_in_place(sender, addressed)
                     && !control_block.headers[sender].recalls.0.still(0);
             }
         }
@@ -149,7 +150,7 @@ impl<M: Regions> ShmCollective<'_, M> {
         let (folds, spans): (Vec<_>, Vec<_>) =
             folds.into_iter().map(|(inputs, into)| (reducer.on_copies(inputs), into)).unzip();
         let fold_all = move || Vec::from_iter(folds.into_iter().map(|fold| fold()));
-        self.control_block.ring();
+        self.control_block.wake_peers();
         let results = self.control_block.executor.callbacks.run(fold_all).await;
         for (result, into) in results.iter().zip(spans) {
             // SAFETY: a result is as long as its inputs, and lies in none of the regions.

@@ -1,4 +1,4 @@
-//! Waiting for other ranks' posts, and for them to end a step.
+//! Waiting for other ranks to publish, and to end a step.
 
 use std::future::poll_fn;
 use std::hint::cold_path;
@@ -6,24 +6,32 @@ use std::ops::Range;
 use std::task::Poll;
 use std::time::Instant;
 
-use super::{Addressed, Step};
+use super::{ShmCollective, Step};
 use crate::buffer::Regions;
-use crate::coll::shm::ShmCollective;
 use crate::coll::shm::control_block::INLINE;
+use crate::coll::shm::sizes::Addressed;
 use crate::engine::QUANTUM;
 use crate::os::prefetch;
 
 impl<M: Regions> ShmCollective<'_, M> {
     /// Waits until all ranks have ended `step`.
     #[inline]
-    pub(in crate::coll::shm) fn until_past(self, step: u64) -> impl Future<Output = ()> {
+    pub(super) fn until_past(self, step: u64) -> impl Future<Output = ()> {
         let control_block = self.control_block;
         let are_past = move || control_block.are_all_past(step);
         self.until(0..control_block.size(), are_past, move |rank| control_block.is_past(rank, step))
     }
 
-    /// Waits until `are_ready`, and first wakes those who may be waiting for this rank.
-    /// Once a short spin has not been enough, it times each of `ranks` that is not ready.
+    /// Waits until no peer reads this rank's buffer in place any more, because the user may write
+    /// to that buffer as soon as the call has ended.
+    pub(in crate::coll::shm) async fn wait_for_readers(self) {
+        self.until_past(self.control_block.last_zero_copy.get()).await;
+        self.control_block.wake_peers();
+    }
+
+    /// Waits until `are_ready`, after waking the peers that may be waiting for this rank. If a
+    /// short spin is not enough, the time is added to the statistics of each of `ranks` that is not
+    /// ready.
     #[inline]
     fn until(
         self,
@@ -34,7 +42,7 @@ impl<M: Regions> ShmCollective<'_, M> {
         let (control_block, mut since) = (self.control_block, None::<Instant>);
         poll_fn(move |_| {
             let are_ready = are_ready() || {
-                control_block.ring();
+                control_block.wake_peers();
                 control_block.executor.spin(&are_ready)
             };
             let mut awaited = control_block.awaited.borrow_mut();
@@ -53,10 +61,11 @@ impl<M: Regions> ShmCollective<'_, M> {
         })
     }
 
-    /// Ends a round of a long collective that moved `bytes`, and now and then lets the engine look up.
+    /// Ends a round of a long collective that has moved `bytes`. After each quantum of bytes it
+    /// yields, so that the engine can serve other operations.
     pub(in crate::coll::shm) async fn yield_now(self, bytes: usize) {
         let control_block = self.control_block;
-        control_block.ring();
+        control_block.wake_peers();
         control_block.since_yield.update(|sum| sum + bytes);
         if control_block.since_yield.get() >= QUANTUM {
             control_block.since_yield.set(0);
@@ -66,43 +75,44 @@ impl<M: Regions> ShmCollective<'_, M> {
 }
 
 impl<M: Regions> Step<'_, M> {
-    /// Whether all of `senders`, but for this rank, have posted.
+    /// Whether all of `senders`, apart from this rank, have published.
     #[inline(always)]
-    fn have_posted(&self, senders: Range<usize>, addressed: Addressed) -> bool {
+    fn have_published(&self, senders: Range<usize>, addressed: Addressed) -> bool {
         let control_block = self.coll.control_block;
-        let mut have_posted = true;
-        // No early exit, so that the cache misses overlap.
+        let mut have_published = true;
+        // The loop has no early exit, so that its cache misses overlap.
         for sender in senders.clone().filter(|&sender| sender != control_block.rank) {
-            let cell = self.cell(sender, addressed);
-            prefetch(cell.body(INLINE));
-            have_posted &= cell.stamp.shows(self.stamp);
+            let slot = self.slot(sender, addressed);
+            prefetch(slot.body(INLINE));
+            have_published &= slot.flag.shows(self.flag);
         }
-        if have_posted && senders.len() == control_block.size() {
-            // A rank posts only after it has ended the step before.
-            control_block.horizon.set(control_block.horizon.get().max(self.number - 1));
+        if have_published && senders.len() == control_block.size() {
+            // A rank publishes only after it has ended the previous step.
+            control_block.ended_by_all.set(control_block.ended_by_all.get().max(self.number - 1));
         }
-        have_posted
+        have_published
     }
 
     pub fn wait(&self, senders: Range<usize>, addressed: Addressed) -> impl Future<Output = ()> {
         self.wait_among(senders.clone(), senders, addressed)
     }
 
-    /// Waits for some of `all` the step's senders. The time counts against each that has not posted.
+    /// Waits for `senders`, which are some of `all` the senders of this step. The time counts
+    /// against each of `all` that has not published.
     pub async fn wait_among(&self, senders: Range<usize>, all: Range<usize>, addressed: Addressed) {
         let executor = &self.coll.control_block.executor;
         executor.note_progress();
-        let have_posted = || self.have_posted(senders.clone(), addressed);
-        let has_posted = |sender| self.cell(sender, addressed).stamp.shows(self.stamp);
-        self.coll.until(all, have_posted, has_posted).await;
+        let have_published = || self.have_published(senders.clone(), addressed);
+        let has_published = |sender| self.slot(sender, addressed).flag.shows(self.flag);
+        self.coll.until(all, have_published, has_published).await;
         executor.note_progress();
     }
 
-    /// As `wait`, but gives up after `spins` looks. Returns whether they have posted.
+    /// As `wait`, but gives up after `spins` polls. Returns whether the senders have published.
     #[inline(always)]
     pub fn spin(&self, senders: Range<usize>, addressed: Addressed, mut spins: u32) -> bool {
-        while !self.have_posted(senders.clone(), addressed) {
-            self.coll.control_block.ring();
+        while !self.have_published(senders.clone(), addressed) {
+            self.coll.control_block.wake_peers();
             if spins == 0 {
                 cold_path();
                 return false;
