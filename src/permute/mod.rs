@@ -12,6 +12,8 @@
 //!
 //! This module only describes copies and runs them on the host. It does not communicate.
 
+#[cfg(feature = "cuda")]
+mod device;
 mod host;
 mod memory;
 mod rounds;

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Chunk, DeviceTiling, HostTiling, PeerTransfer, Permute, Rounds};
+use super::rounds::{Area, LocalStep, Ranges, Round, Rounds};
+use super::{Chunk, DeviceTiling, HostTiling, PeerTransfer, Permute};
 use crate::codec::ErasedCodec;
 
 const LINE: usize = 64;
@@ -124,5 +125,57 @@ impl Schedule {
         let spare = code.map_or(0, |_| longest);
         let room = self.largest.max(8 * limit) - spare;
         Slots { limit, len, in_ring: (room / 2 / len.max(1)).clamp(1, Slots::MOST), spare }
+    }
+
+    /// The schedule as a single round.
+    ///
+    /// To save scratch memory, the output serves as one of the two staging buffers, so it must have
+    /// no margin. Normally the data is packed into the output and received into scratch. If the
+    /// packed data does not fit there, it is packed into scratch, received into the output, and
+    /// *bounced* back to scratch for unpacking. An exchange in place stages both directions in
+    /// scratch.
+    pub fn in_one_round(&self) -> Rounds {
+        use Area::*;
+        let total =
+            |transfers: &[PeerTransfer]| transfers.iter().map(PeerTransfer::bytes).sum::<usize>();
+        let (sent, received) = (total(&self.sends), total(&self.receives));
+        let is_bounced = !self.is_in_place && sent > self.lens[1];
+        let (send_area, recv_area, start) = match self.is_in_place {
+            true => (Scratch, Scratch, sent),
+            false if is_bounced => (Scratch, Output, 0),
+            false => (Output, Scratch, 0),
+        };
+        let (sends, receives) = (self.place(&self.sends, 0), self.place(&self.receives, start));
+        let packing =
+            self.sends.iter().flat_map(|it| it.chunk(usize::MAX, 0).packing(sends[it.peer].start));
+        let unpacking = self
+            .receives
+            .iter()
+            .flat_map(|it| it.chunk(usize::MAX, 0).unpacking(receives[it.peer].start));
+        let before = packing.map(|it| LocalStep::Permute(it, Input, send_area)).collect();
+        let bounce = (is_bounced && received > 0).then(|| {
+            LocalStep::Permute(Permute::linear(self.width, received, 0, 0), Output, Scratch)
+        });
+        let after =
+            bounce.into_iter().chain(unpacking.map(|it| LocalStep::Permute(it, Scratch, Output)));
+        let after = after.chain(self.own_steps()).collect();
+        let round =
+            Round { before, sends: (send_area, sends), receives: (recv_area, receives), after };
+        let scratch = if is_bounced { sent } else { start + received };
+        Rounds { rounds: vec![round], own: Vec::new(), scratch }
+    }
+
+    pub fn own_steps(&self) -> impl Iterator<Item = LocalStep> {
+        self.own.iter().map(|it| LocalStep::Permute(*it, Area::Input, Area::Output))
+    }
+
+    /// Lays the blocks of `transfers` out one after another, from byte `end` on.
+    fn place(&self, transfers: &[PeerTransfer], mut end: usize) -> Ranges {
+        let mut ranges = vec![0..0; self.size];
+        for transfer in transfers {
+            ranges[transfer.peer] = end..end + transfer.bytes();
+            end += transfer.bytes();
+        }
+        ranges.into()
     }
 }

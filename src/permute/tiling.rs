@@ -1,24 +1,25 @@
-//! The shapes in which the kernels walk a box. All give the same result.
+//! The shapes of the tiles in which the kernels walk a box. All shapes give the same result.
 
-/// A target this large would leave a core's share of the cache before it is read.
+/// The size from which a target is written with streaming stores. A target this large would leave a
+/// core's share of the cache before it is read.
 const STREAMED: usize = 8 << 20;
 
 /// A tile of the host's kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct HostTiling {
-    /// Its bytes along the source's fastest axis.
+    /// The tile's bytes along the source's fastest axis.
     pub read: usize,
-    /// Its bytes along the target's fastest axis. A multiple of a cache line.
+    /// The tile's bytes along the target's fastest axis, a multiple of a cache line.
     pub written: usize,
     /// Whether stores bypass the cache.
     pub streams: bool,
 }
 
 impl HostTiling {
-    /// For a target that is read again while it is in the cache.
+    /// The tiling for a target that is read again while it is in the cache.
     pub const CACHED: HostTiling = HostTiling { read: 128, written: 256, streams: false };
 
-    /// The estimate for a target of so many bytes.
+    /// The default tiling for a target of this many bytes.
     pub fn for_target(bytes: usize) -> HostTiling {
         match bytes >= STREAMED {
             true => HostTiling { read: 256, written: 256, streams: true },
@@ -26,6 +27,7 @@ impl HostTiling {
         }
     }
 
+    /// The tilings that `Effort::Exhaustive` measures.
     pub fn candidates() -> impl Iterator<Item = HostTiling> {
         let shapes = [(128, 256), (128, 512), (256, 256), (512, 128), (2048, 256)];
         shapes.into_iter().flat_map(|(read, written)| {

@@ -153,7 +153,7 @@ fn the_lower_index_wins_a_tie_and_nan_wins_outright() {
 fn a_user_function_runs_in_rank_order_on_any_type() {
     let append = |left: [u8; 3], right: [u8; 3]| [left[1], left[2], right[2]];
     let operator = Operator::new("append", append);
-    assert_eq!(operator.name().to_string(), "\"append\"");
+    assert_eq!(operator.erased.name().to_string(), "\"append\"");
     let reducer = operator.reducer().unwrap();
     let inputs = [1_u8, 2, 3].map(|rank| vec![[0, 0, rank], [0, 0, 10 * rank]]);
     for in_place in [None, Some(0), Some(2)] {
