@@ -424,7 +424,10 @@ impl Comm {
 
 /// An `Op` that holds `buffers` for the request that `start` makes from their addresses.
 #[inline]
-fn holding<B: Buffers>(buffers: B, start: impl FnOnce([Option<RawBuffer>; 2]) -> Request) -> Op<B> {
+pub(super) fn holding<B: Buffers>(
+    buffers: B,
+    start: impl FnOnce([Option<RawBuffer>; 2]) -> Request,
+) -> Op<B> {
     let mut buffers = MaybeUninit::new(buffers);
     // SAFETY: the value was written just now.
     let request = start(unsafe { buffers.assume_init_mut() }.describe());

@@ -36,8 +36,11 @@
 //! If a binding finds an error of its own before it can issue a collective, it calls
 //! [`Comm::withdraw`] in that collective's place.
 
+use super::issue::{Buffers, holding};
+use super::request::Request;
 use super::{Comm, Op};
 pub use crate::buffer::RawBuffer;
+use crate::buffer::{Buffer, SendBuffer};
 use crate::call::CallKind;
 pub use crate::call::{Collective, Descriptor, ElementType};
 
@@ -58,24 +61,56 @@ impl Comm {
     /// # Dropping
     /// Dropping the [`Op`] detaches the call, which keeps the guards until it ends.
     pub fn issue(&mut self, mut call: Descriptor<'_>) -> Op<()> {
-        let (kind, caller) = (call.kind, call.caller);
+        Op::without_buffers(self.issue_untyped(&mut call))
+    }
+
+    /// As [`issue`](Self::issue), on a buffer of Rust's that the [`Op`] gives back. The buffer
+    /// replaces any that the descriptor has, and its bytes are read as the descriptor's element type.
+    ///
+    /// ```
+    /// use unisono::raw::{Collective, Descriptor, ElementType};
+    ///
+    /// let mut comm = unisono::Comm::local(1)?.remove(0);
+    /// let call = Descriptor::collective(Collective::Broadcast).element(ElementType::of::<f32>());
+    /// assert_eq!(comm.issue_on(call.root(0), vec![7_u8; 8]).wait()?, [7; 8]);
+    /// # unisono::Result::<()>::Ok(())
+    /// ```
+    pub fn issue_on<B: Buffer>(&mut self, call: Descriptor<'_>, buffer: B) -> Op<B> {
+        self.issue_holding(call, buffer)
+    }
+
+    /// As [`issue_on`](Self::issue_on), with a buffer to read and another to write.
+    pub fn issue_on_pair<S: SendBuffer, R: Buffer>(
+        &mut self,
+        call: Descriptor<'_>,
+        send: S,
+        recv: R,
+    ) -> Op<(S, R)> {
+        self.issue_holding(call, (send, recv))
+    }
+
+    fn issue_holding<B: Buffers>(&mut self, mut call: Descriptor<'_>, buffers: B) -> Op<B> {
+        holding(buffers, |buffers| {
+            call.buffers = buffers;
+            self.issue_untyped(&mut call)
+        })
+    }
+
+    fn issue_untyped(&mut self, call: &mut Descriptor<'_>) -> Request {
+        let (kind, mut is_sent) = (call.kind, false);
         if let Err(problem) = call.check_form() {
-            return Op::without_buffers(self.start([None, None], caller, |issuing| match kind {
+            return self.start([None, None], call.caller, |issuing| match kind {
                 CallKind::Collective(_) => issuing.refuse(kind.name(), problem),
                 CallKind::Message(_) => issuing.dismiss(kind.name(), problem),
-            }));
+            });
         }
-        let mut is_sent = false;
         let is_done = match kind {
             CallKind::Collective(_) => {
-                self.try_collective(&call).map_err(|it| call.resume = it).is_ok()
+                self.try_collective(call).map_err(|resume| call.resume = resume).is_ok()
             }
-            CallKind::Message(route) => self.try_message(route, &call, &mut is_sent),
+            CallKind::Message(route) => self.try_message(route, call, &mut is_sent),
         };
-        match is_done {
-            true => Op::done(()),
-            false => Op::without_buffers(self.submit(&mut call, is_sent)),
-        }
+        if is_done { Request::Ended(Ok(None)) } else { self.submit(call, is_sent) }
     }
 
     /// Gives up this rank's place in the order of collectives, after a local error has kept the rank

@@ -1,4 +1,4 @@
-//! The allocator of a rank's shared segment.
+//! The allocator of a rank's shared segment, which the peers on its host map.
 
 use std::io;
 use std::ops::{Deref, Range};
@@ -8,13 +8,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use range_alloc::RangeAllocator;
 
-use crate::os::{ForkGeneration, Segment};
+use crate::os::{self, ForkGeneration, Segment};
 
 pub(crate) struct Heap {
     segment: Arc<Segment>,
     /// The free ranges of each arena that the file reaches so far.
     arenas: Mutex<Vec<RangeAllocator<usize>>>,
-    /// A forked child shares the segment, but not the record of what is free.
+    /// A forked child shares the segment but not the record of what is free, so it must not allocate.
     generation: ForkGeneration,
 }
 
@@ -31,17 +31,16 @@ impl Heap {
         &self.segment
     }
 
-    /// Zeroed, whole pages.
+    /// Allocates whole pages, which are zero.
     pub fn allocate(self: &Arc<Self>, len: usize) -> io::Result<Block> {
         if self.generation.is_inherited() {
             return Err(io::Error::other(crate::Error::forked()));
         }
-        // The kernel would try, and call the out-of-memory killer.
-        let system = rustix::system::sysinfo();
-        if len as u64 > (system.totalram + system.totalswap) * u64::from(system.mem_unit) {
+        // The kernel would try to commit such a block, and call the out-of-memory killer.
+        if len as u64 > os::total_memory() {
             return Err(io::Error::other("that is more memory than this machine has"));
         }
-        let range = self.reserve(len.max(1).next_multiple_of(rustix::param::page_size()))?;
+        let range = self.reserve(len.max(1).next_multiple_of(os::page_size()))?;
         let mut block = Block { heap: self.clone(), range, base: NonNull::dangling() };
         self.segment.commit(&block.range)?;
         block.base = self.segment.locate(block.range.start, block.range.len())?;
@@ -53,9 +52,9 @@ impl Heap {
         for index in 0..Segment::ARENAS {
             if index == arenas.len() {
                 self.segment.extend(index)?;
-                // Between ranks an offset of zero stands for none.
+                // The first page is never allocated, because between ranks an offset of zero means none.
                 let Range { start, end } = Segment::arena(index);
-                arenas.push(RangeAllocator::new(start.max(rustix::param::page_size())..end));
+                arenas.push(RangeAllocator::new(start.max(os::page_size())..end));
             }
             if let Ok(range) = arenas[index].allocate_range(len) {
                 return Ok(range);
@@ -105,8 +104,8 @@ impl Drop for Block {
     }
 }
 
-/// A block that shared-memory peers may still read after this rank has gone. Dropped, it keeps its contents
-/// until the segment's last user closes it.
+/// A block that shared-memory peers may still read after this rank has gone. Unless it has been
+/// retired, dropping it leaves its contents in place until the segment's last user closes the segment.
 pub(crate) struct Published {
     block: Block,
     is_read: std::cell::Cell<bool>,

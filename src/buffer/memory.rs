@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use super::pool::{Lease, Pool};
+use super::pool::{Allocation, Pool};
 use super::sealed::Sealed;
 use super::{BufferLocation, KeepAlive, Ownership, RawBuffer, Region, Regions, Span};
 use crate::error::{Fallible, Fault};
@@ -14,12 +14,12 @@ use crate::error::{Fallible, Fault};
 /// An operation's regions. A transfer that cannot be cancelled holds this through an `Rc`, and so
 /// keeps every buffer alive.
 pub(crate) struct Memory {
-    areas: RefCell<Vec<Area>>,
+    regions: RefCell<Vec<Entry>>,
     guards: RefCell<Vec<KeepAlive>>,
     pool: Rc<Pool>,
 }
 
-struct Area {
+struct Entry {
     base: *mut u8,
     len: usize,
     backing: Backing,
@@ -27,24 +27,24 @@ struct Area {
 
 enum Backing {
     Caller(Ownership),
-    /// A copy of a borrowed buffer, and where a writable one's result goes.
-    Staged(Lease, Option<*mut u8>),
-    Scratch(Lease),
-    /// Made by the operation itself, to be its result.
-    Adopted(Vec<u8>),
+    /// The staging buffer of a borrowed buffer, and that buffer's address if it is writable.
+    Staged(Allocation, Option<*mut u8>),
+    Scratch(Allocation),
+    /// Allocated by the operation itself, to become its result.
+    Output(Vec<u8>),
 }
 
 impl Memory {
     pub fn new(pool: Rc<Pool>) -> Memory {
-        Memory { areas: RefCell::default(), guards: RefCell::default(), pool }
+        Memory { regions: RefCell::default(), guards: RefCell::default(), pool }
     }
 
     /// Adds a caller's buffer.
     ///
     /// # Safety
-    /// An owned buffer must stay alive and untouched until [`clear`](Self::clear), or be given to
-    /// [`keep`](Self::keep). A lent one must be [staged](Self::stage_all), or its operation have
-    /// ended, before control returns to the caller.
+    /// An owned buffer without a guard must stay alive and untouched until [`clear`](Self::clear), or
+    /// be given to [`keep`](Self::keep). A borrowed one must be [staged](Self::stage_all), or its
+    /// operation have ended, before control returns to the caller.
     #[inline]
     pub unsafe fn add(&self, buffer: RawBuffer) -> Span {
         let RawBuffer { address, len, location, guard } = buffer;
@@ -60,9 +60,10 @@ impl Memory {
         }
     }
 
+    /// Adds uninitialised scratch, which lasts until the operation ends.
     pub fn scratch(&self, len: usize) -> Fallible<Span> {
-        let mut lease = self.pool.take(len)?;
-        Ok(self.push(lease.base(), len, Backing::Scratch(lease)))
+        let mut allocation = self.pool.take(len)?;
+        Ok(self.push(allocation.base(), len, Backing::Scratch(allocation)))
     }
 
     /// Scratch that starts as a copy of `bytes`.
@@ -98,35 +99,37 @@ impl Memory {
         unsafe { self.add(RawBuffer { guard: bytes.into_guard(), ..raw }) }
     }
 
-    /// Room for a result that outlives the operation.
+    /// Adds zeroed room for a result that outlives the operation.
     pub fn adopt(&self, len: usize) -> Fallible<Span> {
         let no_memory = |()| Fault::system(format_args!("allocate {len} bytes"), "out of memory");
         let mut bytes = bytemuck::allocation::try_zeroed_vec(len).map_err(no_memory)?;
-        Ok(self.push(bytes.as_mut_ptr(), len, Backing::Adopted(bytes)))
+        Ok(self.push(bytes.as_mut_ptr(), len, Backing::Output(bytes)))
     }
 
-    /// Takes an adopted vector back. No transfer may be using it.
+    /// Takes such a result out. No transfer may be using it.
     pub fn disown(&self, span: Span) -> Vec<u8> {
-        let area = &mut self.areas.borrow_mut()[span.region.0];
-        let Backing::Adopted(bytes) = &mut area.backing else { panic!("{span:?} was not adopted") };
-        area.len = 0;
+        let entry = &mut self.regions.borrow_mut()[span.region.0];
+        let Backing::Output(bytes) = &mut entry.backing else {
+            panic!("{span:?} is not an output")
+        };
+        entry.len = 0;
         std::mem::take(bytes)
     }
 
     #[inline]
     fn push(&self, base: *mut u8, len: usize, backing: Backing) -> Span {
-        let mut areas = self.areas.borrow_mut();
-        areas.push(Area { base, len, backing });
-        Span { region: Region(areas.len() - 1), offset: 0, len }
+        let mut regions = self.regions.borrow_mut();
+        regions.push(Entry { base, len, backing });
+        Span { region: Region(regions.len() - 1), offset: 0, len }
     }
 
-    /// An address that stays valid as long as this `Memory` is held. Stages the region if it is lent.
+    /// An address that stays valid as long as this `Memory` is held. A borrowed region is staged first.
     #[inline]
     pub fn fixed_address(&self, span: Span) -> Fallible<*mut u8> {
         if !span.is_empty()
             && matches!(self.ownership(span.region.0), Some(Ownership::Borrowed { .. }))
         {
-            self.stage(&mut self.areas.borrow_mut()[span.region.0])?;
+            self.stage(&mut self.regions.borrow_mut()[span.region.0])?;
         }
         Ok(self.address(span))
     }
@@ -135,22 +138,23 @@ impl Memory {
     #[inline]
     pub fn borrowed_bytes(&self) -> usize {
         let is_borrowed =
-            |area: &&Area| matches!(area.backing, Backing::Caller(Ownership::Borrowed { .. }));
-        self.areas.borrow().iter().filter(is_borrowed).map(|area| area.len).sum()
+            |entry: &&Entry| matches!(entry.backing, Backing::Caller(Ownership::Borrowed { .. }));
+        self.regions.borrow().iter().filter(is_borrowed).map(|entry| entry.len).sum()
     }
 
-    /// Moves the operation off all borrowed buffers. After an error it must not be polled again.
+    /// Copies each borrowed buffer to a staging buffer, which takes its place. After an error the
+    /// operation must not be polled again.
     pub fn stage_all(&self) -> Fallible {
-        self.areas.borrow_mut().iter_mut().try_for_each(|area| self.stage(area))
+        self.regions.borrow_mut().iter_mut().try_for_each(|entry| self.stage(entry))
     }
 
-    fn stage(&self, area: &mut Area) -> Fallible {
-        if let Backing::Caller(Ownership::Borrowed { writable }) = area.backing {
-            let mut lease = self.pool.take(area.len)?;
-            // SAFETY: a region is lent only while its borrow is alive, and the lease is long enough.
-            unsafe { ptr::copy_nonoverlapping(area.base, lease.base(), area.len) };
-            let home = std::mem::replace(&mut area.base, lease.base());
-            area.backing = Backing::Staged(lease, writable.then_some(home));
+    fn stage(&self, entry: &mut Entry) -> Fallible {
+        if let Backing::Caller(Ownership::Borrowed { writable }) = entry.backing {
+            let mut allocation = self.pool.take(entry.len)?;
+            // SAFETY: a region is borrowed only while its borrow is alive, and the allocation is long enough.
+            unsafe { ptr::copy_nonoverlapping(entry.base, allocation.base(), entry.len) };
+            let origin = std::mem::replace(&mut entry.base, allocation.base());
+            entry.backing = Backing::Staged(allocation, writable.then_some(origin));
         }
         Ok(())
     }
@@ -161,10 +165,10 @@ impl Memory {
     /// Those borrows must still be alive.
     #[inline]
     pub unsafe fn copy_back(&self) {
-        for area in self.areas.borrow().iter() {
-            if let Backing::Staged(_, Some(home)) = area.backing {
-                // SAFETY: the caller vouches for `home`, which is as long as its copy.
-                unsafe { ptr::copy_nonoverlapping(area.base, home, area.len) };
+        for entry in self.regions.borrow().iter() {
+            if let Backing::Staged(_, Some(origin)) = entry.backing {
+                // SAFETY: the caller vouches for `origin`, which is as long as its copy.
+                unsafe { ptr::copy_nonoverlapping(entry.base, origin, entry.len) };
             }
         }
     }
@@ -174,13 +178,13 @@ impl Memory {
         self.guards.borrow_mut().extend(guards);
     }
 
-    /// Forgets all regions. Keep-alive guards go to the pool's discards.
+    /// Forgets all regions. The guards are dropped once the engine is unlocked.
     #[inline]
     pub fn clear(&self) {
-        let mut areas = self.areas.borrow_mut();
-        while let Some(area) = areas.pop() {
-            if let Backing::Staged(lease, _) | Backing::Scratch(lease) = area.backing {
-                self.pool.give_back(lease);
+        let mut regions = self.regions.borrow_mut();
+        while let Some(entry) = regions.pop() {
+            if let Backing::Staged(allocation, _) | Backing::Scratch(allocation) = entry.backing {
+                self.pool.give_back(allocation);
             }
         }
         let mut guards = self.guards.borrow_mut();
@@ -200,13 +204,13 @@ impl Drop for Memory {
 unsafe impl Regions for Memory {
     #[inline]
     fn region(&self, index: usize) -> (*mut u8, usize) {
-        let area = &self.areas.borrow()[index];
-        (area.base, area.len)
+        let entry = &self.regions.borrow()[index];
+        (entry.base, entry.len)
     }
 
     #[inline]
     fn ownership(&self, index: usize) -> Option<Ownership> {
-        let Backing::Caller(ownership) = self.areas.borrow().get(index)?.backing else {
+        let Backing::Caller(ownership) = self.regions.borrow().get(index)?.backing else {
             return None;
         };
         Some(ownership)

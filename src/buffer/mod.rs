@@ -1,4 +1,13 @@
 //! Memory: what users hand in, and how operations name it.
+//!
+//! A typed [`Buffer`] enters a call as a [`RawBuffer`]. The call's request adds that to its
+//! [`Memory`], a list of *regions*, where the operation later adds its scratch too. Algorithms never
+//! hold an address. They hold a [`Span`], which is a range of a region, and [`Regions`] turns a span
+//! into an address at the moment of use. So a borrowed buffer can be replaced by a staging buffer
+//! between two polls, and the same algorithm can run on a GPU or in the simulator.
+//!
+//! Private scratch comes from the [`Pool`]. Memory that peers on the host can read, such as a
+//! [`SharedBuf`], comes from the [`Heap`].
 
 #[cfg(feature = "cuda")]
 mod claim;

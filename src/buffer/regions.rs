@@ -5,7 +5,7 @@ use std::ptr::{self, NonNull};
 use super::{BufferLocation, Heap, Ownership, RawBuffer, Span};
 use crate::os;
 
-/// A buffer this large would leave the cache before its owner reads it.
+/// A buffer this large would leave the cache before its owner reads it, so copies into it bypass the cache.
 const BULK_REGION: usize = 16 << 20;
 /// Shorter copies do not pay for the fence that bypassing the cache needs.
 const BULK_PIECE: usize = 4 << 10;
@@ -19,7 +19,7 @@ pub(crate) unsafe trait Regions {
     /// A region's address and length.
     fn region(&self, index: usize) -> (*mut u8, usize);
 
-    /// Who keeps a region, if it is one of the caller's and has not been staged.
+    /// The ownership of a region, if it is one of the caller's and has not been staged.
     fn ownership(&self, index: usize) -> Option<Ownership>;
 
     /// Where `span` lies now. Staging may move it, so the address must not be held across an await.
@@ -85,11 +85,12 @@ pub(crate) unsafe trait Regions {
     }
 }
 
-/// The buffers of a call that has not returned, used as they are and only ever copied from.
+/// The buffers of a call on the fast path. Peers never read them in place, even those in the heap.
 pub(crate) struct CallerBuffers([(*mut u8, usize); 2]);
 
 impl CallerBuffers {
-    /// Also returns the buffers' spans. One buffer stands in both places.
+    /// Also returns the spans of the send and the receive buffer, which are the same if there is only
+    /// one. Gives `None` if a buffer is on a GPU.
     ///
     /// # Safety
     /// The buffers must stay alive and untouched as long as the result.

@@ -143,12 +143,11 @@ mod tests {
         let heap = Heap::new().unwrap();
         let mut first = SharedBuf::<u8>::zeroed(&heap, 5000).unwrap();
         first.fill(9);
-        let address = first.as_mut_ptr();
-        // SAFETY: locking changes no byte.
-        unsafe { rustix::mm::mlock(address.cast(), 5000) }.unwrap();
+        let address = first.as_ptr();
+        crate::os::lock_pages(&mut first).unwrap();
         drop(first);
         let second = SharedBuf::<u8>::zeroed(&heap, 5000).unwrap();
-        assert_eq!((second.as_ptr(), &*second), (address.cast_const(), &[0; 5000][..]));
+        assert_eq!((second.as_ptr(), &*second), (address, &[0; 5000][..]));
     }
 
     #[test]

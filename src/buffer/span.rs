@@ -17,7 +17,7 @@ pub(crate) struct Span {
 }
 
 impl Span {
-    /// No bytes. Valid in every operation, even one that has no regions.
+    /// A span of no bytes. It is valid in every operation, even one that has no regions.
     pub const EMPTY: Span = Span { region: Region(0), offset: 0, len: 0 };
 
     #[inline(always)]
@@ -40,7 +40,8 @@ impl Span {
         front
     }
 
-    /// Piece number `index` when cut into pieces of `len` bytes: short or empty past the end.
+    /// Piece number `index` of this span, cut into pieces of `len` bytes. The last piece may be short,
+    /// and those after it are empty.
     #[inline(always)]
     pub fn piece(self, index: usize, len: usize) -> Span {
         let start = (index * len).min(self.len);
@@ -52,7 +53,7 @@ impl Span {
 #[derive(Clone, Debug)]
 pub(crate) struct Blocks {
     pub whole: Span,
-    /// In bytes: a block if they are even, or an element if they are listed.
+    /// The size in bytes of a block if the blocks are even, or of an element if they are listed.
     unit: usize,
     listed: Option<Arc<[Range<usize>]>>,
 }

@@ -16,13 +16,15 @@ use crate::digest;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Counts {
     pub(super) ranges: Arc<[Range<usize>]>,
-    // The rest is worked out once, for the checks of each call.
-    /// The shortest buffer that holds all blocks. None does if a block ends before it starts.
+    // The other fields are worked out once, so that checking a call does not walk the ranges.
+    /// The length of the shortest buffer that holds all blocks, or `usize::MAX` if a block ends
+    /// before it starts.
     pub(super) reach: usize,
     /// Two ranks whose blocks overlap.
     pub(super) overlap: Option<[usize; 2]>,
+    /// The sum of the blocks' lengths.
     pub(super) total: usize,
-    /// Of the blocks' lengths.
+    /// The digest of the blocks' lengths, for the call's signature.
     pub(super) digest: u64,
 }
 
@@ -45,7 +47,7 @@ impl Counts {
         }
     }
 
-    /// Why they do not suit a buffer of `len` elements in a team of `size`.
+    /// Why these counts do not suit a buffer of `len` elements in a team of `size`.
     #[cold]
     pub(super) fn misfit(&self, name: &str, len: usize, size: usize) -> String {
         let outside = |(_, it): &(_, &Range<usize>)| it.start > it.end || it.end > len;

@@ -1,4 +1,8 @@
 //! What ranks must agree on in a call.
+//!
+//! A collective's *fingerprint* chains the digest of its [`Signature`] onto the fingerprint of the
+//! team's previous collective. Every flag and tag of the collective bears the fingerprint, so ranks
+//! whose calls differ, now or earlier, never take each other's data.
 
 use std::fmt::{self, Display};
 
@@ -10,7 +14,7 @@ use crate::reduce::OperatorName;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum OperationKind {
     Collective(Collective),
-    /// An operation made of several collectives.
+    /// A composite operation, or a send or receive, by the name of its method.
     Named(&'static str),
     /// A call with bad arguments. It keeps its place in the order, so the team goes on if all
     /// ranks were refused, and finds a mismatch if only some were.
@@ -47,7 +51,8 @@ impl ElementType {
         }
     }
 
-    /// A number for the type: its kind's, or else a large one.
+    /// A number that is the same for this type on all ranks: its kind's discriminant, or else a
+    /// digest of its name and size with the top bit set.
     #[inline(always)]
     pub(crate) fn code(&self) -> u64 {
         match self.kind {
@@ -80,7 +85,7 @@ impl Display for ElementType {
 pub(crate) struct Signature {
     pub kind: OperationKind,
     pub element: Option<ElementType>,
-    /// Elements: in the vector, in a block, or in all of the listed blocks.
+    /// The number of elements in the vector, in one block, or in all of the listed blocks.
     pub count: Option<usize>,
     pub operator: Option<OperatorName>,
     pub root: Option<usize>,
@@ -103,7 +108,7 @@ impl Signature {
         }
     }
 
-    /// What a call site knows when it is compiled comes first, so that most of this is done then.
+    /// The fields that are constants on the fast path come first, so that the compiler digests those.
     #[inline(always)]
     pub fn digest(&self) -> u64 {
         let Signature { kind, element, count, operator, root, lists, is_on_device } = *self;

@@ -10,6 +10,7 @@ use super::host_context::HostContext;
 use super::transpose;
 use crate::buffer::{Blocks, Memory, Span};
 use crate::call::{Call, Collective, OperationKind};
+use crate::engine::outlined;
 use crate::error::{Error, Fallible, Result};
 use crate::group::Group;
 use crate::permute::Schedule;
@@ -57,12 +58,12 @@ impl<'a> Operation<'a> {
 
     /// Carries out one collective, with the implementation that the selector chooses.
     pub fn run(&self, call: &Call) -> impl Future<Output = Fallible> {
-        self.backends.run(&self.context, call)
+        outlined(self.backends.run(&self.context, call))
     }
 
     /// Carries out an array transpose from the first of `arrays` into the second.
     pub async fn permute(&self, schedule: &Schedule, arrays: [Span; 2]) -> Fallible {
-        transpose::run(&self.context, self.backends, schedule, arrays).await
+        outlined(transpose::run(&self.context, self.backends, schedule, arrays)).await
     }
 
     /// Returns once all ranks are known to have made the same calls up to this one.

@@ -1,36 +1,29 @@
 //! What wakes the progress thread for one engine: a timer, a doorbell and the sources' descriptors.
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+use std::time::Duration;
 
-use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, Timespec, eventfd};
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+use crate::os::{self, Poller, Word};
 
-use crate::os::Word;
-
-/// How long unfinished work may lie unattended, in microseconds: the shortest while the progress thread is
-/// being needed, and doubling while it is not. An expiry costs the rank some 10 µs, and in a
-/// collective it costs all ranks that.
+/// How long unfinished work may lie unattended, in microseconds. The delay is the shortest while the
+/// progress thread keeps finding work, and doubles each time that it finds none. An expiry costs the
+/// rank some 10 µs, and in a collective all ranks wait that long.
 const DELAYS: RangeInclusive<u32> = 500..=4000;
-const SOON: u32 = 50;
-const ZERO: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
-
-const TIMER: u64 = 0;
-const EVENT: u64 = 1;
+/// Long enough for a caller that awaits at once to have begun driving the engine.
+const SOON: Duration = Duration::from_micros(50);
 
 pub(crate) struct Alarm {
-    epoll: OwnedFd,
-    timer: OwnedFd,
-    running: Running<AtomicU64>,
+    poller: Poller,
+    timer: TimerFlag<AtomicU64>,
     delay: AtomicU32,
-    /// The CPU of the last thread that left work behind. Only a hint.
+    /// The CPU of the last thread that left work behind, which the progress thread tries to avoid.
     pub(super) callers_cpu: AtomicUsize,
-    pub doorbell: std::sync::Arc<Doorbell>,
+    pub doorbell: Arc<Doorbell>,
 }
 
 /// An eventfd by which another thread or process wakes an engine.
@@ -38,98 +31,78 @@ pub(crate) struct Doorbell(pub OwnedFd);
 
 impl Doorbell {
     pub fn ring(&self) {
-        // Only a counter that is full can refuse, and that takes 2^64 rings.
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+        os::signal_event(&self.0);
     }
 }
 
 impl Alarm {
     pub fn new() -> io::Result<Alarm> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        let doorbell = Doorbell(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        // Edge-triggered, so neither has to be read.
-        epoll::add(&epoll, &timer, EventData::new_u64(TIMER), EventFlags::IN | EventFlags::ET)?;
-        epoll::add(
-            &epoll,
-            &doorbell.0,
-            EventData::new_u64(EVENT),
-            EventFlags::IN | EventFlags::ET,
-        )?;
+        let poller = Poller::new()?;
         Ok(Alarm {
-            epoll,
-            timer,
-            running: Running::default(),
+            doorbell: Doorbell(poller.new_event()?).into(),
+            poller,
+            timer: TimerFlag::default(),
             delay: (*DELAYS.start()).into(),
             callers_cpu: usize::MAX.into(),
-            doorbell: doorbell.into(),
         })
     }
 
-    /// Makes sure that the progress thread looks at the engine soon. Call it after unlocking.
+    /// Makes sure that the progress thread looks at the engine soon. The engine must be unlocked.
     pub(super) fn set(&self) {
-        if self.running.start() {
-            self.expire_in(self.delay.load(Relaxed));
+        if self.timer.start() {
+            self.poller.set_timer(Duration::from_micros(self.delay.load(Relaxed).into()));
         }
     }
 
-    /// Brings the progress thread as soon as a caller who awaits at once has had the time to.
+    /// Brings the progress thread sooner than [`set`](Self::set) would, for a long operation.
     pub fn hurry(&self) {
-        self.running.start();
-        self.expire_in(SOON);
+        self.timer.start();
+        self.poller.set_timer(SOON);
     }
 
-    fn expire_in(&self, microseconds: u32) {
-        let delay = Timespec { tv_sec: 0, tv_nsec: (microseconds * 1000).into() };
-        let once = Itimerspec { it_interval: ZERO, it_value: delay };
-        rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)
-            .expect("the timer and its time are valid");
-    }
-
-    /// Learns from whether the progress thread found work lying unattended.
+    /// Adjusts the delay to whether the progress thread has found work lying unattended.
     pub(super) fn adapt(&self, was_needed: bool) {
         let doubled = (2 * self.delay.load(Relaxed)).min(*DELAYS.end());
         self.delay.store(if was_needed { *DELAYS.start() } else { doubled }, Relaxed);
     }
 
-    /// Registers a source's descriptor, which stays silent until [`listen_once`](Self::listen_once).
+    /// Registers a source's descriptor, which wakes nobody until [`listen_once`](Self::listen_once).
     pub fn add(&self, source: BorrowedFd) -> io::Result<()> {
-        Ok(epoll::add(&self.epoll, source, EventData::new_u64(EVENT), EventFlags::ONESHOT)?)
+        self.poller.add(source)
     }
 
-    /// Only once, as traffic that a driving thread handles anyway must not wake the progress thread.
+    /// Has the source's next event wake the progress thread. Later events do not, because a thread
+    /// that is driving the engine handles those anyway.
     pub fn listen_once(&self, source: BorrowedFd) -> io::Result<()> {
-        let flags = EventFlags::IN | EventFlags::ONESHOT;
-        Ok(epoll::modify(&self.epoll, source, EventData::new_u64(EVENT), flags)?)
+        self.poller.listen_once(source)
     }
 
-    /// Consumes what made the descriptor readable. Returns whether it was more than the timer.
+    /// Consumes the wake-up. Returns whether a doorbell or a source caused it, and not just the timer.
     pub(super) fn acknowledge(&self) -> bool {
-        let mut events = [MaybeUninit::uninit(); 8];
-        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&ZERO)) else {
-            return true;
-        };
-        if events.iter().any(|event| event.data.u64() == TIMER) {
-            self.running.expire();
+        let wakeup = self.poller.take_wakeup();
+        if wakeup.by_timer {
+            self.timer.expire();
         }
-        events.iter().any(|event| event.data.u64() == EVENT)
+        wakeup.by_event
     }
 }
 
 impl AsRawFd for Alarm {
     fn as_raw_fd(&self) -> RawFd {
-        self.epoll.as_raw_fd()
+        self.poller.as_raw_fd()
     }
 }
 
-/// Whether the timer is running, so that it is set once a period and not once a call.
+/// Whether the timer is running. With this flag, the timer costs a system call once a period and not
+/// once a call.
 ///
-/// When it expires the progress thread only *tries* the engine's lock. The fences see to it that either the
-/// progress thread gets the lock, or the thread that held it finds the timer stopped and sets it again.
+/// When the timer expires, the progress thread only *tries* the engine's lock. The fences make sure
+/// that either the progress thread gets the lock, or the thread that held the lock finds the timer
+/// stopped and sets it again.
 #[derive(Default)]
-struct Running<W>(W);
+struct TimerFlag<W>(W);
 
-impl<W: Word> Running<W> {
+impl<W: Word> TimerFlag<W> {
     /// Returns whether the caller must set the timer. Two callers may both be told to.
     fn start(&self) -> bool {
         W::fence(SeqCst); // pairs with `expire`
@@ -151,12 +124,12 @@ mod tests {
     use loom::sync::Arc;
     use loom::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-    use super::Running;
+    use super::TimerFlag;
 
     #[test]
     fn work_is_never_left_with_neither_progress_thread_nor_timer() {
         loom::model(|| {
-            let shared = Arc::new((Running(AtomicU64::new(1)), AtomicBool::new(true)));
+            let shared = Arc::new((TimerFlag(AtomicU64::new(1)), AtomicBool::new(true)));
             let progress_thread = loom::thread::spawn({
                 let shared = shared.clone();
                 move || {

@@ -15,7 +15,7 @@ use std::task::{Context, Poll, RawWakerVTable};
 use tokio::runtime::Runtime;
 use tokio::task::coop;
 
-/// What all wakers of tokio's tasks have in common.
+/// The vtable, which is what all wakers of tokio's tasks have in common.
 static TASK_VTABLE: OnceLock<&'static RawWakerVTable> = OnceLock::new();
 
 /// Learns from a task on `runtime` how to recognise the waker of any tokio task.
@@ -26,7 +26,7 @@ pub(super) fn learn_task_wakers(runtime: &Runtime) {
     }
 }
 
-/// One future's share in its task's budget.
+/// Whether one future has already yielded for a spent budget.
 #[derive(Default)]
 pub(crate) struct Cooperation {
     has_yielded: bool,
@@ -54,7 +54,7 @@ impl Cooperation {
 }
 
 /// Has the task polled again after its runtime has seen to timers, sockets and other tasks.
-/// Waking it directly would put it before tokio's timers. Outside tokio this does just that.
+/// A direct wake-up would put the task before tokio's timers. Outside tokio it is woken directly.
 ///
 /// The wake-up never comes inside a nested `block_on`, so the caller must arrange for another.
 pub(crate) fn yield_to_runtime(cx: &mut Context<'_>) {

@@ -2,8 +2,8 @@
 //!
 //! Such code may take minutes, or call back into the library. Under the engine's lock, or on the
 //! progress thread, it would keep this rank from answering its peers and from enforcing deadlines. So
-//! it runs on the progress thread's pool of blocking threads, on copies of its data. A failed operation then
-//! need not wait for it, as it can reach no buffer.
+//! a callback runs in the progress thread's blocking pool, on copies of its data. An operation that
+//! fails need not wait for its callback, because the callback can reach no buffer.
 
 use std::any::Any;
 use std::future::poll_fn;
@@ -18,8 +18,8 @@ use tokio::runtime::Handle;
 
 use super::Doorbell;
 
-/// How long the engine sleeps for a callback before it goes on with other work. Sleeping lends the
-/// callback this core, and spares a short one the detour through the doorbell.
+/// How long the driving thread blocks for a callback before it goes on with other work. Blocking gives
+/// the callback this core, and a short callback then needs no doorbell to report its end.
 const SHORT: Duration = Duration::from_millis(1);
 
 pub(crate) struct Callbacks {

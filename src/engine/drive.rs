@@ -1,37 +1,48 @@
-//! For how long each kind of visitor drives the engine, and what it does on leaving.
+//! For how long a thread drives the engine, and when it parks the engine.
+//!
+//! Three kinds of thread drive. A *caller* that has just issued an operation tries for a few
+//! microseconds to finish it. A *task* that awaits an operation drives for a time slice in each poll,
+//! and then yields to its runtime. If nothing has moved for [`IDLE_TIMEOUT`], it parks the engine and
+//! sleeps instead. The *progress thread* drives only if nobody else does, and hands over to a waiting
+//! task if there is one.
+//!
+//! Several operations may be awaited in one task, as under `join!`. If each took a slice in the same
+//! poll, the task would hold its thread for all of those slices. So the operation that has used up a
+//! slice is noted, and the others yield at once until that one has been polled again.
 
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
 
-use super::{Chores, Core, Locked, RequestId};
+use super::{Core, Deferred, Locked, RequestId};
 use crate::buffer::KeepAlive;
 
 /// How long a driver spins with nothing moving before it parks. Waking up can take 100 µs, and a
 /// rank that is slow to wake makes its peers park in turn, so this is well above that.
-const PATIENCE: Duration = Duration::from_micros(400);
-/// Where ranks outnumber cores that time is mostly the others', so it also yields this often.
+const IDLE_TIMEOUT: Duration = Duration::from_micros(400);
+/// Where ranks outnumber cores, other ranks use most of that time. So a driver also gives up its
+/// core this many times before it parks.
 const YIELDS: u32 = 100;
-/// How long one poll may keep its thread from other tasks. A step can overrun it by as much again,
+/// How long one poll may keep its thread from other tasks. A step can overrun this by as much again,
 /// and `join!` polls a future twice between two turns of another.
 const SLICE: Duration = Duration::from_micros(150);
 /// How long a call on owned buffers tries to finish before it returns.
 const CALL: Duration = Duration::from_micros(4);
-/// While spinning, the clock is read and the lock offered once in so many passes.
-const PASSES_A_LOOK: u32 = 16;
+/// A spinning driver reads the clock, and offers the lock to other threads, once in so many passes.
+const PASSES_PER_CHECK: u32 = 16;
 
-/// What a waiting rank must make room for.
+/// What limits how long a waiting rank may spin.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Pace {
-    /// Peers may need this core.
+    /// Ranks outnumber cores, so a peer may need this core.
     pub is_crowded: bool,
     /// Peers may be tasks on this very thread.
     pub shares_threads: bool,
 }
 
 impl Pace {
-    /// How often a call may look for its peers before it involves the engine: a few microseconds.
+    /// How often the fast path polls for its peers before it gives up. That takes a few microseconds.
     #[inline]
     pub fn spins(self) -> u32 {
         if self.is_crowded { 0 } else { 100 }
@@ -40,34 +51,36 @@ impl Pace {
 
 #[derive(Default)]
 pub(super) struct Driving {
-    /// Threads inside `drive`, which lets go of the lock now and then.
+    /// The number of threads inside `drive`, which releases the lock now and then.
     drivers: usize,
     is_parked: bool,
-    /// Passes since anything moved, and when that was first noticed. Kept across polls.
+    /// The passes since anything moved, and when that was first noticed. Both outlast a poll.
     idle_passes: u32,
     idle_since: Option<Instant>,
-    /// An operation that used up a slice. Until its next poll, others do not start another.
+    /// The operation that has used up a slice. Until its next poll, no other starts a slice.
     yielder: Option<RequestId>,
-    /// The first of those others. If it is back before the yielder, that one is not being polled.
-    turned_away: Option<RequestId>,
+    /// The first operation that was refused a slice. If it is polled again before the yielder is,
+    /// then nobody is polling the yielder, which loses its claim.
+    refused: Option<RequestId>,
 }
 
+/// How long one thread may drive at a time.
 #[derive(Clone, Copy)]
 struct Budget {
-    /// For all of the visit.
+    /// In all.
     time: Duration,
-    /// For spinning in one stretch during the visit.
+    /// For spinning in one stretch.
     spin: Duration,
-    /// Whether to give up once the engine has stood still for `PATIENCE`, over any number of visits.
+    /// Whether to give up once the engine has stood still for `IDLE_TIMEOUT`, whoever drove it.
     may_stall: bool,
 }
 
 /// What a task does after its turn at driving.
 pub(crate) enum Turn {
     Complete,
-    /// It will be woken.
+    /// The task will be woken.
     Sleep,
-    /// It should come back soon. If it does not, it will be woken.
+    /// The task should poll again soon. If it does not, it will be woken.
     Yield,
 }
 
@@ -79,6 +92,7 @@ enum Stop {
 }
 
 impl<S> Core<S> {
+    /// Polls every source and active task once. Returns whether anything moved.
     #[inline]
     pub fn pass(&mut self) -> bool {
         let moved = self.executor.pass();
@@ -96,7 +110,8 @@ impl<S> Core<S> {
         }
     }
 
-    /// Arms the sources, then looks once more, for an event may have come just before.
+    /// Arms the sources, then makes one more pass, because an event may have come just before.
+    /// Returns whether the engine is parked.
     fn park(&mut self) -> bool {
         self.driving.is_parked = true;
         if !self.executor.arm() || self.pass() {
@@ -105,7 +120,7 @@ impl<S> Core<S> {
         self.driving.is_parked
     }
 
-    /// A task that sleeps on an operation should not have to wait for the alarm.
+    /// Parks the engine if a task sleeps on an operation, so that the task need not wait for the alarm.
     pub(super) fn park_for_waiters(&mut self) {
         let Driving { drivers, is_parked, yielder, .. } = self.driving;
         if drivers == 0 && !is_parked && yielder.is_none() && self.executor.requests.has_waiters() {
@@ -121,16 +136,16 @@ impl<S> Core<S> {
 impl<S> Locked<'_, S> {
     /// Starts on an operation that was just issued. Returns whether it has finished.
     ///
-    /// `lent` bytes would have to be copied out and back if it has not, so it is worth more time.
+    /// If it has not, `borrowed` bytes must be copied out and back, so those make it worth more time.
     #[inline]
-    pub fn begin(&mut self, request: RequestId, lent: usize) -> bool {
+    pub fn begin(&mut self, request: RequestId, borrowed: usize) -> bool {
         let is_complete = |core: &Core<S>| core.executor.requests.is_complete(request);
         self.unpark();
         self.pass();
         if is_complete(self) {
             return true;
         }
-        let copying = Duration::from_nanos(lent as u64);
+        let copying = Duration::from_nanos(borrowed as u64);
         let budget = Budget { time: CALL + copying, spin: CALL + copying / 8, may_stall: false };
         !self.executor.pace.get().is_crowded && self.drive(budget, is_complete) == Stop::Done
     }
@@ -139,15 +154,15 @@ impl<S> Locked<'_, S> {
     #[inline]
     pub fn poll(&mut self, request: RequestId, waker: &Waker) -> Turn {
         let is_complete = |core: &Core<S>| core.executor.requests.is_complete(request);
-        let Driving { yielder, turned_away, .. } = &mut self.driving;
-        if yielder.is_none_or(|it| it == request) || *turned_away == Some(request) {
-            (*yielder, *turned_away) = (None, None);
+        let Driving { yielder, refused, .. } = &mut self.driving;
+        if yielder.is_none_or(|it| it == request) || *refused == Some(request) {
+            (*yielder, *refused) = (None, None);
         }
         self.executor.requests.forget_waker(request);
         let stop = if is_complete(self) {
             Stop::Done
         } else if self.driving.yielder.is_some() {
-            self.driving.turned_away.get_or_insert(request);
+            self.driving.refused.get_or_insert(request);
             Stop::OutOfTime
         } else if self.driving.is_parked && !self.pass() {
             Stop::Stalled
@@ -175,10 +190,10 @@ impl<S> Locked<'_, S> {
         self.executor.requests.detach(request, buffers);
     }
 
-    /// Drives on behalf of nobody. Returns whether there is more to do at once.
-    pub(super) fn help(&mut self, was_rung: bool) -> bool {
-        if was_rung {
-            self.unpark(); // The sources ring once for each arming.
+    /// Drives on the progress thread. Returns whether there is more to do at once.
+    pub(super) fn progress(&mut self, had_event: bool) -> bool {
+        if had_event {
+            self.unpark(); // The sources wake the thread only once for each arming.
         }
         if self.driving.drivers > 0 {
             return false;
@@ -195,15 +210,15 @@ impl<S> Locked<'_, S> {
             if self.driving.yielder.is_some() {
                 return false;
             }
-            let is_relieved =
-                |core: &Core<S>| core.driving.drivers > 1 || !core.executor.is_hurried();
+            let can_stop =
+                |core: &Core<S>| core.driving.drivers > 1 || !core.executor.has_urgent_task();
             let budget = Budget { time: SLICE, spin: SLICE, may_stall: true };
-            if self.drive(budget, is_relieved) == Stop::OutOfTime {
+            if self.drive(budget, can_stop) == Stop::OutOfTime {
                 return true;
             }
         }
-        let is_left = self.driving.drivers == 0 && !self.driving.is_parked;
-        is_left && self.executor.needs_attention() && !self.park()
+        let is_unattended = self.driving.drivers == 0 && !self.driving.is_parked;
+        is_unattended && self.executor.needs_attention() && !self.park()
     }
 
     fn drive(&mut self, budget: Budget, is_done: impl Fn(&Core<S>) -> bool) -> Stop {
@@ -217,7 +232,7 @@ impl<S> Locked<'_, S> {
             if !moved {
                 self.driving.idle_passes = self.driving.idle_passes.wrapping_add(1);
                 if !self.executor.pace.get().is_crowded
-                    && !self.driving.idle_passes.is_multiple_of(PASSES_A_LOOK)
+                    && !self.driving.idle_passes.is_multiple_of(PASSES_PER_CHECK)
                 {
                     std::hint::spin_loop();
                     continue;
@@ -229,7 +244,7 @@ impl<S> Locked<'_, S> {
                 let idle = now - *self.driving.idle_since.get_or_insert(now);
                 let has_yielded =
                     !self.executor.pace.get().is_crowded || self.driving.idle_passes > YIELDS;
-                if budget.may_stall && idle > PATIENCE && has_yielded {
+                if budget.may_stall && idle > IDLE_TIMEOUT && has_yielded {
                     break Stop::Stalled;
                 }
                 if idle.min(spent) > budget.spin {
@@ -239,20 +254,21 @@ impl<S> Locked<'_, S> {
             if spent > budget.time {
                 break Stop::OutOfTime;
             }
-            self.make_way(!moved && self.executor.pace.get().is_crowded);
+            self.yield_lock(!moved && self.executor.pace.get().is_crowded);
         };
         self.driving.drivers -= 1;
         stop
     }
 
-    /// Lets other threads have the lock, finished operations their tasks, and peers the core.
-    fn make_way(&mut self, yield_core: bool) {
-        let chores = self.executor.requests.take_chores();
-        if chores.is_none() && !yield_core {
+    /// Offers the lock to other threads, wakes the tasks of finished operations, and if `yield_core`
+    /// offers the core to other ranks.
+    fn yield_lock(&mut self, yield_core: bool) {
+        let deferred = self.executor.requests.take_deferred();
+        if deferred.is_none() && !yield_core {
             return MutexGuard::bump(&mut self.core);
         }
         MutexGuard::unlocked_fair(&mut self.core, || {
-            chores.into_iter().for_each(Chores::run);
+            deferred.into_iter().for_each(Deferred::run);
             if yield_core {
                 std::thread::yield_now();
             }

@@ -1,4 +1,13 @@
 //! The tasks and event sources of one rank, and a single pass over them.
+//!
+//! This executor ignores wakers. Most events are flags in shared memory, which can only be polled, so
+//! every *pass* polls every active task. There are few tasks: a team has one for its work queue and
+//! one for its messages. A task that has nothing to do *rests*, at no cost, until a call resumes it.
+//! Starting an operation therefore allocates nothing.
+//!
+//! Without wakers, the executor cannot tell whether a task that returned `Pending` got further. Code
+//! that does get further says so with [`Executor::note_progress`]. After enough passes without such a
+//! note, the engine parks.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -13,21 +22,21 @@ use tokio::runtime::Handle;
 use super::requests::Requests;
 use super::{Alarm, Callbacks, Pace, WriteQueue};
 
-/// Something outside the engine that operations wait for.
+/// Something outside the engine that operations wait for, such as a transport.
 pub(crate) trait Source {
-    /// Takes in what has happened. Returns whether anything had.
+    /// Handles the events that have arrived. Returns whether there were any.
     fn progress(&self) -> bool {
         false
     }
 
-    /// Asks for the progress thread to be woken by the next event. Returns false if it is too soon to sleep.
-    /// The engine makes one more pass before it does.
+    /// Asks for the progress thread to be woken by the next event. Returns false if events are
+    /// pending, so that it is too soon to park. The engine makes one more pass after arming.
     fn arm(&self) -> bool;
 
     /// Says that a thread is driving again, so that peers may save themselves the wake-up.
     fn disarm(&self) {}
 
-    /// Whether it may owe peers work even though no operation is unfinished.
+    /// Whether the source needs progress for its peers even when this rank has no unfinished operation.
     fn lingers(&self) -> bool {
         false
     }
@@ -36,8 +45,6 @@ pub(crate) trait Source {
 #[derive(Clone, Copy)]
 pub(crate) struct TaskId(usize);
 
-/// A long-lived task is either *active*, and polled in every pass whatever its waker says, or it
-/// *rests* at no cost until it is resumed. So starting an operation allocates nothing.
 pub(crate) struct Executor {
     pub requests: Requests,
     pub alarm: Arc<Alarm>,
@@ -48,13 +55,13 @@ pub(crate) struct Executor {
     /// `None` for a task that is active.
     resting: RefCell<Slab<Option<LocalBoxFuture<'static, ()>>>>,
     active: RefCell<Vec<(TaskId, LocalBoxFuture<'static, ()>)>>,
-    /// Resumed in the course of a pass, while `active` is borrowed.
+    /// The tasks that were resumed in the course of a pass, while `active` was borrowed.
     resumed: RefCell<Vec<(TaskId, LocalBoxFuture<'static, ()>)>>,
     wants_rest: Cell<bool>,
     sources: RefCell<Vec<Rc<dyn Source>>>,
     lingers: Cell<bool>,
     moved: Cell<bool>,
-    /// The active tasks that are not worth spinning for unless they are awaited.
+    /// How many active tasks are of low priority: the progress thread does not spin for those.
     pub unhurried: Cell<usize>,
 }
 
@@ -100,7 +107,7 @@ impl Executor {
         suspend(&self.wants_rest)
     }
 
-    /// Lets the engine look up from a long piece of work.
+    /// Interrupts a long piece of work, so that the driving thread can check its time and other tasks.
     pub fn yield_now(&self) -> impl Future<Output = ()> {
         let mut suspended = suspend(&self.moved);
         // The waker matters inside a combinator that polls only what was woken.
@@ -113,7 +120,7 @@ impl Executor {
         })
     }
 
-    /// Notes that an operation got further, so that this is no time to sleep.
+    /// Notes that an operation got further, so that the engine does not park.
     #[inline]
     pub fn note_progress(&self) {
         self.moved.set(true);
@@ -133,9 +140,9 @@ impl Executor {
         self.sources.take();
     }
 
-    /// Looks for something for a microsecond or two from where the caller stands, which is quicker
-    /// than coming down through its futures in each pass. Only right after progress, so that a long
-    /// wait is left to the engine.
+    /// Polls `is_ready` for a microsecond or two, which is quicker than descending through the
+    /// caller's futures in each pass. It does so only right after progress, and so leaves a long wait
+    /// to the engine.
     #[inline]
     pub fn spin(&self, mut is_ready: impl FnMut() -> bool) -> bool {
         let spins = if self.moved.get() { self.pace.get().spins() / 2 } else { 0 };
@@ -195,7 +202,7 @@ impl Executor {
         !self.active.borrow().is_empty()
     }
 
-    pub(super) fn is_hurried(&self) -> bool {
+    pub(super) fn has_urgent_task(&self) -> bool {
         self.active.borrow().len() > self.unhurried.get()
     }
 
@@ -205,7 +212,7 @@ impl Executor {
     }
 }
 
-/// Pending once, with `flag` raised to tell the executor why.
+/// A future that is pending once, and sets `flag` to tell the executor why.
 fn suspend(flag: &Cell<bool>) -> impl Future<Output = ()> + Unpin {
     let mut is_first = true;
     poll_fn(move |_| {
@@ -218,8 +225,9 @@ fn suspend(flag: &Cell<bool>) -> impl Future<Output = ()> + Unpin {
     })
 }
 
-/// Waits for a condition that is checked in every pass. It has no waker, so it is only for an active
-/// task's own use, and not for inside a combinator that polls what was woken.
+/// Waits for a condition that is checked in every pass. The future wakes nobody, so it works only in
+/// the engine's tasks, and not inside a combinator such as `FuturesUnordered` that polls only the
+/// futures that were woken.
 #[inline]
 pub(crate) fn until(is_true: impl Fn() -> bool + Unpin) -> impl Future<Output = ()> + Unpin {
     poll_fn(move |_| if is_true() { Poll::Ready(()) } else { Poll::Pending })

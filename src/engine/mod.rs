@@ -1,21 +1,30 @@
 //! The executor that runs a rank's operations.
 //!
-//! Operations are plain futures, polled under one lock by whichever thread cares at the moment:
-//! the one that makes a call, the one that awaits it, or the process's [progress thread](progress_thread). One rule
-//! keeps them going: **whoever leaves the engine with work unfinished has parked it or set its
-//! alarm.**
+//! Each rank has one [`Engine`]. Its operations are plain futures, polled under one lock by
+//! whichever thread has a reason to: the one that makes a call, the one that awaits it, or the
+//! process's [progress thread](progress_thread). Such a thread *drives* the engine. A short
+//! collective therefore involves no second thread, and a long one advances while its caller computes.
 //!
-//! - *Driven.* A thread makes passes, and spins briefly when nothing moves.
-//! - *Parked.* Nothing moved for a while, so the sources were armed. Their next event wakes the
-//!   progress thread.
-//! - *Left.* A call returned before its operation finished. Most likely it is about to be awaited,
-//!   so nobody is woken. If not, the alarm brings the progress thread within a few milliseconds.
+//! One rule keeps operations going: **a thread that unlocks the engine with work unfinished has
+//! parked the engine or set its [alarm](Alarm).** So the engine is always in one of three states:
+//!
+//! - *Driven.* A thread makes passes over the tasks, and spins briefly when nothing moves.
+//! - *Parked.* Nothing has moved for a while, so the event [sources](Source) have been armed. Their
+//!   next event wakes the progress thread.
+//! - *Unattended.* A call has returned before its operation finished. Most likely the caller is about
+//!   to await it, so nobody is woken. If not, the alarm brings the progress thread within a few
+//!   milliseconds.
+//!
+//! No code of the user's runs under the lock, since it might block or call the library. Wakers and
+//! destructors are [deferred](Deferred) until the lock is released, operators and codecs run as
+//! [callbacks](Callbacks), and log events go through a [`WriteQueue`].
 
 mod alarm;
 mod budget;
 mod callbacks;
 mod drive;
 mod executor;
+mod outlined;
 pub(crate) mod progress_thread;
 mod requests;
 mod write_queue;
@@ -31,7 +40,6 @@ use std::task::Waker;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
-use rustix::thread::sched_getcpu;
 
 pub(crate) use alarm::{Alarm, Doorbell};
 #[cfg(feature = "cuda")]
@@ -40,26 +48,61 @@ pub(crate) use budget::{Cooperation, yield_to_runtime};
 pub(crate) use callbacks::{Callbacks, panic_text};
 pub(crate) use drive::{Pace, Turn};
 pub(crate) use executor::{Executor, Source, TaskId, until};
+pub(crate) use outlined::outlined;
 pub(crate) use requests::{AnyOutput, RequestId};
 pub(crate) use write_queue::WriteQueue;
 
 use crate::buffer::KeepAlive;
-use crate::os::ForkGeneration;
+use crate::os::{self, ForkGeneration};
 
-/// How much an operation copies or folds before it lets the engine look up.
+/// How many bytes an operation copies or folds before it yields to the engine's other work.
 pub(crate) const QUANTUM: usize = 256 << 10;
 
 /// What the engine's owner keeps under the engine's lock.
 pub(crate) trait State: 'static {
-    /// Called about every [`progress_thread::WATCH`] while work is unfinished, with the time that has gone by.
+    /// The watchdog's tick. The progress thread calls it about every [`progress_thread::WATCH`]
+    /// while work is unfinished, with the time that has gone by.
     fn watch(&self, elapsed: Duration);
 }
 
-pub(crate) struct Engine<S> {
+/// A rank's state `S` and its executor, behind one lock.
+///
+/// The state is made of `Rc`s and cells, yet different threads use it. That is sound as long as no
+/// `Rc` or reference crosses the lock, and the compiler checks this. The state can be reached only
+/// inside a closure, and both the closure and its result must be `Send`. So values can be copied out:
+///
+/// ```
+/// # use {std::cell::Cell, unisono::internal::Engine};
+/// fn count(engine: &Engine<Cell<u32>>) -> u32 {
+///     engine.with(|state| state.get())
+/// }
+/// ```
+///
+/// But an `Rc` cannot leave as the result:
+///
+/// ```compile_fail,E0277
+/// # use {std::cell::Cell, unisono::internal::Engine};
+/// fn leak(engine: &Engine<Cell<u32>>) {
+///     let _state = engine.with(|state| state.clone());
+/// }
+/// ```
+///
+/// Nor can it leave, or enter, through a captured variable:
+///
+/// ```compile_fail,E0277
+/// # use {std::cell::Cell, unisono::internal::Engine};
+/// fn leak(engine: &Engine<Cell<u32>>) {
+///     let mut leaked = None;
+///     engine.with(|state| leaked = Some(state.clone()));
+/// }
+/// ```
+///
+/// The one way round these bounds is a thread-local variable, so none may hold a part of the state.
+pub struct Engine<S> {
     core: Mutex<Core<S>>,
     alarm: Arc<Alarm>,
-    /// A forked child must not take the lock.
-    pub generation: ForkGeneration,
+    /// A forked child must not take the lock, which a thread of its parent may have held.
+    pub(crate) generation: ForkGeneration,
 }
 
 pub(crate) struct Core<S> {
@@ -68,15 +111,15 @@ pub(crate) struct Core<S> {
     driving: drive::Driving,
 }
 
-// SAFETY: the `Rc`s, cells and raw pointers in a core are shared only among its own parts. They are
-// made and used under the lock, and no clone of one is kept outside it.
+// SAFETY: the `Rc`s, cells and raw pointers in a core are shared only among its own parts. Outside
+// this module a core is made and reached only in closures that are `Send` and have `Send` results.
 unsafe impl<S> Send for Core<S> {}
 
-impl<S: State> Engine<S> {
-    /// `build` makes the state, and must keep no clone of its parts.
-    pub fn new(
+impl<S> Engine<S> {
+    /// An engine with the state that `build` makes.
+    pub(crate) fn new(
         progress_thread: &progress_thread::ProgressThread,
-        build: impl FnOnce(&std::sync::Weak<Engine<S>>, &Rc<Executor>) -> S,
+        build: impl FnOnce(&std::sync::Weak<Engine<S>>, &Rc<Executor>) -> S + Send,
     ) -> io::Result<Arc<Engine<S>>> {
         let alarm = Arc::new(Alarm::new()?);
         Ok(Arc::new_cyclic(|engine| {
@@ -87,24 +130,14 @@ impl<S: State> Engine<S> {
         }))
     }
 
-    #[inline]
-    pub fn lock(&self) -> Locked<'_, S> {
-        self.locked(self.core.lock())
-    }
-
-    #[inline]
-    fn locked<'a>(&'a self, core: MutexGuard<'a, Core<S>>) -> Locked<'a, S> {
-        Locked { core: ManuallyDrop::new(core), alarm: &self.alarm, is_watched: false }
-    }
-
     /// Runs `work` on the state, under the lock.
     #[inline(always)]
     pub fn with<T: Send>(&self, work: impl FnOnce(&Rc<S>) -> T + Send) -> T {
         work(&self.lock().state)
     }
 
-    /// As [`with`](Self::with), and then lets the operations see what `change` has done.
-    pub fn update<T>(&self, change: impl FnOnce(&Rc<S>) -> T) -> T {
+    /// As [`with`](Self::with), and then makes a pass, so that operations see what has changed.
+    pub(crate) fn update<T>(&self, change: impl FnOnce(&Rc<S>) -> T) -> T {
         let mut core = self.lock();
         let result = change(&core.state);
         core.pass();
@@ -113,41 +146,52 @@ impl<S: State> Engine<S> {
 
     /// As [`with`](Self::with), for callers that issue or await a request and so drive the engine.
     #[inline]
-    pub fn drive<T: Send>(&self, work: impl FnOnce(&mut Locked<S>) -> T + Send) -> T {
+    pub(crate) fn drive<T: Send>(&self, work: impl FnOnce(&mut Locked<S>) -> T + Send) -> T {
         work(&mut self.lock())
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> Locked<'_, S> {
+        self.locked(self.core.lock())
+    }
+
+    #[inline]
+    fn locked<'a>(&'a self, core: MutexGuard<'a, Core<S>>) -> Locked<'a, S> {
+        Locked { core: ManuallyDrop::new(core), alarm: &self.alarm, is_progress_thread: false }
     }
 }
 
-/// The engine, locked. Dropping this upholds the rule for leaving.
+/// The engine, locked. Dropping this parks the engine or sets its alarm if work is unfinished.
 pub(crate) struct Locked<'a, S> {
     core: ManuallyDrop<MutexGuard<'a, Core<S>>>,
     alarm: &'a Alarm,
-    /// The progress thread knows of the unfinished work, so once parked it needs no alarm.
-    is_watched: bool,
+    /// The progress thread has its own timer for unfinished work, so when it parks it sets no alarm.
+    is_progress_thread: bool,
 }
 
-/// A task that waits again and again should allocate nothing.
+/// These are inline so that a task that waits again and again allocates nothing.
 type Wakers = smallvec::SmallVec<[Waker; 2]>;
 
-/// What may run a user's code, and so must wait until the lock is released.
-struct Chores {
+/// Wakes and drops that may run a user's code, and so must wait until the lock is released.
+struct Deferred {
     wakers: Wakers,
-    forgotten: Wakers,
+    dropped_wakers: Wakers,
     discards: Vec<KeepAlive>,
 }
 
-impl Chores {
-    /// A panic here is some other call's, and must not unwind through whoever happens to drive.
+impl Deferred {
+    /// A panic here belongs to some other call, so it must not unwind through the driving thread.
     fn run(self) {
-        let Chores { wakers, forgotten, discards } = self;
+        let Deferred { wakers, dropped_wakers, discards } = self;
         for waker in wakers {
             let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
         }
-        if forgotten.is_empty() && discards.is_empty() {
+        if dropped_wakers.is_empty() && discards.is_empty() {
             return;
         }
+        // A destructor may block, which the progress thread must not.
         let drop_all = move || {
-            for waker in forgotten {
+            for waker in dropped_wakers {
                 let _ = catch_unwind(AssertUnwindSafe(|| drop(waker)));
             }
             for discard in discards {
@@ -163,27 +207,27 @@ impl<S> Drop for Locked<'_, S> {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let core = unsafe { ManuallyDrop::take(&mut self.core) };
-        if core.executor.needs_attention() || core.executor.requests.has_chores() {
-            leave(core, self.alarm, self.is_watched);
+        if core.executor.needs_attention() || core.executor.requests.has_deferred() {
+            unlock(core, self.alarm, self.is_progress_thread);
         }
     }
 }
 
-fn leave<S>(mut core: MutexGuard<Core<S>>, alarm: &Alarm, is_watched: bool) {
+fn unlock<S>(mut core: MutexGuard<Core<S>>, alarm: &Alarm, is_progress_thread: bool) {
     let needs_attention = core.executor.needs_attention();
     if needs_attention {
         core.park_for_waiters();
     }
-    let needs_alarm = needs_attention && !(is_watched && core.is_parked());
-    let chores = core.executor.requests.take_chores();
+    let needs_alarm = needs_attention && !(is_progress_thread && core.is_parked());
+    let deferred = core.executor.requests.take_deferred();
     drop(core);
     if needs_alarm {
         alarm.set();
     }
-    if needs_attention && !is_watched {
-        alarm.callers_cpu.store(sched_getcpu(), Relaxed);
+    if needs_attention && !is_progress_thread {
+        alarm.callers_cpu.store(os::current_cpu(), Relaxed);
     }
-    chores.into_iter().for_each(Chores::run);
+    deferred.into_iter().for_each(Deferred::run);
 }
 
 impl<S> Deref for Locked<'_, S> {

@@ -1,4 +1,9 @@
-//! Where an operation and its handle meet: its memory, its outcome, and who waits for it.
+//! The table of requests. A request is what an operation shares with the handle on it: its memory,
+//! its outcome, its deadline, and the waker of the task that awaits it.
+//!
+//! A request's slot is reused once the operation has completed and the handle has taken the outcome
+//! or detached. A transfer that cannot be cancelled may outlive both. It holds an `Rc` of the memory,
+//! and the slot then gets new memory.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -6,7 +11,7 @@ use std::rc::Rc;
 use std::task::Waker;
 use std::time::Duration;
 
-use super::{Chores, Wakers};
+use super::{Deferred, Wakers};
 use crate::buffer::{KeepAlive, Memory, Pool};
 use crate::error::Error;
 
@@ -16,7 +21,7 @@ pub(crate) type AnyOutput = Option<Box<dyn Any + Send>>;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct RequestId(usize);
 
-struct Request {
+struct Slot {
     memory: Rc<Memory>,
     outcome: Option<Result<AnyOutput, Box<Error>>>,
     waker: Option<Waker>,
@@ -24,16 +29,17 @@ struct Request {
     is_detached: bool,
 }
 
-/// A request is issued to a handle and an operation, and reused when both are done with it.
 #[derive(Default)]
 pub(crate) struct Requests {
-    all: RefCell<Vec<Request>>,
+    all: RefCell<Vec<Slot>>,
     free: RefCell<Vec<RequestId>>,
     pool: Rc<Pool>,
+    /// How many requests have a waker.
     waiters: Cell<usize>,
     latest_waiter: Cell<Option<RequestId>>,
+    /// The wakers to wake, and those only to drop, once the engine is unlocked.
     woken: RefCell<Wakers>,
-    forgotten: RefCell<Wakers>,
+    dropped_wakers: RefCell<Wakers>,
 }
 
 impl Requests {
@@ -42,7 +48,7 @@ impl Requests {
         let mut all = self.all.borrow_mut();
         let id = self.free.borrow_mut().pop().unwrap_or_else(|| {
             let memory = self.new_memory();
-            all.push(Request {
+            all.push(Slot {
                 memory,
                 outcome: None,
                 waker: None,
@@ -58,7 +64,7 @@ impl Requests {
         Rc::new(Memory::new(self.pool.clone()))
     }
 
-    /// Ends an operation, which must have let go of its memory.
+    /// Ends an operation, which must have dropped its `Rc` of the memory.
     #[inline]
     pub fn complete(&self, id: RequestId, outcome: Result<AnyOutput, Box<Error>>) {
         self.wake(id);
@@ -126,9 +132,9 @@ impl Requests {
     }
 
     #[inline]
-    fn recycle(&self, id: RequestId, request: &mut Request) {
-        if let Some(Ok(Some(made))) = request.outcome.take() {
-            self.discard(made);
+    fn recycle(&self, id: RequestId, request: &mut Slot) {
+        if let Some(Ok(Some(output))) = request.outcome.take() {
+            self.discard(output);
         }
         match Rc::strong_count(&request.memory) {
             1 => request.memory.clear(),
@@ -172,10 +178,11 @@ impl Requests {
         self.take_waker(id).map(|waker| self.woken.borrow_mut().push(waker)).is_some()
     }
 
-    /// Dropping a task's last waker can drop the task, and with it an `Op` that locks the engine.
+    /// The waker is dropped later, because dropping a task's last waker can drop the task, and with
+    /// it an `Op` that locks the engine.
     pub(super) fn forget_waker(&self, id: RequestId) {
         if let Some(waker) = self.take_waker(id) {
-            self.forgotten.borrow_mut().push(waker);
+            self.dropped_wakers.borrow_mut().push(waker);
         }
     }
 
@@ -187,18 +194,18 @@ impl Requests {
     }
 
     #[inline]
-    pub(super) fn take_chores(&self) -> Option<Chores> {
-        self.has_chores().then(|| Chores {
+    pub(super) fn take_deferred(&self) -> Option<Deferred> {
+        self.has_deferred().then(|| Deferred {
             wakers: self.woken.take(),
-            forgotten: self.forgotten.take(),
+            dropped_wakers: self.dropped_wakers.take(),
             discards: self.pool.discards.take(),
         })
     }
 
     #[inline]
-    pub(super) fn has_chores(&self) -> bool {
+    pub(super) fn has_deferred(&self) -> bool {
         !self.woken.borrow().is_empty()
-            || !self.forgotten.borrow().is_empty()
+            || !self.dropped_wakers.borrow().is_empty()
             || !self.pool.discards.borrow().is_empty()
     }
 }

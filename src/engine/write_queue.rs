@@ -13,7 +13,7 @@ use tokio::runtime::Handle;
 use tracing::level_filters::LevelFilter;
 
 /// How long a writer waits for its own write. As a rule the text is therefore out when the call
-/// returns, even if the process exits next. A write that outlasts this makes later ones not wait.
+/// returns, even if the process exits next. While a slower write is under way, no writer waits.
 const WAIT: Duration = Duration::from_millis(100);
 /// Further writes are dropped while so many are queued.
 const LONGEST_QUEUE: usize = 10_000;

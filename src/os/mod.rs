@@ -13,7 +13,10 @@ mod fork;
 pub(crate) mod library;
 #[cfg(feature = "cuda")]
 pub(crate) mod nvidia;
+mod pages;
+mod poller;
 mod queues;
+mod scheduling;
 mod segment;
 mod word;
 
@@ -21,7 +24,10 @@ pub(crate) use cache::*;
 pub(crate) use cpu::Caches;
 pub use cpu::Cpu;
 pub(crate) use fork::{CloseOnFork, ForkGeneration};
+pub(crate) use pages::*;
+pub(crate) use poller::{Poller, signal_event};
 pub(crate) use queues::Queues;
+pub(crate) use scheduling::{current_cpu, move_off_cpu};
 pub(crate) use segment::{Mapping, Segment};
 pub(crate) use word::Word;
 

@@ -8,5 +8,6 @@ mod errors;
 mod executors;
 mod footprint;
 mod leaving;
+mod raw;
 mod registration;
 mod stats;

@@ -61,6 +61,7 @@ use self::lane::Lane;
 pub(crate) use self::lane::grain;
 use crate::call::{Call, Collective};
 use crate::coll::{CollectiveContext, Part};
+use crate::engine::outlined;
 use crate::error::Fallible;
 use crate::select::{ALL, Algorithm, Method, agreed_bytes};
 
@@ -84,12 +85,13 @@ pub(crate) async fn run(
         Box::pin(async {
             let second = context.lane(1);
             let [even, odd] = lane.split(&second);
-            try_join(dispatch(&even, call, &algorithm), dispatch(&odd, call, &algorithm)).await
+            let half = |lane| outlined(dispatch(lane, call, &algorithm));
+            try_join(half(&even), half(&odd)).await
         })
         .await
         .map(drop)
     } else {
-        dispatch(&lane, call, &algorithm).await
+        outlined(dispatch(&lane, call, &algorithm)).await
     }
 }
 

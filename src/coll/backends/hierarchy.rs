@@ -17,6 +17,7 @@ use crate::coll::hier::{IntraHost, ScratchPool, TwoLevel};
 use crate::coll::shm::{ControlBlock, RankBlock};
 use crate::coll::{Backend, CollectiveContext, HostContext};
 use crate::config::Config;
+use crate::engine::outlined;
 use crate::error::{Fallible, Fault};
 use crate::group::Group;
 use crate::pattern::Hosts;
@@ -182,7 +183,7 @@ impl IntraHost for Level<'_> {
             Some(control_block) => control_block,
             None => Box::pin(self.set_up_control_block()).await?,
         };
-        context.on(control_block).run(call).await
+        outlined(context.on(control_block).run(call)).await
     }
 
     async fn offload(

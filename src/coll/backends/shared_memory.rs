@@ -10,6 +10,7 @@ use crate::buffer::Span;
 use crate::call::{Call, Collective};
 use crate::coll::shm::{ControlBlock, RankBlock};
 use crate::coll::{Backend, CollectiveContext, HostContext};
+use crate::engine::outlined;
 use crate::error::{Error, Fallible, Result};
 use crate::group::Group;
 use crate::select::Implementation;
@@ -66,7 +67,7 @@ impl SharedMemory {
 impl<'a> Backend<HostContext<'a>> for SharedMemory {
     async fn run(&self, context: &HostContext<'a>, call: &Call, _: Implementation) -> Fallible {
         let control_block = self.control_block().expect("calls wait for the control block");
-        context.on(control_block).run(call).await?;
+        outlined(context.on(control_block).run(call)).await?;
         if call.collective == Collective::Gatherv {
             Box::pin(gather_tails(context, call, control_block.gatherv_head())).await?;
         }

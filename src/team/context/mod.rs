@@ -134,7 +134,7 @@ impl RankContext {
             tasks: RefCell::new(Some(Vec::new())),
         })
         .map_err(failed)?;
-        let tending = engine.clone().tend(progress_thread).map_err(failed)?;
+        let tending = engine.clone().progress_task(progress_thread).map_err(failed)?;
         engine.lock().state.spawn(tending);
         Ok(engine)
     }

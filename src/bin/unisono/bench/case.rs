@@ -5,7 +5,11 @@ use std::fmt::{self, Display};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use unisono::Reduce::Sum;
-use unisono::{Buffer, Comm, Counts, Element, Op, bf16, f16};
+use unisono::raw::{Collective, Descriptor, ElementType};
+use unisono::{Buffer, Comm, Counts, Op};
+
+use super::element::Type;
+use super::method::Bench;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -67,49 +71,25 @@ impl Display for Operation {
     }
 }
 
-pub trait Number: Element {
-    /// Twice the largest relative error of one rounding.
-    const EPSILON: f32;
-    fn new(value: f32) -> Self;
-    fn get(self) -> f32;
-}
-
-macro_rules! numbers {
-    ($($type:ty: $epsilon:expr, $new:expr, $get:expr;)*) => {$(
-        impl Number for $type {
-            const EPSILON: f32 = $epsilon;
-
-            fn new(value: f32) -> $type {
-                $new(value)
-            }
-
-            fn get(self) -> f32 {
-                $get(self)
-            }
-        }
-    )*};
-}
-
-numbers! {
-    f32: f32::EPSILON, f32::from, f32::from;
-    f16: f16::EPSILON.to_f32_const(), f16::from_f32, f16::to_f32;
-    bf16: bf16::EPSILON.to_f32_const(), bf16::from_f32, bf16::to_f32;
-    i32: 0.0, |value| value as i32, |value| value as f32;
-}
-
 /// A function that makes the call, by the buffers that it takes. A `usize` argument is the root.
 pub enum Call<B> {
-    InPlace(fn(&mut Comm, B, usize) -> Op<B>),
-    Pair(PairCall<(B, B)>),
+    InPlace(CallOn<B>),
+    Pair(CallOn<(B, B)>),
     Signal(fn(&mut Comm, usize) -> Op<()>),
     Team(fn(&mut Comm) -> Op<Comm>),
 }
 
-type PairCall<P> = fn(&mut Comm, P, &Case, usize) -> Op<P>;
+type CallOn<B> = fn(&mut Comm, B, &Case, usize) -> Op<B>;
+
+fn barrier(comm: &mut Comm, _: usize) -> Op<()> {
+    comm.barrier()
+}
 
 /// One operation at one size.
 pub struct Case {
     pub operation: Operation,
+    pub element: Type,
+    element_type: ElementType,
     rank: usize,
     size: usize,
     /// Where each rank's block starts, and where the last one ends.
@@ -124,7 +104,8 @@ pub struct Case {
 }
 
 impl Case {
-    pub fn new(operation: Operation, len: usize, is_skewed: bool, comm: &Comm) -> Case {
+    pub fn new(operation: Operation, len: usize, bench: &Bench) -> Case {
+        let Bench { ref comm, element, is_skewed, .. } = *bench;
         let (rank, size) = (comm.rank(), comm.size());
         let has_counts =
             matches!(operation, Allgatherv | Gatherv | ReduceScatterv | Scatterv | Alltoallv);
@@ -143,21 +124,32 @@ impl Case {
             _ => (0, len),
         };
         let (counts, incoming) = (blocks.into(), vec![block; size].into());
-        Case { operation, rank, size, starts, counts, incoming, send_len, recv_len }
+        let element_type = element.element_type();
+        Case {
+            operation,
+            element,
+            element_type,
+            rank,
+            size,
+            starts,
+            counts,
+            incoming,
+            send_len,
+            recv_len,
+        }
     }
 
-    pub fn call<B: Buffer>(&self) -> Call<B> {
+    /// The typed method if the elements are `f32`, and otherwise the untyped call.
+    pub fn typed_call<B: Buffer<Item = f32>>(&self) -> Call<B> {
         use Call::*;
         match self.operation {
-            Allreduce | Iallreduce => InPlace(|comm, buffer, _| comm.allreduce(buffer, Sum)),
-            Reduce => InPlace(|comm, buffer, root| comm.reduce(buffer, Sum, root)),
-            Scan => InPlace(|comm, buffer, _| comm.scan(buffer, Sum)),
-            ExclusiveScan => InPlace(|comm, buffer, _| comm.exclusive_scan(buffer, Sum)),
-            Broadcast => InPlace(|comm, buffer, root| comm.broadcast(buffer, root)),
-            Barrier | All => Signal(|comm, _| comm.barrier()),
-            Fanin => Signal(Comm::fanin),
-            Fanout => Signal(Comm::fanout),
-            Split => Team(|comm| comm.split(comm.rank() as u32 % 2, 0)),
+            _ if self.element != Type::F32 => self.untyped_call(),
+            Allreduce | Iallreduce => InPlace(|comm, buffer, _, _| comm.allreduce(buffer, Sum)),
+            Reduce => InPlace(|comm, buffer, _, root| comm.reduce(buffer, Sum, root)),
+            Scan => InPlace(|comm, buffer, _, _| comm.scan(buffer, Sum)),
+            ExclusiveScan => InPlace(|comm, buffer, _, _| comm.exclusive_scan(buffer, Sum)),
+            Broadcast => InPlace(|comm, buffer, _, root| comm.broadcast(buffer, root)),
+            Barrier | Fanin | Fanout | Split | All => self.untyped_call(),
             ReduceScatter => Pair(|comm, (send, recv), _, _| comm.reduce_scatter(send, recv, Sum)),
             ReduceScatterv => Pair(|comm, (send, recv), case, _| {
                 comm.reduce_scatterv(send, &case.counts, recv, Sum)
@@ -185,13 +177,57 @@ impl Case {
         }
     }
 
+    /// The call through a descriptor. Operations without data use their own methods all the same.
+    pub fn untyped_call<B: Buffer>(&self) -> Call<B> {
+        match self.operation {
+            Barrier | All => Call::Signal(barrier),
+            Fanin => Call::Signal(Comm::fanin),
+            Fanout => Call::Signal(Comm::fanout),
+            Split => Call::Team(|comm| comm.split(comm.rank() as u32 % 2, 0)),
+            operation if operation.works_in_place() => Call::InPlace(|comm, buffer, case, root| {
+                comm.issue_on(case.descriptor(root), buffer)
+            }),
+            _ => Call::Pair(|comm, (send, recv), case, root| {
+                comm.issue_on_pair(case.descriptor(root), send, recv)
+            }),
+        }
+    }
+
+    /// The descriptor of an operation with data, but for its buffers.
+    fn descriptor(&self, root: usize) -> Descriptor<'_> {
+        let (rank, size, counts) = (self.rank, self.size, &self.counts);
+        let new = Descriptor::collective;
+        let call = match self.operation {
+            Allreduce | Iallreduce => new(Collective::Allreduce).operator(Sum),
+            Reduce => new(Collective::Reduce).operator(Sum).root(root),
+            Scan => new(Collective::Scan).operator(Sum),
+            ExclusiveScan => new(Collective::ExclusiveScan).operator(Sum),
+            Broadcast => new(Collective::Broadcast).root(root),
+            ReduceScatter => new(Collective::ReduceScatter).operator(Sum),
+            ReduceScatterv => new(Collective::ReduceScatterv).operator(Sum).send_counts(counts),
+            Allgather => new(Collective::Allgather),
+            Allgatherv => new(Collective::Allgatherv).recv_counts(counts),
+            Alltoall => new(Collective::Alltoall),
+            Alltoallv => new(Collective::Alltoallv).send_counts(counts).recv_counts(&self.incoming),
+            Gather => new(Collective::Gather).root(root),
+            Gatherv => new(Collective::Gatherv).root(root).recv_counts(counts),
+            Scatter => new(Collective::Scatter).root(root),
+            Scatterv => new(Collective::Scatterv).root(root).send_counts(counts),
+            Sendrecv => Descriptor::sendrecv((rank + 1) % size, (rank + size - 1) % size, 0),
+            Barrier | Fanin | Fanout | Split | All => {
+                unreachable!("{} has no data", self.operation)
+            }
+        };
+        call.element(self.element_type)
+    }
+
     /// What `rank` starts with at `index`, for the call that is checked.
     pub fn input(rank: usize, index: usize) -> f32 {
         ((rank * 7 + index) % 97) as f32
     }
 
     /// Checks the result of a call on [`input`](Self::input).
-    pub fn check<T: Number>(&self, recv: &[T], root: usize) -> Result<()> {
+    pub fn check(&self, recv: &[f32], root: usize) -> Result<()> {
         let Case { rank, size, ref starts, .. } = *self;
         let (start, block) = (starts[rank], starts[rank + 1] - starts[rank]);
         let owner = |index| starts.partition_point(|&start| start <= index) - 1;
@@ -213,9 +249,9 @@ impl Case {
             _ => sum(size, index),
         };
         let roundings = size.ilog2() as f32 + 1.0;
-        for (index, got) in recv.iter().map(|it| it.get()).enumerate() {
+        for (index, got) in recv.iter().enumerate() {
             let expected = expected(index);
-            let is_right = (got - expected).abs() <= expected * T::EPSILON * roundings;
+            let is_right = (got - expected).abs() <= expected * self.element.epsilon() * roundings;
             ensure!(
                 is_right,
                 "WRONG RESULT on rank {rank}: element {index} is {got}, not {expected}"

@@ -5,18 +5,22 @@
 //! call together, minus the time of the step alone. Each batch counts with its slowest rank, and the
 //! result is the median of seven batches.
 
+use std::iter::{Cycle, Take};
+use std::ops::Range;
 use std::time::Instant;
 
 use anyhow::Result;
+use futures::future::BoxFuture;
 use unisono::{Buffer, Comm, Reduce, SharedBuf};
 
-use super::case::{Call, Case, Number};
+use super::case::{Call, Case};
+use super::element::{Type, Word};
 
 const BATCHES: usize = 7;
 const CACHE_LINE: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Work {
+pub enum Work {
     Step,
     Call,
     Both,
@@ -24,6 +28,7 @@ enum Work {
 
 pub struct Bench {
     pub comm: Comm,
+    pub element: Type,
     /// Whether to block on each operation instead of awaiting it.
     pub blocks: bool,
     pub is_skewed: bool,
@@ -32,21 +37,21 @@ pub struct Bench {
 }
 
 /// A buffer that the benchmark can fill, read and work on between calls.
-pub trait Workload: Buffer<Item: Number> {
-    fn store(&mut self, value: impl Fn(usize) -> f32) -> Result<()>;
+pub trait Workload: Buffer<Item: Word> {
+    fn store(&mut self, value: impl Fn(usize) -> Self::Item) -> Result<()>;
     fn load(&mut self) -> Result<Vec<Self::Item>>;
-    fn read_each_line(&mut self) -> Result<()>;
-    fn write_each_line(&mut self, value: Self::Item) -> Result<()>;
+    fn read_each_line(&mut self);
+    fn write_each_line(&mut self, value: Self::Item);
 }
 
 trait OnHost {}
 impl<T> OnHost for Vec<T> {}
 impl<T> OnHost for &mut [T] {}
-impl<T: Number> OnHost for SharedBuf<T> {}
+impl<T> OnHost for SharedBuf<T> {}
 
-impl<B: OnHost + Buffer<Item = T> + AsMut<[T]>, T: Number> Workload for B {
-    fn store(&mut self, value: impl Fn(usize) -> f32) -> Result<()> {
-        self.as_mut().iter_mut().enumerate().for_each(|(index, it)| *it = T::new(value(index)));
+impl<B: OnHost + Buffer<Item = T> + AsMut<[T]>, T: Word> Workload for B {
+    fn store(&mut self, value: impl Fn(usize) -> T) -> Result<()> {
+        self.as_mut().iter_mut().enumerate().for_each(|(index, it)| *it = value(index));
         Ok(())
     }
 
@@ -55,118 +60,153 @@ impl<B: OnHost + Buffer<Item = T> + AsMut<[T]>, T: Number> Workload for B {
     }
 
     #[inline]
-    fn read_each_line(&mut self) -> Result<()> {
+    fn read_each_line(&mut self) {
         for element in self.as_mut().iter().step_by(CACHE_LINE / size_of::<T>()) {
             // SAFETY: the pointer comes from a reference.
             unsafe { std::ptr::read_volatile(element) };
         }
-        Ok(())
     }
 
     #[inline]
-    fn write_each_line(&mut self, value: T) -> Result<()> {
+    fn write_each_line(&mut self, value: T) {
         for element in self.as_mut().iter_mut().step_by(CACHE_LINE / size_of::<T>()) {
             // SAFETY: the pointer comes from a reference.
             unsafe { std::ptr::write_volatile(element, value) };
         }
-        Ok(())
     }
 }
 
-/// A call's buffers, and those of the other calls that are in flight with it.
-type Buffers<B> = ((B, B), Vec<B>);
+/// The root of each iteration.
+type Roots = Take<Cycle<Range<usize>>>;
 
-impl Bench {
-    pub fn new(comm: Comm) -> Bench {
-        Bench { comm, blocks: false, is_skewed: false, in_flight: 1, seconds_per_batch: 0.02 }
-    }
-
-    /// Checks one call's result, then returns the seconds that a call takes.
-    pub async fn measure<B: Workload>(
-        &mut self,
-        case: &Case,
-        mut pairs: Vec<(B, B)>,
-    ) -> Result<f64> {
-        let (calls, (mut send, mut recv)) = (pairs.len(), pairs.remove(0));
-        let others = pairs.into_iter().map(|pair| pair.1).collect();
-        let (rank, root) = (self.comm.rank(), self.comm.size() - 1);
-        if case.operation.works_in_place() { &mut recv } else { &mut send }
-            .store(|index| Case::input(rank, index))?;
-        let mut buffers =
-            self.repeat(case, ((send, recv), others), root..root + 1, Work::Call).await?;
-        case.check(&buffers.0.1.load()?, root)?;
-
-        (buffers, _) = self.batch(case, buffers, 8, Work::Both).await?;
-        let (mut buffers, estimate) = self.batch(case, buffers, 3, Work::Both).await?;
-        let iterations = (self.seconds_per_batch / estimate) as usize + 1;
-        let mut times = [0.0; BATCHES];
-        for time in &mut times {
-            let (with_call, without);
-            (buffers, with_call) = self.batch(case, buffers, iterations, Work::Both).await?;
-            (buffers, without) = self.batch(case, buffers, iterations, Work::Step).await?;
-            *time = with_call - without;
-        }
-        times.sort_by(f64::total_cmp);
-        Ok(times[BATCHES / 2] / calls as f64)
-    }
-
-    /// Runs a batch, and returns the slowest rank's seconds per iteration. The root rotates.
-    async fn batch<B: Workload>(
-        &mut self,
-        case: &Case,
-        buffers: Buffers<B>,
-        iterations: usize,
+/// A case with its buffers. The trait hides their type, so that only the timed loop is generic.
+pub trait Trial: Send {
+    /// Stores the input of the call that is checked.
+    fn store_input(&mut self, rank: usize) -> Result<()>;
+    fn load_result(&mut self) -> Result<Vec<f32>>;
+    /// Does `work` once for each root.
+    fn repeat<'a>(
+        &'a mut self,
+        bench: &'a mut Bench,
+        roots: Roots,
         work: Work,
-    ) -> Result<(Buffers<B>, f64)> {
-        self.comm.barrier().await?;
-        let (start, roots) = (Instant::now(), (0..self.comm.size()).cycle().take(iterations));
-        let buffers = self.repeat(case, buffers, roots, work).await?;
-        let mut seconds = [start.elapsed().as_secs_f64() / iterations as f64];
-        self.comm.allreduce(&mut seconds, Reduce::Max).await?;
-        Ok((buffers, seconds[0]))
+    ) -> BoxFuture<'a, Result<()>>;
+}
+
+pub struct TypedTrial<'a, B> {
+    case: &'a Case,
+    call: Call<B>,
+    /// The send and receive buffers, which are absent only while `repeat` has them.
+    pair: Option<(B, B)>,
+    /// The buffers of the other calls that are in flight.
+    others: Vec<B>,
+}
+
+impl<'a, B: Workload + 'a> TypedTrial<'a, B> {
+    /// There is one pair of buffers for each call in flight.
+    pub fn boxed(case: &'a Case, pairs: Vec<(B, B)>) -> Box<dyn Trial + 'a> {
+        let (call, mut pairs) = (B::Item::call(case), pairs.into_iter());
+        let (pair, others) = (pairs.next(), pairs.map(|pair| pair.1).collect());
+        Box::new(TypedTrial { case, call, pair, others })
+    }
+}
+
+impl<B: Workload> Trial for TypedTrial<'_, B> {
+    fn store_input(&mut self, rank: usize) -> Result<()> {
+        let (case, (send, recv)) = (self.case, self.pair.as_mut().expect("no call has failed"));
+        if case.operation.works_in_place() { recv } else { send }
+            .store(|index| case.element.encode(Case::input(rank, index)))
     }
 
-    async fn repeat<B: Workload>(
-        &mut self,
-        case: &Case,
-        ((mut send, mut recv), mut others): Buffers<B>,
-        roots: impl Iterator<Item = usize>,
+    fn load_result(&mut self) -> Result<Vec<f32>> {
+        let words = self.pair.as_mut().expect("no call has failed").1.load()?;
+        Ok(words.into_iter().map(|word| self.case.element.decode(word)).collect())
+    }
+
+    fn repeat<'a>(
+        &'a mut self,
+        Bench { comm, blocks, .. }: &'a mut Bench,
+        roots: Roots,
         work: Work,
-    ) -> Result<Buffers<B>> {
-        let (comm, call) = (&mut self.comm, case.call::<B>());
-        let value = B::Item::new(1.0 + comm.rank() as f32);
+    ) -> BoxFuture<'a, Result<()>> {
         // This is a macro because the future of an async function would add to the time.
         macro_rules! finish {
             ($op:expr) => {
-                if self.blocks { $op.wait() } else { $op.await }?
+                if *blocks { $op.wait() } else { $op.await }?
             };
         }
-        let mut pending = Vec::with_capacity(others.len());
-        for root in roots {
-            if work != Work::Call {
-                recv.read_each_line()?;
-                if case.operation.works_in_place() { &mut recv } else { &mut send }
-                    .write_each_line(value)?;
-                for other in &mut others {
-                    other.read_each_line()?;
-                    other.write_each_line(value)?;
-                }
-            }
-            match call {
-                _ if work == Work::Step => {}
-                Call::InPlace(call) if others.is_empty() => recv = finish!(call(comm, recv, root)),
-                Call::InPlace(call) => {
-                    pending.extend(others.drain(..).map(|other| call(comm, other, root)));
-                    recv = finish!(call(comm, recv, root));
-                    for other in pending.drain(..) {
-                        others.push(finish!(other));
+        let TypedTrial { case, call, pair, others } = self;
+        Box::pin(async move {
+            let (mut send, mut recv) = pair.take().expect("no call has failed");
+            let value = case.element.encode(1.0 + comm.rank() as f32);
+            let mut pending = Vec::with_capacity(others.len());
+            for root in roots {
+                if work != Work::Call {
+                    recv.read_each_line();
+                    if case.operation.works_in_place() { &mut recv } else { &mut send }
+                        .write_each_line(value);
+                    for other in &mut *others {
+                        other.read_each_line();
+                        other.write_each_line(value);
                     }
                 }
-                Call::Pair(call) => (send, recv) = finish!(call(comm, (send, recv), case, root)),
-                Call::Signal(call) => finish!(call(comm, root)),
-                Call::Team(call) => drop(finish!(call(comm))),
+                match *call {
+                    _ if work == Work::Step => {}
+                    Call::InPlace(call) if others.is_empty() => {
+                        recv = finish!(call(comm, recv, case, root))
+                    }
+                    Call::InPlace(call) => {
+                        pending.extend(others.drain(..).map(|it| call(comm, it, case, root)));
+                        recv = finish!(call(comm, recv, case, root));
+                        for other in pending.drain(..) {
+                            others.push(finish!(other));
+                        }
+                    }
+                    Call::Pair(call) => {
+                        (send, recv) = finish!(call(comm, (send, recv), case, root))
+                    }
+                    Call::Signal(call) => finish!(call(comm, root)),
+                    Call::Team(call) => drop(finish!(call(comm))),
+                }
             }
+            *pair = Some((send, recv));
+            Ok(())
+        })
+    }
+}
+
+impl Bench {
+    pub fn new(comm: Comm) -> Bench {
+        let (element, seconds_per_batch) = (Type::default(), 0.02);
+        Bench { comm, element, blocks: false, is_skewed: false, in_flight: 1, seconds_per_batch }
+    }
+
+    /// Checks one call's result, then returns the seconds that an iteration's calls take.
+    pub async fn measure(&mut self, case: &Case, trial: &mut dyn Trial) -> Result<f64> {
+        let root = self.comm.size() - 1;
+        trial.store_input(self.comm.rank())?;
+        trial.repeat(self, (root..root + 1).cycle().take(1), Work::Call).await?;
+        case.check(&trial.load_result()?, root)?;
+
+        self.batch(trial, 8, Work::Both).await?;
+        let estimate = self.batch(trial, 3, Work::Both).await?;
+        let iterations = (self.seconds_per_batch / estimate) as usize + 1;
+        let mut times = [0.0; BATCHES];
+        for time in &mut times {
+            let with_call = self.batch(trial, iterations, Work::Both).await?;
+            *time = with_call - self.batch(trial, iterations, Work::Step).await?;
         }
-        Ok(((send, recv), others))
+        times.sort_by(f64::total_cmp);
+        Ok(times[BATCHES / 2])
+    }
+
+    /// Runs a batch, and returns the slowest rank's seconds per iteration. The root rotates.
+    async fn batch(&mut self, trial: &mut dyn Trial, iterations: usize, work: Work) -> Result<f64> {
+        self.comm.barrier().await?;
+        let (start, roots) = (Instant::now(), (0..self.comm.size()).cycle().take(iterations));
+        trial.repeat(self, roots, work).await?;
+        let mut seconds = [start.elapsed().as_secs_f64() / iterations as f64];
+        self.comm.allreduce(&mut seconds, Reduce::Max).await?;
+        Ok(seconds[0])
     }
 }

@@ -1,6 +1,7 @@
 //! `unisono bench`: measures the time that a collective adds to a step of real work.
 
 mod case;
+mod element;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod method;
@@ -11,18 +12,17 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
+use futures::future::BoxFuture;
 use serde::Serialize;
-use unisono::{Comm, bf16, f16};
+use unisono::Comm;
 
+use self::case::Case;
 pub use self::case::Operation;
-use self::case::{Case, Number};
-#[cfg(feature = "cuda")]
-use self::gpu::Storable;
+use self::element::{Type, Word};
 pub use self::method::Bench;
+use self::method::{Trial, TypedTrial};
 use self::report::{Format, Report};
 use crate::run::Job;
-#[cfg(not(feature = "cuda"))]
-use unisono::Element as Storable;
 use unisono::internal::parse_size;
 
 /// A hidden option, which is appended to the command line of the ranks that `-n` starts.
@@ -43,7 +43,7 @@ pub struct Options {
     /// The kind of buffer
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     buffer: Kind,
-    /// The type of the elements
+    /// The type of the elements. Types other than f32 go through the untyped calls of `unisono::raw`
     #[arg(long = "type", value_enum, ignore_case = true, default_value_t)]
     element: Type,
     /// What waits for the operations
@@ -76,16 +76,6 @@ pub enum Kind {
     Slice,
     /// `CudaSlice` from `alloc_device`, with feature `cuda`
     Cuda,
-}
-
-#[derive(Clone, Copy, Default, ValueEnum, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Type {
-    #[default]
-    F32,
-    F16,
-    Bf16,
-    I32,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
@@ -135,6 +125,7 @@ impl Options {
         let (rank, size, buffer) = (comm.rank(), comm.size(), self.buffer);
         let mut bench = Bench {
             blocks: self.runtime == Runtime::Wait,
+            element: self.element,
             is_skewed: self.skew,
             in_flight: self.in_flight.get(),
             ..Bench::new(comm)
@@ -145,12 +136,7 @@ impl Options {
         }
         for operation in self.collectives.iter().flat_map(|operation| operation.expand()) {
             for &bytes in if operation.has_data() { &self.bytes[..] } else { &[0] } {
-                let seconds = match self.element {
-                    Type::F32 => bench.time::<f32>(operation, bytes, buffer).await,
-                    Type::F16 => bench.time::<f16>(operation, bytes, buffer).await,
-                    Type::Bf16 => bench.time::<bf16>(operation, bytes, buffer).await,
-                    Type::I32 => bench.time::<i32>(operation, bytes, buffer).await,
-                };
+                let seconds = bench.time(operation, bytes, buffer).await;
                 let seconds = seconds.with_context(|| format!("{operation} of {bytes} bytes"))?;
                 if rank == 0 {
                     report.row(operation, bytes, seconds)?;
@@ -162,37 +148,56 @@ impl Options {
 }
 
 impl Bench {
-    /// The seconds that one call takes.
-    pub async fn time<T: Number + Storable>(
+    /// The seconds that one call takes. The future is boxed so that it is compiled only once.
+    pub fn time(
         &mut self,
         operation: Operation,
         bytes: usize,
-        buffer: Kind,
-    ) -> Result<f64> {
-        let case = Case::new(operation, bytes / size_of::<T>(), self.is_skewed, &self.comm);
-        let calls = 0..if operation.works_in_place() { self.in_flight } else { 1 };
-        if let Kind::Cuda = buffer {
-            #[cfg(feature = "cuda")]
-            {
-                let buffers = calls.map(|_| gpu::buffers::<T>(&self.comm, &case));
-                return self.measure(&case, buffers.collect::<Result<_>>()?).await;
-            }
-            #[cfg(not(feature = "cuda"))]
-            anyhow::bail!("this build has no GPU support. Build it with `--features cuda`");
-        }
-        // Every kind of buffer starts as a `SharedBuf`. `alloc` returns an error for a size that is too
-        // large, where `vec!` would abort the process.
-        let pair = |_| Ok((self.comm.alloc::<T>(case.send_len)?, self.comm.alloc(case.recv_len)?));
-        let shared: Vec<_> = calls.map(pair).collect::<Result<_>>()?;
-        if let Kind::Shared = buffer {
-            return self.measure(&case, shared).await;
-        }
-        let mut owned: Vec<_> =
-            shared.into_iter().map(|it| (it.0.to_vec(), it.1.to_vec())).collect();
-        if let Kind::Slice = buffer {
-            let slices = owned.iter_mut().map(|(send, recv)| (&mut send[..], &mut recv[..]));
-            return self.measure(&case, slices.collect()).await;
-        }
-        self.measure(&case, owned).await
+        kind: Kind,
+    ) -> BoxFuture<'_, Result<f64>> {
+        Box::pin(async move {
+            let calls = if operation.works_in_place() { self.in_flight } else { 1 };
+            let is_narrow = matches!(self.element, Type::F16 | Type::Bf16);
+            let case = Case::new(operation, bytes / if is_narrow { 2 } else { 4 }, self);
+            // These hold the memory of borrowed slices.
+            let (mut narrow, mut wide) = (Vec::new(), Vec::new());
+            let mut trial = match is_narrow {
+                true => allocate::<u16>(&self.comm, &case, kind, calls, &mut narrow)?,
+                false => allocate::<f32>(&self.comm, &case, kind, calls, &mut wide)?,
+            };
+            Ok(self.measure(&case, &mut *trial).await? / calls as f64)
+        })
     }
+}
+
+/// A trial with buffers of this kind for so many calls. If the kind is borrowed, they lie in `owned`.
+fn allocate<'a, T: Word>(
+    comm: &Comm,
+    case: &'a Case,
+    kind: Kind,
+    calls: usize,
+    owned: &'a mut Vec<(Vec<T>, Vec<T>)>,
+) -> Result<Box<dyn Trial + 'a>> {
+    if let Kind::Cuda = kind {
+        #[cfg(feature = "cuda")]
+        {
+            let pairs = (0..calls).map(|_| gpu::buffers::<T>(comm, case)).collect::<Result<_>>()?;
+            return Ok(TypedTrial::boxed(case, pairs));
+        }
+        #[cfg(not(feature = "cuda"))]
+        anyhow::bail!("this build has no GPU support. Build it with `--features cuda`");
+    }
+    // Every kind of buffer starts as a `SharedBuf`. `alloc` returns an error for a size that is too
+    // large, where `vec!` would abort the process.
+    let pair = |_| Ok((comm.alloc::<T>(case.send_len)?, comm.alloc(case.recv_len)?));
+    let shared: Vec<_> = (0..calls).map(pair).collect::<Result<_>>()?;
+    if let Kind::Shared = kind {
+        return Ok(TypedTrial::boxed(case, shared));
+    }
+    owned.extend(shared.into_iter().map(|(send, recv)| (send.to_vec(), recv.to_vec())));
+    if let Kind::Vec = kind {
+        return Ok(TypedTrial::boxed(case, std::mem::take(owned)));
+    }
+    let slices = owned.iter_mut().map(|(send, recv)| (&mut send[..], &mut recv[..]));
+    Ok(TypedTrial::boxed(case, slices.collect()))
 }

@@ -32,7 +32,7 @@ impl Track {
         }
         for (index, &bytes) in (0..ROUNDS).flat_map(|_| sizes.iter().enumerate()) {
             for (bench, times) in benches.iter_mut().zip(&mut times) {
-                times[index].push(bench.time::<f32>(operation, bytes, buffer).await?);
+                times[index].push(bench.time(operation, bytes, buffer).await?);
             }
         }
         for bench in benches {
