@@ -20,7 +20,7 @@ pub(crate) struct Round {
 /// A run of places that a round joins to the run that starts at place 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Hop {
-    /// Its first place.
+    /// The run's first place.
     pub offset: usize,
     /// The round's distance, or less where the team ends.
     pub len: usize,

@@ -54,7 +54,7 @@ impl<T: Element, const N: usize> Pencils<T, N> {
     /// as for [`Plan::tuned`]. A grid's time is that of transposing through all axes and back.
     /// Grids with over twice the lowest estimated cost are not tried.
     ///
-    /// It is collective, and all ranks get the same grid.
+    /// Tuning is collective, and all ranks get the same grid.
     ///
     /// # Errors
     /// As for [`Plan::tuned`].

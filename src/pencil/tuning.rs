@@ -32,15 +32,15 @@ impl<T: Element> Plan<T> {
     /// `allocate`, which is given a length. Pass [`Comm::alloc`], or make the kind of buffer, on the
     /// host or on a GPU, that the plan will run on. Each candidate is run seven times.
     ///
-    /// It is collective, and all ranks choose alike.
+    /// Tuning is collective, and all ranks make the same choice.
     ///
     /// # Errors
     /// As for [any collective](Comm#errors). If `allocate` fails on a rank, all get its error, and
     /// the team goes on. Ranks that measure with different efforts get a mismatch, and go on too.
     ///
     /// # Dropping
-    /// It makes many calls, and dropping it leaves out the rest. Ranks that go on with those get a
-    /// mismatch, which ends the team.
+    /// Tuning makes many collectives, and dropping the future leaves out the rest. Ranks that go on
+    /// with those get a mismatch, which ends the team.
     pub async fn tuned<B: Buffer<Item = T>>(
         self,
         comm: &mut Comm,

@@ -72,6 +72,10 @@ fn a_step_that_meets_a_barrier_shows_both_lines() {
         };
         let error = ended.unwrap_err();
         assert_says(&error, &["barrier", "rank 1 waits for rank 0 in allreduce"]);
-        assert_eq!(error.to_string().matches("at tests/train/fate.rs:").count(), 2, "{error}");
+        assert_eq!(
+            error.to_string().matches("at tests/train/internal_teams.rs:").count(),
+            2,
+            "{error}"
+        );
     });
 }

@@ -16,9 +16,9 @@ use crate::{Comm, Error, Reduce};
 
 /// A team whose ranks each hold a part of a layer. Clones share the team, so each layer can keep one.
 ///
-/// Its collectives block, as the rest of a forward pass does, and `backward` goes through them.
-/// Every rank must compute the same loss, and call `backward` on it. A tensor is either *whole*, the
-/// same on all ranks, or each rank has its own *block* of it or *term* of its sum.
+/// The collectives block, as the rest of a forward pass does, and `backward` goes through them.
+/// Every rank must compute the same loss, and call `backward` on it. A tensor is either *whole*,
+/// the same on all ranks, or each rank has its own *block* of it or *term* of its sum.
 ///
 /// | Call | From | To | In `backward` |
 /// |---|---|---|---|

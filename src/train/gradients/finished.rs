@@ -54,8 +54,8 @@ impl<'a, T: Float> Finished<'a, T> {
     /// Waits for all buckets, and scales the mean gradient down if its Euclidean norm over all
     /// parameters is above `limit`. Collective.
     ///
-    /// It returns the norm before scaling, which has the same bits on every rank. If that is not
-    /// finite, nothing is scaled: drop the stream to skip the step.
+    /// The result is the norm before scaling, which has the same bits on every rank. If the norm is
+    /// not finite, nothing is scaled: drop the stream to skip the step.
     ///
     /// # Errors
     /// The team's failure, or [`Error::InvalidArgument`] if a bucket has already been taken or

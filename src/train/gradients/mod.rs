@@ -84,8 +84,8 @@ impl<T: Float> Gradients<T> {
     /// [`Error::System`](crate::Error::System) if the buckets do not fit in memory.
     ///
     /// # Dropping
-    /// It makes several calls, and dropping it leaves out the rest. Ranks that go on with those
-    /// get a mismatch, which ends the team.
+    /// Registering makes several collectives, and dropping the future leaves out the rest. Ranks
+    /// that go on with those get a mismatch, which ends the team.
     pub async fn register(
         comm: &mut Comm,
         parameters: impl IntoIterator<Item = Parameter>,

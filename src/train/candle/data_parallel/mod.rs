@@ -48,8 +48,8 @@ use crate::{Comm, Reduce};
 /// }
 /// ```
 ///
-/// Its `async` methods are collective. It has a team of its own, so other collectives may be made
-/// between them in any order.
+/// The `async` methods are collective. They run in a team of their own, so other collectives may be
+/// made between them in any order.
 ///
 /// # Errors
 /// candle's, and the team's, which [`team_error`](super::team_error) finds. To go on after a lost
