@@ -1,17 +1,166 @@
+//! What the machine is given, and what it asks for. Times are by the clock of the ticks.
+
+use std::cell::Ref;
 use std::fmt::Display;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use super::message::{Layer, Message};
+use super::recorder::FlightRecorder;
+use crate::bootstrap::PeerId;
+use crate::error::{Error, Fault, Rank, Result};
 
-/// A layer above the machine that sends control messages of its own within a team.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Layer {
-    P2p,
-    Coll,
-    Gpu,
+/// A team that has just formed on this rank.
+pub(crate) struct NewTeam {
+    pub id: u64,
+    pub rank: usize,
+    /// Each member's identity, and the numbers by which errors name it.
+    pub members: Vec<(PeerId, Rank)>,
+    /// Whether two of the members may lack a control channel. All members give the same.
+    pub is_sparse: bool,
+    pub origin: Origin,
+    /// The user's team, if the library has derived this one for its own calls.
+    pub owner: Option<u64>,
 }
 
-/// An unfinished send or receive, as the watchdog sees it.
+#[derive(Clone, Copy)]
+pub(crate) enum Origin {
+    /// The rank has connected to its job.
+    First,
+    /// The team comes from the one with this id by `split` or the like.
+    DerivedFrom(u64),
+    /// The team takes the place of the one with this id, by `shrink` or `grow`.
+    Replaces(u64),
+}
+
+/// Something that this rank does in one team.
+pub(crate) enum TeamInput<'a> {
+    /// Ends the team on every rank, with this error unless it has had a fault already.
+    Fail(Error),
+    /// Marks the team as failed, for a fault inside this operation.
+    Fault(Fault, &'a dyn Display),
+    /// Sends a message of an upper layer to a member.
+    Send(usize, Layer, Vec<u8>),
+    /// Ends the team, and begins the agreement on who goes on. The call is a `grow` if it has
+    /// `joiners`, and otherwise a `shrink`. The result is a [`TeamEvent::Decided`].
+    Recover { operation: String, joiners: Vec<PeerId> },
+    /// Leaves the team, which gives a [`TeamEvent::Left`]. A rank that `confirms` first waits until
+    /// the others have made the collectives in which it only sent.
+    Leave { confirms: bool, has_panicked: bool },
+}
+
+/// Something that the driver must do. The order matters.
+pub(crate) enum Output {
+    /// Sends the message, after opening a control channel if there is none.
+    Send(PeerId, Message),
+    /// Opens a control channel if there is none.
+    Dial(PeerId),
+    /// Tests the network that carries the peer's data, unless a test is under way.
+    Probe(PeerId),
+    /// Breaks with a peer that may still be running, and tells it so. The machine has given it up.
+    Expel(PeerId),
+    /// Tells a joiner that it is in the team which is about to be decided.
+    Admit(PeerId),
+    Warn(String),
+    Team(u64, TeamEvent),
+}
+
+pub(crate) enum TeamEvent {
+    /// No collective with a number above `limit` may finish.
+    Limited { limit: u64, has_fault: bool },
+    /// A member, which may be this rank, has left or been lost.
+    Gone(usize, Presence),
+    /// This rank has stopped its part in the team. Peers must take no more data from its buffers.
+    Aborted(Error),
+    /// A message has come for an upper layer, from the member with this rank.
+    Received(usize, Layer, Vec<u8>),
+    Decided(Result<Successor>),
+    Left(Result<()>),
+    /// No connected member is in the team any more, so the machine has forgotten it. If the team
+    /// failed, `unmatched` has the fingerprints under which each member may have sent data.
+    Removed { unmatched: Vec<Vec<u64>> },
+}
+
+/// The team that replaces a recovered one. All survivors get the same.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Successor {
+    pub old_ranks: Vec<usize>,
+    /// The joiners that follow those ranks.
+    pub joiners: Vec<PeerId>,
+    /// The number of the last collective that all survivors have finished.
+    pub completed: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Presence {
+    Present,
+    /// The member has said that it has left, and all its earlier messages have arrived.
+    Left,
+    Lost,
+}
+
+/// What the machine may read of its rank while it handles an input.
+pub(crate) trait View {
+    /// The machine asks only for teams that have been added and not yet removed.
+    fn team(&self, id: u64) -> &dyn TeamView;
+}
+
+/// What the machine may read of one team. No method may call the machine in turn.
+pub(crate) trait TeamView {
+    fn recorder(&self) -> Ref<'_, FlightRecorder>;
+
+    /// How far the control channel to another member has got, or had got when it ended.
+    fn link(&self, rank: usize) -> Link;
+
+    /// The request at the head of the work queue, if that is under way.
+    fn running(&self) -> Option<Running>;
+
+    /// Visits the unfinished sends and receives.
+    fn for_each_message(&self, _visit: &mut dyn FnMut(PendingMessage)) {}
+
+    /// In a team that shares memory, the last collective for which the member has left its data
+    /// there, or `u64::MAX` until that can be read.
+    fn completed_in_shared_memory(&self, _rank: usize) -> Option<u64> {
+ None
+ }
+
+    /// Whether the running collective may still get further on what lies in shared memory.
+    fn is_advancing_in_shared_memory(&self) -> bool {
+ false
+ }
+
+    /// What is wrong with the network that carries a member's data, if a probe has been lost.
+    fn network_failure(&self, _rank: usize) -> Option<String> {
+ None
+ }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Link {
+    Unused,
+    Dialing,
+    /// Messages are sent at once.
+    Open,
+    /// Also, the messages with which the peer began the channel have all arrived.
+    Ready,
+}
+
+pub(crate) struct Running {
+    pub started_at: Duration,
+    /// The deadline that the user has given this request, if any.
+    pub deadline: Option<Deadline>,
+    /// The deadlines of the requests behind it, which can run out while they are queued.
+    pub queued: Vec<Deadline>,
+    /// Whether the request is a `close` that still waits for the rank's sends and receives.
+    pub awaits_messages: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Deadline {
+    pub issued_at: Duration,
+    pub limit: Duration,
+}
+
+/// An unfinished send or receive.
 pub(crate) struct PendingMessage<'a> {
     pub call: &'a dyn Display,
     /// The ranks at its other ends.
@@ -21,4 +170,13 @@ pub(crate) struct PendingMessage<'a> {
     pub deadline: Option<Duration>,
     /// A peer that has left the team without its half of this message, which can thus never finish.
     pub abandoned_by: Option<usize>,
+}
+
+/// What this rank is doing in a team, for `unisono status`.
+pub(crate) struct Activity {
+    /// The running call, and for how long it has run.
+    pub current: Option<(String, Duration)>,
+    /// The ranks in the job that are known to hold that call up.
+    pub awaited: Vec<usize>,
+    pub failure: Option<String>,
 }

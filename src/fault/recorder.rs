@@ -1,4 +1,8 @@
-//! A team's latest collectives: the source of their fingerprints, and the flight recorder.
+//! The flight recorder: a team's latest collectives, and the source of their fingerprints.
+//!
+//! A collective's fingerprint is a digest of its signature and of the fingerprint before it, and every
+//! flag and tag of the collective bears it. So ranks whose calls differ never exchange data: they
+//! stall. A stalled rank then gets the others' recent entries, and finds the first call that differs.
 
 use std::fmt::{self, Display};
 
@@ -8,8 +12,8 @@ use crate::call::Caller;
 use crate::call::Signature;
 use crate::digest;
 
-/// The most collectives in a row that may finish without hearing from every rank. It bounds how far
-/// a root runs ahead, and so the messages that wait unmatched and the history that a mismatch needs.
+/// The most collectives in a row that may finish without hearing from every rank. This bounds how
+/// far a root runs ahead, and with that the unexpected messages and the history that a mismatch needs.
 const UNCONFIRMED: u64 = 128;
 const KEPT: usize = 2 * UNCONFIRMED as usize;
 
@@ -28,7 +32,7 @@ impl Display for Entry {
     }
 }
 
-/// Entries as other ranks are told them, oldest first.
+/// The number, fingerprint and description of some entries, oldest first, as sent to other ranks.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct History(Vec<(u64, u64, String)>);
 
@@ -38,7 +42,7 @@ impl History {
         self.0.last().map_or(0, |entry| entry.0)
     }
 
-    /// Enough to tell the position, and whether all calls up to it agree.
+    /// Keeps only the last entry, which gives the position and shows whether all earlier calls agree.
     pub fn into_last(mut self) -> History {
         History(Vec::from_iter(self.0.pop()))
     }
@@ -114,7 +118,7 @@ impl FlightRecorder {
             .filter_map(|it| self.get(it))
     }
 
-    /// All that another rank needs to find a first difference.
+    /// All the entries that another rank needs in order to find the first difference.
     pub fn history(&self) -> History {
         History(
             self.since(self.confirmed)

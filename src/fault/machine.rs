@@ -1,0 +1,327 @@
+//! The machine's inputs, and what concerns several teams of a rank at once.
+//!
+//! **Forming.** The members of a new team form it at different moments, so a message may arrive for a
+//! team that does not exist here yet. While this rank is forming any team, it keeps such *early*
+//! messages, and it replays them whenever a team has formed.
+//!
+//! **Derived teams.** A team that a user derives, with `split` or the like, fails apart from its
+//! parent. But `shrink` needs every live rank of the parent, and a rank that waits in a derived team
+//! for the shrinker would never come. So shrinking a team fails all that derive from it, at any depth.
+//!
+//! **Internal teams.** The library derives some teams for its own calls, such as those on gradients.
+//! The user cannot see such a team, so it stands for its *owner*, the user's team: when one of the two
+//! aborts on a rank, so does the other.
+//!
+//! **Ending.** A team that this rank has left stays until all connected members have gone too, because
+//! they may still query it or read its control block. A member that connects only later gets the
+//! `Left` message then.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashSet;
+
+use super::agreement::Loss;
+use super::context::Context;
+use super::cycles;
+use super::interface::{Activity, NewTeam, Origin, Output, TeamEvent, TeamInput, View};
+use super::members::{Members, Scope, neighbours, position};
+use super::message::{Cause, Message, TeamMessage};
+use super::series::Series;
+use super::team::TeamState;
+use crate::bootstrap::PeerId;
+use crate::error::Error;
+
+/// How many `Left` messages are kept for peers that are not connected. Beyond that, those are dialed.
+const MOST_DEPARTURES: usize = 1024;
+
+#[derive(Default)]
+pub(crate) struct Machine {
+    cx: Context,
+    pub(super) teams: BTreeMap<u64, TeamRecord>,
+    /// How many teams this rank is forming.
+    forming: usize,
+    early: Vec<(PeerId, Message)>,
+    /// The `Left` messages that are kept, and the peers that have yet to get them.
+    departures: Vec<Message>,
+    uninformed: FxHashSet<PeerId>,
+}
+
+pub(super) struct TeamRecord {
+    members: Members,
+    pub state: TeamState,
+    series: Arc<Series>,
+    /// The team's place in its series.
+    generation: u64,
+    owner: Option<u64>,
+}
+
+impl TeamRecord {
+    /// Whether the team is being shrunk, and has not yet handed its derived teams to a successor.
+    fn is_shrinking(&self) -> bool {
+        self.state.shrinker.is_some() && !self.members.has_left() && self.generation == self.series.generation()
+    }
+}
+
+impl Machine {
+    /// The machine begins as forming its first team.
+    pub fn new(id: PeerId, timeout: Duration, deadline: Duration) -> Machine {
+        let cx = Context { id, timeout, deadline, ..Context::default() };
+        Machine { cx, forming: 1, ..Machine::default() }
+    }
+
+    pub fn poll_output(&mut self) -> Option<Output> {
+        self.cx.outputs.pop_front()
+    }
+
+    /// Must be called before peers can know of a team that this rank is about to form.
+    pub fn begin_forming(&mut self) {
+        self.forming += 1;
+    }
+
+    /// Returns whether no team is forming any more.
+    pub fn end_forming(&mut self) -> bool {
+        self.forming -= 1;
+        self.early.retain(|_| self.forming > 0);
+        self.forming == 0
+    }
+
+    pub fn is_forming(&self) -> bool {
+        self.forming > 0
+    }
+
+    /// Returns the series to which the team belongs.
+    pub fn add_team(&mut self, view: &dyn View, team: NewTeam) -> Arc<Series> {
+        let NewTeam { id, rank, origin, owner, .. } = team;
+        let size = team.members.len();
+        let series = match origin {
+            Origin::First => Series::new(rank, size, None),
+            Origin::DerivedFrom(parent) => Series::new(rank, size, Some(self.teams[&parent].series.clone())),
+            Origin::Replaces(old) => {
+                self.teams[&old].series.advance(rank, size);
+                self.teams[&old].series.clone()
+            }
+        };
+        let (members, state, generation) = (Members::new(&team), TeamState::new(rank, size), series.generation());
+        self.teams.insert(id, TeamRecord { members, state, series: series.clone(), generation, owner });
+        self.step(view, id, |_, scope| neighbours(rank, size).for_each(|it| scope.dial(it)));
+        for (peer, message) in std::mem::take(&mut self.early) {
+            self.dispatch(view, peer, message);
+        }
+        self.apply_losses(view, id);
+        if let Origin::DerivedFrom(_) = origin {
+            for ancestor in self.teams_where(|it| it.is_shrinking() && series.derives_from(&it.series)) {
+                self.stop_derived(view, ancestor, id);
+            }
+        }
+        series
+    }
+
+    pub fn handle(&mut self, view: &dyn View, team: u64, input: TeamInput) {
+        self.step(view, team, |state, scope| state.handle(scope, input));
+    }
+
+    /// Stops this rank's part in a team that has failed. Returns the error for `operation`, or `None`
+    /// if the team has been removed.
+    pub fn abort_locally(&mut self, view: &dyn View, team: u64, operation: &dyn Display) -> Option<Error> {
+        self.step(view, team, |state, scope| state.health.abort(scope, operation))
+    }
+
+    /// Advances the clock. `awaits_callback` says whether an operation waits for the user's code.
+    pub fn tick(&mut self, view: &dyn View, now: Duration, awaits_callback: bool) {
+        self.cx.previous_tick = std::mem::replace(&mut self.cx.now, now);
+        if awaits_callback {
+            self.cx.callback_ran_at = Some(now);
+        }
+        for team in self.teams_where(|_| true) {
+            self.step(view, team, TeamState::tick);
+        }
+    }
+
+    pub fn receive(&mut self, view: &dyn View, peer: PeerId, message: Message) {
+        if self.cx.can_reach(peer) {
+            self.cx.queried_at.remove(&peer);
+            self.dispatch(view, peer, message);
+        }
+    }
+
+    /// Begins a new control channel with all that the peer would have been sent by now.
+    pub fn channel_opened(&mut self, peer: PeerId) {
+        for (&team, TeamRecord { members, state, .. }) in &self.teams {
+            if let Some(body) = state.health.message().filter(|_| members.rank_of(peer).is_some()) {
+                self.cx.send(peer, Message::Team { team, from: members.rank, body });
+            }
+        }
+        if self.uninformed.contains(&peer) {
+            self.departures.iter().for_each(|left| self.cx.send(peer, left.clone()));
+        }
+        self.note_informed(peer);
+    }
+
+    /// No more will be heard from a peer, in any team. The first reason stays.
+    pub fn peer_lost(&mut self, view: &dyn View, peer: PeerId, loss: Loss, reason: &str) {
+        if self.cx.can_reach(peer) {
+            self.cx.losses.insert(peer, (loss, reason.into()));
+            self.cx.queried_at.remove(&peer);
+            self.cx.waits.remove(&peer);
+            self.note_informed(peer);
+            for team in Vec::from_iter(self.teams.keys().copied()) {
+                self.step(view, team, |state, scope| {
+                    scope.members.rank_of(peer).inspect(|&rank| state.lose(scope, rank, loss, reason));
+                });
+            }
+        }
+    }
+
+    /// Whether what has ended the team is that a member has left it.
+    pub fn is_due_to_leaving(&self, team: u64) -> bool {
+        self.teams.get(&team).is_some_and(|it| matches!(it.state.health.cause, Some(Cause::Left { .. })))
+    }
+
+    pub fn activity(&mut self, view: &dyn View, team: u64) -> Option<Activity> {
+        self.with_scope(view, team, |state, scope| state.activity(scope))
+    }
+
+    fn dispatch(&mut self, view: &dyn View, peer: PeerId, message: Message) {
+        match message {
+            Message::Team { team, from, body } => self.receive_in_team(view, peer, (team, from), body),
+            Message::Waits(waits) => drop(self.cx.waits.insert(peer, waits)),
+            Message::Forming => {}
+            Message::NoSuchTeam { team } => drop(self.step(view, team, |state, scope| {
+                if let Some(rank) = scope.members.rank_of(peer).filter(|&it| scope.members.is_present(it)) {
+                    state.lose(scope, rank, Loss::Silent, "it failed before it had joined the team");
+                }
+            })),
+        }
+    }
+
+    fn receive_in_team(&mut self, view: &dyn View, peer: PeerId, (team, from): (u64, usize), body: TeamMessage) {
+        let is_query = matches!(body, TeamMessage::Position { is_query: true, .. });
+        let sender = self.teams.get(&team).and_then(|it| it.members.all.get(from));
+        match (sender.is_some_and(|member| member.id == peer), is_query, self.is_forming()) {
+            (true, ..) => {
+                self.step(view, team, |state, scope| state.receive(scope, from, body));
+                if is_query {
+                    self.answer(view, peer, (team, from));
+                }
+            }
+            (false, true, true) => self.cx.send(peer, Message::Forming),
+            (false, true, false) => self.cx.send(peer, Message::NoSuchTeam { team }),
+            (false, false, true) => self.early.push((peer, Message::Team { team, from, body })),
+            (false, false, false) => {}
+        }
+    }
+
+    fn answer(&mut self, view: &dyn View, asker: PeerId, (team, rank): (u64, usize)) {
+        let mut waits = Vec::new();
+        for team in self.teams_where(|_| true) {
+            self.with_scope(view, team, |state, scope| state.add_waits(scope, asker, &mut waits));
+        }
+        cycles::add_forwarded(&self.cx, &mut waits, asker);
+        self.cx.send(asker, Message::Waits(waits));
+        self.with_scope(view, team, |_, scope| scope.send(rank, position(scope.view, false)));
+    }
+
+    /// Gives a new team the losses from before it formed.
+    fn apply_losses(&mut self, view: &dyn View, team: u64) {
+        self.step(view, team, |state, scope| {
+            for rank in scope.others() {
+                if let Some((loss, reason)) = scope.cx.losses.get(&scope.id(rank)).cloned() {
+                    state.lose(scope, rank, loss, &reason);
+                }
+            }
+        });
+    }
+
+    fn note_informed(&mut self, peer: PeerId) {
+        self.uninformed.remove(&peer);
+        self.departures.retain(|_| !self.uninformed.is_empty());
+    }
+
+    /// The ids of the teams that this rank has not left and that are wanted.
+    fn teams_where(&self, is_wanted: impl Fn(&TeamRecord) -> bool) -> Vec<u64> {
+        let teams = self.teams.iter().filter(|(_, it)| !it.members.has_left() && is_wanted(it));
+        teams.map(|(&id, _)| id).collect()
+    }
+
+    fn with_scope<T>(
+        &mut self,
+        view: &dyn View,
+        team: u64,
+        work: impl FnOnce(&mut TeamState, &mut Scope) -> T,
+    ) -> Option<T> {
+        let TeamRecord { members, state, .. } = self.teams.get_mut(&team)?;
+        Some(work(state, &mut Scope { members, cx: &mut self.cx, view: view.team(team) }))
+    }
+
+    /// Applies an input to a team, if that exists, and then draws all the consequences.
+    fn step<T>(
+        &mut self,
+        view: &dyn View,
+        team: u64,
+        input: impl FnOnce(&mut TeamState, &mut Scope) -> T,
+    ) -> Option<T> {
+        let state = &self.teams.get(&team)?.state;
+        let (had_aborted, had_shrinker) = (state.health.has_aborted, state.shrinker.is_some());
+        let result = self.with_scope(view, team, input);
+        self.settle(view, team, had_aborted, had_shrinker);
+        result
+    }
+
+    fn settle(&mut self, view: &dyn View, team: u64, had_aborted: bool, had_shrinker: bool) {
+        let Some(TeamRecord { members, state, .. }) = self.teams.get_mut(&team) else { return };
+        let scope = &mut Scope { members, cx: &mut self.cx, view: view.team(team) };
+        let expelled = state.recovery.advance(scope);
+        if let Some(left) = state.try_to_leave(scope) {
+            let unconnected = scope.others().filter(|&it| !scope.is_connected(it)).map(|it| scope.id(it));
+            let unconnected = Vec::from_iter(unconnected.filter(|&peer| scope.cx.can_reach(peer)));
+            self.departures.extend((!unconnected.is_empty()).then(|| scope.wrap(left)));
+            self.uninformed.extend(unconnected);
+            if self.departures.len() >= MOST_DEPARTURES {
+                self.uninformed.iter().for_each(|&peer| scope.cx.emit(Output::Dial(peer)));
+            }
+        }
+        let has_just_aborted = state.health.has_aborted && !had_aborted;
+        let error = has_just_aborted.then(|| state.health.error(scope, &"the team")).flatten();
+        let is_deserted = scope.members.has_left()
+            && scope.others().all(|rank| !scope.members.is_present(rank) || !scope.is_connected(rank));
+
+        let record = &self.teams[&team];
+        let (users_team, series) = (record.owner.unwrap_or(team), record.series.clone());
+        let has_new_shrinker = !had_shrinker && record.is_shrinking();
+        if is_deserted {
+            self.remove(team);
+        }
+        if let Some(error) = error {
+            for relative in self.teams_where(|it| it.owner.unwrap_or(it.members.team) == users_team) {
+                self.handle(view, relative, TeamInput::Fail(error.clone()));
+            }
+        }
+        if has_new_shrinker {
+            for derived in self.teams_where(|it| it.series.derives_from(&series)) {
+                self.stop_derived(view, team, derived);
+            }
+        }
+        for peer in expelled {
+            self.cx.emit(Output::Expel(peer));
+            self.peer_lost(view, peer, Loss::Silent, "it was expelled as silent or late");
+        }
+    }
+
+    fn stop_derived(&mut self, view: &dyn View, ancestor: u64, derived: u64) {
+        let is_owner = self.teams.get(&derived).is_some_and(|it| it.owner == Some(ancestor));
+        let cause = self.with_scope(view, ancestor, |state, scope| (state.shrinker, state.health.error(scope, &"it")));
+        if let Some((Some(shrinker), failure)) = cause {
+            self.step(view, derived, |state, scope| state.stop_for_ancestor(scope, shrinker, failure, is_owner));
+        }
+    }
+
+    fn remove(&mut self, team: u64) {
+        let Some(TeamRecord { members, state, .. }) = self.teams.remove(&team) else { return };
+        let senders = members.all.iter().filter(|_| state.health.has_fault());
+        let unmatched = senders.map(|member| member.history.fingerprints().collect()).collect();
+        self.cx.emit(Output::Team(team, TeamEvent::Removed { unmatched }));
+    }
+}

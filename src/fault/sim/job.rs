@@ -1,0 +1,181 @@
+//! The scheduler of a simulated job, and the faults that it can inflict.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use super::process::{Phase, Process};
+use super::world::{Packet, Step, World};
+use crate::fault::{Link, Loss, Origin, neighbours};
+use crate::sim::Random;
+
+pub const FIRST_TEAM: u64 = 1;
+
+/// A job that is not over after so many ticks hangs. All passing faults end long before.
+const HORIZON: u32 = 400;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    /// A rank dies, perhaps halfway through sending a message to all.
+    Kill,
+    /// A rank dies, and some of what it has sent is lost.
+    Reset,
+    /// A rank stops, for a while or for good.
+    Freeze,
+    /// A rank's program stops for a while, but its progress thread still answers.
+    Lateness,
+    /// The packets from one rank to another are held up, perhaps beyond the timeout.
+    Delay,
+    /// A rank is cut off from all others.
+    Isolation,
+    /// The ranks are divided at random.
+    Partition,
+    /// All cuts end, and what they have held up is delivered.
+    Healing,
+    Abort,
+    Mismatch,
+    /// A new process asks to join.
+    Join,
+}
+
+pub struct Job {
+    pub world: World,
+    pub processes: Vec<Process>,
+    pub random: Random,
+    /// The tick until which each process is frozen, and that until which its program is late.
+    pub frozen_until: Vec<u32>,
+    pub late_until: Vec<u32>,
+    /// Channels, each with the tick until which it delivers nothing.
+    delays: Vec<((usize, usize), u32)>,
+    /// Steps that could not be taken, and are tried again after the next tick.
+    held: Vec<Step>,
+    /// The processes from here on have not started. They are for joins.
+    started: usize,
+    ticks: u32,
+    was_cut_short: bool,
+}
+
+impl Job {
+    pub fn new(random: Random, size: usize, spares: usize, is_sparse: bool, deadline: Duration) -> Job {
+        let count = size + spares;
+        let dials = |from: usize, to| from < size && neighbours(from, size).any(|it| it == to);
+        let link = |a, b| if !is_sparse || dials(a, b) || dials(b, a) { Link::Ready } else { Link::Unused };
+        let process = |id| Process::new(id, (0..count).map(|to| Cell::new(link(id, to))).collect(), deadline);
+        let (mut world, mut processes) = (World::new(count, is_sparse), Vec::from_iter((0..count).map(process)));
+        for process in &mut processes[..size] {
+            process.form(&mut world, FIRST_TEAM, (0..size).collect(), Origin::First);
+            world.wake(process.id);
+        }
+        let (frozen_until, late_until) = (vec![0; count], vec![0; count]);
+        let (delays, held, ticks, was_cut_short) = Default::default();
+        Job { world, processes, random, frozen_until, late_until, delays, held, started: size, ticks, was_cut_short }
+    }
+
+    /// The processes that have started and not ended.
+    pub fn living(&self) -> impl Iterator<Item = &Process> {
+        self.processes[..self.started].iter().filter(|process| process.phase != Phase::Ended)
+    }
+
+    /// Takes one of the steps that are due, or lets a tick pass. Returns false once the job is over.
+    pub fn step(&mut self) -> bool {
+        // Now and then a tick overtakes the packets in flight, but never two ticks in a row.
+        let is_cut_short = !self.was_cut_short && self.random.below(8 * self.started.pow(2)) == 0;
+        if self.world.steps.is_empty() || is_cut_short {
+            self.was_cut_short = is_cut_short;
+            return self.tick();
+        }
+        let step = self.world.steps.swap_remove(self.random.below(self.world.steps.len()));
+        let (Step::Deliver(_, id) | Step::Run(id)) = step;
+        let is_held = match step {
+            Step::Run(_) => self.late_until[id] > self.ticks,
+            Step::Deliver(from, _) => {
+                self.world.sides[from] != self.world.sides[id]
+                    || self.delays.iter().any(|&(channel, until)| channel == (from, id) && until > self.ticks)
+            }
+        };
+        let (world, process) = (&mut self.world, &mut self.processes[id]);
+        match step {
+            Step::Run(_) if is_held || self.frozen_until[id] > self.ticks => {}
+            _ if is_held || self.frozen_until[id] > self.ticks && process.phase != Phase::Ended => self.held.push(step),
+            Step::Run(_) => process.run(world),
+            Step::Deliver(from, _) => match (world.channels[from][id].pop_front(), process.phase) {
+                // The dial is refused.
+                (Some(Packet::Open), Phase::Ended) => world.transmit(id, from, Packet::End(Loss::Reset)),
+                (_, Phase::Ended) | (None, _) => {}
+                (Some(packet), _) => process.receive(world, from, packet),
+            },
+        }
+        self.close_channels_if_ended(id, Loss::Ended);
+        true
+    }
+
+    pub fn finish(&mut self) {
+        while self.step() {}
+    }
+
+    fn tick(&mut self) -> bool {
+        let is_waiting = |it: &&Process| {
+            it.phase != Phase::Idle && self.frozen_until[it.id] < HORIZON && !self.world.lobby.contains(&it.id)
+        };
+        let Some(waiting) = self.living().find(is_waiting) else { return false };
+        assert!(self.ticks < HORIZON, "rank {} waits for ever: {:?}", waiting.id, waiting.phase);
+        self.ticks += 1;
+        self.world.steps.append(&mut self.held);
+        for id in 0..self.started {
+            if self.frozen_until[id] <= self.ticks && self.processes[id].phase != Phase::Ended {
+                self.processes[id].tick(&mut self.world);
+                self.world.wake(id);
+                self.close_channels_if_ended(id, Loss::Ended);
+            }
+        }
+        true
+    }
+
+    pub fn kill(&mut self, id: usize, loss: Loss) {
+        self.processes[id].phase = Phase::Ended;
+        self.close_channels_if_ended(id, loss);
+    }
+
+    fn close_channels_if_ended(&mut self, id: usize, loss: Loss) {
+        if self.processes[id].phase == Phase::Ended && self.world.ends[id].is_none() {
+            self.world.ends[id] = Some(loss);
+            for (to, link) in self.processes[id].links.iter().enumerate() {
+                if loss == Loss::Reset {
+                    let channel = &mut self.world.channels[id][to];
+                    channel.truncate(self.random.below(channel.len() + 1));
+                }
+                if to != id && link.get() != Link::Unused {
+                    self.world.transmit(id, to, Packet::End(loss));
+                }
+            }
+        }
+    }
+
+    pub fn inflict(&mut self, fault: Fault) {
+        // Half of the faults hit the likely leader, because that is where the danger is.
+        let victim = match self.random.below(2) {
+            0 => self.living().next().map_or(0, |process| process.id),
+            _ => self.random.below(self.started),
+        };
+        let (until, other) = (self.ticks + self.random.below(24) as u32, self.random.below(self.started));
+        let is_running = self.frozen_until[victim] <= self.ticks;
+        match fault {
+            Fault::Kill if self.random.below(2) == 0 => self.processes[victim].sends_left = Some(1 + other),
+            Fault::Kill => self.kill(victim, Loss::Ended),
+            Fault::Reset => self.kill(victim, Loss::Reset),
+            Fault::Freeze => self.frozen_until[victim] = self.random.pick(&[until, until, u32::MAX]),
+            Fault::Lateness => self.late_until[victim] = until,
+            Fault::Delay => self.delays.push(((victim, other), until)),
+            Fault::Isolation => self.world.sides[victim] = 2 + victim,
+            Fault::Partition => self.world.sides.fill_with(|| self.random.below(2)),
+            Fault::Healing => self.world.sides.fill(0),
+            Fault::Abort if is_running => self.processes[victim].abort(&mut self.world),
+            Fault::Mismatch => self.processes[victim].deviates = true,
+            Fault::Join if self.started < self.processes.len() => {
+                self.world.lobby.push(self.started);
+                self.started += 1;
+            }
+            Fault::Abort | Fault::Join => {}
+        }
+        self.close_channels_if_ended(victim, Loss::Ended);
+    }
+}

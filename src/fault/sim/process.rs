@@ -1,0 +1,342 @@
+//! One simulated rank: the real machine, a driver for it, and a small program that uses it.
+//!
+//! The program makes [`COLLECTIVES`] collectives in its main team and closes it. The first of them is
+//! a `split`, and each later one is preceded by a collective in the derived team. The second is a
+//! `grow`. After any error the program shrinks the main team, and starts anew in the successor.
+
+use std::cell::{Cell, Ref, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::world::{Packet, TICK, TIMEOUT, World};
+use crate::call::{Caller, OperationKind, Signature};
+use crate::digest;
+use crate::error::{Error, Rank};
+use crate::fault::agreement::Outcome;
+use crate::fault::*;
+
+const SPLIT: u64 = 1;
+const GROW: u64 = 2;
+const COLLECTIVES: u64 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Phase {
+    /// A joiner, which has been invited for so many ticks.
+    Joining(u32),
+    BetweenCalls,
+    InCollective(u64),
+    Recovering,
+    /// The rank has asked to leave all its teams, and has been out of them for so many ticks.
+    Leaving(u32),
+    /// The program is over, but the process stays.
+    Idle,
+    Ended,
+}
+
+struct Team {
+    id: u64,
+    members: Vec<usize>,
+    recorder: RefCell<FlightRecorder>,
+    limit: u64,
+    running_since: Option<Duration>,
+    has_left: bool,
+    links: Rc<[Cell<Link>]>,
+}
+
+impl View for Vec<Team> {
+    fn team(&self, id: u64) -> &dyn TeamView {
+        self.iter().find(|team| team.id == id).expect("the machine views only teams that exist")
+    }
+}
+
+impl TeamView for Team {
+    fn recorder(&self) -> Ref<'_, FlightRecorder> {
+        self.recorder.borrow()
+    }
+
+    fn link(&self, rank: usize) -> Link {
+        self.links[self.members[rank]].get()
+    }
+
+    fn running(&self) -> Option<Running> {
+        let started_at = self.running_since?;
+        Some(Running { started_at, deadline: None, queued: Vec::new(), awaits_messages: false })
+    }
+}
+
+pub struct Process {
+    pub id: usize,
+    pub phase: Phase,
+    /// The state of this end of the control channel to each other process.
+    pub links: Rc<[Cell<Link>]>,
+    /// The process dies, in the midst of its outputs, once it has sent so many more packets.
+    pub sends_left: Option<usize>,
+    /// Makes the next collective differ from the others'.
+    pub deviates: bool,
+    /// The errors that the program has had, oldest first.
+    pub errors: Vec<Error>,
+    machine: Machine,
+    now: Duration,
+    teams: Vec<Team>,
+    main: u64,
+    derived: Option<u64>,
+    /// Packets that wait for their channel to open.
+    queued: Vec<(usize, Packet)>,
+    cut_off: Vec<usize>,
+}
+
+impl Process {
+    pub fn new(id: usize, links: Rc<[Cell<Link>]>, deadline: Duration) -> Process {
+        let (phase, machine) = (Phase::Joining(0), Machine::new(id as u64, TIMEOUT, deadline));
+        let (sends_left, deviates, errors, now, teams, main, derived, queued, cut_off) = Default::default();
+        Process { id, phase, links, sends_left, deviates, errors, machine, now, teams, main, derived, queued, cut_off }
+    }
+
+    pub fn form(&mut self, world: &mut World, id: u64, members: Vec<usize>, origin: Origin) {
+        let rank = members.iter().position(|&it| it == self.id).expect("a rank is in its own team");
+        let name = |(in_team, &in_job): (usize, &usize)| (in_job as u64, Rank { in_team, in_job });
+        let names = members.iter().enumerate().map(name).collect();
+        let (recorder, links) = (FlightRecorder::new(id).into(), self.links.clone());
+        self.teams.push(Team { id, members, recorder, limit: u64::MAX, running_since: None, has_left: false, links });
+        let team = NewTeam { id, rank, members: names, is_sparse: world.is_sparse, origin, owner: None };
+        self.machine.add_team(&self.teams, team);
+        self.machine.end_forming();
+        match origin {
+            Origin::DerivedFrom(_) => self.derived = Some(id),
+            _ => (self.main, self.derived) = (id, None),
+        }
+        self.phase = Phase::BetweenCalls;
+    }
+
+    pub fn tick(&mut self, world: &mut World) {
+        self.now += TICK;
+        self.machine.tick(&self.teams, self.now, false);
+        match &mut self.phase {
+            Phase::Joining(ticks) if !world.lobby.contains(&self.id) => *ticks += 1,
+            Phase::Leaving(ticks) if self.teams.iter().all(|team| team.has_left) => *ticks += 1,
+            _ => {}
+        }
+        self.drain(world);
+    }
+
+    pub fn receive(&mut self, world: &mut World, from: usize, packet: Packet) {
+        match packet {
+            Packet::Open => {
+                self.dial(world, from);
+                self.links[from].set(Link::Open);
+                if self.cut_off.contains(&from) {
+                    return self.send(world, from, Packet::Expel);
+                }
+                let queued = Vec::from_iter(self.queued.extract_if(.., |it| it.0 == from));
+                queued.into_iter().for_each(|(_, packet)| self.send(world, from, packet));
+                self.machine.channel_opened(from as u64);
+                self.drain(world);
+                self.send(world, from, Packet::Ready);
+            }
+            _ if self.cut_off.contains(&from) => {}
+            Packet::Ready => self.links[from].set(Link::Ready),
+            Packet::Message(message) => self.machine.receive(&self.teams, from as u64, message),
+            Packet::Admit(id, members) if matches!(self.phase, Phase::Joining(_)) => {
+                self.form(world, id, members, Origin::First);
+            }
+            Packet::Admit(..) => {}
+            Packet::Expel => self.lose(from, Loss::Silent),
+            Packet::End(loss) => self.lose(from, loss),
+        }
+        self.drain(world);
+    }
+
+    /// Takes the program one step further, if it can go on.
+    pub fn run(&mut self, world: &mut World) {
+        let is_connecting = |(peer, link): (usize, &Cell<Link>)| {
+            matches!(link.get(), Link::Dialing | Link::Open) && !self.cut_off.contains(&peer)
+        };
+        match self.phase {
+            Phase::BetweenCalls => self.begin_call(world),
+            Phase::InCollective(team) => self.poll_collective(world, team),
+            // As in production, a rank's last messages get some time to find their channels.
+            Phase::Leaving(1..) if !self.links.iter().enumerate().any(is_connecting) => self.phase = Phase::Ended,
+            Phase::Joining(20..) | Phase::Leaving(20..) => self.phase = Phase::Ended,
+            _ => {}
+        }
+        self.drain(world);
+    }
+
+    pub fn abort(&mut self, world: &mut World) {
+        let error = Error::aborted(Rank { in_team: 0, in_job: self.id }, "the schedule says so");
+        self.machine.handle(&self.teams, self.main, TeamInput::Fail(error));
+        self.drain(world);
+    }
+
+    /// Calls `shrink` after `completed` collectives that needed no other rank.
+    pub fn shrink_after(&mut self, world: &mut World, completed: u64) {
+        self.team(self.main).recorder.get_mut().completed = completed;
+        self.recover(world, Vec::new());
+        self.drain(world);
+    }
+
+    fn team(&mut self, id: u64) -> &mut Team {
+        self.teams.iter_mut().find(|team| team.id == id).expect("the program is in the team")
+    }
+
+    fn completed(&mut self, team: u64) -> u64 {
+        self.team(team).recorder.get_mut().completed
+    }
+
+    fn begin_call(&mut self, world: &mut World) {
+        let (main, now) = (self.main, self.now);
+        let done = self.completed(main);
+        if done == COLLECTIVES {
+            return self.leave(true);
+        }
+        let id = self.derived.filter(|&it| self.completed(it) < done).unwrap_or(main);
+        if id == main && done + 1 == SPLIT {
+            self.machine.begin_forming();
+        }
+        let name = if std::mem::take(&mut self.deviates) { "deviation" } else { "collective" };
+        let (signature, process) = (Signature::new(OperationKind::Named(name)), self.id);
+        let team = self.team(id);
+        let recorder = team.recorder.get_mut();
+        if recorder.completed < team.limit {
+            let fingerprint = recorder.next(&signature).0;
+            recorder.begin(fingerprint, &signature, Caller::here());
+            world.post(fingerprint, process, &team.members);
+        }
+        team.running_since = Some(now);
+        self.phase = Phase::InCollective(id);
+        world.wake(self.id);
+    }
+
+    fn poll_collective(&mut self, world: &mut World, id: u64) {
+        let (number, main, process) = (self.completed(id) + 1, self.main, self.id);
+        let team = self.teams.iter_mut().find(|team| team.id == id).expect("the team is running");
+        if number > team.limit {
+            team.running_since = None;
+            self.errors.extend(self.machine.abort_locally(&self.teams, id, &"a collective"));
+            if (id, number) == (main, SPLIT) {
+                self.machine.end_forming();
+            }
+            return self.recover(world, Vec::new());
+        }
+        let fingerprint = team.recorder.get_mut().get(number).expect("it has begun").fingerprint;
+        if !team.members.iter().all(|&from| world.has_arrived(fingerprint, from, process)) {
+            return;
+        }
+        // The last collective is left unconfirmed, as a broadcast is on its root.
+        team.recorder.get_mut().complete(number < COLLECTIVES);
+        (team.running_since, self.phase) = (None, Phase::BetweenCalls);
+        world.wake(process);
+        if (id, number) == (main, SPLIT) {
+            let half = team.members.iter().copied().filter(|it| it % 2 == process % 2).collect();
+            self.form(world, digest::chain(fingerprint, process % 2), half, Origin::DerivedFrom(id));
+        } else if (id, number) == (main, GROW) && !world.invite(id).is_empty() {
+            let joiners = world.invite(id).to_vec();
+            joiners.iter().for_each(|&joiner| self.dial(world, joiner));
+            self.recover(world, joiners);
+        }
+    }
+
+    fn recover(&mut self, world: &mut World, joiners: Vec<usize>) {
+        let completed = self.completed(self.main);
+        world.completed.insert((self.main, self.id), completed);
+        self.team(self.main).running_since = Some(self.now);
+        self.phase = Phase::Recovering;
+        self.machine.begin_forming();
+        let joiners = joiners.into_iter().map(|it| it as u64).collect();
+        let input = TeamInput::Recover { operation: "shrink".into(), joiners };
+        self.machine.handle(&self.teams, self.main, input);
+    }
+
+    fn leave(&mut self, confirms: bool) {
+        self.phase = Phase::Leaving(0);
+        self.leave_teams([Some(self.main), self.derived], confirms);
+    }
+
+    fn leave_teams(&mut self, teams: [Option<u64>; 2], confirms: bool) {
+        for id in teams.into_iter().flatten() {
+            self.team(id).running_since = Some(self.now);
+            self.machine.handle(&self.teams, id, TeamInput::Leave { confirms, has_panicked: false });
+        }
+    }
+
+    fn conclude(&mut self, world: &mut World, id: u64, result: Result<Successor, Error>) {
+        let members = self.team(id).members.clone();
+        if let Some(Outcome::Decided(decision)) = self.machine.teams[&id].state.recovery.agreement.outcome() {
+            world.check_decision(id, &members, decision);
+        }
+        self.team(id).running_since = None;
+        self.errors.extend(result.clone().err());
+        match result {
+            _ if world.stops_at_decision => self.phase = Phase::Idle,
+            Ok(Successor { old_ranks, joiners, completed }) => {
+                let old = old_ranks.iter().map(|&rank| members[rank]);
+                let new = Vec::from_iter(old.chain(joiners.iter().map(|&it| it as usize)));
+                world.check_successor(id, &new, completed);
+                let old_teams = [Some(id), self.derived];
+                self.form(world, successor_id(id), new, Origin::Replaces(id));
+                self.leave_teams(old_teams, false);
+            }
+            Err(_) => {
+                self.machine.end_forming();
+                self.leave(false);
+            }
+        }
+    }
+
+    /// Carries out the machine's outputs, as the driver does in production.
+    fn drain(&mut self, world: &mut World) {
+        while self.phase != Phase::Ended && let Some(output) = self.machine.poll_output() {
+            match output {
+                Output::Send(to, message) => self.send(world, to as usize, Packet::Message(message)),
+                Output::Dial(peer) => self.dial(world, peer as usize),
+                Output::Expel(peer) => {
+                    self.send(world, peer as usize, Packet::Expel);
+                    self.cut_off.push(peer as usize);
+                }
+                Output::Admit(joiner) => {
+                    let main = self.main;
+                    let members = [&self.team(main).members, world.invite(main)].concat();
+                    self.send(world, joiner as usize, Packet::Admit(successor_id(main), members));
+                }
+                Output::Team(id, event) => {
+                    match event {
+                        TeamEvent::Limited { limit, .. } => self.team(id).limit = limit,
+                        TeamEvent::Decided(result) => self.conclude(world, id, result),
+                        TeamEvent::Left(result) => {
+                            self.errors.extend(result.err());
+                            (self.team(id).has_left, self.team(id).running_since) = (true, None);
+                        }
+                        TeamEvent::Removed { .. } => self.teams.retain(|team| team.id != id),
+                        _ => continue,
+                    }
+                    world.wake(self.id);
+                }
+                Output::Probe(_) | Output::Warn(_) => {}
+            }
+        }
+    }
+
+    fn lose(&mut self, peer: usize, loss: Loss) {
+        self.cut_off.push(peer);
+        self.machine.peer_lost(&self.teams, peer as u64, loss, "its channel ended");
+    }
+
+    fn dial(&mut self, world: &mut World, peer: usize) {
+        if self.links[peer].get() == Link::Unused {
+            self.links[peer].set(Link::Dialing);
+            world.transmit(self.id, peer, Packet::Open);
+        }
+    }
+
+    fn send(&mut self, world: &mut World, to: usize, packet: Packet) {
+        self.sends_left = self.sends_left.map(|count| count.saturating_sub(1));
+        if self.sends_left == Some(0) {
+            self.phase = Phase::Ended;
+        } else if self.links[to].get() >= Link::Open {
+            world.transmit(self.id, to, packet);
+        } else {
+            self.dial(world, to);
+            self.queued.push((to, packet));
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The watchdog, which looks at each unfinished operation at each tick.
+//!
+//! A rank that waits sends *queries* to the ranks that it needs. Their progress threads answer with
+//! their latest calls, whatever their programs are doing. The answers tell four cases apart:
+//!
+//! - The calls differ from this rank's. That is a mismatch, and fails the team at once.
+//! - No answer comes within the timeout. The peer is *silent*, so it is frozen or cut off, and is lost.
+//! - The peer has not begun the call. It is a *straggler*, which gives warnings from the timeout on,
+//!   and an error at the deadline.
+//! - The peer answers, but a probe that it sends over the data network does not arrive. It is lost.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::time::Duration;
+
+use super::context::Age;
+use super::cycles;
+use super::health::Health;
+use super::interface::{Deadline, Output, PendingMessage, Running};
+use super::members::{QUERY_PERIOD, Scope};
+use super::stragglers::Stragglers;
+use crate::engine::progress_thread::WATCH;
+use crate::error::Error;
+
+/// The watchdog of one team, for the length of one tick.
+pub(super) struct Watchdog<'a, 'b> {
+    pub scope: &'a mut Scope<'b>,
+    pub health: &'a mut Health,
+}
+
+impl Watchdog<'_, '_> {
+    pub fn watch_message(&mut self, message: PendingMessage) {
+        let PendingMessage { call, peers, issued_at, deadline, abandoned_by } = message;
+        let age = self.scope.cx.age(issued_at);
+        if age.before.is_zero() || self.health.has_fault() {
+            return;
+        }
+        if let Some(rank) = abandoned_by {
+            let reason = "it left the team without its half of this message".into();
+            return self.health.give_up_on(self.scope, rank, reason, call);
+        }
+        if self.check_liveness(call, age, peers) {
+            self.check_lateness(call, age, peers, deadline.is_some());
+        }
+        self.enforce(deadline.map(|limit| Deadline { issued_at, limit }), call, peers);
+    }
+
+    /// Watches a `close` that waits for the rank's messages. Those are watched themselves, so only
+    /// the deadline of the `close` is left to enforce.
+    pub fn watch_closing(&mut self, deadline: Deadline) {
+        let mut operation = None;
+        self.scope.view.for_each_message(&mut |message| {
+            operation.get_or_insert_with(|| format!("close, with {} pending,", message.call));
+        });
+        let late = message_peers(self.scope);
+        self.enforce([deadline], &operation.as_deref().unwrap_or("close"), &late);
+    }
+
+    pub fn watch_collective(&mut self, running: Running, stragglers: &mut Stragglers) {
+        let (scope, health) = (&mut *self.scope, &mut *self.health);
+        let (age, timeout) = (scope.cx.age(running.started_at), scope.cx.timeout);
+        let number = scope.view.recorder().started;
+        let Some(call) = scope.view.recorder().get(number).copied() else { return };
+        if age.before.is_zero() || health.has_aborted {
+            return;
+        }
+        for rank in scope.others() {
+            if !scope.members.is_present(rank) {
+                // A rank that has left cannot answer, but it may have been ahead of this one.
+                health.compare_with(scope, rank);
+                // A rank may have been lost before its count in shared memory could be read.
+                if let Some(limit) = scope.view.completed_in_shared_memory(rank).filter(|_| health.has_loss) {
+                    health.lower(scope, limit);
+                }
+            }
+        }
+        // The limit may allow this collective, and yet the data of a failed rank may be lost with it.
+        let is_overdue = health.has_fault() && age.now > timeout;
+        if health.has_loss && !scope.view.is_advancing_in_shared_memory() || is_overdue {
+            return drop(health.abort(scope, &call));
+        }
+        // All others have done their part and gone, so what has not arrived by now never will.
+        let idle = scope.cx.now - scope.cx.callback_ran_at.unwrap_or_default();
+        if age.now.min(idle) > timeout
+            && number > scope.completed()
+            && scope.size() > 1
+            && !scope.others().any(|rank| scope.cx.can_reach(scope.id(rank)))
+        {
+            let error = Error::system(call, "data that the other ranks sent has not arrived");
+            return health.fail(scope, error);
+        }
+
+        let limit = running.deadline.map_or(scope.cx.deadline, |it| it.limit);
+        stragglers.coordinate(scope, number, age, limit.min(timeout));
+        let (mut late, present) = (stragglers.all(scope, number), scope.present());
+        let needed = Vec::from_iter(present.iter().copied().filter(|&it| scope.is_in_range(it)));
+        // The stragglers may be out of range. The ranks that can name them should then report first.
+        let defers = late.is_empty()
+            && age.now <= scope.cx.deadline.saturating_add(QUERY_PERIOD)
+            && needed.len() < present.len();
+        if late.is_empty() {
+            let awaits_callback = scope.cx.callback_ran_at == Some(scope.cx.now);
+            late = if awaits_callback { vec![scope.rank()] } else { present };
+        }
+        if self.check_liveness(&call, age, &needed) && !defers {
+            self.check_lateness(&call, age, &late, running.deadline.is_some());
+        }
+        self.enforce(running.queued.into_iter().chain(running.deadline), &call, &late);
+    }
+
+    /// Queries and probes the `needed` ranks. Returns false if one is lost, which ends the team.
+    fn check_liveness(&mut self, call: &dyn Display, age: Age, needed: &[usize]) -> bool {
+        let scope = &mut *self.scope;
+        let timeout = scope.cx.timeout;
+        let silent = needed.iter().find(|&&rank| scope.is_silent(rank)).map(|&rank| {
+            let timeout = humantime::format_duration(timeout);
+            (rank, format!("it has been silent for {timeout} (UNISONO_TIMEOUT), so it is frozen or cut off"))
+        });
+        // A peer that has frozen since it sent its probe is reported as silent in due course.
+        let mut answering = needed.iter().filter(|&&it| scope.cx.silence_of(scope.id(it)) < timeout / 8);
+        let unreachable = || answering.find_map(|&it| Some((it, scope.view.network_failure(it)?)));
+        if let Some((rank, reason)) = silent.or_else(unreachable) {
+            self.health.give_up_on(scope, rank, reason, call);
+            return false;
+        }
+        if age.has_lasted_another(timeout / 4) {
+            needed.iter().for_each(|&rank| scope.cx.emit(Output::Probe(scope.id(rank))));
+        }
+        scope.query_some(age, needed);
+        true
+    }
+
+    /// Warns about the `late` ranks and enforces the team's deadline, unless the call has its own.
+    fn check_lateness(&mut self, call: &dyn Display, age: Age, late: &[usize], has_deadline: bool) {
+        let (timeout, deadline) = (self.scope.cx.timeout, self.scope.cx.deadline);
+        // The shrinker makes no other call until this rank joins it, which this rank may do only
+        // after the present call.
+        if age.now > timeout && let Some(rank) = cycles::stuck_shrinker(self.scope, late) {
+            let reason = "it is in `shrink` on another team, and waits there for a rank of this one";
+            self.health.fail(self.scope, Error::aborted(self.scope.name(rank), reason));
+        } else if !has_deadline && age.before > deadline {
+            self.time_out(call, late, deadline, "UNISONO_DEADLINE");
+        } else if !has_deadline && age.has_doubled(timeout) {
+            warn(self.scope, call, age, late);
+        }
+    }
+
+    /// Enforces deadlines that the user has given to single calls.
+    fn enforce(&mut self, deadlines: impl IntoIterator<Item = Deadline>, call: &dyn Display, late: &[usize]) {
+        for Deadline { issued_at, limit } in deadlines {
+            if self.scope.cx.now - issued_at > limit.saturating_add(WATCH) {
+                self.time_out(call, late, limit, "the call's deadline");
+            }
+        }
+    }
+
+    fn time_out(&mut self, call: &dyn Display, late: &[usize], waited: Duration, setting: &str) {
+        let scope = &mut *self.scope;
+        let error = Error::Timeout {
+            ranks: late.iter().map(|&rank| scope.name(rank).in_team).collect(),
+            job_ranks: scope.job_ranks(late).into(),
+            cycle: cycles::describe(scope, late).map(Into::into),
+            operation: format!("{call} on rank {}", scope.own_name().in_job),
+            waited,
+            setting: setting.into(),
+        };
+        self.health.fail(scope, error);
+    }
+}
+
+pub(super) fn warn(scope: &mut Scope, call: &dyn Display, age: Age, late: &[usize]) {
+    let (rank, waited, ranks) = (scope.own_name().in_job, age.now.as_secs_f32(), scope.job_ranks(late));
+    let cycle = cycles::describe(scope, late).map(|it| format!(". {it}")).unwrap_or_default();
+    let text = format!("rank {rank} has waited {waited:.0} s for ranks {ranks:?} in {call}{cycle}");
+    scope.cx.emit(Output::Warn(text));
+}
+
+/// The ranks at the other ends of the pending sends and receives.
+pub(super) fn message_peers(scope: &Scope) -> Vec<usize> {
+    let mut peers = BTreeSet::new();
+    scope.view.for_each_message(&mut |message| peers.extend(message.peers));
+    peers.into_iter().collect()
+}
