@@ -160,8 +160,9 @@ impl Agreement {
         if standings.contains(&Standing::Awaited) {
             return None;
         }
-        let [supporters, dead, doubtful] = [Standing::Supporter, Standing::Dead, Standing::Doubtful]
-            .map(|kind| Vec::from_iter(self.ranks().filter(|&rank| standings[rank] == kind)));
+        let [supporters, dead, doubtful] =
+            [Standing::Supporter, Standing::Dead, Standing::Doubtful]
+                .map(|kind| Vec::from_iter(self.ranks().filter(|&rank| standings[rank] == kind)));
         let mut next = own.clone();
         if !doubtful.is_empty() && supporters.len() <= dead.len() + doubtful.len() {
             next.outcome = Some(Outcome::NoQuorum(doubtful));

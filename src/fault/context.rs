@@ -13,6 +13,8 @@ use crate::bootstrap::PeerId;
 #[derive(Default)]
 pub(super) struct Context {
     pub id: PeerId,
+    /// The usual time between two ticks.
+    pub tick: Duration,
     /// For how long a peer may be silent.
     pub timeout: Duration,
     /// For how long a peer may be late, in a call that has no deadline of its own.

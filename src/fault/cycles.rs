@@ -26,7 +26,8 @@ const HOPS: u8 = 16;
 /// This rank's wait for `ranks` in `call`. If the list is cut short, `asker` stays on it.
 pub(super) fn wait(scope: &Scope, call: &dyn Display, ranks: &[usize], asker: PeerId) -> Wait {
     let (waiter, job_rank) = (scope.cx.id, scope.own_name().in_job);
-    let mut awaited = Vec::from_iter(ranks.iter().map(|&it| scope.id(it)).filter(|&id| id != waiter));
+    let mut awaited =
+        Vec::from_iter(ranks.iter().map(|&it| scope.id(it)).filter(|&id| id != waiter));
     awaited.sort_by_key(|&id| id != asker);
     awaited.truncate(AWAITED);
     Wait { waiter, job_rank, call: call.to_string(), awaited, is_stuck_shrink: false, hops: 0 }
@@ -51,7 +52,8 @@ pub(super) fn describe(scope: &Scope, late: &[usize]) -> Option<String> {
     let late = Vec::from_iter(late.iter().map(|&rank| scope.id(rank)));
     let known = Vec::from_iter(late.iter().flat_map(|&peer| scope.cx.waits_of(peer)));
     let waits_of = |waiter| known.iter().copied().filter(move |wait| wait.waiter == waiter);
-    let mut chains = VecDeque::from_iter(late.iter().flat_map(|&it| waits_of(it)).map(|it| vec![it]));
+    let mut chains =
+        VecDeque::from_iter(late.iter().flat_map(|&it| waits_of(it)).map(|it| vec![it]));
     let mut seen = FxHashSet::from_iter(late);
     let chain = loop {
         let chain = chains.pop_front()?;
@@ -71,6 +73,7 @@ pub(super) fn describe(scope: &Scope, late: &[usize]) -> Option<String> {
 
 /// One of the `late` ranks that has long been waiting for this rank to join a `shrink`.
 pub(super) fn stuck_shrinker(scope: &Scope, late: &[usize]) -> Option<usize> {
-    let is_stuck = |it: &Wait| it.is_stuck_shrink && it.hops == 0 && it.awaited.contains(&scope.cx.id);
+    let is_stuck =
+        |it: &Wait| it.is_stuck_shrink && it.hops == 0 && it.awaited.contains(&scope.cx.id);
     late.iter().copied().find(|&rank| scope.cx.waits_of(scope.id(rank)).iter().any(is_stuck))
 }

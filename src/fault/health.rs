@@ -17,7 +17,7 @@ use crate::error::{Error, Fault};
 
 pub(super) struct Health {
     pub limit: u64,
-    pub cause: Option<Cause>,
+    cause: Option<Cause>,
     pub has_aborted: bool,
     /// Whether a rank has been lost, even if that is not the cause.
     pub has_loss: bool,
@@ -51,7 +51,9 @@ impl Health {
     /// Lowers the limit for a cause that has been given already.
     pub fn lower(&mut self, scope: &mut Scope, limit: u64) {
         self.limit = self.limit.min(limit);
-        scope.emit(TeamEvent::Limited { limit: self.limit, has_fault: self.has_fault() });
+        let (limit, has_fault) = (self.limit, self.has_fault());
+        let is_departure = matches!(self.cause, Some(Cause::Left { .. }));
+        scope.emit(TeamEvent::Limited { limit, has_fault, is_departure });
     }
 
     pub fn fail(&mut self, scope: &mut Scope, error: Error) {
@@ -60,7 +62,13 @@ impl Health {
     }
 
     /// Aborts at once, because `operation` needs a rank that will not do its part.
-    pub fn give_up_on(&mut self, scope: &mut Scope, rank: usize, reason: String, operation: &dyn Display) {
+    pub fn give_up_on(
+        &mut self,
+        scope: &mut Scope,
+        rank: usize,
+        reason: String,
+        operation: &dyn Display,
+    ) {
         self.mark_failed(scope, 0, Cause::Lost { rank, reason });
         self.abort(scope, operation);
     }
@@ -77,9 +85,10 @@ impl Health {
                 ];
                 Cause::Error(Error::mismatch([own, sender], calls))
             }
-            Fault::System(cause) => {
-                Cause::Error(Error::system(format_args!("{operation} on rank {}", own.in_job), cause))
-            }
+            Fault::System(cause) => Cause::Error(Error::system(
+                format_args!("{operation} on rank {}", own.in_job),
+                cause,
+            )),
             Fault::Other(error) => Cause::Error(error),
         };
         self.mark_failed(scope, scope.completed(), cause);
@@ -121,7 +130,9 @@ impl Health {
     pub fn describe(&self, scope: &Scope) -> Option<String> {
         Some(match self.cause.as_ref().filter(|cause| is_fault(cause))? {
             Cause::Left { rank, .. } => format!("rank {} panicked", scope.name(*rank).in_job),
-            Cause::Lost { rank, reason } => format!("lost rank {}: {reason}", scope.name(*rank).in_job),
+            Cause::Lost { rank, reason } => {
+                format!("lost rank {}: {reason}", scope.name(*rank).in_job)
+            }
             Cause::Error(error) => error.to_string(),
         })
     }

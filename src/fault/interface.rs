@@ -4,6 +4,8 @@ use std::cell::Ref;
 use std::fmt::Display;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::message::{Layer, Message};
 use super::recorder::FlightRecorder;
 use crate::bootstrap::PeerId;
@@ -38,6 +40,8 @@ pub(crate) enum TeamInput<'a> {
     Fail(Error),
     /// Marks the team as failed, for a fault inside this operation.
     Fault(Fault, &'a dyn Display),
+    /// Stops this rank's part in a team that has failed, because this operation cannot finish.
+    Abort(&'a dyn Display),
     /// Sends a message of an upper layer to a member.
     Send(usize, Layer, Vec<u8>),
     /// Ends the team, and begins the agreement on who goes on. The call is a `grow` if it has
@@ -65,27 +69,35 @@ pub(crate) enum Output {
 }
 
 pub(crate) enum TeamEvent {
-    /// No collective with a number above `limit` may finish.
-    Limited { limit: u64, has_fault: bool },
+    /// No collective with a number above `limit` may finish. `is_departure` says that the cause is
+    /// a member's leaving.
+    Limited {
+        limit: u64,
+        has_fault: bool,
+        is_departure: bool,
+    },
     /// A member, which may be this rank, has left or been lost.
     Gone(usize, Presence),
-    /// This rank has stopped its part in the team. Peers must take no more data from its buffers.
+    /// This rank has stopped its part in the team. All its calls fail with this error, and peers
+    /// must take no more data from its buffers.
     Aborted(Error),
     /// A message has come for an upper layer, from the member with this rank.
     Received(usize, Layer, Vec<u8>),
     Decided(Result<Successor>),
     Left(Result<()>),
-    /// No connected member is in the team any more, so the machine has forgotten it. If the team
-    /// failed, `unmatched` has the fingerprints under which each member may have sent data.
-    Removed { unmatched: Vec<Vec<u64>> },
+    /// No connected member is in the team any more, so the machine has forgotten it. `unmatched`
+    /// has the fingerprints under which each member may have sent data.
+    Removed {
+        unmatched: Vec<Vec<u64>>,
+    },
 }
 
 /// The team that replaces a recovered one. All survivors get the same.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone)]
 pub(crate) struct Successor {
     pub old_ranks: Vec<usize>,
-    /// The joiners that follow those ranks.
-    pub joiners: Vec<PeerId>,
+    /// Whether the joiners follow those ranks.
+    pub admits_joiners: bool,
     /// The number of the last collective that all survivors have finished.
     pub completed: u64,
 }
@@ -120,18 +132,18 @@ pub(crate) trait TeamView {
     /// In a team that shares memory, the last collective for which the member has left its data
     /// there, or `u64::MAX` until that can be read.
     fn completed_in_shared_memory(&self, _rank: usize) -> Option<u64> {
- None
- }
+        None
+    }
 
     /// Whether the running collective may still get further on what lies in shared memory.
     fn is_advancing_in_shared_memory(&self) -> bool {
- false
- }
+        false
+    }
 
     /// What is wrong with the network that carries a member's data, if a probe has been lost.
     fn network_failure(&self, _rank: usize) -> Option<String> {
- None
- }
+        None
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -173,10 +185,13 @@ pub(crate) struct PendingMessage<'a> {
 }
 
 /// What this rank is doing in a team, for `unisono status`.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Activity {
     /// The running call, and for how long it has run.
     pub current: Option<(String, Duration)>,
     /// The ranks in the job that are known to hold that call up.
     pub awaited: Vec<usize>,
+    /// The unfinished sends and receives.
+    pub messages: Vec<String>,
     pub failure: Option<String>,
 }

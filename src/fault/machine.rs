@@ -17,7 +17,6 @@
 //! `Left` message then.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,11 +27,10 @@ use super::context::Context;
 use super::cycles;
 use super::interface::{Activity, NewTeam, Origin, Output, TeamEvent, TeamInput, View};
 use super::members::{Members, Scope, neighbours, position};
-use super::message::{Cause, Message, TeamMessage};
+use super::message::{Message, TeamMessage};
 use super::series::Series;
 use super::team::TeamState;
 use crate::bootstrap::PeerId;
-use crate::error::Error;
 
 /// How many `Left` messages are kept for peers that are not connected. Beyond that, those are dialed.
 const MOST_DEPARTURES: usize = 1024;
@@ -61,14 +59,16 @@ pub(super) struct TeamRecord {
 impl TeamRecord {
     /// Whether the team is being shrunk, and has not yet handed its derived teams to a successor.
     fn is_shrinking(&self) -> bool {
-        self.state.shrinker.is_some() && !self.members.has_left() && self.generation == self.series.generation()
+        self.state.shrinker.is_some()
+            && !self.members.has_left()
+            && self.generation == self.series.generation()
     }
 }
 
 impl Machine {
-    /// The machine begins as forming its first team.
-    pub fn new(id: PeerId, timeout: Duration, deadline: Duration) -> Machine {
-        let cx = Context { id, timeout, deadline, ..Context::default() };
+    /// The machine begins as forming its first team. `tick` is the usual time between ticks.
+    pub fn new(id: PeerId, tick: Duration, timeout: Duration, deadline: Duration) -> Machine {
+        let cx = Context { id, tick, timeout, deadline, ..Context::default() };
         Machine { cx, forming: 1, ..Machine::default() }
     }
 
@@ -81,11 +81,9 @@ impl Machine {
         self.forming += 1;
     }
 
-    /// Returns whether no team is forming any more.
-    pub fn end_forming(&mut self) -> bool {
-        self.forming -= 1;
+    pub fn end_forming(&mut self) {
+        self.forming = self.forming.saturating_sub(1);
         self.early.retain(|_| self.forming > 0);
-        self.forming == 0
     }
 
     pub fn is_forming(&self) -> bool {
@@ -98,21 +96,27 @@ impl Machine {
         let size = team.members.len();
         let series = match origin {
             Origin::First => Series::new(rank, size, None),
-            Origin::DerivedFrom(parent) => Series::new(rank, size, Some(self.teams[&parent].series.clone())),
+            Origin::DerivedFrom(parent) => {
+                Series::new(rank, size, Some(self.teams[&parent].series.clone()))
+            }
             Origin::Replaces(old) => {
                 self.teams[&old].series.advance(rank, size);
                 self.teams[&old].series.clone()
             }
         };
-        let (members, state, generation) = (Members::new(&team), TeamState::new(rank, size), series.generation());
-        self.teams.insert(id, TeamRecord { members, state, series: series.clone(), generation, owner });
+        let (members, state, generation) =
+            (Members::new(&team), TeamState::new(rank, size), series.generation());
+        self.teams
+            .insert(id, TeamRecord { members, state, series: series.clone(), generation, owner });
         self.step(view, id, |_, scope| neighbours(rank, size).for_each(|it| scope.dial(it)));
         for (peer, message) in std::mem::take(&mut self.early) {
             self.dispatch(view, peer, message);
         }
         self.apply_losses(view, id);
         if let Origin::DerivedFrom(_) = origin {
-            for ancestor in self.teams_where(|it| it.is_shrinking() && series.derives_from(&it.series)) {
+            for ancestor in
+                self.teams_where(|it| it.is_shrinking() && series.derives_from(&it.series))
+            {
                 self.stop_derived(view, ancestor, id);
             }
         }
@@ -121,12 +125,6 @@ impl Machine {
 
     pub fn handle(&mut self, view: &dyn View, team: u64, input: TeamInput) {
         self.step(view, team, |state, scope| state.handle(scope, input));
-    }
-
-    /// Stops this rank's part in a team that has failed. Returns the error for `operation`, or `None`
-    /// if the team has been removed.
-    pub fn abort_locally(&mut self, view: &dyn View, team: u64, operation: &dyn Display) -> Option<Error> {
-        self.step(view, team, |state, scope| state.health.abort(scope, operation))
     }
 
     /// Advances the clock. `awaits_callback` says whether an operation waits for the user's code.
@@ -169,15 +167,13 @@ impl Machine {
             self.note_informed(peer);
             for team in Vec::from_iter(self.teams.keys().copied()) {
                 self.step(view, team, |state, scope| {
-                    scope.members.rank_of(peer).inspect(|&rank| state.lose(scope, rank, loss, reason));
+                    scope
+                        .members
+                        .rank_of(peer)
+                        .inspect(|&rank| state.lose(scope, rank, loss, reason));
                 });
             }
         }
-    }
-
-    /// Whether what has ended the team is that a member has left it.
-    pub fn is_due_to_leaving(&self, team: u64) -> bool {
-        self.teams.get(&team).is_some_and(|it| matches!(it.state.health.cause, Some(Cause::Left { .. })))
     }
 
     pub fn activity(&mut self, view: &dyn View, team: u64) -> Option<Activity> {
@@ -186,18 +182,33 @@ impl Machine {
 
     fn dispatch(&mut self, view: &dyn View, peer: PeerId, message: Message) {
         match message {
-            Message::Team { team, from, body } => self.receive_in_team(view, peer, (team, from), body),
+            Message::Team { team, from, body } => {
+                self.receive_in_team(view, peer, (team, from), body)
+            }
             Message::Waits(waits) => drop(self.cx.waits.insert(peer, waits)),
             Message::Forming => {}
-            Message::NoSuchTeam { team } => drop(self.step(view, team, |state, scope| {
-                if let Some(rank) = scope.members.rank_of(peer).filter(|&it| scope.members.is_present(it)) {
-                    state.lose(scope, rank, Loss::Silent, "it failed before it had joined the team");
+            Message::NoSuchTeam { team } => self.step(view, team, |state, scope| {
+                if let Some(rank) =
+                    scope.members.rank_of(peer).filter(|&it| scope.members.is_present(it))
+                {
+                    state.lose(
+                        scope,
+                        rank,
+                        Loss::Silent,
+                        "it failed before it had joined the team",
+                    );
                 }
-            })),
+            }),
         }
     }
 
-    fn receive_in_team(&mut self, view: &dyn View, peer: PeerId, (team, from): (u64, usize), body: TeamMessage) {
+    fn receive_in_team(
+        &mut self,
+        view: &dyn View,
+        peer: PeerId,
+        (team, from): (u64, usize),
+        body: TeamMessage,
+    ) {
         let is_query = matches!(body, TeamMessage::Position { is_query: true, .. });
         let sender = self.teams.get(&team).and_then(|it| it.members.all.get(from));
         match (sender.is_some_and(|member| member.id == peer), is_query, self.is_forming()) {
@@ -257,17 +268,12 @@ impl Machine {
     }
 
     /// Applies an input to a team, if that exists, and then draws all the consequences.
-    fn step<T>(
-        &mut self,
-        view: &dyn View,
-        team: u64,
-        input: impl FnOnce(&mut TeamState, &mut Scope) -> T,
-    ) -> Option<T> {
-        let state = &self.teams.get(&team)?.state;
-        let (had_aborted, had_shrinker) = (state.health.has_aborted, state.shrinker.is_some());
-        let result = self.with_scope(view, team, input);
-        self.settle(view, team, had_aborted, had_shrinker);
-        result
+    fn step(&mut self, view: &dyn View, team: u64, input: impl FnOnce(&mut TeamState, &mut Scope)) {
+        if let Some(TeamRecord { state, .. }) = self.teams.get(&team) {
+            let (had_aborted, had_shrinker) = (state.health.has_aborted, state.shrinker.is_some());
+            self.with_scope(view, team, input);
+            self.settle(view, team, had_aborted, had_shrinker);
+        }
     }
 
     fn settle(&mut self, view: &dyn View, team: u64, had_aborted: bool, had_shrinker: bool) {
@@ -275,7 +281,8 @@ impl Machine {
         let scope = &mut Scope { members, cx: &mut self.cx, view: view.team(team) };
         let expelled = state.recovery.advance(scope);
         if let Some(left) = state.try_to_leave(scope) {
-            let unconnected = scope.others().filter(|&it| !scope.is_connected(it)).map(|it| scope.id(it));
+            let unconnected =
+                scope.others().filter(|&it| !scope.is_connected(it)).map(|it| scope.id(it));
             let unconnected = Vec::from_iter(unconnected.filter(|&peer| scope.cx.can_reach(peer)));
             self.departures.extend((!unconnected.is_empty()).then(|| scope.wrap(left)));
             self.uninformed.extend(unconnected);
@@ -286,7 +293,9 @@ impl Machine {
         let has_just_aborted = state.health.has_aborted && !had_aborted;
         let error = has_just_aborted.then(|| state.health.error(scope, &"the team")).flatten();
         let is_deserted = scope.members.has_left()
-            && scope.others().all(|rank| !scope.members.is_present(rank) || !scope.is_connected(rank));
+            && scope
+                .others()
+                .all(|rank| !scope.members.is_present(rank) || !scope.is_connected(rank));
 
         let record = &self.teams[&team];
         let (users_team, series) = (record.owner.unwrap_or(team), record.series.clone());
@@ -295,7 +304,8 @@ impl Machine {
             self.remove(team);
         }
         if let Some(error) = error {
-            for relative in self.teams_where(|it| it.owner.unwrap_or(it.members.team) == users_team) {
+            for relative in self.teams_where(|it| it.owner.unwrap_or(it.members.team) == users_team)
+            {
                 self.handle(view, relative, TeamInput::Fail(error.clone()));
             }
         }
@@ -312,16 +322,19 @@ impl Machine {
 
     fn stop_derived(&mut self, view: &dyn View, ancestor: u64, derived: u64) {
         let is_owner = self.teams.get(&derived).is_some_and(|it| it.owner == Some(ancestor));
-        let cause = self.with_scope(view, ancestor, |state, scope| (state.shrinker, state.health.error(scope, &"it")));
+        let cause = self.with_scope(view, ancestor, |state, scope| {
+            (state.shrinker, state.health.error(scope, &"it"))
+        });
         if let Some((Some(shrinker), failure)) = cause {
-            self.step(view, derived, |state, scope| state.stop_for_ancestor(scope, shrinker, failure, is_owner));
+            self.step(view, derived, |state, scope| {
+                state.stop_for_ancestor(scope, shrinker, failure, is_owner)
+            });
         }
     }
 
     fn remove(&mut self, team: u64) {
-        let Some(TeamRecord { members, state, .. }) = self.teams.remove(&team) else { return };
-        let senders = members.all.iter().filter(|_| state.health.has_fault());
-        let unmatched = senders.map(|member| member.history.fingerprints().collect()).collect();
+        let Some(TeamRecord { members, .. }) = self.teams.remove(&team) else { return };
+        let unmatched = members.all.iter().map(|it| it.history.fingerprints().collect()).collect();
         self.cx.emit(Output::Team(team, TeamEvent::Removed { unmatched }));
     }
 }

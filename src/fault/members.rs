@@ -23,7 +23,6 @@ use super::interface::{Link, NewTeam, Output, Presence, TeamEvent, TeamView};
 use super::message::{Message, TeamMessage};
 use super::recorder::History;
 use crate::bootstrap::PeerId;
-use crate::engine::progress_thread::WATCH;
 use crate::error::Rank;
 
 /// The distances from a rank to its neighbours are the powers of this.
@@ -63,7 +62,12 @@ pub(super) struct Members {
 impl Members {
     pub fn new(team: &NewTeam) -> Members {
         let (presence, history) = (Presence::Present, History::default);
-        let all = team.members.iter().map(|&(id, name)| Member { id, name, presence, history: history() });
+        let all = team.members.iter().map(|&(id, name)| Member {
+            id,
+            name,
+            presence,
+            history: history(),
+        });
         Members { team: team.id, rank: team.rank, is_sparse: team.is_sparse, all: all.collect() }
     }
 
@@ -201,10 +205,14 @@ impl Scope<'_> {
     /// Queries the next few of `ranks` if it is time, and more of them as the wait goes on. If all
     /// queried all at once, the queries of a large team on few cores would be what keeps it waiting.
     pub fn query_some(&mut self, age: Age, ranks: &[usize]) {
-        if !age.before.is_zero() && age.has_doubled(WATCH) || age.has_lasted_another(QUERY_PERIOD) {
-            let count = (FIRST_QUERIES / self.size()).max(age.now.div_duration_f32(WATCH) as usize / 2);
+        if !age.before.is_zero() && age.has_doubled(self.cx.tick)
+            || age.has_lasted_another(QUERY_PERIOD)
+        {
+            let count = (FIRST_QUERIES / self.size())
+                .max(age.now.div_duration_f32(self.cx.tick) as usize / 2);
             let own = self.rank();
-            let (after, before) = (ranks.iter().filter(|&&it| it > own), ranks.iter().filter(|&&it| it < own));
+            let (after, before) =
+                (ranks.iter().filter(|&&it| it > own), ranks.iter().filter(|&&it| it < own));
             self.query(after.chain(before).copied().take(count.max(2)));
         }
     }

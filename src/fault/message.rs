@@ -44,7 +44,6 @@ pub(crate) enum TeamMessage {
 pub(crate) enum Layer {
     P2p,
     Coll,
-    Gpu,
 }
 
 /// Why a team cannot go on. The first two become errors once it is known which call they fail.

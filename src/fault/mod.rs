@@ -4,7 +4,7 @@
 //! socket. Its driver calls one method for each input: a control message, the start or end of a
 //! control channel, a tick, or a local event such as an abort or a call of `shrink`. With each input
 //! the driver lends a read-only [`View`] of what the rank is doing, and afterwards it carries out the
-//! [`Output`]s in order. `group::FaultDriver` drives the machine in production, and `sim` drives it
+//! [`Output`]s in order. `team/context/faults.rs` drives the machine in production, and `sim` drives it
 //! for whole jobs in virtual time.
 //!
 //! A healthy team exchanges no control message between its start and its end, and a call that
@@ -41,8 +41,8 @@ mod watchdog;
 
 pub(crate) use agreement::Loss;
 pub(crate) use interface::{
-    Activity, Deadline, Link, NewTeam, Origin, Output, PendingMessage, Presence, Running, Successor,
-    TeamEvent, TeamInput, TeamView, View,
+    Activity, Deadline, Link, NewTeam, Origin, Output, PendingMessage, Presence, Running,
+    Successor, TeamEvent, TeamInput, TeamView, View,
 };
 pub(crate) use machine::Machine;
 pub(crate) use members::neighbours;

@@ -59,7 +59,8 @@ impl Recovery {
     /// Takes another rank's word that `ranks` have ended without taking part. That is needed only
     /// without a channel to them. Over a channel this rank hears the same, in the right order.
     pub fn note_absent(&mut self, scope: &Scope, ranks: &[usize]) {
-        let unseen = scope.others().filter(|it| ranks.contains(it) && scope.view.link(*it) != Link::Ready);
+        let unseen =
+            scope.others().filter(|it| ranks.contains(it) && scope.view.link(*it) != Link::Ready);
         unseen.for_each(|rank| self.agreement.lose(rank, Loss::Ended));
     }
 
@@ -96,13 +97,26 @@ impl Recovery {
         let joiners = self.call.take().map(|call| call.joiners).unwrap_or_default();
         let reason = match outcome {
             Outcome::Decided(decision) if decision.survivors.contains(&scope.rank()) => {
-                let successor = successor(scope, decision, joiners);
-                successor.joiners.iter().for_each(|&peer| scope.cx.emit(Output::Admit(peer)));
-                scope.emit(TeamEvent::Decided(Ok(successor)));
+                let Decision { survivors, completed, .. } = decision.clone();
+                let admits_joiners = !joiners.is_empty() && completed >= scope.completed();
+                let mut old_ranks = survivors;
+                if admits_joiners {
+                    // The joiners already have the member list, so ranks lost just now stay on it.
+                    old_ranks = (0..scope.size()).collect();
+                    joiners.into_iter().for_each(|peer| scope.cx.emit(Output::Admit(peer)));
+                }
+                scope.emit(TeamEvent::Decided(Ok(Successor {
+                    old_ranks,
+                    admits_joiners,
+                    completed,
+                })));
                 return decision.expelled.iter().map(|&rank| scope.id(rank)).collect();
             }
             Outcome::Decided(Decision { survivors, .. }) => {
-                format!("ranks {:?} went on while it was silent or late", scope.job_ranks(survivors))
+                format!(
+                    "ranks {:?} went on while it was silent or late",
+                    scope.job_ranks(survivors)
+                )
             }
             Outcome::NoQuorum(missing) => {
                 let missing = scope.job_ranks(missing);
@@ -112,14 +126,5 @@ impl Recovery {
         let (rank, job_rank) = (scope.rank(), scope.own_name().in_job);
         scope.emit(TeamEvent::Decided(Err(Error::Expelled { rank, job_rank, reason })));
         Vec::new()
-    }
-}
-
-fn successor(scope: &Scope, decision: &Decision, joiners: Vec<PeerId>) -> Successor {
-    let completed = decision.completed;
-    match joiners.is_empty() || completed < scope.completed() {
-        true => Successor { old_ranks: decision.survivors.clone(), joiners: Vec::new(), completed },
-        // The joiners already have the whole member list, so ranks that were lost just now stay on it.
-        false => Successor { old_ranks: (0..scope.size()).collect(), joiners, completed },
     }
 }

@@ -31,7 +31,10 @@ impl Stragglers {
         let is_lowest = waits_in != number || scope.cx.now - heard_at >= 3 * QUERY_PERIOD;
         if is_time && is_lowest && scope.exceeds_range() {
             if std::mem::replace(&mut self.coordinated, number) == number {
-                scope.send_to_all(&TeamMessage::Stragglers { number, ranks: scope.stragglers(number) });
+                scope.send_to_all(&TeamMessage::Stragglers {
+                    number,
+                    ranks: scope.stragglers(number),
+                });
             }
             scope.query(scope.present());
         }
@@ -42,7 +45,13 @@ impl Stragglers {
         let mut all = scope.stragglers(number);
         if self.reported.0 == number {
             let is_reported = |rank: &usize| self.reported.1.binary_search(rank).is_ok();
-            all.extend(scope.present().into_iter().filter(is_reported).filter(|&it| !scope.is_in_range(it)));
+            all.extend(
+                scope
+                    .present()
+                    .into_iter()
+                    .filter(is_reported)
+                    .filter(|&it| !scope.is_in_range(it)),
+            );
             all.sort();
         }
         all

@@ -36,17 +36,31 @@ struct Leaving {
 impl TeamState {
     pub fn new(rank: usize, size: usize) -> TeamState {
         let (health, recovery) = (Health::new(), Recovery::new(rank, size));
-        TeamState { health, recovery, stragglers: Stragglers::default(), shrinker: None, leaving: None }
+        TeamState {
+            health,
+            recovery,
+            stragglers: Stragglers::default(),
+            shrinker: None,
+            leaving: None,
+        }
     }
 
     pub fn handle(&mut self, scope: &mut Scope, input: TeamInput) {
         match input {
             TeamInput::Fail(error) => self.health.fail(scope, error),
             TeamInput::Fault(fault, operation) => self.health.record_fault(scope, fault, operation),
-            TeamInput::Send(rank, layer, bytes) => scope.send(rank, TeamMessage::Upper(layer, bytes)),
+            TeamInput::Abort(operation) => drop(self.health.abort(scope, operation)),
+            TeamInput::Send(rank, layer, bytes) => {
+                scope.send(rank, TeamMessage::Upper(layer, bytes))
+            }
             TeamInput::Recover { operation, .. } if self.recovery.agreement.has_begun() => {
-                let problem = "this Comm has been replaced already. Use the one that was returned then";
-                let error = Error::InvalidArgument { rank: scope.rank(), operation, problem: problem.into() };
+                let problem =
+                    "this Comm has been replaced already. Use the one that was returned then";
+                let error = Error::InvalidArgument {
+                    rank: scope.rank(),
+                    operation,
+                    problem: problem.into(),
+                };
                 scope.emit(TeamEvent::Decided(Err(error)));
             }
             TeamInput::Recover { operation, joiners } => {
@@ -150,11 +164,21 @@ impl TeamState {
 
     /// Fails this team because the rank `shrinker` of the job is shrinking an ancestor, whose own
     /// error is `failure`. The running collective may still finish, but no later one.
-    pub fn stop_for_ancestor(&mut self, scope: &mut Scope, shrinker: usize, failure: Option<Error>, is_owner: bool) {
+    pub fn stop_for_ancestor(
+        &mut self,
+        scope: &mut Scope,
+        shrinker: usize,
+        failure: Option<Error>,
+        is_owner: bool,
+    ) {
         let member = |job_rank| (0..scope.size()).find(|&it| scope.name(it).in_job == job_rank);
         let aborted = |detail: &str| {
-            let reason = format!("rank {shrinker} is shrinking a team that this one derives from{detail}");
-            Cause::Error(Error::aborted(scope.name(member(shrinker).unwrap_or(scope.rank())), reason))
+            let reason =
+                format!("rank {shrinker} is shrinking a team that this one derives from{detail}");
+            Cause::Error(Error::aborted(
+                scope.name(member(shrinker).unwrap_or(scope.rank())),
+                reason,
+            ))
         };
         let cause = match failure {
             Some(error) if is_owner => Cause::Error(error),
@@ -174,11 +198,17 @@ impl TeamState {
         if let Some(running) = scope.view.running() {
             let (age, recorder) = (scope.cx.now - running.started_at, scope.view.recorder());
             if self.recovery.agreement.has_begun() {
-                let wait = cycles::wait(scope, &"shrink", &self.recovery.agreement.awaited(), asker);
+                let wait =
+                    cycles::wait(scope, &"shrink", &self.recovery.agreement.awaited(), asker);
                 waits.insert(0, Wait { is_stuck_shrink: age > scope.cx.timeout, ..wait });
             // Until the others have been queried, all of them look late.
-            } else if let Some(call) = recorder.get(recorder.completed + 1).filter(|_| !age.is_zero()) {
-                waits.insert(0, cycles::wait(scope, call, &self.stragglers.all(scope, call.number), asker));
+            } else if let Some(call) =
+                recorder.get(recorder.completed + 1).filter(|_| !age.is_zero())
+            {
+                waits.insert(
+                    0,
+                    cycles::wait(scope, call, &self.stragglers.all(scope, call.number), asker),
+                );
             }
             waits.truncate(OWN_WAITS);
         }
@@ -193,17 +223,28 @@ impl TeamState {
         let (recorder, running) = (scope.view.recorder(), scope.view.running());
         let holding_up = |number| {
             let is_behind = |rank: usize| scope.members.all[rank].history.position() < number;
-            let is_awaited = |&rank: &usize| is_behind(rank) || scope.cx.silence_of(scope.id(rank)) > QUIET;
-            scope.present().into_iter().filter(|&it| scope.is_in_range(it)).filter(is_awaited).collect()
+            let is_awaited =
+                |&rank: &usize| is_behind(rank) || scope.cx.silence_of(scope.id(rank)) > QUIET;
+            scope
+                .present()
+                .into_iter()
+                .filter(|&it| scope.is_in_range(it))
+                .filter(is_awaited)
+                .collect()
         };
         let agreement = &self.recovery.agreement;
         let (call, awaited) = match recorder.get(recorder.completed + 1) {
             Some(call) if !self.health.has_aborted => (call.to_string(), holding_up(call.number)),
             _ if agreement.has_begun() => ("shrink or grow".into(), agreement.awaited()),
-            _ if running.as_ref().is_some_and(|it| it.awaits_messages) => ("close".into(), message_peers(scope)),
+            _ if running.as_ref().is_some_and(|it| it.awaits_messages) => {
+                ("close".into(), message_peers(scope))
+            }
             _ => ("close".into(), holding_up(recorder.completed)),
         };
+        let mut messages = Vec::new();
+        scope.view.for_each_message(&mut |message| messages.push(message.call.to_string()));
         Activity {
+            messages,
             current: running.map(|running| (call, scope.cx.now - running.started_at)),
             awaited: scope.job_ranks(&awaited),
             failure: self.health.describe(scope),

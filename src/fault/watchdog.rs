@@ -19,7 +19,6 @@ use super::health::Health;
 use super::interface::{Deadline, Output, PendingMessage, Running};
 use super::members::{QUERY_PERIOD, Scope};
 use super::stragglers::Stragglers;
-use crate::engine::progress_thread::WATCH;
 use crate::error::Error;
 
 /// The watchdog of one team, for the length of one tick.
@@ -69,7 +68,9 @@ impl Watchdog<'_, '_> {
                 // A rank that has left cannot answer, but it may have been ahead of this one.
                 health.compare_with(scope, rank);
                 // A rank may have been lost before its count in shared memory could be read.
-                if let Some(limit) = scope.view.completed_in_shared_memory(rank).filter(|_| health.has_loss) {
+                if let Some(limit) =
+                    scope.view.completed_in_shared_memory(rank).filter(|_| health.has_loss)
+                {
                     health.lower(scope, limit);
                 }
             }
@@ -114,10 +115,16 @@ impl Watchdog<'_, '_> {
         let timeout = scope.cx.timeout;
         let silent = needed.iter().find(|&&rank| scope.is_silent(rank)).map(|&rank| {
             let timeout = humantime::format_duration(timeout);
-            (rank, format!("it has been silent for {timeout} (UNISONO_TIMEOUT), so it is frozen or cut off"))
+            (
+                rank,
+                format!(
+                    "it has been silent for {timeout} (UNISONO_TIMEOUT), so it is frozen or cut off"
+                ),
+            )
         });
         // A peer that has frozen since it sent its probe is reported as silent in due course.
-        let mut answering = needed.iter().filter(|&&it| scope.cx.silence_of(scope.id(it)) < timeout / 8);
+        let mut answering =
+            needed.iter().filter(|&&it| scope.cx.silence_of(scope.id(it)) < timeout / 8);
         let unreachable = || answering.find_map(|&it| Some((it, scope.view.network_failure(it)?)));
         if let Some((rank, reason)) = silent.or_else(unreachable) {
             self.health.give_up_on(scope, rank, reason, call);
@@ -135,8 +142,11 @@ impl Watchdog<'_, '_> {
         let (timeout, deadline) = (self.scope.cx.timeout, self.scope.cx.deadline);
         // The shrinker makes no other call until this rank joins it, which this rank may do only
         // after the present call.
-        if age.now > timeout && let Some(rank) = cycles::stuck_shrinker(self.scope, late) {
-            let reason = "it is in `shrink` on another team, and waits there for a rank of this one";
+        if age.now > timeout
+            && let Some(rank) = cycles::stuck_shrinker(self.scope, late)
+        {
+            let reason =
+                "it is in `shrink` on another team, and waits there for a rank of this one";
             self.health.fail(self.scope, Error::aborted(self.scope.name(rank), reason));
         } else if !has_deadline && age.before > deadline {
             self.time_out(call, late, deadline, "UNISONO_DEADLINE");
@@ -146,9 +156,14 @@ impl Watchdog<'_, '_> {
     }
 
     /// Enforces deadlines that the user has given to single calls.
-    fn enforce(&mut self, deadlines: impl IntoIterator<Item = Deadline>, call: &dyn Display, late: &[usize]) {
+    fn enforce(
+        &mut self,
+        deadlines: impl IntoIterator<Item = Deadline>,
+        call: &dyn Display,
+        late: &[usize],
+    ) {
         for Deadline { issued_at, limit } in deadlines {
-            if self.scope.cx.now - issued_at > limit.saturating_add(WATCH) {
+            if self.scope.cx.now - issued_at > limit.saturating_add(self.scope.cx.tick) {
                 self.time_out(call, late, limit, "the call's deadline");
             }
         }
@@ -169,7 +184,8 @@ impl Watchdog<'_, '_> {
 }
 
 pub(super) fn warn(scope: &mut Scope, call: &dyn Display, age: Age, late: &[usize]) {
-    let (rank, waited, ranks) = (scope.own_name().in_job, age.now.as_secs_f32(), scope.job_ranks(late));
+    let (rank, waited, ranks) =
+        (scope.own_name().in_job, age.now.as_secs_f32(), scope.job_ranks(late));
     let cycle = cycles::describe(scope, late).map(|it| format!(". {it}")).unwrap_or_default();
     let text = format!("rank {rank} has waited {waited:.0} s for ranks {ranks:?} in {call}{cycle}");
     scope.cx.emit(Output::Warn(text));

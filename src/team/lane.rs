@@ -11,14 +11,14 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{Either, LocalBoxFuture, select};
 
-use super::{Operation, Regrouping, Team};
+use super::{Operation, Team};
 use crate::buffer::{CallerBuffers, Memory, Span};
 use crate::call::Call;
 use crate::call::Caller;
 use crate::call::OperationKind;
 use crate::call::Signature;
+use crate::coll;
 use crate::coll::shm::ShmCollective;
-use crate::engine::progress_thread::WATCH;
 use crate::engine::{AnyOutput, RequestId, panic_text, until};
 use crate::error::{Error, Fallible, Fault};
 use crate::observe::Track;
@@ -28,6 +28,18 @@ use crate::reduce::Reducer;
 /// An operation made of several collectives.
 pub(crate) type Script =
     Box<dyn for<'a> FnOnce(Operation<'a>) -> LocalBoxFuture<'a, Fallible<AnyOutput>>>;
+
+/// The work of `shrink` or `grow`.
+pub(crate) trait Regrouping:
+    for<'a> FnOnce(&'a Team, &'a mut Job) -> LocalBoxFuture<'a, Result<AnyOutput, Error>> + 'static
+{
+}
+
+impl<F> Regrouping for F where
+    F: for<'a> FnOnce(&'a Team, &'a mut Job) -> LocalBoxFuture<'a, Result<AnyOutput, Error>>
+        + 'static
+{
+}
 
 pub(crate) enum Task {
     Call(Call, Option<Reducer>),
@@ -61,8 +73,6 @@ pub(super) struct Running {
     pub request: RequestId,
     pub issued_at: Duration,
     pub started_at: Duration,
-    /// How long it had run when it was last watched.
-    pub watched: Duration,
 }
 
 impl Team {
@@ -86,7 +96,7 @@ impl Team {
     ) -> bool {
         // The compiler knows the signature's collective for a constant, but loses track of the call's.
         let (Some(control_block), OperationKind::Collective(collective)) =
-            (self.control_block.get(), signature.kind)
+            (self.backends.shared_memory.control_block(), signature.kind)
         else {
             cold_path();
             return false;
@@ -95,7 +105,7 @@ impl Team {
         let coll = ShmCollective { control_block, memory, reducer, fingerprint };
         if self.running.get().is_none()
             && self.queue.borrow().is_empty()
-            && !self.health.forbids(self.recorder.borrow().completed + 1)
+            && !self.group.forbids(self.recorder.borrow().completed + 1)
             && !must_agree
             && !self.timeline.is_recorded()
             && signature.count != Some(0)
@@ -115,9 +125,9 @@ impl Team {
     /// Whether leaving now would wait for no operation.
     pub fn is_settled(&self) -> bool {
         let has_collectives = self.running.get().is_some() || !self.queue.borrow().is_empty();
-        let is_stopped = self.health.forbids(self.recorder.borrow().completed + 1);
+        let is_stopped = self.group.forbids(self.recorder.borrow().completed + 1);
         (is_stopped && self.regroupings.get() == 0 || !has_collectives)
-            && (self.health.has_fault() || self.mailbox.is_settled(self))
+            && (self.group.has_fault() || self.mailbox.is_settled(self))
     }
 
     pub(super) async fn serve(self: Rc<Self>) {
@@ -128,8 +138,8 @@ impl Team {
                 continue;
             };
             let Job { request, issued_at, .. } = job;
-            let (started_at, watched) = (self.context.now(), Duration::ZERO);
-            self.running.set(Some(Running { request, issued_at, started_at, watched }));
+            let started_at = self.context.now();
+            self.running.set(Some(Running { request, issued_at, started_at }));
             let name = job.signature.kind.name();
             let call = format_args!("{} at {}", job.signature, job.caller);
             self.timeline.start(Track::Collectives, name, call);
@@ -178,13 +188,13 @@ impl Team {
     #[inline]
     pub async fn perform(&self, job: &mut Job) -> Result<AnyOutput, Box<Error>> {
         let number = self.recorder.borrow().completed + 1;
-        let ended = if self.health.forbids(number) {
+        let ended = if self.group.forbids(number) {
             None
         } else {
             let work = pin!(self.execute(job));
             let work = AssertUnwindSafe(work).catch_unwind();
             // Dropping the work is all it takes to cancel it.
-            match select(until(|| self.health.forbids(number)), work).await {
+            match select(until(|| self.group.forbids(number)), work).await {
                 Either::Left(_) => None,
                 Either::Right((Ok(Ok(made)), _)) => return Ok(made),
                 Either::Right((Ok(Err(fault)), _)) => Some(fault),
@@ -200,9 +210,9 @@ impl Team {
         let (fingerprint, must_agree) = self.recorder.borrow().next(signature);
         self.recorder.borrow_mut().begin(fingerprint, signature, *caller);
         let width = signature.element.map_or(1, |element| element.width);
-        let operation =
-            Operation { team: self, memory, fingerprint, reducer: None, width, lane: 0 };
-        until(|| self.rank_block.is_none() || self.control_block.get().is_some()).await;
+        let inner = coll::Operation::new(&self.group, &self.backends, memory, fingerprint, width);
+        let operation = Operation { team: self, inner };
+        until(|| self.backends.is_ready()).await;
         // A call without data is a barrier, so that a count of 0 against 8 is noticed on both sides.
         let is_empty = signature.count == Some(0) && matches!(task, Task::Call(..));
         if must_agree || is_empty {
@@ -210,7 +220,7 @@ impl Team {
         }
         let made = match task {
             Task::Call(call, reducer) if !is_empty => {
-                Operation { reducer: reducer.as_ref(), ..operation }.run(call).await?;
+                inner.with_reducer(reducer.as_ref()).run(call).await?;
                 None
             }
             Task::Permute(schedule, arrays) => {
@@ -228,41 +238,31 @@ impl Team {
     fn complete(&self, heard_from_all: bool) {
         let mut recorder = self.recorder.borrow_mut();
         recorder.complete(heard_from_all);
-        if let Some(control_block) = self.control_block.get() {
+        if let Some(control_block) = self.backends.shared_memory.control_block() {
             control_block.record_completed(recorder.completed);
         }
     }
 
     async fn give_up(&self, job: &Job, number: u64, fault: Option<Box<Fault>>) -> Error {
         let operation = format!("{} at {}", job.signature, job.caller);
-        if let Some(fault) = fault {
-            self.await_explanation(&fault, || self.health.forbids(number)).await;
-            self.record_fault(*fault, &operation);
-        }
-        self.let_leaver_exit().await;
-        let error = self.abort_locally(operation);
+        let error = self.group.give_up(operation, number, fault).await;
         #[cfg(feature = "cuda")]
         self.reclaim_from_gpu().await;
         error
     }
 
-    /// A broken connection is as a rule the echo of a failure whose report is on its way.
-    pub(super) async fn await_explanation(
-        &self,
-        fault: &Fault,
-        has_come: impl Fn() -> bool + Unpin,
-    ) {
-        if let Fault::Lost { .. } = fault {
-            select(until(has_come), self.context.after(3 * WATCH)).await;
-        }
+    /// The task that runs `work`. It must be enqueued.
+    pub fn regrouping(&self, work: impl Regrouping) -> Task {
+        self.regroupings.update(|count| count + 1);
+        Task::Regroup(Some(Box::new(work)))
     }
 
-    /// A rank that leaves early is most likely on its way out with an error of its own. A moment's
-    /// wait lets a launcher see that one first, and not this rank's complaint about it.
-    async fn let_leaver_exit(&self) {
-        if self.health.is_due_to_leaving() {
-            self.context.after(WATCH).await;
-        }
+    async fn regroup(&self, job: &mut Job) -> Result<AnyOutput, Box<Error>> {
+        let Task::Regroup(work) = &mut job.task else { unreachable!("the caller has looked") };
+        let _forming = self.context.begin_forming();
+        let outcome = work.take().expect("a job runs once")(self, job).await;
+        self.regroupings.update(|count| count - 1);
+        Ok(outcome?)
     }
 
     fn panicked(&self, panic: Box<dyn Any + Send>) -> Box<Fault> {
@@ -271,32 +271,14 @@ impl Team {
 
     async fn leave(self: &Rc<Self>, confirms: bool, has_panicked: bool) -> Result<(), Box<Error>> {
         self.close_mailbox().await;
-        let outcome = if confirms { self.confirm().await } else { Ok(()) };
+        self.send_final_counts();
+        let outcome = self.group.leave(confirms, has_panicked).await.map_err(Box::new);
         self.running.set(None);
-
-        self.announce_leaving(has_panicked);
-        self.members[self.rank].has_left.set(true);
         self.retire_stats();
         #[cfg(feature = "cuda")]
         self.release_gpu().await;
-        self.release_ucc().await;
+        self.backends.leave(&self.group).await;
         self.context.depart(self).await;
         outcome
-    }
-
-    /// Waits until every rank has shown that it made this rank's last collective too.
-    async fn confirm(&self) -> Result<(), Box<Error>> {
-        let (completed, confirmed) =
-            (self.recorder.borrow().completed, self.recorder.borrow().confirmed);
-        let has_failed = || self.health.forbids(completed) || self.health.has_aborted_locally();
-        let is_confirmed = || completed == confirmed || self.laggards(completed).next().is_none();
-        if !is_confirmed() {
-            self.ask(self.laggards(completed));
-            until(|| is_confirmed() || has_failed() || self.health.has_fault()).await;
-        }
-        match has_failed() || !is_confirmed() {
-            true => Err(self.abort_locally("close").into()),
-            false => Ok(()),
-        }
     }
 }

@@ -14,8 +14,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 
-use super::watch::Age;
-use super::{Message, Peer, Team};
+use super::{Message, Peer, RankContext};
 use crate::buffer::Span;
 use crate::engine::Executor;
 use crate::transport::Wire;
@@ -56,27 +55,24 @@ impl Peer {
     }
 }
 
-impl Team {
+impl RankContext {
     /// Probes the way from `rank` if it is time. Returns what is wrong with it, if anything is.
-    pub(super) fn watch_network(&self, rank: usize, age: Age) -> Option<String> {
-        let peer = self.peer(rank).filter(|peer| !peer.is_parting())?;
+    pub(super) fn check_data_path(&self, peer: &Peer, may_probe: bool) -> Option<String> {
+        let peer = Some(peer).filter(|peer| !peer.is_parting())?;
         let endpoint = peer.endpoint().filter(|it| it.is_used.get() || peer.is_connecting())?;
-        let (now, timeout, probing) =
-            (self.context.now(), self.context.config.timeout, &peer.probing);
+        let (now, timeout, probing) = (self.now(), self.config.timeout, &peer.probing);
         if !probing.is_awaited() {
-            if age.has_lasted_another(timeout / 4) {
-                let probe = peer.recv(PROBE, &self.executor().requests.new_memory(), Span::EMPTY);
+            if may_probe {
+                let probe = peer.recv(PROBE, &self.executor.requests.new_memory(), Span::EMPTY);
                 probing.awaited.replace(Some(probe));
                 probing.sent_at.take();
                 peer.tell(Message::Probe);
             }
             return None;
         }
-        // A peer that has frozen since its answer is left to the watch on silence.
-        let is_answering = peer.asked_at.get().is_none_or(|at| now - at < timeout / 8);
-        let is_idle = self.context.network_idle_for() > timeout / 8;
+        let is_idle = self.network_idle_for() > timeout / 8;
         let is_lost = now - probing.sent_at.get()? > timeout / 2;
-        (is_lost && is_answering && (is_idle || endpoint.has_failed())).then(|| {
+        (is_lost && (is_idle || endpoint.has_failed())).then(|| {
             format!(
                 "it still answers, but none of its data arrives over the network {}",
                 endpoint.network()

@@ -7,8 +7,8 @@ use std::ptr;
 use parking_lot::Mutex;
 
 use super::sys::{self, Handle, Status, Ucc};
-use crate::error::Result;
-use crate::os::library::{OptionalLibrary, keeping_signal_handlers, reason};
+use crate::error::{LibraryError, Reason, Result};
+use crate::os::library::{OptionalLibrary, keeping_signal_handlers};
 
 const UCC: OptionalLibrary = OptionalLibrary {
     name: "UCC",
@@ -38,7 +38,7 @@ pub(crate) fn load(chosen: Option<&Path>) -> Result<&'static Library> {
     }
     let ucc = open(chosen)?;
     let handle = keeping_signal_handlers(|| ucc.initialise())
-        .map_err(|cause| UCC.unavailable(&format!("it does not start ({cause})")))?;
+        .map_err(|cause| UCC.unavailable(cause.reword(|it| format!("it does not start ({it})"))))?;
     Ok(loaded.insert(Box::leak(Box::new(Library { ucc, handle }))))
 }
 
@@ -51,7 +51,7 @@ pub(crate) fn describe(chosen: Option<&Path>) -> Result<String> {
 
 fn open(chosen: Option<&Path>) -> Result<Ucc> {
     let library = keeping_signal_handlers(|| UCC.open(chosen, &[]))?;
-    let ucc = Ucc::new(library).map_err(|error| UCC.unavailable(&reason(&error)))?;
+    let ucc = Ucc::new(library).map_err(|error| UCC.unavailable(error))?;
     match ucc.version() {
         [major, minor, _] if major == OLDEST[0] && minor >= OLDEST[1] => Ok(ucc),
         [major, minor, _] => Err(UCC.unavailable(&format!("found version {major}.{minor}"))),
@@ -67,7 +67,7 @@ impl Ucc {
     }
 
     /// Whichever thread drives an engine calls UCC, and a process may have several engines.
-    fn initialise(&self) -> Result<Handle, String> {
+    fn initialise(&self) -> Result<Handle, Reason> {
         let (mask, thread_mode) = (sys::LIB_PARAM_FIELD_THREAD_MODE, sys::THREAD_MULTIPLE);
         let parameters = sys::LibParams { mask, thread_mode, rest: Default::default() };
         let ([major, minor], mut options, mut handle) = (OLDEST, ptr::null_mut(), ptr::null_mut());
@@ -80,9 +80,13 @@ impl Ucc {
         }
     }
 
-    pub(super) fn check(&self, status: Status) -> Result<(), String> {
+    pub(super) fn check(&self, status: Status) -> Result<(), Reason> {
         // SAFETY: for any status it returns a static C string.
         let text = || unsafe { CStr::from_ptr((self.ucc_status_string)(status)) };
-        if status >= sys::OK { Ok(()) } else { Err(text().to_string_lossy().into_owned()) }
+        if status >= sys::OK {
+            return Ok(());
+        }
+        let message = text().to_string_lossy().into_owned();
+        Err(LibraryError { library: "UCC", code: status, message }.into())
     }
 }

@@ -55,19 +55,40 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(random: Random, size: usize, spares: usize, is_sparse: bool, deadline: Duration) -> Job {
+    pub fn new(
+        random: Random,
+        size: usize,
+        spares: usize,
+        is_sparse: bool,
+        deadline: Duration,
+    ) -> Job {
         let count = size + spares;
         let dials = |from: usize, to| from < size && neighbours(from, size).any(|it| it == to);
-        let link = |a, b| if !is_sparse || dials(a, b) || dials(b, a) { Link::Ready } else { Link::Unused };
-        let process = |id| Process::new(id, (0..count).map(|to| Cell::new(link(id, to))).collect(), deadline);
-        let (mut world, mut processes) = (World::new(count, is_sparse), Vec::from_iter((0..count).map(process)));
+        let link = |a, b| {
+            if !is_sparse || dials(a, b) || dials(b, a) { Link::Ready } else { Link::Unused }
+        };
+        let process =
+            |id| Process::new(id, (0..count).map(|to| Cell::new(link(id, to))).collect(), deadline);
+        let (mut world, mut processes) =
+            (World::new(count, is_sparse), Vec::from_iter((0..count).map(process)));
         for process in &mut processes[..size] {
             process.form(&mut world, FIRST_TEAM, (0..size).collect(), Origin::First);
             world.wake(process.id);
         }
         let (frozen_until, late_until) = (vec![0; count], vec![0; count]);
         let (delays, held, ticks, was_cut_short) = Default::default();
-        Job { world, processes, random, frozen_until, late_until, delays, held, started: size, ticks, was_cut_short }
+        Job {
+            world,
+            processes,
+            random,
+            frozen_until,
+            late_until,
+            delays,
+            held,
+            started: size,
+            ticks,
+            was_cut_short,
+        }
     }
 
     /// The processes that have started and not ended.
@@ -89,17 +110,24 @@ impl Job {
             Step::Run(_) => self.late_until[id] > self.ticks,
             Step::Deliver(from, _) => {
                 self.world.sides[from] != self.world.sides[id]
-                    || self.delays.iter().any(|&(channel, until)| channel == (from, id) && until > self.ticks)
+                    || self
+                        .delays
+                        .iter()
+                        .any(|&(channel, until)| channel == (from, id) && until > self.ticks)
             }
         };
         let (world, process) = (&mut self.world, &mut self.processes[id]);
         match step {
             Step::Run(_) if is_held || self.frozen_until[id] > self.ticks => {}
-            _ if is_held || self.frozen_until[id] > self.ticks && process.phase != Phase::Ended => self.held.push(step),
+            _ if is_held || self.frozen_until[id] > self.ticks && process.phase != Phase::Ended => {
+                self.held.push(step)
+            }
             Step::Run(_) => process.run(world),
             Step::Deliver(from, _) => match (world.channels[from][id].pop_front(), process.phase) {
                 // The dial is refused.
-                (Some(Packet::Open), Phase::Ended) => world.transmit(id, from, Packet::End(Loss::Reset)),
+                (Some(Packet::Open), Phase::Ended) => {
+                    world.transmit(id, from, Packet::End(Loss::Reset))
+                }
                 (_, Phase::Ended) | (None, _) => {}
                 (Some(packet), _) => process.receive(world, from, packet),
             },
@@ -114,7 +142,9 @@ impl Job {
 
     fn tick(&mut self) -> bool {
         let is_waiting = |it: &&Process| {
-            it.phase != Phase::Idle && self.frozen_until[it.id] < HORIZON && !self.world.lobby.contains(&it.id)
+            it.phase != Phase::Idle
+                && self.frozen_until[it.id] < HORIZON
+                && !self.world.lobby.contains(&it.id)
         };
         let Some(waiting) = self.living().find(is_waiting) else { return false };
         assert!(self.ticks < HORIZON, "rank {} waits for ever: {:?}", waiting.id, waiting.phase);
@@ -156,13 +186,18 @@ impl Job {
             0 => self.living().next().map_or(0, |process| process.id),
             _ => self.random.below(self.started),
         };
-        let (until, other) = (self.ticks + self.random.below(24) as u32, self.random.below(self.started));
+        let (until, other) =
+            (self.ticks + self.random.below(24) as u32, self.random.below(self.started));
         let is_running = self.frozen_until[victim] <= self.ticks;
         match fault {
-            Fault::Kill if self.random.below(2) == 0 => self.processes[victim].sends_left = Some(1 + other),
+            Fault::Kill if self.random.below(2) == 0 => {
+                self.processes[victim].sends_left = Some(1 + other)
+            }
             Fault::Kill => self.kill(victim, Loss::Ended),
             Fault::Reset => self.kill(victim, Loss::Reset),
-            Fault::Freeze => self.frozen_until[victim] = self.random.pick(&[until, until, u32::MAX]),
+            Fault::Freeze => {
+                self.frozen_until[victim] = self.random.pick(&[until, until, u32::MAX])
+            }
             Fault::Lateness => self.late_until[victim] = until,
             Fault::Delay => self.delays.push(((victim, other), until)),
             Fault::Isolation => self.world.sides[victim] = 2 + victim,

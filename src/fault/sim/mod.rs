@@ -28,7 +28,10 @@ const ALL_FAULTS: [Fault; 11] =
 fn for_seeds(count: u64, run: impl Fn(Random)) {
     let count = std::env::var("FAULT_SEEDS").map_or(count, |it| it.parse().expect("a number"));
     for seed in 0..count {
-        assert!(catch_unwind(AssertUnwindSafe(|| run(Random::new(seed)))).is_ok(), "seed {seed} fails");
+        assert!(
+            catch_unwind(AssertUnwindSafe(|| run(Random::new(seed)))).is_ok(),
+            "seed {seed} fails"
+        );
     }
 }
 

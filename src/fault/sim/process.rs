@@ -38,6 +38,7 @@ struct Team {
     members: Vec<usize>,
     recorder: RefCell<FlightRecorder>,
     limit: u64,
+    error: Option<Error>,
     running_since: Option<Duration>,
     has_left: bool,
     links: Rc<[Cell<Link>]>,
@@ -87,9 +88,25 @@ pub struct Process {
 
 impl Process {
     pub fn new(id: usize, links: Rc<[Cell<Link>]>, deadline: Duration) -> Process {
-        let (phase, machine) = (Phase::Joining(0), Machine::new(id as u64, TIMEOUT, deadline));
-        let (sends_left, deviates, errors, now, teams, main, derived, queued, cut_off) = Default::default();
-        Process { id, phase, links, sends_left, deviates, errors, machine, now, teams, main, derived, queued, cut_off }
+        let (phase, machine) =
+            (Phase::Joining(0), Machine::new(id as u64, TICK / 12, TIMEOUT, deadline));
+        let (sends_left, deviates, errors, now, teams, main, derived, queued, cut_off) =
+            Default::default();
+        Process {
+            id,
+            phase,
+            links,
+            sends_left,
+            deviates,
+            errors,
+            machine,
+            now,
+            teams,
+            main,
+            derived,
+            queued,
+            cut_off,
+        }
     }
 
     pub fn form(&mut self, world: &mut World, id: u64, members: Vec<usize>, origin: Origin) {
@@ -97,8 +114,18 @@ impl Process {
         let name = |(in_team, &in_job): (usize, &usize)| (in_job as u64, Rank { in_team, in_job });
         let names = members.iter().enumerate().map(name).collect();
         let (recorder, links) = (FlightRecorder::new(id).into(), self.links.clone());
-        self.teams.push(Team { id, members, recorder, limit: u64::MAX, running_since: None, has_left: false, links });
-        let team = NewTeam { id, rank, members: names, is_sparse: world.is_sparse, origin, owner: None };
+        self.teams.push(Team {
+            id,
+            members,
+            recorder,
+            limit: u64::MAX,
+            error: None,
+            running_since: None,
+            has_left: false,
+            links,
+        });
+        let team =
+            NewTeam { id, rank, members: names, is_sparse: world.is_sparse, origin, owner: None };
         self.machine.add_team(&self.teams, team);
         self.machine.end_forming();
         match origin {
@@ -155,7 +182,9 @@ impl Process {
             Phase::BetweenCalls => self.begin_call(world),
             Phase::InCollective(team) => self.poll_collective(world, team),
             // As in production, a rank's last messages get some time to find their channels.
-            Phase::Leaving(1..) if !self.links.iter().enumerate().any(is_connecting) => self.phase = Phase::Ended,
+            Phase::Leaving(1..) if !self.links.iter().enumerate().any(is_connecting) => {
+                self.phase = Phase::Ended
+            }
             Phase::Joining(20..) | Phase::Leaving(20..) => self.phase = Phase::Ended,
             _ => {}
         }
@@ -212,7 +241,13 @@ impl Process {
         let team = self.teams.iter_mut().find(|team| team.id == id).expect("the team is running");
         if number > team.limit {
             team.running_since = None;
-            self.errors.extend(self.machine.abort_locally(&self.teams, id, &"a collective"));
+            self.machine.handle(&self.teams, id, TeamInput::Abort(&"a collective"));
+            self.drain(world);
+            if self.phase == Phase::Ended {
+                return;
+            }
+            let error = self.team(id).error.clone();
+            self.errors.push(error.expect("an abort gives an error"));
             if (id, number) == (main, SPLIT) {
                 self.machine.end_forming();
             }
@@ -228,7 +263,12 @@ impl Process {
         world.wake(process);
         if (id, number) == (main, SPLIT) {
             let half = team.members.iter().copied().filter(|it| it % 2 == process % 2).collect();
-            self.form(world, digest::chain(fingerprint, process % 2), half, Origin::DerivedFrom(id));
+            self.form(
+                world,
+                digest::chain(fingerprint, process % 2),
+                half,
+                Origin::DerivedFrom(id),
+            );
         } else if (id, number) == (main, GROW) && !world.invite(id).is_empty() {
             let joiners = world.invite(id).to_vec();
             joiners.iter().for_each(|&joiner| self.dial(world, joiner));
@@ -255,22 +295,29 @@ impl Process {
     fn leave_teams(&mut self, teams: [Option<u64>; 2], confirms: bool) {
         for id in teams.into_iter().flatten() {
             self.team(id).running_since = Some(self.now);
-            self.machine.handle(&self.teams, id, TeamInput::Leave { confirms, has_panicked: false });
+            self.machine.handle(
+                &self.teams,
+                id,
+                TeamInput::Leave { confirms, has_panicked: false },
+            );
         }
     }
 
     fn conclude(&mut self, world: &mut World, id: u64, result: Result<Successor, Error>) {
         let members = self.team(id).members.clone();
-        if let Some(Outcome::Decided(decision)) = self.machine.teams[&id].state.recovery.agreement.outcome() {
+        if let Some(Outcome::Decided(decision)) =
+            self.machine.teams[&id].state.recovery.agreement.outcome()
+        {
             world.check_decision(id, &members, decision);
         }
         self.team(id).running_since = None;
         self.errors.extend(result.clone().err());
         match result {
             _ if world.stops_at_decision => self.phase = Phase::Idle,
-            Ok(Successor { old_ranks, joiners, completed }) => {
+            Ok(Successor { old_ranks, admits_joiners, completed }) => {
                 let old = old_ranks.iter().map(|&rank| members[rank]);
-                let new = Vec::from_iter(old.chain(joiners.iter().map(|&it| it as usize)));
+                let joiners = if admits_joiners { world.invite(id) } else { &[] };
+                let new = Vec::from_iter(old.chain(joiners.iter().copied()));
                 world.check_successor(id, &new, completed);
                 let old_teams = [Some(id), self.derived];
                 self.form(world, successor_id(id), new, Origin::Replaces(id));
@@ -285,9 +332,13 @@ impl Process {
 
     /// Carries out the machine's outputs, as the driver does in production.
     fn drain(&mut self, world: &mut World) {
-        while self.phase != Phase::Ended && let Some(output) = self.machine.poll_output() {
+        while self.phase != Phase::Ended
+            && let Some(output) = self.machine.poll_output()
+        {
             match output {
-                Output::Send(to, message) => self.send(world, to as usize, Packet::Message(message)),
+                Output::Send(to, message) => {
+                    self.send(world, to as usize, Packet::Message(message))
+                }
                 Output::Dial(peer) => self.dial(world, peer as usize),
                 Output::Expel(peer) => {
                     self.send(world, peer as usize, Packet::Expel);
@@ -301,6 +352,7 @@ impl Process {
                 Output::Team(id, event) => {
                     match event {
                         TeamEvent::Limited { limit, .. } => self.team(id).limit = limit,
+                        TeamEvent::Aborted(error) => self.team(id).error = Some(error),
                         TeamEvent::Decided(result) => self.conclude(world, id, result),
                         TeamEvent::Left(result) => {
                             self.errors.extend(result.err());

@@ -59,7 +59,13 @@ pub struct World {
 impl World {
     pub fn new(count: usize, is_sparse: bool) -> World {
         let channels = vec![vec![VecDeque::new(); count]; count];
-        World { is_sparse, channels, sides: vec![0; count], ends: vec![None; count], ..World::default() }
+        World {
+            is_sparse,
+            channels,
+            sides: vec![0; count],
+            ends: vec![None; count],
+            ..World::default()
+        }
     }
 
     pub fn transmit(&mut self, from: usize, to: usize, packet: Packet) {
@@ -96,10 +102,13 @@ impl World {
         let counts = decision.survivors.iter().map(|&rank| self.completed[&(team, members[rank])]);
         assert_eq!(Some(decision.completed), counts.min());
         for rank in (0..members.len()).filter(|&rank| self.ends[members[rank]].is_none()) {
-            let is_out = decision.expelled.contains(&rank) || !self.stops_at_decision && !decision.survivors.contains(&rank);
+            let is_out = decision.expelled.contains(&rank)
+                || !self.stops_at_decision && !decision.survivors.contains(&rank);
             assert_ne!(decision.survivors.contains(&rank), is_out, "rank {rank} in {decision:?}");
         }
-        if let Some(earlier) = self.decisions.insert(team, decision.clone()).filter(|it| it != decision) {
+        if let Some(earlier) =
+            self.decisions.insert(team, decision.clone()).filter(|it| it != decision)
+        {
             // The documented limit: the earlier survivors have all ended without being heard.
             let is_unheard = |&rank: &usize| {
                 self.ends[members[rank]].is_some_and(|loss| loss == Loss::Reset || self.is_sparse)

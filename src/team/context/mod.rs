@@ -1,6 +1,7 @@
 //! Everything that one rank has, for all of its teams.
 
 mod calls;
+mod faults;
 mod peers;
 mod teams;
 
@@ -10,14 +11,13 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use slab::Slab;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
 pub(crate) use self::calls::Reply;
-use super::control::News;
-use super::{Message, Peer, Report, Team, parting};
+use self::teams::TeamTable;
+use super::{Peer, Report, parting};
 use crate::bootstrap::rendezvous::Roster;
 use crate::bootstrap::{Meeting, PeerId, PeerInfo, check_devices};
 use crate::buffer::Heap;
@@ -25,7 +25,8 @@ use crate::coll::shm::RankBlock;
 use crate::config::Config;
 use crate::engine::progress_thread::{ProgressThread, WATCH};
 use crate::engine::{Engine, State};
-use crate::error::{Error, Result};
+use crate::error::{Error, Reason, Result};
+use crate::fault::Machine;
 use crate::group::LocalRank;
 use crate::observe::Trace;
 use crate::transport::shm::{Host, Place};
@@ -33,9 +34,6 @@ use crate::transport::ucx::Worker;
 
 /// How long a rank's last act waits for peers to take in what it sent them through UCX.
 const FAREWELL: Duration = Duration::from_secs(5);
-
-/// News, after its sender, its team and the sender's rank there.
-type Early = (Rc<Peer>, u64, usize, News);
 
 pub(crate) struct RankContext {
     pub local: Rc<LocalRank>,
@@ -55,22 +53,15 @@ pub(crate) struct RankContext {
     peers: RefCell<FxHashMap<PeerId, Rc<Peer>>>,
     /// Former peers that may still be running, and so may call.
     cut_off: RefCell<FxHashSet<PeerId>>,
-    /// The news of teams that this rank has left, for the peers that are not linked yet.
-    partings: RefCell<Vec<Message>>,
     /// Where a shared-memory peer was told to look for this rank's messages, until it becomes a peer.
     places: RefCell<FxHashMap<PeerId, Place>>,
-    /// A team that this rank has left stays until all linked ranks have, as they may still read its control block.
-    teams: RefCell<Slab<Rc<Team>>>,
-    team_keys: RefCell<FxHashMap<u64, usize>>,
+    teams: RefCell<TeamTable>,
+    machine: RefCell<Machine>,
     active_teams: Cell<usize>,
     /// Whether a sound team has ended since one last failed. Peers may still need its data.
     has_served: Cell<bool>,
-    /// While teams are forming, news of unknown ones is kept: a peer may be quicker.
-    forming: Cell<usize>,
-    early: RefCell<Vec<Early>>,
-    /// When, by that clock, UCX was last seen to move anything, and a user's code to be running.
+    /// When, by that clock, UCX was last seen to move anything.
     network_moved_at: Cell<Duration>,
-    callback_ran_at: Cell<Duration>,
     tasks: RefCell<Option<Vec<AbortHandle>>>,
 }
 
@@ -93,11 +84,13 @@ impl RankContext {
         let failed = |error| Error::system(format_args!("starting rank {rank}"), error);
         let heap = Heap::new().map_err(failed)?;
         let trace = config.trace.as_deref().map(|path| {
-            let problem = |error| format!("cannot trace to {}: {error}", path.display());
-            Trace::open(path, &info, &progress_thread.runtime)
+            let problem =
+                |error| Reason::new(format!("cannot trace to {}: {error}", path.display()), error);
+            Trace::open(path, info.rank, &info.hostname, &progress_thread.runtime)
                 .map_err(|error| Error::config("UNISONO_TRACE", problem(error)))
         });
         let trace = trace.transpose()?;
+        let machine = Machine::new(info.identity, WATCH, config.timeout, config.deadline);
         let engine = Engine::new(progress_thread, |engine, executor| RankContext {
             local: Rc::new(LocalRank {
                 config,
@@ -106,7 +99,6 @@ impl RankContext {
                 heap,
                 trace: trace.map(Rc::new),
                 clock: Cell::default(),
-                last_tick: Cell::default(),
             }),
             meeting: RefCell::default(),
             roster: watch::Sender::new(None),
@@ -119,17 +111,12 @@ impl RankContext {
             ucx: RefCell::default(),
             peers: RefCell::default(),
             cut_off: RefCell::default(),
-            partings: RefCell::default(),
             places: RefCell::default(),
             teams: RefCell::default(),
-            team_keys: RefCell::default(),
+            machine: machine.into(),
             active_teams: Cell::new(0),
             has_served: Cell::new(false),
-            // The first team.
-            forming: Cell::new(1),
-            early: RefCell::default(),
             network_moved_at: Cell::default(),
-            callback_ran_at: Cell::default(),
             tasks: RefCell::new(Some(Vec::new())),
         })
         .map_err(failed)?;
@@ -150,11 +137,6 @@ impl RankContext {
 
     pub(super) fn network_idle_for(&self) -> Duration {
         self.now() - self.network_moved_at.get()
-    }
-
-    /// How long no operation has had to wait for a user's operator or codec.
-    pub(super) fn free_of_callbacks_for(&self) -> Duration {
-        self.now() - self.callback_ran_at.get()
     }
 
     fn system_error(&self, action: &str, cause: std::io::Error) -> Error {
@@ -190,19 +172,14 @@ impl RankContext {
     }
 
     pub fn new_rank_block(&self, size: usize) -> Result<Rc<RankBlock>> {
-        Ok(Rc::new(
-            RankBlock::new(&self.host()?, size)
-                .map_err(|error| self.system_error("sharing memory", error))?,
-        ))
+        RankBlock::new(&self.local, size)
     }
 
     pub fn report(&self) -> Report {
-        let teams = self.teams.borrow();
-        let active = teams.iter().map(|(_, team)| team).filter(|team| !team.has_left());
         Report {
             info: self.info.borrow().clone(),
             is_newcomer: self.config.join && !*self.is_welcome.borrow(),
-            teams: active.map(|team| team.report()).collect(),
+            teams: self.teams_where(|_| true).iter().filter_map(|team| team.report()).collect(),
         }
     }
 
@@ -222,16 +199,12 @@ impl RankContext {
     pub fn shut_down(&self) {
         self.tasks.take().into_iter().flatten().for_each(|task| task.abort());
         self.teams.take();
-        self.early.take();
+        self.machine.take();
         self.places.take();
         self.peers.take().values().for_each(|peer| peer.hang_up());
         self.executor.remove_sources();
         self.host.take();
         self.ucx.take();
-    }
-
-    pub(super) fn note_failure(&self) {
-        self.has_served.set(false);
     }
 
     fn check_is_running(&self) -> Result<()> {
@@ -245,13 +218,10 @@ impl RankContext {
 impl State for RankContext {
     fn watch(&self, elapsed: Duration) {
         self.clock.set(self.now() + elapsed);
-        self.last_tick.set(elapsed);
         if self.ucx.borrow().as_ref().is_some_and(|worker| worker.has_moved.take()) {
             self.network_moved_at.set(self.now());
         }
-        if self.executor.callbacks.are_awaited() {
-            self.callback_ran_at.set(self.now());
-        }
-        self.teams.borrow().iter().for_each(|(_, team)| team.watch());
+        let awaits_callback = self.executor.callbacks.are_awaited();
+        self.drive(|machine, view| machine.tick(view, self.now(), awaits_callback));
     }
 }
