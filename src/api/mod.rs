@@ -18,6 +18,7 @@ pub mod raw;
 mod recovery;
 mod reductions;
 mod request;
+mod selection;
 mod sequence;
 mod signals;
 mod status;

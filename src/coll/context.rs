@@ -20,9 +20,6 @@ pub(crate) trait CollectiveContext: Sized {
     /// not.
     type Transfer: Future<Output = Fallible> + Unpin;
 
-    /// The most scratch that an algorithm may take for one call.
-    const SCRATCH: usize = SCRATCH;
-
     /// Whether `fold` applies the parts' weights. If not, a mean must fold once, over equal parts.
     const WEIGHS: bool = true;
 
@@ -68,6 +65,11 @@ pub(crate) trait CollectiveContext: Sized {
     /// Combines `parts` from left to right with the operation's operator, rounding once.
     /// `into` may be one of the parts; otherwise it overlaps none.
     async fn fold(&self, parts: &[Part], into: Span);
+
+    /// The most scratch that an algorithm may take for one call.
+    fn scratch_limit(&self) -> usize {
+        SCRATCH
+    }
 
     /// Memory with unspecified contents, which lasts until the operation ends.
     fn scratch(&self, len: usize) -> Fallible<Span>;

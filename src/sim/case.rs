@@ -6,12 +6,12 @@ use std::ops::Range;
 use futures::FutureExt;
 use parking_lot::Mutex;
 
+use super::cluster::Cluster;
 use super::fold::{Element, Fold, elements};
-use super::levels::{Nest, Tree};
+use super::hierarchy::{HostOf, SimulatedLevel, SubgroupTree};
 use super::memory::Memory;
 use super::model::{Model, Time};
 use super::random::{Random, scramble};
-use super::world::World;
 use super::{Failure, simulate};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
@@ -26,9 +26,9 @@ pub struct Case {
     pub collective: Collective,
     pub algorithm: Algorithm,
     pub size: usize,
-    /// Runs it on levels instead, with `algorithm`'s segment as the slice.
-    pub levels: Option<(HierarchyForm, &'static [HostOf])>,
-    /// Takes the hosts of `levels` for pods.
+    /// If present, the call is hierarchical, and `algorithm`'s segment is the length of a slice.
+    pub hierarchy: Option<(HierarchyForm, &'static [HostOf])>,
+    /// If present, the hosts of `hierarchy` are treated as pods of GPUs.
     pub pods: Option<PodAllreduce>,
     pub root: usize,
     /// Elements in a vector or an even block, and the most in a listed one.
@@ -46,14 +46,11 @@ pub struct Case {
     pub schedule: u64,
 }
 
-/// A rank's host.
-pub type HostOf = fn(usize) -> usize;
-
-/// What a simulation came to.
+/// The results of a simulation.
 pub struct Outcome {
     /// When each rank entered and left.
-    pub stays: Vec<Range<Time>>,
-    /// The most that any rank took.
+    pub times_in_call: Vec<Range<Time>>,
+    /// The most scratch that any rank took.
     pub scratch: usize,
     /// Each rank's output blocks, end to end.
     pub outputs: Vec<Vec<u8>>,
@@ -63,7 +60,7 @@ pub struct Outcome {
 
 impl Outcome {
     pub fn time(&self) -> Time {
-        self.stays.iter().map(|stay| stay.end).max().unwrap_or(0)
+        self.times_in_call.iter().map(|time| time.end).max().unwrap_or(0)
     }
 }
 
@@ -84,7 +81,7 @@ impl Case {
             collective,
             algorithm,
             size,
-            levels: None,
+            hierarchy: None,
             pods: None,
             root,
             count,
@@ -138,17 +135,20 @@ impl Case {
     }
 
     pub fn run(&self, calls: &[Call], memories: Vec<Memory>) -> Result<Outcome, Failure> {
-        let world = Mutex::new(World::new(memories, self.model, self.fold, self.schedule));
-        world.lock().counts_hosts = self.levels.is_some();
-        let levels =
-            self.levels.map(|(rails, it)| (rails, Tree::new((0..self.size).collect(), it)));
-        simulate(&world, |context| {
+        let cluster = Mutex::new(Cluster::new(memories, self.model, self.fold, self.schedule));
+        cluster.lock().counts_hosts = self.hierarchy.is_some();
+        let hierarchy = self
+            .hierarchy
+            .map(|(form, it)| (form, SubgroupTree::new((0..self.size).collect(), it)));
+        simulate(&cluster, |context| {
             let call = &calls[context.rank];
-            match &levels {
-                &Some((rails, ref tree)) => async move {
+            match &hierarchy {
+                &Some((form, ref tree)) => async move {
                     let (rank, pods, slice) = (context.rank, self.pods, self.algorithm.segment);
                     let (is_mean, pools) = (self.fold == Fold::Mean, &<[_; 4]>::default());
-                    Nest { context, tree, rank, rails, pods, slice, is_mean, pools }.run(call).await
+                    SimulatedLevel { context, tree, rank, form, pods, slice, is_mean, pools }
+                        .run(call)
+                        .await
                 }
                 .boxed_local(),
                 None => {
@@ -156,22 +156,23 @@ impl Case {
                 }
             }
         })?;
-        let World { ranks, traffic, .. } = world.into_inner();
-        let mut outcome = Outcome { stays: Vec::new(), scratch: 0, outputs: Vec::new(), traffic };
+        let Cluster { ranks, traffic, .. } = cluster.into_inner();
+        let mut outcome =
+            Outcome { times_in_call: Vec::new(), scratch: 0, outputs: Vec::new(), traffic };
         for (rank, mut state) in ranks.into_iter().enumerate() {
             let blocks = self.blocks(&calls[rank].output, self.shapes(rank)[1]);
             let output: Result<Vec<_>, _> = blocks.map(|span| state.memory.load(span)).collect();
             outcome.outputs.push(output.map_err(|what| Failure::Misuse { rank, what })?.concat());
-            outcome.stays.push(state.entered..state.clock);
+            outcome.times_in_call.push(state.entered..state.clock);
             outcome.scratch = outcome.scratch.max(state.scratch);
         }
         Ok(outcome)
     }
 
     /// Each rank's call, and its memory, in which only the output may be written.
-    pub fn lay_out(&self, is_hollow: bool) -> (Vec<Call>, Vec<Memory>) {
+    pub fn lay_out(&self, is_timing_only: bool) -> (Vec<Call>, Vec<Memory>) {
         let lay_out = |rank| {
-            let mut memory = Memory::new(is_hollow);
+            let mut memory = Memory::new(is_timing_only);
             let shapes = self.shapes(rank);
             let mut input = self.buffer(&mut memory, shapes[0], rank, |peer| (rank, peer));
             let mut output = self.buffer(&mut memory, shapes[1], rank, |peer| (peer, rank));
@@ -187,7 +188,7 @@ impl Case {
                 }
                 _ => {}
             }
-            if !(is_hollow || self.collective == Broadcast && rank == self.root) {
+            if !(is_timing_only || self.collective == Broadcast && rank == self.root) {
                 self.blocks(&output, shapes[1]).for_each(|span| memory.allow_writing(span));
             }
             let Case { collective, root, folds_once, .. } = *self;
@@ -226,12 +227,12 @@ impl Case {
             Alltoallv => [from, to],
             _ => return self.count * self.width(),
         };
-        let lot = scramble(scramble(self.seed ^ ends[0] as u64) ^ ends[1] as u64) as usize;
-        let is_empty = lot.is_multiple_of(3) || self.idle.is_some_and(|idle| ends.contains(&idle));
-        if is_empty { 0 } else { lot / 3 % (self.count + 1) * self.width() }
+        let draw = scramble(scramble(self.seed ^ ends[0] as u64) ^ ends[1] as u64) as usize;
+        let is_empty = draw.is_multiple_of(3) || self.idle.is_some_and(|idle| ends.contains(&idle));
+        if is_empty { 0 } else { draw / 3 % (self.count + 1) * self.width() }
     }
 
-    /// Listed blocks lie in an order of the rank's own, with gaps.
+    /// Allocates a buffer. Listed blocks lie in an order that differs from rank to rank, with gaps.
     fn buffer(
         &self,
         memory: &mut Memory,

@@ -22,18 +22,18 @@ struct Cell {
 #[derive(Default)]
 pub struct Memory {
     regions: Vec<Vec<Cell>>,
-    /// Keeps no bytes and checks nothing, so that huge calls can be timed.
-    is_hollow: bool,
+    /// Whether the memory keeps no bytes and checks nothing, so that huge calls can be timed.
+    is_timing_only: bool,
 }
 
 impl Memory {
-    pub fn new(is_hollow: bool) -> Memory {
-        Memory { regions: Vec::new(), is_hollow }
+    pub fn new(is_timing_only: bool) -> Memory {
+        Memory { regions: Vec::new(), is_timing_only }
     }
 
     /// A region that has no values and may not be written.
     pub fn allocate(&mut self, len: usize) -> Span {
-        self.regions.push(vec![Cell::default(); if self.is_hollow { 0 } else { len }]);
+        self.regions.push(vec![Cell::default(); if self.is_timing_only { 0 } else { len }]);
         Span { region: Region(self.regions.len() - 1), offset: 0, len }
     }
 
@@ -81,7 +81,7 @@ impl Memory {
     }
 
     fn cells(&mut self, span: Span) -> &mut [Cell] {
-        if self.is_hollow || span.is_empty() {
+        if self.is_timing_only || span.is_empty() {
             return &mut [];
         }
         &mut self.regions[span.region.0][span.offset..span.offset + span.len]

@@ -66,7 +66,7 @@ pub(crate) struct Team {
     numbering: OnceCell<std::sync::Arc<Numbering>>,
     pub context: Rc<RankContext>,
     family: Family,
-    backends: Backends,
+    pub backends: Backends,
     lane: TaskId,
     queue: RefCell<VecDeque<Job>>,
     running: Cell<Option<lane::Running>>,

@@ -1,4 +1,4 @@
-//! Teams that span hosts, sockets and caches, and work on levels.
+//! Teams that span hosts, sockets and caches, and run hierarchical collectives.
 
 use unisono::{Reduce, bf16};
 
@@ -8,7 +8,7 @@ use crate::common::jobs;
 /// At 7 ranks the hosts interleave, and have 3, 2 and 2.
 const INTERLEAVED: &str = "UNISONO_HOST={turn}";
 
-/// Rules that give every collective with levels the `algorithm`.
+/// Rules that give every collective with a hierarchical form the `algorithm`.
 fn always(algorithm: &str) -> String {
     let collectives = "barrier allreduce reduce broadcast allgather allgatherv reduce_scatter \
         reduce_scatterv alltoall";

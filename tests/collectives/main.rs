@@ -12,6 +12,7 @@ mod forms;
 mod hosts;
 mod messages;
 mod offload;
+mod selection;
 mod teams;
 mod values;
 mod windows;

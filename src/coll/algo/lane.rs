@@ -95,7 +95,7 @@ impl<'a, T: CollectiveContext> Lane<'a, T> {
 
     /// As [`Lane::segments`], where each segment is to be cut into `pieces`, and a slot holds one.
     pub fn stripes(&self, len: usize, pieces: usize, slots: usize) -> Segments {
-        let limit = self.segment.min(T::SCRATCH / LANES / slots.max(1));
+        let limit = self.segment.min(self.context.scratch_limit() / LANES / slots.max(1));
         let elements = len.div_ceil(pieces * self.grain).min(limit / self.grain);
         let slot = self.grain * elements.max(usize::from(len > 0));
         // Even an empty call has a segment, so that its ranks meet and notice if they disagree.

@@ -19,13 +19,14 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::channel::oneshot;
-use futures::future::{join_all, select};
+use futures::future::{Either, join_all, select};
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc::unbounded_channel;
 
 use crate::buffer::Blocks;
 use crate::call::{Call, Collective};
-use crate::coll::ucc::{self, Event, OutOfBand, Plan, Session};
+use crate::coll::hier::Subset;
+use crate::coll::ucc::{self, OutOfBand, Plan, Session};
 use crate::coll::{Backend, CollectiveContext, HostContext, algo};
 use crate::engine::progress_thread::WATCH;
 use crate::engine::{Executor, Source, until};
@@ -50,7 +51,7 @@ pub(crate) struct Ucc {
 
 impl<'a> Backend<HostContext<'a>> for Ucc {
     async fn run(&self, context: &HostContext<'a>, call: &Call, _: Implementation) -> Fallible {
-        let has_run = Box::pin(self.run_among(context, 0, context, call)).await?;
+        let has_run = Box::pin(self.run_among(context, 0, &Subset::whole(*context), call)).await?;
         assert!(has_run, "the selector chooses UCC only for calls that it can run");
         Ok(())
     }
@@ -126,34 +127,34 @@ impl Ucc {
         let config = group.local.config.clone();
         let library = ucc::load(config.ucc_library.as_deref())?;
         let doorbell = group.executor().alarm.doorbell.clone();
-        let ((events, mut inbox), (running, returned)) = (unbounded_channel(), oneshot::channel());
+        let (requests, mut inbox) = unbounded_channel();
+        let ((running, returned), (done, mut opened)) = (oneshot::channel(), oneshot::channel());
         let (rank, size) = (ranks.rank(), ranks.size());
-        let out_of_band = Arc::new(OutOfBand { rank, size, events, doorbell });
+        let out_of_band = Arc::new(OutOfBand { rank, size, requests, doorbell });
         let open = move || {
-            let opened = Session::open(library, &config, out_of_band.clone());
-            drop(running);
-            out_of_band.send(Event::Opened(opened));
+            let session = Session::open(library, &config, out_of_band.clone());
+            drop((running, done.send(session)));
+            out_of_band.doorbell.ring();
         };
         let thread = std::thread::Builder::new().name("unisono ucc".into()).spawn(open);
         thread.map_err(|error| Fault::system("start a thread for UCC", error))?;
         self.threads.borrow_mut().push(returned);
-        loop {
-            match poll_fn(|_| inbox.try_recv().map_or(Poll::Pending, Poll::Ready)).await {
-                Event::Allgather(mine, reply) => {
-                    let all = Blocks::even(ranks.scratch(mine.len() * size)?, mine.len());
-                    let mine = Blocks::single(memory.scratch_from(&mine)?);
-                    let call = Call::moving(Collective::Allgather, 0, mine, all);
-                    run_with_messages(group, ranks, &call).await?;
-                    // The reply fails only if UCC has given up, and the next event says why.
-                    let _ = reply.send(memory.read(call.output.whole));
-                }
-                Event::Opened(opened) => {
-                    let advice = "UCC says why on stdout. Check the UCC_* variables";
-                    let advise = |cause: &str| format!("{cause}. {advice}");
-                    return opened.map_err(|it| Fault::system("start UCC", it.reword(advise)));
-                }
-            }
-        }
+        let session = loop {
+            let request = poll_fn(|_| inbox.try_recv().map_or(Poll::Pending, Poll::Ready));
+            let (mine, reply) = match select(request, &mut opened).await {
+                Either::Left((request, _)) => request,
+                Either::Right((session, _)) => break session,
+            };
+            let all = Blocks::even(ranks.scratch(mine.len() * size)?, mine.len());
+            let mine = Blocks::single(memory.scratch_from(&mine)?);
+            let call = Call::moving(Collective::Allgather, 0, mine, all);
+            run_with_messages(group, ranks, &call).await?;
+            // The reply fails only if UCC has given up, and the thread then reports why.
+            let _ = reply.send(memory.read(call.output.whole));
+        };
+        let advise = |it: &str| format!("{it}. UCC says why on stdout. Check the UCC_* variables");
+        let session = session.unwrap_or_else(|_| Err("its thread panicked".into()));
+        session.map_err(|cause| Fault::system("start UCC", cause.reword(advise)))
     }
 }
 

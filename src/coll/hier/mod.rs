@@ -117,7 +117,9 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
     /// length of a piece, and the number of pieces.
     pub fn pieces(&self, longest: usize, slots: usize) -> (usize, usize) {
         let width = algo::grain(self.call);
-        let len = width * (self.slice.min(T::SCRATCH / 4 / slots).min(longest) / width).max(1);
+        let len = width
+            * (self.slice.min(self.context.scratch_limit() / 4 / slots).min(longest) / width)
+                .max(1);
         (len, longest.div_ceil(len).max(1))
     }
 

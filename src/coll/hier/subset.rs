@@ -43,7 +43,8 @@ pub(crate) struct Subset<'a, T> {
     size: usize,
     in_team: &'a dyn Fn(usize) -> usize,
     weight: Option<&'a dyn Fn(usize) -> u32>,
-    pool: &'a ScratchPool,
+    /// `None` if the subset has the context's scratch to itself.
+    pool: Option<&'a ScratchPool>,
 }
 
 impl<'a, T: CollectiveContext> Subset<'a, T> {
@@ -58,7 +59,14 @@ impl<'a, T: CollectiveContext> Subset<'a, T> {
     ) -> Self {
         pool.renew();
         let context = team.lane(first_lane);
-        Subset { context, first_lane, rank, size, in_team, weight: None, pool }
+        Subset { context, first_lane, rank, size, in_team, weight: None, pool: Some(pool) }
+    }
+
+    /// All of the context's ranks. Flat calls on the host go through this, so that the algorithms
+    /// are compiled for one kind of host context and not for two.
+    pub fn whole(context: T) -> Self {
+        let (rank, size) = (context.rank(), context.size());
+        Subset { context, first_lane: 0, rank, size, in_team: &|it| it, weight: None, pool: None }
     }
 
     /// Gives each of the subset's ranks a weight in a mean. The call must fold once.
@@ -69,9 +77,6 @@ impl<'a, T: CollectiveContext> Subset<'a, T> {
 
 impl<T: CollectiveContext> CollectiveContext for Subset<'_, T> {
     type Transfer = T::Transfer;
-
-    /// The hierarchical call around this subset keeps the other half.
-    const SCRATCH: usize = T::SCRATCH / 2;
 
     fn rank(&self) -> usize {
         self.rank
@@ -110,6 +115,11 @@ impl<T: CollectiveContext> CollectiveContext for Subset<'_, T> {
     }
 
     fn scratch(&self, len: usize) -> Fallible<Span> {
-        self.pool.take(&self.context, len)
+        self.pool.map_or_else(|| self.context.scratch(len), |pool| pool.take(&self.context, len))
+    }
+
+    /// The hierarchical call that owns the pool keeps the other half of the scratch.
+    fn scratch_limit(&self) -> usize {
+        self.context.scratch_limit() / if self.pool.is_some() { 2 } else { 1 }
     }
 }

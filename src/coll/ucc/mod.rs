@@ -12,6 +12,6 @@ mod session;
 mod sys;
 
 pub(crate) use library::{describe, load};
-pub(crate) use out_of_band::{Event, OutOfBand};
+pub(crate) use out_of_band::OutOfBand;
 pub(crate) use plan::{Plan, arithmetic};
 pub(crate) use session::Session;

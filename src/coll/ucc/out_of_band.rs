@@ -7,26 +7,18 @@ use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::Session;
 use super::sys::{self, Handle, Oob, Status};
 use crate::engine::Doorbell;
-use crate::error::Reason;
 
 /// How long UCC's test of a request waits for the engine. UCC may have other work between tests.
 const PAUSE: Duration = Duration::from_micros(200);
 
-/// A message from the thread that opens a session to the engine.
-pub(crate) enum Event {
-    /// This rank's bytes, and where to send the bytes of all ranks.
-    Allgather(Vec<u8>, Sender<Vec<u8>>),
-    Opened(Result<Session, Reason>),
-}
-
 pub(crate) struct OutOfBand {
     pub rank: usize,
     pub size: usize,
-    /// Closed once the team has failed.
-    pub events: UnboundedSender<Event>,
+    /// Takes this rank's bytes to the engine, with a sender for the bytes of all ranks. It is
+    /// closed once the team has failed.
+    pub requests: UnboundedSender<(Vec<u8>, Sender<Vec<u8>>)>,
     pub doorbell: Arc<Doorbell>,
 }
 
@@ -38,11 +30,6 @@ struct Pending {
 }
 
 impl OutOfBand {
-    /// Sends an event and wakes the engine. Returns false if the engine no longer listens.
-    pub fn send(&self, event: Event) -> bool {
-        self.events.send(event).inspect(|()| self.doorbell.ring()).is_ok()
-    }
-
     /// The result must not be used once `self` has gone.
     pub(super) fn oob(&self) -> Oob {
         Oob {
@@ -68,9 +55,10 @@ unsafe extern "C" fn allgather(
         (&*out_of_band.cast::<OutOfBand>(), std::slice::from_raw_parts(mine.cast(), len))
     };
     let (reply, answer) = mpsc::channel();
-    if !out_of_band.send(Event::Allgather(mine.to_vec(), reply)) {
+    if out_of_band.requests.send((mine.to_vec(), reply)).is_err() {
         return sys::ERR_NO_MESSAGE;
     }
+    out_of_band.doorbell.ring();
     let (into, len, status) = (all.cast(), len * out_of_band.size, sys::INPROGRESS);
     // SAFETY: this is where UCC wants its handle.
     unsafe { request.write(Box::into_raw(Box::new(Pending { answer, into, len, status })).cast()) };

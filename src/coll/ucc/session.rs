@@ -59,7 +59,7 @@ impl Session {
                 ucc.check(status)?;
                 // With a joint context UCC runs no allgather here, so it would wait for a dead rank
                 // for ever.
-                if out_of_band.events.is_closed() {
+                if out_of_band.requests.is_closed() {
                     return Err("the team has failed".into());
                 }
                 (ucc.ucc_context_progress)(context.handle);

@@ -11,10 +11,10 @@ use crate::coll::SCRATCH;
 use crate::coll::{CollectiveContext, Part};
 use crate::error::Fallible;
 use crate::sim::case::Case;
+use crate::sim::cluster::Cluster;
 use crate::sim::fold::Fold;
 use crate::sim::memory::Memory;
 use crate::sim::model::Model;
-use crate::sim::world::World;
 use crate::sim::{Failure, Simulated, simulate};
 
 const INPUT: Span = Span { region: Region(0), offset: 0, len: 12 };
@@ -29,8 +29,9 @@ fn pair(eager_below: usize, program: Program) -> Result<(), Failure> {
         memory.store(input, bytemuck::bytes_of(&Fold::Sum.element(rank)));
         memory
     });
-    let world = Mutex::new(World::new(memories.into(), Model::erratic(eager_below), Fold::Sum, 0));
-    simulate(&world, program)
+    let cluster =
+        Mutex::new(Cluster::new(memories.into(), Model::erratic(eager_below), Fold::Sum, 0));
+    simulate(&cluster, program)
 }
 
 /// Asserts that the block, run by each `$rank` with eager sends, is reported as `$what`.
@@ -128,7 +129,7 @@ fn one_message_costs_what_the_model_says() {
 #[test]
 fn the_seed_fixes_the_run() {
     let case = Case { model: Model::erratic(0), ..default_case(Allreduce, 9, 3) };
-    let stays = |schedule| Case { schedule, ..case }.check().stays;
-    assert_eq!(stays(1), stays(1));
-    assert_ne!(stays(1), stays(2));
+    let times_in_call = |schedule| Case { schedule, ..case }.check().times_in_call;
+    assert_eq!(times_in_call(1), times_in_call(1));
+    assert_ne!(times_in_call(1), times_in_call(2));
 }

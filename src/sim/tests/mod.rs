@@ -1,7 +1,8 @@
-//! What the simulator is for. None of these can block: a wait with nothing to come is a failure.
+//! Tests of the algorithms in the simulator. None can hang, because a deadlock is reported as a
+//! failure.
 
 mod detection;
-mod levels;
+mod hierarchy;
 mod pods;
 mod promises;
 mod results;

@@ -6,8 +6,9 @@ use crate::call::Collective::{self, *};
 use crate::config::PodAllreduce::{self, Coalesce, Replicate, Split};
 use crate::select::{Algorithm, HierarchyForm, Method};
 use crate::sim::Random;
-use crate::sim::case::{Case, HostOf};
+use crate::sim::case::Case;
 use crate::sim::fold::Fold;
+use crate::sim::hierarchy::HostOf;
 use crate::sim::model::Model;
 
 const OF_FOUR: &[HostOf] = &[|rank| rank / 4];
@@ -20,8 +21,8 @@ fn case(
     layout: &'static [HostOf],
 ) -> Case {
     let algorithm = Algorithm { segment: chunk, ..Algorithm::new(Method::Linear) };
-    let (levels, pods) = (Some((HierarchyForm::MultiLeader, layout)), Some(form));
-    Case { levels, pods, ..Case::new(collective, algorithm, size, count) }
+    let (hierarchy, pods) = (Some((HierarchyForm::MultiLeader, layout)), Some(form));
+    Case { hierarchy, pods, ..Case::new(collective, algorithm, size, count) }
 }
 
 #[test]

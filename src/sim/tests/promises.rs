@@ -11,10 +11,10 @@ use crate::coll::algo;
 use crate::error::Fault;
 use crate::select::{ALL, Algorithm, Method};
 use crate::sim::case::Case;
+use crate::sim::cluster::Cluster;
 use crate::sim::fold::{Fold, elements};
 use crate::sim::model::Model;
 use crate::sim::random::Random;
-use crate::sim::world::World;
 use crate::sim::{Failure, Simulated};
 
 #[test]
@@ -69,15 +69,15 @@ fn nobody_leaves_before_those_they_wait_for_have_come() {
     for (collective, method) in signals {
         for size in (1..=65).chain(2..=16).chain(2..=16) {
             let case = random_case(collective, method, size, &mut random);
-            let stays = case.check().stays;
-            let (all, root) = (&stays[..], &stays[case.root..=case.root]);
+            let times_in_call = case.check().times_in_call;
+            let (all, root) = (&times_in_call[..], &times_in_call[case.root..=case.root]);
             let (awaited, waiting) = match collective {
                 Fanin => (all, root),
                 Fanout => (root, all),
                 _ => (all, all),
             };
-            let last_in = awaited.iter().map(|stay| stay.start).max();
-            assert!(last_in <= waiting.iter().map(|stay| stay.end).min(), "{case:?}");
+            let last_in = awaited.iter().map(|time| time.start).max();
+            assert!(last_in <= waiting.iter().map(|time| time.end).min(), "{case:?}");
         }
     }
 }
@@ -134,8 +134,8 @@ fn lengths_that_only_two_ranks_know_are_checked() {
 fn the_future_of_a_call_is_small() {
     let case = default_case(Allreduce, 2, 1);
     let (calls, memories) = case.lay_out(true);
-    let world = Mutex::new(World::new(memories, Model::FABRIC, Fold::Sum, 0));
-    let context = Simulated { world: &world, rank: 0, size: 2, lane: 0 };
+    let cluster = Mutex::new(Cluster::new(memories, Model::FABRIC, Fold::Sum, 0));
+    let context = Simulated { cluster: &cluster, rank: 0, size: 2, lane: 0 };
     let bytes = size_of_val(&algo::run(&context, &calls[0], case.algorithm));
     assert!(bytes <= 3 << 10, "{bytes} bytes");
 }

@@ -173,7 +173,9 @@ impl<'a> OnDevice<'_, 'a> {
 impl CollectiveContext for OnDevice<'_, '_> {
     type Transfer = Transfer;
 
-    const SCRATCH: usize = 256 << 20;
+    fn scratch_limit(&self) -> usize {
+        256 << 20
+    }
     const WEIGHS: bool = false;
 
     fn rank(&self) -> usize {

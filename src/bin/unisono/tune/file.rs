@@ -1,4 +1,5 @@
-//! The tuning file. What was not measured again stays as it is, comments too.
+//! Updating the tuning file. Rules that were not measured again stay as they are, and so do
+//! comments.
 
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -7,28 +8,28 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use unisono::Rules;
 
-/// Ends each line that a run wrote. No other is ever removed.
+/// The end of each line that `unisono tune` has written. No other line is ever removed.
 const MARK: &str = " # tuned";
 
-pub struct File {
+pub struct TuningFile {
     pub path: PathBuf,
     lines: Vec<Vec<u8>>,
 }
 
-impl File {
-    pub fn open(path: &Path) -> Result<File> {
+impl TuningFile {
+    pub fn open(path: &Path) -> Result<TuningFile> {
         let file = match path.exists() {
             true => {
                 Rules::from_file(path).context("it is left as it is")?;
                 let text = std::fs::read(path)?;
                 let lines = text.trim_ascii_end().split(|&byte| byte == b'\n').map(Vec::from);
-                File { path: path.canonicalize()?, lines: lines.collect() }
+                TuningFile { path: path.canonicalize()?, lines: lines.collect() }
             }
             false => {
                 let about =
                     "# Rules that `unisono tune` measured. The first that fits a call decides.";
                 let lines = vec![about.into(), Rules::file_heading().into()];
-                File { path: std::path::absolute(path)?, lines }
+                TuningFile { path: std::path::absolute(path)?, lines }
             }
         };
         file.save()?;
@@ -46,7 +47,7 @@ impl File {
         self.save()
     }
 
-    /// Whole or not at all.
+    /// Replaces the file atomically.
     fn save(&self) -> Result<()> {
         let save = || {
             let mut fresh =

@@ -1,8 +1,8 @@
 //! `unisono tune`: finds the thresholds and algorithms that suit this machine, and writes them as rules.
 
 mod file;
-mod race;
 mod search;
+mod timing;
 
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
@@ -10,10 +10,11 @@ use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use unisono::{Comm, Config, Reduce};
+use unisono::raw::Collective;
+use unisono::{Comm, Config, Rules};
 
-use self::file::File;
-use self::race::Track;
+use self::file::TuningFile;
+use self::timing::Timer;
 use crate::bench::Operation;
 
 #[derive(clap::Args)]
@@ -46,14 +47,15 @@ impl Options {
         Ok(ExitCode::SUCCESS)
     }
 
-    /// Ranks have no terminal, so the bar is drawn here: rank 0 prints a line for each collective.
+    /// Starts a job that tunes. Its ranks have no terminal, so the progress bar is drawn here, from
+    /// the line that rank 0 prints for each collective.
     fn start(&self, ranks: usize) -> Result<ExitCode> {
         let program = std::env::current_exe()?;
         let names: Vec<_> = self.collectives.iter().map(Operation::to_string).collect();
         let mut job = Command::new(&program);
         job.args(["run", "-n", &ranks.to_string(), "--"]).arg(program).arg("tune");
         job.args(["--collectives", &names.join(","), "--up-to", &self.up_to.to_string()]);
-        // It may name the file that is yet to be written.
+        // That variable may name the file that is yet to be written.
         job.env_remove("UNISONO_TUNING");
         let mut output = std::ffi::OsString::from("--output=");
         output.push(&self.output);
@@ -73,23 +75,22 @@ impl Options {
 
     async fn take_part(self) -> Result<()> {
         let mut config = Config::from_env()?;
-        // What is found is measured against the defaults.
+        // Candidates are compared with the built-in defaults, and not with the user's rules.
         (config.algorithms, config.tuning) = Default::default();
         let mut comm = Comm::connect(config.clone()).await?;
         ensure!(comm.size() > 1, "there is nothing to tune for one rank; try `unisono tune -n 4`");
-        // Read first, so that a file that cannot be used costs no measuring.
-        let mut file = (comm.rank() == 0).then(|| File::open(&self.output)).transpose()?;
-        comm.allreduce(vec![0u8], Reduce::Max).await?;
-        let is_networked = comm.stats().network_bytes > 0;
-        let is_networked = comm.allreduce(vec![u8::from(is_networked)], Reduce::Max).await?[0] == 1;
+        // The file is opened first, so that no time is spent measuring if it cannot be used.
+        let mut file = (comm.rank() == 0).then(|| TuningFile::open(&self.output)).transpose()?;
+        let default = comm.selection(&Rules::default(), Collective::Alltoallv, 0);
+        let is_networked = default != "shared_memory";
         let place = if is_networked { "network" } else { "same_host" };
         let scope = format!("ranks={},place={place}", comm.size());
 
-        let mut track = Track { comm, config, up_to: self.up_to };
+        let mut timer = Timer { comm, config, up_to: self.up_to };
         for operation in self.collectives {
             let rules = match is_networked {
-                true => search::algorithms(&mut track, operation, &scope).await?,
-                false => search::thresholds(&mut track, operation, &scope).await?,
+                true => search::algorithms(&mut timer, operation, &scope).await?,
+                false => search::thresholds(&mut timer, operation, &scope).await?,
             };
             if let Some(file) = &mut file {
                 file.replace(&operation.to_string(), &scope, &rules)?;
@@ -100,6 +101,6 @@ impl Options {
         if let Some(file) = file {
             println!("To use it, set UNISONO_TUNING={}", file.path.display());
         }
-        Ok(track.comm.close().await?)
+        Ok(timer.comm.close().await?)
     }
 }

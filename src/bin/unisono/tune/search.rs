@@ -1,9 +1,10 @@
-//! What to try, and what to make of the times. The first contender is always the defaults.
+//! Which rules to try, and how to choose from their times. The first candidate is always the
+//! defaults.
 
 use anyhow::Result;
 use unisono::Rules;
 
-use super::race::Track;
+use super::timing::Timer;
 use crate::bench::{Kind, Operation};
 use unisono::internal::show_size;
 
@@ -12,7 +13,7 @@ const K: usize = 1 << 10;
 /// By how much a rule must beat the defaults, as the logarithm of the ratio. Less may be noise.
 const MARGIN: f64 = 0.08;
 
-/// Those that a collective lacks are skipped.
+/// The algorithms to try between hosts. Those that a collective does not have are skipped.
 const ALGORITHMS: [&str; 14] = [
     "hierarchy",
     "hierarchy_leader",
@@ -30,22 +31,22 @@ const ALGORITHMS: [&str; 14] = [
     "pairwise",
 ];
 
-/// The parameters of shared memory: at most one rule.
+/// Searches the three sizes of the shared-memory backend. The result is at most one rule.
 pub async fn thresholds(
-    track: &mut Track,
+    timer: &mut Timer,
     operation: Operation,
     scope: &str,
 ) -> Result<Vec<String>> {
     let rule = |parameters: &str| format!("{operation},{scope} = shared_memory({parameters})");
     let mut found = Vec::new();
     for (name, buffer, sizes) in [
-        ("slices", Kind::Vec, sizes(256, 2, track.up_to.min(256 * K))),
-        ("in_place", Kind::Shared, sizes(64 * K, 2, track.up_to)),
+        ("slices", Kind::Vec, sizes(256, 2, timer.up_to.min(256 * K))),
+        ("in_place", Kind::Shared, sizes(64 * K, 2, timer.up_to)),
     ] {
-        let contenders =
+        let candidates =
             [String::new(), rule(&format!("{name}=1024G")), rule(&format!("{name}=0"))];
-        if parses(&contenders[1]) && !sizes.is_empty() {
-            let times = track.race(&contenders, operation, buffer, &sizes).await?;
+        if parses(&candidates[1]) && !sizes.is_empty() {
+            let times = timer.compare(&candidates, operation, buffer, &sizes).await?;
             let start = |index| sizes.get(index).copied().unwrap_or(2 * sizes[sizes.len() - 1]);
             let switch = crossover(&times[0], &times[1], &times[2]);
             found.extend(switch.map(|index| format!("{name}={}", show_size(start(index)))));
@@ -54,10 +55,11 @@ pub async fn thresholds(
     let segments =
         sizes(16 * K, 2, 512 * K).into_iter().map(|it| format!("segment={}", show_size(it)));
     let segments: Vec<_> = segments.collect();
-    let lengths = sizes(256 * K, 16, track.up_to);
+    let lengths = sizes(256 * K, 16, timer.up_to);
     if parses(&rule(&segments[0])) && !lengths.is_empty() {
-        let contenders = [String::new()].into_iter().chain(segments.iter().map(|it| rule(it)));
-        let times = track.race(&Vec::from_iter(contenders), operation, Kind::Vec, &lengths).await?;
+        let candidates = [String::new()].into_iter().chain(segments.iter().map(|it| rule(it)));
+        let times =
+            timer.compare(&Vec::from_iter(candidates), operation, Kind::Vec, &lengths).await?;
         let means = times.iter().map(|times| times.iter().sum::<f64>() / times.len() as f64);
         found.extend(winner(means).map(|index| segments[index - 1].clone()));
     }
@@ -66,16 +68,23 @@ pub async fn thresholds(
 
 /// A rule for each run of sizes at which one algorithm beats the defaults.
 pub async fn algorithms(
-    track: &mut Track,
+    timer: &mut Timer,
     operation: Operation,
     scope: &str,
 ) -> Result<Vec<String>> {
-    // A rule for the whole team leaves alone the rails, which are teams of another size.
+    // The rule is limited to the team's size, so it does not apply to the hierarchy's leader
+    // groups.
     let rule = |limit: &str, algorithm| format!("{operation},{limit}{scope} = {algorithm}");
-    let names: Vec<_> = ALGORITHMS.into_iter().filter(|name| parses(&rule("", *name))).collect();
-    let contenders = [String::new()].into_iter().chain(names.iter().map(|name| rule("", *name)));
-    let sizes = sizes(256, 4, track.up_to);
-    let times = track.race(&Vec::from_iter(contenders), operation, Kind::Vec, &sizes).await?;
+    let (sizes, collective) = (sizes(256, 4, timer.up_to), operation.to_string().parse()?);
+    let selections = |rules: Rules| {
+        Vec::from_iter(sizes.iter().map(|&bytes| timer.comm.selection(&rules, collective, bytes)))
+    };
+    // A rule that the selector answers as it does by default could win only through noise.
+    let defaults = selections(Rules::default());
+    let differs = |name: &&str| rule("", *name).parse().is_ok_and(|it| selections(it) != defaults);
+    let names: Vec<_> = ALGORITHMS.into_iter().filter(differs).collect();
+    let candidates = [String::new()].into_iter().chain(names.iter().map(|name| rule("", *name)));
+    let times = timer.compare(&Vec::from_iter(candidates), operation, Kind::Vec, &sizes).await?;
     let winners =
         sizes.iter().enumerate().map(|(at, &bytes)| (bytes, winner(times.iter().map(|it| it[at]))));
     let winners: Vec<_> = winners.collect();
@@ -95,7 +104,7 @@ fn sizes(first: usize, factor: usize, last: usize) -> Vec<usize> {
     all.take_while(|&size| size <= last).collect()
 }
 
-/// The fastest, unless that is the defaults or not by much.
+/// The index of the fastest candidate, unless it beats the defaults by no more than noise.
 fn winner(times: impl Iterator<Item = f64>) -> Option<usize> {
     let times: Vec<_> = times.collect();
     let best = (0..times.len()).min_by(|&a, &b| times[a].total_cmp(&times[b]))?;

@@ -1,4 +1,4 @@
-//! Collectives on levels.
+//! Hierarchical collectives.
 
 use strum::IntoEnumIterator;
 
@@ -6,12 +6,13 @@ use crate::call::Collective::{self, *};
 use crate::coll::SCRATCH;
 use crate::select::{Algorithm, HierarchyForm, Method};
 use crate::sim::Random;
-use crate::sim::case::{Case, HostOf};
+use crate::sim::case::Case;
 use crate::sim::fold::Fold;
+use crate::sim::hierarchy::HostOf;
 use crate::sim::model::Model;
 
-/// Hosts that are even, interleaved, uneven, or one crowd among loners. Then hosts with sockets, and
-/// with caches in those.
+/// Hosts that are even, interleaved or uneven, and one large host among hosts of one rank. The last
+/// two layouts also have sockets, and caches within those.
 const LAYOUTS: [&[HostOf]; 7] = [
     &[|it| it / 4],
     &[|it| it % 3],
@@ -23,8 +24,8 @@ const LAYOUTS: [&[HostOf]; 7] = [
 ];
 
 fn served() -> impl Iterator<Item = (Collective, HierarchyForm)> {
-    let all = Collective::iter().flat_map(|it| HierarchyForm::iter().map(move |rails| (it, rails)));
-    all.filter(|&(collective, rails)| rails.serves(collective))
+    let all = Collective::iter().flat_map(|it| HierarchyForm::iter().map(move |form| (it, form)));
+    all.filter(|&(collective, form)| form.serves(collective))
 }
 
 fn case(
@@ -32,24 +33,23 @@ fn case(
     size: usize,
     count: usize,
     slice: usize,
-    levels: (HierarchyForm, &'static [HostOf]),
+    hierarchy: (HierarchyForm, &'static [HostOf]),
 ) -> Case {
     let algorithm = Algorithm { segment: slice, ..Algorithm::new(Method::Linear) };
-    Case { levels: Some(levels), ..Case::new(collective, algorithm, size, count) }
+    Case { hierarchy: Some(levels), ..Case::new(collective, algorithm, size, count) }
 }
 
 #[test]
 fn every_layout_gives_the_reference_result() {
     let mut random = Random::new(6);
-    for ((collective, rails), layout) in served().flat_map(|it| LAYOUTS.map(|layout| (it, layout)))
-    {
+    for ((collective, form), layout) in served().flat_map(|it| LAYOUTS.map(|layout| (it, layout))) {
         for size in [2, 3, 5, 8, 11, 16, 18, 27] {
             let most = if matches!(collective, Allreduce | Reduce | Broadcast | Alltoall) {
                 40
             } else {
                 16
             };
-            let case = case(collective, size, 1 + random.below(most), 24, (rails, layout));
+            let case = case(collective, size, 1 + random.below(most), 24, (form, layout));
             let root =
                 if matches!(collective, Reduce | Broadcast) { random.below(size) } else { 0 };
             let [in_place, seed, schedule] = [(); 3].map(|()| random.number());
@@ -61,20 +61,20 @@ fn every_layout_gives_the_reference_result() {
 
 #[test]
 fn a_barrier_lets_nobody_out_before_all_are_in() {
-    for (layout, rails) in
-        LAYOUTS.into_iter().flat_map(|it| HierarchyForm::iter().map(move |rails| (it, rails)))
+    for (layout, form) in
+        LAYOUTS.into_iter().flat_map(|it| HierarchyForm::iter().map(move |form| (it, form)))
     {
-        let stays = case(Barrier, 22, 0, 24, (rails, layout)).check().stays;
-        let last_in = stays.iter().map(|stay| stay.start).max();
-        assert!(stays.iter().all(|stay| Some(stay.end) >= last_in), "{stays:?}");
+        let times_in_call = case(Barrier, 22, 0, 24, (form, layout)).check().times_in_call;
+        let last_in = times_in_call.iter().map(|time| time.start).max();
+        assert!(times_in_call.iter().all(|time| Some(time.end) >= last_in), "{times_in_call:?}");
     }
 }
 
 #[test]
 fn scratch_does_not_grow_with_the_buffers() {
-    for (collective, rails) in served() {
+    for (collective, form) in served() {
         for layout in [LAYOUTS[0], LAYOUTS[6]] {
-            let outcome = case(collective, 16, 1 << 20, 512 << 10, (rails, layout)).measure();
+            let outcome = case(collective, 16, 1 << 20, 512 << 10, (form, layout)).measure();
             assert!(outcome.scratch <= SCRATCH * 3 / 4, "{collective} took {}", outcome.scratch);
         }
     }
@@ -107,8 +107,8 @@ fn no_byte_crosses_between_hosts_more_often_than_it_must() {
 #[test]
 fn five_hundred_and_twelve_hosts_of_eight_ranks() {
     let layout: &[HostOf] = &[|rank| rank / 8];
-    for rails in HierarchyForm::iter() {
-        case(Allreduce, 4096, 20, 512 << 10, (rails, layout)).check();
+    for form in HierarchyForm::iter() {
+        case(Allreduce, 4096, 20, 512 << 10, (form, layout)).check();
     }
     for collective in [Barrier, Reduce, Broadcast] {
         let root = if collective == Barrier { 0 } else { 1234 };
@@ -124,8 +124,8 @@ fn five_hundred_and_twelve_hosts_of_eight_ranks() {
 #[ignore = "takes minutes, unless optimised"]
 fn five_hundred_and_twelve_hosts_exchange_blocks() {
     for collective in [Allgather, ReduceScatter, Alltoall] {
-        for rails in [HierarchyForm::SingleLeader, HierarchyForm::MultiLeader] {
-            case(collective, 4096, 1, 512 << 10, (rails, &[|rank| rank / 8])).measure();
+        for form in [HierarchyForm::SingleLeader, HierarchyForm::MultiLeader] {
+            case(collective, 4096, 1, 512 << 10, (form, &[|rank| rank / 8])).measure();
         }
     }
 }

@@ -20,10 +20,11 @@ use crate::error::{Fallible, Fault};
 pub type Route = (usize, usize, u8);
 
 /// Names a [`Task`].
-pub type Ticket = usize;
+pub type TaskKey = usize;
 
-pub struct World {
-    /// Along a rail, a part's weight may be in hosts, and has to be in proportion only for a mean.
+pub struct Cluster {
+    /// Whether weights may count hosts and not ranks, as they do in a leader group. They must then
+    /// be in the right proportion only for a mean.
     pub counts_hosts: bool,
     pub ranks: Vec<Rank>,
     /// The bytes sent from one rank to another.
@@ -31,7 +32,7 @@ pub struct World {
     model: Model,
     fold: Fold,
     random: Random,
-    /// Ordered by time, then by lot.
+    /// Ordered by time, and then by a random number.
     events: BinaryHeap<Reverse<(Time, u64, Event)>>,
     tasks: Slab<Task>,
     messages: Slab<Message>,
@@ -77,17 +78,17 @@ struct Message {
 
 #[derive(Clone, Copy)]
 struct End {
-    ticket: Ticket,
+    task_key: TaskKey,
     span: Span,
     started: Time,
 }
 
-impl World {
-    pub fn new(memories: Vec<Memory>, model: Model, fold: Fold, seed: u64) -> World {
+impl Cluster {
+    pub fn new(memories: Vec<Memory>, model: Model, fold: Fold, seed: u64) -> Cluster {
         let ranks = memories.into_iter().map(|memory| Rank { memory, ..Rank::default() }).collect();
         let (events, tasks, messages) = Default::default();
         let random = Random::new(seed);
-        let mut world = World {
+        let mut cluster = Cluster {
             counts_hosts: false,
             traffic: HashMap::new(),
             ranks,
@@ -99,12 +100,12 @@ impl World {
             messages,
             misuse: None,
         };
-        for rank in 0..world.ranks.len() {
-            let entered = 10 * world.delay();
-            world.ranks[rank].entered = entered;
-            world.schedule(entered, Event::Run { rank });
+        for rank in 0..cluster.ranks.len() {
+            let entered = 10 * cluster.delay();
+            cluster.ranks[rank].entered = entered;
+            cluster.schedule(entered, Event::Run { rank });
         }
-        world
+        cluster
     }
 
     /// Lets time pass until a rank can go on.
@@ -133,13 +134,13 @@ impl World {
         })
     }
 
-    pub fn poll(&mut self, ticket: Ticket) -> Poll<Fallible> {
-        let task = &mut self.tasks[ticket];
+    pub fn poll(&mut self, task_key: TaskKey) -> Poll<Fallible> {
+        let task = &mut self.tasks[task_key];
         let rank = &mut self.ranks[task.rank];
         if task.end.is_some_and(|end| end <= rank.clock) {
             task.spans.iter().for_each(|&span| rank.memory.release(span));
             rank.open_tasks -= 1;
-            return Poll::Ready(self.tasks.remove(ticket).result);
+            return Poll::Ready(self.tasks.remove(task_key).result);
         }
         if !std::mem::replace(&mut task.is_awaited, true)
             && let Some(end) = task.end
@@ -150,37 +151,37 @@ impl World {
         Poll::Pending
     }
 
-    pub fn send(&mut self, route: Route, data: Span) -> Ticket {
+    pub fn send(&mut self, route: Route, data: Span) -> TaskKey {
         let end = self.start_transfer(route.0, route.1, data, Access::Read);
         *self.traffic.entry((route.0, route.1)).or_default() += data.len;
         let key = self.find(route, |message| message.send.is_none());
         self.messages[key].bytes = self.load(route.0, data);
         self.messages[key].send = Some(end);
         if data.len < self.model.eager_below {
-            self.finish(end.ticket, end.started);
+            self.finish(end.task_key, end.started);
             self.depart(key, end, end.started);
         } else {
             self.try_rendezvous(key);
         }
-        end.ticket
+        end.task_key
     }
 
-    pub fn recv(&mut self, route: Route, into: Span) -> Ticket {
+    pub fn recv(&mut self, route: Route, into: Span) -> TaskKey {
         let end = self.start_transfer(route.1, route.0, into, Access::Write);
         let key = self.find(route, |message| message.recv.is_none());
         self.messages[key].recv = Some(end);
         self.try_rendezvous(key);
         self.try_deliver(key);
-        end.ticket
+        end.task_key
     }
 
-    pub fn copy(&mut self, rank: usize, from: Span, into: Span) -> Ticket {
+    pub fn copy(&mut self, rank: usize, from: Span, into: Span) -> TaskKey {
         self.require(rank, from.len == into.len, "copied between different lengths");
         let bytes = self.load(rank, from);
         self.compute(rank, &[from], into, &bytes)
     }
 
-    pub fn fold(&mut self, rank: usize, parts: &[Part], into: Span) -> Ticket {
+    pub fn fold(&mut self, rank: usize, parts: &[Part], into: Span) -> TaskKey {
         let spans: Vec<_> = parts.iter().map(|part| part.span).collect();
         let whole = |bytes: usize| bytes.is_multiple_of(size_of::<Element>());
         let fits = |span: &Span| span.len == into.len && whole(span.offset) && whole(span.len);
@@ -214,25 +215,26 @@ impl World {
         span
     }
 
-    /// Local work. It ends a little later, as it would on a device, so that the other lane can run.
-    fn compute(&mut self, rank: usize, sources: &[Span], into: Span, result: &[u8]) -> Ticket {
+    /// A copy or a fold. It ends a little later, as it would on a GPU, so that the other lane can
+    /// run meanwhile.
+    fn compute(&mut self, rank: usize, sources: &[Span], into: Span, result: &[u8]) -> TaskKey {
         let reads = sources.iter().filter(|&&span| span != into).map(|&span| (span, Access::Read));
-        let ticket = self.start_task(rank, reads.chain([(into, Access::Write)]));
+        let task_key = self.start_task(rank, reads.chain([(into, Access::Write)]));
         self.ranks[rank].memory.store(into, result);
         self.ranks[rank].clock += self.model.in_memory(sources.len() * into.len);
         let end = self.ranks[rank].clock + self.delay();
-        self.finish(ticket, end);
-        ticket
+        self.finish(task_key, end);
+        task_key
     }
 
     fn start_transfer(&mut self, rank: usize, peer: usize, span: Span, access: Access) -> End {
         self.require(rank, peer != rank, "took itself for a peer");
         self.ranks[rank].clock += self.model.overhead;
-        let ticket = self.start_task(rank, [(span, access)].into_iter());
-        End { ticket, span, started: self.ranks[rank].clock }
+        let task_key = self.start_task(rank, [(span, access)].into_iter());
+        End { task_key, span, started: self.ranks[rank].clock }
     }
 
-    fn start_task(&mut self, rank: usize, uses: impl Iterator<Item = (Span, Access)>) -> Ticket {
+    fn start_task(&mut self, rank: usize, uses: impl Iterator<Item = (Span, Access)>) -> TaskKey {
         let mut spans = Vec::new();
         for (span, access) in uses {
             let held = self.ranks[rank].memory.hold(span, access);
@@ -243,8 +245,8 @@ impl World {
         self.tasks.insert(Task { rank, spans, end: None, result: Ok(()), is_awaited: false })
     }
 
-    fn finish(&mut self, ticket: Ticket, end: Time) {
-        let task = &mut self.tasks[ticket];
+    fn finish(&mut self, task_key: TaskKey, end: Time) {
+        let task = &mut self.tasks[task_key];
         task.end = Some(end);
         if task.is_awaited {
             let rank = task.rank;
@@ -270,7 +272,7 @@ impl World {
         {
             let met = recv.started.max(send.started + self.model.latency);
             let gone = self.depart(key, send, met + self.model.latency) + self.delay();
-            self.finish(send.ticket, gone);
+            self.finish(send.task_key, gone);
         }
     }
 
@@ -303,16 +305,17 @@ impl World {
         let (sent, expected) = (send.span.len, recv.span.len);
         if sent != expected {
             let fault = Fault::Length { peer: route.0, sent, expected };
-            self.tasks[recv.ticket].result = Err(Box::new(fault));
+            self.tasks[recv.task_key].result = Err(Box::new(fault));
         }
-        self.finish(recv.ticket, arrived.max(recv.started));
+        self.finish(recv.task_key, arrived.max(recv.started));
     }
 
     fn schedule(&mut self, time: Time, event: Event) {
         self.events.push(Reverse((time, self.random.number(), event)));
     }
 
-    /// Often none, often short, and now and then long enough for others to get rounds ahead.
+    /// A random delay. It is often zero or short, and now and then long enough for other ranks to
+    /// get several rounds ahead.
     fn delay(&mut self) -> Time {
         let scale = self.random.pick(&[0, 0, 0, 1, 1, 1, 1, 30]);
         self.random.number() % (scale * self.model.jitter + 1)

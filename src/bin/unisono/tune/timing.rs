@@ -5,28 +5,29 @@ use unisono::{Comm, Config};
 
 use crate::bench::{Bench, Kind, Operation};
 
-/// Contenders take turns, so that a slow spell of the machine does not fall on one.
+/// The candidates take turns, so that a slow period of the machine does not affect just one of
+/// them.
 const ROUNDS: usize = 3;
 const SECONDS_A_BATCH: f64 = 0.002;
 
-pub struct Track {
+pub struct Timer {
     pub comm: Comm,
     pub config: Config,
     pub up_to: usize,
 }
 
-impl Track {
-    /// For each contender and each size, the logarithm of the time. All ranks get the same figures.
-    pub async fn race(
+impl Timer {
+    /// For each candidate and each size, the logarithm of the time. All ranks get the same figures.
+    pub async fn compare(
         &mut self,
-        contenders: &[String],
+        candidates: &[String],
         operation: Operation,
         buffer: Kind,
         sizes: &[usize],
     ) -> Result<Vec<Vec<f64>>> {
-        let mut times = vec![vec![Vec::new(); sizes.len()]; contenders.len()];
+        let mut times = vec![vec![Vec::new(); sizes.len()]; candidates.len()];
         let mut benches = Vec::new();
-        for rules in contenders {
+        for rules in candidates {
             let comm = self.team_with(rules).await?;
             benches.push(Bench { seconds_per_batch: SECONDS_A_BATCH, ..Bench::new(comm) });
         }
@@ -38,7 +39,7 @@ impl Track {
         for bench in benches {
             bench.comm.close().await?;
         }
-        // A time is a difference, which noise can take below zero.
+        // A time is the difference of two measurements, which noise can make negative.
         let median = |mut times: Vec<f64>| {
             times.sort_by(f64::total_cmp);
             times[ROUNDS / 2].max(1e-8).ln()
