@@ -45,7 +45,7 @@ pub(crate) struct Team {
     pub group: Rc<Group>,
     series: OnceCell<std::sync::Arc<Series>>,
     pub context: Rc<RankContext>,
-    backends: Backends,
+    pub backends: Backends,
     lane: TaskId,
     queue: RefCell<VecDeque<Job>>,
     running: Cell<Option<lane::Running>>,
