@@ -18,7 +18,8 @@ use crate::config::{Config, TransportChoice};
 use crate::engine::Engine;
 use crate::engine::progress_thread::ProgressThread;
 use crate::error::{Error, Result};
-use crate::team::{Line, RankContext, watched_by};
+use crate::fault::neighbours;
+use crate::team::{Line, RankContext};
 use crate::transport::ucx;
 
 /// Each rank of a process keeps a table of all the others.
@@ -279,7 +280,7 @@ impl Newborn {
                 rank.ok_or_else(|| Error::system("connecting", "the roster lacks this rank"))?;
             // The rendezvous has filled in the address at which it saw this rank.
             context.info.borrow_mut().ip = roster.infos[rank].ip;
-            let watched = watched_by(rank, roster.infos.len()).collect();
+            let watched = neighbours(rank, roster.infos.len()).collect();
             let (infos, patience) = (roster.infos.clone(), context.config.timeout);
             let mut welcome = context.is_welcome.subscribe();
             Ok::<_, Error>(on_progress_thread(context, async move |engine| {

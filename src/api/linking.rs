@@ -17,8 +17,9 @@ use crate::bootstrap::timer::timeout;
 use crate::bootstrap::{Address, Link, PeerInfo, Socket};
 use crate::engine::Doorbell;
 use crate::error::{Error, Rank, Result};
+use crate::fault::Loss;
 use crate::os::Segment;
-use crate::team::{Line, Loss, Offer, RankContext};
+use crate::team::{Line, Offer, RankContext};
 
 /// How many links a rank makes at once.
 const AT_ONCE: usize = 32;

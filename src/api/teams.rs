@@ -9,6 +9,7 @@ use crate::call::Signature;
 use crate::call::check_rank;
 use crate::digest;
 use crate::error::{Error, Fallible, Result};
+use crate::fault::{Origin, Series};
 use crate::team::Operation;
 
 /// What each rank tells the others in a split.
@@ -103,11 +104,11 @@ impl Comm {
     }
 
     /// This rank's number and the team's size, which follow the team through `shrink` and `grow`.
-    pub(crate) fn numbering(&self) -> Result<std::sync::Arc<crate::team::Numbering>> {
+    pub(crate) fn series(&self) -> Result<std::sync::Arc<Series>> {
         if self.engine.generation.is_inherited() {
             return Err(Error::forked());
         }
-        Ok(self.engine.lock().state.team(self.team).numbering().clone())
+        Ok(self.engine.lock().state.team(self.team).series().clone())
     }
 
     #[cfg(feature = "candle")]
@@ -177,13 +178,12 @@ async fn divide(
     if !has_control_block {
         rank_block.retire();
     }
-    let rank_blocks = has_control_block
-        .then(|| (rank_block, ranks.iter().map(|&rank| choices[rank].rank_block).collect()));
-    let family = parent.family_of_child(&ranks, is_internal);
-    let team =
-        context.form(digest::chain(operation.fingerprint, color), members, family, rank_blocks);
-    parent.catch_up(&context.team(team));
-    context.team(team).derive_numbering(parent);
+    let origin = (Origin::DerivedFrom(parent.id), is_internal.then(|| parent.owner_for(&ranks)));
+    let id = digest::chain(operation.fingerprint, color);
+    let team = context.form(id, members, origin, has_control_block.then_some(rank_block));
+    for (rank, &old) in ranks.iter().enumerate().filter(|_| has_control_block) {
+        context.team(team).set_rank_block(rank, choices[old].rank_block);
+    }
     #[cfg(feature = "cuda")]
     context.team(team).inherit(heirloom);
     Ok(Ok(Some(Comm::of(context, team))))

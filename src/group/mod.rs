@@ -3,39 +3,51 @@
 //! The layers below `team` get a [`Group`] and never the team itself, so each of them must own the
 //! state that it needs.
 
+mod health;
 mod local;
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::rc::{Rc, Weak};
 
 use futures::future::select;
 use serde::Serialize;
 
+pub(crate) use health::FaultDriver;
 pub(crate) use local::LocalRank;
 
+use self::health::TeamHealth;
+use crate::bootstrap::PeerId;
 use crate::engine::progress_thread::WATCH;
 use crate::engine::{Executor, until};
-use crate::error::{Error, Fault, Rank};
-use crate::fault::{FlightRecorder, Health, Layer};
+use crate::error::{Error, Fault, Rank, Result};
+use crate::fault::{
+    FlightRecorder, Layer, NewTeam, Origin, Presence, Successor, TeamEvent, TeamInput,
+};
 use crate::observe::{Counters, Timeline};
 use crate::team::Peer;
 
 /// The ordered ranks of one team, as one of them sees them.
 pub(crate) struct Group {
-    /// The same on all its ranks, and on no other team.
+    /// The id is the same on all members, and differs from that of every other team.
     pub id: u64,
     pub rank: usize,
     pub local: Rc<LocalRank>,
     pub counters: Counters,
     pub timeline: Timeline,
     pub recorder: RefCell<FlightRecorder>,
-    pub health: Health,
-    pub hooks: OnceCell<Weak<dyn TeamHooks>>,
+    health: TeamHealth,
     /// `None` for this rank.
     peers: Vec<Option<Rc<Peer>>>,
-    /// Each member's rank in the user's team, if the library has made this one for its own calls.
-    users_ranks: Option<Vec<usize>>,
+    owner: Option<Owner>,
+}
+
+/// The user's team, for which the library has derived an *internal* team. The two fail together,
+/// errors count ranks as the owner does, and the owner's statistics include the internal team's.
+pub(crate) struct Owner {
+    id: u64,
+    /// Each member's rank in the owner.
+    ranks: Vec<usize>,
 }
 
 impl Group {
@@ -43,14 +55,35 @@ impl Group {
         id: u64,
         local: Rc<LocalRank>,
         peers: Vec<Option<Rc<Peer>>>,
-        users_ranks: Option<Vec<usize>>,
+        owner: Option<Owner>,
+        driver: Weak<dyn FaultDriver>,
     ) -> Group {
         let rank = peers.iter().position(Option::is_none).expect("a rank is in its own team");
         let timeline = local.trace.as_ref().map(|trace| trace.add_team(rank, peers.len()));
         let (counters, timeline) = (Counters::new(peers.len()), timeline.unwrap_or_default());
-        let (recorder, health, hooks) =
-            (FlightRecorder::new(id).into(), Health::new(), OnceCell::new());
-        Group { id, rank, local, counters, timeline, recorder, health, hooks, peers, users_ranks }
+        let (recorder, health) =
+            (FlightRecorder::new(id).into(), TeamHealth::new(id, peers.len(), driver));
+        Group { id, rank, local, counters, timeline, recorder, health, peers, owner }
+    }
+
+    /// The team as the fault machine needs to know it.
+    pub fn describe(&self, origin: Origin) -> NewTeam {
+        let own = self.local.info.borrow().identity;
+        let member = |rank| (self.peer(rank).map_or(own, |it| it.info.identity), self.named(rank));
+        let is_sparse =
+            self.peers.iter().flatten().any(|it| it.shm_peer().is_none() && !it.is_local());
+        let members = (0..self.size()).map(member).collect();
+        NewTeam { id: self.id, rank: self.rank, members, is_sparse, origin, owner: self.owner_id() }
+    }
+
+    pub fn owner_id(&self) -> Option<u64> {
+        self.owner.as_ref().map(|owner| owner.id)
+    }
+
+    /// The owner of an internal team that is derived from this team and has these of its `ranks`.
+    pub fn owner_for(&self, ranks: &[usize]) -> Owner {
+        let ranks = ranks.iter().map(|&rank| self.named(rank).in_team).collect();
+        Owner { id: self.owner_id().unwrap_or(self.id), ranks }
     }
 
     #[inline]
@@ -78,13 +111,9 @@ impl Group {
         self.peer(rank).map_or_else(|| self.local.info.borrow().rank, |peer| peer.info.rank)
     }
 
-    pub fn job_ranks(&self, ranks: &[usize]) -> Vec<usize> {
-        ranks.iter().map(|&rank| self.job_rank(rank)).collect()
-    }
-
     /// A member as the user's errors name it.
     pub fn named(&self, rank: usize) -> Rank {
-        let in_team = self.users_ranks.as_ref().map_or(rank, |ranks| ranks[rank]);
+        let in_team = self.owner.as_ref().map_or(rank, |owner| owner.ranks[rank]);
         Rank { in_team, in_job: self.job_rank(rank) }
     }
 
@@ -107,68 +136,100 @@ impl Group {
     }
 }
 
-pub(crate) trait TeamHooks {
-    fn fail(&self, error: Error);
-    fn abort_locally(&self, operation: &dyn Display) -> Error;
-    fn record_fault(&self, fault: Fault, operation: &dyn Display);
-    fn has_left(&self, rank: usize) -> bool;
-    fn has_left_in_order(&self, rank: usize) -> bool;
-    fn send(&self, rank: usize, layer: Layer, bytes: Vec<u8>);
-}
-
-/// # The team's health
+/// # Faults and control messages
+///
+/// The methods that give the fault machine an input must not be called from a
+/// [`TeamView`](crate::fault::TeamView), such as the visit of pending messages.
 impl Group {
-    fn team(&self) -> Rc<dyn TeamHooks> {
-        self.hooks.get().and_then(Weak::upgrade).expect("the team has formed")
-    }
-
     /// Whether the team has failed. A member that has left in good order is no fault.
     #[inline]
     pub fn has_fault(&self) -> bool {
-        self.health.has_fault()
+        self.health.has_fault.get()
     }
 
     /// Whether the collective with this number can no longer finish.
     #[inline]
     pub fn forbids(&self, number: u64) -> bool {
-        self.health.forbids(number)
+        number > self.health.limit.get()
+    }
+
+    /// Whether a member, which may be this rank, has left the team or been lost.
+    pub fn is_gone(&self, rank: usize) -> bool {
+        self.health.presence[rank].get() != Presence::Present
+    }
+
+    /// Whether a member has said that it has left. All its control messages have then arrived.
+    pub fn has_left_in_order(&self, rank: usize) -> bool {
+        self.health.presence[rank].get() == Presence::Left
     }
 
     /// Ends the team on every rank, with `error` unless it has had a fault already.
     pub fn fail(&self, error: Error) {
-        self.team().fail(error);
+        self.health.input(TeamInput::Fail(error));
     }
 
     /// Marks the team as failed for what went wrong inside `operation` on this rank.
     pub fn record_fault(&self, fault: Fault, operation: impl Display) {
-        self.team().record_fault(fault, &operation);
+        self.health.input(TeamInput::Fault(fault, &operation));
     }
 
-    /// Stops this rank's part in a team that has failed. Returns the error for `operation`.
+    /// Stops this rank's part in a team that has failed. Returns the error for `operation`, which
+    /// from now on is the error for all calls.
     pub fn abort_locally(&self, operation: impl Display) -> Error {
-        self.team().abort_locally(&operation)
+        self.health.abort(&operation).unwrap_or_else(|| self.aborted("it has left the team"))
     }
 
-    /// Waits a moment for the real cause of a broken connection, until `has_come` says that it has.
+    /// A broken connection is usually the result of a failure elsewhere, whose report is on its way.
+    /// So this waits a moment after such a `fault`, unless `has_come` says that the report is here.
     pub async fn await_explanation(&self, fault: &Fault, has_come: impl Fn() -> bool + Unpin) {
         if let Fault::Lost { .. } = fault {
             select(until(has_come), self.local.after(3 * WATCH)).await;
         }
     }
 
-    /// Whether a member, which may be this rank, has left the team or been lost.
-    pub fn is_gone(&self, rank: usize) -> bool {
-        self.team().has_left(rank)
+    /// Aborts collective `number`, which has run into the team's limit or has had a `fault`.
+    pub async fn give_up(
+        &self,
+        operation: String,
+        number: u64,
+        fault: Option<Box<Fault>>,
+    ) -> Error {
+        if let Some(fault) = fault {
+            self.await_explanation(&fault, || self.forbids(number)).await;
+            self.record_fault(*fault, &operation);
+        }
+        // A rank that leaves early is most likely exiting with an error of its own. After a moment's
+        // wait, a launcher sees that error first, and not this rank's complaint about it.
+        if self.health.is_departure.get() {
+            self.local.after(WATCH).await;
+        }
+        self.abort_locally(operation)
     }
 
-    /// Whether a member has said that it has left. All its control messages have then arrived.
-    pub fn has_left_in_order(&self, rank: usize) -> bool {
-        self.team().has_left_in_order(rank)
+    /// Ends the team, and agrees with the other survivors on its successor, which includes this
+    /// rank. `grow` gives the `joiners` with which all ranks have connected, and `shrink` gives none.
+    pub async fn recover(&self, operation: String, joiners: Vec<PeerId>) -> Result<Successor> {
+        self.health.input(TeamInput::Recover { operation, joiners });
+        self.health.decided.take().await
+    }
+
+    /// Leaves the team. A rank that `confirms` first waits until the others have shown that they made
+    /// its last collectives too, and leaves with an error if they do not.
+    pub async fn leave(&self, confirms: bool, has_panicked: bool) -> Result<()> {
+        self.health.input(TeamInput::Leave { confirms, has_panicked });
+        self.health.left.take().await
     }
 
     /// Sends a control message to the same `layer` of a member, unless that is this rank or lost.
+    /// The message arrives in order, even if the member has yet to form the team.
     pub fn send_control(&self, rank: usize, layer: Layer, message: &impl Serialize) {
         let bytes = postcard::to_stdvec(message).expect("control messages can be encoded");
-        self.team().send(rank, layer, bytes);
+        self.health.input(TeamInput::Send(rank, layer, bytes));
+    }
+
+    /// Takes in what the fault machine has concluded about this team.
+    pub fn apply(&self, event: TeamEvent) {
+        self.health.apply(event);
+        self.executor().note_progress();
     }
 }

@@ -1,20 +1,19 @@
 //! Another rank, and the ways to it.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::future::Either;
 
-use super::cycles::Wait;
+use super::Line;
 use super::parting::Parting;
 use super::probe::Probing;
 use super::remote::{self, Remote, Way};
-use super::{Line, Loss};
 use crate::bootstrap::PeerInfo;
 use crate::buffer::{Memory, Span};
 use crate::engine::Doorbell;
+use crate::fault::Loss;
 use crate::os::Segment;
 use crate::transport::Wire;
 use crate::transport::shm::{self, Channel, Introduction, ShmPeer};
@@ -41,11 +40,7 @@ pub(crate) struct Peer {
     pub(super) route: Route,
     /// Why its link ended, once it has.
     pub(super) gone: RefCell<Option<(Loss, String)>>,
-    /// When, by the rank context's clock, it was asked something that it has not answered.
-    pub(super) asked_at: Cell<Option<Duration>>,
     pub(super) parting: Parting,
-    /// What it last said that it is waiting for.
-    pub(super) waits: RefCell<Vec<Wait>>,
     pub(super) probing: Probing,
 }
 
@@ -67,10 +62,6 @@ impl Peer {
 
     pub fn is_yet_to_meet(&self) -> bool {
         !self.is_met() && !self.is_gone()
-    }
-
-    pub fn has_vanished(&self) -> bool {
-        !self.is_met() && self.is_gone() && !self.is_cut_off()
     }
 
     /// Whether it was given up while it may be running, and so may yet read this rank's memory.

@@ -13,8 +13,8 @@ use super::Part;
 use crate::engine::progress_thread::WATCH;
 use crate::engine::until;
 use crate::error::Error;
+use crate::fault::Layer;
 use crate::team::Team;
-use crate::team::control::News;
 
 impl Team {
     /// Waits for the point-to-point calls of a rank that is leaving, and then ends their task.
@@ -35,10 +35,9 @@ impl Team {
         // Ranks that leave with sends to each other that nobody receives would wait for ever.
         until(|| {
             if !has_settled() {
-                let discarded = self
-                    .others()
-                    .filter(|other| other.2.is_met())
-                    .try_for_each(|(rank, ..)| self.discard_unclaimed(rank));
+                let discarded = (0..self.size())
+                    .filter(|&it| self.peer(it).is_some_and(|it| it.is_met()))
+                    .try_for_each(|rank| self.discard_unclaimed(rank));
                 discarded.unwrap_or_else(|fault| mailbox.fault.set(Some(fault)));
             }
             is_settled()
@@ -58,11 +57,27 @@ impl Team {
     fn tell_of_closing(&self, rank: usize) {
         let mut account = self.mailbox.account(rank);
         if !std::mem::replace(&mut account.is_told_of_closing, true) {
-            self.tell(rank, News::Closing { sent: account.tally.sent });
+            let message = (false, account.tally);
+            drop(account);
+            self.group.send_control(rank, Layer::P2p, &message);
         }
     }
 
-    pub(in crate::team) fn hear_closing(&self, rank: usize, sent: u64) {
+    pub(in crate::team) fn send_final_counts(&self) {
+        for rank in Vec::from_iter(self.mailbox.accounts.borrow().keys().copied()) {
+            self.group.send_control(rank, Layer::P2p, &(true, self.mailbox.tally(rank)));
+        }
+    }
+
+    pub(in crate::team) fn receive_p2p_control(&self, rank: usize, bytes: &[u8]) {
+        match postcard::from_bytes::<(bool, super::account::Tally)>(bytes) {
+            Ok((true, tally)) => self.mailbox.close_account(rank, tally),
+            Ok((false, tally)) => self.hear_closing(rank, tally.sent),
+            Err(_) => {}
+        }
+    }
+
+    fn hear_closing(&self, rank: usize, sent: u64) {
         self.mailbox.account(rank).last_sent = Some(sent);
         if self.mailbox.is_closing() {
             self.tell_of_closing(rank);
