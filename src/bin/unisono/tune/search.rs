@@ -74,16 +74,16 @@ pub async fn algorithms(
 ) -> Result<Vec<String>> {
     // The rule is limited to the team's size, so it does not apply to the hierarchy's leader
     // groups.
-    let rule = |limit: &str, algorithm| format!("{operation},{limit}{scope} = {algorithm}");
+    let rule = |limit: &str, algorithm: &str| format!("{operation},{limit}{scope} = {algorithm}");
     let (sizes, collective) = (sizes(256, 4, timer.up_to), operation.to_string().parse()?);
     let selections = |rules: Rules| {
         Vec::from_iter(sizes.iter().map(|&bytes| timer.comm.selection(&rules, collective, bytes)))
     };
     // A rule that the selector answers as it does by default could win only through noise.
     let defaults = selections(Rules::default());
-    let differs = |name: &&str| rule("", *name).parse().is_ok_and(|it| selections(it) != defaults);
+    let differs = |name: &&str| rule("", name).parse().is_ok_and(|it| selections(it) != defaults);
     let names: Vec<_> = ALGORITHMS.into_iter().filter(differs).collect();
-    let candidates = [String::new()].into_iter().chain(names.iter().map(|name| rule("", *name)));
+    let candidates = [String::new()].into_iter().chain(names.iter().map(|name| rule("", name)));
     let times = timer.compare(&Vec::from_iter(candidates), operation, Kind::Vec, &sizes).await?;
     let winners =
         sizes.iter().enumerate().map(|(at, &bytes)| (bytes, winner(times.iter().map(|it| it[at]))));
