@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{Either, LocalBoxFuture, select};
 
-use super::{Operation, Regrouping, Team};
+use super::{Operation, Team};
 use crate::buffer::{CallerBuffers, Memory, Span};
 use crate::call::Call;
 use crate::call::Caller;
@@ -19,7 +19,6 @@ use crate::call::OperationKind;
 use crate::call::{Resume, Signature};
 use crate::coll;
 use crate::coll::shm::ShmCollective;
-use crate::engine::progress_thread::WATCH;
 use crate::engine::{AnyOutput, RequestId, panic_text, until};
 use crate::error::{Error, Fallible, Fault};
 use crate::observe::Track;
@@ -29,6 +28,18 @@ use crate::reduce::Reducer;
 /// An operation made of several collectives.
 pub(crate) type Script =
     Box<dyn for<'a> FnOnce(Operation<'a>) -> LocalBoxFuture<'a, Fallible<AnyOutput>>>;
+
+/// The work of `shrink` or `grow`.
+pub(crate) trait Regrouping:
+    for<'a> FnOnce(&'a Team, &'a mut Job) -> LocalBoxFuture<'a, Result<AnyOutput, Error>> + 'static
+{
+}
+
+impl<F> Regrouping for F where
+    F: for<'a> FnOnce(&'a Team, &'a mut Job) -> LocalBoxFuture<'a, Result<AnyOutput, Error>>
+        + 'static
+{
+}
 
 pub(crate) enum Task {
     Call(Call, Option<Reducer>),
@@ -62,8 +73,6 @@ pub(super) struct Running {
     pub request: RequestId,
     pub issued_at: Duration,
     pub started_at: Duration,
-    /// How long it had run when it was last watched.
-    pub watched: Duration,
 }
 
 impl Team {
@@ -96,7 +105,7 @@ impl Team {
         let coll = ShmCollective::new(control_block, memory, reducer, fingerprint);
         if self.running.get().is_none()
             && self.queue.borrow().is_empty()
-            && !self.health.forbids(self.recorder.borrow().completed + 1)
+            && !self.group.forbids(self.recorder.borrow().completed + 1)
             && !must_agree
             && !self.timeline.is_recorded()
             && signature.count != Some(0)
@@ -116,9 +125,9 @@ impl Team {
     /// Whether leaving now would wait for no operation.
     pub fn is_settled(&self) -> bool {
         let has_collectives = self.running.get().is_some() || !self.queue.borrow().is_empty();
-        let is_stopped = self.health.forbids(self.recorder.borrow().completed + 1);
+        let is_stopped = self.group.forbids(self.recorder.borrow().completed + 1);
         (is_stopped && self.regroupings.get() == 0 || !has_collectives)
-            && (self.health.has_fault() || self.mailbox.is_settled(self))
+            && (self.group.has_fault() || self.mailbox.is_settled(self))
     }
 
     pub(super) async fn serve(self: Rc<Self>) {
@@ -129,8 +138,8 @@ impl Team {
                 continue;
             };
             let Job { request, issued_at, .. } = job;
-            let (started_at, watched) = (self.context.now(), Duration::ZERO);
-            self.running.set(Some(Running { request, issued_at, started_at, watched }));
+            let started_at = self.context.now();
+            self.running.set(Some(Running { request, issued_at, started_at }));
             let name = job.signature.kind.name();
             let call = format_args!("{} at {}", job.signature, job.caller);
             self.timeline.start(Track::Collectives, name, call);
@@ -179,13 +188,13 @@ impl Team {
     #[inline]
     pub async fn perform(&self, job: &mut Job) -> Result<AnyOutput, Box<Error>> {
         let number = self.recorder.borrow().completed + 1;
-        let ended = if self.health.forbids(number) {
+        let ended = if self.group.forbids(number) {
             None
         } else {
             let work = pin!(self.execute(job));
             let work = AssertUnwindSafe(work).catch_unwind();
             // Dropping the work is all it takes to cancel it.
-            match select(until(|| self.health.forbids(number)), work).await {
+            match select(until(|| self.group.forbids(number)), work).await {
                 Either::Left(_) => None,
                 Either::Right((Ok(Ok(made)), _)) => return Ok(made),
                 Either::Right((Ok(Err(fault)), _)) => Some(fault),
@@ -236,34 +245,24 @@ impl Team {
 
     async fn give_up(&self, job: &Job, number: u64, fault: Option<Box<Fault>>) -> Error {
         let operation = format!("{} at {}", job.signature, job.caller);
-        if let Some(fault) = fault {
-            self.await_explanation(&fault, || self.health.forbids(number)).await;
-            self.record_fault(*fault, &operation);
-        }
-        self.let_leaver_exit().await;
-        let error = self.abort_locally(operation);
+        let error = self.group.give_up(operation, number, fault).await;
         #[cfg(feature = "cuda")]
         self.reclaim_from_gpu().await;
         error
     }
 
-    /// A broken connection is as a rule the echo of a failure whose report is on its way.
-    pub(super) async fn await_explanation(
-        &self,
-        fault: &Fault,
-        has_come: impl Fn() -> bool + Unpin,
-    ) {
-        if let Fault::Lost { .. } = fault {
-            select(until(has_come), self.context.after(3 * WATCH)).await;
-        }
+    /// The task that runs `work`. It must be enqueued.
+    pub fn regrouping(&self, work: impl Regrouping) -> Task {
+        self.regroupings.update(|count| count + 1);
+        Task::Regroup(Some(Box::new(work)))
     }
 
-    /// A rank that leaves early is most likely on its way out with an error of its own. A moment's
-    /// wait lets a launcher see that one first, and not this rank's complaint about it.
-    async fn let_leaver_exit(&self) {
-        if self.health.is_due_to_leaving() {
-            self.context.after(WATCH).await;
-        }
+    async fn regroup(&self, job: &mut Job) -> Result<AnyOutput, Box<Error>> {
+        let Task::Regroup(work) = &mut job.task else { unreachable!("the caller has looked") };
+        let _forming = self.context.begin_forming();
+        let outcome = work.take().expect("a job runs once")(self, job).await;
+        self.regroupings.update(|count| count - 1);
+        Ok(outcome?)
     }
 
     fn panicked(&self, panic: Box<dyn Any + Send>) -> Box<Fault> {
@@ -272,32 +271,14 @@ impl Team {
 
     async fn leave(self: &Rc<Self>, confirms: bool, has_panicked: bool) -> Result<(), Box<Error>> {
         self.close_mailbox().await;
-        let outcome = if confirms { self.confirm().await } else { Ok(()) };
+        self.send_final_counts();
+        let outcome = self.group.leave(confirms, has_panicked).await.map_err(Box::new);
         self.running.set(None);
-
-        self.announce_leaving(has_panicked);
-        self.members[self.rank].has_left.set(true);
         self.retire_stats();
         #[cfg(feature = "cuda")]
         self.release_gpu().await;
         self.backends.leave(&self.group).await;
         self.context.depart(self).await;
         outcome
-    }
-
-    /// Waits until every rank has shown that it made this rank's last collective too.
-    async fn confirm(&self) -> Result<(), Box<Error>> {
-        let (completed, confirmed) =
-            (self.recorder.borrow().completed, self.recorder.borrow().confirmed);
-        let has_failed = || self.health.forbids(completed) || self.health.has_aborted_locally();
-        let is_confirmed = || completed == confirmed || self.laggards(completed).next().is_none();
-        if !is_confirmed() {
-            self.ask(self.laggards(completed));
-            until(|| is_confirmed() || has_failed() || self.health.has_fault()).await;
-        }
-        match has_failed() || !is_confirmed() {
-            true => Err(self.abort_locally("close").into()),
-            false => Ok(()),
-        }
     }
 }

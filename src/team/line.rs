@@ -57,7 +57,7 @@ impl Peer {
         matches!(*self.line.borrow(), Line::Link(_) | Line::Local(..))
     }
 
-    pub(super) fn is_local(&self) -> bool {
+    pub fn is_local(&self) -> bool {
         matches!(*self.line.borrow(), Line::Local(..))
     }
 

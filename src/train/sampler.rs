@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::checks::{check_agreement, invalid};
-use crate::team::Numbering;
+use crate::fault::Series;
 use crate::{Comm, Error, Result};
 
 /// The rounds of the Feistel network that shuffles.
@@ -28,7 +28,7 @@ pub struct Sampler {
     seed: u64,
     /// This rank's number when the sampler was made, for errors.
     first_rank: usize,
-    numbering: &'static Numbering,
+    series: &'static Series,
 }
 
 /// One rank's part of a batch.
@@ -63,13 +63,7 @@ impl Sampler {
         if batch > LARGEST_BATCH {
             return Err(invalid(comm, call, format!("got {terms}. Keep a batch to 2^32 samples")));
         }
-        Ok(Sampler {
-            len,
-            batch,
-            seed,
-            first_rank: comm.rank(),
-            numbering: comm.numbering()?.leak(),
-        })
+        Ok(Sampler { len, batch, seed, first_rank: comm.rank(), series: comm.series()?.leak() })
     }
 
     /// This rank's share of a step's batch. Steps count from 0.
@@ -90,14 +84,13 @@ impl Sampler {
     /// [`Error::InvalidArgument`] if the sampler's team was derived, as by [`split`](Comm::split),
     /// from a team that has since shrunk or grown. It then has no team to follow.
     pub fn try_share(&self, step: u64) -> Result<Share> {
-        let (rank, size) =
-            self.numbering.rank_and_size().ok_or_else(|| Error::InvalidArgument {
-                rank: self.first_rank,
-                operation: "Sampler::share".into(),
-                problem: "its team was derived from one that has since shrunk or grown. \
+        let (rank, size) = self.series.rank_and_size().ok_or_else(|| Error::InvalidArgument {
+            rank: self.first_rank,
+            operation: "Sampler::share".into(),
+            problem: "its team was derived from one that has since shrunk or grown. \
                       Make a new Sampler for the new team"
-                    .into(),
-            })?;
+                .into(),
+        })?;
         let (len, batch) = (self.len as u128, self.batch as u128);
         let start = |rank| u128::from(step) * batch + rank as u128 * batch / size as u128;
         let places = start(rank)..start(rank + 1);
@@ -140,7 +133,7 @@ impl fmt::Debug for Sampler {
             .field("len", &self.len)
             .field("batch", &self.batch)
             .field("seed", &self.seed)
-            .field("rank_and_size", &self.numbering.rank_and_size())
+            .field("rank_and_size", &self.series.rank_and_size())
             .finish()
     }
 }
