@@ -11,7 +11,8 @@ use super::linking::{listen, lost};
 use crate::bootstrap::socket::is_shortage;
 use crate::bootstrap::{Link, PeerId, PeerInfo, Socket};
 use crate::error::Error;
-use crate::team::{Loss, RankContext, Reply};
+use crate::fault::Loss;
+use crate::team::{RankContext, Reply};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);

@@ -11,6 +11,7 @@ use super::doors::ask_for_report;
 use crate::bootstrap::Address;
 use crate::engine::progress_thread::ProgressThread;
 use crate::error::{Error, Result};
+use crate::fault::Activity;
 use crate::team::{Report, TeamReport};
 
 /// How long a rank gets to answer.
@@ -85,12 +86,12 @@ fn describe_team(reports: &BTreeMap<usize, &TeamReport>) -> Vec<String> {
         witness.owner.map(|owner| format!(", which the library runs for team {owner:016x}"));
     let mut lines = vec![format!("  team {id:016x} of {size} ranks{}", owner.unwrap_or_default())];
     for (rank, member) in witness.members.iter().enumerate() {
-        let state = match reports.get(&rank) {
-            Some(TeamReport { current: Some((call, time)), .. }) => {
+        let state = match reports.get(&rank).map(|report| &report.activity.current) {
+            Some(Some((call, time))) => {
                 format!("for {:.1} s in {call}", time.as_secs_f32())
             }
-            Some(_) => "in no collective".into(),
-            None if member.has_left => "has left or died".into(),
+            Some(None) => "in no collective".into(),
+            None if member.is_gone => "has left or died".into(),
             None => match member.completed {
                 Some(count) => format!("does not answer; it has finished {count} collectives"),
                 None => "does not answer on this machine".into(),
@@ -107,7 +108,8 @@ fn describe_team(reports: &BTreeMap<usize, &TeamReport>) -> Vec<String> {
 }
 
 fn describe_rank(report: &TeamReport) -> impl Iterator<Item = String> {
-    let TeamReport { current, awaited, queued, messages, recent, failure, .. } = report;
+    let TeamReport { activity, queued, recent, .. } = report;
+    let Activity { current, awaited, messages, failure } = activity;
     let is_waiting = current.is_some() && !awaited.is_empty();
     let summary = [
         failure.as_ref().map(|failure| format!("failed: {failure}")),

@@ -6,9 +6,9 @@ use super::RankContext;
 use crate::bootstrap::{PeerId, PeerInfo};
 use crate::engine::Pace;
 use crate::error::{Error, Result};
-use crate::team::control::News;
+use crate::fault::Loss;
 use crate::team::peer::Route;
-use crate::team::{Line, Loss, Message, Offer, Peer};
+use crate::team::{Line, Message, Offer, Peer};
 use crate::transport::shm::{Channel, ShmPeer};
 use crate::transport::ucx::Endpoint;
 
@@ -37,8 +37,8 @@ impl RankContext {
     }
 
     pub(super) fn add_peer(&self, info: PeerInfo, line: Line, route: Route) {
-        let (gone, asked_at, parting, waits, probing) = Default::default();
-        let peer = Peer { info, line: line.into(), route, gone, asked_at, parting, waits, probing };
+        let (gone, parting, probing) = Default::default();
+        let peer = Peer { info, line: line.into(), route, gone, parting, probing };
         self.peers.borrow_mut().insert(peer.info.identity, Rc::new(peer));
     }
 
@@ -61,9 +61,10 @@ impl RankContext {
 
     pub fn receive(&self, from: PeerId, message: Message) {
         let Some(peer) = self.peer(from).filter(|peer| !peer.is_gone()) else { return };
-        peer.asked_at.set(None);
         match message {
-            Message::Team { team, from: rank, news } => self.receive_news(&peer, team, rank, news),
+            Message::Fault(message) => {
+                self.drive(|machine, view| machine.receive(view, from, message))
+            }
             Message::Hello { address } => {
                 if let (Some(remote), Ok(worker)) = (peer.remote(), self.ucx()) {
                     remote.open(Endpoint::new(worker, from, address));
@@ -78,46 +79,12 @@ impl RankContext {
             }
             Message::Probe => peer.send_probe(&self.executor),
             Message::Probed => peer.probing.note_sent(self.now()),
-            Message::Waits(waits) => drop(peer.waits.replace(waits)),
-            Message::Alive => {}
             Message::Parting { has_farewell } => peer.hear_parting(has_farewell, &self.executor),
-            Message::Stranger { team } => {
-                if let Some(team) = self.team_named(team)
-                    && let Some(rank) = team.present().find(|&rank| team.is_peer(rank, &peer))
-                {
-                    team.lose(rank, Loss::Silent, "it failed before it had joined the team");
-                    self.remove_if_deserted(&team);
-                }
-            }
             Message::Welcome => drop(self.is_welcome.send_replace(true)),
             Message::Expelled => {
                 peer.hang_up();
                 self.lose(from, Loss::Silent, "it has gone on without this rank".into());
             }
-        }
-    }
-
-    fn receive_news(&self, peer: &Rc<Peer>, id: u64, rank: usize, news: News) {
-        let (is_question, is_forming) =
-            (matches!(news, News::Position { asks: true, .. }), self.forming.get() > 0);
-        match self.team_named(id) {
-            Some(team) if team.is_peer(rank, peer) => {
-                team.hear(rank, news);
-                self.remove_if_deserted(&team);
-            }
-            _ if is_question && is_forming => peer.tell(Message::Alive),
-            _ if is_question => peer.tell(Message::Stranger { team: id }),
-            _ if is_forming => {
-                self.early.borrow_mut().push((peer.clone(), id, rank, news));
-            }
-            _ => {}
-        }
-    }
-
-    /// Takes in the news that was kept, of which some may be for a team that has just formed.
-    pub(super) fn receive_early_news(&self) {
-        for (peer, id, rank, news) in self.early.take() {
-            self.receive_news(&peer, id, rank, news);
         }
     }
 
@@ -134,19 +101,15 @@ impl RankContext {
         if loss == Loss::Silent {
             self.cut_off.borrow_mut().insert(identity);
         }
-        // A link that ends before the peer is met may lack its first words.
-        let loss = if loss == Loss::Ended && !peer.is_met() { Loss::Reset } else { loss };
-        peer.gone.replace(Some((loss, reason)));
+        peer.gone.replace(Some((loss, reason.clone())));
         self.note_linking(Ok(()));
-        peer.asked_at.set(None);
-        let teams: Vec<_> = self.teams.borrow().iter().map(|(_, team)| team.clone()).collect();
-        teams.iter().for_each(|team| self.apply_losses(team));
+        self.drive(|machine, view| machine.peer_lost(view, identity, loss, &reason));
         self.forget_the_gone();
     }
 
     /// A forming team may still name a peer that has gone.
     pub(super) fn forget_the_gone(&self) {
-        if self.forming.get() == 0 {
+        if !self.machine.borrow().is_forming() {
             self.peers.borrow_mut().retain(|_, peer| !peer.is_gone());
         }
     }

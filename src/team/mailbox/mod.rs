@@ -11,7 +11,6 @@ mod exchange;
 mod p2p_call;
 
 use std::cell::{Cell, RefCell, RefMut};
-use std::collections::BTreeSet;
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Context, Poll};
@@ -24,7 +23,7 @@ use futures::{FutureExt, StreamExt};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-pub(crate) use self::account::Tally;
+use self::account::Tally;
 use self::account::{Account, Listener};
 pub(crate) use self::p2p_call::{DeviceTransfer, P2pCall, RecvTarget};
 use super::{Peer, Team};
@@ -109,7 +108,7 @@ impl Team {
             refusal: None,
         });
         self.timeline.start(Track::Message(key), p2p_call.name(), p2p_call);
-        if !self.health.has_fault() {
+        if !self.group.has_fault() {
             let start = || {
                 let memory = self.executor().requests.memory(request);
                 let send = p2p_call.send.filter(|_| !p2p_call.is_sent);
@@ -195,14 +194,14 @@ impl Team {
                 self.executor().rest().await;
                 continue;
             }
-            let is_over = || self.health.has_fault() || mailbox.is_closed.get();
+            let is_over = || self.group.has_fault() || mailbox.is_closed.get();
             // What has arrived is delivered even if its sender has died since.
             let advanced = poll_fn(|cx| match self.advance_p2p_calls(cx) {
                 Ok(()) if !mailbox.is_idle() && !is_over() => Poll::Pending,
                 advanced => Poll::Ready(advanced),
             });
             if let Err(fault) = advanced.await {
-                self.await_explanation(&fault, || self.health.has_fault()).await;
+                self.await_explanation(&fault, || self.group.has_fault()).await;
                 let p2p_calls = mailbox.describe();
                 self.record_fault(*fault, p2p_calls.first().map_or("a message", String::as_str));
             }
@@ -234,7 +233,7 @@ impl Team {
         self.mailbox.discards.set(0);
         for (key, Pending { p2p_call, request, .. }) in self.mailbox.pending.take() {
             // A healthy team closes only on receives whose `Op` is gone.
-            let error = self.health.has_fault().then(|| self.abort_locally(p2p_call));
+            let error = self.group.has_fault().then(|| self.abort_locally(p2p_call));
             self.timeline.end(Track::Message(key), p2p_call.name(), error.as_ref());
             self.executor().requests.complete(request, error.map_or(Ok(None), |it| Err(it.into())));
         }
@@ -259,17 +258,6 @@ impl Mailbox {
     /// Whether the rank is leaving, and still waits for its point-to-point calls.
     pub fn is_closing(&self) -> bool {
         self.is_closing.get() && !self.is_closed.get()
-    }
-
-    /// At most `count` of the pending point-to-point calls.
-    pub fn p2p_calls(&self, count: usize) -> Vec<P2pCall> {
-        self.pending.borrow().iter().map(|(_, pending)| pending.p2p_call).take(count).collect()
-    }
-
-    /// The ranks at the other ends of the pending point-to-point calls.
-    pub fn peers(&self) -> Vec<usize> {
-        let pending = self.pending.borrow();
-        Vec::from_iter(BTreeSet::from_iter(pending.iter().flat_map(|(_, it)| it.p2p_call.peers())))
     }
 
     pub fn is_idle(&self) -> bool {
@@ -303,6 +291,11 @@ impl Mailbox {
     pub fn for_each_pending(&self, team: &Team, visit: &mut dyn FnMut(PendingMessage)) {
         for (_, pending) in self.pending.borrow().iter() {
             let Pending { p2p_call, request, issued_at, .. } = *pending;
+            for rank in p2p_call.peers().filter(|&rank| team.has_left_in_order(rank)) {
+                if self.account(rank).closing.is_none() {
+                    self.close_account(rank, Tally::default());
+                }
+            }
             let unread =
                 p2p_call.send.map(|it| it.0).filter(|&rank| self.account(rank).has_left_unread());
             // A rank that is closing fails such a receive alone. This one may be about to close too,
