@@ -80,10 +80,10 @@ impl Watchdog<'_, '_> {
         if health.has_loss && !scope.view.is_advancing_in_shared_memory() || is_overdue {
             return drop(health.abort(scope, &call));
         }
-        // All others have done their part and gone, so what has not arrived by now never will.
         let idle = scope.cx.now - scope.cx.callback_ran_at.unwrap_or_default();
-        if age.now.min(idle) > timeout
-            && number > scope.completed()
+        let is_stalled = age.now.min(idle) > timeout && number > scope.completed();
+        // All others have done their part and gone, so what has not arrived by now never will.
+        if is_stalled
             && scope.size() > 1
             && !scope.others().any(|rank| scope.cx.can_reach(scope.id(rank)))
         {
@@ -94,11 +94,17 @@ impl Watchdog<'_, '_> {
         let limit = running.deadline.map_or(scope.cx.deadline, |it| it.limit);
         stragglers.coordinate(scope, number, age, limit.min(timeout));
         let (mut late, present) = (stragglers.all(scope, number), scope.present());
-        let needed = Vec::from_iter(present.iter().copied().filter(|&it| scope.is_in_range(it)));
+        let mut needed =
+            Vec::from_iter(present.iter().copied().filter(|&it| scope.is_in_range(it)));
         // The stragglers may be out of range. The ranks that can name them should then report first.
         let defers = late.is_empty()
             && age.now <= scope.cx.deadline.saturating_add(QUERY_PERIOD)
             && needed.len() < present.len();
+        // If no rank is late, the missing data may be that of a rank which has left and been cut off.
+        if is_stalled && late.is_empty() {
+            let has_left = |&rank: &usize| !scope.members.is_present(rank);
+            needed.extend(scope.others().filter(has_left).filter(|&it| scope.is_connected(it)));
+        }
         if late.is_empty() {
             let awaits_callback = scope.cx.callback_ran_at == Some(scope.cx.now);
             late = if awaits_callback { vec![scope.rank()] } else { present };

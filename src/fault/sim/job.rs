@@ -4,11 +4,9 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use super::process::{Phase, Process};
-use super::world::{Packet, Step, World};
+use super::world::{FIRST_TEAM, Packet, Step, World};
 use crate::fault::{Link, Loss, Origin, neighbours};
 use crate::sim::Random;
-
-pub const FIRST_TEAM: u64 = 1;
 
 /// A job that is not over after so many ticks hangs. All passing faults end long before.
 const HORIZON: u32 = 400;
@@ -51,6 +49,8 @@ pub struct Job {
     /// The processes from here on have not started. They are for joins.
     started: usize,
     ticks: u32,
+    /// The faults so far, each with its tick and its victim.
+    log: Vec<(u32, Fault, usize)>,
     was_cut_short: bool,
 }
 
@@ -76,7 +76,7 @@ impl Job {
             world.wake(process.id);
         }
         let (frozen_until, late_until) = (vec![0; count], vec![0; count]);
-        let (delays, held, ticks, was_cut_short) = Default::default();
+        let (delays, held, ticks, log, was_cut_short) = Default::default();
         Job {
             world,
             processes,
@@ -87,6 +87,7 @@ impl Job {
             held,
             started: size,
             ticks,
+            log,
             was_cut_short,
         }
     }
@@ -188,6 +189,7 @@ impl Job {
         };
         let (until, other) =
             (self.ticks + self.random.below(24) as u32, self.random.below(self.started));
+        self.log.push((self.ticks, fault, victim));
         let is_running = self.frozen_until[victim] <= self.ticks;
         match fault {
             Fault::Kill if self.random.below(2) == 0 => {
@@ -212,5 +214,17 @@ impl Job {
             Fault::Abort | Fault::Join => {}
         }
         self.close_channels_if_ended(victim, Loss::Ended);
+    }
+}
+
+/// Describes the run if a check fails.
+impl Drop for Job {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("sparse: {}, faults: {:?}", self.world.is_sparse, self.log);
+            for Process { id, phase, errors, .. } in &self.processes[..self.started] {
+                eprintln!("rank {id} on side {}: {phase:?} {errors:?}", self.world.sides[*id]);
+            }
+        }
     }
 }

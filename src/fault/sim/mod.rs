@@ -15,8 +15,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use self::job::Fault::{self, *};
-use self::job::{FIRST_TEAM, Job};
-use self::world::TIMEOUT;
+use self::job::Job;
+use self::world::{FIRST_TEAM, TIMEOUT};
 use super::Loss;
 use super::agreement::Decision;
 use crate::error::Error;
@@ -77,7 +77,7 @@ fn is_expulsion(error: &Error) -> bool {
 
 #[test]
 fn no_schedule_of_a_whole_job_gives_two_successors_or_a_hang() {
-    for_seeds(1500, |random| drop(whole_job(random, &ALL_FAULTS)));
+    for_seeds(2000, |random| drop(whole_job(random, &ALL_FAULTS)));
 }
 
 #[test]
@@ -93,6 +93,22 @@ fn a_job_that_only_grows_has_no_error() {
     for_seeds(100, |random| {
         whole_job(random, &[Join]).processes.iter().for_each(|it| assert_eq!(it.errors, []));
     });
+}
+
+/// In such a team a failure reaches most ranks only by gossip.
+#[test]
+fn no_schedule_of_a_large_sparse_job_gives_two_successors_or_a_hang() {
+    for_seeds(8, |random| {
+        suffer(&mut Job::new(random, 40, 2, true, Duration::MAX), &ALL_FAULTS, 400)
+    });
+}
+
+/// The rank has made the last collective, and is cut off before the others' data for it has arrived.
+/// Those have left in good order, but their channels never end.
+#[test]
+fn a_rank_does_not_wait_for_ever_for_ranks_that_have_left_and_are_cut_off() {
+    let job = whole_job(Random::new(66), &ALL_FAULTS);
+    assert!(matches!(job.processes[0].errors[..], [Error::PeerLost { .. }, ..]));
 }
 
 #[test]

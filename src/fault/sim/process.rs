@@ -8,7 +8,7 @@ use std::cell::{Cell, Ref, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::world::{Packet, TICK, TIMEOUT, World};
+use super::world::{FIRST_TEAM, Packet, TICK, TIMEOUT, World};
 use crate::call::{Caller, OperationKind, Signature};
 use crate::digest;
 use crate::error::{Error, Rank};
@@ -41,6 +41,8 @@ struct Team {
     error: Option<Error>,
     running_since: Option<Duration>,
     has_left: bool,
+    /// How many members have yet to announce their rank blocks, without which no collective ends.
+    unannounced: usize,
     links: Rc<[Cell<Link>]>,
 }
 
@@ -114,7 +116,9 @@ impl Process {
         let name = |(in_team, &in_job): (usize, &usize)| (in_job as u64, Rank { in_team, in_job });
         let names = members.iter().enumerate().map(name).collect();
         let (recorder, links) = (FlightRecorder::new(id).into(), self.links.clone());
+        let announcers = if world.is_sparse || id == FIRST_TEAM { 0 } else { members.len() };
         self.teams.push(Team {
+            unannounced: announcers.saturating_sub(1),
             id,
             members,
             recorder,
@@ -128,6 +132,9 @@ impl Process {
             NewTeam { id, rank, members: names, is_sparse: world.is_sparse, origin, owner: None };
         self.machine.add_team(&self.teams, team);
         self.machine.end_forming();
+        for rank in 0..announcers {
+            self.machine.handle(&self.teams, id, TeamInput::Send(rank, Layer::Coll, Vec::new()));
+        }
         match origin {
             Origin::DerivedFrom(_) => self.derived = Some(id),
             _ => (self.main, self.derived) = (id, None),
@@ -254,7 +261,9 @@ impl Process {
             return self.recover(world, Vec::new());
         }
         let fingerprint = team.recorder.get_mut().get(number).expect("it has begun").fingerprint;
-        if !team.members.iter().all(|&from| world.has_arrived(fingerprint, from, process)) {
+        if team.unannounced > 0
+            || !team.members.iter().all(|&from| world.has_arrived(fingerprint, from, process))
+        {
             return;
         }
         // The last collective is left unconfirmed, as a broadcast is on its root.
@@ -353,6 +362,7 @@ impl Process {
                     match event {
                         TeamEvent::Limited { limit, .. } => self.team(id).limit = limit,
                         TeamEvent::Aborted(error) => self.team(id).error = Some(error),
+                        TeamEvent::Received(..) => self.team(id).unannounced -= 1,
                         TeamEvent::Decided(result) => self.conclude(world, id, result),
                         TeamEvent::Left(result) => {
                             self.errors.extend(result.err());

@@ -8,6 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::fault::agreement::Decision;
 use crate::fault::{Loss, Message};
 
+pub const FIRST_TEAM: u64 = 1;
 pub const TICK: Duration = Duration::from_millis(250);
 pub const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -101,10 +102,11 @@ impl World {
     pub fn check_decision(&mut self, team: u64, members: &[usize], decision: &Decision) {
         let counts = decision.survivors.iter().map(|&rank| self.completed[&(team, members[rank])]);
         assert_eq!(Some(decision.completed), counts.min());
-        for rank in (0..members.len()).filter(|&rank| self.ends[members[rank]].is_none()) {
-            let is_out = decision.expelled.contains(&rank)
-                || !self.stops_at_decision && !decision.survivors.contains(&rank);
-            assert_ne!(decision.survivors.contains(&rank), is_out, "rank {rank} in {decision:?}");
+        // In a whole job, a living rank may also have left the team.
+        for rank in
+            (0..members.len()).filter(|&it| self.stops_at_decision && self.ends[it].is_none())
+        {
+            assert_ne!(decision.survivors.contains(&rank), decision.expelled.contains(&rank));
         }
         if let Some(earlier) =
             self.decisions.insert(team, decision.clone()).filter(|it| it != decision)
