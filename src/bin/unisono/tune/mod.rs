@@ -77,7 +77,7 @@ impl Options {
         let mut config = Config::from_env()?;
         // Candidates are compared with the built-in defaults, and not with the user's rules.
         (config.algorithms, config.tuning) = Default::default();
-        let mut comm = Comm::connect(config.clone()).await?;
+        let comm = Comm::connect(config.clone()).await?;
         ensure!(comm.size() > 1, "there is nothing to tune for one rank; try `unisono tune -n 4`");
         // The file is opened first, so that no time is spent measuring if it cannot be used.
         let mut file = (comm.rank() == 0).then(|| TuningFile::open(&self.output)).transpose()?;
