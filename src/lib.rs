@@ -33,6 +33,7 @@ mod call;
 pub mod codec;
 mod coll;
 mod config;
+mod control;
 mod diagnosis;
 mod digest;
 mod element;

@@ -1,17 +1,15 @@
 //! What a rank tells the others about itself.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, TransportChoice};
 use crate::digest;
-use crate::error::{Error, Result};
-use crate::os::Cpu;
-
-/// Names a rank for as long as it lives, whatever its number in any team. Random.
-pub(crate) type PeerId = u64;
+use crate::error::{Error, Rank, Reason, Result};
+use crate::control::PeerId;
+use crate::os::{Cpu, machine};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct PeerInfo {
@@ -36,33 +34,30 @@ pub(crate) struct PeerInfo {
     /// Stands for its control group, whose processes share a quota of so many CPUs.
     group: u64,
     quota: usize,
-    terms: Vec<(String, String)>,
+    /// The names and values of the settings on which all ranks must agree.
+    shared_settings: Vec<(String, String)>,
 }
 
 impl PeerInfo {
     pub fn new(config: &Config, rank: usize, size: usize) -> Result<PeerInfo> {
         let describe = || {
-            let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-            let network = std::fs::read_link("/proc/thread-self/ns/net")?;
-            let allowed = sched_getaffinity(None)?;
-            let cpus = (0..CpuSet::MAX_CPU).filter(|&it| allowed.is_set(it));
-            let cpus: Vec<_> = cpus.map(|it| it as u16).collect();
+            let cpus = machine::allowed_cpus()?;
             std::io::Result::Ok(PeerInfo {
                 identity: u64::from_ne_bytes(crate::os::random()),
                 rank,
                 size,
                 job: config.job.clone().unwrap_or_else(|| format!("pid-{}", std::process::id())),
                 pid: std::process::id(),
-                hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
-                machine: format!("{} {}", boot.trim(), network.display()),
+                hostname: machine::hostname(),
+                machine: format!("{} {}", machine::boot_id()?, machine::network_namespace()?),
                 host: config.host.clone(),
                 port: None,
                 ip: None,
                 domains: domains(config, &cpus),
                 cpus,
-                group: digest::chain(0, std::fs::read("/proc/self/cgroup").unwrap_or_default()),
-                quota: quota()?,
-                terms: config.terms(),
+                group: digest::chain(0, machine::control_group()),
+                quota: machine::cpu_quota()?,
+                shared_settings: config.terms(),
             })
         };
         describe().map_err(|error| Error::system(format_args!("describing rank {rank}"), error))
@@ -98,11 +93,11 @@ impl PeerInfo {
     }
 
     /// Fails if the ranks differ on a setting that they must share.
-    pub fn check_terms(infos: &[PeerInfo]) -> Result<()> {
+    pub fn check_settings(infos: &[PeerInfo]) -> Result<()> {
         let first = &infos[0];
         for info in infos {
             if let Some(((name, a), (_, b))) =
-                first.terms.iter().zip(&info.terms).find(|(a, b)| a != b)
+                first.shared_settings.iter().zip(&info.shared_settings).find(|(a, b)| a != b)
             {
                 let (rank, other) = (first.rank, info.rank);
                 let problem = format!(
@@ -115,6 +110,29 @@ impl PeerInfo {
     }
 }
 
+/// A team's id, and its members in rank order.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct MemberList {
+    pub team: u64,
+    pub infos: Vec<PeerInfo>,
+}
+
+impl MemberList {
+    /// The list of a job's first team, whose id is rank 0's identity.
+    pub fn first(infos: Vec<PeerInfo>) -> MemberList {
+        MemberList { team: infos[0].identity, infos }
+    }
+}
+
+/// The error for ranks that did not connect in time.
+pub(crate) fn connect_timeout(ranks: Vec<usize>, waited: Duration) -> Error {
+    Error::late(ranks, "connecting", waited, "UNISONO_TIMEOUT")
+}
+
+pub(crate) fn lost_while_connecting(peer: &PeerInfo, reason: impl Into<Reason>) -> Error {
+    Error::lost(Rank { in_team: peer.rank, in_job: peer.rank }, "connecting", reason)
+}
+
 /// The first and the last CPU stand for all, as an unbound rank may have hundreds to look up.
 fn domains(config: &Config, cpus: &[u16]) -> Vec<Option<String>> {
     if let Some(path) = &config.domain {
@@ -123,17 +141,6 @@ fn domains(config: &Config, cpus: &[u16]) -> Vec<Option<String>> {
     let [first, last] = [cpus[0], cpus[cpus.len() - 1]].map(|id| Cpu::new(id.into()).domains);
     let shared = first.into_iter().zip(last).map(|(first, last)| first.filter(|_| first == last));
     shared.take(3).map(|domain| domain.map(|it| it.to_string())).collect()
-}
-
-/// How many CPUs' worth this process's control group may use. The standard library knows, but gives
-/// no more than the calling thread is bound to.
-fn quota() -> std::io::Result<usize> {
-    let unbound = std::thread::Builder::new().spawn(|| {
-        let mut all = CpuSet::new();
-        (0..CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
-        sched_setaffinity(None, &all).ok().and(std::thread::available_parallelism().ok())
-    })?;
-    Ok(unbound.join().ok().flatten().map_or(usize::MAX, usize::from))
 }
 
 #[cfg(test)]

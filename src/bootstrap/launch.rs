@@ -38,6 +38,11 @@ impl Launch {
     }
 
     fn read(config: &Config, environment: &Environment) -> Result<Launch> {
+        match (config.rank, config.size) {
+            (Some(rank), Some(size)) => return Launch::given(rank, size, config),
+            (None, None) => {}
+            _ => return Err(Error::config("Config::rank and Config::size", "set both or neither")),
+        }
         let Some(launcher) = environment.innermost() else {
             if environment.has("RANK") {
                 return Err(Error::config(
@@ -130,6 +135,26 @@ impl Launch {
             is_restartable,
             conflict: None,
         })
+    }
+
+    /// A rank whose program gives its place. No launcher's variables count then, because they may
+    /// describe another job, such as the one that started this program.
+    fn given(rank: usize, size: usize, config: &Config) -> Result<Launch> {
+        check_place(rank, size).map_err(|it| Error::config("Config::rank and Config::size", it))?;
+        if size == 1 {
+            return Ok(Launch::alone(config));
+        }
+        let rendezvous = config.rendezvous.clone();
+        let Some(job) = config.job.clone().or(rendezvous.as_ref().map(|_| UNNAMED.into())) else {
+            let problem = "nothing tells this job from others. Where Config gives the rank and the \
+                           size, set this to a name that only its ranks share, or set UNISONO_RENDEZVOUS";
+            return Err(Error::config("UNISONO_JOB", problem));
+        };
+        let id = match config.job.is_none() && !config.join {
+            true => LaunchId::of_given_ranks(size),
+            false => LaunchId::default(),
+        };
+        Ok(Launch { rank, size, job, rendezvous, id, ..Launch::alone(config) })
     }
 
     /// A team of one, or a newcomer that was started by hand.

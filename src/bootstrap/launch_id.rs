@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::ancestors::option_of;
+use crate::os::process::option_of;
 use super::launcher_address::RUN_ID;
 use super::launchers::{Environment, LAUNCHERS, Launcher, MPICH, OPEN_MPI, SRUN, TORCHRUN};
 use crate::error::{Error, Result};
+
+const SIZE: &str = "the job's size";
+const RANK_SOURCE: &str = "the launcher's variable for the rank";
 
 /// What the launcher and the scheduler give alike to all ranks of one launch, by name.
 ///
@@ -24,8 +27,8 @@ impl LaunchId {
             parts.extend(value.map(|value| (name.to_owned(), value)));
         };
         let even_if_unset = |name| Some(environment.get(name).unwrap_or_default());
-        add("the job's size", Some(size.to_string()));
-        add("the launcher's variable for the rank", Some(launcher.rank.into()));
+        add(SIZE, Some(size.to_string()));
+        add(RANK_SOURCE, Some(launcher.rank.into()));
 
         let is_unisono_run = is_unisono_run(environment, launcher);
         let command = environment.get(RUN_ID).filter(|_| is_unisono_run).unwrap_or_default();
@@ -51,6 +54,12 @@ impl LaunchId {
             }
         }
         LaunchId(parts)
+    }
+
+    /// The id of a job whose program gives the ranks and the size itself.
+    pub(super) fn of_given_ranks(size: usize) -> LaunchId {
+        let parts = [(SIZE, size.to_string()), (RANK_SOURCE, "Config::rank".into())];
+        LaunchId(parts.map(|(name, value)| (name.to_owned(), value)).into())
     }
 
     /// Fails, with the error for the caller, if that is a rank of another launch.

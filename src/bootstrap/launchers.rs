@@ -9,9 +9,9 @@
 
 use std::cell::LazyCell;
 
-use super::ancestors::{Ancestor, ancestors};
 use super::launcher_address::RUN_ID;
-use super::socket::peer_of;
+use crate::os::process::{Ancestor, ancestors};
+use crate::os::socket::other_end;
 use crate::os::variable;
 
 #[derive(PartialEq)]
@@ -154,8 +154,8 @@ impl<'a> Environment<'a> {
     /// MPICH's launcher names no job, but it has one proxy process for each job on a host. The proxy
     /// is at the other end of `PMI_FD`, or else a wrapper has closed that descriptor.
     pub fn pmi_proxy(&self) -> Option<u32> {
-        let pid = match peer_of(self.get("PMI_FD")?.parse().ok()?) {
-            Ok(peer) => peer.pid as u32,
+        let pid = match other_end(self.get("PMI_FD")?.parse().ok()?) {
+            Ok(proxy) => proxy.pid,
             Err(_) => self.ancestors.get(self.generations(&["PMI_FD", MPICH.rank]))?.pid,
         };
         (pid != 0).then_some(pid)

@@ -1,34 +1,27 @@
-//! How ranks find each other and stay in touch.
+//! How the ranks of a job find each other.
 //!
-//! Each rank opens a [`Door`] and describes itself on a [`PeerInfo`]. The peer infos are exchanged at a
-//! [rendezvous]. Then a pair of ranks can make a [`Link`], which carries a few control messages
-//! and, by closing, the news of a death. Ranks on one machine use abstract Unix sockets, which
-//! leave no file behind; only a job on several machines opens a port.
+//! A process first reads its rank, the job's size and the job's name from its launcher's variables or
+//! from its `Config` ([`Launch`]). It opens its listeners and describes itself in a [`PeerInfo`]. The
+//! [rendezvous] then gives every rank the [`MemberList`]: the peer infos of all ranks, in order. From
+//! that list any rank can dial any other, which is the business of `transport`.
 
-mod ancestors;
 mod blame;
-mod door;
-mod greeting;
 mod info;
 mod launch;
 mod launch_id;
 mod launcher_address;
 mod launchers;
-mod link;
+mod names;
 mod network;
 pub(crate) mod rendezvous;
-pub(crate) mod socket;
-pub(crate) mod timer;
+mod requests;
 
-pub(crate) use ancestors::ancestor_ids;
 pub(crate) use blame::{announce_team, blame};
-pub(crate) use door::{Address, Door};
-pub(crate) use greeting::Credentials;
-pub(crate) use info::{PeerId, PeerInfo};
+pub(crate) use info::{MemberList, PeerInfo, connect_timeout, lost_while_connecting};
 pub(crate) use launch::{Launch, check_place, explained};
 pub use launchers::launcher;
-pub(crate) use link::Link;
+pub(crate) use names::{live_ranks, rank_listener};
 pub(crate) use network::{
-    Meeting, check_devices, is_written_as_loopback, require_named, require_network,
+    AddressBook, is_written_as_loopback, listener_of, require_named, require_network,
 };
-pub(crate) use socket::Socket;
+pub(crate) use requests::{Claimant, Request, ask_status, claim_rank, spread_member_list};

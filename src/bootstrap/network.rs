@@ -1,70 +1,72 @@
-//! Which addresses a job uses.
+//! Which addresses and networks a job uses.
 
-use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
-use std::path::Path;
 
+use futures::channel::oneshot;
+
+use super::info::PeerInfo;
+use super::launch::Launch;
 use super::launch_id::LaunchId;
-use super::{Address, Credentials, Launch, PeerInfo};
+use super::names;
 use crate::config::Config;
-use crate::error::{Error, Result};
+use crate::control::{Address, Credentials};
+use crate::error::{Error, Reason, Result};
 use crate::os::variable;
 
-/// Where a job's ranks meet, and how they reach each other's doors.
+/// Where a job's rendezvous is, and how its ranks reach each other's listeners between machines.
 #[derive(Clone)]
-pub(crate) struct Meeting {
-    /// The rendezvous, to dial.
-    pub address: Address,
-    /// For a job on several machines: the address to listen on, for the rendezvous and for doors.
+pub(crate) struct AddressBook {
+    /// The address at which ranks dial the rendezvous.
+    pub(super) rendezvous: Address,
+    /// In a job that spans machines, the address to which this rank binds its TCP listeners.
     listen_on: Option<IpAddr>,
-    /// Ranks that exchanged peer infos by their own means have none.
-    pub has_rendezvous: bool,
+    /// False if the ranks exchanged their peer infos by the user's own means. `rendezvous` then only
+    /// holds the credentials.
+    has_rendezvous: bool,
     pub(super) launch: LaunchId,
     /// Whether the launcher starts this rank again if it fails.
     pub(super) is_restartable: bool,
 }
 
-impl Meeting {
-    /// Looks the host up, which may block.
-    pub fn of(launch: &Launch, config: &Config) -> Result<Meeting> {
-        let meeting = |address, listen_on| Meeting {
-            address,
-            listen_on,
+impl AddressBook {
+    /// The addresses of a launched job. Looking a host up and reading the secret can block for
+    /// seconds, so that happens on a thread of its own.
+    pub async fn resolve(launch: &Launch, config: &Config) -> Result<AddressBook> {
+        let on_one_machine = AddressBook {
+            rendezvous: names::rendezvous(&launch.job),
+            listen_on: None,
             has_rendezvous: true,
             launch: launch.id.clone(),
             is_restartable: launch.is_restartable,
         };
-        let Some(rendezvous) = &launch.rendezvous else {
-            return Ok(meeting(Address::of_job(&launch.job), None));
+        let Some(host_and_port) = launch.rendezvous.clone() else { return Ok(on_one_machine) };
+        let (job, spans_machines, config) = (launch.job.clone(), launch.spans_machines, config.clone());
+        let look_up = move || {
+            let address = look_up(&host_and_port)?;
+            let listen_on = listening_address(&host_and_port, address.ip());
+            // On loopback, the launcher's hosts can only all be this machine.
+            if spans_machines && !listen_on.is_loopback() {
+                require_named(&config, [address.ip()])?;
+            }
+            let rendezvous = Address::Tcp(address, Credentials::new(&config, &job)?);
+            Ok(AddressBook { rendezvous, listen_on: Some(listen_on), ..on_one_machine })
         };
-        let unusable = |cause: String| {
-            Error::config(
-                "UNISONO_RENDEZVOUS",
-                format!("cannot use {rendezvous:?}: {cause}. Write HOST:PORT"),
-            )
-        };
-        let found = rendezvous.to_socket_addrs().map_err(|error| unusable(error.to_string()))?;
-        let address =
-            found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| unusable("no address".into()))?;
-        let listen_on = listening_address(rendezvous, address.ip());
-        // On loopback the launcher's hosts can only all be this machine.
-        if launch.spans_machines && !listen_on.is_loopback() {
-            require_named(config, [address.ip()])?;
-        }
-        let address = Address::Tcp(address, Credentials::new(config, &launch.job)?);
-        Ok(meeting(address, Some(listen_on)))
+        let (sender, outcome) = oneshot::channel();
+        let thread = std::thread::Builder::new().name("unisono-resolve".into());
+        let started = thread.spawn(move || drop(sender.send(look_up())));
+        started.map_err(|error| Error::system("looking up the rendezvous", error))?;
+        outcome.await.expect("looking up an address does not panic")
     }
 
-    /// For ranks that have each other's peer infos. `None` if they all share a machine.
-    pub fn without_rendezvous(infos: &[PeerInfo], config: &Config) -> Result<Option<Meeting>> {
+    /// The addresses of ranks that have each other's peer infos. `None` if they all share a machine.
+    pub fn without_rendezvous(infos: &[PeerInfo], config: &Config) -> Result<Option<AddressBook>> {
         if share_a_machine(infos) {
             return Ok(None);
         }
         let ip = interface_address(config)?;
-        let address =
-            Address::Tcp((ip, 0).into(), Credentials::new(config, &infos[0].identity.to_string())?);
-        Ok(Some(Meeting {
-            address,
+        let credentials = Credentials::new(config, &infos[0].identity.to_string())?;
+        Ok(Some(AddressBook {
+            rendezvous: Address::Tcp((ip, 0).into(), credentials),
             listen_on: Some(ip),
             has_rendezvous: false,
             launch: LaunchId::default(),
@@ -72,46 +74,58 @@ impl Meeting {
         }))
     }
 
-    /// The address on which to open a door to other machines, if there are any.
-    pub fn listening(&self, port: u16) -> Option<Address> {
+    /// The address on which to listen for other machines, if the job has any.
+    pub fn tcp_listener(&self, port: u16) -> Option<Address> {
         self.at(self.listen_on?, port)
     }
 
-    /// The door of a rank on another machine.
-    pub fn door_of(&self, info: &PeerInfo) -> Option<Address> {
-        self.at(info.ip.or(self.ip())?, info.port?)
+    /// Whether the rank with `info` is on the machine where joiners dial the rendezvous.
+    pub fn can_hold_rendezvous(&self, info: &PeerInfo) -> bool {
+        self.has_rendezvous && (info.ip.is_none() || info.ip == self.rendezvous_ip())
     }
 
-    /// Whether that rank is on the machine where newcomers call.
-    pub fn can_be_held_by(&self, info: &PeerInfo) -> bool {
-        self.has_rendezvous && (info.ip.is_none() || info.ip == self.ip())
+    /// The address on which the holder of the rendezvous listens.
+    pub(super) fn rendezvous_listener(&self) -> Address {
+        let Address::Tcp(socket, _) = &self.rendezvous else { return self.rendezvous.clone() };
+        self.tcp_listener(socket.port()).expect("a job with a TCP rendezvous listens on TCP")
     }
 
-    /// The address on which to hold the rendezvous.
-    pub(super) fn holding(&self) -> Address {
-        self.socket()
-            .and_then(|it| self.listening(it.port()))
-            .unwrap_or_else(|| self.address.clone())
+    pub fn rendezvous_ip(&self) -> Option<IpAddr> {
+        let Address::Tcp(socket, _) = &self.rendezvous else { return None };
+        Some(socket.ip())
     }
 
-    pub fn ip(&self) -> Option<IpAddr> {
-        self.socket().map(|socket| socket.ip())
-    }
-
-    /// This rank's address for its peer info. At a rendezvous the holder fills in the one that it sees.
+    /// The address for this rank's peer info. A rendezvous fills in the one that it sees instead.
     pub fn own_ip(&self) -> Option<IpAddr> {
         self.listen_on.filter(|_| !self.has_rendezvous)
     }
 
-    fn socket(&self) -> Option<SocketAddr> {
-        let Address::Tcp(socket, _) = &self.address else { return None };
-        Some(*socket)
-    }
-
     fn at(&self, ip: IpAddr, port: u16) -> Option<Address> {
-        let Address::Tcp(_, credentials) = &self.address else { return None };
+        let Address::Tcp(_, credentials) = &self.rendezvous else { return None };
         Some(Address::Tcp((ip, port).into(), credentials.clone()))
     }
+}
+
+/// The address at which the rank `own` dials `peer`, if it has a way to the peer's machine.
+pub(crate) fn listener_of(
+    peer: &PeerInfo,
+    own: &PeerInfo,
+    addresses: Option<&AddressBook>,
+) -> Option<Address> {
+    if peer.machine == own.machine {
+        return Some(names::rank_listener(peer));
+    }
+    addresses?.at(peer.ip.or(addresses?.rendezvous_ip())?, peer.port?)
+}
+
+/// Blocks. Prefers IPv4.
+fn look_up(host_and_port: &str) -> Result<SocketAddr> {
+    let unusable = |cause: Reason| {
+        let advise = |cause: &str| format!("cannot use {host_and_port:?}: {cause}. Write HOST:PORT");
+        Error::config("UNISONO_RENDEZVOUS", cause.reword(advise))
+    };
+    let found = host_and_port.to_socket_addrs().map_err(|error| unusable(error.into()))?;
+    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| unusable("no address".into()))
 }
 
 fn share_a_machine(infos: &[PeerInfo]) -> bool {
@@ -167,32 +181,6 @@ pub(crate) fn require_named(
         "this job spans machines, but no network is named. Whoever reaches UCX's ports can write to \
          this process's memory, so name interfaces that you trust{}",
         suggestion.unwrap_or_default()
-    );
-    Err(Error::config("UNISONO_NETWORK", problem))
-}
-
-/// Fails if this machine has none of the named devices. UCX would start, and then reach nobody.
-pub(crate) fn check_devices(config: &Config) -> Result<()> {
-    // Lists that exclude, or that have ranges, are for UCX to read.
-    let Some(names) = config.network.as_ref().filter(|it| !it.contains(['^', '['])) else {
-        return Ok(());
-    };
-    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-    let interfaces = BTreeSet::from_iter(interfaces.iter().map(|it| it.name.as_str()));
-    let is_rdma =
-        |device: &str| Path::new(&format!("/sys/class/infiniband/{device}/ports")).exists();
-    let exists = |name: &str| {
-        name == "all"
-            || interfaces.contains(name)
-            || name.split_once(':').is_some_and(|it| is_rdma(it.0))
-    };
-    if names.split(',').any(exists) {
-        return Ok(());
-    }
-    let problem = format!(
-        "this machine has no device {names:?}. Name an interface ({}), or an RDMA device with its \
-         port, such as mlx5_0:1",
-        Vec::from_iter(interfaces).join(", ")
     );
     Err(Error::config("UNISONO_NETWORK", problem))
 }

@@ -1,156 +1,153 @@
-//! The exchange of peer infos: one rank holds the rendezvous, and the others visit it.
+//! The rendezvous, at which the ranks of a job exchange their peer infos.
+//!
+//! Rank 0 *holds* the rendezvous: it listens at an address that all ranks know. Every other rank dials
+//! until that listener is there, *registers* with its peer info, and waits. The holder refuses a rank
+//! of another launch, and checks that the rest agree on the job's size and on the settings that must
+//! match. When all ranks have come, the holder closes its listener and answers each. A failure is sent
+//! to all, so that every rank reports the same cause. After a success the member list itself
+//! [travels down a tree](super::spread_member_list).
+//!
+//! When a team grows, one of its ranks holds the rendezvous again. Joiners register in the same way,
+//! and get the member list in the answer.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind::{AddrInUse, ConnectionRefused, PermissionDenied};
+use std::pin::pin;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
+use super::info::{MemberList, PeerInfo, connect_timeout};
 use super::launch_id::LaunchId;
-use super::socket::is_shortage;
-use super::timer::{expiry, timeout};
-use super::{Door, Meeting, PeerInfo, Socket};
-use crate::error::{Error, Result};
+use super::network::AddressBook;
+use crate::control::timer::{expiry, timeout};
+use crate::control::{Listener, Socket};
+use crate::error::{Error, Result, WireResult};
+use crate::os::socket::{address_in_use, is_closed, is_shortage};
 
-/// Between two tries to reach the rendezvous.
+/// The longest pause between two tries to reach the rendezvous.
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 
-/// A team's members in rank order, and its name.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Roster {
-    pub team: u64,
-    pub infos: Vec<PeerInfo>,
-}
-
-/// What a visitor is told. `None` means that all have come, and the roster will reach its door.
-type Answer = Result<Option<Roster>>;
+/// The holder's answer. `None` means that the member list will come to the rank's own listener.
+pub(crate) type Answer = WireResult<Option<MemberList>>;
 
 #[derive(Serialize, Deserialize)]
-struct Arrival {
+pub(crate) struct Registration {
     info: PeerInfo,
-    is_newcomer: bool,
+    is_joiner: bool,
     launch: LaunchId,
     is_restartable: bool,
 }
 
-/// Ranks that have come and wait for their answer.
-#[derive(Default)]
-pub(crate) struct Visitors {
-    pub infos: Vec<PeerInfo>,
-    connections: Vec<Connection>,
-}
-
-struct Connection {
-    socket: Socket,
+/// A rank that has registered and waits for its answer.
+struct Client {
+    info: PeerInfo,
     is_restartable: bool,
+    socket: Socket,
 }
 
-impl Visitors {
-    pub async fn answer(self, answer: &Answer, patience: Duration) {
-        // One that has gone meanwhile is missed when the ranks link up.
-        let sends = self.connections.iter().map(|it| timeout(patience, it.socket.send(answer)));
-        futures::future::join_all(sends).await;
-    }
-
-    /// Takes in the next rank that has come for this kind of rendezvous. A rank of another launch is
-    /// refused, and the others will call again.
-    async fn admit(
-        &mut self,
-        door: &mut Door<Arrival>,
-        launch: &LaunchId,
-        newcomers: bool,
-    ) -> Result<&PeerInfo> {
-        loop {
-            let visit = door
-                .next()
-                .await
-                .map_err(|error| Error::system("holding the rendezvous", error))?;
-            let Arrival { mut info, is_newcomer, launch: theirs, is_restartable } = visit.request;
-            if let Err(refusal) = launch.check(&theirs) {
-                // The message fits in the empty socket, so the caller cannot hold the job up.
-                let _ = visit.socket.send(&Answer::Err(refusal)).await;
-            } else if is_newcomer == newcomers {
-                info.ip =
-                    visit.from.map(|from| from.ip().to_canonical()).filter(|ip| !ip.is_loopback());
-                self.connections.push(Connection { socket: visit.socket, is_restartable });
-                return Ok(self.infos.push_mut(info));
-            }
+/// Waits for the next rank of the wanted kind. A rank of another launch is refused. One of the other
+/// kind is dropped, and will dial again.
+async fn accept(
+    listener: &mut Listener<Registration>,
+    launch: &LaunchId,
+    wants_joiners: bool,
+) -> Result<Client> {
+    loop {
+        let accepted = listener.accept().await;
+        let accepted = accepted.map_err(|error| Error::system("holding the rendezvous", error))?;
+        let Registration { mut info, is_joiner, launch: theirs, is_restartable } = accepted.request;
+        if let Err(refusal) = launch.check(&theirs) {
+            // The answer fits in the empty socket, so the client cannot hold the job up.
+            let _ = accepted.socket.send(&Answer::Err(refusal.into())).await;
+        } else if is_joiner == wants_joiners {
+            info.ip = accepted.from.map(|it| it.ip().to_canonical()).filter(|ip| !ip.is_loopback());
+            return Ok(Client { info, is_restartable, socket: accepted.socket });
         }
     }
-
-    /// Forgets the ranks that have died while they waited, and that their launcher starts again.
-    fn forget_restarted(&mut self) {
-        let all = self.infos.drain(..).zip(self.connections.drain(..));
-        (self.infos, self.connections) =
-            all.filter(|(_, it)| !(it.is_restartable && it.socket.is_closed())).unzip();
-    }
 }
 
-/// Forms a job's first team. Only rank 0 gets the roster here.
-pub(crate) async fn meet(meeting: &Meeting, info: &PeerInfo, patience: Duration) -> Answer {
-    if info.size == 1 {
-        return Ok(Some(Roster { team: info.identity, infos: vec![info.clone()] }));
+/// A client that has gone meanwhile is missed later, when the ranks connect.
+async fn answer(clients: &[Client], answer: Answer, limit: Duration) {
+    let sends = clients.iter().map(|client| timeout(limit, client.socket.send(&answer)));
+    futures::future::join_all(sends).await;
+}
+
+fn listen_error(addresses: &AddressBook, error: std::io::Error) -> Error {
+    Error::system(format_args!("listening on {}", addresses.rendezvous_listener()), error)
+}
+
+/// Takes part in the rendezvous of a job's first team. Only rank 0 gets the member list here.
+pub(crate) async fn meet(
+    addresses: &AddressBook,
+    own: &PeerInfo,
+    limit: Duration,
+) -> Result<Option<MemberList>> {
+    if own.size == 1 {
+        return Ok(Some(MemberList::first(vec![own.clone()])));
     }
-    if info.rank != 0 {
-        return visit(meeting, info, false, patience).await;
-    }
-    let failed = |error| Error::system(format_args!("listening on {}", meeting.holding()), error);
+    let listener = if own.rank == 0 { open(addresses, limit).await? } else { None };
+    // A second rank 0 registers like any other rank, and the holder then says what is wrong.
+    let Some(listener) = listener else { return register(addresses, own, false, limit).await };
+    let mut clients = Vec::new();
+    let list = gather(listener, &addresses.launch, own, &mut clients, limit).await;
+    answer(&clients, list.as_ref().map(|_| None).map_err(|it| it.clone().into()), limit).await;
+    list.map(Some)
+}
+
+/// Opens the rendezvous. Returns `None` if another process listens there already.
+async fn open(addresses: &AddressBook, limit: Duration) -> Result<Option<Listener<Registration>>> {
     let opening = async {
         loop {
-            match Door::open(&meeting.holding()) {
+            match Listener::open(&addresses.rendezvous_listener()) {
                 Err(error) if error.kind() == AddrInUse => {}
                 opened => return opened.map(Some),
             }
-            match meeting.address.dial().await {
+            match addresses.rendezvous.connect().await {
                 // Some program's outgoing connection has the port, and may soon be done.
                 Err(error) if error.kind() == ConnectionRefused => sleep(LONGEST_PAUSE).await,
                 _ => return Ok(None),
             }
         }
     };
-    let in_use = |_| Err(rustix::io::Errno::ADDRINUSE.into());
-    let Some(door) = timeout(patience, opening).await.unwrap_or_else(in_use).map_err(failed)?
-    else {
-        // If another rank 0 holds the rendezvous, that one will say what is wrong.
-        return visit(meeting, info, false, patience).await;
-    };
-    let mut visitors = Visitors::default();
-    let roster = gather(door, &meeting.launch, info, &mut visitors, patience).await;
-    visitors.answer(&roster.as_ref().map(|_| None).map_err(Error::clone), patience).await;
-    roster.map(Some)
+    let opened = timeout(limit, opening).await.unwrap_or_else(|_| Err(address_in_use()));
+    opened.map_err(|error| listen_error(addresses, error))
 }
 
-/// Closes the door before anyone is answered, so that the address is free for the next team.
+/// Waits until every rank has registered. The listener is closed before any rank is answered, so the
+/// address is free if the same processes form another team at once.
 async fn gather(
-    mut door: Door<Arrival>,
+    mut listener: Listener<Registration>,
     launch: &LaunchId,
     own: &PeerInfo,
-    visitors: &mut Visitors,
-    patience: Duration,
-) -> Result<Roster> {
+    clients: &mut Vec<Client>,
+    limit: Duration,
+) -> Result<MemberList> {
     let mut infos = BTreeMap::from([(0, own.clone())]);
-    let mut expiry = std::pin::pin!(expiry(patience));
+    let mut expiry = pin!(expiry(limit));
     while infos.len() < own.size {
-        let info = tokio::select! {
-            info = visitors.admit(&mut door, launch, false) => info?,
+        let client = tokio::select! {
+            client = accept(&mut listener, launch, false) => clients.push_mut(client?),
             () = &mut expiry => {
-                return Err(late((0..own.size).filter(|it| !infos.contains_key(it)).collect(), patience));
+                let missing = (0..own.size).filter(|rank| !infos.contains_key(rank));
+                return Err(connect_timeout(missing.collect(), limit));
             }
         };
-        let PeerInfo { rank, size, .. } = *info;
+        let PeerInfo { rank, size, .. } = client.info;
         if size != own.size || rank >= size {
             let problem = format!("it is {} on rank 0 but {size} on rank {rank}", own.size);
             return Err(Error::config("WORLD_SIZE", problem));
         }
-        if infos.insert(rank, info.clone()).is_some() || infos.len() == own.size {
-            visitors.forget_restarted();
-            infos = by_rank([own].into_iter().chain(&visitors.infos))?;
+        if infos.insert(rank, client.info.clone()).is_some() || infos.len() == own.size {
+            // A rank that has died while it waited does not count if its launcher starts it again.
+            clients.retain(|client| !(client.is_restartable && is_closed(&client.socket)));
+            infos = by_rank([own].into_iter().chain(clients.iter().map(|client| &client.info)))?;
         }
     }
     let infos = Vec::from_iter(infos.into_values());
-    PeerInfo::check_terms(&infos)?;
-    Ok(Roster { team: own.identity, infos })
+    PeerInfo::check_settings(&infos)?;
+    Ok(MemberList::first(infos))
 }
 
 /// Fails if two processes claim one rank.
@@ -167,75 +164,75 @@ fn by_rank<'a>(infos: impl Iterator<Item = &'a PeerInfo>) -> Result<BTreeMap<usi
     Ok(ranks)
 }
 
-/// Holds the rendezvous again, until `most` newcomers have come or `patience` has run out.
-pub(crate) async fn receive_newcomers(
-    meeting: &Meeting,
+/// Holds the rendezvous until `room` joiners have come or `wait` has passed. Sends them `list` with
+/// themselves appended, within `limit`, and returns them.
+pub(crate) async fn admit_joiners(
+    addresses: &AddressBook,
     own: &PeerInfo,
-    most: usize,
-    patience: Duration,
-) -> Result<Visitors> {
-    let listening =
-        |error| Error::system(format_args!("listening on {}", meeting.holding()), error);
-    let mut door = Door::open(&meeting.holding()).map_err(listening)?;
-    let (mut admitted, mut expiry) = (Visitors::default(), std::pin::pin!(expiry(patience)));
-    while admitted.infos.len() < most {
-        let info = tokio::select! {
-            info = admitted.admit(&mut door, &meeting.launch, true) => info?,
+    mut list: MemberList,
+    room: usize,
+    wait: Duration,
+    limit: Duration,
+) -> Result<Vec<PeerInfo>> {
+    let listener = Listener::open(&addresses.rendezvous_listener());
+    let mut listener = listener.map_err(|error| listen_error(addresses, error))?;
+    let (mut joiners, mut expiry) = (Vec::new(), pin!(expiry(wait)));
+    while joiners.len() < room {
+        let joiner = tokio::select! {
+            joiner = accept(&mut listener, &addresses.launch, true) => joiner?,
             () = &mut expiry => break,
         };
-        if let Err(error) = PeerInfo::check_terms(&[own.clone(), info.clone()]) {
-            let refused = Visitors {
-                connections: Vec::from_iter(admitted.connections.pop()),
-                infos: Vec::new(),
-            };
-            admitted.infos.pop();
-            refused.answer(&Err(error), patience).await;
+        match PeerInfo::check_settings(&[own.clone(), joiner.info.clone()]) {
+            Ok(()) => joiners.push(joiner),
+            Err(error) => answer(&[joiner], Err(error.into()), wait).await,
         }
     }
-    Ok(admitted)
+    drop(listener);
+    let infos = Vec::from_iter(joiners.iter().map(|joiner| joiner.info.clone()));
+    list.infos.extend_from_slice(&infos);
+    answer(&joiners, Ok(Some(list)), limit).await;
+    Ok(infos)
 }
 
-/// Calls until the rendezvous is open, then waits there.
-pub(crate) async fn visit(
-    meeting: &Meeting,
-    info: &PeerInfo,
-    is_newcomer: bool,
-    patience: Duration,
-) -> Answer {
-    let (launch, is_restartable) = (meeting.launch.clone(), meeting.is_restartable);
-    let arrival = Arrival { info: info.clone(), is_newcomer, launch, is_restartable };
-    let (start, mut expiry) = (Instant::now(), std::pin::pin!(expiry(patience)));
+/// Dials until the rendezvous is open, registers, and waits for the answer.
+pub(crate) async fn register(
+    addresses: &AddressBook,
+    own: &PeerInfo,
+    is_joiner: bool,
+    limit: Duration,
+) -> Result<Option<MemberList>> {
+    let (launch, is_restartable) = (addresses.launch.clone(), addresses.is_restartable);
+    let registration = Registration { info: own.clone(), is_joiner, launch, is_restartable };
+    let (start, mut expiry) = (Instant::now(), pin!(expiry(limit)));
     loop {
-        let dialled = tokio::select! {
+        let connected = tokio::select! {
             biased;
             () = &mut expiry => break,
-            dialled = meeting.address.dial() => dialled,
+            connected = addresses.rendezvous.connect() => connected,
         };
-        match dialled {
+        match connected {
             Ok(socket) => {
-                // The holder's own patience began earlier, so it answers first, with the names.
-                let answer = async { socket.send(&arrival).await.and(socket.receive().await) };
-                match timeout(patience.saturating_add(Duration::from_secs(1)), answer).await {
-                    Ok(Ok(answer)) => return answer,
+                // The holder's time limit began earlier, so the holder gives up first, and its answer
+                // names the ranks that are missing.
+                let answer =
+                    async { socket.send(&registration).await.and(socket.receive::<Answer>().await) };
+                match timeout(limit.saturating_add(Duration::from_secs(1)), answer).await {
+                    Ok(Ok(answer)) => return Ok(answer?),
                     Ok(Err(_)) => {}
                     Err(_) => break,
                 }
             }
             Err(error) if error.kind() == PermissionDenied || is_shortage(&error) => {
                 let operation =
-                    format_args!("connecting rank {} to {}", info.rank, meeting.address);
+                    format_args!("connecting rank {} to {}", own.rank, addresses.rendezvous);
                 return Err(Error::system(operation, error));
             }
             Err(_) => {}
         }
         sleep((start.elapsed() / 4).min(LONGEST_PAUSE)).await;
     }
-    if !is_newcomer {
-        return Err(late(vec![0], patience));
+    if !is_joiner {
+        return Err(connect_timeout(vec![0], limit));
     }
-    Err(Error::late(vec![0], "joining a team that calls `grow`", patience, "UNISONO_DEADLINE"))
-}
-
-pub(crate) fn late(ranks: Vec<usize>, waited: Duration) -> Error {
-    Error::late(ranks, "connecting", waited, "UNISONO_TIMEOUT")
+    Err(Error::late(vec![0], "joining a team that calls `grow`", limit, "UNISONO_DEADLINE"))
 }

@@ -61,6 +61,12 @@ pub struct Config {
     /// Tells this job from others of the same user. It replaces what launchers provide for that, so
     /// ranks from different launches can form one job.
     pub job: Option<String>,
+    /// This process's rank, from 0. Together with [`size`](Self::size) it takes the place of all of a
+    /// launcher's variables, and the ranks then need a [`job`](Self::job) name or a
+    /// [`rendezvous`](Self::rendezvous) to find each other. It has no variable.
+    pub rank: Option<usize>,
+    /// The number of ranks in the job. Set it if and only if [`rank`](Self::rank) is set.
+    pub size: Option<usize>,
     /// Join a running team when it next [grows](crate::Comm::grow), instead of forming one.
     pub join: bool,
     /// A file to which the ranks of a host append a timeline of their calls, for Perfetto.
@@ -185,6 +191,8 @@ impl Default for Config {
             secret: None,
             rendezvous: None,
             job: None,
+            rank: None,
+            size: None,
             join: false,
             trace: None,
             ucx_library: None,

@@ -12,6 +12,9 @@ pub(crate) mod library;
 pub(crate) mod nvidia;
 mod queues;
 mod segment;
+pub(crate) mod machine;
+pub(crate) mod process;
+pub(crate) mod socket;
 mod word;
 
 pub(crate) use bulk::{copy_past_cache, fence_streams, stream, stream_line};

@@ -1,49 +1,44 @@
 //! Moving bytes between two ranks.
+//!
+//! The layers above see only a [`Peer`]: they send to it, receive from it, and tell it control
+//! messages. Behind each peer stands the first [`Transport`] in the list below that reaches it.
+//! [`interface`] describes the life of a connection, and what a new transport must do.
 
-pub(crate) mod shm;
-pub(crate) mod ucx;
+mod connector;
+mod interface;
+mod peer;
+mod peers;
+mod probe;
+mod queue;
+mod registry;
+mod transfer;
 
-use std::rc::Rc;
+pub(crate) use connector::Connector;
+pub(crate) use interface::Resources;
+pub(crate) use peer::Peer;
+pub(crate) use peers::{PeerEvents, Peers};
+pub(crate) use registry::Transports;
+pub(crate) use transfer::{Transfer, TransferError, expect_length};
 
-use crate::buffer::{Memory, Span};
-use crate::error::Fault;
+/// Declares each transport's module, and lists the transports.
+macro_rules! transports {
+    ($($module:ident::$transport:ident,)*) => {
+        $(pub(crate) mod $module;)*
 
-/// A way to pass messages to some peers, on which the team builds its collectives.
-///
-/// Messages from one peer with one `key` pair up in the order in which they were started.
-/// Dropping a transfer gives it up; it holds on to `memory` if it cannot stop at once.
-pub(crate) trait Wire {
-    type Transfer: Future<Output = Result<(), TransferError>> + Unpin;
-
-    fn send(&self, key: u64, memory: &Rc<Memory>, data: Span) -> Self::Transfer;
-
-    /// A message of another length is an error. One that is shorter than `into` and at most 16 KiB,
-    /// with its envelope, has then been delivered all the same.
-    fn recv(&self, key: u64, memory: &Rc<Memory>, into: Span) -> Self::Transfer;
+        /// All transports, in order of preference.
+        pub(crate) const TRANSPORTS: &[registry::Registration] =
+            &[$(registry::Registration::of::<$module::$transport>()),*];
+    };
 }
 
-/// Why a transfer failed. A wire does not know the peer's rank, which differs from team to team.
-#[derive(Debug)]
-pub(crate) enum TransferError {
-    Lost(String),
-    Length { sent: usize, expected: usize },
-    Fault(Box<Fault>),
+// To add a transport, add a line here. `toy::Toy,` stands for the type `Toy` in `toy.rs`.
+transports! {
+    shm::Host,
+    ucx::Ucx,
 }
 
-impl TransferError {
-    pub fn at(self, peer: usize) -> Box<Fault> {
-        match self {
-            TransferError::Lost(reason) => Box::new(Fault::Lost { peer, reason }),
-            TransferError::Length { sent, expected } => {
-                Box::new(Fault::Length { peer, sent, expected })
-            }
-            TransferError::Fault(fault) => fault,
-        }
-    }
-}
-
-impl From<Box<Fault>> for TransferError {
-    fn from(fault: Box<Fault>) -> TransferError {
-        TransferError::Fault(fault)
-    }
-}
+// These lines compile to nothing. They are for rustfmt, which does not find modules inside a macro.
+#[cfg(false)]
+mod shm;
+#[cfg(false)]
+mod ucx;

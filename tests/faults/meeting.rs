@@ -12,7 +12,7 @@ use crate::common::process::eventually;
 use crate::common::{self, assert_says, block_on};
 use crate::support::*;
 
-const PROTOCOL: u32 = 4;
+const PROTOCOL: u32 = 5;
 
 fn connect(change: impl FnOnce(&mut Config)) -> Result<Comm> {
     let mut config = Config::from_env().unwrap();

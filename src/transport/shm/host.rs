@@ -8,7 +8,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use serde::{Deserialize, Serialize};
+use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::Channel;
@@ -17,7 +17,13 @@ use super::flags::Counter;
 use crate::buffer::{Heap, Published};
 use crate::coll::algo::Rules;
 use crate::engine::{Doorbell, Executor, Source};
+use crate::bootstrap::PeerInfo;
+use crate::config::Config;
+use crate::control::{self, PeerId, SharedMemory};
+use crate::error::{Error, Result};
 use crate::os::Segment;
+use crate::os::socket::too_many_open_files;
+use crate::transport::interface::{Endpoint, EndpointAddress, Resources, Transport};
 
 /// The most shared-memory peers that a rank can have at once.
 const SHM_PEERS: usize = 2032;
@@ -80,18 +86,15 @@ pub(crate) struct Host {
     pub(crate) rules: Rules,
     /// The shortest message that is offered where it lies.
     pub(crate) messages_in_place: usize,
+    /// The rank in the job, for error messages.
+    rank: usize,
     header: Mapped<Header>,
     block: Published,
     places: RefCell<Slab<()>>,
+    /// The places of the peers that have been sent an address, and whose own has not come yet.
+    reserved: RefCell<FxHashMap<PeerId, usize>>,
     /// Channels with transfers under way.
     pub(crate) busy_channels: RefCell<Vec<Weak<Channel>>>,
-}
-
-/// What a shared-memory peer needs, besides two descriptors, to reach this rank.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Introduction {
-    header: usize,
-    place: usize,
 }
 
 /// A shared-memory peer's entry in this rank's header.
@@ -101,34 +104,74 @@ pub(crate) struct Place {
 }
 
 impl Host {
-    pub fn new(heap: Arc<Heap>, executor: Rc<Executor>, rules: Rules) -> io::Result<Rc<Host>> {
+    fn new(Resources { config, info, executor, heap }: &Resources) -> io::Result<Host> {
         let block = Published::new(heap.allocate(size_of::<Header>())?);
         // SAFETY: a header is all atomics.
         let header = unsafe { Mapped::new(heap.segment(), block.offset(), 0) }?;
-        let (places, busy_channels) = Default::default();
+        let rules = config.algorithms.clone();
         // A message is a broadcast between two ranks, except that a long one has its closing round anyway.
         let in_place = rules.thresholds(crate::call::Collective::Broadcast, 2).0.in_place;
-        let messages_in_place = in_place.unwrap_or(crate::os::Caches::here().victim);
-        let host = Rc::new(Host {
-            heap,
-            executor,
+        Ok(Host {
+            heap: heap.clone(),
+            executor: executor.clone(),
             rules,
-            messages_in_place,
+            messages_in_place: in_place.unwrap_or(crate::os::Caches::here().victim),
+            rank: info.borrow().rank,
             header,
             block,
-            places,
-            busy_channels,
-        });
+            places: RefCell::default(),
+            reserved: RefCell::default(),
+            busy_channels: RefCell::default(),
+        })
+    }
+
+    fn connect_error(&self, cause: io::Error) -> Error {
+        Error::system(format_args!("connecting rank {}", self.rank), cause)
+    }
+}
+
+impl Transport for Host {
+    fn reaches(own: &PeerInfo, peer: &PeerInfo, config: &Config) -> bool {
+        own.is_shm_peer(peer, config)
+    }
+
+    fn start(resources: &Resources) -> Result<Rc<Host>> {
+        let host = Host::new(resources).map_err(|it| resources.system_error("sharing memory", it))?;
+        let host = Rc::new(host);
         host.executor.add_source(host.clone());
         Ok(host)
     }
 
-    pub fn reserve_place(self: &Rc<Self>) -> io::Result<Place> {
+    /// The shared-memory collectives read every peer's memory from a team's first call on.
+    fn connects_in_advance(&self) -> bool {
+        true
+    }
+
+    fn address(&self, peer: &PeerInfo) -> Result<EndpointAddress> {
         let mut places = self.places.borrow_mut();
         if places.len() == SHM_PEERS {
-            return Err(io::Error::other(format!("a host takes at most {SHM_PEERS} ranks")));
+            let problem = format!("a host takes at most {SHM_PEERS} ranks");
+            return Err(self.connect_error(io::Error::other(problem)));
         }
-        Ok(Place { host: self.clone(), index: places.insert(()) })
+        let place = places.insert(());
+        self.reserved.borrow_mut().insert(peer.identity, place);
+        let (segment, doorbell) = (self.heap.segment().clone(), self.executor.alarm.doorbell.clone());
+        Ok(EndpointAddress {
+            bytes: bytemuck::bytes_of(&[self.block.offset(), place]).to_vec(),
+            shared_memory: Some(SharedMemory { segment, doorbell }),
+        })
+    }
+
+    fn connect(
+        self: Rc<Self>,
+        peer: &PeerInfo,
+        address: EndpointAddress,
+        _: &Rc<control::Channel>,
+    ) -> Result<Rc<dyn Endpoint>> {
+        let index = self.reserved.borrow_mut().remove(&peer.identity);
+        let index = index.ok_or_else(|| Error::system("connecting", "a rank came twice"))?;
+        let shm_peer = ShmPeer::new(address).map_err(|error| self.connect_error(error))?;
+        Ok(Channel::new(Place { host: self, index }, shm_peer.into()))
     }
 }
 
@@ -153,10 +196,6 @@ impl Source for Host {
 }
 
 impl Place {
-    pub fn introduction(&self) -> Introduction {
-        Introduction { header: self.host.block.offset(), place: self.index }
-    }
-
     pub(crate) fn own_ring(&self) -> &Counter<AtomicU64> {
         &self.host.header.rings[self.index]
     }
@@ -178,11 +217,11 @@ pub(crate) struct ShmPeer {
 }
 
 impl ShmPeer {
-    pub fn new(
-        segment: Arc<Segment>,
-        doorbell: Arc<Doorbell>,
-        Introduction { header, place }: Introduction,
-    ) -> io::Result<ShmPeer> {
+    fn new(EndpointAddress { bytes, shared_memory }: EndpointAddress) -> io::Result<ShmPeer> {
+        // The kernel drops the descriptors if this process has no room for them.
+        let SharedMemory { segment, doorbell } = shared_memory.ok_or_else(too_many_open_files)?;
+        let [header, place]: [usize; 2] =
+            bytemuck::try_pod_read_unaligned(&bytes).or(Err(io::ErrorKind::InvalidData))?;
         if place >= SHM_PEERS {
             return Err(io::ErrorKind::InvalidData.into());
         }

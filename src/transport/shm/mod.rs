@@ -8,5 +8,5 @@ pub(crate) mod location;
 pub(crate) mod pair_buffers;
 mod ring;
 
-pub(crate) use channel::{Channel, Transfer};
-pub(crate) use host::{Host, Introduction, Place, ShmPeer};
+pub(crate) use channel::Channel;
+pub(crate) use host::{Host, ShmPeer};

@@ -62,7 +62,7 @@ struct Flags {
 /// Both halves. Each is made or mapped on first use, as most pairs never exchange a message.
 pub(crate) struct Ring {
     place: Place,
-    shm_peer: Rc<ShmPeer>,
+    pub shm_peer: Rc<ShmPeer>,
     mine: OnceCell<(Mapped<Half>, Published)>,
     theirs: OnceCell<Mapped<Half>>,
     payloads: OnceCell<Published>,

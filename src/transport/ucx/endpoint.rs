@@ -1,194 +1,274 @@
-//! The way to one peer through UCX.
+//! UCX behind the transport interface, with the two protocols that keep UCX from failing.
+//!
+//! A message's tag is its key mixed with the sender's identity, so one worker serves all peers.
+//!
+//! **Connecting.** A first long send begins UCX's own wireup exchange. UCX 1.13 aborts a receiver that
+//! loses the sender while the receiver's answer still waits for a connection in the other direction.
+//! So with that version a rank first asks the peer to [`Connect`](Notice::Connect), and sends nothing
+//! until the peer has connected back and says so.
+//!
+//! **Closing.** Closing a worker too soon can fail a peer's receive that is still taking data in, and
+//! UCX logs errors when it sends to a worker that has closed. So the rank that leaves sends an empty
+//! FIN message behind its data, flushes its worker, and says [`Closing`](Notice::Closing) over the
+//! control channel. The peer answers in kind once the FIN has arrived, and sends nothing more. Two
+//! ranks that leave at the same time take each other's notice for the answer.
 
-use std::cell::{Cell, OnceCell};
-use std::ffi::c_void;
-use std::ptr;
-use std::rc::Rc;
+use std::cell::{Cell, RefCell};
+use std::pin::pin;
+use std::rc::{Rc, Weak};
+use std::{io, ptr};
 
-use super::request::{Direction, Transfer};
-use super::{Worker, sys};
+use futures::FutureExt;
+use futures::future::{LocalBoxFuture, select};
+use serde::{Deserialize, Serialize};
+
+use super::connection::Connection;
+use super::request::Owner;
+use super::settings::check_devices;
+use super::worker::Worker;
+use crate::bootstrap::PeerInfo;
 use crate::buffer::{Memory, Span};
-use crate::transport::{TransferError, Wire};
+use crate::config::Config;
+use crate::control::{Channel, ControlMessage, Loss, Message, PeerId, Topic};
+use crate::engine::{Executor, until};
+use crate::error::Result;
+use crate::transport::interface::{
+    DataPath, ENDPOINT_TOPIC, Endpoint, EndpointAddress, Resources, Transport,
+};
+use crate::transport::transfer::Transfer;
 
-/// The key of the last message between two ranks.
-const FAREWELL: u64 = 0;
-/// The key of a message that only makes a connection. It is never received.
-const GREETING: u64 = 1;
-/// The key of a message that only shows that the network works.
-pub(crate) const PROBE: u64 = 2;
+/// The key of the last message from one rank to another.
+const FIN_KEY: u64 = 0;
+/// The key of a message that only makes UCX connect. It is never received.
+const WIREUP_KEY: u64 = 1;
 
-pub(crate) struct Endpoint {
-    worker: Rc<Worker>,
-    identity: u64,
-    address: Vec<u8>,
-    /// Connected on the first send.
-    handle: OnceCell<sys::ucp_ep_h>,
-    /// Whether anything has been sent or awaited.
-    pub is_used: Cell<bool>,
-    their_farewell: Transfer,
-    /// Set by UCX's error handler, which has its address.
-    has_failed: Rc<Cell<bool>>,
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Notice {
+    /// Asks the receiver to connect to the sender through UCX.
+    Connect,
+    /// The answer to `Connect`.
+    Connected,
+    /// One of the two ranks is about to close its worker, and the sender will send no more data.
+    Closing { has_sent_fin: bool },
 }
 
-impl Endpoint {
-    pub fn new(worker: Rc<Worker>, identity: u64, address: Vec<u8>) -> Endpoint {
-        let their_farewell = receive(&worker, FAREWELL ^ identity, None, ptr::null_mut(), 0);
-        Endpoint {
-            worker,
-            identity,
-            address,
-            handle: OnceCell::new(),
+impl ControlMessage for Notice {
+    const TOPIC: Topic = ENDPOINT_TOPIC;
+}
+
+pub(crate) struct Ucx {
+    worker: Rc<Worker>,
+    identity: PeerId,
+    endpoints: RefCell<Vec<Weak<UcxEndpoint>>>,
+}
+
+impl Transport for Ucx {
+    fn reaches(_: &PeerInfo, _: &PeerInfo, _: &Config) -> bool {
+        true
+    }
+
+    fn start(Resources { config, info, executor, .. }: &Resources) -> Result<Rc<Ucx>> {
+        check_devices(config)?;
+        let worker = Worker::new(config, executor.alarm.clone())?;
+        executor.add_source(worker.clone());
+        Ok(Rc::new(Ucx { worker, identity: info.borrow().identity, endpoints: RefCell::default() }))
+    }
+
+    fn address(&self, _: &PeerInfo) -> Result<EndpointAddress> {
+        Ok(EndpointAddress { bytes: self.worker.address()?, shared_memory: None })
+    }
+
+    fn connect(
+        self: Rc<Self>,
+        peer: &PeerInfo,
+        address: EndpointAddress,
+        channel: &Rc<Channel>,
+    ) -> Result<Rc<dyn Endpoint>> {
+        let wireup = if self.worker.has_fragile_wireup() { Wireup::Needed } else { Wireup::Done };
+        // SAFETY: there are no bytes.
+        let incoming_fin =
+            unsafe { self.worker.recv(FIN_KEY ^ peer.identity, ptr::null_mut(), 0, Owner::Caller) };
+        let endpoint = Rc::new(UcxEndpoint {
+            connection: Connection::new(self.worker.clone(), address.bytes),
+            channel: channel.clone(),
+            own: self.identity,
+            peer: peer.identity,
+            wireup: wireup.into(),
             is_used: Cell::new(false),
-            their_farewell,
-            has_failed: Rc::default(),
-        }
+            incoming_fin: incoming_fin.into(),
+            has_announced_closing: Cell::new(false),
+            has_peer_closed: Cell::new(false),
+        });
+        let endpoints = &mut *self.endpoints.borrow_mut();
+        endpoints.retain(|endpoint| endpoint.strong_count() > 0);
+        endpoints.push(Rc::downgrade(&endpoint));
+        Ok(endpoint)
     }
 
-    #[inline]
-    pub(super) fn handle(&self) -> Result<sys::ucp_ep_h, TransferError> {
+    fn reaches_gpus(&self) -> bool {
+        self.worker.reaches_gpus()
+    }
+
+    fn close<'a>(
+        &'a self,
+        executor: &'a Executor,
+        is_overdue: &'a dyn Fn() -> bool,
+    ) -> LocalBoxFuture<'a, ()> {
+        Box::pin(async move {
+            select(until(is_overdue), pin!(self.close_endpoints())).await;
+            // A peer that is closing waits for an answer, and no task runs once the rank has shut down.
+            self.endpoints(|it| it.has_peer_closed.get()).iter().for_each(|it| it.announce_closing(false));
+            executor.yield_now().await;
+        })
+    }
+}
+
+impl Ucx {
+    fn endpoints(&self, is_wanted: impl Fn(&Rc<UcxEndpoint>) -> bool) -> Vec<Rc<UcxEndpoint>> {
+        self.endpoints.borrow().iter().filter_map(Weak::upgrade).filter(is_wanted).collect()
+    }
+
+    /// Ends when all peers are ready for the worker to close.
+    async fn close_endpoints(&self) {
+        // A peer that was asked to connect may be doing so.
+        let is_connecting =
+            |it: &Rc<UcxEndpoint>| it.wireup.get() == Wireup::Requested && !it.is_peer_lost();
+        until(|| self.endpoints(is_connecting).is_empty()).await;
+        let open = self.endpoints(|it| it.is_used.get() && !it.has_peer_closed.get());
+        let fins = open.iter().map(|it| it.connection.has_sent().then(|| it.send_empty(FIN_KEY)));
+        let fins = Vec::from_iter(fins);
+        let all_closed = || until(|| open.iter().all(|it| it.has_peer_closed.get()));
+        select(self.worker.flush(), all_closed()).await;
+        for (endpoint, fin) in open.iter().zip(&fins) {
+            endpoint.announce_closing(fin.is_some());
+        }
+        all_closed().await;
+    }
+}
+
+/// How far the peer is with connecting to this rank, which must come before this rank sends.
+#[derive(Clone, Copy, PartialEq)]
+enum Wireup {
+    Needed,
+    Requested,
+    Done,
+}
+
+struct UcxEndpoint {
+    connection: Connection,
+    channel: Rc<Channel>,
+    own: PeerId,
+    peer: PeerId,
+    wireup: Cell<Wireup>,
+    /// Whether anything has been sent or awaited. If not, there is nothing to probe or to close.
+    is_used: Cell<bool>,
+    incoming_fin: RefCell<Transfer>,
+    has_announced_closing: Cell<bool>,
+    /// Whether the peer has announced that it is closing, or is lost.
+    has_peer_closed: Cell<bool>,
+}
+
+impl UcxEndpoint {
+    fn is_peer_lost(&self) -> bool {
+        self.channel.loss().is_some()
+    }
+
+    /// An empty message asks for no answer through UCX, and so begins no wireup exchange. UCX 1.13
+    /// trips an assertion if it is closed in the middle of one.
+    fn send_empty(&self, key: u64) -> Transfer {
         self.is_used.set(true);
-        if let Some(&handle) = self.handle.get() {
-            return Ok(handle);
+        // SAFETY: there are no bytes.
+        unsafe { self.connection.send(key ^ self.own, ptr::null(), 0, Owner::Caller) }
+    }
+
+    fn announce_closing(&self, has_sent_fin: bool) {
+        if !self.has_announced_closing.replace(true) && !self.is_peer_lost() {
+            self.channel.tell(&Notice::Closing { has_sent_fin });
         }
-        // Without this mode UCX ends the process when a peer dies, and cannot force a close.
-        let parameters = sys::ucp_ep_params_t {
-            field_mask: (sys::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
-                | sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
-                | sys::UCP_EP_PARAM_FIELD_ERR_HANDLER)
-                .into(),
-            address: self.address.as_ptr().cast(),
-            err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
-            err_handler: sys::ucp_err_handler_t {
-                cb: Some(on_error),
-                arg: Rc::as_ptr(&self.has_failed).cast_mut().cast(),
+    }
+
+    /// Answers whether or not connecting succeeds, since the peer's own sends will tell it more.
+    async fn answer_connect(self: Rc<Self>, wireup: Option<Transfer>) {
+        if let Some(wireup) = wireup {
+            select(wireup, until(|| self.is_peer_lost())).await;
+        }
+        self.channel.tell(&Notice::Connected);
+    }
+
+    async fn answer_closing(self: Rc<Self>, has_sent_fin: bool) {
+        let has_all_data =
+            || !has_sent_fin || (&mut *self.incoming_fin.borrow_mut()).now_or_never().is_some();
+        until(|| has_all_data() || self.has_announced_closing.get() || self.is_peer_lost()).await;
+        self.announce_closing(false);
+    }
+}
+
+impl Endpoint for UcxEndpoint {
+    fn send(self: Rc<Self>, key: u64, memory: &Rc<Memory>, data: Span) -> Transfer {
+        self.is_used.set(true);
+        match memory.fixed_address(data) {
+            // SAFETY: the address is that of so many bytes of `memory`.
+            Ok(address) => unsafe {
+                self.connection.send(key ^ self.own, address, data.len, Owner::Operation(memory))
             },
-            ..Default::default()
-        };
-        let (ucp, mut handle) = (self.worker.ucp, ptr::null_mut());
-        // SAFETY: the address is one that the peer's worker made.
-        let status = unsafe { ucp.ucp_ep_create(self.worker.handle, &parameters, &mut handle) };
-        ucp.check(status).map_err(|cause| {
-            TransferError::Lost(format!(
-                "UCX cannot reach it over the network {}: {cause}",
-                self.network()
-            ))
-        })?;
-        Ok(*self.handle.get_or_init(|| handle))
+            Err(fault) => Transfer::ended(Err(fault.into())),
+        }
     }
 
-    /// Sends a last message, if there were any before it. Once the peer [has](Self::has_left) that
-    /// one it has them all, and closing cannot fail a receive whose data is still on its way.
-    ///
-    /// It asks for no answer through UCX. That would begin a handshake, and UCX 1.13 trips an
-    /// assertion if it is closed in the middle of one.
-    pub fn farewell(&self) -> Option<Transfer> {
-        self.handle.get().map(|_| self.signal(FAREWELL))
+    fn recv(self: Rc<Self>, key: u64, memory: &Rc<Memory>, into: Span) -> Transfer {
+        self.is_used.set(true);
+        let worker = &self.connection.worker;
+        match memory.fixed_address(into) {
+            // SAFETY: the address is that of so many bytes of `memory`.
+            Ok(address) => unsafe {
+                worker.recv(key ^ self.peer, address, into.len, Owner::Operation(memory))
+            },
+            Err(fault) => Transfer::ended(Err(fault.into())),
+        }
     }
 
-    /// Ends once this side is connected. Like the farewell, it begins no handshake.
-    pub fn greet(&self) -> Transfer {
-        self.signal(GREETING)
+    fn is_ready_to_send(&self) -> bool {
+        if self.wireup.get() == Wireup::Needed && !self.is_peer_lost() {
+            self.wireup.set(Wireup::Requested);
+            self.is_used.set(true);
+            self.channel.tell(&Notice::Connect);
+        }
+        self.wireup.get() == Wireup::Done
     }
 
-    fn signal(&self, key: u64) -> Transfer {
-        let Worker { ucp, identity, .. } = *self.worker;
-        self.handle().map_or_else(Transfer::failed, |handle| {
-            Transfer::start(&self.worker, None, Direction::Send, |parameters| {
-                // SAFETY: the endpoint is live and there is no data.
-                unsafe { ucp.ucp_tag_send_nbx(handle, ptr::null(), 0, key ^ identity, parameters) }
-            })
+    fn on_message(self: Rc<Self>, message: &Message, executor: &Executor) -> io::Result<()> {
+        match message.decode()? {
+            Notice::Connect => {
+                let wireup = (!self.is_closing()).then(|| self.send_empty(WIREUP_KEY));
+                executor.resume(executor.spawn(self.answer_connect(wireup)));
+            }
+            Notice::Connected => self.wireup.set(Wireup::Done),
+            Notice::Closing { has_sent_fin } => {
+                self.has_peer_closed.set(true);
+                executor.resume(executor.spawn(self.answer_closing(has_sent_fin)));
+            }
+        }
+        Ok(())
+    }
+
+    fn data_path(&self) -> Option<DataPath<'_>> {
+        let worker = &self.connection.worker;
+        self.is_used.get().then(|| DataPath {
+            network: &worker.requests.network,
+            has_failed: self.connection.has_failed(),
+            activity: worker.activity.get(),
         })
     }
 
-    /// Ends the peer's sends under `key` that have arrived and that nobody will receive.
-    pub fn discard(&self, key: u64) {
-        self.worker.discard_unmatched(key ^ self.identity, !0);
+    fn is_closing(&self) -> bool {
+        self.has_announced_closing.get() || self.has_peer_closed.get()
     }
 
-    /// Whether UCX has given the connection up. It does so too when the peer closes in good order.
-    pub fn has_failed(&self) -> bool {
-        self.has_failed.get()
+    fn discard(&self, key: u64) {
+        self.connection.worker.discard_unexpected(key ^ self.peer, !0);
     }
 
-    /// The devices that carry its data.
-    pub fn network(&self) -> &str {
-        &self.worker.network
+    fn fail(&self, _: Loss) {
+        self.has_peer_closed.set(true);
     }
-
-    /// Whether the peer's farewell has come.
-    pub fn has_left(&self) -> bool {
-        self.their_farewell.has_ended()
-    }
-}
-
-impl Wire for Endpoint {
-    type Transfer = Transfer;
-
-    #[inline]
-    fn send(&self, key: u64, memory: &Rc<Memory>, data: Span) -> Transfer {
-        let Worker { ucp, identity, .. } = *self.worker;
-        let start = || {
-            let (handle, address) = (self.handle()?, memory.fixed_address(data)?);
-            Ok(Transfer::start(&self.worker, Some(memory), Direction::Send, |parameters| {
-                // SAFETY: the transfer keeps `memory`, and so the bytes, until the request ends.
-                unsafe {
-                    ucp.ucp_tag_send_nbx(
-                        handle,
-                        address.cast(),
-                        data.len,
-                        key ^ identity,
-                        parameters,
-                    )
-                }
-            }))
-        };
-        start().unwrap_or_else(Transfer::failed)
-    }
-
-    #[inline]
-    fn recv(&self, key: u64, memory: &Rc<Memory>, into: Span) -> Transfer {
-        self.is_used.set(true);
-        match memory.fixed_address(into) {
-            Ok(address) => {
-                receive(&self.worker, key ^ self.identity, Some(memory), address, into.len)
-            }
-            Err(fault) => Transfer::failed(fault.into()),
-        }
-    }
-}
-
-/// `address` must be of `len` bytes of `memory`.
-#[inline]
-fn receive(
-    worker: &Rc<Worker>,
-    tag: u64,
-    memory: Option<&Rc<Memory>>,
-    address: *mut u8,
-    len: usize,
-) -> Transfer {
-    Transfer::start(worker, memory, Direction::Receive { expected: len }, |parameters| {
-        // SAFETY: the transfer keeps `memory` until the request ends. A full mask matches fastest.
-        unsafe {
-            worker.ucp.ucp_tag_recv_nbx(worker.handle, address.cast(), len, tag, !0, parameters)
-        }
-    })
-}
-
-impl Drop for Endpoint {
-    fn drop(&mut self) {
-        let Some(&handle) = self.handle.get() else { return };
-        let parameters = sys::ucp_request_param_t {
-            op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
-            flags: sys::UCP_EP_CLOSE_FLAG_FORCE,
-            ..Default::default()
-        };
-        // SAFETY: the endpoint is live and not used again. Forcing ends its orphaned sends.
-        unsafe { self.worker.release(self.worker.ucp.ucp_ep_close_nbx(handle, &parameters)) };
-    }
-}
-
-/// The endpoint's own requests fail by themselves, but receives belong to the worker and do not.
-unsafe extern "C" fn on_error(has_failed: *mut c_void, _: sys::ucp_ep_h, _: sys::ucs_status_t) {
-    // SAFETY: the endpoint holds the flag, and UCX calls no handler once that has been closed.
-    unsafe { &*has_failed.cast::<Cell<bool>>() }.set(true);
 }

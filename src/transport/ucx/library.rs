@@ -6,7 +6,7 @@ use std::path::Path;
 use parking_lot::Mutex;
 
 use super::sys::{self, Ucp};
-use crate::error::Result;
+use crate::error::{LibraryError, Result};
 use crate::os::library::{OptionalLibrary, keeping_signal_handlers, reason};
 
 pub(super) const UCX: OptionalLibrary = OptionalLibrary {
@@ -52,7 +52,10 @@ impl Ucp {
         unsafe { CStr::from_ptr(self.ucs_status_string(status)) }.to_string_lossy().into_owned()
     }
 
-    pub(super) fn check(&self, status: sys::ucs_status_t) -> Result<(), String> {
-        if status == sys::UCS_OK { Ok(()) } else { Err(self.explain(status)) }
+    pub(super) fn check(&self, status: sys::ucs_status_t) -> Result<(), LibraryError> {
+        if status == sys::UCS_OK {
+            return Ok(());
+        }
+        Err(LibraryError { library: "UCX", code: status.into(), message: self.explain(status) })
     }
 }

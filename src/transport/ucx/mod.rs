@@ -1,7 +1,9 @@
-//! The UCX backend: tagged messages through libucp 1.13 or later, opened at run time.
+//! The UCX transport: tagged messages through libucp 1.13 or later, which is opened at run time.
 //!
-//! Every call into UCX is made under the engine's lock, and its callbacks only record.
+//! [`Worker`] and [`Connection`] wrap UCX's worker and endpoint, and `endpoint.rs` puts them behind the
+//! transport interface. The calls on one worker never overlap, and its callbacks only record results.
 
+mod connection;
 #[cfg(feature = "cuda")]
 mod device;
 mod endpoint;
@@ -14,7 +16,6 @@ mod worker;
 
 #[cfg(feature = "cuda")]
 pub(crate) use device::DeviceWorker;
-pub(crate) use endpoint::{Endpoint, PROBE};
+pub(crate) use endpoint::Ucx;
 pub(crate) use library::describe;
-pub(crate) use request::Transfer;
-pub(crate) use worker::Worker;
+pub(crate) use settings::check_devices;

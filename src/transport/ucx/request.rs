@@ -1,209 +1,209 @@
-//! UCX requests as futures.
+//! UCX's requests as transfers.
 //!
 //! UCX cannot cancel a send, nor a receive that has matched. So a transfer that is dropped early
-//! becomes an *orphan*: the worker keeps it, and with it the operation's memory, until it ends.
+//! becomes an *orphan*: the worker keeps its request, and with that the operation's memory, until the
+//! request ends.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
-use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
-use super::Worker;
-use super::sys::{self, ucs_status_ptr_t, ucs_status_t};
+use super::sys::{self, Ucp, ucs_status_ptr_t, ucs_status_t};
 use crate::buffer::Memory;
-use crate::transport::TransferError;
+use crate::transport::transfer::{Outcome, Transfer, TransferError, TransferTable};
 
-/// A request's state. Records are reused, and stay put so that callbacks can find them.
+/// Who keeps the bytes of a transfer valid.
+#[derive(Clone, Copy)]
+pub(crate) enum Owner<'a> {
+    /// They are host memory of an operation, which the request holds until it has ended.
+    Operation(&'a Rc<Memory>),
+    /// The caller does, until the transfer has ended or the worker is dropped. UCX finds out which
+    /// kind of memory they are in.
+    Caller,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Direction {
+    #[default]
+    Send,
+    Receive,
+}
+
+/// The state of one request. UCX's callback has its address.
 #[derive(Default)]
 struct Record {
     handle: Cell<ucs_status_ptr_t>,
-    /// For a receive, the length that the message must have.
-    expected: Cell<Option<usize>>,
-    /// The status, and the length of a received message.
+    direction: Cell<Direction>,
+    /// The length of the buffer.
+    len: Cell<usize>,
+    /// Once the request has ended: its status, and the length of a received message.
     end: Cell<Option<(ucs_status_t, usize)>>,
     waker: Cell<Option<Waker>>,
     memory: Cell<Option<Rc<Memory>>>,
 }
 
-#[derive(Default)]
+/// A worker's requests. A transfer's id is the index of its record, and records are reused.
 pub(super) struct Requests {
-    spare: Vec<Rc<Record>>,
-    orphans: Vec<Rc<Record>>,
+    ucp: &'static Ucp,
+    /// The devices that the worker uses, as the user has named them.
+    pub network: String,
+    records: RefCell<Vec<Rc<Record>>>,
+    spare: RefCell<Vec<usize>>,
+    orphans: RefCell<Vec<usize>>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Direction {
-    Send,
-    Receive { expected: usize },
+impl Requests {
+    pub fn new(ucp: &'static Ucp, network: String) -> Requests {
+        let (records, spare, orphans) = Default::default();
+        Requests { ucp, network, records, spare, orphans }
+    }
+
+    /// `call` makes one non-blocking UCX call with the given parameters, on a buffer of `len` bytes.
+    /// `worker` is the owner of these requests.
+    #[inline]
+    pub fn start(
+        &self,
+        worker: Rc<dyn TransferTable>,
+        direction: Direction,
+        len: usize,
+        owner: Owner,
+        call: impl FnOnce(&sys::ucp_request_param_t) -> ucs_status_ptr_t,
+    ) -> Transfer {
+        let records = &mut *self.records.borrow_mut();
+        let index = self.spare.borrow_mut().pop().unwrap_or_else(|| {
+            records.push(Rc::default());
+            records.len() - 1
+        });
+        let record = &records[index];
+        record.direction.set(direction);
+        record.len.set(len);
+        let mut parameters = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_CALLBACK | sys::UCP_OP_ATTR_FIELD_USER_DATA,
+            user_data: Rc::as_ptr(record).cast_mut().cast(),
+            memory_type: sys::UCS_MEMORY_TYPE_HOST,
+            ..Default::default()
+        };
+        // For no bytes, as for an operation's, UCX need not look the kind of memory up.
+        if len == 0 || matches!(owner, Owner::Operation(_)) {
+            parameters.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+        }
+        if direction == Direction::Send {
+            parameters.cb.send = Some(on_sent);
+        } else {
+            // Only the callback gives the message's length in every version of UCX.
+            parameters.op_attr_mask |= sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+            parameters.cb.recv = Some(on_received);
+        }
+        let handle = call(&parameters);
+        if let Some(status) = immediate_status(handle) {
+            self.spare.borrow_mut().push(index);
+            return Transfer::ended(self.outcome(record, status, 0));
+        }
+        record.handle.set(handle);
+        if let Owner::Operation(memory) = owner {
+            record.memory.set(Some(memory.clone()));
+        }
+        Transfer::running(worker, index as u64)
+    }
+
+    #[inline]
+    pub fn poll(&self, index: usize, cx: &mut Context<'_>) -> Poll<Outcome> {
+        let record = &self.records.borrow()[index];
+        let Some((status, received)) = record.end.get() else {
+            record.waker.set(Some(cx.waker().clone()));
+            return Poll::Pending;
+        };
+        Poll::Ready(self.outcome(record, status, received))
+    }
+
+    #[inline]
+    fn outcome(&self, record: &Record, status: ucs_status_t, received: usize) -> Outcome {
+        match (record.direction.get(), status) {
+            (Direction::Send, sys::UCS_OK) => Ok(record.len.get()),
+            (Direction::Receive, sys::UCS_OK) => Ok(received),
+            (Direction::Receive, sys::UCS_ERR_MESSAGE_TRUNCATED) => {
+                Err(TransferError::TooLong { sent: received, capacity: record.len.get() })
+            }
+            _ => Err(self.failure(status)),
+        }
+    }
+
+    #[cold]
+    fn failure(&self, status: ucs_status_t) -> TransferError {
+        let (cause, network) = (self.ucp.explain(status), &self.network);
+        TransferError::Lost(format!("UCX says \"{cause}\" on the network {network}"))
+    }
+
+    /// Cancels the request if UCX can, and frees it now or, as an orphan, when it has ended.
+    #[inline]
+    pub fn release(&self, index: usize, worker: sys::ucp_worker_h) {
+        let record = &self.records.borrow()[index];
+        if record.end.get().is_none() && record.direction.get() == Direction::Receive {
+            // SAFETY: the request is live. If it has not matched, its callback runs in this call.
+            unsafe { self.ucp.ucp_request_cancel(worker, record.handle.get()) };
+        }
+        if !self.free_if_ended(index) {
+            self.orphans.borrow_mut().push(index);
+        }
+    }
+
+    #[inline]
+    fn free_if_ended(&self, index: usize) -> bool {
+        let record = &self.records.borrow()[index];
+        let has_ended = record.end.take().is_some();
+        if has_ended {
+            // SAFETY: the request has ended, and this record was its only owner.
+            unsafe { self.ucp.free_request(record.handle.get()) };
+            record.memory.take();
+            self.spare.borrow_mut().push(index);
+        }
+        has_ended
+    }
+
+    /// Frees the orphans that have ended. Returns whether any are left.
+    #[inline]
+    pub fn reap_orphans(&self) -> bool {
+        let orphans = &mut *self.orphans.borrow_mut();
+        orphans.retain(|&index| !self.free_if_ended(index));
+        !orphans.is_empty()
+    }
+
+    /// Frees the orphans' requests, but keeps their memory, which UCX may use while its worker lives.
+    ///
+    /// # Safety
+    /// The worker must be destroyed next, and before `self` is dropped.
+    pub unsafe fn abandon_orphans(&self) {
+        for index in self.orphans.take() {
+            // SAFETY: the request is live and has no other owner. UCX calls no callback of a freed one.
+            unsafe { self.ucp.free_request(self.records.borrow()[index].handle.get()) };
+        }
+    }
 }
 
-/// A send or receive through UCX. Algorithms hold many and move them about, so it is two words.
-pub(crate) struct Transfer(State);
-
-enum State {
-    Ended(Option<Box<TransferError>>),
-    Running(Rc<Worker>, Rc<Record>),
-}
-
-/// What the pointer that UCX returns from a non-blocking call stands for.
+/// The status that the result of a non-blocking call stands for, unless the result is a request.
 fn immediate_status(pointer: ucs_status_ptr_t) -> Option<ucs_status_t> {
     let value = pointer as isize;
     (isize::from(sys::UCS_ERR_LAST)..=0).contains(&value).then_some(value as ucs_status_t)
 }
 
-impl Transfer {
-    pub(super) fn failed(broken: TransferError) -> Transfer {
-        Transfer(State::Ended(Some(broken.into())))
-    }
-
-    /// `call` makes one non-blocking UCX call with the given parameters, on bytes of `memory`.
-    #[inline]
-    pub(super) fn start(
-        worker: &Rc<Worker>,
-        memory: Option<&Rc<Memory>>,
-        direction: Direction,
-        call: impl FnOnce(&sys::ucp_request_param_t) -> ucs_status_ptr_t,
-    ) -> Transfer {
-        let record = worker.requests.borrow_mut().spare.pop().unwrap_or_default();
-        let mut parameters = sys::ucp_request_param_t {
-            op_attr_mask: sys::UCP_OP_ATTR_FIELD_CALLBACK
-                | sys::UCP_OP_ATTR_FIELD_USER_DATA
-                | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-            user_data: Rc::as_ptr(&record).cast_mut().cast(),
-            memory_type: sys::UCS_MEMORY_TYPE_HOST,
-            ..Default::default()
-        };
-        if direction == Direction::Send {
-            parameters.cb.send = Some(on_sent);
-        } else {
-            // Only the callback tells the message's length in every version.
-            parameters.op_attr_mask |= sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-            parameters.cb.recv = Some(on_received);
-        }
-        let handle = call(&parameters);
-        let expected =
-            if let Direction::Receive { expected } = direction { Some(expected) } else { None };
-        if let Some(status) = immediate_status(handle) {
-            worker.requests.borrow_mut().spare.push(record);
-            return Transfer(State::Ended(worker.outcome(expected, status, 0).err().map(Box::new)));
-        }
-        record.handle.set(handle);
-        record.expected.set(expected);
-        record.memory.set(memory.cloned());
-        Transfer(State::Running(worker.clone(), record))
-    }
-
-    pub fn has_ended(&self) -> bool {
-        !matches!(&self.0, State::Running(_, record) if record.end.get().is_none())
-    }
-}
-
-impl Future for Transfer {
-    type Output = Result<(), TransferError>;
-
-    #[inline]
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        match &mut self.0 {
-            State::Ended(broken) => {
-                Poll::Ready(broken.take().map_or(Ok(()), |broken| Err(*broken)))
-            }
-            State::Running(worker, record) => match record.end.get() {
-                Some((status, len)) => {
-                    Poll::Ready(worker.outcome(record.expected.get(), status, len))
-                }
-                None => {
-                    record.waker.set(Some(cx.waker().clone()));
-                    Poll::Pending
-                }
-            },
-        }
-    }
-}
-
-impl Drop for Transfer {
-    #[inline]
-    fn drop(&mut self) {
-        let State::Running(worker, record) = &self.0 else { return };
-        if record.end.get().is_none() && record.expected.get().is_some() {
-            // SAFETY: the request is live. If it has not matched, its callback runs in this call.
-            unsafe { worker.ucp.ucp_request_cancel(worker.handle, record.handle.get()) };
-        }
-        let requests = &mut *worker.requests.borrow_mut();
-        if record.end.take().is_some() {
-            // SAFETY: the request has ended, and this was its only owner.
-            unsafe { worker.release(record.handle.get()) };
-            record.memory.take();
-            requests.spare.push(record.clone());
-        } else {
-            requests.orphans.push(record.clone());
-        }
-    }
-}
-
-impl Worker {
-    #[inline]
-    fn outcome(
-        &self,
-        expected: Option<usize>,
-        status: ucs_status_t,
-        sent: usize,
-    ) -> Result<(), TransferError> {
-        match (expected, status) {
-            (Some(expected), sys::UCS_OK | sys::UCS_ERR_MESSAGE_TRUNCATED) if sent != expected => {
-                Err(TransferError::Length { sent, expected })
-            }
-            (_, sys::UCS_OK) => Ok(()),
-            _ => Err(self.broken(status)),
-        }
-    }
-
-    #[cold]
-    fn broken(&self, status: ucs_status_t) -> TransferError {
-        TransferError::Lost(format!(
-            "UCX says \"{}\" on the network {}",
-            self.ucp.explain(status),
-            self.network
-        ))
-    }
-
+impl Ucp {
     /// Lets go of the result of a non-blocking call. A request that has not ended goes on, but its
     /// callback is not called.
     ///
     /// # Safety
-    /// Once for each result.
+    /// Call it at most once for each result.
     #[inline]
-    pub(super) unsafe fn release(&self, handle: ucs_status_ptr_t) {
-        if immediate_status(handle).is_none() {
-            // SAFETY: it is a request, and the caller's to free.
-            unsafe { self.ucp.ucp_request_free(handle) };
-        }
-    }
-
-    #[inline]
-    pub(super) fn has_orphans(&self) -> bool {
-        !self.requests.borrow().orphans.is_empty()
-    }
-
-    /// Frees the requests that nobody waits for and that have ended.
-    ///
-    /// # Safety
-    /// With `is_last` it frees the others too, and the worker must be destroyed next.
-    pub(super) unsafe fn reap_orphans(&self, is_last: bool) {
-        let orphans = &mut self.requests.borrow_mut().orphans;
-        // SAFETY: each request is live, and only this list has it. UCX calls no callback of a
-        // freed one, but may use its memory until it is destroyed, so that is kept.
-        unsafe {
-            orphans
-                .extract_if(.., |it| it.end.get().is_some())
-                .for_each(|it| self.release(it.handle.get()));
-            orphans.iter().filter(|_| is_last).for_each(|it| self.release(it.handle.get()));
+    pub(super) unsafe fn free_request(&self, result: ucs_status_ptr_t) {
+        if immediate_status(result).is_none() {
+            // SAFETY: the result is a request, and the caller's to free.
+            unsafe { self.ucp_request_free(result) };
         }
     }
 }
 
 unsafe extern "C" fn on_sent(_: *mut c_void, status: ucs_status_t, record: *mut c_void) {
-    // SAFETY: the transfer or its orphan keeps the record until the request has ended.
+    // SAFETY: records live as long as the worker.
     unsafe { &*record.cast::<Record>() }.finish(status, 0);
 }
 
@@ -222,8 +222,8 @@ unsafe extern "C" fn on_received(
 
 impl Record {
     /// The waker is one of the engine's own, which only marks a future for the next pass.
-    fn finish(&self, status: ucs_status_t, len: usize) {
-        self.end.set(Some((status, len)));
+    fn finish(&self, status: ucs_status_t, received: usize) {
+        self.end.set(Some((status, received)));
         self.waker.take().into_iter().for_each(Waker::wake);
     }
 }

@@ -1,59 +1,55 @@
-//! A rank's UCX context and worker, as a source of events for its engine.
+//! A UCX context and its worker: starting them, receiving, progress and shutting down.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::ffi::CString;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
-use super::request::{Direction, Requests, Transfer};
+use super::request::{Direction, Owner, Requests};
 use super::sys::{self, Ucp};
 use super::{library, settings};
 use crate::config::Config;
 use crate::engine::{Alarm, Source};
-use crate::error::{Error, Result};
+use crate::error::{Error, Reason, Result};
 use crate::os::variable;
+use crate::transport::transfer::{Outcome, Transfer, TransferTable};
 
 pub(crate) struct Worker {
     pub(super) ucp: &'static Ucp,
-    pub(super) context: sys::ucp_context_h,
+    context: sys::ucp_context_h,
     pub(super) handle: sys::ucp_worker_h,
+    /// The descriptor that becomes readable when an armed worker has work.
     events: i32,
     alarm: Arc<Alarm>,
-    /// Mixed into the tags that this rank sends, to tell them from other senders'.
-    pub(super) identity: u64,
-    pub(super) requests: RefCell<Requests>,
-    /// The devices that it uses, as the user has named them.
-    pub(super) network: String,
-    /// Set whenever UCX has moved anything.
-    pub has_moved: Cell<bool>,
+    pub(super) requests: Requests,
+    /// Counts the events that UCX has handled.
+    pub(super) activity: Cell<u64>,
 }
 
 impl Worker {
-    pub fn new(config: &Config, identity: u64, alarm: Arc<Alarm>) -> Result<Rc<Worker>> {
+    /// The worker's events ring `alarm` while the worker is [armed](Source::arm).
+    pub fn new(config: &Config, alarm: Arc<Alarm>) -> Result<Rc<Worker>> {
         let ucp = library::load(config.ucx_library.as_deref())?;
-        let (context, handle, requests) = (ptr::null_mut(), ptr::null_mut(), RefCell::default());
-        let (network, has_moved) = (settings::devices(config, users), Cell::default());
         let mut worker = Worker {
             ucp,
-            context,
-            handle,
+            context: ptr::null_mut(),
+            handle: ptr::null_mut(),
             events: -1,
             alarm,
-            identity,
-            requests,
-            network,
-            has_moved,
+            requests: Requests::new(ucp, settings::devices(config, user_setting)),
+            activity: Cell::new(0),
         };
         worker.start(config).map_err(|cause| {
             let advice = "Check UNISONO_NETWORK and the UCX_* variables against `ucx_info -d`";
-            Error::system("starting UCX", format_args!("{cause}. {advice}"))
+            Error::system("starting UCX", cause.reword(|cause| format!("{cause}. {advice}")))
         })?;
         Ok(Rc::new(worker))
     }
 
-    fn start(&mut self, config: &Config) -> Result<(), String> {
+    fn start(&mut self, config: &Config) -> Result<(), Reason> {
         let ucp = self.ucp;
         let context = sys::ucp_params_t {
             field_mask: sys::UCP_PARAM_FIELD_FEATURES.into(),
@@ -71,14 +67,16 @@ impl Worker {
             let mut options = ptr::null_mut();
             ucp.check(ucp.ucp_config_read(ptr::null(), ptr::null(), &mut options))?;
             let started = adjust(ucp, options, config).and_then(|()| {
-                ucp.check(ucp.ucp_init_version(major, minor, &context, options, &mut self.context))
+                let status =
+                    ucp.ucp_init_version(major, minor, &context, options, &mut self.context);
+                Ok(ucp.check(status)?)
             });
             ucp.ucp_config_release(options);
             started?;
             ucp.check(ucp.ucp_worker_create(self.context, &worker, &mut self.handle))?;
             ucp.check(ucp.ucp_worker_get_efd(self.handle, &mut self.events))?;
         }
-        self.alarm.add(self.events()).map_err(|error| error.to_string())
+        Ok(self.alarm.add(self.events())?)
     }
 
     fn events(&self) -> BorrowedFd<'_> {
@@ -86,20 +84,43 @@ impl Worker {
         unsafe { BorrowedFd::borrow_raw(self.events) }
     }
 
-    /// Whether `ucp_request_send_state_ff` asserts that no answer in a handshake is ever given up.
-    pub fn has_brittle_handshake(&self) -> bool {
+    /// Whether this version's `ucp_request_send_state_ff` asserts that UCX never gives up an answer
+    /// in its wireup exchange, which it does when the peer dies.
+    pub(super) fn has_fragile_wireup(&self) -> bool {
         self.ucp.version() < [1, 14, 0]
     }
 
-    /// Ends once UCX has sent all that it holds, such as its answers to the peers' long messages.
-    pub fn flush(self: &Rc<Self>) -> Transfer {
-        // SAFETY: the worker is live.
-        let flush =
-            |parameters: &_| unsafe { self.ucp.ucp_worker_flush_nbx(self.handle, parameters) };
-        Transfer::start(self, None, Direction::Send, flush)
+    /// Whether this UCX was built for CUDA, and its transports for CUDA are in use.
+    pub fn reaches_gpus(&self) -> bool {
+        let field_mask = sys::UCP_ATTR_FIELD_MEMORY_TYPES.into();
+        let mut attributes = sys::ucp_context_attr_t { field_mask, ..Default::default() };
+        // SAFETY: the context is live, and UCX writes the field that it is asked for.
+        let status = unsafe { self.ucp.ucp_context_query(self.context, &mut attributes) };
+        status == sys::UCS_OK && attributes.memory_types >> sys::UCS_MEMORY_TYPE_CUDA & 1 == 1
     }
 
-    /// What a peer needs to make an endpoint to this worker.
+    /// Starts receiving at most `len` bytes under `tag`, from any sender.
+    ///
+    /// # Safety
+    /// `owner` must keep the `len` bytes at `into` valid.
+    #[inline]
+    pub unsafe fn recv(self: &Rc<Self>, tag: u64, into: *mut u8, len: usize, owner: Owner) -> Transfer {
+        self.requests.start(self.clone(), Direction::Receive, len, owner, |parameters| {
+            // SAFETY: the worker is live, and the caller vouches for the bytes. UCX matches fastest
+            // with a full mask.
+            unsafe { self.ucp.ucp_tag_recv_nbx(self.handle, into.cast(), len, tag, !0, parameters) }
+        })
+    }
+
+    /// Ends once UCX has sent all that it holds, such as its answers to the peers' long messages.
+    pub(super) fn flush(self: &Rc<Self>) -> Transfer {
+        self.requests.start(self.clone(), Direction::Send, 0, Owner::Caller, |parameters| {
+            // SAFETY: the worker is live.
+            unsafe { self.ucp.ucp_worker_flush_nbx(self.handle, parameters) }
+        })
+    }
+
+    /// What a peer needs to make a connection to this worker.
     pub fn address(&self) -> Result<Vec<u8>> {
         let (mut address, mut len) = (ptr::null_mut(), 0);
         // SAFETY: on success UCX has filled in `len` bytes at `address`, ours until released.
@@ -114,8 +135,9 @@ impl Worker {
         }
     }
 
-    /// Receives, into nothing, the messages that a failed team left unmatched. UCX would complain.
-    pub(super) fn discard_unmatched(&self, tag: u64, mask: u64) {
+    /// Receives the unexpected messages that match, into no buffer. That completes their sends, and
+    /// keeps UCX from warning about them when the worker is destroyed.
+    pub(super) fn discard_unexpected(&self, tag: u64, mask: u64) {
         let mut info = sys::ucp_tag_recv_info_t::default();
         // SAFETY: a message that the probe removed is received once, and nothing is written.
         unsafe {
@@ -123,20 +145,15 @@ impl Worker {
                 && !message.is_null()
             {
                 let (nowhere, plain) = (ptr::null_mut(), Default::default());
-                self.release(self.ucp.ucp_tag_msg_recv_nbx(
-                    self.handle,
-                    nowhere,
-                    0,
-                    message,
-                    &plain,
-                ));
+                let request = self.ucp.ucp_tag_msg_recv_nbx(self.handle, nowhere, 0, message, &plain);
+                self.ucp.free_request(request);
             }
         }
     }
 }
 
 /// The value of the user's variable for one of UCX's keys.
-fn users(key: &str) -> Option<String> {
+fn user_setting(key: &str) -> Option<String> {
     variable(&format!("UCX_{key}"))
 }
 
@@ -146,15 +163,27 @@ unsafe fn adjust(
     ucp: &Ucp,
     options: *mut sys::ucp_config_t,
     config: &Config,
-) -> Result<(), String> {
-    settings::changes(config, ucp.version(), users).into_iter().try_for_each(|(key, value)| {
-        let refused = |cause| format!("it refuses {key}={value:?} ({cause})");
-        let text = |text: &str| CString::new(text).map_err(|error| refused(error.to_string()));
+) -> Result<(), Reason> {
+    for (key, value) in settings::changes(config, ucp.version(), user_setting) {
+        let refused =
+            |cause: Reason| cause.reword(|cause| format!("it refuses {key}={value:?} ({cause})"));
+        let text = |text: &str| CString::new(text).map_err(|it| refused(it.to_string().into()));
         let (key, value) = (text(key)?, text(&value)?);
         // SAFETY: the caller vouches for the options, and UCX copies the strings.
-        ucp.check(unsafe { ucp.ucp_config_modify(options, key.as_ptr(), value.as_ptr()) })
-            .map_err(refused)
-    })
+        let status = unsafe { ucp.ucp_config_modify(options, key.as_ptr(), value.as_ptr()) };
+        ucp.check(status).map_err(|cause| refused(cause.into()))?;
+    }
+    Ok(())
+}
+
+impl TransferTable for Worker {
+    fn poll(&self, id: u64, cx: &mut Context<'_>) -> Poll<Outcome> {
+        self.requests.poll(id as usize, cx)
+    }
+
+    fn release(&self, id: u64) {
+        self.requests.release(id as usize, self.handle);
+    }
 }
 
 impl Source for Worker {
@@ -162,11 +191,8 @@ impl Source for Worker {
     fn progress(&self) -> bool {
         // SAFETY: the engine's lock serialises all calls, and no callback calls UCX.
         let events = unsafe { self.ucp.ucp_worker_progress(self.handle) };
-        if self.has_orphans() {
-            // SAFETY: it is not the last time.
-            unsafe { self.reap_orphans(false) };
-        }
-        self.has_moved.update(|has_moved| has_moved || events > 0);
+        self.requests.reap_orphans();
+        self.activity.update(|count| count + u64::from(events));
         events > 0
     }
 
@@ -185,16 +211,16 @@ impl Source for Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        // SAFETY: endpoints and transfers hold the worker, so none is left. What orphaned requests
+        // SAFETY: connections and transfers hold the worker, so none is left. What orphaned requests
         // point to is in `requests`, which is dropped after this.
         unsafe {
             if !self.handle.is_null() {
-                self.discard_unmatched(0, 0);
+                self.discard_unexpected(0, 0);
                 // Closing is local work that takes a few rounds. An orphan may outlast any number.
-                let _ = (0..1000).find(|_| !self.progress() && !self.has_orphans());
+                let _ = (0..1000).find(|_| !self.progress() && !self.requests.reap_orphans());
                 // Those rounds may have brought more.
-                self.discard_unmatched(0, 0);
-                self.reap_orphans(true);
+                self.discard_unexpected(0, 0);
+                self.requests.abandon_orphans();
                 self.ucp.ucp_worker_destroy(self.handle);
             }
             if !self.context.is_null() {

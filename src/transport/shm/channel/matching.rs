@@ -7,7 +7,7 @@ use bytemuck::try_pod_read_unaligned;
 
 use super::{Early, Entry, Kind, Name, Offer, Stage, State, Words};
 use crate::buffer::{Regions, Span};
-use crate::transport::TransferError;
+use crate::transport::transfer::{Outcome, TransferError};
 use crate::transport::shm::ring::Header;
 
 impl State {
@@ -53,7 +53,7 @@ impl State {
                 }
             }
             Kind::Taken => {
-                self.entry(Name(word)).into_iter().for_each(|entry| entry.finish(Ok(())))
+                self.entry(Name(word)).into_iter().for_each(Entry::succeed)
             }
         }
         Ok(())
@@ -61,18 +61,16 @@ impl State {
 
     pub(super) fn accept_whole(&mut self, name: Name, data: *const u8, len: usize) {
         let Some(entry) = self.entry(name) else { return };
-        if len <= entry.span.len {
+        if entry.fit_to(len) {
             // SAFETY: both callers pass `len` readable bytes that are not the operation's.
-            unsafe { entry.memory.fill(entry.span.slice(0..len), data) };
-        }
-        if entry.expects(len) {
-            entry.finish(Ok(()));
+            unsafe { entry.memory.fill(entry.span, data) };
+            entry.succeed();
         }
     }
 
     pub(super) fn accept_offer(&mut self, name: Name, offer: Offer) {
         if let Some(entry) = self.entry(name)
-            && entry.expects(offer.len)
+            && entry.fit_to(offer.len)
         {
             entry.stage = match offer.in_place {
                 Some(_) => Stage::Pulling { offer, whole: entry.span },
@@ -84,23 +82,29 @@ impl State {
 }
 
 impl Entry {
-    /// Fails the receive if the message has another length.
-    pub(super) fn expects(&mut self, sent: usize) -> bool {
-        let expected = self.span.len;
-        if sent != expected {
-            self.finish(Err(TransferError::Length { sent, expected }));
+    /// Narrows a receive to a message of `sent` bytes. If the message is too long, this fails the
+    /// receive and returns false.
+    fn fit_to(&mut self, sent: usize) -> bool {
+        if sent > self.len {
+            self.finish(Err(TransferError::TooLong { sent, capacity: self.len }));
+            return false;
         }
-        sent == expected
+        (self.len, self.span) = (sent, self.span.slice(0..sent));
+        true
+    }
+
+    pub(super) fn succeed(&mut self) {
+        self.finish(Ok(self.len));
     }
 
     pub(super) fn moved_all_but(&mut self, rest: Span) {
         self.span = rest;
         if rest.is_empty() {
-            self.finish(Ok(()));
+            self.succeed();
         }
     }
 
-    pub(super) fn finish(&mut self, outcome: Result<(), TransferError>) {
+    pub(super) fn finish(&mut self, outcome: Outcome) {
         self.stage = Stage::Done(outcome);
         self.waker.take().into_iter().for_each(Waker::wake);
     }

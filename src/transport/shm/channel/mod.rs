@@ -7,10 +7,9 @@
 mod at_once;
 mod matching;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
-use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
@@ -23,7 +22,9 @@ use crate::buffer::{Memory, Regions, Span};
 use crate::engine::QUANTUM;
 use crate::error::Fault;
 use crate::os::Queues;
-use crate::transport::{TransferError, Wire};
+use crate::control::Loss;
+use crate::transport::interface::Endpoint;
+use crate::transport::transfer::{Outcome, Transfer, TransferTable};
 
 /// The data of a packet that has more to say than the word in its header.
 type Words = [u64; 4];
@@ -52,6 +53,8 @@ struct Entry {
     name: Name,
     key: u64,
     memory: Rc<Memory>,
+    /// The length of the message, or of the buffer until a receive has matched.
+    len: usize,
     /// What is left to move.
     span: Span,
     stage: Stage,
@@ -66,7 +69,7 @@ enum Stage {
     Pulling { offer: Offer, whole: Span },
     Answering { send: Name, has_taken: bool },
     Filling,
-    Done(Result<(), TransferError>),
+    Done(Outcome),
 }
 
 #[derive(Clone, Copy)]
@@ -96,64 +99,63 @@ struct State {
 pub(crate) struct Channel {
     ring: Ring,
     state: RefCell<State>,
+    /// Whether the peer's process is known to have ended, so that the ring's memory may be reused.
+    has_peer_ended: Cell<bool>,
 }
 
-/// A send or receive on a [`Channel`].
-pub(crate) struct Transfer {
-    channel: Rc<Channel>,
-    name: Name,
-}
-
-impl Wire for Rc<Channel> {
-    type Transfer = Transfer;
-
-    fn send(&self, key: u64, memory: &Rc<Memory>, data: Span) -> Transfer {
-        let transfer = self.start(key, memory, data, Stage::Unsent);
-        let state = &mut *self.state.borrow_mut();
-        state.runnable.push_back(transfer.name);
+impl Endpoint for Channel {
+    fn send(self: Rc<Self>, key: u64, memory: &Rc<Memory>, data: Span) -> Transfer {
+        let mut state = self.state.borrow_mut();
+        let name = self.start(&mut state, key, memory, data, Stage::Unsent);
+        state.runnable.push_back(name);
         if state.runnable.len() == 1 {
-            self.attempt(state, Channel::work);
+            self.attempt(&mut state, Channel::work);
         }
-        transfer
+        drop(state);
+        Transfer::running(self, name.0)
     }
 
-    fn recv(&self, key: u64, memory: &Rc<Memory>, into: Span) -> Transfer {
-        let transfer = self.start(key, memory, into, Stage::Unmatched);
-        let state = &mut *self.state.borrow_mut();
+    fn recv(self: Rc<Self>, key: u64, memory: &Rc<Memory>, into: Span) -> Transfer {
+        let mut state = self.state.borrow_mut();
+        let name = self.start(&mut state, key, memory, into, Stage::Unmatched);
         match state.early.pop(key) {
-            Some(Early::Whole(bytes)) => {
-                state.accept_whole(transfer.name, bytes.as_ptr(), bytes.len())
-            }
-            Some(Early::Offer(offer)) => state.accept_offer(transfer.name, offer),
+            Some(Early::Whole(bytes)) => state.accept_whole(name, bytes.as_ptr(), bytes.len()),
+            Some(Early::Offer(offer)) => state.accept_offer(name, offer),
             None => {
-                state.unmatched.push(key, transfer.name);
-                self.attempt(state, Channel::read);
+                state.unmatched.push(key, name);
+                self.attempt(&mut state, Channel::read);
             }
         }
-        transfer
+        drop(state);
+        Transfer::running(self, name.0)
+    }
+
+    fn fail(&self, loss: Loss) {
+        self.has_peer_ended.set(loss != Loss::Silent);
     }
 }
 
 impl Channel {
-    pub fn new(place: Place, shm_peer: Rc<ShmPeer>) -> Rc<Channel> {
-        Rc::new(Channel { ring: Ring::new(place, shm_peer), state: RefCell::default() })
+    pub(super) fn new(place: Place, shm_peer: Rc<ShmPeer>) -> Rc<Channel> {
+        let (state, has_peer_ended) = Default::default();
+        Rc::new(Channel { ring: Ring::new(place, shm_peer), state, has_peer_ended })
     }
 
-    /// Lets the memory go when the channel is dropped. The shared-memory peer must have gone.
-    pub fn retire(&self) {
-        self.ring.retire();
+    pub fn shm_peer(&self) -> &Rc<ShmPeer> {
+        &self.ring.shm_peer
     }
 
-    fn start(self: &Rc<Self>, key: u64, memory: &Rc<Memory>, span: Span, stage: Stage) -> Transfer {
-        let (host, state) = (&self.ring.place().host, &mut *self.state.borrow_mut());
+    fn start(self: &Rc<Self>, state: &mut State, key: u64, memory: &Rc<Memory>, span: Span, stage: Stage) -> Name {
+        let host = &self.ring.place().host;
         if !std::mem::replace(&mut state.is_listed, true) {
             host.busy_channels.borrow_mut().push(Rc::downgrade(self));
         }
         host.executor.note_progress();
         state.serial = state.serial.wrapping_add(1);
         let name = Name(u64::from(state.serial) << 32 | state.entries.vacant_key() as u64);
-        state.entries.insert(Entry { name, key, memory: memory.clone(), span, stage, waker: None });
-        Transfer { channel: self.clone(), name }
+        let memory = memory.clone();
+        state.entries.insert(Entry { name, key, memory, len: span.len, span, stage, waker: None });
+        name
     }
 
     /// Moves all transfers on. Returns whether there are any.
@@ -236,7 +238,7 @@ impl Channel {
         match entry.stage {
             Stage::Unsent if self.ring.fits_a_slot(span.len) => {
                 carry(Kind::Whole, key, span)?;
-                entry.finish(Ok(()));
+                entry.succeed();
             }
             Stage::Unsent => {
                 let host = &self.ring.place().host;
@@ -266,7 +268,7 @@ impl Channel {
             }
             Stage::Answering { send, has_taken: true } => {
                 carry(Kind::Taken, send.0, Span::EMPTY)?;
-                entry.finish(Ok(()));
+                entry.succeed();
             }
             Stage::Answering { send, has_taken: false } => {
                 tell(Kind::Ready, send.0, [name.0, 0, 0, 0])?;
@@ -281,32 +283,36 @@ impl Channel {
     }
 }
 
-impl Future for Transfer {
-    type Output = Result<(), TransferError>;
-
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let state = &mut *self.channel.state.borrow_mut();
-        let entry = state.entry(self.name).expect("an entry lives as long as its transfer");
+impl TransferTable for Channel {
+    fn poll(&self, id: u64, cx: &mut Context<'_>) -> Poll<Outcome> {
+        let state = &mut *self.state.borrow_mut();
+        let entry = state.entry(Name(id)).expect("an entry lives as long as its transfer");
         match &mut entry.stage {
-            Stage::Done(outcome) => Poll::Ready(std::mem::replace(outcome, Ok(()))),
+            Stage::Done(outcome) => Poll::Ready(std::mem::replace(outcome, Ok(0))),
             _ => {
                 entry.waker = Some(cx.waker().clone());
                 Poll::Pending
             }
         }
     }
-}
 
-impl Drop for Transfer {
-    fn drop(&mut self) {
-        let state = &mut *self.channel.state.borrow_mut();
-        let entry = state.entries.remove(self.name.0 as u32 as usize);
+    fn release(&self, id: u64) {
+        let state = &mut *self.state.borrow_mut();
+        let entry = state.entries.remove(id as u32 as usize);
         match entry.stage {
             Stage::Offered { is_in_place: true } => {
-                self.channel.ring.own_recalls().iter().for_each(|recalls| recalls.recall());
+                self.ring.own_recalls().iter().for_each(|recalls| recalls.recall());
             }
-            Stage::Unmatched => state.unmatched.remove(entry.key, &self.name),
+            Stage::Unmatched => state.unmatched.remove(entry.key, &entry.name),
             _ => {}
+        }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        if self.has_peer_ended.get() {
+            self.ring.retire();
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The processes that started this one, as far as `/proc` shows them.
+//! This process, and the processes that started it as far as `/proc` shows them.
 
 use std::collections::HashMap;
 use std::fs;
@@ -6,8 +6,12 @@ use std::iter::successors;
 
 use crate::notation::bare;
 
+pub(crate) fn user_id() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
 /// A process, and the environment with which it was started.
-pub(super) struct Ancestor {
+pub(crate) struct Ancestor {
     pub pid: u32,
     pub variables: HashMap<String, String>,
 }
@@ -26,7 +30,7 @@ pub(crate) fn ancestor_ids() -> impl Iterator<Item = u32> {
 }
 
 /// The ancestors, nearest first, up to the first that cannot be read, such as another user's.
-pub(super) fn ancestors() -> Vec<Ancestor> {
+pub(crate) fn ancestors() -> Vec<Ancestor> {
     let read = |pid| {
         let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
         let environment = String::from_utf8_lossy(&environment);
@@ -38,7 +42,7 @@ pub(super) fn ancestors() -> Vec<Ancestor> {
 }
 
 /// The argument that follows `option` in a process's command line.
-pub(super) fn option_of(pid: u32, option: &str) -> Option<String> {
+pub(crate) fn option_of(pid: u32, option: &str) -> Option<String> {
     let command = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
     String::from_utf8_lossy(&command)
         .split('\0')

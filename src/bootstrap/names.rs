@@ -1,0 +1,40 @@
+//! The names of a job's Unix sockets, in the abstract namespace. They all start with the user's id.
+
+use std::io;
+
+use super::info::PeerInfo;
+use super::launch::Launch;
+use crate::control::Address;
+use crate::{digest, os};
+
+fn prefix() -> String {
+    format!("unisono/{}/", os::process::user_id())
+}
+
+/// What the names of ranks' listeners begin with: those of one job, or of all jobs.
+fn prefix_of_ranks(job: Option<&str>) -> String {
+    let job = job.map(|job| format!("{:016x}/", digest::chain(0, job)));
+    format!("{}rank/{}", prefix(), job.unwrap_or_default())
+}
+
+/// Where a rank listens for the processes of its own machine.
+pub(crate) fn rank_listener(info: &PeerInfo) -> Address {
+    Address::Unix(format!("{}{:016x}", prefix_of_ranks(Some(&info.job)), info.identity))
+}
+
+/// The listeners of this user's ranks on this machine: those of one job, or of all jobs.
+pub(crate) fn live_ranks(job: Option<&str>) -> io::Result<Vec<Address>> {
+    Ok(os::socket::abstract_names(&prefix_of_ranks(job))?.into_iter().map(Address::Unix).collect())
+}
+
+/// The rendezvous of a job on one machine.
+pub(super) fn rendezvous(job: &str) -> Address {
+    Address::Unix(format!("{}job/{:016x}", prefix(), digest::chain(0, job)))
+}
+
+/// Where the process that has a launch's rank listens, so that no other process takes that rank.
+pub(super) fn rank_claim(launch: &Launch) -> Address {
+    let Launch { job, rendezvous, id, rank, size, .. } = launch;
+    let key = digest::chain(0, (job, rendezvous, id, rank, size));
+    Address::Unix(format!("{}taken/{key:016x}", prefix()))
+}
