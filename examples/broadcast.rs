@@ -5,8 +5,6 @@
 //! unisono run -n 3 -- target/debug/examples/broadcast
 //! ```
 
-mod team;
-
 use serde::{Deserialize, Serialize};
 use unisono::{Comm, Result};
 
@@ -17,17 +15,17 @@ struct Table {
 }
 
 fn main() -> Result<()> {
-    team::run(rank)
+    example_support::run(rank)
 }
 
 async fn rank(mut comm: Comm) -> Result<()> {
     let (rank, root) = (comm.rank(), 0);
 
-    // Any serde value can go, and the others need not know its size.
+    // Any serde value can be broadcast, and the other ranks need not know its size.
     let table = (rank == root).then(|| Table { name: "squares".into(), len: 6 });
     let Table { name, len } = comm.broadcast_value(table.as_ref(), root).await?;
 
-    // A buffer goes as it is, and is of one length on all ranks.
+    // A buffer is sent without encoding, and must have the same length on all ranks.
     let entries = if rank == root { (0..len).map(|n| n * n).collect() } else { vec![0; len] };
     let entries = comm.broadcast(entries, root).await?;
 

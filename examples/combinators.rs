@@ -5,8 +5,6 @@
 //! unisono run -n 3 -- target/debug/examples/combinators
 //! ```
 
-mod team;
-
 use std::time::Duration;
 
 use tokio::time::{interval, sleep, timeout};
@@ -15,7 +13,7 @@ use unisono::{Comm, Reduce, Result};
 const DELAY: Duration = Duration::from_millis(500);
 
 fn main() -> Result<()> {
-    team::run(rank)
+    example_support::run(rank)
 }
 
 async fn rank(mut comm: Comm) -> Result<()> {
@@ -41,7 +39,7 @@ async fn rank(mut comm: Comm) -> Result<()> {
     }
     println!("rank {rank}: select! counted ticks during the barrier: {ticks}");
 
-    // A timeout cancels nothing. Lend it the operation, and go on waiting afterwards.
+    // A timeout cancels nothing. Pass the operation by reference, and go on waiting afterwards.
     if is_straggler {
         sleep(DELAY).await;
     }

@@ -5,17 +5,19 @@
 //! [rendezvous] then gives every rank the [`MemberList`]: the peer infos of all ranks, in order. From
 //! that list any rank can dial any other, which is the business of `transport`.
 
+mod allgather;
 mod blame;
 mod info;
 mod launch;
 mod launch_id;
-mod launcher_address;
+pub(crate) mod launcher_address;
 mod launchers;
 mod names;
 mod network;
 pub(crate) mod rendezvous;
 mod requests;
 
+pub(crate) use allgather::{decode_infos, encode_info};
 pub(crate) use blame::{announce_team, blame};
 pub(crate) use info::{MemberList, PeerInfo, connect_timeout, lost_while_connecting};
 pub(crate) use launch::{Launch, check_place, explained};

@@ -1,4 +1,4 @@
-//! What a rank records about its operations, for people to read.
+//! What a rank records about its operations: counters that are always kept, and a timeline on request.
 
 mod stats;
 mod trace;
@@ -7,3 +7,4 @@ mod trace_start;
 pub(crate) use stats::Counters;
 pub use stats::{Stats, Usage};
 pub(crate) use trace::{Timeline, Trace, Track};
+pub use trace_start::{TRACE_START, is_a_trace};

@@ -27,7 +27,7 @@ impl<S: State + PeerEvents> Connector<S> {
     }
 
     fn listener_of(&self, peer: &PeerInfo) -> Option<Address> {
-        self.update(|peers| listener_of(peer, &peers.own_info(), peers.addresses.get()))
+        self.0.with(|state| listener_of(peer, &state.peers().own_info(), state.peers().addresses.get()))
     }
 
     /// A channel that dials `peer` on first use.

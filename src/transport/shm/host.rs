@@ -15,7 +15,6 @@ use super::Channel;
 use super::doorbell::{Posted, Sleep};
 use super::flags::Counter;
 use crate::buffer::{Heap, Published};
-use crate::coll::algo::Rules;
 use crate::engine::{Doorbell, Executor, Source};
 use crate::bootstrap::PeerInfo;
 use crate::config::Config;
@@ -83,7 +82,6 @@ impl<T> Deref for Mapped<T> {
 pub(crate) struct Host {
     pub heap: Arc<Heap>,
     pub(crate) executor: Rc<Executor>,
-    pub(crate) rules: Rules,
     /// The shortest message that is offered where it lies.
     pub(crate) messages_in_place: usize,
     /// The rank in the job, for error messages.
@@ -108,13 +106,11 @@ impl Host {
         let block = Published::new(heap.allocate(size_of::<Header>())?);
         // SAFETY: a header is all atomics.
         let header = unsafe { Mapped::new(heap.segment(), block.offset(), 0) }?;
-        let rules = config.algorithms.clone();
         // A message is a broadcast between two ranks, except that a long one has its closing round anyway.
-        let in_place = rules.thresholds(crate::call::Collective::Broadcast, 2).0.in_place;
+        let in_place = config.algorithms.shm_sizes(crate::call::Collective::Broadcast, 2).in_place;
         Ok(Host {
             heap: heap.clone(),
             executor: executor.clone(),
-            rules,
             messages_in_place: in_place.unwrap_or(crate::os::Caches::here().victim),
             rank: info.borrow().rank,
             header,

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::sys::{self, Ucp};
 use crate::error::{LibraryError, Result};
-use crate::os::library::{OptionalLibrary, keeping_signal_handlers, reason};
+use crate::os::library::{OptionalLibrary, keeping_signal_handlers};
 
 pub(super) const UCX: OptionalLibrary = OptionalLibrary {
     name: "UCX",
@@ -25,7 +25,7 @@ pub(super) fn load(chosen: Option<&Path>) -> Result<&'static Ucp> {
     }
     let library = keeping_signal_handlers(|| UCX.open(chosen, &[]))?;
     // SAFETY: the bindings describe these symbols in every version that passes the check below.
-    let ucp = unsafe { Ucp::from_library(library) }.map_err(|it| UCX.unavailable(&reason(&it)))?;
+    let ucp = unsafe { Ucp::from_library(library) }.map_err(|it| UCX.unavailable(it))?;
     let ucp = Box::leak(Box::new(ucp));
     match ucp.version() {
         [sys::UCP_API_MAJOR, minor, _] if minor >= sys::UCP_API_MINOR => Ok(loaded.insert(ucp)),
