@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use strum::IntoEnumIterator;
 
-use crate::bootstrap::{Launch, check_devices, is_written_as_loopback, launcher, require_named};
+use crate::bootstrap::{Launch, is_written_as_loopback, launcher, require_named};
 use crate::call::Collective;
 use crate::coll::ucc;
 use crate::config::{Config, TransportChoice};
@@ -54,7 +54,7 @@ impl Diagnosis {
         if spans_machines && !rendezvous.is_some_and(is_written_as_loopback) {
             diagnosis.problems.extend(require_named(&config, None).err());
         }
-        diagnosis.problems.extend(check_devices(&config).err());
+        diagnosis.problems.extend(ucx::check_devices(&config).err());
         diagnosis.sections = vec![
             ("Backends".into(), diagnosis.backends(&config, uses_ucx || spans_machines)),
             ("Launcher".into(), diagnosis.launch(launch)),
@@ -74,7 +74,7 @@ impl Diagnosis {
     /// One row for each backend and each library that it needs.
     fn backends(&mut self, config: &Config, needs_ucx: bool) -> Vec<Row> {
         let wants_ucx = needs_ucx || config.ucx_library.is_some();
-        let ucc = api::load_ucc(config);
+        let ucc = ucc::load_if_selected(config);
         let mut rows = vec![
             ("shared memory".into(), format!("built in, reducing with {}", reduce::best_isa())),
             self.library("UCX", ucx::describe(config.ucx_library.as_deref()), wants_ucx),

@@ -3,18 +3,22 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::bootstrap::rendezvous::Roster;
-use crate::bootstrap::socket::{decode, frame};
-use crate::error::Result;
-use crate::team::{Message, Report};
+use crate::bootstrap::Request;
+use crate::bootstrap::rendezvous::{Answer, Registration};
+use crate::control::socket::{decode, frame};
+use crate::error::Error;
+use crate::team::Report;
 
-/// Reads `bytes` as each of the messages that ranks send, which hold all the other kinds' parts.
+/// Reads `bytes` as each kind of frame that ranks send, and as the body of a fault message.
 pub fn control_messages(bytes: &[u8]) {
-    round_trip::<Message>(bytes);
+    round_trip::<crate::control::Message>(bytes);
+    round_trip::<crate::team::Message>(bytes);
+    round_trip::<Request>(bytes);
+    round_trip::<Registration>(bytes);
     round_trip::<Report>(bytes);
-    if let Some(Err(error)) = round_trip::<Result<Option<Roster>>>(bytes) {
-        // Any fields must print. They may all be empty.
-        std::hint::black_box(error.to_string());
+    if let Some(Err(error)) = round_trip::<Answer>(bytes) {
+        // An error must print whatever its fields hold. They may all be empty.
+        std::hint::black_box(Error::from(error).to_string());
     }
 }
 

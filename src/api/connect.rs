@@ -93,14 +93,19 @@ impl Comm {
         E: Display,
     {
         let operation = "connect_through".to_owned();
-        check_place(rank, size).map_err(|problem| Error::InvalidArgument { rank, operation, problem })?;
+        check_place(rank, size).map_err(|problem| Error::InvalidArgument {
+            rank,
+            operation,
+            problem,
+        })?;
         let mut exchange = |info| {
             let gathered = allgather(encode_info(info));
             async move { decode_infos(gathered.await.map_err(|error| error.to_string()), rank, size) }
         };
         // A rank that cannot go on still takes part, so that all get its error and none waits.
         let starting = StartingRank::new(config.clone(), rank, size);
-        let infos = exchange(starting.as_ref().map(StartingRank::info).map_err(Clone::clone)).await?;
+        let infos =
+            exchange(starting.as_ref().map(StartingRank::info).map_err(Clone::clone)).await?;
         let starting = starting?;
         // Only now do the ranks know whether they span machines, and so need TCP listeners.
         let addresses = AddressBook::without_rendezvous(&infos, &config);

@@ -1,13 +1,10 @@
 //! The public face: [`Comm`], its calls, and the [`Op`]s that they return.
 
-mod calling;
 mod connect;
 #[cfg(feature = "cuda")]
 mod device;
-mod doors;
 mod fast_path;
 mod issue;
-mod linking;
 mod messages;
 mod movements;
 #[cfg(not(feature = "cuda"))]
@@ -28,7 +25,6 @@ mod window;
 use std::fmt::{self, Display};
 use std::sync::{Arc, Weak};
 
-pub(crate) use connect::load_ucc;
 #[cfg(not(feature = "cuda"))]
 use no_device as device;
 pub use op::{Failure, Op, Outcome};

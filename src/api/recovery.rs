@@ -5,14 +5,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::issue::as_made;
-use super::linking::{link_up, on_progress_thread};
 use super::{Comm, Op};
-use crate::bootstrap::rendezvous::{self, Roster};
-use crate::bootstrap::{Meeting, PeerInfo};
+use crate::bootstrap::{MemberList, PeerInfo};
 use crate::call::OperationKind;
 use crate::call::Signature;
 use crate::error::{Error, Fallible, Reason, Result};
-use crate::team::{Job, Message, Operation, Peer, RankContext, Regrouping, Task, Team, Verdict};
+use crate::team::{Job, Operation, Regrouping, Task, Team, Verdict};
+use crate::transport::Peer;
 
 /// How a team follows from the one that it replaced. All of its old ranks have the same.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -149,7 +148,7 @@ async fn grow(team: &Team, job: &mut Job, room: usize, patience: Duration) -> Re
     let succession =
         Succession { old_ranks: (0..team.size()).collect(), completed: verdict.completed };
     let newcomers = team.context.members_of(&newcomers)?;
-    newcomers.iter().flatten().for_each(|peer| peer.tell(Message::Welcome));
+    newcomers.iter().flatten().for_each(|peer| team.context.welcome(peer));
     succeed(team, [team.peers_of(0..team.size()), newcomers].concat(), succession).map(Some)
 }
 
@@ -160,18 +159,18 @@ async fn recruit(
     patience: Duration,
 ) -> Fallible<Result<Vec<PeerInfo>>> {
     let (team, context) = (operation.team, &operation.team.context);
-    let (own, meeting) = (context.info.borrow().clone(), context.meeting.borrow().clone());
-    let can_hold = meeting.as_ref().is_some_and(|meeting| meeting.can_be_held_by(&own));
+    let (own, can_hold) = (context.info.borrow().clone(), context.can_admit_joiners());
     let holders = operation.allgather(u8::from(can_hold)).await?;
-    let (Some(holder), Some(meeting)) = (holders.iter().position(|&can| can == 1), meeting) else {
+    let Some(holder) = holders.iter().position(|&can| can == 1) else {
         return Ok(Err(no_rendezvous("it has none, or no rank is left on its machine")));
     };
     let info = |rank| team.peer(rank).map_or(&own, |peer| &peer.info).clone();
-    let roster = Roster { team: team.successor(), infos: (0..team.size()).map(info).collect() };
+    let roster = MemberList { team: team.successor(), infos: (0..team.size()).map(info).collect() };
 
     let mut admitted = Ok(Vec::new());
     if team.rank == holder && room > 0 {
-        admitted = admit(context, &meeting, roster.clone(), room, patience).await;
+        admitted =
+            context.admit_joiners(roster.clone(), room, patience).await.map_err(no_rendezvous);
     }
     let admitted = postcard::to_stdvec(&admitted).expect("peer infos can be encoded");
     let admitted = operation.broadcast_bytes("grow", admitted.into(), holder).await?;
@@ -183,41 +182,15 @@ async fn recruit(
         other => return Ok(other),
     };
 
-    let (infos, timeout) = ([roster.infos, newcomers.clone()].concat(), context.config.timeout);
-    let called = Vec::from_iter(team.size()..infos.len());
-    // An earlier failure to make a link says nothing about these.
-    context.linking.send_modify(|last| *last = Ok(()));
-    let linking = on_progress_thread(context, async move |engine| {
-        link_up(&engine, &infos, called, timeout).await
-    });
-    let linked = linking
+    let linked = context
+        .connect_joiners([roster.infos, newcomers.clone()].concat(), team.size())
         .await
         .inspect_err(|error| context.executor.log.warn(format!("`grow` admitted nobody: {error}")));
-    let is_there = |info: &PeerInfo| context.peer(info.identity).is_some_and(|it| !it.is_gone());
+    let is_there =
+        |info: &PeerInfo| context.local.peers.get(info.identity).is_some_and(|it| !it.is_lost());
     let has_linked = linked.is_ok() && newcomers.iter().all(is_there);
     let have_all_linked = !operation.allgather(u8::from(has_linked)).await?.contains(&0);
     Ok(Ok(if have_all_linked { newcomers } else { Vec::new() }))
-}
-
-/// Holds the rendezvous, and tells those who come what team they are to be in.
-async fn admit(
-    context: &RankContext,
-    meeting: &Meeting,
-    mut roster: Roster,
-    room: usize,
-    patience: Duration,
-) -> Result<Vec<PeerInfo>> {
-    let (own, meeting) = (context.info.borrow().clone(), meeting.clone());
-    let timeout = context.config.timeout;
-    on_progress_thread(context, async move |_| {
-        let visitors = rendezvous::receive_newcomers(&meeting, &own, room, patience).await;
-        let visitors = visitors.map_err(no_rendezvous)?;
-        let newcomers = visitors.infos.clone();
-        roster.infos.extend_from_slice(&newcomers);
-        visitors.answer(&Ok(Some(roster)), timeout).await;
-        Ok(newcomers)
-    })
-    .await
 }
 
 fn no_rendezvous(problem: impl Into<Reason>) -> Error {

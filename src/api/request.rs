@@ -1,8 +1,8 @@
 //! [`Request`]: the untyped half of an [`Op`](super::Op), which is compiled once.
 
 use std::sync::Arc;
-use std::task::{Wake, Waker};
-use std::thread::{self, Thread};
+use std::task::Waker;
+use std::thread;
 use std::time::Duration;
 
 use crate::buffer::KeepAlive;
@@ -66,19 +66,13 @@ impl Request {
     /// This is not an executor's `block_on`, because it must also work inside one, and must not
     /// spend a tokio task's budget.
     pub fn wait(&mut self) {
-        struct Unpark(Thread);
-        impl Wake for Unpark {
-            fn wake(self: Arc<Self>) {
-                self.0.unpark();
-            }
-        }
         let mut waker = None;
         loop {
             match self.advance(waker.as_ref().unwrap_or(Waker::noop())) {
                 Turn::Complete => return,
                 Turn::Yield => {}
                 Turn::Sleep if waker.is_some() => thread::park(),
-                Turn::Sleep => waker = Some(Arc::new(Unpark(thread::current())).into()),
+                Turn::Sleep => waker = Some(crate::engine::thread_waker()),
             }
         }
     }

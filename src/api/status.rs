@@ -7,8 +7,8 @@ use std::time::Duration;
 use futures::{FutureExt, StreamExt, stream};
 use tokio::time::timeout;
 
-use super::doors::ask_for_report;
-use crate::bootstrap::Address;
+use crate::bootstrap::{ask_status, live_ranks};
+use crate::control::Address;
 use crate::engine::progress_thread::ProgressThread;
 use crate::error::{Error, Result};
 use crate::team::{Report, TeamReport};
@@ -31,7 +31,7 @@ pub struct JobStatus {
 pub async fn status(job: Option<&str>) -> Result<Vec<JobStatus>> {
     let failed = |error| Error::system("looking for ranks", error);
     let (doors, progress_thread) =
-        (Address::of_live_ranks(job).map_err(failed)?, ProgressThread::get().map_err(failed)?);
+        (live_ranks(job).map_err(failed)?, ProgressThread::get().map_err(failed)?);
     let asking = stream::iter(doors).map(ask).buffered(AT_ONCE).collect::<Vec<_>>();
     let (asking, answers) = asking.remote_handle();
     progress_thread.runtime.spawn(asking);
@@ -46,7 +46,7 @@ pub async fn status(job: Option<&str>) -> Result<Vec<JobStatus>> {
 
 /// A key for the door's job, and its rank's report if one comes. `None` if it is no rank's door now.
 async fn ask(door: Address) -> Option<(String, Option<Report>)> {
-    let report = timeout(PATIENCE, ask_for_report(&door)).await.ok().transpose().ok()?;
+    let report = timeout(PATIENCE, ask_status(&door)).await.ok().transpose().ok()?;
     Some((door.to_string().rsplit_once('/')?.0.into(), report))
 }
 

@@ -6,9 +6,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, TransportChoice};
+use crate::control::PeerId;
 use crate::digest;
 use crate::error::{Error, Rank, Reason, Result};
-use crate::control::PeerId;
 use crate::os::{Cpu, machine};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

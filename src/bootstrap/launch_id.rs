@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::os::process::option_of;
 use super::launcher_address::RUN_ID;
 use super::launchers::{Environment, LAUNCHERS, Launcher, MPICH, OPEN_MPI, SRUN, TORCHRUN};
 use crate::error::{Error, Result};
+use crate::os::process::option_of;
 
 const SIZE: &str = "the job's size";
 const RANK_SOURCE: &str = "the launcher's variable for the rank";

@@ -40,7 +40,8 @@ impl AddressBook {
             is_restartable: launch.is_restartable,
         };
         let Some(host_and_port) = launch.rendezvous.clone() else { return Ok(on_one_machine) };
-        let (job, spans_machines, config) = (launch.job.clone(), launch.spans_machines, config.clone());
+        let (job, spans_machines, config) =
+            (launch.job.clone(), launch.spans_machines, config.clone());
         let look_up = move || {
             let address = look_up(&host_and_port)?;
             let listen_on = listening_address(&host_and_port, address.ip());
@@ -121,7 +122,8 @@ pub(crate) fn listener_of(
 /// Blocks. Prefers IPv4.
 fn look_up(host_and_port: &str) -> Result<SocketAddr> {
     let unusable = |cause: Reason| {
-        let advise = |cause: &str| format!("cannot use {host_and_port:?}: {cause}. Write HOST:PORT");
+        let advise =
+            |cause: &str| format!("cannot use {host_and_port:?}: {cause}. Write HOST:PORT");
         Error::config("UNISONO_RENDEZVOUS", cause.reword(advise))
     };
     let found = host_and_port.to_socket_addrs().map_err(|error| unusable(error.into()))?;

@@ -214,8 +214,9 @@ pub(crate) async fn register(
             Ok(socket) => {
                 // The holder's time limit began earlier, so the holder gives up first, and its answer
                 // names the ranks that are missing.
-                let answer =
-                    async { socket.send(&registration).await.and(socket.receive::<Answer>().await) };
+                let answer = async {
+                    socket.send(&registration).await.and(socket.receive::<Answer>().await)
+                };
                 match timeout(limit.saturating_add(Duration::from_secs(1)), answer).await {
                     Ok(Ok(answer)) => return Ok(answer?),
                     Ok(Err(_)) => {}

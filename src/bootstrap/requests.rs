@@ -108,7 +108,8 @@ pub(crate) async fn spread_member_list(
     let list = list.ok_or_else(|| connect_timeout(vec![parent], limit))?;
     let request = Request::MemberList(list.clone());
     let send_to = async |child: &PeerInfo| {
-        let address = listener_of(child, own, Some(addresses)).ok_or(ErrorKind::AddrNotAvailable)?;
+        let address =
+            listener_of(child, own, Some(addresses)).ok_or(ErrorKind::AddrNotAvailable)?;
         address.connect().await?.send(&request).await
     };
     let children_of = |rank: usize| {

@@ -20,8 +20,21 @@ use crate::group::Group;
 use crate::permute::{HostTiling, Permute};
 use crate::reduce::Reducer;
 use crate::select::{Query, agreed_bytes};
-use crate::team::Peer;
-use crate::transport::Wire;
+use crate::transport::{Peer, expect_length};
+
+/// How many lanes the algorithms use.
+const LANES: u8 = 2;
+
+/// The key under which a collective sends its messages on one lane.
+#[inline]
+fn message_key(fingerprint: u64, lane: u8) -> u64 {
+    fingerprint.wrapping_add(lane.into())
+}
+
+/// All keys under which the collective with that fingerprint sends messages.
+pub(crate) fn message_keys(fingerprint: u64) -> impl Iterator<Item = u64> {
+    (0..LANES).map(move |lane| message_key(fingerprint, lane))
+}
 
 /// What a backend gets for one call on host memory. [`CollectiveContext`] has the methods that
 /// send, receive, copy and fold.
@@ -79,12 +92,13 @@ impl<'a> HostContext<'a> {
     fn transfer(
         &self,
         rank: usize,
-        start: impl FnOnce(&Peer, u64) -> <Peer as Wire>::Transfer,
+        len: usize,
+        start: impl FnOnce(&Peer, u64) -> crate::transport::Transfer,
     ) -> Transfer<'a> {
         let peer = self.group.peer(rank).expect("algorithms send only to other ranks");
         self.group.executor().note_progress();
-        let wire = start(peer, Peer::key(self.fingerprint, self.lane));
-        Transfer { group: self.group, rank, awaited_since: None, wire }
+        let wire = start(peer, message_key(self.fingerprint, self.lane));
+        Transfer { group: self.group, rank, len, awaited_since: None, wire }
     }
 
     /// A user's operator must not run under the engine's lock, so it gets copies on another thread.
@@ -132,12 +146,12 @@ impl<'a> CollectiveContext for HostContext<'a> {
     #[inline]
     fn send(&self, peer: usize, data: Span) -> Transfer<'a> {
         self.group.count_sent(peer, data.len);
-        self.transfer(peer, |peer, key| peer.send(key, self.memory, data))
+        self.transfer(peer, data.len, |peer, key| peer.send(key, self.memory, data))
     }
 
     #[inline]
     fn recv(&self, peer: usize, into: Span) -> Transfer<'a> {
-        self.transfer(peer, |peer, key| peer.recv(key, self.memory, into))
+        self.transfer(peer, into.len, |peer, key| peer.recv(key, self.memory, into))
     }
 
     async fn copy(&self, from: Span, into: Span) {
@@ -176,8 +190,10 @@ impl<'a> CollectiveContext for HostContext<'a> {
 pub(crate) struct Transfer<'a> {
     group: &'a Group,
     rank: usize,
+    /// The length that the message must have.
+    len: usize,
     awaited_since: Option<Instant>,
-    wire: <Peer as Wire>::Transfer,
+    wire: crate::transport::Transfer,
 }
 
 impl Future for Transfer<'_> {
@@ -200,6 +216,6 @@ impl Future for Transfer<'_> {
             }
             _ => {}
         }
-        poll.map_err(|broken| broken.at(self.rank))
+        poll.map(|outcome| expect_length(outcome, self.len, self.rank))
     }
 }

@@ -30,5 +30,5 @@ pub(crate) use backends::Backends;
 #[cfg(test)]
 pub(crate) use context::SCRATCH;
 pub(crate) use context::{CollectiveContext, Part};
-pub(crate) use host_context::HostContext;
+pub(crate) use host_context::{HostContext, message_keys};
 pub(crate) use operation::Operation;

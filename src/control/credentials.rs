@@ -26,8 +26,9 @@ impl Credentials {
         let secret = match &config.secret {
             Some(secret) => secret.0.clone(),
             None => default_secret().map_err(|cause| {
-                let advise =
-                    |cause: &str| format!("it is not set, and {cause}. Set it alike on all machines");
+                let advise = |cause: &str| {
+                    format!("it is not set, and {cause}. Set it alike on all machines")
+                };
                 Error::config("UNISONO_SECRET", cause.reword(advise))
             })?,
         };
@@ -45,7 +46,8 @@ impl Credentials {
 fn default_secret() -> Result<String, Reason> {
     let folder = xdg::BaseDirectories::new().config_home.ok_or("there is no home")?;
     let file = folder.join("unisono/secret");
-    read_or_create(&file).map_err(|error| Reason::new(format!("{}: {error}", file.display()), error))
+    read_or_create(&file)
+        .map_err(|error| Reason::new(format!("{}: {error}", file.display()), error))
 }
 
 /// If several ranks create the file at once, one of them wins and all read that rank's secret.

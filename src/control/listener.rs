@@ -95,7 +95,9 @@ impl<T: DeserializeOwned + Send + 'static> Listener<T> {
                 outcome = handshake(&socket, Side::Server, credentials.as_ref()) => outcome,
                 _ = cancelled => return None,
             };
-            outcome.inspect_err(|error| log.debug(|| format!("turned {from:?} away: {error}"))).ok()?;
+            outcome
+                .inspect_err(|error| log.debug(|| format!("turned {from:?} away: {error}")))
+                .ok()?;
             Some(Accepted { request: socket.receive().await.ok()?, socket, from })
         };
         self.handshakes.push(admission.boxed());

@@ -12,6 +12,7 @@
 //!   so nobody is woken. If not, the alarm brings the progress thread within a few milliseconds.
 
 mod alarm;
+mod block_on;
 mod budget;
 mod callbacks;
 mod drive;
@@ -34,6 +35,7 @@ use parking_lot::{Mutex, MutexGuard};
 use rustix::thread::sched_getcpu;
 
 pub(crate) use alarm::{Alarm, Doorbell};
+pub(crate) use block_on::{block_on, thread_waker};
 #[cfg(feature = "cuda")]
 pub(crate) use budget::yield_now;
 pub(crate) use budget::{Cooperation, yield_to_runtime};

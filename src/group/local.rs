@@ -11,11 +11,13 @@ use crate::config::Config;
 use crate::engine::progress_thread::WATCH;
 use crate::engine::{Executor, until};
 use crate::observe::Trace;
+use crate::transport::Peers;
 
 pub(crate) struct LocalRank {
     pub config: Config,
     /// What this rank has told the others about itself.
-    pub info: RefCell<PeerInfo>,
+    pub info: Rc<RefCell<PeerInfo>>,
+    pub peers: Peers,
     pub executor: Rc<Executor>,
     pub heap: Arc<Heap>,
     pub trace: Option<Rc<Trace>>,

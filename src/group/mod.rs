@@ -19,7 +19,7 @@ use crate::engine::{Executor, until};
 use crate::error::{Error, Fault, Rank};
 use crate::fault::{FlightRecorder, Health, Layer};
 use crate::observe::{Counters, Timeline};
-use crate::team::Peer;
+use crate::transport::Peer;
 
 /// The ordered ranks of one team, as one of them sees them.
 pub(crate) struct Group {

@@ -11,12 +11,12 @@ mod cpu;
 pub(crate) mod environment;
 mod fork;
 pub(crate) mod library;
+pub(crate) mod machine;
 #[cfg(feature = "cuda")]
 pub(crate) mod nvidia;
+pub(crate) mod process;
 mod queues;
 mod segment;
-pub(crate) mod machine;
-pub(crate) mod process;
 pub(crate) mod socket;
 mod word;
 

@@ -14,28 +14,12 @@ use crate::fault::{History, Layer};
 pub(crate) enum Message {
     /// About a team, from the member with that rank.
     Team { team: u64, from: usize, news: News },
-    /// The sender's UCX address. It ends what is said at once over a new link.
-    Hello { address: Vec<u8> },
-    /// Asks the receiver to [connect](super::remote) through UCX, before the sender does.
-    Connect,
-    /// The answer to that.
-    Connected,
-    /// Asks the receiver to [send a probe](super::probe) through UCX.
-    Probe,
-    /// The answer to that.
-    Probed,
     /// What the sender is [waiting for](super::cycles). It precedes each answer about a team.
     Waits(Vec<Wait>),
     /// The answer to a question about a team that this rank may be about to form.
     Alive,
     /// The answer to a question about a team that this rank will never have.
     Stranger { team: u64 },
-    /// One of the two is about to close its UCX worker, and the sender will use it no more.
-    Parting { has_farewell: bool },
-    /// To a newcomer: the team has agreed to take it in.
-    Welcome,
-    /// The sender goes on without the receiver, and so the end of their link is no death.
-    Expelled,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -68,14 +52,18 @@ pub(crate) enum News {
     Upper(Layer, Vec<u8>),
 }
 
+impl crate::control::ControlMessage for Message {
+    const TOPIC: crate::control::Topic = crate::control::Topic(b't');
+}
+
 impl Team {
     pub(super) fn message(&self, news: News) -> Message {
         Message::Team { team: self.id, from: self.rank, news }
     }
 
     pub(super) fn tell(&self, rank: usize, news: News) {
-        if let Some(peer) = self.peer(rank).filter(|peer| !peer.is_gone()) {
-            peer.tell(self.message(news));
+        if let Some(peer) = self.peer(rank).filter(|peer| !peer.is_lost()) {
+            peer.tell(&self.message(news));
         }
     }
 
@@ -92,7 +80,7 @@ impl Team {
         let (completed, history) =
             (self.recorder.borrow().completed, self.recorder.borrow().history());
         let left = |history, tally| News::Left { completed, history, tally, has_panicked };
-        for (rank, ..) in self.others().filter(|other| other.2.is_linked()) {
+        for (rank, ..) in self.others().filter(|other| other.2.is_connected()) {
             self.tell(rank, left(history.clone(), self.mailbox.tally(rank)));
         }
         // No message has passed between this rank and the others.
@@ -110,7 +98,7 @@ impl Team {
                 member.history.replace(history);
                 self.compare_with(from);
                 if let Some(peer) = self.peer(from).filter(|_| asks) {
-                    peer.tell(Message::Waits(self.context.waits(peer.info.identity)));
+                    peer.tell(&Message::Waits(self.context.waits(peer.info.identity)));
                     self.tell(from, self.position(false));
                 }
             }
@@ -138,7 +126,7 @@ impl Team {
                 // Over a link of its own this rank hears the same, in the right order.
                 let is_unmet = |rank: &usize| {
                     let peer = self.members.get(*rank).and_then(|member| member.peer.as_ref());
-                    peer.is_some_and(|peer| !peer.is_met())
+                    peer.is_some_and(|peer| !peer.has_endpoint())
                 };
                 let mut agreement = self.agreement.borrow_mut();
                 ranks.into_iter().filter(is_unmet).for_each(|it| agreement.lose(it, Loss::Ended));

@@ -13,7 +13,7 @@ use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use super::{RankContext, Team};
-use crate::bootstrap::PeerId;
+use crate::control::PeerId;
 
 /// The most waits of its own, and the most in all, that a rank reports.
 const OWN_WAITS: usize = 8;
@@ -50,7 +50,7 @@ impl RankContext {
         let awaited = FxHashSet::from_iter(waits.iter().flat_map(|wait| &wait.awaited).copied());
         let mut heard = Vec::new();
         for peer in awaited.into_iter().filter_map(|identity| self.peer(identity)) {
-            heard.extend(peer.waits.borrow().iter().filter(|wait| wait.hops < HOPS).cloned());
+            heard.extend(self.waits_of(peer).iter().filter(|wait| wait.hops < HOPS).cloned());
         }
         heard.sort_by_key(|wait| wait.hops);
         let own = self.info.borrow().identity;
@@ -90,7 +90,7 @@ impl Team {
     pub(super) fn describe_cycle(&self, late: &[usize]) -> Option<String> {
         let own = self.context.info.borrow().identity;
         let late = Vec::from_iter(late.iter().filter_map(|&rank| self.peer(rank)));
-        let known = Vec::from_iter(late.iter().flat_map(|peer| peer.waits.borrow().clone()));
+        let known = Vec::from_iter(late.iter().flat_map(|peer| self.context.waits_of(peer)));
         let waits_of = |waiter| known.iter().filter(move |wait| wait.waiter == waiter);
         let mut seen = FxHashSet::from_iter(late.iter().map(|peer| peer.info.identity));
         let firsts = late.iter().flat_map(|peer| waits_of(peer.info.identity));
@@ -115,7 +115,8 @@ impl Team {
     pub(super) fn stuck_shrinker(&self, late: &[usize]) -> Option<usize> {
         let own = self.context.info.borrow().identity;
         let is_stuck = |it: &Wait| it.is_stuck_shrink && it.hops == 0 && it.awaited.contains(&own);
-        let waits = |rank| self.peer(rank).is_some_and(|it| it.waits.borrow().iter().any(is_stuck));
+        let waits =
+            |rank| self.peer(rank).is_some_and(|it| self.context.waits_of(it).iter().any(is_stuck));
         late.iter().copied().find(|&rank| waits(rank))
     }
 }

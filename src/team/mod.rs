@@ -17,26 +17,23 @@ mod family;
 mod gpu;
 mod health;
 mod lane;
-mod line;
 mod lookout;
 mod mailbox;
 mod numbering;
 mod operation;
-mod parting;
-mod peer;
-mod probe;
 mod regroup;
 mod relay;
-mod remote;
 mod report;
+mod startup;
 mod watch;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-pub(crate) use agreement::{Loss, Verdict};
-pub(crate) use context::{RankContext, Reply};
+use crate::transport::Peer;
+pub(crate) use agreement::Verdict;
+pub(crate) use context::RankContext;
 pub(crate) use control::Message;
 pub(crate) use family::Family;
 #[cfg(feature = "cuda")]
@@ -44,14 +41,12 @@ pub use gpu::GpuRoute;
 #[cfg(feature = "cuda")]
 pub(crate) use gpu::{Claims, Clearance, Launcher, Permuting, Work};
 pub(crate) use lane::{Job, Task};
-pub(crate) use line::Line;
 pub(crate) use mailbox::{DeviceTransfer, P2pCall, RecvTarget};
 pub(crate) use numbering::Numbering;
 pub(crate) use operation::Operation;
-pub(crate) use peer::{Offer, Peer};
 pub(crate) use regroup::Regrouping;
-pub(crate) use relay::watched_by;
 pub(crate) use report::{Report, TeamReport};
+pub(crate) use startup::StartingRank;
 
 use self::agreement::Agreement;
 use self::mailbox::Mailbox;

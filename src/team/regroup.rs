@@ -113,7 +113,7 @@ impl Team {
     }
 
     fn expel(&self, rank: usize) {
-        self.peer(rank).inspect(|peer| self.context.expel(peer));
+        self.peer(rank).inspect(|peer| self.context.local.peers.expel(peer));
     }
 
     /// The name of the team that replaces this one.

@@ -42,16 +42,16 @@ pub(super) struct Relay {
 
 impl Team {
     pub(super) fn begin_watching(&self) {
-        let is_far = |peer: &super::Peer| peer.shm_peer().is_none() && !peer.is_local();
+        let is_far = |peer: &super::Peer| peer.shm_peer().is_none() && !peer.is_in_process();
         self.relay.is_needed.set(self.others().any(|other| is_far(other.2)));
         watched_by(self.rank, self.size())
             .flat_map(|rank| self.peer(rank))
-            .for_each(|it| it.call());
+            .for_each(|it| it.connect());
     }
 
     /// Tells the ranks that are linked now. The others hear of it through them.
     pub(super) fn tell_linked(&self, news: &News) {
-        let linked = self.others().filter(|other| other.2.is_linked());
+        let linked = self.others().filter(|other| other.2.is_connected());
         linked.for_each(|(rank, ..)| self.tell(rank, news.clone()));
     }
 
@@ -72,7 +72,7 @@ impl Team {
         if self.relay.is_needed.get() && !self.has_left() {
             let mut ring = (1..self.size()).map(|distance| (self.rank + distance) % self.size());
             let next = ring.find(|&rank| !self.members[rank].has_left.get());
-            next.and_then(|rank| self.peer(rank)).inspect(|peer| peer.call());
+            next.and_then(|rank| self.peer(rank)).inspect(|peer| peer.connect());
         }
     }
 
@@ -80,7 +80,7 @@ impl Team {
     /// job up. Whoever waits for a rank's data is linked with it, so nothing goes unnoticed.
     pub(super) fn has_in_view(&self, rank: usize) -> bool {
         (rank + self.size() - self.rank) % self.size() <= VIEW
-            || self.peer(rank).is_some_and(|peer| peer.is_linked() || peer.is_being_called())
+            || self.peer(rank).is_some_and(|peer| peer.is_connected() || peer.is_dialing())
     }
 
     /// Whether some rank may not have all the others in view.

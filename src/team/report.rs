@@ -94,7 +94,7 @@ impl Team {
     /// The ranks that have not begun collective `number`, or have stopped answering.
     fn holding_up(&self, number: u64) -> Vec<usize> {
         let is_quiet = |rank| {
-            let asked_at = self.peer(rank).and_then(|peer| peer.asked_at.get());
+            let asked_at = self.peer(rank).and_then(|peer| self.context.asked_at(peer));
             asked_at.is_some_and(|at| self.context.now() - at > Duration::from_millis(200))
         };
         let is_behind = |rank: usize| self.members[rank].history.borrow().position() < number;

@@ -17,13 +17,13 @@ use crate::bootstrap::{
     self, AddressBook, Claimant, Launch, MemberList, PeerInfo, Request, rendezvous,
 };
 use crate::coll::ucc;
-use crate::config::Config;
+use crate::config::{Config, TransportChoice};
 use crate::control::timer::timeout;
 use crate::control::{Address, Listener, Socket};
 use crate::engine::Engine;
 use crate::engine::progress_thread::ProgressThread;
 use crate::error::{Error, Result};
-use crate::fault::watched_by;
+use crate::team::relay::watched_by;
 use crate::transport::Connector;
 
 /// A rank that has no team yet. If it is dropped like that, it shuts down.
@@ -40,11 +40,14 @@ impl StartingRank {
         ucc::load_if_selected(&config)?;
         let progress_thread = ProgressThread::get()
             .map_err(|error| Error::system("starting the progress thread", error))?;
+        let is_transport_forced = config.transport != TransportChoice::Auto;
         let engine = RankContext::start(config, info.clone(), &progress_thread)?;
         let server = Server { engine, member_list: watch::Sender::new(None) };
         let rank = StartingRank { server, progress_thread, has_team: false };
-        // If the transport for this host cannot start, the user hears so before any waiting.
-        rank.update(|context| context.local.peers.transports.towards(&info).map(drop))?;
+        if is_transport_forced {
+            // The user hears at once if that transport cannot start, even in a team of one.
+            rank.update(|context| context.local.peers.transports.towards(&info).map(drop))?;
+        }
         Ok(rank)
     }
 
@@ -91,7 +94,8 @@ impl StartingRank {
     /// Starts one rank for each of `configs`, and connects them all with each other.
     pub fn in_process(configs: Vec<Config>) -> Result<(Vec<StartingRank>, MemberList)> {
         let size = configs.len();
-        let start = |(rank, config)| StartingRank::new(Config { is_local: true, ..config }, rank, size);
+        let start =
+            |(rank, config)| StartingRank::new(Config { is_local: true, ..config }, rank, size);
         let ranks = configs.into_iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
         let infos = ranks.iter().map(|rank| rank.listen(None)).collect::<Result<Vec<_>>>()?;
         PeerInfo::check_settings(&infos)?;
@@ -140,7 +144,9 @@ impl StartingRank {
             own.ip = infos[rank].ip;
             let (limit, mut is_welcome) = (local.config.timeout, context.is_welcome.subscribe());
             Ok::<_, Error>(context.on_progress_thread(async move {
-                connector.connect_all(&infos, &Vec::from_iter(watched_by(rank, size)), limit).await?;
+                connector
+                    .connect_all(&infos, &Vec::from_iter(watched_by(rank, size)), limit)
+                    .await?;
                 let welcome = timeout(limit, is_welcome.wait_for(|&it| it || !joins)).await;
                 welcome.map(drop).map_err(|_| {
                     Error::system("joining", "the team lost a rank while it was growing. Try again")
@@ -151,8 +157,15 @@ impl StartingRank {
     }
 
     /// Forms the first team, and returns the handle that `make` builds from the team's key.
-    pub fn form<T: Send>(mut self, list: &MemberList, make: fn(&RankContext, usize) -> T) -> Result<T> {
-        let handle = self.server.engine.with(|context| context.form_first(list).map(|team| make(context, team)));
+    pub fn form<T: Send>(
+        mut self,
+        list: &MemberList,
+        make: fn(&RankContext, usize) -> T,
+    ) -> Result<T> {
+        let handle = self
+            .server
+            .engine
+            .with(|context| context.form_first(list).map(|team| make(context, team)));
         self.has_team = handle.is_ok();
         handle
     }

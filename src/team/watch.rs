@@ -115,7 +115,7 @@ impl Team {
         if age.now.min(self.context.free_of_callbacks_for()) > config.timeout
             && number > self.completed()
             && self.size() > 1
-            && self.others().all(|other| other.2.is_gone())
+            && self.others().all(|other| other.2.is_lost())
         {
             return self
                 .fail(Error::system(entry, "data that the other ranks sent has not arrived"));
@@ -193,8 +193,15 @@ impl Team {
         false
     }
 
+    fn watch_network(&self, rank: usize, age: Age) -> Option<String> {
+        let (peer, now, timeout) =
+            (self.peer(rank)?, self.context.now(), self.context.config.timeout);
+        let is_answering = self.context.asked_at(peer).is_none_or(|at| now - at < timeout / 8);
+        peer.check_data_path(now, timeout, age.has_lasted_another(timeout / 4), is_answering)
+    }
+
     pub(super) fn is_silent(&self, rank: usize) -> bool {
-        let asked_at = self.peer(rank).and_then(|peer| peer.asked_at.get());
+        let asked_at = self.peer(rank).and_then(|peer| self.context.asked_at(peer));
         asked_at.is_some_and(|asked_at| self.context.now() - asked_at > self.context.config.timeout)
     }
 
@@ -255,10 +262,11 @@ impl Team {
     pub(super) fn ask(&self, ranks: impl Iterator<Item = usize>) {
         let question = LazyCell::new(|| self.position(true));
         for rank in ranks {
-            if let Some(peer) =
-                self.peer(rank).filter(|peer| peer.asked_at.get().is_none() && !peer.is_gone())
+            if let Some(peer) = self
+                .peer(rank)
+                .filter(|peer| self.context.asked_at(peer).is_none() && !peer.is_lost())
             {
-                peer.asked_at.set(Some(self.context.now()));
+                self.context.asked_at.borrow_mut().insert(peer.info.identity, self.context.now());
                 self.tell(rank, (*question).clone());
             }
         }

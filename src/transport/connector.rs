@@ -10,7 +10,9 @@ use tokio::sync::{mpsc, watch};
 use super::peers::{PeerEvents, Peers};
 use crate::bootstrap::{PeerInfo, Request, connect_timeout, listener_of, lost_while_connecting};
 use crate::control::timer::timeout;
-use crate::control::{self, Address, Channel, Connection, DialError, Inbox, Loss, PeerId, Reply, Socket};
+use crate::control::{
+    self, Address, Channel, Connection, DialError, Inbox, Loss, PeerId, Reply, Socket,
+};
 use crate::engine::{Engine, State};
 use crate::error::{Error, Result};
 use crate::os::socket::is_shortage;
@@ -27,7 +29,9 @@ impl<S: State + PeerEvents> Connector<S> {
     }
 
     fn listener_of(&self, peer: &PeerInfo) -> Option<Address> {
-        self.0.with(|state| listener_of(peer, &state.peers().own_info(), state.peers().addresses.get()))
+        self.0.with(|state| {
+            listener_of(peer, &state.peers().own_info(), state.peers().addresses.get())
+        })
     }
 
     /// A channel that dials `peer` on first use.
@@ -131,7 +135,9 @@ impl<S: State + PeerEvents> Connector<S> {
         })?;
         let connecting = async {
             let dials = stream::iter(to_dial).map(|rank| {
-                self.update(|peers| peers.get(infos[rank].identity).iter().for_each(|it| it.connect()));
+                self.update(|peers| {
+                    peers.get(infos[rank].identity).iter().for_each(|it| it.connect())
+                });
                 self.endpoint_of(&infos[rank], changes.clone())
             });
             dials.buffer_unordered(DIALS_AT_ONCE).try_collect::<()>().await?;
@@ -142,7 +148,9 @@ impl<S: State + PeerEvents> Connector<S> {
         };
         let outcome = timeout(limit, connecting).await;
         self.update(|peers| {
-            needed.retain(|&rank| peers.get(infos[rank].identity).is_some_and(|it| it.awaits_endpoint()));
+            needed.retain(|&rank| {
+                peers.get(infos[rank].identity).is_some_and(|it| it.awaits_endpoint())
+            });
             for &rank in &needed {
                 peers.lose(infos[rank].identity, Loss::Silent, "it did not answer".into());
             }
@@ -202,10 +210,5 @@ impl<S: State + PeerEvents> Connector<S> {
         };
         self.update(|peers| peers.tasks.spawn(delivering));
         inbox
-    }
-
-    /// Forgets an earlier failure to connect, which says nothing about the next peers.
-    pub fn clear_failure(&self) {
-        self.update(|peers| peers.changes.send_modify(|last| *last = Ok(())));
     }
 }

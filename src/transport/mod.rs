@@ -17,7 +17,6 @@ pub(crate) use connector::Connector;
 pub(crate) use interface::Resources;
 pub(crate) use peer::Peer;
 pub(crate) use peers::{PeerEvents, Peers};
-pub(crate) use registry::Transports;
 pub(crate) use transfer::{Transfer, TransferError, expect_length};
 
 /// Declares each transport's module, and lists the transports.
@@ -26,7 +25,7 @@ macro_rules! transports {
         $(pub(crate) mod $module;)*
 
         /// All transports, in order of preference.
-        pub(crate) const TRANSPORTS: &[registry::Registration] =
+        const TRANSPORTS: &[registry::Registration] =
             &[$(registry::Registration::of::<$module::$transport>()),*];
     };
 }

@@ -157,7 +157,13 @@ impl Peer {
     }
 
     #[cold]
-    fn enqueue(&self, queue: &TransferQueue, key: u64, memory: &Rc<Memory>, span: Span) -> Transfer {
+    fn enqueue(
+        &self,
+        queue: &TransferQueue,
+        key: u64,
+        memory: &Rc<Memory>,
+        span: Span,
+    ) -> Transfer {
         if let Some((_, reason)) = self.loss() {
             return Transfer::ended(Err(TransferError::Lost(reason.clone())));
         }
@@ -170,7 +176,8 @@ impl Peer {
     fn enqueue_send(&self, key: u64, memory: &Rc<Memory>, data: Span) -> Transfer {
         if !self.queued_sends.is_awaited() {
             let this = self.this.clone();
-            let is_done = |peer: Rc<Peer>| !peer.queued_sends.is_awaited() || peer.start_queued_sends();
+            let is_done =
+                |peer: Rc<Peer>| !peer.queued_sends.is_awaited() || peer.start_queued_sends();
             let task = until(move || this.upgrade().is_none_or(is_done));
             self.executor.resume(self.executor.spawn(task));
         }
@@ -230,7 +237,11 @@ impl Peer {
     ) -> Option<String> {
         let path = self.endpoint_to_probe()?.data_path()?;
         if may_probe && !self.probe.is_awaited() {
-            self.probe.expect(self.recv(PROBE_KEY, &self.executor.requests.new_memory(), Span::EMPTY));
+            self.probe.expect(self.recv(
+                PROBE_KEY,
+                &self.executor.requests.new_memory(),
+                Span::EMPTY,
+            ));
             self.tell(&ProbeMessage::Send);
         }
         (self.probe.is_lost(&path, now, timeout) && is_answering).then(|| {

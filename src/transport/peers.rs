@@ -12,7 +12,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::interface::{ENDPOINT_TOPIC, EndpointAddress, Transport};
+use super::TRANSPORTS;
+use super::interface::{ENDPOINT_TOPIC, EndpointAddress, Resources};
 use super::peer::Peer;
 use super::probe::ProbeMessage;
 use super::registry::Transports;
@@ -70,9 +71,9 @@ pub(crate) struct Peers {
 }
 
 impl Peers {
-    pub fn new(transports: Transports, tasks: Tasks) -> Peers {
+    pub fn new(resources: Resources, tasks: Tasks) -> Peers {
         Peers {
-            transports,
+            transports: Transports::new(resources, TRANSPORTS),
             tasks: tasks.into(),
             addresses: OnceCell::new(),
             events: OnceCell::new(),
@@ -89,11 +90,6 @@ impl Peers {
     /// All peers, including the lost ones that have not been [forgotten](Self::forget_lost).
     pub fn all(&self) -> Vec<Rc<Peer>> {
         self.table.borrow().values().cloned().collect()
-    }
-
-    /// This rank's transport of that type, which is started if it has not been.
-    pub fn transport<T: Transport>(&self) -> Result<Rc<T>> {
-        self.transports.get()
     }
 
     pub fn own_info(&self) -> PeerInfo {
@@ -116,7 +112,8 @@ impl Peers {
         if let Some(peer) = self.get(info.identity) {
             return Ok(peer);
         }
-        let (transport, executor) = (self.transports.towards(info)?, &self.transports.resources.executor);
+        let (transport, executor) =
+            (self.transports.towards(info)?, &self.transports.resources.executor);
         let peer = Peer::new(info.clone(), channel, transport, executor.clone());
         self.table.borrow_mut().insert(info.identity, peer.clone());
         Ok(peer)
@@ -210,6 +207,11 @@ impl Peers {
     /// Wakes whoever waits for peers to connect. An error makes them give up.
     pub(super) fn signal(&self, outcome: Result<()>) {
         self.changes.send_modify(|last| *last = outcome.and(last.clone()));
+    }
+
+    /// Forgets an earlier failure to connect, which says nothing about the next peers.
+    pub fn clear_failure(&self) {
+        self.changes.send_modify(|last| *last = Ok(()));
     }
 
     /// Breaks with a peer that may still be running, for all teams.

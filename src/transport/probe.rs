@@ -70,7 +70,8 @@ impl Probe {
     }
 
     pub fn is_lost(&self, path: &DataPath, now: Duration, timeout: Duration) -> bool {
-        self.activity.update(|last| if last.0 == path.activity { last } else { (path.activity, now) });
+        self.activity
+            .update(|last| if last.0 == path.activity { last } else { (path.activity, now) });
         self.sent_at.update(|sent_at| sent_at.or(self.is_sent.get().then_some(now)));
         let is_overdue = self.sent_at.get().is_some_and(|sent_at| now - sent_at > timeout / 2);
         let is_idle = now - self.activity.get().1 > timeout / 8;

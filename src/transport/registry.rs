@@ -32,9 +32,11 @@ impl Transports {
         Transports { resources, registered, started: RefCell::default() }
     }
 
-    pub fn get<T: Transport>(&self) -> Result<Rc<T>> {
+    /// This rank's transport of that type, which is started if it has not been.
+    fn get<T: Transport>(&self) -> Result<Rc<T>> {
         let mut started = self.started.borrow_mut();
-        if let Some(found) = started.iter().find_map(|it| (it.clone() as Rc<dyn Any>).downcast().ok())
+        if let Some(found) =
+            started.iter().find_map(|it| (it.clone() as Rc<dyn Any>).downcast().ok())
         {
             return Ok(found);
         }

@@ -64,7 +64,9 @@ impl Future for Transfer {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Outcome> {
         match &mut self.0 {
-            State::Ended(outcome) => Poll::Ready(std::mem::replace(outcome, Ok(0)).map_err(|it| *it)),
+            State::Ended(outcome) => {
+                Poll::Ready(std::mem::replace(outcome, Ok(0)).map_err(|it| *it))
+            }
             State::Running(table, id) => table.poll(*id, cx),
         }
     }

@@ -90,3 +90,15 @@ impl Ucc {
         Err(LibraryError { library: "UCC", code: status, message }.into())
     }
 }
+
+/// Loads UCC if a rule names it. A process has only one UCX, so UCC's own must be loaded before the
+/// transport's, unless the user has chosen one.
+pub(crate) fn load_if_selected(config: &crate::config::Config) -> Result<()> {
+    if config.algorithms.name_ucc() {
+        if let Some(chosen) = &config.ucx_library {
+            crate::transport::ucx::describe(Some(chosen))?;
+        }
+        load(config.ucc_library.as_deref())?;
+    }
+    Ok(())
+}

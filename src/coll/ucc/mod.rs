@@ -11,7 +11,7 @@ mod plan;
 mod session;
 mod sys;
 
-pub(crate) use library::{describe, load};
+pub(crate) use library::{describe, load, load_if_selected};
 pub(crate) use out_of_band::{Event, OutOfBand};
 pub(crate) use plan::{Plan, arithmetic};
 pub(crate) use session::Session;

@@ -57,16 +57,7 @@ pub(crate) enum Ending {
     Resigned(Vec<usize>),
 }
 
-/// Why no more is to be expected from a rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Loss {
-    /// It died or left, and all that it said has been heard.
-    Ended,
-    /// It died, and its last words may be missing.
-    Reset,
-    /// It may be running.
-    Silent,
-}
+pub(crate) use crate::control::Loss;
 
 /// What a leader makes of a rank when it counts.
 #[derive(Clone, Copy, PartialEq)]

@@ -4,8 +4,8 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 
 use super::RankContext;
+use crate::bootstrap::MemberList;
 use crate::bootstrap::PeerInfo;
-use crate::bootstrap::rendezvous::Roster;
 use crate::coll::Backends;
 use crate::coll::shm::RankBlock;
 use crate::error::{Error, Result};
@@ -23,7 +23,7 @@ impl Drop for Forming {
         context.forming.set(context.forming.get() - 1);
         if context.forming.get() == 0 {
             context.early.take();
-            context.forget_the_gone();
+            context.local.peers.forget_lost();
         }
     }
 }
@@ -35,7 +35,7 @@ impl RankContext {
     }
 
     /// Forms the team that this rank context was started for. Returns its key.
-    pub fn form_first(self: &Rc<Self>, roster: &Roster) -> Result<usize> {
+    pub fn form_first(self: &Rc<Self>, roster: &MemberList) -> Result<usize> {
         let _first = Forming(self.clone());
         self.form_announced(roster.team, self.members_of(&roster.infos)?, Family::default())
     }
@@ -46,7 +46,9 @@ impl RankContext {
         let member = |identity| match identity == own {
             true => Ok(None),
             false => self
-                .peer(identity)
+                .local
+                .peers
+                .get(identity)
                 .map(Some)
                 .ok_or_else(|| Error::system("linking up", "a rank is missing")),
         };
@@ -157,14 +159,14 @@ impl RankContext {
 
     pub(super) fn apply_losses(&self, team: &Team) {
         for (rank, _, peer) in team.others() {
-            peer.gone.borrow().iter().for_each(|(loss, reason)| team.lose(rank, *loss, reason));
+            peer.loss().iter().for_each(|(loss, reason)| team.lose(rank, *loss, reason));
         }
         self.remove_if_deserted(team);
     }
 
     pub(super) fn remove_if_deserted(&self, team: &Team) {
         let is_out =
-            |(_, member, peer): (_, &Member, &Peer)| member.has_left.get() || !peer.is_linked();
+            |(_, member, peer): (_, &Member, &Peer)| member.has_left.get() || !peer.is_connected();
         if team.has_left()
             && team.others().all(is_out)
             && let Some(key) = self.team_keys.borrow_mut().remove(&team.id)
@@ -174,10 +176,9 @@ impl RankContext {
             }
             // Until a message is taken in, its sender cannot let go of the buffer.
             for (rank, member, peer) in team.others().filter(|_| team.health.has_fault()) {
-                member.history.borrow().fingerprints().for_each(|it| peer.discard(it));
-                if let Some(endpoint) = peer.endpoint() {
-                    team.unreceived_keys(rank).for_each(|key| endpoint.discard(key));
-                }
+                let history = member.history.borrow();
+                let collectives = history.fingerprints().flat_map(crate::coll::message_keys);
+                collectives.chain(team.unreceived_keys(rank)).for_each(|key| peer.discard(key));
             }
             self.teams.borrow_mut().try_remove(key);
         }

@@ -43,7 +43,7 @@ impl Passage<'_> {
             _ if len <= SHORT => (GpuRoute::Pinned, false),
             Some(route) => (route, false),
             None if self.peer().shm_peer().is_some() => (GpuRoute::Direct, true),
-            None if self.team.context.ucx()?.reaches_gpus() => (GpuRoute::Ucx, true),
+            None if self.peer().reaches_gpus() => (GpuRoute::Ucx, true),
             None => (GpuRoute::Pinned, false),
         };
         let heading = Heading { len, route: route as u32, is_proposal: is_proposal.into() };

@@ -44,7 +44,7 @@ impl Passage<'_> {
     }
 
     pub async fn consider_ucx(&self) -> Fallible<bool> {
-        let address = match self.team.context.ucx()?.reaches_gpus() {
+        let address = match self.peer().reaches_gpus() {
             true => self.issuer.ask(|device| Ok(device.ucx()?.address()?)).await?,
             false => Vec::new(),
         };
@@ -93,8 +93,10 @@ impl Passage<'_> {
     }
 
     async fn await_transfer(&self, tag: u64) -> Fallible {
-        let look = move |station: &Station| station.progress_ucx(|worker| worker.outcome(tag));
-        self.issuer.watch(Pace::Eager, look).await?.map_err(|broken| broken.at(self.rank))
+        let rank = self.rank;
+        let look =
+            move |station: &Station| station.progress_ucx(|worker| worker.outcome(tag, rank));
+        self.issuer.watch(Pace::Eager, look).await?
     }
 
     /// The other end may need this one's worker to go on, though the transfer has ended here.

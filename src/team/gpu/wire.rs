@@ -20,7 +20,6 @@ use crate::digest;
 use crate::error::Fallible;
 use crate::gpu::cuda::{Block, Location, Reached, Side};
 use crate::team::{Peer, Team};
-use crate::transport::Wire;
 
 /// The most that is staged on the device for one message.
 const DEVICE_PIECE: usize = 64 << 20;
@@ -115,7 +114,7 @@ impl Passage<'_> {
     }
 
     pub fn is_in_process(&self) -> bool {
-        self.peer().shm_peer().is_some() && self.peer().is_local()
+        self.peer().shm_peer().is_some() && self.peer().is_in_process()
     }
 
     async fn offer(&self, index: usize, data: Span) -> Fallible {
@@ -231,13 +230,13 @@ impl Passage<'_> {
     async fn transmit(&self, part: Part, memory: &Rc<Memory>, data: Span) -> Fallible {
         self.team.executor().note_progress();
         let transfer = self.peer().send(part.under(self.key), memory, data);
-        transfer.await.map_err(|broken| broken.at(self.rank))
+        crate::transport::expect_length(transfer.await, data.len, self.rank)
     }
 
     async fn receive(&self, part: Part, memory: &Rc<Memory>, into: Span) -> Fallible {
         self.team.executor().note_progress();
         let transfer = self.peer().recv(part.under(self.key), memory, into);
-        transfer.await.map_err(|broken| broken.at(self.rank))
+        crate::transport::expect_length(transfer.await, into.len, self.rank)
     }
 
     pub fn peer(&self) -> &Peer {

@@ -53,7 +53,7 @@ impl Team {
         memory: &CallerBuffers,
         data: Span,
     ) -> Option<()> {
-        let channel = self.peer(rank)?.channel()?;
+        let channel = self.peer(rank)?.shm_channel()?;
         let mut account = self.mailbox.account(rank);
         let envelope = Envelope::new(p2p_call, account.tally.sent + 1, data.len);
         // SAFETY: it is the caller's input, and the call has not returned.
@@ -77,7 +77,7 @@ impl Team {
         (memory, into): (&CallerBuffers, Span),
         spins: u32,
     ) -> Option<()> {
-        let (channel, key) = (self.peer(rank)?.channel()?, self.key(ENVELOPES));
+        let (channel, key) = (self.peer(rank)?.shm_channel()?, self.key(ENVELOPES));
         let mut account = self.mailbox.account(rank);
         if into.len > Channel::SHORT || !account.is_quiet(p2p_call.tag) || !channel.is_quiet(key) {
             return None;

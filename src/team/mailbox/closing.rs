@@ -37,7 +37,7 @@ impl Team {
             if !has_settled() {
                 let discarded = self
                     .others()
-                    .filter(|other| other.2.is_met())
+                    .filter(|other| other.2.has_endpoint())
                     .try_for_each(|(rank, ..)| self.discard_unclaimed(rank));
                 discarded.unwrap_or_else(|fault| mailbox.fault.set(Some(fault)));
             }

@@ -16,7 +16,6 @@ use crate::call::ElementType;
 use crate::digest;
 use crate::error::{Error, Fallible, Fault};
 use crate::team::Team;
-use crate::transport::{TransferError, Wire};
 
 /// Envelopes go under this serial number, which no message has.
 pub(super) const ENVELOPES: u64 = 0;
@@ -178,10 +177,7 @@ impl Team {
                 continue;
             };
             let Listener { rank, memory, span, .. } = listeners.borrow_mut().swap_remove(index);
-            let len = match outcome {
-                Err(TransferError::Length { sent, expected }) if sent < expected => sent,
-                outcome => outcome.map(|()| span.len).map_err(|broken| broken.at(rank))?,
-            };
+            let len = outcome.map_err(|broken| broken.at(rank))?;
             // SAFETY: so many bytes have come, and the letterbox is not used again before `listen_to`.
             let (envelope, data) = Envelope::open(unsafe { memory.bytes(span.slice(0..len)) })
                 .ok_or_else(|| Fault::system("read a message", "its envelope is damaged"))?;

@@ -34,9 +34,9 @@ use crate::engine::{RequestId, TaskId};
 use crate::error::{Error, Fallible, Fault};
 use crate::fault::PendingMessage;
 use crate::observe::Track;
-use crate::transport::{TransferError, Wire};
+use crate::transport::TransferError;
 
-type Transfer = <Peer as Wire>::Transfer;
+type Transfer = crate::transport::Transfer;
 
 struct Pending {
     p2p_call: P2pCall,
@@ -130,12 +130,13 @@ impl Team {
     }
 
     /// Makes `transfer`, with `rank`, a part.
-    fn track(
+    fn track<T>(
         &self,
         part: Part,
         rank: usize,
-        mut transfer: impl Future<Output = Result<(), TransferError>> + Unpin + 'static,
+        transfer: impl Future<Output = Result<T, TransferError>> + Unpin + 'static,
     ) -> Fallible {
+        let mut transfer = transfer.map(|outcome| outcome.map(drop));
         self.begin_part(part);
         match (&mut transfer).now_or_never() {
             Some(outcome) => {

@@ -14,11 +14,11 @@ use slab::Slab;
 use super::Channel;
 use super::doorbell::{Posted, Sleep};
 use super::flags::Counter;
-use crate::buffer::{Heap, Published};
-use crate::engine::{Doorbell, Executor, Source};
 use crate::bootstrap::PeerInfo;
+use crate::buffer::{Heap, Published};
 use crate::config::Config;
 use crate::control::{self, PeerId, SharedMemory};
+use crate::engine::{Doorbell, Executor, Source};
 use crate::error::{Error, Result};
 use crate::os::Segment;
 use crate::os::socket::too_many_open_files;
@@ -132,7 +132,8 @@ impl Transport for Host {
     }
 
     fn start(resources: &Resources) -> Result<Rc<Host>> {
-        let host = Host::new(resources).map_err(|it| resources.system_error("sharing memory", it))?;
+        let host =
+            Host::new(resources).map_err(|it| resources.system_error("sharing memory", it))?;
         let host = Rc::new(host);
         host.executor.add_source(host.clone());
         Ok(host)
@@ -151,7 +152,8 @@ impl Transport for Host {
         }
         let place = places.insert(());
         self.reserved.borrow_mut().insert(peer.identity, place);
-        let (segment, doorbell) = (self.heap.segment().clone(), self.executor.alarm.doorbell.clone());
+        let (segment, doorbell) =
+            (self.heap.segment().clone(), self.executor.alarm.doorbell.clone());
         Ok(EndpointAddress {
             bytes: bytemuck::bytes_of(&[self.block.offset(), place]).to_vec(),
             shared_memory: Some(SharedMemory { segment, doorbell }),

@@ -117,7 +117,9 @@ impl Transport for Ucx {
         Box::pin(async move {
             select(until(is_overdue), pin!(self.close_endpoints())).await;
             // A peer that is closing waits for an answer, and no task runs once the rank has shut down.
-            self.endpoints(|it| it.has_peer_closed.get()).iter().for_each(|it| it.announce_closing(false));
+            self.endpoints(|it| it.has_peer_closed.get())
+                .iter()
+                .for_each(|it| it.announce_closing(false));
             executor.yield_now().await;
         })
     }

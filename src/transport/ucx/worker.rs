@@ -104,7 +104,13 @@ impl Worker {
     /// # Safety
     /// `owner` must keep the `len` bytes at `into` valid.
     #[inline]
-    pub unsafe fn recv(self: &Rc<Self>, tag: u64, into: *mut u8, len: usize, owner: Owner) -> Transfer {
+    pub unsafe fn recv(
+        self: &Rc<Self>,
+        tag: u64,
+        into: *mut u8,
+        len: usize,
+        owner: Owner,
+    ) -> Transfer {
         self.requests.start(self.clone(), Direction::Receive, len, owner, |parameters| {
             // SAFETY: the worker is live, and the caller vouches for the bytes. UCX matches fastest
             // with a full mask.
@@ -145,7 +151,8 @@ impl Worker {
                 && !message.is_null()
             {
                 let (nowhere, plain) = (ptr::null_mut(), Default::default());
-                let request = self.ucp.ucp_tag_msg_recv_nbx(self.handle, nowhere, 0, message, &plain);
+                let request =
+                    self.ucp.ucp_tag_msg_recv_nbx(self.handle, nowhere, 0, message, &plain);
                 self.ucp.free_request(request);
             }
         }

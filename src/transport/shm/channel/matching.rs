@@ -7,8 +7,8 @@ use bytemuck::try_pod_read_unaligned;
 
 use super::{Early, Entry, Kind, Name, Offer, Stage, State, Words};
 use crate::buffer::{Regions, Span};
-use crate::transport::transfer::{Outcome, TransferError};
 use crate::transport::shm::ring::Header;
+use crate::transport::transfer::{Outcome, TransferError};
 
 impl State {
     /// `None` if the transfer was given up.
@@ -52,9 +52,7 @@ impl State {
                     entry.moved_all_but(entry.span.slice(carried..entry.span.len));
                 }
             }
-            Kind::Taken => {
-                self.entry(Name(word)).into_iter().for_each(Entry::succeed)
-            }
+            Kind::Taken => self.entry(Name(word)).into_iter().for_each(Entry::succeed),
         }
         Ok(())
     }

@@ -19,10 +19,10 @@ use strum::FromRepr;
 use super::host::{Place, ShmPeer};
 use super::ring::{PACKET, Ring};
 use crate::buffer::{Memory, Regions, Span};
+use crate::control::Loss;
 use crate::engine::QUANTUM;
 use crate::error::Fault;
 use crate::os::Queues;
-use crate::control::Loss;
 use crate::transport::interface::Endpoint;
 use crate::transport::transfer::{Outcome, Transfer, TransferTable};
 
@@ -145,7 +145,14 @@ impl Channel {
         &self.ring.shm_peer
     }
 
-    fn start(self: &Rc<Self>, state: &mut State, key: u64, memory: &Rc<Memory>, span: Span, stage: Stage) -> Name {
+    fn start(
+        self: &Rc<Self>,
+        state: &mut State,
+        key: u64,
+        memory: &Rc<Memory>,
+        span: Span,
+        stage: Stage,
+    ) -> Name {
         let host = &self.ring.place().host;
         if !std::mem::replace(&mut state.is_listed, true) {
             host.busy_channels.borrow_mut().push(Rc::downgrade(self));
