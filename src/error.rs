@@ -356,6 +356,17 @@ impl From<Error> for Reason {
     }
 }
 
+/// What this rank knows about a peer from which it will hear no more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Loss {
+    /// The peer has stopped, and every message that it sent has been received.
+    Ended,
+    /// The peer has stopped, but its last messages may be missing.
+    Reset,
+    /// The peer may still be running: it is frozen, cut off or expelled.
+    Silent,
+}
+
 /// The result of a step inside an operation. The fault is boxed, so that success is one word.
 pub(crate) type Fallible<T = ()> = Result<T, Box<Fault>>;
 

@@ -12,7 +12,7 @@ use crate::team::Report;
 /// Reads `bytes` as each kind of frame that ranks send, and as the body of a fault message.
 pub fn control_messages(bytes: &[u8]) {
     round_trip::<crate::control::Message>(bytes);
-    round_trip::<crate::team::Message>(bytes);
+    round_trip::<crate::fault::Message>(bytes);
     round_trip::<Request>(bytes);
     round_trip::<Registration>(bytes);
     round_trip::<Report>(bytes);

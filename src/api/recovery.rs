@@ -1,7 +1,6 @@
 //! Going on with fewer ranks, and taking new ones in.
 
 use std::any::Any;
-use std::rc::Rc;
 use std::time::Duration;
 
 use super::issue::as_made;
@@ -10,8 +9,8 @@ use crate::bootstrap::{MemberList, PeerInfo};
 use crate::call::OperationKind;
 use crate::call::Signature;
 use crate::error::{Error, Fallible, Reason, Result};
-use crate::team::{Job, Operation, Regrouping, Task, Team, Verdict};
-use crate::transport::Peer;
+use crate::fault::{Origin, Successor, successor_id};
+use crate::team::{Job, Operation, Regrouping, Task, Team};
 
 /// How a team follows from the one that it replaced. All of its old ranks have the same.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,7 +58,7 @@ impl Comm {
     #[track_caller]
     pub fn shrink(&mut self) -> Op<Comm> {
         self.regroup("shrink", |team, job| {
-            Box::pin(async { Ok(made(shrunk(team, team.agree_on_survivors(job, true).await?)?)) })
+            Box::pin(async { Ok(made(recover(team, job, &[]).await?)) })
         })
     }
 
@@ -111,45 +110,34 @@ fn made<T: Send + 'static>(value: T) -> Option<Box<dyn Any + Send>> {
     Some(Box::new(Ok::<T, Error>(value)))
 }
 
-fn shrunk(team: &Team, Verdict { survivors, completed, .. }: Verdict) -> Result<Comm> {
-    let members = team.peers_of(survivors.iter().copied());
+/// Ends the team, and forms the successor on which the survivors agree.
+async fn recover(old: &Team, job: &Job, joiners: &[PeerInfo]) -> Result<Comm> {
+    let operation = format!("{} at {}", job.signature, job.caller);
+    let successor = old.group.recover(operation, joiners.iter().map(|it| it.identity).collect());
+    let Successor { old_ranks, admits_joiners, completed } = successor.await?;
+    let mut members = Vec::from_iter(old_ranks.iter().map(|&rank| old.group.peer(rank).cloned()));
+    if admits_joiners {
+        members.extend(old.context.members_of(joiners)?);
+    }
     #[cfg(feature = "cuda")]
-    let heirloom = team.bequeath(&survivors);
-    let comm = succeed(team, members, Succession { old_ranks: survivors, completed })?;
+    let heirloom = (!admits_joiners).then(|| old.bequeath(&old_ranks));
+    let id = old.group.id;
+    let key = old.context.form_announced(successor_id(id), members, Origin::Replaces(id))?;
     #[cfg(feature = "cuda")]
-    team.context.team(comm.team).inherit(heirloom);
+    heirloom.into_iter().for_each(|heirloom| old.context.team(key).inherit(heirloom));
+    let mut comm = Comm::of(&old.context, key);
+    comm.succession = Some(Succession { old_ranks, completed }.into());
     Ok(comm)
 }
 
-fn succeed(old: &Team, members: Vec<Option<Rc<Peer>>>, succession: Succession) -> Result<Comm> {
-    let team = old.context.form_announced(old.successor(), members, old.family_of_successor())?;
-    let mut comm = Comm::of(&old.context, team);
-    old.context.team(comm.team).inherit_numbering(old);
-    comm.succession = Some(succession.into());
-    Ok(comm)
-}
-
-/// A collective can succeed on one rank and fail on another, which would leave two teams. So
-/// whether the newcomers are in is settled by the agreement that `shrink` takes part in too.
+/// Finds joiners in one collective. The agreement then settles whether they are admitted.
 async fn grow(team: &Team, job: &mut Job, room: usize, patience: Duration) -> Result<Option<Comm>> {
     job.task = Task::Script(Some(Box::new(move |operation| {
         Box::pin(async move { Ok(Some(Box::new(recruit(operation, room, patience).await?) as _)) })
     })));
     let recruited = team.perform(job).await.map_err(|error| *error)?;
-    let newcomers: Vec<PeerInfo> = as_made(recruited.expect("the script makes a list"))?;
-    if newcomers.is_empty() {
-        return Ok(None);
-    }
-    let verdict = team.agree_on_survivors(job, false).await?;
-    if verdict.completed < team.completed() {
-        return shrunk(team, verdict).map(Some);
-    }
-    // The newcomers have the whole roster, so even ranks that were lost just now stay on it.
-    let succession =
-        Succession { old_ranks: (0..team.size()).collect(), completed: verdict.completed };
-    let newcomers = team.context.members_of(&newcomers)?;
-    newcomers.iter().flatten().for_each(|peer| team.context.welcome(peer));
-    succeed(team, [team.peers_of(0..team.size()), newcomers].concat(), succession).map(Some)
+    let joiners: Vec<PeerInfo> = as_made(recruited.expect("the script makes a list"))?;
+    if joiners.is_empty() { Ok(None) } else { recover(team, job, &joiners).await.map(Some) }
 }
 
 /// Returns the newcomers, with whom every rank has then linked up. The inner error is the same on all.
@@ -165,7 +153,10 @@ async fn recruit(
         return Ok(Err(no_rendezvous("it has none, or no rank is left on its machine")));
     };
     let info = |rank| team.peer(rank).map_or(&own, |peer| &peer.info).clone();
-    let roster = MemberList { team: team.successor(), infos: (0..team.size()).map(info).collect() };
+    let roster = MemberList {
+        team: successor_id(team.group.id),
+        infos: (0..team.size()).map(info).collect(),
+    };
 
     let mut admitted = Ok(Vec::new());
     if team.rank == holder && room > 0 {

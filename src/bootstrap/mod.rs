@@ -17,6 +17,7 @@ mod network;
 pub(crate) mod rendezvous;
 mod requests;
 
+pub(crate) use crate::control::PeerId;
 pub(crate) use allgather::{decode_infos, encode_info};
 pub(crate) use blame::{announce_team, blame};
 pub(crate) use info::{MemberList, PeerInfo, connect_timeout, lost_while_connecting};

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::connection::{Connection, Loss};
+use super::connection::Connection;
 use super::message::{ControlMessage, Message, PeerId};
+use crate::error::Loss;
 
 /// Where a rank takes messages from the other ranks of its process, each with its sender.
 pub(crate) type Inbox = UnboundedSender<(PeerId, Message)>;

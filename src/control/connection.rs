@@ -19,22 +19,12 @@ use super::message::{Message, SharedMemory};
 use super::socket::{Socket, decode, frame};
 use super::timer::timeout;
 use crate::engine::Doorbell;
+use crate::error::Loss;
 use crate::os::socket::has_too_many_in_transit;
 use crate::os::{self, Segment};
 
 /// How long a peer's machine gets to confirm that the peer's listener is gone.
 const CONFIRM_TIMEOUT: Duration = Duration::from_millis(500);
-
-/// What this rank knows about a peer from which it will hear no more.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Loss {
-    /// The peer has stopped, and every message that it sent has been received.
-    Ended,
-    /// The peer has stopped, but its last messages may be missing.
-    Reset,
-    /// The peer may still be running: it is frozen, cut off or expelled.
-    Silent,
-}
 
 /// A socket to which any thread can send without blocking, while the progress thread [runs](Self::run) it.
 pub(crate) struct Connection {

@@ -27,7 +27,7 @@ pub(crate) mod timer;
 
 pub(crate) use address::Address;
 pub(crate) use channel::{Channel, Inbox};
-pub(crate) use connection::{Connection, Loss};
+pub(crate) use connection::Connection;
 pub(crate) use credentials::Credentials;
 pub(crate) use dial::{DialError, Reply, dial};
 pub(crate) use listener::Listener;

@@ -1,11 +1,10 @@
 //! What a rank tells `unisono status` about itself.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 
 use super::Team;
 use crate::bootstrap::PeerInfo;
+use crate::fault::Activity;
 
 /// How many of a team's latest collectives are reported.
 const RECENT: u64 = 8;
@@ -13,7 +12,7 @@ const RECENT: u64 = 8;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Report {
     pub info: PeerInfo,
-    /// Whether it waits for a running team to take it in.
+    /// Whether the rank waits for a running team to admit it.
     pub is_newcomer: bool,
     pub teams: Vec<TeamReport>,
 }
@@ -25,16 +24,11 @@ pub(crate) struct TeamReport {
     pub owner: Option<u64>,
     pub rank: usize,
     pub members: Vec<MemberReport>,
-    /// What it is in, and for how long it has been.
-    pub current: Option<(String, Duration)>,
-    /// The job's ranks that, as far as it knows, hold that up.
-    pub awaited: Vec<usize>,
+    pub activity: Activity,
+    /// How many requests wait in the work queue.
     pub queued: usize,
-    /// Its unfinished sends and receives.
-    pub messages: Vec<String>,
-    /// Its last finished collectives, oldest first.
+    /// The rank's last finished collectives, oldest first.
     pub recent: Vec<String>,
-    pub failure: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,63 +36,39 @@ pub(crate) struct MemberReport {
     pub job_rank: usize,
     pub pid: u32,
     pub hostname: String,
-    pub has_left: bool,
-    /// How many collectives it has finished, if shared memory tells.
+    pub is_gone: bool,
+    /// How many collectives the member has finished, if the team shares memory.
     pub completed: Option<u64>,
 }
 
 impl Team {
-    pub(super) fn report(&self) -> TeamReport {
-        let (recorder, agreement) = (self.recorder.borrow(), self.agreement.borrow());
-        let unfinished =
-            recorder.get(recorder.completed + 1).filter(|_| !self.health.has_aborted_locally());
-        let (call, awaited) = match (unfinished, agreement.stand()) {
-            (Some(entry), _) => (entry.to_string(), self.holding_up(entry.number)),
-            (None, Some(_)) => ("shrink or grow".into(), agreement.awaited().collect()),
-            (None, None) if self.mailbox.is_closing() => ("close".into(), self.mailbox.peers()),
-            (None, None) => ("close".into(), self.holding_up(recorder.completed)),
-        };
-        let current = self.running.get().map(|it| (call, self.context.now() - it.started_at));
+    pub(super) fn report(&self) -> Option<TeamReport> {
+        let group = &self.group;
+        let activity = self.context.drive(|machine, view| machine.activity(view, group.id))?;
+        let recorder = group.recorder.borrow();
         let recent = recorder.since((recorder.completed + 1).saturating_sub(RECENT));
         let finished = recent.filter(|entry| entry.number <= recorder.completed);
-        TeamReport {
-            id: self.id,
-            owner: self.owner_id(),
-            rank: self.rank,
-            members: (0..self.size()).map(|rank| self.report_on(rank)).collect(),
-            current,
-            awaited: self.job_ranks(&awaited),
+        Some(TeamReport {
+            id: group.id,
+            owner: group.owner_id(),
+            rank: group.rank,
+            members: (0..group.size()).map(|rank| self.report_on(rank)).collect(),
+            activity,
             queued: self.queue.borrow().len(),
-            messages: self.mailbox.describe(),
             recent: finished.map(ToString::to_string).collect(),
-            failure: self.describe_failure(),
-        }
+        })
     }
 
     fn report_on(&self, rank: usize) -> MemberReport {
-        let own = self.context.info.borrow();
-        let info = self.peer(rank).map_or(&*own, |peer| &peer.info);
+        let own = self.group.local.info.borrow();
+        let info = self.group.peer(rank).map_or(&*own, |peer| &peer.info);
+        let control_block = self.backends.shared_memory.control_block();
         MemberReport {
             job_rank: info.rank,
             pid: info.pid,
             hostname: info.hostname.clone(),
-            has_left: self.members[rank].has_left.get(),
-            completed: self
-                .backends
-                .shared_memory
-                .control_block()
-                .map(|control_block| control_block.completed_by(rank)),
+            is_gone: self.group.is_gone(rank),
+            completed: control_block.map(|control_block| control_block.completed_by(rank)),
         }
-    }
-
-    /// The ranks that have not begun collective `number`, or have stopped answering.
-    fn holding_up(&self, number: u64) -> Vec<usize> {
-        let is_quiet = |rank| {
-            let asked_at = self.peer(rank).and_then(|peer| self.context.asked_at(peer));
-            asked_at.is_some_and(|at| self.context.now() - at > Duration::from_millis(200))
-        };
-        let is_behind = |rank: usize| self.members[rank].history.borrow().position() < number;
-        let in_view = self.present().filter(|&rank| self.has_in_view(rank));
-        in_view.filter(|&rank| is_behind(rank) || is_quiet(rank)).collect()
     }
 }

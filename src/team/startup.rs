@@ -23,7 +23,7 @@ use crate::control::{Address, Listener, Socket};
 use crate::engine::Engine;
 use crate::engine::progress_thread::ProgressThread;
 use crate::error::{Error, Result};
-use crate::team::relay::watched_by;
+use crate::fault::neighbours;
 use crate::transport::Connector;
 
 /// A rank that has no team yet. If it is dropped like that, it shuts down.
@@ -145,7 +145,7 @@ impl StartingRank {
             let (limit, mut is_welcome) = (local.config.timeout, context.is_welcome.subscribe());
             Ok::<_, Error>(context.on_progress_thread(async move {
                 connector
-                    .connect_all(&infos, &Vec::from_iter(watched_by(rank, size)), limit)
+                    .connect_all(&infos, &Vec::from_iter(neighbours(rank, size)), limit)
                     .await?;
                 let welcome = timeout(limit, is_welcome.wait_for(|&it| it || !joins)).await;
                 welcome.map(drop).map_err(|_| {

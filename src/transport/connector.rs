@@ -10,11 +10,9 @@ use tokio::sync::{mpsc, watch};
 use super::peers::{PeerEvents, Peers};
 use crate::bootstrap::{PeerInfo, Request, connect_timeout, listener_of, lost_while_connecting};
 use crate::control::timer::timeout;
-use crate::control::{
-    self, Address, Channel, Connection, DialError, Inbox, Loss, PeerId, Reply, Socket,
-};
+use crate::control::{self, Address, Channel, Connection, DialError, Inbox, PeerId, Reply, Socket};
 use crate::engine::{Engine, State};
-use crate::error::{Error, Result};
+use crate::error::{Error, Loss, Result};
 use crate::os::socket::is_shortage;
 
 /// How many peers on its host a starting rank dials at once.

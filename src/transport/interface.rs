@@ -38,9 +38,9 @@ use super::transfer::Transfer;
 use crate::bootstrap::PeerInfo;
 use crate::buffer::{Heap, Memory, Span};
 use crate::config::Config;
-use crate::control::{Channel, Loss, Message, SharedMemory, Topic};
+use crate::control::{Channel, Message, SharedMemory, Topic};
 use crate::engine::Executor;
-use crate::error::{Error, Result};
+use crate::error::{Error, Loss, Result};
 
 /// The topic of the control messages that a pair of endpoints send each other.
 pub(crate) const ENDPOINT_TOPIC: Topic = Topic(b'd');

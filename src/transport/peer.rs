@@ -12,9 +12,9 @@ use super::shm::{self, ShmPeer};
 use super::transfer::{Transfer, TransferError};
 use crate::bootstrap::PeerInfo;
 use crate::buffer::{Memory, Span};
-use crate::control::{Channel, ControlMessage, Loss};
+use crate::control::{Channel, ControlMessage};
 use crate::engine::{Executor, until};
-use crate::error::Result;
+use crate::error::{Loss, Result};
 
 /// Another rank of the job, with the control channel and the data connection to it. All teams that
 /// contain both ranks share one `Peer`. Both connections are made on first use.
@@ -96,7 +96,7 @@ impl Peer {
     }
 
     /// How and why the peer was lost, if no more will be heard from it.
-    pub fn loss(&self) -> Option<&(Loss, String)> {
+    pub(super) fn loss(&self) -> Option<&(Loss, String)> {
         self.channel.loss()
     }
 
@@ -107,11 +107,6 @@ impl Peer {
     /// Whether the peer was given up while it may be running, and so may yet read this rank's memory.
     pub fn is_cut_off(&self) -> bool {
         matches!(self.loss(), Some((Loss::Silent, _)))
-    }
-
-    /// Whether the peer ended before it was connected. It may have died or left in good order.
-    pub fn has_vanished(&self) -> bool {
-        !self.has_endpoint() && self.is_lost() && !self.is_cut_off()
     }
 
     /// The peer's shared memory, for the collectives that read it directly.
@@ -207,13 +202,11 @@ impl Peer {
         Ok(())
     }
 
-    pub(super) fn mark_lost(&self, loss: Loss, reason: String) {
+    pub(super) fn mark_lost(&self, loss: Loss, reason: &str) {
         for queue in [&self.queued_sends, &self.queued_receives] {
-            queue.start_all(|_, _, _| Transfer::ended(Err(TransferError::Lost(reason.clone()))));
+            queue.start_all(|_, _, _| Transfer::ended(Err(TransferError::Lost(reason.into()))));
         }
-        // A connection that ends before the address has come may have lost earlier messages too.
-        let loss = if loss == Loss::Ended && !self.has_endpoint() { Loss::Reset } else { loss };
-        self.channel.mark_lost(loss, reason);
+        self.channel.mark_lost(loss, reason.into());
         self.endpoint.get().inspect(|endpoint| endpoint.fail(loss));
     }
 
@@ -222,21 +215,11 @@ impl Peer {
         self.endpoint.get().filter(|endpoint| !endpoint.is_closing() && !self.is_lost())
     }
 
-    /// [Probes](super::probe) the path that the peer's data takes, and returns what is wrong with it,
-    /// if anything is. The watchdog calls this at each tick while an operation waits for the peer.
-    ///
-    /// `may_probe` says that it is time for a new probe, if none is under way. `is_answering` says
-    /// that the peer answers over the control channel; if it does not, the peer is to blame and not
-    /// the network.
-    pub fn check_data_path(
-        &self,
-        now: Duration,
-        timeout: Duration,
-        may_probe: bool,
-        is_answering: bool,
-    ) -> Option<String> {
-        let path = self.endpoint_to_probe()?.data_path()?;
-        if may_probe && !self.probe.is_awaited() {
+    /// Asks the peer for a [probe](super::probe), unless one is under way or there is nothing to probe.
+    pub fn request_probe(&self) {
+        if self.endpoint_to_probe().is_some_and(|it| it.data_path().is_some())
+            && !self.probe.is_awaited()
+        {
             self.probe.expect(self.recv(
                 PROBE_KEY,
                 &self.executor.requests.new_memory(),
@@ -244,7 +227,13 @@ impl Peer {
             ));
             self.tell(&ProbeMessage::Send);
         }
-        (self.probe.is_lost(&path, now, timeout) && is_answering).then(|| {
+    }
+
+    /// What is wrong with the path of the peer's data, if the requested probe is lost. The watchdog
+    /// asks at each tick while an operation waits for a peer that answers over the control channel.
+    pub fn data_path_failure(&self, now: Duration, timeout: Duration) -> Option<String> {
+        let path = self.endpoint_to_probe()?.data_path()?;
+        self.probe.is_lost(&path, now, timeout).then(|| {
             let network = path.network;
             format!("it still answers, but none of its data arrives over the network {network}")
         })

@@ -18,11 +18,9 @@ use super::peer::Peer;
 use super::probe::ProbeMessage;
 use super::registry::Transports;
 use crate::bootstrap::{AddressBook, PeerInfo};
-use crate::control::{
-    Channel, Connection, ControlMessage, Loss, Message, PeerId, Reply, Tasks, Topic,
-};
+use crate::control::{Channel, Connection, ControlMessage, Message, PeerId, Reply, Tasks, Topic};
 use crate::engine::until;
-use crate::error::{Error, Result, WireResult};
+use crate::error::{Error, Loss, Result, WireResult};
 
 /// What the layers above hear about a rank's peers. All calls come under the engine's lock.
 pub(crate) trait PeerEvents {
@@ -31,14 +29,14 @@ pub(crate) trait PeerEvents {
 
     /// The control channel to `peer` has opened. What this tells the peer arrives before this rank's
     /// address does, and so before any data can pass.
-    fn on_connected(&self, peer: &Rc<Peer>);
+    fn on_connected(&self, peer: &Peer);
 
-    /// A control message has come, under any topic. An error means that the message cannot be read,
+    /// A control message has come under a topic of theirs. An error means that the message cannot be read,
     /// and breaks the connection.
-    fn on_message(&self, peer: &Rc<Peer>, message: &Message) -> io::Result<()>;
+    fn on_message(&self, peer: &Peer, message: &Message) -> io::Result<()>;
 
-    /// No more will be heard from `peer`. [`Peer::loss`] says why.
-    fn on_lost(&self, peer: &Rc<Peer>);
+    /// No more will be heard from `peer`.
+    fn on_lost(&self, peer: &Peer, loss: Loss, reason: &str);
 
     /// This rank cannot make or accept a connection that a running team may need.
     fn on_connect_failure(&self, error: &Error);
@@ -165,7 +163,6 @@ impl Peers {
     /// Handles a control message. An error means that the message cannot be read.
     pub(super) fn deliver(&self, from: PeerId, message: Message) -> io::Result<()> {
         let Some(peer) = self.get_alive(from) else { return Ok(()) };
-        self.events().on_message(&peer, &message)?;
         match (message.topic, peer.endpoint.get()) {
             (ConnectionMessage::TOPIC, _) => match message.decode()? {
                 ConnectionMessage::Address(Ok(bytes)) => {
@@ -185,7 +182,9 @@ impl Peers {
             (ENDPOINT_TOPIC, Some(endpoint)) => {
                 endpoint.clone().on_message(&message, &self.transports.resources.executor)?
             }
-            _ => {}
+            // This rank has failed to make the endpoint, and has reported that.
+            (ENDPOINT_TOPIC, None) => {}
+            _ => self.events().on_message(&peer, &message)?,
         }
         Ok(())
     }
@@ -226,9 +225,9 @@ impl Peers {
         if loss == Loss::Silent {
             self.cut_off.borrow_mut().insert(identity);
         }
-        peer.mark_lost(loss, reason);
+        peer.mark_lost(loss, &reason);
         self.signal(Ok(()));
-        self.events().on_lost(&peer);
+        self.events().on_lost(&peer, loss, &reason);
     }
 
     /// Removes the lost peers. Call it only while no team is forming, as that team may name them.

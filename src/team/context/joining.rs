@@ -10,7 +10,7 @@ use super::RankContext;
 use crate::bootstrap::{MemberList, PeerInfo, rendezvous};
 use crate::control::{ControlMessage, Topic};
 use crate::error::Result;
-use crate::transport::{Connector, Peer};
+use crate::transport::Connector;
 
 /// Tells a joiner that the team has agreed to take it in.
 #[derive(Serialize, Deserialize)]
@@ -69,9 +69,5 @@ impl RankContext {
         self.on_progress_thread(async move {
             connector.connect_all(&infos, &Vec::from_iter(first_joiner..infos.len()), limit).await
         })
-    }
-
-    pub fn welcome(&self, joiner: &Peer) {
-        joiner.tell(&Welcome);
     }
 }

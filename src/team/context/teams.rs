@@ -1,80 +1,88 @@
-//! Teams forming and ending.
+//! A rank's teams, from when they form until they are removed.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
 use super::RankContext;
-use crate::bootstrap::MemberList;
-use crate::bootstrap::PeerInfo;
+use crate::bootstrap::{MemberList, PeerInfo};
 use crate::coll::Backends;
 use crate::coll::shm::RankBlock;
 use crate::error::{Error, Result};
-use crate::group::Group;
-use crate::team::agreement::Agreement;
-use crate::team::control::News;
-use crate::team::{Family, Member, Peer, Team};
+use crate::fault::{Layer, Origin, TeamView, View};
+use crate::group::{Group, Owner};
+use crate::team::Team;
+use crate::transport::Peer;
 
-/// Held from when peers may know of a new team until this rank has formed it.
+/// A rank's teams, by the key that a `Comm` holds and by id. This includes teams that the rank has
+/// left, as long as connected members may still read their control blocks.
+#[derive(Default)]
+pub(super) struct TeamTable {
+    teams: Slab<Rc<Team>>,
+    keys: FxHashMap<u64, usize>,
+}
+
+impl View for TeamTable {
+    fn team(&self, id: u64) -> &dyn TeamView {
+        &*self.teams[self.keys[&id]]
+    }
+}
+
+/// Held from when peers may know of a new team until this rank has formed it, or has failed to.
 pub(crate) struct Forming(Rc<RankContext>);
 
 impl Drop for Forming {
     fn drop(&mut self) {
-        let context = &self.0;
-        context.forming.set(context.forming.get() - 1);
-        if context.forming.get() == 0 {
-            context.early.take();
-            context.local.peers.forget_lost();
-        }
+        self.0.machine.borrow_mut().end_forming();
+        self.0.forget_lost_peers();
     }
 }
 
 impl RankContext {
     pub fn begin_forming(self: &Rc<Self>) -> Forming {
-        self.forming.set(self.forming.get() + 1);
+        self.machine.borrow_mut().begin_forming();
         Forming(self.clone())
     }
 
-    /// Forms the team that this rank context was started for. Returns its key.
-    pub fn form_first(self: &Rc<Self>, roster: &MemberList) -> Result<usize> {
+    /// Forms the team for which this rank was started. Returns its key.
+    pub fn form_first(self: &Rc<Self>, list: &MemberList) -> Result<usize> {
         let _first = Forming(self.clone());
-        self.form_announced(roster.team, self.members_of(&roster.infos)?, Family::default())
+        self.form_announced(list.team, self.members_of(&list.infos)?, Origin::First)
     }
 
-    /// Each rank's peer, or `None` for this one.
+    /// Each rank's peer, or `None` for this rank.
     pub fn members_of(&self, infos: &[PeerInfo]) -> Result<Vec<Option<Rc<Peer>>>> {
         let own = self.info.borrow().identity;
-        let member = |identity| match identity == own {
-            true => Ok(None),
-            false => self
-                .local
-                .peers
-                .get(identity)
-                .map(Some)
-                .ok_or_else(|| Error::system("linking up", "a rank is missing")),
+        let peer = |id| {
+            self.local.peers.get(id).ok_or_else(|| Error::system("connecting", "a rank is missing"))
         };
-        infos.iter().map(|info| member(info.identity)).collect()
+        infos
+            .iter()
+            .map(|info| (info.identity != own).then(|| peer(info.identity)).transpose())
+            .collect()
     }
 
-    /// Forms a team whose ranks tell each other their rank blocks over their links.
+    /// Forms a team without a collective in a parent. If the members share memory, they send each
+    /// other the offsets of their rank blocks as control messages. Returns the team's key.
     pub fn form_announced(
         self: &Rc<Self>,
         id: u64,
         members: Vec<Option<Rc<Peer>>>,
-        family: Family,
+        origin: Origin,
     ) -> Result<usize> {
         self.executor.pace.set(self.pace());
-        let rank_block = self
-            .are_all_shm_peers(&members)
-            .then(|| self.new_rank_block(members.len()))
-            .transpose()?;
-        let key = self.form(
-            id,
-            members,
-            family,
-            rank_block.clone().map(|rank_block| (rank_block, Vec::new())),
-        );
-        rank_block
-            .inspect(|rank_block| self.team(key).tell_all(&News::RankBlock(rank_block.offset())));
+        let shares_memory = self.are_all_shm_peers(&members);
+        let rank_block =
+            shares_memory.then(|| RankBlock::new(&self.local, members.len())).transpose()?;
+        let offset = rank_block.as_ref().map(|rank_block| rank_block.offset());
+        let key = self.form(id, members, (origin, None), rank_block);
+        if let Some(offset) = offset {
+            let team = self.team(key);
+            team.set_rank_block(team.group.rank, offset);
+            (0..team.group.size()).for_each(|it| team.group.send_control(it, Layer::Coll, &offset));
+        }
         Ok(key)
     }
 
@@ -82,113 +90,84 @@ impl RankContext {
         members.iter().flatten().all(|peer| peer.shm_peer().is_some())
     }
 
-    /// `members` has `None` for this rank. A team of shared-memory peers has this rank's rank block, and the
-    /// offsets of all rank blocks if they are known yet. Returns its key.
+    /// Forms a team, and returns its key. `members` has `None` for this rank. If the members share
+    /// memory, the team has a `rank_block`, and its calls wait for [`Team::set_rank_block`].
     pub fn form(
         self: &Rc<Self>,
         id: u64,
         members: Vec<Option<Rc<Peer>>>,
-        family: Family,
-        rank_blocks: Option<(Rc<RankBlock>, Vec<usize>)>,
+        (origin, owner): (Origin, Option<Owner>),
+        rank_block: Option<Rc<RankBlock>>,
     ) -> usize {
-        let (rank_block, offsets) = rank_blocks.unzip();
-        let member = |peer| Member {
-            peer,
-            history: RefCell::default(),
-            has_left: Cell::new(false),
-            has_left_in_order: Cell::new(false),
-        };
-        let rank = members.iter().position(Option::is_none).expect("a rank is in its own team");
-        let group = Group::new(id, self.local.clone(), members.clone(), family.users_ranks());
+        let group = Group::new(id, self.local.clone(), members, owner, Rc::downgrade(self) as _);
         let team = Rc::new(Team {
-            backends: Backends::new(&group, rank_block.clone()),
+            backends: Backends::new(&group, rank_block),
             group: group.into(),
-            agreement: Agreement::new(rank, members.len()).into(),
             regroupings: Cell::new(0),
-            members: members.into_iter().map(member).collect(),
             context: self.clone(),
-            family,
-            numbering: OnceCell::new(),
+            series: OnceCell::new(),
             lane: self.executor.next_id(),
             queue: RefCell::default(),
             running: Cell::new(None),
-            relay: Default::default(),
-            lookout: Default::default(),
             mailbox: Default::default(),
             #[cfg(feature = "cuda")]
             gpu: Default::default(),
         });
-        let _ = team.group.hooks.set(Rc::downgrade(&team) as _);
         self.executor.spawn(team.clone().serve());
-        let key = self.teams.borrow_mut().insert(team.clone());
-        self.team_keys.borrow_mut().insert(id, key);
-        self.active_teams.set(self.active_teams.get() + 1);
-        match offsets.filter(|offsets| !offsets.is_empty()) {
-            Some(offsets) => {
-                (0..).zip(offsets).for_each(|(rank, it)| team.set_rank_block(rank, it))
-            }
-            None => rank_block.iter().for_each(|it| team.set_rank_block(team.rank, it.offset())),
-        }
-        team.begin_watching();
-        self.receive_early_news();
-        self.apply_losses(&team);
+        let key = self.teams.borrow_mut().teams.insert(team.clone());
+        self.teams.borrow_mut().keys.insert(id, key);
+        self.active_teams.update(|count| count + 1);
+        let series =
+            self.drive(|machine, view| machine.add_team(view, team.group.describe(origin)));
+        team.series.get_or_init(|| series);
         key
     }
 
     /// The key is valid until this rank leaves the team.
     #[inline]
     pub fn team(&self, key: usize) -> Rc<Team> {
-        self.teams.borrow()[key].clone()
+        self.teams.borrow().teams[key].clone()
+    }
+
+    pub fn team_named(&self, id: u64) -> Option<Rc<Team>> {
+        let table = self.teams.borrow();
+        Some(table.teams[*table.keys.get(&id)?].clone())
     }
 
     /// The first answer that one of the teams gives.
     #[cfg(feature = "cuda")]
     pub fn search<T>(&self, ask: impl Fn(&Team) -> Option<T>) -> Option<T> {
-        self.teams.borrow().iter().find_map(|(_, team)| ask(team))
+        self.teams.borrow().teams.iter().find_map(|(_, team)| ask(team))
     }
 
-    /// Of the teams that this rank has not left.
+    /// The wanted ones among the teams that this rank has not left.
     pub(in crate::team) fn teams_where(&self, is_wanted: impl Fn(&Team) -> bool) -> Vec<Rc<Team>> {
-        let teams = self.teams.borrow();
-        teams.iter().map(|it| it.1).filter(|it| !it.has_left() && is_wanted(it)).cloned().collect()
+        let table = self.teams.borrow();
+        let teams = table.teams.iter().map(|(_, team)| team);
+        teams.filter(|team| !team.has_left() && is_wanted(team)).cloned().collect()
     }
 
-    pub fn team_named(&self, id: u64) -> Option<Rc<Team>> {
-        self.teams.borrow().get(*self.team_keys.borrow().get(&id)?).cloned()
-    }
-
-    pub(super) fn apply_losses(&self, team: &Team) {
-        for (rank, _, peer) in team.others() {
-            peer.loss().iter().for_each(|(loss, reason)| team.lose(rank, *loss, reason));
+    /// Drops a team that no connected member is in any more.
+    pub(super) fn remove(&self, team: &Team, unmatched: &[Vec<u64>]) {
+        let peers =
+            || (0..team.group.size()).filter_map(|rank| Some((rank, team.group.peer(rank)?)));
+        // A rank that was cut off may wake and read the control block, so that is never reused.
+        if !peers().any(|(_, peer)| peer.is_cut_off()) {
+            team.backends.retire();
         }
-        self.remove_if_deserted(team);
-    }
-
-    pub(super) fn remove_if_deserted(&self, team: &Team) {
-        let is_out =
-            |(_, member, peer): (_, &Member, &Peer)| member.has_left.get() || !peer.is_connected();
-        if team.has_left()
-            && team.others().all(is_out)
-            && let Some(key) = self.team_keys.borrow_mut().remove(&team.id)
-        {
-            if !team.others().any(|(.., peer)| peer.is_cut_off()) {
-                team.backends.retire();
-            }
-            // Until a message is taken in, its sender cannot let go of the buffer.
-            for (rank, member, peer) in team.others().filter(|_| team.health.has_fault()) {
-                let history = member.history.borrow();
-                let collectives = history.fingerprints().flat_map(crate::coll::message_keys);
-                collectives.chain(team.unreceived_keys(rank)).for_each(|key| peer.discard(key));
-            }
-            self.teams.borrow_mut().try_remove(key);
+        // Until a message has been received, its sender cannot let go of the buffer.
+        for (rank, peer) in peers().filter(|_| team.group.has_fault()) {
+            let collectives = unmatched[rank].iter().copied().flat_map(crate::coll::message_keys);
+            collectives.chain(team.unreceived_keys(rank)).for_each(|key| peer.discard(key));
         }
+        let table = &mut *self.teams.borrow_mut();
+        table.keys.remove(&team.group.id).map(|key| table.teams.remove(key));
     }
 
-    /// This rank has left `team`. The rank context ends with its last one.
+    /// Notes that this rank has left `team`. The rank shuts down with its last team.
     pub(in crate::team) async fn depart(&self, team: &Team) {
-        self.remove_if_deserted(team);
-        self.active_teams.set(self.active_teams.get() - 1);
-        if !team.health.has_fault() {
+        self.active_teams.update(|count| count - 1);
+        if !team.group.has_fault() {
             self.has_served.set(true);
         }
         if self.active_teams.get() == 0 {

@@ -29,9 +29,9 @@ use super::worker::Worker;
 use crate::bootstrap::PeerInfo;
 use crate::buffer::{Memory, Span};
 use crate::config::Config;
-use crate::control::{Channel, ControlMessage, Loss, Message, PeerId, Topic};
+use crate::control::{Channel, ControlMessage, Message, PeerId, Topic};
 use crate::engine::{Executor, until};
-use crate::error::Result;
+use crate::error::{Loss, Result};
 use crate::transport::interface::{
     DataPath, ENDPOINT_TOPIC, Endpoint, EndpointAddress, Resources, Transport,
 };
