@@ -15,7 +15,10 @@ pub(crate) mod machine;
 #[cfg(feature = "cuda")]
 pub(crate) mod nvidia;
 pub(crate) mod process;
+mod pages;
+mod poller;
 mod queues;
+mod scheduling;
 mod segment;
 pub(crate) mod socket;
 mod word;
@@ -24,7 +27,10 @@ pub(crate) use cache::*;
 pub(crate) use cpu::Caches;
 pub use cpu::Cpu;
 pub(crate) use fork::{CloseOnFork, ForkGeneration};
+pub(crate) use pages::*;
+pub(crate) use poller::{Poller, signal_event};
 pub(crate) use queues::Queues;
+pub(crate) use scheduling::{current_cpu, move_off_cpu};
 pub(crate) use segment::{Mapping, Segment};
 pub(crate) use word::Word;
 

@@ -91,7 +91,7 @@ impl RankContext {
             has_served: Cell::new(false),
         })
         .map_err(failed)?;
-        let tending = engine.clone().tend(progress_thread).map_err(failed)?;
+        let tending = engine.clone().progress_task(progress_thread).map_err(failed)?;
         engine.with(|context| {
             context.local.peers.events.get_or_init(|| Rc::downgrade(context) as _);
             context.local.peers.tasks.spawn(tending);
