@@ -10,11 +10,11 @@ use crate::coll::ucc;
 use crate::config::{Config, TransportChoice};
 use crate::error::{Error, Result};
 use crate::notation::show_size;
+use crate::reduce;
 use crate::select::{
     Division, Implementation, InterHost, Query, Topology, has_agreed_size, select,
 };
 use crate::transport::ucx;
-use crate::{api, reduce};
 
 /// The libraries found, the launcher, the settings in force and the algorithms that would be
 /// chosen, with the remedy for whatever is missing. Print it, as `unisono doctor` does.

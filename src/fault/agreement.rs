@@ -27,7 +27,7 @@
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use crate::error::Loss;
+use crate::error::Loss;
 
 /// What the survivors agree on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

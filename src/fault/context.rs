@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::agreement::Loss;
 use super::interface::Output;
 use super::message::{Message, Wait};
 use crate::bootstrap::PeerId;
+use crate::error::Loss;
 
 #[derive(Default)]
 pub(super) struct Context {

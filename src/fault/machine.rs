@@ -22,7 +22,6 @@ use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
-use super::agreement::Loss;
 use super::context::Context;
 use super::cycles;
 use super::interface::{Activity, NewTeam, Origin, Output, TeamEvent, TeamInput, View};
@@ -31,6 +30,7 @@ use super::message::{Message, TeamMessage};
 use super::series::Series;
 use super::team::TeamState;
 use crate::bootstrap::PeerId;
+use crate::error::Loss;
 
 /// How many `Left` messages are kept for peers that are not connected. Beyond that, those are dialed.
 const MOST_DEPARTURES: usize = 1024;

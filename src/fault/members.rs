@@ -17,12 +17,12 @@ use std::cell::LazyCell;
 use std::iter::successors;
 use std::time::Duration;
 
-use super::agreement::Loss;
 use super::context::{Age, Context};
 use super::interface::{Link, NewTeam, Output, Presence, TeamEvent, TeamView};
 use super::message::{Message, TeamMessage};
 use super::recorder::History;
 use crate::bootstrap::PeerId;
+use crate::error::Loss;
 use crate::error::Rank;
 
 /// The distances from a rank to its neighbours are the powers of this.

@@ -39,7 +39,6 @@ mod stragglers;
 mod team;
 mod watchdog;
 
-pub(crate) use agreement::Loss;
 pub(crate) use interface::{
     Activity, Deadline, Link, NewTeam, Origin, Output, PendingMessage, Presence, Running,
     Successor, TeamEvent, TeamInput, TeamView, View,

@@ -12,7 +12,7 @@
 
 use std::time::Duration;
 
-use super::agreement::{Agreement, Decision, Loss, Outcome};
+use super::agreement::{Agreement, Decision, Outcome};
 use super::interface::{Link, Output, Successor, TeamEvent};
 use super::members::Scope;
 use super::message::TeamMessage;
@@ -20,6 +20,7 @@ use super::watchdog::warn;
 use crate::bootstrap::PeerId;
 use crate::digest;
 use crate::error::Error;
+use crate::error::Loss;
 
 /// The id of the team that replaces `team`.
 pub(crate) fn successor_id(team: u64) -> u64 {

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use super::agreement::Loss;
 use super::cycles::{self, OWN_WAITS};
 use super::health::Health;
 use super::interface::{Activity, Link, Presence, TeamEvent, TeamInput};
@@ -13,6 +12,7 @@ use super::stragglers::Stragglers;
 use super::watchdog::{Watchdog, message_peers};
 use crate::bootstrap::PeerId;
 use crate::error::Error;
+use crate::error::Loss;
 
 /// `unisono status` lists a rank as awaited once it has not answered for this long.
 const QUIET: Duration = Duration::from_millis(200);

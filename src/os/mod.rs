@@ -14,9 +14,9 @@ pub(crate) mod library;
 pub(crate) mod machine;
 #[cfg(feature = "cuda")]
 pub(crate) mod nvidia;
-pub(crate) mod process;
 mod pages;
 mod poller;
+pub(crate) mod process;
 mod queues;
 mod scheduling;
 mod segment;

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use super::process::{Phase, Process};
 use super::world::{Packet, Step, World};
-use crate::fault::{Link, Loss, Origin, neighbours};
+use crate::error::Loss;
+use crate::fault::{Link, Origin, neighbours};
 use crate::sim::Random;
 
 pub const FIRST_TEAM: u64 = 1;

@@ -17,9 +17,9 @@ use std::time::Duration;
 use self::job::Fault::{self, *};
 use self::job::{FIRST_TEAM, Job};
 use self::world::TIMEOUT;
-use super::Loss;
 use super::agreement::Decision;
 use crate::error::Error;
+use crate::error::Loss;
 use crate::sim::Random;
 
 const ALL_FAULTS: [Fault; 11] =

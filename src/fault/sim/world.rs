@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::error::Loss;
+use crate::fault::Message;
 use crate::fault::agreement::Decision;
-use crate::fault::{Loss, Message};
 
 pub const TICK: Duration = Duration::from_millis(250);
 pub const TIMEOUT: Duration = Duration::from_secs(1);

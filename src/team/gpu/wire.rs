@@ -19,7 +19,8 @@ use crate::buffer::{Memory, Ownership, RawBuffer, Span};
 use crate::digest;
 use crate::error::Fallible;
 use crate::gpu::cuda::{Block, Location, Reached, Side};
-use crate::team::{Peer, Team};
+use crate::team::Team;
+use crate::transport::Peer;
 
 /// The most that is staged on the device for one message.
 const DEVICE_PIECE: usize = 64 << 20;

@@ -26,7 +26,7 @@ use slab::Slab;
 use self::account::Tally;
 use self::account::{Account, Listener};
 pub(crate) use self::p2p_call::{DeviceTransfer, P2pCall, RecvTarget};
-use super::{Peer, Team};
+use super::Team;
 use crate::buffer::Span;
 use crate::call::OperationKind;
 use crate::engine::{RequestId, TaskId};
