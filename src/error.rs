@@ -10,7 +10,6 @@
 mod reason;
 pub(crate) mod wire;
 
-use std::error::Error as StdError;
 use std::fmt::{self, Debug, Display};
 use std::time::Duration;
 
@@ -35,7 +34,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// within the team that made the call.
 ///
 /// The message is complete, and includes the words of whatever caused the failure. On the rank where
-/// the failure happened, [`source`](StdError::source) also gives that cause as a value: an
+/// the failure happened, [`source`](std::error::Error::source) also gives that cause as a value: an
 /// [`io::Error`](std::io::Error) with its errno, a [`LibraryError`], the loader's error or cudarc's. The source does
 /// not travel to other ranks, is not serialized, and plays no part in comparisons.
 ///
@@ -47,10 +46,11 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// comm.barrier().wait()?;
 /// # unisono::Result::<()>::Ok(())
 /// ```
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Error {
     /// A rank died, left or fell silent while an operation needed it.
+    #[error("{operation} lost rank {job_rank}: {reason}. Look at that rank's output for the cause")]
     #[non_exhaustive]
     PeerLost {
         /// The rank that is gone.
@@ -63,10 +63,15 @@ pub enum Error {
         reason: String,
         #[doc(hidden)]
         #[serde(skip)]
-        source: Source,
+        source: Option<Source>,
     },
 
     /// Two ranks made different calls at the same place in their order.
+    #[error(
+        "ranks disagree: rank {} called {}, but rank {} called {}. \
+         All ranks must make the same calls in the same order",
+        job_ranks[0], calls[0], job_ranks[1], calls[1]
+    )]
     #[non_exhaustive]
     Mismatch {
         /// The two ranks.
@@ -78,6 +83,11 @@ pub enum Error {
     },
 
     /// Ranks did not come in time.
+    #[error(
+        "{operation} waited {} for ranks {job_ranks:?}. {}See what holds them up, or raise {setting}",
+        humantime::format_duration(*waited),
+        cycle.as_ref().map_or(String::new(), |cycle| format!("{cycle}. "))
+    )]
     #[non_exhaustive]
     Timeout {
         /// The ranks that were late.
@@ -96,6 +106,7 @@ pub enum Error {
 
     /// A rank gave up: it called `abort`, its operator panicked, or it is shrinking this team or
     /// one that this team derives from.
+    #[error("rank {job_rank} aborted the team: {reason}. Look at that rank's output for the cause")]
     #[non_exhaustive]
     Aborted {
         /// The rank that gave up.
@@ -108,6 +119,9 @@ pub enum Error {
 
     /// The team has gone on without this rank, or may have. The rank should exit, or connect anew
     /// with [`Config::join`](crate::Config::join) set.
+    #[error(
+        "rank {job_rank} is out of its team: {reason}. Exit, or connect anew with UNISONO_JOIN=1"
+    )]
     #[non_exhaustive]
     Expelled {
         /// This rank.
@@ -119,6 +133,7 @@ pub enum Error {
     },
 
     /// A call's arguments make no sense. Nothing was sent or changed.
+    #[error("{operation} on rank {rank}: {problem}")]
     #[non_exhaustive]
     InvalidArgument {
         /// The rank that made the call.
@@ -130,6 +145,10 @@ pub enum Error {
     },
 
     /// A message whose length the receiver does not know is above the limit for those.
+    #[error(
+        "{operation}: rank {rank} offers {bytes} bytes, above the limit of {limit}. \
+         Send less, or raise UNISONO_MAX_MESSAGE"
+    )]
     #[non_exhaustive]
     TooLarge {
         /// The rank whose message it is.
@@ -143,6 +162,7 @@ pub enum Error {
     },
 
     /// A value arrived, but is not of the type that this rank expects.
+    #[error("cannot read a value as {expected}: {problem}. Send and receive the same type")]
     #[non_exhaustive]
     Undecodable {
         /// The receiver's type.
@@ -151,10 +171,11 @@ pub enum Error {
         problem: String,
         #[doc(hidden)]
         #[serde(skip)]
-        source: Source,
+        source: Option<Source>,
     },
 
     /// A setting cannot be read, or differs between ranks that must agree on it.
+    #[error("{setting}: {problem}")]
     #[non_exhaustive]
     Config {
         /// The variable's name.
@@ -163,10 +184,11 @@ pub enum Error {
         problem: String,
         #[doc(hidden)]
         #[serde(skip)]
-        source: Source,
+        source: Option<Source>,
     },
 
     /// A library or device that the call needs is missing.
+    #[error("{what} is not available: {problem}")]
     #[non_exhaustive]
     Unavailable {
         /// The missing piece.
@@ -175,10 +197,11 @@ pub enum Error {
         problem: String,
         #[doc(hidden)]
         #[serde(skip)]
-        source: Source,
+        source: Option<Source>,
     },
 
     /// The operating system or a library refused something.
+    #[error("{operation} failed: {cause}")]
     #[non_exhaustive]
     System {
         /// What was being done, and on which rank if there is one yet.
@@ -187,11 +210,12 @@ pub enum Error {
         cause: String,
         #[doc(hidden)]
         #[serde(skip)]
-        source: Source,
+        source: Option<Source>,
     },
 
     /// A layout of an array, a plan or a codec makes no sense. Ranks that describe the same one get
     /// the same error.
+    #[error("{problem}")]
     #[non_exhaustive]
     InvalidPlan {
         /// What is wrong, and what would be right.
@@ -202,68 +226,14 @@ pub enum Error {
 // From this size on, clippy's `result_large_err` warns about users' functions that return the error.
 const _: () = assert!(size_of::<Error>() < 128);
 
-impl Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        const LOOK: &str = "Look at that rank's output for the cause";
-        match self {
-            Error::PeerLost { job_rank, operation, reason, .. } => {
-                write!(f, "{operation} lost rank {job_rank}: {reason}. {LOOK}")
-            }
-            Error::Mismatch { job_ranks: [one, other], calls, .. } => write!(
-                f,
-                "ranks disagree: rank {one} called {}, but rank {other} called {}. \
-                 All ranks must make the same calls in the same order",
-                calls[0], calls[1]
-            ),
-            Error::Timeout { job_ranks, cycle, operation, waited, setting, .. } => write!(
-                f,
-                "{operation} waited {} for ranks {job_ranks:?}. \
-                 {}See what holds them up, or raise {setting}",
-                humantime::format_duration(*waited),
-                cycle.as_ref().map_or(String::new(), |cycle| format!("{cycle}. "))
-            ),
-            Error::Aborted { job_rank, reason, .. } => {
-                write!(f, "rank {job_rank} aborted the team: {reason}. {LOOK}")
-            }
-            Error::Expelled { job_rank, reason, .. } => write!(
-                f,
-                "rank {job_rank} is out of its team: {reason}. \
-                 Exit, or connect anew with UNISONO_JOIN=1"
-            ),
-            Error::InvalidArgument { rank, operation, problem } => {
-                write!(f, "{operation} on rank {rank}: {problem}")
-            }
-            Error::TooLarge { rank, operation, bytes, limit } => write!(
-                f,
-                "{operation}: rank {rank} offers {bytes} bytes, above the limit of {limit}. \
-                 Send less, or raise UNISONO_MAX_MESSAGE"
-            ),
-            Error::Undecodable { expected, problem, .. } => write!(
-                f,
-                "cannot read a value as {expected}: {problem}. Send and receive the same type"
-            ),
-            Error::Config { setting, problem, .. } => write!(f, "{setting}: {problem}"),
-            Error::Unavailable { what, problem, .. } => {
-                write!(f, "{what} is not available: {problem}")
-            }
-            Error::System { operation, cause, .. } => write!(f, "{operation} failed: {cause}"),
-            Error::InvalidPlan { problem } => f.write_str(problem),
-        }
+/// Only what travels is compared, so an error equals the copy of it that another rank has received.
+impl PartialEq for Error {
+    fn eq(&self, other: &Error) -> bool {
+        WireError::from(self.clone()) == WireError::from(other.clone())
     }
 }
 
-impl StdError for Error {
-    fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        match self {
-            Error::PeerLost { source, .. }
-            | Error::Undecodable { source, .. }
-            | Error::Config { source, .. }
-            | Error::Unavailable { source, .. }
-            | Error::System { source, .. } => Some(source.0.as_deref()?),
-            _ => None,
-        }
-    }
-}
+impl Eq for Error {}
 
 /// The message, with its remedy: this is what `unwrap`, and a `main` that returns the error, print.
 impl Debug for Error {
@@ -360,7 +330,7 @@ impl From<Error> for Reason {
 pub(crate) type Fallible<T = ()> = Result<T, Box<Fault>>;
 
 /// A failure inside an operation. The team turns it into an [`Error`] that names the call.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Fault {
     /// The connection to a peer broke.
     Lost { peer: usize, reason: String },
@@ -386,6 +356,7 @@ impl From<Error> for Box<Fault> {
 
 #[cfg(test)]
 mod tests {
+    use std::error::Error as _;
     use std::io;
 
     use super::*;

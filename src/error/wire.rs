@@ -9,7 +9,6 @@ use std::time::Duration;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Error;
-use super::reason::Source;
 
 /// Declares [`WireError`] and its conversions from a list of the fields that travel.
 macro_rules! wire_error {
@@ -37,7 +36,7 @@ macro_rules! wire_error {
             fn from(error: WireError) -> Error {
                 match error {
                     $(WireError::$variant { $($field),* } => {
-                        Error::$variant { $($field,)* $($local: Source::default())? }
+                        Error::$variant { $($field,)* $($local: None)? }
                     })*
                 }
             }

@@ -54,7 +54,7 @@ fn open(chosen: Option<&Path>) -> Result<Ucc> {
     let ucc = Ucc::new(library).map_err(|error| UCC.unavailable(error))?;
     match ucc.version() {
         [major, minor, _] if major == OLDEST[0] && minor >= OLDEST[1] => Ok(ucc),
-        [major, minor, _] => Err(UCC.unavailable(&format!("found version {major}.{minor}"))),
+        [major, minor, _] => Err(UCC.unavailable(format!("found version {major}.{minor}"))),
     }
 }
 
