@@ -20,6 +20,7 @@
 //! [callbacks](Callbacks), and log events go through a [`WriteQueue`].
 
 mod alarm;
+mod block_on;
 mod budget;
 mod callbacks;
 mod drive;
@@ -42,6 +43,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) use alarm::{Alarm, Doorbell};
+pub(crate) use block_on::{block_on, thread_waker};
 #[cfg(feature = "cuda")]
 pub(crate) use budget::yield_now;
 pub(crate) use budget::{Cooperation, yield_to_runtime};

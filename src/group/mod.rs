@@ -25,7 +25,7 @@ use crate::fault::{
     FlightRecorder, Layer, NewTeam, Origin, Presence, Successor, TeamEvent, TeamInput,
 };
 use crate::observe::{Counters, Timeline};
-use crate::team::Peer;
+use crate::transport::Peer;
 
 /// The ordered ranks of one team, as one of them sees them.
 pub(crate) struct Group {
@@ -70,8 +70,7 @@ impl Group {
     pub fn describe(&self, origin: Origin) -> NewTeam {
         let own = self.local.info.borrow().identity;
         let member = |rank| (self.peer(rank).map_or(own, |it| it.info.identity), self.named(rank));
-        let is_sparse =
-            self.peers.iter().flatten().any(|it| it.shm_peer().is_none() && !it.is_local());
+        let is_sparse = self.peers.iter().flatten().any(|it| !it.is_near());
         let members = (0..self.size()).map(member).collect();
         NewTeam { id: self.id, rank: self.rank, members, is_sparse, origin, owner: self.owner_id() }
     }

@@ -11,13 +11,16 @@ mod cpu;
 pub(crate) mod environment;
 mod fork;
 pub(crate) mod library;
+pub(crate) mod machine;
 #[cfg(feature = "cuda")]
 pub(crate) mod nvidia;
 mod pages;
 mod poller;
+pub(crate) mod process;
 mod queues;
 mod scheduling;
 mod segment;
+pub(crate) mod socket;
 mod word;
 
 pub(crate) use cache::*;

@@ -7,14 +7,14 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::RankContext;
-use crate::bootstrap::PeerInfo;
-use crate::bootstrap::rendezvous::Roster;
+use crate::bootstrap::{MemberList, PeerInfo};
 use crate::coll::Backends;
 use crate::coll::shm::RankBlock;
 use crate::error::{Error, Result};
 use crate::fault::{Layer, Origin, TeamView, View};
 use crate::group::{Group, Owner};
-use crate::team::{Peer, Team};
+use crate::team::Team;
+use crate::transport::Peer;
 
 /// A rank's teams, by the key that a `Comm` holds and by id. This includes teams that the rank has
 /// left, as long as connected members may still read their control blocks.
@@ -36,7 +36,7 @@ pub(crate) struct Forming(Rc<RankContext>);
 impl Drop for Forming {
     fn drop(&mut self) {
         self.0.machine.borrow_mut().end_forming();
-        self.0.forget_the_gone();
+        self.0.forget_lost_peers();
     }
 }
 
@@ -47,16 +47,17 @@ impl RankContext {
     }
 
     /// Forms the team for which this rank was started. Returns its key.
-    pub fn form_first(self: &Rc<Self>, roster: &Roster) -> Result<usize> {
+    pub fn form_first(self: &Rc<Self>, list: &MemberList) -> Result<usize> {
         let _first = Forming(self.clone());
-        self.form_announced(roster.team, self.members_of(&roster.infos)?, Origin::First)
+        self.form_announced(list.team, self.members_of(&list.infos)?, Origin::First)
     }
 
     /// Each rank's peer, or `None` for this rank.
     pub fn members_of(&self, infos: &[PeerInfo]) -> Result<Vec<Option<Rc<Peer>>>> {
         let own = self.info.borrow().identity;
-        let peer =
-            |id| self.peer(id).ok_or_else(|| Error::system("linking up", "a rank is missing"));
+        let peer = |id| {
+            self.local.peers.get(id).ok_or_else(|| Error::system("connecting", "a rank is missing"))
+        };
         infos
             .iter()
             .map(|info| (info.identity != own).then(|| peer(info.identity)).transpose())
@@ -156,10 +157,8 @@ impl RankContext {
         }
         // Until a message has been received, its sender cannot let go of the buffer.
         for (rank, peer) in peers().filter(|_| team.group.has_fault()) {
-            unmatched[rank].iter().for_each(|&fingerprint| peer.discard(fingerprint));
-            if let Some(endpoint) = peer.endpoint() {
-                team.unreceived_keys(rank).for_each(|key| endpoint.discard(key));
-            }
+            let collectives = unmatched[rank].iter().copied().flat_map(crate::coll::message_keys);
+            collectives.chain(team.unreceived_keys(rank)).for_each(|key| peer.discard(key));
         }
         let table = &mut *self.teams.borrow_mut();
         table.keys.remove(&team.group.id).map(|key| table.teams.remove(key));
