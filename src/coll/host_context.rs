@@ -22,7 +22,7 @@ use crate::reduce::Reducer;
 use crate::select::{Query, agreed_bytes};
 use crate::transport::{Peer, expect_length};
 
-/// How many lanes the algorithms use.
+/// How many lanes an operation may use.
 const LANES: u8 = 2;
 
 /// The key under which a collective sends its messages on one lane.
@@ -97,8 +97,8 @@ impl<'a> HostContext<'a> {
     ) -> Transfer<'a> {
         let peer = self.group.peer(rank).expect("algorithms send only to other ranks");
         self.group.executor().note_progress();
-        let wire = start(peer, message_key(self.fingerprint, self.lane));
-        Transfer { group: self.group, rank, len, awaited_since: None, wire }
+        let transfer = start(peer, message_key(self.fingerprint, self.lane));
+        Transfer { group: self.group, rank, len, awaited_since: None, transfer }
     }
 
     /// A user's operator must not run under the engine's lock, so it gets copies on another thread.
@@ -193,7 +193,7 @@ pub(crate) struct Transfer<'a> {
     /// The length that the message must have.
     len: usize,
     awaited_since: Option<Instant>,
-    wire: crate::transport::Transfer,
+    transfer: crate::transport::Transfer,
 }
 
 impl Future for Transfer<'_> {
@@ -201,11 +201,11 @@ impl Future for Transfer<'_> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Fallible> {
-        let (executor, mut poll) = (self.group.executor(), self.wire.poll_unpin(cx));
+        let (executor, mut poll) = (self.group.executor(), self.transfer.poll_unpin(cx));
         if poll.is_pending() {
             executor.spin(|| {
                 executor.progress_sources();
-                poll = self.wire.poll_unpin(cx);
+                poll = self.transfer.poll_unpin(cx);
                 poll.is_ready()
             });
         }

@@ -55,13 +55,15 @@ pub(crate) enum Direction {
     Down,
 }
 
-/// The fields of an [`Algorithm`] that a rule can set.
+/// What a rule can set: the fields of an [`Algorithm`], and the sizes of the shared-memory backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter)]
 #[strum(serialize_all = "snake_case")]
 pub(crate) enum Parameter {
     Radix,
     Window,
     Direction,
+    Slices,
+    InPlace,
     Segment,
 }
 
@@ -132,6 +134,7 @@ impl Method {
             Parameter::Radix => matches!(self, Bruck | Knomial | ScatterAllgather | ScatterGather),
             Parameter::Window => exchanges || self == Shift || (self == Linear && rooted_blocks),
             Parameter::Direction => exchanges,
+            Parameter::Slices | Parameter::InPlace => false,
             Parameter::Segment => self.is_segmented(collective),
         }
     }

@@ -75,23 +75,21 @@ enum Shape {
 
 impl Case {
     pub fn new(collective: Collective, algorithm: Algorithm, size: usize, count: usize) -> Case {
-        let (root, in_place, idle, fold, folds_once) = (0, 0, None, Fold::Sum, false);
-        let (model, seed, schedule) = (Model::FABRIC, 0, 0);
         Case {
             collective,
             algorithm,
             size,
             hierarchy: None,
             pods: None,
-            root,
+            root: 0,
             count,
-            in_place,
-            idle,
-            fold,
-            folds_once,
-            model,
-            seed,
-            schedule,
+            in_place: 0,
+            idle: None,
+            fold: Fold::Sum,
+            folds_once: false,
+            model: Model::FABRIC,
+            seed: 0,
+            schedule: 0,
         }
     }
 

@@ -10,6 +10,7 @@ use crate::call::Call;
 use crate::coll::{CollectiveContext, Part};
 use crate::error::{Fallible, Fault};
 use crate::pattern::Ring;
+use crate::select::{ALL, Algorithm, Direction, Method};
 
 const LANES: usize = 2;
 
@@ -19,10 +20,14 @@ pub(crate) fn grain(call: &Call) -> usize {
     if call.collective.folds() { call.width.max(1) } else { 1 }
 }
 
+/// What an algorithm runs on: a context, the algorithm's parameters, and a share of the segments.
 pub(super) struct Lane<'a, T> {
     pub ring: Ring,
     /// Data is cut only at multiples of this many bytes.
     pub grain: usize,
+    pub radix: usize,
+    pub window: usize,
+    pub direction: Direction,
     context: &'a T,
     segment: usize,
     /// The lane takes segments `first`, `first + stride`, …
@@ -32,10 +37,22 @@ pub(super) struct Lane<'a, T> {
 
 impl<'a, T: CollectiveContext> Lane<'a, T> {
     /// A lane that takes every segment.
-    pub fn new(context: &'a T, call: &Call, segment: usize) -> Self {
+    pub fn new(context: &'a T, call: &Call, algorithm: Algorithm) -> Self {
         let ring = Ring { rank: context.rank(), size: context.size() };
-        let grain = grain(call);
-        Lane { ring, grain, context, segment, first: 0, stride: 1 }
+        let Algorithm { method, radix, window, direction, segment } = algorithm;
+        // A linear algorithm is a tree in which the root has all other ranks as its children.
+        let radix = if method == Method::Linear { ALL } else { radix };
+        Lane {
+            ring,
+            grain: grain(call),
+            radix,
+            window,
+            direction,
+            context,
+            segment,
+            first: 0,
+            stride: 1,
+        }
     }
 
     /// Two lanes that take alternate segments. `second` is the context of the second lane.

@@ -63,7 +63,7 @@ use crate::call::{Call, Collective};
 use crate::coll::{CollectiveContext, Part};
 use crate::engine::outlined;
 use crate::error::Fallible;
-use crate::select::{ALL, Algorithm, Method, agreed_bytes};
+use crate::select::{Algorithm, Method, agreed_bytes};
 
 /// Carries out this rank's part in `call`. All ranks must pass the same `algorithm`.
 ///
@@ -75,7 +75,7 @@ pub(crate) async fn run(
 ) -> Fallible {
     let size = context.size();
     let algorithm = algorithm.adapted(call.collective, call.folds_once, size);
-    let lane = Lane::new(context, call, algorithm.segment);
+    let lane = Lane::new(context, call, algorithm);
     if size == 1 {
         alone(&lane, call).await
     } else if algorithm.method.is_segmented(call.collective)
@@ -85,60 +85,54 @@ pub(crate) async fn run(
         Box::pin(async {
             let second = context.lane(1);
             let [even, odd] = lane.split(&second);
-            let half = |lane| outlined(dispatch(lane, call, &algorithm));
+            let half = |lane| outlined(dispatch(lane, call, algorithm.method));
             try_join(half(&even), half(&odd)).await
         })
         .await
         .map(drop)
     } else {
-        outlined(dispatch(&lane, call, &algorithm)).await
+        outlined(dispatch(&lane, call, algorithm.method)).await
     }
 }
 
 async fn dispatch(
     lane: &Lane<'_, impl CollectiveContext>,
     call: &Call,
-    algorithm: &Algorithm,
+    method: Method,
 ) -> Fallible {
     use {Collective::*, Method::*};
-    let &Algorithm { method, radix, window, direction, .. } = algorithm;
     // A barrier is an allreduce of nothing, a fanin a reduce, and a fanout a broadcast.
     match (call.collective, method) {
         (Allreduce, Ring) => allreduce::ring::run(lane, call).await,
-        (Allreduce, ScatterAllgather) => allreduce::scatter_allgather::run(lane, call, radix).await,
-        (Allreduce | Barrier, _) => allreduce::knomial::run(lane, call, radix).await,
+        (Allreduce, ScatterAllgather) => allreduce::scatter_allgather::run(lane, call).await,
+        (Allreduce | Barrier, _) => allreduce::knomial::run(lane, call).await,
 
-        (Broadcast, ScatterAllgather) => broadcast::scatter_allgather::run(lane, call, radix).await,
-        (Broadcast | Fanout, Linear) => broadcast::knomial::run(lane, call, ALL).await,
-        (Broadcast | Fanout, _) => broadcast::knomial::run(lane, call, radix).await,
+        (Broadcast, ScatterAllgather) => broadcast::scatter_allgather::run(lane, call).await,
+        (Broadcast | Fanout, _) => broadcast::knomial::run(lane, call).await,
 
-        (Reduce, ScatterGather) => reduce::scatter_gather::run(lane, call, radix).await,
+        (Reduce, ScatterGather) => reduce::scatter_gather::run(lane, call).await,
         (Reduce | Fanin, Linear) => reduce::linear::run(lane, call).await,
-        (Reduce | Fanin, _) => reduce::knomial::run(lane, call, radix).await,
+        (Reduce | Fanin, _) => reduce::knomial::run(lane, call).await,
 
         (Scan | ExclusiveScan, Linear) => scan::linear::run(lane, call).await,
-        (Scan | ExclusiveScan, _) => scan::knomial::run(lane, call, radix).await,
+        (Scan | ExclusiveScan, _) => scan::knomial::run(lane, call).await,
 
         (Allgather | Allgatherv, Ring) => allgather::ring::run(lane, call).await,
-        (Allgather | Allgatherv, Bruck) => allgather::bruck::run(lane, call, radix).await,
-        (Allgather | Allgatherv, _) => {
-            allgather::pairwise::run(lane, call, window, direction).await
-        }
+        (Allgather | Allgatherv, Bruck) => allgather::bruck::run(lane, call).await,
+        (Allgather | Allgatherv, _) => allgather::pairwise::run(lane, call).await,
 
-        (ReduceScatter | ReduceScatterv, Bruck) => {
-            reduce_scatter::bruck::run(lane, call, radix).await
-        }
+        (ReduceScatter | ReduceScatterv, Bruck) => reduce_scatter::bruck::run(lane, call).await,
         (ReduceScatter | ReduceScatterv, _) => reduce_scatter::pairwise::run(lane, call).await,
 
-        (Gather, Knomial) => gather::knomial::run(lane, call, radix).await,
-        (Gather | Gatherv, _) => gather::linear::run(lane, call, window).await,
+        (Gather, Knomial) => gather::knomial::run(lane, call).await,
+        (Gather | Gatherv, _) => gather::linear::run(lane, call).await,
 
-        (Scatter, Knomial) => scatter::knomial::run(lane, call, radix).await,
-        (Scatter | Scatterv, _) => scatter::linear::run(lane, call, window).await,
+        (Scatter, Knomial) => scatter::knomial::run(lane, call).await,
+        (Scatter | Scatterv, _) => scatter::linear::run(lane, call).await,
 
-        (Alltoall, Bruck) => alltoall::bruck::run(lane, call, radix).await,
-        (Alltoall | Alltoallv, _) => alltoall::pairwise::run(lane, call, window, direction).await,
-        (AlltoallInPlace, _) => alltoall::shift::run(lane, call, window).await,
+        (Alltoall, Bruck) => alltoall::bruck::run(lane, call).await,
+        (Alltoall | Alltoallv, _) => alltoall::pairwise::run(lane, call).await,
+        (AlltoallInPlace, _) => alltoall::shift::run(lane, call).await,
     }
 }
 

@@ -40,15 +40,15 @@ impl ShmCollective<'_, Memory> {
     /// exchange those results. A chunk takes two steps, and each element is rounded once.
     pub(super) async fn scan_in_slices(&self, call: &Call) -> Fallible {
         let (rank, all) = (self.control_block.rank, 0..self.control_block.size());
-        let slicing = Slicing::new(self.control_block, call);
+        let cut = Slicing::new(self.control_block, call);
         let inputs_of = |reader| ranks_folded_for(reader, (call.collective, call.root), all.len());
-        let scratch = self.memory.scratch(slicing.slice * all.len())?;
-        for chunk in 0..slicing.chunks {
-            let slices = slicing.slices(call.input.whole, chunk);
+        let scratch = self.memory.scratch(cut.slice * all.len())?;
+        for chunk in 0..cut.chunks {
+            let slices = cut.slices(call.input.whole, chunk);
             let mine = slices.get(rank);
             let results = Blocks::even(scratch, mine.len);
             let mut step = self.step(scratch.len).await;
-            publish_slices(&mut step, all.clone(), &slices, slicing.delivery)?;
+            publish_slices(&mut step, all.clone(), &slices, cut.delivery)?;
             step.wait(all.clone(), Addressed::ToMe).await;
             for reader in all.clone() {
                 step.fold(inputs_of(reader), Addressed::ToMe, mine, results.get(reader))?;
@@ -63,7 +63,7 @@ impl ShmCollective<'_, Memory> {
                 read_slices(&mut step, &slices, Addressed::ToMe, true).await?;
             }
             step.end().await;
-            self.yield_now(slicing.chunk()).await;
+            self.yield_now(cut.chunk()).await;
         }
         Ok(())
     }

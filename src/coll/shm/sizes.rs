@@ -65,16 +65,11 @@ impl Sizes {
         let staging_buffer = (512 << 10).max(size * LEAST_FOLDED);
         let share = staging_buffer / size / LINE * LINE;
         let limits = |collective| {
-            let thresholds = shm_thresholds(rules, collective, size, caches);
+            let mut thresholds = shm_thresholds(rules, collective, size, caches);
             let least = if collective.folds() { LEAST_FOLDED } else { 1 << 10 };
-            let segment = thresholds.segment;
-            Limits {
-                thresholds: ShmThresholds {
-                    segment: segment.clamp(least, staging_buffer),
-                    ..thresholds
-                },
-                share: (segment / size / LINE * LINE).clamp(least, share),
-            }
+            let share = (thresholds.segment / size / LINE * LINE).clamp(least, share);
+            thresholds.segment = thresholds.segment.clamp(least, staging_buffer);
+            Limits { thresholds, share }
         };
         Sizes {
             staging_buffer,

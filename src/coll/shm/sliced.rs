@@ -22,57 +22,56 @@ pub(super) const NO_LENGTHS: (usize, usize) = (0, 0);
 impl ShmCollective<'_, Memory> {
     pub(super) async fn allreduce_in_slices(&self, call: &Call) -> Fallible {
         let (control_block, output) = (self.control_block, call.output.whole);
-        let slicing = Slicing::new(control_block, call);
+        let cut = Slicing::new(control_block, call);
         let (mut folded, mut lag) = (usize::from(call.resume.has_folded), 0);
-        for chunk in 0..slicing.chunks {
-            while folded < slicing.chunks.min(chunk + 1 + lag) {
-                let into = slicing.slices(output, folded).get(control_block.rank);
-                let are_in_place = self.fold_chunk(call, &slicing, folded, into).await?;
+        for chunk in 0..cut.chunks {
+            while folded < cut.chunks.min(chunk + 1 + lag) {
+                let into = cut.slices(output, folded).get(control_block.rank);
+                let are_in_place = self.fold_chunk(call, &cut, folded, into).await?;
                 if folded == 0 && are_in_place {
-                    lag = control_block.sizes.lag / (slicing.chunk());
+                    lag = control_block.sizes.lag / cut.chunk();
                 }
                 folded += 1;
-                if slicing.chunks > 1 {
-                    self.yield_now(slicing.chunk()).await;
+                if cut.chunks > 1 {
+                    self.yield_now(cut.chunk()).await;
                 }
             }
             // Each peer has finished reading this rank's input for its slice, so its result may
             // overwrite that input.
             let (mut step, results) =
-                (self.step(slicing.published_bytes()).await, slicing.slices(output, chunk));
-            publish_result(&mut step, &slicing, results.get(control_block.rank))?;
+                (self.step(cut.published_bytes()).await, cut.slices(output, chunk));
+            publish_result(&mut step, &cut, results.get(control_block.rank))?;
             // Bypassing the cache would only slow the writing of lines that have just been read.
             let is_cached = lag == 0 && call.input.whole == output;
-            read_slices(&mut step, &results, slicing.results, is_cached).await?;
+            read_slices(&mut step, &results, cut.results, is_cached).await?;
             step.end().await;
-            if chunk + 1 < slicing.chunks {
-                self.yield_now(slicing.chunk()).await;
+            if chunk + 1 < cut.chunks {
+                self.yield_now(cut.chunk()).await;
             }
         }
         Ok(())
     }
 
     pub(super) async fn reduce_in_slices(&self, call: &Call) -> Fallible {
-        let (slicing, is_root) =
+        let (cut, is_root) =
             (Slicing::new(self.control_block, call), self.control_block.rank == call.root);
-        let scratch = if is_root { Span::EMPTY } else { self.memory.scratch(slicing.slice)? };
-        for chunk in 0..slicing.chunks {
-            let [mine, results] =
-                [&call.input, &call.output].map(|it| slicing.slices(it.whole, chunk));
+        let scratch = if is_root { Span::EMPTY } else { self.memory.scratch(cut.slice)? };
+        for chunk in 0..cut.chunks {
+            let [mine, results] = [&call.input, &call.output].map(|it| cut.slices(it.whole, chunk));
             let into = match is_root {
                 true => results.get(call.root),
                 false => scratch.slice(0..mine.get(self.control_block.rank).len),
             };
-            self.fold_chunk(call, &slicing, chunk, into).await?;
-            let mut step = self.step(slicing.published_bytes()).await;
+            self.fold_chunk(call, &cut, chunk, into).await?;
+            let mut step = self.step(cut.published_bytes()).await;
             let is_cached = call.input.whole == call.output.whole;
             match is_root {
                 true => read_slices(&mut step, &results, Addressed::ToMe, is_cached).await?,
                 false => step.publish(call.root, into, Delivery::Eager, NO_LENGTHS)?,
             }
             step.end().await;
-            if chunk + 1 < slicing.chunks {
-                self.yield_now(slicing.chunk()).await;
+            if chunk + 1 < cut.chunks {
+                self.yield_now(cut.chunk()).await;
             }
         }
         Ok(())
@@ -83,19 +82,19 @@ impl ShmCollective<'_, Memory> {
     async fn fold_chunk(
         &self,
         call: &Call,
-        slicing: &Slicing,
+        cut: &Slicing,
         chunk: usize,
         into: Span,
     ) -> Fallible<bool> {
         let (control_block, all, input) =
             (self.control_block, 0..self.control_block.size(), call.input.whole);
-        let (inputs, delivery) = (slicing.slices(input, chunk), slicing.delivery);
-        let mut step = self.step(slicing.published_bytes()).await;
-        let addressed = publish_inputs(&mut step, slicing, &inputs, delivery)?;
+        let (inputs, delivery) = (cut.slices(input, chunk), cut.delivery);
+        let mut step = self.step(cut.published_bytes()).await;
+        let addressed = publish_inputs(&mut step, cut, &inputs, delivery)?;
         step.wait(all.clone(), addressed).await;
         step.fold(all.clone(), addressed, inputs.get(control_block.rank), into)?;
         let are_in_place = delivery == Delivery::ZeroCopy
-            && slicing.packed.is_none()
+            && cut.packed.is_none()
             && inputs.get(all.end - 1).len > INLINE
             && self.memory.shared_offset(input, &control_block.heap).is_some()
             && control_block.peers_among(all).all(|peer| step.is_in_place(peer, Addressed::ToMe));
@@ -115,26 +114,25 @@ impl ShmCollective<'_, CallerBuffers> {
         spins: u32,
     ) -> Result<(), Resume> {
         let control_block = self.control_block;
-        let slicing = Slicing::of(control_block, Collective::Allreduce, input.len, width);
-        if slicing.chunks != 1 {
+        let cut = Slicing::of(control_block, Collective::Allreduce, input.len, width);
+        if cut.chunks != 1 {
             return Err(Resume::default());
         }
         let (rank, all) = (control_block.rank, || 0..control_block.size());
-        let [inputs, results] = [slicing.slices(input, 0), slicing.slices(output, 0)];
-        self.try_whole_step(slicing.published_bytes(), |mut step| {
-            let Ok(addressed) = publish_inputs(&mut step, &slicing, &inputs, Delivery::Eager)
-            else {
+        let [inputs, results] = [cut.slices(input, 0), cut.slices(output, 0)];
+        self.try_whole_step(cut.published_bytes(), |mut step| {
+            let Ok(addressed) = publish_inputs(&mut step, &cut, &inputs, Delivery::Eager) else {
                 return false;
             };
             step.spin(all(), addressed, spins)
                 && step.fold(all(), addressed, inputs.get(rank), results.get(rank)).is_ok()
                 && step.try_end()
         })?;
-        let gathered = self.try_whole_step(slicing.published_bytes(), |mut step| {
-            publish_result(&mut step, &slicing, results.get(rank)).is_ok()
-                && step.spin(all(), slicing.results, spins)
+        let gathered = self.try_whole_step(cut.published_bytes(), |mut step| {
+            publish_result(&mut step, &cut, results.get(rank)).is_ok()
+                && step.spin(all(), cut.results, spins)
                 && (control_block.peers_among(all()))
-                    .all(|peer| step.read(peer, slicing.results, results.get(peer)).is_ok())
+                    .all(|peer| step.read(peer, cut.results, results.get(peer)).is_ok())
                 && step.try_end()
         });
         gathered.map_err(|resume| Resume { has_folded: true, ..resume })
@@ -156,13 +154,13 @@ pub(super) fn publish_slices(
 #[inline(always)]
 fn publish_inputs(
     step: &mut Step<impl Regions>,
-    slicing: &Slicing,
+    cut: &Slicing,
     inputs: &Blocks,
     delivery: Delivery,
 ) -> Fallible<Addressed> {
     let (rank, whole) = (step.coll.control_block.rank, inputs.whole);
-    if slicing.packed.is_none() {
-        return publish_slices(step, 0..slicing.ranks, inputs, delivery).map(|()| Addressed::ToMe);
+    if cut.packed.is_none() {
+        return publish_slices(step, 0..cut.ranks, inputs, delivery).map(|()| Addressed::ToMe);
     }
     step.publish(rank, whole, Delivery::Eager, NO_LENGTHS)?;
     step.prefetch_staging(2);
@@ -170,14 +168,14 @@ fn publish_inputs(
 }
 
 #[inline(always)]
-fn publish_result(step: &mut Step<impl Regions>, slicing: &Slicing, result: Span) -> Fallible {
+fn publish_result(step: &mut Step<impl Regions>, cut: &Slicing, result: Span) -> Fallible {
     let control_block = step.coll.control_block;
-    if slicing.results == Addressed::ToMe {
-        for reader in control_block.peers_among(0..slicing.ranks) {
-            step.publish(reader, result, slicing.delivery, NO_LENGTHS)?;
+    if cut.results == Addressed::ToMe {
+        for reader in control_block.peers_among(0..cut.ranks) {
+            step.publish(reader, result, cut.delivery, NO_LENGTHS)?;
         }
-    } else if slicing.ranks > 1 {
-        step.publish(control_block.rank, result, slicing.delivery, NO_LENGTHS)?;
+    } else if cut.ranks > 1 {
+        step.publish(control_block.rank, result, cut.delivery, NO_LENGTHS)?;
         step.prefetch_staging(2);
     }
     Ok(())

@@ -12,7 +12,6 @@ use crate::call::Collective;
 use crate::notation::{bare, parse_size};
 use crate::select::algorithm::{ALL, Direction, Parameter};
 use crate::select::backends::Implementation;
-use crate::select::parameters::ShmSizes;
 use crate::select::query::Place;
 
 /// Why a text is not a list of [`Rules`]. It names the rule at fault, and what would be right.
@@ -87,48 +86,40 @@ fn rule(text: &str) -> Parsed<Rule> {
 
 fn implementation(collective: Collective, name: &str, parameters: &str) -> Parsed<Implementation> {
     let options = Implementation::all_for(collective);
-    let mut implementation = one_of(options, name, &format!("algorithm for {collective}"))?;
+    let mut chosen = one_of(options, name, &format!("algorithm for {collective}"))?;
+    let taken = Vec::from_iter(Parameter::iter().filter(|&it| takes(chosen, it, collective)));
     for (key, value) in pairs(parameters)? {
-        if let Implementation::SharedMemory(sizes) = &mut implementation {
-            *shm_size(sizes, collective, key)? = Some(size(value)?);
-            continue;
+        use {Implementation::*, Parameter as P};
+        if taken.is_empty() {
+            return Err(format!("{name} takes no parameters for {collective}; leave them out"));
         }
-        let none = || format!("{name} takes no parameters for {collective}; leave them out");
-        let Implementation::Messages(algorithm) = &mut implementation else { return Err(none()) };
-        let method = algorithm.method;
-        let mut taken = Parameter::iter().filter(|&it| method.takes(it, collective)).peekable();
-        taken.peek().ok_or_else(none)?;
-        match one_of(taken, key, &format!("parameter of {name} for {collective}"))? {
-            Parameter::Radix => algorithm.radix = at_least(2, key, count(value)?)?,
-            Parameter::Window => algorithm.window = at_least(1, key, count(value)?)?,
-            Parameter::Direction => algorithm.direction = one_of(Direction::iter(), value, key)?,
-            Parameter::Segment => algorithm.segment = at_least(1, key, size(value)?)?,
+        match (&mut chosen, one_of(&taken, key, &format!("parameter of {name} for {collective}"))?)
+        {
+            (Messages(it), P::Radix) => it.radix = at_least(2, key, count(value)?)?,
+            (Messages(it), P::Window) => it.window = at_least(1, key, count(value)?)?,
+            (Messages(it), P::Direction) => it.direction = one_of(Direction::iter(), value, key)?,
+            (Messages(it), P::Segment) => it.segment = at_least(1, key, size(value)?)?,
+            (SharedMemory(it), P::Slices) => it.slices = Some(size(value)?),
+            (SharedMemory(it), P::InPlace) => it.in_place = Some(size(value)?),
+            (SharedMemory(it), P::Segment) => it.segment = Some(size(value)?),
+            _ => unreachable!("{name} does not take {key}"),
         }
     }
-    Ok(implementation)
+    Ok(chosen)
 }
 
-fn shm_size<'a>(
-    ShmSizes { slices, in_place, segment }: &'a mut ShmSizes,
-    collective: Collective,
-    key: &str,
-) -> Parsed<&'a mut Option<usize>> {
-    use Collective::*;
-    let keys: &[&str] = match collective {
-        Allreduce | Reduce | Scan | ExclusiveScan => &["slices", "in_place", "segment"],
-        Gather | AlltoallInPlace => &["segment"],
-        Barrier | Fanin | Fanout | Gatherv => {
-            return Err(format!(
-                "shared_memory takes no parameters for {collective}; leave them out"
-            ));
+/// Whether `implementation` reads `parameter` when it carries out `collective`.
+fn takes(implementation: Implementation, parameter: Parameter, collective: Collective) -> bool {
+    use {Collective::*, Implementation::*, Parameter::*};
+    match (implementation, parameter, collective) {
+        (Messages(algorithm), ..) => algorithm.method.takes(parameter, collective),
+        (_, _, Barrier | Fanin | Fanout | Gatherv) | (_, InPlace, Gather | AlltoallInPlace) => {
+            false
         }
-        _ => &["in_place", "segment"],
-    };
-    Ok(match *one_of(keys, key, &format!("parameter of shared_memory for {collective}"))? {
-        "slices" => slices,
-        "in_place" => in_place,
-        _ => segment,
-    })
+        (SharedMemory(_), Slices, Allreduce | Reduce | Scan | ExclusiveScan) => true,
+        (SharedMemory(_), InPlace | Segment, _) => true,
+        _ => false,
+    }
 }
 
 /// The entries of `key=value,key=value`.

@@ -7,8 +7,7 @@ use parking_lot::Mutex;
 use super::default_case;
 use crate::buffer::{Region, Span};
 use crate::call::Collective::{Allreduce, Broadcast};
-use crate::coll::SCRATCH;
-use crate::coll::{CollectiveContext, Part};
+use crate::coll::{CollectiveContext, Part, SCRATCH};
 use crate::error::Fallible;
 use crate::sim::case::Case;
 use crate::sim::cluster::Cluster;
@@ -61,7 +60,7 @@ fn sending_first_deadlocks_unless_sends_are_eager() {
 }
 
 #[test]
-fn lanes_do_not_pair_up() {
+fn messages_on_different_lanes_do_not_match() {
     let result = pair(0, |rank| match rank.rank() {
         0 => rank.send(1, Span::EMPTY).boxed_local(),
         _ => rank.lane(1).recv(0, Span::EMPTY).boxed_local(),

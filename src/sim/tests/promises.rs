@@ -6,8 +6,7 @@ use strum::IntoEnumIterator;
 use super::{all_algorithms, default_case, random_case};
 use crate::buffer::Blocks;
 use crate::call::Collective::{self, *};
-use crate::coll::SCRATCH;
-use crate::coll::algo;
+use crate::coll::{SCRATCH, algo};
 use crate::error::Fault;
 use crate::select::{ALL, Algorithm, Method};
 use crate::sim::case::Case;
@@ -63,7 +62,7 @@ fn defaults_round_a_logarithmic_number_of_times() {
 }
 
 #[test]
-fn nobody_leaves_before_those_they_wait_for_have_come() {
+fn no_rank_leaves_before_the_ranks_that_it_waits_for_have_entered() {
     let mut random = Random::new(12);
     let signals = all_algorithms().filter(|(it, _)| matches!(it, Barrier | Fanin | Fanout));
     for (collective, method) in signals {

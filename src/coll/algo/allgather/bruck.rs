@@ -6,7 +6,7 @@ use crate::coll::algo::prelude::*;
 /// the ranks `d`, `2d`, … behind it, and appends those of the ranks as far ahead.
 ///
 /// `⌈log_k n⌉` steps and `(n - 1) B` bytes in all, which are then copied into place.
-pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
     let ring = lane.ring;
     let segments = lane.segments(call.output.longest(), ring.size);
     let scratch = lane.scratch(&segments, ring.size)?;
@@ -14,7 +14,7 @@ pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: us
         let packed = Packed { lane, blocks: &call.output, segment, scratch };
         let own = segment.of(call.input.whole);
         lane.copy(own, packed.run(0..1)).await;
-        for round in rounds(ring.size, radix) {
+        for round in rounds(ring.size, lane.radix) {
             let mut receives = Transfers::start(
                 round.hops().map(|hop| lane.recv(ring.ahead(hop.offset), packed.run(hop.places()))),
             );

@@ -6,11 +6,6 @@ use crate::coll::algo::prelude::*;
 /// A pairwise alltoall in which a rank has the same block for everyone.
 ///
 /// `n - 1` steps of `B` bytes, `window` of them at a time.
-pub async fn run(
-    lane: &Lane<'_, impl CollectiveContext>,
-    call: &Call,
-    window: usize,
-    direction: Direction,
-) -> Fallible {
-    exchange(lane, |_| call.input.whole, &call.output, window, direction).await
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
+    exchange(lane, |_| call.input.whole, &call.output).await
 }

@@ -6,8 +6,8 @@ use crate::coll::algo::prelude::*;
 /// In each round the members of a group swap their whole vectors, and all fold them alike.
 ///
 /// About `log_k n` steps of `(k - 1) S` bytes, and two more of `S` bytes if there are extras.
-pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
-    let groups = Groups::new(lane.ring, 0, radix);
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
+    let groups = Groups::new(lane.ring, 0, lane.radix);
     let peers = groups.widest() - 1;
     let segments = lane.segments(call.input.whole.len, peers);
     let scratch = lane.scratch(&segments, peers)?;

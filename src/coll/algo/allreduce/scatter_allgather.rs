@@ -6,8 +6,8 @@ use crate::coll::algo::prelude::*;
 /// Each rank works out one piece of the result, and then all collect the pieces.
 ///
 /// About `2 log_k n` steps and `2 S (n - 1) / n` bytes in all. Extras add two steps of `S` bytes.
-pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
-    let groups = Groups::new(lane.ring, 0, radix);
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
+    let groups = Groups::new(lane.ring, 0, lane.radix);
     let segments = lane.stripes(call.input.whole.len, groups.core, groups.core);
     let scratch = lane.scratch(&segments, groups.core)?;
     for segment in segments {

@@ -7,7 +7,7 @@ use crate::coll::algo::prelude::*;
 /// output, where the block with that place belongs in the end.
 ///
 /// `⌈log_k n⌉` steps of about `n B (k - 1) / k` bytes, each packed and unpacked.
-pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
     let ring = lane.ring;
     let segments = lane.segments(call.input.longest(), 2 * ring.size);
     let scratch = lane.scratch(&segments, 2 * ring.size)?;
@@ -18,7 +18,7 @@ pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: us
         let outgoing = even_run(scratch, 0..ring.size, len);
         let incoming = even_run(scratch, ring.size..2 * ring.size, len);
         lane.copy(start(0), rest(0)).await;
-        for round in rounds(ring.size, radix) {
+        for round in rounds(ring.size, lane.radix) {
             let moving = || round.hops().flat_map(|hop| round.with_digit(hop)).enumerate();
             let messages = |mut packed: Span| {
                 let bytes = move |hop| round.with_digit(hop).count() * len;

@@ -6,9 +6,9 @@ use crate::coll::algo::prelude::*;
 /// it into place once its own has left.
 ///
 /// `n` steps of `B` bytes, `window` of them at a time. A rank sits out at most one step.
-pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, window: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
     let ring = lane.ring;
-    let window = window.min(ring.size);
+    let window = lane.window.min(ring.size);
     let segments = lane.segments(call.output.longest(), window);
     let scratch = lane.scratch(&segments, window)?;
     for segment in segments {

@@ -6,8 +6,8 @@ use crate::coll::algo::prelude::*;
 /// The root deals out one piece to each rank, and then all collect the pieces they lack.
 ///
 /// About `2 log_k n` steps and `2 S (n - 1) / n` bytes in all. Extras add one step of `S` bytes.
-pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
-    let groups = Groups::new(lane.ring, call.root, radix);
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
+    let groups = Groups::new(lane.ring, call.root, lane.radix);
     for segment in lane.stripes(call.output.whole.len, groups.core, 0) {
         let data = segment.of(call.output.whole);
         for (group, cut) in groups.cuts(data.len, lane.grain) {

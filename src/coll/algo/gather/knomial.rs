@@ -5,8 +5,8 @@ use crate::coll::algo::prelude::*;
 /// Each rank collects the blocks of its subtree, and sends them to its parent as one message.
 ///
 /// `⌈log_k n⌉` steps. The root receives `(n - 1) B` bytes in all, and copies them into place.
-pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
-    let tree = Tree::new(lane.ring, call.root, radix);
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
+    let tree = Tree::new(lane.ring, call.root, lane.radix);
     let segments = lane.segments(call.input.whole.len, lane.ring.size);
     let scratch = lane.scratch(&segments, if tree.is_leaf() { 0 } else { tree.len })?;
     for segment in segments {

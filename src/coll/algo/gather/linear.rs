@@ -5,10 +5,10 @@ use crate::coll::algo::prelude::*;
 /// The root receives from `window` ranks at a time.
 ///
 /// One step, in which the root receives `(n - 1) B` bytes.
-pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, window: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
     if lane.ring.rank != call.root {
         return lane.send(call.root, call.input.whole).await;
     }
     let receives = lane.ring.others().map(|peer| [lane.recv(peer, call.output.get(peer))]);
-    windowed(window, receives, lane.keep(call.input.whole, call.output.get(call.root))).await
+    windowed(lane.window, receives, lane.keep(call.input.whole, call.output.get(call.root))).await
 }

@@ -5,8 +5,8 @@ use crate::coll::algo::prelude::*;
 /// Each rank folds its own vector with those of all its children, and sends that to its parent.
 ///
 /// `⌈log_k n⌉` steps. The root receives `S` bytes from each of about `(k - 1) log_k n` children.
-pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
-    let tree = Tree::new(lane.ring, call.root, radix);
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
+    let tree = Tree::new(lane.ring, call.root, lane.radix);
     let segments = lane.segments(call.input.whole.len, tree.most_children());
     let scratch = lane.scratch(&segments, tree.children().count())?;
     for segment in segments {

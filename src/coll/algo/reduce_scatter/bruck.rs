@@ -7,7 +7,7 @@ use crate::coll::algo::prelude::*;
 /// from the ranks as far behind, it folds into those it keeps.
 ///
 /// `⌈log_k n⌉` steps and `(n - 1) B` bytes in all, after a copy of the input.
-pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
     let ring = lane.ring;
     let segments = lane.segments(call.input.longest(), 2 * ring.size);
     let (scratch, inbox) =
@@ -15,7 +15,7 @@ pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: us
     for segment in segments {
         let packed = Packed { lane, blocks: &call.input, segment, scratch };
         packed.pack().await;
-        for round in rounds(ring.size, radix).rev() {
+        for round in rounds(ring.size, lane.radix).rev() {
             let arrivals = || {
                 let (mut free, packed) = (inbox, &packed);
                 round.hops().map(move |hop| (hop, free.take(packed.run(0..hop.len).len)))

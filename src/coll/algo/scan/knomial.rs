@@ -9,15 +9,15 @@ use crate::coll::algo::prelude::*;
 /// first round fetches the inputs from where they are, so that costs no extra step.
 ///
 /// `⌈log_k n⌉` steps of `(k - 1) S` bytes.
-pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
     let (rank, size) = (lane.ring.rank, lane.ring.size);
     let lowest = usize::from(call.collective == Collective::ExclusiveScan);
-    let segments = lane.segments(call.output.whole.len, radix.min(size));
-    let scratch = lane.scratch(&segments, radix.min(rank))?;
+    let segments = lane.segments(call.output.whole.len, lane.radix.min(size));
+    let scratch = lane.scratch(&segments, lane.radix.min(rank))?;
     for segment in segments {
         let vector = segment.of(call.output.whole);
         // Two ranks need a round even if only one of them scans.
-        for round in rounds((size - lowest).max(2), radix) {
+        for round in rounds((size - lowest).max(2), lane.radix) {
             let is_first = round.distance == 1;
             let (shift, lowest_sender) = if is_first { (lowest, 0) } else { (0, lowest) };
             if rank < lowest_sender {

@@ -5,8 +5,8 @@ use crate::coll::algo::prelude::*;
 /// Each rank gets the blocks of its subtree as one message, and deals them out to its children.
 ///
 /// `⌈log_k n⌉` steps. The root sends `(n - 1) B` bytes in all, after a copy of its input.
-pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call, radix: usize) -> Fallible {
-    let tree = Tree::new(lane.ring, call.root, radix);
+pub async fn run(lane: &Lane<'_, impl CollectiveContext>, call: &Call) -> Fallible {
+    let tree = Tree::new(lane.ring, call.root, lane.radix);
     let segments = lane.segments(call.output.whole.len, lane.ring.size);
     let scratch = lane.scratch(&segments, if tree.is_leaf() { 0 } else { tree.len })?;
     for segment in segments {
