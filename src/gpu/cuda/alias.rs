@@ -1,4 +1,5 @@
-//! A second address for device memory.
+//! A second virtual address for device memory, which [`RegisteredSlice`](super::RegisteredSlice)
+//! needs.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -6,9 +7,9 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUdeviceptr};
 use cudarc::driver::{CudaContext, DriverError, result};
 
-use crate::os::nvidia::enter;
+use super::driver::make_current;
 
-/// Dropping it waits for the GPU, as freeing does.
+/// A mapping of an allocation at another address. Dropping it waits for the GPU, as freeing does.
 pub(crate) struct Alias {
     context: Arc<CudaContext>,
     pub address: CUdeviceptr,
@@ -16,21 +17,21 @@ pub(crate) struct Alias {
 }
 
 impl Alias {
-    /// Maps the allocation at `original` again, in `context`, which is current. `None` unless it
-    /// was made with the driver's calls for virtual memory.
+    /// Maps the allocation at `original` a second time in `context`, which must be current. Returns
+    /// `None` unless the allocation was made with the driver's virtual memory API.
     pub fn new(
         context: &Arc<CudaContext>,
         original: CUdeviceptr,
     ) -> Result<Option<Alias>, DriverError> {
         let (mut handle, mut address, mut len) = (0, 0, 0);
-        // `CUmemAccessDesc`, whose fields cudarc names differently for each CUDA.
+        // This is a `CUmemAccessDesc`, whose fields cudarc names differently for each CUDA version.
         let access = [
             sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as c_int,
             context.ordinal() as c_int,
             sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as c_int,
         ];
-        // SAFETY: each call writes what it is given room for. The new range is as long as the
-        // allocation, which the mapping keeps once the handle is released.
+        // SAFETY: each call writes only its output parameters. The new range is as long as the
+        // allocation, and the mapping keeps the allocation alive once the handle is released.
         unsafe {
             sys::cuMemGetAddressRange_v2(&mut address, &mut len, original).result()?;
             if sys::cuMemRetainAllocationHandle(&mut handle, original as _).result().is_err() {
@@ -51,8 +52,8 @@ impl Alias {
 impl Drop for Alias {
     fn drop(&mut self) {
         // An error means that the context has stopped all of its work.
-        let _ = enter(&self.context).and_then(|()| result::ctx::synchronize());
-        // SAFETY: the range is this value's, and no work uses it any more.
+        let _ = make_current(&self.context).and_then(|()| result::ctx::synchronize());
+        // SAFETY: this value reserved the range, and the GPU has finished all work that uses it.
         unsafe {
             sys::cuMemUnmap(self.address, self.len);
             sys::cuMemAddressFree(self.address, self.len);

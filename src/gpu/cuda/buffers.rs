@@ -2,10 +2,10 @@
 
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
 
-use super::{OffProgressThread, RawSlice, RegisteredSlice};
+use super::{DeferredDrop, RawSlice, RegisteredSlice};
 use crate::buffer::{Buffer, Claim, KeepAlive, Ownership, SendBuffer, View, sealed};
 use crate::element::Element;
-use crate::os::nvidia::enter;
+use super::driver::make_current;
 
 /// Each row: the type, its claim, and what keeps it.
 macro_rules! buffers {
@@ -50,7 +50,7 @@ impl<T: Element> Buffer for CudaViewMut<'_, T> {}
 impl<T: Element> Buffer for RawSlice<T> {}
 
 fn owned(buffer: impl Send + 'static) -> Option<KeepAlive> {
-    Some(Box::new(OffProgressThread::new(buffer)))
+    Some(Box::new(DeferredDrop::new(buffer)))
 }
 
 fn kept<T: 'static>(slice: CudaSlice<T>) -> Option<KeepAlive> {
@@ -67,6 +67,6 @@ struct Kept<T>(CudaSlice<T>);
 impl<T> Drop for Kept<T> {
     fn drop(&mut self) {
         // cudarc frees a slice in whichever context is current, and this thread may have none.
-        self.0.context().record_err(enter(self.0.context()));
+        self.0.context().record_err(make_current(self.0.context()));
     }
 }

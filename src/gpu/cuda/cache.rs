@@ -1,25 +1,27 @@
-//! Compiled kernels on disk. An entry is named by a digest of its recipe, and starts with a digest
-//! of its code, so that a damaged one is never loaded.
+//! The disk cache of compiled kernels.
+//!
+//! A file is named by the digest of its key, which holds everything that the code depends on. The
+//! file starts with the digest of the code, so a damaged file is rebuilt and never loaded.
 
 use std::io::{self, Write};
 use std::path::Path;
 
 use crate::error::Result;
 
-/// The code for `recipe`, from the user's cache or else from `make`.
-pub(super) fn get_or_make(recipe: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+/// The code for `key`, from the user's cache or else from `make`.
+pub(super) fn get_or_make(key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
     match xdg::BaseDirectories::new().cache_home {
-        Some(folder) => get_or_make_in(&folder.join("unisono/kernels"), recipe, make),
+        Some(folder) => get_or_make_in(&folder.join("unisono/kernels"), key, make),
         None => make(),
     }
 }
 
 fn get_or_make_in(
     folder: &Path,
-    recipe: &str,
+    key: &str,
     make: impl FnOnce() -> Result<Vec<u8>>,
 ) -> Result<Vec<u8>> {
-    let entry = folder.join(blake3::hash(recipe.as_bytes()).to_string());
+    let entry = folder.join(blake3::hash(key.as_bytes()).to_string());
     if let Some(code) = read(&entry) {
         return Ok(code);
     }
@@ -36,7 +38,7 @@ fn read(entry: &Path) -> Option<Vec<u8>> {
     (blake3::hash(code) == *digest).then(|| code.to_vec())
 }
 
-/// All at once, as other ranks may be reading or writing it.
+/// Writes atomically, because other ranks may be reading or writing the same entry.
 fn write(folder: &Path, entry: &Path, code: &[u8]) -> io::Result<()> {
     std::fs::create_dir_all(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
@@ -52,7 +54,7 @@ mod tests {
     #[test]
     fn an_entry_is_reused_until_it_is_damaged() {
         let folder = tempfile::tempdir().unwrap();
-        let get = |recipe, byte| get_or_make_in(folder.path(), recipe, || Ok(vec![byte; 99]));
+        let get = |key, byte| get_or_make_in(folder.path(), key, || Ok(vec![byte; 99]));
         assert_eq!(get("one", 1).unwrap(), [1; 99]);
         let entry = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
         let damages: [fn(&mut Vec<u8>); 3] = [Vec::clear, |it| it.truncate(70), |it| it[50] ^= 1];

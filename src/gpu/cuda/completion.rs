@@ -1,7 +1,8 @@
 //! Streams and events as futures.
 //!
-//! Asking an event takes a microsecond, and being woken by a callback over a hundred. So a future
-//! asks until that is a small part of the wait, and only then sleeps.
+//! Querying an event takes a microsecond, while a wake-up from a stream callback takes over a
+//! hundred. So a future first polls the event, and it sleeps only once the wake-up would be a small
+//! part of the whole wait.
 
 use std::ffi::c_void;
 use std::future::poll_fn;
@@ -11,7 +12,8 @@ use std::time::{Duration, Instant};
 use cudarc::driver::{CudaEvent, CudaStream, DriverError, sys};
 use futures::channel::oneshot;
 
-use super::{SideStream, failure};
+use super::driver::failure;
+use super::stream::SideStream;
 use crate::engine::{Cooperation, yield_now};
 use crate::error::Result;
 
@@ -25,7 +27,7 @@ const SLICE: Duration = Duration::from_micros(50);
 /// Dropping or forgetting the future does nothing to the work.
 ///
 /// # Errors
-/// [`Error::System`](crate::Error::System) with CUDA's own words, if that work fails.
+/// [`Error::System`](crate::Error::System) with CUDA's message, if that work fails.
 pub fn finished(stream: &CudaStream) -> impl Future<Output = Result<()>> + Send + use<> {
     let event = stream.record_event(None);
     async move { reached(&event.map_err(failure("recording a CUDA event"))?).await }
@@ -36,7 +38,7 @@ pub fn finished(stream: &CudaStream) -> impl Future<Output = Result<()>> + Send 
 /// Dropping or forgetting the future does nothing to the work.
 ///
 /// # Errors
-/// [`Error::System`](crate::Error::System) with CUDA's own words, if that work fails.
+/// [`Error::System`](crate::Error::System) with CUDA's message, if that work fails.
 pub async fn reached(event: &CudaEvent) -> Result<()> {
     let (mut cooperation, mut reaching) = (Cooperation::default(), pin!(reach(event)));
     let reached = poll_fn(|context| cooperation.poll(context, |it| reaching.as_mut().poll(it)));
@@ -44,26 +46,27 @@ pub async fn reached(event: &CudaEvent) -> Result<()> {
 }
 
 async fn reach(event: &CudaEvent) -> Result<(), DriverError> {
-    let (start, mut turn_ends) = (Instant::now(), SLICE);
+    let (start, mut yield_at) = (Instant::now(), SLICE);
     while !event.try_is_complete()? {
         if start.elapsed() > SPIN {
             return call_back_after(event)?.await.expect("a callback always answers").result();
-        } else if start.elapsed() > turn_ends {
+        } else if start.elapsed() > yield_at {
             yield_now().await;
-            turn_ends = start.elapsed() + SLICE;
+            yield_at = start.elapsed() + SLICE;
         }
     }
     Ok(())
 }
 
-/// The callback holds up its stream, so it gets one to itself.
+/// Arranges a wake-up after `event`. A callback blocks its stream, so each has a stream of its own.
 ///
-/// It is not a `cuLaunchHostFunc`, which CUDA skips after an error: nothing would wake the task.
+/// This does not use `cuLaunchHostFunc`, because CUDA skips such a function after an error, and
+/// nothing would wake the task.
 fn call_back_after(event: &CudaEvent) -> Result<oneshot::Receiver<sys::CUresult>, DriverError> {
     type Answer = oneshot::Sender<sys::CUresult>;
 
     unsafe extern "C" fn answer(_: sys::CUstream, status: sys::CUresult, sender: *mut c_void) {
-        // SAFETY: it is the box from below, and CUDA calls a callback exactly once.
+        // SAFETY: `sender` is the box made below, and CUDA calls a callback exactly once.
         let _ = unsafe { Box::from_raw(sender.cast::<Answer>()) }.send(status);
     }
 
@@ -71,7 +74,8 @@ fn call_back_after(event: &CudaEvent) -> Result<oneshot::Receiver<sys::CUresult>
     side.wait(event)?;
     let (sender, receiver) = oneshot::channel();
     let sender = Box::into_raw(Box::<Answer>::new(sender));
-    // SAFETY: the callback owns all that it uses. A refusal leaks it, in a context that is broken.
+    // SAFETY: the callback owns all that it uses. If CUDA refuses it, the context is broken and the
+    // box is leaked.
     unsafe { sys::cuStreamAddCallback(side.cu_stream(), Some(answer), sender.cast(), 0) }
         .result()?;
     Ok(receiver)

@@ -1,4 +1,5 @@
-//! Finding the driver and its GPUs. cudarc panics where there is no driver, so this looks first.
+//! Finding the driver and its GPUs. cudarc panics if there is no driver, so this module checks for
+//! one first.
 
 use std::sync::{Arc, LazyLock};
 
@@ -8,7 +9,7 @@ use libloading::Library;
 use crate::error::{Error, Reason, Result};
 use crate::os::library::reason;
 
-/// The first driver that has all of the calls that the crate makes. cudarc panics at a missing one.
+/// The oldest CUDA version that has every function used here. cudarc panics at a missing one.
 const OLDEST: [i32; 2] = [11, 7];
 
 /// The primary context of GPU number `ordinal`: `CudaContext::new`, with an error where that panics.
@@ -28,6 +29,18 @@ pub fn open(ordinal: usize) -> Result<Arc<CudaContext>> {
     CudaContext::new(ordinal).map_err(failure("opening a GPU"))
 }
 
+/// Makes `context` the calling thread's current context.
+///
+/// cudarc's `bind_to_thread` refuses to do so if a destructor has recorded an error in the context,
+/// and it consumes that error, which the user's program should see.
+pub(crate) fn make_current(context: &CudaContext) -> Result<(), DriverError> {
+    if result::ctx::get_current()? == Some(context.cu_ctx()) {
+        return Ok(());
+    }
+    // SAFETY: the context is alive.
+    unsafe { result::ctx::set_current(context.cu_ctx()) }
+}
+
 /// The newest CUDA that the driver supports, as major and minor version.
 pub(super) fn version() -> Result<[i32; 2]> {
     // SAFETY: this runs the initialisers of the driver, which cudarc is about to load anyway.
@@ -40,7 +53,7 @@ pub(super) fn version() -> Result<[i32; 2]> {
         )
     })?;
     let mut version = 0;
-    // SAFETY: it writes one integer.
+    // SAFETY: the call writes one integer.
     let status = unsafe { sys::cuDriverGetVersion(&mut version) };
     status.result().map_err(failure("asking for the CUDA driver's version"))?;
     Ok([version / 1000, version % 1000 / 10])
@@ -68,19 +81,24 @@ pub(crate) fn describe_driver() -> Result<String> {
     version().map(|[major, minor]| format!("CUDA {major}.{minor}"))
 }
 
-/// Their names, without making a context on any.
+/// The names of the visible GPUs. This creates no context.
 pub(crate) fn describe_gpus() -> Result<String> {
     let name = |ordinal| result::device::get_name(result::device::get(ordinal as i32)?);
     let names: Result<Vec<_>, _> = (0..count()?).map(name).collect();
     Ok(names.map_err(failure("listing the GPUs"))?.join(", "))
 }
 
-/// Turns the driver's refusal of `operation` into an error.
+/// Returns a function that turns a driver error into an [`Error`] that names `operation`.
 pub(crate) fn failure(operation: &'static str) -> impl Fn(DriverError) -> Error + Copy {
     move |error| Error::system(operation, Reason::new(explain(error), error))
 }
 
+/// [`failure`] for the driver calls that enqueue or query a call's work.
+pub(crate) fn gpu_error(error: DriverError) -> Error {
+    failure("an operation on the GPU")(error)
+}
+
 fn explain(error: DriverError) -> String {
-    let words = error.error_string().unwrap_or(c"an unknown error").to_string_lossy();
-    format!("{words} ({:?})", error.0)
+    let message = error.error_string().unwrap_or(c"an unknown error").to_string_lossy();
+    format!("{message} ({:?})", error.0)
 }

@@ -1,7 +1,8 @@
 //! The device memory of other processes that a context has mapped through CUDA IPC.
 //!
-//! Mapping is slow, so mappings are kept. All teams in a context share them, as the driver may
-//! refuse a buffer while any mapping remains of one that lay in its place.
+//! Opening an IPC handle is slow, so mappings are cached. All teams in a context share one cache:
+//! if the owner frees a buffer and allocates another at its address, the driver may refuse to map
+//! the new one until the old mapping is closed, whichever team opened it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,14 +12,14 @@ use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdeviceptr};
 use parking_lot::Mutex;
 
-/// A mapping may be of a buffer that its owner has freed, so only this many are kept unused.
-const MOST: usize = 64;
+/// A cached mapping may keep alive a buffer that its owner has freed, so their number is limited.
+const MAX_MAPPINGS: usize = 64;
 
 pub(super) type Handle = [u8; 64];
-/// Each with the time of its last use.
+/// The open mappings, each with the time of its last use.
 type Table = BTreeMap<Handle, (Arc<Mapping>, Instant)>;
 
-/// Keep it for as long as any work may use it.
+/// An open IPC handle. Whoever enqueues work on its memory must hold it until that work has run.
 pub(super) struct Mapping {
     pub base: CUdeviceptr,
 }
@@ -27,7 +28,7 @@ impl Mapping {
     fn open(handle: Handle) -> Result<Mapping, DriverError> {
         let (mut base, handle) = (0, sys::CUipcMemHandle { reserved: bytemuck::cast(handle) });
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-        // SAFETY: it writes one address.
+        // SAFETY: the call writes one address.
         unsafe { sys::cuIpcOpenMemHandle_v2(&mut base, handle, flags) }.result()?;
         Ok(Mapping { base })
     }
@@ -35,12 +36,12 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: it was mapped here, and whoever gave it to a stream has kept it until that ran.
+        // SAFETY: this value opened the handle, and no work on the GPU uses the memory any more.
         unsafe { sys::cuIpcCloseMemHandle(self.base) };
     }
 }
 
-/// Use it in its context. Its methods may wait for the GPU.
+/// The cache of one context, which must be current. Its methods may wait for the GPU.
 #[derive(Default)]
 pub(super) struct Mappings(Mutex<Table>);
 
@@ -61,7 +62,7 @@ impl Mappings {
 }
 
 fn make_room_and_open(table: &mut Table, handle: Handle) -> Result<Mapping, DriverError> {
-    if table.len() < MOST {
+    if table.len() < MAX_MAPPINGS {
         match Mapping::open(handle) {
             // The owner has freed a buffer that is still mapped, and reused its place.
             Err(DriverError(sys::CUresult::CUDA_ERROR_ALREADY_MAPPED)) => {}

@@ -1,80 +1,100 @@
-//! Memory of the crate's own, on the GPU or pinned on the host. Both have one address, which is
-//! good on both sides.
+//! Memory that the library allocates itself, on the device or pinned on the host. With unified
+//! addressing, either kind has one address that is valid on both sides.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use cudarc::driver::sys::{self, CUdeviceptr};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DriverError, result};
 
-use super::OffProgressThread;
-use crate::os::nvidia::enter;
+use super::deferred_drop::DeferredDrop;
+use super::driver::make_current;
 
-/// The driver maps device memory in pieces of this size, and shares only whole ones.
+/// The driver maps device memory in pages of this size, and shares only whole pages.
 const DEVICE_PAGE: usize = 2 << 20;
 const HOST_PAGE: usize = 4 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Side {
+pub(crate) enum MemoryKind {
     Device,
-    Host,
+    Pinned,
 }
 
-/// Drop the last one only when no work on the GPU uses it.
-pub(crate) type Block = Arc<OffProgressThread<Allocation>>;
-
+/// Memory from the driver's or NCCL's allocator. It must not be dropped while the GPU uses it.
 pub(crate) struct Allocation {
-    context: Arc<CudaContext>,
-    side: Side,
     pub address: CUdeviceptr,
     pub len: usize,
+    /// The user has dropped the slice, so communicators that registered it should deregister it.
+    pub is_dropped_by_owner: AtomicBool,
+    context: Arc<CudaContext>,
+    free: Box<dyn Fn() + Send + Sync>,
+}
+
+impl Allocation {
+    /// `free` is called once, with `context` current, when the allocation is dropped.
+    pub fn new(
+        context: &Arc<CudaContext>,
+        (address, len): (CUdeviceptr, usize),
+        free: impl Fn() + Send + Sync + 'static,
+    ) -> Allocation {
+        let (context, free) = (context.clone(), Box::new(free));
+        Allocation { address, len, is_dropped_by_owner: false.into(), context, free }
+    }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: each is freed once, in the way in which it was made.
-        let _ = enter(&self.context).and_then(|()| unsafe {
-            match self.side {
-                Side::Device => result::free_sync(self.address),
-                Side::Host => result::free_host(self.address as _),
-            }
-        });
+        if make_current(&self.context).is_ok() {
+            (self.free)();
+        }
     }
 }
 
-/// Freeing waits for the whole GPU, so blocks are kept. One that only the pool holds is vacant.
-pub(crate) struct BlockPool {
+/// A buffer from a [`BufferPool`]. It is free for reuse when only the pool refers to it.
+pub(crate) type PoolBuffer = Arc<DeferredDrop<Allocation>>;
+
+/// A team's scratch and staging buffers. They are kept, because freeing waits for the whole GPU.
+pub(crate) struct BufferPool {
     context: Arc<CudaContext>,
-    blocks: Vec<Block>,
+    buffers: Vec<(MemoryKind, PoolBuffer)>,
 }
 
-impl BlockPool {
-    pub fn new(context: &Arc<CudaContext>) -> BlockPool {
-        BlockPool { context: context.clone(), blocks: Vec::new() }
+impl BufferPool {
+    pub fn new(context: &Arc<CudaContext>) -> BufferPool {
+        BufferPool { context: context.clone(), buffers: Vec::new() }
     }
 
     /// At least `len` bytes, with unspecified contents. The pool's context must be current.
-    pub fn take(&mut self, side: Side, len: usize) -> Result<Block, DriverError> {
-        let page = if side == Side::Device { DEVICE_PAGE } else { HOST_PAGE };
+    pub fn take(&mut self, kind: MemoryKind, len: usize) -> Result<PoolBuffer, DriverError> {
+        let page = if kind == MemoryKind::Device { DEVICE_PAGE } else { HOST_PAGE };
         let len = len.max(page).next_power_of_two();
-        // Unlike reading the count, `get_mut` comes after the last holder's use of the memory.
-        let fits = |it: &mut Block| (it.side, it.len) == (side, len) && Arc::get_mut(it).is_some();
-        if let Some(index) = self.blocks.iter_mut().position(fits) {
-            return Ok(self.blocks[index].clone());
+        for (its_kind, buffer) in &mut self.buffers {
+            // Unlike reading the count, `get_mut` is ordered after the last holder's accesses.
+            if (*its_kind, buffer.len) == (kind, len) && Arc::get_mut(buffer).is_some() {
+                return Ok(buffer.clone());
+            }
         }
-        // SAFETY: only its address is given out.
+        // SAFETY: only the address is given out.
         let address = unsafe {
-            match side {
-                Side::Device => result::malloc_sync(len)?,
-                Side::Host => result::malloc_host(len, sys::CU_MEMHOSTALLOC_DEVICEMAP)? as _,
+            match kind {
+                MemoryKind::Device => result::malloc_sync(len)?,
+                MemoryKind::Pinned => result::malloc_host(len, sys::CU_MEMHOSTALLOC_DEVICEMAP)? as _,
             }
         };
-        let allocation = Allocation { context: self.context.clone(), side, address, len };
-        Ok(self.blocks.push_mut(Arc::new(OffProgressThread::new(allocation))).clone())
+        // SAFETY: the memory is freed once, by the counterpart of the function that allocated it.
+        let free = move || unsafe {
+            let _ = match kind {
+                MemoryKind::Device => result::free_sync(address),
+                MemoryKind::Pinned => result::free_host(address as _),
+            };
+        };
+        let allocation = Allocation::new(&self.context, (address, len), free);
+        Ok(self.buffers.push_mut((kind, Arc::new(DeferredDrop::new(allocation)))).1.clone())
     }
 }
 
-/// A slice that other processes can map, which they cannot with those of cudarc's pool.
+/// A zeroed slice that other processes can map. CUDA IPC cannot export slices from the
+/// stream-ordered pool, where cudarc allocates.
 pub(crate) fn exportable_zeros<T>(
     stream: &Arc<CudaStream>,
     len: usize,
@@ -83,21 +103,23 @@ pub(crate) fn exportable_zeros<T>(
     stream.context().bind_to_thread()?;
     // SAFETY: the slice owns the allocation, which `cuMemFreeAsync` accepts like one from a pool.
     let (slice, zeroed) = unsafe {
-        // Such a slice that was dropped is freed only when its stream is next waited for.
+        // An earlier such slice that was dropped is freed only when its stream is next
+        // synchronised, so a failed allocation is tried again after that.
         let after_waiting = |_| stream.synchronize().and_then(|()| result::malloc_sync(padded));
         zeros_at(stream, result::malloc_sync(padded).or_else(after_waiting)?, len)
     };
     zeroed.map(|()| slice)
 }
 
-/// The bytes in the pages that `len` elements take.
+/// The size of `len` elements, rounded up to whole device pages.
 pub(crate) fn padded_len<T>(len: usize) -> Result<usize, DriverError> {
     let bytes = len.checked_mul(size_of::<T>());
     let padded = bytes.and_then(|bytes| bytes.max(1).checked_next_multiple_of(DEVICE_PAGE));
     padded.ok_or(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY))
 }
 
-/// A slice that nothing can use before `stream` has zeroed it, and whether it will.
+/// Wraps memory in a slice and enqueues its zeroing, which cudarc orders before any other use. The
+/// slice is returned even if that fails, so that the caller decides how the memory is freed.
 ///
 /// # Safety
 /// There is room for `len` elements at `address`. If the slice is dropped, cudarc may free that.
@@ -116,20 +138,21 @@ pub(super) unsafe fn zeros_at<T>(
     }
 }
 
-/// A number by which the host and a stream signal each other. The host needs no call to CUDA for
-/// it, so nothing that holds the driver's locks can be in the way.
+/// A counter in pinned memory through which the host and a stream signal each other. The host reads
+/// and writes it without calling CUDA, so a thread that is stuck in the driver cannot delay the
+/// host.
 #[derive(Clone)]
-pub(crate) struct Counter(Block);
+pub(crate) struct StreamCounter(PoolBuffer);
 
-impl Counter {
-    pub fn new(pool: &mut BlockPool) -> Result<Counter, DriverError> {
-        let counter = Counter(pool.take(Side::Host, size_of::<u64>())?);
+impl StreamCounter {
+    pub fn new(pool: &mut BufferPool) -> Result<StreamCounter, DriverError> {
+        let counter = StreamCounter(pool.take(MemoryKind::Pinned, size_of::<u64>())?);
         counter.word().store(0, Ordering::Relaxed); // nothing else knows of it yet
         Ok(counter)
     }
 
     fn word(&self) -> &AtomicU64 {
-        // SAFETY: the block is an aligned page on the host, which nothing else uses.
+        // SAFETY: the buffer is an aligned page of pinned memory that only this counter uses.
         unsafe { AtomicU64::from_ptr(self.0.address as _) }
     }
 
@@ -141,20 +164,21 @@ impl Counter {
         self.word().fetch_max(value, Ordering::Release); // pairs with `wait_on`
     }
 
-    /// Has `stream` set it, after a fence, once its work so far has finished.
+    /// Enqueues a write of `value`, which happens behind a fence once the earlier work on `stream`
+    /// has finished.
     ///
     /// # Safety
-    /// The counter is kept until then.
+    /// The counter stays alive until the stream has made the write.
     pub unsafe fn raise_on(&self, stream: &CudaStream, value: u64) -> Result<(), DriverError> {
         // SAFETY: the caller vouches for the word.
         unsafe { sys::cuStreamWriteValue64_v2(stream.cu_stream(), self.0.address, value, 0) }
             .result()
     }
 
-    /// Holds the later work on `stream` until it has reached `value`.
+    /// Blocks the later work on `stream` until the counter has reached `value`.
     ///
     /// # Safety
-    /// The counter is kept until then.
+    /// The counter stays alive until the stream has passed the wait.
     pub unsafe fn wait_on(&self, stream: &CudaStream, value: u64) -> Result<(), DriverError> {
         let at_least = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
         // SAFETY: the caller vouches for the word.

@@ -1,4 +1,5 @@
-//! Compiling the sources in kernels/. cudarc's own loader does not find pip's NVRTC, and panics.
+//! Loading NVRTC, and compiling the sources in kernels/ with it. cudarc's own loader is not used,
+//! because it does not find the NVRTC that pip installs, and panics if it finds none.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
@@ -11,7 +12,7 @@ use parking_lot::Mutex;
 use super::driver;
 use crate::error::{Error, Result};
 use crate::os::library::{OptionalLibrary, function_table, reason};
-use crate::os::nvidia::wheel_folders;
+use super::wheels::wheel_folders;
 
 /// Each file's name and text, as build.rs lists them.
 const SOURCES: &[(&CStr, &CStr)] = include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
@@ -29,7 +30,7 @@ const NVRTC_12: OptionalLibrary = OptionalLibrary {
     ..NVRTC_13
 };
 
-/// Which is what NVRTC says of an architecture that it has dropped, or does not know yet.
+/// `NVRTC_ERROR_INVALID_OPTION`, which NVRTC returns for an architecture that it does not support.
 const INVALID_OPTION: c_int = 5;
 
 type Program = *mut c_void;
@@ -47,7 +48,8 @@ function_table!(Nvrtc {
     fn nvrtcDestroyProgram(*mut Program) -> c_int;
 });
 
-/// The process's one copy of the library. A driver runs no code from a newer major version.
+/// Loads the library, once for the process. NVRTC 13 is skipped under a CUDA 12 driver, because a
+/// driver runs no code from a newer major version.
 pub(super) fn load(chosen: Option<&Path>) -> Result<&'static Nvrtc> {
     static LOADED: Mutex<Option<&'static Nvrtc>> = Mutex::new(None);
     let mut loaded = LOADED.lock();
@@ -77,13 +79,13 @@ pub(crate) fn describe(chosen: Option<&Path>) -> Result<String> {
 impl Nvrtc {
     fn version(&self) -> [c_int; 2] {
         let [mut major, mut minor] = [0; 2];
-        // SAFETY: it writes two integers.
+        // SAFETY: the call writes two integers.
         unsafe { (self.nvrtcVersion)(&mut major, &mut minor) };
         [major, minor]
     }
 
-    /// NVRTC asks the loader for this companion by name, which in pip's folder finds it only if it
-    /// is loaded already. If it is missing, compiling says so.
+    /// Preloads libnvrtc-builtins. NVRTC opens that library by name, which fails in pip's folder
+    /// unless it is already loaded. If it is missing, the first compilation reports that.
     fn open_builtins(&self) -> Option<Library> {
         let [major, minor] = self.version();
         let mut found = MaybeUninit::uninit();
@@ -93,7 +95,7 @@ impl Nvrtc {
                 .then(|| CStr::from_ptr(found.assume_init().dli_fname))?
         };
         let file = Path::new(file.to_str().ok()?);
-        // SAFETY: it is a part of NVRTC.
+        // SAFETY: the library is a part of NVRTC.
         unsafe {
             Library::new(file.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")))
         }
@@ -101,7 +103,7 @@ impl Nvrtc {
     }
 
     /// All that the result of [`compile`](Self::compile) depends on.
-    pub fn recipe(&self, file: &str, options: &[&str]) -> String {
+    pub fn cache_key(&self, file: &str, options: &[&str]) -> String {
         format!("{:?}", (self.version(), file, options, SOURCES))
     }
 
@@ -166,7 +168,7 @@ impl Nvrtc {
         get: unsafe extern "C" fn(Program, *mut u8) -> c_int,
     ) -> Result<Vec<u8>> {
         let mut len = 0;
-        // SAFETY: it writes one integer.
+        // SAFETY: the call writes one integer.
         self.check(unsafe { measure(program, &mut len) })?;
         let mut bytes = vec![0; len];
         // SAFETY: the caller vouches for the length.
@@ -178,9 +180,9 @@ impl Nvrtc {
         if status == 0 {
             return Ok(());
         }
-        // SAFETY: for any status it returns a static C string.
-        let words = unsafe { CStr::from_ptr((self.nvrtcGetErrorString)(status)) };
-        let message = words.to_string_lossy().into();
+        // SAFETY: the function returns a static C string for any status.
+        let message = unsafe { CStr::from_ptr((self.nvrtcGetErrorString)(status)) };
+        let message = message.to_string_lossy().into();
         let failure = crate::error::LibraryError { library: "NVRTC", code: status as i32, message };
         Err(Error::system("a call to NVRTC", failure))
     }

@@ -1,23 +1,25 @@
 //! Device memory that NCCL can use in place.
 //!
-//! NCCL knows registered memory by its address, and is then unsound unless all ranks use such
-//! memory alike. So the user gets an [alias](Alias), which NCCL takes for any memory. NCCL's own
-//! address goes only into calls that the ranks have compared.
+//! NCCL recognises registered memory by its address, and its behaviour is undefined unless all
+//! ranks of a call pass registered memory at the same offsets. A user cannot be trusted with that,
+//! so the slice points at an [alias](Alias), which NCCL takes for ordinary memory. The registered
+//! address goes only into calls for which the ranks have checked the condition.
 
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaSlice, CudaStream, CudaViewMut, SyncOnDrop};
 use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice, DriverError};
 
-use super::Alias;
+use super::alias::Alias;
 use super::memory::zeros_at;
 use crate::buffer::Claim;
-use crate::os::allocation::Allocation;
-use crate::os::nvidia::enter;
+use super::memory::Allocation;
+use super::driver::make_current;
 
 /// A buffer on a GPU from [`Comm::alloc_registered`](crate::Comm::alloc_registered).
 ///
@@ -27,9 +29,9 @@ use crate::os::nvidia::enter;
 /// # Dropping
 /// Dropping it waits for the GPU. Memory that NCCL has registered comes back within a second.
 pub struct RegisteredSlice<T> {
-    /// Never lent mutably, as cudarc could not free it if it were swapped out.
+    /// Never borrowed mutably by the user: cudarc could not free the slice if it were swapped out.
     slice: ManuallyDrop<CudaSlice<T>>,
-    /// Without this, the slice owns its memory.
+    /// NCCL's allocation and the alias that `slice` points at. `None` if `slice` owns its memory.
     backing: Option<(Alias, Arc<Allocation>)>,
 }
 
@@ -52,7 +54,7 @@ impl<T> RegisteredSlice<T> {
         RegisteredSlice { slice: ManuallyDrop::new(slice), backing: None }
     }
 
-    /// All of it, for writing.
+    /// The whole buffer, for writing.
     pub fn as_view_mut(&mut self) -> CudaViewMut<'_, T> {
         self.slice.as_view_mut()
     }
@@ -67,11 +69,11 @@ impl<T> Drop for RegisteredSlice<T> {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let slice = unsafe { ManuallyDrop::take(&mut self.slice) };
-        slice.context().record_err(enter(slice.context()));
+        slice.context().record_err(make_current(slice.context()));
         if let Some((alias, allocation)) = self.backing.take() {
             slice.leak();
             drop(alias);
-            allocation.abandon();
+            allocation.is_dropped_by_owner.store(true, Relaxed);
         }
     }
 }

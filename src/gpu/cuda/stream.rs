@@ -1,4 +1,4 @@
-//! A stream that cudarc's event tracking does not know of.
+//! Streams that the library creates for itself, and queries on any stream.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -6,15 +6,15 @@ use std::sync::Arc;
 use cudarc::driver::result::stream::{self, StreamKind};
 use cudarc::driver::{CudaContext, CudaStream, DriverError, sys};
 
-use crate::os::nvidia::enter;
+use super::driver::make_current;
 
-/// A stream of the crate's own. `CudaContext::new_stream` would wait for the whole GPU, and switch
-/// the user's context to tracking events.
+/// A non-blocking stream that cudarc's event tracking does not know of. `CudaContext::new_stream`
+/// would wait for the whole GPU, and would switch the user's context to tracking events.
 pub(crate) struct SideStream(Arc<CudaStream>);
 
 impl SideStream {
     pub fn new(context: &Arc<CudaContext>) -> Result<SideStream, DriverError> {
-        enter(context)?;
+        make_current(context)?;
         let stream = stream::create(StreamKind::NonBlocking)?;
         // SAFETY: the stream is of this context, and the wrapper is never cloned.
         Ok(SideStream(unsafe { context.wrap_borrowed_stream(stream) }))
@@ -31,14 +31,15 @@ impl Deref for SideStream {
 
 impl Drop for SideStream {
     fn drop(&mut self) {
-        // SAFETY: the stream is ours. This returns at once, and work that is on it still runs.
+        // SAFETY: this value created the stream. The call returns at once, and enqueued work still
+        // runs.
         let _ = unsafe { stream::destroy(self.cu_stream()) };
     }
 }
 
 /// Whether all work on `stream` has finished. It fails if any kernel has broken the context.
 pub(crate) fn is_idle(stream: &CudaStream) -> Result<bool, DriverError> {
-    enter(stream.context())?;
+    make_current(stream.context())?;
     // SAFETY: the stream is alive.
     match unsafe { sys::cuStreamQuery(stream.cu_stream()) } {
         sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
@@ -46,7 +47,7 @@ pub(crate) fn is_idle(stream: &CudaStream) -> Result<bool, DriverError> {
     }
 }
 
-/// Whether it is CUDA's name for a different stream on each thread.
+/// Whether `stream` is `CU_STREAM_PER_THREAD`, which names a different stream on each thread.
 pub(crate) fn is_per_thread(stream: &CudaStream) -> bool {
     const CU_STREAM_PER_THREAD: usize = 2;
     stream.cu_stream().addr() == CU_STREAM_PER_THREAD

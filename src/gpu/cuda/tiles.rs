@@ -4,7 +4,7 @@ use std::array;
 
 use crate::permute::{Axis, DeviceTiling, Permute};
 
-/// The widest access.
+/// The widest load or store, in bytes.
 const WORD: usize = 16;
 /// Boxes below this size share one kernel, as compiling a better one would never pay.
 const SMALL: usize = 256 << 10;
@@ -13,7 +13,7 @@ const BAND: usize = 32;
 /// The bytes that a thread moves at once, where its elements are narrower and allow that.
 const PACK: usize = 8;
 
-/// What a kernel is compiled for. The head of its file explains each.
+/// The parameters that the kernel is compiled for. The head of kernels/permute.cu explains each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Tiles {
     width: usize,
@@ -28,7 +28,7 @@ pub(super) struct Tiles {
 
 /// The kernel's `Box`.
 #[repr(C)]
-pub(super) struct Extent {
+pub(super) struct KernelBox {
     from: [u64; 3],
     into: [u64; 3],
     len: [u32; 3],
@@ -110,12 +110,12 @@ impl Tiles {
     }
 
     /// The kernel's argument, and its number of blocks. `copy` has at most 2^30 elements.
-    pub fn cover(&self, Permute { axes, .. }: &Permute) -> (Extent, usize) {
+    pub fn cover(&self, Permute { axes, .. }: &Permute) -> (KernelBox, usize) {
         let counts: [usize; 3] = array::from_fn(|it| axes[it].len.div_ceil(self.tile[it]));
         let across = self.source[usize::from(self.source[0] == 0)];
         let bands = counts[0].div_ceil(BAND);
         let band = counts[0].div_ceil(bands);
-        let extent = Extent {
+        let extent = KernelBox {
             from: axes.map(|axis| axis.from as u64),
             into: axes.map(|axis| axis.into as u64),
             len: axes.map(|axis| axis.len as u32),

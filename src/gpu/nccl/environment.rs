@@ -1,4 +1,4 @@
-//! The defaults that NCCL takes only from the environment, and reads once for the process.
+//! The settings that NCCL takes only from environment variables, and reads once for the process.
 
 use std::path::Path;
 
@@ -15,14 +15,15 @@ const LOOPBACK: &str = "=lo";
 /// All interfaces but those that NCCL would pass over by itself.
 const ANY: &str = "^docker,lo,virbr";
 
-/// Before this version, ranks of one process reach into each other's buffers from other GPUs. Those
-/// have no access to a pool's memory, from which cudarc's slices are.
+/// Before this version, ranks of one process access each other's buffers directly. That fails for
+/// cudarc's slices, because other GPUs have no access to memory from a stream-ordered pool.
 const KEEPS_TO_OWN_BUFFERS: i32 = 22300;
 
-/// NCCL's ports are unauthenticated, and it would open them on an interface of its own choice.
+/// Sets the variables before NCCL first reads them. NCCL's ports are unauthenticated, and by
+/// default it would open them on an interface of its own choice.
 ///
 /// # Errors
-/// If this job has other machines, and NCCL has no way to them that the user trusts.
+/// The job spans machines, and no interface that the user trusts is available to NCCL.
 pub(super) fn prepare(version: i32, config: &Config, spans_machines: bool) -> Result<()> {
     static GIVEN: Mutex<Option<String>> = Mutex::new(None);
     let mut given = GIVEN.lock();
@@ -51,7 +52,8 @@ fn interfaces(config: &Config) -> Option<String> {
     among(named.as_deref().unwrap_or("lo"), Path::new("/sys/class/infiniband"), has_address)
 }
 
-/// NCCL's list for UCX's. An RDMA device, as in `mlx5_0:1`, stands for its own interfaces.
+/// Translates a list of UCX devices into a value of `NCCL_SOCKET_IFNAME`. An RDMA device, such as
+/// `mlx5_0:1`, stands for its IP interfaces.
 fn among(named: &str, rdma: &Path, has_address: impl Fn(&str) -> bool) -> Option<String> {
     if named == "all" {
         return Some(ANY.into());

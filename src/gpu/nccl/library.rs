@@ -15,7 +15,7 @@ use crate::config::GpuChoice;
 use crate::element::Kind;
 use crate::error::{Error, Result};
 use crate::os::library::{OptionalLibrary, function_table, reason};
-use crate::os::nvidia::wheel_folders;
+use crate::gpu::cuda::wheel_folders;
 use crate::os::warn_user;
 use crate::reduce::Reduce;
 
@@ -65,7 +65,7 @@ function_table!(Nccl {
 #[repr(C)]
 pub(crate) struct UniqueId([u8; 128]);
 
-/// As in the oldest version. Later ones read only `size` bytes, and default the rest.
+/// `ncclConfig_t` as the oldest supported version has it. Later versions read only `size` bytes.
 #[repr(C)]
 pub(crate) struct Config {
     size: usize,
@@ -77,7 +77,7 @@ pub(crate) struct Config {
 }
 
 impl Config {
-    /// Only such a communicator can be aborted at any moment.
+    /// Only a nonblocking communicator can be aborted at any moment.
     pub(super) const NONBLOCKING: Config = Config {
         size: size_of::<Config>(),
         magic: 0xcafe_beef,
@@ -103,7 +103,7 @@ pub(crate) enum DataType {
     Bf16,
 }
 
-/// An element type and an operator that NCCL has.
+/// An element type and an operator that NCCL can reduce by itself.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Arithmetic {
     pub data: DataType,
@@ -132,7 +132,7 @@ impl Arithmetic {
     }
 }
 
-/// The process's one copy of the library, which is never unloaded.
+/// Loads the library, once for the process. It is never unloaded.
 pub(crate) fn load(chosen: Option<&Path>) -> Result<&'static Nccl> {
     static LOADED: Mutex<Option<&'static Nccl>> = Mutex::new(None);
     let mut loaded = LOADED.lock();
@@ -147,8 +147,8 @@ pub(crate) fn load(chosen: Option<&Path>) -> Result<&'static Nccl> {
     }
 }
 
-/// The library, ready for a job in `context`, unless the settings rule it out, or it will not do
-/// and they do not ask for it.
+/// Loads and prepares the library for a job in `context`. Returns `None` if the settings choose the
+/// native path, or if NCCL is unusable and the settings do not demand it.
 pub(crate) fn load_as_chosen(
     config: &crate::Config,
     context: &CudaContext,
@@ -177,8 +177,8 @@ pub(crate) fn load_as_chosen(
 fn require_primary(context: &CudaContext) -> Result<()> {
     let problem = "it works only in a GPU's primary context. \
                    Use unisono::cuda::open, or set UNISONO_GPU to auto";
-    let refusal = || Error::unavailable(NCCL.name, problem);
-    context.is_primary().then_some(()).ok_or_else(refusal)
+    let error = || Error::unavailable(NCCL.name, problem);
+    context.is_primary().then_some(()).ok_or_else(error)
 }
 
 /// The version of the library that would be used.
@@ -191,7 +191,8 @@ fn dotted(version: c_int) -> String {
 }
 
 impl Nccl {
-    /// Communicators that share resources are aborted together, and teams must fail apart.
+    /// Whether child teams may split their parent's communicator. Communicators that share
+    /// resources are aborted together, but teams must be able to fail separately.
     pub fn can_split(&self) -> bool {
         let shares =
             std::env::var_os("NCCL_COMM_SPLIT_SHARE_RESOURCES").is_some_and(|it| it != "0");
@@ -200,7 +201,7 @@ impl Nccl {
 
     fn version(&self) -> c_int {
         let mut version = 0;
-        // SAFETY: it writes one integer.
+        // SAFETY: the call writes one integer.
         unsafe { (self.ncclGetVersion)(&mut version) };
         version
     }

@@ -1,13 +1,13 @@
-//! NCCL, opened at run time. A [`Plan`] says which of its calls make up a collective, and a
-//! [`Communicator`] makes them.
+//! Bindings to NCCL, which is loaded at run time. This module knows nothing of teams.
+//!
+//! A [`Plan`] translates one collective into NCCL calls, copies and folds, without touching a GPU.
+//! A [`Communicator`] makes the NCCL calls.
 
 mod communicator;
 mod environment;
 mod library;
-mod lineage;
-mod memory;
 mod plan;
 
-pub(crate) use communicator::{Communicator, Refusal};
-pub(crate) use library::{UniqueId, describe, load, load_as_chosen};
-pub(crate) use plan::{Plan, SCRATCH, SCRATCH_LEN, Step, Traffic};
+pub(super) use communicator::{Communicator, NcclError};
+pub(super) use library::{UniqueId, describe, load, load_as_chosen};
+pub(super) use plan::{NcclCall, Plan, SCRATCH, SCRATCH_LEN, Step};

@@ -1,8 +1,9 @@
-//! A collective as a list of steps on one stream.
+//! Translating a collective into a list of steps on one stream.
 //!
-//! What NCCL has a call for is that call. Other movements are a group of sends and receives. Other
-//! reductions send each input to the rank that needs it, which folds them in rank order. Those go
-//! in rounds, so that any length passes through scratch of a fixed size.
+//! A collective that NCCL has becomes that one call. Any other data movement becomes a group of
+//! sends and receives. For any other reduction, each rank sends its input to the ranks that need
+//! it, and those fold the inputs in rank order with our own kernel. Such a reduction runs in
+//! rounds, so that vectors of any length pass through scratch of a fixed size.
 
 use std::ops::Range;
 
@@ -12,22 +13,22 @@ use crate::call::{Call, Collective};
 use crate::element::Kind;
 use crate::reduce::Reduce;
 
-/// It follows the call's two buffers.
+/// The region of a plan's scratch. Regions 0 and 1 are the call's buffers.
 pub(crate) const SCRATCH: Region = Region(2);
 pub(crate) const SCRATCH_LEN: usize = 32 << 20;
-/// Pieces are multiples of this, and so of every element that is folded.
-const GRAIN: usize = 256;
+/// Vectors are cut at multiples of this, which the size of every foldable element divides.
+const PIECE_ALIGNMENT: usize = 256;
 
-/// A peer, and what goes to it or comes from it.
+/// Each peer, with the span that is sent to it or received from it.
 type Transfers = Vec<(usize, Span)>;
 
 pub(crate) enum Step {
-    Nccl(Traffic),
+    Nccl(NcclCall),
     Copy {
         from: Span,
         into: Span,
     },
-    /// Of `inputs` vectors, which lie `stride` apart from the start of scratch.
+    /// Folds `inputs` vectors, which lie `stride` bytes apart from the start of scratch.
     Fold {
         inputs: usize,
         stride: usize,
@@ -35,7 +36,7 @@ pub(crate) enum Step {
     },
 }
 
-pub(crate) enum Traffic {
+pub(crate) enum NcclCall {
     Broadcast { data: Span, root: usize },
     Allgather { from: Span, into: Span },
     Allreduce { from: Span, into: Span, by: Arithmetic },
@@ -44,7 +45,7 @@ pub(crate) enum Traffic {
     Exchange { sends: Transfers, receives: Transfers },
 }
 
-/// One rank's part.
+/// The steps of one rank.
 pub(crate) struct Plan {
     pub steps: Vec<Step>,
     pub needs_scratch: bool,
@@ -63,11 +64,11 @@ impl Plan {
         plan
     }
 
-    /// For each peer, the bytes that this rank sends it and expects of it in groups.
+    /// The bytes that this rank sends to each peer, and the bytes that it expects from each.
     pub fn lengths(&self) -> (Vec<usize>, Vec<usize>) {
         let (mut sent, mut expected) = (vec![0; self.size], vec![0; self.size]);
         for step in &self.steps {
-            if let Step::Nccl(Traffic::Exchange { sends, receives }) = step {
+            if let Step::Nccl(NcclCall::Exchange { sends, receives }) = step {
                 sends.iter().for_each(|&(peer, span)| sent[peer] += span.len);
                 receives.iter().for_each(|&(peer, span)| expected[peer] += span.len);
             }
@@ -80,8 +81,8 @@ impl Plan {
         let Call { root, ref input, ref output, .. } = *call;
         let (from, into) = (input.whole, output.whole);
         match call.collective {
-            Broadcast => self.nccl(from, Traffic::Broadcast { data: into, root }),
-            Allgather => self.nccl(from, Traffic::Allgather { from, into }),
+            Broadcast => self.nccl(from, NcclCall::Broadcast { data: into, root }),
+            Allgather => self.nccl(from, NcclCall::Allgather { from, into }),
             Allgatherv => self.exchange(|_| from, |peer| output.get(peer)),
             Gather | Gatherv => self.exchange(only(root, from), |peer| output.get(peer)),
             Scatter | Scatterv => self.exchange(|peer| input.get(peer), only(root, into)),
@@ -94,15 +95,15 @@ impl Plan {
     fn reduction(&mut self, call: &Call, by: Arithmetic) {
         let (from, into) = (call.input.whole, call.output.whole);
         match call.collective {
-            Collective::Allreduce => self.nccl(from, Traffic::Allreduce { from, into, by }),
+            Collective::Allreduce => self.nccl(from, NcclCall::Allreduce { from, into, by }),
             Collective::Reduce => {
-                self.nccl(from, Traffic::Reduce { from, into, by, root: call.root })
+                self.nccl(from, NcclCall::Reduce { from, into, by, root: call.root })
             }
-            Collective::ReduceScatter => self.nccl(from, Traffic::ReduceScatter { from, into, by }),
+            Collective::ReduceScatter => self.nccl(from, NcclCall::ReduceScatter { from, into, by }),
             Collective::ReduceScatterv => {
                 for root in 0..self.size {
                     let (from, into) = (call.input.get(root), only(self.rank, into)(root));
-                    self.nccl(from, Traffic::Reduce { from, into, by, root });
+                    self.nccl(from, NcclCall::Reduce { from, into, by, root });
                 }
             }
             other => unreachable!("NCCL has no {other}"),
@@ -115,7 +116,7 @@ impl Plan {
         let (from, into) = (call.input.whole, call.output.whole);
         match call.collective {
             Allreduce => {
-                let block = from.len.div_ceil(size).next_multiple_of(GRAIN);
+                let block = from.len.div_ceil(size).next_multiple_of(PIECE_ALIGNMENT);
                 let own = into.piece(rank, block);
                 self.fold(|peer| from.piece(peer, block), size, own);
                 self.exchange(|_| own, |peer| into.piece(peer, block));
@@ -145,7 +146,7 @@ impl Plan {
         }
     }
 
-    /// Trades each block with its rank, by way of scratch.
+    /// Swaps each block with its rank. The incoming block goes to scratch first.
     fn swap(&mut self, blocks: &Blocks) {
         let (rank, stride) = (self.rank, self.stride());
         for round in 0..blocks.longest().div_ceil(stride) {
@@ -169,7 +170,7 @@ impl Plan {
         let (sends, receives) = (transfers(&send), transfers(&receive));
         self.copy(send(rank), receive(rank));
         if !sends.is_empty() || !receives.is_empty() {
-            self.steps.push(Step::Nccl(Traffic::Exchange { sends, receives }));
+            self.steps.push(Step::Nccl(NcclCall::Exchange { sends, receives }));
         }
     }
 
@@ -180,15 +181,15 @@ impl Plan {
         }
     }
 
-    fn nccl(&mut self, input: Span, traffic: Traffic) {
+    fn nccl(&mut self, input: Span, nccl_call: NcclCall) {
         if !input.is_empty() {
-            self.steps.push(Step::Nccl(traffic));
+            self.steps.push(Step::Nccl(nccl_call));
         }
     }
 
     /// Each rank's share of scratch.
     fn stride(&self) -> usize {
-        SCRATCH_LEN / self.size / GRAIN * GRAIN
+        SCRATCH_LEN / self.size / PIECE_ALIGNMENT * PIECE_ALIGNMENT
     }
 }
 
@@ -217,7 +218,7 @@ mod tests {
     fn between(plan: &Plan, peer: usize) -> [Vec<Span>; 2] {
         let mut spans = [Vec::new(), Vec::new()];
         for step in &plan.steps {
-            if let Step::Nccl(Traffic::Exchange { sends, receives }) = step {
+            if let Step::Nccl(NcclCall::Exchange { sends, receives }) = step {
                 for (spans, transfers) in spans.iter_mut().zip([sends, receives]) {
                     spans.extend(transfers.iter().filter(|it| it.0 == peer).map(|it| it.1));
                 }
@@ -226,7 +227,8 @@ mod tests {
         spans
     }
 
-    /// NCCL would hang or overrun a buffer otherwise, in teams too large to try on one GPU.
+    /// A wrong plan would hang NCCL or overrun a buffer, perhaps only in teams that are too large
+    /// to test on one GPU.
     #[test]
     fn in_rounds_each_send_meets_a_receive_of_its_length_within_the_scratch() {
         use Collective::*;

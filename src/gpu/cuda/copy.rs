@@ -1,21 +1,21 @@
-//! The copies that a team puts on a stream.
+//! Asynchronous copies on a stream.
 
 use std::ptr;
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{self, CUcontext, CUdeviceptr, CUmemorytype};
 
-use super::device::failed;
+use super::driver::gpu_error;
 use crate::error::Fallible;
 
-/// The driver gives shorter uploads to the GPU's compute engine.
+/// The driver performs shorter host-to-device copies on the GPU's compute engine.
 const INLINED: usize = 32 << 10;
 
-/// Copies between any two of device memory and pinned memory.
+/// Copies `len` bytes. Source and target may each be device memory or pinned memory.
 ///
 /// # Safety
-/// Both are that long, and are kept until `stream` has run this.
-pub(super) unsafe fn copy(
+/// Source and target have `len` bytes, and stay allocated until `stream` has run the copy.
+pub(crate) unsafe fn copy(
     stream: &CudaStream,
     from: CUdeviceptr,
     into: CUdeviceptr,
@@ -25,7 +25,7 @@ pub(super) unsafe fn copy(
         // SAFETY: the caller vouches for both.
         unsafe { sys::cuMemcpyAsync(into, from, len, stream.cu_stream()) }
             .result()
-            .map_err(failed)?;
+            .map_err(gpu_error)?;
     }
     Ok(())
 }
@@ -33,26 +33,28 @@ pub(super) unsafe fn copy(
 /// Copies from the device memory of another context of this process.
 ///
 /// # Safety
-/// As for [`copy`], and the context is kept too.
-pub(super) unsafe fn copy_from_abroad(
+/// As for [`copy`], and the source's context stays alive too.
+pub(crate) unsafe fn copy_between_contexts(
     stream: &CudaStream,
-    (from, abroad): (CUdeviceptr, CUcontext),
+    (from, source_context): (CUdeviceptr, CUcontext),
     into: CUdeviceptr,
     len: usize,
 ) -> Fallible {
-    let home = stream.context().cu_ctx();
+    let context = stream.context().cu_ctx();
     // SAFETY: the caller vouches for both.
     let status =
-        unsafe { sys::cuMemcpyPeerAsync(into, home, from, abroad, len, stream.cu_stream()) };
-    Ok(status.result().map_err(failed)?)
+        unsafe { sys::cuMemcpyPeerAsync(into, context, from, source_context, len, stream.cu_stream()) };
+    Ok(status.result().map_err(gpu_error)?)
 }
 
-/// Copies from pinned memory. Processes take turns on the compute engine, at 145 µs a turn, so a
-/// short copy goes as two rows, which the driver leaves to a copy engine.
+/// Copies from pinned memory to the device.
+///
+/// Processes that share a GPU are time-sliced on its compute engine, and each switch costs 145 µs.
+/// So a short copy is made as a 2D copy of two rows, which the driver gives to a copy engine.
 ///
 /// # Safety
 /// As for [`copy`].
-pub(super) unsafe fn upload(
+pub(crate) unsafe fn upload(
     stream: &CudaStream,
     from: CUdeviceptr,
     into: CUdeviceptr,
@@ -81,7 +83,7 @@ pub(super) unsafe fn upload(
     // SAFETY: the rows and the rest make up what the caller vouches for.
     unsafe {
         if row > 0 {
-            sys::cuMemcpy2DAsync_v2(&rows, stream.cu_stream()).result().map_err(failed)?;
+            sys::cuMemcpy2DAsync_v2(&rows, stream.cu_stream()).result().map_err(gpu_error)?;
         }
         copy(stream, from + done as u64, into + done as u64, len - done)
     }

@@ -1,21 +1,8 @@
-//! What the backends on NVIDIA's libraries have in common.
+//! Finding the NVIDIA libraries that pip has installed, which the loader does not search for.
 
 use std::env;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-
-use cudarc::driver::result::ctx;
-use cudarc::driver::{CudaContext, DriverError};
-
-/// Makes `context` this thread's. cudarc's `bind_to_thread` does not if any destructor has left an
-/// error in the context, and takes that error from the program that should see it.
-pub(crate) fn enter(context: &CudaContext) -> Result<(), DriverError> {
-    if ctx::get_current()? == Some(context.cu_ctx()) {
-        return Ok(());
-    }
-    // SAFETY: the context is alive.
-    unsafe { ctx::set_current(context.cu_ctx()) }
-}
 
 /// Where pip has put the libraries of NVIDIA's `package`: in the active environment, beside any
 /// Python on the path, or in the user's home.

@@ -8,7 +8,7 @@ use cudarc::driver::{DriverError, SyncOnDrop, result, sys};
 
 use super::is_idle;
 use crate::buffer::{Claim, Tenure};
-use crate::os::nvidia::enter;
+use super::driver::make_current;
 
 impl Claim {
     /// Must run on the calling thread, which a per-thread stream depends on.
@@ -70,7 +70,7 @@ impl Claim {
     pub(crate) fn is_being_captured(&self) -> bool {
         // SAFETY: the stream is alive.
         let ask = |()| unsafe { result::stream::is_capturing(self.stream.cu_stream()) };
-        let status = enter(self.stream.context()).and_then(ask);
+        let status = make_current(self.stream.context()).and_then(ask);
         status.is_ok_and(|it| it != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 

@@ -1,0 +1,180 @@
+//! One collective on device memory, and the handshake that decides who launches it.
+//!
+//! By default the engine launches a call on the team's own stream, once all ranks have their data.
+//! The caller may instead *enqueue* it on the buffers' stream. To do so the caller first reserves
+//! the call, which succeeds until the engine has taken it, and then either enqueues it or leaves it
+//! to the engine after all. A call on borrowed buffers starts out reserved, because only the order
+//! of its stream protects those buffers once the call has returned.
+
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUdeviceptr;
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::cuda::{DeferredDrop, DeviceBuffer, Fold};
+use super::nccl::{Plan, SCRATCH};
+use super::permute::GpuPermute;
+use super::timeline::Enqueued;
+use crate::call::{Call, Collective, Signature};
+use crate::element::Kind;
+use crate::engine::{RequestId, until};
+use crate::error::Fallible;
+use crate::group::Group;
+use crate::reduce::{OperatorName, Reduce};
+use crate::select::folds;
+
+/// The one or two buffers of a call, in the order of their regions.
+pub(super) type DeviceBuffers = Arc<DeferredDrop<SmallVec<[DeviceBuffer; 2]>>>;
+
+/// The address and the length of each of a call's buffers, by region.
+#[derive(Clone, Copy)]
+pub(super) struct Extents(pub [(CUdeviceptr, usize); SCRATCH.0]);
+
+impl Extents {
+    pub fn of(buffers: &[DeviceBuffer]) -> Extents {
+        Extents([0, 1].map(|index| buffers.get(index).map_or((0, 0), |it| (it.address, it.len))))
+    }
+}
+
+/// A collective that the engine, the launch thread and the caller's thread share.
+pub(super) struct GpuCall {
+    pub request: RequestId,
+    pub buffers: DeviceBuffers,
+    /// For a permute this is only a placeholder.
+    pub call: Call,
+    pub permute: Option<Arc<GpuPermute>>,
+    /// No rank has any data.
+    pub is_empty: bool,
+    /// How many splits were issued on the team before this call.
+    pub earlier_splits: u64,
+    operator: Option<(Kind, Reduce)>,
+    rank: usize,
+    size: usize,
+    state: Mutex<LaunchState>,
+}
+
+enum LaunchState {
+    Undecided,
+    /// The caller may enqueue the call. If the engine is already waiting for that, it must be woken.
+    Reserved {
+        is_engine_waiting: bool,
+    },
+    /// The caller has enqueued the call. The engine takes the outcome out.
+    Enqueued(Option<Fallible<Enqueued>>),
+    LeftToEngine,
+    Ended,
+}
+
+impl GpuCall {
+    pub fn new(
+        group: &Group,
+        (request, earlier_splits): (RequestId, u64),
+        signature: &Signature,
+        (call, permute): (Call, Option<Arc<GpuPermute>>),
+        buffers: DeviceBuffers,
+    ) -> GpuCall {
+        let operator = match (signature.element.and_then(|it| it.kind), signature.operator) {
+            (Some(kind), Some(OperatorName::BuiltIn(reduce))) => Some((kind, reduce)),
+            _ => None,
+        };
+        let state = Mutex::new(match buffers.iter().all(DeviceBuffer::is_owned) {
+            true => LaunchState::Undecided,
+            false => LaunchState::Reserved { is_engine_waiting: false },
+        });
+        let (rank, size, is_empty) = (group.rank, group.size(), signature.count == Some(0));
+        GpuCall { request, buffers, call, permute, is_empty, earlier_splits, operator, rank, size, state }
+    }
+
+    pub fn extents(&self) -> Extents {
+        Extents::of(&self.buffers)
+    }
+
+    pub fn nccl_plan(&self) -> Plan {
+        self.nccl_plan_for(&self.call, self.rank, self.size)
+    }
+
+    /// The plan for a part of this call that runs among `size` of the ranks.
+    pub fn nccl_plan_for(&self, part: &Call, rank: usize, size: usize) -> Plan {
+        Plan::new(part, self.operator.filter(|_| folds(part.collective)), rank, size)
+    }
+
+    /// Whether this rank meets NCCL's conditions for registered memory: NCCL is given no other
+    /// memory, and the offsets are those that all other ranks have too.
+    pub fn is_registrable(&self) -> bool {
+        use Collective::*;
+        let Call { collective, input, output, .. } = &self.call;
+        self.buffers.iter().all(|buffer| buffer.allocation.is_some())
+            && matches!(collective, Allreduce | ReduceScatter | Allgather | Broadcast | Alltoall)
+            && (input.whole.offset, output.whole.offset) == (0, 0)
+            && !self.nccl_plan().needs_scratch
+    }
+
+    pub fn is_mean(&self) -> bool {
+        matches!(self.operator, Some((_, Reduce::Avg)))
+    }
+
+    pub fn fold_of(&self, inputs: usize) -> Fold {
+        let (kind, reduce) = self.operator.expect("a call that folds has an operator");
+        Fold { kind, reduce, inputs }
+    }
+
+    /// Keeps the engine from launching the call. Returns false if it is too late for that.
+    pub fn reserve(&self) -> bool {
+        self.decide(LaunchState::Reserved { is_engine_waiting: false });
+        self.is_reserved()
+    }
+
+    /// Takes the call for the engine. Returns false if the caller has reserved it.
+    pub fn take_for_engine(&self) -> bool {
+        self.decide(LaunchState::LeftToEngine)
+    }
+
+    fn decide(&self, next: LaunchState) -> bool {
+        let mut state = self.state.lock();
+        matches!(*state, LaunchState::Undecided).then(|| *state = next).is_some()
+    }
+
+    /// Ends the reservation: with the outcome of enqueuing the call, or with `None` to leave it to
+    /// the engine, for which its borrowed buffers must be ready. Returns whether the engine waits.
+    pub fn end_reservation(&self, enqueued: Option<Fallible<Enqueued>>) -> bool {
+        let mut state = self.state.lock();
+        let LaunchState::Reserved { is_engine_waiting } = *state else { return false };
+        *state = enqueued.map_or(LaunchState::LeftToEngine, |it| LaunchState::Enqueued(Some(it)));
+        is_engine_waiting
+    }
+
+    /// Waits for the reservation to end. Returns the call as it was enqueued, if it was.
+    pub async fn wait_for_caller(&self) -> Fallible<Option<Enqueued>> {
+        let has_ended = || match &mut *self.state.lock() {
+            LaunchState::Reserved { is_engine_waiting } => {
+                *is_engine_waiting = true;
+                false
+            }
+            _ => true,
+        };
+        until(has_ended).await;
+        let LaunchState::Enqueued(outcome) = &mut *self.state.lock() else { return Ok(None) };
+        outcome.take().transpose()
+    }
+
+    pub fn is_undecided(&self) -> bool {
+        matches!(*self.state.lock(), LaunchState::Undecided)
+    }
+
+    pub fn is_reserved(&self) -> bool {
+        matches!(*self.state.lock(), LaunchState::Reserved { .. })
+    }
+
+    pub fn is_enqueued(&self) -> bool {
+        matches!(*self.state.lock(), LaunchState::Enqueued(_))
+    }
+
+    /// Returns the enqueued call if the engine never took it. Dropping that releases its stream.
+    pub fn end(&self) -> Option<Enqueued> {
+        match std::mem::replace(&mut *self.state.lock(), LaunchState::Ended) {
+            LaunchState::Enqueued(outcome) => outcome?.ok(),
+            _ => None,
+        }
+    }
+}
