@@ -2,26 +2,26 @@
 
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
 
-use super::{DeferredDrop, RawSlice, RegisteredSlice};
-use crate::buffer::{Buffer, Claim, KeepAlive, Ownership, SendBuffer, View, sealed};
+use super::{OffProgressThread, RawSlice, RegisteredSlice};
+use crate::buffer::{Buffer, BufferLocation, Claim, KeepAlive, RawBuffer, SendBuffer, sealed};
 use crate::element::Element;
-use super::driver::make_current;
+use crate::os::nvidia::enter;
 
 /// Each row: the type, its claim, and what keeps it.
 macro_rules! buffers {
     ($($type:ty, |$this:ident| $claim:expr, $keep:expr;)*) => {$(
         impl<T: Element> sealed::Sealed for $type {
-            fn view(&mut self) -> View {
-                View { base: std::ptr::dangling_mut(), len: 0, ownership: Ownership::Device }
-            }
+            const ON_DEVICE: bool = true;
 
-            fn keep(self) -> Option<KeepAlive> {
-                $keep(self)
-            }
-
-            fn claim(&mut self) -> Option<Claim> {
+            fn as_raw(&mut self) -> RawBuffer {
                 let $this = self;
-                Some($claim)
+                let claim: Claim = $claim;
+                let (address, len) = (claim.address as *mut u8, claim.len);
+                RawBuffer { address, len, location: BufferLocation::Device(Box::new(claim)), guard: None }
+            }
+
+            fn into_guard(self) -> Option<KeepAlive> {
+                $keep(self)
             }
         }
 
@@ -50,7 +50,7 @@ impl<T: Element> Buffer for CudaViewMut<'_, T> {}
 impl<T: Element> Buffer for RawSlice<T> {}
 
 fn owned(buffer: impl Send + 'static) -> Option<KeepAlive> {
-    Some(Box::new(DeferredDrop::new(buffer)))
+    Some(Box::new(OffProgressThread::new(buffer)))
 }
 
 fn kept<T: 'static>(slice: CudaSlice<T>) -> Option<KeepAlive> {
@@ -67,6 +67,6 @@ struct Kept<T>(CudaSlice<T>);
 impl<T> Drop for Kept<T> {
     fn drop(&mut self) {
         // cudarc frees a slice in whichever context is current, and this thread may have none.
-        self.0.context().record_err(make_current(self.0.context()));
+        self.0.context().record_err(enter(self.0.context()));
     }
 }
