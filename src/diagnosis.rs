@@ -81,27 +81,9 @@ impl Diagnosis {
         ];
         let ucc = ucc.and_then(|()| ucc::describe(config.ucc_library.as_deref()));
         rows.push(self.library("UCC", ucc, config.algorithms.name_ucc()));
-        rows.extend(self.gpus(config));
+        let gpus = crate::gpu::describe_libraries(config).into_iter();
+        rows.extend(gpus.map(|(name, version, is_wanted)| self.library(name, version, is_wanted)));
         rows
-    }
-
-    #[cfg(feature = "cuda")]
-    fn gpus(&mut self, config: &Config) -> Vec<Row> {
-        use crate::gpu::{cuda, nccl};
-        let (nccl, nvrtc) = (config.nccl_library.as_deref(), config.nvrtc_library.as_deref());
-        let wants_gpu = config.gpu != crate::GpuChoice::Auto;
-        let wants_nccl = config.gpu == crate::GpuChoice::Nccl;
-        vec![
-            self.library("CUDA driver", cuda::describe_driver(), wants_gpu),
-            self.library("GPUs", cuda::describe_gpus(), wants_gpu),
-            self.library("NCCL", nccl::describe(nccl), wants_nccl || nccl.is_some()),
-            self.library("NVRTC", cuda::describe_nvrtc(nvrtc), nvrtc.is_some()),
-        ]
-    }
-
-    #[cfg(not(feature = "cuda"))]
-    fn gpus(&mut self, _: &Config) -> Vec<Row> {
-        vec![("GPUs".into(), "not built in. Enable feature `cuda`".into())]
     }
 
     fn library(&mut self, name: &str, version: Result<String>, is_wanted: bool) -> Row {

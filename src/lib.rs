@@ -27,6 +27,9 @@
 
 #![warn(missing_docs)]
 
+// Some of what the lower layers offer is used only by `gpu`. A build with it finds dead code.
+#![cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]
+
 mod api;
 mod bootstrap;
 mod buffer;
@@ -44,7 +47,6 @@ mod error;
 mod fault;
 #[cfg(fuzzing)]
 pub mod fuzzing;
-#[cfg(feature = "cuda")]
 mod gpu;
 mod group;
 mod notation;
@@ -70,20 +72,18 @@ pub use api::{
 pub use bootstrap::launcher;
 pub use buffer::{Buffer, SendBuffer, SharedBuf};
 pub use call::Counts;
-pub use config::{Config, GpuChoice, PodAllreduce, PodSize, Secret, TransportChoice};
+pub use config::{Config, GpuChoice, PodSize, Secret, TransportChoice};
 pub use diagnosis::Diagnosis;
 pub use element::{Element, Locatable, Located};
 pub use error::{Error, LibraryError, Result};
 pub use float8::{F8E4M3, F8E5M2};
 #[cfg(feature = "cuda")]
-pub use gpu::cuda;
+pub use gpu::{GpuRoute, cuda};
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use observe::{Stats, Usage};
 pub use reduce::{Operator, Reduce};
-pub use select::{ParseRulesError, Rules};
-#[cfg(feature = "cuda")]
-pub use team::GpuRoute;
+pub use select::{ParseRulesError, PodAllreduce, Rules};
 
 /// What the `unisono` command shares with the library. This is no part of the public interface.
 #[doc(hidden)]

@@ -1,30 +1,22 @@
-//! Calls whose buffers are on a GPU: the same checks as on the host, and the two ways to complete.
+//! The methods for GPUs, and the hook through which a call on device buffers reaches `gpu/`.
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 
 use super::issue::{Issued, Issuing};
 use super::request::Request;
 use super::{Comm, Op};
-use crate::buffer::{BufferLocation, Claim, RawBuffer, Tenure};
+use crate::buffer::RawBuffer;
 use crate::call::Signature;
 use crate::config::GpuChoice;
 use crate::element::Element;
 use crate::engine::Engine;
-use crate::error::{Error, Fault, Result};
-use crate::gpu::cuda::{self, Alias, OffProgressThread, RegisteredSlice};
-use crate::gpu::nccl;
-use crate::reduce::OperatorName;
-use crate::team::{
-    Claims, Clearance, DeviceTransfer, GpuRoute, Launcher, P2pCall, Permuting, RankContext, Task,
-    Team, Work,
-};
-
-/// How often a caller looks at what it waits for, where that is rare and takes long.
-const PAUSE: Duration = Duration::from_micros(100);
+use crate::error::{Error, Result};
+use crate::gpu::cuda::{self, RegisteredSlice};
+use crate::gpu::{self, Accepted, Capture, DeviceBuffers, Enqueuing, GpuRoute, TeamGpu, Work};
+use crate::team::{DeviceTransfer, P2pCall, RankContext, Task};
 
 /// # GPUs
 impl Comm {
@@ -42,8 +34,7 @@ impl Comm {
     /// # Errors
     /// As for [`cuda::open`].
     pub fn open_gpu(&self) -> Result<Arc<CudaContext>> {
-        let place = self.ask_team(Team::place_among_gpus)?;
-        cuda::open(place % cuda::count()?)
+        cuda::open(self.ask_gpu(TeamGpu::local_rank)? % cuda::count()?)
     }
 
     /// A zeroed slice that ranks in other processes on this host read with no copy. Not collective.
@@ -57,7 +48,7 @@ impl Comm {
         stream: &Arc<CudaStream>,
         len: usize,
     ) -> Result<CudaSlice<T>> {
-        cuda::exportable_zeros(stream, len).map_err(cuda::failure("allocating on the GPU"))
+        cuda::exportable_zeros(stream, len)
     }
 
     /// A zeroed buffer from NCCL's allocator, which NCCL can then use in place. Not collective.
@@ -77,37 +68,28 @@ impl Comm {
         stream: &Arc<CudaStream>,
         len: usize,
     ) -> Result<RegisteredSlice<T>> {
-        let (config, spans_machines) =
-            self.ask_team(|it| (it.gpu_config(), it.spans_machines()))?;
-        let (context, failed) = (stream.context(), cuda::failure("allocating on the GPU"));
-        let bytes = context.bind_to_thread().and(cuda::padded_len::<T>(len)).map_err(failed)?;
-        if let Some(nccl) = nccl::load_as_chosen(&config, context, spans_machines)?
-            && let Some(allocation) = nccl.allocate(context, bytes)?
-            && let Some(alias) = Alias::new(context, allocation.address).map_err(failed)?
-        {
-            // SAFETY: the allocation was made for that many.
-            return unsafe { RegisteredSlice::zeros(stream, (alias, allocation), len) }
-                .map_err(failed);
+        match gpu::allocate_registered(self.ask_gpu(TeamGpu::allocator_settings)?, stream, len)? {
+            Some(registered) => Ok(registered),
+            None => self.alloc_device(stream, len).map(RegisteredSlice::plain),
         }
-        self.alloc_device(stream, len).map(RegisteredSlice::plain)
     }
 
     /// The way that this team's device memory has gone to `rank` without NCCL, in messages of over
     /// 64 KiB. `None` before the first.
     pub fn gpu_route(&self, rank: usize) -> Option<GpuRoute> {
-        self.ask_team(|team| team.gpu.routes.borrow().get(&rank).copied()).ok()?
+        self.ask_gpu(|gpu| gpu.route(rank)).ok()?
     }
 
     /// The way that this rank's latest finished collective on a GPU took: `Nccl` or `Native`.
     /// `None` before the first.
     pub fn gpu_path(&self) -> Option<GpuChoice> {
-        self.ask_team(|team| team.gpu.path.get()).ok()?
+        self.ask_gpu(TeamGpu::path).ok()?
     }
 
-    fn ask_team<T>(&self, ask: impl FnOnce(&Team) -> T) -> Result<T> {
+    fn ask_gpu<T: Send>(&self, ask: impl FnOnce(&TeamGpu) -> T + Send) -> Result<T> {
         match self.engine.generation.is_inherited() {
             true => Err(Error::forked()),
-            false => Ok(ask(&self.engine.lock().state.team(self.team))),
+            false => Ok(self.engine.with(|state| ask(&state.team(self.team).gpu))),
         }
     }
 }
@@ -119,110 +101,67 @@ impl Comm {
 /// [`transfer`](Self::transfer) under the lock, and [`launch`](Self::launch) after it, because calls
 /// to CUDA can block.
 pub(super) struct DeviceCall {
-    claims: Claims,
-    is_captured: bool,
-    /// Work that the calling thread is to launch.
-    started: Option<(Arc<Work>, Clearance)>,
+    buffers: DeviceBuffers,
+    capture: Option<Capture>,
+    /// Present for a collective on borrowed buffers.
+    enqueuing: Option<Enqueuing>,
 }
 
 impl DeviceCall {
     /// `None` if all buffers are on the host.
     pub fn new(buffers: &mut [Option<RawBuffer>; 2]) -> Option<DeviceCall> {
-        if !buffers.iter().flatten().any(RawBuffer::is_on_device) {
-            return None;
-        }
-        let claims = buffers.iter_mut().flatten().filter_map(|buffer| {
-            let BufferLocation::Device(claim) = &mut buffer.location else { return None };
-            std::mem::replace(claim, Box::new(())).downcast::<Claim>().ok().map(|claim| *claim)
-        });
-        let claims: Claims = Arc::new(OffProgressThread::new(claims.collect()));
-        let is_captured = claims.iter().any(Claim::is_being_captured);
-        Some(DeviceCall { claims, is_captured, started: None })
+        Some(DeviceCall { buffers: DeviceBuffers::take(buffers)?, capture: None, enqueuing: None })
     }
 
     /// Turns the task of a checked collective into one for the GPU, and enqueues that.
     pub fn enqueue(&mut self, issuing: Issuing, signature: Signature, task: Task) -> Issued {
-        let name = signature.kind.name();
-        let resolved = match (task, signature.operator) {
-            (_, Some(name @ OperatorName::Own(_))) => {
-                place(&issuing, &self.claims).and(Err(format!(
-                    "operator {name} is a Rust function, which cannot run on a GPU. \
-                 Use a Reduce, or copy the buffer to the host"
-                )))
-            }
-            (Task::Call(call, reducer), _) => {
-                place(&issuing, &self.claims).map(|()| ((call, None), reducer))
-            }
-            (Task::Permute(schedule, arrays), _) => place(&issuing, &self.claims)
-                .and_then(|()| Permuting::new(&schedule, &signature, arrays))
-                .map(|permuting| ((permuting.call(), Some(permuting.into())), None)),
+        let (name, team, request) = (signature.kind.name(), issuing.team, issuing.request);
+        let work = match task {
+            Task::Call(call, reducer) => Ok(Work::Call(call, reducer)),
+            Task::Permute(schedule, arrays) => Ok(Work::Permute(schedule, arrays)),
             _ => Err("this call takes no buffer on a GPU. Copy it to the host first".into()),
         };
-        let (call, reducer) = match resolved {
-            Ok(resolved) => resolved,
+        match work.and_then(|it| self.buffers.collective(&team.gpu, (request, &signature), it)) {
             Err(problem) => return issuing.refuse(name, problem),
-        };
-        let team = issuing.team;
-        let work = Work::new(team, issuing.request, &signature, call, self.claims.clone());
-        if self.is_captured {
-            match capturer(&issuing, &work) {
-                Ok(launcher) => self.started = Some((work, Clearance::Given(launcher))),
-                Err(problem) => return issuing.dismiss(name, problem.into()),
+            Ok(Accepted::Capture(Err(problem))) => return issuing.dismiss(name, problem.into()),
+            Ok(Accepted::Capture(Ok(capture))) => {
+                self.capture = Some(capture);
+                team.group.executor().requests.complete(request, Ok(None));
             }
-            team.executor().requests.complete(issuing.request, Ok(None));
-        } else {
-            let task = team.gpu_task(work.clone(), reducer);
-            issuing.enqueue(Signature { is_on_device: true, ..signature }, task);
-            let is_borrowed = !self.claims.iter().all(Claim::is_owned);
-            self.started = is_borrowed.then(|| (work.clone(), team.clearance(&work)));
+            Ok(Accepted::Queue(call)) => {
+                let task = Task::Script(Some(Box::new(|operation| {
+                    Box::pin(async move { call.run(*operation).await.map(|()| None) })
+                })));
+                issuing.enqueue(Signature { is_on_device: true, ..signature }, task);
+                if self.buffers.has_borrowed() {
+                    self.enqueuing = Enqueuing::begin(&team.gpu, request);
+                }
+            }
         }
         // Driving the engine now would only compete with a call of `enqueued`.
         Issued::Queued
     }
 
     /// What moves the data of a send or a receive.
-    pub fn transfer(
-        &self,
-        issuing: &Issuing,
-        call: &P2pCall,
-    ) -> Result<Rc<dyn DeviceTransfer>, String> {
-        let Issuing { team, memory, .. } = issuing;
-        place(issuing, &self.claims)?;
-        if self.is_captured {
-            Err("a message cannot be captured into a graph. Pass it outside the capture".into())
-        } else if !self.claims.iter().all(Claim::is_owned) {
-            Err("a message takes no borrowed buffer on a GPU. Move a CudaSlice in".into())
-        } else if call.peers().any(|peer| peer == team.rank) {
-            Err("a rank cannot send to itself on a GPU. Copy on its stream".into())
-        } else {
-            Ok(team.gpu_device_transfer(memory.clone(), self.claims.clone()))
-        }
+    pub fn transfer(&self, issuing: &Issuing, call: &P2pCall) -> Result<Rc<dyn DeviceTransfer>, String> {
+        self.buffers.message(&issuing.team.gpu, &issuing.memory, call.peers())
     }
 
     /// Launches on the caller's stream what cannot be left to the engine: a call that is being
     /// captured, or one on borrowed buffers.
     pub fn launch(self, comm: &Comm, mut request: Request) -> Request {
-        match self.started {
-            None => {}
-            Some((work, Clearance::Given(launcher))) if self.is_captured => {
-                // SAFETY: `capturer` has checked the buffers.
-                if let Err(fault) = unsafe { launcher.capture(&work) } {
-                    request.wait();
-                    return Request::failed(capture_error(*fault));
-                }
-            }
-            // SAFETY: the call has not returned, so its buffers are alive.
-            Some((work, clearance)) => {
-                if !unsafe { go_ahead(&comm.engine, &work, clearance) } {
-                    // No stream protects the borrowed buffers, so the GPU must have left them by the return.
-                    request.wait();
-                    let station = comm.ask_team(|team| team.gpu.station()).unwrap_or_default();
-                    while matches!(request, Request::Draining(..))
-                        && station.as_ref().is_some_and(|it| !it.has_ended())
-                    {
-                        std::thread::sleep(PAUSE);
-                    }
-                }
+        if let Some(Err(error)) = self.capture.map(Capture::launch) {
+            request.wait();
+            return Request::failed(error);
+        }
+        // SAFETY: the call has not returned, so its buffers are alive.
+        if self.enqueuing.is_some_and(|it| !unsafe { finish_enqueuing(&comm.engine, it) }) {
+            // No stream protects the borrowed buffers, so the GPU must be done with them on return.
+            request.wait();
+            while matches!(request, Request::Draining(..))
+                && !comm.ask_gpu(TeamGpu::has_stopped).unwrap_or(true)
+            {
+                std::thread::sleep(gpu::RETRY_INTERVAL);
             }
         }
         request
@@ -244,87 +183,22 @@ impl<T> Op<T> {
     /// # Errors
     /// A bad argument, or any error of an operation that it waited for.
     pub fn enqueued(mut self) -> Result<(T, Op<()>)> {
-        let is_ahead = self.request.running().is_some_and(|(engine, request)| {
-            let found = engine.lock().state.search(|team| {
-                let work = team.gpu.work(request)?;
-                let clearance = work.reserve().then(|| team.clearance(&work));
-                Some((work, clearance))
-            });
-            match found {
-                // SAFETY: `self` holds the buffers.
-                Some((work, Some(clearance))) => unsafe { go_ahead(engine, &work, clearance) },
-                Some((work, None)) => work.is_launched(),
-                None => false,
-            }
+        let is_enqueued = self.request.running().is_some_and(|(engine, request)| {
+            let begun = engine.with(|state| state.search(|it| Enqueuing::begin(&it.gpu, request)));
+            // SAFETY: `self` holds the buffers.
+            begun.is_some_and(|begun| unsafe { finish_enqueuing(engine, begun) })
         });
-        // SAFETY: only the caller's stream uses the buffers of a call that was launched ahead.
-        if is_ahead { Ok(unsafe { self.unload() }) } else { Ok((self.wait()?, Op::done(()))) }
+        // SAFETY: only the caller's stream uses the buffers of an enqueued call.
+        if is_enqueued { Ok(unsafe { self.unload() }) } else { Ok((self.wait()?, Op::done(()))) }
     }
 }
 
-/// Launches reserved `work` on its stream and returns true, or else leaves it to the engine.
+/// Returns whether the call is on its stream.
 ///
 /// # Safety
-/// Its buffers are alive.
-unsafe fn go_ahead(engine: &Engine<RankContext>, work: &Work, mut clearance: Clearance) -> bool {
-    loop {
-        match clearance {
-            Clearance::Given(launcher) => {
-                // SAFETY: the caller vouches for the buffers.
-                unsafe { launcher.launch(work) };
-                return true;
-            }
-            Clearance::Denied => break,
-            Clearance::NotYet => std::thread::sleep(PAUSE),
-        }
-        let asked = engine.update(|context| {
-            context.search(|team| team.gpu.work(work.request).map(|_| team.clearance(work)))
-        });
-        clearance = asked.unwrap_or(Clearance::Denied);
-    }
-    for claim in work.claims.iter().filter(|claim| !claim.is_owned()) {
-        // The operation finds an error there.
-        claim.stream.context().record_err(claim.stream.synchronize());
-    }
-    work.decline();
-    false
-}
-
-/// Checks where the buffers are.
-fn place(issuing: &Issuing, claims: &[Claim]) -> Result<(), String> {
-    if !issuing.is_in_place && claims.len() == 1 {
-        return Err(
-            "one buffer is on a GPU and the other is not. Put both in the same place".into()
-        );
-    }
-    let context = |claim: &Claim| claim.stream.context().cu_ctx();
-    let first = *issuing.team.gpu.context.get_or_init(|| context(&claims[0]));
-    if claims.iter().any(|claim| context(claim) != first) {
-        return Err("a buffer is on another GPU, or in another context, than this team's first. \
-                    Use one Comm for each, from Comm::duplicate"
-            .into());
-    }
-    Ok(())
-}
-
-fn capturer(issuing: &Issuing, work: &Work) -> Result<Launcher, &'static str> {
-    let is_fit =
-        |it: &Claim| matches!(it.tenure, Tenure::Raw) && it.stream == work.claims[0].stream;
-    if work.permuting.is_some() {
-        return Err("a plan cannot be captured into a graph. Run it outside the capture");
-    } else if !work.claims.iter().all(is_fit) {
-        return Err("its stream is being captured. Give it RawSlices on that stream");
-    }
-    issuing.team.capturer(work).ok_or(
-        "only NCCL can be captured into a graph, and only once the team has used it. \
-         Await one such call first",
-    )
-}
-
-fn capture_error(fault: Fault) -> Error {
-    match fault {
-        Fault::Other(error) => error,
-        Fault::System(cause) => Error::system("capturing a collective", cause),
-        Fault::Lost { .. } | Fault::Length { .. } => unreachable!("capturing involves no peer"),
-    }
+/// The call's buffers are alive.
+unsafe fn finish_enqueuing(engine: &Engine<RankContext>, enqueuing: Enqueuing) -> bool {
+    let begin_again = |request| engine.update(|state| state.search(|it| Enqueuing::begin(&it.gpu, request)));
+    // SAFETY: the caller vouches for the buffers.
+    unsafe { enqueuing.finish(begin_again) }
 }

@@ -117,7 +117,6 @@ impl<T> Op<T> {
     ///
     /// # Safety
     /// The call is running, has buffers, and the engine will not touch those.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub(super) unsafe fn unload(mut self) -> (T, Op<()>) {
         let buffers = self.output.take_buffers().expect("the call has buffers");
         (buffers, Op::without_buffers(std::mem::replace(&mut self.request, Request::Finished)))

@@ -114,11 +114,9 @@ fn made<T: Send + 'static>(value: T) -> Option<Box<dyn Any + Send>> {
 
 fn shrunk(team: &Team, Verdict { survivors, completed, .. }: Verdict) -> Result<Comm> {
     let members = team.peers_of(survivors.iter().copied());
-    #[cfg(feature = "cuda")]
-    let heirloom = team.bequeath(&survivors);
+    let communicator = team.gpu.shrink(&survivors);
     let comm = succeed(team, members, Succession { old_ranks: survivors, completed })?;
-    #[cfg(feature = "cuda")]
-    team.context.team(comm.team).inherit(heirloom);
+    team.context.team(comm.team).gpu.inherit(communicator);
     Ok(comm)
 }
 

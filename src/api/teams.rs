@@ -9,6 +9,7 @@ use crate::call::Signature;
 use crate::call::check_rank;
 use crate::digest;
 use crate::error::{Error, Fallible, Result};
+use crate::gpu::PendingSplit;
 use crate::team::Operation;
 
 /// What each rank tells the others in a split.
@@ -134,19 +135,13 @@ impl Comm {
 }
 
 fn enqueue(call: Issuing, signature: Signature, color: u64, key: u64, is_internal: bool) -> Issued {
-    #[cfg(feature = "cuda")]
-    let division = call.team.begin_division();
-    call.script(signature, move |operation| {
-        Box::pin(async move {
-            #[cfg(feature = "cuda")]
-            let _division = division;
-            divide(operation, color, key, is_internal).await
-        })
-    })
+    let split = call.team.gpu.begin_split();
+    call.script(signature, move |operation| Box::pin(divide(operation, split, color, key, is_internal)))
 }
 
 async fn divide(
     operation: Operation<'_>,
+    split: PendingSplit,
     color: u64,
     key: u64,
     is_internal: bool,
@@ -168,8 +163,7 @@ async fn divide(
         .filter(|&rank| color != NO_TEAM && choices[rank].color == color)
         .collect();
     ranks.sort_by_key(|&rank| choices[rank].key);
-    #[cfg(feature = "cuda")]
-    let heirloom = operation.split_nccl(&ranks).await?;
+    let communicator = split.split_communicator(&ranks).await?;
     let Some(rank_block) = rank_block else { return Ok(Ok(None)) };
 
     let members: Vec<_> = ranks.iter().map(|&rank| parent.peer(rank).cloned()).collect();
@@ -184,7 +178,6 @@ async fn divide(
         context.form(digest::chain(operation.fingerprint, color), members, family, rank_blocks);
     parent.catch_up(&context.team(team));
     context.team(team).derive_numbering(parent);
-    #[cfg(feature = "cuda")]
-    context.team(team).inherit(heirloom);
+    context.team(team).gpu.inherit(communicator);
     Ok(Ok(Some(Comm::of(context, team))))
 }

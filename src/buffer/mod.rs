@@ -1,7 +1,5 @@
 //! Memory: what users hand in, and how operations name it.
 
-#[cfg(feature = "cuda")]
-mod claim;
 mod heap;
 mod kinds;
 mod memory;
@@ -11,8 +9,6 @@ mod regions;
 mod shared;
 mod span;
 
-#[cfg(feature = "cuda")]
-pub(crate) use claim::{Claim, Tenure};
 pub(crate) use heap::{Block, Heap, Published};
 pub(crate) use kinds::sealed;
 pub use kinds::{Buffer, SendBuffer};

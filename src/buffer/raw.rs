@@ -25,7 +25,6 @@ unsafe impl Send for RawBuffer {}
 pub(crate) enum BufferLocation {
     Host(Ownership),
     /// On a GPU, with what only `gpu/` understands: the stream, and the work to wait for.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     Device(Box<dyn Any + Send>),
 }
 

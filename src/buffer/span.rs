@@ -111,7 +111,6 @@ impl Blocks {
         }
     }
 
-    #[cfg(any(test, feature = "cuda"))]
     pub fn is_even(&self) -> bool {
         self.listed.is_none()
     }

@@ -33,7 +33,6 @@ pub(crate) trait ErasedCodec: Send + Sync {
     /// The codec's `Debug` text, which ranks compare.
     fn name(&self) -> &str;
 
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     fn as_any(&self) -> &dyn Any;
 }
 

@@ -62,7 +62,6 @@ pub(crate) fn yield_to_runtime(cx: &mut Context<'_>) {
 }
 
 /// Yields once, and is woken on any executor.
-#[cfg(feature = "cuda")]
 pub(crate) fn yield_now() -> impl Future<Output = ()> {
     let mut has_yielded = false;
     poll_fn(move |cx| {

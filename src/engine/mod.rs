@@ -34,7 +34,6 @@ use parking_lot::{Mutex, MutexGuard};
 use rustix::thread::sched_getcpu;
 
 pub(crate) use alarm::{Alarm, Doorbell};
-#[cfg(feature = "cuda")]
 pub(crate) use budget::yield_now;
 pub(crate) use budget::{Cooperation, yield_to_runtime};
 pub(crate) use callbacks::{Callbacks, panic_text};

@@ -12,7 +12,7 @@ use cudarc::driver::sys::CUdeviceptr;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::cuda::{DeferredDrop, DeviceBuffer, Fold};
+use super::cuda::{DeferredDrop, DeviceLocation, Fold};
 use super::nccl::{Plan, SCRATCH};
 use super::permute::GpuPermute;
 use super::timeline::Enqueued;
@@ -24,23 +24,18 @@ use crate::group::Group;
 use crate::reduce::{OperatorName, Reduce};
 use crate::select::folds;
 
-/// The one or two buffers of a call, in the order of their regions.
-pub(super) type DeviceBuffers = Arc<DeferredDrop<SmallVec<[DeviceBuffer; 2]>>>;
+/// The locations of the one or two buffers of a call, in the order of their regions.
+pub(super) type Locations = Arc<DeferredDrop<SmallVec<[DeviceLocation; 2]>>>;
 
 /// The address and the length of each of a call's buffers, by region.
 #[derive(Clone, Copy)]
 pub(super) struct Extents(pub [(CUdeviceptr, usize); SCRATCH.0]);
 
-impl Extents {
-    pub fn of(buffers: &[DeviceBuffer]) -> Extents {
-        Extents([0, 1].map(|index| buffers.get(index).map_or((0, 0), |it| (it.address, it.len))))
-    }
-}
-
 /// A collective that the engine, the launch thread and the caller's thread share.
 pub(super) struct GpuCall {
     pub request: RequestId,
-    pub buffers: DeviceBuffers,
+    pub extents: Extents,
+    pub locations: Locations,
     /// For a permute this is only a placeholder.
     pub call: Call,
     pub permute: Option<Arc<GpuPermute>>,
@@ -49,7 +44,7 @@ pub(super) struct GpuCall {
     /// How many splits were issued on the team before this call.
     pub earlier_splits: u64,
     operator: Option<(Kind, Reduce)>,
-    rank: usize,
+    pub rank: usize,
     size: usize,
     state: Mutex<LaunchState>,
 }
@@ -72,22 +67,18 @@ impl GpuCall {
         (request, earlier_splits): (RequestId, u64),
         signature: &Signature,
         (call, permute): (Call, Option<Arc<GpuPermute>>),
-        buffers: DeviceBuffers,
+        (extents, locations): (Extents, Locations),
     ) -> GpuCall {
         let operator = match (signature.element.and_then(|it| it.kind), signature.operator) {
             (Some(kind), Some(OperatorName::BuiltIn(reduce))) => Some((kind, reduce)),
             _ => None,
         };
-        let state = Mutex::new(match buffers.iter().all(DeviceBuffer::is_owned) {
+        let state = Mutex::new(match locations.iter().all(DeviceLocation::is_owned) {
             true => LaunchState::Undecided,
             false => LaunchState::Reserved { is_engine_waiting: false },
         });
         let (rank, size, is_empty) = (group.rank, group.size(), signature.count == Some(0));
-        GpuCall { request, buffers, call, permute, is_empty, earlier_splits, operator, rank, size, state }
-    }
-
-    pub fn extents(&self) -> Extents {
-        Extents::of(&self.buffers)
+        GpuCall { request, extents, locations, call, permute, is_empty, earlier_splits, operator, rank, size, state }
     }
 
     pub fn nccl_plan(&self) -> Plan {
@@ -104,7 +95,7 @@ impl GpuCall {
     pub fn is_registrable(&self) -> bool {
         use Collective::*;
         let Call { collective, input, output, .. } = &self.call;
-        self.buffers.iter().all(|buffer| buffer.allocation.is_some())
+        self.locations.iter().all(|location| location.allocation.is_some())
             && matches!(collective, Allreduce | ReduceScatter | Allgather | Broadcast | Alltoall)
             && (input.whole.offset, output.whole.offset) == (0, 0)
             && !self.nccl_plan().needs_scratch
@@ -122,7 +113,7 @@ impl GpuCall {
     /// Keeps the engine from launching the call. Returns false if it is too late for that.
     pub fn reserve(&self) -> bool {
         self.decide(LaunchState::Reserved { is_engine_waiting: false });
-        self.is_reserved()
+        matches!(*self.state.lock(), LaunchState::Reserved { .. })
     }
 
     /// Takes the call for the engine. Returns false if the caller has reserved it.
@@ -160,10 +151,6 @@ impl GpuCall {
 
     pub fn is_undecided(&self) -> bool {
         matches!(*self.state.lock(), LaunchState::Undecided)
-    }
-
-    pub fn is_reserved(&self) -> bool {
-        matches!(*self.state.lock(), LaunchState::Reserved { .. })
     }
 
     pub fn is_enqueued(&self) -> bool {

@@ -14,7 +14,7 @@ use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective, Signature};
 use crate::codec::FixedRate;
 use crate::element::Kind;
-use crate::permute::{Area, Exchange, PeerTransfer, Permute, Schedule};
+use crate::permute::{Area, Exchange, LocalStep, PeerTransfer, Permute, Round, Rounds, Schedule};
 
 /// Chunks in scratch start at multiples of this, which every element's alignment divides.
 const ALIGNMENT: usize = 256;
@@ -123,7 +123,10 @@ fn plan(schedule: &Schedule) -> (Vec<GpuRound>, Vec<GpuStep>, usize) {
     if schedule.exchange == Exchange::Pipelined || schedule.has_margin {
         return plan_pipelined(schedule);
     }
-    ONE_ROUND
+    let Rounds { rounds, scratch, .. } = schedule.in_one_round();
+    let steps = |steps: Vec<LocalStep>| steps.into_iter().map(|it| GpuStep::Permute(it.0, it.1, it.2)).collect();
+    let round = |it: Round| GpuRound { before: steps(it.before), sends: it.sends, receives: it.receives, after: steps(it.after) };
+    (rounds.into_iter().map(round).collect(), Vec::new(), scratch)
 }
 
 /// Each round carries one chunk of every transfer, and the rounds use two sets of slots in turn.

@@ -1,29 +1,4 @@
-//! A team's operations on device memory.
-//!
-//! A [collective] goes through NCCL, or [natively](native) by the host's algorithms over a [wire]
-//! between GPUs, or over [pods], as its team found when it [connected](connect). The engine starts
-//! it once all ranks have their data, unless its caller has launched it [ahead].
-//!
-//! Calls to CUDA and NCCL can block, so the engine makes none, and leaves them to the [issuer].
-
-mod ahead;
-mod collective;
-mod communicator;
-mod connect;
-mod copies;
-mod device;
-mod issuer;
-mod layout;
-mod lineage;
-mod messages;
-mod native;
-mod permuting;
-mod pods;
-mod route;
-mod turns;
-mod ucx;
-mod wire;
-mod work;
+//! [`TeamGpu`]: one team's state for its calls on a GPU, from its first call until it leaves.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
@@ -33,185 +8,217 @@ use std::time::Duration;
 
 use cudarc::driver::sys::CUcontext;
 use futures::future::select;
-use rustc_hash::FxHashMap;
 
-pub(crate) use self::ahead::{Clearance, Launcher};
-use self::issuer::{Issuer, Pace, Station};
-use self::layout::Layout;
-use self::lineage::{Bequest, Heirloom};
-pub(crate) use self::permuting::Permuting;
-pub use self::route::GpuRoute;
-pub(crate) use self::work::Work;
-use super::Team;
-use crate::buffer::{Claim, Memory};
+use super::call::{GpuCall, Locations};
+use super::communicator::{ParentCommunicator, PendingCommunicator, Shrink};
+use super::connect::{connect, spans_machines};
+use super::cuda::DeviceLocation;
+use super::native::{GpuRoute, Routes};
+use super::thread::{AbortGuard, LaunchThread};
+use super::topology::GpuTopology;
+use crate::coll::Operation;
 use crate::config::{Config, GpuChoice};
-use crate::digest;
-use crate::engine::{RequestId, until};
-use crate::error::Fallible;
-use crate::gpu::cuda::{OffProgressThread, failure};
+use crate::engine::until;
+use crate::error::{Fallible, Fault};
+use crate::group::Group;
+use crate::select::{self, GpuQuery, Implementation, Query, Topology, agreed_bytes};
 
-/// How long an error is kept back for the GPU to let go of the failed call's buffers.
-const RECLAIMING: Duration = Duration::from_secs(1);
+/// How long a failed call's error is held back for the GPU to stop using the call's buffers.
+const RECLAIM_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long after NCCL's sockets a dying process may close its others, while the driver cleans up.
+const PEER_EXIT_DELAY: Duration = Duration::from_secs(2);
 
-/// The buffers of a call, in the order of their regions. There is at least one.
-pub(crate) type Claims = Arc<OffProgressThread<smallvec::SmallVec<[Claim; 2]>>>;
-
-#[derive(Default)]
-pub(crate) struct Gpu {
-    /// That of the team's first device buffer.
-    pub context: OnceCell<CUcontext>,
-    /// The way that the latest collective took.
-    pub path: Cell<Option<GpuChoice>>,
-    /// The way that long messages take to each rank that has been sent one.
-    pub routes: RefCell<FxHashMap<usize, GpuRoute>>,
-    issuer: OnceCell<Rc<Issuer>>,
-    layout: OnceCell<Layout>,
-    can_all_map: OnceCell<bool>,
-    /// The unfinished collectives, in order.
-    works: RefCell<VecDeque<Arc<Work>>>,
-    /// The memory of calls that were given up while the GPU may have been using it.
-    stranded: RefCell<Vec<Rc<Memory>>>,
-    /// Such memory that peers may write to as well. It is kept until they have left the team.
-    forfeited: RefCell<Vec<Rc<Memory>>>,
-    /// Whether UCX has been given device memory, which it may let a peer write to.
-    is_open_to_ucx: Cell<bool>,
-    /// The communicator that the team was left, until it connects, and the one that it will leave.
-    heirloom: Cell<Option<Heirloom>>,
-    estate: Cell<Option<Bequest>>,
-    /// How many splits have been called, and how many of those have ended.
-    divisions: Cell<u64>,
-    divisions_ended: Cell<u64>,
+/// It costs nothing until the team's first call on a GPU, and lives under the engine's lock.
+pub(crate) struct TeamGpu {
+    pub(super) group: Rc<Group>,
+    /// The CUDA context of the team's first device buffer, which all later ones must be in.
+    context: OnceCell<CUcontext>,
+    pub(super) thread: OnceCell<Rc<LaunchThread>>,
+    /// Known once the first collective has connected.
+    pub(super) topology: OnceCell<GpuTopology>,
+    pub(super) routes: Routes,
+    /// The path that the latest collective took.
+    pub(super) path: Cell<Option<GpuChoice>>,
+    /// The unfinished collectives, in the order of their calls.
+    pub(super) calls: RefCell<VecDeque<Arc<GpuCall>>>,
+    /// The parent team's communicator, until the first collective uses or discards it.
+    parent: Cell<Option<ParentCommunicator>>,
+    pub(super) splits_issued: Cell<u64>,
+    pub(super) splits_ended: Cell<u64>,
 }
 
-impl Gpu {
-    pub fn work(&self, request: RequestId) -> Option<Arc<Work>> {
-        self.works.borrow().iter().rfind(|work| work.request == request).cloned()
-    }
-
-    pub fn station(&self) -> Option<Arc<Station>> {
-        self.issuer.get().map(|issuer| issuer.station.clone())
-    }
-}
-
-impl Drop for Gpu {
-    fn drop(&mut self) {
-        // The issuer has not ended in time, so the GPU may never be off these buffers.
-        std::mem::forget(self.stranded.take());
-    }
-}
-
-/// Unless the operation passes, dropping this ends the team's use of its GPU, and so aborts NCCL.
-struct Risk {
-    team: Rc<Team>,
-    exposed: Option<Rc<Memory>>,
-    /// Peers may write to what is exposed.
-    is_registered: bool,
-    has_passed: bool,
-}
-
-impl Risk {
-    fn new(team: &Rc<Team>) -> Risk {
-        Risk { team: team.clone(), exposed: None, is_registered: false, has_passed: false }
-    }
-
-    /// From now on the issuer's stream, or a peer's, may be using the buffers of `memory`.
-    fn expose(&mut self, memory: Rc<Memory>) {
-        self.exposed = Some(memory);
-    }
-
-    fn pass(&mut self) {
-        self.has_passed = true;
-    }
-}
-
-impl Drop for Risk {
-    fn drop(&mut self) {
-        let gpu = &self.team.gpu;
-        if let Some(issuer) = gpu.issuer.get().filter(|_| !self.has_passed) {
-            if self.is_registered || gpu.is_open_to_ucx.get() {
-                gpu.forfeited.borrow_mut().extend(self.exposed.clone());
-            }
-            gpu.stranded.borrow_mut().extend(self.exposed.take());
-            issuer.stop();
-        }
-    }
-}
-
-impl Issuer {
-    async fn await_earlier_work(&self, claims: &Claims) -> Fallible {
-        if claims.iter().all(Claim::was_ready) {
-            return Ok(());
-        }
-        let claims = claims.clone();
-        self.watch(Pace::Eager, move |_| {
-            let is_ready = claims.iter().try_fold(true, |all, claim| Ok(all && claim.is_ready()?));
-            Ok(is_ready.map_err(failure("earlier work on a buffer"))?.then_some(()))
+impl TeamGpu {
+    pub fn new(group: Rc<Group>) -> Rc<TeamGpu> {
+        Rc::new(TeamGpu {
+            group,
+            context: OnceCell::new(),
+            thread: OnceCell::new(),
+            topology: OnceCell::new(),
+            routes: Routes::default(),
+            path: Cell::new(None),
+            calls: RefCell::default(),
+            parent: Cell::new(None),
+            splits_issued: Cell::new(0),
+            splits_ended: Cell::new(0),
         })
-        .await
+    }
+
+    pub fn path(&self) -> Option<GpuChoice> {
+        self.path.get()
+    }
+
+    pub fn route(&self, rank: usize) -> Option<GpuRoute> {
+        self.routes.by_rank.borrow().get(&rank).copied()
+    }
+
+    /// How many lower ranks are on this computer, and so see the same GPUs.
+    pub fn local_rank(&self) -> usize {
+        let own = self.group.local.info.borrow();
+        let lower = (0..self.group.rank).filter_map(|rank| self.group.peer(rank));
+        lower.filter(|peer| peer.info.computer() == own.computer()).count()
+    }
+
+    /// The arguments with which to load NCCL for its allocator. They choose the native path if the
+    /// team has turned out not to use NCCL across all of its ranks.
+    pub fn allocator_settings(&self) -> (Config, bool) {
+        let mut config = self.group.local.config.clone();
+        if self.topology.get().is_some_and(|it| !it.has_nccl || it.pods.count() > 1) {
+            config.gpu = GpuChoice::Native;
+        }
+        (config, spans_machines(&self.group))
+    }
+
+    /// Whether the GPU can no longer be using any buffer of this team's calls.
+    pub fn has_stopped(&self) -> bool {
+        self.thread.get().is_none_or(|thread| thread.shared.has_ended())
+    }
+
+    /// Whether all `locations` are in the team's context, which the first of all decides.
+    pub(super) fn accepts(&self, locations: &[DeviceLocation]) -> bool {
+        let context = |location: &DeviceLocation| location.stream.context().cu_ctx();
+        locations.iter().all(|it| context(it) == *self.context.get_or_init(|| context(it)))
+    }
+
+    /// The launch thread, which the first call starts on the GPU of its buffers.
+    pub(super) fn start_thread(&self, locations: &Locations) -> Fallible<&LaunchThread> {
+        if let Some(thread) = self.thread.get() {
+            return Ok(thread);
+        }
+        let thread = LaunchThread::start(&self.group, locations[0].stream.context().clone())?;
+        Ok(self.thread.get_or_init(|| thread))
+    }
+
+    /// Connects the team, unless an earlier collective has done so.
+    pub(super) async fn connect(&self, host: &Operation<'_>, thread: &LaunchThread) -> Fallible<&GpuTopology> {
+        if let Some(topology) = self.topology.get() {
+            return Ok(topology);
+        }
+        let context = *self.context.get().expect("the call's buffers were checked");
+        let topology = connect(host, thread, context, self.parent.take()).await?;
+        Ok(self.topology.get_or_init(|| topology))
+    }
+
+    /// Asks the selector. `is_enqueued` and `is_long` say whether that holds on any rank.
+    pub(super) fn select(
+        &self,
+        topology: &GpuTopology,
+        call: &GpuCall,
+        (is_enqueued, is_long): (bool, bool),
+    ) -> Implementation {
+        let (config, size) = (&self.group.local.config, self.group.size());
+        let is_local = call.permute.as_ref().is_some_and(|it| it.schedule.is_local);
+        let query = Query {
+            folds_once: call.call.folds_once,
+            is_mean: call.is_mean(),
+            device: Some(GpuQuery { is_enqueued, is_long, is_permute: call.permute.is_some(), is_local }),
+            ..Query::new(call.call.collective, agreed_bytes(&call.call, size))
+        };
+        let topology = Topology { size, gpus: topology.summary(config), ..Topology::default() };
+        select::select(&config.algorithms, &query, &topology)
+    }
+
+    /// Holds back an error of NCCL or CUDA for a while. It may only be the effect of a peer's death,
+    /// and the report of that death, which names the peer, makes the better error.
+    pub(super) async fn delay_secondary_error(&self, outcome: Fallible) -> Fallible {
+        if outcome.as_ref().is_err_and(|fault| matches!(**fault, Fault::System(_))) {
+            self.group.local.after(PEER_EXIT_DELAY).await;
+        }
+        outcome
+    }
+
+    /// Call this when a `split` is issued, and keep the result until it has ended.
+    pub fn begin_split(self: &Rc<Self>) -> PendingSplit {
+        self.splits_issued.update(|count| count + 1);
+        PendingSplit(self.clone())
+    }
+
+    /// Ends this team's use of its GPU, and returns its communicator for the team of `survivors`.
+    pub fn shrink(&self, survivors: &[usize]) -> Option<ParentCommunicator> {
+        let thread = self.thread.get()?;
+        thread.stop();
+        let lost = (0..self.group.size()).filter(|rank| survivors.binary_search(rank).is_err());
+        let shrink = Some(Shrink { rank: self.group.rank, lost: lost.collect() });
+        let (pending, context) = (thread.revoked_communicator.take()?, *self.context.get()?);
+        Some(ParentCommunicator { pending, context, shrink })
+    }
+
+    /// Gives a new team what its parent's `shrink` or `split` has returned.
+    pub fn inherit(&self, parent: Option<ParentCommunicator>) {
+        self.parent.set(parent);
+    }
+
+    /// Waits briefly for the GPU to stop using a failed call's buffers, so that they can be returned.
+    pub async fn reclaim_buffers(&self) {
+        if let Some(thread) = self.thread.get().filter(|thread| thread.has_quarantined_memory()) {
+            thread.join(&self.group, RECLAIM_TIMEOUT).await;
+        }
+    }
+
+    /// Frees the communicators, the streams and the thread, because this rank is leaving the team.
+    pub async fn leave(&self) {
+        let (thread, local) = (self.thread.get(), &self.group.local);
+        let revoked = thread.and_then(|thread| thread.revoked_communicator.take());
+        let unused = self.parent.take().map(|parent| parent.pending).into_iter().chain(revoked);
+        let aborts = Vec::from_iter(unused.filter_map(|mut pending| pending.discard()));
+        if let Some(thread) = thread {
+            thread.join(&self.group, local.config.timeout).await;
+            local.executor.remove_source(&**thread);
+        }
+        let have_ended = until(|| aborts.iter().all(|abort| abort.is_finished()));
+        select(have_ended, local.after(local.config.timeout)).await;
     }
 }
 
-impl Team {
-    /// The settings, with the native path chosen if the team has turned out to take it.
-    pub fn gpu_config(&self) -> Config {
-        let config = self.context.config.clone();
-        let is_native = self.gpu.layout.get().is_some_and(|it| !it.has_nccl || it.pods.is_some());
-        Config { gpu: if is_native { GpuChoice::Native } else { config.gpu }, ..config }
-    }
+/// A `split` that has been issued and has not ended. NCCL must see it in its place among the team's
+/// calls, so a later call cannot be enqueued on a stream meanwhile.
+pub(crate) struct PendingSplit(Rc<TeamGpu>);
 
-    /// Whether the job has ranks on other machines, or may get some.
-    pub fn spans_machines(&self) -> bool {
-        self.context.info.borrow().port.is_some()
+impl PendingSplit {
+    /// Splits the team's communicator, if it has one. `ranks` are the members of this rank's new
+    /// team in their new order, or empty if this rank gets no team. This is collective.
+    pub async fn split_communicator(&self, ranks: &[usize]) -> Fallible<Option<ParentCommunicator>> {
+        let gpu = &self.0;
+        let (Some(thread), Some(&context), Some(GpuTopology { can_split: true, .. })) =
+            (gpu.thread.get(), gpu.context.get(), gpu.topology.get())
+        else {
+            return Ok(None);
+        };
+        let new_rank = ranks.iter().position(|&rank| rank == gpu.group.rank);
+        let color_and_rank = ranks.first().copied().zip(new_rank);
+        let (guard, (sender, pending)) = (AbortGuard::new(thread), PendingCommunicator::new());
+        let split = thread.call(move |device| {
+            let child = device.communicator.call(|parent| parent.split(color_and_rank))?;
+            child.map(|child| sender.send(child));
+            Ok(())
+        });
+        gpu.delay_secondary_error(split.await).await?;
+        guard.disarm();
+        Ok(new_rank.map(|_| ParentCommunicator { pending, context, shrink: None }))
     }
+}
 
-    /// The same for the ranks of one process.
-    fn process(&self) -> u64 {
-        let info = self.context.info.borrow();
-        digest::chain(1, (&info.machine, info.pid))
-    }
-
-    /// How many of the ranks before this one have the same GPUs around them.
-    pub fn place_among_gpus(&self) -> usize {
-        let own = self.context.info.borrow();
-        let earlier = (0..self.rank).filter_map(|rank| self.peer(rank));
-        earlier.filter(|peer| peer.info.computer() == own.computer()).count()
-    }
-
-    /// The first call starts it, on the GPU of its buffers.
-    fn issuer(&self, claims: &Claims) -> Fallible<&Issuer> {
-        if let Some(issuer) = self.gpu.issuer.get() {
-            return Ok(issuer);
-        }
-        let issuer =
-            Issuer::start(self, OffProgressThread::new(claims[0].stream.context().clone()))?;
-        Ok(self.gpu.issuer.get_or_init(|| issuer))
-    }
-
-    /// Lets a failed collective hand its buffers back, if the GPU is off them soon.
-    pub(super) async fn reclaim_from_gpu(&self) {
-        if !self.gpu.stranded.borrow().is_empty() {
-            self.end_issuer(RECLAIMING).await;
-        }
-    }
-
-    /// Frees the communicator, the stream and the thread, and then what the GPU was still using.
-    pub(super) async fn release_gpu(&self) {
-        let heirloom = self.gpu.heirloom.take().map(|heirloom| heirloom.bequest);
-        let bequests = heirloom.into_iter().chain(self.gpu.estate.take());
-        let aborts = Vec::from_iter(bequests.filter_map(|mut bequest| bequest.renounce()));
-        let patience = self.context.config.timeout;
-        self.end_issuer(patience).await;
-        select(until(|| aborts.iter().all(|it| it.is_finished())), self.context.after(patience))
-            .await;
-        self.gpu.issuer.get().inspect(|issuer| self.executor().remove_source(&***issuer));
-    }
-
-    async fn end_issuer(&self, patience: Duration) {
-        let Some(issuer) = self.gpu.issuer.get() else { return };
-        issuer.stop();
-        select(until(|| issuer.station.has_ended()), self.context.after(patience)).await;
-        if issuer.station.has_ended() {
-            self.gpu.stranded.take();
-        }
+impl Drop for PendingSplit {
+    fn drop(&mut self) {
+        self.0.splits_ended.update(|count| count + 1);
     }
 }

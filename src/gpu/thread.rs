@@ -23,9 +23,9 @@ use futures::channel::oneshot;
 use futures::future::select;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::call::DeviceBuffers;
+use super::call::Locations;
 use super::communicator::{PendingCommunicator, SharedCommunicator, spawn, team_has_ended};
-use super::cuda::{DeferredDrop, DeviceBuffer, failure};
+use super::cuda::{DeferredDrop, DeviceLocation, failure};
 use super::device::Device;
 use super::timeline::TimelinePoint;
 use crate::buffer::Memory;
@@ -263,13 +263,13 @@ impl LaunchThread {
     }
 
     /// Waits for the work that was on the streams of owned buffers when their call was made.
-    pub async fn wait_for_buffers(&self, buffers: &DeviceBuffers) -> Fallible {
-        if buffers.iter().all(DeviceBuffer::was_ready) {
+    pub async fn wait_for_buffers(&self, locations: &Locations) -> Fallible {
+        if locations.iter().all(DeviceLocation::was_ready) {
             return Ok(());
         }
-        let buffers = buffers.clone();
+        let locations = locations.clone();
         let ready = self.poll(Polling::Spin, move |_| {
-            let is_ready = buffers.iter().try_fold(true, |all, it| Ok(all && it.is_ready()?));
+            let is_ready = locations.iter().try_fold(true, |all, it| Ok(all && it.is_ready()?));
             Ok(is_ready.map_err(failure("earlier work on a buffer"))?.then_some(()))
         });
         ready.await
@@ -350,33 +350,39 @@ impl Source for LaunchThread {
     }
 }
 
-/// Held while the team's stream, or a peer's, may use an operation's buffers. Unless it has been
-/// disarmed, dropping it stops the launch thread and quarantines the buffers.
+/// Held while an operation has work on the GPU. Unless it has been disarmed, dropping it stops the
+/// launch thread and quarantines the buffers that it protects.
 pub(super) struct AbortGuard<'a> {
-    thread: &'a LaunchThread,
+    /// `None` once the guard is disarmed.
+    thread: Option<&'a LaunchThread>,
     memory: Option<Rc<Memory>>,
-    /// The buffers are registered with NCCL, so peers may write to them.
-    pub is_registered: bool,
+    is_registered: bool,
 }
 
 impl<'a> AbortGuard<'a> {
-    pub fn new(thread: &'a LaunchThread, memory: &Rc<Memory>) -> Self {
-        AbortGuard { thread, memory: Some(memory.clone()), is_registered: false }
+    pub fn new(thread: &'a LaunchThread) -> Self {
+        AbortGuard { thread: Some(thread), memory: None, is_registered: false }
+    }
+
+    /// From now on the team's stream, or a peer's, may use the buffers of `memory`. If they are
+    /// registered with NCCL, peers may also write to them.
+    pub fn protect(&mut self, memory: &Rc<Memory>, is_registered: bool) {
+        (self.memory, self.is_registered) = (Some(memory.clone()), is_registered);
     }
 
     pub fn disarm(mut self) {
-        self.memory = None;
+        self.thread = None;
     }
 }
 
 impl Drop for AbortGuard<'_> {
     fn drop(&mut self) {
-        let Some(memory) = self.memory.take() else { return };
-        if self.is_registered || self.thread.has_used_ucx.get() {
-            self.thread.writable_by_peers.borrow_mut().push(memory.clone());
+        let Some(thread) = self.thread else { return };
+        if self.is_registered || thread.has_used_ucx.get() {
+            thread.writable_by_peers.borrow_mut().extend(self.memory.clone());
         }
-        self.thread.used_by_gpu.borrow_mut().push(memory);
-        self.thread.stop();
+        thread.used_by_gpu.borrow_mut().extend(self.memory.take());
+        thread.stop();
     }
 }
 

@@ -3,16 +3,11 @@
 //! Every system call that the standard library and Tokio do not offer is made in this folder, so a
 //! port to another system starts here. Nothing in it knows about ranks or collectives.
 
-#[cfg(feature = "cuda")]
-pub(crate) mod allocation;
 mod cache;
 mod cpu;
-#[cfg(feature = "cuda")]
 pub(crate) mod environment;
 mod fork;
 pub(crate) mod library;
-#[cfg(feature = "cuda")]
-pub(crate) mod nvidia;
 mod queues;
 mod segment;
 mod word;

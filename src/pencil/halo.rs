@@ -126,7 +126,7 @@ impl<T: Element> Halo<T> {
     /// The most bytes of device memory that a run on a GPU borrows from the team's pool.
     #[cfg(feature = "cuda")]
     pub fn device_scratch_bytes(&self) -> usize {
-        self.program.schedule.on_device().scratch
+        crate::gpu::permute_scratch_bytes(&self.program.schedule)
     }
 
     /// Fills the halo of `array`, which may be on a GPU. It is a collective.

@@ -84,7 +84,7 @@ impl<T: Element> Plan<T> {
     /// The most bytes of device memory that a run on a GPU borrows from the team's pool.
     #[cfg(feature = "cuda")]
     pub fn device_scratch_bytes(&self) -> usize {
-        self.program.schedule.on_device().scratch
+        crate::gpu::permute_scratch_bytes(&self.program.schedule)
     }
 
     /// Fills the box in `output` from all ranks' `input`, which stays as it is. It is a collective.

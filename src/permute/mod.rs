@@ -22,7 +22,6 @@ mod transfer;
 
 use std::array;
 
-#[cfg(feature = "cuda")]
 pub(crate) use rounds::{Area, Round};
 pub(crate) use rounds::{LocalStep, Rounds};
 pub use schedule::Exchange;

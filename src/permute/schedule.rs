@@ -46,7 +46,6 @@ pub(crate) struct Schedule {
     /// The bytes in the largest array of any rank.
     pub largest: usize,
     /// Whether no rank sends anything.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub is_local: bool,
     pub exchange: Exchange,
     /// The steps of `Exchange::Alltoall`, computed once so that a run allocates nothing.

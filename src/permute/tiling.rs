@@ -62,11 +62,4 @@ impl DeviceTiling {
             shapes.map(|(tile, rows)| DeviceTiling { tile, rows, padding })
         })
     }
-
-    /// The tile's runs in the target and in the source, for elements of `width` bytes. With its
-    /// padding it then fits the 48 KiB of shared memory that every GPU gives a block.
-    #[cfg(feature = "cuda")]
-    pub fn runs(&self, width: usize) -> [usize; 2] {
-        [self.tile, self.tile.min((32 << 10) / width.next_power_of_two() / self.tile)]
-    }
 }

@@ -3,7 +3,7 @@
 use strum::IntoEnumIterator;
 
 use super::algorithm::{Algorithm, Method};
-use super::parameters::{HierarchyForm, InterHost, ShmSizes};
+use super::parameters::{HierarchyForm, InterHost, PodAllreduce, ShmSizes};
 use super::query::Place;
 use crate::call::Collective;
 
@@ -28,6 +28,8 @@ macro_rules! with_backends {
                 for _ in SameHost | Network => use hierarchy,
             SharedMemory(ShmSizes) = "shared_memory" for _ in SameHost => use shared_memory,
             Nccl = "nccl" for _ in Device,
+            Pods(PodAllreduce) = "pods",
+            HostStaging = "host_staging",
             Ucc = "ucc"
                 for Allreduce | Reduce | Broadcast | Allgather | ReduceScatter | Alltoall
                     | AlltoallInPlace

@@ -11,6 +11,7 @@
 
 mod algorithm;
 mod backends;
+mod gpu;
 mod parameters;
 mod query;
 mod rules;
@@ -20,8 +21,10 @@ mod tests;
 
 pub(crate) use algorithm::{ALL, Algorithm, Direction, Method};
 pub(crate) use backends::{Implementation, with_backends};
+pub(crate) use gpu::{FEW_STEPS, pod_form};
+pub use parameters::PodAllreduce;
 pub(crate) use parameters::{HierarchyForm, InterHost};
-pub(crate) use query::{Division, Place, Query, Topology, agreed_bytes, folds, has_agreed_size};
+pub(crate) use query::{Division, GpuQuery, Gpus, Place, Query, Topology, agreed_bytes, folds, has_agreed_size};
 pub use rules::{ParseRulesError, Rules};
 
 use self::parameters::ShmSizes;
@@ -37,6 +40,9 @@ pub(crate) fn select(rules: &Rules, query: &Query, topology: &Topology) -> Imple
     use Implementation::*;
     let place = topology.place(query);
     let mut named = rules.fitting(query.collective, query.bytes, topology.size, place);
+    if let Some(device) = query.device {
+        return gpu::select(named.next(), query, device, topology);
+    }
 
     // A rule for UCC and a rule for the hierarchy do not exclude each other: UCC then runs the
     // part of the hierarchical collective that crosses between hosts.
@@ -58,10 +64,9 @@ pub(crate) fn select(rules: &Rules, query: &Query, topology: &Topology) -> Imple
         (Some(Messages(algorithm)), _) => algorithm,
         (None, Place::Network) => table::algorithm(query.collective, query.bytes, topology.size),
         // The sizes in such a rule are already part of the team's thresholds.
-        (Some(SharedMemory(_)), _) | (None, Place::SameHost) => {
+        (Some(SharedMemory(_)), _) | (None, _) => {
             return Implementation::SHARED_MEMORY;
         }
-        (None, Place::Device) => return Nccl,
         (Some(other), _) => return other,
     };
     Messages(algorithm.adapted(query.collective, query.folds_once, topology.size))
@@ -73,7 +78,7 @@ fn hierarchy_form(
     query: &Query,
     topology: &Topology,
 ) -> Option<HierarchyForm> {
-    let division = topology.division.filter(|_| !query.is_on_device && !query.folds_once)?;
+    let division = topology.division.filter(|_| !query.folds_once)?;
     if query.is_mean && !division.is_even && division.parts > MOST_WEIGHTED_HOSTS {
         return None;
     }

@@ -2,6 +2,7 @@
 
 use strum::{Display, EnumIter};
 
+use super::parameters::PodAllreduce;
 use crate::buffer::Blocks;
 use crate::call::{Call, Collective};
 use crate::pattern::Hosts;
@@ -17,14 +18,32 @@ pub(crate) struct Query {
     pub is_mean: bool,
     /// Whether the call has no operator, or one that UCC computes as this crate promises.
     pub suits_ucc: bool,
-    pub is_on_device: bool,
+    /// Present if the buffers are on a GPU.
+    pub device: Option<GpuQuery>,
+}
+
+/// What else the selector knows about a call on device memory. The ranks exchange the first two.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct GpuQuery {
+    /// Whether any rank has put the call on its own stream.
+    pub is_enqueued: bool,
+    /// Whether any rank has a buffer of more than [`LONG`](Self::LONG) bytes.
+    pub is_long: bool,
+    /// Whether the call is a transpose or a halo exchange.
+    pub is_permute: bool,
+    /// Whether it is one in which no rank sends anything.
+    pub is_local: bool,
+}
+
+impl GpuQuery {
+    pub const LONG: usize = 256 << 10;
 }
 
 impl Query {
     /// A call on host memory that moves `bytes`, or sums them as `f32`.
     pub fn new(collective: Collective, bytes: usize) -> Query {
-        let (folds_once, is_mean, is_on_device) = Default::default();
-        Query { collective, bytes, folds_once, is_mean, suits_ucc: true, is_on_device }
+        let (folds_once, is_mean, device) = Default::default();
+        Query { collective, bytes, folds_once, is_mean, suits_ucc: true, device }
     }
 
     /// As [`Query::new`], under the `reproducible` setting if `is_reproducible`.
@@ -44,11 +63,24 @@ pub(crate) struct Topology {
     pub division: Option<Division>,
     /// Whether these are the ranks of one host or socket inside a hierarchical call.
     pub is_subgroup: bool,
+    /// Matters only for calls on device memory.
+    pub gpus: Gpus,
+}
+
+/// How a team's GPUs are connected, and the settings for them. By default NCCL joins them all.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Gpus {
+    pub lacks_nccl: bool,
+    /// Whether the settings demand NCCL. That outranks the rules.
+    pub requires_nccl: bool,
+    /// Present if the team has several pods.
+    pub pods: Option<Division>,
+    pub pod_allreduce: PodAllreduce,
 }
 
 impl Topology {
     pub fn place(&self, query: &Query) -> Place {
-        match (query.is_on_device, self.shares_memory) {
+        match (query.device.is_some(), self.shares_memory) {
             (true, _) => Place::Device,
             (false, true) => Place::SameHost,
             (false, false) => Place::Network,

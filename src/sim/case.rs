@@ -18,7 +18,7 @@ use crate::call::Collective::*;
 use crate::call::{Call, Collective};
 use crate::coll::algo;
 use crate::coll::hier::IntraHost;
-use crate::config::PodAllreduce;
+use crate::select::PodAllreduce;
 use crate::select::{Algorithm, HierarchyForm, folds};
 
 #[derive(Clone, Copy, Debug)]

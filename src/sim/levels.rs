@@ -7,8 +7,10 @@ use super::case::HostOf;
 use crate::call::Call;
 use crate::coll::algo;
 use crate::coll::hier::{IntraHost, ScratchPool, Subset, TwoLevel};
-use crate::config::PodAllreduce;
+use crate::select::PodAllreduce;
 use crate::error::Fallible;
+use crate::gpu::pod_forms;
+use crate::select::pod_form;
 use crate::pattern::Hosts;
 use crate::select::{HierarchyForm, Rules, message_algorithm};
 
@@ -69,10 +71,15 @@ impl IntraHost for Nest<'_> {
                 pools,
             };
             return match pods {
-                Some(form) => levels.run_on_pods(form).boxed_local().await,
+                Some(setting) => {
+                    let form = pod_form(setting, call.collective, call.input.whole.len, hosts.is_even());
+                    pod_forms::run(&levels, form).boxed_local().await
+                }
                 None => levels.run(rails).boxed_local().await,
             };
         }
+        let plain = pods.and_then(|_| pod_forms::without_counts(call, ranks.len()));
+        let call = plain.as_ref().unwrap_or(call);
         let in_team = |index: usize| ranks[index];
         let group = Subset::new(context, 0, (rank, ranks.len()), &in_team, &pools[0][1]);
         algo::run(&group, call, message_algorithm(rules, call, ranks.len())).await

@@ -242,8 +242,7 @@ impl Team {
         }
         self.let_leaver_exit().await;
         let error = self.abort_locally(operation);
-        #[cfg(feature = "cuda")]
-        self.reclaim_from_gpu().await;
+        self.gpu.reclaim_buffers().await;
         error
     }
 
@@ -278,8 +277,7 @@ impl Team {
         self.announce_leaving(has_panicked);
         self.members[self.rank].has_left.set(true);
         self.retire_stats();
-        #[cfg(feature = "cuda")]
-        self.release_gpu().await;
+        self.gpu.leave().await;
         self.backends.leave(&self.group).await;
         self.context.depart(self).await;
         outcome

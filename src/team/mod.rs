@@ -13,8 +13,6 @@ mod context;
 mod control;
 mod cycles;
 mod family;
-#[cfg(feature = "cuda")]
-mod gpu;
 mod health;
 mod lane;
 mod line;
@@ -39,10 +37,6 @@ pub(crate) use agreement::{Loss, Verdict};
 pub(crate) use context::{RankContext, Reply};
 pub(crate) use control::Message;
 pub(crate) use family::Family;
-#[cfg(feature = "cuda")]
-pub use gpu::GpuRoute;
-#[cfg(feature = "cuda")]
-pub(crate) use gpu::{Claims, Clearance, Launcher, Permuting, Work};
 pub(crate) use lane::{Job, Task};
 pub(crate) use line::Line;
 pub(crate) use mailbox::{DeviceTransfer, P2pCall, RecvTarget};
@@ -58,6 +52,7 @@ use self::mailbox::Mailbox;
 use crate::coll::Backends;
 use crate::engine::TaskId;
 use crate::fault::History;
+use crate::gpu::TeamGpu;
 use crate::group::Group;
 
 pub(crate) struct Team {
@@ -76,8 +71,7 @@ pub(crate) struct Team {
     agreement: RefCell<Agreement>,
     /// Unfinished calls of `shrink` and `grow`, which go on when the team has failed.
     regroupings: Cell<usize>,
-    #[cfg(feature = "cuda")]
-    pub gpu: gpu::Gpu,
+    pub gpu: Rc<TeamGpu>,
 }
 
 /// What this rank knows of a member.

@@ -10,8 +10,6 @@
 mod alltoall;
 mod blocks;
 mod leader;
-#[cfg(any(test, feature = "cuda"))]
-mod pods;
 mod spread;
 mod subset;
 mod vectors;

@@ -1,95 +1,82 @@
-//! The [collectives over pods](TwoLevel::run_on_pods) on device memory.
+//! The backend for a team that is divided into [pods](crate::gpu::pod_forms). Between pods it takes
+//! the native path. Inside a pod it uses NCCL if the pod has a communicator, or else the native path.
 
-use std::sync::Arc;
-
-use super::Work;
-use super::device::failed;
-use super::issuer::{Issuer, Pace};
-use super::layout::{FEW_STEPS, Layout, with_few_steps};
+use super::context::GpuContext;
+use super::gpu_lock::GpuLock;
 use crate::call::Call;
-use crate::coll::CollectiveContext;
-use crate::coll::algo;
 use crate::coll::hier::{IntraHost, ScratchPool, Subset, TwoLevel};
+use crate::coll::{Backend, algo};
 use crate::error::Fallible;
-use crate::gpu::cuda::is_idle;
-use crate::team::Operation;
+use crate::gpu::cuda::{gpu_error, is_idle};
+use crate::gpu::native::{DeviceContext, run_on_device};
+use crate::gpu::pod_forms;
+use crate::gpu::thread::Polling;
+use crate::select::{FEW_STEPS, Implementation, message_algorithm};
 
-/// The most that a rank carries between pods at a time.
+/// The most that a rank sends to other pods at a time.
 const CHUNK: usize = 8 << 20;
 
-impl Operation<'_> {
-    pub(super) async fn run_on_pods(
-        &self,
-        issuer: &Issuer,
-        work: &Arc<Work>,
-        layout: &Layout,
-    ) -> Fallible {
-        let (pods, rank) = (layout.pods.as_ref().expect("there are pods"), self.team.rank);
-        let (pod, position) = pods.place(rank);
-        let (members, has_nccl) = (pods.members(pod), layout.has_nccl);
-        let _turn = if has_nccl { self.take_turn(layout, work).await? } else { None };
-        // A kernel of NCCL's can hold up this rank's calls to CUDA until its pod has caught up. By
-        // then it must owe the other pods nothing for earlier chunks, or they could wait in a ring.
-        let ends_transfers = has_nccl;
-        self.run_on_device(issuer, work, ends_transfers, async |context| {
-            let spare = ScratchPool::default();
-            let intra_host = Inside { context, issuer, work, members, position, has_nccl, spare };
-            let levels = TwoLevel {
-                context,
-                intra_host,
-                ranks: &Vec::from_iter(0..self.team.size()),
-                rank,
-                hosts: pods,
+pub(super) struct Pods;
+
+impl Backend<GpuContext<'_>> for Pods {
+    async fn run(&self, context: &GpuContext<'_>, call: &Call, chosen: Implementation) -> Fallible {
+        let Implementation::Pods(form) = chosen else { unreachable!("{chosen}") };
+        let (group, topology) = (context.host.group, context.topology);
+        let _lock = if topology.has_nccl { GpuLock::acquire(context).await? } else { None };
+        let steps = async |device: &DeviceContext<'_, '_>| {
+            let pods = TwoLevel {
+                context: device,
+                intra_host: Pod { context, device, scratch: ScratchPool::default() },
+                ranks: &Vec::from_iter(0..group.size()),
+                rank: group.rank,
+                hosts: &topology.pods,
                 rules: &FEW_STEPS,
-                call: &work.call,
-                is_mean: work.is_mean(),
+                call,
+                is_mean: context.call.is_mean(),
                 slice: CHUNK,
                 pools: &Default::default(),
             };
-            levels.run_on_pods(self.team.context.config.pod_allreduce).await
-        })
-        .await
+            pod_forms::run(&pods, form).await
+        };
+        // An NCCL kernel can block this rank's CUDA calls until the rest of its pod arrives. By then
+        // its transfers of earlier chunks must have ended, or the pods could wait in a cycle.
+        let completes_transfers = topology.has_nccl;
+        run_on_device((context.link, context.call, context.host.fingerprint), completes_transfers, steps).await
     }
 }
 
-/// This rank's pod.
-struct Inside<'a, T> {
-    context: &'a T,
-    issuer: &'a Issuer,
-    work: &'a Arc<Work>,
-    members: &'a [usize],
-    position: usize,
-    has_nccl: bool,
-    spare: ScratchPool,
+/// Runs the collectives inside this rank's pod.
+struct Pod<'a, 'g, 'r> {
+    context: &'a GpuContext<'g>,
+    device: &'a DeviceContext<'a, 'r>,
+    scratch: ScratchPool,
 }
 
-impl<T: CollectiveContext> IntraHost for Inside<'_, T> {
+impl IntraHost for Pod<'_, '_, '_> {
     async fn run(&self, call: &Call) -> Fallible {
-        if self.has_nccl {
-            return self.through_nccl(call).await;
+        let GpuContext { link, call: gpu_call, topology, .. } = *self.context;
+        let (pod, position) = topology.pods.place(link.group.rank);
+        let members = topology.pods.members(pod);
+        let call = pod_forms::without_counts(call, members.len()).unwrap_or_else(|| call.clone());
+        if !topology.has_nccl {
+            let (place, in_team) = ((position, members.len()), |position: usize| members[position]);
+            let pod = Subset::new(self.device, 0, place, &in_team, &self.scratch);
+            let call = Call { folds_once: gpu_call.is_mean(), ..call };
+            let algorithm = message_algorithm(&FEW_STEPS, &call, members.len());
+            return Box::pin(algo::run(&pod, &call, algorithm)).await;
         }
-        let (size, in_team) = (self.members.len(), |position: usize| self.members[position]);
-        let group = Subset::new(self.context, 0, (self.position, size), &in_team, &self.spare);
-        let call = Call { folds_once: self.work.is_mean(), ..call.clone() };
-        Box::pin(algo::run(&group, &call, with_few_steps(&call, size))).await
-    }
-}
-
-impl<T> Inside<'_, T> {
-    /// It has a stream of its own, which the host orders with the context's.
-    async fn through_nccl(&self, call: &Call) -> Fallible {
-        let work = self.work.clone();
-        let plan = work.plan_for(call, self.position, self.members.len());
-        self.issuer.flush().await?;
-        self.issuer.tell(move |device| {
+        // NCCL has a stream of its own, so the host orders it with the team's stream.
+        let (plan, gpu_call) = (gpu_call.nccl_plan_for(&call, position, members.len()), gpu_call.clone());
+        link.thread.synchronize().await?;
+        link.thread.submit(move |device| {
             let stream = device.pod_stream.clone();
-            // SAFETY: the operation keeps its buffers, and the ranks have agreed on the call.
-            unsafe { device.run(&stream, &work, &plan) }
+            // SAFETY: the operation keeps its buffers, and the ranks have compared their calls.
+            unsafe { device.launch_plan(&stream, &gpu_call, gpu_call.extents, &plan) }
         });
-        let finished = self.issuer.watch(Pace::Eager, |station| {
-            let device = station.device()?;
+        let finished = link.thread.poll(Polling::Spin, |shared| {
+            let device = shared.lock()?;
             device.check()?;
-            Ok(is_idle(&device.pod_stream).map_err(failed)?.then_some(()))
+            Ok(is_idle(&device.pod_stream).map_err(gpu_error)?.then_some(()))
         });
         finished.await
     }

@@ -1,27 +1,28 @@
-//! The kinds of buffer on a GPU that a call accepts.
+//! The kinds of device buffer that a call accepts.
 
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
 
-use super::{OffProgressThread, RawSlice, RegisteredSlice};
-use crate::buffer::{Buffer, BufferLocation, Claim, KeepAlive, RawBuffer, SendBuffer, sealed};
+use super::deferred_drop::DeferredDrop;
+use super::driver::make_current;
+use super::location::{owning, raw_buffer, reading, writing};
+use super::raw::RawSlice;
+use super::registered::RegisteredSlice;
+use crate::buffer::{Buffer, KeepAlive, RawBuffer, SendBuffer, sealed};
 use crate::element::Element;
-use crate::os::nvidia::enter;
 
-/// Each row: the type, its claim, and what keeps it.
+/// Each row has a type, how to locate a buffer of that type, and how to make its keep-alive guard.
 macro_rules! buffers {
-    ($($type:ty, |$this:ident| $claim:expr, $keep:expr;)*) => {$(
+    ($($type:ty, |$this:ident| $located:expr, $guard:expr;)*) => {$(
         impl<T: Element> sealed::Sealed for $type {
             const ON_DEVICE: bool = true;
 
             fn as_raw(&mut self) -> RawBuffer {
                 let $this = self;
-                let claim: Claim = $claim;
-                let (address, len) = (claim.address as *mut u8, claim.len);
-                RawBuffer { address, len, location: BufferLocation::Device(Box::new(claim)), guard: None }
+                raw_buffer($located)
             }
 
             fn into_guard(self) -> Option<KeepAlive> {
-                $keep(self)
+                $guard(self)
             }
         }
 
@@ -32,14 +33,14 @@ macro_rules! buffers {
 }
 
 buffers! {
-    CudaSlice<T>, |b| Claim::owning(b), kept;
-    RegisteredSlice<T>, |b| b.claim_owned(), owned;
-    &mut RegisteredSlice<T>, |b| Claim::writing(*b), lent;
-    &mut CudaSlice<T>, |b| Claim::writing(*b), lent;
-    CudaViewMut<'_, T>, |b| Claim::writing(b), lent;
-    RawSlice<T>, |b| b.to_claim(), lent;
-    &CudaSlice<T>, |b| Claim::reading(*b), lent;
-    CudaView<'_, T>, |b| Claim::reading(b), lent;
+    CudaSlice<T>, |b| owning(b, None), |slice| owned(DropInContext(slice));
+    RegisteredSlice<T>, |b| b.locate_owned(), owned;
+    &mut RegisteredSlice<T>, |b| writing(*b), borrowed;
+    &mut CudaSlice<T>, |b| writing(*b), borrowed;
+    CudaViewMut<'_, T>, |b| writing(b), borrowed;
+    RawSlice<T>, |b| b.locate(), borrowed;
+    &CudaSlice<T>, |b| reading(*b), borrowed;
+    CudaView<'_, T>, |b| reading(b), borrowed;
 }
 
 impl<T: Element> Buffer for CudaSlice<T> {}
@@ -50,23 +51,19 @@ impl<T: Element> Buffer for CudaViewMut<'_, T> {}
 impl<T: Element> Buffer for RawSlice<T> {}
 
 fn owned(buffer: impl Send + 'static) -> Option<KeepAlive> {
-    Some(Box::new(OffProgressThread::new(buffer)))
+    Some(Box::new(DeferredDrop::new(buffer)))
 }
 
-fn kept<T: 'static>(slice: CudaSlice<T>) -> Option<KeepAlive> {
-    owned(Kept(slice))
-}
-
-fn lent<B>(_: B) -> Option<KeepAlive> {
+fn borrowed<B>(_: B) -> Option<KeepAlive> {
     None
 }
 
 /// A slice that any thread may drop.
-struct Kept<T>(CudaSlice<T>);
+struct DropInContext<T>(CudaSlice<T>);
 
-impl<T> Drop for Kept<T> {
+impl<T> Drop for DropInContext<T> {
     fn drop(&mut self) {
         // cudarc frees a slice in whichever context is current, and this thread may have none.
-        self.0.context().record_err(enter(self.0.context()));
+        self.0.context().record_err(make_current(self.0.context()));
     }
 }

@@ -8,7 +8,7 @@ use cudarc::driver::sys::{self, CUdeviceptr};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DriverError, result};
 
 use super::deferred_drop::DeferredDrop;
-use super::driver::make_current;
+use super::driver::{failure, make_current};
 
 /// The driver maps device memory in pages of this size, and shares only whole pages.
 const DEVICE_PAGE: usize = 2 << 20;
@@ -98,17 +98,17 @@ impl BufferPool {
 pub(crate) fn exportable_zeros<T>(
     stream: &Arc<CudaStream>,
     len: usize,
-) -> Result<CudaSlice<T>, DriverError> {
-    let padded = padded_len::<T>(len)?;
-    stream.context().bind_to_thread()?;
+) -> crate::Result<CudaSlice<T>> {
+    let failed = failure("allocating on the GPU");
+    let padded = stream.context().bind_to_thread().and(padded_len::<T>(len)).map_err(failed)?;
     // SAFETY: the slice owns the allocation, which `cuMemFreeAsync` accepts like one from a pool.
     let (slice, zeroed) = unsafe {
         // An earlier such slice that was dropped is freed only when its stream is next
         // synchronised, so a failed allocation is tried again after that.
         let after_waiting = |_| stream.synchronize().and_then(|()| result::malloc_sync(padded));
-        zeros_at(stream, result::malloc_sync(padded).or_else(after_waiting)?, len)
+        zeros_at(stream, result::malloc_sync(padded).or_else(after_waiting).map_err(failed)?, len)
     };
-    zeroed.map(|()| slice)
+    zeroed.map(|()| slice).map_err(failed)
 }
 
 /// The size of `len` elements, rounded up to whole device pages.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUdeviceptr;
 
-use crate::buffer::{Claim, Tenure};
+use super::location::{CallOrder, DeviceBuffer, DeviceLocation};
 
 /// A buffer on a GPU, given by pointer, length and stream. A call treats it as a borrowed view.
 ///
@@ -34,9 +34,8 @@ impl<T> RawSlice<T> {
         RawSlice { address, len, stream: stream.clone(), element: PhantomData }
     }
 
-    pub(crate) fn to_claim(&self) -> Claim {
-        let (stream, len) = (self.stream.clone(), self.len * size_of::<T>());
-        let address = self.address;
-        Claim { stream, address, len, tenure: Tenure::Raw, tracker: None, allocation: None }
+    pub(super) fn locate(&self) -> DeviceBuffer {
+        let location = DeviceLocation::new(&self.stream, CallOrder::OnStreamOrInGraph);
+        (self.address, self.len * size_of::<T>(), location)
     }
 }

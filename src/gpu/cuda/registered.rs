@@ -16,9 +16,8 @@ use cudarc::driver::{CudaSlice, CudaStream, CudaViewMut, SyncOnDrop};
 use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice, DriverError};
 
 use super::alias::Alias;
-use super::memory::zeros_at;
-use crate::buffer::Claim;
-use super::memory::Allocation;
+use super::location::{DeviceBuffer, owning};
+use super::memory::{Allocation, zeros_at};
 use super::driver::make_current;
 
 /// A buffer on a GPU from [`Comm::alloc_registered`](crate::Comm::alloc_registered).
@@ -59,9 +58,9 @@ impl<T> RegisteredSlice<T> {
         self.slice.as_view_mut()
     }
 
-    pub(crate) fn claim_owned(&mut self) -> Claim {
+    pub(super) fn locate_owned(&mut self) -> DeviceBuffer {
         let allocation = self.backing.as_ref().map(|(_, allocation)| allocation.clone());
-        Claim { allocation, ..Claim::owning(&mut self.slice) }
+        owning(&mut self.slice, allocation)
     }
 }
 

@@ -78,7 +78,7 @@ impl Tiles {
             return small;
         }
         let source = copy.source_order();
-        let tile = shape(axes.map(|axis| axis.len), source, tiling.runs(width));
+        let tile = shape(axes.map(|axis| axis.len), source, runs(tiling, width));
         // Neighbours make one access if they are contiguous, and each such group is aligned.
         let pack = |fast: usize, base: usize, strides: [usize; 3]| {
             let others = (0..3).filter(|&axis| axis != fast).map(|axis| strides[axis]);
@@ -125,6 +125,12 @@ impl Tiles {
         };
         (extent, band * bands * counts[1] * counts[2])
     }
+}
+
+/// The lengths of a tile's contiguous runs in the target and in the source, for elements of `width`
+/// bytes. With its padding, the tile then fits the 48 KiB of shared memory that every GPU has.
+fn runs(DeviceTiling { tile, .. }: DeviceTiling, width: usize) -> [usize; 2] {
+    [tile, tile.min((32 << 10) / width.next_power_of_two() / tile)]
 }
 
 /// A tile with about these `runs` in the target and in the source, and no larger than their product.

@@ -18,7 +18,7 @@ impl Device {
     /// # Safety
     /// The call's buffers are alive, and no other rank of the team is in this process.
     pub unsafe fn enqueue(&mut self, call: &GpuCall, is_staged: bool) -> Fallible<Enqueued> {
-        let (last, others) = call.buffers.split_last().expect("a call has a buffer");
+        let (last, others) = call.locations.split_last().expect("a call has a buffer");
         let stream = &last.stream;
         stream.context().bind_to_thread().map_err(gpu_error)?;
         for other in others.iter().filter(|other| other.stream != *stream) {
@@ -33,7 +33,7 @@ impl Device {
                 false => self.launch(stream, call).map(|()| None),
             };
             let end = self.timeline.add_point(stream).map_err(gpu_error);
-            call.buffers.iter().try_for_each(|it| it.order_after(stream)).map_err(gpu_error)?;
+            call.locations.iter().try_for_each(|it| it.order_after(stream)).map_err(gpu_error)?;
             // The handle is made last, because dropping it would release earlier calls too.
             let end = end?;
             let wait = wait?.map(|(start, staging)| self.timeline.handle_for(start, staging));
@@ -51,8 +51,8 @@ impl Device {
         // SAFETY: the caller vouches for the buffers and the ranks.
         unsafe {
             match &call.permute {
-                Some(permute) => self.permute_through_nccl(stream, call.extents(), permute),
-                None => self.launch_plan(stream, call, call.extents(), &call.nccl_plan()),
+                Some(permute) => self.permute_through_nccl(stream, call.extents, permute),
+                None => self.launch_plan(stream, call, call.extents, &call.nccl_plan()),
             }
         }
     }
@@ -62,8 +62,8 @@ impl Device {
     /// # Safety
     /// As for `launch`. All ranks call this, each with a [registrable](GpuCall::is_registrable) call.
     pub unsafe fn launch_registered(&mut self, stream: &CudaStream, call: &GpuCall) -> Fallible {
-        let mut extents = call.extents();
-        for (extent, buffer) in extents.0.iter_mut().zip(call.buffers.iter()) {
+        let mut extents = call.extents;
+        for (extent, buffer) in extents.0.iter_mut().zip(call.locations.iter()) {
             let allocation = buffer.allocation.as_ref().expect("the call is registrable");
             self.communicator.call(|it| it.register(allocation))?;
             extent.0 = allocation.address;
@@ -124,7 +124,7 @@ impl Device {
         parts: impl Iterator<Item = Span>,
         into: Span,
     ) -> Fallible {
-        let address = |span| self.address(call.extents(), span);
+        let address = |span| self.address(call.extents, span);
         let (mut inputs, output): (SmallVec<[_; 16]>, _) = (parts.map(address).collect(), address(into));
         inputs.iter_mut().for_each(|it| *it = self.deferred_receives.remove(it).unwrap_or(*it));
         let fold = call.fold_of(inputs.len());

@@ -36,16 +36,16 @@ impl Device {
         stream: &CudaStream,
         call: &GpuCall,
     ) -> Fallible<Vec<PoolBuffer>> {
-        for (index, buffer) in call.buffers.iter().enumerate() {
-            if self.staging.get(index).is_none_or(|staging| staging.len < buffer.len) {
-                let longer = self.allocate(MemoryKind::Pinned, buffer.len)?;
+        for (index, &(address, len)) in call.extents.0[..call.locations.len()].iter().enumerate() {
+            if self.staging.get(index).is_none_or(|staging| staging.len < len) {
+                let longer = self.allocate(MemoryKind::Pinned, len)?;
                 // A shorter one moves up in the list, because an earlier call may still be using it.
                 self.staging.insert(index, longer);
             }
             // SAFETY: the caller vouches for the buffer, and the device keeps the staging buffer.
-            unsafe { copy(stream, buffer.address, self.staging[index].address, buffer.len) }?;
+            unsafe { copy(stream, address, self.staging[index].address, len) }?;
         }
-        Ok(self.staging[..call.buffers.len()].to_vec())
+        Ok(self.staging[..call.locations.len()].to_vec())
     }
 
     /// Copies the call's output back to the device.
@@ -61,6 +61,6 @@ impl Device {
         let output = call.call.output.whole;
         let from = staging[output.region.0].address + output.offset as u64;
         // SAFETY: `address` checks the span, and the staging buffer is as long as its region.
-        unsafe { upload(stream, from, self.address(call.extents(), output), output.len) }
+        unsafe { upload(stream, from, self.address(call.extents, output), output.len) }
     }
 }

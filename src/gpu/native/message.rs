@@ -11,7 +11,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use rustc_hash::FxHashMap;
 use strum::FromRepr;
 
-use crate::buffer::{Memory, Ownership, Span, View};
+use crate::buffer::{Memory, RawBuffer, Span};
 use crate::digest;
 use crate::error::Fallible;
 use crate::gpu::call::Extents;
@@ -167,9 +167,8 @@ impl DeviceMessage<'_> {
 /// Adds the first `len` bytes of a pinned buffer to `memory` as a region.
 pub(crate) fn add_pinned(memory: &Memory, pinned: &PoolBuffer, len: usize) -> Span {
     assert!(len <= pinned.len);
-    memory.keep([Box::new(pinned.clone()) as _]);
-    // SAFETY: the memory keeps the buffer.
-    unsafe { memory.add(View { base: pinned.address as _, len, ownership: Ownership::Owned }) }
+    // SAFETY: the guard keeps the buffer allocated, and the pool gives it to nobody else meanwhile.
+    unsafe { memory.add(RawBuffer::host(pinned.address as _, len, pinned.clone())) }
 }
 
 /// Calls `transfer` on each piece of `span`, with up to `at_once` pieces under way.

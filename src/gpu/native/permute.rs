@@ -9,7 +9,7 @@ use super::context::DeviceContext;
 use super::message::Link;
 use crate::coll::{CollectiveContext, Operation};
 use crate::error::Fallible;
-use crate::gpu::connect::process_id;
+use crate::gpu::topology::process_id;
 use crate::gpu::cuda::ExportedAddress;
 use crate::gpu::permute::{GpuPermute, GpuStep};
 use crate::permute::Exchange;

@@ -20,7 +20,7 @@ use super::library::{Config, DataType, Handle, IN_PROGRESS, INVALID_USAGE, SUCCE
 use super::library::{Arithmetic, Nccl, UniqueId};
 use super::plan::NcclCall;
 use crate::buffer::Span;
-use crate::error::{Error, Fault};
+use crate::error::{Error, Fault, LibraryError};
 use crate::gpu::cuda::{Allocation, make_current};
 
 /// NCCL's thread enqueues a kernel within this time, unless it first has to connect to a peer.
@@ -30,28 +30,29 @@ const WHILE_CONNECTING: Duration = Duration::from_millis(1);
 /// `NCCL_SPLIT_NOCOLOR`.
 const NO_COLOR: c_int = -1;
 
-/// An error from NCCL.
-pub(crate) struct NcclError {
-    /// The status was `ncclInvalidUsage`, which NCCL returns to ranks that share a GPU.
-    pub is_invalid_usage: bool,
-    message: String,
-}
+pub(crate) struct NcclError(LibraryError);
 
 impl NcclError {
+    /// A failure that NCCL has given no status for.
     fn new(message: &str) -> NcclError {
-        NcclError { is_invalid_usage: false, message: message.into() }
+        NcclError(LibraryError { library: "NCCL", code: -1, message: message.into() })
+    }
+
+    /// Whether the status is `ncclInvalidUsage`, which NCCL returns to ranks that share a GPU.
+    pub fn is_invalid_usage(&self) -> bool {
+        self.0.code == INVALID_USAGE
     }
 }
 
 impl From<NcclError> for Error {
     fn from(error: NcclError) -> Self {
-        Error::system("using NCCL", error.message)
+        Error::system("using NCCL", error.0)
     }
 }
 
 impl From<NcclError> for Box<Fault> {
     fn from(error: NcclError) -> Self {
-        Fault::system("use NCCL", error.message)
+        Fault::system("use NCCL", error.0)
     }
 }
 
@@ -85,10 +86,7 @@ impl Nccl {
     fn check(&self, status: Status) -> Result<Status, NcclError> {
         match status {
             SUCCESS | IN_PROGRESS => Ok(status),
-            _ => Err(NcclError {
-                is_invalid_usage: status == INVALID_USAGE,
-                message: self.explain(status),
-            }),
+            code => Err(NcclError(LibraryError { library: "NCCL", code, message: self.explain(code) })),
         }
     }
 }

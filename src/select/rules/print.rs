@@ -43,6 +43,7 @@ impl Display for Implementation {
             }
             Implementation::Hierarchy(form, _) => form.fmt(f),
             Implementation::Messages(algorithm) => algorithm.fmt(f),
+            Implementation::Pods(form) => write!(f, "{}({form})", self.backend_name()),
             other => f.pad(other.backend_name()),
         }
     }

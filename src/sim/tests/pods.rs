@@ -3,7 +3,7 @@
 use strum::IntoEnumIterator;
 
 use crate::call::Collective::{self, *};
-use crate::config::PodAllreduce::{self, Coalesce, Replicate, Split};
+use crate::select::PodAllreduce::{self, Coalesce, Replicate, Split};
 use crate::select::{Algorithm, HierarchyForm, Method};
 use crate::sim::Random;
 use crate::sim::case::{Case, HostOf};

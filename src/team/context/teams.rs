@@ -113,7 +113,6 @@ impl RankContext {
             relay: Default::default(),
             lookout: Default::default(),
             mailbox: Default::default(),
-            #[cfg(feature = "cuda")]
             gpu: Default::default(),
         });
         let _ = team.group.hooks.set(Rc::downgrade(&team) as _);
@@ -140,7 +139,6 @@ impl RankContext {
     }
 
     /// The first answer that one of the teams gives.
-    #[cfg(feature = "cuda")]
     pub fn search<T>(&self, ask: impl Fn(&Team) -> Option<T>) -> Option<T> {
         self.teams.borrow().iter().find_map(|(_, team)| ask(team))
     }

@@ -1,0 +1,136 @@
+//! The location of a device buffer: its stream, and how a call is ordered with other work on it.
+//!
+//! cudarc tracks the uses of a slice across streams with events. Asking it for an address makes the
+//! slice's stream wait for the uses on other streams, and returns a guard that records the event
+//! for this use. Here that guard is taken apart, because the call's work is enqueued much later.
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
+use cudarc::driver::{DriverError, SyncOnDrop, result, sys};
+
+use super::driver::make_current;
+use super::memory::Allocation;
+use super::stream::is_idle;
+use crate::buffer::{BufferLocation, RawBuffer};
+
+/// What [`BufferLocation::Device`] holds.
+pub(crate) struct DeviceLocation {
+    /// All earlier work on the buffer is on this stream, or the stream waits for it.
+    pub stream: Arc<CudaStream>,
+    order: CallOrder,
+    /// The buffer's event, through which cudarc orders other streams after this use.
+    tracking_event: Option<sys::CUevent>,
+    /// The same memory at the address that NCCL's allocator gave it.
+    pub allocation: Option<Arc<Allocation>>,
+}
+
+// SAFETY: any thread may use the driver's handles.
+unsafe impl Send for DeviceLocation {}
+// SAFETY: as above.
+unsafe impl Sync for DeviceLocation {}
+
+pub(super) enum CallOrder {
+    /// The call owns the buffer, and may use it on any stream after this event. There is no event
+    /// if the buffer's stream was idle.
+    AfterEvent(Result<Option<CudaEvent>, DriverError>),
+    /// The buffer is borrowed, so once the call has returned only its stream's order protects it.
+    OnStream,
+    /// As `OnStream`, and the owner has vouched for uses in a captured graph too.
+    OnStreamOrInGraph,
+}
+
+/// A buffer's address, its length in bytes, and its location.
+pub(super) type DeviceBuffer = (sys::CUdeviceptr, usize, DeviceLocation);
+
+pub(super) fn raw_buffer((address, len, location): DeviceBuffer) -> RawBuffer {
+    let location = BufferLocation::Device(Box::new(location));
+    RawBuffer { address: address as _, len, location, guard: None }
+}
+
+/// This must run on the caller's thread, because the stream may be CUDA's per-thread stream.
+pub(super) fn owning<T>(slice: &mut CudaSlice<T>, allocation: Option<Arc<Allocation>>) -> DeviceBuffer {
+    let (address, len, location) = writing(slice);
+    let order = CallOrder::AfterEvent(location.record_earlier_work());
+    (address, len, DeviceLocation { order, allocation, ..location })
+}
+
+pub(super) fn writing<T>(buffer: &mut impl DevicePtrMut<T>) -> DeviceBuffer {
+    let (stream, len) = (buffer.stream().clone(), buffer.num_bytes());
+    tracked(&stream, len, buffer.device_ptr_mut(&stream))
+}
+
+pub(super) fn reading<T>(buffer: &impl DevicePtr<T>) -> DeviceBuffer {
+    tracked(buffer.stream(), buffer.num_bytes(), buffer.device_ptr(buffer.stream()))
+}
+
+fn tracked(stream: &Arc<CudaStream>, len: usize, (address, guard): (u64, SyncOnDrop)) -> DeviceBuffer {
+    let tracking_event = match &*ManuallyDrop::new(guard) {
+        SyncOnDrop::Record(Some((event, _))) => Some(event.cu_event()),
+        _ => None,
+    };
+    (address, len, DeviceLocation { tracking_event, ..DeviceLocation::new(stream, CallOrder::OnStream) })
+}
+
+impl DeviceLocation {
+    pub(super) fn new(stream: &Arc<CudaStream>, order: CallOrder) -> DeviceLocation {
+        DeviceLocation { stream: stream.clone(), order, tracking_event: None, allocation: None }
+    }
+
+    fn record_earlier_work(&self) -> Result<Option<CudaEvent>, DriverError> {
+        // If cudarc failed to make the stream wait for the others, it has left the error here.
+        self.stream.context().check_err()?;
+        // The call will be refused, and querying the stream would invalidate the capture.
+        if self.is_being_captured() {
+            return Err(DriverError(sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED));
+        }
+        // If processes share the GPU, even recording an event costs a time slice, so it is avoided.
+        (!is_idle(&self.stream)?).then(|| self.stream.record_event(None)).transpose()
+    }
+
+    pub fn is_owned(&self) -> bool {
+        matches!(self.order, CallOrder::AfterEvent(_))
+    }
+
+    pub fn is_capturable(&self) -> bool {
+        matches!(self.order, CallOrder::OnStreamOrInGraph)
+    }
+
+    /// Whether there is nothing to wait for, as far as that is known without calling CUDA.
+    pub fn was_ready(&self) -> bool {
+        !matches!(self.order, CallOrder::AfterEvent(Ok(Some(_)) | Err(_)))
+    }
+
+    /// Whether the earlier work on an owned buffer has finished.
+    pub fn is_ready(&self) -> Result<bool, DriverError> {
+        match &self.order {
+            CallOrder::AfterEvent(Ok(Some(event))) => event.try_is_complete(),
+            CallOrder::AfterEvent(Err(error)) => Err(*error),
+            _ => Ok(true),
+        }
+    }
+
+    /// A driver error counts as no. The operation will run into that error itself.
+    pub fn is_being_captured(&self) -> bool {
+        // SAFETY: the stream is alive.
+        let ask = |()| unsafe { result::stream::is_capturing(self.stream.cu_stream()) };
+        let status = make_current(self.stream.context()).and_then(ask);
+        status.is_ok_and(|it| it != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    /// Orders the buffer's later uses, and its freeing, after the work that is now on `stream`.
+    ///
+    /// # Safety
+    /// The buffer is still alive.
+    pub unsafe fn order_after(&self, stream: &CudaStream) -> Result<(), DriverError> {
+        if *self.stream != *stream {
+            self.stream.join(stream)?;
+        }
+        match self.tracking_event.filter(|_| stream.context().is_managing_stream_synchronization()) {
+            // SAFETY: the event lives as long as the buffer.
+            Some(event) => unsafe { result::event::record(event, stream.cu_stream()) },
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! The checks that only calls on device memory need, after those that all calls have had.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+
+use super::call::{Extents, GpuCall, Locations};
+use super::collective::QueuedCall;
+use super::cuda::{DeferredDrop, DeviceLocation};
+use super::enqueue::Capture;
+use super::native::{self, Link};
+use super::permute::GpuPermute;
+use super::team::TeamGpu;
+use super::thread::AbortGuard;
+use crate::buffer::{BufferLocation, Memory, RawBuffer, Span};
+use crate::call::{Call, Signature};
+use crate::engine::RequestId;
+use crate::error::Fallible;
+use crate::permute::Schedule;
+use crate::reduce::{OperatorName, Reducer};
+use crate::team::DeviceTransfer;
+
+/// The device buffers of a call that is being issued.
+#[derive(Clone)]
+pub(crate) struct DeviceBuffers {
+    extents: Extents,
+    locations: Locations,
+    has_host_buffer: bool,
+    is_captured: bool,
+}
+
+/// A collective whose arguments have passed the common checks.
+pub(crate) enum Work {
+    Call(Call, Option<Reducer>),
+    /// With the input and the output.
+    Permute(Arc<Schedule>, [Span; 2]),
+}
+
+/// What is to become of an accepted collective.
+pub(crate) enum Accepted {
+    Queue(QueuedCall),
+    /// The stream is being captured. An error is the message for the user.
+    Capture(Result<Capture, &'static str>),
+}
+
+impl DeviceBuffers {
+    /// Takes the locations out of the buffers that are on a GPU. Returns `None` if there are none.
+    /// This calls CUDA, so the engine must not be locked.
+    pub fn take(buffers: &mut [Option<RawBuffer>; 2]) -> Option<DeviceBuffers> {
+        buffers.iter().flatten().find(|buffer| buffer.is_on_device())?;
+        let has_host_buffer = !buffers.iter().flatten().all(RawBuffer::is_on_device);
+        let extent = |it: &Option<RawBuffer>| it.as_ref().map_or((0, 0), |it| (it.address as _, it.len));
+        let extents = Extents(buffers.each_ref().map(extent));
+        let locations = buffers.iter_mut().flatten().filter_map(|buffer| {
+            let BufferLocation::Device(location) = &mut buffer.location else { return None };
+            Some(*std::mem::replace(location, Box::new(())).downcast::<DeviceLocation>().ok()?)
+        });
+        let locations: Locations = Arc::new(DeferredDrop::new(locations.collect()));
+        let is_captured = locations.iter().any(DeviceLocation::is_being_captured);
+        Some(DeviceBuffers { extents, locations, has_host_buffer, is_captured })
+    }
+
+    /// Such a call must be enqueued on its stream, or else have ended, before it returns.
+    pub fn has_borrowed(&self) -> bool {
+        !self.locations.iter().all(DeviceLocation::is_owned)
+    }
+
+    /// Accepts a collective, or returns the message for the user.
+    pub fn collective(
+        &self,
+        gpu: &Rc<TeamGpu>,
+        (request, signature): (RequestId, &Signature),
+        work: Work,
+    ) -> Result<Accepted, String> {
+        self.check_place(gpu)?;
+        if let Some(name @ OperatorName::Own(_)) = signature.operator {
+            return Err(format!(
+                "operator {name} is a Rust function, which cannot run on a GPU. \
+                 Use a Reduce, or copy the buffer to the host"
+            ));
+        }
+        let (work, reducer) = match work {
+            Work::Call(call, reducer) => ((call, None), reducer),
+            Work::Permute(schedule, arrays) => {
+                let permute = GpuPermute::new(&schedule, signature, arrays)?;
+                ((permute.placeholder_call(), Some(permute.into())), None)
+            }
+        };
+        let (place, buffers) = ((request, gpu.splits_issued.get()), (self.extents, self.locations.clone()));
+        let call = GpuCall::new(&gpu.group, place, signature, work, buffers);
+        Ok(match self.is_captured {
+            true => Accepted::Capture(Capture::new(gpu, call)),
+            false => Accepted::Queue(QueuedCall::new(gpu, call.into(), reducer)),
+        })
+    }
+
+    /// Accepts a send or a receive with these `peers`, or returns the message for the user.
+    pub fn message(
+        &self,
+        gpu: &Rc<TeamGpu>,
+        memory: &Rc<Memory>,
+        mut peers: impl Iterator<Item = usize>,
+    ) -> Result<Rc<dyn DeviceTransfer>, String> {
+        self.check_place(gpu)?;
+        if self.is_captured {
+            Err("a message cannot be captured into a graph. Pass it outside the capture".into())
+        } else if self.has_borrowed() {
+            Err("a message takes no borrowed buffer on a GPU. Move a CudaSlice in".into())
+        } else if peers.any(|peer| peer == gpu.group.rank) {
+            Err("a rank cannot send to itself on a GPU. Copy on its stream".into())
+        } else {
+            Ok(Rc::new(TaggedCall { gpu: gpu.clone(), memory: memory.clone(), buffers: self.clone() }))
+        }
+    }
+
+    fn check_place(&self, gpu: &TeamGpu) -> Result<(), &'static str> {
+        if self.has_host_buffer {
+            Err("one buffer is on a GPU and the other is not. Put both in the same place")
+        } else if !gpu.accepts(&self.locations) {
+            Err("a buffer is on another GPU, or in another context, than this team's first. \
+                 Use one Comm for each, from Comm::duplicate")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// A `send`, `recv` or `sendrecv` on device memory.
+struct TaggedCall {
+    gpu: Rc<TeamGpu>,
+    memory: Rc<Memory>,
+    buffers: DeviceBuffers,
+}
+
+impl TaggedCall {
+    async fn transfer(self: Rc<Self>, rank: usize, key: u64, span: Span, is_send: bool) -> Fallible {
+        let (gpu, DeviceBuffers { extents, locations, .. }) = (&self.gpu, &self.buffers);
+        let thread = gpu.start_thread(locations)?;
+        let mut guard = AbortGuard::new(thread);
+        thread.wait_for_buffers(locations).await?;
+        guard.protect(&self.memory, false);
+        let link = Link { group: &gpu.group, thread, routes: &gpu.routes, extents: *extents };
+        native::transfer(link, rank, key, span, is_send).await?;
+        guard.disarm();
+        Ok(())
+    }
+}
+
+impl DeviceTransfer for TaggedCall {
+    fn send(self: Rc<Self>, rank: usize, key: u64, data: Span) -> LocalBoxFuture<'static, Fallible> {
+        self.transfer(rank, key, data, true).boxed_local()
+    }
+
+    fn recv(self: Rc<Self>, rank: usize, key: u64, into: Span) -> LocalBoxFuture<'static, Fallible> {
+        self.transfer(rank, key, into, false).boxed_local()
+    }
+}

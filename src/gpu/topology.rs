@@ -1,0 +1,130 @@
+//! What follows for a team from where its ranks' GPUs are. All ranks compute the same.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::config::{Config, GpuChoice, PodSize};
+use crate::digest;
+use crate::group::Group;
+use crate::pattern::Hosts;
+use crate::select::Gpus;
+
+/// What each rank tells the others in the team's first call on a GPU. Places are given as digests.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct DeviceInfo {
+    /// The computer and the PCI address. NCCL tells GPUs apart by those, so the instances that MIG
+    /// makes of one GPU count as one.
+    pub gpu: u64,
+    /// `NCCL_HOSTID`. NCCL refuses two ranks that agree in this and in the GPU.
+    pub nccl_host: u64,
+    pub host: u64,
+    pub process: u64,
+    pub has_nccl: u16,
+    pub can_split: u16,
+    pub has_parent_communicator: u32,
+}
+
+pub(super) struct GpuTopology {
+    /// Whether there is a communicator: in each pod if there are several, or else for the team.
+    pub has_nccl: bool,
+    /// Whether new teams get their communicators by splitting this team's.
+    pub can_split: bool,
+    /// Whether the team takes its communicator from its parent.
+    pub inherits_communicator: bool,
+    /// One pod means that the team is not divided.
+    pub pods: Hosts,
+    /// Two ranks of one pod that NCCL would refuse, because they share a GPU.
+    pub nccl_conflict: Option<[usize; 2]>,
+    pub shares_a_process: bool,
+    pub shares_a_gpu_in_a_process: bool,
+    /// The ranks, in an order of their processes and GPUs that is the same in every team.
+    pub lock_order: Vec<usize>,
+}
+
+impl GpuTopology {
+    pub fn new(all: &[DeviceInfo], choice: GpuChoice, pod_size: PodSize) -> GpuTopology {
+        let conflict = |pods: &Hosts| {
+            let ranks = all.iter().enumerate();
+            find_equal(ranks.map(|(rank, it)| (pods.place(rank).0, it.gpu, it.nccl_host)))
+        };
+        let suits_nccl = |pods: &Hosts| {
+            all.iter().all(|it| it.has_nccl != 0)
+                && (choice == GpuChoice::Nccl || conflict(pods).is_none())
+        };
+        let whole = Hosts::new(all.iter().map(|_| ()));
+        let pods = match pod_size {
+            PodSize::Auto if suits_nccl(&whole) => whole,
+            PodSize::Auto | PodSize::Host => Hosts::new(all.iter().map(|it| it.host)),
+            PodSize::Ranks(size) => Hosts::new((0..all.len()).map(|rank| rank / size)),
+        };
+        let has_nccl = suits_nccl(&pods) && (pods.count() == 1 || pods.count() < all.len());
+        let spans_team = has_nccl && pods.count() == 1;
+        let mut lock_order = Vec::from_iter(0..all.len());
+        lock_order.sort_by_key(|&rank| (all[rank].process, all[rank].gpu));
+        GpuTopology {
+            has_nccl,
+            can_split: spans_team && all.iter().all(|it| it.can_split != 0),
+            inherits_communicator: spans_team && all.iter().all(|it| it.has_parent_communicator != 0),
+            nccl_conflict: conflict(&pods),
+            pods,
+            shares_a_process: find_equal(all.iter().map(|it| it.process)).is_some(),
+            shares_a_gpu_in_a_process: find_equal(all.iter().map(|it| (it.process, it.gpu))).is_some(),
+            lock_order,
+        }
+    }
+
+    /// The team's GPUs as the selector sees them.
+    pub fn summary(&self, config: &Config) -> Gpus {
+        Gpus {
+            lacks_nccl: !self.has_nccl,
+            requires_nccl: config.gpu == GpuChoice::Nccl,
+            pods: (self.pods.count() > 1).then(|| (&self.pods).into()),
+            pod_allreduce: config.pod_allreduce,
+        }
+    }
+}
+
+/// A number that the ranks of one process have in common.
+pub(super) fn process_id(group: &Group) -> u64 {
+    let info = group.local.info.borrow();
+    digest::chain(1, (&info.machine, info.pid))
+}
+
+/// The first two ranks with equal keys.
+fn find_equal(keys: impl Iterator<Item: Hash + Eq>) -> Option<[usize; 2]> {
+    let mut seen = HashMap::new();
+    keys.enumerate().find_map(|(rank, key)| Some([seen.insert(key, rank)?, rank]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each rank is a process with NCCL, on the given GPU. Ranks 0 and 1 share a host, and so on.
+    fn topology(gpus: &[u64], choice: GpuChoice, pod_size: &str) -> GpuTopology {
+        let info = |(process, &gpu)| {
+            let zeroed = DeviceInfo::zeroed();
+            DeviceInfo { gpu, host: process / 2, process, has_nccl: 1, can_split: 1, ..zeroed }
+        };
+        GpuTopology::new(&Vec::from_iter((0..).zip(gpus).map(info)), choice, pod_size.parse().unwrap())
+    }
+
+    #[test]
+    fn nccl_joins_the_whole_team_or_each_pod_unless_ranks_share_a_gpu() {
+        for (gpus, choice, pod_size, expected) in [
+            ([0, 1, 2, 3], GpuChoice::Auto, "auto", (1, true, true)),
+            ([0, 1, 2, 3], GpuChoice::Auto, "host", (2, true, false)),
+            ([0, 1, 2, 3], GpuChoice::Auto, "1", (4, false, false)),
+            ([0, 1, 0, 1], GpuChoice::Auto, "auto", (2, true, false)),
+            ([0, 0, 2, 3], GpuChoice::Auto, "auto", (2, false, false)),
+            ([0, 0, 2, 3], GpuChoice::Nccl, "auto", (1, true, true)),
+        ] {
+            let GpuTopology { pods, has_nccl, can_split, .. } = topology(&gpus, choice, pod_size);
+            assert_eq!((pods.count(), has_nccl, can_split), expected, "{gpus:?} {pod_size}");
+        }
+        assert_eq!(topology(&[0, 1, 1], GpuChoice::Nccl, "auto").nccl_conflict, Some([1, 2]));
+    }
+}
