@@ -22,7 +22,6 @@ use crate::engine::{RequestId, until};
 use crate::error::Fallible;
 use crate::group::Group;
 use crate::reduce::{OperatorName, Reduce};
-use crate::select::folds;
 
 /// The locations of the one or two buffers of a call, in the order of their regions.
 pub(super) type Locations = Arc<DeferredDrop<SmallVec<[DeviceLocation; 2]>>>;
@@ -87,7 +86,7 @@ impl GpuCall {
 
     /// The plan for a part of this call that runs among `size` of the ranks.
     pub fn nccl_plan_for(&self, part: &Call, rank: usize, size: usize) -> Plan {
-        Plan::new(part, self.operator.filter(|_| folds(part.collective)), rank, size)
+        Plan::new(part, self.operator.filter(|_| part.collective.folds()), rank, size)
     }
 
     /// Whether this rank meets NCCL's conditions for registered memory: NCCL is given no other

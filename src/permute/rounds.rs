@@ -1,11 +1,12 @@
-//! A schedule as rounds of packing, an exchange among all, and unpacking.
+//! A schedule as rounds, each of which packs, makes an `alltoallv`, and unpacks.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{PeerTransfer, Permute, Schedule};
+use super::Permute;
 use crate::buffer::{Blocks, Span};
 
+/// The buffer that a step or a block refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Area {
     Input,
@@ -17,9 +18,10 @@ pub(crate) enum Area {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LocalStep(pub Permute, pub Area, pub Area);
 
-/// Where each rank's block lies.
+/// The range of bytes of each rank's block.
 pub(crate) type Ranges = Arc<[Range<usize>]>;
 
+/// One `alltoallv`, with the local steps before and after it.
 #[derive(Clone, Debug)]
 pub(crate) struct Round {
     pub before: Vec<LocalStep>,
@@ -36,56 +38,13 @@ impl Round {
     }
 }
 
-/// A round may begin once the last but one has ended. `own` may be done at any time.
+/// The rounds of a schedule. Two consecutive rounds may overlap, so a round may begin once the last
+/// but one has ended.
 #[derive(Clone, Debug)]
 pub(crate) struct Rounds {
     pub rounds: Vec<Round>,
+    /// The copies that stay on this rank, which may run at any time.
     pub own: Vec<LocalStep>,
+    /// The bytes that [`Area::Scratch`] must have.
     pub scratch: usize,
-}
-
-impl Schedule {
-    /// One round. The output serves as one of the two staging areas, so it must have no margin.
-    pub fn in_one_round(&self) -> Rounds {
-        use Area::*;
-        let total =
-            |passages: &[PeerTransfer]| passages.iter().map(PeerTransfer::bytes).sum::<usize>();
-        let (sent, received) = (total(&self.sends), total(&self.receives));
-        let is_bounced = !self.is_in_place && sent > self.lens[1];
-        let (outbox, inbox, start) = match self.is_in_place {
-            true => (Scratch, Scratch, sent),
-            false if is_bounced => (Scratch, Output, 0),
-            false => (Output, Scratch, 0),
-        };
-        let (sends, receives) = (self.place(&self.sends, 0), self.place(&self.receives, start));
-        let packing =
-            self.sends.iter().flat_map(|it| it.chunk(usize::MAX, 0).packing(sends[it.peer].start));
-        let unpacking = self
-            .receives
-            .iter()
-            .flat_map(|it| it.chunk(usize::MAX, 0).unpacking(receives[it.peer].start));
-        let before = packing.map(|it| LocalStep(it, Input, outbox)).collect();
-        let bounce = (is_bounced && received > 0).then(|| {
-            LocalStep(Permute::linear(self.width, received, 0, 0), Output, Scratch)
-        });
-        let after =
-            bounce.into_iter().chain(unpacking.map(|it| LocalStep(it, Scratch, Output)));
-        let after = after.chain(self.own_chores()).collect();
-        let round = Round { before, sends: (outbox, sends), receives: (inbox, receives), after };
-        let scratch = if is_bounced { sent } else { start + received };
-        Rounds { rounds: vec![round], own: Vec::new(), scratch }
-    }
-
-    fn own_chores(&self) -> impl Iterator<Item = LocalStep> {
-        self.own.iter().map(|it| LocalStep(*it, Area::Input, Area::Output))
-    }
-
-    fn place(&self, passages: &[PeerTransfer], mut end: usize) -> Ranges {
-        let mut ranges = vec![0..0; self.size];
-        for passage in passages {
-            ranges[passage.peer] = end..end + passage.bytes();
-            end += passage.bytes();
-        }
-        ranges.into()
-    }
 }

@@ -144,8 +144,11 @@ impl<'a> DeviceContext<'_, 'a> {
 impl CollectiveContext for DeviceContext<'_, '_> {
     type Transfer = DeviceTransfer;
 
-    const SCRATCH: usize = 256 << 20;
     const WEIGHS: bool = false;
+
+    fn scratch_limit(&self) -> usize {
+        256 << 20
+    }
 
     fn rank(&self) -> usize {
         self.run.link.group.rank

@@ -31,7 +31,7 @@ pub(super) async fn send(message: &DeviceMessage<'_>, data: Span) -> Fallible {
         _ if len <= SHORT => (Pinned, false),
         Some(route) => (route, false),
         None if message.peer().shm_peer().is_some() => (Direct, true),
-        None if ucx::is_available(message.link.group)? => (Ucx, true),
+        None if message.peer().reaches_gpus() => (Ucx, true),
         None => (Pinned, false),
     };
     let header = Header { len, route: route as u32, is_proposal: is_proposal.into() };

@@ -14,12 +14,6 @@ use crate::digest;
 use crate::error::Fallible;
 use crate::gpu::thread::{Polling, SharedDevice};
 use crate::gpu::ucx::DeviceWorker;
-use crate::group::Group;
-use crate::transport::{expect_length, ucx};
-
-pub(super) fn is_available(group: &Group) -> Fallible<bool> {
-    Ok(group.local.peers.transport::<ucx::Worker>()?.reaches_gpus())
-}
 
 /// The receiver accepts with the address of its worker, and declines with an empty one.
 pub(super) async fn propose(message: &DeviceMessage<'_>) -> Fallible<bool> {
@@ -32,7 +26,7 @@ pub(super) async fn propose(message: &DeviceMessage<'_>) -> Fallible<bool> {
 }
 
 pub(super) async fn answer_proposal(message: &DeviceMessage<'_>) -> Fallible<bool> {
-    let address = match is_available(message.link.group)? {
+    let address = match message.peer().reaches_gpus() {
         true => message.link.thread.call(|device| Ok(device.ucx()?.address()?)).await?,
         false => Vec::new(),
     };
@@ -56,7 +50,7 @@ pub(super) async fn send(message: &DeviceMessage<'_>, data: Span) -> Fallible {
         // SAFETY: `address` has checked the span, which is kept until the transfer or the device ends.
         device.ucx().map(|worker| unsafe { worker.send(rank, tag, from, data.len) })
     });
-    wait_for_transfer(message, tag, data.len).await?;
+    wait_for_transfer(message, tag).await?;
     message.set_being_read(false);
     exchange_acks(message).await
 }
@@ -70,7 +64,7 @@ pub(super) async fn recv(message: &DeviceMessage<'_>, into: Span) -> Fallible {
         // SAFETY: as in `send`.
         device.ucx().map(|worker| unsafe { worker.recv(tag, address, into.len) })
     });
-    wait_for_transfer(message, tag, into.len).await?;
+    wait_for_transfer(message, tag).await?;
     message.note_submitted(into.len);
     exchange_acks(message).await
 }
@@ -79,9 +73,10 @@ fn tag(message: &DeviceMessage, sender: usize) -> u64 {
     digest::chain(Phase::Piece(0).key(message.key), sender)
 }
 
-async fn wait_for_transfer(message: &DeviceMessage<'_>, tag: u64, len: usize) -> Fallible {
-    let look = move |shared: &SharedDevice| progress(shared, |worker| worker.take_outcome(tag));
-    expect_length(message.link.thread.poll(Polling::Spin, look).await?, len, message.rank)
+async fn wait_for_transfer(message: &DeviceMessage<'_>, tag: u64) -> Fallible {
+    let rank = message.rank;
+    let look = move |shared: &SharedDevice| progress(shared, |it| it.take_outcome(tag, rank));
+    message.link.thread.poll(Polling::Spin, look).await?
 }
 
 async fn exchange_acks(message: &DeviceMessage<'_>) -> Fallible {

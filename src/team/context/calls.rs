@@ -8,13 +8,9 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::RankContext;
 use crate::bootstrap::{Link, PeerId, PeerInfo};
 use crate::error::{Error, Result};
-use crate::team::control::News;
 use crate::team::peer::Route;
 use crate::team::remote::Remote;
-use crate::team::{Line, Message, Peer, Team};
-
-/// How many teams' partings are kept for ranks that may yet call. Beyond that they are all called.
-const MOST_PARTINGS: usize = 1024;
+use crate::team::{Line, Message, Team};
 
 /// The first words of the rank that is called.
 #[derive(Serialize, Deserialize)]
@@ -79,10 +75,7 @@ impl RankContext {
             return link.send(&Message::Expelled);
         };
         peer.attach(link.clone());
-        for (_, team) in self.teams.borrow().iter() {
-            team.health_news().into_iter().for_each(|news| peer.tell(team.message(news)));
-        }
-        self.partings.borrow().iter().for_each(|parting| peer.tell(parting.clone()));
+        self.drive(|machine, _| machine.channel_opened(identity));
         match self.hello() {
             Ok(hello) => peer.tell(hello),
             Err(error) => self.fail_to_link(error),
@@ -96,24 +89,10 @@ impl RankContext {
 
     /// This rank cannot make a link that it or a peer needs.
     pub fn fail_to_link(&self, error: Error) {
-        let teams = Vec::from_iter(self.teams.borrow().iter().map(|(_, team)| team.clone()));
-        let is_concerned = |team: &Team| team.others().any(|other| other.2.is_yet_to_meet());
-        let concerned = teams.iter().filter(|team| !team.has_left() && is_concerned(team));
-        concerned.for_each(|team| team.fail(error.clone()));
+        let is_concerned = |team: &Team| {
+            (0..team.size()).flat_map(|it| team.peer(it)).any(|it| it.is_yet_to_meet())
+        };
+        self.teams_where(is_concerned).iter().for_each(|team| team.fail(error.clone()));
         self.note_linking(Err(error));
-    }
-
-    /// Keeps the news that this rank has left `team`, for members that are not linked yet.
-    pub(in crate::team) fn keep_parting(&self, team: &Team, news: News) {
-        let is_unlinked = |peer: &Peer| !peer.is_linked() && !peer.is_gone();
-        let (peers, mut partings) = (self.peers.borrow(), self.partings.borrow_mut());
-        if team.others().any(|other| is_unlinked(other.2)) {
-            partings.push(team.message(news));
-        } else if !partings.is_empty() && !peers.values().any(|peer| is_unlinked(peer)) {
-            partings.clear();
-        }
-        if partings.len() >= MOST_PARTINGS {
-            peers.values().for_each(|peer| peer.call());
-        }
     }
 }

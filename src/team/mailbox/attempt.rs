@@ -20,7 +20,7 @@ impl Team {
         memory: &CallerBuffers,
         spins: u32,
     ) -> bool {
-        if self.health.has_fault()
+        if self.group.has_fault()
             || self.timeline.is_recorded()
             || p2p_call.peers().any(|rank| rank >= self.size())
         {

@@ -1,0 +1,122 @@
+//! The driver of the [fault machine](crate::fault): its view of the teams, and its outputs.
+
+use std::cell::Ref;
+
+use super::RankContext;
+use crate::bootstrap::blame;
+use crate::error::Error;
+use crate::fault::{
+    Deadline, FlightRecorder, Layer, Link, Machine, Output, PendingMessage, Running, TeamEvent,
+    TeamInput, TeamView, View,
+};
+use crate::group::FaultDriver;
+use crate::team::{Message, Team};
+
+impl FaultDriver for RankContext {
+    fn handle(&self, team: u64, input: TeamInput) {
+        self.drive(|machine, view| machine.handle(view, team, input));
+    }
+}
+
+impl RankContext {
+    /// Gives the machine an input, and carries out its outputs. An output may lead to a nested
+    /// call, which takes over the rest of the queue, so the order is kept.
+    pub(in crate::team) fn drive<T>(&self, input: impl FnOnce(&mut Machine, &dyn View) -> T) -> T {
+        let result = input(&mut self.machine.borrow_mut(), &*self.teams.borrow());
+        self.carry_out_outputs();
+        result
+    }
+
+    fn carry_out_outputs(&self) {
+        let next = || self.machine.borrow_mut().poll_output();
+        while let Some(output) = next() {
+            match output {
+                Output::Send(id, message) => {
+                    _ = self.peer(id).map(|it| it.tell(Message::Fault(message)))
+                }
+                Output::Dial(id) => _ = self.peer(id).map(|peer| peer.call()),
+                Output::Probe(id) => _ = self.peer(id).map(|it| self.check_data_path(&it, true)),
+                Output::Expel(id) => _ = self.peer(id).map(|peer| self.expel(&peer)),
+                Output::Admit(id) => _ = self.peer(id).map(|peer| peer.tell(Message::Welcome)),
+                Output::Warn(text) => self.executor.log.warn(text),
+                Output::Team(id, event) => {
+                    _ = self.team_named(id).map(|it| self.on_team_event(&it, event))
+                }
+            }
+        }
+    }
+
+    fn on_team_event(&self, team: &Team, event: TeamEvent) {
+        match &event {
+            TeamEvent::Aborted(error) => {
+                let own = team.group.job_rank(team.group.rank);
+                self.executor.log.debug(|| format!("a team has failed on rank {own}: {error}"));
+                self.has_served.set(false);
+                team.backends.abort();
+                if let &(Error::PeerLost { job_rank, .. } | Error::Aborted { job_rank, .. }) = error
+                    && job_rank != own
+                {
+                    blame(&self.info.borrow(), job_rank);
+                }
+            }
+            TeamEvent::Received(from, Layer::P2p, bytes) => team.receive_p2p_control(*from, bytes),
+            TeamEvent::Received(from, Layer::Coll, bytes) => {
+                postcard::from_bytes(bytes)
+                    .into_iter()
+                    .for_each(|it| team.set_rank_block(*from, it));
+            }
+            TeamEvent::Removed { unmatched } => self.remove(team, unmatched),
+            _ => {}
+        }
+        team.group.apply(event);
+    }
+}
+
+impl TeamView for Team {
+    fn recorder(&self) -> Ref<'_, FlightRecorder> {
+        self.group.recorder.borrow()
+    }
+
+    fn link(&self, rank: usize) -> Link {
+        match self.group.peer(rank) {
+            Some(peer) if peer.is_met() => Link::Ready,
+            Some(peer) if peer.is_linked() => Link::Open,
+            Some(peer) if peer.is_being_called() => Link::Dialing,
+            _ => Link::Unused,
+        }
+    }
+
+    fn running(&self) -> Option<Running> {
+        let deadline = |request, issued_at| {
+            Some(Deadline { issued_at, limit: self.group.executor().requests.deadline(request)? })
+        };
+        let (running, queue) = (self.running.get()?, self.queue.borrow());
+        Some(Running {
+            started_at: running.started_at,
+            deadline: deadline(running.request, running.issued_at),
+            queued: queue.iter().filter_map(|job| deadline(job.request, job.issued_at)).collect(),
+            awaits_messages: self.mailbox.is_closing(),
+        })
+    }
+
+    fn for_each_message(&self, visit: &mut dyn FnMut(PendingMessage)) {
+        self.mailbox.for_each_pending(self, visit);
+    }
+
+    fn completed_in_shared_memory(&self, rank: usize) -> Option<u64> {
+        let shared_memory = &self.backends.shared_memory;
+        shared_memory.is_used().then(|| match shared_memory.control_block() {
+            Some(control_block) => control_block.completed_by(rank),
+            None if shared_memory.knows_offset(rank) => u64::MAX,
+            None => 0,
+        })
+    }
+
+    fn is_advancing_in_shared_memory(&self) -> bool {
+        !self.backends.is_stuck()
+    }
+
+    fn network_failure(&self, rank: usize) -> Option<String> {
+        self.context.check_data_path(self.group.peer(rank)?, false)
+    }
+}
