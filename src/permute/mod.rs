@@ -22,8 +22,7 @@ mod transfer;
 
 use std::array;
 
-pub(crate) use rounds::{Area, Round};
-pub(crate) use rounds::{LocalStep, Rounds};
+pub(crate) use rounds::{Area, LocalStep, Round, Rounds};
 pub use schedule::Exchange;
 pub(crate) use schedule::{Schedule, Slots};
 pub(crate) use tiling::{DeviceTiling, HostTiling};

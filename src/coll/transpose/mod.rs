@@ -31,7 +31,7 @@ pub(super) async fn run(
     };
     let spans = [input, output, context.memory.scratch(rounds.scratch)?];
     let run_locally = async |steps: &[LocalStep]| {
-        for (copy, from, into) in steps.iter().filter_map(LocalStep::as_permute) {
+        for &LocalStep(ref copy, from, into) in steps {
             let arrays = [from, into].map(|it| spans[it as usize]);
             context.permute_locally(copy, arrays, schedule.host_tiling).await;
         }
