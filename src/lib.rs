@@ -26,7 +26,6 @@
 //! | `compression` | The codecs `Lz4` and `Zfp` |
 
 #![warn(missing_docs)]
-
 // Some of what the lower layers offer is used only by `gpu`. A build with it finds dead code.
 #![cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]
 
@@ -47,7 +46,14 @@ mod error;
 mod fault;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+#[cfg(feature = "cuda")]
 mod gpu;
+#[cfg(not(feature = "cuda"))]
+mod gpu {
+    mod absent;
+    pub(crate) mod pod_forms;
+    pub(crate) use absent::*;
+}
 mod group;
 mod notation;
 mod observe;

@@ -143,7 +143,11 @@ impl DeviceCall {
     }
 
     /// What moves the data of a send or a receive.
-    pub fn transfer(&self, issuing: &Issuing, call: &P2pCall) -> Result<Rc<dyn DeviceTransfer>, String> {
+    pub fn transfer(
+        &self,
+        issuing: &Issuing,
+        call: &P2pCall,
+    ) -> Result<Rc<dyn DeviceTransfer>, String> {
         self.buffers.message(&issuing.team.gpu, &issuing.memory, call.peers())
     }
 
@@ -198,7 +202,8 @@ impl<T> Op<T> {
 /// # Safety
 /// The call's buffers are alive.
 unsafe fn finish_enqueuing(engine: &Engine<RankContext>, enqueuing: Enqueuing) -> bool {
-    let begin_again = |request| engine.update(|state| state.search(|it| Enqueuing::begin(&it.gpu, request)));
+    let begin_again =
+        |request| engine.update(|state| state.search(|it| Enqueuing::begin(&it.gpu, request)));
     // SAFETY: the caller vouches for the buffers.
     unsafe { enqueuing.finish(begin_again) }
 }

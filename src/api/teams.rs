@@ -137,7 +137,9 @@ impl Comm {
 
 fn enqueue(call: Issuing, signature: Signature, color: u64, key: u64, is_internal: bool) -> Issued {
     let split = call.team.gpu.begin_split();
-    call.script(signature, move |operation| Box::pin(divide(operation, split, color, key, is_internal)))
+    call.script(signature, move |operation| {
+        Box::pin(divide(operation, split, color, key, is_internal))
+    })
 }
 
 async fn divide(

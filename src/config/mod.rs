@@ -26,7 +26,114 @@ pub struct Config {
     pub gpu: GpuChoice,
     /// Which GPUs form a pod. Collectives use NCCL or CUDA IPC inside one, and UCX between them.
     pub pod_size: PodSize,
-    /// A shared secret. It is never printed or sent.
+    /// How an allreduce crosses between pods.
+    pub pod_allreduce: PodAllreduce,
+    /// Ranks with different names here act as different hosts.
+    pub host: Option<String>,
+    /// The rank's place within its host, outermost first, such as `socket1/cache5`. By default it is
+    /// the socket, NUMA node and level 3 cache of the CPUs that the rank is bound to.
+    pub domain: Option<String>,
+    /// The interfaces on which UCX may listen, separated by commas. Without them it keeps to
+    /// loopback: whoever reaches its ports can write to this process's memory.
+    pub network: Option<String>,
+    /// How long a rank may be silent, or take to connect, before it counts as lost. Default 30 s.
+    pub timeout: Duration,
+    /// How long an operation may wait for ranks that are alive but late. Default 30 minutes.
+    pub deadline: Duration,
+    /// Reduce each element in a single pass in rank order, so that its bits depend neither on the
+    /// algorithm nor on the length of its buffer. Collectives in shared memory always do.
+    pub reproducible: bool,
+    /// Overrides for the choice of algorithm.
+    pub algorithms: Rules,
+    /// Rules for the calls that no rule of `algorithms` matches. `UNISONO_TUNING` names a file of
+    /// them, such as `unisono tune` writes and [`Rules::from_file`] reads.
+    pub tuning: Rules,
+    /// Let UCC use SHARP and multicast in the calls that `algorithms` gives it. A rank's death may then
+    /// end the other ranks' processes too.
+    pub in_network: bool,
+    /// The longest message, in bytes, whose length the receiver does not know. Default 1 GiB.
+    pub max_message: usize,
+    /// The secret with which ranks on different machines authenticate each other. By default it is
+    /// the contents of `~/.config/unisono/secret`, which is made on first use.
+    pub secret: Option<Secret>,
+    /// `host:port` on rank 0's machine, where the ranks of a job on several machines meet.
+    pub rendezvous: Option<String>,
+    /// A name that distinguishes this job from the same user's other jobs. It replaces the
+    /// identifier that a launcher provides, so ranks from different launches can form one job.
+    pub job: Option<String>,
+    /// Join a running team when it next [grows](crate::Comm::grow), instead of forming one.
+    pub join: bool,
+    /// A file to which the ranks of a host append a timeline of their calls, for Perfetto.
+    pub trace: Option<PathBuf>,
+    /// The path of `libucp.so.0`. A process loads UCX once, so the first path that works stays.
+    pub ucx_library: Option<PathBuf>,
+    /// The path of `libucc.so.1`. It too is loaded once.
+    pub ucc_library: Option<PathBuf>,
+    /// The path of `libnccl.so.2`. It too is loaded once.
+    pub nccl_library: Option<PathBuf>,
+    /// The path of `libnvrtc.so.13` or `libnvrtc.so.12`. It too is loaded once.
+    pub nvrtc_library: Option<PathBuf>,
+    /// Whether all ranks share this process, so that none can be killed alone.
+    pub(crate) is_local: bool,
+}
+
+/// How ranks on one host reach each other. Between hosts it is always UCX.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, EnumString, VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum TransportChoice {
+    /// Through shared memory, which needs nothing installed.
+    #[default]
+    Auto,
+    /// Through UCX.
+    Ucx,
+}
+
+/// How collectives on device memory are carried out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, EnumString, VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum GpuChoice {
+    /// Through NCCL where it is available and can join the team's GPUs, and otherwise natively.
+    #[default]
+    Auto,
+    /// Through NCCL.
+    Nccl,
+    /// By this crate's own algorithms.
+    Native,
+}
+
+/// Which of a team's GPUs form a pod: a set with fast links among its GPUs, such as an NVLink
+/// domain.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum PodSize {
+    /// All of the team's GPUs if NCCL can join them all, and otherwise the GPUs of each host.
+    #[default]
+    Auto,
+    /// The GPUs of each host.
+    Host,
+    /// The GPUs of this many consecutive ranks. The last pod may have fewer.
+    #[strum(to_string = "{0}")]
+    Ranks(NonZero<usize>),
+}
+
+impl FromStr for PodSize {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<PodSize, &'static str> {
+        match text.to_ascii_lowercase().as_str() {
+            "auto" => Ok(PodSize::Auto),
+            "host" => Ok(PodSize::Host),
+            ranks => {
+                ranks.parse().map(PodSize::Ranks).or(Err("write auto, host or a number above zero"))
+            }
+        }
+    }
+}
+
+/// A shared secret. It is never printed or sent.
 #[derive(Clone)]
 pub struct Secret(pub(crate) String);
 

@@ -77,7 +77,19 @@ impl GpuCall {
             false => LaunchState::Reserved { is_engine_waiting: false },
         });
         let (rank, size, is_empty) = (group.rank, group.size(), signature.count == Some(0));
-        GpuCall { request, extents, locations, call, permute, is_empty, earlier_splits, operator, rank, size, state }
+        GpuCall {
+            request,
+            extents,
+            locations,
+            call,
+            permute,
+            is_empty,
+            earlier_splits,
+            operator,
+            rank,
+            size,
+            state,
+        }
     }
 
     pub fn nccl_plan(&self) -> Plan {

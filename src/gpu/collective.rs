@@ -63,7 +63,8 @@ async fn run(gpu: &TeamGpu, call: &Arc<GpuCall>, host: Operation<'_>) -> Fallibl
     let topology = gpu.connect(&host, thread).await?;
     let enqueued = wait_until_launchable(executor, thread, call).await?;
     let is_enqueued = enqueued.is_some();
-    let needs_no_help = is_enqueued && gpu.select(topology, call, (true, true)) == Implementation::Nccl;
+    let needs_no_help =
+        is_enqueued && gpu.select(topology, call, (true, true)) == Implementation::Nccl;
     let _low_priority = needs_no_help.then(|| LowPriority::new(executor));
 
     let is_long = call.extents.0.iter().any(|&(_, len)| len > GpuQuery::LONG);
@@ -82,13 +83,15 @@ async fn run(gpu: &TeamGpu, call: &Arc<GpuCall>, host: Operation<'_>) -> Fallibl
         guard.protect(host.memory, is_registered);
     }
     let link = Link { group, thread, routes: &gpu.routes, extents: call.extents };
-    let context = GpuContext { host, link, call, topology, enqueued, is_enqueued_anywhere, is_registered };
+    let context =
+        GpuContext { host, link, call, topology, enqueued, is_enqueued_anywhere, is_registered };
     let outcome = backend::run(&context, chosen).await;
     // A stream that still waits must be released before the error is delayed.
     drop(context);
     gpu.delay_secondary_error(outcome).await?;
     executor.note_progress();
-    let has_used_nccl = topology.has_nccl && matches!(chosen, Implementation::Nccl | Implementation::Pods(_));
+    let has_used_nccl =
+        topology.has_nccl && matches!(chosen, Implementation::Nccl | Implementation::Pods(_));
     gpu.path.set(Some(if has_used_nccl { GpuChoice::Nccl } else { GpuChoice::Native }));
     host.agree().await?;
     guard.disarm();

@@ -45,7 +45,9 @@ pub(super) async fn connect(
     let inherits = topology.inherits_communicator;
     let inherited = thread.call(move |device| {
         match (device.inherited.take().filter(|_| inherits), shrink) {
-            (Some(old), Some(Shrink { rank, lost })) => device.communicator.set(old.shrink(rank, &lost)?),
+            (Some(old), Some(Shrink { rank, lost })) => {
+                device.communicator.set(old.shrink(rank, &lost)?)
+            }
             (Some(child), None) => device.communicator.set(child),
             (None, _) => {}
         }

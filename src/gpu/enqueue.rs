@@ -26,7 +26,10 @@ pub(crate) struct Enqueuing {
 }
 
 enum Decision {
-    Launch { device: Arc<SharedDevice>, is_staged: bool },
+    Launch {
+        device: Arc<SharedDevice>,
+        is_staged: bool,
+    },
     /// The team is connecting or splitting, or the engine has yet to launch an earlier call.
     NotYet,
     /// The call cannot be enqueued, so the engine must launch it.
@@ -47,11 +50,14 @@ impl Enqueuing {
             _ if call.locations.iter().any(|it| is_per_thread(&it.stream)) => Decision::Never,
             // Such ranks' streams share hardware queues, where a waiting one can block its peer.
             Some((topology, _)) if topology.shares_a_process => Decision::Never,
-            Some((topology, _)) if topology.can_split && gpu.splits_ended.get() < call.earlier_splits => {
+            Some((topology, _))
+                if topology.can_split && gpu.splits_ended.get() < call.earlier_splits =>
+            {
                 Decision::NotYet
             }
             Some((topology, thread)) if previous.is_none_or(|it| it.is_enqueued()) => {
-                let is_staged = gpu.select(topology, call, (true, true)) == Implementation::HostStaging;
+                let is_staged =
+                    gpu.select(topology, call, (true, true)) == Implementation::HostStaging;
                 Decision::Launch { device: thread.shared.clone(), is_staged }
             }
             _ => Decision::NotYet,
@@ -67,7 +73,8 @@ impl Enqueuing {
     pub unsafe fn finish(mut self, begin_again: impl Fn(RequestId) -> Option<Enqueuing>) -> bool {
         while let Decision::NotYet = self.decision {
             std::thread::sleep(RETRY_INTERVAL);
-            self.decision = begin_again(self.call.request).map_or(Decision::Never, |it| it.decision);
+            self.decision =
+                begin_again(self.call.request).map_or(Decision::Never, |it| it.decision);
         }
         let Enqueuing { call, decision } = self;
         match decision {
@@ -111,11 +118,15 @@ impl Capture {
             return Err("its stream is being captured. Give it RawSlices on that stream");
         }
         match gpu.topology.get().zip(gpu.thread.get()) {
-            Some((topology, thread)) if gpu.select(topology, &call, (true, true)) == Implementation::Nccl => {
+            Some((topology, thread))
+                if gpu.select(topology, &call, (true, true)) == Implementation::Nccl =>
+            {
                 Ok(Capture { call, device: thread.shared.clone() })
             }
-            _ => Err("only NCCL can be captured into a graph, and only once the team has used it. \
-                      Await one such call first"),
+            _ => {
+                Err("only NCCL can be captured into a graph, and only once the team has used it. \
+                      Await one such call first")
+            }
         }
     }
 

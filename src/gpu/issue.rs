@@ -51,7 +51,8 @@ impl DeviceBuffers {
     pub fn take(buffers: &mut [Option<RawBuffer>; 2]) -> Option<DeviceBuffers> {
         buffers.iter().flatten().find(|buffer| buffer.is_on_device())?;
         let has_host_buffer = !buffers.iter().flatten().all(RawBuffer::is_on_device);
-        let extent = |it: &Option<RawBuffer>| it.as_ref().map_or((0, 0), |it| (it.address as _, it.len));
+        let extent =
+            |it: &Option<RawBuffer>| it.as_ref().map_or((0, 0), |it| (it.address as _, it.len));
         let extents = Extents(buffers.each_ref().map(extent));
         let locations = buffers.iter_mut().flatten().filter_map(|buffer| {
             let BufferLocation::Device(location) = &mut buffer.location else { return None };
@@ -88,7 +89,8 @@ impl DeviceBuffers {
                 ((permute.placeholder_call(), Some(permute.into())), None)
             }
         };
-        let (place, buffers) = ((request, gpu.splits_issued.get()), (self.extents, self.locations.clone()));
+        let (place, buffers) =
+            ((request, gpu.splits_issued.get()), (self.extents, self.locations.clone()));
         let call = GpuCall::new(&gpu.group, place, signature, work, buffers);
         Ok(match self.is_captured {
             true => Accepted::Capture(Capture::new(gpu, call)),
@@ -111,7 +113,11 @@ impl DeviceBuffers {
         } else if peers.any(|peer| peer == gpu.group.rank) {
             Err("a rank cannot send to itself on a GPU. Copy on its stream".into())
         } else {
-            Ok(Rc::new(TaggedCall { gpu: gpu.clone(), memory: memory.clone(), buffers: self.clone() }))
+            Ok(Rc::new(TaggedCall {
+                gpu: gpu.clone(),
+                memory: memory.clone(),
+                buffers: self.clone(),
+            }))
         }
     }
 
@@ -135,7 +141,13 @@ struct TaggedCall {
 }
 
 impl TaggedCall {
-    async fn transfer(self: Rc<Self>, rank: usize, key: u64, span: Span, is_send: bool) -> Fallible {
+    async fn transfer(
+        self: Rc<Self>,
+        rank: usize,
+        key: u64,
+        span: Span,
+        is_send: bool,
+    ) -> Fallible {
         let (gpu, DeviceBuffers { extents, locations, .. }) = (&self.gpu, &self.buffers);
         let thread = gpu.start_thread(locations)?;
         let mut guard = AbortGuard::new(thread);
@@ -149,11 +161,21 @@ impl TaggedCall {
 }
 
 impl DeviceTransfer for TaggedCall {
-    fn send(self: Rc<Self>, rank: usize, key: u64, data: Span) -> LocalBoxFuture<'static, Fallible> {
+    fn send(
+        self: Rc<Self>,
+        rank: usize,
+        key: u64,
+        data: Span,
+    ) -> LocalBoxFuture<'static, Fallible> {
         self.transfer(rank, key, data, true).boxed_local()
     }
 
-    fn recv(self: Rc<Self>, rank: usize, key: u64, into: Span) -> LocalBoxFuture<'static, Fallible> {
+    fn recv(
+        self: Rc<Self>,
+        rank: usize,
+        key: u64,
+        into: Span,
+    ) -> LocalBoxFuture<'static, Fallible> {
         self.transfer(rank, key, into, false).boxed_local()
     }
 }

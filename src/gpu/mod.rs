@@ -20,42 +20,30 @@
 //! [`cuda`] and [`nccl`] wrap the libraries, and know nothing of teams. Without the feature `cuda`,
 //! `absent.rs` stands in for [`TeamGpu`], so that the rest of the crate needs no conditions.
 
-#[cfg(not(feature = "cuda"))]
-mod absent;
-#[cfg(any(test, feature = "cuda"))]
+mod backend;
+mod call;
+mod collective;
+mod communicator;
+mod connect;
+pub mod cuda;
+mod device;
+mod enqueue;
+mod issue;
+mod libraries;
+mod native;
+mod nccl;
+mod permute;
 #[forbid(unsafe_code)]
 pub(crate) mod pod_forms;
+mod team;
+mod thread;
+mod timeline;
+mod topology;
+mod ucx;
 
-#[cfg(not(feature = "cuda"))]
-pub(crate) use absent::*;
-
-cfg_select! {
-    feature = "cuda" => {
-        mod backend;
-        mod call;
-        mod collective;
-        mod communicator;
-        mod connect;
-        pub mod cuda;
-        mod device;
-        mod enqueue;
-        mod issue;
-        mod libraries;
-        mod native;
-        mod nccl;
-        mod permute;
-        mod team;
-        mod thread;
-        mod timeline;
-        mod topology;
-        mod ucx;
-
-        pub(crate) use enqueue::{Capture, Enqueuing, RETRY_INTERVAL};
-        pub(crate) use issue::{Accepted, DeviceBuffers, Work};
-        pub(crate) use libraries::{allocate_registered, describe_libraries};
-        pub use native::GpuRoute;
-        pub(crate) use permute::permute_scratch_bytes;
-        pub(crate) use team::{PendingSplit, TeamGpu};
-    }
-    _ => {}
-}
+pub(crate) use enqueue::{Capture, Enqueuing, RETRY_INTERVAL};
+pub(crate) use issue::{Accepted, DeviceBuffers, Work};
+pub(crate) use libraries::{allocate_registered, describe_libraries};
+pub use native::GpuRoute;
+pub(crate) use permute::permute_scratch_bytes;
+pub(crate) use team::{PendingSplit, TeamGpu};

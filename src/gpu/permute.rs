@@ -24,7 +24,11 @@ const ALIGNMENT: usize = 256;
 pub(super) enum GpuStep {
     Permute(Permute, Area, Area),
     /// Encodes or decodes between two ranges of scratch.
-    Code { decodes: bool, plain: Range<usize>, code: Range<usize> },
+    Code {
+        decodes: bool,
+        plain: Range<usize>,
+        code: Range<usize>,
+    },
 }
 
 /// A round may begin once the round before the previous one has ended.
@@ -124,8 +128,15 @@ fn plan(schedule: &Schedule) -> (Vec<GpuRound>, Vec<GpuStep>, usize) {
         return plan_pipelined(schedule);
     }
     let Rounds { rounds, scratch, .. } = schedule.in_one_round();
-    let steps = |steps: Vec<LocalStep>| steps.into_iter().map(|it| GpuStep::Permute(it.0, it.1, it.2)).collect();
-    let round = |it: Round| GpuRound { before: steps(it.before), sends: it.sends, receives: it.receives, after: steps(it.after) };
+    let steps = |steps: Vec<LocalStep>| {
+        steps.into_iter().map(|it| GpuStep::Permute(it.0, it.1, it.2)).collect()
+    };
+    let round = |it: Round| GpuRound {
+        before: steps(it.before),
+        sends: it.sends,
+        receives: it.receives,
+        after: steps(it.after),
+    };
     (rounds.into_iter().map(round).collect(), Vec::new(), scratch)
 }
 
@@ -153,11 +164,14 @@ fn plan_pipelined(schedule: &Schedule) -> (Vec<GpuRound>, Vec<GpuStep>, usize) {
             let coded_len = coded_len.filter(|&len| len < bytes);
             let block = start..start + coded_len.unwrap_or(bytes);
             let packed = coded_len.map_or(start, |_| 0);
-            let coding = coded_len.map(|_| GpuStep::Code { decodes, plain: 0..bytes, code: block.clone() });
+            let coding =
+                coded_len.map(|_| GpuStep::Code { decodes, plain: 0..bytes, code: block.clone() });
             if decodes {
                 receives[transfer.peer] = block;
                 after.extend(coding);
-                after.extend(chunk.unpacking(packed).map(|it| GpuStep::Permute(it, Scratch, Output)));
+                after.extend(
+                    chunk.unpacking(packed).map(|it| GpuStep::Permute(it, Scratch, Output)),
+                );
             } else {
                 sends[transfer.peer] = block;
                 before.extend(chunk.packing(packed).map(|it| GpuStep::Permute(it, Input, Scratch)));

@@ -25,7 +25,8 @@ pub(crate) async fn run(
 ) -> Fallible {
     if form != PodAllreduce::Replicate {
         let is_coalesced = form == PodAllreduce::Coalesce;
-        let form = if is_coalesced { HierarchyForm::SingleLeader } else { HierarchyForm::MultiLeader };
+        let form =
+            if is_coalesced { HierarchyForm::SingleLeader } else { HierarchyForm::MultiLeader };
         return pods.run(form).await;
     }
     // Every position folds the same values in the same order, so all ranks get the same bits.

@@ -109,7 +109,11 @@ impl TeamGpu {
     }
 
     /// Connects the team, unless an earlier collective has done so.
-    pub(super) async fn connect(&self, host: &Operation<'_>, thread: &LaunchThread) -> Fallible<&GpuTopology> {
+    pub(super) async fn connect(
+        &self,
+        host: &Operation<'_>,
+        thread: &LaunchThread,
+    ) -> Fallible<&GpuTopology> {
         if let Some(topology) = self.topology.get() {
             return Ok(topology);
         }
@@ -130,7 +134,12 @@ impl TeamGpu {
         let query = Query {
             folds_once: call.call.folds_once,
             is_mean: call.is_mean(),
-            device: Some(GpuQuery { is_enqueued, is_long, is_permute: call.permute.is_some(), is_local }),
+            device: Some(GpuQuery {
+                is_enqueued,
+                is_long,
+                is_permute: call.permute.is_some(),
+                is_local,
+            }),
             ..Query::new(call.call.collective, agreed_bytes(&call.call, size))
         };
         let topology = Topology { size, gpus: topology.summary(config), ..Topology::default() };
@@ -196,7 +205,10 @@ pub(crate) struct PendingSplit(Rc<TeamGpu>);
 impl PendingSplit {
     /// Splits the team's communicator, if it has one. `ranks` are the members of this rank's new
     /// team in their new order, or empty if this rank gets no team. This is collective.
-    pub async fn split_communicator(&self, ranks: &[usize]) -> Fallible<Option<ParentCommunicator>> {
+    pub async fn split_communicator(
+        &self,
+        ranks: &[usize],
+    ) -> Fallible<Option<ParentCommunicator>> {
         let gpu = &self.0;
         let (Some(thread), Some(&context), Some(GpuTopology { can_split: true, .. })) =
             (gpu.thread.get(), gpu.context.get(), gpu.topology.get())

@@ -109,7 +109,11 @@ impl SharedDevice {
         self.doorbell.ring();
     }
 
-    fn run(&self, open: impl FnOnce() -> Result<Device>, inbox: mpsc::Receiver<(Polling, Command)>) {
+    fn run(
+        &self,
+        open: impl FnOnce() -> Result<Device>,
+        inbox: mpsc::Receiver<(Polling, Command)>,
+    ) {
         // A panic drops the commands, and their futures then report an error.
         let _ = catch_unwind(AssertUnwindSafe(|| {
             *self.device.lock() = open();
@@ -169,7 +173,8 @@ pub(super) struct LaunchThread {
 
 impl LaunchThread {
     pub fn start(group: &Group, context: Arc<CudaContext>) -> Fallible<Rc<LaunchThread>> {
-        let (context, (communicator, revoked)) = (DeferredDrop::new(context), SharedCommunicator::new());
+        let (context, (communicator, revoked)) =
+            (DeferredDrop::new(context), SharedCommunicator::new());
         let shared = Arc::new(SharedDevice {
             device: Mutex::new(Err(team_has_ended())),
             communicator: communicator.into(),
@@ -180,7 +185,8 @@ impl LaunchThread {
             is_engine_asleep: false.into(),
             has_progressed: false.into(),
         });
-        let ((commands, inbox), own, config) = (mpsc::channel(), shared.clone(), group.local.config.clone());
+        let ((commands, inbox), own, config) =
+            (mpsc::channel(), shared.clone(), group.local.config.clone());
         let spawned = spawn(move || {
             let (communicator, is_stopped) = (own.communicator.clone(), own.is_stopped.clone());
             own.run(|| Device::open(&context, config, communicator, is_stopped), inbox)
@@ -228,7 +234,10 @@ impl LaunchThread {
     }
 
     /// Calls `look` on the thread until it returns a value or an error, or the future is dropped.
-    pub fn poll<T: Send + 'static, F: FnMut(&SharedDevice) -> Fallible<Option<T>> + Send + 'static>(
+    pub fn poll<
+        T: Send + 'static,
+        F: FnMut(&SharedDevice) -> Fallible<Option<T>> + Send + 'static,
+    >(
         &self,
         polling: Polling,
         mut look: F,

@@ -67,11 +67,13 @@ impl GpuTopology {
         GpuTopology {
             has_nccl,
             can_split: spans_team && all.iter().all(|it| it.can_split != 0),
-            inherits_communicator: spans_team && all.iter().all(|it| it.has_parent_communicator != 0),
+            inherits_communicator: spans_team
+                && all.iter().all(|it| it.has_parent_communicator != 0),
             nccl_conflict: conflict(&pods),
             pods,
             shares_a_process: find_equal(all.iter().map(|it| it.process)).is_some(),
-            shares_a_gpu_in_a_process: find_equal(all.iter().map(|it| (it.process, it.gpu))).is_some(),
+            shares_a_gpu_in_a_process: find_equal(all.iter().map(|it| (it.process, it.gpu)))
+                .is_some(),
             lock_order,
         }
     }
@@ -109,7 +111,11 @@ mod tests {
             let zeroed = DeviceInfo::zeroed();
             DeviceInfo { gpu, host: process / 2, process, has_nccl: 1, can_split: 1, ..zeroed }
         };
-        GpuTopology::new(&Vec::from_iter((0..).zip(gpus).map(info)), choice, pod_size.parse().unwrap())
+        GpuTopology::new(
+            &Vec::from_iter((0..).zip(gpus).map(info)),
+            choice,
+            pod_size.parse().unwrap(),
+        )
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Opening shared libraries at run time.
 
+use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
 use std::path::{Path, PathBuf};
 use std::ptr;
@@ -63,6 +64,17 @@ impl From<libloading::Error> for Reason {
 /// The dynamic loader's own message, which libloading keeps as the error's source.
 pub(crate) fn reason(error: &libloading::Error) -> String {
     std::error::Error::source(error).unwrap_or(error).to_string()
+}
+
+/// The file of the loaded library that holds `address`.
+pub(crate) fn file_of(address: *const c_void) -> Option<PathBuf> {
+    let mut found = MaybeUninit::uninit();
+    // SAFETY: on success `dladdr` fills in the structure, whose path is a C string.
+    let file = unsafe {
+        (libc::dladdr(address, found.as_mut_ptr()) != 0)
+            .then(|| CStr::from_ptr(found.assume_init().dli_fname))?
+    };
+    Some(file.to_str().ok()?.into())
 }
 
 /// Declares a struct of a C library's function pointers, which keeps the library loaded. The

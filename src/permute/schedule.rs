@@ -152,11 +152,9 @@ impl Schedule {
             .iter()
             .flat_map(|it| it.chunk(usize::MAX, 0).unpacking(receives[it.peer].start));
         let before = packing.map(|it| LocalStep(it, Input, send_area)).collect();
-        let bounce = (is_bounced && received > 0).then(|| {
-            LocalStep(Permute::linear(self.width, received, 0, 0), Output, Scratch)
-        });
-        let after =
-            bounce.into_iter().chain(unpacking.map(|it| LocalStep(it, Scratch, Output)));
+        let bounce = (is_bounced && received > 0)
+            .then(|| LocalStep(Permute::linear(self.width, received, 0, 0), Output, Scratch));
+        let after = bounce.into_iter().chain(unpacking.map(|it| LocalStep(it, Scratch, Output)));
         let after = after.chain(self.own_steps()).collect();
         let round =
             Round { before, sends: (send_area, sends), receives: (recv_area, receives), after };

@@ -40,7 +40,8 @@ pub(super) fn select(
     }
     // Only NCCL's work can be put on a stream before the other ranks have arrived. Short buffers
     // are quicker through the host than with kernels, unless the user has asked for something else.
-    let prefers_host = !device.is_long && !device.is_permute && named.is_none() && !gpus.requires_nccl;
+    let prefers_host =
+        !device.is_long && !device.is_permute && named.is_none() && !gpus.requires_nccl;
     if !device.is_local && (device.is_enqueued || prefers_host) {
         return HostStaging;
     }
@@ -63,7 +64,12 @@ pub(super) fn select(
 }
 
 /// The form in which a call crosses between pods. It is never `Auto`.
-pub(crate) fn pod_form(setting: PodAllreduce, collective: Collective, bytes: usize, is_even: bool) -> PodAllreduce {
+pub(crate) fn pod_form(
+    setting: PodAllreduce,
+    collective: Collective,
+    bytes: usize,
+    is_even: bool,
+) -> PodAllreduce {
     use PodAllreduce::*;
     match setting {
         _ if collective != Collective::Allreduce => Split,
@@ -82,12 +88,17 @@ mod tests {
     use crate::call::Collective::*;
     use crate::select::Gpus;
 
-    const NCCL: Gpus =
-        Gpus { lacks_nccl: false, requires_nccl: false, pods: None, pod_allreduce: PodAllreduce::Auto };
+    const NCCL: Gpus = Gpus {
+        lacks_nccl: false,
+        requires_nccl: false,
+        pods: None,
+        pod_allreduce: PodAllreduce::Auto,
+    };
     const NATIVE: Gpus = Gpus { lacks_nccl: true, ..NCCL };
     const EVEN: Division = Division { parts: 2, smallest: 2, is_even: true };
     const PODS: Gpus = Gpus { pods: Some(EVEN), ..NCCL };
-    const SHORT: GpuQuery = GpuQuery { is_enqueued: false, is_long: false, is_permute: false, is_local: false };
+    const SHORT: GpuQuery =
+        GpuQuery { is_enqueued: false, is_long: false, is_permute: false, is_local: false };
     const LONG: GpuQuery = GpuQuery { is_long: true, ..SHORT };
     const ENQUEUED: GpuQuery = GpuQuery { is_enqueued: true, ..LONG };
 
@@ -110,7 +121,8 @@ mod tests {
 
     #[test]
     fn without_nccl_short_and_enqueued_calls_are_staged_on_the_host() {
-        let (permute, required) = (GpuQuery { is_permute: true, ..SHORT }, Gpus { requires_nccl: true, ..PODS });
+        let (permute, required) =
+            (GpuQuery { is_permute: true, ..SHORT }, Gpus { requires_nccl: true, ..PODS });
         for (rules, device, gpus, expected) in [
             ("", SHORT, NCCL, "nccl"),
             ("", ENQUEUED, NCCL, "nccl"),

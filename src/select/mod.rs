@@ -24,7 +24,9 @@ pub(crate) use backends::{Implementation, with_backends};
 pub(crate) use gpu::{FEW_STEPS, pod_form};
 pub use parameters::PodAllreduce;
 pub(crate) use parameters::{HierarchyForm, InterHost};
-pub(crate) use query::{Division, GpuQuery, Gpus, Place, Query, Topology, agreed_bytes, has_agreed_size};
+pub(crate) use query::{
+    Division, GpuQuery, Gpus, Place, Query, Topology, agreed_bytes, has_agreed_size,
+};
 pub use rules::{ParseRulesError, Rules};
 
 use self::parameters::ShmSizes;

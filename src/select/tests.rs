@@ -17,7 +17,10 @@ impl Rules {
         size: usize,
         place: Place,
     ) -> Implementation {
-        let query = Query { device: (place == Place::Device).then(Default::default), ..Query::new(collective, bytes) };
+        let query = Query {
+            device: (place == Place::Device).then(Default::default),
+            ..Query::new(collective, bytes)
+        };
         let shares_memory = place == Place::SameHost;
         select(self, &query, &Topology { size, shares_memory, ..Topology::default() })
     }

@@ -7,11 +7,11 @@ use super::Simulated;
 use crate::call::Call;
 use crate::coll::algo;
 use crate::coll::hier::{IntraHost, ScratchPool, Subset, TwoLevel};
-use crate::select::PodAllreduce;
 use crate::error::Fallible;
 use crate::gpu::pod_forms;
-use crate::select::pod_form;
 use crate::pattern::Hosts;
+use crate::select::PodAllreduce;
+use crate::select::pod_form;
 use crate::select::{HierarchyForm, Rules, message_algorithm};
 
 /// Gives a rank's host, or its socket or cache.
@@ -76,7 +76,8 @@ impl IntraHost for SimulatedLevel<'_> {
             };
             return match pods {
                 Some(setting) => {
-                    let form = pod_form(setting, call.collective, call.input.whole.len, hosts.is_even());
+                    let form =
+                        pod_form(setting, call.collective, call.input.whole.len, hosts.is_even());
                     pod_forms::run(&hierarchy, form).boxed_local().await
                 }
                 None => hierarchy.run(form).boxed_local().await,

@@ -42,6 +42,5 @@ pub(super) async fn run(
         backends.run(context, &Call::moving(Collective::Alltoallv, 0, sends, receives)).await?;
         run_locally(&round.after).await;
     }
-    run_locally(&rounds.own).await;
     Ok(())
 }

@@ -14,14 +14,16 @@ pub(super) struct Nccl;
 impl Backend<GpuContext<'_>> for Nccl {
     async fn run(&self, context: &GpuContext<'_>, call: &Call, _: Implementation) -> Fallible {
         let (thread, is_registered) = (context.link.thread, context.is_registered);
-        if let Collective::Gatherv | Collective::Scatterv | Collective::Alltoallv = call.collective {
+        if let Collective::Gatherv | Collective::Scatterv | Collective::Alltoallv = call.collective
+        {
             compare_lengths(&context.host, &context.call.nccl_plan()).await?;
         }
         if let Some(enqueued) = &context.enqueued {
             return thread.wait_for_point(&enqueued.end).await;
         }
         // If another rank's kernel is on its stream already, the order can no longer be chosen.
-        let _lock = if context.is_enqueued_anywhere { None } else { GpuLock::acquire(context).await? };
+        let _lock =
+            if context.is_enqueued_anywhere { None } else { GpuLock::acquire(context).await? };
         let call = context.call.clone();
         thread.submit(move |device| {
             let stream = device.stream();

@@ -41,7 +41,12 @@ impl Backend<GpuContext<'_>> for Pods {
         // An NCCL kernel can block this rank's CUDA calls until the rest of its pod arrives. By then
         // its transfers of earlier chunks must have ended, or the pods could wait in a cycle.
         let completes_transfers = topology.has_nccl;
-        run_on_device((context.link, context.call, context.host.fingerprint), completes_transfers, steps).await
+        run_on_device(
+            (context.link, context.call, context.host.fingerprint),
+            completes_transfers,
+            steps,
+        )
+        .await
     }
 }
 
@@ -66,7 +71,8 @@ impl IntraHost for Pod<'_, '_, '_> {
             return Box::pin(algo::run(&pod, &call, algorithm)).await;
         }
         // NCCL has a stream of its own, so the host orders it with the team's stream.
-        let (plan, gpu_call) = (gpu_call.nccl_plan_for(&call, position, members.len()), gpu_call.clone());
+        let (plan, gpu_call) =
+            (gpu_call.nccl_plan_for(&call, position, members.len()), gpu_call.clone());
         link.thread.synchronize().await?;
         link.thread.submit(move |device| {
             let stream = device.pod_stream.clone();

@@ -42,8 +42,9 @@ pub(crate) unsafe fn copy_between_contexts(
 ) -> Fallible {
     let context = stream.context().cu_ctx();
     // SAFETY: the caller vouches for both.
-    let status =
-        unsafe { sys::cuMemcpyPeerAsync(into, context, from, source_context, len, stream.cu_stream()) };
+    let status = unsafe {
+        sys::cuMemcpyPeerAsync(into, context, from, source_context, len, stream.cu_stream())
+    };
     Ok(status.result().map_err(gpu_error)?)
 }
 

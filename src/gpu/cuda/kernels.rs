@@ -50,7 +50,13 @@ pub(crate) struct Coding {
 pub(crate) enum ArrayKernel {
     /// The offsets of the copy are device addresses.
     Permute(Permute, DeviceTiling),
-    Code { coding: Coding, bits: usize, count: usize, values: CUdeviceptr, code: CUdeviceptr },
+    Code {
+        coding: Coding,
+        bits: usize,
+        count: usize,
+        values: CUdeviceptr,
+        code: CUdeviceptr,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -146,7 +152,8 @@ impl Kernels {
             ArrayKernel::Code { coding, bits, count, values, code } => {
                 let grid = (count.div_ceil(THREADS).min(CODEC_MAX_BLOCKS), THREADS);
                 let bits = bits as u32;
-                let parameters = &mut [erased(&values), erased(&code), erased(&count), erased(&bits)];
+                let parameters =
+                    &mut [erased(&values), erased(&code), erased(&count), erased(&bits)];
                 // SAFETY: these are the kernel's parameters, and the caller vouches for them.
                 unsafe { self.launch(stream, Variant::Code(coding), grid, parameters) }
             }

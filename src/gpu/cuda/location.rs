@@ -50,7 +50,10 @@ pub(super) fn raw_buffer((address, len, location): DeviceBuffer) -> RawBuffer {
 }
 
 /// This must run on the caller's thread, because the stream may be CUDA's per-thread stream.
-pub(super) fn owning<T>(slice: &mut CudaSlice<T>, allocation: Option<Arc<Allocation>>) -> DeviceBuffer {
+pub(super) fn owning<T>(
+    slice: &mut CudaSlice<T>,
+    allocation: Option<Arc<Allocation>>,
+) -> DeviceBuffer {
     let (address, len, location) = writing(slice);
     let order = CallOrder::AfterEvent(location.record_earlier_work());
     (address, len, DeviceLocation { order, allocation, ..location })
@@ -65,12 +68,20 @@ pub(super) fn reading<T>(buffer: &impl DevicePtr<T>) -> DeviceBuffer {
     tracked(buffer.stream(), buffer.num_bytes(), buffer.device_ptr(buffer.stream()))
 }
 
-fn tracked(stream: &Arc<CudaStream>, len: usize, (address, guard): (u64, SyncOnDrop)) -> DeviceBuffer {
+fn tracked(
+    stream: &Arc<CudaStream>,
+    len: usize,
+    (address, guard): (u64, SyncOnDrop),
+) -> DeviceBuffer {
     let tracking_event = match &*ManuallyDrop::new(guard) {
         SyncOnDrop::Record(Some((event, _))) => Some(event.cu_event()),
         _ => None,
     };
-    (address, len, DeviceLocation { tracking_event, ..DeviceLocation::new(stream, CallOrder::OnStream) })
+    (
+        address,
+        len,
+        DeviceLocation { tracking_event, ..DeviceLocation::new(stream, CallOrder::OnStream) },
+    )
 }
 
 impl DeviceLocation {
@@ -127,7 +138,8 @@ impl DeviceLocation {
         if *self.stream != *stream {
             self.stream.join(stream)?;
         }
-        match self.tracking_event.filter(|_| stream.context().is_managing_stream_synchronization()) {
+        match self.tracking_event.filter(|_| stream.context().is_managing_stream_synchronization())
+        {
             // SAFETY: the event lives as long as the buffer.
             Some(event) => unsafe { result::event::record(event, stream.cu_stream()) },
             None => Ok(()),

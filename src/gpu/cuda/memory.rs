@@ -78,7 +78,9 @@ impl BufferPool {
         let address = unsafe {
             match kind {
                 MemoryKind::Device => result::malloc_sync(len)?,
-                MemoryKind::Pinned => result::malloc_host(len, sys::CU_MEMHOSTALLOC_DEVICEMAP)? as _,
+                MemoryKind::Pinned => {
+                    result::malloc_host(len, sys::CU_MEMHOSTALLOC_DEVICEMAP)? as _
+                }
             }
         };
         // SAFETY: the memory is freed once, by the counterpart of the function that allocated it.

@@ -40,7 +40,9 @@ pub(super) use self::driver::{describe_driver, describe_gpus, failure, gpu_error
 pub(super) use self::kernels::{ArrayKernel, Coding, Fold, Kernels};
 pub(super) use self::location::DeviceLocation;
 pub(crate) use self::memory::exportable_zeros;
-pub(super) use self::memory::{Allocation, BufferPool, MemoryKind, PoolBuffer, StreamCounter, padded_len};
+pub(super) use self::memory::{
+    Allocation, BufferPool, MemoryKind, PoolBuffer, StreamCounter, padded_len,
+};
 pub(super) use self::nvrtc::describe as describe_nvrtc;
 pub(super) use self::peer_memory::{ExportedAddress, PeerAddress, PeerMemory};
 pub use self::raw::RawSlice;

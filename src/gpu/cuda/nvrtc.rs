@@ -2,7 +2,6 @@
 //! because it does not find the NVRTC that pip installs, and panics if it finds none.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::mem::MaybeUninit;
 use std::path::{Path, PathBuf};
 use std::ptr;
 
@@ -10,9 +9,9 @@ use libloading::Library;
 use parking_lot::Mutex;
 
 use super::driver;
-use crate::error::{Error, Result};
-use crate::os::library::{OptionalLibrary, function_table, reason};
 use super::wheels::wheel_folders;
+use crate::error::{Error, LibraryError, Result};
+use crate::os::library::{OptionalLibrary, file_of, function_table};
 
 /// Each file's name and text, as build.rs lists them.
 const SOURCES: &[(&CStr, &CStr)] = include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
@@ -59,7 +58,7 @@ pub(super) fn load(chosen: Option<&Path>) -> Result<&'static Nvrtc> {
     let toolkit = vec![PathBuf::from("/usr/local/cuda/lib64")];
     let folders = [wheel_folders("cu13"), wheel_folders("cuda_nvrtc"), toolkit].concat();
     let open = |wanted: &OptionalLibrary| {
-        Nvrtc::new(wanted.open(chosen, &folders)?).map_err(|it| wanted.unavailable(&reason(&it)))
+        Nvrtc::new(wanted.open(chosen, &folders)?).map_err(|it| wanted.unavailable(it))
     };
     let nvrtc = match driver::version() {
         Ok([..13, _]) => open(&NVRTC_12),
@@ -88,18 +87,10 @@ impl Nvrtc {
     /// unless it is already loaded. If it is missing, the first compilation reports that.
     fn open_builtins(&self) -> Option<Library> {
         let [major, minor] = self.version();
-        let mut found = MaybeUninit::uninit();
-        // SAFETY: on success `dladdr` fills in the path of the library that holds the function.
-        let file = unsafe {
-            (libc::dladdr(self.nvrtcVersion as *const c_void, found.as_mut_ptr()) != 0)
-                .then(|| CStr::from_ptr(found.assume_init().dli_fname))?
-        };
-        let file = Path::new(file.to_str().ok()?);
+        let file = file_of(self.nvrtcVersion as *const c_void)?;
+        let file = file.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
         // SAFETY: the library is a part of NVRTC.
-        unsafe {
-            Library::new(file.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")))
-        }
-        .ok()
+        unsafe { Library::new(file) }.ok()
     }
 
     /// All that the result of [`compile`](Self::compile) depends on.
@@ -183,7 +174,7 @@ impl Nvrtc {
         // SAFETY: the function returns a static C string for any status.
         let message = unsafe { CStr::from_ptr((self.nvrtcGetErrorString)(status)) };
         let message = message.to_string_lossy().into();
-        let failure = crate::error::LibraryError { library: "NVRTC", code: status as i32, message };
+        let failure = LibraryError { library: "NVRTC", code: status, message };
         Err(Error::system("a call to NVRTC", failure))
     }
 }

@@ -75,7 +75,13 @@ impl PeerMemory {
         let mappings = sibling.map_or_else(Arc::default, |it| it.mappings.clone());
         let own = Arc::new(Owner { context: context.clone(), mappings });
         owners.insert(id, own.clone());
-        PeerMemory { id, own, owners_in_use: Vec::new(), mappings_in_use: Vec::new(), mapped_at: None }
+        PeerMemory {
+            id,
+            own,
+            owners_in_use: Vec::new(),
+            mappings_in_use: Vec::new(),
+            mapped_at: None,
+        }
     }
 
     pub fn export(&self, address: CUdeviceptr) -> Result<ExportedAddress, DriverError> {
@@ -100,7 +106,10 @@ impl PeerMemory {
 
     /// Returns an address that is valid until [`release`](Self::release), or `None` if the owner is
     /// in this process and has aborted.
-    pub fn import(&mut self, exported: &ExportedAddress) -> Result<Option<PeerAddress>, DriverError> {
+    pub fn import(
+        &mut self,
+        exported: &ExportedAddress,
+    ) -> Result<Option<PeerAddress>, DriverError> {
         if let Some(owner) = OWNERS.lock().get(&exported.owner) {
             self.owners_in_use.push(owner.clone());
             let other_context = (owner.context != self.own.context).then(|| owner.context.cu_ctx());
@@ -110,7 +119,10 @@ impl PeerMemory {
         }
         let base = self.mappings_in_use.push_mut(self.own.mappings.get(exported.handle)?).base;
         self.mapped_at = Some(Instant::now());
-        Ok(Some(PeerAddress { address: base + (exported.address - exported.base), other_context: None }))
+        Ok(Some(PeerAddress {
+            address: base + (exported.address - exported.base),
+            other_context: None,
+        }))
     }
 
     /// Gives up all imported addresses. The work that reads them must have finished.

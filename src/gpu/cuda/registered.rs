@@ -16,9 +16,9 @@ use cudarc::driver::{CudaSlice, CudaStream, CudaViewMut, SyncOnDrop};
 use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice, DriverError};
 
 use super::alias::Alias;
+use super::driver::make_current;
 use super::location::{DeviceBuffer, owning};
 use super::memory::{Allocation, zeros_at};
-use super::driver::make_current;
 
 /// A buffer on a GPU from [`Comm::alloc_registered`](crate::Comm::alloc_registered).
 ///

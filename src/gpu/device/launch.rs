@@ -125,7 +125,8 @@ impl Device {
         into: Span,
     ) -> Fallible {
         let address = |span| self.address(call.extents, span);
-        let (mut inputs, output): (SmallVec<[_; 16]>, _) = (parts.map(address).collect(), address(into));
+        let (mut inputs, output): (SmallVec<[_; 16]>, _) =
+            (parts.map(address).collect(), address(into));
         inputs.iter_mut().for_each(|it| *it = self.deferred_receives.remove(it).unwrap_or(*it));
         let fold = call.fold_of(inputs.len());
         self.load_fold(fold)?;

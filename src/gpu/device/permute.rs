@@ -59,7 +59,8 @@ impl Device {
                 return self.launch_steps(stream, job, own);
             }
             let side = self.exchange_stream.take();
-            let side = side.map_or_else(|| SideStream::new(self.context()), Ok).map_err(gpu_error)?;
+            let side =
+                side.map_or_else(|| SideStream::new(self.context()), Ok).map_err(gpu_error)?;
             let mut unpacking = &own[..];
             for round in rounds {
                 self.launch_steps(stream, job, &round.before)?;
@@ -87,7 +88,8 @@ impl Device {
         if sends.is_empty() && receives.is_empty() {
             return Ok(());
         }
-        let (group, address) = (NcclCall::Exchange { sends, receives }, |it| self.address(extents, it));
+        let (group, address) =
+            (NcclCall::Exchange { sends, receives }, |it| self.address(extents, it));
         // SAFETY: `address` checks each span, and the caller vouches for the rest.
         self.communicator.call(|it| unsafe { it.enqueue(&group, address, stream) })
     }

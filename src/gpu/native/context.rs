@@ -214,7 +214,8 @@ impl Future for DeviceTransfer {
     type Output = Fallible;
 
     fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Fallible> {
-        let is_done = self.state.has_ended.get() || self.state.is_submitted() && !self.waits_for_end;
+        let is_done =
+            self.state.has_ended.get() || self.state.is_submitted() && !self.waits_for_end;
         if is_done { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 }

@@ -30,7 +30,11 @@ pub(super) async fn send(message: &DeviceMessage<'_>, data: Span) -> Fallible {
     in_pieces(data, (PIECE, 1), |index, piece| send_piece(message, index, piece)).await
 }
 
-pub(super) async fn recv(message: &DeviceMessage<'_>, into: Span, is_only_folded: bool) -> Fallible {
+pub(super) async fn recv(
+    message: &DeviceMessage<'_>,
+    into: Span,
+    is_only_folded: bool,
+) -> Fallible {
     let may_defer = is_only_folded && into.len <= PIECE;
     in_pieces(into, (PIECE, 1), |index, piece| recv_piece(message, index, piece, may_defer)).await
 }
@@ -61,7 +65,12 @@ async fn send_piece(message: &DeviceMessage<'_>, index: usize, data: Span) -> Fa
 
 /// The copy is first only recorded as a deferred receive. With `may_defer`, the algorithm then gets
 /// a chance to submit its fold, which reads the peer's memory and so makes the copy unnecessary.
-async fn recv_piece(message: &DeviceMessage<'_>, index: usize, into: Span, may_defer: bool) -> Fallible {
+async fn recv_piece(
+    message: &DeviceMessage<'_>,
+    index: usize,
+    into: Span,
+    may_defer: bool,
+) -> Fallible {
     let exported: ExportedAddress = message.recv_value(Phase::Piece(index)).await?;
     let (Link { group, thread, extents, .. }, peer) = (message.link, message.rank);
     thread.submit(move |device| {

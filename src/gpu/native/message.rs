@@ -155,12 +155,20 @@ impl DeviceMessage<'_> {
 
     pub async fn send_from_host(&self, phase: Phase, memory: &Rc<Memory>, data: Span) -> Fallible {
         self.note_progress();
-        expect_length(self.peer().send(phase.key(self.key), memory, data).await, data.len, self.rank)
+        expect_length(
+            self.peer().send(phase.key(self.key), memory, data).await,
+            data.len,
+            self.rank,
+        )
     }
 
     pub async fn recv_on_host(&self, phase: Phase, memory: &Rc<Memory>, into: Span) -> Fallible {
         self.note_progress();
-        expect_length(self.peer().recv(phase.key(self.key), memory, into).await, into.len, self.rank)
+        expect_length(
+            self.peer().recv(phase.key(self.key), memory, into).await,
+            into.len,
+            self.rank,
+        )
     }
 }
 

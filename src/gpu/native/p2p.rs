@@ -11,7 +11,13 @@ use crate::buffer::Span;
 use crate::error::Fallible;
 
 /// Sends `span` to `rank`, or receives it from `rank`.
-pub(crate) async fn transfer(link: Link<'_>, rank: usize, key: u64, span: Span, is_send: bool) -> Fallible {
+pub(crate) async fn transfer(
+    link: Link<'_>,
+    rank: usize,
+    key: u64,
+    span: Span,
+    is_send: bool,
+) -> Fallible {
     let message = &DeviceMessage { link, rank, key, state: Default::default() };
     if !is_send {
         message.send_value(Phase::ClearToSend, 1_u8).await?;

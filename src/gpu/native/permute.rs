@@ -9,9 +9,9 @@ use super::context::DeviceContext;
 use super::message::Link;
 use crate::coll::{CollectiveContext, Operation};
 use crate::error::Fallible;
-use crate::gpu::topology::process_id;
 use crate::gpu::cuda::ExportedAddress;
 use crate::gpu::permute::{GpuPermute, GpuStep};
+use crate::gpu::topology::process_id;
 use crate::permute::Exchange;
 
 /// What each rank tells the others about its input array.

@@ -53,7 +53,11 @@ pub(super) async fn send(message: &DeviceMessage<'_>, data: Span) -> Fallible {
 }
 
 /// Data that `is_only_folded` is read by one fold and nothing else, so it may never reach `into`.
-pub(super) async fn recv(message: &DeviceMessage<'_>, into: Span, is_only_folded: bool) -> Fallible {
+pub(super) async fn recv(
+    message: &DeviceMessage<'_>,
+    into: Span,
+    is_only_folded: bool,
+) -> Fallible {
     let Header { len, route, is_proposal } = message.recv_value(Phase::Header).await?;
     let (peer, is_proposal) = (message.rank, is_proposal != 0);
     if len != into.len {

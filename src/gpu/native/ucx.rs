@@ -19,7 +19,8 @@ use crate::gpu::ucx::DeviceWorker;
 pub(super) async fn propose(message: &DeviceMessage<'_>) -> Fallible<bool> {
     let len: u16 = message.recv_value(Phase::Probe(0)).await?;
     if len > 0 {
-        let (rank, address) = (message.rank, message.recv_bytes(Phase::Probe(1), len.into()).await?);
+        let (rank, address) =
+            (message.rank, message.recv_bytes(Phase::Probe(1), len.into()).await?);
         message.link.thread.submit(move |it| it.ucx().map(|ucx| ucx.add_peer(rank, address)));
     }
     Ok(len > 0)
@@ -80,7 +81,8 @@ async fn wait_for_transfer(message: &DeviceMessage<'_>, tag: u64) -> Fallible {
 }
 
 async fn exchange_acks(message: &DeviceMessage<'_>) -> Fallible {
-    let acks = try_join(message.send_value(Phase::Ack(0), 0_u8), message.recv_value::<u8>(Phase::Ack(0)));
+    let acks =
+        try_join(message.send_value(Phase::Ack(0), 0_u8), message.recv_value::<u8>(Phase::Ack(0)));
     let polling = message.link.thread.poll(Polling::Spin, |shared| progress(shared, |_| None));
     select(pin!(async { acks.await.map(drop) }), pin!(polling)).await.factor_first().0
 }

@@ -16,8 +16,8 @@ use bytemuck::Zeroable;
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaContext, CudaStream};
 
-use super::library::{Config, DataType, Handle, IN_PROGRESS, INVALID_USAGE, SUCCESS, Status};
 use super::library::{Arithmetic, Nccl, UniqueId};
+use super::library::{Config, DataType, Handle, IN_PROGRESS, INVALID_USAGE, SUCCESS, Status};
 use super::plan::NcclCall;
 use crate::buffer::Span;
 use crate::error::{Error, Fault, LibraryError};
@@ -86,7 +86,9 @@ impl Nccl {
     fn check(&self, status: Status) -> Result<Status, NcclError> {
         match status {
             SUCCESS | IN_PROGRESS => Ok(status),
-            code => Err(NcclError(LibraryError { library: "NCCL", code, message: self.explain(code) })),
+            code => {
+                Err(NcclError(LibraryError { library: "NCCL", code, message: self.explain(code) }))
+            }
         }
     }
 }
@@ -212,7 +214,8 @@ impl Communicator {
         if self.registrations.iter().any(|it| Arc::ptr_eq(&it.allocation, allocation)) {
             return Ok(());
         }
-        let register = self.nccl.ncclCommRegister.ok_or(NcclError::new("it registers no memory"))?;
+        let register =
+            self.nccl.ncclCommRegister.ok_or(NcclError::new("it registers no memory"))?;
         let (Allocation { address, len, .. }, mut handle) = (&**allocation, ptr::null_mut());
         // SAFETY: the registration keeps the memory, and the call writes one handle.
         self.nccl.check(unsafe { register(self.handle, *address, *len, &mut handle) })?;
@@ -259,7 +262,10 @@ impl Communicator {
         self.is_stopped = Arc::default();
         make_current(&self.context).ok()?;
         // SAFETY: the handle is alive, and no call on it is in progress.
-        self.nccl.check(unsafe { revoke(self.handle, 0) }).and_then(|_| self.wait_until_idle()).ok()?;
+        self.nccl
+            .check(unsafe { revoke(self.handle, 0) })
+            .and_then(|_| self.wait_until_idle())
+            .ok()?;
         Some(self)
     }
 

@@ -14,8 +14,8 @@ use super::environment::prepare;
 use crate::config::GpuChoice;
 use crate::element::Kind;
 use crate::error::{Error, Result};
-use crate::os::library::{OptionalLibrary, function_table, reason};
 use crate::gpu::cuda::wheel_folders;
+use crate::os::library::{OptionalLibrary, function_table};
 use crate::os::warn_user;
 use crate::reduce::Reduce;
 
@@ -140,10 +140,10 @@ pub(crate) fn load(chosen: Option<&Path>) -> Result<&'static Nccl> {
         return Ok(nccl);
     }
     let library = NCCL.open(chosen, &wheel_folders("nccl"))?;
-    let nccl = Nccl::new(library).map_err(|it| NCCL.unavailable(&reason(&it)))?;
+    let nccl = Nccl::new(library).map_err(|it| NCCL.unavailable(it))?;
     match nccl.version() {
         OLDEST.. => Ok(loaded.insert(Box::leak(Box::new(nccl)))),
-        version => Err(NCCL.unavailable(&format!("found version {}", dotted(version)))),
+        version => Err(NCCL.unavailable(format!("found version {}", dotted(version)))),
     }
 }
 

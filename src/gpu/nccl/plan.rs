@@ -99,7 +99,9 @@ impl Plan {
             Collective::Reduce => {
                 self.nccl(from, NcclCall::Reduce { from, into, by, root: call.root })
             }
-            Collective::ReduceScatter => self.nccl(from, NcclCall::ReduceScatter { from, into, by }),
+            Collective::ReduceScatter => {
+                self.nccl(from, NcclCall::ReduceScatter { from, into, by })
+            }
             Collective::ReduceScatterv => {
                 for root in 0..self.size {
                     let (from, into) = (call.input.get(root), only(self.rank, into)(root));
