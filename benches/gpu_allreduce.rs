@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use unisono::{Comm, Reduce};
 
-/// Calls for each figure. Those beyond the fewest are made only within the patience.
+/// The number of calls for each figure. Calls beyond the fewest are made only within the time
+/// limit.
 const FEWEST: usize = 5;
 const MOST: usize = 101;
-const PATIENCE: Duration = Duration::from_millis(150);
+const TIME_LIMIT: Duration = Duration::from_millis(150);
 
 fn main() -> Result<()> {
     if unisono::launcher().is_some() {
@@ -32,7 +33,7 @@ fn measure(mut comm: Comm) -> Result<()> {
             };
             stream.memcpy_htod(&values, &mut slice)?;
             let (mut times, began) = (Vec::new(), Instant::now());
-            let goes_on = |done| done < FEWEST || done < MOST && began.elapsed() < PATIENCE;
+            let goes_on = |done| done < FEWEST || done < MOST && began.elapsed() < TIME_LIMIT;
             while comm.allreduce(vec![u8::from(goes_on(times.len()))], Reduce::Min).wait()? == [1] {
                 let start = Instant::now();
                 match way {

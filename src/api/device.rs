@@ -39,7 +39,7 @@ impl Comm {
 
     /// A zeroed slice that ranks in other processes on this host read with no copy. Not collective.
     ///
-    /// It takes a multiple of 2 MiB and is slow to make, so keep it and use it again.
+    /// The slice takes a multiple of 2 MiB and is slow to allocate, so keep it and use it again.
     ///
     /// # Errors
     /// [`Error::System`] if the GPU has not that much memory.
@@ -53,12 +53,13 @@ impl Comm {
 
     /// A zeroed buffer from NCCL's allocator, which NCCL can then use in place. Not collective.
     ///
-    /// It is registered in an `allreduce`, `reduce_scatter`, `allgather`, `broadcast` or `alltoall`
-    /// that all ranks await, with only such buffers moved in. If that call fails, they are not handed
-    /// back, as peers may still write to them. Other calls take it for any device memory.
+    /// The buffer is registered in an `allreduce`, `reduce_scatter`, `allgather`, `broadcast` or
+    /// `alltoall` that all ranks await and into which they move only such buffers. If that call
+    /// fails, the buffers are not handed back, because peers may still write to them. Other calls
+    /// treat the buffer as ordinary device memory.
     ///
-    /// On the native path, or if NCCL has no allocator, it is as one from
-    /// [`alloc_device`](Self::alloc_device). Like those it is slow to make.
+    /// On the native path, or if NCCL has no allocator, the memory comes from
+    /// [`alloc_device`](Self::alloc_device). Either way it is slow to allocate.
     ///
     /// # Errors
     /// [`Error::System`] if the GPU has not that much memory, and [`Error::Unavailable`] if the
@@ -74,13 +75,13 @@ impl Comm {
         }
     }
 
-    /// The way that this team's device memory has gone to `rank` without NCCL, in messages of over
-    /// 64 KiB. `None` before the first.
+    /// The route that this team's device memory has taken to `rank` without NCCL, in messages of
+    /// over 64 KiB. `None` before the first such message.
     pub fn gpu_route(&self, rank: usize) -> Option<GpuRoute> {
         self.ask_gpu(|gpu| gpu.route(rank)).ok()?
     }
 
-    /// The way that this rank's latest finished collective on a GPU took: `Nccl` or `Native`.
+    /// The path that this rank's latest finished collective on a GPU took: `Nccl` or `Native`.
     /// `None` before the first.
     pub fn gpu_path(&self) -> Option<GpuChoice> {
         self.ask_gpu(TeamGpu::path).ok()?
@@ -180,9 +181,10 @@ impl<T> Op<T> {
     /// succeeded. If the team fails, the streams are released and the completion has the error.
     /// Dropping the completion detaches the call, whose error then comes with the next one.
     ///
-    /// It waits for the other ranks in a team's first call on a GPU, and for this team's earlier
-    /// splits and calls on a GPU that were not enqueued. It waits for the operation to end if ranks
-    /// share a process, if the operation is under way already, and for any other kind of operation.
+    /// This method blocks in some cases. In a team's first call on a GPU it waits for the other
+    /// ranks. It waits for the team's earlier splits, and for its earlier calls on a GPU that were
+    /// not enqueued. And it waits for the operation to end if ranks share a process, if the
+    /// operation is already under way, or if the operation is not a collective on a GPU.
     ///
     /// # Errors
     /// A bad argument, or any error of an operation that it waited for.

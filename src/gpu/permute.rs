@@ -127,7 +127,7 @@ fn plan(schedule: &Schedule) -> (Vec<GpuRound>, Vec<GpuStep>, usize) {
     if schedule.exchange == Exchange::Pipelined || schedule.has_margin {
         return plan_pipelined(schedule);
     }
-    let Rounds { rounds, scratch, .. } = schedule.in_one_round();
+    let Rounds { rounds, scratch } = schedule.in_one_round();
     let steps = |steps: Vec<LocalStep>| {
         steps.into_iter().map(|it| GpuStep::Permute(it.0, it.1, it.2)).collect()
     };

@@ -20,7 +20,7 @@ pub struct Stats {
     pub calls: BTreeMap<&'static str, Usage>,
     /// How often each algorithm has run, by the [rule](crate::Rules) that would choose
     /// it: `"allreduce=ring"`. It includes the collectives of which other calls are made,
-    /// and leaves out those that NCCL or pods carry out.
+    /// and on a GPU also `nccl`, `pods(..)` and `host_staging`, of which a rule can name the first.
     pub algorithms: BTreeMap<String, u64>,
     /// For each rank, how long collectives stood waiting for it. Time in which they waited for
     /// several ranks counts for each. Waits of a few microseconds are not timed.

@@ -38,13 +38,10 @@ impl Round {
     }
 }
 
-/// The rounds of a schedule. Two consecutive rounds may overlap, so a round may begin once the last
-/// but one has ended.
+/// The rounds of a schedule, which run one after another.
 #[derive(Clone, Debug)]
 pub(crate) struct Rounds {
     pub rounds: Vec<Round>,
-    /// The copies that stay on this rank, which may run at any time.
-    pub own: Vec<LocalStep>,
     /// The bytes that [`Area::Scratch`] must have.
     pub scratch: usize,
 }

@@ -155,15 +155,11 @@ impl Schedule {
         let bounce = (is_bounced && received > 0)
             .then(|| LocalStep(Permute::linear(self.width, received, 0, 0), Output, Scratch));
         let after = bounce.into_iter().chain(unpacking.map(|it| LocalStep(it, Scratch, Output)));
-        let after = after.chain(self.own_steps()).collect();
+        let after = after.chain(self.own.iter().map(|it| LocalStep(*it, Input, Output))).collect();
         let round =
             Round { before, sends: (send_area, sends), receives: (recv_area, receives), after };
         let scratch = if is_bounced { sent } else { start + received };
-        Rounds { rounds: vec![round], own: Vec::new(), scratch }
-    }
-
-    pub fn own_steps(&self) -> impl Iterator<Item = LocalStep> {
-        self.own.iter().map(|it| LocalStep(*it, Area::Input, Area::Output))
+        Rounds { rounds: vec![round], scratch }
     }
 
     /// Lays the blocks of `transfers` out one after another, from byte `end` on.

@@ -21,7 +21,9 @@ mod tests;
 
 pub(crate) use algorithm::{ALL, Algorithm, Direction, Method};
 pub(crate) use backends::{Implementation, with_backends};
-pub(crate) use gpu::{FEW_STEPS, pod_form};
+pub(crate) use gpu::FEW_STEPS;
+#[cfg(test)]
+pub(crate) use gpu::pod_form;
 pub use parameters::PodAllreduce;
 pub(crate) use parameters::{HierarchyForm, InterHost};
 pub(crate) use query::{

@@ -128,7 +128,7 @@ fn halos_agree_with_the_reference() {
     });
 }
 
-/// Rank 0 gives rank 1 a short run, which is one parcel.
+/// Rank 0 sends rank 1 a short run, which is one chunk.
 async fn check_codec<T: Floats>(comm: &mut Comm, bits: usize, value: impl Fn(f64) -> T) {
     let (rank, codec) = (comm.rank(), FixedRate::new(bits).unwrap());
     let mut values = Vec::from_iter((0..1001).map(|it| value((it as f64).sin() * 1e3)));

@@ -4,7 +4,7 @@ use unisono::Reduce::Sum;
 use unisono::{Comm, Config, GpuChoice};
 
 use crate::common::{Ending, assert_says, block_on};
-use crate::stand_ins::{Driver, second_context};
+use crate::mocks::{Driver, second_context};
 use crate::{NCCL, count_logged, download, gpu, jobs_with, upload};
 
 #[test]

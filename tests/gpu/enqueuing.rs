@@ -29,7 +29,7 @@ fn calls_lie_between_earlier_and_later_work_and_wait_for_neither() {
         stream.memcpy_dtod(&ones, &mut slice).unwrap();
         let (_, borrowed) = comm.allreduce(&mut slice, Sum).enqueued().unwrap();
         let (_, viewed) = comm.allreduce(slice.slice_mut(1..), Sum).enqueued().unwrap();
-        // Its borrow ends here, and the stream still protects the slice.
+        // The slice's borrow ends here, and the stream still protects it.
         std::mem::forget(comm.allreduce(&mut slice, Sum));
         let mut elsewhere = other.alloc_zeros(1000).unwrap();
         let (_, across) = comm.allreduce_into(&slice, &mut elsewhere, Sum).enqueued().unwrap();
@@ -46,7 +46,7 @@ fn calls_lie_between_earlier_and_later_work_and_wait_for_neither() {
         assert_eq!(download(&ones), [2; 1000]);
         owned.await.unwrap();
 
-        // It keeps its place behind a call that the engine launches.
+        // An enqueued call keeps its place behind a call that the engine launches.
         let awaited = comm.allreduce(ones, Sum);
         let (seen, completion) = comm.allreduce(seen, BitXor).enqueued().unwrap();
         assert_eq!(download(&seen), [0; 1000]);
@@ -59,7 +59,7 @@ fn calls_lie_between_earlier_and_later_work_and_wait_for_neither() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_kernel_may_be_loaded_and_first_launched_behind_a_held_stream() {
+fn a_kernel_may_be_loaded_and_first_launched_behind_a_waiting_stream() {
     jobs([2], "CUDA_MODULE_LOADING=LAZY").run(async |mut comm| {
         let stream = gpu();
         let mut slice = comm.allreduce(upload(&stream, &[1_u32; 1000]), Sum).await.unwrap();

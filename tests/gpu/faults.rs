@@ -114,7 +114,7 @@ fn slow_jobs() -> Jobs {
     jobs_with([2], [NCCL, &format!("{NATIVE} UNISONO_TRANSPORT=ucx UCX_TLS=tcp")])
 }
 
-/// In [`slow_jobs`] it takes over a second.
+/// An allreduce that takes over a second in [`slow_jobs`].
 async fn long_allreduce(comm: &mut Comm, stream: &Arc<CudaStream>) -> Op<CudaSlice<u32>> {
     let slice = stream.alloc_zeros(1 << 30).unwrap();
     comm.allreduce(upload(stream, &vec![1; 1 << 20]), Sum).await.unwrap();
@@ -178,7 +178,7 @@ fn survivors_go_on_together_after_a_death_with_calls_enqueued() {
             return kill_process(getpid(), Signal::KILL).unwrap();
         }
         let completions = [(); 3].map(|()| comm.allreduce(&mut slice, Sum).enqueued().unwrap().1);
-        // Nothing but the helper is left to release the stream.
+        // Only the progress thread is left to release the stream.
         stream.synchronize().unwrap();
         for completion in completions {
             assert!(matches!(completion.await, Err(Error::PeerLost { rank: 1, .. })));

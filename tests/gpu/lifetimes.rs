@@ -1,4 +1,4 @@
-//! When operations run, and what is left of them.
+//! When operations run, and when their resources are freed.
 
 use std::time::Duration;
 
@@ -24,7 +24,7 @@ fn operations_run_in_order_whether_awaited_dropped_or_left_alone() {
             assert_eq!(download(&op.await.unwrap()), [2 * pending.len() as u32 + 1; 999]);
         }
 
-        // Rank 0 drops its operation and never polls again, so only the helper can see it through.
+        // Rank 0 drops its operation and never polls again, so the progress thread must finish it.
         let op = comm.allreduce(upload(&stream, &vec![rank + 1; 1 << 20]), Sum);
         if rank == 0 {
             drop(op);

@@ -8,18 +8,18 @@ use common::{case, suites};
 mod arrays;
 mod awaiting;
 mod check;
+mod communicators;
 mod connecting;
 mod enqueuing;
 mod faults;
 mod kernels;
 mod lifetimes;
-mod lineage;
 mod messages;
+mod mocks;
 mod pods;
 mod registered;
 mod results;
 mod routes;
-mod stand_ins;
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -34,7 +34,7 @@ const NCCL: &str = "UNISONO_GPU=nccl NCCL_HOSTID=host{rank}";
 const NATIVE: &str = "UNISONO_GPU=native";
 /// Hosts of two ranks, which map each other's memory and reach the rest through pinned memory.
 const NATIVE_BETWEEN_HOSTS: &str = "UNISONO_GPU=native UNISONO_HOST={pair} UCX_TLS=tcp";
-/// Short buffers go by way of the host unless a rule names their algorithm.
+/// Short buffers are staged on the host unless a rule names their algorithm.
 const BY_KERNEL: &str = "UNISONO_GPU=native UNISONO_ALGORITHMS=allreduce,place=device=knomial";
 
 /// Jobs on the GPU, with each of these settings.
@@ -57,11 +57,18 @@ fn assert_forced_path(comm: &Comm) {
     assert_eq!(comm.gpu_path(), Some(Config::from_env().unwrap().gpu));
 }
 
+/// Fails unless the selector has made this choice so many times.
+#[track_caller]
+fn assert_ran(comm: &Comm, choice: &str, times: u64) {
+    let ran = comm.stats().algorithms;
+    assert_eq!(ran.get(choice), Some(&times), "{choice}: {ran:?}");
+}
+
 fn gpu() -> Arc<CudaStream> {
     unisono::cuda::open(0).unwrap().default_stream()
 }
 
-/// By way of bytes, as cudarc itself copies only the types that it knows.
+/// Copies the values as bytes, because cudarc copies only the types that it knows.
 fn upload<T: Element>(stream: &Arc<CudaStream>, values: &[T]) -> CudaSlice<T> {
     let bytes = stream.clone_htod(bytemuck::cast_slice::<T, u8>(values)).unwrap();
     // SAFETY: the allocation is this stream's, and holds that many elements.

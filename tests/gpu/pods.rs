@@ -10,7 +10,9 @@ use crate::case::Case;
 use crate::case::Form::{self, *};
 use crate::check::{Kind, check, sweep};
 use crate::common::{Ending, on_tokio};
-use crate::{NATIVE_BETWEEN_HOSTS, NCCL, assert_forced_path, download, gpu, jobs_with, upload};
+use crate::{
+    NATIVE_BETWEEN_HOSTS, NCCL, assert_forced_path, assert_ran, download, gpu, jobs_with, upload,
+};
 
 /// Elements in a vector of three chunks, of which the last is short.
 const CHUNKED: usize = (2 << 20) + 4321;
@@ -29,13 +31,14 @@ async fn check_form(comm: &mut Comm, form: Form, len: usize) {
     check(comm, &gpu(), Kind::Owned, case, Sum).await;
 }
 
-/// Fails unless data has gone to no ranks but this one's mate and its peer on the rail.
+/// Fails unless data has gone only to the other rank of this pod and, from a leader, to the rank
+/// with the same position in the other pod.
 #[track_caller]
-fn assert_two_levels(comm: &Comm, is_carrier: bool) {
+fn assert_two_levels(comm: &Comm, is_leader: bool) {
     assert_forced_path(comm);
-    let mate = (comm.gpu_path() == Some(GpuChoice::Native)).then_some(GpuRoute::Direct);
+    let in_pod = (comm.gpu_path() == Some(GpuChoice::Native)).then_some(GpuRoute::Direct);
     let routes = [1, 2, 3].map(|it| comm.gpu_route(comm.rank() ^ it));
-    assert_eq!(routes, [mate, is_carrier.then_some(GpuRoute::Pinned), None]);
+    assert_eq!(routes, [in_pod, is_leader.then_some(GpuRoute::Pinned), None]);
 }
 
 async fn allreduces(mut comm: Comm) {
@@ -47,6 +50,7 @@ async fn allreduces(mut comm: Comm) {
     check(&mut comm, &stream, Kind::Mappable, Case::new(Allreduce, 4, 100_001, 0), BitXor).await;
     let mean = comm.allreduce(upload(&stream, &vec![rank as f32; 100_001]), Avg).await.unwrap();
     assert!(download(&mean) == vec![1.5; 100_001]);
+    assert_ran(&comm, &format!("allreduce=pods({form})"), 4);
     assert_two_levels(&comm, form != PodAllreduce::Coalesce || rank % 2 == 0);
     comm.close().await.unwrap();
 }
@@ -71,7 +75,7 @@ fn each_form_of_allreduce_with_cuda_ipc_inside() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn the_other_collectives_keep_to_the_rails_or_go_around_the_pods() {
+fn the_other_collectives_keep_to_two_levels_or_ignore_the_pods() {
     jobs_with([4], [with_nccl(""), natively("")]).run(async |mut comm| {
         for form in [Broadcast, Allgather, Alltoall, ReduceScatter, Reduce] {
             let chunks = if let Broadcast | Reduce = form { 1 } else { 2 };

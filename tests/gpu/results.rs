@@ -14,7 +14,7 @@ use crate::check::{Kind, check_all, sweep};
 use crate::common::block_on;
 use crate::common::random::repeated;
 use crate::suites::{self, MAGNITUDES, RULES};
-use crate::{BY_KERNEL, NATIVE, NATIVE_BETWEEN_HOSTS, NCCL, assert_forced_path};
+use crate::{BY_KERNEL, NATIVE, NATIVE_BETWEEN_HOSTS, NCCL, assert_forced_path, assert_ran};
 use crate::{download, gpu, jobs, jobs_with, upload};
 
 const OPERATORS: [Reduce; 13] =
@@ -85,6 +85,7 @@ fn short_buffers_of_odd_lengths_need_no_kernel() {
         for len in [1, 2, 3, 1001, 32 << 10, 256 << 10] {
             compare_allreduce(&mut comm, &stream, &noise::<u8>(rank, len), Sum).await;
         }
+        assert_ran(&comm, "allreduce=host_staging", 6);
         let longer = comm.allreduce(upload(&stream, &vec![1_u8; (256 << 10) + 1]), Sum).await;
         assert!(matches!(longer, Err(Error::Unavailable { .. })), "{longer:?}");
     });
@@ -170,7 +171,7 @@ async fn compare_allreduce<T: Element>(
 }
 
 /// Noise, and then each combination over three ranks of zeros, extremes, infinities and NaNs.
-fn awkward<T: Element>(rank: usize) -> Vec<T> {
+fn edge_cases<T: Element>(rank: usize) -> Vec<T> {
     const TOPS: [[u8; 2]; 8] = [
         [0, 0],
         [0, 0x80],
@@ -191,7 +192,7 @@ fn awkward<T: Element>(rank: usize) -> Vec<T> {
 }
 
 /// Under the sanitizer, processes open the GPU one after another, and each takes seconds.
-const PATIENT: &str = "UNISONO_DEADLINE=150s";
+const LONG_DEADLINE: &str = "UNISONO_DEADLINE=150s";
 
 /// A test that the kernel gives the host's bits for these types, under every operator.
 macro_rules! kernel_test {
@@ -199,10 +200,10 @@ macro_rules! kernel_test {
         #[test]
         #[ignore = "needs a GPU"]
         fn $name() {
-            jobs_with([3], [format!("{BY_KERNEL} UNISONO_REPRODUCIBLE=1 {PATIENT}")]).run(async |mut comm| {
+            jobs_with([3], [format!("{BY_KERNEL} UNISONO_REPRODUCIBLE=1 {LONG_DEADLINE}")]).run(async |mut comm| {
                 let (stream, rank) = (gpu(), comm.rank());
                 $(
-                    let values = awkward::<$element>(rank);
+                    let values = edge_cases::<$element>(rank);
                     for by in OPERATORS {
                         compare_allreduce(&mut comm, &stream, &values, by).await;
                     }
@@ -222,26 +223,28 @@ kernel_test!(kernels_of_located_values:
 #[test]
 #[ignore = "needs a GPU"]
 fn kernels_of_few_and_many_inputs_keep_within_views_of_any_alignment() {
-    jobs_with([1], [format!("{BY_KERNEL} UNISONO_REPRODUCIBLE=1 {PATIENT}")]).run_each(|| {
-        let rank = |mut comm: Comm| {
-            let (stream, size) = (gpu(), comm.size() as u16);
-            for (start, end) in [(0, 1), (1, 2048), (0, 4096), (3, 5001), (8, 5001)] {
-                let mut slice = upload(&stream, &[1_u16; 5001]);
-                comm.allreduce(slice.slice_mut(start..end), Sum).wait().unwrap();
-                let expected =
-                    (0..5001).map(|it| if (start..end).contains(&it) { size } else { 1 });
-                assert!(download(&slice).into_iter().eq(expected), "{start}..{end} of {size}");
+    jobs_with([1], [format!("{BY_KERNEL} UNISONO_REPRODUCIBLE=1 {LONG_DEADLINE}")]).run_each(
+        || {
+            let rank = |mut comm: Comm| {
+                let (stream, size) = (gpu(), comm.size() as u16);
+                for (start, end) in [(0, 1), (1, 2048), (0, 4096), (3, 5001), (8, 5001)] {
+                    let mut slice = upload(&stream, &[1_u16; 5001]);
+                    comm.allreduce(slice.slice_mut(start..end), Sum).wait().unwrap();
+                    let expected =
+                        (0..5001).map(|it| if (start..end).contains(&it) { size } else { 1 });
+                    assert!(download(&slice).into_iter().eq(expected), "{start}..{end} of {size}");
+                }
+            };
+            for size in [2, 8, 17] {
+                std::thread::scope(|scope| {
+                    Comm::local(size)
+                        .unwrap()
+                        .into_iter()
+                        .for_each(|it| drop(scope.spawn(move || rank(it))))
+                });
             }
-        };
-        for size in [2, 8, 17] {
-            std::thread::scope(|scope| {
-                Comm::local(size)
-                    .unwrap()
-                    .into_iter()
-                    .for_each(|it| drop(scope.spawn(move || rank(it))))
-            });
-        }
-    });
+        },
+    );
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The ways that data takes between two GPUs without NCCL.
+//! The routes that data takes between two GPUs without NCCL.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use unisono::{Comm, Error, GpuRoute};
 
 use crate::check::{Kind, sweep};
 use crate::common::{block_on, on_tokio};
-use crate::stand_ins::{Driver, second_context};
+use crate::mocks::{Driver, second_context};
 use crate::{NATIVE, download, gpu, jobs_with, upload};
 
 /// Each rank is a host. `CUDA_UCX` names a UCX that was built for CUDA, unless the usual one was.
@@ -77,7 +77,7 @@ fn a_deadline_ends_a_call_whose_memory_ucx_has() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn neighbours_that_cannot_map_each_others_memory_use_pinned_memory() {
+fn ranks_of_one_host_that_cannot_map_each_others_memory_use_pinned_memory() {
     let driver = Driver::with("int cuIpcOpenMemHandle_v2(void) { return 217; }");
     jobs_with([2], [format!("{NATIVE} {}", driver.setting())]).run(async |mut comm| {
         sweep(&mut comm, &gpu(), Kind::Mappable, 50_001, Sum).await;
@@ -86,7 +86,8 @@ fn neighbours_that_cannot_map_each_others_memory_use_pinned_memory() {
     });
 }
 
-/// A mean is folded straight out of all peers' buffers. It is their ranks' plus `base`.
+/// Checks a mean, which is folded straight out of all peers' buffers. A rank's values are its rank
+/// plus `base`.
 async fn check_mean(comm: &mut Comm, mut slice: CudaSlice<f32>, base: usize) -> CudaSlice<f32> {
     let (rank, size) = (comm.rank(), comm.size());
     gpu().memcpy_htod(&vec![(base + 2 * rank) as f32; slice.len()], &mut slice).unwrap();

@@ -173,7 +173,13 @@ impl IntraHost for Level<'_> {
     async fn run(&self, call: &Call) -> Fallible {
         let (context, subgroup) = (self.context, &self.subgroups[0]);
         let (size, division) = (subgroup.ranks.len(), subgroup.parts.as_ref().map(Division::from));
-        let topology = Topology { size, shares_memory: true, division, is_subgroup: true };
+        let topology = Topology {
+            size,
+            shares_memory: true,
+            division,
+            is_subgroup: true,
+            ..Topology::default()
+        };
         let rules = &context.group.local.config.algorithms;
         let chosen = select(rules, &context.query(call, size), &topology);
         if let Implementation::Hierarchy(form, _) = chosen {

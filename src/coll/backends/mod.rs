@@ -82,7 +82,7 @@ impl Backends {
     pub fn topology(&self, group: &Group) -> Topology {
         let (size, shares_memory) = (group.size(), self.shared_memory.is_used());
         let division = self.hierarchy.division(group);
-        Topology { size, shares_memory, division, is_subgroup: false }
+        Topology { size, shares_memory, division, ..Topology::default() }
     }
 
     fn choose(&self, context: &HostContext, call: &Call) -> Implementation {

@@ -7,7 +7,7 @@ use unisono::Reduce::Sum;
 use unisono::{Comm, Error};
 
 use crate::common::{Ending, Jobs, on_tokio};
-use crate::{NCCL, assert_forced_path, count_logged, download, gpu, jobs_with, upload};
+use crate::{NCCL, assert_forced_path, assert_ran, count_logged, download, gpu, jobs_with, upload};
 
 fn logged_jobs(size: usize) -> Jobs {
     jobs_with([size], [format!("{NCCL} NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT")])
@@ -19,11 +19,12 @@ fn made(endings: &[Ending]) -> [usize; 3] {
     calls.map(|call| count_logged(endings, &[call, "Init COMPLETE"]))
 }
 
-/// Each rank's `value`, by way of NCCL.
+/// Each rank's `value`, gathered through NCCL. It must be the team's only `allgather` on the GPU.
 async fn gathered(comm: &mut Comm, value: usize) -> Vec<usize> {
     let (send, recv) = (upload(&gpu(), &[value]), upload(&gpu(), &vec![0; comm.size()]));
     let (_, all) = comm.allgather(send, recv).await.unwrap();
     assert_forced_path(comm);
+    assert_ran(comm, "allgather=nccl", 1);
     download(&all)
 }
 
@@ -40,7 +41,7 @@ fn new_teams_split_their_parents_communicator_and_outlive_it() {
         assert_eq!(download(&slice), [9; 99]);
         let (mut half, ()) = (halves.await.unwrap(), completion.await.unwrap());
         let pair = comm.subteam(&[1, 0]).await.unwrap();
-        // This one never uses what it was left.
+        // This team never uses the communicator that was split for it.
         comm.duplicate().await.unwrap().close().await.unwrap();
         comm.close().await.unwrap();
         assert_eq!(gathered(&mut half, rank).await, [&[2, 0][..], &[1]][rank % 2]);

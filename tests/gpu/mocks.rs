@@ -1,4 +1,4 @@
-//! What stands in for further GPUs.
+//! Mocks that let one GPU play the part of several.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -10,7 +10,7 @@ use unisono::cuda::cudarc::driver::{CudaContext, sys};
 use crate::common::is_rank;
 use crate::common::process::mappings;
 
-/// The real driver, but for some functions. Only the test makes it, and not its ranks.
+/// The real driver with some functions replaced. The test's own process builds it for its ranks.
 pub struct Driver(Option<TempDir>);
 
 impl Driver {
@@ -34,7 +34,7 @@ impl Driver {
         Driver(Some(folder))
     }
 
-    /// What has a job use it.
+    /// The setting that makes a job load this driver.
     pub fn setting(&self) -> String {
         let rest = std::env::var("LD_LIBRARY_PATH").unwrap_or_default();
         let setting = |it: &TempDir| format!("LD_LIBRARY_PATH={}:{rest}", it.path().display());
@@ -42,7 +42,7 @@ impl Driver {
     }
 }
 
-/// cudarc can make one only when built for some versions of CUDA.
+/// A context that is not the primary one. cudarc can create one only for some versions of CUDA.
 pub fn second_context(primary: &CudaContext) -> Arc<CudaContext> {
     type Create = unsafe extern "C" fn(*mut sys::CUcontext, u32, sys::CUdevice) -> i32;
     let (device, mut context) = (primary.cu_device(), std::ptr::null_mut());
