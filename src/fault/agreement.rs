@@ -27,6 +27,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::error::Loss;
+
 /// What the survivors agree on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Decision {
@@ -53,17 +55,6 @@ pub(crate) enum Outcome {
     Decided(Decision),
     /// The leader has given up, because these ranks may be behind another leader.
     NoQuorum(Vec<usize>),
-}
-
-/// Why no more is to be expected from a rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Loss {
-    /// The rank has died or left, and all its messages have arrived.
-    Ended,
-    /// The rank has died, and its last messages may be missing.
-    Reset,
-    /// The rank may still be running.
-    Silent,
 }
 
 /// How a leader counts a rank towards its quorum.

@@ -8,11 +8,14 @@ mod cpu;
 pub(crate) mod environment;
 mod fork;
 pub(crate) mod library;
+pub(crate) mod machine;
 mod pages;
 mod poller;
+pub(crate) mod process;
 mod queues;
 mod scheduling;
 mod segment;
+pub(crate) mod socket;
 mod word;
 
 pub(crate) use cache::*;

@@ -4,30 +4,23 @@
 //! one after another on its [lane], and its messages side by side in its [mailbox].
 
 mod context;
-mod control;
 mod lane;
-mod line;
 mod mailbox;
 mod operation;
-mod parting;
-mod peer;
-mod probe;
-mod remote;
 mod report;
+mod startup;
 mod stats;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-pub(crate) use context::{RankContext, Reply};
-pub(crate) use control::Message;
+pub(crate) use context::RankContext;
 pub(crate) use lane::{Job, Regrouping, Task};
-pub(crate) use line::Line;
 pub(crate) use mailbox::{DeviceTransfer, P2pCall, RecvTarget};
 pub(crate) use operation::Operation;
-pub(crate) use peer::{Offer, Peer};
 pub(crate) use report::{Report, TeamReport};
+pub(crate) use startup::StartingRank;
 
 use self::mailbox::Mailbox;
 use crate::coll::Backends;

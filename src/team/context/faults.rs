@@ -3,6 +3,7 @@
 use std::cell::Ref;
 
 use super::RankContext;
+use super::joining::Welcome;
 use crate::bootstrap::blame;
 use crate::error::Error;
 use crate::fault::{
@@ -10,7 +11,7 @@ use crate::fault::{
     TeamInput, TeamView, View,
 };
 use crate::group::FaultDriver;
-use crate::team::{Message, Team};
+use crate::team::Team;
 
 impl FaultDriver for RankContext {
     fn handle(&self, team: u64, input: TeamInput) {
@@ -29,15 +30,14 @@ impl RankContext {
 
     fn carry_out_outputs(&self) {
         let next = || self.machine.borrow_mut().poll_output();
+        let peer = |id| self.local.peers.get(id);
         while let Some(output) = next() {
             match output {
-                Output::Send(id, message) => {
-                    _ = self.peer(id).map(|it| it.tell(Message::Fault(message)))
-                }
-                Output::Dial(id) => _ = self.peer(id).map(|peer| peer.call()),
-                Output::Probe(id) => _ = self.peer(id).map(|it| self.check_data_path(&it, true)),
-                Output::Expel(id) => _ = self.peer(id).map(|peer| self.expel(&peer)),
-                Output::Admit(id) => _ = self.peer(id).map(|peer| peer.tell(Message::Welcome)),
+                Output::Send(id, message) => _ = peer(id).map(|it| it.tell(&message)),
+                Output::Dial(id) => _ = peer(id).map(|peer| peer.connect()),
+                Output::Probe(id) => _ = peer(id).map(|it| it.request_probe()),
+                Output::Expel(id) => _ = peer(id).map(|peer| self.local.peers.expel(&peer)),
+                Output::Admit(id) => _ = peer(id).map(|peer| peer.tell(&Welcome)),
                 Output::Warn(text) => self.executor.log.warn(text),
                 Output::Team(id, event) => {
                     _ = self.team_named(id).map(|it| self.on_team_event(&it, event))
@@ -79,9 +79,9 @@ impl TeamView for Team {
 
     fn link(&self, rank: usize) -> Link {
         match self.group.peer(rank) {
-            Some(peer) if peer.is_met() => Link::Ready,
-            Some(peer) if peer.is_linked() => Link::Open,
-            Some(peer) if peer.is_being_called() => Link::Dialing,
+            Some(peer) if peer.has_endpoint() => Link::Ready,
+            Some(peer) if peer.is_connected() => Link::Open,
+            Some(peer) if peer.is_dialing() => Link::Dialing,
             _ => Link::Unused,
         }
     }
@@ -117,6 +117,7 @@ impl TeamView for Team {
     }
 
     fn network_failure(&self, rank: usize) -> Option<String> {
-        self.context.check_data_path(self.group.peer(rank)?, false)
+        let local = &self.group.local;
+        self.group.peer(rank)?.data_path_failure(local.now(), local.config.timeout)
     }
 }

@@ -1,7 +1,7 @@
 //! Everything that one rank has, for all of its teams.
 
-mod calls;
 mod faults;
+mod joining;
 mod peers;
 mod teams;
 
@@ -10,59 +10,37 @@ use std::rc::Rc;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use rustc_hash::{FxHashMap, FxHashSet};
-use tokio::runtime::Handle;
 use tokio::sync::watch;
-use tokio::task::AbortHandle;
 
-pub(crate) use self::calls::Reply;
 use self::teams::TeamTable;
-use super::{Peer, Report, parting};
-use crate::bootstrap::rendezvous::Roster;
-use crate::bootstrap::{Meeting, PeerId, PeerInfo, check_devices};
+use super::Report;
+use crate::bootstrap::PeerInfo;
 use crate::buffer::Heap;
 use crate::coll::shm::RankBlock;
 use crate::config::Config;
+use crate::control::Tasks;
 use crate::engine::progress_thread::{ProgressThread, WATCH};
 use crate::engine::{Engine, State};
 use crate::error::{Error, Reason, Result};
 use crate::fault::Machine;
 use crate::group::LocalRank;
 use crate::observe::Trace;
-use crate::transport::shm::{Host, Place};
-use crate::transport::ucx::Worker;
+use crate::transport::{Peers, Resources};
 
-/// How long a rank's last act waits for peers to take in what it sent them through UCX.
-const FAREWELL: Duration = Duration::from_secs(5);
+/// How long a rank's last act waits for peers to take in what it sent them.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct RankContext {
     pub local: Rc<LocalRank>,
-    /// Where newcomers call. `None` for ranks that met by their own means, on one machine.
-    pub meeting: RefCell<Option<Meeting>>,
-    /// Where the first team's roster arrives.
-    pub roster: watch::Sender<Option<Roster>>,
-    /// Signals each peer that is met or lost, and keeps the last failure to make a link.
-    pub linking: watch::Sender<Result<()>>,
     /// Whether a running team has taken this rank in.
     pub is_welcome: watch::Sender<bool>,
     pub engine: Weak<Engine<RankContext>>,
     pub progress_thread: Weak<ProgressThread>,
-    runtime: Handle,
-    host: RefCell<Option<Rc<Host>>>,
-    ucx: RefCell<Option<Rc<Worker>>>,
-    peers: RefCell<FxHashMap<PeerId, Rc<Peer>>>,
-    /// Former peers that may still be running, and so may call.
-    cut_off: RefCell<FxHashSet<PeerId>>,
-    /// Where a shared-memory peer was told to look for this rank's messages, until it becomes a peer.
-    places: RefCell<FxHashMap<PeerId, Place>>,
     teams: RefCell<TeamTable>,
     machine: RefCell<Machine>,
     active_teams: Cell<usize>,
     /// Whether a sound team has ended since one last failed. Peers may still need its data.
     has_served: Cell<bool>,
-    /// When, by that clock, UCX was last seen to move anything.
-    network_moved_at: Cell<Duration>,
-    tasks: RefCell<Option<Vec<AbortHandle>>>,
 }
 
 impl std::ops::Deref for RankContext {
@@ -92,83 +70,37 @@ impl RankContext {
         let trace = trace.transpose()?;
         let machine = Machine::new(info.identity, WATCH, config.timeout, config.deadline);
         let engine = Engine::new(progress_thread, |engine, executor| RankContext {
-            local: Rc::new(LocalRank {
-                config,
-                info: info.into(),
-                executor: executor.clone(),
-                heap,
-                trace: trace.map(Rc::new),
-                clock: Cell::default(),
-            }),
-            meeting: RefCell::default(),
-            roster: watch::Sender::new(None),
-            linking: watch::Sender::new(Ok(())),
+            local: {
+                let (info, executor) = (Rc::new(RefCell::new(info)), executor.clone());
+                let resources = Resources {
+                    config: config.clone(),
+                    info: info.clone(),
+                    executor: executor.clone(),
+                    heap: heap.clone(),
+                };
+                let peers = Peers::new(resources, Tasks::new(progress_thread.runtime.clone()));
+                let (trace, clock) = (trace.map(Rc::new), Cell::default());
+                Rc::new(LocalRank { config, info, peers, executor, heap, trace, clock })
+            },
             is_welcome: watch::Sender::new(false),
             engine: engine.clone(),
             progress_thread: Arc::downgrade(progress_thread),
-            runtime: progress_thread.runtime.clone(),
-            host: RefCell::default(),
-            ucx: RefCell::default(),
-            peers: RefCell::default(),
-            cut_off: RefCell::default(),
-            places: RefCell::default(),
             teams: RefCell::default(),
             machine: machine.into(),
             active_teams: Cell::new(0),
             has_served: Cell::new(false),
-            network_moved_at: Cell::default(),
-            tasks: RefCell::new(Some(Vec::new())),
         })
         .map_err(failed)?;
         let tending = engine.clone().progress_task(progress_thread).map_err(failed)?;
-        engine.lock().state.spawn(tending);
+        engine.with(|context| {
+            context.local.peers.events.get_or_init(|| Rc::downgrade(context) as _);
+            context.local.peers.tasks.spawn(tending);
+        });
         Ok(engine)
     }
 
-    /// Runs `task` on the progress thread until this rank context ends.
-    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        if let Some(tasks) = &mut *self.tasks.borrow_mut() {
-            if tasks.len() == tasks.capacity() {
-                tasks.retain(|task| !task.is_finished());
-            }
-            tasks.push(self.runtime.spawn(task).abort_handle());
-        }
-    }
-
-    pub(super) fn network_idle_for(&self) -> Duration {
-        self.now() - self.network_moved_at.get()
-    }
-
-    fn system_error(&self, action: &str, cause: std::io::Error) -> Error {
-        Error::system(format_args!("{action} on rank {}", self.info.borrow().rank), cause)
-    }
-
-    fn host(&self) -> Result<Rc<Host>> {
-        let mut host = self.host.borrow_mut();
-        if let Some(host) = &*host {
-            return Ok(host.clone());
-        }
-        let started =
-            Host::new(self.heap.clone(), self.executor.clone(), self.config.algorithms.clone());
-        Ok(host
-            .insert(started.map_err(|error| self.system_error("sharing memory", error))?)
-            .clone())
-    }
-
-    pub fn ucx(&self) -> Result<Rc<Worker>> {
-        let mut ucx = self.ucx.borrow_mut();
-        if let Some(worker) = &*ucx {
-            return Ok(worker.clone());
-        }
-        check_devices(&self.config)?;
-        let worker =
-            Worker::new(&self.config, self.info.borrow().identity, self.executor.alarm.clone())?;
-        self.executor.add_source(worker.clone());
-        Ok(ucx.insert(worker).clone())
-    }
-
-    pub fn is_shm_peer(&self, info: &PeerInfo) -> bool {
-        self.info.borrow().is_shm_peer(info, &self.config)
+    pub fn has_team(&self) -> bool {
+        self.active_teams.get() > 0
     }
 
     pub fn new_rank_block(&self, size: usize) -> Result<Rc<RankBlock>> {
@@ -185,42 +117,25 @@ impl RankContext {
 
     /// The rank's last act.
     async fn wind_down(&self) {
-        let worker = self.ucx.borrow().clone();
-        if let Some(worker) = worker {
-            let peers: Vec<_> = self.peers.borrow().values().cloned().collect();
-            // A failed team must let go promptly, and its peers may be frozen.
-            let patience = if self.has_served.get() { FAREWELL } else { 2 * WATCH };
-            parting::part(&worker, &peers, self.after(patience), &self.executor).await;
-        }
+        // A failed team must let go promptly, and its peers may be frozen.
+        let limit = if self.has_served.get() { CLOSE_TIMEOUT } else { 2 * WATCH };
+        let end = self.now() + limit + WATCH;
+        self.local.peers.close(&|| self.now() >= end).await;
         self.shut_down();
     }
 
     /// Lets go of everything, and breaks the cycles through which the parts hold each other.
     pub fn shut_down(&self) {
-        self.tasks.take().into_iter().flatten().for_each(|task| task.abort());
         self.teams.take();
         self.machine.take();
-        self.places.take();
-        self.peers.take().values().for_each(|peer| peer.hang_up());
+        self.local.peers.shut_down();
         self.executor.remove_sources();
-        self.host.take();
-        self.ucx.take();
-    }
-
-    fn check_is_running(&self) -> Result<()> {
-        match self.tasks.borrow().is_some() {
-            true => Ok(()),
-            false => Err(Error::system("linking up", "the rank has left")),
-        }
     }
 }
 
 impl State for RankContext {
     fn watch(&self, elapsed: Duration) {
         self.clock.set(self.now() + elapsed);
-        if self.ucx.borrow().as_ref().is_some_and(|worker| worker.has_moved.take()) {
-            self.network_moved_at.set(self.now());
-        }
         let awaits_callback = self.executor.callbacks.are_awaited();
         self.drive(|machine, view| machine.tick(view, self.now(), awaits_callback));
     }

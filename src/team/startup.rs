@@ -1,0 +1,246 @@
+//! A rank from its start until it has its first team.
+//!
+//! The steps are the same however the ranks meet: make the [`RankContext`], open the listeners, get the
+//! member list, connect with the peers that must be connected in advance, and form the team. What needs
+//! sockets or timers runs on the progress thread, so the caller needs no runtime.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use super::context::RankContext;
+use crate::bootstrap::{
+    self, AddressBook, Claimant, Launch, MemberList, PeerInfo, Request, rendezvous,
+};
+use crate::coll::ucc;
+use crate::config::{Config, TransportChoice};
+use crate::control::timer::timeout;
+use crate::control::{Address, Listener, Socket};
+use crate::engine::Engine;
+use crate::engine::progress_thread::ProgressThread;
+use crate::error::{Error, Result};
+use crate::fault::neighbours;
+use crate::transport::Connector;
+
+/// A rank that has no team yet. If it is dropped like that, it shuts down.
+pub(crate) struct StartingRank {
+    server: Server,
+    progress_thread: Arc<ProgressThread>,
+    has_team: bool,
+}
+
+impl StartingRank {
+    pub fn new(config: Config, rank: usize, size: usize) -> Result<StartingRank> {
+        let info = PeerInfo::new(&config, rank, size)?;
+        let config = config.tuned();
+        ucc::load_if_selected(&config)?;
+        let progress_thread = ProgressThread::get()
+            .map_err(|error| Error::system("starting the progress thread", error))?;
+        let is_transport_forced = config.transport != TransportChoice::Auto;
+        let engine = RankContext::start(config, info.clone(), &progress_thread)?;
+        let server = Server { engine, member_list: watch::Sender::new(None) };
+        let rank = StartingRank { server, progress_thread, has_team: false };
+        if is_transport_forced {
+            // The user hears at once if that transport cannot start, even in a team of one.
+            rank.update(|context| context.local.peers.transports.towards(&info).map(drop))?;
+        }
+        Ok(rank)
+    }
+
+    /// Starts the rank that `config` or the launcher names, and connects it with its job.
+    pub async fn launch(config: Config) -> Result<(StartingRank, MemberList)> {
+        let launch = Launch::from_env(&config)?;
+        let conflict = launch.conflict.clone();
+        let outcome = StartingRank::launch_as(launch, config).await;
+        outcome.map_err(|error| bootstrap::explained(error, conflict.as_deref()))
+    }
+
+    async fn launch_as(launch: Launch, config: Config) -> Result<(StartingRank, MemberList)> {
+        let addresses = AddressBook::resolve(&launch, &config).await?;
+        let (limit, deadline, joins) = (config.timeout, config.deadline, launch.joins);
+        if joins && launch.size == 1 && config.job.is_none() && launch.rendezvous.is_none() {
+            let problem =
+                "there is no job to join. Set UNISONO_JOB or UNISONO_RENDEZVOUS as it has them";
+            return Err(Error::config("UNISONO_JOIN", problem));
+        }
+        let config = Config { job: Some(launch.job.clone()), join: joins, ..config };
+        let rank = StartingRank::new(config, launch.rank, launch.size)?;
+        let (own, server) = (rank.listen(Some(addresses.clone()))?, rank.server.clone());
+        let meeting = async move {
+            if let Some(claim) = bootstrap::claim_rank(&launch).await? {
+                server.serve(claim);
+            }
+            let list = match joins {
+                true => rendezvous::register(&addresses, &own, true, deadline).await?,
+                false => rendezvous::meet(&addresses, &own, limit).await?,
+            };
+            match list {
+                Some(list) if joins => Ok(list),
+                list => {
+                    let list = server.member_list_unless(list);
+                    bootstrap::spread_member_list(list, &own, &addresses, limit).await
+                }
+            }
+        };
+        let list = rank.update(|context| context.on_progress_thread(meeting)).await?;
+        rank.connect(&list, joins).await?;
+        Ok((rank, list))
+    }
+
+    /// Starts one rank for each of `configs`, and connects them all with each other.
+    pub fn in_process(configs: Vec<Config>) -> Result<(Vec<StartingRank>, MemberList)> {
+        let size = configs.len();
+        let start =
+            |(rank, config)| StartingRank::new(Config { is_local: true, ..config }, rank, size);
+        let ranks = configs.into_iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
+        let infos = ranks.iter().map(|rank| rank.listen(None)).collect::<Result<Vec<_>>>()?;
+        PeerInfo::check_settings(&infos)?;
+        let connectors = Vec::from_iter(ranks.iter().map(|rank| rank.server.connector()));
+        Connector::connect_in_process(&connectors, &infos)?;
+        Ok((ranks, MemberList::first(infos)))
+    }
+
+    fn update<T: Send>(&self, change: impl FnOnce(&RankContext) -> T + Send) -> T {
+        self.server.engine.update(|context| change(context))
+    }
+
+    pub fn info(&self) -> PeerInfo {
+        self.update(|context| context.local.peers.own_info())
+    }
+
+    /// Opens the rank's listeners. Returns its peer info, which now says where they are.
+    pub fn listen(&self, addresses: Option<AddressBook>) -> Result<PeerInfo> {
+        let _inside = self.progress_thread.runtime.enter();
+        self.server.listen(&bootstrap::rank_listener(&self.info()))?;
+        if let Some(addresses) = addresses {
+            let port = addresses.tcp_listener(0).map(|it| self.server.listen(&it)).transpose()?;
+            self.update(|context| {
+                let info = &mut *context.local.info.borrow_mut();
+                (info.port, info.ip) = (port.flatten(), addresses.own_ip());
+                context.local.peers.addresses.get_or_init(|| addresses);
+            });
+        }
+        Ok(self.info())
+    }
+
+    /// Connects with the ranks in `list` that this one needs from the start. A rank that `joins` then
+    /// waits until the running team has agreed to take it in.
+    pub fn connect(&self, list: &MemberList, joins: bool) -> BoxFuture<'static, Result<()>> {
+        bootstrap::announce_team();
+        let (infos, connector) = (list.infos.clone(), self.server.connector());
+        let connecting = self.update(|context| {
+            let (local, size) = (&context.local, infos.len());
+            let rendezvous = local.peers.addresses.get().and_then(AddressBook::rendezvous_ip);
+            bootstrap::require_network(&local.config, &infos, rendezvous)?;
+            let own = &mut *local.info.borrow_mut();
+            let rank = infos.iter().position(|info| info.identity == own.identity);
+            let rank =
+                rank.ok_or_else(|| Error::system("connecting", "the member list lacks this rank"))?;
+            // The rendezvous has filled in the address at which it saw this rank.
+            own.ip = infos[rank].ip;
+            let (limit, mut is_welcome) = (local.config.timeout, context.is_welcome.subscribe());
+            Ok::<_, Error>(context.on_progress_thread(async move {
+                connector
+                    .connect_all(&infos, &Vec::from_iter(neighbours(rank, size)), limit)
+                    .await?;
+                let welcome = timeout(limit, is_welcome.wait_for(|&it| it || !joins)).await;
+                welcome.map(drop).map_err(|_| {
+                    Error::system("joining", "the team lost a rank while it was growing. Try again")
+                })
+            }))
+        });
+        async { connecting?.await }.boxed()
+    }
+
+    /// Forms the first team, and returns the handle that `make` builds from the team's key.
+    pub fn form<T: Send>(
+        mut self,
+        list: &MemberList,
+        make: fn(&RankContext, usize) -> T,
+    ) -> Result<T> {
+        let handle = self
+            .server
+            .engine
+            .with(|context| context.form_first(list).map(|team| make(context, team)));
+        self.has_team = handle.is_ok();
+        handle
+    }
+}
+
+impl Drop for StartingRank {
+    fn drop(&mut self) {
+        if !self.has_team && !self.server.engine.generation.is_inherited() {
+            self.server.engine.with(|context| context.shut_down());
+        }
+    }
+}
+
+/// Answers the [`Request`]s that come to a rank's listeners, for as long as the rank lasts.
+#[derive(Clone)]
+struct Server {
+    engine: Arc<Engine<RankContext>>,
+    member_list: watch::Sender<Option<MemberList>>,
+}
+
+impl Server {
+    fn connector(&self) -> Connector<RankContext> {
+        Connector(self.engine.clone())
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.engine.with(|context| context.local.peers.tasks.spawn(task));
+    }
+
+    /// Returns the listener's port, if it has one.
+    fn listen(&self, address: &Address) -> Result<Option<u16>> {
+        let listener = Listener::open(address)
+            .map_err(|error| Error::system(format_args!("listening on {address}"), error))?;
+        let port = listener.port();
+        self.serve(listener);
+        Ok(port)
+    }
+
+    fn serve(&self, mut listener: Listener<Request>) {
+        let this = self.clone();
+        self.spawn(async move {
+            loop {
+                match listener.accept().await {
+                    Ok(client) => this.spawn(this.clone().answer(client.socket, client.request)),
+                    Err(error) => {
+                        this.engine.update(|context| {
+                            let resources = &context.local.peers.transports.resources;
+                            let error = resources.system_error("taking a connection", error);
+                            context.local.peers.fail_to_connect(None, error);
+                        });
+                        sleep(Duration::from_millis(100)).await;
+                    }
+                }
+            }
+        });
+    }
+
+    /// A client that does not wait for its answer is no concern of this rank's.
+    async fn answer(self, socket: Socket, request: Request) {
+        match request {
+            Request::Connect { from, to } => self.connector().accept(socket, &from, to).await,
+            Request::Status => drop(socket.send(&self.engine.with(|it| it.report())).await),
+            Request::Claimant => {
+                let has_team = self.engine.with(|context| context.has_team());
+                drop(socket.send(&Claimant { pid: std::process::id(), has_team }).await);
+            }
+            Request::MemberList(list) => drop(self.member_list.send_replace(Some(list))),
+        }
+    }
+
+    /// Waits for the member list to come to a listener, unless it is `known` already.
+    async fn member_list_unless(&self, known: Option<MemberList>) -> Option<MemberList> {
+        if known.is_none() {
+            let _ = self.member_list.subscribe().wait_for(Option::is_some).await;
+        }
+        known.or_else(|| self.member_list.send_replace(None))
+    }
+}
