@@ -9,8 +9,6 @@
 //! Private scratch comes from the [`Pool`]. Memory that peers on the host can read, such as a
 //! [`SharedBuf`], comes from the [`Heap`].
 
-#[cfg(feature = "cuda")]
-mod claim;
 mod heap;
 mod kinds;
 mod memory;
@@ -20,8 +18,6 @@ mod regions;
 mod shared;
 mod span;
 
-#[cfg(feature = "cuda")]
-pub(crate) use claim::{Claim, Tenure};
 pub(crate) use heap::{Block, Heap, Published};
 pub(crate) use kinds::sealed;
 pub use kinds::{Buffer, SendBuffer};

@@ -12,8 +12,6 @@
 //!
 //! This module only describes copies and runs them on the host. It does not communicate.
 
-#[cfg(feature = "cuda")]
-mod device;
 mod host;
 mod memory;
 mod rounds;
@@ -24,9 +22,7 @@ mod transfer;
 
 use std::array;
 
-#[cfg(feature = "cuda")]
-pub(crate) use rounds::{Area, Round};
-pub(crate) use rounds::{LocalStep, Rounds};
+pub(crate) use rounds::{Area, LocalStep, Round, Rounds};
 pub use schedule::Exchange;
 pub(crate) use schedule::{Schedule, Slots};
 pub(crate) use tiling::{DeviceTiling, HostTiling};

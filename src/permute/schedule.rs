@@ -47,7 +47,6 @@ pub(crate) struct Schedule {
     /// The bytes in the largest array of any rank.
     pub largest: usize,
     /// Whether no rank sends anything.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub is_local: bool,
     pub exchange: Exchange,
     /// The steps of `Exchange::Alltoall`, computed once so that a run allocates nothing.
@@ -152,21 +151,15 @@ impl Schedule {
             .receives
             .iter()
             .flat_map(|it| it.chunk(usize::MAX, 0).unpacking(receives[it.peer].start));
-        let before = packing.map(|it| LocalStep::Permute(it, Input, send_area)).collect();
-        let bounce = (is_bounced && received > 0).then(|| {
-            LocalStep::Permute(Permute::linear(self.width, received, 0, 0), Output, Scratch)
-        });
-        let after =
-            bounce.into_iter().chain(unpacking.map(|it| LocalStep::Permute(it, Scratch, Output)));
-        let after = after.chain(self.own_steps()).collect();
+        let before = packing.map(|it| LocalStep(it, Input, send_area)).collect();
+        let bounce = (is_bounced && received > 0)
+            .then(|| LocalStep(Permute::linear(self.width, received, 0, 0), Output, Scratch));
+        let after = bounce.into_iter().chain(unpacking.map(|it| LocalStep(it, Scratch, Output)));
+        let after = after.chain(self.own.iter().map(|it| LocalStep(*it, Input, Output))).collect();
         let round =
             Round { before, sends: (send_area, sends), receives: (recv_area, receives), after };
         let scratch = if is_bounced { sent } else { start + received };
-        Rounds { rounds: vec![round], own: Vec::new(), scratch }
-    }
-
-    pub fn own_steps(&self) -> impl Iterator<Item = LocalStep> {
-        self.own.iter().map(|it| LocalStep::Permute(*it, Area::Input, Area::Output))
+        Rounds { rounds: vec![round], scratch }
     }
 
     /// Lays the blocks of `transfers` out one after another, from byte `end` on.

@@ -7,9 +7,11 @@ use super::Simulated;
 use crate::call::Call;
 use crate::coll::algo;
 use crate::coll::hier::{IntraHost, ScratchPool, Subset, TwoLevel};
-use crate::config::PodAllreduce;
 use crate::error::Fallible;
+use crate::gpu::pod_forms;
 use crate::pattern::Hosts;
+use crate::select::PodAllreduce;
+use crate::select::pod_form;
 use crate::select::{HierarchyForm, Rules, message_algorithm};
 
 /// Gives a rank's host, or its socket or cache.
@@ -73,10 +75,16 @@ impl IntraHost for SimulatedLevel<'_> {
                 pools,
             };
             return match pods {
-                Some(form) => hierarchy.run_on_pods(form).boxed_local().await,
+                Some(setting) => {
+                    let form =
+                        pod_form(setting, call.collective, call.input.whole.len, hosts.is_even());
+                    pod_forms::run(&hierarchy, form).boxed_local().await
+                }
                 None => hierarchy.run(form).boxed_local().await,
             };
         }
+        let plain = pods.and_then(|_| pod_forms::without_counts(call, ranks.len()));
+        let call = plain.as_ref().unwrap_or(call);
         let in_team = |index: usize| ranks[index];
         let group = Subset::new(context, 0, (rank, ranks.len()), &in_team, &pools[0][1]);
         algo::run(&group, call, message_algorithm(rules, call, ranks.len())).await

@@ -4,8 +4,6 @@
 //! one after another on its [lane], and its messages side by side in its [mailbox].
 
 mod context;
-#[cfg(feature = "cuda")]
-mod gpu;
 mod lane;
 mod mailbox;
 mod operation;
@@ -18,10 +16,6 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 pub(crate) use context::RankContext;
-#[cfg(feature = "cuda")]
-pub use gpu::GpuRoute;
-#[cfg(feature = "cuda")]
-pub(crate) use gpu::{Claims, Clearance, Launcher, Permuting, Work};
 pub(crate) use lane::{Job, Regrouping, Task};
 pub(crate) use mailbox::{DeviceTransfer, P2pCall, RecvTarget};
 pub(crate) use operation::Operation;
@@ -32,6 +26,7 @@ use self::mailbox::Mailbox;
 use crate::coll::Backends;
 use crate::engine::TaskId;
 use crate::fault::Series;
+use crate::gpu::TeamGpu;
 use crate::group::Group;
 
 pub(crate) struct Team {
@@ -45,8 +40,7 @@ pub(crate) struct Team {
     mailbox: Mailbox,
     /// Unfinished calls of `shrink` and `grow`, which go on when the team has failed.
     regroupings: Cell<usize>,
-    #[cfg(feature = "cuda")]
-    pub gpu: gpu::Gpu,
+    pub gpu: Rc<TeamGpu>,
 }
 
 impl std::ops::Deref for Team {

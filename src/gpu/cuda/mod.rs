@@ -13,34 +13,39 @@
 mod alias;
 mod buffers;
 mod cache;
-mod claim;
 mod completion;
+mod copy;
+mod deferred_drop;
 mod driver;
-mod fold;
-mod kernel;
+mod kernels;
+mod location;
 mod mappings;
 mod memory;
 mod nvrtc;
-mod off_progress_thread;
-mod permute;
+mod peer_memory;
 mod raw;
 mod registered;
-mod sharing;
 mod stream;
 mod tiles;
+mod wheels;
 
 pub use cudarc;
 
-pub(crate) use self::alias::Alias;
+pub(super) use self::alias::Alias;
 pub use self::completion::{finished, reached};
+pub(super) use self::copy::{copy, copy_between_contexts, upload};
+pub(super) use self::deferred_drop::DeferredDrop;
 pub use self::driver::{count, open};
-pub(crate) use self::driver::{describe_driver, describe_gpus, failure};
-pub(crate) use self::fold::{Fold, FoldKernel};
-pub(crate) use self::memory::{Block, BlockPool, Counter, Side, exportable_zeros, padded_len};
-pub(crate) use self::nvrtc::describe as describe_nvrtc;
-pub(crate) use self::off_progress_thread::OffProgressThread;
-pub(crate) use self::permute::{Coding, Launch, Permuter};
+pub(super) use self::driver::{describe_driver, describe_gpus, failure, gpu_error, make_current};
+pub(super) use self::kernels::{ArrayKernel, Coding, Fold, Kernels};
+pub(super) use self::location::DeviceLocation;
+pub(crate) use self::memory::exportable_zeros;
+pub(super) use self::memory::{
+    Allocation, BufferPool, MemoryKind, PoolBuffer, StreamCounter, padded_len,
+};
+pub(super) use self::nvrtc::describe as describe_nvrtc;
+pub(super) use self::peer_memory::{ExportedAddress, PeerAddress, PeerMemory};
 pub use self::raw::RawSlice;
 pub use self::registered::RegisteredSlice;
-pub(crate) use self::sharing::{Location, Reached, Sharing};
-pub(crate) use self::stream::{SideStream, is_idle, is_per_thread};
+pub(super) use self::stream::{SideStream, is_idle, is_per_thread};
+pub(super) use self::wheels::wheel_folders;

@@ -12,6 +12,7 @@ use crate::coll::Backends;
 use crate::coll::shm::RankBlock;
 use crate::error::{Error, Result};
 use crate::fault::{Layer, Origin, TeamView, View};
+use crate::gpu::TeamGpu;
 use crate::group::{Group, Owner};
 use crate::team::Team;
 use crate::transport::Peer;
@@ -100,9 +101,11 @@ impl RankContext {
         rank_block: Option<Rc<RankBlock>>,
     ) -> usize {
         let group = Group::new(id, self.local.clone(), members, owner, Rc::downgrade(self) as _);
+        let group = Rc::new(group);
         let team = Rc::new(Team {
             backends: Backends::new(&group, rank_block),
-            group: group.into(),
+            gpu: TeamGpu::new(group.clone()),
+            group,
             regroupings: Cell::new(0),
             context: self.clone(),
             series: OnceCell::new(),
@@ -110,8 +113,6 @@ impl RankContext {
             queue: RefCell::default(),
             running: Cell::new(None),
             mailbox: Default::default(),
-            #[cfg(feature = "cuda")]
-            gpu: Default::default(),
         });
         self.executor.spawn(team.clone().serve());
         let key = self.teams.borrow_mut().teams.insert(team.clone());
@@ -135,7 +136,6 @@ impl RankContext {
     }
 
     /// The first answer that one of the teams gives.
-    #[cfg(feature = "cuda")]
     pub fn search<T>(&self, ask: impl Fn(&Team) -> Option<T>) -> Option<T> {
         self.teams.borrow().teams.iter().find_map(|(_, team)| ask(team))
     }

@@ -1,0 +1,141 @@
+//! The engine's part in one collective on device memory.
+//!
+//! The backend runs between two small collectives on the host. The first, an allgather, shows that
+//! all ranks are making the same call, and gives the selector the facts in which ranks may differ.
+//! The second, a barrier, shows that all ranks have finished. Without it a rank could return wrong
+//! data: a peer that aborts frees its buffers and ends NCCL's kernels halfway, and neither gives an
+//! error on the GPU that reads from that peer.
+
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use futures::future::{Either, select};
+
+use super::backend::{self, GpuContext};
+use super::call::GpuCall;
+use super::native::Link;
+use super::team::TeamGpu;
+use super::thread::{AbortGuard, LaunchThread};
+use super::timeline::Enqueued;
+use crate::coll::Operation;
+use crate::config::GpuChoice;
+use crate::engine::{Executor, until};
+use crate::error::Fallible;
+use crate::reduce::Reducer;
+use crate::select::{GpuQuery, Implementation};
+
+/// A collective on the team's work queue. Dropping it, whether or not it has run, releases a stream
+/// that waits for it. Unless it has succeeded, that also ends the team's use of its GPU.
+pub(crate) struct QueuedCall {
+    gpu: Rc<TeamGpu>,
+    call: Arc<GpuCall>,
+    reducer: Option<Reducer>,
+    has_succeeded: bool,
+}
+
+impl QueuedCall {
+    pub(super) fn new(gpu: &Rc<TeamGpu>, call: Arc<GpuCall>, reducer: Option<Reducer>) -> Self {
+        gpu.calls.borrow_mut().push_back(call.clone());
+        QueuedCall { gpu: gpu.clone(), call, reducer, has_succeeded: false }
+    }
+
+    pub async fn run(mut self, host: Operation<'_>) -> Fallible {
+        run(&self.gpu, &self.call, host.with_reducer(self.reducer.as_ref())).await?;
+        self.has_succeeded = true;
+        Ok(())
+    }
+}
+
+impl Drop for QueuedCall {
+    fn drop(&mut self) {
+        self.gpu.thread.get().filter(|_| !self.has_succeeded).inspect(|thread| thread.stop());
+        let remains = (self.call.end(), self.gpu.calls.borrow_mut().pop_front());
+        // Dropping these calls CUDA, which may wait for a stream that only the engine can release.
+        self.gpu.group.executor().requests.discard(Box::new(remains));
+    }
+}
+
+async fn run(gpu: &TeamGpu, call: &Arc<GpuCall>, host: Operation<'_>) -> Fallible {
+    let (group, executor) = (host.group, host.group.executor());
+    executor.note_progress();
+    let thread = gpu.start_thread(&call.locations)?;
+    let topology = gpu.connect(&host, thread).await?;
+    let enqueued = wait_until_launchable(executor, thread, call).await?;
+    let is_enqueued = enqueued.is_some();
+    let needs_no_help =
+        is_enqueued && gpu.select(topology, call, (true, true)) == Implementation::Nccl;
+    let _low_priority = needs_no_help.then(|| LowPriority::new(executor));
+
+    let is_long = call.extents.0.iter().any(|&(_, len)| len > GpuQuery::LONG);
+    let own = [is_enqueued, is_long, is_enqueued || !call.is_registrable()];
+    let all = host.allgather(own.map(u8::from)).await?;
+    let [is_enqueued_anywhere, is_long_anywhere, is_unregistered_anywhere] =
+        [0, 1, 2].map(|fact| all.iter().any(|rank| rank[fact] != 0));
+    let chosen = gpu.select(topology, call, (is_enqueued_anywhere, is_long_anywhere));
+    if call.permute.is_none() {
+        group.counters.count_run(call.call.collective, chosen);
+    }
+
+    let is_registered = chosen == Implementation::Nccl && !is_unregistered_anywhere;
+    let mut guard = AbortGuard::new(thread);
+    if !is_enqueued {
+        guard.protect(host.memory, is_registered);
+    }
+    let link = Link { group, thread, routes: &gpu.routes, extents: call.extents };
+    let context =
+        GpuContext { host, link, call, topology, enqueued, is_enqueued_anywhere, is_registered };
+    let outcome = backend::run(&context, chosen).await;
+    // A stream that still waits must be released before the error is delayed.
+    drop(context);
+    gpu.delay_secondary_error(outcome).await?;
+    executor.note_progress();
+    let has_used_nccl =
+        topology.has_nccl && matches!(chosen, Implementation::Nccl | Implementation::Pods(_));
+    gpu.path.set(Some(if has_used_nccl { GpuChoice::Nccl } else { GpuChoice::Native }));
+    host.agree().await?;
+    guard.disarm();
+    Ok(())
+}
+
+/// Returns the call as its caller has enqueued it, or `None` once the buffers are ready for the
+/// engine to launch it. That wait is on the host, because in a stream it would keep NCCL's kernels
+/// spinning on the GPUs of all other ranks.
+async fn wait_until_launchable(
+    executor: &Executor,
+    thread: &LaunchThread,
+    call: &GpuCall,
+) -> Fallible<Option<Enqueued>> {
+    if call.is_undecided() {
+        let ready = pin!(thread.wait_for_buffers(&call.locations));
+        if let Either::Left((ready, _)) = select(ready, until(|| !call.is_undecided())).await {
+            ready?;
+            if call.take_for_engine() {
+                return Ok(None);
+            }
+        }
+    }
+    let enqueued = call.wait_for_caller().await?;
+    executor.note_progress();
+    if enqueued.is_none() {
+        thread.wait_for_buffers(&call.locations).await?;
+    }
+    Ok(enqueued)
+}
+
+/// Keeps the progress thread from spinning for a call that the GPU finishes by itself. Spinning
+/// would hold the engine's lock against the caller's next call, and slow down NCCL's thread.
+struct LowPriority<'a>(&'a Executor);
+
+impl<'a> LowPriority<'a> {
+    fn new(executor: &'a Executor) -> Self {
+        executor.unhurried.update(|count| count + 1);
+        LowPriority(executor)
+    }
+}
+
+impl Drop for LowPriority<'_> {
+    fn drop(&mut self) {
+        self.0.unhurried.update(|count| count - 1);
+    }
+}
