@@ -4,17 +4,17 @@ use std::fmt::{self, Display};
 
 use strum::IntoEnumIterator;
 
-use crate::bootstrap::{Launch, check_devices, is_written_as_loopback, launcher, require_named};
+use crate::bootstrap::{Launch, is_written_as_loopback, launcher, require_named};
 use crate::call::Collective;
 use crate::coll::ucc;
 use crate::config::{Config, TransportChoice};
 use crate::error::{Error, Result};
 use crate::notation::show_size;
+use crate::reduce;
 use crate::select::{
     Division, Implementation, InterHost, Query, Topology, has_agreed_size, select,
 };
 use crate::transport::ucx;
-use crate::{api, reduce};
 
 /// The libraries found, the launcher, the settings in force and the algorithms that would be
 /// chosen, with the remedy for whatever is missing. Print it, as `unisono doctor` does.
@@ -54,7 +54,7 @@ impl Diagnosis {
         if spans_machines && !rendezvous.is_some_and(is_written_as_loopback) {
             diagnosis.problems.extend(require_named(&config, None).err());
         }
-        diagnosis.problems.extend(check_devices(&config).err());
+        diagnosis.problems.extend(ucx::check_devices(&config).err());
         diagnosis.sections = vec![
             ("Backends".into(), diagnosis.backends(&config, uses_ucx || spans_machines)),
             ("Launcher".into(), diagnosis.launch(launch)),
@@ -74,34 +74,16 @@ impl Diagnosis {
     /// One row for each backend and each library that it needs.
     fn backends(&mut self, config: &Config, needs_ucx: bool) -> Vec<Row> {
         let wants_ucx = needs_ucx || config.ucx_library.is_some();
-        let ucc = api::load_ucc(config);
+        let ucc = ucc::load_if_selected(config);
         let mut rows = vec![
             ("shared memory".into(), format!("built in, reducing with {}", reduce::best_isa())),
             self.library("UCX", ucx::describe(config.ucx_library.as_deref()), wants_ucx),
         ];
         let ucc = ucc.and_then(|()| ucc::describe(config.ucc_library.as_deref()));
         rows.push(self.library("UCC", ucc, config.algorithms.name_ucc()));
-        rows.extend(self.gpus(config));
+        let gpus = crate::gpu::describe_libraries(config).into_iter();
+        rows.extend(gpus.map(|(name, version, is_wanted)| self.library(name, version, is_wanted)));
         rows
-    }
-
-    #[cfg(feature = "cuda")]
-    fn gpus(&mut self, config: &Config) -> Vec<Row> {
-        use crate::gpu::{cuda, nccl};
-        let (nccl, nvrtc) = (config.nccl_library.as_deref(), config.nvrtc_library.as_deref());
-        let wants_gpu = config.gpu != crate::GpuChoice::Auto;
-        let wants_nccl = config.gpu == crate::GpuChoice::Nccl;
-        vec![
-            self.library("CUDA driver", cuda::describe_driver(), wants_gpu),
-            self.library("GPUs", cuda::describe_gpus(), wants_gpu),
-            self.library("NCCL", nccl::describe(nccl), wants_nccl || nccl.is_some()),
-            self.library("NVRTC", cuda::describe_nvrtc(nvrtc), nvrtc.is_some()),
-        ]
-    }
-
-    #[cfg(not(feature = "cuda"))]
-    fn gpus(&mut self, _: &Config) -> Vec<Row> {
-        vec![("GPUs".into(), "not built in. Enable feature `cuda`".into())]
     }
 
     fn library(&mut self, name: &str, version: Result<String>, is_wanted: bool) -> Row {

@@ -7,15 +7,16 @@ use std::time::Duration;
 use futures::{FutureExt, StreamExt, stream};
 use tokio::time::timeout;
 
-use super::doors::ask_for_report;
-use crate::bootstrap::Address;
+use crate::bootstrap::{ask_status, live_ranks};
+use crate::control::Address;
 use crate::engine::progress_thread::ProgressThread;
 use crate::error::{Error, Result};
 use crate::fault::Activity;
 use crate::team::{Report, TeamReport};
 
 /// How long a rank gets to answer.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
+/// How many ranks are asked at once.
 const AT_ONCE: usize = 256;
 
 /// What the ranks of one job on this machine are doing. It displays as `unisono status` shows it.
@@ -31,9 +32,9 @@ pub struct JobStatus {
 /// [`Error::System`] if the system's list of sockets cannot be read.
 pub async fn status(job: Option<&str>) -> Result<Vec<JobStatus>> {
     let failed = |error| Error::system("looking for ranks", error);
-    let (doors, progress_thread) =
-        (Address::of_live_ranks(job).map_err(failed)?, ProgressThread::get().map_err(failed)?);
-    let asking = stream::iter(doors).map(ask).buffered(AT_ONCE).collect::<Vec<_>>();
+    let (listeners, progress_thread) =
+        (live_ranks(job).map_err(failed)?, ProgressThread::get().map_err(failed)?);
+    let asking = stream::iter(listeners).map(ask).buffered(AT_ONCE).collect::<Vec<_>>();
     let (asking, answers) = asking.remote_handle();
     progress_thread.runtime.spawn(asking);
     let mut jobs = BTreeMap::new();
@@ -45,16 +46,17 @@ pub async fn status(job: Option<&str>) -> Result<Vec<JobStatus>> {
     Ok(jobs.into_values().collect())
 }
 
-/// A key for the door's job, and its rank's report if one comes. `None` if it is no rank's door now.
-async fn ask(door: Address) -> Option<(String, Option<Report>)> {
-    let report = timeout(PATIENCE, ask_for_report(&door)).await.ok().transpose().ok()?;
-    Some((door.to_string().rsplit_once('/')?.0.into(), report))
+/// Returns a key for the listener's job, and its rank's report if one comes in time. Returns `None`
+/// if no rank listens at the address any more.
+async fn ask(listener: Address) -> Option<(String, Option<Report>)> {
+    let report = timeout(TIMEOUT, ask_status(&listener)).await.ok().transpose().ok()?;
+    Some((listener.to_string().rsplit_once('/')?.0.into(), report))
 }
 
 impl JobStatus {
     /// How many processes wait for the team to [grow](crate::Comm::grow).
     pub fn newcomers(&self) -> usize {
-        self.reports.iter().filter(|report| report.is_newcomer).count()
+        self.reports.iter().filter(|report| report.is_joiner).count()
     }
 
     fn lines(&self) -> Vec<String> {
@@ -69,23 +71,21 @@ impl JobStatus {
             teams.entry(largest_first).or_default().insert(team.rank, team);
         }
         lines.extend(teams.values().flat_map(describe_team));
-        for Report { info, is_newcomer, .. } in self.reports.iter().filter(|it| it.teams.is_empty())
-        {
-            let state = if *is_newcomer { "waiting to join" } else { "in no team yet" };
+        for Report { info, is_joiner, .. } in self.reports.iter().filter(|it| it.teams.is_empty()) {
+            let state = if *is_joiner { "waiting to join" } else { "in no team yet" };
             lines.push(format!("  process {}, started as rank {}: {state}", info.pid, info.rank));
         }
         lines
     }
 }
 
-/// From the reports of the ranks that have answered, of which there is at least one.
+/// Describes a team from the reports, by rank, of those members that have answered.
 fn describe_team(reports: &BTreeMap<usize, &TeamReport>) -> Vec<String> {
-    let Some(witness) = reports.values().next() else { return Vec::new() };
-    let (id, size) = (witness.id, witness.members.len());
-    let owner =
-        witness.owner.map(|owner| format!(", which the library runs for team {owner:016x}"));
+    let Some(first) = reports.values().next() else { return Vec::new() };
+    let (id, size) = (first.id, first.members.len());
+    let owner = first.owner.map(|owner| format!(", which the library runs for team {owner:016x}"));
     let mut lines = vec![format!("  team {id:016x} of {size} ranks{}", owner.unwrap_or_default())];
-    for (rank, member) in witness.members.iter().enumerate() {
+    for (rank, member) in first.members.iter().enumerate() {
         let state = match reports.get(&rank).map(|report| &report.activity.current) {
             Some(Some((call, time))) => {
                 format!("for {:.1} s in {call}", time.as_secs_f32())

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use strum::{EnumString, VariantNames};
 
-use crate::select::Rules;
+use crate::select::{PodAllreduce, Rules};
 
 /// A rank's settings. Start from [`Config::from_env`] or [`Config::default`] and change fields.
 ///
@@ -61,6 +61,12 @@ pub struct Config {
     /// A name that distinguishes this job from the same user's other jobs. It replaces the
     /// identifier that a launcher provides, so ranks from different launches can form one job.
     pub job: Option<String>,
+    /// This process's rank, from 0. Together with [`size`](Self::size) it takes the place of all of a
+    /// launcher's variables, and the ranks then need a [`job`](Self::job) name or a
+    /// [`rendezvous`](Self::rendezvous) to find each other. It has no variable.
+    pub rank: Option<usize>,
+    /// The number of ranks in the job. Set it if and only if [`rank`](Self::rank) is set.
+    pub size: Option<usize>,
     /// Join a running team when it next [grows](crate::Comm::grow), instead of forming one.
     pub join: bool,
     /// A file to which the ranks of a host append a timeline of their calls, for Perfetto.
@@ -133,23 +139,6 @@ impl FromStr for PodSize {
     }
 }
 
-/// How an allreduce crosses between pods of GPUs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, EnumString, VariantNames)]
-#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
-#[non_exhaustive]
-pub enum PodAllreduce {
-    /// `Replicate` up to 1 MiB, and `Split` above.
-    #[default]
-    Auto,
-    /// Every rank exchanges its pod's whole partial result with the other pods, which saves a step.
-    /// Pods of different sizes use `Split` instead.
-    Replicate,
-    /// Every rank exchanges one slice of its pod's partial result.
-    Split,
-    /// The first rank of each pod exchanges the whole partial result.
-    Coalesce,
-}
-
 /// A shared secret. It is never printed or sent.
 #[derive(Clone)]
 pub struct Secret(pub(crate) String);
@@ -186,6 +175,8 @@ impl Default for Config {
             secret: None,
             rendezvous: None,
             job: None,
+            rank: None,
+            size: None,
             join: false,
             trace: None,
             ucx_library: None,

@@ -54,18 +54,22 @@ pub(crate) enum TeamInput<'a> {
 
 /// Something that the driver must do. The order matters.
 pub(crate) enum Output {
-    /// Sends the message, after opening a control channel if there is none.
-    Send(PeerId, Message),
-    /// Opens a control channel if there is none.
-    Dial(PeerId),
-    /// Tests the network that carries the peer's data, unless a test is under way.
-    Probe(PeerId),
-    /// Breaks with a peer that may still be running, and tells it so. The machine has given it up.
-    Expel(PeerId),
-    /// Tells a joiner that it is in the team which is about to be decided.
-    Admit(PeerId),
-    Warn(String),
+    Peer(PeerId, PeerAction),
     Team(u64, TeamEvent),
+    Warn(String),
+}
+
+pub(crate) enum PeerAction {
+    /// Sends the message, after opening a control channel if there is none.
+    Send(Message),
+    /// Opens a control channel if there is none.
+    Dial,
+    /// Tests the network that carries the peer's data, unless a test is under way.
+    Probe,
+    /// Breaks with a peer that may still be running, and tells it so. The machine has given it up.
+    Expel,
+    /// Tells a joiner that it is in the successor, whose [`TeamEvent::Decided`] follows.
+    Admit,
 }
 
 pub(crate) enum TeamEvent {

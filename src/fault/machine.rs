@@ -22,15 +22,15 @@ use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
-use super::agreement::Loss;
 use super::context::Context;
 use super::cycles;
-use super::interface::{Activity, NewTeam, Origin, Output, TeamEvent, TeamInput, View};
+use super::interface::{Activity, NewTeam, Origin, Output, PeerAction, TeamEvent, TeamInput, View};
 use super::members::{Members, Scope, neighbours, position};
 use super::message::{Message, TeamMessage};
 use super::series::Series;
 use super::team::TeamState;
 use crate::bootstrap::PeerId;
+use crate::error::Loss;
 
 /// How many `Left` messages are kept for peers that are not connected. Beyond that, those are dialed.
 const MOST_DEPARTURES: usize = 1024;
@@ -287,7 +287,7 @@ impl Machine {
             self.departures.extend((!unconnected.is_empty()).then(|| scope.wrap(left)));
             self.uninformed.extend(unconnected);
             if self.departures.len() >= MOST_DEPARTURES {
-                self.uninformed.iter().for_each(|&peer| scope.cx.emit(Output::Dial(peer)));
+                self.uninformed.iter().for_each(|&peer| scope.cx.act(peer, PeerAction::Dial));
             }
         }
         let has_just_aborted = state.health.has_aborted && !had_aborted;
@@ -315,7 +315,7 @@ impl Machine {
             }
         }
         for peer in expelled {
-            self.cx.emit(Output::Expel(peer));
+            self.cx.act(peer, PeerAction::Expel);
             self.peer_lost(view, peer, Loss::Silent, "it was expelled as silent or late");
         }
     }

@@ -39,10 +39,9 @@ mod stragglers;
 mod team;
 mod watchdog;
 
-pub(crate) use agreement::Loss;
 pub(crate) use interface::{
-    Activity, Deadline, Link, NewTeam, Origin, Output, PendingMessage, Presence, Running,
-    Successor, TeamEvent, TeamInput, TeamView, View,
+    Activity, Deadline, Link, NewTeam, Origin, Output, PeerAction, PendingMessage, Presence,
+    Running, Successor, TeamEvent, TeamInput, TeamView, View,
 };
 pub(crate) use machine::Machine;
 pub(crate) use members::neighbours;

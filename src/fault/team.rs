@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use super::agreement::Loss;
 use super::cycles::{self, OWN_WAITS};
 use super::health::Health;
 use super::interface::{Activity, Link, Presence, TeamEvent, TeamInput};
@@ -12,7 +11,7 @@ use super::recovery::Recovery;
 use super::stragglers::Stragglers;
 use super::watchdog::{Watchdog, message_peers};
 use crate::bootstrap::PeerId;
-use crate::error::Error;
+use crate::error::{Error, Loss};
 
 /// `unisono status` lists a rank as awaited once it has not answered for this long.
 const QUIET: Duration = Duration::from_millis(200);

@@ -16,7 +16,7 @@ use std::time::Duration;
 use super::context::Age;
 use super::cycles;
 use super::health::Health;
-use super::interface::{Deadline, Output, PendingMessage, Running};
+use super::interface::{Deadline, Output, PeerAction, PendingMessage, Running};
 use super::members::{QUERY_PERIOD, Scope};
 use super::stragglers::Stragglers;
 use crate::error::Error;
@@ -137,7 +137,7 @@ impl Watchdog<'_, '_> {
             return false;
         }
         if age.has_lasted_another(timeout / 4) {
-            needed.iter().for_each(|&rank| scope.cx.emit(Output::Probe(scope.id(rank))));
+            needed.iter().for_each(|&rank| scope.cx.act(scope.id(rank), PeerAction::Probe));
         }
         scope.query_some(age, needed);
         true

@@ -1,6 +1,6 @@
-//! The parameters of the shared-memory backend and of the hierarchy.
+//! The parameters of the shared-memory backend, of the hierarchy and of pods.
 
-use strum::{Display, EnumIter};
+use strum::{Display, EnumIter, EnumString, VariantNames};
 
 use crate::call::Collective;
 
@@ -51,4 +51,21 @@ pub(crate) enum InterHost {
     Messages,
     /// UCC runs those that it can, and the message algorithms run the rest.
     Ucc,
+}
+
+/// How an allreduce crosses between pods of GPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumString, VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum PodAllreduce {
+    /// `Replicate` up to 1 MiB, and `Split` above.
+    #[default]
+    Auto,
+    /// Every rank exchanges its pod's whole partial result with the other pods, which saves a step.
+    /// Pods of different sizes use `Split` instead.
+    Replicate,
+    /// Every rank exchanges one slice of its pod's partial result.
+    Split,
+    /// The first rank of each pod exchanges the whole partial result.
+    Coalesce,
 }

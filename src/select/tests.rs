@@ -17,7 +17,10 @@ impl Rules {
         size: usize,
         place: Place,
     ) -> Implementation {
-        let query = Query { is_on_device: place == Place::Device, ..Query::new(collective, bytes) };
+        let query = Query {
+            device: (place == Place::Device).then(Default::default),
+            ..Query::new(collective, bytes)
+        };
         let shares_memory = place == Place::SameHost;
         select(self, &query, &Topology { size, shares_memory, ..Topology::default() })
     }
@@ -118,6 +121,9 @@ fn errors_say_what_would_be_right() {
         ("allreduce=ring(radix=2)", "choose from segment"),
         ("allgather=ring(radix=2)", "takes no parameters"),
         ("allgather=nccl(radix=2)", "takes no parameters"),
+        ("allreduce=shared_memory(radix=2)", "choose from slices, in_place, segment"),
+        ("gather=shared_memory(in_place=0)", "choose from segment"),
+        ("gatherv=shared_memory(segment=1K)", "takes no parameters"),
         ("allreduce=knomial(radix=1)", "at least 2"),
         ("allreduce=knomial(radix=-3)", "a whole number or `all`"),
         ("allreduce=knomial(radix=2", "should end in `)`"),

@@ -246,8 +246,7 @@ impl Team {
     async fn give_up(&self, job: &Job, number: u64, fault: Option<Box<Fault>>) -> Error {
         let operation = format!("{} at {}", job.signature, job.caller);
         let error = self.group.give_up(operation, number, fault).await;
-        #[cfg(feature = "cuda")]
-        self.reclaim_from_gpu().await;
+        self.gpu.reclaim_buffers().await;
         error
     }
 
@@ -275,8 +274,7 @@ impl Team {
         let outcome = self.group.leave(confirms, has_panicked).await.map_err(Box::new);
         self.running.set(None);
         self.retire_stats();
-        #[cfg(feature = "cuda")]
-        self.release_gpu().await;
+        self.gpu.leave().await;
         self.backends.leave(&self.group).await;
         self.context.depart(self).await;
         outcome

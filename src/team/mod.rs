@@ -4,41 +4,29 @@
 //! one after another on its [lane], and its messages side by side in its [mailbox].
 
 mod context;
-mod control;
-#[cfg(feature = "cuda")]
-mod gpu;
 mod lane;
-mod line;
 mod mailbox;
 mod operation;
-mod parting;
-mod peer;
-mod probe;
-mod remote;
 mod report;
+mod startup;
 mod stats;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-pub(crate) use context::{RankContext, Reply};
-pub(crate) use control::Message;
-#[cfg(feature = "cuda")]
-pub use gpu::GpuRoute;
-#[cfg(feature = "cuda")]
-pub(crate) use gpu::{Claims, Clearance, Launcher, Permuting, Work};
+pub(crate) use context::RankContext;
 pub(crate) use lane::{Job, Regrouping, Task};
-pub(crate) use line::Line;
 pub(crate) use mailbox::{DeviceTransfer, P2pCall, RecvTarget};
 pub(crate) use operation::Operation;
-pub(crate) use peer::{Offer, Peer};
 pub(crate) use report::{Report, TeamReport};
+pub(crate) use startup::StartingRank;
 
 use self::mailbox::Mailbox;
 use crate::coll::Backends;
 use crate::engine::TaskId;
 use crate::fault::Series;
+use crate::gpu::TeamGpu;
 use crate::group::Group;
 
 pub(crate) struct Team {
@@ -52,8 +40,7 @@ pub(crate) struct Team {
     mailbox: Mailbox,
     /// Unfinished calls of `shrink` and `grow`, which go on when the team has failed.
     regroupings: Cell<usize>,
-    #[cfg(feature = "cuda")]
-    pub gpu: gpu::Gpu,
+    pub gpu: Rc<TeamGpu>,
 }
 
 impl std::ops::Deref for Team {

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use super::process::{Phase, Process};
 use super::world::{FIRST_TEAM, Packet, Step, World};
-use crate::fault::{Link, Loss, Origin, neighbours};
+use crate::error::Loss;
+use crate::fault::{Link, Origin, neighbours};
 use crate::sim::Random;
 
 /// A job that is not over after so many ticks hangs. All passing faults end long before.
@@ -148,7 +149,13 @@ impl Job {
                 && !self.world.lobby.contains(&it.id)
         };
         let Some(waiting) = self.living().find(is_waiting) else { return false };
-        assert!(self.ticks < HORIZON, "rank {} waits for ever: {:?}", waiting.id, waiting.phase);
+        assert!(
+            self.ticks < HORIZON,
+            "rank {} hangs in {:?} after {:?}",
+            waiting.id,
+            waiting.phase,
+            self.log
+        );
         self.ticks += 1;
         self.world.steps.append(&mut self.held);
         for id in 0..self.started {
@@ -214,17 +221,5 @@ impl Job {
             Fault::Abort | Fault::Join => {}
         }
         self.close_channels_if_ended(victim, Loss::Ended);
-    }
-}
-
-/// Describes the run if a check fails.
-impl Drop for Job {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            eprintln!("sparse: {}, faults: {:?}", self.world.is_sparse, self.log);
-            for Process { id, phase, errors, .. } in &self.processes[..self.started] {
-                eprintln!("rank {id} on side {}: {phase:?} {errors:?}", self.world.sides[*id]);
-            }
-        }
     }
 }

@@ -16,10 +16,10 @@ use std::time::Duration;
 
 use self::job::Fault::{self, *};
 use self::job::Job;
+use self::process::Phase;
 use self::world::{FIRST_TEAM, TIMEOUT};
-use super::Loss;
 use super::agreement::Decision;
-use crate::error::Error;
+use crate::error::{Error, Loss};
 use crate::sim::Random;
 
 const ALL_FAULTS: [Fault; 11] =
@@ -103,12 +103,39 @@ fn no_schedule_of_a_large_sparse_job_gives_two_successors_or_a_hang() {
     });
 }
 
-/// The rank has made the last collective, and is cut off before the others' data for it has arrived.
-/// Those have left in good order, but their channels never end.
+/// Rank 0 has begun the last collective, and is cut off before the others' data for it has arrived.
+/// The others have left in good order by then, but the ends of their channels never reach rank 0.
 #[test]
 fn a_rank_does_not_wait_for_ever_for_ranks_that_have_left_and_are_cut_off() {
-    let job = whole_job(Random::new(66), &ALL_FAULTS);
-    assert!(matches!(job.processes[0].errors[..], [Error::PeerLost { .. }, ..]));
+    for_seeds(10, |random| {
+        let mut job = Job::new(random, 3, 0, false, Duration::MAX);
+        while !job.processes[0].is_in_last_collective() {
+            job.step();
+        }
+        job.late_until[0] = 20;
+        while job.living().skip(1).any(|it| !matches!(it.phase, Phase::Leaving(_)))
+            || !job.world.steps.is_empty()
+        {
+            job.step();
+        }
+        job.world.sides[0] = 1;
+        job.finish();
+        assert!(!job.processes[0].errors.is_empty());
+    });
+}
+
+/// No program runs, so no rank sends a query or aborts. Only gossip can spread the failure.
+#[test]
+fn a_death_reaches_every_idle_rank_of_a_sparse_team() {
+    for_seeds(10, |random| {
+        let mut job = Job::new(random, 40, 0, true, Duration::MAX);
+        job.late_until.fill(u32::MAX);
+        job.kill(7, Loss::Ended);
+        while !job.world.steps.is_empty() {
+            job.step();
+        }
+        assert!(job.living().all(|process| process.main_team().limit == 0));
+    });
 }
 
 #[test]

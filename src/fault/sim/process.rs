@@ -33,11 +33,11 @@ pub enum Phase {
     Ended,
 }
 
-struct Team {
+pub struct Team {
     id: u64,
     members: Vec<usize>,
     recorder: RefCell<FlightRecorder>,
-    limit: u64,
+    pub limit: u64,
     error: Option<Error>,
     running_since: Option<Duration>,
     has_left: bool,
@@ -211,6 +211,14 @@ impl Process {
         self.drain(world);
     }
 
+    pub fn main_team(&self) -> &Team {
+        self.teams.iter().find(|team| team.id == self.main).expect("the program is in the team")
+    }
+
+    pub fn is_in_last_collective(&self) -> bool {
+        self.main_team().recorder().started == COLLECTIVES
+    }
+
     fn team(&mut self, id: u64) -> &mut Team {
         self.teams.iter_mut().find(|team| team.id == id).expect("the program is in the team")
     }
@@ -345,17 +353,17 @@ impl Process {
             && let Some(output) = self.machine.poll_output()
         {
             match output {
-                Output::Send(to, message) => {
+                Output::Peer(to, PeerAction::Send(message)) => {
                     self.send(world, to as usize, Packet::Message(message))
                 }
-                Output::Dial(peer) => self.dial(world, peer as usize),
-                Output::Expel(peer) => {
+                Output::Peer(peer, PeerAction::Dial) => self.dial(world, peer as usize),
+                Output::Peer(peer, PeerAction::Expel) => {
                     self.send(world, peer as usize, Packet::Expel);
                     self.cut_off.push(peer as usize);
                 }
-                Output::Admit(joiner) => {
+                Output::Peer(joiner, PeerAction::Admit) => {
                     let main = self.main;
-                    let members = [&self.team(main).members, world.invite(main)].concat();
+                    let members = [&self.main_team().members, world.invite(main)].concat();
                     self.send(world, joiner as usize, Packet::Admit(successor_id(main), members));
                 }
                 Output::Team(id, event) => {
@@ -373,7 +381,7 @@ impl Process {
                     }
                     world.wake(self.id);
                 }
-                Output::Probe(_) | Output::Warn(_) => {}
+                Output::Peer(_, PeerAction::Probe) | Output::Warn(_) => {}
             }
         }
     }

@@ -3,14 +3,15 @@
 use std::cell::Ref;
 
 use super::RankContext;
-use crate::bootstrap::blame;
+use super::joining::Welcome;
+use crate::bootstrap::{PeerId, blame};
 use crate::error::Error;
 use crate::fault::{
-    Deadline, FlightRecorder, Layer, Link, Machine, Output, PendingMessage, Running, TeamEvent,
-    TeamInput, TeamView, View,
+    Deadline, FlightRecorder, Layer, Link, Machine, Output, PeerAction, PendingMessage, Running,
+    TeamEvent, TeamInput, TeamView, View,
 };
 use crate::group::FaultDriver;
-use crate::team::{Message, Team};
+use crate::team::Team;
 
 impl FaultDriver for RankContext {
     fn handle(&self, team: u64, input: TeamInput) {
@@ -23,47 +24,50 @@ impl RankContext {
     /// call, which takes over the rest of the queue, so the order is kept.
     pub(in crate::team) fn drive<T>(&self, input: impl FnOnce(&mut Machine, &dyn View) -> T) -> T {
         let result = input(&mut self.machine.borrow_mut(), &*self.teams.borrow());
-        self.carry_out_outputs();
-        result
-    }
-
-    fn carry_out_outputs(&self) {
         let next = || self.machine.borrow_mut().poll_output();
         while let Some(output) = next() {
             match output {
-                Output::Send(id, message) => {
-                    _ = self.peer(id).map(|it| it.tell(Message::Fault(message)))
-                }
-                Output::Dial(id) => _ = self.peer(id).map(|peer| peer.call()),
-                Output::Probe(id) => _ = self.peer(id).map(|it| self.check_data_path(&it, true)),
-                Output::Expel(id) => _ = self.peer(id).map(|peer| self.expel(&peer)),
-                Output::Admit(id) => _ = self.peer(id).map(|peer| peer.tell(Message::Welcome)),
-                Output::Warn(text) => self.executor.log.warn(text),
-                Output::Team(id, event) => {
-                    _ = self.team_named(id).map(|it| self.on_team_event(&it, event))
-                }
+                Output::Peer(id, action) => self.act_on_peer(id, action),
+                Output::Team(id, event) => self.on_team_event(id, event),
+                Output::Warn(text) => self.local.executor.log.warn(text),
             }
+        }
+        result
+    }
+
+    fn act_on_peer(&self, id: PeerId, action: PeerAction) {
+        let Some(peer) = self.local.peers.get(id) else { return };
+        match action {
+            PeerAction::Send(message) => peer.tell(&message),
+            PeerAction::Dial => peer.connect(),
+            PeerAction::Probe => peer.request_probe(),
+            PeerAction::Expel => self.local.peers.expel(&peer),
+            PeerAction::Admit => peer.tell(&Welcome),
         }
     }
 
-    fn on_team_event(&self, team: &Team, event: TeamEvent) {
+    fn on_team_event(&self, id: u64, event: TeamEvent) {
+        let Some(team) = &self.team_named(id) else { return };
         match &event {
             TeamEvent::Aborted(error) => {
                 let own = team.group.job_rank(team.group.rank);
-                self.executor.log.debug(|| format!("a team has failed on rank {own}: {error}"));
+                self.local
+                    .executor
+                    .log
+                    .debug(|| format!("a team has failed on rank {own}: {error}"));
                 self.has_served.set(false);
                 team.backends.abort();
                 if let &(Error::PeerLost { job_rank, .. } | Error::Aborted { job_rank, .. }) = error
                     && job_rank != own
                 {
-                    blame(&self.info.borrow(), job_rank);
+                    blame(&self.local.info.borrow(), job_rank);
                 }
             }
             TeamEvent::Received(from, Layer::P2p, bytes) => team.receive_p2p_control(*from, bytes),
             TeamEvent::Received(from, Layer::Coll, bytes) => {
-                postcard::from_bytes(bytes)
-                    .into_iter()
-                    .for_each(|it| team.set_rank_block(*from, it));
+                if let Ok(offset) = postcard::from_bytes(bytes) {
+                    team.set_rank_block(*from, offset);
+                }
             }
             TeamEvent::Removed { unmatched } => self.remove(team, unmatched),
             _ => {}
@@ -79,9 +83,9 @@ impl TeamView for Team {
 
     fn link(&self, rank: usize) -> Link {
         match self.group.peer(rank) {
-            Some(peer) if peer.is_met() => Link::Ready,
-            Some(peer) if peer.is_linked() => Link::Open,
-            Some(peer) if peer.is_being_called() => Link::Dialing,
+            Some(peer) if peer.has_endpoint() => Link::Ready,
+            Some(peer) if peer.is_connected() => Link::Open,
+            Some(peer) if peer.is_dialing() => Link::Dialing,
             _ => Link::Unused,
         }
     }
@@ -117,6 +121,7 @@ impl TeamView for Team {
     }
 
     fn network_failure(&self, rank: usize) -> Option<String> {
-        self.context.check_data_path(self.group.peer(rank)?, false)
+        let local = &self.group.local;
+        self.group.peer(rank)?.data_path_failure(local.now(), local.config.timeout)
     }
 }

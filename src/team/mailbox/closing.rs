@@ -36,7 +36,7 @@ impl Team {
         until(|| {
             if !has_settled() {
                 let discarded = (0..self.size())
-                    .filter(|&it| self.peer(it).is_some_and(|it| it.is_met()))
+                    .filter(|&it| self.peer(it).is_some_and(|it| it.has_endpoint()))
                     .try_for_each(|rank| self.discard_unclaimed(rank));
                 discarded.unwrap_or_else(|fault| mailbox.fault.set(Some(fault)));
             }

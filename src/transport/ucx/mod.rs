@@ -1,9 +1,9 @@
-//! The UCX backend: tagged messages through libucp 1.13 or later, opened at run time.
+//! The UCX transport: tagged messages through libucp 1.13 or later, which is opened at run time.
 //!
-//! Every call into UCX is made under the engine's lock, and its callbacks only record.
+//! [`Worker`] and [`Connection`] wrap UCX's worker and endpoint, and `endpoint.rs` puts them behind the
+//! transport interface. The calls on one worker never overlap, and its callbacks only record results.
 
-#[cfg(feature = "cuda")]
-mod device;
+mod connection;
 mod endpoint;
 mod library;
 mod request;
@@ -12,9 +12,9 @@ mod settings;
 mod sys;
 mod worker;
 
-#[cfg(feature = "cuda")]
-pub(crate) use device::DeviceWorker;
-pub(crate) use endpoint::{Endpoint, PROBE};
+pub(crate) use connection::Connection;
+pub(crate) use endpoint::Ucx;
 pub(crate) use library::describe;
-pub(crate) use request::Transfer;
+pub(crate) use request::Owner;
+pub(crate) use settings::check_devices;
 pub(crate) use worker::Worker;
