@@ -1,0 +1,104 @@
+//! Short messages that finish inside their call, with no request, task or allocation.
+
+use bytemuck::bytes_of;
+
+use super::pair::Data;
+use super::{Matcher, Receipt};
+use crate::buffer::{CallerBuffers, Regions, Span};
+use crate::p2p::frame::{Envelope, Kind};
+use crate::p2p::{ANY_SOURCE, P2pCall, RecvTarget};
+use crate::transport::shm::Channel;
+
+impl Matcher {
+    /// Sends `data` if that needs no waiting. Returns whether it has.
+    #[inline]
+    pub fn try_send(&mut self, call: &P2pCall, rank: usize, data: &[u8]) -> bool {
+        let envelope = Envelope::of_message(call.tag, data.len(), &call.element);
+        let pair = self.pair(rank);
+        let window = &pair.send_window;
+        let Some(stream) = &pair.stream else { return false };
+        if window.is_blocked() || !window.has_room(envelope.cost()) {
+            return false;
+        }
+        let (stamped, channel) = (pair.stamp(envelope), stream.peer.shm_channel());
+        let is_in_ring = channel.filter(|_| stream.is_flushed()).is_some_and(|channel| {
+            let (head, data_key) = (bytes_of(&stamped), || stream.data_key(pair.totals.frames + 1));
+            match envelope.kind {
+                Kind::Eager => channel.send_at_once([(stream.key, [head, data])]),
+                Kind::Pushed => {
+                    channel.send_at_once([(stream.key, [head, &[]]), (data_key(), [data, &[]])])
+                }
+                _ => false,
+            }
+        });
+        if !is_in_ring && envelope.kind != Kind::Eager {
+            return false;
+        }
+        let is_on_network = channel.is_none();
+        pair.totals.sends += 1;
+        pair.send_window.charge(envelope.cost());
+        if is_in_ring {
+            pair.count_frame();
+        } else {
+            self.write_frame(rank, envelope, data);
+            self.scope.counters().count_network_bytes(if is_on_network { data.len() } else { 0 });
+        }
+        true
+    }
+
+    /// Receives a message that is in the unexpected queue, or that is the next in a shared-memory
+    /// ring within `spins` looks. It takes nothing unless the message fits the call, so that the
+    /// engine reports any mismatch.
+    #[inline]
+    pub fn try_recv(&mut self, call: &P2pCall, memory: &CallerBuffers, spins: u32) -> Option<Receipt> {
+        let (rank, target) = call.recv?;
+        let fill = |into: Span, data: &[u8]| {
+            // SAFETY: the lengths are equal, and the data is not in the caller's buffer.
+            (data.len() == into.len).then(|| unsafe { memory.fill(into, data.as_ptr()) })
+        };
+        if !self.unexpected.is_empty()
+            && let Some(key) = self.find_unexpected(call.tag, rank)
+        {
+            let message = &self.unexpected[&key];
+            let (receipt, cost) = (message.receipt, message.cost);
+            let Data::Here(data) = &message.data else { return None };
+            let envelope = Envelope::new(message.kind, call.tag, receipt.len, receipt.element);
+            let into = target.room_for(receipt.len)?;
+            envelope.has_type(&call.element, false).then(|| fill(into, data))??;
+            self.unexpected.remove(&key);
+            self.next_source = receipt.source + 1;
+            self.give_credit(receipt.source, cost);
+            return Some(receipt);
+        }
+        let is_long = matches!(target, RecvTarget::Exactly(span) if span.len > Channel::SHORT);
+        if rank == ANY_SOURCE || self.posted_for_any > 0 || is_long {
+            return None;
+        }
+        let pair = self.pair(rank);
+        let stream = pair.stream.as_ref()?;
+        let channel = stream.peer.shm_channel()?;
+        if stream.is_listening() || pair.awaits_frames() || !channel.is_quiet(stream.key) {
+            return None;
+        }
+        let (envelope, packets) = channel.look((0, stream.key), spins, |packet| {
+            let (envelope, data, rest) = Envelope::parse(packet)?;
+            let is_wanted = envelope.tag == call.tag && envelope.has_type(&call.element, false);
+            (is_wanted && rest.is_empty() && pair.is_next(&envelope)).then_some(())?;
+            let into = target.room_for(envelope.len())?;
+            match envelope.kind {
+                Kind::Eager => fill(into, data).map(|()| (envelope, 1)),
+                Kind::Pushed => {
+                    let data_key = stream.data_key(pair.frames_arrived + 1);
+                    channel.look((1, data_key), spins, |it| fill(into, it)).map(|()| (envelope, 2))
+                }
+                _ => None,
+            }
+        })?;
+        channel.pass_over(packets).then_some(())?;
+        pair.count_arrival(&envelope);
+        pair.messages_arrived += 1;
+        pair.totals.received += 1;
+        self.give_credit(rank, envelope.cost());
+        Some(self.receipt(rank, &envelope))
+    }
+}
