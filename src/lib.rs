@@ -25,6 +25,8 @@
 //! | `candle`, `candle-cuda` | The module `train::candle`, on the CPU and on GPUs |
 //! | `compression` | The codecs `Lz4` and `Zfp` |
 
+#![warn(missing_docs)]
+
 mod api;
 mod bootstrap;
 mod buffer;
@@ -53,6 +55,8 @@ mod pattern;
 pub mod pencil;
 mod permute;
 mod reduce;
+#[forbid(unsafe_code)]
+mod select;
 #[cfg(test)]
 #[forbid(unsafe_code)]
 mod sim;
@@ -61,11 +65,11 @@ pub mod train;
 mod transport;
 
 pub use api::{
-    AbortHandle, Comm, Counts, Failure, JobStatus, Op, Outcome, Succession, Window, status,
+    AbortHandle, Comm, Failure, JobStatus, Op, Outcome, Succession, Window, raw, status,
 };
 pub use bootstrap::launcher;
 pub use buffer::{Buffer, SendBuffer, SharedBuf};
-pub use coll::algo::{ParseRulesError, Rules};
+pub use call::Counts;
 pub use config::{Config, GpuChoice, PodAllreduce, PodSize, Secret, TransportChoice};
 pub use diagnosis::Diagnosis;
 pub use element::{Element, Locatable, Located};
@@ -77,8 +81,20 @@ pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use observe::{Stats, Usage};
 pub use reduce::{Operator, Reduce};
+pub use select::{ParseRulesError, Rules};
 #[cfg(feature = "cuda")]
 pub use team::GpuRoute;
+
+/// What the `unisono` command shares with the library. This is no part of the public interface.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::bootstrap::launcher_address::{
+        RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS, launcher_address,
+    };
+    pub use crate::notation::{bare, parse_size, parse_time, show_size};
+    pub use crate::observe::{TRACE_START, is_a_trace};
+    pub use crate::os::Cpu;
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
