@@ -1,13 +1,12 @@
 //! A send or receive with its element type erased.
 
 use std::fmt::{self, Display};
-use std::panic::Location;
 use std::rc::Rc;
 
 use futures::future::LocalBoxFuture;
 
 use crate::buffer::Span;
-use crate::call::ElementType;
+use crate::call::{Caller, ElementType};
 use crate::error::Fallible;
 
 /// The source of a receive that takes a message from any rank.
@@ -28,7 +27,7 @@ pub(crate) struct P2pCall {
     pub is_on_device: bool,
     /// Whether the fast path has already done the sending half.
     pub is_sent: bool,
-    pub caller: &'static Location<'static>,
+    pub caller: Caller,
 }
 
 /// Where a receive puts its message.

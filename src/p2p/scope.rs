@@ -2,10 +2,11 @@
 
 use std::rc::Rc;
 
+use futures::future::LocalBoxFuture;
 use serde::{Deserialize, Serialize};
 
-use super::P2pCall;
-use crate::error::{Error, Rank};
+use super::{Messages, P2pCall};
+use crate::error::{Error, Fault, Rank};
 use crate::group::LocalRank;
 use crate::observe::{Counters, Timeline};
 use crate::transport::Peer;
@@ -45,6 +46,18 @@ pub(crate) trait Scope {
 
     /// The error of a call in a scope that has failed.
     fn abort(&self, call: &P2pCall) -> Error;
+
+    /// Decides what fails after a fault. The matcher has stopped its traffic with that rank, and is
+    /// not polled until this ends.
+    fn handle<'a>(&'a self, messages: &'a Messages, incident: Incident) -> LocalBoxFuture<'a, ()>;
+}
+
+/// A fault in the traffic with a rank.
+pub(crate) struct Incident {
+    pub rank: usize,
+    pub fault: Box<Fault>,
+    /// A pending call that involves the rank, if there is one.
+    pub call: Option<P2pCall>,
 }
 
 /// What a matcher says over the control channel, which the peer reads even if it makes no call.

@@ -4,7 +4,7 @@
 //! The cost of a pass follows the number of ranks with which something is under way, and not the
 //! number of pending calls. Those are only ever found through ordered maps.
 
-mod closing;
+pub(super) mod closing;
 mod fast_path;
 mod pair;
 mod receiving;
@@ -20,11 +20,12 @@ use std::time::Duration;
 use futures::{FutureExt, StreamExt};
 use rustc_hash::FxHashMap;
 
+pub(super) use self::closing::Phase;
 pub(crate) use self::pair::Receipt;
 use self::pair::{Message, Pair, Purpose};
 use super::frame::{Envelope, Kind};
 use super::stream::Stream;
-use super::{ANY_SOURCE, DeviceTransfer, P2pCall, Scope};
+use super::{ANY_SOURCE, DeviceTransfer, Incident, P2pCall, Scope};
 use crate::buffer::{Regions, Span};
 use crate::call::OperationKind;
 use crate::engine::RequestId;
@@ -42,14 +43,6 @@ pub(crate) struct Delivery {
     pub allocated: Vec<u8>,
     /// Otherwise, where the data is in the request's memory.
     filled: Option<Span>,
-}
-
-/// A fault in the traffic with a rank. The matcher's owner decides what fails with it.
-pub(super) struct Incident {
-    pub rank: usize,
-    pub fault: Box<Fault>,
-    /// The call that it happened in, if in any.
-    pub call: Option<P2pCall>,
 }
 
 struct Pending {
@@ -94,7 +87,7 @@ pub(super) struct Matcher {
     /// The frames that this rank has sent to itself.
     loopback: VecDeque<(Envelope, Vec<u8>)>,
     index: watch::Index,
-    phase: closing::Phase,
+    phase: Phase,
     pub incidents: VecDeque<Incident>,
 }
 
@@ -113,7 +106,7 @@ impl Matcher {
             next_order: 0,
             loopback: VecDeque::new(),
             index: watch::Index::default(),
-            phase: closing::Phase::Open,
+            phase: Phase::Open,
             incidents: VecDeque::new(),
         }
     }
@@ -151,8 +144,12 @@ impl Matcher {
     }
 
     /// Whether nothing needs polling.
+    #[inline]
     pub fn is_idle(&self) -> bool {
-        self.calls.is_empty() && self.active.is_empty() && self.loopback.is_empty()
+        self.calls.is_empty()
+            && self.active.is_empty()
+            && self.loopback.is_empty()
+            && self.incidents.is_empty()
     }
 
     pub fn has_calls(&self) -> bool {
@@ -213,13 +210,14 @@ impl Matcher {
     /// A rank reads another's frames only while it has a use for them. That keeps the engine idle
     /// otherwise, and leaves the next message in the ring, where the fast path finds it.
     fn wants_frames(&mut self, rank: usize) -> bool {
-        let wants_all = self.posted_for_any > 0 || self.phase == closing::Phase::Discarding;
-        let (is_closed, now) = (self.phase == closing::Phase::Closed, self.local.now());
+        let wants_all = self.posted_for_any > 0 || self.phase == Phase::Discarding;
+        let (is_closed, now) = (self.phase == Phase::Closed, self.local.now());
         let pair = self.pair(rank);
         let is_usable = pair.stream.is_some() && !pair.is_broken && !is_closed;
         let is_open = wants_all || pair.drains_until > now;
         let has_more = pair.final_totals.is_none() || !pair.has_sent_all();
-        is_usable && (pair.awaits_frames() || is_open && has_more)
+        let lacks_credit = pair.wanted_credit.is_some_and(|it| !pair.send_window.has_room(it));
+        is_usable && (pair.awaits_frames() || lacks_credit || is_open && has_more)
     }
 
     fn handle_packet(&mut self, rank: usize, mut packet: &[u8]) -> Fallible {

@@ -29,7 +29,14 @@ impl Matcher {
 
     pub(super) fn start_send(&mut self, request: RequestId) {
         let (rank, _, envelope) = self.outgoing(request);
-        let (pair, tag, cost) = (self.pair(rank), envelope.tag, envelope.cost());
+        let (tag, cost) = (envelope.tag, envelope.cost());
+        if !self.pair(rank).send_window.has_room(cost) {
+            // A rank that only sends has had no other reason to read the frames that bring credit.
+            self.pair(rank).wanted_credit = Some(cost);
+            self.poll_pair(rank).unwrap_or_else(|fault| self.report(rank, fault, Some(request)));
+        }
+        let pair = self.pair(rank);
+        pair.wanted_credit = None;
         pair.totals.sends += 1;
         if pair.send_window.try_charge(tag, cost) {
             self.transmit(request);
