@@ -1,38 +1,99 @@
 //! Tagged messages between two ranks.
 
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, MaybeUninit};
 
 use super::issue::{Buffers, Issued, Issuing};
+use super::op::Output;
+use super::request::{Request, UnseenMessage};
 use super::{Comm, Op};
-use crate::buffer::{Buffer, CallerBuffers, SendBuffer, Span};
-use crate::call::{CallKind, Caller, Descriptor, ElementType, Route, check_rank};
-use crate::element::Element;
-use crate::team::{P2pCall, RecvTarget};
+use crate::buffer::{Buffer, CallerBuffers, KeepAlive, RawBuffer, Regions, SendBuffer, Span};
+use crate::call::{CallKind, Descriptor, ElementType, Route, Source, check_rank};
+use crate::p2p::{ANY_SOURCE, P2pCall, Receipt, RecvTarget};
+
+/// The result of a receive whose message may be shorter than its buffer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Received<R> {
+    /// The buffer, at its full length. Its first `len` elements are the message.
+    pub buffer: R,
+    /// The rank that sent the message.
+    pub from: usize,
+    /// The number of elements in the message.
+    pub len: usize,
+}
 
 /// # Messages
 ///
 /// A receive pairs up with the oldest send from that rank with that tag. Messages have no place in
 /// the order of collectives, and a rank may send to itself.
 ///
+/// **Sends wait for room.** A rank may send another 2 MiB for which that one has posted no receive,
+/// and those sends end all the same. A message counts as its length rounded up to 128 bytes, plus 128,
+/// so 8,192 short ones fit. Past this allowance a send waits, until the receiver takes earlier
+/// messages or posts a receive for this one. So does a message above 2 MiB, or on a GPU. A tag
+/// that has used up the allowance leaves each other tag 256 KiB, out of a reserve of 4 MiB.
+///
 /// Errors are as described [above](Comm#errors): a message of another type or length than its
-/// receive expects is a [`Mismatch`](crate::Error::Mismatch). Dropping the [`Op`] detaches it, so a
-/// dropped receive still takes its message. A message that its receiver leaves the team without is
-/// lost, and its send may or may not fail with [`PeerLost`](crate::Error::PeerLost).
+/// receive expects is a [`Mismatch`](crate::Error::Mismatch). A message that its receiver leaves the
+/// team without is lost, and its send may or may not fail with [`PeerLost`](crate::Error::PeerLost).
 impl Comm {
-    /// Sends `buffer` to rank `to`. It may not end until that rank receives.
+    /// Sends `buffer` to rank `to`.
+    ///
+    /// # Cancel safety
+    /// Dropping the [`Op`] detaches the send: the message still goes.
     #[track_caller]
     pub fn send<S: SendBuffer>(&mut self, buffer: S, to: usize, tag: u64) -> Op<S> {
         self.message(Descriptor::send(to, tag).element(ElementType::of::<S::Item>()), buffer)
     }
 
     /// Fills `buffer` with a message from rank `from`.
+    ///
+    /// # Cancel safety
+    /// It is safe in `select!` and under `timeout`. A receive whose [`Op`] is dropped takes no message,
+    /// even if one has arrived in part or in full: the next receive gets it. The buffer's values are
+    /// then unspecified.
     #[track_caller]
     pub fn recv<R: Buffer>(&mut self, buffer: R, from: usize, tag: u64) -> Op<R> {
         self.message(Descriptor::recv(from, tag).element(ElementType::of::<R::Item>()), buffer)
     }
 
+    /// As [`recv`](Self::recv), for a message that may be shorter than `buffer`.
+    ///
+    /// # Cancel safety
+    /// As for `recv`: a dropped receive takes no message.
+    #[track_caller]
+    pub fn recv_up_to<R: Buffer>(&mut self, buffer: R, from: usize, tag: u64) -> Op<Received<R>> {
+        let call = Descriptor::receiving(Source::UpTo(from), tag);
+        self.message(call.element(ElementType::of::<R::Item>()), Received { buffer, from, len: 0 })
+    }
+
+    /// As [`recv_up_to`](Self::recv_up_to), from any rank, this one included. Ranks that have
+    /// messages waiting take turns.
+    ///
+    /// ```
+    /// # let mut comms = unisono::Comm::local(2)?;
+    /// comms[1].send(vec![7, 8], 0, 5).wait()?;
+    /// let message = comms[0].recv_any(vec![0; 100], 5).wait()?;
+    /// assert_eq!((message.from, &message.buffer[..message.len]), (1, &[7, 8][..]));
+    /// # unisono::Result::<()>::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`PeerLost`](crate::Error::PeerLost) once all other ranks have left without sending.
+    ///
+    /// # Cancel safety
+    /// As for `recv`: a dropped receive takes no message.
+    #[track_caller]
+    pub fn recv_any<R: Buffer>(&mut self, buffer: R, tag: u64) -> Op<Received<R>> {
+        let call = Descriptor::receiving(Source::Any, tag).element(ElementType::of::<R::Item>());
+        self.message(call, Received { buffer, from: self.rank, len: 0 })
+    }
+
     /// A [`send`](Self::send) and a [`recv`](Self::recv) at once, so that a ring of them cannot
     /// deadlock.
+    ///
+    /// # Cancel safety
+    /// If the [`Op`] is dropped, the send still goes, and the receive takes no message.
     #[track_caller]
     pub fn sendrecv<S: SendBuffer, R: Buffer<Item = S::Item>>(
         &mut self,
@@ -46,85 +107,116 @@ impl Comm {
         self.message(call, (send, recv))
     }
 
-    #[inline(always)]
-    fn message<B: Buffers>(&mut self, call: Descriptor, mut buffers: B) -> Op<B> {
-        let (mut call, mut is_sent) = (ManuallyDrop::new(call), false);
+    #[inline]
+    fn message<B: Buffers>(&mut self, call: Descriptor, buffers: B) -> Op<B> {
+        // A finished receive keeps the address of its buffer, which a move of the `Op` must not spoil.
+        let (mut call, mut buffers) = (ManuallyDrop::new(call), MaybeUninit::new(buffers));
+        let mut is_sent = false;
         if !B::ON_DEVICE
             && let CallKind::Message(route) = call.kind
         {
-            call.buffers = buffers.describe();
-            if self.try_message(route, &call, &mut is_sent) {
-                return Op::done(buffers);
+            // SAFETY: the value was written just now.
+            call.buffers = unsafe { buffers.assume_init_mut() }.describe();
+            if let Some(request) = self.try_message(route, &call, &mut is_sent) {
+                return Op::new(request, Output::holding(buffers));
             }
         }
-        self.submit_rest_with(ManuallyDrop::into_inner(call), buffers, is_sent)
+        // SAFETY: as above.
+        self.submit_rest_with(ManuallyDrop::into_inner(call), unsafe { buffers.assume_init() }, is_sent)
     }
 
-    /// The fast path. Returns whether the call has finished. If not, `is_sent` says whether its
-    /// sending half has.
-    #[inline(always)]
-    pub(super) fn try_message(&self, route: Route, call: &Descriptor, is_sent: &mut bool) -> bool {
+    /// The fast path. If it does not finish the call, `is_sent` says whether it has done the sending
+    /// half. The request of a receive must be dropped or finished while the call's buffer is alive.
+    #[inline]
+    pub(super) fn try_message(
+        &self,
+        route: Route,
+        call: &Descriptor,
+        is_sent: &mut bool,
+    ) -> Option<Request> {
         // SAFETY: the call holds its buffers until this returns.
-        let Some((memory, spans)) = (unsafe { CallerBuffers::new(&call.buffers) }) else {
-            return false;
-        };
-        let (mut p2p_call, team) = (sized(route, call, spans), self.team);
-        let is_done = self.may_take_fast_path()
-            && self.engine.with(|context| {
-                let spins = context.local.executor.pace.get().spins();
-                context.team(team).attempt_p2p_call(&mut p2p_call, &memory, spins)
-            });
+        let (memory, spans) = unsafe { CallerBuffers::new(&call.buffers) }?;
+        if !self.may_take_fast_path() || check_route(route, self.size).is_err() {
+            return None;
+        }
+        let (mut p2p_call, key) = (p2p_call(route, call, spans), self.team);
+        // The handle is cloned before the wait for the message, where that costs no latency.
+        let engine = route.from.map(|_| self.engine.clone());
+        let received = self.engine.with(|context| {
+            let (team, spins) = (context.team(key), context.local.executor.pace.get().spins());
+            let is_plain = !team.group.has_fault() && !team.group.timeline.is_recorded();
+            let receipt = is_plain.then(|| team.messages.try_call(&mut p2p_call, &memory, spins))??;
+            Some(receipt.map(|receipt| (team.group.id, receipt)))
+        });
         *is_sent = p2p_call.is_sent;
-        is_done
+        Some(match received?.zip(engine) {
+            Some(((team, receipt), engine)) => {
+                let data = memory.address(spans[1]).expose_provenance();
+                Request::Received(engine, UnseenMessage { team, receipt, data })
+            }
+            None => Request::Ended(Ok(None)),
+        })
+    }
+}
+
+impl<R: Buffer> Buffers for Received<R> {
+    const ON_DEVICE: bool = <R as Buffers>::ON_DEVICE;
+
+    fn describe(&mut self) -> [Option<RawBuffer>; 2] {
+        self.buffer.describe()
+    }
+
+    fn into_guards(self) -> Vec<KeepAlive> {
+        self.buffer.into_guards()
+    }
+
+    fn note_receipt(&mut self, receipt: Receipt) {
+        (self.from, self.len) = (receipt.source, receipt.len / size_of::<R::Item>().max(1));
     }
 }
 
 /// Starts the send or receive of a descriptor.
 pub(super) fn submit(issuing: Issuing, route: Route, call: &Descriptor, is_sent: bool) -> Issued {
-    start(P2pCall { is_sent, ..sized(route, call, issuing.spans) }, issuing)
+    let call = P2pCall { is_sent, ..p2p_call(route, call, issuing.spans) };
+    start(issuing, route, call)
+}
+
+/// Starts a send of `data`, or a receive that allocates room for its message.
+pub(super) fn submit_bytes(issuing: Issuing, route: Route, data: Span) -> Issued {
+    let mut call = Descriptor::send(0, route.tag).element(ElementType::of::<u8>());
+    call.caller = issuing.caller;
+    let call = p2p_call(route, &call, [data; 2]);
+    let recv = call.recv.map(|(source, _)| (source, RecvTarget::Allocate));
+    start(issuing, route, P2pCall { recv, is_unsized: true, ..call })
 }
 
 #[inline]
-fn sized(Route { to, from, tag }: Route, call: &Descriptor, [send, recv]: [Span; 2]) -> P2pCall {
-    let element = call.element.expect("a message has an element type");
-    let recv = from.map(|from| (from, RecvTarget::Into(recv)));
-    describe(element, call.caller, to.map(|to| (to, send)), recv, tag)
-}
-
-pub(super) fn p2p_call<T: Element>(
-    call: Issuing,
-    send: Option<(usize, Span)>,
-    recv: Option<(usize, RecvTarget)>,
-    tag: u64,
-    is_unsized: bool,
-) -> Issued {
-    let described = describe(ElementType::of::<T>(), call.caller, send, recv, tag);
-    start(P2pCall { is_unsized, ..described }, call)
-}
-
-#[inline]
-fn describe(
-    element: ElementType,
-    caller: Caller,
-    send: Option<(usize, Span)>,
-    recv: Option<(usize, RecvTarget)>,
-    tag: u64,
-) -> P2pCall {
+fn p2p_call(Route { to, from, tag }: Route, call: &Descriptor, [send, recv]: [Span; 2]) -> P2pCall {
     P2pCall {
-        element,
+        element: call.element.expect("a message has an element type"),
         tag,
-        send,
-        recv,
+        send: to.map(|to| (to, send)),
+        recv: from.map(|from| match from {
+            Source::Exactly(rank) => (rank, RecvTarget::Exactly(recv)),
+            Source::UpTo(rank) => (rank, RecvTarget::UpTo(recv)),
+            Source::Any => (ANY_SOURCE, RecvTarget::UpTo(recv)),
+        }),
         is_unsized: false,
         is_on_device: false,
         is_sent: false,
-        caller,
+        caller: call.caller,
     }
 }
 
-fn start(p2p_call: P2pCall, call: Issuing) -> Issued {
-    match p2p_call.peers().try_for_each(|peer| check_rank("rank", peer, call.team.size())) {
-        Ok(()) => call.dispatch(p2p_call),
-        Err(problem) => call.dismiss(p2p_call.name(), problem),
+#[inline]
+fn check_route(route: Route, size: usize) -> Result<(), String> {
+    let mut ranks = route.to.into_iter().chain(route.from.and_then(Source::rank));
+    ranks.try_for_each(|rank| check_rank("rank", rank, size))
+}
+
+fn start(issuing: Issuing, route: Route, call: P2pCall) -> Issued {
+    match check_route(route, issuing.team.group.size()) {
+        Ok(()) => issuing.dispatch(call),
+        Err(problem) => issuing.dismiss(call.name(), problem),
     }
 }
