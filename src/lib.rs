@@ -50,6 +50,7 @@ mod group;
 mod notation;
 mod observe;
 mod os;
+mod p2p;
 #[forbid(unsafe_code)]
 mod pattern;
 pub mod pencil;

@@ -12,7 +12,7 @@
 use std::hint::cold_path;
 use std::mem::ManuallyDrop;
 
-use super::issue::Buffers;
+use super::buffers::Buffers;
 use super::{Comm, Op};
 use crate::buffer::CallerBuffers;
 use crate::call::{CallKind, Checked, Descriptor};

@@ -20,10 +20,10 @@ use std::rc::Rc;
 use futures::future::LocalBoxFuture;
 
 use super::device::DeviceCall;
+use super::buffers::Buffers;
 use super::op::{Op, Output};
 use super::request::Request;
 use super::{Comm, messages};
-use crate::buffer::sealed::Sealed;
 use crate::buffer::{KeepAlive, Memory, RawBuffer, Span};
 use crate::call::{Call, CallKind, Caller, Checked, Collective, Descriptor};
 use crate::call::{OperationKind, Signature};
@@ -34,56 +34,6 @@ use crate::team::{Job, Operation, P2pCall, RankContext, Task, Team};
 /// A call on this many bytes takes much longer than waking the progress thread, so that thread is
 /// brought in at once to overlap the call with the caller's computation.
 const LONG: usize = 8 << 20;
-
-/// The typed buffers of one call: none, one, or a pair.
-pub(super) trait Buffers {
-    /// Whether any of the buffers is on a GPU.
-    const ON_DEVICE: bool;
-
-    /// The results have no guards, because the `Op` holds the buffers themselves.
-    fn describe(&mut self) -> [Option<RawBuffer>; 2];
-
-    fn into_guards(self) -> Vec<KeepAlive>;
-}
-
-impl Buffers for () {
-    const ON_DEVICE: bool = false;
-
-    #[inline]
-    fn describe(&mut self) -> [Option<RawBuffer>; 2] {
-        [None, None]
-    }
-
-    fn into_guards(self) -> Vec<KeepAlive> {
-        Vec::new()
-    }
-}
-
-impl<B: Sealed> Buffers for B {
-    const ON_DEVICE: bool = <B as Sealed>::ON_DEVICE;
-
-    #[inline]
-    fn describe(&mut self) -> [Option<RawBuffer>; 2] {
-        [Some(self.as_raw()), None]
-    }
-
-    fn into_guards(self) -> Vec<KeepAlive> {
-        Vec::from_iter(self.into_guard())
-    }
-}
-
-impl<A: Sealed, B: Sealed> Buffers for (A, B) {
-    const ON_DEVICE: bool = <A as Sealed>::ON_DEVICE || <B as Sealed>::ON_DEVICE;
-
-    #[inline]
-    fn describe(&mut self) -> [Option<RawBuffer>; 2] {
-        [Some(self.0.as_raw()), Some(self.1.as_raw())]
-    }
-
-    fn into_guards(self) -> Vec<KeepAlive> {
-        self.0.into_guard().into_iter().chain(self.1.into_guard()).collect()
-    }
-}
 
 /// A call that has its request and is about to get its task. The engine is locked.
 pub(super) struct Issuing<'a> {
@@ -105,6 +55,8 @@ pub(super) enum Issued {
     /// Nothing is ahead of the operation, so driving the engine may finish it.
     First,
     Queued,
+    /// A receive, which keeps its request until the `Op` gives its result, so that it can be undone.
+    Receiving,
     /// The request is complete, or will be without any communication.
     Refused(Error),
 }
@@ -154,9 +106,10 @@ impl Issuing<'_> {
         };
         call.is_on_device = transfer.is_some();
         self.describe(true, call.name(), &call);
-        self.team.group.counters.count_call(OperationKind::Named(call.name()), call.known_bytes());
-        self.team.dispatch(call, transfer, self.request);
-        Issued::First
+        // The request can be reused only if nothing else holds its memory when it completes.
+        let Issuing { team, request, .. } = { self };
+        team.messages.start(request, call, transfer);
+        if call.recv.is_some() { Issued::Receiving } else { Issued::First }
     }
 
     /// Refuses a call that has no place in the order.
@@ -376,6 +329,9 @@ impl Comm {
                 // SAFETY: the call that borrowed the buffers has not returned.
                 return Request::Ended(unsafe { core.executor.requests.take_outcome(request) }.0);
             }
+            Issued::Receiving if core.begin(request, borrowed) => {
+                return Request::Running(self.engine.clone(), request);
+            }
             _ => {}
         }
         if borrowed > 0
@@ -425,7 +381,7 @@ fn holding<B: Buffers>(buffers: B, start: impl FnOnce([Option<RawBuffer>; 2]) ->
     let mut buffers = MaybeUninit::new(buffers);
     // SAFETY: the value was written just now.
     let request = start(unsafe { buffers.assume_init_mut() }.describe());
-    Op::new(request, Output::Buffers(buffers, B::into_guards))
+    Op::new(request, Output::holding(buffers))
 }
 
 /// The `finish` of an operation whose output is the call's result as it stands.

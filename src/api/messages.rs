@@ -2,7 +2,8 @@
 
 use std::mem::{ManuallyDrop, MaybeUninit};
 
-use super::issue::{Buffers, Issued, Issuing};
+use super::buffers::Buffers;
+use super::issue::{Issued, Issuing};
 use super::op::Output;
 use super::request::{Request, UnseenMessage};
 use super::{Comm, Op};

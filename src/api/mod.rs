@@ -1,6 +1,7 @@
 //! The public face: [`Comm`], its calls, and the [`Op`]s that they return.
 
 mod calling;
+mod buffers;
 mod connect;
 #[cfg(feature = "cuda")]
 mod device;

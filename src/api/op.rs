@@ -7,10 +7,12 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use super::buffers::Buffers;
 use super::request::Request;
 use crate::buffer::KeepAlive;
 use crate::engine::{Cooperation, Turn, yield_to_runtime};
 use crate::error::{Error, Result};
+use crate::p2p::Receipt;
 
 /// An operation that is already running. Await it, on any executor, or [`wait`](Op::wait) for it.
 ///
@@ -19,8 +21,8 @@ use crate::error::{Error, Result};
 /// # Dropping
 /// Dropping an `Op` detaches it, as dropping a `JoinHandle` does: the peers still get this rank's
 /// part, and the `Comm` stays usable. Owned buffers are freed when it ends, and a borrowed one holds
-/// unspecified values. So `select!` and `timeout` cancel nothing; to go on waiting after them, give
-/// them `&mut op`.
+/// unspecified values. So `select!` and `timeout` cancel no collective and no send; to go on waiting
+/// after them, give them `&mut op`. A receive is the exception: a dropped one takes no message.
 #[must_use = "the operation runs anyway, but its result and its errors are lost"]
 pub struct Op<T> {
     pub(super) request: Request,
@@ -30,9 +32,9 @@ pub struct Op<T> {
 
 /// Where the result of an `Op` comes from.
 pub(super) enum Output<T> {
-    /// The call's buffers, and what turns them into guards. The engine has raw pointers into the
-    /// buffers, and `MaybeUninit` keeps a move of the `Op` from invalidating those.
-    Buffers(MaybeUninit<T>, fn(T) -> Vec<KeepAlive>),
+    /// The call's buffers, with [`Buffers::into_guards`] and [`Buffers::note_receipt`]. The engine has
+    /// raw pointers into the buffers, and `MaybeUninit` keeps a move of the `Op` from invalidating those.
+    Buffers(MaybeUninit<T>, fn(T) -> Vec<KeepAlive>, fn(&mut T, Receipt)),
     /// The operation computes a value, which this function turns into a `T`.
     Computed(fn(Box<dyn Any + Send>) -> Result<T>),
     /// The buffers of a call that finished on the fast path.
@@ -55,7 +57,7 @@ pub struct Failure<T> {
 impl Op<()> {
     /// The handle on a request that has no buffers to give back.
     pub(super) fn without_buffers(request: Request) -> Op<()> {
-        Op::new(request, Output::Buffers(MaybeUninit::new(()), |()| Vec::new()))
+        Op::new(request, Output::holding(MaybeUninit::new(())))
     }
 }
 
@@ -125,6 +127,7 @@ impl<T> Op<T> {
 
     #[cold]
     fn detach(&mut self) {
+        self.request.return_message();
         self.request.detach(self.output.take_guards());
     }
 
@@ -133,6 +136,10 @@ impl<T> Op<T> {
     fn take_result(&mut self) -> Result<T, Failure<T>> {
         if let Some(buffers) = self.take_done() {
             return Ok(buffers);
+        }
+        if let (Output::Buffers(buffers, _, note), Some(receipt)) = (&mut self.output, self.request.receipt()) {
+            // SAFETY: that variant holds a value.
+            note(unsafe { buffers.assume_init_mut() }, receipt);
         }
         let outcome = self.request.take_outcome(&mut || self.output.take_guards());
         let finish = if let Output::Computed(finish) = self.output { Some(finish) } else { None };
@@ -173,9 +180,17 @@ impl<T> Op<T> {
     }
 }
 
+impl<T: Buffers> Output<T> {
+    /// `buffers` must hold a value.
+    #[inline]
+    pub(super) fn holding(buffers: MaybeUninit<T>) -> Output<T> {
+        Output::Buffers(buffers, T::into_guards, T::note_receipt)
+    }
+}
+
 impl<T> Output<T> {
     fn take_buffers(&mut self) -> Option<T> {
-        let Output::Buffers(buffers, _) = std::mem::replace(self, Output::Taken) else {
+        let Output::Buffers(buffers, ..) = std::mem::replace(self, Output::Taken) else {
             return None;
         };
         // SAFETY: that variant holds a value, and has just been replaced.
@@ -184,7 +199,7 @@ impl<T> Output<T> {
 
     /// Gives the buffers up for the engine to keep.
     fn take_guards(&mut self) -> Vec<KeepAlive> {
-        let Output::Buffers(_, into_guards) = *self else { return Vec::new() };
+        let Output::Buffers(_, into_guards, _) = *self else { return Vec::new() };
         self.take_buffers().map_or_else(Vec::new, into_guards)
     }
 }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::issue::{Buffers, Issuing};
+use super::buffers::Buffers;
+use super::issue::{Issuing};
 use super::{Comm, Op};
 use crate::buffer::{Buffer, SendBuffer, Span};
 use crate::call::Signature;

@@ -56,7 +56,8 @@ impl Comm {
     /// two buffers that overlap. A collective that is refused still takes its place in the order.
     ///
     /// # Dropping
-    /// Dropping the [`Op`] detaches the call, which keeps the guards until it ends.
+    /// Dropping the [`Op`] detaches the call, which keeps the guards until it ends. A dropped receive
+    /// takes no message.
     pub fn issue(&mut self, mut call: Descriptor<'_>) -> Op<()> {
         let (kind, caller) = (call.kind, call.caller);
         if let Err(problem) = call.check_form() {
@@ -68,7 +69,10 @@ impl Comm {
         let mut is_sent = false;
         let is_done = match kind {
             CallKind::Collective(_) => self.try_collective(&call),
-            CallKind::Message(route) => self.try_message(route, &call, &mut is_sent),
+            // A receive needs a request, which keeps the guards until the message has been seen.
+            CallKind::Message(route) => {
+                route.from.is_none() && self.try_message(route, &call, &mut is_sent).is_some()
+            }
         };
         match is_done {
             true => Op::done(()),

@@ -8,6 +8,7 @@ use std::time::Duration;
 use crate::buffer::KeepAlive;
 use crate::engine::{AnyOutput, Engine, RequestId, Turn};
 use crate::error::Error;
+use crate::p2p::{Delivery, Receipt};
 use crate::team::RankContext;
 
 /// A caller's handle on an operation that has been issued. It has no destructor: its owner must
@@ -18,8 +19,19 @@ pub(super) enum Request {
     /// engine keeps the request until the buffers have been handed over.
     Draining(Arc<Engine<RankContext>>, RequestId, Box<Error>),
     Ended(Result<AnyOutput, Box<Error>>),
+    /// A receive that finished on the fast path.
+    Received(Arc<Engine<RankContext>>, UnseenMessage),
     /// The outcome has been taken, or the call finished on the fast path.
     Finished,
+}
+
+/// A message that is in the caller's buffer, and goes back to its team if the `Op` is dropped.
+pub(super) struct UnseenMessage {
+    /// The team's id. Its key may be another team's by the time of the drop.
+    pub team: u64,
+    pub receipt: Receipt,
+    /// The address of the buffer, which the `Op` holds.
+    pub data: usize,
 }
 
 impl Request {
@@ -34,6 +46,16 @@ impl Request {
         }
         let Request::Running(engine, id) = self else { return None };
         Some((engine, *id))
+    }
+
+    /// What a receive that has succeeded knows about its message.
+    #[inline]
+    pub fn receipt(&self) -> Option<Receipt> {
+        match self {
+            Request::Received(_, message) => Some(message.receipt),
+            Request::Ended(Ok(Some(output))) => Some(output.downcast_ref::<Delivery>()?.receipt),
+            _ => None,
+        }
     }
 
     pub fn set_deadline(&mut self, deadline: Duration) {
@@ -94,8 +116,23 @@ impl Request {
         }
         match std::mem::replace(self, Request::Finished) {
             Request::Ended(outcome) => outcome,
+            Request::Received(..) => Ok(None),
             Request::Draining(_, _, error) => Err(error),
             _ => panic!("an Op was polled after it had finished"),
+        }
+    }
+
+    /// Gives back a message that the fast path has received. Its buffer must still be in the `Op`.
+    pub fn return_message(&self) {
+        if let Request::Received(engine, UnseenMessage { team, receipt, data }) = self
+            && !engine.generation.is_inherited()
+        {
+            let data = std::ptr::with_exposed_provenance::<u8>(*data);
+            // SAFETY: the receive has written so many bytes there, and nothing has touched them since.
+            let data = unsafe { std::slice::from_raw_parts(data, receipt.len) }.to_vec();
+            engine.update(|context| {
+                context.team_named(*team).inspect(|team| team.messages.take_back(*receipt, data));
+            });
         }
     }
 

@@ -8,14 +8,16 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::issue::{Issued, Issuing, as_made};
-use super::messages::p2p_call;
+use super::messages::submit_bytes;
 use super::{Comm, Op};
 use crate::call::OperationKind;
 use crate::call::Signature;
 use crate::call::check_rank;
 use crate::digest::plain_type_name;
 use crate::error::{Error, Reason, Result};
-use crate::team::RecvTarget;
+use crate::p2p::Delivery;
+use crate::buffer::Span;
+use crate::call::{Route, Source};
 
 type AnyOutput = Box<dyn Any + Send>;
 
@@ -82,13 +84,10 @@ impl Comm {
     #[track_caller]
     pub fn send_bytes(&mut self, bytes: impl Into<Bytes>, to: usize, tag: u64) -> Op<()> {
         let bytes = bytes.into();
-        self.issue_making(
-            |made| as_made::<Bytes>(made).map(drop),
-            |call| {
-                let send = Some((to, call.memory.hold(bytes)));
-                p2p_call::<u8>(call, send, None, tag, true)
-            },
-        )
+        self.issue_with((), |call| {
+            let data = call.memory.hold(bytes);
+            submit_bytes(call, Route { to: Some(to), from: None, tag }, data)
+        })
     }
 
     /// Sends `value` to rank `to`, for its [`recv_value`](Self::recv_value). A `str` is received as a
@@ -104,19 +103,47 @@ impl Comm {
     }
 
     /// Receives a message of bytes from rank `from`, however long.
+    ///
+    /// # Cancel safety
+    /// As for [`recv`](Self::recv): a dropped receive takes no message.
     #[track_caller]
     pub fn recv_bytes(&mut self, from: usize, tag: u64) -> Op<Bytes> {
-        self.issue_making(as_made, |call| {
-            p2p_call::<u8>(call, None, Some((from, RecvTarget::Whatever)), tag, true)
-        })
+        self.recv_unsized(Source::UpTo(from), tag, |output| Ok(delivered(output).1))
+    }
+
+    /// As [`recv_bytes`](Self::recv_bytes), from [any rank](Self::recv_any), which it also gives.
+    #[track_caller]
+    pub fn recv_bytes_any(&mut self, tag: u64) -> Op<(usize, Bytes)> {
+        self.recv_unsized(Source::Any, tag, |output| Ok(delivered(output)))
     }
 
     /// Receives a value from rank `from`.
+    ///
+    /// # Cancel safety
+    /// As for [`recv`](Self::recv): a dropped receive takes no message.
     #[track_caller]
     pub fn recv_value<T: DeserializeOwned>(&mut self, from: usize, tag: u64) -> Op<T> {
-        self.issue_making(decode_one, |call| {
-            p2p_call::<u8>(call, None, Some((from, RecvTarget::Whatever)), tag, true)
+        self.recv_unsized(Source::UpTo(from), tag, |output| decode(&delivered(output).1))
+    }
+
+    /// As [`recv_value`](Self::recv_value), from [any rank](Self::recv_any), which it also gives.
+    #[track_caller]
+    pub fn recv_value_any<T: DeserializeOwned>(&mut self, tag: u64) -> Op<(usize, T)> {
+        self.recv_unsized(Source::Any, tag, |output| {
+            let (from, bytes) = delivered(output);
+            Ok((from, decode(&bytes)?))
         })
+    }
+
+    #[track_caller]
+    fn recv_unsized<T>(
+        &mut self,
+        source: Source,
+        tag: u64,
+        finish: fn(Box<dyn Any + Send>) -> Result<T>,
+    ) -> Op<T> {
+        let route = Route { to: None, from: Some(source), tag };
+        self.issue_making(finish, |call| submit_bytes(call, route, Span::EMPTY))
     }
 
     /// A rank that has no value to give still takes part, so that the others learn why.
@@ -157,6 +184,12 @@ fn allgather(call: Issuing, name: &'static str, bytes: Bytes) -> Issued {
     call.script(Signature::new(OperationKind::Named(name)), move |it| {
         Box::pin(async move { it.allgather_bytes(name, bytes).await })
     })
+}
+
+/// The source and the data of a receive that allocated its own room.
+fn delivered(output: Box<dyn Any + Send>) -> (usize, Bytes) {
+    let delivery = output.downcast::<Delivery>().expect("a receive's output is a delivery");
+    (delivery.receipt.source, delivery.allocated.into())
 }
 
 fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Bytes, String> {

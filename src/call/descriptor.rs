@@ -37,8 +37,29 @@ pub(crate) enum CallKind {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Route {
     pub to: Option<usize>,
-    pub from: Option<usize>,
+    pub from: Option<Source>,
     pub tag: u64,
+}
+
+/// Which message a receive takes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Source {
+    /// One from this rank that fills the buffer.
+    Exactly(usize),
+    /// One from this rank that fits the buffer.
+    UpTo(usize),
+    /// One from any rank that fits the buffer.
+    Any,
+}
+
+impl Source {
+    #[inline]
+    pub fn rank(self) -> Option<usize> {
+        match self {
+            Source::Exactly(rank) | Source::UpTo(rank) => Some(rank),
+            Source::Any => None,
+        }
+    }
 }
 
 impl CallKind {
@@ -89,14 +110,20 @@ impl<'a> Descriptor<'a> {
     #[inline(always)]
     #[track_caller]
     pub fn recv(from: usize, tag: u64) -> Self {
-        Descriptor::new(CallKind::Message(Route { to: None, from: Some(from), tag }))
+        Descriptor::receiving(Source::Exactly(from), tag)
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn receiving(source: Source, tag: u64) -> Self {
+        Descriptor::new(CallKind::Message(Route { to: None, from: Some(source), tag }))
     }
 
     /// A send and a receive at once. It takes an element type and two buffers.
     #[inline(always)]
     #[track_caller]
     pub fn sendrecv(to: usize, from: usize, tag: u64) -> Self {
-        Descriptor::new(CallKind::Message(Route { to: Some(to), from: Some(from), tag }))
+        Descriptor::new(CallKind::Message(Route { to: Some(to), from: Some(Source::Exactly(from)), tag }))
     }
 
     /// Sets the type of the buffers' elements.

@@ -12,7 +12,7 @@ mod signature;
 pub(crate) use check::{Checked, check_rank};
 pub use counts::Counts;
 pub use descriptor::Descriptor;
-pub(crate) use descriptor::{CallKind, Caller, Route};
+pub(crate) use descriptor::{CallKind, Caller, Route, Source};
 use serde::{Deserialize, Serialize};
 pub use signature::ElementType;
 pub(crate) use signature::{OperationKind, Signature};

@@ -40,7 +40,7 @@ pub(crate) use budget::{Cooperation, yield_to_runtime};
 pub(crate) use callbacks::{Callbacks, panic_text};
 pub(crate) use drive::{Pace, Turn};
 pub(crate) use executor::{Executor, Source, TaskId, until};
-pub(crate) use requests::{AnyOutput, RequestId};
+pub(crate) use requests::{AnyOutput, RequestId, RequestOwner};
 pub(crate) use write_queue::WriteQueue;
 
 use crate::buffer::KeepAlive;

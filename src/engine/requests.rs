@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -13,14 +13,23 @@ use crate::error::Error;
 /// What an operation yields besides its buffers.
 pub(crate) type AnyOutput = Option<Box<dyn Any + Send>>;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct RequestId(usize);
+
+/// The runner of an operation, if it needs to know what the user does with the handle.
+pub(crate) trait RequestOwner {
+    fn set_deadline(&self, request: RequestId, deadline: Duration);
+
+    /// The handle has been dropped. `output` is that of an operation which has already succeeded.
+    fn detach(self: Rc<Self>, request: RequestId, output: AnyOutput);
+}
 
 struct Request {
     memory: Rc<Memory>,
     outcome: Option<Result<AnyOutput, Box<Error>>>,
     waker: Option<Waker>,
     deadline: Option<Duration>,
+    owner: Option<Weak<dyn RequestOwner>>,
     is_detached: bool,
 }
 
@@ -47,6 +56,7 @@ impl Requests {
                 outcome: None,
                 waker: None,
                 deadline: None,
+                owner: None,
                 is_detached: false,
             });
             RequestId(all.len() - 1)
@@ -76,10 +86,6 @@ impl Requests {
 
     pub fn is_awaited(&self, id: RequestId) -> bool {
         self.all.borrow()[id.0].waker.is_some()
-    }
-
-    pub fn is_detached(&self, id: RequestId) -> bool {
-        self.all.borrow()[id.0].is_detached
     }
 
     #[inline]
@@ -117,6 +123,10 @@ impl Requests {
     /// Gives a request up without its outcome. The operation goes on, and keeps the buffers.
     pub(super) fn detach(&self, id: RequestId, buffers: impl IntoIterator<Item = KeepAlive>) {
         self.forget_waker(id);
+        if let Some(owner) = self.owner(id) {
+            let outcome = self.all.borrow_mut()[id.0].outcome.as_mut().map(|it| it.as_mut().ok()?.take());
+            owner.detach(id, outcome.flatten());
+        }
         let request = &mut self.all.borrow_mut()[id.0];
         request.memory.keep(buffers);
         request.is_detached = true;
@@ -134,7 +144,7 @@ impl Requests {
             1 => request.memory.clear(),
             _ => request.memory = self.new_memory(),
         }
-        (request.deadline, request.is_detached) = (None, false);
+        (request.deadline, request.owner, request.is_detached) = (None, None, false);
         self.free.borrow_mut().push(id);
     }
 
@@ -144,6 +154,15 @@ impl Requests {
 
     pub fn set_deadline(&self, id: RequestId, deadline: Duration) {
         self.all.borrow_mut()[id.0].deadline = Some(deadline);
+        self.owner(id).inspect(|owner| owner.set_deadline(id, deadline));
+    }
+
+    pub fn set_owner(&self, id: RequestId, owner: Weak<dyn RequestOwner>) {
+        self.all.borrow_mut()[id.0].owner = Some(owner);
+    }
+
+    fn owner(&self, id: RequestId) -> Option<Rc<dyn RequestOwner>> {
+        self.all.borrow()[id.0].owner.as_ref()?.upgrade()
     }
 
     /// Drops `value` once the engine is unlocked.
