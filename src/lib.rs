@@ -66,7 +66,7 @@ pub mod train;
 mod transport;
 
 pub use api::{
-    AbortHandle, Comm, Failure, JobStatus, Op, Outcome, Succession, Window, raw, status,
+    AbortHandle, Comm, Failure, JobStatus, Op, Outcome, Received, Succession, Window, raw, status,
 };
 pub use bootstrap::launcher;
 pub use buffer::{Buffer, SendBuffer, SharedBuf};

@@ -118,8 +118,11 @@ impl Comm {
         {
             // SAFETY: the value was written just now.
             call.buffers = unsafe { buffers.assume_init_mut() }.describe();
-            if let Some(request) = self.try_message(route, &call, &mut is_sent) {
-                return Op::new(request, Output::holding(buffers));
+            match self.try_message(route, &call, &mut is_sent) {
+                // SAFETY: as above.
+                Some(Request::Finished) => return Op::done(unsafe { buffers.assume_init() }),
+                Some(request) => return Op::new(request, Output::holding(buffers)),
+                None => {}
             }
         }
         // SAFETY: as above.
@@ -155,7 +158,7 @@ impl Comm {
                 let data = memory.address(spans[1]).expose_provenance();
                 Request::Received(engine, UnseenMessage { team, receipt, data })
             }
-            None => Request::Ended(Ok(None)),
+            None => Request::Finished,
         })
     }
 }

@@ -32,6 +32,7 @@ use std::sync::{Arc, Weak};
 pub(crate) use connect::load_ucc;
 #[cfg(not(feature = "cuda"))]
 use no_device as device;
+pub use messages::Received;
 pub use op::{Failure, Op, Outcome};
 pub use recovery::Succession;
 pub(crate) use sequence::Sequence;
