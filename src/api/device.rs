@@ -17,10 +17,10 @@ use crate::engine::Engine;
 use crate::error::{Error, Fault, Result};
 use crate::gpu::cuda::{self, Alias, OffProgressThread, RegisteredSlice};
 use crate::gpu::nccl;
+use crate::p2p::{DeviceTransfer, P2pCall};
 use crate::reduce::OperatorName;
 use crate::team::{
-    Claims, Clearance, DeviceTransfer, GpuRoute, Launcher, P2pCall, Permuting, RankContext, Task,
-    Team, Work,
+    Claims, Clearance, GpuRoute, Launcher, Permuting, RankContext, Task, Team, Work,
 };
 
 /// How often a caller looks at what it waits for, where that is rare and takes long.

@@ -19,8 +19,8 @@ use std::rc::Rc;
 
 use futures::future::LocalBoxFuture;
 
-use super::device::DeviceCall;
 use super::buffers::Buffers;
+use super::device::DeviceCall;
 use super::op::{Op, Output};
 use super::request::Request;
 use super::{Comm, messages};
@@ -29,7 +29,8 @@ use crate::call::{Call, CallKind, Caller, Checked, Collective, Descriptor};
 use crate::call::{OperationKind, Signature};
 use crate::engine::{Locked, RequestId};
 use crate::error::{Error, Fallible, Result};
-use crate::team::{Job, Operation, P2pCall, RankContext, Task, Team};
+use crate::p2p::P2pCall;
+use crate::team::{Job, Operation, RankContext, Task, Team};
 
 /// A call on this many bytes takes much longer than waking the progress thread, so that thread is
 /// brought in at once to overlap the call with the caller's computation.
@@ -132,7 +133,10 @@ impl Issuing<'_> {
                 let is_reproducible = group.local.config.reproducible;
                 let folds_once =
                     reducer.as_ref().is_some_and(|it| is_reproducible || it.folds_once());
-                self.enqueue(signature, Task::Call(Call { folds_once, ..call }, reducer))
+                self.enqueue(
+                    signature,
+                    Task::Call(Call { folds_once, resume: descriptor.resume, ..call }, reducer),
+                )
             }
             Err(problem) => self.refuse(collective.into(), problem),
         }
@@ -377,7 +381,10 @@ impl Comm {
 
 /// An `Op` that holds `buffers` for the request that `start` makes from their addresses.
 #[inline]
-fn holding<B: Buffers>(buffers: B, start: impl FnOnce([Option<RawBuffer>; 2]) -> Request) -> Op<B> {
+pub(super) fn holding<B: Buffers>(
+    buffers: B,
+    start: impl FnOnce([Option<RawBuffer>; 2]) -> Request,
+) -> Op<B> {
     let mut buffers = MaybeUninit::new(buffers);
     // SAFETY: the value was written just now.
     let request = start(unsafe { buffers.assume_init_mut() }.describe());

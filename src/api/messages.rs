@@ -126,7 +126,11 @@ impl Comm {
             }
         }
         // SAFETY: as above.
-        self.submit_rest_with(ManuallyDrop::into_inner(call), unsafe { buffers.assume_init() }, is_sent)
+        self.submit_rest_with(
+            ManuallyDrop::into_inner(call),
+            unsafe { buffers.assume_init() },
+            is_sent,
+        )
     }
 
     /// The fast path. If it does not finish the call, `is_sent` says whether it has done the sending
@@ -149,7 +153,8 @@ impl Comm {
         let received = self.engine.with(|context| {
             let (team, spins) = (context.team(key), context.local.executor.pace.get().spins());
             let is_plain = !team.group.has_fault() && !team.group.timeline.is_recorded();
-            let receipt = is_plain.then(|| team.messages.try_call(&mut p2p_call, &memory, spins))??;
+            let receipt =
+                is_plain.then(|| team.messages.try_call(&mut p2p_call, &memory, spins))??;
             Some(receipt.map(|receipt| (team.group.id, receipt)))
         });
         *is_sent = p2p_call.is_sent;

@@ -1,14 +1,11 @@
 //! The public face: [`Comm`], its calls, and the [`Op`]s that they return.
 
-mod calling;
 mod buffers;
 mod connect;
 #[cfg(feature = "cuda")]
 mod device;
-mod doors;
 mod fast_path;
 mod issue;
-mod linking;
 mod messages;
 mod movements;
 #[cfg(not(feature = "cuda"))]
@@ -19,6 +16,7 @@ pub mod raw;
 mod recovery;
 mod reductions;
 mod request;
+mod selection;
 mod sequence;
 mod signals;
 mod status;
@@ -29,10 +27,9 @@ mod window;
 use std::fmt::{self, Display};
 use std::sync::{Arc, Weak};
 
-pub(crate) use connect::load_ucc;
+pub use messages::Received;
 #[cfg(not(feature = "cuda"))]
 use no_device as device;
-pub use messages::Received;
 pub use op::{Failure, Op, Outcome};
 pub use recovery::Succession;
 pub(crate) use sequence::Sequence;

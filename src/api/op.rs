@@ -137,7 +137,9 @@ impl<T> Op<T> {
         if let Some(buffers) = self.take_done() {
             return Ok(buffers);
         }
-        if let (Output::Buffers(buffers, _, note), Some(receipt)) = (&mut self.output, self.request.receipt()) {
+        if let (Output::Buffers(buffers, _, note), Some(receipt)) =
+            (&mut self.output, self.request.receipt())
+        {
             // SAFETY: that variant holds a value.
             note(unsafe { buffers.assume_init_mut() }, receipt);
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::buffers::Buffers;
-use super::issue::{Issuing};
+use super::issue::Issuing;
 use super::{Comm, Op};
 use crate::buffer::{Buffer, SendBuffer, Span};
 use crate::call::Signature;

@@ -1,18 +1,16 @@
 //! Going on with fewer ranks, and taking new ones in.
 
 use std::any::Any;
-use std::rc::Rc;
 use std::time::Duration;
 
 use super::issue::as_made;
-use super::linking::{link_up, on_progress_thread};
 use super::{Comm, Op};
-use crate::bootstrap::rendezvous::{self, Roster};
-use crate::bootstrap::{Meeting, PeerInfo};
+use crate::bootstrap::{MemberList, PeerInfo};
 use crate::call::OperationKind;
 use crate::call::Signature;
 use crate::error::{Error, Fallible, Reason, Result};
-use crate::team::{Job, Message, Operation, Peer, RankContext, Regrouping, Task, Team, Verdict};
+use crate::fault::{Origin, Successor, successor_id};
+use crate::team::{Job, Operation, Regrouping, Task, Team};
 
 /// How a team follows from the one that it replaced. All of its old ranks have the same.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,7 +58,7 @@ impl Comm {
     #[track_caller]
     pub fn shrink(&mut self) -> Op<Comm> {
         self.regroup("shrink", |team, job| {
-            Box::pin(async { Ok(made(shrunk(team, team.agree_on_survivors(job, true).await?)?)) })
+            Box::pin(async { Ok(made(recover(team, job, &[]).await?)) })
         })
     }
 
@@ -112,45 +110,34 @@ fn made<T: Send + 'static>(value: T) -> Option<Box<dyn Any + Send>> {
     Some(Box::new(Ok::<T, Error>(value)))
 }
 
-fn shrunk(team: &Team, Verdict { survivors, completed, .. }: Verdict) -> Result<Comm> {
-    let members = team.peers_of(survivors.iter().copied());
+/// Ends the team, and forms the successor on which the survivors agree.
+async fn recover(old: &Team, job: &Job, joiners: &[PeerInfo]) -> Result<Comm> {
+    let operation = format!("{} at {}", job.signature, job.caller);
+    let successor = old.group.recover(operation, joiners.iter().map(|it| it.identity).collect());
+    let Successor { old_ranks, admits_joiners, completed } = successor.await?;
+    let mut members = Vec::from_iter(old_ranks.iter().map(|&rank| old.group.peer(rank).cloned()));
+    if admits_joiners {
+        members.extend(old.context.members_of(joiners)?);
+    }
     #[cfg(feature = "cuda")]
-    let heirloom = team.bequeath(&survivors);
-    let comm = succeed(team, members, Succession { old_ranks: survivors, completed })?;
+    let heirloom = (!admits_joiners).then(|| old.bequeath(&old_ranks));
+    let id = old.group.id;
+    let key = old.context.form_announced(successor_id(id), members, Origin::Replaces(id))?;
     #[cfg(feature = "cuda")]
-    team.context.team(comm.team).inherit(heirloom);
+    heirloom.into_iter().for_each(|heirloom| old.context.team(key).inherit(heirloom));
+    let mut comm = Comm::of(&old.context, key);
+    comm.succession = Some(Succession { old_ranks, completed }.into());
     Ok(comm)
 }
 
-fn succeed(old: &Team, members: Vec<Option<Rc<Peer>>>, succession: Succession) -> Result<Comm> {
-    let team = old.context.form_announced(old.successor(), members, old.family_of_successor())?;
-    let mut comm = Comm::of(&old.context, team);
-    old.context.team(comm.team).inherit_numbering(old);
-    comm.succession = Some(succession.into());
-    Ok(comm)
-}
-
-/// A collective can succeed on one rank and fail on another, which would leave two teams. So
-/// whether the newcomers are in is settled by the agreement that `shrink` takes part in too.
+/// Finds joiners in one collective. The agreement then settles whether they are admitted.
 async fn grow(team: &Team, job: &mut Job, room: usize, patience: Duration) -> Result<Option<Comm>> {
     job.task = Task::Script(Some(Box::new(move |operation| {
         Box::pin(async move { Ok(Some(Box::new(recruit(operation, room, patience).await?) as _)) })
     })));
     let recruited = team.perform(job).await.map_err(|error| *error)?;
-    let newcomers: Vec<PeerInfo> = as_made(recruited.expect("the script makes a list"))?;
-    if newcomers.is_empty() {
-        return Ok(None);
-    }
-    let verdict = team.agree_on_survivors(job, false).await?;
-    if verdict.completed < team.completed() {
-        return shrunk(team, verdict).map(Some);
-    }
-    // The newcomers have the whole roster, so even ranks that were lost just now stay on it.
-    let succession =
-        Succession { old_ranks: (0..team.size()).collect(), completed: verdict.completed };
-    let newcomers = team.context.members_of(&newcomers)?;
-    newcomers.iter().flatten().for_each(|peer| peer.tell(Message::Welcome));
-    succeed(team, [team.peers_of(0..team.size()), newcomers].concat(), succession).map(Some)
+    let joiners: Vec<PeerInfo> = as_made(recruited.expect("the script makes a list"))?;
+    if joiners.is_empty() { Ok(None) } else { recover(team, job, &joiners).await.map(Some) }
 }
 
 /// Returns the newcomers, with whom every rank has then linked up. The inner error is the same on all.
@@ -160,18 +147,21 @@ async fn recruit(
     patience: Duration,
 ) -> Fallible<Result<Vec<PeerInfo>>> {
     let (team, context) = (operation.team, &operation.team.context);
-    let (own, meeting) = (context.info.borrow().clone(), context.meeting.borrow().clone());
-    let can_hold = meeting.as_ref().is_some_and(|meeting| meeting.can_be_held_by(&own));
+    let (own, can_hold) = (context.info.borrow().clone(), context.can_admit_joiners());
     let holders = operation.allgather(u8::from(can_hold)).await?;
-    let (Some(holder), Some(meeting)) = (holders.iter().position(|&can| can == 1), meeting) else {
+    let Some(holder) = holders.iter().position(|&can| can == 1) else {
         return Ok(Err(no_rendezvous("it has none, or no rank is left on its machine")));
     };
     let info = |rank| team.peer(rank).map_or(&own, |peer| &peer.info).clone();
-    let roster = Roster { team: team.successor(), infos: (0..team.size()).map(info).collect() };
+    let roster = MemberList {
+        team: successor_id(team.group.id),
+        infos: (0..team.size()).map(info).collect(),
+    };
 
     let mut admitted = Ok(Vec::new());
     if team.rank == holder && room > 0 {
-        admitted = admit(context, &meeting, roster.clone(), room, patience).await;
+        admitted =
+            context.admit_joiners(roster.clone(), room, patience).await.map_err(no_rendezvous);
     }
     let admitted = postcard::to_stdvec(&admitted).expect("peer infos can be encoded");
     let admitted = operation.broadcast_bytes("grow", admitted.into(), holder).await?;
@@ -183,41 +173,15 @@ async fn recruit(
         other => return Ok(other),
     };
 
-    let (infos, timeout) = ([roster.infos, newcomers.clone()].concat(), context.config.timeout);
-    let called = Vec::from_iter(team.size()..infos.len());
-    // An earlier failure to make a link says nothing about these.
-    context.linking.send_modify(|last| *last = Ok(()));
-    let linking = on_progress_thread(context, async move |engine| {
-        link_up(&engine, &infos, called, timeout).await
-    });
-    let linked = linking
+    let linked = context
+        .connect_joiners([roster.infos, newcomers.clone()].concat(), team.size())
         .await
         .inspect_err(|error| context.executor.log.warn(format!("`grow` admitted nobody: {error}")));
-    let is_there = |info: &PeerInfo| context.peer(info.identity).is_some_and(|it| !it.is_gone());
+    let is_there =
+        |info: &PeerInfo| context.local.peers.get(info.identity).is_some_and(|it| !it.is_lost());
     let has_linked = linked.is_ok() && newcomers.iter().all(is_there);
     let have_all_linked = !operation.allgather(u8::from(has_linked)).await?.contains(&0);
     Ok(Ok(if have_all_linked { newcomers } else { Vec::new() }))
-}
-
-/// Holds the rendezvous, and tells those who come what team they are to be in.
-async fn admit(
-    context: &RankContext,
-    meeting: &Meeting,
-    mut roster: Roster,
-    room: usize,
-    patience: Duration,
-) -> Result<Vec<PeerInfo>> {
-    let (own, meeting) = (context.info.borrow().clone(), meeting.clone());
-    let timeout = context.config.timeout;
-    on_progress_thread(context, async move |_| {
-        let visitors = rendezvous::receive_newcomers(&meeting, &own, room, patience).await;
-        let visitors = visitors.map_err(no_rendezvous)?;
-        let newcomers = visitors.infos.clone();
-        roster.infos.extend_from_slice(&newcomers);
-        visitors.answer(&Ok(Some(roster)), timeout).await;
-        Ok(newcomers)
-    })
-    .await
 }
 
 fn no_rendezvous(problem: impl Into<Reason>) -> Error {

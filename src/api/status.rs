@@ -7,10 +7,11 @@ use std::time::Duration;
 use futures::{FutureExt, StreamExt, stream};
 use tokio::time::timeout;
 
-use super::doors::ask_for_report;
-use crate::bootstrap::Address;
+use crate::bootstrap::{ask_status, live_ranks};
+use crate::control::Address;
 use crate::engine::progress_thread::ProgressThread;
 use crate::error::{Error, Result};
+use crate::fault::Activity;
 use crate::team::{Report, TeamReport};
 
 /// How long a rank gets to answer.
@@ -31,7 +32,7 @@ pub struct JobStatus {
 pub async fn status(job: Option<&str>) -> Result<Vec<JobStatus>> {
     let failed = |error| Error::system("looking for ranks", error);
     let (doors, progress_thread) =
-        (Address::of_live_ranks(job).map_err(failed)?, ProgressThread::get().map_err(failed)?);
+        (live_ranks(job).map_err(failed)?, ProgressThread::get().map_err(failed)?);
     let asking = stream::iter(doors).map(ask).buffered(AT_ONCE).collect::<Vec<_>>();
     let (asking, answers) = asking.remote_handle();
     progress_thread.runtime.spawn(asking);
@@ -46,7 +47,7 @@ pub async fn status(job: Option<&str>) -> Result<Vec<JobStatus>> {
 
 /// A key for the door's job, and its rank's report if one comes. `None` if it is no rank's door now.
 async fn ask(door: Address) -> Option<(String, Option<Report>)> {
-    let report = timeout(PATIENCE, ask_for_report(&door)).await.ok().transpose().ok()?;
+    let report = timeout(PATIENCE, ask_status(&door)).await.ok().transpose().ok()?;
     Some((door.to_string().rsplit_once('/')?.0.into(), report))
 }
 
@@ -85,12 +86,12 @@ fn describe_team(reports: &BTreeMap<usize, &TeamReport>) -> Vec<String> {
         witness.owner.map(|owner| format!(", which the library runs for team {owner:016x}"));
     let mut lines = vec![format!("  team {id:016x} of {size} ranks{}", owner.unwrap_or_default())];
     for (rank, member) in witness.members.iter().enumerate() {
-        let state = match reports.get(&rank) {
-            Some(TeamReport { current: Some((call, time)), .. }) => {
+        let state = match reports.get(&rank).map(|report| &report.activity.current) {
+            Some(Some((call, time))) => {
                 format!("for {:.1} s in {call}", time.as_secs_f32())
             }
-            Some(_) => "in no collective".into(),
-            None if member.has_left => "has left or died".into(),
+            Some(None) => "in no collective".into(),
+            None if member.is_gone => "has left or died".into(),
             None => match member.completed {
                 Some(count) => format!("does not answer; it has finished {count} collectives"),
                 None => "does not answer on this machine".into(),
@@ -107,7 +108,8 @@ fn describe_team(reports: &BTreeMap<usize, &TeamReport>) -> Vec<String> {
 }
 
 fn describe_rank(report: &TeamReport) -> impl Iterator<Item = String> {
-    let TeamReport { current, awaited, queued, messages, recent, failure, .. } = report;
+    let TeamReport { activity, queued, recent, .. } = report;
+    let Activity { current, awaited, messages, failure } = activity;
     let is_waiting = current.is_some() && !awaited.is_empty();
     let summary = [
         failure.as_ref().map(|failure| format!("failed: {failure}")),

@@ -10,14 +10,14 @@ use serde::{Deserialize, Serialize};
 use super::issue::{Issued, Issuing, as_made};
 use super::messages::submit_bytes;
 use super::{Comm, Op};
+use crate::buffer::Span;
 use crate::call::OperationKind;
 use crate::call::Signature;
 use crate::call::check_rank;
+use crate::call::{Route, Source};
 use crate::digest::plain_type_name;
 use crate::error::{Error, Reason, Result};
 use crate::p2p::Delivery;
-use crate::buffer::Span;
-use crate::call::{Route, Source};
 
 type AnyOutput = Box<dyn Any + Send>;
 

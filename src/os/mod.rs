@@ -11,17 +11,24 @@ mod cpu;
 pub(crate) mod environment;
 mod fork;
 pub(crate) mod library;
+pub(crate) mod machine;
 #[cfg(feature = "cuda")]
 pub(crate) mod nvidia;
-mod queues;
+mod pages;
+mod poller;
+pub(crate) mod process;
+mod scheduling;
 mod segment;
+pub(crate) mod socket;
 mod word;
 
 pub(crate) use cache::*;
 pub(crate) use cpu::Caches;
 pub use cpu::Cpu;
 pub(crate) use fork::{CloseOnFork, ForkGeneration};
-pub(crate) use queues::Queues;
+pub(crate) use pages::*;
+pub(crate) use poller::{Poller, signal_event};
+pub(crate) use scheduling::{current_cpu, move_off_cpu};
 pub(crate) use segment::{Mapping, Segment};
 pub(crate) use word::Word;
 

@@ -99,8 +99,8 @@ impl<T: PartialEq> SendWindow<T> {
 
     /// Charges a new send if it may go out now.
     pub fn try_charge(&mut self, tag: u64, cost: u32) -> bool {
-        let may_go =
-            !self.waiting.contains_key(&tag) && (self.has_room(cost) || self.use_reserve(tag, cost));
+        let may_go = !self.waiting.contains_key(&tag)
+            && (self.has_room(cost) || self.use_reserve(tag, cost));
         if may_go {
             self.charge(cost);
         }

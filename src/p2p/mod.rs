@@ -46,9 +46,6 @@ use crate::engine::progress_thread::WATCH;
 use crate::engine::{AnyOutput, RequestId, RequestOwner, until};
 use crate::fault::PendingMessage;
 
-/// How many pending calls `unisono status` lists.
-const DESCRIBED_CALLS: usize = 100;
-
 /// The messages of one [`Scope`]: its matcher, and the task that polls that while it has work.
 pub(crate) struct Messages {
     scope: Rc<dyn Scope>,
@@ -116,10 +113,6 @@ impl Messages {
     /// Shows the watchdog a few pending calls that stand for all.
     pub fn for_each_pending(&self, visit: &mut dyn FnMut(PendingMessage)) {
         self.matcher.borrow().for_each_watched(visit);
-    }
-
-    pub fn describe_calls(&self) -> Vec<String> {
-        self.matcher.borrow().describe_calls(DESCRIBED_CALLS)
     }
 
     pub fn has_calls(&self) -> bool {

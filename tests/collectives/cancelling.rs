@@ -141,7 +141,10 @@ fn a_receive_from_any_rank_tells_the_source_and_starves_none() {
             for _ in 0..200 {
                 let message = comm.recv_any(vec![-1; 5], 2).await.unwrap();
                 let (from, len) = (message.from, message.len);
-                assert_eq!(message.buffer, [vec![counts[from]; from + 1], vec![-1; 5 - len]].concat());
+                assert_eq!(
+                    message.buffer,
+                    [vec![counts[from]; from + 1], vec![-1; 5 - len]].concat()
+                );
                 counts[from] += 1;
                 assert!(counts.iter().all(|count| counts[from] - count <= 1), "{counts:?}");
             }

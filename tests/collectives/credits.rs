@@ -129,7 +129,8 @@ fn any_mix_of_tags_beyond_the_allowance_arrives_in_the_order_of_each() {
             let mut order = Vec::from_iter(0..1500);
             order.sort_by_key(|&index| number((seed, "order", tag(index))));
             for batch in order.chunks(1 + 50 * seed) {
-                let receives = Vec::from_iter(batch.iter().map(|&it| comm.recv_bytes(peer, tag(it))));
+                let receives =
+                    Vec::from_iter(batch.iter().map(|&it| comm.recv_bytes(peer, tag(it))));
                 for (&index, received) in batch.iter().zip(try_join_all(receives).await.unwrap()) {
                     assert_same(&received, &message(index), (seed, index));
                 }

@@ -17,7 +17,7 @@ const UCC: OptionalLibrary = OptionalLibrary {
     remedy: "Install UCC 1.5 or later (ucc on conda-forge, or HPC-X) with the UCX it was built for",
 };
 
-/// Earlier ones cannot be told which interfaces to keep to.
+/// The oldest version that can be told which network interfaces to use.
 const OLDEST: [u32; 2] = [1, 5];
 
 pub(crate) struct Library {
@@ -54,7 +54,7 @@ fn open(chosen: Option<&Path>) -> Result<Ucc> {
     let ucc = Ucc::new(library).map_err(|error| UCC.unavailable(error))?;
     match ucc.version() {
         [major, minor, _] if major == OLDEST[0] && minor >= OLDEST[1] => Ok(ucc),
-        [major, minor, _] => Err(UCC.unavailable(&format!("found version {major}.{minor}"))),
+        [major, minor, _] => Err(UCC.unavailable(format!("found version {major}.{minor}"))),
     }
 }
 
@@ -89,4 +89,16 @@ impl Ucc {
         let message = text().to_string_lossy().into_owned();
         Err(LibraryError { library: "UCC", code: status, message }.into())
     }
+}
+
+/// Loads UCC if a rule names it. A process has only one UCX, so UCC's own must be loaded before the
+/// transport's, unless the user has chosen one.
+pub(crate) fn load_if_selected(config: &crate::config::Config) -> Result<()> {
+    if config.algorithms.name_ucc() {
+        if let Some(chosen) = &config.ucx_library {
+            crate::transport::ucx::describe(Some(chosen))?;
+        }
+        load(config.ucc_library.as_deref())?;
+    }
+    Ok(())
 }

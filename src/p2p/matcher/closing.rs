@@ -98,7 +98,8 @@ impl Matcher {
         if sources.is_empty() {
             return;
         }
-        for key in Vec::from_iter(self.posted.keys().copied().filter(|it| sources.contains(&it.1))) {
+        for key in Vec::from_iter(self.posted.keys().copied().filter(|it| sources.contains(&it.1)))
+        {
             let request = self.unpost(key);
             let rank = if key.1 == ANY_SOURCE { self.others().next().unwrap_or(0) } else { key.1 };
             let reason = "it closed its Comm without sending this message";
@@ -136,7 +137,8 @@ impl Matcher {
         for (rank, pair) in self.all_pairs() {
             let Some(stream) = &pair.stream else { continue };
             stream.peer.discard(stream.key);
-            let Some(theirs) = pair.final_totals.filter(|it| it.sends > pair.totals.received) else {
+            let Some(theirs) = pair.final_totals.filter(|it| it.sends > pair.totals.received)
+            else {
                 continue;
             };
             let unmatched = self.unexpected.values().filter_map(|message| match message.data {

@@ -50,7 +50,12 @@ impl Matcher {
     /// ring within `spins` looks. It takes nothing unless the message fits the call, so that the
     /// engine reports any mismatch.
     #[inline]
-    pub fn try_recv(&mut self, call: &P2pCall, memory: &CallerBuffers, spins: u32) -> Option<Receipt> {
+    pub fn try_recv(
+        &mut self,
+        call: &P2pCall,
+        memory: &CallerBuffers,
+        spins: u32,
+    ) -> Option<Receipt> {
         let (rank, target) = call.recv?;
         let fill = |into: Span, data: &[u8]| {
             // SAFETY: the lengths are equal, and the data is not in the caller's buffer.

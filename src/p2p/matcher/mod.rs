@@ -277,8 +277,15 @@ impl Matcher {
     }
 
     /// Lets a transfer of data run. The next pass finds it if it has ended at once.
-    fn track(&mut self, rank: usize, purpose: Purpose, transfer: impl Future<Output = Fallible> + 'static) {
-        self.pair(rank).transfers.push(transfer.map(move |outcome| (purpose, outcome)).boxed_local());
+    fn track(
+        &mut self,
+        rank: usize,
+        purpose: Purpose,
+        transfer: impl Future<Output = Fallible> + 'static,
+    ) {
+        self.pair(rank)
+            .transfers
+            .push(transfer.map(move |outcome| (purpose, outcome)).boxed_local());
         self.activate(rank);
         self.local.executor.note_progress();
     }
@@ -298,7 +305,9 @@ impl Matcher {
     /// Completes a call if both of its halves are done.
     fn complete_if_done(&mut self, request: RequestId) {
         let pending = &self.calls[&request];
-        if !pending.is_sending && matches!(pending.receiving, Receiving::Nothing | Receiving::Done(_)) {
+        if !pending.is_sending
+            && matches!(pending.receiving, Receiving::Nothing | Receiving::Done(_))
+        {
             self.complete(request);
         }
     }

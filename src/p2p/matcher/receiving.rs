@@ -87,7 +87,13 @@ impl Matcher {
     }
 
     /// Takes in a message whose envelope has just arrived.
-    pub(super) fn accept(&mut self, rank: usize, serial: u64, envelope: &Envelope, eager: Cow<[u8]>) {
+    pub(super) fn accept(
+        &mut self,
+        rank: usize,
+        serial: u64,
+        envelope: &Envelope,
+        eager: Cow<[u8]>,
+    ) {
         let (receipt, pair) = (self.receipt(rank, envelope), self.pair(rank));
         pair.messages_arrived += 1;
         let data = match envelope.kind {
@@ -206,8 +212,10 @@ impl Matcher {
             Data::AtSender(serial) => {
                 let span = buffer.map_or_else(|| memory.adopt(receipt.len), Ok)?;
                 let receiver = Some(request);
-                let key =
-                    self.start_inbound(serial, Inbound { receipt, memory, span, is_allocated, receiver });
+                let key = self.start_inbound(
+                    serial,
+                    Inbound { receipt, memory, span, is_allocated, receiver },
+                );
                 if kind != Kind::Pushed {
                     self.signal(source, Kind::Clear, serial);
                 }
@@ -227,7 +235,8 @@ impl Matcher {
             true => format!("{} × {own}", len as usize / own.width.max(1)),
             false => format!("{len} bytes of {}", ElementType::name_of(element.into())),
         };
-        let (rank, place) = (self.scope.rank(), if kind == Kind::Device { "on a GPU, " } else { "" });
+        let (rank, place) =
+            (self.scope.rank(), if kind == Kind::Device { "on a GPU, " } else { "" });
         let theirs = format!("send({data} to rank {rank}, {place}tag {tag})");
         Error::mismatch([rank, source].map(|it| self.scope.named(it)), [call.to_string(), theirs])
     }
@@ -243,7 +252,11 @@ impl Matcher {
             Some(device) => self.track(rank, purpose, device.recv(rank, data_key, span)),
             None => {
                 let transfer = stream.peer.recv(data_key, &memory, span);
-                self.track(rank, purpose, transfer.map(move |it| expect_length(it, span.len, rank)));
+                self.track(
+                    rank,
+                    purpose,
+                    transfer.map(move |it| expect_length(it, span.len, rank)),
+                );
             }
         }
         key
@@ -259,7 +272,8 @@ impl Matcher {
         match receiver {
             Some(request) if is_in_place => {
                 let allocated = is_allocated.then(take).unwrap_or_default();
-                let delivery = Delivery { receipt, allocated, filled: (!is_allocated).then_some(span) };
+                let delivery =
+                    Delivery { receipt, allocated, filled: (!is_allocated).then_some(span) };
                 self.pending(request).receiving = Receiving::Done(delivery.into());
                 self.complete_if_done(request);
             }

@@ -85,7 +85,11 @@ impl Matcher {
             Some(device) => self.track(rank, purpose, device.send(rank, key, data)),
             None => {
                 let transfer = stream.peer.send(key, &memory, data);
-                self.track(rank, purpose, transfer.map(move |it| expect_length(it, data.len, rank)));
+                self.track(
+                    rank,
+                    purpose,
+                    transfer.map(move |it| expect_length(it, data.len, rank)),
+                );
             }
         }
     }

@@ -15,6 +15,9 @@ use crate::p2p::{ANY_SOURCE, Notice};
 /// For how long a rank takes in messages after a `Drain`, and after each message that then comes.
 const DRAIN_TIME: Duration = Duration::from_millis(200);
 
+/// Up to so many pending calls are all shown to the watchdog, and so by `unisono status`.
+const FEW_CALLS: usize = 16;
+
 /// The pending calls, in the orders that the watchdog needs.
 #[derive(Default)]
 pub(super) struct Index {
@@ -106,12 +109,17 @@ impl Matcher {
         let finished = self.all_pairs().filter(|(_, pair)| pair.posted > 0 && pair.has_sent_all());
         let hopeless = finished.flat_map(|(rank, _)| self.index.with(rank));
         let mut requests = Vec::from_iter(self.index.representatives().chain(hopeless));
+        if self.calls.len() <= FEW_CALLS {
+            requests.extend(self.calls.keys());
+        }
         requests.sort_by_key(|request| self.calls[request].order);
         requests.dedup();
         for request in requests {
             let pending @ Pending { call, issued_at, deadline, .. } = &self.calls[&request];
             let peers: SmallVec<[_; 2]> = match call.recv {
-                Some((ANY_SOURCE, _)) => self.others().filter(|&it| !self.scope.is_gone(it)).collect(),
+                Some((ANY_SOURCE, _)) => {
+                    self.others().filter(|&it| !self.scope.is_gone(it)).collect()
+                }
                 _ => call.peers().collect(),
             };
             let (issued_at, deadline) = (*issued_at, *deadline);
@@ -145,18 +153,14 @@ impl Matcher {
             true => pair(rank).last_send.unwrap_or(0) == pair(rank).messages_arrived,
             false => pair(rank).has_sent_all() && self.local.executor.requests.is_awaited(request),
         };
-        let is_waiting = matches!(pending.receiving, Receiving::Posted) && self.phase == Phase::Open;
+        let is_waiting =
+            matches!(pending.receiving, Receiving::Posted) && self.phase == Phase::Open;
         let sender = match pending.call.recv.filter(|_| is_waiting) {
-            Some((ANY_SOURCE, _)) => self.others().all(|it| will_not_send(&it)).then(|| self.others().next())?,
+            Some((ANY_SOURCE, _)) => {
+                self.others().all(|it| will_not_send(&it)).then(|| self.others().next())?
+            }
             recv => recv.map(|it| it.0).filter(will_not_send),
         };
         pending.call.send.map(|it| it.0).filter(has_left_unread).or(sender)
-    }
-
-    /// The oldest of the pending calls, for `unisono status`.
-    pub fn describe_calls(&self, count: usize) -> Vec<String> {
-        let mut calls = Vec::from_iter(self.calls.values());
-        calls.sort_by_key(|pending| pending.order);
-        calls.iter().take(count).map(|pending| pending.call.to_string()).collect()
     }
 }

@@ -11,7 +11,8 @@ use super::wire::{Part, Passage, Standing};
 use super::{Claims, Risk};
 use crate::buffer::{Memory, Span};
 use crate::error::Fallible;
-use crate::team::{DeviceTransfer, Team};
+use crate::p2p::DeviceTransfer;
+use crate::team::Team;
 
 struct DeviceCarrier {
     team: Rc<Team>,

@@ -6,8 +6,8 @@ use std::path::Path;
 use parking_lot::Mutex;
 
 use super::sys::{self, Ucp};
-use crate::error::Result;
-use crate::os::library::{OptionalLibrary, keeping_signal_handlers, reason};
+use crate::error::{LibraryError, Result};
+use crate::os::library::{OptionalLibrary, keeping_signal_handlers};
 
 pub(super) const UCX: OptionalLibrary = OptionalLibrary {
     name: "UCX",
@@ -25,7 +25,7 @@ pub(super) fn load(chosen: Option<&Path>) -> Result<&'static Ucp> {
     }
     let library = keeping_signal_handlers(|| UCX.open(chosen, &[]))?;
     // SAFETY: the bindings describe these symbols in every version that passes the check below.
-    let ucp = unsafe { Ucp::from_library(library) }.map_err(|it| UCX.unavailable(&reason(&it)))?;
+    let ucp = unsafe { Ucp::from_library(library) }.map_err(|it| UCX.unavailable(it))?;
     let ucp = Box::leak(Box::new(ucp));
     match ucp.version() {
         [sys::UCP_API_MAJOR, minor, _] if minor >= sys::UCP_API_MINOR => Ok(loaded.insert(ucp)),
@@ -52,7 +52,10 @@ impl Ucp {
         unsafe { CStr::from_ptr(self.ucs_status_string(status)) }.to_string_lossy().into_owned()
     }
 
-    pub(super) fn check(&self, status: sys::ucs_status_t) -> Result<(), String> {
-        if status == sys::UCS_OK { Ok(()) } else { Err(self.explain(status)) }
+    pub(super) fn check(&self, status: sys::ucs_status_t) -> Result<(), LibraryError> {
+        if status == sys::UCS_OK {
+            return Ok(());
+        }
+        Err(LibraryError { library: "UCX", code: status.into(), message: self.explain(status) })
     }
 }
