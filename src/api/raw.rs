@@ -36,7 +36,8 @@
 //! If a binding finds an error of its own before it can issue a collective, it calls
 //! [`Comm::withdraw`] in that collective's place.
 
-use super::issue::{Buffers, holding};
+use super::buffers::Buffers;
+use super::issue::holding;
 use super::request::Request;
 use super::{Comm, Op};
 pub use crate::buffer::RawBuffer;

@@ -124,7 +124,7 @@ impl Matcher {
         if self.phase == Phase::Discarding {
             return self.discard(message);
         }
-        if self.pair(source).drains_until > self.local.now() {
+        if self.local.now() < self.pair(source).drains_until {
             self.keep_draining(source);
             self.take_in_pushed(&mut message);
         }
