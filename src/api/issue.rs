@@ -29,6 +29,7 @@ use crate::call::{Call, CallKind, Caller, Checked, Collective, Descriptor};
 use crate::call::{OperationKind, Signature};
 use crate::engine::{Locked, RequestId};
 use crate::error::{Error, Fallible, Result};
+use crate::reduce::AnyOperator;
 use crate::team::{Job, Operation, P2pCall, RankContext, Task, Team};
 
 /// A call on this many bytes takes much longer than waking the progress thread, so that thread is
@@ -168,12 +169,17 @@ impl Issuing<'_> {
         Issued::Refused(error)
     }
 
-    fn collective(self, collective: Collective, descriptor: &Descriptor) -> Issued {
+    fn collective(self, collective: Collective, descriptor: &mut Descriptor) -> Issued {
         let group = &self.team.group;
         let checked = descriptor.reducer().and_then(|reducer| {
             let place = (group.rank, group.size());
             Ok((descriptor.check(collective, place, self.spans, self.is_in_place)?, reducer))
         });
+        // A user's function may own anything, even a `Comm`, so its last handle must be a guard, which
+        // is dropped outside the engine's lock.
+        if let Some(operator @ AnyOperator::User(..)) = descriptor.operator.take() {
+            self.memory.keep([Box::new(operator) as KeepAlive]);
+        }
         match checked {
             Ok((Checked { call, signature }, reducer)) => {
                 let is_reproducible = group.local.config.reproducible;
@@ -250,10 +256,7 @@ impl Comm {
         })
     }
 
-    /// Issues the call that a descriptor describes, and takes its buffers.
-    ///
-    /// The descriptor keeps its operator. A user's function may own anything, even a `Comm`, so its
-    /// last handle must not be dropped under the engine's lock.
+    /// Issues the call that a descriptor describes, and takes its buffers and its operator.
     pub(super) fn submit(&self, call: &mut Descriptor, is_sent: bool) -> Request {
         self.start(std::mem::take(&mut call.buffers), call.caller, move |issuing| match call.kind {
             CallKind::Collective(collective) => issuing.collective(collective, call),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::issue::{Buffers, Issuing};
 use super::{Comm, Op};
-use crate::buffer::{Buffer, SendBuffer, Span};
+use crate::buffer::{Buffer, KeepAlive, SendBuffer, Span};
 use crate::call::Signature;
 use crate::permute::{PeerTransfer, Schedule};
 use crate::team::Task;
@@ -44,9 +44,15 @@ impl Comm {
         signature: Signature,
         buffers: B,
     ) -> Op<B> {
-        self.issue_with(buffers, |issuing| match arrays(schedule, &issuing) {
-            Ok(arrays) => issuing.enqueue(signature, Task::Permute(schedule.clone(), arrays)),
-            Err(problem) => issuing.refuse(signature.kind.name(), problem),
+        self.issue_with(buffers, |issuing| {
+            // A codec may own anything, so the schedule's last handle must be dropped as a guard is.
+            issuing
+                .memory
+                .keep(schedule.codec.is_some().then(|| Box::new(schedule.clone()) as KeepAlive));
+            match arrays(schedule, &issuing) {
+                Ok(arrays) => issuing.enqueue(signature, Task::Permute(schedule.clone(), arrays)),
+                Err(problem) => issuing.refuse(signature.kind.name(), problem),
+            }
         })
     }
 }

@@ -159,29 +159,11 @@ impl Team {
             };
             self.running.set(None);
             self.timeline.end(Track::Collectives, name, outcome.as_ref().err().map(Box::as_ref));
-            self.discard(job);
+            drop(job);
             self.executor().requests.complete(request, outcome);
             if !self.queue.borrow().is_empty() {
                 self.executor().yield_now().await;
             }
-        }
-    }
-
-    /// A user's operator may own anything, a `Comm` even, so it is dropped outside the lock.
-    #[inline]
-    fn discard(&self, job: Job) {
-        let requests = &self.executor().requests;
-        match job.task {
-            Task::Call(_, Some(reducer)) if reducer.is_user_defined() => {
-                requests.discard(Box::new(reducer))
-            }
-            Task::Permute(schedule, _) if schedule.codec.is_some() => {
-                // So may a codec. While its plan has the schedule too, this drops nothing.
-                if let Some(last) = Arc::into_inner(schedule) {
-                    requests.discard(Box::new(last));
-                }
-            }
-            _ => {}
         }
     }
 
