@@ -119,12 +119,10 @@ async fn recover(old: &Team, job: &Job, joiners: &[PeerInfo]) -> Result<Comm> {
     if admits_joiners {
         members.extend(old.context.members_of(joiners)?);
     }
-    #[cfg(feature = "cuda")]
-    let heirloom = (!admits_joiners).then(|| old.bequeath(&old_ranks));
+    let communicator = if admits_joiners { None } else { old.gpu.shrink(&old_ranks) };
     let id = old.group.id;
     let key = old.context.form_announced(successor_id(id), members, Origin::Replaces(id))?;
-    #[cfg(feature = "cuda")]
-    heirloom.into_iter().for_each(|heirloom| old.context.team(key).inherit(heirloom));
+    old.context.team(key).gpu.inherit(communicator);
     let mut comm = Comm::of(&old.context, key);
     comm.succession = Some(Succession { old_ranks, completed }.into());
     Ok(comm)

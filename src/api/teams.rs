@@ -10,6 +10,7 @@ use crate::call::check_rank;
 use crate::digest;
 use crate::error::{Error, Fallible, Result};
 use crate::fault::{Origin, Series};
+use crate::gpu::PendingSplit;
 use crate::team::Operation;
 
 /// What each rank tells the others in a split.
@@ -135,19 +136,15 @@ impl Comm {
 }
 
 fn enqueue(call: Issuing, signature: Signature, color: u64, key: u64, is_internal: bool) -> Issued {
-    #[cfg(feature = "cuda")]
-    let division = call.team.begin_division();
+    let split = call.team.gpu.begin_split();
     call.script(signature, move |operation| {
-        Box::pin(async move {
-            #[cfg(feature = "cuda")]
-            let _division = division;
-            divide(operation, color, key, is_internal).await
-        })
+        Box::pin(divide(operation, split, color, key, is_internal))
     })
 }
 
 async fn divide(
     operation: Operation<'_>,
+    split: PendingSplit,
     color: u64,
     key: u64,
     is_internal: bool,
@@ -169,8 +166,7 @@ async fn divide(
         .filter(|&rank| color != NO_TEAM && choices[rank].color == color)
         .collect();
     ranks.sort_by_key(|&rank| choices[rank].key);
-    #[cfg(feature = "cuda")]
-    let heirloom = operation.split_nccl(&ranks).await?;
+    let communicator = split.split_communicator(&ranks).await?;
     let Some(rank_block) = rank_block else { return Ok(Ok(None)) };
 
     let members: Vec<_> = ranks.iter().map(|&rank| parent.peer(rank).cloned()).collect();
@@ -184,7 +180,6 @@ async fn divide(
     for (rank, &old) in ranks.iter().enumerate().filter(|_| has_control_block) {
         context.team(team).set_rank_block(rank, choices[old].rank_block);
     }
-    #[cfg(feature = "cuda")]
-    context.team(team).inherit(heirloom);
+    context.team(team).gpu.inherit(communicator);
     Ok(Ok(Some(Comm::of(context, team))))
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use strum::{EnumString, VariantNames};
 
-use crate::select::Rules;
+use crate::select::{PodAllreduce, Rules};
 
 /// A rank's settings. Start from [`Config::from_env`] or [`Config::default`] and change fields.
 ///
@@ -137,23 +137,6 @@ impl FromStr for PodSize {
             }
         }
     }
-}
-
-/// How an allreduce crosses between pods of GPUs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, EnumString, VariantNames)]
-#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
-#[non_exhaustive]
-pub enum PodAllreduce {
-    /// `Replicate` up to 1 MiB, and `Split` above.
-    #[default]
-    Auto,
-    /// Every rank exchanges its pod's whole partial result with the other pods, which saves a step.
-    /// Pods of different sizes use `Split` instead.
-    Replicate,
-    /// Every rank exchanges one slice of its pod's partial result.
-    Split,
-    /// The first rank of each pod exchanges the whole partial result.
-    Coalesce,
 }
 
 /// A shared secret. It is never printed or sent.

@@ -44,7 +44,6 @@ use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) use alarm::{Alarm, Doorbell};
 pub(crate) use block_on::{block_on, thread_waker};
-#[cfg(feature = "cuda")]
 pub(crate) use budget::yield_now;
 pub(crate) use budget::{Cooperation, yield_to_runtime};
 pub(crate) use callbacks::{Callbacks, panic_text};

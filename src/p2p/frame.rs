@@ -7,11 +7,14 @@ use bytemuck::{CheckedBitPattern, NoUninit};
 
 use super::credit::{ALLOWANCE, cost_of};
 use crate::call::ElementType;
+use crate::transport::shm::Channel;
 
 /// The longest eager message. Copying so much costs less than a second transfer does.
 pub(super) const EAGER_LIMIT: usize = 16 << 10;
 /// The longest packet.
 pub(super) const PACKET: usize = EAGER_LIMIT + size_of::<Envelope>();
+// The fast path sends a packet in one slot of a ring.
+const _: () = assert!(PACKET <= Channel::WHOLE);
 
 /// The first five kinds are messages, and the others control their flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, CheckedBitPattern)]

@@ -14,32 +14,9 @@ pub(crate) enum Area {
     Scratch,
 }
 
-/// Work on this rank's own memory.
-#[derive(Clone, Debug)]
-pub(crate) enum LocalStep {
-    Permute(Permute, Area, Area),
-    /// Between two ranges of scratch.
-    #[cfg(feature = "cuda")]
-    Encode {
-        plain: Range<usize>,
-        code: Range<usize>,
-    },
-    #[cfg(feature = "cuda")]
-    Decode {
-        plain: Range<usize>,
-        code: Range<usize>,
-    },
-}
-
-impl LocalStep {
-    pub fn as_permute(&self) -> Option<(&Permute, Area, Area)> {
-        match self {
-            LocalStep::Permute(copy, from, into) => Some((copy, *from, *into)),
-            #[cfg(feature = "cuda")]
-            _ => None,
-        }
-    }
-}
+/// A copy within this rank's own memory, from one area into another.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LocalStep(pub Permute, pub Area, pub Area);
 
 /// The range of bytes of each rank's block.
 pub(crate) type Ranges = Arc<[Range<usize>]>;
@@ -61,13 +38,10 @@ impl Round {
     }
 }
 
-/// The rounds of a schedule. Two consecutive rounds may overlap, so a round may begin once the last
-/// but one has ended.
+/// The rounds of a schedule, which run one after another.
 #[derive(Clone, Debug)]
 pub(crate) struct Rounds {
     pub rounds: Vec<Round>,
-    /// The copies that stay on this rank, which may run at any time.
-    pub own: Vec<LocalStep>,
     /// The bytes that [`Area::Scratch`] must have.
     pub scratch: usize,
 }

@@ -4,8 +4,6 @@
 //! one after another on its [lane], and its messages side by side in its [`Messages`].
 
 mod context;
-#[cfg(feature = "cuda")]
-mod gpu;
 mod lane;
 mod operation;
 mod report;
@@ -17,10 +15,6 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 pub(crate) use context::RankContext;
-#[cfg(feature = "cuda")]
-pub use gpu::GpuRoute;
-#[cfg(feature = "cuda")]
-pub(crate) use gpu::{Claims, Clearance, Launcher, Permuting, Work};
 pub(crate) use lane::{Job, Regrouping, Task};
 pub(crate) use operation::Operation;
 pub(crate) use report::{Report, TeamReport};
@@ -29,6 +23,7 @@ pub(crate) use startup::StartingRank;
 use crate::coll::Backends;
 use crate::engine::TaskId;
 use crate::fault::Series;
+use crate::gpu::TeamGpu;
 use crate::group::Group;
 use crate::p2p::Messages;
 
@@ -43,8 +38,7 @@ pub(crate) struct Team {
     pub messages: Rc<Messages>,
     /// Unfinished calls of `shrink` and `grow`, which go on when the team has failed.
     regroupings: Cell<usize>,
-    #[cfg(feature = "cuda")]
-    pub gpu: gpu::Gpu,
+    pub gpu: Rc<TeamGpu>,
 }
 
 impl std::ops::Deref for Team {

@@ -31,7 +31,7 @@ pub(super) async fn run(
     };
     let spans = [input, output, context.memory.scratch(rounds.scratch)?];
     let run_locally = async |steps: &[LocalStep]| {
-        for (copy, from, into) in steps.iter().filter_map(LocalStep::as_permute) {
+        for &LocalStep(ref copy, from, into) in steps {
             let arrays = [from, into].map(|it| spans[it as usize]);
             context.permute_locally(copy, arrays, schedule.host_tiling).await;
         }
@@ -42,6 +42,5 @@ pub(super) async fn run(
         backends.run(context, &Call::moving(Collective::Alltoallv, 0, sends, receives)).await?;
         run_locally(&round.after).await;
     }
-    run_locally(&rounds.own).await;
     Ok(())
 }

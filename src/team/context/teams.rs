@@ -12,6 +12,7 @@ use crate::coll::Backends;
 use crate::coll::shm::RankBlock;
 use crate::error::{Error, Result};
 use crate::fault::{Layer, Origin, TeamView, View};
+use crate::gpu::TeamGpu;
 use crate::group::{Group, Owner};
 use crate::p2p::Messages;
 use crate::team::Team;
@@ -105,6 +106,7 @@ impl RankContext {
         let team = Rc::new(Team {
             backends: Backends::new(&group, rank_block),
             messages: Messages::new(group.clone()),
+            gpu: TeamGpu::new(group.clone()),
             group,
             regroupings: Cell::new(0),
             context: self.clone(),
@@ -112,8 +114,6 @@ impl RankContext {
             lane: self.executor.next_id(),
             queue: RefCell::default(),
             running: Cell::new(None),
-            #[cfg(feature = "cuda")]
-            gpu: Default::default(),
         });
         self.executor.spawn(team.clone().serve());
         let key = self.teams.borrow_mut().teams.insert(team.clone());
@@ -137,7 +137,6 @@ impl RankContext {
     }
 
     /// The first answer that one of the teams gives.
-    #[cfg(feature = "cuda")]
     pub fn search<T>(&self, ask: impl Fn(&Team) -> Option<T>) -> Option<T> {
         self.teams.borrow().teams.iter().find_map(|(_, team)| ask(team))
     }

@@ -4,8 +4,6 @@
 //! transport interface. The calls on one worker never overlap, and its callbacks only record results.
 
 mod connection;
-#[cfg(feature = "cuda")]
-mod device;
 mod endpoint;
 mod library;
 mod request;
@@ -14,8 +12,9 @@ mod settings;
 mod sys;
 mod worker;
 
-#[cfg(feature = "cuda")]
-pub(crate) use device::DeviceWorker;
+pub(crate) use connection::Connection;
 pub(crate) use endpoint::Ucx;
 pub(crate) use library::describe;
+pub(crate) use request::Owner;
 pub(crate) use settings::check_devices;
+pub(crate) use worker::Worker;

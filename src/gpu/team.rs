@@ -1,0 +1,236 @@
+//! [`TeamGpu`]: one team's state for its calls on a GPU, from its first call until it leaves.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys::CUcontext;
+use futures::future::select;
+
+use super::call::{GpuCall, Locations};
+use super::communicator::{ParentCommunicator, PendingCommunicator, Shrink};
+use super::connect::{connect, spans_machines};
+use super::cuda::DeviceLocation;
+use super::native::{GpuRoute, Routes};
+use super::thread::{AbortGuard, LaunchThread};
+use super::topology::GpuTopology;
+use crate::coll::Operation;
+use crate::config::{Config, GpuChoice};
+use crate::engine::until;
+use crate::error::{Fallible, Fault};
+use crate::group::Group;
+use crate::select::{self, GpuQuery, Implementation, Query, Topology, agreed_bytes};
+
+/// How long a failed call's error is held back for the GPU to stop using the call's buffers.
+const RECLAIM_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long after NCCL's sockets a dying process may close its others, while the driver cleans up.
+const PEER_EXIT_DELAY: Duration = Duration::from_secs(2);
+
+/// It costs nothing until the team's first call on a GPU, and lives under the engine's lock.
+pub(crate) struct TeamGpu {
+    pub(super) group: Rc<Group>,
+    /// The CUDA context of the team's first device buffer, which all later ones must be in.
+    context: OnceCell<CUcontext>,
+    pub(super) thread: OnceCell<Rc<LaunchThread>>,
+    /// Known once the first collective has connected.
+    pub(super) topology: OnceCell<GpuTopology>,
+    pub(super) routes: Routes,
+    /// The path that the latest collective took.
+    pub(super) path: Cell<Option<GpuChoice>>,
+    /// The unfinished collectives, in the order of their calls.
+    pub(super) calls: RefCell<VecDeque<Arc<GpuCall>>>,
+    /// The parent team's communicator, until the first collective uses or discards it.
+    parent: Cell<Option<ParentCommunicator>>,
+    pub(super) splits_issued: Cell<u64>,
+    pub(super) splits_ended: Cell<u64>,
+}
+
+impl TeamGpu {
+    pub fn new(group: Rc<Group>) -> Rc<TeamGpu> {
+        Rc::new(TeamGpu {
+            group,
+            context: OnceCell::new(),
+            thread: OnceCell::new(),
+            topology: OnceCell::new(),
+            routes: Routes::default(),
+            path: Cell::new(None),
+            calls: RefCell::default(),
+            parent: Cell::new(None),
+            splits_issued: Cell::new(0),
+            splits_ended: Cell::new(0),
+        })
+    }
+
+    pub fn path(&self) -> Option<GpuChoice> {
+        self.path.get()
+    }
+
+    pub fn route(&self, rank: usize) -> Option<GpuRoute> {
+        self.routes.by_rank.borrow().get(&rank).copied()
+    }
+
+    /// How many lower ranks are on this computer, and so see the same GPUs.
+    pub fn local_rank(&self) -> usize {
+        let own = self.group.local.info.borrow();
+        let lower = (0..self.group.rank).filter_map(|rank| self.group.peer(rank));
+        lower.filter(|peer| peer.info.computer() == own.computer()).count()
+    }
+
+    /// The arguments with which to load NCCL for its allocator. They choose the native path if the
+    /// team has turned out not to use NCCL across all of its ranks.
+    pub fn allocator_settings(&self) -> (Config, bool) {
+        let mut config = self.group.local.config.clone();
+        if self.topology.get().is_some_and(|it| !it.has_nccl || it.pods.count() > 1) {
+            config.gpu = GpuChoice::Native;
+        }
+        (config, spans_machines(&self.group))
+    }
+
+    /// Whether the GPU can no longer be using any buffer of this team's calls.
+    pub fn has_stopped(&self) -> bool {
+        self.thread.get().is_none_or(|thread| thread.shared.has_ended())
+    }
+
+    /// Whether all `locations` are in the team's context, which the first of all decides.
+    pub(super) fn accepts(&self, locations: &[DeviceLocation]) -> bool {
+        let context = |location: &DeviceLocation| location.stream.context().cu_ctx();
+        locations.iter().all(|it| context(it) == *self.context.get_or_init(|| context(it)))
+    }
+
+    /// The launch thread, which the first call starts on the GPU of its buffers.
+    pub(super) fn start_thread(&self, locations: &Locations) -> Fallible<&LaunchThread> {
+        if let Some(thread) = self.thread.get() {
+            return Ok(thread);
+        }
+        let thread = LaunchThread::start(&self.group, locations[0].stream.context().clone())?;
+        Ok(self.thread.get_or_init(|| thread))
+    }
+
+    /// Connects the team, unless an earlier collective has done so.
+    pub(super) async fn connect(
+        &self,
+        host: &Operation<'_>,
+        thread: &LaunchThread,
+    ) -> Fallible<&GpuTopology> {
+        if let Some(topology) = self.topology.get() {
+            return Ok(topology);
+        }
+        let context = *self.context.get().expect("the call's buffers were checked");
+        let topology = connect(host, thread, context, self.parent.take()).await?;
+        Ok(self.topology.get_or_init(|| topology))
+    }
+
+    /// Asks the selector. `is_enqueued` and `is_long` say whether that holds on any rank.
+    pub(super) fn select(
+        &self,
+        topology: &GpuTopology,
+        call: &GpuCall,
+        (is_enqueued, is_long): (bool, bool),
+    ) -> Implementation {
+        let (config, size) = (&self.group.local.config, self.group.size());
+        let is_local = call.permute.as_ref().is_some_and(|it| it.schedule.is_local);
+        let query = Query {
+            folds_once: call.call.folds_once,
+            is_mean: call.is_mean(),
+            device: Some(GpuQuery {
+                is_enqueued,
+                is_long,
+                is_permute: call.permute.is_some(),
+                is_local,
+            }),
+            ..Query::new(call.call.collective, agreed_bytes(&call.call, size))
+        };
+        let topology = Topology { size, gpus: topology.summary(config), ..Topology::default() };
+        select::select(&config.algorithms, &query, &topology)
+    }
+
+    /// Holds back an error of NCCL or CUDA for a while. It may only be the effect of a peer's death,
+    /// and the report of that death, which names the peer, makes the better error.
+    pub(super) async fn delay_secondary_error(&self, outcome: Fallible) -> Fallible {
+        if outcome.as_ref().is_err_and(|fault| matches!(**fault, Fault::System(_))) {
+            self.group.local.after(PEER_EXIT_DELAY).await;
+        }
+        outcome
+    }
+
+    /// Call this when a `split` is issued, and keep the result until it has ended.
+    pub fn begin_split(self: &Rc<Self>) -> PendingSplit {
+        self.splits_issued.update(|count| count + 1);
+        PendingSplit(self.clone())
+    }
+
+    /// Ends this team's use of its GPU, and returns its communicator for the team of `survivors`.
+    pub fn shrink(&self, survivors: &[usize]) -> Option<ParentCommunicator> {
+        let thread = self.thread.get()?;
+        thread.stop();
+        let lost = (0..self.group.size()).filter(|rank| survivors.binary_search(rank).is_err());
+        let shrink = Some(Shrink { rank: self.group.rank, lost: lost.collect() });
+        let (pending, context) = (thread.revoked_communicator.take()?, *self.context.get()?);
+        Some(ParentCommunicator { pending, context, shrink })
+    }
+
+    /// Gives a new team what its parent's `shrink` or `split` has returned.
+    pub fn inherit(&self, parent: Option<ParentCommunicator>) {
+        self.parent.set(parent);
+    }
+
+    /// Waits briefly for the GPU to stop using a failed call's buffers, so that they can be returned.
+    pub async fn reclaim_buffers(&self) {
+        if let Some(thread) = self.thread.get().filter(|thread| thread.has_quarantined_memory()) {
+            thread.join(&self.group, RECLAIM_TIMEOUT).await;
+        }
+    }
+
+    /// Frees the communicators, the streams and the thread, because this rank is leaving the team.
+    pub async fn leave(&self) {
+        let (thread, local) = (self.thread.get(), &self.group.local);
+        let revoked = thread.and_then(|thread| thread.revoked_communicator.take());
+        let unused = self.parent.take().map(|parent| parent.pending).into_iter().chain(revoked);
+        let aborts = Vec::from_iter(unused.filter_map(|mut pending| pending.discard()));
+        if let Some(thread) = thread {
+            thread.join(&self.group, local.config.timeout).await;
+            local.executor.remove_source(&**thread);
+        }
+        let have_ended = until(|| aborts.iter().all(|abort| abort.is_finished()));
+        select(have_ended, local.after(local.config.timeout)).await;
+    }
+}
+
+/// A `split` that has been issued and has not ended. NCCL must see it in its place among the team's
+/// calls, so a later call cannot be enqueued on a stream meanwhile.
+pub(crate) struct PendingSplit(Rc<TeamGpu>);
+
+impl PendingSplit {
+    /// Splits the team's communicator, if it has one. `ranks` are the members of this rank's new
+    /// team in their new order, or empty if this rank gets no team. This is collective.
+    pub async fn split_communicator(
+        &self,
+        ranks: &[usize],
+    ) -> Fallible<Option<ParentCommunicator>> {
+        let gpu = &self.0;
+        let (Some(thread), Some(&context), Some(GpuTopology { can_split: true, .. })) =
+            (gpu.thread.get(), gpu.context.get(), gpu.topology.get())
+        else {
+            return Ok(None);
+        };
+        let new_rank = ranks.iter().position(|&rank| rank == gpu.group.rank);
+        let color_and_rank = ranks.first().copied().zip(new_rank);
+        let (guard, (sender, pending)) = (AbortGuard::new(thread), PendingCommunicator::new());
+        let split = thread.call(move |device| {
+            let child = device.communicator.call(|parent| parent.split(color_and_rank))?;
+            child.map(|child| sender.send(child));
+            Ok(())
+        });
+        gpu.delay_secondary_error(split.await).await?;
+        guard.disarm();
+        Ok(new_rank.map(|_| ParentCommunicator { pending, context, shrink: None }))
+    }
+}
+
+impl Drop for PendingSplit {
+    fn drop(&mut self) {
+        self.0.splits_ended.update(|count| count + 1);
+    }
+}
