@@ -59,6 +59,7 @@ mod group;
 mod notation;
 mod observe;
 mod os;
+mod p2p;
 #[forbid(unsafe_code)]
 mod pattern;
 pub mod pencil;
@@ -74,7 +75,7 @@ pub mod train;
 mod transport;
 
 pub use api::{
-    AbortHandle, Comm, Failure, JobStatus, Op, Outcome, Succession, Window, raw, status,
+    AbortHandle, Comm, Failure, JobStatus, Op, Outcome, Received, Succession, Window, raw, status,
 };
 pub use bootstrap::launcher;
 pub use buffer::{Buffer, SendBuffer, SharedBuf};

@@ -16,7 +16,8 @@ use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::gpu::cuda::{self, RegisteredSlice};
 use crate::gpu::{self, Accepted, Capture, DeviceBuffers, Enqueuing, GpuRoute, TeamGpu, Work};
-use crate::team::{DeviceTransfer, P2pCall, RankContext, Task};
+use crate::p2p::{DeviceTransfer, P2pCall};
+use crate::team::{RankContext, Task};
 
 /// # GPUs
 impl Comm {

@@ -36,7 +36,8 @@
 //! If a binding finds an error of its own before it can issue a collective, it calls
 //! [`Comm::withdraw`] in that collective's place.
 
-use super::issue::{Buffers, holding};
+use super::buffers::Buffers;
+use super::issue::holding;
 use super::request::Request;
 use super::{Comm, Op};
 pub use crate::buffer::RawBuffer;
@@ -59,7 +60,8 @@ impl Comm {
     /// two buffers that overlap. A collective that is refused still takes its place in the order.
     ///
     /// # Dropping
-    /// Dropping the [`Op`] detaches the call, which keeps the guards until it ends.
+    /// Dropping the [`Op`] detaches the call, which keeps the guards until it ends. A dropped receive
+    /// takes no message.
     pub fn issue(&mut self, mut call: Descriptor<'_>) -> Op<()> {
         Op::without_buffers(self.issue_untyped(&mut call))
     }
@@ -108,7 +110,10 @@ impl Comm {
             CallKind::Collective(_) => {
                 self.try_collective(call).map_err(|resume| call.resume = resume).is_ok()
             }
-            CallKind::Message(route) => self.try_message(route, call, &mut is_sent),
+            // A receive needs a request, which keeps the guards until the message has been seen.
+            CallKind::Message(route) => {
+                route.from.is_none() && self.try_message(route, call, &mut is_sent).is_some()
+            }
         };
         if is_done { Request::Ended(Ok(None)) } else { self.submit(call, is_sent) }
     }

@@ -50,7 +50,7 @@ pub(crate) use callbacks::{Callbacks, panic_text};
 pub(crate) use drive::{Pace, Turn};
 pub(crate) use executor::{Executor, Source, TaskId, until};
 pub(crate) use outlined::outlined;
-pub(crate) use requests::{AnyOutput, RequestId};
+pub(crate) use requests::{AnyOutput, RequestId, RequestOwner, Requests};
 pub(crate) use write_queue::WriteQueue;
 
 use crate::buffer::KeepAlive;

@@ -121,11 +121,6 @@ impl Group {
         Error::aborted(self.named(self.rank), reason)
     }
 
-    /// `calls` are this rank's and the other's.
-    pub fn mismatch(&self, other: usize, calls: [String; 2]) -> Error {
-        Error::mismatch([self.named(self.rank), self.named(other)], calls)
-    }
-
     /// Counts the bytes for `rank` if they go over a network.
     #[inline]
     pub fn count_sent(&self, rank: usize, bytes: usize) {

@@ -127,7 +127,7 @@ impl Team {
         let has_collectives = self.running.get().is_some() || !self.queue.borrow().is_empty();
         let is_stopped = self.group.forbids(self.recorder.borrow().completed + 1);
         (is_stopped && self.regroupings.get() == 0 || !has_collectives)
-            && (self.group.has_fault() || self.mailbox.is_settled(self))
+            && (self.group.has_fault() || !self.messages.has_calls())
     }
 
     pub(super) async fn serve(self: Rc<Self>) {
@@ -159,29 +159,11 @@ impl Team {
             };
             self.running.set(None);
             self.timeline.end(Track::Collectives, name, outcome.as_ref().err().map(Box::as_ref));
-            self.discard(job);
+            drop(job);
             self.executor().requests.complete(request, outcome);
             if !self.queue.borrow().is_empty() {
                 self.executor().yield_now().await;
             }
-        }
-    }
-
-    /// A user's operator may own anything, a `Comm` even, so it is dropped outside the lock.
-    #[inline]
-    fn discard(&self, job: Job) {
-        let requests = &self.executor().requests;
-        match job.task {
-            Task::Call(_, Some(reducer)) if reducer.is_user_defined() => {
-                requests.discard(Box::new(reducer))
-            }
-            Task::Permute(schedule, _) if schedule.codec.is_some() => {
-                // So may a codec. While its plan has the schedule too, this drops nothing.
-                if let Some(last) = Arc::into_inner(schedule) {
-                    requests.discard(Box::new(last));
-                }
-            }
-            _ => {}
         }
     }
 
@@ -269,8 +251,7 @@ impl Team {
     }
 
     async fn leave(self: &Rc<Self>, confirms: bool, has_panicked: bool) -> Result<(), Box<Error>> {
-        self.close_mailbox().await;
-        self.send_final_counts();
+        self.messages.close().await;
         let outcome = self.group.leave(confirms, has_panicked).await.map_err(Box::new);
         self.running.set(None);
         self.retire_stats();

@@ -63,7 +63,11 @@ impl RankContext {
                     blame(&self.local.info.borrow(), job_rank);
                 }
             }
-            TeamEvent::Received(from, Layer::P2p, bytes) => team.receive_p2p_control(*from, bytes),
+            TeamEvent::Received(from, Layer::P2p, bytes) => {
+                postcard::from_bytes(bytes)
+                    .into_iter()
+                    .for_each(|it| team.messages.hear(*from, it));
+            }
             TeamEvent::Received(from, Layer::Coll, bytes) => {
                 if let Ok(offset) = postcard::from_bytes(bytes) {
                     team.set_rank_block(*from, offset);
@@ -99,12 +103,12 @@ impl TeamView for Team {
             started_at: running.started_at,
             deadline: deadline(running.request, running.issued_at),
             queued: queue.iter().filter_map(|job| deadline(job.request, job.issued_at)).collect(),
-            awaits_messages: self.mailbox.is_closing(),
+            awaits_messages: self.messages.is_closing(),
         })
     }
 
     fn for_each_message(&self, visit: &mut dyn FnMut(PendingMessage)) {
-        self.mailbox.for_each_pending(self, visit);
+        self.messages.for_each_pending(visit);
     }
 
     fn completed_in_shared_memory(&self, rank: usize) -> Option<u64> {

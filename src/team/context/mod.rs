@@ -136,6 +136,7 @@ impl RankContext {
 impl State for RankContext {
     fn watch(&self, elapsed: Duration) {
         self.clock.set(self.now() + elapsed);
+        self.teams_where(|_| true).iter().for_each(|team| team.messages.tick());
         let awaits_callback = self.executor.callbacks.are_awaited();
         self.drive(|machine, view| machine.tick(view, self.now(), awaits_callback));
     }

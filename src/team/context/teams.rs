@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::fault::{Layer, Origin, TeamView, View};
 use crate::gpu::TeamGpu;
 use crate::group::{Group, Owner};
+use crate::p2p::Messages;
 use crate::team::Team;
 use crate::transport::Peer;
 
@@ -104,6 +105,7 @@ impl RankContext {
         let group = Rc::new(group);
         let team = Rc::new(Team {
             backends: Backends::new(&group, rank_block),
+            messages: Messages::new(group.clone()),
             gpu: TeamGpu::new(group.clone()),
             group,
             regroupings: Cell::new(0),
@@ -112,7 +114,6 @@ impl RankContext {
             lane: self.local.executor.next_id(),
             queue: RefCell::default(),
             running: Cell::new(None),
-            mailbox: Default::default(),
         });
         self.local.executor.spawn(team.clone().serve());
         let key = self.teams.borrow_mut().teams.insert(team.clone());
@@ -158,8 +159,9 @@ impl RankContext {
         // Until a message has been received, its sender cannot let go of the buffer.
         for (rank, peer) in peers().filter(|_| team.group.has_fault()) {
             let collectives = unmatched[rank].iter().copied().flat_map(crate::coll::message_keys);
-            collectives.chain(team.unreceived_keys(rank)).for_each(|key| peer.discard(key));
+            collectives.for_each(|key| peer.discard(key));
         }
+        team.messages.discard_leftovers();
         let table = &mut *self.teams.borrow_mut();
         table.keys.remove(&team.group.id).map(|key| table.teams.remove(key));
     }
