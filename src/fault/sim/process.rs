@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::world::{FIRST_TEAM, Packet, TICK, TIMEOUT, World};
 use crate::call::{Caller, OperationKind, Signature};
 use crate::digest;
-use crate::error::{Error, Rank};
+use crate::error::{Error, Loss, Rank};
 use crate::fault::agreement::Outcome;
 use crate::fault::*;
 
