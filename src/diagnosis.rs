@@ -39,7 +39,7 @@ impl Diagnosis {
     pub fn new(ranks: usize) -> Diagnosis {
         let (config, problems) = Config::from_env_leniently();
         let mut diagnosis = Diagnosis { sections: Vec::new(), problems };
-        let (settings, config) = (settings(&config), config.tuned());
+        let (settings, config) = (settings(&config), config.with_merged_rules());
         let uses_ucx = config.transport == TransportChoice::Ucx;
         // The hierarchy needs ranks that share memory, and a host or a domain with more than one.
         let halves = Division { parts: 2, smallest: ranks / 2, is_even: ranks.is_multiple_of(2) };

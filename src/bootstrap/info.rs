@@ -57,7 +57,7 @@ impl PeerInfo {
                 cpus,
                 group: digest::chain(0, machine::control_group()),
                 quota: machine::cpu_quota()?,
-                shared_settings: config.terms(),
+                shared_settings: config.shared_settings(),
             })
         };
         describe().map_err(|error| Error::system(format_args!("describing rank {rank}"), error))

@@ -80,7 +80,7 @@ pub struct Config {
     /// The path of `libnvrtc.so.13` or `libnvrtc.so.12`. It too is loaded once.
     pub nvrtc_library: Option<PathBuf>,
     /// Whether all ranks share this process, so that none can be killed alone.
-    pub(crate) is_local: bool,
+    pub(crate) is_in_process: bool,
 }
 
 /// How ranks on one host reach each other. Between hosts it is always UCX.
@@ -155,42 +155,9 @@ impl fmt::Debug for Secret {
     }
 }
 
-impl Default for Config {
-    fn default() -> Config {
-        Config {
-            transport: TransportChoice::default(),
-            gpu: GpuChoice::default(),
-            pod_size: PodSize::default(),
-            pod_allreduce: PodAllreduce::default(),
-            host: None,
-            domain: None,
-            network: None,
-            timeout: Duration::from_secs(30),
-            deadline: Duration::from_secs(30 * 60),
-            reproducible: false,
-            algorithms: Rules::default(),
-            tuning: Rules::default(),
-            in_network: false,
-            max_message: 1 << 30,
-            secret: None,
-            rendezvous: None,
-            job: None,
-            rank: None,
-            size: None,
-            join: false,
-            trace: None,
-            ucx_library: None,
-            ucc_library: None,
-            nccl_library: None,
-            nvrtc_library: None,
-            is_local: false,
-        }
-    }
-}
-
 impl Config {
     /// Moves the rules of `tuning` behind those of `algorithms`, so that one list decides.
-    pub(crate) fn tuned(mut self) -> Config {
+    pub(crate) fn with_merged_rules(mut self) -> Config {
         self.algorithms.append(&std::mem::take(&mut self.tuning));
         self
     }

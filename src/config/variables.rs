@@ -22,23 +22,37 @@ struct Variable {
     must_agree: bool,
 }
 
-/// Builds [`VARIABLES`]. A row has the variable's name, its field in [`Config`], the functions that
-/// read and show its value, and whether all ranks must have the same value.
+/// Declares [`VARIABLES`] and `Config::default`. A row has the variable's name, its field in
+/// [`Config`], the functions that read and show its value, whether all ranks must have the same
+/// value, and the default if that is not the type's own.
 macro_rules! variables {
-    ($($name:literal $field:ident $read:ident $show:ident $must_agree:literal;)*) => {
-        &[$(Variable {
+    ($($name:literal $field:ident $read:ident $show:ident $agree:literal $($default:expr)?;)*) => {
+        const VARIABLES: &[Variable] = &[$(Variable {
             name: concat!("UNISONO_", $name),
             read: |config, text| {
                 config.$field = $read(text)?;
                 Ok(())
             },
             show: |config| $show(&config.$field),
-            must_agree: $must_agree,
-        }),*]
+            must_agree: $agree,
+        }),*];
+
+        impl Default for Config {
+            fn default() -> Config {
+                let mut config = Config {
+                    $($field: Default::default(),)*
+                    rank: None,
+                    size: None,
+                    is_in_process: false,
+                };
+                $($(config.$field = $default;)?)*
+                config
+            }
+        }
     };
 }
 
-const VARIABLES: &[Variable] = variables! {
+variables! {
     "TRANSPORT"     transport     choice     plain    true;
     "GPU"           gpu           choice     plain    true;
     "POD_SIZE"      pod_size      parsed     plain    true;
@@ -46,13 +60,13 @@ const VARIABLES: &[Variable] = variables! {
     "HOST"          host          text       optional false;
     "DOMAIN"        domain        text       optional false;
     "NETWORK"       network       list       optional false;
-    "TIMEOUT"       timeout       limit      time     false;
-    "DEADLINE"      deadline      limit      time     false;
+    "TIMEOUT"       timeout       limit      time     false Duration::from_secs(30);
+    "DEADLINE"      deadline      limit      time     false Duration::from_mins(30);
     "REPRODUCIBLE"  reproducible  switch     plain    true;
     "ALGORITHMS"    algorithms    parsed     plain    true;
     "IN_NETWORK"    in_network    switch     plain    true;
     "TUNING"        tuning        rules      plain    true;
-    "MAX_MESSAGE"   max_message   parse_size size     true;
+    "MAX_MESSAGE"   max_message   parse_size size     true  1 << 30;
     "SECRET"        secret        text       optional false;
     "RENDEZVOUS"    rendezvous    address    optional false;
     "JOB"           job           text       optional false;
@@ -62,7 +76,7 @@ const VARIABLES: &[Variable] = variables! {
     "UCC_LIBRARY"   ucc_library   text       optional false;
     "NCCL_LIBRARY"  nccl_library  text       optional false;
     "NVRTC_LIBRARY" nvrtc_library text       optional false;
-};
+}
 
 impl Config {
     /// The defaults, changed by the `UNISONO_*` variables. An empty variable counts as unset.
@@ -106,7 +120,7 @@ impl Config {
     }
 
     /// The names and values of the variables that must be the same on all ranks.
-    pub(crate) fn terms(&self) -> Vec<(String, String)> {
+    pub(crate) fn shared_settings(&self) -> Vec<(String, String)> {
         let agreed = VARIABLES.iter().filter(|variable| variable.must_agree);
         agreed.map(|variable| (variable.name.into(), (variable.show)(self))).collect()
     }

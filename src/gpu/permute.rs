@@ -14,7 +14,7 @@ use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective, Signature};
 use crate::codec::FixedRate;
 use crate::element::Kind;
-use crate::permute::{Area, Exchange, LocalStep, PeerTransfer, Permute, Round, Rounds, Schedule};
+use crate::permute::{Alltoall, Area, Exchange, LocalStep, PeerTransfer, Permute, Schedule};
 
 /// Chunks in scratch start at multiples of this, which every element's alignment divides.
 const ALIGNMENT: usize = 256;
@@ -127,17 +127,12 @@ fn plan(schedule: &Schedule) -> (Vec<GpuRound>, Vec<GpuStep>, usize) {
     if schedule.exchange == Exchange::Pipelined || schedule.has_margin {
         return plan_pipelined(schedule);
     }
-    let Rounds { rounds, scratch } = schedule.in_one_round();
+    let Alltoall { before, sends, receives, after, scratch } = schedule.as_alltoall();
     let steps = |steps: Vec<LocalStep>| {
         steps.into_iter().map(|it| GpuStep::Permute(it.0, it.1, it.2)).collect()
     };
-    let round = |it: Round| GpuRound {
-        before: steps(it.before),
-        sends: it.sends,
-        receives: it.receives,
-        after: steps(it.after),
-    };
-    (rounds.into_iter().map(round).collect(), Vec::new(), scratch)
+    let round = GpuRound { before: steps(before), sends, receives, after: steps(after) };
+    (vec![round], Vec::new(), scratch)
 }
 
 /// Each round carries one chunk of every transfer, and the rounds use two sets of slots in turn.

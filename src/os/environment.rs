@@ -1,4 +1,4 @@
-//! Adding to the environment while other threads may be reading it.
+//! Reading environment variables, and adding some while other threads may be reading.
 
 use std::env;
 use std::ffi::{CString, OsStr, c_char};
@@ -8,8 +8,16 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use parking_lot::Mutex;
 
+use crate::notation::bare;
+
 unsafe extern "C" {
     static mut environ: *mut *mut c_char;
+}
+
+/// The [`bare`] value of an environment variable. A blank one counts as unset.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    let value = env::var_os(name)?;
+    Some(bare(&value.to_string_lossy()).to_owned()).filter(|value| !value.is_empty())
 }
 
 /// Sets a variable unless it has a value, and returns whether it did.
@@ -19,7 +27,7 @@ unsafe extern "C" {
 pub(crate) fn set_default(name: &str, value: &str) -> bool {
     static WRITING: Mutex<()> = Mutex::new(());
     let _alone = WRITING.lock();
-    if super::variable(name).is_some() {
+    if variable(name).is_some() {
         return false;
     }
     let entries =

@@ -21,6 +21,7 @@ mod word;
 pub(crate) use cache::*;
 pub(crate) use cpu::Caches;
 pub use cpu::Cpu;
+pub(crate) use environment::variable;
 pub(crate) use fork::{CloseOnFork, ForkGeneration};
 pub(crate) use pages::*;
 pub(crate) use poller::{Poller, signal_event};
@@ -29,19 +30,11 @@ pub(crate) use scheduling::{current_cpu, move_off_cpu};
 pub(crate) use segment::{Mapping, Segment};
 pub(crate) use word::Word;
 
-use crate::notation::bare;
-
 /// Bytes from the kernel's cryptographic random number generator.
 pub(crate) fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("Linux has random numbers once it has booted");
     bytes
-}
-
-/// The [`bare`] value of an environment variable. A blank one counts as unset.
-pub(crate) fn variable(name: &str) -> Option<String> {
-    let value = std::env::var_os(name)?;
-    Some(bare(&value.to_string_lossy()).to_owned()).filter(|value| !value.is_empty())
 }
 
 /// Gives a warning that the user must see: through `tracing` if the program has a subscriber, and

@@ -126,14 +126,14 @@ impl UntypedPlan {
             _ => Exchange::Pipelined,
         };
         let is_alltoall = schedule.exchange == Exchange::Alltoall;
-        schedule.alltoall = is_alltoall.then(|| schedule.in_one_round());
+        schedule.alltoall = is_alltoall.then(|| schedule.as_alltoall());
         self
     }
 
     pub fn scratch_bytes(&self) -> usize {
         match (self.schedule.exchange, &self.schedule.alltoall) {
             (Exchange::Direct, _) => 0,
-            (_, Some(rounds)) => rounds.scratch,
+            (_, Some(alltoall)) => alltoall.scratch,
             (_, None) => self.schedule.slots().bytes(),
         }
     }

@@ -8,13 +8,13 @@
 //! - It applies a copy directly, reading from the peer's shared memory.
 //! - It splits the copy into a [packing](Permute::packing) half at the sender and an
 //!   [unpacking](Permute::unpacking) half at the receiver, and sends [`Chunk`]s in a pipeline.
-//! - It packs everything, makes an `alltoallv`, and unpacks everything, as [`Rounds`] describes.
+//! - It packs everything, makes an `alltoallv`, and unpacks everything, as [`Alltoall`] describes.
 //!
 //! This module only describes copies and runs them on the host. It does not communicate.
 
+mod alltoall;
 mod host;
 mod memory;
-mod rounds;
 mod schedule;
 mod simd;
 mod tiling;
@@ -22,7 +22,7 @@ mod transfer;
 
 use std::array;
 
-pub(crate) use rounds::{Area, LocalStep, Round, Rounds};
+pub(crate) use alltoall::{Alltoall, Area, LocalStep};
 pub use schedule::Exchange;
 pub(crate) use schedule::{Schedule, Slots};
 pub(crate) use tiling::{DeviceTiling, HostTiling};

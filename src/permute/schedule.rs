@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::rounds::{Area, LocalStep, Ranges, Round, Rounds};
+use super::alltoall::{Alltoall, Area, LocalStep, Ranges};
 use super::{Chunk, DeviceTiling, HostTiling, PeerTransfer, Permute};
 use crate::codec::ErasedCodec;
 
@@ -50,7 +50,7 @@ pub(crate) struct Schedule {
     pub is_local: bool,
     pub exchange: Exchange,
     /// The steps of `Exchange::Alltoall`, computed once so that a run allocates nothing.
-    pub alltoall: Option<Rounds>,
+    pub alltoall: Option<Alltoall>,
     /// The codec for transfers that leave the host. Only a pipelined exchange uses it.
     pub codec: Option<Arc<dyn ErasedCodec>>,
     pub host_tiling: HostTiling,
@@ -126,14 +126,14 @@ impl Schedule {
         Slots { limit, len, in_ring: (room / 2 / len.max(1)).clamp(1, Slots::MOST), spare }
     }
 
-    /// The schedule as a single round.
+    /// The schedule as a single `alltoallv`.
     ///
     /// To save scratch memory, the output serves as one of the two staging buffers, so it must have
     /// no margin. Normally the data is packed into the output and received into scratch. If the
     /// packed data does not fit there, it is packed into scratch, received into the output, and
     /// *bounced* back to scratch for unpacking. An exchange in place stages both directions in
     /// scratch.
-    pub fn in_one_round(&self) -> Rounds {
+    pub fn as_alltoall(&self) -> Alltoall {
         use Area::*;
         let total =
             |transfers: &[PeerTransfer]| transfers.iter().map(PeerTransfer::bytes).sum::<usize>();
@@ -156,10 +156,14 @@ impl Schedule {
             .then(|| LocalStep(Permute::linear(self.width, received, 0, 0), Output, Scratch));
         let after = bounce.into_iter().chain(unpacking.map(|it| LocalStep(it, Scratch, Output)));
         let after = after.chain(self.own.iter().map(|it| LocalStep(*it, Input, Output))).collect();
-        let round =
-            Round { before, sends: (send_area, sends), receives: (recv_area, receives), after };
         let scratch = if is_bounced { sent } else { start + received };
-        Rounds { rounds: vec![round], scratch }
+        Alltoall {
+            before,
+            sends: (send_area, sends),
+            receives: (recv_area, receives),
+            after,
+            scratch,
+        }
     }
 
     /// Lays the blocks of `transfers` out one after another, from byte `end` on.

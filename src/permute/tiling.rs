@@ -36,20 +36,22 @@ impl HostTiling {
     }
 }
 
-/// A tile of kernels/permute.cu.
+/// A tile of the GPU's kernel, kernels/permute.cu. It is defined here because a schedule carries
+/// it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct DeviceTiling {
-    /// Its elements along the target's fastest axis. Long runs matter more in writing than in
-    /// reading, as a store that fills only a part of a sector is slow.
+    /// The tile's elements along the target's fastest axis. Long runs matter more in writing than
+    /// in reading, because a store that fills only a part of a sector is slow.
     pub tile: usize,
     /// The warps in a block.
     pub rows: usize,
-    /// The elements after each of its rows in shared memory, which spread a column over the banks.
+    /// The elements of padding after each row of the tile in the GPU's shared memory, which spread
+    /// a column over the memory banks.
     pub padding: usize,
 }
 
 impl DeviceTiling {
-    /// The estimate for elements of `width` bytes.
+    /// The default tiling for elements of `width` bytes.
     pub fn for_width(width: usize) -> DeviceTiling {
         let tile = (1024 / width.next_power_of_two()).min(256);
         DeviceTiling { tile, rows: if width < 4 { 8 } else { 16 }, padding: (4 / width).max(1) }

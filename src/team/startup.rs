@@ -36,7 +36,7 @@ pub(crate) struct StartingRank {
 impl StartingRank {
     pub fn new(config: Config, rank: usize, size: usize) -> Result<StartingRank> {
         let info = PeerInfo::new(&config, rank, size)?;
-        let config = config.tuned();
+        let config = config.with_merged_rules();
         ucc::load_if_selected(&config)?;
         let progress_thread = ProgressThread::get()
             .map_err(|error| Error::system("starting the progress thread", error))?;
@@ -94,8 +94,9 @@ impl StartingRank {
     /// Starts one rank for each of `configs`, and connects them all with each other.
     pub fn in_process(configs: Vec<Config>) -> Result<(Vec<StartingRank>, MemberList)> {
         let size = configs.len();
-        let start =
-            |(rank, config)| StartingRank::new(Config { is_local: true, ..config }, rank, size);
+        let start = |(rank, config)| {
+            StartingRank::new(Config { is_in_process: true, ..config }, rank, size)
+        };
         let ranks = configs.into_iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
         let infos = ranks.iter().map(|rank| rank.listen(None)).collect::<Result<Vec<_>>>()?;
         PeerInfo::check_settings(&infos)?;

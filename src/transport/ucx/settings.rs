@@ -54,7 +54,8 @@ pub(super) fn changes(
     }
 
     // A rank that is killed while it writes to UCX's shared memory blocks the reader for good.
-    let transports = users("TLS").unwrap_or(if config.is_local { "all" } else { "^sm" }.into());
+    let transports =
+        users("TLS").unwrap_or(if config.is_in_process { "all" } else { "^sm" }.into());
     let (is_exclusion, mut names) =
         (transports.starts_with('^'), transports.trim_start_matches('^').split(','));
     let has_tcp = names.clone().any(|name| ["all", "tcp"].contains(&name)) != is_exclusion;
@@ -151,6 +152,6 @@ mod tests {
         check(&config, 22, "", "TLS=^sm !MM_");
         check(&config, 22, "TLS=^cuda", "!TLS !MM_");
         check(&config, 22, "TLS=sm,self", "MM_ERROR_HANDLING=y");
-        check(&Config { is_local: true, ..config }, 22, "", "TLS=all MM_ERROR_HANDLING=y");
+        check(&Config { is_in_process: true, ..config }, 22, "", "TLS=all MM_ERROR_HANDLING=y");
     }
 }

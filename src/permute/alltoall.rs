@@ -1,4 +1,4 @@
-//! A schedule as rounds, each of which packs, makes an `alltoallv`, and unpacks.
+//! A schedule in the form of one `alltoallv`, with packing before it and unpacking after it.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -23,25 +23,19 @@ pub(crate) type Ranges = Arc<[Range<usize>]>;
 
 /// One `alltoallv`, with the local steps before and after it.
 #[derive(Clone, Debug)]
-pub(crate) struct Round {
+pub(crate) struct Alltoall {
     pub before: Vec<LocalStep>,
     pub sends: (Area, Ranges),
     pub receives: (Area, Ranges),
     pub after: Vec<LocalStep>,
+    /// The bytes that [`Area::Scratch`] must have.
+    pub scratch: usize,
 }
 
-impl Round {
+impl Alltoall {
     /// What is sent and what is received, given the span of each [`Area`].
     pub fn blocks(&self, areas: [Span; 3]) -> [Blocks; 2] {
         [&self.sends, &self.receives]
             .map(|(area, ranges)| Blocks::listed(areas[*area as usize], ranges.clone()))
     }
-}
-
-/// The rounds of a schedule, which run one after another.
-#[derive(Clone, Debug)]
-pub(crate) struct Rounds {
-    pub rounds: Vec<Round>,
-    /// The bytes that [`Area::Scratch`] must have.
-    pub scratch: usize,
 }
