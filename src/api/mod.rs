@@ -1,5 +1,6 @@
 //! The public face: [`Comm`], its calls, and the [`Op`]s that they return.
 
+mod buffers;
 mod connect;
 #[cfg(feature = "cuda")]
 mod device;
@@ -26,6 +27,7 @@ mod window;
 use std::fmt::{self, Display};
 use std::sync::{Arc, Weak};
 
+pub use messages::Received;
 #[cfg(not(feature = "cuda"))]
 use no_device as device;
 pub use op::{Failure, Op, Outcome};

@@ -7,7 +7,8 @@ use super::issue::{Issued, Issuing};
 use super::request::Request;
 use crate::buffer::RawBuffer;
 use crate::call::Signature;
-use crate::team::{DeviceTransfer, P2pCall, Task};
+use crate::p2p::{DeviceTransfer, P2pCall};
+use crate::team::Task;
 
 pub(super) enum DeviceCall {}
 

@@ -8,7 +8,7 @@ use super::{Comm, Op};
 use crate::bootstrap::{MemberList, PeerInfo};
 use crate::call::OperationKind;
 use crate::call::Signature;
-use crate::error::{Error, Fallible, Reason, Result};
+use crate::error::{Error, Fallible, Reason, Result, WireResult};
 use crate::fault::{Origin, Successor, successor_id};
 use crate::team::{Job, Operation, Regrouping, Task, Team};
 
@@ -16,7 +16,7 @@ use crate::team::{Job, Operation, Regrouping, Task, Team};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Succession {
-    /// The number that each rank had in the old team. Newcomers follow these ranks.
+    /// The number that each rank had in the old team. Joiners follow these ranks.
     pub old_ranks: Vec<usize>,
     /// How many collectives every one of these ranks finished in the old team. Some may have
     /// finished more. [`Comm::collectives`] counts in the same way.
@@ -63,10 +63,10 @@ impl Comm {
     }
 
     /// Admits processes that connect with [`Config::join`](crate::Config::join) set, until the team
-    /// has `size` ranks or `patience` has run out. Collective.
+    /// has `size` ranks or `wait` has run out. Collective.
     ///
     /// If none came, it gives `None` and this team goes on. Otherwise it ends this team and returns
-    /// the new one, in which the newcomers have the highest ranks. They call every 10 ms, so allow
+    /// the new one, in which the joiners have the highest ranks. Joiners dial every 10 ms, so allow
     /// a few times that. If a rank is lost meanwhile, it may return what `shrink` would.
     ///
     /// # Errors
@@ -76,10 +76,10 @@ impl Comm {
     /// # Dropping
     /// As for [`shrink`](Self::shrink).
     #[track_caller]
-    pub fn grow(&mut self, size: usize, patience: Duration) -> Op<Option<Comm>> {
+    pub fn grow(&mut self, size: usize, wait: Duration) -> Op<Option<Comm>> {
         let room = size.saturating_sub(self.size);
         self.regroup("grow", move |team, job| {
-            Box::pin(async move { Ok(made(grow(team, job, room, patience).await?)) })
+            Box::pin(async move { Ok(made(grow(team, job, room, wait).await?)) })
         })
     }
 
@@ -129,57 +129,55 @@ async fn recover(old: &Team, job: &Job, joiners: &[PeerInfo]) -> Result<Comm> {
 }
 
 /// Finds joiners in one collective. The agreement then settles whether they are admitted.
-async fn grow(team: &Team, job: &mut Job, room: usize, patience: Duration) -> Result<Option<Comm>> {
+async fn grow(team: &Team, job: &mut Job, room: usize, wait: Duration) -> Result<Option<Comm>> {
     job.task = Task::Script(Some(Box::new(move |operation| {
-        Box::pin(async move { Ok(Some(Box::new(recruit(operation, room, patience).await?) as _)) })
+        Box::pin(async move { Ok(Some(Box::new(recruit(operation, room, wait).await?) as _)) })
     })));
     let recruited = team.perform(job).await.map_err(|error| *error)?;
     let joiners: Vec<PeerInfo> = as_made(recruited.expect("the script makes a list"))?;
     if joiners.is_empty() { Ok(None) } else { recover(team, job, &joiners).await.map(Some) }
 }
 
-/// Returns the newcomers, with whom every rank has then linked up. The inner error is the same on all.
+/// Returns the joiners, with which every rank has then connected. The inner error is the same on all.
 async fn recruit(
     operation: Operation<'_>,
     room: usize,
-    patience: Duration,
+    wait: Duration,
 ) -> Fallible<Result<Vec<PeerInfo>>> {
-    let (team, context) = (operation.team, &operation.team.context);
-    let (own, can_hold) = (context.info.borrow().clone(), context.can_admit_joiners());
-    let holders = operation.allgather(u8::from(can_hold)).await?;
+    let (group, context) = (&operation.team.group, &operation.team.context);
+    let holders = operation.allgather(u8::from(context.can_admit_joiners())).await?;
     let Some(holder) = holders.iter().position(|&can| can == 1) else {
         return Ok(Err(no_rendezvous("it has none, or no rank is left on its machine")));
     };
-    let info = |rank| team.peer(rank).map_or(&own, |peer| &peer.info).clone();
-    let roster = MemberList {
-        team: successor_id(team.group.id),
-        infos: (0..team.size()).map(info).collect(),
-    };
+    let own = group.local.info.borrow().clone();
+    let info = |rank| group.peer(rank).map_or(&own, |peer| &peer.info).clone();
+    let infos = Vec::from_iter((0..group.size()).map(info));
 
-    let mut admitted = Ok(Vec::new());
-    if team.rank == holder && room > 0 {
+    let mut admitted: WireResult<_> = Ok(Vec::new());
+    if group.rank == holder && room > 0 {
+        let list = MemberList { team: successor_id(group.id), infos: infos.clone() };
         admitted =
-            context.admit_joiners(roster.clone(), room, patience).await.map_err(no_rendezvous);
+            context.admit_joiners(list, room, wait).await.map_err(|it| no_rendezvous(it).into());
     }
     let admitted = postcard::to_stdvec(&admitted).expect("peer infos can be encoded");
     let admitted = operation.broadcast_bytes("grow", admitted.into(), holder).await?;
-    let decode = |bytes: bytes::Bytes| {
-        postcard::from_bytes::<Result<Vec<PeerInfo>>>(&bytes).map_err(no_rendezvous)?
+    let decode = |bytes: bytes::Bytes| -> Result<Vec<PeerInfo>> {
+        Ok(postcard::from_bytes::<WireResult<_>>(&bytes).map_err(no_rendezvous)??)
     };
-    let newcomers = match admitted.and_then(decode) {
-        Ok(newcomers) if !newcomers.is_empty() => newcomers,
+    let joiners = match admitted.and_then(decode) {
+        Ok(joiners) if !joiners.is_empty() => joiners,
         other => return Ok(other),
     };
 
-    let linked = context
-        .connect_joiners([roster.infos, newcomers.clone()].concat(), team.size())
-        .await
-        .inspect_err(|error| context.executor.log.warn(format!("`grow` admitted nobody: {error}")));
+    let connected = context.connect_joiners([infos, joiners.clone()].concat(), group.size()).await;
+    if let Err(error) = &connected {
+        group.executor().log.warn(format!("`grow` admitted nobody: {error}"));
+    }
     let is_there =
-        |info: &PeerInfo| context.local.peers.get(info.identity).is_some_and(|it| !it.is_lost());
-    let has_linked = linked.is_ok() && newcomers.iter().all(is_there);
-    let have_all_linked = !operation.allgather(u8::from(has_linked)).await?.contains(&0);
-    Ok(Ok(if have_all_linked { newcomers } else { Vec::new() }))
+        |info: &PeerInfo| group.local.peers.get(info.identity).is_some_and(|it| !it.is_lost());
+    let is_ready = connected.is_ok() && joiners.iter().all(is_there);
+    let are_all_ready = !operation.allgather(u8::from(is_ready)).await?.contains(&0);
+    Ok(Ok(if are_all_ready { joiners } else { Vec::new() }))
 }
 
 fn no_rendezvous(problem: impl Into<Reason>) -> Error {

@@ -13,14 +13,13 @@
 use std::time::Duration;
 
 use super::agreement::{Agreement, Decision, Outcome};
-use super::interface::{Link, Output, Successor, TeamEvent};
+use super::interface::{Link, PeerAction, Successor, TeamEvent};
 use super::members::Scope;
 use super::message::TeamMessage;
 use super::watchdog::warn;
 use crate::bootstrap::PeerId;
 use crate::digest;
-use crate::error::Error;
-use crate::error::Loss;
+use crate::error::{Error, Loss};
 
 /// The id of the team that replaces `team`.
 pub(crate) fn successor_id(team: u64) -> u64 {
@@ -104,7 +103,7 @@ impl Recovery {
                 if admits_joiners {
                     // The joiners already have the member list, so ranks lost just now stay on it.
                     old_ranks = (0..scope.size()).collect();
-                    joiners.into_iter().for_each(|peer| scope.cx.emit(Output::Admit(peer)));
+                    joiners.into_iter().for_each(|peer| scope.cx.act(peer, PeerAction::Admit));
                 }
                 scope.emit(TeamEvent::Decided(Ok(Successor {
                     old_ranks,

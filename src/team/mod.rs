@@ -1,11 +1,10 @@
 //! What stands behind a [`Comm`](crate::Comm), all of it under the engine's lock.
 //!
 //! A rank has one [`RankContext`]: its peers, its backends and its teams. A [`Team`] runs its collectives
-//! one after another on its [lane], and its messages side by side in its [mailbox].
+//! one after another on its [lane], and its messages side by side in its [`Messages`].
 
 mod context;
 mod lane;
-mod mailbox;
 mod operation;
 mod report;
 mod startup;
@@ -17,17 +16,16 @@ use std::rc::Rc;
 
 pub(crate) use context::RankContext;
 pub(crate) use lane::{Job, Regrouping, Task};
-pub(crate) use mailbox::{DeviceTransfer, P2pCall, RecvTarget};
 pub(crate) use operation::Operation;
 pub(crate) use report::{Report, TeamReport};
 pub(crate) use startup::StartingRank;
 
-use self::mailbox::Mailbox;
 use crate::coll::Backends;
 use crate::engine::TaskId;
 use crate::fault::Series;
 use crate::gpu::TeamGpu;
 use crate::group::Group;
+use crate::p2p::Messages;
 
 pub(crate) struct Team {
     pub group: Rc<Group>,
@@ -37,7 +35,7 @@ pub(crate) struct Team {
     lane: TaskId,
     queue: RefCell<VecDeque<Job>>,
     running: Cell<Option<lane::Running>>,
-    mailbox: Mailbox,
+    pub messages: Rc<Messages>,
     /// Unfinished calls of `shrink` and `grow`, which go on when the team has failed.
     regroupings: Cell<usize>,
     pub gpu: Rc<TeamGpu>,

@@ -4,12 +4,10 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use super::process::{Phase, Process};
-use super::world::{Packet, Step, World};
+use super::world::{FIRST_TEAM, Packet, Step, World};
 use crate::error::Loss;
 use crate::fault::{Link, Origin, neighbours};
 use crate::sim::Random;
-
-pub const FIRST_TEAM: u64 = 1;
 
 /// A job that is not over after so many ticks hangs. All passing faults end long before.
 const HORIZON: u32 = 400;
@@ -52,6 +50,8 @@ pub struct Job {
     /// The processes from here on have not started. They are for joins.
     started: usize,
     ticks: u32,
+    /// The faults so far, each with its tick and its victim.
+    log: Vec<(u32, Fault, usize)>,
     was_cut_short: bool,
 }
 
@@ -77,7 +77,7 @@ impl Job {
             world.wake(process.id);
         }
         let (frozen_until, late_until) = (vec![0; count], vec![0; count]);
-        let (delays, held, ticks, was_cut_short) = Default::default();
+        let (delays, held, ticks, log, was_cut_short) = Default::default();
         Job {
             world,
             processes,
@@ -88,6 +88,7 @@ impl Job {
             held,
             started: size,
             ticks,
+            log,
             was_cut_short,
         }
     }
@@ -148,7 +149,13 @@ impl Job {
                 && !self.world.lobby.contains(&it.id)
         };
         let Some(waiting) = self.living().find(is_waiting) else { return false };
-        assert!(self.ticks < HORIZON, "rank {} waits for ever: {:?}", waiting.id, waiting.phase);
+        assert!(
+            self.ticks < HORIZON,
+            "rank {} hangs in {:?} after {:?}",
+            waiting.id,
+            waiting.phase,
+            self.log
+        );
         self.ticks += 1;
         self.world.steps.append(&mut self.held);
         for id in 0..self.started {
@@ -189,6 +196,7 @@ impl Job {
         };
         let (until, other) =
             (self.ticks + self.random.below(24) as u32, self.random.below(self.started));
+        self.log.push((self.ticks, fault, victim));
         let is_running = self.frozen_until[victim] <= self.ticks;
         match fault {
             Fault::Kill if self.random.below(2) == 0 => {

@@ -15,11 +15,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use self::job::Fault::{self, *};
-use self::job::{FIRST_TEAM, Job};
-use self::world::TIMEOUT;
+use self::job::Job;
+use self::process::Phase;
+use self::world::{FIRST_TEAM, TIMEOUT};
 use super::agreement::Decision;
-use crate::error::Error;
-use crate::error::Loss;
+use crate::error::{Error, Loss};
 use crate::sim::Random;
 
 const ALL_FAULTS: [Fault; 11] =
@@ -77,7 +77,7 @@ fn is_expulsion(error: &Error) -> bool {
 
 #[test]
 fn no_schedule_of_a_whole_job_gives_two_successors_or_a_hang() {
-    for_seeds(1500, |random| drop(whole_job(random, &ALL_FAULTS)));
+    for_seeds(2000, |random| drop(whole_job(random, &ALL_FAULTS)));
 }
 
 #[test]
@@ -92,6 +92,49 @@ fn deaths_aborts_and_joins_never_get_a_living_rank_expelled() {
 fn a_job_that_only_grows_has_no_error() {
     for_seeds(100, |random| {
         whole_job(random, &[Join]).processes.iter().for_each(|it| assert_eq!(it.errors, []));
+    });
+}
+
+/// In such a team a failure reaches most ranks only by gossip.
+#[test]
+fn no_schedule_of_a_large_sparse_job_gives_two_successors_or_a_hang() {
+    for_seeds(8, |random| {
+        suffer(&mut Job::new(random, 40, 2, true, Duration::MAX), &ALL_FAULTS, 400)
+    });
+}
+
+/// Rank 0 has begun the last collective, and is cut off before the others' data for it has arrived.
+/// The others have left in good order by then, but the ends of their channels never reach rank 0.
+#[test]
+fn a_rank_does_not_wait_for_ever_for_ranks_that_have_left_and_are_cut_off() {
+    for_seeds(10, |random| {
+        let mut job = Job::new(random, 3, 0, false, Duration::MAX);
+        while !job.processes[0].is_in_last_collective() {
+            job.step();
+        }
+        job.late_until[0] = 20;
+        while job.living().skip(1).any(|it| !matches!(it.phase, Phase::Leaving(_)))
+            || !job.world.steps.is_empty()
+        {
+            job.step();
+        }
+        job.world.sides[0] = 1;
+        job.finish();
+        assert!(!job.processes[0].errors.is_empty());
+    });
+}
+
+/// No program runs, so no rank sends a query or aborts. Only gossip can spread the failure.
+#[test]
+fn a_death_reaches_every_idle_rank_of_a_sparse_team() {
+    for_seeds(10, |random| {
+        let mut job = Job::new(random, 40, 0, true, Duration::MAX);
+        job.late_until.fill(u32::MAX);
+        job.kill(7, Loss::Ended);
+        while !job.world.steps.is_empty() {
+            job.step();
+        }
+        assert!(job.living().all(|process| process.main_team().limit == 0));
     });
 }
 

@@ -4,11 +4,11 @@ use std::cell::Ref;
 
 use super::RankContext;
 use super::joining::Welcome;
-use crate::bootstrap::blame;
+use crate::bootstrap::{PeerId, blame};
 use crate::error::Error;
 use crate::fault::{
-    Deadline, FlightRecorder, Layer, Link, Machine, Output, PendingMessage, Running, TeamEvent,
-    TeamInput, TeamView, View,
+    Deadline, FlightRecorder, Layer, Link, Machine, Output, PeerAction, PendingMessage, Running,
+    TeamEvent, TeamInput, TeamView, View,
 };
 use crate::group::FaultDriver;
 use crate::team::Team;
@@ -24,46 +24,54 @@ impl RankContext {
     /// call, which takes over the rest of the queue, so the order is kept.
     pub(in crate::team) fn drive<T>(&self, input: impl FnOnce(&mut Machine, &dyn View) -> T) -> T {
         let result = input(&mut self.machine.borrow_mut(), &*self.teams.borrow());
-        self.carry_out_outputs();
+        let next = || self.machine.borrow_mut().poll_output();
+        while let Some(output) = next() {
+            match output {
+                Output::Peer(id, action) => self.act_on_peer(id, action),
+                Output::Team(id, event) => self.on_team_event(id, event),
+                Output::Warn(text) => self.local.executor.log.warn(text),
+            }
+        }
         result
     }
 
-    fn carry_out_outputs(&self) {
-        let next = || self.machine.borrow_mut().poll_output();
-        let peer = |id| self.local.peers.get(id);
-        while let Some(output) = next() {
-            match output {
-                Output::Send(id, message) => _ = peer(id).map(|it| it.tell(&message)),
-                Output::Dial(id) => _ = peer(id).map(|peer| peer.connect()),
-                Output::Probe(id) => _ = peer(id).map(|it| it.request_probe()),
-                Output::Expel(id) => _ = peer(id).map(|peer| self.local.peers.expel(&peer)),
-                Output::Admit(id) => _ = peer(id).map(|peer| peer.tell(&Welcome)),
-                Output::Warn(text) => self.executor.log.warn(text),
-                Output::Team(id, event) => {
-                    _ = self.team_named(id).map(|it| self.on_team_event(&it, event))
-                }
-            }
+    fn act_on_peer(&self, id: PeerId, action: PeerAction) {
+        let Some(peer) = self.local.peers.get(id) else { return };
+        match action {
+            PeerAction::Send(message) => peer.tell(&message),
+            PeerAction::Dial => peer.connect(),
+            PeerAction::Probe => peer.request_probe(),
+            PeerAction::Expel => self.local.peers.expel(&peer),
+            PeerAction::Admit => peer.tell(&Welcome),
         }
     }
 
-    fn on_team_event(&self, team: &Team, event: TeamEvent) {
+    fn on_team_event(&self, id: u64, event: TeamEvent) {
+        let Some(team) = &self.team_named(id) else { return };
         match &event {
             TeamEvent::Aborted(error) => {
                 let own = team.group.job_rank(team.group.rank);
-                self.executor.log.debug(|| format!("a team has failed on rank {own}: {error}"));
+                self.local
+                    .executor
+                    .log
+                    .debug(|| format!("a team has failed on rank {own}: {error}"));
                 self.has_served.set(false);
                 team.backends.abort();
                 if let &(Error::PeerLost { job_rank, .. } | Error::Aborted { job_rank, .. }) = error
                     && job_rank != own
                 {
-                    blame(&self.info.borrow(), job_rank);
+                    blame(&self.local.info.borrow(), job_rank);
                 }
             }
-            TeamEvent::Received(from, Layer::P2p, bytes) => team.receive_p2p_control(*from, bytes),
-            TeamEvent::Received(from, Layer::Coll, bytes) => {
+            TeamEvent::Received(from, Layer::P2p, bytes) => {
                 postcard::from_bytes(bytes)
                     .into_iter()
-                    .for_each(|it| team.set_rank_block(*from, it));
+                    .for_each(|it| team.messages.hear(*from, it));
+            }
+            TeamEvent::Received(from, Layer::Coll, bytes) => {
+                if let Ok(offset) = postcard::from_bytes(bytes) {
+                    team.set_rank_block(*from, offset);
+                }
             }
             TeamEvent::Removed { unmatched } => self.remove(team, unmatched),
             _ => {}
@@ -95,12 +103,12 @@ impl TeamView for Team {
             started_at: running.started_at,
             deadline: deadline(running.request, running.issued_at),
             queued: queue.iter().filter_map(|job| deadline(job.request, job.issued_at)).collect(),
-            awaits_messages: self.mailbox.is_closing(),
+            awaits_messages: self.messages.is_closing(),
         })
     }
 
     fn for_each_message(&self, visit: &mut dyn FnMut(PendingMessage)) {
-        self.mailbox.for_each_pending(self, visit);
+        self.messages.for_each_pending(visit);
     }
 
     fn completed_in_shared_memory(&self, rank: usize) -> Option<u64> {

@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::fault::{Layer, Origin, TeamView, View};
 use crate::gpu::TeamGpu;
 use crate::group::{Group, Owner};
+use crate::p2p::Messages;
 use crate::team::Team;
 use crate::transport::Peer;
 
@@ -55,7 +56,7 @@ impl RankContext {
 
     /// Each rank's peer, or `None` for this rank.
     pub fn members_of(&self, infos: &[PeerInfo]) -> Result<Vec<Option<Rc<Peer>>>> {
-        let own = self.info.borrow().identity;
+        let own = self.local.info.borrow().identity;
         let peer = |id| {
             self.local.peers.get(id).ok_or_else(|| Error::system("connecting", "a rank is missing"))
         };
@@ -73,7 +74,7 @@ impl RankContext {
         members: Vec<Option<Rc<Peer>>>,
         origin: Origin,
     ) -> Result<usize> {
-        self.executor.pace.set(self.pace());
+        self.local.executor.pace.set(self.pace());
         let shares_memory = self.are_all_shm_peers(&members);
         let rank_block =
             shares_memory.then(|| RankBlock::new(&self.local, members.len())).transpose()?;
@@ -104,17 +105,17 @@ impl RankContext {
         let group = Rc::new(group);
         let team = Rc::new(Team {
             backends: Backends::new(&group, rank_block),
+            messages: Messages::new(group.clone()),
             gpu: TeamGpu::new(group.clone()),
             group,
             regroupings: Cell::new(0),
             context: self.clone(),
             series: OnceCell::new(),
-            lane: self.executor.next_id(),
+            lane: self.local.executor.next_id(),
             queue: RefCell::default(),
             running: Cell::new(None),
-            mailbox: Default::default(),
         });
-        self.executor.spawn(team.clone().serve());
+        self.local.executor.spawn(team.clone().serve());
         let key = self.teams.borrow_mut().teams.insert(team.clone());
         self.teams.borrow_mut().keys.insert(id, key);
         self.active_teams.update(|count| count + 1);
@@ -158,8 +159,9 @@ impl RankContext {
         // Until a message has been received, its sender cannot let go of the buffer.
         for (rank, peer) in peers().filter(|_| team.group.has_fault()) {
             let collectives = unmatched[rank].iter().copied().flat_map(crate::coll::message_keys);
-            collectives.chain(team.unreceived_keys(rank)).for_each(|key| peer.discard(key));
+            collectives.for_each(|key| peer.discard(key));
         }
+        team.messages.discard_leftovers();
         let table = &mut *self.teams.borrow_mut();
         table.keys.remove(&team.group.id).map(|key| table.teams.remove(key));
     }
