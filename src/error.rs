@@ -13,8 +13,6 @@ pub(crate) mod wire;
 use std::fmt::{self, Debug, Display};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 pub use self::reason::LibraryError;
 pub(crate) use self::reason::Reason;
 use self::reason::Source;
@@ -36,7 +34,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// The message is complete, and includes the words of whatever caused the failure. On the rank where
 /// the failure happened, [`source`](std::error::Error::source) also gives that cause as a value: an
 /// [`io::Error`](std::io::Error) with its errno, a [`LibraryError`], the loader's error or cudarc's. The source does
-/// not travel to other ranks, is not serialized, and plays no part in comparisons.
+/// not travel to other ranks, is not serialized, and plays no part in comparisons. The loss of a
+/// team's member has no source, because all ranks report it alike.
 ///
 /// ```
 /// # let mut comm = unisono::Comm::local(1)?.remove(0);
@@ -46,7 +45,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// comm.barrier().wait()?;
 /// # unisono::Result::<()>::Ok(())
 /// ```
-#[derive(Clone, thiserror::Error, Serialize, Deserialize)]
+#[derive(Clone, thiserror::Error)]
+// The unit tests are built without these traits, so that they fail to compile if a message between
+// ranks contains an `Error` in place of a `WireError`.
+#[cfg_attr(not(test), derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum Error {
     /// A rank died, left or fell silent while an operation needed it.
@@ -62,7 +64,7 @@ pub enum Error {
         /// What is known about how the rank was lost.
         reason: String,
         #[doc(hidden)]
-        #[serde(skip)]
+        #[cfg_attr(not(test), serde(skip))]
         source: Option<Source>,
     },
 
@@ -170,7 +172,7 @@ pub enum Error {
         /// What came instead.
         problem: String,
         #[doc(hidden)]
-        #[serde(skip)]
+        #[cfg_attr(not(test), serde(skip))]
         source: Option<Source>,
     },
 
@@ -183,7 +185,7 @@ pub enum Error {
         /// What is wrong, and what would be right.
         problem: String,
         #[doc(hidden)]
-        #[serde(skip)]
+        #[cfg_attr(not(test), serde(skip))]
         source: Option<Source>,
     },
 
@@ -196,7 +198,7 @@ pub enum Error {
         /// What was tried, and how to get it.
         problem: String,
         #[doc(hidden)]
-        #[serde(skip)]
+        #[cfg_attr(not(test), serde(skip))]
         source: Option<Source>,
     },
 
@@ -209,7 +211,7 @@ pub enum Error {
         /// What the system or the library answered.
         cause: String,
         #[doc(hidden)]
-        #[serde(skip)]
+        #[cfg_attr(not(test), serde(skip))]
         source: Option<Source>,
     },
 

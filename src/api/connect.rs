@@ -98,9 +98,14 @@ impl Comm {
             operation,
             problem,
         })?;
-        let mut exchange = |info| {
+        let mut exchange = |info: Result<_>| {
+            let own_error = info.as_ref().err().cloned();
             let gathered = allgather(encode_info(info));
-            async move { decode_infos(gathered.await.map_err(|error| error.to_string()), rank, size) }
+            async move {
+                let infos = decode_infos(gathered.await.map_err(|it| it.to_string()), rank, size);
+                // This rank's own error is returned as it was made, with its source.
+                infos.map_err(|first| own_error.filter(|own| *own == first).unwrap_or(first))
+            }
         };
         // A rank that cannot go on still takes part, so that all get its error and none waits.
         let starting = StartingRank::new(config.clone(), rank, size);

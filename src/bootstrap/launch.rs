@@ -4,7 +4,7 @@ use super::launch_id::{LaunchId, enclosing, is_unisono_run};
 use super::launcher_address::{RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS};
 use super::launchers::{Environment, Launcher, MPICH, TORCHRUN};
 use crate::config::Config;
-use crate::error::{Error, Result};
+use crate::error::{Error, Reason, Result};
 
 /// The most ranks in a job.
 pub(crate) const MOST_RANKS: usize = 1 << 16;
@@ -180,7 +180,8 @@ impl Launch {
 pub(crate) fn explained(error: Error, conflict: Option<&str>) -> Error {
     match (&error, conflict) {
         (Error::Config { .. } | Error::Timeout { .. }, Some(conflict)) => {
-            Error::config("RANK", format!("{conflict}. Connecting by the former failed: {error}"))
+            let explain = |it: &str| format!("{conflict}. Connecting by the former failed: {it}");
+            Error::config("RANK", Reason::from(error).reword(explain))
         }
         _ => error,
     }

@@ -33,7 +33,7 @@ impl RefUnwindSafe for Source {}
 pub struct LibraryError {
     /// The library's name: `"UCX"`, `"UCC"`, `"NCCL"` or `"NVRTC"`.
     pub library: &'static str,
-    /// The status, as the library's header defines it.
+    /// The status, as the library's header defines it, or -1 if NCCL failed without giving one.
     pub code: i32,
     /// The library's description of the status.
     pub message: String,

@@ -62,7 +62,7 @@ impl From<libloading::Error> for Reason {
 }
 
 /// The dynamic loader's own message, which libloading keeps as the error's source.
-pub(crate) fn reason(error: &libloading::Error) -> String {
+fn reason(error: &libloading::Error) -> String {
     std::error::Error::source(error).unwrap_or(error).to_string()
 }
 

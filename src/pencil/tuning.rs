@@ -7,8 +7,9 @@ use std::time::Instant;
 
 use super::{Exchange, Plan};
 use crate::api::Sequence;
+use crate::error::WireError;
 use crate::permute::{DeviceTiling, HostTiling};
-use crate::{Buffer, Comm, Element, Error, Reduce, Result};
+use crate::{Buffer, Comm, Element, Reduce, Result};
 
 const WARM_UPS: usize = 2;
 const TRIALS: usize = 5;
@@ -77,14 +78,17 @@ impl<'a, T: Element, B: Buffer<Item = T>> Tuner<'a, B> {
         mut allocate: impl FnMut(&Comm, usize) -> Result<B>,
     ) -> Result<Self> {
         let buffers = allocate(comm, input).and_then(|it| Ok((it, allocate(comm, output)?)));
-        let own = (format!("tuned with Effort::{effort:?}"), buffers.as_ref().err().cloned());
-        let (calls, errors): (Vec<String>, Vec<Option<Error>>) =
+        let own_error = buffers.as_ref().err().cloned().map(WireError::from);
+        let own = (format!("tuned with Effort::{effort:?}"), own_error);
+        let (calls, errors): (Vec<String>, Vec<Option<WireError>>) =
             comm.allgather_value(&own).await?.into_iter().unzip();
         // A rank that ended its trials early would pair its next calls with the others' trials.
         if let Some(other) = calls.iter().position(|call| *call != calls[0]) {
             return Err(comm.mismatch([0, other], [0, other].map(|rank| calls[rank].clone())));
         }
-        let buffers = errors.into_iter().flatten().next().map_or(buffers, Err)?;
+        // All ranks return the first error. The rank that it came from keeps its source.
+        let first = errors.into_iter().flatten().next().filter(|it| Some(it) != own.1.as_ref());
+        let buffers = first.map_or(buffers, |error| Err(error.into()))?;
         Ok(Tuner { comm, effort, buffers: Some(buffers) })
     }
 

@@ -7,7 +7,6 @@ use cudarc::driver::{CudaContext, DriverError, result, sys};
 use libloading::Library;
 
 use crate::error::{Error, Reason, Result};
-use crate::os::library::reason;
 
 /// The oldest CUDA version that has every function used here. cudarc panics at a missing one.
 const OLDEST: [i32; 2] = [11, 7];
@@ -44,13 +43,12 @@ pub(crate) fn make_current(context: &CudaContext) -> Result<(), DriverError> {
 /// The newest CUDA that the driver supports, as major and minor version.
 pub(super) fn version() -> Result<[i32; 2]> {
     // SAFETY: this runs the initialisers of the driver, which cudarc is about to load anyway.
-    static DRIVER: LazyLock<Result<Library, String>> =
-        LazyLock::new(|| unsafe { Library::new("libcuda.so.1") }.map_err(|it| reason(&it)));
+    static DRIVER: LazyLock<Result<Library, Reason>> =
+        LazyLock::new(|| Ok(unsafe { Library::new("libcuda.so.1") }?));
     DRIVER.as_ref().map_err(|reason| {
-        Error::unavailable(
-            "the CUDA driver",
-            format!("{reason}. Install NVIDIA's driver, or give the container a GPU"),
-        )
+        let advise =
+            |it: &str| format!("{it}. Install NVIDIA's driver, or give the container a GPU");
+        Error::unavailable("the CUDA driver", reason.clone().reword(advise))
     })?;
     let mut version = 0;
     // SAFETY: the call writes one integer.
@@ -69,10 +67,8 @@ pub fn count() -> Result<usize> {
         return Err(Error::unavailable("the CUDA driver", problem));
     }
     let count = CudaContext::device_count().map_err(|error| {
-        Error::unavailable(
-            "a GPU",
-            format!("{}. Look at nvidia-smi and CUDA_VISIBLE_DEVICES", explain(error)),
-        )
+        let problem = format!("{}. Look at nvidia-smi and CUDA_VISIBLE_DEVICES", explain(error));
+        Error::unavailable("a GPU", Reason::new(problem, error))
     })?;
     Ok(count as usize)
 }

@@ -29,7 +29,7 @@ pub(super) fn load(chosen: Option<&Path>) -> Result<&'static Ucp> {
     let ucp = Box::leak(Box::new(ucp));
     match ucp.version() {
         [sys::UCP_API_MAJOR, minor, _] if minor >= sys::UCP_API_MINOR => Ok(loaded.insert(ucp)),
-        [major, minor, _] => Err(UCX.unavailable(&format!("found version {major}.{minor}"))),
+        [major, minor, _] => Err(UCX.unavailable(format!("found version {major}.{minor}"))),
     }
 }
 
