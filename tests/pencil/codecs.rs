@@ -47,7 +47,7 @@ fn a_fixed_rate_keeps_its_bound_at_any_magnitude() {
     let (arrived, len) = round_trip(FixedRate::new(8).unwrap(), &values);
     assert!(arrived[..16].iter().all(|it| it.re.is_nan()) && arrived[16..] == values[16..]);
     assert_eq!(len, 2 * 36);
-    assert_says(&FixedRate::new(33).unwrap_err(), &["2 to 32"]);
+    assert_says(FixedRate::new(33).unwrap_err(), &["2 to 32"]);
 }
 
 #[cfg(feature = "compression")]
@@ -81,7 +81,7 @@ fn lz4_and_zfp_keep_their_error_bounds() {
         assert!(arrived.iter().all(|it| it.is_finite()), "{bits} bits: {arrived:?}");
     }
     for refused in [Zfp::rate(f64::NAN), Zfp::precision(0), Zfp::accuracy(0.0)] {
-        assert_says(&refused.unwrap_err(), &["Zfp has no mode"]);
+        assert_says(refused.unwrap_err(), &["Zfp has no mode"]);
     }
 }
 
@@ -189,7 +189,7 @@ fn a_lossy_codec_changes_only_what_comes_from_another_host() {
         assert!(z.points(rank).enumerate().all(|(at, it)| !is_near(it) || output[at] == exact[at]));
 
         let other = plain.with_codec(FixedRate::new(12 + rank % 2).unwrap());
-        assert_says(&other.run(&mut comm, input, output).await.unwrap_err(), &["ranks disagree"]);
+        assert_says(other.run(&mut comm, input, output).await.unwrap_err(), &["ranks disagree"]);
     });
 }
 

@@ -117,6 +117,6 @@ fn an_invalid_layout_is_refused_with_advice() {
     ];
     for (error, words) in cases {
         assert!(matches!(error, Some(Error::InvalidPlan { .. })), "{words}");
-        assert_says(&error.unwrap(), &[words]);
+        assert_says(error.unwrap(), &[words]);
     }
 }

@@ -148,7 +148,7 @@ fn what_was_made_for_a_team_is_refused_after_it_shrinks() {
         ] {
             assert_says(&error, &["for this team"]);
         }
-        assert_says(&Plan::<u64>::new(&comm, &x, &z).unwrap_err(), &["for 3 ranks"]);
+        assert_says(Plan::<u64>::new(&comm, &x, &z).unwrap_err(), &["for 3 ranks"]);
     });
 }
 
@@ -175,6 +175,6 @@ fn ranks_that_tune_with_different_efforts_get_a_mismatch() {
     jobs([2]).variants([BOTH_TRANSPORTS[0]]).run(async |mut comm| {
         let effort = [Effort::Patient, Effort::Exhaustive][comm.rank()];
         let tuning = x_to_z(&comm, [4; 3]).0.tuned(&mut comm, effort, Comm::alloc);
-        assert_says(&tuning.await.unwrap_err(), &["Patient", "Exhaustive"]);
+        assert_says(tuning.await.unwrap_err(), &["Patient", "Exhaustive"]);
     });
 }
