@@ -64,6 +64,8 @@ mod p2p;
 mod pattern;
 pub mod pencil;
 mod permute;
+#[cfg(test)]
+mod random;
 mod reduce;
 #[forbid(unsafe_code)]
 mod select;

@@ -11,13 +11,13 @@ use super::fold::{Element, Fold, elements};
 use super::hierarchy::{HostOf, SimulatedLevel, SubgroupTree};
 use super::memory::Memory;
 use super::model::{Model, Time};
-use super::random::{Random, scramble};
 use super::{Failure, simulate};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::call::{Call, Collective};
 use crate::coll::algo;
 use crate::coll::hier::IntraHost;
+use crate::random::{Random, scramble};
 use crate::select::PodAllreduce;
 use crate::select::{Algorithm, HierarchyForm};
 

@@ -10,11 +10,11 @@ use super::Failure;
 use super::fold::{Element, Fold, elements};
 use super::memory::{Access, Checked, Memory};
 use super::model::{Model, Time};
-use super::random::Random;
 use crate::buffer::Span;
 use crate::coll::Part;
 use crate::coll::SCRATCH;
 use crate::error::{Fallible, Fault};
+use crate::random::Random;
 
 /// Sender, receiver and lane.
 pub type Route = (usize, usize, u8);

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::random::scramble;
+use crate::random::scramble;
 
 /// Twelve bytes, so that no cut at a power of two is right by luck.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

@@ -12,7 +12,6 @@ mod fold;
 mod hierarchy;
 mod memory;
 mod model;
-mod random;
 mod tests;
 
 use std::pin::Pin;
@@ -25,7 +24,6 @@ use crate::buffer::Span;
 use crate::coll::{CollectiveContext, Part};
 use crate::error::{Fallible, Fault};
 use cluster::{Cluster, TaskKey};
-pub(crate) use random::Random;
 
 /// Why a simulation did not end well.
 #[derive(Debug, PartialEq)]

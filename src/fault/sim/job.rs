@@ -7,7 +7,7 @@ use super::process::{Phase, Process};
 use super::world::{FIRST_TEAM, Packet, Step, World};
 use crate::error::Loss;
 use crate::fault::{Link, Origin, neighbours};
-use crate::sim::Random;
+use crate::random::Random;
 
 /// A job that is not over after so many ticks hangs. All passing faults end long before.
 const HORIZON: u32 = 400;

@@ -20,7 +20,7 @@ use self::process::Phase;
 use self::world::{FIRST_TEAM, TIMEOUT};
 use super::agreement::Decision;
 use crate::error::{Error, Loss};
-use crate::sim::Random;
+use crate::random::Random;
 
 const ALL_FAULTS: [Fault; 11] =
     [Kill, Reset, Freeze, Lateness, Delay, Isolation, Partition, Healing, Abort, Mismatch, Join];

@@ -4,8 +4,8 @@ use strum::IntoEnumIterator;
 
 use crate::call::Collective::{self, *};
 use crate::coll::SCRATCH;
+use crate::random::Random;
 use crate::select::{Algorithm, HierarchyForm, Method};
-use crate::sim::Random;
 use crate::sim::case::Case;
 use crate::sim::fold::Fold;
 use crate::sim::hierarchy::HostOf;

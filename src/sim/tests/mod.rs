@@ -12,8 +12,8 @@ use strum::IntoEnumIterator;
 
 use super::case::Case;
 use super::model::Model;
-use super::random::Random;
 use crate::call::Collective;
+use crate::random::Random;
 use crate::select::{ALL, Algorithm, Direction, Method, Rules, message_algorithm};
 
 /// Every method of every collective.

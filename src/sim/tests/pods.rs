@@ -3,9 +3,9 @@
 use strum::IntoEnumIterator;
 
 use crate::call::Collective::{self, *};
+use crate::random::Random;
 use crate::select::PodAllreduce::{self, Coalesce, Replicate, Split};
 use crate::select::{Algorithm, HierarchyForm, Method};
-use crate::sim::Random;
 use crate::sim::case::Case;
 use crate::sim::fold::Fold;
 use crate::sim::hierarchy::HostOf;

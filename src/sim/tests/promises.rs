@@ -8,12 +8,12 @@ use crate::buffer::Blocks;
 use crate::call::Collective::{self, *};
 use crate::coll::{SCRATCH, algo};
 use crate::error::Fault;
+use crate::random::Random;
 use crate::select::{ALL, Algorithm, Method};
 use crate::sim::case::Case;
 use crate::sim::cluster::Cluster;
 use crate::sim::fold::{Fold, elements};
 use crate::sim::model::Model;
-use crate::sim::random::Random;
 use crate::sim::{Failure, Simulated};
 
 #[test]

@@ -2,10 +2,10 @@
 
 use super::{all_algorithms, random_case};
 use crate::call::Collective::{self, *};
+use crate::random::Random;
 use crate::select::{ALL, Method, agreed_bytes};
 use crate::sim::case::Case;
 use crate::sim::fold::Fold;
-use crate::sim::random::Random;
 
 /// Each algorithm at each size: many draws for small teams, one for large ones.
 fn sweep(collectives: &[Collective]) {

@@ -1,4 +1,4 @@
-//! Seeded choices.
+//! Seeded random choices, for the simulators of collectives and of faults.
 
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
