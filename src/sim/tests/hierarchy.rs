@@ -36,7 +36,7 @@ fn case(
     hierarchy: (HierarchyForm, &'static [HostOf]),
 ) -> Case {
     let algorithm = Algorithm { segment: slice, ..Algorithm::new(Method::Linear) };
-    Case { hierarchy: Some(levels), ..Case::new(collective, algorithm, size, count) }
+    Case { hierarchy: Some(hierarchy), ..Case::new(collective, algorithm, size, count) }
 }
 
 #[test]
