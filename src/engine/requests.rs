@@ -7,7 +7,7 @@
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -18,14 +18,23 @@ use crate::error::Error;
 /// What an operation yields besides its buffers.
 pub(crate) type AnyOutput = Option<Box<dyn Any + Send>>;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct RequestId(usize);
+
+/// The runner of an operation, if it needs to know what the user does with the handle.
+pub(crate) trait RequestOwner {
+    fn set_deadline(&self, request: RequestId, deadline: Duration);
+
+    /// The handle has been dropped. `output` is that of an operation which has already succeeded.
+    fn detach(self: Rc<Self>, request: RequestId, output: AnyOutput);
+}
 
 struct Slot {
     memory: Rc<Memory>,
     outcome: Option<Result<AnyOutput, Box<Error>>>,
     waker: Option<Waker>,
     deadline: Option<Duration>,
+    owner: Option<Weak<dyn RequestOwner>>,
     is_detached: bool,
 }
 
@@ -53,6 +62,7 @@ impl Requests {
                 outcome: None,
                 waker: None,
                 deadline: None,
+                owner: None,
                 is_detached: false,
             });
             RequestId(all.len() - 1)
@@ -82,10 +92,6 @@ impl Requests {
 
     pub fn is_awaited(&self, id: RequestId) -> bool {
         self.all.borrow()[id.0].waker.is_some()
-    }
-
-    pub fn is_detached(&self, id: RequestId) -> bool {
-        self.all.borrow()[id.0].is_detached
     }
 
     #[inline]
@@ -123,6 +129,11 @@ impl Requests {
     /// Gives a request up without its outcome. The operation goes on, and keeps the buffers.
     pub(super) fn detach(&self, id: RequestId, buffers: impl IntoIterator<Item = KeepAlive>) {
         self.forget_waker(id);
+        if let Some(owner) = self.owner(id) {
+            let output = |slot: &mut Slot| slot.outcome.as_mut()?.as_mut().ok()?.take();
+            let output = output(&mut self.all.borrow_mut()[id.0]);
+            owner.detach(id, output);
+        }
         let request = &mut self.all.borrow_mut()[id.0];
         request.memory.keep(buffers);
         request.is_detached = true;
@@ -140,7 +151,7 @@ impl Requests {
             1 => request.memory.clear(),
             _ => request.memory = self.new_memory(),
         }
-        (request.deadline, request.is_detached) = (None, false);
+        (request.deadline, request.owner, request.is_detached) = (None, None, false);
         self.free.borrow_mut().push(id);
     }
 
@@ -150,6 +161,15 @@ impl Requests {
 
     pub fn set_deadline(&self, id: RequestId, deadline: Duration) {
         self.all.borrow_mut()[id.0].deadline = Some(deadline);
+        self.owner(id).inspect(|owner| owner.set_deadline(id, deadline));
+    }
+
+    pub fn set_owner(&self, id: RequestId, owner: Weak<dyn RequestOwner>) {
+        self.all.borrow_mut()[id.0].owner = Some(owner);
+    }
+
+    fn owner(&self, id: RequestId) -> Option<Rc<dyn RequestOwner>> {
+        self.all.borrow()[id.0].owner.as_ref()?.upgrade()
     }
 
     /// Drops `value` once the engine is unlocked.

@@ -24,7 +24,7 @@ use rustc_hash::FxHashSet;
 
 use super::context::Context;
 use super::cycles;
-use super::interface::{Activity, NewTeam, Origin, Output, TeamEvent, TeamInput, View};
+use super::interface::{Activity, NewTeam, Origin, Output, PeerAction, TeamEvent, TeamInput, View};
 use super::members::{Members, Scope, neighbours, position};
 use super::message::{Message, TeamMessage};
 use super::series::Series;
@@ -287,7 +287,7 @@ impl Machine {
             self.departures.extend((!unconnected.is_empty()).then(|| scope.wrap(left)));
             self.uninformed.extend(unconnected);
             if self.departures.len() >= MOST_DEPARTURES {
-                self.uninformed.iter().for_each(|&peer| scope.cx.emit(Output::Dial(peer)));
+                self.uninformed.iter().for_each(|&peer| scope.cx.act(peer, PeerAction::Dial));
             }
         }
         let has_just_aborted = state.health.has_aborted && !had_aborted;
@@ -315,7 +315,7 @@ impl Machine {
             }
         }
         for peer in expelled {
-            self.cx.emit(Output::Expel(peer));
+            self.cx.act(peer, PeerAction::Expel);
             self.peer_lost(view, peer, Loss::Silent, "it was expelled as silent or late");
         }
     }

@@ -18,7 +18,7 @@ use std::iter::successors;
 use std::time::Duration;
 
 use super::context::{Age, Context};
-use super::interface::{Link, NewTeam, Output, Presence, TeamEvent, TeamView};
+use super::interface::{Link, NewTeam, Output, PeerAction, Presence, TeamEvent, TeamView};
 use super::message::{Message, TeamMessage};
 use super::recorder::History;
 use crate::bootstrap::PeerId;
@@ -188,7 +188,7 @@ impl Scope<'_> {
 
     pub fn dial(&mut self, rank: usize) {
         if self.cx.can_reach(self.id(rank)) && self.view.link(rank) == Link::Unused {
-            self.cx.emit(Output::Dial(self.id(rank)));
+            self.cx.act(self.id(rank), PeerAction::Dial);
         }
     }
 

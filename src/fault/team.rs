@@ -11,8 +11,7 @@ use super::recovery::Recovery;
 use super::stragglers::Stragglers;
 use super::watchdog::{Watchdog, message_peers};
 use crate::bootstrap::PeerId;
-use crate::error::Error;
-use crate::error::Loss;
+use crate::error::{Error, Loss};
 
 /// `unisono status` lists a rank as awaited once it has not answered for this long.
 const QUIET: Duration = Duration::from_millis(200);

@@ -110,7 +110,7 @@ impl RankContext {
     pub fn report(&self) -> Report {
         Report {
             info: self.info.borrow().clone(),
-            is_newcomer: self.config.join && !*self.is_welcome.borrow(),
+            is_joiner: self.config.join && !*self.is_welcome.borrow(),
             teams: self.teams_where(|_| true).iter().filter_map(|team| team.report()).collect(),
         }
     }
@@ -136,6 +136,7 @@ impl RankContext {
 impl State for RankContext {
     fn watch(&self, elapsed: Duration) {
         self.clock.set(self.now() + elapsed);
+        self.teams_where(|_| true).iter().for_each(|team| team.messages.tick());
         let awaits_callback = self.executor.callbacks.are_awaited();
         self.drive(|machine, view| machine.tick(view, self.now(), awaits_callback));
     }
