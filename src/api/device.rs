@@ -132,7 +132,7 @@ impl DeviceCall {
             }
             Ok(Accepted::Queue(call)) => {
                 let task = Task::Script(Some(Box::new(|operation| {
-                    Box::pin(async move { call.run(*operation).await.map(|()| None) })
+                    Box::pin(async move { call.run(operation).await.map(|()| None) })
                 })));
                 issuing.enqueue(Signature { is_on_device: true, ..signature }, task);
                 if self.buffers.has_borrowed() {

@@ -27,11 +27,12 @@ use super::{Comm, messages};
 use crate::buffer::{KeepAlive, Memory, RawBuffer, Span};
 use crate::call::{Call, CallKind, Caller, Checked, Collective, Descriptor};
 use crate::call::{OperationKind, Signature};
+use crate::coll::Operation;
 use crate::engine::{Locked, RequestId};
 use crate::error::{Error, Fallible, Result};
 use crate::p2p::P2pCall;
 use crate::reduce::AnyOperator;
-use crate::team::{Job, Operation, RankContext, Task, Team};
+use crate::team::{Job, RankContext, Task, Team};
 
 /// A call on this many bytes takes much longer than waking the progress thread, so that thread is
 /// brought in at once to overlap the call with the caller's computation.

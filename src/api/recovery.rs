@@ -1,6 +1,7 @@
 //! Going on with fewer ranks, and taking new ones in.
 
 use std::any::Any;
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::issue::as_made;
@@ -8,9 +9,10 @@ use super::{Comm, Op};
 use crate::bootstrap::{MemberList, PeerInfo};
 use crate::call::OperationKind;
 use crate::call::Signature;
+use crate::coll::Operation;
 use crate::error::{Error, Fallible, Reason, Result, WireResult};
 use crate::fault::{Origin, Successor, successor_id};
-use crate::team::{Job, Operation, Regrouping, Task, Team};
+use crate::team::{Job, RankContext, Regrouping, Task, Team};
 
 /// How a team follows from the one that it replaced. All of its old ranks have the same.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -130,8 +132,11 @@ async fn recover(old: &Team, job: &Job, joiners: &[PeerInfo]) -> Result<Comm> {
 
 /// Finds joiners in one collective. The agreement then settles whether they are admitted.
 async fn grow(team: &Team, job: &mut Job, room: usize, wait: Duration) -> Result<Option<Comm>> {
+    let context = team.context.clone();
     job.task = Task::Script(Some(Box::new(move |operation| {
-        Box::pin(async move { Ok(Some(Box::new(recruit(operation, room, wait).await?) as _)) })
+        Box::pin(
+            async move { Ok(Some(Box::new(recruit(operation, &context, room, wait).await?) as _)) },
+        )
     })));
     let recruited = team.perform(job).await.map_err(|error| *error)?;
     let joiners: Vec<PeerInfo> = as_made(recruited.expect("the script makes a list"))?;
@@ -141,10 +146,11 @@ async fn grow(team: &Team, job: &mut Job, room: usize, wait: Duration) -> Result
 /// Returns the joiners, with which every rank has then connected. The inner error is the same on all.
 async fn recruit(
     operation: Operation<'_>,
+    context: &Rc<RankContext>,
     room: usize,
     wait: Duration,
 ) -> Fallible<Result<Vec<PeerInfo>>> {
-    let (group, context) = (&operation.team.group, &operation.team.context);
+    let group = operation.group;
     let holders = operation.allgather(u8::from(context.can_admit_joiners())).await?;
     let Some(holder) = holders.iter().position(|&can| can == 1) else {
         return Ok(Err(no_rendezvous("it has none, or no rank is left on its machine")));

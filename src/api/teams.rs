@@ -7,11 +7,12 @@ use super::{Comm, Op};
 use crate::call::OperationKind;
 use crate::call::Signature;
 use crate::call::check_rank;
+use crate::coll::Operation;
 use crate::digest;
 use crate::error::{Error, Fallible, Result};
 use crate::fault::{Origin, Series};
 use crate::gpu::PendingSplit;
-use crate::team::Operation;
+use crate::team::Team;
 
 /// What each rank tells the others in a split.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -136,20 +137,21 @@ impl Comm {
 }
 
 fn enqueue(call: Issuing, signature: Signature, color: u64, key: u64, is_internal: bool) -> Issued {
-    let split = call.team.gpu.begin_split();
+    let (parent, split) = (call.team.clone(), call.team.gpu.begin_split());
     call.script(signature, move |operation| {
-        Box::pin(divide(operation, split, color, key, is_internal))
+        Box::pin(async move { divide(operation, &parent, split, color, key, is_internal).await })
     })
 }
 
 async fn divide(
     operation: Operation<'_>,
+    parent: &Team,
     split: PendingSplit,
     color: u64,
     key: u64,
     is_internal: bool,
 ) -> Fallible<Result<Option<Comm>>> {
-    let (parent, context) = (operation.team, &operation.team.context);
+    let context = &parent.context;
     let _forming = context.begin_forming();
     let shm_peers = (0..parent.size())
         .filter(|&rank| parent.peer(rank).is_none_or(|peer| peer.shm_peer().is_some()));

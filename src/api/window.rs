@@ -13,9 +13,9 @@ use crate::call::OperationKind;
 use crate::call::Signature;
 use crate::call::check_rank;
 use crate::call::{Call, Collective};
+use crate::coll::Operation;
 use crate::element::Element;
 use crate::error::{Error, Fallible, Result};
-use crate::team::Operation;
 
 /// A buffer on one rank that its team can [pull ranges from](Comm::fanout_get).
 ///
@@ -151,7 +151,7 @@ async fn open<T: Element>(
     caller: Caller,
 ) -> Fallible<Result<Window<T>>> {
     let offer = elements.as_ref().map_or([0, 0], |elements| [1, elements.len()]);
-    let (name, team) = (operation.fingerprint, operation.team.id);
+    let (name, team) = (operation.fingerprint, operation.group.id);
     Ok(match operation.broadcast(offer, root).await? {
         [1, extent] => Ok(Window { elements, root, extent, name, team }),
         _ => Err(Error::InvalidArgument {
@@ -171,7 +171,7 @@ async fn pull(
     into: Span,
 ) -> Fallible<Result<(), Error>> {
     let wanted = operation.allgather([start, start + into.len]).await?;
-    let input = match operation.team.rank == root {
+    let input = match operation.group.rank == root {
         true => Blocks::listed(source, wanted.iter().map(|&[start, end]| start..end).collect()),
         false => Blocks::single(Span::EMPTY),
     };

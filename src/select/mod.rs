@@ -68,9 +68,7 @@ pub(crate) fn select(rules: &Rules, query: &Query, topology: &Topology) -> Imple
         (Some(Messages(algorithm)), _) => algorithm,
         (None, Place::Network) => table::algorithm(query.collective, query.bytes, topology.size),
         // The sizes in such a rule are already part of the team's thresholds.
-        (Some(SharedMemory(_)), _) | (None, _) => {
-            return Implementation::SHARED_MEMORY;
-        }
+        (Some(SharedMemory(_)), _) | (None, _) => return Implementation::SHARED_MEMORY,
         (Some(other), _) => return other,
     };
     Messages(algorithm.adapted(query.collective, query.folds_once, topology.size))

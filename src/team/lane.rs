@@ -11,13 +11,13 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{Either, LocalBoxFuture, select};
 
-use super::{Operation, Team};
+use super::Team;
 use crate::buffer::{CallerBuffers, Memory, Span};
 use crate::call::Call;
 use crate::call::Caller;
 use crate::call::OperationKind;
 use crate::call::{Resume, Signature};
-use crate::coll;
+use crate::coll::Operation;
 use crate::coll::shm::ShmCollective;
 use crate::engine::{AnyOutput, RequestId, panic_text, until};
 use crate::error::{Error, Fallible, Fault};
@@ -192,8 +192,7 @@ impl Team {
         let (fingerprint, must_agree) = self.recorder.borrow().next(signature);
         self.recorder.borrow_mut().begin(fingerprint, signature, *caller);
         let width = signature.element.map_or(1, |element| element.width);
-        let inner = coll::Operation::new(&self.group, &self.backends, memory, fingerprint, width);
-        let operation = Operation { team: self, inner };
+        let operation = Operation::new(&self.group, &self.backends, memory, fingerprint, width);
         until(|| self.backends.is_ready()).await;
         // A call without data is a barrier, so that a count of 0 against 8 is noticed on both sides.
         let is_empty = signature.count == Some(0) && matches!(task, Task::Call(..));
@@ -202,7 +201,7 @@ impl Team {
         }
         let made = match task {
             Task::Call(call, reducer) if !is_empty => {
-                inner.with_reducer(reducer.as_ref()).run(call).await?;
+                operation.with_reducer(reducer.as_ref()).run(call).await?;
                 None
             }
             Task::Permute(schedule, arrays) => {

@@ -5,7 +5,6 @@
 
 mod context;
 mod lane;
-mod operation;
 mod report;
 mod startup;
 mod stats;
@@ -16,7 +15,6 @@ use std::rc::Rc;
 
 pub(crate) use context::RankContext;
 pub(crate) use lane::{Job, Regrouping, Task};
-pub(crate) use operation::Operation;
 pub(crate) use report::{Report, TeamReport};
 pub(crate) use startup::StartingRank;
 
