@@ -47,12 +47,15 @@ async fn give_up<B: Buffer<Item = u64>>(comm: &mut Comm, fate: Fate, [first, sen
 }
 
 /// Lets rank 1 do its part, and checks that it got rank 0's and that the next operations are right.
-async fn catch_up(comm: &mut Comm, gate: &mut Comm, len: usize) {
+async fn catch_up(comm: &mut Comm, gate: &mut Comm, fate: Fate, len: usize) {
     gate.barrier().await.unwrap();
     if comm.rank() == 1 {
         assert!(comm.allreduce(vec![10_u64; len], Reduce::Sum).await.unwrap() == vec![11; len]);
         let exchange = comm.sendrecv(vec![10_u64; len], 0, vec![0; len], 0, 0);
         assert!(exchange.await.unwrap().1 == vec![1; len]);
+    } else if matches!(fate, Fate::Dropped | Fate::TimedOut) {
+        // The dropped `sendrecv` has sent its message, and has taken none.
+        assert!(comm.recv(vec![0_u64; len], 1, 0).await.unwrap() == vec![10; len]);
     }
     assert!(comm.allreduce(vec![3_u64; len], Reduce::Sum).await.unwrap() == vec![6; len]);
     let (peer, _) = ring(comm);
@@ -69,7 +72,7 @@ fn a_borrowed_buffer_may_be_reused_as_soon_as_its_operation_is_given_up() {
                 give_up(&mut comm, fate, memory.each_mut().map(|it| &mut it[..])).await;
             }
             memory.iter_mut().for_each(|buffer| buffer.fill(CANARY));
-            catch_up(&mut comm, &mut gate, len).await;
+            catch_up(&mut comm, &mut gate, fate, len).await;
             assert!(memory.concat() == vec![CANARY; 3 * len], "{fate:?} at {len}");
         }
         comm.close().await.unwrap();
@@ -95,7 +98,7 @@ fn an_owned_buffer_is_kept_until_its_operation_ends() {
                     give_up(&mut comm, fate, [(); 3].map(|()| vec![1; len])).await;
                 }
                 let canaries = [(); 3].map(|()| (vec![CANARY; len], shared(&comm, CANARY)));
-                catch_up(&mut comm, &mut gate, len).await;
+                catch_up(&mut comm, &mut gate, fate, len).await;
                 for (private, shared) in canaries {
                     assert!(
                         private == vec![CANARY; len] && private == *shared,
