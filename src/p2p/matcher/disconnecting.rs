@@ -1,0 +1,104 @@
+//! Ending single calls, or all traffic with one rank, in a scope that goes on without them.
+
+use super::pair::Data;
+use super::receiving::keys;
+use super::{Matcher, Receiving};
+use crate::engine::RequestId;
+use crate::error::Error;
+use crate::p2p::{ANY_SOURCE, P2pCall};
+
+impl Matcher {
+    /// Whether this rank has had anything to do with `rank`.
+    pub fn knows(&self, rank: usize) -> bool {
+        matches!(self.pairs.get(rank), Some(Some(_)))
+    }
+
+    /// Ends a send whose envelope has not gone out. Returns whether it was such a send.
+    pub fn withdraw(&mut self, request: RequestId) -> bool {
+        let Some(call) = self.calls.get(&request).map(|pending| pending.call) else { return false };
+        let Some((rank, _)) = call.send else { return false };
+        let pair = self.pair(rank);
+        let was_waiting = pair.send_window.withdraw(call.tag, &request);
+        if was_waiting {
+            pair.totals.sends -= 1;
+            self.end_send(request);
+        }
+        was_waiting
+    }
+
+    /// Throws away the unexpected messages that `rank` has sent with `tag`.
+    pub fn discard_tag(&mut self, rank: usize, tag: u64) {
+        while let Some((&key, _)) = self.unexpected.range(keys(tag, rank)).next() {
+            let message = self.unexpected.remove(&key).expect("the key has just been found");
+            self.discard(message);
+        }
+    }
+
+    /// Fails the receives that have no message, and the sends that wait for their receiver.
+    pub fn fail_unmatched(&mut self) {
+        let announced = self.pairs.iter_mut().flatten().flat_map(|pair| pair.announced.drain());
+        for (_, request) in Vec::from_iter(announced) {
+            self.refuse(request, self.scope.abort(&self.calls[&request].call));
+            self.complete(request);
+        }
+        for request in self.calls_in_order() {
+            let (call, refusal) = (self.calls[&request].call, &self.calls[&request].refusal);
+            let (error, refusal) = (self.scope.abort(&call), refusal.clone());
+            self.refuse(request, error);
+            if matches!(self.calls[&request].receiving, Receiving::Posted) {
+                self.cancel_receive(request);
+            } else if !self.withdraw(request) {
+                self.pending(request).refusal = refusal;
+            }
+        }
+    }
+
+    /// Fails the calls that name `rank` with `error`, and forgets all state of the pair. The messages
+    /// that have arrived from it in full stay in the unexpected queue.
+    pub fn disconnect(&mut self, rank: usize, error: &dyn Fn(&P2pCall) -> Error) {
+        let pair = self.pair(rank);
+        let had_stream = pair.stream.is_some();
+        pair.transfers.clear();
+        pair.inbound.clear();
+        for request in Vec::from_iter(self.index.with(rank)) {
+            let pending = &self.calls[&request];
+            let (call, key) = (pending.call, (pending.call.tag, rank, pending.order));
+            self.posted.remove(&key);
+            self.refuse(request, error(&call));
+            self.complete(request);
+        }
+        self.pairs[rank] = None;
+        self.active.retain(|&active| active != rank);
+        if had_stream {
+            self.unexpected.retain(|key, message| {
+                // The credit for a message is not due to a replacement of its sender.
+                message.cost *= u32::from(key.1 != rank);
+                key.1 != rank || matches!(message.data, Data::Here(_))
+            });
+        }
+        // A receive from any rank that had matched a message which never came looks for another.
+        let is_stranded = |request: &RequestId| {
+            matches!(self.calls[request].receiving, Receiving::Inbound(source, _) if source == rank)
+        };
+        let stranded = Vec::from_iter(self.index.with(ANY_SOURCE).filter(is_stranded));
+        stranded.into_iter().for_each(|request| self.post(request));
+        if self.posted_for_any > 0 {
+            self.activate(rank);
+        }
+    }
+
+    /// The ranks for which a call or a frame waits.
+    pub fn awaited_ranks(&self) -> Vec<usize> {
+        let is_awaited = |rank| self.index.oldest_with(rank).is_some();
+        let pairs = self.all_pairs().filter(|&(rank, pair)| {
+            is_awaited(rank) || !pair.is_flushed() || !pair.transfers.is_empty()
+        });
+        pairs.map(|(rank, _)| rank).collect()
+    }
+
+    pub fn forget_pairs(&mut self) {
+        self.active.clear();
+        self.pairs.clear();
+        self.unexpected.clear();
+    }
+}

@@ -1,0 +1,148 @@
+//! The server's side of a remote call.
+
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+
+use futures::future::abortable;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, Stream, StreamExt};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::protocol::{self, Reply, Request, Sending};
+use super::shared::Procedure;
+use crate::api::{Address, encoding};
+use crate::engine::panic_text;
+use crate::error::Error;
+use crate::p2p::{Delivery, MembershipChange};
+
+/// Runs `handler` for each request. It gives the replies, each with whether it is known to be the last.
+pub(super) async fn serve<Q, R, S>(procedure: Arc<Procedure>, mut handler: impl FnMut(usize, Q) -> S)
+where
+    Q: DeserializeOwned,
+    R: Serialize,
+    S: Stream<Item = (R, bool)>,
+{
+    let mut running = FuturesUnordered::new();
+    let (mut changes, mut next_request) = (procedure.job.later_changes(), None);
+    poll_fn(|cx| {
+        loop {
+            // Handlers come first, because waiting for a request spins for a moment.
+            while let Poll::Ready(Some(_)) = running.poll_next_unpin(cx) {}
+            let receive = || procedure.job.recv(procedure.address, None);
+            let Poll::Ready(request) = next_request.get_or_insert_with(receive).poll_unpin(cx) else {
+                break;
+            };
+            next_request = None;
+            let Ok(request) = request else { return Poll::Ready(()) };
+            let Some((mut responder, query)) = accept::<Q>(&procedure, request) else { continue };
+            let (from, key) = (responder.to, responder.key());
+            match catch_unwind(AssertUnwindSafe(|| handler(from, query))) {
+                Ok(replies) => {
+                    let (answering, abort) = abortable(responder.answer(replies));
+                    procedure.handlers.lock().insert(key, abort);
+                    running.push(answering);
+                }
+                Err(panic) => responder.fail(format!("it panicked ({})", panic_text(&*panic))),
+            }
+        }
+        while !running.is_empty()
+            && let Poll::Ready(Some(change)) = changes.poll_next_unpin(cx)
+        {
+            if let MembershipChange::Lost { rank, .. } | MembershipChange::Left { rank } = change
+                && !procedure.job.present_ranks().contains(&rank)
+            {
+                let handlers = procedure.handlers.lock().clone();
+                handlers.iter().filter(|it| it.0.0 == rank).for_each(|it| it.1.abort());
+            }
+        }
+        Poll::Pending
+    })
+    .await;
+}
+
+/// Returns the query of a new call. A cancellation, or a query that cannot be read, is dealt with here.
+fn accept<Q: DeserializeOwned>(procedure: &Arc<Procedure>, request: Delivery) -> Option<(Responder, Q)> {
+    let to = request.receipt.source;
+    match postcard::take_from_bytes(&request.allocated).ok()? {
+        (Request::Cancel { reply_tag }, _) => {
+            let handler = procedure.handlers.lock().remove(&(to, reply_tag));
+            handler.inspect(|handler| handler.abort());
+            None
+        }
+        (Request::Call { reply_tag }, query) => {
+            let address = Address { tag: reply_tag, ..procedure.address };
+            let mut responder = Responder { procedure: procedure.clone(), to, address, is_over: false };
+            let types = &procedure.types;
+            if !encoding::sent_name(query).is_some_and(|sent| encoding::are_alike(sent, types)) {
+                responder.finish(&Reply::WrongTypes(types.clone()));
+                return None;
+            }
+            match encoding::decode(query, types) {
+                Ok(query) => Some((responder, query)),
+                Err(error) => {
+                    responder.fail(error.to_string());
+                    None
+                }
+            }
+        }
+    }
+}
+
+/// The duty to answer one call. If it is dropped before the last reply, the caller gets an error.
+struct Responder {
+    procedure: Arc<Procedure>,
+    to: usize,
+    address: Address,
+    is_over: bool,
+}
+
+impl Responder {
+    fn key(&self) -> (usize, u64) {
+        (self.to, self.address.tag)
+    }
+
+    async fn answer<R: Serialize>(mut self, replies: impl Stream<Item = (R, bool)>) {
+        let encode = |(reply, is_last): (R, bool)| {
+            (encoding::encode(protocol::begin(&Reply::Value { is_last }), "", &reply), is_last)
+        };
+        let mut replies = pin!(AssertUnwindSafe(replies.map(encode)).catch_unwind());
+        while !self.is_over {
+            let (message, is_last) = match replies.next().await {
+                Some(Ok((Ok(message), is_last))) => (message, is_last),
+                Some(Ok((Err(problem), _))) => return self.fail(problem),
+                Some(Err(panic)) => return self.fail(format!("it panicked ({})", panic_text(&*panic))),
+                None => return self.finish(&Reply::End),
+            };
+            let mut sending = Sending::start(&self.procedure.job, self.address, self.to, message);
+            match sending.op.as_mut().expect("the send has just started").await {
+                Ok(()) => self.is_over = is_last,
+                Err(error @ Error::TooLarge { .. }) => self.fail(error.to_string()),
+                // The caller has gone, or this rank has.
+                Err(_) => self.is_over = true,
+            }
+        }
+    }
+
+    fn fail(&mut self, reason: String) {
+        self.finish(&Reply::Failed(reason));
+    }
+
+    fn finish(&mut self, reply: &Reply) {
+        self.is_over = true;
+        drop(protocol::send(&self.procedure.job, self.address, self.to, protocol::begin(reply)));
+    }
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        // A cancellation takes the entry out, and then nobody waits for an answer.
+        let is_awaited = self.procedure.handlers.lock().remove(&self.key()).is_some();
+        if is_awaited && !self.is_over {
+            self.fail("its rank has stopped serving".into());
+        }
+    }
+}
