@@ -13,9 +13,9 @@ use unisono::codec::{Codec, Corrupt, Length};
 use unisono::pencil::{Layout, Plan};
 use unisono::{Comm, Error, Operator};
 
-use crate::common::process::eventually;
-use crate::common::{assert_says, jobs};
 use crate::support::*;
+use common::process::eventually;
+use common::{assert_says, jobs};
 
 /// Longer than the timeout that `SILENCE` sets.
 const TOO_LONG: Duration = Duration::from_secs(6);
@@ -77,7 +77,7 @@ fn a_deadline_ends_a_call_whose_operator_never_returns() {
     });
 }
 
-/// Each of its methods reads a team's statistics, and encoding may never end.
+/// A codec whose methods all read a team's statistics, and whose encoding may never end.
 struct Meddling {
     team: Comm,
     is_stuck: bool,
@@ -197,7 +197,7 @@ fn a_warning_that_nobody_reads_is_not_a_frozen_rank() {
     });
 }
 
-/// It reads a team's statistics in every method, and never returns from an event.
+/// A subscriber that reads a team's statistics in every method, and never returns from an event.
 struct Subscribing(mpsc::Sender<()>);
 
 static WATCHED: OnceLock<Comm> = OnceLock::new();

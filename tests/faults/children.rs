@@ -6,8 +6,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use unisono::Reduce;
 
-use crate::common::assert_says;
 use crate::support::*;
+use common::assert_says;
 
 /// Runs `child` in a copy of this process, which exits with 0 unless that panics.
 fn fork(child: impl FnOnce()) -> Pid {
@@ -39,7 +39,7 @@ fn a_forked_child_gets_errors_and_leaves_its_parent_alone() {
     job(3).run(async |mut comm| {
         let mut buffer = comm.alloc::<u32>(100_000).unwrap();
         buffer.fill(1);
-        let (next, previous) = crate::common::ring(&comm);
+        let (next, previous) = common::ring(&comm);
         let pending = [0, 1].map(|tag| comm.recv(vec![0u8], previous, tag));
         let mut held = Some((comm, buffer, pending));
         let child = fork(|| {

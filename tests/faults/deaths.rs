@@ -6,9 +6,9 @@ use std::time::Duration;
 use rustix::process::Signal;
 use unisono::{Comm, Error, Reduce};
 
-use crate::common::process::{descriptors, entries, eventually, shared_mappings};
-use crate::common::{self, assert_says, on_tokio};
 use crate::support::*;
+use common::process::{descriptors, entries, eventually, shared_mappings};
+use common::{self, assert_says, on_tokio};
 
 #[test]
 fn every_survivor_names_a_rank_that_is_killed_mid_operation() {
@@ -45,7 +45,7 @@ fn all_pending_calls_fail_and_so_do_other_teams() {
     });
 }
 
-/// Rank 1 ends as `end` has it, while the others work.
+/// Rank 1 ends by calling `end`, while the others work.
 fn others_are_told(status: i32, words: &[&str], end: fn(Comm)) {
     let body = on_tokio(async |mut comm| {
         pids(&mut comm).await;
@@ -155,7 +155,7 @@ fn abort_works_from_any_thread_and_more_than_once() {
     });
 }
 
-/// The death has to catch a partly written send, so there are several.
+/// The death has to catch a partly written send, so the test makes several attempts.
 #[test]
 fn a_death_during_long_tcp_sends_harms_no_survivor() {
     let variants = (0..8).map(|turn| format!("UNISONO_HOST={{rank}} TURN={turn}"));
@@ -195,7 +195,7 @@ fn a_death_in_the_middle_of_a_handshake_harms_no_survivor() {
             freeze();
             unreachable!("the shell has not killed it: {:?}", killer.wait());
         }
-        sign_in(&comm);
+        publish_pid(&comm);
         comm.recv(vec![0u8], 0, 0).await.unwrap();
         freeze();
         assert_peer_lost(&comm.recv(vec![0u8; 8 << 20], 0, 0).await.unwrap_err(), 0);

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use unisono::{Comm, Error};
 
-use crate::common::{Ending, assert_says, jobs, on_tokio};
 use crate::support::*;
+use common::{Ending, assert_says, jobs, on_tokio};
 
 /// The row and the column of this rank in a grid that is `width` wide.
 async fn grid(comm: &mut Comm, width: u32) -> [Comm; 2] {
@@ -66,7 +66,7 @@ fn a_team_that_was_replaced_still_fails_with_the_one_that_it_came_from() {
     });
 }
 
-/// The grid does not derive from the team that is shrunk, so only the timeout tells.
+/// The grid does not derive from the team that is shrunk, so only the timeout ends the wait.
 #[test]
 fn a_wait_in_another_team_does_not_hold_a_shrink_up_for_good() {
     job_with(4, SILENCE).run_losing(&[3], async |mut comm| {

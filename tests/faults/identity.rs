@@ -5,36 +5,37 @@ use std::process::{Child, Command, Stdio};
 
 use unisono::{Comm, Config, Reduce};
 
-use crate::common::block_on;
-use crate::common::process::eventually;
 use crate::support::*;
+use common::block_on;
+use common::process::eventually;
 
 /// In a process that a test has started, does what its variables say and exits.
 ///
-/// It prints `connecting` once it has begun to, and then `sum S of N` or the error. It adds `VALUE`.
+/// The rank prints `connecting` once it has begun to connect. It then contributes `VALUE` to an
+/// allreduce, and prints `sum S of N` or the error.
 fn act_as_rank() {
     let variable = |name| std::env::var(name).ok();
     if variable("PROGRAM").is_none() {
         return;
     }
     let start_helper = || {
-        let mut helper = Command::new(std::env::current_exe().unwrap());
-        let helper = helper.args(std::env::args_os().skip(1)).env_remove("HELPER");
-        helper.status().unwrap();
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        let child = child.args(std::env::args_os().skip(1)).env_remove("CHILD");
+        child.status().unwrap();
     };
     let outcome = block_on(async {
         let config = variable("DEFAULTS").map_or_else(Config::from_env, |_| Ok(Config::default()));
         let mut connecting = std::pin::pin!(Comm::connect(config?));
         let early = tokio::time::timeout(std::time::Duration::from_millis(100), &mut connecting);
         let early = early.await;
-        // This goes through the crate's thread, which has thus begun the work of connecting.
+        // This goes through the progress thread, so that thread has begun to connect by now.
         unisono::status(Some("no such job")).await?;
-        if variable("HELPER").as_deref() == Some("early") {
+        if variable("CHILD").as_deref() == Some("early") {
             start_helper();
         }
         println!("\nconnecting");
         let mut comm = if let Ok(comm) = early { comm? } else { connecting.await? };
-        if variable("HELPER").as_deref() == Some("late") {
+        if variable("CHILD").as_deref() == Some("late") {
             start_helper();
         }
         if let Some(rank) = variable("REPLACE") {
@@ -178,13 +179,13 @@ fn what_differs_between_the_hosts_of_one_launch_does_not_part_them() {
 }
 
 #[test]
-fn a_newcomer_from_another_launch_gets_in() {
+fn a_joiner_from_another_launch_gets_in() {
     act_as_rank();
     let rendezvous = free_address();
     let launch = format!("GROW=3 SLURM_JOB_ID=$J {NODES} $PROGRAM");
     let team = [0, 1].map(|number| host(&launch, &rendezvous, 1, number));
-    let newcomer = host("UNISONO_JOIN=1 SLURM_JOB_ID=$J $PROGRAM", &rendezvous, 1000, 0);
-    for host in team.into_iter().chain([newcomer]) {
+    let joiner = host("UNISONO_JOIN=1 SLURM_JOB_ID=$J $PROGRAM", &rendezvous, 1000, 0);
+    for host in team.into_iter().chain([joiner]) {
         assert_eq!(host.outcomes(), ["sum 1002 of 3"]);
     }
 }
@@ -270,11 +271,11 @@ fn launchers_that_cannot_be_put_in_order_are_listed() {
 fn a_program_that_a_rank_starts_is_told_that_the_rank_is_taken() {
     act_as_rank();
     let job = format!("UNISONO_JOB=test-{:x}", fastrand::u64(..));
-    for (meeting, moment, rank) in
+    for (rendezvous_setting, moment, rank) in
         [(&job, "late", 1), (&job, "late", 0), (&job, "early", 0), (&over_tcp(), "early", 1)]
     {
-        let common = format!("{meeting} WORLD_SIZE=2");
-        let parent = start(&format!("{common} RANK={rank} HELPER={moment} $PROGRAM"));
+        let common = format!("{rendezvous_setting} WORLD_SIZE=2");
+        let parent = start(&format!("{common} RANK={rank} CHILD={moment} $PROGRAM"));
         let mut parent = parent.until_connecting();
         while moment == "early" && !parent.2.contains("\nerror") {
             assert_ne!(parent.1.read_line(&mut parent.2).unwrap(), 0);
@@ -289,7 +290,7 @@ fn a_program_that_a_rank_starts_is_told_that_the_rank_is_taken() {
 #[test]
 fn a_program_that_a_replacement_starts_does_not_join() {
     act_as_rank();
-    let rank = "if [ $UNISONO_JOIN ]; then export HELPER=late; else export REPLACE=$RANK; fi";
+    let rank = "if [ $UNISONO_JOIN ]; then export CHILD=late; else export REPLACE=$RANK; fi";
     let job = format!("$RUN -n 2 --restarts 1 -- sh -c '{rank}; exec $PROGRAM'");
     let outcomes = start(&job).outcomes();
     assert_error(&outcomes[0], &["rank 1 is taken"]);
@@ -298,13 +299,13 @@ fn a_program_that_a_replacement_starts_does_not_join() {
 
 #[test]
 fn a_process_may_connect_twice() {
-    crate::common::jobs([2]).variants([""]).run(async |mut first| {
+    common::jobs([2]).variants([""]).run(async |mut first| {
         add_up(&mut Comm::from_env().await.unwrap(), 10).await.unwrap();
         add_up(&mut first, 10).await.unwrap();
     });
 }
 
-/// The victim is killed before it calls the rendezvous, or while it waits there for the last rank.
+/// The victim is killed before it dials the rendezvous, or while it waits there for the last rank.
 #[test]
 fn a_rank_that_is_killed_before_the_team_has_formed_is_started_again() {
     act_as_rank();
@@ -328,8 +329,10 @@ fn time_for_which_a_job_is_stopped_does_not_count_against_connecting() {
     use rustix::process::{Pid, Signal, kill_process};
     act_as_rank();
     let meetings = [format!("UNISONO_JOB=test-{:x}", fastrand::u64(..)), over_tcp()];
-    let rank = |meeting: &str, rank: usize| {
-        start(&format!("echo $$; {meeting} {SILENCE} RANK={rank} WORLD_SIZE=3 exec $PROGRAM"))
+    let rank = |rendezvous_setting: &str, rank: usize| {
+        start(&format!(
+            "echo $$; {rendezvous_setting} {SILENCE} RANK={rank} WORLD_SIZE=3 exec $PROGRAM"
+        ))
     };
     // One job is stopped with its rendezvous open, and the other before rank 0 has come.
     let stopped = [(0, 0), (0, 1), (1, 1), (1, 2)]

@@ -5,8 +5,8 @@ use std::time::Duration;
 use rustix::process::Signal;
 use unisono::Error;
 
-use crate::common::{Ending, assert_says, on_tokio};
 use crate::support::*;
+use common::{Ending, assert_says, on_tokio};
 
 #[test]
 fn a_frozen_rank_is_lost_after_the_timeout_and_told_so_when_it_wakes() {
@@ -40,7 +40,7 @@ fn a_late_rank_is_only_named_in_a_warning() {
 }
 
 /// Ranks 1 and 3 never make the call.
-fn laggards_are_named(settings: &str, deadline: Option<Duration>, setting: &str) {
+fn stragglers_are_named(settings: &str, deadline: Option<Duration>, setting: &str) {
     job_with(4, settings).run(async |mut comm| {
         let mut aside = comm.split(comm.rank() as u32 % 2, 0).await.unwrap();
         let error = match (comm.rank() % 2, deadline) {
@@ -56,11 +56,11 @@ fn laggards_are_named(settings: &str, deadline: Option<Duration>, setting: &str)
 }
 
 #[test]
-fn the_teams_deadline_names_the_laggards() {
-    laggards_are_named("UNISONO_DEADLINE=2s", None, "UNISONO_DEADLINE");
+fn the_teams_deadline_names_the_stragglers() {
+    stragglers_are_named("UNISONO_DEADLINE=2s", None, "UNISONO_DEADLINE");
 }
 
 #[test]
-fn a_calls_deadline_names_the_laggards() {
-    laggards_are_named("", Some(Duration::from_secs(2)), "the call's deadline");
+fn a_calls_deadline_names_the_stragglers() {
+    stragglers_are_named("", Some(Duration::from_secs(2)), "the call's deadline");
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 use unisono::Comm;
 
-use crate::common::block_on;
 use crate::support::*;
+use common::block_on;
 
 const UNISONO: &str = env!("CARGO_BIN_EXE_unisono");
 
@@ -94,8 +94,8 @@ fn replacements_do_not_make_up_for_a_team_that_has_gone() {
 #[test]
 fn a_failure_beyond_the_restarts_ends_the_job() {
     let (status, said) = launch(&["--restarts", "1"], async |mut comm| {
-        if comm.rank() == 0 || is_newcomer() {
-            std::process::exit(if is_newcomer() { 4 } else { 3 });
+        if comm.rank() == 0 || is_joiner() {
+            std::process::exit(if is_joiner() { 4 } else { 3 });
         }
         work_until_failure(&mut comm).await;
         let _grown = comm.shrink().await.unwrap().grow(3, AMPLE).await;

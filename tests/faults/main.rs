@@ -6,23 +6,23 @@ mod callbacks;
 mod children;
 mod deaths;
 mod derived;
-mod disagreements;
 mod growing;
 #[cfg(feature = "cli")]
 mod identity;
-#[cfg(feature = "cli")]
-mod inspecting;
 mod lateness;
 #[cfg(feature = "cli")]
 mod launching;
-mod meeting;
+mod mismatches;
 mod namespaces;
 mod networks;
 mod offload;
+mod rendezvous;
 mod shortages;
 mod shrinking;
 mod soak;
 mod sparse;
 #[cfg(feature = "cli")]
 mod starting;
+#[cfg(feature = "cli")]
+mod status;
 mod support;

@@ -12,10 +12,10 @@ use std::time::Duration;
 use rustix::process::Signal;
 use unisono::{Comm, Config, Error};
 
-use crate::common::process::eventually;
-use crate::common::{self, Ending, block_on};
 use crate::shortages::forbid_ptrace;
 use crate::support::*;
+use common::process::eventually;
+use common::{self, Ending, block_on};
 
 fn shell(script: &str) {
     assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
@@ -108,10 +108,10 @@ fn a_host_dies_and_the_others_go_on() {
     on_hosts(4, &[""], body, |endings| assert_lost(endings, &[0]));
 }
 
-/// Its kernel then resets the link, which a long cut can also lead to.
+/// The dead rank's kernel resets the control channel, which can also happen after a long partition.
 #[test]
 #[ignore = "needs user namespaces"]
-fn a_rank_that_dies_with_words_unread_needs_no_majority() {
+fn a_rank_that_dies_with_messages_unread_needs_no_majority() {
     let body = async |mut comm: Comm| {
         let pids = pids(&mut comm).await;
         if comm.rank() == 1 {
@@ -247,7 +247,7 @@ fn a_host_that_finds_its_own_name_on_loopback_is_told_at_once_too() {
     as_hosts(2, &[settings], work, |endings| endings.iter().for_each(Ending::assert_success));
 }
 
-/// The two are linked, but UCX has yet to connect them. A blocking connect would take minutes.
+/// The two have a control channel, but no UCX connection yet. A blocking connect would take minutes.
 #[test]
 #[ignore = "needs user namespaces"]
 fn a_first_send_to_a_host_that_is_cut_off_does_not_block() {
@@ -265,7 +265,7 @@ fn a_first_send_to_a_host_that_is_cut_off_does_not_block() {
     on_hosts(2, &[SILENCE], body, |endings| assert_lost(endings, &[]));
 }
 
-/// As the containers of a pod have, which share only their network.
+/// The ranks are like the containers of a pod, which share only their network.
 #[test]
 #[ignore = "needs user namespaces"]
 fn ranks_that_cannot_see_each_others_processes_still_share_memory() {
@@ -280,7 +280,7 @@ fn ranks_that_cannot_see_each_others_processes_still_share_memory() {
     });
 }
 
-/// The kernel has only a few ports for calls here, and the rendezvous is one of them.
+/// The kernel has only a few ports for outgoing connections here, and the rendezvous is one of them.
 #[test]
 #[ignore = "needs user namespaces"]
 fn an_early_rank_does_not_take_the_port_of_the_rendezvous() {

@@ -5,9 +5,9 @@ use std::process::Command;
 
 use unisono::Comm;
 
-use crate::common::assert_says;
 use crate::namespaces::{on_hosts, plug, variable};
 use crate::support::*;
+use common::assert_says;
 
 /// UCX is on eth1, while the rendezvous and the control connections are on eth0.
 const APART: &str = "UNISONO_NETWORK=eth1 UNISONO_TIMEOUT=4s";

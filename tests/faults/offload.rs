@@ -5,9 +5,9 @@ use std::time::Duration;
 use rustix::process::Signal;
 use unisono::{Comm, Error, Reduce};
 
-use crate::common::process::{descriptors, entries};
-use crate::common::{self, Jobs, assert_says, block_on, on_tokio};
 use crate::support::*;
+use common::process::{descriptors, entries};
+use common::{self, Jobs, assert_says, block_on, on_tokio};
 
 const UCC: &str = "UNISONO_ALGORITHMS=allreduce=ucc;broadcast=ucc";
 const HOSTS: [&str; 2] = ["UNISONO_HOST={rank}", "UNISONO_HOST={pair}"];

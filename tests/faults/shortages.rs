@@ -12,9 +12,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use unisono::{Comm, Error, Reduce};
 
-use crate::common::process::descriptors;
-use crate::common::{self, assert_says, block_on};
 use crate::support::*;
+use common::process::descriptors;
+use common::{self, assert_says, block_on};
 
 fn limit(resource: Resource, current: usize) {
     setrlimit(resource, Rlimit { current: Some(current as u64), ..getrlimit(resource) }).unwrap();
@@ -37,7 +37,7 @@ fn every_descriptor_too_few_is_an_error() {
 }
 
 #[test]
-fn a_rank_without_descriptors_for_its_peers_strands_nobody() {
+fn a_rank_without_descriptors_for_its_peers_leaves_nobody_waiting() {
     common::jobs([6]).variants([0, 5].map(|rank| format!("{SILENCE} POOR={rank}"))).run_each(
         || {
             block_on(async {
@@ -52,7 +52,7 @@ fn a_rank_without_descriptors_for_its_peers_strands_nobody() {
     );
 }
 
-/// Linux counts those of all the user's processes, and exempts root.
+/// Linux counts the descriptors in flight of all the user's processes, and exempts root.
 #[test]
 fn ranks_wait_while_too_many_descriptors_are_on_their_way() {
     common::jobs([3]).variants([""]).run_each(|| {
@@ -76,8 +76,8 @@ fn ranks_wait_while_too_many_descriptors_are_on_their_way() {
 #[test]
 fn a_shortage_that_has_passed_does_not_keep_a_team_from_growing() {
     common::jobs([1]).variants([""]).run(async |mut comm| {
-        if !is_newcomer() {
-            // A visitor gets the last descriptor, and so the door gets none.
+        if !is_joiner() {
+            // The client gets the last descriptor, so the listener cannot accept it.
             limit(Resource::Nofile, 64);
             let job = std::env::var("UNISONO_JOB").unwrap();
             let mut hoard = Vec::from_iter(std::iter::from_fn(|| File::open("/").ok()));
@@ -87,10 +87,10 @@ fn a_shortage_that_has_passed_does_not_keep_a_team_from_growing() {
             drop(hoard);
             limit(Resource::Nofile, 256);
 
-            let mut newcomer = start_newcomer(&[("UNISONO_HOST", "another")]);
-            comm = comm.grow(2, AMPLE).await.unwrap().expect("the newcomer is admitted");
+            let mut joiner = start_joiner(&[("UNISONO_HOST", "another")]);
+            comm = comm.grow(2, AMPLE).await.unwrap().expect("the joiner is admitted");
             add_up(&mut comm, 1000).await.unwrap();
-            return assert!(newcomer.wait().unwrap().success());
+            return assert!(joiner.wait().unwrap().success());
         }
         add_up(&mut comm, 1000).await.unwrap();
     });
@@ -115,7 +115,7 @@ fn running_out_of_memory_is_an_error_on_every_rank() {
         if comm.rank() == 1 {
             limit(Resource::As, memory("VmSize") + (64 << 20));
             assert_says(&comm.alloc::<u8>(256 << 20).unwrap_err(), &["allocating", "memory"]);
-            // Its peers are late, so it must copy the borrowed buffer.
+            // The peers are late, so this rank must copy the borrowed buffer.
             let error = comm.allreduce(&mut values[..], Reduce::Max).await.unwrap_err();
             assert!(matches!(error, Error::System { .. }), "{error}");
         } else {

@@ -7,9 +7,9 @@ use bytes::Bytes;
 use rustix::process::Signal;
 use unisono::{Comm, Error, Reduce};
 
-use crate::common::assert_says;
-use crate::common::process::{descriptors, eventually, shared_mappings};
 use crate::support::*;
+use common::assert_says;
+use common::process::{descriptors, eventually, shared_mappings};
 
 /// Shrinks, and checks that the survivors have been told the same.
 async fn shrink_alike(comm: &mut Comm) -> unisono::Result<()> {
@@ -123,7 +123,7 @@ fn a_buffer_that_was_being_sent_is_freed_once_the_failed_team_has_gone() {
     });
 }
 
-/// The envelope of the first has been read, and that of the last has not.
+/// The envelope of the first message has been read, and that of the last has not.
 #[test]
 fn messages_that_were_never_received_are_freed_once_the_failed_team_has_gone() {
     job(2).run(async |mut comm| {

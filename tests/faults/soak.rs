@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 use unisono::{Comm, Op, Reduce};
 
-use crate::common::{self, Ending};
 use crate::namespaces::on_hosts;
 use crate::support::*;
+use common::{self, Ending};
 
 /// Prints the time, by a clock that all processes share.
 fn mark(event: &str) {

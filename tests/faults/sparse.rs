@@ -1,4 +1,4 @@
-//! Teams in which most pairs of ranks have no link, as each rank is a host of its own.
+//! Teams in which most pairs of ranks have no control channel, as each rank is a host of its own.
 
 use std::os::fd::BorrowedFd;
 use std::path::Path;
@@ -8,53 +8,53 @@ use rustix::net::{AddressFamily, getpeername};
 use rustix::process::{Signal, getpid};
 use unisono::{Comm, Error};
 
-use crate::common::process::{descriptors, eventually};
-use crate::common::{self, Jobs, assert_says};
 use crate::support::*;
+use common::process::{descriptors, eventually};
+use common::{self, Jobs, assert_says};
 
-/// Rank `r` of nine starts out linked with `r ± 1` and `r ± 4`.
+/// Rank `r` of nine starts out connected with `r ± 1` and `r ± 4`.
 fn nine_hosts(settings: &str) -> Jobs {
     common::jobs([9]).variants([format!("UNISONO_HOST={{rank}} {settings}")])
 }
 
-/// Waits for a message that never comes, from a rank that is linked already.
+/// Waits for a message that never comes, from a rank that is connected already.
 async fn wait_for_a_fault(comm: &mut Comm) -> Error {
     comm.recv(vec![0u8], common::ring(comm).1, 0).await.unwrap_err()
 }
 
 /// The number of this process's Unix sockets whose other end is another process.
-fn links() -> usize {
-    let is_link = |descriptor: i32| {
+fn channels() -> usize {
+    let is_channel = |descriptor: i32| {
         // SAFETY: asking for options fails harmlessly if the descriptor has been closed meanwhile.
         let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
         socket_domain(socket) == Ok(AddressFamily::UNIX)
             && getpeername(socket).is_ok()
             && socket_peercred(socket).is_ok_and(|peer| peer.pid != getpid())
     };
-    let number = |link: &Path| link.file_name().unwrap().to_str().unwrap().parse().unwrap();
-    descriptors().iter().filter(|it| is_link(number(&it.0))).count()
+    let number = |path: &Path| path.file_name().unwrap().to_str().unwrap().parse().unwrap();
+    descriptors().iter().filter(|it| is_channel(number(&it.0))).count()
 }
 
 #[test]
-fn a_rank_starts_with_few_links_and_makes_the_others_as_it_needs_them() {
+fn a_rank_starts_with_few_channels_and_makes_the_others_as_it_needs_them() {
     common::jobs([20]).variants(["UNISONO_HOST={rank}"]).run(async |mut comm| {
-        // Those at distances 1, 4 and 16, which is 4 the other way.
-        eventually("only the watched ranks are linked", || links() == 4);
-        sign_in(&comm);
+        // The neighbours are at distances 1, 4 and 16, which is 4 the other way.
+        eventually("only the neighbours are connected", || channels() == 4);
+        publish_pid(&comm);
         (0..20).for_each(|rank| _ = pid_of(rank));
         let ranks = comm.alltoall(vec![comm.rank(); 20 << 10], vec![0; 20 << 10]).await.unwrap().1;
         assert!(ranks.chunks(1 << 10).map(|block| block[0]).eq(0..20));
-        eventually("all are linked once", || links() == 19);
+        eventually("all are connected once", || channels() == 19);
         comm.barrier().await.unwrap();
     });
 }
 
 #[test]
-fn all_late_ranks_are_named_though_no_rank_has_them_all_in_view() {
+fn all_late_ranks_are_named_though_no_rank_has_them_all_in_range() {
     const LATE: [usize; 3] = [7, 23, 40];
     let jobs = common::jobs([48]).variants(["UNISONO_HOST={rank} UNISONO_DEADLINE=8s"]);
     jobs.run(async |mut comm| {
-        sign_in(&comm);
+        publish_pid(&comm);
         (0..48).for_each(|rank| _ = pid_of(rank));
         if LATE.contains(&comm.rank()) {
             return await_end(0);
@@ -65,7 +65,7 @@ fn all_late_ranks_are_named_though_no_rank_has_them_all_in_view() {
 }
 
 #[test]
-fn a_death_reaches_ranks_that_were_never_linked_with_the_dead() {
+fn a_death_reaches_ranks_that_were_never_connected_with_the_dead() {
     nine_hosts("UNISONO_TIMEOUT=1h").run_losing(&[0], async |mut comm| {
         if comm.rank() == 0 {
             die();
@@ -98,7 +98,7 @@ fn a_death_as_a_team_forms_reaches_all_of_it() {
 #[test]
 fn an_abort_crosses_the_gap_that_the_ranks_between_have_left() {
     nine_hosts("UNISONO_TIMEOUT=1h").run(async |mut comm| {
-        sign_in(&comm);
+        publish_pid(&comm);
         let rank = comm.rank();
         if ![0, 2, 3].contains(&rank) {
             return;
@@ -114,9 +114,9 @@ fn an_abort_crosses_the_gap_that_the_ranks_between_have_left() {
 }
 
 #[test]
-fn a_rank_that_has_left_unlinked_fails_only_the_calls_that_need_it() {
+fn a_rank_that_has_left_unconnected_fails_only_the_calls_that_need_it() {
     nine_hosts("").run(async |mut comm| {
-        sign_in(&comm);
+        publish_pid(&comm);
         if comm.rank() == 0 {
             return;
         }
@@ -134,7 +134,7 @@ fn a_rank_that_has_left_unlinked_fails_only_the_calls_that_need_it() {
 }
 
 #[test]
-fn a_rank_that_left_a_team_before_it_was_linked_says_so_when_it_is() {
+fn a_rank_that_left_a_team_before_it_was_connected_says_so_when_it_is() {
     nine_hosts("UNISONO_ALGORITHMS=allgather=ring").run(async |mut comm| {
         let mut twin = comm.duplicate().await.unwrap();
         if comm.rank() == 2 {
@@ -144,17 +144,17 @@ fn a_rank_that_left_a_team_before_it_was_linked_says_so_when_it_is() {
             assert_says(&error, &["it left the team without its half"]);
         }
         drop(twin);
-        sign_in(&comm);
+        publish_pid(&comm);
         pid_of(2);
         comm.close().await.unwrap();
     });
 }
 
-/// Four go on against three that are frozen. If the dead counted, that would be no majority.
+/// Four ranks go on without three that are frozen. If the dead counted, four would be no majority.
 #[test]
-fn the_dead_do_not_count_against_a_majority_that_was_never_linked_with_them() {
+fn the_dead_do_not_count_against_a_majority_that_was_never_connected_with_them() {
     nine_hosts(SILENCE).run_losing(&[2, 3, 4, 5, 6], async |mut comm| {
-        sign_in(&comm);
+        publish_pid(&comm);
         (0..9).for_each(|rank| _ = pid_of(rank));
         match comm.rank() {
             2 | 3 => {
@@ -174,16 +174,16 @@ fn the_dead_do_not_count_against_a_majority_that_was_never_linked_with_them() {
 }
 
 #[test]
-fn a_rank_that_calls_after_it_was_expelled_is_told_so() {
+fn a_rank_that_dials_after_it_was_expelled_is_told_so() {
     nine_hosts(SILENCE).run_losing(&[1, 4, 5, 8], async |mut comm| {
-        sign_in(&comm);
+        publish_pid(&comm);
         (0..9).for_each(|rank| _ = pid_of(rank));
         match comm.rank() {
             0 => {
                 freeze();
                 return assert!(matches!(comm.shrink().await, Err(Error::Expelled { .. })));
             }
-            // All that it was linked with.
+            // These are all the ranks that it was connected with.
             1 | 4 | 5 | 8 => {
                 eventually("rank 0 is frozen", || is_frozen(pid_of(0)));
                 die()

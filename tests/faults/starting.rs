@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use unisono::{Comm, Error};
 
-use crate::common::{Ending, block_on, on_tokio};
 use crate::namespaces::{as_hosts, plug, variable};
 use crate::support::*;
+use common::{Ending, block_on, on_tokio};
 
 const IS_LAUNCHED: &str = "TEST_IS_LAUNCHED";
 
@@ -53,7 +53,7 @@ fn all_succeed(endings: &[Ending]) {
     endings.iter().for_each(Ending::assert_success);
 }
 
-/// Whichever MPI is installed.
+/// This runs the `mpiexec` of whichever MPI is installed.
 #[test]
 fn two_jobs_of_mpiexec_at_once_need_no_setting() {
     if std::env::var_os(IS_LAUNCHED).is_some() {
@@ -77,7 +77,7 @@ fn two_jobs_of_mpiexec_at_once_need_no_setting() {
 fn torchrun_starts_a_job_again_on_one_host_and_on_two() {
     let options = || {
         let [subnet, host] = ["SUBNET", "RANK"].map(variable);
-        let meeting = match variable("MEETING").as_str() {
+        let rendezvous = match variable("RENDEZVOUS_KIND").as_str() {
             "alone" => "--standalone --max-restarts 1 --nproc-per-node 4".into(),
             "static" => format!("--nnodes 2 --node-rank {host} --master-addr 10.0.{subnet}.1"),
             _ => format!(
@@ -87,16 +87,20 @@ fn torchrun_starts_a_job_again_on_one_host_and_on_two() {
                 host.parse::<u8>().unwrap() + 1
             ),
         };
-        format!("--no-python --nproc-per-node 2 {meeting}")
+        format!("--no-python --nproc-per-node 2 {rendezvous}")
     };
     let body = async |comm: Comm| {
         let is_first_try = variable("TORCHELASTIC_RESTART_COUNT") == "0";
-        if variable("MEETING") == "alone" && is_first_try && comm.rank() == 1 {
+        if variable("RENDEZVOUS_KIND") == "alone" && is_first_try && comm.rank() == 1 {
             die();
         }
         work(comm, 4).await;
     };
-    let settings = ["MEETING=alone UNISONO_NETWORK=", "MEETING=static", "MEETING=c10d"];
+    let settings = [
+        "RENDEZVOUS_KIND=alone UNISONO_NETWORK=",
+        "RENDEZVOUS_KIND=static",
+        "RENDEZVOUS_KIND=c10d",
+    ];
     as_hosts(2, &settings, || launch("torchrun", options, body), all_succeed);
 }
 
@@ -112,7 +116,7 @@ fn hosts_in_namespaces_start_in_any_order() {
     as_hosts(3, &["LAST=0", "LAST=2 UNISONO_RENDEZVOUS=first:7000"], host, all_succeed);
 }
 
-/// A host that loses power says nothing, so it takes the timeout and a majority. If only its ranks
+/// A host that loses power says nothing, so leaving it out takes the timeout and a majority. If only its ranks
 /// die, its kernel says so.
 #[test]
 #[ignore = "needs user namespaces"]

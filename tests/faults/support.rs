@@ -1,4 +1,4 @@
-//! Ways for a rank to come to grief, and checks on what the others make of it.
+//! Ways to make a rank fail, and checks on the errors that the others get.
 
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
@@ -8,10 +8,10 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, getpid, kill_process};
 use unisono::{Comm, Error, Reduce, Result};
 
-use crate::common::process::eventually;
-use crate::common::{self, ALL_LAYOUTS, Ending, Jobs};
+use common::process::eventually;
+use common::{self, ALL_LAYOUTS, Ending, Jobs};
 
-/// Short enough to wait for, and long enough that a busy machine does not pass for a frozen one.
+/// A timeout that is short enough to wait for, but does not take a busy machine for a frozen one.
 pub const SILENCE: &str = "UNISONO_TIMEOUT=4s";
 /// Both transports, and hosts of two ranks, with the settings under which survivors go on.
 pub const LAYOUTS: [&str; 3] = [ALL_LAYOUTS[0], "UNISONO_TRANSPORT=ucx", ALL_LAYOUTS[2]];
@@ -26,12 +26,12 @@ pub fn job_with(size: usize, settings: &str) -> Jobs {
     common::jobs([size]).variants(LAYOUTS.map(|layout| format!("{layout} {settings}")))
 }
 
-pub trait Casualties {
+pub trait WithVictims {
     /// Runs `body` on every rank. Exactly `victims` are killed, and the others succeed.
     fn run_losing(self, victims: &[usize], body: impl AsyncFnOnce(Comm));
 }
 
-impl Casualties for Jobs {
+impl WithVictims for Jobs {
     fn run_losing(self, victims: &[usize], body: impl AsyncFnOnce(Comm)) {
         self.run_and_check(common::on_tokio(body), |endings| assert_lost(endings, victims));
     }
@@ -75,7 +75,7 @@ pub fn signal_when_frozen(pid: Pid, signal: Signal) {
     kill_process(pid, signal).unwrap();
 }
 
-/// Every rank's process. On return all ranks are known to have these, so any may fail at once.
+/// Every rank's process. On return, all ranks have this list, so any of them may fail at once.
 pub async fn pids(comm: &mut Comm) -> Vec<Pid> {
     let pids = comm.allgather_value(&getpid().as_raw_pid()).await.unwrap();
     // The barrier itself may meet the failure, which then stays for the next call.
@@ -111,7 +111,7 @@ pub fn old_ranks(comm: &Comm) -> &[usize] {
 }
 
 /// Starts this test again as a process that asks to join this job.
-pub fn start_newcomer(settings: &[(&str, &str)]) -> Child {
+pub fn start_joiner(settings: &[(&str, &str)]) -> Child {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command
         .args(std::env::args_os().skip(1))
@@ -120,7 +120,7 @@ pub fn start_newcomer(settings: &[(&str, &str)]) -> Child {
     command.envs(settings.iter().copied()).spawn().unwrap()
 }
 
-pub fn is_newcomer() -> bool {
+pub fn is_joiner() -> bool {
     std::env::var_os("UNISONO_JOIN").is_some()
 }
 
@@ -149,21 +149,21 @@ pub fn memory(name: &str) -> usize {
     line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
 }
 
-/// Leaves a sign that passes through no link.
-fn sign(name: &str) -> PathBuf {
+/// The path of a symbolic link through which ranks signal each other without the library.
+fn marker(name: &str) -> PathBuf {
     let job = std::env::var("UNISONO_JOB").unwrap();
     Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{job}-{name}"))
 }
 
-pub fn sign_in(comm: &Comm) {
+pub fn publish_pid(comm: &Comm) {
     let pid = std::process::id().to_string();
-    std::os::unix::fs::symlink(pid, sign(&comm.rank().to_string())).unwrap();
+    std::os::unix::fs::symlink(pid, marker(&comm.rank().to_string())).unwrap();
 }
 
-/// Waits until `rank` has signed in.
+/// Waits until `rank` has published its pid.
 pub fn pid_of(rank: usize) -> Pid {
-    let read = || std::fs::read_link(sign(&rank.to_string()));
-    eventually("the rank has signed in", || read().is_ok());
+    let read = || std::fs::read_link(marker(&rank.to_string()));
+    eventually("the rank has published its pid", || read().is_ok());
     Pid::from_raw(read().unwrap().to_str().unwrap().parse().unwrap()).unwrap()
 }
 

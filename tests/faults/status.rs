@@ -5,15 +5,15 @@ use std::process::Command;
 use rustix::process::Signal;
 use unisono::Reduce;
 
-use crate::common::process::eventually;
 use crate::support::*;
+use common::process::eventually;
 
 fn status(job: &str) -> std::process::Output {
     Command::new(env!("CARGO_BIN_EXE_unisono")).args(["status", job]).output().unwrap()
 }
 
 #[test]
-fn it_shows_who_waits_for_a_stopped_rank_and_in_what() {
+fn status_shows_who_waits_for_a_stopped_rank_and_in_what() {
     job_with(3, "UNISONO_TIMEOUT=1h").run(async |mut comm| {
         let failed = comm.duplicate().await.unwrap();
         let pids = pids(&mut comm).await;

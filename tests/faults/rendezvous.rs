@@ -8,9 +8,9 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 
 use unisono::{Comm, Config, Error, Result};
 
-use crate::common::process::eventually;
-use crate::common::{self, assert_says, block_on};
 use crate::support::*;
+use common::process::eventually;
+use common::{self, assert_says, block_on};
 
 const PROTOCOL: u32 = 5;
 
@@ -34,7 +34,7 @@ fn is_hung_up_on(mut stream: &TcpStream) -> bool {
 }
 
 #[test]
-fn strays_are_turned_away_and_the_job_still_forms() {
+fn strangers_are_turned_away_and_the_job_still_forms() {
     job_with(2, &over_tcp()).run_each(|| {
         let mut silent = Vec::new();
         if launch_rank() == 1 {
@@ -56,30 +56,30 @@ fn strays_are_turned_away_and_the_job_still_forms() {
     });
 }
 
-/// Has rank 1 call a keeper that answers with `protocol`. Gives the error, and all that was sent.
-fn call_a_mock(protocol: u32, check: impl FnOnce(Error, Vec<u8>)) {
+/// Has rank 1 dial a server that answers with `protocol`. Gives the error, and all that was sent.
+fn dial_a_mock(protocol: u32, check: impl FnOnce(Error, Vec<u8>)) {
     common::jobs([1]).variants(["RANK=1 WORLD_SIZE=2 UNISONO_SECRET=open-sesame"]).run_each(|| {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap().to_string();
-        let keeper = std::thread::spawn(move || {
+        let server = std::thread::spawn(move || {
             let (mut stream, mut heard) = (listener.accept().unwrap().0, Vec::new());
             stream.write_all(&[hello(protocol), vec![0; 32]].concat()).unwrap();
             let _ = stream.read_to_end(&mut heard);
             heard
         });
         let error = connect(|config| config.rendezvous = Some(address)).unwrap_err();
-        check(error, keeper.join().unwrap());
+        check(error, server.join().unwrap());
     });
 }
 
 #[test]
 fn another_protocol_version_is_named() {
-    call_a_mock(999, |error, _| assert_says(&error, &["protocol version 999", "same version"]));
+    dial_a_mock(999, |error, _| assert_says(&error, &["protocol version 999", "same version"]));
 }
 
 #[test]
-fn a_keeper_without_the_secret_is_told_neither_it_nor_anything_else() {
-    call_a_mock(PROTOCOL, |error, heard| {
+fn a_server_without_the_secret_is_told_neither_it_nor_anything_else() {
+    dial_a_mock(PROTOCOL, |error, heard| {
         assert_says(&error, &["differ in their secret"]);
         assert_eq!(heard.len(), hello(PROTOCOL).len() + 32, "a challenge and a proof");
         assert!(!format!("{error} {}", String::from_utf8_lossy(&heard)).contains("sesame"));
@@ -136,7 +136,7 @@ fn two_jobs_that_start_at_once_do_not_mix() {
 }
 
 #[test]
-fn a_newcomer_without_a_job_is_told_at_once() {
+fn a_joiner_without_a_job_is_told_at_once() {
     common::jobs([1]).variants(["UNISONO_JOB= UNISONO_JOIN=1"]).run_each(|| {
         assert_says(&connect(|_| ()).unwrap_err(), &["no job to join", "UNISONO_JOB"]);
     });
@@ -151,13 +151,13 @@ fn another_user_is_turned_away_from_a_rank() {
             let socket = format!("socket:[{}]", line.split_whitespace().nth(6).unwrap());
             common::process::descriptors().iter().any(|it| it.1 == socket)
         };
-        let door = sockets.lines().filter(|line| line.contains(" @unisono/")).find(is_own);
-        let door =
-            SocketAddr::from_abstract_name(door.unwrap().split_once(" @").unwrap().1).unwrap();
+        let listener = sockets.lines().filter(|line| line.contains(" @unisono/")).find(is_own);
+        let listener =
+            SocketAddr::from_abstract_name(listener.unwrap().split_once(" @").unwrap().1).unwrap();
         for (user, is_answered) in [(0, true), (65534, false)] {
             let knock = || {
                 rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(user)).unwrap();
-                let mut stream = UnixStream::connect_addr(&door)?;
+                let mut stream = UnixStream::connect_addr(&listener)?;
                 stream.write_all(&hello(PROTOCOL)).and_then(|()| stream.read_exact(&mut [0]))
             };
             assert_eq!(

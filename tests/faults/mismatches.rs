@@ -2,10 +2,10 @@
 
 use unisono::{Comm, Error, Operator, Reduce, Result};
 
-use crate::common::assert_says;
 use crate::support::*;
+use common::assert_says;
 
-/// The last rank is `odd`. A rank that only sends learns of it at its next call.
+/// The last rank makes the `odd` call. A rank that only sends learns of the mismatch at its next call.
 async fn expect_mismatch(
     parent: &mut Comm,
     words: &[&str],
@@ -22,7 +22,7 @@ async fn expect_mismatch(
 }
 
 #[test]
-fn each_kind_of_disagreement_shows_both_calls() {
+fn each_kind_of_mismatch_shows_both_calls() {
     job(3).run(async |mut comm| {
         let comm = &mut comm;
         expect_mismatch(comm, &["barrier", "allreduce"], async |comm, odd| match odd {
@@ -98,7 +98,7 @@ fn counts_that_only_two_ranks_know_are_checked() {
 }
 
 #[test]
-fn a_bad_argument_on_one_rank_strands_nobody() {
+fn a_bad_argument_on_one_rank_leaves_nobody_waiting() {
     job(3).run(async |mut comm| {
         pids(&mut comm).await;
         let is_odd = comm.rank() == 1;
@@ -114,7 +114,7 @@ fn a_bad_argument_on_one_rank_strands_nobody() {
 }
 
 #[test]
-fn a_panic_in_an_operator_strands_nobody() {
+fn a_panic_in_an_operator_leaves_nobody_waiting() {
     job(3).run(async |mut comm| {
         let rank = comm.rank();
         let add = Operator::new(
@@ -130,7 +130,7 @@ fn a_panic_in_an_operator_strands_nobody() {
 
 #[test]
 fn no_rank_takes_data_from_a_buffer_whose_owner_has_given_up() {
-    crate::common::jobs([2]).variants([""]).run(async |mut comm| {
+    common::jobs([2]).variants([""]).run(async |mut comm| {
         let mut buffer = comm.alloc::<u8>(4 << 20).unwrap();
         for _ in 0..200 {
             let mut team = comm.duplicate().await.unwrap();
@@ -154,7 +154,7 @@ fn no_rank_takes_data_from_a_buffer_whose_owner_has_given_up() {
 
 #[test]
 fn a_rank_that_aborts_after_a_collective_spoils_it_for_no_other() {
-    crate::common::jobs([3]).variants([""]).run(async |mut comm| {
+    common::jobs([3]).variants([""]).run(async |mut comm| {
         let mut buffer = comm.alloc::<u8>(4 << 20).unwrap();
         for turn in 1..=100 {
             let mut team = comm.duplicate().await.unwrap();
