@@ -13,17 +13,15 @@
 //! aborts on a rank, so does the other.
 //!
 //! **Ending.** A team that this rank has left stays until all connected members have gone too, because
-//! they may still query it or read its control block. A member that connects only later gets the
-//! `Left` message then.
+//! they may still query it or read its control block.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashSet;
-
 use super::context::Context;
 use super::cycles;
+use super::departures::Departures;
 use super::interface::{Activity, NewTeam, Origin, Output, PeerAction, TeamEvent, TeamInput, View};
 use super::members::{Members, Scope, neighbours, position};
 use super::message::{Message, TeamMessage};
@@ -32,9 +30,6 @@ use super::team::TeamState;
 use crate::bootstrap::PeerId;
 use crate::error::Loss;
 
-/// How many `Left` messages are kept for peers that are not connected. Beyond that, those are dialed.
-const MOST_DEPARTURES: usize = 1024;
-
 #[derive(Default)]
 pub(crate) struct Machine {
     cx: Context,
@@ -42,9 +37,7 @@ pub(crate) struct Machine {
     /// How many teams this rank is forming.
     forming: usize,
     early: Vec<(PeerId, Message)>,
-    /// The `Left` messages that are kept, and the peers that have yet to get them.
-    departures: Vec<Message>,
-    uninformed: FxHashSet<PeerId>,
+    departures: Departures,
 }
 
 pub(super) struct TeamRecord {
@@ -81,9 +74,12 @@ impl Machine {
         self.forming += 1;
     }
 
+    /// Once no team is forming, the early messages that are left are for teams that never will.
     pub fn end_forming(&mut self) {
         self.forming = self.forming.saturating_sub(1);
-        self.early.retain(|_| self.forming > 0);
+        if self.forming == 0 {
+            self.early.clear();
+        }
     }
 
     pub fn is_forming(&self) -> bool {
@@ -152,10 +148,7 @@ impl Machine {
                 self.cx.send(peer, Message::Team { team, from: members.rank, body });
             }
         }
-        if self.uninformed.contains(&peer) {
-            self.departures.iter().for_each(|left| self.cx.send(peer, left.clone()));
-        }
-        self.note_informed(peer);
+        self.departures.inform(&mut self.cx, peer);
     }
 
     /// No more will be heard from a peer, in any team. The first reason stays.
@@ -164,7 +157,7 @@ impl Machine {
             self.cx.losses.insert(peer, (loss, reason.into()));
             self.cx.queried_at.remove(&peer);
             self.cx.waits.remove(&peer);
-            self.note_informed(peer);
+            self.departures.inform(&mut self.cx, peer);
             for team in Vec::from_iter(self.teams.keys().copied()) {
                 self.step(view, team, |state, scope| {
                     scope
@@ -246,11 +239,6 @@ impl Machine {
         });
     }
 
-    fn note_informed(&mut self, peer: PeerId) {
-        self.uninformed.remove(&peer);
-        self.departures.retain(|_| !self.uninformed.is_empty());
-    }
-
     /// The ids of the teams that this rank has not left and that are wanted.
     fn teams_where(&self, is_wanted: impl Fn(&TeamRecord) -> bool) -> Vec<u64> {
         let teams = self.teams.iter().filter(|(_, it)| !it.members.has_left() && is_wanted(it));
@@ -276,26 +264,19 @@ impl Machine {
         }
     }
 
+    /// Lets the team's unfinished `shrink`, `grow` or `close` go on, and passes on to related teams
+    /// an abort or a shrinker that is new.
     fn settle(&mut self, view: &dyn View, team: u64, had_aborted: bool, had_shrinker: bool) {
         let Some(TeamRecord { members, state, .. }) = self.teams.get_mut(&team) else { return };
         let scope = &mut Scope { members, cx: &mut self.cx, view: view.team(team) };
         let expelled = state.recovery.advance(scope);
         if let Some(left) = state.try_to_leave(scope) {
-            let unconnected =
-                scope.others().filter(|&it| !scope.is_connected(it)).map(|it| scope.id(it));
-            let unconnected = Vec::from_iter(unconnected.filter(|&peer| scope.cx.can_reach(peer)));
-            self.departures.extend((!unconnected.is_empty()).then(|| scope.wrap(left)));
-            self.uninformed.extend(unconnected);
-            if self.departures.len() >= MOST_DEPARTURES {
-                self.uninformed.iter().for_each(|&peer| scope.cx.act(peer, PeerAction::Dial));
-            }
+            self.departures.keep(scope, left);
         }
         let has_just_aborted = state.health.has_aborted && !had_aborted;
         let error = has_just_aborted.then(|| state.health.error(scope, &"the team")).flatten();
         let is_deserted = scope.members.has_left()
-            && scope
-                .others()
-                .all(|rank| !scope.members.is_present(rank) || !scope.is_connected(rank));
+            && !scope.present().into_iter().any(|rank| scope.is_connected(rank));
 
         let record = &self.teams[&team];
         let (users_team, series) = (record.owner.unwrap_or(team), record.series.clone());

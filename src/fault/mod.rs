@@ -20,11 +20,13 @@
 //! | [`cycles`] | Ranks that wait for each other in different calls are shown the cycle. |
 //! | [`agreement`] | The survivors agree on who they are, by Paxos. |
 //! | [`recovery`] | They expel the others, and admit joiners. |
+//! | [`departures`] | Members that connect late learn that this rank has left. |
 //! | [`machine`] | Teams form, fail together with related teams, and end. |
 
 mod agreement;
 mod context;
 mod cycles;
+mod departures;
 mod health;
 mod interface;
 mod machine;

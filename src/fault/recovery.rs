@@ -72,7 +72,9 @@ impl Recovery {
         if age.has_doubled(scope.cx.timeout) && !late.is_empty() {
             warn(scope, &call.operation, age, &late);
         }
-        late.retain(|_| age.before > deadline);
+        if age.before <= deadline {
+            late.clear();
+        }
         for &rank in present.iter().filter(|&&rank| scope.is_silent(rank)).chain(&late) {
             self.agreement.lose(rank, Loss::Silent);
         }
