@@ -3,27 +3,21 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use futures::FutureExt;
-use futures::future::LocalBoxFuture;
-
 use super::call::{Extents, GpuCall, Locations};
 use super::collective::QueuedCall;
 use super::cuda::{DeferredDrop, DeviceLocation};
 use super::enqueue::Capture;
-use super::native::{self, Link};
+use super::p2p::TaggedCall;
 use super::permute::GpuPermute;
 use super::team::TeamGpu;
-use super::thread::AbortGuard;
 use crate::buffer::{BufferLocation, Memory, RawBuffer, Span};
 use crate::call::{Call, Signature};
 use crate::engine::RequestId;
-use crate::error::Fallible;
 use crate::p2p::DeviceTransfer;
 use crate::permute::Schedule;
 use crate::reduce::{OperatorName, Reducer};
 
 /// The device buffers of a call that is being issued.
-#[derive(Clone)]
 pub(crate) struct DeviceBuffers {
     extents: Extents,
     locations: Locations,
@@ -113,11 +107,8 @@ impl DeviceBuffers {
         } else if peers.any(|peer| peer == gpu.group.rank) {
             Err("a rank cannot send to itself on a GPU. Copy on its stream".into())
         } else {
-            Ok(Rc::new(TaggedCall {
-                gpu: gpu.clone(),
-                memory: memory.clone(),
-                buffers: self.clone(),
-            }))
+            let (extents, locations) = (self.extents, self.locations.clone());
+            Ok(Rc::new(TaggedCall { gpu: gpu.clone(), memory: memory.clone(), extents, locations }))
         }
     }
 
@@ -130,52 +121,5 @@ impl DeviceBuffers {
         } else {
             Ok(())
         }
-    }
-}
-
-/// A `send`, `recv` or `sendrecv` on device memory.
-struct TaggedCall {
-    gpu: Rc<TeamGpu>,
-    memory: Rc<Memory>,
-    buffers: DeviceBuffers,
-}
-
-impl TaggedCall {
-    async fn transfer(
-        self: Rc<Self>,
-        rank: usize,
-        key: u64,
-        span: Span,
-        is_send: bool,
-    ) -> Fallible {
-        let (gpu, DeviceBuffers { extents, locations, .. }) = (&self.gpu, &self.buffers);
-        let thread = gpu.start_thread(locations)?;
-        let mut guard = AbortGuard::new(thread);
-        thread.wait_for_buffers(locations).await?;
-        guard.protect(&self.memory, false);
-        let link = Link { group: &gpu.group, thread, routes: &gpu.routes, extents: *extents };
-        native::transfer(link, rank, key, span, is_send).await?;
-        guard.disarm();
-        Ok(())
-    }
-}
-
-impl DeviceTransfer for TaggedCall {
-    fn send(
-        self: Rc<Self>,
-        rank: usize,
-        key: u64,
-        data: Span,
-    ) -> LocalBoxFuture<'static, Fallible> {
-        self.transfer(rank, key, data, true).boxed_local()
-    }
-
-    fn recv(
-        self: Rc<Self>,
-        rank: usize,
-        key: u64,
-        into: Span,
-    ) -> LocalBoxFuture<'static, Fallible> {
-        self.transfer(rank, key, into, false).boxed_local()
     }
 }

@@ -32,6 +32,7 @@ mod issue;
 mod libraries;
 mod native;
 mod nccl;
+mod p2p;
 mod permute;
 #[forbid(unsafe_code)]
 pub(crate) mod pod_forms;

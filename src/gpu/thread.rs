@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, CudaStream};
 use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::select;
@@ -216,6 +216,14 @@ impl LaunchThread {
                 device.fault = work(&mut device).err();
             }
             true
+        });
+    }
+
+    /// As [`submit`](Self::submit), for work that goes onto the team's stream.
+    pub fn launch(&self, work: impl FnOnce(&mut Device, &CudaStream) -> Fallible + Send + 'static) {
+        self.submit(|device| {
+            let stream = device.stream();
+            work(device, &stream)
         });
     }
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use futures::future::LocalBoxFuture;
 
-use crate::buffer::Span;
+use crate::buffer::{Memory, Span};
 use crate::call::{Caller, ElementType};
 use crate::error::Fallible;
 
@@ -60,6 +60,16 @@ pub(crate) trait DeviceTransfer {
 
     fn recv(self: Rc<Self>, rank: usize, key: u64, into: Span)
     -> LocalBoxFuture<'static, Fallible>;
+
+    /// The device address of a span of the call's buffers.
+    fn address(&self, span: Span) -> u64;
+
+    /// Fills `into` from an address in the buffer of a dropped receive, which the memory keeps.
+    fn copy(
+        self: Rc<Self>,
+        from: (Rc<Memory>, u64),
+        into: Span,
+    ) -> LocalBoxFuture<'static, Fallible>;
 }
 
 impl P2pCall {

@@ -101,7 +101,6 @@ pub(crate) trait Transport: Any {
     ) -> Result<Rc<dyn Endpoint>>;
 
     /// Whether the library behind the transport can send from and receive into GPU memory.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     fn reaches_gpus(&self) -> bool {
         false
     }

@@ -121,7 +121,6 @@ impl Peer {
     }
 
     /// See [`Transport::reaches_gpus`].
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub fn reaches_gpus(&self) -> bool {
         self.transport.reaches_gpus()
     }

@@ -1,5 +1,7 @@
 //! `send` and `recv` on device memory.
 
+use std::time::Duration;
+
 use unisono::Error;
 
 use crate::common::{assert_says, ring};
@@ -26,6 +28,33 @@ fn messages_pair_up_by_tag_within_and_between_hosts() {
         drop(comm.send(blank(99), next, 7));
         let closed = comm.close().await;
         assert!(matches!(closed, Ok(()) | Err(Error::PeerLost { .. })), "{closed:?}");
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_dropped_receive_leaves_its_message_for_the_next() {
+    jobs_with([2], [NATIVE]).run(async |mut comm| {
+        let (stream, data) = (gpu(), Vec::from_iter(0..1_u32 << 20));
+        let blank = || upload(&stream, &vec![0_u32; data.len()]);
+        // Receives are dropped before their data has arrived, about then, and long afterwards.
+        for (tag, pause) in [0, 1, 300].into_iter().enumerate() {
+            let tag = tag as u64;
+            if comm.rank() == 0 {
+                let sending = comm.send(upload(&stream, &data), 1, tag);
+                comm.barrier().await.unwrap();
+                sending.await.unwrap();
+                continue;
+            }
+            comm.barrier().await.unwrap();
+            for _ in 0..3 {
+                let dropped = comm.recv(blank(), 0, tag);
+                tokio::time::sleep(Duration::from_millis(pause)).await;
+                drop(dropped);
+            }
+            assert!(download(&comm.recv(blank(), 0, tag).await.unwrap()) == data, "{pause} ms");
+        }
+        comm.close().await.unwrap();
     });
 }
 

@@ -33,10 +33,9 @@ impl Backend<GpuContext<'_>> for HostStaging {
         let (staging, call) = (copying.await?, context.call.clone());
         copied.await?;
         run_on_host(context, &staging).await?;
-        thread.submit(move |device| {
-            let stream = device.stream();
-            // SAFETY: the operation keeps its buffers, and these are their staging buffers.
-            unsafe { device.copy_from_staging(&stream, &call, &staging) }
+        // SAFETY: the operation keeps its buffers, and these are their staging buffers.
+        thread.launch(move |device, stream| unsafe {
+            device.copy_from_staging(stream, &call, &staging)
         });
         thread.synchronize().await
     }

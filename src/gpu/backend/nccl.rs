@@ -25,14 +25,11 @@ impl Backend<GpuContext<'_>> for Nccl {
         let _lock =
             if context.is_enqueued_anywhere { None } else { GpuLock::acquire(context).await? };
         let call = context.call.clone();
-        thread.submit(move |device| {
-            let stream = device.stream();
-            // SAFETY: the operation keeps its buffers, and the ranks have compared their calls.
-            unsafe {
-                match is_registered {
-                    true => device.launch_registered(&stream, &call),
-                    false => device.launch(&stream, &call),
-                }
+        // SAFETY: the operation keeps its buffers, and the ranks have compared their calls.
+        thread.launch(move |device, stream| unsafe {
+            match is_registered {
+                true => device.launch_registered(stream, &call),
+                false => device.launch(stream, &call),
             }
         });
         thread.synchronize().await

@@ -189,10 +189,9 @@ impl CollectiveContext for DeviceContext<'_, '_> {
     async fn fold(&self, parts: &[Part], into: Span) {
         self.wait_for_readers(into).await;
         let (call, parts) = (self.run.call.clone(), Vec::from_iter(parts.iter().map(|it| it.span)));
-        self.run.link.thread.submit(move |device| {
-            let stream = device.stream();
-            // SAFETY: the operation keeps its buffers, and algorithms cut only between elements.
-            unsafe { device.fold(&stream, &call, parts.into_iter(), into) }
+        // SAFETY: the operation keeps its buffers, and algorithms cut only between elements.
+        self.run.link.thread.launch(move |device, stream| unsafe {
+            device.fold(stream, &call, parts.into_iter(), into)
         });
     }
 

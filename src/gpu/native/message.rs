@@ -53,9 +53,7 @@ pub(crate) struct Link<'a> {
 
 /// The host messages that accompany one device message.
 #[derive(serde::Serialize)]
-pub(super) enum Phase {
-    /// To the sender of a tagged message: whether a receive wants it. Uses the message's own key.
-    ClearToSend,
+pub(crate) enum Phase {
     Header,
     /// The two steps of trying a route.
     Probe(usize),
@@ -66,18 +64,12 @@ pub(super) enum Phase {
     Confirmation,
 }
 
-impl Phase {
-    pub fn key(self, message_key: u64) -> u64 {
-        if let Phase::ClearToSend = self { message_key } else { digest::chain(message_key, self) }
-    }
-}
-
 /// How far a message has got, as the algorithm that started it needs to know.
 ///
 /// The algorithm may go on as soon as the message's copies are on the team's stream, because its
 /// later work goes onto the same stream. The earlier it does, the more work the GPU gets at once.
 #[derive(Default)]
-pub(super) struct MessageState {
+pub(crate) struct MessageState {
     /// The bytes whose copies are not on the stream yet. `None` until the header has passed.
     pub unsubmitted: Cell<Option<usize>>,
     /// The receiver reads the send buffer itself and has not finished, so nothing may overwrite it.
@@ -91,7 +83,7 @@ impl MessageState {
     }
 }
 
-pub(super) struct DeviceMessage<'a> {
+pub(crate) struct DeviceMessage<'a> {
     pub link: Link<'a>,
     /// The rank at the other end.
     pub rank: usize,
@@ -156,7 +148,7 @@ impl DeviceMessage<'_> {
     pub async fn send_from_host(&self, phase: Phase, memory: &Rc<Memory>, data: Span) -> Fallible {
         self.note_progress();
         expect_length(
-            self.peer().send(phase.key(self.key), memory, data).await,
+            self.peer().send(digest::chain(self.key, phase), memory, data).await,
             data.len,
             self.rank,
         )
@@ -165,7 +157,7 @@ impl DeviceMessage<'_> {
     pub async fn recv_on_host(&self, phase: Phase, memory: &Rc<Memory>, into: Span) -> Fallible {
         self.note_progress();
         expect_length(
-            self.peer().recv(phase.key(self.key), memory, into).await,
+            self.peer().recv(digest::chain(self.key, phase), memory, into).await,
             into.len,
             self.rank,
         )

@@ -43,10 +43,9 @@ pub(crate) async fn permute(
     let areas @ [.., scratch] = [input, output, context.scratch(permute.scratch)?];
     let launch = |steps: &[GpuStep]| {
         let (permute, steps) = (permute.clone(), steps.to_vec());
-        thread.submit(move |device| {
-            let stream = device.stream();
-            // SAFETY: the operation keeps its buffers.
-            unsafe { device.launch_steps(&stream, (&permute, extents, areas), &steps) }
+        // SAFETY: the operation keeps its buffers.
+        thread.launch(move |device, stream| unsafe {
+            device.launch_steps(stream, (&permute, extents, areas), &steps)
         });
     };
     let (mut previous, mut unpacking) = (Vec::new(), &permute.own[..]);

@@ -36,10 +36,9 @@ pub(super) async fn recv(message: &DeviceMessage<'_>, into: Span) -> Fallible {
         let (memory, from) = (message.new_memory(), pinned.address);
         let span = add_pinned(&memory, &pinned, piece.len);
         message.recv_on_host(Phase::Piece(index), &memory, span).await?;
-        thread.submit(move |device| {
-            let stream = device.stream();
-            // SAFETY: `address` checks the span, and the pool keeps the pinned buffer.
-            unsafe { upload(&stream, from, device.address(extents, piece), piece.len) }
+        // SAFETY: `address` checks the span, and the pool keeps the pinned buffer.
+        thread.launch(move |device, stream| unsafe {
+            upload(stream, from, device.address(extents, piece), piece.len)
         });
         message.note_submitted(piece.len);
         thread.synchronize().await

@@ -23,7 +23,7 @@ struct Header {
     is_proposal: u32,
 }
 
-pub(super) async fn send(message: &DeviceMessage<'_>, data: Span) -> Fallible {
+pub(crate) async fn send(message: &DeviceMessage<'_>, data: Span) -> Fallible {
     let (routes, len) = (&message.link.routes.by_rank, data.len);
     let known = routes.borrow().get(&message.rank).copied();
     let (route, is_proposal) = match known {
@@ -53,7 +53,7 @@ pub(super) async fn send(message: &DeviceMessage<'_>, data: Span) -> Fallible {
 }
 
 /// Data that `is_only_folded` is read by one fold and nothing else, so it may never reach `into`.
-pub(super) async fn recv(
+pub(crate) async fn recv(
     message: &DeviceMessage<'_>,
     into: Span,
     is_only_folded: bool,

@@ -71,7 +71,7 @@ pub(super) async fn recv(message: &DeviceMessage<'_>, into: Span) -> Fallible {
 }
 
 fn tag(message: &DeviceMessage, sender: usize) -> u64 {
-    digest::chain(Phase::Piece(0).key(message.key), sender)
+    digest::chain(message.key, sender)
 }
 
 async fn wait_for_transfer(message: &DeviceMessage<'_>, tag: u64) -> Fallible {

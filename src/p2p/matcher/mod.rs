@@ -43,6 +43,8 @@ pub(crate) struct Delivery {
     pub allocated: Vec<u8>,
     /// Otherwise, where the data is in the request's memory.
     filled: Option<Span>,
+    /// The data's address, if it is on a GPU.
+    on_device: Option<u64>,
 }
 
 struct Pending {

@@ -52,6 +52,8 @@ pub(super) enum Data<'a> {
     AtSender(u64),
     /// The key of the transfer in [`Pair::inbound`].
     Arriving(usize),
+    /// At this address on a GPU, in the buffer of a dropped receive, which the memory keeps.
+    OnDevice(Rc<Memory>, u64),
 }
 
 /// A transfer of a message's data to this rank. It runs to its end even if its receive is dropped.
@@ -63,6 +65,21 @@ pub(super) struct Inbound {
     pub is_allocated: bool,
     /// The receive that has matched the message now. It need not be the one that owns `memory`.
     pub receiver: Option<RequestId>,
+    /// The address of `span`, if that is on a GPU.
+    pub on_device: Option<u64>,
+    /// Whether the data comes from a dropped receive's buffer, and so has been counted already.
+    pub is_copy: bool,
+}
+
+impl Inbound {
+    pub fn new(
+        receipt: Receipt,
+        (memory, span): (Rc<Memory>, Span),
+        is_allocated: bool,
+        receiver: Option<RequestId>,
+    ) -> Inbound {
+        Inbound { receipt, memory, span, is_allocated, receiver, on_device: None, is_copy: false }
+    }
 }
 
 /// Whose transfer it is.

@@ -4,6 +4,7 @@
 //! it has its data, the data is copied to the unexpected queue, where the message gets its old place.
 //! If the data is still arriving, the transfer goes on into the dropped buffer, and the message returns
 //! to the unexpected queue at once. The next receive that matches it then copies from that buffer.
+//! Data on a GPU is never copied to the host: it stays in the dropped buffer until the next receive.
 
 use std::borrow::Cow;
 use std::ops::RangeInclusive;
@@ -29,6 +30,11 @@ const MOST_POSTED: usize = 64;
 /// The keys of one tag and source, in the posted or the unexpected queue.
 pub(super) fn keys(tag: u64, source: usize) -> RangeInclusive<(u64, usize, u64)> {
     (tag, source, 0)..=(tag, source, u64::MAX)
+}
+
+/// The kind of a message whose data this rank holds, on a GPU or on the host.
+fn kind_held(on_device: Option<u64>) -> Kind {
+    if on_device.is_some() { Kind::Device } else { Kind::Eager }
 }
 
 impl Matcher {
@@ -133,6 +139,7 @@ impl Matcher {
             Data::Here(bytes) => Data::Here(bytes.into_owned().into()),
             Data::AtSender(serial) => Data::AtSender(serial),
             Data::Arriving(key) => Data::Arriving(key),
+            Data::OnDevice(memory, address) => Data::OnDevice(memory, address),
         };
         self.unexpected.insert(receipt.key(), Message { receipt, kind, cost, data });
     }
@@ -143,8 +150,7 @@ impl Matcher {
             let (memory, receipt) = (self.local.executor.requests.new_memory(), message.receipt);
             match memory.adopt(receipt.len) {
                 Ok(span) => {
-                    let inbound =
-                        Inbound { receipt, memory, span, is_allocated: true, receiver: None };
+                    let inbound = Inbound::new(receipt, (memory, span), true, None);
                     message.data = Data::Arriving(self.start_inbound(serial, inbound));
                 }
                 Err(fault) => self.report(receipt.source, fault, None),
@@ -207,14 +213,19 @@ impl Matcher {
             Data::Here(bytes) => {
                 buffer.inspect(|&buffer| memory.write(buffer, &bytes));
                 let allocated = if is_allocated { bytes.into_owned() } else { Vec::new() };
-                Receiving::Done(Box::new(Delivery { receipt, allocated, filled: buffer }))
+                Receiving::Done(Box::new(Delivery {
+                    receipt,
+                    allocated,
+                    filled: buffer,
+                    on_device: None,
+                }))
             }
             Data::AtSender(serial) => {
                 let span = buffer.map_or_else(|| memory.adopt(receipt.len), Ok)?;
                 let receiver = Some(request);
                 let key = self.start_inbound(
                     serial,
-                    Inbound { receipt, memory, span, is_allocated, receiver },
+                    Inbound::new(receipt, (memory, span), is_allocated, receiver),
                 );
                 if kind != Kind::Pushed {
                     self.signal(source, Kind::Clear, serial);
@@ -223,6 +234,16 @@ impl Matcher {
             }
             Data::Arriving(key) => {
                 self.pair(source).inbound[key].receiver = Some(request);
+                Receiving::Inbound(source, key)
+            }
+            Data::OnDevice(dropped, address) => {
+                let device = self.calls[&request].device.clone().expect("the types have matched");
+                let span = buffer.expect("a receive on a GPU has a buffer");
+                let inbound = Inbound::new(receipt, (memory, span), false, Some(request));
+                let inbound =
+                    Inbound { on_device: Some(device.address(span)), is_copy: true, ..inbound };
+                let key = self.pair(source).inbound.insert(inbound);
+                self.track(source, Purpose::Inbound(key), device.copy((dropped, address), span));
                 Receiving::Inbound(source, key)
             }
         };
@@ -245,7 +266,8 @@ impl Matcher {
     fn start_inbound(&mut self, serial: u64, inbound: Inbound) -> usize {
         let (rank, span, memory) = (inbound.receipt.source, inbound.span, inbound.memory.clone());
         let device = inbound.receiver.and_then(|request| self.calls[&request].device.clone());
-        let key = self.pair(rank).inbound.insert(inbound);
+        let on_device = device.as_ref().map(|device| device.address(span));
+        let key = self.pair(rank).inbound.insert(Inbound { on_device, ..inbound });
         let stream = self.stream(rank).expect("a message from this rank itself is eager");
         let (data_key, purpose) = (stream.data_key(serial), Purpose::Inbound(key));
         match device {
@@ -264,28 +286,32 @@ impl Matcher {
 
     pub(super) fn end_inbound(&mut self, rank: usize, key: usize) {
         let pair = self.pair(rank);
-        pair.totals.received += 1;
-        let Inbound { receipt, memory, span, is_allocated, receiver } = pair.inbound.remove(key);
+        let Inbound { receipt, memory, span, is_allocated, receiver, on_device, is_copy } =
+            pair.inbound.remove(key);
+        if !is_copy {
+            pair.totals.received += 1;
+        }
         let requests = &self.local.executor.requests;
-        let is_in_place = receiver.is_some_and(|it| Rc::ptr_eq(&requests.memory(it), &memory));
-        let take = move || if is_allocated { memory.disown(span) } else { memory.read(span) };
-        match receiver {
-            Some(request) if is_in_place => {
-                let allocated = is_allocated.then(take).unwrap_or_default();
-                let delivery =
-                    Delivery { receipt, allocated, filled: (!is_allocated).then_some(span) };
-                self.pending(request).receiving = Receiving::Done(delivery.into());
-                self.complete_if_done(request);
-            }
-            Some(request) => {
-                let data = Data::Here(take().into());
-                self.deliver(request, Message { receipt, kind: Kind::Eager, cost: 0, data });
-            }
-            None => {
-                if let Some(message) = self.unexpected.get_mut(&receipt.key()) {
-                    message.data = Data::Here(take().into());
-                }
-            }
+        if let Some(request) = receiver.filter(|&it| Rc::ptr_eq(&requests.memory(it), &memory)) {
+            let allocated = if is_allocated { memory.disown(span) } else { Vec::new() };
+            drop(memory);
+            let filled = (!is_allocated).then_some(span);
+            let delivery = Delivery { receipt, allocated, filled, on_device };
+            self.pending(request).receiving = Receiving::Done(delivery.into());
+            return self.complete_if_done(request);
+        }
+        let take = move || match on_device {
+            Some(address) => Data::OnDevice(memory, address),
+            None if is_allocated => Data::Here(memory.disown(span).into()),
+            None => Data::Here(memory.read(span).into()),
+        };
+        if let Some(request) = receiver {
+            self.deliver(
+                request,
+                Message { receipt, kind: kind_held(on_device), cost: 0, data: take() },
+            );
+        } else if let Some(message) = self.unexpected.get_mut(&receipt.key()) {
+            message.data = take();
         }
     }
 
@@ -301,8 +327,8 @@ impl Matcher {
             Receiving::Inbound(rank, key) => {
                 if let Some(inbound) = self.pair(rank).inbound.get_mut(key) {
                     inbound.receiver = None;
-                    let receipt = inbound.receipt;
-                    self.put_back(receipt, Data::Arriving(key));
+                    let (receipt, kind) = (inbound.receipt, kind_held(inbound.on_device));
+                    self.put_back(receipt, kind, Data::Arriving(key));
                 }
             }
             Receiving::Done(delivery) => {
@@ -314,21 +340,25 @@ impl Matcher {
     }
 
     /// Takes back the message of a receive that has finished, but whose `Op` never gave its result.
-    pub fn undeliver(&mut self, delivery: Delivery, memory: &Memory) {
+    pub fn undeliver(&mut self, delivery: Delivery, memory: &Rc<Memory>) {
+        if let Some(address) = delivery.on_device {
+            let data = Data::OnDevice(memory.clone(), address);
+            return self.put_back(delivery.receipt, Kind::Device, data);
+        }
         let read = |span: Span| memory.read(span);
         self.take_back(delivery.receipt, delivery.filled.map_or(delivery.allocated, read));
     }
 
     /// As [`Self::undeliver`], given a copy of the data.
     pub fn take_back(&mut self, receipt: Receipt, data: Vec<u8>) {
-        self.put_back(receipt, Data::Here(data.into()));
+        self.put_back(receipt, Kind::Eager, Data::Here(data.into()));
     }
 
-    fn put_back(&mut self, receipt: Receipt, data: Data) {
+    fn put_back(&mut self, receipt: Receipt, kind: Kind, data: Data) {
         if self.phase != Phase::Closed && !self.scope.has_failed() {
             let cost = cost_of(receipt.len);
             self.pair(receipt.source).receive_window.hold_again(cost);
-            self.offer(Message { receipt, kind: Kind::Eager, cost, data });
+            self.offer(Message { receipt, kind, cost, data });
             self.give_credit(receipt.source, 0);
         }
     }
