@@ -22,17 +22,19 @@ impl Comm {
     #[inline(always)]
     pub(super) fn collective<B: Buffers>(&mut self, call: Descriptor, mut buffers: B) -> Op<B> {
         // The fast path takes only built-in operators, so a descriptor that it finishes owns nothing.
-        let mut call = ManuallyDrop::new(call);
+        let (mut call, mut resume) = (ManuallyDrop::new(call), Resume::default());
         call.caller = self.attributed_to.unwrap_or(call.caller);
         if !B::ON_DEVICE {
-            call.buffers = buffers.describe();
+            // An assignment would run the destructor of the old value.
+            std::mem::forget(std::mem::replace(&mut call.buffers, buffers.describe()));
             match self.try_collective(&call) {
                 Ok(()) => return Op::done(buffers),
-                Err(resume) => call.resume = resume,
+                Err(progress) => resume = progress,
             }
         }
         cold_path();
-        self.submit_with(ManuallyDrop::into_inner(call), buffers)
+        // This is a copy, so that only the copy's address is taken.
+        self.submit_with(Descriptor { resume, ..ManuallyDrop::into_inner(call) }, buffers)
     }
 
     /// Whether a call may take the fast path, on which it would get no `tracing` span.

@@ -111,9 +111,8 @@ impl<'a> Descriptor<'a> {
 
     /// Sets the operator of a reduction or a scan.
     #[inline(always)]
-    pub fn operator(mut self, operator: Reduce) -> Self {
-        self.operator = Some(AnyOperator::BuiltIn(operator));
-        self
+    pub fn operator(self, operator: Reduce) -> Self {
+        Descriptor { operator: Some(AnyOperator::BuiltIn(operator)), ..self }
     }
 
     /// Sets the root.
@@ -170,9 +169,7 @@ impl<'a> Descriptor<'a> {
     #[inline(always)]
     #[track_caller]
     pub(crate) fn folding<T: Element>(collective: Collective, operator: Operator<T>) -> Self {
-        let mut descriptor = Descriptor::of::<T>(collective);
-        descriptor.operator = Some(operator.erase());
-        descriptor
+        Descriptor { operator: Some(operator.erase()), ..Descriptor::of::<T>(collective) }
     }
 }
 
