@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::interface::Output;
+use super::interface::{Output, PeerAction};
 use super::message::{Message, Wait};
 use crate::bootstrap::PeerId;
 use crate::error::Loss;
@@ -37,9 +37,13 @@ impl Context {
         self.outputs.push_back(output);
     }
 
+    pub fn act(&mut self, peer: PeerId, action: PeerAction) {
+        self.emit(Output::Peer(peer, action));
+    }
+
     pub fn send(&mut self, peer: PeerId, message: Message) {
         if self.can_reach(peer) {
-            self.emit(Output::Send(peer, message));
+            self.act(peer, PeerAction::Send(message));
         }
     }
 

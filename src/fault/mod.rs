@@ -40,8 +40,8 @@ mod team;
 mod watchdog;
 
 pub(crate) use interface::{
-    Activity, Deadline, Link, NewTeam, Origin, Output, PendingMessage, Presence, Running,
-    Successor, TeamEvent, TeamInput, TeamView, View,
+    Activity, Deadline, Link, NewTeam, Origin, Output, PeerAction, PendingMessage, Presence,
+    Running, Successor, TeamEvent, TeamInput, TeamView, View,
 };
 pub(crate) use machine::Machine;
 pub(crate) use members::neighbours;

@@ -18,9 +18,9 @@ use crate::buffer::{BufferLocation, Memory, RawBuffer, Span};
 use crate::call::{Call, Signature};
 use crate::engine::RequestId;
 use crate::error::Fallible;
+use crate::p2p::DeviceTransfer;
 use crate::permute::Schedule;
 use crate::reduce::{OperatorName, Reducer};
-use crate::team::DeviceTransfer;
 
 /// The device buffers of a call that is being issued.
 #[derive(Clone)]

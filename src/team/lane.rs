@@ -127,7 +127,7 @@ impl Team {
         let has_collectives = self.running.get().is_some() || !self.queue.borrow().is_empty();
         let is_stopped = self.group.forbids(self.recorder.borrow().completed + 1);
         (is_stopped && self.regroupings.get() == 0 || !has_collectives)
-            && (self.group.has_fault() || self.mailbox.is_settled(self))
+            && (self.group.has_fault() || !self.messages.has_calls())
     }
 
     pub(super) async fn serve(self: Rc<Self>) {
@@ -251,8 +251,7 @@ impl Team {
     }
 
     async fn leave(self: &Rc<Self>, confirms: bool, has_panicked: bool) -> Result<(), Box<Error>> {
-        self.close_mailbox().await;
-        self.send_final_counts();
+        self.messages.close().await;
         let outcome = self.group.leave(confirms, has_panicked).await.map_err(Box::new);
         self.running.set(None);
         self.retire_stats();

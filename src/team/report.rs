@@ -13,7 +13,7 @@ const RECENT: u64 = 8;
 pub(crate) struct Report {
     pub info: PeerInfo,
     /// Whether the rank waits for a running team to admit it.
-    pub is_newcomer: bool,
+    pub is_joiner: bool,
     pub teams: Vec<TeamReport>,
 }
 

@@ -8,10 +8,10 @@ use std::cell::{Cell, Ref, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::world::{Packet, TICK, TIMEOUT, World};
+use super::world::{FIRST_TEAM, Packet, TICK, TIMEOUT, World};
 use crate::call::{Caller, OperationKind, Signature};
 use crate::digest;
-use crate::error::{Error, Rank};
+use crate::error::{Error, Loss, Rank};
 use crate::fault::agreement::Outcome;
 use crate::fault::*;
 
@@ -33,14 +33,16 @@ pub enum Phase {
     Ended,
 }
 
-struct Team {
+pub struct Team {
     id: u64,
     members: Vec<usize>,
     recorder: RefCell<FlightRecorder>,
-    limit: u64,
+    pub limit: u64,
     error: Option<Error>,
     running_since: Option<Duration>,
     has_left: bool,
+    /// How many members have yet to announce their rank blocks, without which no collective ends.
+    unannounced: usize,
     links: Rc<[Cell<Link>]>,
 }
 
@@ -114,7 +116,9 @@ impl Process {
         let name = |(in_team, &in_job): (usize, &usize)| (in_job as u64, Rank { in_team, in_job });
         let names = members.iter().enumerate().map(name).collect();
         let (recorder, links) = (FlightRecorder::new(id).into(), self.links.clone());
+        let announcers = if world.is_sparse || id == FIRST_TEAM { 0 } else { members.len() };
         self.teams.push(Team {
+            unannounced: announcers.saturating_sub(1),
             id,
             members,
             recorder,
@@ -128,6 +132,9 @@ impl Process {
             NewTeam { id, rank, members: names, is_sparse: world.is_sparse, origin, owner: None };
         self.machine.add_team(&self.teams, team);
         self.machine.end_forming();
+        for rank in 0..announcers {
+            self.machine.handle(&self.teams, id, TeamInput::Send(rank, Layer::Coll, Vec::new()));
+        }
         match origin {
             Origin::DerivedFrom(_) => self.derived = Some(id),
             _ => (self.main, self.derived) = (id, None),
@@ -204,6 +211,14 @@ impl Process {
         self.drain(world);
     }
 
+    pub fn main_team(&self) -> &Team {
+        self.teams.iter().find(|team| team.id == self.main).expect("the program is in the team")
+    }
+
+    pub fn is_in_last_collective(&self) -> bool {
+        self.main_team().recorder().started == COLLECTIVES
+    }
+
     fn team(&mut self, id: u64) -> &mut Team {
         self.teams.iter_mut().find(|team| team.id == id).expect("the program is in the team")
     }
@@ -254,7 +269,9 @@ impl Process {
             return self.recover(world, Vec::new());
         }
         let fingerprint = team.recorder.get_mut().get(number).expect("it has begun").fingerprint;
-        if !team.members.iter().all(|&from| world.has_arrived(fingerprint, from, process)) {
+        if team.unannounced > 0
+            || !team.members.iter().all(|&from| world.has_arrived(fingerprint, from, process))
+        {
             return;
         }
         // The last collective is left unconfirmed, as a broadcast is on its root.
@@ -336,23 +353,24 @@ impl Process {
             && let Some(output) = self.machine.poll_output()
         {
             match output {
-                Output::Send(to, message) => {
+                Output::Peer(to, PeerAction::Send(message)) => {
                     self.send(world, to as usize, Packet::Message(message))
                 }
-                Output::Dial(peer) => self.dial(world, peer as usize),
-                Output::Expel(peer) => {
+                Output::Peer(peer, PeerAction::Dial) => self.dial(world, peer as usize),
+                Output::Peer(peer, PeerAction::Expel) => {
                     self.send(world, peer as usize, Packet::Expel);
                     self.cut_off.push(peer as usize);
                 }
-                Output::Admit(joiner) => {
+                Output::Peer(joiner, PeerAction::Admit) => {
                     let main = self.main;
-                    let members = [&self.team(main).members, world.invite(main)].concat();
+                    let members = [&self.main_team().members, world.invite(main)].concat();
                     self.send(world, joiner as usize, Packet::Admit(successor_id(main), members));
                 }
                 Output::Team(id, event) => {
                     match event {
                         TeamEvent::Limited { limit, .. } => self.team(id).limit = limit,
                         TeamEvent::Aborted(error) => self.team(id).error = Some(error),
+                        TeamEvent::Received(..) => self.team(id).unannounced -= 1,
                         TeamEvent::Decided(result) => self.conclude(world, id, result),
                         TeamEvent::Left(result) => {
                             self.errors.extend(result.err());
@@ -363,7 +381,7 @@ impl Process {
                     }
                     world.wake(self.id);
                 }
-                Output::Probe(_) | Output::Warn(_) => {}
+                Output::Peer(_, PeerAction::Probe) | Output::Warn(_) => {}
             }
         }
     }

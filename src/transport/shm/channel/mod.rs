@@ -6,6 +6,7 @@
 
 mod at_once;
 mod matching;
+mod queues;
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -16,12 +17,12 @@ use std::task::{Context, Poll, Waker};
 use slab::Slab;
 use strum::FromRepr;
 
+use self::queues::Queues;
 use super::host::{Place, ShmPeer};
 use super::ring::{PACKET, Ring};
 use crate::buffer::{Memory, Regions, Span};
 use crate::engine::QUANTUM;
 use crate::error::{Fault, Loss};
-use crate::os::Queues;
 use crate::transport::interface::Endpoint;
 use crate::transport::transfer::{Outcome, Transfer, TransferTable};
 

@@ -43,14 +43,6 @@ impl<T> Queues<T> {
         })
     }
 
-    /// All items, in no order.
-    pub fn drain(&mut self) -> impl Iterator<Item = T> + use<T> {
-        std::mem::take(self)
-            .by_key
-            .into_values()
-            .flat_map(|(first, rest)| [first].into_iter().chain(rest))
-    }
-
     pub fn remove(&mut self, key: u64, item: &T)
     where
         T: PartialEq,
