@@ -5,19 +5,18 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 
-use super::issue::{Issued, Issuing};
 use super::request::Request;
-use super::{Comm, Op};
-use crate::buffer::RawBuffer;
+use super::{Comm, DeviceTask, Op};
+use crate::buffer::{Memory, RawBuffer};
 use crate::call::Signature;
 use crate::config::GpuChoice;
 use crate::element::Element;
-use crate::engine::Engine;
-use crate::error::{Error, Result};
+use crate::engine::{Engine, RequestId};
+use crate::error::Result;
 use crate::gpu::cuda::{self, RegisteredSlice};
 use crate::gpu::{self, Accepted, Capture, DeviceBuffers, Enqueuing, GpuRoute, TeamGpu, Work};
 use crate::p2p::{DeviceTransfer, P2pCall};
-use crate::team::{RankContext, Task};
+use crate::team::{RankContext, Task, Team};
 
 /// # GPUs
 impl Comm {
@@ -89,17 +88,14 @@ impl Comm {
     }
 
     fn ask_gpu<T: Send>(&self, ask: impl FnOnce(&TeamGpu) -> T + Send) -> Result<T> {
-        match self.engine.generation.is_inherited() {
-            true => Err(Error::forked()),
-            false => Ok(self.engine.with(|state| ask(&state.team(self.team).gpu))),
-        }
+        self.with_team(|team| ask(&team.gpu))
     }
 }
 
 /// The hook through which a call with a buffer on a GPU reaches `gpu/`. The call is checked, counted
 /// and given its request by the same code as a call on the host.
 ///
-/// [`new`](Self::new) runs before the engine is locked, [`enqueue`](Self::enqueue) or
+/// [`new`](Self::new) runs before the engine is locked, [`convert`](Self::convert) or
 /// [`transfer`](Self::transfer) under the lock, and [`launch`](Self::launch) after it, because calls
 /// to CUDA can block.
 pub(super) struct DeviceCall {
@@ -115,42 +111,43 @@ impl DeviceCall {
         Some(DeviceCall { buffers: DeviceBuffers::take(buffers)?, capture: None, enqueuing: None })
     }
 
-    /// Turns the task of a checked collective into one for the GPU, and enqueues that.
-    pub fn enqueue(&mut self, issuing: Issuing, signature: Signature, task: Task) -> Issued {
-        let (name, team, request) = (signature.kind.name(), issuing.team, issuing.request);
+    /// Turns the task of a checked collective into one for the GPU.
+    pub fn convert(
+        &mut self,
+        team: &Team,
+        request: RequestId,
+        signature: &Signature,
+        task: Task,
+    ) -> DeviceTask {
         let work = match task {
             Task::Call(call, reducer) => Ok(Work::Call(call, reducer)),
             Task::Permute(schedule, arrays) => Ok(Work::Permute(schedule, arrays)),
             _ => Err("this call takes no buffer on a GPU. Copy it to the host first".into()),
         };
-        match work.and_then(|it| self.buffers.collective(&team.gpu, (request, &signature), it)) {
-            Err(problem) => return issuing.refuse(name, problem),
-            Ok(Accepted::Capture(Err(problem))) => return issuing.dismiss(name, problem.into()),
-            Ok(Accepted::Capture(Ok(capture))) => {
-                self.capture = Some(capture);
-                team.group.executor().requests.complete(request, Ok(None));
-            }
+        match work.and_then(|it| self.buffers.collective(&team.gpu, (request, signature), it)) {
+            Err(problem) => DeviceTask::Refused(problem),
+            Ok(Accepted::Capture(capture)) => DeviceTask::Captured(
+                capture.map(|it| self.capture = Some(it)).map_err(String::from),
+            ),
             Ok(Accepted::Queue(call)) => {
-                let task = Task::Script(Some(Box::new(|operation| {
-                    Box::pin(async move { call.run(operation).await.map(|()| None) })
-                })));
-                issuing.enqueue(Signature { is_on_device: true, ..signature }, task);
                 if self.buffers.has_borrowed() {
                     self.enqueuing = Enqueuing::begin(&team.gpu, request);
                 }
+                DeviceTask::Queued(Task::Script(Box::new(|operation| {
+                    Box::pin(async move { call.run(operation).await.map(|()| None) })
+                })))
             }
         }
-        // Driving the engine now would only compete with a call of `enqueued`.
-        Issued::Queued
     }
 
     /// What moves the data of a send or a receive.
     pub fn transfer(
         &self,
-        issuing: &Issuing,
+        team: &Team,
+        memory: &Rc<Memory>,
         call: &P2pCall,
     ) -> Result<Rc<dyn DeviceTransfer>, String> {
-        self.buffers.message(&issuing.team.gpu, &issuing.memory, call.peers())
+        self.buffers.message(&team.gpu, memory, call.peers())
     }
 
     /// Launches on the caller's stream what cannot be left to the engine: a call that is being
@@ -191,7 +188,8 @@ impl<T> Op<T> {
     /// A bad argument, or any error of an operation that it waited for.
     pub fn enqueued(mut self) -> Result<(T, Op<()>)> {
         let is_enqueued = self.request.running().is_some_and(|(engine, request)| {
-            let begun = engine.with(|state| state.search(|it| Enqueuing::begin(&it.gpu, request)));
+            let begun =
+                engine.with(|state| state.teams.search(|it| Enqueuing::begin(&it.gpu, request)));
             // SAFETY: `self` holds the buffers.
             begun.is_some_and(|begun| unsafe { finish_enqueuing(engine, begun) })
         });
@@ -205,8 +203,9 @@ impl<T> Op<T> {
 /// # Safety
 /// The call's buffers are alive.
 unsafe fn finish_enqueuing(engine: &Engine<RankContext>, enqueuing: Enqueuing) -> bool {
-    let begin_again =
-        |request| engine.update(|state| state.search(|it| Enqueuing::begin(&it.gpu, request)));
+    let begin_again = |request| {
+        engine.update(|state| state.teams.search(|it| Enqueuing::begin(&it.gpu, request)))
+    };
     // SAFETY: the caller vouches for the buffers.
     unsafe { enqueuing.finish(begin_again) }
 }

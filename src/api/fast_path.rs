@@ -13,9 +13,11 @@ use std::hint::cold_path;
 use std::mem::ManuallyDrop;
 
 use super::buffers::Buffers;
+use super::issue::holding;
+use super::request::Request;
 use super::{Comm, Op};
 use crate::buffer::CallerBuffers;
-use crate::call::{CallKind, Checked, Descriptor, Resume};
+use crate::call::{CallKind, Descriptor, Resume};
 
 impl Comm {
     /// Issues the collective that a typed method has described, on `buffers`.
@@ -35,6 +37,21 @@ impl Comm {
         cold_path();
         // This is a copy, so that only the copy's address is taken.
         self.submit_with(Descriptor { resume, ..ManuallyDrop::into_inner(call) }, buffers)
+    }
+
+    #[inline(never)]
+    fn submit_with<B: Buffers>(&self, mut call: Descriptor, buffers: B) -> Op<B> {
+        holding(buffers, |buffers| {
+            call.buffers = buffers;
+            self.submit_collective(&mut call)
+        })
+    }
+
+    /// Issues a collective that the fast path has not finished, and takes its buffers.
+    pub(super) fn submit_collective(&self, call: &mut Descriptor) -> Request {
+        let CallKind::Collective(collective) = call.kind else { unreachable!("it is a message") };
+        let (buffers, caller) = (std::mem::take(&mut call.buffers), call.caller);
+        self.start(buffers, caller, move |issuing| issuing.collective(collective, call))
     }
 
     /// Whether a call may take the fast path, on which it would get no `tracing` span.
@@ -61,27 +78,23 @@ impl Comm {
             return Err(Resume::default());
         };
         let is_in_place = descriptor.buffers[1].is_none();
-        let Ok(Checked { call, signature }) =
-            descriptor.check(collective, (self.rank, self.size), spans, is_in_place)
+        let Ok(checked) = descriptor.check(collective, (self.rank, self.size), spans, is_in_place)
         else {
             cold_path();
             return Err(Resume::default());
         };
         // Only the calls of v-forms own anything. Dropping the others would keep them out of registers.
-        let (call, caller) = (ManuallyDrop::new(call), descriptor.caller);
-        let (team, reducer) = (self.team, reducer.as_ref());
+        let (checked, caller) = (ManuallyDrop::new(checked), descriptor.caller);
+        let (team, data) = (self.team, (reducer.as_ref(), &memory));
         let outcome = match self.may_take_fast_path() {
             false => Err(Resume::default()),
             true => self.engine.with(
                 #[inline(always)]
-                |context| {
-                    let spins = context.local.executor.pace.get().spins();
-                    context.team(team).attempt((&signature, caller), &call, reducer, &memory, spins)
-                },
+                |context| context.teams.get(team).try_fast(collective, &checked, data, caller),
             ),
         };
         if descriptor.send_counts.or(descriptor.recv_counts).is_some() {
-            drop(ManuallyDrop::into_inner(call));
+            drop(ManuallyDrop::into_inner(checked));
         }
         outcome
     }

@@ -3,7 +3,7 @@
 use std::mem::{ManuallyDrop, MaybeUninit};
 
 use super::buffers::Buffers;
-use super::issue::{Issued, Issuing};
+use super::issuing::{Issued, Issuing};
 use super::op::Output;
 use super::request::{Request, UnseenMessage};
 use super::{Comm, Op};
@@ -110,27 +110,34 @@ impl Comm {
 
     #[inline]
     fn message<B: Buffers>(&mut self, call: Descriptor, buffers: B) -> Op<B> {
+        let CallKind::Message(route) = call.kind else { unreachable!("it is a collective") };
         // A finished receive keeps the address of its buffer, which a move of the `Op` must not spoil.
+        // A descriptor that the fast path finishes owns nothing, so it need not be dropped.
         let (mut call, mut buffers) = (ManuallyDrop::new(call), MaybeUninit::new(buffers));
+        // SAFETY: the value was written just now.
+        let described = unsafe { buffers.assume_init_mut() }.describe();
+        std::mem::forget(std::mem::replace(&mut call.buffers, described));
         let mut is_sent = false;
-        if !B::ON_DEVICE
-            && let CallKind::Message(route) = call.kind
-        {
-            // SAFETY: the value was written just now.
-            call.buffers = unsafe { buffers.assume_init_mut() }.describe();
-            match self.try_message(route, &call, &mut is_sent) {
-                // SAFETY: as above.
-                Some(Request::Finished) => return Op::done(unsafe { buffers.assume_init() }),
-                Some(request) => return Op::new(request, Output::holding(buffers)),
-                None => {}
-            }
-        }
-        // SAFETY: as above.
-        self.submit_rest_with(
-            ManuallyDrop::into_inner(call),
-            unsafe { buffers.assume_init() },
-            is_sent,
-        )
+        let request = match self.try_message(route, &call, &mut is_sent) {
+            // SAFETY: as above.
+            Some(Request::Finished) => return Op::done(unsafe { buffers.assume_init() }),
+            Some(request) => request,
+            None => self.submit_message(route, &mut ManuallyDrop::into_inner(call), is_sent),
+        };
+        Op::new(request, Output::holding(buffers))
+    }
+
+    /// Issues a call that the fast path has not finished, and takes its buffers.
+    pub(super) fn submit_message(
+        &self,
+        route: Route,
+        call: &mut Descriptor,
+        is_sent: bool,
+    ) -> Request {
+        self.start(std::mem::take(&mut call.buffers), call.caller, move |issuing| {
+            let call = P2pCall { is_sent, ..p2p_call(route, call, issuing.spans) };
+            start(issuing, route, call)
+        })
     }
 
     /// The fast path. If it does not finish the call, `is_sent` says whether it has done the sending
@@ -151,7 +158,7 @@ impl Comm {
         // The handle is cloned before the wait for the message, where that costs no latency.
         let engine = route.from.map(|_| self.engine.clone());
         let received = self.engine.with(|context| {
-            let (team, spins) = (context.team(key), context.local.executor.pace.get().spins());
+            let (team, spins) = (context.teams.get(key), context.local.executor.pace.get().spins());
             let is_plain = !team.group.has_fault() && !team.group.timeline.is_recorded();
             let receipt =
                 is_plain.then(|| team.messages.try_call(&mut p2p_call, &memory, spins))??;
@@ -182,12 +189,6 @@ impl<R: Buffer> Buffers for Received<R> {
     fn note_receipt(&mut self, receipt: Receipt) {
         (self.from, self.len) = (receipt.source, receipt.len / size_of::<R::Item>().max(1));
     }
-}
-
-/// Starts the send or receive of a descriptor.
-pub(super) fn submit(issuing: Issuing, route: Route, call: &Descriptor, is_sent: bool) -> Issued {
-    let call = P2pCall { is_sent, ..p2p_call(route, call, issuing.spans) };
-    start(issuing, route, call)
 }
 
 /// Starts a send of `data`, or a receive that allocates room for its message.

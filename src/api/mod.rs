@@ -1,4 +1,8 @@
-//! The public face: [`Comm`], its calls, and the [`Op`]s that they return.
+//! The public interface: [`Comm`], its calls, and the [`Op`]s that they return.
+//!
+//! A typed method only builds a [`Descriptor`](raw::Descriptor). A short call then finishes on the
+//! [fast path](fast_path), inside the method. Any other call is [issued](issue): it gets a request in
+//! the engine, and its `Op` wraps the [handle](request) on that request and holds the typed buffers.
 
 mod buffers;
 mod connect;
@@ -6,6 +10,7 @@ mod connect;
 mod device;
 mod fast_path;
 mod issue;
+mod issuing;
 mod messages;
 mod movements;
 #[cfg(not(feature = "cuda"))]
@@ -43,7 +48,15 @@ use crate::engine::Engine;
 use crate::engine::progress_thread::{self, ProgressThread};
 use crate::error::{Error, Rank, Result};
 use crate::observe::Stats;
-use crate::team::RankContext;
+use crate::team::{RankContext, Task, Team};
+
+/// What the hook for buffers on a GPU makes of a collective.
+enum DeviceTask {
+    Queued(Task),
+    /// The call's stream is being captured into a graph, so the call has no place in the order.
+    Captured(Result<(), String>),
+    Refused(String),
+}
 
 /// One rank's handle on a team.
 ///
@@ -61,12 +74,12 @@ use crate::team::RankContext;
 /// operations go on for as long as the process does. [`close`](Comm::close) waits for them.
 pub struct Comm {
     engine: Arc<Engine<RankContext>>,
-    /// Taken when the rank leaves.
+    /// This is taken when the rank leaves the team.
     progress_thread: Option<Arc<ProgressThread>>,
     heap: Arc<Heap>,
     /// The team's key in the rank context.
     team: usize,
-    /// Its name among all ranks.
+    /// The team's id, which is the same on all of its ranks.
     id: u64,
     rank: usize,
     size: usize,
@@ -79,8 +92,8 @@ pub struct Comm {
 impl Comm {
     /// The one handle on a team that `context` has just formed.
     fn of(context: &RankContext, team: usize) -> Comm {
-        let (id, rank, size) =
-            (context.team(team).id, context.team(team).rank, context.team(team).size());
+        let group = &context.teams.get(team).group;
+        let (id, rank, size) = (group.id, group.rank, group.size());
         let engine = context.engine.upgrade().expect("the context is reached through its engine");
         let progress_thread = context
             .progress_thread
@@ -89,12 +102,12 @@ impl Comm {
         Comm {
             engine,
             progress_thread: Some(progress_thread),
-            heap: context.heap.clone(),
+            heap: context.local.heap.clone(),
             team,
             id,
             rank,
             size,
-            members: (0..size).map(|rank| context.team(team).named(rank)).collect(),
+            members: (0..size).map(|rank| group.named(rank)).collect(),
             attributed_to: None,
             succession: None,
         }
@@ -137,9 +150,14 @@ impl Comm {
     /// # unisono::Result::<()>::Ok(())
     /// ```
     pub fn stats(&self) -> Stats {
+        self.with_team(Team::stats).unwrap_or_default()
+    }
+
+    /// Runs `ask` on the team, under the engine's lock. It fails in a forked child.
+    fn with_team<T: Send>(&self, ask: impl FnOnce(&Team) -> T + Send) -> Result<T> {
         match self.engine.generation.is_inherited() {
-            true => Stats::default(),
-            false => self.engine.lock().state.team(self.team).stats(),
+            true => Err(Error::forked()),
+            false => Ok(self.engine.with(|context| ask(&context.teams.get(self.team)))),
         }
     }
 
@@ -159,7 +177,6 @@ impl Comm {
         self.attributed_to = Some(Caller::here());
     }
 
-    #[inline(always)]
     #[track_caller]
     fn caller(&self) -> Caller {
         self.attributed_to.unwrap_or(Caller::here())
@@ -217,14 +234,14 @@ pub struct AbortHandle {
 
 impl AbortHandle {
     /// Fails the team's pending and later operations, on every rank, with [`Error::Aborted`].
-    /// That includes the work of what [`train`](crate::train) has made from it. It does nothing to a
-    /// team that has already ended.
+    /// That includes the operations of the [`train`](crate::train) types that were made from the team.
+    /// It does nothing to a team that has already ended.
     pub fn abort(&self, reason: impl Display) {
         let reason = reason.to_string();
         if let Some(engine) = self.engine.upgrade().filter(|it| !it.generation.is_inherited()) {
             engine.update(|context| {
-                if let Some(team) = context.team_named(self.team).filter(|team| !team.has_left()) {
-                    team.fail(team.aborted(reason));
+                if let Some(team) = context.teams.by_id(self.team).filter(|team| !team.has_left()) {
+                    team.group.fail(team.group.aborted(reason));
                 }
             });
         }

@@ -2,13 +2,13 @@
 
 use std::rc::Rc;
 
-use super::Comm;
-use super::issue::{Issued, Issuing};
 use super::request::Request;
-use crate::buffer::RawBuffer;
+use super::{Comm, DeviceTask};
+use crate::buffer::{Memory, RawBuffer};
 use crate::call::Signature;
+use crate::engine::RequestId;
 use crate::p2p::{DeviceTransfer, P2pCall};
-use crate::team::Task;
+use crate::team::{Task, Team};
 
 pub(super) enum DeviceCall {}
 
@@ -17,11 +17,16 @@ impl DeviceCall {
         None
     }
 
-    pub fn enqueue(&mut self, _: Issuing, _: Signature, _: Task) -> Issued {
+    pub fn convert(&mut self, _: &Team, _: RequestId, _: &Signature, _: Task) -> DeviceTask {
         match *self {}
     }
 
-    pub fn transfer(&self, _: &Issuing, _: &P2pCall) -> Result<Rc<dyn DeviceTransfer>, String> {
+    pub fn transfer(
+        &self,
+        _: &Team,
+        _: &Rc<Memory>,
+        _: &P2pCall,
+    ) -> Result<Rc<dyn DeviceTransfer>, String> {
         match *self {}
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::buffers::Buffers;
-use super::issue::Issuing;
+use super::issuing::Issuing;
 use super::{Comm, Op};
 use crate::buffer::{Buffer, KeepAlive, SendBuffer, Span};
 use crate::call::Signature;
@@ -60,7 +60,7 @@ impl Comm {
 
 /// The parts of a call's buffers that hold its input and its output.
 fn arrays(schedule: &Schedule, issuing: &Issuing) -> Result<[Span; 2], String> {
-    let (rank, size) = (issuing.team.rank, issuing.team.size());
+    let (rank, size) = (issuing.team.group.rank, issuing.team.group.size());
     if (schedule.rank, schedule.size) != (rank, size) {
         return Err(format!(
             "the plan is for rank {} of {}, but this is rank {rank} of {size}. \
@@ -68,8 +68,9 @@ fn arrays(schedule: &Schedule, issuing: &Issuing) -> Result<[Span; 2], String> {
             schedule.rank, schedule.size
         ));
     }
-    // The two ends of a passage must agree on whether it is coded.
-    let has_moved = |it: &&PeerTransfer| it.leaves_host != issuing.team.is_on_another_host(it.peer);
+    // The two ends of a transfer must agree on whether it is coded.
+    let has_moved =
+        |it: &&PeerTransfer| it.leaves_host != issuing.team.group.is_on_another_host(it.peer);
     if schedule.codec.is_some()
         && let Some(PeerTransfer { peer, .. }) = schedule.transfers().find(has_moved)
     {

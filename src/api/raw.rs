@@ -99,23 +99,30 @@ impl Comm {
     }
 
     fn issue_untyped(&mut self, call: &mut Descriptor<'_>) -> Request {
-        let (kind, mut is_sent) = (call.kind, false);
+        let kind = call.kind;
         if let Err(problem) = call.check_form() {
             return self.start([None, None], call.caller, |issuing| match kind {
                 CallKind::Collective(_) => issuing.refuse(kind.name(), problem),
                 CallKind::Message(_) => issuing.dismiss(kind.name(), problem),
             });
         }
-        let is_done = match kind {
-            CallKind::Collective(_) => {
-                self.try_collective(call).map_err(|resume| call.resume = resume).is_ok()
-            }
+        match kind {
+            CallKind::Collective(_) => match self.try_collective(call) {
+                Ok(()) => Request::Ended(Ok(None)),
+                Err(resume) => {
+                    call.resume = resume;
+                    self.submit_collective(call)
+                }
+            },
             // A receive needs a request, which keeps the guards until the message has been seen.
-            CallKind::Message(route) => {
-                route.from.is_none() && self.try_message(route, call, &mut is_sent).is_some()
+            CallKind::Message(route) if route.from.is_some() => {
+                self.submit_message(route, call, false)
             }
-        };
-        if is_done { Request::Ended(Ok(None)) } else { self.submit(call, is_sent) }
+            CallKind::Message(route) => match self.try_message(route, call, &mut false) {
+                Some(_) => Request::Ended(Ok(None)),
+                None => self.submit_message(route, call, false),
+            },
+        }
     }
 
     /// Gives up this rank's place in the order of collectives, after a local error has kept the rank

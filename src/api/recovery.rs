@@ -1,18 +1,19 @@
 //! Going on with fewer ranks, and taking new ones in.
 
 use std::any::Any;
-use std::rc::Rc;
 use std::time::Duration;
 
-use super::issue::as_made;
+use futures::future::LocalBoxFuture;
+
+use super::issue::downcast_output;
 use super::{Comm, Op};
 use crate::bootstrap::{MemberList, PeerInfo};
-use crate::call::OperationKind;
-use crate::call::Signature;
+use crate::call::{OperationKind, Signature};
 use crate::coll::Operation;
+use crate::engine::AnyOutput;
 use crate::error::{Error, Fallible, Reason, Result, WireResult};
 use crate::fault::{Origin, Successor, successor_id};
-use crate::team::{Job, RankContext, Regrouping, Task, Team};
+use crate::team::{Admission, Job, RankContext, Task, Team};
 
 /// How a team follows from the one that it replaced. All of its old ranks have the same.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -93,17 +94,20 @@ impl Comm {
 
     /// How many collectives this rank has finished in this team, refused ones included.
     pub fn collectives(&self) -> u64 {
-        match self.engine.generation.is_inherited() {
-            true => 0,
-            false => self.engine.lock().state.team(self.team).completed(),
-        }
+        self.with_team(|team| team.group.recorder.borrow().completed).unwrap_or(0)
     }
 
     #[track_caller]
-    fn regroup<T: 'static>(&mut self, name: &'static str, work: impl Regrouping + Send) -> Op<T> {
-        self.issue_making(as_made, |call| {
-            let task = call.team.regrouping(work);
-            call.enqueue(Signature::new(OperationKind::Named(name)), task)
+    fn regroup<T: 'static>(
+        &mut self,
+        name: &'static str,
+        work: impl for<'a> FnOnce(&'a Team, &'a Job) -> LocalBoxFuture<'a, Result<AnyOutput>>
+        + Send
+        + 'static,
+    ) -> Op<T> {
+        let signature = Signature::new(OperationKind::Named(name));
+        self.issue_computing(downcast_output, |call| {
+            call.enqueue(signature, Task::Recover(Box::new(work)))
         })
     }
 }
@@ -114,8 +118,8 @@ fn made<T: Send + 'static>(value: T) -> Option<Box<dyn Any + Send>> {
 
 /// Ends the team, and forms the successor on which the survivors agree.
 async fn recover(old: &Team, job: &Job, joiners: &[PeerInfo]) -> Result<Comm> {
-    let operation = format!("{} at {}", job.signature, job.caller);
-    let successor = old.group.recover(operation, joiners.iter().map(|it| it.identity).collect());
+    let successor =
+        old.group.recover(job.describe(), joiners.iter().map(|it| it.identity).collect());
     let Successor { old_ranks, admits_joiners, completed } = successor.await?;
     let mut members = Vec::from_iter(old_ranks.iter().map(|&rank| old.group.peer(rank).cloned()));
     if admits_joiners {
@@ -124,34 +128,34 @@ async fn recover(old: &Team, job: &Job, joiners: &[PeerInfo]) -> Result<Comm> {
     let communicator = if admits_joiners { None } else { old.gpu.shrink(&old_ranks) };
     let id = old.group.id;
     let key = old.context.form_announced(successor_id(id), members, Origin::Replaces(id))?;
-    old.context.team(key).gpu.inherit(communicator);
+    old.context.teams.get(key).gpu.inherit(communicator);
     let mut comm = Comm::of(&old.context, key);
     comm.succession = Some(Succession { old_ranks, completed }.into());
     Ok(comm)
 }
 
 /// Finds joiners in one collective. The agreement then settles whether they are admitted.
-async fn grow(team: &Team, job: &mut Job, room: usize, wait: Duration) -> Result<Option<Comm>> {
+async fn grow(team: &Team, job: &Job, room: usize, wait: Duration) -> Result<Option<Comm>> {
     let context = team.context.clone();
-    job.task = Task::Script(Some(Box::new(move |operation| {
+    let recruiting = Task::Script(Box::new(move |operation| {
         Box::pin(
             async move { Ok(Some(Box::new(recruit(operation, &context, room, wait).await?) as _)) },
         )
-    })));
-    let recruited = team.perform(job).await.map_err(|error| *error)?;
-    let joiners: Vec<PeerInfo> = as_made(recruited.expect("the script makes a list"))?;
+    }));
+    let recruited = team.run(job, recruiting).await.map_err(|error| *error)?;
+    let joiners: Vec<PeerInfo> = downcast_output(recruited.expect("the script makes a list"))?;
     if joiners.is_empty() { Ok(None) } else { recover(team, job, &joiners).await.map(Some) }
 }
 
 /// Returns the joiners, with which every rank has then connected. The inner error is the same on all.
 async fn recruit(
     operation: Operation<'_>,
-    context: &Rc<RankContext>,
+    context: &RankContext,
     room: usize,
     wait: Duration,
 ) -> Fallible<Result<Vec<PeerInfo>>> {
-    let group = operation.group;
-    let holders = operation.allgather(u8::from(context.can_admit_joiners())).await?;
+    let (group, admission) = (operation.group, Admission(context));
+    let holders = operation.allgather(u8::from(admission.can_admit_joiners())).await?;
     let Some(holder) = holders.iter().position(|&can| can == 1) else {
         return Ok(Err(no_rendezvous("it has none, or no rank is left on its machine")));
     };
@@ -163,7 +167,7 @@ async fn recruit(
     if group.rank == holder && room > 0 {
         let list = MemberList { team: successor_id(group.id), infos: infos.clone() };
         admitted =
-            context.admit_joiners(list, room, wait).await.map_err(|it| no_rendezvous(it).into());
+            admission.admit_joiners(list, room, wait).await.map_err(|it| no_rendezvous(it).into());
     }
     let admitted = postcard::to_stdvec(&admitted).expect("peer infos can be encoded");
     let admitted = operation.broadcast_bytes("grow", admitted.into(), holder).await?;
@@ -175,7 +179,8 @@ async fn recruit(
         other => return Ok(other),
     };
 
-    let connected = context.connect_joiners([infos, joiners.clone()].concat(), group.size()).await;
+    let connected =
+        admission.connect_joiners([infos, joiners.clone()].concat(), group.size()).await;
     if let Err(error) = &connected {
         group.executor().log.warn(format!("`grow` admitted nobody: {error}"));
     }

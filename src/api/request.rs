@@ -125,7 +125,7 @@ impl Request {
             // SAFETY: the receive has written so many bytes there, and nothing has touched them since.
             let data = unsafe { std::slice::from_raw_parts(data, receipt.len) }.to_vec();
             engine.update(|context| {
-                context.team_named(*team).inspect(|team| team.messages.take_back(*receipt, data));
+                context.teams.by_id(*team).inspect(|team| team.messages.take_back(*receipt, data));
             });
         }
     }

@@ -11,7 +11,7 @@ impl Comm {
     #[doc(hidden)]
     pub fn selection(&self, rules: &Rules, collective: Collective, bytes: usize) -> String {
         let (topology, is_reproducible) = self.engine.with(|context| {
-            let team = context.team(self.team);
+            let team = context.teams.get(self.team);
             (team.backends.topology(&team.group), team.group.local.config.reproducible)
         });
         let query = Query::new(collective, bytes).reproducible(is_reproducible);

@@ -1,9 +1,8 @@
 //! Keeping the calls that the library makes for one purpose from pairing with a peer's other calls.
 
 use super::Comm;
-use super::issue::as_made;
-use crate::call::OperationKind;
-use crate::call::Signature;
+use super::issue::downcast_output;
+use crate::call::{OperationKind, Signature};
 
 impl Comm {
     /// Takes a place in the team's order under `name`, and sends nothing. A call's fingerprint
@@ -11,7 +10,7 @@ impl Comm {
     #[track_caller]
     pub(crate) fn mark_order(&mut self, name: &'static str) {
         let signature = Signature::new(OperationKind::Named(name));
-        let marking: super::Op<()> = self.issue_making(as_made, |call| {
+        let marking: super::Op<()> = self.issue_computing(downcast_output, |call| {
             call.script(signature, |_| Box::pin(async { Ok(crate::Result::Ok(())) }))
         });
         drop(marking);

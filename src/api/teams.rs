@@ -2,14 +2,14 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::issue::{Issued, Issuing, as_made};
+use super::issue::downcast_output;
+use super::issuing::{Issued, Issuing};
 use super::{Comm, Op};
-use crate::call::OperationKind;
-use crate::call::Signature;
-use crate::call::check_rank;
+use crate::call::{OperationKind, Signature, check_rank};
 use crate::coll::Operation;
+use crate::coll::shm::RankBlock;
 use crate::digest;
-use crate::error::{Error, Fallible, Result};
+use crate::error::{Fallible, Result};
 use crate::fault::{Origin, Series};
 use crate::gpu::PendingSplit;
 use crate::team::Team;
@@ -17,18 +17,18 @@ use crate::team::Team;
 /// What each rank tells the others in a split.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Choice {
+struct SplitArguments {
     /// `NO_TEAM`, or a `u32`.
     color: u64,
     key: u64,
-    /// Where its part of the new team's control block is, if that team turns out to have one.
+    /// The offset of the rank's part of the new team's control block, in case that team has one.
     rank_block: usize,
 }
 
 const NO_TEAM: u64 = u64::MAX;
 
 /// Where a team's ranks are, as one of them sees it.
-pub(crate) struct Surroundings {
+pub(crate) struct Locality {
     pub shares_memory: bool,
     pub is_on_another_host: Vec<bool>,
 }
@@ -63,8 +63,8 @@ impl Comm {
 
     /// The lowest rank on this rank's host.
     pub(crate) fn first_on_host(&self) -> u32 {
-        // Where that fails, so does the call that needs it.
-        let is_far = self.surroundings().map(|it| it.is_on_another_host).unwrap_or_default();
+        // This fails only in a forked child, where the split that needs the answer fails too.
+        let is_far = self.locality().map(|it| it.is_on_another_host).unwrap_or_default();
         is_far.into_iter().take_while(|&is_far| is_far).count() as u32
     }
 
@@ -99,7 +99,7 @@ impl Comm {
             lists: digest::chain(1, ranks),
             ..Signature::new(OperationKind::Named("subteam"))
         };
-        self.issue_making(as_made, |call| match checked {
+        self.issue_computing(downcast_output, |call| match checked {
             Ok(()) => enqueue(call, signature, color, key, false),
             Err(problem) => call.refuse("subteam", problem),
         })
@@ -107,10 +107,7 @@ impl Comm {
 
     /// This rank's number and the team's size, which follow the team through `shrink` and `grow`.
     pub(crate) fn series(&self) -> Result<std::sync::Arc<Series>> {
-        if self.engine.generation.is_inherited() {
-            return Err(Error::forked());
-        }
-        Ok(self.engine.lock().state.team(self.team).series().clone())
+        self.with_team(|team| team.series.get().expect("the team has formed").clone())
     }
 
     #[cfg(feature = "candle")]
@@ -118,21 +115,19 @@ impl Comm {
         self.id
     }
 
-    pub(crate) fn surroundings(&self) -> Result<Surroundings> {
-        if self.engine.generation.is_inherited() {
-            return Err(Error::forked());
-        }
-        let core = self.engine.lock();
-        let team = core.state.team(self.team);
-        let is_on_another_host = (0..self.size).map(|it| team.is_on_another_host(it)).collect();
-        Ok(Surroundings { shares_memory: team.shares_memory(), is_on_another_host })
+    pub(crate) fn locality(&self) -> Result<Locality> {
+        self.with_team(|Team { group, backends, .. }| Locality {
+            shares_memory: backends.shared_memory.is_used(),
+            is_on_another_host: (0..group.size()).map(|it| group.is_on_another_host(it)).collect(),
+        })
     }
 
     #[track_caller]
     fn divide(&mut self, name: &'static str, color: u64, key: u64, is_internal: bool) -> Op<Comm> {
-        let finish = |made| Ok(as_made::<Option<Comm>>(made)?.expect("every color has a team"));
+        let finish =
+            |output| Ok(downcast_output::<Option<Comm>>(output)?.expect("every color has a team"));
         let signature = Signature::new(OperationKind::Named(name));
-        self.issue_making(finish, |call| enqueue(call, signature, color, key, is_internal))
+        self.issue_computing(finish, |call| enqueue(call, signature, color, key, is_internal))
     }
 }
 
@@ -143,6 +138,8 @@ fn enqueue(call: Issuing, signature: Signature, color: u64, key: u64, is_interna
     })
 }
 
+/// Every rank allocates a rank block before it knows who its new team is, so that one allgather is
+/// enough to form the team. If the members turn out not to share memory, the block is freed.
 async fn divide(
     operation: Operation<'_>,
     parent: &Team,
@@ -151,28 +148,29 @@ async fn divide(
     key: u64,
     is_internal: bool,
 ) -> Fallible<Result<Option<Comm>>> {
-    let context = &parent.context;
+    let (context, parent) = (&parent.context, &parent.group);
     let _forming = context.begin_forming();
     let shm_peers = (0..parent.size())
         .filter(|&rank| parent.peer(rank).is_none_or(|peer| peer.shm_peer().is_some()));
-    let rank_block =
-        (color != NO_TEAM).then(|| context.new_rank_block(shm_peers.count())).transpose()?;
-    let choices = operation
-        .allgather(Choice {
+    let rank_block = (color != NO_TEAM)
+        .then(|| RankBlock::new(&context.local, shm_peers.count()))
+        .transpose()?;
+    let arguments = operation
+        .allgather(SplitArguments {
             color,
             key,
             rank_block: rank_block.as_ref().map_or(0, |it| it.offset()),
         })
         .await?;
     let mut ranks: Vec<_> = (0..parent.size())
-        .filter(|&rank| color != NO_TEAM && choices[rank].color == color)
+        .filter(|&rank| color != NO_TEAM && arguments[rank].color == color)
         .collect();
-    ranks.sort_by_key(|&rank| choices[rank].key);
+    ranks.sort_by_key(|&rank| arguments[rank].key);
     let communicator = split.split_communicator(&ranks).await?;
     let Some(rank_block) = rank_block else { return Ok(Ok(None)) };
 
     let members: Vec<_> = ranks.iter().map(|&rank| parent.peer(rank).cloned()).collect();
-    let has_control_block = context.are_all_shm_peers(&members);
+    let has_control_block = members.iter().flatten().all(|peer| peer.shm_peer().is_some());
     if !has_control_block {
         rank_block.retire();
     }
@@ -180,8 +178,8 @@ async fn divide(
     let id = digest::chain(operation.fingerprint, color);
     let team = context.form(id, members, origin, has_control_block.then_some(rank_block));
     for (rank, &old) in ranks.iter().enumerate().filter(|_| has_control_block) {
-        context.team(team).set_rank_block(rank, choices[old].rank_block);
+        context.teams.get(team).set_rank_block(rank, arguments[old].rank_block);
     }
-    context.team(team).gpu.inherit(communicator);
+    context.teams.get(team).gpu.inherit(communicator);
     Ok(Ok(Some(Comm::of(context, team))))
 }

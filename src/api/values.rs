@@ -1,20 +1,17 @@
 //! Bytes and serde values, whose length the receiver does not know.
 
 use std::any::{Any, type_name};
-use std::panic::Location;
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::issue::{Issued, Issuing, as_made};
+use super::issue::downcast_output;
+use super::issuing::{Issued, Issuing};
 use super::messages::submit_bytes;
 use super::{Comm, Op};
 use crate::buffer::Span;
-use crate::call::OperationKind;
-use crate::call::Signature;
-use crate::call::check_rank;
-use crate::call::{Route, Source};
+use crate::call::{Caller, OperationKind, Route, Signature, Source, check_rank};
 use crate::digest::plain_type_name;
 use crate::error::{Error, Reason, Result};
 use crate::p2p::Delivery;
@@ -37,7 +34,9 @@ impl Comm {
     #[track_caller]
     pub fn broadcast_bytes(&mut self, bytes: impl Into<Bytes>, root: usize) -> Op<Bytes> {
         let bytes = bytes.into();
-        self.issue_making(as_made, |call| broadcast(call, "broadcast_bytes", bytes, root))
+        self.issue_computing(downcast_output, |call| {
+            broadcast(call, "broadcast_bytes", bytes, root)
+        })
     }
 
     /// Gives every rank the root's `value`. The others' is ignored, and may be `None`.
@@ -61,23 +60,23 @@ impl Comm {
             Some(value) => encode(value),
             None => Err("the root has no value. Give it `Some`".into()),
         };
-        let bytes = self.or_excuse(name, bytes);
-        self.issue_making(decode_one, |call| broadcast(call, name, bytes, root))
+        let bytes = self.bytes_or_failure(name, bytes);
+        self.issue_computing(decode_one, |call| broadcast(call, name, bytes, root))
     }
 
     /// Gives every rank all ranks' `bytes`, in rank order.
     #[track_caller]
     pub fn allgather_bytes(&mut self, bytes: impl Into<Bytes>) -> Op<Vec<Bytes>> {
         let bytes = bytes.into();
-        self.issue_making(as_made, |call| allgather(call, "allgather_bytes", bytes))
+        self.issue_computing(downcast_output, |call| allgather(call, "allgather_bytes", bytes))
     }
 
     /// Gives every rank all ranks' `value`, in rank order.
     #[track_caller]
     pub fn allgather_value<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Op<Vec<T>> {
-        let bytes = self.or_excuse("allgather_value", encode(value));
-        let finish = |made| as_made::<Vec<Bytes>>(made)?.iter().map(decode).collect();
-        self.issue_making(finish, |call| allgather(call, "allgather_value", bytes))
+        let bytes = self.bytes_or_failure("allgather_value", encode(value));
+        let finish = |output| downcast_output::<Vec<Bytes>>(output)?.iter().map(decode).collect();
+        self.issue_computing(finish, |call| allgather(call, "allgather_value", bytes))
     }
 
     /// Sends `bytes` to rank `to`, for its [`recv_bytes`](Self::recv_bytes).
@@ -95,7 +94,7 @@ impl Comm {
     #[track_caller]
     pub fn send_value<T: Serialize + ?Sized>(&mut self, value: &T, to: usize, tag: u64) -> Op<()> {
         let bytes = encode(value);
-        let sent = self.send_bytes(self.or_excuse("send_value", bytes.clone()), to, tag);
+        let sent = self.send_bytes(self.bytes_or_failure("send_value", bytes.clone()), to, tag);
         match bytes {
             Ok(_) => sent,
             Err(problem) => self.issue_with((), |call| call.dismiss("send_value", problem)),
@@ -143,34 +142,36 @@ impl Comm {
         finish: fn(Box<dyn Any + Send>) -> Result<T>,
     ) -> Op<T> {
         let route = Route { to: None, from: Some(source), tag };
-        self.issue_making(finish, |call| submit_bytes(call, route, Span::EMPTY))
+        self.issue_computing(finish, |call| submit_bytes(call, route, Span::EMPTY))
     }
 
-    /// A rank that has no value to give still takes part, so that the others learn why.
+    /// The bytes to send for a value. A rank that has no value to give still takes part, and sends the
+    /// reason, so that the others get the same error.
     #[track_caller]
-    fn or_excuse(&self, name: &str, bytes: Result<Bytes, String>) -> Bytes {
-        let caller = Location::caller();
+    fn bytes_or_failure(&self, name: &str, bytes: Result<Bytes, String>) -> Bytes {
+        let caller = Caller::here();
         bytes.unwrap_or_else(|problem| {
             let operation = format!("{name} at {caller}");
-            let excuse = Heading::Excuse { rank: self.rank, operation, problem };
-            postcard::to_stdvec(&excuse).expect("a heading can be encoded").into()
+            let header = Header::Failed { rank: self.rank, operation, problem };
+            postcard::to_stdvec(&header).expect("a header can be encoded").into()
         })
     }
 }
 
 /// What an encoded value starts with.
 #[derive(Serialize, Deserialize)]
-enum Heading {
-    /// postcard does not describe its data, so another type could decode without complaint.
+enum Header {
+    /// The value follows. postcard does not describe its data, so without this name another type could
+    /// decode without an error.
     TypeName(String),
-    /// No value follows.
-    Excuse { rank: usize, operation: String, problem: String },
+    /// The sender could not encode its value, and nothing follows.
+    Failed { rank: usize, operation: String, problem: String },
 }
 
 fn broadcast(call: Issuing, name: &'static str, bytes: Bytes, root: usize) -> Issued {
-    // Its owner may run any code when the last handle goes, so that must be a keep-alive guard.
+    // The owner of the bytes may run any code when its last handle is dropped, so that must be a guard.
     call.memory.hold(bytes.clone());
-    if let Err(problem) = check_rank("root", root, call.team.size()) {
+    if let Err(problem) = check_rank("root", root, call.team.group.size()) {
         return call.refuse(name, problem);
     }
     let signature = Signature { root: Some(root), ..Signature::new(OperationKind::Named(name)) };
@@ -193,7 +194,7 @@ fn delivered(output: Box<dyn Any + Send>) -> (usize, Bytes) {
 }
 
 fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Bytes, String> {
-    let encoded = postcard::to_stdvec(&(Heading::TypeName(short_name::<T>()), value));
+    let encoded = postcard::to_stdvec(&(Header::TypeName(short_name::<T>()), value));
     encoded.map(Bytes::from).map_err(|error| {
         format!("{} cannot be encoded: {error}. Check how it is serialized", type_name::<T>())
     })
@@ -202,11 +203,11 @@ fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Bytes, String> {
 fn decode<T: DeserializeOwned>(bytes: &Bytes) -> Result<T> {
     let undecodable = |problem: Reason| Error::undecodable(type_name::<T>(), problem);
     let body = match postcard::take_from_bytes(bytes) {
-        Ok((Heading::TypeName(name), body)) if are_alike(&name, &short_name::<T>()) => body,
-        Ok((Heading::TypeName(name), _)) => {
+        Ok((Header::TypeName(name), body)) if are_alike(&name, &short_name::<T>()) => body,
+        Ok((Header::TypeName(name), _)) => {
             return Err(undecodable(format!("it is a {name}").into()));
         }
-        Ok((Heading::Excuse { rank, operation, problem }, _)) => {
+        Ok((Header::Failed { rank, operation, problem }, _)) => {
             return Err(Error::InvalidArgument { rank, operation, problem });
         }
         Err(_) => return Err(undecodable("it was sent as bytes".into())),
@@ -218,8 +219,8 @@ fn decode<T: DeserializeOwned>(bytes: &Bytes) -> Result<T> {
     }
 }
 
-fn decode_one<T: DeserializeOwned>(made: AnyOutput) -> Result<T> {
-    decode(&as_made(made)?)
+fn decode_one<T: DeserializeOwned>(output: AnyOutput) -> Result<T> {
+    decode(&downcast_output(output)?)
 }
 
 /// Whether two types differ at most in what they borrow, which changes no byte of an encoding.

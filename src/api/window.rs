@@ -1,18 +1,13 @@
 //! A root's buffer, from which ranks pull the ranges that they want.
 
-use crate::call::Caller;
+use crate::call::{Call, Caller, Collective, ElementType, OperationKind, Signature, check_rank};
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use super::issue::as_made;
+use super::issue::downcast_output;
 use super::{Comm, Op};
 use crate::buffer::sealed::Sealed;
 use crate::buffer::{Blocks, Buffer, KeepAlive, RawBuffer, SharedBuf, Span};
-use crate::call::ElementType;
-use crate::call::OperationKind;
-use crate::call::Signature;
-use crate::call::check_rank;
-use crate::call::{Call, Collective};
 use crate::coll::Operation;
 use crate::element::Element;
 use crate::error::{Error, Fallible, Result};
@@ -90,8 +85,8 @@ impl Comm {
         root: usize,
     ) -> Op<Window<T>> {
         let elements = buffer.filter(|_| self.rank == root);
-        self.issue_making(as_made, |call| {
-            if let Err(problem) = check_rank("root", root, call.team.size()) {
+        self.issue_computing(downcast_output, |call| {
+            if let Err(problem) = check_rank("root", root, call.team.group.size()) {
                 return call.refuse("window", problem);
             }
             let caller = call.caller;
@@ -117,7 +112,7 @@ impl Comm {
         self.issue_with((window, recv), |call| {
             let [source, into] = call.spans;
             let len = into.len / width.max(1);
-            if team != call.team.id {
+            if team != call.team.group.id {
                 let problem = "the window is another team's. Make one for this team";
                 return call.refuse("fanout_get", problem.into());
             }
@@ -143,7 +138,7 @@ fn signature<T: Element>(name: &'static str, root: usize, window: u64) -> Signat
     }
 }
 
-/// The root tells all how long its buffer is, or that it has none.
+/// The root tells all ranks how long its buffer is, or that it has none.
 async fn open<T: Element>(
     operation: Operation<'_>,
     elements: Option<SharedBuf<T>>,
@@ -162,7 +157,7 @@ async fn open<T: Element>(
     })
 }
 
-/// The root learns what each rank wants, and offers just that.
+/// An allgather tells the root which range each rank wants, and a scatterv then sends those ranges.
 async fn pull(
     operation: Operation<'_>,
     root: usize,

@@ -9,11 +9,11 @@ use std::any::Any;
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
-use std::sync::mpsc::{TryRecvError, sync_channel};
 use std::task::Poll;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use futures::channel::oneshot;
+use parking_lot::{Condvar, Mutex};
 use tokio::runtime::Handle;
 
 use super::Doorbell;
@@ -36,32 +36,40 @@ impl Callbacks {
 
     /// Runs `callback`, for one of the engine's active tasks. Its panic is raised again here.
     pub async fn run<T: Send + 'static>(&self, callback: impl FnOnce() -> T + Send + 'static) -> T {
-        let (sender, receiver) = sync_channel(1);
-        let doorbell = Arc::new(Mutex::new(None::<Arc<Doorbell>>));
-        let to_ring = doorbell.clone();
-        self.pool.spawn_blocking(move || {
+        let (sender, mut receiver) = oneshot::channel();
+        // The callback's thread notifies the condition variable, and rings the doorbell if there is one.
+        let signal = Arc::new((Mutex::new(None::<Arc<Doorbell>>), Condvar::new()));
+        let to_signal = signal.clone();
+        self.pool.spawn_blocking(Box::new(move || {
             // A panic's payload is the user's too, so only its text leaves this thread.
             let outcome = catch_unwind(AssertUnwindSafe(callback));
             let _ = sender.send(outcome.map_err(|panic| panic_text(&*panic).to_owned()));
-            to_ring.lock().iter().for_each(|doorbell| doorbell.ring());
-        });
-        let outcome = match receiver.recv_timeout(SHORT) {
-            Ok(outcome) => outcome,
-            Err(_) => {
-                *doorbell.lock() = Some(self.doorbell.clone());
-                let _awaited = self.awaited.clone();
-                let outcome = poll_fn(|cx| match receiver.try_recv() {
-                    Ok(outcome) => Poll::Ready(outcome),
-                    Err(TryRecvError::Disconnected) => Poll::Ready(Err("it did not run".into())),
-                    Err(TryRecvError::Empty) => {
-                        // The waker matters inside a combinator that polls only what was woken.
-                        cx.waker().wake_by_ref();
-                        Poll::Pending
-                    }
-                });
-                outcome.await
-            }
+            to_signal.0.lock().iter().for_each(|doorbell| doorbell.ring());
+            to_signal.1.notify_one();
+        }) as Box<dyn FnOnce() + Send>);
+        let mut outcome = None;
+        let mut is_running = || {
+            let not_run = |_| Some(Err("it did not run".into()));
+            outcome = outcome.take().or_else(|| receiver.try_recv().unwrap_or_else(not_run));
+            outcome.is_none()
         };
+        {
+            let mut doorbell = signal.0.lock();
+            if signal.1.wait_while_for(&mut doorbell, |_| is_running(), SHORT).timed_out() {
+                *doorbell = Some(self.doorbell.clone());
+            }
+        }
+        let _awaited = self.awaited.clone();
+        poll_fn(|cx| {
+            if !is_running() {
+                return Poll::Ready(());
+            }
+            // The waker matters inside a combinator that polls only what was woken.
+            cx.waker().wake_by_ref();
+            Poll::Pending
+        })
+        .await;
+        let outcome = outcome.expect("the callback has ended");
         outcome.unwrap_or_else(|text| resume_unwind(Box::new(text)))
     }
 

@@ -89,11 +89,6 @@ impl Executor {
         TaskId(self.resting.borrow_mut().insert(Some(Box::pin(task))))
     }
 
-    /// The id that the next task spawned will get.
-    pub fn next_id(&self) -> TaskId {
-        TaskId(self.resting.borrow().vacant_key())
-    }
-
     /// Makes a task active. Returns whether it was at rest.
     #[inline]
     pub fn resume(&self, id: TaskId) -> bool {

@@ -138,7 +138,7 @@ impl<S> Engine<S> {
     }
 
     /// As [`with`](Self::with), and then makes a pass, so that operations see what has changed.
-    pub(crate) fn update<T>(&self, change: impl FnOnce(&Rc<S>) -> T) -> T {
+    pub(crate) fn update<T: Send>(&self, change: impl FnOnce(&Rc<S>) -> T + Send) -> T {
         let mut core = self.lock();
         let result = change(&core.state);
         core.pass();
@@ -152,7 +152,7 @@ impl<S> Engine<S> {
     }
 
     #[inline]
-    pub(crate) fn lock(&self) -> Locked<'_, S> {
+    fn lock(&self) -> Locked<'_, S> {
         self.locked(self.core.lock())
     }
 

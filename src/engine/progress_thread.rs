@@ -57,6 +57,7 @@ pub(crate) fn keep_off(work: impl FnOnce() + Send + 'static) {
     // Without a runtime the progress thread is ending, and has nothing left to watch.
     match is_current().then(Handle::try_current) {
         Some(Ok(runtime)) => {
+            let work: Box<dyn FnOnce() + Send> = Box::new(work);
             // Tokio panics if it can start no thread, and keeps the work for the next one.
             let _ = catch_unwind(AssertUnwindSafe(|| runtime.spawn_blocking(work)));
         }
@@ -80,7 +81,7 @@ impl ProgressThread {
 
     fn start() -> io::Result<ProgressThread> {
         let (stop, stopped) = oneshot::channel();
-        let (hand_over, handle) = std::sync::mpsc::channel();
+        let (hand_over, handle) = oneshot::channel();
         // The runtime is built on its own thread, as it may not be dropped inside the caller's.
         let thread = std::thread::Builder::new().name("unisono".into()).spawn(move || {
             ROLE.set(Role::ProgressThread);
@@ -97,7 +98,7 @@ impl ProgressThread {
                 Err(error) => drop(hand_over.send(Err(error))),
             }
         })?;
-        let runtime = handle.recv().map_err(io::Error::other)??;
+        let runtime = super::block_on(handle).map_err(io::Error::other)??;
         Ok(ProgressThread {
             runtime,
             thread: Some((stop, thread)),

@@ -47,8 +47,9 @@ impl WriteQueue {
         queue.writes.push_back(Box::new(write));
         if !queue.has_thread {
             let output = self.clone();
+            let drain: Write = Box::new(move || output.drain());
             // Tokio panics if it can start no thread. The write then waits for the next one.
-            let start = AssertUnwindSafe(|| self.pool.spawn_blocking(move || output.drain()));
+            let start = AssertUnwindSafe(|| self.pool.spawn_blocking(drain));
             queue.has_thread = catch_unwind(start).is_ok();
             is_idle.wait_while_for(&mut queue, |queue| queue.has_thread, WAIT);
         }

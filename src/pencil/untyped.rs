@@ -51,9 +51,9 @@ impl UntypedPlan {
                 "a layout is for {ranks} ranks, but the team has {size}. Make it for `comm.size()`"
             )));
         }
-        let surroundings = comm.surroundings()?;
+        let locality = comm.locality()?;
         let transfer = |peer: usize, copies: Vec<Permute>| {
-            let leaves_host = surroundings.is_on_another_host[peer];
+            let leaves_host = locality.is_on_another_host[peer];
             (!copies.is_empty()).then_some(PeerTransfer { peer, leaves_host, copies })
         };
         let ahead = (1..size).map(|distance| (rank + distance) % size);
@@ -86,7 +86,7 @@ impl UntypedPlan {
             lists: digest::chain(input.digest(), (output.digest(), parameters)),
             ..Signature::new(OperationKind::Named(name))
         };
-        let (requested, shares_memory) = (Exchange::Direct, surroundings.shares_memory);
+        let (requested, shares_memory) = (Exchange::Direct, locality.shares_memory);
         Ok(UntypedPlan { schedule: schedule.into(), signature, requested, shares_memory }
             .with_change(|_| {}))
     }

@@ -1,74 +1,248 @@
-//! What stands behind a [`Comm`](crate::Comm), all of it under the engine's lock.
+//! What stands behind a [`Comm`](crate::Comm). All of it lives under the engine's lock.
 //!
-//! A rank has one [`RankContext`]: its peers, its backends and its teams. A [`Team`] runs its collectives
-//! one after another on its [lane], and its messages side by side in its [`Messages`].
+//! A rank has one [`RankContext`], which holds its teams and its fault machine. A [`Team`] is put
+//! together from parts that know nothing of each other and share only a [`Group`]: the backends for
+//! host memory, the GPU state, the matcher of messages, and the [`WorkQueue`]. The team's own job is to
+//! run the queue's collectives in [order](order), and to end all of its parts when the rank leaves.
 
 mod context;
-mod lane;
+mod joining;
+mod order;
+mod queue;
 mod report;
 mod startup;
-mod stats;
 
-use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::VecDeque;
+use std::cell::OnceCell;
+use std::hint::cold_path;
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::rc::Rc;
+use std::sync::Arc;
 
 pub(crate) use context::RankContext;
-pub(crate) use lane::{Job, Regrouping, Task};
+use futures::FutureExt;
+use futures::future::{Either, select};
+pub(crate) use joining::Admission;
+pub(crate) use queue::{Job, Task};
 pub(crate) use report::{Report, TeamReport};
 pub(crate) use startup::StartingRank;
 
-use crate::coll::Backends;
-use crate::engine::TaskId;
+use self::order::Place;
+use self::queue::WorkQueue;
+use crate::buffer::CallerBuffers;
+use crate::call::{Caller, Checked, Collective, Resume};
+use crate::coll::shm::{RankBlock, ShmCollective};
+use crate::coll::{Backends, Operation};
+use crate::engine::{AnyOutput, outlined, panic_text, until};
+use crate::error::{Error, Fallible};
 use crate::fault::Series;
 use crate::gpu::TeamGpu;
 use crate::group::Group;
+use crate::observe::Stats;
 use crate::p2p::Messages;
+use crate::reduce::Reducer;
 
 pub(crate) struct Team {
     pub group: Rc<Group>,
-    series: OnceCell<std::sync::Arc<Series>>,
     pub context: Rc<RankContext>,
+    pub queue: WorkQueue,
     pub backends: Backends,
-    lane: TaskId,
-    queue: RefCell<VecDeque<Job>>,
-    running: Cell<Option<lane::Running>>,
-    pub messages: Rc<Messages>,
-    /// Unfinished calls of `shrink` and `grow`, which go on when the team has failed.
-    regroupings: Cell<usize>,
     pub gpu: Rc<TeamGpu>,
-}
-
-impl std::ops::Deref for Team {
-    type Target = Group;
-
-    #[inline]
-    fn deref(&self) -> &Group {
-        &self.group
-    }
+    pub messages: Rc<Messages>,
+    /// The fault machine gives this as the team forms.
+    pub series: OnceCell<Arc<Series>>,
 }
 
 impl Team {
-    pub fn shares_memory(&self) -> bool {
-        self.backends.shared_memory.is_used()
+    /// `rank_block` is this rank's part of the control block, if all members share memory.
+    fn start(
+        context: Rc<RankContext>,
+        group: Group,
+        rank_block: Option<Rc<RankBlock>>,
+    ) -> Rc<Team> {
+        let group = Rc::new(group);
+        let team = Rc::new(Team {
+            queue: WorkQueue::new(group.clone()),
+            backends: Backends::new(&group, rank_block),
+            gpu: TeamGpu::new(group.clone()),
+            messages: Messages::new(group.clone()),
+            series: OnceCell::new(),
+            group,
+            context,
+        });
+        team.queue.spawn(team.clone().serve());
+        team
+    }
+
+    /// Notes where a member's rank block is. The control block is set up once all are known.
+    pub fn set_rank_block(&self, rank: usize, offset: usize) {
+        if let Err(error) = self.backends.shared_memory.set_offset(&self.group, rank, offset) {
+            self.group.fail(error);
+        }
+    }
+
+    /// The fast path: tries to finish a short collective in shared memory, with no job and no task.
+    /// If that fails, the call must be enqueued next, with the value returned.
+    #[inline(always)]
+    pub fn try_fast(
+        &self,
+        collective: Collective,
+        Checked { call, signature }: &Checked,
+        (reducer, memory): (Option<&Reducer>, &CallerBuffers),
+        caller: Caller,
+    ) -> Result<(), Resume> {
+        let group = &*self.group;
+        let place = Place::next(group, signature);
+        if let Some(control_block) = self.backends.shared_memory.control_block()
+            && self.queue.is_idle()
+            && !place.is_forbidden()
+            && !place.needs_barrier
+            && !group.timeline.is_recorded()
+        {
+            let spins = group.executor().pace.get().spins();
+            ShmCollective::new(control_block, memory, reducer, place.fingerprint)
+                .try_fast(collective, call, spins)?;
+            place.begin(caller);
+            place.complete(&self.backends);
+            group.counters.count_fast(collective);
+            group
+                .counters
+                .count_call(signature.kind, call.input.whole.len.max(call.output.whole.len));
+            return Ok(());
+        }
+        cold_path();
+        Err(Resume::default())
+    }
+
+    /// The task that runs the work queue, until this rank has left the team.
+    async fn serve(self: Rc<Self>) {
+        loop {
+            let (job, task) = self.queue.next().await;
+            let outcome = match task {
+                Task::Leave { confirms, has_panicked } => {
+                    let outcome = Box::pin(self.leave(confirms, has_panicked)).await;
+                    return self.queue.finish(job, outcome.map(|()| None).map_err(Box::new));
+                }
+                Task::Recover(recovery) => {
+                    let _forming = self.context.begin_forming();
+                    recovery(&self, &job).await.map_err(Box::new)
+                }
+                task => self.run(&job, task).await,
+            };
+            self.queue.finish(job, outcome);
+            if self.queue.waiting() > 0 {
+                self.group.executor().yield_now().await;
+            }
+        }
+    }
+
+    /// Runs a task in the next place of the order, unless the team fails first. An error ends the
+    /// team on this rank.
+    #[inline]
+    pub fn run(
+        &self,
+        job: &Job,
+        task: Task,
+    ) -> impl Future<Output = Result<AnyOutput, Box<Error>>> {
+        outlined(async move {
+            let (group, place) = (&self.group, Place::next(&self.group, &job.signature));
+            let fault = {
+                let work = pin!(self.execute(job, place, task));
+                // To cancel the work, it is enough to drop it.
+                match select(until(|| place.is_forbidden()), AssertUnwindSafe(work).catch_unwind())
+                    .await
+                {
+                    Either::Left(_) => None,
+                    Either::Right((Ok(Ok(output)), _)) => return Ok(output),
+                    Either::Right((Ok(Err(fault)), _)) => Some(fault),
+                    Either::Right((Err(panic), _)) => {
+                        let reason =
+                            format_args!("its operator panicked ({})", panic_text(&*panic));
+                        Some(group.aborted(reason).into())
+                    }
+                }
+            };
+            let error = Box::pin(group.give_up(job.describe(), place.number, fault)).await;
+            Box::pin(self.gpu.reclaim_buffers()).await;
+            Err(error.into())
+        })
+    }
+
+    #[inline]
+    async fn execute(&self, job: &Job, place: Place<'_>, task: Task) -> Fallible<AnyOutput> {
+        place.begin(job.caller);
+        let width = job.signature.element.map_or(1, |element| element.width);
+        let operation =
+            Operation::new(&self.group, &self.backends, &job.memory, place.fingerprint, width);
+        until(|| self.backends.is_ready()).await;
+        if place.needs_barrier {
+            Box::pin(operation.agree()).await?;
+        }
+        let mut output = None;
+        match task {
+            Task::Call(ref call, ref reducer) if !place.is_empty => {
+                operation.with_reducer(reducer.as_ref()).run(call).await?
+            }
+            Task::Permute(ref schedule, arrays) => operation.permute(schedule, arrays).await?,
+            Task::Script(script) => output = script(operation).await?,
+            _ => {}
+        }
+        place.complete(&self.backends);
+        Ok(output)
+    }
+
+    /// Whether leaving now would wait for no operation.
+    pub fn is_settled(&self) -> bool {
+        let is_stopped = self.group.forbids(self.group.recorder.borrow().completed + 1);
+        (self.queue.is_idle() || is_stopped && !self.queue.has_recovery())
+            && (self.group.has_fault() || !self.messages.has_calls())
     }
 
     pub fn has_left(&self) -> bool {
         self.group.is_gone(self.group.rank)
     }
 
-    pub fn completed(&self) -> u64 {
-        self.group.recorder.borrow().completed
-    }
-
-    pub fn series(&self) -> &std::sync::Arc<Series> {
-        self.series.get().expect("the team has formed")
-    }
-
-    /// Notes where a member's part of the control block is, and sets the control block up once all are known.
-    pub fn set_rank_block(&self, rank: usize, offset: usize) {
-        if let Err(error) = self.backends.shared_memory.set_offset(&self.group, rank, offset) {
-            self.group.fail(error);
+    async fn leave(&self, confirms: bool, has_panicked: bool) -> Result<(), Error> {
+        let group = &self.group;
+        self.messages.close().await;
+        let outcome = group.leave(confirms, has_panicked).await;
+        self.queue.stop_watching();
+        // The figures of an internal team pass to its owner.
+        if let Some(owner) = group.owner_id().and_then(|id| self.context.teams.by_id(id)) {
+            owner.group.counters.retire(&self.stats(), |rank| group.named(rank).in_team);
         }
+        self.gpu.leave().await;
+        self.backends.leave(group).await;
+        self.context.depart(self).await;
+        outcome
+    }
+
+    /// Frees what peers could still reach after this rank had left, now that they have left too.
+    /// `unmatched` has, for each member, the fingerprints of collectives that only it has begun.
+    fn retire(&self, unmatched: &[Vec<u64>]) {
+        let peers =
+            || (0..self.group.size()).filter_map(|rank| Some((rank, self.group.peer(rank)?)));
+        // A rank that was cut off may wake and read the control block, so that is never reused.
+        if !peers().any(|(_, peer)| peer.is_cut_off()) {
+            self.backends.retire();
+        }
+        // Until a message has been received, its sender cannot let go of the buffer.
+        for (rank, peer) in peers().filter(|_| self.group.has_fault()) {
+            let keys = unmatched[rank].iter().copied().flat_map(crate::coll::message_keys);
+            keys.for_each(|key| peer.discard(key));
+        }
+        self.messages.discard_leftovers();
+    }
+
+    /// This rank's figures for the team and for its internal teams.
+    pub fn stats(&self) -> Stats {
+        let mut stats = self.group.counters.stats();
+        self.backends.add_waits(&mut stats.waited);
+        for team in self.context.teams.joined() {
+            if team.group.owner_id() == Some(self.group.id) {
+                stats.add(&team.stats(), |rank| team.group.named(rank).in_team);
+            }
+        }
+        stats
     }
 }

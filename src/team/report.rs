@@ -1,8 +1,9 @@
-//! What a rank tells `unisono status` about itself.
+//! What a rank tells `unisono status` about itteam.
 
 use serde::{Deserialize, Serialize};
 
 use super::Team;
+use super::context::RankContext;
 use crate::bootstrap::PeerInfo;
 use crate::fault::Activity;
 
@@ -41,10 +42,20 @@ pub(crate) struct MemberReport {
     pub completed: Option<u64>,
 }
 
-impl Team {
-    pub(super) fn report(&self) -> Option<TeamReport> {
-        let group = &self.group;
-        let activity = self.context.drive(|machine, view| machine.activity(view, group.id))?;
+impl Report {
+    pub(super) fn of(context: &RankContext) -> Report {
+        Report {
+            info: context.local.info.borrow().clone(),
+            is_joiner: context.local.config.join && !*context.is_welcome.borrow(),
+            teams: context.teams.joined().iter().filter_map(|team| TeamReport::of(team)).collect(),
+        }
+    }
+}
+
+impl TeamReport {
+    fn of(team: &Team) -> Option<TeamReport> {
+        let group = &team.group;
+        let activity = team.context.drive(|machine, view| machine.activity(view, group.id))?;
         let recorder = group.recorder.borrow();
         let recent = recorder.since((recorder.completed + 1).saturating_sub(RECENT));
         let finished = recent.filter(|entry| entry.number <= recorder.completed);
@@ -52,22 +63,24 @@ impl Team {
             id: group.id,
             owner: group.owner_id(),
             rank: group.rank,
-            members: (0..group.size()).map(|rank| self.report_on(rank)).collect(),
+            members: (0..group.size()).map(|rank| MemberReport::of(team, rank)).collect(),
             activity,
-            queued: self.queue.borrow().len(),
+            queued: team.queue.waiting(),
             recent: finished.map(ToString::to_string).collect(),
         })
     }
+}
 
-    fn report_on(&self, rank: usize) -> MemberReport {
-        let own = self.group.local.info.borrow();
-        let info = self.group.peer(rank).map_or(&*own, |peer| &peer.info);
-        let control_block = self.backends.shared_memory.control_block();
+impl MemberReport {
+    fn of(team: &Team, rank: usize) -> MemberReport {
+        let own = team.group.local.info.borrow();
+        let info = team.group.peer(rank).map_or(&*own, |peer| &peer.info);
+        let control_block = team.backends.shared_memory.control_block();
         MemberReport {
             job_rank: info.rank,
             pid: info.pid,
             hostname: info.hostname.clone(),
-            is_gone: self.group.is_gone(rank),
+            is_gone: team.group.is_gone(rank),
             completed: control_block.map(|control_block| control_block.completed_by(rank)),
         }
     }

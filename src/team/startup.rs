@@ -13,6 +13,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::context::RankContext;
+use super::report::Report;
 use crate::bootstrap::{
     self, AddressBook, Claimant, Launch, MemberList, PeerInfo, Request, rendezvous,
 };
@@ -228,7 +229,7 @@ impl Server {
     async fn answer(self, socket: Socket, request: Request) {
         match request {
             Request::Connect { from, to } => self.connector().accept(socket, &from, to).await,
-            Request::Status => drop(socket.send(&self.engine.with(|it| it.report())).await),
+            Request::Status => drop(socket.send(&self.engine.with(|it| Report::of(it))).await),
             Request::Claimant => {
                 let has_team = self.engine.with(|context| context.has_team());
                 drop(socket.send(&Claimant { pid: std::process::id(), has_team }).await);

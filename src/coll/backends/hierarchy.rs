@@ -140,7 +140,7 @@ impl<'a> Level<'a> {
             slice: SLICE,
             pools: &pools[0],
         };
-        two_level.run(form).await
+        outlined(two_level.run(form)).await
     }
 
     /// The subgroup's ranks send each other the offsets of their rank blocks.

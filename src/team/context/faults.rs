@@ -2,16 +2,26 @@
 
 use std::cell::Ref;
 
+use serde::{Deserialize, Serialize};
+
 use super::RankContext;
-use super::joining::Welcome;
 use crate::bootstrap::{PeerId, blame};
+use crate::control::{ControlMessage, Topic};
 use crate::error::Error;
 use crate::fault::{
-    Deadline, FlightRecorder, Layer, Link, Machine, Output, PeerAction, PendingMessage, Running,
-    TeamEvent, TeamInput, TeamView, View,
+    FlightRecorder, Layer, Link, Output, PeerAction, PendingMessage, Running, TeamEvent, TeamInput,
+    TeamView,
 };
 use crate::group::FaultDriver;
 use crate::team::Team;
+
+/// Tells a joiner that the team has agreed to take it in.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Welcome;
+
+impl ControlMessage for Welcome {
+    const TOPIC: Topic = Topic(b'w');
+}
 
 impl FaultDriver for RankContext {
     fn handle(&self, team: u64, input: TeamInput) {
@@ -19,65 +29,62 @@ impl FaultDriver for RankContext {
     }
 }
 
-impl RankContext {
-    /// Gives the machine an input, and carries out its outputs. An output may lead to a nested
-    /// call, which takes over the rest of the queue, so the order is kept.
-    pub(in crate::team) fn drive<T>(&self, input: impl FnOnce(&mut Machine, &dyn View) -> T) -> T {
-        let result = input(&mut self.machine.borrow_mut(), &*self.teams.borrow());
-        let next = || self.machine.borrow_mut().poll_output();
-        while let Some(output) = next() {
-            match output {
-                Output::Peer(id, action) => self.act_on_peer(id, action),
-                Output::Team(id, event) => self.on_team_event(id, event),
-                Output::Warn(text) => self.local.executor.log.warn(text),
-            }
+/// Does what the machine has asked for.
+pub(super) fn carry_out_outputs(context: &RankContext) {
+    let next = || context.machine.borrow_mut().poll_output();
+    while let Some(output) = next() {
+        match output {
+            Output::Peer(id, action) => act_on_peer(context, id, action),
+            Output::Team(id, event) => on_team_event(context, id, event),
+            Output::Warn(text) => context.local.executor.log.warn(text),
         }
-        result
     }
+}
 
-    fn act_on_peer(&self, id: PeerId, action: PeerAction) {
-        let Some(peer) = self.local.peers.get(id) else { return };
-        match action {
-            PeerAction::Send(message) => peer.tell(&message),
-            PeerAction::Dial => peer.connect(),
-            PeerAction::Probe => peer.request_probe(),
-            PeerAction::Expel => self.local.peers.expel(&peer),
-            PeerAction::Admit => peer.tell(&Welcome),
-        }
+fn act_on_peer(context: &RankContext, id: PeerId, action: PeerAction) {
+    let Some(peer) = context.local.peers.get(id) else { return };
+    match action {
+        PeerAction::Send(message) => peer.tell(&message),
+        PeerAction::Dial => peer.connect(),
+        PeerAction::Probe => peer.request_probe(),
+        PeerAction::Expel => context.local.peers.expel(&peer),
+        PeerAction::Admit => peer.tell(&Welcome),
     }
+}
 
-    fn on_team_event(&self, id: u64, event: TeamEvent) {
-        let Some(team) = &self.team_named(id) else { return };
-        match &event {
-            TeamEvent::Aborted(error) => {
-                let own = team.group.job_rank(team.group.rank);
-                self.local
-                    .executor
-                    .log
-                    .debug(|| format!("a team has failed on rank {own}: {error}"));
-                self.has_served.set(false);
-                team.backends.abort();
-                if let &(Error::PeerLost { job_rank, .. } | Error::Aborted { job_rank, .. }) = error
-                    && job_rank != own
-                {
-                    blame(&self.local.info.borrow(), job_rank);
-                }
+fn on_team_event(context: &RankContext, id: u64, event: TeamEvent) {
+    let Some(team) = &context.teams.by_id(id) else { return };
+    match &event {
+        TeamEvent::Aborted(error) => {
+            let own = team.group.job_rank(team.group.rank);
+            context
+                .local
+                .executor
+                .log
+                .debug(|| format!("a team has failed on rank {own}: {error}"));
+            context.has_left_healthy_team.set(false);
+            team.backends.abort();
+            if let &(Error::PeerLost { job_rank, .. } | Error::Aborted { job_rank, .. }) = error
+                && job_rank != own
+            {
+                blame(&context.local.info.borrow(), job_rank);
             }
-            TeamEvent::Received(from, Layer::P2p, bytes) => {
-                postcard::from_bytes(bytes)
-                    .into_iter()
-                    .for_each(|it| team.messages.hear(*from, it));
-            }
-            TeamEvent::Received(from, Layer::Coll, bytes) => {
-                if let Ok(offset) = postcard::from_bytes(bytes) {
-                    team.set_rank_block(*from, offset);
-                }
-            }
-            TeamEvent::Removed { unmatched } => self.remove(team, unmatched),
-            _ => {}
         }
-        team.group.apply(event);
+        TeamEvent::Received(from, Layer::P2p, bytes) => {
+            postcard::from_bytes(bytes).into_iter().for_each(|it| team.messages.hear(*from, it));
+        }
+        TeamEvent::Received(from, Layer::Coll, bytes) => {
+            if let Ok(offset) = postcard::from_bytes(bytes) {
+                team.set_rank_block(*from, offset);
+            }
+        }
+        TeamEvent::Removed { unmatched } => {
+            team.retire(unmatched);
+            context.teams.remove(id);
+        }
+        _ => {}
     }
+    team.group.apply(event);
 }
 
 impl TeamView for Team {
@@ -95,16 +102,7 @@ impl TeamView for Team {
     }
 
     fn running(&self) -> Option<Running> {
-        let deadline = |request, issued_at| {
-            Some(Deadline { issued_at, limit: self.group.executor().requests.deadline(request)? })
-        };
-        let (running, queue) = (self.running.get()?, self.queue.borrow());
-        Some(Running {
-            started_at: running.started_at,
-            deadline: deadline(running.request, running.issued_at),
-            queued: queue.iter().filter_map(|job| deadline(job.request, job.issued_at)).collect(),
-            awaits_messages: self.messages.is_closing(),
-        })
+        self.queue.watch(self.messages.is_closing())
     }
 
     fn for_each_message(&self, visit: &mut dyn FnMut(PendingMessage)) {

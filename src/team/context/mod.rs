@@ -1,33 +1,43 @@
-//! Everything that one rank has, for all of its teams.
+//! Everything that one rank has for all of its teams.
+//!
+//! The context owns the table of teams and the rank's fault machine, and connects the layers below,
+//! which cannot call each other. What happens to a peer comes up from the transports in [`peers`], and
+//! what the fault machine concludes goes back down in [`faults`].
+//!
+//! A team forms in one of two ways. A split is a collective of its parent, in which the members tell
+//! each other where their rank blocks are. The first team and the successor of a failed one have no
+//! usable parent, so their members announce those places in control messages. The rank shuts down when
+//! it has left its last team.
 
 mod faults;
-mod joining;
 mod peers;
-mod teams;
+mod table;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::RemoteHandle;
 use tokio::sync::watch;
 
-use self::teams::TeamTable;
-use super::Report;
-use crate::bootstrap::PeerInfo;
+use self::table::TeamTable;
+use super::Team;
+use crate::bootstrap::{MemberList, PeerInfo};
 use crate::buffer::Heap;
 use crate::coll::shm::RankBlock;
 use crate::config::Config;
 use crate::control::Tasks;
 use crate::engine::progress_thread::{ProgressThread, WATCH};
-use crate::engine::{Engine, State};
+use crate::engine::{Engine, Pace, State};
 use crate::error::{Error, Reason, Result};
-use crate::fault::Machine;
-use crate::group::LocalRank;
+use crate::fault::{Layer, Machine, Origin, View};
+use crate::group::{Group, LocalRank, Owner};
 use crate::observe::Trace;
-use crate::transport::{Peers, Resources};
+use crate::transport::{Connector, Peer, Peers, Resources};
 
-/// How long a rank's last act waits for peers to take in what it sent them.
+/// How long a rank that shuts down waits for its peers to receive what it has sent them.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct RankContext {
@@ -36,19 +46,21 @@ pub(crate) struct RankContext {
     pub is_welcome: watch::Sender<bool>,
     pub engine: Weak<Engine<RankContext>>,
     pub progress_thread: Weak<ProgressThread>,
-    teams: RefCell<TeamTable>,
+    pub teams: TeamTable,
     machine: RefCell<Machine>,
+    /// The number of teams that this rank has not finished leaving.
     active_teams: Cell<usize>,
-    /// Whether a sound team has ended since one last failed. Peers may still need its data.
-    has_served: Cell<bool>,
+    /// Whether this rank has left a healthy team since one last failed. Peers may still need its data.
+    has_left_healthy_team: Cell<bool>,
 }
 
-impl std::ops::Deref for RankContext {
-    type Target = LocalRank;
+/// Held from when peers may know of a new team until this rank has formed it, or has failed to.
+pub(crate) struct Forming(Rc<RankContext>);
 
-    #[inline]
-    fn deref(&self) -> &LocalRank {
-        &self.local
+impl Drop for Forming {
+    fn drop(&mut self) {
+        self.0.machine.borrow_mut().end_forming();
+        self.0.forget_lost_peers();
     }
 }
 
@@ -85,16 +97,16 @@ impl RankContext {
             is_welcome: watch::Sender::new(false),
             engine: engine.clone(),
             progress_thread: Arc::downgrade(progress_thread),
-            teams: RefCell::default(),
+            teams: TeamTable::default(),
             machine: machine.into(),
             active_teams: Cell::new(0),
-            has_served: Cell::new(false),
+            has_left_healthy_team: Cell::new(false),
         })
         .map_err(failed)?;
-        let tending = engine.clone().progress_task(progress_thread).map_err(failed)?;
+        let progress_task = engine.clone().progress_task(progress_thread).map_err(failed)?;
         engine.with(|context| {
             context.local.peers.events.get_or_init(|| Rc::downgrade(context) as _);
-            context.local.peers.tasks.spawn(tending);
+            context.local.peers.tasks.spawn(progress_task);
         });
         Ok(engine)
     }
@@ -103,41 +115,139 @@ impl RankContext {
         self.active_teams.get() > 0
     }
 
-    pub fn new_rank_block(&self, size: usize) -> Result<Rc<RankBlock>> {
-        RankBlock::new(&self.local, size)
+    pub fn begin_forming(self: &Rc<Self>) -> Forming {
+        self.machine.borrow_mut().begin_forming();
+        Forming(self.clone())
     }
 
-    pub fn report(&self) -> Report {
-        Report {
-            info: self.info.borrow().clone(),
-            is_joiner: self.config.join && !*self.is_welcome.borrow(),
-            teams: self.teams_where(|_| true).iter().filter_map(|team| team.report()).collect(),
+    /// Forms the team for which this rank was started. Returns its key.
+    pub fn form_first(self: &Rc<Self>, list: &MemberList) -> Result<usize> {
+        let _first = Forming(self.clone());
+        self.form_announced(list.team, self.members_of(&list.infos)?, Origin::First)
+    }
+
+    /// Each rank's peer, or `None` for this rank.
+    pub fn members_of(&self, infos: &[PeerInfo]) -> Result<Vec<Option<Rc<Peer>>>> {
+        let own = self.local.info.borrow().identity;
+        let peer = |id| {
+            self.local.peers.get(id).ok_or_else(|| Error::system("connecting", "a rank is missing"))
+        };
+        infos
+            .iter()
+            .map(|info| (info.identity != own).then(|| peer(info.identity)).transpose())
+            .collect()
+    }
+
+    /// Forms a team without a collective in a parent. If the members share memory, they send each
+    /// other the offsets of their rank blocks as control messages. Returns the team's key.
+    pub fn form_announced(
+        self: &Rc<Self>,
+        id: u64,
+        members: Vec<Option<Rc<Peer>>>,
+        origin: Origin,
+    ) -> Result<usize> {
+        self.local.executor.pace.set(self.pace());
+        let shares_memory = members.iter().flatten().all(|peer| peer.shm_peer().is_some());
+        let rank_block =
+            shares_memory.then(|| RankBlock::new(&self.local, members.len())).transpose()?;
+        let offset = rank_block.as_ref().map(|rank_block| rank_block.offset());
+        let key = self.form(id, members, (origin, None), rank_block);
+        if let Some(offset) = offset {
+            let team = self.teams.get(key);
+            team.set_rank_block(team.group.rank, offset);
+            (0..team.group.size()).for_each(|it| team.group.send_control(it, Layer::Coll, &offset));
+        }
+        Ok(key)
+    }
+
+    /// Forms a team, and returns its key. `members` has `None` for this rank. If the members share
+    /// memory, the team has a `rank_block`, and its calls wait for [`Team::set_rank_block`].
+    pub fn form(
+        self: &Rc<Self>,
+        id: u64,
+        members: Vec<Option<Rc<Peer>>>,
+        (origin, owner): (Origin, Option<Owner>),
+        rank_block: Option<Rc<RankBlock>>,
+    ) -> usize {
+        let group = Group::new(id, self.local.clone(), members, owner, Rc::downgrade(self) as _);
+        let team = Team::start(self.clone(), group, rank_block);
+        let key = self.teams.insert(team.clone());
+        self.active_teams.update(|count| count + 1);
+        let series =
+            self.drive(|machine, view| machine.add_team(view, team.group.describe(origin)));
+        team.series.get_or_init(|| series);
+        key
+    }
+
+    /// Gives the fault machine an input, and carries out its outputs. An output may lead to a nested
+    /// call, which takes over the rest of the outputs, so their order is kept.
+    pub(super) fn drive<T>(&self, input: impl FnOnce(&mut Machine, &dyn View) -> T) -> T {
+        let result = self.teams.view(|view| input(&mut self.machine.borrow_mut(), view));
+        faults::carry_out_outputs(self);
+        result
+    }
+
+    /// Runs `work` where sockets and timers work. Dropping the handle cancels it.
+    pub(super) fn on_progress_thread<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> RemoteHandle<T> {
+        let (Connector(engine), (work, result)) = (self.connector(), work.remote_handle());
+        // The pass lets an operation that awaits the result see it.
+        self.local.peers.tasks.spawn(work.map(move |()| engine.update(|_| ())));
+        result
+    }
+
+    pub(super) fn connector(&self) -> Connector<RankContext> {
+        Connector(self.engine.upgrade().expect("the context is reached through its engine"))
+    }
+
+    /// Whether this rank shares its cores or its threads with the peers that it has now.
+    fn pace(&self) -> Pace {
+        let peers = self.local.peers.all();
+        let alive = || peers.iter().filter(|peer| !peer.is_lost());
+        Pace {
+            is_crowded: self.local.info.borrow().is_crowded_by(alive().map(|peer| &peer.info)),
+            shares_threads: alive().any(|peer| peer.is_in_process()),
         }
     }
 
-    /// The rank's last act.
-    async fn wind_down(&self) {
-        // A failed team must let go promptly, and its peers may be frozen.
-        let limit = if self.has_served.get() { CLOSE_TIMEOUT } else { 2 * WATCH };
-        let end = self.now() + limit + WATCH;
-        self.local.peers.close(&|| self.now() >= end).await;
-        self.shut_down();
+    /// Lost peers are kept while a team is forming, because its member list may name them.
+    fn forget_lost_peers(&self) {
+        if !self.machine.borrow().is_forming() {
+            self.local.peers.forget_lost();
+        }
+    }
+
+    /// Notes that this rank has left `team`. The rank shuts down with its last team.
+    pub(super) async fn depart(&self, team: &Team) {
+        self.active_teams.update(|count| count - 1);
+        if !team.group.has_fault() {
+            self.has_left_healthy_team.set(true);
+        }
+        if !self.has_team() {
+            // After a failure the rank must let go promptly, and its peers may be frozen.
+            let limit = if self.has_left_healthy_team.get() { CLOSE_TIMEOUT } else { 2 * WATCH };
+            let end = self.local.now() + limit + WATCH;
+            self.local.peers.close(&|| self.local.now() >= end).await;
+            self.shut_down();
+        }
     }
 
     /// Lets go of everything, and breaks the cycles through which the parts hold each other.
-    pub fn shut_down(&self) {
-        self.teams.take();
+    pub(super) fn shut_down(&self) {
+        self.teams.clear();
         self.machine.take();
         self.local.peers.shut_down();
-        self.executor.remove_sources();
+        self.local.executor.remove_sources();
     }
 }
 
 impl State for RankContext {
     fn watch(&self, elapsed: Duration) {
-        self.clock.set(self.now() + elapsed);
-        self.teams_where(|_| true).iter().for_each(|team| team.messages.tick());
-        let awaits_callback = self.executor.callbacks.are_awaited();
-        self.drive(|machine, view| machine.tick(view, self.now(), awaits_callback));
+        self.local.clock.set(self.local.now() + elapsed);
+        self.teams.joined().iter().for_each(|team| team.messages.tick());
+        let awaits_callback = self.local.executor.callbacks.are_awaited();
+        self.drive(|machine, view| machine.tick(view, self.local.now(), awaits_callback));
     }
 }

@@ -3,9 +3,8 @@
 use std::io;
 
 use super::RankContext;
-use super::joining::Welcome;
+use super::faults::Welcome;
 use crate::control::{ControlMessage, Message, Topic};
-use crate::engine::Pace;
 use crate::error::{Error, Loss};
 use crate::fault;
 use crate::team::Team;
@@ -46,27 +45,10 @@ impl PeerEvents for RankContext {
             let mut peers = (0..team.group.size()).flat_map(|rank| team.group.peer(rank));
             peers.any(|peer| peer.awaits_endpoint())
         };
-        self.teams_where(may_need_connection)
+        let teams = self.teams.joined();
+        teams
             .iter()
-            .for_each(|team| team.group.fail(error.clone()));
-    }
-}
-
-impl RankContext {
-    /// Whether this rank shares its cores or its threads with the peers that it has now.
-    pub(super) fn pace(&self) -> Pace {
-        let peers = self.local.peers.all();
-        let alive = || peers.iter().filter(|peer| !peer.is_lost());
-        Pace {
-            is_crowded: self.local.info.borrow().is_crowded_by(alive().map(|peer| &peer.info)),
-            shares_threads: alive().any(|peer| peer.is_in_process()),
-        }
-    }
-
-    /// Lost peers are kept while a team is forming, because its member list may name them.
-    pub(super) fn forget_lost_peers(&self) {
-        if !self.machine.borrow().is_forming() {
-            self.local.peers.forget_lost();
-        }
+            .filter(|it| may_need_connection(it))
+            .for_each(|it| it.group.fail(error.clone()));
     }
 }
