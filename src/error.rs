@@ -223,6 +223,18 @@ pub enum Error {
         /// What is wrong, and what would be right.
         problem: String,
     },
+
+    /// The handler of a [remote call](crate::service::Rpc) has given no reply. Other calls go on.
+    #[error("{operation} got no reply from the handler on rank {rank}: {reason}")]
+    #[non_exhaustive]
+    HandlerFailed {
+        /// The serving rank, in the job.
+        rank: usize,
+        /// The call.
+        operation: String,
+        /// What became of the handler.
+        reason: String,
+    },
 }
 
 // From this size on, clippy's `result_large_err` warns about users' functions that return the error.
@@ -265,6 +277,13 @@ impl Error {
     pub(crate) fn undecodable(expected: &str, problem: impl Into<Reason>) -> Error {
         let Reason { text: problem, source } = problem.into();
         Error::Undecodable { expected: expected.into(), problem, source }
+    }
+
+    pub(crate) fn job_closed() -> Error {
+        Error::unavailable(
+            "the job",
+            "this rank has left it. Keep a Comm for as long as it is used",
+        )
     }
 
     pub(crate) fn plan(problem: impl Display) -> Error {

@@ -69,6 +69,8 @@ mod random;
 mod reduce;
 #[forbid(unsafe_code)]
 mod select;
+#[forbid(unsafe_code)]
+pub mod service;
 #[cfg(test)]
 #[forbid(unsafe_code)]
 mod sim;
@@ -77,7 +79,8 @@ pub mod train;
 mod transport;
 
 pub use api::{
-    AbortHandle, Comm, Failure, JobStatus, Op, Outcome, Received, Succession, Window, raw, status,
+    AbortHandle, Comm, Failure, Job, JobStatus, Op, Outcome, Received, Succession, Window, raw,
+    status,
 };
 pub use bootstrap::launcher;
 pub use buffer::{Buffer, SendBuffer, SharedBuf};

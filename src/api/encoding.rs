@@ -14,7 +14,11 @@ use crate::error::{Error, Reason, Result};
 pub(super) enum Header<'a> {
     TypeName(&'a str),
     /// The sender could not encode its value, and none follows.
-    Failure { rank: usize, operation: String, problem: String },
+    Failed {
+        rank: usize,
+        operation: String,
+        problem: String,
+    },
 }
 
 /// The name under which values of type `T` travel.
@@ -49,7 +53,7 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8], name: &str) -> Result<T>
         Ok((Header::TypeName(sent), _)) => {
             return Err(undecodable(format!("it is a {sent}").into()));
         }
-        Ok((Header::Failure { rank, operation, problem }, _)) => {
+        Ok((Header::Failed { rank, operation, problem }, _)) => {
             return Err(Error::InvalidArgument { rank, operation, problem });
         }
         Err(_) => return Err(undecodable("it was sent as bytes".into())),

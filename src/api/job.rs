@@ -117,7 +117,7 @@ impl Job {
     /// Makes a request for a call that passes `check`, and gives it to `start`.
     fn issue(
         &self,
-        check: impl FnOnce(&JobMessages) -> Result<bool> + Send,
+        check: impl FnOnce(&JobMessages) -> Result<()> + Send,
         start: impl FnOnce(&RankContext, RequestId) + Send,
     ) -> Request {
         if self.0.engine.generation.is_inherited() {
@@ -127,21 +127,15 @@ impl Job {
         // happen under the lock.
         let mut start = Some(start);
         let issued = self.0.engine.drive(|core| {
-            if !check(&core.state.job)? {
-                return Ok(None);
-            }
+            check(&core.state.job)?;
             let (request, _) = core.executor.requests.issue();
             core.executor.requests.share_thread(request);
             start.take().expect("a call starts once")(&core.state, request);
             core.unpark();
             core.pass();
-            Ok(Some(request))
+            Ok(request)
         });
-        match issued {
-            Ok(Some(request)) => Request::Running(self.0.engine.clone(), request),
-            Ok(None) => Request::Ended(Ok(None)),
-            Err(error) => Request::failed(error),
-        }
+        issued.map_or_else(Request::failed, |it| Request::Running(self.0.engine.clone(), it))
     }
 
     /// Sends a message of `element`s, whose type has that name for [`Self::refuse_type`].
@@ -181,14 +175,15 @@ impl Job {
             let span = unsafe { context.local.executor.requests.memory(request).add(buffer) };
             context.job.start(request, P2pCall { send: Some((to, span)), ..call });
         };
-        holding((), |_| self.issue(|job| job.check(&call, type_name).map(|()| true), start))
+        holding((), |_| self.issue(|job| job.check(&call, type_name), start))
     }
 
     /// Receives a message of any type and length, from one rank or from any.
     pub(crate) fn recv(&self, address: Address, from: Option<usize>) -> Op<Delivery> {
-        let recv = Some((from.map_or(ANY_SOURCE, |it| it.min(ANY_SOURCE - 1)), RecvTarget::Anything));
+        let recv =
+            Some((from.map_or(ANY_SOURCE, |it| it.min(ANY_SOURCE - 1)), RecvTarget::Anything));
         let call = P2pCall { recv, ..describe(address, ElementType::of::<u8>()) };
-        let check = |job: &JobMessages| job.check(&call, "").map(|()| true);
+        let check = |job: &JobMessages| job.check(&call, "");
         let request = self.issue(check, |context, request| context.job.start(request, call));
         Op::new(request, Output::Computed(|output| Ok(unbox(output))))
     }
@@ -219,7 +214,7 @@ impl Job {
     /// Waits for the changes of membership from number `first` on.
     pub(crate) fn changes(&self, first: u64, probes: bool) -> Op<Changes> {
         let start = |context: &RankContext, request| context.job.watch(request, first, probes);
-        Op::new(self.issue(|_| Ok(true), start), Output::Computed(|output| Ok(unbox(output))))
+        Op::new(self.issue(|_| Ok(()), start), Output::Computed(|output| Ok(unbox(output))))
     }
 
     /// The deadline of a call that has none of its own.
@@ -237,7 +232,10 @@ impl Job {
     pub(crate) fn shared_copy<T: Element>(&self, bytes: &[u8]) -> Result<SharedBuf<T>> {
         let len = bytes.len() / size_of::<T>().max(1);
         let mut buffer = SharedBuf::zeroed(&self.0.heap, len).map_err(|error| {
-            Error::system(format_args!("receiving {} bytes on rank {}", bytes.len(), self.rank()), error)
+            Error::system(
+                format_args!("receiving {} bytes on rank {}", bytes.len(), self.rank()),
+                error,
+            )
         })?;
         bytemuck::cast_slice_mut(&mut buffer).copy_from_slice(bytes);
         Ok(buffer)

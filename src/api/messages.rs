@@ -203,18 +203,13 @@ pub(super) fn submit_bytes(issuing: Issuing, route: Route, data: Span) -> Issued
 #[inline]
 fn p2p_call(Route { to, from, tag }: Route, call: &Descriptor, [send, recv]: [Span; 2]) -> P2pCall {
     P2pCall {
-        element: call.element.expect("a message has an element type"),
-        tag,
         send: to.map(|to| (to, send)),
         recv: from.map(|from| match from {
             Source::Exactly(rank) => (rank, RecvTarget::Exactly(recv)),
             Source::UpTo(rank) => (rank, RecvTarget::UpTo(recv)),
             Source::Any => (ANY_SOURCE, RecvTarget::UpTo(recv)),
         }),
-        is_unsized: false,
-        is_on_device: false,
-        is_sent: false,
-        caller: call.caller,
+        ..P2pCall::new(call.element.expect("a message has an element type"), tag, call.caller)
     }
 }
 

@@ -8,9 +8,11 @@ mod buffers;
 mod connect;
 #[cfg(feature = "cuda")]
 mod device;
+pub(crate) mod encoding;
 mod fast_path;
 mod issue;
 mod issuing;
+mod job;
 mod messages;
 mod movements;
 #[cfg(not(feature = "cuda"))]
@@ -32,6 +34,8 @@ mod window;
 use std::fmt::{self, Display};
 use std::sync::{Arc, Weak};
 
+pub use job::Job;
+pub(crate) use job::{Address, Payload};
 pub use messages::Received;
 #[cfg(not(feature = "cuda"))]
 use no_device as device;

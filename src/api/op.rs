@@ -67,6 +67,11 @@ impl<T> Op<T> {
         Op { request, output, cooperation: Cooperation::default() }
     }
 
+    /// The handle on a call that was refused before it had a request.
+    pub(crate) fn failed(error: Error) -> Op<T> {
+        Op::new(Request::failed(error), Output::Computed(|_| unreachable!("the call has failed")))
+    }
+
     #[inline(always)]
     pub(super) fn done(buffers: T) -> Op<T> {
         Op::new(Request::Finished, Output::Done(buffers))

@@ -1,19 +1,19 @@
 //! Bytes and serde values, whose length the receiver does not know.
 
-use std::any::{Any, type_name};
+use std::any::Any;
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
+use super::encoding::{self, Header, name_of};
 use super::issue::downcast_output;
 use super::issuing::{Issued, Issuing};
 use super::messages::submit_bytes;
 use super::{Comm, Op};
 use crate::buffer::Span;
 use crate::call::{Caller, OperationKind, Route, Signature, Source, check_rank};
-use crate::digest::plain_type_name;
-use crate::error::{Error, Reason, Result};
+use crate::error::Result;
 use crate::p2p::Delivery;
 
 type AnyOutput = Box<dyn Any + Send>;
@@ -24,9 +24,9 @@ type AnyOutput = Box<dyn Any + Send>;
 /// `serde_json::Value` and untagged enums do.
 ///
 /// Errors are as described [above](Comm#errors). Data above [`Config::max_message`] is refused on
-/// both sides with [`Error::TooLarge`] before any of it moves. A value that cannot be encoded gives
-/// both sides [`Error::InvalidArgument`], and one of another type gives its receiver
-/// [`Error::Undecodable`]. Those leave the team usable. Dropping the [`Op`] detaches it.
+/// both sides with [`Error::TooLarge`](crate::Error::TooLarge) before any of it moves. A value that cannot be encoded gives
+/// both sides [`Error::InvalidArgument`](crate::Error::InvalidArgument), and one of another type gives its receiver
+/// [`Error::Undecodable`](crate::Error::Undecodable). Those leave the team usable. Dropping the [`Op`] detaches it.
 ///
 /// [`Config::max_message`]: crate::Config::max_message
 impl Comm {
@@ -158,16 +158,6 @@ impl Comm {
     }
 }
 
-/// What an encoded value starts with.
-#[derive(Serialize, Deserialize)]
-enum Header {
-    /// The value follows. postcard does not describe its data, so without this name another type could
-    /// decode without an error.
-    TypeName(String),
-    /// The sender could not encode its value, and nothing follows.
-    Failed { rank: usize, operation: String, problem: String },
-}
-
 fn broadcast(call: Issuing, name: &'static str, bytes: Bytes, root: usize) -> Issued {
     // The owner of the bytes may run any code when its last handle is dropped, so that must be a guard.
     call.memory.hold(bytes.clone());
@@ -194,43 +184,13 @@ fn delivered(output: Box<dyn Any + Send>) -> (usize, Bytes) {
 }
 
 fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Bytes, String> {
-    let encoded = postcard::to_stdvec(&(Header::TypeName(short_name::<T>()), value));
-    encoded.map(Bytes::from).map_err(|error| {
-        format!("{} cannot be encoded: {error}. Check how it is serialized", type_name::<T>())
-    })
+    encoding::encode(Vec::new(), &name_of::<T>(), value).map(Bytes::from)
 }
 
 fn decode<T: DeserializeOwned>(bytes: &Bytes) -> Result<T> {
-    let undecodable = |problem: Reason| Error::undecodable(type_name::<T>(), problem);
-    let body = match postcard::take_from_bytes(bytes) {
-        Ok((Header::TypeName(name), body)) if are_alike(&name, &short_name::<T>()) => body,
-        Ok((Header::TypeName(name), _)) => {
-            return Err(undecodable(format!("it is a {name}").into()));
-        }
-        Ok((Header::Failed { rank, operation, problem }, _)) => {
-            return Err(Error::InvalidArgument { rank, operation, problem });
-        }
-        Err(_) => return Err(undecodable("it was sent as bytes".into())),
-    };
-    match postcard::take_from_bytes(body) {
-        Ok((value, [])) => Ok(value),
-        Ok((_, rest)) => Err(undecodable(format!("{} bytes are left over", rest.len()).into())),
-        Err(error) => Err(undecodable(error.into())),
-    }
+    encoding::decode(bytes, &name_of::<T>())
 }
 
 fn decode_one<T: DeserializeOwned>(output: AnyOutput) -> Result<T> {
     decode(&downcast_output(output)?)
-}
-
-/// Whether two types differ at most in what they borrow, which changes no byte of an encoding.
-fn are_alike(sent: &str, expected: &str) -> bool {
-    let as_borrowed = |name: &str| {
-        name.replace('&', "").replace("String", "str").replace("Vec<", "[").replace('>', "]")
-    };
-    as_borrowed(sent) == as_borrowed(expected)
-}
-
-fn short_name<T: ?Sized>() -> String {
-    plain_type_name(type_name::<T>())
 }

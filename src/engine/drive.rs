@@ -167,7 +167,9 @@ impl<S> Locked<'_, S> {
         } else if self.driving.is_parked && !self.pass() {
             Stop::Stalled
         } else {
-            let spin = if self.executor.pace.get().shares_threads { CALL } else { SLICE };
+            let is_shared = self.executor.requests.shares_thread(request);
+            let spin =
+                if is_shared || self.executor.pace.get().shares_threads { CALL } else { SLICE };
             match self.drive(Budget { time: SLICE, spin, may_stall: true }, is_complete) {
                 Stop::Stalled if !self.park() => Stop::OutOfTime,
                 stop => stop,

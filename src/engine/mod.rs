@@ -28,6 +28,7 @@ mod executor;
 mod outlined;
 pub(crate) mod progress_thread;
 mod requests;
+mod timer;
 mod write_queue;
 
 use std::io;
@@ -51,6 +52,7 @@ pub(crate) use drive::{Pace, Turn};
 pub(crate) use executor::{Executor, Source, TaskId, until};
 pub(crate) use outlined::outlined;
 pub(crate) use requests::{AnyOutput, RequestId, RequestOwner, Requests};
+pub(crate) use timer::Timer;
 pub(crate) use write_queue::WriteQueue;
 
 use crate::buffer::KeepAlive;

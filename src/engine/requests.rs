@@ -35,6 +35,8 @@ struct Slot {
     waker: Option<Waker>,
     deadline: Option<Duration>,
     owner: Option<Weak<dyn RequestOwner>>,
+    /// Whether the task that awaits the request is likely to share its thread with others.
+    shares_thread: bool,
     is_detached: bool,
 }
 
@@ -63,6 +65,7 @@ impl Requests {
                 waker: None,
                 deadline: None,
                 owner: None,
+                shares_thread: false,
                 is_detached: false,
             });
             RequestId(all.len() - 1)
@@ -152,6 +155,7 @@ impl Requests {
             _ => request.memory = self.new_memory(),
         }
         (request.deadline, request.owner, request.is_detached) = (None, None, false);
+        request.shares_thread = false;
         self.free.borrow_mut().push(id);
     }
 
@@ -162,6 +166,15 @@ impl Requests {
     pub fn set_deadline(&self, id: RequestId, deadline: Duration) {
         self.all.borrow_mut()[id.0].deadline = Some(deadline);
         self.owner(id).inspect(|owner| owner.set_deadline(id, deadline));
+    }
+
+    /// Has the request's task spin only briefly in each poll, for the sake of the thread's other tasks.
+    pub fn share_thread(&self, id: RequestId) {
+        self.all.borrow_mut()[id.0].shares_thread = true;
+    }
+
+    pub(super) fn shares_thread(&self, id: RequestId) -> bool {
+        self.all.borrow()[id.0].shares_thread
     }
 
     pub fn set_owner(&self, id: RequestId, owner: Weak<dyn RequestOwner>) {

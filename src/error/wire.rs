@@ -60,6 +60,7 @@ wire_error! {
     Unavailable { what: String, problem: String } without source;
     System { operation: String, cause: String } without source;
     InvalidPlan { problem: String };
+    HandlerFailed { rank: usize, operation: String, reason: String };
 }
 
 /// A result in the form that ranks send to each other. `?` converts its error in both directions.

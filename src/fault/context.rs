@@ -56,6 +56,22 @@ impl Context {
         self.queried_at.get(&peer).map_or(Duration::ZERO, |&at| self.now - at)
     }
 
+    /// Why the peer must be given up, if it is silent, or if it answers but its data cannot arrive.
+    pub fn unresponsive(
+        &self,
+        peer: PeerId,
+        network_failure: impl FnOnce() -> Option<String>,
+    ) -> Option<String> {
+        let (silence, timeout) = (self.silence_of(peer), humantime::format_duration(self.timeout));
+        if silence > self.timeout {
+            return Some(format!(
+                "it has been silent for {timeout} (UNISONO_TIMEOUT), so it is frozen or cut off"
+            ));
+        }
+        // A peer that has frozen since it sent its probe is reported as silent in due course.
+        (silence < self.timeout / 8).then(network_failure)?
+    }
+
     pub fn waits_of(&self, peer: PeerId) -> &[Wait] {
         self.waits.get(&peer).map_or(&[], Vec::as_slice)
     }

@@ -66,8 +66,8 @@ pub(crate) enum PeerAction {
     Dial,
     /// Tests the network that carries the peer's data, unless a test is under way.
     Probe,
-    /// Breaks with a peer that may still be running, and tells it so. The machine has given it up.
-    Expel,
+    /// Breaks with a peer that may still be running, and tells it so. The text is the reason.
+    Expel(String),
     /// Tells a joiner that it is in the successor, whose [`TeamEvent::Decided`] follows.
     Admit,
 }

@@ -23,12 +23,14 @@ use super::context::Context;
 use super::cycles;
 use super::departures::Departures;
 use super::interface::{Activity, NewTeam, Origin, Output, PeerAction, TeamEvent, TeamInput, View};
-use super::members::{Members, Scope, neighbours, position};
+use super::members::{Members, QUERY_PERIOD, Scope, neighbours, position};
 use super::message::{Message, TeamMessage};
 use super::series::Series;
 use super::team::TeamState;
 use crate::bootstrap::PeerId;
 use crate::error::Loss;
+
+const EXPELLED: &str = "it was expelled as silent or late";
 
 #[derive(Default)]
 pub(crate) struct Machine {
@@ -134,6 +136,23 @@ impl Machine {
         }
     }
 
+    /// Checks on a peer that this rank waits for outside any team. To be called after each tick for
+    /// as long as it does. No team can agree on giving up such a peer, so this rank expels it alone.
+    pub fn watch_peer(&mut self, peer: PeerId, network_failure: impl FnOnce() -> Option<String>) {
+        let cx = &mut self.cx;
+        let (age, period) = (cx.age(Duration::ZERO), cx.timeout / 4);
+        if let Some(reason) = cx.unresponsive(peer, network_failure) {
+            return cx.emit(Output::Peer(peer, PeerAction::Expel(reason)));
+        }
+        if age.has_lasted_another(period) {
+            cx.emit(Output::Peer(peer, PeerAction::Probe));
+        }
+        if age.has_lasted_another(QUERY_PERIOD.min(period)) && !cx.queried_at.contains_key(&peer) {
+            cx.queried_at.insert(peer, cx.now);
+            cx.send(peer, Message::Ping);
+        }
+    }
+
     pub fn receive(&mut self, view: &dyn View, peer: PeerId, message: Message) {
         if self.cx.can_reach(peer) {
             self.cx.queried_at.remove(&peer);
@@ -179,7 +198,8 @@ impl Machine {
                 self.receive_in_team(view, peer, (team, from), body)
             }
             Message::Waits(waits) => drop(self.cx.waits.insert(peer, waits)),
-            Message::Forming => {}
+            Message::Ping => self.cx.send(peer, Message::Alive),
+            Message::Alive => {}
             Message::NoSuchTeam { team } => self.step(view, team, |state, scope| {
                 if let Some(rank) =
                     scope.members.rank_of(peer).filter(|&it| scope.members.is_present(it))
@@ -211,7 +231,7 @@ impl Machine {
                     self.answer(view, peer, (team, from));
                 }
             }
-            (false, true, true) => self.cx.send(peer, Message::Forming),
+            (false, true, true) => self.cx.send(peer, Message::Alive),
             (false, true, false) => self.cx.send(peer, Message::NoSuchTeam { team }),
             (false, false, true) => self.early.push((peer, Message::Team { team, from, body })),
             (false, false, false) => {}
@@ -296,8 +316,8 @@ impl Machine {
             }
         }
         for peer in expelled {
-            self.cx.act(peer, PeerAction::Expel);
-            self.peer_lost(view, peer, Loss::Silent, "it was expelled as silent or late");
+            self.cx.act(peer, PeerAction::Expel(EXPELLED.into()));
+            self.peer_lost(view, peer, Loss::Silent, EXPELLED);
         }
     }
 

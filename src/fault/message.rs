@@ -13,8 +13,10 @@ pub(crate) enum Message {
     Team { team: u64, from: usize, body: TeamMessage },
     /// What the sender is waiting for. This precedes each answer to a query.
     Waits(Vec<Wait>),
-    /// The answer to a query about a team that the sender may be about to form.
-    Forming,
+    /// Asks for a sign of life, on behalf of no team.
+    Ping,
+    /// The answer to that, and to a query about a team that the sender may be about to form.
+    Alive,
     /// The answer to a query about a team that the sender does not have, and never will.
     NoSuchTeam { team: u64 },
 }

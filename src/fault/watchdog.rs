@@ -119,20 +119,13 @@ impl Watchdog<'_, '_> {
     fn check_liveness(&mut self, call: &dyn Display, age: Age, needed: &[usize]) -> bool {
         let scope = &mut *self.scope;
         let timeout = scope.cx.timeout;
-        let silent = needed.iter().find(|&&rank| scope.is_silent(rank)).map(|&rank| {
-            let timeout = humantime::format_duration(timeout);
-            (
+        let verdict = |&rank: &usize| {
+            Some((
                 rank,
-                format!(
-                    "it has been silent for {timeout} (UNISONO_TIMEOUT), so it is frozen or cut off"
-                ),
-            )
-        });
-        // A peer that has frozen since it sent its probe is reported as silent in due course.
-        let mut answering =
-            needed.iter().filter(|&&it| scope.cx.silence_of(scope.id(it)) < timeout / 8);
-        let unreachable = || answering.find_map(|&it| Some((it, scope.view.network_failure(it)?)));
-        if let Some((rank, reason)) = silent.or_else(unreachable) {
+                scope.cx.unresponsive(scope.id(rank), || scope.view.network_failure(rank))?,
+            ))
+        };
+        if let Some((rank, reason)) = needed.iter().find_map(verdict) {
             self.health.give_up_on(scope, rank, reason, call);
             return false;
         }

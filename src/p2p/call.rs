@@ -27,6 +27,8 @@ pub(crate) struct P2pCall {
     pub is_on_device: bool,
     /// Whether the fast path has already done the sending half.
     pub is_sent: bool,
+    /// What errors call the operation, if it serves a channel or a remote call.
+    pub label: Option<&'static str>,
     pub caller: Caller,
 }
 
@@ -39,6 +41,8 @@ pub(crate) enum RecvTarget {
     UpTo(Span),
     /// A new vector.
     Allocate,
+    /// A new vector, whatever the element type of the message.
+    Anything,
 }
 
 impl RecvTarget {
@@ -73,6 +77,13 @@ pub(crate) trait DeviceTransfer {
 }
 
 impl P2pCall {
+    /// A call on the host that neither sends nor receives yet.
+    #[inline]
+    pub fn new(element: ElementType, tag: u64, caller: Caller) -> P2pCall {
+        let (send, recv, is_unsized, is_on_device, is_sent, label) = Default::default();
+        P2pCall { element, tag, send, recv, is_unsized, is_on_device, is_sent, label, caller }
+    }
+
     #[inline]
     pub fn name(&self) -> &'static str {
         match (self.send, self.recv) {
@@ -102,6 +113,9 @@ impl P2pCall {
 impl Display for P2pCall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let P2pCall { element, tag, caller, .. } = self;
+        if let Some(label) = self.label {
+            return write!(f, "{label} at {caller}");
+        }
         let count = |span: Span| span.len / element.width.max(1);
         write!(f, "{}(", self.name())?;
         if let Some((peer, span)) = self.send {
@@ -111,7 +125,7 @@ impl Display for P2pCall {
             match target {
                 RecvTarget::Exactly(span) => write!(f, "{} × {element}", count(span))?,
                 RecvTarget::UpTo(span) => write!(f, "up to {} × {element}", count(span))?,
-                RecvTarget::Allocate => f.write_str("bytes")?,
+                RecvTarget::Allocate | RecvTarget::Anything => f.write_str("bytes")?,
             }
             match source {
                 ANY_SOURCE => f.write_str(" from any rank, ")?,

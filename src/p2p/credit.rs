@@ -75,7 +75,7 @@ impl<T> Default for SendWindow<T> {
     }
 }
 
-impl<T> SendWindow<T> {
+impl<T: PartialEq> SendWindow<T> {
     /// Whether any send waits.
     #[inline]
     pub fn is_blocked(&self) -> bool {
@@ -130,6 +130,17 @@ impl<T> SendWindow<T> {
     /// Returns whether sends with `tag` wait. If so, the frame numbered `serial` must say `Blocked`.
     pub fn note_blocked(&mut self, tag: u64, serial: u32) -> bool {
         self.waiting.get_mut(&tag).map(|waiting| waiting.blocked_at = serial).is_some()
+    }
+
+    /// Takes a send out of its queue. Returns false if it has already gone out.
+    pub fn withdraw(&mut self, tag: u64, send: &T) -> bool {
+        let Some(waiting) = self.waiting.get_mut(&tag) else { return false };
+        let position = waiting.sends.iter().position(|it| it.0 == *send);
+        let was_waiting = position.and_then(|index| waiting.sends.remove(index)).is_some();
+        if waiting.sends.is_empty() {
+            self.waiting.remove(&tag);
+        }
+        was_waiting
     }
 
     #[inline]

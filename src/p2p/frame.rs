@@ -107,7 +107,7 @@ impl Envelope {
 
 /// A built-in type's code is small and stays as it is. The top bit marks the others.
 #[inline]
-fn short_code(element: &ElementType) -> u32 {
+pub(crate) fn short_code(element: &ElementType) -> u32 {
     let code = element.code();
     code as u32 | (code >> 32) as u32 & 1 << 31
 }

@@ -23,6 +23,7 @@
 mod call;
 mod credit;
 mod frame;
+mod job;
 mod matcher;
 mod scope;
 mod stream;
@@ -37,6 +38,9 @@ use std::time::Duration;
 use futures::future::select;
 
 pub(crate) use self::call::{ANY_SOURCE, DeviceTransfer, P2pCall, RecvTarget};
+pub(crate) use self::frame::short_code;
+pub use self::job::MembershipChange;
+pub(crate) use self::job::{Changes, EPHEMERAL, JobMessages, JobNotice, TypeRefusal};
 pub(crate) use self::matcher::{Delivery, Receipt};
 use self::matcher::{Matcher, Phase};
 pub(crate) use self::scope::{Incident, Notice, Scope};
@@ -93,6 +97,20 @@ impl Messages {
         })?;
         self.scope.counters().count_call(OperationKind::Named(call.name()), call.known_bytes());
         Some(receipt)
+    }
+
+    /// As [`Self::try_call`], for a send of `data`. Returns whether it has ended.
+    pub fn try_send(self: &Rc<Self>, call: &P2pCall, rank: usize, data: &[u8]) -> bool {
+        let is_sent = self.update(|matcher| matcher.try_send(call, rank, data));
+        if is_sent {
+            self.scope.counters().count_call(OperationKind::Named(call.name()), data.len());
+        }
+        is_sent
+    }
+
+    /// Ends a send that still waits for credit. Returns whether it was such a send.
+    pub fn withdraw(self: &Rc<Self>, request: RequestId) -> bool {
+        self.update(|matcher| matcher.withdraw(request))
     }
 
     /// Takes back a message that [`Self::try_call`] has received, but the user never saw.

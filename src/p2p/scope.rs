@@ -41,6 +41,11 @@ pub(crate) trait Scope {
     /// Sends `notice` to the same scope's matcher on that rank, over the control channel.
     fn notify(&self, rank: usize, notice: Notice);
 
+    /// Whether a message with `tag` is kept if no receive is posted for it.
+    fn keeps_unexpected(&self, _tag: u64) -> bool {
+        true
+    }
+
     /// Whether a fault has ended the whole scope.
     fn has_failed(&self) -> bool;
 

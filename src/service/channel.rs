@@ -100,7 +100,12 @@ impl<T: Message> Channel<T> {
 }
 
 impl End {
-    fn send<T: Message>(&self, to: usize, payload: Result<Payload, String>, caller: Caller) -> Op<()> {
+    fn send<T: Message>(
+        &self,
+        to: usize,
+        payload: Result<Payload, String>,
+        caller: Caller,
+    ) -> Op<()> {
         let address = Address { caller, ..self.address };
         match payload {
             Ok(payload) => self.job.send((address, to), (T::element(), &self.type_name), payload),
@@ -117,14 +122,17 @@ impl End {
 
     /// Reads a message. If its type is wrong, the sender is told so too.
     fn read<T: Message>(&self, delivery: Delivery) -> Result<(usize, T)> {
-        let (from, element, bytes) = (delivery.receipt.source, delivery.receipt.element, delivery.allocated);
-        let name = (element == short_code(&encoded())).then(|| encoding::sent_name(&bytes)).flatten();
+        let (from, element, bytes) =
+            (delivery.receipt.source, delivery.receipt.element, delivery.allocated);
+        let name =
+            (element == short_code(&encoded())).then(|| encoding::sent_name(&bytes)).flatten();
         if element == short_code(&T::element())
             && name.is_none_or(|name| encoding::are_alike(name, &self.type_name))
         {
             return Ok((from, T::read(bytes, &self.type_name, &self.job)?));
         }
-        let (sent, label) = (name.map_or_else(|| raw_name(element), Into::into), self.address.label);
+        let (sent, label) =
+            (name.map_or_else(|| raw_name(element), Into::into), self.address.label);
         let problem = format!("rank {from} sends a {sent} on {label}");
         let (tag, expected) = (self.address.tag, self.type_name.clone());
         self.job.refuse_type(from, TypeRefusal { tag, sent, expected });
@@ -213,13 +221,18 @@ impl<T: Message> Sink<T> for ChannelSink<T> {
     fn start_send(self: Pin<&mut Self>, value: T) -> Result<()> {
         let mut this = self.project();
         let end = this.end;
-        this.sending.set(Some(end.send::<T>(*this.to, value.give(&end.type_name), end.address.caller)));
+        this.sending.set(Some(end.send::<T>(
+            *this.to,
+            value.give(&end.type_name),
+            end.address.caller,
+        )));
         Ok(())
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let mut sending = self.project().sending;
-        let sent = ready!(sending.as_mut().as_pin_mut().map_or(Poll::Ready(Ok(())), |it| it.poll(cx)));
+        let sent =
+            ready!(sending.as_mut().as_pin_mut().map_or(Poll::Ready(Ok(())), |it| it.poll(cx)));
         sending.set(None);
         Poll::Ready(sent)
     }

@@ -54,7 +54,11 @@ pub(super) mod sealed {
 
     impl<T: Serialize + DeserializeOwned + 'static> Sealed for T {
         fn element() -> ElementType {
-            if TypeId::of::<T>() == TypeId::of::<Bytes>() { ElementType::of::<u8>() } else { encoded() }
+            if TypeId::of::<T>() == TypeId::of::<Bytes>() {
+                ElementType::of::<u8>()
+            } else {
+                encoded()
+            }
         }
 
         fn lend(&self, type_name: &str) -> Encoded<'_> {

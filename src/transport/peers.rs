@@ -214,9 +214,9 @@ impl Peers {
     }
 
     /// Breaks with a peer that may still be running, for all teams.
-    pub fn expel(&self, peer: &Peer) {
+    pub fn expel(&self, peer: &Peer, reason: String) {
         peer.tell(&ConnectionMessage::Expelled);
-        self.lose(peer.info.identity, Loss::Silent, "it was expelled as silent or late".into());
+        self.lose(peer.info.identity, Loss::Silent, reason);
     }
 
     /// Records that no more will be heard from a peer. The first reason stays.

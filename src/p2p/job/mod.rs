@@ -18,12 +18,11 @@ use std::time::Duration;
 use futures::future::select;
 use rustc_hash::FxHashMap;
 
-pub use self::members::MembershipChange;
 use self::members::Member;
+pub use self::members::MembershipChange;
 use self::scope::JobScope;
 pub(crate) use self::scope::{EPHEMERAL, JobNotice, TypeRefusal};
 use super::{ANY_SOURCE, Messages, Notice, P2pCall, Scope};
-use crate::engine::progress_thread::WATCH;
 use crate::engine::{AnyOutput, RequestId, RequestOwner, until};
 use crate::error::{Error, Result};
 use crate::group::LocalRank;
@@ -112,15 +111,24 @@ impl JobMessages {
             let (rank, operation) = (self.scope.rank(), call.to_string());
             Err(Error::InvalidArgument { rank, operation, problem })
         };
-        let mut ranks = call.send.map(|it| it.0).into_iter().chain(call.recv.map(|it| it.0).filter(|&it| it != ANY_SOURCE));
+        let mut ranks = call
+            .send
+            .map(|it| it.0)
+            .into_iter()
+            .chain(call.recv.map(|it| it.0).filter(|&it| it != ANY_SOURCE));
         if let Some(rank) = ranks.find(|&rank| rank >= size) {
-            return invalid(format!("rank {rank} is not in this job. Its ranks are 0 to {}", size - 1));
+            return invalid(format!(
+                "rank {rank} is not in this job. Its ranks are 0 to {}",
+                size - 1
+            ));
         }
         let Some((rank, data)) = call.send else { return Ok(()) };
         let is_refused = |(refuser, refusal): &&(usize, TypeRefusal)| {
             (*refuser, refusal.tag, &*refusal.sent) == (rank, call.tag, type_name)
         };
-        if let Some((_, TypeRefusal { sent, expected, .. })) = self.refusals.borrow().iter().find(is_refused) {
+        if let Some((_, TypeRefusal { sent, expected, .. })) =
+            self.refusals.borrow().iter().find(is_refused)
+        {
             let problem = format!("rank {rank} expects that type, and {call} gives it a {sent}");
             return Err(Error::undecodable(expected, problem));
         }
@@ -136,7 +144,8 @@ impl JobMessages {
     pub fn start(&self, request: RequestId, call: P2pCall) {
         self.messages.start(request, call, None);
         let is_disconnected = |rank| self.scope.is_gone(rank) && self.scope.peer(rank).is_none();
-        if let Some((rank, _)) = call.recv.filter(|it| it.0 != ANY_SOURCE && is_disconnected(it.0)) {
+        if let Some((rank, _)) = call.recv.filter(|it| it.0 != ANY_SOURCE && is_disconnected(it.0))
+        {
             self.disconnect(rank);
         }
     }
@@ -196,7 +205,8 @@ impl JobMessages {
             // Nothing says how much a lost rank had sent, so the matcher gets until the next tick.
             let patience = if scope.has_left(rank) { LAST_MESSAGES } else { Duration::ZERO };
             let is_replaced = || !scope.members.borrow().is_held_by(rank, peer.info.identity);
-            let has_all = || scope.has_left(rank) && messages.matcher.borrow_mut().has_received_all(rank);
+            let has_all =
+                || scope.has_left(rank) && messages.matcher.borrow_mut().has_received_all(rank);
             select(until(|| is_replaced() || has_all()), scope.local.after(patience)).await;
             if !is_replaced() {
                 this.disconnect(rank);
@@ -209,7 +219,8 @@ impl JobMessages {
         if self.scope.is_gone(rank) {
             self.scope.members.borrow_mut().all[rank].peer = None;
         }
-        let error = |call: &P2pCall| self.scope.absence(rank, call).unwrap_or_else(Error::job_closed);
+        let error =
+            |call: &P2pCall| self.scope.absence(rank, call).unwrap_or_else(Error::job_closed);
         self.messages.update(|matcher| matcher.disconnect(rank, &error));
     }
 
@@ -246,7 +257,8 @@ impl JobMessages {
     }
 
     fn serve_watchers(&self) {
-        let (members, requests) = (self.scope.members.borrow(), &self.scope.local.executor.requests);
+        let (members, requests) =
+            (self.scope.members.borrow(), &self.scope.local.executor.requests);
         let next = members.next_change();
         self.watchers.borrow_mut().retain(|&request, &mut (first, _)| {
             if first < next {

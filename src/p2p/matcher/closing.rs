@@ -117,8 +117,13 @@ impl Matcher {
 
     /// Whether a broken connection to `rank` has cost this rank no message.
     pub fn has_all_from(&mut self, rank: usize) -> bool {
+        self.has_received_all(rank) && !self.pair(rank).is_sending()
+    }
+
+    /// Whether all messages of `rank`, which has left, have arrived with their data.
+    pub fn has_received_all(&mut self, rank: usize) -> bool {
         let pair = self.pair(rank);
-        pair.last_send.unwrap_or(0) == pair.totals.received && !pair.is_sending()
+        pair.last_send.unwrap_or(0) == pair.totals.received
     }
 
     /// Gives up what is still under way, and tells each peer its final totals.

@@ -15,14 +15,15 @@ impl Matcher {
 
     /// Ends a send whose envelope has not gone out. Returns whether it was such a send.
     pub fn withdraw(&mut self, request: RequestId) -> bool {
+        self.dequeue(request).then(|| self.end_send(request)).is_some()
+    }
+
+    fn dequeue(&mut self, request: RequestId) -> bool {
         let Some(call) = self.calls.get(&request).map(|pending| pending.call) else { return false };
         let Some((rank, _)) = call.send else { return false };
         let pair = self.pair(rank);
         let was_waiting = pair.send_window.withdraw(call.tag, &request);
-        if was_waiting {
-            pair.totals.sends -= 1;
-            self.end_send(request);
-        }
+        pair.totals.sends -= u64::from(was_waiting);
         was_waiting
     }
 
@@ -42,13 +43,18 @@ impl Matcher {
             self.complete(request);
         }
         for request in self.calls_in_order() {
-            let (call, refusal) = (self.calls[&request].call, &self.calls[&request].refusal);
-            let (error, refusal) = (self.scope.abort(&call), refusal.clone());
-            self.refuse(request, error);
-            if matches!(self.calls[&request].receiving, Receiving::Posted) {
-                self.cancel_receive(request);
-            } else if !self.withdraw(request) {
-                self.pending(request).refusal = refusal;
+            let pending = &self.calls[&request];
+            let (call, order) = (pending.call, pending.order);
+            let is_unmatched = match call.recv {
+                Some((source, _)) if matches!(pending.receiving, Receiving::Posted) => {
+                    self.unpost((call.tag, source, order));
+                    true
+                }
+                _ => self.dequeue(request),
+            };
+            if is_unmatched {
+                self.refuse(request, self.scope.abort(&call));
+                self.complete(request);
             }
         }
     }
@@ -77,9 +83,7 @@ impl Matcher {
             });
         }
         // A receive from any rank that had matched a message which never came looks for another.
-        let is_stranded = |request: &RequestId| {
-            matches!(self.calls[request].receiving, Receiving::Inbound(source, _) if source == rank)
-        };
+        let is_stranded = |request: &RequestId| matches!(self.calls[request].receiving, Receiving::Inbound(source, _) if source == rank);
         let stranded = Vec::from_iter(self.index.with(ANY_SOURCE).filter(is_stranded));
         stranded.into_iter().for_each(|request| self.post(request));
         if self.posted_for_any > 0 {

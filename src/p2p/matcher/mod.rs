@@ -5,6 +5,7 @@
 //! number of pending calls. Those are only ever found through ordered maps.
 
 pub(super) mod closing;
+mod disconnecting;
 mod fast_path;
 mod pair;
 mod receiving;
@@ -262,8 +263,8 @@ impl Matcher {
         let pair = self.pair(rank);
         let (envelope, serial) = (pair.stamp(envelope), pair.count_frame());
         match &mut pair.stream {
+            _ if is_gone || pair.is_broken => {}
             None => self.loopback.push_back((envelope, data.to_vec())),
-            Some(_) if is_gone || pair.is_broken => {}
             Some(stream) => match stream.write(&local.executor.requests, &envelope, data) {
                 Ok(()) if stream.is_flushed() => {}
                 Ok(()) => self.activate(rank),
@@ -355,13 +356,17 @@ impl Matcher {
         self.posted.clear();
         self.loopback.clear();
         self.incidents.clear();
-        let mut requests = Vec::from_iter(self.calls.iter().map(|(&id, it)| (it.order, id)));
-        requests.sort_by_key(|it| it.0);
-        for (_, request) in requests {
+        for request in self.calls_in_order() {
             let error = self.scope.abort(&self.calls[&request].call);
             self.refuse(request, error);
             self.complete(request);
         }
+    }
+
+    fn calls_in_order(&self) -> Vec<RequestId> {
+        let mut requests = Vec::from_iter(self.calls.keys().copied());
+        requests.sort_by_cached_key(|request| self.calls[request].order);
+        requests
     }
 
     fn refuse(&mut self, request: RequestId, error: Error) {

@@ -24,7 +24,7 @@ pub(crate) struct Receipt {
     /// In bytes.
     pub len: usize,
     pub(super) tag: u64,
-    pub(super) element: u32,
+    pub element: u32,
     /// The message's place in the order in which messages have arrived.
     pub(super) order: u64,
 }

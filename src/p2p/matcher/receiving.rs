@@ -85,11 +85,16 @@ impl Matcher {
     pub(super) fn say_posted(&mut self, rank: usize, tag: u64) {
         let [named, any] = [rank, ANY_SOURCE].map(|source| self.posted.range(keys(tag, source)));
         let posted = named.chain(any).take(MOST_POSTED).count();
-        let count = if self.phase == Phase::Discarding { MOST_POSTED } else { posted };
+        let count = if self.discards(tag) { MOST_POSTED } else { posted };
         if count > 0 {
             let seen = self.pair(rank).frames_arrived as u32;
             self.write_frame(rank, Envelope::new(Kind::Posted, tag, count, seen), &[]);
         }
+    }
+
+    /// Whether a message with `tag` is thrown away if no receive is posted for it.
+    fn discards(&self, tag: u64) -> bool {
+        self.phase == Phase::Discarding || !self.scope.keeps_unexpected(tag)
     }
 
     /// Takes in a message whose envelope has just arrived.
@@ -127,7 +132,7 @@ impl Matcher {
             let request = self.unpost(key);
             return self.deliver(request, message);
         }
-        if self.phase == Phase::Discarding {
+        if self.discards(tag) {
             return self.discard(message);
         }
         if self.local.now() < self.pair(source).drains_until {
@@ -201,11 +206,14 @@ impl Matcher {
             return Ok(());
         }
         let fits = match target {
-            RecvTarget::Allocate => receipt.len <= self.local.config.max_message,
+            RecvTarget::Allocate | RecvTarget::Anything => {
+                receipt.len <= self.local.config.max_message
+            }
             _ => buffer.is_some() && kind != Kind::TooLarge,
         };
         let envelope = Envelope::new(kind, receipt.tag, receipt.len, receipt.element);
-        if !fits || !envelope.has_type(&call.element, call.is_on_device) {
+        let has_type = envelope.has_type(&call.element, call.is_on_device);
+        if !fits || !has_type && !matches!(target, RecvTarget::Anything) {
             return Err(self.mismatch(&call, source, &envelope).into());
         }
         let memory = self.local.executor.requests.memory(request);

@@ -41,7 +41,8 @@ impl Job {
         R: Serialize + DeserializeOwned,
     {
         let (address, types) = (names::address("rpc", name), encoding::name_of::<(Q, R)>());
-        let procedure = Procedure { job: self.clone(), address, types, handlers: Default::default() };
+        let procedure =
+            Procedure { job: self.clone(), address, types, handlers: Default::default() };
         Rpc { procedure: procedure.into(), types: PhantomData }
     }
 }
@@ -69,7 +70,8 @@ impl<Q: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned> Rpc<Q, R>
     #[track_caller]
     pub fn call_all(&self, query: &Q) -> CallAll<R> {
         let (caller, size) = (Caller::here(), self.procedure.job.size());
-        let start = |to| (to, Call::new(Replies::start(&self.procedure, (to, caller), query, false)));
+        let start =
+            |to| (to, Call::new(Replies::start(&self.procedure, (to, caller), query, false)));
         CallAll::new((0..size).map(start))
     }
 
@@ -110,7 +112,10 @@ impl<Q: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned> Rpc<Q, R>
 
     /// As [`serve`](Self::serve), for a handler that gives any number of replies, such as tokens.
     /// A plain [`call`](Self::call) takes the first and cancels the rest.
-    pub fn serve_streaming<H, S>(&self, mut handler: H) -> impl Future<Output = ()> + use<Q, R, H, S>
+    pub fn serve_streaming<H, S>(
+        &self,
+        mut handler: H,
+    ) -> impl Future<Output = ()> + use<Q, R, H, S>
     where
         H: FnMut(usize, Q) -> S,
         S: Stream<Item = R>,

@@ -19,15 +19,21 @@ use crate::p2p::EPHEMERAL;
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
     /// The encoded query follows.
-    Call { reply_tag: u64 },
-    Cancel { reply_tag: u64 },
+    Call {
+        reply_tag: u64,
+    },
+    Cancel {
+        reply_tag: u64,
+    },
 }
 
 /// What a message to a caller starts with.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Reply {
     /// An encoded value follows.
-    Value { is_last: bool },
+    Value {
+        is_last: bool,
+    },
     End,
     /// The handler has failed for this reason.
     Failed(String),

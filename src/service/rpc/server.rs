@@ -20,8 +20,10 @@ use crate::error::Error;
 use crate::p2p::{Delivery, MembershipChange};
 
 /// Runs `handler` for each request. It gives the replies, each with whether it is known to be the last.
-pub(super) async fn serve<Q, R, S>(procedure: Arc<Procedure>, mut handler: impl FnMut(usize, Q) -> S)
-where
+pub(super) async fn serve<Q, R, S>(
+    procedure: Arc<Procedure>,
+    mut handler: impl FnMut(usize, Q) -> S,
+) where
     Q: DeserializeOwned,
     R: Serialize,
     S: Stream<Item = (R, bool)>,
@@ -33,7 +35,8 @@ where
             // Handlers come first, because waiting for a request spins for a moment.
             while let Poll::Ready(Some(_)) = running.poll_next_unpin(cx) {}
             let receive = || procedure.job.recv(procedure.address, None);
-            let Poll::Ready(request) = next_request.get_or_insert_with(receive).poll_unpin(cx) else {
+            let Poll::Ready(request) = next_request.get_or_insert_with(receive).poll_unpin(cx)
+            else {
                 break;
             };
             next_request = None;
@@ -65,7 +68,10 @@ where
 }
 
 /// Returns the query of a new call. A cancellation, or a query that cannot be read, is dealt with here.
-fn accept<Q: DeserializeOwned>(procedure: &Arc<Procedure>, request: Delivery) -> Option<(Responder, Q)> {
+fn accept<Q: DeserializeOwned>(
+    procedure: &Arc<Procedure>,
+    request: Delivery,
+) -> Option<(Responder, Q)> {
     let to = request.receipt.source;
     match postcard::take_from_bytes(&request.allocated).ok()? {
         (Request::Cancel { reply_tag }, _) => {
@@ -75,7 +81,8 @@ fn accept<Q: DeserializeOwned>(procedure: &Arc<Procedure>, request: Delivery) ->
         }
         (Request::Call { reply_tag }, query) => {
             let address = Address { tag: reply_tag, ..procedure.address };
-            let mut responder = Responder { procedure: procedure.clone(), to, address, is_over: false };
+            let mut responder =
+                Responder { procedure: procedure.clone(), to, address, is_over: false };
             let types = &procedure.types;
             if !encoding::sent_name(query).is_some_and(|sent| encoding::are_alike(sent, types)) {
                 responder.finish(&Reply::WrongTypes(types.clone()));
@@ -114,7 +121,9 @@ impl Responder {
             let (message, is_last) = match replies.next().await {
                 Some(Ok((Ok(message), is_last))) => (message, is_last),
                 Some(Ok((Err(problem), _))) => return self.fail(problem),
-                Some(Err(panic)) => return self.fail(format!("it panicked ({})", panic_text(&*panic))),
+                Some(Err(panic)) => {
+                    return self.fail(format!("it panicked ({})", panic_text(&*panic)));
+                }
                 None => return self.finish(&Reply::End),
             };
             let mut sending = Sending::start(&self.procedure.job, self.address, self.to, message);

@@ -47,7 +47,7 @@ fn act_on_peer(context: &RankContext, id: PeerId, action: PeerAction) {
         PeerAction::Send(message) => peer.tell(&message),
         PeerAction::Dial => peer.connect(),
         PeerAction::Probe => peer.request_probe(),
-        PeerAction::Expel => context.local.peers.expel(&peer),
+        PeerAction::Expel(reason) => context.local.peers.expel(&peer, reason),
         PeerAction::Admit => peer.tell(&Welcome),
     }
 }

@@ -35,6 +35,7 @@ use crate::error::{Error, Reason, Result};
 use crate::fault::{Layer, Machine, Origin, View};
 use crate::group::{Group, LocalRank, Owner};
 use crate::observe::Trace;
+use crate::p2p::JobMessages;
 use crate::transport::{Connector, Peer, Peers, Resources};
 
 /// How long a rank that shuts down waits for its peers to receive what it has sent them.
@@ -47,6 +48,7 @@ pub(crate) struct RankContext {
     pub engine: Weak<Engine<RankContext>>,
     pub progress_thread: Weak<ProgressThread>,
     pub teams: TeamTable,
+    pub job: Rc<JobMessages>,
     machine: RefCell<Machine>,
     /// The number of teams that this rank has not finished leaving.
     active_teams: Cell<usize>,
@@ -81,8 +83,8 @@ impl RankContext {
         });
         let trace = trace.transpose()?;
         let machine = Machine::new(info.identity, WATCH, config.timeout, config.deadline);
-        let engine = Engine::new(progress_thread, |engine, executor| RankContext {
-            local: {
+        let engine = Engine::new(progress_thread, |engine, executor| {
+            let local = {
                 let (info, executor) = (Rc::new(RefCell::new(info)), executor.clone());
                 let resources = Resources {
                     config: config.clone(),
@@ -93,14 +95,18 @@ impl RankContext {
                 let peers = Peers::new(resources, Tasks::new(progress_thread.runtime.clone()));
                 let (trace, clock) = (trace.map(Rc::new), Cell::default());
                 Rc::new(LocalRank { config, info, peers, executor, heap, trace, clock })
-            },
-            is_welcome: watch::Sender::new(false),
-            engine: engine.clone(),
-            progress_thread: Arc::downgrade(progress_thread),
-            teams: TeamTable::default(),
-            machine: machine.into(),
-            active_teams: Cell::new(0),
-            has_left_healthy_team: Cell::new(false),
+            };
+            RankContext {
+                job: JobMessages::new(local.clone()),
+                local,
+                is_welcome: watch::Sender::new(false),
+                engine: engine.clone(),
+                progress_thread: Arc::downgrade(progress_thread),
+                teams: TeamTable::default(),
+                machine: machine.into(),
+                active_teams: Cell::new(0),
+                has_left_healthy_team: Cell::new(false),
+            }
         })
         .map_err(failed)?;
         let progress_task = engine.clone().progress_task(progress_thread).map_err(failed)?;
@@ -147,6 +153,7 @@ impl RankContext {
         origin: Origin,
     ) -> Result<usize> {
         self.local.executor.pace.set(self.pace());
+        self.job.add_members(&members);
         let shares_memory = members.iter().flatten().all(|peer| peer.shm_peer().is_some());
         let rank_block =
             shares_memory.then(|| RankBlock::new(&self.local, members.len())).transpose()?;
@@ -226,6 +233,7 @@ impl RankContext {
             self.has_left_healthy_team.set(true);
         }
         if !self.has_team() {
+            self.job.close().await;
             // After a failure the rank must let go promptly, and its peers may be frozen.
             let limit = if self.has_left_healthy_team.get() { CLOSE_TIMEOUT } else { 2 * WATCH };
             let end = self.local.now() + limit + WATCH;
@@ -237,6 +245,7 @@ impl RankContext {
     /// Lets go of everything, and breaks the cycles through which the parts hold each other.
     pub(super) fn shut_down(&self) {
         self.teams.clear();
+        self.job.shut_down();
         self.machine.take();
         self.local.peers.shut_down();
         self.local.executor.remove_sources();
@@ -248,6 +257,13 @@ impl State for RankContext {
         self.local.clock.set(self.local.now() + elapsed);
         self.teams.joined().iter().for_each(|team| team.messages.tick());
         let awaits_callback = self.local.executor.callbacks.are_awaited();
-        self.drive(|machine, view| machine.tick(view, self.local.now(), awaits_callback));
+        let (now, timeout, awaited) =
+            (self.local.now(), self.local.config.timeout, self.job.tick());
+        self.drive(|machine, view| {
+            machine.tick(view, now, awaits_callback);
+            for peer in awaited {
+                machine.watch_peer(peer.info.identity, || peer.data_path_failure(now, timeout));
+            }
+        });
     }
 }

@@ -7,6 +7,7 @@ use super::faults::Welcome;
 use crate::control::{ControlMessage, Message, Topic};
 use crate::error::{Error, Loss};
 use crate::fault;
+use crate::p2p::JobNotice;
 use crate::team::Team;
 use crate::transport::{Peer, PeerEvents, Peers};
 
@@ -29,6 +30,7 @@ impl PeerEvents for RankContext {
                 let message = message.decode()?;
                 self.drive(|machine, view| machine.receive(view, peer.info.identity, message));
             }
+            JobNotice::TOPIC => self.job.hear(peer, message.decode()?),
             Welcome::TOPIC => drop(self.is_welcome.send_replace(true)),
             _ => return Err(io::ErrorKind::InvalidData.into()),
         }
@@ -37,6 +39,7 @@ impl PeerEvents for RankContext {
 
     fn on_lost(&self, peer: &Peer, loss: Loss, reason: &str) {
         self.drive(|machine, view| machine.peer_lost(view, peer.info.identity, loss, reason));
+        self.job.on_lost(peer, reason);
         self.forget_lost_peers();
     }
 
