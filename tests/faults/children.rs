@@ -44,10 +44,10 @@ fn a_forked_child_gets_errors_and_leaves_its_parent_alone() {
         let mut held = Some((comm, buffer, pending));
         let child = fork(|| {
             let (mut comm, buffer, [awaited, dropped]) = held.take().unwrap();
-            assert_says(&awaited.wait().unwrap_err(), &["fork", "exec"]);
-            assert_says(&comm.allreduce(vec![1], Reduce::Sum).wait().unwrap_err(), &["fork"]);
-            assert_says(&comm.alloc::<u8>(1).unwrap_err(), &["fork"]);
-            assert_says(&comm.shrink().wait().unwrap_err(), &["fork"]);
+            assert_says(awaited.wait().unwrap_err(), &["fork", "exec"]);
+            assert_says(comm.allreduce(vec![1], Reduce::Sum).wait().unwrap_err(), &["fork"]);
+            assert_says(comm.alloc::<u8>(1).unwrap_err(), &["fork"]);
+            assert_says(comm.shrink().wait().unwrap_err(), &["fork"]);
             comm.abort_handle().abort("by a child");
             drop((dropped, buffer, comm));
         });

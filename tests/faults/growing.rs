@@ -69,7 +69,7 @@ fn a_joiner_with_other_settings_is_told_and_the_team_goes_on() {
         block_on(async {
             let connected = Comm::from_env().await;
             if is_joiner() {
-                return assert_says(&connected.unwrap_err(), &["UNISONO_REPRODUCIBLE", "alike"]);
+                return assert_says(connected.unwrap_err(), &["UNISONO_REPRODUCIBLE", "alike"]);
             }
             let mut comm = connected.unwrap();
             let mut joiner = start_joiner(&[("UNISONO_REPRODUCIBLE", "1")]);

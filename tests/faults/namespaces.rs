@@ -240,7 +240,7 @@ fn hosts_with_no_network_named_are_told_why_and_which_to_name() {
 #[ignore = "needs user namespaces"]
 fn a_host_that_finds_its_own_name_on_loopback_is_told_at_once_too() {
     let work = || {
-        common::assert_says(&block_on(Comm::from_env()).unwrap_err(), &["no network is named"]);
+        common::assert_says(block_on(Comm::from_env()).unwrap_err(), &["no network is named"]);
     };
     let settings =
         "UNISONO_NETWORK= UNISONO_TIMEOUT=1h UNISONO_RENDEZVOUS=first:7000 LOCAL_WORLD_SIZE=1";

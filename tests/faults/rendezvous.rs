@@ -48,9 +48,9 @@ fn strangers_are_turned_away_and_the_job_still_forms() {
             silent[299].write_all(&hello(PROTOCOL)[..20]).unwrap();
             eventually("the oldest are turned away", || silent[..150].iter().all(is_hung_up_on));
             let other_secret = connect(|config| config.secret = Some("guess".to_owned().into()));
-            assert_says(&other_secret.unwrap_err(), &["secret", "UNISONO_SECRET"]);
+            assert_says(other_secret.unwrap_err(), &["secret", "UNISONO_SECRET"]);
             let other_job = connect(|config| config.job = Some("another".into()));
-            assert_says(&other_job.unwrap_err(), &["their job"]);
+            assert_says(other_job.unwrap_err(), &["their job"]);
         }
         block_on(add_up(&mut connect(|_| ()).unwrap(), 1000)).unwrap();
     });
@@ -115,7 +115,7 @@ fn a_rank_that_never_arrives_is_named() {
 fn two_claims_to_a_rank_are_named() {
     common::jobs([2]).variants(["WORLD_SIZE=3 RANK=0"]).run_each(|| {
         let process = format!("process {} ", std::process::id());
-        assert_says(&connect(|_| ()).unwrap_err(), &[&process, "claim rank 0"]);
+        assert_says(connect(|_| ()).unwrap_err(), &[&process, "claim rank 0"]);
     });
 }
 
@@ -138,7 +138,7 @@ fn two_jobs_that_start_at_once_do_not_mix() {
 #[test]
 fn a_joiner_without_a_job_is_told_at_once() {
     common::jobs([1]).variants(["UNISONO_JOB= UNISONO_JOIN=1"]).run_each(|| {
-        assert_says(&connect(|_| ()).unwrap_err(), &["no job to join", "UNISONO_JOB"]);
+        assert_says(connect(|_| ()).unwrap_err(), &["no job to join", "UNISONO_JOB"]);
     });
 }
 
@@ -173,6 +173,6 @@ fn a_network_that_the_machine_lacks_is_named_and_no_peer_is_blamed() {
     let variants = ["LO", "127.0.0.1", "::1", "absent_0:1,eht0"]
         .map(|network| format!("UNISONO_HOST={{rank}} UNISONO_NETWORK={network}"));
     common::jobs([2]).variants(variants).run_each(|| {
-        assert_says(&connect(|_| ()).unwrap_err(), &["UNISONO_NETWORK", "no device", "lo"]);
+        assert_says(connect(|_| ()).unwrap_err(), &["UNISONO_NETWORK", "no device", "lo"]);
     });
 }

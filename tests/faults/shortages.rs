@@ -100,7 +100,7 @@ fn a_shortage_that_has_passed_does_not_keep_a_team_from_growing() {
 fn a_limit_on_file_sizes_is_an_error_and_not_a_signal() {
     job(1).run(async |comm| {
         limit(Resource::Fsize, 64 << 20);
-        assert_says(&comm.alloc::<u8>(100 << 20).unwrap_err(), &["allocating", "ulimit -f"]);
+        assert_says(comm.alloc::<u8>(100 << 20).unwrap_err(), &["allocating", "ulimit -f"]);
         assert_eq!(comm.alloc::<u8>(1 << 20).unwrap().len(), 1 << 20);
     });
 }
@@ -108,13 +108,13 @@ fn a_limit_on_file_sizes_is_an_error_and_not_a_signal() {
 #[test]
 fn running_out_of_memory_is_an_error_on_every_rank() {
     job(3).run(async |mut comm| {
-        assert_says(&comm.alloc::<u64>(1 << 50).unwrap_err(), &["allocating", "memory"]);
+        assert_says(comm.alloc::<u64>(1 << 50).unwrap_err(), &["allocating", "memory"]);
         let mut values = vec![1u8; 256 << 20];
         add_up(&mut comm, 100_000).await.unwrap();
         pids(&mut comm).await;
         if comm.rank() == 1 {
             limit(Resource::As, memory("VmSize") + (64 << 20));
-            assert_says(&comm.alloc::<u8>(256 << 20).unwrap_err(), &["allocating", "memory"]);
+            assert_says(comm.alloc::<u8>(256 << 20).unwrap_err(), &["allocating", "memory"]);
             // The peers are late, so this rank must copy the borrowed buffer.
             let error = comm.allreduce(&mut values[..], Reduce::Max).await.unwrap_err();
             assert!(matches!(error, Error::System { .. }), "{error}");

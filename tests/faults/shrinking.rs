@@ -104,8 +104,8 @@ fn nobody_is_lost_after_a_mismatch_an_abort_or_nothing_at_all() {
             (old_ranks(&next), next.succession().unwrap().completed),
             (&[0, 1, 2, 3][..], 1)
         );
-        assert_says(&comm.barrier().await.unwrap_err(), &["replaced this Comm"]);
-        assert_says(&comm.shrink().await.unwrap_err(), &["replaced already"]);
+        assert_says(comm.barrier().await.unwrap_err(), &["replaced this Comm"]);
+        assert_says(comm.shrink().await.unwrap_err(), &["replaced already"]);
         add_up(&mut next, 10).await.unwrap();
     });
 }
@@ -174,7 +174,7 @@ fn half_of_a_team_does_not_go_on_without_the_other() {
             freeze();
         }
         work_until_failure(&mut comm).await;
-        assert_says(&comm.shrink().await.unwrap_err(), &["ranks [2, 3]", "no majority"]);
+        assert_says(comm.shrink().await.unwrap_err(), &["ranks [2, 3]", "no majority"]);
         // The parent's `shrink` has failed the derived team, which has all of its own ranks.
         half = half.shrink().await.unwrap();
         assert_eq!(old_ranks(&half), [0, 1]);
@@ -190,7 +190,7 @@ fn a_rank_that_is_late_for_shrink_is_expelled_after_the_deadline() {
         if comm.rank() == 1 {
             let output = format!("/proc/{}/fd/1", pids[0].as_raw_pid());
             eventually("rank 0 has ended", || !std::fs::exists(&output).unwrap_or(false));
-            assert_says(&comm.shrink().await.unwrap_err(), &["ranks [0, 2] went on"]);
+            assert_says(comm.shrink().await.unwrap_err(), &["ranks [0, 2] went on"]);
             return;
         }
         comm = comm.shrink().deadline(Duration::from_secs(3)).await.unwrap();
