@@ -1,11 +1,11 @@
 //! Algorithms forced by name, settings that ranks must share, and UCX set up in other ways.
 
+use common::case::{Case, Form, Values, assert_same};
+use common::suites::RULES;
+use common::{BOTH_TRANSPORTS, assert_says, jobs};
 use unisono::{Comm, Error, Reduce, bf16};
 
-use crate::case::{Case, Form, Values, assert_same};
 use crate::check::{Fold, Sums};
-use crate::common::{self, BOTH_TRANSPORTS, assert_says, jobs};
-use crate::suites::RULES;
 
 /// Each set of rules on each transport, with further `settings`.
 fn forced(settings: &str) -> impl Iterator<Item = String> {

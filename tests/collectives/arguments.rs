@@ -2,10 +2,9 @@
 
 use std::fmt::Debug;
 
+use common::{assert_says, jobs};
 use unisono::Reduce::{BitAnd, Sum};
 use unisono::{Comm, Counts, Error, Op, Operator};
-
-use crate::common::{assert_says, jobs};
 
 /// Returns the buffers that came back.
 #[track_caller]

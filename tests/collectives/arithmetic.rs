@@ -1,14 +1,14 @@
 //! Every element type under every operator.
 
 use bytemuck::{Pod, Zeroable};
+use common::case::{Case, Form, Values, assert_same};
+use common::random::{length, number};
+use common::{ALL_LAYOUTS, BOTH_TRANSPORTS, assert_says, jobs};
 use strum::VariantArray;
 use unisono::Reduce::{self, *};
 use unisono::{Comm, Complex, Element, Error, F8E4M3, F8E5M2, Located, Operator, bf16, f16};
 
-use crate::case::{Case, Form, Values, assert_same};
 use crate::check::{Fold, Kind};
-use crate::common::random::{length, number};
-use crate::common::{ALL_LAYOUTS, BOTH_TRANSPORTS, assert_says, jobs};
 
 /// What an operator should make of the ranks' elements, or `None` if it should be refused.
 type Reference<T> = fn(Reduce, &[T]) -> Option<T>;

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
+use common::case::{Case, Values, assert_same};
+use common::random::number;
 use strum::VariantArray;
 use unisono::{Comm, Element, Operator, Reduce, SharedBuf};
-
-use crate::case::{Case, Values, assert_same};
-use crate::common::random::number;
 
 #[derive(Clone, Copy, Debug, VariantArray)]
 pub enum Kind {
@@ -127,6 +126,6 @@ impl Sums {
     }
 
     pub async fn sweep(&self, comm: &mut Comm, bytes: &[usize], seed: usize) {
-        self.check_all(comm, crate::suites::sweep(comm.size(), bytes, seed)).await;
+        self.check_all(comm, common::suites::sweep(comm.size(), bytes, seed)).await;
     }
 }

@@ -1,14 +1,14 @@
 //! Every collective and form, at every length and root, on every kind of buffer.
 
 use bytes::{Bytes, BytesMut};
+use common::case::{Case, Form, Values};
+use common::random::length;
+use common::suites;
+use common::{ALL_LAYOUTS, ALL_SIZES, jobs};
 use strum::VariantArray;
 use unisono::{Comm, Reduce};
 
-use crate::case::{Case, Form, Values};
 use crate::check::{Fold, Kind, Sums};
-use crate::common::random::length;
-use crate::common::{ALL_LAYOUTS, ALL_SIZES, jobs};
-use crate::suites;
 
 const MIB: usize = 1 << 20;
 
@@ -98,7 +98,7 @@ fn barrier_fanin_and_fanout_wait_for_whom_they_should() {
     let linear = "UNISONO_ALGORITHMS=fanin=linear;fanout=linear";
     jobs([1, 2, 5]).variants(ALL_LAYOUTS.into_iter().chain([linear])).run(async |mut comm| {
         let (rank, size) = (comm.rank(), comm.size());
-        let (folder, _kept) = crate::common::shared_folder(&mut comm).await;
+        let (folder, _kept) = common::shared_folder(&mut comm).await;
         for late in 0..size {
             let barrier: fn(&mut Comm, usize) -> _ = |comm, _| comm.barrier();
             let other = (late + 1 + size / 2) % size;

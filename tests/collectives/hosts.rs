@@ -1,9 +1,9 @@
 //! Teams that span hosts, sockets and caches, and run hierarchical collectives.
 
+use common::jobs;
 use unisono::{Reduce, bf16};
 
 use crate::check::Sums;
-use crate::common::jobs;
 
 /// At 7 ranks the hosts interleave, and have 3, 2 and 2.
 const INTERLEAVED: &str = "UNISONO_HOST={turn}";
@@ -25,7 +25,7 @@ fn uneven_and_interleaved_hosts() {
     jobs([4, 7]).variants(both_forms(INTERLEAVED)).run(async |mut comm| {
         Sums::new().sweep(&mut comm, &[64, 64 << 10, 4 << 20], 0).await;
         comm.barrier().await.unwrap();
-        crate::common::assert_rules_followed(&comm);
+        common::assert_rules_followed(&comm);
     });
 }
 
@@ -39,7 +39,7 @@ fn ranks_that_each_talk_to_another_host() {
             let mean = comm.allreduce(vec![comm.rank() as f64; len], Reduce::Avg).await.unwrap();
             assert!(mean.iter().all(|it| (it - 4.5).abs() < 1e-12), "{}", mean[0]);
         }
-        crate::common::assert_rules_followed(&comm);
+        common::assert_rules_followed(&comm);
     });
 }
 

@@ -1,9 +1,5 @@
 //! Results of the collectives, with real processes on both transports.
 
-extern crate common;
-
-use common::{case, suites};
-
 mod algorithms;
 mod arguments;
 mod arithmetic;

@@ -1,12 +1,12 @@
 //! Tagged messages.
 
+use common::case::assert_same;
+use common::random::{bytes, length, number};
+use common::{ALL_LAYOUTS, assert_says, jobs, ring};
 use futures::future::{try_join, try_join_all};
 use unisono::{Comm, Error, Reduce};
 
-use crate::case::assert_same;
 use crate::check::shared;
-use crate::common::random::{bytes, length, number};
-use crate::common::{ALL_LAYOUTS, assert_says, jobs, ring};
 
 pub async fn pass_round_every_size(comm: &mut Comm) {
     let (rank, (next, previous)) = (comm.rank(), ring(comm));

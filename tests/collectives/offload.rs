@@ -1,10 +1,10 @@
 //! Collectives that the rules give to UCC. They need it: `cargo test -- --ignored offload`.
 
+use common::case::{Case, Form, Values};
+use common::{Ending, Jobs, jobs, on_tokio};
 use unisono::{Comm, Complex, Element, Reduce, f16};
 
-use crate::case::{Case, Form, Values};
 use crate::check::{Fold, Sums};
-use crate::common::{Ending, Jobs, jobs, on_tokio};
 
 const RULES: &str = "UNISONO_ALGORITHMS=allreduce=ucc;reduce=ucc;broadcast=ucc;allgather=ucc;\
                      reduce_scatter=ucc;alltoall=ucc;alltoall_in_place=ucc";
@@ -121,6 +121,6 @@ fn ucc_serves_the_ranks_of_one_process_on_one_thread() {
             assert_eq!(futures::future::try_join_all(sums).await?, [[6; 99]; 2]);
             futures::future::try_join(comm.close(), twin.close()).await
         });
-        crate::common::block_on(futures::future::try_join_all(ranks)).unwrap();
+        common::block_on(futures::future::try_join_all(ranks)).unwrap();
     });
 }

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
+use common::process::{descriptors, eventually, shared_bytes, shared_mappings};
+use common::random::number;
+use common::{ALL_LAYOUTS, ALL_SIZES, assert_says, jobs};
 use unisono::{Comm, Config, Error, Reduce};
 
 use crate::check::Sums;
-use crate::common::process::{descriptors, eventually, shared_bytes, shared_mappings};
-use crate::common::random::number;
-use crate::common::{self, ALL_LAYOUTS, ALL_SIZES, assert_says, jobs};
 
 /// Checks that `team` is the ranks `members` of the job, in that order, and this one is `own`.
 async fn assert_members(team: &mut Comm, members: &[usize], own: usize) {
@@ -129,7 +129,7 @@ fn through_files(
 #[test]
 fn ranks_connect_through_an_allgather_of_their_own() {
     jobs([1, 3]).variants(ALL_LAYOUTS).run(async |mut first| {
-        let (folder, _kept) = crate::common::shared_folder(&mut first).await;
+        let (folder, _kept) = common::shared_folder(&mut first).await;
         // In reverse, to show that the launcher has no say.
         let (rank, size, mut round) = (first.size() - 1 - first.rank(), first.size(), 0);
         let allgather = |bytes: Vec<u8>| {

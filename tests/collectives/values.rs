@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use common::random::{bytes, length};
+use common::{ALL_LAYOUTS, ALL_SIZES, BOTH_TRANSPORTS, assert_says, jobs, ring};
 use futures::future::{join, try_join};
 use serde::{Deserialize, Serialize};
 use unisono::{Comm, Error};
-
-use crate::common::random::{bytes, length};
-use crate::common::{ALL_LAYOUTS, ALL_SIZES, BOTH_TRANSPORTS, assert_says, jobs, ring};
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Report {

@@ -1,9 +1,10 @@
 //! Windows, and pulling ranges from them.
 
-use crate::case::assert_same;
+use common::case::assert_same;
+use common::random::{length, number};
+use common::{ALL_LAYOUTS, assert_says, jobs};
+
 use crate::check::shared;
-use crate::common::random::{length, number};
-use crate::common::{ALL_LAYOUTS, assert_says, jobs};
 
 const EXTENT: usize = 300_001;
 

@@ -1,17 +1,17 @@
 //! Transposes and halos on device memory, against the reference of the host's tests.
 
+use common::arrays::{
+    self as reference, EXCHANGES, element, holds_box, is_same, part, part_with_halo, wave,
+};
+use common::assert_says;
 use fastrand::Rng;
 use unisono::codec::{Codec, FixedRate, Floats};
 use unisono::cuda::cudarc::driver::CudaSlice;
 use unisono::pencil::{Effort, Halo, Layout, Pencils, Plan};
 use unisono::{Comm, Complex, Element, Error};
 
-use crate::common::assert_says;
 use crate::{
     NATIVE, NATIVE_BETWEEN_HOSTS, NCCL, assert_forced_path, download, gpu, jobs_with, upload,
-};
-use common::arrays::{
-    self as reference, EXCHANGES, element, holds_box, is_same, part, part_with_halo, wave,
 };
 
 /// A copy that other processes can map, or else one from cudarc's pool. It is never empty.
@@ -100,9 +100,7 @@ fn ranks_in_one_process_transpose_too() {
     jobs_with([1], [NATIVE]).run_each(|| {
         std::thread::scope(|scope| {
             for mut comm in Comm::local(4).unwrap() {
-                scope.spawn(move || {
-                    crate::common::block_on(check_transposes(&mut comm, 3, 2 << 20))
-                });
+                scope.spawn(move || common::block_on(check_transposes(&mut comm, 3, 2 << 20)));
             }
         });
     });

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use common::{Ending, block_on};
 use futures::FutureExt;
 use unisono::{Error, cuda};
 
-use crate::common::{Ending, block_on};
 use crate::kernels::Kernel;
 use crate::{gpu, jobs_with};
 

@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, LazyLock};
 
+use common::case::{Case, Form, Values, assert_same};
+use common::random::number;
 use unisono::Reduce::{self, Sum};
 use unisono::cuda::cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 use unisono::{Comm, Result};
 
-use crate::case::{Case, Form, Values, assert_same};
-use crate::common::random::number;
 use crate::{download, upload};
 
 #[derive(Clone, Copy, Debug)]

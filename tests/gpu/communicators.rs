@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use common::{Ending, Jobs, on_tokio};
 use rustix::process::{Signal, getpid, kill_process};
 use unisono::Reduce::Sum;
 use unisono::{Comm, Error};
 
-use crate::common::{Ending, Jobs, on_tokio};
 use crate::{NCCL, assert_forced_path, assert_ran, count_logged, download, gpu, jobs_with, upload};
 
 fn logged_jobs(size: usize) -> Jobs {

@@ -1,9 +1,9 @@
 //! Which GPU a rank takes, whether its team takes NCCL, and where that listens.
 
+use common::{Ending, assert_says, block_on};
 use unisono::Reduce::Sum;
 use unisono::{Comm, Config, GpuChoice};
 
-use crate::common::{Ending, assert_says, block_on};
 use crate::mocks::{Driver, second_context};
 use crate::{NCCL, count_logged, download, gpu, jobs_with, upload};
 

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use common::assert_says;
 use unisono::Reduce::{BitXor, Sum};
 use unisono::cuda::RawSlice;
 use unisono::cuda::cudarc::driver::{CudaSlice, DevicePtr, sys};
 use unisono::{Comm, Error, GpuChoice};
 
-use crate::common::assert_says;
 use crate::kernels::Kernel;
 use crate::{assert_forced_path, download, gpu, jobs, upload};
 

@@ -4,12 +4,12 @@ use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use common::{Ending, Jobs, block_on, on_tokio};
 use rustix::process::{Signal, getpid, kill_process};
 use unisono::Reduce::{BitOr, Sum};
 use unisono::cuda::cudarc::driver::{CudaSlice, CudaStream};
 use unisono::{Comm, Error, Op, Operator};
 
-use crate::common::{Ending, Jobs, block_on, on_tokio};
 use crate::{BY_KERNEL, NATIVE, NCCL, assert_forced_path};
 use crate::{allocated, download, eventually, gpu, jobs, jobs_with, upload};
 

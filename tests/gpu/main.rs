@@ -1,10 +1,6 @@
 //! Streams as futures, and collectives on device memory. scripts/test-gpu runs those that need a
 //! GPU. Their ranks all use the first one.
 
-extern crate common;
-
-use common::{case, suites};
-
 mod arrays;
 mod awaiting;
 mod check;

@@ -1,8 +1,8 @@
 //! `send` and `recv` on device memory.
 
+use common::{assert_says, ring};
 use unisono::Error;
 
-use crate::common::{assert_says, ring};
 use crate::{NATIVE, NATIVE_BETWEEN_HOSTS, download, gpu, jobs_with, upload};
 
 #[test]

@@ -4,11 +4,10 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
+use common::is_rank;
+use common::process::mappings;
 use tempfile::TempDir;
 use unisono::cuda::cudarc::driver::{CudaContext, sys};
-
-use crate::common::is_rank;
-use crate::common::process::mappings;
 
 /// The real driver with some functions replaced. The test's own process builds it for its ranks.
 pub struct Driver(Option<TempDir>);

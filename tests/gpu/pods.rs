@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
+use common::case::Case;
+use common::case::Form::{self, *};
+use common::{Ending, on_tokio};
 use rustix::process::{Signal, getpid, kill_process};
 use unisono::Reduce::{Avg, BitXor, Sum};
 use unisono::{Comm, Config, Error, GpuChoice, GpuRoute, PodAllreduce};
 
-use crate::case::Case;
-use crate::case::Form::{self, *};
 use crate::check::{Kind, check, sweep};
-use crate::common::{Ending, on_tokio};
 use crate::{
     NATIVE_BETWEEN_HOSTS, NCCL, assert_forced_path, assert_ran, download, gpu, jobs_with, upload,
 };

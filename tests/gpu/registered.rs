@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use common::{Ending, assert_says, on_tokio};
 use unisono::Error;
 use unisono::Reduce::{BitXor, Sum};
 use unisono::cuda::cudarc::driver::sys::CUresult;
 use unisono::cuda::cudarc::driver::{DevicePtr, DriverError};
 
 use crate::check::{Kind, sweep};
-use crate::common::{Ending, assert_says, on_tokio};
 use crate::kernels::Kernel;
 use crate::upload;
 use crate::{NCCL, assert_forced_path, count_logged, download, gpu, is_mapped, jobs, jobs_with};

@@ -3,17 +3,17 @@
 use std::any::type_name;
 use std::sync::Arc;
 
+use common::block_on;
+use common::case::assert_same;
+use common::random::repeated;
+use common::suites::{self, MAGNITUDES, RULES};
 use unisono::Reduce::{self, *};
 use unisono::cuda::cudarc::driver::CudaStream;
 use unisono::{
     Comm, Complex, Element, Error, F8E4M3, F8E5M2, GpuChoice, GpuRoute, Located, bf16, f16,
 };
 
-use crate::case::assert_same;
 use crate::check::{Kind, check_all, sweep};
-use crate::common::block_on;
-use crate::common::random::repeated;
-use crate::suites::{self, MAGNITUDES, RULES};
 use crate::{BY_KERNEL, NATIVE, NATIVE_BETWEEN_HOSTS, NCCL, assert_forced_path, assert_ran};
 use crate::{download, gpu, jobs, jobs_with, upload};
 
@@ -117,7 +117,7 @@ fn the_hosts_cases_with_each_algorithm() {
             check_all(&mut comm, &gpu(), cases).await;
             assert_eq!(comm.gpu_path(), Some(GpuChoice::Native), "ranks that share a GPU get it");
             comm.barrier().await.unwrap();
-            crate::common::assert_rules_followed(&comm);
+            common::assert_rules_followed(&comm);
         },
     );
 }

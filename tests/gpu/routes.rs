@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use common::{block_on, on_tokio};
 use unisono::Reduce::{Avg, Sum};
 use unisono::cuda::cudarc::driver::CudaSlice;
 use unisono::{Comm, Error, GpuRoute};
 
 use crate::check::{Kind, sweep};
-use crate::common::{block_on, on_tokio};
 use crate::mocks::{Driver, second_context};
 use crate::{NATIVE, download, gpu, jobs_with, upload};
 

@@ -4,13 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use common::arrays::{self, holds_box, is_same, part, wave};
+use common::{ALL_LAYOUTS, assert_says, jobs};
 use fastrand::Rng;
 use unisono::codec::{Codec, Corrupt, FixedRate, Length};
 use unisono::pencil::{Halo, Layout, Plan};
 use unisono::{Complex, Element};
-
-use crate::arrays::{self, holds_box, is_same, part, wave};
-use crate::common::{ALL_LAYOUTS, assert_says, jobs};
 
 /// The values as they arrive, and the length of their code. A code need not be aligned.
 fn round_trip<T: Element>(codec: impl Codec<T>, values: &[T]) -> (Vec<T>, usize) {

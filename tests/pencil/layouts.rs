@@ -1,11 +1,10 @@
 //! Layouts, and the errors of those that make no sense.
 
+use common::arrays;
+use common::{BOTH_TRANSPORTS, assert_says, jobs};
 use fastrand::Rng;
 use unisono::pencil::{Halo, Layout, Pencils, Plan};
 use unisono::{Comm, Error};
-
-use crate::arrays;
-use crate::common::{BOTH_TRANSPORTS, assert_says, jobs};
 
 #[test]
 fn pencils_have_the_usual_orders_and_owners() {

@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
+use common::arrays::{EXCHANGES, holds_box, part};
+use common::process::eventually;
+use common::{ALL_LAYOUTS, BOTH_TRANSPORTS, assert_says, jobs, shared_folder};
 use futures::FutureExt;
 use unisono::pencil::{Effort, Exchange, Halo, Layout, Plan};
 use unisono::{Comm, Error};
-
-use crate::arrays::{EXCHANGES, holds_box, part};
-use crate::common::process::eventually;
-use crate::common::{ALL_LAYOUTS, BOTH_TRANSPORTS, assert_says, jobs, shared_folder};
 
 fn x_to_z(comm: &Comm, shape: [usize; 3]) -> (Plan<u64>, [Layout<3>; 2]) {
     let [x, _, z] = Layout::pencils(shape, comm.size()).unwrap();
@@ -111,7 +110,7 @@ fn a_late_rank_takes_nothing_from_a_buffer_whose_owner_has_given_up() {
 
 #[test]
 fn a_rank_that_dies_is_named() {
-    let body = crate::common::on_tokio(async |mut comm| {
+    let body = common::on_tokio(async |mut comm| {
         let (plan, _) = x_to_z(&comm, [30; 3]);
         comm.barrier().await.unwrap();
         if comm.rank() == 1 {
@@ -120,7 +119,7 @@ fn a_rank_that_dies_is_named() {
         let running = plan.run(&mut comm, vec![0; 9000], vec![0; 9000]);
         assert!(matches!(running.await, Err(Error::PeerLost { rank: 1, .. })));
     });
-    let check = |endings: &[crate::common::Ending]| {
+    let check = |endings: &[common::Ending]| {
         assert!(endings[0].status.success() && endings[2].status.success());
     };
     jobs([3]).variants([BOTH_TRANSPORTS[0]]).run_and_check(body, check);

@@ -1,11 +1,10 @@
 //! Transposes and halos against a reference, and tuning.
 
+use common::arrays::{self, EXCHANGES, element, holds_box, is_same, part, part_with_halo};
+use common::{ALL_LAYOUTS, assert_says, jobs};
 use fastrand::Rng;
 use unisono::pencil::{Effort, Exchange, Halo, Layout, Pencils, Plan};
 use unisono::{Comm, Complex, Element, SharedBuf};
-
-use crate::arrays::{self, EXCHANGES, element, holds_box, is_same, part, part_with_halo};
-use crate::common::{ALL_LAYOUTS, assert_says, jobs};
 
 fn shared<T: Element>(comm: &Comm, values: &[T]) -> SharedBuf<T> {
     let mut buffer = comm.alloc(values.len()).unwrap();

@@ -8,15 +8,14 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use common::process::{eventually, shared_bytes};
+use common::{BOTH_TRANSPORTS, block_on, jobs, ring};
 use futures::future::try_join_all;
 use rustix::time::{ClockId, clock_gettime};
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
 use unisono::{Comm, Reduce};
-
-use crate::common::process::{eventually, shared_bytes};
-use crate::common::{BOTH_TRANSPORTS, block_on, jobs, ring};
 
 #[test]
 fn a_rank_that_waits_sleeps_and_lets_timers_tick() {

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use common::process::eventually;
+use common::{jobs, ring, shared_folder};
 use futures::FutureExt;
 use unisono::{Buffer, Comm, Op, Reduce};
-
-use crate::common::process::eventually;
-use crate::common::{jobs, ring, shared_folder};
 
 const CANARY: u64 = 0xca_11a2;
 const LENGTHS: [usize; 3] = [2, 1500, 200_000];

@@ -3,14 +3,13 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use common::random::{length, number};
+use common::{block_on, jobs, ring};
 use futures::future::{join_all, try_join, try_join_all};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use unisono::{AbortHandle, Comm, Config, Error, Failure, Op, Operator, Outcome, Reduce};
 use unisono::{SharedBuf, Window};
-
-use crate::common::random::{length, number};
-use crate::common::{block_on, jobs, ring};
 
 #[test]
 fn handles_may_cross_threads() {

@@ -4,11 +4,10 @@ use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
+use common::process::{descriptors, entries, eventually, mappings, shared_mappings};
+use common::{ALL_LAYOUTS, BOTH_TRANSPORTS, assert_says, jobs, ring};
 use futures::executor::block_on;
 use unisono::{Comm, Config, Error, Reduce};
-
-use crate::common::process::{descriptors, entries, eventually, mappings, shared_mappings};
-use crate::common::{ALL_LAYOUTS, BOTH_TRANSPORTS, assert_says, jobs, ring};
 
 const TRAFFIC: usize = 4 << 20;
 
@@ -121,7 +120,7 @@ fn nothing_is_left_after_the_last_comm() {
     let held = || [entries("/proc/self/task").len(), descriptors().len(), shared_mappings()];
     jobs([3]).variants(ALL_LAYOUTS).run_each(|| {
         // The first tokio runtime of a process opens a pair of sockets for good.
-        crate::common::block_on(async {});
+        common::block_on(async {});
         let before = held();
         let mut comm = block_on(Comm::from_env()).unwrap();
         let mut team = comm.duplicate().wait().unwrap();

@@ -1,9 +1,8 @@
 //! Ranks that leave in good order, however abruptly.
 
+use common::random::length;
+use common::{ALL_LAYOUTS, BOTH_TRANSPORTS, assert_says, jobs, ring};
 use unisono::{Comm, Error, Reduce};
-
-use crate::common::random::length;
-use crate::common::{ALL_LAYOUTS, BOTH_TRANSPORTS, assert_says, jobs, ring};
 
 /// Each of these lets some rank finish while others still need what it sent.
 async fn last_words(comm: &mut Comm, turn: usize) {

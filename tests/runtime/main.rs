@@ -1,7 +1,5 @@
 //! How operations behave as futures, and what a rank takes from the process that it lives in.
 
-extern crate common;
-
 mod costs;
 mod detaching;
 mod errors;

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
+use common::process::eventually;
+use common::{assert_says, jobs, ring};
 use unisono::raw::{Collective, Descriptor, ElementType, RawBuffer};
 use unisono::{Comm, Counts, Error, Reduce, bf16};
-
-use crate::common::process::eventually;
-use crate::common::{assert_says, jobs, ring};
 
 /// Memory that Rust's types know nothing of, as a tensor of another language would be.
 struct Foreign {

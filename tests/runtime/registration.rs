@@ -5,9 +5,8 @@ use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::sync::Mutex;
 
+use common::jobs;
 use unisono::Comm;
-
-use crate::common::jobs;
 
 const UCM_EVENT_VM_UNMAPPED: c_int = 1 << 17;
 
@@ -43,6 +42,6 @@ fn ucx_hears_when_the_pages_of_a_shared_buffer_go() {
         drop(buffer);
         assert!(was_unmapped(address), "the buffer was freed unseen");
         drop(comm);
-        crate::common::process::eventually("the segment is unmapped", || was_unmapped(address));
+        common::process::eventually("the segment is unmapped", || was_unmapped(address));
     });
 }

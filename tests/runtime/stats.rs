@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
+use common::{ALL_LAYOUTS, jobs};
 use unisono::Reduce;
-
-use crate::common::{ALL_LAYOUTS, jobs};
 
 #[test]
 fn calls_and_bytes_are_counted_on_the_fast_path_and_the_slow() {

@@ -1,9 +1,9 @@
 //! Gradients between simulated hosts.
 
+use common::jobs;
 use unisono::train::{Compression, Options, Traffic};
 use unisono::{Error, f16};
 
-use crate::common::jobs;
 use crate::gradients::{means, register};
 use crate::{assert_close, noise, on_hosts};
 
@@ -78,7 +78,7 @@ fn error_feedback_delivers_what_is_too_small_for_a_step_and_forgets_an_overflow(
 /// The lost rank gets no block of a bucket, so it is in no team that spans the hosts.
 #[test]
 fn every_survivor_names_a_lost_rank() {
-    let body = crate::common::on_tokio(async |mut comm| {
+    let body = common::on_tokio(async |mut comm| {
         let mut gradients = register::<f32>(&mut comm, &LENGTHS, options(BOTH[1])).await;
         means(&mut gradients).await.unwrap();
         comm.barrier().await.unwrap();

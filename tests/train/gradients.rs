@@ -1,10 +1,10 @@
 //! `Gradients`, against the same steps taken with plain arithmetic.
 
+use common::{ALL_LAYOUTS, jobs};
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use unisono::train::{Compression, Float, Gradients, Options, Parameter};
 use unisono::{Comm, Error, Reduce, bf16, f16};
 
-use crate::common::{ALL_LAYOUTS, jobs};
 use crate::{assert_close, assert_says, noise, on_hosts, ranks};
 
 const LENGTHS: [usize; 7] = [300, 1, 0, 17, 2000, 5, 64];

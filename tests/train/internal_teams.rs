@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
+use common::{assert_says, jobs};
 use futures::TryStreamExt;
 use unisono::train::{Compression, Gradients, Options, Parameter};
 use unisono::{Comm, Error, Result};
-
-use crate::common::{assert_says, jobs};
 
 async fn register(comm: &mut Comm) -> Gradients<f32> {
     let options =

@@ -1,7 +1,5 @@
 //! Gradient buckets, the sampler, and candle. scripts/test-gpu runs the tests that need a GPU.
 
-extern crate common;
-
 #[cfg(feature = "candle")]
 mod candle;
 mod codecs;

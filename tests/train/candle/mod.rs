@@ -36,7 +36,7 @@ use candle_core::{DType, Device, Result, Tensor};
 fn on_a_gpu(body: impl AsyncFn(unisono::Comm, Device) -> Result<()>) {
     let nccl = "UNISONO_GPU=nccl NCCL_HOSTID=host{rank} NCCL_IB_DISABLE=1 NCCL_RAS_ENABLE=0";
     for (size, path) in [(3, "UNISONO_GPU=native"), (2, nccl)] {
-        crate::common::jobs([size]).variants([path]).run(async |comm| {
+        common::jobs([size]).variants([path]).run(async |comm| {
             // One is on CUDA's per-thread stream, and the other on a stream of its own.
             let open = [Device::new_cuda, Device::new_cuda_with_stream][comm.rank() % 2];
             body(comm, open(0).unwrap()).await.unwrap();
