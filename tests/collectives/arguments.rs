@@ -135,7 +135,7 @@ fn a_refusal_keeps_its_place_behind_running_operations() {
 #[test]
 fn absurd_sizes_are_errors() {
     for size in [0, usize::MAX] {
-        assert_says(&Comm::local(size).unwrap_err(), &["1 to 256 ranks", "unisono run"]);
+        assert_says(Comm::local(size).unwrap_err(), &["1 to 256 ranks", "unisono run"]);
     }
     let error = Comm::local(1).unwrap()[0].alloc::<u64>(usize::MAX).unwrap_err();
     assert_says(&error, &["u64", "more memory than this machine has"]);

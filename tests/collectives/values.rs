@@ -152,6 +152,6 @@ fn borrowed_values_are_received_as_owned_ones() {
         assert_eq!(comm.recv_value::<Vec<(String, u8)>>(0, 0).await.unwrap(), [("key".into(), 1)]);
         // An array is encoded without its length.
         comm.send_value(&[1_u8, 7], 0, 0).await.unwrap();
-        assert_says(&comm.recv_value::<Vec<u8>>(0, 0).await.unwrap_err(), &["it is a [u8; 2]"]);
+        assert_says(comm.recv_value::<Vec<u8>>(0, 0).await.unwrap_err(), &["it is a [u8; 2]"]);
     });
 }

@@ -1,7 +1,5 @@
 //! Faults and recovery, with real processes. The tests assert outcomes, and allow them ample time.
 
-extern crate common;
-
 mod callbacks;
 mod children;
 mod deaths;

@@ -27,7 +27,7 @@ fn nccl_is_kept_from_a_context_that_is_not_primary() {
         let stream = second_context(gpu().context()).default_stream();
         let outcome = comm.allreduce(upload(&stream, &[7; 99]), Sum).await;
         if Config::from_env().unwrap().gpu == GpuChoice::Nccl {
-            return assert_says(&outcome.unwrap_err(), &["NCCL", "primary context"]);
+            return assert_says(outcome.unwrap_err(), &["NCCL", "primary context"]);
         }
         assert_eq!(download(&outcome.unwrap()), [7; 99]);
         assert_eq!(comm.gpu_path(), Some(GpuChoice::Native));

@@ -108,7 +108,7 @@ fn raw_slices_are_enqueued_and_nccl_is_captured_into_a_graph() {
         stream
             .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
             .unwrap();
-        assert_says(&comm.allreduce(&mut slice, Sum).await.unwrap_err(), &["RawSlice"]);
+        assert_says(comm.allreduce(&mut slice, Sum).await.unwrap_err(), &["RawSlice"]);
         let refused = comm.allreduce(owned, Sum).outcome().await.unwrap_err();
         assert_says(&refused.error, &["RawSlice"]);
         let unsent = comm.send(refused.buffers.unwrap(), 1 - comm.rank(), 0).outcome().await;
@@ -118,7 +118,7 @@ fn raw_slices_are_enqueued_and_nccl_is_captured_into_a_graph() {
         let graph = stream.end_capture(flags).unwrap().unwrap();
         assert_eq!(download(&slice), [2; 1000]);
         if comm.gpu_path() == Some(GpuChoice::Native) {
-            return assert_says(&captured.unwrap_err(), &["only NCCL"]);
+            return assert_says(captured.unwrap_err(), &["only NCCL"]);
         }
         captured.unwrap();
         (0..3).try_for_each(|_| graph.launch()).unwrap();

@@ -52,7 +52,7 @@ fn they_are_registered_only_where_all_ranks_move_them_in_and_are_freed_when_drop
         assert!(is_mapped(address));
         drop(slice);
         assert!(!is_mapped(address));
-        assert_says(&comm.alloc_registered::<u8>(&stream, 2 * size).unwrap_err(), &["NCCL"]);
+        assert_says(comm.alloc_registered::<u8>(&stream, 2 * size).unwrap_err(), &["NCCL"]);
         comm.close().await.unwrap();
     });
     let logged = format!("{NCCL} NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=REG");

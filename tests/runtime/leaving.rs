@@ -154,7 +154,7 @@ fn closing_fails_the_receives_that_no_rank_can_send_to() {
         assert_eq!(half.await.unwrap(), [7]);
         let [first, second] = held.map(|it| it.wait().map(drop));
         for failed in [first, second, value.await.map(drop), exchange.await.map(drop)] {
-            assert_says(&failed.unwrap_err(), &["recv", "without sending this message"]);
+            assert_says(failed.unwrap_err(), &["recv", "without sending this message"]);
         }
     });
 }
@@ -180,7 +180,7 @@ fn a_close_that_waits_for_a_receive_blames_that_and_no_finished_collective() {
         if comm.rank() == 0 {
             let _held = comm.recv(vec![0_u8], 1, 0);
             let closing = comm.close().deadline(std::time::Duration::from_millis(300));
-            assert_says(&closing.await.unwrap_err(), &["close", "recv(1 × u8", "for ranks [1]"]);
+            assert_says(closing.await.unwrap_err(), &["close", "recv(1 × u8", "for ranks [1]"]);
         }
         gate.barrier().await.unwrap();
     });
