@@ -123,7 +123,7 @@ fn errors_say_what_would_be_right() {
         ("allgather=nccl(radix=2)", "takes no parameters"),
         ("allreduce=shared_memory(radix=2)", "choose from slices, in_place, segment"),
         ("gather=shared_memory(in_place=0)", "choose from segment"),
-        ("gatherv=shared_memory(segment=1K)", "takes no parameters"),
+        ("gatherv=shared_memory(segment=64)", "takes no parameters"),
         ("allreduce=knomial(radix=1)", "at least 2"),
         ("allreduce=knomial(radix=-3)", "a whole number or `all`"),
         ("allreduce=knomial(radix=2", "should end in `)`"),
