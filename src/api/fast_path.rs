@@ -13,26 +13,45 @@ use std::hint::cold_path;
 use std::mem::ManuallyDrop;
 
 use super::buffers::Buffers;
+use super::issue::holding;
+use super::request::Request;
 use super::{Comm, Op};
 use crate::buffer::CallerBuffers;
-use crate::call::{CallKind, Checked, Descriptor, Resume};
+use crate::call::{CallKind, Descriptor, Resume};
 
 impl Comm {
     /// Issues the collective that a typed method has described, on `buffers`.
     #[inline(always)]
     pub(super) fn collective<B: Buffers>(&mut self, call: Descriptor, mut buffers: B) -> Op<B> {
         // The fast path takes only built-in operators, so a descriptor that it finishes owns nothing.
-        let mut call = ManuallyDrop::new(call);
+        let (mut call, mut resume) = (ManuallyDrop::new(call), Resume::default());
         call.caller = self.attributed_to.unwrap_or(call.caller);
         if !B::ON_DEVICE {
-            call.buffers = buffers.describe();
+            // An assignment would run the destructor of the old value.
+            std::mem::forget(std::mem::replace(&mut call.buffers, buffers.describe()));
             match self.try_collective(&call) {
                 Ok(()) => return Op::done(buffers),
-                Err(resume) => call.resume = resume,
+                Err(progress) => resume = progress,
             }
         }
         cold_path();
-        self.submit_with(ManuallyDrop::into_inner(call), buffers)
+        // This is a copy, so that only the copy's address is taken.
+        self.submit_with(Descriptor { resume, ..ManuallyDrop::into_inner(call) }, buffers)
+    }
+
+    #[inline(never)]
+    fn submit_with<B: Buffers>(&self, mut call: Descriptor, buffers: B) -> Op<B> {
+        holding(buffers, |buffers| {
+            call.buffers = buffers;
+            self.submit_collective(&mut call)
+        })
+    }
+
+    /// Issues a collective that the fast path has not finished, and takes its buffers.
+    pub(super) fn submit_collective(&self, call: &mut Descriptor) -> Request {
+        let CallKind::Collective(collective) = call.kind else { unreachable!("it is a message") };
+        let (buffers, caller) = (std::mem::take(&mut call.buffers), call.caller);
+        self.start(buffers, caller, move |issuing| issuing.collective(collective, call))
     }
 
     /// Whether a call may take the fast path, on which it would get no `tracing` span.
@@ -59,27 +78,23 @@ impl Comm {
             return Err(Resume::default());
         };
         let is_in_place = descriptor.buffers[1].is_none();
-        let Ok(Checked { call, signature }) =
-            descriptor.check(collective, (self.rank, self.size), spans, is_in_place)
+        let Ok(checked) = descriptor.check(collective, (self.rank, self.size), spans, is_in_place)
         else {
             cold_path();
             return Err(Resume::default());
         };
         // Only the calls of v-forms own anything. Dropping the others would keep them out of registers.
-        let (call, caller) = (ManuallyDrop::new(call), descriptor.caller);
-        let (team, reducer) = (self.team, reducer.as_ref());
+        let (checked, caller) = (ManuallyDrop::new(checked), descriptor.caller);
+        let (team, data) = (self.team, (reducer.as_ref(), &memory));
         let outcome = match self.may_take_fast_path() {
             false => Err(Resume::default()),
             true => self.engine.with(
                 #[inline(always)]
-                |context| {
-                    let spins = context.local.executor.pace.get().spins();
-                    context.team(team).attempt((&signature, caller), &call, reducer, &memory, spins)
-                },
+                |context| context.teams.get(team).try_fast(collective, &checked, data, caller),
             ),
         };
         if descriptor.send_counts.or(descriptor.recv_counts).is_some() {
-            drop(ManuallyDrop::into_inner(call));
+            drop(ManuallyDrop::into_inner(checked));
         }
         outcome
     }
