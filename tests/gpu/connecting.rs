@@ -1,9 +1,9 @@
 //! Which GPU a rank takes, whether its team takes NCCL, and where that listens.
 
+use common::{Ending, assert_says, block_on};
 use unisono::Reduce::Sum;
 use unisono::{Comm, Config, GpuChoice};
 
-use crate::common::{Ending, assert_says, block_on};
 use crate::mocks::{Driver, second_context};
 use crate::{NCCL, count_logged, download, gpu, jobs_with, upload};
 
@@ -27,7 +27,7 @@ fn nccl_is_kept_from_a_context_that_is_not_primary() {
         let stream = second_context(gpu().context()).default_stream();
         let outcome = comm.allreduce(upload(&stream, &[7; 99]), Sum).await;
         if Config::from_env().unwrap().gpu == GpuChoice::Nccl {
-            return assert_says(&outcome.unwrap_err(), &["NCCL", "primary context"]);
+            return assert_says(outcome.unwrap_err(), &["NCCL", "primary context"]);
         }
         assert_eq!(download(&outcome.unwrap()), [7; 99]);
         assert_eq!(comm.gpu_path(), Some(GpuChoice::Native));

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use common::{assert_says, ring};
 use unisono::Error;
 
-use crate::common::{assert_says, ring};
 use crate::{NATIVE, NATIVE_BETWEEN_HOSTS, download, gpu, jobs_with, upload};
 
 #[test]
