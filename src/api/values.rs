@@ -3,8 +3,8 @@
 use std::any::Any;
 
 use bytes::Bytes;
-use serde::de::DeserializeOwned;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::encoding::{self, Header, name_of};
 use super::issue::downcast_output;

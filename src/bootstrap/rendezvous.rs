@@ -10,7 +10,7 @@
 //! When a team grows, one of its ranks holds the rendezvous again. Joiners register in the same way,
 //! and get the member list in the answer.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind::{AddrInUse, ConnectionRefused, PermissionDenied};
 use std::pin::pin;
 use std::time::Duration;
@@ -165,11 +165,12 @@ fn by_rank<'a>(infos: impl Iterator<Item = &'a PeerInfo>) -> Result<BTreeMap<usi
 }
 
 /// Holds the rendezvous until `room` joiners have come or `wait` has passed. Sends them `list` with
-/// themselves appended, within `limit`, and returns them.
+/// themselves appended, within `limit`, and returns them. `others` are the job's live ranks outside
+/// the team.
 pub(crate) async fn admit_joiners(
     addresses: &AddressBook,
     own: &PeerInfo,
-    mut list: MemberList,
+    (mut list, others): (MemberList, Vec<usize>),
     room: usize,
     wait: Duration,
     limit: Duration,
@@ -188,10 +189,19 @@ pub(crate) async fn admit_joiners(
         }
     }
     drop(listener);
-    let infos = Vec::from_iter(joiners.iter().map(|joiner| joiner.info.clone()));
+    let mut infos = Vec::from_iter(joiners.iter().map(|joiner| joiner.info.clone()));
+    assign_ranks(&mut infos, list.infos.iter().map(|info| info.rank).chain(others).collect());
     list.infos.extend_from_slice(&infos);
     answer(&joiners, Ok(Some(list)), limit).await;
     Ok(infos)
+}
+
+/// Gives each joiner a rank in the job that no live process has. A joiner keeps the rank that its
+/// launcher gave it if that is vacant, and otherwise gets the lowest that is.
+fn assign_ranks(joiners: &mut [PeerInfo], mut taken: BTreeSet<usize>) {
+    let displaced = Vec::from_iter(joiners.iter_mut().filter(|joiner| !taken.insert(joiner.rank)));
+    let vacant = (0..).filter(|rank| !taken.contains(rank));
+    displaced.into_iter().zip(vacant).for_each(|(joiner, rank)| joiner.rank = rank);
 }
 
 /// Dials until the rendezvous is open, registers, and waits for the answer.

@@ -29,8 +29,11 @@ impl Admission<'_> {
         let (own, limit) = (self.0.local.peers.own_info(), self.0.local.config.timeout);
         let addresses =
             self.0.local.peers.addresses.get().expect("the rank has a rendezvous").clone();
+        let peers = self.0.local.peers.all();
+        let alive = peers.iter().filter(|peer| peer.is_connected() && self.0.job.has_member(peer));
+        let others = alive.map(|peer| peer.info.rank).collect();
         self.0.on_progress_thread(async move {
-            rendezvous::admit_joiners(&addresses, &own, list, room, wait, limit).await
+            rendezvous::admit_joiners(&addresses, &own, (list, others), room, wait, limit).await
         })
     }
 

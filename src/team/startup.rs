@@ -142,8 +142,9 @@ impl StartingRank {
             let rank = infos.iter().position(|info| info.identity == own.identity);
             let rank =
                 rank.ok_or_else(|| Error::system("connecting", "the member list lacks this rank"))?;
-            // The rendezvous has filled in the address at which it saw this rank.
-            own.ip = infos[rank].ip;
+            // The rendezvous has filled in the address at which it saw this rank, and may have given a
+            // joiner another rank in the job.
+            (own.ip, own.rank) = (infos[rank].ip, infos[rank].rank);
             let (limit, mut is_welcome) = (local.config.timeout, context.is_welcome.subscribe());
             Ok::<_, Error>(context.on_progress_thread(async move {
                 connector

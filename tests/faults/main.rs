@@ -15,6 +15,7 @@ mod namespaces;
 mod networks;
 mod offload;
 mod rendezvous;
+mod services;
 mod shortages;
 mod shrinking;
 mod soak;

@@ -70,6 +70,11 @@ impl JobMessages {
         !self.scope.is_gone(rank) && !self.is_closed.get()
     }
 
+    /// Whether `peer` holds a rank of the job and has not gone.
+    pub fn has_member(&self, peer: &Peer) -> bool {
+        self.scope.members.borrow().rank_of(peer).is_some_and(|rank| self.is_present(rank))
+    }
+
     pub fn stats(&self) -> Stats {
         self.scope.counters.stats()
     }

@@ -1,0 +1,130 @@
+//! Channels, remote calls and membership while ranks die, freeze and are replaced.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use common::assert_says;
+use futures::StreamExt;
+use futures::future::pending;
+use rustix::process::Signal;
+use tokio::sync::mpsc;
+use unisono::service::MembershipChange::{Joined, Left, Lost};
+
+use crate::support::*;
+
+#[test]
+fn a_death_fails_only_what_involves_that_rank() {
+    job(3).run_losing(&[2], async |mut comm| {
+        let job = comm.job();
+        let (notes, wait) = (job.channel::<Bytes>("notes"), job.rpc::<bool, ()>("wait"));
+        let victim = pids(&mut comm).await[2];
+        let (mut changes, (started, mut handlers)) = (job.membership(), mpsc::unbounded_channel());
+        tokio::spawn(wait.serve(move |from, for_ever| {
+            let (alive, is_alive) = mpsc::unbounded_channel::<()>();
+            started.send((from, is_alive)).unwrap();
+            async move {
+                if for_ever {
+                    let _alive = alive;
+                    pending().await
+                }
+            }
+        }));
+        if job.rank() == 2 {
+            let _calls = [0, 1].map(|to| wait.call(to, &true));
+            // The receivers match these, whose data can never come.
+            let _sends =
+                [0, 1].map(|to| job.channel("long").send(to, &Bytes::from(vec![0; 3 << 20])));
+            comm.barrier().await.unwrap();
+            freeze();
+        }
+        let (unanswered, (_, mut handler)) = (wait.call(2, &true), handlers.recv().await.unwrap());
+        let stuck = notes.send(2, &vec![0; 3 << 20].into());
+        comm.barrier().await.unwrap();
+        let (long, other) = (job.channel::<Bytes>("long"), 1 - job.rank());
+        signal_when_frozen(victim, Signal::STOP);
+        let receiving = tokio::spawn(long.recv());
+        notes.send(other, &"receiving".into()).await.unwrap();
+        notes.recv().await.unwrap();
+        if job.rank() == 0 {
+            signal_when_frozen(victim, Signal::KILL);
+        }
+
+        assert_peer_lost(&unanswered.await.unwrap_err(), 2);
+        assert_peer_lost(&stuck.await.unwrap_err(), 2);
+        assert!(matches!(changes.next().await, Some(Lost { rank: 2, .. })));
+        assert_eq!(handler.recv().await, None, "the dead caller's handler is dropped");
+        assert_eq!(job.present_ranks(), [0, 1]);
+        assert!(comm.barrier().await.is_err());
+
+        let mut results =
+            wait.call_all(&false).map(|it| (it.0, it.1.is_ok())).collect::<Vec<_>>().await;
+        results.sort();
+        assert_eq!(results, [(0, true), (1, true), (2, false)]);
+        long.send(other, &"still here".into()).await.unwrap();
+        assert_eq!(receiving.await.unwrap().unwrap(), (other, "still here".into()));
+    });
+}
+
+#[test]
+fn a_frozen_rank_is_lost_to_its_callers_and_to_those_who_watch() {
+    job_with(3, SILENCE).run_losing(&[2], async |mut comm| {
+        let (job, pids) = (comm.job(), pids(&mut comm).await);
+        let done = job.channel::<()>("done");
+        match job.rank() {
+            0 => {
+                let error = job.rpc::<(), ()>("any").call(2, &()).await.unwrap_err();
+                assert_peer_lost(&error, 2);
+                assert_says(error, &["silent"]);
+                done.recv().await.unwrap();
+                signal_when_frozen(pids[2], Signal::KILL);
+            }
+            1 => {
+                let Some(Lost { rank: 2, reason, .. }) = job.membership().next().await else {
+                    panic!("rank 2 was not lost");
+                };
+                assert_says(reason, &["silent"]);
+                done.send(0, &()).await.unwrap();
+            }
+            _ => freeze(),
+        }
+    });
+}
+
+#[test]
+fn a_joiner_takes_over_a_vacant_rank_and_its_channels() {
+    job(3).run_losing(&[1], async |mut comm| {
+        let job = comm.job();
+        let (notes, mut changes) = (job.channel::<usize>("notes"), job.membership());
+        let mut joiner = None;
+        if is_joiner() {
+            // It was started with the variables of rank 2, which is alive.
+            assert_eq!((job.rank(), job.present_ranks()), (1, vec![0, 1, 2]));
+            let (_, number) = notes.recv().await.unwrap();
+            notes.send(0, &(number + 1)).await.unwrap();
+            return comm.close().await.unwrap();
+        }
+        // Credit that the first holder has not returned must not be missing later.
+        for number in 0..8000 * usize::from(job.rank() == 0) {
+            notes.send(1, &number).await.unwrap();
+        }
+        let pending = (job.rank() == 0).then(|| notes.recv());
+        pids(&mut comm).await;
+        match job.rank() {
+            1 => die(),
+            2 => joiner = Some(start_joiner(&[])),
+            _ => {}
+        }
+        assert!(matches!(changes.next().await, Some(Lost { rank: 1, .. })));
+        comm = comm.shrink().await.unwrap();
+        comm = comm.grow(3, Duration::from_secs(60)).await.unwrap().unwrap();
+        assert!(matches!(changes.next().await, Some(Joined { rank: 1, .. })));
+        if let Some(pending) = pending {
+            notes.send(1, &41).await.unwrap();
+            assert_eq!(pending.await.unwrap(), (1, 42));
+        }
+        let mut of_the_joiner = changes.filter(|it| std::future::ready(it.rank() == 1));
+        assert!(matches!(of_the_joiner.next().await, Some(Left { .. })));
+        assert!(joiner.is_none_or(|mut joiner| joiner.wait().unwrap().success()));
+        drop(comm);
+    });
+}

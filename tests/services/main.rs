@@ -1,0 +1,4 @@
+//! Channels, remote calls and keyed teams, with real processes.
+
+mod channels;
+mod rpc;

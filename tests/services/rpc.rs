@@ -1,0 +1,200 @@
+//! `Job::rpc`.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use common::{ALL_LAYOUTS, assert_says, jobs, ring};
+use futures::future::{Ready, pending, ready, try_join_all};
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::sync::{Barrier, mpsc};
+use tokio::time::{sleep, timeout};
+use tower::{Service, ServiceBuilder, ServiceExt};
+use unisono::Error;
+
+#[test]
+fn handlers_run_concurrently_and_each_caller_gets_its_own_reply() {
+    jobs([1, 3]).variants(ALL_LAYOUTS).run(async |mut comm| {
+        let (job, size) = (comm.job(), comm.size());
+        let (rank, echo) = (job.rank(), job.rpc::<usize, (usize, usize, Vec<u8>)>("echo"));
+        // No handler ends before all have begun.
+        let all = Arc::new(Barrier::new(100 * size));
+        let serving = tokio::spawn(echo.serve(move |from, number| {
+            let all = all.clone();
+            async move {
+                all.wait().await;
+                (from, rank, vec![number as u8; number * 500])
+            }
+        }));
+        let pairs = Vec::from_iter((0..100).flat_map(|it| (0..size).map(move |to| (to, it))));
+        let replies = try_join_all(pairs.iter().map(|(to, number)| echo.call(*to, number)));
+        for (reply, (to, number)) in replies.await.unwrap().into_iter().zip(pairs) {
+            assert!(reply == (rank, to, vec![number as u8; number * 500]), "{number} to {to}");
+        }
+        comm.barrier().await.unwrap();
+        comm.close().await.unwrap();
+        serving.await.unwrap();
+    });
+}
+
+#[test]
+fn call_all_gives_every_ranks_result_and_a_late_rank_only_its_own_timeout() {
+    jobs([3]).run(async |mut comm| {
+        let job = comm.job();
+        let (rank, square) = (job.rank(), job.rpc::<usize, usize>("square"));
+        tokio::spawn(square.serve(move |_, base| async move {
+            if rank == 1 { pending().await } else { (base + rank).pow(2) }
+        }));
+        let calls = square.call_all(&3).deadline(Duration::from_secs(2));
+        let mut results = calls.collect::<Vec<_>>().await;
+        let (late, error) = results.pop().unwrap();
+        assert!(matches!(&error, Err(Error::Timeout { ranks, .. }) if *ranks == [1] && late == 1));
+        assert_says(error.unwrap_err(), &["rpc \"square\" at tests/services/rpc.rs", "2s"]);
+        results.sort_by_key(|it| it.0);
+        assert_eq!(results, [(0, Ok(9)), (2, Ok(25))]);
+        comm.barrier().await.unwrap();
+    });
+}
+
+/// Sends on a channel when it is dropped.
+struct Witness(mpsc::UnboundedSender<&'static str>);
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        _ = self.0.send("dropped");
+    }
+}
+
+#[test]
+fn a_dropped_call_and_a_deadline_reach_the_handler() {
+    jobs([1, 2]).run(async |mut comm| {
+        let (wait, (peer, _)) = (comm.job().rpc::<(), ()>("wait"), ring(&comm));
+        let (events, mut seen) = mpsc::unbounded_channel();
+        tokio::spawn(wait.serve(move |_, ()| {
+            events.send("started").unwrap();
+            let witness = Witness(events.clone());
+            async move {
+                let _witness = witness;
+                pending().await
+            }
+        }));
+        assert!(timeout(Duration::from_millis(50), wait.call(peer, &())).await.is_err());
+        assert!(wait.call(peer, &()).deadline(Duration::from_millis(50)).await.is_err());
+        let mut events = Vec::new();
+        while events.len() < 4 {
+            events.push(seen.recv().await.unwrap());
+        }
+        events.sort();
+        assert_eq!(events, ["dropped", "dropped", "started", "started"]);
+        comm.barrier().await.unwrap();
+    });
+}
+
+#[test]
+fn a_panic_a_stopped_server_and_other_types_are_the_callers_errors() {
+    jobs([2]).variants(["UNISONO_MAX_MESSAGE=1KiB"]).run(async |mut comm| {
+        let (job, (peer, _)) = (comm.job(), ring(&comm));
+        let repeat = job.rpc::<usize, String>("repeat");
+        let (begun, mut has_begun) = mpsc::unbounded_channel();
+        let serving = tokio::spawn(repeat.serve(move |_, count| {
+            assert_ne!(count, 0, "before the future");
+            let begun = begun.clone();
+            async move {
+                assert_ne!(count, 1, "inside the future");
+                if count == 2 {
+                    begun.send(()).unwrap();
+                    pending::<()>().await;
+                }
+                "a".repeat(count)
+            }
+        }));
+        for (count, words) in [(0, "before the future"), (1, "inside the future"), (5000, "limit")]
+        {
+            let error = repeat.call(peer, &count).await.unwrap_err();
+            assert!(matches!(error, Error::HandlerFailed { rank, .. } if rank == peer), "{error}");
+            assert_says(error, &[words]);
+        }
+        let error = job.rpc::<usize, Vec<u8>>("repeat").call(peer, &3).await.unwrap_err();
+        assert_says(error, &["(usize, Vec<u8>)", "(usize, String)", "rpc \"repeat\""]);
+        assert_eq!(repeat.call(peer, &3).await.unwrap(), "aaa");
+
+        let unanswered = repeat.call(peer, &2);
+        has_begun.recv().await.unwrap();
+        serving.abort();
+        assert_says(unanswered.await.unwrap_err(), &["stopped serving"]);
+        comm.barrier().await.unwrap();
+
+        // A call waits for the next server.
+        let waiting = repeat.call(peer, &4);
+        sleep(Duration::from_millis(50)).await;
+        tokio::spawn(repeat.serve(async |_, count| "b".repeat(count)));
+        assert_eq!(waiting.await.unwrap(), "bbbb");
+        comm.barrier().await.unwrap();
+    });
+}
+
+#[test]
+fn streamed_replies_come_in_order_at_the_readers_pace() {
+    jobs([1, 2]).variants(ALL_LAYOUTS).run(async |mut comm| {
+        let (tokens, (peer, _)) = (comm.job().rpc::<usize, usize>("tokens"), ring(&comm));
+        let (made, (events, mut seen)) = (Arc::new(AtomicUsize::new(0)), mpsc::unbounded_channel());
+        let counter = made.clone();
+        tokio::spawn(tokens.serve_streaming(move |_, count| {
+            let (counter, witness) = (counter.clone(), Witness(events.clone()));
+            stream::iter(0..count).inspect(move |_| _ = (&witness, counter.fetch_add(1, Relaxed)))
+        }));
+        for count in [0, 1, 20_000] {
+            let replies = tokens.call_streaming(peer, &count).try_collect::<Vec<_>>();
+            assert!(replies.await.unwrap().into_iter().eq(0..count));
+        }
+        let mut endless = tokens.call_streaming(peer, &usize::MAX);
+        assert_eq!(endless.next().await, Some(Ok(0)));
+        sleep(Duration::from_millis(500)).await;
+        assert!(made.load(Relaxed) < 40_000, "the handler is not held back");
+        comm.barrier().await.unwrap();
+        drop(endless);
+        assert_eq!(tokens.call(peer, &usize::MAX).await.unwrap(), 0);
+        assert_says(tokens.call(peer, &0).await.unwrap_err(), &["without a reply"]);
+        for _ in 0..6 {
+            seen.recv().await.unwrap();
+        }
+        comm.barrier().await.unwrap();
+    });
+}
+
+#[derive(Clone)]
+struct WhileTheHandlerFails;
+
+impl tower::retry::Policy<usize, usize, Error> for WhileTheHandlerFails {
+    type Future = Ready<()>;
+
+    fn retry(&mut self, _: &mut usize, result: &mut Result<usize, Error>) -> Option<Ready<()>> {
+        matches!(result, Err(Error::HandlerFailed { .. })).then(|| ready(()))
+    }
+
+    fn clone_request(&mut self, request: &usize) -> Option<usize> {
+        Some(*request)
+    }
+}
+
+#[test]
+fn the_client_works_under_towers_layers() {
+    jobs([2]).run(async |mut comm| {
+        let (flaky, (peer, _)) = (comm.job().rpc::<usize, usize>("flaky"), ring(&comm));
+        let mut attempts = 0;
+        tokio::spawn(flaky.serve(move |_, milliseconds| {
+            attempts += 1;
+            assert!(attempts >= 3);
+            async move {
+                sleep(Duration::from_millis(milliseconds as u64)).await;
+                attempts
+            }
+        }));
+        let layers = ServiceBuilder::new().timeout(Duration::from_secs(3)).concurrency_limit(1);
+        let mut client = layers.retry(WhileTheHandlerFails).service(flaky.client(peer));
+        assert_eq!(client.ready().await.unwrap().call(0).await.unwrap(), 3);
+        let error = client.oneshot(1_000_000).await.unwrap_err();
+        assert!(error.is::<tower::timeout::error::Elapsed>(), "{error}");
+        comm.barrier().await.unwrap();
+    });
+}
