@@ -112,6 +112,7 @@ pub mod internal {
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/settings.md")]
+#[doc = include_str!("../docs/clusters.md")]
 #[doc = include_str!("../docs/failures.md")]
 #[doc = include_str!("../docs/observing.md")]
 #[doc = include_str!("../docs/arrays.md")]

@@ -14,25 +14,26 @@ use crate::os::{Cpu, machine};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct PeerInfo {
     pub identity: PeerId,
-    /// Its rank and the job's size, as its launcher gave them.
+    /// The rank in the job and the job's size, as the launcher gave them.
     pub rank: usize,
     pub size: usize,
-    /// The name of its job, for people and for finding its door.
+    /// The job's name, which people read and which is part of the name of the rank's Unix listener.
     pub job: String,
     pub pid: u32,
     pub hostname: String,
     /// The same for ranks that can reach each other's Unix sockets.
     pub machine: String,
+    /// `Config::host`. Ranks on one machine are on one *host* only if this is the same too.
     host: Option<String>,
-    /// Its socket, NUMA node and level 3 cache, each if it is bound to one.
+    /// The rank's socket, NUMA node and level 3 cache, each if the rank is bound to one.
     pub domains: Vec<Option<String>>,
-    /// The port of its door to other machines, if it has one.
+    /// The port of the rank's TCP listener, if the job spans machines.
     pub port: Option<u16>,
-    /// The address of that door. `None` means that of the rendezvous.
+    /// The address of that listener. `None` means the address of the rendezvous.
     pub ip: Option<IpAddr>,
     cpus: Vec<u16>,
-    /// Stands for its control group, whose processes share a quota of so many CPUs.
-    group: u64,
+    /// A digest of the rank's control group, whose processes share the time of `quota` CPUs.
+    cgroup: u64,
     quota: usize,
     /// The names and values of the settings on which all ranks must agree.
     shared_settings: Vec<(String, String)>,
@@ -55,7 +56,7 @@ impl PeerInfo {
                 ip: None,
                 domains: domains(config, &cpus),
                 cpus,
-                group: digest::chain(0, machine::control_group()),
+                cgroup: digest::chain(0, machine::control_group()),
                 quota: machine::cpu_quota()?,
                 shared_settings: config.shared_settings(),
             })
@@ -89,7 +90,7 @@ impl PeerInfo {
             |other: &PeerInfo| other.cpus.iter().any(|cpu| self.cpus.binary_search(cpu).is_ok());
         let nearby: Vec<_> = others.filter(|other| other.computer() == self.computer()).collect();
         nearby.iter().filter(|other| overlaps(other)).count() >= self.cpus.len()
-            || nearby.iter().filter(|other| other.group == self.group).count() >= self.quota
+            || nearby.iter().filter(|other| other.cgroup == self.cgroup).count() >= self.quota
     }
 
     /// Fails if the ranks differ on a setting that they must share.
@@ -133,7 +134,8 @@ pub(crate) fn lost_while_connecting(peer: &PeerInfo, reason: impl Into<Reason>) 
     Error::lost(Rank { in_team: peer.rank, in_job: peer.rank }, "connecting", reason)
 }
 
-/// The first and the last CPU stand for all, as an unbound rank may have hundreds to look up.
+/// The domains that all of `cpus` lie in. Only the first and the last CPU are looked up, because an
+/// unbound rank may have hundreds.
 fn domains(config: &Config, cpus: &[u16]) -> Vec<Option<String>> {
     if let Some(path) = &config.domain {
         return path.split('/').map(|name| Some(name.trim().to_owned())).collect();
@@ -153,7 +155,7 @@ mod tests {
         for (quota, groups, is_crowded) in [(3, 1, false), (2, 1, true), (1, 3, false)] {
             let [own, others @ ..] = [0, 1, 2].map(|cpu| PeerInfo {
                 cpus: vec![cpu],
-                group: u64::from(cpu % groups),
+                cgroup: u64::from(cpu % groups),
                 quota,
                 ..info.clone()
             });

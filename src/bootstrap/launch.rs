@@ -23,7 +23,7 @@ pub(crate) struct Launch {
     pub id: LaunchId,
     /// Whether this process joins a running team.
     pub joins: bool,
-    /// Whether the rank is this process's alone. A newcomer that is not a launcher's replacement may
+    /// Whether the rank is this process's alone. A joiner that is not a launcher's replacement may
     /// have inherited any rank.
     pub owns_rank: bool,
     /// Whether the launcher starts this rank again if it fails.
@@ -157,7 +157,7 @@ impl Launch {
         Ok(Launch { rank, size, job, rendezvous, id, ..Launch::alone(config) })
     }
 
-    /// A team of one, or a newcomer that was started by hand.
+    /// A team of one, or a joiner that was started by hand.
     fn alone(config: &Config) -> Launch {
         let rendezvous = config.rendezvous.clone().filter(|_| config.join);
         let unnamed = || if rendezvous.is_some() { UNNAMED.into() } else { random_name() };

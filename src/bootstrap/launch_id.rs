@@ -15,7 +15,7 @@ const RANK_SOURCE: &str = "the launcher's variable for the rank";
 /// What the launcher and the scheduler give alike to all ranks of one launch, by name.
 ///
 /// The holder of a rendezvous refuses a rank whose id differs from its own. This is separate from the
-/// job's name, which is part of the handshake, so that a newcomer from a later launch can still join.
+/// job's name, which is part of the handshake, so that a joiner from a later launch can still join.
 /// Only the parts that both ranks have are compared, and so an empty id matches every other.
 #[derive(Clone, Debug, Default, Hash, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LaunchId(BTreeMap<String, String>);
@@ -62,10 +62,10 @@ impl LaunchId {
         LaunchId(parts.map(|(name, value)| (name.to_owned(), value)).into())
     }
 
-    /// Fails, with the error for the caller, if that is a rank of another launch.
-    pub(super) fn check(&self, caller: &LaunchId) -> Result<()> {
+    /// Fails, with the error to send to the client, if `client` is the id of a rank of another launch.
+    pub(super) fn check(&self, client: &LaunchId) -> Result<()> {
         let differs =
-            |(name, held)| Some((name, held, caller.0.get(name).filter(|&it| it != held)?));
+            |(name, held)| Some((name, held, client.0.get(name).filter(|&it| it != held)?));
         let Some((name, held, theirs)) = self.0.iter().find_map(differs) else { return Ok(()) };
         let problem = format!(
             "another job holds the rendezvous: {name} is {held:?} there but {theirs:?} here. Give \

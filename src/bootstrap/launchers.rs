@@ -147,8 +147,8 @@ impl<'a> Environment<'a> {
     /// The variable that shows this to be one of several ranks, which would otherwise each go on alone.
     pub fn sizeless(&self) -> Option<&'static str> {
         let differs = |name, alone| self.get(name).is_some_and(|value| value != alone);
-        let has_shm_peers = self.has("PMI_ID") && differs(MPICH.local_size, "1");
-        ["PMI_ID", "PMIX_RANK"].into_iter().find(|name| has_shm_peers || differs(name, "0"))
+        let has_local_peers = self.has("PMI_ID") && differs(MPICH.local_size, "1");
+        ["PMI_ID", "PMIX_RANK"].into_iter().find(|name| has_local_peers || differs(name, "0"))
     }
 
     /// MPICH's launcher names no job, but it has one proxy process for each job on a host. The proxy

@@ -14,7 +14,8 @@ use crate::select::{PodAllreduce, Rules};
 
 /// A rank's settings. Start from [`Config::from_env`] or [`Config::default`] and change fields.
 ///
-/// Each field has a variable of its name, such as `UNISONO_MAX_MESSAGE=64MiB`. Ranks must agree on
+/// Each field but `rank` and `size` has a variable of its name, such as `UNISONO_MAX_MESSAGE=64MiB`.
+/// Ranks must agree on
 /// `transport`, `gpu`, `pod_size`, `pod_allreduce`, `reproducible`, `algorithms`, `tuning`, `in_network` and
 /// `max_message`, or they do not connect.
 #[derive(Clone, Debug)]

@@ -14,7 +14,7 @@ pub(super) const EAGER_LIMIT: usize = 16 << 10;
 /// The longest packet.
 pub(super) const PACKET: usize = EAGER_LIMIT + size_of::<Envelope>();
 // The fast path sends a packet in one slot of a ring.
-const _: () = assert!(PACKET <= Channel::WHOLE);
+const _: () = assert!(PACKET <= Channel::ALWAYS_EAGER);
 
 /// The first five kinds are messages, and the others control their flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, CheckedBitPattern)]

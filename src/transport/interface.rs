@@ -22,9 +22,11 @@
 //! something adds itself to the executor as a [`Source`](crate::engine::Source) when it starts.
 //!
 //! The smallest transport implements five methods: `reaches`, `start`, `connect`, `send` and `recv`.
-//! It can write each transfer as an `async` block with [`Transfer::from_future`], and send its bytes
-//! over the control channel, as messages under [`ENDPOINT_TOPIC`] that come to
-//! [`on_message`](Endpoint::on_message).
+//! It reaches a buffer's bytes through `Memory::read` and `Memory::write`, and returns a
+//! [`Transfer::ended`] or a [`Transfer::from_future`]. For a first try it can even send its data over the
+//! control channel, as messages under [`ENDPOINT_TOPIC`], which come to the other side's
+//! [`on_message`](Endpoint::on_message). A fast transport keeps a
+//! [`TransferTable`](super::transfer::TransferTable) instead, and allocates nothing for a transfer.
 
 use std::any::Any;
 use std::cell::RefCell;

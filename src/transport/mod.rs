@@ -11,6 +11,8 @@ mod peers;
 mod probe;
 mod queue;
 mod registry;
+#[cfg(test)]
+mod tests;
 mod transfer;
 
 pub(crate) use connector::Connector;
@@ -32,7 +34,7 @@ macro_rules! transports {
 
 // To add a transport, add a line here. `toy::Toy,` stands for the type `Toy` in `toy.rs`.
 transports! {
-    shm::Host,
+    shm::Shm,
     ucx::Ucx,
 }
 

@@ -14,7 +14,8 @@ use crate::error::{Fallible, Fault};
 pub(crate) type Outcome = Result<usize, TransferError>;
 
 /// A future that gives the length of the message, once a send's buffer may be reused or a receive's
-/// holds the message. The transfer advances whether or not it is polled. Dropping it cancels it.
+/// holds the message. Transfers match in the order in which they were started, whichever is polled
+/// first. Dropping a transfer cancels it.
 pub(crate) struct Transfer(State);
 
 enum State {

@@ -56,30 +56,30 @@ fn strays_are_turned_away_and_the_job_still_forms() {
     });
 }
 
-/// Has rank 1 call a keeper that answers with `protocol`. Gives the error, and all that was sent.
-fn call_a_mock(protocol: u32, check: impl FnOnce(Error, Vec<u8>)) {
+/// Has rank 1 dial a server that answers with `protocol`. Gives the error, and all that was sent.
+fn dial_a_mock(protocol: u32, check: impl FnOnce(Error, Vec<u8>)) {
     common::jobs([1]).variants(["RANK=1 WORLD_SIZE=2 UNISONO_SECRET=open-sesame"]).run_each(|| {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap().to_string();
-        let keeper = std::thread::spawn(move || {
+        let server = std::thread::spawn(move || {
             let (mut stream, mut heard) = (listener.accept().unwrap().0, Vec::new());
             stream.write_all(&[hello(protocol), vec![0; 32]].concat()).unwrap();
             let _ = stream.read_to_end(&mut heard);
             heard
         });
         let error = connect(|config| config.rendezvous = Some(address)).unwrap_err();
-        check(error, keeper.join().unwrap());
+        check(error, server.join().unwrap());
     });
 }
 
 #[test]
 fn another_protocol_version_is_named() {
-    call_a_mock(999, |error, _| assert_says(&error, &["protocol version 999", "same version"]));
+    dial_a_mock(999, |error, _| assert_says(&error, &["protocol version 999", "same version"]));
 }
 
 #[test]
-fn a_keeper_without_the_secret_is_told_neither_it_nor_anything_else() {
-    call_a_mock(PROTOCOL, |error, heard| {
+fn a_server_without_the_secret_is_told_neither_it_nor_anything_else() {
+    dial_a_mock(PROTOCOL, |error, heard| {
         assert_says(&error, &["differ in their secret"]);
         assert_eq!(heard.len(), hello(PROTOCOL).len() + 32, "a challenge and a proof");
         assert!(!format!("{error} {}", String::from_utf8_lossy(&heard)).contains("sesame"));
@@ -151,17 +151,17 @@ fn another_user_is_turned_away_from_a_rank() {
             let socket = format!("socket:[{}]", line.split_whitespace().nth(6).unwrap());
             common::process::descriptors().iter().any(|it| it.1 == socket)
         };
-        let door = sockets.lines().filter(|line| line.contains(" @unisono/")).find(is_own);
-        let door =
-            SocketAddr::from_abstract_name(door.unwrap().split_once(" @").unwrap().1).unwrap();
+        let listener = sockets.lines().filter(|line| line.contains(" @unisono/")).find(is_own);
+        let listener =
+            SocketAddr::from_abstract_name(listener.unwrap().split_once(" @").unwrap().1).unwrap();
         for (user, is_answered) in [(0, true), (65534, false)] {
-            let knock = || {
+            let connect_as_user = || {
                 rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(user)).unwrap();
-                let mut stream = UnixStream::connect_addr(&door)?;
+                let mut stream = UnixStream::connect_addr(&listener)?;
                 stream.write_all(&hello(PROTOCOL)).and_then(|()| stream.read_exact(&mut [0]))
             };
             assert_eq!(
-                std::thread::scope(|it| it.spawn(knock).join()).unwrap().is_ok(),
+                std::thread::scope(|it| it.spawn(connect_as_user).join()).unwrap().is_ok(),
                 is_answered
             );
         }
@@ -174,5 +174,70 @@ fn a_network_that_the_machine_lacks_is_named_and_no_peer_is_blamed() {
         .map(|network| format!("UNISONO_HOST={{rank}} UNISONO_NETWORK={network}"));
     common::jobs([2]).variants(variants).run_each(|| {
         assert_says(&connect(|_| ()).unwrap_err(), &["UNISONO_NETWORK", "no device", "lo"]);
+    });
+}
+
+/// The launcher's variables describe teams of one, make no sense, or are missing.
+#[test]
+fn a_rank_and_a_size_in_the_config_replace_the_launchers() {
+    let variants = [
+        "GIVEN={rank} RANK=0 WORLD_SIZE=1".into(),
+        "GIVEN={rank} RANK=two WORLD_SIZE=9 LOCAL_WORLD_SIZE=1 UNISONO_HOST={rank}".into(),
+        format!("GIVEN={{rank}} RANK= WORLD_SIZE= UNISONO_JOB= {}", over_tcp()),
+    ];
+    common::jobs([2]).variants(variants).run_each(|| {
+        let rank = 1 - std::env::var("GIVEN").unwrap().parse::<usize>().unwrap();
+        let mut config = Config::from_env().unwrap();
+        (config.rank, config.size) = (Some(rank), Some(2));
+        let mut comm = Comm::connect_blocking(config).unwrap();
+        assert_eq!((comm.rank(), comm.size()), (rank, 2));
+        assert_eq!(comm.allreduce(vec![rank + 1], unisono::Reduce::Sum).wait().unwrap(), [3]);
+    });
+}
+
+#[test]
+fn a_wrong_rank_or_size_in_the_config_is_named() {
+    for (rank, size, words) in [
+        (Some(0), None, "set both or neither"),
+        (None, Some(2), "set both or neither"),
+        (Some(2), Some(2), "no rank 2 among 2"),
+        (Some(0), Some(0), "not 0"),
+        (Some(0), Some(2), "UNISONO_JOB"),
+    ] {
+        let mut config = Config::default();
+        (config.rank, config.size) = (rank, size);
+        assert_says(Comm::connect_blocking(config).unwrap_err(), &[words]);
+    }
+}
+
+#[test]
+fn a_blocking_connect_works_inside_an_executor_too() {
+    job(2).run_each(|| {
+        block_on(async {
+            let mut comm = Comm::connect_blocking(Config::from_env().unwrap()).unwrap();
+            add_up(&mut comm, 10).await.unwrap();
+        })
+    });
+}
+
+/// The secret is read in the same step in which the rendezvous's host is looked up. Here it is a pipe
+/// that stands in for a slow name server: the step lasts until the caller's own thread writes to it.
+#[test]
+fn looking_up_the_rendezvous_does_not_block_the_callers_thread() {
+    common::jobs([1]).variants(["UNISONO_SECRET="]).run_each(|| {
+        let home = tempfile::tempdir().unwrap();
+        let secret = home.path().join("unisono/secret");
+        std::fs::create_dir(home.path().join("unisono")).unwrap();
+        rustix::fs::mkfifoat(rustix::fs::CWD, &secret, 0o600.into()).unwrap();
+        // SAFETY: no other thread of this process reads the environment yet.
+        unsafe { std::env::set_var("XDG_CONFIG_HOME", home.path()) };
+        let mut config = Config::from_env().unwrap();
+        config.rendezvous = Some(free_address());
+        block_on(async {
+            let mut connecting = std::pin::pin!(Comm::connect(config));
+            assert!(futures::FutureExt::now_or_never(&mut connecting).is_none());
+            std::fs::write(&secret, "open-sesame").unwrap();
+            assert_eq!(connecting.await.unwrap().size(), 1);
+        });
     });
 }

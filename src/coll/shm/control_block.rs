@@ -20,10 +20,11 @@ use crate::engine::Executor;
 use crate::error::{Error, Result};
 use crate::group::{Group, LocalRank};
 use crate::os::{Caches, prefetch_to_write};
-use crate::transport::shm::doorbell::after_posting;
-use crate::transport::shm::flags::{Counter, Recalls, Stamp};
-use crate::transport::shm::host::{Apart, Mapped, ShmPeer};
-pub(super) use crate::transport::shm::location::{LINE, Location, Site};
+use crate::transport::shm::ShmPeer;
+use crate::transport::shm::doorbell::after_publishing;
+use crate::transport::shm::flags::{Counter, Revocations, SequenceFlag};
+pub(super) use crate::transport::shm::location::{BufferKind, LINE, Location};
+use crate::transport::shm::mapped::{CachePadded, Mapped};
 use crate::transport::shm::pair_buffers::PairBuffers;
 
 /// How many steps a rank may be ahead of the slowest rank. Reading the others' step counters costs
@@ -36,8 +37,8 @@ pub(super) const INLINE: usize = LINE;
 
 #[repr(C)]
 pub(super) struct Header {
-    pub counts: Apart<Counts>,
-    pub recalls: Apart<Recalls<AtomicU64>>,
+    pub counts: CachePadded<Counts>,
+    pub revocations: CachePadded<Revocations<AtomicU64>>,
     /// The sizes of this rank's [`Caches`]. All ranks use the first rank's, because they must agree
     /// on the thresholds even if their containers show different caches.
     caches: [Counter<AtomicU64>; 2],
@@ -57,7 +58,7 @@ pub(super) struct Counts {
 #[repr(C, align(128))]
 pub(super) struct Slot {
     pub payload: UnsafeCell<Payload>,
-    pub flag: Stamp<AtomicU64>,
+    pub flag: SequenceFlag<AtomicU64>,
 }
 
 #[repr(C)]
@@ -264,9 +265,9 @@ impl ControlBlock {
     #[inline(always)]
     pub(super) fn wake_peers(&self) {
         if self.must_wake.take() {
-            let posted = after_posting::<AtomicU64>();
+            let fence = after_publishing::<AtomicU64>();
             for shm_peer in &self.shm_peers {
-                shm_peer.wake(&posted);
+                shm_peer.wake(&fence);
             }
         }
     }
@@ -298,7 +299,7 @@ impl ControlBlock {
     /// Tells peers to discard whatever they are reading from the user's buffers. The control block
     /// cannot be used afterwards.
     pub fn revoke_buffers(&self) {
-        self.headers[self.rank].recalls.0.recall();
+        self.headers[self.rank].revocations.0.revoke();
     }
 
     /// Lets the memory be freed when the control block is dropped. All peers must have left.

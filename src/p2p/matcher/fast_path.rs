@@ -24,9 +24,9 @@ impl Matcher {
         let is_in_ring = channel.filter(|_| stream.is_flushed()).is_some_and(|channel| {
             let (head, data_key) = (bytes_of(&stamped), || stream.data_key(pair.totals.frames + 1));
             match envelope.kind {
-                Kind::Eager => channel.send_at_once([(stream.key, [head, data])]),
+                Kind::Eager => channel.try_send([(stream.key, [head, data])]),
                 Kind::Pushed => {
-                    channel.send_at_once([(stream.key, [head, &[]]), (data_key(), [data, &[]])])
+                    channel.try_send([(stream.key, [head, &[]]), (data_key(), [data, &[]])])
                 }
                 _ => false,
             }
@@ -75,17 +75,18 @@ impl Matcher {
             self.give_credit(receipt.source, cost);
             return Some(receipt);
         }
-        let is_long = matches!(target, RecvTarget::Exactly(span) if span.len > Channel::SHORT);
+        let is_long =
+            matches!(target, RecvTarget::Exactly(span) if span.len > Channel::LONGEST_EAGER);
         if rank == ANY_SOURCE || self.posted_for_any > 0 || is_long {
             return None;
         }
         let pair = self.pair(rank);
         let stream = pair.stream.as_ref()?;
         let channel = stream.peer.shm_channel()?;
-        if stream.is_listening() || pair.awaits_frames() || !channel.is_quiet(stream.key) {
+        if stream.is_listening() || pair.awaits_frames() || !channel.is_next_in_ring(stream.key) {
             return None;
         }
-        let (envelope, packets) = channel.look((0, stream.key), spins, |packet| {
+        let (envelope, packets) = channel.peek((0, stream.key), spins, |packet| {
             let (envelope, data, rest) = Envelope::parse(packet)?;
             let is_wanted = envelope.tag == call.tag && envelope.has_type(&call.element, false);
             (is_wanted && rest.is_empty() && pair.is_next(&envelope)).then_some(())?;
@@ -94,12 +95,12 @@ impl Matcher {
                 Kind::Eager => fill(into, data).map(|()| (envelope, 1)),
                 Kind::Pushed => {
                     let data_key = stream.data_key(pair.frames_arrived + 1);
-                    channel.look((1, data_key), spins, |it| fill(into, it)).map(|()| (envelope, 2))
+                    channel.peek((1, data_key), spins, |it| fill(into, it)).map(|()| (envelope, 2))
                 }
                 _ => None,
             }
         })?;
-        channel.pass_over(packets).then_some(())?;
+        channel.consume(packets).then_some(())?;
         pair.count_arrival(&envelope);
         pair.messages_arrived += 1;
         pair.totals.received += 1;

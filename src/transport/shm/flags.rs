@@ -4,24 +4,24 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::os::Word;
 
-/// Says that the data behind it is ready, and for which step of which call.
+/// Says that the data which it guards is ready. Its value says for which packet or step.
 #[derive(Default)]
 #[repr(transparent)]
-pub(crate) struct Stamp<W>(W);
+pub(crate) struct SequenceFlag<W>(W);
 
-impl<W: Word> Stamp<W> {
+impl<W: Word> SequenceFlag<W> {
     #[inline]
-    pub fn publish(&self, stamp: u64) {
-        self.0.store(stamp, Release); // pairs with `shows`
+    pub fn publish(&self, value: u64) {
+        self.0.store(value, Release); // pairs with `shows`
     }
 
     #[inline]
-    pub fn shows(&self, stamp: u64) -> bool {
-        self.0.load(Acquire) == stamp // pairs with `publish`
+    pub fn shows(&self, value: u64) -> bool {
+        self.0.load(Acquire) == value // pairs with `publish`
     }
 }
 
-/// Counts what its owner is done with, so that others may overwrite it.
+/// Counts the packets or steps that its owner has finished reading, so that their writer may reuse them.
 #[derive(Default)]
 #[repr(transparent)]
 pub(crate) struct Counter<W>(W);
@@ -44,25 +44,25 @@ impl<W: Word> Counter<W> {
 /// away if the count has moved.
 #[derive(Default)]
 #[repr(transparent)]
-pub(crate) struct Recalls<W>(W);
+pub(crate) struct Revocations<W>(W);
 
-impl<W: Word> Recalls<W> {
-    /// The owner's own view, to be sent along with an offer.
+impl<W: Word> Revocations<W> {
+    /// The owner's own view, to be sent along with a buffer's offset.
     #[inline]
     pub fn count(&self) -> u64 {
         self.0.load(Relaxed)
     }
 
-    /// Call it before the user gets the buffer back.
-    pub fn recall(&self) {
+    /// Call this before the user gets the buffer back.
+    pub fn revoke(&self) {
         self.0.store(self.count() + 1, Relaxed);
         W::fence(Release); // pairs with `still`: whoever saw a later write sees the count
     }
 
-    /// Whether all that was read so far was read before any recall beyond `count`.
+    /// Whether all that was read so far was read before any revocation beyond `count`.
     #[inline]
     pub fn still(&self, count: u64) -> bool {
-        W::fence(Acquire); // pairs with `recall`
+        W::fence(Acquire); // pairs with `revoke`
         self.count() == count
     }
 }
@@ -76,29 +76,29 @@ mod tests {
 
     use super::*;
 
-    /// One cell, used twice. Loom fails the test if a read of it can race with a write.
+    /// One slot, used twice. Loom fails the test if a read of it can race with a write.
     #[test]
-    fn a_cell_is_read_whole_and_not_rewritten_early() {
+    fn a_slot_is_read_whole_and_not_rewritten_early() {
         loom::model(|| {
-            let flags = (Stamp::<AtomicU64>::default(), Counter::<AtomicU64>::default());
+            let flags = (SequenceFlag::<AtomicU64>::default(), Counter::<AtomicU64>::default());
             let shared = Arc::new((flags, UnsafeCell::new(0)));
             let writer = spawn({
                 let shared = shared.clone();
                 move || {
-                    let ((stamp, progress), data) = &*shared;
+                    let ((flag, progress), data) = &*shared;
                     for step in 1..=2 {
                         while progress.get() < step - 1 {
                             yield_now();
                         }
                         // SAFETY: loom checks that nobody reads meanwhile.
                         data.with_mut(|data| unsafe { *data = 10 * step });
-                        stamp.publish(step);
+                        flag.publish(step);
                     }
                 }
             });
-            let ((stamp, progress), data) = &*shared;
+            let ((flag, progress), data) = &*shared;
             for step in 1..=2 {
-                while !stamp.shows(step) {
+                while !flag.shows(step) {
                     yield_now();
                 }
                 // SAFETY: loom checks that nobody writes meanwhile.
@@ -110,13 +110,13 @@ mod tests {
     }
 
     #[test]
-    fn data_from_a_recalled_buffer_is_never_trusted() {
+    fn data_from_a_revoked_buffer_is_never_trusted() {
         loom::model(|| {
-            let shared = Arc::new((Recalls::<AtomicU64>::default(), AtomicU64::new(7)));
+            let shared = Arc::new((Revocations::<AtomicU64>::default(), AtomicU64::new(7)));
             let owner = spawn({
                 let shared = shared.clone();
                 move || {
-                    shared.0.recall();
+                    shared.0.revoke();
                     shared.1.store(666, Relaxed);
                 }
             });

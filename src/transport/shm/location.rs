@@ -7,17 +7,18 @@ pub(crate) const LINE: usize = 64;
 #[repr(C)]
 pub(crate) struct Location {
     pub offset: usize,
-    pub site: Site,
+    pub kind: BufferKind,
 }
 
-/// What a post lies in. It is another process's word, and so not an enum.
+/// The kind of buffer that published data lies in. It is no enum, because another process writes it
+/// and any value must be safe to read.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
-pub(crate) struct Site(usize);
+pub(crate) struct BufferKind(usize);
 
-impl Site {
-    pub const STAGE: Site = Site(0);
-    pub const USERS_BUFFER: Site = Site(1);
-    pub const SENDERS_PAIR_BUFFER: Site = Site(2);
-    pub const READERS_PAIR_BUFFER: Site = Site(3);
+impl BufferKind {
+    pub const STAGING_BUFFER: BufferKind = BufferKind(0);
+    pub const USERS_BUFFER: BufferKind = BufferKind(1);
+    pub const SENDERS_PAIR_BUFFER: BufferKind = BufferKind(2);
+    pub const READERS_PAIR_BUFFER: BufferKind = BufferKind(3);
 }

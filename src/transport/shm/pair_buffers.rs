@@ -1,17 +1,18 @@
-//! Room for posts with one reader, which goes back and forth between the two ranks.
+//! Buffers that go back and forth between two ranks, for data that has a single reader.
 //!
-//! Writing a stage means first fetching its lines back from their last reader, which costs about as
-//! much as the reading did. So the reader of a *pair buffer* keeps it, and puts its own next post for that
-//! rank in the lines that it has just read.
+//! To write a staging buffer again, a rank must first fetch its cache lines back from their last reader,
+//! which costs about as much as the reading did. So the reader of a *pair buffer* keeps the buffer, and
+//! writes its own next data for that peer into the lines that it has just read.
 //!
-//! Two ranks have two pair buffers, one in the memory of each. A pair buffer is handed over by a post's stamp, and
-//! only its holder touches it, so it needs no flag. A rank that holds neither uses its stage.
+//! Two ranks have two pair buffers, one in the segment of each. The sequence flag that publishes the data
+//! also hands the buffer over, and only the holder touches a buffer, so it needs no flag of its own. A
+//! rank that holds neither buffer uses its staging buffer.
 
 use std::cell::{Cell, OnceCell};
 use std::io;
 use std::sync::Arc;
 
-use super::location::{LINE, Location, Site};
+use super::location::{BufferKind, LINE, Location};
 use crate::buffer::{Heap, Published};
 use crate::os::{Mapping, Segment};
 
@@ -30,6 +31,7 @@ struct Pair {
     theirs: OnceCell<(Mapping, usize)>,
 }
 
+/// The value of `free_from` while the other rank holds the buffer.
 const AWAY: u64 = u64::MAX;
 
 impl PairBuffers {
@@ -38,7 +40,7 @@ impl PairBuffers {
         PairBuffers { capacity, block: OnceCell::new(), rank, pairs: (0..size).map(pair).collect() }
     }
 
-    /// Staggered, so that the inputs of a fold fall in different sets of the cache.
+    /// The buffers are staggered, so that the inputs of a fold fall in different sets of the cache.
     #[inline(always)]
     fn stride(&self) -> usize {
         self.capacity + 3 * LINE
@@ -67,7 +69,8 @@ impl PairBuffers {
         self.pairs[reader].free_from.iter().any(|from| from.get() <= step)
     }
 
-    /// Gives up a pair buffer for a post of `len` bytes: the one read last, whose lines are nearest.
+    /// Gives up a pair buffer, to publish `len` bytes in it. If this rank holds both, it takes the one
+    /// that it read last, whose lines are most likely in its cache.
     #[inline(always)]
     pub fn hand_over(&self, reader: usize, step: u64, len: usize) -> Option<(Location, *mut u8)> {
         let Pair { free_from, theirs } = &self.pairs[reader];
@@ -82,21 +85,25 @@ impl PairBuffers {
             false => self.own(reader)?,
         };
         free_from[usize::from(is_theirs)].set(AWAY);
-        let site = if is_theirs { Site::READERS_PAIR_BUFFER } else { Site::SENDERS_PAIR_BUFFER };
-        Some((Location { offset, site }, address))
+        let kind = if is_theirs {
+            BufferKind::READERS_PAIR_BUFFER
+        } else {
+            BufferKind::SENDERS_PAIR_BUFFER
+        };
+        Some((Location { offset, kind }, address))
     }
 
-    /// The address of a post that came on a pair buffer, which this rank may write once `step` has ended.
+    /// The address of data that came in a pair buffer. This rank may write the buffer after `step`.
     #[inline(always)]
     pub fn receive(
         &self,
         (sender, segment): (usize, &Segment),
         step: u64,
-        Location { offset, site }: Location,
+        Location { offset, kind }: Location,
         len: usize,
     ) -> io::Result<*const u8> {
         let Pair { free_from, theirs } = &self.pairs[sender];
-        let is_theirs = site == Site::SENDERS_PAIR_BUFFER;
+        let is_theirs = kind == BufferKind::SENDERS_PAIR_BUFFER;
         if is_theirs && theirs.get().is_none() {
             let _ = theirs.set((segment.map_to_write(offset, self.capacity)?, offset));
         }

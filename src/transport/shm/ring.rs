@@ -1,47 +1,57 @@
-//! A queue of packets from one rank to one shared-memory peer.
+//! A queue of packets in each direction between two ranks of a host.
+//!
+//! Each rank owns one *half* of the ring: the slots that it writes, and a count of the peer's slots that
+//! it has read. To send a packet, a rank fills the next slot and then sets the slot's sequence flag to
+//! the packet's number. The peer polls the flag of the next slot that it expects, and frees slots by
+//! advancing its count. A few bytes travel in the slot itself. Longer data goes in a pair buffer if the
+//! sender holds one, and otherwise in the payload area that belongs to the slot.
 
 use std::cell::{Cell, OnceCell, UnsafeCell};
 use std::hint::cold_path;
 use std::io;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use super::doorbell::after_posting;
-use super::flags::{Counter, Recalls, Stamp};
-use super::host::{Apart, Mapped, Place, ShmPeer};
-use super::location::{LINE, Location, Site};
+use super::doorbell::after_publishing;
+use super::flags::{Counter, Revocations, SequenceFlag};
+use super::header::{HeaderEntry, ShmPeer};
+use super::location::{BufferKind, LINE, Location};
+use super::mapped::{CachePadded, Mapped};
 use super::pair_buffers::PairBuffers;
-use crate::buffer::Published;
+use crate::buffer::{Heap, Published};
 use crate::os::{prefetch, prefetch_to_write};
 
 const SLOTS: usize = 31;
 /// The most data that a packet carries in one slot: a round number, and room for an envelope.
-pub(crate) const PACKET: usize = (16 << 10) + LINE;
-/// The most slots that a packet takes. Long copies are quicker, but the reader waits for the first.
+pub(super) const PACKET: usize = (16 << 10) + LINE;
+/// The most slots that one packet takes. Longer copies are quicker, but the reader cannot begin until
+/// the first packet is whole.
 const MOST_SLOTS: usize = 4;
-/// The most that it carries on a pair buffer, which ranks that answer each other mostly have.
-pub(crate) const PAIR_BUFFER: usize = 256 << 10;
-/// The most that it carries beside its header.
+/// The most data that a packet carries in a pair buffer. A rank that answers its peer mostly holds one.
+pub(super) const PAIR_BUFFER: usize = 256 << 10;
+/// The most data that a packet carries in its slot, beside its header.
 const INLINE: usize = 104;
-/// To its pair buffers, a ring is a team of two whose steps are the slots read.
-const NEIGHBOUR: usize = 1;
+/// The peer's rank for [`PairBuffers`], which sees a ring as a team of two in which this rank is 0, and
+/// whose steps are the slots that have been read.
+const PEER: usize = 1;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Header {
+pub(super) struct PacketHeader {
     pub kind: u16,
-    /// How many slots it takes, for the sake of their payloads.
+    /// How many slots the packet takes, because its data fills their payload areas.
     pub slots: u16,
     /// The length of the packet's own data.
-    pub carried: u32,
-    /// Its meaning depends on the kind.
+    pub len: u32,
+    /// A key or a transfer's id, depending on the kind.
     pub word: u64,
 }
 
 #[repr(C, align(128))]
 struct Slot {
-    stamp: Stamp<AtomicU64>,
-    header: UnsafeCell<Header>,
+    flag: SequenceFlag<AtomicU64>,
+    header: UnsafeCell<PacketHeader>,
     /// The data, or its [`Location`] if it is too long.
     body: UnsafeCell<[usize; INLINE / size_of::<usize>()]>,
 }
@@ -49,39 +59,39 @@ struct Slot {
 /// One rank's half: what it sends, and how far it has read the other half. One page.
 #[repr(C)]
 struct Half {
-    flags: Apart<Flags>,
+    flags: CachePadded<Flags>,
     slots: [Slot; SLOTS],
 }
 
 #[repr(C)]
 struct Flags {
     read: Counter<AtomicU64>,
-    recalls: Recalls<AtomicU64>,
+    revocations: Revocations<AtomicU64>,
 }
 
 /// Both halves. Each is made or mapped on first use, as most pairs never exchange a message.
-pub(crate) struct Ring {
-    place: Place,
+pub(super) struct Ring {
+    entry: HeaderEntry,
     pub shm_peer: Rc<ShmPeer>,
     mine: OnceCell<(Mapped<Half>, Published)>,
     theirs: OnceCell<Mapped<Half>>,
     payloads: OnceCell<Published>,
     pair_buffers: PairBuffers,
     written: Cell<u64>,
-    /// How many of those the shared-memory peer was last seen to have read.
+    /// How many of the written slots the peer had read when this rank last looked.
     delivered: Cell<u64>,
     read: Cell<u64>,
 }
 
 impl Ring {
-    pub fn new(place: Place, shm_peer: Rc<ShmPeer>) -> Ring {
+    pub fn new(entry: HeaderEntry, shm_peer: Rc<ShmPeer>) -> Ring {
         let (mine, theirs, payloads, written, delivered, read) = Default::default();
         let pair_buffers = PairBuffers::new(PAIR_BUFFER, 0, 2);
-        Ring { place, shm_peer, mine, theirs, payloads, pair_buffers, written, delivered, read }
+        Ring { entry, shm_peer, mine, theirs, payloads, pair_buffers, written, delivered, read }
     }
 
-    pub fn place(&self) -> &Place {
-        &self.place
+    pub fn heap(&self) -> &Arc<Heap> {
+        &self.entry.own.heap
     }
 
     #[inline]
@@ -91,11 +101,11 @@ impl Ring {
 
     #[cold]
     fn make_mine(&self) -> io::Result<&Half> {
-        let heap = &self.place.host.heap;
+        let heap = self.heap();
         let block = Published::new(heap.allocate(size_of::<Half>())?);
         // SAFETY: a half is atomics and cells of plain data.
         let half = unsafe { Mapped::new(heap.segment(), block.offset(), 0) }?;
-        self.place.own_ring().advance_to(block.offset() as u64);
+        self.entry.set_ring_offset(block.offset());
         Ok(&self.mine.get_or_init(|| (half, block)).0)
     }
 
@@ -110,7 +120,8 @@ impl Ring {
         Ok(self.theirs.get().map(|half| &**half))
     }
 
-    /// The number of free slots. It looks for more only if it knows of fewer than are `wanted`.
+    /// The number of free slots. Reading the peer's count costs a cache miss, so that is done only if
+    /// fewer than `wanted` are known to be free.
     #[inline]
     pub fn room(&self, wanted: usize) -> io::Result<usize> {
         let room = || SLOTS - (self.written.get() - self.delivered.get()) as usize;
@@ -127,7 +138,7 @@ impl Ring {
     pub fn longest_packet(&self) -> io::Result<usize> {
         let wanted = MOST_SLOTS.min(SLOTS - self.written.get() as usize % SLOTS);
         Ok(match self.room(wanted)?.min(wanted) {
-            1.. if self.pair_buffers.holds_one(NEIGHBOUR, self.read.get()) => PAIR_BUFFER,
+            1.. if self.pair_buffers.holds_one(PEER, self.read.get()) => PAIR_BUFFER,
             slots => slots * PACKET,
         })
     }
@@ -135,8 +146,7 @@ impl Ring {
     /// Whether the next packet with `len` bytes would take only one slot.
     #[inline]
     pub fn fits_a_slot(&self, len: usize) -> bool {
-        len <= PACKET
-            || len <= PAIR_BUFFER && self.pair_buffers.holds_one(NEIGHBOUR, self.read.get())
+        len <= PACKET || len <= PAIR_BUFFER && self.pair_buffers.holds_one(PEER, self.read.get())
     }
 
     /// Whether so many packets can be written without fail, each in one slot. One has `len` bytes,
@@ -160,30 +170,30 @@ impl Ring {
     ) -> io::Result<()> {
         let (number, index) = (self.written.get(), self.written.get() as usize % SLOTS);
         let slot = &self.mine()?.slots[index];
-        let mut header = Header { kind, slots: 1, carried: len as u32, word };
+        let mut header = PacketHeader { kind, slots: 1, len: len as u32, word };
         let mut next_payload = None;
         if len <= INLINE {
             fill(slot.body.get().cast());
         } else {
             let payloads = self.payloads()?;
             let payload = |index| payloads.base().as_ptr().wrapping_add(index % SLOTS * PACKET);
-            let pair_buffer = self.pair_buffers.hand_over(NEIGHBOUR, self.read.get(), len);
+            let pair_buffer = self.pair_buffers.hand_over(PEER, self.read.get(), len);
             let (location, room) = pair_buffer.unwrap_or_else(|| {
                 header.slots = len.div_ceil(PACKET) as u16;
                 assert!(index + usize::from(header.slots) <= SLOTS);
                 // The next message is likely to be as long as this one.
                 next_payload = (len <= PACKET).then(|| payload(index + 1));
                 let offset = payloads.offset() + index * PACKET;
-                (Location { offset, site: Site::STAGE }, payload(index))
+                (Location { offset, kind: BufferKind::STAGING_BUFFER }, payload(index))
             });
             fill(room);
             // SAFETY: as for the header, and a location fits the body.
             unsafe { slot.body.get().cast::<Location>().write(location) };
         }
-        // SAFETY: only this rank writes the slot, and the shared-memory peer has read it.
+        // SAFETY: only this rank writes the slot, and the peer has read it.
         unsafe { slot.header.get().write(header) };
         self.written.set(number + u64::from(header.slots));
-        slot.stamp.publish(number + 1);
+        slot.flag.publish(number + 1);
         if let Some(next) = next_payload {
             (0..len).step_by(LINE).for_each(|at| prefetch_to_write(next.wrapping_add(at)));
         }
@@ -196,34 +206,33 @@ impl Ring {
             return Ok(payloads);
         }
         cold_path();
-        self.pair_buffers.make(&self.place.host.heap)?;
-        let block = self.place.host.heap.allocate(SLOTS * PACKET)?;
+        self.pair_buffers.make(self.heap())?;
+        let block = self.heap().allocate(SLOTS * PACKET)?;
         Ok(self.payloads.get_or_init(|| Published::new(block)))
     }
 
     /// The packet in the slot that is `ahead` of the next, and the address of its data, which is
     /// valid until it is [consumed](Self::consume).
     #[inline(always)]
-    pub fn peek(&self, ahead: u64) -> io::Result<Option<(Header, *const u8)>> {
+    pub fn peek(&self, ahead: u64) -> io::Result<Option<(PacketHeader, *const u8)>> {
         let Some(theirs) = self.theirs()? else { return Ok(None) };
         let number = self.read.get() + ahead;
         let slot = &theirs.slots[number as usize % SLOTS];
         prefetch(slot.body.get().cast::<u8>().wrapping_add(INLINE - 1));
-        if !slot.stamp.shows(number + 1) {
+        if !slot.flag.shows(number + 1) {
             return Ok(None);
         }
-        // SAFETY: the shared-memory peer leaves the slot alone until this rank consumes it.
+        // SAFETY: the peer leaves the slot alone until this rank consumes it.
         let (header, location) =
             unsafe { (slot.header.get().read(), slot.body.get().cast::<Location>().read()) };
-        let data = match header.carried as usize {
+        let data = match header.len as usize {
             ..=INLINE => slot.body.get().cast(),
-            len if location.site == Site::STAGE => self.locate(location.offset, len)?,
-            len => self.pair_buffers.receive(
-                (NEIGHBOUR, &self.shm_peer.segment),
-                number,
-                location,
-                len,
-            )?,
+            len if location.kind == BufferKind::STAGING_BUFFER => {
+                self.locate(location.offset, len)?
+            }
+            len => {
+                self.pair_buffers.receive((PEER, &self.shm_peer.segment), number, location, len)?
+            }
         };
         Ok(Some((header, data)))
     }
@@ -241,23 +250,23 @@ impl Ring {
         Ok(self.shm_peer.segment.locate(offset, len)?.as_ptr())
     }
 
-    pub fn own_recalls(&self) -> io::Result<&Recalls<AtomicU64>> {
-        Ok(&self.mine()?.flags.0.recalls)
+    pub fn own_revocations(&self) -> io::Result<&Revocations<AtomicU64>> {
+        Ok(&self.mine()?.flags.0.revocations)
     }
 
-    pub fn has_recalled_since(&self, count: u64) -> bool {
-        !self.theirs.get().is_some_and(|theirs| theirs.flags.0.recalls.still(count))
+    pub fn has_revoked_since(&self, count: u64) -> bool {
+        !self.theirs.get().is_some_and(|theirs| theirs.flags.0.revocations.still(count))
     }
 
-    /// Call it after writing or consuming.
+    /// Call this after writing or consuming, since the peer may be asleep waiting for either.
     #[inline]
-    pub fn wake_shm_peer(&self) {
-        self.shm_peer.wake(&after_posting::<AtomicU64>());
+    pub fn wake_peer(&self) {
+        self.shm_peer.wake(&after_publishing::<AtomicU64>());
     }
 
-    /// Lets the memory go when the ring is dropped. The shared-memory peer must have gone.
+    /// Lets the memory go when the ring is dropped. The peer's process must have ended.
     pub fn retire(&self) {
-        self.place.vacate();
+        self.entry.vacate();
         self.mine.get().inspect(|(_, block)| block.retire());
         self.payloads.get().inspect(|block| block.retire());
         self.pair_buffers.retire();

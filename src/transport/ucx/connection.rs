@@ -68,6 +68,12 @@ impl Connection {
         Ok(*self.handle.get_or_init(|| handle))
     }
 
+    /// Makes dropping the connection close it at once, which ends the sends that a frozen peer would
+    /// hold up for ever.
+    pub(super) fn give_up(&self) {
+        self.has_failed.set(true);
+    }
+
     pub(super) fn has_sent(&self) -> bool {
         self.handle.get().is_some()
     }
@@ -80,20 +86,16 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        let Some(&handle) = self.handle.get() else { return };
-        let parameters = sys::ucp_request_param_t {
-            op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
-            flags: sys::UCP_EP_CLOSE_FLAG_FORCE,
-            ..Default::default()
-        };
-        let ucp = self.worker.ucp;
-        // SAFETY: the endpoint is live and not used again. Forcing ends its orphaned sends.
-        unsafe { ucp.free_request(ucp.ucp_ep_close_nbx(handle, &parameters)) };
+        if let Some(handle) = self.handle.take() {
+            // SAFETY: the endpoint is this worker's, and is not used again.
+            unsafe { self.worker.close_when_failed(handle, self.has_failed.clone()) };
+        }
     }
 }
 
 /// UCX fails the endpoint's sends by itself. Receives belong to the worker, and stay pending.
 unsafe extern "C" fn on_error(has_failed: *mut c_void, _: sys::ucp_ep_h, _: sys::ucs_status_t) {
-    // SAFETY: the connection holds the flag, and UCX calls no handler of a closed endpoint.
+    // SAFETY: the connection or the worker holds the flag until the endpoint is closed, and UCX calls
+    // no handler after that.
     unsafe { &*has_failed.cast::<Cell<bool>>() }.set(true);
 }

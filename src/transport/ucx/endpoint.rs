@@ -19,7 +19,7 @@ use std::rc::{Rc, Weak};
 use std::{io, ptr};
 
 use futures::FutureExt;
-use futures::future::{LocalBoxFuture, select};
+use futures::future::{LocalBoxFuture, join_all, select};
 use serde::{Deserialize, Serialize};
 
 use super::connection::Connection;
@@ -137,12 +137,16 @@ impl Ucx {
             |it: &Rc<UcxEndpoint>| it.wireup.get() == Wireup::Requested && !it.is_peer_lost();
         until(|| self.endpoints(is_connecting).is_empty()).await;
         let open = self.endpoints(|it| it.is_used.get() && !it.has_peer_closed.get());
-        let fins = open.iter().map(|it| it.connection.has_sent().then(|| it.send_empty(FIN_KEY)));
-        let fins = Vec::from_iter(fins);
+        let has_sent = Vec::from_iter(open.iter().map(|it| it.connection.has_sent()));
+        let fins =
+            open.iter().filter(|it| it.connection.has_sent()).map(|it| it.send_empty(FIN_KEY));
+        // A flush cannot be cancelled, and UCX warns if it is destroyed during one. So the flush starts
+        // only when the FINs have left, and no peer is holding data up.
+        let flush = join_all(fins).then(|_| self.worker.flush());
         let all_closed = || until(|| open.iter().all(|it| it.has_peer_closed.get()));
-        select(self.worker.flush(), all_closed()).await;
-        for (endpoint, fin) in open.iter().zip(&fins) {
-            endpoint.announce_closing(fin.is_some());
+        select(flush, all_closed()).await;
+        for (endpoint, has_sent_fin) in open.iter().zip(has_sent) {
+            endpoint.announce_closing(has_sent_fin);
         }
         all_closed().await;
     }
@@ -270,7 +274,10 @@ impl Endpoint for UcxEndpoint {
         self.connection.worker.discard_unexpected(key ^ self.peer, !0);
     }
 
-    fn fail(&self, _: Loss) {
+    fn fail(&self, loss: Loss) {
         self.has_peer_closed.set(true);
+        if loss == Loss::Silent {
+            self.connection.give_up();
+        }
     }
 }

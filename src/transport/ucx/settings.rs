@@ -9,8 +9,8 @@ use crate::os::machine::has_rdma_device;
 const SHARED_MEMORY: [&str; 6] = ["all", "sm", "shm", "mm", "posix", "sysv"];
 
 /// UCX's ports are unauthenticated, so they stay on loopback unless a network is named.
-pub(super) fn devices(config: &Config, users: impl Fn(&str) -> Option<String>) -> String {
-    config.network.clone().or(users("NET_DEVICES")).unwrap_or("lo".into())
+pub(super) fn devices(config: &Config, user_setting: impl Fn(&str) -> Option<String>) -> String {
+    config.network.clone().or(user_setting("NET_DEVICES")).unwrap_or("lo".into())
 }
 
 /// Fails if this machine has none of the named devices. UCX would start, and then reach nobody.
@@ -37,14 +37,14 @@ pub(crate) fn check_devices(config: &Config) -> Result<()> {
     Err(Error::config("UNISONO_NETWORK", problem))
 }
 
-/// The keys and values for `ucp_config_modify` in that `version`. `users` gives the value of the
+/// The keys and values for `ucp_config_modify` in that `version`. `user_setting` gives the value of the
 /// user's variable for a key.
 pub(super) fn changes(
     config: &Config,
     version: [u32; 3],
-    users: impl Fn(&str) -> Option<String>,
+    user_setting: impl Fn(&str) -> Option<String>,
 ) -> Vec<(&'static str, String)> {
-    let devices = devices(config, &users);
+    let devices = devices(config, &user_setting);
     let mut defaults = Vec::new();
 
     // UCX stripes over two devices at most, and over one where it sends without RDMA.
@@ -55,7 +55,7 @@ pub(super) fn changes(
 
     // A rank that is killed while it writes to UCX's shared memory blocks the reader for good.
     let transports =
-        users("TLS").unwrap_or(if config.is_in_process { "all" } else { "^sm" }.into());
+        user_setting("TLS").unwrap_or(if config.is_in_process { "all" } else { "^sm" }.into());
     let (is_exclusion, mut names) =
         (transports.starts_with('^'), transports.trim_start_matches('^').split(','));
     let has_tcp = names.clone().any(|name| ["all", "tcp"].contains(&name)) != is_exclusion;
@@ -68,9 +68,10 @@ pub(super) fn changes(
 
     // UCX warns of a key that no transport takes. An RDMA device is named with its port: `mlx5_0:1`.
     if has_tcp && (devices.starts_with('^') || devices.split(',').any(|it| !it.contains(':'))) {
-        defaults.extend(for_tcp(version, rails, &users).map(|(key, value)| (key, value.into())));
+        defaults
+            .extend(for_tcp(version, rails, &user_setting).map(|(key, value)| (key, value.into())));
     }
-    defaults.retain(|(key, _)| users(key).is_none());
+    defaults.retain(|(key, _)| user_setting(key).is_none());
     defaults.push(("NET_DEVICES", devices));
 
     // Each version accepts only one spelling, and up to 1.20.0 the other is not refused but ignored.
@@ -83,13 +84,13 @@ pub(super) fn changes(
 fn for_tcp(
     version: [u32; 3],
     rails: usize,
-    users: impl Fn(&str) -> Option<String>,
+    user_setting: impl Fn(&str) -> Option<String>,
 ) -> impl Iterator<Item = (&'static str, &'static str)> {
     // A blocking connect to a host that is cut off holds the engine for minutes. And if the peer dies
     // right after one, `uct_tcp_ep_connect` returns an endpoint that it has queued for destruction.
     let mut defaults = vec![("TCP_CONN_NB", "y")];
     // The default of 8 KiB halves TCP's bandwidth.
-    if users("TCP_TX_SEG_SIZE").or(users("TCP_RX_SEG_SIZE")).is_none() {
+    if user_setting("TCP_TX_SEG_SIZE").or(user_setting("TCP_RX_SEG_SIZE")).is_none() {
         // The old protocols stripe by whole segments, so a message must have several.
         let sent = if rails > 1 && version < [1, 18, 0] { "64K" } else { "256K" };
         defaults.extend([("TCP_TX_SEG_SIZE", sent), ("TCP_RX_SEG_SIZE", "256K")]);
@@ -97,7 +98,7 @@ fn for_tcp(
     // No zero-copy sends. When the peer dies in the middle of one, `uct_tcp_ep_sendv` completes it
     // twice, which corrupts a request or trips an assertion. Without its prefix the key would also
     // disable cross-memory attach.
-    if version >= [1, 17, 0] || users("CMA_MEMORY_INVALIDATE").is_none() {
+    if version >= [1, 17, 0] || user_setting("CMA_MEMORY_INVALIDATE").is_none() {
         defaults.push(("TCP_MAX_IOV", "0"));
     }
     // In these the new protocols trip an assertion when they give up a long send of that kind.
@@ -116,8 +117,8 @@ mod tests {
     #[track_caller]
     fn check(config: &Config, minor: u32, variables: &str, expected: &str) {
         let pairs = || variables.split(' ').filter_map(|pair| pair.split_once('='));
-        let users = |key: &str| pairs().find(|pair| pair.0 == key).map(|pair| pair.1.into());
-        let changes = changes(config, [1, minor, 0], users);
+        let user_setting = |key: &str| pairs().find(|pair| pair.0 == key).map(|pair| pair.1.into());
+        let changes = changes(config, [1, minor, 0], user_setting);
         let changes = Vec::from_iter(changes.iter().map(|(key, value)| format!("{key}={value}")));
         for word in expected.split(' ') {
             let is_there = changes.iter().any(|it| it.starts_with(word.trim_start_matches('!')));

@@ -1,6 +1,14 @@
 //! A UCX context and its worker: starting them, receiving, progress and shutting down.
+//!
+//! **The worker must not be progressed after an endpoint to a live peer has been closed.** Closing a TCP
+//! endpoint keeps its socket open for receiving, and goes on writing a segment that was partly sent. If
+//! the peer closes too, one epoll event can say both that the peer's last packet has come and that the
+//! socket is writable. `uct_tcp_iface_handle_events` then frees the endpoint for the first and uses it
+//! for the second, in every version from 1.13 to 1.22. So an endpoint that is no longer needed stays open
+//! until UCX reports it failed, or until the worker is destroyed. The exception is a peer that may be
+//! frozen, whose endpoint would hold buffers and block every flush.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::CString;
 use std::os::fd::BorrowedFd;
 use std::ptr;
@@ -25,6 +33,8 @@ pub(crate) struct Worker {
     events: i32,
     alarm: Arc<Alarm>,
     pub(super) requests: Requests,
+    /// Endpoints that are no longer needed, each with the flag that its error handler sets.
+    retired: RefCell<Vec<(sys::ucp_ep_h, Rc<Cell<bool>>)>>,
     /// Counts the events that UCX has handled.
     pub(super) activity: Cell<u64>,
 }
@@ -40,6 +50,7 @@ impl Worker {
             events: -1,
             alarm,
             requests: Requests::new(ucp, settings::devices(config, user_setting)),
+            retired: RefCell::default(),
             activity: Cell::new(0),
         };
         worker.start(config).map_err(|cause| {
@@ -141,6 +152,35 @@ impl Worker {
         }
     }
 
+    /// Closes `endpoint` once `has_failed` is set, or when the worker is dropped.
+    ///
+    /// # Safety
+    /// `endpoint` must be a live endpoint of this worker, which the caller does not use again.
+    pub(super) unsafe fn close_when_failed(
+        &self,
+        endpoint: sys::ucp_ep_h,
+        has_failed: Rc<Cell<bool>>,
+    ) {
+        self.retired.borrow_mut().push((endpoint, has_failed));
+        self.close_retired(Cell::get);
+    }
+
+    /// Closes the chosen ones by force, which ends their unfinished sends.
+    #[inline]
+    fn close_retired(&self, is_chosen: impl Fn(&Cell<bool>) -> bool) {
+        for (endpoint, _flag) in
+            self.retired.borrow_mut().extract_if(.., |(_, flag)| is_chosen(flag))
+        {
+            let parameters = sys::ucp_request_param_t {
+                op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
+                flags: sys::UCP_EP_CLOSE_FLAG_FORCE,
+                ..Default::default()
+            };
+            // SAFETY: the endpoint is live, and has left the only list that had it.
+            unsafe { self.ucp.free_request(self.ucp.ucp_ep_close_nbx(endpoint, &parameters)) };
+        }
+    }
+
     /// Receives the unexpected messages that match, into no buffer. That completes their sends, and
     /// keeps UCX from warning about them when the worker is destroyed.
     pub(super) fn discard_unexpected(&self, tag: u64, mask: u64) {
@@ -198,6 +238,7 @@ impl Source for Worker {
     fn progress(&self) -> bool {
         // SAFETY: the engine's lock serialises all calls, and no callback calls UCX.
         let events = unsafe { self.ucp.ucp_worker_progress(self.handle) };
+        self.close_retired(Cell::get);
         self.requests.reap_orphans();
         self.activity.update(|count| count + u64::from(events));
         events > 0
@@ -223,10 +264,11 @@ impl Drop for Worker {
         unsafe {
             if !self.handle.is_null() {
                 self.discard_unexpected(0, 0);
-                // Closing is local work that takes a few rounds. An orphan may outlast any number.
+                // What is local work ends in a few rounds. An orphan may outlast any number.
                 let _ = (0..1000).find(|_| !self.progress() && !self.requests.reap_orphans());
                 // Those rounds may have brought more.
                 self.discard_unexpected(0, 0);
+                self.close_retired(|_| true);
                 self.requests.abandon_orphans();
                 self.ucp.ucp_worker_destroy(self.handle);
             }

@@ -10,7 +10,7 @@ mod waiting;
 use std::future::pending;
 use std::hint::cold_path;
 
-use super::control_block::{ControlBlock, INLINE, LINE, Location, Site, Slot};
+use super::control_block::{BufferKind, ControlBlock, INLINE, LINE, Location, Slot};
 use super::sizes::{Addressed, Delivery, PREFETCHED};
 use super::staging::StagingRing;
 use crate::buffer::{Regions, Span};
@@ -189,7 +189,7 @@ impl<M: Regions> Step<'_, M> {
         let control_block = self.coll.control_block;
         if let Some(offset) = shared_at {
             control_block.last_zero_copy.set(self.number);
-            return Ok(Location { offset, site: Site::USERS_BUFFER });
+            return Ok(Location { offset, kind: BufferKind::USERS_BUFFER });
         }
         if !self.staging.is_allocated() {
             cold_path();
@@ -208,7 +208,7 @@ impl<M: Regions> Step<'_, M> {
             let (offset, staging_buffer) =
                 self.staging.locate(self.number, self.staged..self.staged + len);
             self.staged += len.next_multiple_of(LINE);
-            (Location { offset, site: Site::STAGE }, staging_buffer)
+            (Location { offset, kind: BufferKind::STAGING_BUFFER }, staging_buffer)
         });
         write(room);
         Ok(location)

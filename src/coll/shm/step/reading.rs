@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::{ShmCollective, Step};
 use crate::buffer::{Regions, Span};
-use crate::coll::shm::control_block::{ControlBlock, INLINE, Site};
+use crate::coll::shm::control_block::{BufferKind, ControlBlock, INLINE};
 use crate::coll::shm::sizes::Addressed;
 use crate::error::{Fallible, Fault};
 
@@ -36,9 +36,9 @@ impl<M: Regions> Step<'_, M> {
         let location = unsafe { slot.location().read() };
         let control_block = self.coll.control_block;
         let segment = control_block.headers[sender].segment();
-        self.has_read_in_place |= location.site == Site::USERS_BUFFER;
-        let address = match location.site {
-            Site::SENDERS_PAIR_BUFFER | Site::READERS_PAIR_BUFFER => {
+        self.has_read_in_place |= location.kind == BufferKind::USERS_BUFFER;
+        let address = match location.kind {
+            BufferKind::SENDERS_PAIR_BUFFER | BufferKind::READERS_PAIR_BUFFER => {
                 control_block.pair_buffers.receive((sender, segment), self.number, location, len)
             }
             _ => segment.locate(location.offset, len).map(|it| it.as_ptr().cast_const()),
@@ -50,7 +50,7 @@ impl<M: Regions> Step<'_, M> {
     #[inline(always)]
     pub fn is_in_place(&self, sender: usize, addressed: Addressed) -> bool {
         // SAFETY: as in `locate`.
-        unsafe { self.slot(sender, addressed).location().read() }.site == Site::USERS_BUFFER
+        unsafe { self.slot(sender, addressed).location().read() }.kind == BufferKind::USERS_BUFFER
     }
 
     /// Copies a payload into one of the operation's buffers.
@@ -120,7 +120,7 @@ impl<M: Regions> Step<'_, M> {
             for sender in control_block.peers_among(senders) {
                 // Payloads that are read together have one length, so each of them has a location.
                 self.is_invalid |= self.is_in_place(sender, addressed)
-                    && !control_block.headers[sender].recalls.0.still(0);
+                    && !control_block.headers[sender].revocations.0.still(0);
             }
         }
     }
