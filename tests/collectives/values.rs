@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use common::random::{bytes, length};
+use common::{ALL_LAYOUTS, ALL_SIZES, BOTH_TRANSPORTS, assert_says, jobs, ring};
 use futures::future::{join, try_join};
 use serde::{Deserialize, Serialize};
 use unisono::{Comm, Error};
-
-use crate::common::random::{bytes, length};
-use crate::common::{ALL_LAYOUTS, ALL_SIZES, BOTH_TRANSPORTS, assert_says, jobs, ring};
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Report {
@@ -153,6 +152,6 @@ fn borrowed_values_are_received_as_owned_ones() {
         assert_eq!(comm.recv_value::<Vec<(String, u8)>>(0, 0).await.unwrap(), [("key".into(), 1)]);
         // An array is encoded without its length.
         comm.send_value(&[1_u8, 7], 0, 0).await.unwrap();
-        assert_says(&comm.recv_value::<Vec<u8>>(0, 0).await.unwrap_err(), &["it is a [u8; 2]"]);
+        assert_says(comm.recv_value::<Vec<u8>>(0, 0).await.unwrap_err(), &["it is a [u8; 2]"]);
     });
 }

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use common::{Ending, assert_says, on_tokio};
 use unisono::Error;
 use unisono::Reduce::{BitXor, Sum};
 use unisono::cuda::cudarc::driver::sys::CUresult;
 use unisono::cuda::cudarc::driver::{DevicePtr, DriverError};
 
 use crate::check::{Kind, sweep};
-use crate::common::{Ending, assert_says, on_tokio};
 use crate::kernels::Kernel;
 use crate::upload;
 use crate::{NCCL, assert_forced_path, count_logged, download, gpu, is_mapped, jobs, jobs_with};
@@ -52,7 +52,7 @@ fn they_are_registered_only_where_all_ranks_move_them_in_and_are_freed_when_drop
         assert!(is_mapped(address));
         drop(slice);
         assert!(!is_mapped(address));
-        assert_says(&comm.alloc_registered::<u8>(&stream, 2 * size).unwrap_err(), &["NCCL"]);
+        assert_says(comm.alloc_registered::<u8>(&stream, 2 * size).unwrap_err(), &["NCCL"]);
         comm.close().await.unwrap();
     });
     let logged = format!("{NCCL} NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=REG");

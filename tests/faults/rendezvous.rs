@@ -8,9 +8,9 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 
 use unisono::{Comm, Config, Error, Result};
 
-use crate::common::process::eventually;
-use crate::common::{self, assert_says, block_on};
 use crate::support::*;
+use common::process::eventually;
+use common::{self, assert_says, block_on};
 
 const PROTOCOL: u32 = 5;
 
@@ -34,7 +34,7 @@ fn is_hung_up_on(mut stream: &TcpStream) -> bool {
 }
 
 #[test]
-fn strays_are_turned_away_and_the_job_still_forms() {
+fn strangers_are_turned_away_and_the_job_still_forms() {
     job_with(2, &over_tcp()).run_each(|| {
         let mut silent = Vec::new();
         if launch_rank() == 1 {
@@ -136,7 +136,7 @@ fn two_jobs_that_start_at_once_do_not_mix() {
 }
 
 #[test]
-fn a_newcomer_without_a_job_is_told_at_once() {
+fn a_joiner_without_a_job_is_told_at_once() {
     common::jobs([1]).variants(["UNISONO_JOB= UNISONO_JOIN=1"]).run_each(|| {
         assert_says(&connect(|_| ()).unwrap_err(), &["no job to join", "UNISONO_JOB"]);
     });
