@@ -87,6 +87,13 @@ impl Channel {
         matches!(*self.state.borrow(), State::Connected(_) | State::InProcess(..))
     }
 
+    /// Whether the peer is still there, and would miss messages if this process exited now.
+    pub fn has_unsent_messages(&self) -> bool {
+        let is_backed_up =
+            matches!(&*self.state.borrow(), State::Connected(it) if !it.is_flushed());
+        self.is_dialing() || is_backed_up && self.loss().is_none()
+    }
+
     pub fn is_in_process(&self) -> bool {
         matches!(*self.state.borrow(), State::InProcess(..))
     }

@@ -79,6 +79,10 @@ impl Connection {
         Ok(())
     }
 
+    pub(super) fn is_flushed(&self) -> bool {
+        self.backlog.lock().frames.is_empty()
+    }
+
     /// Tells the peer at once that this rank has gone.
     pub(super) fn close(&self) {
         os::socket::shut_down_writing(&self.socket);

@@ -250,9 +250,9 @@ impl Peer {
         }
     }
 
-    /// Whether a connection is being made or a probe is on its way, so that it is too soon to close.
+    /// Whether control messages, an address or a probe are under way, so that it is too soon to close.
     pub(super) fn is_unsettled(&self) -> bool {
-        self.is_dialing()
+        self.channel.has_unsent_messages()
             || self.is_connected() && self.awaits_endpoint()
             || self.endpoint_to_probe().is_some() && self.probe.is_awaited()
     }

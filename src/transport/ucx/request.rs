@@ -182,7 +182,7 @@ impl Requests {
 }
 
 /// The status that the result of a non-blocking call stands for, unless the result is a request.
-fn immediate_status(pointer: ucs_status_ptr_t) -> Option<ucs_status_t> {
+pub(super) fn immediate_status(pointer: ucs_status_ptr_t) -> Option<ucs_status_t> {
     let value = pointer as isize;
     (isize::from(sys::UCS_ERR_LAST)..=0).contains(&value).then_some(value as ucs_status_t)
 }

@@ -1,6 +1,7 @@
 //! A UCX context and its worker: starting them, receiving, progress and shutting down.
 //!
-//! **The worker must not be progressed after an endpoint to a live peer has been closed.** Closing a TCP
+//! **The worker must not be progressed after it has closed an endpoint with unsent data to a live peer.**
+//! Closing a TCP
 //! endpoint keeps its socket open for receiving, and goes on writing a segment that was partly sent. If
 //! the peer closes too, one epoll event can say both that the peer's last packet has come and that the
 //! socket is writable. `uct_tcp_iface_handle_events` then frees the endpoint for the first and uses it
@@ -9,14 +10,15 @@
 //! frozen, whose endpoint would hold buffers and block every flush.
 
 use std::cell::{Cell, RefCell};
-use std::ffi::CString;
+use std::ffi::{CString, c_void};
 use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
-use super::request::{Direction, Owner, Requests};
+use super::request::{Direction, Owner, Requests, immediate_status};
 use super::sys::{self, Ucp};
 use super::{library, settings};
 use crate::config::Config;
@@ -24,6 +26,9 @@ use crate::engine::{Alarm, Source};
 use crate::error::{Error, Reason, Result};
 use crate::os::variable;
 use crate::transport::transfer::{Outcome, Transfer, TransferTable};
+
+/// How long a worker that is dropped with unfinished transfers waits for its peers to read.
+const LAST_FLUSH: Duration = Duration::from_millis(250);
 
 pub(crate) struct Worker {
     pub(super) ucp: &'static Ucp,
@@ -257,18 +262,55 @@ impl Source for Worker {
     }
 }
 
+impl Worker {
+    /// Finishes the work that needs no peer, which takes a few rounds. An orphan may outlast any number.
+    fn settle(&self) {
+        self.discard_unexpected(0, 0);
+        let _ = (0..1000).find(|_| !self.progress() && !self.requests.reap_orphans());
+        self.discard_unexpected(0, 0);
+    }
+
+    /// Blocks until UCX has sent all that it holds, for at most [`LAST_FLUSH`]. Returns whether it has.
+    fn flush_now(&self) -> bool {
+        unsafe extern "C" fn on_flushed(_: *mut c_void, _: sys::ucs_status_t, flag: *mut c_void) {
+            // SAFETY: the flag outlives the request's callback.
+            unsafe { &*flag.cast::<Cell<bool>>() }.set(true);
+        }
+        let (has_ended, start) = (Cell::new(false), Instant::now());
+        let mut parameters = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_CALLBACK | sys::UCP_OP_ATTR_FIELD_USER_DATA,
+            user_data: (&raw const has_ended).cast_mut().cast(),
+            ..Default::default()
+        };
+        parameters.cb.send = Some(on_flushed);
+        // SAFETY: the worker is live.
+        let request = unsafe { self.ucp.ucp_worker_flush_nbx(self.handle, &parameters) };
+        has_ended.set(immediate_status(request).is_some());
+        while !has_ended.get() && start.elapsed() < LAST_FLUSH {
+            if !self.progress() {
+                std::thread::yield_now();
+            }
+        }
+        // SAFETY: the request is freed once, and UCX does not call its callback after that.
+        unsafe { self.ucp.free_request(request) };
+        has_ended.get()
+    }
+}
+
 impl Drop for Worker {
     fn drop(&mut self) {
         // SAFETY: connections and transfers hold the worker, so none is left. What orphaned requests
         // point to is in `requests`, which is dropped after this.
         unsafe {
             if !self.handle.is_null() {
-                self.discard_unexpected(0, 0);
-                // What is local work ends in a few rounds. An orphan may outlast any number.
-                let _ = (0..1000).find(|_| !self.progress() && !self.requests.reap_orphans());
-                // Those rounds may have brought more.
-                self.discard_unexpected(0, 0);
+                self.settle();
+                // Some orphans end only in a round after their endpoint has closed. That round is
+                // safe if no segment is partly written. Without it, UCX warns of a leaked request.
+                let may_progress = self.requests.reap_orphans() && self.flush_now();
                 self.close_retired(|_| true);
+                if may_progress {
+                    self.settle();
+                }
                 self.requests.abandon_orphans();
                 self.ucp.ucp_worker_destroy(self.handle);
             }
