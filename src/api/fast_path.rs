@@ -78,23 +78,27 @@ impl Comm {
             return Err(Resume::default());
         };
         let is_in_place = descriptor.buffers[1].is_none();
-        let Ok(checked) = descriptor.check(collective, (self.rank, self.size), spans, is_in_place)
+        let Ok((input, output, agreed)) =
+            descriptor.check(collective, (self.rank, self.size), spans, is_in_place)
         else {
             cold_path();
             return Err(Resume::default());
         };
         // Only the calls of v-forms own anything. Dropping the others would keep them out of registers.
-        let (checked, caller) = (ManuallyDrop::new(checked), descriptor.caller);
+        let call = ManuallyDrop::new(descriptor.call(collective, input, output));
+        let (signature, caller) = (descriptor.signature(collective, agreed), descriptor.caller);
         let (team, data) = (self.team, (reducer.as_ref(), &memory));
         let outcome = match self.may_take_fast_path() {
             false => Err(Resume::default()),
             true => self.engine.with(
                 #[inline(always)]
-                |context| context.teams.get(team).try_fast(collective, &checked, data, caller),
+                |context| {
+                    context.teams.get(team).try_fast(collective, (&call, &signature), data, caller)
+                },
             ),
         };
         if descriptor.send_counts.or(descriptor.recv_counts).is_some() {
-            drop(ManuallyDrop::into_inner(checked));
+            drop(ManuallyDrop::into_inner(call));
         }
         outcome
     }

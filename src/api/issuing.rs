@@ -9,7 +9,7 @@ use futures::future::LocalBoxFuture;
 use super::DeviceTask;
 use super::device::DeviceCall;
 use crate::buffer::{KeepAlive, Memory, Span};
-use crate::call::{Call, Caller, Checked, Collective, Descriptor, OperationKind, Signature};
+use crate::call::{Call, Caller, Collective, Descriptor, OperationKind, Signature};
 use crate::coll::Operation;
 use crate::engine::RequestId;
 use crate::error::{Error, Fallible, Result};
@@ -124,7 +124,12 @@ impl Issuing<'_> {
         let group = &self.team.group;
         let checked = descriptor.reducer().and_then(|reducer| {
             let place = (group.rank, group.size());
-            Ok((descriptor.check(collective, place, self.spans, self.is_in_place)?, reducer))
+            let (input, output, agreed) =
+                descriptor.check(collective, place, self.spans, self.is_in_place)?;
+            let is_reproducible = group.local.config.reproducible;
+            let folds_once = reducer.as_ref().is_some_and(|it| is_reproducible || it.folds_once());
+            let call = Call { folds_once, ..descriptor.call(collective, input, output) };
+            Ok((descriptor.signature(collective, agreed), Task::Call(call, reducer)))
         });
         // A user's function may own anything, even a `Comm`, so its last handle must be a guard, which
         // is dropped outside the engine's lock.
@@ -132,15 +137,7 @@ impl Issuing<'_> {
             self.memory.keep([Box::new(operator) as KeepAlive]);
         }
         match checked {
-            Ok((Checked { call, signature }, reducer)) => {
-                let is_reproducible = group.local.config.reproducible;
-                let folds_once =
-                    reducer.as_ref().is_some_and(|it| is_reproducible || it.folds_once());
-                self.enqueue(
-                    signature,
-                    Task::Call(Call { folds_once, resume: descriptor.resume, ..call }, reducer),
-                )
-            }
+            Ok((signature, task)) => self.enqueue(signature, task),
             Err(problem) => self.refuse(collective.into(), problem),
         }
     }

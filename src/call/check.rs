@@ -4,18 +4,12 @@
 //! few that apply to the collective at hand, and the code that writes the messages is kept apart.
 
 use super::Collective::{self, *};
-use super::{Call, CallKind, Counts, Descriptor, OperationKind, Resume, Route, Signature};
+use super::{Call, CallKind, Counts, Descriptor, OperationKind, Route, Signature};
 use crate::buffer::{Blocks, Span};
 use crate::reduce::Reducer;
 
 /// The widest element that can be folded: a step in shared memory has room for one for each rank.
 const WIDEST: usize = 16 << 10;
-
-/// A collective whose arguments fit.
-pub(crate) struct Checked {
-    pub call: Call,
-    pub signature: Signature,
-}
 
 impl Descriptor<'_> {
     /// Checks what the signature of a typed method ensures: that the call has the arguments which
@@ -84,40 +78,28 @@ impl Descriptor<'_> {
         folding.map(|(operator, element)| operator.reducer(element.kind, element.path)).transpose()
     }
 
-    /// Checks a collective's root and lengths for rank `rank` of `size`. `spans` are the send buffer
-    /// and the receive buffer, which are the same span if the call is in place.
+    /// The collective on the blocks that [`check`](Self::check) has given.
     #[inline(always)]
-    pub(crate) fn check(
-        &self,
-        collective: Collective,
-        (rank, size): (usize, usize),
-        spans: [Span; 2],
-        is_in_place: bool,
-    ) -> Result<Checked, String> {
-        let (input, output, agreed) = self.blocks(collective, (rank, size), spans, is_in_place)?;
-        let (root, width) = (self.root.unwrap_or(0), self.width());
+    pub(crate) fn call(&self, collective: Collective, input: Blocks, output: Blocks) -> Call {
+        let (root, width, resume) = (self.root.unwrap_or(0), self.width(), self.resume);
+        Call { collective, root, width, input, output, folds_once: false, resume }
+    }
+
+    /// `agreed` is the length that [`check`](Self::check) has given.
+    #[inline(always)]
+    pub(crate) fn signature(&self, collective: Collective, agreed: Option<usize>) -> Signature {
         let (count, lists) = match (collective, self.send_counts.or(self.recv_counts)) {
             (Allgatherv | ReduceScatterv, Some(counts)) => (Some(counts.total), counts.digest),
-            _ => (agreed.map(|len| len / width), 0),
+            _ => (agreed.map(|len| len / self.width()), 0),
         };
-        let signature = Signature {
+        Signature {
             element: self.element,
             count,
             operator: self.operator.as_ref().map(|operator| operator.name()),
             root: self.root,
             lists,
             ..Signature::new(OperationKind::Collective(collective))
-        };
-        let call = Call {
-            collective,
-            root,
-            width,
-            input,
-            output,
-            folds_once: false,
-            resume: Resume::default(),
-        };
-        Ok(Checked { call, signature })
+        }
     }
 
     #[inline(always)]
@@ -125,9 +107,12 @@ impl Descriptor<'_> {
         self.element.map_or(1, |element| element.width)
     }
 
-    /// The call's input and output, and the length in bytes that all ranks must agree on.
+    /// Checks a collective's root and lengths for rank `rank` of `size`. The spans are the send buffer
+    /// and the receive buffer, which are the same span if the call is in place.
+    ///
+    /// Returns the call's input and output, and the length in bytes that all ranks must agree on.
     #[inline(always)]
-    fn blocks(
+    pub(crate) fn check(
         &self,
         collective: Collective,
         (rank, size): (usize, usize),

@@ -9,7 +9,7 @@ mod counts;
 mod descriptor;
 mod signature;
 
-pub(crate) use check::{Checked, check_rank};
+pub(crate) use check::check_rank;
 pub use counts::Counts;
 pub use descriptor::Descriptor;
 pub(crate) use descriptor::{CallKind, Caller, Route, Source};

@@ -30,7 +30,7 @@ pub(crate) use startup::StartingRank;
 use self::order::Place;
 use self::queue::WorkQueue;
 use crate::buffer::CallerBuffers;
-use crate::call::{Caller, Checked, Collective, Resume};
+use crate::call::{Call, Caller, Collective, Resume, Signature};
 use crate::coll::shm::{RankBlock, ShmCollective};
 use crate::coll::{Backends, Operation};
 use crate::engine::{AnyOutput, outlined, panic_text, until};
@@ -87,7 +87,7 @@ impl Team {
     pub fn try_fast(
         &self,
         collective: Collective,
-        Checked { call, signature }: &Checked,
+        (call, signature): (&Call, &Signature),
         (reducer, memory): (Option<&Reducer>, &CallerBuffers),
         caller: Caller,
     ) -> Result<(), Resume> {
