@@ -23,7 +23,8 @@ impl Comm {
     /// The primary context of this rank's GPU, under any launcher. Not collective.
     ///
     /// The team's ranks on a machine take its visible GPUs in turn, and share them if there are too
-    /// few. So ask the team of the whole job, and keep the answer for the teams that are made from it.
+    /// few. So ask the team of the whole job, and keep the answer for the teams that are made from
+    /// it.
     ///
     /// ```no_run
     /// # let comm = unisono::Comm::local(1)?.remove(0);
@@ -92,12 +93,12 @@ impl Comm {
     }
 }
 
-/// The hook through which a call with a buffer on a GPU reaches `gpu/`. The call is checked, counted
-/// and given its request by the same code as a call on the host.
+/// The hook through which a call with a buffer on a GPU reaches `gpu/`. The call is checked,
+/// counted and given its request by the same code as a call on the host.
 ///
 /// [`new`](Self::new) runs before the engine is locked, [`convert`](Self::convert) or
-/// [`transfer`](Self::transfer) under the lock, and [`launch`](Self::launch) after it, because calls
-/// to CUDA can block.
+/// [`transfer`](Self::transfer) under the lock, and [`launch`](Self::launch) after it, because
+/// calls to CUDA can block.
 pub(super) struct DeviceCall {
     buffers: DeviceBuffers,
     capture: Option<Capture>,

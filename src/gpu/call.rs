@@ -50,7 +50,8 @@ pub(super) struct GpuCall {
 
 enum LaunchState {
     Undecided,
-    /// The caller may enqueue the call. If the engine is already waiting for that, it must be woken.
+    /// The caller may enqueue the call. If the engine is already waiting for that, it must be
+    /// woken.
     Reserved {
         is_engine_waiting: bool,
     },

@@ -7,8 +7,8 @@
 //! lock of its own.
 //!
 //! A team that is split or shrunk from another is offered a [`ParentCommunicator`], which saves it
-//! a rendezvous. The team uses the offer in its first call on a GPU, but only if every rank has one,
-//! for the GPU that the call's buffers are on. Otherwise it creates a new communicator.
+//! a rendezvous. The team uses the offer in its first call on a GPU, but only if every rank has
+//! one, for the GPU that the call's buffers are on. Otherwise it creates a new communicator.
 
 use std::thread::JoinHandle;
 

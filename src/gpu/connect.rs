@@ -1,5 +1,6 @@
 //! The start of a team's first collective on a GPU: the ranks compare their devices, and create an
-//! NCCL communicator if the team is to have one. No rank enters NCCL before all are known to have it.
+//! NCCL communicator if the team is to have one. No rank enters NCCL before all are known to have
+//! it.
 
 use bytemuck::Zeroable;
 use cudarc::driver::sys::CUcontext;

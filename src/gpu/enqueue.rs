@@ -2,7 +2,8 @@
 //!
 //! The caller decides under the engine's lock whether it may launch, and launches after releasing
 //! that lock, because CUDA can block. It does not wait for the engine or for the other ranks. The
-//! engine later compares the call with theirs, and follows it through the [timeline](super::timeline).
+//! engine later compares the call with theirs, and follows it through the
+//! [timeline](super::timeline).
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -104,13 +105,13 @@ impl Enqueuing {
 /// A call that is to be added to the graph that its stream is being captured into. It has no place
 /// in the team's order, and nothing compares it with the other ranks' calls.
 pub(crate) struct Capture {
-    call: GpuCall,
+    call: Arc<GpuCall>,
     device: Arc<SharedDevice>,
 }
 
 impl Capture {
     /// Fails with the message for the user, unless the call can be captured.
-    pub(super) fn new(gpu: &TeamGpu, call: GpuCall) -> Result<Capture, &'static str> {
+    pub(super) fn new(gpu: &TeamGpu, call: Arc<GpuCall>) -> Result<Capture, &'static str> {
         let stream = &call.locations[0].stream;
         if call.permute.is_some() {
             return Err("a plan cannot be captured into a graph. Run it outside the capture");

@@ -85,10 +85,10 @@ impl DeviceBuffers {
         };
         let (place, buffers) =
             ((request, gpu.splits_issued.get()), (self.extents, self.locations.clone()));
-        let call = GpuCall::new(&gpu.group, place, signature, work, buffers);
+        let call = Arc::new(GpuCall::new(&gpu.group, place, signature, work, buffers));
         Ok(match self.is_captured {
             true => Accepted::Capture(Capture::new(gpu, call)),
-            false => Accepted::Queue(QueuedCall::new(gpu, call.into(), reducer)),
+            false => Accepted::Queue(QueuedCall::new(gpu, call, reducer)),
         })
     }
 

@@ -2,8 +2,8 @@
 //!
 //! A call on device buffers is checked and issued by the same code as any other, and comes here
 //! through [`issue`]. A collective then takes its place on the team's work queue. When the engine
-//! reaches it, [`collective`] compares it with the other ranks' calls, asks the selector, and runs a
-//! [`backend`]: NCCL, the [`native`] path, pods, or staging through the host. The team's first
+//! reaches it, [`collective`] compares it with the other ranks' calls, asks the selector, and runs
+//! a [`backend`]: NCCL, the [`native`] path, pods, or staging through the host. The team's first
 //! collective also [connects](connect). A caller may instead [`enqueue`] a collective on its own
 //! stream, and the engine then only follows it.
 //!

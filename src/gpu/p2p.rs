@@ -26,7 +26,8 @@ pub(super) struct TaggedCall {
 }
 
 impl TaggedCall {
-    /// Runs `transfer` once the call's buffers are ready, and quarantines them if it does not finish.
+    /// Runs `transfer` once the call's buffers are ready, and quarantines them if it does not
+    /// finish.
     fn run(
         self: Rc<Self>,
         transfer: impl AsyncFnOnce(Link) -> Fallible + 'static,

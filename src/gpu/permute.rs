@@ -1,4 +1,5 @@
-//! A transpose or a halo exchange of arrays on a GPU, as rounds of packing, exchanging and unpacking.
+//! A transpose or a halo exchange of arrays on a GPU, as rounds of packing, exchanging and
+//! unpacking.
 //!
 //! This file only plans. Through NCCL, each round becomes a group of sends and receives between
 //! kernels. On the native path it becomes messages, unless the ranks can read each other's arrays,

@@ -43,8 +43,8 @@ pub(crate) async fn run(
     .await
 }
 
-/// The hierarchy asks a pod of `size` ranks for collectives with counts. This returns the collective
-/// without counts that does the same, if there is one, because NCCL is fastest at those.
+/// The hierarchy asks a pod of `size` ranks for collectives with counts. This returns the
+/// collective without counts that does the same, if there is one, because NCCL is fastest at those.
 ///
 /// All ranks of the pod must reach the same answer. So this looks only at what they agree on: the
 /// even blocks of a vector that the hierarchy has cut, and that it gathers in place.

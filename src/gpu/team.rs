@@ -28,7 +28,8 @@ const RECLAIM_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long after NCCL's sockets a dying process may close its others, while the driver cleans up.
 const PEER_EXIT_DELAY: Duration = Duration::from_secs(2);
 
-/// It costs nothing until the team's first call on a GPU, and lives under the engine's lock.
+/// This state costs nothing until the team's first call on a GPU, and lives under the engine's
+/// lock.
 pub(crate) struct TeamGpu {
     pub(super) group: Rc<Group>,
     /// The CUDA context of the team's first device buffer, which all later ones must be in.
@@ -146,8 +147,8 @@ impl TeamGpu {
         select::select(&config.algorithms, &query, &topology)
     }
 
-    /// Holds back an error of NCCL or CUDA for a while. It may only be the effect of a peer's death,
-    /// and the report of that death, which names the peer, makes the better error.
+    /// Holds back an error of NCCL or CUDA for a while. It may only be the effect of a peer's
+    /// death, and the report of that death, which names the peer, makes the better error.
     pub(super) async fn delay_secondary_error(&self, outcome: Fallible) -> Fallible {
         if outcome.as_ref().is_err_and(|fault| matches!(**fault, Fault::System(_))) {
             self.group.local.after(PEER_EXIT_DELAY).await;
@@ -176,7 +177,8 @@ impl TeamGpu {
         self.parent.set(parent);
     }
 
-    /// Waits briefly for the GPU to stop using a failed call's buffers, so that they can be returned.
+    /// Waits briefly for the GPU to stop using a failed call's buffers, so that they can be
+    /// returned.
     pub async fn reclaim_buffers(&self) {
         if let Some(thread) = self.thread.get().filter(|thread| thread.has_quarantined_memory()) {
             thread.join(&self.group, RECLAIM_TIMEOUT).await;

@@ -5,8 +5,8 @@
 //! engine sends it *commands*, which are closures over the team's [`Device`]. The thread starts
 //! them in order, polls those that wait for the GPU, and wakes the engine when one has finished.
 //!
-//! When an operation fails, the GPU may still be using its buffers. An [`AbortGuard`] then stops the
-//! thread, which aborts NCCL and waits for the GPU, and it quarantines the buffers until then.
+//! When an operation fails, the GPU may still be using its buffers. An [`AbortGuard`] then stops
+//! the thread, which aborts NCCL and waits for the GPU, and it quarantines the buffers until then.
 
 use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -164,7 +164,8 @@ pub(super) struct LaunchThread {
     pub has_used_ucx: Cell<bool>,
     rank: usize,
     commands: mpsc::Sender<(Polling, Command)>,
-    /// The memory of failed calls that the GPU may still use. It is kept until the thread has ended.
+    /// The memory of failed calls that the GPU may still use. It is kept until the thread has
+    /// ended.
     used_by_gpu: RefCell<Vec<Rc<Memory>>>,
     /// The memory of failed calls that peers may still write to. It is kept until the team is
     /// dropped, which happens once all of them have left.

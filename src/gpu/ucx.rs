@@ -1,7 +1,8 @@
 //! A UCX worker for messages from and into device memory.
 //!
 //! UCX calls CUDA while it progresses such a message, and that call can wait for the GPU. So these
-//! messages cannot use the rank's worker, which the engine progresses. The launch thread has its own.
+//! messages cannot use the rank's worker, which the engine progresses. The launch thread has its
+//! own.
 
 use std::rc::Rc;
 

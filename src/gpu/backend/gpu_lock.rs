@@ -1,8 +1,8 @@
 //! Letting one team at a time into NCCL on each GPU.
 //!
-//! NCCL's kernels spin until their peers arrive. If two teams launched on the same GPUs in different
-//! orders, each could keep the other from starting. Users may await different teams' calls in any
-//! order, so a team takes a lock on each of its GPUs before it launches.
+//! NCCL's kernels spin until their peers arrive. If two teams launched on the same GPUs in
+//! different orders, each could keep the other from starting. Users may await different teams'
+//! calls in any order, so a team takes a lock on each of its GPUs before it launches.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -32,7 +32,8 @@ impl GpuLock {
             return Ok(lock);
         }
         drop(lock);
-        // There is contention. All teams now lock their GPUs in the same order, which cannot deadlock.
+        // There is contention. All teams now lock their GPUs in the same order, which cannot
+        // deadlock.
         let lock = Cell::new(None);
         for &rank in &topology.lock_order {
             if rank == host.group.rank {

@@ -1,5 +1,6 @@
 //! The backend for a team that is divided into [pods](crate::gpu::pod_forms). Between pods it takes
-//! the native path. Inside a pod it uses NCCL if the pod has a communicator, or else the native path.
+//! the native path. Inside a pod it uses NCCL if the pod has a communicator, or else the native
+//! path.
 
 use super::context::GpuContext;
 use super::gpu_lock::GpuLock;
@@ -38,8 +39,8 @@ impl Backend<GpuContext<'_>> for Pods {
             };
             pod_forms::run(&pods, form).await
         };
-        // An NCCL kernel can block this rank's CUDA calls until the rest of its pod arrives. By then
-        // its transfers of earlier chunks must have ended, or the pods could wait in a cycle.
+        // An NCCL kernel can block this rank's CUDA calls until the rest of its pod arrives. By
+        // then its transfers of earlier chunks must have ended, or the pods could wait in a cycle.
         let completes_transfers = topology.has_nccl;
         run_on_device(
             (context.link, context.call, context.host.fingerprint),

@@ -11,7 +11,8 @@ use crate::error::{Error, Reason, Result};
 /// The oldest CUDA version that has every function used here. cudarc panics at a missing one.
 const OLDEST: [i32; 2] = [11, 7];
 
-/// The primary context of GPU number `ordinal`: `CudaContext::new`, with an error where that panics.
+/// The primary context of GPU number `ordinal`: `CudaContext::new`, with an error where that
+/// panics.
 ///
 /// # Errors
 /// [`Error::Unavailable`] if there is no driver or no such GPU, and [`Error::System`] if the GPU

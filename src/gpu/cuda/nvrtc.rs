@@ -127,7 +127,8 @@ impl Nvrtc {
     /// # Safety
     /// `program` must be alive, and `options` be C strings.
     unsafe fn build(&self, program: Program, file: &str, options: &[Text]) -> Result<Vec<u8>> {
-        // SAFETY: the caller vouches for the arguments, and each getter is paired with its own size.
+        // SAFETY: the caller vouches for the arguments, and each getter is paired with its own
+        // size.
         let (status, log) = unsafe {
             match (self.nvrtcCompileProgram)(program, options.len() as c_int, options.as_ptr()) {
                 0 => return self.fetch(program, self.nvrtcGetCUBINSize, self.nvrtcGetCUBIN),

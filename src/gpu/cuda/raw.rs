@@ -10,8 +10,8 @@ use super::location::{CallOrder, DeviceBuffer, DeviceLocation};
 
 /// A buffer on a GPU, given by pointer, length and stream. A call treats it as a borrowed view.
 ///
-/// It is also the only buffer that a call accepts while its stream is being captured into a graph.
-/// Dropping it does nothing to the memory.
+/// This is also the only buffer that a call accepts while its stream is being captured into a
+/// graph. Dropping it does nothing to the memory.
 #[derive(Debug)]
 pub struct RawSlice<T> {
     address: CUdeviceptr,

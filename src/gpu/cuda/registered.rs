@@ -22,8 +22,8 @@ use super::memory::{Allocation, zeros_at};
 
 /// A buffer on a GPU from [`Comm::alloc_registered`](crate::Comm::alloc_registered).
 ///
-/// It goes into calls and copies as a `CudaSlice` does, and derefs to one for reading. A kernel
-/// reads `&*slice`, and writes `&mut slice.as_view_mut()`.
+/// The buffer goes into calls and copies as a `CudaSlice` does, and derefs to one for reading. A
+/// kernel reads `&*slice`, and writes `&mut slice.as_view_mut()`.
 ///
 /// # Dropping
 /// Dropping it waits for the GPU. Memory that NCCL has registered comes back within a second.

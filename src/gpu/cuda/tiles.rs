@@ -133,7 +133,8 @@ fn runs(DeviceTiling { tile, .. }: DeviceTiling, width: usize) -> [usize; 2] {
     [tile, tile.min((32 << 10) / width.next_power_of_two() / tile)]
 }
 
-/// A tile with about these `runs` in the target and in the source, and no larger than their product.
+/// A tile with about these `runs` in the target and in the source, and no larger than their
+/// product.
 fn shape(lens: [usize; 3], source: [usize; 3], runs: [usize; 2]) -> [usize; 3] {
     let (mut tile, orders) = ([1; 3], [[0, 1, 2], source]);
     for (order, mut run) in orders.into_iter().zip(runs) {

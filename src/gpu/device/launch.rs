@@ -44,9 +44,9 @@ impl Device {
     /// Puts `call` on `stream` as NCCL calls and kernels. Returns once all of it is enqueued.
     ///
     /// # Safety
-    /// The call's buffers stay allocated until the stream has run it. Either the ranks have compared
-    /// their calls, or they are all in different processes, where NCCL accesses a buffer only from
-    /// the kernel of its own rank.
+    /// The call's buffers stay allocated until the stream has run it. Either the ranks have
+    /// compared their calls, or they are all in different processes, where NCCL accesses a buffer
+    /// only from the kernel of its own rank.
     pub unsafe fn launch(&mut self, stream: &CudaStream, call: &GpuCall) -> Fallible {
         // SAFETY: the caller vouches for the buffers and the ranks.
         unsafe {
@@ -60,7 +60,8 @@ impl Device {
     /// As `launch`, but registers the buffers and passes NCCL their registered addresses.
     ///
     /// # Safety
-    /// As for `launch`. All ranks call this, each with a [registrable](GpuCall::is_registrable) call.
+    /// As for `launch`. All ranks call this, each with a [registrable](GpuCall::is_registrable)
+    /// call.
     pub unsafe fn launch_registered(&mut self, stream: &CudaStream, call: &GpuCall) -> Fallible {
         let mut extents = call.extents;
         for (extent, buffer) in extents.0.iter_mut().zip(call.locations.iter()) {

@@ -229,7 +229,8 @@ impl Drop for Device {
         let _ = make_current(self.context());
         self.ucx = None;
         for stream in [&self.stream, &self.pod_stream] {
-            // SAFETY: the stream is alive. An error means that the context has stopped all its work.
+            // SAFETY: the stream is alive. An error means that the context has stopped all its
+            // work.
             let _ = unsafe { result::stream::synchronize(stream.cu_stream()) };
         }
         // The user's streams may still use the timeline's counters and the staging buffers.

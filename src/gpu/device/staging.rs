@@ -39,7 +39,8 @@ impl Device {
         for (index, &(address, len)) in call.extents.0[..call.locations.len()].iter().enumerate() {
             if self.staging.get(index).is_none_or(|staging| staging.len < len) {
                 let longer = self.allocate(MemoryKind::Pinned, len)?;
-                // A shorter one moves up in the list, because an earlier call may still be using it.
+                // A shorter one moves up in the list, because an earlier call may still be using
+                // it.
                 self.staging.insert(index, longer);
             }
             // SAFETY: the caller vouches for the buffer, and the device keeps the staging buffer.

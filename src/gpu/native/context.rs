@@ -1,9 +1,10 @@
 //! The [`CollectiveContext`] over device memory, on which the host's algorithms run unchanged.
 //!
-//! All work goes onto the team's stream, in the order in which the algorithm asks for it. So a copy,
-//! a fold or a transfer counts as done as soon as it is on the stream, and the host waits for the
-//! GPU only where another rank must be told something. There is one hazard that the stream does not
-//! cover: a peer may still be reading a send buffer. So every write first waits for such readers.
+//! All work goes onto the team's stream, in the order in which the algorithm asks for it. So a
+//! copy, a fold or a transfer counts as done as soon as it is on the stream, and the host waits for
+//! the GPU only where another rank must be told something. There is one hazard that the stream does
+//! not cover: a peer may still be reading a send buffer. So every write first waits for such
+//! readers.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;

@@ -20,15 +20,16 @@ use crate::gpu::thread::LaunchThread;
 use crate::group::Group;
 use crate::transport::{Peer, expect_length};
 
-/// How device memory gets to another rank without NCCL. See [`Comm::gpu_route`](crate::Comm::gpu_route).
+/// How device memory gets to another rank without NCCL. See
+/// [`Comm::gpu_route`](crate::Comm::gpu_route).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
 #[non_exhaustive]
 pub enum GpuRoute {
-    /// That rank's GPU reads it, within the process or through CUDA IPC.
+    /// That rank's GPU reads the data, within the process or through CUDA IPC.
     Direct,
-    /// UCX takes it from this GPU to that one.
+    /// UCX takes the data from this GPU to that one.
     Ucx,
-    /// It is copied through pinned memory on both hosts.
+    /// The data is copied through pinned memory on both hosts.
     Pinned,
 }
 

@@ -48,7 +48,8 @@ pub(super) async fn send(message: &DeviceMessage<'_>, data: Span) -> Fallible {
     thread.has_used_ucx.set(true);
     thread.submit(move |device| {
         let from = device.address(extents, data);
-        // SAFETY: `address` has checked the span, which is kept until the transfer or the device ends.
+        // SAFETY: `address` has checked the span, which is kept until the transfer or the device
+        // ends.
         device.ucx().map(|worker| unsafe { worker.send(rank, tag, from, data.len) })
     });
     wait_for_transfer(message, tag).await?;

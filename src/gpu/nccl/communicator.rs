@@ -262,10 +262,8 @@ impl Communicator {
         self.is_stopped = Arc::default();
         make_current(&self.context).ok()?;
         // SAFETY: the handle is alive, and no call on it is in progress.
-        self.nccl
-            .check(unsafe { revoke(self.handle, 0) })
-            .and_then(|_| self.wait_until_idle())
-            .ok()?;
+        let status = unsafe { revoke(self.handle, 0) };
+        self.nccl.check(status).and_then(|_| self.wait_until_idle()).ok()?;
         Some(self)
     }
 
