@@ -90,6 +90,8 @@ impl<T> Op<T> {
     #[inline]
     pub fn wait(mut self) -> Result<T> {
         if let Some(buffers) = self.take_done() {
+            // Nothing is left in it, so the fast path need not call its destructor.
+            std::mem::forget(self);
             return Ok(buffers);
         }
         Ok(self.outcome().wait()?)

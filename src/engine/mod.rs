@@ -134,7 +134,12 @@ impl<S> Engine<S> {
     /// Runs `work` on the state, under the lock.
     #[inline(always)]
     pub fn with<T: Send>(&self, work: impl FnOnce(&Rc<S>) -> T + Send) -> T {
-        work(&self.lock().state)
+        let core = self.lock();
+        let result = work(&core.state);
+        // An ordinary drop would be a call, which the fast path can do without.
+        // SAFETY: the guard is not used again.
+        unsafe { ManuallyDrop::new(core).unlock() };
+        result
     }
 
     /// As [`with`](Self::with), and then makes a pass, so that operations see what has changed.
@@ -203,18 +208,33 @@ impl Deferred {
     }
 }
 
-impl<S> Drop for Locked<'_, S> {
+impl<S> Locked<'_, S> {
+    /// # Safety
+    /// The value must not be used afterwards, nor dropped.
     #[inline(always)]
-    fn drop(&mut self) {
-        // SAFETY: the field is not used again.
+    unsafe fn unlock(&mut self) {
+        // SAFETY: the caller does not use the field again.
         let core = unsafe { ManuallyDrop::take(&mut self.core) };
         if core.executor.needs_attention() || core.executor.requests.has_deferred() {
-            unlock(core, self.alarm, self.is_progress_thread);
+            unlock_with_work_left(core, self.alarm, self.is_progress_thread);
         }
     }
 }
 
-fn unlock<S>(mut core: MutexGuard<Core<S>>, alarm: &Alarm, is_progress_thread: bool) {
+impl<S> Drop for Locked<'_, S> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: this is the last use.
+        unsafe { self.unlock() }
+    }
+}
+
+#[inline(never)]
+fn unlock_with_work_left<S>(
+    mut core: MutexGuard<Core<S>>,
+    alarm: &Alarm,
+    is_progress_thread: bool,
+) {
     let needs_attention = core.executor.needs_attention();
     if needs_attention {
         core.park_for_waiters();

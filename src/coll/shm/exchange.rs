@@ -192,12 +192,13 @@ impl<'a> PullExchange<'a> {
     /// that more rounds are needed.
     #[inline(always)]
     pub fn try_run(mut self, mut step: Step<impl Regions>, spins: u32) -> bool {
-        if self.publish_round(&mut step, 0).is_err() {
+        // `ok` consumes the result, where `is_err` would leave a call of its destructor.
+        if self.publish_round(&mut step, 0).ok().is_none() {
             return false;
         }
         for senders in self.batches(step.coll.control_block) {
             if !step.spin(senders.clone(), self.addressed, spins)
-                || self.read_round(&mut step, senders, 0).is_err()
+                || self.read_round(&mut step, senders, 0).ok().is_none()
             {
                 return false;
             }

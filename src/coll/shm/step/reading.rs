@@ -57,8 +57,16 @@ impl<M: Regions> Step<'_, M> {
     #[inline(always)]
     pub fn read(&mut self, sender: usize, addressed: Addressed, into: Span) -> Fallible {
         let memory = self.coll.memory;
-        // SAFETY: `read_with` checks the length, and the bytes are another rank's.
-        self.read_with(sender, addressed, into.len, |from| unsafe { memory.fill(into, from) })
+        self.read_with(
+            sender,
+            addressed,
+            into.len,
+            #[inline(always)]
+            |from| {
+                // SAFETY: `read_with` checks the length, and the bytes are another rank's.
+                unsafe { memory.fill(into, from) }
+            },
+        )
     }
 
     /// Gives `read` the address of a payload of `len` bytes.
