@@ -143,7 +143,7 @@ impl Comm {
                 core.detach(request, Vec::new());
                 core.unpark();
                 core.pass();
-                return Request::failed(error);
+                return Request::Ended(Err(error));
             }
             Issued::First
                 if core.begin(request, borrowed)

@@ -40,7 +40,7 @@ pub(super) enum Issued {
     /// A receive, which keeps its request until the `Op` gives its result, so that it can be undone.
     Receiving,
     /// The request is complete, or will be without any communication.
-    Refused(Error),
+    Refused(Box<Error>),
 }
 
 impl Issuing<'_> {
@@ -88,7 +88,7 @@ impl Issuing<'_> {
     pub fn refuse(self, name: &str, problem: String) -> Issued {
         let error = self.invalid(name, problem);
         self.push(Signature::new(OperationKind::Refused), Task::Refused);
-        Issued::Refused(error)
+        Issued::Refused(error.into())
     }
 
     /// Starts a send, a receive, or both.
@@ -110,7 +110,7 @@ impl Issuing<'_> {
     pub fn dismiss(self, name: &str, problem: String) -> Issued {
         let error = self.invalid(name, problem);
         self.complete();
-        Issued::Refused(error)
+        Issued::Refused(error.into())
     }
 
     fn complete(self) {

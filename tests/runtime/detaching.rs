@@ -142,7 +142,7 @@ fn operations_end_while_the_caller_never_polls() {
         let ((folder, _kept), (peer, _)) = (shared_folder(&mut comm).await, ring(&comm));
         let (sign, mut borrowed) = (folder.join("done"), vec![1_u64; LEN]);
         let owned = comm.allreduce(vec![1_u64; LEN], Reduce::Sum);
-        let lent = comm.allreduce(&mut borrowed, Reduce::Sum);
+        let borrowing = comm.allreduce(&mut borrowed, Reduce::Sum);
         let exchange = comm.sendrecv(vec![peer; LEN], peer, vec![0; LEN], peer, 0);
         let (team, last) = (comm.duplicate(), comm.barrier());
         if comm.rank() == 1 {
@@ -152,7 +152,7 @@ fn operations_end_while_the_caller_never_polls() {
         }
         eventually("rank 1 has all its results", || sign.exists());
         assert!(owned.now_or_never().unwrap().unwrap() == vec![2; LEN]);
-        assert!(*lent.now_or_never().unwrap().unwrap() == vec![2; LEN]);
+        assert!(*borrowing.now_or_never().unwrap().unwrap() == vec![2; LEN]);
         team.now_or_never().unwrap().unwrap().barrier().await.unwrap();
     });
 }
