@@ -1,14 +1,24 @@
 //! A UCX context and its worker: starting them, receiving, progress and shutting down.
+//!
+//! **The worker must not be progressed after it has closed an endpoint with unsent data to a live peer.**
+//! Closing a TCP
+//! endpoint keeps its socket open for receiving, and goes on writing a segment that was partly sent. If
+//! the peer closes too, one epoll event can say both that the peer's last packet has come and that the
+//! socket is writable. `uct_tcp_iface_handle_events` then frees the endpoint for the first and uses it
+//! for the second, in every version from 1.13 to 1.22. So an endpoint that is no longer needed stays open
+//! until UCX reports it failed, or until the worker is destroyed. The exception is a peer that may be
+//! frozen, whose endpoint would hold buffers and block every flush.
 
-use std::cell::Cell;
-use std::ffi::CString;
+use std::cell::{Cell, RefCell};
+use std::ffi::{CString, c_void};
 use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
-use super::request::{Direction, Owner, Requests};
+use super::request::{Direction, Owner, Requests, immediate_status};
 use super::sys::{self, Ucp};
 use super::{library, settings};
 use crate::config::Config;
@@ -16,6 +26,9 @@ use crate::engine::{Alarm, Source};
 use crate::error::{Error, Reason, Result};
 use crate::os::variable;
 use crate::transport::transfer::{Outcome, Transfer, TransferTable};
+
+/// How long a worker that is dropped with unfinished transfers waits for its peers to read.
+const LAST_FLUSH: Duration = Duration::from_millis(250);
 
 pub(crate) struct Worker {
     pub(super) ucp: &'static Ucp,
@@ -25,6 +38,8 @@ pub(crate) struct Worker {
     events: i32,
     alarm: Arc<Alarm>,
     pub(super) requests: Requests,
+    /// Endpoints that are no longer needed, each with the flag that its error handler sets.
+    retired: RefCell<Vec<(sys::ucp_ep_h, Rc<Cell<bool>>)>>,
     /// Counts the events that UCX has handled.
     pub(super) activity: Cell<u64>,
 }
@@ -40,6 +55,7 @@ impl Worker {
             events: -1,
             alarm,
             requests: Requests::new(ucp, settings::devices(config, user_setting)),
+            retired: RefCell::default(),
             activity: Cell::new(0),
         };
         worker.start(config).map_err(|cause| {
@@ -141,6 +157,35 @@ impl Worker {
         }
     }
 
+    /// Closes `endpoint` once `has_failed` is set, or when the worker is dropped.
+    ///
+    /// # Safety
+    /// `endpoint` must be a live endpoint of this worker, which the caller does not use again.
+    pub(super) unsafe fn close_when_failed(
+        &self,
+        endpoint: sys::ucp_ep_h,
+        has_failed: Rc<Cell<bool>>,
+    ) {
+        self.retired.borrow_mut().push((endpoint, has_failed));
+        self.close_retired(Cell::get);
+    }
+
+    /// Closes the chosen ones by force, which ends their unfinished sends.
+    #[inline]
+    fn close_retired(&self, is_chosen: impl Fn(&Cell<bool>) -> bool) {
+        for (endpoint, _flag) in
+            self.retired.borrow_mut().extract_if(.., |(_, flag)| is_chosen(flag))
+        {
+            let parameters = sys::ucp_request_param_t {
+                op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
+                flags: sys::UCP_EP_CLOSE_FLAG_FORCE,
+                ..Default::default()
+            };
+            // SAFETY: the endpoint is live, and has left the only list that had it.
+            unsafe { self.ucp.free_request(self.ucp.ucp_ep_close_nbx(endpoint, &parameters)) };
+        }
+    }
+
     /// Receives the unexpected messages that match, into no buffer. That completes their sends, and
     /// keeps UCX from warning about them when the worker is destroyed.
     pub(super) fn discard_unexpected(&self, tag: u64, mask: u64) {
@@ -198,6 +243,7 @@ impl Source for Worker {
     fn progress(&self) -> bool {
         // SAFETY: the engine's lock serialises all calls, and no callback calls UCX.
         let events = unsafe { self.ucp.ucp_worker_progress(self.handle) };
+        self.close_retired(Cell::get);
         self.requests.reap_orphans();
         self.activity.update(|count| count + u64::from(events));
         events > 0
@@ -216,17 +262,55 @@ impl Source for Worker {
     }
 }
 
+impl Worker {
+    /// Finishes the work that needs no peer, which takes a few rounds. An orphan may outlast any number.
+    fn settle(&self) {
+        self.discard_unexpected(0, 0);
+        let _ = (0..1000).find(|_| !self.progress() && !self.requests.reap_orphans());
+        self.discard_unexpected(0, 0);
+    }
+
+    /// Blocks until UCX has sent all that it holds, for at most [`LAST_FLUSH`]. Returns whether it has.
+    fn flush_now(&self) -> bool {
+        unsafe extern "C" fn on_flushed(_: *mut c_void, _: sys::ucs_status_t, flag: *mut c_void) {
+            // SAFETY: the flag outlives the request's callback.
+            unsafe { &*flag.cast::<Cell<bool>>() }.set(true);
+        }
+        let (has_ended, start) = (Cell::new(false), Instant::now());
+        let mut parameters = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_CALLBACK | sys::UCP_OP_ATTR_FIELD_USER_DATA,
+            user_data: (&raw const has_ended).cast_mut().cast(),
+            ..Default::default()
+        };
+        parameters.cb.send = Some(on_flushed);
+        // SAFETY: the worker is live.
+        let request = unsafe { self.ucp.ucp_worker_flush_nbx(self.handle, &parameters) };
+        has_ended.set(immediate_status(request).is_some());
+        while !has_ended.get() && start.elapsed() < LAST_FLUSH {
+            if !self.progress() {
+                std::thread::yield_now();
+            }
+        }
+        // SAFETY: the request is freed once, and UCX does not call its callback after that.
+        unsafe { self.ucp.free_request(request) };
+        has_ended.get()
+    }
+}
+
 impl Drop for Worker {
     fn drop(&mut self) {
         // SAFETY: connections and transfers hold the worker, so none is left. What orphaned requests
         // point to is in `requests`, which is dropped after this.
         unsafe {
             if !self.handle.is_null() {
-                self.discard_unexpected(0, 0);
-                // Closing is local work that takes a few rounds. An orphan may outlast any number.
-                let _ = (0..1000).find(|_| !self.progress() && !self.requests.reap_orphans());
-                // Those rounds may have brought more.
-                self.discard_unexpected(0, 0);
+                self.settle();
+                // Some orphans end only in a round after their endpoint has closed. That round is
+                // safe if no segment is partly written. Without it, UCX warns of a leaked request.
+                let may_progress = self.requests.reap_orphans() && self.flush_now();
+                self.close_retired(|_| true);
+                if may_progress {
+                    self.settle();
+                }
                 self.requests.abandon_orphans();
                 self.ucp.ucp_worker_destroy(self.handle);
             }
