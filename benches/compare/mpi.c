@@ -60,6 +60,16 @@ static void iallreduce(const Arguments *a) {
     MPI_Wait(&request, MPI_STATUS_IGNORE);
 }
 
+static void pass(const Arguments *a, bool is_send) {
+    if ((rank ^ 1) < size && is_send)
+        MPI_Send(a->send, a->vector, F, rank ^ 1, 0, WORLD);
+    else if ((rank ^ 1) < size)
+        MPI_Recv(a->recv, a->vector, F, rank ^ 1, 0, WORLD, MPI_STATUS_IGNORE);
+}
+
+CALL(oneway, pass(a, rank % 2 == 0))
+CALL(pingpong, pass(a, rank % 2 == 0), pass(a, rank % 2 == 1))
+
 static void split(const Arguments *a) {
     MPI_Comm half;
     (void)a;
@@ -87,6 +97,8 @@ static const Collective COLLECTIVES[] = {
     ROW(scatter, BLOCKS, BLOCK),
     ROW(scatterv, BLOCKS, BLOCK),
     ROW(sendrecv, VECTOR, VECTOR),
+    ROW(pingpong, VECTOR, VECTOR),
+    ROW(oneway, VECTOR, VECTOR),
     ROW(barrier, NONE, NONE),
     ROW(split, NONE, NONE),
 };

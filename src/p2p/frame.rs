@@ -109,5 +109,5 @@ impl Envelope {
 #[inline]
 pub(crate) fn short_code(element: &ElementType) -> u32 {
     let code = element.code();
-    code as u32 | (code >> 32) as u32 & 1 << 31
+    code as u32 | ((code >> 63) as u32) << 31
 }

@@ -33,6 +33,10 @@ pub enum Operation {
     Scatterv,
     /// To the next rank and from the one before
     Sendrecv,
+    /// A round trip between each even rank and the next
+    Pingpong,
+    /// One of a stream of messages from each even rank to the next
+    Oneway,
     Barrier,
     Fanin,
     Fanout,
@@ -56,7 +60,7 @@ impl Operation {
     }
 
     pub fn is_collective_with_data(self) -> bool {
-        self.has_data() && !matches!(self, Iallreduce | Sendrecv)
+        self.has_data() && !matches!(self, Iallreduce | Sendrecv | Pingpong | Oneway)
     }
 
     /// An operation that works in place uses only the buffer `recv`.
@@ -75,6 +79,8 @@ impl Display for Operation {
 pub enum Call<B> {
     InPlace(CallOn<B>),
     Pair(CallOn<(B, B)>),
+    /// A send and a receive, in the order that [`Case::turns`] gives.
+    Messages(CallOn<B>, CallOn<B>),
     Signal(fn(&mut Comm, usize) -> Op<()>),
     Team(fn(&mut Comm) -> Op<Comm>),
 }
@@ -120,7 +126,7 @@ impl Case {
             Allgather | Allgatherv | Gather | Gatherv => (block, total),
             ReduceScatter | ReduceScatterv | Scatter | Scatterv => (total, block),
             Alltoall | Alltoallv => (total, block * size),
-            Sendrecv => (len, len),
+            Sendrecv | Pingpong | Oneway => (len, len),
             _ => (0, len),
         };
         let (counts, incoming) = (blocks.into(), vec![block; size].into());
@@ -170,6 +176,10 @@ impl Case {
             Scatterv => {
                 Pair(|comm, (send, recv), case, root| comm.scatterv(send, &case.counts, recv, root))
             }
+            Pingpong | Oneway => Messages(
+                |comm, send, case, _| comm.send(send, case.rank ^ 1, 0),
+                |comm, recv, case, _| comm.recv(recv, case.rank ^ 1, 0),
+            ),
             Sendrecv => Pair(|comm, (send, recv), _, _| {
                 let (rank, size) = (comm.rank(), comm.size());
                 comm.sendrecv(send, (rank + 1) % size, recv, (rank + size - 1) % size, 0)
@@ -184,6 +194,20 @@ impl Case {
             Fanin => Call::Signal(Comm::fanin),
             Fanout => Call::Signal(Comm::fanout),
             Split => Call::Team(|comm| comm.split(comm.rank() as u32 % 2, 0)),
+            Pingpong | Oneway => Call::Messages(
+                |comm, send, case, _| {
+                    comm.issue_on(
+                        Descriptor::send(case.rank ^ 1, 0).element(case.element_type),
+                        send,
+                    )
+                },
+                |comm, recv, case, _| {
+                    comm.issue_on(
+                        Descriptor::recv(case.rank ^ 1, 0).element(case.element_type),
+                        recv,
+                    )
+                },
+            ),
             operation if operation.works_in_place() => Call::InPlace(|comm, buffer, case, root| {
                 comm.issue_on(case.descriptor(root), buffer)
             }),
@@ -214,11 +238,23 @@ impl Case {
             Scatter => new(Collective::Scatter).root(root),
             Scatterv => new(Collective::Scatterv).root(root).send_counts(counts),
             Sendrecv => Descriptor::sendrecv((rank + 1) % size, (rank + size - 1) % size, 0),
-            Barrier | Fanin | Fanout | Split | All => {
-                unreachable!("{} has no data", self.operation)
+            Barrier | Fanin | Fanout | Split | All | Pingpong | Oneway => {
+                unreachable!("{} is not one call with data", self.operation)
             }
         };
         call.element(self.element_type)
+    }
+
+    /// This rank's calls in a ping-pong or a one-way message: true for a send, false for a receive.
+    #[inline]
+    pub fn turns(&self) -> &'static [bool] {
+        match (self.operation, self.rank % 2) {
+            _ if self.rank ^ 1 == self.size => &[],
+            (Pingpong, 0) => &[true, false],
+            (Pingpong, _) => &[false, true],
+            (_, 0) => &[true],
+            _ => &[false],
+        }
     }
 
     /// What `rank` starts with at `index`, for the call that is checked.
@@ -246,6 +282,8 @@ impl Case {
             Alltoall | Alltoallv => Case::input(index / block, start + index % block),
             Scatter | Scatterv => Case::input(root, start + index),
             Sendrecv => Case::input((rank + size - 1) % size, index),
+            Pingpong | Oneway if self.turns().contains(&false) => Case::input(rank ^ 1, index),
+            Pingpong | Oneway => 0.0,
             _ => sum(size, index),
         };
         let roundings = size.ilog2() as f32 + 1.0;

@@ -165,6 +165,14 @@ impl<B: Workload> Trial for TypedTrial<'_, B> {
                     Call::Pair(call) => {
                         (send, recv) = finish!(call(comm, (send, recv), case, root))
                     }
+                    Call::Messages(send_call, recv_call) => {
+                        for &is_send in case.turns() {
+                            match is_send {
+                                true => send = finish!(send_call(comm, send, case, root)),
+                                false => recv = finish!(recv_call(comm, recv, case, root)),
+                            }
+                        }
+                    }
                     Call::Signal(call) => finish!(call(comm, root)),
                     Call::Team(call) => drop(finish!(call(comm))),
                 }
