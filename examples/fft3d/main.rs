@@ -9,7 +9,6 @@
 
 #[cfg(feature = "cuda")]
 mod gpu;
-mod header;
 mod npy;
 mod transform;
 

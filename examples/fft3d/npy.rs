@@ -4,121 +4,45 @@
 //! in the same order. A transform along all axes does not depend on their numbering.
 
 use std::fs::{self, File, Permissions};
-use std::io::{BufReader, BufWriter, Seek, SeekFrom, Write};
+use std::io::{BufWriter, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use npyz::{AutoSerialize, DType, Deserialize, NpyFile, NpyHeader, Order, TypeChar};
-use npyz::{WriteOptions, WriterBuilder};
+use anyhow::{Result, bail, ensure};
+use example_support::npy::Array;
+use npyz::{AutoSerialize, Order, WriteOptions, WriterBuilder};
 use tempfile::NamedTempFile;
+use unisono::Complex;
 use unisono::pencil::Bounds;
-use unisono::{Complex, f16};
 
-use crate::header;
 use crate::transform::Value;
 
-type Reader = fn(&Input, &Bounds<3>, &mut [Value]) -> Result<()>;
-
 pub struct Input {
-    file: File,
-    header: NpyHeader,
-    /// Where the data starts.
-    start: u64,
+    array: Array,
     pub shape: [usize; 3],
-    reader: Reader,
-    /// Whether the result has single precision, as NumPy's has for inputs of at most that precision.
-    is_single: bool,
 }
 
 impl Input {
     pub fn open(path: &Path) -> Result<Input> {
-        ensure!(fs::metadata(path)?.is_file(), "it is not a file");
-        let mut file = File::open(path)?;
-        let header =
-            header::read(&file).context("it is not a .npy file, as numpy.save writes them")?;
-        let (start, dtype) = (file.stream_position()?, header.dtype());
-        let Ok(shape) = <[u64; 3]>::try_from(header.shape()) else {
-            bail!("its array has the shape {:?}. Give one of three axes", header.shape());
+        let array = Array::open(path, "complex")?;
+        let Ok(shape) = <[u64; 3]>::try_from(array.header.shape()) else {
+            bail!("its array has the shape {:?}. Give one of three axes", array.header.shape());
         };
         ensure!(!shape.contains(&0), "its array, of shape {shape:?}, has nothing to transform");
-        let (reader, is_single) = reader_for(&dtype).with_context(|| {
-            format!("its elements are {}. Convert them with astype(complex)", dtype.descr())
-        })?;
-        let width = dtype.num_bytes().unwrap_or(0) as u64;
-        let (needed, held) = (
-            shape.iter().fold(width, |all, it| it.saturating_mul(all)),
-            file.metadata()?.len() - start,
-        );
-        ensure!(
-            held >= needed,
-            "it is cut short: the shape {shape:?} needs more than its {held} bytes of data"
-        );
-
         let mut shape = shape.map(|len| len as usize);
-        if header.order() == Order::C {
+        if array.header.order() == Order::C {
             shape.reverse();
         }
-        Ok(Input { file, header, start, shape, reader, is_single })
+        Ok(Input { array, shape })
     }
 
     /// Reads pencils along the first axis.
     pub fn read(&self, pencils: &Bounds<3>, values: &mut [Value]) -> Result<()> {
-        (self.reader)(self, pencils, values)
+        let in_file = runs(self.shape, pencils).map(|(start, own)| start..start + own.len());
+        let mut values = values.iter_mut();
+        self.array.read(in_file, |value| *values.next().expect("the pencils fit") = value)
     }
-
-    fn read_as<T: Deserialize>(
-        &self,
-        pencils: &Bounds<3>,
-        values: &mut [Value],
-        convert: impl Fn(T) -> Value,
-    ) -> Result<()> {
-        let mut file = BufReader::with_capacity(64 << 10, &self.file);
-        file.seek(SeekFrom::Start(self.start))?;
-        let mut elements = NpyFile::with_header(self.header.clone(), file).data::<T>()?;
-        for (in_file, own) in runs(self.shape, pencils) {
-            elements.seek_to(in_file as u64)?;
-            for (value, element) in values[own].iter_mut().zip(&mut elements) {
-                *value = convert(element?);
-            }
-        }
-        Ok(())
-    }
-}
-
-/// How to read elements of `dtype`, and whether they are floats of at most single precision.
-fn reader_for(dtype: &DType) -> Option<(Reader, bool)> {
-    macro_rules! reader {
-        ($type:ty) => {
-            reader!($type, |it| (it as f64).into())
-        };
-        ($type:ty, $convert:expr) => {
-            |input, pencils, values| input.read_as::<$type>(pencils, values, $convert)
-        };
-    }
-    let DType::Plain(plain) = dtype else { return None };
-    let kind = (plain.type_char(), plain.size_field());
-    let reader: Reader = match kind {
-        (TypeChar::Bool, 1) => reader!(bool, |it| f64::from(it).into()),
-        (TypeChar::Int, 1) => reader!(i8),
-        (TypeChar::Int, 2) => reader!(i16),
-        (TypeChar::Int, 4) => reader!(i32),
-        (TypeChar::Int, 8) => reader!(i64),
-        (TypeChar::Uint, 1) => reader!(u8),
-        (TypeChar::Uint, 2) => reader!(u16),
-        (TypeChar::Uint, 4) => reader!(u32),
-        (TypeChar::Uint, 8) => reader!(u64),
-        (TypeChar::Float, 2) => reader!(f16, |it| it.to_f64().into()),
-        (TypeChar::Float, 4) => reader!(f32),
-        (TypeChar::Float, 8) => reader!(f64, Value::from),
-        (TypeChar::Complex, 8) => {
-            reader!(Complex<f32>, |it| Value::new(it.re.into(), it.im.into()))
-        }
-        (TypeChar::Complex, 16) => reader!(Value, |it| it),
-        _ => return None,
-    };
-    Some((reader, matches!(kind, (TypeChar::Float, 2 | 4) | (TypeChar::Complex, 8))))
 }
 
 /// Each plane's share of the pencils: where it starts in the file, and where it is in the pencils.
@@ -166,7 +90,8 @@ impl PendingFile {
             file.as_file().set_permissions(permissions)?;
         }
 
-        let Input { ref header, shape, is_single, .. } = *input;
+        // As in NumPy, the result has single precision if the input has at most that.
+        let Input { array: Array { ref header, is_single, .. }, shape } = *input;
         let dtype =
             if is_single { Complex::<f32>::default_dtype() } else { Value::default_dtype() };
         let options = WriteOptions::new_header_only().dtype(dtype).order(header.order());

@@ -16,7 +16,7 @@ fn heat_matches_the_exact_solution() {
 }
 
 /// A file as NumPy writes it.
-fn npy(dtype: &str, is_fortran: bool, shape: &[usize], data: &[u8]) -> Vec<u8> {
+pub fn npy(dtype: &str, is_fortran: bool, shape: &[usize], data: &[u8]) -> Vec<u8> {
     let order = if is_fortran { "True" } else { "False" };
     let shape = String::from_iter(shape.iter().map(|len| format!("{len}, ")));
     let header = format!("{{'descr': '{dtype}', 'fortran_order': {order}, 'shape': ({shape}), }}");

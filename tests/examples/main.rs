@@ -1,6 +1,7 @@
 //! The examples, run as users run them.
 
 mod arrays;
+mod search;
 
 use std::ffi::OsStr;
 use std::fs;

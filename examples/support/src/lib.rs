@@ -1,6 +1,8 @@
-//! What the examples share: getting their ranks, reading text, and printing errors.
+//! What the examples share: getting their ranks, reading text and arrays, and printing errors.
 
+pub mod npy;
 pub mod ranks;
+pub mod supervisor;
 pub mod text;
 
 use std::path::PathBuf;
