@@ -67,8 +67,10 @@ impl Comm {
     /// Boxed, so that the user's crate does not compile all of connecting again.
     fn launched(config: Config) -> BoxFuture<'static, Result<Comm>> {
         async {
-            let (rank, list) = StartingRank::launch(config).await?;
-            rank.form(&list, Comm::of)
+            let (rank, mut list) = StartingRank::launch(config).await?;
+            let succession =
+                list.survivors.take().map(|it| it.in_job_order(&mut list.infos, |it| it.rank));
+            Ok(rank.form(&list, Comm::of)?.succeeding(succession, list.vacancies))
         }
         .boxed()
     }

@@ -21,12 +21,14 @@ mod op;
 mod permuting;
 pub mod raw;
 mod recovery;
+mod recruiting;
 mod reductions;
 mod request;
 mod selection;
 mod sequence;
 mod signals;
 mod status;
+mod succession;
 mod teams;
 mod values;
 mod window;
@@ -40,9 +42,9 @@ pub use messages::Received;
 #[cfg(not(feature = "cuda"))]
 use no_device as device;
 pub use op::{Failure, Op, Outcome};
-pub use recovery::Succession;
 pub(crate) use sequence::Sequence;
 pub use status::{JobStatus, status};
+pub use succession::Succession;
 pub use window::Window;
 
 use crate::buffer::{Heap, SharedBuf};
@@ -91,6 +93,8 @@ pub struct Comm {
     /// The user's line, while the library makes calls on this team for one of the user's.
     attributed_to: Option<Caller>,
     succession: Option<Box<Succession>>,
+    /// The ranks in the job that the teams before this one have lost, and that nobody has taken.
+    vacancies: Vec<usize>,
 }
 
 impl Comm {
@@ -114,6 +118,7 @@ impl Comm {
             members: (0..size).map(|rank| group.named(rank)).collect(),
             attributed_to: None,
             succession: None,
+            vacancies: Vec::new(),
         }
     }
 

@@ -1,30 +1,34 @@
 //! Going on with fewer ranks, and taking new ones in.
+//!
+//! `shrink` is one agreement on who has survived. `grow` is a collective that
+//! [finds joiners](super::recruiting), and then an agreement that admits them.
+//!
+//! `recover` is a `shrink` to an *interim* team, which the user never sees, and then a `grow` of that.
+//! A collective can succeed on one rank and fail on another, so the interim team always ends in an
+//! agreement, even if nobody came. All ranks then choose their next step from its decision alone: they
+//! start over if it has lost a rank and admitted nobody, and otherwise they return. So joiners are
+//! admitted only by the last step, and need know nothing of the others.
 
 use std::any::Any;
-use std::time::Duration;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use futures::future::LocalBoxFuture;
 
 use super::issue::downcast_output;
-use super::{Comm, Op};
-use crate::bootstrap::{MemberList, PeerInfo};
+use super::recruiting::{Search, recruit};
+use super::succession::vacancies;
+use super::{Comm, Op, Succession};
+use crate::bootstrap::{PeerInfo, Survivors};
 use crate::call::{OperationKind, Signature};
-use crate::coll::Operation;
 use crate::engine::AnyOutput;
-use crate::error::{Error, Fallible, Reason, Result, WireResult};
+use crate::error::{Error, Result};
 use crate::fault::{Origin, Successor, successor_id};
-use crate::team::{Admission, Job, RankContext, Task, Team};
+use crate::team::{Admission, Job, Task, Team};
+use crate::transport::Peer;
 
-/// How a team follows from the one that it replaced. All of its old ranks have the same.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Succession {
-    /// The number that each rank had in the old team. Joiners follow these ranks.
-    pub old_ranks: Vec<usize>,
-    /// How many collectives every one of these ranks finished in the old team. Some may have
-    /// finished more. [`Comm::collectives`] counts in the same way.
-    pub completed: u64,
-}
+/// For how long at least `recover` waits when it starts over, so that refused joiners can come back.
+const SECOND_CHANCE: Duration = Duration::from_secs(2);
 
 /// # Recovery
 ///
@@ -60,8 +64,9 @@ impl Comm {
     /// Dropping the [`Op`] detaches it, and this rank then leaves the new team at once.
     #[track_caller]
     pub fn shrink(&mut self) -> Op<Comm> {
+        let places = self.places();
         self.regroup("shrink", |team, job| {
-            Box::pin(async { Ok(made(recover(team, job, &[]).await?)) })
+            Box::pin(async { Ok(made(replace(team, job, &[], places).await?)) })
         })
     }
 
@@ -80,14 +85,62 @@ impl Comm {
     /// As for [`shrink`](Self::shrink).
     #[track_caller]
     pub fn grow(&mut self, size: usize, wait: Duration) -> Op<Option<Comm>> {
-        let room = size.saturating_sub(self.size);
+        let (room, places) = (size.saturating_sub(self.size), self.places());
+        let search = Search { room, wait, vacancies: self.vacancies.clone(), survivors: None };
         self.regroup("grow", move |team, job| {
-            Box::pin(async move { Ok(made(grow(team, job, room, wait).await?)) })
+            Box::pin(async move {
+                Ok(made(match &recruit(team, job, search).await?[..] {
+                    [] => None,
+                    joiners => Some(replace(team, job, joiners, places).await?),
+                }))
+            })
         })
     }
 
-    /// How this team came from an earlier one, if [`shrink`](Self::shrink) or [`grow`](Self::grow)
-    /// returned it.
+    /// [Shrinks](Self::shrink) the team, and then admits replacements until it is whole again or `wait`
+    /// has run out. The ranks of the new team come in the job's order, so once the job's team is whole,
+    /// each rank's number is its [number in the job](super::Job::rank).
+    ///
+    /// A team is whole when it has all the ranks of the job that it, or any team that it has replaced,
+    /// ever had. So a team that comes back short can call this again, as when
+    /// [`membership`](super::Job::membership) reports that a replacement is waiting. It works on a
+    /// healthy team too, and does not wait if that is whole.
+    ///
+    /// A replacement gets the same team and the same [`succession`](Self::succession) from
+    /// [`from_env`](Self::from_env), and goes on with the next collective. If a rank is lost during the
+    /// wait, the others wait for its replacement too. One that is lost at the very end may be in the new
+    /// team, which then fails in turn and can be recovered again. If no rank can hold the rendezvous, this
+    /// warns and returns the shrunk team.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use unisono::{Comm, Error, Reduce, Result};
+    /// async fn total(comm: &mut Comm, part: u64) -> Result<u64> {
+    ///     loop {
+    ///         match comm.allreduce(vec![part], Reduce::Sum).await {
+    ///             Err(Error::PeerLost { .. }) => *comm = comm.recover(Duration::from_secs(10)).await?,
+    ///             sums => return Ok(sums?[0]),
+    ///         }
+    ///     }
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`shrink`](Self::shrink).
+    ///
+    /// # Cancel safety
+    /// Dropping the [`Op`] detaches it, and this rank then leaves the new team at once. In `select!` or
+    /// under a timeout, give them `&mut op`.
+    #[track_caller]
+    pub fn recover(&mut self, wait: Duration) -> Op<Comm> {
+        let places = self.places();
+        self.regroup("recover", move |team, job| {
+            Box::pin(async move { Ok(made(recover(team, job, places, wait).await?)) })
+        })
+    }
+
+    /// How this team came from an earlier one, if [`shrink`](Self::shrink), [`grow`](Self::grow) or
+    /// [`recover`](Self::recover) returned it. A joiner has this only if `recover` admitted it.
     pub fn succession(&self) -> Option<&Succession> {
         self.succession.as_deref()
     }
@@ -116,81 +169,91 @@ fn made<T: Send + 'static>(value: T) -> Option<Box<dyn Any + Send>> {
     Some(Box::new(Ok::<T, Error>(value)))
 }
 
-/// Ends the team, and forms the successor on which the survivors agree.
-async fn recover(old: &Team, job: &Job, joiners: &[PeerInfo]) -> Result<Comm> {
-    let successor =
-        old.group.recover(job.describe(), joiners.iter().map(|it| it.identity).collect());
-    let Successor { old_ranks, admits_joiners, completed } = successor.await?;
+/// The members of a team, with `None` for this rank.
+type Members = Vec<Option<Rc<Peer>>>;
+
+/// Ends the team, and agrees on its successor. Returns that team's members, with the joiners last.
+async fn agree(old: &Team, job: &Job, joiners: &[PeerInfo]) -> Result<(Members, Survivors)> {
+    let identities = joiners.iter().map(|it| it.identity).collect();
+    let Successor { old_ranks, admits_joiners, completed } =
+        old.group.recover(job.describe(), identities).await?;
     let mut members = Vec::from_iter(old_ranks.iter().map(|&rank| old.group.peer(rank).cloned()));
-    if admits_joiners {
-        members.extend(old.context.members_of(joiners)?);
+    match admits_joiners {
+        true => members.extend(old.context.members_of(joiners)?),
+        false => Admission(&old.context).refuse(joiners),
     }
-    let communicator = if admits_joiners { None } else { old.gpu.shrink(&old_ranks) };
+    Ok((members, Survivors { old_ranks, completed }))
+}
+
+/// Forms the successor of `old`, and returns its key. `old_ranks` are the survivors in their new order.
+fn form(old: &Team, members: Members, old_ranks: &[usize]) -> Result<usize> {
+    // NCCL can only take ranks out of a communicator.
+    let is_shrunk = members.len() == old_ranks.len() && old_ranks.is_sorted();
+    let communicator = if is_shrunk { old.gpu.shrink(old_ranks) } else { None };
     let id = old.group.id;
     let key = old.context.form_announced(successor_id(id), members, Origin::Replaces(id))?;
     old.context.teams.get(key).gpu.inherit(communicator);
-    let mut comm = Comm::of(&old.context, key);
-    comm.succession = Some(Succession { old_ranks, completed }.into());
-    Ok(comm)
+    Ok(key)
 }
 
-/// Finds joiners in one collective. The agreement then settles whether they are admitted.
-async fn grow(team: &Team, job: &Job, room: usize, wait: Duration) -> Result<Option<Comm>> {
-    let context = team.context.clone();
-    let recruiting = Task::Script(Box::new(move |operation| {
-        Box::pin(
-            async move { Ok(Some(Box::new(recruit(operation, &context, room, wait).await?) as _)) },
-        )
-    }));
-    let recruited = team.run(job, recruiting).await.map_err(|error| *error)?;
-    let joiners: Vec<PeerInfo> = downcast_output(recruited.expect("the script makes a list"))?;
-    if joiners.is_empty() { Ok(None) } else { recover(team, job, &joiners).await.map(Some) }
+/// Replaces the team with one of its survivors in their old order, and then the joiners.
+async fn replace(old: &Team, job: &Job, joiners: &[PeerInfo], places: Vec<usize>) -> Result<Comm> {
+    let (members, survivors) = agree(old, job, joiners).await?;
+    let succession = survivors.followed_by_joiners(members.len());
+    let key = form(old, members, &succession.old_ranks)?;
+    Ok(Comm::of(&old.context, key).succeeding(Some(succession), places))
 }
 
-/// Returns the joiners, with which every rank has then connected. The inner error is the same on all.
-async fn recruit(
-    operation: Operation<'_>,
-    context: &RankContext,
-    room: usize,
-    wait: Duration,
-) -> Fallible<Result<Vec<PeerInfo>>> {
-    let (group, admission) = (operation.group, Admission(context));
-    let holders = operation.allgather(u8::from(admission.can_admit_joiners())).await?;
-    let Some(holder) = holders.iter().position(|&can| can == 1) else {
-        return Ok(Err(no_rendezvous("it has none, or no rank is left on its machine")));
-    };
-    let own = group.local.info.borrow().clone();
-    let info = |rank| group.peer(rank).map_or(&own, |peer| &peer.info).clone();
-    let infos = Vec::from_iter((0..group.size()).map(info));
-
-    let mut admitted: WireResult<_> = Ok(Vec::new());
-    if group.rank == holder && room > 0 {
-        let list = MemberList { team: successor_id(group.id), infos: infos.clone() };
-        admitted =
-            admission.admit_joiners(list, room, wait).await.map_err(|it| no_rendezvous(it).into());
+async fn recover(old: &Team, job: &Job, places: Vec<usize>, wait: Duration) -> Result<Comm> {
+    let own_rank = old.group.job_rank(old.group.rank);
+    let job_rank = |member: &Option<Rc<Peer>>| member.as_ref().map_or(own_rank, |it| it.info.rank);
+    // `step` counts the survivors in the latest team, and `overall` counts them in the user's.
+    let (mut members, mut step) = agree(old, job, &[]).await?;
+    let (mut overall, mut interim) = (step.clone(), None::<Interim>);
+    let (start, mut wait_left) = (Instant::now(), wait);
+    let mut is_short = members.len() < places.len();
+    while is_short {
+        let vacancies = vacancies(&places, members.iter().map(job_rank));
+        let key = form(interim.as_ref().map_or(old, |it| &it.team), members, &step.old_ranks)?;
+        let team = &interim.insert(Interim::new(old.context.teams.get(key), job)).team;
+        let survivors = Some(overall.clone());
+        let search = Search { room: vacancies.len(), wait: wait_left, vacancies, survivors };
+        let joiners = recruit(team, job, search).await.unwrap_or_else(|error| {
+            if let Error::Unavailable { .. } = error {
+                team.group.executor().log.warn(format!("`recover` can admit nobody: {error}"));
+            }
+            Vec::new()
+        });
+        (members, step) = agree(team, job, &joiners).await?;
+        overall.old_ranks = step.old_ranks.iter().map(|&rank| overall.old_ranks[rank]).collect();
+        is_short = members.len() < team.group.size();
+        wait_left = wait.saturating_sub(start.elapsed()).max(wait.min(SECOND_CHANCE));
     }
-    let admitted = postcard::to_stdvec(&admitted).expect("peer infos can be encoded");
-    let admitted = operation.broadcast_bytes("grow", admitted.into(), holder).await?;
-    let decode = |bytes: bytes::Bytes| -> Result<Vec<PeerInfo>> {
-        Ok(postcard::from_bytes::<WireResult<_>>(&bytes).map_err(no_rendezvous)??)
-    };
-    let joiners = match admitted.and_then(decode) {
-        Ok(joiners) if !joiners.is_empty() => joiners,
-        other => return Ok(other),
-    };
-
-    let connected =
-        admission.connect_joiners([infos, joiners.clone()].concat(), group.size()).await;
-    if let Err(error) = &connected {
-        group.executor().log.warn(format!("`grow` admitted nobody: {error}"));
-    }
-    let is_there =
-        |info: &PeerInfo| group.local.peers.get(info.identity).is_some_and(|it| !it.is_lost());
-    let is_ready = connected.is_ok() && joiners.iter().all(is_there);
-    let are_all_ready = !operation.allgather(u8::from(is_ready)).await?.contains(&0);
-    Ok(Ok(if are_all_ready { joiners } else { Vec::new() }))
+    let order = step.in_job_order(&mut members.clone(), job_rank).old_ranks;
+    let succession = overall.in_job_order(&mut members, job_rank);
+    let key = form(interim.as_ref().map_or(old, |it| &it.team), members, &order)?;
+    Ok(Comm::of(&old.context, key).succeeding(Some(succession), places))
 }
 
-fn no_rendezvous(problem: impl Into<Reason>) -> Error {
-    Error::unavailable("the job's rendezvous", problem)
+/// A team that `recover` has formed for its own use. It has no `Comm`, so dropping this leaves it.
+struct Interim<'a> {
+    team: Rc<Team>,
+    recovery: &'a Job,
+}
+
+impl<'a> Interim<'a> {
+    fn new(team: Rc<Team>, recovery: &'a Job) -> Interim<'a> {
+        team.queue.host_recovery(recovery);
+        Interim { team, recovery }
+    }
+}
+
+impl Drop for Interim<'_> {
+    fn drop(&mut self) {
+        let Team { group, queue, .. } = &*self.team;
+        let (request, memory) = group.executor().requests.issue();
+        group.executor().requests.detach(request, Vec::new());
+        let job = Job { request, memory, issued_at: group.local.now(), ..*self.recovery };
+        queue.push(job, Task::Leave { confirms: false, has_panicked: false });
+    }
 }

@@ -111,17 +111,29 @@ impl PeerInfo {
     }
 }
 
-/// A team's id, and its members in rank order.
+/// A team's id, and its members in rank order. Joiners come last.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct MemberList {
     pub team: u64,
     pub infos: Vec<PeerInfo>,
+    /// The ranks in the job that the team has lost. A joiner on the list may have taken some of them.
+    pub vacancies: Vec<usize>,
+    /// Set if `recover` admits the joiners. The team is then formed in the job's order.
+    pub survivors: Option<Survivors>,
+}
+
+/// The ranks that have come through one or more agreements, counted in the team before the first.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Survivors {
+    pub old_ranks: Vec<usize>,
+    /// How many collectives all of them finished in that team.
+    pub completed: u64,
 }
 
 impl MemberList {
     /// The list of a job's first team, whose id is rank 0's identity.
     pub fn first(infos: Vec<PeerInfo>) -> MemberList {
-        MemberList { team: infos[0].identity, infos }
+        MemberList { team: infos[0].identity, infos, vacancies: Vec::new(), survivors: None }
     }
 }
 

@@ -11,7 +11,7 @@ pub(crate) const MOST_RANKS: usize = 1 << 16;
 /// The name of a job that has a rendezvous and no name. Its [`LaunchId`] tells it from others.
 const UNNAMED: &str = "default";
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Launch {
     pub rank: usize,
     pub size: usize,

@@ -8,6 +8,7 @@
 mod allgather;
 mod blame;
 mod info;
+pub(crate) mod joiners;
 mod launch;
 mod launch_id;
 pub(crate) mod launcher_address;
@@ -20,7 +21,7 @@ mod requests;
 pub(crate) use crate::control::PeerId;
 pub(crate) use allgather::{decode_infos, encode_info};
 pub(crate) use blame::{announce_team, blame};
-pub(crate) use info::{MemberList, PeerInfo, connect_timeout, lost_while_connecting};
+pub(crate) use info::{MemberList, PeerInfo, Survivors, connect_timeout, lost_while_connecting};
 pub(crate) use launch::{Launch, check_place, explained};
 pub use launchers::launcher;
 pub(crate) use names::{live_ranks, rank_listener};

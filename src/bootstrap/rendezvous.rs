@@ -7,10 +7,10 @@
 //! to all, so that every rank reports the same cause. After a success the member list itself
 //! [travels down a tree](super::spread_member_list).
 //!
-//! When a team grows, one of its ranks holds the rendezvous again. Joiners register in the same way,
-//! and get the member list in the answer.
+//! A running team holds the rendezvous again for [joiners](super::joiners), which register in the same
+//! way.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::ErrorKind::{AddrInUse, ConnectionRefused, PermissionDenied};
 use std::pin::pin;
 use std::time::Duration;
@@ -27,7 +27,7 @@ use crate::error::{Error, Result, WireResult};
 use crate::os::socket::{address_in_use, is_closed, is_shortage};
 
 /// The longest pause between two tries to reach the rendezvous.
-const LONGEST_PAUSE: Duration = Duration::from_millis(10);
+pub(super) const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 
 /// The holder's answer. `None` means that the member list will come to the rank's own listener.
 pub(crate) type Answer = WireResult<Option<MemberList>>;
@@ -41,15 +41,15 @@ pub(crate) struct Registration {
 }
 
 /// A rank that has registered and waits for its answer.
-struct Client {
-    info: PeerInfo,
+pub(super) struct Client {
+    pub info: PeerInfo,
     is_restartable: bool,
-    socket: Socket,
+    pub socket: Socket,
 }
 
 /// Waits for the next rank of the wanted kind. A rank of another launch is refused. One of the other
 /// kind is dropped, and will dial again.
-async fn accept(
+pub(super) async fn accept(
     listener: &mut Listener<Registration>,
     launch: &LaunchId,
     wants_joiners: bool,
@@ -69,12 +69,12 @@ async fn accept(
 }
 
 /// A client that has gone meanwhile is missed later, when the ranks connect.
-async fn answer(clients: &[Client], answer: Answer, limit: Duration) {
+pub(super) async fn answer(clients: &[Client], answer: Answer, limit: Duration) {
     let sends = clients.iter().map(|client| timeout(limit, client.socket.send(&answer)));
     futures::future::join_all(sends).await;
 }
 
-fn listen_error(addresses: &AddressBook, error: std::io::Error) -> Error {
+pub(super) fn listen_error(addresses: &AddressBook, error: std::io::Error) -> Error {
     Error::system(format_args!("listening on {}", addresses.rendezvous_listener()), error)
 }
 
@@ -164,46 +164,6 @@ fn by_rank<'a>(infos: impl Iterator<Item = &'a PeerInfo>) -> Result<BTreeMap<usi
     Ok(ranks)
 }
 
-/// Holds the rendezvous until `room` joiners have come or `wait` has passed. Sends them `list` with
-/// themselves appended, within `limit`, and returns them. `others` are the job's live ranks outside
-/// the team.
-pub(crate) async fn admit_joiners(
-    addresses: &AddressBook,
-    own: &PeerInfo,
-    (mut list, others): (MemberList, Vec<usize>),
-    room: usize,
-    wait: Duration,
-    limit: Duration,
-) -> Result<Vec<PeerInfo>> {
-    let listener = Listener::open(&addresses.rendezvous_listener());
-    let mut listener = listener.map_err(|error| listen_error(addresses, error))?;
-    let (mut joiners, mut expiry) = (Vec::new(), pin!(expiry(wait)));
-    while joiners.len() < room {
-        let joiner = tokio::select! {
-            joiner = accept(&mut listener, &addresses.launch, true) => joiner?,
-            () = &mut expiry => break,
-        };
-        match PeerInfo::check_settings(&[own.clone(), joiner.info.clone()]) {
-            Ok(()) => joiners.push(joiner),
-            Err(error) => answer(&[joiner], Err(error.into()), wait).await,
-        }
-    }
-    drop(listener);
-    let mut infos = Vec::from_iter(joiners.iter().map(|joiner| joiner.info.clone()));
-    assign_ranks(&mut infos, list.infos.iter().map(|info| info.rank).chain(others).collect());
-    list.infos.extend_from_slice(&infos);
-    answer(&joiners, Ok(Some(list)), limit).await;
-    Ok(infos)
-}
-
-/// Gives each joiner a rank in the job that no live process has. A joiner keeps the rank that its
-/// launcher gave it if that is vacant, and otherwise gets the lowest that is.
-fn assign_ranks(joiners: &mut [PeerInfo], mut taken: BTreeSet<usize>) {
-    let displaced = Vec::from_iter(joiners.iter_mut().filter(|joiner| !taken.insert(joiner.rank)));
-    let vacant = (0..).filter(|rank| !taken.contains(rank));
-    displaced.into_iter().zip(vacant).for_each(|(joiner, rank)| joiner.rank = rank);
-}
-
 /// Dials until the rendezvous is open, registers, and waits for the answer.
 pub(crate) async fn register(
     addresses: &AddressBook,
@@ -245,5 +205,10 @@ pub(crate) async fn register(
     if !is_joiner {
         return Err(connect_timeout(vec![0], limit));
     }
-    Err(Error::late(vec![0], "joining a team that calls `grow`", limit, "UNISONO_DEADLINE"))
+    Err(Error::late(
+        vec![0],
+        "joining a team that calls `grow` or `recover`",
+        limit,
+        "UNISONO_DEADLINE",
+    ))
 }

@@ -130,7 +130,7 @@ impl Requests {
     }
 
     /// Gives a request up without its outcome. The operation goes on, and keeps the buffers.
-    pub(super) fn detach(&self, id: RequestId, buffers: impl IntoIterator<Item = KeepAlive>) {
+    pub fn detach(&self, id: RequestId, buffers: impl IntoIterator<Item = KeepAlive>) {
         self.forget_waker(id);
         if let Some(owner) = self.owner(id) {
             let output = |slot: &mut Slot| slot.outcome.as_mut()?.as_mut().ok()?.take();

@@ -1,14 +1,31 @@
-//! What a running rank does to take joiners in, when its team grows.
-
-use std::time::Duration;
+//! What a running rank does to take joiners in, and what it tells them.
 
 use futures::future::RemoteHandle;
+use serde::{Deserialize, Serialize};
 
 use super::context::RankContext;
-use crate::bootstrap::{MemberList, PeerInfo, rendezvous};
+use crate::bootstrap::PeerInfo;
+use crate::bootstrap::joiners::{self, Offer};
+use crate::control::{ControlMessage, Topic};
 use crate::error::Result;
+use crate::transport::Connector;
 
-/// The steps of `grow` that need the rendezvous and new connections.
+/// What a joiner that has the member list knows of the team's decision. A later variant overrides an
+/// earlier one.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Verdict {
+    Pending,
+    /// A rank on the list is lost, and no other may know of this joiner.
+    Doubtful,
+    Refused,
+    Admitted,
+}
+
+impl ControlMessage for Verdict {
+    const TOPIC: Topic = Topic(b'w');
+}
+
+/// The steps of `grow` and `recover` that need the rendezvous and new connections.
 pub(crate) struct Admission<'a>(pub &'a RankContext);
 
 impl Admission<'_> {
@@ -18,23 +35,23 @@ impl Admission<'_> {
         addresses.is_some_and(|it| it.can_hold_rendezvous(&self.0.local.info.borrow()))
     }
 
-    /// Holds the rendezvous until `room` joiners have come or `wait` has passed, and tells them that
-    /// they are to follow the ranks of `list`. Only for a rank that [can](Self::can_admit_joiners).
-    pub fn admit_joiners(
-        &self,
-        list: MemberList,
-        room: usize,
-        wait: Duration,
-    ) -> RemoteHandle<Result<Vec<PeerInfo>>> {
+    /// Holds the rendezvous for an offer, and returns the joiners that have been given the member list.
+    /// Only for a rank that [can](Self::can_admit_joiners).
+    pub fn admit_joiners(&self, offer: Offer) -> RemoteHandle<Result<Vec<PeerInfo>>> {
         let (own, limit) = (self.0.local.peers.own_info(), self.0.local.config.timeout);
         let addresses =
             self.0.local.peers.addresses.get().expect("the rank has a rendezvous").clone();
-        let peers = self.0.local.peers.all();
-        let alive = peers.iter().filter(|peer| peer.is_connected() && self.0.job.has_member(peer));
-        let others = alive.map(|peer| peer.info.rank).collect();
+        let Connector(engine) = self.0.connector();
+        let live_ranks = move || engine.with(|context| context.job.live_ranks());
         self.0.on_progress_thread(async move {
-            rendezvous::admit_joiners(&addresses, &own, (list, others), room, wait, limit).await
+            joiners::admit(&addresses, &own, offer, live_ranks, limit).await
         })
+    }
+
+    /// Tells joiners that have the member list that the team goes on without them, so they dial again.
+    pub fn refuse(&self, joiners: &[PeerInfo]) {
+        let peers = joiners.iter().filter_map(|info| self.0.local.peers.get(info.identity));
+        peers.for_each(|peer| peer.tell(&Verdict::Refused));
     }
 
     /// Connects with the joiners, which are the ranks of `infos` from `first_joiner` on.

@@ -28,7 +28,7 @@ use crate::reduce::Reducer;
 pub(crate) type Script =
     Box<dyn for<'a> FnOnce(Operation<'a>) -> LocalBoxFuture<'a, Fallible<AnyOutput>>>;
 
-/// The work of `shrink` or `grow`.
+/// The work of `shrink`, `grow` or `recover`.
 pub(crate) type Recovery =
     Box<dyn for<'a> FnOnce(&'a Team, &'a Job) -> LocalBoxFuture<'a, Result<AnyOutput>>>;
 
@@ -117,6 +117,12 @@ impl WorkQueue {
         (job, task)
     }
 
+    /// Shows the watchdog a recovery that another team's queue runs, and that has gone on to this team.
+    pub fn host_recovery(&self, &Job { request, issued_at, .. }: &Job) {
+        let started_at = self.group.local.now();
+        self.running.set(Some(Running { request, issued_at, started_at, is_recovery: true }));
+    }
+
     /// Takes the running job out of the watchdog's sight, once it no longer waits for any peer.
     #[inline]
     pub(super) fn stop_watching(&self) {
@@ -146,7 +152,7 @@ impl WorkQueue {
         self.running.get().is_none() && self.waiting() == 0
     }
 
-    /// Whether a call of `shrink` or `grow` is unfinished.
+    /// Whether a call of `shrink`, `grow` or `recover` is unfinished.
     pub(super) fn has_recovery(&self) -> bool {
         self.running.get().is_some_and(|running| running.is_recovery)
             || self.waiting.borrow().iter().any(|(_, task)| matches!(task, Task::Recover(_)))

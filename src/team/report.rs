@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Team;
 use super::context::RankContext;
+use super::joining::Verdict;
 use crate::bootstrap::PeerInfo;
 use crate::fault::Activity;
 
@@ -46,7 +47,7 @@ impl Report {
     pub(super) fn of(context: &RankContext) -> Report {
         Report {
             info: context.local.info.borrow().clone(),
-            is_joiner: context.local.config.join && !*context.is_welcome.borrow(),
+            is_joiner: context.local.config.join && *context.verdict.borrow() != Verdict::Admitted,
             teams: context.teams.joined().iter().filter_map(|team| TeamReport::of(team)).collect(),
         }
     }

@@ -13,6 +13,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::context::RankContext;
+use super::joining::Verdict;
 use super::report::Report;
 use crate::bootstrap::{
     self, AddressBook, Claimant, Launch, MemberList, PeerInfo, Request, rendezvous,
@@ -26,6 +27,11 @@ use crate::engine::progress_thread::ProgressThread;
 use crate::error::{Error, Result};
 use crate::fault::neighbours;
 use crate::transport::Connector;
+
+/// How often a joiner registers, if each time the team loses a rank or a joiner while admitting it.
+const MOST_ATTEMPTS: usize = 10;
+/// For how long a joiner waits for the team's decision once it has seen a rank on its list go.
+const DOUBT: Duration = Duration::from_secs(1);
 
 /// A rank that has no team yet. If it is dropped like that, it shuts down.
 pub(crate) struct StartingRank {
@@ -56,11 +62,22 @@ impl StartingRank {
     pub async fn launch(config: Config) -> Result<(StartingRank, MemberList)> {
         let launch = Launch::from_env(&config)?;
         let conflict = launch.conflict.clone();
-        let outcome = StartingRank::launch_as(launch, config).await;
-        outcome.map_err(|error| bootstrap::explained(error, conflict.as_deref()))
+        let launching = async {
+            let mut attempts = 1..MOST_ATTEMPTS;
+            loop {
+                let (rank, list) = StartingRank::register(launch.clone(), config.clone()).await?;
+                match rank.connect(&list, launch.joins).await {
+                    // A joiner starts afresh, as the team may know its first identity as lost.
+                    Err(Error::PeerLost { .. }) if launch.joins && attempts.next().is_some() => {}
+                    connected => return connected.map(|()| (rank, list)),
+                }
+            }
+        };
+        launching.await.map_err(|error| bootstrap::explained(error, conflict.as_deref()))
     }
 
-    async fn launch_as(launch: Launch, config: Config) -> Result<(StartingRank, MemberList)> {
+    /// Starts the rank, and gets the member list.
+    async fn register(launch: Launch, config: Config) -> Result<(StartingRank, MemberList)> {
         let addresses = AddressBook::resolve(&launch, &config).await?;
         let (limit, deadline, joins) = (config.timeout, config.deadline, launch.joins);
         if joins && launch.size == 1 && config.job.is_none() && launch.rendezvous.is_none() {
@@ -88,7 +105,6 @@ impl StartingRank {
             }
         };
         let list = rank.update(|context| context.on_progress_thread(meeting)).await?;
-        rank.connect(&list, joins).await?;
         Ok((rank, list))
     }
 
@@ -145,15 +161,14 @@ impl StartingRank {
             // The rendezvous has filled in the address at which it saw this rank, and may have given a
             // joiner another rank in the job.
             (own.ip, own.rank) = (infos[rank].ip, infos[rank].rank);
-            let (limit, mut is_welcome) = (local.config.timeout, context.is_welcome.subscribe());
+            let (limit, verdict) = (local.config.timeout, context.verdict.subscribe());
             Ok::<_, Error>(context.on_progress_thread(async move {
-                connector
-                    .connect_all(&infos, &Vec::from_iter(neighbours(rank, size)), limit)
-                    .await?;
-                let welcome = timeout(limit, is_welcome.wait_for(|&it| it || !joins)).await;
-                welcome.map(drop).map_err(|_| {
-                    Error::system("joining", "the team lost a rank while it was growing. Try again")
-                })
+                let neighbours = Vec::from_iter(neighbours(rank, size));
+                let connecting = connector.connect_all(&infos, &neighbours, limit);
+                match joins {
+                    true => await_admission(connecting, verdict, &infos[0], limit).await,
+                    false => connecting.await,
+                }
             }))
         });
         async { connecting?.await }.boxed()
@@ -172,6 +187,28 @@ impl StartingRank {
         self.has_team = handle.is_ok();
         handle
     }
+}
+
+/// Waits until a joiner has connected and the team of `first` has admitted it. Giving up is always
+/// safe, because a team that does admit the joiner then takes it for a rank that has died.
+async fn await_admission(
+    connecting: impl Future<Output = Result<()>>,
+    mut verdict: watch::Receiver<Verdict>,
+    first: &PeerInfo,
+    limit: Duration,
+) -> Result<()> {
+    let refused = || {
+        let reason = "its team lost a rank or a joiner while it was growing. Try again";
+        Err(bootstrap::lost_while_connecting(first, reason))
+    };
+    tokio::select! {
+        connected = connecting => connected?,
+        _ = async { drop(verdict.wait_for(|&it| it == Verdict::Refused).await) } => return refused(),
+    }
+    for (least, limit) in [(Verdict::Doubtful, limit), (Verdict::Refused, DOUBT)] {
+        _ = timeout(limit, async { drop(verdict.wait_for(|&it| it >= least).await) }).await;
+    }
+    if *verdict.borrow() == Verdict::Admitted { Ok(()) } else { refused() }
 }
 
 impl Drop for StartingRank {

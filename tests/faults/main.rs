@@ -14,6 +14,7 @@ mod mismatches;
 mod namespaces;
 mod networks;
 mod offload;
+mod recovering;
 mod rendezvous;
 mod services;
 mod shortages;

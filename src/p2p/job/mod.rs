@@ -11,7 +11,7 @@ mod members;
 mod scope;
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -70,9 +70,10 @@ impl JobMessages {
         !self.scope.is_gone(rank) && !self.is_closed.get()
     }
 
-    /// Whether `peer` holds a rank of the job and has not gone.
-    pub fn has_member(&self, peer: &Peer) -> bool {
-        self.scope.members.borrow().rank_of(peer).is_some_and(|rank| self.is_present(rank))
+    /// This rank, and those with which it is connected. A rank without a connection may have ended unseen.
+    pub fn live_ranks(&self) -> BTreeSet<usize> {
+        let is_live = |&rank: &usize| self.scope.peer(rank).is_none_or(|peer| peer.is_connected());
+        (0..self.size()).filter(|&rank| self.is_present(rank)).filter(is_live).collect()
     }
 
     pub fn stats(&self) -> Stats {

@@ -2,11 +2,8 @@
 
 use std::cell::Ref;
 
-use serde::{Deserialize, Serialize};
-
 use super::RankContext;
 use crate::bootstrap::{PeerId, blame};
-use crate::control::{ControlMessage, Topic};
 use crate::error::Error;
 use crate::fault::{
     FlightRecorder, Layer, Link, Output, PeerAction, PendingMessage, Running, TeamEvent, TeamInput,
@@ -14,14 +11,7 @@ use crate::fault::{
 };
 use crate::group::FaultDriver;
 use crate::team::Team;
-
-/// Tells a joiner that the team has agreed to take it in.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Welcome;
-
-impl ControlMessage for Welcome {
-    const TOPIC: Topic = Topic(b'w');
-}
+use crate::team::joining::Verdict;
 
 impl FaultDriver for RankContext {
     fn handle(&self, team: u64, input: TeamInput) {
@@ -48,7 +38,7 @@ fn act_on_peer(context: &RankContext, id: PeerId, action: PeerAction) {
         PeerAction::Dial => peer.connect(),
         PeerAction::Probe => peer.request_probe(),
         PeerAction::Expel(reason) => context.local.peers.expel(&peer, reason),
-        PeerAction::Admit => peer.tell(&Welcome),
+        PeerAction::Admit => peer.tell(&Verdict::Admitted),
     }
 }
 

@@ -24,6 +24,7 @@ use tokio::sync::watch;
 
 use self::table::TeamTable;
 use super::Team;
+use super::joining::Verdict;
 use crate::bootstrap::{MemberList, PeerInfo};
 use crate::buffer::Heap;
 use crate::coll::shm::RankBlock;
@@ -43,8 +44,8 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct RankContext {
     pub local: Rc<LocalRank>,
-    /// Whether a running team has taken this rank in.
-    pub is_welcome: watch::Sender<bool>,
+    /// Whether a running team has taken this rank in, if it is a joiner.
+    pub verdict: watch::Sender<Verdict>,
     pub engine: Weak<Engine<RankContext>>,
     pub progress_thread: Weak<ProgressThread>,
     pub teams: TeamTable,
@@ -99,7 +100,7 @@ impl RankContext {
             RankContext {
                 job: JobMessages::new(local.clone()),
                 local,
-                is_welcome: watch::Sender::new(false),
+                verdict: watch::Sender::new(Verdict::Pending),
                 engine: engine.clone(),
                 progress_thread: Arc::downgrade(progress_thread),
                 teams: TeamTable::default(),
@@ -119,6 +120,10 @@ impl RankContext {
 
     pub fn has_team(&self) -> bool {
         self.active_teams.get() > 0
+    }
+
+    fn note_verdict(&self, verdict: Verdict) {
+        self.verdict.send_modify(|known| *known = verdict.max(*known));
     }
 
     pub fn begin_forming(self: &Rc<Self>) -> Forming {

@@ -3,12 +3,12 @@
 use std::io;
 
 use super::RankContext;
-use super::faults::Welcome;
 use crate::control::{ControlMessage, Message, Topic};
 use crate::error::{Error, Loss};
 use crate::fault;
 use crate::p2p::JobNotice;
 use crate::team::Team;
+use crate::team::joining::Verdict;
 use crate::transport::{Peer, PeerEvents, Peers};
 
 impl ControlMessage for fault::Message {
@@ -31,7 +31,7 @@ impl PeerEvents for RankContext {
                 self.drive(|machine, view| machine.receive(view, peer.info.identity, message));
             }
             JobNotice::TOPIC => self.job.hear(peer, message.decode()?),
-            Welcome::TOPIC => drop(self.is_welcome.send_replace(true)),
+            Verdict::TOPIC => self.note_verdict(message.decode()?),
             _ => return Err(io::ErrorKind::InvalidData.into()),
         }
         Ok(())
@@ -40,6 +40,7 @@ impl PeerEvents for RankContext {
     fn on_lost(&self, peer: &Peer, loss: Loss, reason: &str) {
         self.drive(|machine, view| machine.peer_lost(view, peer.info.identity, loss, reason));
         self.job.on_lost(peer, reason);
+        self.note_verdict(Verdict::Doubtful);
         self.forget_lost_peers();
     }
 
