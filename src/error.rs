@@ -378,6 +378,31 @@ impl Fault {
     pub fn system(action: impl Display, cause: impl Into<Reason>) -> Box<Fault> {
         Box::new(Fault::System(cause.into().reword(|text| format!("could not {action}: {text}"))))
     }
+
+    /// The error of `operation` on the rank `own`, in a team whose ranks `name` names.
+    pub fn into_error(
+        self,
+        operation: impl Display,
+        own: usize,
+        name: impl Fn(usize) -> Rank,
+    ) -> Error {
+        let own = name(own);
+        match self {
+            Fault::Lost { peer, reason } => Error::lost(name(peer), operation, reason),
+            Fault::Length { peer, sent, expected } => {
+                let sender = name(peer);
+                let calls = [
+                    format!("{operation}, expecting {expected} bytes from rank {}", sender.in_job),
+                    format!("that collective, sending {sent} bytes to rank {}", own.in_job),
+                ];
+                Error::mismatch([own, sender], calls)
+            }
+            Fault::System(cause) => {
+                Error::system(format_args!("{operation} on rank {}", own.in_job), cause)
+            }
+            Fault::Other(error) => error,
+        }
+    }
 }
 
 impl From<Error> for Box<Fault> {

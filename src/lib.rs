@@ -79,8 +79,8 @@ pub mod train;
 mod transport;
 
 pub use api::{
-    AbortHandle, Comm, Failure, Job, JobStatus, Op, Outcome, Received, Succession, Window, raw,
-    status,
+    AbortHandle, Comm, Failure, Job, JobStatus, Keyed, Op, Outcome, Received, Succession, Window,
+    raw, status,
 };
 pub use bootstrap::launcher;
 pub use buffer::{Buffer, SendBuffer, SharedBuf};

@@ -57,7 +57,9 @@ impl Comm {
     /// Whether a call may take the fast path, on which it would get no `tracing` span.
     #[inline(always)]
     pub(super) fn may_take_fast_path(&self) -> bool {
-        !self.engine.generation.is_inherited() && !tracing::span_enabled!(tracing::Level::DEBUG)
+        self.key.is_none()
+            && !self.engine.generation.is_inherited()
+            && !tracing::span_enabled!(tracing::Level::DEBUG)
     }
 
     /// Finishes the collective, or else returns the value with which it must be submitted next.

@@ -15,16 +15,16 @@ use std::any::Any;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use super::Comm;
 use super::buffers::Buffers;
 use super::device::DeviceCall;
 use super::issuing::{Issued, Issuing, SpanFields};
 use super::op::{Op, Output};
 use super::request::Request;
+use super::{Comm, fail, keyed};
 use crate::buffer::{KeepAlive, RawBuffer, Span};
 use crate::call::{Caller, OperationKind, Signature};
 use crate::engine::{Locked, RequestId};
-use crate::error::{Error, Result};
+use crate::error::{Error, Fault, Result};
 use crate::team::{RankContext, Task};
 
 /// A call on this many bytes takes much longer than waking the progress thread, so that thread is
@@ -89,6 +89,13 @@ impl Comm {
         let request = catch_unwind(AssertUnwindSafe(|| {
             let mut span_fields = None;
             let issue = |core: &mut Locked<RankContext>| {
+                let team = match self.key {
+                    None => Some(core.state.teams.get(self.team)),
+                    Some(_) => keyed::parent(&core.state, self.id),
+                };
+                let Some(team) = &team else {
+                    return Ok(Request::failed(keyed::parent_has_gone()));
+                };
                 let (request, memory) = core.executor.requests.issue();
                 made = Some(request);
                 // SAFETY: a buffer has a guard, or is in an `Op` that keeps it as `add` asks. Borrowed
@@ -96,7 +103,8 @@ impl Comm {
                 let mut add = |index: usize| Some(unsafe { memory.add(buffers[index].take()?) });
                 let (send, recv) = (add(0).unwrap_or(Span::EMPTY), add(1));
                 let issuing = Issuing {
-                    team: &core.state.teams.get(self.team),
+                    team,
+                    key: self.key,
                     memory,
                     spans: [send, recv.unwrap_or(send)],
                     is_in_place: recv.is_none(),
@@ -160,7 +168,7 @@ impl Comm {
         if borrowed > 0
             && let Err(fault) = core.executor.requests.memory(request).stage_all()
         {
-            core.state.teams.get(self.team).group.record_fault(*fault, "copying a borrowed buffer");
+            self.fail_with(&core.state, *fault, "copying a borrowed buffer");
             // The pass drops the operation before it can touch the buffer again.
             core.pass();
         }
@@ -178,9 +186,19 @@ impl Comm {
             if core.executor.requests.memory(request).stage_all().is_err() {
                 std::process::abort();
             }
-            let group = &core.state.teams.get(self.team).group;
-            group.fail(group.aborted("a call panicked"));
+            let error = Error::aborted(self.members[self.rank], "a call panicked");
+            core.state.teams.by_id(self.id).inspect(|team| fail(team, self.key, error));
         });
+    }
+
+    /// Fails this team for what went wrong inside `operation`.
+    #[cold]
+    fn fail_with(&self, context: &RankContext, fault: Fault, operation: &str) {
+        let Some(team) = context.teams.by_id(self.id) else { return };
+        match self.key {
+            None => team.group.record_fault(fault, operation),
+            Some(_) => fail(&team, self.key, team.group.error_for(fault, operation)),
+        }
     }
 
     /// Enqueues this rank's departure. Also returns whether that has no operation to wait for.

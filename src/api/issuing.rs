@@ -8,6 +8,7 @@ use futures::future::LocalBoxFuture;
 
 use super::DeviceTask;
 use super::device::DeviceCall;
+use super::keyed::{Key, UNSUPPORTED};
 use crate::buffer::{KeepAlive, Memory, Span};
 use crate::call::{Call, Caller, Collective, Descriptor, OperationKind, Signature};
 use crate::coll::Operation;
@@ -19,7 +20,9 @@ use crate::team::{Job, Task, Team};
 
 /// A call that has its request and is about to get its task. The engine is locked.
 pub(super) struct Issuing<'a> {
+    /// The parent, if the call is on a keyed team and so has a `key`.
     pub team: &'a Rc<Team>,
+    pub key: Option<Key>,
     pub memory: Rc<Memory>,
     /// The send buffer and the receive buffer. A single buffer stands in both places.
     pub spans: [Span; 2],
@@ -46,6 +49,12 @@ pub(super) enum Issued {
 impl Issuing<'_> {
     /// Puts a collective on the team's work queue. This is where a call on a GPU parts from the others.
     pub fn enqueue(mut self, signature: Signature, task: Task) -> Issued {
+        if self.key.is_some() && !suits_keyed_team(&signature, &task) {
+            return self.dismiss(signature.kind.name(), UNSUPPORTED.into());
+        }
+        if self.key.is_some() && self.device.take().is_some() {
+            return self.refuse(signature.kind.name(), UNSUPPORTED.into());
+        }
         let Some(device) = self.device.take() else { return self.push(signature, task) };
         match device.convert(self.team, self.request, &signature, task) {
             DeviceTask::Refused(problem) => return self.refuse(signature.kind.name(), problem),
@@ -62,10 +71,20 @@ impl Issuing<'_> {
     }
 
     fn push(mut self, signature: Signature, task: Task) -> Issued {
+        if let Some(Key { key, opening: None }) = self.key {
+            let problem = format!(
+                "key {key} was open on this rank already. Drop its team first, or use another key"
+            );
+            return self.dismiss(signature.kind.name(), problem);
+        }
         self.team.group.counters.count_call(signature.kind, self.bytes());
         self.describe(false, signature.kind.name(), &signature);
-        let Issuing { team, memory, caller, request, .. } = self;
+        let Issuing { team, key, memory, caller, request, .. } = self;
         let job = Job { request, memory, signature, caller, issued_at: team.group.local.now() };
+        if let Some(Key { opening: Some(opening), .. }) = key {
+            team.keyed.push(opening, job, task);
+            return Issued::First;
+        }
         if team.queue.push(job, task) { Issued::First } else { Issued::Queued }
     }
 
@@ -93,6 +112,9 @@ impl Issuing<'_> {
 
     /// Starts a send, a receive, or both.
     pub fn dispatch(mut self, mut call: P2pCall) -> Issued {
+        if self.key.is_some() {
+            return self.dismiss(call.name(), UNSUPPORTED.into());
+        }
         let transfer = self.device.take().map(|it| it.transfer(self.team, &self.memory, &call));
         let transfer = match transfer.transpose() {
             Ok(transfer) => transfer,
@@ -155,6 +177,17 @@ impl Issuing<'_> {
     fn invalid(&self, name: &str, problem: String) -> Error {
         let (rank, operation) = (self.team.group.rank, format!("{name} at {}", self.caller));
         Error::InvalidArgument { rank, operation, problem }
+    }
+}
+
+/// Whether a task needs nothing of its team but the ranks.
+fn suits_keyed_team(signature: &Signature, task: &Task) -> bool {
+    const SCRIPTS: [&str; 4] =
+        ["broadcast_bytes", "broadcast_value", "allgather_bytes", "allgather_value"];
+    match task {
+        Task::Call(..) | Task::Refused | Task::Leave { .. } => true,
+        Task::Script(_) => SCRIPTS.contains(&signature.kind.name()),
+        Task::Permute(..) | Task::Recover(_) => false,
     }
 }
 

@@ -75,11 +75,10 @@ impl Comm {
     /// This rank's handle on the whole job. Not collective. All teams of a rank give the same job.
     pub fn job(&self) -> Job {
         let engine = self.engine.clone();
-        let deadline = match engine.generation.is_inherited() {
-            true => Duration::ZERO,
-            false => engine.with(|context| context.local.config.deadline),
+        let (deadline, progress_thread) = match engine.generation.is_inherited() {
+            true => Default::default(),
+            false => engine.with(|it| (it.local.config.deadline, it.progress_thread.clone())),
         };
-        let progress_thread = self.progress_thread.as_ref().map(Arc::downgrade).unwrap_or_default();
         let (heap, rank) = (self.heap.clone(), self.members()[self.rank].in_job);
         Job(Arc::new(Shared { engine, progress_thread, heap, rank, deadline }))
     }

@@ -13,6 +13,7 @@ mod fast_path;
 mod issue;
 mod issuing;
 mod job;
+mod keyed;
 mod messages;
 mod movements;
 #[cfg(not(feature = "cuda"))]
@@ -36,6 +37,7 @@ use std::sync::{Arc, Weak};
 
 pub use job::Job;
 pub(crate) use job::{Address, Payload};
+pub use keyed::Keyed;
 pub use messages::Received;
 #[cfg(not(feature = "cuda"))]
 use no_device as device;
@@ -45,6 +47,7 @@ pub(crate) use sequence::Sequence;
 pub use status::{JobStatus, status};
 pub use window::Window;
 
+use self::keyed::Key;
 use crate::buffer::{Heap, SharedBuf};
 use crate::call::Caller;
 use crate::element::Element;
@@ -91,6 +94,8 @@ pub struct Comm {
     /// The user's line, while the library makes calls on this team for one of the user's.
     attributed_to: Option<Caller>,
     succession: Option<Box<Succession>>,
+    /// Present in a keyed team, whose `team` and `id` are those of its parent.
+    key: Option<Key>,
 }
 
 impl Comm {
@@ -114,6 +119,7 @@ impl Comm {
             members: (0..size).map(|rank| group.named(rank)).collect(),
             attributed_to: None,
             succession: None,
+            key: None,
         }
     }
 
@@ -157,10 +163,15 @@ impl Comm {
         self.with_team(Team::stats).unwrap_or_default()
     }
 
-    /// Runs `ask` on the team, under the engine's lock. It fails in a forked child.
+    /// Runs `ask` on the team, under the engine's lock. It fails in a forked child and in a keyed team.
     fn with_team<T: Send>(&self, ask: impl FnOnce(&Team) -> T + Send) -> Result<T> {
         match self.engine.generation.is_inherited() {
             true => Err(Error::forked()),
+            false if self.key.is_some() => Err(Error::InvalidArgument {
+                rank: self.rank,
+                operation: "this call".into(),
+                problem: keyed::UNSUPPORTED.into(),
+            }),
             false => Ok(self.engine.with(|context| ask(&context.teams.get(self.team)))),
         }
     }
@@ -188,7 +199,7 @@ impl Comm {
 
     /// A handle by which any thread can end the team.
     pub fn abort_handle(&self) -> AbortHandle {
-        AbortHandle { engine: Arc::downgrade(&self.engine), team: self.id }
+        AbortHandle { engine: Arc::downgrade(&self.engine), team: self.id, key: self.key }
     }
 
     /// Finishes this rank's operations and leaves the team.
@@ -213,7 +224,12 @@ impl Comm {
 
 impl Drop for Comm {
     fn drop(&mut self) {
-        if self.progress_thread.is_some() && !self.engine.generation.is_inherited() {
+        if self.engine.generation.is_inherited() {
+            return;
+        }
+        if let Some(Key { opening: Some(opening), .. }) = self.key {
+            self.release(opening);
+        } else if self.progress_thread.is_some() {
             let (leaving, is_settled) = self.leave(false);
             // The process may be about to exit, and UCX may still hold data for the peers.
             if is_settled && !progress_thread::is_current() {
@@ -234,6 +250,7 @@ impl fmt::Debug for Comm {
 pub struct AbortHandle {
     engine: Weak<Engine<RankContext>>,
     team: u64,
+    key: Option<Key>,
 }
 
 impl AbortHandle {
@@ -245,9 +262,20 @@ impl AbortHandle {
         if let Some(engine) = self.engine.upgrade().filter(|it| !it.generation.is_inherited()) {
             engine.update(|context| {
                 if let Some(team) = context.teams.by_id(self.team).filter(|team| !team.has_left()) {
-                    team.group.fail(team.group.aborted(reason));
+                    fail(&team, self.key, team.group.aborted(reason));
                 }
             });
         }
+    }
+}
+
+/// Ends `team` on every rank, or only its keyed team if there is a `key`.
+fn fail(team: &Team, key: Option<Key>, error: Error) {
+    match key {
+        None => team.group.fail(error),
+        Some(Key { opening: Some(opening), .. }) if !team.keyed.is_closed() => {
+            team.keyed.abort(opening, error)
+        }
+        Some(_) => {}
     }
 }

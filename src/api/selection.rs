@@ -10,10 +10,11 @@ impl Comm {
     /// taken to be a sum of `f32`. Not collective.
     #[doc(hidden)]
     pub fn selection(&self, rules: &Rules, collective: Collective, bytes: usize) -> String {
-        let (topology, is_reproducible) = self.engine.with(|context| {
-            let team = context.teams.get(self.team);
-            (team.backends.topology(&team.group), team.group.local.config.reproducible)
-        });
+        let (topology, is_reproducible) = self
+            .with_team(|team| {
+                (team.backends.topology(&team.group), team.group.local.config.reproducible)
+            })
+            .unwrap_or_default();
         let query = Query::new(collective, bytes).reproducible(is_reproducible);
         select(rules, &query, &topology).to_string()
     }

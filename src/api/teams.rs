@@ -132,6 +132,9 @@ impl Comm {
 }
 
 fn enqueue(call: Issuing, signature: Signature, color: u64, key: u64, is_internal: bool) -> Issued {
+    if call.key.is_some() {
+        return call.dismiss(signature.kind.name(), super::keyed::UNSUPPORTED.into());
+    }
     let (parent, split) = (call.team.clone(), call.team.gpu.begin_split());
     call.script(signature, move |operation| {
         Box::pin(async move { divide(operation, &parent, split, color, key, is_internal).await })

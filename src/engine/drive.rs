@@ -92,10 +92,15 @@ enum Stop {
 }
 
 impl<S> Core<S> {
-    /// Polls every source and active task once. Returns whether anything moved.
+    /// Makes an ordinary pass. Returns whether anything moved.
     #[inline]
     pub fn pass(&mut self) -> bool {
-        let moved = self.executor.pass();
+        self.make_pass(false)
+    }
+
+    #[inline]
+    fn make_pass(&mut self, is_full: bool) -> bool {
+        let moved = self.executor.pass(is_full);
         if moved {
             self.unpark();
             (self.driving.idle_passes, self.driving.idle_since) = (0, None);
@@ -110,20 +115,22 @@ impl<S> Core<S> {
         }
     }
 
-    /// Arms the sources, then makes one more pass, because an event may have come just before.
+    /// Arms the sources, then makes a full pass, because an event may have come just before.
     /// Returns whether the engine is parked.
     fn park(&mut self) -> bool {
         self.driving.is_parked = true;
-        if !self.executor.arm() || self.pass() {
+        if !self.executor.arm() || self.make_pass(true) {
             self.unpark();
         }
         self.driving.is_parked
     }
 
     /// Parks the engine if a task sleeps on an operation, so that the task need not wait for the alarm.
+    /// Among many tasks that is left to the alarm after all, because each call would pay for a full pass.
     pub(super) fn park_for_waiters(&mut self) {
         let Driving { drivers, is_parked, yielder, .. } = self.driving;
-        if drivers == 0 && !is_parked && yielder.is_none() && self.executor.requests.has_waiters() {
+        let is_due = self.executor.requests.has_waiters() && !self.executor.has_many_tasks();
+        if drivers == 0 && !is_parked && yielder.is_none() && is_due {
             self.park();
         }
     }
@@ -202,7 +209,9 @@ impl<S> Locked<'_, S> {
         }
         self.driving.yielder = None;
         let was_busy = self.executor.is_busy();
-        let moved = self.pass();
+        // A parked engine is not parked again, so this is the pass that shows all tasks what has changed.
+        let is_full = self.driving.is_parked;
+        let moved = self.make_pass(is_full);
         if was_busy && moved {
             self.alarm.adapt(true);
         }

@@ -5,6 +5,10 @@
 //! one for its messages. A task that has nothing to do *rests*, at no cost, until a call resumes it.
 //! Starting an operation therefore allocates nothing.
 //!
+//! A rank may have thousands of teams that each wait in a call. So beyond a [few](FEW_TASKS), a pass
+//! polls the tasks that were just resumed, and the next few of the others in turn. What a call costs
+//! then does not depend on how many are waiting. A *full* pass polls all, and precedes any sleep.
+//!
 //! Without wakers, the executor cannot tell whether a task that returned `Pending` got further. Code
 //! that does get further says so with [`Executor::note_progress`]. After enough passes without such a
 //! note, the engine parks.
@@ -21,6 +25,11 @@ use tokio::runtime::Handle;
 
 use super::requests::Requests;
 use super::{Alarm, Callbacks, Pace, WriteQueue};
+
+/// Up to so many active tasks are all polled in every pass.
+const FEW_TASKS: usize = 8;
+
+type Task = (TaskId, LocalBoxFuture<'static, ()>);
 
 /// Something outside the engine that operations wait for, such as a transport.
 pub(crate) trait Source {
@@ -54,9 +63,13 @@ pub(crate) struct Executor {
     pub pace: Cell<Pace>,
     /// `None` for a task that is active.
     resting: RefCell<Slab<Option<LocalBoxFuture<'static, ()>>>>,
-    active: RefCell<Vec<(TaskId, LocalBoxFuture<'static, ()>)>>,
+    active: RefCell<Vec<Task>>,
     /// The tasks that were resumed in the course of a pass, while `active` was borrowed.
-    resumed: RefCell<Vec<(TaskId, LocalBoxFuture<'static, ()>)>>,
+    resumed: RefCell<Vec<Task>>,
+    /// How many of the active tasks have been polled since they were resumed. They come first.
+    polled: Cell<usize>,
+    /// The index of the active task whose turn is next, while there are more than a few.
+    next_turn: Cell<usize>,
     wants_rest: Cell<bool>,
     sources: RefCell<Vec<Rc<dyn Source>>>,
     lingers: Cell<bool>,
@@ -76,6 +89,8 @@ impl Executor {
             resting: RefCell::default(),
             active: RefCell::default(),
             resumed: RefCell::default(),
+            polled: Cell::new(0),
+            next_turn: Cell::new(0),
             wants_rest: Cell::new(false),
             sources: RefCell::default(),
             lingers: Cell::new(false),
@@ -137,10 +152,11 @@ impl Executor {
 
     /// Polls `is_ready` for a microsecond or two, which is quicker than descending through the
     /// caller's futures in each pass. It does so only right after progress, and so leaves a long wait
-    /// to the engine.
+    /// to the engine. Among many tasks, the progress was most likely another's, so it does not.
     #[inline]
     pub fn spin(&self, mut is_ready: impl FnMut() -> bool) -> bool {
-        let spins = if self.moved.get() { self.pace.get().spins() / 2 } else { 0 };
+        let is_worth_it = self.moved.get() && !self.has_many_tasks();
+        let spins = if is_worth_it { self.pace.get().spins() / 2 } else { 0 };
         (0..spins).any(|_| {
             std::hint::spin_loop();
             is_ready()
@@ -156,14 +172,37 @@ impl Executor {
         }
     }
 
-    /// Polls every source and active task once. Returns whether anything moved.
+    /// Polls every source once, and every active task if those are few or the pass `is_full`. Returns
+    /// whether anything moved.
     #[inline]
-    pub(super) fn pass(&self) -> bool {
+    pub(super) fn pass(&self, is_full: bool) -> bool {
         self.progress_sources();
-        let mut cx = Context::from_waker(Waker::noop());
         let mut active = self.active.borrow_mut();
-        let mut index = 0;
-        while let Some((_, task)) = active.get_mut(index) {
+        match self.has_many_tasks() && !is_full {
+            true => self.poll_in_turn(&mut active),
+            false => _ = self.poll_from(&mut active, 0, usize::MAX),
+        }
+        self.polled.set(active.len());
+        let mut resumed = self.resumed.borrow_mut();
+        if !resumed.is_empty() {
+            active.append(&mut resumed);
+            self.note_progress();
+        }
+        self.moved.take()
+    }
+
+    #[cold]
+    fn poll_in_turn(&self, active: &mut Vec<Task>) {
+        self.poll_from(active, self.polled.get(), usize::MAX);
+        let next = self.poll_from(active, self.next_turn.get(), FEW_TASKS);
+        self.next_turn.set(if next < active.len() { next } else { 0 });
+    }
+
+    /// Polls the tasks from `index` on, until `most` of them are pending. Returns the next index.
+    #[inline(always)]
+    fn poll_from(&self, active: &mut Vec<Task>, mut index: usize, most: usize) -> usize {
+        let (mut cx, end) = (Context::from_waker(Waker::noop()), index.saturating_add(most));
+        while let Some((_, task)) = active.get_mut(index).filter(|_| index < end) {
             if task.as_mut().poll(&mut cx).is_ready() {
                 let (id, _) = active.swap_remove(index);
                 self.resting.borrow_mut().remove(id.0);
@@ -175,12 +214,13 @@ impl Executor {
                 index += 1;
             }
         }
-        let mut resumed = self.resumed.borrow_mut();
-        if !resumed.is_empty() {
-            active.append(&mut resumed);
-            self.note_progress();
-        }
-        self.moved.take()
+        index
+    }
+
+    /// Whether an ordinary pass leaves tasks out.
+    #[inline]
+    pub(super) fn has_many_tasks(&self) -> bool {
+        self.polled.get() > FEW_TASKS
     }
 
     pub(super) fn arm(&self) -> bool {

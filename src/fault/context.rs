@@ -23,6 +23,8 @@ pub(super) struct Context {
     pub previous_tick: Duration,
     /// The last tick at which an operation was waiting for a user's operator or codec.
     pub callback_ran_at: Option<Duration>,
+    /// When this rank last warned that it is waiting.
+    pub warned_at: Option<Duration>,
     /// When each peer was sent a query, if no message has come from it since.
     pub queried_at: FxHashMap<PeerId, Duration>,
     /// What each peer last said that it is waiting for.

@@ -74,22 +74,9 @@ impl Health {
     }
 
     pub fn record_fault(&mut self, scope: &mut Scope, fault: Fault, operation: &dyn Display) {
-        let own = scope.own_name();
         let cause = match fault {
             Fault::Lost { peer, reason } => Cause::Lost { rank: peer, reason },
-            Fault::Length { peer, sent, expected } => {
-                let sender = scope.name(peer);
-                let calls = [
-                    format!("{operation}, expecting {expected} bytes from rank {}", sender.in_job),
-                    format!("that collective, sending {sent} bytes to rank {}", own.in_job),
-                ];
-                Cause::Error(Error::mismatch([own, sender], calls))
-            }
-            Fault::System(cause) => Cause::Error(Error::system(
-                format_args!("{operation} on rank {}", own.in_job),
-                cause,
-            )),
-            Fault::Other(error) => Cause::Error(error),
+            fault => Cause::Error(fault.into_error(operation, scope.rank(), |it| scope.name(it))),
         };
         self.mark_failed(scope, scope.completed(), cause);
     }

@@ -240,8 +240,15 @@ impl Machine {
 
     fn answer(&mut self, view: &dyn View, asker: PeerId, (team, rank): (u64, usize)) {
         let mut waits = Vec::new();
+        // Only a few waits are reported, so only a few of the teams that are in a call describe theirs.
+        let mut room = cycles::OWN_WAITS;
         for team in self.teams_where(|_| true) {
-            self.with_scope(view, team, |state, scope| state.add_waits(scope, asker, &mut waits));
+            self.with_scope(view, team, |state, scope| {
+                if room > 0 || state.is_recovering() {
+                    room = room.saturating_sub(scope.view.running().is_some().into());
+                    state.add_waits(scope, asker, &mut waits);
+                }
+            });
         }
         cycles::add_forwarded(&self.cx, &mut waits, asker);
         self.cx.send(asker, Message::Waits(waits));

@@ -46,6 +46,7 @@ pub(crate) enum TeamMessage {
 pub(crate) enum Layer {
     P2p,
     Coll,
+    Keyed,
 }
 
 /// Why a team cannot go on. The first two become errors once it is known which call they fail.

@@ -192,6 +192,10 @@ impl TeamState {
         self.health.message().inspect(|message| scope.send_to_connected(message));
     }
 
+    pub fn is_recovering(&self) -> bool {
+        self.recovery.agreement.has_begun()
+    }
+
     /// Adds what this rank is waiting for in this team to `waits`, as far as there is room.
     pub fn add_waits(&self, scope: &Scope, asker: PeerId, waits: &mut Vec<Wait>) {
         if let Some(running) = scope.view.running() {

@@ -182,7 +182,12 @@ impl Watchdog<'_, '_> {
     }
 }
 
+/// One late rank can hold up thousands of calls, so a warning silences those that would soon follow it.
 pub(super) fn warn(scope: &mut Scope, call: &dyn Display, age: Age, late: &[usize]) {
+    if scope.cx.warned_at.is_some_and(|at| scope.cx.now - at < scope.cx.timeout / 2) {
+        return;
+    }
+    scope.cx.warned_at = Some(scope.cx.now);
     let (rank, waited, ranks) =
         (scope.own_name().in_job, age.now.as_secs_f32(), scope.job_ranks(late));
     let cycle = cycles::describe(scope, late).map(|it| format!(". {it}")).unwrap_or_default();

@@ -121,6 +121,11 @@ impl Group {
         Error::aborted(self.named(self.rank), reason)
     }
 
+    /// The error for what went wrong inside `operation` on this rank.
+    pub fn error_for(&self, fault: Fault, operation: impl Display) -> Error {
+        fault.into_error(operation, self.rank, |rank| self.named(rank))
+    }
+
     /// Counts the bytes for `rank` if they go over a network.
     #[inline]
     pub fn count_sent(&self, rank: usize, bytes: usize) {

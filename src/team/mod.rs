@@ -7,6 +7,7 @@
 
 mod context;
 mod joining;
+mod keyed;
 mod order;
 mod queue;
 mod report;
@@ -27,6 +28,7 @@ pub(crate) use queue::{Job, Task};
 pub(crate) use report::{Report, TeamReport};
 pub(crate) use startup::StartingRank;
 
+use self::keyed::KeyedTeams;
 use self::order::Place;
 use self::queue::WorkQueue;
 use crate::buffer::CallerBuffers;
@@ -49,6 +51,7 @@ pub(crate) struct Team {
     pub backends: Backends,
     pub gpu: Rc<TeamGpu>,
     pub messages: Rc<Messages>,
+    pub keyed: Rc<KeyedTeams>,
     /// The fault machine gives this as the team forms.
     pub series: OnceCell<Arc<Series>>,
 }
@@ -66,6 +69,7 @@ impl Team {
             backends: Backends::new(&group, rank_block),
             gpu: TeamGpu::new(group.clone()),
             messages: Messages::new(group.clone()),
+            keyed: KeyedTeams::new(group.clone()),
             series: OnceCell::new(),
             group,
             context,
@@ -204,6 +208,7 @@ impl Team {
 
     async fn leave(&self, confirms: bool, has_panicked: bool) -> Result<(), Error> {
         let group = &self.group;
+        self.keyed.close().await;
         self.messages.close().await;
         let outcome = group.leave(confirms, has_panicked).await;
         self.queue.stop_watching();
@@ -232,6 +237,7 @@ impl Team {
             keys.for_each(|key| peer.discard(key));
         }
         self.messages.discard_leftovers();
+        self.keyed.discard_leftovers();
     }
 
     /// This rank's figures for the team and for its internal teams.

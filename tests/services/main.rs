@@ -1,4 +1,6 @@
 //! Channels, remote calls and keyed teams, with real processes.
 
 mod channels;
+mod keyed;
+mod keyed_faults;
 mod rpc;

@@ -15,7 +15,7 @@ use super::shm::{ControlBlock, RankBlock};
 use crate::call::Call;
 use crate::error::Fallible;
 use crate::group::Group;
-use crate::select::{Implementation, Topology, select, with_backends};
+use crate::select::{Implementation, Topology, message_algorithm, select, with_backends};
 
 macro_rules! declare_module {
     (mod $module:ident) => {
@@ -33,6 +33,7 @@ macro_rules! define_backends {
         #[derive(Default)]
         pub(crate) struct Backends {
             $($(pub $module: $module::$variant,)?)*
+            is_unordered: bool,
         }
 
         impl Backends {
@@ -72,6 +73,11 @@ impl Backends {
         Backends { shared_memory: SharedMemory::new(group, rank_block), ..Backends::default() }
     }
 
+    /// Backends for calls that have no common order on all ranks. Only messages can carry those.
+    pub fn unordered() -> Backends {
+        Backends { is_unordered: true, ..Backends::default() }
+    }
+
     /// Whether calls can run. In shared memory they must wait until all rank blocks are known.
     #[inline]
     pub fn is_ready(&self) -> bool {
@@ -86,9 +92,14 @@ impl Backends {
     }
 
     fn choose(&self, context: &HostContext, call: &Call) -> Implementation {
-        let (group, topology) = (context.group, self.topology(context.group));
-        let query = context.query(call, topology.size);
-        let chosen = select(&group.local.config.algorithms, &query, &topology);
+        let (group, size) = (context.group, context.group.size());
+        let rules = &group.local.config.algorithms;
+        let chosen = if self.is_unordered {
+            let algorithm = message_algorithm(rules, call, size);
+            Implementation::Messages(algorithm.adapted(call.collective, call.folds_once, size))
+        } else {
+            select(rules, &context.query(call, size), &self.topology(group))
+        };
         group.counters.count_run(call.collective, chosen);
         chosen
     }

@@ -78,6 +78,9 @@ fn on_team_event(context: &RankContext, id: u64, event: TeamEvent) {
                 team.set_rank_block(*from, offset);
             }
         }
+        TeamEvent::Received(from, Layer::Keyed, bytes) => {
+            postcard::from_bytes(bytes).into_iter().for_each(|it| team.keyed.hear(*from, it));
+        }
         TeamEvent::Removed { unmatched } => {
             team.retire(unmatched);
             context.teams.remove(id);
@@ -107,6 +110,7 @@ impl TeamView for Team {
 
     fn for_each_message(&self, visit: &mut dyn FnMut(PendingMessage)) {
         self.messages.for_each_pending(visit);
+        self.keyed.for_each_pending(visit);
     }
 
     fn completed_in_shared_memory(&self, rank: usize) -> Option<u64> {

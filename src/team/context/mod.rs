@@ -255,7 +255,10 @@ impl RankContext {
 impl State for RankContext {
     fn watch(&self, elapsed: Duration) {
         self.local.clock.set(self.local.now() + elapsed);
-        self.teams.joined().iter().for_each(|team| team.messages.tick());
+        for team in self.teams.joined() {
+            team.messages.tick();
+            team.keyed.tick();
+        }
         let awaits_callback = self.local.executor.callbacks.are_awaited();
         let (now, timeout, awaited) =
             (self.local.now(), self.local.config.timeout, self.job.tick());
