@@ -13,6 +13,7 @@ mod fast_path;
 mod issue;
 mod issuing;
 mod job;
+mod keyed;
 mod messages;
 mod movements;
 #[cfg(not(feature = "cuda"))]
@@ -38,6 +39,7 @@ use std::sync::{Arc, Weak};
 
 pub use job::Job;
 pub(crate) use job::{Address, Payload};
+pub use keyed::Keyed;
 pub use messages::Received;
 #[cfg(not(feature = "cuda"))]
 use no_device as device;
@@ -47,6 +49,7 @@ pub use status::{JobStatus, status};
 pub use succession::Succession;
 pub use window::Window;
 
+use self::keyed::Key;
 use crate::buffer::{Heap, SharedBuf};
 use crate::call::Caller;
 use crate::element::Element;
@@ -95,6 +98,8 @@ pub struct Comm {
     succession: Option<Box<Succession>>,
     /// The ranks in the job that the teams before this one have lost, and that nobody has taken.
     vacancies: Vec<usize>,
+    /// Present in a keyed team, whose `team` and `id` are those of its parent.
+    key: Option<Key>,
 }
 
 impl Comm {
@@ -119,6 +124,7 @@ impl Comm {
             attributed_to: None,
             succession: None,
             vacancies: Vec::new(),
+            key: None,
         }
     }
 
@@ -162,10 +168,15 @@ impl Comm {
         self.with_team(Team::stats).unwrap_or_default()
     }
 
-    /// Runs `ask` on the team, under the engine's lock. It fails in a forked child.
+    /// Runs `ask` on the team, under the engine's lock. It fails in a forked child and in a keyed team.
     fn with_team<T: Send>(&self, ask: impl FnOnce(&Team) -> T + Send) -> Result<T> {
         match self.engine.generation.is_inherited() {
             true => Err(Error::forked()),
+            false if self.key.is_some() => Err(Error::InvalidArgument {
+                rank: self.rank,
+                operation: "this call".into(),
+                problem: keyed::UNSUPPORTED.into(),
+            }),
             false => Ok(self.engine.with(|context| ask(&context.teams.get(self.team)))),
         }
     }
@@ -193,7 +204,7 @@ impl Comm {
 
     /// A handle by which any thread can end the team.
     pub fn abort_handle(&self) -> AbortHandle {
-        AbortHandle { engine: Arc::downgrade(&self.engine), team: self.id }
+        AbortHandle { engine: Arc::downgrade(&self.engine), team: self.id, key: self.key }
     }
 
     /// Finishes this rank's operations and leaves the team.
@@ -218,7 +229,12 @@ impl Comm {
 
 impl Drop for Comm {
     fn drop(&mut self) {
-        if self.progress_thread.is_some() && !self.engine.generation.is_inherited() {
+        if self.engine.generation.is_inherited() {
+            return;
+        }
+        if let Some(Key { opening: Some(opening), .. }) = self.key {
+            self.release(opening);
+        } else if self.progress_thread.is_some() {
             let (leaving, is_settled) = self.leave(false);
             // The process may be about to exit, and UCX may still hold data for the peers.
             if is_settled && !progress_thread::is_current() {
@@ -239,6 +255,7 @@ impl fmt::Debug for Comm {
 pub struct AbortHandle {
     engine: Weak<Engine<RankContext>>,
     team: u64,
+    key: Option<Key>,
 }
 
 impl AbortHandle {
@@ -250,9 +267,20 @@ impl AbortHandle {
         if let Some(engine) = self.engine.upgrade().filter(|it| !it.generation.is_inherited()) {
             engine.update(|context| {
                 if let Some(team) = context.teams.by_id(self.team).filter(|team| !team.has_left()) {
-                    team.group.fail(team.group.aborted(reason));
+                    fail(&team, self.key, team.group.aborted(reason));
                 }
             });
         }
+    }
+}
+
+/// Ends `team` on every rank, or only its keyed team if there is a `key`.
+fn fail(team: &Team, key: Option<Key>, error: Error) {
+    match key {
+        None => team.group.fail(error),
+        Some(Key { opening: Some(opening), .. }) if !team.keyed.is_closed() => {
+            team.keyed.abort(opening, error)
+        }
+        Some(_) => {}
     }
 }
