@@ -114,6 +114,7 @@ pub mod internal {
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/services.md")]
 #[doc = include_str!("../docs/settings.md")]
 #[doc = include_str!("../docs/clusters.md")]
 #[doc = include_str!("../docs/failures.md")]
