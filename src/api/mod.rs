@@ -28,6 +28,8 @@ mod sequence;
 mod signals;
 mod status;
 mod teams;
+#[cfg(test)]
+mod tests;
 mod values;
 mod window;
 

@@ -44,6 +44,8 @@ pub(crate) use self::job::{Changes, EPHEMERAL, JobMessages, JobNotice, TypeRefus
 pub(crate) use self::matcher::{Delivery, Receipt};
 use self::matcher::{Matcher, Phase};
 pub(crate) use self::scope::{Incident, Notice, Scope};
+#[cfg(test)]
+pub(crate) use self::stream::key_of;
 use crate::buffer::{CallerBuffers, Regions};
 use crate::call::OperationKind;
 use crate::engine::progress_thread::WATCH;

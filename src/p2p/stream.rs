@@ -36,7 +36,7 @@ pub(super) struct Stream {
 
 /// The transport's key for the data of the message with that serial number. Packets have number 0.
 #[inline]
-pub(super) fn key_of(scope_id: u64, serial: u64) -> u64 {
+pub(crate) fn key_of(scope_id: u64, serial: u64) -> u64 {
     digest::chain_word(!scope_id, serial)
 }
 

@@ -8,9 +8,12 @@ use futures::StreamExt;
 use futures::future::pending;
 use rustix::process::Signal;
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 use unisono::service::MembershipChange::{Joined, Left, Lost};
 
 use crate::support::*;
+
+const PATIENCE: Duration = Duration::from_secs(15);
 
 #[test]
 fn a_death_fails_only_what_involves_that_rank() {
@@ -126,5 +129,81 @@ fn a_joiner_takes_over_a_vacant_rank_and_its_channels() {
         assert!(matches!(of_the_joiner.next().await, Some(Left { .. })));
         assert!(joiner.is_none_or(|mut joiner| joiner.wait().unwrap().success()));
         drop(comm);
+    });
+}
+
+#[test]
+fn what_a_rank_sent_before_it_died_is_kept_for_a_later_first_receive() {
+    // Over UCX, a send may end while its message is still in the sender's process.
+    common::jobs([2]).variants([LAYOUTS[0]]).run_losing(&[1], async |mut comm| {
+        let (job, mut changes) = (comm.job(), comm.job().membership());
+        let notes = job.channel::<String>("notes");
+        pids(&mut comm).await;
+        if job.rank() == 1 {
+            notes.send(0, &"last words".into()).await.unwrap();
+            die();
+        }
+        assert!(matches!(changes.next().await, Some(Lost { rank: 1, .. })));
+        let note = timeout(PATIENCE, notes.recv()).await.expect("the message is lost");
+        assert_eq!(note.unwrap(), (1, "last words".into()));
+    });
+}
+
+#[test]
+fn close_ends_although_the_sender_of_a_half_received_message_dies() {
+    job(3).run_losing(&[2], async |mut comm| {
+        let (job, pids) = (comm.job(), pids(&mut comm).await);
+        let (long, ready) = (job.channel::<Bytes>("long"), job.channel::<()>("ready"));
+        match job.rank() {
+            0 => {
+                ready.recv().await.unwrap();
+                ready.send(2, &()).await.unwrap();
+                signal_when_frozen(pids[2], Signal::STOP);
+                let receiving = long.recv();
+                ready.send(1, &()).await.unwrap();
+                timeout(PATIENCE, comm.close()).await.expect("close hangs").ok();
+                assert!(receiving.await.is_err());
+            }
+            1 => {
+                ready.recv().await.unwrap();
+                tokio::time::sleep(Duration::from_millis(300)).await;
+                signal_when_frozen(pids[2], Signal::KILL);
+                let mut changes = job.membership();
+                while changes.next().await.unwrap().rank() != 0 {}
+            }
+            _ => {
+                let _send = long.send(0, &vec![0; 3 << 20].into());
+                ready.send(0, &()).await.unwrap();
+                ready.recv().await.unwrap();
+                freeze();
+            }
+        }
+    });
+}
+
+#[test]
+fn a_request_whose_caller_has_died_starts_no_handler() {
+    job(2).run_losing(&[1], async |mut comm| {
+        let (job, mut changes) = (comm.job(), comm.job().membership());
+        let (wait, sent) = (job.rpc::<(), usize>("wait"), job.channel::<()>("sent"));
+        pids(&mut comm).await;
+        if job.rank() == 1 {
+            let _call = wait.call(0, &());
+            sent.send(0, &()).await.unwrap();
+            sent.recv().await.unwrap();
+            die();
+        }
+        sent.recv().await.unwrap();
+        sent.send(1, &()).await.unwrap();
+        assert!(matches!(changes.next().await, Some(Lost { rank: 1, .. })));
+        let (started, mut callers) = mpsc::unbounded_channel();
+        tokio::spawn(wait.serve(move |from, ()| {
+            started.send(from).unwrap();
+            std::future::ready(from)
+        }));
+        for _ in 0..2 {
+            assert_eq!(wait.call(0, &()).await, Ok(0));
+            assert_eq!(callers.recv().await, Some(0));
+        }
     });
 }

@@ -1,16 +1,19 @@
 //! `Job::rpc`.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use common::{ALL_LAYOUTS, assert_says, jobs, ring};
-use futures::future::{Ready, pending, ready, try_join_all};
+use futures::future::{Ready, pending, ready, select, try_join_all};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::{Barrier, mpsc};
 use tokio::time::{sleep, timeout};
 use tower::{Service, ServiceBuilder, ServiceExt};
 use unisono::Error;
+
+const AMPLE: Duration = Duration::from_secs(15);
 
 #[test]
 fn handlers_run_concurrently_and_each_caller_gets_its_own_reply() {
@@ -196,5 +199,100 @@ fn the_client_works_under_towers_layers() {
         let error = client.oneshot(1_000_000).await.unwrap_err();
         assert!(error.is::<tower::timeout::error::Elapsed>(), "{error}");
         comm.barrier().await.unwrap();
+    });
+}
+
+#[test]
+fn a_cancellation_reaches_its_handler_whichever_server_receives_it() {
+    jobs([1, 2]).run(async |mut comm| {
+        let (job, (peer, _)) = (comm.job(), ring(&comm));
+        let (events, mut seen) = mpsc::unbounded_channel();
+        let server = || {
+            let events = events.clone();
+            Box::pin(job.rpc::<(), ()>("wait").serve(move |_, ()| {
+                let witness = Witness(events.clone());
+                async move {
+                    let _witness = witness;
+                    pending().await
+                }
+            }))
+        };
+        // The first server receives the request, but the second sees the cancellation before that.
+        let (mut first, mut second) = (server(), server());
+        for server in [&mut first, &mut second] {
+            assert!(timeout(Duration::from_millis(10), server).await.is_err());
+        }
+        comm.barrier().await.unwrap();
+        drop(job.rpc::<(), ()>("wait").call(peer, &()));
+        comm.barrier().await.unwrap();
+        assert!(timeout(Duration::from_millis(200), &mut second).await.is_err());
+        tokio::spawn(first);
+        tokio::spawn(second);
+        // Now each request and its cancellation go to different servers in the usual order.
+        let call = job.rpc::<(), ()>("wait").call(peer, &());
+        assert!(call.deadline(Duration::from_millis(200)).await.is_err());
+        for _ in 0..2 {
+            timeout(AMPLE, seen.recv()).await.expect("a handler is still running");
+        }
+        comm.barrier().await.unwrap();
+    });
+}
+
+#[test]
+fn a_deadline_ends_a_stream_whose_replies_are_always_ready() {
+    jobs([2]).run(async |mut comm| {
+        let (tokens, (peer, _)) = (comm.job().rpc::<(), u8>("tokens"), ring(&comm));
+        tokio::spawn(tokens.serve_streaming(|_, ()| stream::repeat(7)));
+        let mut replies = tokens.call_streaming(peer, &()).deadline(Duration::from_millis(500));
+        let mut count = 0;
+        let error = loop {
+            sleep(Duration::from_millis(50)).await;
+            match replies.next().await.unwrap() {
+                Ok(_) => count += 1,
+                Err(error) => break error,
+            }
+            assert!(count <= 10, "the stream has outlived its deadline");
+        };
+        assert!(matches!(error, Error::Timeout { .. }), "{error}");
+        assert_eq!(replies.next().await, None);
+        comm.barrier().await.unwrap();
+    });
+}
+
+#[test]
+fn an_endless_stream_lets_other_handlers_run_outside_tokio() {
+    let comms = unisono::Comm::local(2).unwrap();
+    let [client, server] = [0, 1].map(|rank| comms[rank].job().rpc::<usize, usize>("tokens"));
+    let made = AtomicUsize::new(0);
+    let _endless = client.call_streaming(1, &usize::MAX);
+    let mut short = None;
+    let serving = server.serve_streaming(|_, count| {
+        let made = &made;
+        stream::iter(0..count).inspect(move |_| _ = made.fetch_add(1, Relaxed))
+    });
+    let calling = async { short = Some(client.call(1, &1).await) };
+    futures::executor::block_on(select(pin!(calling), pin!(serving)));
+    assert_eq!(short, Some(Ok(0)));
+    assert!(made.into_inner() < 1000, "the stream ran until it had no credit left");
+}
+
+#[test]
+fn calls_and_servers_end_when_the_last_comm_is_dropped() {
+    jobs([2]).run(async |mut comm| {
+        let (job, (peer, _)) = (comm.job(), ring(&comm));
+        let (wait, notes) = (job.rpc::<(), ()>("wait"), job.channel::<u8>("notes"));
+        let serving = tokio::spawn(wait.serve(|_, ()| pending()));
+        let (call, note, changes) = (wait.call(peer, &()), notes.recv(), job.membership());
+        // This message has been received, but its receive is dropped only after the rank has gone.
+        let unseen = job.channel::<u8>("unseen");
+        unseen.send(job.rank(), &1).await.unwrap();
+        let unseen = unseen.recv();
+        comm.barrier().await.unwrap();
+        drop(comm);
+        assert!(call.await.is_err() && note.await.is_err());
+        serving.await.unwrap();
+        assert!(changes.count().await <= 1);
+        drop(unseen);
+        assert!(wait.call(peer, &()).await.is_err() && job.present_ranks().is_empty());
     });
 }
