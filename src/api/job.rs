@@ -106,6 +106,15 @@ impl Job {
         self.with(|job| job.stats()).unwrap_or_default()
     }
 
+    pub(crate) fn is_present(&self, rank: usize) -> bool {
+        self.with(|job| job.is_present(rank)).unwrap_or(false)
+    }
+
+    /// The same for all of a rank's handles, and different for each rank in this process.
+    pub(crate) fn id_in_process(&self) -> usize {
+        Arc::as_ptr(&self.0.engine).addr()
+    }
+
     fn with<T: Send>(&self, work: impl FnOnce(&JobMessages) -> T + Send) -> Result<T> {
         match self.0.engine.generation.is_inherited() {
             true => Err(Error::forked()),

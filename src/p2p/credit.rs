@@ -18,6 +18,7 @@
 //! the latest `Blocked` arrived may count receives that have been served since. The sender ignores it,
 //! as the answer to that `Blocked` is still to come.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
@@ -75,7 +76,7 @@ impl<T> Default for SendWindow<T> {
     }
 }
 
-impl<T: PartialEq> SendWindow<T> {
+impl<T> SendWindow<T> {
     /// Whether any send waits.
     #[inline]
     pub fn is_blocked(&self) -> bool {
@@ -132,10 +133,11 @@ impl<T: PartialEq> SendWindow<T> {
         self.waiting.get_mut(&tag).map(|waiting| waiting.blocked_at = serial).is_some()
     }
 
-    /// Takes a send out of its queue. Returns false if it has already gone out.
-    pub fn withdraw(&mut self, tag: u64, send: &T) -> bool {
+    /// Takes a send out of its queue. Returns false if it has already gone out. `compare` tells
+    /// whether a waiting send was made before or after that one.
+    pub fn withdraw(&mut self, tag: u64, compare: impl Fn(&T) -> Ordering) -> bool {
         let Some(waiting) = self.waiting.get_mut(&tag) else { return false };
-        let position = waiting.sends.iter().position(|it| it.0 == *send);
+        let position = waiting.sends.binary_search_by(|it| compare(&it.0)).ok();
         let was_waiting = position.and_then(|index| waiting.sends.remove(index)).is_some();
         if waiting.sends.is_empty() {
             self.waiting.remove(&tag);

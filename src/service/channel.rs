@@ -24,6 +24,8 @@ use crate::p2p::{Delivery, TypeRefusal, short_code};
 /// It is `Clone + Send + Sync`. Each message goes to one receive, on whichever clone. One sender's
 /// messages arrive in order, and senders that have messages waiting take turns. The channel is also a
 /// [`Stream`] of what [`recv`](Self::recv) gives, which ends when the rank's last `Comm` has gone.
+/// Dropping a call of `next` loses nothing, but its receive stays posted: that clone gets the next
+/// message, and keeps it until the clone is read again or dropped.
 ///
 /// ```
 /// # futures::executor::block_on(async {
@@ -71,7 +73,8 @@ impl<T: Message> Channel<T> {
     /// that it expects another type. The channel stays usable.
     ///
     /// # Cancel safety
-    /// Dropping the [`Op`] detaches the send: the message still goes, and is kept until it can.
+    /// Dropping the [`Op`] detaches the send: the message still goes, and is kept until it can. A
+    /// send that still waits for its receiver when this rank's last `Comm` closes is given up.
     #[track_caller]
     pub fn send(&self, to: usize, value: &T) -> Op<()> {
         self.end.send::<T>(to, value.lend(&self.end.type_name), Caller::here())
@@ -94,6 +97,9 @@ impl<T: Message> Channel<T> {
 
     /// A [`Sink`] that sends to rank `to`. It takes values by value, so ranks on this host read a
     /// [`SharedBuf`](crate::SharedBuf) where it lies.
+    ///
+    /// # Cancel safety
+    /// A value that the sink has accepted still goes if the sink or a call on it is dropped.
     pub fn sink(&self, to: usize) -> ChannelSink<T> {
         ChannelSink { end: self.end.clone(), to, sending: None, message: PhantomData }
     }

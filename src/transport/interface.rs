@@ -24,7 +24,8 @@
 //! The smallest transport implements five methods: `reaches`, `start`, `connect`, `send` and `recv`.
 //! It reaches a buffer's bytes through `Memory::read` and `Memory::write`, and returns a
 //! [`Transfer::ended`] or a [`Transfer::from_future`]. For a first try it can even send its data over the
-//! control channel, as messages under [`ENDPOINT_TOPIC`], which come to the other side's
+//! control channel, in [control messages](crate::control::ControlMessage) of less than 64 MiB whose
+//! topic is [`ENDPOINT_TOPIC`]. [`Channel::tell`] sends one, and it comes to the other side's
 //! [`on_message`](Endpoint::on_message). A fast transport keeps a
 //! [`TransferTable`](super::transfer::TransferTable) instead, and allocates nothing for a transfer.
 
@@ -127,6 +128,8 @@ pub(crate) trait Endpoint: Any {
     fn send(self: Rc<Self>, key: u64, memory: &Rc<Memory>, data: Span) -> Transfer;
 
     /// Starts receiving a message of at most `into.len` bytes, under the same rule for `memory`.
+    /// A longer message gives [`TooLong`](super::TransferError::TooLong). A receive that is dropped
+    /// before it has matched must take no message, and must let go of `memory` at once.
     fn recv(self: Rc<Self>, key: u64, memory: &Rc<Memory>, into: Span) -> Transfer;
 
     /// Whether sends may start. It is first asked when there is one, so the endpoint may begin to

@@ -11,6 +11,7 @@ mod peers;
 mod probe;
 mod queue;
 mod registry;
+pub(crate) mod shm;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -26,20 +27,20 @@ macro_rules! transports {
     ($($module:ident::$transport:ident,)*) => {
         $(pub(crate) mod $module;)*
 
-        /// All transports, in order of preference.
-        const TRANSPORTS: &[registry::Registration] =
-            &[$(registry::Registration::of::<$module::$transport>()),*];
+        /// All transports, in order of preference. Shared memory must be the first: the hierarchy
+        /// tells from the ranks' hosts alone which of them can read each other's memory.
+        const TRANSPORTS: &[registry::Registration] = &[
+            registry::Registration::of::<shm::Shm>(),
+            $(registry::Registration::of::<$module::$transport>()),*
+        ];
     };
 }
 
 // To add a transport, add a line here. `toy::Toy,` stands for the type `Toy` in `toy.rs`.
 transports! {
-    shm::Shm,
     ucx::Ucx,
 }
 
-// These lines compile to nothing. They are for rustfmt, which does not find modules inside a macro.
-#[cfg(false)]
-mod shm;
+// This compiles to nothing. It is for rustfmt, which does not find modules inside a macro.
 #[cfg(false)]
 mod ucx;

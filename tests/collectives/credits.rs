@@ -140,3 +140,30 @@ fn any_mix_of_tags_beyond_the_allowance_arrives_in_the_order_of_each() {
         comm.close().await.unwrap();
     });
 }
+
+#[test]
+fn a_hundred_thousand_posted_receives_give_few_warnings_and_are_served_in_reverse_order() {
+    const RECEIVES: u64 = 100_000;
+    let body = common::on_tokio(async |mut comm| {
+        let tags = 0..if comm.rank() == 0 { RECEIVES } else { 0 };
+        let receives = Vec::from_iter(tags.map(|tag| comm.recv(vec![0_u64], 1, tag)));
+        comm.barrier().await.unwrap();
+        if comm.rank() == 1 {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            for tag in (0..RECEIVES).rev() {
+                comm.send(vec![tag], 0, tag).await.unwrap();
+            }
+        }
+        for (tag, receive) in (0..).zip(receives) {
+            assert_eq!(receive.await.unwrap(), [tag]);
+        }
+        comm.close().await.unwrap();
+    });
+    let variants = common::BOTH_TRANSPORTS.map(|it| format!("{it} UNISONO_TIMEOUT=4s"));
+    jobs([2]).variants(variants).run_and_check(body, |endings| {
+        endings.iter().for_each(common::Ending::assert_success);
+        // The oldest receive stands for all, and is reported whenever its wait has doubled.
+        let warnings = endings[0].output.matches("has waited").count();
+        assert!((1..=5).contains(&warnings), "{warnings} warnings");
+    });
+}

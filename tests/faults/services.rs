@@ -150,7 +150,7 @@ fn what_a_rank_sent_before_it_died_is_kept_for_a_later_first_receive() {
 }
 
 #[test]
-fn close_ends_although_the_sender_of_a_half_received_message_dies() {
+fn close_ends_although_a_rank_dies_with_messages_under_way() {
     job(3).run_losing(&[2], async |mut comm| {
         let (job, pids) = (comm.job(), pids(&mut comm).await);
         let (long, ready) = (job.channel::<Bytes>("long"), job.channel::<()>("ready"));
@@ -159,7 +159,7 @@ fn close_ends_although_the_sender_of_a_half_received_message_dies() {
                 ready.recv().await.unwrap();
                 ready.send(2, &()).await.unwrap();
                 signal_when_frozen(pids[2], Signal::STOP);
-                let receiving = long.recv();
+                let (receiving, _sending) = (long.recv(), long.send(2, &vec![0; 2 << 20].into()));
                 ready.send(1, &()).await.unwrap();
                 timeout(PATIENCE, comm.close()).await.expect("close hangs").ok();
                 assert!(receiving.await.is_err());

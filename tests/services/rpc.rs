@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use common::random::number;
 use common::{ALL_LAYOUTS, assert_says, jobs, ring};
 use futures::future::{Ready, pending, ready, select, try_join_all};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -294,5 +295,29 @@ fn calls_and_servers_end_when_the_last_comm_is_dropped() {
         assert!(changes.count().await <= 1);
         drop(unseen);
         assert!(wait.call(peer, &()).await.is_err() && job.present_ranks().is_empty());
+    });
+}
+
+#[test]
+fn calls_that_wait_for_room_are_withdrawn_when_they_are_dropped_in_any_order() {
+    jobs([1]).variants(["UNISONO_TRANSPORT=auto"]).run(async |comm| {
+        let echo = comm.job().rpc::<usize, usize>("echo");
+        let mut calls = Vec::from_iter((0..30_000).map(|it| (it, echo.call(0, &it))));
+        calls.sort_by_key(|it| number(it.0));
+        calls.truncate(100);
+        let (started, mut numbers) = mpsc::unbounded_channel();
+        tokio::spawn(echo.serve(move |_, number| {
+            started.send(number).unwrap();
+            ready(number)
+        }));
+        let mut kept = Vec::new();
+        for (number, call) in calls {
+            assert_eq!(call.await, Ok(number));
+            kept.push(number);
+        }
+        // The allowance and the reserve let fewer than 12,000 requests go out.
+        while let Ok(number) = numbers.try_recv() {
+            assert!(number < 12_000 || kept.contains(&number), "{number} was not withdrawn");
+        }
     });
 }

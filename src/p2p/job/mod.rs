@@ -197,10 +197,15 @@ impl JobMessages {
 
     fn depart(self: &Rc<Self>, departure: MembershipChange) {
         let rank = departure.rank();
-        let Some(peer) = self.scope.peer(rank).filter(|_| self.is_present(rank)) else { return };
+        // This also applies while this rank closes, as it may be waiting for that rank's transfers.
+        let Some(peer) = self.scope.peer(rank).filter(|_| !self.scope.is_gone(rank)) else {
+            return;
+        };
         self.scope.members.borrow_mut().all[rank].departure = Some(departure.clone());
         self.announce(departure);
-        if !self.messages.matcher.borrow().knows(rank) {
+        // A rank that leaves says first whether it has sent anything. One that is lost cannot.
+        let may_have_sent = !self.scope.has_left(rank) && peer.has_endpoint();
+        if !may_have_sent && !self.messages.matcher.borrow().knows(rank) {
             return self.disconnect(rank);
         }
         self.messages.hear(rank, Notice::Drain);
@@ -227,6 +232,10 @@ impl JobMessages {
         let error =
             |call: &P2pCall| self.scope.absence(rank, call).unwrap_or_else(Error::job_closed);
         self.messages.update(|matcher| matcher.disconnect(rank, &error));
+        if self.is_closed.get() {
+            // A receive from any rank that has just lost its message must not wait for another.
+            self.messages.update(|matcher| matcher.fail_unmatched());
+        }
     }
 
     /// The departures of the ranks that are absent now.

@@ -2,7 +2,7 @@
 
 use super::pair::Data;
 use super::receiving::keys;
-use super::{Matcher, Receiving};
+use super::{Matcher, Pending, Receiving};
 use crate::engine::RequestId;
 use crate::error::Error;
 use crate::p2p::{ANY_SOURCE, P2pCall};
@@ -19,10 +19,11 @@ impl Matcher {
     }
 
     fn dequeue(&mut self, request: RequestId) -> bool {
-        let Some(call) = self.calls.get(&request).map(|pending| pending.call) else { return false };
-        let Some((rank, _)) = call.send else { return false };
-        let pair = self.pair(rank);
-        let was_waiting = pair.send_window.withdraw(call.tag, &request);
+        let Some(&Pending { call, order, .. }) = self.calls.get(&request) else { return false };
+        let pair = call.send.and_then(|(rank, _)| self.pairs[rank].as_mut());
+        let Some(pair) = pair else { return false };
+        let compare = |send: &RequestId| self.calls[send].order.cmp(&order);
+        let was_waiting = pair.send_window.withdraw(call.tag, compare);
         pair.totals.sends -= u64::from(was_waiting);
         was_waiting
     }
@@ -75,17 +76,21 @@ impl Matcher {
         }
         self.pairs[rank] = None;
         self.active.retain(|&active| active != rank);
+        // Each receive from a rank that has gone comes here again, and must not pay for these searches.
         if had_stream {
             self.unexpected.retain(|key, message| {
                 // The credit for a message is not due to a replacement of its sender.
                 message.cost *= u32::from(key.1 != rank);
                 key.1 != rank || matches!(message.data, Data::Here(_))
             });
+            // A receive from any rank that had matched a message which never came looks for another.
+            let is_stranded = |request: &RequestId| match self.calls[request].receiving {
+                Receiving::Inbound(source, _) => source == rank,
+                _ => false,
+            };
+            let stranded = Vec::from_iter(self.index.with(ANY_SOURCE).filter(is_stranded));
+            stranded.into_iter().for_each(|request| self.post(request));
         }
-        // A receive from any rank that had matched a message which never came looks for another.
-        let is_stranded = |request: &RequestId| matches!(self.calls[request].receiving, Receiving::Inbound(source, _) if source == rank);
-        let stranded = Vec::from_iter(self.index.with(ANY_SOURCE).filter(is_stranded));
-        stranded.into_iter().for_each(|request| self.post(request));
         if self.posted_for_any > 0 {
             self.activate(rank);
         }

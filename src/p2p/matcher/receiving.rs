@@ -53,9 +53,11 @@ impl Matcher {
         self.activate(source);
         let sources = if source == ANY_SOURCE { 0..self.pairs.len() } else { source..source + 1 };
         for rank in sources {
-            let pair = self.pair(rank);
-            pair.drains_until = Default::default();
-            if pair.receive_window.is_sender_blocked {
+            // Draining ends, as the sender can ask for it again, unless the sender has gone.
+            if !self.pair(rank).drains_until.is_zero() && !self.scope.is_gone(rank) {
+                self.pair(rank).drains_until = Default::default();
+            }
+            if self.pair(rank).receive_window.is_sender_blocked {
                 self.say_posted(rank, tag);
             }
         }

@@ -47,6 +47,10 @@ impl Pending {
             self.is_over = sent.is_err();
             sent?;
         }
+        // A slow reader always finds a reply waiting, and so never gets as far as the timer.
+        if self.is_streaming && self.deadline.is_some_and(|it| self.started_at.elapsed() > it) {
+            return Poll::Ready(Err(self.timed_out()));
+        }
         let (job, address, to) = (&self.procedure.job, self.address, self.to);
         let next_reply = self.next_reply.get_or_insert_with(|| job.recv(address, Some(to)));
         let Poll::Ready(delivery) = next_reply.poll_unpin(cx) else {
@@ -73,18 +77,22 @@ impl Pending {
     }
 
     fn poll_deadline(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
-        let job = &self.procedure.job;
-        let (limit, setting) = match self.deadline {
-            Some(limit) => (limit, "the call's deadline"),
-            None => (job.default_deadline(), "UNISONO_DEADLINE"),
-        };
         if self.timer.is_none() {
             let spent = self.deadline.map_or(Duration::ZERO, |_| self.started_at.elapsed());
-            self.timer = job.timer(limit.saturating_sub(spent)).map(Box::pin);
+            self.timer = self.procedure.job.timer(self.limit().saturating_sub(spent)).map(Box::pin);
         }
         ready!(self.timer.as_mut().map_or(Poll::Pending, |timer| timer.as_mut().poll(cx)));
-        let operation = format!("{} on rank {}", self.describe(), job.rank());
-        Poll::Ready(Error::late(vec![self.to], &operation, limit, setting))
+        Poll::Ready(self.timed_out())
+    }
+
+    fn limit(&self) -> Duration {
+        self.deadline.unwrap_or(self.procedure.job.default_deadline())
+    }
+
+    fn timed_out(&self) -> Error {
+        let operation = format!("{} on rank {}", self.describe(), self.procedure.job.rank());
+        let setting = self.deadline.map_or("UNISONO_DEADLINE", |_| "the call's deadline");
+        Error::late(vec![self.to], &operation, self.limit(), setting)
     }
 
     fn handler_failed(&self, reason: String) -> Error {
@@ -137,8 +145,8 @@ impl<R: DeserializeOwned> Replies<R> {
         Replies { state, reply: PhantomData }
     }
 
-    /// Limits the whole call, counting from its start. Without this, each reply has
-    /// [`Config::deadline`](crate::Config::deadline).
+    /// Limits the whole call, from its start until the last reply has been read. Without this, each
+    /// reply has [`Config::deadline`](crate::Config::deadline).
     pub fn deadline(mut self, deadline: Duration) -> Replies<R> {
         self.set_deadline(deadline);
         self

@@ -1,6 +1,7 @@
 //! [`Rpc`]: remote calls between any ranks of a job, under a name.
 
 mod call;
+mod handlers;
 mod protocol;
 mod server;
 mod shared;
@@ -41,8 +42,7 @@ impl Job {
         R: Serialize + DeserializeOwned,
     {
         let (address, types) = (names::address("rpc", name), encoding::name_of::<(Q, R)>());
-        let procedure =
-            Procedure { job: self.clone(), address, types, handlers: Default::default() };
+        let procedure = Procedure { job: self.clone(), address, types };
         Rpc { procedure: procedure.into(), types: PhantomData }
     }
 }
@@ -85,7 +85,8 @@ impl<Q: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned> Rpc<Q, R>
         Replies::start(&self.procedure, (to, Caller::here()), query, true)
     }
 
-    /// A tower [`Service`](tower_service::Service) that calls rank `to`, for the usual layers.
+    /// A tower [`Service`](tower_service::Service) that calls rank `to`, for the usual layers. Its
+    /// futures are those of [`call`](Self::call), so a layer that drops one cancels its call.
     #[track_caller]
     pub fn client(&self, to: usize) -> Client<Q, R> {
         Client { rpc: self.clone(), to, caller: Caller::here() }
@@ -112,6 +113,9 @@ impl<Q: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned> Rpc<Q, R>
 
     /// As [`serve`](Self::serve), for a handler that gives any number of replies, such as tokens.
     /// A plain [`call`](Self::call) takes the first and cancels the rest.
+    ///
+    /// # Cancel safety
+    /// As for `serve`. A stream that has begun gives its reader an error after the replies so far.
     pub fn serve_streaming<H, S>(
         &self,
         mut handler: H,

@@ -12,12 +12,16 @@ use futures::{FutureExt, Stream, StreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::handlers::{self, CallId};
 use super::protocol::{self, Reply, Request, Sending};
 use super::shared::Procedure;
 use crate::api::{Address, encoding};
-use crate::engine::panic_text;
+use crate::engine::{panic_text, yield_now};
 use crate::error::Error;
 use crate::p2p::{Delivery, MembershipChange};
+
+/// A stream whose replies are always ready lets the server's other work run after so many.
+const REPLIES_IN_A_TURN: usize = 32;
 
 /// Runs `handler` for each request. It gives the replies, each with whether it is known to be the last.
 pub(super) async fn serve<Q, R, S>(
@@ -42,11 +46,11 @@ pub(super) async fn serve<Q, R, S>(
             next_request = None;
             let Ok(request) = request else { return Poll::Ready(()) };
             let Some((mut responder, query)) = accept::<Q>(&procedure, request) else { continue };
-            let (from, key) = (responder.to, responder.key());
-            match catch_unwind(AssertUnwindSafe(|| handler(from, query))) {
+            let call = responder.call;
+            match catch_unwind(AssertUnwindSafe(|| handler(call.caller, query))) {
                 Ok(replies) => {
                     let (answering, abort) = abortable(responder.answer(replies));
-                    procedure.handlers.lock().insert(key, abort);
+                    handlers::insert(call, abort);
                     running.push(answering);
                 }
                 Err(panic) => responder.fail(format!("it panicked ({})", panic_text(&*panic))),
@@ -56,10 +60,9 @@ pub(super) async fn serve<Q, R, S>(
             && let Poll::Ready(Some(change)) = changes.poll_next_unpin(cx)
         {
             if let MembershipChange::Lost { rank, .. } | MembershipChange::Left { rank } = change
-                && !procedure.job.present_ranks().contains(&rank)
+                && !procedure.job.is_present(rank)
             {
-                let handlers = procedure.handlers.lock().clone();
-                handlers.iter().filter(|it| it.0.0 == rank).for_each(|it| it.1.abort());
+                handlers::cancel_all_from(&procedure.job, rank);
             }
         }
         Poll::Pending
@@ -67,22 +70,24 @@ pub(super) async fn serve<Q, R, S>(
     .await;
 }
 
-/// Returns the query of a new call. A cancellation, or a query that cannot be read, is dealt with here.
+/// Returns the query of a new call that needs a handler. Any other request is dealt with here.
 fn accept<Q: DeserializeOwned>(
     procedure: &Arc<Procedure>,
     request: Delivery,
 ) -> Option<(Responder, Q)> {
-    let to = request.receipt.source;
+    let (job, caller) = (&procedure.job, request.receipt.source);
     match postcard::take_from_bytes(&request.allocated).ok()? {
         (Request::Cancel { reply_tag }, _) => {
-            let handler = procedure.handlers.lock().remove(&(to, reply_tag));
-            handler.inspect(|handler| handler.abort());
+            handlers::cancel(CallId::new(job, caller, reply_tag));
             None
         }
+        // Nobody would take the reply, and nobody would cancel the handler.
+        (Request::Call { .. }, _) if !job.is_present(caller) => None,
         (Request::Call { reply_tag }, query) => {
             let address = Address { tag: reply_tag, ..procedure.address };
+            let call = CallId::new(job, caller, reply_tag);
             let mut responder =
-                Responder { procedure: procedure.clone(), to, address, is_over: false };
+                Responder { procedure: procedure.clone(), call, address, is_over: false };
             let types = &procedure.types;
             if !encoding::sent_name(query).is_some_and(|sent| encoding::are_alike(sent, types)) {
                 responder.finish(&Reply::WrongTypes(types.clone()));
@@ -102,22 +107,23 @@ fn accept<Q: DeserializeOwned>(
 /// The duty to answer one call. If it is dropped before the last reply, the caller gets an error.
 struct Responder {
     procedure: Arc<Procedure>,
-    to: usize,
+    call: CallId,
     address: Address,
     is_over: bool,
 }
 
 impl Responder {
-    fn key(&self) -> (usize, u64) {
-        (self.to, self.address.tag)
-    }
-
     async fn answer<R: Serialize>(mut self, replies: impl Stream<Item = (R, bool)>) {
         let encode = |(reply, is_last): (R, bool)| {
             (encoding::encode(protocol::begin(&Reply::Value { is_last }), "", &reply), is_last)
         };
         let mut replies = pin!(AssertUnwindSafe(replies.map(encode)).catch_unwind());
+        let mut sent = 0;
         while !self.is_over {
+            sent += 1;
+            if sent % REPLIES_IN_A_TURN == 0 {
+                yield_now().await;
+            }
             let (message, is_last) = match replies.next().await {
                 Some(Ok((Ok(message), is_last))) => (message, is_last),
                 Some(Ok((Err(problem), _))) => return self.fail(problem),
@@ -126,7 +132,8 @@ impl Responder {
                 }
                 None => return self.finish(&Reply::End),
             };
-            let mut sending = Sending::start(&self.procedure.job, self.address, self.to, message);
+            let mut sending =
+                Sending::start(&self.procedure.job, self.address, self.call.caller, message);
             match sending.op.as_mut().expect("the send has just started").await {
                 Ok(()) => self.is_over = is_last,
                 Err(error @ Error::TooLarge { .. }) => self.fail(error.to_string()),
@@ -142,15 +149,19 @@ impl Responder {
 
     fn finish(&mut self, reply: &Reply) {
         self.is_over = true;
-        drop(protocol::send(&self.procedure.job, self.address, self.to, protocol::begin(reply)));
+        drop(protocol::send(
+            &self.procedure.job,
+            self.address,
+            self.call.caller,
+            protocol::begin(reply),
+        ));
     }
 }
 
 impl Drop for Responder {
     fn drop(&mut self) {
         // A cancellation takes the entry out, and then nobody waits for an answer.
-        let is_awaited = self.procedure.handlers.lock().remove(&self.key()).is_some();
-        if is_awaited && !self.is_over {
+        if handlers::remove(self.call) && !self.is_over {
             self.fail("its rank has stopped serving".into());
         }
     }
