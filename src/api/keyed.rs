@@ -69,6 +69,7 @@ impl Comm {
     #[inline]
     fn with_key(&self, key: Key) -> Comm {
         Comm {
+            vacancies: Vec::new(),
             engine: self.engine.clone(),
             progress_thread: None,
             heap: self.heap.clone(),
