@@ -31,6 +31,8 @@ mod signals;
 mod status;
 mod succession;
 mod teams;
+#[cfg(test)]
+mod tests;
 mod values;
 mod window;
 
