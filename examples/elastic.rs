@@ -7,13 +7,18 @@
 //!
 //! Then `kill -9` one of the processes that it lists.
 
+use std::future::ready;
 use std::time::Duration;
 
+use futures::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
+use unisono::service::MembershipChange::Waiting;
 use unisono::{Comm, Error, Reduce, Result};
 
 const STEPS: u64 = 1000;
 const BATCH: u64 = 64;
+/// For how long the survivors wait for a replacement before they go on without it.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A line, fitted to points on y = 3x − 1.
 #[derive(Default, Serialize, Deserialize)]
@@ -26,27 +31,26 @@ struct Model {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     let mut comm = Comm::from_env().await?;
-    let full_size = std::env::var("WORLD_SIZE").map_or(Ok(1), |size| size.parse())?;
     let mut model = Model::default();
     loop {
         let (rank, size, process) = (comm.rank(), comm.size(), std::process::id());
         println!("process {process} is rank {rank} of {size}");
-        comm = match train(&mut comm, &mut model, full_size).await {
-            Ok(None) => break,
-            Ok(Some(grown)) => grown,
-            Err(error @ Error::PeerLost { .. }) => {
-                eprintln!("{error}");
-                comm.shrink().await?
-            }
+        match train(&mut comm, &mut model).await {
+            Ok(()) if model.step == STEPS => break,
+            Ok(()) => {}
+            Err(error @ Error::PeerLost { .. }) => eprintln!("{error}"),
             Err(error) => return Err(error.into()),
-        };
+        }
+        comm = comm.recover(PATIENCE).await?;
     }
     println!("after {} steps, y = {:.3}x {:+.3}", model.step, model.slope, model.offset);
     Ok(comm.close().await?)
 }
 
-/// Trains to the end, or until the team has grown.
-async fn train(comm: &mut Comm, model: &mut Model, full_size: usize) -> Result<Option<Comm>> {
+/// Trains to the end, or until a late replacement is waiting.
+async fn train(comm: &mut Comm, model: &mut Model) -> Result<()> {
+    let job = comm.job();
+    let mut waiting = job.membership().filter(|it| ready(matches!(it, Waiting { .. })));
     // Survivors may be a step apart, and a rank that has just joined has no model.
     let models = comm.allgather_value(model).await?;
     *model = models.into_iter().max_by_key(|model| model.step).unwrap_or_default();
@@ -66,12 +70,13 @@ async fn train(comm: &mut Comm, model: &mut Model, full_size: usize) -> Result<O
         model.offset -= 0.02 * gradient[1] / BATCH as f64;
         model.step += 1;
 
-        if comm.size() < full_size
-            && model.step.is_multiple_of(20)
-            && let Some(grown) = comm.grow(full_size, Duration::from_millis(50)).await?
-        {
-            return Ok(Some(grown));
+        // The ranks hear of a replacement at different moments, and must stop at the same step.
+        if comm.size() < job.size() {
+            let has_heard = u8::from(waiting.next().now_or_never().is_some());
+            if comm.allreduce(vec![has_heard], Reduce::Max).await? == [1] {
+                break;
+            }
         }
     }
-    Ok(None)
+    Ok(())
 }

@@ -24,6 +24,7 @@
 //! | `cuda` | Collectives on GPUs, and the module `cuda` |
 //! | `candle`, `candle-cuda` | The module `train::candle`, on the CPU and on GPUs |
 //! | `compression` | The codecs `Lz4` and `Zfp` |
+//! | `prometheus` | `Job::metrics`, for Prometheus to scrape |
 
 #![warn(missing_docs)]
 // Some of what the lower layers offer is used only by `gpu`. A build with it finds dead code.
@@ -94,7 +95,7 @@ pub use float8::{F8E4M3, F8E5M2};
 pub use gpu::{GpuRoute, cuda};
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
-pub use observe::{Stats, Usage};
+pub use observe::{Queues, Stats, Usage};
 pub use reduce::{Operator, Reduce};
 pub use select::{ParseRulesError, PodAllreduce, Rules};
 

@@ -115,6 +115,15 @@ impl Job {
         Arc::as_ptr(&self.0.engine).addr()
     }
 
+    /// This rank's figures for all the teams that it has had, added up, with [`waited`](Stats::waited) by
+    /// rank in the job. Unlike [`Comm::stats`], they go on through `shrink`, `grow` and `recover`.
+    pub fn team_stats(&self) -> Stats {
+        match self.0.engine.generation.is_inherited() {
+            true => Stats::default(),
+            false => self.0.engine.with(|context| context.team_stats()),
+        }
+    }
+
     fn with<T: Send>(&self, work: impl FnOnce(&JobMessages) -> T + Send) -> Result<T> {
         match self.0.engine.generation.is_inherited() {
             true => Err(Error::forked()),

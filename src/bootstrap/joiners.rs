@@ -4,10 +4,12 @@
 //! connection ends without one, it dials again.
 //!
 //! A team that takes joiners in has one of its ranks [hold](admit) the rendezvous. That rank gives each
-//! joiner a rank in the job, and answers with the member list. A rank that only wants to know who is
-//! waiting [looks](look): it holds the rendezvous for a moment, and answers nobody. Only one process
-//! can listen at the address, so a rank that admits first waits for a look to end. That wait does not
-//! count against its time, and so a look never makes a team miss a joiner.
+//! joiner a rank in the job, and answers with the member list.
+//!
+//! A rank that only wants to know who is waiting [looks](look): it listens for a moment, and answers
+//! nobody. On one machine it has an address of its own for that, which joiners dial too. Between
+//! machines joiners know only the rendezvous, at which only one process can listen. So a rank that
+//! admits first waits for a look to end, and that does not count against its time.
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind::AddrInUse;
@@ -18,16 +20,40 @@ use tokio::time::sleep;
 
 use super::info::{MemberList, PeerInfo};
 use super::network::AddressBook;
-use super::rendezvous::{Client, LONGEST_PAUSE, Registration, accept, answer, listen_error};
+use super::rendezvous::{
+    Client, LONGEST_PAUSE, Registration, accept, answer, listen_error, register,
+};
 use crate::control::Listener;
 use crate::control::timer::{expiry, timeout};
 use crate::error::Result;
 use crate::os::socket::{address_in_use, is_closed};
 
-/// For how long a look holds the rendezvous. Joiners dial several times meanwhile.
+/// For how long a look listens. Joiners dial several times meanwhile.
 const LOOK: Duration = LONGEST_PAUSE.saturating_mul(5);
 /// For how long at least a rank that admits waits for the address, if another process has it.
 const LONGEST_LOOK: Duration = Duration::from_secs(2);
+
+/// Waits at the rendezvous for at most `limit`, until a team sends this joiner its member list.
+pub(crate) async fn wait(
+    addresses: &AddressBook,
+    own: &PeerInfo,
+    limit: Duration,
+) -> Result<Option<MemberList>> {
+    let registration = Registration::new(addresses, own, true);
+    let announcing = async {
+        while let Some(lookout) = addresses.lookout() {
+            if let Ok(socket) = lookout.connect().await {
+                _ = socket.send(&registration).await.and(socket.receive::<()>().await);
+            }
+            sleep(LONGEST_PAUSE).await;
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        list = register(addresses, own, true, limit) => list,
+        never = announcing => never,
+    }
+}
 
 /// What a team that takes joiners in offers them.
 pub(crate) struct Offer {
@@ -97,12 +123,11 @@ async fn open(addresses: &AddressBook, limit: Duration) -> Result<Listener<Regis
     opened.map_err(|error| listen_error(addresses, error))
 }
 
-/// Holds the rendezvous for a moment, and returns the joiners that register and could be admitted.
-/// Finds nobody if another process holds it.
+/// Listens for a moment, and returns the joiners that register and could be admitted. Finds nobody if
+/// another process has the address.
 pub(crate) async fn look(addresses: &AddressBook, own: &PeerInfo) -> Vec<PeerInfo> {
-    let Ok(mut listener) = Listener::open(&addresses.rendezvous_listener()) else {
-        return Vec::new();
-    };
+    let address = addresses.lookout().unwrap_or_else(|| addresses.rendezvous_listener());
+    let Ok(mut listener) = Listener::open(&address) else { return Vec::new() };
     // The clients are kept until the listener has closed, so that each registers only once.
     let mut clients = Vec::new();
     let gathering = async {

@@ -32,6 +32,11 @@ pub(super) fn rendezvous(job: &str) -> Address {
     Address::Unix(format!("{}job/{:016x}", prefix(), digest::chain(0, job)))
 }
 
+/// Where a rank looks for the joiners that wait at the Unix socket `rendezvous`.
+pub(super) fn lookout(rendezvous: &str) -> Address {
+    Address::Unix(format!("{rendezvous}/waiting"))
+}
+
 /// Where the process that has a launch's rank listens, so that no other process takes that rank.
 pub(super) fn rank_claim(launch: &Launch) -> Address {
     let Launch { job, rendezvous, id, rank, size, .. } = launch;

@@ -91,6 +91,12 @@ impl AddressBook {
         self.tcp_listener(socket.port()).expect("a job with a TCP rendezvous listens on TCP")
     }
 
+    /// The address at which a rank looks for waiting joiners, if that is not the rendezvous itself.
+    pub(super) fn lookout(&self) -> Option<Address> {
+        let Address::Unix(name) = &self.rendezvous else { return None };
+        Some(names::lookout(name))
+    }
+
     pub fn rendezvous_ip(&self) -> Option<IpAddr> {
         let Address::Tcp(socket, _) = &self.rendezvous else { return None };
         Some(socket.ip())

@@ -40,6 +40,13 @@ pub(crate) struct Registration {
     is_restartable: bool,
 }
 
+impl Registration {
+    pub(super) fn new(addresses: &AddressBook, own: &PeerInfo, is_joiner: bool) -> Registration {
+        let (launch, is_restartable) = (addresses.launch.clone(), addresses.is_restartable);
+        Registration { info: own.clone(), is_joiner, launch, is_restartable }
+    }
+}
+
 /// A rank that has registered and waits for its answer.
 pub(super) struct Client {
     pub info: PeerInfo,
@@ -171,8 +178,7 @@ pub(crate) async fn register(
     is_joiner: bool,
     limit: Duration,
 ) -> Result<Option<MemberList>> {
-    let (launch, is_restartable) = (addresses.launch.clone(), addresses.is_restartable);
-    let registration = Registration { info: own.clone(), is_joiner, launch, is_restartable };
+    let registration = Registration::new(addresses, own, is_joiner);
     let (start, mut expiry) = (Instant::now(), pin!(expiry(limit)));
     loop {
         let connected = tokio::select! {

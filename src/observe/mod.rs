@@ -5,6 +5,6 @@ mod trace;
 mod trace_start;
 
 pub(crate) use stats::Counters;
-pub use stats::{Stats, Usage};
+pub use stats::{Queues, Stats, Usage};
 pub(crate) use trace::{Timeline, Trace, Track};
 pub use trace_start::{TRACE_START, is_a_trace};

@@ -58,6 +58,8 @@ pub(super) struct SendWindow<T> {
     /// For each tag that has used the reserve, the credit at which it has paid that back.
     reserve_debts: FxHashMap<u64, u32>,
     waiting: BTreeMap<u64, WaitingSends<T>>,
+    /// How many sends wait, with all tags.
+    waiting_sends: u64,
     /// Credit goes to the waiting tags in turn, starting with this one.
     next_tag: u64,
 }
@@ -72,7 +74,7 @@ struct WaitingSends<T> {
 impl<T> Default for SendWindow<T> {
     fn default() -> Self {
         let (reserve_debts, waiting) = Default::default();
-        SendWindow { charged: 0, credit: 0, reserve_debts, waiting, next_tag: 0 }
+        SendWindow { charged: 0, credit: 0, reserve_debts, waiting, waiting_sends: 0, next_tag: 0 }
     }
 }
 
@@ -81,6 +83,10 @@ impl<T> SendWindow<T> {
     #[inline]
     pub fn is_blocked(&self) -> bool {
         !self.waiting.is_empty()
+    }
+
+    pub fn waiting_sends(&self) -> u64 {
+        self.waiting_sends
     }
 
     /// Whether a message with that cost fits the allowance.
@@ -125,6 +131,7 @@ impl<T> SendWindow<T> {
         let none = || WaitingSends { blocked_at: 0, sends: VecDeque::new() };
         let sends = &mut self.waiting.entry(tag).or_insert_with(none).sends;
         sends.push_back((send, cost));
+        self.waiting_sends += 1;
         sends.len() == 1
     }
 
@@ -142,6 +149,7 @@ impl<T> SendWindow<T> {
         if waiting.sends.is_empty() {
             self.waiting.remove(&tag);
         }
+        self.waiting_sends -= u64::from(was_waiting);
         was_waiting
     }
 
@@ -166,6 +174,7 @@ impl<T> SendWindow<T> {
     pub fn release(&mut self, tag: u64) -> Option<T> {
         let sends = &mut self.waiting.get_mut(&tag)?.sends;
         let (send, cost) = sends.pop_front()?;
+        self.waiting_sends -= 1;
         if sends.is_empty() {
             self.waiting.remove(&tag);
         }

@@ -53,6 +53,7 @@ use crate::call::OperationKind;
 use crate::engine::progress_thread::WATCH;
 use crate::engine::{AnyOutput, RequestId, RequestOwner, until};
 use crate::fault::PendingMessage;
+use crate::observe::Queues;
 
 /// The messages of one [`Scope`]: its matcher, and the task that polls that while it has work.
 pub(crate) struct Messages {
@@ -95,11 +96,12 @@ impl Messages {
             if let Some((rank, data)) = call.send {
                 // SAFETY: the span is the caller's input, and the call has not returned.
                 call.is_sent = matcher.try_send(call, rank, unsafe { memory.bytes(data) });
-                call.is_sent.then_some(())?;
+                call.is_sent.then(|| self.scope.counters().count_sent(data.len))?;
             }
             call.recv.map_or(Some(None), |_| matcher.try_recv(call, memory, spins).map(Some))
         })?;
         self.scope.counters().count_call(OperationKind::Named(call.name()), call.known_bytes());
+        receipt.inspect(|receipt| self.scope.counters().count_received(receipt.len));
         Some(receipt)
     }
 
@@ -107,6 +109,7 @@ impl Messages {
     pub fn try_send(self: &Rc<Self>, call: &P2pCall, rank: usize, data: &[u8]) -> bool {
         let is_sent = self.update(|matcher| matcher.try_send(call, rank, data));
         if is_sent {
+            self.scope.counters().count_sent(data.len());
             self.scope.counters().count_call(OperationKind::Named(call.name()), data.len());
         }
         is_sent
@@ -119,6 +122,7 @@ impl Messages {
 
     /// Takes back a message that [`Self::try_call`] has received, but the user never saw.
     pub fn take_back(self: &Rc<Self>, receipt: Receipt, data: Vec<u8>) {
+        self.scope.counters().count_returned(receipt.len);
         self.update(|matcher| matcher.take_back(receipt, data));
     }
 
@@ -135,6 +139,10 @@ impl Messages {
     /// Shows the watchdog a few pending calls that stand for all.
     pub fn for_each_pending(&self, visit: &mut dyn FnMut(PendingMessage)) {
         self.matcher.borrow().for_each_watched(visit);
+    }
+
+    pub fn queues(&self) -> Queues {
+        self.matcher.borrow().queues()
     }
 
     pub fn has_calls(&self) -> bool {
@@ -223,6 +231,7 @@ impl RequestOwner for Messages {
         match output.and_then(|output| output.downcast::<Delivery>().ok()) {
             Some(delivery) => {
                 let memory = self.scope.local().executor.requests.memory(request);
+                self.scope.counters().count_returned(delivery.receipt.len);
                 self.update(|matcher| matcher.undeliver(*delivery, &memory));
             }
             None => self.update(|matcher| matcher.cancel_receive(request)),

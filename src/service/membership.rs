@@ -26,7 +26,8 @@ pub struct Membership {
 
 impl Job {
     /// The changes in who belongs to the job, as this rank learns of them. The stream begins with a
-    /// `Lost` or `Left` for each rank that is absent now, and ends when this rank's last `Comm` has
+    /// `Lost` or `Left` for each rank that is absent now and a `Waiting` for each joiner that is known to
+    /// wait, and ends when this rank's last `Comm` has
     /// gone.
     ///
     /// While the stream is awaited, this rank connects with all others and asks each for a sign of life

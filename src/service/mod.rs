@@ -21,12 +21,16 @@
 mod channel;
 mod membership;
 mod message;
+#[cfg(feature = "prometheus")]
+mod metrics;
 mod names;
 mod rpc;
 
 pub use channel::{Channel, ChannelSink, Recv};
 pub use membership::Membership;
 pub use message::Message;
+#[cfg(feature = "prometheus")]
+pub use metrics::Metrics;
 pub use rpc::{Call, CallAll, Client, Replies, Rpc};
 
 pub use crate::p2p::MembershipChange;

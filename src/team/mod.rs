@@ -12,8 +12,9 @@ mod order;
 mod queue;
 mod report;
 mod startup;
+mod stats;
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::hint::cold_path;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
@@ -40,7 +41,6 @@ use crate::error::{Error, Fallible};
 use crate::fault::Series;
 use crate::gpu::TeamGpu;
 use crate::group::Group;
-use crate::observe::Stats;
 use crate::p2p::Messages;
 use crate::reduce::Reducer;
 
@@ -54,6 +54,8 @@ pub(crate) struct Team {
     pub keyed: Rc<KeyedTeams>,
     /// The fault machine gives this as the team forms.
     pub series: OnceCell<Arc<Series>>,
+    /// Whether the team's figures have passed to its owner or to the rank, as it is leaving.
+    has_handed_over_stats: Cell<bool>,
 }
 
 impl Team {
@@ -71,6 +73,7 @@ impl Team {
             messages: Messages::new(group.clone()),
             keyed: KeyedTeams::new(group.clone()),
             series: OnceCell::new(),
+            has_handed_over_stats: Cell::new(false),
             group,
             context,
         });
@@ -210,12 +213,9 @@ impl Team {
         let group = &self.group;
         self.keyed.close().await;
         self.messages.close().await;
+        self.hand_over_stats();
         let outcome = group.leave(confirms, has_panicked).await;
         self.queue.stop_watching();
-        // The figures of an internal team pass to its owner.
-        if let Some(owner) = group.owner_id().and_then(|id| self.context.teams.by_id(id)) {
-            owner.group.counters.retire(&self.stats(), |rank| group.named(rank).in_team);
-        }
         self.gpu.leave().await;
         self.backends.leave(group).await;
         self.context.depart(self).await;
@@ -238,17 +238,5 @@ impl Team {
         }
         self.messages.discard_leftovers();
         self.keyed.discard_leftovers();
-    }
-
-    /// This rank's figures for the team and for its internal teams.
-    pub fn stats(&self) -> Stats {
-        let mut stats = self.group.counters.stats();
-        self.backends.add_waits(&mut stats.waited);
-        for team in self.context.teams.joined() {
-            if team.group.owner_id() == Some(self.group.id) {
-                stats.add(&team.stats(), |rank| team.group.named(rank).in_team);
-            }
-        }
-        stats
     }
 }

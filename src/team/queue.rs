@@ -141,6 +141,10 @@ impl WorkQueue {
         self.group.executor().requests.complete(request, outcome);
     }
 
+    pub(super) fn unfinished(&self) -> usize {
+        self.waiting() + usize::from(self.running.get().is_some())
+    }
+
     /// The number of jobs that have not started.
     #[inline]
     pub(super) fn waiting(&self) -> usize {

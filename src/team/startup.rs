@@ -93,7 +93,7 @@ impl StartingRank {
                 server.serve(claim);
             }
             let list = match joins {
-                true => rendezvous::register(&addresses, &own, true, deadline).await?,
+                true => bootstrap::joiners::wait(&addresses, &own, deadline).await?,
                 false => rendezvous::meet(&addresses, &own, limit).await?,
             };
             match list {

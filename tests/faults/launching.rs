@@ -125,7 +125,7 @@ fn the_elastic_example_trains_through_a_kill_and_a_rejoin() {
         let count = |end: &str| rest.iter().filter(|line| line.ends_with(end)).count();
         assert_eq!(
             [" of 2", " of 3", "after 1000 steps, y = 3.000x -1.000"].map(count),
-            [2, 3, 3],
+            [0, 3, 3],
             "{rest:?}"
         );
     }

@@ -4,23 +4,25 @@ use std::process::Child;
 use std::time::Duration;
 
 use common::block_on;
+use futures::StreamExt;
+use unisono::service::MembershipChange::{Joined, Lost, Waiting};
 use unisono::train::Sampler;
 use unisono::{Comm, Error};
 
 use crate::support::*;
 
 /// Starts a process with the launcher's variables of that rank.
-pub fn start_replacement(rank: usize) -> Child {
+fn start_replacement(rank: usize) -> Child {
     start_joiner(&[("RANK", &rank.to_string())])
 }
 
-pub async fn finish(comm: Comm, children: impl IntoIterator<Item = Child>) {
+async fn finish(comm: Comm, children: impl IntoIterator<Item = Child>) {
     comm.close().await.unwrap();
     children.into_iter().for_each(|mut child| assert!(child.wait().unwrap().success()));
 }
 
 /// Checks that the team is the whole job in its order, and that exactly `newcomers` are joiners.
-pub async fn assert_whole(comm: &mut Comm, newcomers: &[usize]) {
+async fn assert_whole(comm: &mut Comm, newcomers: &[usize]) {
     let job = comm.job();
     assert_eq!((comm.rank(), comm.size()), (job.rank(), job.size()));
     let all = comm.allgather_value(&(job.rank(), is_joiner())).await.unwrap();
@@ -99,6 +101,7 @@ fn a_short_team_takes_a_late_replacement_and_so_does_a_replacement() {
         }
         if comm.size() == 3 {
             assert_eq!(former(&comm), [Some(0), None, Some(1)]);
+            assert_eq!((comm.job().size(), comm.job().present_ranks()), (4, vec![0, 1, 2]));
             start(&comm, 3);
             comm = comm.recover(AMPLE).await.unwrap();
         }
@@ -198,4 +201,54 @@ fn a_death_at_any_moment_of_admitting_costs_no_replacement() {
     common::jobs([4])
         .variants(layouts)
         .run_and_check(|| block_on(body()), |endings| assert_lost(endings, &[0, 1]));
+}
+
+/// Rank 0 is the first lookout, so the second must take over.
+fn a_waiting_joiner_is_reported_once(settings: &str) {
+    job_with(4, settings).run_losing(&[0], async |mut comm| {
+        let (job, mut children) = (comm.job(), Vec::new());
+        if !is_joiner() {
+            let (mut changes, a_while) = (job.membership(), Duration::from_millis(700));
+            assert!(tokio::time::timeout(a_while, changes.next()).await.is_err());
+            pids(&mut comm).await;
+            if comm.rank() == 0 {
+                die();
+            }
+            assert!(matches!(changes.next().await, Some(Lost { rank: 0, .. })));
+            comm = comm.recover(Duration::ZERO).await.unwrap();
+            children.extend((job.rank() == 3).then(|| start_joiner(&[])));
+            assert!(matches!(changes.next().await, Some(Waiting { rank: 0, .. })));
+            assert!(tokio::time::timeout(a_while, changes.next()).await.is_err());
+            let later = job.membership().take(2).collect::<Vec<_>>().await;
+            assert!(matches!(later[..], [Lost { rank: 0, .. }, Waiting { rank: 0, .. }]));
+            comm = comm.recover(AMPLE).await.unwrap();
+            assert!(matches!(changes.next().await, Some(Joined { rank: 0, .. })));
+            assert!(tokio::time::timeout(a_while, job.membership().next()).await.is_err());
+        }
+        assert_whole(&mut comm, &[0]).await;
+        finish(comm, children).await;
+    });
+}
+
+#[test]
+fn every_rank_hears_once_of_a_waiting_joiner() {
+    a_waiting_joiner_is_reported_once("");
+}
+
+#[test]
+fn a_waiting_joiner_is_found_over_tcp_too() {
+    a_waiting_joiner_is_reported_once(&over_tcp());
+}
+
+/// Rank 0 is the lookout and rank 1 holds the rendezvous, which over TCP is the same address.
+#[test]
+fn looking_for_joiners_never_fails_a_grow() {
+    common::jobs([2]).variants([over_tcp()]).run(async |mut comm| {
+        let mut reversed = comm.split(0, 1 - comm.rank() as u32).await.unwrap();
+        tokio::spawn(comm.job().membership().count());
+        for _ in 0..150 {
+            assert!(reversed.grow(3, Duration::from_millis(2)).await.unwrap().is_none());
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    });
 }

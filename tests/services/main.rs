@@ -3,4 +3,5 @@
 mod channels;
 mod keyed;
 mod keyed_faults;
+mod metrics;
 mod rpc;

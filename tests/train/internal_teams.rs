@@ -46,7 +46,12 @@ fn a_teams_statistics_and_status_include_its_steps() {
     jobs([4]).variants(LAYOUTS).run(async |mut comm| {
         let bytes = |comm: &Comm| comm.stats().calls.values().map(|it| it.bytes).sum::<u64>();
         let mut gradients = register(&mut comm).await;
-        let before = bytes(&comm);
+        let (before, all) = (bytes(&comm), comm.job().team_stats());
+        assert!(all.internal_teams > 0);
+        assert_eq!(
+            (all.internal_teams, all.calls),
+            (comm.stats().internal_teams, comm.stats().calls)
+        );
         step(&mut gradients).await.unwrap();
         let after = bytes(&comm);
         assert!(after >= before + 4000, "{}", comm.stats());

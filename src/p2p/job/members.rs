@@ -28,10 +28,11 @@ pub enum MembershipChange {
         rank: usize,
     },
     /// A process waits to be admitted by [`grow`](crate::Comm::grow) or
-    /// [`recover`](crate::Comm::recover).
+    /// [`recover`](crate::Comm::recover). It is reported once, within about half a second, unless a
+    /// team admits it first. It is reported anew if a team begins to admit it and then fails.
     #[non_exhaustive]
     Waiting {
-        /// The rank in the job that it will have.
+        /// The rank in the job that it would get if it alone were admitted now.
         rank: usize,
     },
     /// A process has been admitted, and can now be sent to.

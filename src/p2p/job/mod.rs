@@ -9,6 +9,7 @@
 
 mod members;
 mod scope;
+mod waiting;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, VecDeque};
@@ -22,6 +23,7 @@ use self::members::Member;
 pub use self::members::MembershipChange;
 use self::scope::JobScope;
 pub(crate) use self::scope::{EPHEMERAL, JobNotice, TypeRefusal};
+use self::waiting::Waiting;
 use super::{ANY_SOURCE, Messages, Notice, P2pCall, Scope};
 use crate::engine::{AnyOutput, RequestId, RequestOwner, until};
 use crate::error::{Error, Result};
@@ -47,6 +49,7 @@ pub(crate) struct JobMessages {
     /// each wants, and whether it has silent ranks looked for.
     watchers: RefCell<FxHashMap<RequestId, (u64, bool)>>,
     is_probing: Cell<bool>,
+    waiting: RefCell<Waiting>,
     /// The types that other ranks' channels have refused, by rank.
     refusals: RefCell<Vec<(usize, TypeRefusal)>>,
     is_closed: Cell<bool>,
@@ -57,9 +60,9 @@ impl JobMessages {
         let (members, open_tags, timeline) = Default::default();
         let counters = Counters::new(0);
         let scope = Rc::new(JobScope { local, members, open_tags, counters, timeline });
-        let (watchers, is_probing, refusals, is_closed) = Default::default();
+        let (watchers, is_probing, waiting, refusals, is_closed) = Default::default();
         let messages = Messages::new(scope.clone());
-        Rc::new(JobMessages { scope, messages, watchers, is_probing, refusals, is_closed })
+        Rc::new(JobMessages { scope, messages, watchers, is_probing, waiting, refusals, is_closed })
     }
 
     pub fn size(&self) -> usize {
@@ -77,7 +80,7 @@ impl JobMessages {
     }
 
     pub fn stats(&self) -> Stats {
-        self.scope.counters.stats()
+        Stats { queues: self.messages.queues(), ..self.scope.counters.stats() }
     }
 
     /// Takes in the members of the first team, or of one that has admitted joiners.
@@ -99,11 +102,17 @@ impl JobMessages {
             if !is_first {
                 self.refusals.borrow_mut().retain(|refusal| refusal.0 != rank);
                 self.disconnect(rank);
+                self.waiting.borrow_mut().forget(peer.info.identity);
                 self.announce(MembershipChange::Joined { rank });
             } else if is_lost {
                 self.on_lost(peer, "it ended while the job was forming");
             }
         }
+    }
+
+    /// Notes ranks that the job had lost before this rank joined it.
+    pub fn add_vacancies(&self, ranks: &[usize]) {
+        ranks.iter().for_each(|&rank| _ = self.scope.members.borrow_mut().entry(rank));
     }
 
     /// Fails if `call` cannot start. A receive from a rank that has gone can, as its message may
@@ -188,6 +197,8 @@ impl JobMessages {
             JobNotice::Matcher(notice) => self.messages.hear(rank, notice),
             JobNotice::Leaving => self.depart(MembershipChange::Left { rank }),
             JobNotice::WrongType(refusal) => self.note_refusal(rank, refusal),
+            JobNotice::WhoWaits => self.look_for(rank),
+            JobNotice::Waiting(seen) => self.note_waiting(seen),
         }
     }
 
@@ -239,10 +250,11 @@ impl JobMessages {
         }
     }
 
-    /// The departures of the ranks that are absent now.
+    /// The departures of the ranks that are absent now, and then the joiners that are known to wait.
     pub fn current_departures(&self) -> Changes {
         let members = self.scope.members.borrow();
-        let changes = members.all.iter().filter_map(|member| member.departure.clone()).collect();
+        let departures = members.all.iter().filter_map(|member| member.departure.clone());
+        let changes = departures.chain(self.waiting.borrow().current()).collect();
         Changes { changes, next: members.next_change() }
     }
 
@@ -254,15 +266,23 @@ impl JobMessages {
         self.watchers.borrow_mut().insert(request, (first, probes));
         self.serve_watchers();
         if probes && !self.is_probing.replace(true) {
-            // The watchdog ticks only while a task is active. The progress thread need not spin for it.
+            // The watchdog ticks only while a task is active.
             let this = self.clone();
-            executor.unhurried.update(|count| count + 1);
-            executor.resume(executor.spawn(async move {
+            self.spawn_unhurried(async move {
                 until(|| !this.watchers.borrow().values().any(|&(_, probes)| probes)).await;
                 this.is_probing.set(false);
-                this.scope.local.executor.unhurried.update(|count| count - 1);
-            }));
+            });
         }
+    }
+
+    /// Runs a task that can wait for the watchdog's next tick, so the progress thread need not spin.
+    fn spawn_unhurried(&self, task: impl Future<Output = ()> + 'static) {
+        let (local, executor) = (self.scope.local.clone(), &self.scope.local.executor);
+        executor.unhurried.update(|count| count + 1);
+        executor.resume(executor.spawn(async move {
+            task.await;
+            local.executor.unhurried.update(|count| count - 1);
+        }));
     }
 
     /// Adds a change to the log, and gives it to the requests that wait.
@@ -287,8 +307,11 @@ impl JobMessages {
     }
 
     /// To be called at each tick of the watchdog. Returns the peers that must show signs of life.
-    pub fn tick(&self) -> Vec<Rc<Peer>> {
+    pub fn tick(self: &Rc<Self>) -> Vec<Rc<Peer>> {
         self.messages.tick();
+        if self.is_probing.get() {
+            self.ask_lookout();
+        }
         let ranks = match self.is_probing.get() {
             true => Vec::from_iter(0..self.size()),
             false => self.messages.matcher.borrow().awaited_ranks(),

@@ -9,6 +9,7 @@ use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use super::members::{Members, MembershipChange};
+use crate::bootstrap::PeerInfo;
 use crate::control::{ControlMessage, Topic};
 use crate::engine::progress_thread::WATCH;
 use crate::engine::until;
@@ -30,6 +31,10 @@ pub(crate) enum JobNotice {
     Leaving,
     /// The sender's channel with this tag was sent a type that it does not take.
     WrongType(TypeRefusal),
+    /// The sender asks its [lookout](super::waiting) for the joiners that wait.
+    WhoWaits,
+    /// The lookout has seen these joiners.
+    Waiting(Vec<PeerInfo>),
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

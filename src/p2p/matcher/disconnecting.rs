@@ -15,7 +15,8 @@ impl Matcher {
 
     /// Ends a send whose envelope has not gone out. Returns whether it was such a send.
     pub fn withdraw(&mut self, request: RequestId) -> bool {
-        self.dequeue(request).then(|| self.end_send(request)).is_some()
+        // The call completes while it is still sending, so its message is not counted as sent.
+        self.dequeue(request).then(|| self.complete(request)).is_some()
     }
 
     fn dequeue(&mut self, request: RequestId) -> bool {

@@ -10,6 +10,7 @@ mod fast_path;
 mod pair;
 mod receiving;
 mod sending;
+mod unexpected;
 mod watch;
 
 use std::borrow::Cow;
@@ -23,7 +24,7 @@ use rustc_hash::FxHashMap;
 
 pub(super) use self::closing::Phase;
 pub(crate) use self::pair::Receipt;
-use self::pair::{Message, Pair, Purpose};
+use self::pair::{Pair, Purpose};
 use super::frame::{Envelope, Kind};
 use super::stream::Stream;
 use super::{ANY_SOURCE, DeviceTransfer, Incident, P2pCall, Scope};
@@ -82,7 +83,7 @@ pub(super) struct Matcher {
     posted: BTreeMap<(u64, usize, u64), RequestId>,
     posted_for_any: usize,
     /// The messages that have no receive yet, by tag, source and order.
-    unexpected: BTreeMap<(u64, usize, u64), Message<'static>>,
+    unexpected: unexpected::Unexpected,
     /// A receive from any rank looks at this rank first, so that no sender starves.
     next_source: usize,
     /// Numbers the calls and the messages that arrive.
@@ -104,7 +105,7 @@ impl Matcher {
             calls: FxHashMap::default(),
             posted: BTreeMap::new(),
             posted_for_any: 0,
-            unexpected: BTreeMap::new(),
+            unexpected: Default::default(),
             next_source: 0,
             next_order: 0,
             loopback: VecDeque::new(),
@@ -318,14 +319,20 @@ impl Matcher {
     fn complete(&mut self, request: RequestId) {
         let pending = self.calls.remove(&request).expect("a call is completed once");
         self.index.remove(&pending);
-        let Pending { call, order, receiving, refusal, device, .. } = pending;
+        let Pending { call, order, receiving, refusal, device, is_sending, .. } = pending;
         // A device transfer holds the request's memory, which must be free when the request ends.
         drop(device);
         self.scope.timeline().end(Track::Message(order as usize), call.name(), refusal.as_deref());
+        if let Some((_, data)) =
+            call.send.filter(|_| !call.is_sent && !is_sending && refusal.is_none())
+        {
+            self.scope.counters().count_sent(data.len);
+        }
         let output = match receiving {
             Receiving::Done(delivery) => {
                 let kind = OperationKind::Named(call.name());
                 self.scope.counters().count_bytes(kind, delivery.allocated.len());
+                self.scope.counters().count_received(delivery.receipt.len);
                 Some(delivery as _)
             }
             _ => None,

@@ -10,6 +10,7 @@ use super::closing::Phase;
 use super::{Matcher, Pending, Receiving};
 use crate::engine::RequestId;
 use crate::fault::PendingMessage;
+use crate::observe::Queues;
 use crate::p2p::{ANY_SOURCE, Notice};
 
 /// For how long a rank takes in messages after a `Drain`, and after each message that then comes.
@@ -66,6 +67,17 @@ fn expiry_key(pending: &Pending) -> Option<(Duration, u64)> {
 }
 
 impl Matcher {
+    /// The lengths of the queues, at a cost that follows the number of ranks.
+    pub fn queues(&self) -> Queues {
+        Queues {
+            collectives: 0,
+            posted_receives: self.posted.len() as u64,
+            blocked_sends: self.all_pairs().map(|(_, pair)| pair.send_window.waiting_sends()).sum(),
+            unexpected_messages: self.unexpected.len() as u64,
+            unexpected_bytes: self.unexpected.bytes(),
+        }
+    }
+
     pub fn set_deadline(&mut self, request: RequestId, deadline: Duration) {
         if let Some(pending) = self.calls.get_mut(&request) {
             self.index.remove(pending);

@@ -35,7 +35,7 @@ use crate::engine::{Engine, Pace, State};
 use crate::error::{Error, Reason, Result};
 use crate::fault::{Layer, Machine, Origin, View};
 use crate::group::{Group, LocalRank, Owner};
-use crate::observe::Trace;
+use crate::observe::{Counters, Trace};
 use crate::p2p::JobMessages;
 use crate::transport::{Connector, Peer, Peers, Resources};
 
@@ -50,6 +50,8 @@ pub(crate) struct RankContext {
     pub progress_thread: Weak<ProgressThread>,
     pub teams: TeamTable,
     pub job: Rc<JobMessages>,
+    /// The figures of the teams that this rank has left.
+    pub(super) former_teams: Counters,
     machine: RefCell<Machine>,
     /// The number of teams that this rank has not finished leaving.
     active_teams: Cell<usize>,
@@ -104,6 +106,7 @@ impl RankContext {
                 engine: engine.clone(),
                 progress_thread: Arc::downgrade(progress_thread),
                 teams: TeamTable::default(),
+                former_teams: Counters::new(0),
                 machine: machine.into(),
                 active_teams: Cell::new(0),
                 has_left_healthy_team: Cell::new(false),
@@ -134,7 +137,9 @@ impl RankContext {
     /// Forms the team for which this rank was started. Returns its key.
     pub fn form_first(self: &Rc<Self>, list: &MemberList) -> Result<usize> {
         let _first = Forming(self.clone());
-        self.form_announced(list.team, self.members_of(&list.infos)?, Origin::First)
+        let key = self.form_announced(list.team, self.members_of(&list.infos)?, Origin::First)?;
+        self.job.add_vacancies(&list.vacancies);
+        Ok(key)
     }
 
     /// Each rank's peer, or `None` for this rank.
