@@ -27,7 +27,7 @@ impl Comm {
     /// has this rank, as a program that a rank starts finds. [`Error::Unavailable`] if UCX is needed
     /// and absent. [`Error::Timeout`] with the ranks that have not come within [`Config::timeout`].
     ///
-    /// # Dropping
+    /// # Cancel safety
     /// Dropping the future gives up, and the other ranks get an error.
     pub async fn from_env() -> Result<Comm> {
         Comm::connect(Config::from_env()?).await
@@ -35,6 +35,9 @@ impl Comm {
 
     /// As [`from_env`](Self::from_env), with the given settings. The rank and the size of the job
     /// come from the launcher, unless [`Config::rank`] and [`Config::size`] give them.
+    ///
+    /// # Cancel safety
+    /// As for [`from_env`](Self::from_env): dropping the future gives up.
     pub async fn connect(config: Config) -> Result<Comm> {
         Comm::launched(config).await
     }
@@ -84,6 +87,10 @@ impl Comm {
     /// # Errors
     /// As [`from_env`](Self::from_env), and [`Error::System`] with the message of an error from
     /// `allgather`.
+    ///
+    /// # Cancel safety
+    /// Dropping the future gives up. The other ranks then wait in `allgather` for as long as that lets
+    /// them, or fail to connect.
     pub async fn connect_through<F, E>(
         config: Config,
         rank: usize,

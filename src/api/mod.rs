@@ -221,7 +221,7 @@ impl Comm {
     /// # Errors
     /// The team's failure, if one of this rank's operations had it, awaited or not.
     ///
-    /// # Dropping
+    /// # Cancel safety
     /// Dropping the [`Op`] detaches it: the rank leaves once its operations have ended.
     #[track_caller]
     pub fn close(mut self) -> Op<()> {

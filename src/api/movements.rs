@@ -7,7 +7,7 @@ use crate::call::{Collective, Counts, Descriptor};
 /// # Moving data
 ///
 /// Any plain-data type can be moved. Errors are as described [above](Comm#errors), and dropping
-/// the [`Op`] detaches it. A rank that only sends may finish before the others have begun, and
+/// the [`Op`] [detaches](Op#cancel-safety) it. A rank that only sends may finish before the others have begun, and
 /// learns of a mismatch at a later call or at [`close`](Comm::close).
 impl Comm {
     /// Copies the root's buffer into every rank's.

@@ -18,7 +18,7 @@ use crate::p2p::Receipt;
 ///
 /// It gives back the buffers that went into the call.
 ///
-/// # Dropping
+/// # Cancel safety
 /// Dropping an `Op` detaches it, as dropping a `JoinHandle` does: the peers still get this rank's
 /// part, and the `Comm` stays usable. Owned buffers are freed when it ends, and a borrowed one holds
 /// unspecified values. So `select!` and `timeout` cancel no collective and no send; to go on waiting

@@ -59,7 +59,7 @@ impl Comm {
     /// reports a missing or surplus argument, a buffer that is not a whole number of elements, and
     /// two buffers that overlap. A collective that is refused still takes its place in the order.
     ///
-    /// # Dropping
+    /// # Cancel safety
     /// Dropping the [`Op`] detaches the call, which keeps the guards until it ends. A dropped receive
     /// takes no message.
     pub fn issue(&mut self, mut call: Descriptor<'_>) -> Op<()> {
@@ -77,11 +77,17 @@ impl Comm {
     /// assert_eq!(comm.issue_on(call.root(0), vec![7_u8; 8]).wait()?, [7; 8]);
     /// # unisono::Result::<()>::Ok(())
     /// ```
+    ///
+    /// # Cancel safety
+    /// Dropping the [`Op`] detaches the call. A dropped receive takes no message.
     pub fn issue_on<B: Buffer>(&mut self, call: Descriptor<'_>, buffer: B) -> Op<B> {
         self.issue_holding(call, buffer)
     }
 
     /// As [`issue_on`](Self::issue_on), with a buffer to read and another to write.
+    ///
+    /// # Cancel safety
+    /// Dropping the [`Op`] detaches the call. A dropped receive takes no message.
     pub fn issue_on_pair<S: SendBuffer, R: Buffer>(
         &mut self,
         call: Descriptor<'_>,

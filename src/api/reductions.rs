@@ -10,7 +10,7 @@ use crate::reduce::Operator;
 /// `operator` is a [`Reduce`](crate::Reduce) or an [`Operator`] of your own. Every rank gets the
 /// same bits, and so does every run with the same layout and settings. Errors are as described
 /// [above](Comm#errors); an operator that makes no sense for the type is a bad argument. Dropping
-/// the [`Op`] detaches it.
+/// the [`Op`] [detaches](Op#cancel-safety) it.
 impl Comm {
     /// Combines all ranks' buffers, element by element, and leaves the result in each.
     ///

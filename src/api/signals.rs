@@ -5,7 +5,7 @@ use crate::call::{Collective, Descriptor};
 
 /// # Synchronising
 ///
-/// Errors are as described [above](Comm#errors), and dropping the [`Op`] detaches it.
+/// Errors are as described [above](Comm#errors), and dropping the [`Op`] [detaches](Op#cancel-safety) it.
 impl Comm {
     /// Ends on no rank before all have called it.
     #[track_caller]

@@ -30,6 +30,9 @@ pub struct JobStatus {
 ///
 /// # Errors
 /// [`Error::System`] if the system's list of sockets cannot be read.
+///
+/// # Cancel safety
+/// It only asks, so it is safe to drop at any time.
 pub async fn status(job: Option<&str>) -> Result<Vec<JobStatus>> {
     let failed = |error| Error::system("looking for ranks", error);
     let (listeners, progress_thread) =

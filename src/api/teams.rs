@@ -36,8 +36,9 @@ pub(crate) struct Locality {
 /// # Teams
 ///
 /// These are collective. A new team has its own order of calls, and fails apart from its parent
-/// unless a rank that they share is lost, or the parent is [shrunk](Comm::shrink). Errors are as described [above](Comm#errors). Dropping
-/// the [`Op`] detaches it, and this rank then leaves the new team at once.
+/// unless a rank that they share is lost, or the parent is [shrunk](Comm::shrink). Errors are as
+/// described [above](Comm#errors). Dropping the [`Op`] [detaches](Op#cancel-safety) it, and this
+/// rank then leaves the new team at once.
 impl Comm {
     /// Divides the team into one team for each `color`, ordered by `key` and then by rank.
     ///

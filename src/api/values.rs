@@ -26,7 +26,8 @@ type AnyOutput = Box<dyn Any + Send>;
 /// Errors are as described [above](Comm#errors). Data above [`Config::max_message`] is refused on
 /// both sides with [`Error::TooLarge`](crate::Error::TooLarge) before any of it moves. A value that cannot be encoded gives
 /// both sides [`Error::InvalidArgument`](crate::Error::InvalidArgument), and one of another type gives its receiver
-/// [`Error::Undecodable`](crate::Error::Undecodable). Those leave the team usable. Dropping the [`Op`] detaches it.
+/// [`Error::Undecodable`](crate::Error::Undecodable). Those leave the team usable.
+/// Dropping the [`Op`] of a collective or a send [detaches](Op#cancel-safety) it.
 ///
 /// [`Config::max_message`]: crate::Config::max_message
 impl Comm {
@@ -111,6 +112,9 @@ impl Comm {
     }
 
     /// As [`recv_bytes`](Self::recv_bytes), from [any rank](Self::recv_any), which it also gives.
+    ///
+    /// # Cancel safety
+    /// It is safe in `select!` and under `timeout`: a dropped receive takes no message.
     #[track_caller]
     pub fn recv_bytes_any(&mut self, tag: u64) -> Op<(usize, Bytes)> {
         self.recv_unsized(Source::Any, tag, |output| Ok(delivered(output)))
@@ -126,6 +130,9 @@ impl Comm {
     }
 
     /// As [`recv_value`](Self::recv_value), from [any rank](Self::recv_any), which it also gives.
+    ///
+    /// # Cancel safety
+    /// It is safe in `select!` and under `timeout`: a dropped receive takes no message.
     #[track_caller]
     pub fn recv_value_any<T: DeserializeOwned>(&mut self, tag: u64) -> Op<(usize, T)> {
         self.recv_unsized(Source::Any, tag, |output| {

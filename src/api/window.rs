@@ -74,7 +74,7 @@ impl<T: Element> Sealed for Window<T> {
 
 /// # Windows
 ///
-/// Errors are as described [above](Comm#errors), and dropping the [`Op`] detaches it.
+/// Errors are as described [above](Comm#errors), and dropping the [`Op`] [detaches](Op#cancel-safety) it.
 impl Comm {
     /// Makes the root's `buffer` a window. Collective; the others' is ignored, and may be `None`.
     /// Ranks on the root's host will read it in place.

@@ -144,7 +144,10 @@ impl<T: Element> Halo<T> {
     /// Fills the halo of `array`, which may be on a GPU. It is a collective.
     ///
     /// # Errors
-    /// As for [any collective](Comm#errors). Dropping the [`Op`] detaches it.
+    /// As for [any collective](Comm#errors).
+    ///
+    /// # Cancel safety
+    /// Dropping the [`Op`] detaches it.
     #[track_caller]
     pub fn run<B: Buffer<Item = T>>(&self, comm: &mut Comm, array: B) -> Op<B> {
         comm.permute_in_place(&self.untyped.schedule, self.untyped.signature(), array)
@@ -186,8 +189,10 @@ impl<T: Element> PendingHalo<T> {
     /// Waits for the exchange, and writes the halo of `array`.
     ///
     /// # Errors
-    /// As for [any collective](Comm#errors). After one, or if the future is dropped, `array` is as
-    /// it was.
+    /// As for [any collective](Comm#errors). After one, `array` is as it was.
+    ///
+    /// # Cancel safety
+    /// Dropping the future detaches the exchange, and leaves `array` as it was.
     pub async fn finish(self, array: &mut [T]) -> Result<()> {
         let (cells, halo) = (self.exchange.await?, self.halo);
         halo.check(array).map_err(|problem| Error::InvalidArgument {

@@ -50,6 +50,8 @@ impl<const N: usize> Layout<N> {
     ///
     /// # Errors
     /// As for `from_boxes`, also if the shapes differ, and for [any collective](Comm#errors).
+    ///
+    /// # Cancel safety
     /// Dropping the future detaches it.
     #[track_caller]
     pub fn gather(

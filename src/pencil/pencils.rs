@@ -59,7 +59,7 @@ impl<T: Element, const N: usize> Pencils<T, N> {
     /// # Errors
     /// As for [`Plan::tuned`].
     ///
-    /// # Dropping
+    /// # Cancel safety
     /// As for [`Plan::tuned`].
     pub async fn tuned<B: Buffer<Item = T>>(
         comm: &mut Comm,

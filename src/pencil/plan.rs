@@ -93,7 +93,10 @@ impl<T: Element> Plan<T> {
     /// Both may be longer than they need to be. The output's halo, if it has one, stays as it is.
     ///
     /// # Errors
-    /// As for [any collective](Comm#errors). Dropping the [`Op`] detaches it.
+    /// As for [any collective](Comm#errors).
+    ///
+    /// # Cancel safety
+    /// Dropping the [`Op`] detaches it.
     #[track_caller]
     pub fn run<I, O>(&self, comm: &mut Comm, input: I, output: O) -> Op<(I, O)>
     where

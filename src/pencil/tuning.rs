@@ -39,7 +39,7 @@ impl<T: Element> Plan<T> {
     /// As for [any collective](Comm#errors). If `allocate` fails on a rank, all get its error, and
     /// the team goes on. Ranks that measure with different efforts get a mismatch, and go on too.
     ///
-    /// # Dropping
+    /// # Cancel safety
     /// Tuning makes many collectives, and dropping the future leaves out the rest. Ranks that go on
     /// with those get a mismatch, which ends the team.
     pub async fn tuned<B: Buffer<Item = T>>(

@@ -51,7 +51,7 @@ impl Sampler {
     /// [`Error::InvalidArgument`] if `len` or `batch` is zero, or
     /// `batch` is above 2^32. Both leave `comm` usable.
     ///
-    /// # Dropping
+    /// # Cancel safety
     /// Dropping it detaches the call in which the ranks compare their arguments.
     pub async fn new(comm: &mut Comm, len: usize, batch: usize, seed: u64) -> Result<Sampler> {
         let call = "Sampler::new";

@@ -2,6 +2,8 @@
 
 use std::process::Command;
 
+use futures::StreamExt;
+use futures::executor::block_on;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use unisono::Reduce;
@@ -60,6 +62,32 @@ fn a_forked_child_gets_errors_and_leaves_its_parent_alone() {
             comm.send(vec![5u8], next, tag).await.unwrap();
             assert_eq!(message.await.unwrap(), [5]);
         }
+    });
+}
+
+#[test]
+fn a_forked_child_cannot_use_or_cancel_its_parents_channels_and_calls() {
+    job(2).run(async |mut comm| {
+        let (job, (peer, _)) = (comm.job(), common::ring(&comm));
+        let (notes, echo) = (job.channel::<u8>("notes"), job.rpc::<u8, u8>("echo"));
+        let mut held = Some((notes.recv(), echo.call(peer, &3)));
+        let child = fork(|| {
+            let (note, call) = held.take().unwrap();
+            assert_says(note.wait().unwrap_err(), &["fork"]);
+            assert_says(notes.send(peer, &1).wait().unwrap_err(), &["fork"]);
+            assert_says(block_on(echo.call(peer, &1)).unwrap_err(), &["fork"]);
+            block_on(echo.serve(async |_, number| number));
+            assert_eq!(block_on(job.membership().next()), None);
+            drop(call);
+        });
+        let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
+        assert_eq!(status.exit_status(), Some(0));
+
+        let (note, call) = held.unwrap();
+        tokio::spawn(echo.serve(async |_, number| number));
+        notes.send(peer, &2).await.unwrap();
+        assert_eq!((note.await, call.await), (Ok((peer, 2)), Ok(3)));
+        comm.barrier().await.unwrap();
     });
 }
 

@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use common::assert_says;
-use futures::StreamExt;
+use common::random::number;
 use futures::future::pending;
+use futures::{FutureExt, StreamExt};
 use rustix::process::Signal;
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 use tokio::time::timeout;
 use unisono::service::MembershipChange::{Joined, Left, Lost};
 
@@ -205,5 +207,71 @@ fn a_request_whose_caller_has_died_starts_no_handler() {
             assert_eq!(wait.call(0, &()).await, Ok(0));
             assert_eq!(callers.recv().await, Some(0));
         }
+    });
+}
+
+#[test]
+fn the_messages_of_a_dead_rank_have_no_gap() {
+    job(2).run_losing(&[1], async |mut comm| {
+        let job = comm.job();
+        let (notes, sent) = (job.channel::<Bytes>("notes"), job.channel::<()>("sent"));
+        pids(&mut comm).await;
+        if job.rank() == 1 {
+            let _sends = [1, 3 << 20, 2].map(|len| notes.send(0, &vec![0; len].into()));
+            sent.send(0, &()).await.unwrap();
+            sent.recv().await.unwrap();
+            die();
+        }
+        let unanswered = job.rpc::<(), ()>("nobody").call(1, &());
+        sent.recv().await.unwrap();
+        sent.send(1, &()).await.unwrap();
+        assert_peer_lost(&unanswered.await.unwrap_err(), 1);
+        assert_eq!(notes.recv().await.unwrap().1.len(), 1);
+        assert!(notes.recv().now_or_never().is_none());
+    });
+}
+
+#[test]
+fn ranks_that_die_and_close_at_random_under_load_hang_nobody_and_keep_the_order() {
+    let seeds = (0..4).flat_map(|seed| LAYOUTS.map(|it| format!("{it} TEST_SEED={seed}")));
+    common::jobs([4]).variants(seeds).run_losing(&[3], async |mut comm| {
+        let (job, seed) = (comm.job(), std::env::var("TEST_SEED").unwrap());
+        let end = Duration::from_millis(number((&seed, job.rank())) as u64 % 400);
+        let message =
+            |index: usize| Bytes::from(vec![index as u8; [8, 5000, 100_000, 3 << 20][index % 4]]);
+        let (notes, echo) = (job.channel::<Bytes>("notes"), job.rpc::<usize, Bytes>("echo"));
+        let mut tasks = JoinSet::new();
+        tasks.spawn(echo.serve(move |_, index| std::future::ready(message(index % 3))));
+        for to in 0..4 {
+            let (notes, echo) = (notes.clone(), echo.clone());
+            tasks.spawn(async move {
+                for index in 0.. {
+                    drop(echo.call(to, &index));
+                    let Ok(reply) = echo.call(to, &index).await else { break };
+                    assert!(reply == message(index % 3));
+                    let Ok(()) = notes.send(to, &message(index)).await else { break };
+                }
+            });
+        }
+        tasks.spawn(async move {
+            let mut counts = [0; 4];
+            loop {
+                match timeout(Duration::from_millis(1), notes.recv()).await {
+                    Ok(Ok((from, note))) => {
+                        assert!(note == message(counts[from]), "{} from {from}", counts[from]);
+                        counts[from] += 1;
+                    }
+                    Ok(Err(_)) => break,
+                    Err(_) => {}
+                }
+            }
+        });
+        pids(&mut comm).await;
+        tokio::time::sleep(end).await;
+        if job.rank() == 3 {
+            die();
+        }
+        timeout(AMPLE, comm.close()).await.expect("close hangs").ok();
+        timeout(AMPLE, tasks.join_all()).await.expect("a task hangs");
     });
 }

@@ -10,7 +10,7 @@ use crate::fault::{Link, Origin, neighbours};
 use crate::random::Random;
 
 /// A job that is not over after so many ticks hangs. All passing faults end long before.
-const HORIZON: u32 = 400;
+const MOST_TICKS: u32 = 400;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
@@ -145,12 +145,12 @@ impl Job {
     fn tick(&mut self) -> bool {
         let is_waiting = |it: &&Process| {
             it.phase != Phase::Idle
-                && self.frozen_until[it.id] < HORIZON
+                && self.frozen_until[it.id] < MOST_TICKS
                 && !self.world.lobby.contains(&it.id)
         };
         let Some(waiting) = self.living().find(is_waiting) else { return false };
         assert!(
-            self.ticks < HORIZON,
+            self.ticks < MOST_TICKS,
             "rank {} hangs in {:?} after {:?}",
             waiting.id,
             waiting.phase,

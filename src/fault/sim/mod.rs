@@ -36,7 +36,7 @@ fn for_seeds(count: u64, run: impl Fn(Random)) {
 }
 
 /// Inflicts up to four of `faults`, with up to `pause` steps before each, and runs the job to its end.
-fn suffer(job: &mut Job, faults: &[Fault], pause: usize) {
+fn inject(job: &mut Job, faults: &[Fault], pause: usize) {
     for _ in 0..=job.random.below(4) {
         (0..job.random.below(pause)).all(|_| job.step());
         let fault = job.random.pick(faults);
@@ -50,7 +50,7 @@ fn whole_job(mut random: Random, faults: &[Fault]) -> Job {
     let (size, is_sparse) = (2 + random.below(6), random.below(2) == 0);
     let deadline = random.pick(&[4 * TIMEOUT, Duration::MAX, Duration::MAX]);
     let mut job = Job::new(random, size, 2, is_sparse, deadline);
-    suffer(&mut job, faults, 4 * size * size);
+    inject(&mut job, faults, 4 * size * size);
     job
 }
 
@@ -99,7 +99,7 @@ fn a_job_that_only_grows_has_no_error() {
 #[test]
 fn no_schedule_of_a_large_sparse_job_gives_two_successors_or_a_hang() {
     for_seeds(8, |random| {
-        suffer(&mut Job::new(random, 40, 2, true, Duration::MAX), &ALL_FAULTS, 400)
+        inject(&mut Job::new(random, 40, 2, true, Duration::MAX), &ALL_FAULTS, 400)
     });
 }
 
@@ -155,7 +155,7 @@ fn the_living_all_survive_however_many_die() {
     for_seeds(1500, |mut random| {
         let size = 2 + random.below(4);
         let mut job = shrinking_job(random, size, |_| {});
-        suffer(&mut job, &[Kill, Reset], 4 * size * size);
+        inject(&mut job, &[Kill, Reset], 4 * size * size);
         for process in job.living() {
             assert_eq!(process.errors, []);
             assert!(decision(&job).unwrap().survivors.contains(&process.id));
@@ -168,7 +168,7 @@ fn no_mix_of_faults_gives_two_decisions_or_a_hang() {
     for_seeds(1500, |mut random| {
         let size = 2 + random.below(4);
         let faults = [Kill, Reset, Isolation, Partition, Delay, Freeze, Healing];
-        suffer(&mut shrinking_job(random, size, |_| {}), &faults, 4 * size * size);
+        inject(&mut shrinking_job(random, size, |_| {}), &faults, 4 * size * size);
     });
 }
 

@@ -24,6 +24,7 @@ const SLICE: Duration = Duration::from_micros(50);
 /// Resolves when the work that is on `stream` at this call has finished. Later work is not waited
 /// for, and is not held up.
 ///
+/// # Cancel safety
 /// Dropping or forgetting the future does nothing to the work.
 ///
 /// # Errors
@@ -35,6 +36,7 @@ pub fn finished(stream: &CudaStream) -> impl Future<Output = Result<()>> + Send 
 
 /// Resolves when the work before the latest recording of `event` has finished.
 ///
+/// # Cancel safety
 /// Dropping or forgetting the future does nothing to the work.
 ///
 /// # Errors

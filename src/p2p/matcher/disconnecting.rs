@@ -1,5 +1,7 @@
 //! Ending single calls, or all traffic with one rank, in a scope that goes on without them.
 
+use std::collections::BTreeSet;
+
 use super::pair::Data;
 use super::receiving::keys;
 use super::{Matcher, Pending, Receiving};
@@ -61,12 +63,13 @@ impl Matcher {
     }
 
     /// Fails the calls that name `rank` with `error`, and forgets all state of the pair. The messages
-    /// that have arrived from it in full stay in the unexpected queue.
+    /// that have arrived from it in full stay in the unexpected queue. But if it was lost, those
+    /// that follow an incomplete message with their tag do not, so that no receiver meets a gap.
     pub fn disconnect(&mut self, rank: usize, error: &dyn Fn(&P2pCall) -> Error) {
         let pair = self.pair(rank);
         let had_stream = pair.stream.is_some();
         pair.transfers.clear();
-        pair.inbound.clear();
+        let mut incomplete = BTreeSet::from_iter(pair.inbound.drain().map(|it| it.receipt.key()));
         for request in Vec::from_iter(self.index.with(rank)) {
             let pending = &self.calls[&request];
             let (call, key) = (pending.call, (pending.call.tag, rank, pending.order));
@@ -78,10 +81,20 @@ impl Matcher {
         self.active.retain(|&active| active != rank);
         // Each receive from a rank that has gone comes here again, and must not pay for these searches.
         if had_stream {
-            self.unexpected.retain(|key, message| {
+            // A rank that leaves has given the sends of its incomplete messages an error.
+            let has_left = self.scope.has_left(rank);
+            self.unexpected.retain(|&key, message| {
+                let (tag, source, _) = key;
+                if source != rank {
+                    return true;
+                }
                 // The credit for a message is not due to a replacement of its sender.
-                message.cost *= u32::from(key.1 != rank);
-                key.1 != rank || matches!(message.data, Data::Here(_))
+                message.cost = 0;
+                if !matches!(message.data, Data::Here(_)) {
+                    incomplete.insert(key);
+                    return false;
+                }
+                has_left || incomplete.range((tag, rank, 0)..key).next().is_none()
             });
             // A receive from any rank that had matched a message which never came looks for another.
             let is_stranded = |request: &RequestId| match self.calls[request].receiving {

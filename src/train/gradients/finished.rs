@@ -61,7 +61,7 @@ impl<'a, T: Float> Finished<'a, T> {
     /// The team's failure, or [`Error::InvalidArgument`] if a bucket has already been taken or
     /// `limit` is not above zero. [`Error::Mismatch`] if the ranks' limits differ.
     ///
-    /// # Dropping
+    /// # Cancel safety
     /// If it is dropped while it waits for the buckets, it can be called again. If it is dropped
     /// later, the peers may have scaled their gradients, so this rank's stream gives an error.
     pub async fn clip(&mut self, limit: f64) -> Result<f64> {

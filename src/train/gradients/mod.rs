@@ -83,7 +83,7 @@ impl<T: Float> Gradients<T> {
     /// [`Error::InvalidArgument`](crate::Error::InvalidArgument) for an empty list or a repeated name.
     /// [`Error::System`](crate::Error::System) if the buckets do not fit in memory.
     ///
-    /// # Dropping
+    /// # Cancel safety
     /// Registering makes several collectives, and dropping the future leaves out the rest. Ranks
     /// that go on with those get a mismatch, which ends the team.
     pub async fn register(
@@ -156,7 +156,7 @@ impl<T: Float> Gradients<T> {
     /// The team's failure, or [`Error::InvalidArgument`](crate::Error::InvalidArgument) if a
     /// parameter is ready already. A rank that does not count gets that error if it adds a gradient.
     ///
-    /// # Dropping
+    /// # Cancel safety
     /// Dropping it loses the batch, and this rank's step then fails.
     #[track_caller]
     pub fn join<B>(&mut self, batch: Option<B>) -> impl Future<Output = Result<Option<Joined<B>>>> {

@@ -16,6 +16,9 @@ use crate::{Comm, Op, Result, SharedBuf};
 /// their old ones. After a dropped future, steps fail until one of these calls has moved all tensors.
 impl<T: Float> Gradients<T> {
     /// Gives every rank the root's `tensors`.
+    ///
+    /// # Cancel safety
+    /// It is not safe to cancel: see [Weights](Self#weights).
     pub async fn broadcast(&mut self, tensors: &mut [impl AsMut<[T]>], root: usize) -> Result<()> {
         self.check_tensors("Gradients::broadcast", tensors)?;
         let is_root = self.comm.rank() == root;
@@ -25,6 +28,9 @@ impl<T: Float> Gradients<T> {
 
     /// Gives every rank the parts of `tensors` that the others [own](Self::own). Call it on the
     /// weights after each [sharded](crate::train::Options::sharded) update. Without sharding it does nothing.
+    ///
+    /// # Cancel safety
+    /// It is not safe to cancel: see [Weights](Self#weights).
     pub async fn allgather(&mut self, tensors: &mut [impl AsMut<[T]>]) -> Result<()> {
         self.check_tensors("Gradients::allgather", tensors)?;
         if !self.plan.is_sharded {

@@ -33,6 +33,9 @@ impl<O: Optimizer> DataParallel<O> {
     /// A rank without a gradient for a variable counts as zero, and a variable for which none has
     /// one is left out. A rank that gave [`join`](Self::join) no batch does not count.
     /// If sharded, the gradients are those of the optimiser's own variables.
+    ///
+    /// # Cancel safety
+    /// It is not safe to cancel: see [Dropping](Self#dropping).
     #[track_caller]
     pub fn average(&mut self) -> impl Future<Output = Result<GradStore>> {
         self.comm.attribute_to_caller();
@@ -54,6 +57,7 @@ impl<O: Optimizer> DataParallel<O> {
     /// Each may be given to [`step`](Self::step) at once, if the optimiser does not count its calls:
     /// `SGD` does not. `AdamW` does, so a second step with it is an error.
     ///
+    /// # Cancel safety
     /// Dropping the stream between two buckets discards the rest.
     /// Dropping it while it waits for one counts as [dropping a step](Self#dropping).
     #[track_caller]
@@ -139,6 +143,9 @@ impl<O: Optimizer> DataParallel<O> {
     ///
     /// # Errors
     /// A bad argument unless `limit` is above zero, and a mismatch if the ranks' limits differ.
+    ///
+    /// # Cancel safety
+    /// It is not safe to cancel: see [Dropping](Self#dropping).
     #[track_caller]
     pub fn clip(
         &mut self,

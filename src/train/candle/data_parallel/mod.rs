@@ -91,11 +91,19 @@ impl<O: Optimizer> DataParallel<O> {
     /// # Errors
     /// A mismatch with the first difference, if the ranks' variables or options differ. A bad
     /// argument if there is no float variable, or they are on several devices.
+    ///
+    /// # Cancel safety
+    /// It is not safe to cancel. It makes several collectives, and dropping the future leaves out the
+    /// rest. Ranks that go on with those get a mismatch, which ends the team.
     pub async fn new(comm: &mut Comm, varmap: &VarMap, config: O::Config) -> Result<Self> {
         DataParallel::with_options(comm, varmap, config, Options::default()).await
     }
 
     /// As [`new`](Self::new), with sharding, compression or another size of bucket.
+    ///
+    /// # Cancel safety
+    /// It is not safe to cancel. It makes several collectives, and dropping the future leaves out the
+    /// rest. Ranks that go on with those get a mismatch, which ends the team.
     pub async fn with_options(
         comm: &mut Comm,
         varmap: &VarMap,
@@ -186,6 +194,9 @@ impl<O: Optimizer> DataParallel<O> {
     ///     Ok(())
     /// }
     /// ```
+    ///
+    /// # Cancel safety
+    /// It is not safe to cancel: see [Dropping](Self#dropping).
     #[track_caller]
     pub fn join<B>(&mut self, batch: Option<B>) -> impl Future<Output = Result<Option<Joined<B>>>> {
         self.comm.attribute_to_caller();
@@ -201,6 +212,9 @@ impl<O: Optimizer> DataParallel<O> {
     }
 
     /// [`accumulate`](Self::accumulate), [`average`](Self::average) and [`step`](Self::step).
+    ///
+    /// # Cancel safety
+    /// It is not safe to cancel: see [Dropping](Self#dropping).
     #[track_caller]
     pub fn backward_step(&mut self, loss: &Tensor) -> impl Future<Output = Result<()>> {
         self.comm.attribute_to_caller();
@@ -274,6 +288,9 @@ impl<O: Optimizer> DataParallel<O> {
 
     /// Makes the optimiser take a step. If sharded, the ranks then exchange their parts of the
     /// weights.
+    ///
+    /// # Cancel safety
+    /// It is not safe to cancel: see [Dropping](Self#dropping).
     #[track_caller]
     pub fn step(&mut self, gradients: &GradStore) -> impl Future<Output = Result<()>> {
         self.comm.attribute_to_caller();

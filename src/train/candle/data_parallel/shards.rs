@@ -43,6 +43,9 @@ impl<O: Optimizer> DataParallel<O> {
     ///
     /// # Errors
     /// A bad argument if there is no such root, or `parts` are unlike the optimiser's variables.
+    ///
+    /// # Cancel safety
+    /// It is not safe to cancel: see [Dropping](Self#dropping).
     pub async fn gather(
         &mut self,
         parts: &[Tensor],
