@@ -3,10 +3,12 @@
 
 use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, clock_gettime};
 use unisono::{Comm, Reduce, Result};
 
 const CALLS: u32 = 20_000;
 const REPEATS: usize = 15;
+const LATE: Duration = Duration::from_secs(2);
 
 fn main() -> Result<()> {
     let [first, second] = Comm::local(2)?.try_into().expect("there are two");
@@ -47,6 +49,13 @@ fn run(mut comm: Comm) -> Result<()> {
             println!("  {count:>6}: {ordinary:.1?} for duplicates, {keyed:.1?} for keys");
         }
     }
+    let teams = (0..5_000).map(|_| comm.duplicate().wait()).collect::<Result<_>>()?;
+    let ordinary = while_waiting(teams)?;
+    let keyed = while_waiting((0..10_000).map(|key| keyed.team(key)).collect())?;
+    if !is_first {
+        println!("share of a core while calls wait for a late rank");
+        println!("  {ordinary:.1}% for 5,000 duplicates, {keyed:.1}% for 10,000 keys");
+    }
     comm.close().wait()
 }
 
@@ -74,4 +83,19 @@ fn in_opposite_orders(parent: &mut Comm, mut teams: Vec<Comm>) -> Result<Duratio
         assert_eq!(sum.wait()?, [2]);
     }
     Ok(start.elapsed())
+}
+
+/// On rank 1, which is late, the percentage of a core that the process uses while rank 0 waits.
+fn while_waiting(mut teams: Vec<Comm>) -> Result<f64> {
+    let cpu_time =
+        || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
+    let mut share = 0.0;
+    if teams[0].rank() == 1 {
+        std::thread::sleep(LATE / 4);
+        let before = cpu_time();
+        std::thread::sleep(LATE);
+        share = (cpu_time() - before).div_duration_f64(LATE) * 100.0;
+    }
+    Vec::from_iter(teams.iter_mut().map(Comm::barrier)).into_iter().try_for_each(|it| it.wait())?;
+    Ok(share)
 }

@@ -32,13 +32,15 @@ use crate::team::{RankContext, Team};
 /// # Calls
 /// Every collective on host memory works, and waits for all ranks, even on a root. Sends and receives,
 /// GPU buffers, windows, array plans and calls that make teams give [`Error::InvalidArgument`]. The
-/// parent's [`stats`](Comm::stats) count the calls. For each call in which a rank waits, rank
-/// `key % size` holds a short record and up to 1 KiB of its data.
+/// parent's [`stats`](Comm::stats) count the calls, and the team's own are empty. Its `close` waits
+/// for its calls and for nothing else. For each key on which a rank waits, rank `key % size` holds a
+/// short record and up to 1 KiB of its data.
 ///
 /// # Using a key again
 /// A key is open until its `Comm` is dropped. Its uses pair up in the order in which each rank opened
-/// them, however many calls they made. So a team that is dropped without any call, or is aborted,
-/// fails that use with [`Error::Aborted`] on the ranks that open it within `UNISONO_DEADLINE`.
+/// them, however many calls they made. If a rank drops its team early, even before any call, the
+/// calls that it has not made fail on the other ranks with [`Error::Aborted`]. Ranks that have yet to
+/// open the key get that error, or that of an abort, if they come within `UNISONO_DEADLINE`.
 ///
 /// # Failures
 /// A call that some rank never makes ends at its [deadline](crate::Op::deadline), or else at

@@ -42,6 +42,10 @@ async fn every_collective(team: &mut Comm, len: usize, salt: u64) -> Vec<Vec<u64
         team.reduce_scatter(data(len * size), room(len), Reduce::Sum).await.unwrap().1,
         at_root(team.gather(data(len), room(len * size), root).await.unwrap().1),
         team.scatter(data(len * size), room(len), root).await.unwrap().1,
+        team.reduce_scatterv(data(total), &counts[..], room(own), Reduce::Sum).await.unwrap().1,
+        at_root(team.gatherv(data(own), room(total), &counts[..], root).await.unwrap().1),
+        team.scatterv(data(total), &counts[..], room(own), root).await.unwrap().1,
+        team.alltoall_in_place(data(len * size)).await.unwrap(),
         team.broadcast_value(Some(&data(len)), root).await.unwrap(),
         team.allgather_value(&data(own)).await.unwrap().concat(),
     ]

@@ -79,18 +79,24 @@ fn a_late_rank_does_not_pair_with_the_next_use() {
 #[test]
 fn uses_with_different_numbers_of_calls_stay_apart() {
     jobs([2, 3]).run(async |mut comm| {
-        for (key, shared_calls) in [(0, 0), (1, 0), (0, 2), (1, 2)] {
+        let cases = (0..3).flat_map(|key| [(key, 0, false), (key, 2, false), (key, 1, true)]);
+        for (key, shared_calls, drops_late) in cases {
             let mut team = comm.keyed().team(key);
             for _ in 0..shared_calls {
                 team.allreduce(vec![1usize], Reduce::Sum).await.unwrap();
             }
-            let extra = (comm.rank() != 0)
-                .then(|| team.allreduce(vec![1usize], Reduce::Sum).deadline(5 * SOON));
-            drop(team);
-            assert_fresh(&mut comm, key).await;
-            if let Some(extra) = extra {
-                extra.await.unwrap_err();
+            let extra = (comm.rank() != 0).then(|| team.allreduce(vec![1usize], Reduce::Sum));
+            if drops_late {
+                tokio::time::sleep(SOON).await;
             }
+            drop(team);
+            if key == 0 {
+                assert_fresh(&mut comm, key).await;
+            }
+            if let Some(extra) = extra {
+                assert_says(extra.await.unwrap_err(), &["rank 0", "dropped"]);
+            }
+            assert_fresh(&mut comm, key).await;
         }
         comm.barrier().await.unwrap();
     });

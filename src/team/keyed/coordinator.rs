@@ -9,16 +9,20 @@
 //! coordinator *asks* them, and settles the place of each that has not opened the key. It holds the
 //! error back until they have answered. Otherwise a rank could open the key for a second attempt, and
 //! then say that it has it open.
+//!
+//! A rank that drops its team after some calls sends nothing, as that is how every use ends. So when a
+//! later round has to wait, the coordinator tells the missing ranks that they are awaited, and one that
+//! has dropped its team says so.
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::mailbox::{Body, Data, Mailbox, Message, link_id};
 use crate::digest;
-use crate::error::WireError;
+use crate::error::{Error, WireError};
 use crate::group::Group;
 use crate::reduce::Reducer;
 
@@ -26,6 +30,8 @@ use crate::reduce::Reducer;
 pub(super) const ANSWER_TIME: Duration = Duration::from_millis(500);
 /// How often the coordinator looks for failed rounds that have outlived the team's deadline.
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
+
+pub(super) const DROPPED: &str = "it dropped this keyed team without making the call";
 
 /// A key and a ticket.
 type Name = (u64, u64);
@@ -52,14 +58,16 @@ pub(super) struct Coordinator {
     last_round: u64,
     /// The rounds whose error is held back, by number, with the answers that are missing and the time.
     held: FxHashMap<u64, (Name, usize, Duration)>,
+    /// The later rounds whose missing ranks have not been told that they are awaited.
+    unannounced: FxHashSet<Name>,
     swept_at: Instant,
 }
 
 impl Coordinator {
     pub fn new(group: Rc<Group>) -> Coordinator {
         let seed = digest::chain_word(link_id(&group), group.rank as u64);
-        let (rounds, last_round, held) = Default::default();
-        Coordinator { group, seed, rounds, last_round, held, swept_at: Instant::now() }
+        let (rounds, last_round, held, unannounced) = Default::default();
+        Coordinator { group, seed, rounds, last_round, held, unannounced, swept_at: Instant::now() }
     }
 
     #[inline]
@@ -86,13 +94,34 @@ impl Coordinator {
             }
             // If the round has gone, the member's verdict is on its way.
             Body::GiveUp { opening: own, error, .. } => {
-                let has_member = |round: &Round| matches!(round.places[from], Place::Arrived { opening, .. } if opening == own);
-                self.find(name, has_member).map(|index| self.fail(mailbox, name, index, error))
+                let is_own =
+                    |it: &Place| matches!(*it, Place::Arrived { opening, .. } if opening == own);
+                let index = self.find(name, |round| is_own(&round.places[from]));
+                index.map(|index| self.fail(mailbox, name, index, error))
             }
+            // If the member's place is taken, it had made its call before it dropped the team.
+            Body::Dropped => self.find(name, |round| round.is_vacant(from)).map(|_| {
+                let error = Error::aborted(self.group.named(from), DROPPED);
+                let index = self.take_place(name, from, Place::Settled, None);
+                self.fail(mailbox, name, index, Box::new(error.into()))
+            }),
             Body::Answer { round, is_open } => self.take_answer(name, from, round, is_open),
             _ => None,
         };
         index.into_iter().for_each(|index| self.decide(mailbox, name, index));
+    }
+
+    /// Tells the ranks that are missing from later rounds that they are awaited, once for each round.
+    pub fn announce(&mut self, mailbox: &mut Mailbox) {
+        if self.unannounced.is_empty() {
+            return;
+        }
+        for name @ (key, ticket) in self.unannounced.drain() {
+            for rank in self.rounds.get(&name).into_iter().flatten().flat_map(Round::missing) {
+                mailbox.send(rank, Message::new(key, ticket, Body::Awaited));
+            }
+        }
+        mailbox.nudge_all();
     }
 
     /// Stops waiting for answers that are overdue.
@@ -104,11 +133,12 @@ impl Coordinator {
                 self.decide(mailbox, name, index);
             }
         }
+        self.announce(mailbox);
         self.sweep();
     }
 
     pub fn clear(&mut self) {
-        (self.rounds, self.held) = Default::default();
+        (self.rounds, self.held, self.unannounced) = Default::default();
     }
 
     fn find(&self, name: Name, is_wanted: impl Fn(&Round) -> bool) -> Option<usize> {
@@ -118,7 +148,7 @@ impl Coordinator {
     /// Returns the index of the round among those of its name.
     fn take_place(&mut self, name: Name, rank: usize, place: Place, own: Option<Reducer>) -> usize {
         let rounds = self.rounds.entry(name).or_default();
-        let index = rounds.iter().position(|round| matches!(round.places[rank], Place::Vacant));
+        let index = rounds.iter().position(|round| round.is_vacant(rank));
         let index = index.unwrap_or_else(|| {
             self.last_round += 1;
             let places = (0..self.group.size()).map(|_| Place::Vacant).collect();
@@ -145,7 +175,7 @@ impl Coordinator {
         }
         let index = self.find(name, |round| round.number == number)?;
         // A key that is open will fill one place, which is the first vacant one.
-        let first_vacant = self.find(name, |round| matches!(round.places[rank], Place::Vacant));
+        let first_vacant = self.find(name, |round| round.is_vacant(rank));
         let place = &mut self.rounds.get_mut(&name)?[index].places[rank];
         if matches!(place, Place::Vacant) && !(is_open && first_vacant == Some(index)) {
             *place = Place::Settled;
@@ -166,8 +196,7 @@ impl Coordinator {
         if round.failure.is_some() {
             return index;
         }
-        let is_vacant = |&rank: &usize| matches!(round.places[rank], Place::Vacant);
-        let late = Vec::from_iter((0..self.group.size()).filter(is_vacant));
+        let late = Vec::from_iter(round.missing());
         let mut must_ask = ticket != 0;
         if let WireError::Timeout { ranks, job_ranks, .. } = &mut *error
             && !late.is_empty()
@@ -189,8 +218,14 @@ impl Coordinator {
     fn decide(&mut self, mailbox: &mut Mailbox, name @ (key, ticket): Name, index: usize) {
         let rounds = self.rounds.get_mut(&name).expect("the round exists");
         let round = &mut rounds[index];
-        let is_full = !round.places.iter().any(|place| matches!(place, Place::Vacant));
+        let is_full = round.missing().next().is_none();
         let has_failed = round.failure.is_some();
+        if ticket != 0 {
+            match is_full || has_failed {
+                true => self.unannounced.remove(&name),
+                false => self.unannounced.insert(name),
+            };
+        }
         match &round.failure {
             None if !is_full => return,
             None => round.go(mailbox, key, digest::chain_word(self.seed, round.number).max(1)),
@@ -234,6 +269,14 @@ impl Coordinator {
 }
 
 impl Round {
+    fn is_vacant(&self, rank: usize) -> bool {
+        matches!(self.places[rank], Place::Vacant)
+    }
+
+    fn missing(&self) -> impl Iterator<Item = usize> {
+        (0..self.places.len()).filter(|&rank| self.is_vacant(rank))
+    }
+
     /// Tells all ranks, which have arrived, to go ahead, and gives them the `next` ticket.
     fn go(&self, mailbox: &mut Mailbox, key: u64, next: u64) {
         let arrivals = self.places.iter().map(|place| match place {

@@ -39,12 +39,16 @@ pub(super) enum Body {
     GiveUp { opening: u64, has_arrived: bool, error: Box<WireError> },
     /// To the coordinator: whether the member has opened the key, and has yet to make a call.
     Answer { round: u64, is_open: bool },
+    /// To the coordinator: the member has no opening that will come with this ticket.
+    Dropped,
     /// To a member: all ranks have arrived. The message's ticket is that of the next round.
     Go { opening: u64, is_mismatch: bool },
     /// To a member that has arrived: the round has failed.
     Failed { opening: u64, error: Box<WireError> },
     /// To a member that has not arrived: the round has failed. It must answer.
     Ask { round: u64, error: Box<WireError> },
+    /// To a member that has not arrived: others are waiting with this ticket, which is not 0.
+    Awaited,
 }
 
 impl Message {
@@ -101,7 +105,7 @@ impl Mailbox {
         self.on_link(rank, |link, group, _| link.send(&group.executor().requests, key, &encoded));
         self.encoded = encoded;
         self.connection(rank).sent += 1;
-        if matches!(body, Body::Ask { .. } | Body::GiveUp { has_arrived: true, .. }) {
+        if matches!(body, Body::Ask { .. } | Body::Dropped) {
             self.nudge(rank);
         }
     }
@@ -137,6 +141,10 @@ impl Mailbox {
         });
     }
 
+    pub fn nudge_all(&mut self) {
+        (0..self.connections.len()).for_each(|rank| self.nudge(rank));
+    }
+
     /// Asks `rank` to read all that this rank has sent it.
     pub fn nudge(&mut self, rank: usize) {
         if let Some(Some(connection)) = self.connections.get_mut(rank)
@@ -164,7 +172,7 @@ impl Mailbox {
     /// Nudges every peer, and fails the parent for a link that has broken. A rank that leaves in good
     /// order may break its links too, so its message that it has left gets a moment to arrive.
     pub fn tick(&mut self) {
-        (0..self.connections.len()).for_each(|rank| self.nudge(rank));
+        self.nudge_all();
         let now = self.group.local.now();
         while let Some((_, rank, fault)) = self.faults.pop_front_if(|it| now > it.0 + 3 * WATCH) {
             if !self.group.is_gone(rank) {

@@ -44,6 +44,8 @@ pub(crate) struct KeyedTeams {
     task: Cell<Option<TaskId>>,
     /// Nudges can come while the member is borrowed, so they wait here for the task.
     nudges: RefCell<Vec<(usize, u64)>>,
+    /// Whether messages that a nudge has asked for are still being read.
+    is_nudged: Cell<bool>,
     /// Since when there have been unfinished calls without a break.
     waiting_since: Cell<Option<Duration>>,
     is_closed: Cell<bool>,
@@ -51,8 +53,8 @@ pub(crate) struct KeyedTeams {
 
 impl KeyedTeams {
     pub(super) fn new(group: Rc<Group>) -> Rc<KeyedTeams> {
-        let (member, task, nudges, waiting_since, is_closed) = Default::default();
-        Rc::new(KeyedTeams { group, member, task, nudges, waiting_since, is_closed })
+        let (member, task, nudges, is_nudged, waiting_since, is_closed) = Default::default();
+        Rc::new(KeyedTeams { group, member, task, nudges, is_nudged, waiting_since, is_closed })
     }
 
     /// Whether this rank has begun to leave the parent. No other method may then be called on a key.
@@ -184,6 +186,7 @@ impl KeyedTeams {
         self.update(|member| {
             for (rank, sent) in self.nudges.take() {
                 member.mailbox.hear_nudge(rank, sent);
+                self.is_nudged.set(true);
             }
             for rank in others(&self.group) {
                 member.mailbox.flush(rank);
@@ -195,6 +198,11 @@ impl KeyedTeams {
                     member.handle_inbox();
                     self.group.executor().note_progress();
                 }
+            }
+            // A rank that is not in a call has no ticks, but the nudge shows that a peer has waited.
+            if self.is_nudged.get() && member.mailbox.is_idle() {
+                self.is_nudged.set(false);
+                member.coordinator.announce(&mut member.mailbox);
             }
             if self.group.has_fault() {
                 member.fail_with_parent();

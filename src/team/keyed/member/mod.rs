@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::future::AbortHandle;
 use rustc_hash::FxHashMap;
 
-use super::coordinator::Coordinator;
+use super::coordinator::{Coordinator, DROPPED};
 use super::mailbox::{Body, Data, Mailbox, Message};
 use super::{KeyedTeams, others, running};
 use crate::call::{Call, Collective};
@@ -32,6 +32,8 @@ struct Opening {
     phase: Phase,
     error: Option<Box<Error>>,
     has_handle: bool,
+    /// Whether other ranks may be waiting for the next round. That is assumed of the first.
+    is_awaited: bool,
 }
 
 enum Phase {
@@ -45,7 +47,7 @@ pub(super) struct Member {
     group: Rc<Group>,
     teams: Weak<KeyedTeams>,
     pub mailbox: Mailbox,
-    coordinator: Coordinator,
+    pub coordinator: Coordinator,
     openings: FxHashMap<u64, Opening>,
     last_opening: u64,
     /// The openings that have a handle, by key, and those with a running call, by ticket.
@@ -99,7 +101,15 @@ impl Member {
         let Entry::Vacant(entry) = self.open.entry(key) else { return None };
         self.last_opening += 1;
         let (calls, phase) = (VecDeque::with_capacity(1), Phase::Idle);
-        let opening = Opening { key, ticket: 0, calls, phase, error: None, has_handle: true };
+        let opening = Opening {
+            key,
+            ticket: 0,
+            calls,
+            phase,
+            error: None,
+            has_handle: true,
+            is_awaited: true,
+        };
         self.openings.insert(self.last_opening, opening);
         Some(*entry.insert(self.last_opening))
     }
@@ -108,15 +118,7 @@ impl Member {
         let opening = self.openings.get_mut(&id).expect("an opening outlives its handle");
         self.open.remove(&opening.key);
         opening.has_handle = false;
-        if !opening.calls.is_empty() {
-            return;
-        }
-        // An opening without a call still takes its place, or this rank's next use of the key would
-        // pair with the other ranks' present one.
-        if opening.ticket == 0 {
-            self.abort(id, self.group.aborted("it dropped this keyed team without making a call"));
-        }
-        self.openings.remove(&id);
+        self.advance(id);
     }
 
     pub fn push(&mut self, id: u64, job: Job, task: Task) {
@@ -151,21 +153,19 @@ impl Member {
                 Body::Go { opening, is_mismatch } => self.go(opening, is_mismatch, &message),
                 Body::Failed { opening, error } => self.fail(opening, (*error).into()),
                 Body::Ask { round, error } => {
-                    let id = self.running.get(&ticket).or(self.open.get(&key)).copied();
-                    let has_yet_to_come = |id: &u64| {
-                        let it = &self.openings[id];
-                        (it.ticket, &it.error) == (ticket, &None)
-                            && !matches!(it.phase, Phase::Arrived(_))
-                    };
                     // Ticket 0 does not say which use of the key is meant, so an opening that has it
                     // learns of the failure only when it comes.
-                    let id = id.filter(has_yet_to_come);
+                    let id = self.yet_to_come(key, ticket);
                     if let Some(id) = id.filter(|_| ticket != 0) {
                         self.fail(id, (*error).into());
                     }
                     let answer = Body::Answer { round, is_open: id.is_some() && ticket == 0 };
                     self.mailbox.send(from, Message::new(key, ticket, answer));
                 }
+                Body::Awaited => match self.yet_to_come(key, ticket) {
+                    Some(id) => _ = self.openings.entry(id).and_modify(|it| it.is_awaited = true),
+                    None => self.mailbox.send(from, Message::new(key, ticket, Body::Dropped)),
+                },
                 _ => self.coordinator.handle(&mut self.mailbox, (from, message), None),
             }
         }
@@ -214,6 +214,15 @@ impl Member {
         self.advance(id);
     }
 
+    /// The opening that has yet to arrive in the round with this key and ticket.
+    fn yet_to_come(&self, key: u64, ticket: u64) -> Option<u64> {
+        let id = *self.running.get(&ticket).or(self.open.get(&key))?;
+        let opening = &self.openings[&id];
+        let is_between_rounds =
+            opening.error.is_none() && !matches!(opening.phase, Phase::Arrived(_));
+        (opening.ticket == ticket && is_between_rounds).then_some(id)
+    }
+
     /// The openings that have unfinished calls.
     fn waiting(&self) -> Vec<u64> {
         self.openings.iter().filter(|(_, it)| !it.calls.is_empty()).map(|(&id, _)| id).collect()
@@ -229,6 +238,11 @@ impl Member {
         while let Some(opening @ Opening { phase: Phase::Idle, .. }) = self.openings.get_mut(&id) {
             let Some((job, task)) = opening.calls.front() else {
                 if !opening.has_handle {
+                    // An opening without a call still takes its place in the first round, or this rank's
+                    // next use of the key would pair with the other ranks' present one.
+                    if opening.is_awaited && opening.error.is_none() && !self.group.has_fault() {
+                        self.give_up(id, &self.group.aborted(DROPPED));
+                    }
                     self.openings.remove(&id);
                 }
                 return;
@@ -272,7 +286,7 @@ impl Member {
                 return self.tell_coordinator(Message::new(key, ticket, body), None);
             }
         };
-        opening.ticket = ticket;
+        (opening.ticket, opening.is_awaited) = (ticket, false);
         let (job, task) = opening.calls.front_mut().expect("a call has arrived");
         if let Some((call, _)) = as_short(task).filter(|_| !is_mismatch) {
             job.memory.write(call.output.whole, &verdict.data);
