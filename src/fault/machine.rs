@@ -32,6 +32,11 @@ use crate::error::Loss;
 
 const EXPELLED: &str = "it was expelled as silent or late";
 
+/// More teams than this take turns at the watchdog, so that a rank that waits in thousands stays idle.
+const TEAMS_IN_A_TICK: usize = 256;
+/// A team has its turn at least once in so many ticks, which bounds how late its deadlines are noticed.
+const LONGEST_PERIOD: usize = 10;
+
 #[derive(Default)]
 pub(crate) struct Machine {
     cx: Context,
@@ -40,6 +45,7 @@ pub(crate) struct Machine {
     forming: usize,
     early: Vec<(PeerId, Message)>,
     departures: Departures,
+    ticks: u64,
 }
 
 pub(super) struct TeamRecord {
@@ -49,6 +55,8 @@ pub(super) struct TeamRecord {
     /// The team's place in its series.
     generation: u64,
     owner: Option<u64>,
+    /// The last tick at which the watchdog looked at the team.
+    watched_at: Duration,
 }
 
 impl TeamRecord {
@@ -104,8 +112,17 @@ impl Machine {
         };
         let (members, state, generation) =
             (Members::new(&team), TeamState::new(rank, size), series.generation());
-        self.teams
-            .insert(id, TeamRecord { members, state, series: series.clone(), generation, owner });
+        self.teams.insert(
+            id,
+            TeamRecord {
+                members,
+                state,
+                series: series.clone(),
+                generation,
+                owner,
+                watched_at: self.cx.now,
+            },
+        );
         self.step(view, id, |_, scope| neighbours(rank, size).for_each(|it| scope.dial(it)));
         for (peer, message) in std::mem::take(&mut self.early) {
             self.dispatch(view, peer, message);
@@ -127,13 +144,19 @@ impl Machine {
 
     /// Advances the clock. `awaits_callback` says whether an operation waits for the user's code.
     pub fn tick(&mut self, view: &dyn View, now: Duration, awaits_callback: bool) {
-        self.cx.previous_tick = std::mem::replace(&mut self.cx.now, now);
+        let previous_tick = std::mem::replace(&mut self.cx.now, now);
         if awaits_callback {
             self.cx.callback_ran_at = Some(now);
         }
-        for team in self.teams_where(|_| true) {
-            self.step(view, team, TeamState::tick);
+        self.ticks += 1;
+        let period = self.teams.len().div_ceil(TEAMS_IN_A_TICK).clamp(1, LONGEST_PERIOD) as u64;
+        for team in self.teams_where(|it| it.members.team % period == self.ticks % period) {
+            if let Some(record) = self.teams.get_mut(&team) {
+                self.cx.previous_tick = std::mem::replace(&mut record.watched_at, now);
+                self.step(view, team, TeamState::tick);
+            }
         }
+        self.cx.previous_tick = previous_tick;
     }
 
     /// Checks on a peer that this rank waits for outside any team. To be called after each tick for

@@ -190,14 +190,20 @@ fn closing_the_parent_waits_for_no_key_and_fails_their_calls() {
 #[test]
 fn thousands_of_ordinary_teams_pair_in_opposite_orders() {
     jobs([2]).run(async |mut comm| {
-        let teams = try_join_all((0..2000).map(|_| comm.duplicate())).await.unwrap();
-        let mut teams = Vec::from_iter(teams.into_iter().enumerate());
+        let duplicate = |index: usize| (index, comm.duplicate().wait().unwrap());
+        let mut teams = Vec::from_iter((0..5000).map(duplicate));
         if comm.rank() == 1 {
             teams.reverse();
         }
         let calls = teams.iter_mut().map(|(it, team)| team.allreduce(vec![*it], Reduce::Sum));
         let sums = try_join_all(calls).await.unwrap();
         assert!(teams.iter().zip(sums).all(|((index, _), sum)| sum == [2 * index]));
+        // The teams take turns at the watchdog, which must still notice each one's deadline.
+        if comm.rank() == 0 {
+            let late = teams[7].1.barrier().deadline(Duration::from_millis(50)).await;
+            assert!(matches!(late, Err(Error::Timeout { .. })));
+        }
+        comm.barrier().await.unwrap();
     });
 }
 
