@@ -19,8 +19,8 @@ const LARGEST_BATCH: usize = 1 << 32;
 /// same in every release. Each sample comes once in each epoch: a batch at the end of one goes on
 /// into the next, and nothing is repeated or dropped to make shares even. It stores no list.
 ///
-/// A sampler follows its team: after [`shrink`](Comm::shrink) or [`grow`](Comm::grow), it divides
-/// each batch among the ranks of the new team.
+/// A sampler follows its team: after [`shrink`](Comm::shrink), [`grow`](Comm::grow) or
+/// [`recover`](Comm::recover), it divides each batch among the ranks of the new team.
 #[derive(Clone, Copy)]
 pub struct Sampler {
     len: usize,

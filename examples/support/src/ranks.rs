@@ -3,12 +3,24 @@
 use std::env;
 use std::ops::Range;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
+/// A rank that keeps failing is started again only so often.
+const RESTART_PERIOD: Duration = Duration::from_secs(1);
+
 /// The ranks that this process has started. Dropping this kills them.
-pub struct ChildRanks(Vec<Child>);
+#[derive(Default)]
+pub struct ChildRanks(Vec<ChildRank>);
+
+struct ChildRank {
+    rank: usize,
+    command: Command,
+    process: Child,
+    /// When the process was started, if it is a replacement that has not been seen in the job yet.
+    joining_since: Option<Instant>,
+}
 
 /// Starts `ranks` as copies of this process, in a job of `ranks.end` ranks. If the range starts at 1,
 /// this process is rank 0. `adjust` may change each rank's command before it runs.
@@ -26,21 +38,45 @@ pub unsafe fn start(ranks: Range<u16>, adjust: impl Fn(&mut Command)) -> Result<
         let mut command = Command::new(env::current_exe()?);
         command.args(env::args_os().skip(1)).env("RANK", rank.to_string());
         adjust(command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() }));
-        children.0.push(command.spawn().with_context(|| format!("starting rank {rank}"))?);
+        let process = command.spawn().with_context(|| format!("starting rank {rank}"))?;
+        children.0.push(ChildRank { rank: rank.into(), command, process, joining_since: None });
     }
     Ok(children)
 }
 
 impl ChildRanks {
+    /// Starts a joiner for each rank that is not `present` in the job and has none on its way. It first
+    /// kills the rank's old process, which may only be frozen. Call it again until all have joined.
+    pub fn replace_absent(&mut self, present: &[usize]) -> Result<()> {
+        for ChildRank { rank, command, process, joining_since } in &mut self.0 {
+            if present.contains(rank) {
+                *joining_since = None;
+                continue;
+            }
+            let has_ended = process.try_wait()?.is_some();
+            if joining_since.is_none_or(|since| has_ended && since.elapsed() > RESTART_PERIOD) {
+                process.kill().and_then(|()| process.wait())?;
+                let joiner = command.env("UNISONO_JOIN", "1").spawn();
+                *process = joiner.with_context(|| format!("replacing rank {rank}"))?;
+                *joining_since = Some(Instant::now());
+            }
+        }
+        Ok(())
+    }
+
+    fn processes(&mut self) -> impl Iterator<Item = &mut Child> {
+        self.0.iter_mut().map(|child| &mut child.process)
+    }
+
     /// Waits for all ranks. A rank that fails prints its own error.
     pub fn all_succeed(mut self) -> Result<bool> {
-        self.0.iter_mut().try_fold(true, |all, rank| Ok(rank.wait()?.success() && all))
+        self.processes().try_fold(true, |all, rank| Ok(rank.wait()?.success() && all))
     }
 
     /// Waits until one rank succeeds or all have failed. Waiting for all would hang on a frozen rank.
     pub fn any_succeeds(mut self) -> Result<bool> {
         loop {
-            let ends = self.0.iter_mut().map(Child::try_wait).collect::<Result<Vec<_>, _>>()?;
+            let ends = self.processes().map(Child::try_wait).collect::<Result<Vec<_>, _>>()?;
             let has_success = ends.iter().flatten().any(|status| status.success());
             if has_success || ends.iter().all(Option::is_some) {
                 return Ok(has_success);
@@ -53,7 +89,7 @@ impl ChildRanks {
 impl Drop for ChildRanks {
     fn drop(&mut self) {
         // All are killed before any is awaited, or each would report the loss of the one before.
-        self.0.iter_mut().for_each(|rank| drop(rank.kill()));
-        self.0.iter_mut().for_each(|rank| drop(rank.wait()));
+        self.processes().for_each(|rank| drop(rank.kill()));
+        self.processes().for_each(|rank| drop(rank.wait()));
     }
 }

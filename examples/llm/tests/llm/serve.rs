@@ -35,16 +35,19 @@ fn command(model: &Path, arguments: &str) -> Command {
 
 impl Server {
     fn start(model: &Path, arguments: &str) -> Server {
-        let mut command = command(model, &format!("--port 0 {arguments}"));
+        Server::run(command(model, &format!("--port 0 {arguments}")))
+    }
+
+    fn run(mut command: Command) -> Server {
         let mut process = command.stdout(Stdio::piped()).spawn().unwrap();
         let (lines, (sender, address)) =
             (BufReader::new(process.stdout.take().unwrap()).lines(), mpsc::channel());
         std::thread::spawn(move || {
-            sender.send(
-                lines.map(Result::unwrap).find_map(|it| it.split_once("http://")?.1.parse().ok()),
-            )
+            let addresses =
+                lines.map(Result::unwrap).filter_map(|it| it.split_once("http://")?.1.parse().ok());
+            addresses.for_each(|address| _ = sender.send(address));
         });
-        let address: SocketAddr = address.recv_timeout(TIME_LIMIT).unwrap().expect("it listens");
+        let address: SocketAddr = address.recv_timeout(TIME_LIMIT).expect("it listens");
         assert!(address.ip().is_loopback());
         let id = process.id();
         Server { followers: ranks_of(id), process: Mutex::new(process), id, address }
@@ -163,23 +166,66 @@ fn the_end_of_text_ends_an_answer() {
     assert_eq!(Server::start(folder.path(), "--ranks 2").generate(PROMPT, 24), expected);
 }
 
-#[test]
-fn a_lost_rank_gives_503() {
-    let server = Server::start(tiny(), "--ranks 3");
-    assert_eq!(answer(server.open("GET /health", 0, "")).0, 200);
-    // Stopped first, so that these are still unanswered when it dies.
-    signal(server.followers[1], Signal::STOP);
-    let pending = Vec::from_iter((0..20).map(|_| server.post(&request(PROMPT, 200))));
-    signal(server.followers[1], Signal::KILL);
+/// Loses `victims` while more requests are unanswered than fit in a round.
+fn assert_requests_survive(server: &Server, victims: &[u32], last_signal: Signal) {
+    // They are stopped first, so that the requests cannot finish before they die.
+    victims.iter().for_each(|&id| signal(id, Signal::STOP));
+    let pending = Vec::from_iter((0..20).map(|_| server.post(&request(PROMPT, 24))));
+    victims.iter().for_each(|&id| signal(id, last_signal));
     for stream in pending {
-        let (status, body) = answer(stream);
-        assert_eq!(status, 503);
-        assert_says(&body["error"], &["lost rank 2"]);
+        assert_eq!(answer(stream), (200, json!({ "text": BY_PYTORCH })));
     }
-    assert_eq!(answer(server.post(&request(PROMPT, 1))).0, 503);
-    assert_eq!(answer(server.open("GET /health", 0, "")).0, 503);
+    assert_eq!(answer(server.open("GET /health", 0, "")).0, 200);
+    assert_all_end(victims);
+}
+
+#[test]
+fn lost_ranks_are_replaced_and_the_tokens_stay_the_same() {
+    let mut command = command(tiny(), "--port 0 --ranks 3");
+    command.env("UNISONO_TIMEOUT", "5s");
+    let mut server = Server::run(command);
+    assert_requests_survive(&server, &server.followers[..1], Signal::KILL);
+    assert_requests_survive(&server, &ranks_of(server.id), Signal::KILL);
+    assert_requests_survive(&server, &ranks_of(server.id)[1..], Signal::STOP);
+
+    // The short request ends while the long one is in the middle of its tokens.
+    let (expected, long) = (server.generate(PROMPT, 200), server.post(&request(PROMPT, 200)));
+    server.generate(PROMPT, 10);
+    signal(ranks_of(server.id)[0], Signal::KILL);
+    assert_eq!(answer(long), (200, json!({ "text": expected })));
+    assert_eq!(server.generate(PROMPT, 24), BY_PYTORCH);
+
+    server.followers = ranks_of(server.id);
     signal(server.id, Signal::TERM);
-    assert!(!server.ends_well());
+    assert!(server.ends_well());
+}
+
+#[test]
+fn under_the_launcher_any_rank_is_replaced_until_the_restarts_run_out() {
+    // The replacement of rank 0 must listen where the first did.
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let mut command = Command::new(crate::unisono());
+    command.args(["run", "-n", "3", "--restarts", "2", "--keep-going", "--"]).arg(crate::serve());
+    command.arg("--model").arg(tiny()).args(["--port", &port.to_string()]);
+    let server = Server::run(command);
+    let ranks = || {
+        let children = format!("/proc/{0}/task/{0}/children", server.id);
+        let children = std::fs::read_to_string(children).unwrap();
+        Vec::from_iter(children.split_whitespace().flat_map(|it| ranks_of(it.parse().unwrap())))
+    };
+    assert_requests_survive(&server, &ranks()[1..2], Signal::KILL);
+
+    let leader = ranks()[0];
+    signal(leader, Signal::KILL);
+    // A process keeps its port until its last thread has ended.
+    eventually("it has been reaped", || !Path::new(&format!("/proc/{leader}")).exists());
+    eventually("it listens again", || TcpStream::connect(server.address).is_ok());
+    assert_eq!(server.generate(PROMPT, 24), BY_PYTORCH);
+
+    signal(ranks()[2], Signal::KILL);
+    let (status, body) = answer(server.post(&request(PROMPT, 24)));
+    assert_eq!((status, answer(server.open("GET /health", 0, "")).0), (503, 503));
+    assert_says(&body["error"], &["lost rank 2"]);
 }
 
 fn assert_a_request_finishes(stop: impl Fn(&Server)) {

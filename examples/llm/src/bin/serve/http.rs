@@ -37,12 +37,13 @@ struct Generate {
 
 type ErrorResponse = (StatusCode, Json<Value>);
 
-/// Serves until SIGINT or SIGTERM, and then finishes the requests that it has taken.
+/// Serves until SIGINT, SIGTERM or the end of the leader, and then finishes the requests that it has taken.
 pub async fn serve(
     listener: TcpListener,
     pretrained: Pretrained,
     queue: Queue,
     processes: &[u32],
+    leader_ended: oneshot::Receiver<()>,
 ) -> anyhow::Result<()> {
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
@@ -65,7 +66,10 @@ pub async fn serve(
     let serving = axum::serve(tokio::net::TcpListener::from_std(listener)?, routes)
         .with_graceful_shutdown(async { stopped.await.unwrap_or(()) });
     let forced_stop = async {
-        signalled().await;
+        tokio::select! {
+            () = signalled() => {}
+            _ = leader_ended => {}
+        }
         let _ = stop.send(());
         eprintln!("serve: finishing the requests under way. A second signal drops them");
         let _ = tokio::time::timeout(GRACE, signalled()).await;
@@ -77,8 +81,10 @@ pub async fn serve(
 }
 
 async fn health(State(service): State<Arc<Service>>) -> Result<Json<Value>, ErrorResponse> {
-    service.check_ranks()?;
-    Ok(Json(json!({ "status": "ok" })))
+    match &*service.queue.failure.lock().expect("no thread panics") {
+        Some(cause) => Err(unavailable(cause)),
+        None => Ok(Json(json!({ "status": "ok" }))),
+    }
 }
 
 /// If the client goes, this future is dropped, and the leader finds that nobody awaits its answer.
@@ -88,7 +94,6 @@ async fn generate(
 ) -> Result<Json<Value>, ErrorResponse> {
     let Json(body) = body.map_err(|it| error_response(it.status(), it.body_text()))?;
     let (text, max_tokens) = (body.prompt, body.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS));
-    service.check_ranks()?;
 
     let (shared, copy) = (service.clone(), text.clone());
     let encoding = tokio::task::spawn_blocking(move || shared.pretrained.encode(&copy));
@@ -114,22 +119,17 @@ impl Service {
         if self.queue.requests.try_send(Request { prompt, max_tokens, answer }).is_ok()
             && let Ok(tokens) = answered.await
         {
-            return Ok(tokens);
+            return tokens.map_err(|cause| unavailable(&cause));
         }
-        self.check_ranks()?;
         Err(error_response(
             StatusCode::TOO_MANY_REQUESTS,
             "too many requests are waiting. Try again later",
         ))
     }
+}
 
-    fn check_ranks(&self) -> Result<(), ErrorResponse> {
-        let Some(cause) = self.queue.failure.get() else { return Ok(()) };
-        Err(error_response(
-            StatusCode::SERVICE_UNAVAILABLE,
-            format!("{cause}. Restart the service"),
-        ))
-    }
+fn unavailable(cause: &str) -> ErrorResponse {
+    error_response(StatusCode::SERVICE_UNAVAILABLE, format!("{cause}. Try again later"))
 }
 
 fn error_response(status: StatusCode, problem: impl Display) -> ErrorResponse {

@@ -2,14 +2,17 @@
 //!
 //! Only rank 0 knows of clients. Before each round it tells all ranks which sequences are in it and
 //! what they are fed. So a client can come or go only between rounds, and only for all ranks at once.
+//!
+//! A lost rank takes its part of every cache with it. So once it has been replaced, rank 0 starts the
+//! requests that were under way over, and they get the tokens that they would have got.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use candle_nn::VarBuilder;
 use example_support::ranks::ChildRanks;
 use tokio::sync::oneshot;
@@ -17,9 +20,13 @@ use unisono::train::candle::TensorParallel;
 use unisono::{Comm, Located, Reduce};
 use unisono_llm::model::{Cache, Gpt2, Sizes};
 
+use crate::recovery::{Outage, Wait, has_lost_a_rank, make_whole};
+
 /// The requests in a round. Each holds a cache on every rank.
 const MAX_ACTIVE: usize = 16;
 const MAX_WAITING: usize = 256;
+/// A request that has been through so many losses fails, as it may be their cause.
+const MOST_LOSSES: u8 = 3;
 /// An idle server runs an empty round this often. That finds a lost rank before a client does, and
 /// keeps the other ranks from reporting rank 0 as a straggler.
 const IDLE_ROUND: Duration = Duration::from_millis(250);
@@ -32,14 +39,15 @@ pub struct Request {
     pub prompt: Vec<u32>,
     /// Never zero.
     pub max_tokens: usize,
-    /// The sender is dropped without an answer if the ranks have failed, or if too many requests wait.
-    pub answer: oneshot::Sender<Vec<u32>>,
+    /// The tokens, or why the ranks have failed. The sender is dropped if too many requests wait.
+    pub answer: oneshot::Sender<Result<Vec<u32>, String>>,
 }
 
 /// The queue from the HTTP handlers to rank 0. The ranks stop when it is dropped.
 pub struct Queue {
     pub requests: SyncSender<Request>,
-    pub failure: Arc<OnceLock<String>>,
+    /// Why the team is short, for as long as it is.
+    pub failure: Arc<Mutex<Option<String>>>,
 }
 
 /// One rank's part of the model.
@@ -50,7 +58,11 @@ pub struct Rank {
 }
 
 impl Rank {
-    pub fn new(comm: Comm, sizes: Sizes, weights: &VarBuilder) -> Result<Rank> {
+    pub fn new(mut comm: Comm, sizes: Sizes, weights: &VarBuilder) -> Result<Rank> {
+        // A replacement may have come before those of other ranks.
+        if comm.size() < comm.job().size() {
+            make_whole(&mut comm, &mut Wait)?;
+        }
         let team = TensorParallel::new(comm);
         Ok(Rank {
             model: Gpt2::new(sizes, weights, Some(team.clone()))?,
@@ -64,8 +76,34 @@ impl Rank {
         Ok(self.team.comm().allgather_value(&std::process::id()).wait()?)
     }
 
+    /// Goes on after `error` if that came from the loss of a rank. Returns the ranks' process ids, once
+    /// the replacements have loaded the model.
+    pub fn recover(
+        &mut self,
+        mut error: anyhow::Error,
+        outage: &mut dyn Outage,
+    ) -> Result<Vec<u32>> {
+        self.caches.clear();
+        while has_lost_a_rank(&mut self.team.comm()) {
+            make_whole(&mut self.team.comm(), outage)?;
+            match self.processes() {
+                Ok(processes) => return Ok(processes),
+                Err(next) => error = next,
+            }
+        }
+        Err(error)
+    }
+
     pub fn follow(mut self) -> Result<()> {
-        while self.run_round(None)?.is_some() {}
+        loop {
+            match self.run_round(None) {
+                Ok(Some(_)) => {}
+                Ok(None) => break,
+                Err(error) => _ = self.recover(error, &mut Wait)?,
+            }
+        }
+        // This shows rank 0 that every rank has heard of the end. A loss no longer matters here.
+        _ = self.team.comm().barrier().wait();
         Ok(())
     }
 
@@ -101,34 +139,33 @@ impl Rank {
     }
 }
 
-/// Starts rank 0's thread, which keeps the model's arithmetic off the runtime.
+/// Starts rank 0's thread, which keeps the model's arithmetic off the runtime. It replaces those of the
+/// lost ranks that are among `followers`, and drops `is_running` when it ends.
 pub fn lead(
-    rank: Rank,
+    mut rank: Rank,
     end_of_text: u32,
     followers: ChildRanks,
+    is_running: oneshot::Sender<()>,
 ) -> Result<(Queue, JoinHandle<Result<()>>)> {
     let ((requests, waiting), failure) = (mpsc::sync_channel(MAX_WAITING), Arc::default());
     let queue = Queue { requests, failure: Arc::clone(&failure) };
     let thread = thread::Builder::new().spawn(move || {
+        let (_is_running, (active, backlog)) = (is_running, Default::default());
         let mut leader =
-            Leader { rank, end_of_text, active: Vec::new(), backlog: VecDeque::new(), admitted: 0 };
-        let Err(error) = leader.run(&waiting) else {
-            ensure!(followers.all_succeed()?, "a rank has failed while it stopped");
-            return Ok(());
-        };
-        let cause = example_support::describe(&error);
-        eprintln!("serve: answering 503 from now on: {cause}");
-        failure.get_or_init(|| cause);
-        drop((followers, leader));
-        waiting.into_iter().for_each(drop);
-        Err(anyhow!("stopped, after the ranks had failed"))
+            Leader { end_of_text, followers, waiting, failure, active, backlog, admitted: 0 };
+        let ended = leader.run(&mut rank);
+        ended.inspect_err(|error| leader.fail_requests(&example_support::describe(error)))?;
+        ensure!(leader.followers.all_succeed()?, "a rank has failed while it stopped");
+        Ok(())
     })?;
     Ok((queue, thread))
 }
 
 struct Leader {
-    rank: Rank,
     end_of_text: u32,
+    followers: ChildRanks,
+    waiting: Receiver<Request>,
+    failure: Arc<Mutex<Option<String>>>,
     active: Vec<Sequence>,
     /// The waiting requests. They are taken out of the channel so that abandoned ones can be removed.
     backlog: VecDeque<Request>,
@@ -139,47 +176,94 @@ struct Sequence {
     number: u64,
     request: Request,
     generated: Vec<u32>,
+    losses: u8,
+}
+
+impl Outage for Leader {
+    fn watch(&mut self, present: &[usize]) -> Result<()> {
+        self.followers.replace_absent(present)
+    }
+
+    fn drags_on(&mut self) -> Result<()> {
+        let cause = self.failure.lock().expect("no thread panics").clone().unwrap_or_default();
+        self.fail_requests(&cause);
+        ensure!(self.admit(), "stopped while a rank was missing");
+        Ok(())
+    }
 }
 
 impl Leader {
-    fn run(&mut self, waiting: &Receiver<Request>) -> Result<()> {
-        while self.admit(waiting) {
-            let feeds = self.active.iter().map(|Sequence { number, request, generated }| {
-                (*number, generated.last().map_or_else(|| request.prompt.clone(), |&it| vec![it]))
-            });
-            let tokens = self.rank.run_round(Some(&Some(feeds.collect())))?.unwrap_or_default();
-            for (mut sequence, token) in std::mem::take(&mut self.active).into_iter().zip(tokens) {
-                sequence.generated.extend((token != self.end_of_text).then_some(token));
-                if token == self.end_of_text
-                    || sequence.generated.len() == sequence.request.max_tokens
-                {
-                    // Its client may have gone during the round.
-                    let _ = sequence.request.answer.send(sequence.generated);
-                } else {
-                    self.active.push(sequence);
-                }
+    fn run(&mut self, rank: &mut Rank) -> Result<()> {
+        while self.admit() {
+            if let Err(error) = self.advance(rank) {
+                self.recover(rank, error)?;
             }
         }
-        self.rank.run_round(Some(&None)).map(drop)
+        rank.run_round(Some(&None))?;
+        Ok(rank.team.comm().barrier().wait()?)
+    }
+
+    /// Runs one round, and answers the requests that it finishes.
+    fn advance(&mut self, rank: &mut Rank) -> Result<()> {
+        let feeds = self.active.iter().map(|Sequence { number, request, generated, .. }| {
+            (*number, generated.last().map_or_else(|| request.prompt.clone(), |&it| vec![it]))
+        });
+        let tokens = rank.run_round(Some(&Some(feeds.collect())))?.unwrap_or_default();
+        for (mut sequence, token) in std::mem::take(&mut self.active).into_iter().zip(tokens) {
+            sequence.generated.extend((token != self.end_of_text).then_some(token));
+            if token == self.end_of_text || sequence.generated.len() == sequence.request.max_tokens
+            {
+                // Its client may have gone during the round.
+                let _ = sequence.request.answer.send(Ok(sequence.generated));
+            } else {
+                self.active.push(sequence);
+            }
+        }
+        Ok(())
+    }
+
+    fn recover(&mut self, rank: &mut Rank, error: anyhow::Error) -> Result<()> {
+        let cause = example_support::describe(&error);
+        eprintln!("serve: recovering: {cause}");
+        for sequence in &mut self.active {
+            sequence.generated.clear();
+            sequence.losses += 1;
+        }
+        for sequence in self.active.extract_if(.., |it| it.losses == MOST_LOSSES) {
+            let _ = sequence.request.answer.send(Err(cause.clone()));
+        }
+        *self.failure.lock().expect("no thread panics") = Some(cause);
+        let processes = rank.recover(error, self)?;
+        *self.failure.lock().expect("no thread panics") = None;
+        eprintln!("serve: whole again, in processes {processes:?}");
+        Ok(())
+    }
+
+    fn fail_requests(&mut self, cause: &str) {
+        let active = self.active.drain(..).map(|sequence| sequence.request);
+        for request in active.chain(self.backlog.drain(..)).chain(self.waiting.try_iter()) {
+            let _ = request.answer.send(Err(cause.into()));
+        }
     }
 
     /// Drops the requests whose clients have gone, and admits new ones. Returns false once the service
     /// has stopped.
-    fn admit(&mut self, waiting: &Receiver<Request>) -> bool {
+    fn admit(&mut self) -> bool {
         self.active.retain(|sequence| !sequence.request.answer.is_closed());
         let is_idle = self.active.is_empty() && self.backlog.is_empty();
-        match waiting.recv_timeout(if is_idle { IDLE_ROUND } else { Duration::ZERO }) {
+        match self.waiting.recv_timeout(if is_idle { IDLE_ROUND } else { Duration::ZERO }) {
             Ok(request) => self.backlog.push_back(request),
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return false,
         }
-        self.backlog.extend(waiting.try_iter().take(MAX_WAITING));
+        self.backlog.extend(self.waiting.try_iter().take(MAX_WAITING));
         self.backlog.retain(|request| !request.answer.is_closed());
         while self.active.len() < MAX_ACTIVE
             && let Some(request) = self.backlog.pop_front()
         {
             self.admitted += 1;
-            self.active.push(Sequence { number: self.admitted, request, generated: Vec::new() });
+            let (number, generated) = (self.admitted, Vec::new());
+            self.active.push(Sequence { number, request, generated, losses: 0 });
         }
         self.backlog.truncate(MAX_WAITING);
         true
