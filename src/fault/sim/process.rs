@@ -357,7 +357,7 @@ impl Process {
                     self.send(world, to as usize, Packet::Message(message))
                 }
                 Output::Peer(peer, PeerAction::Dial) => self.dial(world, peer as usize),
-                Output::Peer(peer, PeerAction::Expel) => {
+                Output::Peer(peer, PeerAction::Expel(_)) => {
                     self.send(world, peer as usize, Packet::Expel);
                     self.cut_off.push(peer as usize);
                 }
