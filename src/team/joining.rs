@@ -1,29 +1,13 @@
 //! What a running rank does to take joiners in, and what it tells them.
 
 use futures::future::RemoteHandle;
-use serde::{Deserialize, Serialize};
 
 use super::context::RankContext;
+use super::verdict::Verdict;
 use crate::bootstrap::PeerInfo;
 use crate::bootstrap::joiners::{self, Offer};
-use crate::control::{ControlMessage, Topic};
 use crate::error::Result;
 use crate::transport::Connector;
-
-/// What a joiner that has the member list knows of the team's decision. A later variant overrides an
-/// earlier one.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Verdict {
-    Pending,
-    /// A rank on the list is lost, and no other may know of this joiner.
-    Doubtful,
-    Refused,
-    Admitted,
-}
-
-impl ControlMessage for Verdict {
-    const TOPIC: Topic = Topic(b'w');
-}
 
 /// The steps of `grow` and `recover` that need the rendezvous and new connections.
 pub(crate) struct Admission<'a>(pub &'a RankContext);

@@ -13,6 +13,7 @@ mod queue;
 mod report;
 mod startup;
 mod stats;
+mod verdict;
 
 use std::cell::{Cell, OnceCell};
 use std::hint::cold_path;

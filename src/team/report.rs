@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Team;
 use super::context::RankContext;
-use super::joining::Verdict;
+use super::verdict::Verdict;
 use crate::bootstrap::PeerInfo;
 use crate::fault::Activity;
 

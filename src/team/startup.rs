@@ -13,8 +13,8 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::context::RankContext;
-use super::joining::Verdict;
 use super::report::Report;
+use super::verdict::Verdict;
 use crate::bootstrap::{
     self, AddressBook, Claimant, Launch, MemberList, PeerInfo, Request, rendezvous,
 };

@@ -11,7 +11,7 @@ use crate::fault::{
 };
 use crate::group::FaultDriver;
 use crate::team::Team;
-use crate::team::joining::Verdict;
+use crate::team::verdict::Verdict;
 
 impl FaultDriver for RankContext {
     fn handle(&self, team: u64, input: TeamInput) {

@@ -24,7 +24,7 @@ use tokio::sync::watch;
 
 use self::table::TeamTable;
 use super::Team;
-use super::joining::Verdict;
+use super::verdict::Verdict;
 use crate::bootstrap::{MemberList, PeerInfo};
 use crate::buffer::Heap;
 use crate::coll::shm::RankBlock;

@@ -8,7 +8,7 @@ use crate::error::{Error, Loss};
 use crate::fault;
 use crate::p2p::JobNotice;
 use crate::team::Team;
-use crate::team::joining::Verdict;
+use crate::team::verdict::Verdict;
 use crate::transport::{Peer, PeerEvents, Peers};
 
 impl ControlMessage for fault::Message {
