@@ -43,7 +43,7 @@ impl Comm {
     /// The slice takes a multiple of 2 MiB and is slow to allocate, so keep it and use it again.
     ///
     /// # Errors
-    /// [`Error::System`] if the GPU has not that much memory.
+    /// [`Error::System`](crate::Error::System) if the GPU has not that much memory.
     pub fn alloc_device<T: Element>(
         &self,
         stream: &Arc<CudaStream>,
@@ -63,7 +63,8 @@ impl Comm {
     /// [`alloc_device`](Self::alloc_device). Either way it is slow to allocate.
     ///
     /// # Errors
-    /// [`Error::System`] if the GPU has not that much memory, and [`Error::Unavailable`] if the
+    /// [`Error::System`](crate::Error::System) if the GPU has not that much memory, and
+    /// [`Error::Unavailable`](crate::Error::Unavailable) if the
     /// settings ask for an NCCL that is not there.
     pub fn alloc_registered<T: Element>(
         &self,

@@ -2,11 +2,11 @@
 //!
 //! Each rank has a [`Listener`] on an abstract Unix socket, which leaves no file behind. Only a job
 //! that spans machines also listens on a TCP port. Every connection begins with a
-//! [handshake](handshake) that keeps other users and other jobs out, and then carries
+//! [handshake] that keeps other users and other jobs out, and then carries
 //! length-prefixed frames (see [`Socket`]).
 //!
 //! Two ranks share at most one lasting [`Connection`]. The layers above use it through a [`Channel`],
-//! which [dials](dial) when it first has something to send, so a large job makes only the
+//! which [dials](mod@dial) when it first has something to send, so a large job makes only the
 //! connections that it needs. A channel delivers [`Message`]s in order. When the peer's process
 //! ends, the kernel closes the connection, and that is how a rank learns of a death at once.
 //!

@@ -71,7 +71,7 @@ impl Envelope {
     pub fn of_message(tag: u64, len: usize, element: &ElementType) -> Envelope {
         let kind = match len {
             ..=EAGER_LIMIT => Kind::Eager,
-            ..=ALLOWANCE => Kind::Pushed,
+            _ if len <= ALLOWANCE => Kind::Pushed,
             _ => Kind::Rendezvous,
         };
         Envelope::new(kind, tag, len, short_code(element))

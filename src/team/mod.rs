@@ -3,7 +3,7 @@
 //! A rank has one [`RankContext`], which holds its teams and its fault machine. A [`Team`] is put
 //! together from parts that know nothing of each other and share only a [`Group`]: the backends for
 //! host memory, the GPU state, the matcher of messages, and the [`WorkQueue`]. The team's own job is to
-//! run the queue's collectives in [order](order), and to end all of its parts when the rank leaves.
+//! run the queue's collectives in [order], and to end all of its parts when the rank leaves.
 
 mod context;
 mod joining;

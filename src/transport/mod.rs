@@ -1,8 +1,9 @@
 //! Moving bytes between two ranks.
 //!
 //! The layers above see only a [`Peer`]: they send to it, receive from it, and tell it control
-//! messages. Behind each peer stands the first [`Transport`] in the list below that reaches it.
-//! [`interface`] describes the life of a connection, and what a new transport must do.
+//! messages. Behind each peer stands the first [`Transport`](interface::Transport) in the list
+//! below that reaches it. [`interface`] describes the life of a connection, and what a new
+//! transport must do.
 
 mod connector;
 mod interface;

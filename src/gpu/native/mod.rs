@@ -2,7 +2,7 @@
 //!
 //! One [message] goes by one of three [routes](route): [direct], through [UCX](ucx), or through
 //! [pinned] host memory. On top of messages, [`context`] lets the host's collective algorithms run
-//! on device memory unchanged, and [`permute`] runs transposes.
+//! on device memory unchanged, and [`permute()`] runs transposes.
 
 mod context;
 mod direct;

@@ -20,6 +20,9 @@ use crate::engine::Timer;
 use crate::error::{Error, Result};
 use crate::p2p::Delivery;
 
+/// A message from the server, and the offset in it at which the reply's value starts.
+type EncodedReply = (Vec<u8>, usize);
+
 /// A call that is under way, without its types. Dropping it cancels the call.
 struct Pending {
     procedure: Arc<Procedure>,
@@ -41,7 +44,7 @@ struct Pending {
 
 impl Pending {
     /// Is ready with the next encoded reply, or with `None` after the last.
-    fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<(Vec<u8>, usize)>>> {
+    fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<EncodedReply>>> {
         if let Some(Poll::Ready(sent)) = self.request.op.as_mut().map(|op| op.poll_unpin(cx)) {
             self.request.op = None;
             self.is_over = sent.is_err();
@@ -118,6 +121,7 @@ impl Drop for Pending {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every call is pending")]
 enum State {
     Pending(Pending),
     Refused(Error),

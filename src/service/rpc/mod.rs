@@ -29,8 +29,11 @@ use crate::error::{Error, Result};
 /// To let a handler fail, make `R` a `Result`.
 pub struct Rpc<Q, R> {
     procedure: Arc<Procedure>,
-    types: PhantomData<fn(Q, R) -> (Q, R)>,
+    types: PhantomData<Invariant<(Q, R)>>,
 }
+
+/// Marks a type that is both sent and received, but never held.
+type Invariant<T> = fn(T) -> T;
 
 impl Job {
     /// This rank's handle on the remote call with that name. Not collective: a call to a rank that

@@ -5,7 +5,7 @@
 //! its own segment, apart from the [pair buffers](pair_buffers). Every flag thus has a single writer and
 //! no lock lives in shared memory, so a rank that is killed leaves nothing half done.
 //!
-//! A [`Channel`] matches keyed messages over a [ring](ring) of packets in each direction. The
+//! A [`Channel`] matches keyed messages over a [ring] of packets in each direction. The
 //! collectives in `coll/shm` send no messages, but share the [flags], the [doorbell] protocol and the
 //! pair buffers.
 
