@@ -158,10 +158,9 @@ impl Comm {
         // The handle is cloned before the wait for the message, where that costs no latency.
         let engine = route.from.map(|_| self.engine.clone());
         let received = self.engine.with(|context| {
-            let (team, spins) = (context.teams.get(key), context.local.executor.pace.get().spins());
+            let team = context.teams.get(key);
             let is_plain = !team.group.has_fault() && !team.group.timeline.is_recorded();
-            let receipt =
-                is_plain.then(|| team.messages.try_call(&mut p2p_call, &memory, spins))??;
+            let receipt = is_plain.then(|| team.messages.try_call(&mut p2p_call, &memory))??;
             Some(receipt.map(|receipt| (team.group.id, receipt)))
         });
         *is_sent = p2p_call.is_sent;

@@ -32,6 +32,9 @@ const CALL: Duration = Duration::from_micros(4);
 /// A spinning driver reads the clock, and offers the lock to other threads, once in so many passes.
 const PASSES_PER_CHECK: u32 = 16;
 
+/// Where ranks outnumber cores, a message's fast path gives the core away so often before it gives up.
+const MESSAGE_YIELDS: usize = 4;
+
 /// What limits how long a waiting rank may spin.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Pace {
@@ -46,6 +49,24 @@ impl Pace {
     #[inline]
     pub fn spins(self) -> u32 {
         if self.is_crowded { 0 } else { 100 }
+    }
+
+    /// How the fast path of a message of `len` bytes waits for its peer. Each call of the result
+    /// pauses for a moment, until one returns false.
+    #[inline]
+    pub fn waiter(self, len: usize) -> impl FnMut() -> bool + Copy {
+        // The peer needs about as long to copy 128 bytes twice as one look takes.
+        let mut left = if self.is_crowded { MESSAGE_YIELDS } else { 100 + len / 128 };
+        move || {
+            let Some(fewer) = left.checked_sub(1) else { return false };
+            left = fewer;
+            if self.is_crowded {
+                std::thread::yield_now()
+            } else {
+                std::hint::spin_loop()
+            }
+            true
+        }
     }
 }
 

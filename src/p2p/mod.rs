@@ -77,7 +77,7 @@ impl Messages {
         self.update(|matcher| matcher.start(request, call, device));
     }
 
-    /// Tries to finish a call without a request, looking `spins` times for its message. If that
+    /// Tries to finish a call without a request, waiting a moment for its peer. If that
     /// gives `None`, the call must be started next, and says whether its sending half is done.
     /// Otherwise the result has the receipt of a call that receives.
     #[inline]
@@ -85,7 +85,6 @@ impl Messages {
         self: &Rc<Self>,
         call: &mut P2pCall,
         memory: &CallerBuffers,
-        spins: u32,
     ) -> Option<Option<Receipt>> {
         let receipt = self.update(|matcher| {
             if let Some((rank, data)) = call.send {
@@ -93,7 +92,7 @@ impl Messages {
                 call.is_sent = matcher.try_send(call, rank, unsafe { memory.bytes(data) });
                 call.is_sent.then_some(())?;
             }
-            call.recv.map_or(Some(None), |_| matcher.try_recv(call, memory, spins).map(Some))
+            call.recv.map_or(Some(None), |_| matcher.try_recv(call, memory).map(Some))
         })?;
         self.scope.counters().count_call(OperationKind::Named(call.name()), call.known_bytes());
         Some(receipt)

@@ -76,7 +76,7 @@ impl Stream {
         let frame = [bytemuck::bytes_of(envelope), data];
         if self.is_flushed()
             && let Some(channel) = self.peer.shm_channel()
-            && channel.try_send([(self.key, frame)])
+            && channel.try_send([(self.key, frame)], || false)
         {
             return Ok(());
         }

@@ -13,7 +13,11 @@ impl Matcher {
     /// Sends `data` if that needs no waiting. Returns whether it has.
     #[inline]
     pub fn try_send(&mut self, call: &P2pCall, rank: usize, data: &[u8]) -> bool {
+        let pace = self.local.executor.pace.get();
         let envelope = Envelope::of_message(call.tag, data.len(), &call.element);
+        if !self.pair(rank).send_window.has_room(envelope.cost()) {
+            self.collect_credit(rank);
+        }
         let pair = self.pair(rank);
         let window = &pair.send_window;
         let Some(stream) = &pair.stream else { return false };
@@ -23,10 +27,11 @@ impl Matcher {
         let (stamped, channel) = (pair.stamp(envelope), stream.peer.shm_channel());
         let is_in_ring = channel.filter(|_| stream.is_flushed()).is_some_and(|channel| {
             let (head, data_key) = (bytes_of(&stamped), || stream.data_key(pair.totals.frames + 1));
+            let wait = pace.waiter(2 * data.len());
             match envelope.kind {
-                Kind::Eager => channel.try_send([(stream.key, [head, data])]),
+                Kind::Eager => channel.try_send([(stream.key, [head, data])], wait),
                 Kind::Pushed => {
-                    channel.try_send([(stream.key, [head, &[]]), (data_key(), [data, &[]])])
+                    channel.try_send([(stream.key, [head, &[]]), (data_key(), [data, &[]])], wait)
                 }
                 _ => false,
             }
@@ -47,15 +52,11 @@ impl Matcher {
     }
 
     /// Receives a message that is in the unexpected queue, or that is the next in a shared-memory
-    /// ring within `spins` looks. It takes nothing unless the message fits the call, so that the
+    /// ring within a moment. It takes nothing unless the message fits the call, so that the
     /// engine reports any mismatch.
     #[inline]
-    pub fn try_recv(
-        &mut self,
-        call: &P2pCall,
-        memory: &CallerBuffers,
-        spins: u32,
-    ) -> Option<Receipt> {
+    pub fn try_recv(&mut self, call: &P2pCall, memory: &CallerBuffers) -> Option<Receipt> {
+        let pace = self.local.executor.pace.get();
         let (rank, target) = call.recv?;
         let fill = |into: Span, data: &[u8]| {
             // SAFETY: the lengths are equal, and the data is not in the caller's buffer.
@@ -86,21 +87,24 @@ impl Matcher {
         if stream.is_listening() || pair.awaits_frames() || !channel.is_next_in_ring(stream.key) {
             return None;
         }
-        let (envelope, packets) = channel.peek((0, stream.key), spins, |packet| {
+        let wait = pace.waiter(call.known_bytes().min(Channel::LONGEST_EAGER));
+        let ((envelope, data_slots), slots) = channel.peek((0, stream.key), wait, |packet| {
             let (envelope, data, rest) = Envelope::parse(packet)?;
             let is_wanted = envelope.tag == call.tag && envelope.has_type(&call.element, false);
             (is_wanted && rest.is_empty() && pair.is_next(&envelope)).then_some(())?;
             let into = target.room_for(envelope.len())?;
             match envelope.kind {
-                Kind::Eager => fill(into, data).map(|()| (envelope, 1)),
+                Kind::Eager => fill(into, data).map(|()| (envelope, 0)),
                 Kind::Pushed => {
                     let data_key = stream.data_key(pair.frames_arrived + 1);
-                    channel.peek((1, data_key), spins, |it| fill(into, it)).map(|()| (envelope, 2))
+                    channel
+                        .peek((1, data_key), wait, |it| fill(into, it))
+                        .map(|it| (envelope, it.1))
                 }
                 _ => None,
             }
         })?;
-        channel.consume(packets).then_some(())?;
+        channel.consume(slots + data_slots).then_some(())?;
         pair.count_arrival(&envelope);
         pair.messages_arrived += 1;
         pair.totals.received += 1;

@@ -219,8 +219,7 @@ impl Matcher {
         let is_usable = pair.stream.is_some() && !pair.is_broken && !is_closed;
         let is_open = wants_all || pair.drains_until > now;
         let has_more = pair.final_totals.is_none() || !pair.has_sent_all();
-        let lacks_credit = pair.wanted_credit.is_some_and(|it| !pair.send_window.has_room(it));
-        is_usable && (pair.awaits_frames() || lacks_credit || is_open && has_more)
+        is_usable && (pair.awaits_frames() || pair.wants_credit || is_open && has_more)
     }
 
     fn handle_packet(&mut self, rank: usize, mut packet: &[u8]) -> Fallible {

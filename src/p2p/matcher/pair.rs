@@ -95,8 +95,8 @@ pub(super) struct Pair {
     pub stream: Option<Stream>,
     pub send_window: SendWindow<RequestId>,
     pub receive_window: ReceiveWindow,
-    /// The cost of a new send, while the matcher looks whether credit for it has arrived.
-    pub wanted_credit: Option<u32>,
+    /// Set while the matcher looks whether credit for a new send has arrived.
+    pub wants_credit: bool,
     /// The sends that wait for `Clear`, by the serial numbers of their envelopes.
     pub announced: FxHashMap<u64, RequestId>,
     pub inbound: Slab<Inbound>,

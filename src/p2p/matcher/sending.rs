@@ -31,12 +31,9 @@ impl Matcher {
         let (rank, _, envelope) = self.outgoing(request);
         let (tag, cost) = (envelope.tag, envelope.cost());
         if !self.pair(rank).send_window.has_room(cost) {
-            // A rank that only sends has had no other reason to read the frames that bring credit.
-            self.pair(rank).wanted_credit = Some(cost);
-            self.poll_pair(rank).unwrap_or_else(|fault| self.report(rank, fault, Some(request)));
+            self.collect_credit(rank);
         }
         let pair = self.pair(rank);
-        pair.wanted_credit = None;
         pair.totals.sends += 1;
         if pair.send_window.try_charge(tag, cost) {
             self.transmit(request);
@@ -44,6 +41,14 @@ impl Matcher {
             self.say_blocked(rank, tag);
             self.activate(rank);
         }
+    }
+
+    /// Reads the frames that have come from `rank`. A rank that only sends has had no other reason to.
+    #[cold]
+    pub(super) fn collect_credit(&mut self, rank: usize) {
+        self.pair(rank).wants_credit = true;
+        self.poll_pair(rank).unwrap_or_else(|fault| self.report(rank, fault, None));
+        self.pair(rank).wants_credit = false;
     }
 
     /// Sends the envelope of a message that has been charged.

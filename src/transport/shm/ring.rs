@@ -5,6 +5,11 @@
 //! the packet's number. The peer polls the flag of the next slot that it expects, and frees slots by
 //! advancing its count. A few bytes travel in the slot itself. Longer data goes in a pair buffer if the
 //! sender holds one, and otherwise in the payload area that belongs to the slot.
+//!
+//! In a stream of packets that go one way, each line would cost the writer one cache miss and the
+//! reader another, one after the other. So the writer takes the lines of a later slot early, and a reader
+//! that has found several packets waiting fetches the later ones early too. The reader publishes its
+//! count only now and then, because a writer that waits for room keeps taking that line away.
 
 use std::cell::{Cell, OnceCell, UnsafeCell};
 use std::hint::cold_path;
@@ -22,12 +27,22 @@ use super::pair_buffers::PairBuffers;
 use crate::buffer::{Heap, Published};
 use crate::os::{prefetch, prefetch_to_write};
 
-const SLOTS: usize = 31;
+pub(super) const SLOTS: usize = 31;
 /// The most data that a packet carries in one slot: a round number, and room for an envelope.
 pub(super) const PACKET: usize = (16 << 10) + LINE;
 /// The most slots that one packet takes. Longer copies are quicker, but the reader cannot begin until
 /// the first packet is whole.
 const MOST_SLOTS: usize = 4;
+/// The most slots that a packet of the fast path takes. The next call's packet overlaps with its reading.
+const MOST_FAST_SLOTS: usize = 9;
+/// The reader publishes its count once it has read so many slots more.
+const UNPUBLISHED: u64 = 6;
+/// How many slots ahead lines are fetched.
+const AHEAD: usize = 4;
+/// After so many packets in a row that were already waiting, the writer is taken to be far ahead.
+const STREAK: u32 = 8;
+/// How much of the next packet's data the reader fetches early. The processor then sees the pattern.
+const PREFETCHED: usize = 4 << 10;
 /// The most data that a packet carries in a pair buffer. A rank that answers its peer mostly holds one.
 pub(super) const PAIR_BUFFER: usize = 256 << 10;
 /// The most data that a packet carries in its slot, beside its header.
@@ -81,13 +96,30 @@ pub(super) struct Ring {
     /// How many of the written slots the peer had read when this rank last looked.
     delivered: Cell<u64>,
     read: Cell<u64>,
+    /// The count of read slots that the peer has been shown.
+    published: Cell<u64>,
+    /// How many packets have been read since this rank last wrote one or found none.
+    streak: Cell<u32>,
 }
 
 impl Ring {
     pub fn new(entry: HeaderEntry, shm_peer: Rc<ShmPeer>) -> Ring {
-        let (mine, theirs, payloads, written, delivered, read) = Default::default();
+        let (mine, theirs, payloads, written, delivered, read, published, streak) =
+            Default::default();
         let pair_buffers = PairBuffers::new(PAIR_BUFFER, 0, 2);
-        Ring { entry, shm_peer, mine, theirs, payloads, pair_buffers, written, delivered, read }
+        Ring {
+            entry,
+            shm_peer,
+            mine,
+            theirs,
+            payloads,
+            pair_buffers,
+            written,
+            delivered,
+            read,
+            published,
+            streak,
+        }
     }
 
     pub fn heap(&self) -> &Arc<Heap> {
@@ -149,14 +181,13 @@ impl Ring {
         len <= PACKET || len <= PAIR_BUFFER && self.pair_buffers.holds_one(PEER, self.read.get())
     }
 
-    /// Whether so many packets can be written without fail, each in one slot. One has `len` bytes,
-    /// and the others' data fits in their slots.
+    /// How many slots a packet of `len` bytes would take on the fast path, if it can go that way.
     #[inline]
-    pub fn is_ready(&self, packets: usize, len: usize) -> bool {
-        self.mine.get().is_some()
-            && self.fits_a_slot(len)
-            && (len <= INLINE || self.payloads.get().is_some())
-            && self.room(packets).is_ok_and(|room| room >= packets)
+    pub fn slots_for(&self, len: usize) -> Option<usize> {
+        let is_mapped =
+            self.mine.get().is_some() && (len <= INLINE || self.payloads.get().is_some());
+        let slots = if self.fits_a_slot(len) { 1 } else { len.div_ceil(PACKET) };
+        (is_mapped && slots <= MOST_FAST_SLOTS).then_some(slots)
     }
 
     /// Sends a packet, for which there must be room. `fill` writes its `len` bytes of data.
@@ -169,7 +200,8 @@ impl Ring {
         fill: impl FnOnce(*mut u8),
     ) -> io::Result<()> {
         let (number, index) = (self.written.get(), self.written.get() as usize % SLOTS);
-        let slot = &self.mine()?.slots[index];
+        let mine = self.mine()?;
+        let slot = &mine.slots[index];
         let mut header = PacketHeader { kind, slots: 1, len: len as u32, word };
         let mut next_payload = None;
         if len <= INLINE {
@@ -180,7 +212,7 @@ impl Ring {
             let pair_buffer = self.pair_buffers.hand_over(PEER, self.read.get(), len);
             let (location, room) = pair_buffer.unwrap_or_else(|| {
                 header.slots = len.div_ceil(PACKET) as u16;
-                assert!(index + usize::from(header.slots) <= SLOTS);
+                assert!(usize::from(header.slots) <= MOST_FAST_SLOTS);
                 // The next message is likely to be as long as this one.
                 next_payload = (len <= PACKET).then(|| payload(index + 1));
                 let offset = payloads.offset() + index * PACKET;
@@ -194,6 +226,10 @@ impl Ring {
         unsafe { slot.header.get().write(header) };
         self.written.set(number + u64::from(header.slots));
         slot.flag.publish(number + 1);
+        self.streak.set(0);
+        if number + (AHEAD as u64) < self.delivered.get() + SLOTS as u64 {
+            prefetch_to_write((&raw const mine.slots[(index + AHEAD) % SLOTS]).cast_mut().cast());
+        }
         if let Some(next) = next_payload {
             (0..len).step_by(LINE).for_each(|at| prefetch_to_write(next.wrapping_add(at)));
         }
@@ -207,7 +243,8 @@ impl Ring {
         }
         cold_path();
         self.pair_buffers.make(self.heap())?;
-        let block = self.heap().allocate(SLOTS * PACKET)?;
+        // A packet that takes the last slots and the first ones has its data in one piece.
+        let block = self.heap().allocate((SLOTS + MOST_FAST_SLOTS - 1) * PACKET)?;
         Ok(self.payloads.get_or_init(|| Published::new(block)))
     }
 
@@ -220,6 +257,7 @@ impl Ring {
         let slot = &theirs.slots[number as usize % SLOTS];
         prefetch(slot.body.get().cast::<u8>().wrapping_add(INLINE - 1));
         if !slot.flag.shows(number + 1) {
+            self.streak.set(0);
             return Ok(None);
         }
         // SAFETY: the peer leaves the slot alone until this rank consumes it.
@@ -237,12 +275,41 @@ impl Ring {
         Ok(Some((header, data)))
     }
 
+    /// Frees so many slots. Returns whether the peer has been shown, and so must be woken.
     #[inline]
-    pub fn consume(&self, slots: usize) -> io::Result<()> {
-        let mine = self.mine()?;
-        self.read.set(self.read.get() + slots as u64);
-        mine.flags.0.read.advance_to(self.read.get());
-        Ok(())
+    pub fn consume(&self, slots: usize) -> io::Result<bool> {
+        let (mine, read) = (self.mine()?, self.read.get() + slots as u64);
+        self.read.set(read);
+        self.streak.update(|streak| streak.saturating_add(1));
+        if self.streak.get() >= STREAK {
+            self.fetch_ahead(read);
+        }
+        let is_due = read - self.published.get() >= UNPUBLISHED;
+        if is_due {
+            self.published.set(read);
+            mine.flags.0.read.advance_to(read);
+        }
+        Ok(is_due)
+    }
+
+    /// Prefetches a later slot, and the data of the packet with this number.
+    fn fetch_ahead(&self, number: u64) {
+        let Some(theirs) = self.theirs.get() else { return };
+        let slot = |ahead| &theirs.slots[(number as usize + ahead) % SLOTS];
+        prefetch((&raw const *slot(AHEAD)).cast());
+        if slot(0).flag.shows(number + 1) {
+            // SAFETY: the peer leaves the slot alone until this rank consumes it.
+            let (header, location) = unsafe {
+                (slot(0).header.get().read(), slot(0).body.get().cast::<Location>().read())
+            };
+            let len = (header.len as usize).min(PREFETCHED);
+            if len > INLINE
+                && location.kind == BufferKind::STAGING_BUFFER
+                && let Ok(data) = self.locate(location.offset, len)
+            {
+                (0..len).step_by(LINE).for_each(|at| prefetch(data.wrapping_add(at)));
+            }
+        }
     }
 
     #[inline]

@@ -12,14 +12,22 @@ impl Channel {
     pub const ALWAYS_EAGER: usize = PACKET;
 
     /// Sends all of these messages, each under its key and in two parts, or else none. Only the last
-    /// may be longer than a few words.
+    /// may be longer than a few words. If the ring is full, it looks again for as long as `wait` says.
     #[inline(always)]
-    pub fn try_send<const N: usize>(&self, messages: [(u64, [&[u8]; 2]); N]) -> bool {
+    pub fn try_send<const N: usize>(
+        &self,
+        messages: [(u64, [&[u8]; 2]); N],
+        mut wait: impl FnMut() -> bool,
+    ) -> bool {
         let len = |[front, back]: [&[u8]; 2]| front.len() + back.len();
-        if !self.state.borrow().runnable.is_empty()
-            || !self.ring.is_ready(N, len(messages[N - 1].1))
-        {
+        let slots = self.ring.slots_for(len(messages[N - 1].1)).map(|last| N - 1 + last);
+        let Some(slots) = slots.filter(|_| self.state.borrow().runnable.is_empty()) else {
             return false;
+        };
+        while !self.ring.room(slots).is_ok_and(|room| room >= slots) {
+            if !wait() {
+                return false;
+            }
         }
         for (key, parts @ [front, back]) in messages {
             // SAFETY: `write` gives room for both parts.
@@ -41,32 +49,29 @@ impl Channel {
         !state.unexpected.has(key) && !state.posted.has(key)
     }
 
-    /// Gives `read` the message that comes `ahead` places after the next, if it is eager, has this
-    /// key and comes within `spins` polls. The messages before it must be eager too.
+    /// Gives `read` the message that comes `ahead` slots after the next, if it is eager, has this key
+    /// and comes before `wait` gives up. Also returns the number of slots that the message takes.
     #[inline(always)]
     pub fn peek<T>(
         &self,
         (ahead, key): (u64, u64),
-        mut spins: u32,
+        mut wait: impl FnMut() -> bool,
         read: impl FnOnce(&[u8]) -> Option<T>,
-    ) -> Option<T> {
+    ) -> Option<(T, usize)> {
         loop {
             if let Some((header, data)) = self.ring.peek(ahead).ok()? {
                 let is_wanted = header.kind == PacketKind::Eager as u16 && header.word == key;
                 // SAFETY: the ring checked the length, and the sender leaves the data alone.
                 let data = unsafe { std::slice::from_raw_parts(data, header.len as usize) };
-                return if is_wanted { read(data) } else { None };
+                return Some((is_wanted.then(|| read(data))??, header.slots.into()));
             }
-            spins = spins.checked_sub(1)?;
-            std::hint::spin_loop();
+            wait().then_some(())?;
         }
     }
 
-    /// Removes that many eager messages, which [`peek`](Self::peek) has shown.
+    /// Frees the slots of messages that [`peek`](Self::peek) has shown.
     #[inline(always)]
-    pub fn consume(&self, messages: usize) -> bool {
-        let has_passed = self.ring.consume(messages).is_ok();
-        self.ring.wake_peer();
-        has_passed
+    pub fn consume(&self, slots: usize) -> bool {
+        self.ring.consume(slots).map(|is_shown| is_shown.then(|| self.ring.wake_peer())).is_ok()
     }
 }

@@ -11,7 +11,7 @@ use crate::engine::{Executor, QUANTUM};
 use crate::error::{Fault, Loss};
 use crate::transport::interface::Endpoint;
 use crate::transport::shm::header::ShmPeer;
-use crate::transport::shm::ring::{PACKET, Ring};
+use crate::transport::shm::ring::{PACKET, Ring, SLOTS};
 use crate::transport::transfer::{Outcome, Transfer, TransferTable};
 
 /// What all channels of a rank share.
@@ -73,6 +73,14 @@ impl Endpoint for Channel {
         }
         drop(state);
         Transfer::running(self, id.0)
+    }
+
+    /// Unexpected packets are kept for as long as the channel lasts, which can be many teams' lives.
+    fn discard(&self, key: u64) {
+        let state = &mut *self.state.borrow_mut();
+        // A peer that keeps writing for other teams must not keep this rank here.
+        _ = (0..SLOTS).all(|_| self.run(state, Channel::read));
+        while state.unexpected.pop(key).is_some() {}
     }
 
     fn fail(&self, loss: Loss) {
