@@ -79,12 +79,24 @@ impl<T> Op<T> {
 
     #[inline(always)]
     fn take_done(&mut self) -> Option<T> {
+        if let Request::Received(_, message) = &self.request {
+            return self.take_received(message.receipt);
+        }
         if !matches!(self.output, Output::Done(_)) {
             return None;
         }
         let Output::Done(buffers) = std::mem::replace(&mut self.output, Output::Taken) else {
             return None;
         };
+        Some(buffers)
+    }
+
+    /// Takes the buffers of a receive that has succeeded.
+    fn take_received(&mut self, receipt: Receipt) -> Option<T> {
+        let Output::Buffers(_, _, note_receipt) = self.output else { return None };
+        let mut buffers = self.output.take_buffers()?;
+        note_receipt(&mut buffers, receipt);
+        self.request = Request::Finished;
         Some(buffers)
     }
 
@@ -143,11 +155,8 @@ impl<T> Op<T> {
         if let Some(buffers) = self.take_done() {
             return Ok(buffers);
         }
-        if let (Output::Buffers(buffers, _, note), Some(receipt)) =
-            (&mut self.output, self.request.receipt())
-        {
-            // SAFETY: that variant holds a value.
-            note(unsafe { buffers.assume_init_mut() }, receipt);
+        if let Some(buffers) = self.request.receipt().and_then(|it| self.take_received(it)) {
+            return Ok(buffers);
         }
         let outcome = self.request.take_outcome(&mut || self.output.take_guards());
         let finish = if let Output::Computed(finish) = self.output { Some(finish) } else { None };

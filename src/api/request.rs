@@ -52,7 +52,6 @@ impl Request {
     #[inline]
     pub fn receipt(&self) -> Option<Receipt> {
         match self {
-            Request::Received(_, message) => Some(message.receipt),
             Request::Ended(Ok(Some(output))) => Some(output.downcast_ref::<Delivery>()?.receipt),
             _ => None,
         }
@@ -110,7 +109,6 @@ impl Request {
         }
         match std::mem::replace(self, Request::Finished) {
             Request::Ended(outcome) => outcome,
-            Request::Received(..) => Ok(None),
             Request::Draining(_, _, error) => Err(error),
             _ => panic!("an Op was polled after it had finished"),
         }

@@ -84,16 +84,22 @@ impl<T: PartialEq> SendWindow<T> {
 
     /// Whether a message with that cost fits the allowance.
     #[inline]
-    pub fn has_room(&self, cost: u32) -> bool {
+    fn has_room(&self, cost: u32) -> bool {
         lead(self.charged.wrapping_add(cost), self.credit) <= LIMIT.into()
     }
 
     #[inline]
-    pub fn charge(&mut self, cost: u32) {
+    fn charge(&mut self, cost: u32) {
         self.charged = self.charged.wrapping_add(cost);
     }
 
+    /// Undoes the charge of a send that has not gone out after all.
+    pub fn refund(&mut self, cost: u32) {
+        self.charged = self.charged.wrapping_sub(cost);
+    }
+
     /// Charges a new send if it may go out now.
+    #[inline]
     pub fn try_charge(&mut self, tag: u64, cost: u32) -> bool {
         let may_go = !self.waiting.contains_key(&tag)
             && (self.has_room(cost) || self.use_reserve(tag, cost));
@@ -103,6 +109,7 @@ impl<T: PartialEq> SendWindow<T> {
         may_go
     }
 
+    #[cold]
     fn use_reserve(&mut self, tag: u64, cost: u32) -> bool {
         let (credit, debts) = (self.credit, &mut self.reserve_debts);
         if debts.len() == debts.capacity() {

@@ -32,6 +32,8 @@ pub(super) struct Stream {
     /// The posted receive of the next packet.
     listener: Option<Transfer>,
     receive_buffer: Option<(Rc<Memory>, Span)>,
+    /// How much of the next packet the fast path has taken, while the packet was in the ring.
+    pub bytes_taken: usize,
 }
 
 /// The transport's key for the data of the message with that serial number. Packets have number 0.
@@ -52,7 +54,18 @@ impl Stream {
     pub fn new(peer: Rc<Peer>, rank: usize, scope_id: u64) -> Stream {
         let (in_flight, backlog, spare, listener, receive_buffer) = Default::default();
         let key = key_of(scope_id, 0);
-        Stream { peer, rank, scope_id, key, in_flight, backlog, spare, listener, receive_buffer }
+        Stream {
+            peer,
+            rank,
+            scope_id,
+            key,
+            in_flight,
+            backlog,
+            spare,
+            listener,
+            receive_buffer,
+            bytes_taken: 0,
+        }
     }
 
     #[inline]
@@ -134,7 +147,8 @@ impl Stream {
         if !matches!(received, Ok(None)) {
             self.listener = None;
         }
-        Ok(received?.map(|len| (memory.clone(), buffer.slice(0..len))))
+        Ok(received?
+            .map(|len| (memory.clone(), buffer.slice(std::mem::take(&mut self.bytes_taken)..len))))
     }
 
     /// Gives up the frames that have not gone out.

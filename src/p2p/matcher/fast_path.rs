@@ -15,33 +15,29 @@ impl Matcher {
     pub fn try_send(&mut self, call: &P2pCall, rank: usize, data: &[u8]) -> bool {
         let pace = self.local.executor.pace.get();
         let envelope = Envelope::of_message(call.tag, data.len(), &call.element);
-        if !self.pair(rank).send_window.has_room(envelope.cost()) {
-            self.collect_credit(rank);
-        }
-        let pair = self.pair(rank);
-        let window = &pair.send_window;
-        let Some(stream) = &pair.stream else { return false };
-        if window.is_blocked() || !window.has_room(envelope.cost()) {
+        if envelope.kind == Kind::Rendezvous
+            || self.stream(rank).is_none()
+            || !self.try_charge(rank, &envelope)
+        {
             return false;
         }
+        let pair = self.pair(rank);
+        let stream = pair.stream.as_ref().expect("the rank is another");
         let (stamped, channel) = (pair.stamp(envelope), stream.peer.shm_channel());
         let is_in_ring = channel.filter(|_| stream.is_flushed()).is_some_and(|channel| {
             let (head, data_key) = (bytes_of(&stamped), || stream.data_key(pair.totals.frames + 1));
             let wait = pace.waiter(2 * data.len());
             match envelope.kind {
                 Kind::Eager => channel.try_send([(stream.key, [head, data])], wait),
-                Kind::Pushed => {
-                    channel.try_send([(stream.key, [head, &[]]), (data_key(), [data, &[]])], wait)
-                }
-                _ => false,
+                _ => channel.try_send([(stream.key, [head, &[]]), (data_key(), [data, &[]])], wait),
             }
         });
         if !is_in_ring && envelope.kind != Kind::Eager {
+            pair.send_window.refund(envelope.cost());
             return false;
         }
         let is_on_network = channel.is_none();
         pair.totals.sends += 1;
-        pair.send_window.charge(envelope.cost());
         if is_in_ring {
             pair.count_frame();
         } else {
@@ -88,23 +84,30 @@ impl Matcher {
             return None;
         }
         let wait = pace.waiter(call.known_bytes().min(Channel::LONGEST_EAGER));
-        let ((envelope, data_slots), slots) = channel.peek((0, stream.key), wait, |packet| {
-            let (envelope, data, rest) = Envelope::parse(packet)?;
+        let read_frame = |packet: &[u8]| {
+            let (envelope, data, rest) = Envelope::parse(packet.get(stream.bytes_taken..)?)?;
             let is_wanted = envelope.tag == call.tag && envelope.has_type(&call.element, false);
-            (is_wanted && rest.is_empty() && pair.is_next(&envelope)).then_some(())?;
+            (is_wanted && pair.is_next(&envelope)).then_some(())?;
             let into = target.room_for(envelope.len())?;
-            match envelope.kind {
-                Kind::Eager => fill(into, data).map(|()| (envelope, 0)),
-                Kind::Pushed => {
+            let data_slots = match envelope.kind {
+                Kind::Eager => fill(into, data).map(|()| 0)?,
+                Kind::Pushed if rest.is_empty() && stream.bytes_taken == 0 => {
                     let data_key = stream.data_key(pair.frames_arrived + 1);
-                    channel
-                        .peek((1, data_key), wait, |it| fill(into, it))
-                        .map(|it| (envelope, it.1))
+                    channel.peek((1, data_key), wait, |it| fill(into, it))?.1
                 }
-                _ => None,
-            }
-        })?;
-        channel.consume(slots + data_slots).then_some(())?;
+                _ => return None,
+            };
+            Some((
+                envelope,
+                data_slots,
+                if rest.is_empty() { 0 } else { packet.len() - rest.len() },
+            ))
+        };
+        let ((envelope, data_slots, bytes_taken), slots) =
+            channel.peek((0, stream.key), wait, read_frame)?;
+        // A packet stays in the ring until its last frame has been taken.
+        (bytes_taken > 0 || channel.consume(slots + data_slots)).then_some(())?;
+        pair.stream.as_mut()?.bytes_taken = bytes_taken;
         pair.count_arrival(&envelope);
         pair.messages_arrived += 1;
         pair.totals.received += 1;

@@ -37,6 +37,9 @@ use crate::observe::Track;
 /// The most packets that one pass reads from one rank, so that a flood cannot keep the engine.
 const PACKETS_IN_A_PASS: usize = 32;
 
+/// While frames wait for the transport, it gets a turn after so many more.
+const FRAMES_BETWEEN_PASSES: u64 = 32;
+
 /// The output of a receive.
 pub(crate) struct Delivery {
     pub receipt: Receipt,
@@ -266,7 +269,13 @@ impl Matcher {
             None => self.loopback.push_back((envelope, data.to_vec())),
             Some(stream) => match stream.write(&local.executor.requests, &envelope, data) {
                 Ok(()) if stream.is_flushed() => {}
-                Ok(()) => self.activate(rank),
+                Ok(()) => {
+                    self.activate(rank);
+                    // A loop of sends that end at once would never make a pass of the engine.
+                    if serial.is_multiple_of(FRAMES_BETWEEN_PASSES) {
+                        local.executor.progress_sources();
+                    }
+                }
                 Err(fault) => self.report(rank, fault, None),
             },
         }

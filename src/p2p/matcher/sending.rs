@@ -29,23 +29,28 @@ impl Matcher {
 
     pub(super) fn start_send(&mut self, request: RequestId) {
         let (rank, _, envelope) = self.outgoing(request);
-        let (tag, cost) = (envelope.tag, envelope.cost());
-        if !self.pair(rank).send_window.has_room(cost) {
-            self.collect_credit(rank);
-        }
-        let pair = self.pair(rank);
-        pair.totals.sends += 1;
-        if pair.send_window.try_charge(tag, cost) {
+        let tag = envelope.tag;
+        self.pair(rank).totals.sends += 1;
+        if self.try_charge(rank, &envelope) {
             self.transmit(request);
-        } else if pair.send_window.wait(tag, request, cost) {
+        } else if self.pair(rank).send_window.wait(tag, request, envelope.cost()) {
             self.say_blocked(rank, tag);
             self.activate(rank);
         }
     }
 
+    /// Charges a new send if it may go out now.
+    #[inline]
+    pub(super) fn try_charge(&mut self, rank: usize, envelope: &Envelope) -> bool {
+        self.pair(rank).send_window.try_charge(envelope.tag, envelope.cost()) || {
+            self.collect_credit(rank);
+            self.pair(rank).send_window.try_charge(envelope.tag, envelope.cost())
+        }
+    }
+
     /// Reads the frames that have come from `rank`. A rank that only sends has had no other reason to.
     #[cold]
-    pub(super) fn collect_credit(&mut self, rank: usize) {
+    fn collect_credit(&mut self, rank: usize) {
         self.pair(rank).wants_credit = true;
         self.poll_pair(rank).unwrap_or_else(|fault| self.report(rank, fault, None));
         self.pair(rank).wants_credit = false;
