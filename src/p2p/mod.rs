@@ -89,12 +89,18 @@ impl Messages {
         memory: &CallerBuffers,
     ) -> Option<Option<Receipt>> {
         let receipt = self.update(|matcher| {
+            let mut unwoken = None;
             if let Some((rank, data)) = call.send {
                 // SAFETY: the span is the caller's input, and the call has not returned.
                 call.is_sent = matcher.try_send(call, rank, unsafe { memory.bytes(data) });
-                call.is_sent.then_some(())?;
+                unwoken = Some(call.is_sent.then_some(rank)?);
             }
-            call.recv.map_or(Some(None), |_| matcher.try_recv(call, memory).map(Some))
+            // Where ranks share cores, the receive may give this core to the rank that must wake.
+            unwoken.take_if(|_| matcher.is_crowded()).inspect(|&rank| matcher.wake_receiver(rank));
+            let receipt =
+                call.recv.map_or(Some(None), |_| matcher.try_recv(call, memory).map(Some));
+            unwoken.inspect(|&rank| matcher.wake_receiver(rank));
+            receipt
         })?;
         self.scope.counters().count_call(OperationKind::Named(call.name()), call.known_bytes());
         Some(receipt)
@@ -102,7 +108,8 @@ impl Messages {
 
     /// As [`Self::try_call`], for a send of `data`. Returns whether it has ended.
     pub fn try_send(self: &Rc<Self>, call: &P2pCall, rank: usize, data: &[u8]) -> bool {
-        let is_sent = self.update(|matcher| matcher.try_send(call, rank, data));
+        let send = |it: &mut Matcher| it.try_send(call, rank, data).then(|| it.wake_receiver(rank));
+        let is_sent = self.update(send).is_some();
         if is_sent {
             self.scope.counters().count_call(OperationKind::Named(call.name()), data.len());
         }

@@ -91,6 +91,7 @@ impl Stream {
             && let Some(channel) = self.peer.shm_channel()
             && channel.try_send([(self.key, frame)], || false)
         {
+            channel.wake_receiver();
             return Ok(());
         }
         if self.backlog.is_empty() && self.in_flight.len() < PACKETS_IN_FLIGHT {

@@ -9,7 +9,22 @@ use crate::p2p::frame::{Envelope, Kind};
 use crate::p2p::{ANY_SOURCE, P2pCall, RecvTarget};
 use crate::transport::shm::Channel;
 
+/// A send of up to so many bytes does not wait for room in a full ring. Its frame is packed with the
+/// next ones, which then cross to the other core together.
+const PACKED: usize = 512;
+
 impl Matcher {
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.local.executor.pace.get().is_crowded
+    }
+
+    /// Must follow a [`try_send`](Self::try_send) that has succeeded.
+    #[inline]
+    pub fn wake_receiver(&mut self, rank: usize) {
+        self.stream(rank).and_then(|it| it.peer.shm_channel()).inspect(|it| it.wake_receiver());
+    }
+
     /// Sends `data` if that needs no waiting. Returns whether it has.
     #[inline]
     pub fn try_send(&mut self, call: &P2pCall, rank: usize, data: &[u8]) -> bool {
@@ -26,7 +41,8 @@ impl Matcher {
         let (stamped, channel) = (pair.stamp(envelope), stream.peer.shm_channel());
         let is_in_ring = channel.filter(|_| stream.is_flushed()).is_some_and(|channel| {
             let (head, data_key) = (bytes_of(&stamped), || stream.data_key(pair.totals.frames + 1));
-            let wait = pace.waiter(2 * data.len());
+            let mut waiter = pace.waiter(2 * data.len());
+            let wait = || data.len() > PACKED && waiter();
             match envelope.kind {
                 Kind::Eager => channel.try_send([(stream.key, [head, data])], wait),
                 _ => channel.try_send([(stream.key, [head, &[]]), (data_key(), [data, &[]])], wait),

@@ -98,7 +98,7 @@ pub(super) struct Ring {
     read: Cell<u64>,
     /// The count of read slots that the peer has been shown.
     published: Cell<u64>,
-    /// How many packets have been read since this rank last wrote one or found none.
+    /// How many packets with a payload have been read since this rank last wrote one or found none.
     streak: Cell<u32>,
 }
 
@@ -264,7 +264,11 @@ impl Ring {
         let (header, location) =
             unsafe { (slot.header.get().read(), slot.body.get().cast::<Location>().read()) };
         let data = match header.len as usize {
-            ..=INLINE => slot.body.get().cast(),
+            ..=INLINE => {
+                // If this reader is slow, the writer packs its short messages, which gains more.
+                self.streak.set(0);
+                slot.body.get().cast()
+            }
             len if location.kind == BufferKind::STAGING_BUFFER => {
                 self.locate(location.offset, len)?
             }

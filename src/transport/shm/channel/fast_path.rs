@@ -38,8 +38,14 @@ impl Channel {
             let written = self.ring.write(PacketKind::Eager as u16, key, len(parts), fill);
             written.expect("a ring that is ready needs no more memory");
         }
-        self.ring.wake_peer();
         true
+    }
+
+    /// Must follow [`try_send`](Self::try_send). It stalls until the packets' lines are this core's,
+    /// so a rank that also receives should look for its own message first.
+    #[inline(always)]
+    pub fn wake_receiver(&self) {
+        self.ring.wake_peer();
     }
 
     /// Whether the next message under `key` is still in the ring, and no transfer waits for it.
