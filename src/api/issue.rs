@@ -160,6 +160,11 @@ impl Comm {
                 // SAFETY: the call that borrowed the buffers has not returned.
                 return Request::Ended(unsafe { core.executor.requests.take_outcome(request) }.0);
             }
+            // The fast path has looked for the message, and a program may post many receives.
+            Issued::Receiving if borrowed == 0 => {
+                core.unpark();
+                core.pass();
+            }
             Issued::Receiving if core.begin(request, borrowed) => {
                 return Request::Running(self.engine.clone(), request);
             }

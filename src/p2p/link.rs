@@ -43,14 +43,18 @@ impl Link {
 
     /// As `read`, but only for a packet that is the next in a shared-memory ring within `spins` looks.
     #[inline]
-    pub fn try_read(&mut self, spins: u32, visit: impl FnMut(u64, &[u8])) -> bool {
+    pub fn try_read(&mut self, mut spins: u32, visit: impl FnMut(u64, &[u8])) -> bool {
         let (key, channel) = (self.0.key, self.0.peer.shm_channel());
         channel.filter(|it| !self.0.is_listening() && it.is_next_in_ring(key)).is_some_and(|it| {
             let read = |packet: &[u8]| {
                 visit_frames(packet, visit);
                 Some(())
             };
-            it.peek((0, key), spins, read).is_some() && it.consume(1)
+            let wait = || {
+                std::hint::spin_loop();
+                spins.checked_sub(1).map(|fewer| spins = fewer).is_some()
+            };
+            it.peek((0, key), wait, read).is_some_and(|((), slots)| it.consume(slots))
         })
     }
 
