@@ -18,6 +18,7 @@
 //! the latest `Blocked` arrived may count receives that have been served since. The sender ignores it,
 //! as the answer to that `Blocked` is still to come.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
@@ -57,6 +58,8 @@ pub(super) struct SendWindow<T> {
     /// For each tag that has used the reserve, the credit at which it has paid that back.
     reserve_debts: FxHashMap<u64, u32>,
     waiting: BTreeMap<u64, WaitingSends<T>>,
+    /// How many sends wait, with all tags.
+    waiting_sends: u64,
     /// Credit goes to the waiting tags in turn, starting with this one.
     next_tag: u64,
 }
@@ -71,15 +74,19 @@ struct WaitingSends<T> {
 impl<T> Default for SendWindow<T> {
     fn default() -> Self {
         let (reserve_debts, waiting) = Default::default();
-        SendWindow { charged: 0, credit: 0, reserve_debts, waiting, next_tag: 0 }
+        SendWindow { charged: 0, credit: 0, reserve_debts, waiting, waiting_sends: 0, next_tag: 0 }
     }
 }
 
-impl<T: PartialEq> SendWindow<T> {
+impl<T> SendWindow<T> {
     /// Whether any send waits.
     #[inline]
     pub fn is_blocked(&self) -> bool {
         !self.waiting.is_empty()
+    }
+
+    pub fn waiting_sends(&self) -> u64 {
+        self.waiting_sends
     }
 
     /// Whether a message with that cost fits the allowance.
@@ -131,6 +138,7 @@ impl<T: PartialEq> SendWindow<T> {
         let none = || WaitingSends { blocked_at: 0, sends: VecDeque::new() };
         let sends = &mut self.waiting.entry(tag).or_insert_with(none).sends;
         sends.push_back((send, cost));
+        self.waiting_sends += 1;
         sends.len() == 1
     }
 
@@ -139,14 +147,16 @@ impl<T: PartialEq> SendWindow<T> {
         self.waiting.get_mut(&tag).map(|waiting| waiting.blocked_at = serial).is_some()
     }
 
-    /// Takes a send out of its queue. Returns false if it has already gone out.
-    pub fn withdraw(&mut self, tag: u64, send: &T) -> bool {
+    /// Takes a send out of its queue. Returns false if it has already gone out. `compare` tells
+    /// whether a waiting send was made before or after that one.
+    pub fn withdraw(&mut self, tag: u64, compare: impl Fn(&T) -> Ordering) -> bool {
         let Some(waiting) = self.waiting.get_mut(&tag) else { return false };
-        let position = waiting.sends.iter().position(|it| it.0 == *send);
+        let position = waiting.sends.binary_search_by(|it| compare(&it.0)).ok();
         let was_waiting = position.and_then(|index| waiting.sends.remove(index)).is_some();
         if waiting.sends.is_empty() {
             self.waiting.remove(&tag);
         }
+        self.waiting_sends -= u64::from(was_waiting);
         was_waiting
     }
 
@@ -171,6 +181,7 @@ impl<T: PartialEq> SendWindow<T> {
     pub fn release(&mut self, tag: u64) -> Option<T> {
         let sends = &mut self.waiting.get_mut(&tag)?.sends;
         let (send, cost) = sends.pop_front()?;
+        self.waiting_sends -= 1;
         if sends.is_empty() {
             self.waiting.remove(&tag);
         }

@@ -46,11 +46,14 @@ pub(crate) use self::link::Link;
 pub(crate) use self::matcher::{Delivery, Receipt};
 use self::matcher::{Matcher, Phase};
 pub(crate) use self::scope::{Incident, Notice, Scope};
+#[cfg(test)]
+pub(crate) use self::stream::key_of;
 use crate::buffer::{CallerBuffers, Regions};
 use crate::call::OperationKind;
 use crate::engine::progress_thread::WATCH;
 use crate::engine::{AnyOutput, RequestId, RequestOwner, until};
 use crate::fault::PendingMessage;
+use crate::observe::Queues;
 
 /// The messages of one [`Scope`]: its matcher, and the task that polls that while it has work.
 pub(crate) struct Messages {
@@ -94,6 +97,7 @@ impl Messages {
                 // SAFETY: the span is the caller's input, and the call has not returned.
                 call.is_sent = matcher.try_send(call, rank, unsafe { memory.bytes(data) });
                 unwoken = Some(call.is_sent.then_some(rank)?);
+                self.scope.counters().count_sent(data.len);
             }
             // Where ranks share cores, the receive may give this core to the rank that must wake.
             unwoken.take_if(|_| matcher.is_crowded()).inspect(|&rank| matcher.wake_receiver(rank));
@@ -103,6 +107,7 @@ impl Messages {
             receipt
         })?;
         self.scope.counters().count_call(OperationKind::Named(call.name()), call.known_bytes());
+        receipt.inspect(|receipt| self.scope.counters().count_received(receipt.len));
         Some(receipt)
     }
 
@@ -111,6 +116,7 @@ impl Messages {
         let send = |it: &mut Matcher| it.try_send(call, rank, data).then(|| it.wake_receiver(rank));
         let is_sent = self.update(send).is_some();
         if is_sent {
+            self.scope.counters().count_sent(data.len());
             self.scope.counters().count_call(OperationKind::Named(call.name()), data.len());
         }
         is_sent
@@ -123,6 +129,7 @@ impl Messages {
 
     /// Takes back a message that [`Self::try_call`] has received, but the user never saw.
     pub fn take_back(self: &Rc<Self>, receipt: Receipt, data: Vec<u8>) {
+        self.scope.counters().count_returned(receipt.len);
         self.update(|matcher| matcher.take_back(receipt, data));
     }
 
@@ -139,6 +146,10 @@ impl Messages {
     /// Shows the watchdog a few pending calls that stand for all.
     pub fn for_each_pending(&self, visit: &mut dyn FnMut(PendingMessage)) {
         self.matcher.borrow().for_each_watched(visit);
+    }
+
+    pub fn queues(&self) -> Queues {
+        self.matcher.borrow().queues()
     }
 
     pub fn has_calls(&self) -> bool {
@@ -227,6 +238,7 @@ impl RequestOwner for Messages {
         match output.and_then(|output| output.downcast::<Delivery>().ok()) {
             Some(delivery) => {
                 let memory = self.scope.local().executor.requests.memory(request);
+                self.scope.counters().count_returned(delivery.receipt.len);
                 self.update(|matcher| matcher.undeliver(*delivery, &memory));
             }
             None => self.update(|matcher| matcher.cancel_receive(request)),
