@@ -31,6 +31,8 @@ const SLICE: Duration = Duration::from_micros(150);
 const CALL: Duration = Duration::from_micros(4);
 /// A spinning driver reads the clock, and offers the lock to other threads, once in so many passes.
 const PASSES_PER_CHECK: u32 = 16;
+/// Among many tasks, the progress thread polls all of a parked engine's once in so many wake-ups.
+const WAKEUPS_PER_SWEEP: u32 = 8;
 
 /// What limits how long a waiting rank may spin.
 #[derive(Clone, Copy, Default)]
@@ -57,6 +59,8 @@ pub(super) struct Driving {
     /// The passes since anything moved, and when that was first noticed. Both outlast a poll.
     idle_passes: u32,
     idle_since: Option<Instant>,
+    /// How often the progress thread has come to drive.
+    wakeups: u32,
     /// The operation that has used up a slice. Until its next poll, no other starts a slice.
     yielder: Option<RequestId>,
     /// The first operation that was refused a slice. If it is polled again before the yielder is,
@@ -209,8 +213,11 @@ impl<S> Locked<'_, S> {
         }
         self.driving.yielder = None;
         let was_busy = self.executor.is_busy();
-        // A parked engine is not parked again, so this is the pass that shows all tasks what has changed.
-        let is_full = self.driving.is_parked;
+        // A parked engine is not parked again, so a change that notes no progress, such as that of the
+        // clock, needs a full pass here.
+        self.driving.wakeups = self.driving.wakeups.wrapping_add(1);
+        let is_full =
+            self.driving.is_parked && self.driving.wakeups.is_multiple_of(WAKEUPS_PER_SWEEP);
         let moved = self.make_pass(is_full);
         if was_busy && moved {
             self.alarm.adapt(true);

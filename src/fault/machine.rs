@@ -46,6 +46,7 @@ pub(crate) struct Machine {
     early: Vec<(PeerId, Message)>,
     departures: Departures,
     ticks: u64,
+    answers: u64,
 }
 
 pub(super) struct TeamRecord {
@@ -149,7 +150,7 @@ impl Machine {
             self.cx.callback_ran_at = Some(now);
         }
         self.ticks += 1;
-        let period = self.teams.len().div_ceil(TEAMS_IN_A_TICK).clamp(1, LONGEST_PERIOD) as u64;
+        let period = self.period();
         for team in self.teams_where(|it| it.members.team % period == self.ticks % period) {
             if let Some(record) = self.teams.get_mut(&team) {
                 self.cx.previous_tick = std::mem::replace(&mut record.watched_at, now);
@@ -261,7 +262,20 @@ impl Machine {
         }
     }
 
+    /// Work that concerns all teams is done once in so many times.
+    fn period(&self) -> u64 {
+        self.teams.len().div_ceil(TEAMS_IN_A_TICK).clamp(1, LONGEST_PERIOD) as u64
+    }
+
     fn answer(&mut self, view: &dyn View, asker: PeerId, (team, rank): (u64, usize)) {
+        self.answers += 1;
+        if self.answers.is_multiple_of(self.period()) {
+            self.send_waits(view, asker);
+        }
+        self.with_scope(view, team, |_, scope| scope.send(rank, position(scope.view, false)));
+    }
+
+    fn send_waits(&mut self, view: &dyn View, asker: PeerId) {
         let mut waits = Vec::new();
         // Only a few waits are reported, so only a few of the teams that are in a call describe theirs.
         let mut room = cycles::OWN_WAITS;
@@ -275,7 +289,6 @@ impl Machine {
         }
         cycles::add_forwarded(&self.cx, &mut waits, asker);
         self.cx.send(asker, Message::Waits(waits));
-        self.with_scope(view, team, |_, scope| scope.send(rank, position(scope.view, false)));
     }
 
     /// Gives a new team the losses from before it formed.

@@ -11,7 +11,8 @@ use crate::error::Error;
 pub(crate) enum Message {
     /// A message within a team, from the member with rank `from`.
     Team { team: u64, from: usize, body: TeamMessage },
-    /// What the sender is waiting for. This precedes each answer to a query.
+    /// What the sender is waiting for. This precedes each answer to a query, or only some of them if
+    /// the sender has hundreds of teams.
     Waits(Vec<Wait>),
     /// Asks for a sign of life, on behalf of no team.
     Ping,
