@@ -19,8 +19,8 @@ const LARGEST_BATCH: usize = 1 << 32;
 /// same in every release. Each sample comes once in each epoch: a batch at the end of one goes on
 /// into the next, and nothing is repeated or dropped to make shares even. It stores no list.
 ///
-/// A sampler follows its team: after [`shrink`](Comm::shrink) or [`grow`](Comm::grow), it divides
-/// each batch among the ranks of the new team.
+/// A sampler follows its team: after [`shrink`](Comm::shrink), [`grow`](Comm::grow) or
+/// [`recover`](Comm::recover), it divides each batch among the ranks of the new team.
 #[derive(Clone, Copy)]
 pub struct Sampler {
     len: usize,
@@ -51,7 +51,7 @@ impl Sampler {
     /// [`Error::InvalidArgument`] if `len` or `batch` is zero, or
     /// `batch` is above 2^32. Both leave `comm` usable.
     ///
-    /// # Dropping
+    /// # Cancel safety
     /// Dropping it detaches the call in which the ranks compare their arguments.
     pub async fn new(comm: &mut Comm, len: usize, batch: usize, seed: u64) -> Result<Sampler> {
         let call = "Sampler::new";
