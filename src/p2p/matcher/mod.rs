@@ -38,6 +38,9 @@ use crate::observe::Track;
 /// The most packets that one pass reads from one rank, so that a flood cannot keep the engine.
 const PACKETS_IN_A_PASS: usize = 32;
 
+/// While frames wait for the transport, it gets a turn after so many more.
+const FRAMES_BETWEEN_PASSES: u64 = 32;
+
 /// The output of a receive.
 pub(crate) struct Delivery {
     pub receipt: Receipt,
@@ -220,8 +223,7 @@ impl Matcher {
         let is_usable = pair.stream.is_some() && !pair.is_broken && !is_closed;
         let is_open = wants_all || pair.drains_until > now;
         let has_more = pair.final_totals.is_none() || !pair.has_sent_all();
-        let lacks_credit = pair.wanted_credit.is_some_and(|it| !pair.send_window.has_room(it));
-        is_usable && (pair.awaits_frames() || lacks_credit || is_open && has_more)
+        is_usable && (pair.awaits_frames() || pair.wants_credit || is_open && has_more)
     }
 
     fn handle_packet(&mut self, rank: usize, mut packet: &[u8]) -> Fallible {
@@ -268,7 +270,13 @@ impl Matcher {
             None => self.loopback.push_back((envelope, data.to_vec())),
             Some(stream) => match stream.write(&local.executor.requests, &envelope, data) {
                 Ok(()) if stream.is_flushed() => {}
-                Ok(()) => self.activate(rank),
+                Ok(()) => {
+                    self.activate(rank);
+                    // A loop of sends that end at once would never make a pass of the engine.
+                    if serial.is_multiple_of(FRAMES_BETWEEN_PASSES) {
+                        local.executor.progress_sources();
+                    }
+                }
                 Err(fault) => self.report(rank, fault, None),
             },
         }
