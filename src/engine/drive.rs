@@ -31,6 +31,11 @@ const SLICE: Duration = Duration::from_micros(150);
 const CALL: Duration = Duration::from_micros(4);
 /// A spinning driver reads the clock, and offers the lock to other threads, once in so many passes.
 const PASSES_PER_CHECK: u32 = 16;
+/// Among many tasks, the progress thread polls all of a parked engine's once in so many wake-ups.
+const WAKEUPS_PER_SWEEP: u32 = 8;
+
+/// Where ranks outnumber cores, a message's fast path gives the core away so often before it gives up.
+const MESSAGE_YIELDS: usize = 4;
 
 /// What limits how long a waiting rank may spin.
 #[derive(Clone, Copy, Default)]
@@ -47,6 +52,24 @@ impl Pace {
     pub fn spins(self) -> u32 {
         if self.is_crowded { 0 } else { 100 }
     }
+
+    /// How the fast path of a message of `len` bytes waits for its peer. Each call of the result
+    /// pauses for a moment, until one returns false.
+    #[inline]
+    pub fn waiter(self, len: usize) -> impl FnMut() -> bool + Copy {
+        // The peer needs about as long to copy 128 bytes twice as one look takes.
+        let mut left = if self.is_crowded { MESSAGE_YIELDS } else { 100 + len / 128 };
+        move || {
+            let Some(fewer) = left.checked_sub(1) else { return false };
+            left = fewer;
+            if self.is_crowded {
+                std::thread::yield_now()
+            } else {
+                std::hint::spin_loop()
+            }
+            true
+        }
+    }
 }
 
 #[derive(Default)]
@@ -57,6 +80,8 @@ pub(super) struct Driving {
     /// The passes since anything moved, and when that was first noticed. Both outlast a poll.
     idle_passes: u32,
     idle_since: Option<Instant>,
+    /// How often the progress thread has come to drive.
+    wakeups: u32,
     /// The operation that has used up a slice. Until its next poll, no other starts a slice.
     yielder: Option<RequestId>,
     /// The first operation that was refused a slice. If it is polled again before the yielder is,
@@ -209,8 +234,11 @@ impl<S> Locked<'_, S> {
         }
         self.driving.yielder = None;
         let was_busy = self.executor.is_busy();
-        // A parked engine is not parked again, so this is the pass that shows all tasks what has changed.
-        let is_full = self.driving.is_parked;
+        // A parked engine is not parked again, so a change that notes no progress, such as that of the
+        // clock, needs a full pass here.
+        self.driving.wakeups = self.driving.wakeups.wrapping_add(1);
+        let is_full =
+            self.driving.is_parked && self.driving.wakeups.is_multiple_of(WAKEUPS_PER_SWEEP);
         let moved = self.make_pass(is_full);
         if was_busy && moved {
             self.alarm.adapt(true);
