@@ -60,12 +60,12 @@ impl Comm {
     /// # Errors
     /// [`Error::Expelled`] if the others have gone on without this rank, or may have.
     ///
-    /// # Dropping
+    /// # Cancel safety
     /// Dropping the [`Op`] detaches it, and this rank then leaves the new team at once.
     #[track_caller]
     pub fn shrink(&mut self) -> Op<Comm> {
         let places = self.places();
-        self.regroup("shrink", |team, job| {
+        self.issue_recovery("shrink", |team, job| {
             Box::pin(async { Ok(made(replace(team, job, &[], places).await?)) })
         })
     }
@@ -81,13 +81,13 @@ impl Comm {
     /// [`Error::Unavailable`], which leaves the team usable, if no rank can hold the rendezvous.
     /// Otherwise as any collective, and as [`shrink`](Self::shrink).
     ///
-    /// # Dropping
+    /// # Cancel safety
     /// As for [`shrink`](Self::shrink).
     #[track_caller]
     pub fn grow(&mut self, size: usize, wait: Duration) -> Op<Option<Comm>> {
         let (room, places) = (size.saturating_sub(self.size), self.places());
         let search = Search { room, wait, vacancies: self.vacancies.clone(), survivors: None };
-        self.regroup("grow", move |team, job| {
+        self.issue_recovery("grow", move |team, job| {
             Box::pin(async move {
                 Ok(made(match &recruit(team, job, search).await?[..] {
                     [] => None,
@@ -134,7 +134,7 @@ impl Comm {
     #[track_caller]
     pub fn recover(&mut self, wait: Duration) -> Op<Comm> {
         let places = self.places();
-        self.regroup("recover", move |team, job| {
+        self.issue_recovery("recover", move |team, job| {
             Box::pin(async move { Ok(made(recover(team, job, places, wait).await?)) })
         })
     }
@@ -151,7 +151,7 @@ impl Comm {
     }
 
     #[track_caller]
-    fn regroup<T: 'static>(
+    fn issue_recovery<T: 'static>(
         &mut self,
         name: &'static str,
         work: impl for<'a> FnOnce(&'a Team, &'a Job) -> LocalBoxFuture<'a, Result<AnyOutput>>

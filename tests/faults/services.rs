@@ -275,3 +275,24 @@ fn ranks_that_die_and_close_at_random_under_load_hang_nobody_and_keep_the_order(
         timeout(AMPLE, tasks.join_all()).await.expect("a task hangs");
     });
 }
+
+#[test]
+fn a_replacement_counts_the_higher_ranks_that_are_still_absent() {
+    job(3).run_losing(&[1, 2], async |mut comm| {
+        let mut joiner = None;
+        if !is_joiner() {
+            pids(&mut comm).await;
+            if comm.rank() > 0 {
+                die();
+            }
+            work_until_failure(&mut comm).await;
+            comm = comm.shrink().await.unwrap();
+            joiner = Some(start_joiner(&[]));
+            comm = comm.grow(2, AMPLE).await.unwrap().unwrap();
+        }
+        assert_eq!((comm.job().size(), comm.job().present_ranks()), (3, vec![0, 1]));
+        comm.barrier().await.unwrap();
+        comm.close().await.unwrap();
+        assert!(joiner.is_none_or(|mut joiner| joiner.wait().unwrap().success()));
+    });
+}

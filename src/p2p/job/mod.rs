@@ -87,6 +87,9 @@ impl JobMessages {
     pub fn add_members(self: &Rc<Self>, peers: &[Option<Rc<Peer>>]) {
         let is_first = self.size() == 0;
         *self.scope.members.borrow_mut().entry(self.scope.rank()) = Member::default();
+        // A replacement must also count the ranks that are absent when it joins.
+        let launched = peers.iter().flatten().map(|peer| peer.info.size).max().filter(|_| is_first);
+        launched.inspect(|size| _ = self.scope.members.borrow_mut().entry(size - 1));
         for peer in peers.iter().flatten() {
             let (rank, is_lost) = (peer.info.rank, peer.is_lost());
             if self.scope.members.borrow().rank_of(peer).is_some() || is_lost && !is_first {
@@ -221,6 +224,11 @@ impl JobMessages {
             return self.disconnect(rank);
         }
         self.messages.hear(rank, Notice::Drain);
+        if peer.shm_peer().is_some() {
+            // All that it has finished sending is in the ring, so its memory need not stay mapped.
+            self.messages.update(|matcher| matcher.empty_ring(rank));
+            return self.disconnect(rank);
+        }
         let (this, executor) = (self.clone(), &self.scope.local.executor);
         executor.resume(executor.spawn(async move {
             let JobMessages { scope, messages, .. } = &*this;

@@ -8,6 +8,7 @@ use super::{Matcher, Pending, Receiving};
 use crate::engine::RequestId;
 use crate::error::Error;
 use crate::p2p::{ANY_SOURCE, P2pCall};
+use crate::transport::shm::Channel;
 
 impl Matcher {
     /// Whether this rank has had anything to do with `rank`.
@@ -107,6 +108,16 @@ impl Matcher {
         }
         if self.posted_for_any > 0 {
             self.activate(rank);
+        }
+    }
+
+    /// Takes in what `rank`, which is being drained, has left in its shared-memory ring.
+    pub fn empty_ring(&mut self, rank: usize) {
+        // Each round reads at least one packet, whichever scope that is for.
+        for _ in 0..Channel::SLOTS {
+            self.local.executor.progress_sources();
+            // The rank is about to be disconnected, so a fault changes nothing.
+            _ = self.poll_pair(rank);
         }
     }
 

@@ -1,7 +1,7 @@
 //! The coordinator of a key, which alone decides whether each of its calls goes ahead.
 //!
 //! One call of all ranks is a *round*. A rank's arrival takes that rank's place in the oldest round of
-//! its key and ticket where the place is vacant. First calls all have ticket 0, so the uses of a key
+//! its key and nonce where the place is vacant. First calls all have nonce 0, so the uses of a key
 //! pair up in the order in which each rank opened them.
 //!
 //! A round that has failed stays until all of its places are settled, so that a latecomer gets the
@@ -33,7 +33,7 @@ const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
 pub(super) const DROPPED: &str = "it dropped this keyed team without making the call";
 
-/// A key and a ticket.
+/// A key and a nonce.
 type Name = (u64, u64);
 
 enum Place {
@@ -52,7 +52,7 @@ struct Round {
 
 pub(super) struct Coordinator {
     group: Rc<Group>,
-    /// Tickets are made from this, so that they differ from those of all other coordinators.
+    /// Nonces are made from this, so that they differ from those of all other coordinators.
     seed: u64,
     rounds: FxHashMap<Name, SmallVec<[Round; 1]>>,
     last_round: u64,
@@ -82,8 +82,8 @@ impl Coordinator {
         (from, message): (usize, Message),
         reducer: Option<Reducer>,
     ) {
-        let Message { key, ticket, body, data } = message;
-        let name = (key, ticket);
+        let Message { key, nonce, body, data } = message;
+        let name = (key, nonce);
         let index = match body {
             Body::Arrive { opening, digest } => {
                 Some(self.take_place(name, from, Place::Arrived { opening, digest, data }, reducer))
@@ -116,9 +116,9 @@ impl Coordinator {
         if self.unannounced.is_empty() {
             return;
         }
-        for name @ (key, ticket) in self.unannounced.drain() {
+        for name @ (key, nonce) in self.unannounced.drain() {
             for rank in self.rounds.get(&name).into_iter().flatten().flat_map(Round::missing) {
-                mailbox.send(rank, Message::new(key, ticket, Body::Awaited));
+                mailbox.send(rank, Message::new(key, nonce, Body::Awaited));
             }
         }
         mailbox.nudge_all();
@@ -188,7 +188,7 @@ impl Coordinator {
     fn fail(
         &mut self,
         mailbox: &mut Mailbox,
-        name @ (key, ticket): Name,
+        name @ (key, nonce): Name,
         index: usize,
         mut error: Box<WireError>,
     ) -> usize {
@@ -197,7 +197,7 @@ impl Coordinator {
             return index;
         }
         let late = Vec::from_iter(round.missing());
-        let mut must_ask = ticket != 0;
+        let mut must_ask = nonce != 0;
         if let WireError::Timeout { ranks, job_ranks, .. } = &mut *error
             && !late.is_empty()
         {
@@ -208,19 +208,19 @@ impl Coordinator {
         }
         for rank in late.into_iter().filter(|_| must_ask) {
             let ask = Body::Ask { round: round.number, error: error.clone() };
-            mailbox.send(rank, Message::new(key, ticket, ask));
+            mailbox.send(rank, Message::new(key, nonce, ask));
         }
         round.failure = Some((error, Instant::now()));
         index
     }
 
     /// Sends the verdicts that are due, and forgets the round if it needs no more.
-    fn decide(&mut self, mailbox: &mut Mailbox, name @ (key, ticket): Name, index: usize) {
+    fn decide(&mut self, mailbox: &mut Mailbox, name @ (key, nonce): Name, index: usize) {
         let rounds = self.rounds.get_mut(&name).expect("the round exists");
         let round = &mut rounds[index];
         let is_full = round.missing().next().is_none();
         let has_failed = round.failure.is_some();
-        if ticket != 0 {
+        if nonce != 0 {
             match is_full || has_failed {
                 true => self.unannounced.remove(&name),
                 false => self.unannounced.insert(name),
@@ -235,7 +235,7 @@ impl Coordinator {
                     if let Place::Arrived { opening, .. } = *place {
                         *place = Place::Settled;
                         let failed = Body::Failed { opening, error: error.clone() };
-                        mailbox.send(rank, Message::new(key, ticket, failed));
+                        mailbox.send(rank, Message::new(key, nonce, failed));
                     }
                 }
             }
@@ -277,7 +277,7 @@ impl Round {
         (0..self.places.len()).filter(|&rank| self.is_vacant(rank))
     }
 
-    /// Tells all ranks, which have arrived, to go ahead, and gives them the `next` ticket.
+    /// Tells all ranks, which have arrived, to go ahead, and gives them the `next` nonce.
     fn go(&self, mailbox: &mut Mailbox, key: u64, next: u64) {
         let arrivals = self.places.iter().map(|place| match place {
             Place::Arrived { opening, digest, data } => (*opening, (*digest, data.len()), data),
@@ -294,7 +294,7 @@ impl Round {
         }
         for (rank, (opening, ..)) in arrivals.enumerate() {
             let (body, data) = (Body::Go { opening, is_mismatch }, Data::from_slice(&result));
-            mailbox.send(rank, Message { key, ticket: next, body, data });
+            mailbox.send(rank, Message { key, nonce: next, body, data });
         }
     }
 }

@@ -21,10 +21,10 @@ use crate::p2p::Link;
 
 pub(super) type Data = SmallVec<[u8; 32]>;
 
-/// A message about the round with this key and ticket.
+/// A message about the round with this key and nonce.
 pub(super) struct Message {
     pub key: u64,
-    pub ticket: u64,
+    pub nonce: u64,
     pub body: Body,
     /// The input or the result of a short allreduce.
     pub data: Data,
@@ -39,22 +39,22 @@ pub(super) enum Body {
     GiveUp { opening: u64, has_arrived: bool, error: Box<WireError> },
     /// To the coordinator: whether the member has opened the key, and has yet to make a call.
     Answer { round: u64, is_open: bool },
-    /// To the coordinator: the member has no opening that will come with this ticket.
+    /// To the coordinator: the member has no opening that will come with this nonce.
     Dropped,
-    /// To a member: all ranks have arrived. The message's ticket is that of the next round.
+    /// To a member: all ranks have arrived. The message's nonce is that of the next round.
     Go { opening: u64, is_mismatch: bool },
     /// To a member that has arrived: the round has failed.
     Failed { opening: u64, error: Box<WireError> },
     /// To a member that has not arrived: the round has failed. It must answer.
     Ask { round: u64, error: Box<WireError> },
-    /// To a member that has not arrived: others are waiting with this ticket, which is not 0.
+    /// To a member that has not arrived: others are waiting with this nonce, which is not 0.
     Awaited,
 }
 
 impl Message {
     #[inline]
-    pub fn new(key: u64, ticket: u64, body: Body) -> Message {
-        Message { key, ticket, body, data: Data::new() }
+    pub fn new(key: u64, nonce: u64, body: Body) -> Message {
+        Message { key, nonce, body, data: Data::new() }
     }
 }
 
@@ -97,10 +97,10 @@ impl Mailbox {
         if self.group.is_gone(rank) {
             return;
         }
-        let Message { key, ticket, body, data } = message;
+        let Message { key, nonce, body, data } = message;
         let mut encoded = std::mem::take(&mut self.encoded);
         encoded.clear();
-        postcard::to_io(&(ticket, &body), &mut encoded).expect("a message can be encoded");
+        postcard::to_io(&(nonce, &body), &mut encoded).expect("a message can be encoded");
         encoded.extend_from_slice(&data);
         self.on_link(rank, |link, group, _| link.send(&group.executor().requests, key, &encoded));
         self.encoded = encoded;
@@ -116,9 +116,9 @@ impl Mailbox {
         let before = self.inbox.len();
         self.on_link(rank, |link, group, inbox| {
             let visit = |key, frame: &[u8]| {
-                if let Ok(((ticket, body), data)) = postcard::take_from_bytes(frame) {
+                if let Ok(((nonce, body), data)) = postcard::take_from_bytes(frame) {
                     let data = Data::from_slice(data);
-                    inbox.push_back((rank, Message { key, ticket, body, data }));
+                    inbox.push_back((rank, Message { key, nonce, body, data }));
                 }
             };
             match spins {

@@ -5,10 +5,10 @@
 //! `key % size`, that it has arrived, and waits for a verdict. Because one rank decides, a call cannot
 //! time out on one rank while another completes it with the first one's data.
 //!
-//! The verdict to go ahead carries a *ticket*, which the coordinator never gives out again. The
-//! opening's next call arrives under that ticket, so it cannot pair with another use of the key. A
+//! The verdict to go ahead carries a *nonce*, which the coordinator never gives out again. The
+//! opening's next call arrives under that nonce, so it cannot pair with another use of the key. A
 //! short allreduce sends its input with the arrival and gets its result with the verdict. Any other
-//! call then [runs](running) on point-to-point messages, with the ticket as its fingerprint.
+//! call then [runs](running) on point-to-point messages, with the nonce as its fingerprint.
 //!
 //! One task reads the [mailbox] for all keys, so a key that only waits costs nothing in a pass.
 

@@ -24,12 +24,12 @@ pub(super) fn has_work(job: &Job, task: &Task) -> bool {
     }
 }
 
-/// Runs `task` under the fingerprint `ticket`. Without a task, the ranks' signatures differ, and they
+/// Runs `task` under the fingerprint `nonce`. Without a task, the ranks' signatures differ, and they
 /// exchange the descriptions of their calls for the error.
 pub(super) fn spawn(
     teams: Rc<KeyedTeams>,
     opening: u64,
-    ticket: u64,
+    nonce: u64,
     job: &Job,
     task: Option<Task>,
 ) -> AbortHandle {
@@ -38,7 +38,7 @@ pub(super) fn spawn(
     let run = async move {
         let (group, backends) = (&teams.group, Backends::unordered());
         let width = job.signature.element.map_or(1, |element| element.width);
-        let operation = Operation::new(group, &backends, &job.memory, ticket, width);
+        let operation = Operation::new(group, &backends, &job.memory, nonce, width);
         let work = AssertUnwindSafe(execute(operation, &job, task)).catch_unwind();
         let outcome = Abortable::new(work, registration).await.ok().map(|outcome| match outcome {
             Ok(outcome) => outcome.map_err(|fault| group.error_for(*fault, job.describe())),
@@ -70,8 +70,8 @@ async fn execute(operation: Operation<'_>, job: &Job, task: Option<Task>) -> Fal
 }
 
 /// Has the transports drop the data of a call that has failed, so that its senders get their buffers back.
-pub(super) fn discard(group: &Group, ticket: u64) {
+pub(super) fn discard(group: &Group, nonce: u64) {
     for peer in others(group).flat_map(|rank| group.peer(rank)) {
-        message_keys(ticket).for_each(|key| peer.discard(key));
+        message_keys(nonce).for_each(|key| peer.discard(key));
     }
 }

@@ -22,8 +22,8 @@ impl Member {
         let now = self.group.local.now();
         self.mailbox.tick();
         self.coordinator.tick(&mut self.mailbox);
-        while let Some((_, ticket)) = self.leftovers.pop_front_if(|it| now > it.0 + IN_FLIGHT) {
-            running::discard(&self.group, ticket);
+        while let Some((_, nonce)) = self.leftovers.pop_front_if(|it| now > it.0 + IN_FLIGHT) {
+            running::discard(&self.group, nonce);
         }
         if self.unfinished == 0 {
             return;

@@ -25,8 +25,8 @@ const SHORT: usize = 1024;
 
 struct Opening {
     key: u64,
-    /// The ticket of the next round to which this opening will come.
-    ticket: u64,
+    /// The nonce of the next round to which this opening will come.
+    nonce: u64,
     calls: VecDeque<(Job, Task)>,
     /// How far the first of the calls has got.
     phase: Phase,
@@ -50,7 +50,7 @@ pub(super) struct Member {
     pub coordinator: Coordinator,
     openings: FxHashMap<u64, Opening>,
     last_opening: u64,
-    /// The openings that have a handle, by key, and those with a running call, by ticket.
+    /// The openings that have a handle, by key, and those with a running call, by nonce.
     open: FxHashMap<u64, u64>,
     running: FxHashMap<u64, u64>,
     /// The number of calls in all openings.
@@ -103,7 +103,7 @@ impl Member {
         let (calls, phase) = (VecDeque::with_capacity(1), Phase::Idle);
         let opening = Opening {
             key,
-            ticket: 0,
+            nonce: 0,
             calls,
             phase,
             error: None,
@@ -148,23 +148,23 @@ impl Member {
 
     pub fn handle_inbox(&mut self) {
         while let Some((from, message)) = self.mailbox.inbox.pop_front() {
-            let Message { key, ticket, .. } = message;
+            let Message { key, nonce, .. } = message;
             match message.body {
                 Body::Go { opening, is_mismatch } => self.go(opening, is_mismatch, &message),
                 Body::Failed { opening, error } => self.fail(opening, (*error).into()),
                 Body::Ask { round, error } => {
-                    // Ticket 0 does not say which use of the key is meant, so an opening that has it
+                    // Nonce 0 does not say which use of the key is meant, so an opening that has it
                     // learns of the failure only when it comes.
-                    let id = self.yet_to_come(key, ticket);
-                    if let Some(id) = id.filter(|_| ticket != 0) {
+                    let id = self.yet_to_come(key, nonce);
+                    if let Some(id) = id.filter(|_| nonce != 0) {
                         self.fail(id, (*error).into());
                     }
-                    let answer = Body::Answer { round, is_open: id.is_some() && ticket == 0 };
-                    self.mailbox.send(from, Message::new(key, ticket, answer));
+                    let answer = Body::Answer { round, is_open: id.is_some() && nonce == 0 };
+                    self.mailbox.send(from, Message::new(key, nonce, answer));
                 }
-                Body::Awaited => match self.yet_to_come(key, ticket) {
+                Body::Awaited => match self.yet_to_come(key, nonce) {
                     Some(id) => _ = self.openings.entry(id).and_modify(|it| it.is_awaited = true),
-                    None => self.mailbox.send(from, Message::new(key, ticket, Body::Dropped)),
+                    None => self.mailbox.send(from, Message::new(key, nonce, Body::Dropped)),
                 },
                 _ => self.coordinator.handle(&mut self.mailbox, (from, message), None),
             }
@@ -185,7 +185,7 @@ impl Member {
         for id in self.waiting() {
             self.abort(id, self.group.aborted("it has left the parent of this keyed team"));
         }
-        self.leftovers.drain(..).for_each(|(_, ticket)| running::discard(&self.group, ticket));
+        self.leftovers.drain(..).for_each(|(_, nonce)| running::discard(&self.group, nonce));
     }
 
     /// Ends everything with the error of the parent, which has failed.
@@ -201,10 +201,10 @@ impl Member {
     /// Takes the outcome of the task that has run an opening's first call.
     pub fn end_run(&mut self, id: u64, outcome: Option<Result<AnyOutput>>) {
         let opening = self.openings.get_mut(&id).expect("an opening outlives its calls");
-        self.running.remove(&opening.ticket);
+        self.running.remove(&opening.nonce);
         opening.phase = Phase::Idle;
         if !matches!(outcome, Some(Ok(_))) {
-            self.leftovers.push_back((self.group.local.now(), opening.ticket));
+            self.leftovers.push_back((self.group.local.now(), opening.nonce));
         }
         match outcome {
             Some(Ok(output)) => self.complete(id, Ok(output)),
@@ -214,13 +214,13 @@ impl Member {
         self.advance(id);
     }
 
-    /// The opening that has yet to arrive in the round with this key and ticket.
-    fn yet_to_come(&self, key: u64, ticket: u64) -> Option<u64> {
-        let id = *self.running.get(&ticket).or(self.open.get(&key))?;
+    /// The opening that has yet to arrive in the round with this key and nonce.
+    fn yet_to_come(&self, key: u64, nonce: u64) -> Option<u64> {
+        let id = *self.running.get(&nonce).or(self.open.get(&key))?;
         let opening = &self.openings[&id];
         let is_between_rounds =
             opening.error.is_none() && !matches!(opening.phase, Phase::Arrived(_));
-        (opening.ticket == ticket && is_between_rounds).then_some(id)
+        (opening.nonce == nonce && is_between_rounds).then_some(id)
     }
 
     /// The openings that have unfinished calls.
@@ -254,7 +254,7 @@ impl Member {
             }
             let (key, short) = (opening.key, as_short(task));
             let arrive = Body::Arrive { opening: id, digest: job.signature.digest() };
-            let mut message = Message::new(key, opening.ticket, arrive);
+            let mut message = Message::new(key, opening.nonce, arrive);
             if let Some((call, _)) = short {
                 message.data = Data::from_elem(0, call.input.whole.len);
                 job.memory.read_into(call.input.whole, &mut message.data);
@@ -273,7 +273,7 @@ impl Member {
     }
 
     fn go(&mut self, id: u64, is_mismatch: bool, verdict: &Message) {
-        let Message { key, ticket, .. } = *verdict;
+        let Message { key, nonce, .. } = *verdict;
         let opening = match self.openings.get_mut(&id) {
             Some(opening) if opening.error.is_none() => opening,
             // The verdict has crossed this rank's giving up, so the others must be stopped in the next round.
@@ -282,19 +282,19 @@ impl Member {
                 let error = error.unwrap_or_else(|| self.group.aborted("it has given up this key"));
                 let error = Box::new(error.into());
                 let body = Body::GiveUp { opening: id, has_arrived: false, error };
-                self.leftovers.push_back((self.group.local.now(), ticket));
-                return self.tell_coordinator(Message::new(key, ticket, body), None);
+                self.leftovers.push_back((self.group.local.now(), nonce));
+                return self.tell_coordinator(Message::new(key, nonce, body), None);
             }
         };
-        (opening.ticket, opening.is_awaited) = (ticket, false);
+        (opening.nonce, opening.is_awaited) = (nonce, false);
         let (job, task) = opening.calls.front_mut().expect("a call has arrived");
         if let Some((call, _)) = as_short(task).filter(|_| !is_mismatch) {
             job.memory.write(call.output.whole, &verdict.data);
         } else if is_mismatch || running::has_work(job, task) {
             let teams = self.teams.upgrade().expect("the member is reached through its teams");
             let task = Some(std::mem::replace(task, Task::Refused)).filter(|_| !is_mismatch);
-            opening.phase = Phase::Running(running::spawn(teams, id, ticket, job, task));
-            self.running.insert(ticket, id);
+            opening.phase = Phase::Running(running::spawn(teams, id, nonce, job, task));
+            self.running.insert(nonce, id);
             return;
         }
         opening.phase = Phase::Idle;
@@ -304,10 +304,10 @@ impl Member {
 
     /// Asks the coordinator to fail the round that the opening is in, or else its next one.
     fn give_up(&mut self, id: u64, error: &Error) {
-        let Opening { key, ticket, ref phase, .. } = self.openings[&id];
+        let Opening { key, nonce, ref phase, .. } = self.openings[&id];
         let (has_arrived, error) = (matches!(phase, Phase::Arrived(_)), error.clone().into());
         let body = Body::GiveUp { opening: id, has_arrived, error: Box::new(error) };
-        self.tell_coordinator(Message::new(key, ticket, body), None);
+        self.tell_coordinator(Message::new(key, nonce, body), None);
         self.mailbox.nudge(self.coordinator_of(key));
     }
 

@@ -3,9 +3,11 @@
 
 use super::matching::PacketKind;
 use super::protocol::Channel;
-use crate::transport::shm::ring::{PACKET, PAIR_BUFFER};
+use crate::transport::shm::ring::{PACKET, PAIR_BUFFER, SLOTS};
 
 impl Channel {
+    /// The most packets that the ring holds.
+    pub const SLOTS: usize = SLOTS;
     /// The longest message that can be sent eagerly, if this rank holds a pair buffer.
     pub const LONGEST_EAGER: usize = PAIR_BUFFER;
     /// The longest message that is always sent eagerly.
