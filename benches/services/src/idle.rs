@@ -12,9 +12,8 @@ use unisono::{Comm, Op};
 const IDLE_TIME: Duration = Duration::from_secs(3);
 
 pub async fn run(comm: &mut Comm) -> Result<()> {
-    let finished = comm.job().channel::<()>("finished");
     if comm.rank() == 1 {
-        return Ok(finished.recv().await.map(drop)?);
+        return Ok(comm.barrier().await?);
     }
     println!("{:<46}{:>10}{:>10}{:>10}", "Posting receives, ms", "100,000", "400,000", "ratio");
     for (row, tags) in [("on one tag", 1), ("on a tag each", u64::MAX)] {
@@ -34,7 +33,7 @@ pub async fn run(comm: &mut Comm) -> Result<()> {
         tokio::join!(rpc.serve(async |_, ()| ()), changes.next());
     })
     .await?;
-    Ok(finished.send(1, &()).await?)
+    Ok(comm.barrier().await?)
 }
 
 fn post(comm: &mut Comm, count: u64, tags: u64) -> Vec<Op<Vec<u64>>> {
