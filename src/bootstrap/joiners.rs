@@ -41,8 +41,8 @@ pub(crate) async fn wait(
 ) -> Result<Option<MemberList>> {
     let registration = Registration::new(addresses, own, true);
     let announcing = async {
-        while let Some(lookout) = addresses.lookout() {
-            if let Ok(socket) = lookout.connect().await {
+        while let Some(monitor) = addresses.monitor() {
+            if let Ok(socket) = monitor.connect().await {
                 _ = socket.send(&registration).await.and(socket.receive::<()>().await);
             }
             sleep(LONGEST_PAUSE).await;
@@ -126,7 +126,7 @@ async fn open(addresses: &AddressBook, limit: Duration) -> Result<Listener<Regis
 /// Listens for a moment, and returns the joiners that register and could be admitted. Finds nobody if
 /// another process has the address.
 pub(crate) async fn look(addresses: &AddressBook, own: &PeerInfo) -> Vec<PeerInfo> {
-    let address = addresses.lookout().unwrap_or_else(|| addresses.rendezvous_listener());
+    let address = addresses.monitor().unwrap_or_else(|| addresses.rendezvous_listener());
     let Ok(mut listener) = Listener::open(&address) else { return Vec::new() };
     // The clients are kept until the listener has closed, so that each registers only once.
     let mut clients = Vec::new();

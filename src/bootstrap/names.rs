@@ -33,7 +33,7 @@ pub(super) fn rendezvous(job: &str) -> Address {
 }
 
 /// Where a rank looks for the joiners that wait at the Unix socket `rendezvous`.
-pub(super) fn lookout(rendezvous: &str) -> Address {
+pub(super) fn monitor(rendezvous: &str) -> Address {
     Address::Unix(format!("{rendezvous}/waiting"))
 }
 

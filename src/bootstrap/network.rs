@@ -92,9 +92,9 @@ impl AddressBook {
     }
 
     /// The address at which a rank looks for waiting joiners, if that is not the rendezvous itself.
-    pub(super) fn lookout(&self) -> Option<Address> {
+    pub(super) fn monitor(&self) -> Option<Address> {
         let Address::Unix(name) = &self.rendezvous else { return None };
-        Some(names::lookout(name))
+        Some(names::monitor(name))
     }
 
     pub fn rendezvous_ip(&self) -> Option<IpAddr> {

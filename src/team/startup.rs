@@ -4,6 +4,7 @@
 //! member list, connect with the peers that must be connected in advance, and form the team. What needs
 //! sockets or timers runs on the progress thread, so the caller needs no runtime.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -166,7 +167,10 @@ impl StartingRank {
                 let neighbours = Vec::from_iter(neighbours(rank, size));
                 let connecting = connector.connect_all(&infos, &neighbours, limit);
                 match joins {
-                    true => await_admission(connecting, verdict, &infos[0], limit).await,
+                    true => tokio::select! {
+                        admitted = await_admission(connecting, verdict, &infos[0], limit) => admitted,
+                        never = dial_the_silent(&connector) => match never {},
+                    },
                     false => connecting.await,
                 }
             }))
@@ -187,6 +191,16 @@ impl StartingRank {
         self.has_team = handle.is_ok();
         handle
     }
+}
+
+/// The team's ranks on a joiner's host dial the joiner. If the rank that answered it has died before
+/// telling them, none ever will. So the joiner soon dials them itself, and thus finds that rank dead.
+async fn dial_the_silent(connector: &Connector<RankContext>) -> Infallible {
+    sleep(DOUBT).await;
+    connector.0.update(|context| {
+        context.local.peers.all().iter().filter(|peer| peer.is_near()).for_each(|it| it.connect());
+    });
+    std::future::pending().await
 }
 
 /// Waits until a joiner has connected and the team of `first` has admitted it. Giving up is always

@@ -203,7 +203,7 @@ fn a_death_at_any_moment_of_admitting_costs_no_replacement() {
         .run_and_check(|| block_on(body()), |endings| assert_lost(endings, &[0, 1]));
 }
 
-/// Rank 0 is the first lookout, so the second must take over.
+/// Rank 0 is the first monitor, so the second must take over.
 fn a_waiting_joiner_is_reported_once(settings: &str) {
     job_with(4, settings).run_losing(&[0], async |mut comm| {
         let (job, mut children) = (comm.job(), Vec::new());
@@ -240,7 +240,7 @@ fn a_waiting_joiner_is_found_over_tcp_too() {
     a_waiting_joiner_is_reported_once(&over_tcp());
 }
 
-/// Rank 0 is the lookout and rank 1 holds the rendezvous, which over TCP is the same address.
+/// Rank 0 is the monitor and rank 1 holds the rendezvous, which over TCP is the same address.
 #[test]
 fn looking_for_joiners_never_fails_a_grow() {
     common::jobs([2]).variants([over_tcp()]).run(async |mut comm| {

@@ -25,7 +25,7 @@ const RESTART_INTERVAL: Duration = Duration::from_secs(1);
 /// stopped. It returns only if a rank fails before the job has formed. The ranks end with this process.
 pub fn supervise(size: u16) -> Result<ExitCode> {
     // A stopped rank is killed before the others would give it up, for which they need a majority.
-    let patience = unisono::Config::from_env()?.timeout / 2;
+    let limit = unisono::Config::from_env()?.timeout / 2;
     loop {
         let job = format!("example-{:x}", fastrand::u64(..));
         let start = |rank, is_joiner| {
@@ -45,7 +45,7 @@ pub fn supervise(size: u16) -> Result<ExitCode> {
             }
             std::thread::sleep(TICK);
             for (number, rank) in ranks.iter_mut().enumerate().filter(|it| !it.1.has_ended) {
-                rank.check(number, patience)?;
+                rank.check(number, limit)?;
                 has_formed |= rank.has_joined;
             }
         }
@@ -94,7 +94,7 @@ impl Rank {
     }
 
     /// Notes what has become of the process in the last tick.
-    fn check(&mut self, number: usize, patience: Duration) -> Result<()> {
+    fn check(&mut self, number: usize, limit: Duration) -> Result<()> {
         let end = self.process.try_wait()?;
         self.has_joined |= self.reports.read(&mut [0]).is_ok_and(|len| len == 1);
         if let Some(status) = end {
@@ -109,7 +109,7 @@ impl Rank {
         let stop = waitid(WaitId::Pid(Pid::from_child(&self.process)), options);
         let is_stopped = stop.is_ok_and(|stop| stop.is_some());
         self.stopped_for = if is_stopped { self.stopped_for + TICK } else { Duration::ZERO };
-        if self.stopped_for > patience {
+        if self.stopped_for > limit {
             self.process.kill()?;
         }
         Ok(())

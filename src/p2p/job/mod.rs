@@ -233,11 +233,11 @@ impl JobMessages {
         executor.resume(executor.spawn(async move {
             let JobMessages { scope, messages, .. } = &*this;
             // Nothing says how much a lost rank had sent, so the matcher gets until the next tick.
-            let patience = if scope.has_left(rank) { LAST_MESSAGES } else { Duration::ZERO };
+            let limit = if scope.has_left(rank) { LAST_MESSAGES } else { Duration::ZERO };
             let is_replaced = || !scope.members.borrow().is_held_by(rank, peer.info.identity);
             let has_all =
                 || scope.has_left(rank) && messages.matcher.borrow_mut().has_received_all(rank);
-            select(until(|| is_replaced() || has_all()), scope.local.after(patience)).await;
+            select(until(|| is_replaced() || has_all()), scope.local.after(limit)).await;
             if !is_replaced() {
                 this.disconnect(rank);
             }
@@ -318,7 +318,7 @@ impl JobMessages {
     pub fn tick(self: &Rc<Self>) -> Vec<Rc<Peer>> {
         self.messages.tick();
         if self.is_probing.get() {
-            self.ask_lookout();
+            self.ask_monitor();
         }
         let ranks = match self.is_probing.get() {
             true => Vec::from_iter(0..self.size()),

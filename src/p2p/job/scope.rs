@@ -31,9 +31,9 @@ pub(crate) enum JobNotice {
     Leaving,
     /// The sender's channel with this tag was sent a type that it does not take.
     WrongType(TypeRefusal),
-    /// The sender asks its [lookout](super::waiting) for the joiners that wait.
+    /// The sender asks its [monitor](super::waiting) for the joiners that wait.
     WhoWaits,
-    /// The lookout has seen these joiners.
+    /// The monitor has seen these joiners.
     Waiting(Vec<PeerInfo>),
 }
 

@@ -1,9 +1,9 @@
 //! Finding the joiners that wait to be admitted, for the streams of changes in membership.
 //!
-//! A joiner knows no rank's address, so a rank has to [look](joiners::look) for it. The *lookout* is the
+//! A joiner knows no rank's address, so a rank has to [look](joiners::look) for it. The *monitor* is the
 //! lowest rank that is present and can hold the rendezvous. A rank whose stream is awaited asks the
-//! lookout twice a second, and the lookout then looks a few times and tells it whom it has seen. So the
-//! looks stop when nobody asks, and the next rank takes over when the lookout is lost.
+//! monitor twice a second, and the monitor then looks a few times and tells it whom it has seen. So the
+//! looks stop when nobody asks, and the next rank takes over when the monitor is lost.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -29,9 +29,9 @@ const REQUESTS_UNTIL_GONE: u8 = 20;
 pub(super) struct Waiting {
     /// The joiners that have been reported, and have neither joined nor gone.
     reported: Vec<Joiner>,
-    /// The lookout that this rank asked last, and when.
+    /// The monitor that this rank asked last, and when.
     asked: Option<(usize, Duration)>,
-    /// The ranks for which this one is the lookout, with the number of looks that each still gets.
+    /// The ranks for which this one is the monitor, with the number of looks that each still gets.
     askers: BTreeMap<usize, u8>,
     is_looking: bool,
 }
@@ -54,8 +54,8 @@ impl Waiting {
 }
 
 impl JobMessages {
-    /// Asks the lookout who is waiting, if that is due.
-    pub(super) fn ask_lookout(self: &Rc<Self>) {
+    /// Asks the monitor who is waiting, if that is due.
+    pub(super) fn ask_monitor(self: &Rc<Self>) {
         let (local, now) = (&self.scope.local, self.scope.local.now());
         let Some(addresses) = local.peers.addresses.get() else { return };
         let can_look = |&rank: &usize| match self.scope.peer(rank) {
@@ -63,22 +63,22 @@ impl JobMessages {
             None => addresses.can_hold_rendezvous(&local.info.borrow()),
         };
         let mut present = (0..self.size()).filter(|&rank| self.is_present(rank));
-        let Some(lookout) = present.find(can_look) else { return };
+        let Some(monitor) = present.find(can_look) else { return };
         let mut waiting = self.waiting.borrow_mut();
-        if waiting.asked.is_some_and(|(asked, at)| asked == lookout && now < at + ASK_PERIOD) {
+        if waiting.asked.is_some_and(|(asked, at)| asked == monitor && now < at + ASK_PERIOD) {
             return;
         }
-        waiting.asked = Some((lookout, now));
+        waiting.asked = Some((monitor, now));
         waiting.reported.iter_mut().for_each(|joiner| joiner.requests_left -= 1);
         waiting.reported.retain(|joiner| joiner.requests_left > 0);
         drop(waiting);
-        match self.scope.peer(lookout) {
+        match self.scope.peer(monitor) {
             Some(peer) => peer.tell(&JobNotice::WhoWaits),
-            None => self.look_for(lookout),
+            None => self.look_for(monitor),
         }
     }
 
-    /// Makes this rank the lookout of `asker` for a while.
+    /// Makes this rank the monitor of `asker` for a while.
     pub(super) fn look_for(self: &Rc<Self>, asker: usize) {
         let mut waiting = self.waiting.borrow_mut();
         waiting.askers.insert(asker, LOOKS_FOR_A_REQUEST);
@@ -116,7 +116,7 @@ impl JobMessages {
         }
     }
 
-    /// Reports those of the joiners that the lookout has `seen` which are new to this rank.
+    /// Reports those of the joiners that the monitor has `seen` which are new to this rank.
     pub(super) fn note_waiting(&self, mut seen: Vec<PeerInfo>) {
         let mut waiting = self.waiting.borrow_mut();
         seen.retain(|info| {
