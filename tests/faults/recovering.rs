@@ -188,6 +188,8 @@ fn a_death_at_any_moment_of_admitting_costs_no_replacement() {
         loop {
             match comm.allgather_value(&own).await {
                 Ok(all) if all == whole => break,
+                // The joiner may be admitted between two polls of the thread that watches for it.
+                Ok(all) if own == (0, false) && all.contains(&(1, true)) => die(),
                 Ok(all) if own == (2, false) && all[0].0 != 0 && children.len() == 1 => {
                     children.push(start_replacement(0));
                 }
