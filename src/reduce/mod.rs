@@ -66,7 +66,7 @@ impl<T: Element> Operator<T> {
     /// operation fails on every rank.
     ///
     /// `combine` runs on a thread of the library's, so it may block, and may call back into the
-    /// library. That costs a copy of the data and some ten microseconds for each chunk of it.
+    /// library. That costs a copy of the data and tens of microseconds for each chunk of it.
     ///
     /// ```
     /// let saturating = unisono::Operator::new("saturating sum", u8::saturating_add);
