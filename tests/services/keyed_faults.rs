@@ -168,11 +168,14 @@ fn a_mismatch_an_abort_or_a_panic_fails_one_key_only() {
     });
 }
 
+/// Pools and tables grow in steps whenever a burst is larger than any before it, which depends on
+/// timing. A leak differs from that in that every batch adds to the heap.
 #[test]
 fn abandoned_keys_leave_nothing_behind() {
-    let resident = || {
-        let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
-        pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * 4096
+    let allocated = || {
+        // SAFETY: `mallinfo2` has no preconditions.
+        let heap = unsafe { libc::mallinfo2() };
+        heap.uordblks + heap.hblkhd
     };
     jobs([2]).run(async |mut comm| {
         let (keyed, rank, mut sizes) = (comm.keyed(), comm.rank() as u64, Vec::new());
@@ -186,9 +189,11 @@ fn abandoned_keys_leave_nothing_behind() {
                 join_all(calls).await.iter().all(|it| matches!(it, Err(Error::Timeout { .. })))
             );
             comm.barrier().await.unwrap();
-            sizes.push(resident());
+            sizes.push(allocated());
         }
-        assert!(sizes[15] < sizes[5] + (2 << 20), "{sizes:?}");
+        // The smallest allocation takes 32 bytes, so one for each key would add twice this much.
+        let flat_batches = sizes.windows(2).filter(|pair| pair[1] < pair[0] + 16_000).count();
+        assert!(flat_batches >= 3, "{sizes:?}");
     });
 }
 
