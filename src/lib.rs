@@ -103,13 +103,14 @@ pub use select::{ParseRulesError, PodAllreduce, Rules};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::bootstrap::launcher_address::{
-        RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS, launcher_address,
+        RUN_FAILURES, RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS, launcher_address,
     };
     /// Only for the doctests which show that the state cannot leave the lock.
     pub use crate::engine::Engine;
     pub use crate::notation::{bare, parse_size, parse_time, show_size};
     pub use crate::observe::{TRACE_START, is_a_trace};
     pub use crate::os::Cpu;
+    pub use crate::os::machine::{hostname, machine_id};
 }
 
 #[cfg(doctest)]

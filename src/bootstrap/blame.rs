@@ -3,12 +3,17 @@
 use std::os::unix::net::UnixDatagram;
 
 use super::PeerInfo;
-use super::launcher_address::{RUN_RESTARTS, launcher_address};
+use super::launch::UNNAMED;
+use super::launcher_address::{RUN_FAILURES, RUN_RESTARTS, launcher_address};
 use crate::os::variable;
 
 /// Says that this rank's team has failed because of `culprit`. Under other launchers nobody listens.
 pub(crate) fn blame(own: &PeerInfo, culprit: usize) {
-    send(&own.job, &format!(" {} {culprit}", own.rank));
+    // The program may have other jobs too, whose ranks are not the launcher's.
+    let is_launched = variable("UNISONO_JOB").as_deref().unwrap_or(UNNAMED) == own.job;
+    if let Some(id) = variable(RUN_FAILURES).filter(|_| is_launched) {
+        send(&id, &format!(" {} {culprit}", own.rank));
+    }
 }
 
 /// Says that all ranks have met, so that a rank which is started again from now on has to join.

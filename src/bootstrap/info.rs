@@ -50,7 +50,7 @@ impl PeerInfo {
                 job: config.job.clone().unwrap_or_else(|| format!("pid-{}", std::process::id())),
                 pid: std::process::id(),
                 hostname: machine::hostname(),
-                machine: format!("{} {}", machine::boot_id()?, machine::network_namespace()?),
+                machine: machine::machine_id()?,
                 host: config.host.clone(),
                 port: None,
                 ip: None,

@@ -9,7 +9,7 @@ use crate::error::{Error, Reason, Result};
 /// The most ranks in a job.
 pub(crate) const MOST_RANKS: usize = 1 << 16;
 /// The name of a job that has a rendezvous and no name. Its [`LaunchId`] tells it from others.
-const UNNAMED: &str = "default";
+pub(super) const UNNAMED: &str = "default";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Launch {

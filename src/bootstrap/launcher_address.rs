@@ -5,8 +5,10 @@
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
 
-/// Tells launches apart: the job's random name on one host, and a digest of the command on several.
+/// Tells launches apart: the job's name, or with `--nodes` a digest of the command.
 pub const RUN_ID: &str = "UNISONORUN_ID";
+/// A rank whose team fails names the culprit at this id's [`launcher_address`].
+pub const RUN_FAILURES: &str = "UNISONORUN_FAILURES";
 /// Set if failed ranks are started again. A rank announces its team at this id's [`launcher_address`].
 pub const RUN_RESTARTS: &str = "UNISONORUN_RESTARTS";
 /// Set for a process that the launcher has started to join its job in place of a failed rank.

@@ -5,18 +5,16 @@ use std::{fs, io, thread};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-pub(crate) fn hostname() -> String {
+/// The name that this machine gives itself.
+pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// A name that all processes under one running kernel share, and no others.
-pub(crate) fn boot_id() -> io::Result<String> {
-    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into())
-}
-
-/// A name for the calling thread's network namespace, unique under one kernel.
-pub(crate) fn network_namespace() -> io::Result<String> {
-    Ok(fs::read_link("/proc/thread-self/ns/net")?.display().to_string())
+/// The same for processes that share their loopback interface and can reach each other's abstract
+/// Unix sockets. It has a name for the running kernel, a space, and one for the network namespace.
+pub fn machine_id() -> io::Result<String> {
+    let kernel = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    Ok(format!("{} {}", kernel.trim(), fs::read_link("/proc/thread-self/ns/net")?.display()))
 }
 
 /// The CPUs on which the calling thread may run, in ascending order.

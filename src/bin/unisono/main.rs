@@ -19,7 +19,7 @@ use clap::Parser;
 #[command(name = "unisono", version)]
 enum Command {
     /// Start a program as the ranks of one job
-    Run(run::Job),
+    Run(run::Options),
     /// Time the collectives, and check their results
     Bench(bench::Options),
     /// Measure this machine, and write the rules that suit it to a file
@@ -31,16 +31,20 @@ enum Command {
     /// The half of `run` that is the parent of the ranks
     #[command(hide = true)]
     Supervise { link: RawFd },
+    /// The part of `run --hosts` that ssh starts on each host
+    #[command(hide = true)]
+    Agent,
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
-        Command::Run(job) => run::launch(job),
+        Command::Run(options) => options.run(),
         Command::Bench(options) => options.run(),
         Command::Tune(options) => options.run(),
         Command::Doctor(options) => options.run(),
         Command::Status(options) => options.run(),
         Command::Supervise { link } => run::supervise(link),
+        Command::Agent => run::serve_as_agent(),
     };
     outcome.unwrap_or_else(|error| {
         // The message of a `unisono::Error` already includes the words of its source.
@@ -54,7 +58,11 @@ fn main() -> ExitCode {
 /// Runs a future on this thread alone. The supervisor depends on that, because a rank is killed when
 /// the thread that spawned it exits.
 fn block_on<T>(future: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(future)
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(future);
+    // A read of stdin may never return.
+    runtime.shutdown_background();
+    outcome
 }
 
 /// Prints a report. It is no error if the reader leaves early, as `head` does.

@@ -1,27 +1,28 @@
-//! The options of `unisono run`, which the launcher also sends to the supervisor.
+//! What a supervisor needs to know to run a host's ranks.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use clap::builder::RangedU64ValueParser;
+use anyhow::{Context, Result, ensure};
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use serde::{Deserialize, Serialize};
 
-const MAX_RANKS: u64 = 4096;
+pub(super) const MAX_RANKS: usize = 4096;
 const DEFAULT_GRACE: Duration = Duration::from_secs(5);
 
 /// A program to run as several ranks. Every field but `ranks` and `command` has a useful default.
-#[derive(Clone, Debug, Default, clap::Args, Serialize, Deserialize)]
+#[derive(Clone, Default, clap::Args, Serialize, Deserialize)]
 pub struct Job {
-    /// How many ranks to start on this host
-    #[arg(short = 'n', long, value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_RANKS))]
+    /// The number of ranks on this host.
+    #[arg(skip)]
     pub ranks: usize,
     /// When a rank fails, let the others run to their own end
     #[arg(long)]
     pub keep_going: bool,
-    /// Replace up to N ranks that fail, with processes that ask to join the others
+    /// Replace up to N ranks that fail on a host, with processes that ask to join the others
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub restarts: usize,
     /// Start each line of output with its rank
@@ -36,26 +37,30 @@ pub struct Job {
     /// The time between SIGTERM and SIGKILL when the job is ended [default: 5s]
     #[arg(long, value_name = "TIME", value_parser = unisono::internal::parse_time)]
     pub grace: Option<Duration>,
-    #[command(flatten)]
-    pub nodes: Option<Nodes>,
+    /// Give the ranks this variable, with this value or with the one that it has here
+    #[arg(short = 'x', long = "env", value_name = "NAME[=VALUE]")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(variable))]
+    pub variables: Vec<(OsString, OsString)>,
+    /// Set if the job has several hosts, or was started over ssh.
+    #[arg(skip)]
+    pub part: Option<Part>,
     /// The program that each rank runs, then its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     pub command: Vec<OsString>,
 }
 
-/// This host's part in a job on several hosts. All run the same command, apart from `node_rank`.
-#[derive(Clone, Debug, clap::Args, Serialize, Deserialize)]
-#[group(requires_all = ["count", "node_rank", "rendezvous"])]
-pub struct Nodes {
-    /// How many hosts the job has. They may start in any order
-    #[arg(long = "nodes", value_name = "N", required = false)]
-    count: u16,
-    /// Which of them this is, from 0
-    #[arg(long, value_name = "I", required = false)]
-    pub node_rank: u16,
-    /// Where the ranks meet: a free port on host 0
-    #[arg(long, value_name = "HOST:PORT", required = false)]
-    pub rendezvous: String,
+/// One host's part in a job.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Part {
+    /// The host's number, from 0.
+    pub host: usize,
+    pub first_rank: usize,
+    pub world_size: usize,
+    /// `None` if there is no other host.
+    pub rendezvous: Option<String>,
+    /// The job's name, if a [coordinator](super::ssh) has started the hosts. The supervisor then
+    /// reports to it, and leaves to it what concerns the whole job.
+    pub coordinated_as: Option<String>,
 }
 
 /// Which CPUs a rank may use.
@@ -69,16 +74,10 @@ pub enum Bind {
 }
 
 impl Job {
-    /// Checks what clap cannot, and what a caller that builds a `Job` itself may get wrong.
+    /// Checks what a caller that builds a `Job` itself may get wrong.
     pub(super) fn check(&self) -> Result<()> {
-        ensure!((1..=MAX_RANKS as usize).contains(&self.ranks), "a job has 1 to {MAX_RANKS} ranks");
+        ensure!((1..=MAX_RANKS).contains(&self.ranks), "a job has 1 to {MAX_RANKS} ranks");
         ensure!(!self.command.is_empty(), "a job needs a program to run");
-        if let Some(Nodes { count, node_rank, .. }) = self.nodes {
-            ensure!(
-                node_rank < count,
-                "there is no host {node_rank} among {count}; --node-rank counts from 0"
-            );
-        }
         Ok(())
     }
 
@@ -89,12 +88,28 @@ impl Job {
 
     /// The numbers of this host's ranks.
     pub(super) fn local_ranks(&self) -> Range<usize> {
-        let first =
-            self.nodes.as_ref().map_or(0, |nodes| usize::from(nodes.node_rank) * self.ranks);
+        let first = self.part.as_ref().map_or(0, |part| part.first_rank);
         first..first + self.ranks
     }
 
     pub(super) fn world_size(&self) -> usize {
-        self.nodes.as_ref().map_or(1, |nodes| usize::from(nodes.count)) * self.ranks
+        self.part.as_ref().map_or(self.ranks, |part| part.world_size)
     }
+
+    pub(super) fn coordinated_as(&self) -> Option<&str> {
+        self.part.as_ref()?.coordinated_as.as_deref()
+    }
+}
+
+/// Reads the value of `--env`.
+fn variable(text: OsString) -> Result<(OsString, OsString)> {
+    let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+    let (name, value) = (parts.next().unwrap_or_default(), parts.next());
+    ensure!(!name.is_empty(), "write NAME or NAME=VALUE");
+    ensure!(
+        name != "UNISONO_SECRET" || value.is_none(),
+        "other users can read a command line. Set the variable in the launcher's environment"
+    );
+    let value = value.map(OsString::from).or_else(|| std::env::var_os(name));
+    Ok((name.into(), value.context("it is not set here. Write NAME=VALUE")?))
 }

@@ -9,16 +9,51 @@
 //! There are two processes so that either can clean up when the other is killed. The separate
 //! session keeps the terminal's signals from reaching a rank twice, and lets rank 0 read the
 //! terminal without being its foreground process.
+//!
+//! With `--hosts`, the second process starts such a pair on each host, over [`ssh`].
 
+mod ending;
 mod exits;
 mod hints;
+mod hosts;
 mod job;
 mod launcher;
+mod link;
+mod options;
 mod output;
 mod spawner;
+mod ssh;
 mod supervisor;
 mod trace;
 
-pub use job::Job;
-pub use launcher::launch;
-pub use supervisor::supervise;
+use std::os::fd::RawFd;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+
+pub use self::job::Job;
+pub use self::launcher::launch;
+use self::link::{Link, Order};
+pub use self::options::Options;
+pub use self::ssh::serve_as_agent;
+use crate::os::{descriptors, processes, signals};
+
+/// Runs the job that the launcher sends over `link`, which is the number of an inherited socket.
+pub fn supervise(link: RawFd) -> Result<ExitCode> {
+    // SAFETY: this process has opened nothing yet, so nothing owns a descriptor.
+    let link = unsafe { descriptors::inherit(link) }?;
+    let link = link.context("`supervise` is internal; use `unisono run`")?;
+    crate::block_on(async {
+        // Only the signals that come over the link count. A signal that is sent to both processes
+        // would otherwise reach the ranks twice.
+        let _ignored = signals::listen()?;
+        let mut link = Link::new(link.into())?;
+        processes::adopt_orphans()?;
+        let status = match link.receive().await {
+            Some(Order::Run(job)) => supervisor::supervise(*job, link).await?,
+            Some(Order::RunOnHosts(job, hosts)) => ssh::coordinate(*job, hosts, link).await?,
+            _ => bail!("the launcher sent no job"),
+        };
+        Ok(status.into())
+    })
+}

@@ -63,12 +63,11 @@ impl Output {
         Ok(Self { stdout, stderr, errors, tasks, draining })
     }
 
-    /// Begins to pass on a rank's stdout and stderr.
-    pub fn attach(&mut self, rank: usize, streams: [PipeReader; 2]) -> io::Result<()> {
-        for (pipe, queue) in streams.into_iter().zip([&self.stdout, &self.stderr]) {
-            let pipe = pipe::Receiver::from_owned_fd(pipe.into())?;
-            self.tasks.spawn(relay(rank, pipe, queue.clone(), self.draining.subscribe()));
-        }
+    /// Begins to pass on a pipe from a rank, to stdout or to stderr.
+    pub fn attach(&mut self, rank: usize, is_stderr: bool, pipe: PipeReader) -> io::Result<()> {
+        let queue = if is_stderr { &self.stderr } else { &self.stdout };
+        let pipe = pipe::Receiver::from_owned_fd(pipe.into())?;
+        self.tasks.spawn(relay(rank, pipe, queue.clone(), self.draining.subscribe()));
         Ok(())
     }
 

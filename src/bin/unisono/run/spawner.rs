@@ -8,7 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use unisono::internal::{RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS, bare};
+use unisono::internal::{RUN_FAILURES, RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS, bare};
 use unisono::{Config, TransportChoice};
 
 use super::job::{Bind, Job};
@@ -18,8 +18,8 @@ use crate::topology::Topology;
 /// The process of a rank that has just started.
 pub struct RankProcess {
     pub pid: Pid,
-    /// Its stdout and its stderr.
-    pub streams: [PipeReader; 2],
+    pub stdout: PipeReader,
+    pub stderr: PipeReader,
     /// A pipe that hangs up when the rank begins to exit. See [`exits`](super::exits).
     pub exit_pipe: PipeReader,
 }
@@ -27,7 +27,7 @@ pub struct RankProcess {
 /// Starts the ranks of a job, with what has been decided once for all of them.
 pub struct Spawner {
     job: Job,
-    /// The job's random name, which also names the socket on which ranks report failures.
+    /// Names the socket on which ranks report failures. On one host it is the job's name too.
     pub job_id: String,
     /// Names the socket on which ranks announce that their team has formed.
     pub restarts_id: String,
@@ -76,7 +76,7 @@ impl Spawner {
         for name in ["TORCHELASTIC_RUN_ID", "GROUP_WORLD_SIZE", RUN_RESTARTS, RUN_REPLACEMENT] {
             command.env_remove(name);
         }
-        if var_os("UNISONO_JOB") == var_os(RUN_ID) {
+        if is_set_by_outer_launcher() {
             command.env_remove("UNISONO_JOB");
         }
         command
@@ -93,7 +93,7 @@ impl Spawner {
         let cpus = self.cpus.as_ref().map(|cpus| &cpus[rank - self.job.local_ranks().start][..]);
         processes::prepare_rank(&mut command, cpus, their_exit_pipe.into(), self.exit_pipe_number);
         let pid = Pid::from_child(&command.spawn()?);
-        Ok(RankProcess { pid, streams: [stdout, stderr], exit_pipe })
+        Ok(RankProcess { pid, stdout, stderr, exit_pipe })
     }
 
     fn environment(&self, rank: usize) -> Vec<(&'static str, String)> {
@@ -106,18 +106,18 @@ impl Spawner {
         ];
         let mut variables = Vec::from(numbers.map(|(name, number)| (name, number.to_string())));
         let mut defaults = Vec::new();
-        match &job.nodes {
-            Some(nodes) => {
-                variables.push(("UNISONO_RENDEZVOUS", nodes.rendezvous.clone()));
-                // The hosts' launchers never talk, so the command is all that they have in common.
-                variables.push((RUN_ID, digest(&job.command)));
-            }
-            None => {
-                variables.extend(["UNISONO_JOB", RUN_ID].map(|name| (name, self.job_id.clone())));
-                // These keep NCCL's own sockets on loopback.
-                defaults.extend([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_RAS_ENABLE", "0")]);
-            }
+        let rendezvous = job.part.as_ref().and_then(|part| part.rendezvous.clone());
+        match rendezvous {
+            Some(rendezvous) => variables.push(("UNISONO_RENDEZVOUS", rendezvous)),
+            // These keep NCCL's own sockets on loopback.
+            None => defaults.extend([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_RAS_ENABLE", "0")]),
         }
+        match self.job_name() {
+            Some(name) => variables.extend(["UNISONO_JOB", RUN_ID].map(|it| (it, name.to_owned()))),
+            // The hosts' launchers never talk, so the command is all that they have in common.
+            None => variables.push((RUN_ID, digest(&job.command))),
+        }
+        variables.push((RUN_FAILURES, self.job_id.clone()));
         if job.restarts > 0 {
             variables.push((RUN_RESTARTS, self.restarts_id.clone()));
         }
@@ -132,6 +132,11 @@ impl Spawner {
         variables
     }
 
+    /// The name that the launcher gives the job. With `--nodes` it gives none.
+    pub fn job_name(&self) -> Option<&str> {
+        if self.job.part.is_some() { self.job.coordinated_as() } else { Some(&self.job_id) }
+    }
+
     /// The status that a shell would give for an error of `spawn`, and a message.
     pub fn explain(&self, rank: usize, error: &io::Error) -> (u8, String) {
         let (status, remedy) = match error.kind() {
@@ -144,7 +149,12 @@ impl Spawner {
     }
 }
 
-fn random_id() -> Result<String> {
+/// Whether `UNISONO_JOB` is the name of the job that this launcher is a rank of, and not the user's.
+pub fn is_set_by_outer_launcher() -> bool {
+    var_os("UNISONO_JOB") == var_os(RUN_ID)
+}
+
+pub fn random_id() -> Result<String> {
     let mut id = [0; 16];
     getrandom::fill(&mut id).context("cannot draw an id for the job")?;
     Ok(format!("{:032x}", u128::from_ne_bytes(id)))

@@ -12,64 +12,49 @@
 //! exit first (see [`exits`](super::exits)), unless that rank has blamed another one (see
 //! [`hints`](super::hints)) which also fails.
 
-use std::io;
-use std::os::fd::RawFd;
-use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use futures::future::OptionFuture;
-use tokio::io::AsyncReadExt;
-use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::ending::{finish_output, status_for, status_for_lost_output};
 use super::exits::{Exits, LATE_KILL_WINDOW};
 use super::hints::Hints;
 use super::job::Job;
+use super::link::{Failure, Link, Order, Report};
 use super::output::Output;
 use super::spawner::Spawner;
-use crate::os::{Signal, descriptors, processes, signals};
+use crate::os::{Signal, processes, signals};
 
 /// The time that ranks get to print their own errors before SIGTERM.
 const TIME_TO_REPORT: Duration = Duration::from_millis(500);
-/// How long a job that a signal has ended waits for a reader to take the last of its output.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often the supervisor asks replacements whether they are still waiting to join, once no
 /// original rank is left.
 const JOINER_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Runs the job that the launcher sends over `link`, which is the number of an inherited socket.
-pub fn supervise(link: RawFd) -> Result<ExitCode> {
-    // SAFETY: this process has opened nothing yet, so nothing owns a descriptor.
-    let link = unsafe { descriptors::inherit(link) }?;
-    let link = link.context("`supervise` is internal; use `unisono run`")?;
-    crate::block_on(async {
-        // Only the signals that come over the link count. A signal that is sent to both processes
-        // would otherwise reach the ranks twice.
-        let _ignored = signals::listen()?;
-        let mut link = UnixStream::from_std(link.into())?;
-        let mut job = Vec::new();
-        let length = link.read_u64().await.context("the launcher sent no job")?;
-        (&mut link).take(length).read_to_end(&mut job).await?;
-
-        processes::adopt_orphans()?;
-        let mut supervisor = Supervisor::new(postcard::from_bytes(&job)?, link)?;
-        let outcome = supervisor.run().await;
-        supervisor.exits.kill_the_rest()?;
-        outcome?;
-        Ok(supervisor.finish().await.into())
-    })
+/// Runs this host's ranks of `job`, and returns the status to exit with.
+pub async fn supervise(job: Job, link: Link<Report, Order>) -> Result<u8> {
+    let mut supervisor = Supervisor::new(job, link)?;
+    let outcome = supervisor.run().await;
+    supervisor.exits.kill_the_rest()?;
+    outcome?;
+    Ok(supervisor.finish().await)
 }
 
 struct Supervisor {
     job: Job,
     spawner: Spawner,
     hints: Hints,
-    link: UnixStream,
+    link: Link<Report, Order>,
     output: Output,
     exits: Exits,
     replacements: usize,
+    /// Whether all that runs on this host is replacements that wait to join.
+    is_waiting: bool,
+    /// Whether the coordinator has ended the job, whose cause of failure may then lie on another host.
+    is_told_to_end: bool,
     shutdown: Shutdown,
     report: FailureReport,
     /// When the supervisor gave up on the job for a reason of its own, and the status to exit with.
@@ -101,13 +86,15 @@ enum FailureReport {
 }
 
 impl Supervisor {
-    fn new(job: Job, link: UnixStream) -> Result<Self> {
+    fn new(job: Job, link: Link<Report, Order>) -> Result<Self> {
         let spawner = Spawner::new(&job)?;
         Ok(Self {
             hints: Hints::listen(&spawner.job_id, &spawner.restarts_id)?,
             output: Output::new(job.label)?,
             exits: Exits::new()?,
             replacements: 0,
+            is_waiting: false,
+            is_told_to_end: false,
             shutdown: Shutdown::NotBegun,
             report: FailureReport::NoFailure,
             abandoned: None,
@@ -126,13 +113,18 @@ impl Supervisor {
                 self.start(rank, false)?;
             }
         }
-        while self.shutdown != Shutdown::KillNow && self.exits.reap()? {
+        while self.shutdown != Shutdown::KillNow {
+            let has_children = self.exits.reap()?;
             self.hints.receive();
             self.replace_failed_ranks()?;
+            if !has_children && self.exits.running().len() == 0 {
+                break;
+            }
             self.react_to_exits();
             let may_have_no_team =
                 self.shutdown == Shutdown::NotBegun && self.exits.only_replacements_run();
-            let all_wait = all_wait_to_join(&self.spawner.job_id, self.exits.running().len());
+            let name = self.spawner.job_name().filter(|_| may_have_no_team);
+            let all_wait = name.map(|name| all_wait_to_join(name, self.exits.running().len()));
             let escalation = match self.shutdown {
                 Shutdown::TerminateAt(time) | Shutdown::KillAt(time) => Some(sleep_until(time)),
                 _ => None,
@@ -143,14 +135,14 @@ impl Supervisor {
             };
             tokio::select! {
                 _ = child_exited.recv() => {}
-                signal = next_signal(&mut self.link) => self.pass_on(signal)?,
+                order = self.link.next_order() => self.obey(order)?,
                 Some(error) = self.output.error() => {
                     self.abandon(status_for_lost_output(&error));
                     self.terminate_within(Duration::ZERO);
                 }
                 Some(()) = OptionFuture::from(escalation) => self.escalate()?,
                 Some(()) = OptionFuture::from(report) => self.report = FailureReport::Due,
-                () = all_wait, if may_have_no_team => self.end_replacements(),
+                Some(is_waiting) = OptionFuture::from(all_wait) => self.note_waiting(is_waiting),
             }
         }
         Ok(())
@@ -160,7 +152,8 @@ impl Supervisor {
         match self.spawner.spawn(rank, joins) {
             Ok(process) => {
                 self.exits.watch(rank, process.pid, process.exit_pipe)?;
-                self.output.attach(rank, process.streams)?;
+                self.output.attach(rank, false, process.stdout)?;
+                self.output.attach(rank, true, process.stderr)?;
             }
             Err(error) => {
                 let (status, message) = self.spawner.explain(rank, &error);
@@ -175,7 +168,7 @@ impl Supervisor {
         while self.replacements < self.job.restarts
             && self.shutdown == Shutdown::NotBegun
             && self.stop_signals.is_empty()
-            && self.exits.running().len() > 0
+            && (self.exits.running().len() > 0 || self.job.coordinated_as().is_some())
             && !self.exits.any_succeeded()
         {
             let Some(exit) = self.exits.all_mut().find(|exit| exit.is_failure()) else { break };
@@ -189,10 +182,23 @@ impl Supervisor {
         Ok(())
     }
 
+    /// Only the coordinator of several hosts knows whether a team is left on another.
+    fn note_waiting(&mut self, is_waiting: bool) {
+        let has_succeeded = self.exits.any_succeeded();
+        let has_changed = std::mem::replace(&mut self.is_waiting, is_waiting) != is_waiting;
+        match self.job.coordinated_as() {
+            Some(_) if has_changed => {
+                self.link.send(&Report::Waiting { is_waiting, has_succeeded })
+            }
+            None if is_waiting => self.end_replacements(has_succeeded),
+            _ => {}
+        }
+    }
+
     /// Ends the replacements whose team has gone. Unless that team finished its work, the failures
     /// that they were to make up for count after all.
-    fn end_replacements(&mut self) {
-        if !self.exits.any_succeeded() {
+    fn end_replacements(&mut self, has_succeeded: bool) {
+        if !has_succeeded {
             self.exits.all_mut().for_each(|exit| exit.is_replaced = false);
         }
         self.kill_now(0);
@@ -211,30 +217,40 @@ impl Supervisor {
         if self.exits.running().len() == 0 {
             self.terminate_within(TIME_TO_REPORT);
         } else if has_failure && !self.job.keep_going {
-            // Ranks that the user has signalled may be busy shutting down.
-            let is_signalled = !self.stop_signals.is_empty();
-            self.terminate_within(if is_signalled { self.job.grace() } else { TIME_TO_REPORT });
+            self.end_after_failure();
         }
+    }
+
+    fn end_after_failure(&mut self) {
+        // Ranks that the user has signalled may be busy shutting down.
+        let is_signalled = !self.stop_signals.is_empty();
+        self.terminate_within(if is_signalled { self.job.grace() } else { TIME_TO_REPORT });
     }
 
     /// The line that names the cause of the job's failure, if the cause is known and has not been
     /// named yet. With `may_wait`, it is not known while a rank that has been blamed still runs.
+    /// If there is a coordinator, the failure is reported to it instead.
     fn name_first_failure(&mut self, may_wait: bool) -> Option<String> {
         if let FailureReport::Made(_) = self.report {
             return None;
         }
         self.hints.receive();
         let first = self.exits.first_failure(self.abandoned.map(|(time, _)| time))?;
-        let (failure, addition) = match self.hints.blamed_by(first.rank) {
+        let (exit, lost_rank) = match self.hints.blamed_by(first.rank) {
+            Some(rank) if !self.job.local_ranks().contains(&rank) => (first, Some(rank)),
             Some(rank) if !self.exits.is_running(rank) => {
-                (self.exits.failure_of(rank).unwrap_or(first), String::new())
+                (self.exits.failure_of(rank).unwrap_or(first), None)
             }
             Some(_) if may_wait => return None,
-            Some(rank) => (first, format!(" after it had lost rank {rank}")),
-            None => (first, String::new()),
+            lost_rank => (first, lost_rank),
         };
-        self.report = FailureReport::Made(failure.status());
-        Some(format!("{failure}{addition}"))
+        let failure = Failure { description: exit.to_string(), status: exit.status(), lost_rank };
+        self.report = FailureReport::Made(failure.status);
+        if self.job.coordinated_as().is_none() {
+            return Some(failure.message());
+        }
+        self.link.send(&Report::Failed(failure));
+        None
     }
 
     fn terminate_within(&mut self, delay: Duration) {
@@ -255,6 +271,9 @@ impl Supervisor {
         if let Some(message) = self.name_first_failure(false) {
             self.output.say(&message);
         }
+        if self.is_told_to_end {
+            self.abandon(0);
+        }
         if !self.stop_signals.contains(&Signal::TERM) {
             processes::signal_groups(&[Signal::TERM, Signal::CONT])?;
         }
@@ -269,6 +288,20 @@ impl Supervisor {
     fn kill_now(&mut self, status: u8) {
         self.abandon(status);
         self.shutdown = Shutdown::KillNow;
+    }
+
+    fn obey(&mut self, order: Order) -> Result<()> {
+        match order {
+            Order::End => {
+                self.is_told_to_end = true;
+                self.end_after_failure();
+            }
+            Order::NoTeamIsLeft { has_succeeded } if self.is_waiting => {
+                self.end_replacements(has_succeeded);
+            }
+            order => order.signal().map_or(Ok(()), |signal| self.pass_on(signal))?,
+        }
+        Ok(())
     }
 
     fn pass_on(&mut self, signal: Signal) -> Result<()> {
@@ -289,53 +322,21 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Writes the rest of the output, and returns the job's status. The wait for a slow reader has no
-    /// limit until a signal asks the job to end.
+    /// Writes the rest of the output, and returns the job's status.
     async fn finish(mut self) -> u8 {
         let message = self.name_first_failure(false);
         let status = match self.report {
             FailureReport::Made(status) => Some(status),
             _ => self.abandoned.map(|(_, status)| status),
         };
-        let timed_out = async {
-            let mut signal = self.stop_signals.last().copied().unwrap_or(Signal::CONT);
-            while signal != Signal::KILL && !signals::ENDING.contains(&signal) {
-                signal = next_signal(&mut self.link).await;
-            }
-            sleep(DRAIN_TIMEOUT).await;
-            status_for(signal)
-        };
-        let output_status = tokio::select! {
-            status = timed_out => Some(status),
-            drained = self.output.finish(message) => drained.err().as_ref().map(status_for_lost_output),
-        };
-        status.or(output_status).unwrap_or(0)
+        let (writing, signal) = (self.output.finish(message), self.stop_signals.last().copied());
+        status.or(finish_output(writing, &mut self.link, signal).await).unwrap_or(0)
     }
 }
 
-/// Returns once `count` processes of the job are waiting for a team to take them in.
-async fn all_wait_to_join(job_id: &str, count: usize) {
-    loop {
-        sleep(JOINER_POLL_INTERVAL).await;
-        let jobs = unisono::status(Some(job_id)).await.unwrap_or_default();
-        if jobs.iter().any(|job| job.newcomers() >= count) {
-            return;
-        }
-    }
-}
-
-/// The next signal that the launcher received. The link closes only if the launcher is killed, which
-/// counts as SIGKILL.
-async fn next_signal(link: &mut UnixStream) -> Signal {
-    let number = link.read_u8().await.ok();
-    number.and_then(|number| Signal::from_named_raw(number.into())).unwrap_or(Signal::KILL)
-}
-
-/// The status that a shell gives for a process that `signal` has killed.
-fn status_for(signal: Signal) -> u8 {
-    128 + signal.as_raw() as u8
-}
-
-fn status_for_lost_output(error: &io::Error) -> u8 {
-    if error.kind() == io::ErrorKind::BrokenPipe { status_for(Signal::PIPE) } else { 1 }
+/// Says, after a pause, whether `count` processes of the job are waiting for a team to take them in.
+async fn all_wait_to_join(job: &str, count: usize) -> bool {
+    sleep(JOINER_POLL_INTERVAL).await;
+    let jobs = unisono::status(Some(job)).await.unwrap_or_default();
+    jobs.iter().any(|job| job.newcomers() >= count)
 }

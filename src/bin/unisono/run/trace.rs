@@ -6,18 +6,27 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-
 use unisono::internal::{TRACE_START, is_a_trace};
+
+use super::job::Job;
 
 pub struct TraceFile {
     file: File,
     /// The path is absolute, because a rank may change its directory.
-    pub path: PathBuf,
+    path: PathBuf,
 }
 
 impl TraceFile {
-    /// Creates the file. Each `host` gets a file of its own, because hosts may share a file system.
-    pub fn begin(path: &Path, host: Option<u16>) -> Result<TraceFile> {
+    /// Creates the file if the job asks for one, and gives the job its full path.
+    pub fn begin_for(job: &mut Job) -> Result<Option<TraceFile>> {
+        let host = job.part.as_ref().map(|part| part.host);
+        let trace = job.trace.as_ref().map(|path| TraceFile::begin(path, host)).transpose()?;
+        job.trace = trace.as_ref().map(|trace| trace.path.clone());
+        Ok(trace)
+    }
+
+    /// Each `host` gets a file of its own, because hosts may share a file system.
+    fn begin(path: &Path, host: Option<usize>) -> Result<TraceFile> {
         let mut path = std::path::absolute(path)?;
         if let Some(host) = host {
             let extension = path.extension().unwrap_or("json".as_ref()).display();
