@@ -34,6 +34,7 @@ use crate::engine::RequestId;
 use crate::error::{Error, Fallible, Fault};
 use crate::group::LocalRank;
 use crate::observe::Track;
+use crate::transport::{Transfer, expect_length};
 
 /// The most packets that one pass reads from one rank, so that a flood cannot keep the engine.
 const PACKETS_IN_A_PASS: usize = 32;
@@ -300,6 +301,11 @@ impl Matcher {
             .push(transfer.map(move |outcome| (purpose, outcome)).boxed_local());
         self.activate(rank);
         self.local.executor.note_progress();
+    }
+
+    /// Lets a transport's transfer run, which fails unless it moves all of `span`.
+    fn track_whole(&mut self, rank: usize, purpose: Purpose, transfer: Transfer, span: Span) {
+        self.track(rank, purpose, transfer.map(move |it| expect_length(it, span.len, rank)));
     }
 
     fn end_transfer(&mut self, rank: usize, (purpose, outcome): (Purpose, Fallible)) {

@@ -10,8 +10,6 @@ use std::borrow::Cow;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
-use futures::FutureExt;
-
 use super::closing::Phase;
 use super::pair::{Data, Inbound, Message, Purpose};
 use super::{Delivery, Matcher, Receipt, Receiving};
@@ -22,7 +20,6 @@ use crate::error::{Error, Fallible};
 use crate::p2p::credit::cost_of;
 use crate::p2p::frame::{Envelope, Kind};
 use crate::p2p::{ANY_SOURCE, P2pCall, RecvTarget};
-use crate::transport::expect_length;
 
 /// The most receives that one `Posted` frame counts. The sender asks again if it has more to send.
 const MOST_POSTED: usize = 64;
@@ -284,11 +281,7 @@ impl Matcher {
             Some(device) => self.track(rank, purpose, device.recv(rank, data_key, span)),
             None => {
                 let transfer = stream.peer.recv(data_key, &memory, span);
-                self.track(
-                    rank,
-                    purpose,
-                    transfer.map(move |it| expect_length(it, span.len, rank)),
-                );
+                self.track_whole(rank, purpose, transfer, span);
             }
         }
         key

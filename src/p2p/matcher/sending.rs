@@ -1,13 +1,10 @@
 //! The sending half of a call.
 
-use futures::FutureExt;
-
 use super::Matcher;
 use super::pair::Purpose;
 use crate::buffer::{Regions, Span};
 use crate::engine::RequestId;
 use crate::p2p::frame::{Envelope, Kind};
-use crate::transport::expect_length;
 
 impl Matcher {
     /// The destination, the data and the envelope of a pending send.
@@ -95,11 +92,7 @@ impl Matcher {
             Some(device) => self.track(rank, purpose, device.send(rank, key, data)),
             None => {
                 let transfer = stream.peer.send(key, &memory, data);
-                self.track(
-                    rank,
-                    purpose,
-                    transfer.map(move |it| expect_length(it, data.len, rank)),
-                );
+                self.track_whole(rank, purpose, transfer, data);
             }
         }
     }
