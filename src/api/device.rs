@@ -13,9 +13,10 @@ use crate::config::GpuChoice;
 use crate::element::Element;
 use crate::engine::{Engine, RequestId};
 use crate::error::Result;
-use crate::gpu::cuda::{self, RegisteredSlice};
+use crate::gpu::cuda::{self, RawSlice, RegisteredSlice};
 use crate::gpu::{self, Accepted, Capture, DeviceBuffers, Enqueuing, GpuRoute, TeamGpu, Work};
 use crate::p2p::{DeviceTransfer, P2pCall};
+use crate::reduce::Reduce;
 use crate::team::{RankContext, Task, Team};
 
 /// # GPUs
@@ -77,6 +78,19 @@ impl Comm {
         }
     }
 
+    /// The completion of the captured calls in the graphs that have been launched on `stream`.
+    /// This is a collective, and is enqueued on `stream` behind those graphs.
+    ///
+    /// A replayed call has no `Op` of its own, so trust its result only once this has succeeded.
+    /// If a replay waits for a peer that is dead or late, this has the usual error and deadline,
+    /// and the stream is released.
+    #[track_caller]
+    pub fn replayed(&mut self, stream: &Arc<CudaStream>) -> Op<()> {
+        // SAFETY: the slice has no memory.
+        let nothing = unsafe { RawSlice::<u8>::new(0, 0, stream) };
+        self.allreduce(nothing, Reduce::Sum).enqueued().map_or_else(Op::failed, |it| it.1)
+    }
+
     /// The route that this team's device memory has taken to `rank` without NCCL, in messages of
     /// over 64 KiB. `None` before the first such message.
     pub fn gpu_route(&self, rank: usize) -> Option<GpuRoute> {
@@ -126,7 +140,8 @@ impl DeviceCall {
             Task::Permute(schedule, arrays) => Ok(Work::Permute(schedule, arrays)),
             _ => Err("this call takes no buffer on a GPU. Copy it to the host first".into()),
         };
-        match work.and_then(|it| self.buffers.collective(&team.gpu, (request, signature), it)) {
+        let place = (request, team.queue.fingerprint_for(signature));
+        match work.and_then(|it| self.buffers.collective(&team.gpu, place, signature, it)) {
             Err(problem) => DeviceTask::Refused(problem),
             Ok(Accepted::Capture(capture)) => DeviceTask::Captured(
                 capture.map(|it| self.capture = Some(it)).map_err(String::from),
@@ -182,9 +197,10 @@ impl<T> Op<T> {
     /// Dropping the completion detaches the call, whose error then comes with the next one.
     ///
     /// This method blocks in some cases. In a team's first call on a GPU it waits for the other
-    /// ranks. It waits for the team's earlier splits, and for its earlier calls on a GPU that were
-    /// not enqueued. And it waits for the operation to end if ranks share a process, if the
-    /// operation is already under way, or if the operation is not a collective on a GPU.
+    /// ranks. It waits for the team's earlier calls on a GPU that were not enqueued, and while
+    /// hundreds of calls through NCCL are unfinished. And it waits for the operation to end if
+    /// ranks of one process use NCCL or staging on the host, if the operation is already under way,
+    /// or if the operation is not a collective on a GPU.
     ///
     /// # Errors
     /// A bad argument, or any error of an operation that it waited for.

@@ -56,15 +56,14 @@ impl Issuing<'_> {
             return self.refuse(signature.kind.name(), UNSUPPORTED.into());
         }
         let Some(device) = self.device.take() else { return self.push(signature, task) };
+        let signature = Signature { is_on_device: true, ..signature };
         match device.convert(self.team, self.request, &signature, task) {
             DeviceTask::Refused(problem) => return self.refuse(signature.kind.name(), problem),
             DeviceTask::Captured(Err(problem)) => {
                 return self.dismiss(signature.kind.name(), problem);
             }
             DeviceTask::Captured(Ok(())) => self.complete(),
-            DeviceTask::Queued(task) => {
-                drop(self.push(Signature { is_on_device: true, ..signature }, task))
-            }
+            DeviceTask::Queued(task) => drop(self.push(signature, task)),
         }
         // Driving the engine now would only compete with a call of `enqueued`.
         Issued::Queued

@@ -185,22 +185,17 @@ async fn agree(old: &Team, job: &Job, joiners: &[PeerInfo]) -> Result<(Members, 
     Ok((members, Survivors { old_ranks, completed }))
 }
 
-/// Forms the successor of `old`, and returns its key. `old_ranks` are the survivors in their new order.
-fn form(old: &Team, members: Members, old_ranks: &[usize]) -> Result<usize> {
-    // NCCL can only take ranks out of a communicator.
-    let is_shrunk = members.len() == old_ranks.len() && old_ranks.is_sorted();
-    let communicator = if is_shrunk { old.gpu.shrink(old_ranks) } else { None };
+/// Forms the successor of `old`, and returns its key.
+fn form(old: &Team, members: Members) -> Result<usize> {
     let id = old.group.id;
-    let key = old.context.form_announced(successor_id(id), members, Origin::Replaces(id))?;
-    old.context.teams.get(key).gpu.inherit(communicator);
-    Ok(key)
+    old.context.form_announced(successor_id(id), members, Origin::Replaces(id))
 }
 
 /// Replaces the team with one of its survivors in their old order, and then the joiners.
 async fn replace(old: &Team, job: &Job, joiners: &[PeerInfo], places: Vec<usize>) -> Result<Comm> {
     let (members, survivors) = agree(old, job, joiners).await?;
     let succession = survivors.followed_by_joiners(members.len());
-    let key = form(old, members, &succession.old_ranks)?;
+    let key = form(old, members)?;
     Ok(Comm::of(&old.context, key).succeeding(Some(succession), places))
 }
 
@@ -214,7 +209,7 @@ async fn recover(old: &Team, job: &Job, places: Vec<usize>, wait: Duration) -> R
     let mut is_short = members.len() < places.len();
     while is_short {
         let vacancies = vacancies(&places, members.iter().map(job_rank));
-        let key = form(interim.as_ref().map_or(old, |it| &it.team), members, &step.old_ranks)?;
+        let key = form(interim.as_ref().map_or(old, |it| &it.team), members)?;
         let team = &interim.insert(Interim::new(old.context.teams.get(key), job)).team;
         let survivors = Some(overall.clone());
         let search = Search { room: vacancies.len(), wait: wait_left, vacancies, survivors };
@@ -229,9 +224,8 @@ async fn recover(old: &Team, job: &Job, places: Vec<usize>, wait: Duration) -> R
         is_short = members.len() < team.group.size();
         wait_left = wait.saturating_sub(start.elapsed()).max(wait.min(SECOND_CHANCE));
     }
-    let order = step.in_job_order(&mut members.clone(), job_rank).old_ranks;
     let succession = overall.in_job_order(&mut members, job_rank);
-    let key = form(interim.as_ref().map_or(old, |it| &it.team), members, &order)?;
+    let key = form(interim.as_ref().map_or(old, |it| &it.team), members)?;
     Ok(Comm::of(&old.context, key).succeeding(Some(succession), places))
 }
 

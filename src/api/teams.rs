@@ -11,7 +11,6 @@ use crate::coll::shm::RankBlock;
 use crate::digest;
 use crate::error::{Fallible, Result};
 use crate::fault::{Origin, Series};
-use crate::gpu::PendingSplit;
 use crate::team::Team;
 
 /// What each rank tells the others in a split.
@@ -136,9 +135,9 @@ fn enqueue(call: Issuing, signature: Signature, color: u64, key: u64, is_interna
     if call.key.is_some() {
         return call.dismiss(signature.kind.name(), super::keyed::UNSUPPORTED.into());
     }
-    let (parent, split) = (call.team.clone(), call.team.gpu.begin_split());
+    let parent = call.team.clone();
     call.script(signature, move |operation| {
-        Box::pin(async move { divide(operation, &parent, split, color, key, is_internal).await })
+        Box::pin(async move { divide(operation, &parent, color, key, is_internal).await })
     })
 }
 
@@ -147,7 +146,6 @@ fn enqueue(call: Issuing, signature: Signature, color: u64, key: u64, is_interna
 async fn divide(
     operation: Operation<'_>,
     parent: &Team,
-    split: PendingSplit,
     color: u64,
     key: u64,
     is_internal: bool,
@@ -170,7 +168,6 @@ async fn divide(
         .filter(|&rank| color != NO_TEAM && arguments[rank].color == color)
         .collect();
     ranks.sort_by_key(|&rank| arguments[rank].key);
-    let communicator = split.split_communicator(&ranks).await?;
     let Some(rank_block) = rank_block else { return Ok(Ok(None)) };
 
     let members: Vec<_> = ranks.iter().map(|&rank| parent.peer(rank).cloned()).collect();
@@ -184,6 +181,5 @@ async fn divide(
     for (rank, &old) in ranks.iter().enumerate().filter(|_| has_control_block) {
         context.teams.get(team).set_rank_block(rank, arguments[old].rank_block);
     }
-    context.teams.get(team).gpu.inherit(communicator);
     Ok(Ok(Some(Comm::of(context, team))))
 }

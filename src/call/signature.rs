@@ -126,6 +126,12 @@ impl Signature {
         known.add(lists).add(root.unwrap_or(0) as u64).add(count.unwrap_or(0) as u64).finish()
     }
 
+    /// The fingerprint of a call with this signature, if the call before it has `previous`.
+    #[inline(always)]
+    pub fn fingerprint_after(&self, previous: u64) -> u64 {
+        digest::chain_word(previous, self.digest())
+    }
+
     /// Whether a rank that has finished the call knows that all ranks made it.
     #[inline]
     pub fn synchronises(&self) -> bool {

@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::call::Caller;
 use crate::call::Signature;
-use crate::digest;
 
 /// The most collectives in a row that may finish without hearing from every rank. This bounds how
 /// far a root runs ahead, and with that the unexpected messages and the history that a mismatch needs.
@@ -76,7 +75,7 @@ impl FlightRecorder {
     #[inline(always)]
     pub fn next(&self, signature: &Signature) -> (u64, bool) {
         (
-            digest::chain_word(self.fingerprint, signature.digest()),
+            signature.fingerprint_after(self.fingerprint),
             self.started + 1 - self.confirmed >= UNCONFIRMED,
         )
     }

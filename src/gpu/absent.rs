@@ -4,39 +4,19 @@
 use std::rc::Rc;
 
 use crate::config::Config;
-use crate::error::{Fallible, Result};
+use crate::error::Result;
 use crate::group::Group;
 
 pub(crate) struct TeamGpu;
-
-pub(crate) enum ParentCommunicator {}
 
 impl TeamGpu {
     pub fn new(_: Rc<Group>) -> Rc<TeamGpu> {
         Rc::new(TeamGpu)
     }
 
-    pub fn begin_split(&self) -> PendingSplit {
-        PendingSplit
-    }
-
-    pub fn shrink(&self, _: &[usize]) -> Option<ParentCommunicator> {
-        None
-    }
-
-    pub fn inherit(&self, _: Option<ParentCommunicator>) {}
-
     pub async fn reclaim_buffers(&self) {}
 
     pub async fn leave(&self) {}
-}
-
-pub(crate) struct PendingSplit;
-
-impl PendingSplit {
-    pub async fn split_communicator(&self, _: &[usize]) -> Fallible<Option<ParentCommunicator>> {
-        Ok(None)
-    }
 }
 
 pub(crate) fn describe_libraries(_: &Config) -> Vec<(&'static str, Result<String>, bool)> {

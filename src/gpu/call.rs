@@ -22,6 +22,7 @@ use crate::engine::{RequestId, until};
 use crate::error::Fallible;
 use crate::group::Group;
 use crate::reduce::{OperatorName, Reduce};
+use crate::select::Implementation;
 
 /// The locations of the one or two buffers of a call, in the order of their regions.
 pub(super) type Locations = Arc<DeferredDrop<SmallVec<[DeviceLocation; 2]>>>;
@@ -40,8 +41,8 @@ pub(super) struct GpuCall {
     pub permute: Option<Arc<GpuPermute>>,
     /// No rank has any data.
     pub is_empty: bool,
-    /// How many splits were issued on the team before this call.
-    pub earlier_splits: u64,
+    /// `None` if it will be known only when the engine reaches the call.
+    pub fingerprint: Option<u64>,
     operator: Option<(Kind, Reduce)>,
     pub rank: usize,
     size: usize,
@@ -64,7 +65,7 @@ enum LaunchState {
 impl GpuCall {
     pub fn new(
         group: &Group,
-        (request, earlier_splits): (RequestId, u64),
+        (request, fingerprint): (RequestId, Option<u64>),
         signature: &Signature,
         (call, permute): (Call, Option<Arc<GpuPermute>>),
         (extents, locations): (Extents, Locations),
@@ -85,7 +86,7 @@ impl GpuCall {
             call,
             permute,
             is_empty,
-            earlier_splits,
+            fingerprint,
             operator,
             rank,
             size,
@@ -111,6 +112,13 @@ impl GpuCall {
             && matches!(collective, Allreduce | ReduceScatter | Allgather | Broadcast | Alltoall)
             && (input.whole.offset, output.whole.offset) == (0, 0)
             && !self.nccl_plan().needs_scratch
+    }
+
+    /// Whether the call has blocks whose length only their two ends know, which the fingerprint
+    /// therefore does not cover.
+    pub fn has_pairwise_lengths(&self) -> bool {
+        use Collective::*;
+        matches!(self.call.collective, Gatherv | Scatterv | Alltoallv)
     }
 
     pub fn is_mean(&self) -> bool {
@@ -167,6 +175,12 @@ impl GpuCall {
 
     pub fn is_enqueued(&self) -> bool {
         matches!(*self.state.lock(), LaunchState::Enqueued(_))
+    }
+
+    /// Whether the caller has enqueued the call through NCCL, and its stream has run it.
+    pub fn has_run_through_nccl(&self) -> bool {
+        matches!(&*self.state.lock(), LaunchState::Enqueued(Some(Ok(enqueued)))
+            if enqueued.chosen == Implementation::Nccl && enqueued.end.is_reached())
     }
 
     /// Returns the enqueued call if the engine never took it. Dropping that releases its stream.

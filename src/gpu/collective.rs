@@ -5,6 +5,10 @@
 //! The second, a barrier, shows that all ranks have finished. Without it a rank could return wrong
 //! data: a peer that aborts frees its buffers and ends NCCL's kernels halfway, and neither gives an
 //! error on the GPU that reads from that peer.
+//!
+//! A call that is enqueued through NCCL does not wait for either collective, so the GPU can run
+//! ahead of the engine. The engine then catches up by [confirming](confirm_finished) many calls at
+//! once. A [`StreamBackend`](super::stream_backend::StreamBackend) needs neither collective.
 
 use std::pin::pin;
 use std::rc::Rc;
@@ -15,8 +19,9 @@ use futures::future::{Either, select};
 use super::backend::{self, GpuContext};
 use super::call::GpuCall;
 use super::native::Link;
+use super::stream_backend::{Outcome, launch_to_point};
 use super::team::TeamGpu;
-use super::thread::{AbortGuard, LaunchThread};
+use super::thread::{AbortGuard, LaunchThread, Polling, name_rank};
 use super::timeline::Enqueued;
 use crate::coll::Operation;
 use crate::config::GpuChoice;
@@ -50,9 +55,7 @@ impl QueuedCall {
 impl Drop for QueuedCall {
     fn drop(&mut self) {
         self.gpu.thread.get().filter(|_| !self.has_succeeded).inspect(|thread| thread.stop());
-        let remains = (self.call.end(), self.gpu.calls.borrow_mut().pop_front());
-        // Dropping these calls CUDA, which may wait for a stream that only the engine can release.
-        self.gpu.group.executor().requests.discard(Box::new(remains));
+        self.gpu.end_first_call();
     }
 }
 
@@ -63,9 +66,22 @@ async fn run(gpu: &TeamGpu, call: &Arc<GpuCall>, host: Operation<'_>) -> Fallibl
     let topology = gpu.connect(&host, thread).await?;
     let enqueued = wait_until_launchable(executor, thread, call).await?;
     let is_enqueued = enqueued.is_some();
+    let expected =
+        enqueued.as_ref().map_or_else(|| gpu.select(topology, call, (true, true)), |it| it.chosen);
     let needs_no_help =
-        is_enqueued && gpu.select(topology, call, (true, true)) == Implementation::Nccl;
+        is_enqueued && matches!(expected, Implementation::Nccl | Implementation::Kernels);
     let _low_priority = needs_no_help.then(|| LowPriority::new(executor));
+    if expected == Implementation::Kernels {
+        group.counters.count_run(call.call.collective, expected);
+        gpu.delay_secondary_error(run_kernels(thread, call, &host, enqueued).await).await?;
+        gpu.path.set(Some(GpuChoice::Native));
+        return Ok(());
+    }
+    if let Some(rest) = gpu.confirmed.get().checked_sub(1) {
+        group.counters.count_run(call.call.collective, expected);
+        gpu.confirmed.set(rest);
+        return Ok(());
+    }
 
     let is_long = call.extents.0.iter().any(|&(_, len)| len > GpuQuery::LONG);
     let own = [is_enqueued, is_long, is_enqueued || !call.is_registrable()];
@@ -93,8 +109,61 @@ async fn run(gpu: &TeamGpu, call: &Arc<GpuCall>, host: Operation<'_>) -> Fallibl
     let has_used_nccl =
         topology.has_nccl && matches!(chosen, Implementation::Nccl | Implementation::Pods(_));
     gpu.path.set(Some(if has_used_nccl { GpuChoice::Nccl } else { GpuChoice::Native }));
-    host.agree().await?;
+    match chosen == Implementation::Nccl && is_enqueued_anywhere {
+        true => confirm_finished(gpu, &host).await?,
+        false => host.agree().await?,
+    }
     guard.disarm();
+    Ok(())
+}
+
+/// Launches the call on the team's stream unless it is `enqueued`, and waits for its outcome.
+async fn run_kernels(
+    thread: &LaunchThread,
+    call: &Arc<GpuCall>,
+    host: &Operation<'_>,
+    enqueued: Option<Enqueued>,
+) -> Fallible {
+    let (mut guard, fingerprint) = (AbortGuard::new(thread), host.fingerprint);
+    let (end, polling) = match enqueued {
+        Some(enqueued) => (enqueued.end, Polling::Sleep),
+        None => {
+            guard.protect(host.memory, false);
+            let (shared, call) = (thread.shared.clone(), call.clone());
+            let launched = thread.call(move |device| {
+                let stream = device.stream();
+                // SAFETY: the operation keeps its buffers.
+                unsafe { launch_to_point(shared.kernels(), device, &stream, (&call, fingerprint)) }
+            });
+            (launched.await?, Polling::Spin)
+        }
+    };
+    thread.watch_point(&end, polling).await?;
+    host.group.executor().note_progress();
+    match thread.shared.kernels().outcome(end.number) {
+        Outcome::Succeeded => guard.disarm(),
+        Outcome::Failed(fault) => return Err(name_rank(fault, call.rank)),
+        Outcome::Disagreed => std::future::pending().await,
+    }
+    Ok(())
+}
+
+/// The barrier at the end of a call, which also covers the calls behind it that have run through
+/// NCCL on all ranks already. Those then end without a collective on the host.
+///
+/// A fingerprint covers all earlier calls, so it is enough to compare that of the last such call.
+/// If it differs, the calls are compared one by one as usual, and that finds the mismatch.
+async fn confirm_finished(gpu: &TeamGpu, host: &Operation<'_>) -> Fallible {
+    let is_plain = |call: &GpuCall| call.permute.is_none() && !call.has_pairwise_lengths();
+    let has_run = |call: &&Arc<GpuCall>| is_plain(call) && call.has_run_through_nccl();
+    let own = gpu.calls.borrow().iter().skip(1).take_while(has_run).count();
+    let count = host.allgather(own).await?.into_iter().fold(own, usize::min);
+    if count > 0 {
+        let last = gpu.calls.borrow()[count].fingerprint.expect("an enqueued call has one");
+        if host.allgather(last).await?.iter().all(|&it| it == last) {
+            gpu.confirmed.set(count);
+        }
+    }
     Ok(())
 }
 

@@ -1,44 +1,36 @@
-//! A team's NCCL communicator: aborting it from any thread, and passing it on to a new team.
+//! A team's NCCL communicator, which any thread can abort.
 //!
 //! NCCL's kernels wait for a dead peer until the communicator is aborted. Meanwhile a CUDA call
 //! that loads a kernel, or that launches on a full stream, waits for those kernels, and the CUDA
-//! calls of other threads wait behind it. So the thread that aborts must need neither the device's
-//! lock, nor the launch thread, nor any CUDA call beforehand. That is why the communicator has a
-//! lock of its own.
-//!
-//! A team that is split or shrunk from another is offered a [`ParentCommunicator`], which saves it
-//! a rendezvous. The team uses the offer in its first call on a GPU, but only if every rank has
-//! one, for the GPU that the call's buffers are on. Otherwise it creates a new communicator.
+//! calls of other threads wait behind it. A call to NCCL may also be waiting for that peer itself,
+//! to connect or to deregister memory. So the thread that aborts must need neither the device's
+//! lock, nor the communicator's, nor the launch thread. It aborts the communicator's [`Parent`],
+//! which has a lock of its own, and only then waits for the communicator.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 
-use cudarc::driver::sys::CUcontext;
-use futures::channel::oneshot;
 use parking_lot::Mutex;
 
-use super::nccl::{Communicator, NcclError};
+use super::nccl::{Communicator, NcclError, Parent};
 use crate::error::{Error, Fallible};
 
-/// The communicator of the team, or of this rank's pod. A call that holds the lock while it waits
-/// for other ranks returns when the team stops.
-pub(super) struct SharedCommunicator(Mutex<Slot>);
-
-struct Slot {
-    communicator: Option<Communicator>,
-    /// Receives the revoked communicator at the end, for a team that may be shrunk from this one.
-    successor: Option<oneshot::Sender<Communicator>>,
+/// The communicator of the team, or of this rank's pod.
+#[derive(Default)]
+pub(super) struct SharedCommunicator {
+    /// This is locked first, and for long only by [`end`](Self::end).
+    parent: Mutex<Option<Parent>>,
+    communicator: Mutex<Option<Communicator>>,
+    /// An aborted communicator still takes calls, but no longer empties its queues. This flag keeps
+    /// further calls out. It publishes no data.
+    is_ending: AtomicBool,
 }
 
 impl SharedCommunicator {
-    /// An empty slot, and the place where its communicator arrives once it has ended.
-    pub fn new() -> (SharedCommunicator, PendingCommunicator) {
-        let (successor, pending) = PendingCommunicator::new();
-        let slot = Slot { communicator: None, successor: Some(successor) };
-        (SharedCommunicator(Mutex::new(slot)), pending)
-    }
-
-    pub fn set(&self, communicator: Communicator) {
-        self.0.lock().communicator = Some(communicator);
+    pub fn set(&self, (parent, communicator): (Parent, Communicator)) {
+        let mut slot = self.parent.lock();
+        (*slot, *self.communicator.lock()) = (Some(parent), Some(communicator));
     }
 
     /// For a team that has connected through NCCL. Fails if the communicator has ended.
@@ -50,12 +42,16 @@ impl SharedCommunicator {
     }
 
     pub fn if_present<T>(&self, call: impl FnOnce(&mut Communicator) -> T) -> Option<T> {
-        self.0.lock().communicator.as_mut().map(call)
+        self.communicator.lock().as_mut().filter(|_| !self.is_ending.load(Relaxed)).map(call)
     }
 
-    /// Fails if NCCL has had an error.
+    /// Fails if NCCL has had an error. This waits for no call that is inside NCCL.
     pub fn check(&self) -> Fallible {
-        Ok(self.if_present(|it| it.check()).unwrap_or(Ok(()))?)
+        Ok(self
+            .parent
+            .try_lock()
+            .and_then(|it| it.as_ref().map(Parent::check))
+            .unwrap_or(Ok(()))?)
     }
 
     /// Ends NCCL's kernels. Returns when that is done, even if another thread began it.
@@ -63,52 +59,13 @@ impl SharedCommunicator {
     /// A team that closes normally ends in this way too: after the barrier that follows each call,
     /// no peer needs anything from this rank's communicator.
     pub fn end(&self) {
-        let mut slot = self.0.lock();
-        let successor = slot.successor.take().filter(|it| !it.is_canceled());
-        match (slot.communicator.take(), successor) {
-            (Some(ended), Some(successor)) => drop(ended.revoke().map(|it| successor.send(it))),
-            (aborted, _) => drop(aborted),
-        }
+        self.is_ending.store(true, Relaxed);
+        let mut parent = self.parent.lock();
+        *parent = None;
+        // The drop waits until the user has destroyed all graphs, so it must not hold the lock.
+        let communicator = self.communicator.lock().take();
+        drop(communicator);
     }
-}
-
-/// A communicator on its way from one team's launch thread to another's. Aborting a communicator
-/// blocks, so dropping this starts a thread for that.
-pub(super) struct PendingCommunicator(pub oneshot::Receiver<Communicator>);
-
-impl PendingCommunicator {
-    pub fn new() -> (oneshot::Sender<Communicator>, PendingCommunicator) {
-        let (sender, receiver) = oneshot::channel();
-        (sender, PendingCommunicator(receiver))
-    }
-
-    /// Returns the thread that aborts the communicator, if that had already arrived.
-    pub fn discard(&mut self) -> Option<JoinHandle<()>> {
-        self.0.close();
-        let communicator = self.0.try_recv().ok()??;
-        spawn(|| drop(communicator)).ok()
-    }
-}
-
-impl Drop for PendingCommunicator {
-    fn drop(&mut self) {
-        self.discard();
-    }
-}
-
-/// What a new team is offered by the team that it was made from.
-pub(crate) struct ParentCommunicator {
-    pub(super) pending: PendingCommunicator,
-    /// The CUDA context in which the parent used the communicator.
-    pub(super) context: CUcontext,
-    /// `None` after a split, where the communicator is ready for the new team.
-    pub(super) shrink: Option<Shrink>,
-}
-
-/// How to shrink a parent's revoked communicator. Both fields count in the parent's ranks.
-pub(super) struct Shrink {
-    pub rank: usize,
-    pub lost: Vec<usize>,
 }
 
 /// Starts a thread for calls to CUDA or NCCL that may block.

@@ -6,19 +6,29 @@
 //! [timeline](super::timeline).
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use cudarc::driver::CudaStream;
+
 use super::call::GpuCall;
-use super::cuda::is_per_thread;
+use super::cuda::{DeviceLocation, gpu_error};
+use super::device::Device;
+use super::nccl;
+use super::stream_backend::{Launch, launch_to_point};
 use super::team::TeamGpu;
 use super::thread::{SharedDevice, name_rank};
-use super::timeline::Enqueued;
+use super::timeline::{Enqueued, TimelinePoint};
+use crate::call::Signature;
 use crate::engine::RequestId;
-use crate::error::{Error, Fault, Result};
+use crate::error::{Error, Fallible, Fault, Result};
 use crate::select::Implementation;
 
 /// How often a caller asks again while it waits for something rare and slow, such as connecting.
 pub(crate) const RETRY_INTERVAL: Duration = Duration::from_micros(100);
+/// The most calls through NCCL that a team has unfinished on streams. When NCCL's own queues are
+/// full, it waits for room without looking at its abort flag, so the caller waits here instead.
+const MOST_IN_NCCL: u64 = 256;
 
 /// An attempt to enqueue a call, as it was decided under the engine's lock.
 pub(crate) struct Enqueuing {
@@ -27,11 +37,8 @@ pub(crate) struct Enqueuing {
 }
 
 enum Decision {
-    Launch {
-        device: Arc<SharedDevice>,
-        is_staged: bool,
-    },
-    /// The team is connecting or splitting, or the engine has yet to launch an earlier call.
+    Launch(Arc<SharedDevice>, Implementation),
+    /// The team is connecting, or the engine has yet to launch an earlier call.
     NotYet,
     /// The call cannot be enqueued, so the engine must launch it.
     Never,
@@ -47,21 +54,20 @@ impl Enqueuing {
         let (call, previous) = (latest_first.next()?, latest_first.next());
         let decision = match gpu.topology.get().zip(gpu.thread.get()) {
             _ if !call.reserve() => Decision::TooLate,
-            // NCCL's thread would take a per-thread stream for its own.
-            _ if call.locations.iter().any(|it| is_per_thread(&it.stream)) => Decision::Never,
-            // Such ranks' streams share hardware queues, where a waiting one can block its peer.
-            Some((topology, _)) if topology.shares_a_process => Decision::Never,
-            Some((topology, _))
-                if topology.can_split && gpu.splits_ended.get() < call.earlier_splits =>
-            {
-                Decision::NotYet
-            }
-            Some((topology, thread)) if previous.is_none_or(|it| it.is_enqueued()) => {
-                let is_staged =
-                    gpu.select(topology, call, (true, true)) == Implementation::HostStaging;
-                Decision::Launch { device: thread.shared.clone(), is_staged }
-            }
-            _ => Decision::NotYet,
+            _ if !call.locations.iter().all(DeviceLocation::is_reachable) => Decision::Never,
+            _ if call.fingerprint.is_none() => Decision::Never,
+            Some((topology, thread)) => match gpu.select(topology, call, (true, true)) {
+                Implementation::Kernels if !thread.shared.kernels().can_enqueue() => {
+                    Decision::Never
+                }
+                // A waiting stream can block the CUDA calls of a peer in the same process.
+                chosen if chosen != Implementation::Kernels && topology.shares_a_process => {
+                    Decision::Never
+                }
+                _ if previous.is_some_and(|it| !it.is_enqueued()) => Decision::NotYet,
+                chosen => Decision::Launch(thread.shared.clone(), chosen),
+            },
+            None => Decision::NotYet,
         };
         Some(Enqueuing { call: call.clone(), decision })
     }
@@ -79,10 +85,10 @@ impl Enqueuing {
         }
         let Enqueuing { call, decision } = self;
         match decision {
-            Decision::Launch { device, is_staged } => {
+            Decision::Launch(device, chosen) => {
                 // SAFETY: the caller vouches for the buffers, and `begin` has checked the ranks.
-                let enqueue = || unsafe { device.lock()?.enqueue(&call, is_staged) };
-                let outcome = enqueue().map_err(|fault| name_rank(fault, call.rank));
+                let outcome = unsafe { enqueue(&device, &call, chosen) };
+                let outcome = outcome.map_err(|fault| name_rank(fault, call.rank));
                 let needs_engine = !matches!(outcome, Ok(Enqueued { wait: None, .. }));
                 if call.end_reservation(Some(outcome)) || needs_engine {
                     device.wake_engine();
@@ -102,39 +108,112 @@ impl Enqueuing {
     }
 }
 
+/// Puts the whole of `call` on the stream of its buffers.
+///
+/// # Safety
+/// The call's buffers are alive. Unless `chosen` is `Kernels`, no other rank is in this process.
+unsafe fn enqueue(
+    shared: &SharedDevice,
+    call: &GpuCall,
+    chosen: Implementation,
+) -> Fallible<Enqueued> {
+    shared.check_running()?;
+    let mut device = shared.lock()?;
+    let (last, others) = call.locations.split_last().expect("a call has a buffer");
+    let stream = &last.stream;
+    stream.context().bind_to_thread().map_err(gpu_error)?;
+    for other in others.iter().filter(|other| other.stream != *stream) {
+        stream.join(&other.stream).map_err(gpu_error)?;
+    }
+    device.timeline.continue_on(stream).map_err(gpu_error)?;
+    // SAFETY: `order_after` delays the freeing of the buffers until the stream has run whatever
+    // part of the call was enqueued, so it runs even after an error.
+    unsafe {
+        let launched = match chosen {
+            Implementation::Kernels => {
+                let fingerprint = call.fingerprint.expect("`begin` has checked that it is known");
+                launch_to_point(shared.kernels(), &mut device, stream, (call, fingerprint))
+                    .map(|end| (None, end))
+            }
+            Implementation::HostStaging => followed_by_point(&mut device, stream, |it| {
+                it.enqueue_staged(stream, call).map(Some)
+            }),
+            _ => followed_by_point(&mut device, stream, |device| {
+                while device.timeline.lags_by(MOST_IN_NCCL - 1) {
+                    shared.check_running().and_then(|()| device.check_context())?;
+                    std::thread::sleep(RETRY_INTERVAL);
+                }
+                device.launch(stream, call).map(|()| None)
+            }),
+        };
+        call.locations.iter().try_for_each(|it| it.order_after(stream)).map_err(gpu_error)?;
+        // The handle is made last, because dropping it would release earlier calls too.
+        let (wait, end) = launched?;
+        let wait = wait.map(|(start, staging)| device.timeline.handle_for(start, staging));
+        Ok(Enqueued { chosen, wait, end })
+    }
+}
+
+/// Adds a point behind what `launch` puts on `stream`, even if it fails halfway.
+fn followed_by_point<T>(
+    device: &mut Device,
+    stream: &CudaStream,
+    launch: impl FnOnce(&mut Device) -> Fallible<T>,
+) -> Fallible<(T, TimelinePoint)> {
+    let launched = launch(device);
+    let end = device.timeline.add_point(stream);
+    Ok((launched?, end.map_err(gpu_error)?))
+}
+
 /// A call that is to be added to the graph that its stream is being captured into. It has no place
-/// in the team's order, and nothing compares it with the other ranks' calls.
+/// in the team's order, and the host does not compare it with the other ranks' calls.
 pub(crate) struct Capture {
     call: Arc<GpuCall>,
     device: Arc<SharedDevice>,
+    /// `None` for a call through NCCL.
+    launch: Option<Launch>,
 }
 
 impl Capture {
     /// Fails with the message for the user, unless the call can be captured.
-    pub(super) fn new(gpu: &TeamGpu, call: Arc<GpuCall>) -> Result<Capture, &'static str> {
+    pub(super) fn new(
+        gpu: &TeamGpu,
+        call: Arc<GpuCall>,
+        signature: &Signature,
+    ) -> Result<Capture, &'static str> {
         let stream = &call.locations[0].stream;
         if call.permute.is_some() {
             return Err("a plan cannot be captured into a graph. Run it outside the capture");
         } else if !call.locations.iter().all(|it| it.is_capturable() && it.stream == *stream) {
             return Err("its stream is being captured. Give it RawSlices on that stream");
         }
-        match gpu.topology.get().zip(gpu.thread.get()) {
-            Some((topology, thread))
-                if gpu.select(topology, &call, (true, true)) == Implementation::Nccl =>
-            {
-                Ok(Capture { call, device: thread.shared.clone() })
-            }
+        let (topology, thread) = gpu.topology.get().zip(gpu.thread.get()).ok_or(
+            "a team's first call on a GPU cannot be captured into a graph. Await one call first",
+        )?;
+        let launch = match gpu.select(topology, &call, (true, true)) {
+            Implementation::Kernels => Some(Launch { fingerprint: signature.digest(), end: None }),
+            Implementation::Nccl => nccl::check_capture().map(|()| None)?,
             _ => {
-                Err("only NCCL can be captured into a graph, and only once the team has used it. \
-                      Await one such call first")
+                return Err(
+                    "only NCCL and the library's own kernels can be captured into a graph, \
+                            and this call takes neither. Make it outside the capture",
+                );
             }
-        }
+        };
+        thread.shared.has_graphs.store(true, Relaxed); // only the engine reads it
+        Ok(Capture { call, device: thread.shared.clone(), launch })
     }
 
     pub fn launch(self) -> Result<()> {
-        let Capture { call, device } = self;
+        let Capture { call, device: shared, launch } = self;
+        let (mut device, stream) = (shared.lock()?, &call.locations[0].stream);
         // SAFETY: the buffers are `RawSlice`s, whose maker has vouched for every use in a graph.
-        let launched = unsafe { device.lock()?.launch(&call.locations[0].stream, &call) };
+        let launched = unsafe {
+            match launch {
+                Some(launch) => shared.kernels().launch(&mut device, stream, &call, launch),
+                None => device.launch(stream, &call),
+            }
+        };
         launched.map_err(|fault| match *fault {
             Fault::Other(error) => error,
             Fault::System(cause) => Error::system("capturing a collective", cause),

@@ -62,11 +62,13 @@ impl DeviceBuffers {
         !self.locations.iter().all(DeviceLocation::is_owned)
     }
 
-    /// Accepts a collective, or returns the message for the user.
+    /// Accepts a collective, or returns the message for the user. `place` has the call's request
+    /// and its fingerprint, if that is known yet.
     pub fn collective(
         &self,
         gpu: &Rc<TeamGpu>,
-        (request, signature): (RequestId, &Signature),
+        place: (RequestId, Option<u64>),
+        signature: &Signature,
         work: Work,
     ) -> Result<Accepted, String> {
         self.check_place(gpu)?;
@@ -83,11 +85,10 @@ impl DeviceBuffers {
                 ((permute.placeholder_call(), Some(permute.into())), None)
             }
         };
-        let (place, buffers) =
-            ((request, gpu.splits_issued.get()), (self.extents, self.locations.clone()));
+        let buffers = (self.extents, self.locations.clone());
         let call = Arc::new(GpuCall::new(&gpu.group, place, signature, work, buffers));
         Ok(match self.is_captured {
-            true => Accepted::Capture(Capture::new(gpu, call)),
+            true => Accepted::Capture(Capture::new(gpu, call, signature)),
             false => Accepted::Queue(QueuedCall::new(gpu, call, reducer)),
         })
     }

@@ -5,7 +5,8 @@
 //! reaches it, [`collective`] compares it with the other ranks' calls, asks the selector, and runs
 //! a [`backend`]: NCCL, the [`native`] path, pods, or staging through the host. The team's first
 //! collective also [connects](connect). A caller may instead [`enqueue`] a collective on its own
-//! stream, and the engine then only follows it.
+//! stream, and the engine then only follows it. A [`stream_backend`] compares the calls on the GPU,
+//! so the ranks do not meet on the host for it at all.
 //!
 //! Three kinds of thread are involved, and one rule keeps a dead peer from hanging the job: **the
 //! engine never calls CUDA or NCCL**, because any such call can block behind a kernel that is
@@ -36,6 +37,8 @@ mod p2p;
 mod permute;
 #[forbid(unsafe_code)]
 pub(crate) mod pod_forms;
+mod shared_device;
+mod stream_backend;
 mod team;
 mod thread;
 mod timeline;
@@ -47,4 +50,4 @@ pub(crate) use issue::{Accepted, DeviceBuffers, Work};
 pub(crate) use libraries::{allocate_registered, describe_libraries};
 pub use native::GpuRoute;
 pub(crate) use permute::permute_scratch_bytes;
-pub(crate) use team::{PendingSplit, TeamGpu};
+pub(crate) use team::TeamGpu;

@@ -7,18 +7,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::sys::CUcontext;
-use futures::future::select;
 
 use super::call::{GpuCall, Locations};
-use super::communicator::{ParentCommunicator, PendingCommunicator, Shrink};
 use super::connect::{connect, spans_machines};
 use super::cuda::DeviceLocation;
 use super::native::{GpuRoute, Routes};
-use super::thread::{AbortGuard, LaunchThread};
+use super::thread::LaunchThread;
+use super::timeline::Enqueued;
 use super::topology::GpuTopology;
 use crate::coll::Operation;
 use crate::config::{Config, GpuChoice};
-use crate::engine::until;
 use crate::error::{Fallible, Fault};
 use crate::group::Group;
 use crate::select::{self, GpuQuery, Implementation, Query, Topology, agreed_bytes};
@@ -27,6 +25,11 @@ use crate::select::{self, GpuQuery, Implementation, Query, Topology, agreed_byte
 const RECLAIM_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long after NCCL's sockets a dying process may close its others, while the driver cleans up.
 const PEER_EXIT_DELAY: Duration = Duration::from_secs(2);
+
+/// Ended calls are dropped in batches of up to so many, because that may take another thread.
+const ENDED_BATCH: usize = 64;
+
+type EndedCall = (Arc<GpuCall>, Option<Enqueued>);
 
 /// This state costs nothing until the team's first call on a GPU, and lives under the engine's
 /// lock.
@@ -42,10 +45,10 @@ pub(crate) struct TeamGpu {
     pub(super) path: Cell<Option<GpuChoice>>,
     /// The unfinished collectives, in the order of their calls.
     pub(super) calls: RefCell<VecDeque<Arc<GpuCall>>>,
-    /// The parent team's communicator, until the first collective uses or discards it.
-    parent: Cell<Option<ParentCommunicator>>,
-    pub(super) splits_issued: Cell<u64>,
-    pub(super) splits_ended: Cell<u64>,
+    /// Collectives that have ended, and whose destructors are yet to run.
+    ended: RefCell<Vec<EndedCall>>,
+    /// How many of the next collectives all ranks are known to have made alike and finished.
+    pub(super) confirmed: Cell<usize>,
 }
 
 impl TeamGpu {
@@ -58,9 +61,8 @@ impl TeamGpu {
             routes: Routes::default(),
             path: Cell::new(None),
             calls: RefCell::default(),
-            parent: Cell::new(None),
-            splits_issued: Cell::new(0),
-            splits_ended: Cell::new(0),
+            ended: RefCell::default(),
+            confirmed: Cell::new(0),
         })
     }
 
@@ -118,8 +120,7 @@ impl TeamGpu {
         if let Some(topology) = self.topology.get() {
             return Ok(topology);
         }
-        let context = *self.context.get().expect("the call's buffers were checked");
-        let topology = connect(host, thread, context, self.parent.take()).await?;
+        let topology = connect(host, thread).await?;
         Ok(self.topology.get_or_init(|| topology))
     }
 
@@ -156,83 +157,33 @@ impl TeamGpu {
         outcome
     }
 
-    /// Call this when a `split` is issued, and keep the result until it has ended.
-    pub fn begin_split(self: &Rc<Self>) -> PendingSplit {
-        self.splits_issued.update(|count| count + 1);
-        PendingSplit(self.clone())
-    }
-
-    /// Ends this team's use of its GPU, and returns its communicator for the team of `survivors`.
-    pub fn shrink(&self, survivors: &[usize]) -> Option<ParentCommunicator> {
-        let thread = self.thread.get()?;
-        thread.stop();
-        let lost = (0..self.group.size()).filter(|rank| survivors.binary_search(rank).is_err());
-        let shrink = Some(Shrink { rank: self.group.rank, lost: lost.collect() });
-        let (pending, context) = (thread.revoked_communicator.take()?, *self.context.get()?);
-        Some(ParentCommunicator { pending, context, shrink })
-    }
-
-    /// Gives a new team what its parent's `shrink` or `split` has returned.
-    pub fn inherit(&self, parent: Option<ParentCommunicator>) {
-        self.parent.set(parent);
+    /// Takes the first collective out of `calls`.
+    pub(super) fn end_first_call(&self) {
+        let (mut calls, mut ended) = (self.calls.borrow_mut(), self.ended.borrow_mut());
+        let call = calls.pop_front().expect("a call is unfinished");
+        // Only the drop releases a stream that waits for a call which the engine never took.
+        let untaken = call.end();
+        let is_due = untaken.is_some() || calls.is_empty() || ended.len() >= ENDED_BATCH;
+        ended.push((call, untaken));
+        if is_due {
+            // Dropping these calls CUDA, which may wait for a stream that only the engine can release.
+            self.group.executor().requests.discard(Box::new(std::mem::take(&mut *ended)));
+        }
     }
 
     /// Waits briefly for the GPU to stop using a failed call's buffers, so that they can be
     /// returned.
     pub async fn reclaim_buffers(&self) {
         if let Some(thread) = self.thread.get().filter(|thread| thread.has_quarantined_memory()) {
-            thread.join(&self.group, RECLAIM_TIMEOUT).await;
+            thread.join(RECLAIM_TIMEOUT).await;
         }
     }
 
     /// Frees the communicators, the streams and the thread, because this rank is leaving the team.
     pub async fn leave(&self) {
-        let (thread, local) = (self.thread.get(), &self.group.local);
-        let revoked = thread.and_then(|thread| thread.revoked_communicator.take());
-        let unused = self.parent.take().map(|parent| parent.pending).into_iter().chain(revoked);
-        let aborts = Vec::from_iter(unused.filter_map(|mut pending| pending.discard()));
-        if let Some(thread) = thread {
-            thread.join(&self.group, local.config.timeout).await;
-            local.executor.remove_source(&**thread);
+        if let Some(thread) = self.thread.get() {
+            thread.join(self.group.local.config.timeout).await;
+            self.group.executor().remove_source(&**thread);
         }
-        let have_ended = until(|| aborts.iter().all(|abort| abort.is_finished()));
-        select(have_ended, local.after(local.config.timeout)).await;
-    }
-}
-
-/// A `split` that has been issued and has not ended. NCCL must see it in its place among the team's
-/// calls, so a later call cannot be enqueued on a stream meanwhile.
-pub(crate) struct PendingSplit(Rc<TeamGpu>);
-
-impl PendingSplit {
-    /// Splits the team's communicator, if it has one. `ranks` are the members of this rank's new
-    /// team in their new order, or empty if this rank gets no team. This is collective.
-    pub async fn split_communicator(
-        &self,
-        ranks: &[usize],
-    ) -> Fallible<Option<ParentCommunicator>> {
-        let gpu = &self.0;
-        let (Some(thread), Some(&context), Some(GpuTopology { can_split: true, .. })) =
-            (gpu.thread.get(), gpu.context.get(), gpu.topology.get())
-        else {
-            return Ok(None);
-        };
-        let new_rank = ranks.iter().position(|&rank| rank == gpu.group.rank);
-        let color_and_rank = ranks.first().copied().zip(new_rank);
-        let (guard, (sender, pending)) = (AbortGuard::new(thread), PendingCommunicator::new());
-        let split = thread.call(move |device| {
-            let child = device.communicator.call(|parent| parent.split(color_and_rank))?;
-            child.map(|child| sender.send(child));
-            Ok(())
-        });
-        gpu.delay_secondary_error(split.await).await?;
-        guard.disarm();
-        Ok(new_rank.map(|_| ParentCommunicator { pending, context, shrink: None }))
-    }
-}
-
-impl Drop for PendingSplit {
-    fn drop(&mut self) {
-        self.0.splits_ended.update(|count| count + 1);
     }
 }

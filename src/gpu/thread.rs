@@ -9,11 +9,9 @@
 //! the thread, which aborts NCCL and waits for the GPU, and it quarantines the buffers until then.
 
 use std::cell::{Cell, RefCell};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::rc::Rc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -21,148 +19,26 @@ use cudarc::driver::{CudaContext, CudaStream};
 use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::select;
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::call::Locations;
-use super::communicator::{PendingCommunicator, SharedCommunicator, spawn, team_has_ended};
+use super::communicator::{spawn, team_has_ended};
 use super::cuda::{DeferredDrop, DeviceLocation, failure};
 use super::device::Device;
+use super::shared_device::Command;
+pub(super) use super::shared_device::{Polling, SharedDevice};
 use super::timeline::TimelinePoint;
 use crate::buffer::Memory;
 use crate::engine::progress_thread::WATCH;
-use crate::engine::{Doorbell, Source, until};
-use crate::error::{Error, Fallible, Fault, Result};
+use crate::engine::{Source, until};
+use crate::error::{Error, Fallible, Fault};
 use crate::group::Group;
-
-/// How long the thread spins after a command before it sleeps. Waking it takes about 100 µs.
-const SPIN: Duration = Duration::from_millis(1);
-/// After that it sleeps for this fraction of the time since the command, up to `LONGEST_SLEEP`.
-const SLEEP_DIVISOR: u32 = 16;
-const LONGEST_SLEEP: Duration = Duration::from_millis(2);
-/// How often an idle thread releases mappings and registrations of buffers that have been freed.
-const CLEANUP_INTERVAL: Duration = Duration::from_secs(1);
-
-/// The thread calls a command again and again, until the command returns true.
-type Command = Box<dyn FnMut(&SharedDevice) -> bool + Send>;
-
-/// What the thread does between the polls of a command, and until the next command.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Polling {
-    Spin,
-    /// For calls that the user's thread launches. A spinning thread would slow NCCL down there.
-    Sleep,
-}
-
-/// The state that the launch thread shares with the engine and with callers that enqueue.
-pub(super) struct SharedDevice {
-    /// Holds an error before the device is open, if opening failed, and after it has closed.
-    device: Mutex<Result<Device>>,
-    communicator: Arc<SharedCommunicator>,
-    doorbell: Arc<Doorbell>,
-    /// Set before anything is done to release the GPU. It publishes no data.
-    is_stopped: Arc<AtomicBool>,
-    /// The device has closed, so the GPU has finished all of the team's work.
-    has_ended: AtomicBool,
-    /// A command has finished since the engine last looked.
-    has_news: AtomicBool,
-    is_engine_asleep: AtomicBool,
-    /// An unfinished command has made progress. Only the launch thread uses this.
-    has_progressed: AtomicBool,
-}
-
-impl SharedDevice {
-    pub fn lock(&self) -> Result<MappedMutexGuard<'_, Device>> {
-        MutexGuard::try_map(self.device.lock(), |device| device.as_mut().ok())
-            .map_err(|closed| closed.as_ref().err().expect("the device is not open").clone())
-    }
-
-    /// The device, unless a caller is enqueuing. Waiting for the lock would slow that caller down.
-    fn try_lock(&self) -> Option<MappedMutexGuard<'_, Device>> {
-        MutexGuard::try_map(self.device.try_lock()?, |device| device.as_mut().ok()).ok()
-    }
-
-    pub fn has_ended(&self) -> bool {
-        self.has_ended.load(Acquire) // pairs with `run`
-    }
-
-    /// Stopping releases streams whether or not their work was done, so no result counts after it.
-    fn check_running(&self) -> Fallible {
-        if self.is_stopped.load(Relaxed) { Err(team_has_ended().into()) } else { Ok(()) }
-    }
-
-    /// A command calls this to keep the thread spinning.
-    pub fn note_progress(&self) {
-        self.has_progressed.store(true, Relaxed);
-    }
-
-    /// Makes the engine poll its operations, waking it if it is asleep.
-    fn notify_engine(&self) {
-        self.has_news.store(true, SeqCst); // this and the next pair with `arm`
-        if self.is_engine_asleep.swap(false, SeqCst) {
-            self.doorbell.ring();
-        }
-    }
-
-    /// As `notify_engine`, but also if the engine is not parked because a caller has just left it.
-    pub fn wake_engine(&self) {
-        self.has_news.store(true, SeqCst); // pairs with `progress`
-        self.doorbell.ring();
-    }
-
-    fn run(
-        &self,
-        open: impl FnOnce() -> Result<Device>,
-        inbox: mpsc::Receiver<(Polling, Command)>,
-    ) {
-        // A panic drops the commands, and their futures then report an error.
-        let _ = catch_unwind(AssertUnwindSafe(|| {
-            *self.device.lock() = open();
-            self.serve(inbox);
-        }));
-        drop(std::mem::replace(&mut *self.device.lock(), Err(team_has_ended())));
-        self.has_ended.store(true, Release); // pairs with `has_ended`
-        self.wake_engine();
-    }
-
-    fn serve(&self, inbox: mpsc::Receiver<(Polling, Command)>) {
-        let (mut unfinished, mut active_at) = (Vec::<Command>::new(), Instant::now());
-        let (mut polling, mut cleaned_at) = (Polling::Spin, active_at);
-        let is_clean = || self.try_lock().is_some_and(|device| !device.holds_users_memory());
-        while !self.is_stopped.load(Relaxed) {
-            let next = match active_at.elapsed() {
-                idle if idle < SPIN && polling == Polling::Spin => inbox.try_recv().ok(),
-                _ if unfinished.is_empty() && is_clean() => inbox.recv().ok(),
-                _ if unfinished.is_empty() => inbox.recv_timeout(CLEANUP_INTERVAL).ok(),
-                idle => inbox.recv_timeout(LONGEST_SLEEP.min(idle.max(SPIN) / SLEEP_DIVISOR)).ok(),
-            };
-            // New commands come first, so that a shared GPU gets all of them in one time slice.
-            if let Some((wanted, mut command)) = next {
-                polling = wanted;
-                unfinished.extend((!command(self)).then_some(command));
-                active_at = Instant::now();
-            } else if unfinished.extract_if(.., |command| command(self)).count() > 0
-                || self.has_progressed.swap(false, Relaxed)
-            {
-                active_at = Instant::now();
-            } else if unfinished.is_empty() && cleaned_at.elapsed() >= CLEANUP_INTERVAL {
-                self.try_lock().iter_mut().for_each(|device| device.release_users_memory());
-                cleaned_at = Instant::now();
-            } else {
-                std::thread::yield_now();
-            }
-        }
-    }
-}
 
 /// The engine's handle on the launch thread.
 pub(super) struct LaunchThread {
     pub shared: Arc<SharedDevice>,
-    /// Where the communicator arrives once the thread has stopped, for the team after `shrink`.
-    /// If this has been dropped by then, the communicator is aborted instead.
-    pub revoked_communicator: Cell<Option<PendingCommunicator>>,
     /// UCX has been given device memory, so it may let a peer write there even after an abort.
     pub has_used_ucx: Cell<bool>,
-    rank: usize,
+    group: Rc<Group>,
     commands: mpsc::Sender<(Polling, Command)>,
     /// The memory of failed calls that the GPU may still use. It is kept until the thread has
     /// ended.
@@ -173,31 +49,16 @@ pub(super) struct LaunchThread {
 }
 
 impl LaunchThread {
-    pub fn start(group: &Group, context: Arc<CudaContext>) -> Fallible<Rc<LaunchThread>> {
-        let (context, (communicator, revoked)) =
-            (DeferredDrop::new(context), SharedCommunicator::new());
-        let shared = Arc::new(SharedDevice {
-            device: Mutex::new(Err(team_has_ended())),
-            communicator: communicator.into(),
-            doorbell: group.executor().alarm.doorbell.clone(),
-            is_stopped: Arc::default(),
-            has_ended: false.into(),
-            has_news: false.into(),
-            is_engine_asleep: false.into(),
-            has_progressed: false.into(),
-        });
-        let ((commands, inbox), own, config) =
-            (mpsc::channel(), shared.clone(), group.local.config.clone());
-        let spawned = spawn(move || {
-            let (communicator, is_stopped) = (own.communicator.clone(), own.is_stopped.clone());
-            own.run(|| Device::open(&context, config, communicator, is_stopped), inbox)
-        });
+    pub fn start(group: &Rc<Group>, context: Arc<CudaContext>) -> Fallible<Rc<LaunchThread>> {
+        let shared = Arc::new(SharedDevice::new(group.executor().alarm.doorbell.clone()));
+        let (context, config) = (DeferredDrop::new(context), group.local.config.clone());
+        let ((commands, inbox), own) = (mpsc::channel(), shared.clone());
+        let spawned = spawn(move || own.run((&context, config), inbox));
         spawned.map_err(|error| Fault::system("start a thread", error))?;
         let thread = Rc::new(LaunchThread {
             shared,
-            revoked_communicator: Some(revoked).into(),
             has_used_ucx: false.into(),
-            rank: group.rank,
+            group: group.clone(),
             commands,
             used_by_gpu: RefCell::default(),
             writable_by_peers: RefCell::default(),
@@ -252,7 +113,7 @@ impl LaunchThread {
         mut look: F,
     ) -> impl Future<Output = Fallible<T>> + use<T, F> {
         let (reply, answer) = oneshot::channel();
-        let (mut reply, rank) = (Some(reply), self.rank);
+        let (mut reply, rank) = (Some(reply), self.group.rank);
         self.send(polling, move |shared| {
             if let Some(found) = look(shared).transpose() {
                 let found = found.and_then(|found| shared.check_running().map(|()| found));
@@ -296,9 +157,14 @@ impl LaunchThread {
     /// Waits for the user's stream to reach `point`. The engine reads the counter itself. The
     /// thread only wakes a parked engine, and reports a failure of the GPU or of NCCL.
     pub async fn wait_for_point(&self, point: &TimelinePoint) -> Fallible {
+        self.watch_point(point, Polling::Sleep).await
+    }
+
+    /// As [`wait_for_point`](Self::wait_for_point), with a choice of what the thread does meanwhile.
+    pub async fn watch_point(&self, point: &TimelinePoint, polling: Polling) -> Fallible {
         if !point.is_reached() {
             let (watched, mut checked_at) = (point.clone(), Instant::now());
-            let reported = self.poll(Polling::Sleep, move |shared| {
+            let reported = self.poll(polling, move |shared| {
                 if checked_at.elapsed() > WATCH {
                     shared.communicator.check()?;
                     // A caller that holds the device may be waiting in CUDA for this very point.
@@ -315,20 +181,17 @@ impl LaunchThread {
         self.shared.check_running()
     }
 
-    /// Ends NCCL's kernels, and makes the thread wait for the GPU, free everything and exit.
+    /// Ends the team's kernels, and makes the thread wait for the GPU, free everything and exit.
     pub fn stop(&self) {
-        if !self.shared.is_stopped.swap(true, Relaxed) {
-            let communicator = self.shared.communicator.clone();
-            // The launch thread would do this too, but it may be blocked behind those kernels.
-            let _ = spawn(move || communicator.end());
+        if self.shared.stop() {
             self.send(Polling::Sleep, |_| true);
         }
     }
 
     /// Stops the thread and waits for it. If it ends within `timeout`, the quarantine ends too.
-    pub async fn join(&self, group: &Group, timeout: Duration) {
+    pub async fn join(&self, timeout: Duration) {
         self.stop();
-        select(until(|| self.shared.has_ended()), group.local.after(timeout)).await;
+        select(until(|| self.shared.has_ended()), self.group.local.after(timeout)).await;
         if self.shared.has_ended() {
             self.used_by_gpu.take();
         }
@@ -354,17 +217,22 @@ impl Drop for LaunchThread {
 
 impl Source for LaunchThread {
     fn progress(&self) -> bool {
-        let has_news = &self.shared.has_news;
-        has_news.load(Relaxed) && has_news.swap(false, SeqCst)
+        // A replayed graph has no operation whose failure would stop the thread.
+        if self.shared.has_graphs.load(Relaxed)
+            && self.group.has_fault()
+            && self.group.forbids(self.group.recorder.borrow().completed + 1)
+        {
+            self.stop();
+        }
+        self.shared.progress()
     }
 
     fn arm(&self) -> bool {
-        self.shared.is_engine_asleep.store(true, SeqCst); // both pair with `notify_engine`
-        !self.shared.has_news.load(SeqCst)
+        self.shared.arm()
     }
 
     fn disarm(&self) {
-        self.shared.is_engine_asleep.store(false, Relaxed);
+        self.shared.disarm();
     }
 }
 

@@ -22,18 +22,12 @@ pub(super) struct DeviceInfo {
     pub nccl_host: u64,
     pub host: u64,
     pub process: u64,
-    pub has_nccl: u16,
-    pub can_split: u16,
-    pub has_parent_communicator: u32,
+    pub has_nccl: u64,
 }
 
 pub(super) struct GpuTopology {
     /// Whether there is a communicator: in each pod if there are several, or else for the team.
     pub has_nccl: bool,
-    /// Whether new teams get their communicators by splitting this team's.
-    pub can_split: bool,
-    /// Whether the team takes its communicator from its parent.
-    pub inherits_communicator: bool,
     /// One pod means that the team is not divided.
     pub pods: Hosts,
     /// Two ranks of one pod that NCCL would refuse, because they share a GPU.
@@ -61,14 +55,10 @@ impl GpuTopology {
             PodSize::Ranks(size) => Hosts::new((0..all.len()).map(|rank| rank / size)),
         };
         let has_nccl = suits_nccl(&pods) && (pods.count() == 1 || pods.count() < all.len());
-        let spans_team = has_nccl && pods.count() == 1;
         let mut lock_order = Vec::from_iter(0..all.len());
         lock_order.sort_by_key(|&rank| (all[rank].process, all[rank].gpu));
         GpuTopology {
             has_nccl,
-            can_split: spans_team && all.iter().all(|it| it.can_split != 0),
-            inherits_communicator: spans_team
-                && all.iter().all(|it| it.has_parent_communicator != 0),
             nccl_conflict: conflict(&pods),
             pods,
             shares_a_process: find_equal(all.iter().map(|it| it.process)).is_some(),
@@ -109,7 +99,7 @@ mod tests {
     fn topology(gpus: &[u64], choice: GpuChoice, pod_size: &str) -> GpuTopology {
         let info = |(process, &gpu)| {
             let zeroed = DeviceInfo::zeroed();
-            DeviceInfo { gpu, host: process / 2, process, has_nccl: 1, can_split: 1, ..zeroed }
+            DeviceInfo { gpu, host: process / 2, process, has_nccl: 1, ..zeroed }
         };
         GpuTopology::new(
             &Vec::from_iter((0..).zip(gpus).map(info)),
@@ -121,15 +111,15 @@ mod tests {
     #[test]
     fn nccl_joins_the_whole_team_or_each_pod_unless_ranks_share_a_gpu() {
         for (gpus, choice, pod_size, expected) in [
-            ([0, 1, 2, 3], GpuChoice::Auto, "auto", (1, true, true)),
-            ([0, 1, 2, 3], GpuChoice::Auto, "host", (2, true, false)),
-            ([0, 1, 2, 3], GpuChoice::Auto, "1", (4, false, false)),
-            ([0, 1, 0, 1], GpuChoice::Auto, "auto", (2, true, false)),
-            ([0, 0, 2, 3], GpuChoice::Auto, "auto", (2, false, false)),
-            ([0, 0, 2, 3], GpuChoice::Nccl, "auto", (1, true, true)),
+            ([0, 1, 2, 3], GpuChoice::Auto, "auto", (1, true)),
+            ([0, 1, 2, 3], GpuChoice::Auto, "host", (2, true)),
+            ([0, 1, 2, 3], GpuChoice::Auto, "1", (4, false)),
+            ([0, 1, 0, 1], GpuChoice::Auto, "auto", (2, true)),
+            ([0, 0, 2, 3], GpuChoice::Auto, "auto", (2, false)),
+            ([0, 0, 2, 3], GpuChoice::Nccl, "auto", (1, true)),
         ] {
-            let GpuTopology { pods, has_nccl, can_split, .. } = topology(&gpus, choice, pod_size);
-            assert_eq!((pods.count(), has_nccl, can_split), expected, "{gpus:?} {pod_size}");
+            let GpuTopology { pods, has_nccl, .. } = topology(&gpus, choice, pod_size);
+            assert_eq!((pods.count(), has_nccl), expected, "{gpus:?} {pod_size}");
         }
         assert_eq!(topology(&[0, 1, 1], GpuChoice::Nccl, "auto").nccl_conflict, Some([1, 2]));
     }

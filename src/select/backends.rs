@@ -28,6 +28,7 @@ macro_rules! with_backends {
                 for _ in SameHost | Network => use hierarchy,
             SharedMemory(ShmSizes) = "shared_memory" for _ in SameHost => use shared_memory,
             Nccl = "nccl" for _ in Device,
+            Kernels = "kernels",
             Pods(PodAllreduce) = "pods",
             HostStaging = "host_staging",
             Ucc = "ucc"

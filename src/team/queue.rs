@@ -73,6 +73,8 @@ pub(crate) struct WorkQueue {
     consumer: OnceCell<TaskId>,
     waiting: RefCell<VecDeque<(Job, Task)>>,
     running: Cell<Option<Running>>,
+    /// What [`fingerprint_for`](Self::fingerprint_for) said of the latest job.
+    last_fingerprint: Cell<Option<u64>>,
 }
 
 #[derive(Clone, Copy)]
@@ -85,8 +87,8 @@ struct Running {
 
 impl WorkQueue {
     pub(super) fn new(group: Rc<Group>) -> WorkQueue {
-        let (consumer, waiting, running) = Default::default();
-        WorkQueue { group, consumer, waiting, running }
+        let (consumer, waiting, running, last_fingerprint) = Default::default();
+        WorkQueue { group, consumer, waiting, running, last_fingerprint }
     }
 
     /// Spawns the task that calls [`next`](Self::next) and [`finish`](Self::finish) in turn.
@@ -94,9 +96,21 @@ impl WorkQueue {
         self.consumer.get_or_init(|| self.group.executor().spawn(consumer));
     }
 
+    /// The fingerprint that the next job will have when it runs, if its call has `signature`. That
+    /// is unknown behind a recovery, which may or may not take places in the order.
+    #[inline]
+    pub fn fingerprint_for(&self, signature: &Signature) -> Option<u64> {
+        match self.is_idle() {
+            true => Some(self.group.recorder.borrow().next(signature).0),
+            false => Some(signature.fingerprint_after(self.last_fingerprint.get()?)),
+        }
+    }
+
     /// Returns whether nothing is ahead of the job.
     #[inline]
     pub fn push(&self, job: Job, task: Task) -> bool {
+        let fingerprint = self.fingerprint_for(&job.signature);
+        self.last_fingerprint.set(fingerprint.filter(|_| !matches!(task, Task::Recover(_))));
         self.waiting.borrow_mut().push_back((job, task));
         self.group.executor().resume(*self.consumer.get().expect("the team has formed"))
     }

@@ -1,4 +1,4 @@
-//! Teams whose NCCL communicators are made from their parents'. NCCL's log tells how each was made.
+//! The NCCL communicators of teams that are made from others. NCCL's log tells how each was made.
 
 use std::time::Duration;
 
@@ -13,10 +13,12 @@ fn logged_jobs(size: usize) -> Jobs {
     jobs_with([size], [format!("{NCCL} NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT")])
 }
 
-/// How many communicators the ranks have made anew, by splitting and by shrinking.
-fn made(endings: &[Ending]) -> [usize; 3] {
-    let calls = ["ncclCommInitRankConfig comm", "ncclCommSplit comm", "ncclCommShrink comm"];
-    calls.map(|call| count_logged(endings, &[call, "Init COMPLETE"]))
+/// How many communicators the ranks have made. Each is split from a parent that is made for it.
+fn made(endings: &[Ending]) -> usize {
+    let [parents, children] = ["ncclCommInitRankConfig comm", "ncclCommSplit comm"]
+        .map(|call| count_logged(endings, &[call, "Init COMPLETE"]));
+    assert_eq!(parents, children);
+    children
 }
 
 /// Each rank's `value`, gathered through NCCL. It must be the team's only `allgather` on the GPU.
@@ -30,7 +32,7 @@ async fn gathered(comm: &mut Comm, value: usize) -> Vec<usize> {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn new_teams_split_their_parents_communicator_and_outlive_it() {
+fn new_teams_get_communicators_when_they_use_a_gpu_and_outlive_their_parent() {
     let rank = on_tokio(async |mut comm| {
         let (stream, rank) = (gpu(), comm.rank());
         let mut slice = comm.allreduce(upload(&stream, &[1_u32; 99]), Sum).await.unwrap();
@@ -41,7 +43,7 @@ fn new_teams_split_their_parents_communicator_and_outlive_it() {
         assert_eq!(download(&slice), [9; 99]);
         let (mut half, ()) = (halves.await.unwrap(), completion.await.unwrap());
         let pair = comm.subteam(&[1, 0]).await.unwrap();
-        // This team never uses the communicator that was split for it.
+        // This team never uses a GPU.
         comm.duplicate().await.unwrap().close().await.unwrap();
         comm.close().await.unwrap();
         assert_eq!(gathered(&mut half, rank).await, [&[2, 0][..], &[1]][rank % 2]);
@@ -53,13 +55,13 @@ fn new_teams_split_their_parents_communicator_and_outlive_it() {
     });
     logged_jobs(3).run_and_check(rank, |endings| {
         endings.iter().for_each(Ending::assert_success);
-        assert_eq!(made(endings), [3, 3 + 2 + 3, 0]);
+        assert_eq!(made(endings), 3 + 3 + 2);
     });
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn survivors_shrink_their_communicator() {
+fn survivors_get_a_communicator_after_a_deadline_and_after_a_death() {
     let rank = on_tokio(async |mut comm| {
         let (stream, rank) = (gpu(), comm.rank());
         let mut slice = comm.allreduce(upload(&stream, &[1_u32; 99]), Sum).await.unwrap();
@@ -83,14 +85,6 @@ fn survivors_shrink_their_communicator() {
     });
     logged_jobs(3).run_and_check(rank, |endings| {
         [0, 2].iter().for_each(|&it| endings[it].assert_success());
-        // Older versions of NCCL cannot end a communicator's kernels and keep it.
-        let made = made(&endings[..1]);
-        assert_eq!(made, if can_revoke(&endings[0]) { [1, 1, 1] } else { [3, 0, 0] });
+        assert_eq!(made(&endings[..1]), 3);
     });
-}
-
-fn can_revoke(ending: &Ending) -> bool {
-    let (_, version) = ending.output.split_once("NCCL version ").unwrap();
-    let numbers = version.split(['.', '+']).take(3).map(|it| it.parse::<u32>().unwrap());
-    numbers.ge([2, 28, 7])
 }

@@ -17,7 +17,7 @@ pub(super) struct HostStaging;
 impl Backend<GpuContext<'_>> for HostStaging {
     async fn run(&self, context: &GpuContext<'_>, _: &Call, _: Implementation) -> Fallible {
         let thread = context.link.thread;
-        if let Some(Enqueued { wait: Some(wait), end }) = &context.enqueued {
+        if let Some(Enqueued { wait: Some(wait), end, .. }) = &context.enqueued {
             thread.wait_for_point(&wait.start).await?;
             run_on_host(context, &wait.staging).await?;
             wait.release();

@@ -1,8 +1,9 @@
 //! The backends for device memory. Each implements [`Backend`] over a [`GpuContext`].
 //!
 //! To add one, give it a row in `select/backends.rs`, let `select/gpu.rs` choose it, and add its
-//! file and its arm of [`run`] here. If a caller can enqueue it on a stream, `Device::enqueue` must
-//! know how to launch it too.
+//! file and its arm of [`run`] here. If a caller can enqueue it on a stream, `enqueue.rs` must know
+//! how to launch it too. One that needs no meeting on the host is a
+//! [`StreamBackend`](super::stream_backend::StreamBackend) instead.
 
 mod context;
 mod gpu_lock;

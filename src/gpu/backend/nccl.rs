@@ -12,10 +12,9 @@ use crate::select::Implementation;
 pub(super) struct Nccl;
 
 impl Backend<GpuContext<'_>> for Nccl {
-    async fn run(&self, context: &GpuContext<'_>, call: &Call, _: Implementation) -> Fallible {
+    async fn run(&self, context: &GpuContext<'_>, _: &Call, _: Implementation) -> Fallible {
         let (thread, is_registered) = (context.link.thread, context.is_registered);
-        if let Collective::Gatherv | Collective::Scatterv | Collective::Alltoallv = call.collective
-        {
+        if context.call.has_pairwise_lengths() {
             compare_lengths(&context.host, &context.call.nccl_plan()).await?;
         }
         if let Some(enqueued) = &context.enqueued {

@@ -6,19 +6,22 @@
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
+use std::thread::ThreadId;
 
 use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
 use cudarc::driver::{DriverError, SyncOnDrop, result, sys};
 
 use super::driver::make_current;
 use super::memory::Allocation;
-use super::stream::is_idle;
+use super::stream::{is_idle, thread_of};
 use crate::buffer::{BufferLocation, RawBuffer};
 
 /// What [`BufferLocation::Device`] holds.
 pub(crate) struct DeviceLocation {
     /// All earlier work on the buffer is on this stream, or the stream waits for it.
     pub stream: Arc<CudaStream>,
+    /// The thread that made the call, if `stream` is CUDA's per-thread stream.
+    thread: Option<ThreadId>,
     order: CallOrder,
     /// The buffer's event, through which cudarc orders other streams after this use.
     tracking_event: Option<sys::CUevent>,
@@ -86,7 +89,8 @@ fn tracked(
 
 impl DeviceLocation {
     pub(super) fn new(stream: &Arc<CudaStream>, order: CallOrder) -> DeviceLocation {
-        DeviceLocation { stream: stream.clone(), order, tracking_event: None, allocation: None }
+        let (stream, thread) = (stream.clone(), thread_of(stream));
+        DeviceLocation { stream, thread, order, tracking_event: None, allocation: None }
     }
 
     fn record_earlier_work(&self) -> Result<Option<CudaEvent>, DriverError> {
@@ -98,6 +102,11 @@ impl DeviceLocation {
         }
         // If processes share the GPU, even recording an event costs a time slice, so it is avoided.
         (!is_idle(&self.stream)?).then(|| self.stream.record_event(None)).transpose()
+    }
+
+    /// Whether `stream` names the same stream on this thread as it did at the call.
+    pub fn is_reachable(&self) -> bool {
+        self.thread == thread_of(&self.stream)
     }
 
     pub fn is_owned(&self) -> bool {

@@ -159,22 +159,16 @@ impl StreamCounter {
     }
 
     pub fn has_reached(&self, value: u64) -> bool {
-        self.word().load(Ordering::Acquire) >= value // pairs with the fence of `raise_on`
+        self.word().load(Ordering::Acquire) >= value // pairs with the GPU's fence
     }
 
     pub fn raise(&self, value: u64) {
         self.word().fetch_max(value, Ordering::Release); // pairs with `wait_on`
     }
 
-    /// Enqueues a write of `value`, which happens behind a fence once the earlier work on `stream`
-    /// has finished.
-    ///
-    /// # Safety
-    /// The counter stays alive until the stream has made the write.
-    pub unsafe fn raise_on(&self, stream: &CudaStream, value: u64) -> Result<(), DriverError> {
-        // SAFETY: the caller vouches for the word.
-        unsafe { sys::cuStreamWriteValue64_v2(stream.cu_stream(), self.0.address, value, 0) }
-            .result()
+    /// Where a stream or a kernel raises the counter.
+    pub fn address(&self) -> CUdeviceptr {
+        self.0.address
     }
 
     /// Blocks the later work on `stream` until the counter has reached `value`.

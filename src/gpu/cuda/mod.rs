@@ -47,6 +47,7 @@ pub(super) use self::nvrtc::describe as describe_nvrtc;
 pub(super) use self::peer_memory::{ExportedAddress, PeerAddress, PeerMemory};
 pub use self::raw::RawSlice;
 pub use self::registered::RegisteredSlice;
+#[cfg(feature = "candle-cuda")]
 pub(crate) use self::stream::is_per_thread;
-pub(super) use self::stream::{SideStream, is_idle};
+pub(super) use self::stream::{SideStream, is_idle, thread_of};
 pub(super) use self::wheels::wheel_folders;

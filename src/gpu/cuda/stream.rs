@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
+use std::thread::ThreadId;
 
 use cudarc::driver::result::stream::{self, StreamKind};
 use cudarc::driver::{CudaContext, CudaStream, DriverError, sys};
@@ -51,4 +52,9 @@ pub(crate) fn is_idle(stream: &CudaStream) -> Result<bool, DriverError> {
 pub(crate) fn is_per_thread(stream: &CudaStream) -> bool {
     const CU_STREAM_PER_THREAD: usize = 2;
     stream.cu_stream().addr() == CU_STREAM_PER_THREAD
+}
+
+/// This thread, if which stream `stream` names depends on the thread.
+pub(crate) fn thread_of(stream: &CudaStream) -> Option<ThreadId> {
+    is_per_thread(stream).then(|| std::thread::current().id())
 }

@@ -9,38 +9,8 @@ use crate::error::Fallible;
 use crate::gpu::call::{Extents, GpuCall};
 use crate::gpu::cuda::{Fold, copy, gpu_error, is_idle};
 use crate::gpu::nccl::{Plan, SCRATCH, SCRATCH_LEN, Step};
-use crate::gpu::timeline::Enqueued;
 
 impl Device {
-    /// Puts the whole of `call` on the stream of its buffers. If it is `staged`, the stream copies
-    /// the buffers to the host, waits there, and copies the result back. Otherwise it runs NCCL.
-    ///
-    /// # Safety
-    /// The call's buffers are alive, and no other rank of the team is in this process.
-    pub unsafe fn enqueue(&mut self, call: &GpuCall, is_staged: bool) -> Fallible<Enqueued> {
-        let (last, others) = call.locations.split_last().expect("a call has a buffer");
-        let stream = &last.stream;
-        stream.context().bind_to_thread().map_err(gpu_error)?;
-        for other in others.iter().filter(|other| other.stream != *stream) {
-            stream.join(&other.stream).map_err(gpu_error)?;
-        }
-        self.timeline.continue_on(stream).map_err(gpu_error)?;
-        // SAFETY: `order_after` delays the freeing of the buffers until the stream has run whatever
-        // part of the call was enqueued, so it runs even after an error.
-        unsafe {
-            let wait = match is_staged {
-                true => self.enqueue_staged(stream, call).map(Some),
-                false => self.launch(stream, call).map(|()| None),
-            };
-            let end = self.timeline.add_point(stream).map_err(gpu_error);
-            call.locations.iter().try_for_each(|it| it.order_after(stream)).map_err(gpu_error)?;
-            // The handle is made last, because dropping it would release earlier calls too.
-            let end = end?;
-            let wait = wait?.map(|(start, staging)| self.timeline.handle_for(start, staging));
-            Ok(Enqueued { wait, end })
-        }
-    }
-
     /// Puts `call` on `stream` as NCCL calls and kernels. Returns once all of it is enqueued.
     ///
     /// # Safety

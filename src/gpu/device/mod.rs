@@ -20,7 +20,7 @@ use rustc_hash::FxHashMap;
 use super::call::Extents;
 use super::communicator::SharedCommunicator;
 use super::cuda::{BufferPool, ExportedAddress, Kernels, MemoryKind, PeerAddress, PeerMemory};
-use super::cuda::{PoolBuffer, SideStream, failure, gpu_error, is_idle, make_current};
+use super::cuda::{PoolBuffer, SideStream, failure, gpu_error, is_idle};
 use super::nccl::{Communicator, SCRATCH};
 use super::timeline::StreamTimeline;
 use super::ucx::DeviceWorker;
@@ -45,8 +45,6 @@ pub(super) struct Device {
     pub config: Config,
     pub is_stopped: Arc<AtomicBool>,
     pub communicator: Arc<SharedCommunicator>,
-    /// The parent team's communicator, held while the ranks decide whether they can use it.
-    pub inherited: Option<Communicator>,
     /// The first error of a command whose result nobody awaits. No command runs after it.
     pub fault: Option<Box<Fault>>,
     /// Receives that have not been copied yet, because the fold that needs them can read the peer's
@@ -54,7 +52,7 @@ pub(super) struct Device {
     pub deferred_receives: FxHashMap<CUdeviceptr, CUdeviceptr>,
     ucx: Option<DeviceWorker>,
     peer_memory: PeerMemory,
-    timeline: StreamTimeline,
+    pub timeline: StreamTimeline,
     pool: BufferPool,
     kernels: Kernels,
     /// By region. All calls share it, because a team runs one collective at a time.
@@ -94,7 +92,6 @@ impl Device {
             config,
             is_stopped,
             communicator,
-            inherited: None,
             fault: None,
             deferred_receives: FxHashMap::default(),
             ucx: None,
@@ -224,9 +221,6 @@ impl Drop for Device {
         // This comes first, because NCCL's abort frees memory and so waits for every stream.
         self.timeline.release_all();
         self.communicator.end();
-        self.inherited = None;
-        // Dropping that communicator may have made another GPU's context current.
-        let _ = make_current(self.context());
         self.ucx = None;
         for stream in [&self.stream, &self.pod_stream] {
             // SAFETY: the stream is alive. An error means that the context has stopped all its

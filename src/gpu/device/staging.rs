@@ -13,7 +13,7 @@ impl Device {
     ///
     /// # Safety
     /// The call's buffers stay allocated until `stream` has run this.
-    pub(super) unsafe fn enqueue_staged(
+    pub unsafe fn enqueue_staged(
         &mut self,
         stream: &CudaStream,
         call: &GpuCall,

@@ -1,16 +1,24 @@
-//! An NCCL communicator.
+//! An NCCL communicator that costs what a blocking one does, and can still be aborted at any time.
 //!
-//! Communicators are created in NCCL's nonblocking mode, because only those can be aborted while a
-//! call is waiting for a dead peer. In that mode a call returns `ncclInProgress`, and a thread of
-//! NCCL's finishes it. No other call may be made before then, and the kernel is not yet on the
-//! stream. So each method here polls `ncclCommGetAsyncError` until the call has taken effect, or
-//! until the team stops.
+//! In NCCL's nonblocking mode every call starts a thread, which makes it several times as costly.
+//! In the blocking mode, creating a communicator cannot be interrupted, and aborting one frees it
+//! under any thread that is inside a call on it. So there are two. The [`Parent`] is nonblocking,
+//! and makes no call but one split. The [`Communicator`] is the result of that split: it is
+//! blocking, and shares the parent's connections, proxy threads and abort flag.
+//!
+//! A split runs in the parent's mode, so both steps can be interrupted. Aborting the parent sets the
+//! shared flag, which ends the child's kernels and makes a call on the child return, while the child
+//! itself stays allocated. It is aborted afterwards, once no thread is inside it.
+//!
+//! Before version 2.27, NCCL keeps a nonblocking call's state in the calling thread. So both steps
+//! run on one thread, which also aborts them if they are interrupted, and each is fully finished
+//! before the next call to NCCL.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytemuck::Zeroable;
 use cudarc::driver::sys::CUdeviceptr;
@@ -23,12 +31,9 @@ use crate::buffer::Span;
 use crate::error::{Error, Fault, LibraryError};
 use crate::gpu::cuda::{Allocation, make_current};
 
-/// NCCL's thread enqueues a kernel within this time, unless it first has to connect to a peer.
-const SPIN: Duration = Duration::from_micros(500);
-const WHILE_CONNECTING: Duration = Duration::from_millis(1);
-
-/// `NCCL_SPLIT_NOCOLOR`.
-const NO_COLOR: c_int = -1;
+/// How long a thread sleeps between its looks at a nonblocking call. It must not spin, because the
+/// thread of NCCL's that does the work may have only the same core.
+const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 pub(crate) struct NcclError(LibraryError);
 
@@ -63,6 +68,42 @@ impl Nccl {
         // SAFETY: the call writes one id.
         self.check(unsafe { (self.ncclGetUniqueId)(&mut id) })?;
         Ok(id)
+    }
+
+    /// Creates a communicator with the other ranks in `context`, which must be current. Setting
+    /// `is_stopped` interrupts that.
+    pub fn connect(
+        &'static self,
+        context: &Arc<CudaContext>,
+        id: UniqueId,
+        (rank, size): (usize, usize),
+        is_stopped: &AtomicBool,
+    ) -> Result<(Parent, Communicator), NcclError> {
+        let split = self.ncclCommSplit.ok_or(NcclError::new("it has no ncclCommSplit"))?;
+        let own = |raw: Handle| {
+            let handle =
+                (!raw.is_null()).then(|| Owned { nccl: self, context: context.clone(), raw });
+            handle.ok_or(NcclError::new("it made no communicator"))
+        };
+        let (rank, size) = (rank as c_int, size as c_int);
+        let (mut raw, mut configs) = (ptr::null_mut(), [Config::PARENT, Config::CHILD]);
+        // SAFETY: NCCL copies the settings, and writes the handle before it returns.
+        let status =
+            unsafe { (self.ncclCommInitRankConfig)(&mut raw, size, id, rank, &mut configs[0]) };
+        // The handle must be aborted even if the call has failed.
+        let parent = own(raw);
+        self.check(status)?;
+        let parent = parent?;
+        parent.finish_call(is_stopped)?;
+
+        let child = AtomicPtr::<c_void>::default();
+        // SAFETY: NCCL's thread writes `child`, and has ended by the time that this is read below.
+        let status = unsafe { split(parent.raw, 0, rank, child.as_ptr(), &mut configs[1]) };
+        // After a failure this aborts the parent, which joins that thread.
+        let parent =
+            self.check(status).and_then(|_| parent.finish_call(is_stopped)).map(|()| parent);
+        let handle = own(child.load(Ordering::Acquire)); // pairs with NCCL's store
+        Ok((Parent(parent?), Communicator { handle: handle?, registrations: Vec::new() }))
     }
 
     /// Allocates `len` bytes in `context`, which must be current. Returns `None` if this version of
@@ -100,61 +141,70 @@ struct Registration {
     handle: Handle,
 }
 
-/// Dropping a communicator aborts its kernels. That may block, and it makes the communicator's
-/// context current.
-pub(crate) struct Communicator {
+/// Dropping this aborts the communicator. That may block, and it makes the context current.
+struct Owned {
     nccl: &'static Nccl,
     context: Arc<CudaContext>,
-    handle: Handle,
-    /// Setting this interrupts a call that is waiting for other ranks.
-    pub is_stopped: Arc<AtomicBool>,
-    /// Where NCCL's thread stores a communicator that it has split or shrunk from this one.
-    child: Box<AtomicPtr<c_void>>,
-    registrations: Vec<Registration>,
+    raw: Handle,
 }
 
 // SAFETY: NCCL allows any thread to use a communicator, one at a time.
+unsafe impl Send for Owned {}
+
+impl Owned {
+    fn status(&self) -> Result<Status, NcclError> {
+        let mut status = SUCCESS;
+        // SAFETY: the handle is alive, and the call writes one status.
+        self.nccl.check(unsafe { (self.nccl.ncclCommGetAsyncError)(self.raw, &mut status) })?;
+        self.nccl.check(status)
+    }
+
+    /// Waits until the latest nonblocking call has taken effect.
+    fn finish_call(&self, is_stopped: &AtomicBool) -> Result<(), NcclError> {
+        while self.status()? == IN_PROGRESS {
+            // Relaxed, because the flag publishes no data.
+            if is_stopped.load(Ordering::Relaxed) {
+                return Err(NcclError::new("the team ended"));
+            }
+            std::thread::sleep(POLL_INTERVAL);
+        }
+        // Versions 2.19 to 2.25 join the call's thread, and reset this thread's state, only in the
+        // next call that uses the communicator. Asking for its size is such a call.
+        // SAFETY: the handle is alive, and the call writes one integer.
+        self.nccl.check(unsafe { (self.nccl.ncclCommCount)(self.raw, &mut 0) }).map(drop)
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // On a thread with no context, NCCL would make one on the first GPU.
+        let _ = make_current(&self.context);
+        // SAFETY: the handle is alive, and no other thread is using it.
+        unsafe { (self.nccl.ncclCommAbort)(self.raw) };
+    }
+}
+
+/// Dropping this ends the kernels and the calls of its [`Communicator`], and may block.
+pub(crate) struct Parent(Owned);
+
+impl Parent {
+    /// Fails if the proxy threads have had an error. The kernels then never end by themselves.
+    pub fn check(&self) -> Result<(), NcclError> {
+        self.0.status().map(drop)
+    }
+}
+
+/// Drop this after its [`Parent`].
+pub(crate) struct Communicator {
+    handle: Owned,
+    /// These are dropped after the handle, so their memory outlives its kernels.
+    registrations: Vec<Registration>,
+}
+
+// SAFETY: the handles of the registrations go wherever their communicator goes.
 unsafe impl Send for Communicator {}
 
 impl Communicator {
-    /// Takes ownership of `handle`, unless it is null.
-    fn from_handle(
-        nccl: &'static Nccl,
-        context: &Arc<CudaContext>,
-        handle: Handle,
-        is_stopped: &Arc<AtomicBool>,
-    ) -> Option<Communicator> {
-        (!handle.is_null()).then(|| Communicator {
-            nccl,
-            context: context.clone(),
-            handle,
-            is_stopped: is_stopped.clone(),
-            child: Box::default(),
-            registrations: Vec::new(),
-        })
-    }
-
-    /// Creates a communicator with the other ranks in `context`, which must be current.
-    pub fn connect(
-        nccl: &'static Nccl,
-        context: &Arc<CudaContext>,
-        id: UniqueId,
-        (rank, size): (usize, usize),
-        is_stopped: &Arc<AtomicBool>,
-    ) -> Result<Communicator, NcclError> {
-        let (mut handle, mut config) = (ptr::null_mut(), Config::NONBLOCKING);
-        let (rank, size) = (rank as c_int, size as c_int);
-        // SAFETY: NCCL copies the settings, and writes the handle before it returns.
-        let status =
-            unsafe { (nccl.ncclCommInitRankConfig)(&mut handle, size, id, rank, &mut config) };
-        // The handle must be aborted even if the call has failed.
-        let communicator = Communicator::from_handle(nccl, context, handle, is_stopped);
-        nccl.check(status)?;
-        let communicator = communicator.ok_or(NcclError::new("it made no communicator"))?;
-        communicator.wait_until_idle()?;
-        Ok(communicator)
-    }
-
     /// Returns once `nccl_call` is on `stream`.
     ///
     /// # Safety
@@ -166,10 +216,10 @@ impl Communicator {
         address: impl Fn(Span) -> CUdeviceptr,
         stream: &CudaStream,
     ) -> Result<(), NcclError> {
-        let (Communicator { nccl, handle, .. }, stream) = (self, stream.cu_stream());
+        let (Owned { nccl, raw: handle, .. }, stream) = (&self.handle, stream.cu_stream());
         let (handle, bytes) = (*handle, DataType::U8);
         // SAFETY: the caller vouches for the memory, and each count is its span's.
-        nccl.check(unsafe {
+        let status = nccl.check(unsafe {
             match *nccl_call {
                 NcclCall::Broadcast { data, root } => {
                     let at = address(data);
@@ -205,7 +255,12 @@ impl Communicator {
                 }
             }
         })?;
-        self.wait_until_idle()
+        // `NCCL_COMM_BLOCKING=0` overrides the mode. The wait must then not be interrupted, or a
+        // kernel could reach the stream after its buffers had been freed. An abort ends it anyway.
+        match status {
+            IN_PROGRESS => self.handle.finish_call(&AtomicBool::new(false)),
+            _ => Ok(()),
+        }
     }
 
     /// Registers memory, unless it is registered already. From now on peers may write to it, and a
@@ -214,11 +269,11 @@ impl Communicator {
         if self.registrations.iter().any(|it| Arc::ptr_eq(&it.allocation, allocation)) {
             return Ok(());
         }
-        let register =
-            self.nccl.ncclCommRegister.ok_or(NcclError::new("it registers no memory"))?;
+        let Owned { nccl, raw, .. } = self.handle;
+        let register = nccl.ncclCommRegister.ok_or(NcclError::new("it registers no memory"))?;
         let (Allocation { address, len, .. }, mut handle) = (&**allocation, ptr::null_mut());
         // SAFETY: the registration keeps the memory, and the call writes one handle.
-        self.nccl.check(unsafe { register(self.handle, *address, *len, &mut handle) })?;
+        nccl.check(unsafe { register(raw, *address, *len, &mut handle) })?;
         self.registrations.push(Registration { allocation: allocation.clone(), handle });
         Ok(())
     }
@@ -230,110 +285,34 @@ impl Communicator {
     /// Deregisters the memory that the user has dropped. No kernel of this communicator may be
     /// running.
     pub fn deregister_dropped(&mut self) -> Result<(), NcclError> {
-        let Some(deregister) = self.nccl.ncclCommDeregister else { return Ok(()) };
         let is_due = |it: &Registration| it.allocation.is_dropped_by_owner.load(Ordering::Relaxed);
         while let Some(index) = self.registrations.iter().position(is_due) {
-            let handle = self.registrations[index].handle;
-            // SAFETY: the handle is of this communicator, and is given up once.
-            self.nccl.check(unsafe { deregister(self.handle, handle) })?;
+            // SAFETY: the registration is removed next.
+            let outcome = unsafe { self.deregister(&self.registrations[index]) };
             self.registrations.swap_remove(index);
+            outcome?;
         }
         Ok(())
     }
 
-    /// `ncclCommSplit`, which all ranks must call. A rank that passes a color and its new rank gets
-    /// the communicator of that color.
-    pub fn split(&self, place: Option<(usize, usize)>) -> Result<Option<Communicator>, NcclError> {
-        let split = self.nccl.ncclCommSplit.ok_or(NcclError::new("it has no ncclCommSplit"))?;
-        let (color, key) = place.map_or((NO_COLOR, 0), |it| (it.0 as c_int, it.1 as c_int));
-        // SAFETY: the handle is alive, and `child` stays allocated until the handle has been
-        // aborted.
-        self.await_child(unsafe {
-            split(self.handle, color, key, self.child.as_ptr(), ptr::null_mut())
-        })
-    }
-
-    /// Ends the communicator's kernels as dropping does, but leaves it fit to be
-    /// [shrunk](Self::shrink). If it has failed, or this version of NCCL cannot revoke, it is
-    /// dropped.
-    pub fn revoke(mut self) -> Option<Communicator> {
-        let revoke = self.nccl.ncclCommRevoke.filter(|_| self.nccl.ncclCommShrink.is_some())?;
-        self.status().ok().filter(|&status| status == SUCCESS)?;
-        self.is_stopped = Arc::default();
-        make_current(&self.context).ok()?;
-        // SAFETY: the handle is alive, and no call on it is in progress.
-        let status = unsafe { revoke(self.handle, 0) };
-        self.nccl.check(status).and_then(|_| self.wait_until_idle()).ok()?;
-        Some(self)
-    }
-
-    /// The communicator of all ranks but `lost`. Each survivor calls this on its revoked
-    /// communicator.
-    pub fn shrink(self, rank: usize, lost: &[usize]) -> Result<Communicator, NcclError> {
-        let shrink = self.nccl.ncclCommShrink.ok_or(NcclError::new("it has no ncclCommShrink"))?;
-        let mut lost = Vec::from_iter(lost.iter().map(|&rank| rank as c_int));
-        let (count, child) = (lost.len() as c_int, self.child.as_ptr());
-        let child = match count {
-            // NCCL refuses an empty list.
-            0 => self.split(Some((0, rank))),
-            // SAFETY: as in `split`. NCCL copies the list before it returns.
-            _ => self.await_child(unsafe {
-                shrink(self.handle, lost.as_mut_ptr(), count, child, ptr::null_mut(), 0)
-            }),
-        };
-        child?.ok_or(NcclError::new("it made no communicator for the survivors"))
-    }
-
-    /// NCCL reports the progress of a split or a shrink through the parent's status.
-    fn await_child(&self, started: Status) -> Result<Option<Communicator>, NcclError> {
-        self.nccl.check(started)?;
-        self.wait_until_idle()?;
-        let child = self.take_child();
-        child.as_ref().map_or(Ok(()), Communicator::wait_until_idle)?;
-        Ok(child)
-    }
-
-    fn take_child(&self) -> Option<Communicator> {
-        let handle = self.child.swap(ptr::null_mut(), Ordering::Acquire); // pairs with NCCL's store
-        Communicator::from_handle(self.nccl, &self.context, handle, &self.is_stopped)
-    }
-
-    /// Fails if NCCL has had an asynchronous error. Its kernels then never end by themselves.
-    pub fn check(&self) -> Result<(), NcclError> {
-        self.status().map(drop)
-    }
-
-    /// Waits until the latest call has taken effect.
-    fn wait_until_idle(&self) -> Result<(), NcclError> {
-        let start = Instant::now();
-        while self.status()? == IN_PROGRESS {
-            // Relaxed, because the flag publishes no data.
-            if self.is_stopped.load(Ordering::Relaxed) {
-                return Err(NcclError::new("the team ended"));
-            }
-            match start.elapsed() < SPIN {
-                true => std::hint::spin_loop(),
-                false => std::thread::sleep(WHILE_CONNECTING),
-            }
-        }
-        Ok(())
-    }
-
-    fn status(&self) -> Result<Status, NcclError> {
-        let mut status = SUCCESS;
-        // SAFETY: the handle is alive, and the call writes one status.
-        self.nccl.check(unsafe { (self.nccl.ncclCommGetAsyncError)(self.handle, &mut status) })?;
-        self.nccl.check(status)
+    /// # Safety
+    /// The registration is of this communicator, and is given up only once.
+    unsafe fn deregister(&self, registration: &Registration) -> Result<(), NcclError> {
+        let Owned { nccl, raw, .. } = self.handle;
+        let Some(deregister) = nccl.ncclCommDeregister else { return Ok(()) };
+        // SAFETY: the caller vouches for the registration.
+        nccl.check(unsafe { deregister(raw, registration.handle) }).map(drop)
     }
 }
 
+/// An abort would deregister memory too, but only after it has freed the state of the proxy that it
+/// needs for that. The parent has set the abort flag by now, so this waits for no peer.
 impl Drop for Communicator {
     fn drop(&mut self) {
-        // On a thread with no context, NCCL would make one on the first GPU.
-        let _ = make_current(&self.context);
-        // SAFETY: the handle is alive, and no other thread is using it.
-        unsafe { (self.nccl.ncclCommAbort)(self.handle) };
-        // The abort has joined NCCL's thread, which may have left a half-made child behind.
-        drop(self.take_child());
+        let _ = make_current(&self.handle.context);
+        for registration in &self.registrations {
+            // SAFETY: the registrations are dropped next.
+            let _ = unsafe { self.deregister(registration) };
+        }
     }
 }

@@ -23,10 +23,11 @@ const NCCL: OptionalLibrary = OptionalLibrary {
     name: "NCCL",
     file: "libnccl.so.2",
     setting: "UNISONO_NCCL_LIBRARY",
-    remedy: "Install NCCL 2.17 or later (nvidia-nccl-cu13 or -cu12 with pip, nccl on conda-forge)",
+    remedy: "Install NCCL 2.18 or later (nvidia-nccl-cu13 or -cu12 with pip, nccl on conda-forge)",
 };
 
-const OLDEST: c_int = 21700;
+/// The first version with `ncclCommSplit`.
+const OLDEST: c_int = 21800;
 
 pub(super) type Handle = *mut c_void;
 pub(super) type Status = c_int;
@@ -41,6 +42,7 @@ function_table!(Nccl {
     fn ncclGetUniqueId(*mut UniqueId) -> Status;
     fn ncclCommInitRankConfig(*mut Handle, c_int, UniqueId, c_int, *mut Config) -> Status;
     fn ncclCommGetAsyncError(Handle, *mut Status) -> Status;
+    fn ncclCommCount(Handle, *mut c_int) -> Status;
     fn ncclCommAbort(Handle) -> Status;
     fn ncclGroupStart() -> Status;
     fn ncclGroupEnd() -> Status;
@@ -53,8 +55,6 @@ function_table!(Nccl {
     fn ncclReduceScatter(Address, Address, usize, DataType, c_int, Handle, Stream) -> Status;
 } later {
     fn ncclCommSplit(Handle, c_int, c_int, *mut Handle, *mut Config) -> Status;
-    fn ncclCommShrink(Handle, *mut c_int, c_int, *mut Handle, *mut Config, c_int) -> Status;
-    fn ncclCommRevoke(Handle, c_int) -> Status;
     fn ncclMemAlloc(*mut Address, usize) -> Status;
     fn ncclMemFree(Address) -> Status;
     fn ncclCommRegister(Handle, Address, usize, *mut Handle) -> Status;
@@ -74,18 +74,20 @@ pub(crate) struct Config {
     blocking: c_int,
     cluster_size_and_block_limits: [c_int; 3],
     network: *const c_char,
+    shares_with_children: c_int,
 }
 
 impl Config {
-    /// Only a nonblocking communicator can be aborted at any moment.
-    pub(super) const NONBLOCKING: Config = Config {
+    pub(super) const PARENT: Config = Config {
         size: size_of::<Config>(),
         magic: 0xcafe_beef,
         version: OLDEST as c_uint,
         blocking: 0,
         cluster_size_and_block_limits: [c_int::MIN; 3],
         network: ptr::null(),
+        shares_with_children: 1,
     };
+    pub(super) const CHILD: Config = Config { blocking: 1, ..Config::PARENT };
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -191,14 +193,6 @@ fn dotted(version: c_int) -> String {
 }
 
 impl Nccl {
-    /// Whether child teams may split their parent's communicator. Communicators that share
-    /// resources are aborted together, but teams must be able to fail separately.
-    pub fn can_split(&self) -> bool {
-        let shares =
-            std::env::var_os("NCCL_COMM_SPLIT_SHARE_RESOURCES").is_some_and(|it| it != "0");
-        self.ncclCommSplit.is_some() && !shares
-    }
-
     fn version(&self) -> c_int {
         let mut version = 0;
         // SAFETY: the call writes one integer.

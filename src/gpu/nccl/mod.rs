@@ -8,6 +8,7 @@ mod environment;
 mod library;
 mod plan;
 
-pub(super) use communicator::{Communicator, NcclError};
+pub(super) use communicator::{Communicator, NcclError, Parent};
+pub(super) use environment::check_capture;
 pub(super) use library::{UniqueId, describe, load, load_as_chosen};
 pub(super) use plan::{NcclCall, Plan, SCRATCH, SCRATCH_LEN, Step};

@@ -1,0 +1,78 @@
+//! The interface of a backend whose calls are compared on the GPU.
+//!
+//! Such a backend only launches a call on a stream, and later says what became of it. The ranks
+//! never meet on the host for it, whether they await the call, enqueue it or capture it. So the
+//! backend itself must see to what those meetings otherwise give: a call succeeds only if all ranks
+//! have passed the same fingerprint, and none of them has given up halfway. Once a call has failed,
+//! all later ones must fail too, because a replayed graph is checked only through a later call.
+
+use cudarc::driver::CudaStream;
+
+use super::call::GpuCall;
+use super::device::Device;
+use super::timeline::{EndSignal, TimelinePoint};
+use crate::error::{Fallible, Fault};
+
+pub(super) trait StreamBackend: Send + Sync {
+    /// Puts `call` on `stream`, which is already ordered after the team's previous call and after
+    /// the earlier work on the buffers. The device's context is current.
+    ///
+    /// # Safety
+    /// The call's buffers stay allocated until the stream has run it.
+    unsafe fn launch(
+        &self,
+        device: &mut Device,
+        stream: &CudaStream,
+        call: &GpuCall,
+        launch: Launch,
+    ) -> Fallible;
+
+    /// What became of the launch whose end signal has this `number`, and has been given. The engine
+    /// asks, so this must neither call CUDA nor lock the device.
+    fn outcome(&self, number: u64) -> Outcome;
+
+    /// Makes all launches end soon, earlier and later ones alike. The same limits apply.
+    fn abort(&self);
+
+    /// If this is false, `enqueued` blocks, and the call runs as an awaited one does.
+    fn can_enqueue(&self) -> bool {
+        true
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Launch {
+    /// The call's fingerprint. A captured call has no place in the team's order, so its fingerprint
+    /// is the digest of its signature.
+    pub fingerprint: u64,
+    /// If the launch succeeds, the GPU must give this signal after its last access to the buffers,
+    /// even if the call fails. A captured call has none.
+    pub end: Option<EndSignal>,
+}
+
+pub(super) enum Outcome {
+    Succeeded,
+    Failed(Box<Fault>),
+    /// A peer has made another call or none, or has given up. The team's watchdog finds out which.
+    Disagreed,
+}
+
+/// Launches `call` with `backend`, and adds the point at which it ends to the device's timeline.
+///
+/// # Safety
+/// As for [`StreamBackend::launch`].
+pub(super) unsafe fn launch_to_point(
+    backend: &dyn StreamBackend,
+    device: &mut Device,
+    stream: &CudaStream,
+    (call, fingerprint): (&GpuCall, u64),
+) -> Fallible<TimelinePoint> {
+    let launch = Launch { fingerprint, end: Some(device.timeline.next_signal()) };
+    // SAFETY: the caller vouches for the buffers.
+    let launched = unsafe { backend.launch(device, stream, call, launch) };
+    if launched.is_err() {
+        // A part of the call may be on the stream, and the device must outlive that part.
+        let _ = device.timeline.add_point(stream);
+    }
+    launched.map(|()| device.timeline.add_signalled_point())
+}
