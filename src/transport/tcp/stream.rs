@@ -1,0 +1,152 @@
+//! One socket as a stream of bytes, plain or encrypted, and the frame that is being written to it.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
+
+use super::buffer::Buffer;
+use super::frame::{HEADER, Header};
+use super::outgoing::Piece;
+use super::readiness::{Direction, Readiness};
+use crate::bootstrap::DataStream;
+use crate::buffer::{Regions, Span};
+use crate::control::Cipher;
+use crate::os::{self, CloseOnFork};
+
+/// Data up to this length is copied behind its header, which costs less than a vectored write or a
+/// record of its own.
+const COPIED: usize = 2 << 10;
+/// How much ciphertext one read may bring.
+const RECORDS: usize = 4 * (Cipher::LONGEST_PLAINTEXT + Cipher::OVERHEAD);
+
+pub(super) struct Stream {
+    socket: CloseOnFork<OwnedFd>,
+    readiness: Rc<Readiness>,
+    cipher: Option<Cipher>,
+    /// The name of the interface, for errors.
+    pub interface: String,
+    /// Counts the bytes that have arrived.
+    pub received: u64,
+    /// The ciphertext that has been read and not yet decrypted.
+    records: Buffer,
+    /// The frame that is being written is what is left in `output`, and then `in_place` of `piece`.
+    output: Buffer,
+    in_place: Span,
+    piece: Option<Piece>,
+}
+
+impl Stream {
+    pub fn new(DataStream { socket, cipher, interface }: DataStream, readiness: Rc<Readiness>) -> Stream {
+        readiness.admit(socket.as_fd());
+        let (records, output) = Default::default();
+        let (received, in_place, piece) = (0, Span::EMPTY, None);
+        Stream { socket, readiness, cipher, interface, received, records, output, in_place, piece }
+    }
+
+    #[inline]
+    pub fn is_writing(&self) -> bool {
+        !self.output.is_empty() || !self.in_place.is_empty()
+    }
+
+    /// Makes a frame the next to be written. The stream must not be writing another.
+    #[inline]
+    pub fn begin_frame(&mut self, header: Header, piece: Option<Piece>) {
+        // SAFETY: a send's data has been written, and nothing moves it during this call.
+        let data = piece.as_ref().map_or(&[][..], |it| unsafe { it.memory.bytes(it.span) });
+        let (copied, rest) = if data.len() <= COPIED { (data, &[][..]) } else { (&[][..], data) };
+        match &mut self.cipher {
+            None => {
+                self.output.append(&header.encode());
+                self.output.append(copied);
+                self.in_place = piece.as_ref().map_or(Span::EMPTY, |it| it.span.slice(0..rest.len()));
+            }
+            Some(cipher) => {
+                let mut first = [0; HEADER + COPIED];
+                first[..HEADER].copy_from_slice(&header.encode());
+                first[HEADER..][..copied.len()].copy_from_slice(copied);
+                let first = &first[..HEADER + copied.len()];
+                for plain in [first].into_iter().chain(rest.chunks(Cipher::LONGEST_PLAINTEXT)) {
+                    let len = cipher.seal(plain, self.output.room(plain.len() + Cipher::OVERHEAD));
+                    self.output.fill(len);
+                }
+            }
+        }
+        self.piece = piece;
+    }
+
+    /// Writes as much of the frame as the socket takes, and returns how much that was.
+    #[inline]
+    pub fn write(&mut self) -> io::Result<usize> {
+        let (socket, front) = (self.socket.as_fd(), self.output.bytes());
+        // SAFETY: as in `begin_frame`.
+        let back = self.piece.as_ref().map_or(&[][..], |it| unsafe { it.memory.bytes(self.in_place) });
+        let write = || os::tcp::write(socket, [front, back]);
+        let count = self.readiness.call(socket, Direction::Write, write)?.unwrap_or(0);
+        let of_front = count.min(front.len());
+        self.output.consume(of_front);
+        self.in_place.take(count - of_front);
+        Ok(count)
+    }
+
+    /// The piece whose frame has just been written to its end.
+    #[inline]
+    pub fn take_written(&mut self) -> Option<Piece> {
+        if self.is_writing() { None } else { self.piece.take() }
+    }
+
+    /// Stops using the memory of that `send`. The rest of its frame is written from a copy.
+    #[inline]
+    pub fn let_go_of(&mut self, send: usize) {
+        if let Some(Piece { memory, .. }) = self.piece.take_if(|piece| piece.send == send) {
+            // SAFETY: as in `begin_frame`.
+            self.output.append(unsafe { memory.bytes(self.in_place) });
+            self.in_place = Span::EMPTY;
+        }
+    }
+
+    /// Drops the unwritten frame, and makes the peer read the end of the stream.
+    pub fn stop_writing(&mut self) {
+        (self.output, self.in_place, self.piece) = (Buffer::default(), Span::EMPTY, None);
+        os::socket::shut_down_writing(&self.socket);
+    }
+
+    /// Whether the peer's kernel has acknowledged all that was written.
+    pub fn is_acknowledged(&self) -> bool {
+        os::tcp::unacknowledged_bytes(self.socket.as_fd()).is_ok_and(|count| count == 0)
+    }
+
+    /// Reads the next bytes into `place`, and those that follow into `buffer`. A plain stream reads at
+    /// most `ahead` bytes into `buffer`, and an encrypted one may put all that it reads there.
+    ///
+    /// Returns how many bytes went to `place`, or `None` if nothing has arrived.
+    #[inline]
+    pub fn read(&mut self, place: &mut [u8], buffer: &mut Buffer, ahead: usize) -> io::Result<Option<usize>> {
+        let Stream { socket, readiness, cipher, records, received, .. } = self;
+        let mut read = |place: &mut [u8], buffer: &mut Buffer, ahead| {
+            let read = || os::tcp::read(socket.as_fd(), [place, buffer.room(ahead)]);
+            let Some(count) = readiness.call(socket.as_fd(), Direction::Read, read)? else {
+                return Ok(None);
+            };
+            if count == 0 {
+                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it was closed"));
+            }
+            *received += count as u64;
+            buffer.fill(count.saturating_sub(place.len()));
+            Ok(Some(count.min(place.len())))
+        };
+        let Some(cipher) = cipher else { return read(place, buffer, ahead) };
+        let whole = Cipher::record_len(records.bytes())?.filter(|&len| len <= records.bytes().len());
+        let Some(len) = whole else { return read(&mut [], records, RECORDS - records.bytes().len()) };
+        let (record, room) = (&records.bytes()[..len], len - Cipher::HEADER);
+        let placed = match place.get_mut(..room) {
+            Some(place) => cipher.open(record, place)?,
+            None => {
+                let count = cipher.open(record, buffer.room(room))?;
+                buffer.fill(count);
+                0
+            }
+        };
+        records.consume(len);
+        Ok(Some(placed))
+    }
+}
