@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use strum::IntoEnumIterator;
 
-use crate::bootstrap::{Launch, is_written_as_loopback, launcher, require_named};
+use crate::bootstrap::{Launch, launcher, require_named};
 use crate::call::Collective;
 use crate::coll::ucc;
 use crate::config::{Config, TransportChoice};
@@ -50,11 +50,10 @@ impl Diagnosis {
         };
         let launch = Launch::from_env(&config);
         let spans_machines = launch.as_ref().is_ok_and(|launch| launch.spans_machines);
-        let rendezvous = launch.as_ref().ok().and_then(|launch| launch.rendezvous.as_deref());
-        if spans_machines && !rendezvous.is_some_and(is_written_as_loopback) {
-            diagnosis.problems.extend(require_named(&config, None).err());
+        if spans_machines {
+            diagnosis.problems.extend(require_named(&config).err());
         }
-        diagnosis.problems.extend(ucx::check_devices(&config).err());
+        diagnosis.problems.extend(config.check_network().err());
         diagnosis.sections = vec![
             ("Backends".into(), diagnosis.backends(&config, uses_ucx || spans_machines)),
             ("Launcher".into(), diagnosis.launch(launch)),

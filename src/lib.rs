@@ -86,7 +86,7 @@ pub use api::{
 pub use bootstrap::launcher;
 pub use buffer::{Buffer, SendBuffer, SharedBuf};
 pub use call::Counts;
-pub use config::{Config, GpuChoice, PodSize, Secret, TransportChoice};
+pub use config::{Config, EncryptChoice, GpuChoice, PodSize, Secret, TransportChoice};
 pub use diagnosis::Diagnosis;
 pub use element::{Element, Locatable, Located};
 pub use error::{Error, LibraryError, Result};

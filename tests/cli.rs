@@ -146,19 +146,20 @@ fn doctor_reads_variables_as_a_file_from_windows_leaves_them() {
 }
 
 #[test]
-fn doctor_knows_that_several_machines_need_a_network() {
-    let variables = |rendezvous| {
+fn doctor_knows_that_ucx_between_machines_needs_a_network() {
+    let variables = |transport| {
         [
             ("RANK", "0"),
             ("WORLD_SIZE", "2"),
             ("LOCAL_WORLD_SIZE", "1"),
-            ("UNISONO_RENDEZVOUS", rendezvous),
+            ("UNISONO_RENDEZVOUS", "localhost:29600"),
+            ("UNISONO_TRANSPORT", transport),
             ("UNISONO_SECRET", "between us"),
             ("UCX_NET_DEVICES", ""),
         ]
     };
-    unisono(&variables("localhost:29600"), "doctor").exits(0);
-    let run = unisono(&variables("node0.invalid:29600"), "doctor").exits(1);
+    unisono(&variables("auto"), "doctor").exits(0);
+    let run = unisono(&variables("ucx"), "doctor").exits(1);
     assert!(run.row("Problems", "UNISONO_NETWORK:").contains("no network is named"));
 }
 

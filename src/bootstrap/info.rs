@@ -29,8 +29,10 @@ pub(crate) struct PeerInfo {
     pub domains: Vec<Option<String>>,
     /// The port of the rank's TCP listener, if the job spans machines.
     pub port: Option<u16>,
-    /// The address of that listener. `None` means the address of the rendezvous.
+    /// The address from which the rank came to the rendezvous. `None` on the rendezvous's own machine.
     pub ip: Option<IpAddr>,
+    /// The addresses of that listener, as the rank's machine knows them.
+    pub ips: Vec<IpAddr>,
     cpus: Vec<u16>,
     /// A digest of the rank's control group, whose processes share the time of `quota` CPUs.
     cgroup: u64,
@@ -54,6 +56,7 @@ impl PeerInfo {
                 host: config.host.clone(),
                 port: None,
                 ip: None,
+                ips: Vec::new(),
                 domains: domains(config, &cpus),
                 cpus,
                 cgroup: digest::chain(0, machine::control_group()),

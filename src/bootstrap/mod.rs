@@ -17,6 +17,7 @@ mod names;
 mod network;
 pub(crate) mod rendezvous;
 mod requests;
+mod streams;
 
 pub(crate) use crate::control::PeerId;
 pub(crate) use allgather::{decode_infos, encode_info};
@@ -25,7 +26,6 @@ pub(crate) use info::{MemberList, PeerInfo, Survivors, connect_timeout, lost_whi
 pub(crate) use launch::{Launch, check_place, explained};
 pub use launchers::launcher;
 pub(crate) use names::{live_ranks, rank_listener};
-pub(crate) use network::{
-    AddressBook, is_written_as_loopback, listener_of, require_named, require_network,
-};
+pub(crate) use network::{AddressBook, listener_of, require_named, require_network};
 pub(crate) use requests::{Claimant, Request, ask_status, claim_rank, spread_member_list};
+pub(crate) use streams::{DataStream, StreamAddress, Streams};

@@ -1,62 +1,73 @@
-//! Which addresses and networks a job uses.
+//! Which addresses a job uses.
+//!
+//! A job that may span machines listens on all interfaces, which is safe because every connection is
+//! authenticated. No rank can know at which of its addresses another reaches it: machines may have
+//! several interfaces, differ in address family, or meet through a forwarded port. So a rank lists them
+//! all in its peer info. A peer tries them in turn, beginning with the one from which the rank came to
+//! the rendezvous, and remembers for each machine which has worked.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use futures::channel::oneshot;
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 
 use super::info::PeerInfo;
 use super::launch::Launch;
 use super::launch_id::LaunchId;
 use super::names;
-use crate::config::Config;
-use crate::control::{Address, Credentials};
-use crate::error::{Error, Reason, Result};
-use crate::os::variable;
+use crate::config::{Config, EncryptChoice, NamedDevices, TransportChoice, addresses_in};
+use crate::control::{Address, Credentials, Listener, Route};
+use crate::error::{Error, Result};
+use crate::os::network::{any_address, interfaces};
+
+/// How many addresses a rank lists, in all and for one interface. A node of Kubernetes may have
+/// thousands.
+const MOST_IPS: [usize; 2] = [16, 4];
 
 /// Where a job's rendezvous is, and how its ranks reach each other's listeners between machines.
 #[derive(Clone)]
 pub(crate) struct AddressBook {
     /// The address at which ranks dial the rendezvous.
     pub(super) rendezvous: Address,
-    /// In a job that spans machines, the address to which this rank binds its TCP listeners.
-    listen_on: Option<IpAddr>,
+    /// In a job that may span machines, the address to which the holder binds the rendezvous. Ranks
+    /// bind their own listeners to its IP address.
+    listen_on: Option<SocketAddr>,
     /// False if the ranks exchanged their peer infos by the user's own means. `rendezvous` then only
     /// holds the credentials.
     has_rendezvous: bool,
+    /// For each machine, the address at which a listener there was last reached.
+    reached: Arc<Mutex<HashMap<String, Arc<Mutex<Option<SocketAddr>>>>>>,
     pub(super) launch: LaunchId,
     /// Whether the launcher starts this rank again if it fails.
     pub(super) is_restartable: bool,
 }
 
 impl AddressBook {
-    /// The addresses of a launched job. Looking a host up and reading the secret can block for
-    /// seconds, so that happens on a thread of its own.
+    /// The addresses of a launched job. Reading the secret can block for seconds, so that happens on a
+    /// thread of its own.
     pub async fn resolve(launch: &Launch, config: &Config) -> Result<AddressBook> {
         let on_one_machine = AddressBook {
             rendezvous: names::rendezvous(&launch.job),
             listen_on: None,
             has_rendezvous: true,
+            reached: Arc::default(),
             launch: launch.id.clone(),
             is_restartable: launch.is_restartable,
         };
-        let Some(host_and_port) = launch.rendezvous.clone() else { return Ok(on_one_machine) };
-        let (job, spans_machines, config) =
-            (launch.job.clone(), launch.spans_machines, config.clone());
-        let look_up = move || {
-            let address = look_up(&host_and_port)?;
-            let listen_on = listening_address(&host_and_port, address.ip());
-            // On loopback, the launcher's hosts can only all be this machine.
-            if spans_machines && !listen_on.is_loopback() {
-                require_named(&config, [address.ip()])?;
-            }
-            let rendezvous = Address::Tcp(address, Credentials::new(&config, &job)?);
-            Ok(AddressBook { rendezvous, listen_on: Some(listen_on), ..on_one_machine })
-        };
-        let (sender, outcome) = oneshot::channel();
-        let thread = std::thread::Builder::new().name("unisono-resolve".into());
-        let started = thread.spawn(move || drop(sender.send(look_up())));
-        started.map_err(|error| Error::system("looking up the rendezvous", error))?;
-        outcome.await.expect("looking up an address does not panic")
+        let Some(host_and_port) = &launch.rendezvous else { return Ok(on_one_machine) };
+        let listen_on = Some(listening_address(host_and_port)?);
+        let (job, config) = (launch.job.clone(), config.clone());
+        let (sender, credentials) = oneshot::channel();
+        let thread = std::thread::Builder::new().name("unisono-secret".into());
+        let started = thread.spawn(move || drop(sender.send(Credentials::new(&config, &job))));
+        started.map_err(|error| Error::system("reading the secret", error))?;
+        let credentials = credentials.await.expect("reading the secret does not panic")?;
+        let rendezvous = Address::Tcp(Route::named(host_and_port), credentials);
+        Ok(AddressBook { rendezvous, listen_on, ..on_one_machine })
     }
 
     /// The addresses of ranks that have each other's peer infos. `None` if they all share a machine.
@@ -64,31 +75,53 @@ impl AddressBook {
         if share_a_machine(infos) {
             return Ok(None);
         }
-        let ip = interface_address(config)?;
+        let listen_on = SocketAddr::new(any_address(), 0);
         let credentials = Credentials::new(config, &infos[0].identity.to_string())?;
         Ok(Some(AddressBook {
-            rendezvous: Address::Tcp((ip, 0).into(), credentials),
-            listen_on: Some(ip),
+            rendezvous: Address::Tcp(listen_on.into(), credentials),
+            listen_on: Some(listen_on),
             has_rendezvous: false,
+            reached: Arc::default(),
             launch: LaunchId::default(),
             is_restartable: false,
         }))
     }
 
-    /// The address on which to listen for other machines, if the job has any.
-    pub fn tcp_listener(&self, port: u16) -> Option<Address> {
-        self.at(self.listen_on?, port)
+    /// Opens the TCP listener of the rank `own` if the job may span machines, and enters its port and
+    /// addresses in `own`. Must be called within the progress thread's runtime.
+    pub fn listen<T: DeserializeOwned + Send + 'static>(
+        &self,
+        own: &mut PeerInfo,
+        config: &Config,
+    ) -> Result<Option<Listener<T>>> {
+        let (Some(rendezvous), Some(credentials)) = (self.listen_on, self.credentials_of(own))
+        else {
+            return Ok(None);
+        };
+        let free = addresses_in(config.ports.clone(), rendezvous.ip())
+            .filter(|it| it.port() == 0 || it.port() != rendezvous.port());
+        let listener = Listener::open_at_any(free, credentials)
+            .map_err(|error| no_port(config.ports.as_ref(), error))?;
+        own.port = listener.port();
+        if !rendezvous.ip().is_loopback() {
+            own.ips = own_ips(config);
+        }
+        Ok(Some(listener))
     }
 
     /// Whether the rank with `info` is on the machine where joiners dial the rendezvous.
     pub fn can_hold_rendezvous(&self, info: &PeerInfo) -> bool {
-        self.has_rendezvous && (info.ip.is_none() || info.ip == self.rendezvous_ip())
+        self.has_rendezvous && info.ip.is_none()
     }
 
     /// The address on which the holder of the rendezvous listens.
     pub(super) fn rendezvous_listener(&self) -> Address {
-        let Address::Tcp(socket, _) = &self.rendezvous else { return self.rendezvous.clone() };
-        self.tcp_listener(socket.port()).expect("a job with a TCP rendezvous listens on TCP")
+        match (&self.rendezvous, self.listen_on) {
+            (Address::Tcp(_, credentials), Some(it)) => {
+                Address::Tcp(it.into(), credentials.clone())
+            }
+            (address, _) => address.clone(),
+        }
     }
 
     /// The address at which a rank looks for waiting joiners, if that is not the rendezvous itself.
@@ -97,20 +130,44 @@ impl AddressBook {
         Some(names::monitor(name))
     }
 
-    pub fn rendezvous_ip(&self) -> Option<IpAddr> {
-        let Address::Tcp(socket, _) = &self.rendezvous else { return None };
-        Some(socket.ip())
+    /// The address at which ranks of this machine reach this rank's TCP listener.
+    pub(super) fn loopback(&self) -> IpAddr {
+        let bound = self.listen_on.map(|it| it.ip()).filter(IpAddr::is_loopback);
+        bound.unwrap_or(Ipv4Addr::LOCALHOST.into())
     }
 
-    /// The address for this rank's peer info. A rendezvous fills in the one that it sees instead.
-    pub fn own_ip(&self) -> Option<IpAddr> {
-        self.listen_on.filter(|_| !self.has_rendezvous)
-    }
-
-    fn at(&self, ip: IpAddr, port: u16) -> Option<Address> {
+    /// The credentials for the TCP listener of `rank`.
+    pub(super) fn credentials_of(&self, rank: &PeerInfo) -> Option<Credentials> {
         let Address::Tcp(_, credentials) = &self.rendezvous else { return None };
-        Some(Address::Tcp((ip, port).into(), credentials.clone()))
+        Some(credentials.for_rank(rank.identity))
     }
+
+    /// The ways from the rank `own` to the listener of `peer`, which is on another machine.
+    pub(super) fn route_to(&self, peer: &PeerInfo, own: &PeerInfo) -> Option<Route> {
+        let (Address::Tcp(rendezvous, _), Some(port)) = (&self.rendezvous, peer.port) else {
+            return None;
+        };
+        let reached = self.reached.lock().entry(peer.machine.clone()).or_default().clone();
+        let (ips, is_first_sure) = match *reached.lock() {
+            Some(address) => (vec![address.ip()], true),
+            None => candidates(peer.ip.or(rendezvous.reached.lock().map(|it| it.ip())), peer, own),
+        };
+        let addresses = ips.into_iter().map(|ip| (ip, port).into()).collect();
+        Some(Route::any_of(addresses, is_first_sure).remembered_in(reached))
+    }
+}
+
+/// The addresses at which to try `peer`, and whether the first is sure to be the peer's. The address at
+/// which it was `seen` is not if a router or a proxy stands in between.
+fn candidates(seen: Option<IpAddr>, peer: &PeerInfo, own: &PeerInfo) -> (Vec<IpAddr>, bool) {
+    // An address that both machines have, such as that of Docker's bridge, leads to this one.
+    let mut ips = Vec::from_iter(peer.ips.iter().copied().filter(|ip| !own.ips.contains(ip)));
+    let is_seen_own = seen.is_some_and(|seen| ips.contains(&seen));
+    match is_seen_own {
+        true => ips.sort_by_key(|&ip| Some(ip) != seen),
+        false => ips.extend(seen),
+    }
+    (ips, is_seen_own)
 }
 
 /// The address at which the rank `own` dials `peer`, if it has a way to the peer's machine.
@@ -122,114 +179,110 @@ pub(crate) fn listener_of(
     if peer.machine == own.machine {
         return Some(names::rank_listener(peer));
     }
-    addresses?.at(peer.ip.or(addresses?.rendezvous_ip())?, peer.port?)
+    Some(Address::Tcp(addresses?.route_to(peer, own)?, addresses?.credentials_of(peer)?))
 }
 
-/// Blocks. Prefers IPv4.
-fn look_up(host_and_port: &str) -> Result<SocketAddr> {
-    let unusable = |cause: Reason| {
-        let advise =
-            |cause: &str| format!("cannot use {host_and_port:?}: {cause}. Write HOST:PORT");
-        Error::config("UNISONO_RENDEZVOUS", cause.reword(advise))
-    };
-    let found = host_and_port.to_socket_addrs().map_err(|error| unusable(error.into()))?;
-    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| unusable("no address".into()))
+/// This machine's addresses beyond loopback. Those on the named network come first.
+fn own_ips(config: &Config) -> Vec<IpAddr> {
+    let named = NamedDevices::here(config.named_network().as_deref()).devices.interfaces;
+    let others = interfaces().into_iter().filter(|it| !named.contains(it));
+    let all = named.iter().cloned().chain(others);
+    let ips = all.flat_map(|it| it.ips.into_iter().take(MOST_IPS[1]));
+    ips.filter(|ip| !ip.is_loopback()).take(MOST_IPS[0]).collect()
+}
+
+pub(super) fn no_port(ports: Option<&RangeInclusive<u16>>, error: std::io::Error) -> Error {
+    match ports.filter(|_| !crate::os::socket::is_shortage(&error)) {
+        Some(ports) => {
+            let problem = format!(
+                "no port from {} to {} is to be had ({error}). Allow one for each rank of a host, \
+                 besides the rendezvous's",
+                ports.start(),
+                ports.end()
+            );
+            Error::config("UNISONO_PORTS", crate::error::Reason::new(problem, error))
+        }
+        None => Error::system("listening for other ranks", error),
+    }
 }
 
 fn share_a_machine(infos: &[PeerInfo]) -> bool {
     infos.iter().all(|info| info.machine == infos[0].machine)
 }
 
-/// Many machines resolve their own name to loopback, where others cannot reach them. So only an
-/// address that was written as one, or `localhost`, is taken at its word.
-pub(crate) fn is_written_as_loopback(rendezvous: &str) -> bool {
-    rendezvous.parse::<SocketAddr>().is_ok_and(|it| it.ip().is_loopback())
-        || rendezvous.to_lowercase().starts_with("localhost:")
-}
-
-fn listening_address(written: &str, resolved: IpAddr) -> IpAddr {
-    match resolved {
-        _ if resolved.is_loopback() && is_written_as_loopback(written) => resolved,
-        // Others may know the name by either kind of address.
-        _ if resolved.is_loopback() && has_ipv6() => Ipv6Addr::UNSPECIFIED.into(),
-        _ => unspecified(resolved),
+/// Where the holder binds a rendezvous. Many machines resolve their own name to loopback, where others
+/// cannot reach them. So only an address that was written as one, or `localhost`, is taken at its word.
+fn listening_address(rendezvous: &str) -> Result<SocketAddr> {
+    if let Some(address) = rendezvous.parse().ok().filter(|it: &SocketAddr| it.ip().is_loopback()) {
+        return Ok(address);
+    }
+    match rendezvous.rsplit_once(':').map(|(host, port)| (host, port.parse())) {
+        Some((host, Ok(port))) if host.eq_ignore_ascii_case("localhost") => {
+            Ok((Ipv4Addr::LOCALHOST, port).into())
+        }
+        Some((host, Ok(port))) if !host.is_empty() => Ok((any_address(), port).into()),
+        _ => {
+            let problem = format!("cannot use {rendezvous:?}. Write HOST:PORT");
+            Err(Error::config("UNISONO_RENDEZVOUS", problem))
+        }
     }
 }
 
-fn unspecified(like: IpAddr) -> IpAddr {
-    if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
-}
-
-fn has_ipv6() -> bool {
-    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-    interfaces.iter().any(|it| it.ip().is_ipv6() && !it.is_loopback())
-}
-
-/// Fails if the ranks span machines and UCX has not been told which network it may trust.
-pub(crate) fn require_network(
-    config: &Config,
-    infos: &[PeerInfo],
-    rendezvous: Option<IpAddr>,
-) -> Result<()> {
-    let others = rendezvous.into_iter().chain(infos.iter().filter_map(|info| info.ip));
-    if share_a_machine(infos) { Ok(()) } else { require_named(config, others) }
-}
-
-/// Fails unless a network is named, suggesting the interface that reaches the first of `towards`.
-pub(crate) fn require_named(
-    config: &Config,
-    towards: impl IntoIterator<Item = IpAddr>,
-) -> Result<()> {
-    if config.network.is_some() || variable("UCX_NET_DEVICES").is_some() {
-        return Ok(());
+/// Fails if the ranks with `infos` cannot exchange data over the networks that `config` allows.
+pub(crate) fn require_network(config: &Config, infos: &[PeerInfo]) -> Result<()> {
+    if !infos.iter().all(|info| info.is_shm_peer(&infos[0], config)) && infos.len() > 1 {
+        config.check_network()?;
     }
-    let suggest = |address| Some(format!("; {} reaches {address}", interface_towards(address)?));
-    let suggestion = towards.into_iter().find_map(suggest);
+    if share_a_machine(infos) { Ok(()) } else { require_named(config) }
+}
+
+/// Fails if the settings ask for UCX or UCC between machines, but allow them no network.
+pub(crate) fn require_named(config: &Config) -> Result<()> {
+    let library = match config.transport {
+        _ if config.unencrypted_network().is_some() => return Ok(()),
+        TransportChoice::Ucx => "UNISONO_TRANSPORT asks for UCX",
+        _ if config.algorithms.name_ucc() => "a rule asks for UCC",
+        _ => return Ok(()),
+    };
+    if config.encrypt == EncryptChoice::True {
+        let problem =
+            format!("it is true, but {library}, which cannot encrypt. Drop one of the two");
+        return Err(Error::config("UNISONO_ENCRYPT", problem));
+    }
+    let names = interfaces().into_iter().filter(|it| !it.ips[0].is_loopback()).map(|it| it.name);
     let problem = format!(
-        "this job spans machines, but no network is named. Whoever reaches UCX's ports can write to \
-         this process's memory, so name interfaces that you trust{}",
-        suggestion.unwrap_or_default()
+        "this job spans machines and {library}, but no network is named. Whoever reaches UCX's ports \
+         can write to this process's memory, so name interfaces that you trust. This machine has {}",
+        Vec::from_iter(names).join(", ")
     );
     Err(Error::config("UNISONO_NETWORK", problem))
 }
 
-fn interface_towards(address: IpAddr) -> Option<String> {
-    // Connecting a UDP socket picks the route and sends nothing.
-    let socket = UdpSocket::bind((unspecified(address), 0)).ok()?;
-    let local = socket.connect((address, 9)).and_then(|()| socket.local_addr()).ok()?.ip();
-    let mut interfaces = if_addrs::get_if_addrs().ok()?.into_iter();
-    interfaces.find(|it| it.ip() == local && !it.is_loopback()).map(|interface| interface.name)
-}
-
-/// The address of the first interface that the user has named.
-fn interface_address(config: &Config) -> Result<IpAddr> {
-    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-    let mut names = config.network.iter().flat_map(|names| names.split(','));
-    let address = names.find_map(|name| {
-        interfaces.iter().filter(|it| it.name == name).map(|it| it.ip()).min_by_key(IpAddr::is_ipv6)
-    });
-    let problem = "this job spans machines. Name an interface that has an IP address";
-    address.ok_or_else(|| Error::config("UNISONO_NETWORK", problem))
-}
-
 #[cfg(test)]
 mod tests {
-    use super::listening_address;
+    use super::*;
 
     #[test]
     fn a_name_that_resolves_to_loopback_does_not_hide_the_rendezvous() {
-        for (written, resolved, listening) in [
-            ("node7:29500", "127.0.1.1", if super::has_ipv6() { "::" } else { "0.0.0.0" }),
-            ("node7:29500", "10.0.0.7", "0.0.0.0"),
-            ("node7:29500", "fd00::7", "::"),
-            ("127.0.0.1:29500", "127.0.0.1", "127.0.0.1"),
-            ("localhost:29500", "127.0.0.1", "127.0.0.1"),
-            ("[::1]:29500", "::1", "::1"),
-        ] {
-            assert_eq!(
-                listening_address(written, resolved.parse().unwrap()).to_string(),
-                listening
-            );
+        for written in ["node7:29500", "10.0.0.7:29500", "[fd00::7]:29500"] {
+            assert_eq!(listening_address(written).unwrap(), (any_address(), 29500).into());
         }
+        for (written, listening) in
+            [("127.0.0.1:9", "127.0.0.1:9"), ("LocalHost:9", "127.0.0.1:9"), ("[::1]:9", "[::1]:9")]
+        {
+            assert_eq!(listening_address(written).unwrap().to_string(), listening);
+        }
+        assert!(listening_address("node7").is_err());
+    }
+
+    #[test]
+    fn a_peer_is_tried_first_where_it_was_seen_unless_that_was_a_proxy() {
+        let [a, b, bridge, proxy] = [1, 2, 3, 4].map(|it| IpAddr::from([10, 0, 0, it]));
+        let mut own = PeerInfo::new(&Config::default(), 0, 2).unwrap();
+        let mut peer = own.clone();
+        (own.ips, peer.ips) = (vec![bridge], vec![bridge, a, b]);
+        assert_eq!(candidates(Some(b), &peer, &own), (vec![b, a], true));
+        assert_eq!(candidates(Some(proxy), &peer, &own), (vec![a, b, proxy], false));
+        assert_eq!(candidates(None, &peer, &own), (vec![a, b], false));
     }
 }

@@ -35,6 +35,16 @@ pub(crate) enum Request {
     Claimant,
     /// Delivers the first team's member list. There is no answer.
     MemberList(MemberList),
+    /// Makes this connection a stream for data. The answer says whether the data will be plain.
+    Stream(StreamRequest),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StreamRequest {
+    pub from: PeerId,
+    /// Tells the streams of one pair of ranks apart.
+    pub label: u64,
+    pub may_be_plain: bool,
 }
 
 /// The process that has claimed a rank.

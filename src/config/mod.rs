@@ -1,15 +1,18 @@
 //! A rank's settings.
 
+mod network;
 mod variables;
 
 use std::fmt;
 use std::num::NonZero;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 use strum::{EnumString, VariantNames};
 
+pub(crate) use self::network::{NamedDevices, addresses_in};
 use crate::select::{PodAllreduce, Rules};
 
 /// A rank's settings. Start from [`Config::from_env`] or [`Config::default`] and change fields.
@@ -34,9 +37,13 @@ pub struct Config {
     /// The rank's place within its host, outermost first, such as `socket1/cache5`. By default it is
     /// the socket, NUMA node and level 3 cache of the CPUs that the rank is bound to.
     pub domain: Option<String>,
-    /// The interfaces on which UCX may listen, separated by commas. Without them it keeps to
-    /// loopback: whoever reaches its ports can write to this process's memory.
+    /// The interfaces or RDMA devices that are trusted, separated by commas. Data takes them and travels
+    /// plain, and UCX, UCC and NCCL may open their unauthenticated ports on them.
     pub network: Option<String>,
+    /// Whether data that travels over TCP is encrypted.
+    pub encrypt: EncryptChoice,
+    /// The TCP ports on which ranks may listen, besides the rendezvous's. By default the kernel chooses.
+    pub ports: Option<RangeInclusive<u16>>,
     /// How long a rank may be silent, or take to connect, before it counts as lost. Default 30 s.
     pub timeout: Duration,
     /// How long an operation may wait for ranks that are alive but late. Default 30 minutes.
@@ -94,6 +101,21 @@ pub enum TransportChoice {
     Auto,
     /// Through UCX.
     Ucx,
+}
+
+/// Whether data that travels over TCP is encrypted. If two ranks differ, their data is. Control
+/// connections always are, and every connection is authenticated.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum EncryptChoice {
+    /// Everywhere but on the [named network](Config::network).
+    #[default]
+    Auto,
+    /// Everywhere. UCX, UCC and NCCL cannot encrypt, and so are not used between machines.
+    True,
+    /// Nowhere. UCX, UCC and NCCL still need a named network.
+    False,
 }
 
 /// How collectives on device memory are carried out.

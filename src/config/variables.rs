@@ -2,12 +2,13 @@
 
 use std::fmt::{Debug, Display};
 use std::num::NonZero;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
 use strum::VariantNames;
 
-use super::Config;
+use super::{Config, EncryptChoice};
 use crate::error::{Error, Reason, Result};
 use crate::notation::{bare, parse_size, parse_time, show_size};
 use crate::select::Rules;
@@ -60,6 +61,8 @@ variables! {
     "HOST"          host          text       optional false;
     "DOMAIN"        domain        text       optional false;
     "NETWORK"       network       list       optional false;
+    "ENCRYPT"       encrypt       encryption plain    false;
+    "PORTS"         ports         ports      range    false;
     "TIMEOUT"       timeout       limit      time     false Duration::from_secs(30);
     "DEADLINE"      deadline      limit      time     false Duration::from_mins(30);
     "REPRODUCIBLE"  reproducible  switch     plain    true;
@@ -173,6 +176,25 @@ fn switch(text: &str) -> Result<bool, String> {
     }
 }
 
+fn encryption(text: &str) -> Result<EncryptChoice, &'static str> {
+    match switch(text) {
+        Ok(true) => Ok(EncryptChoice::True),
+        Ok(false) => Ok(EncryptChoice::False),
+        Err(_) if text.eq_ignore_ascii_case("auto") => Ok(EncryptChoice::Auto),
+        Err(_) => Err("write auto, true or false"),
+    }
+}
+
+/// Reads one port, or the first and the last of a range as firewalls write them.
+fn ports(text: &str) -> Result<Option<RangeInclusive<u16>>, &'static str> {
+    let range = ["-", ":", "..=", "..", "\u{2013}", " "].iter().find_map(|it| text.split_once(it));
+    let (first, last) = range.unwrap_or((text, text));
+    match [first, last].map(|port| port.trim().parse::<u16>()) {
+        [Ok(first @ 1..), Ok(last)] if first <= last => Ok(Some(first..=last)),
+        _ => Err("write the first and the last port, such as 29601-29700"),
+    }
+}
+
 fn limit(text: &str) -> Result<Duration, String> {
     match parse_time(text)? {
         Duration::ZERO => Err("write a time above zero, such as 30s or 1000h".into()),
@@ -186,6 +208,10 @@ fn plain(value: &impl Display) -> String {
 
 fn optional(value: &Option<impl Debug>) -> String {
     value.as_ref().map(|value| format!("{value:?}")).unwrap_or_default()
+}
+
+fn range(value: &Option<RangeInclusive<u16>>) -> String {
+    value.as_ref().map(|it| format!("{}-{}", it.start(), it.end())).unwrap_or_default()
 }
 
 fn time(value: &Duration) -> String {
@@ -217,6 +243,12 @@ mod tests {
             ("UNISONO_NETWORK", "'mlx5_0:1 mlx5_1:1'", "\"mlx5_0:1,mlx5_1:1\""),
             ("UNISONO_NETWORK", ",", ""),
             ("UNISONO_RENDEZVOUS", "\"[::1]:29600\"\r", "\"[::1]:29600\""),
+            ("UNISONO_ENCRYPT", "Yes", "true"),
+            ("UNISONO_ENCRYPT", "0", "false"),
+            ("UNISONO_ENCRYPT", "AUTO", "auto"),
+            ("UNISONO_PORTS", "29601 - 29700", "29601-29700"),
+            ("UNISONO_PORTS", "29601:29700", "29601-29700"),
+            ("UNISONO_PORTS", "29601", "29601-29601"),
             ("UNISONO_POD_SIZE", "Host", "host"),
             ("UNISONO_POD_SIZE", "08", "8"),
             ("UNISONO_REPRODUCIBLE", "\u{feff}Yes", "true"),
@@ -235,6 +267,9 @@ mod tests {
             ("UNISONO_TRANSPORT", "tcp", "write auto or ucx"),
             ("UNISONO_TIMEOUT", "30", "write a time with its unit"),
             ("UNISONO_TIMEOUT", "0s", "write a time above zero"),
+            ("UNISONO_ENCRYPT", "tls", "write auto, true or false"),
+            ("UNISONO_PORTS", "29700-29601", "write the first and the last port"),
+            ("UNISONO_PORTS", "0-70000", "write the first and the last port"),
             ("UNISONO_POD_SIZE", "0", "write auto, host or a number"),
             ("UNISONO_MAX_MESSAGE", "-1", "write a size"),
             ("UNISONO_RENDEZVOUS", "node0", "write HOST:PORT"),

@@ -55,7 +55,10 @@ impl Connection {
     }
 
     pub(super) fn send_frame(&self, value: &impl Serialize, shared_memory: Option<SharedMemory>) {
-        self.backlog.lock().frames.push_back((frame(value), shared_memory));
+        // The lock keeps the frames in the order in which they are sealed.
+        let mut backlog = self.backlog.lock();
+        backlog.frames.push_back((self.socket.seal(frame(value)), shared_memory));
+        drop(backlog);
         if self.flush().is_err_and(|error| is_temporary(&error)) {
             self.has_backlog.notify_one();
         }

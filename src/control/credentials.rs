@@ -1,27 +1,28 @@
-//! The key with which ranks on different machines prove that they belong to one job.
+//! The secret with which ranks on different machines prove that they belong to one job.
 
 use std::fs;
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::Arc;
 
+use super::message::PeerId;
 use crate::config::Config;
 use crate::error::{Error, Reason, Result};
 use crate::os::random;
 
-/// The two ends of a handshake.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Side {
-    Client,
-    Server,
+/// What both ends of a TCP connection must have alike.
+#[derive(Clone)]
+pub(crate) struct Credentials {
+    /// The user's secret and the job's name.
+    pub(super) password: Arc<[u8]>,
+    /// The identity of the rank that listens, or zero at a rendezvous. Ranks on different machines may
+    /// have the same port, so an address that leads to the wrong machine may lead to a rank there.
+    pub(super) listener: PeerId,
 }
 
-/// A key derived from the user's secret and the job's name.
-#[derive(Clone)]
-pub(crate) struct Credentials([u8; 32]);
-
 impl Credentials {
-    /// Without a secret in `config` this reads a file, and so it may block.
+    /// Those of the rendezvous. Without a secret in `config` this reads a file, and so it may block.
     pub fn new(config: &Config, job: &str) -> Result<Credentials> {
         let secret = match &config.secret {
             Some(secret) => secret.0.clone(),
@@ -32,14 +33,18 @@ impl Credentials {
                 Error::config("UNISONO_SECRET", cause.reword(advise))
             })?,
         };
-        let material = [secret.trim(), job].join("\0");
-        Ok(Credentials(blake3::derive_key("unisono handshake key", material.as_bytes())))
+        let password = [secret.trim(), job].join("\0").into_bytes().into();
+        Ok(Credentials { password, listener: 0 })
     }
 
-    /// What `side` sends to show that it has the key. The client's challenge comes first.
-    pub(super) fn proof(&self, side: Side, challenges: &[[u8; 32]; 2]) -> blake3::Hash {
-        let mut hasher = blake3::Hasher::new_keyed(&self.0);
-        hasher.update(&[side as u8]).update(challenges.as_flattened()).finalize()
+    /// Those of a random key, which the two ends have exchanged in private.
+    pub fn from_key(key: [u8; 32]) -> Credentials {
+        Credentials { password: key.into(), listener: 0 }
+    }
+
+    /// The same secret, for the listener of one rank.
+    pub fn for_rank(&self, listener: PeerId) -> Credentials {
+        Credentials { listener, ..self.clone() }
     }
 }
 

@@ -1,80 +1,206 @@
-//! The handshake with which every control connection begins.
+//! The handshake with which every connection begins.
 //!
-//! The client sends a hello: a magic string, the protocol version and a random challenge. The server
-//! answers with a hello of its own. Over a Unix socket that is all, because the kernel tells each end
-//! which user the other is. Over TCP the client then sends a keyed hash of both challenges, and the
-//! server answers with its own hash only if the client's was right. A stranger therefore gets nothing
-//! against which to try guesses of the secret.
+//! The client sends a *hello*, which starts with a magic string and the protocol version, and the
+//! server answers with its own. Over a Unix socket that is all, because the kernel tells each end which
+//! user the other is.
+//!
+//! Over TCP the hellos also carry the identity of the rank that is wanted or has answered, and the two
+//! messages of SPAKE2. That exchange turns the job's secret into a strong key, which is the same at
+//! both ends only if their secrets are. Its messages reveal nothing of the secret, however weak: a
+//! recording lets nobody test a guess, and taking part tests one. The key is then the pre-shared key of
+//! the Noise handshake `NNpsk0`, whose two messages prove that each end has it, cover both hellos, and
+//! give the connection's [`Cipher`].
 //!
 //! Every part has a fixed length, so a stranger cannot make a rank allocate. The server always speaks
-//! last, so a client that has finished the handshake knows that the server will not drop it. The
-//! frames that follow are neither authenticated nor encrypted.
+//! last, so a client that has finished the handshake knows that the server will not drop it.
 
 use std::io;
+use std::io::ErrorKind::{ConnectionRefused, PermissionDenied};
 use std::os::fd::{AsFd, AsRawFd};
 
-use super::credentials::{Credentials, Side};
+use snow::resolvers::{DefaultResolver, FallbackResolver, RingResolver};
+use spake2::{Ed25519Group, Identity, Password, Spake2};
+
+use super::cipher::Cipher;
+use super::credentials::Credentials;
+use super::message::PeerId;
 use super::socket::Socket;
 use crate::os;
 
 const MAGIC: &[u8; 8] = b"unisono\n";
 /// The version of all that ranks exchange: messages, fingerprints and the layout of shared memory.
-const PROTOCOL: u32 = 5;
+const PROTOCOL: u32 = 6;
+const NOISE: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
+/// The length of a message of SPAKE2.
+const SHARE: usize = 33;
+/// The length of either message of the Noise handshake: a public key and a tag.
+const PROOF: usize = 48;
 
-/// `credentials` are for TCP. An error of the kind `PermissionDenied` will not go away by retrying.
-pub(super) async fn handshake(
-    socket: &Socket,
-    side: Side,
+/// The part of a hello that follows the version. Over a Unix socket it is all zeros.
+pub(super) struct Hello {
+    /// The identity of the listener's rank, or zero for a rendezvous.
+    listener: PeerId,
+    share: [u8; SHARE],
+}
+
+impl Hello {
+    const BLANK: Hello = Hello { listener: 0, share: [0; SHARE] };
+
+    fn new(credentials: &Credentials, share: Vec<u8>) -> Hello {
+        let share = share.try_into().expect("SPAKE2 sends its side and a point");
+        Hello { listener: credentials.listener, share }
+    }
+
+    fn bytes(&self) -> Vec<u8> {
+        [&MAGIC[..], &PROTOCOL.to_le_bytes(), &self.listener.to_le_bytes(), &self.share].concat()
+    }
+
+    async fn read(socket: &Socket) -> io::Result<Hello> {
+        let listener = PeerId::from_le_bytes(socket.read_array().await?);
+        Ok(Hello { listener, share: socket.read_array().await? })
+    }
+}
+
+/// The client's part. `credentials` are for TCP. An error of the kind `PermissionDenied` will not go
+/// away by retrying, and `ConnectionRefused` means that the wanted rank does not have this port.
+pub(super) async fn as_client(
+    socket: &mut Socket,
     credentials: Option<&Credentials>,
 ) -> io::Result<()> {
-    let refuse = |reason: String| Err(io::Error::new(io::ErrorKind::PermissionDenied, reason));
-    if credentials.is_none() {
-        let user = os::socket::other_end(socket.as_fd().as_raw_fd())?.user;
-        if user != os::process::user_id() {
-            return refuse(format!(
-                "the other end belongs to user {user}. Run all ranks as one user"
-            ));
+    let Some(credentials) = credentials else {
+        check_user(socket)?;
+        socket.write_all(&Hello::BLANK.bytes()).await?;
+        check_version(read_version(socket).await?)?;
+        return Hello::read(socket).await.map(drop);
+    };
+    let (exchange, own) = start_exchange(credentials, Spake2::start_a);
+    socket.write_all(&own.bytes()).await?;
+    let taken = || io::Error::new(ConnectionRefused, "another process has the port");
+    check_version(match read_version(socket).await? {
+        None if own.listener != 0 => return Err(taken()),
+        version => version,
+    })?;
+    let theirs = Hello::read(socket).await?;
+    if theirs.listener != own.listener {
+        return Err(taken());
+    }
+    let key = exchange.finish(&theirs.share).map_err(wrong_secret)?;
+    let mut noise = start_noise(&key, [&own, &theirs], |builder| builder.build_initiator());
+    socket.write_all(&prove(&mut noise)).await?;
+    noise.read_message(&socket.read_array::<PROOF>().await?, &mut []).map_err(wrong_secret)?;
+    socket.encrypt(into_cipher(noise));
+    Ok(())
+}
+
+/// The first half of the server's part, which costs next to nothing.
+pub(super) async fn await_hello(socket: &Socket, is_unix: bool) -> io::Result<Hello> {
+    if is_unix {
+        check_user(socket)?;
+    }
+    let version = read_version(socket).await?;
+    if version.is_some_and(|version| version != PROTOCOL) {
+        socket.write_all(&Hello::BLANK.bytes()).await?;
+    }
+    check_version(version)?;
+    Hello::read(socket).await
+}
+
+/// The second half of the server's part.
+pub(super) async fn answer_hello(
+    socket: &mut Socket,
+    theirs: Hello,
+    credentials: Option<&Credentials>,
+) -> io::Result<()> {
+    let Some(credentials) = credentials else {
+        return socket.write_all(&Hello::BLANK.bytes()).await;
+    };
+    let (exchange, own) = start_exchange(credentials, Spake2::start_b);
+    socket.write_all(&own.bytes()).await?;
+    let key = exchange.finish(&theirs.share).map_err(wrong_secret)?;
+    let proof = socket.read_array::<PROOF>().await?;
+    let mut noise = start_noise(&key, [&theirs, &own], |builder| builder.build_responder());
+    if let Err(error) = noise.read_message(&proof, &mut []) {
+        // A client that was only dropped would try again.
+        socket.write_all(&[0; PROOF]).await?;
+        return Err(wrong_secret(error));
+    }
+    socket.write_all(&prove(&mut noise)).await?;
+    socket.encrypt(into_cipher(noise));
+    Ok(())
+}
+
+type Exchange = Spake2<Ed25519Group>;
+
+fn start_exchange(
+    credentials: &Credentials,
+    start: fn(&Password, &Identity, &Identity) -> (Exchange, Vec<u8>),
+) -> (Exchange, Hello) {
+    let [client, server] = [b"unisono client", b"unisono server"].map(|it| Identity::new(it));
+    let (exchange, share) = start(&Password::new(&credentials.password), &client, &server);
+    (exchange, Hello::new(credentials, share))
+}
+
+/// The client's hello comes first in `hellos`.
+fn start_noise(
+    key: &[u8],
+    hellos: [&Hello; 2],
+    build: fn(snow::Builder<'_>) -> Result<snow::HandshakeState, snow::Error>,
+) -> snow::HandshakeState {
+    let (key, prologue) = (key.try_into(), hellos.map(Hello::bytes).concat());
+    // ring has the fast AES-GCM, but lacks the X25519 that Noise needs.
+    let resolver = FallbackResolver::new(Box::new(RingResolver), Box::new(DefaultResolver));
+    let start = || {
+        let builder = snow::Builder::with_resolver(NOISE.parse()?, Box::new(resolver));
+        build(builder.prologue(&prologue)?.psk(0, key.expect("SPAKE2 gives 32 bytes"))?)
+    };
+    start().expect("the resolvers have all that the pattern names")
+}
+
+fn prove(noise: &mut snow::HandshakeState) -> [u8; PROOF] {
+    let mut proof = [0; PROOF];
+    noise.write_message(&[], &mut proof).expect("it is this end's turn, and the message fits");
+    proof
+}
+
+fn into_cipher(noise: snow::HandshakeState) -> Cipher {
+    Cipher::new(noise.into_transport_mode().expect("both messages have passed"))
+}
+
+/// `None` if the other end is another program.
+async fn read_version(socket: &Socket) -> io::Result<Option<u32>> {
+    match socket.read_array().await? == *MAGIC {
+        true => Ok(Some(u32::from_le_bytes(socket.read_array().await?))),
+        false => Ok(None),
+    }
+}
+
+fn check_version(version: Option<u32>) -> io::Result<()> {
+    match version {
+        Some(PROTOCOL) => Ok(()),
+        Some(other) => Err(denied(format!(
+            "the other end speaks protocol version {other}, and this one {PROTOCOL}. \
+             Build all ranks with the same version of unisono"
+        ))),
+        None => Err(denied("another program is listening there. Choose another port")),
+    }
+}
+
+fn check_user(socket: &Socket) -> io::Result<()> {
+    match os::socket::other_end(socket.as_fd().as_raw_fd())?.user {
+        user if user == os::process::user_id() => Ok(()),
+        user => {
+            Err(denied(format!("the other end belongs to user {user}. Run all ranks as one user")))
         }
     }
-    let mine = os::random::<32>();
-    let hello = [MAGIC.as_slice(), &PROTOCOL.to_le_bytes(), &mine].concat();
-    if side == Side::Client {
-        socket.write_all(&hello).await?;
-    }
-    if socket.read_array().await? != *MAGIC {
-        return refuse("another program is listening there. Choose another port".into());
-    }
-    let protocol = u32::from_le_bytes(socket.read_array().await?);
-    let theirs = socket.read_array().await?;
-    if side == Side::Server {
-        socket.write_all(&hello).await?;
-    }
-    if protocol != PROTOCOL {
-        return refuse(format!(
-            "the other end speaks protocol version {protocol}, and this one {PROTOCOL}. \
-             Build all ranks with the same version of unisono"
-        ));
-    }
-    let Some(credentials) = credentials else { return Ok(()) };
-    let (challenges, other) = match side {
-        Side::Client => ([mine, theirs], Side::Server),
-        Side::Server => ([theirs, mine], Side::Client),
-    };
-    if side == Side::Client {
-        socket.write_all(credentials.proof(side, &challenges).as_bytes()).await?;
-    }
-    // `Hash` compares in constant time.
-    let is_proven = credentials.proof(other, &challenges) == socket.read_array::<32>().await?;
-    if side == Side::Server {
-        let proof = if is_proven { credentials.proof(side, &challenges).into() } else { [0; 32] };
-        socket.write_all(&proof).await?;
-    }
-    match is_proven {
-        true => Ok(()),
-        false => refuse(
-            "the two ends differ in their secret or their job. Set UNISONO_SECRET alike on all \
-             machines, or copy ~/.config/unisono/secret to them"
-                .into(),
-        ),
-    }
+}
+
+fn wrong_secret<E>(_: E) -> io::Error {
+    denied(
+        "the two ends differ in their secret or their job. Set UNISONO_SECRET alike on all \
+         machines, or copy ~/.config/unisono/secret to them",
+    )
+}
+
+fn denied(reason: impl Into<String>) -> io::Error {
+    io::Error::new(PermissionDenied, reason.into())
 }

@@ -3,7 +3,7 @@
 //! Each rank has a [`Listener`] on an abstract Unix socket, which leaves no file behind. Only a job
 //! that spans machines also listens on a TCP port. Every connection begins with a
 //! [handshake] that keeps other users and other jobs out, and then carries
-//! length-prefixed frames (see [`Socket`]).
+//! length-prefixed frames (see [`Socket`]), which over TCP are always encrypted.
 //!
 //! Two ranks share at most one lasting [`Connection`]. The layers above use it through a [`Channel`],
 //! which [dials](mod@dial) when it first has something to send, so a large job makes only the
@@ -15,6 +15,7 @@
 
 mod address;
 mod channel;
+mod cipher;
 mod connection;
 mod credentials;
 mod dial;
@@ -25,8 +26,9 @@ pub(crate) mod socket;
 mod tasks;
 pub(crate) mod timer;
 
-pub(crate) use address::Address;
+pub(crate) use address::{Address, Attempts, Route};
 pub(crate) use channel::{Channel, Inbox};
+pub(crate) use cipher::Cipher;
 pub(crate) use connection::Connection;
 pub(crate) use credentials::Credentials;
 pub(crate) use dial::{DialError, Reply, dial};

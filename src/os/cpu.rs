@@ -72,13 +72,13 @@ fn cache(cpu: &Path, level: usize) -> Option<PathBuf> {
     entries(&cpu.join("cache")).find(|cache| first_number(cache.join("level")) == Some(level))
 }
 
-fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+pub(super) fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 /// The number that a file starts with. For a CPU list such as `4-7,12`, the first CPU serves to
 /// identify the cache or core that the listed CPUs share.
-fn first_number(path: PathBuf) -> Option<usize> {
+pub(super) fn first_number(path: PathBuf) -> Option<usize> {
     fs::read_to_string(path).ok()?.split([',', '-', '\n']).next()?.parse().ok()
 }
 

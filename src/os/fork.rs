@@ -55,6 +55,13 @@ impl<T: AsFd> CloseOnFork<T> {
         descriptors().insert(socket.as_fd().as_raw_fd());
         CloseOnFork(socket)
     }
+
+    /// Changes the owner of the descriptor. `change` must keep the descriptor itself.
+    pub fn map<U: AsFd>(self, change: impl FnOnce(T) -> U) -> CloseOnFork<U> {
+        let old = std::mem::ManuallyDrop::new(self);
+        // SAFETY: `old` is neither used nor dropped again.
+        CloseOnFork(change(unsafe { std::ptr::read(&old.0) }))
+    }
 }
 
 impl<T: AsFd> std::ops::Deref for CloseOnFork<T> {

@@ -1,6 +1,5 @@
 //! Which machine this process runs on, and which part of it the process may use.
 
-use std::path::Path;
 use std::{fs, io, thread};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -41,8 +40,4 @@ pub(crate) fn cpu_quota() -> io::Result<usize> {
         sched_setaffinity(None, &all).ok().and(thread::available_parallelism().ok())
     })?;
     Ok(unbound.join().ok().flatten().map_or(usize::MAX, usize::from))
-}
-
-pub(crate) fn has_rdma_device(name: &str) -> bool {
-    Path::new(&format!("/sys/class/infiniband/{name}/ports")).exists()
 }

@@ -9,6 +9,7 @@ pub(crate) mod environment;
 mod fork;
 pub(crate) mod library;
 pub(crate) mod machine;
+pub(crate) mod network;
 mod pages;
 mod poller;
 pub(crate) mod process;

@@ -10,6 +10,12 @@ pub(crate) fn user_id() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
+/// How many descriptors this process may have open.
+pub(crate) fn descriptor_limit() -> usize {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    limit.map_or(usize::MAX, |it| it as usize)
+}
+
 /// A process, and the environment with which it was started.
 pub(crate) struct Ancestor {
     pub pid: u32,

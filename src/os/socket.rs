@@ -64,6 +64,10 @@ pub(crate) fn accept_ipv4_too(socket: impl AsFd) -> io::Result<()> {
     Ok(net::sockopt::set_ipv6_v6only(socket, false)?)
 }
 
+pub(crate) fn local_address(socket: impl AsFd) -> io::Result<std::net::SocketAddr> {
+    Ok(net::getsockname(socket)?.try_into()?)
+}
+
 /// The process at the other end of a Unix socket.
 pub(crate) struct OtherEnd {
     /// Zero for a process in another process namespace.

@@ -134,14 +134,18 @@ impl StartingRank {
     /// Opens the rank's listeners. Returns its peer info, which now says where they are.
     pub fn listen(&self, addresses: Option<AddressBook>) -> Result<PeerInfo> {
         let _inside = self.progress_thread.runtime.enter();
-        self.server.listen(&bootstrap::rank_listener(&self.info()))?;
+        let (mut own, config) = (self.info(), self.update(|it| it.local.config.clone()));
+        self.server.listen(&bootstrap::rank_listener(&own))?;
         if let Some(addresses) = addresses {
-            let port = addresses.tcp_listener(0).map(|it| self.server.listen(&it)).transpose()?;
+            let listener = addresses.listen(&mut own, &config)?;
             self.update(|context| {
-                let info = &mut *context.local.info.borrow_mut();
-                (info.port, info.ip) = (port.flatten(), addresses.own_ip());
+                if own.port.is_some() {
+                    context.local.peers.transports.resources.streams.use_listener(&addresses, &own);
+                }
+                context.local.info.replace(own);
                 context.local.peers.addresses.get_or_init(|| addresses);
             });
+            listener.into_iter().for_each(|listener| self.server.serve(listener));
         }
         Ok(self.info())
     }
@@ -153,15 +157,16 @@ impl StartingRank {
         let (infos, connector) = (list.infos.clone(), self.server.connector());
         let connecting = self.update(|context| {
             let (local, size) = (&context.local, infos.len());
-            let rendezvous = local.peers.addresses.get().and_then(AddressBook::rendezvous_ip);
-            bootstrap::require_network(&local.config, &infos, rendezvous)?;
+            bootstrap::require_network(&local.config, &infos)?;
             let own = &mut *local.info.borrow_mut();
             let rank = infos.iter().position(|info| info.identity == own.identity);
             let rank =
                 rank.ok_or_else(|| Error::system("connecting", "the member list lacks this rank"))?;
             // The rendezvous has filled in the address at which it saw this rank, and may have given a
             // joiner another rank in the job.
-            (own.ip, own.rank) = (infos[rank].ip, infos[rank].rank);
+            let is_by_rendezvous = |it: &PeerInfo| it.machine == own.machine && it.ip.is_none();
+            own.ip = infos[rank].ip.filter(|_| !infos.iter().any(is_by_rendezvous));
+            own.rank = infos[rank].rank;
             let (limit, verdict) = (local.config.timeout, context.verdict.subscribe());
             Ok::<_, Error>(context.on_progress_thread(async move {
                 let neighbours = Vec::from_iter(neighbours(rank, size));
@@ -249,13 +254,11 @@ impl Server {
         self.engine.with(|context| context.local.peers.tasks.spawn(task));
     }
 
-    /// Returns the listener's port, if it has one.
-    fn listen(&self, address: &Address) -> Result<Option<u16>> {
+    fn listen(&self, address: &Address) -> Result<()> {
         let listener = Listener::open(address)
             .map_err(|error| Error::system(format_args!("listening on {address}"), error))?;
-        let port = listener.port();
         self.serve(listener);
-        Ok(port)
+        Ok(())
     }
 
     fn serve(&self, mut listener: Listener<Request>) {
@@ -287,6 +290,11 @@ impl Server {
                 drop(socket.send(&Claimant { pid: std::process::id(), has_team }).await);
             }
             Request::MemberList(list) => drop(self.member_list.send_replace(Some(list))),
+            Request::Stream(request) => {
+                let streams =
+                    self.engine.with(|it| it.local.peers.transports.resources.streams.clone());
+                streams.answer(socket, request).await;
+            }
         }
     }
 

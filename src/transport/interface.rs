@@ -38,7 +38,7 @@ use std::sync::Arc;
 use futures::future::LocalBoxFuture;
 
 use super::transfer::Transfer;
-use crate::bootstrap::PeerInfo;
+use crate::bootstrap::{PeerInfo, Streams};
 use crate::buffer::{Heap, Memory, Span};
 use crate::config::Config;
 use crate::control::{Channel, Message, SharedMemory, Topic};
@@ -56,6 +56,8 @@ pub(crate) struct Resources {
     pub executor: Rc<Executor>,
     /// The memory that ranks on this host can map.
     pub heap: Arc<Heap>,
+    /// Opens and accepts authenticated TCP streams.
+    pub streams: Streams,
 }
 
 impl Resources {

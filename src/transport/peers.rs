@@ -249,6 +249,7 @@ impl Peers {
     /// Closes all connections, and lets go of the peers and the transports.
     pub fn shut_down(&self) {
         self.tasks.stop();
+        self.transports.resources.streams.close();
         self.table.take().values().for_each(|peer| peer.channel.close());
         self.transports.started.take();
     }

@@ -49,11 +49,14 @@ impl Pair {
             let config = Config { transport, network: Some("lo".into()), ..Config::default() };
             let infos = [0, 1].map(|rank| PeerInfo::new(&config, rank, 2).unwrap());
             let pair = Pair(infos.clone().map(|info| {
+                let streams =
+                    crate::bootstrap::Streams::new(info.identity, &config, &thread.runtime);
                 let engine = Engine::new(&thread, |_, executor| {
                     let (config, info) = (config.clone(), Rc::new(info.into()));
                     let (executor, heap) = (executor.clone(), Heap::new().unwrap());
                     let tasks = Tasks::new(thread.runtime.clone());
-                    let peers = Peers::new(Resources { config, info, executor, heap }, tasks);
+                    let peers =
+                        Peers::new(Resources { config, info, executor, heap, streams }, tasks);
                     Rank { peers, transfers: RefCell::default() }
                 });
                 Connector(engine.unwrap())

@@ -224,26 +224,13 @@ fn hosts_meet_by_name_and_over_ipv6() {
 
 #[test]
 #[ignore = "needs user namespaces"]
-fn hosts_with_no_network_named_are_told_why_and_which_to_name() {
+fn ucx_between_hosts_with_no_network_named_is_refused() {
     let work = || {
         let error = block_on(Comm::from_env()).unwrap_err();
-        let words = ["UNISONO_NETWORK", "write to this process's memory", "eth1 reaches 10.1."];
+        let words = ["UNISONO_NETWORK", "write to this process's memory", "eth0, eth1"];
         common::assert_says(&error, &words);
     };
-    let unnamed = "UNISONO_NETWORK= UNISONO_TIMEOUT=1h UNISONO_RENDEZVOUS=10.1.{subnet}.1:7000";
-    // Where the launcher says that there are other hosts, nobody waits for the third, which never starts.
-    let settings = [unnamed, &format!("{unnamed} WORLD_SIZE=3 LOCAL_WORLD_SIZE=1")];
-    as_hosts(2, &settings, work, |endings| endings.iter().for_each(Ending::assert_success));
-}
-
-#[test]
-#[ignore = "needs user namespaces"]
-fn a_host_that_finds_its_own_name_on_loopback_is_told_at_once_too() {
-    let work = || {
-        common::assert_says(block_on(Comm::from_env()).unwrap_err(), &["no network is named"]);
-    };
-    let settings =
-        "UNISONO_NETWORK= UNISONO_TIMEOUT=1h UNISONO_RENDEZVOUS=first:7000 LOCAL_WORLD_SIZE=1";
+    let settings = "UNISONO_NETWORK= UNISONO_TRANSPORT=ucx";
     as_hosts(2, &[settings], work, |endings| endings.iter().for_each(Ending::assert_success));
 }
 

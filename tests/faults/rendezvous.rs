@@ -12,7 +12,7 @@ use crate::support::*;
 use common::process::eventually;
 use common::{self, assert_says, block_on};
 
-const PROTOCOL: u32 = 5;
+const PROTOCOL: u32 = 6;
 
 fn connect(change: impl FnOnce(&mut Config)) -> Result<Comm> {
     let mut config = Config::from_env().unwrap();
@@ -25,7 +25,7 @@ fn rendezvous() -> String {
 }
 
 fn hello(protocol: u32) -> Vec<u8> {
-    [b"unisono\n".as_slice(), &protocol.to_le_bytes(), &[0; 32]].concat()
+    [b"unisono\n".as_slice(), &protocol.to_le_bytes(), &[0; 8], b"B", &[0; 32]].concat()
 }
 
 fn is_hung_up_on(mut stream: &TcpStream) -> bool {
@@ -63,7 +63,7 @@ fn dial_a_mock(protocol: u32, check: impl FnOnce(Error, Vec<u8>)) {
         let address = listener.local_addr().unwrap().to_string();
         let server = std::thread::spawn(move || {
             let (mut stream, mut heard) = (listener.accept().unwrap().0, Vec::new());
-            stream.write_all(&[hello(protocol), vec![0; 32]].concat()).unwrap();
+            stream.write_all(&[hello(protocol), vec![0; 48]].concat()).unwrap();
             let _ = stream.read_to_end(&mut heard);
             heard
         });
@@ -81,7 +81,7 @@ fn another_protocol_version_is_named() {
 fn a_server_without_the_secret_is_told_neither_it_nor_anything_else() {
     dial_a_mock(PROTOCOL, |error, heard| {
         assert_says(&error, &["differ in their secret"]);
-        assert_eq!(heard.len(), hello(PROTOCOL).len() + 32, "a challenge and a proof");
+        assert_eq!(heard.len(), hello(PROTOCOL).len() + 48, "a hello and a proof");
         assert!(!format!("{error} {}", String::from_utf8_lossy(&heard)).contains("sesame"));
     });
 }
@@ -220,10 +220,10 @@ fn a_blocking_connect_works_inside_an_executor_too() {
     });
 }
 
-/// The secret is read in the same step in which the rendezvous's host is looked up. Here it is a pipe
-/// that stands in for a slow name server: the step lasts until the caller's own thread writes to it.
+/// The secret is a pipe that stands in for a slow file server: reading it lasts until the caller's own
+/// thread writes to it.
 #[test]
-fn looking_up_the_rendezvous_does_not_block_the_callers_thread() {
+fn reading_the_secret_does_not_block_the_callers_thread() {
     common::jobs([1]).variants(["UNISONO_SECRET="]).run_each(|| {
         let home = tempfile::tempdir().unwrap();
         let secret = home.path().join("unisono/secret");

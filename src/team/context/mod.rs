@@ -25,7 +25,7 @@ use tokio::sync::watch;
 use self::table::TeamTable;
 use super::Team;
 use super::verdict::Verdict;
-use crate::bootstrap::{MemberList, PeerInfo};
+use crate::bootstrap::{MemberList, PeerInfo, Streams};
 use crate::buffer::Heap;
 use crate::coll::shm::RankBlock;
 use crate::config::Config;
@@ -86,6 +86,7 @@ impl RankContext {
         });
         let trace = trace.transpose()?;
         let machine = Machine::new(info.identity, WATCH, config.timeout, config.deadline);
+        let streams = Streams::new(info.identity, &config, &progress_thread.runtime);
         let engine = Engine::new(progress_thread, |engine, executor| {
             let local = {
                 let (info, executor) = (Rc::new(RefCell::new(info)), executor.clone());
@@ -94,6 +95,7 @@ impl RankContext {
                     info: info.clone(),
                     executor: executor.clone(),
                     heap: heap.clone(),
+                    streams,
                 };
                 let peers = Peers::new(resources, Tasks::new(progress_thread.runtime.clone()));
                 let (trace, clock) = (trace.map(Rc::new), Cell::default());

@@ -40,7 +40,7 @@ impl Transport for Shm {
     }
 
     fn start(resources: &Resources) -> Result<Rc<Shm>> {
-        let Resources { config, info, executor, heap } = resources;
+        let Resources { config, info, executor, heap, .. } = resources;
         let header = OwnHeader::new(heap.clone());
         // A message costs as much as a broadcast between two ranks, so it takes that threshold. Unlike a
         // broadcast, a long message needs an answer even if it is copied, so the default differs.

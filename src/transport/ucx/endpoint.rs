@@ -24,7 +24,6 @@ use serde::{Deserialize, Serialize};
 
 use super::connection::Connection;
 use super::request::Owner;
-use super::settings::check_devices;
 use super::worker::Worker;
 use crate::bootstrap::PeerInfo;
 use crate::buffer::{Memory, Span};
@@ -68,7 +67,7 @@ impl Transport for Ucx {
     }
 
     fn start(Resources { config, info, executor, .. }: &Resources) -> Result<Rc<Ucx>> {
-        check_devices(config)?;
+        config.check_network()?;
         let worker = Worker::new(config, executor.alarm.clone())?;
         executor.add_source(worker.clone());
         Ok(Rc::new(Ucx { worker, identity: info.borrow().identity, endpoints: RefCell::default() }))

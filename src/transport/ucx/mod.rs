@@ -16,5 +16,4 @@ pub(crate) use connection::Connection;
 pub(crate) use endpoint::Ucx;
 pub(crate) use library::describe;
 pub(crate) use request::Owner;
-pub(crate) use settings::check_devices;
-pub(crate) use worker::Worker;
+pub(crate) use worker::{Worker, gives_rdma};

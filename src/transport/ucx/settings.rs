@@ -1,40 +1,12 @@
 //! Where we want UCX to depart from its defaults. Whatever the user has set is left alone.
 
-use std::collections::BTreeSet;
-
 use crate::config::{Config, TransportChoice};
-use crate::error::{Error, Result};
-use crate::os::machine::has_rdma_device;
 
 const SHARED_MEMORY: [&str; 6] = ["all", "sm", "shm", "mm", "posix", "sysv"];
 
 /// UCX's ports are unauthenticated, so they stay on loopback unless a network is named.
 pub(super) fn devices(config: &Config, user_setting: impl Fn(&str) -> Option<String>) -> String {
     config.network.clone().or(user_setting("NET_DEVICES")).unwrap_or("lo".into())
-}
-
-/// Fails if this machine has none of the named devices. UCX would start, and then reach nobody.
-pub(crate) fn check_devices(config: &Config) -> Result<()> {
-    // Lists that exclude, or that have ranges, are for UCX to read.
-    let Some(names) = config.network.as_ref().filter(|it| !it.contains(['^', '['])) else {
-        return Ok(());
-    };
-    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-    let interfaces = BTreeSet::from_iter(interfaces.iter().map(|it| it.name.as_str()));
-    let exists = |name: &str| {
-        name == "all"
-            || interfaces.contains(name)
-            || name.split_once(':').is_some_and(|it| has_rdma_device(it.0))
-    };
-    if names.split(',').any(exists) {
-        return Ok(());
-    }
-    let problem = format!(
-        "this machine has no device {names:?}. Name an interface ({}), or an RDMA device with its \
-         port, such as mlx5_0:1",
-        Vec::from_iter(interfaces).join(", ")
-    );
-    Err(Error::config("UNISONO_NETWORK", problem))
 }
 
 /// The keys and values for `ucp_config_modify` in that `version`. `user_setting` gives the value of the

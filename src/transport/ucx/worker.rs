@@ -204,6 +204,14 @@ impl Worker {
     }
 }
 
+/// Whether UCX can be loaded, and has an RDMA port on a network that it may use. It loads UCX only if
+/// there is such a port.
+pub(crate) fn gives_rdma(config: &Config) -> bool {
+    let named = crate::config::NamedDevices::here(config.unencrypted_network().as_deref());
+    named.devices.rdma.iter().any(|port| port.is_active)
+        && library::load(config.ucx_library.as_deref()).is_ok()
+}
+
 /// The value of the user's variable for one of UCX's keys.
 fn user_setting(key: &str) -> Option<String> {
     variable(&format!("UCX_{key}"))
