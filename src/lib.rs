@@ -121,6 +121,7 @@ pub mod internal {
 #[doc = include_str!("../docs/failures.md")]
 #[doc = include_str!("../docs/observing.md")]
 #[doc = include_str!("../docs/arrays.md")]
+#[doc = include_str!("../docs/meshes.md")]
 struct Pages;
 
 #[cfg(all(doctest, feature = "candle"))]

@@ -73,7 +73,13 @@ impl Comm {
     /// fate and statistics, and its errors count ranks as this team does.
     #[track_caller]
     pub(crate) fn split_internal(&mut self, color: u32) -> Op<Comm> {
-        self.divide("split for the library", color.into(), 0, true)
+        self.split_internal_by_key(color, 0)
+    }
+
+    /// As `split_internal`, ordered by `key` and then by rank.
+    #[track_caller]
+    pub(crate) fn split_internal_by_key(&mut self, color: u32, key: u32) -> Op<Comm> {
+        self.divide("split for the library", color.into(), key.into(), true)
     }
 
     /// A second team of the same ranks, for calls that should not share this one's order.

@@ -1,19 +1,11 @@
-//! Boxes: their intersections, and whether a set of them covers an array exactly.
+//! Whether a set of boxes covers an array exactly.
 
-use std::array;
 use std::ops::Range;
+
+use crate::permute::bounds::{fits, intersection, is_empty};
 
 /// A box in an array: its indices along each axis. It is empty if any of the ranges is.
 pub type Bounds<const N: usize> = [Range<usize>; N];
-
-pub(super) fn is_empty<const N: usize>(bounds: &Bounds<N>) -> bool {
-    bounds.iter().any(Range::is_empty)
-}
-
-pub(super) fn intersection<const N: usize>(a: &Bounds<N>, b: &Bounds<N>) -> Option<Bounds<N>> {
-    let common = array::from_fn(|it| a[it].start.max(b[it].start)..a[it].end.min(b[it].end));
-    (!is_empty(&common)).then_some(common)
-}
 
 /// Checks that each point of an array of `shape` lies in exactly one of `boxes`.
 pub(super) fn check_cover<const N: usize>(
@@ -21,7 +13,7 @@ pub(super) fn check_cover<const N: usize>(
     boxes: &[Bounds<N>],
 ) -> Result<(), String> {
     for (rank, bounds) in boxes.iter().enumerate() {
-        if bounds.iter().zip(shape).any(|(range, len)| range.start > range.end || range.end > len) {
+        if !fits(bounds, &shape) {
             return Err(format!(
                 "rank {rank}'s box {bounds:?} is not a part of the array of shape {shape:?}. \
                  Let each range run upward and end within its axis"

@@ -1,9 +1,9 @@
 //! Layouts on a grid of ranks: slabs, pencils and bricks.
 
 use std::array;
-use std::ops::Range;
 
 use super::Layout;
+use crate::permute::bounds::part;
 use crate::{Error, Result};
 
 /// The most ranks in a grid, which is more than any team has.
@@ -137,12 +137,6 @@ fn grids<const N: usize>(ranks: usize) -> Vec<[usize; N]> {
         grids = grids.into_iter().flat_map(divide).collect();
     }
     grids
-}
-
-/// Part `index` of `0..len`. If the parts cannot be equal, the last ones are one longer.
-fn part(len: usize, parts: usize, index: usize) -> Range<usize> {
-    let start = |index: usize| index * (len / parts) + index.saturating_sub(parts - len % parts);
-    start(index)..start(index + 1)
 }
 
 fn check_ranks(ranks: usize) -> Result<usize> {

@@ -5,12 +5,12 @@ use std::{array, fmt};
 
 use parking_lot::Mutex;
 
-use super::bounds::is_empty;
 use super::stored::StoredBox;
 use super::untyped::UntypedPlan;
 use super::{Exchange, Layout};
 use crate::codec::Codec;
 use crate::digest;
+use crate::permute::bounds::is_empty;
 use crate::permute::{HostTiling, Permute, Schedule};
 use crate::{Buffer, Comm, Element, Error, Op, Result};
 

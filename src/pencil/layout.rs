@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::bounds::{self, Bounds};
 use crate::digest;
+use crate::permute::bounds::is_empty;
 use crate::{Comm, Error, Result};
 
 /// The most elements in an array, halos included. Below this limit no size in bytes overflows.
@@ -149,7 +150,7 @@ impl<const N: usize> Layout<N> {
     /// How many elements `rank` stores along each axis, with its halo.
     pub fn extents(&self, rank: usize) -> [usize; N] {
         let bounds = &self.boxes[rank];
-        match bounds::is_empty(bounds) {
+        match is_empty(bounds) {
             true => [0; N],
             false => array::from_fn(|axis| bounds[axis].len() + 2 * self.halo[axis]),
         }

@@ -3,7 +3,8 @@
 use std::array;
 
 use super::Layout;
-use super::bounds::{Bounds, intersection};
+use super::bounds::Bounds;
+use crate::permute::bounds::intersection;
 use crate::permute::{Axis, Permute};
 
 /// A box as a rank stores it in memory. Its coordinates are shifted, so that those of the halo are

@@ -13,6 +13,7 @@
 //! This module only describes copies and runs them on the host. It does not communicate.
 
 mod alltoall;
+pub(crate) mod bounds;
 mod host;
 mod memory;
 mod schedule;

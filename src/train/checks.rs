@@ -32,3 +32,11 @@ pub(super) fn refuse(comm: &mut Comm, call: &str, problem: impl Display) -> Erro
     comm.withdraw();
     invalid(comm, call, problem)
 }
+
+/// The number of elements in a tensor. The limit is far above any memory, and low enough that no
+/// sum of lengths in bytes overflows.
+pub(super) fn count_elements(name: &str, shape: &[usize]) -> Result<usize, String> {
+    let len = shape.iter().try_fold(1_usize, |len, &extent| len.checked_mul(extent));
+    let len = len.filter(|&len| len < 1 << 48);
+    len.ok_or_else(|| format!("no memory holds {name:?}, of shape {shape:?}. Check the shape"))
+}

@@ -14,6 +14,13 @@ pub(super) fn sum_of_squares<T: Float>(values: &[T]) -> f64 {
     sums.iter().sum()
 }
 
+/// Multiplies each value by `factor`, and rounds once.
+pub(super) fn scale<T: Float>(values: &mut [T], factor: f64) {
+    if factor != 1.0 {
+        values.iter_mut().for_each(|value| *value = T::nearest(value.widen() * factor));
+    }
+}
+
 pub(super) fn check_limit(comm: &mut Comm, call: &str, limit: f64) -> Result<()> {
     let problem = || format!("the limit is {limit}. Give one above zero, or infinity for none");
     if limit > 0.0 { Ok(()) } else { Err(refuse(comm, call, problem())) }

@@ -1,8 +1,10 @@
-//! Data-parallel training, for any framework.
+//! Training on several ranks, for any framework.
 //!
 //! [`Gradients`] averages a model's gradients over the ranks while the backward pass goes on, as
 //! PyTorch's DDP does, and [`Sampler`] divides a data set among the ranks. Feature `candle` adds
 //! the module `candle`, which averages the gradients of a `VarMap`.
+//!
+//! For a model that fits on no single rank, start at [`Mesh`] and the placements of [`Parameter`].
 //!
 //! ```
 //! use futures::TryStreamExt;
@@ -39,7 +41,10 @@ mod compression;
 mod float;
 mod gradients;
 mod join;
+mod mesh;
 mod options;
+mod parameter;
+mod part;
 mod plan;
 mod sampler;
 
@@ -47,5 +52,8 @@ pub use compression::Traffic;
 pub use float::Float;
 pub use gradients::{Finished, Gradients, Piece};
 pub use join::Joined;
-pub use options::{Compression, Options, Parameter};
+pub use mesh::{Mesh, MeshGradients};
+pub use options::{Compression, Options};
+pub use parameter::Parameter;
+pub use part::Part;
 pub use sampler::{Sampler, Share};

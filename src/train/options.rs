@@ -1,18 +1,4 @@
-//! What a user says about a model, and about how its gradients are exchanged.
-
-/// One tensor of a model. Calls name it by its place in the list that was registered.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Parameter {
-    pub(super) name: String,
-    pub(super) shape: Vec<usize>,
-}
-
-impl Parameter {
-    /// Ranks compare the name and the shape, and errors show them.
-    pub fn new(name: impl Into<String>, shape: impl Into<Vec<usize>>) -> Parameter {
-        Parameter { name: name.into(), shape: shape.into() }
-    }
-}
+//! What a user says about how gradients are exchanged.
 
 /// How gradients are exchanged. All ranks must choose the same options.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

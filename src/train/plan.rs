@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::checks::{check_agreement, invalid};
+use super::checks::{check_agreement, count_elements, invalid};
 use super::{Options, Parameter};
 use crate::{Comm, Result};
 
@@ -52,17 +52,20 @@ impl BucketPlan {
         parameters: Vec<(Parameter, DataType)>,
         options: Options,
     ) -> Result<BucketPlan> {
-        let described = parameters.iter().enumerate().map(|(index, (parameter, data))| {
-            let Parameter { name, shape } = parameter;
-            format!("parameter {index} as {name:?}, {shape:?} × {}", data.name)
-        });
+        let described =
+            parameters.iter().enumerate().map(|(index, (it, data))| it.describe(index, data.name));
         check_agreement(
             comm,
             call,
             [format!("{options:?}")].into_iter().chain(described).collect(),
         )
         .await?;
-        let lengths = lengths(&parameters).map_err(|problem| invalid(comm, call, problem))?;
+        let listed = parameters.iter().map(|(parameter, _)| parameter);
+        if let Some(Parameter { name, .. }) = listed.clone().find(|it| !it.placements.is_empty()) {
+            let problem = format!("{name:?} is placed on a mesh. Register it with `MeshGradients`");
+            return Err(invalid(comm, call, problem));
+        }
+        let lengths = lengths(listed).map_err(|problem| invalid(comm, call, problem))?;
 
         let (mut buckets, mut positions) =
             (Vec::<BucketLayout>::new(), vec![(0, 0); parameters.len()]);
@@ -105,22 +108,22 @@ impl Entry {
     }
 }
 
-fn lengths(parameters: &[(Parameter, DataType)]) -> Result<Vec<usize>, String> {
-    if parameters.is_empty() {
-        return Err("there are no parameters. Build the model first".into());
-    }
+/// The number of elements of each parameter. Fails if the list is empty, or repeats a name.
+pub(super) fn lengths<'a>(
+    parameters: impl IntoIterator<Item = &'a Parameter>,
+) -> Result<Vec<usize>, String> {
     let mut names = HashSet::new();
-    let checked = parameters.iter().map(|(parameter, _)| {
-        let Parameter { name, shape } = parameter;
+    let checked = parameters.into_iter().map(|Parameter { name, shape, .. }| {
         if !names.insert(name) {
             return Err(format!("{name:?} is listed twice. List a shared parameter once"));
         }
-        // Far above any memory, and low enough that no sum of lengths in bytes overflows.
-        let len = shape.iter().try_fold(1_usize, |len, &extent| len.checked_mul(extent));
-        let len = len.filter(|&len| len < 1 << 48);
-        len.ok_or_else(|| format!("no memory holds {name:?}, of shape {shape:?}. Check the shape"))
+        count_elements(name, shape)
     });
-    checked.collect()
+    let lengths: Vec<_> = checked.collect::<Result<_, _>>()?;
+    if lengths.is_empty() {
+        return Err("there are no parameters. Build the model first".into());
+    }
+    Ok(lengths)
 }
 
 /// Block `part` of `0..len`. All blocks are as long as the first, except those that `len` cuts

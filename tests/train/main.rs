@@ -1,4 +1,4 @@
-//! Gradient buckets, the sampler, and candle. scripts/test-gpu runs the tests that need a GPU.
+//! Gradient buckets, the sampler, meshes, and candle. scripts/test-gpu runs the tests that need a GPU.
 
 #[cfg(feature = "candle")]
 mod candle;
@@ -7,6 +7,7 @@ mod compression;
 mod gradients;
 mod internal_teams;
 mod join;
+mod mesh;
 mod sampler;
 
 use common::threads::{on_hosts, ranks};

@@ -11,7 +11,7 @@ use futures::Stream;
 use super::bucket::Bucket;
 use crate::train::Float;
 use crate::train::checks::{invalid, refuse};
-use crate::train::clipping::{check_limit, clipping, sum_of_squares};
+use crate::train::clipping::{check_limit, clipping, scale, sum_of_squares};
 use crate::train::plan::{BucketLayout, BucketPlan, block};
 use crate::{Comm, Error, Result};
 
@@ -86,8 +86,7 @@ impl<'a, T: Float> Finished<'a, T> {
         let (norm, factor) = clipping?;
         if let Some(factor) = factor {
             for (bucket, layout) in self.rest.iter_mut().zip(&self.plan.buckets) {
-                let own = &mut bucket.mean().0[layout.own.clone()];
-                own.iter_mut().for_each(|value| *value = T::nearest(value.widen() * factor));
+                scale(&mut bucket.mean().0[layout.own.clone()], factor);
             }
         }
         Ok(norm)

@@ -20,6 +20,7 @@ use futures::future::{BoxFuture, try_join};
 use self::bucket::Bucket;
 pub use self::finished::{Finished, Piece};
 use super::checks::{invalid, refuse};
+use super::clipping::scale;
 use super::compression::Compressor;
 use super::float::accumulate;
 use super::join::Participation;
@@ -329,7 +330,7 @@ impl<T: Float> Gradients<T> {
         let mean = self.start_mean(bucket, buffer);
         Box::pin(async move {
             let mut mean = mean.await?;
-            mean.iter_mut().for_each(|value| *value = T::nearest(value.widen() * factor));
+            scale(&mut mean, factor);
             Ok(mean)
         })
     }
@@ -356,7 +357,7 @@ impl<T: Float> Gradients<T> {
 
     /// Describes the problem if the parameter does not have `len` elements.
     fn length_problem(&self, parameter: usize, len: usize) -> Option<String> {
-        let Parameter { name, shape } = &self.plan.parameters[parameter];
+        let Parameter { name, shape, .. } = &self.plan.parameters[parameter];
         let expected: usize = shape.iter().product();
         let problem =
             || format!("{name:?} has shape {shape:?}, but got {len} values. Give {expected}");
