@@ -41,9 +41,10 @@ impl Diagnosis {
         let mut diagnosis = Diagnosis { sections: Vec::new(), problems };
         let (settings, config) = (settings(&config), config.with_merged_rules());
         let uses_ucx = config.transport == TransportChoice::Ucx;
+        let shares_memory = config.transport == TransportChoice::Auto;
         // The hierarchy needs ranks that share memory, and a host or a domain with more than one.
         let halves = Division { parts: 2, smallest: ranks / 2, is_even: ranks.is_multiple_of(2) };
-        let halves = (!uses_ucx && ranks > 2).then_some(halves);
+        let halves = (shares_memory && ranks > 2).then_some(halves);
         let algorithms = |shares_memory, division, layout| {
             let topology = Topology { size: ranks, shares_memory, division, ..Topology::default() };
             (format!("Algorithms for a team of {ranks} {layout}"), algorithms(&config, &topology))
@@ -55,10 +56,10 @@ impl Diagnosis {
         }
         diagnosis.problems.extend(config.check_network().err());
         diagnosis.sections = vec![
-            ("Backends".into(), diagnosis.backends(&config, uses_ucx || spans_machines)),
+            ("Backends".into(), diagnosis.backends(&config, uses_ucx)),
             ("Launcher".into(), diagnosis.launch(launch)),
             ("Settings".into(), settings),
-            algorithms(!uses_ucx, halves, "on one host"),
+            algorithms(shares_memory, halves, "on one host"),
             algorithms(false, None, "over the network, one rank a host"),
         ];
         diagnosis.sections.extend(halves.map(|_| algorithms(false, halves, "on two hosts")));

@@ -236,7 +236,7 @@ fn bad_input_is_named_with_the_remedy() {
     ] {
         assert!(unisono(&[], words).exits(status).stderr.contains(message), "{message}");
     }
-    let run = unisono(&[("UNISONO_TRANSPORT", "tcp")], "bench -n 2").exits(1);
+    let run = unisono(&[("UNISONO_TRANSPORT", "udp")], "bench -n 2").exits(1);
     assert!(run.stderr.contains("write auto or ucx"));
 }
 

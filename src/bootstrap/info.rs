@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::{Config, TransportChoice};
 use crate::control::PeerId;
 use crate::digest;
+use crate::engine::progress_thread::keep_off;
 use crate::error::{Error, Rank, Reason, Result};
 use crate::os::{Cpu, machine};
 
@@ -33,6 +34,8 @@ pub(crate) struct PeerInfo {
     pub ip: Option<IpAddr>,
     /// The addresses of that listener, as the rank's machine knows them.
     pub ips: Vec<IpAddr>,
+    /// Whether `UNISONO_TRANSPORT=auto` may take UCX for this rank.
+    pub uses_rdma: bool,
     cpus: Vec<u16>,
     /// A digest of the rank's control group, whose processes share the time of `quota` CPUs.
     cgroup: u64,
@@ -57,6 +60,7 @@ impl PeerInfo {
                 port: None,
                 ip: None,
                 ips: Vec::new(),
+                uses_rdma: false,
                 domains: domains(config, &cpus),
                 cpus,
                 cgroup: digest::chain(0, machine::control_group()),
@@ -134,8 +138,20 @@ pub(crate) struct Survivors {
 }
 
 impl MemberList {
-    /// The list of a job's first team, whose id is rank 0's identity.
-    pub fn first(infos: Vec<PeerInfo>) -> MemberList {
+    /// The list of a job's first team, whose id is rank 0's identity. If one rank lacks RDMA, all
+    /// do without it. Two ranks use it only if both infos say so, so a rank that is dialed before it has
+    /// this list makes the same choice as the dialer.
+    pub fn first(mut infos: Vec<PeerInfo>) -> MemberList {
+        let [with, without] = [true, false].map(|has| infos.iter().find(|it| it.uses_rdma == has));
+        if let Some((with, without)) = with.zip(without) {
+            let warning = format!(
+                "the job uses TCP between hosts. UCX gives rank {} RDMA, but not rank {} on {}. \
+                 `unisono doctor` there may tell why",
+                with.rank, without.rank, without.hostname
+            );
+            keep_off(|| crate::os::warn_user(warning));
+            infos.iter_mut().for_each(|info| info.uses_rdma = false);
+        }
         MemberList { team: infos[0].identity, infos, vacancies: Vec::new(), survivors: None }
     }
 }

@@ -24,7 +24,7 @@ use crate::select::{PodAllreduce, Rules};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// How ranks on one host reach each other.
+    /// What carries the data between ranks.
     pub transport: TransportChoice,
     /// How collectives on device memory are carried out.
     pub gpu: GpuChoice,
@@ -91,16 +91,19 @@ pub struct Config {
     pub(crate) is_in_process: bool,
 }
 
-/// How ranks on one host reach each other. Between hosts it is always UCX.
+/// What carries the data between ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, EnumString, VariantNames)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 #[non_exhaustive]
 pub enum TransportChoice {
-    /// Through shared memory, which needs nothing installed.
+    /// Shared memory within a host. Between hosts UCX, if it gives every rank RDMA on the named
+    /// network, and otherwise TCP. Only UCX needs anything installed.
     #[default]
     Auto,
-    /// Through UCX.
+    /// UCX, within a host too.
     Ucx,
+    /// This crate's own TCP transport, within a host too.
+    Tcp,
 }
 
 /// Whether data that travels over TCP is encrypted. If two ranks differ, their data is. Control

@@ -264,7 +264,7 @@ mod tests {
     #[test]
     fn a_bad_value_is_named_with_the_remedy() {
         for (name, value, remedy) in [
-            ("UNISONO_TRANSPORT", "tcp", "write auto or ucx"),
+            ("UNISONO_TRANSPORT", "udp", "write auto or ucx or tcp"),
             ("UNISONO_TIMEOUT", "30", "write a time with its unit"),
             ("UNISONO_TIMEOUT", "0s", "write a time above zero"),
             ("UNISONO_ENCRYPT", "tls", "write auto, true or false"),

@@ -1,6 +1,6 @@
 //! The control channel to one peer, whose connection is made on first use.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::Arc;
 
 use tokio::sync::mpsc::UnboundedSender;
@@ -16,6 +16,7 @@ pub(crate) type Inbox = UnboundedSender<(PeerId, Message)>;
 /// has gone, the channel's owner learns that from the end of the connection.
 pub(crate) struct Channel {
     state: RefCell<State>,
+    has_dialed: Cell<bool>,
     loss: OnceCell<(Loss, String)>,
 }
 
@@ -32,12 +33,20 @@ enum State {
 impl Channel {
     /// A channel that calls `start_dialing` when it is first used.
     pub fn new(start_dialing: impl Fn() + 'static) -> Channel {
-        Channel { state: State::Idle(Box::new(start_dialing)).into(), loss: OnceCell::new() }
+        Channel {
+            state: State::Idle(Box::new(start_dialing)).into(),
+            has_dialed: false.into(),
+            loss: OnceCell::new(),
+        }
     }
 
     /// A channel from the rank `own` to the rank of this process that reads `inbox`.
     pub fn in_process(own: PeerId, inbox: Inbox) -> Channel {
-        Channel { state: State::InProcess(own, inbox).into(), loss: OnceCell::new() }
+        Channel {
+            state: State::InProcess(own, inbox).into(),
+            has_dialed: false.into(),
+            loss: OnceCell::new(),
+        }
     }
 
     /// Starts dialing, unless that has been done or the peer is lost.
@@ -76,6 +85,15 @@ impl Channel {
         if let State::Dialing(waiting) = self.state.replace(State::Connected(connection)) {
             waiting.into_iter().for_each(|message| self.send(message));
         }
+    }
+
+    /// Records that the connection comes from this rank's dial, and not from the peer's.
+    pub fn note_dialed(&self) {
+        self.has_dialed.set(true);
+    }
+
+    pub fn has_dialed(&self) -> bool {
+        self.has_dialed.get()
     }
 
     pub fn is_dialing(&self) -> bool {

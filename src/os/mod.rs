@@ -16,6 +16,7 @@ pub(crate) mod process;
 mod scheduling;
 mod segment;
 pub(crate) mod socket;
+pub(crate) mod tcp;
 mod word;
 
 pub(crate) use cache::*;

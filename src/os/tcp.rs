@@ -24,7 +24,10 @@ pub(crate) fn read(socket: BorrowedFd, parts: [&mut [u8]; 2]) -> io::Result<usiz
     let flags = RecvFlags::empty();
     Ok(match parts {
         [[], only] => net::recv(socket, only, flags)?.0,
-        _ => net::recvmsg(socket, &mut parts.map(IoSliceMut::new), &mut Default::default(), flags)?.bytes,
+        _ => {
+            net::recvmsg(socket, &mut parts.map(IoSliceMut::new), &mut Default::default(), flags)?
+                .bytes
+        }
     })
 }
 
@@ -59,7 +62,8 @@ impl SocketSet {
     /// It does not wait.
     pub fn take_events(&self, mut visit: impl FnMut(RawFd, [bool; 2])) {
         let mut room = [MaybeUninit::uninit(); 64];
-        while let Ok((events, unused)) = epoll::wait(&self.0, &mut room, Some(&Timespec::default())) {
+        while let Ok((events, unused)) = epoll::wait(&self.0, &mut room, Some(&Timespec::default()))
+        {
             for &mut epoll::Event { flags, data, .. } in events {
                 let has = |wanted| flags.intersects(wanted | EventFlags::ERR | EventFlags::HUP);
                 visit(data.u64() as RawFd, [EventFlags::IN, EventFlags::OUT].map(has));

@@ -27,7 +27,7 @@ use crate::engine::Engine;
 use crate::engine::progress_thread::ProgressThread;
 use crate::error::{Error, Result};
 use crate::fault::neighbours;
-use crate::transport::Connector;
+use crate::transport::{Connector, ucx};
 
 /// How often a joiner registers, if each time the team loses a rank or a joiner while admitting it.
 const MOST_ATTEMPTS: usize = 10;
@@ -43,7 +43,9 @@ pub(crate) struct StartingRank {
 
 impl StartingRank {
     pub fn new(config: Config, rank: usize, size: usize) -> Result<StartingRank> {
-        let info = PeerInfo::new(&config, rank, size)?;
+        let mut info = PeerInfo::new(&config, rank, size)?;
+        let may_choose = config.transport == TransportChoice::Auto && !config.is_in_process;
+        info.uses_rdma = may_choose && ucx::gives_rdma(&config);
         let config = config.with_merged_rules();
         ucc::load_if_selected(&config)?;
         let progress_thread = ProgressThread::get()
@@ -166,7 +168,7 @@ impl StartingRank {
             // joiner another rank in the job.
             let is_by_rendezvous = |it: &PeerInfo| it.machine == own.machine && it.ip.is_none();
             own.ip = infos[rank].ip.filter(|_| !infos.iter().any(is_by_rendezvous));
-            own.rank = infos[rank].rank;
+            (own.rank, own.uses_rdma) = (infos[rank].rank, infos[rank].uses_rdma);
             let (limit, verdict) = (local.config.timeout, context.verdict.subscribe());
             Ok::<_, Error>(context.on_progress_thread(async move {
                 let neighbours = Vec::from_iter(neighbours(rank, size));

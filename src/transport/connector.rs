@@ -59,7 +59,10 @@ impl<S: State + PeerEvents> Connector<S> {
         let dialing = control::dial(address.as_ref(), &request, || this.update(is_wanted), report);
         let reason = match dialing.await {
             Ok(connection) => {
-                this.update(|peers| peers.attach(to, &connection));
+                this.update(|peers| {
+                    peers.get(to).inspect(|peer| peer.channel.note_dialed());
+                    peers.attach(to, &connection)
+                });
                 return this.serve(&connection, &info).await;
             }
             Err(DialError::Unwanted) => return,

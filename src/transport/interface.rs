@@ -41,7 +41,7 @@ use super::transfer::Transfer;
 use crate::bootstrap::{PeerInfo, Streams};
 use crate::buffer::{Heap, Memory, Span};
 use crate::config::Config;
-use crate::control::{Channel, Message, SharedMemory, Topic};
+use crate::control::{Channel, Message, SharedMemory, Tasks, Topic};
 use crate::engine::Executor;
 use crate::error::{Error, Loss, Result};
 
@@ -58,6 +58,8 @@ pub(crate) struct Resources {
     pub heap: Arc<Heap>,
     /// Opens and accepts authenticated TCP streams.
     pub streams: Streams,
+    /// The rank's tasks on the progress thread.
+    pub tasks: Rc<Tasks>,
 }
 
 impl Resources {
@@ -147,7 +149,7 @@ pub(crate) trait Endpoint: Any {
 
     /// The state of the network that carries the data. `None` if there is nothing to probe, because
     /// the data cannot be cut off while the control channel works, or because none has passed yet.
-    fn data_path(&self) -> Option<DataPath<'_>> {
+    fn data_path(&self) -> Option<DataPath> {
         None
     }
 
@@ -164,11 +166,11 @@ pub(crate) trait Endpoint: Any {
     fn fail(&self, _loss: Loss) {}
 }
 
-pub(crate) struct DataPath<'a> {
+pub(crate) struct DataPath {
     /// The network's name, for error messages.
-    pub network: &'a str,
+    pub network: String,
     /// Whether the transport has given this connection up.
     pub has_failed: bool,
-    /// A count that changes whenever the transport moves anything, for any peer.
+    /// A count that changes whenever the transport moves anything that a probe may be queued behind.
     pub activity: u64,
 }

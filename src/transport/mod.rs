@@ -7,6 +7,7 @@
 
 mod connector;
 mod interface;
+mod keyed_queues;
 mod peer;
 mod peers;
 mod probe;
@@ -40,8 +41,11 @@ macro_rules! transports {
 // To add a transport, add a line here. `toy::Toy,` stands for the type `Toy` in `toy.rs`.
 transports! {
     ucx::Ucx,
+    tcp::Tcp,
 }
 
-// This compiles to nothing. It is for rustfmt, which does not find modules inside a macro.
+// These compile to nothing. They are for rustfmt, which does not find modules inside a macro.
+#[cfg(false)]
+mod tcp;
 #[cfg(false)]
 mod ucx;

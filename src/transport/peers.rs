@@ -69,10 +69,10 @@ pub(crate) struct Peers {
 }
 
 impl Peers {
-    pub fn new(resources: Resources, tasks: Tasks) -> Peers {
+    pub fn new(resources: Resources) -> Peers {
         Peers {
+            tasks: resources.tasks.clone(),
             transports: Transports::new(resources, TRANSPORTS),
-            tasks: tasks.into(),
             addresses: OnceCell::new(),
             events: OnceCell::new(),
             table: RefCell::default(),

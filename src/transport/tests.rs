@@ -45,7 +45,7 @@ impl Pair {
     /// Runs `test` over each transport.
     fn each(test: impl Fn(&Pair)) {
         let thread = ProgressThread::get().unwrap();
-        for transport in [TransportChoice::Auto, TransportChoice::Ucx] {
+        for transport in [TransportChoice::Auto, TransportChoice::Tcp, TransportChoice::Ucx] {
             let config = Config { transport, network: Some("lo".into()), ..Config::default() };
             let infos = [0, 1].map(|rank| PeerInfo::new(&config, rank, 2).unwrap());
             let pair = Pair(infos.clone().map(|info| {
@@ -54,15 +54,16 @@ impl Pair {
                 let engine = Engine::new(&thread, |_, executor| {
                     let (config, info) = (config.clone(), Rc::new(info.into()));
                     let (executor, heap) = (executor.clone(), Heap::new().unwrap());
-                    let tasks = Tasks::new(thread.runtime.clone());
+                    let tasks = Tasks::new(thread.runtime.clone()).into();
                     let peers =
-                        Peers::new(Resources { config, info, executor, heap, streams }, tasks);
+                        Peers::new(Resources { config, info, executor, heap, streams, tasks });
                     Rank { peers, transfers: RefCell::default() }
                 });
                 Connector(engine.unwrap())
             }));
             Connector::connect_in_process(&pair.0, &infos).unwrap();
             test(&pair);
+            pair.0.iter().for_each(|rank| rank.0.update(|state| state.peers.shut_down()));
         }
     }
 

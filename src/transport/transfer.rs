@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
@@ -31,6 +31,35 @@ pub(crate) trait TransferTable {
 
     /// Forgets the transfer, and cancels it if it is unfinished. Called once for each.
     fn release(&self, id: u64);
+}
+
+/// The outcome of an entry in a [`TransferTable`], and the waker of whoever waits for it.
+#[derive(Default)]
+pub(super) struct Completion {
+    outcome: Option<Outcome>,
+    waker: Option<Waker>,
+}
+
+impl Completion {
+    #[inline]
+    pub fn has_ended(&self) -> bool {
+        self.outcome.is_some()
+    }
+
+    #[inline]
+    pub fn finish(&mut self, outcome: Outcome) {
+        self.outcome = Some(outcome);
+        self.waker.take().into_iter().for_each(Waker::wake);
+    }
+
+    #[inline]
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
+        let Some(outcome) = &mut self.outcome else {
+            self.waker.get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
+            return Poll::Pending;
+        };
+        Poll::Ready(std::mem::replace(outcome, Ok(0)))
+    }
 }
 
 impl Transfer {

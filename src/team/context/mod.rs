@@ -96,8 +96,9 @@ impl RankContext {
                     executor: executor.clone(),
                     heap: heap.clone(),
                     streams,
+                    tasks: Tasks::new(progress_thread.runtime.clone()).into(),
                 };
-                let peers = Peers::new(resources, Tasks::new(progress_thread.runtime.clone()));
+                let peers = Peers::new(resources);
                 let (trace, clock) = (trace.map(Rc::new), Cell::default());
                 Rc::new(LocalRank { config, info, peers, executor, heap, trace, clock })
             };

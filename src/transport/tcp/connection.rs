@@ -58,6 +58,10 @@ impl Connection {
         if self.has_main_stream { self.paths.len() } else { 0 }
     }
 
+    pub fn ended_streams(&self) -> usize {
+        self.paths.iter().filter(|path| path.reader.is_none()).count()
+    }
+
     /// Starts a send, writes what it can, and returns the send's index.
     #[inline]
     pub fn send(&mut self, key: u64, memory: &Rc<Memory>, data: Span) -> usize {
@@ -85,12 +89,15 @@ impl Connection {
     /// a later receive can take it without a copy.
     #[inline]
     pub fn wants_input(&self) -> bool {
-        self.incoming.is_awaited() || self.outgoing.is_awaited() || self.is_draining
+        self.incoming.is_awaited()
+            || self.outgoing.is_awaited()
+            || self.is_draining && self.ended_streams() < self.paths.len()
     }
 
     #[inline]
     pub fn has_output(&self) -> bool {
-        let has_frames = self.outgoing.has_frames() || self.incoming.has_answer() || self.is_probe_due;
+        let has_frames =
+            self.outgoing.has_frames() || self.incoming.has_answer() || self.is_probe_due;
         let is_writing = |path: &Path| path.stream.is_writing() || path.probe.is_some();
         !self.has_stopped_writing && (has_frames || self.paths.iter().any(is_writing))
     }
@@ -141,7 +148,8 @@ impl Connection {
             && !self.has_stopped_writing
             && let Some((index, (frame, piece))) = self.next_frame()
         {
-            let (len, credit) = (piece.as_ref().map_or(0, |it| it.span.len), self.incoming.report_credit());
+            let (len, credit) =
+                (piece.as_ref().map_or(0, |it| it.span.len), self.incoming.report_credit());
             self.paths[index].stream.begin_frame(Header { frame, len, credit }, piece);
             written += self.write_to(index);
         }
@@ -170,7 +178,9 @@ impl Connection {
             self.paths.iter_mut().for_each(|path| path.probe = Some(Frame::Probe { streams }));
         }
         let mut free = self.paths.iter_mut().enumerate().filter(|(_, it)| !it.stream.is_writing());
-        if let Some(probe) = free.find_map(|(index, path)| Some((index, (path.probe.take()?, None)))) {
+        if let Some(probe) =
+            free.find_map(|(index, path)| Some((index, (path.probe.take()?, None))))
+        {
             return Some(probe);
         }
         match self.is_fragments_turn {
@@ -207,7 +217,8 @@ impl Connection {
         let path = &mut self.paths[index];
         path.is_reset |= error.kind() != io::ErrorKind::UnexpectedEof;
         let interface = &path.stream.interface;
-        self.failure.get_or_insert_with(|| format!("{interface}, where a connection broke: {error}"));
+        self.failure
+            .get_or_insert_with(|| format!("{interface}, where a connection broke: {error}"));
         self.stop_writing();
     }
 

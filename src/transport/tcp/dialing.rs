@@ -35,7 +35,12 @@ pub(super) struct Dialer {
 
 impl Dialer {
     pub fn new(streams: Streams, doorbell: Arc<Doorbell>) -> Arc<Dialer> {
-        Arc::new(Dialer { streams, arrivals: Mutex::default(), has_arrivals: false.into(), doorbell })
+        Arc::new(Dialer {
+            streams,
+            arrivals: Mutex::default(),
+            has_arrivals: false.into(),
+            doorbell,
+        })
     }
 
     pub async fn accept_all(self: Arc<Self>) {

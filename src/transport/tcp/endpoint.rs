@@ -37,8 +37,8 @@ const MOST_EXTRA_STREAMS: usize = 64;
 pub(crate) enum Notice {
     /// Asks the rank that dials to have so many streams.
     Connect { streams: usize },
-    /// The sender has left its last team. It receives no more, and waits for its data to be read.
-    Closing,
+    /// The sender has left its last team. It receives no more, and waits for its `streams` to be read.
+    Closing { streams: usize },
 }
 
 impl ControlMessage for Notice {
@@ -87,8 +87,20 @@ impl TcpEndpoint {
         let (connection, requested, dials, dial_failure) = Default::default();
         let (is_listed, has_writing_task, is_closing, departure) = Default::default();
         Rc::new(TcpEndpoint {
-            connection, shared, channel, peer, address, is_dialer, most_streams, requested, dials,
-            dial_failure, is_listed, has_writing_task, is_closing, departure,
+            connection,
+            shared,
+            channel,
+            peer,
+            address,
+            is_dialer,
+            most_streams,
+            requested,
+            dials,
+            dial_failure,
+            is_listed,
+            has_writing_task,
+            is_closing,
+            departure,
         })
     }
 
@@ -114,7 +126,8 @@ impl TcpEndpoint {
         }
         for number in numbers {
             let (dialer, address) = (self.shared.dialer.clone(), self.address.clone());
-            let (dial, handle) = dialer.dial(self.peer.clone(), address, number as u64).remote_handle();
+            let (dial, handle) =
+                dialer.dial(self.peer.clone(), address, number as u64).remote_handle();
             self.shared.tasks.spawn(dial);
             self.dials.borrow_mut().push(handle);
         }
@@ -122,15 +135,15 @@ impl TcpEndpoint {
 
     pub fn take_arrival(self: &Rc<Self>, Arrival { number, stream, .. }: Arrival) {
         self.update(|connection| match stream {
-            Ok(stream) => {
-                connection.add_stream(Stream::new(stream, self.shared.readiness.clone()), number == 0)
-            }
+            Ok(stream) => connection
+                .add_stream(Stream::new(stream, self.shared.readiness.clone()), number == 0),
             Err(error) if number > 0 => self.shared.executor.log.debug(|| {
                 format!("cannot open stream {number} to rank {}: {error}", self.peer.rank)
             }),
             // The peer is not to blame, so the probe must not be left to find this.
             Err(error) if is_shortage(&error) => {
-                let fault = Fault::system(format_args!("connect to rank {}", self.peer.rank), error);
+                let fault =
+                    Fault::system(format_args!("connect to rank {}", self.peer.rank), error);
                 connection.outgoing.fail_all(|| TransferError::Fault(fault.clone()));
                 connection.incoming.fail_all(|| TransferError::Fault(fault.clone()));
             }
@@ -165,9 +178,13 @@ impl TcpEndpoint {
     }
 
     #[cold]
-    fn keep_engine_until(self: &Rc<Self>, is_done: fn(&TcpEndpoint) -> bool) {
+    fn keep_engine_until(
+        self: &Rc<Self>,
+        is_done: impl Fn(&TcpEndpoint) -> bool + Unpin + 'static,
+    ) {
         let (this, executor) = (Rc::downgrade(self), &self.shared.executor);
-        executor.resume(executor.spawn(until(move || this.upgrade().is_none_or(|it| is_done(&it)))));
+        executor
+            .resume(executor.spawn(until(move || this.upgrade().is_none_or(|it| is_done(&it)))));
     }
 
     /// Moves the transfers on, and sets `has_moved` if any did. Returns how many streams are still to
@@ -183,10 +200,11 @@ impl TcpEndpoint {
     /// Ends when the peer has all that was sent to it, or needs it no more.
     pub async fn close(self: Rc<Self>) {
         self.is_closing.set(true);
-        if self.connection.borrow().streams() == 0 || self.departure.get().is_some() {
+        let streams = self.connection.borrow().streams();
+        if streams == 0 || self.departure.get().is_some() {
             return;
         }
-        self.channel.tell(&Notice::Closing);
+        self.channel.tell(&Notice::Closing { streams });
         let has_departed = || self.departure.get().is_some();
         self.update(|connection| connection.is_draining = true);
         until(|| has_departed() || !self.connection.borrow().has_output()).await;
@@ -247,12 +265,14 @@ impl Endpoint for TcpEndpoint {
     fn on_message(self: Rc<Self>, message: &Message, _: &Executor) -> io::Result<()> {
         match message.decode()? {
             Notice::Connect { streams } => self.request(streams),
-            Notice::Closing => {
+            Notice::Closing { streams } => {
                 self.update(|connection| {
                     self.note_departure(connection, "it has left the job");
                     connection.is_draining = true;
                 });
-                self.keep_engine_until(|it| it.channel.loss().is_some());
+                self.keep_engine_until(move |it| {
+                    it.channel.loss().is_some() || it.connection.borrow().ended_streams() >= streams
+                });
             }
         }
         Ok(())
@@ -261,12 +281,17 @@ impl Endpoint for TcpEndpoint {
     fn data_path(&self) -> Option<DataPath> {
         let unconnected = || {
             let rail = self.address.rails.first();
-            let name = rail.map_or_else(|| format!("to {}", self.peer.hostname), |it| it.name.clone());
+            let name =
+                rail.map_or_else(|| format!("to {}", self.peer.hostname), |it| it.name.clone());
             let network = match &*self.dial_failure.borrow() {
                 Some(error) => format!("{name}, where connecting fails: {error}"),
                 None => name,
             };
-            (self.requested.get() > 0).then_some(DataPath { network, has_failed: false, activity: 0 })
+            (self.requested.get() > 0).then_some(DataPath {
+                network,
+                has_failed: false,
+                activity: 0,
+            })
         };
         self.connection.borrow().data_path().or_else(unconnected)
     }

@@ -15,16 +15,29 @@ pub(super) fn cost_of(len: usize) -> u64 {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Frame {
     /// The envelope of a message of `len` bytes. The frame's data is the start of the message.
-    Eager { key: u64, len: usize },
+    Eager {
+        key: u64,
+        len: usize,
+    },
     /// The envelope of a message whose data waits for a `Cts`.
-    Rts { key: u64, len: usize },
-    Cts { serial: u64 },
+    Rts {
+        key: u64,
+        len: usize,
+    },
+    Cts {
+        serial: u64,
+    },
     /// The frame's data is that of a message, from `offset` on.
-    Fragment { serial: u64, offset: usize },
+    Fragment {
+        serial: u64,
+        offset: usize,
+    },
     /// Has no other purpose than to carry its header's credit.
     Credit,
     /// One part of a probe that is sent on so many `streams`.
-    Probe { streams: usize },
+    Probe {
+        streams: usize,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

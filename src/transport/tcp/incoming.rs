@@ -93,7 +93,8 @@ impl Incoming {
             self.admit(serial, len, is_eager);
         } else {
             self.held += if is_eager { cost_of(len) } else { 0 };
-            let place = if is_eager { Place::Buffer(Vec::with_capacity(len)) } else { Place::Sender };
+            let place =
+                if is_eager { Place::Buffer(Vec::with_capacity(len)) } else { Place::Sender };
             self.messages.insert(serial, Message { len, missing: len, place });
             self.unexpected.push(key, serial);
         }
@@ -132,7 +133,11 @@ impl Incoming {
         }
         match missing {
             0 => self.finish(index, Ok(len)),
-            _ => _ = self.messages.insert(serial, Message { len, missing, place: Place::Receive(index) }),
+            _ => {
+                _ = self
+                    .messages
+                    .insert(serial, Message { len, missing, place: Place::Receive(index) })
+            }
         }
     }
 
@@ -240,7 +245,8 @@ impl Incoming {
     #[inline]
     pub fn next_answer(&mut self) -> Option<Frame> {
         let has_answer = self.has_answer();
-        has_answer.then(|| self.cleared.pop_front().map_or(Frame::Credit, |serial| Frame::Cts { serial }))
+        has_answer
+            .then(|| self.cleared.pop_front().map_or(Frame::Credit, |serial| Frame::Cts { serial }))
     }
 
     /// The credit for a header that is about to be sent.
@@ -253,7 +259,8 @@ impl Incoming {
     /// The bytes that are allocated for unexpected messages.
     #[cfg(any(test, fuzzing))]
     pub fn unexpected_bytes(&self) -> usize {
-        let bytes = |it: &Message| if let Place::Buffer(it) = &it.place { it.capacity() } else { 0 };
+        let bytes =
+            |it: &Message| if let Place::Buffer(it) = &it.place { it.capacity() } else { 0 };
         self.messages.values().map(bytes).sum()
     }
 }

@@ -26,8 +26,7 @@ pub(super) struct Readiness {
     is_direct: Cell<bool>,
 }
 
-#[derive(Default)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct State {
     /// For each direction, whether a call has blocked and epoll has reported nothing since.
     is_blocked: [bool; 2],

@@ -18,6 +18,8 @@ use crate::os::{self, CloseOnFork};
 const COPIED: usize = 2 << 10;
 /// How much ciphertext one read may bring.
 const RECORDS: usize = 4 * (Cipher::LONGEST_PLAINTEXT + Cipher::OVERHEAD);
+/// Room for the headers and tags of the records in one read.
+const SLACK: usize = 256;
 
 pub(super) struct Stream {
     socket: CloseOnFork<OwnedFd>,
@@ -36,7 +38,10 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    pub fn new(DataStream { socket, cipher, interface }: DataStream, readiness: Rc<Readiness>) -> Stream {
+    pub fn new(
+        DataStream { socket, cipher, interface }: DataStream,
+        readiness: Rc<Readiness>,
+    ) -> Stream {
         readiness.admit(socket.as_fd());
         let (records, output) = Default::default();
         let (received, in_place, piece) = (0, Span::EMPTY, None);
@@ -58,7 +63,8 @@ impl Stream {
             None => {
                 self.output.append(&header.encode());
                 self.output.append(copied);
-                self.in_place = piece.as_ref().map_or(Span::EMPTY, |it| it.span.slice(0..rest.len()));
+                self.in_place =
+                    piece.as_ref().map_or(Span::EMPTY, |it| it.span.slice(0..rest.len()));
             }
             Some(cipher) => {
                 let mut first = [0; HEADER + COPIED];
@@ -79,7 +85,8 @@ impl Stream {
     pub fn write(&mut self) -> io::Result<usize> {
         let (socket, front) = (self.socket.as_fd(), self.output.bytes());
         // SAFETY: as in `begin_frame`.
-        let back = self.piece.as_ref().map_or(&[][..], |it| unsafe { it.memory.bytes(self.in_place) });
+        let back =
+            self.piece.as_ref().map_or(&[][..], |it| unsafe { it.memory.bytes(self.in_place) });
         let write = || os::tcp::write(socket, [front, back]);
         let count = self.readiness.call(socket, Direction::Write, write)?.unwrap_or(0);
         let of_front = count.min(front.len());
@@ -120,7 +127,12 @@ impl Stream {
     ///
     /// Returns how many bytes went to `place`, or `None` if nothing has arrived.
     #[inline]
-    pub fn read(&mut self, place: &mut [u8], buffer: &mut Buffer, ahead: usize) -> io::Result<Option<usize>> {
+    pub fn read(
+        &mut self,
+        place: &mut [u8],
+        buffer: &mut Buffer,
+        ahead: usize,
+    ) -> io::Result<Option<usize>> {
         let Stream { socket, readiness, cipher, records, received, .. } = self;
         let mut read = |place: &mut [u8], buffer: &mut Buffer, ahead| {
             let read = || os::tcp::read(socket.as_fd(), [place, buffer.room(ahead)]);
@@ -135,8 +147,12 @@ impl Stream {
             Ok(Some(count.min(place.len())))
         };
         let Some(cipher) = cipher else { return read(place, buffer, ahead) };
-        let whole = Cipher::record_len(records.bytes())?.filter(|&len| len <= records.bytes().len());
-        let Some(len) = whole else { return read(&mut [], records, RECORDS - records.bytes().len()) };
+        let len = Cipher::record_len(records.bytes())?.unwrap_or(Cipher::HEADER);
+        if let missing @ 1.. = len.saturating_sub(records.bytes().len()) {
+            // Reading no further than is needed keeps the buffer small for a peer with short messages.
+            let wanted = (place.len() + ahead).saturating_sub(records.bytes().len());
+            return read(&mut [], records, missing.max(wanted.min(RECORDS)) + SLACK);
+        }
         let (record, room) = (&records.bytes()[..len], len - Cipher::HEADER);
         let placed = match place.get_mut(..room) {
             Some(place) => cipher.open(record, place)?,

@@ -44,7 +44,9 @@ impl Tcp {
     fn take_arrival(&self, arrival: Arrival) {
         if let Some(early) = self.early.borrow_mut().get_mut(&arrival.peer) {
             early.push(arrival);
-        } else if let Some(endpoint) = self.endpoints.borrow().get(&arrival.peer).and_then(Weak::upgrade) {
+        } else if let Some(endpoint) =
+            self.endpoints.borrow().get(&arrival.peer).and_then(Weak::upgrade)
+        {
             endpoint.take_arrival(arrival);
         }
     }
@@ -57,6 +59,7 @@ impl Transport for Tcp {
 
     fn start(resources: &Resources) -> Result<Rc<Tcp>> {
         let Resources { info, executor, tasks, streams, .. } = resources;
+        resources.config.check_network()?;
         let readiness = Readiness::new()
             .and_then(|it| executor.alarm.add(it.as_fd()).map(|()| Rc::new(it)))
             .map_err(|error| resources.system_error("starting TCP", error))?;
@@ -85,13 +88,18 @@ impl Transport for Tcp {
     ) -> Result<Rc<dyn Endpoint>> {
         let address: StreamAddress = decode(&address.bytes).map_err(|it| self.connect_error(it))?;
         let own = self.info.borrow();
-        let is_dialer = if channel.is_in_process() { own.identity < peer.identity } else { channel.has_dialed() };
+        let is_dialer = if channel.is_in_process() {
+            own.identity < peer.identity
+        } else {
+            channel.has_dialed()
+        };
         let streams = match own.machine == peer.machine {
             true => 1,
             false => STREAMS.next_multiple_of(address.rails.len().max(1)),
         };
         let (shared, channel) = (self.shared.clone(), channel.clone());
-        let endpoint = TcpEndpoint::new(shared, channel, (peer.clone(), address), is_dialer, streams);
+        let endpoint =
+            TcpEndpoint::new(shared, channel, (peer.clone(), address), is_dialer, streams);
         let endpoints = &mut *self.endpoints.borrow_mut();
         endpoints.retain(|_, endpoint| endpoint.strong_count() > 0);
         endpoints.insert(peer.identity, Rc::downgrade(&endpoint));
@@ -100,7 +108,11 @@ impl Transport for Tcp {
         Ok(endpoint)
     }
 
-    fn close<'a>(&'a self, _: &'a Executor, is_overdue: &'a dyn Fn() -> bool) -> LocalBoxFuture<'a, ()> {
+    fn close<'a>(
+        &'a self,
+        _: &'a Executor,
+        is_overdue: &'a dyn Fn() -> bool,
+    ) -> LocalBoxFuture<'a, ()> {
         let endpoints = self.endpoints.borrow();
         let open = endpoints.values().filter_map(Weak::upgrade);
         let mut closing = Vec::from_iter(open.map(|endpoint| Box::pin(endpoint.close())));

@@ -27,7 +27,7 @@ use super::request::Owner;
 use super::worker::Worker;
 use crate::bootstrap::PeerInfo;
 use crate::buffer::{Memory, Span};
-use crate::config::Config;
+use crate::config::{Config, TransportChoice};
 use crate::control::{Channel, ControlMessage, Message, PeerId, Topic};
 use crate::engine::{Executor, until};
 use crate::error::{Loss, Result};
@@ -62,8 +62,8 @@ pub(crate) struct Ucx {
 }
 
 impl Transport for Ucx {
-    fn reaches(_: &PeerInfo, _: &PeerInfo, _: &Config) -> bool {
-        true
+    fn reaches(own: &PeerInfo, peer: &PeerInfo, config: &Config) -> bool {
+        config.transport == TransportChoice::Ucx || own.uses_rdma && peer.uses_rdma
     }
 
     fn start(Resources { config, info, executor, .. }: &Resources) -> Result<Rc<Ucx>> {
@@ -256,10 +256,10 @@ impl Endpoint for UcxEndpoint {
         Ok(())
     }
 
-    fn data_path(&self) -> Option<DataPath<'_>> {
+    fn data_path(&self) -> Option<DataPath> {
         let worker = &self.connection.worker;
         self.is_used.get().then(|| DataPath {
-            network: &worker.requests.network,
+            network: worker.requests.network.clone(),
             has_failed: self.connection.has_failed(),
             activity: worker.activity.get(),
         })

@@ -26,8 +26,10 @@ pub const ALL_SIZES: [usize; 7] = [1, 2, 3, 4, 5, 7, 8];
 /// Our shared memory, and UCX. As under `unisono run`, UCX may use its own shared memory.
 pub const BOTH_TRANSPORTS: [&str; 2] =
     ["UNISONO_TRANSPORT=auto", "UNISONO_TRANSPORT=ucx UCX_TLS=all"];
-/// Both transports, and hosts of two ranks, which use shared memory within a host and UCX between hosts.
-pub const ALL_LAYOUTS: [&str; 3] = [BOTH_TRANSPORTS[0], BOTH_TRANSPORTS[1], "UNISONO_HOST={pair}"];
+/// TCP between all ranks. It is encrypted here, and plain between hosts, as tests name loopback.
+pub const TCP: &str = "UNISONO_TRANSPORT=tcp UNISONO_ENCRYPT=true";
+/// Shared memory, UCX, and several hosts, which use shared memory within a host and TCP between hosts.
+pub const ALL_LAYOUTS: [&str; 3] = [BOTH_TRANSPORTS[0], BOTH_TRANSPORTS[1], "UNISONO_HOST={apart}"];
 
 const IS_RANK: &str = "TEST_IS_RANK";
 const TIME_LIMIT: Duration = Duration::from_secs(180);
@@ -46,15 +48,16 @@ pub struct Ending {
     pub output: String,
 }
 
-/// Jobs of these sizes, on both transports.
+/// Jobs of these sizes, on each transport.
 pub fn jobs(sizes: impl IntoIterator<Item = usize>) -> Jobs {
-    Jobs { sizes: Vec::from_iter(sizes), variants: Vec::new() }.variants(BOTH_TRANSPORTS)
+    let transports = BOTH_TRANSPORTS.into_iter().chain([TCP]);
+    Jobs { sizes: Vec::from_iter(sizes), variants: Vec::new() }.variants(transports)
 }
 
 impl Jobs {
     /// Replaces the transports. A variant is `NAME=value` pairs separated by spaces, in which
     /// `{rank}` stands for the rank, `{pair}` for half of it, `{quad}` for a quarter, and
-    /// `{turn}` for it modulo 3.
+    /// `{turn}` for it modulo 3. `{apart}` is `{pair}`, but keeps the ranks of a job of two apart.
     pub fn variants(self, variants: impl IntoIterator<Item: Into<String>>) -> Jobs {
         Jobs { variants: variants.into_iter().map(Into::into).collect(), ..self }
     }
@@ -170,8 +173,9 @@ impl Rank {
     fn start(job: &str, rank: usize, size: usize, variant: &str) -> Rank {
         let test = std::thread::current().name().expect("a test's thread has its name").to_owned();
         let mut variant = variant.to_owned();
-        let numbers = [rank, rank / 2, rank / 4, rank % 3];
-        for (placeholder, number) in ["{rank}", "{pair}", "{quad}", "{turn}"].iter().zip(numbers) {
+        let numbers = [rank, rank / 2, rank / 4, rank % 3, if size == 2 { rank } else { rank / 2 }];
+        let placeholders = ["{rank}", "{pair}", "{quad}", "{turn}", "{apart}"];
+        for (placeholder, number) in placeholders.iter().zip(numbers) {
             variant = variant.replace(placeholder, &number.to_string());
         }
         let output = tempfile::tempfile().unwrap();

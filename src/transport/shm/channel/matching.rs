@@ -9,8 +9,8 @@ use bytemuck::try_pod_read_unaligned;
 use slab::Slab;
 use strum::FromRepr;
 
-use super::queues::Queues;
 use crate::buffer::{Memory, Regions, Span};
+use crate::transport::keyed_queues::Queues;
 use crate::transport::shm::ring::PacketHeader;
 use crate::transport::transfer::{Outcome, TransferError};
 

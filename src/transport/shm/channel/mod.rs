@@ -18,7 +18,6 @@
 mod fast_path;
 mod matching;
 mod protocol;
-mod queues;
 
 pub(crate) use protocol::Channel;
 pub(super) use protocol::Channels;
