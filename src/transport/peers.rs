@@ -69,10 +69,10 @@ pub(crate) struct Peers {
 }
 
 impl Peers {
-    pub fn new(resources: Resources, tasks: Tasks) -> Peers {
+    pub fn new(resources: Resources) -> Peers {
         Peers {
+            tasks: resources.tasks.clone(),
             transports: Transports::new(resources, TRANSPORTS),
-            tasks: tasks.into(),
             addresses: OnceCell::new(),
             events: OnceCell::new(),
             table: RefCell::default(),
@@ -249,6 +249,7 @@ impl Peers {
     /// Closes all connections, and lets go of the peers and the transports.
     pub fn shut_down(&self) {
         self.tasks.stop();
+        self.transports.resources.streams.close();
         self.table.take().values().for_each(|peer| peer.channel.close());
         self.transports.started.take();
     }
