@@ -98,6 +98,7 @@ pub use num_complex::Complex;
 pub use observe::{Queues, Stats, Usage};
 pub use reduce::{Operator, Reduce};
 pub use select::{ParseRulesError, PodAllreduce, Rules};
+pub use team::preload;
 
 /// What the `unisono` command shares with the library. This is no part of the public interface.
 #[doc(hidden)]

@@ -26,6 +26,8 @@ pub(crate) use info::{MemberList, PeerInfo, Survivors, connect_timeout, lost_whi
 pub(crate) use launch::{Launch, check_place, explained};
 pub use launchers::launcher;
 pub(crate) use names::{live_ranks, rank_listener};
-pub(crate) use network::{AddressBook, listener_of, require_named, require_network};
+pub(crate) use network::{
+    AddressBook, listener_of, require_named, require_network, stays_on_one_machine,
+};
 pub(crate) use requests::{Claimant, Request, ask_status, claim_rank, spread_member_list};
 pub(crate) use streams::{DataStream, StreamAddress, Streams};

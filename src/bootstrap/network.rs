@@ -8,7 +8,6 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use futures::channel::oneshot;
@@ -19,7 +18,7 @@ use super::info::PeerInfo;
 use super::launch::Launch;
 use super::launch_id::LaunchId;
 use super::names;
-use crate::config::{Config, EncryptChoice, NamedDevices, TransportChoice, addresses_in};
+use crate::config::{Config, EncryptChoice, NamedDevices, TransportChoice};
 use crate::control::{Address, Credentials, Listener, Route};
 use crate::error::{Error, Result};
 use crate::os::network::{any_address, interfaces};
@@ -98,10 +97,9 @@ impl AddressBook {
         else {
             return Ok(None);
         };
-        let free = addresses_in(config.ports.clone(), rendezvous.ip())
-            .filter(|it| it.port() == 0 || it.port() != rendezvous.port());
-        let listener = Listener::open_at_any(free, credentials)
-            .map_err(|error| no_port(config.ports.as_ref(), error))?;
+        let addresses = config.ports_to_try().map(|port| (rendezvous.ip(), port).into());
+        let listener =
+            Listener::open_at_any(addresses, credentials).map_err(|error| config.no_port(error))?;
         own.port = listener.port();
         if !rendezvous.ip().is_loopback() {
             own.ips = own_ips(config);
@@ -191,21 +189,6 @@ fn own_ips(config: &Config) -> Vec<IpAddr> {
     ips.filter(|ip| !ip.is_loopback()).take(MOST_IPS[0]).collect()
 }
 
-pub(super) fn no_port(ports: Option<&RangeInclusive<u16>>, error: std::io::Error) -> Error {
-    match ports.filter(|_| !crate::os::socket::is_shortage(&error)) {
-        Some(ports) => {
-            let problem = format!(
-                "no port from {} to {} is to be had ({error}). Allow one for each rank of a host, \
-                 besides the rendezvous's",
-                ports.start(),
-                ports.end()
-            );
-            Error::config("UNISONO_PORTS", crate::error::Reason::new(problem, error))
-        }
-        None => Error::system("listening for other ranks", error),
-    }
-}
-
 fn share_a_machine(infos: &[PeerInfo]) -> bool {
     infos.iter().all(|info| info.machine == infos[0].machine)
 }
@@ -228,12 +211,27 @@ fn listening_address(rendezvous: &str) -> Result<SocketAddr> {
     }
 }
 
+/// Whether no process of another machine can come to a job with this `rendezvous`.
+pub(crate) fn stays_on_one_machine(rendezvous: Option<&str>) -> bool {
+    rendezvous.is_none_or(|it| listening_address(it).is_ok_and(|it| it.ip().is_loopback()))
+}
+
 /// Fails if the ranks with `infos` cannot exchange data over the networks that `config` allows.
 pub(crate) fn require_network(config: &Config, infos: &[PeerInfo]) -> Result<()> {
     if !infos.iter().all(|info| info.is_shm_peer(&infos[0], config)) && infos.len() > 1 {
         config.check_network()?;
     }
-    if share_a_machine(infos) { Ok(()) } else { require_named(config) }
+    if share_a_machine(infos) {
+        return Ok(());
+    }
+    if let Some(PeerInfo { rank, .. }) = infos.iter().find(|info| info.ips.is_empty()) {
+        let problem = format!(
+            "this job spans machines, but rank {rank} listens on loopback alone. Give it a \
+             rendezvous that is not written as loopback, such as the name of rank 0's machine"
+        );
+        return Err(Error::config("UNISONO_RENDEZVOUS", problem));
+    }
+    require_named(config)
 }
 
 /// Fails if the settings ask for UCX or UCC between machines, but allow them no network.

@@ -22,9 +22,9 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::info::PeerInfo;
-use super::network::{AddressBook, no_port};
+use super::network::AddressBook;
 use super::requests::{Request, StreamRequest};
-use crate::config::{Config, EncryptChoice, NamedDevices, addresses_in};
+use crate::config::{Config, EncryptChoice, NamedDevices};
 use crate::control::{Address, Cipher, Credentials, Listener, PeerId, Route, Socket};
 use crate::os::network::{Interface, interfaces};
 use crate::os::{self, CloseOnFork};
@@ -108,11 +108,12 @@ impl Streams {
 
     fn listen_on_loopback(&self) -> io::Result<(StreamAddress, JoinSet<()>)> {
         let (_inside, key) = (self.0.runtime.enter(), os::random());
-        let (ip, ports) = (Ipv4Addr::LOCALHOST.into(), &self.0.config.ports);
+        let (ip, config) = (IpAddr::from(Ipv4Addr::LOCALHOST), &self.0.config);
         let credentials = Credentials::from_key(key).for_rank(self.0.identity);
-        let opened = Listener::open_at_any(addresses_in(ports.clone(), ip), credentials);
+        let addresses = config.ports_to_try().map(|port| (ip, port).into());
+        let opened = Listener::open_at_any(addresses, credentials);
         let mut listener = opened.map_err(|error| match error.kind() {
-            io::ErrorKind::AddrInUse => io::Error::other(no_port(ports.as_ref(), error)),
+            io::ErrorKind::AddrInUse => io::Error::other(config.no_port(error)),
             _ => error,
         })?;
         let local = SocketAddr::new(ip, listener.port().ok_or(AddrNotAvailable)?);

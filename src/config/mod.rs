@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use strum::{EnumString, VariantNames};
 
-pub(crate) use self::network::{NamedDevices, addresses_in};
+pub(crate) use self::network::NamedDevices;
 use crate::select::{PodAllreduce, Rules};
 
 /// A rank's settings. Start from [`Config::from_env`] or [`Config::default`] and change fields.
@@ -89,6 +89,8 @@ pub struct Config {
     pub nvrtc_library: Option<PathBuf>,
     /// Whether all ranks share this process, so that none can be killed alone.
     pub(crate) is_in_process: bool,
+    /// Whether the job is known to stay on this machine, so that nothing may listen beyond loopback.
+    pub(crate) is_on_one_machine: bool,
 }
 
 /// What carries the data between ranks.

@@ -1,11 +1,11 @@
 //! What the settings say about networks: which are trusted, and which ports may be opened.
 
-use std::net::{IpAddr, SocketAddr};
-use std::ops::RangeInclusive;
+use std::io;
 
 use super::{Config, EncryptChoice};
-use crate::error::{Error, Result};
+use crate::error::{Error, Reason, Result};
 use crate::os::network::{Devices, Interface, RdmaPort};
+use crate::os::socket::is_shortage;
 use crate::os::{random, variable};
 
 impl Config {
@@ -34,17 +34,31 @@ impl Config {
         );
         Err(Error::config("UNISONO_NETWORK", problem))
     }
-}
 
-/// The addresses that a listener on `ip` may take, in the order in which to try them. They start at a
-/// random one of the `ports`, so that the ranks of a host seldom try the same.
-pub(crate) fn addresses_in(
-    ports: Option<RangeInclusive<u16>>,
-    ip: IpAddr,
-) -> impl Iterator<Item = SocketAddr> {
-    let ports = ports.unwrap_or(0..=0);
-    let start = u32::from_ne_bytes(random()) as usize % ports.len().max(1);
-    ports.clone().cycle().skip(start).take(ports.len()).map(move |port| (ip, port).into())
+    /// The ports that a listener may take, where zero leaves the choice to the kernel. They start at a
+    /// random one, so that the ranks of a host seldom try the same.
+    pub(crate) fn ports_to_try(&self) -> impl Iterator<Item = u16> + use<> {
+        let ports = self.ports.clone().unwrap_or(0..=0);
+        let start = u32::from_ne_bytes(random()) as usize % ports.len().max(1);
+        let rendezvous =
+            self.rendezvous.as_ref().and_then(|it| it.rsplit_once(':')?.1.parse().ok());
+        let all = ports.clone().cycle().skip(start).take(ports.len());
+        all.filter(move |&port| port == 0 || Some(port) != rendezvous)
+    }
+
+    /// The error for a listener that could have none of those ports.
+    pub(crate) fn no_port(&self, error: io::Error) -> Error {
+        let Some(ports) = self.ports.as_ref().filter(|_| !is_shortage(&error)) else {
+            return Error::system("listening for other ranks", error);
+        };
+        let problem = format!(
+            "no port from {} to {} can be had ({error}). Allow one for each rank of a host and one \
+             for each use of UCX, besides the rendezvous's",
+            ports.start(),
+            ports.end()
+        );
+        Error::config("UNISONO_PORTS", Reason::new(problem, error))
+    }
 }
 
 /// The devices of one machine that a list of names stands for.

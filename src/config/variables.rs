@@ -45,6 +45,7 @@ macro_rules! variables {
                     rank: None,
                     size: None,
                     is_in_process: false,
+                    is_on_one_machine: false,
                 };
                 $($(config.$field = $default;)?)*
                 config

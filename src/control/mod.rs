@@ -24,6 +24,8 @@ mod listener;
 mod message;
 pub(crate) mod socket;
 mod tasks;
+#[cfg(test)]
+mod tests;
 pub(crate) mod timer;
 
 pub(crate) use address::{Address, Attempts, Route};

@@ -77,6 +77,11 @@ impl Requests {
         Rc::new(Memory::new(self.pool.clone()))
     }
 
+    /// See [`Pool::keep_long`].
+    pub fn keep_long_staging(&self) {
+        self.pool.keep_long();
+    }
+
     /// Ends an operation, which must have dropped its `Rc` of the memory.
     #[inline]
     pub fn complete(&self, id: RequestId, outcome: Result<AnyOutput, Box<Error>>) {

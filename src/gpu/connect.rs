@@ -2,6 +2,8 @@
 //! NCCL communicator if the team is to have one. No rank enters NCCL before all are known to have
 //! it.
 
+use std::sync::Once;
+
 use bytemuck::Zeroable;
 use cudarc::driver::sys::CUdevice_attribute::*;
 
@@ -11,6 +13,7 @@ use super::nccl::{self, UniqueId};
 use super::thread::LaunchThread;
 use super::topology::{DeviceInfo, GpuTopology, process_id};
 use crate::coll::Operation;
+use crate::config::{GpuChoice, PodSize};
 use crate::digest;
 use crate::error::{Error, Fallible};
 use crate::group::Group;
@@ -21,6 +24,8 @@ pub(super) async fn connect(host: &Operation<'_>, thread: &LaunchThread) -> Fall
         gpu: digest::chain(1, local.info.borrow().computer()),
         nccl_host: digest::chain(1, std::env::var_os("NCCL_HOSTID")),
         host: digest::chain(1, (&local.info.borrow().machine, &local.config.host)),
+        machine: digest::chain(1, &local.info.borrow().machine),
+        has_network: local.config.unencrypted_network().is_some().into(),
         process: process_id(group),
         ..DeviceInfo::zeroed()
     };
@@ -28,15 +33,39 @@ pub(super) async fn connect(host: &Operation<'_>, thread: &LaunchThread) -> Fall
     let own = thread.call(move |device| complete_info(own, device, spans_machines)).await?;
     let all = host.allgather(own).await?;
     let topology = GpuTopology::new(&all, local.config.gpu, local.config.pod_size);
+    if topology.lacks_network {
+        report_no_network(group)?;
+    }
     if topology.has_nccl {
         create_communicators(host, thread, &topology).await?;
     }
     Ok(topology)
 }
 
+/// Says what a team on several machines loses, once for a process. It is an error if the settings ask
+/// for NCCL across the whole team.
+fn report_no_network(group: &Group) -> Fallible {
+    static SAID: Once = Once::new();
+    let cause = "NCCL neither authenticates nor encrypts, so it crosses between machines only if every \
+                 rank names a trusted network in UNISONO_NETWORK, and UNISONO_ENCRYPT is not true";
+    match (group.local.config.gpu, group.local.config.pod_size) {
+        (GpuChoice::Nccl, PodSize::Auto) => Err(Error::unavailable("NCCL", cause))?,
+        (GpuChoice::Native, _) => {}
+        _ if group.rank == 0 => SAID.call_once(|| {
+            group.executor().log.warn(format!(
+                "between machines, the GPUs' data goes through host memory and TCP. The job loses RDMA \
+                 and GPUDirect, and its calls cannot be enqueued on a stream or captured in a graph. \
+                 {cause}"
+            ));
+        }),
+        _ => {}
+    }
+    Ok(())
+}
+
 /// Whether the job has ranks on other machines, or may get some.
 pub(super) fn spans_machines(group: &Group) -> bool {
-    group.local.info.borrow().port.is_some()
+    !group.local.info.borrow().ips.is_empty()
 }
 
 /// Adds what only CUDA and NCCL know.

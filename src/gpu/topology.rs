@@ -21,6 +21,9 @@ pub(super) struct DeviceInfo {
     /// `NCCL_HOSTID`. NCCL refuses two ranks that agree in this and in the GPU.
     pub nccl_host: u64,
     pub host: u64,
+    pub machine: u64,
+    /// Whether the rank has a network on which NCCL may leave its machine.
+    pub has_network: u64,
     pub process: u64,
     pub has_nccl: u64,
 }
@@ -28,6 +31,8 @@ pub(super) struct DeviceInfo {
 pub(super) struct GpuTopology {
     /// Whether there is a communicator: in each pod if there are several, or else for the team.
     pub has_nccl: bool,
+    /// Whether the team spans machines, but NCCL has no network between them.
+    pub lacks_network: bool,
     /// One pod means that the team is not divided.
     pub pods: Hosts,
     /// Two ranks of one pod that NCCL would refuse, because they share a GPU.
@@ -44,11 +49,18 @@ impl GpuTopology {
             let ranks = all.iter().enumerate();
             find_equal(ranks.map(|(rank, it)| (pods.place(rank).0, it.gpu, it.nccl_host)))
         };
+        let lacks_network = all.iter().any(|it| it.has_network == 0);
+        let is_cut = |pods: &Hosts| {
+            let leader = |rank| &all[pods.members(pods.place(rank).0)[0]];
+            lacks_network && (0..all.len()).any(|rank| all[rank].machine != leader(rank).machine)
+        };
         let suits_nccl = |pods: &Hosts| {
             all.iter().all(|it| it.has_nccl != 0)
+                && !is_cut(pods)
                 && (choice == GpuChoice::Nccl || conflict(pods).is_none())
         };
         let whole = Hosts::new(all.iter().map(|_| ()));
+        let lacks_network = is_cut(&whole);
         let pods = match pod_size {
             PodSize::Auto if suits_nccl(&whole) => whole,
             PodSize::Auto | PodSize::Host => Hosts::new(all.iter().map(|it| it.host)),
@@ -59,6 +71,7 @@ impl GpuTopology {
         lock_order.sort_by_key(|&rank| (all[rank].process, all[rank].gpu));
         GpuTopology {
             has_nccl,
+            lacks_network,
             nccl_conflict: conflict(&pods),
             pods,
             shares_a_process: find_equal(all.iter().map(|it| it.process)).is_some(),
@@ -106,6 +119,26 @@ mod tests {
             choice,
             pod_size.parse().unwrap(),
         )
+    }
+
+    #[test]
+    fn nccl_leaves_a_machine_only_if_every_rank_has_named_a_network() {
+        for (networks, pod_size, expected) in [
+            ([1, 1, 1, 1], "auto", (1, true, false)),
+            ([1, 1, 1, 0], "auto", (2, true, true)),
+            ([0, 0, 0, 0], "3", (2, false, true)),
+        ] {
+            let all = [0, 1, 2, 3].map(|gpu| DeviceInfo {
+                gpu,
+                host: gpu / 2,
+                machine: gpu / 2,
+                has_network: networks[gpu as usize],
+                has_nccl: 1,
+                ..DeviceInfo::zeroed()
+            });
+            let it = GpuTopology::new(&all, GpuChoice::Auto, pod_size.parse().unwrap());
+            assert_eq!((it.pods.count(), it.has_nccl, it.lacks_network), expected);
+        }
     }
 
     #[test]

@@ -4,6 +4,8 @@ use std::{fs, io, thread};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use super::cpu::Cpu;
+
 pub(crate) fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
@@ -24,9 +26,19 @@ pub(crate) fn allowed_cpus() -> io::Result<Vec<u16>> {
     Ok((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).map(|cpu| cpu as u16).collect())
 }
 
-/// A description that the processes of one control group share. Empty if Linux gives none.
-pub(crate) fn control_group() -> Vec<u8> {
-    fs::read("/proc/self/cgroup").unwrap_or_default()
+/// The NUMA node of the calling thread's CPUs, if it is bound to one.
+pub(crate) fn numa_node() -> Option<usize> {
+    let mut nodes = allowed_cpus().ok()?.into_iter().map(|id| Cpu::new(id.into()).domains[1]);
+    nodes.next()?.filter(|&first| nodes.all(|node| node == Some(first)))
+}
+
+/// A description that the processes of one control group share. Linux gives the group's path from the
+/// root of the process's cgroup namespace, which is `/` in every container. So the namespace is part of
+/// the description.
+pub(crate) fn control_group() -> String {
+    let namespace = fs::read_link("/proc/thread-self/ns/cgroup").unwrap_or_default();
+    let paths = fs::read("/proc/self/cgroup").unwrap_or_default();
+    format!("{} {}", namespace.display(), String::from_utf8_lossy(&paths))
 }
 
 /// How many CPUs' worth of time this process's control group may use.
@@ -40,4 +52,25 @@ pub(crate) fn cpu_quota() -> io::Result<usize> {
         sched_setaffinity(None, &all).ok().and(thread::available_parallelism().ok())
     })?;
     Ok(unbound.join().ok().flatten().map_or(usize::MAX, usize::from))
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::thread::{UnshareFlags, unshare_unsafe};
+
+    #[test]
+    #[ignore = "needs root, to make namespaces"]
+    fn containers_that_each_see_their_group_as_the_root_are_told_apart() {
+        let (both, group) = (std::sync::Barrier::new(2), super::control_group);
+        let in_container = || {
+            // SAFETY: this namespace changes nothing about descriptors or memory.
+            unsafe { unshare_unsafe(UnshareFlags::NEWCGROUP) }.unwrap();
+            (group(), both.wait()).0
+        };
+        let [first, second] = std::thread::scope(|scope| {
+            [(); 2].map(|()| scope.spawn(in_container)).map(|it| it.join().unwrap())
+        });
+        assert_ne!(first, second);
+        assert_eq!(group(), std::thread::spawn(group).join().unwrap());
+    }
 }

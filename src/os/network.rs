@@ -65,6 +65,12 @@ pub(crate) fn any_address() -> IpAddr {
     }
 }
 
+/// Whether this process has the files through which RDMA devices are used. A container sees its host's
+/// devices in sysfs, but has these only if it was given them.
+pub(crate) fn can_open_rdma_devices() -> bool {
+    entries(Path::new("/dev/infiniband")).any(|it| it.to_string_lossy().contains("uverbs"))
+}
+
 /// The ports of the devices in `class`, which is sysfs's folder of RDMA devices.
 pub(crate) fn rdma_ports(class: &Path) -> Vec<RdmaPort> {
     let ports = entries(class).flat_map(|device| {

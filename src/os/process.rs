@@ -16,6 +16,12 @@ pub(crate) fn descriptor_limit() -> usize {
     limit.map_or(usize::MAX, |it| it as usize)
 }
 
+/// Fails, with the system's own error, unless this process could open `count` more descriptors.
+pub(crate) fn check_free_descriptors(count: usize) -> std::io::Result<()> {
+    let open = |_| rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC);
+    Ok((0..count).map(open).collect::<Result<Vec<_>, _>>().map(drop)?)
+}
+
 /// A process, and the environment with which it was started.
 pub(crate) struct Ancestor {
     pub pid: u32,

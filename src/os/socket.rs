@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use rustix::io::Errno;
 use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 
 /// Room for the two descriptors that one write can carry.
@@ -66,6 +68,17 @@ pub(crate) fn accept_ipv4_too(socket: impl AsFd) -> io::Result<()> {
 
 pub(crate) fn local_address(socket: impl AsFd) -> io::Result<std::net::SocketAddr> {
     Ok(net::getsockname(socket)?.try_into()?)
+}
+
+/// Claims a TCP port that a library is about to bind, if it is free on all interfaces. Until the second
+/// value is dropped, other processes that ask here pass the port over.
+pub(crate) fn claim_port(port: u16) -> Option<(u16, UnixDatagram)> {
+    let name = SocketAddr::from_abstract_name(format!("unisono/port/{port}")).ok()?;
+    let claim = UnixDatagram::bind_addr(&name).ok()?;
+    let address = std::net::SocketAddr::new(super::network::any_address(), port);
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let trial = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None).ok()?;
+    net::bind(&trial, &address).ok().map(|()| (port, claim))
 }
 
 /// The process at the other end of a Unix socket.

@@ -14,12 +14,12 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::context::RankContext;
+use super::preload::preload;
 use super::report::Report;
 use super::verdict::Verdict;
 use crate::bootstrap::{
     self, AddressBook, Claimant, Launch, MemberList, PeerInfo, Request, rendezvous,
 };
-use crate::coll::ucc;
 use crate::config::{Config, TransportChoice};
 use crate::control::timer::timeout;
 use crate::control::{Address, Listener, Socket};
@@ -43,11 +43,10 @@ pub(crate) struct StartingRank {
 
 impl StartingRank {
     pub fn new(config: Config, rank: usize, size: usize) -> Result<StartingRank> {
+        preload(&config)?;
         let mut info = PeerInfo::new(&config, rank, size)?;
-        let may_choose = config.transport == TransportChoice::Auto && !config.is_in_process;
-        info.uses_rdma = may_choose && ucx::gives_rdma(&config);
+        info.uses_rdma = config.transport == TransportChoice::Auto && ucx::gives_rdma(&config);
         let config = config.with_merged_rules();
-        ucc::load_if_selected(&config)?;
         let progress_thread = ProgressThread::get()
             .map_err(|error| Error::system("starting the progress thread", error))?;
         let is_transport_forced = config.transport != TransportChoice::Auto;
@@ -64,6 +63,11 @@ impl StartingRank {
     /// Starts the rank that `config` or the launcher names, and connects it with its job.
     pub async fn launch(config: Config) -> Result<(StartingRank, MemberList)> {
         let launch = Launch::from_env(&config)?;
+        let rendezvous = launch.rendezvous.clone();
+        let is_on_one_machine = bootstrap::stays_on_one_machine(rendezvous.as_deref());
+        let config = Config { rendezvous, is_on_one_machine, ..config };
+        // Reading the secret starts a thread.
+        preload(&config)?;
         let conflict = launch.conflict.clone();
         let launching = async {
             let mut attempts = 1..MOST_ATTEMPTS;
@@ -115,7 +119,11 @@ impl StartingRank {
     pub fn in_process(configs: Vec<Config>) -> Result<(Vec<StartingRank>, MemberList)> {
         let size = configs.len();
         let start = |(rank, config)| {
-            StartingRank::new(Config { is_in_process: true, ..config }, rank, size)
+            StartingRank::new(
+                Config { is_in_process: true, is_on_one_machine: true, ..config },
+                rank,
+                size,
+            )
         };
         let ranks = configs.into_iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
         let infos = ranks.iter().map(|rank| rank.listen(None)).collect::<Result<Vec<_>>>()?;

@@ -14,7 +14,9 @@ mod mismatches;
 mod namespaces;
 mod networks;
 mod offload;
+mod reaching;
 mod recovering;
+mod relay;
 mod rendezvous;
 mod services;
 mod shortages;
@@ -25,4 +27,7 @@ mod sparse;
 mod starting;
 #[cfg(feature = "cli")]
 mod status;
+mod strangers;
 mod support;
+mod ucx_start;
+mod wire;

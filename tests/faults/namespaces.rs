@@ -17,7 +17,7 @@ use crate::support::*;
 use common::process::eventually;
 use common::{self, Ending, block_on};
 
-fn shell(script: &str) {
+pub fn shell(script: &str) {
     assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
 }
 

@@ -12,7 +12,7 @@ use crate::support::*;
 use common::process::eventually;
 use common::{self, assert_says, block_on};
 
-const PROTOCOL: u32 = 6;
+pub const PROTOCOL: u32 = 6;
 
 fn connect(change: impl FnOnce(&mut Config)) -> Result<Comm> {
     let mut config = Config::from_env().unwrap();
@@ -24,13 +24,16 @@ fn rendezvous() -> String {
     std::env::var("UNISONO_RENDEZVOUS").unwrap()
 }
 
-fn hello(protocol: u32) -> Vec<u8> {
+pub fn hello(protocol: u32) -> Vec<u8> {
     [b"unisono\n".as_slice(), &protocol.to_le_bytes(), &[0; 8], b"B", &[0; 32]].concat()
 }
 
-fn is_hung_up_on(mut stream: &TcpStream) -> bool {
+pub fn is_hung_up_on(mut stream: &TcpStream) -> bool {
     stream.set_nonblocking(true).unwrap();
-    !stream.read(&mut [0]).is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
+    // What the listener has answered is read first.
+    !stream
+        .read_to_end(&mut Vec::new())
+        .is_err_and(|it| it.kind() == std::io::ErrorKind::WouldBlock)
 }
 
 #[test]

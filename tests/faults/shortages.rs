@@ -16,7 +16,7 @@ use crate::support::*;
 use common::process::descriptors;
 use common::{self, assert_says, block_on};
 
-fn limit(resource: Resource, current: usize) {
+pub fn limit(resource: Resource, current: usize) {
     setrlimit(resource, Rlimit { current: Some(current as u64), ..getrlimit(resource) }).unwrap();
 }
 

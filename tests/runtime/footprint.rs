@@ -1,10 +1,11 @@
 //! What a rank opens, loads and changes in its process, and that it gives all of it back.
 
 use std::mem::MaybeUninit;
-use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 
-use common::process::{descriptors, entries, eventually, mappings, shared_mappings};
+use common::process::{
+    descriptors, entries, eventually, internet_sockets, mappings, shared_mappings,
+};
 use common::{ALL_LAYOUTS, BOTH_TRANSPORTS, assert_says, jobs, ring};
 use futures::executor::block_on;
 use unisono::{Comm, Config, Error, Reduce};
@@ -18,19 +19,6 @@ async fn make_traffic(comm: &mut Comm) {
         let sum = comm.allreduce(comm.alloc::<u64>(len).unwrap(), Reduce::Sum).await.unwrap();
         comm.sendrecv(sum, next, vec![0; len], previous, 0).await.unwrap();
     }
-}
-
-/// This process's TCP and UDP sockets, and where each is bound.
-fn internet_sockets() -> Vec<(OwnedFd, SocketAddr)> {
-    let sockets = descriptors().into_iter().filter(|(_, target)| target.starts_with("socket:"));
-    let inspect = |(link, _): (std::path::PathBuf, _)| {
-        let number = link.file_name()?.to_str()?.parse().ok()?;
-        // SAFETY: it is only duplicated, which fails harmlessly if it has just been closed.
-        let socket = unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned().ok()?;
-        let address = rustix::net::getsockname(&socket).ok()?.try_into().ok()?;
-        Some((socket, address))
-    };
-    sockets.filter_map(inspect).collect()
 }
 
 /// Zero for a socket that is not TCP's.

@@ -11,7 +11,12 @@ use super::library::Library;
 use super::sys::{self, Handle, Oob};
 use crate::config::Config;
 use crate::error::Reason;
+use crate::os::environment::set_default;
+use crate::os::socket::claim_port;
 use crate::os::variable;
+use crate::transport::ucx;
+
+const PORTS: &str = "UCX_TCP_PORT_RANGE";
 
 static IDLE: Mutex<Vec<Context>> = Mutex::new(Vec::new());
 
@@ -23,7 +28,7 @@ pub(super) struct Context {
     pub is_joint: bool,
 }
 
-// SAFETY: UCC was initialised for use from any thread, and nothing else has the handle.
+// SAFETY: UCC ties a context to no thread, and nothing else has the handle.
 unsafe impl Send for Context {}
 
 impl Context {
@@ -35,27 +40,33 @@ impl Context {
     /// For a joint context, `oob` must stay valid for ever.
     pub unsafe fn get(library: &Library, config: &Config, oob: Oob) -> Result<Context, Reason> {
         // UCC has a UCX context of its own, whose ports are as open as the crate's.
-        let network = variable("UCC_NET_DEVICES").or(config.network.clone());
-        let network = network.or(variable("UCX_NET_DEVICES")).unwrap_or("lo".into());
+        let network = variable("UCC_NET_DEVICES").filter(|_| !config.is_on_one_machine);
+        let network = network.unwrap_or_else(|| ucx::device_list(config));
         let is_joint = config.in_network;
         if let Some(idle) =
             IDLE.lock().extract_if(.., |it| !is_joint && it.network == network).next()
         {
             return Ok(idle);
         }
+        // UCC has no call by which to change the settings of its UCX.
+        if let Some(ports) = config.ports.as_ref().filter(|_| variable(PORTS).is_none()) {
+            // UCX would look for a free port for ever.
+            let free = config.ports_to_try().find_map(claim_port);
+            free.ok_or_else(|| config.no_port(std::io::ErrorKind::AddrInUse.into()))?;
+            set_default(&format!("UCC_{PORTS}"), &format!("{}-{}", ports.start(), ports.end()));
+        }
+        let instance = match is_joint && variable("UCC_TL_MLX5_MCAST_ENABLE").is_some() {
+            true => library.without_locks()?,
+            false => library.handle,
+        };
         let mask = if is_joint { sys::CONTEXT_PARAM_FIELD_OOB } else { 0 };
         let parameters = sys::ContextParams { mask, before: 0, oob, rest: [0; 3] };
         let (ucc, [mut options, mut handle]) = (&library.ucc, [ptr::null_mut(); 2]);
         // SAFETY: each call gets what the one before made, and the caller vouches for `oob`.
         unsafe {
-            ucc.check((ucc.ucc_context_config_read)(library.handle, ptr::null(), &mut options))?;
+            ucc.check((ucc.ucc_context_config_read)(instance, ptr::null(), &mut options))?;
             let made = adjust(library, options, &network).and_then(|()| {
-                ucc.check((ucc.ucc_context_create)(
-                    library.handle,
-                    &parameters,
-                    options,
-                    &mut handle,
-                ))
+                ucc.check((ucc.ucc_context_create)(instance, &parameters, options, &mut handle))
             });
             (ucc.ucc_context_config_release)(options);
             made.map(|()| Context { handle, network, is_joint })

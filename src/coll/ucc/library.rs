@@ -1,6 +1,6 @@
 //! Loading libucc.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_uint};
 use std::path::Path;
 use std::ptr;
 
@@ -22,6 +22,8 @@ const OLDEST: [u32; 2] = [1, 5];
 
 pub(crate) struct Library {
     pub(super) ucc: Ucc,
+    /// Whichever thread drives an engine calls UCC, and a process may have several engines. So this
+    /// instance of the library is for any number of threads.
     pub(super) handle: Handle,
 }
 
@@ -37,9 +39,18 @@ pub(crate) fn load(chosen: Option<&Path>) -> Result<&'static Library> {
         return Ok(library);
     }
     let ucc = open(chosen)?;
-    let handle = keeping_signal_handlers(|| ucc.initialise())
+    let handle = keeping_signal_handlers(|| ucc.initialise(sys::THREAD_MULTIPLE))
         .map_err(|cause| UCC.unavailable(cause.reword(|it| format!("it does not start ({it})"))))?;
     Ok(loaded.insert(Box::leak(Box::new(Library { ucc, handle }))))
+}
+
+impl Library {
+    /// Another instance of the library, for a context that may use multicast, which UCC only starts in
+    /// an instance without locks. That is safe, because one thread at a time uses a context, and the
+    /// parts that all instances share keep the locks that the first gave them.
+    pub(super) fn without_locks(&self) -> Result<Handle, Reason> {
+        self.ucc.initialise(sys::THREAD_SINGLE)
+    }
 }
 
 /// The version of the library that would be used.
@@ -66,9 +77,8 @@ impl Ucc {
         [major, minor, patch]
     }
 
-    /// Whichever thread drives an engine calls UCC, and a process may have several engines.
-    fn initialise(&self) -> Result<Handle, Reason> {
-        let (mask, thread_mode) = (sys::LIB_PARAM_FIELD_THREAD_MODE, sys::THREAD_MULTIPLE);
+    fn initialise(&self, thread_mode: c_uint) -> Result<Handle, Reason> {
+        let mask = sys::LIB_PARAM_FIELD_THREAD_MODE;
         let parameters = sys::LibParams { mask, thread_mode, rest: Default::default() };
         let ([major, minor], mut options, mut handle) = (OLDEST, ptr::null_mut(), ptr::null_mut());
         // SAFETY: each call gets what the one before made.

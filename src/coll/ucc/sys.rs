@@ -22,6 +22,7 @@ constants! {
     OK: Status = 0;
     INPROGRESS: Status = 1;
     ERR_NO_MESSAGE: Status = -6;
+    THREAD_SINGLE: c_uint = 0;
     THREAD_MULTIPLE: c_uint = 2;
     LIB_PARAM_FIELD_THREAD_MODE: u64 = 1 << 0;
     CONTEXT_PARAM_FIELD_OOB: u64 = 1 << 2;

@@ -70,6 +70,9 @@ impl Transport for Ucx {
         config.check_network()?;
         let worker = Worker::new(config, executor.alarm.clone())?;
         executor.add_source(worker.clone());
+        if worker.has_rdma {
+            executor.requests.keep_long_staging();
+        }
         Ok(Rc::new(Ucx { worker, identity: info.borrow().identity, endpoints: RefCell::default() }))
     }
 

@@ -6,8 +6,9 @@ use std::path::Path;
 use parking_lot::Mutex;
 
 use super::sys::{self, Ucp};
-use crate::error::{LibraryError, Result};
+use crate::error::{Error, LibraryError, Result};
 use crate::os::library::{OptionalLibrary, keeping_signal_handlers};
+use crate::os::process::check_free_descriptors;
 
 pub(super) const UCX: OptionalLibrary = OptionalLibrary {
     name: "UCX",
@@ -23,6 +24,8 @@ pub(super) fn load(chosen: Option<&Path>) -> Result<&'static Ucp> {
     if let Some(ucp) = *loaded {
         return Ok(ucp);
     }
+    // The loader's error for a lack of descriptors would read as if UCX were not installed.
+    check_free_descriptors(1).map_err(|error| Error::system("loading UCX", error))?;
     let library = keeping_signal_handlers(|| UCX.open(chosen, &[]))?;
     // SAFETY: the bindings describe these symbols in every version that passes the check below.
     let ucp = unsafe { Ucp::from_library(library) }.map_err(|it| UCX.unavailable(it))?;

@@ -4,7 +4,10 @@
 //! transport interface. The calls on one worker never overlap, and its callbacks only record results.
 
 mod connection;
+mod context;
+mod devices;
 mod endpoint;
+mod events;
 mod library;
 mod request;
 mod settings;
@@ -13,7 +16,8 @@ mod sys;
 mod worker;
 
 pub(crate) use connection::Connection;
+pub(crate) use context::{device_list, gives_rdma};
 pub(crate) use endpoint::Ucx;
 pub(crate) use library::describe;
 pub(crate) use request::Owner;
-pub(crate) use worker::{Worker, gives_rdma};
+pub(crate) use worker::Worker;

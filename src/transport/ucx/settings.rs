@@ -1,27 +1,36 @@
 //! Where we want UCX to depart from its defaults. Whatever the user has set is left alone.
 
+use super::devices::UcxDevices;
 use crate::config::{Config, TransportChoice};
 
 const SHARED_MEMORY: [&str; 6] = ["all", "sm", "shm", "mm", "posix", "sysv"];
 
-/// UCX's ports are unauthenticated, so they stay on loopback unless a network is named.
-pub(super) fn devices(config: &Config, user_setting: impl Fn(&str) -> Option<String>) -> String {
-    config.network.clone().or(user_setting("NET_DEVICES")).unwrap_or("lo".into())
+/// What the names of UCX's transports over RDMA begin with.
+const RDMA: [&str; 6] = ["all", "ib", "rc", "dc", "ud", "srd"];
+
+/// Whether that value of `UCX_TLS` leaves UCX a transport over RDMA.
+pub(super) fn allows_rdma(transports: Option<&str>) -> bool {
+    let transports = transports.unwrap_or("all");
+    match transports.strip_prefix('^') {
+        Some(excluded) => excluded.split(',').all(|name| name != "ib"),
+        None => transports.split(',').any(|name| RDMA.iter().any(|it| name.starts_with(it))),
+    }
 }
 
 /// The keys and values for `ucp_config_modify` in that `version`. `user_setting` gives the value of the
-/// user's variable for a key.
+/// user's variable for a key. `port` is the one on which TCP is to listen.
 pub(super) fn changes(
     config: &Config,
+    devices: &UcxDevices,
+    port: Option<u16>,
     version: [u32; 3],
     user_setting: impl Fn(&str) -> Option<String>,
 ) -> Vec<(&'static str, String)> {
-    let devices = devices(config, &user_setting);
     let mut defaults = Vec::new();
 
     // UCX stripes over two devices at most, and over one where it sends without RDMA.
-    let rails = devices.split(',').count();
-    if rails > 1 && !devices.starts_with('^') {
+    let rails = devices.rails;
+    if rails > 1 || rails == 1 && devices.rdma.len() > 1 {
         defaults.extend(["MAX_RNDV_RAILS", "MAX_EAGER_RAILS"].map(|key| (key, rails.to_string())));
     }
 
@@ -38,13 +47,14 @@ pub(super) fn changes(
     }
     defaults.push(("TLS", transports));
 
-    // UCX warns of a key that no transport takes. An RDMA device is named with its port: `mlx5_0:1`.
-    if has_tcp && (devices.starts_with('^') || devices.split(',').any(|it| !it.contains(':'))) {
+    // UCX warns of a key that no transport takes.
+    if has_tcp && devices.have_interface() {
+        defaults.extend(port.map(|port| ("TCP_PORT_RANGE", port.to_string())));
         defaults
             .extend(for_tcp(version, rails, &user_setting).map(|(key, value)| (key, value.into())));
     }
     defaults.retain(|(key, _)| user_setting(key).is_none());
-    defaults.push(("NET_DEVICES", devices));
+    defaults.push(("NET_DEVICES", devices.list.clone()));
 
     // Each version accepts only one spelling, and up to 1.20.0 the other is not refused but ignored.
     if version < [1, 17, 0] {
@@ -90,7 +100,10 @@ mod tests {
     fn check(config: &Config, minor: u32, variables: &str, expected: &str) {
         let pairs = || variables.split(' ').filter_map(|pair| pair.split_once('='));
         let user_setting = |key: &str| pairs().find(|pair| pair.0 == key).map(|pair| pair.1.into());
-        let changes = changes(config, [1, minor, 0], user_setting);
+        let network = user_setting("NET_DEVICES").or(Some("lo".into()));
+        let named = Config { network, ..Config::default() };
+        let devices = UcxDevices::among(Default::default(), &named, None, |_| false);
+        let changes = changes(config, &devices, Some(7000), [1, minor, 0], user_setting);
         let changes = Vec::from_iter(changes.iter().map(|(key, value)| format!("{key}={value}")));
         for word in expected.split(' ') {
             let is_there = changes.iter().any(|it| it.starts_with(word.trim_start_matches('!')));
@@ -101,7 +114,7 @@ mod tests {
     #[test]
     fn each_version_gets_the_spelling_that_it_heeds() {
         let config = Config::default();
-        check(&config, 13, "", "MAX_IOV=0 CONN_NB=y !TCP_ NET_DEVICES=lo");
+        check(&config, 13, "", "MAX_IOV=0 CONN_NB=y PORT_RANGE=7000 !TCP_ NET_DEVICES=lo");
         check(&config, 16, "TCP_CONN_NB=n", "MAX_IOV=0 !CONN_NB PROTO_ENABLE=n");
         check(&config, 17, "", "TCP_MAX_IOV=0 TCP_CONN_NB=y TCP_TX_SEG_SIZE=256K !MAX_IOV");
     }
@@ -117,6 +130,12 @@ mod tests {
         ] {
             check(&Config::default(), 22, variables, expected);
         }
+    }
+
+    #[test]
+    fn the_users_transports_may_rule_rdma_out() {
+        assert!([None, Some("rc_x,sm"), Some("^tcp"), Some("srd")].into_iter().all(allows_rdma));
+        assert!(![Some("tcp,self"), Some("^ib,sm")].into_iter().any(allows_rdma));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! A UCX context and its worker: starting them, receiving, progress and shutting down.
+//! A UCX worker: starting it, receiving, progress and shutting down.
 //!
 //! **The worker must not be progressed after it has closed an endpoint with unsent data to a live peer.**
 //! Closing a TCP
@@ -10,94 +10,110 @@
 //! frozen, whose endpoint would hold buffers and block every flush.
 
 use std::cell::{Cell, RefCell};
-use std::ffi::{CString, c_void};
-use std::os::fd::BorrowedFd;
+use std::ffi::c_void;
 use std::ptr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use super::context::{self, check_descriptors, devices_here, user_setting};
+use super::devices::UcxDevices;
+use super::events::Events;
 use super::request::{Direction, Owner, Requests, immediate_status};
 use super::sys::{self, Ucp};
 use super::{library, settings};
 use crate::config::Config;
 use crate::engine::{Alarm, Source};
 use crate::error::{Error, Reason, Result};
-use crate::os::variable;
+use crate::os::socket::claim_port;
 use crate::transport::transfer::{Outcome, Transfer, TransferTable};
 
 /// How long a worker that is dropped with unfinished transfers waits for its peers to read.
 const LAST_FLUSH: Duration = Duration::from_millis(250);
+/// With how many ports UCX is started, as another process may take a port before UCX binds it.
+const PORT_ATTEMPTS: usize = 3;
 
 pub(crate) struct Worker {
     pub(super) ucp: &'static Ucp,
-    context: sys::ucp_context_h,
+    context: context::Context,
     pub(super) handle: sys::ucp_worker_h,
-    /// The descriptor that becomes readable when an armed worker has work.
-    events: i32,
+    events: Events,
     alarm: Arc<Alarm>,
     pub(super) requests: Requests,
     /// Endpoints that are no longer needed, each with the flag that its error handler sets.
     retired: RefCell<Vec<(sys::ucp_ep_h, Rc<Cell<bool>>)>>,
     /// Counts the events that UCX has handled.
     pub(super) activity: Cell<u64>,
+    pub(super) has_rdma: bool,
 }
 
 impl Worker {
     /// The worker's events ring `alarm` while the worker is [armed](Source::arm).
     pub fn new(config: &Config, alarm: Arc<Alarm>) -> Result<Rc<Worker>> {
-        let ucp = library::load(config.ucx_library.as_deref())?;
-        let mut worker = Worker {
-            ucp,
-            context: ptr::null_mut(),
-            handle: ptr::null_mut(),
-            events: -1,
-            alarm,
-            requests: Requests::new(ucp, settings::devices(config, user_setting)),
-            retired: RefCell::default(),
-            activity: Cell::new(0),
+        let (ucp, devices) = (library::load(config.ucx_library.as_deref())?, devices_here(config));
+        check_descriptors(devices.list.split(',').count().max(devices.rdma.len()))?;
+        let start = |port| {
+            Worker::start(ucp, config, &devices, port, alarm.clone()).map(Rc::new).map_err(
+                |cause| {
+                    let advice =
+                        "Check UNISONO_NETWORK and the UCX_* variables against `ucx_info -d`";
+                    Error::system(
+                        "starting UCX",
+                        cause.reword(|cause| format!("{cause}. {advice}")),
+                    )
+                },
+            )
         };
-        worker.start(config).map_err(|cause| {
-            let advice = "Check UNISONO_NETWORK and the UCX_* variables against `ucx_info -d`";
-            Error::system("starting UCX", cause.reword(|cause| format!("{cause}. {advice}")))
-        })?;
-        Ok(Rc::new(worker))
+        if config.ports.is_none() || !devices.have_interface() {
+            return start(None);
+        }
+        // Given a range, UCX would look for a free port in it for ever. So it is given one port.
+        let mut outcome = Err(config.no_port(std::io::ErrorKind::AddrInUse.into()));
+        for (port, _claim) in config.ports_to_try().filter_map(claim_port).take(PORT_ATTEMPTS) {
+            outcome = start(Some(port));
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        outcome
     }
 
-    fn start(&mut self, config: &Config) -> Result<(), Reason> {
-        let ucp = self.ucp;
-        let context = sys::ucp_params_t {
-            field_mask: sys::UCP_PARAM_FIELD_FEATURES.into(),
-            features: (sys::UCP_FEATURE_TAG | sys::UCP_FEATURE_WAKEUP).into(),
-            ..Default::default()
+    fn start(
+        ucp: &'static Ucp,
+        config: &Config,
+        devices: &UcxDevices,
+        port: Option<u16>,
+        alarm: Arc<Alarm>,
+    ) -> Result<Worker, Reason> {
+        let changes = settings::changes(config, devices, port, ucp.version(), user_setting);
+        let has_events = devices.have_events();
+        let mut worker = Worker {
+            ucp,
+            context: context::Context::new(ucp, has_events, &changes)?,
+            handle: ptr::null_mut(),
+            events: if has_events { Events::Descriptor(-1) } else { Events::timer()? },
+            alarm,
+            requests: Requests::new(ucp, devices.list.clone()),
+            retired: RefCell::default(),
+            activity: Cell::new(0),
+            has_rdma: !devices.rdma.is_empty(),
         };
-        let worker = sys::ucp_worker_params_t {
+        let parameters = sys::ucp_worker_params_t {
             field_mask: sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
             thread_mode: sys::UCS_THREAD_MODE_SERIALIZED,
             ..Default::default()
         };
-        let (major, minor) = (sys::UCP_API_MAJOR, sys::UCP_API_MINOR);
+        let Worker { context, handle, events, .. } = &mut worker;
         // SAFETY: each call gets what the one before made, and `drop` frees what exists.
         unsafe {
-            let mut options = ptr::null_mut();
-            ucp.check(ucp.ucp_config_read(ptr::null(), ptr::null(), &mut options))?;
-            let started = adjust(ucp, options, config).and_then(|()| {
-                let status =
-                    ucp.ucp_init_version(major, minor, &context, options, &mut self.context);
-                Ok(ucp.check(status)?)
-            });
-            ucp.ucp_config_release(options);
-            started?;
-            ucp.check(ucp.ucp_worker_create(self.context, &worker, &mut self.handle))?;
-            ucp.check(ucp.ucp_worker_get_efd(self.handle, &mut self.events))?;
+            ucp.check(ucp.ucp_worker_create(context.handle, &parameters, handle))?;
+            if let Events::Descriptor(descriptor) = events {
+                ucp.check(ucp.ucp_worker_get_efd(*handle, descriptor))?;
+            }
         }
-        Ok(self.alarm.add(self.events())?)
-    }
-
-    fn events(&self) -> BorrowedFd<'_> {
-        // SAFETY: the descriptor is open as long as the worker.
-        unsafe { BorrowedFd::borrow_raw(self.events) }
+        worker.alarm.add(worker.events.descriptor())?;
+        Ok(worker)
     }
 
     /// Whether this version's `ucp_request_send_state_ff` asserts that UCX never gives up an answer
@@ -111,7 +127,7 @@ impl Worker {
         let field_mask = sys::UCP_ATTR_FIELD_MEMORY_TYPES.into();
         let mut attributes = sys::ucp_context_attr_t { field_mask, ..Default::default() };
         // SAFETY: the context is live, and UCX writes the field that it is asked for.
-        let status = unsafe { self.ucp.ucp_context_query(self.context, &mut attributes) };
+        let status = unsafe { self.ucp.ucp_context_query(self.context.handle, &mut attributes) };
         status == sys::UCS_OK && attributes.memory_types >> sys::UCS_MEMORY_TYPE_CUDA & 1 == 1
     }
 
@@ -204,38 +220,6 @@ impl Worker {
     }
 }
 
-/// Whether UCX can be loaded, and has an RDMA port on a network that it may use. It loads UCX only if
-/// there is such a port.
-pub(crate) fn gives_rdma(config: &Config) -> bool {
-    let named = crate::config::NamedDevices::here(config.unencrypted_network().as_deref());
-    named.devices.rdma.iter().any(|port| port.is_active)
-        && library::load(config.ucx_library.as_deref()).is_ok()
-}
-
-/// The value of the user's variable for one of UCX's keys.
-fn user_setting(key: &str) -> Option<String> {
-    variable(&format!("UCX_{key}"))
-}
-
-/// # Safety
-/// `options` must be a live configuration of `ucp`.
-unsafe fn adjust(
-    ucp: &Ucp,
-    options: *mut sys::ucp_config_t,
-    config: &Config,
-) -> Result<(), Reason> {
-    for (key, value) in settings::changes(config, ucp.version(), user_setting) {
-        let refused =
-            |cause: Reason| cause.reword(|cause| format!("it refuses {key}={value:?} ({cause})"));
-        let text = |text: &str| CString::new(text).map_err(|it| refused(it.to_string().into()));
-        let (key, value) = (text(key)?, text(&value)?);
-        // SAFETY: the caller vouches for the options, and UCX copies the strings.
-        let status = unsafe { ucp.ucp_config_modify(options, key.as_ptr(), value.as_ptr()) };
-        ucp.check(status).map_err(|cause| refused(cause.into()))?;
-    }
-    Ok(())
-}
-
 impl TransferTable for Worker {
     fn poll(&self, id: u64, cx: &mut Context<'_>) -> Poll<Outcome> {
         self.requests.poll(id as usize, cx)
@@ -259,9 +243,10 @@ impl Source for Worker {
 
     fn arm(&self) -> bool {
         // SAFETY: as for `progress`, which UCX wants called until it finds nothing before arming.
+        let arm = || unsafe { self.ucp.ucp_worker_arm(self.handle) } == sys::UCS_OK;
         !self.progress()
-            && unsafe { self.ucp.ucp_worker_arm(self.handle) } == sys::UCS_OK
-            && self.alarm.listen_once(self.events()).is_ok()
+            && (self.events.start_timer(self.activity.get()) || arm())
+            && self.alarm.listen_once(self.events.descriptor()).is_ok()
     }
 
     /// A finished send may still sit in UCX's buffer, and peers wait for its acknowledgements.
@@ -321,9 +306,6 @@ impl Drop for Worker {
                 }
                 self.requests.abandon_orphans();
                 self.ucp.ucp_worker_destroy(self.handle);
-            }
-            if !self.context.is_null() {
-                self.ucp.ucp_cleanup(self.context);
             }
         }
     }

@@ -1,0 +1,45 @@
+//! A host that forwards ports, as a load balancer or an ssh tunnel does.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::thread::spawn;
+
+const RELEASE_PORT: u16 = 7999;
+
+/// Forwards each of the ports to the same port of its host, until so many `users` have released the
+/// relay. The byte at offset `flip` of each direction is altered.
+pub fn relay(forwarded: &[(u16, &str)], flip: Option<usize>, users: usize) {
+    let listen = |port| TcpListener::bind(("0.0.0.0", port)).unwrap();
+    let releases = listen(RELEASE_PORT);
+    for &(port, host) in forwarded {
+        let (listener, host) = (listen(port), host.to_owned());
+        spawn(move || {
+            for client in listener.incoming().flatten() {
+                let Ok(server) = TcpStream::connect((&*host, port)) else { continue };
+                let back = [&server, &client].map(|it| it.try_clone().unwrap());
+                spawn(move || pass_on(back, flip));
+                spawn(move || pass_on([client, server], flip));
+            }
+        });
+    }
+    releases.incoming().take(users).for_each(drop);
+}
+
+pub fn release_relay(host: &str) {
+    TcpStream::connect((host, RELEASE_PORT)).unwrap();
+}
+
+fn pass_on([mut from, mut to]: [TcpStream; 2], flip: Option<usize>) {
+    let (mut bytes, mut passed) = ([0; 4096], 0);
+    to.set_nodelay(true).unwrap();
+    while let Ok(len @ 1..) = from.read(&mut bytes) {
+        if let Some(byte) = flip.and_then(|at| bytes[..len].get_mut(at.checked_sub(passed)?)) {
+            *byte ^= 4;
+        }
+        passed += len;
+        if to.write_all(&bytes[..len]).is_err() {
+            break;
+        }
+    }
+    let _ = to.shutdown(Shutdown::Write);
+}
