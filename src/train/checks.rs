@@ -2,6 +2,10 @@
 
 use std::fmt::Display;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::WireError;
 use crate::{Comm, Error, Result};
 
 /// Fails on every rank unless all have the same list of `terms`, with an error that shows the first
@@ -19,6 +23,24 @@ pub(super) async fn check_agreement(comm: &mut Comm, call: &str, terms: Vec<Stri
         None => format!("{call} with nothing after {}", terms[place - 1]),
     };
     Err(comm.mismatch([0, other], [first, second].map(describe)))
+}
+
+/// Gives every rank all ranks' values, or else the error of the lowest rank that has one. Collective.
+pub(super) async fn share<T: Serialize + DeserializeOwned>(
+    comm: &mut Comm,
+    own: Result<T>,
+) -> Result<Vec<T>> {
+    let error = own.as_ref().err().cloned();
+    let gathering = comm.allgather_value(&own.map_err(WireError::from));
+    let all: Result<_> = gathering.await?.into_iter().map(|it| Ok(it?)).collect();
+    // This rank's own copy of an error still has its source.
+    all.map_err(|first| error.filter(|own| *own == first).unwrap_or(first))
+}
+
+/// Fails on every rank if `own` has on any. Collective.
+pub(super) async fn fail_together<T>(comm: &mut Comm, own: Result<T>) -> Result<T> {
+    let outcome = own.as_ref().map(drop).map_err(Error::clone);
+    share(comm, outcome).await.and(own)
 }
 
 /// The error for an invalid argument of a call that is not collective.

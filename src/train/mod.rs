@@ -46,6 +46,7 @@ mod options;
 mod parameter;
 mod part;
 mod plan;
+mod reshard;
 mod sampler;
 
 pub use compression::Traffic;
@@ -56,4 +57,5 @@ pub use mesh::{Mesh, MeshGradients};
 pub use options::{Compression, Options};
 pub use parameter::Parameter;
 pub use part::Part;
+pub use reshard::{Moved, Scalar, Source, Target};
 pub use sampler::{Sampler, Share};

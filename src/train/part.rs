@@ -31,15 +31,21 @@ impl Part {
         shape: impl Into<Vec<usize>>,
         bounds: impl Into<Vec<Range<usize>>>,
     ) -> Result<Part> {
-        let (name, shape, bounds) = (name.into(), shape.into(), bounds.into());
-        count_elements(&name, &shape).map_err(Error::plan)?;
-        if !fits(&bounds, &shape) {
-            return Err(Error::plan(format_args!(
+        let part = Part { name: name.into(), shape: shape.into(), bounds: Some(bounds.into()) };
+        part.check().map_err(Error::plan)?;
+        Ok(part)
+    }
+
+    pub(super) fn check(&self) -> Result<(), String> {
+        let Part { name, shape, bounds } = self;
+        count_elements(name, shape)?;
+        match bounds {
+            Some(bounds) if !fits(bounds, shape) => Err(format!(
                 "{bounds:?} is not a part of {name:?}, of shape {shape:?}. Give each dimension a \
                  range that runs upward and ends within it"
-            )));
+            )),
+            _ => Ok(()),
         }
-        Ok(Part { name, shape, bounds: Some(bounds) })
     }
 
     /// All of a tensor.

@@ -2,6 +2,7 @@
 
 mod axes;
 mod gradients;
+mod reshard;
 
 use unisono::train::{Mesh, Parameter, Part};
 
