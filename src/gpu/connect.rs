@@ -53,8 +53,8 @@ fn report_no_network(group: &Group) -> Fallible {
         (GpuChoice::Native, _) => {}
         _ if group.rank == 0 => SAID.call_once(|| {
             group.executor().log.warn(format!(
-                "between machines, the GPUs' data goes through host memory and TCP. The job loses RDMA \
-                 and GPUDirect, and its calls cannot be enqueued on a stream or captured in a graph. \
+                "between machines, the GPUs' data goes through host memory and TCP. There the job loses \
+                 NCCL, RDMA and GPUDirect, and it stages enqueued calls whole on the host. \
                  {cause}"
             ));
         }),

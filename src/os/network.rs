@@ -19,7 +19,7 @@ pub(crate) struct Interface {
 }
 
 /// A port of an InfiniBand, RoCE or EFA device.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct RdmaPort {
     /// The device and the port's number, as UCX writes them: `mlx5_0:1`.
     pub name: String,

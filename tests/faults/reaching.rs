@@ -22,7 +22,7 @@ fn talk_to_all(config: Config) {
     for shift in 1..size {
         let (to, from) = ((rank + shift) % size, (rank + size - shift) % size);
         let got = comm.sendrecv(vec![rank; 50_000], to, vec![0; 50_000], from, 0).wait().unwrap();
-        assert!(got.1.buffer == vec![from; 50_000]);
+        assert!(got.1 == vec![from; 50_000]);
     }
     comm.close().wait().unwrap();
 }

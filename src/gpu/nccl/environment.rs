@@ -1,13 +1,13 @@
 //! The settings that NCCL takes only from environment variables, and reads once for the process.
 
-use std::path::Path;
 use std::sync::Once;
 
 use parking_lot::Mutex;
 
-use crate::config::Config;
+use crate::config::{Config, NamedDevices};
 use crate::error::{Error, Result};
 use crate::os::environment::set_default;
+use crate::os::network::Devices;
 use crate::os::{variable, warn_user};
 
 const INTERFACES: &str = "NCCL_SOCKET_IFNAME";
@@ -89,35 +89,27 @@ fn number(name: &str) -> Option<i64> {
 }
 
 fn interfaces(config: &Config) -> Option<String> {
-    let named = config.network.clone().or(variable("UCX_NET_DEVICES"));
-    let present = if_addrs::get_if_addrs().unwrap_or_default();
-    let has_address = |name: &str| present.iter().any(|it| it.name == name);
-    among(named.as_deref().unwrap_or("lo"), Path::new("/sys/class/infiniband"), has_address)
+    among(config.unencrypted_network().as_deref().unwrap_or("lo"), &Devices::here())
 }
 
 /// Translates a list of UCX devices into a value of `NCCL_SOCKET_IFNAME`. An RDMA device, such as
 /// `mlx5_0:1`, stands for its IP interfaces.
-fn among(named: &str, rdma: &Path, has_address: impl Fn(&str) -> bool) -> Option<String> {
-    if named == "all" {
-        return Some(ANY.into());
-    }
-    let (excluded, mut names) = (named.strip_prefix('^'), Vec::new());
-    for name in excluded.unwrap_or(named).split(',') {
-        let device = name.split_once(':').map(|(device, _)| rdma.join(device).join("device/net"));
-        let entries = device.and_then(|it| it.read_dir().ok()).into_iter().flatten().flatten();
-        names.push(name.to_owned());
-        names.extend(entries.filter_map(|it| it.file_name().into_string().ok()));
-    }
-    names.retain(|name| has_address(name));
-    match excluded {
-        Some(_) => Some(names.iter().fold(ANY.into(), |list, name| format!("{list},{name}"))),
-        None => (!names.is_empty()).then(|| format!("={}", names.join(","))),
+fn among(named: &str, all: &Devices) -> Option<String> {
+    let names = |list| {
+        let interfaces = NamedDevices::among(all, list).devices.interfaces.into_iter();
+        Vec::from_iter(interfaces.map(|it| it.name))
+    };
+    match named.strip_prefix('^') {
+        _ if named == "all" => Some(ANY.into()),
+        Some(excluded) => Some([vec![ANY.into()], names(excluded)].concat().join(",")),
+        None => Some(format!("={}", names(named).join(","))).filter(|list| list != "="),
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::{ANY, LOOPBACK, among, check_modes};
+    use crate::os::network::{Devices, Interface, RdmaPort};
 
     #[test]
     fn old_versions_are_not_used_for_nonblocking_collectives() {
@@ -129,11 +121,14 @@ mod tests {
 
     #[test]
     fn nccl_gets_the_named_devices_that_have_an_address() {
-        let rdma = tempfile::tempdir().unwrap();
-        for interface in ["mlx5_0/device/net/ib0", "mlx5_1/device/net/ib1"] {
-            std::fs::create_dir_all(rdma.path().join(interface)).unwrap();
-        }
-        let list = |named| among(named, rdma.path(), |it| ["lo", "eth0", "ib0"].contains(&it));
+        let interfaces = ["lo", "eth0", "ib0"].map(|it| Interface { name: it.into(), ips: vec![] });
+        let rdma = [0, 1].map(|number| RdmaPort {
+            name: format!("mlx5_{number}:1"),
+            interfaces: vec![format!("ib{number}")],
+            ..RdmaPort::default()
+        });
+        let all = Devices { interfaces: interfaces.into(), rdma: rdma.into() };
+        let list = |named| among(named, &all);
         assert_eq!(list("lo").unwrap(), LOOPBACK);
         assert_eq!(list("eth0,mlx5_0:1,mlx5_1:1").unwrap(), "=eth0,ib0");
         assert_eq!(list("mlx5_1:1"), None);
