@@ -50,7 +50,8 @@ impl Diagnosis {
             (format!("Algorithms for a team of {ranks} {layout}"), algorithms(&config, &topology))
         };
         let launch = Launch::from_env(&config);
-        let spans_machines = launch.as_ref().is_ok_and(|launch| launch.spans_machines);
+        let spans_machines =
+            launch.as_ref().is_ok_and(|launch| launch.spans_machines == Some(true));
         if spans_machines {
             diagnosis.problems.extend(require_named(&config).err());
         }

@@ -96,7 +96,8 @@ pub enum Error {
         ranks: Vec<usize>,
         /// Their ranks in the job.
         job_ranks: Box<[usize]>,
-        /// The calls through which one of them waits for this rank in turn, if it does.
+        /// The calls through which one of them waits for this rank in turn, if it does. While ranks
+        /// connect, what was tried and what that suggests.
         cycle: Option<Box<str>>,
         /// The operation that waited.
         operation: String,
@@ -328,6 +329,14 @@ impl Error {
             waited,
             setting,
         }
+    }
+
+    /// Adds to a timeout while connecting what is known of its cause.
+    pub(crate) fn with_finding(mut self, finding: String) -> Error {
+        if let Error::Timeout { cycle, .. } = &mut self {
+            *cycle = Some(finding.into());
+        }
+        self
     }
 
     pub(crate) fn forked() -> Error {

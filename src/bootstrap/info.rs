@@ -36,6 +36,8 @@ pub(crate) struct PeerInfo {
     pub ips: Vec<IpAddr>,
     /// Whether `UNISONO_TRANSPORT=auto` may take UCX for this rank.
     pub uses_rdma: bool,
+    /// Whether the process, if it joins a running team, takes no rank but its own.
+    pub(super) keeps_rank: bool,
     cpus: Vec<u16>,
     /// A digest of the rank's control group, whose processes share the time of `quota` CPUs.
     cgroup: u64,
@@ -60,6 +62,7 @@ impl PeerInfo {
                 port: None,
                 ip: None,
                 ips: Vec::new(),
+                keeps_rank: false,
                 uses_rdma: false,
                 domains: domains(config, &cpus),
                 cpus,

@@ -1,12 +1,10 @@
-//! The rendezvous of a running team, at which joiners wait.
+//! How a running team finds the processes that wait at its [rendezvous](super::rendezvous).
 //!
-//! A joiner dials the rendezvous until a rank holds it, registers, and waits for an answer. If its
-//! connection ends without one, it dials again.
+//! A team that takes joiners in has one of its ranks [admit] them. That rank holds the rendezvous if it
+//! can, and otherwise has the holder relay for it. It gives each joiner a rank in the job, and answers
+//! with the member list.
 //!
-//! A team that takes joiners in has one of its ranks [hold](admit) the rendezvous. That rank gives each
-//! joiner a rank in the job, and answers with the member list.
-//!
-//! A rank that only wants to know who is waiting [looks](look): it listens for a moment, and answers
+//! A rank that only wants to know who is waiting [looks](look) in the same way for a moment, and answers
 //! nobody. On one machine it has an address of its own for that, which joiners dial too. Between
 //! machines joiners know only the rendezvous, at which only one process can listen. So a rank that
 //! admits first waits for a look to end, and that does not count against its time.
@@ -19,39 +17,102 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::info::{MemberList, PeerInfo};
+use super::launch_id::LaunchId;
 use super::network::AddressBook;
-use super::rendezvous::{
-    Client, LONGEST_PAUSE, Registration, accept, answer, listen_error, register,
-};
-use crate::control::Listener;
+use super::rendezvous::holder::Holder;
+use super::rendezvous::messages::{Answer, Hello, Registration, TeamRequest, WaitingList};
+use super::rendezvous::pause;
 use crate::control::timer::{expiry, timeout};
+use crate::control::{PeerId, Socket};
 use crate::error::Result;
-use crate::os::socket::{address_in_use, is_closed};
+use crate::os::socket::address_in_use;
 
 /// For how long a look listens. Joiners dial several times meanwhile.
-const LOOK: Duration = LONGEST_PAUSE.saturating_mul(5);
+const LOOK: Duration = Duration::from_millis(50);
 /// For how long at least a rank that admits waits for the address, if another process has it.
 const LONGEST_LOOK: Duration = Duration::from_secs(2);
+/// How long a dial to a holder on another machine may take, however short the wait for joiners is.
+const SHORTEST_DIAL: Duration = Duration::from_millis(500);
 
-/// Waits at the rendezvous for at most `limit`, until a team sends this joiner its member list.
-pub(crate) async fn wait(
-    addresses: &AddressBook,
-    own: &PeerInfo,
-    limit: Duration,
-) -> Result<Option<MemberList>> {
-    let registration = Registration::new(addresses, own, true);
-    let announcing = async {
-        while let Some(monitor) = addresses.monitor() {
-            if let Ok(socket) = monitor.connect().await {
-                _ = socket.send(&registration).await.and(socket.receive::<()>().await);
+/// A running rank's access to the rendezvous.
+enum Access {
+    Held(Box<Holder>),
+    /// The connection to the holder, and its last list.
+    Relayed(Socket, Vec<Registration>),
+}
+
+impl Access {
+    /// Tries once to hold the rendezvous, or else to reach its holder.
+    async fn try_open(
+        addresses: &AddressBook,
+        own: &PeerInfo,
+        launch: &LaunchId,
+    ) -> Result<Option<Access>> {
+        let mut address = addresses.rendezvous.clone();
+        if addresses.can_hold_rendezvous(own) {
+            match Holder::open(&addresses.rendezvous_listener(), own) {
+                Ok(holder) => return Ok(Some(Access::Held(holder.into()))),
+                Err(error) if error.kind() == AddrInUse => address = addresses.local_rendezvous(),
+                Err(error) => return Err(addresses.listen_error(error)),
             }
-            sleep(LONGEST_PAUSE).await;
         }
-        std::future::pending().await
-    };
-    tokio::select! {
-        list = register(addresses, own, true, limit) => list,
-        never = announcing => never,
+        let dialing = async {
+            let socket = address.connect().await.ok()?;
+            socket.send(&Hello::Team(launch.clone())).await.ok()?;
+            let waiting = socket.receive::<WaitingList>().await.ok()??;
+            Some(Access::Relayed(socket, waiting))
+        };
+        Ok(dialing.await)
+    }
+
+    /// Waits a little, or until the next process has come. Returns false if the holder has gone.
+    async fn update(&mut self, launch: &LaunchId, limit: Duration) -> Result<bool> {
+        match self {
+            Access::Held(holder) => {
+                timeout(pause(1), holder.accept(launch)).await.ok().transpose().map(|_| true)
+            }
+            Access::Relayed(socket, waiting) => {
+                sleep(pause(1)).await;
+                let asking = async {
+                    socket.send(&TeamRequest::WhoWaits).await?;
+                    socket.receive::<WaitingList>().await
+                };
+                let Ok(Ok(list)) = timeout(limit, asking).await else { return Ok(false) };
+                list.into_iter().for_each(|list| *waiting = list);
+                Ok(true)
+            }
+        }
+    }
+
+    /// The processes that wait and may join a team of `launch`.
+    fn waiting(&mut self, launch: &LaunchId) -> Vec<PeerInfo> {
+        let waiting = match self {
+            Access::Held(holder) => holder.waiting(),
+            Access::Relayed(_, waiting) => waiting.clone(),
+        };
+        waiting.into_iter().filter(|it| it.check_launch(launch).is_ok()).map(|it| it.info).collect()
+    }
+
+    async fn answer(&mut self, identities: Vec<PeerId>, answer: Answer, limit: Duration) {
+        match self {
+            Access::Held(holder) => holder.answer(&identities, &answer, limit).await,
+            Access::Relayed(socket, waiting) => {
+                waiting.retain(|it| !identities.contains(&it.info.identity));
+                _ = timeout(limit, socket.send(&TeamRequest::Answer(identities, answer))).await;
+            }
+        }
+    }
+
+    /// Gives a last answer, and leaves the rendezvous.
+    async fn close(mut self, identities: Vec<PeerId>, answer: Answer, limit: Duration) {
+        if let Access::Held(holder) = self {
+            return holder.close().answer(&identities, &answer, limit).await;
+        }
+        self.answer(identities, answer, limit).await;
+        // Closing with a list unread would reset the connection, and the holder might miss the answer.
+        if let Access::Relayed(socket, _) = self {
+            _ = timeout(limit, socket.close()).await;
+        }
     }
 }
 
@@ -63,7 +124,7 @@ pub(crate) struct Offer {
     pub wait: Duration,
 }
 
-/// Holds the rendezvous until the offer's room is full or its wait has passed. Sends the joiners the
+/// Waits at the rendezvous until the offer's room is full or its wait has passed. Sends the joiners the
 /// list with themselves appended, within `limit`, and returns them. `live_ranks` gives the ranks of the
 /// job that processes hold at that moment.
 pub(crate) async fn admit(
@@ -73,77 +134,95 @@ pub(crate) async fn admit(
     live_ranks: impl Fn() -> BTreeSet<usize>,
     limit: Duration,
 ) -> Result<Vec<PeerInfo>> {
-    let mut listener = open(addresses, wait.max(LONGEST_LOOK)).await?;
-    let mut expiry = pin!(expiry(wait));
-    // `recover` takes only those for whom the team has a vacancy. The others dial again.
-    let place = |clients: &mut Vec<Client>| {
-        let taken = live_ranks().into_iter().chain(list.infos.iter().map(|it| it.rank)).collect();
-        let offered = list.survivors.is_some().then_some(&list.vacancies[..]);
-        let mut infos = Vec::from_iter(clients.iter().map(|client| client.info.clone()));
-        assign_ranks(&mut infos, taken, offered);
-        clients.retain(|client| infos.iter().any(|info| info.identity == client.info.identity));
-        infos
-    };
-    let (mut clients, mut infos) = (Vec::<Client>::new(), Vec::new());
-    while clients.len() < room {
-        let client = tokio::select! {
-            client = accept(&mut listener, &addresses.launch, true) => Some(client?),
-            () = &mut expiry => None,
-        };
-        let is_over = client.is_none();
-        if let Some(client) = client {
-            match PeerInfo::check_settings(&[own.clone(), client.info.clone()]) {
-                Ok(()) => clients.push(client),
-                Err(error) => answer(&[client], Err(error.into()), limit).await,
-            }
-        }
-        // A joiner that has died while it waited leaves its place to the next.
-        clients.retain(|client| !is_closed(&client.socket));
-        infos = place(&mut clients);
-        if is_over {
-            break;
-        }
-    }
-    drop(listener);
-    list.infos.extend_from_slice(&infos);
-    answer(&clients, Ok(Some(list)), limit).await;
-    Ok(infos)
-}
-
-async fn open(addresses: &AddressBook, limit: Duration) -> Result<Listener<Registration>> {
-    let opening = async {
+    let launch = addresses.launch.lock().clone();
+    let try_open = || Access::try_open(addresses, own, &launch);
+    let open = || async {
         loop {
-            match Listener::open(&addresses.rendezvous_listener()) {
-                Err(error) if error.kind() == AddrInUse => sleep(LONGEST_PAUSE / 4).await,
-                opened => return opened,
+            match try_open().await.transpose() {
+                Some(opened) => return opened,
+                None => sleep(pause(1)).await,
             }
         }
     };
-    let opened = timeout(limit, opening).await.unwrap_or_else(|_| Err(address_in_use()));
-    opened.map_err(|error| listen_error(addresses, error))
-}
-
-/// Listens for a moment, and returns the joiners that register and could be admitted. Finds nobody if
-/// another process has the address.
-pub(crate) async fn look(addresses: &AddressBook, own: &PeerInfo) -> Vec<PeerInfo> {
-    let address = addresses.monitor().unwrap_or_else(|| addresses.rendezvous_listener());
-    let Ok(mut listener) = Listener::open(&address) else { return Vec::new() };
-    // The clients are kept until the listener has closed, so that each registers only once.
-    let mut clients = Vec::new();
-    let gathering = async {
-        while let Ok(client) = accept(&mut listener, &addresses.launch, true).await {
-            clients.push(client);
+    let mut access = match addresses.can_hold_rendezvous(own) {
+        true => {
+            let opened = timeout(wait.max(LONGEST_LOOK), open()).await;
+            Some(opened.map_err(|_| addresses.listen_error(address_in_use()))??)
+        }
+        false => timeout(SHORTEST_DIAL, try_open()).await.unwrap_or(Ok(None))?,
+    };
+    let (mut expiry, mut is_over) = (pin!(expiry(wait)), false);
+    let joiners = loop {
+        let mut joiners = Vec::new();
+        if let Some(access) = &mut access {
+            // Those for whom the team has no place go on waiting, and later dial again.
+            joiners = access.waiting(&launch);
+            let taken = live_ranks().into_iter().chain(list.infos.iter().map(|it| it.rank));
+            let offered = list.survivors.is_some().then_some(&list.vacancies[..]);
+            assign_ranks(&mut joiners, taken.collect(), offered);
+            let refusal =
+                |it: &PeerInfo| PeerInfo::check_settings(&[own.clone(), it.clone()]).err();
+            if let Some((identity, error)) =
+                joiners.iter().find_map(|it| Some((it.identity, refusal(it)?)))
+            {
+                access.answer(vec![identity], Answer::Refused(error.into()), limit).await;
+                continue;
+            }
+        }
+        if is_over || joiners.len() >= room {
+            joiners.truncate(room);
+            break joiners;
+        }
+        let updating = async {
+            match &mut access {
+                Some(current) => {
+                    if !current.update(&launch, limit).await? {
+                        access = None;
+                    }
+                }
+                None => access = Some(open().await?),
+            }
+            Result::<()>::Ok(())
+        };
+        tokio::select! {
+            biased;
+            () = &mut expiry => is_over = true,
+            updated = updating => updated?,
         }
     };
-    _ = timeout(LOOK, gathering).await;
-    drop(listener);
-    let infos = clients.into_iter().map(|client| client.info);
-    infos.filter(|info| PeerInfo::check_settings(&[own.clone(), info.clone()]).is_ok()).collect()
+    if let Some(access) = access.filter(|_| !joiners.is_empty()) {
+        list.infos.extend_from_slice(&joiners);
+        let identities = joiners.iter().map(|it| it.identity).collect();
+        access.close(identities, Answer::Admitted(list.into(), launch.clone()), limit).await;
+    }
+    Ok(joiners)
+}
+
+/// Returns the processes that wait at the rendezvous and could be admitted. Finds nobody while another
+/// rank admits or looks.
+pub(crate) async fn look(addresses: &AddressBook, own: &PeerInfo) -> Vec<PeerInfo> {
+    let launch = addresses.launch.lock().clone();
+    let access = match addresses.monitor() {
+        Some(monitor) => Holder::open(&monitor, own).ok().map(|it| Access::Held(it.into())),
+        None if !addresses.has_rendezvous() => None,
+        None => timeout(LONGEST_LOOK, Access::try_open(addresses, own, &launch))
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .flatten(),
+    };
+    let Some(mut access) = access else { return Vec::new() };
+    if let Access::Held(holder) = &mut access {
+        _ = timeout(LOOK, async { while holder.accept(&launch).await.is_ok() {} }).await;
+    }
+    let mut waiting = access.waiting(&launch);
+    waiting.retain(|info| PeerInfo::check_settings(&[own.clone(), info.clone()]).is_ok());
+    waiting
 }
 
 /// Gives each joiner a rank in the job that is not `taken`. A joiner keeps the rank that its launcher
-/// gave it if that is free, and otherwise gets the lowest that is. If only some ranks are `offered`,
-/// this removes the joiners that get none of them.
+/// gave it if that is free, and otherwise gets the lowest that is, unless it takes no other.
+/// If only some ranks are `offered`, it must be one of them. This removes the joiners that get no rank.
 pub(crate) fn assign_ranks(
     joiners: &mut Vec<PeerInfo>,
     mut taken: BTreeSet<usize>,
@@ -154,7 +233,7 @@ pub(crate) fn assign_ranks(
     joiners.retain(|joiner| is_offered(&joiner.rank));
     let last = offered.map_or(usize::MAX, |ranks| ranks.iter().copied().max().unwrap_or(0));
     let free = (0..=last).filter(|rank| !taken.contains(rank) && is_offered(rank));
-    for (mut joiner, rank) in displaced.into_iter().zip(free) {
+    for (mut joiner, rank) in displaced.into_iter().filter(|it| !it.keeps_rank).zip(free) {
         joiner.rank = rank;
         joiners.push(joiner);
     }

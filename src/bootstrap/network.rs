@@ -8,7 +8,6 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use futures::channel::oneshot;
@@ -19,7 +18,7 @@ use super::info::PeerInfo;
 use super::launch::Launch;
 use super::launch_id::LaunchId;
 use super::names;
-use crate::config::{Config, EncryptChoice, NamedDevices, TransportChoice, addresses_in};
+use crate::config::{Config, EncryptChoice, NamedDevices, TransportChoice};
 use crate::control::{Address, Credentials, Listener, Route};
 use crate::error::{Error, Result};
 use crate::os::network::{any_address, interfaces};
@@ -41,9 +40,8 @@ pub(crate) struct AddressBook {
     has_rendezvous: bool,
     /// For each machine, the address at which a listener there was last reached.
     reached: Arc<Mutex<HashMap<String, Arc<Mutex<Option<SocketAddr>>>>>>,
-    pub(super) launch: LaunchId,
-    /// Whether the launcher starts this rank again if it fails.
-    pub(super) is_restartable: bool,
+    /// The launch of the job that this rank is in. A joiner learns it from the team.
+    pub(super) launch: Arc<Mutex<LaunchId>>,
 }
 
 impl AddressBook {
@@ -55,8 +53,7 @@ impl AddressBook {
             listen_on: None,
             has_rendezvous: true,
             reached: Arc::default(),
-            launch: launch.id.clone(),
-            is_restartable: launch.is_restartable,
+            launch: Arc::new(launch.id.clone().into()),
         };
         let Some(host_and_port) = &launch.rendezvous else { return Ok(on_one_machine) };
         let listen_on = Some(listening_address(host_and_port)?);
@@ -82,8 +79,7 @@ impl AddressBook {
             listen_on: Some(listen_on),
             has_rendezvous: false,
             reached: Arc::default(),
-            launch: LaunchId::default(),
-            is_restartable: false,
+            launch: Arc::default(),
         }))
     }
 
@@ -98,15 +94,18 @@ impl AddressBook {
         else {
             return Ok(None);
         };
-        let free = addresses_in(config.ports.clone(), rendezvous.ip())
-            .filter(|it| it.port() == 0 || it.port() != rendezvous.port());
-        let listener = Listener::open_at_any(free, credentials)
-            .map_err(|error| no_port(config.ports.as_ref(), error))?;
+        let addresses = config.ports_to_try().map(|port| (rendezvous.ip(), port).into());
+        let listener =
+            Listener::open_at_any(addresses, credentials).map_err(|error| config.no_port(error))?;
         own.port = listener.port();
         if !rendezvous.ip().is_loopback() {
             own.ips = own_ips(config);
         }
         Ok(Some(listener))
+    }
+
+    pub fn has_rendezvous(&self) -> bool {
+        self.has_rendezvous
     }
 
     /// Whether the rank with `info` is on the machine where joiners dial the rendezvous.
@@ -122,6 +121,32 @@ impl AddressBook {
             }
             (address, _) => address.clone(),
         }
+    }
+
+    pub(super) fn listen_error(&self, error: std::io::Error) -> Error {
+        Error::system(format_args!("listening on {}", self.rendezvous_listener()), error)
+    }
+
+    /// The address at which a holder on this machine is reached, wherever the rendezvous's name leads.
+    pub(super) fn local_rendezvous(&self) -> Address {
+        match (&self.rendezvous, self.listen_on) {
+            (Address::Tcp(_, credentials), Some(it)) => Address::Tcp(
+                SocketAddr::new(self.loopback(), it.port()).into(),
+                credentials.clone(),
+            ),
+            (address, _) => address.clone(),
+        }
+    }
+
+    pub(super) fn is_on_loopback(&self) -> bool {
+        self.listen_on.is_some_and(|it| it.ip().is_loopback())
+    }
+
+    /// Whether the rendezvous's name has an address of this machine.
+    pub(super) async fn leads_to_this_machine(&self) -> bool {
+        let own = Vec::from_iter(interfaces().into_iter().flat_map(|it| it.ips));
+        let found = tokio::net::lookup_host(self.rendezvous.to_string()).await;
+        found.into_iter().flatten().any(|it| it.ip().is_loopback() || own.contains(&it.ip()))
     }
 
     /// The address at which a rank looks for waiting joiners, if that is not the rendezvous itself.
@@ -191,28 +216,13 @@ fn own_ips(config: &Config) -> Vec<IpAddr> {
     ips.filter(|ip| !ip.is_loopback()).take(MOST_IPS[0]).collect()
 }
 
-pub(super) fn no_port(ports: Option<&RangeInclusive<u16>>, error: std::io::Error) -> Error {
-    match ports.filter(|_| !crate::os::socket::is_shortage(&error)) {
-        Some(ports) => {
-            let problem = format!(
-                "no port from {} to {} is to be had ({error}). Allow one for each rank of a host, \
-                 besides the rendezvous's",
-                ports.start(),
-                ports.end()
-            );
-            Error::config("UNISONO_PORTS", crate::error::Reason::new(problem, error))
-        }
-        None => Error::system("listening for other ranks", error),
-    }
-}
-
 fn share_a_machine(infos: &[PeerInfo]) -> bool {
     infos.iter().all(|info| info.machine == infos[0].machine)
 }
 
 /// Where the holder binds a rendezvous. Many machines resolve their own name to loopback, where others
 /// cannot reach them. So only an address that was written as one, or `localhost`, is taken at its word.
-fn listening_address(rendezvous: &str) -> Result<SocketAddr> {
+pub(super) fn listening_address(rendezvous: &str) -> Result<SocketAddr> {
     if let Some(address) = rendezvous.parse().ok().filter(|it: &SocketAddr| it.ip().is_loopback()) {
         return Ok(address);
     }
@@ -228,12 +238,27 @@ fn listening_address(rendezvous: &str) -> Result<SocketAddr> {
     }
 }
 
+/// Whether no process of another machine can come to a job with this `rendezvous`.
+pub(crate) fn stays_on_one_machine(rendezvous: Option<&str>) -> bool {
+    rendezvous.is_none_or(|it| listening_address(it).is_ok_and(|it| it.ip().is_loopback()))
+}
+
 /// Fails if the ranks with `infos` cannot exchange data over the networks that `config` allows.
 pub(crate) fn require_network(config: &Config, infos: &[PeerInfo]) -> Result<()> {
     if !infos.iter().all(|info| info.is_shm_peer(&infos[0], config)) && infos.len() > 1 {
         config.check_network()?;
     }
-    if share_a_machine(infos) { Ok(()) } else { require_named(config) }
+    if share_a_machine(infos) {
+        return Ok(());
+    }
+    if let Some(PeerInfo { rank, .. }) = infos.iter().find(|info| info.ips.is_empty()) {
+        let problem = format!(
+            "this job spans machines, but rank {rank} listens on loopback alone. Give it a \
+             rendezvous that is not written as loopback, such as the name of rank 0's machine"
+        );
+        return Err(Error::config("UNISONO_RENDEZVOUS", problem));
+    }
+    require_named(config)
 }
 
 /// Fails if the settings ask for UCX or UCC between machines, but allow them no network.

@@ -45,6 +45,7 @@ macro_rules! variables {
                     rank: None,
                     size: None,
                     is_in_process: false,
+                    is_on_one_machine: false,
                 };
                 $($(config.$field = $default;)?)*
                 config
@@ -64,6 +65,7 @@ variables! {
     "ENCRYPT"       encrypt       encryption plain    false;
     "PORTS"         ports         ports      range    false;
     "TIMEOUT"       timeout       limit      time     false Duration::from_secs(30);
+    "START_TIMEOUT" start_timeout some_limit some_time false;
     "DEADLINE"      deadline      limit      time     false Duration::from_mins(30);
     "REPRODUCIBLE"  reproducible  switch     plain    true;
     "ALGORITHMS"    algorithms    parsed     plain    true;
@@ -112,6 +114,7 @@ impl Config {
                 Ok(()) => return Ok(()),
                 Err(problem) => problem.reword(|text| format!("cannot use {value:?}: {text}")),
             },
+            (None, value) if is_service_link(name, value) => return Ok(()),
             (None, _) => format!("no such setting. Did you mean {}?", nearest(name)).into(),
         };
         Err(Error::config(name, problem))
@@ -127,6 +130,16 @@ impl Config {
         let agreed = VARIABLES.iter().filter(|variable| variable.must_agree);
         agreed.map(|variable| (variable.name.into(), (variable.show)(self))).collect()
     }
+}
+
+/// Whether Kubernetes has made the variable, as it does in every pod for each service of the
+/// namespace. A service whose name starts with `unisono` gives `UNISONO_SERVICE_HOST` and more.
+fn is_service_link(name: &str, value: &str) -> bool {
+    let has_port_number = name.split("_PORT_").skip(1).any(|it| it.starts_with(char::is_numeric));
+    name.ends_with("_SERVICE_HOST")
+        || name.contains("_SERVICE_PORT")
+        || has_port_number
+        || name.ends_with("_PORT") && value.contains("://")
 }
 
 /// The real variable that is most like `name`. Jaro-Winkler similarity favours a common prefix,
@@ -202,6 +215,10 @@ fn limit(text: &str) -> Result<Duration, String> {
     }
 }
 
+fn some_limit(text: &str) -> Result<Option<Duration>, String> {
+    limit(text).map(Some)
+}
+
 fn plain(value: &impl Display) -> String {
     value.to_string()
 }
@@ -216,6 +233,10 @@ fn range(value: &Option<RangeInclusive<u16>>) -> String {
 
 fn time(value: &Duration) -> String {
     humantime::format_duration(*value).to_string()
+}
+
+fn some_time(value: &Option<Duration>) -> String {
+    value.as_ref().map(time).unwrap_or_default()
 }
 
 fn size(bytes: &usize) -> String {
@@ -259,6 +280,9 @@ mod tests {
             assert_eq!(found.unwrap().1, shown, "{name}={value:?}");
         }
         with("UNISONO_NO_SUCH_THING", "").unwrap();
+        for name in ["SERVICE_HOST", "JOB_SERVICE_PORT_HTTP", "PORT", "PORT_80_TCP_ADDR"] {
+            with(&format!("UNISONO_{name}"), "tcp://10.0.0.1:80").unwrap();
+        }
     }
 
     #[test]

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Team;
 use super::context::RankContext;
-use super::verdict::Verdict;
+use super::joining::Admission;
 use crate::bootstrap::PeerInfo;
 use crate::fault::Activity;
 
@@ -47,7 +47,9 @@ impl Report {
     pub(super) fn of(context: &RankContext) -> Report {
         Report {
             info: context.local.info.borrow().clone(),
-            is_joiner: context.local.config.join && *context.verdict.borrow() != Verdict::Admitted,
+            is_joiner: context.local.config.join
+                && !context.has_team()
+                && !Admission(context).was_admitted(),
             teams: context.teams.joined().iter().filter_map(|team| TeamReport::of(team)).collect(),
         }
     }

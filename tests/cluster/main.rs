@@ -6,7 +6,10 @@
 //! ```
 #![cfg(feature = "cli")]
 
+mod explaining;
+mod forming;
 mod network;
 mod process;
 mod rank;
+mod rejoining;
 mod ssh;

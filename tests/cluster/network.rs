@@ -25,7 +25,7 @@ pub struct Host {
     /// A process in the host's namespaces.
     pid: u32,
     folder: PathBuf,
-    number: usize,
+    pub number: usize,
 }
 
 /// Runs `test` inside new namespaces. In a process that the test starts as `$RANK_PROGRAM`, it
@@ -65,9 +65,10 @@ impl Network {
             format!("#!/bin/sh\nexec {} --quiet {}\n", this_test().join(" "), crate::rank::MARK);
         network.write("rank", &rank);
         network.write("nsswitch.conf", "hosts: files\npasswd: files\ngroup: files\n");
-        network.resolve(&[]);
+        network.write("host.conf", "multi on\n");
+        network.resolve(&["10.0.0.1 master"]);
         network.outside.run(
-            "chmod +x rank; for it in hosts nsswitch.conf; do mount --bind $it /etc/$it; done
+            "chmod +x rank; for it in hosts host.conf nsswitch.conf; do mount --bind $it /etc/$it; done
              ip link set lo up; ip link add switch up type bridge
              ip address add 10.0.0.254/24 dev switch; ip address add fd00::254/64 dev switch nodad",
         );
@@ -129,6 +130,16 @@ impl Host {
         command.args((self.pid != std::process::id()).then_some("--uts"));
         println!("{}$ {script}", self.number);
         Process::start(command.args(["sh", "-ec", script]))
+    }
+
+    /// Starts the [rank program](crate::rank) with PyTorch's four variables, a secret, and `more`. The
+    /// rendezvous is `master:7001`. Returns when the rank is about to connect.
+    pub fn rank(&self, rank: usize, size: usize, more: &str) -> Process {
+        let variables = "MASTER_ADDR=master MASTER_PORT=7000 UNISONO_SECRET=open-sesame";
+        let mut process = self
+            .start(&format!("export RANK={rank} WORLD_SIZE={size} {variables} {more}; exec rank"));
+        process.line_with("connecting");
+        process
     }
 
     /// Runs a script that must succeed, and returns its output.

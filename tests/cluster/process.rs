@@ -37,9 +37,8 @@ impl Process {
         self.child.id()
     }
 
-    pub fn tell(&mut self, line: &str) -> &mut Process {
+    pub fn tell(&mut self, line: &str) {
         writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
-        self
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -88,5 +87,18 @@ impl Drop for Process {
     fn drop(&mut self) {
         _ = self.child.kill();
         _ = self.child.wait();
+    }
+}
+
+/// Has each of `ranks` take a step.
+pub fn tell_all(ranks: &mut [Process], step: &str) {
+    ranks.iter_mut().for_each(|rank| rank.tell(step));
+}
+
+/// Checks the next outcome that each of `ranks` prints.
+#[track_caller]
+pub fn assert_team(ranks: &mut [Process], members: &str) {
+    for rank in ranks {
+        assert_eq!(rank.line_with("= "), format!("= {members}"));
     }
 }

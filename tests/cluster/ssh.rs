@@ -98,7 +98,7 @@ fn hosts_as_people_write_them_form_a_job() {
             ("--hosts a,b --rendezvous 10.0.0.1:7000", "= 0host1 1host2"),
         ] {
             let arguments = format!("{hosts} -x STEPS= sh -c 'NAME=$(uname -n) ./rank'");
-            let output = logins.run("UNISONO_NETWORK=eth0,switch", &arguments).ends_with(0);
+            let output = logins.run("", &arguments).ends_with(0);
             assert_eq!(output.matches(expected).count(), output.matches("connecting").count());
             assert!(output.contains(expected) && !output.contains("Welcome"), "{output}");
         }
@@ -145,6 +145,7 @@ fn arguments_variables_input_and_output_pass_as_they_are() {
 fn the_secret_reaches_the_ranks_and_neither_a_command_line_nor_ssh() {
     with_logins(|logins| {
         for variables in ["export UNISONO_SECRET=$(echo open sesame | tr ' ' -);", ""] {
+            logins.await_nothing_left();
             let _launcher = logins.start_idle(variables, "", "echo $UNISONO_SECRET >secret$RANK");
             let secret = logins.network.outside.run("sort -u secret?");
             assert_eq!(secret.len(), if variables.is_empty() { 65 } else { "open-sesame\n".len() });
@@ -170,9 +171,10 @@ fn the_first_failure_gives_the_status_and_ends_the_other_hosts() {
         assert_eq!(logins.network.processes_with("sleep 601"), [""; 0]);
 
         // The killed rank's wrapper is slow, so its peers are the first to exit.
-        let slow = "sh -c './rank || { status=$?; [ $RANK != 1 ] || sleep 1; exit $status; }'";
-        let arguments = format!("--hosts a,b --keep-going -x 'STEPS=lose 1' {slow}");
-        let output = logins.run("UNISONO_NETWORK=eth0", &arguments).ends_with(137);
+        let slow =
+            "sh -c '[ $RANK = 1 ] || STEPS=fail exec ./rank; STEPS=die ./rank; sleep 1; exit 137'";
+        let arguments = format!("--hosts a,b --keep-going {slow}");
+        let output = logins.run("", &arguments).ends_with(137);
         assert_eq!(output.matches("unisono: ").count(), 1);
         assert_says(output, &["unisono: on b, rank 1 exited with status 137\n"]);
 
@@ -294,16 +296,17 @@ fn nothing_is_left_on_a_host_that_is_cut_off() {
 #[ignore = "needs user namespaces and sshd"]
 fn the_only_rank_of_a_host_is_replaced() {
     with_logins(|logins| {
-        let run = |victim: usize, variables: &str, status| {
+        let run = |victim: usize, step: &str, status| {
             let script = format!(
-                "if [ $UNISONO_JOIN ]; then NAME=new STEPS= ./rank; else STEPS=\"lose {victim}\" {variables} ./rank; fi"
+                "[ -z $UNISONO_JOIN ] || NAME=new STEPS= exec ./rank
+                 [ $RANK = {victim} ] || STEPS={step} exec ./rank; STEPS=die ./rank"
             );
             let arguments = format!("--hosts a,b --restarts 1 sh -c '{script}'");
-            logins.run("UNISONO_NETWORK=eth0", &arguments).ends_with(status)
+            logins.run("", &arguments).ends_with(status)
         };
-        assert_eq!(run(1, "RECOVERS=1", 0).matches("= 0 1new\n").count(), 2);
-        assert_eq!(run(0, "RECOVERS=1", 0).matches("= 0new 1\n").count(), 2);
+        assert_eq!(run(1, "survive", 0).matches("= 0 1new+\n").count(), 2);
+        assert_eq!(run(0, "survive", 0).matches("= 0new+ 1\n").count(), 2);
         // Both ranks fail, and their replacements have no team to join.
-        assert_says(run(1, "", 137), &["unisono: on b, rank 1 exited with status 137\n"]);
+        assert_says(run(1, "fail", 137), &["unisono: on b, rank 1 exited with status 137\n"]);
     });
 }

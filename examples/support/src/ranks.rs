@@ -1,4 +1,5 @@
 //! Starting ranks without a launcher. A process needs only `RANK`, `WORLD_SIZE` and `UNISONO_JOB`.
+//! `LOCAL_WORLD_SIZE` says that all are on this host, whatever `MASTER_ADDR` they inherit.
 
 use std::env;
 use std::ops::Range;
@@ -29,7 +30,8 @@ struct ChildRank {
 /// This function changes the environment, so no other thread may be running.
 pub unsafe fn start(ranks: Range<u16>, adjust: impl Fn(&mut Command)) -> Result<ChildRanks> {
     let (job, size) = (format!("example-{:x}", fastrand::u64(..)), ranks.end);
-    for (name, value) in [("RANK", "0"), ("WORLD_SIZE", &size.to_string()), ("UNISONO_JOB", &job)] {
+    let sizes = ["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, size.to_string()));
+    for (name, value) in sizes.into_iter().chain([("RANK", "0".into()), ("UNISONO_JOB", job)]) {
         // SAFETY: the caller guarantees that there is no other thread.
         unsafe { env::set_var(name, value) };
     }

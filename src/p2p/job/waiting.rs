@@ -1,7 +1,7 @@
 //! Finding the joiners that wait to be admitted, for the streams of changes in membership.
 //!
 //! A joiner knows no rank's address, so a rank has to [look](joiners::look) for it. The *monitor* is the
-//! lowest rank that is present and can hold the rendezvous. A rank whose stream is awaited asks the
+//! lowest rank that is present, if possible one that can hold the rendezvous. A rank whose stream is awaited asks the
 //! monitor twice a second, and the monitor then looks a few times and tells it whom it has seen. So the
 //! looks stop when nobody asks, and the next rank takes over when the monitor is lost.
 
@@ -63,7 +63,7 @@ impl JobMessages {
             None => addresses.can_hold_rendezvous(&local.info.borrow()),
         };
         let mut present = (0..self.size()).filter(|&rank| self.is_present(rank));
-        let Some(monitor) = present.find(can_look) else { return };
+        let Some(monitor) = present.clone().find(can_look).or(present.next()) else { return };
         let mut waiting = self.waiting.borrow_mut();
         if waiting.asked.is_some_and(|(asked, at)| asked == monitor && now < at + ASK_PERIOD) {
             return;

@@ -63,6 +63,7 @@ impl Failure {
 pub struct Link<S, R> {
     socket: UnixStream,
     incoming: BoxStream<'static, R>,
+    has_ended: bool,
     sends: PhantomData<S>,
 }
 
@@ -72,7 +73,7 @@ impl<S: Serialize, R: DeserializeOwned + 'static> Link<S, R> {
         let reader = tokio::net::UnixStream::from_std(socket.try_clone()?)?;
         let next = async |mut reader| Some((read_frame(&mut reader).await.ok()?, reader));
         let incoming = stream::unfold(reader, next).fuse().boxed();
-        Ok(Link { socket, incoming, sends: PhantomData })
+        Ok(Link { socket, incoming, has_ended: false, sends: PhantomData })
     }
 
     /// The other end always reads, so this hardly blocks. If it has gone, `receive` shows that.
@@ -87,9 +88,13 @@ impl<S: Serialize, R: DeserializeOwned + 'static> Link<S, R> {
 }
 
 impl Link<Report, Order> {
-    /// The link closes only if the parent is killed, which counts as SIGKILL.
+    /// The link closes only if the parent is killed, which counts as one SIGKILL.
     pub async fn next_order(&mut self) -> Order {
-        self.receive().await.unwrap_or(Order::Signal(Signal::KILL.as_raw()))
+        match self.receive().await {
+            Some(order) => order,
+            None if std::mem::replace(&mut self.has_ended, true) => std::future::pending().await,
+            None => Order::Signal(Signal::KILL.as_raw()),
+        }
     }
 }
 

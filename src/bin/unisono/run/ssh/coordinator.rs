@@ -126,7 +126,7 @@ impl Coordinator {
                 has_succeeded: false,
                 has_ended: false,
             });
-            let ports = (number == 0 && needs_port).then_some(0..=0);
+            let ports = (number == 0 && needs_port).then(|| config.ports.clone().unwrap_or(0..=0));
             let (directory, timeout) = (directory.clone().into(), config.timeout);
             session
                 .tunnel
