@@ -177,6 +177,7 @@ async fn agree(old: &Team, job: &Job, joiners: &[PeerInfo]) -> Result<(Members, 
     let identities = joiners.iter().map(|it| it.identity).collect();
     let Successor { old_ranks, admits_joiners, completed } =
         old.group.recover(job.describe(), identities).await?;
+    let old_ranks = Vec::from_iter(old_ranks.find(0..old.group.size(), true));
     let mut members = Vec::from_iter(old_ranks.iter().map(|&rank| old.group.peer(rank).cloned()));
     match admits_joiners {
         true => members.extend(old.context.members_of(joiners)?),

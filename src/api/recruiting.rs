@@ -1,7 +1,7 @@
 //! The collective in which a team finds joiners and connects with them.
 //!
 //! The ranks choose the first of them that can hold the rendezvous. That rank waits for joiners and
-//! broadcasts who came. All connect with them, and tell each other whether they could. If one could
+//! broadcasts who came. Their future neighbours connect with them, and all tell each other whether they could. If one could
 //! not, all refuse these joiners, and the holder waits again for the rest of its time. Whether the
 //! joiners are admitted is for the [agreement](crate::fault) that follows to settle.
 
@@ -26,7 +26,7 @@ pub(super) struct Search {
     pub survivors: Option<Survivors>,
 }
 
-/// Returns the joiners, with which every rank has then connected.
+/// Returns the joiners, of which every rank then knows.
 ///
 /// [`Error::Unavailable`] is the same on all ranks, and leaves the team usable.
 pub(super) async fn recruit(team: &Team, job: &Job, search: Search) -> Result<Vec<PeerInfo>> {
@@ -79,7 +79,7 @@ async fn find(
         found.replace(joiners.clone());
 
         let infos = [&list.infos[..], &joiners].concat();
-        let connected = admission.connect_joiners(infos, group.size()).await;
+        let connected = admission.connect_joiners(infos, group.rank, group.size()).await;
         if let Err(error) = &connected {
             group.executor().log.warn(format!("the team could not admit its joiners: {error}"));
         }

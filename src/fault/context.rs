@@ -10,6 +10,9 @@ use super::message::{Message, Wait};
 use crate::bootstrap::PeerId;
 use crate::error::Loss;
 
+/// A team has its turn at least once in so many ticks, which bounds how late its deadlines are noticed.
+pub(super) const LONGEST_PERIOD: u32 = 10;
+
 #[derive(Default)]
 pub(super) struct Context {
     pub id: PeerId,
@@ -21,6 +24,8 @@ pub(super) struct Context {
     pub deadline: Duration,
     pub now: Duration,
     pub previous_tick: Duration,
+    /// Until when the machine needs ticks, even if the rank has no unfinished operation.
+    pub ticks_until: Duration,
     /// The last tick at which an operation was waiting for a user's operator or codec.
     pub callback_ran_at: Option<Duration>,
     /// When this rank last warned that it is waiting.
@@ -47,6 +52,11 @@ impl Context {
         if self.can_reach(peer) {
             self.act(peer, PeerAction::Send(message));
         }
+    }
+
+    /// Asks for enough ticks to give every team a turn.
+    pub fn keep_ticking(&mut self) {
+        self.ticks_until = self.now + (LONGEST_PERIOD + 1) * self.tick;
     }
 
     pub fn can_reach(&self, peer: PeerId) -> bool {

@@ -1,45 +1,35 @@
 //! Telling members that connect late that this rank has left their team.
 //!
-//! A rank that leaves a sparse team tells only the members with which it is connected. It keeps the
-//! message for the others, and sends it if they ever open a channel.
+//! A rank that leaves a sparse team tells only the members with which it is connected. It keeps its
+//! last words for the others, and begins every new channel with them. A peer ignores those for teams
+//! that it does not have.
 
-use rustc_hash::FxHashSet;
+use std::collections::VecDeque;
 
 use super::context::Context;
-use super::interface::PeerAction;
 use super::members::Scope;
 use super::message::{Message, TeamMessage};
 use crate::bootstrap::PeerId;
 
-/// How many messages are kept. Beyond that, the peers that have yet to get them are dialed.
+/// For how many teams the last words are kept. A member that connects later than that finds that this
+/// rank does not know the team, and takes it for lost.
 const MOST_KEPT: usize = 1024;
 
 #[derive(Default)]
-pub(super) struct Departures {
-    messages: Vec<Message>,
-    uninformed: FxHashSet<PeerId>,
-}
+pub(super) struct Departures(VecDeque<Vec<Message>>);
 
 impl Departures {
-    pub fn keep(&mut self, scope: &mut Scope, left: TeamMessage) {
-        let peers = scope.others().filter(|&rank| !scope.is_connected(rank)).map(|it| scope.id(it));
-        let peers = Vec::from_iter(peers.filter(|&peer| scope.cx.can_reach(peer)));
-        if !peers.is_empty() {
-            self.messages.push(scope.wrap(left));
-            self.uninformed.extend(peers);
+    pub fn keep(&mut self, scope: &Scope, last_words: impl IntoIterator<Item = TeamMessage>) {
+        let informed = scope.present().into_iter().filter(|&rank| scope.is_connected(rank)).count();
+        if informed < scope.members.others_present() {
+            self.0.push_back(last_words.into_iter().map(|body| scope.wrap(body)).collect());
         }
-        if self.messages.len() >= MOST_KEPT {
-            self.uninformed.iter().for_each(|&peer| scope.cx.act(peer, PeerAction::Dial));
+        if self.0.len() > MOST_KEPT {
+            self.0.pop_front();
         }
     }
 
-    /// Settles with a peer that has connected or been lost. A lost peer is sent nothing.
-    pub fn inform(&mut self, cx: &mut Context, peer: PeerId) {
-        if self.uninformed.remove(&peer) {
-            self.messages.iter().for_each(|message| cx.send(peer, message.clone()));
-        }
-        if self.uninformed.is_empty() {
-            self.messages.clear();
-        }
+    pub fn inform(&self, cx: &mut Context, peer: PeerId) {
+        self.0.iter().flatten().for_each(|message| cx.send(peer, message.clone()));
     }
 }

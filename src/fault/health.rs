@@ -83,7 +83,8 @@ impl Health {
 
     /// Fails the team if a member's last known calls differ from this rank's.
     pub fn compare_with(&mut self, scope: &mut Scope, rank: usize) {
-        let difference = scope.view.recorder().first_difference(&scope.members.all[rank].history);
+        let history = scope.members.histories.get(&rank);
+        let difference = history.and_then(|it| scope.view.recorder().first_difference(it));
         if let Some(calls) = difference {
             self.fail(scope, Error::mismatch([scope.own_name(), scope.name(rank)], calls));
         }

@@ -2,21 +2,23 @@
 
 use std::cell::Ref;
 use std::fmt::Display;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::members::Roster;
 use super::message::{Layer, Message};
 use super::recorder::FlightRecorder;
+use super::table::RankSet;
 use crate::bootstrap::PeerId;
-use crate::error::{Error, Fault, Rank, Result};
+use crate::error::{Error, Fault, Result};
 
 /// A team that has just formed on this rank.
 pub(crate) struct NewTeam {
     pub id: u64,
     pub rank: usize,
-    /// Each member's identity, and the numbers by which errors name it.
-    pub members: Vec<(PeerId, Rank)>,
+    pub roster: Arc<Roster>,
     /// Whether two of the members may lack a control channel. All members give the same.
     pub is_sparse: bool,
     pub origin: Origin,
@@ -68,7 +70,10 @@ pub(crate) enum PeerAction {
     Probe,
     /// Breaks with a peer that may still be running, and tells it so. The text is the reason.
     Expel(String),
-    /// Tells a joiner that it is in the successor, whose [`TeamEvent::Decided`] follows.
+    /// Takes a peer with which this rank has no channel for lost, as others have seen it end.
+    NoteEnded,
+    /// Tells a joiner, once it is connected, that it is in the successor. The
+    /// [`TeamEvent::Decided`] follows.
     Admit,
 }
 
@@ -90,16 +95,16 @@ pub(crate) enum TeamEvent {
     Decided(Result<Successor>),
     Left(Result<()>),
     /// No connected member is in the team any more, so the machine has forgotten it. `unmatched`
-    /// has the fingerprints under which each member may have sent data.
+    /// has the fingerprints under which members may have sent data, each with that member's rank.
     Removed {
-        unmatched: Vec<Vec<u64>>,
+        unmatched: Vec<(usize, u64)>,
     },
 }
 
 /// The team that replaces a recovered one. All survivors get the same.
 #[derive(Clone)]
 pub(crate) struct Successor {
-    pub old_ranks: Vec<usize>,
+    pub old_ranks: RankSet,
     /// Whether the joiners follow those ranks.
     pub admits_joiners: bool,
     /// The number of the last collective that all survivors have finished.
@@ -126,6 +131,9 @@ pub(crate) trait TeamView {
 
     /// How far the control channel to another member has got, or had got when it ended.
     fn link(&self, rank: usize) -> Link;
+
+    /// The members whose link is not [`Link::Unused`], in ascending order.
+    fn linked(&self) -> Vec<usize>;
 
     /// The request at the head of the work queue, if that is under way.
     fn running(&self) -> Option<Running>;

@@ -19,7 +19,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::context::Context;
+use super::context::{Context, LONGEST_PERIOD};
 use super::cycles;
 use super::departures::Departures;
 use super::interface::{Activity, NewTeam, Origin, Output, PeerAction, TeamEvent, TeamInput, View};
@@ -34,8 +34,6 @@ const EXPELLED: &str = "it was expelled as silent or late";
 
 /// More teams than this take turns at the watchdog, so that a rank that waits in thousands stays idle.
 const TEAMS_IN_A_TICK: usize = 256;
-/// A team has its turn at least once in so many ticks, which bounds how late its deadlines are noticed.
-const LONGEST_PERIOD: usize = 10;
 
 #[derive(Default)]
 pub(crate) struct Machine {
@@ -63,7 +61,7 @@ pub(super) struct TeamRecord {
 impl TeamRecord {
     /// Whether the team is being shrunk, and has not yet handed its derived teams to a successor.
     fn is_shrinking(&self) -> bool {
-        self.state.shrinker.is_some()
+        self.state.recovery.shrinker().is_some()
             && !self.members.has_left()
             && self.generation == self.series.generation()
     }
@@ -78,6 +76,11 @@ impl Machine {
 
     pub fn poll_output(&mut self) -> Option<Output> {
         self.cx.outputs.pop_front()
+    }
+
+    /// Whether ticks must go on for a while, although the rank may have no unfinished operation.
+    pub fn needs_ticks(&self) -> bool {
+        self.cx.now < self.cx.ticks_until
     }
 
     /// Must be called before peers can know of a team that this rank is about to form.
@@ -100,7 +103,7 @@ impl Machine {
     /// Returns the series to which the team belongs.
     pub fn add_team(&mut self, view: &dyn View, team: NewTeam) -> Arc<Series> {
         let NewTeam { id, rank, origin, owner, .. } = team;
-        let size = team.members.len();
+        let size = team.roster.size();
         let series = match origin {
             Origin::First => Series::new(rank, size, None),
             Origin::DerivedFrom(parent) => {
@@ -162,10 +165,17 @@ impl Machine {
 
     /// Checks on a peer that this rank waits for outside any team. To be called after each tick for
     /// as long as it does. No team can agree on giving up such a peer, so this rank expels it alone.
-    pub fn watch_peer(&mut self, peer: PeerId, network_failure: impl FnOnce() -> Option<String>) {
+    /// It takes only a quarter of the timeout if another rank has done so, and given a `suspicion`.
+    pub fn watch_peer(
+        &mut self,
+        peer: PeerId,
+        suspicion: Option<String>,
+        network_failure: impl FnOnce() -> Option<String>,
+    ) {
         let cx = &mut self.cx;
         let (age, period) = (cx.age(Duration::ZERO), cx.timeout / 4);
-        if let Some(reason) = cx.unresponsive(peer, network_failure) {
+        let confirmed = suspicion.filter(|_| cx.silence_of(peer) > period);
+        if let Some(reason) = confirmed.or_else(|| cx.unresponsive(peer, network_failure)) {
             return cx.emit(Output::Peer(peer, PeerAction::Expel(reason)));
         }
         if age.has_lasted_another(period) {
@@ -185,11 +195,11 @@ impl Machine {
     }
 
     /// Begins a new control channel with all that the peer would have been sent by now.
-    pub fn channel_opened(&mut self, peer: PeerId) {
-        for (&team, TeamRecord { members, state, .. }) in &self.teams {
-            if let Some(body) = state.health.message().filter(|_| members.rank_of(peer).is_some()) {
-                self.cx.send(peer, Message::Team { team, from: members.rank, body });
-            }
+    pub fn channel_opened(&mut self, view: &dyn View, peer: PeerId) {
+        for team in Vec::from_iter(self.teams.keys().copied()) {
+            self.with_scope(view, team, |state, scope| {
+                scope.members.roster.rank_of(peer).inspect(|&rank| state.greet(scope, rank))
+            });
         }
         self.departures.inform(&mut self.cx, peer);
     }
@@ -200,11 +210,11 @@ impl Machine {
             self.cx.losses.insert(peer, (loss, reason.into()));
             self.cx.queried_at.remove(&peer);
             self.cx.waits.remove(&peer);
-            self.departures.inform(&mut self.cx, peer);
             for team in Vec::from_iter(self.teams.keys().copied()) {
                 self.step(view, team, |state, scope| {
                     scope
                         .members
+                        .roster
                         .rank_of(peer)
                         .inspect(|&rank| state.lose(scope, rank, loss, reason));
                 });
@@ -226,13 +236,13 @@ impl Machine {
             Message::Alive => {}
             Message::NoSuchTeam { team } => self.step(view, team, |state, scope| {
                 if let Some(rank) =
-                    scope.members.rank_of(peer).filter(|&it| scope.members.is_present(it))
+                    scope.members.roster.rank_of(peer).filter(|&it| scope.members.is_present(it))
                 {
                     state.lose(
                         scope,
                         rank,
                         Loss::Silent,
-                        "it failed before it had joined the team",
+                        "it failed before it had joined the team, or left it long ago",
                     );
                 }
             }),
@@ -247,8 +257,8 @@ impl Machine {
         body: TeamMessage,
     ) {
         let is_query = matches!(body, TeamMessage::Position { is_query: true, .. });
-        let sender = self.teams.get(&team).and_then(|it| it.members.all.get(from));
-        match (sender.is_some_and(|member| member.id == peer), is_query, self.is_forming()) {
+        let sender = self.teams.get(&team).and_then(|it| it.members.roster.rank_of(peer));
+        match (sender == Some(from), is_query, self.is_forming()) {
             (true, ..) => {
                 self.step(view, team, |state, scope| state.receive(scope, from, body));
                 if is_query {
@@ -264,7 +274,7 @@ impl Machine {
 
     /// Work that concerns all teams is done once in so many times.
     fn period(&self) -> u64 {
-        self.teams.len().div_ceil(TEAMS_IN_A_TICK).clamp(1, LONGEST_PERIOD) as u64
+        self.teams.len().div_ceil(TEAMS_IN_A_TICK).clamp(1, LONGEST_PERIOD as usize) as u64
     }
 
     fn answer(&mut self, view: &dyn View, asker: PeerId, (team, rank): (u64, usize)) {
@@ -294,10 +304,11 @@ impl Machine {
     /// Gives a new team the losses from before it formed.
     fn apply_losses(&mut self, view: &dyn View, team: u64) {
         self.step(view, team, |state, scope| {
-            for rank in scope.others() {
-                if let Some((loss, reason)) = scope.cx.losses.get(&scope.id(rank)).cloned() {
-                    state.lose(scope, rank, loss, &reason);
-                }
+            let rank_of = |peer| scope.members.roster.rank_of(peer);
+            let lost =
+                scope.cx.losses.iter().filter_map(|(&id, it)| Some((rank_of(id)?, it.clone())));
+            for (rank, (loss, reason)) in BTreeMap::from_iter(lost) {
+                state.lose(scope, rank, loss, &reason);
             }
         });
     }
@@ -321,7 +332,8 @@ impl Machine {
     /// Applies an input to a team, if that exists, and then draws all the consequences.
     fn step(&mut self, view: &dyn View, team: u64, input: impl FnOnce(&mut TeamState, &mut Scope)) {
         if let Some(TeamRecord { state, .. }) = self.teams.get(&team) {
-            let (had_aborted, had_shrinker) = (state.health.has_aborted, state.shrinker.is_some());
+            let (had_aborted, had_shrinker) =
+                (state.health.has_aborted, state.recovery.shrinker().is_some());
             self.with_scope(view, team, input);
             self.settle(view, team, had_aborted, had_shrinker);
         }
@@ -333,8 +345,8 @@ impl Machine {
         let Some(TeamRecord { members, state, .. }) = self.teams.get_mut(&team) else { return };
         let scope = &mut Scope { members, cx: &mut self.cx, view: view.team(team) };
         let expelled = state.recovery.advance(scope);
-        if let Some(left) = state.try_to_leave(scope) {
-            self.departures.keep(scope, left);
+        if let Some(last_words) = state.try_to_leave(scope) {
+            self.departures.keep(scope, last_words);
         }
         let has_just_aborted = state.health.has_aborted && !had_aborted;
         let error = has_just_aborted.then(|| state.health.error(scope, &"the team")).flatten();
@@ -367,7 +379,7 @@ impl Machine {
     fn stop_derived(&mut self, view: &dyn View, ancestor: u64, derived: u64) {
         let is_owner = self.teams.get(&derived).is_some_and(|it| it.owner == Some(ancestor));
         let cause = self.with_scope(view, ancestor, |state, scope| {
-            (state.shrinker, state.health.error(scope, &"it"))
+            (state.recovery.shrinker(), state.health.error(scope, &"it"))
         });
         if let Some((Some(shrinker), failure)) = cause {
             self.step(view, derived, |state, scope| {
@@ -378,7 +390,11 @@ impl Machine {
 
     fn remove(&mut self, team: u64) {
         let Some(TeamRecord { members, .. }) = self.teams.remove(&team) else { return };
-        let unmatched = members.all.iter().map(|it| it.history.fingerprints().collect()).collect();
+        let unmatched = members
+            .histories
+            .iter()
+            .flat_map(|(&rank, it)| it.fingerprints().map(move |it| (rank, it)))
+            .collect();
         self.cx.emit(Output::Team(team, TeamEvent::Removed { unmatched }));
     }
 }

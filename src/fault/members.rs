@@ -1,8 +1,8 @@
 //! A team's members, and how this rank reaches them when not all pairs are connected.
 //!
-//! A rank has control channels to the ranks on its host, to those for which it has had data or
-//! queries, and to a few [`neighbours`]. In such a *sparse* team, three rules make a failure reach
-//! everyone:
+//! A rank has control channels to the ranks on its host, to those for which it has had data, and to a
+//! few [`neighbours`]. It queries no others, or one late rank would make a whole job connect. In such
+//! a *sparse* team, three rules make a failure reach everyone:
 //!
 //! - A rank that learns of a lower limit, or of a first fault, gossips it over all its channels.
 //! - A new channel begins with what would have been sent over it.
@@ -14,22 +14,27 @@
 //! connected with its predecessor in the ring, so to the predecessor an unseen end is a death.
 
 use std::cell::LazyCell;
+use std::collections::BTreeMap;
 use std::iter::successors;
+use std::sync::Arc;
 use std::time::Duration;
+
+use rustc_hash::FxHashMap;
 
 use super::context::{Age, Context};
 use super::interface::{Link, NewTeam, Output, PeerAction, Presence, TeamEvent, TeamView};
 use super::message::{Message, TeamMessage};
 use super::recorder::History;
+use super::table::RankSet;
 use crate::bootstrap::PeerId;
-use crate::error::Loss;
-use crate::error::Rank;
+use crate::error::{Loss, Rank};
 
 /// The distances from a rank to its neighbours are the powers of this.
 const STRIDE: usize = 4;
 
-/// How many of the next ranks a waiting rank may dial just to query them.
-const QUERY_RANGE: usize = 32;
+/// Past how many ranks that have left the ring is closed, except during an agreement. Each may still be
+/// running, so the last rank to leave a team would otherwise connect with all.
+const LONGEST_GAP: usize = 8;
 
 /// About how many queries a whole team sends when it has just begun to wait.
 const FIRST_QUERIES: usize = 128;
@@ -44,39 +49,67 @@ pub(crate) fn neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize
     distances.map(move |distance| (rank + distance) % size)
 }
 
-pub(super) struct Member {
-    pub id: PeerId,
-    pub name: Rank,
-    pub presence: Presence,
-    /// The member's latest calls, as it last reported them.
-    pub history: History,
+/// The joiners that `rank` will be a neighbour of, or have as one, in a team of `size` in which they
+/// are the ranks from `first_joiner` on.
+pub(crate) fn adjacent_joiners(
+    rank: usize,
+    first_joiner: usize,
+    size: usize,
+) -> impl Iterator<Item = usize> {
+    let is_neighbour = move |from, to| neighbours(from, size).any(|it| it == to);
+    (first_joiner..size).filter(move |&it| is_neighbour(rank, it) || is_neighbour(it, rank))
+}
+
+/// Each member's identity, and the numbers by which errors name it.
+pub(crate) struct Roster {
+    members: Vec<(PeerId, Rank)>,
+    ranks: FxHashMap<PeerId, usize>,
+}
+
+impl Roster {
+    pub fn new(members: Vec<(PeerId, Rank)>) -> Arc<Roster> {
+        let ranks = members.iter().enumerate().map(|(rank, member)| (member.0, rank)).collect();
+        Arc::new(Roster { members, ranks })
+    }
+
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    pub fn rank_of(&self, peer: PeerId) -> Option<usize> {
+        self.ranks.get(&peer).copied()
+    }
 }
 
 pub(super) struct Members {
     pub team: u64,
     pub rank: usize,
     pub is_sparse: bool,
-    pub all: Vec<Member>,
+    pub roster: Arc<Roster>,
+    /// The members, this rank among them, that are known to have left or been lost.
+    pub gone: BTreeMap<usize, Presence>,
+    /// The latest calls of the members that have reported any.
+    pub histories: BTreeMap<usize, History>,
 }
 
 impl Members {
-    pub fn new(team: &NewTeam) -> Members {
-        let (presence, history) = (Presence::Present, History::default);
-        let all = team.members.iter().map(|&(id, name)| Member {
-            id,
-            name,
-            presence,
-            history: history(),
-        });
-        Members { team: team.id, rank: team.rank, is_sparse: team.is_sparse, all: all.collect() }
-    }
-
-    pub fn rank_of(&self, peer: PeerId) -> Option<usize> {
-        self.all.iter().position(|member| member.id == peer)
+    pub fn new(&NewTeam { id, rank, is_sparse, ref roster, .. }: &NewTeam) -> Members {
+        let (gone, histories) = Default::default();
+        Members { team: id, rank, is_sparse, roster: roster.clone(), gone, histories }
     }
 
     pub fn is_present(&self, rank: usize) -> bool {
-        self.all[rank].presence == Presence::Present
+        !self.gone.contains_key(&rank)
+    }
+
+    /// How many other members are not known to have gone.
+    pub fn others_present(&self) -> usize {
+        self.roster.size() - self.gone.len() - usize::from(!self.has_left())
+    }
+
+    /// The last collective that the member has said that it has begun.
+    pub fn position(&self, rank: usize) -> u64 {
+        self.histories.get(&rank).map_or(0, History::position)
     }
 
     pub fn has_left(&self) -> bool {
@@ -97,15 +130,15 @@ impl Scope<'_> {
     }
 
     pub fn size(&self) -> usize {
-        self.members.all.len()
+        self.members.roster.size()
     }
 
     pub fn id(&self, rank: usize) -> PeerId {
-        self.members.all[rank].id
+        self.members.roster.members[rank].0
     }
 
     pub fn name(&self, rank: usize) -> Rank {
-        self.members.all[rank].name
+        self.members.roster.members[rank].1
     }
 
     pub fn own_name(&self) -> Rank {
@@ -120,14 +153,15 @@ impl Scope<'_> {
         self.view.recorder().completed
     }
 
-    pub fn others(&self) -> impl Iterator<Item = usize> + use<> {
-        let own = self.rank();
-        (0..self.size()).filter(move |&rank| rank != own)
+    /// The other ranks, from the next one round to the previous.
+    pub fn ring(&self) -> impl Iterator<Item = usize> + use<> {
+        (self.rank() + 1..self.size()).chain(0..self.rank())
     }
 
-    /// The other ranks that have neither left nor been lost.
+    /// The members that are linked with this rank, and have neither left nor been lost. A rank that
+    /// waits for a peer's data is linked with that peer, so one that holds a call up is queried.
     pub fn present(&self) -> Vec<usize> {
-        self.others().filter(|&rank| self.members.is_present(rank)).collect()
+        self.view.linked().into_iter().filter(|&rank| self.members.is_present(rank)).collect()
     }
 
     pub fn is_connected(&self, rank: usize) -> bool {
@@ -143,23 +177,11 @@ impl Scope<'_> {
             && self.view.link(rank) != Link::Ready
     }
 
-    /// Whether this rank queries `rank` when it waits. If all queried all, one late rank would make
-    /// a whole job connect. A rank that waits for a peer's data is connected with that peer, so
-    /// every rank that holds up a collective is in the range of some other.
-    pub fn is_in_range(&self, rank: usize) -> bool {
-        (rank + self.size() - self.rank()) % self.size() <= QUERY_RANGE
-            || self.view.link(rank) != Link::Unused
-    }
-
-    /// Whether some rank may not have all the others in its range.
-    pub fn exceeds_range(&self) -> bool {
-        self.members.is_sparse && self.size() > QUERY_RANGE + 1
-    }
-
-    /// The ranks in range that are not known to have begun collective `number`.
+    /// The linked ranks that are not known to have begun collective `number`.
     pub fn stragglers(&self, number: u64) -> Vec<usize> {
-        let behind = self.others().filter(|&it| self.members.all[it].history.position() < number);
-        behind.filter(|&rank| !self.has_ended_unseen(rank) && self.is_in_range(rank)).collect()
+        let behind =
+            self.view.linked().into_iter().filter(|&it| self.members.position(it) < number);
+        behind.filter(|&rank| !self.has_ended_unseen(rank)).collect()
     }
 
     pub fn emit(&mut self, event: TeamEvent) {
@@ -174,12 +196,8 @@ impl Scope<'_> {
         self.cx.send(self.id(rank), self.wrap(body));
     }
 
-    pub fn send_to_all(&mut self, body: &TeamMessage) {
-        self.others().for_each(|rank| self.send(rank, body.clone()));
-    }
-
     pub fn send_to_connected(&mut self, body: &TeamMessage) {
-        for rank in self.others() {
+        for rank in self.view.linked() {
             if self.is_connected(rank) {
                 self.send(rank, body.clone());
             }
@@ -192,13 +210,22 @@ impl Scope<'_> {
         }
     }
 
-    /// Notes that a member has gone, and closes the ring behind it.
+    /// Notes that a member has gone.
     pub fn remove(&mut self, rank: usize, presence: Presence) {
-        self.members.all[rank].presence = presence;
+        self.members.gone.insert(rank, presence);
         self.emit(TeamEvent::Gone(rank, presence));
-        if self.members.is_sparse && !self.members.has_left() {
-            let mut ring = (self.rank() + 1..self.size()).chain(0..self.rank());
-            ring.find(|&it| self.members.is_present(it)).into_iter().for_each(|it| self.dial(it));
+    }
+
+    /// Dials the next rank in the ring that has not gone and is not among the `dead`.
+    pub fn close_ring(&mut self, dead: &RankSet, is_agreeing: bool) {
+        let mut left = 0;
+        for rank in self.ring() {
+            match self.members.gone.get(&rank) {
+                Some(Presence::Left) if left == LONGEST_GAP && !is_agreeing => return,
+                Some(presence) => left += usize::from(*presence == Presence::Left),
+                None if dead.get(rank) => {}
+                None => return self.dial(rank),
+            }
         }
     }
 
@@ -232,8 +259,7 @@ impl Scope<'_> {
 }
 
 pub(super) fn position(view: &dyn TeamView, is_query: bool) -> TeamMessage {
-    let recorder = view.recorder();
-    TeamMessage::Position { history: recorder.history(), completed: recorder.completed, is_query }
+    TeamMessage::Position { history: view.recorder().history(), is_query }
 }
 
 #[cfg(test)]

@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::agreement::PaxosState;
+use super::agreement::Knowledge;
 use super::recorder::History;
+use super::table::Table;
 use crate::bootstrap::PeerId;
 use crate::error::Error;
 
@@ -24,20 +25,19 @@ pub(crate) enum Message {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum TeamMessage {
-    /// The sender's latest calls, and how many it has finished. A query asks for the receiver's.
-    Position { history: History, completed: u64, is_query: bool },
-    /// The ranks that the straggler coordinator has found not to have begun collective `number`.
-    Stragglers { number: u64, ranks: Vec<usize> },
+    /// The sender's latest calls. A query asks for the receiver's.
+    Position { history: History, is_query: bool },
+    /// The last collective that each rank is known to have begun, for naming the stragglers.
+    Positions(Table<Option<u64>>),
+    /// The last round of the roll call that each rank is known to have answered.
+    RollCall(Table<u32>),
     /// No collective with a number above `limit` may finish.
     Failed { limit: u64, cause: Cause },
     /// The sender has left, and will not read or write for this team again.
     Left { completed: u64, history: History, has_panicked: bool },
-    /// The sender has called `shrink`, which fails the teams that derive from this one.
-    Shrinking,
-    /// The sender's new state in the agreement on the survivors.
-    Paxos(PaxosState),
-    /// The sender has seen the channels of these ranks end before they took part in the agreement.
-    Absent(Vec<usize>),
+    /// What the sender knows of the agreement on the survivors. If a rank has called `shrink`, which
+    /// fails the teams that derive from this one, `shrinker` is its rank in the job.
+    Agreement { knowledge: Box<Knowledge>, shrinker: Option<usize> },
     /// A message that the machine only carries.
     Upper(Layer, Vec<u8>),
 }

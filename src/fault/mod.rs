@@ -16,9 +16,11 @@
 //! | [`health`] | A failure is a limit on the collectives that may still finish, and a cause. |
 //! | [`watchdog`] | A rank that waits asks the others where they are, and enforces the time limits. |
 //! | [`members`] | Failures spread by gossip where not all ranks are connected. |
-//! | [`stragglers`] | In a large team, one coordinator finds the late ranks for all. |
+//! | [`stragglers`] | In such a team, the names of the late ranks spread by gossip too. |
+//! | [`roll_call`] | So do signs of life, for a rank that waits for all others. |
 //! | [`cycles`] | Ranks that wait for each other in different calls are shown the cycle. |
 //! | [`agreement`] | The survivors agree on who they are, by Paxos. |
+//! | [`spreading`] | What they know goes up a tree, and is flooded back. |
 //! | [`recovery`] | They expel the others, and admit joiners. |
 //! | [`departures`] | Members that connect late learn that this rank has left. |
 //! | [`machine`] | Teams form, fail together with related teams, and end. |
@@ -34,10 +36,13 @@ mod members;
 mod message;
 mod recorder;
 mod recovery;
+mod roll_call;
 mod series;
 #[cfg(test)]
 mod sim;
+mod spreading;
 mod stragglers;
+mod table;
 mod team;
 mod watchdog;
 
@@ -46,7 +51,7 @@ pub(crate) use interface::{
     Running, Successor, TeamEvent, TeamInput, TeamView, View,
 };
 pub(crate) use machine::Machine;
-pub(crate) use members::neighbours;
+pub(crate) use members::{Roster, adjacent_joiners, neighbours};
 pub(crate) use message::{Layer, Message};
 pub(crate) use recorder::FlightRecorder;
 pub(crate) use recovery::successor_id;

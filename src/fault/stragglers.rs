@@ -1,58 +1,89 @@
-//! Naming every straggler, in a team so large that a rank queries only some of the others.
+//! Naming every straggler, in a team in which a rank queries only those with which it is connected.
 //!
-//! Once a collective has waited long, the lowest rank that waits in it becomes its *coordinator*. The
-//! coordinator queries all ranks, and sends all of them the list of those that have not begun the
-//! collective. A rank knows that it is not the lowest because a lower rank keeps querying it.
+//! Once a collective has waited long, the ranks that wait in it enter their positions in a table, which
+//! spreads by gossip. A rank that gets the table enters its own position and those that it knows of
+//! its connected members, so a frozen rank is listed too. No position is entered above the highest
+//! that a waiting rank has entered, so the gossip dies down when all have got that far.
 
 use std::time::Duration;
 
 use super::context::Age;
-use super::members::{QUERY_PERIOD, Scope};
+use super::members::Scope;
 use super::message::TeamMessage;
+use super::table::{Gossip, Table};
+
+/// For how long at most a collective waits before the gossip begins.
+const LATEST_START: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Stragglers {
-    /// The collective in which a lower rank last said that it waits, and when it said so.
-    pub lower_waiter: (u64, Duration),
-    /// A collective and its stragglers in ascending order, as its coordinator last sent them.
-    pub reported: (u64, Vec<usize>),
-    /// The last collective about which this rank has queried all.
-    coordinated: u64,
+    /// The number of the last collective that each rank is known to have begun.
+    positions: Gossip<Option<u64>>,
+    /// The last collective in which a rank has waited long.
+    wanted: u64,
+    /// The last collective for which the table has had time to fill.
+    settled: u64,
+    /// Whether this rank may have something to enter.
+    is_due: bool,
 }
 
 impl Stragglers {
-    /// Does the coordinator's work if it falls to this rank, so that all ranks know the stragglers
-    /// of collective `number` by the time that they have waited for `limit`.
-    pub fn coordinate(&mut self, scope: &mut Scope, number: u64, age: Age, limit: Duration) {
-        // Any sooner, and the lower ranks may not have sent their queries yet.
-        let start = QUERY_PERIOD.max(limit / 2);
-        let is_time = age.now >= start && age.has_lasted_another(QUERY_PERIOD.min(start / 4));
-        let (waits_in, heard_at) = self.lower_waiter;
-        let is_lowest = waits_in != number || scope.cx.now - heard_at >= 3 * QUERY_PERIOD;
-        if is_time && is_lowest && scope.exceeds_range() {
-            if std::mem::replace(&mut self.coordinated, number) == number {
-                scope.send_to_all(&TeamMessage::Stragglers {
-                    number,
-                    ranks: scope.stragglers(number),
-                });
-            }
-            scope.query(scope.present());
+    /// Sees to it that this rank knows the stragglers of collective `number` by the time that it has
+    /// waited for `limit`.
+    pub fn ask(&mut self, scope: &Scope, number: u64, age: Age, limit: Duration) {
+        let start = LATEST_START.min(limit / 4);
+        if scope.members.is_sparse && age.now >= start {
+            (self.wanted, self.is_due) = (self.wanted.max(number), true);
+        }
+        if age.now >= 2 * start {
+            self.settled = number;
         }
     }
 
-    /// The stragglers in this rank's range, and those that the coordinator has found beyond it.
+    pub fn hear(&mut self, scope: &mut Scope, positions: &Table<Option<u64>>) {
+        self.positions.merge(positions);
+        self.wanted = self.wanted.max(positions.highest().unwrap_or(0));
+        self.refresh(scope);
+    }
+
+    /// Has the entries brought up to date at the next tick, if the table is in use.
+    pub fn refresh(&mut self, scope: &mut Scope) {
+        if self.wanted > 0 {
+            self.is_due = true;
+            scope.cx.keep_ticking();
+        }
+    }
+
+    pub fn tick(&mut self, scope: &mut Scope) {
+        if !std::mem::take(&mut self.is_due) {
+            return;
+        }
+        let own = scope.view.recorder().started;
+        self.positions.raise(scope.rank(), Some(own.min(self.wanted)));
+        for rank in scope.view.linked() {
+            let is_present = scope.members.is_present(rank);
+            let position = if is_present { scope.members.position(rank) } else { u64::MAX };
+            self.positions.raise(rank, Some(position.min(self.wanted)));
+        }
+        if let Some(positions) = self.positions.take_news() {
+            scope.send_to_connected(&TeamMessage::Positions(positions));
+        }
+        // A straggler must take its name off the list when it comes.
+        if own < self.wanted {
+            self.refresh(scope);
+        }
+    }
+
+    /// The ranks that are known not to have begun collective `number`, in ascending order.
     pub fn all(&self, scope: &Scope, number: u64) -> Vec<usize> {
         let mut all = scope.stragglers(number);
-        if self.reported.0 == number {
-            let is_reported = |rank: &usize| self.reported.1.binary_search(rank).is_ok();
-            all.extend(
-                scope
-                    .present()
-                    .into_iter()
-                    .filter(is_reported)
-                    .filter(|&it| !scope.is_in_range(it)),
-            );
+        if self.settled == number {
+            let behind = self.positions.table.map(|it| it.is_some_and(|it| it < number));
+            let members = &scope.members;
+            let is_late = |&it: &usize| members.is_present(it) && members.position(it) < number;
+            all.extend(behind.find(0..scope.size(), true).filter(is_late));
             all.sort();
+            all.dedup();
         }
         all
     }

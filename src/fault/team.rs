@@ -1,13 +1,15 @@
 //! The machine's state for one team, and the routing of that team's inputs to the protocols.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::cycles::{self, OWN_WAITS};
 use super::health::Health;
-use super::interface::{Activity, Link, Presence, TeamEvent, TeamInput};
+use super::interface::{Activity, Presence, TeamEvent, TeamInput};
 use super::members::Scope;
 use super::message::{Cause, TeamMessage, Wait};
 use super::recovery::Recovery;
+use super::roll_call::RollCall;
 use super::stragglers::Stragglers;
 use super::watchdog::{Watchdog, message_peers};
 use crate::bootstrap::PeerId;
@@ -20,8 +22,7 @@ pub(super) struct TeamState {
     pub health: Health,
     pub recovery: Recovery,
     stragglers: Stragglers,
-    /// The rank in the job of the first member that is known to be shrinking the team.
-    pub shrinker: Option<usize>,
+    pub roll_call: RollCall,
     /// Set from when this rank asks to leave until it has left.
     leaving: Option<Leaving>,
 }
@@ -35,13 +36,8 @@ struct Leaving {
 impl TeamState {
     pub fn new(rank: usize, size: usize) -> TeamState {
         let (health, recovery) = (Health::new(), Recovery::new(rank, size));
-        TeamState {
-            health,
-            recovery,
-            stragglers: Stragglers::default(),
-            shrinker: None,
-            leaving: None,
-        }
+        let (stragglers, roll_call, leaving) = Default::default();
+        TeamState { health, recovery, stragglers, roll_call, leaving }
     }
 
     pub fn handle(&mut self, scope: &mut Scope, input: TeamInput) {
@@ -65,11 +61,7 @@ impl TeamState {
             TeamInput::Recover { operation, joiners } => {
                 let reason = format!("it has replaced this Comm, by {operation}");
                 self.health.fail(scope, Error::aborted(scope.own_name(), reason));
-                if joiners.is_empty() {
-                    scope.send_to_all(&TeamMessage::Shrinking);
-                    self.shrinker.get_or_insert(scope.own_name().in_job);
-                }
-                self.recovery.begin(scope, operation, joiners);
+                self.join_agreement().begin(scope, operation, joiners);
             }
             TeamInput::Leave { confirms, has_panicked } => {
                 self.leaving = Some(Leaving { confirms, has_panicked });
@@ -82,35 +74,47 @@ impl TeamState {
 
     pub fn receive(&mut self, scope: &mut Scope, from: usize, message: TeamMessage) {
         match message {
-            TeamMessage::Position { history, completed, is_query } => {
-                if is_query && from < scope.rank() && history.position() > completed {
-                    self.stragglers.lower_waiter = (history.position(), scope.cx.now);
-                }
-                scope.members.all[from].history = history;
+            TeamMessage::Position { history, .. } => {
+                scope.members.histories.insert(from, history);
                 self.health.compare_with(scope, from);
             }
-            TeamMessage::Stragglers { number, ranks } => self.stragglers.reported = (number, ranks),
+            TeamMessage::Positions(positions) => self.stragglers.hear(scope, &positions),
+            TeamMessage::RollCall(answers) => self.roll_call.hear(scope, &answers),
             TeamMessage::Failed { limit, cause } => self.health.mark_failed(scope, limit, cause),
             TeamMessage::Left { completed, history, has_panicked } => {
-                self.recovery.lose(scope, from, Loss::Ended);
+                self.recovery.agreement.see_dead(from, false, true);
+                self.stragglers.refresh(scope);
                 scope.remove(from, Presence::Left);
-                scope.members.all[from].history = history;
+                scope.members.histories.insert(from, history);
                 self.health.compare_with(scope, from);
                 self.health.mark_failed(scope, completed, Cause::Left { rank: from, has_panicked });
             }
-            TeamMessage::Shrinking => _ = self.shrinker.get_or_insert(scope.name(from).in_job),
-            TeamMessage::Paxos(state) => self.recovery.agreement.hear(from, state),
-            TeamMessage::Absent(ranks) => self.recovery.note_absent(scope, &ranks),
+            TeamMessage::Agreement { knowledge, shrinker } => {
+                self.join_agreement().hear(*knowledge, shrinker)
+            }
             TeamMessage::Upper(layer, bytes) => scope.emit(TeamEvent::Received(from, layer, bytes)),
         }
         self.health.gossip(scope);
     }
 
+    /// Only an agreement closes every gap in the ring, so a round from before may have missed ranks.
+    fn join_agreement(&mut self) -> &mut Recovery {
+        if !self.recovery.is_awake() {
+            self.roll_call.forget_rounds();
+        }
+        &mut self.recovery
+    }
+
+    /// Begins a new channel to a member with all that it would have been sent by now.
+    pub fn greet(&self, scope: &mut Scope, rank: usize) {
+        let news =
+            [self.health.message(), self.recovery.message(scope, true), self.roll_call.message()];
+        news.into_iter().flatten().for_each(|message| scope.send(rank, message));
+    }
+
     /// No more will be heard from a member.
     pub fn lose(&mut self, scope: &mut Scope, rank: usize, loss: Loss, reason: &str) {
-        // A channel that ends before it is ready may lack its first messages.
-        let is_incomplete = loss == Loss::Ended && scope.view.link(rank) != Link::Ready;
-        self.recovery.lose(scope, rank, if is_incomplete { Loss::Reset } else { loss });
+        self.recovery.lose(scope, rank, loss);
         if !scope.members.is_present(rank) {
             return;
         }
@@ -127,6 +131,7 @@ impl TeamState {
 
     pub fn tick(&mut self, scope: &mut Scope) {
         let view = scope.view;
+        let mut limit = scope.cx.deadline;
         let mut watchdog = Watchdog { scope, health: &mut self.health };
         if let Some(running) = view.running() {
             let deadline = running.deadline;
@@ -134,15 +139,19 @@ impl TeamState {
                 true => deadline.into_iter().for_each(|deadline| watchdog.watch_closing(deadline)),
                 false => watchdog.watch_collective(running, &mut self.stragglers),
             }
-            let limit = deadline.map_or(watchdog.scope.cx.deadline, |it| it.limit);
-            self.recovery.tick(watchdog.scope, limit);
+            limit = deadline.map_or(limit, |it| it.limit);
         }
-        view.for_each_message(&mut |message| watchdog.watch_message(message));
+        view.for_each_message(&mut |message| watchdog.watch_message(message, &mut self.roll_call));
+        self.recovery.tick(scope, &mut self.roll_call, limit);
+        self.roll_call.tick(scope);
+        if !self.health.has_fault() {
+            self.stragglers.tick(scope);
+        }
     }
 
-    /// Leaves the team if this rank has asked to, and need not wait any longer. Returns the message
+    /// Leaves the team if this rank has asked to, and need not wait any longer. Returns the messages
     /// for the members that connect only later.
-    pub fn try_to_leave(&mut self, scope: &mut Scope) -> Option<TeamMessage> {
+    pub fn try_to_leave(&mut self, scope: &mut Scope) -> Option<Vec<TeamMessage>> {
         let Leaving { confirms, has_panicked } = self.leaving?;
         let completed = scope.completed();
         let has_failed = confirms && (completed > self.health.limit || self.health.has_aborted);
@@ -158,7 +167,13 @@ impl TeamState {
         scope.send_to_connected(&left(history.clone()));
         scope.remove(scope.rank(), Presence::Left);
         scope.emit(TeamEvent::Left(result));
-        Some(left(history.into_last()))
+        Some(
+            self.recovery
+                .message(scope, false)
+                .into_iter()
+                .chain([left(history.into_last())])
+                .collect(),
+        )
     }
 
     /// Fails this team because the rank `shrinker` of the job is shrinking an ancestor, whose own
@@ -201,8 +216,8 @@ impl TeamState {
         if let Some(running) = scope.view.running() {
             let (age, recorder) = (scope.cx.now - running.started_at, scope.view.recorder());
             if self.recovery.agreement.has_begun() {
-                let wait =
-                    cycles::wait(scope, &"shrink", &self.recovery.agreement.awaited(), asker);
+                let awaited = self.recovery.awaited(scope, &self.roll_call);
+                let wait = cycles::wait(scope, &"shrink", &awaited, asker);
                 waits.insert(0, Wait { is_stuck_shrink: age > scope.cx.timeout, ..wait });
             // Until the others have been queried, all of them look late.
             } else if let Some(call) =
@@ -225,20 +240,18 @@ impl TeamState {
     pub fn activity(&self, scope: &Scope) -> Activity {
         let (recorder, running) = (scope.view.recorder(), scope.view.running());
         let holding_up = |number| {
-            let is_behind = |rank: usize| scope.members.all[rank].history.position() < number;
-            let is_awaited =
-                |&rank: &usize| is_behind(rank) || scope.cx.silence_of(scope.id(rank)) > QUIET;
-            scope
-                .present()
-                .into_iter()
-                .filter(|&it| scope.is_in_range(it))
-                .filter(is_awaited)
-                .collect()
+            let is_quiet = |&rank: &usize| scope.cx.silence_of(scope.id(rank)) > QUIET;
+            let late = self.stragglers.all(scope, number).into_iter();
+            let late = late.filter(|&rank| scope.members.is_present(rank));
+            Vec::from_iter(BTreeSet::from_iter(
+                late.chain(scope.present().into_iter().filter(is_quiet)),
+            ))
         };
-        let agreement = &self.recovery.agreement;
         let (call, awaited) = match recorder.get(recorder.completed + 1) {
             Some(call) if !self.health.has_aborted => (call.to_string(), holding_up(call.number)),
-            _ if agreement.has_begun() => ("shrink or grow".into(), agreement.awaited()),
+            _ if self.is_recovering() => {
+                ("shrink or grow".into(), self.recovery.awaited(scope, &self.roll_call))
+            }
             _ if running.as_ref().is_some_and(|it| it.awaits_messages) => {
                 ("close".into(), message_peers(scope))
             }

@@ -16,8 +16,9 @@ use std::time::Duration;
 use super::context::Age;
 use super::cycles;
 use super::health::Health;
-use super::interface::{Deadline, Output, PeerAction, PendingMessage, Running};
+use super::interface::{Deadline, Link, Output, PeerAction, PendingMessage, Running};
 use super::members::{QUERY_PERIOD, Scope};
+use super::roll_call::{MOST_PROBES, RollCall};
 use super::stragglers::Stragglers;
 use crate::error::Error;
 
@@ -28,7 +29,7 @@ pub(super) struct Watchdog<'a, 'b> {
 }
 
 impl Watchdog<'_, '_> {
-    pub fn watch_message(&mut self, message: PendingMessage) {
+    pub fn watch_message(&mut self, message: PendingMessage, roll_call: &mut RollCall) {
         let PendingMessage { call, peers, issued_at, deadline, abandoned_by } = message;
         let age = self.scope.cx.age(issued_at);
         if age.before.is_zero() || self.health.has_fault() {
@@ -38,10 +39,31 @@ impl Watchdog<'_, '_> {
             let reason = "it left the team without its half of this message".into();
             return self.health.give_up_on(self.scope, rank, reason, call);
         }
-        if self.check_liveness(call, age, peers) {
+        let needed = match peers.len() > 2 && self.scope.members.is_sparse {
+            true => self.worth_querying(peers, age, roll_call),
+            false => peers.to_vec(),
+        };
+        if self.check_liveness(call, age, &needed) {
             self.check_lateness(call, age, peers, deadline.is_some());
         }
         self.enforce(deadline.map(|limit| Deadline { issued_at, limit }), call, peers);
+    }
+
+    /// For a call that waits for any of many `peers`, the linked ones and those that have not answered
+    /// the roll call. If the linked have all gone, the first others take their place.
+    fn worth_querying(&self, peers: &[usize], age: Age, roll_call: &mut RollCall) -> Vec<usize> {
+        let (scope, patience) = (&*self.scope, self.scope.cx.timeout / 8);
+        if age.now >= patience {
+            roll_call.call(scope);
+        }
+        let unanswered = roll_call.unanswered(scope, patience);
+        let (mut needed, others): (Vec<_>, Vec<_>) =
+            peers.iter().partition(|&&rank| scope.view.link(rank) != Link::Unused);
+        let dialing = needed.iter().filter(|&&rank| !scope.is_connected(rank)).count();
+        let is_alone = needed.is_empty();
+        let doubtful = others.into_iter().filter(|&rank| is_alone || unanswered.get(rank));
+        needed.extend(doubtful.take(MOST_PROBES.saturating_sub(dialing)));
+        needed
     }
 
     /// Watches a `close` that waits for the rank's messages. Those are watched themselves, so only
@@ -63,16 +85,14 @@ impl Watchdog<'_, '_> {
         if age.before.is_zero() || health.has_aborted {
             return;
         }
-        for rank in scope.others() {
-            if !scope.members.is_present(rank) {
-                // A rank that has left cannot answer, but it may have been ahead of this one.
-                health.compare_with(scope, rank);
-                // A rank may have been lost before its count in shared memory could be read.
-                if let Some(limit) =
-                    scope.view.completed_in_shared_memory(rank).filter(|_| health.has_loss)
-                {
-                    health.lower(scope, limit);
-                }
+        for rank in Vec::from_iter(scope.members.gone.keys().copied()) {
+            // A rank that has left cannot answer, but it may have been ahead of this one.
+            health.compare_with(scope, rank);
+            // A rank may have been lost before its count in shared memory could be read.
+            if let Some(limit) =
+                scope.view.completed_in_shared_memory(rank).filter(|_| health.has_loss)
+            {
+                health.lower(scope, limit);
             }
         }
         // The limit may allow this collective, and yet the data of a failed rank may be lost with it.
@@ -85,29 +105,26 @@ impl Watchdog<'_, '_> {
         // All others have done their part and gone, so what has not arrived by now never will.
         if is_stalled
             && scope.size() > 1
-            && !scope.others().any(|rank| scope.cx.can_reach(scope.id(rank)))
+            && !scope.ring().any(|rank| scope.cx.can_reach(scope.id(rank)))
         {
             let error = Error::system(call, "data that the other ranks sent has not arrived");
             return health.fail(scope, error);
         }
 
         let limit = running.deadline.map_or(scope.cx.deadline, |it| it.limit);
-        stragglers.coordinate(scope, number, age, limit.min(timeout));
-        let (mut late, present) = (stragglers.all(scope, number), scope.present());
-        let mut needed =
-            Vec::from_iter(present.iter().copied().filter(|&it| scope.is_in_range(it)));
-        // The stragglers may be out of range. The ranks that can name them should then report first.
+        stragglers.ask(scope, number, age, limit.min(timeout));
+        let (mut late, mut needed) = (stragglers.all(scope, number), scope.present());
+        // This rank may not have heard of the stragglers. The ranks that can name them should then report first.
         let defers = late.is_empty()
             && age.now <= scope.cx.deadline.saturating_add(QUERY_PERIOD)
-            && needed.len() < present.len();
+            && needed.len() < scope.members.others_present();
         // If no rank is late, the missing data may be that of a rank which has left and been cut off.
         if is_stalled && late.is_empty() {
-            let has_left = |&rank: &usize| !scope.members.is_present(rank);
-            needed.extend(scope.others().filter(has_left).filter(|&it| scope.is_connected(it)));
+            needed.extend(scope.members.gone.keys().filter(|&&it| scope.is_connected(it)));
         }
         if late.is_empty() {
             let awaits_callback = scope.cx.callback_ran_at == Some(scope.cx.now);
-            late = if awaits_callback { vec![scope.rank()] } else { present };
+            late = if awaits_callback { vec![scope.rank()] } else { scope.present() };
         }
         if self.check_liveness(&call, age, &needed) && !defers {
             self.check_lateness(&call, age, &late, running.deadline.is_some());

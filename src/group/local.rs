@@ -32,6 +32,16 @@ impl LocalRank {
         self.clock.get()
     }
 
+    /// Runs a task that can wait for the watchdog's next tick, so the progress thread need not spin.
+    pub fn spawn_unhurried(&self, task: impl Future<Output = ()> + 'static) {
+        let executor = Rc::downgrade(&self.executor);
+        self.executor.unhurried.update(|count| count + 1);
+        self.executor.resume(self.executor.spawn(async move {
+            task.await;
+            executor.upgrade().inspect(|it| it.unhurried.update(|count| count - 1));
+        }));
+    }
+
     /// Waits for at least `delay` on the rank's clock.
     pub fn after(&self, delay: Duration) -> impl Future<Output = ()> + Unpin {
         let end = self.now().saturating_add(delay).saturating_add(WATCH);

@@ -22,7 +22,7 @@ use crate::engine::progress_thread::WATCH;
 use crate::engine::{Executor, until};
 use crate::error::{Error, Fault, Rank, Result};
 use crate::fault::{
-    FlightRecorder, Layer, NewTeam, Origin, Presence, Successor, TeamEvent, TeamInput,
+    FlightRecorder, Layer, NewTeam, Origin, Presence, Roster, Successor, TeamEvent, TeamInput,
 };
 use crate::observe::{Counters, Timeline};
 use crate::transport::Peer;
@@ -71,8 +71,8 @@ impl Group {
         let own = self.local.info.borrow().identity;
         let member = |rank| (self.peer(rank).map_or(own, |it| it.info.identity), self.named(rank));
         let is_sparse = self.peers.iter().flatten().any(|it| !it.is_near());
-        let members = (0..self.size()).map(member).collect();
-        NewTeam { id: self.id, rank: self.rank, members, is_sparse, origin, owner: self.owner_id() }
+        let roster = Roster::new((0..self.size()).map(member).collect());
+        NewTeam { id: self.id, rank: self.rank, roster, is_sparse, origin, owner: self.owner_id() }
     }
 
     pub fn owner_id(&self) -> Option<u64> {
@@ -206,7 +206,7 @@ impl Group {
     }
 
     /// Ends the team, and agrees with the other survivors on its successor, which includes this
-    /// rank. `grow` gives the `joiners` with which all ranks have connected, and `shrink` gives none.
+    /// rank. `grow` gives the `joiners` of which all ranks know, and `shrink` gives none.
     pub async fn recover(&self, operation: String, joiners: Vec<PeerId>) -> Result<Successor> {
         self.health.input(TeamInput::Recover { operation, joiners });
         self.health.decided.take().await

@@ -7,6 +7,7 @@ use super::verdict::Verdict;
 use crate::bootstrap::PeerInfo;
 use crate::bootstrap::joiners::{self, Offer};
 use crate::error::Result;
+use crate::fault::adjacent_joiners;
 use crate::transport::Connector;
 
 /// The steps of `grow` and `recover` that need the rendezvous and new connections.
@@ -35,19 +36,25 @@ impl Admission<'_> {
     /// Tells joiners that have the member list that the team goes on without them, so they dial again.
     pub fn refuse(&self, joiners: &[PeerInfo]) {
         let peers = joiners.iter().filter_map(|info| self.0.local.peers.get(info.identity));
-        peers.for_each(|peer| peer.tell(&Verdict::Refused));
+        peers.for_each(|peer| match peer.is_connected() {
+            true => peer.tell(&Verdict::Refused),
+            false => self.0.local.peers.expel(&peer, "the team has gone on without it".into()),
+        });
     }
 
-    /// Connects with the joiners, which are the ranks of `infos` from `first_joiner` on.
+    /// Connects with those of the joiners that are on this host or will be its neighbours. This rank
+    /// is `rank` of `infos`, and the joiners are those from `first_joiner` on.
     pub fn connect_joiners(
         &self,
         infos: Vec<PeerInfo>,
+        rank: usize,
         first_joiner: usize,
     ) -> RemoteHandle<Result<()>> {
         let (connector, limit) = (self.0.connector(), self.0.local.config.timeout);
         self.0.local.peers.clear_failure();
         self.0.on_progress_thread(async move {
-            connector.connect_all(&infos, &Vec::from_iter(first_joiner..infos.len()), limit).await
+            let wanted = adjacent_joiners(rank, first_joiner, infos.len());
+            connector.connect_all(&infos, &Vec::from_iter(wanted), limit).await
         })
     }
 }

@@ -224,18 +224,17 @@ impl Team {
     }
 
     /// Frees what peers could still reach after this rank had left, now that they have left too.
-    /// `unmatched` has, for each member, the fingerprints of collectives that only it has begun.
-    fn retire(&self, unmatched: &[Vec<u64>]) {
-        let peers =
-            || (0..self.group.size()).filter_map(|rank| Some((rank, self.group.peer(rank)?)));
+    /// `unmatched` has the fingerprints of collectives that only some member has begun, with its rank.
+    fn retire(&self, unmatched: &[(usize, u64)]) {
+        let mut peers = (0..self.group.size()).filter_map(|rank| self.group.peer(rank));
         // A rank that was cut off may wake and read the control block, so that is never reused.
-        if !peers().any(|(_, peer)| peer.is_cut_off()) {
+        if !peers.any(|peer| peer.is_cut_off()) {
             self.backends.retire();
         }
         // Until a message has been received, its sender cannot let go of the buffer.
-        for (rank, peer) in peers().filter(|_| self.group.has_fault()) {
-            let keys = unmatched[rank].iter().copied().flat_map(crate::coll::message_keys);
-            keys.for_each(|key| peer.discard(key));
+        for &(rank, fingerprint) in unmatched.iter().filter(|_| self.group.has_fault()) {
+            let Some(peer) = self.group.peer(rank) else { continue };
+            crate::coll::message_keys(fingerprint).into_iter().for_each(|key| peer.discard(key));
         }
         self.messages.discard_leftovers();
         self.keyed.discard_leftovers();

@@ -219,6 +219,11 @@ impl Peers {
         self.lose(peer.info.identity, Loss::Silent, reason);
     }
 
+    /// Takes another rank's word that a peer without a connection has ended.
+    pub fn note_ended(&self, identity: PeerId) {
+        self.lose(identity, Loss::Reset, "its process has ended, or has left the job".into());
+    }
+
     /// Records that no more will be heard from a peer. The first reason stays.
     pub(super) fn lose(&self, identity: PeerId, loss: Loss, reason: String) {
         let Some(peer) = self.get_alive(identity) else { return };

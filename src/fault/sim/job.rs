@@ -1,16 +1,17 @@
 //! The scheduler of a simulated job, and the faults that it can inflict.
 
-use std::cell::Cell;
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::process::{Phase, Process};
-use super::world::{FIRST_TEAM, Packet, Step, World};
+use super::world::{FIRST_TEAM, Members, Packet, Step, TIMEOUT, World};
 use crate::error::Loss;
-use crate::fault::{Link, Origin, neighbours};
+use crate::fault::{Link, Origin};
 use crate::random::Random;
 
-/// A job that is not over after so many ticks hangs. All passing faults end long before.
-const MOST_TICKS: u32 = 400;
+/// A job that is not over after so many timeouts hangs. All passing faults end long before.
+const MOST_TIMEOUTS: u32 = 100;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
@@ -18,6 +19,14 @@ pub enum Fault {
     Kill,
     /// A rank dies, and some of what it has sent is lost.
     Reset,
+    /// Up to eight ranks in a row die at once, as with their host.
+    HostKill,
+    /// Such ranks stop, for a while or for good.
+    HostFreeze,
+    /// Such ranks are cut off from all others.
+    HostIsolation,
+    /// All ranks that one is linked with die or stop for good.
+    Encirclement,
     /// A rank stops, for a while or for good.
     Freeze,
     /// A rank's program stops for a while, but its progress thread still answers.
@@ -64,18 +73,27 @@ impl Job {
         deadline: Duration,
     ) -> Job {
         let count = size + spares;
-        let dials = |from: usize, to| from < size && neighbours(from, size).any(|it| it == to);
-        let link = |a, b| {
-            if !is_sparse || dials(a, b) || dials(b, a) { Link::Ready } else { Link::Unused }
+        let mut world = World::new(size, count, is_sparse);
+        let process = |id| {
+            let near = (0..if is_sparse { 0 } else { count }).filter(|&to| to != id);
+            let links = Rc::new(RefCell::new(near.map(|to| (to, Link::Ready)).collect()));
+            Process::new(id, links, TIMEOUT / world.pace, deadline)
         };
-        let process =
-            |id| Process::new(id, (0..count).map(|to| Cell::new(link(id, to))).collect(), deadline);
-        let (mut world, mut processes) =
-            (World::new(count, is_sparse), Vec::from_iter((0..count).map(process)));
+        let (mut processes, members) =
+            (Vec::from_iter((0..count).map(process)), Members::new(0..size));
         for process in &mut processes[..size] {
-            process.form(&mut world, FIRST_TEAM, (0..size).collect(), Origin::First);
-            world.wake(process.id);
+            process.form(&mut world, FIRST_TEAM, members.clone(), Origin::First);
+            process.drain(&mut world);
         }
+        // As in production, the programs begin when their ranks are connected with their neighbours.
+        while !world.steps.is_empty() {
+            for step in std::mem::take(&mut world.steps) {
+                let Step::Deliver(from, to) = step else { continue };
+                let packet = world.channels.get_mut(&(from, to)).and_then(|it| it.pop_front());
+                processes[to].receive(&mut world, from, packet.expect("each step has a packet"));
+            }
+        }
+        (0..size).for_each(|id| world.wake(id));
         let (frozen_until, late_until) = (vec![0; count], vec![0; count]);
         let (delays, held, ticks, log, was_cut_short) = Default::default();
         Job {
@@ -125,14 +143,16 @@ impl Job {
                 self.held.push(step)
             }
             Step::Run(_) => process.run(world),
-            Step::Deliver(from, _) => match (world.channels[from][id].pop_front(), process.phase) {
-                // The dial is refused.
-                (Some(Packet::Open), Phase::Ended) => {
-                    world.transmit(id, from, Packet::End(Loss::Reset))
+            Step::Deliver(from, _) => {
+                match (world.channels.entry((from, id)).or_default().pop_front(), process.phase) {
+                    // The dial is refused.
+                    (Some(Packet::Open), Phase::Ended) => {
+                        world.transmit(id, from, Packet::End(Loss::Reset))
+                    }
+                    (_, Phase::Ended) | (None, _) => {}
+                    (Some(packet), _) => process.receive(world, from, packet),
                 }
-                (_, Phase::Ended) | (None, _) => {}
-                (Some(packet), _) => process.receive(world, from, packet),
-            },
+            }
         }
         self.close_channels_if_ended(id, Loss::Ended);
         true
@@ -145,12 +165,12 @@ impl Job {
     fn tick(&mut self) -> bool {
         let is_waiting = |it: &&Process| {
             it.phase != Phase::Idle
-                && self.frozen_until[it.id] < MOST_TICKS
+                && self.frozen_until[it.id] < MOST_TIMEOUTS * self.world.pace
                 && !self.world.lobby.contains(&it.id)
         };
         let Some(waiting) = self.living().find(is_waiting) else { return false };
         assert!(
-            self.ticks < MOST_TICKS,
+            self.ticks < MOST_TIMEOUTS * self.world.pace,
             "rank {} hangs in {:?} after {:?}",
             waiting.id,
             waiting.phase,
@@ -176,16 +196,20 @@ impl Job {
     fn close_channels_if_ended(&mut self, id: usize, loss: Loss) {
         if self.processes[id].phase == Phase::Ended && self.world.ends[id].is_none() {
             self.world.ends[id] = Some(loss);
-            for (to, link) in self.processes[id].links.iter().enumerate() {
+            self.world.is_lossy |= loss == Loss::Reset;
+            for &to in self.processes[id].links.borrow().keys() {
                 if loss == Loss::Reset {
-                    let channel = &mut self.world.channels[id][to];
+                    let channel = self.world.channels.entry((id, to)).or_default();
                     channel.truncate(self.random.below(channel.len() + 1));
                 }
-                if to != id && link.get() != Link::Unused {
-                    self.world.transmit(id, to, Packet::End(loss));
-                }
+                self.world.transmit(id, to, Packet::End(loss));
             }
         }
+    }
+
+    /// The most peers with which any process has had a connection, or has begun to make one.
+    pub fn most_connections(&self) -> usize {
+        self.processes.iter().map(|process| process.links.borrow().len()).max().unwrap_or(0)
     }
 
     pub fn inflict(&mut self, fault: Fault) {
@@ -194,11 +218,28 @@ impl Job {
             0 => self.living().next().map_or(0, |process| process.id),
             _ => self.random.below(self.started),
         };
-        let (until, other) =
-            (self.ticks + self.random.below(24) as u32, self.random.below(self.started));
+        let (until, other) = (
+            self.ticks + self.random.below(6 * self.world.pace as usize) as u32,
+            self.random.below(self.started),
+        );
         self.log.push((self.ticks, fault, victim));
         let is_running = self.frozen_until[victim] <= self.ticks;
+        self.world.is_lossy |=
+            matches!(fault, Fault::Isolation | Fault::HostIsolation | Fault::Partition);
+        let host = victim..self.started.min(victim + 1 + other % 8);
         match fault {
+            Fault::HostKill => host.for_each(|id| self.kill(id, Loss::Ended)),
+            Fault::HostFreeze => self.frozen_until[host].fill(self.random.pick(&[until, u32::MAX])),
+            Fault::HostIsolation => self.world.sides[host].fill(2 + victim),
+            Fault::Encirclement => {
+                let links = self.processes[victim].links.borrow().clone();
+                for id in links.into_keys() {
+                    match self.random.below(2) {
+                        0 => self.kill(id, Loss::Ended),
+                        _ => self.frozen_until[id] = u32::MAX,
+                    }
+                }
+            }
             Fault::Kill if self.random.below(2) == 0 => {
                 self.processes[victim].sends_left = Some(1 + other)
             }

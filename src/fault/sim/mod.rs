@@ -5,10 +5,12 @@
 //! successor (`World::check_successor`), and that every rank which is not frozen for good comes to an
 //! end (`Job::tick`). Most runs have no deadline, so that detection alone has to end each wait.
 //!
-//! A failure names its seed. `FAULT_SEEDS=100000` runs more schedules than the default.
+//! A failure names its seed. `FAULT_SEEDS=100000` runs more schedules than the default, and
+//! `FAULT_FIRST_SEED` says where they begin.
 
 mod job;
 mod process;
+mod scale;
 mod world;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -27,7 +29,8 @@ const ALL_FAULTS: [Fault; 11] =
 
 fn for_seeds(count: u64, run: impl Fn(Random)) {
     let count = std::env::var("FAULT_SEEDS").map_or(count, |it| it.parse().expect("a number"));
-    for seed in 0..count {
+    let first = std::env::var("FAULT_FIRST_SEED").map_or(0, |it| it.parse().expect("a number"));
+    for seed in first..first + count {
         assert!(
             catch_unwind(AssertUnwindSafe(|| run(Random::new(seed)))).is_ok(),
             "seed {seed} fails"
@@ -55,8 +58,9 @@ fn whole_job(mut random: Random, faults: &[Fault]) -> Job {
 }
 
 /// A job whose ranks all call `shrink` at once, after different numbers of collectives, and then stop.
+/// It is sparse if it has more than seven.
 fn shrinking_job(random: Random, size: usize, before: impl FnOnce(&mut Job)) -> Job {
-    let mut job = Job::new(random, size, 0, false, Duration::MAX);
+    let mut job = Job::new(random, size, 0, size > 7, Duration::MAX);
     job.world.stops_at_decision = true;
     before(&mut job);
     for process in &mut job.processes {
@@ -67,8 +71,10 @@ fn shrinking_job(random: Random, size: usize, before: impl FnOnce(&mut Job)) -> 
     job
 }
 
-fn decision(job: &Job) -> Option<&Decision> {
-    job.world.decisions.get(&FIRST_TEAM)
+/// The survivors of the first team, and the ranks that it has expelled.
+fn decision(job: &Job) -> Option<[Vec<usize>; 2]> {
+    let Decision { survivors, expelled, .. } = job.world.decisions.get(&FIRST_TEAM)?;
+    Some([survivors, expelled].map(|it| it.find(0..job.world.first_joiner, true).collect()))
 }
 
 fn is_expulsion(error: &Error) -> bool {
@@ -95,14 +101,6 @@ fn a_job_that_only_grows_has_no_error() {
     });
 }
 
-/// In such a team a failure reaches most ranks only by gossip.
-#[test]
-fn no_schedule_of_a_large_sparse_job_gives_two_successors_or_a_hang() {
-    for_seeds(8, |random| {
-        inject(&mut Job::new(random, 40, 2, true, Duration::MAX), &ALL_FAULTS, 400)
-    });
-}
-
 /// Rank 0 has begun the last collective, and is cut off before the others' data for it has arrived.
 /// The others have left in good order by then, but the ends of their channels never reach rank 0.
 #[test]
@@ -118,7 +116,7 @@ fn a_rank_does_not_wait_for_ever_for_ranks_that_have_left_and_are_cut_off() {
         {
             job.step();
         }
-        job.world.sides[0] = 1;
+        (job.world.sides[0], job.world.is_lossy) = (1, true);
         job.finish();
         assert!(!job.processes[0].errors.is_empty());
     });
@@ -139,9 +137,9 @@ fn a_death_reaches_every_idle_rank_of_a_sparse_team() {
 }
 
 #[test]
-fn all_name_the_stragglers_of_a_team_that_exceeds_their_range() {
+fn all_name_the_stragglers_of_a_sparse_team() {
     let mut job = Job::new(Random::new(0), 40, 0, true, 4 * TIMEOUT);
-    (job.late_until[3], job.late_until[20]) = (30, 30);
+    (job.late_until[3], job.late_until[20]) = (240, 240);
     while job.living().filter(|process| !process.errors.is_empty()).count() < 38 {
         job.step();
     }
@@ -158,7 +156,7 @@ fn the_living_all_survive_however_many_die() {
         inject(&mut job, &[Kill, Reset], 4 * size * size);
         for process in job.living() {
             assert_eq!(process.errors, []);
-            assert!(decision(&job).unwrap().survivors.contains(&process.id));
+            assert!(decision(&job).unwrap()[0].contains(&process.id));
         }
     });
 }
@@ -180,7 +178,7 @@ fn only_the_larger_side_of_a_partition_goes_on() {
         job.finish();
         let side = |side| Vec::from_iter((0..size).filter(|&rank| job.world.sides[rank] == side));
         let majority = [side(0), side(1)].into_iter().find(|side| 2 * side.len() > size);
-        assert_eq!(decision(&job).map(|decision| decision.survivors.clone()), majority);
+        assert_eq!(decision(&job).map(|[survivors, _]| survivors), majority);
     });
 }
 
@@ -193,8 +191,7 @@ fn ranks_that_died_before_it_began_need_not_be_outvoted() {
             job.world.sides[2] = 1;
         });
         job.finish();
-        let Decision { survivors, expelled, .. } = decision(&job).unwrap();
-        assert_eq!((&survivors[..], &expelled[..]), (&[3, 4][..], &[2][..]));
+        assert_eq!(decision(&job), Some([vec![3, 4], vec![2]]));
     });
 }
 
@@ -210,6 +207,6 @@ fn a_minority_does_not_go_on_when_the_majority_has_dwindled() {
         job.kill(3, Loss::Reset);
         job.world.sides = vec![0, 0, 0, 0, 1];
         job.finish();
-        assert_eq!(decision(&job).unwrap().survivors, [2, 3, 4]);
+        assert_eq!(decision(&job).unwrap()[0], [2, 3, 4]);
     });
 }

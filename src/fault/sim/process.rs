@@ -4,15 +4,15 @@
 //! a `split`, and each later one is preceded by a collective in the derived team. The second is a
 //! `grow`. After any error the program shrinks the main team, and starts anew in the successor.
 
-use std::cell::{Cell, Ref, RefCell};
+use std::cell::{Ref, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::world::{FIRST_TEAM, Packet, TICK, TIMEOUT, World};
+use super::world::{FIRST_TEAM, Members, Packet, TIMEOUT, World};
 use crate::call::{Caller, OperationKind, Signature};
 use crate::digest;
 use crate::error::{Error, Loss, Rank};
-use crate::fault::agreement::Outcome;
 use crate::fault::*;
 
 const SPLIT: u64 = 1;
@@ -33,9 +33,16 @@ pub enum Phase {
     Ended,
 }
 
+/// The state of this end of the control channel to each process, unless that is unused.
+pub type Links = Rc<RefCell<BTreeMap<usize, Link>>>;
+
+fn link(links: &Links, process: usize) -> Link {
+    links.borrow().get(&process).copied().unwrap_or(Link::Unused)
+}
+
 pub struct Team {
     id: u64,
-    members: Vec<usize>,
+    pub members: Rc<Members>,
     recorder: RefCell<FlightRecorder>,
     pub limit: u64,
     error: Option<Error>,
@@ -43,7 +50,7 @@ pub struct Team {
     has_left: bool,
     /// How many members have yet to announce their rank blocks, without which no collective ends.
     unannounced: usize,
-    links: Rc<[Cell<Link>]>,
+    links: Links,
 }
 
 impl View for Vec<Team> {
@@ -58,7 +65,14 @@ impl TeamView for Team {
     }
 
     fn link(&self, rank: usize) -> Link {
-        self.links[self.members[rank]].get()
+        link(&self.links, self.members.processes[rank])
+    }
+
+    fn linked(&self) -> Vec<usize> {
+        let rank_of = |&process: &usize| self.members.roster.rank_of(process as u64);
+        let mut ranks = Vec::from_iter(self.links.borrow().keys().filter_map(rank_of));
+        ranks.sort();
+        ranks
     }
 
     fn running(&self) -> Option<Running> {
@@ -70,8 +84,7 @@ impl TeamView for Team {
 pub struct Process {
     pub id: usize,
     pub phase: Phase,
-    /// The state of this end of the control channel to each other process.
-    pub links: Rc<[Cell<Link>]>,
+    pub links: Links,
     /// The process dies, in the midst of its outputs, once it has sent so many more packets.
     pub sends_left: Option<usize>,
     /// Makes the next collective differ from the others'.
@@ -85,15 +98,19 @@ pub struct Process {
     derived: Option<u64>,
     /// Packets that wait for their channel to open.
     queued: Vec<(usize, Packet)>,
-    cut_off: Vec<usize>,
+    cut_off: BTreeSet<usize>,
+    /// The joiners that the machine has just admitted.
+    joiners: Vec<usize>,
+    /// The processes that must be told of this team, as their first, if they connect.
+    admitted: BTreeMap<usize, (u64, Rc<Members>)>,
 }
 
 impl Process {
-    pub fn new(id: usize, links: Rc<[Cell<Link>]>, deadline: Duration) -> Process {
+    pub fn new(id: usize, links: Links, tick: Duration, deadline: Duration) -> Process {
         let (phase, machine) =
-            (Phase::Joining(0), Machine::new(id as u64, TICK / 12, TIMEOUT, deadline));
-        let (sends_left, deviates, errors, now, teams, main, derived, queued, cut_off) =
-            Default::default();
+            (Phase::Joining(0), Machine::new(id as u64, tick, TIMEOUT, deadline));
+        let (sends_left, deviates, errors, now, teams, main, derived) = Default::default();
+        let (queued, cut_off, joiners, admitted) = Default::default();
         Process {
             id,
             phase,
@@ -108,15 +125,16 @@ impl Process {
             derived,
             queued,
             cut_off,
+            joiners,
+            admitted,
         }
     }
 
-    pub fn form(&mut self, world: &mut World, id: u64, members: Vec<usize>, origin: Origin) {
-        let rank = members.iter().position(|&it| it == self.id).expect("a rank is in its own team");
-        let name = |(in_team, &in_job): (usize, &usize)| (in_job as u64, Rank { in_team, in_job });
-        let names = members.iter().enumerate().map(name).collect();
+    pub fn form(&mut self, world: &mut World, id: u64, members: Rc<Members>, origin: Origin) {
+        let roster = members.roster.clone();
+        let rank = roster.rank_of(self.id as u64).expect("a rank is in its own team");
         let (recorder, links) = (FlightRecorder::new(id).into(), self.links.clone());
-        let announcers = if world.is_sparse || id == FIRST_TEAM { 0 } else { members.len() };
+        let announcers = if world.is_sparse || id == FIRST_TEAM { 0 } else { roster.size() };
         self.teams.push(Team {
             unannounced: announcers.saturating_sub(1),
             id,
@@ -128,8 +146,7 @@ impl Process {
             has_left: false,
             links,
         });
-        let team =
-            NewTeam { id, rank, members: names, is_sparse: world.is_sparse, origin, owner: None };
+        let team = NewTeam { id, rank, roster, is_sparse: world.is_sparse, origin, owner: None };
         self.machine.add_team(&self.teams, team);
         self.machine.end_forming();
         for rank in 0..announcers {
@@ -143,8 +160,11 @@ impl Process {
     }
 
     pub fn tick(&mut self, world: &mut World) {
-        self.now += TICK;
-        self.machine.tick(&self.teams, self.now, false);
+        // As in production, the machine's clock stands still while nothing is unfinished.
+        if self.machine.needs_ticks() || self.teams.iter().any(|it| it.running_since.is_some()) {
+            self.now += TIMEOUT / world.pace;
+            self.machine.tick(&self.teams, self.now, false);
+        }
         match &mut self.phase {
             Phase::Joining(ticks) if !world.lobby.contains(&self.id) => *ticks += 1,
             Phase::Leaving(ticks) if self.teams.iter().all(|team| team.has_left) => *ticks += 1,
@@ -157,20 +177,29 @@ impl Process {
         match packet {
             Packet::Open => {
                 self.dial(world, from);
-                self.links[from].set(Link::Open);
+                self.links.borrow_mut().insert(from, Link::Open);
                 if self.cut_off.contains(&from) {
                     return self.send(world, from, Packet::Expel);
                 }
                 let queued = Vec::from_iter(self.queued.extract_if(.., |it| it.0 == from));
                 queued.into_iter().for_each(|(_, packet)| self.send(world, from, packet));
-                self.machine.channel_opened(from as u64);
+                self.machine.channel_opened(&self.teams, from as u64);
                 self.drain(world);
+                if let Some((id, members)) = self.admitted.remove(&from) {
+                    self.admit(world, from, id, &members);
+                }
                 self.send(world, from, Packet::Ready);
             }
             _ if self.cut_off.contains(&from) => {}
-            Packet::Ready => self.links[from].set(Link::Ready),
+            Packet::Ready => _ = self.links.borrow_mut().insert(from, Link::Ready),
             Packet::Message(message) => self.machine.receive(&self.teams, from as u64, message),
             Packet::Admit(id, members) if matches!(self.phase, Phase::Joining(_)) => {
+                // Only joiners need to be told, and those come last.
+                let joiners =
+                    members.processes.iter().rev().take_while(|&&it| it >= world.first_joiner);
+                for joiner in Vec::from_iter(joiners.copied()) {
+                    self.admit(world, joiner, id, &members);
+                }
                 self.form(world, id, members, Origin::First);
             }
             Packet::Admit(..) => {}
@@ -182,17 +211,18 @@ impl Process {
 
     /// Takes the program one step further, if it can go on.
     pub fn run(&mut self, world: &mut World) {
-        let is_connecting = |(peer, link): (usize, &Cell<Link>)| {
-            matches!(link.get(), Link::Dialing | Link::Open) && !self.cut_off.contains(&peer)
-        };
+        let is_connecting =
+            |(peer, &link): (&usize, &Link)| link != Link::Ready && !self.cut_off.contains(peer);
         match self.phase {
             Phase::BetweenCalls => self.begin_call(world),
             Phase::InCollective(team) => self.poll_collective(world, team),
             // As in production, a rank's last messages get some time to find their channels.
-            Phase::Leaving(1..) if !self.links.iter().enumerate().any(is_connecting) => {
+            Phase::Leaving(1..) if !self.links.borrow().iter().any(is_connecting) => {
                 self.phase = Phase::Ended
             }
-            Phase::Joining(20..) | Phase::Leaving(20..) => self.phase = Phase::Ended,
+            Phase::Joining(ticks) | Phase::Leaving(ticks) if ticks >= 5 * world.pace => {
+                self.phase = Phase::Ended
+            }
             _ => {}
         }
         self.drain(world);
@@ -244,7 +274,7 @@ impl Process {
         if recorder.completed < team.limit {
             let fingerprint = recorder.next(&signature).0;
             recorder.begin(fingerprint, &signature, Caller::here());
-            world.post(fingerprint, process, &team.members);
+            world.post(fingerprint, process, &team.members.processes);
         }
         team.running_since = Some(now);
         self.phase = Phase::InCollective(id);
@@ -269,26 +299,28 @@ impl Process {
             return self.recover(world, Vec::new());
         }
         let fingerprint = team.recorder.get_mut().get(number).expect("it has begun").fingerprint;
-        if team.unannounced > 0
-            || !team.members.iter().all(|&from| world.has_arrived(fingerprint, from, process))
-        {
+        let members = team.members.clone();
+        if team.unannounced > 0 || !world.have_all_posted(fingerprint, &members.processes) {
             return;
+        }
+        if let Some(sender) = world.missing(&members.processes, process) {
+            // As in production, a rank is linked with the peer whose data it waits for.
+            return self.dial(world, sender);
         }
         // The last collective is left unconfirmed, as a broadcast is on its root.
         team.recorder.get_mut().complete(number < COLLECTIVES);
         (team.running_since, self.phase) = (None, Phase::BetweenCalls);
         world.wake(process);
         if (id, number) == (main, SPLIT) {
-            let half = team.members.iter().copied().filter(|it| it % 2 == process % 2).collect();
-            self.form(
-                world,
-                digest::chain(fingerprint, process % 2),
-                half,
-                Origin::DerivedFrom(id),
-            );
+            let half = digest::chain(fingerprint, process % 2);
+            let members = world.split(half, &members.processes, process);
+            self.form(world, half, members, Origin::DerivedFrom(id));
         } else if (id, number) == (main, GROW) && !world.invite(id).is_empty() {
             let joiners = world.invite(id).to_vec();
-            joiners.iter().for_each(|&joiner| self.dial(world, joiner));
+            let (rank, size) = (members.roster.rank_of(process as u64), members.processes.len());
+            let wanted =
+                adjacent_joiners(rank.expect("it is a member"), size, size + joiners.len());
+            wanted.for_each(|rank| self.dial(world, joiners[rank - size]));
             self.recover(world, joiners);
         }
     }
@@ -322,20 +354,18 @@ impl Process {
 
     fn conclude(&mut self, world: &mut World, id: u64, result: Result<Successor, Error>) {
         let members = self.team(id).members.clone();
-        if let Some(Outcome::Decided(decision)) =
-            self.machine.teams[&id].state.recovery.agreement.outcome()
-        {
-            world.check_decision(id, &members, decision);
+        if let Some(decision) = &self.machine.teams[&id].state.recovery.agreement.known.decision {
+            world.check_decision(id, &members.processes, decision);
         }
         self.team(id).running_since = None;
         self.errors.extend(result.clone().err());
         match result {
             _ if world.stops_at_decision => self.phase = Phase::Idle,
-            Ok(Successor { old_ranks, admits_joiners, completed }) => {
-                let old = old_ranks.iter().map(|&rank| members[rank]);
-                let joiners = if admits_joiners { world.invite(id) } else { &[] };
-                let new = Vec::from_iter(old.chain(joiners.iter().copied()));
-                world.check_successor(id, &new, completed);
+            Ok(successor) => {
+                let new = world.check_successor(id, &members.processes, successor);
+                for joiner in std::mem::take(&mut self.joiners) {
+                    self.admit(world, joiner, successor_id(id), &new);
+                }
                 let old_teams = [Some(id), self.derived];
                 self.form(world, successor_id(id), new, Origin::Replaces(id));
                 self.leave_teams(old_teams, false);
@@ -348,7 +378,7 @@ impl Process {
     }
 
     /// Carries out the machine's outputs, as the driver does in production.
-    fn drain(&mut self, world: &mut World) {
+    pub fn drain(&mut self, world: &mut World) {
         while self.phase != Phase::Ended
             && let Some(output) = self.machine.poll_output()
         {
@@ -358,14 +388,13 @@ impl Process {
                 }
                 Output::Peer(peer, PeerAction::Dial) => self.dial(world, peer as usize),
                 Output::Peer(peer, PeerAction::Expel(_)) => {
-                    self.send(world, peer as usize, Packet::Expel);
-                    self.cut_off.push(peer as usize);
+                    if link(&self.links, peer as usize) >= Link::Open {
+                        self.send(world, peer as usize, Packet::Expel);
+                    }
+                    self.cut_off.insert(peer as usize);
                 }
-                Output::Peer(joiner, PeerAction::Admit) => {
-                    let main = self.main;
-                    let members = [&self.main_team().members, world.invite(main)].concat();
-                    self.send(world, joiner as usize, Packet::Admit(successor_id(main), members));
-                }
+                Output::Peer(peer, PeerAction::NoteEnded) => self.lose(peer as usize, Loss::Reset),
+                Output::Peer(joiner, PeerAction::Admit) => self.joiners.push(joiner as usize),
                 Output::Team(id, event) => {
                     match event {
                         TeamEvent::Limited { limit, .. } => self.team(id).limit = limit,
@@ -386,14 +415,21 @@ impl Process {
         }
     }
 
+    fn admit(&mut self, world: &mut World, joiner: usize, team: u64, members: &Rc<Members>) {
+        match link(&self.links, joiner) >= Link::Open {
+            true => self.send(world, joiner, Packet::Admit(team, members.clone())),
+            false => _ = self.admitted.insert(joiner, (team, members.clone())),
+        }
+    }
+
     fn lose(&mut self, peer: usize, loss: Loss) {
-        self.cut_off.push(peer);
+        self.cut_off.insert(peer);
         self.machine.peer_lost(&self.teams, peer as u64, loss, "its channel ended");
     }
 
     fn dial(&mut self, world: &mut World, peer: usize) {
-        if self.links[peer].get() == Link::Unused {
-            self.links[peer].set(Link::Dialing);
+        if link(&self.links, peer) == Link::Unused {
+            self.links.borrow_mut().insert(peer, Link::Dialing);
             world.transmit(self.id, peer, Packet::Open);
         }
     }
@@ -402,7 +438,7 @@ impl Process {
         self.sends_left = self.sends_left.map(|count| count.saturating_sub(1));
         if self.sends_left == Some(0) {
             self.phase = Phase::Ended;
-        } else if self.links[to].get() >= Link::Open {
+        } else if link(&self.links, to) >= Link::Open {
             world.transmit(self.id, to, packet);
         } else {
             self.dial(world, to);

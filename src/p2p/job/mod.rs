@@ -276,21 +276,11 @@ impl JobMessages {
         if probes && !self.is_probing.replace(true) {
             // The watchdog ticks only while a task is active.
             let this = self.clone();
-            self.spawn_unhurried(async move {
+            self.scope.local.spawn_unhurried(async move {
                 until(|| !this.watchers.borrow().values().any(|&(_, probes)| probes)).await;
                 this.is_probing.set(false);
             });
         }
-    }
-
-    /// Runs a task that can wait for the watchdog's next tick, so the progress thread need not spin.
-    fn spawn_unhurried(&self, task: impl Future<Output = ()> + 'static) {
-        let (local, executor) = (self.scope.local.clone(), &self.scope.local.executor);
-        executor.unhurried.update(|count| count + 1);
-        executor.resume(executor.spawn(async move {
-            task.await;
-            local.executor.unhurried.update(|count| count - 1);
-        }));
     }
 
     /// Adds a change to the log, and gives it to the requests that wait.

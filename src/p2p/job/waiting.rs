@@ -84,7 +84,7 @@ impl JobMessages {
         waiting.askers.insert(asker, LOOKS_FOR_A_REQUEST);
         if !self.is_closed.get() && !std::mem::replace(&mut waiting.is_looking, true) {
             let this = self.clone();
-            self.spawn_unhurried(async move {
+            self.scope.local.spawn_unhurried(async move {
                 let looks = std::pin::pin!(this.keep_looking());
                 if let Either::Right(_) = select(until(|| this.is_closed.get()), looks).await {
                     this.waiting.borrow_mut().is_looking = false;

@@ -11,7 +11,6 @@ use crate::fault::{
 };
 use crate::group::FaultDriver;
 use crate::team::Team;
-use crate::team::verdict::Verdict;
 
 impl FaultDriver for RankContext {
     fn handle(&self, team: u64, input: TeamInput) {
@@ -38,7 +37,8 @@ fn act_on_peer(context: &RankContext, id: PeerId, action: PeerAction) {
         PeerAction::Dial => peer.connect(),
         PeerAction::Probe => peer.request_probe(),
         PeerAction::Expel(reason) => context.local.peers.expel(&peer, reason),
-        PeerAction::Admit => peer.tell(&Verdict::Admitted),
+        PeerAction::NoteEnded => context.local.peers.note_ended(id),
+        PeerAction::Admit => context.admit(&peer),
     }
 }
 
@@ -92,6 +92,10 @@ impl TeamView for Team {
             Some(peer) if peer.is_dialing() => Link::Dialing,
             _ => Link::Unused,
         }
+    }
+
+    fn linked(&self) -> Vec<usize> {
+        (0..self.group.size()).filter(|&rank| self.link(rank) != Link::Unused).collect()
     }
 
     fn running(&self) -> Option<Running> {

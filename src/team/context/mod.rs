@@ -20,18 +20,19 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::RemoteHandle;
+use rustc_hash::FxHashSet;
 use tokio::sync::watch;
 
 use self::table::TeamTable;
 use super::Team;
 use super::verdict::Verdict;
-use crate::bootstrap::{MemberList, PeerInfo};
+use crate::bootstrap::{MemberList, PeerId, PeerInfo};
 use crate::buffer::Heap;
 use crate::coll::shm::RankBlock;
 use crate::config::Config;
 use crate::control::Tasks;
 use crate::engine::progress_thread::{ProgressThread, WATCH};
-use crate::engine::{Engine, Pace, State};
+use crate::engine::{Engine, Pace, State, until};
 use crate::error::{Error, Reason, Result};
 use crate::fault::{Layer, Machine, Origin, View};
 use crate::group::{Group, LocalRank, Owner};
@@ -53,6 +54,10 @@ pub(crate) struct RankContext {
     /// The figures of the teams that this rank has left.
     pub(super) former_teams: Counters,
     machine: RefCell<Machine>,
+    /// Whether the machine needs ticks, which come only while some task is active.
+    needs_ticks: Rc<Cell<bool>>,
+    /// The peers that may be joiners, and must be told that they are admitted if they connect.
+    admitted: RefCell<FxHashSet<PeerId>>,
     /// The number of teams that this rank has not finished leaving.
     active_teams: Cell<usize>,
     /// Whether this rank has left a healthy team since one last failed. Peers may still need its data.
@@ -108,6 +113,8 @@ impl RankContext {
                 teams: TeamTable::default(),
                 former_teams: Counters::new(0),
                 machine: machine.into(),
+                needs_ticks: Rc::default(),
+                admitted: RefCell::default(),
                 active_teams: Cell::new(0),
                 has_left_healthy_team: Cell::new(false),
             }
@@ -129,6 +136,15 @@ impl RankContext {
         self.verdict.send_modify(|known| *known = verdict.max(*known));
     }
 
+    /// Tells a joiner that it is in the team. A joiner is connected with few members, which may all be
+    /// joiners too, so every member that knows of the decision tells it.
+    fn admit(&self, joiner: &Peer) {
+        match joiner.is_connected() {
+            true => joiner.tell(&Verdict::Admitted),
+            false => _ = self.admitted.borrow_mut().insert(joiner.info.identity),
+        }
+    }
+
     pub fn begin_forming(self: &Rc<Self>) -> Forming {
         self.machine.borrow_mut().begin_forming();
         Forming(self.clone())
@@ -137,7 +153,11 @@ impl RankContext {
     /// Forms the team for which this rank was started. Returns its key.
     pub fn form_first(self: &Rc<Self>, list: &MemberList) -> Result<usize> {
         let _first = Forming(self.clone());
-        let key = self.form_announced(list.team, self.members_of(&list.infos)?, Origin::First)?;
+        let members = self.members_of(&list.infos)?;
+        if *self.verdict.borrow() == Verdict::Admitted {
+            members.iter().flatten().for_each(|peer| self.admit(peer));
+        }
+        let key = self.form_announced(list.team, members, Origin::First)?;
         self.job.add_vacancies(&list.vacancies);
         Ok(key)
     }
@@ -201,6 +221,11 @@ impl RankContext {
     pub(super) fn drive<T>(&self, input: impl FnOnce(&mut Machine, &dyn View) -> T) -> T {
         let result = self.teams.view(|view| input(&mut self.machine.borrow_mut(), view));
         faults::carry_out_outputs(self);
+        let needs_ticks = self.machine.borrow().needs_ticks();
+        if !self.needs_ticks.replace(needs_ticks) && needs_ticks {
+            let needs_ticks = self.needs_ticks.clone();
+            self.local.spawn_unhurried(until(move || !needs_ticks.get()));
+        }
         result
     }
 
@@ -257,6 +282,7 @@ impl RankContext {
         self.teams.clear();
         self.job.shut_down();
         self.machine.take();
+        self.needs_ticks.set(false);
         self.local.peers.shut_down();
         self.local.executor.remove_sources();
     }
@@ -275,7 +301,8 @@ impl State for RankContext {
         self.drive(|machine, view| {
             machine.tick(view, now, awaits_callback);
             for peer in awaited {
-                machine.watch_peer(peer.info.identity, || peer.data_path_failure(now, timeout));
+                machine
+                    .watch_peer(peer.info.identity, None, || peer.data_path_failure(now, timeout));
             }
         });
     }

@@ -21,7 +21,10 @@ impl PeerEvents for RankContext {
     }
 
     fn on_connected(&self, peer: &Peer) {
-        self.drive(|machine, _| machine.channel_opened(peer.info.identity));
+        self.drive(|machine, view| machine.channel_opened(view, peer.info.identity));
+        if self.admitted.borrow_mut().remove(&peer.info.identity) {
+            self.admit(peer);
+        }
     }
 
     fn on_message(&self, peer: &Peer, message: &Message) -> io::Result<()> {
@@ -39,6 +42,7 @@ impl PeerEvents for RankContext {
 
     fn on_lost(&self, peer: &Peer, loss: Loss, reason: &str) {
         self.drive(|machine, view| machine.peer_lost(view, peer.info.identity, loss, reason));
+        self.admitted.borrow_mut().remove(&peer.info.identity);
         self.job.on_lost(peer, reason);
         self.note_verdict(Verdict::Doubtful);
         self.forget_lost_peers();
