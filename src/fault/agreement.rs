@@ -240,7 +240,7 @@ impl Agreement {
         let proposal = self.known.proposals.get(&rank).cloned();
         let supports = |it: Stance| match proposal {
             Some(_) => it.vote == Some(rank),
-            None => it.leader == rank,
+            None => it.leader == rank && !it.has_quit,
         };
         let supporters = stances.map(|stance| stance.is_some_and(supports));
         if !self.weigh(&supporters, linked) {

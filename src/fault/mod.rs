@@ -55,4 +55,5 @@ pub(crate) use members::{Roster, adjacent_joiners, neighbours};
 pub(crate) use message::{Layer, Message};
 pub(crate) use recorder::FlightRecorder;
 pub(crate) use recovery::successor_id;
+pub(crate) use roll_call::MOST_PROBES;
 pub(crate) use series::Series;

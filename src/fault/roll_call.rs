@@ -14,7 +14,7 @@ use super::message::TeamMessage;
 use super::table::{Gossip, RankSet, Table};
 
 /// The most ranks that a rank dials at a time, just to see whether they are there.
-pub(super) const MOST_PROBES: usize = 32;
+pub(crate) const MOST_PROBES: usize = 32;
 
 #[derive(Default)]
 pub(super) struct RollCall {

@@ -9,12 +9,14 @@ pub(crate) mod environment;
 mod fork;
 pub(crate) mod library;
 pub(crate) mod machine;
+pub(crate) mod network;
 mod pages;
 mod poller;
 pub(crate) mod process;
 mod scheduling;
 mod segment;
 pub(crate) mod socket;
+pub(crate) mod tcp;
 mod word;
 
 pub(crate) use cache::*;

@@ -16,6 +16,7 @@ mod networks;
 mod offload;
 mod recovering;
 mod rendezvous;
+mod scale;
 mod services;
 mod shortages;
 mod shrinking;

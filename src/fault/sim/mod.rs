@@ -64,7 +64,7 @@ fn shrinking_job(random: Random, size: usize, before: impl FnOnce(&mut Job)) -> 
     job.world.stops_at_decision = true;
     before(&mut job);
     for process in &mut job.processes {
-        if job.world.ends[process.id].is_none() {
+        if job.world.ends[process.id].is_none() && job.frozen_until[process.id] == 0 {
             process.shrink_after(&mut job.world, job.random.below(3) as u64);
         }
     }

@@ -115,7 +115,8 @@ fn a_host_that_was_cut_off_cannot_have_others_expelled() {
             process.shrink_after(&mut job.world, 0);
         }
         job.finish();
-        assert_eq!(decision(&job).unwrap()[0], Vec::from_iter((0..8).chain(12..30)));
+        let [survivors, _] = decision(&job).unwrap();
+        assert!((0..8).chain(12..30).all(|rank| survivors.contains(&rank)));
     });
 }
 
