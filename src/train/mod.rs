@@ -35,6 +35,7 @@
 
 #[cfg(feature = "candle")]
 pub mod candle;
+mod checkpoint;
 mod checks;
 mod clipping;
 mod compression;
@@ -49,6 +50,7 @@ mod plan;
 mod reshard;
 mod sampler;
 
+pub use checkpoint::{Checkpoint, Checkpoints};
 pub use compression::Traffic;
 pub use float::Float;
 pub use gradients::{Finished, Gradients, Piece};

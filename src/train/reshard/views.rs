@@ -19,7 +19,7 @@ mod sealed {
 macro_rules! scalars {
     ($($scalar:ty: $name:ident,)*) => {
         /// The type of a [`Scalar`], under the name that safetensors gives it.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
         #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
         pub enum Dtype {
             $($name,)*

@@ -1,6 +1,7 @@
 //! Meshes, and all that follows from placements. The reference is always one rank's arithmetic.
 
 mod axes;
+mod checkpoints;
 mod gradients;
 mod reshard;
 
