@@ -138,6 +138,11 @@ impl Messages {
         self.update(|matcher| matcher.hear(rank, notice));
     }
 
+    /// To be called when a control channel has opened.
+    pub fn on_connected(self: &Rc<Self>) {
+        self.update(Matcher::notice_new_link);
+    }
+
     /// To be called at each tick of the watchdog.
     pub fn tick(&self) {
         self.matcher.borrow_mut().tick();

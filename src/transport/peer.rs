@@ -76,6 +76,11 @@ impl Peer {
         self.channel.is_dialing()
     }
 
+    /// Whether the control channel has been opened or is being dialed, so that using it adds no socket.
+    pub fn is_linked(&self) -> bool {
+        self.is_connected() || self.is_dialing()
+    }
+
     pub fn is_in_process(&self) -> bool {
         self.channel.is_in_process()
     }

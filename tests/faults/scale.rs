@@ -7,6 +7,7 @@ use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use unisono::service::MembershipChange::{Left, Lost};
 use unisono::{Comm, Error, Reduce};
 
+use crate::sparse::channels;
 use crate::support::*;
 use common::process::descriptors;
 use common::{Ending, block_on};
@@ -101,8 +102,8 @@ fn a_stream_of_changes_hears_of_ranks_that_it_is_not_connected_with() {
             13 => return,
             _ => return await_end(0),
         }
-        let (before, mut changes) = (sockets(), Vec::new());
-        changes.extend(comm.job().membership().take(3).collect::<Vec<_>>().await);
+        let mut changes = comm.job().membership().take(3).collect::<Vec<_>>().await;
+        signal_when_frozen(pid_of(10), Signal::KILL);
         changes.sort_by_key(|change| change.rank());
         assert!(
             matches!(
@@ -111,8 +112,7 @@ fn a_stream_of_changes_hears_of_ranks_that_it_is_not_connected_with() {
             ),
             "{changes:?}"
         );
-        assert!(sockets() <= before + 4, "{before} sockets became {}", sockets());
-        signal_when_frozen(pid_of(10), Signal::KILL);
+        assert!(channels() <= 5, "{} channels", channels());
     });
 }
 
@@ -126,11 +126,38 @@ fn a_receive_from_any_rank_finds_a_frozen_one_without_connecting_with_all() {
             10 => freeze(),
             _ => return await_end(0),
         }
-        let before = sockets();
         let error = comm.recv_any(vec![0u8], 0).await.unwrap_err();
-        assert_peer_lost(&error, 10);
-        assert!(sockets() <= before + 8, "{before} sockets became {}", sockets());
         signal_when_frozen(pid_of(10), Signal::KILL);
+        assert_peer_lost(&error, 10);
+        assert!(channels() <= 5, "{} channels", channels());
+    });
+}
+
+#[test]
+fn a_receive_from_any_rank_fails_when_all_have_ended_unconnected() {
+    twenty_hosts().run(async |mut comm| {
+        publish_pid(&comm);
+        if comm.rank() == 0 {
+            (1..20).for_each(await_end);
+            let error = comm.recv_any(vec![0u8], 0).await.unwrap_err();
+            assert!(matches!(error, Error::PeerLost { .. }), "{error}");
+        }
+    });
+}
+
+#[test]
+fn a_channel_connects_only_the_ranks_that_talk() {
+    twenty_hosts().run(async |comm| {
+        let (numbers, partner) = (comm.job().channel::<usize>("numbers"), (comm.rank() + 10) % 20);
+        let sending = async {
+            tokio::time::sleep(Duration::from_millis(100 * comm.rank() as u64 / 10)).await;
+            numbers.send(partner, &comm.rank()).await.unwrap();
+        };
+        assert_eq!(tokio::join!(numbers.recv(), sending).0.unwrap(), (partner, partner));
+        let count = channels();
+        publish_pid(&comm);
+        (0..20).for_each(|rank| _ = pid_of(rank));
+        assert_eq!(count, 5);
     });
 }
 

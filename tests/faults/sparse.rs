@@ -23,7 +23,7 @@ async fn wait_for_a_fault(comm: &mut Comm) -> Error {
 }
 
 /// The number of this process's Unix sockets whose other end is another process.
-fn channels() -> usize {
+pub fn channels() -> usize {
     let is_channel = |descriptor: i32| {
         // SAFETY: asking for options fails harmlessly if the descriptor has been closed meanwhile.
         let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
@@ -50,7 +50,7 @@ fn a_rank_starts_with_few_channels_and_makes_the_others_as_it_needs_them() {
 }
 
 #[test]
-fn all_late_ranks_are_named_though_no_rank_has_them_all_in_range() {
+fn all_late_ranks_are_named_though_no_rank_is_connected_with_them_all() {
     const LATE: [usize; 3] = [7, 23, 40];
     let jobs = common::jobs([48]).variants(["UNISONO_HOST={rank} UNISONO_DEADLINE=8s"]);
     jobs.run(async |mut comm| {

@@ -333,8 +333,7 @@ impl JobMessages {
         self.messages.update(|matcher| matcher.fail_unmatched());
         self.messages.close().await;
         let peers = (0..self.size()).filter_map(|rank| self.scope.peer(rank));
-        let is_reachable = |peer: &Rc<Peer>| peer.is_connected() || peer.is_dialing();
-        peers.filter(is_reachable).for_each(|peer| peer.tell(&JobNotice::Leaving));
+        peers.filter(|peer| peer.is_linked()).for_each(|peer| peer.tell(&JobNotice::Leaving));
         self.messages.discard_leftovers();
         // Tasks hold this value, and nothing polls them once the rank has shut down.
         self.scope.members.borrow_mut().all.iter_mut().for_each(|member| member.peer = None);

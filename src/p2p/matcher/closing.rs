@@ -37,7 +37,8 @@ impl Matcher {
 
     pub fn enter(&mut self, phase: Phase) {
         self.phase = phase;
-        let ranks = Vec::from_iter(self.all_pairs().map(|(rank, _)| rank));
+        let pairs = self.all_pairs().filter(|(_, it)| self.posted_for_any > 0 || !it.is_unlinked());
+        let ranks = Vec::from_iter(pairs.map(|(rank, _)| rank));
         match phase {
             Phase::Closing if self.has_calls() => {
                 ranks.into_iter().for_each(|rank| self.say_closing(rank));
@@ -88,7 +89,9 @@ impl Matcher {
     pub fn fail_unsent_receives(&mut self) {
         let has_sent_all = |rank: usize| {
             let pair = self.pairs[rank].as_ref().expect("a posted receive has its pairs");
-            pair.has_sent_all() || self.scope.has_left(rank) && pair.last_send.is_none()
+            let has_gone =
+                self.scope.has_left(rank) || self.scope.is_gone(rank) && pair.is_unlinked();
+            pair.has_sent_all() || has_gone && pair.last_send.is_none()
         };
         let named = self.all_pairs().filter(|(_, pair)| pair.posted > 0).map(|(rank, _)| rank);
         let mut sources = Vec::from_iter(named.filter(|&rank| has_sent_all(rank)));
@@ -130,7 +133,9 @@ impl Matcher {
     pub fn leave(&mut self) {
         self.fail_all();
         self.unexpected.retain(|_, message| matches!(message.data, Data::AtSender(_)));
-        for (rank, pair) in self.all_pairs().filter(|(_, pair)| pair.stream.is_some()) {
+        for (rank, pair) in
+            self.all_pairs().filter(|(_, it)| it.stream.is_some() && !it.is_unlinked())
+        {
             self.scope.notify(rank, Notice::Left(pair.totals));
         }
     }

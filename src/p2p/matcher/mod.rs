@@ -222,7 +222,8 @@ impl Matcher {
         let (is_closed, now) = (self.phase == Phase::Closed, self.local.now());
         let pair = self.pair(rank);
         let is_usable = pair.stream.is_some() && !pair.is_broken && !is_closed;
-        let is_open = wants_all || pair.drains_until > now;
+        // Listening to a rank connects with it, which a receive from any rank must leave to the sender.
+        let is_open = (wants_all || pair.drains_until > now) && !pair.is_unlinked();
         let has_more = pair.final_totals.is_none() || !pair.has_sent_all();
         is_usable && (pair.awaits_frames() || pair.wants_credit || is_open && has_more)
     }
@@ -398,6 +399,13 @@ impl Matcher {
         let operation = self.calls[&request].call.to_string();
         let limit = self.local.config.max_message;
         self.refuse(request, Error::TooLarge { rank: sender, operation, bytes, limit });
+    }
+
+    /// Lets the receives from any rank listen to a rank that has just connected.
+    pub fn notice_new_link(&mut self) {
+        if self.posted_for_any > 0 {
+            self.activate(ANY_SOURCE);
+        }
     }
 
     fn activate(&mut self, rank: usize) {

@@ -132,6 +132,11 @@ impl Pair {
         }
     }
 
+    /// Whether the other rank has never been connected with this one, and so has sent it nothing.
+    pub fn is_unlinked(&self) -> bool {
+        self.stream.as_ref().is_some_and(|stream| !stream.peer.is_linked())
+    }
+
     /// Returns the frame's serial number.
     #[inline]
     pub fn count_frame(&mut self) -> u64 {

@@ -169,7 +169,10 @@ impl Matcher {
             matches!(pending.receiving, Receiving::Posted) && self.phase == Phase::Open;
         let sender = match pending.call.recv.filter(|_| is_waiting) {
             Some((ANY_SOURCE, _)) => {
-                self.others().all(|it| will_not_send(&it)).then(|| self.others().next())?
+                let has_ended_unseen = |it| self.scope.is_gone(it) && pair(it).is_unlinked();
+                self.others()
+                    .all(|it| will_not_send(&it) || has_ended_unseen(it))
+                    .then(|| self.others().next())?
             }
             recv => recv.map(|it| it.0).filter(will_not_send),
         };

@@ -22,6 +22,8 @@ impl PeerEvents for RankContext {
 
     fn on_connected(&self, peer: &Peer) {
         self.drive(|machine, view| machine.channel_opened(view, peer.info.identity));
+        self.job.messages.on_connected();
+        self.teams.joined().iter().for_each(|team| team.messages.on_connected());
         if self.admitted.borrow_mut().remove(&peer.info.identity) {
             self.admit(peer);
         }
