@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::WireError;
-use crate::{Comm, Error, Result};
+use crate::{AbortHandle, Comm, Error, Result};
 
 /// Fails on every rank unless all have the same list of `terms`, with an error that shows the first
 /// difference. Collective. The ranks compare digests, and send the lists only if those differ.
@@ -41,6 +41,26 @@ pub(super) async fn share<T: Serialize + DeserializeOwned>(
 pub(super) async fn fail_together<T>(comm: &mut Comm, own: Result<T>) -> Result<T> {
     let outcome = own.as_ref().map(drop).map_err(Error::clone);
     share(comm, outcome).await.and(own)
+}
+
+/// Runs `work`, and aborts the team if it fails, panics or is dropped, so that no peer waits for the
+/// rest of it.
+pub(super) async fn or_abort<T, E: Display>(
+    team: AbortHandle,
+    call: &str,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, E> {
+    struct Guard(AbortHandle, Option<String>);
+
+    impl Drop for Guard {
+        fn drop(&mut self) {
+            self.1.iter().for_each(|reason| self.0.abort(reason));
+        }
+    }
+    let mut guard = Guard(team, Some(format!("{call} was dropped halfway")));
+    let outcome = work.await;
+    guard.1 = outcome.as_ref().err().map(|error| format!("{call} failed: {error}"));
+    outcome
 }
 
 /// The error for an invalid argument of a call that is not collective.

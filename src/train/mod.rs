@@ -33,31 +33,41 @@
 
 #![forbid(unsafe_code)]
 
+mod batch_norm;
 #[cfg(feature = "candle")]
 pub mod candle;
 mod checkpoint;
 mod checks;
 mod clipping;
 mod compression;
+mod experts;
 mod float;
 mod gradients;
 mod join;
+mod master;
 mod mesh;
 mod options;
 mod parameter;
 mod part;
+mod pipeline;
 mod plan;
 mod reshard;
 mod sampler;
+mod sharded;
 
+pub use batch_norm::BatchStatistics;
 pub use checkpoint::{Checkpoint, Checkpoints};
 pub use compression::Traffic;
+pub use experts::Routing;
 pub use float::Float;
 pub use gradients::{Finished, Gradients, Piece};
 pub use join::Joined;
+pub use master::MasterWeights;
 pub use mesh::{Mesh, MeshGradients};
 pub use options::{Compression, Options};
 pub use parameter::Parameter;
 pub use part::Part;
+pub use pipeline::{Activation, Pipeline, Stage};
 pub use reshard::{Moved, Scalar, Source, Target};
 pub use sampler::{Sampler, Share};
+pub use sharded::ShardedLayers;

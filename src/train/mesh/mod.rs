@@ -8,9 +8,11 @@
 mod gradients;
 mod grid;
 
+use futures::FutureExt;
+
 pub use self::gradients::MeshGradients;
 pub(super) use self::grid::Grid;
-use super::checks::{check_agreement, invalid, refuse};
+use super::checks::{check_agreement, invalid, or_abort};
 use super::{Parameter, Part};
 use crate::api::Sequence;
 use crate::{Comm, Error, Op, Result};
@@ -109,16 +111,9 @@ impl Mesh {
     /// [`Error::Mismatch`] if the ranks' axes differ, and as for [any collective](Comm#errors).
     ///
     /// # Cancel safety
-    /// As for [`Comm::mesh`].
+    /// Dropping it aborts the mesh's teams.
     pub async fn split(&mut self, axes: &[&str]) -> Result<Comm> {
-        let call = "Mesh::split";
-        let numbers: Result<Vec<_>, _> = axes.iter().map(|it| self.grid.find(it)).collect();
-        let calls = Sequence::begin(&mut self.all, "a Mesh::split that was dropped");
-        let agreed = check_agreement(calls.comm, call, vec![format!("the axes {axes:?}")]).await;
-        calls.end();
-        agreed?;
-        let numbers = numbers.map_err(|problem| refuse(&mut self.all, call, problem))?;
-        self.split_along(&numbers).await
+        self.agree_and_split("Mesh::split", axes, vec![format!("the axes {axes:?}")]).await
     }
 
     /// This rank's part of a parameter. Not collective.
@@ -130,8 +125,25 @@ impl Mesh {
         self.grid.part(parameter, self.all.rank()).map_err(Error::plan)
     }
 
+    /// Checks that all ranks have the same `terms`, which name the axes, and makes a team along those.
+    pub(super) async fn agree_and_split(
+        &mut self,
+        call: &str,
+        axes: &[&str],
+        terms: Vec<String>,
+    ) -> Result<Comm> {
+        let handle = self.all.abort_handle();
+        let splitting = async {
+            check_agreement(&mut self.all, call, terms).await?;
+            let axes: Result<Vec<_>> = axes.iter().map(|axis| self.find(call, axis)).collect();
+            self.split_along(&axes?).await
+        };
+        // All ranks have any error alike, so only dropping must abort.
+        or_abort(handle, call, splitting.never_error()).await.unwrap_or_else(|never| match never {})
+    }
+
     /// Starts to make the team of the ranks that differ from this one only along these axes.
-    pub(super) fn split_along(&mut self, axes: &[usize]) -> Op<Comm> {
+    fn split_along(&mut self, axes: &[usize]) -> Op<Comm> {
         let first = axes.iter().fold(self.all.rank(), |rank, &it| self.grid.moved(rank, it, 0));
         self.all.split_internal(first as u32)
     }

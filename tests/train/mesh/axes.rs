@@ -86,6 +86,8 @@ fn two_axes_divide_one_dimension_in_the_order_given() {
 fn a_failure_along_one_axis_ends_the_waits_along_the_others() {
     jobs([4]).variants([""]).run(async |mut comm| {
         let mut mesh = comm.mesh([("data", 2), ("tensor", 2)]).await.unwrap();
+        // The abort may reach a rank while it is still in the barrier.
+        let _ = comm.barrier().await;
         if comm.rank() == 3 {
             mesh.team("tensor").unwrap().abort_handle().abort("on purpose");
         } else {

@@ -2,7 +2,10 @@
 
 mod axes;
 mod checkpoints;
+mod experts;
 mod gradients;
+mod layers;
+mod precision;
 mod reshard;
 
 use unisono::train::{Mesh, Parameter, Part};

@@ -1,0 +1,324 @@
+//! [`ShardedLayers`]: parameters that are divided at rest, and whole only while a layer uses them.
+//!
+//! A pass starts the gather of the next layer before it runs the present one. A backward pass also
+//! leaves a layer's reduce-scatter running while it computes the next. So at most two layers' weights
+//! and two layers' gradients are whole at a time. Each parameter has collectives of its own. Its shards
+//! then land where they belong if it is divided along its first dimension, and are copied once more if
+//! not.
+
+use std::fmt::{self, Display};
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use super::checks::{check_agreement, invalid, or_abort};
+use super::parameter::{Division, Placement};
+use super::part::Bounds;
+use super::plan::lengths;
+use super::{Float, Mesh, MeshGradients, Parameter, Part};
+use crate::permute::bounds::{runs, volume};
+use crate::{Comm, Counts, Error, Reduce, Result, SharedBuf};
+
+/// Gathers each layer's parameters along an axis just before their use, and frees them after it, as
+/// PyTorch's FSDP does. The ranks along the axis have different samples.
+///
+/// A rank keeps only its [parts](Mesh::part) of the weights, of the gradients and of the optimiser's
+/// state. `T` is the type in which layers compute. The parts may have another, so `f32` parts with a
+/// `T` of `bf16` are master weights.
+///
+/// # Passes
+/// [`forward`](Self::forward) and [`backward`](Self::backward) are collective along the axis. `parts`
+/// has this rank's part of every parameter, and each of `layers` lists the parameters of one layer, by
+/// their places. A parameter may be in several layers. One that is not [`divided`](Parameter::divided)
+/// along the axis is passed on as it is.
+///
+/// # Errors
+/// A pass that fails, for whatever reason, or is dropped, aborts the mesh's teams, as the other ranks
+/// would wait for it.
+pub struct ShardedLayers<T> {
+    team: Comm,
+    layouts: Vec<Layout>,
+    pool: Pool<T>,
+}
+
+struct Layout {
+    own: Part,
+    gathered: Part,
+    /// `None` if the parameter is not gathered.
+    counts: Option<Counts>,
+    /// Each rank's box, if the shards do not simply follow each other in the gathered part.
+    interleaved: Vec<Bounds>,
+}
+
+/// A collective's result, and the buffer that it sent from.
+type Pending<T> = BoxFuture<'static, Result<(Option<SharedBuf<T>>, SharedBuf<T>)>>;
+
+impl<T: Float> ShardedLayers<T> {
+    /// For the model that was registered with [`MeshGradients`]. Collective over the mesh.
+    ///
+    /// # Errors
+    /// As for [`MeshGradients::register`]. A bad argument if there is no such axis, or a later
+    /// placement divides a parameter's shards further.
+    ///
+    /// # Cancel safety
+    /// Dropping it aborts the mesh's teams.
+    pub async fn new(mesh: &mut Mesh, axis: &str, parameters: &[Parameter]) -> Result<Self> {
+        let call = "ShardedLayers::new";
+        let described = parameters.iter().enumerate().map(|(at, it)| it.describe(at, T::NAME));
+        let terms = [format!("the axis {axis:?}")].into_iter().chain(described);
+        let team = mesh.agree_and_split(call, &[axis], terms.collect()).await?;
+        let number = mesh.find(call, axis)?;
+        lengths(parameters).map_err(|problem| invalid(&mesh.all, call, problem))?;
+        let layouts = parameters.iter().map(|it| Layout::new(mesh, number, it));
+        let layouts =
+            layouts.collect::<Result<_, _>>().map_err(|it| invalid(&mesh.all, call, it))?;
+        Ok(ShardedLayers { team, layouts, pool: Pool { fresh: Vec::new(), stale: Vec::new() } })
+    }
+
+    /// The part of a parameter that a layer gets. It is all of it, unless other axes divide it too.
+    ///
+    /// # Panics
+    /// If there is no such parameter.
+    pub fn gathered(&self, parameter: usize) -> &Part {
+        &self.layouts[parameter].gathered
+    }
+
+    /// Calls `layer` for each of `layers`, first to last, with its number and its gathered weights.
+    ///
+    /// # Cancel safety
+    /// Dropping it aborts the mesh's teams.
+    pub async fn forward<U: Float, E: From<Error> + Display>(
+        &mut self,
+        parts: &[impl AsRef<[U]>],
+        layers: &[impl AsRef<[usize]>],
+        mut layer: impl AsyncFnMut(usize, &[&[T]]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (call, handle) = ("ShardedLayers::forward", self.team.abort_handle());
+        let layers = Vec::from_iter(layers.iter().map(AsRef::as_ref));
+        let pass = async {
+            let mut next = self.begin(call, parts, &layers, layers.first()).await?;
+            for (number, listed) in layers.iter().enumerate() {
+                let weights = self.finish_gather(listed, next).await?;
+                next = self.start_gather(parts, layers.get(number + 1))?;
+                layer(number, &Vec::from_iter(weights.iter().map(|it| &it[..]))).await?;
+                self.pool.end_layer(weights);
+            }
+            Ok(())
+        };
+        or_abort(handle, call, pass).await
+    }
+
+    /// Calls `layer` for each of `layers`, last to first, with its number, its gathered weights, and
+    /// zeros of the same shapes in which it leaves their gradients.
+    ///
+    /// Those are averaged along the axis, and this rank's parts are [added](MeshGradients::add) to
+    /// `gradients`. So a step may have several passes, and ends with [`MeshGradients::finish`].
+    ///
+    /// # Cancel safety
+    /// Dropping it aborts the mesh's teams.
+    pub async fn backward<U: Float, E: From<Error> + Display>(
+        &mut self,
+        parts: &[impl AsRef<[U]>],
+        layers: &[impl AsRef<[usize]>],
+        gradients: &mut MeshGradients<T>,
+        mut layer: impl AsyncFnMut(usize, &[&[T]], &mut [&mut [T]]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (call, handle) = ("ShardedLayers::backward", self.team.abort_handle());
+        let layers = Vec::from_iter(layers.iter().map(AsRef::as_ref));
+        let pass = async {
+            let mut next = self.begin(call, parts, &layers, layers.last()).await?;
+            let mut reducing = Vec::new();
+            for (number, listed) in layers.iter().enumerate().rev() {
+                let weights = self.finish_gather(listed, next).await?;
+                next = self.start_gather(parts, layers[..number].last())?;
+                let sums = weights.iter().map(|it| self.pool.take(&self.team, it.len()));
+                let mut sums = sums.collect::<Result<Vec<_>>>()?;
+                sums.iter_mut().for_each(|sum| sum.fill(T::zeroed()));
+                let read = Vec::from_iter(weights.iter().map(|it| &it[..]));
+                layer(number, &read, &mut Vec::from_iter(sums.iter_mut().map(|it| &mut it[..])))
+                    .await?;
+                self.pool.end_layer(weights);
+                self.finish_reduce(&mut reducing, gradients).await?;
+                for (&parameter, sum) in listed.iter().zip(sums) {
+                    reducing.push((parameter, self.start_reduce(parameter, sum)?));
+                }
+            }
+            Ok(self.finish_reduce(&mut reducing, gradients).await?)
+        };
+        or_abort(handle, call, pass).await
+    }
+
+    /// Checks the arguments of a pass, and starts to gather its `first` layer.
+    async fn begin<U: Float>(
+        &mut self,
+        call: &str,
+        parts: &[impl AsRef<[U]>],
+        layers: &[&[usize]],
+        first: Option<&&[usize]>,
+    ) -> Result<Vec<Pending<T>>> {
+        let count = self.layouts.len();
+        let is_misfit = |at: &usize| parts[*at].as_ref().len() != self.layouts[*at].own.len();
+        let problem = if parts.len() != count {
+            format!("got {} parts for {count} parameters. Give one for each", parts.len())
+        } else if let Some(at) = (0..count).find(is_misfit) {
+            let (own, given) = (&self.layouts[at].own, parts[at].as_ref().len());
+            format!("got {given} values for its part of {:?}. Give {}", own.name(), own.len())
+        } else if let Some(parameter) = layers.concat().into_iter().find(|&it| it >= count) {
+            format!("there is no parameter {parameter}. Name one below {count}")
+        } else {
+            check_agreement(&mut self.team, call, vec![format!("the layers {layers:?}")]).await?;
+            return self.start_gather(parts, first);
+        };
+        Err(invalid(&self.team, call, problem))
+    }
+
+    fn start_gather<U: Float>(
+        &mut self,
+        parts: &[impl AsRef<[U]>],
+        layer: Option<&&[usize]>,
+    ) -> Result<Vec<Pending<T>>> {
+        let pending = layer.into_iter().copied().flatten().map(|&parameter| {
+            let (layout, part) = (&self.layouts[parameter], parts[parameter].as_ref());
+            let mut shard = self.pool.take(&self.team, part.len())?;
+            shard.iter_mut().zip(part).for_each(|(it, value)| *it = T::nearest(value.widen()));
+            let Some(counts) = &layout.counts else { return Ok(as_it_is(shard)) };
+            let whole = self.pool.take(&self.team, layout.gathered.len())?;
+            Ok(pending(self.team.allgatherv(shard, whole, counts)))
+        });
+        pending.collect()
+    }
+
+    async fn finish_gather(
+        &mut self,
+        layer: &[usize],
+        pending: Vec<Pending<T>>,
+    ) -> Result<Vec<SharedBuf<T>>> {
+        let mut weights = Vec::new();
+        for (&parameter, pending) in layer.iter().zip(pending) {
+            let (shard, shards) = pending.await?;
+            self.pool.fresh.extend(shard);
+            weights.push(self.rearrange(parameter, shards, true)?);
+        }
+        Ok(weights)
+    }
+
+    fn start_reduce(&mut self, parameter: usize, sum: SharedBuf<T>) -> Result<Pending<T>> {
+        let shards = self.rearrange(parameter, sum, false)?;
+        let layout = &self.layouts[parameter];
+        let Some(counts) = &layout.counts else { return Ok(as_it_is(shards)) };
+        let mean = self.pool.take(&self.team, layout.own.len())?;
+        Ok(pending(self.team.reduce_scatterv(shards, counts, mean, Reduce::Avg)))
+    }
+
+    async fn finish_reduce(
+        &mut self,
+        reducing: &mut Vec<(usize, Pending<T>)>,
+        gradients: &mut MeshGradients<T>,
+    ) -> Result<()> {
+        for (parameter, pending) in reducing.drain(..) {
+            let (shards, mean) = pending.await?;
+            if self.layouts[parameter].own.bounds().is_some() {
+                gradients.add(parameter, &mean)?;
+            }
+            self.pool.fresh.extend(shards.into_iter().chain([mean]));
+        }
+        Ok(())
+    }
+
+    /// Turns shards that follow each other into the gathered part, or, unless `joins`, the reverse.
+    fn rearrange(
+        &mut self,
+        parameter: usize,
+        from: SharedBuf<T>,
+        joins: bool,
+    ) -> Result<SharedBuf<T>> {
+        let Layout { gathered, interleaved, .. } = &self.layouts[parameter];
+        let Some(whole) = gathered.bounds().filter(|_| !interleaved.is_empty()) else {
+            return Ok(from);
+        };
+        let (mut into, mut packed) = (self.pool.take(&self.team, from.len())?, 0..0);
+        for [_, placed] in interleaved.iter().flat_map(|shard| runs(shard, [shard, whole], 1)) {
+            packed = packed.end..packed.end + placed.len();
+            let (read, written) =
+                if joins { (packed.clone(), placed) } else { (placed, packed.clone()) };
+            into[written].copy_from_slice(&from[read]);
+        }
+        self.pool.fresh.push(from);
+        Ok(into)
+    }
+}
+
+fn pending<T: Float>(op: crate::Op<(SharedBuf<T>, SharedBuf<T>)>) -> Pending<T> {
+    op.map(|ended| ended.map(|(sent, result)| (Some(sent), result))).boxed()
+}
+
+fn as_it_is<T: Float>(buffer: SharedBuf<T>) -> Pending<T> {
+    std::future::ready(Ok((None, buffer))).boxed()
+}
+
+impl Layout {
+    fn new(mesh: &Mesh, axis: usize, parameter: &Parameter) -> Result<Layout, String> {
+        let (grid, rank) = (&mesh.grid, mesh.all.rank());
+        let ((name, size), own) = (&grid.0[axis], grid.part(parameter, rank)?);
+        let mut layout =
+            Layout { gathered: own.clone(), own, counts: None, interleaved: Vec::new() };
+        let dimension = match parameter.placement(name) {
+            Some(Placement::Divided { dimension, division }) if *division != Division::Experts => {
+                *dimension
+            }
+            _ => return Ok(layout),
+        };
+        let divides = |it: &Placement| matches!(it, Placement::Divided { dimension: d, .. } if *d == dimension);
+        if let Some((last, _)) =
+            parameter.placements.iter().rfind(|it| divides(&it.1)).filter(|it| it.0 != *name)
+        {
+            return Err(format!(
+                "{last:?} divides the shards of {:?}, so they are not adjacent. Name {name:?} after it",
+                parameter.name
+            ));
+        }
+        if *size == 1 || layout.own.bounds().is_none() {
+            return Ok(layout);
+        }
+        let mut shards = Vec::new();
+        for index in 0..*size {
+            shards.extend(grid.part(parameter, grid.moved(rank, axis, index))?.bounds);
+        }
+        let mut whole = shards[0].clone();
+        whole[dimension].end = shards[size - 1][dimension].end;
+        layout.counts = Some(Vec::from_iter(shards.iter().map(|it| volume(it))).into());
+        if volume(&whole[..dimension]) > 1 {
+            layout.interleaved = shards.into_iter().filter(|it| volume(it) > 0).collect();
+        }
+        layout.gathered.bounds = Some(whole);
+        Ok(layout)
+    }
+}
+
+/// Buffers that wait to be used again, as new shared memory costs system calls and page faults. A
+/// buffer that two layers in a row have had no use for is freed.
+struct Pool<T> {
+    fresh: Vec<SharedBuf<T>>,
+    stale: Vec<SharedBuf<T>>,
+}
+
+impl<T: Float> Pool<T> {
+    fn take(&mut self, team: &Comm, len: usize) -> Result<SharedBuf<T>> {
+        for spare in [&mut self.stale, &mut self.fresh] {
+            if let Some(at) = spare.iter().position(|it| it.len() == len) {
+                return Ok(spare.swap_remove(at));
+            }
+        }
+        team.alloc(len)
+    }
+
+    fn end_layer(&mut self, weights: Vec<SharedBuf<T>>) {
+        self.stale = std::mem::replace(&mut self.fresh, weights);
+    }
+}
+
+impl<T> fmt::Debug for ShardedLayers<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ShardedLayers").field("team", &self.team).finish_non_exhaustive()
+    }
+}
