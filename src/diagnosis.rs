@@ -1,10 +1,13 @@
 //! What this process would use if it started a job now: the library's part of `unisono doctor`.
 
 use std::fmt::{self, Display};
+use std::net::SocketAddr;
 
 use strum::IntoEnumIterator;
 
-use crate::bootstrap::{Launch, is_written_as_loopback, launcher, require_named};
+use crate::bootstrap::{
+    Launch, describe_interface, is_written_as_loopback, launcher, require_named,
+};
 use crate::call::Collective;
 use crate::coll::ucc;
 use crate::config::{Config, TransportChoice};
@@ -12,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::notation::show_size;
 use crate::reduce;
 use crate::select::{
-    Division, Implementation, InterHost, Query, Topology, has_agreed_size, select,
+    Division, Implementation, InterHost, Interface, Link, Query, Topology, has_agreed_size, select,
 };
 use crate::transport::ucx;
 
@@ -42,15 +45,20 @@ impl Diagnosis {
         let (settings, config) = (settings(&config), config.with_merged_rules());
         let uses_ucx = config.transport == TransportChoice::Ucx;
         // The hierarchy needs ranks that share memory, and a host or a domain with more than one.
-        let halves = Division { parts: 2, smallest: ranks / 2, is_even: ranks.is_multiple_of(2) };
+        let halves = Division { parts: 2, smallest: ranks / 2, largest: ranks.div_ceil(2) };
         let halves = (!uses_ucx && ranks > 2).then_some(halves);
-        let algorithms = |shares_memory, division, layout| {
-            let topology = Topology { size: ranks, shares_memory, division, ..Topology::default() };
+        let launch = Launch::from_env(&config);
+        let rendezvous = launch.as_ref().ok().and_then(|launch| launch.rendezvous.as_deref());
+        let towards = rendezvous.and_then(|it| it.parse().ok()).map(|it: SocketAddr| it.ip());
+        let interface = describe_interface(&config, towards);
+        let link = config.algorithms.link(Link::among(interface.into_iter()));
+        let algorithms = |shares_memory, division, layout: &str| {
+            let link = if layout == "on one host" { Link::LOOPBACK } else { link };
+            let topology =
+                Topology { size: ranks, shares_memory, division, link, ..Topology::default() };
             (format!("Algorithms for a team of {ranks} {layout}"), algorithms(&config, &topology))
         };
-        let launch = Launch::from_env(&config);
         let spans_machines = launch.as_ref().is_ok_and(|launch| launch.spans_machines);
-        let rendezvous = launch.as_ref().ok().and_then(|launch| launch.rendezvous.as_deref());
         if spans_machines && !rendezvous.is_some_and(is_written_as_loopback) {
             diagnosis.problems.extend(require_named(&config, None).err());
         }
@@ -59,6 +67,7 @@ impl Diagnosis {
             ("Backends".into(), diagnosis.backends(&config, uses_ucx || spans_machines)),
             ("Launcher".into(), diagnosis.launch(launch)),
             ("Settings".into(), settings),
+            ("Link between hosts".into(), link_rows(interface, link)),
             algorithms(!uses_ucx, halves, "on one host"),
             algorithms(false, None, "over the network, one rank a host"),
         ];
@@ -128,6 +137,14 @@ fn settings(config: &Config) -> Vec<Row> {
         (name.into(), finding)
     });
     rows.collect()
+}
+
+/// The model from which the defaults between hosts follow, if the other hosts are like this one.
+fn link_rows(interface: Option<Interface>, link: Link) -> Vec<Row> {
+    let is_set = link != Link::among(interface.into_iter());
+    let source = if is_set { "as the rules set it" } else { "assumed; `unisono tune` measures it" };
+    let interface = interface.map_or("not known until a job starts".into(), |it| it.to_string());
+    vec![("interface".into(), interface), ("model".into(), format!("{link}, {source}"))]
 }
 
 fn algorithms(config: &Config, topology: &Topology) -> Vec<Row> {

@@ -10,6 +10,7 @@ use crate::control::PeerId;
 use crate::digest;
 use crate::error::{Error, Rank, Reason, Result};
 use crate::os::{Cpu, machine};
+use crate::select::Interface;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct PeerInfo {
@@ -31,6 +32,8 @@ pub(crate) struct PeerInfo {
     pub port: Option<u16>,
     /// The address of that listener. `None` means the address of the rendezvous.
     pub ip: Option<IpAddr>,
+    /// The interface through which the rank reaches other machines, if it can tell.
+    pub interface: Option<Interface>,
     cpus: Vec<u16>,
     /// A digest of the rank's control group, whose processes share the time of `quota` CPUs.
     cgroup: u64,
@@ -54,6 +57,7 @@ impl PeerInfo {
                 host: config.host.clone(),
                 port: None,
                 ip: None,
+                interface: None,
                 domains: domains(config, &cpus),
                 cpus,
                 cgroup: digest::chain(0, machine::control_group()),

@@ -8,6 +8,7 @@
 mod allgather;
 mod blame;
 mod info;
+mod interface;
 pub(crate) mod joiners;
 mod launch;
 mod launch_id;
@@ -22,6 +23,7 @@ pub(crate) use crate::control::PeerId;
 pub(crate) use allgather::{decode_infos, encode_info};
 pub(crate) use blame::{announce_team, blame};
 pub(crate) use info::{MemberList, PeerInfo, Survivors, connect_timeout, lost_while_connecting};
+pub(crate) use interface::describe_interface;
 pub(crate) use launch::{Launch, check_place, explained};
 pub use launchers::launcher;
 pub(crate) use names::{live_ranks, rank_listener};

@@ -193,7 +193,7 @@ pub(crate) fn require_named(
     Err(Error::config("UNISONO_NETWORK", problem))
 }
 
-fn interface_towards(address: IpAddr) -> Option<String> {
+pub(super) fn interface_towards(address: IpAddr) -> Option<String> {
     // Connecting a UDP socket picks the route and sends nothing.
     let socket = UdpSocket::bind((unspecified(address), 0)).ok()?;
     let local = socket.connect((address, 9)).and_then(|()| socket.local_addr()).ok()?.ip();

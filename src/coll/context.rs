@@ -28,7 +28,8 @@ pub(crate) trait CollectiveContext: Sized {
     fn size(&self) -> usize;
 
     /// The same operation on another lane. Messages on different lanes never match each other. An
-    /// operation starts on lane 0, and may also use lane 1.
+    /// operation starts on lane 0, and may also use lane 1. The hierarchy takes two lanes for each
+    /// segment that is between hosts.
     fn lane(&self, lane: u8) -> Self;
 
     /// Starts sending to another rank. `data` must stay unchanged until the transfer ends.

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::context::{CollectiveContext, Part};
 use super::shm::{ControlBlock, ShmCollective};
-use super::ucc;
+use super::{algo, hier, ucc};
 use crate::buffer::{Memory, Regions, Span};
 use crate::call::Call;
 use crate::engine::QUANTUM;
@@ -23,7 +23,7 @@ use crate::select::{Query, agreed_bytes};
 use crate::transport::{Peer, expect_length};
 
 /// How many lanes an operation may use.
-const LANES: u8 = 2;
+const LANES: u8 = (algo::LANES * hier::DEPTH) as u8;
 
 /// The key under which a collective sends its messages on one lane.
 #[inline]

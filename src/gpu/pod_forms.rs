@@ -14,7 +14,7 @@ use crate::buffer::{Blocks, Span};
 use crate::call::Call;
 use crate::call::Collective::*;
 use crate::coll::CollectiveContext;
-use crate::coll::hier::{IntraHost, TwoLevel, pipeline};
+use crate::coll::hier::{Exchange, IntraHost, TwoLevel, pipeline};
 use crate::error::Fallible;
 use crate::select::{HierarchyForm, PodAllreduce};
 
@@ -34,10 +34,11 @@ pub(crate) async fn run(
     let (len, chunks) = pods.pieces(input.len, 1);
     let chunk = |vector: Span, index| Blocks::single(vector.piece(index, len));
     let (position, sum) = (pods.place().1, |index| chunk(output, index));
+    let exchange = |segment| Exchange { position, leaders: 1, segment };
     pipeline(
-        chunks,
+        (chunks, pods.depth),
         async |index| pods.intra_host(Allreduce, 0, chunk(input, index), sum(index)).await,
-        async |index| pods.inter_host(position, Allreduce, 0, sum(index), sum(index)).await,
+        async |index| pods.inter_host(exchange(index), Allreduce, 0, sum(index), sum(index)).await,
         async |_| Ok(()),
     )
     .await

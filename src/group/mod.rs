@@ -4,9 +4,10 @@
 //! state that it needs.
 
 mod health;
+mod link;
 mod local;
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::fmt::Display;
 use std::rc::{Rc, Weak};
 
@@ -40,6 +41,7 @@ pub(crate) struct Group {
     /// `None` for this rank.
     peers: Vec<Option<Rc<Peer>>>,
     owner: Option<Owner>,
+    link: OnceCell<link::TeamLink>,
 }
 
 /// The user's team, for which the library has derived an *internal* team. The two fail together,
@@ -63,7 +65,8 @@ impl Group {
         let (counters, timeline) = (Counters::new(peers.len()), timeline.unwrap_or_default());
         let (recorder, health) =
             (FlightRecorder::new(id).into(), TeamHealth::new(id, peers.len(), driver));
-        Group { id, rank, local, counters, timeline, recorder, health, peers, owner }
+        let link = OnceCell::new();
+        Group { id, rank, local, counters, timeline, recorder, health, peers, owner, link }
     }
 
     /// The team as the fault machine needs to know it.

@@ -7,6 +7,7 @@ mod cache;
 mod cpu;
 pub(crate) mod environment;
 mod fork;
+pub(crate) mod interface;
 pub(crate) mod library;
 pub(crate) mod machine;
 mod pages;

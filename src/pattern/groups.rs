@@ -149,7 +149,7 @@ pub(crate) struct Cut {
 }
 
 impl Cut {
-    fn new(whole: Range<usize>, pieces: usize, alignment: usize) -> Cut {
+    pub(super) fn new(whole: Range<usize>, pieces: usize, alignment: usize) -> Cut {
         let piece = whole.len().div_ceil(pieces * alignment) * alignment;
         Cut { start: whole.start, end: whole.end, piece }
     }

@@ -5,12 +5,14 @@
 
 mod groups;
 mod hosts;
+mod relays;
 mod ring;
 mod rounds;
 mod tree;
 
 pub(crate) use groups::Groups;
 pub(crate) use hosts::Hosts;
+pub(crate) use relays::Relays;
 pub(crate) use ring::Ring;
 pub(crate) use rounds::rounds;
 pub(crate) use tree::Tree;

@@ -9,7 +9,7 @@ pub(crate) const ALL: usize = usize::MAX;
 
 /// The default segment is long enough to hide the cost of a message, and short enough to be folded
 /// while it is still in the cache.
-const SEGMENT: usize = 256 << 10;
+pub(super) const SEGMENT: usize = 256 << 10;
 
 /// The default radix of the methods in which a higher one saves steps but sends more bytes.
 const RADIX: usize = 4;
@@ -41,6 +41,7 @@ pub(crate) enum Method {
     Knomial,
     Linear,
     Pairwise,
+    Relay,
     Ring,
     ScatterAllgather,
     ScatterGather,
@@ -87,8 +88,10 @@ impl Algorithm {
             return self;
         }
         let method = match collective {
-            // Whole vectors from everyone to everyone are affordable in a small team only.
-            Collective::Allreduce if self.method == Method::Knomial && team_size <= WINDOW => {
+            // Whole vectors from everyone to everyone suit a small team, or one that asks for that.
+            Collective::Allreduce
+                if self.method == Method::Knomial && team_size <= WINDOW.max(self.radix) =>
+            {
                 Method::Knomial
             }
             Collective::Allreduce => Method::ScatterAllgather,
@@ -114,8 +117,8 @@ impl Method {
         match collective {
             Barrier => &[Knomial],
             Fanin | Fanout | Scan | ExclusiveScan | Gather | Scatter => &[Knomial, Linear],
-            Broadcast => &[Knomial, Linear, ScatterAllgather],
-            Reduce => &[Knomial, Linear, ScatterGather],
+            Broadcast => &[Knomial, Linear, Relay, ScatterAllgather],
+            Reduce => &[Knomial, Linear, Relay, ScatterGather],
             Allreduce => &[Knomial, Ring, ScatterAllgather],
             Allgather | Allgatherv => &[Bruck, Pairwise, Ring],
             ReduceScatter | ReduceScatterv | Alltoall => &[Bruck, Pairwise],

@@ -50,10 +50,10 @@ pub(super) fn select(
         pods.parts < size
             && HierarchyForm::MultiLeader.serves(collective)
             && !query.folds_once
-            && (pods.is_even || !query.is_mean)
+            && (pods.is_even() || !query.is_mean)
     };
     if let Some(pods) = gpus.pods.filter(|pods| named.is_none() && suit_call(pods)) {
-        return Pods(pod_form(gpus.pod_allreduce, collective, bytes, pods.is_even));
+        return Pods(pod_form(gpus.pod_allreduce, collective, bytes, pods.is_even()));
     }
     match named.or_else(|| FEW_STEPS.fitting(collective, bytes, size, Place::Device).next()) {
         Some(Messages(algorithm)) => {
@@ -95,7 +95,7 @@ mod tests {
         pod_allreduce: PodAllreduce::Auto,
     };
     const NATIVE: Gpus = Gpus { lacks_nccl: true, ..NCCL };
-    const EVEN: Division = Division { parts: 2, smallest: 2, is_even: true };
+    const EVEN: Division = Division { parts: 2, smallest: 2, largest: 2 };
     const PODS: Gpus = Gpus { pods: Some(EVEN), ..NCCL };
     const SHORT: GpuQuery =
         GpuQuery { is_enqueued: false, is_long: false, is_permute: false, is_local: false };
@@ -145,7 +145,7 @@ mod tests {
     #[test]
     fn pods_take_the_calls_that_the_hierarchy_can_run() {
         let (short, long) = (query(Allreduce, 1 << 20, LONG), query(Allreduce, 2 << 20, LONG));
-        let uneven = Gpus { pods: Some(Division { smallest: 1, is_even: false, ..EVEN }), ..NCCL };
+        let uneven = Gpus { pods: Some(Division { smallest: 1, largest: 3, ..EVEN }), ..NCCL };
         let coalescing = Gpus { pod_allreduce: PodAllreduce::Coalesce, ..PODS };
         assert_eq!(choose("", short, PODS), "pods(replicate)");
         assert_eq!(choose("", long, PODS), "pods(split)");

@@ -6,24 +6,31 @@
 //!
 //! All ranks of a team must reach the same choice without talking to each other. So a [`Query`] and
 //! a [`Topology`] hold only facts that all ranks share, and nothing here reads a clock, the
-//! environment or the machine. The user's [`Rules`] are consulted first, in order, and the built-in
-//! [`table`] decides where no rule fits. [`backends`] lists what can be chosen.
+//! environment or the machine. The user's [`Rules`] are consulted first, in order, and the
+//! [`defaults`] decide where no rule fits. Between hosts those come from the [`cost`] of each
+//! algorithm on the team's [`Link`]. [`backends`] lists what can be chosen.
 
 mod algorithm;
 mod backends;
+mod cost;
+mod defaults;
 mod gpu;
+mod link;
 mod parameters;
 mod query;
 mod rules;
-mod table;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use algorithm::{ALL, Algorithm, Direction, Method};
 pub(crate) use backends::{Implementation, with_backends};
+pub(crate) use cost::Network;
+#[cfg(test)]
+pub(crate) use defaults::candidates;
 pub(crate) use gpu::FEW_STEPS;
 #[cfg(test)]
 pub(crate) use gpu::pod_form;
+pub(crate) use link::{Interface, Link};
 pub use parameters::PodAllreduce;
 pub(crate) use parameters::{HierarchyForm, InterHost};
 pub(crate) use query::{
@@ -66,7 +73,7 @@ pub(crate) fn select(rules: &Rules, query: &Query, topology: &Topology) -> Imple
     let flat = named.find(|it| !matches!(it, Hierarchy(..) | Ucc));
     let algorithm = match (flat, place) {
         (Some(Messages(algorithm)), _) => algorithm,
-        (None, Place::Network) => table::algorithm(query.collective, query.bytes, topology.size),
+        (None, Place::Network) => defaults::algorithm(query, &topology.flat()),
         // The sizes in such a rule are already part of the team's thresholds.
         (Some(SharedMemory(_)), _) | (None, _) => return Implementation::SHARED_MEMORY,
         (Some(other), _) => return other,
@@ -81,24 +88,35 @@ fn hierarchy_form(
     topology: &Topology,
 ) -> Option<HierarchyForm> {
     let division = topology.division.filter(|_| !query.folds_once)?;
-    if query.is_mean && !division.is_even && division.parts > MOST_WEIGHTED_HOSTS {
+    if query.is_mean && !division.is_even() && division.parts > MOST_WEIGHTED_HOSTS {
         return None;
     }
     match named.find(|&it| it != Implementation::Ucc && !it.sets_shm_sizes()) {
         Some(Implementation::Hierarchy(form, _)) => Some(form),
         Some(_) => None,
-        None => table::hierarchy_form(query, topology, division),
+        None => defaults::hierarchy_form(query, topology, division),
     }
 }
 
-/// The algorithm for a step inside another backend, among `size` ranks that only messages connect:
-/// the hierarchy's collectives between hosts, and the barriers around a call to UCC.
-pub(crate) fn message_algorithm(rules: &Rules, call: &Call, size: usize) -> Algorithm {
-    let bytes = agreed_bytes(call, size);
-    let named = rules.fitting(call.collective, bytes, size, Place::Network).find_map(|it| {
-        if let Implementation::Messages(algorithm) = it { Some(algorithm) } else { None }
-    });
-    named.unwrap_or_else(|| table::algorithm(call.collective, bytes, size))
+/// The algorithm for a step inside another backend, among the ranks of `network`: the hierarchy's
+/// collectives between hosts, and the barriers around a call to UCC.
+///
+/// If the call is one segment of a pipeline, `total` has the bytes of all segments. Those overlap,
+/// so the default is that for one call of the whole length.
+pub(crate) fn message_algorithm(
+    rules: &Rules,
+    call: &Call,
+    network: &Network,
+    total: usize,
+) -> Algorithm {
+    let bytes = agreed_bytes(call, network.size);
+    let named =
+        rules.fitting(call.collective, bytes, network.size, Place::Network).find_map(|it| {
+            if let Implementation::Messages(algorithm) = it { Some(algorithm) } else { None }
+        });
+    let query =
+        Query { folds_once: call.folds_once, ..Query::new(call.collective, bytes.max(total)) };
+    named.unwrap_or_else(|| defaults::algorithm(&query, network))
 }
 
 /// The sizes, in bytes, at which one collective in shared memory changes its protocol.
@@ -124,13 +142,13 @@ pub(crate) fn shm_thresholds(
     let ShmSizes { slices, in_place, segment } = rules.shm_sizes(collective, size);
     let zero_copy = in_place.unwrap_or(caches.victim.max(caches.level_2 / 2));
     // The fast path is safe only if `select` would choose shared memory for every call that takes
-    // it. The table divides a host from 1 MiB, which is above this limit, but a rule may start lower.
+    // it. The default divides a host from 1 MiB, which is above this limit, but a rule may start lower.
     let mut named = rules.for_any_size(collective, size, Place::SameHost);
     let is_only_choice = named.all(|it| matches!(it, Implementation::SharedMemory(_)));
     ShmThresholds {
         fast_path: if is_only_choice { zero_copy.clamp(128 << 10, 512 << 10) } else { 0 },
-        slices: slices.unwrap_or(table::shm_slices(size)).max(1),
+        slices: slices.unwrap_or(defaults::shm_slices(size)).max(1),
         zero_copy,
-        segment: segment.unwrap_or(table::shm_segment(collective, size, caches)),
+        segment: segment.unwrap_or(defaults::shm_segment(collective, size, caches)),
     }
 }

@@ -42,6 +42,17 @@ impl HierarchyForm {
             _ => false,
         }
     }
+
+    /// How many ranks of a host exchange its data, if the hosts' sizes lie in that range. A vector
+    /// is cut into one slice for each rank of the smallest host, while every block has its own rank.
+    pub fn leaders(self, collective: Collective, (smallest, largest): (usize, usize)) -> usize {
+        use Collective::*;
+        match (self, collective) {
+            (Self::MultiLeader, Allgather | Allgatherv | ReduceScatter | ReduceScatterv) => largest,
+            (Self::MultiLeader, _) => smallest,
+            _ => 1,
+        }
+    }
 }
 
 /// What runs the collectives between hosts in a hierarchical call.

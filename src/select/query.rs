@@ -2,13 +2,15 @@
 
 use strum::{Display, EnumIter};
 
+use super::cost::Network;
+use super::link::Link;
 use super::parameters::PodAllreduce;
 use crate::buffer::Blocks;
 use crate::call::{Call, Collective};
 use crate::pattern::Hosts;
 
 /// What the selector knows about a call.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Query {
     pub collective: Collective,
     /// The call's size, as [`agreed_bytes`] defines it.
@@ -23,7 +25,7 @@ pub(crate) struct Query {
 }
 
 /// What else the selector knows about a call on device memory. The ranks exchange the first two.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct GpuQuery {
     /// Whether any rank has put the call on its own stream.
     pub is_enqueued: bool,
@@ -63,6 +65,8 @@ pub(crate) struct Topology {
     pub division: Option<Division>,
     /// Whether these are the ranks of one host or socket inside a hierarchical call.
     pub is_subgroup: bool,
+    /// What messages between the ranks cost.
+    pub link: Link,
     /// Matters only for calls on device memory.
     pub gpus: Gpus,
 }
@@ -79,6 +83,12 @@ pub(crate) struct Gpus {
 }
 
 impl Topology {
+    /// The network as an algorithm over all of the ranks sees it.
+    pub fn flat(&self) -> Network {
+        let hosts = self.division.filter(|_| !self.shares_memory);
+        Network::new(self.link, self.size).flat(hosts.map_or(1, |hosts| hosts.largest))
+    }
+
     pub fn place(&self, query: &Query) -> Place {
         match (query.device.is_some(), self.shares_memory) {
             (true, _) => Place::Device,
@@ -92,15 +102,22 @@ impl Topology {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Division {
     pub parts: usize,
-    /// The number of ranks in the smallest part.
+    /// The number of ranks in the smallest part, and in the largest.
     pub smallest: usize,
+    pub largest: usize,
+}
+
+impl Division {
     /// Whether all parts have the same number of ranks.
-    pub is_even: bool,
+    pub fn is_even(&self) -> bool {
+        self.smallest == self.largest
+    }
 }
 
 impl From<&Hosts> for Division {
     fn from(hosts: &Hosts) -> Division {
-        Division { parts: hosts.count(), smallest: hosts.sizes().0, is_even: hosts.is_even() }
+        let (smallest, largest) = hosts.sizes();
+        Division { parts: hosts.count(), smallest, largest }
     }
 }
 

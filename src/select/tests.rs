@@ -35,7 +35,7 @@ impl Rules {
 }
 
 fn hosts(parts: usize, smallest: usize) -> Topology {
-    let division = Some(Division { parts, smallest, is_even: true });
+    let division = Some(Division { parts, smallest, largest: smallest });
     Topology { size: parts * smallest, division, ..Topology::default() }
 }
 
@@ -53,12 +53,12 @@ fn the_first_fitting_rule_decides() {
     assert_eq!(choose(2048, 4, Place::Network), "knomial(radix=2)");
     assert_eq!(choose(2049, 4, Place::Network), "ring");
     assert_eq!(choose(1024, 5, Place::Network), "ring");
-    assert_eq!(choose(1024, 9, Place::Network), "knomial");
+    assert_eq!(choose(1024, 9, Place::Network), "knomial(radix=16)");
     assert_eq!(rules.choose(Broadcast, 0, 4, Place::SameHost), Implementation::SHARED_MEMORY);
 }
 
 #[test]
-fn the_table_offers_only_what_a_collective_has() {
+fn the_defaults_offer_only_what_a_collective_has() {
     let powers = |bits| (0..bits).flat_map(|bit| [(1 << bit) - 1, 1 << bit, (1 << bit) + 1]);
     for collective in Collective::iter() {
         for (bytes, ranks) in powers(33).flat_map(|bytes| powers(13).map(move |n| (bytes, n))) {
@@ -93,10 +93,45 @@ fn spelling_does_not_matter() {
 }
 
 #[test]
+fn a_link_is_read_as_people_write_it() {
+    for text in [
+        "link(latency=50us,bandwidth=2500Mbit/s)",
+        "Link = (Bandwidth = 2.5 Gbps, Latency = 0.05 ms)",
+        "link(bandwidth=2.5gbit); link(latency=50µs, bandwidth=1gbit)",
+    ] {
+        assert_eq!(rules(text).to_string(), "link(latency=50us,bandwidth=2500Mbit/s)");
+    }
+    let link = rules("link(latency=2ms)").link(Interface::Ethernet(1000).link());
+    assert_eq!(link.to_string(), "link(latency=2ms,overhead=5us,bandwidth=1Gbit/s)");
+}
+
+#[test]
+fn a_team_takes_the_worst_figures_of_its_interfaces_in_any_order() {
+    let all = [Interface::Rdma(100_000), Interface::Ethernet(1000), Interface::Unknown];
+    let link = Link::among(all.into_iter());
+    assert_eq!(link, Link::among(all.into_iter().rev()));
+    assert_eq!(link.to_string(), "link(latency=100us,overhead=5us,bandwidth=1Gbit/s)");
+    assert_eq!(Link::among([].into_iter()), Link::UNKNOWN);
+}
+
+#[test]
+fn delay_favours_few_steps_and_a_slow_link_few_bytes() {
+    let choose = |text: &str| {
+        let link = rules(text).link(Link::UNKNOWN);
+        let topology = Topology { size: 8, link, ..Topology::default() };
+        select(&Rules::default(), &Query::new(Allreduce, 64 << 10), &topology).to_string()
+    };
+    assert_eq!(choose("link(latency=20ms)"), "knomial(radix=8)");
+    assert_eq!(choose("link(bandwidth=100Mbit/s)"), "scatter_allgather");
+    assert_eq!(choose("link(latency=1us,overhead=20us)"), "scatter_allgather(radix=2)");
+}
+
+#[test]
 fn canonical_text_parses_back() {
     let mut texts = vec![
         "alltoall,bytes=1000..,ranks=4,place=network=pairwise(window=all,direction=down)".into(),
         "reduce,bytes=1G,ranks=2..9,place=same_host=scatter_gather(radix=all,segment=1536)".into(),
+        "link(latency=20ms,overhead=0ms,bandwidth=2500Mbit/s); reduce=relay(segment=64K)".into(),
         "barrier,bytes=0=shared_memory; alltoall_in_place=shift(window=1,segment=2M)".into(),
     ];
     for collective in Collective::iter() {
@@ -136,6 +171,13 @@ fn errors_say_what_would_be_right() {
         ("allreduce,bytes=4q=ring", "such as 512, 64K or 4MiB"),
         ("allreduce,bytes=99999e=ring", "such as 512, 64K or 4MiB"),
         ("allreduce,ranks=4..4=ring", "is empty"),
+        ("link=1gbit", "write it as `link(latency=2ms, bandwidth=1Gbit/s)`"),
+        ("link(delay=2ms)", "choose from latency, overhead, bandwidth"),
+        ("link(latency=2)", "write it as 50us or 2ms"),
+        ("link(latency=2h)", "up to a minute"),
+        ("link(bandwidth=1gb/s)", "write it in bits"),
+        ("link(bandwidth=0mbit)", "write it in bits"),
+        ("link(bandwidth=1000)", "write it in bits"),
         ("allreduce,place=gpu=ring", "choose from same_host, network, device"),
         ("allreduce,place=network=nccl", "does not work at place=network"),
     ] {
@@ -182,7 +224,7 @@ fn a_call_stays_flat_if_its_operator_rules_the_hierarchy_out() {
     let (rules, sum) = (rules("allreduce=hierarchy"), Query::new(Allreduce, 1 << 20));
     let mean = Query { is_mean: true, ..sum };
     let uneven = |parts| {
-        let division = Some(Division { parts, smallest: 2, is_even: false });
+        let division = Some(Division { parts, smallest: 2, largest: 4 });
         Topology { size: 3 * parts, division, ..Topology::default() }
     };
     assert_eq!(rules.form(sum.reproducible(true), hosts(2, 4)), None);

@@ -19,7 +19,7 @@ use crate::coll::algo;
 use crate::coll::hier::IntraHost;
 use crate::random::{Random, scramble};
 use crate::select::PodAllreduce;
-use crate::select::{Algorithm, HierarchyForm};
+use crate::select::{Algorithm, HierarchyForm, Interface, Link};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
@@ -40,6 +40,8 @@ pub struct Case {
     pub fold: Fold,
     pub folds_once: bool,
     pub model: Model,
+    /// What the selector takes the network for, when it chooses the hierarchy's algorithms.
+    pub link: Link,
     /// Fixes the data and the listed blocks.
     pub seed: u64,
     /// Fixes the order of events.
@@ -88,6 +90,7 @@ impl Case {
             fold: Fold::Sum,
             folds_once: false,
             model: Model::FABRIC,
+            link: Interface::Rdma(100_000).link(),
             seed: 0,
             schedule: 0,
         }
@@ -144,7 +147,8 @@ impl Case {
                 &Some((form, ref tree)) => async move {
                     let (rank, pods, slice) = (context.rank, self.pods, self.algorithm.segment);
                     let (is_mean, pools) = (self.fold == Fold::Mean, &<[_; 4]>::default());
-                    SimulatedLevel { context, tree, rank, form, pods, slice, is_mean, pools }
+                    let link = self.link;
+                    SimulatedLevel { context, tree, rank, form, pods, link, slice, is_mean, pools }
                         .run(call)
                         .await
                 }

@@ -46,6 +46,7 @@ pub struct Rank {
     /// When its processor is next free. At the end, when the rank left.
     pub clock: Time,
     pub scratch: usize,
+    /// When the link of the host with this number is next free, in each direction.
     outbound_free: Time,
     inbound_free: Time,
     /// Messages to this rank of which only one end has been started, oldest first.
@@ -229,7 +230,8 @@ impl Cluster {
 
     fn start_transfer(&mut self, rank: usize, peer: usize, span: Span, access: Access) -> End {
         self.require(rank, peer != rank, "took itself for a peer");
-        self.ranks[rank].clock += self.model.overhead;
+        let is_near = self.model.is_within_a_host(rank, peer);
+        self.ranks[rank].clock += if is_near { 0 } else { self.model.overhead };
         let task_key = self.start_task(rank, [(span, access)].into_iter());
         End { task_key, span, started: self.ranks[rank].clock }
     }
@@ -278,7 +280,13 @@ impl Cluster {
 
     /// Queues a message on the sender's link. Returns when its last byte has left.
     fn depart(&mut self, key: usize, send: End, ready: Time) -> Time {
-        let free = &mut self.ranks[self.messages[key].route.0].outbound_free;
+        let (from, to, _) = self.messages[key].route;
+        if self.model.is_within_a_host(from, to) {
+            let copied = ready + self.model.in_memory(send.span.len);
+            self.schedule(copied, Event::Arrive { message: key });
+            return copied;
+        }
+        let free = &mut self.ranks[(self.model.host_of)(from)].outbound_free;
         let start = ready.max(*free);
         *free = start + self.model.on_link(send.span.len);
         let (gone, arrival) = (*free, start + self.model.latency + self.delay());
@@ -289,9 +297,13 @@ impl Cluster {
     /// Queues a message on the receiver's link.
     fn arrive(&mut self, key: usize, now: Time) {
         let message = &mut self.messages[key];
-        let free = &mut self.ranks[message.route.1].inbound_free;
-        *free = now.max(*free) + self.model.on_link(message.send.map_or(0, |send| send.span.len));
-        message.arrived = Some(*free);
+        let ((from, to, _), len) = (message.route, message.send.map_or(0, |send| send.span.len));
+        message.arrived = Some(now);
+        if !self.model.is_within_a_host(from, to) {
+            let free = &mut self.ranks[(self.model.host_of)(to)].inbound_free;
+            *free = now.max(*free) + self.model.on_link(len);
+            message.arrived = Some(*free);
+        }
         self.try_deliver(key);
     }
 

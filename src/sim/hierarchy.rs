@@ -6,13 +6,13 @@ use futures::FutureExt;
 use super::Simulated;
 use crate::call::Call;
 use crate::coll::algo;
-use crate::coll::hier::{IntraHost, ScratchPool, Subset, TwoLevel};
+use crate::coll::hier::{DEPTH, IntraHost, Pools, Subset, TwoLevel};
 use crate::error::Fallible;
 use crate::gpu::pod_forms;
 use crate::pattern::Hosts;
 use crate::select::PodAllreduce;
 use crate::select::pod_form;
-use crate::select::{HierarchyForm, Rules, message_algorithm};
+use crate::select::{HierarchyForm, Link, Network, Rules, message_algorithm};
 
 /// Gives a rank's host, or its socket or cache.
 pub type HostOf = fn(usize) -> usize;
@@ -47,20 +47,28 @@ pub(super) struct SimulatedLevel<'a> {
     pub form: HierarchyForm,
     /// If present, the hosts are treated as pods of GPUs, and this form replaces `form`.
     pub pods: Option<PodAllreduce>,
+    pub link: Link,
     pub slice: usize,
     pub is_mean: bool,
     /// For this level and each one within it.
-    pub pools: &'a [[ScratchPool; 2]],
+    pub pools: &'a [Pools],
 }
 
 impl IntraHost for SimulatedLevel<'_> {
     async fn run(&self, call: &Call) -> Fallible {
-        let SimulatedLevel { ref context, tree, rank, form, pods, slice, is_mean, pools } = *self;
+        let SimulatedLevel { ref context, tree, rank, form, pods, link, slice, is_mean, pools } =
+            *self;
         let (ranks, rules) = (&tree.ranks[..], &Rules::default());
         if let Some((hosts, trees)) = tree.parts.as_ref().filter(|_| form.serves(call.collective)) {
             let (host, position) = hosts.place(rank);
-            let intra_host =
-                SimulatedLevel { tree: &trees[host], rank: position, pools: &pools[1..], ..*self };
+            let intra_host = SimulatedLevel {
+                tree: &trees[host],
+                rank: position,
+                pools: &pools[1..],
+                link: Link::LOOPBACK,
+                ..*self
+            };
+            let is_outermost = ranks.len() == context.size;
             let pools = &pools[0];
             let hierarchy = TwoLevel {
                 context,
@@ -69,9 +77,11 @@ impl IntraHost for SimulatedLevel<'_> {
                 rank,
                 hosts,
                 rules,
+                link,
                 call,
                 is_mean,
                 slice,
+                depth: if is_outermost && pods.is_none() { DEPTH } else { 1 },
                 pools,
             };
             return match pods {
@@ -86,7 +96,8 @@ impl IntraHost for SimulatedLevel<'_> {
         let plain = pods.and_then(|_| pod_forms::without_counts(call, ranks.len()));
         let call = plain.as_ref().unwrap_or(call);
         let in_team = |index: usize| ranks[index];
-        let group = Subset::new(context, 0, (rank, ranks.len()), &in_team, &pools[0][1]);
-        algo::run(&group, call, message_algorithm(rules, call, ranks.len())).await
+        let group = Subset::new(context, (0, 1), (rank, ranks.len()), &in_team, &pools[0][1]);
+        algo::run(&group, call, message_algorithm(rules, call, &Network::new(link, ranks.len()), 0))
+            .await
     }
 }

@@ -140,6 +140,8 @@ impl StartingRank {
             self.update(|context| {
                 let info = &mut *context.local.info.borrow_mut();
                 (info.port, info.ip) = (port.flatten(), addresses.own_ip());
+                info.interface =
+                    bootstrap::describe_interface(&context.local.config, addresses.rendezvous_ip());
                 context.local.peers.addresses.get_or_init(|| addresses);
             });
         }

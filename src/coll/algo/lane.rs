@@ -12,7 +12,8 @@ use crate::error::{Fallible, Fault};
 use crate::pattern::Ring;
 use crate::select::{ALL, Algorithm, Direction, Method};
 
-const LANES: usize = 2;
+/// How many lanes an algorithm uses.
+pub(crate) const LANES: usize = 2;
 
 /// A call's data is cut only at multiples of this many bytes: whole elements if it is folded, and
 /// any byte if it is only moved.

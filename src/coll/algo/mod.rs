@@ -2,7 +2,8 @@
 //!
 //! An algorithm is written against a [`CollectiveContext`], so the same code runs on host memory,
 //! on GPUs and in the simulator. It may assume that there are at least two ranks. To add one, write
-//! its file, name it in `select::Method`, and add its arm to `dispatch`.
+//! its file, name it in `select::Method`, add its arm to `dispatch`, and give its cost to the
+//! selector in `select/cost.rs`.
 //!
 //! Each algorithm states its cost, in which `n` is the size of the team, `k` the radix, `S` the
 //! bytes in a vector and `B` the bytes in a block. Steps are those of one segment, and bytes are
@@ -31,6 +32,7 @@ mod alltoall {
 }
 mod broadcast {
     pub mod knomial;
+    pub mod relay;
     pub mod scatter_allgather;
 }
 mod gather {
@@ -40,6 +42,7 @@ mod gather {
 mod reduce {
     pub mod knomial;
     pub mod linear;
+    pub mod relay;
     pub mod scatter_gather;
 }
 mod reduce_scatter {
@@ -58,7 +61,7 @@ mod scatter {
 use futures::future::try_join;
 
 use self::lane::Lane;
-pub(crate) use self::lane::grain;
+pub(crate) use self::lane::{LANES, grain};
 use crate::call::{Call, Collective};
 use crate::coll::{CollectiveContext, Part};
 use crate::engine::outlined;
@@ -107,9 +110,11 @@ async fn dispatch(
         (Allreduce, ScatterAllgather) => allreduce::scatter_allgather::run(lane, call).await,
         (Allreduce | Barrier, _) => allreduce::knomial::run(lane, call).await,
 
+        (Broadcast, Relay) => broadcast::relay::run(lane, call).await,
         (Broadcast, ScatterAllgather) => broadcast::scatter_allgather::run(lane, call).await,
         (Broadcast | Fanout, _) => broadcast::knomial::run(lane, call).await,
 
+        (Reduce, Relay) => reduce::relay::run(lane, call).await,
         (Reduce, ScatterGather) => reduce::scatter_gather::run(lane, call).await,
         (Reduce | Fanin, Linear) => reduce::linear::run(lane, call).await,
         (Reduce | Fanin, _) => reduce::knomial::run(lane, call).await,

@@ -7,5 +7,5 @@ pub(super) use crate::buffer::{Blocks, Span};
 pub(super) use crate::call::{Call, Collective};
 pub(super) use crate::coll::context::{CollectiveContext, Part};
 pub(super) use crate::error::Fallible;
-pub(super) use crate::pattern::{Groups, Member, Tree, rounds};
+pub(super) use crate::pattern::{Groups, Member, Relays, Tree, rounds};
 pub(super) use crate::select::Direction;

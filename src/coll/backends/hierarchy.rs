@@ -13,7 +13,7 @@ use futures::FutureExt;
 use super::ucc::Ucc;
 use crate::bootstrap::PeerInfo;
 use crate::call::Call;
-use crate::coll::hier::{IntraHost, ScratchPool, TwoLevel};
+use crate::coll::hier::{DEPTH, IntraHost, Pools, TwoLevel};
 use crate::coll::shm::{ControlBlock, RankBlock};
 use crate::coll::{Backend, CollectiveContext, HostContext};
 use crate::config::Config;
@@ -21,7 +21,7 @@ use crate::engine::outlined;
 use crate::error::{Fallible, Fault};
 use crate::group::Group;
 use crate::pattern::Hosts;
-use crate::select::{Division, HierarchyForm, Implementation, InterHost, Topology, select};
+use crate::select::{Division, HierarchyForm, Implementation, InterHost, Link, Topology, select};
 
 /// The most that a leader exchanges with other hosts at a time. A slice must fit in the single
 /// round that a gatherv has on a control block.
@@ -119,7 +119,7 @@ fn outermost_division(infos: &[&PeerInfo], config: &Config) -> Option<Hosts> {
 struct Level<'a> {
     context: &'a HostContext<'a>,
     subgroups: &'a [Subgroup],
-    pools: &'a [[ScratchPool; 2]],
+    pools: &'a [Pools],
     /// Present if UCC runs the collectives between this subgroup and its siblings.
     ucc: Option<&'a Ucc>,
 }
@@ -128,6 +128,10 @@ impl<'a> Level<'a> {
     async fn divide(self, call: &Call, form: HierarchyForm, ucc: Option<&'a Ucc>) -> Fallible {
         let Level { context, subgroups, pools, .. } = self;
         let Subgroup { ranks, rank, parts, .. } = &subgroups[0];
+        // Only a network has delays to hide. UCC runs one collective at a time.
+        let are_hosts = ranks.len() == context.size() && !context.group.shares_memory();
+        let link = if are_hosts { context.group.link() } else { Link::LOOPBACK };
+        let depth = if are_hosts && ucc.is_none() { DEPTH } else { 1 };
         let two_level = TwoLevel {
             context,
             intra_host: Level { context, subgroups: &subgroups[1..], pools: &pools[1..], ucc },
@@ -135,9 +139,11 @@ impl<'a> Level<'a> {
             rank: *rank,
             hosts: parts.as_ref().expect("the selector divides only what has parts"),
             rules: &context.group.local.config.algorithms,
+            link,
             call,
             is_mean: context.is_mean(),
             slice: SLICE,
+            depth,
             pools: &pools[0],
         };
         outlined(two_level.run(form)).await

@@ -5,6 +5,7 @@ mod messages;
 mod shared_memory;
 mod ucc;
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -15,7 +16,9 @@ use super::shm::{ControlBlock, RankBlock};
 use crate::call::Call;
 use crate::error::Fallible;
 use crate::group::Group;
-use crate::select::{Implementation, Topology, message_algorithm, select, with_backends};
+use crate::select::{
+    Implementation, Network, Query, Topology, message_algorithm, select, with_backends,
+};
 
 macro_rules! declare_module {
     (mod $module:ident) => {
@@ -34,6 +37,8 @@ macro_rules! define_backends {
         pub(crate) struct Backends {
             $($(pub $module: $module::$variant,)?)*
             is_unordered: bool,
+            /// The selector's last answer. Programs repeat their calls, and the model takes time.
+            last_choice: Cell<Option<(Query, Implementation)>>,
         }
 
         impl Backends {
@@ -88,17 +93,22 @@ impl Backends {
     pub fn topology(&self, group: &Group) -> Topology {
         let (size, shares_memory) = (group.size(), self.shared_memory.is_used());
         let division = self.hierarchy.division(group);
-        Topology { size, shares_memory, division, ..Topology::default() }
+        Topology { size, shares_memory, division, link: group.link(), ..Topology::default() }
     }
 
     fn choose(&self, context: &HostContext, call: &Call) -> Implementation {
         let (group, size) = (context.group, context.group.size());
         let rules = &group.local.config.algorithms;
         let chosen = if self.is_unordered {
-            let algorithm = message_algorithm(rules, call, size);
+            let algorithm = message_algorithm(rules, call, &Network::new(group.link(), size), 0);
             Implementation::Messages(algorithm.adapted(call.collective, call.folds_once, size))
         } else {
-            select(rules, &context.query(call, size), &self.topology(group))
+            let query = context.query(call, size);
+            let known = self.last_choice.get().filter(|(last, _)| *last == query);
+            let chosen =
+                known.map_or_else(|| select(rules, &query, &self.topology(group)), |it| it.1);
+            self.last_choice.set(Some((query, chosen)));
+            chosen
         };
         group.counters.count_run(call.collective, chosen);
         chosen

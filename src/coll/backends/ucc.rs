@@ -32,7 +32,7 @@ use crate::engine::progress_thread::WATCH;
 use crate::engine::{Executor, Source, until};
 use crate::error::{Fallible, Fault};
 use crate::group::Group;
-use crate::select::{Implementation, message_algorithm};
+use crate::select::{Implementation, Network, message_algorithm};
 
 /// How long the engine polls without sleeping for one piece. If a piece takes longer, a rank must
 /// be frozen or unreachable, and the progress thread's periodic passes are enough.
@@ -159,7 +159,8 @@ impl Ucc {
 }
 
 async fn run_with_messages(group: &Group, ranks: &impl CollectiveContext, call: &Call) -> Fallible {
-    let algorithm = message_algorithm(&group.local.config.algorithms, call, ranks.size());
+    let network = Network::new(group.link(), ranks.size());
+    let algorithm = message_algorithm(&group.local.config.algorithms, call, &network, 0);
     Box::pin(algo::run(ranks, call, algorithm)).await
 }
 

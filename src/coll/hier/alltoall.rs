@@ -6,7 +6,7 @@
 //! leader's group serves. The leader groups then exchange those blocks, and each leader delivers
 //! what it has received.
 
-use super::{IntraHost, STAGES, TwoLevel, pipeline};
+use super::{Exchange, IntraHost, TwoLevel, pipeline};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::coll::CollectiveContext;
@@ -47,15 +47,16 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         // receives.
         let room = (largest * self.served_in_all(0, leaders))
             .max(self.ranks.len() * largest.div_ceil(leaders));
-        let (stride, pieces) = self.pieces(block, 2 * STAGES * room);
-        let scratch = self.scratch(2 * STAGES.min(pieces) * room * stride)?;
+        let stages = self.stages();
+        let (stride, pieces) = self.pieces(block, 2 * stages * room);
+        let scratch = self.scratch(2 * stages.min(pieces) * room * stride)?;
         let segment = |index: usize| {
             let [here, there] =
-                [0, 1].map(|it| scratch.piece(index % STAGES * 2 + it, room * stride));
+                [0, 1].map(|it| scratch.piece(index % stages * 2 + it, room * stride));
             Segment { leaders, index, stride, len: stride.min(block - index * stride), here, there }
         };
         pipeline(
-            pieces,
+            (pieces, self.depth),
             async |index| self.collect(segment(index)).await,
             async |index| self.exchange(segment(index)).await,
             async |index| self.deliver(segment(index)).await,
@@ -98,17 +99,19 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         self.context.copy_all(segment.packing(pieces)).await;
 
         let outgoing = segment.blocks(segment.here, hosts.clone().map(|host| width * served(host)));
+        let exchange = Exchange { position: leader, leaders, segment: segment.index };
         if self.hosts.is_even() {
             // Even blocks have algorithms with fewer steps.
             let even = |scratch: Span| {
                 Blocks::even(scratch.slice(0..outgoing.whole.len), outgoing.longest())
             };
             return self
-                .inter_host(leader, Alltoall, 0, even(segment.here), even(segment.there))
+                .inter_host(exchange, Alltoall, 0, even(segment.here), even(segment.there))
                 .await;
         }
         let counts = hosts.map(|host| self.hosts.members(host).len() * served(home));
-        self.inter_host(leader, Alltoallv, 0, outgoing, segment.blocks(segment.there, counts)).await
+        self.inter_host(exchange, Alltoallv, 0, outgoing, segment.blocks(segment.there, counts))
+            .await
     }
 
     async fn deliver(&self, segment: Segment) -> Fallible {

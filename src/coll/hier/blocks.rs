@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::{IntraHost, TwoLevel, pipeline};
+use super::{Exchange, IntraHost, TwoLevel, pipeline};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::coll::CollectiveContext;
@@ -39,7 +39,7 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
             let places = (0..self.hosts.count()).map(|host| (host, leader));
             let blocks = self.blocks_at(output, places, &segment);
             let mine = self.own(self.call.input.whole, &segment);
-            self.inter_host(leader, Allgatherv, 0, mine, blocks).await
+            self.inter_host(self.exchange_at(leader, &segment), Allgatherv, 0, mine, blocks).await
         };
         let after = async |number| {
             for (_, blocks) in self.blocks_by_host(output, &self.segment(number, len)) {
@@ -48,20 +48,21 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
             }
             Ok(())
         };
-        pipeline(pieces * self.turns(), async |_| Ok(()), between, after).await
+        pipeline(self.shape(pieces), async |_| Ok(()), between, after).await
     }
 
     /// Each host folds every block onto its leader for that block. Then each leader group
     /// reduce-scatters its blocks.
     pub(super) async fn reduce_scatter(&self) -> Fallible {
         let (input, count) = (&self.call.input, self.hosts.count());
-        // One segment is being folded while the one before travels.
-        let (len, pieces) = self.pieces(input.longest(), 2 * count);
-        let scratch = self.scratch(2 * count * len)?;
+        let (len, pieces) = self.pieces(input.longest(), self.stages() * count);
+        let (segments, depth) = self.shape(pieces);
+        let stages = segments.min(depth + 1);
+        let scratch = self.scratch(stages * count * len)?;
         let sums = |number: usize, segment: &Segment| {
             let places = (0..count).map(|host| (host, segment.leader.unwrap_or(usize::MAX)));
             let lengths = places.map(|place| self.block_at(input, place, segment).len);
-            Blocks::consecutive(scratch.piece(number % 2, count * len), lengths)
+            Blocks::consecutive(scratch.piece(number % stages, count * len), lengths)
         };
         let before = async |number| {
             let segment = self.segment(number, len);
@@ -75,9 +76,27 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
             let segment = self.segment(number, len);
             let Some(leader) = segment.leader else { return Ok(()) };
             let mine = self.own(self.call.output.whole, &segment);
-            self.inter_host(leader, ReduceScatterv, 0, sums(number, &segment), mine).await
+            self.inter_host(
+                self.exchange_at(leader, &segment),
+                ReduceScatterv,
+                0,
+                sums(number, &segment),
+                mine,
+            )
+            .await
         };
-        pipeline(pieces * self.turns(), before, between, async |_| Ok(())).await
+        pipeline((segments, depth), before, between, async |_| Ok(())).await
+    }
+
+    /// The number of segments in the pipeline, and how many of them are between hosts at a time.
+    /// A host that takes turns meets the same ranks in several leader groups. Their messages could
+    /// not be told apart, so that host has only one segment under way.
+    fn shape(&self, pieces: usize) -> (usize, usize) {
+        (pieces * self.turns(), if self.turns() == 1 { self.depth } else { 1 })
+    }
+
+    fn exchange_at(&self, position: usize, segment: &Segment) -> Exchange {
+        Exchange { position, leaders: self.hosts.sizes().1, segment: segment.index }
     }
 
     fn turns(&self) -> usize {

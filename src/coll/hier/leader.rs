@@ -1,7 +1,7 @@
 //! Single-leader allgather and reduce_scatter, for short blocks. The blocks are packed in the order
 //! of hosts, so that a leader sends all those of one host as one message.
 
-use super::{IntraHost, TwoLevel};
+use super::{Exchange, IntraHost, TwoLevel};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::coll::CollectiveContext;
@@ -29,7 +29,7 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
             self.intra_host(Gatherv, 0, mine, packing.on_this_host).await?;
             if position == 0 {
                 let ours = Blocks::single(packing.by_host.get(host));
-                self.inter_host(0, Allgatherv, 0, ours, packing.by_host).await?;
+                self.inter_host(Exchange::ONLY, Allgatherv, 0, ours, packing.by_host).await?;
             }
             self.intra_host(Broadcast, 0, whole.clone(), whole).await?;
             self.context
@@ -53,7 +53,7 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
             self.intra_host(ReduceScatterv, 0, whole, sums).await?;
             if position == 0 {
                 let ours = Blocks::single(packing.by_host.get(host));
-                self.inter_host(0, ReduceScatterv, 0, packing.by_host, ours).await?;
+                self.inter_host(Exchange::ONLY, ReduceScatterv, 0, packing.by_host, ours).await?;
             }
             let mine = Blocks::single(self.call.output.whole.piece(index, len));
             self.intra_host(Scatterv, 0, packing.on_this_host, mine).await?;

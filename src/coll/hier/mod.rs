@@ -16,12 +16,12 @@
 mod alltoall;
 mod blocks;
 mod leader;
+mod pipeline;
 mod spread;
 mod subset;
 mod vectors;
 
-use futures::future::try_join;
-
+pub(crate) use self::pipeline::{DEPTH, pipeline};
 pub(crate) use self::subset::{ScratchPool, Subset};
 use crate::buffer::{Blocks, Span};
 use crate::call::{Call, Collective};
@@ -29,10 +29,26 @@ use crate::coll::CollectiveContext;
 use crate::coll::algo;
 use crate::error::Fallible;
 use crate::pattern::Hosts;
-use crate::select::{HierarchyForm, Rules, message_algorithm};
+use crate::select::{HierarchyForm, Link, Network, Rules, agreed_bytes, message_algorithm};
 
-/// The number of segments that are in the [`pipeline`] at a time.
-const STAGES: usize = 3;
+/// The scratch of one level of the hierarchy: its own, and that of each segment between its hosts.
+pub(crate) type Pools = [ScratchPool; 1 + DEPTH];
+
+/// The place that one collective between hosts has in a hierarchical call.
+#[derive(Clone, Copy)]
+pub(crate) struct Exchange {
+    /// Its leader group.
+    pub position: usize,
+    /// The number of leader groups, which share each host's link.
+    pub leaders: usize,
+    /// Its segment in the [`pipeline`].
+    pub segment: usize,
+}
+
+impl Exchange {
+    /// A collective among single leaders, outside a pipeline.
+    const ONLY: Exchange = Exchange { position: 0, leaders: 1, segment: 0 };
+}
 
 /// Runs collectives among the ranks of this rank's host, numbered by position.
 pub(crate) trait IntraHost {
@@ -59,15 +75,17 @@ pub(crate) struct TwoLevel<'a, T, W> {
     /// This rank's index in `ranks`. The call's root and `hosts` also use such indices.
     pub rank: usize,
     pub hosts: &'a Hosts,
-    /// The rules that choose the algorithms between hosts.
+    /// The rules and the link that choose the algorithms between hosts.
     pub rules: &'a Rules,
+    pub link: Link,
     pub call: &'a Call,
     /// Whether the operator is a mean, in which each host is weighted by its number of ranks.
     pub is_mean: bool,
     /// The most bytes that a leader exchanges with other hosts at a time.
     pub slice: usize,
-    /// Scratch for this level itself, and for the algorithms between its hosts.
-    pub pools: &'a [ScratchPool; 2],
+    /// How many segments may be between hosts at a time: from 1 to [`DEPTH`].
+    pub depth: usize,
+    pub pools: &'a Pools,
 }
 
 impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
@@ -77,7 +95,7 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         use Collective::*;
         self.pools[0].renew();
         let smallest = self.hosts.sizes().0;
-        let leaders = if form == HierarchyForm::MultiLeader { smallest } else { 1 };
+        let leaders = form.leaders(self.call.collective, self.hosts.sizes());
         match (self.call.collective, form) {
             (_, HierarchyForm::Spread) if smallest > 1 && !self.needs_weights() => {
                 self.allreduce_spread().await
@@ -101,6 +119,11 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
     /// The number of ranks on this host.
     pub fn width(&self) -> usize {
         self.hosts.members(self.place().0).len()
+    }
+
+    /// The number of segments that are in the [`pipeline`] at a time.
+    fn stages(&self) -> usize {
+        self.depth + 1
     }
 
     fn needs_weights(&self) -> bool {
@@ -132,11 +155,11 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         self.intra_host.run(&Call { collective, root, input, output, ..*self.call }).await
     }
 
-    /// Runs a collective among the hosts, in the leader group at `position`. This rank must be its
-    /// host's representative in that group.
+    /// Runs a collective among the hosts, in one leader group. This rank must be its host's
+    /// representative in that group.
     pub async fn inter_host(
         &self,
-        position: usize,
+        Exchange { position, leaders, segment }: Exchange,
         collective: Collective,
         root: usize,
         input: Blocks,
@@ -146,10 +169,14 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         let folds_once = self.needs_weights() || self.is_mean && !T::WEIGHS;
         let call = Call { collective, root, input, output, folds_once, ..*self.call };
         let (host, count) = (self.place().0, self.hosts.count());
-        let algorithm = message_algorithm(self.rules, &call, count);
+        let network = Network::new(self.link, count).shared_by(leaders);
+        let share = agreed_bytes(self.call, self.ranks.len()) / leaders;
+        let algorithm = message_algorithm(self.rules, &call, &network, share);
         let leader_of = |host| self.ranks[self.hosts.representative(host, position)];
         let weight = |host| self.hosts.members(host).len() as u32;
-        let leaders = Subset::new(self.context, 0, (host, count), &leader_of, &self.pools[1]);
+        let slot = (segment % self.depth, self.depth);
+        let leaders =
+            Subset::new(self.context, slot, (host, count), &leader_of, &self.pools[1 + slot.0]);
         let leaders = if folds_once { leaders.weighed(&weight) } else { leaders };
         if self.intra_host.offload(position, &leaders, &call).await? {
             return Ok(());
@@ -157,29 +184,4 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         // The future is large, and each hierarchical collective would hold several.
         Box::pin(algo::run(&leaders, &call, algorithm)).await
     }
-}
-
-/// Takes each of `count` segments through three phases. While one segment is `between` hosts, the
-/// host finishes the previous segment and prepares the next. All ranks of a host do so in the same
-/// order.
-pub(crate) async fn pipeline(
-    count: usize,
-    before: impl AsyncFn(usize) -> Fallible,
-    between: impl AsyncFn(usize) -> Fallible,
-    after: impl AsyncFn(usize) -> Fallible,
-) -> Fallible {
-    before(0).await?;
-    for segment in 0..count {
-        let intra_host = async {
-            if segment > 0 {
-                after(segment - 1).await?;
-            }
-            if segment + 1 < count {
-                before(segment + 1).await?;
-            }
-            Ok(())
-        };
-        try_join(between(segment), intra_host).await?;
-    }
-    after(count - 1).await
 }

@@ -4,6 +4,7 @@
 use std::cell::{Cell, RefCell};
 
 use crate::buffer::Span;
+use crate::coll::algo::LANES;
 use crate::coll::{CollectiveContext, Part};
 use crate::error::Fallible;
 
@@ -39,6 +40,8 @@ impl ScratchPool {
 pub(crate) struct Subset<'a, T> {
     context: T,
     first_lane: u8,
+    /// The subset may take the context's scratch divided by this.
+    scratch_divisor: usize,
     rank: usize,
     size: usize,
     in_team: &'a dyn Fn(usize) -> usize,
@@ -48,25 +51,38 @@ pub(crate) struct Subset<'a, T> {
 }
 
 impl<'a, T: CollectiveContext> Subset<'a, T> {
-    /// A subset for one collective, which uses the lanes from `first_lane` on. `in_team` translates
-    /// the subset's ranks into the context's. The last subset that used `pool` must have finished.
+    /// A subset for one collective. Up to `slots` of them may run at a time, each in a `slot` of its
+    /// own, which gives it its lanes. `in_team` translates the subset's ranks into the context's.
+    /// The last subset that used `pool` must have finished.
     pub fn new(
         team: &T,
-        first_lane: u8,
+        (slot, slots): (usize, usize),
         (rank, size): (usize, usize),
         in_team: &'a dyn Fn(usize) -> usize,
         pool: &'a ScratchPool,
     ) -> Self {
         pool.renew();
-        let context = team.lane(first_lane);
-        Subset { context, first_lane, rank, size, in_team, weight: None, pool: Some(pool) }
+        let first_lane = (slot * LANES) as u8;
+        // The hierarchical call that owns the pool keeps the other half of the scratch.
+        let (context, scratch_divisor, pool) = (team.lane(first_lane), 2 * slots, Some(pool));
+        Subset { context, first_lane, scratch_divisor, rank, size, in_team, weight: None, pool }
     }
 
     /// All of the context's ranks. Flat calls on the host go through this, so that the algorithms
     /// are compiled for one kind of host context and not for two.
     pub fn whole(context: T) -> Self {
         let (rank, size) = (context.rank(), context.size());
-        Subset { context, first_lane: 0, rank, size, in_team: &|it| it, weight: None, pool: None }
+        let (first_lane, scratch_divisor, in_team) = (0, 1, &|it| it);
+        Subset {
+            context,
+            first_lane,
+            scratch_divisor,
+            rank,
+            size,
+            in_team,
+            weight: None,
+            pool: None,
+        }
     }
 
     /// Gives each of the subset's ranks a weight in a mean. The call must fold once.
@@ -118,8 +134,7 @@ impl<T: CollectiveContext> CollectiveContext for Subset<'_, T> {
         self.pool.map_or_else(|| self.context.scratch(len), |pool| pool.take(&self.context, len))
     }
 
-    /// The hierarchical call that owns the pool keeps the other half of the scratch.
     fn scratch_limit(&self) -> usize {
-        self.context.scratch_limit() / if self.pool.is_some() { 2 } else { 1 }
+        self.context.scratch_limit() / self.scratch_divisor
     }
 }

@@ -1,7 +1,7 @@
 //! Hierarchical allreduce, reduce and broadcast. The vector is cut into segments, and each segment
 //! into one slice for each leader.
 
-use super::{IntraHost, STAGES, TwoLevel, pipeline};
+use super::{Exchange, IntraHost, TwoLevel, pipeline};
 use crate::buffer::{Blocks, Span};
 use crate::call::Collective::*;
 use crate::coll::CollectiveContext;
@@ -19,6 +19,10 @@ impl Segmentation {
     fn slices(&self, vector: Span, segment: usize) -> Blocks {
         Blocks::even(vector.piece(segment, self.slice * self.leaders), self.slice)
     }
+
+    fn exchange(&self, position: usize, segment: usize) -> Exchange {
+        Exchange { position, leaders: self.leaders, segment }
+    }
 }
 
 impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
@@ -30,26 +34,40 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
 
     /// Each host reduce-scatters a segment onto its leaders, each leader group allreduces its
     /// slice, and each host allgathers the slices. A barrier has the same phases with no data.
+    /// With a single leader the first and last phases are rooted, so the others wait only for it.
     pub(super) async fn allreduce(&self, leaders: usize) -> Fallible {
         let (cut, position) = (self.cut(leaders), self.place().1);
         let (input, output) = (self.call.input.whole, self.call.output.whole);
         let mine = |segment| Blocks::single(cut.slices(output, segment).get(position));
-        let is_barrier = self.call.collective == Barrier;
-        let [first, last] = if is_barrier { [Barrier; 2] } else { [ReduceScatterv, Allgatherv] };
+        let [first, last] = match (self.call.collective, leaders) {
+            (Barrier, 1) => [Fanin, Fanout],
+            (Barrier, _) => [Barrier; 2],
+            (_, 1) => [Reduce, Broadcast],
+            _ => [ReduceScatterv, Allgatherv],
+        };
+        let all = |vector, segment| match cut.slices(vector, segment) {
+            slices if leaders == 1 => Blocks::single(slices.whole),
+            slices => slices,
+        };
         pipeline(
-            cut.segments,
-            async |segment| {
-                self.intra_host(first, 0, cut.slices(input, segment), mine(segment)).await
-            },
+            (cut.segments, self.depth),
+            async |segment| self.intra_host(first, 0, all(input, segment), mine(segment)).await,
             async |segment| match position < cut.leaders {
                 true => {
-                    self.inter_host(position, self.call.collective, 0, mine(segment), mine(segment))
-                        .await
+                    self.inter_host(
+                        cut.exchange(position, segment),
+                        self.call.collective,
+                        0,
+                        mine(segment),
+                        mine(segment),
+                    )
+                    .await
                 }
                 false => Ok(()),
             },
             async |segment| {
-                self.intra_host(last, 0, mine(segment), cut.slices(output, segment)).await
+                let from = if leaders == 1 { all(output, segment) } else { mine(segment) };
+                self.intra_host(last, 0, from, all(output, segment)).await
             },
         )
         .await
@@ -62,22 +80,29 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         let (root_host, root) = self.hosts.place(self.call.root);
         let (input, output) = (self.call.input.whole, self.call.output.whole);
         let is_leader = position < cut.leaders;
-        let scratch = if is_leader { self.scratch(STAGES * cut.slice)? } else { Span::EMPTY };
+        let scratch =
+            if is_leader { self.scratch(self.stages() * cut.slice)? } else { Span::EMPTY };
         let mine = |segment| {
             let len = cut.slices(input, segment).get(position).len;
-            Blocks::single(scratch.piece(segment % STAGES, cut.slice).slice(0..len))
+            Blocks::single(scratch.piece(segment % self.stages(), cut.slice).slice(0..len))
         };
         let result =
             |segment| if host == root_host { mine(segment) } else { Blocks::single(Span::EMPTY) };
         pipeline(
-            cut.segments,
+            (cut.segments, self.depth),
             async |segment| {
                 self.intra_host(ReduceScatterv, 0, cut.slices(input, segment), mine(segment)).await
             },
             async |segment| match is_leader {
                 true => {
-                    self.inter_host(position, Reduce, root_host, mine(segment), result(segment))
-                        .await
+                    self.inter_host(
+                        cut.exchange(position, segment),
+                        Reduce,
+                        root_host,
+                        mine(segment),
+                        result(segment),
+                    )
+                    .await
                 }
                 false => Ok(()),
             },
@@ -100,20 +125,29 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
         let whole = |segment| Blocks::single(slices(segment).whole);
         let mine = |segment| Blocks::single(slices(segment).get(position));
         pipeline(
-            cut.segments,
+            (cut.segments, self.depth),
             async |segment| match host == root_host {
                 true => self.intra_host(Broadcast, root, whole(segment), whole(segment)).await,
                 false => Ok(()),
             },
             async |segment| match position < cut.leaders {
                 true => {
-                    self.inter_host(position, Broadcast, root_host, mine(segment), mine(segment))
-                        .await
+                    self.inter_host(
+                        cut.exchange(position, segment),
+                        Broadcast,
+                        root_host,
+                        mine(segment),
+                        mine(segment),
+                    )
+                    .await
                 }
                 false => Ok(()),
             },
             async |segment| match host == root_host {
                 true => Ok(()),
+                false if leaders == 1 => {
+                    self.intra_host(Broadcast, 0, whole(segment), whole(segment)).await
+                }
                 false => self.intra_host(Allgatherv, 0, mine(segment), slices(segment)).await,
             },
         )

@@ -12,7 +12,7 @@ use crate::gpu::cuda::{gpu_error, is_idle};
 use crate::gpu::native::{DeviceContext, run_on_device};
 use crate::gpu::pod_forms;
 use crate::gpu::thread::Polling;
-use crate::select::{FEW_STEPS, Implementation, message_algorithm};
+use crate::select::{FEW_STEPS, Implementation, Link, Network, message_algorithm};
 
 /// The most that a rank sends to other pods at a time.
 const CHUNK: usize = 8 << 20;
@@ -32,9 +32,11 @@ impl Backend<GpuContext<'_>> for Pods {
                 rank: group.rank,
                 hosts: &topology.pods,
                 rules: &FEW_STEPS,
+                link: Link::LOOPBACK,
                 call,
                 is_mean: context.call.is_mean(),
                 slice: CHUNK,
+                depth: 1,
                 pools: &Default::default(),
             };
             pod_forms::run(&pods, form).await
@@ -66,9 +68,10 @@ impl IntraHost for Pod<'_, '_, '_> {
         let call = pod_forms::without_counts(call, members.len()).unwrap_or_else(|| call.clone());
         if !topology.has_nccl {
             let (place, in_team) = ((position, members.len()), |position: usize| members[position]);
-            let pod = Subset::new(self.device, 0, place, &in_team, &self.scratch);
+            let pod = Subset::new(self.device, (0, 1), place, &in_team, &self.scratch);
             let call = Call { folds_once: gpu_call.is_mean(), ..call };
-            let algorithm = message_algorithm(&FEW_STEPS, &call, members.len());
+            let network = Network::new(Link::LOOPBACK, members.len());
+            let algorithm = message_algorithm(&FEW_STEPS, &call, &network, 0);
             return Box::pin(algo::run(&pod, &call, algorithm)).await;
         }
         // NCCL has a stream of its own, so the host orders it with the team's stream.

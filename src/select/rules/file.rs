@@ -5,7 +5,8 @@ use std::path::Path;
 use super::Rules;
 use crate::error::{Error, Reason, Result};
 
-const VERSION: u32 = 1;
+/// Version 2 added the rule `link`. All else means what it did in version 1.
+const VERSION: u32 = 2;
 /// Far more than rules for every collective and team size take.
 const LONGEST: u64 = 1 << 20;
 
@@ -15,7 +16,7 @@ impl Rules {
         format!("version {VERSION}")
     }
 
-    /// Reads a tuning file: `version 1`, then a rule a line. A `#` starts a comment.
+    /// Reads a tuning file: `version 1` or `version 2`, then a rule a line. A `#` starts a comment.
     ///
     /// # Errors
     /// [`Error::Config`] with the path, and the line if one is at fault.
@@ -49,11 +50,11 @@ fn parse(text: &str) -> Result<Rules, (usize, String)> {
     let (number, heading) = lines.next().unwrap_or((1, ""));
     let version = heading.to_lowercase().strip_prefix("version").map(|it| it.trim().parse());
     match version {
-        Some(Ok(VERSION)) => {}
+        Some(Ok(1..=VERSION)) => {}
         Some(Ok(other)) => {
             return Err((
                 number,
-                format!("it has version {other}, and this release reads {VERSION}"),
+                format!("it has version {other}, and this release reads 1 to {VERSION}"),
             ));
         }
         _ => return Err((number, format!("it should be `{}`, in UTF-8", Rules::file_heading()))),
@@ -85,11 +86,22 @@ mod tests {
     }
 
     #[test]
+    fn version_2_adds_the_link() {
+        let text = "version 2\nLink (Latency = 2.5 ms) # mine\nallreduce = ring\n\
+            link(latency=31us, overhead=4500ns, bandwidth=940Mbit/s) # tuned";
+        assert_eq!(
+            parse(text).unwrap().to_string(),
+            "link(latency=2500us,overhead=4500ns,bandwidth=940Mbit/s); allreduce=ring"
+        );
+    }
+
+    #[test]
     fn damage_is_reported_with_its_line() {
         for (text, line, advice) in [
-            ("", 1, "should be `version 1`"),
-            ("# a\n\nallreduce=ring", 3, "should be `version 1`"),
-            ("version 2", 1, "has version 2"),
+            ("", 1, "should be `version 2`"),
+            ("# a\n\nallreduce=ring", 3, "should be `version 2`"),
+            ("version 3", 1, "has version 3"),
+            ("version 2\nlink(latency=2)", 2, "write it as 50us or 2ms"),
             ("version 1\nallreduce=ring\n#\nallreduce=shared_memory(slic", 4, "should end in `)`"),
             ("version 1\n\0\0\0", 2, "write `collective=algorithm`"),
         ] {

@@ -10,6 +10,7 @@ use std::ops::Range;
 pub use parse::ParseRulesError;
 
 use super::backends::Implementation;
+use super::link::{Link, LinkSettings};
 use super::parameters::ShmSizes;
 use super::query::Place;
 use crate::call::Collective;
@@ -18,7 +19,7 @@ use crate::call::Collective;
 ///
 /// A rule is `collective[,limit…]=algorithm[(parameter=value,…)]`. Semicolons or line ends separate
 /// rules, and letter case and spaces do not matter. The first rule that fits a call decides. If
-/// none does, the built-in table decides. All ranks must have the same rules.
+/// none does, the built-in defaults decide. All ranks must have the same rules.
 ///
 /// | Limit | Fits |
 /// |---|---|
@@ -29,13 +30,19 @@ use crate::call::Collective;
 /// Ranges are written as in Rust, or as one number. Sizes are binary: `1K` is 1,024 bytes.
 /// `docs/algorithms.md` lists the algorithms and their parameters, and so do the errors.
 ///
+/// Between hosts the defaults follow from a model of the network. The rule
+/// `link(latency=2ms, overhead=5us, bandwidth=1Gbit/s)` sets any of its figures.
+///
 /// ```
 /// let rules: unisono::Rules = "Allreduce = Ring; broadcast, bytes=..64KiB = knomial(radix=8)".parse()?;
 /// assert_eq!(rules.to_string(), "allreduce=ring; broadcast,bytes=0..64K=knomial(radix=8)");
 /// # Ok::<(), unisono::ParseRulesError>(())
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Rules(Vec<Rule>);
+pub struct Rules {
+    rules: Vec<Rule>,
+    link: LinkSettings,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Rule {
@@ -52,18 +59,24 @@ const ANY: Range<usize> = 0..usize::MAX;
 impl Rules {
     /// The sizes at which a choice can change, in order. The built-in ones are powers of two.
     pub(crate) fn bounds(&self) -> BTreeSet<usize> {
-        let own = self.0.iter().flat_map(|rule| [rule.bytes.start, rule.bytes.end]);
+        let own = self.rules.iter().flat_map(|rule| [rule.bytes.start, rule.bytes.end]);
         own.chain((0..usize::BITS).map(|bits| 1 << bits)).filter(|&it| it != ANY.end).collect()
     }
 
     /// Adds rules that apply where none of these fits.
     pub(crate) fn append(&mut self, later: &Rules) {
-        self.0.extend_from_slice(&later.0);
+        self.rules.extend_from_slice(&later.rules);
+        self.link = self.link.or(later.link);
+    }
+
+    /// The link that the ranks' interfaces suggest, with the figures that the rules set.
+    pub(crate) fn link(&self, suggested: Link) -> Link {
+        suggested.with(self.link)
     }
 
     /// Whether any rule names UCC, whose library is then needed.
     pub(crate) fn name_ucc(&self) -> bool {
-        self.0.iter().any(|rule| rule.implementation == Implementation::Ucc)
+        self.rules.iter().any(|rule| rule.implementation == Implementation::Ucc)
     }
 
     /// The sizes in the first rule that sets any for a collective in shared memory.
@@ -83,7 +96,7 @@ impl Rules {
         team_size: usize,
         place: Place,
     ) -> impl Iterator<Item = Implementation> + Clone {
-        let rules = self.0.iter().filter(move |it| it.concerns(collective, team_size, place));
+        let rules = self.rules.iter().filter(move |it| it.concerns(collective, team_size, place));
         rules.filter(move |rule| rule.bytes.contains(&bytes)).map(|rule| rule.implementation)
     }
 
@@ -94,7 +107,7 @@ impl Rules {
         team_size: usize,
         place: Place,
     ) -> impl Iterator<Item = Implementation> {
-        let rules = self.0.iter().filter(move |it| it.concerns(collective, team_size, place));
+        let rules = self.rules.iter().filter(move |it| it.concerns(collective, team_size, place));
         rules.map(|rule| rule.implementation)
     }
 }

@@ -3,15 +3,17 @@
 use std::fmt::Display;
 use std::ops::Range;
 use std::str::FromStr;
+use std::time::Duration;
 
 use strum::IntoEnumIterator;
 
 use super::print::join;
 use super::{ANY, Rule, Rules};
 use crate::call::Collective;
-use crate::notation::{bare, parse_size};
+use crate::notation::{bare, parse_size, parse_time};
 use crate::select::algorithm::{ALL, Direction, Parameter};
 use crate::select::backends::Implementation;
+use crate::select::link::LinkSettings;
 use crate::select::query::Place;
 
 /// Why a text is not a list of [`Rules`]. It names the rule at fault, and what would be right.
@@ -28,11 +30,15 @@ impl FromStr for Rules {
     type Err = ParseRulesError;
 
     fn from_str(text: &str) -> Result<Rules, ParseRulesError> {
-        let tidy = tidy(text);
-        let rules = tidy.split(';').filter(|text| !text.is_empty()).map(|text| {
-            rule(text).map_err(|problem| ParseRulesError { rule: text.into(), problem })
-        });
-        rules.collect::<Result<_, _>>().map(Rules)
+        let mut all = Rules::default();
+        for text in tidy(text).split(';').filter(|text| !text.is_empty()) {
+            let added = match text.strip_prefix("link") {
+                Some(figures) => link(figures).map(|link| all.link = all.link.or(link)),
+                None => rule(text).map(|rule| all.rules.push(rule)),
+            };
+            added.map_err(|problem| ParseRulesError { rule: text.into(), problem })?;
+        }
+        Ok(all)
     }
 }
 
@@ -82,6 +88,39 @@ fn rule(text: &str) -> Parsed<Rule> {
         }
         _ => Ok(rule),
     }
+}
+
+/// The rest of a rule that begins with `link`.
+fn link(text: &str) -> Parsed<LinkSettings> {
+    let text = text.trim_start_matches('=').strip_prefix('(').and_then(|it| it.strip_suffix(')'));
+    let text = text.ok_or("write it as `link(latency=2ms, bandwidth=1Gbit/s)`")?;
+    let mut link = LinkSettings::default();
+    for (key, value) in pairs(text)? {
+        match one_of(["latency", "overhead", "bandwidth"], key, "figure of a link")? {
+            "latency" => link.latency = Some(time(value)?),
+            "overhead" => link.overhead = Some(time(value)?),
+            _ => link.bandwidth = Some(rate(value)?),
+        }
+    }
+    Ok(link)
+}
+
+fn time(text: &str) -> Parsed<Duration> {
+    let time = parse_time(text).ok().filter(|&time| time <= Duration::from_secs(60));
+    time.ok_or_else(|| format!("`{text}` is no time of up to a minute; write it as 50us or 2ms"))
+}
+
+/// Bits a second. Letter case is lost by now, so `GB/s` and `Gb/s` cannot be told apart, and both
+/// are refused.
+fn rate(text: &str) -> Parsed<u64> {
+    let bits = || {
+        let units = ["bit/s", "bits/s", "bit", "bits", "bps"];
+        let number = units.into_iter().find_map(|unit| text.strip_suffix(unit))?;
+        let is_plain = number.ends_with(|it: char| it.is_ascii_digit() || "kmgt".contains(it));
+        parse_size::parse_size(number).ok().filter(|&bits| is_plain && bits > 0)
+    };
+    bits()
+        .ok_or_else(|| format!("`{text}` is no rate; write it in bits, as 800Mbit/s or 2.5Gbit/s"))
 }
 
 fn implementation(collective: Collective, name: &str, parameters: &str) -> Parsed<Implementation> {

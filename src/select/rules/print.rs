@@ -7,11 +7,13 @@ use super::{ANY, Rule, Rules};
 use crate::notation::show_size;
 use crate::select::algorithm::{ALL, Algorithm};
 use crate::select::backends::Implementation;
+use crate::select::link::LinkSettings;
 use crate::select::parameters::ShmSizes;
 
 impl Display for Rules {
     fn fmt(&self, f: &mut Formatter) -> Result {
-        f.pad(&join(&self.0, "; "))
+        let link = (self.link != LinkSettings::default()).then(|| self.link.to_string());
+        f.pad(&join(link.into_iter().chain(self.rules.iter().map(Rule::to_string)), "; "))
     }
 }
 

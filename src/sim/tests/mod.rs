@@ -3,6 +3,7 @@
 
 mod detection;
 mod hierarchy;
+mod model;
 mod pods;
 mod promises;
 mod results;
@@ -14,7 +15,7 @@ use super::case::Case;
 use super::model::Model;
 use crate::call::Collective;
 use crate::random::Random;
-use crate::select::{ALL, Algorithm, Direction, Method, Rules, message_algorithm};
+use crate::select::{ALL, Algorithm, Direction, Method, Network, Rules, message_algorithm};
 
 /// Every method of every collective.
 fn all_algorithms() -> impl Iterator<Item = (Collective, Method)> {
@@ -27,8 +28,9 @@ fn all_algorithms() -> impl Iterator<Item = (Collective, Method)> {
 fn random_case(collective: Collective, method: Method, size: usize, random: &mut Random) -> Case {
     let mut case = Case::new(collective, Algorithm::new(method), size, 0);
     // Methods that give each rank a piece of a segment need longer vectors to have several.
-    let is_striped = matches!(method, Method::ScatterAllgather | Method::ScatterGather)
-        || (collective, method) == (Collective::Allreduce, Method::Ring);
+    let is_striped =
+        matches!(method, Method::Relay | Method::ScatterAllgather | Method::ScatterGather)
+            || (collective, method) == (Collective::Allreduce, Method::Ring);
     let most = if size <= 16 { 7 } else { 3 };
     case.count = random.below(if is_striped { most * size } else { most } + 1);
     case.algorithm = Algorithm {
@@ -47,9 +49,10 @@ fn random_case(collective: Collective, method: Method, size: usize, random: &mut
     case
 }
 
-/// A case with the algorithm that the built-in table gives it on a network.
+/// A case with the algorithm that the selector gives it on the simulator's usual network.
 fn default_case(collective: Collective, size: usize, count: usize) -> Case {
     let case = Case::new(collective, Algorithm::new(Method::Linear), size, count);
-    let algorithm = message_algorithm(&Rules::default(), &case.lay_out(true).0[0], size);
+    let network = Network::new(case.link, size);
+    let algorithm = message_algorithm(&Rules::default(), &case.lay_out(true).0[0], &network, 0);
     Case { algorithm, ..case }
 }

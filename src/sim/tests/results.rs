@@ -78,7 +78,8 @@ fn means_weigh_every_rank_alike() {
     let mut random = Random::new(3);
     for (collective, method) in all_algorithms().filter(|&(it, _)| it.folds()) {
         for size in [3, 5, 7, 15] {
-            let has_radix = !matches!(method, Method::Linear | Method::Pairwise | Method::Ring);
+            let has_radix =
+                !matches!(method, Method::Linear | Method::Pairwise | Method::Relay | Method::Ring);
             for radix in (2..size).filter(|_| has_radix).chain([ALL]) {
                 let mut case = random_case(collective, method, size, &mut random);
                 (case.fold, case.count, case.algorithm.radix) = (Fold::Mean, case.count + 1, radix);
