@@ -1,13 +1,10 @@
 //! What this process would use if it started a job now: the library's part of `unisono doctor`.
 
 use std::fmt::{self, Display};
-use std::net::SocketAddr;
 
 use strum::IntoEnumIterator;
 
-use crate::bootstrap::{
-    Launch, describe_interface, is_written_as_loopback, launcher, require_named,
-};
+use crate::bootstrap::{Launch, describe_interface, launcher, require_named};
 use crate::call::Collective;
 use crate::coll::ucc;
 use crate::config::{Config, TransportChoice};
@@ -47,10 +44,7 @@ impl Diagnosis {
         // The hierarchy needs ranks that share memory, and a host or a domain with more than one.
         let halves = Division { parts: 2, smallest: ranks / 2, largest: ranks.div_ceil(2) };
         let halves = (!uses_ucx && ranks > 2).then_some(halves);
-        let launch = Launch::from_env(&config);
-        let rendezvous = launch.as_ref().ok().and_then(|launch| launch.rendezvous.as_deref());
-        let towards = rendezvous.and_then(|it| it.parse().ok()).map(|it: SocketAddr| it.ip());
-        let interface = describe_interface(&config, towards);
+        let interface = describe_interface(&config, None);
         let link = config.algorithms.link(Link::among(interface.into_iter()));
         let algorithms = |shares_memory, division, layout: &str| {
             let link = if layout == "on one host" { Link::LOOPBACK } else { link };
@@ -58,11 +52,12 @@ impl Diagnosis {
                 Topology { size: ranks, shares_memory, division, link, ..Topology::default() };
             (format!("Algorithms for a team of {ranks} {layout}"), algorithms(&config, &topology))
         };
+        let launch = Launch::from_env(&config);
         let spans_machines = launch.as_ref().is_ok_and(|launch| launch.spans_machines);
-        if spans_machines && !rendezvous.is_some_and(is_written_as_loopback) {
-            diagnosis.problems.extend(require_named(&config, None).err());
+        if spans_machines {
+            diagnosis.problems.extend(require_named(&config).err());
         }
-        diagnosis.problems.extend(ucx::check_devices(&config).err());
+        diagnosis.problems.extend(config.check_network().err());
         diagnosis.sections = vec![
             ("Backends".into(), diagnosis.backends(&config, uses_ucx || spans_machines)),
             ("Launcher".into(), diagnosis.launch(launch)),

@@ -61,7 +61,7 @@ fn doctor_describes_the_host() {
     assert!(run.row("Launcher", "detected").starts_with("none"));
     assert_eq!(run.row("Settings", "UNISONO_TIMEOUT"), "30s (default)");
     assert_eq!(run.row("on one host", "every collective"), "shared_memory");
-    assert!(run.row("over the network", "allreduce").starts_with("knomial(radix=2); from 32K "));
+    assert!(run.row("over the network", "allreduce").starts_with("knomial"));
     assert!(run.stdout.ends_with("No problems found\n"));
 }
 
@@ -83,7 +83,21 @@ fn doctor_shows_where_a_call_runs_in_levels() {
     assert_eq!(run.row("on one host", "allreduce"), on_one_host);
     assert!(run.row("one rank a host", "allreduce").starts_with("knomial"));
     let run = unisono(&[], "doctor").exits(0);
-    assert_eq!(run.row("on two hosts", "allreduce"), "hierarchy_leader; from 4K hierarchy");
+    let on_two_hosts = run.row("on two hosts", "allreduce");
+    assert!(on_two_hosts.starts_with("hierarchy_leader; ") && on_two_hosts.ends_with(" hierarchy"));
+}
+
+#[test]
+fn doctor_shows_the_link_and_the_choices_that_follow_from_it() {
+    let run = unisono(&[("UNISONO_NETWORK", "lo")], "doctor -n 8").exits(0);
+    assert_eq!(run.row("Link", "interface"), "loopback");
+    assert!(run.row("Link", "model").starts_with("link(latency=2us,overhead=5us,"));
+    assert!(run.row("over the network", "allreduce").starts_with("knomial(radix=2); "));
+    let rules = ("UNISONO_ALGORITHMS", "link(latency=20ms, bandwidth=1Gbit/s)");
+    let run = unisono(&[("UNISONO_NETWORK", "lo"), rules], "doctor -n 8").exits(0);
+    let model = "link(latency=20ms,overhead=5us,bandwidth=1Gbit/s), as the rules set it";
+    assert_eq!(run.row("Link", "model"), model);
+    assert!(run.row("over the network", "allreduce").starts_with("knomial(radix=8); "));
 }
 
 #[test]
@@ -146,19 +160,20 @@ fn doctor_reads_variables_as_a_file_from_windows_leaves_them() {
 }
 
 #[test]
-fn doctor_knows_that_several_machines_need_a_network() {
-    let variables = |rendezvous| {
+fn doctor_knows_that_ucx_between_machines_needs_a_network() {
+    let variables = |transport| {
         [
             ("RANK", "0"),
             ("WORLD_SIZE", "2"),
             ("LOCAL_WORLD_SIZE", "1"),
-            ("UNISONO_RENDEZVOUS", rendezvous),
+            ("UNISONO_RENDEZVOUS", "localhost:29600"),
+            ("UNISONO_TRANSPORT", transport),
             ("UNISONO_SECRET", "between us"),
             ("UCX_NET_DEVICES", ""),
         ]
     };
-    unisono(&variables("localhost:29600"), "doctor").exits(0);
-    let run = unisono(&variables("node0.invalid:29600"), "doctor").exits(1);
+    unisono(&variables("auto"), "doctor").exits(0);
+    let run = unisono(&variables("ucx"), "doctor").exits(1);
     assert!(run.row("Problems", "UNISONO_NETWORK:").contains("no network is named"));
 }
 

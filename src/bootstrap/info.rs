@@ -30,8 +30,10 @@ pub(crate) struct PeerInfo {
     pub domains: Vec<Option<String>>,
     /// The port of the rank's TCP listener, if the job spans machines.
     pub port: Option<u16>,
-    /// The address of that listener. `None` means the address of the rendezvous.
+    /// The address from which the rank came to the rendezvous. `None` on the rendezvous's own machine.
     pub ip: Option<IpAddr>,
+    /// The addresses of that listener, as the rank's machine knows them.
+    pub ips: Vec<IpAddr>,
     /// The interface through which the rank reaches other machines, if it can tell.
     pub interface: Option<Interface>,
     cpus: Vec<u16>,
@@ -57,6 +59,7 @@ impl PeerInfo {
                 host: config.host.clone(),
                 port: None,
                 ip: None,
+                ips: Vec::new(),
                 interface: None,
                 domains: domains(config, &cpus),
                 cpus,

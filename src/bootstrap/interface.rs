@@ -3,24 +3,27 @@
 
 use std::net::IpAddr;
 
-use super::network::interface_towards;
-use crate::config::Config;
+use crate::config::{Config, NamedDevices};
 use crate::os::interface::{NetDevice, rdma_speed};
+use crate::os::network::interfaces;
 use crate::select::Interface;
 
-/// Describes the named network, or else the interface that leads `towards` the rendezvous. `None`
-/// if there is neither, as on a machine that knows the rendezvous only by a loopback address.
-pub(crate) fn describe_interface(config: &Config, towards: Option<IpAddr>) -> Option<Interface> {
-    let names = config.network.clone().or_else(|| interface_towards(towards?))?;
-    let known = if_addrs::get_if_addrs().unwrap_or_default();
-    let describe = |name: &str| {
-        let index = known.iter().find(|it| it.name == name).and_then(|it| it.index);
-        match NetDevice::find(name, index) {
-            Some(device) => kind_of(&device),
-            None => rdma_speed(name).map_or(Interface::Unknown, Interface::Rdma),
-        }
-    };
-    names.split(',').map(str::trim).map(describe).reduce(side_by_side)
+/// Describes the named network. Without one it describes the interface with the address `local`, or
+/// else the machine's only interface. `None` if there are several, and any of them may be used.
+pub(crate) fn describe_interface(config: &Config, local: Option<IpAddr>) -> Option<Interface> {
+    let describe = |name: &str| NetDevice::find(name).map_or(Interface::Unknown, |it| kind_of(&it));
+    let NamedDevices { devices, is_explicit } =
+        NamedDevices::here(config.named_network().as_deref());
+    let ports =
+        devices.rdma.iter().filter(|it| it.is_active && config.unencrypted_network().is_some());
+    let rdma = ports.filter_map(|port| rdma_speed(&port.name)).map(Interface::Rdma);
+    let named = devices.interfaces.iter().filter(|_| is_explicit).map(|it| describe(&it.name));
+    rdma.reduce(side_by_side).or_else(|| named.reduce(side_by_side)).or_else(|| {
+        let mut possible = interfaces();
+        possible
+            .retain(|it| !it.ips[0].is_loopback() && local.is_none_or(|ip| it.ips.contains(&ip)));
+        (possible.len() == 1).then(|| describe(&possible[0].name))
+    })
 }
 
 fn kind_of(device: &NetDevice) -> Interface {

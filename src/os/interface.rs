@@ -17,9 +17,10 @@ impl NetDevice {
         NetDevice(folder)
     }
 
-    /// `None` unless sysfs has that interface under that index. It shows the network namespace in
+    /// `None` unless sysfs has that interface under its true index. It shows the network namespace in
     /// which it was mounted, and that may not be this process's.
-    pub fn find(name: &str, index: Option<u32>) -> Option<NetDevice> {
+    pub fn find(name: &str) -> Option<NetDevice> {
+        let index = if_addrs::get_if_addrs().ok()?.into_iter().find(|it| it.name == name)?.index;
         let device = NetDevice::at(Path::new("/sys/class/net").join(name));
         (index.is_some() && device.number("ifindex") == index).then_some(device)
     }
@@ -54,7 +55,7 @@ impl NetDevice {
 
 /// The speed in Mbit/s of an RDMA device's port, which is named as in `mlx5_0:1`.
 pub(crate) fn rdma_speed(name: &str) -> Option<u32> {
-    let (device, port) = name.split_once(':').unwrap_or((name, "1"));
+    let (device, port) = name.rsplit_once(':')?;
     // The file reads as `100 Gb/sec (4X EDR)`.
     let rate =
         fs::read_to_string(format!("/sys/class/infiniband/{device}/ports/{port}/rate")).ok()?;

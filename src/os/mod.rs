@@ -10,6 +10,7 @@ mod fork;
 pub(crate) mod interface;
 pub(crate) mod library;
 pub(crate) mod machine;
+pub(crate) mod network;
 mod pages;
 mod poller;
 pub(crate) mod process;

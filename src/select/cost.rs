@@ -31,6 +31,12 @@ pub(crate) struct Network {
     on_processor: f64,
 }
 
+pub(crate) struct Prediction {
+    pub seconds: f64,
+    /// The steps of all segments together.
+    pub steps: usize,
+}
+
 /// What the busiest rank does for a whole call. Bytes are in units of the call's size.
 #[derive(Clone, Copy, Default)]
 struct Work {
@@ -85,8 +91,13 @@ impl Network {
         self.latency + messages as f64 * self.per_message + bytes * self.per_byte()
     }
 
-    /// The seconds that `algorithm` takes for a call of `bytes`.
-    pub fn time(&self, collective: Collective, algorithm: Algorithm, bytes: usize) -> f64 {
+    /// How `algorithm` fares in a call of `bytes`.
+    pub fn predict(
+        &self,
+        collective: Collective,
+        algorithm: Algorithm,
+        bytes: usize,
+    ) -> Prediction {
         let work = Work::of(collective, algorithm, self.size);
         let piece = bytes.div_ceil(work.pieces);
         let is_segmented = algorithm.method.is_segmented(collective);
@@ -96,7 +107,8 @@ impl Network {
 
         // The root of a tree only sends, or only receives.
         let is_tree = matches!(algorithm.method, Method::Knomial | Method::Linear);
-        let per_message = self.per_message / if is_tree && collective.has_root() { 2.0 } else { 1.0 };
+        let per_message =
+            self.per_message / if is_tree && collective.has_root() { 2.0 } else { 1.0 };
         let (waiting, messages) =
             (work.steps as f64 * self.latency, work.messages as f64 * per_message);
         let on_link = len * work.bytes * self.on_link;
@@ -106,7 +118,8 @@ impl Network {
         let first = waiting + on_link.max(on_processor) + forwarding + reading;
         // Two segments are under way at a time, so each can hide only as much as the other takes.
         let later = on_link.max(on_processor + reading).max((waiting + on_link) / 2.0);
-        first + (segments - 1) as f64 * later + segments as f64 * messages
+        let seconds = first + (segments - 1) as f64 * later + segments as f64 * messages;
+        Prediction { seconds, steps: segments * work.steps }
     }
 
     /// How many ranks the busiest rank exchanges messages with.

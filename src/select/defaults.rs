@@ -4,6 +4,8 @@
 //! The model is asked about the call's size rounded down to a power of two, so a default changes
 //! only at those sizes. In shared memory the defaults are measured thresholds.
 
+use smallvec::SmallVec;
+
 use super::algorithm::{ALL, Algorithm, Method, Parameter, SEGMENT};
 use super::cost::{MEMORY, Network};
 use super::parameters::HierarchyForm;
@@ -14,6 +16,9 @@ use crate::pattern::{Groups, Ring};
 
 const RADICES: [usize; 5] = [2, 4, 8, 16, 32];
 const SEGMENTS: [usize; 5] = [SEGMENT, 16 << 10, 64 << 10, 1 << 20, 4 << 20];
+
+/// The model cannot tell times apart whose ratio is less than this.
+const MARGIN: f64 = 1.03;
 
 /// The seconds that a short collective in shared memory takes.
 const SHM_STEP: f64 = 2e-6;
@@ -63,15 +68,17 @@ pub(crate) fn candidates(query: &Query, network: &Network) -> impl Iterator<Item
         .flat_map(with_segments)
 }
 
+/// Of the candidates that are about the fastest, this takes the one that waits least often. The
+/// latency is the least certain figure of a link, and that candidate loses least if it is higher.
 fn fastest_algorithm(query: &Query, network: &Network) -> (Algorithm, f64) {
     let query = Query { bytes: rounded_down(query.bytes), ..*query };
-    let timed = |algorithm| (algorithm, network.time(query.collective, algorithm, query.bytes));
-    fastest(candidates(&query, network).map(timed)).expect("every collective has a candidate")
-}
-
-/// The first of the choices with the least time.
-fn fastest<T>(choices: impl Iterator<Item = (T, f64)>) -> Option<(T, f64)> {
-    choices.min_by(|a, b| a.1.total_cmp(&b.1))
+    let predict = |it| (it, network.predict(query.collective, it, query.bytes));
+    let all = SmallVec::<[_; 16]>::from_iter(candidates(&query, network).map(predict));
+    let least = all.iter().map(|(_, it)| it.seconds).fold(f64::MAX, f64::min);
+    let close = all.into_iter().filter(|(_, it)| it.seconds <= least * MARGIN);
+    let best =
+        close.min_by(|(_, a), (_, b)| a.steps.cmp(&b.steps).then(a.seconds.total_cmp(&b.seconds)));
+    best.map(|(algorithm, it)| (algorithm, it.seconds)).expect("every collective has a candidate")
 }
 
 fn rounded_down(bytes: usize) -> usize {
@@ -115,7 +122,7 @@ pub(super) fn hierarchy_form(
     // The hierarchy saves an alltoall messages but no bytes. It saves the other collectives both.
     let flat =
         (collective == Alltoall).then(|| (None, fastest_algorithm(&query, &topology.flat()).1));
-    fastest(forms.chain(spread).chain(flat))?.0
+    forms.chain(spread).chain(flat).min_by(|a, b| a.1.total_cmp(&b.1))?.0
 }
 
 /// The predicted seconds for a call in which so many `leaders` of each host share its work.
@@ -128,7 +135,8 @@ fn time_with_leaders(query: &Query, hosts: Network, division: Division, leaders:
     };
     let share = Query { bytes: exchanged / leaders, ..*query };
     let network = hosts.shared_by(leaders);
-    let between = network.time(query.collective, algorithm(&share, &network), share.bytes);
+    let between =
+        network.predict(query.collective, algorithm(&share, &network), share.bytes).seconds;
     between + 2.0 * SHM_STEP + read / leaders as f64 * MEMORY
 }
 

@@ -159,8 +159,9 @@ impl Cluster {
         self.messages[key].bytes = self.load(route.0, data);
         self.messages[key].send = Some(end);
         if data.len < self.model.eager_below {
-            self.finish(end.task_key, end.started);
-            self.depart(key, end, end.started);
+            let gone = self.depart(key, end, end.started);
+            let is_copy = self.model.is_within_a_host(route.0, route.1);
+            self.finish(end.task_key, if is_copy { gone } else { end.started });
         } else {
             self.try_rendezvous(key);
         }

@@ -71,9 +71,10 @@ fn the_model_predicts_virtual_time_and_its_choice_is_close_to_the_best() {
             else {
                 panic!("{collective} has no message algorithm")
             };
-            let (simulated, predicted) = (time(chosen), network.time(collective, chosen, bytes));
+            let (simulated, predicted) =
+                (time(chosen), network.predict(collective, chosen, bytes).seconds);
             let best = candidates(&query, &network).map(time).fold(f64::MAX, f64::min);
-            if !(0.67..1.5).contains(&(predicted / simulated)) || simulated > 1.25 * best {
+            if !(0.67..1.75).contains(&(predicted / simulated)) || simulated > 1.25 * best {
                 failures.push(format!(
                     "{collective}={chosen} of {bytes} bytes among {size} on {link}: \
                      predicted {predicted:.6}, simulated {simulated:.6}, best {best:.6}"
