@@ -41,10 +41,12 @@ impl Diagnosis {
         let mut diagnosis = Diagnosis { sections: Vec::new(), problems };
         let (settings, config) = (settings(&config), config.with_merged_rules());
         let uses_ucx = config.transport == TransportChoice::Ucx;
+        let shares_memory = config.transport == TransportChoice::Auto;
         // The hierarchy needs ranks that share memory, and a host or a domain with more than one.
         let halves = Division { parts: 2, smallest: ranks / 2, largest: ranks.div_ceil(2) };
-        let halves = (!uses_ucx && ranks > 2).then_some(halves);
-        let interface = describe_interface(&config, None);
+        let halves = (shares_memory && ranks > 2).then_some(halves);
+        let uses_rdma = config.transport != TransportChoice::Tcp && ucx::gives_rdma(&config);
+        let interface = describe_interface(&config, uses_rdma, None);
         let link = config.algorithms.link(Link::among(interface.into_iter()));
         let algorithms = |shares_memory, division, layout: &str| {
             let link = if layout == "on one host" { Link::LOOPBACK } else { link };
@@ -59,11 +61,11 @@ impl Diagnosis {
         }
         diagnosis.problems.extend(config.check_network().err());
         diagnosis.sections = vec![
-            ("Backends".into(), diagnosis.backends(&config, uses_ucx || spans_machines)),
+            ("Backends".into(), diagnosis.backends(&config, uses_ucx)),
             ("Launcher".into(), diagnosis.launch(launch)),
             ("Settings".into(), settings),
             ("Link between hosts".into(), link_rows(interface, link)),
-            algorithms(!uses_ucx, halves, "on one host"),
+            algorithms(shares_memory, halves, "on one host"),
             algorithms(false, None, "over the network, one rank a host"),
         ];
         diagnosis.sections.extend(halves.map(|_| algorithms(false, halves, "on two hosts")));

@@ -250,7 +250,7 @@ fn bad_input_is_named_with_the_remedy() {
     ] {
         assert!(unisono(&[], words).exits(status).stderr.contains(message), "{message}");
     }
-    let run = unisono(&[("UNISONO_TRANSPORT", "tcp")], "bench -n 2").exits(1);
+    let run = unisono(&[("UNISONO_TRANSPORT", "udp")], "bench -n 2").exits(1);
     assert!(run.stderr.contains("write auto or ucx"));
 }
 
@@ -286,6 +286,15 @@ fn tune_writes_rules_that_jobs_use_and_keeps_the_rest_of_its_file() {
     tune(&[("UNISONO_TRANSPORT", "ucx")], "256").exits(0);
     let text = std::fs::read_to_string(&path).unwrap();
     assert!(text.contains(mine) && !text.contains(stale), "{text}");
+    let link = text
+        .lines()
+        .find_map(|it| it.strip_suffix(" # tuned").filter(|it| it.starts_with("link(")));
+    let figures = link.unwrap().trim_end_matches(')').split_once(',').unwrap();
+    let run = unisono(&[("UNISONO_TUNING", &*path)], "doctor").exits(0);
+    assert!(
+        run.row("Link", "model").starts_with(figures.0)
+            && run.row("Link", "model").contains(figures.1)
+    );
 
     let tuning = [("UNISONO_TUNING", &*path)];
     assert_eq!(unisono(&tuning, "doctor -n 4").exits(0).row("on one host", "broadcast"), "linear");

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BATCHES = 7, FLOATS_A_LINE = 16, PAGE = 4096 };
-static const double SECONDS_A_BATCH = 0.02;
+enum { BATCHES = 7, FEW_BATCHES = 3, FLOATS_A_LINE = 16, PAGE = 4096 };
+static const double SECONDS_A_BATCH = 0.02, SLOW = 0.03;
 
 // How long a buffer is: absent, the whole vector, this rank's block, all ranks' blocks, or this
 // rank's from each.
@@ -153,16 +153,21 @@ static void measure(const Collective *c, long bytes) {
     a.send = allocate(floats(c->send, &a));
     a.recv = allocate(floats(c->recv, &a));
 
-    batch(c, a, 8, true);
-    int iterations = SECONDS_A_BATCH / (batch(c, a, 3, true) / 3) + 1;
-    double times[BATCHES];
-    for (int index = 0; index < BATCHES; index++) {
+    batch(c, a, 1, true);
+    double estimate = batch(c, a, 1, true), times[BATCHES];
+    int batches = estimate > SLOW ? FEW_BATCHES : BATCHES;
+    if (batches == BATCHES) {
+        batch(c, a, 7, true);
+        estimate = batch(c, a, 3, true) / 3;
+    }
+    int iterations = SECONDS_A_BATCH / estimate + 1;
+    for (int index = 0; index < batches; index++) {
         times[index] = batch(c, a, iterations, true);
         times[index] -= batch(c, a, iterations, false);
     }
-    qsort(times, BATCHES, sizeof *times, ascending);
+    qsort(times, batches, sizeof *times, ascending);
     if (rank == 0)
-        printf("%s %ld %.3f\n", c->name, bytes, times[BATCHES / 2] / iterations * 1e6);
+        printf("%s %ld %.3f\n", c->name, bytes, times[batches / 2] / iterations * 1e6);
     free(a.send);
     free(a.recv);
 }

@@ -10,12 +10,15 @@ use crate::select::Interface;
 
 /// Describes the named network. Without one it describes the interface with the address `local`, or
 /// else the machine's only interface. `None` if there are several, and any of them may be used.
-pub(crate) fn describe_interface(config: &Config, local: Option<IpAddr>) -> Option<Interface> {
+pub(crate) fn describe_interface(
+    config: &Config,
+    uses_rdma: bool,
+    local: Option<IpAddr>,
+) -> Option<Interface> {
     let describe = |name: &str| NetDevice::find(name).map_or(Interface::Unknown, |it| kind_of(&it));
     let NamedDevices { devices, is_explicit } =
         NamedDevices::here(config.named_network().as_deref());
-    let ports =
-        devices.rdma.iter().filter(|it| it.is_active && config.unencrypted_network().is_some());
+    let ports = devices.rdma.iter().filter(|it| it.is_active && uses_rdma);
     let rdma = ports.filter_map(|port| rdma_speed(&port.name)).map(Interface::Rdma);
     let named = devices.interfaces.iter().filter(|_| is_explicit).map(|it| describe(&it.name));
     rdma.reduce(side_by_side).or_else(|| named.reduce(side_by_side)).or_else(|| {

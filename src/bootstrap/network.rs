@@ -105,7 +105,9 @@ impl AddressBook {
             .map_err(|error| no_port(config.ports.as_ref(), error))?;
         own.port = listener.port();
         if !rendezvous.ip().is_loopback() {
-            (own.ips, own.interface) = (own_ips(config), describe_interface(config, None));
+            own.ips = own_ips(config);
+            let uses_rdma = own.uses_rdma || config.transport == TransportChoice::Ucx;
+            own.interface = describe_interface(config, uses_rdma, None);
         }
         Ok(Some(listener))
     }

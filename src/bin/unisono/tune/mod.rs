@@ -1,6 +1,8 @@
-//! `unisono tune`: finds the thresholds and algorithms that suit this machine, and writes them as rules.
+//! `unisono tune`: finds the thresholds that suit one host, or the link and the algorithms between
+//! several, and writes them as rules.
 
 mod file;
+mod link;
 mod search;
 mod timing;
 
@@ -26,6 +28,9 @@ pub struct Options {
     #[arg(long, value_delimiter = ',', ignore_case = true)]
     #[arg(default_value = "allreduce,reduce,reduce_scatter,allgather,alltoall,broadcast")]
     collectives: Vec<Operation>,
+    /// Between hosts, measure only the latency and the bandwidth, which takes seconds
+    #[arg(long, conflicts_with_all = ["ranks", "collectives", "up_to"])]
+    link_only: bool,
     /// The longest call to time
     #[arg(long, value_parser = unisono::internal::parse_size, default_value = "16M")]
     up_to: usize,
@@ -77,7 +82,7 @@ impl Options {
         let mut config = Config::from_env()?;
         // Candidates are compared with the built-in defaults, and not with the user's rules.
         (config.algorithms, config.tuning) = Default::default();
-        let comm = Comm::connect(config.clone()).await?;
+        let mut comm = Comm::connect(config.clone()).await?;
         ensure!(comm.size() > 1, "there is nothing to tune for one rank; try `unisono tune -n 4`");
         // The file is opened first, so that no time is spent measuring if it cannot be used.
         let mut file = (comm.rank() == 0).then(|| TuningFile::open(&self.output)).transpose()?;
@@ -86,8 +91,19 @@ impl Options {
         let place = if is_networked { "network" } else { "same_host" };
         let scope = format!("ranks={},place={place}", comm.size());
 
-        let mut timer = Timer { comm, config, up_to: self.up_to };
-        for operation in self.collectives {
+        ensure!(is_networked || !self.link_only, "these ranks share memory, so they have no link");
+        if is_networked {
+            let mut link = link::measure(&mut comm).await?;
+            if let Some(file) = &mut file {
+                println!("link: {link}");
+                link = file.replace_link(&link)?;
+            }
+            // The defaults to beat are those of the link that jobs will have.
+            config.tuning = comm.broadcast_value(Some(&link), 0).await?.parse()?;
+        }
+
+        let mut timer = Timer::new(comm, config, self.up_to).await?;
+        for operation in self.collectives.into_iter().filter(|_| !self.link_only) {
             let rules = match is_networked {
                 true => search::algorithms(&mut timer, operation, &scope).await?,
                 false => search::thresholds(&mut timer, operation, &scope).await?,

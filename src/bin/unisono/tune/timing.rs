@@ -17,6 +17,14 @@ pub struct Timer {
 }
 
 impl Timer {
+    /// A timer for the ranks of `comm`, whose own team has the settings in `config`.
+    pub async fn new(comm: Comm, config: Config, up_to: usize) -> Result<Timer> {
+        let mut timer = Timer { comm, config, up_to };
+        let team = timer.team_with("").await?;
+        std::mem::replace(&mut timer.comm, team).close().await?;
+        Ok(timer)
+    }
+
     /// For each candidate and each size, the logarithm of the time. All ranks get the same figures.
     pub async fn compare(
         &mut self,
