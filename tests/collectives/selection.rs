@@ -59,8 +59,9 @@ fn each_call_runs_what_the_selector_says() {
 fn an_allreduce_runs_the_documented_default_for_its_topology() {
     let cases = [
         ("UNISONO_HOST=one", ["shared_memory", "shared_memory"]),
-        ("UNISONO_HOST={pair}", ["hierarchy_leader", "hierarchy"]),
-        ("UNISONO_HOST={turn}", ["hierarchy_leader", "hierarchy"]),
+        // The last host has one rank, so a vector has only one slice.
+        ("UNISONO_HOST={pair}", ["hierarchy_leader", "hierarchy_leader"]),
+        ("UNISONO_HOST={turn}", ["hierarchy_spread", "hierarchy"]),
         ("UNISONO_HOST={rank}", ["knomial", "scatter_allgather"]),
         (
             "UNISONO_HOST={rank} UNISONO_ALGORITHMS=link(latency=2s)",
