@@ -19,7 +19,7 @@ pub(crate) struct Interface {
 }
 
 /// A port of an InfiniBand, RoCE or EFA device.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct RdmaPort {
     /// The device and the port's number, as UCX writes them: `mlx5_0:1`.
     pub name: String,
@@ -63,6 +63,12 @@ pub(crate) fn any_address() -> IpAddr {
         Err(Errno::AFNOSUPPORT | Errno::ACCESS | Errno::PERM) => Ipv4Addr::UNSPECIFIED.into(),
         _ => Ipv6Addr::UNSPECIFIED.into(),
     }
+}
+
+/// Whether this process has the files through which RDMA devices are used. A container sees its host's
+/// devices in sysfs, but has these only if it was given them.
+pub(crate) fn can_open_rdma_devices() -> bool {
+    entries(Path::new("/dev/infiniband")).any(|it| it.to_string_lossy().contains("uverbs"))
 }
 
 /// The ports of the devices in `class`, which is sysfs's folder of RDMA devices.

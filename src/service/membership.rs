@@ -30,8 +30,8 @@ impl Job {
     /// wait, and ends when this rank's last `Comm` has
     /// gone.
     ///
-    /// While the stream is awaited, this rank connects with all others and asks each for a sign of life
-    /// every second. One that is silent for [`timeout`](crate::Config::timeout) is given up for good.
+    /// While the stream is awaited, every rank of the job asks a few others for a sign of life every
+    /// second, and passes on what it learns. One that is silent for [`timeout`](crate::Config::timeout) is given up for good.
     ///
     /// ```
     /// use futures::StreamExt;

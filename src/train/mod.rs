@@ -35,6 +35,7 @@
 
 #[cfg(feature = "candle")]
 pub mod candle;
+mod checkpoint;
 mod checks;
 mod clipping;
 mod compression;
@@ -46,8 +47,10 @@ mod options;
 mod parameter;
 mod part;
 mod plan;
+mod reshard;
 mod sampler;
 
+pub use checkpoint::{Checkpoint, Checkpoints};
 pub use compression::Traffic;
 pub use float::Float;
 pub use gradients::{Finished, Gradients, Piece};
@@ -56,4 +59,5 @@ pub use mesh::{Mesh, MeshGradients};
 pub use options::{Compression, Options};
 pub use parameter::Parameter;
 pub use part::Part;
+pub use reshard::{Moved, Scalar, Source, Target};
 pub use sampler::{Sampler, Share};

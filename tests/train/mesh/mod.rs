@@ -1,7 +1,9 @@
 //! Meshes, and all that follows from placements. The reference is always one rank's arithmetic.
 
 mod axes;
+mod checkpoints;
 mod gradients;
+mod reshard;
 
 use unisono::train::{Mesh, Parameter, Part};
 
