@@ -108,8 +108,9 @@ fn set_ups_on_one_host(options: &Options) -> Vec<SetUp> {
 fn set_ups_on_hosts(options: &Options) -> Vec<SetUp> {
     let host = |number| format!("10.77.0.{number}:{}", options.ranks / options.hosts);
     let spread = format!(
-        "{MPIRUN} --bind-to none --leave-session-attached --host {} \
+        "{MPIRUN} --bind-to none --mca mpi_yield_when_idle {} --leave-session-attached --host {} \
          --prtemca plm_ssh_no_tree_spawn 1 --prtemca plm_ssh_agent {}",
+        u8::from(!options.has_cores()),
         (1..=options.hosts).map(host).collect::<Vec<_>>().join(","),
         options.script().display()
     );
@@ -118,6 +119,7 @@ fn set_ups_on_hosts(options: &Options) -> Vec<SetUp> {
         "{spread} {UCX} -x UCX_NET_DEVICES=eth0 -x UCX_TCP_TX_SEG_SIZE=1M -x UCX_TCP_RX_SEG_SIZE=1M"
     );
     let set_ups = [
+        ("Open MPI without HAN", format!("{tcp} --mca coll ^han")),
         ("Open MPI", tcp),
         ("UCC", format!("{ucx} {UCC}")),
         ("UCC with its hierarchy", format!("{ucx} {UCC} --mca coll_ucc_cls basic,hier")),
@@ -152,6 +154,7 @@ impl Options {
         }
         let mut command = Command::new(self.script());
         command.args(["with", &self.hosts.to_string()]).args(before).arg(program);
+        command.envs(self.rate.iter().map(|rate| ("LINK_RATE", rate)));
         command
     }
 

@@ -11,6 +11,7 @@ use crate::digest;
 use crate::engine::progress_thread::keep_off;
 use crate::error::{Error, Rank, Reason, Result};
 use crate::os::{Cpu, machine};
+use crate::select::Interface;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct PeerInfo {
@@ -36,6 +37,8 @@ pub(crate) struct PeerInfo {
     pub ips: Vec<IpAddr>,
     /// Whether `UNISONO_TRANSPORT=auto` may take UCX for this rank.
     pub uses_rdma: bool,
+    /// The interface through which the rank reaches other machines, if it can tell.
+    pub interface: Option<Interface>,
     cpus: Vec<u16>,
     /// A digest of the rank's control group, whose processes share the time of `quota` CPUs.
     cgroup: u64,
@@ -61,6 +64,7 @@ impl PeerInfo {
                 ip: None,
                 ips: Vec::new(),
                 uses_rdma: false,
+                interface: None,
                 domains: domains(config, &cpus),
                 cpus,
                 cgroup: digest::chain(0, machine::control_group()),

@@ -89,6 +89,13 @@ impl Collective {
         use Collective::*;
         matches!(self, Reduce | Allreduce | Scan | ExclusiveScan | ReduceScatter | ReduceScatterv)
     }
+
+    /// Whether the collective takes a root.
+    #[inline]
+    pub(crate) fn has_root(self) -> bool {
+        use Collective::*;
+        matches!(self, Fanin | Fanout | Broadcast | Reduce | Gather | Gatherv | Scatter | Scatterv)
+    }
 }
 
 /// One rank's part in a collective. Its arguments have been checked, and its lengths are in bytes.
