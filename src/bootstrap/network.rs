@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
 use super::info::PeerInfo;
+use super::interface::describe_interface;
 use super::launch::Launch;
 use super::launch_id::LaunchId;
 use super::names;
@@ -103,6 +104,8 @@ impl AddressBook {
         own.port = listener.port();
         if !rendezvous.ip().is_loopback() {
             own.ips = own_ips(config);
+            let uses_rdma = own.uses_rdma || config.transport == TransportChoice::Ucx;
+            own.interface = describe_interface(config, uses_rdma, None);
         }
         Ok(Some(listener))
     }
