@@ -18,6 +18,7 @@ mod reaching;
 mod recovering;
 mod relay;
 mod rendezvous;
+mod scale;
 mod services;
 mod shortages;
 mod shrinking;

@@ -102,7 +102,7 @@ fn a_host_dies_and_the_others_go_on() {
         assert_peer_lost(&work_until_failure(&mut comm).await, 0);
         comm = comm.shrink().await.unwrap();
         assert_eq!(old_ranks(&comm), [1, 2, 3]);
-        assert!(matches!(comm.grow(4, AMPLE).await, Err(Error::Unavailable { .. })));
+        assert!(comm.grow(4, Duration::from_millis(50)).await.unwrap().is_none());
         add_up(&mut comm, 1 << 20).await.unwrap();
     };
     on_hosts(4, &[""], body, |endings| assert_lost(endings, &[0]));

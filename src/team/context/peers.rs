@@ -21,7 +21,12 @@ impl PeerEvents for RankContext {
     }
 
     fn on_connected(&self, peer: &Peer) {
-        self.drive(|machine, _| machine.channel_opened(peer.info.identity));
+        self.drive(|machine, view| machine.channel_opened(view, peer.info.identity));
+        self.job.messages.on_connected();
+        self.teams.joined().iter().for_each(|team| team.messages.on_connected());
+        if self.admitted.borrow_mut().remove(&peer.info.identity) {
+            self.admit(peer);
+        }
     }
 
     fn on_message(&self, peer: &Peer, message: &Message) -> io::Result<()> {
@@ -39,6 +44,7 @@ impl PeerEvents for RankContext {
 
     fn on_lost(&self, peer: &Peer, loss: Loss, reason: &str) {
         self.drive(|machine, view| machine.peer_lost(view, peer.info.identity, loss, reason));
+        self.admitted.borrow_mut().remove(&peer.info.identity);
         self.job.on_lost(peer, reason);
         self.note_verdict(Verdict::Doubtful);
         self.forget_lost_peers();
