@@ -11,7 +11,6 @@ use unisono::cuda::cudarc::driver::{CudaStream, DevicePtr};
 use unisono::{Comm, Config, GpuChoice, Reduce};
 
 const LEN: usize = 16;
-const BURST: usize = 20;
 const ROUNDS: usize = 10;
 const IN_PROGRESS: c_int = 7;
 
@@ -87,11 +86,15 @@ fn main() -> Result<()> {
     let nccl = unsafe { Library::new(file) }?;
     let raw = [Raw::connect(&nccl, &mut comm, true)?, Raw::connect(&nccl, &mut comm, false)?];
 
+    // A rank on its own launches no kernel, so its calls show only what the crate adds.
+    let burst = if comm.size() == 1 { 2000 } else { 20 };
     let ways = ["NCCL, blocking", "NCCL, nonblocking", "enqueued, borrowed", "enqueued, owned"];
     let mut times = ways.map(|_| Vec::<Duration>::new());
-    for way in (0..ways.len()).cycle().take(ways.len() * ROUNDS) {
-        let mut completions = Vec::with_capacity(BURST);
-        for _ in 0..BURST {
+    // The first round, in which NCCL connects, does not count.
+    for (turn, way) in (0..ways.len()).cycle().take(ways.len() * (1 + ROUNDS)).enumerate() {
+        comm.barrier().wait()?;
+        let mut completions = Vec::with_capacity(burst);
+        for _ in 0..burst {
             let start = Instant::now();
             match way {
                 0 | 1 => raw[way].sum(address, &stream)?,
@@ -102,7 +105,7 @@ fn main() -> Result<()> {
                     completions.push(completion);
                 }
             }
-            times[way].push(start.elapsed());
+            times[way].extend((turn >= ways.len()).then(|| start.elapsed()));
         }
         completions.into_iter().try_for_each(|completion| completion.wait())?;
         stream.synchronize()?;
@@ -110,7 +113,8 @@ fn main() -> Result<()> {
     for (way, mut times) in ways.into_iter().zip(times).filter(|_| comm.rank() == 0) {
         times.sort();
         let [low, median, high] = [1, 2, 3].map(|quarter| times[times.len() * quarter / 4]);
-        println!("{way:<20} {median:.1?} (half of them {low:.1?} to {high:.1?})");
+        let mean = times.iter().sum::<Duration>() / times.len() as u32;
+        println!("{way:<20} {median:.1?} (half of them {low:.1?} to {high:.1?}; mean {mean:.1?})");
     }
     Ok(comm.close().wait()?)
 }

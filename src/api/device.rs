@@ -205,14 +205,31 @@ impl<T> Op<T> {
     /// # Errors
     /// A bad argument, or any error of an operation that it waited for.
     pub fn enqueued(mut self) -> Result<(T, Op<()>)> {
-        let is_enqueued = self.request.running().is_some_and(|(engine, request)| {
-            let begun =
-                engine.with(|state| state.teams.search(|it| Enqueuing::begin(&it.gpu, request)));
+        match self.enqueue_with(Enqueuing::begin) {
+            // SAFETY: only the caller's stream uses the buffers of an enqueued call.
+            true => Ok(unsafe { self.unload() }),
+            false => Ok((self.wait()?, Op::done(()))),
+        }
+    }
+
+    /// As `enqueued`, where that neither waits for the ranks nor makes the call slower. In that case
+    /// this gives an `Op` that has ended, and the completion. Otherwise it gives `self` back.
+    #[cfg(feature = "candle")]
+    pub(crate) fn enqueued_if_prompt(mut self) -> (Op<T>, Option<Op<()>>) {
+        if !self.enqueue_with(Enqueuing::begin_if_prompt) {
+            return (self, None);
+        }
+        // SAFETY: as in `enqueued`.
+        let (buffers, completion) = unsafe { self.unload() };
+        (Op::done(buffers), Some(completion))
+    }
+
+    fn enqueue_with(&mut self, begin: fn(&TeamGpu, RequestId) -> Option<Enqueuing>) -> bool {
+        self.request.running().is_some_and(|(engine, request)| {
+            let begun = engine.with(|state| state.teams.search(|it| begin(&it.gpu, request)));
             // SAFETY: `self` holds the buffers.
             begun.is_some_and(|begun| unsafe { finish_enqueuing(engine, begun) })
-        });
-        // SAFETY: only the caller's stream uses the buffers of an enqueued call.
-        if is_enqueued { Ok(unsafe { self.unload() }) } else { Ok((self.wait()?, Op::done(()))) }
+        })
     }
 }
 

@@ -34,3 +34,10 @@ impl DeviceCall {
         match self {}
     }
 }
+
+#[cfg(feature = "candle")]
+impl<T> super::Op<T> {
+    pub(crate) fn enqueued_if_prompt(self) -> (Self, Option<super::Op<()>>) {
+        (self, None)
+    }
+}

@@ -49,11 +49,25 @@ enum Decision {
 impl Enqueuing {
     /// Reserves the call of `request`. Returns `None` unless that is an unfinished call of `gpu`.
     pub fn begin(gpu: &TeamGpu, request: RequestId) -> Option<Enqueuing> {
+        let Enqueuing { call, decision } = Enqueuing::decide(gpu, request)?;
+        let decision = if call.reserve() { decision } else { Decision::TooLate };
+        Some(Enqueuing { call, decision })
+    }
+
+    /// As `begin`, but only if the call can be launched at once and is no slower for it.
+    #[cfg(feature = "candle")]
+    pub fn begin_if_prompt(gpu: &TeamGpu, request: RequestId) -> Option<Enqueuing> {
+        use Implementation::{Kernels, Nccl};
+        Enqueuing::decide(gpu, request).filter(|it| {
+            matches!(it.decision, Decision::Launch(_, Nccl | Kernels)) && it.call.reserve()
+        })
+    }
+
+    fn decide(gpu: &TeamGpu, request: RequestId) -> Option<Enqueuing> {
         let calls = gpu.calls.borrow();
         let mut latest_first = calls.iter().rev().skip_while(|call| call.request != request);
         let (call, previous) = (latest_first.next()?, latest_first.next());
         let decision = match gpu.topology.get().zip(gpu.thread.get()) {
-            _ if !call.reserve() => Decision::TooLate,
             _ if !call.locations.iter().all(DeviceLocation::is_reachable) => Decision::Never,
             _ if call.fingerprint.is_none() => Decision::Never,
             Some((topology, thread)) => match gpu.select(topology, call, (true, true)) {

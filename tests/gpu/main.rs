@@ -12,6 +12,7 @@ mod kernels;
 mod lifetimes;
 mod messages;
 mod mocks;
+mod nccl;
 mod pods;
 mod registered;
 mod results;

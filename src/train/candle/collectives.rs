@@ -28,31 +28,61 @@ type ShapeSummary = [usize; 12];
 ///
 /// Dropping it detaches the operation, as for an [`Op`](crate::Op).
 #[must_use = "the operation runs anyway, but its result and its errors are lost"]
-pub struct TensorOp {
-    result: Pending,
+pub struct TensorOp<T = Tensor> {
+    /// The comparison of the ranks' shapes, until it has succeeded.
+    shapes: Option<Pending<()>>,
+    result: Pending<T>,
     mode: WaitMode,
 }
 
-impl TensorOp {
+impl<T> TensorOp<T> {
     /// Blocks this thread until the operation has ended. For synchronous code.
     ///
     /// # Errors
     /// As awaiting it.
-    pub fn wait(self) -> Result<Tensor> {
-        self.mode.block();
-        self.result.now_or_never().expect("it has blocked wherever it would have been pending")
+    pub fn wait(self) -> Result<T> {
+        self.mode.set_blocking(true);
+        self.now_or_never().expect("it has blocked wherever it would have been pending")
     }
 }
 
-impl Future for TensorOp {
-    type Output = Result<Tensor>;
+impl TensorOp {
+    /// Puts the collective on the stream of its GPU, and gives the result at once, for further work
+    /// on that device. Its values can be trusted only once the second value, the call's
+    /// *completion*, has succeeded. See [`Op::enqueued`](crate::Op::enqueued).
+    ///
+    /// This waits for the operation instead if the tensor is on the CPU, if `Op::enqueued` would
+    /// wait, or if the data would have to pass through the host.
+    ///
+    /// # Errors
+    /// A bad argument, or any error of an operation that it waited for.
+    pub fn enqueued(mut self) -> Result<(Tensor, TensorOp<()>)> {
+        let (shapes, mode) = (self.shapes.take(), self.mode.clone());
+        mode.enqueue();
+        let tensor = self.wait();
+        mode.set_blocking(false);
+        let completion = TensorOp { shapes, result: mode.confirm().boxed(), mode };
+        match tensor {
+            Ok(tensor) => Ok((tensor, completion)),
+            // A difference in the shapes makes the better error.
+            Err(error) => completion.wait().and(Err(error)),
+        }
+    }
+}
 
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Tensor>> {
+impl<T> Future for TensorOp<T> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
+        if let Some(shapes) = &mut self.shapes {
+            std::task::ready!(shapes.poll_unpin(cx))?;
+            self.shapes = None;
+        }
         self.result.poll_unpin(cx)
     }
 }
 
-impl fmt::Debug for TensorOp {
+impl<T> fmt::Debug for TensorOp<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("TensorOp").finish_non_exhaustive()
     }
@@ -132,27 +162,34 @@ impl Comm {
         call: TensorCall,
     ) -> TensorOp {
         let mode = WaitMode::default();
+        let failed = |error| TensorOp {
+            shapes: None,
+            result: async { Err(error) }.boxed(),
+            mode: mode.clone(),
+        };
         let prepared = dims.and_then(|dims| Ok((dims, blocks_first(tensor, dims.0, self.size())?)));
         let ((cut, join), fresh) = match prepared {
             Ok(prepared) => prepared,
             Err(error) => {
                 self.withdraw();
-                return TensorOp { result: async { Err(error) }.boxed(), mode };
+                return failed(error);
             }
         };
         // The fingerprint would not tell a tensor from its transpose.
         let (own, size) = (summary(tensor, [cut, join]), self.size());
         let summaries = mode.await_op(self.allgather(vec![own], vec![own; size]));
-        let flat = start(self, call, &fresh, &mode);
+        let flat = match start(self, call, &fresh, &mode) {
+            Ok(flat) => flat,
+            Err(error) => return failed(error),
+        };
         let mut block = tensor.dims().to_vec();
         cut.into_iter().for_each(|cut| block[cut] /= size);
         let members = self.members().clone();
-        let result = async move {
-            let flat = flat?;
-            compare(name, &members, &summaries.await?.1)?;
-            joined(&flat.await?, block, join, size)
-        };
-        TensorOp { result: in_stream_order(tensor.device(), result).boxed(), mode }
+        let shapes = async move { Ok(compare(name, &members, &summaries.await?.1)?) };
+        let result = async move { joined(&flat.await?, block, join, size) };
+        let device = tensor.device();
+        let shapes = Some(in_stream_order(device, shapes).boxed());
+        TensorOp { shapes, result: in_stream_order(device, result).boxed(), mode }
     }
 }
 

@@ -13,6 +13,7 @@ mod data_parallel;
 mod storage;
 mod stream_order;
 mod tensor_parallel;
+mod waiting;
 mod widening;
 
 use std::io;

@@ -6,10 +6,6 @@
 //! the storage with nothing that will be read again.
 
 use std::cell::Cell;
-use std::future::poll_fn;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Poll;
 
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Result, Storage, Tensor, WithDType};
@@ -17,10 +13,11 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use super::stream_order::in_stream_order;
+pub use super::waiting::WaitMode;
 use crate::train::Float;
 use crate::train::checks::refuse;
 use crate::train::compression::Compressor;
-use crate::{Buffer, Comm, Op, Reduce};
+use crate::{Buffer, Comm, Reduce};
 
 pub type Pending<T = Tensor> = BoxFuture<'static, Result<T>>;
 
@@ -33,32 +30,62 @@ pub enum TensorCall {
     Alltoall,
 }
 
-/// A switch that makes the futures of a tensor's collective block on their [`Op`]s, for
-/// `TensorOp::wait`. Blocking on such a future from outside would need an executor, and one
-/// executor cannot run inside another.
-#[derive(Clone, Default)]
-pub struct WaitMode(Arc<AtomicBool>);
-
-impl WaitMode {
-    pub fn block(&self) {
-        // No ordering is needed, because the thread that stores the flag is the next to poll.
-        self.0.store(true, Ordering::Relaxed);
-    }
-
-    /// Awaits `op`, or blocks on it once [`block`](Self::block) has been called.
-    pub fn await_op<T>(&self, op: Op<T>) -> impl Future<Output = Result<T>> + use<T> {
-        let (blocks, mut op) = (self.0.clone(), Some(op));
-        poll_fn(move |cx| match op.take_if(|_| blocks.load(Ordering::Relaxed)) {
-            Some(op) => Poll::Ready(Ok(op.wait()?)),
-            None => op.as_mut().expect("it has not ended").poll_unpin(cx).map_err(Into::into),
-        })
-    }
-}
-
 /// Starts a collective on a fresh tensor. The result is fresh and flat. The call takes its place in
 /// the team's order even if it fails.
 #[track_caller]
 pub fn start(
+    comm: &mut Comm,
+    call: TensorCall,
+    fresh: &Tensor,
+    mode: &WaitMode,
+) -> Result<Pending> {
+    let longest = padded_len(&call, fresh);
+    let unpadded = match (call, longest) {
+        (TensorCall::ReduceScatter(counts, reduce), Some(longest)) => {
+            let (even, own) = (vec![longest; counts.len()], counts[comm.rank()]);
+            let padded = resized(fresh, &counts, &even).inspect_err(|_| comm.withdraw())?;
+            let flat = start_as_is(comm, TensorCall::ReduceScatter(even, reduce), &padded, mode)?;
+            async move { resized(&flat.await?, &[longest], &[own]) }.boxed()
+        }
+        (TensorCall::Allgather(counts), Some(longest)) => {
+            let (even, own) = (vec![longest; counts.len()], counts[comm.rank()]);
+            let padded = resized(fresh, &[own], &[longest]).inspect_err(|_| comm.withdraw())?;
+            let flat = start_as_is(comm, TensorCall::Allgather(even.clone()), &padded, mode)?;
+            async move { resized(&flat.await?, &even, &counts) }.boxed()
+        }
+        (call, _) => start_as_is(comm, call, fresh, mode)?,
+    };
+    Ok(in_stream_order(fresh.device(), unpadded).boxed())
+}
+
+/// The length to which all blocks are padded, if they are. On a GPU, a collective with counts is a
+/// transfer for each pair of ranks, so blocks that are nearly equal are worth a copy to even them.
+fn padded_len(call: &TensorCall, fresh: &Tensor) -> Option<usize> {
+    let (TensorCall::ReduceScatter(counts, _) | TensorCall::Allgather(counts)) = call else {
+        return None;
+    };
+    let (longest, sum) = (*counts.iter().max()?, counts.iter().sum::<usize>());
+    let padding = longest * counts.len() - sum;
+    (fresh.device().is_cuda() && (1..=counts.len().max(sum / 8)).contains(&padding))
+        .then_some(longest)
+}
+
+/// A fresh, flat copy of a tensor whose blocks have the lengths `from`, with each block cut or
+/// padded to its length in `to`.
+fn resized(blocks: &Tensor, from: &[usize], to: &[usize]) -> Result<Tensor> {
+    let fresh = Tensor::zeros(to.iter().sum::<usize>(), blocks.dtype(), blocks.device())?;
+    let (blocks, mut source, mut target) = (blocks.flatten_all()?, 0, 0);
+    for (&from, &to) in from.iter().zip(to) {
+        if from.min(to) > 0 {
+            fresh.slice_set(&blocks.narrow(0, source, from.min(to))?, 0, target)?;
+        }
+        (source, target) = (source + from, target + to);
+    }
+    Ok(fresh)
+}
+
+#[track_caller]
+fn start_as_is(
     comm: &mut Comm,
     call: TensorCall,
     fresh: &Tensor,
@@ -110,7 +137,7 @@ pub fn start(
     let storage = storage.ok_or_else(|| refuse(comm, "a collective on a tensor", problem()))?;
     let len = len.unwrap_or(fresh.elem_count());
     let flat = storage.map(move |it| Ok(Tensor::from_storage(it?, len, BackpropOp::none(), false)));
-    Ok(in_stream_order(fresh.device(), flat).boxed())
+    Ok(flat.boxed())
 }
 
 #[track_caller]
@@ -121,12 +148,19 @@ fn issue<B: Buffer + 'static>(
     recv: Option<B>,
     mode: &WaitMode,
 ) -> Pending<B> {
+    let are_even = |counts: &[usize]| counts.iter().all(|&it| it == counts[0]);
     let pair = match (call, recv) {
         (TensorCall::Allreduce(reduce), _) => {
             return mode.await_op(comm.allreduce(send, reduce)).boxed();
         }
         (TensorCall::Broadcast(root), _) => {
             return mode.await_op(comm.broadcast(send, root)).boxed();
+        }
+        (TensorCall::ReduceScatter(counts, reduce), Some(recv)) if are_even(&counts) => {
+            comm.reduce_scatter(send, recv, reduce)
+        }
+        (TensorCall::Allgather(counts), Some(recv)) if are_even(&counts) => {
+            comm.allgather(send, recv)
         }
         (TensorCall::ReduceScatter(counts, reduce), Some(recv)) => {
             comm.reduce_scatterv(send, counts, recv, reduce)
@@ -188,8 +222,8 @@ impl InplaceOp1 for Taker {
     #[cfg(feature = "candle-cuda")]
     fn cuda_fwd(&self, storage: &mut candle_core::CudaStorage, _: &Layout) -> Result<()> {
         let device = storage.device.clone();
-        let placeholder =
-            candle_core::CudaStorage::wrap_cuda_slice(device.alloc_zeros::<u8>(1)?, device);
+        let empty = candle_core::cuda::WrapErr::w(device.cuda_stream().null::<u8>())?;
+        let placeholder = candle_core::CudaStorage::wrap_cuda_slice(empty, device);
         self.0.set(Some(Storage::Cuda(std::mem::replace(storage, placeholder))));
         Ok(())
     }

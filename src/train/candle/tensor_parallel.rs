@@ -4,19 +4,22 @@
 //! collective first, and then enters the result into candle's graph as a [`Precomputed`] operation
 //! whose `bwd` runs the adjoint collective.
 
+use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
+use std::thread::{self, ThreadId};
 
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, Layout, Result, Shape, Storage, Tensor};
 use parking_lot::{Mutex, MutexGuard, ReentrantMutex, ReentrantMutexGuard};
 
-use super::collectives::divisible;
+use super::collectives::{TensorOp, divisible};
 use super::storage::take;
 use crate::{Comm, Error, Reduce};
 
 /// A team whose ranks each hold a part of a layer. Clones share the team, so each layer can keep one.
 ///
-/// The collectives block, as the rest of a forward pass does, and `backward` goes through them.
+/// The collectives block, except on a GPU within a [`step`](Self::step), and `backward` goes through them.
 /// Every rank must compute the same loss, and call `backward` on it. A tensor is either *whole*,
 /// the same on all ranks, or each rank has its own *block* of it or *term* of its sum.
 ///
@@ -57,6 +60,8 @@ struct Shared {
     /// past it and finds `comm` locked holds `comm` itself. That is an error instead of a deadlock.
     outer: ReentrantMutex<()>,
     comm: Mutex<Comm>,
+    /// For each thread that is within a step, the completions of the calls that it has enqueued.
+    steps: Mutex<HashMap<ThreadId, Vec<TensorOp<()>>>>,
 }
 
 #[derive(Debug)]
@@ -77,7 +82,8 @@ impl TensorParallel {
     /// tensor computed with it, have been dropped.
     pub fn new(comm: Comm) -> TensorParallel {
         let (identity, outer) = (Mutex::new(Identity::of(&comm)), ReentrantMutex::new(()));
-        TensorParallel(Arc::new(Shared { identity, outer, comm: Mutex::new(comm) }))
+        let (comm, steps) = (Mutex::new(comm), Mutex::default());
+        TensorParallel(Arc::new(Shared { identity, outer, comm, steps }))
     }
 
     /// This rank's number, from 0.
@@ -114,6 +120,48 @@ impl TensorParallel {
         Ok(CommGuard { comm, identity: &self.0.identity, _outer })
     }
 
+    /// Runs `work`, such as a forward pass and its `backward`, without waiting in any collective.
+    ///
+    /// The collectives that this thread makes on a GPU meanwhile are [enqueued](TensorOp::enqueued)
+    /// on its stream, so the host runs ahead of the GPU. They are all checked when `work` has
+    /// returned. Until then any tensor may hold unspecified values, so let results leave `work` only
+    /// as its value, and change no weight in it. Ranks need not begin and end their steps alike.
+    /// A step within a step is a part of the outer one, and is checked with it.
+    ///
+    /// ```
+    /// use candle_core::{Result, Tensor};
+    /// use unisono::train::candle::TensorParallel;
+    ///
+    /// fn through(team: &TensorParallel, input: Tensor, layers: &[Tensor]) -> Result<Tensor> {
+    ///     team.step(|| layers.iter().try_fold(input, |rows, layer| team.sum(&rows.matmul(layer)?)))
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    /// That of the first collective that has failed, or else that of `work`.
+    pub fn step<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (steps, thread) = (&self.0.steps, thread::current().id());
+        if steps.lock().contains_key(&thread) {
+            return work();
+        }
+        steps.lock().insert(thread, Vec::new());
+        let outcome = catch_unwind(AssertUnwindSafe(work));
+        let completions = steps.lock().remove(&thread);
+        let outcome = outcome.unwrap_or_else(|panic| resume_unwind(panic));
+        completions.into_iter().flatten().try_for_each(TensorOp::wait).and(outcome)
+    }
+
+    /// The result of `op`, which within a step is not checked yet.
+    fn finish(&self, op: TensorOp) -> Result<Tensor> {
+        let thread = thread::current().id();
+        if !self.0.steps.lock().contains_key(&thread) {
+            return op.wait();
+        }
+        let (tensor, completion) = op.enqueued()?;
+        self.0.steps.lock().entry(thread).or_default().push(completion);
+        Ok(tensor)
+    }
+
     /// The same values. The ranks' gradients for them are added up.
     pub fn replicate(&self, whole: &Tensor) -> Result<Tensor> {
         if !whole.track_op() {
@@ -128,7 +176,7 @@ impl TensorParallel {
     #[track_caller]
     pub fn sum(&self, term: &Tensor) -> Result<Tensor> {
         let sum = self.lock_comm()?.allreduce_tensor(term, Reduce::Sum);
-        self.add_to_graph(term, sum.wait()?, |_, gradient| Ok(gradient.clone()))
+        self.add_to_graph(term, self.finish(sum)?, |_, gradient| Ok(gradient.clone()))
     }
 
     /// This rank's block along `dim`.
@@ -146,7 +194,9 @@ impl TensorParallel {
     #[track_caller]
     pub fn gather(&self, block: &Tensor, dim: usize) -> Result<Tensor> {
         let whole = self.lock_comm()?.allgather_tensor(block, dim);
-        self.add_to_graph(block, whole.wait()?, move |team, gradient| team.split(gradient, dim))
+        self.add_to_graph(block, self.finish(whole)?, move |team, gradient| {
+            team.split(gradient, dim)
+        })
     }
 
     /// [`gather`](Self::gather) and [`replicate`](Self::replicate) in one, with half the traffic in
@@ -154,7 +204,7 @@ impl TensorParallel {
     #[track_caller]
     pub fn allgather(&self, block: &Tensor, dim: usize) -> Result<Tensor> {
         let whole = self.lock_comm()?.allgather_tensor(block, dim);
-        self.add_to_graph(block, whole.wait()?, move |team, gradient| {
+        self.add_to_graph(block, self.finish(whole)?, move |team, gradient| {
             team.in_backward()?.reduce_scatter(gradient, dim)
         })
     }
@@ -163,7 +213,7 @@ impl TensorParallel {
     #[track_caller]
     pub fn reduce_scatter(&self, term: &Tensor, dim: usize) -> Result<Tensor> {
         let block = self.lock_comm()?.reduce_scatter_tensor(term, dim, Reduce::Sum);
-        self.add_to_graph(term, block.wait()?, move |team, gradient| {
+        self.add_to_graph(term, self.finish(block)?, move |team, gradient| {
             team.in_backward()?.allgather(gradient, dim)
         })
     }
@@ -172,7 +222,7 @@ impl TensorParallel {
     #[track_caller]
     pub fn alltoall(&self, block: &Tensor, cut: usize, join: usize) -> Result<Tensor> {
         let other = self.lock_comm()?.alltoall_tensor(block, cut, join);
-        self.add_to_graph(block, other.wait()?, move |team, gradient| {
+        self.add_to_graph(block, self.finish(other)?, move |team, gradient| {
             team.in_backward()?.alltoall(gradient, join, cut)
         })
     }

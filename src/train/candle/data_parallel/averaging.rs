@@ -13,6 +13,7 @@ use super::DataParallel;
 use super::shards::view;
 use crate::Reduce;
 use crate::train::candle::storage::{Pending, TensorCall, WaitMode, start, start_compressed};
+use crate::train::candle::stream_order::in_stream_order;
 use crate::train::candle::widening::{scaled, widened};
 use crate::train::clipping::{check_limit, clipping};
 use crate::train::plan::block;
@@ -44,12 +45,17 @@ impl<O: Optimizer> DataParallel<O> {
 
     /// As `average`, without attributing the calls to the line that called it.
     pub(super) async fn average_all(&mut self) -> Result<GradStore> {
-        let (mut all, mut buckets) = (GradStore::default(), self.start_buckets().await?);
+        let (mut all, mode) = (GradStore::default(), WaitMode::default());
+        mode.enqueue();
+        let mut buckets = self.start_buckets(mode.clone()).await?;
         self.steps_on_buckets = None;
         while let Some(bucket) = buckets.try_next().await? {
             all.extend(bucket)?;
         }
-        Ok(all)
+        let mut guard = FlagOnDrop(Some(self.dropped_stream.clone()));
+        let confirmed = in_stream_order(self.variables[0].device(), mode.confirm()).await;
+        guard.0.take();
+        confirmed.map(|()| all)
     }
 
     /// As [`average`](Self::average), a bucket at a time, while the later ones go on.
@@ -66,11 +72,12 @@ impl<O: Optimizer> DataParallel<O> {
     ) -> impl Future<Output = Result<impl Stream<Item = Result<GradStore>> + Send + Unpin + use<O>>>
     {
         self.comm.attribute_to_caller();
-        self.start_buckets()
+        self.start_buckets(WaitMode::default())
     }
 
     async fn start_buckets(
         &mut self,
+        mode: WaitMode,
     ) -> Result<impl Stream<Item = Result<GradStore>> + Send + Unpin + use<O>> {
         self.begin("DataParallel::finish")?;
         let participation = std::mem::take(&mut self.participation);
@@ -80,7 +87,7 @@ impl<O: Optimizer> DataParallel<O> {
         self.is_in_call = false;
         let (present, mut buckets) = (present?, Vec::new());
         for bucket in self.plan.buckets_with(&present) {
-            let mean = self.start_bucket(bucket, &mut sums, factor)?;
+            let mean = self.start_bucket(bucket, &mut sums, factor, &mode)?;
             let layout = &self.plan.buckets[bucket];
             let entries = layout.entries.iter().filter(|entry| present[entry.parameter]);
             let entries = Vec::from_iter(entries.filter_map(|entry| {
@@ -108,6 +115,7 @@ impl<O: Optimizer> DataParallel<O> {
         bucket: usize,
         sums: &mut [Option<Tensor>],
         factor: Option<f64>,
+        mode: &WaitMode,
     ) -> Result<Pending> {
         let layout = &self.plan.buckets[bucket];
         let dtype = self.variables[layout.entries[0].parameter].dtype();
@@ -119,12 +127,12 @@ impl<O: Optimizer> DataParallel<O> {
         });
         // Joining one tensor copies nothing.
         let fresh = Tensor::cat(&entries.collect::<Result<Vec<_>>>()?, 0)?;
-        let mean = self.start_mean(bucket, &fresh)?;
+        let mean = self.start_mean(bucket, &fresh, mode)?;
         let Some(factor) = factor else { return Ok(mean) };
         Ok(Box::pin(async move { scaled(&mean.await?, factor, dtype) }))
     }
 
-    fn start_mean(&mut self, bucket: usize, fresh: &Tensor) -> Result<Pending> {
+    fn start_mean(&mut self, bucket: usize, fresh: &Tensor, mode: &WaitMode) -> Result<Pending> {
         let layout = &self.plan.buckets[bucket];
         if let Some(compressor) = &self.compressor {
             let (mean, own) = (start_compressed(compressor, bucket, fresh)?, layout.own.clone());
@@ -134,7 +142,7 @@ impl<O: Optimizer> DataParallel<O> {
             true => TensorCall::ReduceScatter(layout.counts(self.comm.size()), Reduce::Avg),
             false => TensorCall::Allreduce(Reduce::Avg),
         };
-        start(&mut self.comm, call, fresh, &WaitMode::default())
+        start(&mut self.comm, call, fresh, mode)
     }
 
     /// Scales the gradients from [`average`](Self::average) down, if their Euclidean norm over all

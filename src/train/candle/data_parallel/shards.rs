@@ -8,6 +8,7 @@ use candle_nn::Optimizer;
 
 use super::DataParallel;
 use crate::train::candle::storage::{Pending, TensorCall, WaitMode, start};
+use crate::train::candle::stream_order::in_stream_order;
 use crate::train::checks::{invalid, refuse};
 use crate::train::plan::{BucketLayout, BucketPlan, Entry, block};
 
@@ -78,7 +79,7 @@ impl<O: Optimizer> DataParallel<O> {
             let mut all = HashMap::new();
             // One bucket at a time, so that the other ranks never hold more than that.
             for bucket in 0..self.plan.buckets.len() {
-                let wholes = self.start_allgather(bucket, &pieces)?.await?;
+                let wholes = self.start_allgather(bucket, &pieces, &WaitMode::default())?.await?;
                 for (parameter, whole) in wholes.into_iter().filter(|_| is_root) {
                     all.insert(self.plan.parameters[parameter].name.clone(), whole);
                 }
@@ -108,10 +109,12 @@ impl<O: Optimizer> DataParallel<O> {
 
         let is_updated = self.on_any_rank(is_updated).await?;
         let pieces = Vec::from_iter(self.own.iter().map(|own| own.as_deref().cloned()));
-        let mut pending = Vec::new();
+        let (mut pending, mode) = (Vec::new(), WaitMode::default());
+        mode.enqueue();
         for bucket in self.plan.buckets_with(&is_updated) {
-            pending.push(self.start_allgather(bucket, &pieces)?);
+            pending.push(self.start_allgather(bucket, &pieces, &mode)?);
         }
+        in_stream_order(self.variables[0].device(), mode.confirm()).await?;
         for wholes in pending {
             for (parameter, whole) in wholes.await? {
                 if is_updated[parameter] {
@@ -128,6 +131,7 @@ impl<O: Optimizer> DataParallel<O> {
         &mut self,
         bucket: usize,
         pieces: &[Option<Tensor>],
+        mode: &WaitMode,
     ) -> Result<Pending<Vec<(usize, Tensor)>>> {
         let layout = &self.plan.buckets[bucket];
         let model = &self.variables[layout.entries[0].parameter];
@@ -141,7 +145,7 @@ impl<O: Optimizer> DataParallel<O> {
             entries.push((entry.parameter, entry.span.start, shape));
         }
         let call = TensorCall::Allgather(layout.counts(self.comm.size()));
-        let flat = start(&mut self.comm, call, &fresh, &WaitMode::default())?;
+        let flat = start(&mut self.comm, call, &fresh, mode)?;
         Ok(Box::pin(async move {
             let flat = flat.await?;
             let whole = |(parameter, offset, shape)| Ok((parameter, view(&flat, offset, &shape)?));

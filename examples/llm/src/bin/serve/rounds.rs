@@ -123,7 +123,8 @@ impl Rank {
             self.team.comm().barrier().wait()?;
             return Ok(Some(Vec::new()));
         }
-        let scores = self.model.advance(&mut sequences)?.to_vec2::<f32>()?;
+        // On a GPU the layers do not wait for their sums. Those are checked before a token is chosen.
+        let scores = self.team.step(|| self.model.advance(&mut sequences))?.to_vec2::<f32>()?;
         self.caches
             .extend(feeds.iter().zip(sequences).map(|(feed, sequence)| (feed.0, sequence.1)));
 
