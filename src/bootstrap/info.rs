@@ -35,6 +35,8 @@ pub(crate) struct PeerInfo {
     pub ip: Option<IpAddr>,
     /// The addresses of that listener, as the rank's machine knows them.
     pub ips: Vec<IpAddr>,
+    /// Whether the rank's settings let UCX, UCC and NCCL leave its machine.
+    pub has_network: bool,
     /// Whether `UNISONO_TRANSPORT=auto` may take UCX for this rank.
     pub uses_rdma: bool,
     /// The interface through which the rank reaches other machines, if it can tell.
@@ -63,6 +65,7 @@ impl PeerInfo {
                 port: None,
                 ip: None,
                 ips: Vec::new(),
+                has_network: config.unencrypted_network().is_some(),
                 uses_rdma: false,
                 interface: None,
                 domains: domains(config, &cpus),

@@ -234,16 +234,33 @@ pub(crate) fn require_network(config: &Config, infos: &[PeerInfo]) -> Result<()>
         );
         return Err(Error::config("UNISONO_RENDEZVOUS", problem));
     }
-    require_named(config)
+    require_named(config)?;
+    match (unprotected_library(config), infos.iter().find(|info| !info.has_network)) {
+        (Some(library), Some(PeerInfo { rank, .. })) => {
+            let problem = format!(
+                "this job spans machines and {library}, but on rank {rank} no network is named, or \
+                 UNISONO_ENCRYPT is true. Set both alike on all ranks"
+            );
+            Err(Error::config("UNISONO_NETWORK", problem))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The words for a setting that asks for a library which neither authenticates nor encrypts.
+fn unprotected_library(config: &Config) -> Option<&'static str> {
+    match config.transport {
+        TransportChoice::Ucx => Some("UNISONO_TRANSPORT asks for UCX"),
+        _ => config.algorithms.name_ucc().then_some("a rule asks for UCC"),
+    }
 }
 
 /// Fails if the settings ask for UCX or UCC between machines, but allow them no network.
 pub(crate) fn require_named(config: &Config) -> Result<()> {
-    let library = match config.transport {
-        _ if config.unencrypted_network().is_some() => return Ok(()),
-        TransportChoice::Ucx => "UNISONO_TRANSPORT asks for UCX",
-        _ if config.algorithms.name_ucc() => "a rule asks for UCC",
-        _ => return Ok(()),
+    let Some(library) =
+        unprotected_library(config).filter(|_| config.unencrypted_network().is_none())
+    else {
+        return Ok(());
     };
     if config.encrypt == EncryptChoice::True {
         let problem =

@@ -25,7 +25,7 @@ pub(super) async fn connect(host: &Operation<'_>, thread: &LaunchThread) -> Fall
         nccl_host: digest::chain(1, std::env::var_os("NCCL_HOSTID")),
         host: digest::chain(1, (&local.info.borrow().machine, &local.config.host)),
         machine: digest::chain(1, &local.info.borrow().machine),
-        has_network: local.config.unencrypted_network().is_some().into(),
+        has_network: local.info.borrow().has_network.into(),
         process: process_id(group),
         ..DeviceInfo::zeroed()
     };

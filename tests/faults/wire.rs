@@ -90,11 +90,12 @@ fn altered_bytes_give_an_error_and_never_wrong_data() {
 
 #[test]
 #[ignore = "needs user namespaces"]
-fn what_cannot_encrypt_is_refused_if_all_must_be_encrypted() {
+fn what_cannot_encrypt_is_refused_on_all_ranks_if_one_must_encrypt() {
     let work = || {
         let error = block_on(Comm::from_env()).unwrap_err();
-        assert_says(error, &["UNISONO_ENCRYPT", "UCX, which cannot encrypt"]);
+        let words = ["on rank 1", "UCX, which cannot encrypt"][launch_rank()];
+        assert_says(error, &["UNISONO_ENCRYPT", words]);
     };
-    let settings = "UNISONO_ENCRYPT=true UNISONO_TRANSPORT=ucx";
+    let settings = "UNISONO_ENCRYPT={rank} UNISONO_TRANSPORT=ucx";
     as_hosts(2, &[settings], work, |endings| endings.iter().for_each(Ending::assert_success));
 }

@@ -55,10 +55,7 @@ impl Context {
             free.ok_or_else(|| config.no_port(std::io::ErrorKind::AddrInUse.into()))?;
             set_default(&format!("UCC_{PORTS}"), &format!("{}-{}", ports.start(), ports.end()));
         }
-        let instance = match is_joint && variable("UCC_TL_MLX5_MCAST_ENABLE").is_some() {
-            true => library.without_locks()?,
-            false => library.handle,
-        };
+        let instance = library.for_multicast.filter(|_| is_joint).unwrap_or(library.handle);
         let mask = if is_joint { sys::CONTEXT_PARAM_FIELD_OOB } else { 0 };
         let parameters = sys::ContextParams { mask, before: 0, oob, rest: [0; 3] };
         let (ucc, [mut options, mut handle]) = (&library.ucc, [ptr::null_mut(); 2]);

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::sys::{self, Handle, Status, Ucc};
 use crate::error::{LibraryError, Reason, Result};
 use crate::os::library::{OptionalLibrary, keeping_signal_handlers};
+use crate::os::variable;
 
 const UCC: OptionalLibrary = OptionalLibrary {
     name: "UCC",
@@ -25,9 +26,13 @@ pub(crate) struct Library {
     /// Whichever thread drives an engine calls UCC, and a process may have several engines. So this
     /// instance of the library is for any number of threads.
     pub(super) handle: Handle,
+    /// An instance without locks, if the user has asked for multicast, which UCC starts in no other.
+    /// That is safe because one thread at a time uses a context, and the parts that all instances share
+    /// keep the locks that the first gave them.
+    pub(super) for_multicast: Option<Handle>,
 }
 
-// SAFETY: it was initialised for use from any number of threads.
+// SAFETY: the handles are only used to make contexts, which does not change their instances.
 unsafe impl Sync for Library {}
 
 /// The process's one copy of the library, which is never unloaded. It brings the UCX that it was
@@ -39,18 +44,17 @@ pub(crate) fn load(chosen: Option<&Path>) -> Result<&'static Library> {
         return Ok(library);
     }
     let ucc = open(chosen)?;
-    let handle = keeping_signal_handlers(|| ucc.initialise(sys::THREAD_MULTIPLE))
-        .map_err(|cause| UCC.unavailable(cause.reword(|it| format!("it does not start ({it})"))))?;
-    Ok(loaded.insert(Box::leak(Box::new(Library { ucc, handle }))))
-}
-
-impl Library {
-    /// Another instance of the library, for a context that may use multicast, which UCC only starts in
-    /// an instance without locks. That is safe, because one thread at a time uses a context, and the
-    /// parts that all instances share keep the locks that the first gave them.
-    pub(super) fn without_locks(&self) -> Result<Handle, Reason> {
-        self.ucc.initialise(sys::THREAD_SINGLE)
-    }
+    let initialise = |thread_mode| {
+        keeping_signal_handlers(|| ucc.initialise(thread_mode)).map_err(|cause| {
+            UCC.unavailable(cause.reword(|it| format!("it does not start ({it})")))
+        })
+    };
+    let handle = initialise(sys::THREAD_MULTIPLE)?;
+    // Making an instance resets tables that all share, so it cannot wait until one is in use.
+    let for_multicast =
+        variable("UCC_TL_MLX5_MCAST_ENABLE").map(|_| initialise(sys::THREAD_SINGLE));
+    let for_multicast = for_multicast.transpose()?;
+    Ok(loaded.insert(Box::leak(Box::new(Library { ucc, handle, for_multicast }))))
 }
 
 /// The version of the library that would be used.

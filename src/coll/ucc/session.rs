@@ -33,7 +33,7 @@ struct StagingBuffers {
     request: Option<Request>,
 }
 
-// SAFETY: UCC was initialised for use from any thread, and nothing else has these handles.
+// SAFETY: UCC ties a context and its team to no thread, and nothing else has these handles.
 unsafe impl Send for Session {}
 
 impl Session {
