@@ -88,10 +88,11 @@ impl AddressBook {
     }
 
     /// Opens the TCP listener of the rank `own` if the job may span machines, and enters its port and
-    /// addresses in `own`. Must be called within the progress thread's runtime.
+    /// addresses in `own`. The holders of `key` pass too. Must be called within the progress thread's runtime.
     pub fn listen<T: DeserializeOwned + Send + 'static>(
         &self,
         own: &mut PeerInfo,
+        key: [u8; 32],
         config: &Config,
     ) -> Result<Option<Listener<T>>> {
         let (Some(rendezvous), Some(credentials)) = (self.listen_on, self.credentials_of(own))
@@ -99,8 +100,8 @@ impl AddressBook {
             return Ok(None);
         };
         let addresses = config.ports_to_try().map(|port| (rendezvous.ip(), port).into());
-        let listener =
-            Listener::open_at_any(addresses, credentials).map_err(|error| config.no_port(error))?;
+        let listener = Listener::open_at_any(addresses, credentials.or_key(key))
+            .map_err(|error| config.no_port(error))?;
         own.port = listener.port();
         if !rendezvous.ip().is_loopback() {
             own.ips = own_ips(config);
@@ -138,7 +139,7 @@ impl AddressBook {
     }
 
     /// The credentials for the TCP listener of `rank`.
-    pub(super) fn credentials_of(&self, rank: &PeerInfo) -> Option<Credentials> {
+    fn credentials_of(&self, rank: &PeerInfo) -> Option<Credentials> {
         let Address::Tcp(_, credentials) = &self.rendezvous else { return None };
         Some(credentials.for_rank(rank.identity))
     }

@@ -1,12 +1,12 @@
 //! Authenticated TCP streams between ranks, on which a transport carries data.
 //!
-//! A stream comes in through the port that the rank has for control connections, and begins like one
-//! of them. The two ends then tell each other, under encryption, whether they trust the network that the
+//! A stream comes in through the port that the rank has for control connections. Its handshake rests on
+//! a random key, which the rank has given its peers along with its address. The two ends then tell each other, under encryption, whether they trust the network that the
 //! stream runs on. Only if both do, what follows is plain. So ranks that differ in their settings agree
 //! on the safer one, and nobody on the way can turn the encryption off.
 //!
-//! The ranks of a job on one machine have no such port, and need no secret. A rank there opens a port on
-//! loopback when it first needs one, and gives its peers a random key along with the address.
+//! The ranks of a job on one machine have no such port. A rank there opens one on loopback when it first
+//! needs it.
 
 use std::io;
 use std::io::ErrorKind::AddrNotAvailable;
@@ -45,8 +45,7 @@ pub(crate) struct StreamAddress {
     pub rails: Vec<Interface>,
     /// The listener's address for ranks on its machine.
     local: SocketAddr,
-    /// Takes the place of the job's secret on a port that only serves one machine.
-    key: Option<[u8; 32]>,
+    key: [u8; 32],
 }
 
 /// A rank's end of all its streams. Its futures must run on the progress thread.
@@ -57,6 +56,7 @@ type Incoming = (PeerId, u64, DataStream);
 
 struct Shared {
     identity: PeerId,
+    key: [u8; 32],
     config: Config,
     runtime: Handle,
     /// Looked up on first use, because most jobs open no stream.
@@ -74,6 +74,7 @@ impl Streams {
         let ((arrivals, incoming), list) = (mpsc::unbounded_channel(), config.named_network());
         Streams(Arc::new(Shared {
             identity,
+            key: os::random(),
             config: config.clone(),
             runtime: runtime.clone(),
             named: LazyLock::new(Box::new(move || NamedDevices::here(list.as_deref()))),
@@ -82,6 +83,11 @@ impl Streams {
             arrivals,
             incoming: incoming.into(),
         }))
+    }
+
+    /// The key with which peers open streams to this rank.
+    pub fn key(&self) -> [u8; 32] {
+        self.0.key
     }
 
     /// Says that the rank `own` has a TCP listener, whose server calls [`answer`](Self::answer).
@@ -97,7 +103,7 @@ impl Streams {
             return Ok(StreamAddress {
                 rails,
                 local: (addresses.loopback(), *port).into(),
-                key: None,
+                key: self.0.key,
             });
         }
         match &mut *self.0.loopback.lock() {
@@ -107,7 +113,7 @@ impl Streams {
     }
 
     fn listen_on_loopback(&self) -> io::Result<(StreamAddress, JoinSet<()>)> {
-        let (_inside, key) = (self.0.runtime.enter(), os::random());
+        let (_inside, key) = (self.0.runtime.enter(), self.0.key);
         let (ip, config) = (IpAddr::from(Ipv4Addr::LOCALHOST), &self.0.config);
         let credentials = Credentials::from_key(key).for_rank(self.0.identity);
         let addresses = config.ports_to_try().map(|port| (ip, port).into());
@@ -131,7 +137,7 @@ impl Streams {
                 }
             }
         });
-        Ok((StreamAddress { rails: Vec::new(), local, key: Some(key) }, server))
+        Ok((StreamAddress { rails: Vec::new(), local, key }, server))
     }
 
     /// Closes the port on loopback, if there is one.
@@ -149,28 +155,23 @@ impl Streams {
         rail: usize,
         label: u64,
     ) -> io::Result<DataStream> {
-        let socket = self.listener_of(peer, at, rail).ok_or(AddrNotAvailable)?.connect().await?;
+        let route = self.route_to(peer, at, rail).ok_or(AddrNotAvailable)?;
+        let credentials = Credentials::from_key(at.key).for_rank(peer.identity);
+        let socket = Address::Tcp(route, credentials).connect().await?;
         let (from, may_be_plain) = (self.0.identity, self.may_be_plain(socket.local_ip()?));
         socket.send(&Request::Stream(StreamRequest { from, label, may_be_plain })).await?;
         let is_plain = socket.receive::<bool>().await? && may_be_plain;
         DataStream::new(socket, is_plain)
     }
 
-    fn listener_of(&self, peer: &PeerInfo, at: &StreamAddress, rail: usize) -> Option<Address> {
-        if let Some(key) = at.key {
-            let credentials = Credentials::from_key(key).for_rank(peer.identity);
-            return Some(Address::Tcp(at.local.into(), credentials));
-        }
-        let (addresses, own) = self.0.listening.get()?;
-        let route = match rail.checked_rem(at.rails.len()) {
-            _ if peer.machine == own.machine => at.local.into(),
-            Some(rail) => {
-                let all = at.rails[rail].ips.iter().map(|&ip| (ip, at.local.port()).into());
-                Route::any_of(all.collect(), true)
-            }
-            None => addresses.route_to(peer, own)?,
+    fn route_to(&self, peer: &PeerInfo, at: &StreamAddress, rail: usize) -> Option<Route> {
+        let apart = self.0.listening.get().filter(|(_, own)| own.machine != peer.machine);
+        let Some((addresses, own)) = apart else { return Some(at.local.into()) };
+        let Some(rail) = rail.checked_rem(at.rails.len()) else {
+            return addresses.route_to(peer, own);
         };
-        Some(Address::Tcp(route, addresses.credentials_of(peer)?))
+        let all = at.rails[rail].ips.iter().map(|&ip| (ip, at.local.port()).into());
+        Some(Route::any_of(all.collect(), true))
     }
 
     /// Answers a [`Request::Stream`]. A peer whose stream breaks meanwhile notices that itself.

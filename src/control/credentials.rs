@@ -15,7 +15,9 @@ use crate::os::random;
 #[derive(Clone)]
 pub(crate) struct Credentials {
     /// The user's secret and the job's name.
-    pub(super) password: Arc<[u8]>,
+    pub(super) password: Option<Arc<[u8]>>,
+    /// A random key that the listener's rank has given its peers in private. Either will do.
+    pub(super) key: Option<[u8; 32]>,
     /// The identity of the rank that listens, or zero at a rendezvous. Ranks on different machines may
     /// have the same port, so an address that leads to the wrong machine may lead to a rank there.
     pub(super) listener: PeerId,
@@ -33,13 +35,18 @@ impl Credentials {
                 Error::config("UNISONO_SECRET", cause.reword(advise))
             })?,
         };
-        let password = [secret.trim(), job].join("\0").into_bytes().into();
-        Ok(Credentials { password, listener: 0 })
+        let password = Some([secret.trim(), job].join("\0").into_bytes().into());
+        Ok(Credentials { password, key: None, listener: 0 })
     }
 
-    /// Those of a random key, which the two ends have exchanged in private.
+    /// Those of a rank's key alone.
     pub fn from_key(key: [u8; 32]) -> Credentials {
-        Credentials { password: key.into(), listener: 0 }
+        Credentials { password: None, key: Some(key), listener: 0 }
+    }
+
+    /// Makes a listener admit the holders of `key` too.
+    pub fn or_key(self, key: [u8; 32]) -> Credentials {
+        Credentials { key: Some(key), ..self }
     }
 
     /// The same secret, for the listener of one rank.

@@ -11,6 +11,10 @@
 //! the Noise handshake `NNpsk0`, whose two messages prove that each end has it, cover both hellos, and
 //! give the connection's [`Cipher`].
 //!
+//! SPAKE2 is three quarters of the cost. Most connections are for data, and their client has been given
+//! a strong key over a control connection. Their hellos carry random bytes in place of SPAKE2's messages,
+//! so that a recorded proof is of no use later.
+//!
 //! Every part has a fixed length, so a stranger cannot make a rank allocate. The server always speaks
 //! last, so a client that has finished the handshake knows that the server will not drop it.
 
@@ -33,6 +37,8 @@ const PROTOCOL: u32 = 6;
 const NOISE: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 /// The length of a message of SPAKE2.
 const SHARE: usize = 33;
+/// Begins the random bytes that stand for such a message. SPAKE2's own begin with `A` or `B`.
+const HAS_KEY: u8 = b'K';
 /// The length of either message of the Noise handshake: a public key and a tag.
 const PROOF: usize = 48;
 
@@ -73,7 +79,7 @@ pub(super) async fn as_client(
         check_version(read_version(socket).await?)?;
         return Hello::read(socket).await.map(drop);
     };
-    let (exchange, own) = start_exchange(credentials, Spake2::start_a);
+    let (exchange, own) = Exchange::start(credentials, false, Spake2::start_a);
     socket.write_all(&own.bytes()).await?;
     let taken = || io::Error::new(ConnectionRefused, "another process has the port");
     check_version(match read_version(socket).await? {
@@ -84,7 +90,7 @@ pub(super) async fn as_client(
     if theirs.listener != own.listener {
         return Err(taken());
     }
-    let key = exchange.finish(&theirs.share).map_err(wrong_secret)?;
+    let key = exchange.finish(&theirs)?;
     let mut noise = start_noise(&key, [&own, &theirs], |builder| builder.build_initiator());
     socket.write_all(&prove(&mut noise)).await?;
     noise.read_message(&socket.read_array::<PROOF>().await?, &mut []).map_err(wrong_secret)?;
@@ -114,9 +120,9 @@ pub(super) async fn answer_hello(
     let Some(credentials) = credentials else {
         return socket.write_all(&Hello::BLANK.bytes()).await;
     };
-    let (exchange, own) = start_exchange(credentials, Spake2::start_b);
+    let (exchange, own) = Exchange::start(credentials, theirs.share[0] == HAS_KEY, Spake2::start_b);
     socket.write_all(&own.bytes()).await?;
-    let key = exchange.finish(&theirs.share).map_err(wrong_secret)?;
+    let key = exchange.finish(&theirs)?;
     let proof = socket.read_array::<PROOF>().await?;
     let mut noise = start_noise(&key, [&theirs, &own], |builder| builder.build_responder());
     if let Err(error) = noise.read_message(&proof, &mut []) {
@@ -129,15 +135,37 @@ pub(super) async fn answer_hello(
     Ok(())
 }
 
-type Exchange = Spake2<Ed25519Group>;
+type Pake = Spake2<Ed25519Group>;
 
-fn start_exchange(
-    credentials: &Credentials,
-    start: fn(&Password, &Identity, &Identity) -> (Exchange, Vec<u8>),
-) -> (Exchange, Hello) {
-    let [client, server] = [b"unisono client", b"unisono server"].map(|it| Identity::new(it));
-    let (exchange, share) = start(&Password::new(&credentials.password), &client, &server);
-    (exchange, Hello::new(credentials, share))
+/// How one end comes to the pre-shared key.
+enum Exchange {
+    Password(Pake),
+    Key([u8; 32]),
+}
+
+impl Exchange {
+    fn start(
+        credentials: &Credentials,
+        prefers_key: bool,
+        start: fn(&Password, &Identity, &Identity) -> (Pake, Vec<u8>),
+    ) -> (Exchange, Hello) {
+        let key = credentials.key.filter(|_| prefers_key || credentials.password.is_none());
+        if let Some(key) = key {
+            let share = [&[HAS_KEY][..], &os::random::<32>()].concat();
+            return (Exchange::Key(key), Hello::new(credentials, share));
+        }
+        let password = Password::new(credentials.password.as_ref().expect("there is no key"));
+        let [client, server] = [b"unisono client", b"unisono server"].map(|it| Identity::new(it));
+        let (pake, share) = start(&password, &client, &server);
+        (Exchange::Password(pake), Hello::new(credentials, share))
+    }
+
+    fn finish(self, theirs: &Hello) -> io::Result<Vec<u8>> {
+        match self {
+            Exchange::Password(pake) => pake.finish(&theirs.share).map_err(wrong_secret),
+            Exchange::Key(key) => Ok(key.into()),
+        }
+    }
 }
 
 /// The client's hello comes first in `hellos`.

@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{Cipher, Credentials, Socket, handshake};
+use crate::config::Config;
 
 fn block_on<T>(future: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(future)
@@ -42,7 +43,12 @@ async fn shake(keys: [Credentials; 2], flip: usize) -> ([io::Result<Socket>; 2],
 }
 
 fn same_keys() -> [Credentials; 2] {
-    [(); 2].map(|()| Credentials::from_key([1; 32]))
+    [Credentials::from_key([1; 32]), secret("weak").or_key([1; 32])]
+}
+
+fn secret(text: &str) -> Credentials {
+    let config = Config { secret: Some(text.to_owned().into()), ..Config::default() };
+    Credentials::new(&config, "job").unwrap()
 }
 
 fn ciphers() -> [Cipher; 2] {
@@ -65,24 +71,27 @@ fn open(cipher: &mut Cipher, record: &[u8]) -> io::Result<Vec<u8>> {
 
 #[test]
 fn no_byte_of_the_handshake_can_be_altered() {
-    block_on(async {
-        let ([client, server], len) = shake(same_keys(), usize::MAX).await;
-        assert!(client.is_ok() && server.is_ok());
-        for flip in 0..len {
-            assert!(shake(same_keys(), flip).await.0[0].is_err(), "byte {flip}");
-        }
-    });
+    for keys in [same_keys(), [secret(" weak\n"), secret("weak").or_key([1; 32])]] {
+        block_on(async {
+            let ([client, server], len) = shake(keys.clone(), usize::MAX).await;
+            assert!(client.is_ok() && server.is_ok());
+            for flip in 0..len {
+                assert!(shake(keys.clone(), flip).await.0[0].is_err(), "byte {flip}");
+            }
+        });
+    }
 }
 
 #[test]
 fn another_secret_is_denied_and_another_rank_is_not_there() {
-    let [own, _] = same_keys();
-    for (other, kind) in [
-        (Credentials::from_key([2; 32]), ErrorKind::PermissionDenied),
-        (own.for_rank(7), ErrorKind::ConnectionRefused),
+    let key = |byte| Credentials::from_key([byte; 32]);
+    for (own, other, kind) in [
+        (secret("weak"), secret("weal"), ErrorKind::PermissionDenied),
+        (key(1), secret("weak").or_key([2; 32]), ErrorKind::PermissionDenied),
+        (secret("weak"), secret("weak").for_rank(7), ErrorKind::ConnectionRefused),
     ] {
         let [client, server] = block_on(async {
-            shake([own.clone(), other], usize::MAX).await.0.map(|it| it.err().map(|it| it.kind()))
+            shake([own, other], usize::MAX).await.0.map(|it| it.err().map(|it| it.kind()))
         });
         assert!(client == Some(kind) && server.is_some());
     }

@@ -147,10 +147,11 @@ impl StartingRank {
         let (mut own, config) = (self.info(), self.update(|it| it.local.config.clone()));
         self.server.listen(&bootstrap::rank_listener(&own))?;
         if let Some(addresses) = addresses {
-            let listener = addresses.listen(&mut own, &config)?;
+            let streams = self.update(|it| it.local.peers.transports.resources.streams.clone());
+            let listener = addresses.listen(&mut own, streams.key(), &config)?;
             self.update(|context| {
                 if own.port.is_some() {
-                    context.local.peers.transports.resources.streams.use_listener(&addresses, &own);
+                    streams.use_listener(&addresses, &own);
                 }
                 context.local.info.replace(own);
                 context.local.peers.addresses.get_or_init(|| addresses);
