@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use strum::IntoEnumIterator;
 
-use crate::bootstrap::{Launch, launcher, require_named};
+use crate::bootstrap::{Launch, describe_interface, launcher, require_named};
 use crate::call::Collective;
 use crate::coll::ucc;
 use crate::config::{Config, TransportChoice};
@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::notation::show_size;
 use crate::reduce;
 use crate::select::{
-    Division, Implementation, InterHost, Query, Topology, has_agreed_size, select,
+    Division, Implementation, InterHost, Interface, Link, Query, Topology, has_agreed_size, select,
 };
 use crate::transport::ucx;
 
@@ -41,11 +41,17 @@ impl Diagnosis {
         let mut diagnosis = Diagnosis { sections: Vec::new(), problems };
         let (settings, config) = (settings(&config), config.with_merged_rules());
         let uses_ucx = config.transport == TransportChoice::Ucx;
+        let shares_memory = config.transport == TransportChoice::Auto;
         // The hierarchy needs ranks that share memory, and a host or a domain with more than one.
-        let halves = Division { parts: 2, smallest: ranks / 2, is_even: ranks.is_multiple_of(2) };
-        let halves = (!uses_ucx && ranks > 2).then_some(halves);
-        let algorithms = |shares_memory, division, layout| {
-            let topology = Topology { size: ranks, shares_memory, division, ..Topology::default() };
+        let halves = Division { parts: 2, smallest: ranks / 2, largest: ranks.div_ceil(2) };
+        let halves = (shares_memory && ranks > 2).then_some(halves);
+        let uses_rdma = config.transport != TransportChoice::Tcp && ucx::gives_rdma(&config);
+        let interface = describe_interface(&config, uses_rdma, None);
+        let link = config.algorithms.link(Link::among(interface.into_iter()));
+        let algorithms = |shares_memory, division, layout: &str| {
+            let link = if layout == "on one host" { Link::LOOPBACK } else { link };
+            let topology =
+                Topology { size: ranks, shares_memory, division, link, ..Topology::default() };
             (format!("Algorithms for a team of {ranks} {layout}"), algorithms(&config, &topology))
         };
         let launch = Launch::from_env(&config);
@@ -55,10 +61,11 @@ impl Diagnosis {
         }
         diagnosis.problems.extend(config.check_network().err());
         diagnosis.sections = vec![
-            ("Backends".into(), diagnosis.backends(&config, uses_ucx || spans_machines)),
+            ("Backends".into(), diagnosis.backends(&config, uses_ucx)),
             ("Launcher".into(), diagnosis.launch(launch)),
             ("Settings".into(), settings),
-            algorithms(!uses_ucx, halves, "on one host"),
+            ("Link between hosts".into(), link_rows(interface, link)),
+            algorithms(shares_memory, halves, "on one host"),
             algorithms(false, None, "over the network, one rank a host"),
         ];
         diagnosis.sections.extend(halves.map(|_| algorithms(false, halves, "on two hosts")));
@@ -127,6 +134,14 @@ fn settings(config: &Config) -> Vec<Row> {
         (name.into(), finding)
     });
     rows.collect()
+}
+
+/// The model from which the defaults between hosts follow, if the other hosts are like this one.
+fn link_rows(interface: Option<Interface>, link: Link) -> Vec<Row> {
+    let is_set = link != Link::among(interface.into_iter());
+    let source = if is_set { "as the rules set it" } else { "assumed; `unisono tune` measures it" };
+    let interface = interface.map_or("not known until a job starts".into(), |it| it.to_string());
+    vec![("interface".into(), interface), ("model".into(), format!("{link}, {source}"))]
 }
 
 fn algorithms(config: &Config, topology: &Topology) -> Vec<Row> {

@@ -8,6 +8,7 @@
 mod allgather;
 mod blame;
 mod info;
+mod interface;
 pub(crate) mod joiners;
 mod launch;
 mod launch_id;
@@ -23,9 +24,12 @@ pub(crate) use crate::control::PeerId;
 pub(crate) use allgather::{decode_infos, encode_info};
 pub(crate) use blame::{announce_team, blame};
 pub(crate) use info::{MemberList, PeerInfo, Survivors, connect_timeout, lost_while_connecting};
+pub(crate) use interface::describe_interface;
 pub(crate) use launch::{Launch, check_place, explained};
 pub use launchers::launcher;
 pub(crate) use names::{live_ranks, rank_listener};
-pub(crate) use network::{AddressBook, listener_of, require_named, require_network};
+pub(crate) use network::{
+    AddressBook, listener_of, require_named, require_network, stays_on_one_machine,
+};
 pub(crate) use requests::{Claimant, Request, ask_status, claim_rank, spread_member_list};
 pub(crate) use streams::{DataStream, StreamAddress, Streams};

@@ -45,6 +45,7 @@ macro_rules! variables {
                     rank: None,
                     size: None,
                     is_in_process: false,
+                    is_on_one_machine: false,
                 };
                 $($(config.$field = $default;)?)*
                 config
@@ -264,7 +265,7 @@ mod tests {
     #[test]
     fn a_bad_value_is_named_with_the_remedy() {
         for (name, value, remedy) in [
-            ("UNISONO_TRANSPORT", "tcp", "write auto or ucx"),
+            ("UNISONO_TRANSPORT", "udp", "write auto or ucx or tcp"),
             ("UNISONO_TIMEOUT", "30", "write a time with its unit"),
             ("UNISONO_TIMEOUT", "0s", "write a time above zero"),
             ("UNISONO_ENCRYPT", "tls", "write auto, true or false"),

@@ -4,9 +4,10 @@
 //! state that it needs.
 
 mod health;
+mod link;
 mod local;
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::fmt::Display;
 use std::rc::{Rc, Weak};
 
@@ -22,7 +23,7 @@ use crate::engine::progress_thread::WATCH;
 use crate::engine::{Executor, until};
 use crate::error::{Error, Fault, Rank, Result};
 use crate::fault::{
-    FlightRecorder, Layer, NewTeam, Origin, Presence, Successor, TeamEvent, TeamInput,
+    FlightRecorder, Layer, NewTeam, Origin, Presence, Roster, Successor, TeamEvent, TeamInput,
 };
 use crate::observe::{Counters, Timeline};
 use crate::transport::Peer;
@@ -40,6 +41,7 @@ pub(crate) struct Group {
     /// `None` for this rank.
     peers: Vec<Option<Rc<Peer>>>,
     owner: Option<Owner>,
+    link: OnceCell<link::TeamLink>,
 }
 
 /// The user's team, for which the library has derived an *internal* team. The two fail together,
@@ -63,7 +65,8 @@ impl Group {
         let (counters, timeline) = (Counters::new(peers.len()), timeline.unwrap_or_default());
         let (recorder, health) =
             (FlightRecorder::new(id).into(), TeamHealth::new(id, peers.len(), driver));
-        Group { id, rank, local, counters, timeline, recorder, health, peers, owner }
+        let link = OnceCell::new();
+        Group { id, rank, local, counters, timeline, recorder, health, peers, owner, link }
     }
 
     /// The team as the fault machine needs to know it.
@@ -71,8 +74,8 @@ impl Group {
         let own = self.local.info.borrow().identity;
         let member = |rank| (self.peer(rank).map_or(own, |it| it.info.identity), self.named(rank));
         let is_sparse = self.peers.iter().flatten().any(|it| !it.is_near());
-        let members = (0..self.size()).map(member).collect();
-        NewTeam { id: self.id, rank: self.rank, members, is_sparse, origin, owner: self.owner_id() }
+        let roster = Roster::new((0..self.size()).map(member).collect());
+        NewTeam { id: self.id, rank: self.rank, roster, is_sparse, origin, owner: self.owner_id() }
     }
 
     pub fn owner_id(&self) -> Option<u64> {
@@ -206,7 +209,7 @@ impl Group {
     }
 
     /// Ends the team, and agrees with the other survivors on its successor, which includes this
-    /// rank. `grow` gives the `joiners` with which all ranks have connected, and `shrink` gives none.
+    /// rank. `grow` gives the `joiners` of which all ranks know, and `shrink` gives none.
     pub async fn recover(&self, operation: String, joiners: Vec<PeerId>) -> Result<Successor> {
         self.health.input(TeamInput::Recover { operation, joiners });
         self.health.decided.take().await

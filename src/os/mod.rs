@@ -7,6 +7,7 @@ mod cache;
 mod cpu;
 pub(crate) mod environment;
 mod fork;
+pub(crate) mod interface;
 pub(crate) mod library;
 pub(crate) mod machine;
 pub(crate) mod network;
@@ -16,6 +17,7 @@ pub(crate) mod process;
 mod scheduling;
 mod segment;
 pub(crate) mod socket;
+pub(crate) mod tcp;
 mod word;
 
 pub(crate) use cache::*;

@@ -14,12 +14,12 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::context::RankContext;
+use super::preload::preload;
 use super::report::Report;
 use super::verdict::Verdict;
 use crate::bootstrap::{
     self, AddressBook, Claimant, Launch, MemberList, PeerInfo, Request, rendezvous,
 };
-use crate::coll::ucc;
 use crate::config::{Config, TransportChoice};
 use crate::control::timer::timeout;
 use crate::control::{Address, Listener, Socket};
@@ -27,7 +27,7 @@ use crate::engine::Engine;
 use crate::engine::progress_thread::ProgressThread;
 use crate::error::{Error, Result};
 use crate::fault::neighbours;
-use crate::transport::Connector;
+use crate::transport::{Connector, ucx};
 
 /// How often a joiner registers, if each time the team loses a rank or a joiner while admitting it.
 const MOST_ATTEMPTS: usize = 10;
@@ -43,9 +43,10 @@ pub(crate) struct StartingRank {
 
 impl StartingRank {
     pub fn new(config: Config, rank: usize, size: usize) -> Result<StartingRank> {
-        let info = PeerInfo::new(&config, rank, size)?;
+        preload(&config)?;
+        let mut info = PeerInfo::new(&config, rank, size)?;
+        info.uses_rdma = config.transport == TransportChoice::Auto && ucx::gives_rdma(&config);
         let config = config.with_merged_rules();
-        ucc::load_if_selected(&config)?;
         let progress_thread = ProgressThread::get()
             .map_err(|error| Error::system("starting the progress thread", error))?;
         let is_transport_forced = config.transport != TransportChoice::Auto;
@@ -62,6 +63,11 @@ impl StartingRank {
     /// Starts the rank that `config` or the launcher names, and connects it with its job.
     pub async fn launch(config: Config) -> Result<(StartingRank, MemberList)> {
         let launch = Launch::from_env(&config)?;
+        let rendezvous = launch.rendezvous.clone();
+        let is_on_one_machine = bootstrap::stays_on_one_machine(rendezvous.as_deref());
+        let config = Config { rendezvous, is_on_one_machine, ..config };
+        // Reading the secret starts a thread.
+        preload(&config)?;
         let conflict = launch.conflict.clone();
         let launching = async {
             let mut attempts = 1..MOST_ATTEMPTS;
@@ -113,7 +119,11 @@ impl StartingRank {
     pub fn in_process(configs: Vec<Config>) -> Result<(Vec<StartingRank>, MemberList)> {
         let size = configs.len();
         let start = |(rank, config)| {
-            StartingRank::new(Config { is_in_process: true, ..config }, rank, size)
+            StartingRank::new(
+                Config { is_in_process: true, is_on_one_machine: true, ..config },
+                rank,
+                size,
+            )
         };
         let ranks = configs.into_iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
         let infos = ranks.iter().map(|rank| rank.listen(None)).collect::<Result<Vec<_>>>()?;
@@ -137,10 +147,11 @@ impl StartingRank {
         let (mut own, config) = (self.info(), self.update(|it| it.local.config.clone()));
         self.server.listen(&bootstrap::rank_listener(&own))?;
         if let Some(addresses) = addresses {
-            let listener = addresses.listen(&mut own, &config)?;
+            let streams = self.update(|it| it.local.peers.transports.resources.streams.clone());
+            let listener = addresses.listen(&mut own, streams.key(), &config)?;
             self.update(|context| {
                 if own.port.is_some() {
-                    context.local.peers.transports.resources.streams.use_listener(&addresses, &own);
+                    streams.use_listener(&addresses, &own);
                 }
                 context.local.info.replace(own);
                 context.local.peers.addresses.get_or_init(|| addresses);
@@ -166,7 +177,7 @@ impl StartingRank {
             // joiner another rank in the job.
             let is_by_rendezvous = |it: &PeerInfo| it.machine == own.machine && it.ip.is_none();
             own.ip = infos[rank].ip.filter(|_| !infos.iter().any(is_by_rendezvous));
-            own.rank = infos[rank].rank;
+            (own.rank, own.uses_rdma) = (infos[rank].rank, infos[rank].uses_rdma);
             let (limit, verdict) = (local.config.timeout, context.verdict.subscribe());
             Ok::<_, Error>(context.on_progress_thread(async move {
                 let neighbours = Vec::from_iter(neighbours(rank, size));

@@ -69,10 +69,10 @@ pub(crate) struct Peers {
 }
 
 impl Peers {
-    pub fn new(resources: Resources, tasks: Tasks) -> Peers {
+    pub fn new(resources: Resources) -> Peers {
         Peers {
+            tasks: resources.tasks.clone(),
             transports: Transports::new(resources, TRANSPORTS),
-            tasks: tasks.into(),
             addresses: OnceCell::new(),
             events: OnceCell::new(),
             table: RefCell::default(),
@@ -217,6 +217,11 @@ impl Peers {
     pub fn expel(&self, peer: &Peer, reason: String) {
         peer.tell(&ConnectionMessage::Expelled);
         self.lose(peer.info.identity, Loss::Silent, reason);
+    }
+
+    /// Takes another rank's word that a peer without a connection has ended.
+    pub fn note_ended(&self, identity: PeerId) {
+        self.lose(identity, Loss::Reset, "its process has ended, or has left the job".into());
     }
 
     /// Records that no more will be heard from a peer. The first reason stays.

@@ -1,6 +1,6 @@
 //! Loading libucc.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_uint};
 use std::path::Path;
 use std::ptr;
 
@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::sys::{self, Handle, Status, Ucc};
 use crate::error::{LibraryError, Reason, Result};
 use crate::os::library::{OptionalLibrary, keeping_signal_handlers};
+use crate::os::variable;
 
 const UCC: OptionalLibrary = OptionalLibrary {
     name: "UCC",
@@ -22,10 +23,16 @@ const OLDEST: [u32; 2] = [1, 5];
 
 pub(crate) struct Library {
     pub(super) ucc: Ucc,
+    /// Whichever thread drives an engine calls UCC, and a process may have several engines. So this
+    /// instance of the library is for any number of threads.
     pub(super) handle: Handle,
+    /// An instance without locks, if the user has asked for multicast, which UCC starts in no other.
+    /// That is safe because one thread at a time uses a context, and the parts that all instances share
+    /// keep the locks that the first gave them.
+    pub(super) for_multicast: Option<Handle>,
 }
 
-// SAFETY: it was initialised for use from any number of threads.
+// SAFETY: the handles are only used to make contexts, which does not change their instances.
 unsafe impl Sync for Library {}
 
 /// The process's one copy of the library, which is never unloaded. It brings the UCX that it was
@@ -37,9 +44,17 @@ pub(crate) fn load(chosen: Option<&Path>) -> Result<&'static Library> {
         return Ok(library);
     }
     let ucc = open(chosen)?;
-    let handle = keeping_signal_handlers(|| ucc.initialise())
-        .map_err(|cause| UCC.unavailable(cause.reword(|it| format!("it does not start ({it})"))))?;
-    Ok(loaded.insert(Box::leak(Box::new(Library { ucc, handle }))))
+    let initialise = |thread_mode| {
+        keeping_signal_handlers(|| ucc.initialise(thread_mode)).map_err(|cause| {
+            UCC.unavailable(cause.reword(|it| format!("it does not start ({it})")))
+        })
+    };
+    let handle = initialise(sys::THREAD_MULTIPLE)?;
+    // Making an instance resets tables that all share, so it cannot wait until one is in use.
+    let for_multicast =
+        variable("UCC_TL_MLX5_MCAST_ENABLE").map(|_| initialise(sys::THREAD_SINGLE));
+    let for_multicast = for_multicast.transpose()?;
+    Ok(loaded.insert(Box::leak(Box::new(Library { ucc, handle, for_multicast }))))
 }
 
 /// The version of the library that would be used.
@@ -66,9 +81,8 @@ impl Ucc {
         [major, minor, patch]
     }
 
-    /// Whichever thread drives an engine calls UCC, and a process may have several engines.
-    fn initialise(&self) -> Result<Handle, Reason> {
-        let (mask, thread_mode) = (sys::LIB_PARAM_FIELD_THREAD_MODE, sys::THREAD_MULTIPLE);
+    fn initialise(&self, thread_mode: c_uint) -> Result<Handle, Reason> {
+        let mask = sys::LIB_PARAM_FIELD_THREAD_MODE;
         let parameters = sys::LibParams { mask, thread_mode, rest: Default::default() };
         let ([major, minor], mut options, mut handle) = (OLDEST, ptr::null_mut(), ptr::null_mut());
         // SAFETY: each call gets what the one before made.

@@ -1,7 +1,12 @@
 //! Meshes, and all that follows from placements. The reference is always one rank's arithmetic.
 
 mod axes;
+mod checkpoints;
+mod experts;
 mod gradients;
+mod layers;
+mod precision;
+mod reshard;
 
 use unisono::train::{Mesh, Parameter, Part};
 
