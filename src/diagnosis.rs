@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use strum::IntoEnumIterator;
 
-use crate::bootstrap::{Launch, describe_interface, launcher, require_named};
+use crate::bootstrap::{Launch, describe_interface, is_rank_taken, launcher, require_named};
 use crate::call::Collective;
 use crate::coll::ucc;
 use crate::config::{Config, TransportChoice};
@@ -76,6 +76,17 @@ impl Diagnosis {
     /// What would keep a job from starting. A missing library counts only if the job needs it.
     pub fn problems(&self) -> &[Error] {
         &self.problems
+    }
+
+    /// This process's rank, and the settings with which `unisono doctor` meets the other doctors of its
+    /// launch. `None` if there are no others, or if a process of the job itself has this rank. The job's
+    /// name is changed, so that a doctor never takes the place of such a process.
+    #[doc(hidden)]
+    pub fn place_among_doctors() -> Option<(usize, Config)> {
+        let config = Config::from_env().ok()?;
+        let launch = Launch::from_env(&config).ok().filter(|it| it.size > 1 && !is_rank_taken(it))?;
+        let job = Some(format!("{} (doctor)", launch.job));
+        Some((launch.rank, Config { job, join: false, ..config }))
     }
 
     /// One row for each backend and each library that it needs.

@@ -103,6 +103,7 @@ pub use team::preload;
 /// What the `unisono` command shares with the library. This is no part of the public interface.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::api::routes::{HostOfRank, hosts_of_ranks, route};
     pub use crate::bootstrap::launcher_address::{
         RUN_FAILURES, RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS, launcher_address,
     };

@@ -25,6 +25,7 @@ mod recovery;
 mod recruiting;
 mod reductions;
 mod request;
+pub(crate) mod routes;
 mod selection;
 mod sequence;
 mod signals;

@@ -26,7 +26,7 @@ pub(crate) struct PeerInfo {
     /// The same for ranks that can reach each other's Unix sockets.
     pub machine: String,
     /// `Config::host`. Ranks on one machine are on one *host* only if this is the same too.
-    host: Option<String>,
+    pub host: Option<String>,
     /// The rank's socket, NUMA node and level 3 cache, each if the rank is bound to one.
     pub domains: Vec<Option<String>>,
     /// The port of the rank's TCP listener, if the job spans machines.
@@ -35,6 +35,8 @@ pub(crate) struct PeerInfo {
     pub ip: Option<IpAddr>,
     /// The addresses of that listener, as the rank's machine knows them.
     pub ips: Vec<IpAddr>,
+    /// Whether the rank's settings let UCX, UCC and NCCL leave its machine.
+    pub has_network: bool,
     /// Whether `UNISONO_TRANSPORT=auto` may take UCX for this rank.
     pub uses_rdma: bool,
     /// The interface through which the rank reaches other machines, if it can tell.
@@ -66,6 +68,7 @@ impl PeerInfo {
                 ip: None,
                 ips: Vec::new(),
                 keeps_rank: false,
+                has_network: config.unencrypted_network().is_some(),
                 uses_rdma: false,
                 interface: None,
                 domains: domains(config, &cpus),

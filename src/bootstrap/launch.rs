@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::launch_id::{LaunchId, enclosing, is_unisono_run};
 use super::launcher_address::{RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS};
 use super::launchers::{Environment, Launcher, MPICH, SRUN, TORCHRUN};
-use super::network::listening_address;
+use super::network::stays_on_one_machine;
 use crate::config::Config;
 use crate::error::{Error, Reason, Result};
 
@@ -130,7 +130,7 @@ impl Launch {
             (None, Some(true), Some((host, port))) => Some(beside_store(&host, port?)?),
             // A master on loopback is how PyTorch's users say that a job has one machine.
             (None, None, Some((host, port))) => Some(beside_store(&host, port?)?)
-                .filter(|it| !listening_address(it).is_ok_and(|it| it.ip().is_loopback())),
+                .filter(|it| !stays_on_one_machine(Some(it))),
             (None, Some(true), None) => {
                 let problem =
                     "this job spans machines. Set it to HOST:PORT, a free port on rank 0's machine";

@@ -32,6 +32,6 @@ pub(crate) use network::{
     AddressBook, listener_of, require_named, require_network, stays_on_one_machine,
 };
 pub(crate) use requests::{
-    Claimant, Request, ask_status, claim_rank, explain_timeout, spread_member_list,
+    Claimant, Request, ask_status, claim_rank, explain_timeout, is_rank_taken, spread_member_list,
 };
 pub(crate) use streams::{DataStream, StreamAddress, Streams};

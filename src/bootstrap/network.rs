@@ -85,10 +85,11 @@ impl AddressBook {
     }
 
     /// Opens the TCP listener of the rank `own` if the job may span machines, and enters its port and
-    /// addresses in `own`. Must be called within the progress thread's runtime.
+    /// addresses in `own`. The holders of `key` pass too. Must be called within the progress thread's runtime.
     pub fn listen<T: DeserializeOwned + Send + 'static>(
         &self,
         own: &mut PeerInfo,
+        key: [u8; 32],
         config: &Config,
     ) -> Result<Option<Listener<T>>> {
         let (Some(rendezvous), Some(credentials)) = (self.listen_on, self.credentials_of(own))
@@ -96,8 +97,8 @@ impl AddressBook {
             return Ok(None);
         };
         let addresses = config.ports_to_try().map(|port| (rendezvous.ip(), port).into());
-        let listener =
-            Listener::open_at_any(addresses, credentials).map_err(|error| config.no_port(error))?;
+        let listener = Listener::open_at_any(addresses, credentials.or_key(key))
+            .map_err(|error| config.no_port(error))?;
         own.port = listener.port();
         if !rendezvous.ip().is_loopback() {
             own.ips = own_ips(config);
@@ -165,7 +166,7 @@ impl AddressBook {
     }
 
     /// The credentials for the TCP listener of `rank`.
-    pub(super) fn credentials_of(&self, rank: &PeerInfo) -> Option<Credentials> {
+    fn credentials_of(&self, rank: &PeerInfo) -> Option<Credentials> {
         let Address::Tcp(_, credentials) = &self.rendezvous else { return None };
         Some(credentials.for_rank(rank.identity))
     }
@@ -225,7 +226,7 @@ fn share_a_machine(infos: &[PeerInfo]) -> bool {
 
 /// Where the holder binds a rendezvous. Many machines resolve their own name to loopback, where others
 /// cannot reach them. So only an address that was written as one, or `localhost`, is taken at its word.
-pub(super) fn listening_address(rendezvous: &str) -> Result<SocketAddr> {
+fn listening_address(rendezvous: &str) -> Result<SocketAddr> {
     if let Some(address) = rendezvous.parse().ok().filter(|it: &SocketAddr| it.ip().is_loopback()) {
         return Ok(address);
     }
@@ -261,16 +262,33 @@ pub(crate) fn require_network(config: &Config, infos: &[PeerInfo]) -> Result<()>
         );
         return Err(Error::config("UNISONO_RENDEZVOUS", problem));
     }
-    require_named(config)
+    require_named(config)?;
+    match (unprotected_library(config), infos.iter().find(|info| !info.has_network)) {
+        (Some(library), Some(PeerInfo { rank, .. })) => {
+            let problem = format!(
+                "this job spans machines and {library}, but on rank {rank} no network is named, or \
+                 UNISONO_ENCRYPT is true. Set both alike on all ranks"
+            );
+            Err(Error::config("UNISONO_NETWORK", problem))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The words for a setting that asks for a library which neither authenticates nor encrypts.
+fn unprotected_library(config: &Config) -> Option<&'static str> {
+    match config.transport {
+        TransportChoice::Ucx => Some("UNISONO_TRANSPORT asks for UCX"),
+        _ => config.algorithms.name_ucc().then_some("a rule asks for UCC"),
+    }
 }
 
 /// Fails if the settings ask for UCX or UCC between machines, but allow them no network.
 pub(crate) fn require_named(config: &Config) -> Result<()> {
-    let library = match config.transport {
-        _ if config.unencrypted_network().is_some() => return Ok(()),
-        TransportChoice::Ucx => "UNISONO_TRANSPORT asks for UCX",
-        _ if config.algorithms.name_ucc() => "a rule asks for UCC",
-        _ => return Ok(()),
+    let Some(library) =
+        unprotected_library(config).filter(|_| config.unencrypted_network().is_none())
+    else {
+        return Ok(());
     };
     if config.encrypt == EncryptChoice::True {
         let problem =

@@ -17,7 +17,7 @@ use crate::control::timer::timeout;
 use crate::control::{Address, Attempts, Listener, PeerId};
 use crate::error::{Error, Reason, Result};
 use crate::os::process::ancestor_ids;
-use crate::os::socket::is_shortage;
+use crate::os::socket::{abstract_names, is_shortage};
 
 /// To how many ranks each rank passes the member list on.
 const FAN_OUT: usize = 8;
@@ -92,6 +92,12 @@ pub(crate) async fn claim_rank(launch: &Launch) -> Result<Option<Listener<Reques
         }
     };
     timeout(CLAIM_TIMEOUT, claiming).await.unwrap_or(Ok(None))
+}
+
+/// Whether a process of this machine has claimed the rank of `launch`.
+pub(crate) fn is_rank_taken(launch: &Launch) -> bool {
+    let Address::Unix(name) = names::rank_claim(launch) else { return false };
+    abstract_names(&name).is_ok_and(|names| !names.is_empty())
 }
 
 fn check_claimant(rank: usize, Claimant { pid, has_team }: Claimant) -> Result<()> {

@@ -6,10 +6,12 @@
 //! ```
 #![cfg(feature = "cli")]
 
+mod doctor;
 mod explaining;
 mod forming;
 mod network;
 mod process;
 mod rank;
+mod recipes;
 mod rejoining;
 mod ssh;

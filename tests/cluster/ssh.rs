@@ -36,13 +36,14 @@ fn with_logins(test: impl FnOnce(&Logins)) {
         network.write("ssh_config", &client);
         network.outside.run(
             "chmod +x login; ssh-keygen -q -t ed25519 -N '' -f key
-             mount --bind passwd /etc/passwd; mount --bind ssh_config /etc/ssh/ssh_config",
+             mount --bind passwd /etc/passwd
+             printf '#!/bin/sh\\nexec %s -F ~/ssh_config \"$@\"' $(command -v ssh) >ssh; chmod +x ssh",
         );
         let hosts = network.hosts();
         let _servers = hosts.each_ref().map(|host| {
             let mut server = host.start(
                 "echo 0 >/proc/sys/net/ipv4/ip_unprivileged_port_start
-                 exec unshare --map-user=1000 --map-group=1000 /usr/sbin/sshd -D -e -f sshd_config",
+                 exec unshare --map-user=1000 --map-group=1000 $(command -v sshd) -D -e -f sshd_config",
             );
             server.line_with("listening on ::");
             server

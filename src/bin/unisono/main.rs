@@ -24,7 +24,8 @@ enum Command {
     Bench(bench::Options),
     /// Measure this machine, and write the rules that suit it to a file
     Tune(tune::Options),
-    /// Show the host, the libraries, the settings and the algorithms that a job would get
+    /// Show the host, the libraries, the settings and the algorithms that a job would get. As the
+    /// ranks of a job, also check each pair of its hosts
     Doctor(doctor::Options),
     /// Show what the ranks of this user's jobs on this host are doing
     Status(status::Options),

@@ -45,8 +45,8 @@ impl<'a> Findings<'a> {
         self.seen.lock().registered_after.get_or_insert(after);
     }
 
-    pub fn note_holding(&self, holding: Holding) {
-        self.seen.lock().holding = Some(holding);
+    pub fn note_holding(&self, holding: Option<Holding>) {
+        self.seen.lock().holding = holding;
     }
 
     pub fn note_reached_itself(&self) {
@@ -129,7 +129,8 @@ impl<'a> Findings<'a> {
                 "User {user} runs ranks of this job on this machine. Run all ranks as one user"
             );
         }
-        if seen.has_seen_team || is_waiting_at_holder {
+        let is_open = is_unix || seen.holding.is_some() || tried(ConnectionRefused);
+        if seen.has_seen_team || is_waiting_at_holder || is_open && !launch.role.may_form() {
             return "The job may be running. It admits a rank when it calls `grow` or `recover`, if no \
                     live process has that rank"
                 .into();
@@ -157,9 +158,6 @@ impl<'a> Findings<'a> {
             Some(_) => {
                 "No rank has come from another machine. The ranks are late, or are still running and have \
                  not called `grow` or `recover`, or a firewall blocks the port"
-            }
-            None if tried(ConnectionRefused) && launch.role != Role::Member => {
-                "Nothing listens there, as is normal until the team calls `grow` or `recover`"
             }
             None if launch.rank == 0 => "Rank 0 cannot listen itself, as another process has the port",
             None if tried(UnexpectedEof) || tried(ConnectionReset) => {

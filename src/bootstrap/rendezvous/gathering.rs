@@ -20,6 +20,8 @@ use crate::os::process::descriptor_limit;
 
 /// How often the holder checks on the ranks that have come.
 const REVIEW_PERIOD: Duration = Duration::from_millis(100);
+/// For how long at a time a process that can only join holds the rendezvous, unless it is relaying.
+const JOINERS_TURN: Duration = Duration::from_secs(1);
 /// The most connections that the holder keeps while a job starts, if it has four times the descriptors.
 const MOST_CONNECTIONS: usize = 256;
 
@@ -51,9 +53,19 @@ impl<'a> Gathering<'a> {
         Gathering { holder, own, findings, limit, has_seen_team: false, disputed_since: None }
     }
 
-    pub async fn run(&mut self) -> Result<Gathered> {
-        let mut reviews = interval(REVIEW_PERIOD);
+    /// Returns `None` if the holder is a joiner that should now leave the rendezvous to others: to a
+    /// rank 0 that starts the job, or to a team on this machine that cannot use it as a relay.
+    pub async fn run(&mut self) -> Result<Option<Gathered>> {
+        let (mut reviews, start) = (interval(REVIEW_PERIOD), Instant::now());
         loop {
+            let is_rank_0_here = || {
+                let mut claimants = self.holder.clients.0.range(..(1, 0)).map(|(_, it)| it);
+                claimants.any(|it| it.registration.role == Role::Member && it.registration.info.ip.is_none())
+            };
+            let is_turn_over = !self.own.role.may_form() && start.elapsed() > JOINERS_TURN;
+            if is_turn_over || self.own.role != Role::Member && is_rank_0_here() {
+                return Ok(None);
+            }
             let arrival = tokio::select! {
                 arrival = self.accept() => Some(arrival?),
                 _ = reviews.tick() => None,
@@ -61,7 +73,7 @@ impl<'a> Gathering<'a> {
             match arrival {
                 Some(Arrival::Team(launch, team)) if self.own.check_launch(&launch).is_ok() => {
                     if let Some(answer) = self.relay(team).await? {
-                        return Ok(Gathered::Answered(answer));
+                        return Ok(Some(Gathered::Answered(answer)));
                     }
                 }
                 Some(Arrival::Rank(key)) => {
@@ -73,7 +85,7 @@ impl<'a> Gathering<'a> {
                 _ => {}
             }
             if let Some(infos) = self.review().await? {
-                return Ok(Gathered::AllRanks(MemberList::first(infos)));
+                return Ok(Some(Gathered::AllRanks(MemberList::first(infos))));
             }
         }
     }
@@ -134,7 +146,7 @@ impl<'a> Gathering<'a> {
             });
             claims = self.claims();
         }
-        self.findings.note_holding(Holding {
+        self.findings.note_holding(Some(Holding {
             missing: (0..size).filter(|rank| !claims.contains_key(rank)).collect(),
             has_remote_client: self
                 .holder
@@ -143,7 +155,7 @@ impl<'a> Gathering<'a> {
                 .values()
                 .any(|it| it.registration.info.ip.is_some()),
             last_denial: self.holder.last_denial(),
-        });
+        }));
         let mut disputes = claims.iter().filter(|(_, claimants)| claimants.len() > 1);
         if let Some((rank, claimants)) = disputes.next() {
             return self.check_dispute(*rank, claimants).map(|()| None);

@@ -87,18 +87,25 @@ impl<'a> Meeting<'a> {
         if !should_hold {
             return pending().await;
         }
-        let holder = loop {
-            match Holder::open(&address, info) {
-                Ok(holder) => break holder,
-                Err(error) if error.kind() == AddrInUse => sleep(pause(1)).await,
-                Err(_) if !self.own.role.may_form() => return pending().await,
-                Err(error) => return Err(self.addresses.listen_error(error)),
+        loop {
+            if self.own.role != Role::Member {
+                sleep(HEAD_START).await;
             }
-        };
-        gathering
-            .insert(Gathering::new(holder, self.own, self.findings, self.config.timeout))
-            .run()
-            .await
+            let holder = match Holder::open(&address, info) {
+                Ok(holder) => holder,
+                Err(error) if error.kind() == AddrInUse || !self.own.role.may_form() => {
+                    sleep(pause(1)).await;
+                    continue;
+                }
+                Err(error) => return Err(self.addresses.listen_error(error)),
+            };
+            let turn = Gathering::new(holder, self.own, self.findings, self.config.timeout);
+            if let Some(gathered) = gathering.insert(turn).run().await? {
+                return Ok(gathered);
+            }
+            *gathering = None;
+            self.findings.note_holding(None);
+        }
     }
 
     /// Dials and registers until a holder gives its last word. Rank 0 does so too, because another
@@ -113,10 +120,16 @@ impl<'a> Meeting<'a> {
             let mut pause = (self.start.elapsed() / 4).min(pause(own.info.size));
             match addresses.rendezvous.connect_noting(&findings.attempts).await {
                 Ok(socket) => {
-                    findings.note_registered(self.start.elapsed());
+                    if !findings.is_holding() {
+                        findings.note_registered(self.start.elapsed());
+                    }
                     probe_when_idle(&socket, LONGEST_SILENCE);
                     match socket.send(&hello).await.and(socket.receive().await) {
-                        Ok(Answer::Itself) => return pending().await,
+                        Ok(Answer::Itself) => {
+                            while findings.is_holding() {
+                                sleep(HEAD_START / 2).await;
+                            }
+                        }
                         Ok(Answer::Noted(period)) => pause = period,
                         Ok(answer) => return Ok(answer),
                         Err(_) => {}
