@@ -45,7 +45,8 @@ impl Diagnosis {
         // The hierarchy needs ranks that share memory, and a host or a domain with more than one.
         let halves = Division { parts: 2, smallest: ranks / 2, largest: ranks.div_ceil(2) };
         let halves = (shares_memory && ranks > 2).then_some(halves);
-        let uses_rdma = config.transport != TransportChoice::Tcp && ucx::gives_rdma(&config);
+        let uses_rdma = config.transport != TransportChoice::Tcp
+            && matches!(ucx::Rdma::here(&config), ucx::Rdma::Usable(_));
         let interface = describe_interface(&config, uses_rdma, None);
         let link = config.algorithms.link(Link::among(interface.into_iter()));
         let algorithms = |shares_memory, division, layout: &str| {
@@ -86,6 +87,7 @@ impl Diagnosis {
             self.library("UCX", ucx::describe(config.ucx_library.as_deref()), wants_ucx),
         ];
         let ucc = ucc.and_then(|()| ucc::describe(config.ucc_library.as_deref()));
+        rows.push(("RDMA".into(), ucx::Rdma::here(config).to_string()));
         rows.push(self.library("UCC", ucc, config.algorithms.name_ucc()));
         let gpus = crate::gpu::describe_libraries(config).into_iter();
         rows.extend(gpus.map(|(name, version, is_wanted)| self.library(name, version, is_wanted)));

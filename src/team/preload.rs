@@ -27,12 +27,10 @@ use crate::transport::ucx;
 pub fn preload(config: &Config) -> Result<()> {
     // UCC brings the UCX that it was built for, and so comes first.
     ucc::load_if_selected(&config.clone().with_merged_rules())?;
-    match config.transport {
-        TransportChoice::Ucx => ucx::describe(config.ucx_library.as_deref()).map(drop),
-        TransportChoice::Auto => {
-            ucx::gives_rdma(config);
-            Ok(())
-        }
-        TransportChoice::Tcp => Ok(()),
+    if config.transport == TransportChoice::Ucx {
+        ucx::describe(config.ucx_library.as_deref())?;
     }
+    // Finding out whether there is RDMA loads UCX.
+    ucx::Rdma::if_relevant(config);
+    Ok(())
 }

@@ -27,6 +27,7 @@ use crate::engine::Engine;
 use crate::engine::progress_thread::ProgressThread;
 use crate::error::{Error, Result};
 use crate::fault::neighbours;
+use crate::os::warn_user;
 use crate::transport::{Connector, ucx};
 
 /// How often a joiner registers, if each time the team loses a rank or a joiner while admitting it.
@@ -45,7 +46,11 @@ impl StartingRank {
     pub fn new(config: Config, rank: usize, size: usize) -> Result<StartingRank> {
         preload(&config)?;
         let mut info = PeerInfo::new(&config, rank, size)?;
-        info.uses_rdma = config.transport == TransportChoice::Auto && ucx::gives_rdma(&config);
+        match ucx::Rdma::if_relevant(&config) {
+            Some(ucx::Rdma::Usable(_)) => info.uses_rdma = true,
+            Some(unusable @ ucx::Rdma::Unusable { .. }) if rank == 0 => warn_user(unusable),
+            _ => {}
+        }
         let config = config.with_merged_rules();
         let progress_thread = ProgressThread::get()
             .map_err(|error| Error::system("starting the progress thread", error))?;

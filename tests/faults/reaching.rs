@@ -138,17 +138,30 @@ const MOCK_SYSFS: &str = "mount -t tmpfs class /sys/class; mkdir /sys/class/net
     mkdir -p /sys/class/infiniband/efa_0/ports/1 /sys/class/infiniband/efa_0/device/net/eth0
     cd /sys/class/infiniband/efa_0; echo '4: ACTIVE' >ports/1/state; ln -s efa device/driver";
 
+/// Gives this host a `/dev` that has the named files of RDMA devices.
+const MOCK_DEV: &str = "mount -t tmpfs dev /mnt; mkdir /mnt/infiniband; cd /mnt/infiniband
+    touch ../null $FILES; mount --bind /dev/null ../null; mount --rbind /mnt /dev";
+
 #[test]
 #[ignore = "needs user namespaces"]
-fn a_container_that_sees_an_rdma_device_but_cannot_use_it_takes_tcp() {
+fn rdma_that_cannot_be_used_gives_way_to_tcp_with_a_warning() {
     let work = || {
-        shell(&format!(
-            "{MOCK_SYSFS}; [ ! -e /dev/infiniband ] || mount -t tmpfs x /dev/infiniband"
-        ));
+        shell(&format!("{MOCK_SYSFS}; {MOCK_DEV}"));
         talk_to_all(Config::from_env().unwrap());
-        assert!(!common::process::mappings().iter().any(|it| it.contains("libucp")));
+        let is_loaded = common::process::mappings().iter().any(|it| it.contains("libucp"));
+        assert_eq!(is_loaded, variable("WHY") == "ucx_info");
+        println!("expected: {}", variable("WHY"));
     };
-    as_hosts(2, &[""], work, all_succeed);
+    let settings = [
+        "WHY=/dev/infiniband",
+        "WHY=ucx_info FILES=uverbs0",
+        "WHY=Install FILES=uverbs0 UNISONO_UCX_LIBRARY=/absent",
+    ];
+    as_hosts(2, &settings, work, |endings| {
+        assert_lost(endings, &[]);
+        let (warning, why) = endings[0].output.split_once("expected: ").unwrap();
+        assert_says(warning, &["RDMA of efa_0:1 is unused", why.trim()]);
+    });
 }
 
 /// UCX does not find the mock device, and uses eth0. But it has been started without events.

@@ -5,7 +5,7 @@ use unisono::{Comm, Config, Error};
 
 use crate::shortages::limit;
 use crate::support::*;
-use common::process::{descriptors, mappings};
+use common::process::{descriptors, listening_addresses, mappings};
 use common::{self, assert_says};
 
 #[test]
@@ -47,5 +47,16 @@ fn offload_to_multicast_gets_a_context_for_a_single_thread() {
         assert_lost(endings, &[]);
         let created = endings[0].output.lines().find(|it| it.contains("created ucc context"));
         assert_says(created.unwrap().to_lowercase(), &["single"]);
+    });
+}
+
+#[test]
+#[ignore = "needs UCC"]
+fn offload_keeps_to_the_range_of_ports() {
+    let settings = "UNISONO_HOST={rank} UNISONO_ALGORITHMS=allreduce=ucc UNISONO_PORTS=21000-21099";
+    common::jobs([2]).variants([settings]).run(async |mut comm| {
+        add_up(&mut comm, 1 << 20).await.unwrap();
+        let ports = Vec::from_iter(listening_addresses().iter().map(|it| it.port()));
+        assert!(ports.len() > 1 && ports.iter().all(|it| (21000..21100).contains(it)), "{ports:?}");
     });
 }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::devices::{UcxDevices, names};
 use super::sys::{self, Ucp};
 use super::{library, settings};
-use crate::config::Config;
+use crate::config::{Config, NamedDevices, TransportChoice};
 use crate::error::{Error, Reason, Result};
 use crate::os::network::{Devices, RdmaPort, can_open_rdma_devices};
 use crate::os::{machine, process, variable};
@@ -96,7 +96,7 @@ pub(super) fn check_descriptors(devices: usize) -> Result<()> {
 pub(super) fn devices_here(config: &Config) -> UcxDevices {
     let all = Devices::here();
     let numa_node = (all.rdma.len() > 1).then(machine::numa_node).flatten();
-    UcxDevices::among(all, config, numa_node, |ports| has_rdma(config, ports))
+    UcxDevices::among(all, config, numa_node, |ports| check_rdma(config, ports).is_ok())
 }
 
 /// The devices that UCX may use, as a value for `UCX_NET_DEVICES`.
@@ -104,25 +104,62 @@ pub(crate) fn device_list(config: &Config) -> String {
     devices_here(config).list
 }
 
-/// Whether the job may have other machines, and UCX has RDMA on a network that it may use. UCX is loaded
-/// only if that network has an RDMA port.
-pub(crate) fn gives_rdma(config: &Config) -> bool {
-    let may_use = !config.is_on_one_machine && config.unencrypted_network().is_some();
-    may_use && has_rdma(config, &devices_here(config).rdma)
+/// Whether UCX gives this rank RDMA to other machines. It displays as a sentence for the user.
+#[derive(strum::Display)]
+pub(crate) enum Rdma {
+    #[strum(to_string = "this machine has no active port")]
+    Absent,
+    #[strum(to_string = "unused. It needs UNISONO_NETWORK to name one of {0}, and no encryption")]
+    Unnamed(String),
+    #[strum(to_string = "the RDMA of {ports} is unused, and TCP takes its place: {cause}")]
+    Unusable { ports: String, cause: String },
+    #[strum(to_string = "through UCX, on {0}")]
+    Usable(String),
 }
 
-/// Whether UCX can use one of `ports`. That sysfs lists them does not show it: a container may lack the
-/// device files, and UCX may have been built without InfiniBand. So a context is made for them alone.
-fn has_rdma(config: &Config, ports: &[RdmaPort]) -> bool {
-    static KNOWN: Mutex<BTreeMap<String, bool>> = Mutex::new(BTreeMap::new());
-    let is_possible = !ports.is_empty()
-        && can_open_rdma_devices()
-        && settings::allows_rdma(user_setting("TLS").as_deref())
-        && check_descriptors(ports.len()).is_ok();
-    let Some(Ok(ucp)) = is_possible.then(|| library::load(config.ucx_library.as_deref())) else {
-        return false;
+impl Rdma {
+    /// UCX is loaded only if a network that it may use has an RDMA port.
+    pub fn here(config: &Config) -> Rdma {
+        let list = |ports: &[RdmaPort]| Vec::from_iter(names(ports)).join(", ");
+        let mut all = Devices::here();
+        all.rdma.retain(|port| port.is_active);
+        let named = match (config.unencrypted_network(), &config.network) {
+            (Some(network), Some(_)) => NamedDevices::among(&all, &network).devices.rdma,
+            _ => devices_here(config).rdma,
+        };
+        match (named.is_empty(), all.rdma.is_empty()) {
+            (true, true) => Rdma::Absent,
+            (true, false) => Rdma::Unnamed(list(&all.rdma)),
+            _ => match check_rdma(config, &named) {
+                Ok(()) => Rdma::Usable(list(&named)),
+                Err(cause) => Rdma::Unusable { ports: list(&named), cause },
+            },
+        }
+    }
+
+    /// As [`here`](Self::here), if the job's choice of a transport rests on it.
+    pub fn if_relevant(config: &Config) -> Option<Rdma> {
+        let may_use = config.transport == TransportChoice::Auto && !config.is_on_one_machine;
+        (may_use && config.unencrypted_network().is_some()).then(|| Rdma::here(config))
+    }
+}
+
+/// Fails unless UCX can use one of `ports`. That sysfs lists them does not show it: a container may lack
+/// the device files, and UCX may have been built without InfiniBand. So a context is made for them alone.
+fn check_rdma(config: &Config, ports: &[RdmaPort]) -> Result<(), String> {
+    static KNOWN: Mutex<BTreeMap<String, Result<(), String>>> = Mutex::new(BTreeMap::new());
+    if !can_open_rdma_devices() {
+        return Err("this process lacks the files in /dev/infiniband".into());
+    }
+    if !settings::allows_rdma(user_setting("TLS").as_deref()) {
+        return Err("UCX_TLS rules it out".into());
+    }
+    let ucp =
+        check_descriptors(ports.len()).and_then(|()| library::load(config.ucx_library.as_deref()));
+    let ucp = ucp.map_err(|error| error.to_string())?;
+    let try_out = |list: &String| {
+        let made = Context::new(ucp, false, &[("TLS", "ib".into()), ("NET_DEVICES", list.clone())]);
+        made.map(drop).map_err(|cause| format!("UCX cannot open it ({cause}). See `ucx_info -d`"))
     };
-    *KNOWN.lock().entry(Vec::from_iter(names(ports)).join(",")).or_insert_with_key(|list| {
-        Context::new(ucp, false, &[("TLS", "ib".into()), ("NET_DEVICES", list.clone())]).is_ok()
-    })
+    KNOWN.lock().entry(Vec::from_iter(names(ports)).join(",")).or_insert_with_key(try_out).clone()
 }

@@ -16,7 +16,7 @@ mod sys;
 mod worker;
 
 pub(crate) use connection::Connection;
-pub(crate) use context::{device_list, gives_rdma};
+pub(crate) use context::{Rdma, device_list};
 pub(crate) use endpoint::Ucx;
 pub(crate) use library::describe;
 pub(crate) use request::Owner;
