@@ -48,12 +48,12 @@ impl Context {
         {
             return Ok(idle);
         }
-        // UCC has no call by which to change the settings of its UCX.
+        // UCC has no call by which to change the settings of its UCX, which only reads the environment.
         if let Some(ports) = config.ports.as_ref().filter(|_| variable(PORTS).is_none()) {
             // UCX would look for a free port for ever.
             let free = config.ports_to_try().find_map(claim_port);
             free.ok_or_else(|| config.no_port(std::io::ErrorKind::AddrInUse.into()))?;
-            set_default(&format!("UCC_{PORTS}"), &format!("{}-{}", ports.start(), ports.end()));
+            set_default(PORTS, &format!("{}-{}", ports.start(), ports.end()));
         }
         let instance = library.for_multicast.filter(|_| is_joint).unwrap_or(library.handle);
         let mask = if is_joint { sys::CONTEXT_PARAM_FIELD_OOB } else { 0 };
