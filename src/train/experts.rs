@@ -70,7 +70,7 @@ impl Routing {
     }
 
     /// How many of `choices` name each expert.
-    pub(super) fn count(team: &Comm, experts: usize, choices: &[usize]) -> Result<Vec<usize>> {
+    fn count(team: &Comm, experts: usize, choices: &[usize]) -> Result<Vec<usize>> {
         let refuse = |problem| invalid(team, "Routing::new", problem);
         if experts > MOST_EXPERTS {
             return Err(refuse(format!("got {experts} experts. Keep to 2^20")));
@@ -85,7 +85,7 @@ impl Routing {
     }
 
     /// `all` has each rank's [`count`](Self::count).
-    pub(super) fn of_counts(team: &Comm, all: &[Vec<usize>], choices: &[usize]) -> Result<Routing> {
+    fn of_counts(team: &Comm, all: &[Vec<usize>], choices: &[usize]) -> Result<Routing> {
         if let Some(other) = all.iter().position(|it| it.len() != all[0].len()) {
             let calls =
                 [0, other].map(|rank| format!("Routing::new with {} experts", all[rank].len()));

@@ -3,13 +3,19 @@
 //! - [`Comm::allreduce_tensor`](crate::Comm::allreduce_tensor) and the like take any view of a
 //!   tensor.
 //! - [`DataParallel`] takes the place of an optimiser.
-//! - [`TensorParallel`] has collectives that `backward` goes through.
+//! - [`TensorParallel`] has collectives that `backward` goes through, and a mixture of experts.
+//! - [`MeshParallel`] and [`Layers`] train a model whose parameters are placed on a mesh.
+//! - [`SyncBatchNorm`] normalises by the samples of all ranks.
 //!
 //! Tensors on a GPU need feature `candle-cuda`. Everything here returns candle's own `Result`, which
 //! `?` also turns this crate's errors into. [`team_error`] gets those back out.
 
+mod batch_norm;
 mod collectives;
 mod data_parallel;
+mod experts;
+mod layers;
+mod mesh_parallel;
 mod storage;
 mod stream_order;
 mod tensor_parallel;
@@ -17,8 +23,11 @@ mod widening;
 
 use std::io;
 
+pub use batch_norm::SyncBatchNorm;
 pub use collectives::TensorOp;
 pub use data_parallel::DataParallel;
+pub use layers::{Layer, Layers};
+pub use mesh_parallel::MeshParallel;
 pub use tensor_parallel::TensorParallel;
 
 use crate::Error;

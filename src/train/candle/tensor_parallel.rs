@@ -102,7 +102,7 @@ impl TensorParallel {
         }
     }
 
-    fn lock_comm(&self) -> crate::Result<CommGuard<'_>> {
+    pub(super) fn lock_comm(&self) -> crate::Result<CommGuard<'_>> {
         let _outer = self.0.outer.lock();
         let comm = self.0.comm.try_lock().ok_or_else(|| Error::InvalidArgument {
             rank: self.rank(),
@@ -180,13 +180,13 @@ impl TensorParallel {
     /// Marks the next collective as one of a backward pass, since that of a forward pass often has
     /// the same shape. Otherwise a rank that left out `backward` would add its activations to the
     /// others' gradients.
-    fn in_backward(&self) -> Result<&TensorParallel> {
+    pub(super) fn in_backward(&self) -> Result<&TensorParallel> {
         self.lock_comm()?.mark_order("a collective in `backward`");
         Ok(self)
     }
 
     /// Enters a fresh `output` into the graph, as if one operation had made it from `input`.
-    fn add_to_graph(
+    pub(super) fn add_to_graph(
         &self,
         input: &Tensor,
         output: Tensor,
@@ -202,7 +202,7 @@ impl TensorParallel {
 }
 
 /// Both locks. The fields are dropped in this order, so the next thread finds `comm` unlocked.
-struct CommGuard<'a> {
+pub(super) struct CommGuard<'a> {
     comm: MutexGuard<'a, Comm>,
     identity: &'a Mutex<Identity>,
     _outer: ReentrantMutexGuard<'a, ()>,

@@ -26,6 +26,7 @@ macro_rules! on_each_device {
 }
 
 mod data_parallel;
+mod mesh;
 mod tensor_parallel;
 mod tensors;
 

@@ -1,0 +1,175 @@
+//! [`MeshParallel`]: an optimiser for parameters that are placed on a mesh.
+
+use std::fmt;
+
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_nn::Optimizer;
+
+use super::stream_order::in_stream_order;
+use crate::Error;
+use crate::train::checks::or_abort;
+use crate::train::{Mesh, MeshGradients, Options, Parameter, Part};
+
+/// Keeps this rank's part of each parameter in a variable, and steps one of candle's optimisers on the
+/// gradients that [`MeshGradients`] gives. The optimiser must treat each element independently.
+///
+/// The variables are of `f32`. A model that computes in `bf16` converts them with `to_dtype`, which
+/// makes them its master weights. Gradients on a GPU are averaged by way of the host.
+///
+/// ```
+/// use candle_core::{Device, Result, Tensor};
+/// use candle_nn::AdamW;
+/// use unisono::train::candle::{MeshParallel, TensorParallel};
+/// use unisono::train::{Parameter, Part};
+///
+/// async fn train(comm: &mut unisono::Comm, batch: &Tensor) -> Result<()> {
+///     let mut mesh = comm.mesh([("data", 2), ("tensor", 4)]).await?;
+///     let team = TensorParallel::new(mesh.split(&["tensor"]).await?);
+///     let model = [
+///         Parameter::new("up", [64, 250]).divided("tensor", 1),
+///         Parameter::new("down", [250, 64]).divided("tensor", 0),
+///     ];
+///     let initial = |part: &Part| Tensor::randn(0_f32, 0.02, part.extents(), &Device::Cpu);
+///     let mut optimizer = MeshParallel::<AdamW>::new(&mut mesh, &model, initial, Default::default()).await?;
+///     let hidden = team.replicate(batch)?.matmul(optimizer.variable(0)?)?.relu()?;
+///     let loss = team.sum(&hidden.matmul(optimizer.variable(1)?)?)?.sqr()?.mean_all()?;
+///     optimizer.accumulate(&loss)?;
+///     let _norm = optimizer.step(1.0).await?;
+///     Ok(())
+/// }
+/// ```
+pub struct MeshParallel<O> {
+    /// `None` for a parameter that is only on other ranks.
+    variables: Vec<Option<Var>>,
+    pub(super) gradients: MeshGradients<f32>,
+    pub(super) device: Device,
+    optimizer: O,
+}
+
+impl<O: Optimizer> MeshParallel<O> {
+    /// Makes the variables and the optimiser. Collective over the mesh.
+    ///
+    /// `initial` gives the values of each part that this rank has, in the shape of its
+    /// [`extents`](Part::extents), and all on one device. Replicas then get those of the first.
+    ///
+    /// # Errors
+    /// As for [`MeshGradients::register`]. An error from `initial`, or a tensor of another shape or
+    /// device, aborts the mesh's teams.
+    ///
+    /// # Cancel safety
+    /// Dropping it ends the mesh's teams.
+    pub async fn new(
+        mesh: &mut Mesh,
+        parameters: &[Parameter],
+        mut initial: impl FnMut(&Part) -> Result<Tensor>,
+        config: O::Config,
+    ) -> Result<MeshParallel<O>> {
+        let mut gradients = MeshGradients::register(mesh, parameters, Options::default()).await?;
+        let handle = mesh.all.abort_handle();
+        let making = async move {
+            let (mut parts, mut values, mut device) = (Vec::new(), Vec::new(), None);
+            for parameter in parameters {
+                let part = mesh.part(parameter)?;
+                let tensor = part.bounds().map(|_| initial(&part)).transpose()?;
+                if let Some(tensor) = &tensor {
+                    check_initial(&part, tensor, device.get_or_insert(tensor.device().clone()))?;
+                }
+                values.push(tensor.as_ref().map_or(Ok(Vec::new()), on_host)?);
+                parts.push(part);
+            }
+            gradients.broadcast(&mut values).await?;
+
+            let device = device.unwrap_or(Device::Cpu);
+            let variables = parts.iter().zip(values).map(|(part, values)| {
+                part.bounds().map(|_| Var::from_vec(values, part.extents(), &device)).transpose()
+            });
+            let variables = variables.collect::<Result<Vec<_>>>()?;
+            let optimizer = O::new(variables.iter().flatten().cloned().collect(), config)?;
+            Ok(MeshParallel { variables, gradients, device, optimizer })
+        };
+        or_abort(handle, "MeshParallel::new", making).await
+    }
+
+    /// Ends the step, clips the gradients to a norm of `limit`, and steps the optimiser. Collective
+    /// over the mesh. It gives the norm before clipping. If that is not finite, no weight is changed.
+    ///
+    /// # Errors
+    /// As for [`MeshGradients::finish_clipped`], and the optimiser's.
+    ///
+    /// # Cancel safety
+    /// As for `finish_clipped`. No weight is changed before the last collective has ended.
+    pub async fn step(&mut self, limit: f64) -> Result<f64> {
+        let finishing = async { Ok(self.gradients.finish_clipped(limit).await?) };
+        let (pieces, norm) = in_stream_order(&self.device, finishing).await?;
+        if norm.is_finite() {
+            let mut store = GradStore::default();
+            for piece in pieces {
+                let variable = self.variables[piece.parameter].as_ref().expect("it has a part");
+                store.insert(
+                    variable,
+                    Tensor::from_slice(piece.gradient, variable.shape(), &self.device)?,
+                );
+            }
+            self.optimizer.step(&store)?;
+        }
+        Ok(norm)
+    }
+}
+
+impl<O> MeshParallel<O> {
+    /// This rank's part of a parameter, which is named by its place in the list.
+    ///
+    /// # Errors
+    /// If there is no such parameter, or it is only on other ranks.
+    pub fn variable(&self, parameter: usize) -> Result<&Var> {
+        let missing =
+            || Error::plan(format_args!("this rank has no part of parameter {parameter}"));
+        Ok(self.variables.get(parameter).and_then(Option::as_ref).ok_or_else(missing)?)
+    }
+
+    /// Adds the gradients of `loss` to this rank's. A step may have any number of micro-batches.
+    pub fn accumulate(&mut self, loss: &Tensor) -> Result<()> {
+        let store = loss.backward()?;
+        for (parameter, variable) in self.variables.iter().enumerate() {
+            if let Some(gradient) = variable.as_ref().and_then(|it| store.get(it)) {
+                self.gradients.add(parameter, &on_host(gradient)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A copy on the host of this rank's part of each parameter, as for a checkpoint.
+    pub fn parts(&self) -> Result<Vec<Vec<f32>>> {
+        self.variables.iter().map(|it| it.as_deref().map_or(Ok(Vec::new()), on_host)).collect()
+    }
+
+    /// The optimiser, to set its learning rate or to reach its state. It got the variables of this
+    /// rank in the order of the list.
+    pub fn optimizer(&mut self) -> &mut O {
+        &mut self.optimizer
+    }
+}
+
+fn check_initial(part: &Part, tensor: &Tensor, device: &Device) -> crate::Result<()> {
+    let (given, expected) = (tensor.dims(), part.extents());
+    if given == expected && tensor.device().same_device(device) {
+        return Ok(());
+    }
+    Err(Error::plan(format_args!(
+        "the part of {:?} was given as {given:?} on {:?}. Give {expected:?} on {:?}",
+        part.name(),
+        tensor.device().location(),
+        device.location()
+    )))
+}
+
+pub(super) fn on_host(tensor: &Tensor) -> Result<Vec<f32>> {
+    tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1()
+}
+
+impl<O> fmt::Debug for MeshParallel<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MeshParallel").field("gradients", &self.gradients).finish_non_exhaustive()
+    }
+}
