@@ -5,7 +5,12 @@ use candle_core::{DType, Result, Tensor};
 
 /// Converts floats of 16 and 8 bits to `f32`. Other tensors are not copied.
 pub fn widened(tensor: &Tensor) -> Result<Tensor> {
-    tensor.to_dtype(if tensor.dtype() == DType::F64 { DType::F64 } else { DType::F32 })
+    tensor.to_dtype(wide(tensor.dtype()))
+}
+
+/// The type that [`widened`] gives.
+pub fn wide(dtype: DType) -> DType {
+    if dtype == DType::F64 { DType::F64 } else { DType::F32 }
 }
 
 /// The product, rounded once to `dtype`.

@@ -2,7 +2,7 @@
 
 use common::{assert_says, jobs};
 use unisono::Error;
-use unisono::train::{Gradients, Options, Parameter};
+use unisono::train::{Checkpoints, Gradients, MeshGradients, Options, Parameter, ShardedLayers};
 
 use super::indices;
 
@@ -95,5 +95,33 @@ fn a_failure_along_one_axis_ends_the_waits_along_the_others() {
             assert_says(never.await.unwrap_err(), &["rank 3", "on purpose"]);
         }
         comm.shrink().await.unwrap().barrier().await.unwrap();
+    });
+}
+
+#[test]
+fn the_calls_can_be_made_in_a_spawned_task() {
+    jobs([2]).variants([""]).run(async |mut comm| {
+        let task = async move {
+            let (folder, _kept) = common::shared_folder(&mut comm).await;
+            let mut mesh = comm.mesh([("shard", 2)]).await?;
+            let model = [Parameter::new("weight", [2]).divided("shard", 0)];
+            let (part, mut own) = (mesh.part(&model[0])?, [vec![comm.rank() as f32]]);
+            let mut gradients =
+                MeshGradients::register(&mut mesh, &model, Options::default()).await?;
+            let mut shards = ShardedLayers::<f32>::new(&mut mesh, "shard", &model).await?;
+            let layer = async |_, weights: &[&[f32]], sums: &mut [&mut [f32]]| {
+                sums[0].copy_from_slice(weights[0]);
+                unisono::Result::<()>::Ok(())
+            };
+            shards.backward(&own, &[[0]], &mut gradients, layer).await?;
+            let (_, norm) = gradients.finish_clipped(1.0).await?;
+            let mut checkpoints = Checkpoints::open(&mut comm, folder).await?;
+            checkpoints.save(1, &[part.source(&own[0])], []).await?;
+            let latest = checkpoints.latest().await?.unwrap();
+            latest.load(&mut comm, &mut [part.target(&mut own[0])]).await?;
+            comm.restore(&mut Some(1), &mut [part.target(&mut own[0])]).await?;
+            comm.reshard(&[], &mut []).await.map(|_| norm)
+        };
+        assert_eq!(tokio::spawn(task).await.unwrap(), Ok(1.0));
     });
 }

@@ -171,8 +171,8 @@ fn damage_is_an_error_that_names_the_file_and_the_previous_checkpoint_stays() {
     });
 }
 
-/// A limit on the length of rank 1's files stands for its full disk. Over UCX a rank has no memory
-/// file that the limit would hit.
+/// A limit on the length of rank 1's files stands for its full disk. The ranks are apart, so
+/// that the limit does not hit shared memory too.
 #[test]
 fn a_full_disk_fails_the_save_on_all_ranks_and_leaves_nothing() {
     jobs([2]).variants(["UNISONO_HOST={rank}"]).run(async |mut comm| {

@@ -36,6 +36,8 @@ impl<O: Optimizer> DataParallel<O> {
             }
         }
         self.optimizer.step(&wide)?;
-        narrow.into_iter().try_for_each(|(own, master)| own.set(&master.detach().to_dtype(own.dtype())?))
+        narrow
+            .into_iter()
+            .try_for_each(|(own, master)| own.set(&master.detach().to_dtype(own.dtype())?))
     }
 }

@@ -3,9 +3,11 @@
 //! A step has three parts. `accumulate` adds a micro-batch's gradients to this rank's sums.
 //! `average` joins the sums into buckets and reduces each (`averaging`). `step` runs the wrapped
 //! optimiser. If that is sharded, it was made on flat copies of this rank's parts of the variables,
-//! and the step ends by allgathering those into the model (`shards`).
+//! and the step ends by allgathering those into the model (`shards`). For narrow floats it was made on
+//! `f32` copies (`masters`).
 
 mod averaging;
+mod masters;
 mod shards;
 
 use std::any::type_name;
@@ -48,6 +50,9 @@ use crate::{Comm, Reduce};
 /// }
 /// ```
 ///
+/// For a variable of 16 or 8 bits, the optimiser gets an `f32` copy, its master weights. Steps that
+/// are too small for the variable add up there.
+///
 /// The `async` methods are collective. They run in a team of their own, so other collectives may be
 /// made between them in any order.
 ///
@@ -65,9 +70,11 @@ pub struct DataParallel<O> {
     compressor: Option<Compressor>,
     /// The model's float variables, in the order of their names.
     variables: Vec<Var>,
-    /// What the optimiser has of each variable: the variable itself, or if sharded a flat copy of
+    /// What this rank updates of each variable: the variable itself, or if sharded a flat copy of
     /// this rank's part, or `None` if that part is empty.
     own: Vec<Option<Var>>,
+    /// What the optimiser has of each: the same, or for a narrow float its master weights.
+    optimized: Vec<Option<Var>>,
     /// This step's sum of gradients for each variable. The tensors are fresh (see `storage`), so
     /// one that fills a bucket can be reduced without a copy. A sum of several narrow gradients is
     /// in `f32`.
@@ -149,7 +156,9 @@ impl<O: Optimizer> DataParallel<O> {
             plan.piece(parameter, variable)?.map(|piece| Var::from_tensor(&piece)).transpose()
         });
         let own = own.collect::<Result<Vec<_>>>()?;
-        let optimizer = O::new(own.iter().flatten().cloned().collect(), config)?;
+        let optimized = own.iter().map(|own| own.as_ref().map(masters::for_optimizer).transpose());
+        let optimized = optimized.collect::<Result<Vec<_>>>()?;
+        let optimizer = O::new(optimized.iter().flatten().cloned().collect(), config)?;
         let sums = vec![None; variables.len()];
         Ok(DataParallel {
             comm,
@@ -160,6 +169,7 @@ impl<O: Optimizer> DataParallel<O> {
             steps_on_buckets: None,
             variables,
             own,
+            optimized,
             sums,
             optimizer,
             is_in_call: false,
@@ -310,7 +320,7 @@ impl<O: Optimizer> DataParallel<O> {
         self.steps_on_buckets = self.steps_on_buckets.map(|steps| steps + 1);
         let stepped = match self.plan.is_sharded {
             true => self.sharded_step(gradients).await,
-            false => self.optimizer.step(gradients),
+            false => self.step_optimizer(gradients),
         };
         self.is_in_call = false;
         stepped

@@ -1,13 +1,15 @@
 //! Converting between whole tensors and the parts of them that a sharded optimiser has.
 
 use std::collections::HashMap;
+use std::convert::identity;
 
 use candle_core::backprop::GradStore;
-use candle_core::{Result, Shape, Tensor};
+use candle_core::{DType, Result, Shape, Tensor};
 use candle_nn::Optimizer;
 
 use super::DataParallel;
 use crate::train::candle::storage::{Pending, TensorCall, WaitMode, start};
+use crate::train::candle::widening::{wide, widened};
 use crate::train::checks::{invalid, refuse};
 use crate::train::plan::{BucketLayout, BucketPlan, Entry, block};
 
@@ -22,7 +24,8 @@ impl<O: Optimizer> DataParallel<O> {
         self.owned().map(|parameter| &*self.plan.parameters[parameter].name)
     }
 
-    /// The part of `whole` that this rank's optimiser has of the variable `name`.
+    /// The part of `whole` that this rank's optimiser has of the variable `name`. For a narrow variable
+    /// the part is in `f32`, as the master weights are, and `whole` may have either type.
     ///
     /// # Errors
     /// A bad argument if `whole` is unlike that variable, or this rank has no part of it.
@@ -30,9 +33,17 @@ impl<O: Optimizer> DataParallel<O> {
         let call = "DataParallel::part_of";
         let found = self.plan.parameters.binary_search_by(|it| it.name.as_str().cmp(name)).ok();
         if let Some(parameter) = found {
-            self.check_like(call, parameter, whole, &self.variables[parameter])?;
+            let variable = &self.variables[parameter];
+            // Only the type of a master is needed, so a view of one element stands for it.
+            let master = Tensor::zeros((), wide(variable.dtype()), variable.device())?;
+            let like = if whole.dtype() == variable.dtype() {
+                variable
+            } else {
+                &master.broadcast_as(variable.shape())?
+            };
+            self.check_like(call, parameter, whole, like)?;
             if let Some(piece) = self.plan.piece(parameter, whole)? {
-                return Ok(piece);
+                return widened(&piece);
             }
         }
         Err(invalid(&self.comm, call, format!("this rank has no part of {name:?}. See `names`")))?
@@ -62,7 +73,7 @@ impl<O: Optimizer> DataParallel<O> {
         let mut pieces = vec![None; self.variables.len()];
         let checked = self.owned().zip(parts).try_for_each(|(parameter, part)| {
             pieces[parameter] = Some(part.clone());
-            self.own[parameter]
+            self.optimized[parameter]
                 .iter()
                 .try_for_each(|own| self.check_like(call, parameter, part, own))
         });
@@ -78,7 +89,7 @@ impl<O: Optimizer> DataParallel<O> {
             let mut all = HashMap::new();
             // One bucket at a time, so that the other ranks never hold more than that.
             for bucket in 0..self.plan.buckets.len() {
-                let wholes = self.start_allgather(bucket, &pieces)?.await?;
+                let wholes = self.start_allgather(bucket, &pieces, wide)?.await?;
                 for (parameter, whole) in wholes.into_iter().filter(|_| is_root) {
                     all.insert(self.plan.parameters[parameter].name.clone(), whole);
                 }
@@ -104,13 +115,13 @@ impl<O: Optimizer> DataParallel<O> {
                 is_updated[parameter] = true;
             }
         }
-        self.optimizer.step(gradients)?;
+        self.step_optimizer(gradients)?;
 
         let is_updated = self.on_any_rank(is_updated).await?;
         let pieces = Vec::from_iter(self.own.iter().map(|own| own.as_deref().cloned()));
         let mut pending = Vec::new();
         for bucket in self.plan.buckets_with(&is_updated) {
-            pending.push(self.start_allgather(bucket, &pieces)?);
+            pending.push(self.start_allgather(bucket, &pieces, identity)?);
         }
         for wholes in pending {
             for (parameter, whole) in wholes.await? {
@@ -123,15 +134,16 @@ impl<O: Optimizer> DataParallel<O> {
     }
 
     /// Starts to allgather the whole tensors of a bucket's parameters. `pieces` has this rank's
-    /// part of each parameter.
+    /// part of each parameter, in the type that `dtype` gives for the variable's.
     fn start_allgather(
         &mut self,
         bucket: usize,
         pieces: &[Option<Tensor>],
+        dtype: fn(DType) -> DType,
     ) -> Result<Pending<Vec<(usize, Tensor)>>> {
         let layout = &self.plan.buckets[bucket];
         let model = &self.variables[layout.entries[0].parameter];
-        let fresh = Tensor::zeros(layout.own.len(), model.dtype(), model.device())?;
+        let fresh = Tensor::zeros(layout.own.len(), dtype(model.dtype()), model.device())?;
         let mut entries = Vec::new();
         for entry in &layout.entries {
             if let Some(piece) = &pieces[entry.parameter] {
