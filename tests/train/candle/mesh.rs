@@ -175,8 +175,9 @@ async fn batch_normalisation_is_one_model(mut comm: Comm, device: Device) -> Res
         SyncBatchNorm::new(&TensorParallel::new(comm.duplicate().await?), 3, 1e-5, shared)?;
     let mut reference = SGD::new(maps[0].all_vars(), 0.5)?;
     let mut optimizer = DataParallel::<SGD>::new(&mut comm, &maps[1], 0.5).await?;
-    let border =
-        |rank: usize| 10 * rank * rank / comm.size().pow(2) + usize::from(rank % comm.size() > 0);
+    let border = |rank: usize| {
+        10 * rank * rank / comm.size().pow(2) + usize::from(!rank.is_multiple_of(comm.size()))
+    };
     let (start, len) = (border(comm.rank()), border(comm.rank() + 1) - border(comm.rank()));
     for _ in 0..5 {
         reference.backward_step(&loss(&scales[0], &plain, 0, 10, true)?)?;

@@ -149,7 +149,8 @@ fn damage_is_an_error_that_names_the_file_and_the_previous_checkpoint_stays() {
             }
         };
         let (index, file) = ("index.json", "rank-00001.safetensors");
-        let cases: [(_, &dyn Fn(&Path), _); 7] = [
+        type Damage<'a> = &'a dyn Fn(&Path);
+        let cases: [(_, Damage, _); 7] = [
             (file, &|path| edit(path, |it| *it.last_mut().unwrap() ^= 1), "have changed"),
             (file, &|path| edit(path, |it| it[12] ^= 1), "have changed"),
             (file, &|path| edit(path, |it| it.truncate(100)), "it has 100 bytes"),

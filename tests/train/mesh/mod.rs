@@ -33,7 +33,7 @@ const AXES: [&str; 3] = ["a", "b", "c"];
 /// Axes with random sizes that multiply to `ranks`, and a last one that lets them span hosts.
 fn random_axes(random: &mut fastrand::Rng, mut ranks: usize) -> Vec<(&'static str, usize)> {
     let mut sizes = [1; 3];
-    for factor in 2..=ranks {
+    for factor in [2, 3, 5, 7] {
         while ranks.is_multiple_of(factor) {
             sizes[random.usize(..3)] *= factor;
             ranks /= factor;
