@@ -19,6 +19,7 @@ mod mesh_parallel;
 mod storage;
 mod stream_order;
 mod tensor_parallel;
+mod waiting;
 mod widening;
 
 use std::io;
