@@ -85,7 +85,8 @@ impl Diagnosis {
     #[doc(hidden)]
     pub fn place_among_doctors() -> Option<(usize, Config)> {
         let config = Config::from_env().ok()?;
-        let launch = Launch::from_env(&config).ok().filter(|it| it.size > 1 && !is_rank_taken(it))?;
+        let launch =
+            Launch::from_env(&config).ok().filter(|it| it.size > 1 && !is_rank_taken(it))?;
         let job = Some(format!("{} (doctor)", launch.job));
         Some((launch.rank, Config { job, join: false, ..config }))
     }

@@ -20,15 +20,18 @@ impl Comm {
     /// Joins the job that this process was started in, with settings from the `UNISONO_*` variables.
     ///
     /// It works under `unisono run`, torchrun, srun, and Open MPI's and MPICH's launchers. A process
-    /// that was started alone is a team of one.
+    /// that was started alone is a team of one. A rank that is started again while its job runs waits
+    /// until the others call [`recover`](Self::recover) or [`grow`](Self::grow), and then
+    /// [is a joiner](Self::is_joiner).
     ///
     /// # Errors
     /// [`Error::Config`] for a bad setting, if another job holds the rendezvous, or if another process
     /// has this rank, as a program that a rank starts finds. [`Error::Unavailable`] if UCX is needed
-    /// and absent. [`Error::Timeout`] with the ranks that have not come within [`Config::timeout`].
+    /// and absent. [`Error::Timeout`] with the ranks that have not come within [`Config::start_timeout`].
     ///
     /// # Cancel safety
-    /// Dropping the future gives up, and the other ranks get an error.
+    /// Dropping the future gives up, and the other ranks get an error, or wait for this rank to be
+    /// started again.
     pub async fn from_env() -> Result<Comm> {
         Comm::connect(Config::from_env()?).await
     }

@@ -70,7 +70,7 @@ impl Comm {
         })
     }
 
-    /// Admits processes that connect with [`Config::join`](crate::Config::join) set, until the team
+    /// Admits restarted ranks, and processes with [`Config::join`](crate::Config::join) set, until the team
     /// has `size` ranks or `wait` has run out. Collective.
     ///
     /// If none came, it gives `None` and this team goes on. Otherwise it ends this team and returns
@@ -78,7 +78,8 @@ impl Comm {
     /// a few times that. If a rank is lost meanwhile, it may return what `shrink` would.
     ///
     /// # Errors
-    /// [`Error::Unavailable`], which leaves the team usable, if no rank can hold the rendezvous.
+    /// [`Error::Unavailable`], which leaves the team usable, if the team has no rendezvous or cannot
+    /// listen at it.
     /// Otherwise as any collective, and as [`shrink`](Self::shrink).
     ///
     /// # Cancel safety
@@ -109,7 +110,7 @@ impl Comm {
     /// A replacement gets the same team and the same [`succession`](Self::succession) from
     /// [`from_env`](Self::from_env), and goes on with the next collective. If a rank is lost during the
     /// wait, the others wait for its replacement too. One that is lost at the very end may be in the new
-    /// team, which then fails in turn and can be recovered again. If no rank can hold the rendezvous, this
+    /// team, which then fails in turn and can be recovered again. If the team has no rendezvous, this
     /// warns and returns the shrunk team.
     ///
     /// ```

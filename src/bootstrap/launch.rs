@@ -129,8 +129,9 @@ impl Launch {
             (Some(rendezvous), ..) => Some(rendezvous.clone()),
             (None, Some(true), Some((host, port))) => Some(beside_store(&host, port?)?),
             // A master on loopback is how PyTorch's users say that a job has one machine.
-            (None, None, Some((host, port))) => Some(beside_store(&host, port?)?)
-                .filter(|it| !stays_on_one_machine(Some(it))),
+            (None, None, Some((host, port))) => {
+                Some(beside_store(&host, port?)?).filter(|it| !stays_on_one_machine(Some(it)))
+            }
             (None, Some(true), None) => {
                 let problem =
                     "this job spans machines. Set it to HOST:PORT, a free port on rank 0's machine";

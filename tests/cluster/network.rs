@@ -41,6 +41,7 @@ pub fn with_network(test: impl FnOnce(&Network)) {
     let mut unshare = assert_cmd::Command::new("unshare");
     unshare.args("--map-root-user --net --mount --pid --kill-child --mount-proc".split(' '));
     unshare.args(["sh", "-c", "\"$@\"; exit $?", "sh"]).args(this_test()).env(IS_INSIDE, "1");
+    unshare.env("TEST_PROGRAMS_ARE_BUILT", "1");
     let output = unshare.timeout(std::time::Duration::from_secs(300)).output().unwrap();
     print!(
         "{}{}",

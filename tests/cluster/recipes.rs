@@ -35,7 +35,8 @@ fn install_example(network: &Network, example: std::path::PathBuf) {
 fn train_through_a_restart(network: &Network, containers: &[Container]) {
     let start = |Container { name, variables, command }: &Container| {
         let host = network.host();
-        let variables = String::from_iter(variables.iter().map(|(name, value)| format!("{name}='{value}' ")));
+        let variables =
+            String::from_iter(variables.iter().map(|(name, value)| format!("{name}='{value}' ")));
         let process = host.start(&format!("{variables} exec {}", command.join(" ")));
         (format!("10.0.0.{} {name}", host.number), process)
     };
@@ -59,19 +60,29 @@ fn the_kubernetes_manifest_trains_through_the_loss_of_pod_0() {
     let example = common::example!("elastic");
     with_network(|network| {
         install_example(network, example);
-        let documents = serde_norway::Deserializer::from_str(include_str!("../../deploy/kubernetes.yaml"));
+        let documents =
+            serde_norway::Deserializer::from_str(include_str!("../../deploy/kubernetes.yaml"));
         let documents = Vec::from_iter(documents.map(|it| Value::deserialize(it).unwrap()));
         let [service, job] = &documents[..] else { panic!("a service and a job") };
         let (name, pod) = (&job["metadata"]["name"], &job["spec"]["template"]["spec"]);
         assert_eq!(service["spec"]["clusterIP"], "None");
-        assert_eq!((&service["spec"]["selector"]["job-name"], &pod["subdomain"]), (name, &service["metadata"]["name"]));
+        assert_eq!(
+            (&service["spec"]["selector"]["job-name"], &pod["subdomain"]),
+            (name, &service["metadata"]["name"])
+        );
         assert_eq!(job["spec"]["parallelism"], job["spec"]["completions"]);
 
         let container = |index: u64| {
-            let value = |variable: &Value| match variable["valueFrom"]["fieldRef"]["fieldPath"].as_str() {
-                Some("metadata.annotations['batch.kubernetes.io/job-completion-index']") => index.to_string(),
+            let value = |variable: &Value| match variable["valueFrom"]["fieldRef"]["fieldPath"]
+                .as_str()
+            {
+                Some("metadata.annotations['batch.kubernetes.io/job-completion-index']") => {
+                    index.to_string()
+                }
                 Some("metadata.labels['batch.kubernetes.io/controller-uid']") => "4c1f9f0e".into(),
-                None if variable["valueFrom"]["secretKeyRef"].is_mapping() => "open-sesame\n".into(),
+                None if variable["valueFrom"]["secretKeyRef"].is_mapping() => {
+                    "open-sesame\n".into()
+                }
                 _ => text(&variable["value"]),
             };
             let variables = pod["containers"][0]["env"].as_sequence().unwrap().iter();
@@ -92,7 +103,8 @@ fn the_compose_file_trains_through_the_loss_of_container_0() {
     let example = common::example!("elastic");
     with_network(|network| {
         install_example(network, example);
-        let mut file: Value = serde_norway::from_str(include_str!("../../deploy/compose.yaml")).unwrap();
+        let mut file: Value =
+            serde_norway::from_str(include_str!("../../deploy/compose.yaml")).unwrap();
         file.apply_merge().unwrap();
         let container = |(name, service): (&Value, &Value)| {
             let value = |value| match text(value) {
@@ -130,7 +142,9 @@ fn the_slurm_script_runs_on_two_nodes() {
             daemon
         });
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/slurm.sh");
-        let submit = |program: &str| hosts[0].run(&format!("{slurm} sbatch --wait -o out {script} {program}; cat out"));
+        let submit = |program: &str| {
+            hosts[0].run(&format!("{slurm} sbatch --wait -o out {script} {program}; cat out"))
+        };
         let output = submit("sh -c 'STEPS= NAME=$SLURMD_NODENAME rank'");
         assert_eq!(output.matches("= 0host1 1host1 2host2 3host2\n").count(), 4, "{output}");
         assert_says(submit("unisono doctor"), &["host2 (rank 2) -> host1 (rank 0)", "encrypted"]);

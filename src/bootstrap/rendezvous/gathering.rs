@@ -60,7 +60,9 @@ impl<'a> Gathering<'a> {
         loop {
             let is_rank_0_here = || {
                 let mut claimants = self.holder.clients.0.range(..(1, 0)).map(|(_, it)| it);
-                claimants.any(|it| it.registration.role == Role::Member && it.registration.info.ip.is_none())
+                claimants.any(|it| {
+                    it.registration.role == Role::Member && it.registration.info.ip.is_none()
+                })
             };
             let is_turn_over = !self.own.role.may_form() && start.elapsed() > JOINERS_TURN;
             if is_turn_over || self.own.role != Role::Member && is_rank_0_here() {

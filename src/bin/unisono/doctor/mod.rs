@@ -62,7 +62,9 @@ async fn check_job(rank: usize, mut config: Config) -> Result<bool> {
     let comm = match tokio::time::timeout(Duration::from_secs(5), &mut connecting).await {
         Ok(connected) => connected,
         Err(_) => {
-            eprintln!("unisono: rank {rank} waits for the doctors of the other ranks; --alone skips that");
+            eprintln!(
+                "unisono: rank {rank} waits for the doctors of the other ranks; --alone skips that"
+            );
             connecting.await
         }
     };

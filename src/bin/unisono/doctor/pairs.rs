@@ -60,7 +60,10 @@ impl Survey {
                 let [one, other] = [one, other].map(|rank| self.name(rank));
                 format!("  {one} and {other} cannot talk: no message has passed within {limit}\n")
             };
-            crate::print(&format!("\nProblems between hosts\n{}", String::from_iter(silent.iter().map(line))))?;
+            crate::print(&format!(
+                "\nProblems between hosts\n{}",
+                String::from_iter(silent.iter().map(line))
+            ))?;
         }
         if !self.spread(silent.is_empty()).await? {
             // Leaving the team would wait for the greetings.
@@ -86,7 +89,10 @@ impl Survey {
     }
 
     /// Returns `own` and all that the ranks below this one have, which goes on to the parent.
-    async fn gather<T: Serialize + DeserializeOwned + Send + 'static>(&mut self, mut own: Vec<T>) -> Result<Vec<T>> {
+    async fn gather<T: Serialize + DeserializeOwned + Send + 'static>(
+        &mut self,
+        mut own: Vec<T>,
+    ) -> Result<Vec<T>> {
         for child in self.children.clone() {
             let theirs = self.comm.recv_value::<Vec<T>>(child, REPORT_TAG).await;
             own.extend(theirs.with_context(|| self.waiting_for(child))?);
@@ -152,7 +158,10 @@ impl Survey {
             let (latency, bandwidth) = figures.await.with_context(|| self.waiting_for(peer))?;
             let (micros, gigabits) = (latency * 1e6, bandwidth * 8e-9);
             let (from, to, route) = (self.name(own), self.name(peer), route(&self.comm, peer));
-            rows.push(((own, peer), format!("  {from} -> {to} {micros:>9.1} µs {gigabits:>8.3} Gbit/s  {route}\n")));
+            rows.push((
+                (own, peer),
+                format!("  {from} -> {to} {micros:>9.1} µs {gigabits:>8.3} Gbit/s  {route}\n"),
+            ));
         }
         Ok(rows)
     }
