@@ -6,6 +6,7 @@ use super::Comm;
 
 /// The host of one rank.
 pub struct HostOfRank {
+    /// Its `UNISONO_HOST`, or else the name that its machine gives itself.
     pub name: String,
     /// The lowest rank on that host.
     pub first_rank: usize,
