@@ -9,6 +9,11 @@ use crate::control::socket::{decode, frame};
 use crate::error::Error;
 use crate::team::Report;
 
+/// Reads `bytes` as what a peer has written to the streams of the TCP transport.
+pub fn tcp_frames(bytes: &[u8]) {
+    crate::transport::tcp::fuzzing::read_frames(bytes);
+}
+
 /// Reads `bytes` as each kind of frame that ranks send, and as the body of a fault message.
 pub fn control_messages(bytes: &[u8]) {
     round_trip::<crate::control::Message>(bytes);

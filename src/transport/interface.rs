@@ -153,6 +153,11 @@ pub(crate) trait Endpoint: Any {
         None
     }
 
+    /// How the data travels, in a few words for `unisono doctor`. It may be known only after a transfer.
+    fn route(&self) -> Option<String> {
+        None
+    }
+
     /// Whether either rank has begun to close, so that no probe may be sent or expected.
     fn is_closing(&self) -> bool {
         false

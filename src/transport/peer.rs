@@ -120,6 +120,11 @@ impl Peer {
         self.shm_channel.get().map(Rc::as_ref)
     }
 
+    /// See [`Endpoint::route`].
+    pub fn route(&self) -> Option<String> {
+        self.endpoint.get()?.route()
+    }
+
     /// See [`Transport::reaches_gpus`].
     pub fn reaches_gpus(&self) -> bool {
         self.transport.reaches_gpus()

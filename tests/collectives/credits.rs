@@ -10,9 +10,13 @@ use futures::future::try_join_all;
 use unisono::{Comm, Op, Reduce};
 
 const ALLOWANCE: usize = 2 << 20;
-/// Shared memory, UCX's shared memory, and UCX over TCP.
-const TRANSPORTS: [&str; 3] =
-    [common::BOTH_TRANSPORTS[0], common::BOTH_TRANSPORTS[1], "UNISONO_HOST={rank} UCX_TLS=tcp"];
+/// Shared memory, UCX's shared memory, UCX over TCP, and our TCP.
+const TRANSPORTS: [&str; 4] = [
+    common::BOTH_TRANSPORTS[0],
+    common::BOTH_TRANSPORTS[1],
+    "UNISONO_TRANSPORT=ucx UCX_TLS=tcp",
+    "UNISONO_TRANSPORT=tcp",
+];
 
 fn cost(len: usize) -> usize {
     len.next_multiple_of(128) + 128

@@ -59,7 +59,7 @@ fn a_job_on_one_host_needs_no_port_no_ucx_and_no_file_in_dev_shm() {
 
 /// `OVER_TCP` marks the jobs that show that such traffic would be seen.
 #[test]
-fn ucx_keeps_to_loopback_and_uses_shared_memory_within_a_host() {
+fn transports_keep_to_loopback_and_ucx_uses_shared_memory_within_a_host() {
     let ucx = BOTH_TRANSPORTS[1];
     let variants =
         [ucx, &format!("{ucx} UCX_TLS=tcp,self OVER_TCP=1"), "UNISONO_HOST={rank} OVER_TCP=1"];
@@ -106,19 +106,29 @@ fn loading_ucx_leaves_signal_handlers_alone() {
 
 #[test]
 fn ucx_that_is_wanted_but_absent_is_a_clear_error() {
-    let wants = [BOTH_TRANSPORTS[1], "UNISONO_HOST={rank}"];
-    let variants = wants.map(|it| format!("{it} UNISONO_UCX_LIBRARY=/absent/libucp.so.0"));
-    jobs([2]).variants(variants).run_each(|| {
+    let variant = format!("{} UNISONO_UCX_LIBRARY=/absent/libucp.so.0", BOTH_TRANSPORTS[1]);
+    jobs([2]).variants([variant]).run_each(|| {
         let error = block_on(Comm::from_env()).unwrap_err();
         assert!(matches!(error, Error::Unavailable { .. }), "{error}");
         assert_says(&error, &["/absent/libucp.so.0", "Install UCX", "UNISONO_UCX_LIBRARY"]);
     });
 }
 
+/// A network is named, but it has no RDMA.
+#[test]
+fn hosts_without_rdma_never_load_ucx_and_need_none() {
+    let libraries = ["", "/absent/libucp.so.0", "/dev/null"];
+    let variants = libraries.map(|it| format!("UNISONO_HOST={{rank}} UNISONO_UCX_LIBRARY={it}"));
+    jobs([2]).variants(variants).run(async |mut comm| {
+        make_traffic(&mut comm).await;
+        assert!(mappings().iter().all(|line| !line.contains("libuc")));
+    });
+}
+
 #[test]
 fn nothing_is_left_after_the_last_comm() {
     let held = || [entries("/proc/self/task").len(), descriptors().len(), shared_mappings()];
-    jobs([3]).variants(ALL_LAYOUTS).run_each(|| {
+    jobs([3]).variants(ALL_LAYOUTS.into_iter().chain([common::TCP])).run_each(|| {
         // The first tokio runtime of a process opens a pair of sockets for good.
         common::block_on(async {});
         let before = held();

@@ -21,8 +21,8 @@ fn calls_and_bytes_are_counted_on_the_fast_path_and_the_slow() {
             stats.calls.iter().map(|(&name, it)| (name, it.count, it.bytes)).collect();
         let vectors = 4 * (111 + (1 << 20));
         assert_eq!(calls, [("allgather", 1, 6), ("allreduce", 4, vectors), ("sendrecv", 1, 16)]);
-        let is_ucx = std::env::var("UNISONO_TRANSPORT").unwrap() == "ucx";
-        assert_eq!(stats.network_bytes, if is_ucx { vectors + 3 + 16 } else { 0 });
+        let is_network = std::env::var("UNISONO_TRANSPORT").unwrap() != "auto";
+        assert_eq!(stats.network_bytes, if is_network { vectors + 3 + 16 } else { 0 });
         assert!(stats.to_string().contains("allreduce"), "{stats}");
         assert!(comm.duplicate().await.unwrap().stats().calls.is_empty());
     });

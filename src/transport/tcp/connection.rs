@@ -1,5 +1,6 @@
 //! All streams to one peer, and the transfers that use them.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::rc::Rc;
 
@@ -237,6 +238,18 @@ impl Connection {
     /// Whether all that was written has reached the peer's machine, or never will.
     pub fn is_delivered(&self) -> bool {
         self.paths.iter().all(|path| path.is_reset || path.stream.is_acknowledged())
+    }
+
+    pub fn route(&self) -> Option<String> {
+        let describe = |Path { stream, .. }: &Path| {
+            format!(
+                "{}, {}",
+                stream.interface,
+                if stream.is_encrypted() { "encrypted" } else { "plain" }
+            )
+        };
+        let routes = Vec::from_iter(BTreeSet::from_iter(self.paths.iter().map(describe)));
+        self.has_main_stream.then(|| format!("tcp on {}", routes.join(" and on ")))
     }
 
     /// The state of the first stream that has not brought its part of a probe.

@@ -296,6 +296,10 @@ impl Endpoint for TcpEndpoint {
         self.connection.borrow().data_path().or_else(unconnected)
     }
 
+    fn route(&self) -> Option<String> {
+        self.connection.borrow().route()
+    }
+
     fn is_closing(&self) -> bool {
         self.is_closing.get() || self.departure.get().is_some()
     }

@@ -48,6 +48,10 @@ impl Stream {
         Stream { socket, readiness, cipher, interface, received, records, output, in_place, piece }
     }
 
+    pub fn is_encrypted(&self) -> bool {
+        self.cipher.is_some()
+    }
+
     #[inline]
     pub fn is_writing(&self) -> bool {
         !self.output.is_empty() || !self.in_place.is_empty()

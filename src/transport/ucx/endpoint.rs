@@ -265,6 +265,10 @@ impl Endpoint for UcxEndpoint {
         })
     }
 
+    fn route(&self) -> Option<String> {
+        Some(format!("ucx on {}, plain", self.connection.worker.requests.network))
+    }
+
     fn is_closing(&self) -> bool {
         self.has_announced_closing.get() || self.has_peer_closed.get()
     }

@@ -83,6 +83,10 @@ impl Endpoint for Channel {
         while state.unexpected.pop(key).is_some() {}
     }
 
+    fn route(&self) -> Option<String> {
+        Some("shared memory".into())
+    }
+
     fn fail(&self, loss: Loss) {
         self.has_peer_ended.set(loss != Loss::Silent);
     }
