@@ -162,6 +162,17 @@ fn prove(noise: &mut snow::HandshakeState) -> [u8; PROOF] {
     proof
 }
 
+/// The two ends of a connection that has had its handshake.
+#[cfg(test)]
+pub(crate) fn cipher_pair() -> [Cipher; 2] {
+    let hello = Hello::BLANK;
+    let mut client = start_noise(&[1; 32], [&hello; 2], |it| it.build_initiator());
+    let mut server = start_noise(&[1; 32], [&hello; 2], |it| it.build_responder());
+    server.read_message(&prove(&mut client), &mut []).unwrap();
+    client.read_message(&prove(&mut server), &mut []).unwrap();
+    [client, server].map(into_cipher)
+}
+
 fn into_cipher(noise: snow::HandshakeState) -> Cipher {
     Cipher::new(noise.into_transport_mode().expect("both messages have passed"))
 }

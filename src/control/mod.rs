@@ -32,6 +32,8 @@ pub(crate) use cipher::Cipher;
 pub(crate) use connection::Connection;
 pub(crate) use credentials::Credentials;
 pub(crate) use dial::{DialError, Reply, dial};
+#[cfg(test)]
+pub(crate) use handshake::cipher_pair;
 pub(crate) use listener::Listener;
 pub(crate) use message::{ControlMessage, Message, PeerId, SharedMemory, Topic};
 pub(crate) use socket::Socket;

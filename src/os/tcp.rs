@@ -6,29 +6,55 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
-/// Writes some of `parts` with one system call and returns how many bytes, without raising `SIGPIPE`.
-#[inline]
-pub(crate) fn write(socket: BorrowedFd, parts: [&[u8]; 2]) -> io::Result<usize> {
+/// Writes some of `parts` with one system call, without raising `SIGPIPE`. Returns how many bytes, or
+/// `None` if the socket is full.
+#[inline(always)]
+pub(crate) fn write(socket: BorrowedFd, parts: [&[u8]; 2]) -> io::Result<Option<usize>> {
     let flags = SendFlags::NOSIGNAL;
-    Ok(match parts {
-        [only, []] | [[], only] => net::send(socket, only, flags)?,
-        _ => net::sendmsg(socket, &parts.map(IoSlice::new), &mut Default::default(), flags)?,
+    unless_blocked(match parts {
+        [only, []] | [[], only] => net::send(socket, only, flags),
+        _ => net::sendmsg(socket, &parts.map(IoSlice::new), &mut Default::default(), flags),
     })
 }
 
-/// Fills `parts` in order with one system call, and returns the number of bytes.
-#[inline]
-pub(crate) fn read(socket: BorrowedFd, parts: [&mut [u8]; 2]) -> io::Result<usize> {
+/// Fills `parts` in order with one system call. Returns the number of bytes, or `None` if there are none yet.
+#[inline(always)]
+pub(crate) fn read(socket: BorrowedFd, parts: [&mut [u8]; 2]) -> io::Result<Option<usize>> {
     let flags = RecvFlags::empty();
-    Ok(match parts {
-        [[], only] => net::recv(socket, only, flags)?.0,
-        _ => {
-            net::recvmsg(socket, &mut parts.map(IoSliceMut::new), &mut Default::default(), flags)?
-                .bytes
-        }
+    unless_blocked(match parts {
+        [[], only] => net::recv(socket, only, flags).map(|(count, _)| count),
+        _ => net::recvmsg(socket, &mut parts.map(IoSliceMut::new), &mut Default::default(), flags)
+            .map(|message| message.bytes),
     })
+}
+
+#[inline(always)]
+fn unless_blocked(outcome: Result<usize, Errno>) -> io::Result<Option<usize>> {
+    match outcome {
+        Err(Errno::AGAIN) => Ok(None),
+        outcome => Ok(Some(outcome?)),
+    }
+}
+
+/// Lets the socket take more only while it holds fewer than `bytes` that it has not sent yet.
+pub(crate) fn limit_unsent_bytes(socket: BorrowedFd, bytes: libc::c_int) -> io::Result<()> {
+    let (option, value, len) =
+        (libc::TCP_NOTSENT_LOWAT, (&raw const bytes).cast(), size_of_val(&bytes));
+    // SAFETY: the call reads `len` bytes.
+    match unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, option, value, len as _)
+    } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Chooses Reno, the congestion control that every Linux has and allows, and that never paces packets.
+pub(crate) fn stop_pacing(socket: BorrowedFd) -> io::Result<()> {
+    Ok(net::sockopt::set_tcp_congestion(socket, "reno")?)
 }
 
 /// How many of the bytes that were written the other end has not acknowledged.

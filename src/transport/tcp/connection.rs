@@ -104,14 +104,14 @@ impl Connection {
     }
 
     /// Reads about a quantum from each stream at most. Returns whether anything moved.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self) -> bool {
         let mut has_moved = false;
         for index in 0..self.streams() {
-            let end = self.paths[index].stream.received + QUANTUM as u64;
+            let end = self.paths[index].stream.received() + QUANTUM as u64;
             while self.wants_input()
                 && let Path { stream, reader: Some(reader), .. } = &mut self.paths[index]
-                && stream.received <= end
+                && stream.received() <= end
             {
                 match reader.step(stream, &mut self.incoming, &mut self.outgoing) {
                     Ok(false) => break,
@@ -139,11 +139,12 @@ impl Connection {
     }
 
     /// Writes about a quantum at most. Returns whether anything moved.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self) -> bool {
-        if !self.has_main_stream || !self.has_output() {
-            return false;
-        }
+        self.has_main_stream && self.has_output() && self.write_frames()
+    }
+
+    fn write_frames(&mut self) -> bool {
         let mut written: usize = (0..self.paths.len()).map(|index| self.write_to(index)).sum();
         while written < QUANTUM
             && !self.has_stopped_writing
@@ -157,7 +158,7 @@ impl Connection {
         written > 0 || self.has_stopped_writing
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_to(&mut self, index: usize) -> usize {
         let stream = &mut self.paths[index].stream;
         if !stream.is_writing() {
@@ -260,7 +261,7 @@ impl Connection {
         Some(DataPath {
             network: self.failure.as_ref().unwrap_or(&stream.interface).clone(),
             has_failed: self.failure.is_some(),
-            activity: stream.received,
+            activity: stream.received(),
         })
     }
 }

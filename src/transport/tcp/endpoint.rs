@@ -189,7 +189,7 @@ impl TcpEndpoint {
 
     /// Moves the transfers on, and sets `has_moved` if any did. Returns how many streams are still to
     /// be polled, or `None` if the endpoint is no longer busy.
-    #[inline]
+    #[inline(always)]
     pub fn progress(self: &Rc<Self>, has_moved: &mut bool) -> Option<usize> {
         let connection = &mut *self.connection.borrow_mut();
         *has_moved |= connection.write() | connection.read();

@@ -56,6 +56,7 @@ pub(crate) fn read_frames(mut bytes: &[u8]) {
                 buffers.push(buffer);
             }
             1 if len < receives.len() => connection.incoming.release(receives.remove(len)),
+            1 => {}
             2 => connection.incoming.discard(key),
             kind => {
                 let data = bytes.split_off(..len.min(bytes.len())).unwrap_or_default();

@@ -25,7 +25,7 @@ pub(super) struct Reader {
 
 impl Reader {
     /// Handles one header, or makes one copy or one read. Returns false if that must wait.
-    #[inline]
+    #[inline(always)]
     pub fn step(
         &mut self,
         stream: &mut Stream,

@@ -60,22 +60,19 @@ impl Readiness {
     }
 
     /// Makes the nonblocking `call` on `socket`. Returns `None` if it blocks, or is known to.
-    #[inline]
+    #[inline(always)]
     pub fn call(
         &self,
         socket: BorrowedFd,
         direction: Direction,
-        call: impl FnOnce() -> io::Result<usize>,
+        call: impl FnOnce() -> io::Result<Option<usize>>,
     ) -> io::Result<Option<usize>> {
         let state = &mut self.states.borrow_mut()[socket.as_raw_fd() as usize];
         let is_direct = self.is_direct.get();
         if !is_direct && state.is_some_and(|it| it.is_blocked[direction as usize]) {
             return Ok(None);
         }
-        let count = match call() {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
-            outcome => Some(outcome?),
-        };
+        let count = call()?;
         if state.is_none() && count.is_none() && !is_direct {
             self.set.add(socket)?;
             *state = Some(State::default());

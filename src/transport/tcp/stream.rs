@@ -20,15 +20,15 @@ const COPIED: usize = 2 << 10;
 const RECORDS: usize = 4 * (Cipher::LONGEST_PLAINTEXT + Cipher::OVERHEAD);
 /// Room for the headers and tags of the records in one read.
 const SLACK: usize = 256;
+/// How much a socket may hold beside what is on the wire. A short message waits behind that much, and
+/// a stream on a slow interface cannot take more than its share.
+const UNSENT: i32 = 256 << 10;
 
 pub(super) struct Stream {
-    socket: CloseOnFork<OwnedFd>,
-    readiness: Rc<Readiness>,
+    socket: Socket,
     cipher: Option<Cipher>,
     /// The name of the interface, for errors.
     pub interface: String,
-    /// Counts the bytes that have arrived.
-    pub received: u64,
     /// The ciphertext that has been read and not yet decrypted.
     records: Buffer,
     /// The frame that is being written is what is left in `output`, and then `in_place` of `piece`.
@@ -43,9 +43,15 @@ impl Stream {
         readiness: Rc<Readiness>,
     ) -> Stream {
         readiness.admit(socket.as_fd());
+        // A stream works without either option, and a sandbox may lack them.
+        let _ = os::tcp::limit_unsent_bytes(socket.as_fd(), UNSENT);
+        if interface == "lo" {
+            // Loopback has no congestion, and BBR's pacing would cost it a third of its bandwidth.
+            let _ = os::tcp::stop_pacing(socket.as_fd());
+        }
         let (records, output) = Default::default();
-        let (received, in_place, piece) = (0, Span::EMPTY, None);
-        Stream { socket, readiness, cipher, interface, received, records, output, in_place, piece }
+        let socket = Socket { descriptor: socket, readiness, received: 0 };
+        Stream { socket, cipher, interface, records, output, in_place: Span::EMPTY, piece: None }
     }
 
     pub fn is_encrypted(&self) -> bool {
@@ -85,14 +91,13 @@ impl Stream {
     }
 
     /// Writes as much of the frame as the socket takes, and returns how much that was.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self) -> io::Result<usize> {
-        let (socket, front) = (self.socket.as_fd(), self.output.bytes());
+        let front = self.output.bytes();
         // SAFETY: as in `begin_frame`.
         let back =
             self.piece.as_ref().map_or(&[][..], |it| unsafe { it.memory.bytes(self.in_place) });
-        let write = || os::tcp::write(socket, [front, back]);
-        let count = self.readiness.call(socket, Direction::Write, write)?.unwrap_or(0);
+        let count = self.socket.write([front, back])?;
         let of_front = count.min(front.len());
         self.output.consume(of_front);
         self.in_place.take(count - of_front);
@@ -118,44 +123,32 @@ impl Stream {
     /// Drops the unwritten frame, and makes the peer read the end of the stream.
     pub fn stop_writing(&mut self) {
         (self.output, self.in_place, self.piece) = (Buffer::default(), Span::EMPTY, None);
-        os::socket::shut_down_writing(&self.socket);
+        os::socket::shut_down_writing(&self.socket.descriptor);
     }
 
     /// Whether the peer's kernel has acknowledged all that was written.
     pub fn is_acknowledged(&self) -> bool {
-        os::tcp::unacknowledged_bytes(self.socket.as_fd()).is_ok_and(|count| count == 0)
+        os::tcp::unacknowledged_bytes(self.socket.descriptor.as_fd()).is_ok_and(|count| count == 0)
     }
 
     /// Reads the next bytes into `place`, and those that follow into `buffer`. A plain stream reads at
     /// most `ahead` bytes into `buffer`, and an encrypted one may put all that it reads there.
     ///
     /// Returns how many bytes went to `place`, or `None` if nothing has arrived.
-    #[inline]
+    #[inline(always)]
     pub fn read(
         &mut self,
         place: &mut [u8],
         buffer: &mut Buffer,
         ahead: usize,
     ) -> io::Result<Option<usize>> {
-        let Stream { socket, readiness, cipher, records, received, .. } = self;
-        let mut read = |place: &mut [u8], buffer: &mut Buffer, ahead| {
-            let read = || os::tcp::read(socket.as_fd(), [place, buffer.room(ahead)]);
-            let Some(count) = readiness.call(socket.as_fd(), Direction::Read, read)? else {
-                return Ok(None);
-            };
-            if count == 0 {
-                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it was closed"));
-            }
-            *received += count as u64;
-            buffer.fill(count.saturating_sub(place.len()));
-            Ok(Some(count.min(place.len())))
-        };
-        let Some(cipher) = cipher else { return read(place, buffer, ahead) };
+        let Some(cipher) = &mut self.cipher else { return self.socket.read(place, buffer, ahead) };
+        let records = &mut self.records;
         let len = Cipher::record_len(records.bytes())?.unwrap_or(Cipher::HEADER);
         if let missing @ 1.. = len.saturating_sub(records.bytes().len()) {
             // Reading no further than is needed keeps the buffer small for a peer with short messages.
             let wanted = (place.len() + ahead).saturating_sub(records.bytes().len());
-            return read(&mut [], records, missing.max(wanted.min(RECORDS)) + SLACK);
+            return self.socket.read(&mut [], records, missing.max(wanted.min(RECORDS)) + SLACK);
         }
         let (record, room) = (&records.bytes()[..len], len - Cipher::HEADER);
         let placed = match place.get_mut(..room) {
@@ -168,5 +161,58 @@ impl Stream {
         };
         records.consume(len);
         Ok(Some(placed))
+    }
+
+    /// Counts the bytes that have arrived.
+    #[inline]
+    pub fn received(&self) -> u64 {
+        self.socket.received
+    }
+}
+
+struct Socket {
+    descriptor: CloseOnFork<OwnedFd>,
+    readiness: Rc<Readiness>,
+    received: u64,
+}
+
+// A system call makes the processor mispredict every return that follows, so all from the engine's pass
+// down to here is inlined.
+impl Socket {
+    #[inline(always)]
+    fn read(
+        &mut self,
+        place: &mut [u8],
+        buffer: &mut Buffer,
+        ahead: usize,
+    ) -> io::Result<Option<usize>> {
+        let (socket, parts) = (self.descriptor.as_fd(), [&mut *place, buffer.room(ahead)]);
+        let count = match self.readiness.call(
+            socket,
+            Direction::Read,
+            #[inline(always)]
+            || os::tcp::read(socket, parts),
+        )? {
+            None => return Ok(None),
+            Some(0) => return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it was closed")),
+            Some(count) => count,
+        };
+        self.received += count as u64;
+        buffer.fill(count.saturating_sub(place.len()));
+        Ok(Some(count.min(place.len())))
+    }
+
+    #[inline(always)]
+    fn write(&self, parts: [&[u8]; 2]) -> io::Result<usize> {
+        let socket = self.descriptor.as_fd();
+        Ok(self
+            .readiness
+            .call(
+                socket,
+                Direction::Write,
+                #[inline(always)]
+                || os::tcp::write(socket, parts),
+            )?
+            .unwrap_or(0))
     }
 }

@@ -132,12 +132,19 @@ impl Source for Tcp {
         if busy.is_empty() {
             return false;
         }
-        let is_few = self.awaited_streams.take().max(busy.len()) <= FEW_STREAMS;
+        let is_few = self.awaited_streams.get().max(busy.len()) <= FEW_STREAMS;
         readiness.begin_pass(is_few && !self.is_armed.get());
-        busy.retain(|endpoint| {
-            let streams = endpoint.upgrade().and_then(|it| it.progress(&mut has_moved));
-            streams.inspect(|streams| self.awaited_streams.update(|sum| sum + streams)).is_some()
-        });
+        let (mut index, mut awaited) = (0, 0);
+        while let Some(endpoint) = busy.get(index) {
+            if let Some(endpoint) = endpoint.upgrade()
+                && let Some(streams) = endpoint.progress(&mut has_moved)
+            {
+                (index, awaited) = (index + 1, awaited + streams);
+            } else {
+                busy.swap_remove(index);
+            }
+        }
+        self.awaited_streams.set(awaited);
         has_moved
     }
 
