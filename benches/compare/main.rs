@@ -27,6 +27,9 @@ struct Options {
     /// Spread the ranks evenly over so many pretend hosts, which TCP joins
     #[arg(long, default_value_t = 1)]
     hosts: usize,
+    /// Shape each host's link to this rate, as `tc` writes it: `1gbit`
+    #[arg(long, requires = "hosts")]
+    rate: Option<String>,
     /// Send all data over loopback TCP, beside Open MPI's own TCP
     #[arg(long, conflicts_with = "hosts")]
     tcp: bool,

@@ -32,7 +32,7 @@ impl Descriptor<'_> {
             return Err(format!("the number of buffers is {count}. Give it {in_words}"));
         }
         let folds = matches!(self.kind, CallKind::Collective(it) if it.folds());
-        let has_root = is(&[Fanin, Fanout, Broadcast, Reduce, Gather, Gatherv, Scatter, Scatterv]);
+        let has_root = matches!(self.kind, CallKind::Collective(it) if it.has_root());
         // Missing counts are left to `check`, which knows whether this rank is the root.
         let (sends_blocks, receives_blocks) =
             (self.send_counts.is_some(), self.recv_counts.is_some());
