@@ -30,5 +30,7 @@ mod starting;
 mod status;
 mod strangers;
 mod support;
+#[cfg(feature = "cli")]
+mod tcp;
 mod ucx_start;
 mod wire;

@@ -49,8 +49,24 @@ const HOST: &str = r#"mount -t sysfs sysfs /sys; ip link set lo up
     names=$(mktemp); printf '%s first\n127.0.0.1 localhost %s\n' $first $(uname -n) >$names
     mount --bind $names /etc/hosts; rm $names"#;
 
+/// The two transports between hosts. Without RDMA the default is TCP.
+pub const NETWORKS: [&str; 2] = ["", "UNISONO_TRANSPORT=ucx"];
+
+/// Each of `settings` over each of [`NETWORKS`].
+pub fn over_both(settings: &[&str]) -> Vec<String> {
+    NETWORKS
+        .iter()
+        .flat_map(|network| settings.iter().map(move |it| format!("{network} {it}")))
+        .collect()
+}
+
 /// Runs `work` as each of `count` hosts, once for each of `settings`.
-pub fn as_hosts(count: usize, settings: &[&str], work: impl FnOnce(), check: impl Fn(&[Ending])) {
+pub fn as_hosts(
+    count: usize,
+    settings: &[impl AsRef<str>],
+    work: impl FnOnce(),
+    check: impl Fn(&[Ending]),
+) {
     let bridges = "for it in main second third island; do ip link add $it up type bridge; done";
     if let Some(mut switch) = unshared("TEST_IN_SWITCH", "--map-root-user --net", bridges) {
         return assert!(switch.status().unwrap().success());
@@ -64,6 +80,7 @@ pub fn as_hosts(count: usize, settings: &[&str], work: impl FnOnce(), check: imp
     // Each job has a subnet of its own, as the last one's hosts may take a while to go.
     let network = "UNISONO_NETWORK=eth0 UNISONO_SECRET=open-sesame";
     let variants = (0..).zip(settings).map(|(subnet, settings)| {
+        let settings = settings.as_ref();
         let all = format!(
             "SUBNET={{subnet}} UNISONO_RENDEZVOUS=10.0.{{subnet}}.1:7000 {network} {settings}"
         );
@@ -75,7 +92,7 @@ pub fn as_hosts(count: usize, settings: &[&str], work: impl FnOnce(), check: imp
 /// Runs `body` with each rank on a host of its own.
 pub fn on_hosts(
     size: usize,
-    settings: &[&str],
+    settings: &[impl AsRef<str>],
     body: impl AsyncFnOnce(Comm),
     check: impl Fn(&[Ending]),
 ) {
@@ -105,7 +122,7 @@ fn a_host_dies_and_the_others_go_on() {
         assert!(matches!(comm.grow(4, AMPLE).await, Err(Error::Unavailable { .. })));
         add_up(&mut comm, 1 << 20).await.unwrap();
     };
-    on_hosts(4, &[""], body, |endings| assert_lost(endings, &[0]));
+    on_hosts(4, &NETWORKS, body, |endings| assert_lost(endings, &[0]));
 }
 
 /// The dead rank's kernel resets the control channel, which can also happen after a long partition.
@@ -122,7 +139,7 @@ fn a_rank_that_dies_with_messages_unread_needs_no_majority() {
         signal_when_frozen(pids[1], Signal::KILL);
         assert_eq!(old_ranks(&comm.shrink().await.unwrap()), [0]);
     };
-    on_hosts(2, &[""], body, |endings| assert_lost(endings, &[1]));
+    on_hosts(2, &NETWORKS, body, |endings| assert_lost(endings, &[1]));
 }
 
 #[test]
@@ -156,11 +173,11 @@ fn the_larger_side_of_a_partition_goes_on_and_the_smaller_joins_it_again() {
         }
         add_up(&mut comm, 100_000).await.unwrap();
     };
-    on_hosts(5, &[SILENCE], body, |endings| assert_lost(endings, &[]));
+    on_hosts(5, &over_both(&[SILENCE]), body, |endings| assert_lost(endings, &[]));
 }
 
 /// The bytes that an interface of this host has sent.
-fn sent_through(interface: &str) -> usize {
+pub fn sent_through(interface: &str) -> usize {
     let counter = format!("/sys/class/net/{interface}/statistics/tx_bytes");
     std::fs::read_to_string(counter).unwrap().trim().parse().unwrap()
 }
@@ -170,7 +187,8 @@ fn sent_through(interface: &str) -> usize {
 fn long_messages_are_striped_over_the_named_links_and_no_other() {
     const LEN: usize = 32 << 20;
     let body = async |mut comm: Comm| {
-        add_up(&mut comm, 1000).await.unwrap();
+        // The first long message only begins to open the other streams.
+        add_up(&mut comm, 50_000).await.unwrap();
         add_up(&mut comm, LEN / 8).await.unwrap();
         comm.barrier().await.unwrap();
         let rails: usize = variable("RAILS").parse().unwrap();
@@ -183,12 +201,13 @@ fn long_messages_are_striped_over_the_named_links_and_no_other() {
         assert!(used.iter().all(|&bytes| bytes > LEN / rails * 2 / 3), "{sent:?}");
         assert!(idle.iter().all(|&bytes| bytes < 1 << 20), "{sent:?}");
     };
-    let settings = [
+    let mut settings = over_both(&[
         "UNISONO_NETWORK=eth1 RAILS=1",
         "UNISONO_NETWORK=eth0,eth1 RAILS=2",
         "UNISONO_NETWORK=eth0,eth1,eth2 RAILS=3",
-        "UNISONO_NETWORK=eth0,eth1 UCX_MAX_EAGER_RAILS=1 UCX_MAX_RNDV_RAILS=1 RAILS=1",
-    ];
+    ]);
+    let one_rail = "UNISONO_NETWORK=eth0,eth1 UCX_MAX_EAGER_RAILS=1 UCX_MAX_RNDV_RAILS=1 RAILS=1";
+    settings.push(format!("{} {one_rail}", NETWORKS[1]));
     on_hosts(2, &settings, body, |endings| endings.iter().for_each(Ending::assert_success));
 }
 
@@ -204,7 +223,9 @@ fn a_death_during_striped_sends_is_named() {
         assert_peer_lost(&work_until_failure(&mut comm).await, 1);
         add_up(&mut comm.shrink().await.unwrap(), 1 << 20).await.unwrap();
     };
-    on_hosts(3, &["UNISONO_NETWORK=eth0,eth1"; 3], body, |endings| assert_lost(endings, &[1]));
+    on_hosts(3, &over_both(&["UNISONO_NETWORK=eth0,eth1"; 3]), body, |endings| {
+        assert_lost(endings, &[1])
+    });
 }
 
 #[test]
@@ -219,7 +240,9 @@ fn hosts_meet_by_name_and_over_ipv6() {
         add_up(&mut comm, 100_000).await.unwrap();
         comm.close().await.unwrap();
     };
-    on_hosts(4, &settings, body, |endings| endings.iter().for_each(Ending::assert_success));
+    on_hosts(4, &over_both(&settings), body, |endings| {
+        endings.iter().for_each(Ending::assert_success)
+    });
 }
 
 #[test]
@@ -234,7 +257,7 @@ fn ucx_between_hosts_with_no_network_named_is_refused() {
     as_hosts(2, &[settings], work, |endings| endings.iter().for_each(Ending::assert_success));
 }
 
-/// The two have a control channel, but no UCX connection yet. A blocking connect would take minutes.
+/// The two have a control channel, but no data connection yet. A blocking connect would take minutes.
 #[test]
 #[ignore = "needs user namespaces"]
 fn a_first_send_to_a_host_that_is_cut_off_does_not_block() {
@@ -249,7 +272,7 @@ fn a_first_send_to_a_host_that_is_cut_off_does_not_block() {
         let error = comm.send(vec![0u8; 1 << 20], 1, 0).await.unwrap_err();
         common::assert_says(&error, &["frozen or cut off"]);
     };
-    on_hosts(2, &[SILENCE], body, |endings| assert_lost(endings, &[]));
+    on_hosts(2, &over_both(&[SILENCE]), body, |endings| assert_lost(endings, &[]));
 }
 
 /// The ranks are like the containers of a pod, which share only their network.

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 use unisono::{Comm, Op, Reduce};
 
-use crate::namespaces::on_hosts;
+use crate::namespaces::{on_hosts, over_both};
 use crate::support::*;
 use common::{self, Ending};
 
@@ -66,7 +66,7 @@ fn print_figures(name: &str, delays: &[[f64; 2]]) {
 #[test]
 #[ignore = "takes minutes"]
 fn a_thousand_kills_at_random_moments() {
-    for (layout, kills) in LAYOUTS.into_iter().zip([500, 250, 250]) {
+    for (layout, kills) in LAYOUTS.into_iter().chain([common::TCP]).zip([250; 4]) {
         let all = RefCell::new(Vec::new());
         let jobs = common::jobs(vec![4; kills]).variants([layout]);
         jobs.run_and_check(common::on_tokio(lose_a_rank), |it| all.borrow_mut().push(delays(it)));
@@ -78,10 +78,10 @@ fn a_thousand_kills_at_random_moments() {
 #[ignore = "takes a minute, and needs user namespaces"]
 fn kills_across_hosts() {
     let all = RefCell::new(Vec::new());
-    on_hosts(4, &[""; 30], lose_a_rank, |it| all.borrow_mut().push(delays(it)));
+    on_hosts(4, &over_both(&[""; 30]), lose_a_rank, |it| all.borrow_mut().push(delays(it)));
     // Only the copy of this test that is inside the namespaces has any.
-    if !all.borrow().is_empty() {
-        print_figures("separate hosts", &all.take());
+    for (name, delays) in ["TCP", "UCX"].into_iter().zip(all.take().chunks(30)) {
+        print_figures(&format!("separate hosts over {name}"), delays);
     }
 }
 
@@ -111,7 +111,8 @@ fn some_call(comm: &mut Comm, kind: u8, len: usize, seed: usize) -> (Op<Vec<usiz
 #[test]
 #[ignore = "takes minutes"]
 fn ten_million_mixed_operations_with_drops_and_delays() {
-    let counts = common::ALL_LAYOUTS.into_iter().zip([10_000_000, 1_000_000, 500_000]);
+    let layouts = common::ALL_LAYOUTS.into_iter().chain([common::TCP]);
+    let counts = layouts.zip([10_000_000, 1_000_000, 500_000, 500_000]);
     let variants = counts.map(|(layout, count)| format!("{layout} OPERATIONS={count}"));
     common::jobs([3]).variants(variants).run(async |mut comm| {
         let count: usize = std::env::var("OPERATIONS").unwrap().parse().unwrap();

@@ -13,7 +13,7 @@ use common::{self, ALL_LAYOUTS, Ending, Jobs};
 
 /// A timeout that is short enough to wait for, but does not take a busy machine for a frozen one.
 pub const SILENCE: &str = "UNISONO_TIMEOUT=4s";
-/// Both transports, and hosts of two ranks, with the settings under which survivors go on.
+/// Shared memory, UCX, and several hosts over TCP, with the settings under which survivors go on.
 pub const LAYOUTS: [&str; 3] = [ALL_LAYOUTS[0], "UNISONO_TRANSPORT=ucx", ALL_LAYOUTS[2]];
 pub const AMPLE: Duration = Duration::from_secs(60);
 
