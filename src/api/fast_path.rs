@@ -29,7 +29,7 @@ impl Comm {
         if !B::ON_DEVICE {
             // An assignment would run the destructor of the old value.
             std::mem::forget(std::mem::replace(&mut call.buffers, buffers.describe()));
-            match self.try_collective(&call) {
+            match self.try_collective::<false>(&call) {
                 Ok(()) => return Op::done(buffers),
                 Err(progress) => resume = progress,
             }
@@ -40,11 +40,23 @@ impl Comm {
     }
 
     #[inline(never)]
-    fn submit_with<B: Buffers>(&self, mut call: Descriptor, buffers: B) -> Op<B> {
+    fn submit_with<B: Buffers>(&self, mut call: Descriptor, mut buffers: B) -> Op<B> {
+        if !B::ON_DEVICE && self.is_two_ranks_apart {
+            call.buffers = buffers.describe();
+            if self.try_two_ranks(&call) {
+                return Op::done(buffers);
+            }
+        }
         holding(buffers, |buffers| {
             call.buffers = buffers;
             self.submit_collective(&mut call)
         })
+    }
+
+    /// The fast path over TCP. It is not inlined, so that it costs the one in shared memory nothing.
+    #[inline(never)]
+    pub(super) fn try_two_ranks(&self, call: &Descriptor) -> bool {
+        self.is_two_ranks_apart && self.try_collective::<true>(call).is_ok()
     }
 
     /// Issues a collective that the fast path has not finished, and takes its buffers.
@@ -64,7 +76,10 @@ impl Comm {
 
     /// Finishes the collective, or else returns the value with which it must be submitted next.
     #[inline(always)]
-    pub(super) fn try_collective(&self, descriptor: &Descriptor) -> Result<(), Resume> {
+    pub(super) fn try_collective<const OVER_TCP: bool>(
+        &self,
+        descriptor: &Descriptor,
+    ) -> Result<(), Resume> {
         let CallKind::Collective(collective) = descriptor.kind else {
             return Err(Resume::default());
         };
@@ -95,7 +110,12 @@ impl Comm {
             true => self.engine.with(
                 #[inline(always)]
                 |context| {
-                    context.teams.get(team).try_fast(collective, (&call, &signature), data, caller)
+                    context.teams.get(team).try_fast::<OVER_TCP>(
+                        collective,
+                        (&call, &signature),
+                        data,
+                        caller,
+                    )
                 },
             ),
         };

@@ -94,6 +94,8 @@ pub struct Comm {
     id: u64,
     rank: usize,
     size: usize,
+    /// Whether the team has two ranks, which share no memory. Such a team has a fast path of its own.
+    is_two_ranks_apart: bool,
     members: Arc<[Rank]>,
     /// The user's line, while the library makes calls on this team for one of the user's.
     attributed_to: Option<Caller>,
@@ -122,6 +124,8 @@ impl Comm {
             id,
             rank,
             size,
+            is_two_ranks_apart: size == 2
+                && group.peer(1 - rank).is_some_and(|it| it.shm_peer().is_none()),
             members: (0..size).map(|rank| group.named(rank)).collect(),
             attributed_to: None,
             succession: None,

@@ -113,8 +113,9 @@ impl Comm {
             });
         }
         match kind {
-            CallKind::Collective(_) => match self.try_collective(call) {
+            CallKind::Collective(_) => match self.try_collective::<false>(call) {
                 Ok(()) => Request::Ended(Ok(None)),
+                Err(_) if self.try_two_ranks(call) => Request::Ended(Ok(None)),
                 Err(resume) => {
                     call.resume = resume;
                     self.submit_collective(call)

@@ -27,13 +27,22 @@ const LANES: u8 = (algo::LANES * hier::DEPTH) as u8;
 
 /// The key under which a collective sends its messages on one lane.
 #[inline]
-fn message_key(fingerprint: u64, lane: u8) -> u64 {
+pub(super) fn message_key(fingerprint: u64, lane: u8) -> u64 {
     fingerprint.wrapping_add(lane.into())
 }
 
 /// All keys under which the collective with that fingerprint sends messages.
 pub(crate) fn message_keys(fingerprint: u64) -> impl Iterator<Item = u64> {
     (0..LANES).map(move |lane| message_key(fingerprint, lane))
+}
+
+pub(super) fn query(call: &Call, reducer: Option<&Reducer>, size: usize) -> Query {
+    Query {
+        folds_once: call.folds_once,
+        is_mean: reducer.is_some_and(Reducer::is_mean),
+        suits_ucc: !call.collective.folds() || ucc::arithmetic(call, reducer).is_some(),
+        ..Query::new(call.collective, agreed_bytes(call, size))
+    }
 }
 
 /// What a backend gets for one call on host memory. [`CollectiveContext`] has the methods that
@@ -59,12 +68,7 @@ impl<'a> HostContext<'a> {
 
     /// What the selector needs to know about `call`, when `size` ranks make it.
     pub fn query(&self, call: &Call, size: usize) -> Query {
-        Query {
-            folds_once: call.folds_once,
-            is_mean: self.is_mean(),
-            suits_ucc: !call.collective.folds() || ucc::arithmetic(call, self.reducer).is_some(),
-            ..Query::new(call.collective, agreed_bytes(call, size))
-        }
+        query(call, self.reducer, size)
     }
 
     /// This operation on a control block in shared memory.

@@ -10,6 +10,7 @@
 //! | `hier` | Hierarchical collectives, composed of collectives within and between hosts |
 //! | `shm` | The protocols in shared memory, which the fast path also uses |
 //! | `ucc` | The binding of libucc |
+//! | `two_ranks` | The fast path of two ranks over TCP |
 //! | `transpose` | The exchange of array blocks that a `permute::Schedule` describes |
 
 #[forbid(unsafe_code)]
@@ -23,6 +24,7 @@ mod host_context;
 mod operation;
 pub(crate) mod shm;
 mod transpose;
+mod two_ranks;
 pub(crate) mod ucc;
 
 pub(crate) use backend::Backend;
@@ -32,3 +34,4 @@ pub(crate) use context::SCRATCH;
 pub(crate) use context::{CollectiveContext, Part};
 pub(crate) use host_context::{HostContext, message_keys};
 pub(crate) use operation::Operation;
+pub(crate) use two_ranks::try_two_ranks;

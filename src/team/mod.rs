@@ -38,7 +38,7 @@ use self::queue::WorkQueue;
 use crate::buffer::CallerBuffers;
 use crate::call::{Call, Caller, Collective, Resume, Signature};
 use crate::coll::shm::{RankBlock, ShmCollective};
-use crate::coll::{Backends, Operation};
+use crate::coll::{Backends, Operation, try_two_ranks};
 use crate::engine::{AnyOutput, outlined, panic_text, until};
 use crate::error::{Error, Fallible};
 use crate::fault::Series;
@@ -91,10 +91,10 @@ impl Team {
         }
     }
 
-    /// The fast path: tries to finish a short collective in shared memory, with no job and no task.
-    /// If that fails, the call must be enqueued next, with the value returned.
+    /// The fast path: tries to finish a short collective with no job and no task, in shared memory or
+    /// between two ranks `OVER_TCP`. If that fails, the call must be enqueued next, with the value returned.
     #[inline(always)]
-    pub fn try_fast(
+    pub fn try_fast<const OVER_TCP: bool>(
         &self,
         collective: Collective,
         (call, signature): (&Call, &Signature),
@@ -103,25 +103,33 @@ impl Team {
     ) -> Result<(), Resume> {
         let group = &*self.group;
         let place = Place::next(group, signature);
-        if let Some(control_block) = self.backends.shared_memory.control_block()
-            && self.queue.is_idle()
-            && !place.is_forbidden()
-            && !place.needs_barrier
-            && !group.timeline.is_recorded()
+        if !OVER_TCP
+            && let Some(control_block) = self.backends.shared_memory.control_block()
+            && self.may_skip_queue(place)
         {
             let spins = group.executor().pace.get().spins();
             ShmCollective::new(control_block, memory, reducer, place.fingerprint)
                 .try_fast(collective, call, spins)?;
-            place.begin(caller);
-            place.complete(&self.backends);
             group.counters.count_fast(collective);
-            group
-                .counters
-                .count_call(signature.kind, call.input.whole.len.max(call.output.whole.len));
-            return Ok(());
+        } else if !(OVER_TCP
+            && self.may_skip_queue(place)
+            && try_two_ranks((group, &self.backends), call, (reducer, memory), place.fingerprint))
+        {
+            cold_path();
+            return Err(Resume::default());
         }
-        cold_path();
-        Err(Resume::default())
+        place.begin(caller);
+        place.complete(&self.backends);
+        group.counters.count_call(signature.kind, call.input.whole.len.max(call.output.whole.len));
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn may_skip_queue(&self, place: Place) -> bool {
+        self.queue.is_idle()
+            && !place.is_forbidden()
+            && !place.needs_barrier
+            && !self.group.timeline.is_recorded()
     }
 
     /// The task that runs the work queue, until this rank has left the team.

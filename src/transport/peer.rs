@@ -9,6 +9,7 @@ use super::interface::{Endpoint, EndpointAddress, Transport};
 use super::probe::{PROBE_KEY, Probe, ProbeMessage};
 use super::queue::TransferQueue;
 use super::shm::{self, ShmPeer};
+use super::tcp::TcpEndpoint;
 use super::transfer::{Transfer, TransferError};
 use crate::bootstrap::PeerInfo;
 use crate::buffer::{Memory, Span};
@@ -26,6 +27,8 @@ pub(crate) struct Peer {
     pub(super) endpoint: OnceCell<Rc<dyn Endpoint>>,
     /// The same endpoint, if it is one of shared memory. The fast path uses it without a virtual call.
     shm_channel: OnceCell<Rc<shm::Channel>>,
+    /// Likewise if it is one of TCP.
+    tcp_endpoint: OnceCell<Rc<TcpEndpoint>>,
     /// Set once the endpoint is ready to send, and has been given all queued sends.
     can_send: Cell<bool>,
     queued_sends: TransferQueue,
@@ -48,6 +51,7 @@ impl Peer {
             transport,
             endpoint: OnceCell::new(),
             shm_channel: OnceCell::new(),
+            tcp_endpoint: OnceCell::new(),
             can_send: Cell::new(false),
             queued_sends: TransferQueue::default(),
             queued_receives: TransferQueue::default(),
@@ -123,6 +127,12 @@ impl Peer {
     #[inline]
     pub fn shm_channel(&self) -> Option<&shm::Channel> {
         self.shm_channel.get().map(Rc::as_ref)
+    }
+
+    /// The TCP endpoint, for the fast path of short collectives, unless sends are queued for it.
+    #[inline]
+    pub fn tcp_endpoint(&self) -> Option<&Rc<TcpEndpoint>> {
+        self.tcp_endpoint.get().filter(|_| self.can_send.get() || self.start_queued_sends())
     }
 
     /// See [`Endpoint::route`].
@@ -204,6 +214,9 @@ impl Peer {
         let endpoint = self.transport.clone().connect(&self.info, address, &self.channel)?;
         if let Ok(shm_channel) = (endpoint.clone() as Rc<dyn Any>).downcast() {
             self.shm_channel.get_or_init(|| shm_channel);
+        }
+        if let Ok(tcp_endpoint) = (endpoint.clone() as Rc<dyn Any>).downcast() {
+            self.tcp_endpoint.get_or_init(|| tcp_endpoint);
         }
         self.endpoint.get_or_init(|| endpoint);
         self.queued_receives.start_all(|key, memory, into| self.recv(key, memory, into));

@@ -1,16 +1,19 @@
 //! What is particular to the TCP transport: its streams, its window, and its closing.
 
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
 use rustix::process::Resource;
-use unisono::{Comm, Config, Error, TransportChoice};
+use unisono::{Comm, Config, Error, Reduce, TransportChoice};
 
 use crate::namespaces::{as_hosts, variable};
 use crate::shortages::limit;
 use crate::support::*;
+use common::case::{Case, Form, Values, assert_same};
 use common::process::descriptors;
+use common::random::length;
 use common::{Ending, TCP, assert_says, block_on};
 
 const PLAIN: &str = "UNISONO_TRANSPORT=tcp";
@@ -23,13 +26,14 @@ fn streams() -> Vec<i32> {
         let peer = rustix::net::getpeername(socket).ok().flatten();
         peer.is_some_and(|it| std::net::SocketAddr::try_from(it).is_ok())
     };
-    descriptors().into_iter().map(|(descriptor, _)| descriptor).filter(is_stream).collect()
+    let number = |(link, _): (PathBuf, _)| link.file_name()?.to_str()?.parse().ok();
+    descriptors().into_iter().filter_map(number).filter(is_stream).collect()
 }
 
 #[test]
 fn a_stream_is_made_at_the_first_transfer_and_only_once_if_both_ranks_start_together() {
     common::jobs([4]).variants([PLAIN]).run(async |mut comm| {
-        assert_eq!(streams(), []);
+        assert!(streams().is_empty());
         let (rank, partner) = (comm.rank(), comm.rank() ^ 1);
         let exchange = comm.sendrecv(vec![rank], partner, vec![0], partner, 0);
         assert_eq!(exchange.await.unwrap().1, [partner]);
@@ -102,7 +106,7 @@ fn a_rank_without_a_descriptor_for_its_stream_says_so() {
     common::jobs([2]).variants(variants).run(async |mut comm| {
         let is_poor = variable("POOR") == variable("RANK");
         if is_poor {
-            limit(Resource::Nofile, 3);
+            limit(Resource::Nofile, 4);
         }
         let error = async {
             std::thread::sleep(Duration::from_millis(300));
@@ -112,6 +116,29 @@ fn a_rank_without_a_descriptor_for_its_stream_says_so() {
             error.await.unwrap_err(),
             if is_poor { &["Too many open files"] } else { &["rank"] },
         );
+    });
+}
+
+/// A rank that is late makes the other give up the fast path after its send, and a dropped call keeps it
+/// off that path altogether.
+#[test]
+fn two_ranks_may_each_take_the_fast_path_or_not() {
+    common::jobs([2]).variants([PLAIN, TCP]).run(async |mut comm| {
+        let (rank, values) = (comm.rank(), Values::new(|number| number as u64 % 1000));
+        let mut own = fastrand::Rng::with_seed(rank as u64);
+        for (seed, &form) in Form::ALL.iter().cycle().take(600).enumerate() {
+            let case = Case::new(form, 2, length(seed, 1, 5000), seed);
+            let ([send, recv], barrier) = (case.inputs(rank, &values), comm.barrier());
+            match own.u8(..8) {
+                0 => drop(barrier),
+                1 => {
+                    std::thread::sleep(Duration::from_micros(barrier.await.map(|()| 200).unwrap()))
+                }
+                _ => barrier.await.unwrap(),
+            }
+            let [_, found] = case.call(&mut comm, send, recv, Reduce::Sum.into()).await.unwrap();
+            assert_same(&found, &case.expected(rank, &values, &|all| all.iter().sum()), case);
+        }
     });
 }
 

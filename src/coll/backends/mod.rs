@@ -96,6 +96,15 @@ impl Backends {
         Topology { size, shares_memory, division, link: group.link(), ..Topology::default() }
     }
 
+    /// The selector's answer for this team. A loop of like calls asks only once.
+    pub(super) fn select(&self, group: &Group, query: Query) -> Implementation {
+        let (rules, known) = (&group.local.config.algorithms, self.last_choice.get());
+        let known = known.filter(|(last, _)| *last == query);
+        let chosen = known.map_or_else(|| select(rules, &query, &self.topology(group)), |it| it.1);
+        self.last_choice.set(Some((query, chosen)));
+        chosen
+    }
+
     fn choose(&self, context: &HostContext, call: &Call) -> Implementation {
         let (group, size) = (context.group, context.group.size());
         let rules = &group.local.config.algorithms;
@@ -103,12 +112,7 @@ impl Backends {
             let algorithm = message_algorithm(rules, call, &Network::new(group.link(), size), 0);
             Implementation::Messages(algorithm.adapted(call.collective, call.folds_once, size))
         } else {
-            let query = context.query(call, size);
-            let known = self.last_choice.get().filter(|(last, _)| *last == query);
-            let chosen =
-                known.map_or_else(|| select(rules, &query, &self.topology(group)), |it| it.1);
-            self.last_choice.set(Some((query, chosen)));
-            chosen
+            self.select(group, context.query(call, size))
         };
         group.counters.count_run(call.collective, chosen);
         chosen

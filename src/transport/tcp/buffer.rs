@@ -19,13 +19,15 @@ impl Buffer {
         self.start == self.end
     }
 
-    /// Drops the first `count` bytes.
+    /// Drops the first bytes, at `most` so many, and returns their number.
     #[inline]
-    pub fn consume(&mut self, count: usize) {
+    pub fn consume(&mut self, most: usize) -> usize {
+        let count = most.min(self.end - self.start);
         self.start += count;
         if self.is_empty() {
             (self.start, self.end) = (0, 0);
         }
+        count
     }
 
     /// Room for `len` bytes at the end. [`fill`](Self::fill) adds those that were written.

@@ -18,7 +18,7 @@ use crate::transport::transfer::TransferError;
 #[derive(Default)]
 pub(super) struct Connection {
     /// The main stream is the first, once it is there. Until then the others are not used.
-    paths: Vec<Path>,
+    pub paths: Vec<Path>,
     has_main_stream: bool,
     pub incoming: Incoming,
     pub outgoing: Outgoing,
@@ -29,15 +29,15 @@ pub(super) struct Connection {
     is_probe_due: bool,
     /// Whether to read on although no transfer waits for the peer.
     pub is_draining: bool,
-    has_stopped_writing: bool,
+    pub has_stopped_writing: bool,
     /// The interface of the first stream that has ended, and the reason.
     failure: Option<String>,
 }
 
-struct Path {
-    stream: Stream,
+pub(super) struct Path {
+    pub stream: Stream,
     /// `None` once nothing more can be read.
-    reader: Option<Reader>,
+    pub reader: Option<Reader>,
     is_reset: bool,
     /// The part of a probe that is due on this stream.
     probe: Option<Frame>,
@@ -215,7 +215,7 @@ impl Connection {
 
     /// What has arrived on the other streams can still be read.
     #[cold]
-    fn note_failure(&mut self, index: usize, error: io::Error) {
+    pub fn note_failure(&mut self, index: usize, error: io::Error) {
         let path = &mut self.paths[index];
         path.is_reset |= error.kind() != io::ErrorKind::UnexpectedEof;
         let interface = &path.stream.interface;

@@ -6,6 +6,7 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -56,7 +57,7 @@ pub(super) struct Shared {
     pub extra_streams: Cell<usize>,
 }
 
-pub(super) struct TcpEndpoint {
+pub(crate) struct TcpEndpoint {
     connection: RefCell<Connection>,
     shared: Rc<Shared>,
     channel: Rc<Channel>,
@@ -69,6 +70,8 @@ pub(super) struct TcpEndpoint {
     /// Dropping one stops its dial.
     dials: RefCell<Vec<RemoteHandle<()>>>,
     dial_failure: RefCell<Option<io::Error>>,
+    /// The keys whose next sends the fast path has made already.
+    sent_early: RefCell<Vec<u64>>,
     is_listed: Cell<bool>,
     has_writing_task: Cell<bool>,
     is_closing: Cell<bool>,
@@ -77,14 +80,14 @@ pub(super) struct TcpEndpoint {
 }
 
 impl TcpEndpoint {
-    pub fn new(
+    pub(super) fn new(
         shared: Rc<Shared>,
         channel: Rc<Channel>,
         (peer, address): (PeerInfo, StreamAddress),
         is_dialer: bool,
         most_streams: usize,
     ) -> Rc<TcpEndpoint> {
-        let (connection, requested, dials, dial_failure) = Default::default();
+        let (connection, requested, dials, dial_failure, sent_early) = Default::default();
         let (is_listed, has_writing_task, is_closing, departure) = Default::default();
         Rc::new(TcpEndpoint {
             connection,
@@ -97,6 +100,7 @@ impl TcpEndpoint {
             requested,
             dials,
             dial_failure,
+            sent_early,
             is_listed,
             has_writing_task,
             is_closing,
@@ -133,7 +137,7 @@ impl TcpEndpoint {
         }
     }
 
-    pub fn take_arrival(self: &Rc<Self>, Arrival { number, stream, .. }: Arrival) {
+    pub(super) fn take_arrival(self: &Rc<Self>, Arrival { number, stream, .. }: Arrival) {
         self.update(|connection| match stream {
             Ok(stream) => connection
                 .add_stream(Stream::new(stream, self.shared.readiness.clone()), number == 0),
@@ -190,7 +194,7 @@ impl TcpEndpoint {
     /// Moves the transfers on, and sets `has_moved` if any did. Returns how many streams are still to
     /// be polled, or `None` if the endpoint is no longer busy.
     #[inline(always)]
-    pub fn progress(self: &Rc<Self>, has_moved: &mut bool) -> Option<usize> {
+    pub(super) fn progress(self: &Rc<Self>, has_moved: &mut bool) -> Option<usize> {
         let connection = &mut *self.connection.borrow_mut();
         *has_moved |= connection.write() | connection.read();
         self.is_listed.set(self.is_busy(connection));
@@ -198,7 +202,7 @@ impl TcpEndpoint {
     }
 
     /// Ends when the peer has all that was sent to it, or needs it no more.
-    pub async fn close(self: Rc<Self>) {
+    pub(super) async fn close(self: Rc<Self>) {
         self.is_closing.set(true);
         let streams = self.connection.borrow().streams();
         if streams == 0 || self.departure.get().is_some() {
@@ -216,6 +220,32 @@ impl TcpEndpoint {
     fn note_departure(&self, connection: &mut Connection, reason: &str) {
         let reason = self.departure.get_or_init(|| reason.into());
         connection.fail_sends(|| TransferError::Lost(reason.clone()));
+    }
+}
+
+/// # The [fast path](super::fast_path)
+impl TcpEndpoint {
+    #[inline]
+    pub fn try_send(self: &Rc<Self>, key: u64, data: &[u8]) -> bool {
+        self.shared.readiness.begin_pass(true);
+        self.update(|connection| connection.try_send(key, data))
+    }
+
+    /// Waits for a few microseconds.
+    #[inline]
+    pub fn try_recv(self: &Rc<Self>, message: (u64, usize), take: impl FnOnce(&[u8])) -> bool {
+        let polls = 1 + self.shared.executor.pace.get().spins() / 4;
+        self.shared.readiness.begin_pass(true);
+        self.update(|connection| {
+            let has_taken = connection.try_recv(message, polls, take);
+            connection.write();
+            has_taken
+        })
+    }
+
+    /// Has the next send under `key` end at once, because `try_send` has sent its message.
+    pub fn skip_next_send(&self, key: u64) {
+        self.sent_early.borrow_mut().push(key);
     }
 }
 
@@ -240,6 +270,9 @@ impl TransferTable for TcpEndpoint {
 
 impl Endpoint for TcpEndpoint {
     fn send(self: Rc<Self>, key: u64, memory: &Rc<Memory>, data: Span) -> Transfer {
+        if self.sent_early.borrow_mut().extract_if(.., |it| *it == key).next().is_some() {
+            return Transfer::ended(Ok(data.len));
+        }
         if let Some(reason) = self.departure.get() {
             return Transfer::ended(Err(TransferError::Lost(reason.clone())));
         }
@@ -283,7 +316,9 @@ impl Endpoint for TcpEndpoint {
             let rail = self.address.rails.first();
             let name =
                 rail.map_or_else(|| format!("to {}", self.peer.hostname), |it| it.name.clone());
-            let network = match &*self.dial_failure.borrow() {
+            // A listener cannot tell whose stream it has had no descriptor for.
+            let shortage = self.shared.readiness.as_fd().try_clone_to_owned().err();
+            let network = match shortage.as_ref().or(self.dial_failure.borrow().as_ref()) {
                 Some(error) => format!("{name}, where connecting fails: {error}"),
                 None => name,
             };

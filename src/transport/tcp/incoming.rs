@@ -101,6 +101,18 @@ impl Incoming {
         Ok(serial)
     }
 
+    /// Counts an eager message that the fast path has taken straight from the stream.
+    #[inline]
+    pub fn note_taken(&mut self, len: usize) {
+        self.next_serial += 1;
+        self.credit += cost_of(len);
+    }
+
+    #[inline]
+    pub fn has_unexpected(&self, key: u64) -> bool {
+        self.unexpected.len() > 0 && self.unexpected.has(key)
+    }
+
     /// Lets the sender go on, now that its message needs no room here. A message that no receive can
     /// take is admitted too, so that its send ends.
     #[inline]

@@ -34,6 +34,7 @@ mod buffer;
 mod connection;
 mod dialing;
 mod endpoint;
+mod fast_path;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
@@ -46,4 +47,5 @@ mod stream;
 mod tests;
 mod transport;
 
+pub(crate) use endpoint::TcpEndpoint;
 pub(crate) use transport::Tcp;

@@ -71,17 +71,27 @@ impl Outgoing {
         len <= LONGEST_EAGER && self.charged - self.credit + cost_of(len) > WINDOW
     }
 
+    /// Counts the envelope of an eager message of `len` bytes, unless that message cannot be eager.
+    #[inline]
+    pub fn charge(&mut self, len: usize) -> bool {
+        let is_eager = len <= LONGEST_EAGER && !self.lacks_credit(len);
+        if is_eager {
+            self.charged += cost_of(len);
+            self.next_serial += 1;
+        }
+        is_eager
+    }
+
     #[inline]
     pub fn next_envelope(&mut self, streams: usize) -> Option<(Frame, Option<Piece>)> {
         let index = self.unannounced.pop_front()?;
         let Send { key, data: Span { len, .. }, .. } = self.sends[index];
         self.sends[index].serial = self.next_serial;
-        self.next_serial += 1;
-        if len > LONGEST_EAGER || self.lacks_credit(len) {
-            self.announced.insert(self.sends[index].serial, index);
+        if !self.charge(len) {
+            self.announced.insert(self.next_serial, index);
+            self.next_serial += 1;
             return Some((Frame::Rts { key, len }, None));
         }
-        self.charged += cost_of(len);
         let first = if is_striped(len, streams) { 0 } else { FRAGMENT };
         Some((Frame::Eager { key, len }, Some(self.take_piece(index, first))))
     }

@@ -9,9 +9,11 @@ use super::incoming::Incoming;
 use super::outgoing::Outgoing;
 use super::stream::Stream;
 
-/// How much a read asks for when the next frame is unknown. A frame of up to this length takes one
-/// system call and a copy. The rest of a longer one is read straight into its place.
-const READ_AHEAD: usize = HEADER + (32 << 10);
+/// A frame with up to this much data takes one system call and a copy. The rest of a longer one is read
+/// straight into its place.
+pub(super) const SHORT: usize = 32 << 10;
+/// How much a read asks for when the next frame is unknown.
+const READ_AHEAD: usize = HEADER + SHORT;
 
 #[derive(Default)]
 pub(super) struct Reader {
@@ -56,6 +58,33 @@ impl Reader {
         }
         self.buffer.consume(HEADER);
         Ok(true)
+    }
+
+    /// If the next frame is a whole message with that `key` and `len`, this gives its data to `take`
+    /// and returns its credit. It gives up after so many `polls` that bring nothing.
+    #[inline(always)]
+    pub fn take_whole(
+        &mut self,
+        stream: &mut Stream,
+        (key, len): (u64, usize),
+        mut polls: u32,
+        take: impl FnOnce(&[u8]),
+    ) -> io::Result<Option<u64>> {
+        while self.range.is_empty() && polls > 0 {
+            if let Some((&bytes, rest)) = self.buffer.bytes().split_first_chunk() {
+                let header = Header::decode(bytes)?;
+                if header.frame != (Frame::Eager { key, len }) || header.len != len {
+                    break;
+                }
+                if let Some(data) = rest.get(..len) {
+                    take(data);
+                    self.buffer.consume(HEADER + len);
+                    return Ok(Some(header.credit));
+                }
+            }
+            polls -= u32::from(stream.read(&mut [], &mut self.buffer, READ_AHEAD)?.is_none());
+        }
+        Ok(None)
     }
 
     #[inline]

@@ -68,26 +68,41 @@ impl Stream {
     pub fn begin_frame(&mut self, header: Header, piece: Option<Piece>) {
         // SAFETY: a send's data has been written, and nothing moves it during this call.
         let data = piece.as_ref().map_or(&[][..], |it| unsafe { it.memory.bytes(it.span) });
-        let (copied, rest) = if data.len() <= COPIED { (data, &[][..]) } else { (&[][..], data) };
-        match &mut self.cipher {
-            None => {
-                self.output.append(&header.encode());
-                self.output.append(copied);
-                self.in_place =
-                    piece.as_ref().map_or(Span::EMPTY, |it| it.span.slice(0..rest.len()));
-            }
-            Some(cipher) => {
-                let mut first = [0; HEADER + COPIED];
-                first[..HEADER].copy_from_slice(&header.encode());
-                first[HEADER..][..copied.len()].copy_from_slice(copied);
-                let first = &first[..HEADER + copied.len()];
-                for plain in [first].into_iter().chain(rest.chunks(Cipher::LONGEST_PLAINTEXT)) {
-                    let len = cipher.seal(plain, self.output.room(plain.len() + Cipher::OVERHEAD));
-                    self.output.fill(len);
-                }
-            }
-        }
+        let rest = self.put(header, data).len();
+        self.in_place = piece.as_ref().map_or(Span::EMPTY, |it| it.span.slice(0..rest));
         self.piece = piece;
+    }
+
+    /// Writes a frame at once. What the socket does not take is copied, to be written later.
+    #[inline(always)]
+    pub fn write_frame(&mut self, header: Header, data: &[u8]) -> io::Result<()> {
+        let rest = self.put(header, data);
+        let count = self.socket.write([self.output.bytes(), rest])?;
+        let of_rest = count - self.output.consume(count);
+        if of_rest < rest.len() {
+            self.output.append(&rest[of_rest..]);
+        }
+        Ok(())
+    }
+
+    /// Puts a frame into the output. Returns its data if that is to be written from where it lies.
+    #[inline]
+    fn put<'a>(&mut self, header: Header, data: &'a [u8]) -> &'a [u8] {
+        let (copied, rest) = if data.len() <= COPIED { (data, &[][..]) } else { (&[][..], data) };
+        let Some(cipher) = &mut self.cipher else {
+            self.output.append(&header.encode());
+            self.output.append(copied);
+            return rest;
+        };
+        let mut first = [0; HEADER + COPIED];
+        first[..HEADER].copy_from_slice(&header.encode());
+        first[HEADER..][..copied.len()].copy_from_slice(copied);
+        let first = &first[..HEADER + copied.len()];
+        for plain in [first].into_iter().chain(rest.chunks(Cipher::LONGEST_PLAINTEXT)) {
+            let len = cipher.seal(plain, self.output.room(plain.len() + Cipher::OVERHEAD));
+            self.output.fill(len);
+        }
+        &[]
     }
 
     /// Writes as much of the frame as the socket takes, and returns how much that was.
@@ -98,9 +113,7 @@ impl Stream {
         let back =
             self.piece.as_ref().map_or(&[][..], |it| unsafe { it.memory.bytes(self.in_place) });
         let count = self.socket.write([front, back])?;
-        let of_front = count.min(front.len());
-        self.output.consume(of_front);
-        self.in_place.take(count - of_front);
+        self.in_place.take(count - self.output.consume(count));
         Ok(count)
     }
 
