@@ -85,15 +85,24 @@ type SetUp = (&'static str, (&'static str, String), String);
 fn set_ups_on_one_host(options: &Options) -> Vec<SetUp> {
     let binding = if options.has_cores() { "hwthread" } else { "none --mca mpi_yield_when_idle 1" };
     let (open_mpi, bound) = (("ompi", conda(OPEN_MPI)), format!("{MPIRUN} --bind-to {binding}"));
-    if options.tcp {
-        let tcp = "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo";
-        return vec![("Open MPI", open_mpi, format!("{bound} {tcp}"))];
-    }
+    let tcp = "-x UCX_TLS=tcp,self -x UCX_TCP_TX_SEG_SIZE=1M -x UCX_TCP_RX_SEG_SIZE=1M";
+    let (btl, ucx, mpich) = match options.tcp {
+        true => (
+            "tcp --mca btl_tcp_if_include lo",
+            format!("{UCX} {tcp}"),
+            tcp.replace("-x", "-genv") + " -genv MPIR_CVAR_NOLOCAL=1 ",
+        ),
+        false => ("sm", UCX.into(), String::new()),
+    };
     let mut set_ups = vec![
-        ("Open MPI", open_mpi.clone(), format!("{bound} --mca pml ob1 --mca btl self,sm")),
-        ("Open MPI over UCX", open_mpi.clone(), format!("{bound} {UCX}")),
-        ("UCC", open_mpi, format!("{bound} {UCX} {UCC}")),
-        ("MPICH", ("mpich", conda("mpich=5")), "mpiexec -iface lo -bind-to hwthread".into()),
+        ("Open MPI", open_mpi.clone(), format!("{bound} --mca pml ob1 --mca btl self,{btl}")),
+        ("Open MPI over UCX", open_mpi.clone(), format!("{bound} {ucx}")),
+        ("UCC", open_mpi, format!("{bound} {ucx} {UCC}")),
+        (
+            "MPICH",
+            ("mpich", conda("mpich=5")),
+            format!("mpiexec {mpich}-iface lo -bind-to hwthread"),
+        ),
         (
             "Intel MPI",
             ("impi", "pip install -q impi-rt impi-devel --prefix".into()),
@@ -101,7 +110,8 @@ fn set_ups_on_one_host(options: &Options) -> Vec<SetUp> {
         ),
     ];
     // The last two never yield, and take seconds a call without a core for each rank.
-    set_ups.truncate(if options.has_cores() { 5 } else { 3 });
+    // Intel MPI is timed only in shared memory.
+    set_ups.truncate(if options.has_cores() { 5 - usize::from(options.tcp) } else { 3 });
     set_ups
 }
 
@@ -204,7 +214,7 @@ fn our_command(options: &Options, collectives: &str, buffer: &str, settings: &st
         command.args(["--bind", "none"]).env("UNISONO_NETWORK", "eth0").env("UNISONO_SECRET", "-");
     }
     if options.tcp {
-        command.env("UNISONO_TRANSPORT", "ucx").env("UCX_TLS", "tcp");
+        command.env("UNISONO_TRANSPORT", "tcp").env("UNISONO_NETWORK", "lo");
     }
     command.arg("--").args(options.pinned()).arg(&options.unisono);
     command.args(["bench", "--format", "plain", "--buffer", buffer]);

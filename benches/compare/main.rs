@@ -30,7 +30,7 @@ struct Options {
     /// Shape each host's link to this rate, as `tc` writes it: `1gbit`
     #[arg(long, requires = "hosts")]
     rate: Option<String>,
-    /// Send all data over loopback TCP, beside Open MPI's own TCP
+    /// Send all data over loopback TCP, which counts as trusted, and keep the peers to TCP too
     #[arg(long, conflicts_with = "hosts")]
     tcp: bool,
     /// As `unisono bench` names them

@@ -208,9 +208,10 @@ impl Future for Transfer<'_> {
         let (executor, mut poll) = (self.group.executor(), self.transfer.poll_unpin(cx));
         if poll.is_pending() {
             executor.spin(|| {
-                executor.progress_sources();
+                // What has moved may be another lane's, and long data must not keep the engine's thread.
+                let has_moved = executor.progress_sources();
                 poll = self.transfer.poll_unpin(cx);
-                poll.is_ready()
+                poll.is_ready() || has_moved
             });
         }
         match (&poll, self.awaited_since) {

@@ -163,13 +163,15 @@ impl Executor {
         })
     }
 
+    /// Returns whether any source had events.
     #[inline]
-    pub fn progress_sources(&self) {
+    pub fn progress_sources(&self) -> bool {
+        let mut has_moved = false;
         for source in self.sources.borrow().iter() {
-            if source.progress() {
-                self.note_progress();
-            }
+            has_moved |= source.progress();
         }
+        self.moved.set(self.moved.get() | has_moved);
+        has_moved
     }
 
     /// Polls every source once, and every active task if those are few or the pass `is_full`. Returns

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::interface::{Output, PeerAction};
+use super::interface::{DataNetwork, Output, PeerAction};
 use super::message::{Message, Wait};
 use crate::bootstrap::PeerId;
 use crate::error::Loss;
@@ -72,16 +72,21 @@ impl Context {
     pub fn unresponsive(
         &self,
         peer: PeerId,
-        network_failure: impl FnOnce() -> Option<String>,
+        network: impl FnOnce() -> Option<DataNetwork>,
     ) -> Option<String> {
         let (silence, timeout) = (self.silence_of(peer), humantime::format_duration(self.timeout));
         if silence > self.timeout {
+            let place =
+                network().map(|it| format!(" on the network {}", it.name)).unwrap_or_default();
             return Some(format!(
-                "it has been silent for {timeout} (UNISONO_TIMEOUT), so it is frozen or cut off"
+                "it has been silent for {timeout} (UNISONO_TIMEOUT), so it is frozen or cut off{place}"
             ));
         }
         // A peer that has frozen since it sent its probe is reported as silent in due course.
-        (silence < self.timeout / 8).then(network_failure)?
+        let DataNetwork { name, has_lost_probe } = (silence < self.timeout / 8).then(network)??;
+        has_lost_probe.then(|| {
+            format!("it still answers, but none of its data arrives over the network {name}")
+        })
     }
 
     pub fn waits_of(&self, peer: PeerId) -> &[Wait] {

@@ -14,6 +14,12 @@ use super::table::RankSet;
 use crate::bootstrap::PeerId;
 use crate::error::{Error, Fault, Result};
 
+/// The network over which a peer's data comes.
+pub(crate) struct DataNetwork {
+    pub name: String,
+    pub has_lost_probe: bool,
+}
+
 /// A team that has just formed on this rank.
 pub(crate) struct NewTeam {
     pub id: u64,
@@ -152,8 +158,8 @@ pub(crate) trait TeamView {
         false
     }
 
-    /// What is wrong with the network that carries a member's data, if a probe has been lost.
-    fn network_failure(&self, _rank: usize) -> Option<String> {
+    /// The network that carries a member's data, if it has one.
+    fn data_network(&self, _rank: usize) -> Option<DataNetwork> {
         None
     }
 }

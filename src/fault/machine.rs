@@ -22,7 +22,9 @@ use std::time::Duration;
 use super::context::{Context, LONGEST_PERIOD};
 use super::cycles;
 use super::departures::Departures;
-use super::interface::{Activity, NewTeam, Origin, Output, PeerAction, TeamEvent, TeamInput, View};
+use super::interface::{
+    Activity, DataNetwork, NewTeam, Origin, Output, PeerAction, TeamEvent, TeamInput, View,
+};
 use super::members::{Members, QUERY_PERIOD, Scope, neighbours, position};
 use super::message::{Message, TeamMessage};
 use super::series::Series;
@@ -170,12 +172,12 @@ impl Machine {
         &mut self,
         peer: PeerId,
         suspicion: Option<String>,
-        network_failure: impl FnOnce() -> Option<String>,
+        network: impl FnOnce() -> Option<DataNetwork>,
     ) {
         let cx = &mut self.cx;
         let (age, period) = (cx.age(Duration::ZERO), cx.timeout / 4);
         let confirmed = suspicion.filter(|_| cx.silence_of(peer) > period);
-        if let Some(reason) = confirmed.or_else(|| cx.unresponsive(peer, network_failure)) {
+        if let Some(reason) = confirmed.or_else(|| cx.unresponsive(peer, network)) {
             return cx.emit(Output::Peer(peer, PeerAction::Expel(reason)));
         }
         if age.has_lasted_another(period) {

@@ -47,8 +47,8 @@ mod team;
 mod watchdog;
 
 pub(crate) use interface::{
-    Activity, Deadline, Link, NewTeam, Origin, Output, PeerAction, PendingMessage, Presence,
-    Running, Successor, TeamEvent, TeamInput, TeamView, View,
+    Activity, DataNetwork, Deadline, Link, NewTeam, Origin, Output, PeerAction, PendingMessage,
+    Presence, Running, Successor, TeamEvent, TeamInput, TeamView, View,
 };
 pub(crate) use machine::Machine;
 pub(crate) use members::{Roster, adjacent_joiners, neighbours};

@@ -137,10 +137,7 @@ impl Watchdog<'_, '_> {
         let scope = &mut *self.scope;
         let timeout = scope.cx.timeout;
         let verdict = |&rank: &usize| {
-            Some((
-                rank,
-                scope.cx.unresponsive(scope.id(rank), || scope.view.network_failure(rank))?,
-            ))
+            Some((rank, scope.cx.unresponsive(scope.id(rank), || scope.view.data_network(rank))?))
         };
         if let Some((rank, reason)) = needed.iter().find_map(verdict) {
             self.health.give_up_on(scope, rank, reason, call);

@@ -251,14 +251,12 @@ impl Peer {
         }
     }
 
-    /// What is wrong with the path of the peer's data, if the requested probe is lost. The watchdog
-    /// asks at each tick while an operation waits for a peer that answers over the control channel.
-    pub fn data_path_failure(&self, now: Duration, timeout: Duration) -> Option<String> {
+    /// The name of the network that carries the peer's data, and whether the requested probe is lost. The
+    /// watchdog asks at each tick while an operation waits for the peer.
+    pub fn check_data_path(&self, now: Duration, timeout: Duration) -> Option<(String, bool)> {
         let path = self.endpoint_to_probe()?.data_path()?;
-        self.probe.is_lost(&path, now, timeout).then(|| {
-            let network = path.network;
-            format!("it still answers, but none of its data arrives over the network {network}")
-        })
+        let is_lost = self.probe.is_lost(&path, now, timeout);
+        Some((path.network, is_lost))
     }
 
     pub(super) fn on_probe_message(&self, message: ProbeMessage) {

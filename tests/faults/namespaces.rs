@@ -267,10 +267,10 @@ fn a_first_send_to_a_host_that_is_cut_off_does_not_block() {
             return;
         }
         // With its address known for good, packets to the other host just vanish.
-        shell("ip neighbour change 10.0.0.2 dev eth0 nud permanent");
+        shell("ip neighbour change 10.0.$SUBNET.2 dev eth0 nud permanent");
         plug(&variable("TEST_PORT"), "island");
         let error = comm.send(vec![0u8; 1 << 20], 1, 0).await.unwrap_err();
-        common::assert_says(&error, &["frozen or cut off"]);
+        common::assert_says(&error, &["frozen or cut off on the network eth0"]);
     };
     on_hosts(2, &over_both(&[SILENCE]), body, |endings| assert_lost(endings, &[]));
 }

@@ -6,11 +6,13 @@ use super::RankContext;
 use crate::bootstrap::{PeerId, blame};
 use crate::error::Error;
 use crate::fault::{
-    FlightRecorder, Layer, Link, Output, PeerAction, PendingMessage, Running, TeamEvent, TeamInput,
-    TeamView,
+    DataNetwork, FlightRecorder, Layer, Link, Output, PeerAction, PendingMessage, Running,
+    TeamEvent, TeamInput, TeamView,
 };
 use crate::group::FaultDriver;
+use crate::group::LocalRank;
 use crate::team::Team;
+use crate::transport::Peer;
 
 impl FaultDriver for RankContext {
     fn handle(&self, team: u64, input: TeamInput) {
@@ -28,6 +30,11 @@ pub(super) fn carry_out_outputs(context: &RankContext) {
             Output::Warn(text) => context.local.executor.log.warn(text),
         }
     }
+}
+
+pub(super) fn data_network(peer: &Peer, local: &LocalRank) -> Option<DataNetwork> {
+    let (name, has_lost_probe) = peer.check_data_path(local.now(), local.config.timeout)?;
+    Some(DataNetwork { name, has_lost_probe })
 }
 
 fn act_on_peer(context: &RankContext, id: PeerId, action: PeerAction) {
@@ -120,8 +127,7 @@ impl TeamView for Team {
         !self.backends.is_stuck()
     }
 
-    fn network_failure(&self, rank: usize) -> Option<String> {
-        let local = &self.group.local;
-        self.group.peer(rank)?.data_path_failure(local.now(), local.config.timeout)
+    fn data_network(&self, rank: usize) -> Option<DataNetwork> {
+        data_network(self.group.peer(rank)?, &self.group.local)
     }
 }

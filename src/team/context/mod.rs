@@ -299,13 +299,12 @@ impl State for RankContext {
             team.keyed.tick();
         }
         let awaits_callback = self.local.executor.callbacks.are_awaited();
-        let (now, timeout, awaited) =
-            (self.local.now(), self.local.config.timeout, self.job.tick());
+        let (now, awaited) = (self.local.now(), self.job.tick());
         self.drive(|machine, view| {
             machine.tick(view, now, awaits_callback);
             for (peer, suspicion) in awaited {
                 machine.watch_peer(peer.info.identity, suspicion, || {
-                    peer.data_path_failure(now, timeout)
+                    faults::data_network(&peer, &self.local)
                 });
             }
         });

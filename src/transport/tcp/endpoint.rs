@@ -144,15 +144,16 @@ impl TcpEndpoint {
             Err(error) if number > 0 => self.shared.executor.log.debug(|| {
                 format!("cannot open stream {number} to rank {}: {error}", self.peer.rank)
             }),
-            // The peer is not to blame, so the probe must not be left to find this.
-            Err(error) if is_shortage(&error) => {
-                let fault =
-                    Fault::system(format_args!("connect to rank {}", self.peer.rank), error);
-                connection.outgoing.fail_all(|| TransferError::Fault(fault.clone()));
-                connection.incoming.fail_all(|| TransferError::Fault(fault.clone()));
-            }
+            Err(error) if is_shortage(&error) => self.report_shortage(connection, error),
             Err(error) => drop(self.dial_failure.replace(Some(error))),
         });
+    }
+
+    /// The peer is not to blame, so the probe must not be left to find that there is no stream.
+    fn report_shortage(&self, connection: &mut Connection, error: io::Error) {
+        let fault = Fault::system(format_args!("connect to rank {}", self.peer.rank), error);
+        connection.outgoing.fail_all(|| TransferError::Fault(fault.clone()));
+        connection.incoming.fail_all(|| TransferError::Fault(fault.clone()));
     }
 
     /// Changes the connection, and has it polled for as long as that is needed.
@@ -288,6 +289,13 @@ impl Endpoint for TcpEndpoint {
     fn recv(self: Rc<Self>, key: u64, memory: &Rc<Memory>, into: Span) -> Transfer {
         self.request(1);
         let index = self.update(|connection| {
+            // A listener cannot tell whose stream it has had no descriptor for.
+            if key == PROBE_KEY
+                && connection.streams() == 0
+                && let Err(error) = self.shared.readiness.as_fd().try_clone_to_owned()
+            {
+                self.report_shortage(connection, error);
+            }
             let index = connection.incoming.post(key, memory, into);
             connection.write();
             index
@@ -316,9 +324,7 @@ impl Endpoint for TcpEndpoint {
             let rail = self.address.rails.first();
             let name =
                 rail.map_or_else(|| format!("to {}", self.peer.hostname), |it| it.name.clone());
-            // A listener cannot tell whose stream it has had no descriptor for.
-            let shortage = self.shared.readiness.as_fd().try_clone_to_owned().err();
-            let network = match shortage.as_ref().or(self.dial_failure.borrow().as_ref()) {
+            let network = match &*self.dial_failure.borrow() {
                 Some(error) => format!("{name}, where connecting fails: {error}"),
                 None => name,
             };
