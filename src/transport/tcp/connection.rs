@@ -1,5 +1,6 @@
 //! All streams to one peer, and the transfers that use them.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::rc::Rc;
 
@@ -17,7 +18,7 @@ use crate::transport::transfer::TransferError;
 #[derive(Default)]
 pub(super) struct Connection {
     /// The main stream is the first, once it is there. Until then the others are not used.
-    paths: Vec<Path>,
+    pub paths: Vec<Path>,
     has_main_stream: bool,
     pub incoming: Incoming,
     pub outgoing: Outgoing,
@@ -28,15 +29,15 @@ pub(super) struct Connection {
     is_probe_due: bool,
     /// Whether to read on although no transfer waits for the peer.
     pub is_draining: bool,
-    has_stopped_writing: bool,
+    pub has_stopped_writing: bool,
     /// The interface of the first stream that has ended, and the reason.
     failure: Option<String>,
 }
 
-struct Path {
-    stream: Stream,
+pub(super) struct Path {
+    pub stream: Stream,
     /// `None` once nothing more can be read.
-    reader: Option<Reader>,
+    pub reader: Option<Reader>,
     is_reset: bool,
     /// The part of a probe that is due on this stream.
     probe: Option<Frame>,
@@ -103,14 +104,14 @@ impl Connection {
     }
 
     /// Reads about a quantum from each stream at most. Returns whether anything moved.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self) -> bool {
         let mut has_moved = false;
         for index in 0..self.streams() {
-            let end = self.paths[index].stream.received + QUANTUM as u64;
+            let end = self.paths[index].stream.received() + QUANTUM as u64;
             while self.wants_input()
                 && let Path { stream, reader: Some(reader), .. } = &mut self.paths[index]
-                && stream.received <= end
+                && stream.received() <= end
             {
                 match reader.step(stream, &mut self.incoming, &mut self.outgoing) {
                     Ok(false) => break,
@@ -138,11 +139,12 @@ impl Connection {
     }
 
     /// Writes about a quantum at most. Returns whether anything moved.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self) -> bool {
-        if !self.has_main_stream || !self.has_output() {
-            return false;
-        }
+        self.has_main_stream && self.has_output() && self.write_frames()
+    }
+
+    fn write_frames(&mut self) -> bool {
         let mut written: usize = (0..self.paths.len()).map(|index| self.write_to(index)).sum();
         while written < QUANTUM
             && !self.has_stopped_writing
@@ -156,7 +158,7 @@ impl Connection {
         written > 0 || self.has_stopped_writing
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_to(&mut self, index: usize) -> usize {
         let stream = &mut self.paths[index].stream;
         if !stream.is_writing() {
@@ -213,7 +215,7 @@ impl Connection {
 
     /// What has arrived on the other streams can still be read.
     #[cold]
-    fn note_failure(&mut self, index: usize, error: io::Error) {
+    pub fn note_failure(&mut self, index: usize, error: io::Error) {
         let path = &mut self.paths[index];
         path.is_reset |= error.kind() != io::ErrorKind::UnexpectedEof;
         let interface = &path.stream.interface;
@@ -239,6 +241,18 @@ impl Connection {
         self.paths.iter().all(|path| path.is_reset || path.stream.is_acknowledged())
     }
 
+    pub fn route(&self) -> Option<String> {
+        let describe = |Path { stream, .. }: &Path| {
+            format!(
+                "{}, {}",
+                stream.interface,
+                if stream.is_encrypted() { "encrypted" } else { "plain" }
+            )
+        };
+        let routes = Vec::from_iter(BTreeSet::from_iter(self.paths.iter().map(describe)));
+        self.has_main_stream.then(|| format!("tcp on {}", routes.join(" and on ")))
+    }
+
     /// The state of the first stream that has not brought its part of a probe.
     pub fn data_path(&self) -> Option<DataPath> {
         let is_behind = |path: &&Path| path.reader.as_ref().is_none_or(|it| it.probe.is_none());
@@ -247,7 +261,7 @@ impl Connection {
         Some(DataPath {
             network: self.failure.as_ref().unwrap_or(&stream.interface).clone(),
             has_failed: self.failure.is_some(),
-            activity: stream.received,
+            activity: stream.received(),
         })
     }
 }
