@@ -2,7 +2,6 @@
 
 use super::Comm;
 use crate::bootstrap::Survivors;
-use crate::team::Admission;
 
 /// How a team follows from the one that it replaced. All ranks that have it have the same.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,7 +63,7 @@ impl Comm {
     /// Whether this process has come into a job that was running, and has not started with the others.
     /// Such a process knows nothing of the job's state. It is a joiner, or a rank that was started again.
     pub fn is_joiner(&self) -> bool {
-        self.with_team(|team| Admission(&team.context).was_admitted()).unwrap_or(false)
+        self.with_team(|team| team.context.has_joined.get()).unwrap_or(false)
     }
 
     /// The ranks in the job that this team has when it is whole.

@@ -14,11 +14,6 @@ use crate::transport::Connector;
 pub(crate) struct Admission<'a>(pub &'a RankContext);
 
 impl Admission<'_> {
-    /// Whether this rank has itself come into a running team.
-    pub fn was_admitted(&self) -> bool {
-        *self.0.verdict.borrow() == Verdict::Admitted
-    }
-
     /// How fit this rank is to admit joiners: 2 if it can hold the rendezvous, 1 if it can dial the
     /// holder, and 0 if the job has no rendezvous.
     pub fn fitness(&self) -> u8 {

@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 use super::Team;
 use super::context::RankContext;
-use super::joining::Admission;
 use crate::bootstrap::PeerInfo;
 use crate::fault::Activity;
 
@@ -49,7 +48,7 @@ impl Report {
             info: context.local.info.borrow().clone(),
             is_joiner: context.local.config.join
                 && !context.has_team()
-                && !Admission(context).was_admitted(),
+                && !context.has_joined.get(),
             teams: context.teams.joined().iter().filter_map(|team| TeamReport::of(team)).collect(),
         }
     }

@@ -83,7 +83,11 @@ impl StartingRank {
                 match rank.connect(&list, joins).await {
                     // A joiner starts afresh, as the team may know its first identity as lost.
                     Err(Error::PeerLost { .. }) if joins && attempts.next().is_some() => {}
-                    connected => return connected.map(|()| (rank, list)),
+                    Err(error) => return Err(error),
+                    Ok(()) => {
+                        rank.update(|context| context.has_joined.set(joins));
+                        return Ok((rank, list));
+                    }
                 }
             }
         };

@@ -31,6 +31,15 @@ pub struct Host {
 /// Runs `test` inside new namespaces. In a process that the test starts as `$RANK_PROGRAM`, it
 /// [acts as a rank](crate::rank) instead.
 pub fn with_network(test: impl FnOnce(&Network)) {
+    unshared(&["--map-root-user"], test);
+}
+
+/// As [`with_network`], but with no user namespace, in which a process could not set its groups.
+pub fn with_network_as_root(test: impl FnOnce(&Network)) {
+    unshared(&[], test);
+}
+
+fn unshared(options: &[&str], test: impl FnOnce(&Network)) {
     if std::env::args().any(|it| it == crate::rank::MARK) {
         crate::rank::run();
     }
@@ -39,7 +48,7 @@ pub fn with_network(test: impl FnOnce(&Network)) {
     }
     // The shell is process 1, and waits for orphans.
     let mut unshare = assert_cmd::Command::new("unshare");
-    unshare.args("--map-root-user --net --mount --pid --kill-child --mount-proc".split(' '));
+    unshare.args(options).args("--net --mount --pid --kill-child --mount-proc".split(' '));
     unshare.args(["sh", "-c", "\"$@\"; exit $?", "sh"]).args(this_test()).env(IS_INSIDE, "1");
     unshare.env("TEST_PROGRAMS_ARE_BUILT", "1");
     let output = unshare.timeout(std::time::Duration::from_secs(300)).output().unwrap();

@@ -7,7 +7,7 @@ use common::assert_says;
 use serde::Deserialize;
 use serde_norway::Value;
 
-use crate::network::{Network, with_network};
+use crate::network::{Network, with_network, with_network_as_root};
 
 const TRAINED: &str = "after 1000 steps, y = 3.000x -1.000";
 
@@ -121,9 +121,9 @@ fn the_compose_file_trains_through_the_loss_of_container_0() {
 }
 
 #[test]
-#[ignore = "needs user namespaces, and Slurm's daemons and commands"]
+#[ignore = "needs root, and Slurm's daemons and commands"]
 fn the_slurm_script_runs_on_two_nodes() {
-    with_network(|network| {
+    with_network_as_root(|network| {
         let (hosts, folder) = (network.hosts::<2>(), network.folder.path().display());
         network.resolve(&["10.0.0.1 host1", "10.0.0.2 host2"]);
         network.write("cgroup.conf", "CgroupPlugin=cgroup/v1\n");

@@ -47,6 +47,8 @@ pub(crate) struct RankContext {
     pub local: Rc<LocalRank>,
     /// Whether a running team has taken this rank in, if it is a joiner.
     pub verdict: watch::Sender<Verdict>,
+    /// Whether this rank's first team was one that ran before it came.
+    pub has_joined: Cell<bool>,
     pub engine: Weak<Engine<RankContext>>,
     pub progress_thread: Weak<ProgressThread>,
     pub teams: TeamTable,
@@ -111,6 +113,7 @@ impl RankContext {
                 job: JobMessages::new(local.clone()),
                 local,
                 verdict: watch::Sender::new(Verdict::Pending),
+                has_joined: Cell::new(false),
                 engine: engine.clone(),
                 progress_thread: Arc::downgrade(progress_thread),
                 teams: TeamTable::default(),
