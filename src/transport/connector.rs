@@ -35,7 +35,11 @@ impl<S: State + PeerEvents> Connector<S> {
     /// A channel that dials `peer` on first use.
     fn channel_to(&self, peers: &Peers, peer: PeerId) -> Channel {
         let (engine, tasks) = (Arc::downgrade(&self.0), peers.tasks.clone());
-        Channel::new(move || tasks.spawn(Self::dial(engine.clone(), peer)))
+        let links = peers.links.clone();
+        Channel::new(move || {
+            links.update(|count| count + 1);
+            tasks.spawn(Self::dial(engine.clone(), peer))
+        })
     }
 
     async fn dial(engine: Weak<Engine<S>>, to: PeerId) {

@@ -3,7 +3,7 @@
 //! All of this runs under the engine's lock and does no waiting. The [`Connector`](super::Connector)
 //! does the waiting on the progress thread, and reports here what its sockets bring.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::io;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
@@ -61,6 +61,8 @@ pub(crate) struct Peers {
     /// Unset for ranks on one machine that met without a rendezvous.
     pub addresses: OnceCell<AddressBook>,
     pub events: OnceCell<Weak<dyn PeerEvents>>,
+    /// Rises whenever a control channel is dialed or opened.
+    pub links: Rc<Cell<u64>>,
     table: RefCell<FxHashMap<PeerId, Rc<Peer>>>,
     /// Former peers that may still be running, and so may dial this rank.
     cut_off: RefCell<FxHashSet<PeerId>>,
@@ -75,6 +77,7 @@ impl Peers {
             transports: Transports::new(resources, TRANSPORTS),
             addresses: OnceCell::new(),
             events: OnceCell::new(),
+            links: Rc::default(),
             table: RefCell::default(),
             cut_off: RefCell::default(),
             changes: watch::Sender::new(Ok(())),
@@ -149,6 +152,7 @@ impl Peers {
             return connection.send(Message::new(&ConnectionMessage::Expelled));
         };
         peer.channel.attach(connection.clone());
+        self.links.update(|count| count + 1);
         self.events().on_connected(&peer);
         match peer.transport.address(&peer.info) {
             Ok(EndpointAddress { bytes, shared_memory }) => {
