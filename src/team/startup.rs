@@ -27,6 +27,7 @@ use crate::engine::Engine;
 use crate::engine::progress_thread::ProgressThread;
 use crate::error::{Error, Result};
 use crate::fault::neighbours;
+use crate::os::warn_user;
 use crate::transport::{Connector, ucx};
 
 /// How often a joiner registers, if each time the team loses a rank or a joiner while admitting it.
@@ -45,7 +46,11 @@ impl StartingRank {
     pub fn new(config: Config, rank: usize, size: usize) -> Result<StartingRank> {
         preload(&config)?;
         let mut info = PeerInfo::new(&config, rank, size)?;
-        info.uses_rdma = config.transport == TransportChoice::Auto && ucx::gives_rdma(&config);
+        match ucx::Rdma::if_relevant(&config) {
+            Some(ucx::Rdma::Usable(_)) => info.uses_rdma = true,
+            Some(unusable @ ucx::Rdma::Unusable { .. }) if rank == 0 => warn_user(unusable),
+            _ => {}
+        }
         let config = config.with_merged_rules();
         let progress_thread = ProgressThread::get()
             .map_err(|error| Error::system("starting the progress thread", error))?;
@@ -147,10 +152,11 @@ impl StartingRank {
         let (mut own, config) = (self.info(), self.update(|it| it.local.config.clone()));
         self.server.listen(&bootstrap::rank_listener(&own))?;
         if let Some(addresses) = addresses {
-            let listener = addresses.listen(&mut own, &config)?;
+            let streams = self.update(|it| it.local.peers.transports.resources.streams.clone());
+            let listener = addresses.listen(&mut own, streams.key(), &config)?;
             self.update(|context| {
                 if own.port.is_some() {
-                    context.local.peers.transports.resources.streams.use_listener(&addresses, &own);
+                    streams.use_listener(&addresses, &own);
                 }
                 context.local.info.replace(own);
                 context.local.peers.addresses.get_or_init(|| addresses);

@@ -26,6 +26,8 @@ macro_rules! on_each_device {
 }
 
 mod data_parallel;
+mod mesh;
+mod steps;
 mod tensor_parallel;
 mod tensors;
 
