@@ -40,6 +40,8 @@ pub(crate) struct Group {
     health: TeamHealth,
     /// `None` for this rank.
     peers: Vec<Option<Rc<Peer>>>,
+    /// The ranks that were linked with this one when `Peers::links` had this value.
+    linked: RefCell<(Option<u64>, Vec<usize>)>,
     owner: Option<Owner>,
     link: OnceCell<link::TeamLink>,
 }
@@ -65,8 +67,8 @@ impl Group {
         let (counters, timeline) = (Counters::new(peers.len()), timeline.unwrap_or_default());
         let (recorder, health) =
             (FlightRecorder::new(id).into(), TeamHealth::new(id, peers.len(), driver));
-        let link = OnceCell::new();
-        Group { id, rank, local, counters, timeline, recorder, health, peers, owner, link }
+        let (linked, link) = Default::default();
+        Group { id, rank, local, counters, timeline, recorder, health, peers, linked, owner, link }
     }
 
     /// The team as the fault machine needs to know it.
@@ -102,6 +104,18 @@ impl Group {
     #[inline]
     pub fn peer(&self, rank: usize) -> Option<&Rc<Peer>> {
         self.peers[rank].as_ref()
+    }
+
+    /// The members with which this rank has a control channel, or is making one. A waiting rank asks at
+    /// each tick, so the members are searched only after a change.
+    pub fn linked(&self) -> Vec<usize> {
+        let is_linked = |&rank: &usize| self.peer(rank).is_some_and(|peer| peer.is_linked());
+        let ((version, ranks), latest) =
+            (&mut *self.linked.borrow_mut(), self.local.peers.links.get());
+        if version.replace(latest) != Some(latest) {
+            *ranks = (0..self.size()).filter(is_linked).collect();
+        }
+        ranks.iter().copied().filter(is_linked).collect()
     }
 
     pub fn is_on_another_host(&self, rank: usize) -> bool {

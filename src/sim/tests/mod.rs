@@ -1,6 +1,7 @@
 //! Tests of the algorithms in the simulator. None can hang, because a deadlock is reported as a
 //! failure.
 
+mod connections;
 mod detection;
 mod hierarchy;
 mod model;

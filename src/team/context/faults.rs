@@ -95,7 +95,7 @@ impl TeamView for Team {
     }
 
     fn linked(&self) -> Vec<usize> {
-        (0..self.group.size()).filter(|&rank| self.link(rank) != Link::Unused).collect()
+        self.group.linked()
     }
 
     fn running(&self) -> Option<Running> {
