@@ -59,7 +59,7 @@ build)
 each)
     arguments=("${@:2}") pids=()
     for number in $(seq 0 $(($1 - 1))); do
-        "$0" "10.77.0.$((number + 1))" "$(printf '%q ' "${arguments[@]/#\{\}/$number}")" &
+        SAME_BOOT=1 "$0" "10.77.0.$((number + 1))" "$(printf '%q ' "${arguments[@]/#\{\}/$number}")" &
         pids+=($!)
     done
     for pid in "${pids[@]}"; do wait "$pid"; done
@@ -70,8 +70,10 @@ pin)
     exec taskset -c "$((rank * share))-$((rank * share + share - 1))" "$@"
     ;;
 *)
-    # UCX and UCC tell hosts apart by their boot.
+    # UCX and UCC tell hosts apart by their boot. Unisono learns from it which ranks share cores, as
+    # the peers do from an option, so the hosts of `each` keep the machine's.
     reboot="mount --bind /run/$verb/boot_id /proc/sys/kernel/random/boot_id"
+    [[ -z ${SAME_BOOT-} ]] || reboot=true
     TMPDIR=/run/$verb exec ip netns exec "$verb" unshare --uts --ipc --pid --fork --kill-child --mount-proc \
         bash -c "$reboot; hostname host${verb##*.}; $*"
     ;;
