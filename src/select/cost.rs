@@ -127,6 +127,11 @@ impl Network {
         Work::of(collective, algorithm, self.size).peers
     }
 
+    /// How many bytes the link carries during its latency.
+    pub(super) fn in_flight(&self) -> usize {
+        (self.latency / self.on_link) as usize
+    }
+
     fn per_byte(&self) -> f64 {
         self.on_link.max(self.on_processor)
     }

@@ -59,6 +59,8 @@ pub(crate) fn candidates(query: &Query, network: &Network) -> impl Iterator<Item
     let with_segments = move |algorithm: Algorithm| {
         let can_vary = algorithm.method.is_segmented(collective) && bytes > SEGMENTS[1];
         let segments = SEGMENTS.into_iter().take(if can_vary { SEGMENTS.len() } else { 1 });
+        // TCP sends the longest only after a round trip, so they are for links that need them.
+        let segments = segments.filter(move |&it| it <= 1 << 20 || network.in_flight() > 1 << 20);
         segments.map(move |segment| Algorithm { segment, ..algorithm })
     };
     (Method::all_for(collective).iter().copied().filter(is_eligible))
@@ -131,7 +133,8 @@ fn time_with_leaders(query: &Query, hosts: Network, division: Division, leaders:
     // The bytes that a host exchanges, and those that its leaders copy or fold.
     let (exchanged, read) = match query.collective {
         Collective::Alltoall => (all_ranks, 4.0 * all_ranks as f64),
-        _ => (query.bytes, all_ranks as f64),
+        collective if collective.folds() => (query.bytes, all_ranks as f64),
+        _ => (query.bytes, 2.0 * query.bytes as f64),
     };
     let share = Query { bytes: exchanged / leaders, ..*query };
     let network = hosts.shared_by(leaders);
