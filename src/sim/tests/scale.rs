@@ -2,6 +2,7 @@
 
 use super::default_case;
 use crate::call::Collective::*;
+use crate::notation::show_size;
 use crate::select::{Algorithm, Method};
 use crate::sim::case::Case;
 use crate::sim::model::Model;
@@ -46,7 +47,7 @@ fn predicted_times() {
         (Alltoall, &[48 * K, 12 * M]),
     ];
     println!(
-        "| Collective | Bytes | Algorithm | 1,024 ranks | 4,096 ranks |\n|---|--:|---|--:|--:|"
+        "| Collective | Bytes | 1,024 ranks | µs | 4,096 ranks | µs |\n|---|--:|---|--:|---|--:|"
     );
     for (collective, sizes) in rows {
         for &bytes in sizes {
@@ -55,9 +56,10 @@ fn predicted_times() {
                 let elements = bytes / default_case(collective, 1, 0).width();
                 default_case(collective, size, if has_blocks { elements / size } else { elements })
             });
-            assert_eq!(small.algorithm, large.algorithm, "a row names one algorithm");
-            let [near, far] = [small, large].map(|case| case.measure().time().div_ceil(1000));
-            println!("| {collective} | {bytes} | `{}` | {near} µs | {far} µs |", small.algorithm);
+            let [small, large] = [small, large].map(|case| {
+                format!("`{}` | {}", case.algorithm, case.measure().time().div_ceil(1000))
+            });
+            println!("| {collective} | {} | {small} | {large} |", show_size(bytes));
         }
     }
 }
