@@ -41,6 +41,14 @@ pub(crate) fn unacknowledged_bytes(socket: BorrowedFd) -> io::Result<usize> {
     }
 }
 
+/// Chooses Reno, which every Linux has and allows, if the system's congestion control is BBR.
+pub(crate) fn replace_bbr(socket: BorrowedFd) -> io::Result<()> {
+    if net::sockopt::tcp_congestion(socket)?.starts_with("bbr") {
+        net::sockopt::set_tcp_congestion(socket, "reno")?;
+    }
+    Ok(())
+}
+
 /// An edge-triggered epoll instance. A socket leaves it when it is closed.
 pub(crate) struct SocketSet(OwnedFd);
 

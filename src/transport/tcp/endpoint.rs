@@ -6,6 +6,7 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -54,6 +55,8 @@ pub(super) struct Shared {
     /// The endpoints that wait for their sockets. Only those are polled, so idle peers cost nothing.
     pub busy: RefCell<Vec<Weak<TcpEndpoint>>>,
     pub extra_streams: Cell<usize>,
+    /// Whether the model of the link gives it the delay of a local network.
+    pub is_local_network: bool,
 }
 
 pub(super) struct TcpEndpoint {
@@ -134,6 +137,11 @@ impl TcpEndpoint {
     }
 
     pub fn take_arrival(self: &Rc<Self>, Arrival { number, stream, .. }: Arrival) {
+        if let (Ok(stream), true) = (&stream, self.shared.is_local_network) {
+            // BBR paces each stream at the rate that it last had. A collective's streams take turns
+            // on the link, so that leaves a fifth of it idle. A sandbox may lack the option.
+            let _ = crate::os::tcp::replace_bbr(stream.socket.as_fd());
+        }
         self.update(|connection| match stream {
             Ok(stream) => connection
                 .add_stream(Stream::new(stream, self.shared.readiness.clone()), number == 0),

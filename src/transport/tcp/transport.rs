@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::os::fd::AsFd;
 use std::rc::{Rc, Weak};
+use std::time::Duration;
 
 use futures::future::{LocalBoxFuture, poll_fn};
 use rustc_hash::FxHashMap;
@@ -16,6 +17,7 @@ use crate::control::socket::decode;
 use crate::control::{Channel, PeerId};
 use crate::engine::{Executor, Source};
 use crate::error::{Error, Result};
+use crate::select::Link;
 use crate::transport::interface::{Endpoint, EndpointAddress, Resources, Transport};
 
 /// Long messages between two machines use at least this many streams. Clouds limit a flow to about
@@ -67,7 +69,18 @@ impl Transport for Tcp {
         tasks.spawn(dialer.clone().accept_all());
         let (busy, extra_streams, endpoints, early, awaited_streams, is_armed) = Default::default();
         let (executor, tasks, info) = (executor.clone(), tasks.clone(), info.clone());
-        let shared = Rc::new(Shared { executor, tasks, dialer, readiness, busy, extra_streams });
+        let link =
+            resources.config.algorithms.link(Link::among(info.borrow().interface.into_iter()));
+        let is_local_network = link.latency < Duration::from_millis(1);
+        let shared = Rc::new(Shared {
+            executor,
+            tasks,
+            dialer,
+            readiness,
+            busy,
+            extra_streams,
+            is_local_network,
+        });
         let tcp = Rc::new(Tcp { shared, info, endpoints, early, awaited_streams, is_armed });
         tcp.shared.executor.add_source(tcp.clone());
         Ok(tcp)
