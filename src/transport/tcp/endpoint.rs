@@ -55,6 +55,8 @@ pub(super) struct Shared {
     /// The endpoints that wait for their sockets. Only those are polled, so idle peers cost nothing.
     pub busy: RefCell<Vec<Weak<TcpEndpoint>>>,
     pub extra_streams: Cell<usize>,
+    /// Whether the model of the link gives it the delay of a local network.
+    pub is_local_network: bool,
 }
 
 pub(crate) struct TcpEndpoint {
@@ -138,6 +140,11 @@ impl TcpEndpoint {
     }
 
     pub(super) fn take_arrival(self: &Rc<Self>, Arrival { number, stream, .. }: Arrival) {
+        if let (Ok(stream), true) = (&stream, self.shared.is_local_network) {
+            // BBR paces each stream at the rate that it last had. A collective's streams take turns
+            // on the link, so that leaves a fifth of it idle. A sandbox may lack the option.
+            let _ = crate::os::tcp::replace_bbr(stream.socket.as_fd());
+        }
         self.update(|connection| match stream {
             Ok(stream) => connection
                 .add_stream(Stream::new(stream, self.shared.readiness.clone()), number == 0),
