@@ -11,7 +11,7 @@ use unisono::cuda::cudarc::driver::{CudaStream, DevicePtr};
 use unisono::{Comm, Config, GpuChoice, Reduce};
 
 const LEN: usize = 16;
-const ROUNDS: usize = 10;
+const ROUNDS: usize = 15;
 const IN_PROGRESS: c_int = 7;
 
 type Handle = *mut c_void;
@@ -87,7 +87,7 @@ fn main() -> Result<()> {
     let raw = [Raw::connect(&nccl, &mut comm, true)?, Raw::connect(&nccl, &mut comm, false)?];
 
     // A rank on its own launches no kernel, so its calls show only what the crate adds.
-    let burst = if comm.size() == 1 { 2000 } else { 20 };
+    let burst = if comm.size() == 1 { 200 } else { 20 };
     let ways = ["NCCL, blocking", "NCCL, nonblocking", "enqueued, borrowed", "enqueued, owned"];
     let mut times = ways.map(|_| Vec::<Duration>::new());
     // The first round, in which NCCL connects, does not count.

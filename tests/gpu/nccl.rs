@@ -25,7 +25,8 @@ fn version() -> Vec<u32> {
 
 /// Two ranks that NCCL connects by sockets, and if it can, two that it connects by device memory.
 fn nccl_jobs(settings: &str) -> Jobs {
-    let shared = format!("UNISONO_GPU=nccl NCCL_MULTI_RANK_GPU_ENABLE=1 {settings}");
+    let shared =
+        format!("UNISONO_GPU=nccl NCCL_MULTI_RANK_GPU_ENABLE=1 NCCL_MAX_CTAS=2 {settings}");
     match version() >= vec![2, 30] {
         true => jobs_with([2], [format!("{NCCL} {settings}"), shared]),
         false => jobs_with([2], [format!("{NCCL} {settings}")]),
@@ -71,11 +72,11 @@ fn a_death_releases_a_caller_that_is_connecting() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_death_releases_a_caller_that_enqueues_without_end() {
+fn a_death_releases_a_caller_that_enqueues_more_than_nccl_may_hold() {
     check_death(|comm, slice| {
         let first = completion(comm.allreduce(&mut *slice, Sum))?;
         let more =
-            (0..100_000).try_for_each(|_| completion(comm.allreduce(&mut *slice, Sum)).map(drop));
+            (0..1000).try_for_each(|_| completion(comm.allreduce(&mut *slice, Sum)).map(drop));
         first.wait().and(more)
     });
 }

@@ -7,6 +7,8 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::library::Arithmetic;
 use crate::buffer::{Blocks, Region, Span};
 use crate::call::{Call, Collective};
@@ -47,7 +49,7 @@ pub(crate) enum NcclCall {
 
 /// The steps of one rank.
 pub(crate) struct Plan {
-    pub steps: Vec<Step>,
+    pub steps: SmallVec<[Step; 1]>,
     pub needs_scratch: bool,
     rank: usize,
     size: usize,
@@ -55,7 +57,7 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub fn new(call: &Call, operator: Option<(Kind, Reduce)>, rank: usize, size: usize) -> Plan {
-        let mut plan = Plan { steps: Vec::new(), needs_scratch: false, rank, size };
+        let mut plan = Plan { steps: SmallVec::new(), needs_scratch: false, rank, size };
         match operator.map(|(kind, reduce)| Arithmetic::of(kind, reduce, call.width)) {
             None => plan.movement(call),
             Some(Some(by)) if !call.folds_once && !is_scan(call) => plan.reduction(call, by),
