@@ -4,7 +4,9 @@ use std::collections::HashSet;
 
 use crate::call::Collective::{self, *};
 use crate::fault::neighbours;
-use crate::select::{Algorithm, Division, Implementation, Link, Query, Rules, Topology, select};
+use crate::select::{
+    Algorithm, Division, Implementation, Interface, Link, Query, Rules, Topology, select,
+};
 use crate::sim::case::Case;
 use crate::sim::hierarchy::HostOf;
 
@@ -45,7 +47,8 @@ fn assert_logarithmic(calls: &[(Collective, usize)], link: Link, width: usize) {
 
 #[test]
 fn a_short_allreduce_needs_few_connections() {
-    for (link, width) in [(Link::UNKNOWN, 1), (Link::UNKNOWN, 8), (Link::RDMA, 1)] {
+    let rdma = Interface::Rdma(100_000).link();
+    for (link, width) in [(Link::UNKNOWN, 1), (Link::UNKNOWN, 8), (rdma, 1)] {
         assert_logarithmic(&[(Allreduce, 48)], link, width);
     }
 }
