@@ -27,9 +27,10 @@ use crate::control::{PeerId, Socket};
 use crate::error::Result;
 use crate::os::socket::address_in_use;
 
-/// For how long a look listens. Joiners dial several times meanwhile.
-const LOOK: Duration = Duration::from_millis(50);
-/// For how long at least a rank that admits waits for the address, if another process has it.
+/// For how long a look listens on one machine, and between machines. Joiners dial meanwhile.
+const LOOK: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(200)];
+/// For how long at least a rank that admits waits for the address, if another process has it. A look
+/// holds the address for at most half of this.
 const LONGEST_LOOK: Duration = Duration::from_secs(2);
 /// How long a dial to a holder on another machine may take, however short the wait for joiners is.
 const SHORTEST_DIAL: Duration = Duration::from_millis(500);
@@ -213,7 +214,8 @@ pub(crate) async fn look(addresses: &AddressBook, own: &PeerInfo) -> Vec<PeerInf
     };
     let Some(mut access) = access else { return Vec::new() };
     if let Access::Held(holder) = &mut access {
-        _ = timeout(LOOK, async { while holder.accept(&launch).await.is_ok() {} }).await;
+        let time = LOOK[usize::from(addresses.monitor().is_none())];
+        holder.accept_for(&launch, time, LONGEST_LOOK / 2).await;
     }
     let mut waiting = access.waiting(&launch);
     waiting.retain(|info| PeerInfo::check_settings(&[own.clone(), info.clone()]).is_ok());

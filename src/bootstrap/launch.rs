@@ -1,13 +1,15 @@
 //! Reading a rank's place in its job from the variables that launchers set.
 
+use std::net::{Ipv4Addr, SocketAddr};
+
 use serde::{Deserialize, Serialize};
 
 use super::launch_id::{LaunchId, enclosing, is_unisono_run};
 use super::launcher_address::{RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS};
 use super::launchers::{Environment, Launcher, MPICH, SRUN, TORCHRUN};
-use super::network::stays_on_one_machine;
 use crate::config::Config;
 use crate::error::{Error, Reason, Result};
+use crate::os::network::any_address;
 
 /// The most ranks in a job.
 pub(crate) const MOST_RANKS: usize = 1 << 16;
@@ -289,6 +291,29 @@ pub(crate) fn check_place(rank: usize, size: usize) -> Result<(), String> {
         1..=MOST_RANKS => Err(format!("there is no rank {rank} among {size}. Ranks count from 0")),
         _ => Err(format!("a job has 1 to {MOST_RANKS} ranks, not {size}")),
     }
+}
+
+/// Where the holder binds a rendezvous. Many machines resolve their own name to loopback, where others
+/// cannot reach them. So only an address that was written as one, or `localhost`, is taken at its word.
+pub(super) fn listening_address(rendezvous: &str) -> Result<SocketAddr> {
+    if let Some(address) = rendezvous.parse().ok().filter(|it: &SocketAddr| it.ip().is_loopback()) {
+        return Ok(address);
+    }
+    match rendezvous.rsplit_once(':').map(|(host, port)| (host, port.parse())) {
+        Some((host, Ok(port))) if host.eq_ignore_ascii_case("localhost") => {
+            Ok((Ipv4Addr::LOCALHOST, port).into())
+        }
+        Some((host, Ok(port))) if !host.is_empty() => Ok((any_address(), port).into()),
+        _ => {
+            let problem = format!("cannot use {rendezvous:?}. Write HOST:PORT");
+            Err(Error::config("UNISONO_RENDEZVOUS", problem))
+        }
+    }
+}
+
+/// Whether no process of another machine can come to a job with this `rendezvous`.
+pub(crate) fn stays_on_one_machine(rendezvous: Option<&str>) -> bool {
+    rendezvous.is_none_or(|it| listening_address(it).is_ok_and(|it| it.ip().is_loopback()))
 }
 
 #[cfg(test)]

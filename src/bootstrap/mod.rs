@@ -25,12 +25,10 @@ pub(crate) use allgather::{decode_infos, encode_info};
 pub(crate) use blame::{announce_team, blame};
 pub(crate) use info::{MemberList, PeerInfo, Survivors, connect_timeout, lost_while_connecting};
 pub(crate) use interface::describe_interface;
-pub(crate) use launch::{Launch, Role, check_place, explained};
+pub(crate) use launch::{Launch, Role, check_place, explained, stays_on_one_machine};
 pub use launchers::launcher;
 pub(crate) use names::{live_ranks, rank_listener};
-pub(crate) use network::{
-    AddressBook, listener_of, require_named, require_network, stays_on_one_machine,
-};
+pub(crate) use network::{AddressBook, listener_of, require_named, require_network};
 pub(crate) use requests::{
     Claimant, Request, ask_status, claim_rank, explain_timeout, is_rank_taken, spread_member_list,
 };

@@ -16,11 +16,11 @@ use serde::de::DeserializeOwned;
 
 use super::info::PeerInfo;
 use super::interface::describe_interface;
-use super::launch::Launch;
+use super::launch::{Launch, listening_address};
 use super::launch_id::LaunchId;
 use super::names;
 use crate::config::{Config, EncryptChoice, NamedDevices, TransportChoice};
-use crate::control::{Address, Credentials, Listener, Route};
+use crate::control::{Address, Credentials, Listener, Reached, Route};
 use crate::error::{Error, Result};
 use crate::os::network::{any_address, interfaces};
 
@@ -40,7 +40,7 @@ pub(crate) struct AddressBook {
     /// holds the credentials.
     has_rendezvous: bool,
     /// For each machine, the address at which a listener there was last reached.
-    reached: Arc<Mutex<HashMap<String, Arc<Mutex<Option<SocketAddr>>>>>>,
+    reached: Arc<Mutex<HashMap<String, Reached>>>,
     /// The launch of the job that this rank is in. A joiner learns it from the team.
     pub(super) launch: Arc<Mutex<LaunchId>>,
 }
@@ -222,29 +222,6 @@ fn own_ips(config: &Config) -> Vec<IpAddr> {
 
 fn share_a_machine(infos: &[PeerInfo]) -> bool {
     infos.iter().all(|info| info.machine == infos[0].machine)
-}
-
-/// Where the holder binds a rendezvous. Many machines resolve their own name to loopback, where others
-/// cannot reach them. So only an address that was written as one, or `localhost`, is taken at its word.
-fn listening_address(rendezvous: &str) -> Result<SocketAddr> {
-    if let Some(address) = rendezvous.parse().ok().filter(|it: &SocketAddr| it.ip().is_loopback()) {
-        return Ok(address);
-    }
-    match rendezvous.rsplit_once(':').map(|(host, port)| (host, port.parse())) {
-        Some((host, Ok(port))) if host.eq_ignore_ascii_case("localhost") => {
-            Ok((Ipv4Addr::LOCALHOST, port).into())
-        }
-        Some((host, Ok(port))) if !host.is_empty() => Ok((any_address(), port).into()),
-        _ => {
-            let problem = format!("cannot use {rendezvous:?}. Write HOST:PORT");
-            Err(Error::config("UNISONO_RENDEZVOUS", problem))
-        }
-    }
-}
-
-/// Whether no process of another machine can come to a job with this `rendezvous`.
-pub(crate) fn stays_on_one_machine(rendezvous: Option<&str>) -> bool {
-    rendezvous.is_none_or(|it| listening_address(it).is_ok_and(|it| it.ip().is_loopback()))
 }
 
 /// Fails if the ranks with `infos` cannot exchange data over the networks that `config` allows.

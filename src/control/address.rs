@@ -45,12 +45,14 @@ pub(crate) enum Address {
     Tcp(Route, Credentials),
 }
 
+/// The address at which a listener has last been reached. Clones share it.
+pub(crate) type Reached = Arc<Mutex<Option<SocketAddr>>>;
+
 /// The ways to one TCP listener.
 #[derive(Clone)]
 pub(crate) struct Route {
     target: Target,
-    /// The address that has worked last. Clones share it.
-    pub reached: Arc<Mutex<Option<SocketAddr>>>,
+    pub reached: Reached,
 }
 
 #[derive(Clone)]
@@ -126,7 +128,7 @@ impl Route {
     }
 
     /// Makes the route record the address that works in `reached`, which other routes may share.
-    pub fn remembered_in(self, reached: Arc<Mutex<Option<SocketAddr>>>) -> Route {
+    pub fn remembered_in(self, reached: Reached) -> Route {
         Route { reached, ..self }
     }
 

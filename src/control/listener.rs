@@ -116,6 +116,11 @@ impl<T: DeserializeOwned + Send + 'static> Listener<T> {
         socket.local_addr().ok().map(|address| address.port())
     }
 
+    /// Whether a client has connected and has not yet passed or failed the handshake.
+    pub fn is_in_handshake(&self) -> bool {
+        !self.clients.is_empty()
+    }
+
     /// Waits for the next client. It is safe to cancel, and fails only if this process has run out
     /// of descriptors or memory.
     pub async fn accept(&mut self) -> io::Result<Accepted<T>> {

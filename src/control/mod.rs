@@ -28,7 +28,7 @@ mod tasks;
 mod tests;
 pub(crate) mod timer;
 
-pub(crate) use address::{Address, Attempts, Route};
+pub(crate) use address::{Address, Attempts, Reached, Route};
 pub(crate) use channel::{Channel, Inbox};
 pub(crate) use cipher::Cipher;
 pub(crate) use connection::Connection;

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::members::Roster;
 use super::message::{Layer, Message};
 use super::recorder::FlightRecorder;
+use super::roster::Roster;
 use super::table::RankSet;
 use crate::bootstrap::PeerId;
 use crate::error::{Error, Fault, Result};

@@ -19,12 +19,11 @@ use std::iter::successors;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
-
 use super::context::{Age, Context};
 use super::interface::{Link, NewTeam, Output, PeerAction, Presence, TeamEvent, TeamView};
 use super::message::{Message, TeamMessage};
 use super::recorder::History;
+use super::roster::Roster;
 use super::table::RankSet;
 use crate::bootstrap::PeerId;
 use crate::error::{Loss, Rank};
@@ -58,27 +57,6 @@ pub(crate) fn adjacent_joiners(
 ) -> impl Iterator<Item = usize> {
     let is_neighbour = move |from, to| neighbours(from, size).any(|it| it == to);
     (first_joiner..size).filter(move |&it| is_neighbour(rank, it) || is_neighbour(it, rank))
-}
-
-/// Each member's identity, and the numbers by which errors name it.
-pub(crate) struct Roster {
-    members: Vec<(PeerId, Rank)>,
-    ranks: FxHashMap<PeerId, usize>,
-}
-
-impl Roster {
-    pub fn new(members: Vec<(PeerId, Rank)>) -> Arc<Roster> {
-        let ranks = members.iter().enumerate().map(|(rank, member)| (member.0, rank)).collect();
-        Arc::new(Roster { members, ranks })
-    }
-
-    pub fn size(&self) -> usize {
-        self.members.len()
-    }
-
-    pub fn rank_of(&self, peer: PeerId) -> Option<usize> {
-        self.ranks.get(&peer).copied()
-    }
 }
 
 pub(super) struct Members {
@@ -134,11 +112,11 @@ impl Scope<'_> {
     }
 
     pub fn id(&self, rank: usize) -> PeerId {
-        self.members.roster.members[rank].0
+        self.members.roster.member(rank).0
     }
 
     pub fn name(&self, rank: usize) -> Rank {
-        self.members.roster.members[rank].1
+        self.members.roster.member(rank).1
     }
 
     pub fn own_name(&self) -> Rank {

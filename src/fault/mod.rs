@@ -37,6 +37,7 @@ mod message;
 mod recorder;
 mod recovery;
 mod roll_call;
+mod roster;
 mod series;
 #[cfg(test)]
 mod sim;
@@ -51,9 +52,10 @@ pub(crate) use interface::{
     Presence, Running, Successor, TeamEvent, TeamInput, TeamView, View,
 };
 pub(crate) use machine::Machine;
-pub(crate) use members::{Roster, adjacent_joiners, neighbours};
+pub(crate) use members::{adjacent_joiners, neighbours};
 pub(crate) use message::{Layer, Message};
 pub(crate) use recorder::FlightRecorder;
 pub(crate) use recovery::successor_id;
 pub(crate) use roll_call::MOST_PROBES;
+pub(crate) use roster::Roster;
 pub(crate) use series::Series;

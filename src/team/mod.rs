@@ -244,7 +244,7 @@ impl Team {
         // Until a message has been received, its sender cannot let go of the buffer.
         for &(rank, fingerprint) in unmatched.iter().filter(|_| self.group.has_fault()) {
             let Some(peer) = self.group.peer(rank) else { continue };
-            crate::coll::message_keys(fingerprint).into_iter().for_each(|key| peer.discard(key));
+            crate::coll::message_keys(fingerprint).for_each(|key| peer.discard(key));
         }
         self.messages.discard_leftovers();
         self.keyed.discard_leftovers();

@@ -242,6 +242,23 @@ fn a_waiting_joiner_is_found_over_tcp_too() {
     a_waiting_joiner_is_reported_once(&over_tcp());
 }
 
+#[test]
+fn a_waiting_joiner_is_found_although_its_handshake_outlasts_a_look() {
+    common::jobs([2]).variants([over_tcp()]).run(async |mut comm| {
+        let joiner = (comm.rank() == 0).then(|| {
+            let rendezvous = std::env::var("UNISONO_RENDEZVOUS").unwrap();
+            let far = crate::relay::delay_to(rendezvous, Duration::from_millis(80));
+            start_joiner(&[("RANK", "1"), ("UNISONO_RENDEZVOUS", &far)])
+        });
+        assert!(matches!(comm.job().membership().next().await, Some(Waiting { .. })));
+        comm.barrier().await.unwrap();
+        if let Some(mut joiner) = joiner {
+            joiner.kill().unwrap();
+            joiner.wait().unwrap();
+        }
+    });
+}
+
 /// Rank 0 is the monitor and rank 1 holds the rendezvous, which over TCP is the same address.
 #[test]
 fn looking_for_joiners_never_fails_a_grow() {

@@ -87,6 +87,17 @@ impl Holder {
         }
     }
 
+    /// Registers the clients that connect within `time`. A handshake takes several round trips, so those
+    /// that have begun by then may finish, until `longest` has passed.
+    pub async fn accept_for(&mut self, launch: &LaunchId, time: Duration, longest: Duration) {
+        let start = Instant::now();
+        while start.elapsed() < if self.listener.is_in_handshake() { longest } else { time } {
+            if let Ok(Err(_)) = timeout(time / 5, self.accept(launch)).await {
+                return;
+            }
+        }
+    }
+
     /// Why the listener last denied a client.
     pub(super) fn last_denial(&self) -> Option<String> {
         self.listener.last_denial.clone()

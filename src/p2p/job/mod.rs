@@ -7,6 +7,7 @@
 //! that into the unexpected queue, and only then *disconnects* the rank: it fails the calls that name
 //! the rank, and forgets the pair's state, so that a replacement starts with fresh streams.
 
+mod bulletin;
 mod members;
 mod scope;
 mod waiting;
@@ -20,12 +21,13 @@ use std::time::Duration;
 use futures::future::select;
 use rustc_hash::FxHashMap;
 
+use self::bulletin::Departure;
 use self::members::Member;
 pub use self::members::MembershipChange;
 use self::scope::JobScope;
 pub(crate) use self::scope::{EPHEMERAL, JobNotice, TypeRefusal};
 use self::waiting::Waiting;
-use self::watching::{Departure, Watch};
+use self::watching::Watch;
 use super::{ANY_SOURCE, Messages, Notice, P2pCall, Scope};
 use crate::engine::{AnyOutput, RequestId, RequestOwner, until};
 use crate::error::{Error, Result};

@@ -8,8 +8,8 @@ use futures::future::{LocalBoxFuture, select};
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
+use super::bulletin::Bulletin;
 use super::members::{Members, MembershipChange};
-use super::watching::Bulletin;
 use crate::control::{ControlMessage, Topic};
 use crate::engine::progress_thread::WATCH;
 use crate::engine::until;

@@ -9,12 +9,11 @@
 //! A report that a rank has ended or left is believed. A report that one is silent is not, because it
 //! may be the reporter that was cut off. A rank whose stream is awaited dials the suspect itself.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
+use super::bulletin::{Bulletin, Departure};
 use super::{JobMessages, JobNotice, MembershipChange};
 use crate::bootstrap::{PeerId, PeerInfo};
 use crate::engine::until;
@@ -25,23 +24,6 @@ use crate::transport::Peer;
 const ROUND: Duration = Duration::from_millis(500);
 /// For how long a rank stays on watch after it has heard of a round.
 const WATCH_TIME: Duration = Duration::from_secs(2);
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Bulletin {
-    round: u64,
-    /// By rank in the job, the process that held it and how that went.
-    departures: BTreeMap<usize, (PeerId, Departure)>,
-    /// How many looks of the [monitor](super::waiting) have found joiners, and whom the last has found.
-    looks: u64,
-    joiners: Vec<PeerInfo>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) enum Departure {
-    Left,
-    Ended,
-    Silent(String),
-}
 
 #[derive(Default)]
 pub(super) struct Watch {

@@ -1,5 +1,6 @@
 //! Reading the hosts of a job as people write them, in an option or in a file.
 
+use std::collections::HashMap;
 use std::net::Ipv6Addr;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -52,14 +53,14 @@ pub fn parse(text: &str, ranks: Option<usize>) -> Result<Vec<Host>> {
     }
     ensure!(!entries.is_empty(), "no host is named");
 
-    let mut hosts = Vec::<Host>::new();
+    let (mut hosts, mut places) = (Vec::new(), HashMap::new());
     for (destinations, slots) in &entries {
-        let ranks = slots.or(ranks).unwrap_or(1);
         for destination in destinations {
-            match hosts.iter_mut().find(|host| host.destination == *destination) {
-                Some(host) => host.ranks += ranks,
-                None => hosts.push(Host { destination: destination.clone(), ranks }),
-            }
+            let place = *places.entry(destination).or_insert_with(|| {
+                hosts.push(Host { destination: destination.clone(), ranks: 0 });
+                hosts.len() - 1
+            });
+            hosts[place].ranks += slots.or(ranks).unwrap_or(1);
         }
     }
     if let Some(Host { destination, ranks }) = hosts.iter().find(|host| host.ranks > MAX_RANKS) {
@@ -127,8 +128,9 @@ fn expand(pattern: &str) -> Result<Vec<String>> {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let numbers = first.parse::<u32>().ok().zip(last.parse().ok());
         let (from, to) = numbers.filter(|(from, to)| from <= to).context(advice)?;
+        let width = first.len();
         for number in from..=to {
-            names.extend(ends.iter().map(|end| format!("{start}{number:0$}{end}", first.len())));
+            names.extend(ends.iter().map(|end| format!("{start}{number:0width$}{end}")));
             ensure!(names.len() <= MOST_HOSTS, "that makes more than {MOST_HOSTS} hosts");
         }
     }
