@@ -279,6 +279,19 @@ impl AbortHandle {
             });
         }
     }
+
+    /// The team's failure, if it has had one. Long work between two collectives asks this, so that it
+    /// does not hold up a recovery.
+    #[cfg(feature = "candle")]
+    pub(crate) fn check_for_fault(&self, call: &str) -> Result<()> {
+        let Some(engine) = self.engine.upgrade().filter(|it| !it.generation.is_inherited()) else {
+            return Ok(());
+        };
+        engine.update(|context| match context.teams.by_id(self.team) {
+            Some(team) if team.group.has_fault() => Err(team.group.abort_locally(call)),
+            _ => Ok(()),
+        })
+    }
 }
 
 /// Ends `team` on every rank, or only its keyed team if there is a `key`.

@@ -37,6 +37,15 @@ pub struct Traffic {
     pub uncompressed: u64,
 }
 
+impl std::iter::Sum for Traffic {
+    fn sum<I: Iterator<Item = Traffic>>(terms: I) -> Traffic {
+        terms.fold(Traffic::default(), |sum, it| Traffic {
+            sent: sum.sent + it.sent,
+            uncompressed: sum.uncompressed + it.uncompressed,
+        })
+    }
+}
+
 type Task = Box<dyn FnOnce(&mut Worker) + Send>;
 
 /// The caller's handle on the thread that averages compressed buckets.

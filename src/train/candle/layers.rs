@@ -1,15 +1,20 @@
 //! [`Layers`]: a model that runs layer by layer, with sharded parameters, in a pipeline.
 //!
 //! candle's graph keeps every tensor that it was computed from, and has no hook by which weights could
-//! be gathered again. So a forward pass builds no graph, and keeps only each layer's input. The backward
-//! pass computes each layer again from that input, and differentiates just that layer.
+//! be gathered again. So a sharded forward pass builds no graph, and keeps only each layer's input. The
+//! backward pass computes each layer again from that input, and differentiates just that layer. Without
+//! sharding, a layer computes on the variables themselves, and keeps its graph for the backward pass.
 
-use std::collections::HashMap;
+use std::collections::VecDeque;
 
+use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Error, Result, Tensor, Var, bail};
 
 use super::mesh_parallel::{MeshParallel, on_host};
+use super::mesh_sums::{HostTensor, MeshSums};
 use super::stream_order::in_stream_order;
+use crate::AbortHandle;
+use crate::train::checks::or_abort;
 use crate::train::{Activation, Mesh, MeshGradients, Parameter, Pipeline, ShardedLayers, Stage};
 
 /// What a model gets in order to compute one layer. See [`Layers::accumulate`].
@@ -34,6 +39,7 @@ pub struct Layers {
     pipeline: Pipeline<f32>,
     shards: ShardedLayers<f32>,
     layers: Vec<Vec<usize>>,
+    is_sharded: bool,
     is_last_stage: bool,
 }
 
@@ -56,14 +62,15 @@ impl Layers {
         let shards = ShardedLayers::new(mesh, shard_axis, parameters).await?;
         let pipeline = Pipeline::new(mesh, pipeline_axis).await?;
         let is_last_stage = mesh.index(pipeline_axis)? + 1 == mesh.size(pipeline_axis)?;
-        Ok(Layers { pipeline, shards, layers, is_last_stage })
+        let is_sharded = mesh.size(shard_axis)? > 1;
+        Ok(Layers { pipeline, shards, layers, is_sharded, is_last_stage })
     }
 
     /// Adds the gradients of `micro_batches` to those of `optimizer`. Collective over both axes. It
     /// gives the sum of this rank's losses, which is zero except on the last stage.
     ///
-    /// `model` computes one layer, and the last layer of the last stage gives the loss. A layer is
-    /// computed again for its backward pass, and must then give the same values.
+    /// `model` computes one layer, and the last layer of the last stage gives the loss. A sharded
+    /// layer is computed again for its backward pass, and must then give the same values.
     ///
     /// # Errors
     /// The model's, and as for [`Pipeline::run`]. Any error aborts the mesh's teams.
@@ -76,41 +83,196 @@ impl Layers {
         micro_batches: usize,
         model: impl FnMut(Layer<'_>) -> Result<Tensor>,
     ) -> Result<f64> {
-        let (device, parts) = (optimizer.device.clone(), optimizer.parts()?);
-        let shapes = Vec::from_iter((0..parts.len()).map(|it| self.shards.gathered(it).extents()));
-        let mut stage = LayeredStage {
-            parts,
-            shapes,
-            shards: &mut self.shards,
-            layers: &self.layers,
-            is_last: self.is_last_stage,
-            gradients: &mut optimizer.gradients,
-            device: &device,
-            model,
-            inputs: HashMap::new(),
-            loss: 0.0,
+        self.run(optimizer, micro_batches, model, false).await
+    }
+
+    /// As [`accumulate`](Self::accumulate), for the last micro-batches of a step. Without sharding, a
+    /// layer's gradients are then averaged while the layers before it are computed.
+    ///
+    /// # Errors
+    /// As for `accumulate`.
+    ///
+    /// # Cancel safety
+    /// Dropping it aborts the mesh's teams.
+    pub async fn accumulate_last<O>(
+        &mut self,
+        optimizer: &mut MeshParallel<O>,
+        micro_batches: usize,
+        model: impl FnMut(Layer<'_>) -> Result<Tensor>,
+    ) -> Result<f64> {
+        self.run(optimizer, micro_batches, model, true).await
+    }
+
+    async fn run<O>(
+        &mut self,
+        MeshParallel { variables, sums, .. }: &mut MeshParallel<O>,
+        micro_batches: usize,
+        model: impl FnMut(Layer<'_>) -> Result<Tensor>,
+        ends_step: bool,
+    ) -> Result<f64> {
+        let (device, layers) = (sums.device.clone(), &self.layers[..]);
+        let team = sums.gradients.all.abort_handle();
+        let mut model = Model { compute: model, team: &team, loss: 0.0 };
+        let is_last = self.is_last_stage;
+        let running = async {
+            if is_last && layers.is_empty() {
+                bail!("the last stage has no layer to compute the loss. Give it one");
+            }
+            let (model, kept) = (&mut model, VecDeque::new());
+            if !self.is_sharded {
+                let last = micro_batches.checked_sub(1).filter(|_| ends_step);
+                let mut stage = WholeStage { model, layers, is_last, variables, sums, last, kept };
+                return self.pipeline.run(micro_batches, &mut stage).await;
+            }
+            let parts = variables.iter().map(|it| it.as_ref().map(|it| it.to_device(&Device::Cpu)));
+            let parts = parts.map(Option::transpose).collect::<Result<Vec<_>>>()?;
+            let parts = parts.iter().map(|it| it.as_ref().map(HostTensor::of).transpose());
+            let parts = parts.collect::<Result<Vec<_>>>()?;
+            let shapes = (0..parts.len()).map(|it| self.shards.gathered(it).extents()).collect();
+            let mut stage = ShardedStage {
+                model,
+                layers,
+                is_last,
+                parts: parts.iter().map(|it| it.as_deref().unwrap_or_default()).collect(),
+                shapes,
+                shards: &mut self.shards,
+                gradients: sums.on_host()?,
+                device: &device,
+                inputs: VecDeque::new(),
+            };
+            self.pipeline.run(micro_batches, &mut stage).await
         };
-        in_stream_order(&device, self.pipeline.run(micro_batches, &mut stage)).await?;
-        Ok(stage.loss)
+        or_abort(team.clone(), "Layers::accumulate", in_stream_order(&device, running)).await?;
+        Ok(model.loss)
     }
 }
 
-struct LayeredStage<'a, M> {
-    shards: &'a mut ShardedLayers<f32>,
-    layers: &'a [Vec<usize>],
-    is_last: bool,
-    parts: Vec<Vec<f32>>,
-    /// The shape of each parameter when it is gathered.
-    shapes: Vec<Vec<usize>>,
-    gradients: &'a mut MeshGradients<f32>,
-    device: &'a Device,
-    model: M,
-    /// For each micro-batch between its two passes, the input of each layer.
-    inputs: HashMap<usize, Vec<Option<Tensor>>>,
+/// The user's layers, and the sum of their losses so far.
+struct Model<'a, M> {
+    compute: M,
+    team: &'a AbortHandle,
     loss: f64,
 }
 
-impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for LayeredStage<'_, M> {
+impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Model<'_, M> {
+    fn forward(&mut self, layer: Layer<'_>) -> Result<Tensor> {
+        self.team.check_for_fault("Layers::accumulate")?;
+        (self.compute)(layer)?.to_dtype(DType::F32)
+    }
+
+    /// Differentiates one layer, and replaces the `gradient` of its output with that of its input. An
+    /// output without a gradient is the loss.
+    fn backward(
+        &mut self,
+        Graph { input, output }: Graph,
+        gradient: &mut Option<Tensor>,
+    ) -> Result<GradStore> {
+        self.team.check_for_fault("Layers::accumulate")?;
+        let store = match &*gradient {
+            Some(gradient) => (output * gradient)?.sum_all()?.backward()?,
+            None => {
+                self.loss += f64::from(output.to_scalar::<f32>()?);
+                output.backward()?
+            }
+        };
+        let of = |it: Var| store.get(&it).map_or_else(|| it.zeros_like(), |it| Ok(it.detach()));
+        *gradient = input.map(of).transpose()?;
+        Ok(store)
+    }
+
+    /// Computes a layer, with a graph that begins at its input.
+    fn record(&mut self, layer: Layer<'_>) -> Result<Graph> {
+        let input = layer.input.map(|it| Var::from_tensor(&it.detach())).transpose()?;
+        let output = self.forward(Layer { input: input.as_deref(), ..layer })?;
+        Ok(Graph { input, output })
+    }
+}
+
+/// The two ends of one layer's graph.
+struct Graph {
+    input: Option<Var>,
+    output: Tensor,
+}
+
+/// A stage whose parameters are not sharded.
+struct WholeStage<'a, 'b, M> {
+    model: &'a mut Model<'b, M>,
+    layers: &'a [Vec<usize>],
+    is_last: bool,
+    variables: &'a [Option<Var>],
+    sums: &'a mut MeshSums,
+    /// The micro-batch that ends the step, if one does.
+    last: Option<usize>,
+    /// For each micro-batch between its two passes, the graph of each layer.
+    kept: VecDeque<Vec<Graph>>,
+}
+
+impl<M> WholeStage<'_, '_, M> {
+    fn weights(&self, layer: usize) -> Result<Vec<Tensor>> {
+        let weights = self.layers[layer].iter().map(|&it| match self.variables.get(it) {
+            Some(Some(variable)) => Ok(variable.as_tensor().clone()),
+            _ => bail!("layer {layer} lists parameter {it}, of which this rank has no part"),
+        });
+        weights.collect()
+    }
+}
+
+impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for WholeStage<'_, '_, M> {
+    type Error = Error;
+
+    async fn forward(
+        &mut self,
+        micro_batch: usize,
+        input: Option<Activation<f32>>,
+    ) -> Result<Option<Activation<f32>>> {
+        let (mut rows, mut graphs) = (tensor(input, &self.sums.device)?, Vec::new());
+        for number in 0..self.layers.len() {
+            let (weights, input) = (&self.weights(number)?, rows.as_ref());
+            let graph = self.model.record(Layer { number, micro_batch, weights, input })?;
+            rows = Some(graph.output.detach());
+            graphs.push(graph);
+        }
+        self.kept.push_back(graphs);
+        activation(rows.filter(|_| !self.is_last))
+    }
+
+    async fn backward(
+        &mut self,
+        micro_batch: usize,
+        gradient: Option<Activation<f32>>,
+    ) -> Result<Option<Activation<f32>>> {
+        let graphs = self.kept.pop_front().expect("its forward pass has run");
+        let mut gradient = tensor(gradient, &self.sums.device)?;
+        for (number, graph) in graphs.into_iter().enumerate().rev() {
+            let mut store = self.model.backward(graph, &mut gradient)?;
+            for (&parameter, weight) in self.layers[number].iter().zip(self.weights(number)?) {
+                let Some(gradient) = store.remove(&weight) else { continue };
+                self.sums.add(parameter, &gradient)?;
+                let is_shared = || self.layers[..number].iter().any(|it| it.contains(&parameter));
+                if self.last == Some(micro_batch) && !is_shared() {
+                    self.sums.ready(parameter)?;
+                }
+            }
+        }
+        activation(gradient)
+    }
+}
+
+struct ShardedStage<'a, 'b, M> {
+    model: &'a mut Model<'b, M>,
+    layers: &'a [Vec<usize>],
+    is_last: bool,
+    parts: Vec<&'a [f32]>,
+    /// The shape of each parameter when it is gathered.
+    shapes: Vec<Vec<usize>>,
+    shards: &'a mut ShardedLayers<f32>,
+    gradients: &'a mut MeshGradients<f32>,
+    device: &'a Device,
+    /// For each micro-batch between its two passes, the input of each layer.
+    inputs: VecDeque<Vec<Option<Tensor>>>,
+}
+
+impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for ShardedStage<'_, '_, M> {
     type Error = Error;
 
     async fn forward(
@@ -119,22 +281,20 @@ impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for LayeredStage<'_, M> {
         input: Option<Activation<f32>>,
     ) -> Result<Option<Activation<f32>>> {
         // The backward pass follows the loss at once, so the last layer is computed only there.
-        let Some(count) = self.layers.len().checked_sub(self.is_last.into()) else {
-            bail!("the last stage has no layer to compute the loss. Give it one")
-        };
+        let count = self.layers.len() - usize::from(self.is_last);
         let mut inputs = vec![tensor(input, self.device)?];
         let layer = async |number: usize, weights: &[&[f32]]| {
             let shaped = self.layers[number].iter().zip(weights);
             let weights = shaped
                 .map(|(&it, values)| Tensor::from_slice(values, &self.shapes[it][..], self.device));
             let (weights, input) = (&weights.collect::<Result<Vec<_>>>()?, inputs[number].as_ref());
-            let output = (self.model)(Layer { number, micro_batch, weights, input })?;
-            inputs.push(Some(output.detach().to_dtype(DType::F32)?));
+            let output = self.model.forward(Layer { number, micro_batch, weights, input })?;
+            inputs.push(Some(output.detach()));
             Result::Ok(())
         };
         self.shards.forward(&self.parts, &self.layers[..count], layer).await?;
         let output = if self.is_last { None } else { inputs.pop().flatten() };
-        self.inputs.insert(micro_batch, inputs);
+        self.inputs.push_back(inputs);
         activation(output)
     }
 
@@ -143,34 +303,22 @@ impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for LayeredStage<'_, M> {
         micro_batch: usize,
         gradient: Option<Activation<f32>>,
     ) -> Result<Option<Activation<f32>>> {
-        let mut inputs = self.inputs.remove(&micro_batch).expect("its forward pass has run");
+        let mut inputs = self.inputs.pop_front().expect("its forward pass has run");
         let mut gradient = tensor(gradient, self.device)?;
         let layer = async |number: usize, weights: &[&[f32]], sums: &mut [&mut [f32]]| {
             let shaped = self.layers[number].iter().zip(weights);
             let weights = shaped.map(|(&it, values)| {
                 Var::from_slice(values, &self.shapes[it][..], self.device).map(Var::into_inner)
             });
-            let weights = &weights.collect::<Result<Vec<_>>>()?;
-            let input = inputs.pop().flatten().map(|it| Var::from_tensor(&it)).transpose()?;
-            let input = input.as_deref();
-            let output = (self.model)(Layer { number, micro_batch, weights, input })?;
-            let output = output.to_dtype(DType::F32)?;
-            let store = match &gradient {
-                Some(gradient) => (output * gradient)?.sum_all()?.backward()?,
-                None => {
-                    self.loss += f64::from(output.to_scalar::<f32>()?);
-                    output.backward()?
-                }
-            };
+            let (weights, input) = (&weights.collect::<Result<Vec<_>>>()?, inputs.pop().flatten());
+            let layer = Layer { number, micro_batch, weights, input: input.as_ref() };
+            let graph = self.model.record(layer)?;
+            let store = self.model.backward(graph, &mut gradient)?;
             for (weight, sum) in weights.iter().zip(sums) {
                 if let Some(gradient) = store.get(weight) {
-                    sum.copy_from_slice(&on_host(gradient)?);
+                    sum.copy_from_slice(&HostTensor::of(&gradient.to_device(&Device::Cpu)?)?);
                 }
             }
-            let of = |input: &Tensor| {
-                store.get(input).map_or_else(|| input.zeros_like(), |it| Ok(it.detach()))
-            };
-            gradient = input.map(of).transpose()?;
             Result::Ok(())
         };
         self.shards.backward(&self.parts, self.layers, self.gradients, layer).await?;

@@ -3,19 +3,20 @@
 use std::fmt;
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_core::{DType, Device, Result, Tensor, Var, bail};
 use candle_nn::Optimizer;
 
-use super::stream_order::in_stream_order;
+use super::mesh_sums::MeshSums;
 use crate::Error;
 use crate::train::checks::or_abort;
-use crate::train::{Mesh, MeshGradients, Options, Parameter, Part};
+use crate::train::{Mesh, MeshGradients, Options, Parameter, Part, Traffic};
 
 /// Keeps this rank's part of each parameter in a variable, and steps one of candle's optimisers on the
 /// gradients that [`MeshGradients`] gives. The optimiser must treat each element independently.
 ///
 /// The variables are of `f32`. A model that computes in `bf16` converts them with `to_dtype`, which
-/// makes them its master weights. Gradients on a GPU are averaged by way of the host.
+/// makes them its master weights. Gradients on a GPU stay there, unless they are compressed or come
+/// from sharded [`Layers`](super::Layers).
 ///
 /// ```
 /// use candle_core::{Device, Result, Tensor};
@@ -41,9 +42,8 @@ use crate::train::{Mesh, MeshGradients, Options, Parameter, Part};
 /// ```
 pub struct MeshParallel<O> {
     /// `None` for a parameter that is only on other ranks.
-    variables: Vec<Option<Var>>,
-    pub(super) gradients: MeshGradients<f32>,
-    pub(super) device: Device,
+    pub(super) variables: Vec<Option<Var>>,
+    pub(super) sums: MeshSums,
     optimizer: O,
 }
 
@@ -86,7 +86,8 @@ impl<O: Optimizer> MeshParallel<O> {
             });
             let variables = variables.collect::<Result<Vec<_>>>()?;
             let optimizer = O::new(variables.iter().flatten().cloned().collect(), config)?;
-            Ok(MeshParallel { variables, gradients, device, optimizer })
+            let sums = MeshSums::new(gradients, device, Options::default()).await?;
+            Ok(MeshParallel { variables, sums, optimizer })
         };
         or_abort(handle, "MeshParallel::new", making).await
     }
@@ -100,17 +101,13 @@ impl<O: Optimizer> MeshParallel<O> {
     /// # Cancel safety
     /// As for `finish_clipped`. No weight is changed before the last collective has ended.
     pub async fn step(&mut self, limit: f64) -> Result<f64> {
-        let finishing = async { Ok(self.gradients.finish_clipped(limit).await?) };
-        let (pieces, norm) = in_stream_order(&self.device, finishing).await?;
+        let mut store = GradStore::default();
+        let keep = |parameter: usize, gradient| {
+            store.insert(self.variables[parameter].as_ref().expect("it has a part"), gradient);
+            Ok(())
+        };
+        let norm = self.sums.finish(&self.variables, limit, keep).await?;
         if norm.is_finite() {
-            let mut store = GradStore::default();
-            for piece in pieces {
-                let variable = self.variables[piece.parameter].as_ref().expect("it has a part");
-                store.insert(
-                    variable,
-                    Tensor::from_slice(piece.gradient, variable.shape(), &self.device)?,
-                );
-            }
             self.optimizer.step(&store)?;
         }
         Ok(norm)
@@ -118,6 +115,72 @@ impl<O: Optimizer> MeshParallel<O> {
 }
 
 impl<O> MeshParallel<O> {
+    /// Takes over variables whose replicas are alike already, as after a checkpoint has been loaded.
+    /// Nothing is copied or sent. Collective over the mesh.
+    ///
+    /// `variables` has this rank's part of each parameter, in `f32`, or `None` if that is only on other
+    /// ranks. For [`step_with`](Self::step_with), the `optimizer` may be of any type.
+    ///
+    /// # Errors
+    /// As for [`new`](Self::new).
+    ///
+    /// # Cancel safety
+    /// Dropping it ends the mesh's teams.
+    pub async fn of_variables(
+        mesh: &mut Mesh,
+        parameters: &[Parameter],
+        variables: Vec<Option<Var>>,
+        optimizer: O,
+        options: Options,
+    ) -> Result<MeshParallel<O>> {
+        let gradients = MeshGradients::register(mesh, parameters, options).await?;
+        let handle = mesh.all.abort_handle();
+        let making = async move {
+            let device = variables.iter().flatten().next().map_or(&Device::Cpu, |it| it.device());
+            if variables.len() != parameters.len() {
+                bail!("got {} variables for {} parameters", variables.len(), parameters.len());
+            }
+            for (parameter, variable) in parameters.iter().zip(&variables) {
+                let part = mesh.part(parameter)?;
+                match (part.bounds(), variable) {
+                    (None, None) => {}
+                    (Some(_), Some(it)) if it.dtype() == DType::F32 => {
+                        check_initial(&part, it, device)?
+                    }
+                    (Some(_), _) => {
+                        bail!("give the part of {:?} as a variable of f32", part.name())
+                    }
+                    (None, _) => bail!("{:?} is only on other ranks. Give `None`", part.name()),
+                }
+            }
+            let sums = MeshSums::new(gradients, device.clone(), options).await?;
+            Ok(MeshParallel { variables, sums, optimizer })
+        };
+        or_abort(handle, "MeshParallel::of_variables", making).await
+    }
+
+    /// As [`step`](Self::step), but calls `update` with each parameter's place and its gradient in turn.
+    /// That saves the copy of all gradients which candle's optimisers need.
+    ///
+    /// # Errors
+    /// As for [`MeshGradients::finish_clipped`], and that of `update`.
+    ///
+    /// # Cancel safety
+    /// As for `step`.
+    pub async fn step_with(
+        &mut self,
+        limit: f64,
+        mut update: impl FnMut(&mut O, usize, Tensor) -> Result<()>,
+    ) -> Result<f64> {
+        let update = |parameter, gradient| update(&mut self.optimizer, parameter, gradient);
+        self.sums.finish(&self.variables, limit, update).await
+    }
+
+    /// As [`MeshGradients::traffic`].
+    pub fn traffic(&self) -> Traffic {
+        self.sums.gradients.traffic()
+    }
+
     /// This rank's part of a parameter, which is named by its place in the list.
     ///
     /// # Errors
@@ -133,7 +196,7 @@ impl<O> MeshParallel<O> {
         let store = loss.backward()?;
         for (parameter, variable) in self.variables.iter().enumerate() {
             if let Some(gradient) = variable.as_ref().and_then(|it| store.get(it)) {
-                self.gradients.add(parameter, &on_host(gradient)?)?;
+                self.sums.add(parameter, gradient)?;
             }
         }
         Ok(())
@@ -170,6 +233,8 @@ pub(super) fn on_host(tensor: &Tensor) -> Result<Vec<f32>> {
 
 impl<O> fmt::Debug for MeshParallel<O> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MeshParallel").field("gradients", &self.gradients).finish_non_exhaustive()
+        f.debug_struct("MeshParallel")
+            .field("gradients", &self.sums.gradients)
+            .finish_non_exhaustive()
     }
 }

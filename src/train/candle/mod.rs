@@ -16,6 +16,7 @@ mod data_parallel;
 mod experts;
 mod layers;
 mod mesh_parallel;
+mod mesh_sums;
 mod storage;
 mod stream_order;
 mod tensor_parallel;

@@ -18,7 +18,7 @@ use crate::train::checks::{check_agreement, invalid, refuse};
 use crate::train::clipping::{check_limit, clipping, scale, sum_of_squares};
 use crate::train::parameter::{Division, Placement};
 use crate::train::plan::{block, lengths};
-use crate::train::{Float, Gradients, Options, Parameter, Piece};
+use crate::train::{Float, Gradients, Options, Parameter, Piece, Traffic};
 use crate::{Comm, Reduce, Result};
 
 /// As [`Gradients`], for parameters that are placed on a [`Mesh`].
@@ -37,8 +37,8 @@ use crate::{Comm, Reduce, Result};
 /// # Errors
 /// As for [`Gradients`]. Naming a parameter that is only on other ranks is a bad argument too.
 pub struct MeshGradients<T> {
-    all: Comm,
-    groups: Vec<Group<T>>,
+    pub(in crate::train) all: Comm,
+    pub(in crate::train) groups: Vec<Group<T>>,
     /// For each parameter that this rank has, its group and its place in that group's list.
     places: Vec<Option<(usize, usize)>>,
     /// For each parameter, 1 if this rank has had a gradient of it in this step.
@@ -47,12 +47,11 @@ pub struct MeshGradients<T> {
     is_ready: Vec<bool>,
 }
 
-struct Group<T> {
+pub(in crate::train) struct Group<T> {
     gradients: Gradients<T>,
     /// The group's parameters, as places in the whole list, each with the factor for its mean.
-    members: Vec<(usize, f64)>,
-    /// This rank's number among the replicas, and how many they are.
-    replica: (usize, usize),
+    pub members: Vec<(usize, f64)>,
+    pub replicas: Comm,
 }
 
 /// The ranks along an axis that are replicas of each other.
@@ -124,7 +123,7 @@ impl<T: Float> MeshGradients<T> {
             let gradients = Gradients::register(&mut team, locals, options).await;
             // Only this group's ranks know of a failure, and the others would wait for them.
             let gradients = gradients.inspect_err(|error| all.abort_handle().abort(error))?;
-            groups.push(Group { gradients, members, replica: (team.rank(), team.size()) });
+            groups.push(Group { gradients, members, replicas: team });
         }
         let (present, is_ready) = (vec![0; places.len()], vec![false; places.len()]);
         Ok(MeshGradients { all: all.split_internal(0).await?, groups, places, present, is_ready })
@@ -238,6 +237,11 @@ impl<T: Float> MeshGradients<T> {
         Ok(())
     }
 
+    /// As [`Gradients::traffic`].
+    pub fn traffic(&self) -> Traffic {
+        self.groups.iter().map(|group| group.gradients.traffic()).sum()
+    }
+
     fn locate(&self, call: &str, parameter: usize) -> Result<(usize, usize)> {
         let problem = match self.places.get(parameter) {
             Some(Some(place)) => return Ok(*place),
@@ -280,13 +284,14 @@ async fn collect<'a, T: Float>(
 ) -> Result<(Vec<Piece<'a, T>>, f64)> {
     let present = all.allreduce(present, Reduce::Or);
     let (mut pieces, mut squares) = (Vec::new(), 0.0);
-    for Group { gradients, members, replica: (rank, size) } in groups {
+    for Group { gradients, members, replicas } in groups {
+        let (rank, size) = (replicas.rank(), replicas.size());
         let mut buckets = gradients.finish()?;
         while let Some(bucket) = buckets.try_next().await? {
             for piece in bucket {
                 let (parameter, factor) = members[piece.parameter];
                 if limit.is_some() {
-                    let share = &piece.gradient[block(piece.gradient.len(), *rank, *size)];
+                    let share = &piece.gradient[block(piece.gradient.len(), rank, size)];
                     squares += factor * factor * sum_of_squares(share);
                 }
                 pieces.push((Piece { parameter, ..piece }, factor));

@@ -54,7 +54,7 @@ async fn layers_on_any_mesh_learn_as_on_one_rank(mut comm: Comm, device: Device)
         let axes = ["pipeline", "data", "shard", "tensor"].into_iter().zip(sizes);
         let mut mesh = comm.mesh(axes).await?;
         let stage_of = |block: usize| block * sizes[0] / 3;
-        let model = Vec::from_iter(shapes.iter().enumerate().map(|(at, shape)| {
+        let parameters = Vec::from_iter(shapes.iter().enumerate().map(|(at, shape)| {
             let stages = (0..3).filter(|&it| blocks[it] == at / 2 * 2).map(stage_of);
             let parameter = Parameter::new(at.to_string(), *shape).only_on("pipeline", stages);
             parameter.divided("tensor", 1 - at % 2).divided("shard", 0)
@@ -63,8 +63,8 @@ async fn layers_on_any_mesh_learn_as_on_one_rank(mut comm: Comm, device: Device)
         let own = Vec::from_iter((0..3).filter(|&it| stage_of(it) == stage));
         let listed = own.iter().map(|&it| vec![blocks[it], blocks[it] + 1]).collect();
         let initial = |part: &Part| cut(part, &first[part.name().parse::<usize>().unwrap()]);
-        let mut optimizer = MeshParallel::<SGD>::new(&mut mesh, &model, initial, 0.02).await?;
-        let mut layers = Layers::new(&mut mesh, "shard", "pipeline", &model, listed).await?;
+        let mut optimizer = MeshParallel::<SGD>::new(&mut mesh, &parameters, initial, 0.02).await?;
+        let mut layers = Layers::new(&mut mesh, "shard", "pipeline", &parameters, listed).await?;
         let team = TensorParallel::new(mesh.split(&["tensor"]).await?);
         let data = mesh.split(&["data", "shard"]).await?;
         let samples = batch.chunk(data.size(), 0)?[data.rank()].chunk(2, 0)?;
@@ -75,12 +75,28 @@ async fn layers_on_any_mesh_learn_as_on_one_rank(mut comm: Comm, device: Device)
                 let output = team.sum(&term(&input, &weights[0], &weights[1])?)?;
                 if own[number] < 2 { Ok(output) } else { output.sqr()?.mean_all()? / 2.0 }
             };
-            let loss = layers.accumulate(&mut optimizer, 2, model).await?;
-            optimizer.step(f64::INFINITY).await?;
+            let loss;
+            if *expected == losses[0] {
+                loss = layers.accumulate(&mut optimizer, 2, model).await?;
+                optimizer.step(f64::INFINITY).await?;
+            } else {
+                let variables = (0..4).map(|it| optimizer.variable(it).ok().cloned());
+                let (variables, options) = (Vec::from_iter(variables), Options::default());
+                let kept = variables.clone();
+                let mut plain =
+                    MeshParallel::of_variables(&mut mesh, &parameters, variables, kept, options)
+                        .await?;
+                loss = layers.accumulate_last(&mut plain, 2, model).await?;
+                let update = |kept: &mut Vec<Option<Var>>, at: usize, gradient: Tensor| {
+                    let variable = kept[at].as_ref().unwrap();
+                    variable.set(&(variable.as_tensor() - gradient * 0.02)?)
+                };
+                plain.step_with(f64::INFINITY, update).await?;
+            }
             let sum: f64 = comm.allgather_value(&loss).await?.iter().sum();
             assert_close(&[sum as f32 / (size / sizes[0]) as f32], &[*expected], 1e-4);
         }
-        for (at, parameter) in model.iter().enumerate() {
+        for (at, parameter) in parameters.iter().enumerate() {
             match mesh.part(parameter)? {
                 part if part.bounds().is_none() => assert!(optimizer.variable(at).is_err()),
                 part => assert_like(optimizer.variable(at)?, &cut(&part, &trained[at])?, 1e-4),
