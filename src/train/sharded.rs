@@ -6,6 +6,7 @@
 //! then land where they belong if it is divided along its first dimension, and are copied once more if
 //! not.
 
+use std::collections::VecDeque;
 use std::fmt::{self, Display};
 
 use futures::FutureExt;
@@ -18,6 +19,10 @@ use super::plan::lengths;
 use super::{Float, Mesh, MeshGradients, Parameter, Part};
 use crate::permute::bounds::{runs, volume};
 use crate::{Comm, Counts, Error, Reduce, Result, SharedBuf};
+
+/// How much spare memory is kept, in multiples of the largest layer. It is enough for all that a pass
+/// has in use at once, so only a model with many sizes of layer allocates in every step.
+const SPARE_LAYERS: usize = 8;
 
 /// Gathers each layer's parameters along an axis just before their use, and frees them after it, as
 /// PyTorch's FSDP does. The ranks along the axis have different samples.
@@ -72,7 +77,7 @@ impl<T: Float> ShardedLayers<T> {
         let layouts = parameters.iter().map(|it| Layout::new(mesh, number, it));
         let layouts =
             layouts.collect::<Result<_, _>>().map_err(|it| invalid(&mesh.all, call, it))?;
-        Ok(ShardedLayers { team, layouts, pool: Pool { fresh: Vec::new(), stale: Vec::new() } })
+        Ok(ShardedLayers { team, layouts, pool: Pool { spare: VecDeque::new(), limit: 0 } })
     }
 
     /// The part of a parameter that a layer gets. It is all of it, unless other axes divide it too.
@@ -101,7 +106,7 @@ impl<T: Float> ShardedLayers<T> {
                 let weights = self.finish_gather(listed, next).await?;
                 next = self.start_gather(parts, layers.get(number + 1))?;
                 layer(number, &Vec::from_iter(weights.iter().map(|it| &it[..]))).await?;
-                self.pool.end_layer(weights);
+                self.pool.give(weights);
             }
             Ok(())
         };
@@ -137,7 +142,7 @@ impl<T: Float> ShardedLayers<T> {
                 let read = Vec::from_iter(weights.iter().map(|it| &it[..]));
                 layer(number, &read, &mut Vec::from_iter(sums.iter_mut().map(|it| &mut it[..])))
                     .await?;
-                self.pool.end_layer(weights);
+                self.pool.give(weights);
                 self.finish_reduce(&mut reducing, gradients).await?;
                 for (&parameter, sum) in listed.iter().zip(sums) {
                     reducing.push((parameter, self.start_reduce(parameter, sum)?));
@@ -167,6 +172,10 @@ impl<T: Float> ShardedLayers<T> {
             format!("there is no parameter {parameter}. Name one below {count}")
         } else {
             check_agreement(&mut self.team, call, vec![format!("the layers {layers:?}")]).await?;
+            for layer in layers {
+                let len: usize = layer.iter().map(|&it| self.layouts[it].gathered.len()).sum();
+                self.pool.limit = self.pool.limit.max(SPARE_LAYERS * len);
+            }
             return self.start_gather(parts, first);
         };
         Err(invalid(&self.team, call, problem))
@@ -196,7 +205,7 @@ impl<T: Float> ShardedLayers<T> {
         let mut weights = Vec::new();
         for (&parameter, pending) in layer.iter().zip(pending) {
             let (shard, shards) = pending.await?;
-            self.pool.fresh.extend(shard);
+            self.pool.give(shard);
             weights.push(self.rearrange(parameter, shards, true)?);
         }
         Ok(weights)
@@ -220,7 +229,7 @@ impl<T: Float> ShardedLayers<T> {
             if self.layouts[parameter].own.bounds().is_some() {
                 gradients.add(parameter, &mean)?;
             }
-            self.pool.fresh.extend(shards.into_iter().chain([mean]));
+            self.pool.give(shards.into_iter().chain([mean]));
         }
         Ok(())
     }
@@ -243,7 +252,7 @@ impl<T: Float> ShardedLayers<T> {
                 if joins { (packed.clone(), placed) } else { (placed, packed.clone()) };
             into[written].copy_from_slice(&from[read]);
         }
-        self.pool.fresh.push(from);
+        self.pool.give([from]);
         Ok(into)
     }
 }
@@ -295,25 +304,27 @@ impl Layout {
     }
 }
 
-/// Buffers that wait to be used again, as new shared memory costs system calls and page faults. A
-/// buffer that two layers in a row have had no use for is freed.
+/// Buffers that wait to be used again, as new shared memory costs far more than a copy into it.
 struct Pool<T> {
-    fresh: Vec<SharedBuf<T>>,
-    stale: Vec<SharedBuf<T>>,
+    /// The buffers in the order in which they came back.
+    spare: VecDeque<SharedBuf<T>>,
+    /// The most elements that they may have together.
+    limit: usize,
 }
 
 impl<T: Float> Pool<T> {
     fn take(&mut self, team: &Comm, len: usize) -> Result<SharedBuf<T>> {
-        for spare in [&mut self.stale, &mut self.fresh] {
-            if let Some(at) = spare.iter().position(|it| it.len() == len) {
-                return Ok(spare.swap_remove(at));
-            }
-        }
-        team.alloc(len)
+        let found = self.spare.iter().rposition(|it| it.len() == len);
+        found.and_then(|at| self.spare.remove(at)).map_or_else(|| team.alloc(len), Ok)
     }
 
-    fn end_layer(&mut self, weights: Vec<SharedBuf<T>>) {
-        self.stale = std::mem::replace(&mut self.fresh, weights);
+    /// Takes buffers back, and frees the oldest ones that are beyond the limit.
+    fn give(&mut self, buffers: impl IntoIterator<Item = SharedBuf<T>>) {
+        self.spare.extend(buffers);
+        let mut total: usize = self.spare.iter().map(|it| it.len()).sum();
+        while let Some(oldest) = self.spare.pop_front_if(|_| total > self.limit) {
+            total -= oldest.len();
+        }
     }
 }
 

@@ -271,7 +271,7 @@ fn a_pass_holds_only_a_few_layers_and_names_mistakes() {
         let (before, layer_bytes) = (shared_bytes(), 8 << 15);
         let layer = async |at: usize, whole: &[&[f64]]| {
             assert_eq!(whole[0].len(), (1 << 15) + at);
-            assert!(shared_bytes() < before + 12 * layer_bytes, "at layer {at}");
+            assert!(shared_bytes() < before + 20 * layer_bytes, "at layer {at}");
             Result::<()>::Ok(())
         };
         shards.forward::<f32, _>(&weights, &layers, layer).await.unwrap();
