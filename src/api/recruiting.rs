@@ -1,9 +1,9 @@
 //! The collective in which a team finds joiners and connects with them.
 //!
-//! The ranks choose the first of them that can hold the rendezvous. That rank waits for joiners and
-//! broadcasts who came. Their future neighbours connect with them, and all tell each other whether they could. If one could
-//! not, all refuse these joiners, and the holder waits again for the rest of its time. Whether the
-//! joiners are admitted is for the [agreement](crate::fault) that follows to settle.
+//! The ranks choose one of them, if possible on the rendezvous's machine. That rank waits for joiners and
+//! broadcasts who came. Their future neighbours connect with them, and all ranks tell each other whether
+//! that has worked. If not, all refuse these joiners, and the chosen rank waits again for the rest of its
+//! time. Whether the joiners are admitted is for the [agreement](crate::fault) that follows to settle.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -52,9 +52,10 @@ async fn find(
     found: &RefCell<Vec<PeerInfo>>,
 ) -> Fallible<Result<()>> {
     let (group, admission) = (operation.group, Admission(context));
-    let holders = operation.allgather(u8::from(admission.can_admit_joiners())).await?;
-    let Some(holder) = holders.iter().position(|&can| can == 1) else {
-        return Ok(Err(no_rendezvous("it has none, or no rank is left on its machine")));
+    let fitness = operation.allgather(admission.fitness()).await?;
+    let Some(recruiter) = [2, 1].iter().find_map(|best| fitness.iter().position(|it| it == best))
+    else {
+        return Ok(Err(no_rendezvous("the team was formed without one")));
     };
     let own = group.local.info.borrow().clone();
     let info = |rank| group.peer(rank).map_or(&own, |peer| &peer.info).clone();
@@ -63,12 +64,12 @@ async fn find(
     let (start, mut wait_left) = (Instant::now(), Some(wait));
     loop {
         let mut admitted: WireResult<_> = Ok(Vec::new());
-        if let Some(wait) = wait_left.filter(|_| group.rank == holder && room > 0) {
+        if let Some(wait) = wait_left.filter(|_| group.rank == recruiter && room > 0) {
             let admitting = admission.admit_joiners(Offer { list: list.clone(), room, wait });
             admitted = admitting.await.map_err(|it| no_rendezvous(it).into());
         }
         let admitted = postcard::to_stdvec(&admitted).expect("peer infos can be encoded");
-        let admitted = operation.broadcast_bytes("grow", admitted.into(), holder).await?;
+        let admitted = operation.broadcast_bytes("grow", admitted.into(), recruiter).await?;
         let decode = |bytes: bytes::Bytes| -> Result<Vec<PeerInfo>> {
             Ok(postcard::from_bytes::<WireResult<_>>(&bytes).map_err(no_rendezvous)??)
         };

@@ -60,6 +60,12 @@ impl Survivors {
 }
 
 impl Comm {
+    /// Whether this process has come into a job that was running, and has not started with the others.
+    /// Such a process knows nothing of the job's state. It is a joiner, or a rank that was started again.
+    pub fn is_joiner(&self) -> bool {
+        self.with_team(|team| team.context.has_joined.get()).unwrap_or(false)
+    }
+
     /// The ranks in the job that this team has when it is whole.
     pub(super) fn places(&self) -> Vec<usize> {
         self.members().iter().map(|it| it.in_job).chain(self.vacancies.iter().copied()).collect()

@@ -14,10 +14,10 @@ use super::launch::Launch;
 use super::names;
 use super::network::{AddressBook, listener_of};
 use crate::control::timer::timeout;
-use crate::control::{Address, Listener, PeerId};
-use crate::error::{Error, Result};
+use crate::control::{Address, Attempts, Listener, PeerId};
+use crate::error::{Error, Reason, Result};
 use crate::os::process::ancestor_ids;
-use crate::os::socket::is_shortage;
+use crate::os::socket::{abstract_names, is_shortage};
 
 /// To how many ranks each rank passes the member list on.
 const FAN_OUT: usize = 8;
@@ -71,7 +71,7 @@ pub(crate) async fn ask_status<T: DeserializeOwned>(address: &Address) -> io::Re
 /// that comes before the team has formed does go on to the rendezvous: the two may belong to jobs that
 /// nothing tells apart, and then neither job must form. The same process may connect again.
 pub(crate) async fn claim_rank(launch: &Launch) -> Result<Option<Listener<Request>>> {
-    if !launch.owns_rank || launch.size == 1 {
+    if !launch.role.owns_rank() || launch.size == 1 {
         return Ok(None);
     }
     let address = names::rank_claim(launch);
@@ -94,6 +94,12 @@ pub(crate) async fn claim_rank(launch: &Launch) -> Result<Option<Listener<Reques
     timeout(CLAIM_TIMEOUT, claiming).await.unwrap_or(Ok(None))
 }
 
+/// Whether a process of this machine has claimed the rank of `launch`.
+pub(crate) fn is_rank_taken(launch: &Launch) -> bool {
+    let Address::Unix(name) = names::rank_claim(launch) else { return false };
+    abstract_names(&name).is_ok_and(|names| !names.is_empty())
+}
+
 fn check_claimant(rank: usize, Claimant { pid, has_team }: Claimant) -> Result<()> {
     if pid == std::process::id() || (!has_team && ancestor_ids().all(|it| it != pid)) {
         return Ok(());
@@ -103,6 +109,17 @@ fn check_claimant(rank: usize, Claimant { pid, has_team }: Claimant) -> Result<(
          Start it without them, use `Comm::local`, or give its job another name in UNISONO_JOB"
     );
     Err(Error::config("RANK", problem))
+}
+
+/// Whether a job of this name has a team on this machine. A rank that does not answer may be in one.
+pub(super) async fn runs_on_this_machine(job: &str) -> bool {
+    for listener in names::live_ranks(Some(job)).unwrap_or_default() {
+        let answer = timeout(CLAIM_TIMEOUT, ask::<Claimant>(&listener, Request::Claimant)).await;
+        if answer.map_or(true, |answer| answer.is_ok_and(|it| it.has_team)) {
+            return true;
+        }
+    }
+    false
 }
 
 /// Waits for the member list from this rank's parent in a tree, and passes it on to the children.
@@ -115,29 +132,72 @@ pub(crate) async fn spread_member_list(
 ) -> Result<MemberList> {
     let parent = own.rank.saturating_sub(1) / FAN_OUT;
     let list = timeout(limit, list).await.ok().flatten();
-    let list = list.ok_or_else(|| connect_timeout(vec![parent], limit))?;
+    let list = list
+        .ok_or_else(|| connect_timeout(vec![parent], limit).with_finding(unreached(own, parent)))?;
     let request = Request::MemberList(list.clone());
     let send_to = async |child: &PeerInfo| {
-        let address =
-            listener_of(child, own, Some(addresses)).ok_or(ErrorKind::AddrNotAvailable)?;
-        address.connect().await?.send(&request).await
+        let (address, attempts) = (listener_of(child, own, Some(addresses)), Attempts::default());
+        let sending = async {
+            let address = address.ok_or(ErrorKind::AddrNotAvailable)?;
+            address.connect_noting(&attempts).await?.send(&request).await
+        };
+        (timeout(limit, sending).await, attempts)
     };
     let children_of = |rank: usize| {
         let children = list.infos.iter().skip(FAN_OUT * rank + 1).take(FAN_OUT);
-        children.map(|child| timeout(limit, send_to(child)).map(move |sent| (child, sent)))
+        children.map(|child| send_to(child).map(move |sent| (child, sent)))
     };
     let mut sends = FuturesUnordered::from_iter(children_of(own.rank));
-    while let Some((child, sent)) = sends.next().await {
-        match sent.map_err(|_| connect_timeout(vec![child.rank], limit))? {
+    while let Some((child, (sent, attempts))) = sends.next().await {
+        let finding = || unreachable(own, child, &attempts);
+        match sent.map_err(|_| connect_timeout(vec![child.rank], limit).with_finding(finding()))? {
             Ok(()) => {}
             // The child has died, which the ranks find out when they connect.
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
                 sends.extend(children_of(child.rank));
             }
             Err(error) if is_shortage(&error) => return Err(Error::system("connecting", error)),
-            Err(error) => return Err(lost_while_connecting(child, error)),
+            Err(error) => return Err(lost_while_connecting(child, Reason::new(finding(), error))),
         }
     }
     drop(sends);
     Ok(list)
+}
+
+/// If `error` is a timeout while `own` was connecting with the ranks of `infos`, dials the first of the
+/// missing ones once more, and adds what that shows.
+pub(crate) async fn explain_timeout(
+    error: Error,
+    infos: &[PeerInfo],
+    own: &PeerInfo,
+    addresses: Option<&AddressBook>,
+) -> Error {
+    let Error::Timeout { ranks, .. } = &error else { return error };
+    let peer =
+        ranks.iter().filter_map(|&rank| infos.get(rank)).find(|it| it.machine != own.machine);
+    let Some((peer, address)) = peer.and_then(|it| Some((it, listener_of(it, own, addresses)?)))
+    else {
+        return error;
+    };
+    let attempts = Attempts::default();
+    match timeout(Duration::from_secs(1), address.connect_noting(&attempts)).await {
+        Ok(Ok(_)) => error.with_finding(unreached(own, peer.rank)),
+        _ => error.with_finding(unreachable(own, peer, &attempts)),
+    }
+}
+
+const PORTS_ADVICE: &str = "Ranks must reach each other on any port, or on those in UNISONO_PORTS";
+
+fn unreachable(own: &PeerInfo, peer: &PeerInfo, attempts: &Attempts) -> String {
+    let [own, peer] = [own, peer].map(|it| format!("{} on {}", it.rank, it.hostname));
+    format!("Rank {own} cannot reach rank {peer}: it has tried {attempts}. {PORTS_ADVICE}")
+}
+
+fn unreached(own: &PeerInfo, peer: usize) -> String {
+    let (rank, host) = (own.rank, &own.hostname);
+    let port = own.port.map(|port| format!(", which listens on port {port}. {PORTS_ADVICE}"));
+    format!(
+        "All ranks have met, but rank {peer} has not reached rank {rank} on {host}{}",
+        port.unwrap_or_default()
+    )
 }

@@ -44,8 +44,11 @@ pub struct Config {
     pub encrypt: EncryptChoice,
     /// The TCP ports on which ranks may listen, besides the rendezvous's. By default the kernel chooses.
     pub ports: Option<RangeInclusive<u16>>,
-    /// How long a rank may be silent, or take to connect, before it counts as lost. Default 30 s.
+    /// How long a rank may be silent before it counts as lost. Default 30 s.
     pub timeout: Duration,
+    /// How long a starting rank waits for the others, or for its running team to take it in again.
+    /// Default 10 minutes, or [`timeout`](Self::timeout) if that is longer.
+    pub start_timeout: Option<Duration>,
     /// How long an operation may wait for ranks that are alive but late. Default 30 minutes.
     pub deadline: Duration,
     /// Reduce each element in a single pass in rank order, so that its bits depend neither on the
@@ -75,7 +78,8 @@ pub struct Config {
     pub rank: Option<usize>,
     /// The number of ranks in the job. Set it if and only if [`rank`](Self::rank) is set.
     pub size: Option<usize>,
-    /// Join a running team when it next [grows](crate::Comm::grow), instead of forming one.
+    /// Join a running team of any launch when it next [grows](crate::Comm::grow), with any rank that is
+    /// free. A rank that is started again as it was at first does not need this.
     pub join: bool,
     /// A file to which the ranks of a host append a timeline of their calls, for Perfetto.
     pub trace: Option<PathBuf>,
@@ -184,6 +188,10 @@ impl fmt::Debug for Secret {
 }
 
 impl Config {
+    pub(crate) fn start_limit(&self) -> Duration {
+        self.start_timeout.unwrap_or(self.timeout.max(Duration::from_mins(10)))
+    }
+
     /// Moves the rules of `tuning` behind those of `algorithms`, so that one list decides.
     pub(crate) fn with_merged_rules(mut self) -> Config {
         self.algorithms.append(&std::mem::take(&mut self.tuning));

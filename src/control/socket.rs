@@ -54,6 +54,12 @@ impl Socket {
         decode(&self.read_frame(&mut Vec::new()).await?)
     }
 
+    /// Ends the stream, and waits until the other end has ended it too, and so has read all.
+    pub async fn close(self) {
+        os::socket::shut_down_writing(&self);
+        while self.read_array::<4096>().await.is_ok() {}
+    }
+
     /// The bytes to write for `frame`. They must be written in the order of the calls.
     pub(super) fn seal(&self, frame: Vec<u8>) -> Vec<u8> {
         let Some(cipher) = &self.cipher else { return frame };

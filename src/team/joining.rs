@@ -14,14 +14,15 @@ use crate::transport::Connector;
 pub(crate) struct Admission<'a>(pub &'a RankContext);
 
 impl Admission<'_> {
-    /// Whether this rank can hold the rendezvous at which joiners register.
-    pub fn can_admit_joiners(&self) -> bool {
-        let addresses = self.0.local.peers.addresses.get();
-        addresses.is_some_and(|it| it.can_hold_rendezvous(&self.0.local.info.borrow()))
+    /// How fit this rank is to admit joiners: 2 if it can hold the rendezvous, 1 if it can dial the
+    /// holder, and 0 if the job has no rendezvous.
+    pub fn fitness(&self) -> u8 {
+        let addresses = self.0.local.peers.addresses.get().filter(|it| it.has_rendezvous());
+        addresses.map_or(0, |it| 1 + u8::from(it.can_hold_rendezvous(&self.0.local.info.borrow())))
     }
 
-    /// Holds the rendezvous for an offer, and returns the joiners that have been given the member list.
-    /// Only for a rank that [can](Self::can_admit_joiners).
+    /// Makes an offer at the rendezvous, and returns the joiners that have been given the member list.
+    /// Only for a rank that is [fit](Self::fitness).
     pub fn admit_joiners(&self, offer: Offer) -> RemoteHandle<Result<Vec<PeerInfo>>> {
         let (own, limit) = (self.0.local.peers.own_info(), self.0.local.config.timeout);
         let addresses =

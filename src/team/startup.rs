@@ -8,8 +8,8 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
 use futures::future::BoxFuture;
+use futures::{FutureExt, TryFutureExt};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
@@ -17,8 +17,9 @@ use super::context::RankContext;
 use super::preload::preload;
 use super::report::Report;
 use super::verdict::Verdict;
+use crate::bootstrap::rendezvous::Outcome;
 use crate::bootstrap::{
-    self, AddressBook, Claimant, Launch, MemberList, PeerInfo, Request, rendezvous,
+    self, AddressBook, Claimant, Launch, MemberList, PeerInfo, Request, Role, rendezvous,
 };
 use crate::config::{Config, TransportChoice};
 use crate::control::timer::timeout;
@@ -77,47 +78,52 @@ impl StartingRank {
         let launching = async {
             let mut attempts = 1..MOST_ATTEMPTS;
             loop {
-                let (rank, list) = StartingRank::register(launch.clone(), config.clone()).await?;
-                match rank.connect(&list, launch.joins).await {
+                let (rank, list, joins) =
+                    StartingRank::register(launch.clone(), config.clone()).await?;
+                match rank.connect(&list, joins).await {
                     // A joiner starts afresh, as the team may know its first identity as lost.
-                    Err(Error::PeerLost { .. }) if launch.joins && attempts.next().is_some() => {}
-                    connected => return connected.map(|()| (rank, list)),
+                    Err(Error::PeerLost { .. }) if joins && attempts.next().is_some() => {}
+                    Err(error) => return Err(error),
+                    Ok(()) => {
+                        rank.update(|context| context.has_joined.set(joins));
+                        return Ok((rank, list));
+                    }
                 }
             }
         };
         launching.await.map_err(|error| bootstrap::explained(error, conflict.as_deref()))
     }
 
-    /// Starts the rank, and gets the member list.
-    async fn register(launch: Launch, config: Config) -> Result<(StartingRank, MemberList)> {
+    /// Starts the rank, and gets the member list. The last value says whether that is a running team's.
+    async fn register(launch: Launch, config: Config) -> Result<(StartingRank, MemberList, bool)> {
         let addresses = AddressBook::resolve(&launch, &config).await?;
-        let (limit, deadline, joins) = (config.timeout, config.deadline, launch.joins);
+        let joins = launch.role != Role::Member;
         if joins && launch.size == 1 && config.job.is_none() && launch.rendezvous.is_none() {
             let problem =
                 "there is no job to join. Set UNISONO_JOB or UNISONO_RENDEZVOUS as it has them";
             return Err(Error::config("UNISONO_JOIN", problem));
         }
         let config = Config { job: Some(launch.job.clone()), join: joins, ..config };
-        let rank = StartingRank::new(config, launch.rank, launch.size)?;
+        let rank = StartingRank::new(config.clone(), launch.rank, launch.size)?;
         let (own, server) = (rank.listen(Some(addresses.clone()))?, rank.server.clone());
         let meeting = async move {
             if let Some(claim) = bootstrap::claim_rank(&launch).await? {
                 server.serve(claim);
             }
-            let list = match joins {
-                true => bootstrap::joiners::wait(&addresses, &own, deadline).await?,
-                false => rendezvous::meet(&addresses, &own, limit).await?,
+            // In a large job the holder keeps no connection over which to answer this rank.
+            let outcome = tokio::select! {
+                outcome = rendezvous::meet(&launch, &addresses, &own, &config).boxed() => outcome?,
+                list = server.member_list_unless(None) => Outcome::Forms(list),
             };
-            match list {
-                Some(list) if joins => Ok(list),
-                list => {
-                    let list = server.member_list_unless(list);
-                    bootstrap::spread_member_list(list, &own, &addresses, limit).await
-                }
-            }
+            let list = match outcome {
+                Outcome::Joins(list) => return Ok((list, true)),
+                Outcome::Forms(list) => server.member_list_unless(list),
+            };
+            let spreading = bootstrap::spread_member_list(list, &own, &addresses, config.timeout);
+            spreading.await.map(|list| (list, false))
         };
-        let list = rank.update(|context| context.on_progress_thread(meeting)).await?;
-        Ok((rank, list))
+        let (list, joins) = rank.update(|context| context.on_progress_thread(meeting)).await?;
+        Ok((rank, list, joins))
     }
 
     /// Starts one rank for each of `configs`, and connects them all with each other.
@@ -180,13 +186,15 @@ impl StartingRank {
                 rank.ok_or_else(|| Error::system("connecting", "the member list lacks this rank"))?;
             // The rendezvous has filled in the address at which it saw this rank, and may have given a
             // joiner another rank in the job.
-            let is_by_rendezvous = |it: &PeerInfo| it.machine == own.machine && it.ip.is_none();
-            own.ip = infos[rank].ip.filter(|_| !infos.iter().any(is_by_rendezvous));
+            own.ip = infos[rank].ip;
             (own.rank, own.uses_rdma) = (infos[rank].rank, infos[rank].uses_rdma);
             let (limit, verdict) = (local.config.timeout, context.verdict.subscribe());
+            let (own, addresses) = (own.clone(), local.peers.addresses.get().cloned());
             Ok::<_, Error>(context.on_progress_thread(async move {
                 let neighbours = Vec::from_iter(neighbours(rank, size));
+                let explain = |error| bootstrap::explain_timeout(error, &infos, &own, addresses.as_ref());
                 let connecting = connector.connect_all(&infos, &neighbours, limit);
+                let connecting = connecting.or_else(|error| explain(error).map(Err));
                 match joins {
                     true => tokio::select! {
                         admitted = await_admission(connecting, verdict, &infos[0], limit) => admitted,

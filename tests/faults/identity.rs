@@ -262,7 +262,8 @@ fn launchers_that_cannot_be_put_in_order_are_listed() {
         ("RANK=0 WORLD_SIZE=1 PMI_ID=2".into(), ["WORLD_SIZE=1", "PMI_ID=2"]),
         ("PMI_ID=0 MPI_LOCALNRANKS=2".into(), ["PMI_ID", "how many ranks"]),
     ] {
-        let outcomes = start(&format!("UNISONO_TIMEOUT=200ms {variables} $PROGRAM")).outcomes();
+        let outcomes =
+            start(&format!("UNISONO_START_TIMEOUT=200ms {variables} $PROGRAM")).outcomes();
         assert_error(&outcomes[0], &words);
     }
 }
@@ -331,7 +332,7 @@ fn time_for_which_a_job_is_stopped_does_not_count_against_connecting() {
     let meetings = [format!("UNISONO_JOB=test-{:x}", fastrand::u64(..)), over_tcp()];
     let rank = |rendezvous_setting: &str, rank: usize| {
         start(&format!(
-            "echo $$; {rendezvous_setting} {SILENCE} RANK={rank} WORLD_SIZE=3 exec $PROGRAM"
+            "echo $$; {rendezvous_setting} {SILENCE} UNISONO_START_TIMEOUT=4s RANK={rank} WORLD_SIZE=3 exec $PROGRAM"
         ))
     };
     // One job is stopped with its rendezvous open, and the other before rank 0 has come.

@@ -105,7 +105,7 @@ fn a_private_secret_is_made_on_first_use() {
 
 #[test]
 fn a_rank_that_never_arrives_is_named() {
-    let variants = [SILENCE.into(), format!("{SILENCE} {}", over_tcp())];
+    let variants = [String::new(), over_tcp()].map(|it| format!("UNISONO_START_TIMEOUT=4s {it}"));
     common::jobs([3]).variants(variants).run_each(|| {
         if launch_rank() != 1 {
             let error = connect(|_| ()).unwrap_err();

@@ -1,9 +1,9 @@
 //! Finding the joiners that wait to be admitted, for the streams of changes in membership.
 //!
 //! A joiner knows no rank's address, so a rank has to [look](joiners::look) for it. The *monitor* is the
-//! lowest rank that is present and can hold the rendezvous. While it is [on watch](super::watching), it
-//! looks four times a second, and puts whom it has seen in its bulletin. So the looks stop when no stream
-//! is awaited, and the next rank takes over when the monitor is lost.
+//! lowest rank that is present, if possible one that can hold the rendezvous. While it is
+//! [on watch](super::watching), it looks four times a second, and puts whom it has seen in its bulletin. So the
+//! looks stop when no stream is awaited, and the next rank takes over when the monitor is lost.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -52,11 +52,13 @@ impl JobMessages {
         let Some(addresses) = local.peers.addresses.get().filter(|_| watch.is_on()) else {
             return false;
         };
-        let can_look =
-            |rank| self.scope.peer(rank).is_some_and(|it| addresses.can_hold_rendezvous(&it.info));
-        let mut lower =
-            (0..self.scope.rank()).filter(|&it| self.is_present(it) && !watch.is_reported(it));
-        addresses.can_hold_rendezvous(&local.info.borrow()) && !lower.any(can_look)
+        let own = (!addresses.can_hold_rendezvous(&local.info.borrow()), self.scope.rank());
+        let is_fitter = |rank| {
+            self.scope
+                .peer(rank)
+                .is_some_and(|it| (!addresses.can_hold_rendezvous(&it.info), rank) < own)
+        };
+        !(0..self.size()).filter(|&it| self.is_present(it) && !watch.is_reported(it)).any(is_fitter)
     }
 
     /// To be called at each tick while this rank is on watch.

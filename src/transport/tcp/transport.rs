@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::os::fd::AsFd;
 use std::rc::{Rc, Weak};
+use std::time::Duration;
 
 use futures::future::{LocalBoxFuture, poll_fn};
 use rustc_hash::FxHashMap;
@@ -16,6 +17,7 @@ use crate::control::socket::decode;
 use crate::control::{Channel, PeerId};
 use crate::engine::{Executor, Source};
 use crate::error::{Error, Result};
+use crate::select::Link;
 use crate::transport::interface::{Endpoint, EndpointAddress, Resources, Transport};
 
 /// Long messages between two machines use at least this many streams. Clouds limit a flow to about
@@ -67,7 +69,18 @@ impl Transport for Tcp {
         tasks.spawn(dialer.clone().accept_all());
         let (busy, extra_streams, endpoints, early, awaited_streams, is_armed) = Default::default();
         let (executor, tasks, info) = (executor.clone(), tasks.clone(), info.clone());
-        let shared = Rc::new(Shared { executor, tasks, dialer, readiness, busy, extra_streams });
+        let link =
+            resources.config.algorithms.link(Link::among(info.borrow().interface.into_iter()));
+        let is_local_network = link.latency < Duration::from_millis(1);
+        let shared = Rc::new(Shared {
+            executor,
+            tasks,
+            dialer,
+            readiness,
+            busy,
+            extra_streams,
+            is_local_network,
+        });
         let tcp = Rc::new(Tcp { shared, info, endpoints, early, awaited_streams, is_armed });
         tcp.shared.executor.add_source(tcp.clone());
         Ok(tcp)
@@ -132,12 +145,19 @@ impl Source for Tcp {
         if busy.is_empty() {
             return false;
         }
-        let is_few = self.awaited_streams.take().max(busy.len()) <= FEW_STREAMS;
+        let is_few = self.awaited_streams.get().max(busy.len()) <= FEW_STREAMS;
         readiness.begin_pass(is_few && !self.is_armed.get());
-        busy.retain(|endpoint| {
-            let streams = endpoint.upgrade().and_then(|it| it.progress(&mut has_moved));
-            streams.inspect(|streams| self.awaited_streams.update(|sum| sum + streams)).is_some()
-        });
+        let (mut index, mut awaited) = (0, 0);
+        while let Some(endpoint) = busy.get(index) {
+            if let Some(endpoint) = endpoint.upgrade()
+                && let Some(streams) = endpoint.progress(&mut has_moved)
+            {
+                (index, awaited) = (index + 1, awaited + streams);
+            } else {
+                busy.swap_remove(index);
+            }
+        }
+        self.awaited_streams.set(awaited);
         has_moved
     }
 
