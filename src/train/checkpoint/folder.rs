@@ -61,21 +61,24 @@ pub(super) fn survey(folder: &Path) -> io::Result<Vec<(Name, bool)>> {
     Ok(found)
 }
 
-/// Creates a file, and the folders that lead to it.
-pub(super) fn create(path: &Path) -> io::Result<File> {
-    fs::create_dir_all(parent(path))?;
-    File::create(path)
+/// Creates a checkpoint's folder, and those that lead to it, so that they survive a loss of power.
+///
+/// Only this creates folders. A rank that comes late, after the others have given it up and removed
+/// the checkpoint, then fails to write an index for files that are gone.
+pub(super) fn create(checkpoint: &Path) -> io::Result<()> {
+    let missing = checkpoint.ancestors().take_while(|it| !it.exists()).count();
+    fs::create_dir_all(checkpoint)?;
+    checkpoint.ancestors().skip(1).take(missing).try_for_each(sync_folder)
 }
 
-/// Makes a checkpoint's file, its entry in the checkpoint and that folder's own entry survive a loss
-/// of power.
+/// Makes a file, and its entry in its folder, survive a loss of power.
 pub(super) fn sync(file: File, path: &Path) -> io::Result<()> {
     file.sync_all()?;
-    path.ancestors().skip(1).take(2).try_for_each(sync_folder)
+    sync_folder(parent(path))
 }
 
 pub(super) fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let mut file = create(path)?;
+    let mut file = File::create(path)?;
     file.write_all(bytes)?;
     sync(file, path)
 }
@@ -88,23 +91,27 @@ pub(super) fn write_atomically(path: &Path, bytes: &[u8], rank: usize) -> io::Re
     sync_folder(parent(path))
 }
 
-/// Removes a checkpoint, starting with its index, so that a kill leaves none that lacks a file. A
-/// failure costs only room, and is a warning.
+/// Removes a checkpoint's index, so that it no longer counts. The result says whether that is done.
+pub(super) fn uncommit(checkpoint: &Path) -> bool {
+    is_removed(checkpoint, fs::remove_file(checkpoint.join(INDEX)))
+}
+
+/// Removes a checkpoint, starting with its index, so that a kill leaves none that lacks a file.
 pub(super) fn remove(checkpoint: &Path) {
-    let unless_gone = |result: io::Result<()>| match result {
-        // Another rank is removing the folder too, and the last of them succeeds.
-        Err(it) if matches!(it.kind(), ErrorKind::NotFound | ErrorKind::DirectoryNotEmpty) => {
-            Ok(())
-        }
-        result => result,
-    };
-    let removed = unless_gone(fs::remove_file(checkpoint.join(INDEX)))
-        .and_then(|()| unless_gone(fs::remove_dir_all(checkpoint)));
-    if let Err(error) = removed {
-        crate::os::warn_user(format_args!(
-            "cannot remove the old checkpoint {checkpoint:?}: {error}"
-        ));
+    if uncommit(checkpoint) {
+        is_removed(checkpoint, fs::remove_dir_all(checkpoint));
     }
+}
+
+/// A failure to remove costs only room, so it is a warning.
+fn is_removed(checkpoint: &Path, removal: io::Result<()>) -> bool {
+    // With these, another rank is removing the folder too, and the last of them succeeds.
+    let harmless = [ErrorKind::NotFound, ErrorKind::DirectoryNotEmpty];
+    let Some(error) = removal.err().filter(|it| !harmless.contains(&it.kind())) else {
+        return true;
+    };
+    crate::os::warn_user(format_args!("cannot remove the checkpoint {checkpoint:?}: {error}"));
+    false
 }
 
 /// The error of a rank that was `doing` something, such as "writing", with a file.

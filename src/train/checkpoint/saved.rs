@@ -7,8 +7,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use super::folder::{INDEX, failed, file_of};
 use super::header;
@@ -47,8 +51,9 @@ impl Checkpoint {
     /// Takes safetensors files of whole tensors as a checkpoint of step 0, with their metadata as its
     /// notes. They may be a published model, or a checkpoint of format 1. Collective.
     ///
-    /// One rank is enough to see a file. Where ranks see different headers, the lowest rank's counts.
-    /// Such files have no checksums. Tensors whose type is no [`Scalar`](crate::train::Scalar) are left out.
+    /// One rank is enough to see a file. Such files have no checksums, so where hosts have files of
+    /// their own, the lowest rank's counts, and the others get its data. Tensors whose type is no
+    /// [`Scalar`](crate::train::Scalar) are left out.
     ///
     /// # Errors
     /// [`Error::System`] with the name of a file that no rank can read, and
@@ -61,7 +66,12 @@ impl Checkpoint {
         check_agreement(&mut team, call, vec![format!("{} files", files.len())]).await?;
         let (mut all, mut paths) = (Index::default(), Vec::new());
         for (file, path) in files.iter().map(AsRef::as_ref).enumerate() {
-            let (index, is_here) = read_anywhere(&mut team, path, header::read_index).await?;
+            // Two models of one shape have the same header, so only the very same file is a copy.
+            let read = |path: &Path| {
+                let file = path.metadata()?;
+                Ok((header::read_index(path)?, (file.ino(), file.mtime(), file.mtime_nsec())))
+            };
+            let ((index, _), is_here) = read_anywhere(&mut team, path, read).await?;
             paths.push((path.to_owned(), is_here));
             all.notes.extend(index.notes);
             all.files.extend(index.files);
@@ -191,7 +201,7 @@ impl Checkpoint {
 }
 
 /// Why a rank cannot read a file.
-#[derive(serde::Serialize, serde::Deserialize)]
+#[derive(Serialize, Deserialize)]
 enum Unreadable {
     Missing,
     Failed(WireError),
@@ -207,13 +217,13 @@ fn why_unreadable<'a>(path: &Path, ranks: impl Iterator<Item = &'a Option<Unread
     Error::system(format_args!("reading {path:?}"), "no rank finds that file. Check the hosts")
 }
 
-/// The index that the lowest rank which can `read` one finds at `path`, and whether this rank has
+/// What the lowest rank that can `read` the file at `path` finds there, and whether this rank has
 /// found the same. Collective.
-async fn read_anywhere(
+async fn read_anywhere<T: PartialEq + Serialize + DeserializeOwned>(
     team: &mut Comm,
     path: &Path,
-    read: impl FnOnce(&Path) -> std::io::Result<Index>,
-) -> Result<(Index, bool)> {
+    read: impl FnOnce(&Path) -> std::io::Result<T>,
+) -> Result<(T, bool)> {
     let own = read(path);
     let failure = own.as_ref().err().map(|error| match error.kind() {
         std::io::ErrorKind::NotFound => Unreadable::Missing,
@@ -223,9 +233,9 @@ async fn read_anywhere(
     let Some(root) = failures.iter().position(Option::is_none) else {
         return Err(why_unreadable(path, failures.iter()));
     };
-    let index = team.broadcast_value(own.as_ref().ok(), root).await?;
-    let is_same = own.is_ok_and(|own| own == index);
-    Ok((index, is_same))
+    let found = team.broadcast_value(own.as_ref().ok(), root).await?;
+    let is_same = own.is_ok_and(|own| own == found);
+    Ok((found, is_same))
 }
 
 impl fmt::Debug for Checkpoint {

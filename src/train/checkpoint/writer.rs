@@ -15,6 +15,7 @@
 //! it stays, because some rank may have seen it committed, and the next save clears up.
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -58,9 +59,13 @@ impl Writer {
                 old.for_each(|name| folder::remove(&name.within(&self.folder)));
             }
             Err(error) => {
-                // The barrier fails if the team has, and otherwise shows that nobody is writing.
+                // No store removes a file while another has the index, as a kill would then leave a
+                // latest checkpoint that lacks files. If the team has failed, so does the barrier.
                 if self.team.barrier().await.is_ok() {
-                    folder::remove(&checkpoint);
+                    let is_uncommitted = folder::uncommit(&checkpoint);
+                    if !self.team.allgather_value(&is_uncommitted).await?.contains(&false) {
+                        folder::remove(&checkpoint);
+                    }
                     self.team.barrier().await?;
                 }
                 return Err(error);
@@ -78,7 +83,7 @@ impl Writer {
             header_bytes: self.header_bytes,
             checksums: self.image.chunks(SEGMENT_BYTES).map(crc32fast::hash).collect(),
         };
-        let written = folder::write(&path, &self.image);
+        let written = folder::create(checkpoint).and_then(|()| folder::write(&path, &self.image));
         let written = written.map_err(|error| failed(&self.team, "writing", &path, error));
         self.index.files = share(&mut self.team, written.map(|()| file)).await?;
 
@@ -107,7 +112,7 @@ impl Writer {
         for sender in (0..partners.len()).filter(|&it| partners[it] == rank) {
             let (path, bytes) = (file_of(checkpoint, sender), self.index.files[sender].bytes);
             // After a failure the rest is still received, as the sender waits for that.
-            let mut file = folder::create(&path);
+            let mut file = File::create(&path);
             for start in (0..bytes).step_by(MESSAGE_BYTES) {
                 buffer.resize(MESSAGE_BYTES.min(bytes - start), 0_u8);
                 buffer = self.team.recv(buffer, sender, 0).await?;

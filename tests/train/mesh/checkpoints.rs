@@ -172,8 +172,14 @@ fn damage_is_an_error_that_names_the_file_and_the_previous_checkpoint_stays() {
     });
 }
 
-/// A limit on the length of rank 1's files stands for its full disk. The ranks are apart, so
+/// A limit on the length of this rank's files stands for its full disk. The ranks must be apart, so
 /// that the limit does not hit shared memory too.
+fn limit_files(current: Option<u64>) {
+    // SAFETY: ignoring a signal runs no code.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    setrlimit(Resource::Fsize, Rlimit { current, maximum: None }).unwrap();
+}
+
 #[test]
 fn a_full_disk_fails_the_save_on_all_ranks_and_leaves_nothing() {
     jobs([2]).variants(["UNISONO_HOST={rank}"]).run(async |mut comm| {
@@ -181,11 +187,7 @@ fn a_full_disk_fails_the_save_on_all_ranks_and_leaves_nothing() {
         let state = State::new(&comm, 20_000);
         let mut checkpoints = Checkpoints::open(&mut comm, &folder).await.unwrap();
         state.save(&mut checkpoints, 1).await.unwrap();
-        // SAFETY: ignoring a signal runs no code.
-        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-        let limit =
-            |current| setrlimit(Resource::Fsize, Rlimit { current, maximum: None }).unwrap();
-        limit((comm.rank() == 1).then_some(100_000));
+        limit_files((comm.rank() == 1).then_some(100_000));
         let error = state.save(&mut checkpoints, 2).await.unwrap_err();
         assert_says(error, &["-step-2-", "rank-00001.safetensors\" on rank 1", "too large"]);
         assert_eq!(entries(&folder).len(), 1);
@@ -195,11 +197,41 @@ fn a_full_disk_fails_the_save_on_all_ranks_and_leaves_nothing() {
         checkpoints.save(3, &sources(&state.parts, &values), []).await.unwrap();
         assert_says(state.save(&mut checkpoints, 4).await.unwrap_err(), &["-step-3-"]);
         assert_eq!(state.resume(&mut comm, &folder).await, Ok(1));
-        limit(None);
+        limit_files(None);
         checkpoints.save(3, &sources(&state.parts, &values), []).await.unwrap();
         drop(checkpoints);
         assert_eq!(state.resume(&mut comm, &folder).await, Ok(3));
         comm.barrier().await.unwrap();
+    });
+}
+
+/// Rank 1's own file fits its disk, and its copy of rank 0's does not.
+#[test]
+fn a_disk_that_is_too_full_for_a_copy_fails_the_save() {
+    jobs([2]).variants(["UNISONO_HOST={rank}"]).run(async |mut comm| {
+        let (folder, rank) = (tempfile::tempdir().unwrap(), comm.rank());
+        let mut checkpoints = Checkpoints::open(&mut comm, &folder).await.unwrap();
+        let part = Part::new("long", [9 << 20], [[8..9 << 20, 0..8][rank].clone()]).unwrap();
+        let values = vec![0_u8; part.len()];
+        limit_files((rank == 1).then_some(100_000));
+        checkpoints.save(1, &[part.source(&values)], []).await.unwrap();
+        let error = checkpoints.flush().await.unwrap_err();
+        assert_says(error, &["rank-00000.safetensors\" on rank 1", "too large"]);
+        assert!(entries(folder.path()).is_empty());
+        comm.barrier().await.unwrap();
+    });
+}
+
+#[test]
+fn a_save_outlasts_the_team_that_began_it() {
+    jobs([3]).variants(["", "UNISONO_HOST={rank}"]).run(async |mut comm| {
+        let (state, folder) = (State::new(&comm, 100_000), tempfile::tempdir().unwrap());
+        let mut checkpoints = Checkpoints::open(&mut comm, &folder).await.unwrap();
+        let values = values(&state.parts, &state.shapes, 1);
+        checkpoints.save(1, &sources(&state.parts, &values), []).await.unwrap();
+        comm.close().await.unwrap();
+        drop(checkpoints);
+        assert!(entries(folder.path())[0].join("index.json").exists());
     });
 }
 
@@ -312,6 +344,20 @@ fn a_plain_safetensors_file_loads_in_parts() {
             let error = Checkpoint::of_safetensors(&mut comm, &[&path]).await.unwrap_err();
             assert_says(error, &["checkpoint.safetensors", words]);
         }
+    });
+}
+
+#[test]
+fn two_hosts_with_different_models_of_one_shape_load_the_first() {
+    jobs([2]).variants(["UNISONO_HOST={rank}"]).run(async |mut comm| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let header = r#"{"weight":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}"#;
+        let bytes = [&header.len().to_le_bytes(), header.as_bytes(), &[7 + comm.rank() as u8]];
+        fs::write(&file, bytes.concat()).unwrap();
+        let checkpoint = Checkpoint::of_safetensors(&mut comm, &[&file]).await.unwrap();
+        let (part, mut got) = (Part::whole("weight", [1]).unwrap(), [0_u8]);
+        checkpoint.load(&mut comm, &mut [part.target(&mut got)]).await.unwrap();
+        assert_eq!(got, [7]);
     });
 }
 
