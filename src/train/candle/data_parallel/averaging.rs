@@ -33,7 +33,8 @@ impl<O: Optimizer> DataParallel<O> {
     ///
     /// A rank without a gradient for a variable counts as zero, and a variable for which none has
     /// one is left out. A rank that gave [`join`](Self::join) no batch does not count.
-    /// If sharded, the gradients are those of the optimiser's own variables.
+    /// If sharded, the gradients are those of the optimiser's own variables. The running statistics of
+    /// candle's `BatchNorm` become their mean over the ranks too.
     ///
     /// # Cancel safety
     /// It is not safe to cancel: see [Dropping](Self#dropping).
@@ -83,7 +84,11 @@ impl<O: Optimizer> DataParallel<O> {
         let participation = std::mem::take(&mut self.participation);
         let factor = participation.factor(&mut self.comm, "DataParallel::finish")?;
         let mut sums = std::mem::replace(&mut self.sums, vec![None; self.variables.len()]);
-        let present = self.on_any_rank(sums.iter().map(Option::is_some).collect()).await;
+        let agreeing = async {
+            let present = self.on_any_rank(sums.iter().map(Option::is_some).collect()).await?;
+            self.average_running_statistics().await.map(|()| present)
+        };
+        let present = agreeing.await;
         self.is_in_call = false;
         let (present, mut buckets) = (present?, Vec::new());
         for bucket in self.plan.buckets_with(&present) {
@@ -107,6 +112,27 @@ impl<O: Optimizer> DataParallel<O> {
         }
         self.steps_on_buckets = (buckets.len() > 1).then_some(0);
         Ok(stream::iter(buckets).buffered(1))
+    }
+
+    /// Gives all ranks the mean of the running statistics of candle's `BatchNorm`, which no gradient
+    /// keeps alike. The mean is taken in `f64`, so narrower values that are equal stay as they are.
+    async fn average_running_statistics(&mut self) -> Result<()> {
+        let named = self.plan.parameters.iter().zip(&self.variables);
+        let running = named.filter(|(it, _)| {
+            matches!(it.name.rsplit('.').next(), Some("running_mean" | "running_var"))
+        });
+        let running = Vec::from_iter(running.map(|(_, variable)| variable));
+        let Some(device) = running.first().map(|it| it.device()) else { return Ok(()) };
+        let flat = running.iter().map(|it| it.detach().flatten_all()?.to_dtype(DType::F64));
+        let own = Tensor::cat(&flat.collect::<Result<Vec<_>>>()?, 0)?.to_vec1::<f64>()?;
+        let mean = self.comm.allreduce(own, Reduce::Avg);
+        let mean = in_stream_order(device, async { Ok(mean.await?) }).await?;
+        let (mean, mut offset) = (Tensor::new(mean, device)?, 0);
+        for variable in running {
+            variable.set(&view(&mean, offset, variable.shape())?.to_dtype(variable.dtype())?)?;
+            offset += variable.elem_count();
+        }
+        Ok(())
     }
 
     /// Starts to compute this rank's part of a bucket's mean, times `factor`.

@@ -106,7 +106,7 @@ impl<O: Optimizer> DataParallel<O> {
     /// Has the optimiser update this rank's shards, and allgathers them into the model's variables.
     pub(super) async fn sharded_step(&mut self, gradients: &GradStore) -> Result<()> {
         // Only variables with a gradient are written back, so a value that the model itself keeps
-        // in a variable, such as a running mean, survives.
+        // in a variable survives.
         let mut is_updated = vec![false; self.variables.len()];
         for (parameter, own) in self.own.iter().enumerate() {
             if let Some(own) = own.as_ref().filter(|own| gradients.get(own).is_some())
