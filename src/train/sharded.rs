@@ -163,6 +163,7 @@ impl<T: Float> ShardedLayers<T> {
     ) -> Result<Vec<Pending<T>>> {
         let count = self.layouts.len();
         let is_misfit = |at: &usize| parts[*at].as_ref().len() != self.layouts[*at].own.len();
+        let is_elsewhere = |at: &usize| self.layouts[*at].own.bounds().is_none();
         let problem = if parts.len() != count {
             format!("got {} parts for {count} parameters. Give one for each", parts.len())
         } else if let Some(at) = (0..count).find(is_misfit) {
@@ -170,6 +171,8 @@ impl<T: Float> ShardedLayers<T> {
             format!("got {given} values for its part of {:?}. Give {}", own.name(), own.len())
         } else if let Some(parameter) = layers.concat().into_iter().find(|&it| it >= count) {
             format!("there is no parameter {parameter}. Name one below {count}")
+        } else if let Some(parameter) = layers.concat().into_iter().find(is_elsewhere) {
+            format!("parameter {parameter} is only on other ranks. Leave it out here")
         } else {
             check_agreement(&mut self.team, call, vec![format!("the layers {layers:?}")]).await?;
             for layer in layers {
@@ -226,9 +229,7 @@ impl<T: Float> ShardedLayers<T> {
     ) -> Result<()> {
         for (parameter, pending) in reducing.drain(..) {
             let (shards, mean) = pending.await?;
-            if self.layouts[parameter].own.bounds().is_some() {
-                gradients.add(parameter, &mean)?;
-            }
+            gradients.add(parameter, &mean)?;
             self.pool.give(shards.into_iter().chain([mean]));
         }
         Ok(())

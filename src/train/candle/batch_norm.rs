@@ -12,8 +12,8 @@ use crate::train::checks::invalid;
 /// statistics of all ranks' samples, so N ranks learn what one would, and keep the same running
 /// statistics.
 ///
-/// The team has the ranks with different samples, whose numbers may differ. Each of them must run
-/// every forward and backward pass of training. Evaluation makes no collective.
+/// The team has the ranks with different samples, whose numbers may differ. Each of them must have a
+/// sample, and run every forward and backward pass of training. Evaluation makes no collective.
 ///
 /// ```
 /// use candle_nn::VarBuilder;
@@ -53,11 +53,15 @@ impl SyncBatchNorm {
         let SyncBatchNorm { team, inner, removes_mean } = self;
         let channels = inner.running_mean().elem_count();
         let own = input.elem_count() / channels.max(1);
-        let count = team.lock_comm()?.allreduce(vec![own], Reduce::Sum).wait()?[0] as f64;
-        if input.dims().get(1) != Some(&channels) || count < 2.0 {
+        // candle cuts its graph at an empty tensor, so a rank without samples would leave out the
+        // collectives of the backward pass.
+        let is_misfit = input.dims().get(1) != Some(&channels) || own == 0;
+        let sums = team.lock_comm()?.allreduce(vec![own, is_misfit.into()], Reduce::Sum).wait()?;
+        let (count, misfits) = (sums[0] as f64, sums[1]);
+        if misfits > 0 || count < 2.0 {
             let problem = format!(
-                "got the shape {:?}, and all ranks {count} values for each channel. Give {channels} \
-                 channels in dimension 1, and at least two values for each",
+                "got the shape {:?}, and all ranks {count} values for each channel. Give every rank \
+                 a sample, with {channels} channels in dimension 1, and the batch at least two values",
                 input.dims()
             );
             Err(invalid(&*team.lock_comm()?, "SyncBatchNorm", problem))?;

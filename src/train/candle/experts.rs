@@ -1,15 +1,14 @@
 //! A mixture of experts that `backward` goes through, over [`Routing`].
 //!
 //! candle cuts its graph at an operation on an empty tensor. A rank whose experts get no row would then
-//! leave out the collectives of the backward pass. So an expert without a row gets one of zeros, whose
-//! output is discarded, and whose gradient is therefore zero.
-
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
+//! leave out the collectives of the backward pass. So an expert without a row gets a row of ones, whose
+//! output is discarded, and whose gradient is therefore zero. A row of zeros would give NaN instead in an
+//! expert that takes a root or divides by a norm.
 
 use candle_core::{DType, Result, Tensor, WithDType, bail};
 
 use super::TensorParallel;
+use crate::engine::block_on;
 use crate::train::Routing;
 use crate::train::checks::refuse;
 use crate::{Element, bf16, f16};
@@ -56,8 +55,8 @@ impl TensorParallel {
             );
             Err(refuse(&mut *self.lock_comm()?, "TensorParallel::mixture", problem))?;
         }
-        let routing = wait(Routing::new(&mut *self.lock_comm()?, experts, choices))?;
-        let served = self.route(&routing, rows, true)?;
+        let routing = block_on(Routing::new(&mut *self.lock_comm()?, experts, choices))?;
+        let served = self.route(&routing, rows, true, 1.0)?;
         let (mut outputs, mut start) = (Vec::new(), 0);
         for (index, len) in routing.counts().iter().map(|&count| count.max(1)).enumerate() {
             let output = expert(index, &served.narrow(0, start, len)?)?;
@@ -67,20 +66,27 @@ impl TensorParallel {
             outputs.push(output);
             start += len;
         }
-        self.route(&routing, &Tensor::cat(&outputs, 0)?, false)
+        self.route(&routing, &Tensor::cat(&outputs, 0)?, false, 1.0)
     }
 
-    /// A dispatch, or else a combine. Its gradient is the other one.
-    fn route(&self, routing: &Routing, rows: &Tensor, dispatches: bool) -> Result<Tensor> {
+    /// A dispatch, or else a combine. Its gradient is the other one. `filler` is the value in the row
+    /// that a dispatch gives to an expert which has none.
+    fn route(
+        &self,
+        routing: &Routing,
+        rows: &Tensor,
+        dispatches: bool,
+        filler: f64,
+    ) -> Result<Tensor> {
         let routed = match rows.dtype() {
-            DType::BF16 => self.route_as::<bf16>(routing, rows, dispatches),
-            DType::F16 => self.route_as::<f16>(routing, rows, dispatches),
-            DType::F64 => self.route_as::<f64>(routing, rows, dispatches),
-            _ => self.route_as::<f32>(routing, rows, dispatches),
+            DType::BF16 => self.route_as::<bf16>(routing, rows, dispatches, filler),
+            DType::F16 => self.route_as::<f16>(routing, rows, dispatches, filler),
+            DType::F64 => self.route_as::<f64>(routing, rows, dispatches, filler),
+            _ => self.route_as::<f32>(routing, rows, dispatches, filler),
         };
         let routing = routing.clone();
         self.add_to_graph(rows, routed?, move |team, gradient| {
-            team.in_backward()?.route(&routing, &gradient.detach(), !dispatches)
+            team.in_backward()?.route(&routing, &gradient.detach(), !dispatches, 0.0)
         })
     }
 
@@ -90,15 +96,19 @@ impl TensorParallel {
         routing: &Routing,
         rows: &Tensor,
         dispatches: bool,
+        filler: f64,
     ) -> Result<Tensor> {
         let (width, values) = (rows.dims2()?.1, rows.flatten_all()?.to_vec1::<T>()?);
         let (counts, mut copied) = (routing.counts().iter(), Vec::new());
         let routed = if dispatches {
             let served = routing.dispatch(&mut *self.lock_comm()?, &values, width);
-            let (served, mut start) = (wait(served)?, 0);
+            let (served, mut start) = (block_on(served)?, 0);
             for count in counts {
                 copied.extend_from_slice(&served[start..][..count * width]);
-                copied.resize(copied.len() + if *count == 0 { width } else { 0 }, T::zeroed());
+                copied.resize(
+                    copied.len() + if *count == 0 { width } else { 0 },
+                    T::from_f64(filler),
+                );
                 start += count * width;
             }
             copied
@@ -108,28 +118,9 @@ impl TensorParallel {
                 start + count.max(1) * width
             });
             let combined = routing.combine(&mut *self.lock_comm()?, &copied, width);
-            wait(combined)?
+            block_on(combined)?
         };
         let shape = (routed.len() / width.max(1), width);
         Tensor::from_vec(routed, shape, rows.device())
-    }
-}
-
-/// Blocks on a future. Unlike an executor, it may be called within any other.
-fn wait<T>(future: impl Future<Output = T>) -> T {
-    struct Unpark(std::thread::Thread);
-
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-    let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
-    let mut future = std::pin::pin!(tokio::task::coop::unconstrained(future));
-    loop {
-        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(output) => return output,
-            Poll::Pending => std::thread::park(),
-        }
     }
 }

@@ -10,6 +10,7 @@ use candle_core::{DType, Device, Error, Result, Tensor, Var, bail};
 
 use super::mesh_parallel::{MeshParallel, on_host};
 use super::stream_order::in_stream_order;
+use crate::train::checks::invalid;
 use crate::train::{Activation, Mesh, MeshGradients, Parameter, Pipeline, ShardedLayers, Stage};
 
 /// What a model gets in order to compute one layer. See [`Layers::accumulate`].
@@ -42,7 +43,8 @@ impl Layers {
     /// `parameters`. Collective over the mesh.
     ///
     /// # Errors
-    /// As for [`ShardedLayers::new`] and [`Pipeline::new`].
+    /// As for [`ShardedLayers::new`] and [`Pipeline::new`]. A bad argument if there are several stages,
+    /// and a parameter has no placement along their axis.
     ///
     /// # Cancel safety
     /// Dropping it aborts the mesh's teams.
@@ -55,7 +57,14 @@ impl Layers {
     ) -> Result<Layers> {
         let shards = ShardedLayers::new(mesh, shard_axis, parameters).await?;
         let pipeline = Pipeline::new(mesh, pipeline_axis).await?;
-        let is_last_stage = mesh.index(pipeline_axis)? + 1 == mesh.size(pipeline_axis)?;
+        let stages = mesh.size(pipeline_axis)?;
+        // Its gradient would be a mean over all stages, of which most have none.
+        let unplaced = parameters.iter().find(|it| it.placement(pipeline_axis).is_none());
+        if let Some(Parameter { name, .. }) = unplaced.filter(|_| stages > 1) {
+            let problem = format!("{name:?} has no stage. Place it `only_on` those that use it");
+            Err(invalid(&mesh.all, "Layers::new", problem))?;
+        }
+        let is_last_stage = mesh.index(pipeline_axis)? + 1 == stages;
         Ok(Layers { pipeline, shards, layers, is_last_stage })
     }
 

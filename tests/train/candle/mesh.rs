@@ -16,6 +16,7 @@ on_each_device! {
     a_mixture_learns_as_on_one_rank: [1, 3],
     narrow_weights_have_masters: [1, 2],
     batch_normalisation_is_one_model: [4],
+    candles_own_batch_normalisation_is_one_model: [4],
     candle_reads_a_ranks_checkpoint_file: [1],
 }
 
@@ -48,9 +49,9 @@ async fn layers_on_any_mesh_learn_as_on_one_rank(mut comm: Comm, device: Device)
         losses.push(loss.to_scalar::<f32>()?);
     }
 
-    let all =
-        [[1, 1, 3, 2], [3, 1, 2, 1], [2, 3, 1, 1], [2, 1, 1, 3], [1, 1, size, 1], [size, 1, 1, 1]];
-    for sizes in all.into_iter().filter(|it| it.iter().product::<usize>() == size && it[0] <= 3) {
+    let mixed = [[1, 1, 3, 2], [3, 1, 2, 1], [2, 3, 1, 1], [2, 1, 1, 3]];
+    let all = mixed.into_iter().chain([[1, 1, size, 1], [size, 1, 1, 1], [1, 1, 1, size]]);
+    for sizes in all.filter(|it| it.iter().product::<usize>() == size && it[0] <= 3) {
         let axes = ["pipeline", "data", "shard", "tensor"].into_iter().zip(sizes);
         let mut mesh = comm.mesh(axes).await?;
         let stage_of = |block: usize| block * sizes[0] / 3;
@@ -87,16 +88,24 @@ async fn layers_on_any_mesh_learn_as_on_one_rank(mut comm: Comm, device: Device)
             }
         }
     }
+    let mut mesh = comm.mesh([("pipeline", size), ("shard", 1)]).await?;
+    let model = [Parameter::new("norm", [4])];
+    let unplaced = Layers::new(&mut mesh, "shard", "pipeline", &model, vec![vec![0]]).await;
+    assert_says(unplaced.unwrap_err(), &["\"norm\" has no stage"]);
     Ok(())
 }
 
-/// No token chooses expert 0, which is all that the first of three ranks has.
+/// No token chooses expert 0, which is all that the first of three ranks has. The experts divide their
+/// rows by their norms, which no row of zeros would survive.
 async fn a_mixture_learns_as_on_one_rank(mut comm: Comm, device: Device) -> Result<()> {
     let shapes: [&[usize]; 2] = [&[3, 3], &[4, 3, 2]];
     let (batch, choices) = (random(9, &[6, 3], &device)?, [3, 1, 1, 2, 3, 3]);
     let (first, trained) = (first_values(&shapes, &device)?, first_values(&shapes, &device)?);
     let config = ParamsAdamW { lr: 0.05, weight_decay: 0.1, ..ParamsAdamW::default() };
     let mut reference = AdamW::new(trained.clone(), config.clone())?;
+    let apply = |rows: &Tensor, weights: Tensor| {
+        rows.broadcast_div(&rows.sqr()?.sum_keepdim(1)?.sqrt()?)?.matmul(&weights)?.tanh()
+    };
 
     let mut mesh = comm.mesh([("expert", comm.size())]).await?;
     let model =
@@ -107,8 +116,7 @@ async fn a_mixture_learns_as_on_one_rank(mut comm: Comm, device: Device) -> Resu
     let (len, start) = (6 / team.size(), 6 / team.size() * team.rank());
     for _ in 0..3 {
         let hidden = batch.matmul(&trained[0])?;
-        let row =
-            |row: usize| hidden.narrow(0, row, 1)?.matmul(&trained[1].get(choices[row])?)?.tanh();
+        let row = |row: usize| apply(&hidden.narrow(0, row, 1)?, trained[1].get(choices[row])?);
         let loss =
             Tensor::cat(&(0..6).map(row).collect::<Result<Vec<_>>>()?, 0)?.sqr()?.mean_all()?;
         let gradients = loss.backward()?;
@@ -118,7 +126,7 @@ async fn a_mixture_learns_as_on_one_rank(mut comm: Comm, device: Device) -> Resu
 
         let hidden = batch.narrow(0, start, len)?.matmul(optimizer.variable(0)?)?;
         let own = optimizer.variable(1)?;
-        let expert = |index, rows: &Tensor| rows.matmul(&own.get(index)?)?.tanh();
+        let expert = |index, rows: &Tensor| apply(rows, own.get(index)?);
         let outputs = team.mixture(&hidden, 4, &choices[start..][..len], expert)?;
         optimizer.accumulate(&outputs.sqr()?.mean_all()?)?;
         assert_close(&[optimizer.step(1e9).await? as f32], &[norm], 1e-4);
@@ -189,6 +197,39 @@ async fn batch_normalisation_is_one_model(mut comm: Comm, device: Device) -> Res
     assert_like(&evaluated, &loss(&scales[0], &plain, 0, 10, false)?, 1e-5);
     let evaluated = evaluated.to_scalar::<f32>()?;
     assert_eq!(comm.allgather_value(&evaluated).await?, vec![evaluated; comm.size()]);
+
+    let samples = if comm.rank() == 1 { 0 } else { 2 };
+    let refused = synced.forward_t(&batch.narrow(0, 0, samples)?, true);
+    assert_says(refused.unwrap_err(), &["Give every rank a sample"]);
+    Ok(())
+}
+
+/// The layer is the first, and the shares are equal, so its running mean is that of one rank too.
+async fn candles_own_batch_normalisation_is_one_model(
+    mut comm: Comm,
+    device: Device,
+) -> Result<()> {
+    let batch = random(1, &[12, 3], &device)?;
+    let own = &batch.chunk(comm.size(), 0)?[comm.rank()];
+    for is_sharded in [false, true] {
+        let maps = [VarMap::new(), VarMap::new()];
+        let [alone, shared] = maps.each_ref().map(|it| {
+            let variables = VarBuilder::from_varmap(it, DType::F32, &device);
+            candle_nn::batch_norm(3, 1e-5, variables.pp("norm")).unwrap()
+        });
+        let options = Options::default().sharded(is_sharded);
+        let mut optimizer =
+            DataParallel::<SGD>::with_options(&mut comm, &maps[1], 0.1, options).await?;
+        for _ in 0..3 {
+            alone.forward_t(&batch, true)?;
+            optimizer
+                .backward_step(&(shared.forward_t(own, true)? - own)?.sqr()?.mean_all()?)
+                .await?;
+        }
+        assert_like(shared.running_mean(), alone.running_mean(), 1e-6);
+        let evaluated = values(&shared.forward_t(&batch, false)?);
+        assert_eq!(comm.allgather_value(&evaluated).await?, vec![evaluated; comm.size()]);
+    }
     Ok(())
 }
 
