@@ -1,5 +1,5 @@
 //! What checkpoints, recovery and sharded layers cost for the `f32` weights of SmolLM2-135M.
-//! The files go to the folder for temporary files.
+//! The files go to the folder for temporary files. meshes_dcp.py times PyTorch's loading likewise.
 
 use std::time::{Duration, Instant};
 
@@ -12,13 +12,24 @@ use unisono::train::{
 const WIDTH: usize = 576;
 const BLOCKS: usize = 30;
 
-/// The embedding and then the matrices of each block, all divided along `dimension` if there is one.
-fn model(dimension: Option<usize>) -> Vec<Parameter> {
-    let block = [WIDTH, 192, 192, WIDTH, 1536, 1536].map(|rows| [rows, WIDTH]);
-    let blocks = (0..BLOCKS).flat_map(|_| block.into_iter().chain([[WIDTH, 1536]]));
-    let parameters = [[49152, WIDTH]].into_iter().chain(blocks).enumerate().map(|(at, shape)| {
-        let parameter = Parameter::new(at.to_string(), shape);
-        dimension.into_iter().fold(parameter, |it, dimension| it.divided("shard", dimension))
+/// The shapes in a block: two norms, the attention's four matrices, and the perceptron's three.
+const BLOCK: [&[usize]; 9] = [
+    &[WIDTH],
+    &[WIDTH],
+    &[WIDTH, WIDTH],
+    &[192, WIDTH],
+    &[192, WIDTH],
+    &[WIDTH, WIDTH],
+    &[1536, WIDTH],
+    &[1536, WIDTH],
+    &[WIDTH, 1536],
+];
+
+/// The embedding, the last norm and then the blocks. A matrix is divided along `dimension`.
+fn model(dimension: usize) -> Vec<Parameter> {
+    let shapes = [&[49152, WIDTH][..], &[WIDTH]].into_iter().chain(BLOCK.repeat(BLOCKS));
+    let parameters = shapes.enumerate().map(|(at, shape)| {
+        Parameter::new(at.to_string(), shape).divided("shard", dimension.min(shape.len() - 1))
     });
     parameters.collect()
 }
@@ -27,7 +38,7 @@ fn model(dimension: Option<usize>) -> Vec<Parameter> {
 struct State(Vec<Part>, Vec<Vec<f32>>);
 
 impl State {
-    fn new(mesh: &Mesh, dimension: Option<usize>, value: f32) -> Result<State> {
+    fn new(mesh: &Mesh, dimension: usize, value: f32) -> Result<State> {
         let parts =
             model(dimension).iter().map(|it| mesh.part(it)).collect::<Result<Vec<_>, _>>()?;
         let values = parts.iter().map(|part| vec![value; part.len()]).collect();
@@ -52,14 +63,15 @@ impl State {
 async fn main() -> Result<()> {
     let comm = &mut common::timing::connect(env!("CARGO_BIN_EXE_unisono")).await?;
     let (rank, size) = (comm.rank(), comm.size());
+    ensure!(size % 2 == 0, "start an even number of ranks");
     let mut mesh = comm.mesh([("shard", size)]).await?;
     let report = |work: &str, time: Duration| {
         if rank == 0 {
             println!("{size} ranks, {work}: {time:.1?}");
         }
     };
-    let rows = State::new(&mesh, Some(0), 1.0)?;
-    let mut copy = State::new(&mesh, Some(0), 2.0)?;
+    let rows = State::new(&mesh, 0, 1.0)?;
+    let mut copy = State::new(&mesh, 0, 2.0)?;
     let copying = median_time(comm, async |_| {
         copy.1.iter_mut().zip(&rows.1).for_each(|(copy, values)| copy.copy_from_slice(values));
         Ok(())
@@ -79,17 +91,19 @@ async fn main() -> Result<()> {
     });
     report("the pause for a checkpoint", pausing.await?);
 
-    for (layout, dimension) in [("by rows", Some(0)), ("by columns", Some(1)), ("whole", None)] {
-        let mut state = State::new(&mesh, dimension, 2.0)?;
+    for (shards, dimension) in [(size / 2, 0), (size, 1), (1, 0)] {
+        let other = comm.mesh([("data", size / shards), ("shard", shards)]).await?;
+        let mut state = State::new(&other, dimension, 2.0)?;
         let loading = median_time(comm, async |comm| {
             let latest = checkpoints.latest().await?.expect("one has been saved");
             Ok(latest.load(comm, &mut state.targets()).await?)
         });
-        report(&format!("loading it {layout}"), loading.await?);
+        report(&format!("loading it as {shards} shards of dimension {dimension}"), loading.await?);
         state.check()?;
     }
 
-    let mut whole = State::new(&mesh, None, if rank == 0 && size > 1 { 2.0 } else { 1.0 })?;
+    let replicas = comm.mesh([("data", size), ("shard", 1)]).await?;
+    let mut whole = State::new(&replicas, 0, if rank == 0 { 2.0 } else { 1.0 })?;
     let restoring = median_time(comm, async |comm| {
         comm.restore(&mut (rank > 0).then_some(1), &mut whole.targets()).await?;
         Ok(())
@@ -97,9 +111,9 @@ async fn main() -> Result<()> {
     report("restoring one rank's whole model", restoring.await?);
     whole.check()?;
 
-    let model = model(Some(0));
-    let blocks = (0..BLOCKS).map(|block| Vec::from_iter(1 + 7 * block..8 + 7 * block));
-    let layers = Vec::from_iter([vec![0]].into_iter().chain(blocks).chain([vec![0]]));
+    let model = model(0);
+    let blocks = (0..BLOCKS).map(|block| Vec::from_iter(2 + 9 * block..11 + 9 * block));
+    let layers = Vec::from_iter([vec![0]].into_iter().chain(blocks).chain([vec![1, 0]]));
     let mut gradients = MeshGradients::register(&mut mesh, &model, Options::default()).await?;
     let mut shards = ShardedLayers::<f32>::new(&mut mesh, "shard", &model).await?;
     let stepping = median_time(comm, async |_| {
