@@ -1,0 +1,92 @@
+//! What makes any burn module data-parallel. Copy this file into your program.
+//!
+//! Parameters are numbered in the order of burn's visit, because their ids differ between processes.
+
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
+use burn::optim::GradientsParams;
+use burn::tensor::{Tensor, TensorData};
+use futures::TryStreamExt;
+use unisono::train::{Gradients, Options, Parameter};
+use unisono::{Comm, Result};
+
+/// Makes the buckets for `model`, and gives all ranks the weights of rank 0.
+pub async fn register<M: Module>(comm: &mut Comm, model: M) -> Result<(Gradients<f32>, M)> {
+    let (shapes, mut weights): (Vec<_>, Vec<_>) = weights(&model).into_iter().unzip();
+    let parameters = (0..).zip(shapes).map(|(number, it)| Parameter::new(format!("{number}"), it));
+    let mut gradients = Gradients::register(comm, parameters, Options::default()).await?;
+    gradients.broadcast(&mut weights, 0).await?;
+    Ok((gradients, model.map(&mut SetWeights(weights.into_iter()))))
+}
+
+/// The mean of all ranks' `own` gradients, for the optimiser's `step`.
+pub async fn average(
+    gradients: &mut Gradients<f32>,
+    model: &impl Module,
+    own: GradientsParams,
+) -> Result<GradientsParams> {
+    let mut taken = TakeGradients(own, Vec::new());
+    model.visit(&mut taken);
+    let mut means = vec![None; taken.1.len()];
+    for (number, gradient) in taken.1.into_iter().enumerate() {
+        if let Some(gradient) = gradient {
+            gradients.hand_over(number, &gradient)?;
+        }
+    }
+    for piece in gradients.finish()?.try_concat().await? {
+        means[piece.parameter] = Some(piece.gradient.to_vec());
+    }
+    let mut put = PutGradients(GradientsParams::new(), means.into_iter());
+    model.visit(&mut put);
+    Ok(put.0)
+}
+
+/// The shape and the values of each parameter.
+pub fn weights(model: &impl Module) -> Vec<(Vec<usize>, Vec<f32>)> {
+    let mut found = GetWeights(Vec::new());
+    model.visit(&mut found);
+    found.0
+}
+
+struct GetWeights(Vec<(Vec<usize>, Vec<f32>)>);
+
+impl ModuleVisitor for GetWeights {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.0.push((param.val().dims().into(), on_host(param.val())));
+    }
+}
+
+struct SetWeights(std::vec::IntoIter<Vec<f32>>);
+
+impl ModuleMapper for SetWeights {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let values = self.0.next().expect("each parameter has been visited");
+        param.map(|old| like(&old, values).set_require_grad(old.is_require_grad()))
+    }
+}
+
+struct TakeGradients(GradientsParams, Vec<Option<Vec<f32>>>);
+
+impl ModuleVisitor for TakeGradients {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.1.push(self.0.remove::<D>(param.id).map(on_host));
+    }
+}
+
+struct PutGradients(GradientsParams, std::vec::IntoIter<Option<Vec<f32>>>);
+
+impl ModuleVisitor for PutGradients {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if let Some(mean) = self.1.next().flatten() {
+            self.0.register(param.id, like(&param.val().inner(), mean));
+        }
+    }
+}
+
+fn on_host<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
+    tensor.into_data().iter().collect()
+}
+
+/// A tensor of `values`, with the shape, the device and the type of `model`.
+fn like<const D: usize>(model: &Tensor<D>, values: Vec<f32>) -> Tensor<D> {
+    Tensor::from_data(TensorData::new(values, model.dims()), (&model.device(), model.dtype()))
+}
