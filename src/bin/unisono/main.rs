@@ -19,7 +19,7 @@ use clap::Parser;
 #[command(name = "unisono", version)]
 enum Command {
     /// Start a program as the ranks of one job
-    Run(run::Options),
+    Run(Box<run::Options>),
     /// Time the collectives, and check their results
     Bench(bench::Options),
     /// Measure this machine, and write the rules that suit it to a file
