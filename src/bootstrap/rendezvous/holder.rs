@@ -88,11 +88,12 @@ impl Holder {
     }
 
     /// Registers the clients that connect within `time`. A handshake takes several round trips, so those
-    /// that have begun by then may finish, until `longest` has passed.
+    /// that have begun by then may finish, until `longest` has passed. A team that dials wants the rendezvous
+    /// for itself, and ends the wait at once.
     pub async fn accept_for(&mut self, launch: &LaunchId, time: Duration, longest: Duration) {
         let start = Instant::now();
         while start.elapsed() < if self.listener.is_in_handshake() { longest } else { time } {
-            if let Ok(Err(_)) = timeout(time / 5, self.accept(launch)).await {
+            if let Ok(Err(_) | Ok(Arrival::Team(..))) = timeout(time / 5, self.accept(launch)).await {
                 return;
             }
         }
