@@ -30,6 +30,7 @@ mod selection;
 mod sequence;
 mod signals;
 mod status;
+mod subteam;
 mod succession;
 mod teams;
 #[cfg(test)]

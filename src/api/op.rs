@@ -134,6 +134,21 @@ impl<T> Op<T> {
         self
     }
 
+    /// Whether the operation has ended, so that awaiting it would give its result at once. Unlike a
+    /// poll, this does not work on the operation, which advances in the background anyway.
+    ///
+    /// ```
+    /// let mut comms = unisono::Comm::local(2)?;
+    /// let barrier = comms[0].barrier();
+    /// assert!(!barrier.is_finished());
+    /// comms[1].barrier().wait()?;
+    /// while !barrier.is_finished() {}
+    /// # unisono::Result::<()>::Ok(())
+    /// ```
+    pub fn is_finished(&self) -> bool {
+        self.request.is_finished()
+    }
+
     /// Takes the buffers out, and leaves a handle on the operation without them.
     ///
     /// # Safety

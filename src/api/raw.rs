@@ -38,12 +38,15 @@
 
 use super::buffers::Buffers;
 use super::issue::holding;
+use super::op::Output;
 use super::request::Request;
-use super::{Comm, Op};
+pub use super::subteam::PreparedSubteam;
+use super::{Comm, Op, Received};
 pub use crate::buffer::RawBuffer;
 use crate::buffer::{Buffer, SendBuffer};
-use crate::call::CallKind;
+use crate::call::{CallKind, Caller, Route};
 pub use crate::call::{Collective, Descriptor, ElementType};
+use crate::p2p::Delivery;
 
 /// # Untyped calls
 ///
@@ -64,6 +67,29 @@ impl Comm {
     /// takes no message.
     pub fn issue(&mut self, mut call: Descriptor<'_>) -> Op<()> {
         Op::without_buffers(self.issue_untyped(&mut call))
+    }
+
+    /// As [`issue`](Self::issue), for a receive whose sender or length the caller does not know.
+    /// [`Received::len`] counts bytes here.
+    ///
+    /// # Errors
+    /// As `issue`. A descriptor of any other call is an
+    /// [`InvalidArgument`](crate::Error::InvalidArgument), and takes no place in the order.
+    ///
+    /// # Cancel safety
+    /// A dropped receive takes no message.
+    pub fn issue_recv(&mut self, mut call: Descriptor<'_>) -> Op<Received<()>> {
+        let request = match call.kind {
+            CallKind::Message(Route { to: None, .. }) => self.issue_untyped(&mut call),
+            other => self.start([None, None], call.caller, |issuing| {
+                issuing.dismiss(other.name(), "it is no receive. Give it to `issue`".into())
+            }),
+        };
+        let finish = |output: Box<dyn std::any::Any + Send>| {
+            let Delivery { receipt, .. } = *output.downcast().expect("a receive gives a delivery");
+            Ok(Received { buffer: (), from: receipt.source, len: receipt.len })
+        };
+        Op::new(request, Output::Computed(finish))
     }
 
     /// As [`issue`](Self::issue), on a buffer of Rust's that the [`Op`] gives back. The buffer
@@ -112,6 +138,7 @@ impl Comm {
                 CallKind::Message(_) => issuing.dismiss(kind.name(), problem),
             });
         }
+        call.buffers.iter_mut().flatten().for_each(|buffer| buffer.find_in(&self.heap));
         match kind {
             CallKind::Collective(_) => match self.try_collective::<false>(call) {
                 Ok(()) => Request::Ended(Ok(None)),
@@ -130,6 +157,13 @@ impl Comm {
                 None => self.submit_message(route, call, false),
             },
         }
+    }
+
+    /// Does what [`Descriptor::label`] does, for this team's later collectives that take no
+    /// descriptor, such as [`withdraw`](Self::withdraw) and [`close`](Self::close), and for its
+    /// messages of bytes and values.
+    pub fn attribute_to(&mut self, label: &'static str) {
+        self.attributed_to = Some(Caller::Label(label));
     }
 
     /// Gives up this rank's place in the order of collectives, after a local error has kept the rank

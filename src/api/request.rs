@@ -48,6 +48,12 @@ impl Request {
         Some((engine, *id))
     }
 
+    pub fn is_finished(&self) -> bool {
+        let Request::Running(engine, id) = self else { return true };
+        engine.generation.is_inherited()
+            || engine.drive(|core| core.executor.requests.is_complete(*id))
+    }
+
     /// What a receive that has succeeded knows about its message.
     #[inline]
     pub fn receipt(&self) -> Option<Receipt> {

@@ -91,14 +91,7 @@ impl Comm {
     /// that are not on it get `None`.
     #[track_caller]
     pub fn subteam(&mut self, ranks: &[usize]) -> Op<Option<Comm>> {
-        let mut is_listed = vec![false; self.size];
-        let checked = ranks.iter().try_for_each(|&rank| {
-            check_rank("rank", rank, is_listed.len())?;
-            match std::mem::replace(&mut is_listed[rank], true) {
-                true => Err(format!("rank {rank} is listed twice. List each once")),
-                false => Ok(()),
-            }
-        });
+        let checked = check_list(ranks, self.size);
         let place = ranks.iter().position(|&rank| rank == self.rank);
         let (color, key) = place.map_or((NO_TEAM, 0), |place| (0, place as u64));
         let signature = Signature {
@@ -135,6 +128,18 @@ impl Comm {
         let signature = Signature::new(OperationKind::Named(name));
         self.issue_computing(finish, |call| enqueue(call, signature, color, key, is_internal))
     }
+}
+
+/// Checks that `ranks` lists ranks of a team of `size`, each at most once.
+pub(super) fn check_list(ranks: &[usize], size: usize) -> Result<(), String> {
+    let mut is_listed = vec![false; size];
+    ranks.iter().try_for_each(|&rank| {
+        check_rank("rank", rank, size)?;
+        match std::mem::replace(&mut is_listed[rank], true) {
+            true => Err(format!("rank {rank} is listed twice. List each once")),
+            false => Ok(()),
+        }
+    })
 }
 
 fn enqueue(call: Issuing, signature: Signature, color: u64, key: u64, is_internal: bool) -> Issued {

@@ -46,6 +46,8 @@ impl RawBuffer {
     /// The library works on the memory in place and in the background, as it does on a `Vec` that
     /// is moved into a call. It drops `guard`, on any thread, when it has stopped using the memory.
     /// After a failure on a network, that may be some time after the call has given its error.
+    /// If the bytes lie in a [`SharedBuf`](crate::SharedBuf) of the calling rank, they are read with
+    /// no copy, as that buffer would be.
     ///
     /// # Safety
     /// - The bytes are initialised, and stay valid for as long as `guard` exists or is leaked.
@@ -63,6 +65,15 @@ impl RawBuffer {
     pub(crate) fn of<T>(slice: *const [T], ownership: Ownership) -> RawBuffer {
         let (address, len) = (slice as *mut u8, slice.len() * size_of::<T>());
         RawBuffer { address, len, location: BufferLocation::Host(ownership), guard: None }
+    }
+
+    /// Lets peers read a foreign buffer in place, if its bytes lie in a `SharedBuf` of `heap`.
+    pub(crate) fn find_in(&mut self, heap: &Heap) {
+        if let BufferLocation::Host(ownership @ Ownership::Owned) = &mut self.location
+            && let Some(offset) = heap.segment().offset_of(self.address, self.len)
+        {
+            *ownership = Ownership::Shared { heap, offset };
+        }
     }
 
     pub(crate) fn is_on_device(&self) -> bool {

@@ -116,6 +116,13 @@ impl<'a> Descriptor<'a> {
         Descriptor::receiving(Source::Exactly(from), tag)
     }
 
+    /// A receive from any rank, of a message that may be shorter than the buffer. It takes an element
+    /// type and one buffer. [`Comm::issue_recv`](crate::Comm::issue_recv) tells what has come.
+    #[track_caller]
+    pub fn recv_any(tag: u64) -> Self {
+        Descriptor::receiving(Source::Any, tag)
+    }
+
     #[inline(always)]
     #[track_caller]
     pub(crate) fn receiving(source: Source, tag: u64) -> Self {

@@ -119,6 +119,15 @@ impl Segment {
         Ok(unsafe { mapping.base.add(within) })
     }
 
+    /// The offset of the `len` bytes at `address`, if they lie in this process's mapping of an arena.
+    pub fn offset_of(&self, address: *const u8, len: usize) -> Option<usize> {
+        self.arenas.iter().enumerate().find_map(|(index, arena)| {
+            let mapping = arena.get()?;
+            let within = address.addr().checked_sub(mapping.base.addr().get())?;
+            (len <= mapping.len.checked_sub(within)?).then(|| Segment::arena(index).start + within)
+        })
+    }
+
     #[cold]
     fn map(&self, index: usize) -> io::Result<&Mapping> {
         let slot = self.arenas.get(index).ok_or_else(outside)?;

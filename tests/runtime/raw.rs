@@ -222,3 +222,54 @@ fn a_rank_that_withdraws_keeps_its_next_call_from_pairing_with_the_one_it_missed
         assert_says(&error, &["a collective with bad arguments", file!()]);
     });
 }
+
+#[test]
+fn an_untyped_receive_from_any_rank_tells_its_sender_and_its_bytes() {
+    let mut comms = Comm::local(3).unwrap();
+    let tensor = Foreign::new(vec![0; 3]);
+    let receiving = comms[0].issue_recv(of_i64(Descriptor::recv_any(4)).buffer(tensor.buffer()));
+    assert!(!receiving.is_finished());
+    comms[2].send(vec![7_i64, 8], 0, 4).wait().unwrap();
+    let message = receiving.wait().unwrap();
+    assert_eq!((message.from, message.len, tensor.read()), (2, 16, vec![7, 8, 0]));
+    let error = comms[0].issue_recv(Descriptor::collective(Collective::Barrier)).wait();
+    assert_says(&error.unwrap_err(), &["barrier", "it is no receive"]);
+}
+
+#[test]
+fn foreign_bytes_within_a_shared_buffer_give_the_right_result_at_any_offset() {
+    jobs([2]).run(async |mut comm| {
+        let (len, rank) = (1 << 18, comm.rank());
+        // The second buffer lies in a later arena of the segment.
+        for total in [len + 9, 3 << 20] {
+            let (mut memory, start) = (comm.alloc::<i64>(total).unwrap(), total - len - 3 * rank);
+            memory[start..].iter_mut().zip(0..).for_each(|(word, index)| *word = index);
+            let address = memory[start..].as_mut_ptr().cast();
+            // SAFETY: `memory` is not touched until the call has ended.
+            let buffer = unsafe { RawBuffer::host(address, 8 * len, ()) };
+            let call = collective(Collective::Allreduce).operator(Reduce::Sum);
+            comm.issue(call.buffer(buffer)).await.unwrap();
+            assert!(memory[start..][..len].iter().zip(0..).all(|(&sum, index)| sum == 2 * index));
+        }
+    });
+}
+
+#[test]
+fn only_the_members_make_a_prepared_subteam_and_its_errors_name_ranks_of_the_job() {
+    jobs([3]).run(async |mut comm| {
+        let rank = comm.rank();
+        if rank == 1 {
+            assert_says(&comm.prepare_subteam(&[2, 0]).unwrap_err(), &["not among the ranks"]);
+        } else {
+            let prepared = comm.prepare_subteam(&[2, 0]).unwrap();
+            comm.sendrecv(vec![0_u8], 2 - rank, vec![0], 2 - rank, 0).await.unwrap();
+            let mut team = prepared.form(1).unwrap();
+            let ranks = team.allgather(vec![rank; 5000], vec![9; 10_000]).await.unwrap().1;
+            assert_eq!([ranks[0], ranks[9999]], [2, 0]);
+            team.attribute_to("train.py:7");
+            let error = team.allreduce(vec![0; rank + 1], Reduce::Sum).await.unwrap_err();
+            assert_says(&error, &["rank 2 called", "train.py:7"]);
+        }
+        comm.barrier().await.unwrap();
+    });
+}

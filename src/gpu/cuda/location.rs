@@ -66,8 +66,7 @@ pub(super) fn owning<T>(
     allocation: Option<Arc<Allocation>>,
 ) -> DeviceBuffer {
     let (address, len, location) = writing(slice);
-    let order = CallOrder::AfterEvent(location.record_earlier_work().into());
-    (address, len, DeviceLocation { order, allocation, ..location })
+    (address, len, DeviceLocation { allocation, ..location.after_earlier_work() })
 }
 
 pub(super) fn writing<T>(buffer: &mut impl DevicePtrMut<T>) -> DeviceBuffer {
@@ -99,6 +98,11 @@ impl DeviceLocation {
     pub(super) fn new(stream: &Arc<CudaStream>, order: CallOrder) -> DeviceLocation {
         let (stream, thread) = (stream.clone(), thread_of(stream));
         DeviceLocation { stream, thread, order, tracking_event: None, allocation: None }
+    }
+
+    /// The location of a buffer that the call owns.
+    pub(super) fn after_earlier_work(self) -> DeviceLocation {
+        DeviceLocation { order: CallOrder::AfterEvent(self.record_earlier_work().into()), ..self }
     }
 
     fn record_earlier_work(&self) -> Result<Option<CudaEvent>, DriverError> {

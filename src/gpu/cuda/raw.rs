@@ -6,7 +6,8 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUdeviceptr;
 
-use super::location::{CallOrder, DeviceBuffer, DeviceLocation};
+use super::location::{CallOrder, DeviceBuffer, DeviceLocation, raw_buffer};
+use crate::buffer::RawBuffer;
 
 /// A buffer on a GPU, given by pointer, length and stream. A call treats it as a borrowed view.
 ///
@@ -32,6 +33,18 @@ impl<T> RawSlice<T> {
     /// and the graph is destroyed before its rank leaves the team.
     pub unsafe fn new(address: CUdeviceptr, len: usize, stream: &Arc<CudaStream>) -> Self {
         RawSlice { address, len, stream: stream.clone(), element: PhantomData }
+    }
+
+    /// The slice as a buffer that a call owns, as a send or a receive needs it. The call follows the
+    /// work that is on the stream now, and drops `guard` when the GPU has stopped using the memory.
+    ///
+    /// # Safety
+    /// The memory stays valid for as long as `guard` exists or is leaked. No later work uses it until
+    /// the call has succeeded or `guard` has been dropped, except to read what the call only reads.
+    pub unsafe fn owned_by(self, guard: impl Send + 'static) -> RawBuffer {
+        let (address, len, location) = self.locate();
+        let buffer = raw_buffer((address, len, location.after_earlier_work()));
+        RawBuffer { guard: Some(Box::new(guard)), ..buffer }
     }
 
     pub(super) fn locate(&self) -> DeviceBuffer {

@@ -71,8 +71,7 @@ pub(crate) struct Forming(Rc<RankContext>);
 
 impl Drop for Forming {
     fn drop(&mut self) {
-        self.0.machine.borrow_mut().end_forming();
-        self.0.forget_lost_peers();
+        self.0.end_forming();
     }
 }
 
@@ -152,8 +151,19 @@ impl RankContext {
     }
 
     pub fn begin_forming(self: &Rc<Self>) -> Forming {
-        self.machine.borrow_mut().begin_forming();
+        self.keep_early_messages();
         Forming(self.clone())
+    }
+
+    /// As [`begin_forming`](Self::begin_forming), for a caller outside the engine's lock, which cannot
+    /// hold the guard. It must call [`end_forming`](Self::end_forming) itself.
+    pub fn keep_early_messages(&self) {
+        self.machine.borrow_mut().begin_forming();
+    }
+
+    pub fn end_forming(&self) {
+        self.machine.borrow_mut().end_forming();
+        self.forget_lost_peers();
     }
 
     /// Forms the team for which this rank was started. Returns its key.
