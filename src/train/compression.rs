@@ -107,6 +107,11 @@ impl Compressor {
     pub fn traffic(&self) -> Traffic {
         *self.traffic.lock()
     }
+
+    /// As `traffic`, and the count starts again from zero.
+    pub fn take_traffic(&self) -> Traffic {
+        std::mem::take(&mut self.traffic.lock())
+    }
 }
 
 impl Drop for Compressor {

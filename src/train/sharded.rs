@@ -13,10 +13,11 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use super::checks::{check_agreement, invalid, or_abort};
+use super::compression::Compressor;
 use super::parameter::{Division, Placement};
 use super::part::Bounds;
 use super::plan::lengths;
-use super::{Float, Mesh, MeshGradients, Parameter, Part};
+use super::{Compression, Float, Mesh, MeshGradients, Parameter, Part};
 use crate::permute::bounds::{runs, volume};
 use crate::{Comm, Counts, Error, Reduce, Result, SharedBuf};
 
@@ -44,6 +45,10 @@ pub struct ShardedLayers<T> {
     team: Comm,
     layouts: Vec<Layout>,
     pool: Pool<T>,
+    /// What the gradients of the last backward pass asked for. It takes a compressor only if the axis
+    /// spans hosts.
+    compression: Option<Compression>,
+    compressor: Option<Compressor>,
 }
 
 struct Layout {
@@ -51,6 +56,8 @@ struct Layout {
     gathered: Part,
     /// `None` if the parameter is not gathered.
     counts: Option<Counts>,
+    /// Where this rank's shard starts, when the shards follow each other.
+    start: usize,
     /// Each rank's box, if the shards do not simply follow each other in the gathered part.
     interleaved: Vec<Bounds>,
 }
@@ -77,7 +84,8 @@ impl<T: Float> ShardedLayers<T> {
         let layouts = parameters.iter().map(|it| Layout::new(mesh, number, it));
         let layouts =
             layouts.collect::<Result<_, _>>().map_err(|it| invalid(&mesh.all, call, it))?;
-        Ok(ShardedLayers { team, layouts, pool: Pool { spare: VecDeque::new(), limit: 0 } })
+        let pool = Pool { spare: VecDeque::new(), limit: 0 };
+        Ok(ShardedLayers { team, layouts, pool, compression: None, compressor: None })
     }
 
     /// The part of a parameter that a layer gets. It is all of it, unless other axes divide it too.
@@ -117,7 +125,8 @@ impl<T: Float> ShardedLayers<T> {
     /// zeros of the same shapes in which it leaves their gradients.
     ///
     /// Those are averaged along the axis, and this rank's parts are [added](MeshGradients::add) to
-    /// `gradients`. So a step may have several passes, and ends with [`MeshGradients::finish`].
+    /// `gradients`. So a step may have several passes, and ends with [`MeshGradients::finish`]. If
+    /// `gradients` has a [compression](super::Options::compression), it holds along this axis too.
     ///
     /// # Cancel safety
     /// Dropping it aborts the mesh's teams.
@@ -132,6 +141,10 @@ impl<T: Float> ShardedLayers<T> {
         let layers = Vec::from_iter(layers.iter().map(AsRef::as_ref));
         let pass = async {
             let mut next = self.begin(call, parts, &layers, layers.last()).await?;
+            if self.compression != gradients.compression {
+                self.compressor = Compressor::new(&mut self.team, gradients.compression).await?;
+                self.compression = gradients.compression;
+            }
             let mut reducing = Vec::new();
             for (number, listed) in layers.iter().enumerate().rev() {
                 let weights = self.finish_gather(listed, next).await?;
@@ -218,8 +231,17 @@ impl<T: Float> ShardedLayers<T> {
         let shards = self.rearrange(parameter, sum, false)?;
         let layout = &self.layouts[parameter];
         let Some(counts) = &layout.counts else { return Ok(as_it_is(shards)) };
-        let mean = self.pool.take(&self.team, layout.own.len())?;
-        Ok(pending(self.team.reduce_scatterv(shards, counts, mean, Reduce::Avg)))
+        let mut mean = self.pool.take(&self.team, layout.own.len())?;
+        let Some(compressor) = &self.compressor else {
+            return Ok(pending(self.team.reduce_scatterv(shards, counts, mean, Reduce::Avg)));
+        };
+        let (own, averaging) =
+            (layout.start..layout.start + mean.len(), compressor.average(parameter, shards));
+        Ok(Box::pin(async move {
+            let means = averaging.await?;
+            mean.copy_from_slice(&means[own]);
+            Ok((Some(means), mean))
+        }))
     }
 
     async fn finish_reduce(
@@ -232,6 +254,8 @@ impl<T: Float> ShardedLayers<T> {
             gradients.add(parameter, &mean)?;
             self.pool.give(shards.into_iter().chain([mean]));
         }
+        let sent = self.compressor.iter().map(Compressor::take_traffic);
+        gradients.sharded_traffic = sent.chain([gradients.sharded_traffic]).sum();
         Ok(())
     }
 
@@ -271,7 +295,7 @@ impl Layout {
         let (grid, rank) = (&mesh.grid, mesh.all.rank());
         let ((name, size), own) = (&grid.0[axis], grid.part(parameter, rank)?);
         let mut layout =
-            Layout { gathered: own.clone(), own, counts: None, interleaved: Vec::new() };
+            Layout { gathered: own.clone(), own, counts: None, start: 0, interleaved: Vec::new() };
         let dimension = match parameter.placement(name) {
             Some(Placement::Divided { dimension, division }) if *division != Division::Experts => {
                 *dimension
@@ -297,6 +321,7 @@ impl Layout {
         let mut whole = shards[0].clone();
         whole[dimension].end = shards[size - 1][dimension].end;
         layout.counts = Some(Vec::from_iter(shards.iter().map(|it| volume(it))).into());
+        layout.start = shards[..grid.index(rank, axis)].iter().map(|it| volume(it)).sum();
         if volume(&whole[..dimension]) > 1 {
             layout.interleaved = shards.into_iter().filter(|it| volume(it) > 0).collect();
         }

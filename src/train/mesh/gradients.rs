@@ -18,7 +18,7 @@ use crate::train::checks::{check_agreement, invalid, refuse};
 use crate::train::clipping::{check_limit, clipping, scale, sum_of_squares};
 use crate::train::parameter::{Division, Placement};
 use crate::train::plan::{block, lengths};
-use crate::train::{Float, Gradients, Options, Parameter, Piece, Traffic};
+use crate::train::{Compression, Float, Gradients, Options, Parameter, Piece, Traffic};
 use crate::{Comm, Reduce, Result};
 
 /// As [`Gradients`], for parameters that are placed on a [`Mesh`].
@@ -45,6 +45,9 @@ pub struct MeshGradients<T> {
     present: Vec<u8>,
     /// Whether each parameter is ready in this step.
     is_ready: Vec<bool>,
+    pub(in crate::train) compression: Option<Compression>,
+    /// What `ShardedLayers` has sent under that compression for these gradients.
+    pub(in crate::train) sharded_traffic: Traffic,
 }
 
 pub(in crate::train) struct Group<T> {
@@ -125,8 +128,15 @@ impl<T: Float> MeshGradients<T> {
             let gradients = gradients.inspect_err(|error| all.abort_handle().abort(error))?;
             groups.push(Group { gradients, members, replicas: team });
         }
-        let (present, is_ready) = (vec![0; places.len()], vec![false; places.len()]);
-        Ok(MeshGradients { all: all.split_internal(0).await?, groups, places, present, is_ready })
+        Ok(MeshGradients {
+            all: all.split_internal(0).await?,
+            present: vec![0; places.len()],
+            is_ready: vec![false; places.len()],
+            compression: options.compression,
+            sharded_traffic: Traffic::default(),
+            groups,
+            places,
+        })
     }
 
     /// [`add`](Self::add), and then [`ready`](Self::ready).
@@ -237,9 +247,10 @@ impl<T: Float> MeshGradients<T> {
         Ok(())
     }
 
-    /// As [`Gradients::traffic`].
+    /// As [`Gradients::traffic`], along all axes.
     pub fn traffic(&self) -> Traffic {
-        self.groups.iter().map(|group| group.gradients.traffic()).sum()
+        let groups = self.groups.iter().map(|group| group.gradients.traffic());
+        groups.chain([self.sharded_traffic]).sum()
     }
 
     fn locate(&self, call: &str, parameter: usize) -> Result<(usize, usize)> {

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use common::{assert_close, assert_says, jobs};
 use unisono::train::{
-    Activation, Mesh, MeshGradients, Options, Parameter, Pipeline, ShardedLayers, Stage,
+    Activation, Compression, Mesh, MeshGradients, Options, Parameter, Pipeline, ShardedLayers,
+    Stage,
 };
 use unisono::{Comm, Error, Reduce, Result};
 
@@ -251,6 +252,37 @@ fn stages_alternate_their_passes_and_one_failure_ends_all() {
         let failed = pipeline.run(5, &mut Relay { len: 1, order: String::new(), fails_at }).await;
         assert_says(failed.unwrap_err(), &["on purpose"]);
         comm.shrink().await.unwrap().barrier().await.unwrap();
+    });
+}
+
+/// The shards are uneven, and those of the second parameter are columns.
+#[test]
+fn compression_holds_along_the_shard_axis() {
+    jobs([3]).variants(["UNISONO_HOST={pair}"]).run(async |mut comm| {
+        let mut mesh = comm.mesh([("shard", 3)]).await.unwrap();
+        let model = [0, 1].map(|it| Parameter::new(it.to_string(), [50, 40]).divided("shard", it));
+        let (own, rank) = (parts(&mesh, &model), comm.rank());
+        let weights = Vec::from_iter(own.iter().map(|it| vec![0_f32; it.len()]));
+        let terms = [0, 1, 2].map(|rank| noise(rank, 2000));
+        let exact = Vec::from_iter((0..2000).map(|at| terms.iter().map(|it| it[at] / 3.0).sum()));
+        let mut shards = ShardedLayers::new(&mut mesh, "shard", &model).await.unwrap();
+        for (compression, ratio) in [(Compression::Bf16, 0.5), (Compression::Int8, 0.254)] {
+            let options = Options::default().compression(compression);
+            let mut gradients = MeshGradients::register(&mut mesh, &model, options).await.unwrap();
+            let layer = async |_, _: &[&[f32]], sums: &mut [&mut [f32]]| {
+                sums[0].copy_from_slice(&terms[rank]);
+                Result::<()>::Ok(())
+            };
+            shards.backward(&weights, &[[0], [1]], &mut gradients, layer).await.unwrap();
+            let means = gradients.finish().await.unwrap();
+            for (mean, part) in [0, 1].map(|it| (&means[it], &own[it])) {
+                assert_close(mean.gradient, &cut(part, &[50, 40], &exact), 0.008);
+            }
+            let own = vec![gradients.traffic().sent, gradients.traffic().uncompressed];
+            let bytes = comm.allreduce(own, Reduce::Sum).await.unwrap();
+            assert_eq!(bytes[1], 2 * 2 * 2000 * 4);
+            assert_close(&[bytes[0] as f32 / bytes[1] as f32], &[ratio], 0.002);
+        }
     });
 }
 
