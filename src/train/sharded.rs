@@ -6,18 +6,24 @@
 //! then land where they belong if it is divided along its first dimension, and are copied once more if
 //! not.
 
+use std::collections::VecDeque;
 use std::fmt::{self, Display};
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use super::checks::{check_agreement, invalid, or_abort};
+use super::compression::Compressor;
 use super::parameter::{Division, Placement};
 use super::part::Bounds;
 use super::plan::lengths;
-use super::{Float, Mesh, MeshGradients, Parameter, Part};
+use super::{Compression, Float, Mesh, MeshGradients, Parameter, Part};
 use crate::permute::bounds::{runs, volume};
 use crate::{Comm, Counts, Error, Reduce, Result, SharedBuf};
+
+/// How much spare memory is kept, in multiples of the largest layer. It is enough for all that a pass
+/// has in use at once, so only a model with many sizes of layer allocates in every step.
+const SPARE_LAYERS: usize = 8;
 
 /// Gathers each layer's parameters along an axis just before their use, and frees them after it, as
 /// PyTorch's FSDP does. The ranks along the axis have different samples.
@@ -39,6 +45,10 @@ pub struct ShardedLayers<T> {
     team: Comm,
     layouts: Vec<Layout>,
     pool: Pool<T>,
+    /// What the gradients of the last backward pass asked for. It takes a compressor only if the axis
+    /// spans hosts.
+    compression: Option<Compression>,
+    compressor: Option<Compressor>,
 }
 
 struct Layout {
@@ -46,6 +56,8 @@ struct Layout {
     gathered: Part,
     /// `None` if the parameter is not gathered.
     counts: Option<Counts>,
+    /// Where this rank's shard starts, when the shards follow each other.
+    start: usize,
     /// Each rank's box, if the shards do not simply follow each other in the gathered part.
     interleaved: Vec<Bounds>,
 }
@@ -72,7 +84,8 @@ impl<T: Float> ShardedLayers<T> {
         let layouts = parameters.iter().map(|it| Layout::new(mesh, number, it));
         let layouts =
             layouts.collect::<Result<_, _>>().map_err(|it| invalid(&mesh.all, call, it))?;
-        Ok(ShardedLayers { team, layouts, pool: Pool { fresh: Vec::new(), stale: Vec::new() } })
+        let pool = Pool { spare: VecDeque::new(), limit: 0 };
+        Ok(ShardedLayers { team, layouts, pool, compression: None, compressor: None })
     }
 
     /// The part of a parameter that a layer gets. It is all of it, unless other axes divide it too.
@@ -101,7 +114,7 @@ impl<T: Float> ShardedLayers<T> {
                 let weights = self.finish_gather(listed, next).await?;
                 next = self.start_gather(parts, layers.get(number + 1))?;
                 layer(number, &Vec::from_iter(weights.iter().map(|it| &it[..]))).await?;
-                self.pool.end_layer(weights);
+                self.pool.give(weights);
             }
             Ok(())
         };
@@ -112,7 +125,8 @@ impl<T: Float> ShardedLayers<T> {
     /// zeros of the same shapes in which it leaves their gradients.
     ///
     /// Those are averaged along the axis, and this rank's parts are [added](MeshGradients::add) to
-    /// `gradients`. So a step may have several passes, and ends with [`MeshGradients::finish`].
+    /// `gradients`. So a step may have several passes, and ends with [`MeshGradients::finish`]. If
+    /// `gradients` has a [compression](super::Options::compression), it holds along this axis too.
     ///
     /// # Cancel safety
     /// Dropping it aborts the mesh's teams.
@@ -127,6 +141,10 @@ impl<T: Float> ShardedLayers<T> {
         let layers = Vec::from_iter(layers.iter().map(AsRef::as_ref));
         let pass = async {
             let mut next = self.begin(call, parts, &layers, layers.last()).await?;
+            if self.compression != gradients.compression {
+                self.compressor = Compressor::new(&mut self.team, gradients.compression).await?;
+                self.compression = gradients.compression;
+            }
             let mut reducing = Vec::new();
             for (number, listed) in layers.iter().enumerate().rev() {
                 let weights = self.finish_gather(listed, next).await?;
@@ -137,7 +155,7 @@ impl<T: Float> ShardedLayers<T> {
                 let read = Vec::from_iter(weights.iter().map(|it| &it[..]));
                 layer(number, &read, &mut Vec::from_iter(sums.iter_mut().map(|it| &mut it[..])))
                     .await?;
-                self.pool.end_layer(weights);
+                self.pool.give(weights);
                 self.finish_reduce(&mut reducing, gradients).await?;
                 for (&parameter, sum) in listed.iter().zip(sums) {
                     reducing.push((parameter, self.start_reduce(parameter, sum)?));
@@ -158,6 +176,7 @@ impl<T: Float> ShardedLayers<T> {
     ) -> Result<Vec<Pending<T>>> {
         let count = self.layouts.len();
         let is_misfit = |at: &usize| parts[*at].as_ref().len() != self.layouts[*at].own.len();
+        let is_elsewhere = |at: &usize| self.layouts[*at].own.bounds().is_none();
         let problem = if parts.len() != count {
             format!("got {} parts for {count} parameters. Give one for each", parts.len())
         } else if let Some(at) = (0..count).find(is_misfit) {
@@ -165,8 +184,14 @@ impl<T: Float> ShardedLayers<T> {
             format!("got {given} values for its part of {:?}. Give {}", own.name(), own.len())
         } else if let Some(parameter) = layers.concat().into_iter().find(|&it| it >= count) {
             format!("there is no parameter {parameter}. Name one below {count}")
+        } else if let Some(parameter) = layers.concat().into_iter().find(is_elsewhere) {
+            format!("parameter {parameter} is only on other ranks. Leave it out here")
         } else {
             check_agreement(&mut self.team, call, vec![format!("the layers {layers:?}")]).await?;
+            for layer in layers {
+                let len: usize = layer.iter().map(|&it| self.layouts[it].gathered.len()).sum();
+                self.pool.limit = self.pool.limit.max(SPARE_LAYERS * len);
+            }
             return self.start_gather(parts, first);
         };
         Err(invalid(&self.team, call, problem))
@@ -196,7 +221,7 @@ impl<T: Float> ShardedLayers<T> {
         let mut weights = Vec::new();
         for (&parameter, pending) in layer.iter().zip(pending) {
             let (shard, shards) = pending.await?;
-            self.pool.fresh.extend(shard);
+            self.pool.give(shard);
             weights.push(self.rearrange(parameter, shards, true)?);
         }
         Ok(weights)
@@ -206,8 +231,17 @@ impl<T: Float> ShardedLayers<T> {
         let shards = self.rearrange(parameter, sum, false)?;
         let layout = &self.layouts[parameter];
         let Some(counts) = &layout.counts else { return Ok(as_it_is(shards)) };
-        let mean = self.pool.take(&self.team, layout.own.len())?;
-        Ok(pending(self.team.reduce_scatterv(shards, counts, mean, Reduce::Avg)))
+        let mut mean = self.pool.take(&self.team, layout.own.len())?;
+        let Some(compressor) = &self.compressor else {
+            return Ok(pending(self.team.reduce_scatterv(shards, counts, mean, Reduce::Avg)));
+        };
+        let (own, averaging) =
+            (layout.start..layout.start + mean.len(), compressor.average(parameter, shards));
+        Ok(Box::pin(async move {
+            let means = averaging.await?;
+            mean.copy_from_slice(&means[own]);
+            Ok((Some(means), mean))
+        }))
     }
 
     async fn finish_reduce(
@@ -217,11 +251,11 @@ impl<T: Float> ShardedLayers<T> {
     ) -> Result<()> {
         for (parameter, pending) in reducing.drain(..) {
             let (shards, mean) = pending.await?;
-            if self.layouts[parameter].own.bounds().is_some() {
-                gradients.add(parameter, &mean)?;
-            }
-            self.pool.fresh.extend(shards.into_iter().chain([mean]));
+            gradients.add(parameter, &mean)?;
+            self.pool.give(shards.into_iter().chain([mean]));
         }
+        let sent = self.compressor.iter().map(Compressor::take_traffic);
+        gradients.sharded_traffic = sent.chain([gradients.sharded_traffic]).sum();
         Ok(())
     }
 
@@ -243,7 +277,7 @@ impl<T: Float> ShardedLayers<T> {
                 if joins { (packed.clone(), placed) } else { (placed, packed.clone()) };
             into[written].copy_from_slice(&from[read]);
         }
-        self.pool.fresh.push(from);
+        self.pool.give([from]);
         Ok(into)
     }
 }
@@ -261,7 +295,7 @@ impl Layout {
         let (grid, rank) = (&mesh.grid, mesh.all.rank());
         let ((name, size), own) = (&grid.0[axis], grid.part(parameter, rank)?);
         let mut layout =
-            Layout { gathered: own.clone(), own, counts: None, interleaved: Vec::new() };
+            Layout { gathered: own.clone(), own, counts: None, start: 0, interleaved: Vec::new() };
         let dimension = match parameter.placement(name) {
             Some(Placement::Divided { dimension, division }) if *division != Division::Experts => {
                 *dimension
@@ -287,6 +321,7 @@ impl Layout {
         let mut whole = shards[0].clone();
         whole[dimension].end = shards[size - 1][dimension].end;
         layout.counts = Some(Vec::from_iter(shards.iter().map(|it| volume(it))).into());
+        layout.start = shards[..grid.index(rank, axis)].iter().map(|it| volume(it)).sum();
         if volume(&whole[..dimension]) > 1 {
             layout.interleaved = shards.into_iter().filter(|it| volume(it) > 0).collect();
         }
@@ -295,25 +330,27 @@ impl Layout {
     }
 }
 
-/// Buffers that wait to be used again, as new shared memory costs system calls and page faults. A
-/// buffer that two layers in a row have had no use for is freed.
+/// Buffers that wait to be used again, as new shared memory costs far more than a copy into it.
 struct Pool<T> {
-    fresh: Vec<SharedBuf<T>>,
-    stale: Vec<SharedBuf<T>>,
+    /// The buffers in the order in which they came back.
+    spare: VecDeque<SharedBuf<T>>,
+    /// The most elements that they may have together.
+    limit: usize,
 }
 
 impl<T: Float> Pool<T> {
     fn take(&mut self, team: &Comm, len: usize) -> Result<SharedBuf<T>> {
-        for spare in [&mut self.stale, &mut self.fresh] {
-            if let Some(at) = spare.iter().position(|it| it.len() == len) {
-                return Ok(spare.swap_remove(at));
-            }
-        }
-        team.alloc(len)
+        let found = self.spare.iter().rposition(|it| it.len() == len);
+        found.and_then(|at| self.spare.remove(at)).map_or_else(|| team.alloc(len), Ok)
     }
 
-    fn end_layer(&mut self, weights: Vec<SharedBuf<T>>) {
-        self.stale = std::mem::replace(&mut self.fresh, weights);
+    /// Takes buffers back, and frees the oldest ones that are beyond the limit.
+    fn give(&mut self, buffers: impl IntoIterator<Item = SharedBuf<T>>) {
+        self.spare.extend(buffers);
+        let mut total: usize = self.spare.iter().map(|it| it.len()).sum();
+        while let Some(oldest) = self.spare.pop_front_if(|_| total > self.limit) {
+            total -= oldest.len();
+        }
     }
 }
 
