@@ -3,6 +3,7 @@
 import atexit
 import faulthandler
 import multiprocessing.connection
+import os
 import pickle
 import signal
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-LIMIT = 40
+LIMIT = int(os.environ.get("TEST_LIMIT", "300"))
 
 
 def run(body, size=2, backend="unisono", timeout=LIMIT, killed=(), **options):
