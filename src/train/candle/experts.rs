@@ -23,6 +23,9 @@ impl TensorParallel {
     /// rank's first. It must treat each row independently. For a token that goes to several experts,
     /// repeat its row, and weigh the outputs afterwards. Tensors on a GPU travel by way of the host.
     ///
+    /// On a rank without rows, candle keeps only the left operand of `+` or `*` in its graph. Put the
+    /// result there, or that rank leaves out the backward pass, which is a mismatch.
+    ///
     /// ```
     /// use candle_core::{Result, Tensor};
     /// use unisono::train::candle::TensorParallel;

@@ -1,5 +1,6 @@
 //! Meshes, sharded layers, experts, master weights and batch normalisation, against one rank.
 
+use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, ModuleT, Result, Tensor, Var};
 use candle_nn::{AdamW, Init, Optimizer, ParamsAdamW, SGD, VarBuilder, VarMap};
 use unisono::Comm;
@@ -119,6 +120,10 @@ async fn a_mixture_learns_as_on_one_rank(mut comm: Comm, device: Device) -> Resu
     let (first, trained) = (first_values(&shapes, &device)?, first_values(&shapes, &device)?);
     let config = ParamsAdamW { lr: 0.05, weight_decay: 0.1, ..ParamsAdamW::default() };
     let mut reference = AdamW::new(trained.clone(), config.clone())?;
+    let norm_of = |gradients: &GradStore| {
+        let all = trained.iter().flat_map(|it| values(gradients.get(it).unwrap()));
+        all.map(|it| it * it).sum::<f32>().sqrt()
+    };
     let apply = |rows: &Tensor, weights: Tensor| {
         rows.broadcast_div(&rows.sqr()?.sum_keepdim(1)?.sqrt()?)?.matmul(&weights)?.tanh()
     };
@@ -136,8 +141,7 @@ async fn a_mixture_learns_as_on_one_rank(mut comm: Comm, device: Device) -> Resu
         let loss =
             Tensor::cat(&(0..6).map(row).collect::<Result<Vec<_>>>()?, 0)?.sqr()?.mean_all()?;
         let gradients = loss.backward()?;
-        let all = trained.iter().flat_map(|it| values(gradients.get(it).unwrap()));
-        let norm = all.map(|it| it * it).sum::<f32>().sqrt();
+        let norm = norm_of(&gradients);
         reference.step(&gradients)?;
 
         let hidden = batch.narrow(0, start, len)?.matmul(optimizer.variable(0)?)?;
@@ -149,6 +153,21 @@ async fn a_mixture_learns_as_on_one_rank(mut comm: Comm, device: Device) -> Resu
     }
     for (at, parameter) in model.iter().enumerate() {
         assert_like(optimizer.variable(at)?, &cut(&mesh.part(parameter)?, &trained[at])?, 1e-4);
+    }
+    // Rank 1 has no token. The GPU leaves this out, as a kernel cannot be launched on nothing.
+    if device.is_cpu() {
+        let tokens = batch.narrow(0, 0, 2)?;
+        let alone = apply(&tokens.matmul(&trained[0])?, trained[1].get(1)?)?.sum_all()?;
+        let (len, own) = (if team.rank() == 1 { 0 } else { 2 }, optimizer.variable(1)?);
+        let hidden = tokens.narrow(0, 0, len)?.matmul(optimizer.variable(0)?)?;
+        let expert = |index, rows: &Tensor| apply(rows, own.get(index)?);
+        optimizer.accumulate(&team.mixture(&hidden, 4, &[1, 1][..len], expert)?.sum_all()?)?;
+        let share = (team.size() - 1).max(1) as f32 / team.size() as f32;
+        assert_close(
+            &[optimizer.step(1e9).await? as f32],
+            &[share * norm_of(&alone.backward()?)],
+            1e-3,
+        );
     }
     let misfit = team.mixture(&batch, 4, &[0], |_, rows| Ok(rows.clone()));
     assert_says(misfit.unwrap_err(), &["a matrix of 1 rows"]);
