@@ -9,8 +9,8 @@
 // `direct`. All start with a meeting, so ranks that disagree on the way find that out too.
 #include "meeting.cuh"
 
+// A fold has as many `INPUTS` as there are ranks.
 #ifdef OPERATOR
-#define INPUTS RANKS
 #include "operators.cuh"
 constexpr bool FOLDS = true;
 #else
@@ -259,7 +259,7 @@ struct Staged : Lane {
     // A rank has no slot for itself.
     u8 *slot(u32 from, u32 to) const {
         u64 index = (blockIdx.x * 2 + side()) * (RANKS - 1) + from - (from > to);
-        return (u8 *)(call.ranks[to].workspace + 1) + index * call.slot_len;
+        return (u8 *)call.ranks[to].workspace + SLOTS_AT + index * call.slot_len;
     }
 
     void push(u64 round) const {

@@ -14,7 +14,7 @@
 // host why, and marks the workspace as failed, upon which all of this rank's blocks and later kernels
 // return. It posts nothing more, so no peer takes half a result for a whole one. It never traps.
 //
-// The structures are those of src/gpu/fused/layout.rs.
+// The host's side of `Call` and `Entry` is in src/gpu/kernels/layout.rs.
 #pragma once
 #include "numbers.cuh"
 
@@ -46,7 +46,6 @@ struct alignas(128) LaneState {
     u64 entries;
 };
 
-// The staging slots follow this.
 struct Workspace {
     u64 has_failed, finished_blocks;
     LaneState lanes[MAX_LANES];
@@ -54,19 +53,18 @@ struct Workspace {
     Packets packets[PACKET_LANES][2][RANKS];
 };
 
+// The slots of `staged` lie at this offset in the same memory.
+static_assert(sizeof(Workspace) <= SLOTS_AT);
+
 enum Failure : u64 { NONE, ABORTED, LATE, NOT_STARTED, DISAGREED, WRONG_LENGTH, SEND_OVERRUN, RECV_OVERRUN };
 
-// One rank's page of host memory.
-struct Report {
-    u64 is_aborted;
+// A rank's part of the board, which is host memory that all ranks share.
+struct alignas(128) Entry {
+    u64 is_aborted, is_gate_open, meetings;
+    // The report of the rank's first failure.
     u64 failure, end_number, peer, details[2];
-};
-
-// A rank's part of a page of host memory that all ranks share.
-struct alignas(128) Gate {
-    u64 is_open, meetings;
-    // How far the rank's host has come, where ranks are threads of one process.
-    u64 progress, launches;
+    // How far the rank's host has come with launching.
+    u64 progress;
 };
 
 struct Range {
@@ -75,8 +73,7 @@ struct Range {
 };
 
 struct Call {
-    Report *report;
-    Gate *gates;
+    Entry *board;
     u64 waits_in_stream;
     // The kernel's last act is to store `end_number` here, unless this is null.
     u64 *end;
@@ -148,7 +145,7 @@ u64 nanoseconds() {
 __noinline__ void fail(const Call &call, Failure failure, u64 peer, u64 first = 0, u64 second = 0) {
     if (atomicCAS(&call.ranks[call.rank].workspace->has_failed, 0, 1) != 0)
         return;
-    Report &report = *call.report;
+    Entry &report = call.board[call.rank];
     report.end_number = call.end_number, report.peer = peer;
     report.details[0] = first, report.details[1] = second;
     __threadfence_system();
@@ -161,10 +158,10 @@ constexpr u32 NOBODY = RANKS;
 
 // Returns whether this rank has failed. `since` is when the wait began, or zero.
 bool check_failure(const Call &call, u32 peer, u64 &since) {
-    bool is_due = peer != NOBODY && load_relaxed(&call.gates[peer].progress) >= call.progress;
+    bool is_due = peer != NOBODY && load_relaxed(&call.board[peer].progress) >= call.progress;
     if (since == 0 || !is_due)
         since = nanoseconds();
-    if (load_relaxed(&call.report->is_aborted))
+    if (load_relaxed(&call.board[call.rank].is_aborted))
         fail(call, ABORTED, call.rank);
     else if (is_due && nanoseconds() - since > call.limit_ns)
         fail(call, call.progress ? NOT_STARTED : LATE, peer);
@@ -226,20 +223,19 @@ struct Lane {
     // come to a meeting opens all gates, and so does an abort. A gate only saves spinning: the next
     // launch waits for the headers all the same. One thread calls this at each meeting.
     void come_to_gate(bool pauses) const {
-        Gate *gates = call.gates;
         if (pauses)
-            store_relaxed(&gates[call.rank].is_open, 0);
+            store_relaxed(&call.board[call.rank].is_gate_open, 0);
         __threadfence_system();
-        store_relaxed(&gates[call.rank].meetings, meetings);
+        store_relaxed(&call.board[call.rank].meetings, meetings);
         __threadfence_system();
         bool is_last = true;
         for (u32 rank = 0; rank < RANKS; rank++)
-            is_last &= load_relaxed(&gates[rank].meetings) >= meetings;
-        bool is_aborted = load_relaxed(&call.report->is_aborted);
+            is_last &= load_relaxed(&call.board[rank].meetings) >= meetings;
+        bool is_aborted = load_relaxed(&call.board[call.rank].is_aborted);
         __threadfence_system();
         for (u32 rank = 0; rank < RANKS; rank++)
             if (is_last || is_aborted && rank == call.rank)
-                store_relaxed(&gates[rank].is_open, 1);
+                store_relaxed(&call.board[rank].is_gate_open, 1);
     }
 
     // The last block to get here tells the host that the kernel has finished with the buffers.

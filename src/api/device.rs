@@ -7,17 +7,21 @@ use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 
 use super::request::Request;
 use super::{Comm, DeviceTask, Op};
-use crate::buffer::{Memory, RawBuffer};
-use crate::call::Signature;
+use crate::buffer::{Blocks, Buffer, Memory, RawBuffer, SendBuffer};
+use crate::call::{Call, Collective, ElementType, OperationKind, Signature};
 use crate::config::GpuChoice;
 use crate::element::Element;
 use crate::engine::{Engine, RequestId};
 use crate::error::Result;
 use crate::gpu::cuda::{self, RawSlice, RegisteredSlice};
-use crate::gpu::{self, Accepted, Capture, DeviceBuffers, Enqueuing, GpuRoute, TeamGpu, Work};
+use crate::gpu::{self, Accepted, Capture, DeviceBuffers, DeviceCountBuffers, Enqueuing};
+use crate::gpu::{GpuRoute, TeamGpu, Work};
 use crate::p2p::{DeviceTransfer, P2pCall};
 use crate::reduce::Reduce;
 use crate::team::{RankContext, Task, Team};
+
+/// With rows of up to this many bytes, no sum of counts overflows on the GPU.
+const LONGEST_ROW: usize = 64 << 20;
 
 /// # GPUs
 impl Comm {
@@ -39,7 +43,8 @@ impl Comm {
         cuda::open(self.ask_gpu(TeamGpu::local_rank)? % cuda::count()?)
     }
 
-    /// A zeroed slice that ranks in other processes on this host read with no copy. Not collective.
+    /// A zeroed slice with an allocation of its own, outside CUDA's stream-ordered pool, as network
+    /// cards and other libraries may need. Not collective.
     ///
     /// The slice takes a multiple of 2 MiB and is slow to allocate, so keep it and use it again.
     ///
@@ -50,7 +55,7 @@ impl Comm {
         stream: &Arc<CudaStream>,
         len: usize,
     ) -> Result<CudaSlice<T>> {
-        cuda::exportable_zeros(stream, len)
+        cuda::unpooled_zeros(stream, len)
     }
 
     /// A zeroed buffer from NCCL's allocator, which NCCL can then use in place. Not collective.
@@ -76,6 +81,66 @@ impl Comm {
             Some(registered) => Ok(registered),
             None => self.alloc_device(stream, len).map(RegisteredSlice::plain),
         }
+    }
+
+    /// As [`alltoallv`](Self::alltoallv), with counts that lie on the GPU, so that the host need not
+    /// wait for the kernel that computes them. Mixture-of-experts layers dispatch their tokens so.
+    ///
+    /// The counts are of rows of `row_len` elements, and `row_len` is the same on all ranks. `send`
+    /// starts with `send_counts[0]` rows for rank 0, and the rows for the other ranks follow without
+    /// gaps. The call fills `recv` in the same way, and *writes* to `recv_counts` how many rows each
+    /// rank has sent. Both buffers may be longer than their rows. The counts must be borrowed, so the
+    /// call is always ordered on the buffers' streams.
+    ///
+    /// ```no_run
+    /// # use unisono::cuda::cudarc::driver::CudaSlice;
+    /// # fn layer(comm: &mut unisono::Comm, [tokens, mut mine]: [CudaSlice<f32>; 2],
+    /// #     [routed, mut arrived]: [CudaSlice<u32>; 2]) -> unisono::Result<()> {
+    /// let dispatch = comm.alltoallv_on_device(&tokens, &routed, &mut mine, &mut arrived, 4096);
+    /// let (_, completion) = dispatch.enqueued()?;
+    /// # completion.wait() }
+    /// ```
+    ///
+    /// # Cancel safety
+    /// Dropping the [`Op`] [detaches](Op#cancel-safety) it.
+    ///
+    /// # Errors
+    /// If the rows do not fit in `send` or `recv`, nothing beyond those is touched, and the team fails
+    /// with [`Error::Aborted`](crate::Error::Aborted). Only the library's own kernels run this call, even
+    /// in a team that uses NCCL. So it fails with [`Error::Unavailable`](crate::Error::Unavailable)
+    /// between hosts, among more than 32 ranks, without peer access, and without NVRTC.
+    #[track_caller]
+    pub fn alltoallv_on_device<S: SendBuffer, R: Buffer<Item = S::Item>>(
+        &mut self,
+        send: S,
+        mut send_counts: impl SendBuffer<Item = u32>,
+        recv: R,
+        mut recv_counts: impl Buffer<Item = u32>,
+        row_len: usize,
+    ) -> Op<(S, R)> {
+        const NAME: &str = "alltoallv_on_device";
+        let row_bytes = row_len.saturating_mul(size_of::<S::Item>());
+        let counts = match row_bytes {
+            1..=LONGEST_ROW => {
+                DeviceCountBuffers::take([send_counts.as_raw(), recv_counts.as_raw()], self.size)
+            }
+            _ => Err(format!("a row has {row_bytes} bytes. It needs 1 to {LONGEST_ROW}")),
+        };
+        let signature = Signature {
+            element: Some(ElementType::of::<S::Item>()),
+            count: Some(row_len),
+            ..Signature::new(OperationKind::Named(NAME))
+        };
+        self.issue_with((send, recv), move |mut call| match (counts, &mut call.device) {
+            (Err(problem), _) => call.refuse(NAME, problem),
+            (_, None) => call.refuse(NAME, "send and recv are on the host. Use alltoallv".into()),
+            (Ok(counts), Some(device)) => {
+                device.buffers.add_counts(counts, row_bytes);
+                let [input, output] = call.spans.map(Blocks::single);
+                let exchange = Call::moving(Collective::Alltoallv, 0, input, output);
+                call.enqueue(signature, Task::Call(exchange, None))
+            }
+        })
     }
 
     /// The completion of the captured calls in the graphs that have been launched on `stream`.

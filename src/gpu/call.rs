@@ -21,15 +21,25 @@ use crate::element::Kind;
 use crate::engine::{RequestId, until};
 use crate::error::Fallible;
 use crate::group::Group;
+use crate::os::ThreadClock;
 use crate::reduce::{OperatorName, Reduce};
 use crate::select::Implementation;
 
-/// The locations of the one or two buffers of a call, in the order of their regions.
+/// The locations of the one or two buffers of a call, in the order of their regions. Those of
+/// its [`DeviceCounts`] come before them.
 pub(super) type Locations = Arc<DeferredDrop<SmallVec<[DeviceLocation; 2]>>>;
 
 /// The address and the length of each of a call's buffers, by region.
 #[derive(Clone, Copy)]
 pub(super) struct Extents(pub [(CUdeviceptr, usize); SCRATCH.0]);
+
+/// The counts of an alltoall that lie on the device. Each counts rows of `row_len` bytes.
+#[derive(Clone, Copy)]
+pub(super) struct DeviceCounts {
+    /// Those of the send counts and of the receive counts.
+    pub addresses: [CUdeviceptr; 2],
+    pub row_len: usize,
+}
 
 /// A collective that the engine, the launch thread and the caller's thread share.
 pub(super) struct GpuCall {
@@ -43,7 +53,10 @@ pub(super) struct GpuCall {
     pub is_empty: bool,
     /// `None` if it will be known only when the engine reaches the call.
     pub fingerprint: Option<u64>,
-    operator: Option<(Kind, Reduce)>,
+    pub operator: Option<(Kind, Reduce)>,
+    pub device_counts: Option<DeviceCounts>,
+    /// The thread that made the call.
+    pub caller: ThreadClock,
     pub rank: usize,
     size: usize,
     state: Mutex<LaunchState>,
@@ -68,7 +81,7 @@ impl GpuCall {
         (request, fingerprint): (RequestId, Option<u64>),
         signature: &Signature,
         (call, permute): (Call, Option<Arc<GpuPermute>>),
-        (extents, locations): (Extents, Locations),
+        (extents, locations, device_counts): (Extents, Locations, Option<DeviceCounts>),
     ) -> GpuCall {
         let operator = match (signature.element.and_then(|it| it.kind), signature.operator) {
             (Some(kind), Some(OperatorName::BuiltIn(reduce))) => Some((kind, reduce)),
@@ -88,6 +101,8 @@ impl GpuCall {
             is_empty,
             fingerprint,
             operator,
+            device_counts,
+            caller: ThreadClock::of_this_thread(),
             rank,
             size,
             state,

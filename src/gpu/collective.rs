@@ -64,6 +64,7 @@ async fn run(gpu: &TeamGpu, call: &Arc<GpuCall>, host: Operation<'_>) -> Fallibl
     executor.note_progress();
     let thread = gpu.start_thread(&call.locations)?;
     let topology = gpu.connect(&host, thread).await?;
+    gpu.connect_kernels(&host, topology, call).await?;
     let enqueued = wait_until_launchable(executor, thread, call).await?;
     let is_enqueued = enqueued.is_some();
     let expected =
@@ -129,11 +130,16 @@ async fn run_kernels(
         Some(enqueued) => (enqueued.end, Polling::Sleep),
         None => {
             guard.protect(host.memory, false);
-            let (shared, call) = (thread.shared.clone(), call.clone());
-            let launched = thread.call(move |device| {
+            let call = call.clone();
+            let launched = thread.poll(Polling::Spin, move |shared| {
+                let (mut device, kernels) = (shared.lock()?, shared.kernels());
+                device.check()?;
                 let stream = device.stream();
-                // SAFETY: the operation keeps its buffers.
-                unsafe { launch_to_point(shared.kernels(), device, &stream, (&call, fingerprint)) }
+                // SAFETY: the operation keeps its buffers until this thread has ended.
+                let launch = || unsafe {
+                    launch_to_point(kernels, &mut device, &stream, (&call, fingerprint), true)
+                };
+                kernels.have_all_arrived(&stream, &call)?.then(launch).transpose()
             });
             (launched.await?, Polling::Spin)
         }

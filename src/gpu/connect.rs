@@ -22,6 +22,10 @@ pub(super) async fn connect(host: &Operation<'_>, thread: &LaunchThread) -> Fall
         nccl_host: digest::chain(1, std::env::var_os("NCCL_HOSTID")),
         host: digest::chain(1, (&local.info.borrow().machine, &local.config.host)),
         process: process_id(group),
+        shares_memory: (0..group.size())
+            .filter_map(|it| group.peer(it))
+            .all(|it| it.shm_peer().is_some())
+            .into(),
         ..DeviceInfo::zeroed()
     };
     let spans_machines = spans_machines(group);
@@ -51,7 +55,12 @@ fn complete_info(info: DeviceInfo, device: &Device, spans_machines: bool) -> Fal
         gpu = digest::chain(gpu, number);
     }
     let nccl = nccl::load_as_chosen(&device.config, device.context(), spans_machines)?;
-    Ok(DeviceInfo { gpu, has_nccl: nccl.is_some().into(), ..info })
+    Ok(DeviceInfo {
+        gpu,
+        context: device.context().cu_ctx().addr() as u64,
+        has_nccl: nccl.is_some().into(),
+        ..info
+    })
 }
 
 /// Creates one communicator for each pod, from an id that the pod's first rank makes.

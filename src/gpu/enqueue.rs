@@ -57,9 +57,7 @@ impl Enqueuing {
             _ if !call.locations.iter().all(DeviceLocation::is_reachable) => Decision::Never,
             _ if call.fingerprint.is_none() => Decision::Never,
             Some((topology, thread)) => match gpu.select(topology, call, (true, true)) {
-                Implementation::Kernels if !thread.shared.kernels().can_enqueue() => {
-                    Decision::Never
-                }
+                Implementation::Kernels if !gpu.has_kernels() => Decision::NotYet,
                 // A waiting stream can block the CUDA calls of a peer in the same process.
                 chosen if chosen != Implementation::Kernels && topology.shares_a_process => {
                     Decision::Never
@@ -132,7 +130,7 @@ unsafe fn enqueue(
         let launched = match chosen {
             Implementation::Kernels => {
                 let fingerprint = call.fingerprint.expect("`begin` has checked that it is known");
-                launch_to_point(shared.kernels(), &mut device, stream, (call, fingerprint))
+                launch_to_point(shared.kernels(), &mut device, stream, (call, fingerprint), false)
                     .map(|end| (None, end))
             }
             Implementation::HostStaging => followed_by_point(&mut device, stream, |it| {
@@ -181,17 +179,20 @@ impl Capture {
         call: Arc<GpuCall>,
         signature: &Signature,
     ) -> Result<Capture, &'static str> {
+        const FIRST_CALL: &str =
+            "a team's first such call cannot be captured into a graph. Await one call first";
         let stream = &call.locations[0].stream;
         if call.permute.is_some() {
             return Err("a plan cannot be captured into a graph. Run it outside the capture");
         } else if !call.locations.iter().all(|it| it.is_capturable() && it.stream == *stream) {
             return Err("its stream is being captured. Give it RawSlices on that stream");
         }
-        let (topology, thread) = gpu.topology.get().zip(gpu.thread.get()).ok_or(
-            "a team's first call on a GPU cannot be captured into a graph. Await one call first",
-        )?;
+        let (topology, thread) = gpu.topology.get().zip(gpu.thread.get()).ok_or(FIRST_CALL)?;
         let launch = match gpu.select(topology, &call, (true, true)) {
-            Implementation::Kernels => Some(Launch { fingerprint: signature.digest(), end: None }),
+            Implementation::Kernels if !gpu.has_kernels() => return Err(FIRST_CALL),
+            Implementation::Kernels => {
+                Some(Launch { fingerprint: signature.digest(), end: None, is_awaited: false })
+            }
             Implementation::Nccl => nccl::check_capture().map(|()| None)?,
             _ => {
                 return Err(

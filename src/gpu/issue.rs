@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::call::{Extents, GpuCall, Locations};
+use super::call::{DeviceCounts, Extents, GpuCall, Locations};
 use super::collective::QueuedCall;
 use super::cuda::{DeferredDrop, DeviceLocation};
 use super::enqueue::Capture;
@@ -21,8 +21,28 @@ use crate::reduce::{OperatorName, Reducer};
 pub(crate) struct DeviceBuffers {
     extents: Extents,
     locations: Locations,
+    counts: Option<DeviceCounts>,
     has_host_buffer: bool,
     is_captured: bool,
+}
+
+/// The send counts and the receive counts of an alltoall, on their way to its [`DeviceBuffers`].
+pub(crate) struct DeviceCountBuffers(DeviceBuffers);
+
+impl DeviceCountBuffers {
+    /// An error is the message for the user. This calls CUDA, so the engine must not be locked.
+    pub fn take(counts: [RawBuffer; 2], ranks: usize) -> Result<DeviceCountBuffers, String> {
+        let is_borrowed = |it: &DeviceBuffers| !it.locations.iter().any(DeviceLocation::is_owned);
+        let counts = DeviceBuffers::take(&mut counts.map(Some))
+            .filter(|it| !it.has_host_buffer && is_borrowed(it))
+            .ok_or("the counts must be borrowed buffers on a GPU. For counts on the host, use alltoallv")?;
+        match counts.extents.0.iter().map(|it| it.1 / size_of::<u32>()).find(|&len| len != ranks) {
+            Some(len) => {
+                Err(format!("there are {len} counts. It needs one for each of {ranks} ranks"))
+            }
+            None => Ok(DeviceCountBuffers(counts)),
+        }
+    }
 }
 
 /// A collective whose arguments have passed the common checks.
@@ -54,7 +74,20 @@ impl DeviceBuffers {
         });
         let locations: Locations = Arc::new(DeferredDrop::new(locations.collect()));
         let is_captured = locations.iter().any(DeviceLocation::is_being_captured);
-        Some(DeviceBuffers { extents, locations, has_host_buffer, is_captured })
+        Some(DeviceBuffers { extents, locations, counts: None, has_host_buffer, is_captured })
+    }
+
+    /// Makes these the buffers of an alltoall whose `counts` are of rows of `row_len` bytes.
+    pub fn add_counts(
+        &mut self,
+        DeviceCountBuffers(mut counts): DeviceCountBuffers,
+        row_len: usize,
+    ) {
+        let [all, more] = [&mut self.locations, &mut counts.locations]
+            .map(|it| Arc::get_mut(it).expect("no call has been made of them yet"));
+        all.insert_many(0, more.drain(..));
+        self.is_captured |= counts.is_captured;
+        self.counts = Some(DeviceCounts { addresses: counts.extents.0.map(|it| it.0), row_len });
     }
 
     /// Such a call must be enqueued on its stream, or else have ended, before it returns.
@@ -85,7 +118,7 @@ impl DeviceBuffers {
                 ((permute.placeholder_call(), Some(permute.into())), None)
             }
         };
-        let buffers = (self.extents, self.locations.clone());
+        let buffers = (self.extents, self.locations.clone(), self.counts);
         let call = Arc::new(GpuCall::new(&gpu.group, place, signature, work, buffers));
         Ok(match self.is_captured {
             true => Accepted::Capture(Capture::new(gpu, call, signature)),

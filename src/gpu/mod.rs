@@ -30,6 +30,7 @@ pub mod cuda;
 mod device;
 mod enqueue;
 mod issue;
+mod kernels;
 mod libraries;
 mod native;
 mod nccl;
@@ -46,7 +47,7 @@ mod topology;
 mod ucx;
 
 pub(crate) use enqueue::{Capture, Enqueuing, RETRY_INTERVAL};
-pub(crate) use issue::{Accepted, DeviceBuffers, Work};
+pub(crate) use issue::{Accepted, DeviceBuffers, DeviceCountBuffers, Work};
 pub(crate) use libraries::{allocate_registered, describe_libraries};
 pub use native::GpuRoute;
 pub(crate) use permute::permute_scratch_bytes;

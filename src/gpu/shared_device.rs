@@ -22,7 +22,7 @@ const SPIN: Duration = Duration::from_millis(1);
 /// After that it sleeps for this fraction of the time since the command, up to `LONGEST_SLEEP`.
 const SLEEP_DIVISOR: u32 = 16;
 const LONGEST_SLEEP: Duration = Duration::from_millis(2);
-/// How often an idle thread releases mappings and registrations of buffers that have been freed.
+/// How often an idle thread releases the registrations of buffers that have been freed.
 const CLEANUP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The thread calls a command again and again, until the command returns true.
@@ -78,6 +78,10 @@ impl SharedDevice {
 
     pub fn kernels(&self) -> &dyn StreamBackend {
         &**self.kernels.get().expect("the selector chooses kernels only if the team has them")
+    }
+
+    pub fn close_kernels(&self) {
+        self.kernels.get().inspect(|kernels| kernels.close());
     }
 
     /// Ends the team's kernels and NCCL's. Returns false if that has been done before.
@@ -143,6 +147,7 @@ impl SharedDevice {
             self.serve(inbox);
         }));
         drop(std::mem::replace(&mut *self.device.lock(), Err(team_has_ended())));
+        self.close_kernels();
         self.has_ended.store(true, Release); // pairs with `has_ended`
         self.wake_engine();
     }

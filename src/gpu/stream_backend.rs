@@ -34,10 +34,12 @@ pub(super) trait StreamBackend: Send + Sync {
     /// Makes all launches end soon, earlier and later ones alike. The same limits apply.
     fn abort(&self);
 
-    /// If this is false, `enqueued` blocks, and the call runs as an awaited one does.
-    fn can_enqueue(&self) -> bool {
-        true
-    }
+    /// Whether all ranks have come to `call`, which this rank is to launch on `stream`. An awaited
+    /// call is launched only then, so that it holds up nothing else while a peer is late.
+    fn have_all_arrived(&self, stream: &CudaStream, call: &GpuCall) -> Fallible<bool>;
+
+    /// Frees what the backend holds on the GPU. All of its launches have ended.
+    fn close(&self);
 }
 
 #[derive(Clone, Copy)]
@@ -48,6 +50,8 @@ pub(super) struct Launch {
     /// If the launch succeeds, the GPU must give this signal after its last access to the buffers,
     /// even if the call fails. A captured call has none.
     pub end: Option<EndSignal>,
+    /// Whether the launch thread makes the launch, while the caller does as it pleases.
+    pub is_awaited: bool,
 }
 
 pub(super) enum Outcome {
@@ -66,8 +70,9 @@ pub(super) unsafe fn launch_to_point(
     device: &mut Device,
     stream: &CudaStream,
     (call, fingerprint): (&GpuCall, u64),
+    is_awaited: bool,
 ) -> Fallible<TimelinePoint> {
-    let launch = Launch { fingerprint, end: Some(device.timeline.next_signal()) };
+    let launch = Launch { fingerprint, end: Some(device.timeline.next_signal()), is_awaited };
     // SAFETY: the caller vouches for the buffers.
     let launched = unsafe { backend.launch(device, stream, call, launch) };
     if launched.is_err() {

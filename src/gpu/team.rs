@@ -11,15 +11,16 @@ use cudarc::driver::sys::CUcontext;
 use super::call::{GpuCall, Locations};
 use super::connect::{connect, spans_machines};
 use super::cuda::DeviceLocation;
+use super::kernels;
 use super::native::{GpuRoute, Routes};
 use super::thread::LaunchThread;
 use super::timeline::Enqueued;
-use super::topology::GpuTopology;
+use super::topology::{GpuTopology, MAX_RANKS};
 use crate::coll::Operation;
 use crate::config::{Config, GpuChoice};
-use crate::error::{Fallible, Fault};
+use crate::error::{Error, Fallible, Fault, Result};
 use crate::group::Group;
-use crate::select::{self, GpuQuery, Implementation, Query, Topology, agreed_bytes};
+use crate::select::{self, GpuQuery, Gpus, Implementation, Query, Topology, agreed_bytes};
 
 /// How long a failed call's error is held back for the GPU to stop using the call's buffers.
 const RECLAIM_TIMEOUT: Duration = Duration::from_secs(1);
@@ -40,6 +41,8 @@ pub(crate) struct TeamGpu {
     pub(super) thread: OnceCell<Rc<LaunchThread>>,
     /// Known once the first collective has connected.
     pub(super) topology: OnceCell<GpuTopology>,
+    /// Whether the library's own kernels work, once a collective has wanted them.
+    kernels: OnceCell<Result<()>>,
     pub(super) routes: Routes,
     /// The path that the latest collective took.
     pub(super) path: Cell<Option<GpuChoice>>,
@@ -58,6 +61,7 @@ impl TeamGpu {
             context: OnceCell::new(),
             thread: OnceCell::new(),
             topology: OnceCell::new(),
+            kernels: OnceCell::new(),
             routes: Routes::default(),
             path: Cell::new(None),
             calls: RefCell::default(),
@@ -124,6 +128,39 @@ impl TeamGpu {
         Ok(self.topology.get_or_init(|| topology))
     }
 
+    pub(super) fn has_kernels(&self) -> bool {
+        self.kernels.get().is_some_and(Result::is_ok)
+    }
+
+    /// Connects the library's own kernels, if `call` is the first to want them. The selector counts
+    /// on them until that has failed. The error is for a call that has no other way.
+    pub(super) async fn connect_kernels(
+        &self,
+        host: &Operation<'_>,
+        topology: &GpuTopology,
+        call: &GpuCall,
+    ) -> Fallible {
+        let wants_kernels = || self.select(topology, call, (true, true)) == Implementation::Kernels;
+        if self.has_kernels() || !wants_kernels() {
+            return Ok(());
+        }
+        if self.kernels.get().is_none() {
+            let thread = self.thread.get().expect("the team has connected");
+            let connected = match topology.suits_kernels {
+                true => Box::pin(kernels::connect(host, thread, topology)).await?,
+                false => Err(Error::unavailable(
+                    "a collective with counts on the GPU",
+                    format!("it takes at most {MAX_RANKS} ranks, which share one host's memory"),
+                )),
+            };
+            self.kernels.get_or_init(|| connected);
+        }
+        match self.kernels.get() {
+            Some(Err(error)) if wants_kernels() => Err(error.clone().into()),
+            _ => Ok(()),
+        }
+    }
+
     /// Asks the selector. `is_enqueued` and `is_long` say whether that holds on any rank.
     pub(super) fn select(
         &self,
@@ -141,10 +178,13 @@ impl TeamGpu {
                 is_long,
                 is_permute: call.permute.is_some(),
                 is_local,
+                has_device_counts: call.device_counts.is_some(),
             }),
             ..Query::new(call.call.collective, agreed_bytes(&call.call, size))
         };
-        let topology = Topology { size, gpus: topology.summary(config), ..Topology::default() };
+        let has_kernels = self.kernels.get().map_or(topology.suits_kernels, Result::is_ok);
+        let gpus = Gpus { has_kernels, ..topology.summary(config) };
+        let topology = Topology { size, gpus, ..Topology::default() };
         select::select(&config.algorithms, &query, &topology)
     }
 

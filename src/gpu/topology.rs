@@ -11,6 +11,9 @@ use crate::group::Group;
 use crate::pattern::Hosts;
 use crate::select::Gpus;
 
+/// The most ranks that the library's own kernels join. One warp has a thread for each.
+pub(super) const MAX_RANKS: usize = 32;
+
 /// What each rank tells the others in the team's first call on a GPU. Places are given as digests.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -22,7 +25,10 @@ pub(super) struct DeviceInfo {
     pub nccl_host: u64,
     pub host: u64,
     pub process: u64,
-    pub has_nccl: u64,
+    pub context: u64,
+    pub has_nccl: u32,
+    /// Whether the rank reaches all others through shared memory.
+    pub shares_memory: u32,
 }
 
 pub(super) struct GpuTopology {
@@ -32,6 +38,10 @@ pub(super) struct GpuTopology {
     pub pods: Hosts,
     /// Two ranks of one pod that NCCL would refuse, because they share a GPU.
     pub nccl_conflict: Option<[usize; 2]>,
+    /// Whether the library's own kernels can join the ranks, if their GPUs turn out to allow it.
+    pub suits_kernels: bool,
+    pub is_one_context: bool,
+    pub shares_a_gpu: bool,
     pub shares_a_process: bool,
     pub shares_a_gpu_in_a_process: bool,
     /// The ranks, in an order of their processes and GPUs that is the same in every team.
@@ -61,6 +71,11 @@ impl GpuTopology {
             has_nccl,
             nccl_conflict: conflict(&pods),
             pods,
+            suits_kernels: all.len() <= MAX_RANKS && all.iter().all(|it| it.shares_memory != 0),
+            is_one_context: all
+                .iter()
+                .all(|it| (it.process, it.context) == (all[0].process, all[0].context)),
+            shares_a_gpu: find_equal(all.iter().map(|it| it.gpu)).is_some(),
             shares_a_process: find_equal(all.iter().map(|it| it.process)).is_some(),
             shares_a_gpu_in_a_process: find_equal(all.iter().map(|it| (it.process, it.gpu)))
                 .is_some(),
@@ -75,6 +90,7 @@ impl GpuTopology {
             requires_nccl: config.gpu == GpuChoice::Nccl,
             pods: (self.pods.count() > 1).then(|| (&self.pods).into()),
             pod_allreduce: config.pod_allreduce,
+            has_kernels: self.suits_kernels,
         }
     }
 }

@@ -35,10 +35,18 @@ pub(super) fn select(
     use Implementation::*;
     let (Query { collective, bytes, .. }, Topology { size, gpus, .. }) = (*query, *topology);
     let named = named.filter(|it| matches!(it, Messages(_)) && !gpus.requires_nccl);
-    if named.is_none() && gpus.pods.is_none() && !gpus.lacks_nccl {
-        return Nccl;
+    if device.has_device_counts {
+        return Kernels;
     }
-    // Only NCCL's work can be put on a stream before the other ranks have arrived. Short buffers
+    if named.is_none() && gpus.pods.is_none() {
+        let is_scan = matches!(collective, Collective::Scan | Collective::ExclusiveScan);
+        if !gpus.lacks_nccl {
+            return Nccl;
+        } else if gpus.has_kernels && !device.is_permute && !is_scan {
+            return Kernels;
+        }
+    }
+    // No other backend's work can be put on a stream before the other ranks have arrived. Short buffers
     // are quicker through the host than with kernels, unless the user has asked for something else.
     let prefers_host =
         !device.is_long && !device.is_permute && named.is_none() && !gpus.requires_nccl;
@@ -93,12 +101,18 @@ mod tests {
         requires_nccl: false,
         pods: None,
         pod_allreduce: PodAllreduce::Auto,
+        has_kernels: false,
     };
     const NATIVE: Gpus = Gpus { lacks_nccl: true, ..NCCL };
     const EVEN: Division = Division { parts: 2, smallest: 2, is_even: true };
     const PODS: Gpus = Gpus { pods: Some(EVEN), ..NCCL };
-    const SHORT: GpuQuery =
-        GpuQuery { is_enqueued: false, is_long: false, is_permute: false, is_local: false };
+    const SHORT: GpuQuery = GpuQuery {
+        is_enqueued: false,
+        is_long: false,
+        is_permute: false,
+        is_local: false,
+        has_device_counts: false,
+    };
     const LONG: GpuQuery = GpuQuery { is_long: true, ..SHORT };
     const ENQUEUED: GpuQuery = GpuQuery { is_enqueued: true, ..LONG };
 
@@ -139,6 +153,25 @@ mod tests {
         ] {
             let chosen = choose(rules, query(Allgather, 1024, device), gpus);
             assert_eq!(chosen, expected, "{rules} {device:?} {gpus:?}");
+        }
+    }
+
+    #[test]
+    fn the_kernels_take_what_nccl_pods_and_rules_leave_and_all_counts_on_the_device() {
+        let with_kernels = |gpus| Gpus { has_kernels: true, ..gpus };
+        let counted = GpuQuery { has_device_counts: true, ..SHORT };
+        for (rules, collective, device, gpus, expected) in [
+            ("", Allreduce, SHORT, NATIVE, "kernels"),
+            ("", Gatherv, ENQUEUED, NATIVE, "kernels"),
+            ("", Allreduce, ENQUEUED, NCCL, "nccl"),
+            ("", Allreduce, LONG, PODS, "pods(replicate)"),
+            ("", Scan, ENQUEUED, NATIVE, "host_staging"),
+            ("", Alltoall, GpuQuery { is_permute: true, ..LONG }, NATIVE, "pairwise"),
+            ("allgather=ring", Allgather, LONG, NATIVE, "ring"),
+            ("alltoallv=pairwise", Alltoallv, counted, NCCL, "kernels"),
+        ] {
+            let chosen = choose(rules, query(collective, 1024, device), with_kernels(gpus));
+            assert_eq!(chosen, expected, "{rules} {collective} {device:?} {gpus:?}");
         }
     }
 

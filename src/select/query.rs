@@ -33,6 +33,8 @@ pub(crate) struct GpuQuery {
     pub is_permute: bool,
     /// Whether it is one in which no rank sends anything.
     pub is_local: bool,
+    /// Whether it is an alltoall whose counts lie on the device.
+    pub has_device_counts: bool,
 }
 
 impl GpuQuery {
@@ -76,6 +78,8 @@ pub(crate) struct Gpus {
     /// Present if the team has several pods.
     pub pods: Option<Division>,
     pub pod_allreduce: PodAllreduce,
+    /// Whether the library's own kernels can join the ranks.
+    pub has_kernels: bool,
 }
 
 impl Topology {

@@ -15,17 +15,10 @@ use unisono::{
 
 use crate::check::{Kind, check_all, sweep};
 use crate::{BY_KERNEL, NATIVE, NATIVE_BETWEEN_HOSTS, NCCL, assert_forced_path, assert_ran};
-use crate::{download, gpu, jobs, jobs_with, upload};
+use crate::{download, gpu, jobs, jobs_with, noise, upload};
 
 const OPERATORS: [Reduce; 13] =
     [Sum, Prod, Min, Max, Avg, BitAnd, BitOr, BitXor, And, Or, Xor, MinLoc, MaxLoc];
-
-/// Bits that differ with `seed` and look random.
-fn noise<T: Element>(seed: usize, len: usize) -> Vec<T> {
-    let mut bytes = vec![0; len * size_of::<T>()];
-    blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut bytes);
-    bytemuck::pod_collect_to_vec(&bytes)
-}
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -79,7 +72,7 @@ fn every_form_in_several_pieces_within_and_between_hosts() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn short_buffers_of_odd_lengths_need_no_kernel() {
+fn without_nvrtc_short_buffers_are_staged_on_the_host() {
     jobs_with([2], [format!("{NATIVE} UNISONO_NVRTC_LIBRARY=/nowhere")]).run(async |mut comm| {
         let (stream, rank) = (gpu(), comm.rank());
         for len in [1, 2, 3, 1001, 32 << 10, 256 << 10] {
@@ -94,7 +87,8 @@ fn short_buffers_of_odd_lengths_need_no_kernel() {
 #[test]
 #[ignore = "needs a GPU"]
 fn vectors_longer_than_what_is_staged_at_once() {
-    jobs_with([2], [NATIVE]).run(async |mut comm| {
+    let by_messages = format!("{NATIVE} UNISONO_ALGORITHMS=allgather=pairwise;allreduce=knomial");
+    jobs_with([2], [NATIVE, &by_messages]).run(async |mut comm| {
         let (stream, rank) = (gpu(), comm.rank());
         let long = |rank| repeated(&noise::<u64>(rank, 509), 17 << 20);
         let (send, recv) = (upload(&stream, &long(rank)), stream.alloc_zeros(34 << 20).unwrap());
@@ -122,7 +116,6 @@ fn the_hosts_cases_with_each_algorithm() {
     );
 }
 
-/// By default the native path takes such short buffers to the host.
 #[test]
 #[ignore = "needs a GPU"]
 fn the_hosts_short_and_sparse_cases_stay_on_the_device_under_rules() {
@@ -171,7 +164,7 @@ async fn compare_allreduce<T: Element>(
 }
 
 /// Noise, and then each combination over three ranks of zeros, extremes, infinities and NaNs.
-fn edge_cases<T: Element>(rank: usize) -> Vec<T> {
+pub fn edge_cases<T: Element>(rank: usize) -> Vec<T> {
     const TOPS: [[u8; 2]; 8] = [
         [0, 0],
         [0, 0x80],

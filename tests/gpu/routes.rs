@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use common::{block_on, on_tokio};
-use unisono::Reduce::{Avg, Sum};
-use unisono::cuda::cudarc::driver::CudaSlice;
+use unisono::Reduce::Sum;
 use unisono::{Comm, Error, GpuRoute};
 
 use crate::check::{Kind, sweep};
@@ -77,49 +76,25 @@ fn a_deadline_ends_a_call_whose_memory_ucx_has() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn ranks_of_one_host_that_cannot_map_each_others_memory_use_pinned_memory() {
-    let driver = Driver::with("int cuIpcOpenMemHandle_v2(void) { return 217; }");
-    jobs_with([2], [format!("{NATIVE} {}", driver.setting())]).run(async |mut comm| {
+fn ranks_of_one_host_that_cannot_reach_each_others_memory_use_pinned_memory() {
+    let refusing = Driver::with("int cuMemImportFromShareableHandle(void) { return 217; }");
+    // Each mapping succeeds, but is of other memory.
+    let misleading = Driver::with(
+        r#"#define _GNU_SOURCE
+        #include <dlfcn.h>
+        int cuMemCreate(long *, long, int *, long), cuMemRelease(long);
+        int cuMemMap(long at, long len, long offset, long handle, long flags) {
+            int (*map)(long, long, long, long, long) = dlsym(RTLD_NEXT, "cuMemMap");
+            int pinned_on_gpu_0[8] = {1, 0, 1, 0};
+            return cuMemCreate(&handle, len, pinned_on_gpu_0, 0)
+                ?: map(at, len, offset, handle, flags) ?: cuMemRelease(handle);
+        }"#,
+    );
+    let causes = [refusing.setting(), misleading.setting(), "NCCL_P2P_DISABLE=1".into()];
+    jobs_with([2], causes.map(|cause| format!("{NATIVE} {cause}"))).run(async |mut comm| {
         sweep(&mut comm, &gpu(), Kind::Mappable, 50_001, Sum).await;
         assert_route(&comm, GpuRoute::Pinned);
         comm.close().await.unwrap();
-    });
-}
-
-/// Checks a mean, which is folded straight out of all peers' buffers. A rank's values are its rank
-/// plus `base`.
-async fn check_mean(comm: &mut Comm, mut slice: CudaSlice<f32>, base: usize) -> CudaSlice<f32> {
-    let (rank, size) = (comm.rank(), comm.size());
-    gpu().memcpy_htod(&vec![(base + 2 * rank) as f32; slice.len()], &mut slice).unwrap();
-    let slice = comm.allreduce(slice, Avg).await.unwrap();
-    assert!(download(&slice).iter().all(|&it| it == (base + size - 1) as f32));
-    slice
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn more_buffers_are_read_than_stay_mapped() {
-    jobs_with([4], [NATIVE]).run(async |mut comm| {
-        let mut kept = Vec::new();
-        for round in 0..100 {
-            let slice = comm.alloc_device(&gpu(), 300_000).unwrap();
-            kept.push(check_mean(&mut comm, slice, round).await);
-        }
-        assert_route(&comm, GpuRoute::Direct);
-    });
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn a_team_reads_a_buffer_in_the_place_of_one_that_another_has_mapped() {
-    jobs_with([2], [NATIVE]).run(async |mut comm| {
-        let mut teams = [comm.duplicate().await.unwrap(), comm];
-        for round in 0..8 {
-            let team = &mut teams[round % 2];
-            let slice = team.alloc_device(&gpu(), 1 << 20).unwrap();
-            drop(check_mean(team, slice, round).await);
-            gpu().synchronize().unwrap();
-        }
     });
 }
 
@@ -133,6 +108,7 @@ fn ranks_of_one_process_in_different_contexts_copy_between_them() {
             for (mut comm, stream) in Comm::local(2).unwrap().into_iter().zip(&streams) {
                 scope.spawn(move || {
                     block_on(sweep(&mut comm, stream, Kind::Mappable, 50_001, Sum));
+                    block_on(sweep(&mut comm, stream, Kind::Borrowed, 99, Sum));
                     assert_route(&comm, GpuRoute::Direct);
                     comm.close().wait().unwrap();
                 });

@@ -20,7 +20,9 @@ impl Backend<GpuContext<'_>> for Native {
         // The fold kernel has no weights, so a mean must be taken over all ranks at once.
         let call = Call { folds_once: call.folds_once || gpu_call.is_mean(), ..call.clone() };
         let steps = async |device: &DeviceContext<'_, '_>| match &gpu_call.permute {
-            Some(permute) => native::permute((host, *link), device, permute).await,
+            Some(permute) => {
+                native::permute((host, *link, context.topology), device, permute).await
+            }
             None => algo::run(device, &call, algorithm).await,
         };
         run_on_device((*link, gpu_call, host.fingerprint), false, steps).await

@@ -1,6 +1,6 @@
 //! Keeping destructors that call CUDA off the progress thread.
 
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 
 use crate::engine::progress_thread;
 
@@ -20,6 +20,12 @@ impl<T: Send + 'static> Deref for DeferredDrop<T> {
 
     fn deref(&self) -> &T {
         self.0.as_ref().expect("only the destructor takes it")
+    }
+}
+
+impl<T: Send + 'static> DerefMut for DeferredDrop<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.0.as_mut().expect("only the destructor takes it")
     }
 }
 

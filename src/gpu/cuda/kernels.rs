@@ -14,7 +14,8 @@ use cudarc::driver::sys::{self, CUdeviceptr};
 use cudarc::driver::{CudaContext, CudaStream, result};
 use rustc_hash::FxHashMap;
 
-use super::driver::failure;
+use super::driver::{failure, make_current};
+use super::exclusive::Exclusive;
 use super::tiles::{Tiles, widened};
 use super::{cache, nvrtc};
 use crate::element::Kind;
@@ -24,7 +25,7 @@ use crate::reduce::Reduce;
 
 /// The threads in a block of the fold and of the codec.
 const THREADS: usize = 256;
-/// The bytes that one thread folds, which is the size of `Pack` in kernels/reduce.cu.
+/// The bytes that one thread folds, which is one pack in kernels/reduce.cu.
 const FOLD_BYTES_PER_THREAD: usize = 16;
 const CODEC_MAX_BLOCKS: usize = 1 << 16;
 /// The most elements that one launch permutes, so that the grid fits and indices have 32 bits.
@@ -37,6 +38,31 @@ pub(crate) struct Fold {
     pub reduce: Reduce,
     pub inputs: usize,
 }
+
+/// The kernels of kernels/collective.cu for a team of `ranks`. Without an operator they only move.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct CollectiveVariant {
+    pub ranks: usize,
+    pub operator: Option<(Kind, Reduce)>,
+}
+
+impl CollectiveVariant {
+    /// Where a workspace's slots begin, behind its headers and packets.
+    pub fn slots_at(ranks: usize) -> usize {
+        (ranks + 1) * (272 << 10)
+    }
+}
+
+/// The functions of one [`CollectiveVariant`]. They are valid as long as their [`Kernels`].
+#[derive(Clone, Copy)]
+pub(crate) struct CollectiveKernels {
+    pub packets: sys::CUfunction,
+    pub staged: sys::CUfunction,
+    pub direct: sys::CUfunction,
+}
+
+// SAFETY: any thread may use the driver's handles.
+unsafe impl Send for CollectiveKernels {}
 
 /// One direction of the fixed-rate codec.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -61,36 +87,60 @@ pub(crate) enum ArrayKernel {
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Variant {
+    Collective(CollectiveVariant),
     Fold(Fold),
     Permute(Tiles),
     Code(Coding),
 }
 
 impl Variant {
-    /// The file, the function, and the macros as words of the form `NAME=value`.
-    fn source(self) -> (&'static str, &'static CStr, String) {
+    /// The file, its functions, and the macros as words of the form `NAME=value`.
+    fn source(self) -> (&'static str, &'static [&'static CStr], String) {
         match self {
+            Variant::Collective(CollectiveVariant { ranks, operator }) => {
+                let slots_at = CollectiveVariant::slots_at(ranks);
+                let fold = operator
+                    .map(|(kind, by)| format!("INPUTS={ranks} ELEMENT={kind:?} OPERATOR={by:?}"));
+                let macros =
+                    format!("RANKS={ranks} SLOTS_AT={slots_at} {}", fold.unwrap_or_default());
+                ("collective.cu", &[c"packets", c"staged", c"direct"], macros)
+            }
             Variant::Fold(Fold { kind, reduce, inputs }) => {
                 let macros = format!("INPUTS={inputs} ELEMENT={kind:?} OPERATOR={reduce:?}");
-                ("reduce.cu", c"fold", macros)
+                ("reduce.cu", &[c"fold"], macros)
             }
-            Variant::Permute(tiles) => ("permute.cu", c"permute", tiles.macros()),
+            Variant::Permute(tiles) => ("permute.cu", &[c"permute"], tiles.macros()),
             Variant::Code(Coding { decodes, is_double }) => {
                 let macros = format!("SCALAR={}", if is_double { "double" } else { "float" });
-                ("codec.cu", if decodes { c"decode" } else { c"encode" }, macros)
+                ("codec.cu", if decodes { &[c"decode"] } else { &[c"encode"] }, macros)
             }
         }
     }
+
+    /// The file, and NVRTC's options for a GPU of this compute capability.
+    fn options(self, (major, minor): (i32, i32)) -> (&'static str, Vec<String>) {
+        let (file, _, macros) = self.source();
+        let fixed = [
+            &format!("--gpu-architecture=sm_{major}{minor}"),
+            "--std=c++17",
+            "--device-as-default-execution-space",
+            "--device-int128",
+            // The host rounds after each multiplication, and the results must have the same bits.
+            "--fmad=false",
+        ];
+        let macros = macros.split_whitespace().map(|it| format!("-D{it}"));
+        (file, macros.chain(fixed.map(String::from)).collect())
+    }
 }
 
-/// The kernels that one team has loaded. Its context must be current when it is used or dropped.
+/// The kernels that have been loaded into a context, which must be current when this is used.
 ///
 /// Loading a kernel can wait for all work on the GPU, including NCCL's kernels, which in turn wait
 /// for other ranks. So a caller loads what a collective needs before it enqueues any part of it.
 pub(crate) struct Kernels {
     context: Arc<CudaContext>,
     nvrtc_library: Option<PathBuf>,
-    loaded: FxHashMap<Variant, (sys::CUmodule, sys::CUfunction)>,
+    loaded: FxHashMap<Variant, (sys::CUmodule, Vec<sys::CUfunction>)>,
 }
 
 // SAFETY: any thread may use the driver's handles.
@@ -99,6 +149,11 @@ unsafe impl Send for Kernels {}
 impl Kernels {
     pub fn new(context: &Arc<CudaContext>, nvrtc_library: Option<PathBuf>) -> Kernels {
         Kernels { context: context.clone(), nvrtc_library, loaded: FxHashMap::default() }
+    }
+
+    pub fn load_collective(&mut self, variant: CollectiveVariant) -> Result<CollectiveKernels> {
+        let functions = self.load(Variant::Collective(variant))?;
+        Ok(CollectiveKernels { packets: functions[0], staged: functions[1], direct: functions[2] })
     }
 
     pub fn has_fold(&self, fold: Fold) -> bool {
@@ -169,7 +224,7 @@ impl Kernels {
         (blocks, threads): (usize, usize),
         parameters: &mut [*mut c_void],
     ) -> Result<()> {
-        let function = self.load(variant)?;
+        let function = self.load(variant)?[0];
         // CUDA refuses an empty grid.
         if blocks == 0 {
             return Ok(());
@@ -181,37 +236,32 @@ impl Kernels {
     }
 
     /// Blocks for as long as the compiler takes, unless the disk cache has the code.
-    fn load(&mut self, variant: Variant) -> Result<sys::CUfunction> {
+    fn load(&mut self, variant: Variant) -> Result<&[sys::CUfunction]> {
         let entry = match self.loaded.entry(variant) {
-            Entry::Occupied(loaded) => return Ok(loaded.get().1),
+            Entry::Occupied(loaded) => return Ok(&loaded.into_mut().1),
             Entry::Vacant(entry) => entry,
         };
-        let ((file, name, macros), failed) = (variant.source(), failure("loading a kernel"));
-        let (major, minor) = self.context.compute_capability().map_err(failed)?;
-        let macros = Vec::from_iter(macros.split_whitespace().map(|it| format!("-D{it}")));
-        let fixed = [
-            &format!("--gpu-architecture=sm_{major}{minor}"),
-            "--std=c++17",
-            "--device-as-default-execution-space",
-            "--device-int128",
-            // The host rounds after each multiplication, and the results must have the same bits.
-            "--fmad=false",
-        ];
-        let options = Vec::from_iter(macros.iter().map(String::as_str).chain(fixed));
+        let failed = failure("loading a kernel");
+        let (file, options) = variant.options(self.context.compute_capability().map_err(failed)?);
+        let options = Vec::from_iter(options.iter().map(String::as_str));
         let nvrtc = nvrtc::load(self.nvrtc_library.as_deref())?;
         let key = nvrtc.cache_key(file, &options);
         let code = cache::get_or_make(&key, || nvrtc.compile(file, &options))?;
+        let _exclusive = Exclusive::take();
         // SAFETY: the code is NVRTC's whole output, and the module is loaded when it is searched.
         unsafe {
             let module = result::module::load_data(code.as_ptr().cast()).map_err(failed)?;
-            let function = result::module::get_function(module, name.into()).map_err(failed)?;
-            Ok(entry.insert((module, function)).1)
+            let find = |&name: &&CStr| result::module::get_function(module, name.into());
+            let functions: Result<_, _> = variant.source().1.iter().map(find).collect();
+            Ok(&entry.insert((module, functions.map_err(failed)?)).1)
         }
     }
 }
 
 impl Drop for Kernels {
     fn drop(&mut self) {
+        // An error means that the context has stopped all of its work.
+        let _ = make_current(&self.context);
         for &(module, _) in self.loaded.values() {
             // SAFETY: this value loaded the module, and unloads it once.
             let _ = unsafe { result::module::unload(module) };

@@ -95,9 +95,8 @@ impl BufferPool {
     }
 }
 
-/// A zeroed slice that other processes can map. CUDA IPC cannot export slices from the
-/// stream-ordered pool, where cudarc allocates.
-pub(crate) fn exportable_zeros<T>(
+/// A zeroed slice that is not from the stream-ordered pool, where cudarc allocates.
+pub(crate) fn unpooled_zeros<T>(
     stream: &Arc<CudaStream>,
     len: usize,
 ) -> crate::Result<CudaSlice<T>> {

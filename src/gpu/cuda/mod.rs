@@ -17,9 +17,9 @@ mod completion;
 mod copy;
 mod deferred_drop;
 mod driver;
+mod exclusive;
 mod kernels;
 mod location;
-mod mappings;
 mod memory;
 mod nvrtc;
 mod peer_memory;
@@ -27,6 +27,7 @@ mod raw;
 mod registered;
 mod stream;
 mod tiles;
+mod virtual_memory;
 mod wheels;
 
 pub use cudarc;
@@ -37,9 +38,12 @@ pub(super) use self::copy::{copy, copy_between_contexts, upload};
 pub(super) use self::deferred_drop::DeferredDrop;
 pub use self::driver::{count, open};
 pub(super) use self::driver::{describe_driver, describe_gpus, failure, gpu_error, make_current};
-pub(super) use self::kernels::{ArrayKernel, Coding, Fold, Kernels};
+pub(super) use self::exclusive::{Exclusive, Spinning};
+pub(super) use self::kernels::{
+    ArrayKernel, Coding, CollectiveKernels, CollectiveVariant, Fold, Kernels,
+};
 pub(super) use self::location::DeviceLocation;
-pub(crate) use self::memory::exportable_zeros;
+pub(crate) use self::memory::unpooled_zeros;
 pub(super) use self::memory::{
     Allocation, BufferPool, MemoryKind, PoolBuffer, StreamCounter, padded_len,
 };
@@ -50,4 +54,7 @@ pub use self::registered::RegisteredSlice;
 #[cfg(feature = "candle-cuda")]
 pub(crate) use self::stream::is_per_thread;
 pub(super) use self::stream::{SideStream, is_idle, thread_of};
+pub(super) use self::virtual_memory::{
+    DeviceMapping, Shareable, SharedId, check_peer_access, new_mailbox,
+};
 pub(super) use self::wheels::wheel_folders;

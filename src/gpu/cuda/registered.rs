@@ -43,7 +43,7 @@ impl<T> RegisteredSlice<T> {
         len: usize,
     ) -> Result<Self, DriverError> {
         // SAFETY: the caller vouches for the room, and cudarc never gets to free the slice.
-        let (slice, zeroed) = unsafe { zeros_at(stream, alias.address, len) };
+        let (slice, zeroed) = unsafe { zeros_at(stream, alias.0.address, len) };
         let backing = Some((alias, allocation.into()));
         let registered = RegisteredSlice { slice: ManuallyDrop::new(slice), backing };
         zeroed.map(|()| registered)

@@ -12,7 +12,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use bytemuck::Zeroable;
 use cudarc::driver::sys::{self, CUdeviceptr};
 use cudarc::driver::{CudaContext, CudaEvent, result};
 use rustc_hash::FxHashMap;
@@ -20,7 +19,7 @@ use rustc_hash::FxHashMap;
 use super::call::Extents;
 use super::communicator::SharedCommunicator;
 use super::cuda::{BufferPool, ExportedAddress, Kernels, MemoryKind, PeerAddress, PeerMemory};
-use super::cuda::{PoolBuffer, SideStream, failure, gpu_error, is_idle};
+use super::cuda::{Exclusive, PoolBuffer, SideStream, failure, gpu_error, is_idle};
 use super::nccl::{Communicator, SCRATCH};
 use super::timeline::StreamTimeline;
 use super::ucx::DeviceWorker;
@@ -51,7 +50,7 @@ pub(super) struct Device {
     /// memory directly. Maps the address of the receive buffer to the peer's address.
     pub deferred_receives: FxHashMap<CUdeviceptr, CUdeviceptr>,
     ucx: Option<DeviceWorker>,
-    peer_memory: PeerMemory,
+    pub peer_memory: PeerMemory,
     pub timeline: StreamTimeline,
     pool: BufferPool,
     kernels: Kernels,
@@ -69,6 +68,8 @@ pub(super) struct Device {
     pub pod_stream: Arc<SideStream>,
     /// Runs NCCL's exchanges in a permute while another stream packs and unpacks.
     exchange_stream: Option<SideStream>,
+    /// Held while the other fields are dropped, so it must come last.
+    freeing: Option<Exclusive>,
 }
 
 impl Device {
@@ -79,6 +80,7 @@ impl Device {
         communicator: Arc<SharedCommunicator>,
         is_stopped: Arc<AtomicBool>,
     ) -> Result<Device> {
+        let _exclusive = Exclusive::take();
         let new_stream = || SideStream::new(context).map_err(failure("making a CUDA stream"));
         let (stream, pod_stream) = (new_stream()?.into(), new_stream()?.into());
         // In the default mode, a call from this thread could invalidate the user's graph capture.
@@ -106,6 +108,7 @@ impl Device {
             stream,
             pod_stream,
             exchange_stream: None,
+            freeing: None,
         })
     }
 
@@ -148,22 +151,19 @@ impl Device {
         Ok(is_idle(&self.stream).map(drop).map_err(gpu_error)?)
     }
 
-    /// Whether IPC mappings or NCCL registrations keep memory alive that its owner may free.
+    /// Whether NCCL registrations keep memory alive that its owner may free.
     pub fn holds_users_memory(&self) -> bool {
-        self.peer_memory.has_mappings()
-            || self.communicator.if_present(|it| it.has_registrations()) == Some(true)
+        self.communicator.if_present(|it| it.has_registrations()) == Some(true)
     }
 
-    /// Closes stale mappings and deregisters dropped buffers. Both can wait for the GPU, so this
+    /// Deregisters dropped buffers. That can wait for the GPU, so this
     /// does nothing while the GPU has work of this team, which a dead peer could block for ever.
     pub fn release_users_memory(&mut self) {
         let is_quiet = self.holds_users_memory()
             && self.fault.is_none()
-            && self.deferred_receives.is_empty()
             && self.timeline.is_idle()
             && [&self.stream, &self.pod_stream].iter().all(|it| is_idle(it) == Ok(true));
         if is_quiet {
-            self.peer_memory.unmap_stale();
             let deregistered = self.communicator.if_present(Communicator::deregister_dropped);
             self.fault = deregistered.and_then(Result::err).map(Into::into);
         }
@@ -190,21 +190,9 @@ impl Device {
         base + span.offset as u64
     }
 
-    pub fn export(&self, address: CUdeviceptr) -> Result<ExportedAddress> {
-        self.peer_memory.export(address).map_err(failure("sharing memory"))
-    }
-
-    /// Exports memory that a peer can try to map, to find out whether it can map this GPU's memory.
-    pub fn export_probe(&mut self) -> Result<ExportedAddress> {
-        // The pool keeps the buffer allocated, and nobody reads it.
-        let address = self.allocate(MemoryKind::Device, 1)?.address;
-        Ok(self.export(address).unwrap_or(ExportedAddress::zeroed()))
-    }
-
     /// The address at which the next work on the team's stream can read memory of the rank `peer`.
     pub fn import(&mut self, exported: &ExportedAddress, peer: usize) -> Fallible<PeerAddress> {
-        let refused = |it| Fault::system(format_args!("map rank {peer}'s memory"), gpu_error(it));
-        let imported = self.peer_memory.import(exported).map_err(refused)?;
+        let imported = self.peer_memory.import(exported);
         Ok(imported.ok_or(Fault::Lost { peer, reason: "it has given up".into() })?)
     }
 
@@ -231,5 +219,6 @@ impl Drop for Device {
         while !self.timeline.is_idle() && self.check_context().is_ok() {
             std::thread::sleep(Duration::from_millis(1));
         }
+        self.freeing = Some(Exclusive::take());
     }
 }

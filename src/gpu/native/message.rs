@@ -3,7 +3,7 @@
 //! The two ends coordinate through small messages on the host's transport. Each of those has a key
 //! of its own, which is derived from the message's key and a [`Phase`].
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use bytemuck::Pod;
@@ -25,7 +25,8 @@ use crate::transport::{Peer, expect_length};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
 #[non_exhaustive]
 pub enum GpuRoute {
-    /// That rank's GPU reads the data, within the process or through CUDA IPC.
+    /// That rank's GPU reads the data, where it lies if both are in one process, and else from a copy
+    /// on this GPU.
     Direct,
     /// UCX takes the data from this GPU to that one.
     Ucx,
@@ -38,8 +39,6 @@ pub enum GpuRoute {
 pub(crate) struct Routes {
     /// The route to each rank that has been sent a long message.
     pub by_rank: RefCell<FxHashMap<usize, GpuRoute>>,
-    /// Whether every rank can map the memory of every other, once a permute has tried that.
-    pub(super) can_all_map: OnceCell<bool>,
 }
 
 /// What the messages of one operation have in common.
@@ -56,7 +55,7 @@ pub(crate) struct Link<'a> {
 #[derive(serde::Serialize)]
 pub(crate) enum Phase {
     Header,
-    /// The two steps of trying a route.
+    /// The steps of trying a route.
     Probe(usize),
     Piece(usize),
     /// To the sender: the receiver has finished reading a piece.

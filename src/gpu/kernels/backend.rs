@@ -1,0 +1,132 @@
+//! [`TeamKernels`]: the kernels as a backend of one rank, and the errors that their reports become.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
+
+use cudarc::driver::{CudaStream, result};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+
+use super::board::Board;
+use super::launcher::Launcher;
+use super::layout::Failure;
+use crate::error::{Error, Fallible, Fault, Rank};
+use crate::gpu::call::GpuCall;
+use crate::gpu::communicator::{spawn, team_has_ended};
+use crate::gpu::cuda::{Exclusive, make_current};
+use crate::gpu::device::Device;
+use crate::gpu::stream_backend::{Launch, Outcome, StreamBackend};
+
+pub(super) struct TeamKernels {
+    pub board: Arc<Board>,
+    /// `None` once it has been closed.
+    pub launcher: Mutex<Option<Launcher>>,
+    /// The ranks as errors name them.
+    pub names: Vec<Rank>,
+    /// The settings of these names.
+    pub timeout: Duration,
+    pub deadline: Duration,
+}
+
+impl TeamKernels {
+    pub fn launcher(&self) -> Fallible<MappedMutexGuard<'_, Launcher>> {
+        MutexGuard::try_map(self.launcher.lock(), Option::as_mut)
+            .map_err(|_| team_has_ended().into())
+    }
+
+    fn late(&self, peer: usize, operation: &str, (waited, setting): (Duration, &str)) -> Error {
+        let (own, peer) = (self.names[self.board.rank], self.names[peer]);
+        Error::Timeout {
+            ranks: vec![peer.in_team],
+            job_ranks: [peer.in_job].into(),
+            cycle: None,
+            operation: format!("{operation} on rank {}", own.in_job),
+            waited,
+            setting: setting.into(),
+        }
+    }
+}
+
+impl StreamBackend for TeamKernels {
+    unsafe fn launch(
+        &self,
+        device: &mut Device,
+        stream: &CudaStream,
+        call: &GpuCall,
+        launch: Launch,
+    ) -> Fallible {
+        // SAFETY: the caller vouches for the buffers.
+        unsafe { self.launcher()?.launch(device, stream, call, launch) }
+    }
+
+    fn have_all_arrived(&self, stream: &CudaStream, call: &GpuCall) -> Fallible<bool> {
+        Ok(self.board.have_all_reached(self.launcher()?.arrive(stream, call)))
+    }
+
+    fn outcome(&self, number: u64) -> Outcome {
+        let (report, own) = (self.board.own(), self.names[self.board.rank]);
+        let failure = Failure::from_repr(report.failure.load(Acquire) as usize); // pairs with `fail`
+        // The number is zero if a replay has failed.
+        let failed_number = report.end_number.load(Relaxed);
+        let Some(failure) = failure.filter(|_| failed_number <= number) else {
+            return Outcome::Succeeded;
+        };
+        let peer = report.peer.load(Relaxed) as usize;
+        let [found, expected] = report.details.each_ref().map(|it| it.load(Relaxed) as usize);
+        let overrun = |counts, buffer| {
+            let reason = format_args!(
+                "{counts} add up to {found} rows in alltoallv_on_device, and {buffer} holds {expected}"
+            );
+            Error::aborted(own, reason)
+        };
+        let error = match failure {
+            Failure::Disagreed if failed_number == 0 && peer != self.board.rank => {
+                let calls = ["a collective in a replayed graph", "another collective"];
+                Error::mismatch([own, self.names[peer]], calls.map(Into::into))
+            }
+            Failure::Aborted | Failure::Disagreed => return Outcome::Disagreed,
+            Failure::WrongLength => {
+                return Outcome::Failed(Fault::Length { peer, sent: found, expected }.into());
+            }
+            Failure::Late => self.late(
+                peer,
+                "a collective in a replayed graph",
+                (self.deadline, "UNISONO_DEADLINE"),
+            ),
+            Failure::NotStarted => {
+                let operation =
+                    "a collective that all ranks have made, and whose kernel has started";
+                self.late(peer, operation, (self.timeout, "UNISONO_TIMEOUT"))
+            }
+            Failure::SendOverrun => overrun("its send counts", "send"),
+            Failure::RecvOverrun => overrun("the counts that it is sent", "recv"),
+        };
+        Outcome::Failed(error.into())
+    }
+
+    fn abort(&self) {
+        self.board.abort();
+    }
+
+    fn close(&self) {
+        // A graph may be launched even after the team has failed, and must then find the workspaces.
+        if let Some(launcher) = self.launcher.lock().take_if(|it| !it.has_captured) {
+            let _exclusive = Exclusive::take();
+            drop(launcher);
+        }
+    }
+}
+
+/// The team is being dropped, perhaps under the engine's lock, so another thread waits for the GPU.
+impl Drop for TeamKernels {
+    fn drop(&mut self) {
+        let Some(launcher) = self.launcher.get_mut().take() else { return };
+        let _ = spawn(move || {
+            let _exclusive = Exclusive::take();
+            // An error means that the context has stopped all of its work.
+            let _ = make_current(launcher.resources.context())
+                .and_then(|()| result::ctx::synchronize());
+            drop(launcher);
+        });
+    }
+}
