@@ -10,6 +10,7 @@
 mod members;
 mod scope;
 mod waiting;
+mod watching;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, VecDeque};
@@ -24,6 +25,7 @@ pub use self::members::MembershipChange;
 use self::scope::JobScope;
 pub(crate) use self::scope::{EPHEMERAL, JobNotice, TypeRefusal};
 use self::waiting::Waiting;
+use self::watching::{Departure, Watch};
 use super::{ANY_SOURCE, Messages, Notice, P2pCall, Scope};
 use crate::engine::{AnyOutput, RequestId, RequestOwner, until};
 use crate::error::{Error, Result};
@@ -48,7 +50,7 @@ pub(crate) struct JobMessages {
     /// The requests that wait for a change of membership, with the number of the first change that
     /// each wants, and whether it has silent ranks looked for.
     watchers: RefCell<FxHashMap<RequestId, (u64, bool)>>,
-    is_probing: Cell<bool>,
+    watch: RefCell<Watch>,
     waiting: RefCell<Waiting>,
     /// The types that other ranks' channels have refused, by rank.
     refusals: RefCell<Vec<(usize, TypeRefusal)>>,
@@ -60,9 +62,9 @@ impl JobMessages {
         let (members, open_tags, timeline) = Default::default();
         let counters = Counters::new(0);
         let scope = Rc::new(JobScope { local, members, open_tags, counters, timeline });
-        let (watchers, is_probing, waiting, refusals, is_closed) = Default::default();
+        let (watchers, watch, waiting, refusals, is_closed) = Default::default();
         let messages = Messages::new(scope.clone());
-        Rc::new(JobMessages { scope, messages, watchers, is_probing, waiting, refusals, is_closed })
+        Rc::new(JobMessages { scope, messages, watchers, watch, waiting, refusals, is_closed })
     }
 
     pub fn size(&self) -> usize {
@@ -105,6 +107,7 @@ impl JobMessages {
             if !is_first {
                 self.refusals.borrow_mut().retain(|refusal| refusal.0 != rank);
                 self.disconnect(rank);
+                self.watch.borrow_mut().forget(rank);
                 self.waiting.borrow_mut().forget(peer.info.identity);
                 self.announce(MembershipChange::Joined { rank });
             } else if is_lost {
@@ -200,8 +203,7 @@ impl JobMessages {
             JobNotice::Matcher(notice) => self.messages.hear(rank, notice),
             JobNotice::Leaving => self.depart(MembershipChange::Left { rank }),
             JobNotice::WrongType(refusal) => self.note_refusal(rank, refusal),
-            JobNotice::WhoWaits => self.look_for(rank),
-            JobNotice::Waiting(seen) => self.note_waiting(seen),
+            JobNotice::Bulletin(bulletin) => self.hear_bulletin(bulletin),
         }
     }
 
@@ -217,6 +219,14 @@ impl JobMessages {
             return;
         };
         self.scope.members.borrow_mut().all[rank].departure = Some(departure.clone());
+        let report = match &departure {
+            MembershipChange::Lost { reason, .. } if peer.is_cut_off() => {
+                Departure::Silent(reason.clone())
+            }
+            MembershipChange::Lost { .. } => Departure::Ended,
+            _ => Departure::Left,
+        };
+        self.watch.borrow_mut().report(rank, peer.info.identity, report);
         self.announce(departure);
         // A rank that leaves says first whether it has sent anything. One that is lost cannot.
         let may_have_sent = !self.scope.has_left(rank) && peer.has_endpoint();
@@ -267,30 +277,20 @@ impl JobMessages {
     }
 
     /// Completes `request` with the [`Changes`] from number `first` on, once there are any. While it
-    /// waits and `probes` is set, all ranks are connected and checked for silence.
+    /// waits and `probes` is set, all ranks are [watched](watching).
     pub fn watch(self: &Rc<Self>, request: RequestId, first: u64, probes: bool) {
         let executor = &self.scope.local.executor;
         executor.requests.set_owner(request, Rc::downgrade(self) as _);
         self.watchers.borrow_mut().insert(request, (first, probes));
         self.serve_watchers();
-        if probes && !self.is_probing.replace(true) {
-            // The watchdog ticks only while a task is active.
-            let this = self.clone();
-            self.spawn_unhurried(async move {
-                until(|| !this.watchers.borrow().values().any(|&(_, probes)| probes)).await;
-                this.is_probing.set(false);
-            });
+        if probes {
+            self.call_round();
         }
     }
 
-    /// Runs a task that can wait for the watchdog's next tick, so the progress thread need not spin.
-    fn spawn_unhurried(&self, task: impl Future<Output = ()> + 'static) {
-        let (local, executor) = (self.scope.local.clone(), &self.scope.local.executor);
-        executor.unhurried.update(|count| count + 1);
-        executor.resume(executor.spawn(async move {
-            task.await;
-            local.executor.unhurried.update(|count| count - 1);
-        }));
+    /// Whether a stream waits, and has silent ranks looked for.
+    fn is_awaited(&self) -> bool {
+        self.watchers.borrow().values().any(|&(_, probes)| probes)
     }
 
     /// Adds a change to the log, and gives it to the requests that wait.
@@ -314,18 +314,15 @@ impl JobMessages {
         });
     }
 
-    /// To be called at each tick of the watchdog. Returns the peers that must show signs of life.
-    pub fn tick(self: &Rc<Self>) -> Vec<Rc<Peer>> {
+    /// To be called at each tick of the watchdog. Returns the peers that must show signs of life, each
+    /// with the reason for which another rank has given it up, if one has.
+    pub fn tick(self: &Rc<Self>) -> Vec<(Rc<Peer>, Option<String>)> {
         self.messages.tick();
-        if self.is_probing.get() {
-            self.ask_monitor();
-        }
-        let ranks = match self.is_probing.get() {
-            true => Vec::from_iter(0..self.size()),
-            false => self.messages.matcher.borrow().awaited_ranks(),
-        };
+        let mut peers = self.keep_watch();
+        let ranks = self.messages.matcher.borrow().awaited_ranks();
         let present = ranks.into_iter().filter(|&rank| !self.scope.is_gone(rank));
-        present.filter_map(|rank| self.scope.peer(rank)).collect()
+        peers.extend(present.filter_map(|rank| Some((self.scope.peer(rank)?, None))));
+        peers
     }
 
     /// Fails the calls that wait for a peer's call, lets the data that is under way go, and tells the
