@@ -6,7 +6,7 @@ use common::assert_says;
 use unisono::Reduce::{BitXor, Sum};
 use unisono::cuda::RawSlice;
 use unisono::cuda::cudarc::driver::{CudaSlice, DevicePtr, sys};
-use unisono::{Comm, Error, GpuChoice};
+use unisono::{Comm, Error};
 
 use crate::kernels::Kernel;
 use crate::{assert_forced_path, download, gpu, jobs, upload};
@@ -94,7 +94,7 @@ fn a_count_mismatch_releases_the_stream_and_writes_only_within_the_view() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn raw_slices_are_enqueued_and_nccl_is_captured_into_a_graph() {
+fn raw_slices_are_enqueued_and_captured_into_a_graph() {
     jobs([2], "").run(async |mut comm| {
         let stream = gpu().context().new_stream().unwrap();
         // SAFETY: only this stream is used from here on.
@@ -117,9 +117,6 @@ fn raw_slices_are_enqueued_and_nccl_is_captured_into_a_graph() {
         let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
         let graph = stream.end_capture(flags).unwrap().unwrap();
         assert_eq!(download(&slice), [2; 1000]);
-        if comm.gpu_path() == Some(GpuChoice::Native) {
-            return assert_says(captured.unwrap_err(), &["only NCCL"]);
-        }
         captured.unwrap();
         (0..3).try_for_each(|_| graph.launch()).unwrap();
         assert_eq!(download(&slice), [16; 1000]);
