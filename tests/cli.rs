@@ -61,7 +61,7 @@ fn doctor_describes_the_host() {
     assert!(run.row("Launcher", "detected").starts_with("none"));
     assert_eq!(run.row("Settings", "UNISONO_TIMEOUT"), "30s (default)");
     assert_eq!(run.row("on one host", "every collective"), "shared_memory");
-    assert!(run.row("over the network", "allreduce").starts_with("knomial(radix=2); from 32K "));
+    assert!(run.row("over the network", "allreduce").starts_with("knomial"));
     assert!(run.stdout.ends_with("No problems found\n"));
 }
 
@@ -83,7 +83,21 @@ fn doctor_shows_where_a_call_runs_in_levels() {
     assert_eq!(run.row("on one host", "allreduce"), on_one_host);
     assert!(run.row("one rank a host", "allreduce").starts_with("knomial"));
     let run = unisono(&[], "doctor").exits(0);
-    assert_eq!(run.row("on two hosts", "allreduce"), "hierarchy_leader; from 4K hierarchy");
+    let on_two_hosts = run.row("on two hosts", "allreduce");
+    assert!(on_two_hosts.starts_with("hierarchy_leader; ") && on_two_hosts.ends_with(" hierarchy"));
+}
+
+#[test]
+fn doctor_shows_the_link_and_the_choices_that_follow_from_it() {
+    let run = unisono(&[("UNISONO_NETWORK", "lo")], "doctor -n 8").exits(0);
+    assert_eq!(run.row("Link", "interface"), "loopback");
+    assert!(run.row("Link", "model").starts_with("link(latency=2us,overhead=5us,"));
+    assert!(run.row("over the network", "allreduce").starts_with("knomial(radix=2); "));
+    let rules = ("UNISONO_ALGORITHMS", "link(latency=20ms, bandwidth=1Gbit/s)");
+    let run = unisono(&[("UNISONO_NETWORK", "lo"), rules], "doctor -n 8").exits(0);
+    let model = "link(latency=20ms,overhead=5us,bandwidth=1Gbit/s), as the rules set it";
+    assert_eq!(run.row("Link", "model"), model);
+    assert!(run.row("over the network", "allreduce").starts_with("knomial(radix=8); "));
 }
 
 #[test]
@@ -272,6 +286,15 @@ fn tune_writes_rules_that_jobs_use_and_keeps_the_rest_of_its_file() {
     tune(&[("UNISONO_TRANSPORT", "ucx")], "256").exits(0);
     let text = std::fs::read_to_string(&path).unwrap();
     assert!(text.contains(mine) && !text.contains(stale), "{text}");
+    let link = text
+        .lines()
+        .find_map(|it| it.strip_suffix(" # tuned").filter(|it| it.starts_with("link(")));
+    let figures = link.unwrap().trim_end_matches(')').split_once(',').unwrap();
+    let run = unisono(&[("UNISONO_TUNING", &*path)], "doctor").exits(0);
+    assert!(
+        run.row("Link", "model").starts_with(figures.0)
+            && run.row("Link", "model").contains(figures.1)
+    );
 
     let tuning = [("UNISONO_TUNING", &*path)];
     assert_eq!(unisono(&tuning, "doctor -n 4").exits(0).row("on one host", "broadcast"), "linear");

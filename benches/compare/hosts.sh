@@ -5,8 +5,31 @@
 #   hosts.sh HOST COMMAND...         runs a command on one of them, as ssh would
 #   hosts.sh each COUNT COMMAND...   runs it on all at once, with each one's number for {}
 #   hosts.sh pin COMMAND...          gives a rank its share of the CPUs
+#
+# For `with`, LINK_RATE=1gbit shapes each host's link in both directions, and LINK_DELAY_US=2000 delays each packet.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
+
+# The burst holds two of TCP's longest packets, and the queue is about as long as that of a switch.
+shape() {
+    [[ -z ${LINK_RATE-} ]] || tc "${@:2}" qdisc add dev "$1" root tbf rate "$LINK_RATE" burst 128kb latency 20ms
+}
+
+# Makes the bridge a router, which sends all that comes from a host through the relay in delay.c.
+delay() {
+    cc -O2 "$(dirname "$0")/delay.c" -o /run/delay
+    sysctl -qw net.ipv4.ip_forward=1 net.ipv4.conf.{all,default,switch}.{rp_filter,send_redirects}=0
+    ip tuntap add relay mode tun vnet_hdr
+    ip link set relay mtu 9000 txqueuelen 10000 up
+    ip route add default dev relay table 77
+    ip rule add iif switch table 77
+    /run/delay relay "$LINK_DELAY_US" &
+    for host in $(ip netns list | cut -d ' ' -f 1); do
+        ip -n "$host" route add 10.77.0.254 dev eth0
+        ip -n "$host" route replace 10.77.0.0/24 via 10.77.0.254
+    done
+}
+
 verb=$1
 shift
 case $verb in
@@ -25,9 +48,12 @@ build)
         ip -n "$host" address add "$host/24" dev eth0
         ip -n "$host" link set eth0 up
         ip -n "$host" link set lo up
+        shape "port$number"
+        shape eth0 -n "$host"
         mkdir "/run/$host"
         cat /proc/sys/kernel/random/uuid >"/run/$host/boot_id"
     done
+    [[ -z ${LINK_DELAY_US-} ]] || delay
     "${@:2}"
     ;;
 each)

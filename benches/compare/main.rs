@@ -27,7 +27,10 @@ struct Options {
     /// Spread the ranks evenly over so many pretend hosts, which TCP joins
     #[arg(long, default_value_t = 1)]
     hosts: usize,
-    /// Send all data over loopback TCP, beside Open MPI's own TCP
+    /// Shape each host's link to this rate, as `tc` writes it: `1gbit`
+    #[arg(long, requires = "hosts")]
+    rate: Option<String>,
+    /// Send all data over loopback TCP, which counts as trusted, and keep the peers to TCP too
     #[arg(long, conflicts_with = "hosts")]
     tcp: bool,
     /// As `unisono bench` names them

@@ -11,6 +11,7 @@ use crate::digest;
 use crate::engine::progress_thread::keep_off;
 use crate::error::{Error, Rank, Reason, Result};
 use crate::os::{Cpu, machine};
+use crate::select::Interface;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct PeerInfo {
@@ -34,8 +35,12 @@ pub(crate) struct PeerInfo {
     pub ip: Option<IpAddr>,
     /// The addresses of that listener, as the rank's machine knows them.
     pub ips: Vec<IpAddr>,
+    /// Whether the rank's settings let UCX, UCC and NCCL leave its machine.
+    pub has_network: bool,
     /// Whether `UNISONO_TRANSPORT=auto` may take UCX for this rank.
     pub uses_rdma: bool,
+    /// The interface through which the rank reaches other machines, if it can tell.
+    pub interface: Option<Interface>,
     cpus: Vec<u16>,
     /// A digest of the rank's control group, whose processes share the time of `quota` CPUs.
     cgroup: u64,
@@ -60,7 +65,9 @@ impl PeerInfo {
                 port: None,
                 ip: None,
                 ips: Vec::new(),
+                has_network: config.unencrypted_network().is_some(),
                 uses_rdma: false,
+                interface: None,
                 domains: domains(config, &cpus),
                 cpus,
                 cgroup: digest::chain(0, machine::control_group()),

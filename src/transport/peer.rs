@@ -9,6 +9,7 @@ use super::interface::{Endpoint, EndpointAddress, Transport};
 use super::probe::{PROBE_KEY, Probe, ProbeMessage};
 use super::queue::TransferQueue;
 use super::shm::{self, ShmPeer};
+use super::tcp::TcpEndpoint;
 use super::transfer::{Transfer, TransferError};
 use crate::bootstrap::PeerInfo;
 use crate::buffer::{Memory, Span};
@@ -26,6 +27,8 @@ pub(crate) struct Peer {
     pub(super) endpoint: OnceCell<Rc<dyn Endpoint>>,
     /// The same endpoint, if it is one of shared memory. The fast path uses it without a virtual call.
     shm_channel: OnceCell<Rc<shm::Channel>>,
+    /// Likewise if it is one of TCP.
+    tcp_endpoint: OnceCell<Rc<TcpEndpoint>>,
     /// Set once the endpoint is ready to send, and has been given all queued sends.
     can_send: Cell<bool>,
     queued_sends: TransferQueue,
@@ -48,6 +51,7 @@ impl Peer {
             transport,
             endpoint: OnceCell::new(),
             shm_channel: OnceCell::new(),
+            tcp_endpoint: OnceCell::new(),
             can_send: Cell::new(false),
             queued_sends: TransferQueue::default(),
             queued_receives: TransferQueue::default(),
@@ -74,6 +78,11 @@ impl Peer {
 
     pub fn is_dialing(&self) -> bool {
         self.channel.is_dialing()
+    }
+
+    /// Whether the control channel has been opened or is being dialed, so that using it adds no socket.
+    pub fn is_linked(&self) -> bool {
+        self.is_connected() || self.is_dialing()
     }
 
     pub fn is_in_process(&self) -> bool {
@@ -118,6 +127,17 @@ impl Peer {
     #[inline]
     pub fn shm_channel(&self) -> Option<&shm::Channel> {
         self.shm_channel.get().map(Rc::as_ref)
+    }
+
+    /// The TCP endpoint, for the fast path of short collectives, unless sends are queued for it.
+    #[inline]
+    pub fn tcp_endpoint(&self) -> Option<&Rc<TcpEndpoint>> {
+        self.tcp_endpoint.get().filter(|_| self.can_send.get() || self.start_queued_sends())
+    }
+
+    /// See [`Endpoint::route`].
+    pub fn route(&self) -> Option<String> {
+        self.endpoint.get()?.route()
     }
 
     /// See [`Transport::reaches_gpus`].
@@ -195,6 +215,9 @@ impl Peer {
         if let Ok(shm_channel) = (endpoint.clone() as Rc<dyn Any>).downcast() {
             self.shm_channel.get_or_init(|| shm_channel);
         }
+        if let Ok(tcp_endpoint) = (endpoint.clone() as Rc<dyn Any>).downcast() {
+            self.tcp_endpoint.get_or_init(|| tcp_endpoint);
+        }
         self.endpoint.get_or_init(|| endpoint);
         self.queued_receives.start_all(|key, memory, into| self.recv(key, memory, into));
         self.executor.note_progress();
@@ -228,14 +251,12 @@ impl Peer {
         }
     }
 
-    /// What is wrong with the path of the peer's data, if the requested probe is lost. The watchdog
-    /// asks at each tick while an operation waits for a peer that answers over the control channel.
-    pub fn data_path_failure(&self, now: Duration, timeout: Duration) -> Option<String> {
+    /// The name of the network that carries the peer's data, and whether the requested probe is lost. The
+    /// watchdog asks at each tick while an operation waits for the peer.
+    pub fn check_data_path(&self, now: Duration, timeout: Duration) -> Option<(String, bool)> {
         let path = self.endpoint_to_probe()?.data_path()?;
-        self.probe.is_lost(&path, now, timeout).then(|| {
-            let network = path.network;
-            format!("it still answers, but none of its data arrives over the network {network}")
-        })
+        let is_lost = self.probe.is_lost(&path, now, timeout);
+        Some((path.network, is_lost))
     }
 
     pub(super) fn on_probe_message(&self, message: ProbeMessage) {

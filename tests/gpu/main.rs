@@ -15,6 +15,7 @@ mod launches;
 mod lifetimes;
 mod messages;
 mod mocks;
+mod nccl;
 mod ordering;
 mod pods;
 mod registered;

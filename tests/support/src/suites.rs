@@ -5,7 +5,7 @@ use crate::case::Form::{self, *};
 use crate::random::{length, number};
 
 /// Together these rules name every algorithm of every collective.
-pub const RULES: [&str; 3] = [
+pub const RULES: [&str; 4] = [
     "allreduce=knomial(radix=3);reduce=knomial(radix=2,segment=4K);broadcast=knomial(radix=3);\
      scan=knomial(radix=3);exclusive_scan=knomial(radix=2);gather=knomial(radix=2);\
      scatter=knomial(radix=3,segment=4K);allgather=bruck(radix=2);allgatherv=bruck(radix=3);\
@@ -18,6 +18,7 @@ pub const RULES: [&str; 3] = [
     "allreduce=scatter_allgather(radix=2);reduce=scatter_gather(radix=3);\
      broadcast=scatter_allgather(radix=2);allgather=pairwise;allgatherv=pairwise(window=1);\
      alltoall=pairwise(window=all);alltoall_in_place=shift(segment=4K)",
+    "broadcast=relay(segment=4K);reduce=relay",
 ];
 
 /// The bounds of spans of bytes, from which [`sweep`] gives lengths of every magnitude.

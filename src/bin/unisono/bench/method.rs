@@ -3,7 +3,7 @@
 //! A *step* reads each cache line of the last result and writes each line of the next input, as a
 //! real program would, so that no call is timed on warm caches. The figure is the time of step and
 //! call together, minus the time of the step alone. Each batch counts with its slowest rank, and the
-//! result is the median of seven batches.
+//! result is the median of seven batches, or of three for a slow call.
 
 use std::iter::{Cycle, Take};
 use std::ops::Range;
@@ -17,6 +17,12 @@ use super::case::{Call, Case};
 use super::element::{Type, Word};
 
 const BATCHES: usize = 7;
+/// A call that takes more seconds than this needs little warming up, and varies little.
+const SLOW: f64 = 0.03;
+const SLOW_BATCHES: usize = 3;
+/// Ranks may leave a barrier as far apart as the barrier takes. So that this adds little to a batch's
+/// time on a network with delay, a batch lasts at least as long as so many barriers.
+const BARRIERS_A_BATCH: f64 = 8.0;
 const CACHE_LINE: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -196,16 +202,30 @@ impl Bench {
         trial.repeat(self, (root..root + 1).cycle().take(1), Work::Call).await?;
         case.check(&trial.load_result()?, root)?;
 
-        self.batch(trial, 8, Work::Both).await?;
-        let estimate = self.batch(trial, 3, Work::Both).await?;
-        let iterations = (self.seconds_per_batch / estimate) as usize + 1;
-        let mut times = [0.0; BATCHES];
+        let mut estimate = self.batch(trial, 1, Work::Both).await?;
+        let mut times = vec![0.0; if estimate > SLOW { SLOW_BATCHES } else { BATCHES }];
+        if times.len() == BATCHES {
+            self.batch(trial, 7, Work::Both).await?;
+            estimate = self.batch(trial, 3, Work::Both).await?;
+        }
+        let seconds = self.seconds_per_batch.max(BARRIERS_A_BATCH * self.time_barrier().await?);
+        let iterations = (seconds / estimate) as usize + 1;
         for time in &mut times {
             let with_call = self.batch(trial, iterations, Work::Both).await?;
             *time = with_call - self.batch(trial, iterations, Work::Step).await?;
         }
         times.sort_by(f64::total_cmp);
-        Ok(times[BATCHES / 2])
+        Ok(times[times.len() / 2])
+    }
+
+    /// The seconds that a barrier takes on the fastest rank.
+    async fn time_barrier(&mut self) -> Result<f64> {
+        let start = Instant::now();
+        self.comm.barrier().await?;
+        self.comm.barrier().await?;
+        let mut seconds = [start.elapsed().as_secs_f64() / 2.0];
+        self.comm.allreduce(&mut seconds, Reduce::Min).await?;
+        Ok(seconds[0])
     }
 
     /// Runs a batch, and returns the slowest rank's seconds per iteration. The root rotates.

@@ -47,6 +47,28 @@ impl TuningFile {
         self.save()
     }
 
+    /// Puts `rule` in place of the link that an earlier run measured. Returns the rule for the link
+    /// that the file now gives, in which the user's own figures come first.
+    pub fn replace_link(&mut self, rule: &str) -> Result<String> {
+        self.lines.retain(|it| {
+            !(it.starts_with(b"link") && it.trim_ascii_end().ends_with(MARK.as_bytes()))
+        });
+        // The first line that is no comment has the version, and version 1 had no link.
+        let is_heading = |line: &&mut Vec<u8>| {
+            let line = String::from_utf8_lossy(line).to_lowercase();
+            line.trim_start_matches('\u{feff}').trim_start().starts_with("version")
+        };
+        if let Some(heading) = self.lines.iter_mut().find(is_heading) {
+            let comment = heading.iter().position(|&it| it == b'#').map(|it| &heading[it..]);
+            let version = Rules::file_heading().into_bytes();
+            *heading = comment.map_or(version.clone(), |it| [&version, it].join(&b' '));
+        }
+        self.lines.push(format!("{rule}{MARK}").into());
+        self.save()?;
+        let rules = Rules::from_file(&self.path)?.to_string();
+        Ok(rules.split("; ").find(|it| it.starts_with("link")).unwrap_or(rule).into())
+    }
+
     /// Replaces the file atomically.
     fn save(&self) -> Result<()> {
         let save = || {

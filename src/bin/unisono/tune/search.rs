@@ -14,7 +14,7 @@ const K: usize = 1 << 10;
 const MARGIN: f64 = 0.08;
 
 /// The algorithms to try between hosts. Those that a collective does not have are skipped.
-const ALGORITHMS: [&str; 14] = [
+const ALGORITHMS: [&str; 15] = [
     "hierarchy",
     "hierarchy_leader",
     "hierarchy_spread",
@@ -26,6 +26,7 @@ const ALGORITHMS: [&str; 14] = [
     "scatter_allgather",
     "scatter_gather(radix=4)",
     "scatter_gather",
+    "relay(segment=64K)",
     "bruck(radix=2)",
     "bruck(radix=4)",
     "pairwise",
