@@ -17,46 +17,7 @@ constexpr bool FOLDS = true;
 constexpr bool FOLDS = false;
 #endif
 
-constexpr u32 THREADS = 512, WARP = 32, PACK = sizeof(uint4);
-
-// A block's work on a vector is to take a pack for each thread at `start`, and again every `stride`.
-struct Share {
-    u64 start, stride;
-
-    static Share of_block() { return {0, blockDim.x * PACK}; }
-    static Share of_grid() { return {blockIdx.x * blockDim.x * PACK, gridDim.x * blockDim.x * PACK}; }
-};
-
-// Returns how many bytes were copied, which are the whole values of type T.
-template <typename T>
-u64 copy_as(u8 *into, const u8 *from, u64 len, Share share) {
-    constexpr u32 BATCH = 4;
-    u64 whole = len - len % sizeof(T), stride = share.stride / PACK * sizeof(T);
-    u64 at = share.start / PACK * sizeof(T) + threadIdx.x * sizeof(T);
-#pragma unroll 1
-    for (; at < whole; at += BATCH * stride) {
-        T values[BATCH];
-#pragma unroll
-        for (u32 it = 0; it < BATCH; it++)
-            if (at + it * stride < whole)
-                values[it] = *(const T *)(from + at + it * stride);
-#pragma unroll
-        for (u32 it = 0; it < BATCH; it++)
-            if (at + it * stride < whole)
-                *(T *)(into + at + it * stride) = values[it];
-    }
-    return whole;
-}
-
-__noinline__ void copy(u8 *into, const u8 *from, u64 len, Share share) {
-    if (into == from)
-        return;
-    u64 addresses = u64(into) | u64(from);
-    u64 done = addresses % PACK == 0 ? copy_as<uint4>(into, from, len, share)
-               : addresses % 4 == 0  ? copy_as<u32>(into, from, len, share)
-                                     : 0;
-    copy_as<u8>(into + done, from + done, len - done, share);
-}
+constexpr u32 THREADS = 512, WARP = 32;
 
 // The blocks of a call, as the threads of a block share them.
 struct Plan {
@@ -107,8 +68,8 @@ void fold(u32 outputs, u64 len, Share share) {
 #endif
 }
 
-// Where block `threadIdx.x` lies in `buffer`, if the blocks follow each other. Returns false if they
-// do not all fit.
+// Where block `threadIdx.x` lies in `buffer`, if the blocks follow each other. Returns false if
+// they do not all fit.
 template <typename Length>
 bool lay_out(const Call &call, Range buffer, Range &block, Failure overrun, Length length) {
     u64 total = 0;
@@ -152,41 +113,12 @@ bool accept_lengths(const Call &call) {
     return __syncthreads_and(is_good);
 }
 
-// The pack at `at` in a block, with zeros for the bytes that lie beyond the block.
-__noinline__ uint4 load_bytes(Range block, u64 at) {
-    u32 words[4] = {};
-#pragma unroll
-    for (u32 byte = 0; byte < PACK; byte++)
-        if (at + byte < block.len)
-            words[byte / 4] |= u32(block.at[at + byte]) << byte % 4 * 8;
-    return {words[0], words[1], words[2], words[3]};
-}
-
-__noinline__ void store_bytes(Range block, u64 at, uint4 pack) {
-    u32 words[4] = {pack.x, pack.y, pack.z, pack.w};
-#pragma unroll
-    for (u32 byte = 0; byte < PACK; byte++)
-        if (at + byte < block.len)
-            block.at[at + byte] = words[byte / 4] >> byte % 4 * 8;
-}
-
-bool has_whole_pack(Range block, u64 at) { return u64(block.at) % PACK == 0 && at + PACK <= block.len; }
-
-uint4 load_pack(Range block, u64 at) {
-    return has_whole_pack(block, at) ? *(const uint4 *)(block.at + at) : load_bytes(block, at);
-}
-
-void store_pack(Range block, u64 at, uint4 pack) {
-    if (has_whole_pack(block, at))
-        *(uint4 *)(block.at + at) = pack;
-    else
-        store_bytes(block, at, pack);
-}
-
-// For short blocks, whose lengths all ranks know. Each thread pushes one pack to each peer, in words
-// that are half data and half flag, and polls for the peers' packs. So the call takes one trip and
-// needs no fence. The receiver clears the flags, which therefore cannot outlast a counter's wrap.
-extern "C" __global__ void __launch_bounds__(WARP + PACKET_THREADS) packets(__grid_constant__ const Call call) {
+// For short blocks, whose lengths all ranks know. Each thread pushes one pack to each peer, in
+// words that are half data and half flag, and polls for the peers' packs. So the call takes one
+// trip and needs no fence. The receiver clears the flags, which therefore cannot outlast a
+// counter's wrap.
+extern "C" __global__ void __launch_bounds__(WARP + PACKET_THREADS)
+    packets(__grid_constant__ const Call call) {
     constexpr u64 ARRIVED = u64(1) << 32;
     Lane lane(call);
     lane.meetings++;
@@ -252,7 +184,8 @@ struct Staged : Lane {
     // What this lane moves of a block in one round. The lanes share a short block evenly.
     Range piece(Range block, u64 round) const {
         u64 even = (block.len + gridDim.x * PACK - 1) / (gridDim.x * PACK) * PACK;
-        u64 len = min(even, call.slot_len), start = min((round * gridDim.x + blockIdx.x) * len, block.len);
+        u64 len = min(even, call.slot_len),
+            start = min((round * gridDim.x + blockIdx.x) * len, block.len);
         return {block.at + start, min(len, block.len - start)};
     }
 
@@ -290,7 +223,8 @@ struct Staged : Lane {
             next.meetings++;
             bool is_own = peer == call.rank;
             plan.inputs[peer] = is_own ? piece(plan.send[peer], round).at : slot(peer, call.rank);
-            plan.outputs[(peer + RANKS - call.rank) % RANKS] = is_own ? part.at : next.slot(call.rank, peer);
+            plan.outputs[(peer + RANKS - call.rank) % RANKS] =
+                is_own ? part.at : next.slot(call.rank, peer);
         }
         __syncthreads();
         fold(call.shares_fold ? RANKS : 1, part.len, Share::of_block());
@@ -325,9 +259,10 @@ struct Staged : Lane {
     }
 };
 
-// For any blocks. In each round a rank pushes a piece of each into a slot of the receiver's workspace,
-// and after a meeting it folds or copies what it got. A shared fold takes a second meeting. A *step*
-// is the work between two meetings, and a call can be cut into several launches between its steps.
+// For any blocks. In each round a rank pushes a piece of each into a slot of the receiver's
+// workspace, and after a meeting it folds or copies what it got. A shared fold takes a second
+// meeting. A *step* is the work between two meetings, and a call can be cut into several launches
+// between its steps.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) staged(__grid_constant__ const Call call) {
     Staged lane(call);
     bool is_over = lane.has_failed || call.first_step > 0 && lane.state.steps <= call.first_step;
@@ -340,7 +275,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) staged(__grid_constant_
                 break;
             steps = lane.meetings_in_call() + 1;
             u64 round = step - 1 >> call.shares_fold;
-            FOLDS && (is_sharing || !call.shares_fold) ? lane.fold_slots(round) : lane.unload(round);
+            FOLDS && (is_sharing || !call.shares_fold) ? lane.fold_slots(round)
+                                                       : lane.unload(round);
         }
         if (step + 1 == steps)
             break;
@@ -357,11 +293,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) staged(__grid_constant_
 }
 
 // Counts this rank into its lane's call of `direct`, and waits for the others. Returns false if a
-// rank gave up before all had come. All ranks get the same answer, as one atomic word decides it: the
-// word counts in twos, and a rank that gives up makes it odd.
+// rank gave up before all had come. All ranks get the same answer, as one atomic word decides it:
+// the word counts in twos, and a rank that gives up makes it odd.
 bool enter(const Lane &lane) {
     u64 *entries = &lane.call.ranks[0].workspace->lanes[blockIdx.x].entries;
-    u64 word = atomicAdd_system(entries, 2) + 2, full = (word + 2 * RANKS - 1) / (2 * RANKS) * (2 * RANKS);
+    u64 word = atomicAdd_system(entries, 2) + 2,
+        full = (word + 2 * RANKS - 1) / (2 * RANKS) * (2 * RANKS);
     for (Wait wait; word % 2 == 0 && word < full; word = load_relaxed(entries))
         if (wait.gives_up(lane.call, NOBODY))
             atomicCAS_system(entries, word, word + 1);
@@ -371,9 +308,10 @@ bool enter(const Lane &lane) {
 }
 
 // For ranks in one CUDA context, which can read and write each other's buffers where they lie. The
-// first meeting exchanges the addresses, and the second shows that nobody uses them any more. A rank
-// must not leave between the two, even on an abort, as its buffers might then be freed. It need not
-// either: once all blocks of a lane have entered, they are running and wait for nothing else.
+// first meeting exchanges the addresses, and the second shows that nobody uses them any more. A
+// rank must not leave between the two, even on an abort, as its buffers might then be freed. It
+// need not either: once all blocks of a lane have entered, they are running and wait for nothing
+// else.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) direct(__grid_constant__ const Call call) {
     Lane lane(call);
     u32 peer = threadIdx.x;
@@ -384,9 +322,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) direct(__grid_constant_
     if (peer < RANKS) {
         is_good = plan_blocks(call);
         Range send = plan.send[peer], recv = plan.recv[peer];
-        // This releases only the writes of earlier kernels, to blocks on the same GPU.
-        __threadfence();
-        lane.post({is_good ? call.fingerprint : ~call.fingerprint, send.len, u64(send.at), FOLDS ? u64(recv.at) : recv.len});
+        // Nothing needs releasing: the buffers were written by earlier kernels on this GPU.
+        lane.post({is_good ? call.fingerprint : ~call.fingerprint, send.len, u64(send.at),
+                   FOLDS ? u64(recv.at) : recv.len});
         Header &header = plan.headers[peer];
         is_good &= lane.receive(header);
         plan.inputs[peer] = (const u8 *)header.source;

@@ -4,24 +4,25 @@
 // its peers' workspaces and reads only its own, so it never reads a dead process's memory.
 //
 // Block b of a kernel deals only with block b of each other rank's kernel. Those blocks form a
-// *lane*, which has a part of every workspace to itself. At a *meeting* each block of a lane posts a
-// header to all the others, and waits for theirs. A header holds the call's fingerprint, so ranks
+// *lane*, which has a part of every workspace to itself. At a *meeting* each block of a lane posts
+// a header to all the others, and waits for theirs. A header holds the call's fingerprint, so ranks
 // that disagree find out before they use each other's data. A peer can be one meeting ahead and no
 // more, so everything that peers write exists twice, and meetings alternate between the two. The
 // count of a lane's meetings lives on the device, which lets a graph be replayed as it is.
 //
 // A block that waits also watches the host's abort word and the clock. If it gives up, it tells the
-// host why, and marks the workspace as failed, upon which all of this rank's blocks and later kernels
-// return. It posts nothing more, so no peer takes half a result for a whole one. It never traps.
+// host why, and marks the workspace as failed, upon which all of this rank's blocks and later
+// kernels return. It posts nothing more, so no peer takes half a result for a whole one. It never
+// traps.
 //
 // The host's side of `Call` and `Entry` is in src/gpu/kernels/layout.rs.
 #pragma once
-#include "numbers.cuh"
+#include "copy.cuh"
 
 constexpr u32 MAX_LANES = 128, PACKET_LANES = 32, PACKET_THREADS = 128;
 
-// The low byte of each word is that of the meeting's number, so each word shows by itself whether it
-// has arrived. The fields are the 56 bits above.
+// The low byte of each word is that of the meeting's number, so each word shows by itself whether
+// it has arrived. The fields are the 56 bits above.
 struct alignas(32) Header {
     u64 fingerprint;
     // The length of the sender's block for the receiver.
@@ -56,7 +57,16 @@ struct Workspace {
 // The slots of `staged` lie at this offset in the same memory.
 static_assert(sizeof(Workspace) <= SLOTS_AT);
 
-enum Failure : u64 { NONE, ABORTED, LATE, NOT_STARTED, DISAGREED, WRONG_LENGTH, SEND_OVERRUN, RECV_OVERRUN };
+enum Failure : u64 {
+    NONE,
+    ABORTED,
+    LATE,
+    NOT_STARTED,
+    DISAGREED,
+    WRONG_LENGTH,
+    SEND_OVERRUN,
+    RECV_OVERRUN
+};
 
 // A rank's part of the board, which is host memory that all ranks share.
 struct alignas(128) Entry {
@@ -65,11 +75,6 @@ struct alignas(128) Entry {
     u64 failure, end_number, peer, details[2];
     // How far the rank's host has come with launching.
     u64 progress;
-};
-
-struct Range {
-    u8 *at;
-    u64 len;
 };
 
 struct Call {
@@ -131,8 +136,8 @@ void store_pair(void *into, u64 first, u64 second) {
                  : "memory");
 }
 
-// Orders the block's earlier accesses, up to its last barrier, before this thread's later stores, for
-// every GPU that acquires one of those stores.
+// Orders the block's earlier accesses, up to its last barrier, before this thread's later stores,
+// for every GPU that acquires one of those stores.
 void release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
 u64 nanoseconds() {
@@ -218,10 +223,10 @@ struct Lane {
         return false;
     }
 
-    // Where ranks wait in their streams, a kernel *pauses* by returning after it has posted, and the
-    // stream waits for this rank's gate to open before it launches the next part. The last rank to
-    // come to a meeting opens all gates, and so does an abort. A gate only saves spinning: the next
-    // launch waits for the headers all the same. One thread calls this at each meeting.
+    // Where ranks wait in their streams, a kernel *pauses* by returning after it has posted, and
+    // the stream waits for this rank's gate to open before it launches the next part. The last rank
+    // to come to a meeting opens all gates, and so does an abort. A gate only saves spinning: the
+    // next launch waits for the headers all the same. One thread calls this at each meeting.
     void come_to_gate(bool pauses) const {
         if (pauses)
             store_relaxed(&call.board[call.rank].is_gate_open, 0);

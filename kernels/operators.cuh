@@ -1,6 +1,6 @@
-// The operators, which fold `INPUTS` values in input order, with the same bits as src/reduce gives on
-// the host. An operator is a type with the `Stored` type that it reads and a function `fold`. The
-// macros `ELEMENT` and `OPERATOR` choose one, by the names that `Kind` and `Reduce` have.
+// The operators, which fold `INPUTS` values in input order, with the same bits as src/reduce gives
+// on the host. An operator is a type with the `Stored` type that it reads and a function `fold`.
+// The macros `ELEMENT` and `OPERATOR` choose one, by the names that `Kind` and `Reduce` have.
 #pragma once
 #include "numbers.cuh"
 
@@ -161,7 +161,7 @@ uint4 fold_packs(const uint4 (&packs)[INPUTS]) {
     constexpr u32 LEN = sizeof(uint4) / sizeof(Stored);
     Stored rows[INPUTS][LEN], folded[LEN];
     memcpy(rows, packs, sizeof rows);
-#pragma unroll(LEN * INPUTS <= 128 ? LEN : 1)
+#pragma unroll(LEN *INPUTS <= 128 ? LEN : 1)
     for (u32 at = 0; at < LEN; at++) {
         Column<Stored> column;
 #pragma unroll

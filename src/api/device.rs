@@ -291,7 +291,15 @@ impl<T> Op<T> {
 
     fn enqueue_with(&mut self, begin: fn(&TeamGpu, RequestId) -> Option<Enqueuing>) -> bool {
         self.request.running().is_some_and(|(engine, request)| {
-            let begun = engine.with(|state| state.teams.search(|it| begin(&it.gpu, request)));
+            let begun = engine.drive(|core| {
+                let (begun, can_end_first) = core.state.teams.search(|team| {
+                    Some((begin(&team.gpu, request)?, Enqueuing::can_end_first(&team.gpu)))
+                })?;
+                if can_end_first {
+                    core.pass();
+                }
+                Some(begun)
+            });
             // SAFETY: `self` holds the buffers.
             begun.is_some_and(|begun| unsafe { finish_enqueuing(engine, begun) })
         })

@@ -6,7 +6,7 @@
 //! to the engine after all. A call on borrowed buffers starts out reserved, because only the order
 //! of its stream protects those buffers once the call has returned.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::CUdeviceptr;
 use parking_lot::Mutex;
@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use super::cuda::{DeferredDrop, DeviceLocation, Fold};
 use super::nccl::{Plan, SCRATCH};
 use super::permute::GpuPermute;
-use super::timeline::Enqueued;
+use super::timeline::{Enqueued, TimelinePoint};
 use crate::call::{Call, Collective, Signature};
 use crate::element::Kind;
 use crate::engine::{RequestId, until};
@@ -60,6 +60,8 @@ pub(super) struct GpuCall {
     pub rank: usize,
     size: usize,
     state: Mutex<LaunchState>,
+    /// What the caller has enqueued the call for, and where it ends on its stream.
+    on_stream: OnceLock<(Implementation, TimelinePoint)>,
 }
 
 enum LaunchState {
@@ -106,6 +108,7 @@ impl GpuCall {
             rank,
             size,
             state,
+            on_stream: OnceLock::new(),
         }
     }
 
@@ -166,6 +169,9 @@ impl GpuCall {
     pub fn end_reservation(&self, enqueued: Option<Fallible<Enqueued>>) -> bool {
         let mut state = self.state.lock();
         let LaunchState::Reserved { is_engine_waiting } = *state else { return false };
+        if let Some(Ok(Enqueued { chosen, end, .. })) = &enqueued {
+            self.on_stream.get_or_init(|| (*chosen, end.clone()));
+        }
         *state = enqueued.map_or(LaunchState::LeftToEngine, |it| LaunchState::Enqueued(Some(it)));
         is_engine_waiting
     }
@@ -192,10 +198,9 @@ impl GpuCall {
         matches!(*self.state.lock(), LaunchState::Enqueued(_))
     }
 
-    /// Whether the caller has enqueued the call through NCCL, and its stream has run it.
-    pub fn has_run_through_nccl(&self) -> bool {
-        matches!(&*self.state.lock(), LaunchState::Enqueued(Some(Ok(enqueued)))
-            if enqueued.chosen == Implementation::Nccl && enqueued.end.is_reached())
+    /// Whether the caller has enqueued the call for `backend`, and its stream has run it.
+    pub fn has_run_through(&self, backend: Implementation) -> bool {
+        self.on_stream.get().is_some_and(|(chosen, end)| *chosen == backend && end.is_reached())
     }
 
     /// Returns the enqueued call if the engine never took it. Dropping that releases its stream.

@@ -161,7 +161,8 @@ async fn run_kernels(
 /// If it differs, the calls are compared one by one as usual, and that finds the mismatch.
 async fn confirm_finished(gpu: &TeamGpu, host: &Operation<'_>) -> Fallible {
     let is_plain = |call: &GpuCall| call.permute.is_none() && !call.has_pairwise_lengths();
-    let has_run = |call: &&Arc<GpuCall>| is_plain(call) && call.has_run_through_nccl();
+    let has_run =
+        |call: &&Arc<GpuCall>| is_plain(call) && call.has_run_through(Implementation::Nccl);
     let own = gpu.calls.borrow().iter().skip(1).take_while(has_run).count();
     let count = host.allgather(own).await?.into_iter().fold(own, usize::min);
     if count > 0 {

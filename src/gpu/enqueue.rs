@@ -63,11 +63,19 @@ impl Enqueuing {
         })
     }
 
+    /// Whether one pass of the engine may end the first of `gpu`'s calls, with no word to any rank
+    /// or thread. A caller that enqueues then makes that pass. The progress thread would otherwise
+    /// find a backlog, and contend with the caller for the engine's lock while it cleared that.
+    pub fn can_end_first(gpu: &TeamGpu) -> bool {
+        gpu.has_kernels() && gpu.calls.borrow().front().is_some_and(|call| call.is_enqueued())
+    }
+
     fn decide(gpu: &TeamGpu, request: RequestId) -> Option<Enqueuing> {
         let calls = gpu.calls.borrow();
         let mut latest_first = calls.iter().rev().skip_while(|call| call.request != request);
         let (call, previous) = (latest_first.next()?, latest_first.next());
         let decision = match gpu.topology.get().zip(gpu.thread.get()) {
+            _ if call.is_enqueued() => Decision::TooLate,
             _ if !call.locations.iter().all(DeviceLocation::is_reachable) => Decision::Never,
             _ if call.fingerprint.is_none() => Decision::Never,
             Some((topology, thread)) => match gpu.select(topology, call, (true, true)) {
@@ -137,6 +145,7 @@ unsafe fn enqueue(
     for other in others.iter().filter(|other| other.stream != *stream) {
         stream.join(&other.stream).map_err(gpu_error)?;
     }
+    call.locations.iter().try_for_each(DeviceLocation::leave_to_stream).map_err(gpu_error)?;
     device.timeline.continue_on(stream).map_err(gpu_error)?;
     // SAFETY: `order_after` delays the freeing of the buffers until the stream has run whatever
     // part of the call was enqueued, so it runs even after an error.

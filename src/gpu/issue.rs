@@ -73,7 +73,9 @@ impl DeviceBuffers {
             Some(*std::mem::replace(location, Box::new(())).downcast::<DeviceLocation>().ok()?)
         });
         let locations: Locations = Arc::new(DeferredDrop::new(locations.collect()));
-        let is_captured = locations.iter().any(DeviceLocation::is_being_captured);
+        // Each stream is asked once.
+        let mut streams = locations.chunk_by(|one, next| one.stream == next.stream);
+        let is_captured = streams.any(|on_one_stream| on_one_stream[0].is_being_captured());
         Some(DeviceBuffers { extents, locations, counts: None, has_host_buffer, is_captured })
     }
 

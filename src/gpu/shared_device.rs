@@ -115,6 +115,11 @@ impl SharedDevice {
         if self.is_stopped.load(Relaxed) { Err(team_has_ended().into()) } else { Ok(()) }
     }
 
+    /// Whether the engine is parked, or about to be. Only the engine may ask.
+    pub fn is_engine_asleep(&self) -> bool {
+        self.is_engine_asleep.load(Relaxed)
+    }
+
     /// A command calls this to keep the thread spinning.
     pub fn note_progress(&self) {
         self.has_progressed.store(true, Relaxed);

@@ -33,6 +33,9 @@ use crate::engine::{Source, until};
 use crate::error::{Error, Fallible, Fault};
 use crate::group::Group;
 
+/// How often an engine that does not park looks at a point before the launch thread does too.
+const UNWATCHED_LOOKS: u32 = 1 << 14;
+
 /// The engine's handle on the launch thread.
 pub(super) struct LaunchThread {
     pub shared: Arc<SharedDevice>,
@@ -162,6 +165,11 @@ impl LaunchThread {
 
     /// As [`wait_for_point`](Self::wait_for_point), with a choice of what the thread does meanwhile.
     pub async fn watch_point(&self, point: &TimelinePoint, polling: Polling) -> Fallible {
+        // Waking the thread takes longer than a short call, so it is left alone for a start.
+        let looks = Cell::new(0);
+        let needs_thread =
+            || self.shared.is_engine_asleep() || looks.replace(looks.get() + 1) > UNWATCHED_LOOKS;
+        until(|| point.is_reached() || needs_thread()).await;
         if !point.is_reached() {
             let (watched, mut checked_at) = (point.clone(), Instant::now());
             let reported = self.poll(polling, move |shared| {

@@ -3,8 +3,9 @@
 
 use unisono::cuda::cudarc::nvrtc::{CompileOptions, compile_ptx_with_opts};
 
-const SOURCES: [&str; 4] = [
+const SOURCES: [&str; 5] = [
     include_str!("../../kernels/numbers.cuh"),
+    include_str!("../../kernels/copy.cuh"),
     include_str!("../../kernels/meeting.cuh"),
     include_str!("../../kernels/operators.cuh"),
     include_str!("../../kernels/collective.cu"),

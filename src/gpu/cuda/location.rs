@@ -4,17 +4,25 @@
 //! slice's stream wait for the uses on other streams, and returns a guard that records the event
 //! for this use. Here that guard is taken apart, because the call's work is enqueued much later.
 
+use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::thread::ThreadId;
 
 use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
 use cudarc::driver::{DriverError, SyncOnDrop, result, sys};
+use parking_lot::Mutex;
 
 use super::driver::make_current;
 use super::memory::Allocation;
 use super::stream::{is_idle, thread_of};
 use crate::buffer::{BufferLocation, RawBuffer};
+
+thread_local! {
+    /// How many more of this thread's owned buffers are expected to be enqueued, as its latest were.
+    /// Their streams are then most likely busy, so asking would only add a call to CUDA.
+    static EXPECTED_ON_STREAM: Cell<u8> = const { Cell::new(0) };
+}
 
 /// What [`BufferLocation::Device`] holds.
 pub(crate) struct DeviceLocation {
@@ -36,8 +44,8 @@ unsafe impl Sync for DeviceLocation {}
 
 pub(super) enum CallOrder {
     /// The call owns the buffer, and may use it on any stream after this event. There is no event
-    /// if the buffer's stream was idle.
-    AfterEvent(Result<Option<CudaEvent>, DriverError>),
+    /// if the buffer's stream was idle, or once the call has been enqueued.
+    AfterEvent(Mutex<Result<Option<CudaEvent>, DriverError>>),
     /// The buffer is borrowed, so once the call has returned only its stream's order protects it.
     OnStream,
     /// As `OnStream`, and the owner has vouched for uses in a captured graph too.
@@ -58,7 +66,7 @@ pub(super) fn owning<T>(
     allocation: Option<Arc<Allocation>>,
 ) -> DeviceBuffer {
     let (address, len, location) = writing(slice);
-    let order = CallOrder::AfterEvent(location.record_earlier_work());
+    let order = CallOrder::AfterEvent(location.record_earlier_work().into());
     (address, len, DeviceLocation { order, allocation, ..location })
 }
 
@@ -101,7 +109,10 @@ impl DeviceLocation {
             return Err(DriverError(sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED));
         }
         // If processes share the GPU, even recording an event costs a time slice, so it is avoided.
-        (!is_idle(&self.stream)?).then(|| self.stream.record_event(None)).transpose()
+        let expected = EXPECTED_ON_STREAM.replace(EXPECTED_ON_STREAM.get().saturating_sub(1));
+        (expected > 0 || !is_idle(&self.stream)?)
+            .then(|| self.stream.record_event(None))
+            .transpose()
     }
 
     /// Whether `stream` names the same stream on this thread as it did at the call.
@@ -119,16 +130,29 @@ impl DeviceLocation {
 
     /// Whether there is nothing to wait for, as far as that is known without calling CUDA.
     pub fn was_ready(&self) -> bool {
-        !matches!(self.order, CallOrder::AfterEvent(Ok(Some(_)) | Err(_)))
+        let CallOrder::AfterEvent(event) = &self.order else { return true };
+        // The lock's holder is calling CUDA, so the engine must not wait for it.
+        event.try_lock().is_some_and(|event| matches!(*event, Ok(None)))
     }
 
     /// Whether the earlier work on an owned buffer has finished.
     pub fn is_ready(&self) -> Result<bool, DriverError> {
-        match &self.order {
-            CallOrder::AfterEvent(Ok(Some(event))) => event.try_is_complete(),
-            CallOrder::AfterEvent(Err(error)) => Err(*error),
-            _ => Ok(true),
-        }
+        let CallOrder::AfterEvent(event) = &self.order else { return Ok(true) };
+        event
+            .lock()
+            .as_ref()
+            .map_err(|error| *error)?
+            .as_ref()
+            .map_or(Ok(true), CudaEvent::try_is_complete)
+    }
+
+    /// Says that the call is being enqueued, so that only its stream orders it. The event is
+    /// destroyed here, because another thread that did so would contend with this one in the driver.
+    pub fn leave_to_stream(&self) -> Result<(), DriverError> {
+        let CallOrder::AfterEvent(event) = &self.order else { return Ok(()) };
+        // A call has at most two owned buffers.
+        EXPECTED_ON_STREAM.set(2);
+        std::mem::replace(&mut *event.lock(), Ok(None)).map(drop)
     }
 
     /// A driver error counts as no. The operation will run into that error itself.

@@ -20,7 +20,7 @@ use crate::os::{Mapping, Segment, ThreadClock};
 /// The low bits of a rank's progress, which count within a call.
 const WITHIN_CALL: u32 = 24;
 /// A waiting thread spins for so long, and then sleeps for a part of the time that it has waited.
-const SPIN: Duration = Duration::from_micros(200);
+const SPIN: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 /// A brief wait ends when the late ranks' threads have slept for this long, and after `MOST_BRIEF`.
 const ASLEEP: Duration = Duration::from_millis(20);
@@ -124,6 +124,8 @@ impl Board {
         while !is_over(waited) {
             if self.own().is_aborted.load(Relaxed) != 0 {
                 return Err(team_has_ended().into());
+            } else if waited < SPIN / 50 {
+                std::hint::spin_loop();
             } else if waited < SPIN {
                 std::thread::yield_now();
             } else {

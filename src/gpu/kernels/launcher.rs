@@ -42,7 +42,7 @@ use crate::os;
 /// A program loads most of its kernels during a team's first calls, so threads take more care there.
 const WARM_UP_CALLS: u64 = 32;
 /// A thread that makes its next call within this time has had none for a call that blocks.
-const BUSY_GAP: Duration = Duration::from_micros(10);
+static BUSY_GAP: std::sync::LazyLock<Duration> = std::sync::LazyLock::new(|| Duration::from_micros(os::variable("X_GAP").map_or(15, |it| it.parse().unwrap())));
 /// Stands for CUDA's legacy stream, which all threads share and which waits for other streams.
 const LEGACY_STREAM: u64 = 0;
 
@@ -183,7 +183,7 @@ impl Launcher {
         }
         let is_warm = arrived.calls() >= WARM_UP_CALLS;
         let is_busy =
-            is_warm && (!device.timeline.is_idle() || self.launched_at.elapsed() < BUSY_GAP);
+            is_warm && (!device.timeline.is_idle() || self.launched_at.elapsed() < *BUSY_GAP);
         let mut is_careful = !is_busy && self.board.have_all_reached(self.gave_up_at);
         if is_careful && !self.board.wait_briefly(arrived)? {
             (is_careful, self.gave_up_at) = (false, arrived);
