@@ -132,7 +132,7 @@ fn doctor_names_the_launcher_and_hides_the_secret() {
         ("SLURM_JOB_ID", "7"),
         ("UNISONO_SECRET", "hunter2"),
     ];
-    let run = unisono(&variables, "doctor").exits(0);
+    let run = unisono(&variables, "doctor --alone").exits(0);
     assert_eq!(run.row("Launcher", "detected"), "srun");
     assert_eq!(run.row("Launcher", "this process"), "rank 2 of 3, on one host");
     assert_eq!(run.row("Settings", "UNISONO_SECRET"), "(hidden)");
@@ -152,10 +152,10 @@ fn doctor_reads_variables_as_a_file_from_windows_leaves_them() {
             ("MASTER_PORT", port),
         ]
     };
-    let run = unisono(&variables("29500\r"), "doctor").exits(0);
+    let run = unisono(&variables("29500\r"), "doctor --alone").exits(0);
     assert_eq!(run.row("Settings", "UNISONO_TIMEOUT"), "2m");
     assert_eq!(run.row("Launcher", "this process"), "rank 1 of 4, meeting at [::1]:29501");
-    let run = unisono(&variables("65535"), "doctor").exits(1);
+    let run = unisono(&variables("65535"), "doctor --alone").exits(1);
     assert!(run.row("Problems", "MASTER_PORT:").contains("below 65535"));
 }
 
@@ -172,8 +172,8 @@ fn doctor_knows_that_ucx_between_machines_needs_a_network() {
             ("UCX_NET_DEVICES", ""),
         ]
     };
-    unisono(&variables("auto"), "doctor").exits(0);
-    let run = unisono(&variables("ucx"), "doctor").exits(1);
+    unisono(&variables("auto"), "doctor --alone").exits(0);
+    let run = unisono(&variables("ucx"), "doctor --alone").exits(1);
     assert!(run.row("Problems", "UNISONO_NETWORK:").contains("no network is named"));
 }
 

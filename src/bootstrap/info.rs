@@ -26,7 +26,7 @@ pub(crate) struct PeerInfo {
     /// The same for ranks that can reach each other's Unix sockets.
     pub machine: String,
     /// `Config::host`. Ranks on one machine are on one *host* only if this is the same too.
-    host: Option<String>,
+    pub host: Option<String>,
     /// The rank's socket, NUMA node and level 3 cache, each if the rank is bound to one.
     pub domains: Vec<Option<String>>,
     /// The port of the rank's TCP listener, if the job spans machines.
@@ -41,6 +41,8 @@ pub(crate) struct PeerInfo {
     pub uses_rdma: bool,
     /// The interface through which the rank reaches other machines, if it can tell.
     pub interface: Option<Interface>,
+    /// Whether the process, if it joins a running team, takes no rank but its own.
+    pub(super) keeps_rank: bool,
     cpus: Vec<u16>,
     /// A digest of the rank's control group, whose processes share the time of `quota` CPUs.
     cgroup: u64,
@@ -60,11 +62,12 @@ impl PeerInfo {
                 job: config.job.clone().unwrap_or_else(|| format!("pid-{}", std::process::id())),
                 pid: std::process::id(),
                 hostname: machine::hostname(),
-                machine: format!("{} {}", machine::boot_id()?, machine::network_namespace()?),
+                machine: machine::machine_id()?,
                 host: config.host.clone(),
                 port: None,
                 ip: None,
                 ips: Vec::new(),
+                keeps_rank: false,
                 has_network: config.unencrypted_network().is_some(),
                 uses_rdma: false,
                 interface: None,

@@ -1,35 +1,61 @@
 //! Reading a rank's place in its job from the variables that launchers set.
 
+use serde::{Deserialize, Serialize};
+
 use super::launch_id::{LaunchId, enclosing, is_unisono_run};
 use super::launcher_address::{RUN_ID, RUN_REPLACEMENT, RUN_RESTARTS};
-use super::launchers::{Environment, Launcher, MPICH, TORCHRUN};
+use super::launchers::{Environment, Launcher, MPICH, SRUN, TORCHRUN};
+use super::network::stays_on_one_machine;
 use crate::config::Config;
 use crate::error::{Error, Reason, Result};
 
 /// The most ranks in a job.
 pub(crate) const MOST_RANKS: usize = 1 << 16;
 /// The name of a job that has a rendezvous and no name. Its [`LaunchId`] tells it from others.
-const UNNAMED: &str = "default";
+pub(super) const UNNAMED: &str = "default";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Launch {
     pub rank: usize,
     pub size: usize,
     pub job: String,
-    /// `host:port`, if the job spans machines.
+    /// `host:port`, if the job may span machines.
     pub rendezvous: Option<String>,
-    /// Whether the launcher says that it does.
-    pub spans_machines: bool,
+    /// Whether the launcher says that it does, if it says so at all.
+    pub spans_machines: Option<bool>,
     pub id: LaunchId,
-    /// Whether this process joins a running team.
-    pub joins: bool,
-    /// Whether the rank is this process's alone. A joiner that is not a launcher's replacement may
-    /// have inherited any rank.
-    pub owns_rank: bool,
-    /// Whether the launcher starts this rank again if it fails.
+    pub role: Role,
+    /// Whether this rank may be started again if it fails.
     pub is_restartable: bool,
+    /// The variables that gave the rank, the size and the rendezvous, with their values.
+    pub variables: String,
     /// Lists the variables if another launcher may be the innermost, which would explain a failure.
     pub conflict: Option<String>,
+}
+
+/// What a starting process wants at the rendezvous.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Role {
+    /// It forms the job with the others, or else takes its own rank in the running job of its launch.
+    Member,
+    /// `unisono run` has started it to join the running job of its launch.
+    Replacement,
+    /// It joins a running job of any launch, and may have inherited any rank.
+    ///
+    /// It `may_form` the job if its variables are set by hand, as for all pods of one manifest. A
+    /// launcher numbers the joiners that it starts as if they were a job, so these never form one.
+    Joiner { may_form: bool },
+}
+
+impl Role {
+    /// Whether the rank is this process's alone.
+    pub fn owns_rank(self) -> bool {
+        !matches!(self, Role::Joiner { .. })
+    }
+
+    pub fn may_form(self) -> bool {
+        matches!(self, Role::Member | Role::Joiner { may_form: true })
+    }
 }
 
 impl Launch {
@@ -60,7 +86,7 @@ impl Launch {
         let conflict = environment.conflict_with(launcher);
         match (Launch::under(launcher, config, environment), conflict) {
             // Wrong variables keep a larger team from forming, but teams of one would go unnoticed.
-            (Ok(Launch { size: 1, joins: false, .. }), Some(conflict)) => {
+            (Ok(Launch { size: 1, role: Role::Member, .. }), Some(conflict)) => {
                 Err(Error::config(launcher.size, conflict))
             }
             (Ok(launch), conflict) => Ok(Launch { conflict, ..launch }),
@@ -83,21 +109,45 @@ impl Launch {
         let size = number(launcher.size).unwrap_or_else(unset)?;
         check_place(rank, size).map_err(|problem| Error::config(launcher.size, problem))?;
 
-        let spans_machines = match number(launcher.local_size).transpose()? {
-            Some(local_size) => local_size < size,
-            None => number("SLURM_STEP_NUM_NODES").transpose()?.is_some_and(|nodes| nodes > 1),
-        };
-        let rendezvous = match (&config.rendezvous, variable("MASTER_ADDR"), number("MASTER_PORT"))
-        {
+        // An outer launcher that has started one task for each rank knows where they are too.
+        let outer = enclosing(environment, launcher, size);
+        let knowing =
+            outer.iter().copied().filter(|it| variable(it.size) == variable(launcher.size));
+        let local_size =
+            [launcher].into_iter().chain(knowing.clone()).find_map(|it| number(it.local_size));
+        let spans_machines =
+            match (local_size.transpose()?, number("SLURM_STEP_NUM_NODES").transpose()?) {
+                (Some(local_size), _) => Some(local_size < size),
+                (None, Some(2..)) => Some(true),
+                (None, Some(_)) if *launcher == SRUN || knowing.clone().any(|it| *it == SRUN) => {
+                    Some(false)
+                }
+                _ => (size == 1 && !config.join).then_some(false),
+            };
+        let master = variable("MASTER_ADDR").zip(number("MASTER_PORT"));
+        let rendezvous = match (&config.rendezvous, spans_machines, master) {
             (Some(rendezvous), ..) => Some(rendezvous.clone()),
-            _ if !spans_machines => None,
-            (None, Some(host), Some(port)) => Some(beside_store(&host, port?)?),
-            _ => {
+            (None, Some(true), Some((host, port))) => Some(beside_store(&host, port?)?),
+            // A master on loopback is how PyTorch's users say that a job has one machine.
+            (None, None, Some((host, port))) => {
+                Some(beside_store(&host, port?)?).filter(|it| !stays_on_one_machine(Some(it)))
+            }
+            (None, Some(true), None) => {
                 let problem =
                     "this job spans machines. Set it to HOST:PORT, a free port on rank 0's machine";
                 return Err(Error::config("UNISONO_RENDEZVOUS", problem));
             }
+            (None, ..) => None,
         };
+        let names = [launcher.rank, launcher.size, launcher.local_size].into_iter();
+        let master =
+            ["MASTER_ADDR", "MASTER_PORT"].into_iter().filter(|_| config.rendezvous.is_none());
+        let variables =
+            names.chain(master).filter_map(|it| Some(format!("{it}={}", variable(it)?)));
+        let mut variables = describe(variables, config);
+        if rendezvous.is_some() && config.rendezvous.is_none() {
+            variables += ", and ranks meet at the port after MASTER_PORT";
+        }
 
         let is_unisono_run = is_unisono_run(environment, launcher);
         let from_unisono_run = |name| variable(name).filter(|_| is_unisono_run);
@@ -105,13 +155,18 @@ impl Launch {
         let is_inherited = !is_unisono_run && !config.join && config.job == variable(RUN_ID);
         let name = config.job.clone().filter(|_| !is_inherited);
         let is_replacement = from_unisono_run(RUN_REPLACEMENT).is_some();
-        let owns_rank = !config.join || is_replacement;
-        let id = match name.is_none() && owns_rank {
+        let id = match name.is_none() {
             true => LaunchId::read(environment, launcher, size),
             false => LaunchId::default(),
         };
+        let is_by_hand =
+            *launcher == TORCHRUN && !environment.has(launcher.local_size) && outer.is_empty();
         // A program that starts from `Config::default` has not read UNISONO_JOIN.
-        let joins = config.join || (is_replacement && name.is_none());
+        let role = match config.join {
+            _ if is_replacement && (config.join || name.is_none()) => Role::Replacement,
+            true => Role::Joiner { may_form: is_by_hand && size > 1 },
+            false => Role::Member,
+        };
         let job = name
             .or_else(|| rendezvous.as_ref().map(|_| UNNAMED.into()))
             .or_else(|| from_unisono_run(RUN_ID))
@@ -122,7 +177,8 @@ impl Launch {
                            or set this to a name that only its ranks share";
             return Err(Error::config("UNISONO_JOB", problem));
         };
-        let is_restartable = from_unisono_run(RUN_RESTARTS).is_some();
+        let is_restartable =
+            from_unisono_run(RUN_RESTARTS).is_some() || is_by_hand && rendezvous.is_some();
         Ok(Launch {
             rank,
             size,
@@ -130,9 +186,9 @@ impl Launch {
             rendezvous,
             spans_machines,
             id,
-            joins,
-            owns_rank,
+            role,
             is_restartable,
+            variables,
             conflict: None,
         })
     }
@@ -150,11 +206,13 @@ impl Launch {
                            size, set this to a name that only its ranks share, or set UNISONO_RENDEZVOUS";
             return Err(Error::config("UNISONO_JOB", problem));
         };
-        let id = match config.job.is_none() && !config.join {
+        let id = match config.job.is_none() {
             true => LaunchId::of_given_ranks(size),
             false => LaunchId::default(),
         };
-        Ok(Launch { rank, size, job, rendezvous, id, ..Launch::alone(config) })
+        let variables =
+            describe([format!("Config::rank={rank}"), format!("Config::size={size}")], config);
+        Ok(Launch { rank, size, job, rendezvous, id, variables, ..Launch::alone(config) })
     }
 
     /// A team of one, or a joiner that was started by hand.
@@ -166,10 +224,10 @@ impl Launch {
             size: 1,
             job: config.job.clone().unwrap_or_else(unnamed),
             rendezvous,
-            spans_machines: false,
+            spans_machines: None,
             id: LaunchId::default(),
-            joins: config.join,
-            owns_rank: !config.join,
+            role: if config.join { Role::Joiner { may_form: false } } else { Role::Member },
+            variables: describe(None, config),
             is_restartable: false,
             conflict: None,
         }
@@ -185,6 +243,15 @@ pub(crate) fn explained(error: Error, conflict: Option<&str>) -> Error {
         }
         _ => error,
     }
+}
+
+/// Lists the launcher's `variables`, and then the settings that decide where ranks meet.
+fn describe(variables: impl IntoIterator<Item = String>, config: &Config) -> String {
+    let is_relevant = |name| ["UNISONO_RENDEZVOUS", "UNISONO_JOB"].contains(&name);
+    let settings =
+        config.variables().filter(|(name, value)| is_relevant(name) && !value.is_empty());
+    let settings = settings.map(|(name, value)| format!("{name}={}", value.trim_matches('"')));
+    Vec::from_iter(variables.into_iter().chain(settings)).join(" ")
 }
 
 fn random_name() -> String {
@@ -276,7 +343,22 @@ mod tests {
             let launch = read(&variables).unwrap();
             assert_eq!((launch.rank, launch.size, &*launch.job), (rank, size, job));
             assert_eq!(launch.rendezvous.as_deref(), rendezvous);
-            assert_eq!(launch.spans_machines, rendezvous.is_some());
+        }
+        for (variables, rendezvous) in [
+            ("MASTER_ADDR=a".into(), Some("a:29501")),
+            ("MASTER_ADDR=fd00::1".into(), Some("[fd00::1]:29501")),
+            (format!("MASTER_ADDR=a {srun} SLURM_STEP_NUM_NODES=1"), Some("a:29501")),
+            ("MASTER_ADDR=localhost".into(), None),
+            ("MASTER_ADDR=127.0.0.1".into(), None),
+            ("MASTER_ADDR=::1".into(), None),
+            ("MASTER_ADDR=a LOCAL_WORLD_SIZE=4".into(), None),
+            (
+                "MASTER_ADDR=a SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=1".into(),
+                None,
+            ),
+        ] {
+            let launch = read(&format!("{torchrun} {variables}")).unwrap();
+            assert_eq!(launch.rendezvous.as_deref(), rendezvous, "{variables}");
         }
         assert_eq!(read("SLURM_PROCID=0 SLURM_NTASKS=8").unwrap().size, 1);
     }

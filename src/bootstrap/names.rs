@@ -7,8 +7,10 @@ use super::launch::Launch;
 use crate::control::Address;
 use crate::{digest, os};
 
+const ROOT: &str = "unisono/";
+
 fn prefix() -> String {
-    format!("unisono/{}/", os::process::user_id())
+    format!("{ROOT}{}/", os::process::user_id())
 }
 
 /// What the names of ranks' listeners begin with: those of one job, or of all jobs.
@@ -25,6 +27,16 @@ pub(crate) fn rank_listener(info: &PeerInfo) -> Address {
 /// The listeners of this user's ranks on this machine: those of one job, or of all jobs.
 pub(crate) fn live_ranks(job: Option<&str>) -> io::Result<Vec<Address>> {
     Ok(os::socket::abstract_names(&prefix_of_ranks(job))?.into_iter().map(Address::Unix).collect())
+}
+
+/// Another user who runs ranks of a job of this name on this machine.
+pub(super) fn other_user_of(job: &str) -> Option<u32> {
+    let own = prefix_of_ranks(Some(job));
+    let (names, end) = (os::socket::abstract_names(ROOT).ok()?, own.strip_prefix(&prefix())?);
+    names.iter().filter(|name| !name.starts_with(&own)).find_map(|name| {
+        let (user, rest) = name.strip_prefix(ROOT)?.split_once('/')?;
+        user.parse().ok().filter(|_| rest.starts_with(end))
+    })
 }
 
 /// The rendezvous of a job on one machine.

@@ -41,9 +41,8 @@ pub(crate) struct AddressBook {
     has_rendezvous: bool,
     /// For each machine, the address at which a listener there was last reached.
     reached: Arc<Mutex<HashMap<String, Arc<Mutex<Option<SocketAddr>>>>>>,
-    pub(super) launch: LaunchId,
-    /// Whether the launcher starts this rank again if it fails.
-    pub(super) is_restartable: bool,
+    /// The launch of the job that this rank is in. A joiner learns it from the team.
+    pub(super) launch: Arc<Mutex<LaunchId>>,
 }
 
 impl AddressBook {
@@ -55,8 +54,7 @@ impl AddressBook {
             listen_on: None,
             has_rendezvous: true,
             reached: Arc::default(),
-            launch: launch.id.clone(),
-            is_restartable: launch.is_restartable,
+            launch: Arc::new(launch.id.clone().into()),
         };
         let Some(host_and_port) = &launch.rendezvous else { return Ok(on_one_machine) };
         let listen_on = Some(listening_address(host_and_port)?);
@@ -82,8 +80,7 @@ impl AddressBook {
             listen_on: Some(listen_on),
             has_rendezvous: false,
             reached: Arc::default(),
-            launch: LaunchId::default(),
-            is_restartable: false,
+            launch: Arc::default(),
         }))
     }
 
@@ -111,6 +108,10 @@ impl AddressBook {
         Ok(Some(listener))
     }
 
+    pub fn has_rendezvous(&self) -> bool {
+        self.has_rendezvous
+    }
+
     /// Whether the rank with `info` is on the machine where joiners dial the rendezvous.
     pub fn can_hold_rendezvous(&self, info: &PeerInfo) -> bool {
         self.has_rendezvous && info.ip.is_none()
@@ -124,6 +125,32 @@ impl AddressBook {
             }
             (address, _) => address.clone(),
         }
+    }
+
+    pub(super) fn listen_error(&self, error: std::io::Error) -> Error {
+        Error::system(format_args!("listening on {}", self.rendezvous_listener()), error)
+    }
+
+    /// The address at which a holder on this machine is reached, wherever the rendezvous's name leads.
+    pub(super) fn local_rendezvous(&self) -> Address {
+        match (&self.rendezvous, self.listen_on) {
+            (Address::Tcp(_, credentials), Some(it)) => Address::Tcp(
+                SocketAddr::new(self.loopback(), it.port()).into(),
+                credentials.clone(),
+            ),
+            (address, _) => address.clone(),
+        }
+    }
+
+    pub(super) fn is_on_loopback(&self) -> bool {
+        self.listen_on.is_some_and(|it| it.ip().is_loopback())
+    }
+
+    /// Whether the rendezvous's name has an address of this machine.
+    pub(super) async fn leads_to_this_machine(&self) -> bool {
+        let own = Vec::from_iter(interfaces().into_iter().flat_map(|it| it.ips));
+        let found = tokio::net::lookup_host(self.rendezvous.to_string()).await;
+        found.into_iter().flatten().any(|it| it.ip().is_loopback() || own.contains(&it.ip()))
     }
 
     /// The address at which a rank looks for waiting joiners, if that is not the rendezvous itself.

@@ -11,7 +11,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::io::ErrorKind::{AddrInUse, AddrNotAvailable, TimedOut};
+use std::io::ErrorKind::{AddrInUse, AddrNotAvailable, PermissionDenied, TimedOut};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -55,6 +55,8 @@ pub(crate) struct Listener<T> {
     hellos: Slots,
     proofs: Slots,
     log: WriteQueue,
+    /// Who last failed the handshake for a reason that a user can mend, and that reason.
+    pub last_denial: Option<String>,
 }
 
 enum ListeningSocket {
@@ -65,6 +67,7 @@ enum ListeningSocket {
 enum Step<T> {
     Greeted(Accepted<Hello>),
     Passed(Accepted<T>),
+    Denied(String),
 }
 
 impl<T: DeserializeOwned + Send + 'static> Listener<T> {
@@ -104,6 +107,7 @@ impl<T: DeserializeOwned + Send + 'static> Listener<T> {
             hellos: Slots::new(HELLO_TIME),
             proofs: Slots::new(PROOF_TIME),
             log: WriteQueue::new(tokio::runtime::Handle::current()),
+            last_denial: None,
         }
     }
 
@@ -128,6 +132,10 @@ impl<T: DeserializeOwned + Send + 'static> Listener<T> {
                 Some(step) = self.clients.next() => match step {
                     Ok(Step::Greeted(client)) => self.await_proof(client),
                     Ok(Step::Passed(client)) => return Ok(client),
+                    Ok(Step::Denied(denial)) => {
+                        self.log.debug(|| format!("turned away {denial}"));
+                        self.last_denial = Some(denial);
+                    }
                     Err(error) => self.log.debug(|| format!("turned a client away: {error}")),
                 },
                 incoming = next => match incoming {
@@ -156,7 +164,12 @@ impl<T: DeserializeOwned + Send + 'static> Listener<T> {
             if let Err(error) = slot.hold(answering).await {
                 drop(socket);
                 sleep_until(slot.fair_until).await;
-                return Err(error);
+                return match from.filter(|_| error.kind() == PermissionDenied) {
+                    Some(from) => {
+                        Ok(Step::Denied(format!("{}: {error}", from.ip().to_canonical())))
+                    }
+                    None => Err(error),
+                };
             }
             drop(slot);
             Ok(Step::Passed(Accepted { request: socket.receive().await?, socket, from }))

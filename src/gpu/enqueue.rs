@@ -63,11 +63,11 @@ impl Enqueuing {
         })
     }
 
-    /// Whether one pass of the engine may end the first of `gpu`'s calls, with no word to any rank
+    /// Whether one pass of the engine would end the first of `gpu`'s calls, with no word to any rank
     /// or thread. A caller that enqueues then makes that pass. The progress thread would otherwise
     /// find a backlog, and contend with the caller for the engine's lock while it cleared that.
     pub fn can_end_first(gpu: &TeamGpu) -> bool {
-        gpu.has_kernels() && gpu.calls.borrow().front().is_some_and(|call| call.is_enqueued())
+        gpu.calls.borrow().front().is_some_and(|call| call.has_run_through(Implementation::Kernels))
     }
 
     fn decide(gpu: &TeamGpu, request: RequestId) -> Option<Enqueuing> {

@@ -61,6 +61,15 @@ pub(crate) fn shut_down_writing(socket: impl AsFd) {
     let _ = net::shutdown(socket, net::Shutdown::Write);
 }
 
+/// Makes the kernel end an idle TCP connection whose other machine has been silent for about `limit`,
+/// which is whole seconds. It does nothing to a Unix socket.
+pub(crate) fn probe_when_idle(socket: impl AsFd, limit: std::time::Duration) {
+    let _ = net::sockopt::set_tcp_keepidle(&socket, limit / 3)
+        .and_then(|()| net::sockopt::set_tcp_keepintvl(&socket, limit / 6))
+        .and_then(|()| net::sockopt::set_tcp_keepcnt(&socket, 4))
+        .and_then(|()| net::sockopt::set_socket_keepalive(&socket, true));
+}
+
 /// Lets an IPv6 listener accept IPv4 connections too, whatever the machine's default.
 pub(crate) fn accept_ipv4_too(socket: impl AsFd) -> io::Result<()> {
     Ok(net::sockopt::set_ipv6_v6only(socket, false)?)
