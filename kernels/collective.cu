@@ -30,14 +30,14 @@ struct Plan {
 
 __shared__ Plan plan;
 
-// Folds the plan's inputs into its first `outputs`, any of which may be an input.
-void fold(u32 outputs, u64 len, Share share) {
+// Folds the plan's first `inputs` into its first `outputs`, any of which may be an input.
+void fold(u32 inputs, u32 outputs, u64 len, Share share) {
 #ifdef OPERATOR
     constexpr u32 BATCH = RANKS <= 4 ? 2 : 1;
     u64 addresses = 0;
     for (u32 rank = 0; rank < RANKS; rank++)
         addresses |= u64(plan.inputs[rank]) | (rank < outputs ? u64(plan.outputs[rank]) : 0);
-    u64 whole = addresses % PACK == 0 ? len - len % PACK : 0;
+    u64 whole = addresses % PACK == 0 && inputs == RANKS ? len - len % PACK : 0;
 #pragma unroll 1
     for (u64 at = share.start + threadIdx.x * PACK; at < whole; at += BATCH * share.stride) {
         // All loads are under way before the first is needed.
@@ -61,7 +61,7 @@ void fold(u32 outputs, u64 len, Share share) {
 #pragma unroll 1
     for (u64 at = whole + (share.start / PACK + threadIdx.x) * sizeof(Stored); at < len;
          at += share.stride / PACK * sizeof(Stored)) {
-        Stored folded = fold_element(plan.inputs, at);
+        Stored folded = fold_element(plan.inputs, inputs, at);
         for (u32 rank = 0; rank < outputs; rank++)
             *(Stored *)(plan.outputs[rank] + at) = folded;
     }
@@ -227,7 +227,7 @@ struct Staged : Lane {
                 is_own ? part.at : next.slot(call.rank, peer);
         }
         __syncthreads();
-        fold(call.shares_fold ? RANKS : 1, part.len, Share::of_block());
+        fold(call.inputs, call.shares_fold ? RANKS : 1, part.len, Share::of_block());
     }
 
     // All threads call these two.
@@ -336,7 +336,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) direct(__grid_constant_
         return lane.finish();
     is_good = __syncthreads_and(is_good) && accept_lengths(call);
     if (is_good && FOLDS)
-        fold(call.shares_fold ? RANKS : 1, call.folded.len, Share::of_grid());
+        fold(RANKS, call.shares_fold ? RANKS : 1, call.folded.len, Share::of_grid());
     for (u32 turn = 0; is_good && !FOLDS && turn < RANKS; turn++) {
         u32 from = (call.rank + turn) % RANKS;
         copy(plan.recv[from].at, plan.inputs[from], plan.recv[from].len, Share::of_grid());
@@ -345,7 +345,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) direct(__grid_constant_
     __syncthreads();
     if (peer < RANKS) {
         Header header = {is_good ? call.fingerprint : ~call.fingerprint};
-        release();
+        release_on_gpu();
         lane.post(header);
         lane.receive(header, false);
     }

@@ -89,6 +89,8 @@ struct Call {
     // Where the fold of the blocks for this rank goes. With `shares_fold`, all ranks get it.
     Range folded;
     u64 shares_fold;
+    // `staged`: how many ranks' blocks are folded. Only a scan leaves some out.
+    u64 inputs;
     // `staged`: the size of a slot, and which of the call's steps this launch runs.
     u64 slot_len, first_step, last_step;
     // If these are given, the first of `send` and of `recv` is the whole buffer, and the blocks
@@ -139,6 +141,9 @@ void store_pair(void *into, u64 first, u64 second) {
 // Orders the block's earlier accesses, up to its last barrier, before this thread's later stores,
 // for every GPU that acquires one of those stores.
 void release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// The same for this GPU alone, which takes far less time.
+void release_on_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 u64 nanoseconds() {
     u64 now;
@@ -252,12 +257,12 @@ struct Lane {
         if (!call.end)
             return;
         if (gridDim.x > 1) {
-            __threadfence();
+            release_on_gpu();
             if (atomicInc((u32 *)&own.finished_blocks, gridDim.x - 1) != gridDim.x - 1)
                 return;
         }
         // The results are read on this GPU, and `fail` has made its report visible to the host.
-        __threadfence();
+        release_on_gpu();
         store_relaxed(call.end, call.end_number);
     }
 };

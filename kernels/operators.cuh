@@ -4,10 +4,10 @@
 #pragma once
 #include "numbers.cuh"
 
-// One element of each input.
+// One element of each of the first `height` inputs, and then zeros.
 template <typename T>
 struct Column {
-    static constexpr u32 height = INPUTS;
+    u32 height;
     T rows[INPUTS];
 
     T operator[](u32 row) const { return rows[row]; }
@@ -15,8 +15,9 @@ struct Column {
     template <typename Enter, typename Combine>
     auto fold(Enter enter, Combine combine) const {
         auto total = enter(rows[0]);
-        for (u32 row = 1; row < height; row++)
-            total = combine(total, enter(rows[row]));
+        for (u32 row = 1; row < INPUTS; row++)
+            if (row < height)
+                total = combine(total, enter(rows[row]));
         return total;
     }
 };
@@ -88,7 +89,7 @@ struct Avg<Integer<T, Wrapping>> {
     static T fold(Column<T> column) {
         i64 inputs = column.height, remainder = 0;
         T quotient = 0;
-        for (u32 row = 0; row < column.height; row++) {
+        for (u32 row = 0; row < INPUTS; row++) {
             quotient += column[row] / inputs;
             remainder += column[row] % inputs;
         }
@@ -163,7 +164,7 @@ uint4 fold_packs(const uint4 (&packs)[INPUTS]) {
     memcpy(rows, packs, sizeof rows);
 #pragma unroll(LEN *INPUTS <= 128 ? LEN : 1)
     for (u32 at = 0; at < LEN; at++) {
-        Column<Stored> column;
+        Column<Stored> column = {INPUTS};
 #pragma unroll
         for (u32 row = 0; row < INPUTS; row++)
             column.rows[row] = rows[row][at];
@@ -174,10 +175,11 @@ uint4 fold_packs(const uint4 (&packs)[INPUTS]) {
     return pack;
 }
 
-// Folds the element at byte `at` of each input.
-Stored fold_element(const u8 *const *inputs, u64 at) {
-    Column<Stored> column;
+// Folds the element at byte `at` of each of the first `count` inputs.
+Stored fold_element(const u8 *const *inputs, u32 count, u64 at) {
+    Column<Stored> column = {count};
     for (u32 row = 0; row < INPUTS; row++)
-        column.rows[row] = *(const Stored *)(inputs[row] + at);
+        if (row < count)
+            column.rows[row] = *(const Stored *)(inputs[row] + at);
     return Chosen::fold(column);
 }

@@ -26,5 +26,5 @@ extern "C" __global__ void fold(u8 *output, u64 bytes, Inputs inputs) {
 #pragma unroll 1
     for (u64 at = start + threadIdx.x * sizeof(Stored); at < end && at < bytes;
          at += blockDim.x * sizeof(Stored))
-        *(Stored *)(output + at) = fold_element(inputs.rows, at);
+        *(Stored *)(output + at) = fold_element(inputs.rows, INPUTS, at);
 }

@@ -39,10 +39,9 @@ pub(super) fn select(
         return Kernels;
     }
     if named.is_none() && gpus.pods.is_none() {
-        let is_scan = matches!(collective, Collective::Scan | Collective::ExclusiveScan);
         if !gpus.lacks_nccl {
             return Nccl;
-        } else if gpus.has_kernels && !device.is_permute && !is_scan {
+        } else if gpus.has_kernels && !device.is_permute {
             return Kernels;
         }
     }
@@ -165,7 +164,7 @@ mod tests {
             ("", Gatherv, ENQUEUED, NATIVE, "kernels"),
             ("", Allreduce, ENQUEUED, NCCL, "nccl"),
             ("", Allreduce, LONG, PODS, "pods(replicate)"),
-            ("", Scan, ENQUEUED, NATIVE, "host_staging"),
+            ("", Scan, ENQUEUED, NATIVE, "kernels"),
             ("", Alltoall, GpuQuery { is_permute: true, ..LONG }, NATIVE, "pairwise"),
             ("allgather=ring", Allgather, LONG, NATIVE, "ring"),
             ("alltoallv=pairwise", Alltoallv, counted, NCCL, "kernels"),

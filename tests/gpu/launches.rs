@@ -140,6 +140,12 @@ fn compare_with_host<T: Element>(comm: &mut Comm, stream: &Arc<CudaStream>, oper
             [host, download(&slice)].map(|it| bytemuck::cast_slice::<T, u8>(&it).to_vec());
         assert_same(&device, &host, (type_name::<T>(), by));
     }
+    for &by in operators {
+        let Ok(host) = comm.scan(values.clone(), by).wait() else { continue };
+        let device = download(&comm.scan(upload(stream, &values), by).wait().unwrap());
+        let [host, device] = [&host, &device].map(|it| bytemuck::cast_slice::<T, u8>(it));
+        assert_same(device, host, ("scan", type_name::<T>(), by));
+    }
 }
 
 /// A reproducible fold on the host is in rank order, and adds narrow floats up in `f32`.

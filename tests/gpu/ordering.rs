@@ -12,6 +12,7 @@ const SOURCES: [&str; 5] = [
 ];
 
 const RELEASE: &str = "fence.acq_rel.sys";
+const RELEASE_ON_GPU: &str = "fence.acq_rel.gpu";
 const POST: &str = "st.relaxed.sys.global.v2.u64";
 const ACQUIRE: &str = "ld.acquire.sys.global.v2.u64";
 const BARRIER: &str = "bar.";
@@ -52,8 +53,9 @@ fn ranks_release_and_acquire_at_system_scope() {
         "{staged:?}"
     );
     assert!(staged.windows(2).all(|it| it[1] != POST || it[0] == RELEASE), "{staged:?}");
-    let direct = outline(&ptx, "direct", &[RELEASE, POST, ACQUIRE, BARRIER]);
-    assert!(has(&direct, &[BARRIER, RELEASE, POST, ACQUIRE]), "{direct:?}");
+    // All ranks of `direct` are on one GPU.
+    let direct = outline(&ptx, "direct", &[RELEASE_ON_GPU, POST, ACQUIRE, BARRIER]);
+    assert!(has(&direct, &[BARRIER, RELEASE_ON_GPU, POST, ACQUIRE]), "{direct:?}");
 
     // A packet carries its own flag, so it only needs accesses that are atomic for the whole system.
     let kinds = [POST, "ld.relaxed.sys.global.v2.u64"];

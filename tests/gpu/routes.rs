@@ -109,6 +109,10 @@ fn ranks_of_one_process_in_different_contexts_copy_between_them() {
                 scope.spawn(move || {
                     block_on(sweep(&mut comm, stream, Kind::Mappable, 50_001, Sum));
                     block_on(sweep(&mut comm, stream, Kind::Borrowed, 99, Sum));
+                    let [send, recv] = [comm.rank(), 9].map(|it| upload(stream, &vec![it; 99_999]));
+                    let peer = 1 - comm.rank();
+                    let (_, recv) = comm.sendrecv(send, peer, recv, peer, 0).wait().unwrap();
+                    assert!(download(&recv) == vec![peer; 99_999]);
                     assert_route(&comm, GpuRoute::Direct);
                     comm.close().wait().unwrap();
                 });

@@ -3,14 +3,15 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use common::assert_says;
 use common::case::assert_same;
-use unisono::Error;
+use common::{assert_says, block_on};
 use unisono::Reduce::{Max, Sum};
+use unisono::{Comm, Error};
 
 use crate::kernels::Kernel;
 use crate::launches::distinct_gpus;
-use crate::{PROCESSES, capture, download, gpu, on_each_rank, raw, upload};
+use crate::{NATIVE, PROCESSES, capture, download, gpu, jobs_with, new_stream};
+use crate::{on_each_rank, raw, upload};
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -29,6 +30,26 @@ fn a_thread_enqueues_its_calls_before_its_peer_has_made_any() {
         completions.push(comm.allreduce(&mut slice, Max).enqueued().unwrap().1);
         completions.into_iter().try_for_each(|it| it.wait()).unwrap();
         assert_same(&download(&slice), &[vec![2 << 10; 9], vec![2 << 5; 99_990]].concat(), "sums");
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn one_thread_enqueues_the_calls_of_all_ranks() {
+    jobs_with([1], [NATIVE]).run_each(|| {
+        let mut ranks = Comm::local(3).unwrap();
+        let slices = [(); 3].map(|()| upload(&new_stream(), &vec![1_u32; 99_999]));
+        let first = ranks.iter_mut().zip(slices).map(|(comm, it)| comm.allreduce(it, Sum));
+        let mut slices = block_on(futures::future::try_join_all(first)).unwrap();
+        let mut completions = Vec::new();
+        for len in [99_999, 9].repeat(3) {
+            for (comm, slice) in ranks.iter_mut().zip(&mut slices) {
+                completions.push(comm.allreduce(slice.slice_mut(..len), Sum).enqueued().unwrap().1);
+            }
+        }
+        completions.into_iter().try_for_each(|it| it.wait()).unwrap();
+        let expected = [vec![3_u32.pow(7); 9], vec![3_u32.pow(4); 99_990]].concat();
+        slices.iter().for_each(|it| assert_same(&download(it), &expected, "sums"));
     });
 }
 

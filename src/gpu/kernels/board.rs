@@ -141,14 +141,16 @@ impl Board {
     }
 
     /// Waits for the ranks in this process for as long as they seem to be on their way, which is
-    /// while their threads use the processor. Returns whether all ranks have come.
+    /// while their threads use the processor. A rank on this thread is not. Returns whether all ranks have come.
     pub fn wait_briefly(&self, progress: Progress) -> Fallible<bool> {
         let clock = |entry: &Entry| ThreadClock(entry.thread.load(Relaxed) as _);
+        if self.late(progress).any(|it| clock(it) == ThreadClock::of_this_thread()) {
+            return Ok(false);
+        }
         let (mut used, mut used_at) = (Duration::ZERO, Duration::ZERO);
         self.wait(|waited| {
             if waited > SPIN {
-                let others = self.late(progress).map(clock).filter(|&it| it != clock(self.own()));
-                let now: Duration = others.map(ThreadClock::read).sum();
+                let now: Duration = self.late(progress).map(clock).map(ThreadClock::read).sum();
                 if now.abs_diff(used) > ASLEEP / 20 {
                     (used, used_at) = (now, waited);
                 }

@@ -42,7 +42,9 @@ use crate::os;
 /// A program loads most of its kernels during a team's first calls, so threads take more care there.
 const WARM_UP_CALLS: u64 = 32;
 /// A thread that makes its next call within this time has had none for a call that blocks.
-static BUSY_GAP: std::sync::LazyLock<Duration> = std::sync::LazyLock::new(|| Duration::from_micros(os::variable("X_GAP").map_or(15, |it| it.parse().unwrap())));
+static BUSY_GAP: std::sync::LazyLock<Duration> = std::sync::LazyLock::new(|| {
+    Duration::from_micros(os::variable("X_GAP").map_or(15, |it| it.parse().unwrap()))
+});
 /// Stands for CUDA's legacy stream, which all threads share and which waits for other streams.
 const LEGACY_STREAM: u64 = 0;
 

@@ -46,6 +46,7 @@ pub(super) struct Arguments {
     pub progress: u64,
     pub folded: Range,
     pub shares_fold: u64,
+    pub inputs: usize,
     pub slot_len: usize,
     pub first_step: u64,
     pub last_step: u64,

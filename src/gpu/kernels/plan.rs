@@ -43,7 +43,9 @@ impl Plan {
     pub fn new(call: &Call, team: Geometry, waits_in_stream: bool) -> Plan {
         let (longest, in_packets) = (agreed_longest(call), PACKET_THREADS[0] * PACK);
         let kernel = match longest {
-            _ if waits_in_stream => Kernel::Staged,
+            _ if waits_in_stream || matches!(call.collective, Scan | ExclusiveScan) => {
+                Kernel::Staged
+            }
             Some(len) if len <= team.lanes.min(PACKET_LANES) * in_packets => Kernel::Packets,
             // In place, a rank would overwrite blocks that its peers have yet to read.
             _ if team.is_one_context && call.collective != AlltoallInPlace => Kernel::Direct,
@@ -80,6 +82,8 @@ impl Plan {
                 }
                 Allreduce => (input.whole, Span::EMPTY),
                 Reduce => (only_if(is_to_root, input.whole), Span::EMPTY),
+                Scan => (only_if(peer >= team.rank, input.whole), Span::EMPTY),
+                ExclusiveScan => (only_if(peer > team.rank, input.whole), Span::EMPTY),
                 ReduceScatter | ReduceScatterv => (input.get(peer), Span::EMPTY),
                 Broadcast => (
                     only_if(is_root && !is_to_root, input.whole),
@@ -94,8 +98,15 @@ impl Plan {
             (into.send, into.recv) = (locate(send), locate(recv));
         }
         arguments.shares_fold = self.is_two_shot.into();
-        arguments.folded =
-            if self.is_two_shot { arguments.ranks[team.rank].recv } else { locate(output.whole) };
+        arguments.inputs = match collective {
+            Scan => team.rank + 1,
+            ExclusiveScan => team.rank,
+            _ => team.size,
+        };
+        arguments.folded = match self.is_two_shot {
+            true => arguments.ranks[team.rank].recv,
+            false => locate(only_if(arguments.inputs > 0, output.whole)),
+        };
         if let Some(counts) = &call.device_counts {
             [arguments.send_counts, arguments.recv_counts] = counts.addresses;
             arguments.row_len = counts.row_len;
