@@ -25,8 +25,8 @@ use super::thread::{AbortGuard, LaunchThread, Polling, name_rank};
 use super::timeline::Enqueued;
 use crate::coll::Operation;
 use crate::config::GpuChoice;
-use crate::engine::{Executor, until};
-use crate::error::Fallible;
+use crate::engine::{Executor, progress_thread, until};
+use crate::error::{Fallible, Fault};
 use crate::reduce::Reducer;
 use crate::select::{GpuQuery, Implementation};
 
@@ -74,7 +74,12 @@ async fn run(gpu: &TeamGpu, call: &Arc<GpuCall>, host: Operation<'_>) -> Fallibl
     let _low_priority = needs_no_help.then(|| LowPriority::new(executor));
     if expected == Implementation::Kernels {
         group.counters.count_run(call.call.collective, expected);
-        gpu.delay_secondary_error(run_kernels(thread, call, &host, enqueued).await).await?;
+        let outcome = run_kernels(thread, call, &host, enqueued).await;
+        if let Err(lost @ Fault::Lost { .. }) = outcome.as_ref().map_err(Box::as_ref) {
+            // The peer is certain to have died, so no better explanation needs waiting for.
+            group.record_fault(lost.clone(), call.call.collective);
+        }
+        gpu.delay_secondary_error(outcome).await?;
         gpu.path.set(Some(GpuChoice::Native));
         return Ok(());
     }
@@ -130,16 +135,16 @@ async fn run_kernels(
         Some(enqueued) => (enqueued.end, Polling::Sleep),
         None => {
             guard.protect(host.memory, false);
-            let call = call.clone();
+            let (call, is_attended) = (call.clone(), !progress_thread::is_current());
             let launched = thread.poll(Polling::Spin, move |shared| {
                 let (mut device, kernels) = (shared.lock()?, shared.kernels());
                 device.check()?;
                 let stream = device.stream();
                 // SAFETY: the operation keeps its buffers until this thread has ended.
                 let launch = || unsafe {
-                    launch_to_point(kernels, &mut device, &stream, (&call, fingerprint), true)
+                    launch_to_point(kernels, &mut device, &stream, (&call, fingerprint))
                 };
-                kernels.have_all_arrived(&stream, &call)?.then(launch).transpose()
+                kernels.have_all_arrived(&stream, &call, is_attended)?.then(launch).transpose()
             });
             (launched.await?, Polling::Spin)
         }

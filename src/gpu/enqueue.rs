@@ -153,7 +153,7 @@ unsafe fn enqueue(
         let launched = match chosen {
             Implementation::Kernels => {
                 let fingerprint = call.fingerprint.expect("`begin` has checked that it is known");
-                launch_to_point(shared.kernels(), &mut device, stream, (call, fingerprint), false)
+                launch_to_point(shared.kernels(), &mut device, stream, (call, fingerprint))
                     .map(|end| (None, end))
             }
             Implementation::HostStaging => followed_by_point(&mut device, stream, |it| {
@@ -213,9 +213,7 @@ impl Capture {
         let (topology, thread) = gpu.topology.get().zip(gpu.thread.get()).ok_or(FIRST_CALL)?;
         let launch = match gpu.select(topology, &call, (true, true)) {
             Implementation::Kernels if !gpu.has_kernels() => return Err(FIRST_CALL),
-            Implementation::Kernels => {
-                Some(Launch { fingerprint: signature.digest(), end: None, is_awaited: false })
-            }
+            Implementation::Kernels => Some(Launch { fingerprint: signature.digest(), end: None }),
             Implementation::Nccl => nccl::check_capture().map(|()| None)?,
             _ => {
                 return Err(

@@ -11,6 +11,7 @@ use cudarc::driver::CudaContext;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::communicator::{SharedCommunicator, spawn, team_has_ended};
+use super::cuda::Exclusive;
 use super::device::Device;
 use super::stream_backend::StreamBackend;
 use crate::config::Config;
@@ -46,7 +47,9 @@ pub(super) struct SharedDevice {
     doorbell: Arc<Doorbell>,
     /// Set before anything is done to release the GPU. It publishes no data.
     is_stopped: Arc<AtomicBool>,
-    /// The device has closed, so the GPU has finished all of the team's work.
+    /// The GPU has finished all of the team's work, and gets no more.
+    has_finished: AtomicBool,
+    /// The device has been freed too, or that has been put off.
     has_ended: AtomicBool,
     /// A command has finished since the engine last looked.
     has_news: AtomicBool,
@@ -64,6 +67,7 @@ impl SharedDevice {
             has_graphs: false.into(),
             doorbell,
             is_stopped: Arc::default(),
+            has_finished: false.into(),
             has_ended: false.into(),
             has_news: false.into(),
             is_engine_asleep: false.into(),
@@ -78,6 +82,11 @@ impl SharedDevice {
 
     pub fn kernels(&self) -> &dyn StreamBackend {
         &**self.kernels.get().expect("the selector chooses kernels only if the team has them")
+    }
+
+    /// Fails if the kernels know of a peer that has died.
+    pub fn check_alive(&self) -> Fallible {
+        self.kernels.get().map_or(Ok(()), |kernels| kernels.check_alive())
     }
 
     pub fn close_kernels(&self) {
@@ -104,6 +113,10 @@ impl SharedDevice {
     /// The device, unless a caller is enqueuing. Waiting for the lock would slow that caller down.
     pub fn try_lock(&self) -> Option<MappedMutexGuard<'_, Device>> {
         MutexGuard::try_map(self.device.try_lock()?, |device| device.as_mut().ok()).ok()
+    }
+
+    pub fn has_finished(&self) -> bool {
+        self.has_finished.load(Acquire) // pairs with `run`
     }
 
     pub fn has_ended(&self) -> bool {
@@ -151,10 +164,21 @@ impl SharedDevice {
             *self.device.lock() = Device::open(context, config, communicator, is_stopped);
             self.serve(inbox);
         }));
-        drop(std::mem::replace(&mut *self.device.lock(), Err(team_has_ended())));
+        let mut device = std::mem::replace(&mut *self.device.lock(), Err(team_has_ended()));
+        let announce = |flag: &AtomicBool| {
+            flag.store(true, Release); // pairs with `has_finished` and `has_ended`
+            self.wake_engine();
+        };
+        device.iter_mut().for_each(Device::finish);
+        announce(&self.has_finished);
+        // The launch that another team is missing may be one of the thread that waits for this end.
+        let _exclusive = Exclusive::try_take().unwrap_or_else(|| {
+            announce(&self.has_ended);
+            Exclusive::take()
+        });
+        drop(device);
         self.close_kernels();
-        self.has_ended.store(true, Release); // pairs with `has_ended`
-        self.wake_engine();
+        announce(&self.has_ended);
     }
 
     fn serve(&self, inbox: mpsc::Receiver<(Polling, Command)>) {

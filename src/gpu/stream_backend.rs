@@ -28,17 +28,27 @@ pub(super) trait StreamBackend: Send + Sync {
     ) -> Fallible;
 
     /// What became of the launch whose end signal has this `number`, and has been given. The engine
-    /// asks, so this must neither call CUDA nor lock the device.
+    /// asks, once, so this must neither call CUDA nor lock the device.
     fn outcome(&self, number: u64) -> Outcome;
 
     /// Makes all launches end soon, earlier and later ones alike. The same limits apply.
     fn abort(&self);
 
     /// Whether all ranks have come to `call`, which this rank is to launch on `stream`. An awaited
-    /// call is launched only then, so that it holds up nothing else while a peer is late.
-    fn have_all_arrived(&self, stream: &CudaStream, call: &GpuCall) -> Fallible<bool>;
+    /// call is launched only then, so that it holds up nothing else while a peer is late. The call
+    /// `is_attended` if the thread that has made it is waiting for it.
+    fn have_all_arrived(
+        &self,
+        stream: &CudaStream,
+        call: &GpuCall,
+        is_attended: bool,
+    ) -> Fallible<bool>;
 
-    /// Frees what the backend holds on the GPU. All of its launches have ended.
+    /// Fails if a peer is known to have died. This may be known here sooner than anywhere else.
+    fn check_alive(&self) -> Fallible;
+
+    /// Frees what the backend holds on the GPU, once all of its launches have ended. The launch thread
+    /// calls this while it holds an [`Exclusive`](super::cuda::Exclusive).
     fn close(&self);
 }
 
@@ -50,8 +60,6 @@ pub(super) struct Launch {
     /// If the launch succeeds, the GPU must give this signal after its last access to the buffers,
     /// even if the call fails. A captured call has none.
     pub end: Option<EndSignal>,
-    /// Whether the launch thread makes the launch, while the caller does as it pleases.
-    pub is_awaited: bool,
 }
 
 pub(super) enum Outcome {
@@ -70,9 +78,8 @@ pub(super) unsafe fn launch_to_point(
     device: &mut Device,
     stream: &CudaStream,
     (call, fingerprint): (&GpuCall, u64),
-    is_awaited: bool,
 ) -> Fallible<TimelinePoint> {
-    let launch = Launch { fingerprint, end: Some(device.timeline.next_signal()), is_awaited };
+    let launch = Launch { fingerprint, end: Some(device.timeline.next_signal()) };
     // SAFETY: the caller vouches for the buffers.
     let launched = unsafe { backend.launch(device, stream, call, launch) };
     if launched.is_err() {

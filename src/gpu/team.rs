@@ -13,7 +13,7 @@ use super::connect::{connect, spans_machines};
 use super::cuda::DeviceLocation;
 use super::kernels;
 use super::native::{GpuRoute, Routes};
-use super::thread::LaunchThread;
+use super::thread::{LaunchThread, SharedDevice};
 use super::timeline::Enqueued;
 use super::topology::{GpuTopology, MAX_RANKS};
 use crate::coll::Operation;
@@ -97,7 +97,7 @@ impl TeamGpu {
 
     /// Whether the GPU can no longer be using any buffer of this team's calls.
     pub fn has_stopped(&self) -> bool {
-        self.thread.get().is_none_or(|thread| thread.shared.has_ended())
+        self.thread.get().is_none_or(|thread| thread.shared.has_finished())
     }
 
     /// Whether all `locations` are in the team's context, which the first of all decides.
@@ -215,14 +215,14 @@ impl TeamGpu {
     /// returned.
     pub async fn reclaim_buffers(&self) {
         if let Some(thread) = self.thread.get().filter(|thread| thread.has_quarantined_memory()) {
-            thread.join(RECLAIM_TIMEOUT).await;
+            thread.join(SharedDevice::has_finished, RECLAIM_TIMEOUT).await;
         }
     }
 
     /// Frees the communicators, the streams and the thread, because this rank is leaving the team.
     pub async fn leave(&self) {
         if let Some(thread) = self.thread.get() {
-            thread.join(self.group.local.config.timeout).await;
+            thread.join(SharedDevice::has_ended, self.group.local.config.timeout).await;
             self.group.executor().remove_source(&**thread);
         }
     }

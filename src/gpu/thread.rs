@@ -175,6 +175,7 @@ impl LaunchThread {
             let reported = self.poll(polling, move |shared| {
                 if checked_at.elapsed() > WATCH {
                     shared.communicator.check()?;
+                    shared.check_alive()?;
                     // A caller that holds the device may be waiting in CUDA for this very point.
                     if let Some(device) = shared.try_lock() {
                         device.check().and_then(|()| device.check_context())?;
@@ -196,11 +197,12 @@ impl LaunchThread {
         }
     }
 
-    /// Stops the thread and waits for it. If it ends within `timeout`, the quarantine ends too.
-    pub async fn join(&self, timeout: Duration) {
+    /// Stops the thread and waits until it `has_come_so_far`. If the GPU finishes within `timeout`,
+    /// the quarantine ends.
+    pub async fn join(&self, has_come_so_far: fn(&SharedDevice) -> bool, timeout: Duration) {
         self.stop();
-        select(until(|| self.shared.has_ended()), self.group.local.after(timeout)).await;
-        if self.shared.has_ended() {
+        select(until(|| has_come_so_far(&self.shared)), self.group.local.after(timeout)).await;
+        if self.shared.has_finished() {
             self.used_by_gpu.take();
         }
     }

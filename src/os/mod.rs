@@ -10,11 +10,14 @@ mod fork;
 pub(crate) mod interface;
 pub(crate) mod library;
 pub(crate) mod machine;
+#[cfg(feature = "cuda")]
 mod mailbox;
 pub(crate) mod network;
 mod pages;
 mod poller;
 pub(crate) mod process;
+#[cfg(feature = "cuda")]
+mod robust_mutex;
 mod scheduling;
 mod segment;
 pub(crate) mod socket;
@@ -26,10 +29,15 @@ pub(crate) use cpu::Caches;
 pub use cpu::Cpu;
 pub(crate) use environment::variable;
 pub(crate) use fork::{CloseOnFork, ForkGeneration};
+#[cfg(feature = "cuda")]
 pub(crate) use mailbox::{Mailbox, MailboxName};
 pub(crate) use pages::*;
 pub(crate) use poller::{Poller, signal_event};
-pub(crate) use scheduling::{ThreadClock, current_cpu, move_off_cpu};
+#[cfg(feature = "cuda")]
+pub(crate) use robust_mutex::RobustMutex;
+#[cfg(feature = "cuda")]
+pub(crate) use scheduling::ThreadClock;
+pub(crate) use scheduling::{current_cpu, move_off_cpu};
 pub(crate) use segment::{Mapping, Segment};
 pub(crate) use word::Word;
 

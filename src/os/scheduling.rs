@@ -17,9 +17,11 @@ pub(crate) fn move_off_cpu(cpu: usize) {
 }
 
 /// The clock of the processor time that one thread of this process has used.
+#[cfg(feature = "cuda")]
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct ThreadClock(pub libc::clockid_t);
 
+#[cfg(feature = "cuda")]
 impl ThreadClock {
     /// This makes no system call.
     pub fn of_this_thread() -> ThreadClock {

@@ -13,7 +13,8 @@ use crate::{NATIVE, download, gpu, jobs_with, upload};
 /// Each rank is a host. `CUDA_UCX` names a UCX that was built for CUDA, unless the usual one was.
 fn through_ucx(settings: &str) -> String {
     let library = std::env::var("CUDA_UCX").map(|it| format!("UNISONO_UCX_LIBRARY={it}"));
-    format!("{NATIVE} UNISONO_HOST={{rank}} {} {settings}", library.unwrap_or_default())
+    let library = library.unwrap_or_default();
+    format!("{NATIVE} UNISONO_TRANSPORT=ucx UNISONO_HOST={{rank}} {library} {settings}")
 }
 
 #[track_caller]

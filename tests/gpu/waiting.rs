@@ -55,6 +55,25 @@ fn one_thread_enqueues_the_calls_of_all_ranks() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_thread_leaves_another_team_while_its_peers_kernel_waits_for_it() {
+    let turn = Barrier::new(2);
+    on_each_rank(&["THREADS=2"], |mut comm, stream| {
+        let mut other = comm.duplicate().wait().unwrap();
+        let slice = other.allreduce(upload(&stream, &[1_u32; 99]), Sum).wait().unwrap();
+        let mut slice = comm.allreduce(slice, Sum).wait().unwrap();
+        if comm.rank() == 1 {
+            turn.wait();
+            drop(other);
+        }
+        let (_, completion) = comm.allreduce(&mut slice, Sum).enqueued().unwrap();
+        (comm.rank() == 0).then(|| turn.wait());
+        completion.wait().unwrap();
+        assert_eq!(download(&slice), [8; 99]);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn threads_allocate_copy_load_kernels_and_end_teams_between_their_calls() {
     let variants = [
         "THREADS=4",

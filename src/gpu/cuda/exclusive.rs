@@ -23,23 +23,29 @@ static TEAMS: Mutex<Vec<Weak<dyn Spinning>>> = Mutex::new(Vec::new());
 /// A team whose kernels spin beside each other in one context.
 pub(crate) trait Spinning: Send + Sync {
     fn is_half_launched(&self) -> bool;
+
+    /// Whether some of its blocks may be waiting for others that have yet to start.
+    fn is_spinning(&self) -> bool;
 }
 
 /// While one of these exists, no collective becomes half launched. There may be several at once.
 pub(crate) struct Exclusive(());
 
 impl Exclusive {
-    /// Waits until no collective is half launched.
+    /// Waits until no collective is half launched. This thread must not hold one already.
     pub fn take() -> Exclusive {
         loop {
-            HOLDERS.fetch_add(1, SeqCst);
-            let exclusive = Exclusive(());
-            if Exclusive::with_half_launched(|count| count == 0) {
-                return exclusive;
+            match Exclusive::try_take() {
+                Some(exclusive) => return exclusive,
+                None => std::thread::sleep(RETRY_INTERVAL),
             }
-            drop(exclusive);
-            std::thread::sleep(RETRY_INTERVAL);
         }
+    }
+
+    pub fn try_take() -> Option<Exclusive> {
+        HOLDERS.fetch_add(1, SeqCst);
+        let (exclusive, teams) = (Exclusive(()), TEAMS.lock());
+        teams.iter().filter_map(Weak::upgrade).all(|it| !it.is_half_launched()).then_some(exclusive)
     }
 
     pub fn is_held() -> bool {
@@ -52,10 +58,10 @@ impl Exclusive {
         teams.push(team);
     }
 
-    /// Calls `work`, for one thread at a time, with the number of teams that are half launched.
-    pub fn with_half_launched<T>(work: impl FnOnce(usize) -> T) -> T {
+    /// Calls `work`, for one thread at a time, with the number of teams that are spinning.
+    pub fn with_spinning<T>(work: impl FnOnce(usize) -> T) -> T {
         let teams = TEAMS.lock();
-        work(teams.iter().filter_map(Weak::upgrade).filter(|it| it.is_half_launched()).count())
+        work(teams.iter().filter_map(Weak::upgrade).filter(|it| it.is_spinning()).count())
     }
 }
 

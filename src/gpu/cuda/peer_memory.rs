@@ -7,7 +7,7 @@
 //! A rank that aborts frees its buffers without asking who still reads them, so a reader must
 //! protect itself. Between processes, the mapping keeps the memory alive. Within a process, the
 //! reader holds a reference to the [`Owner`], and the owner's [`PeerMemory`] does not finish
-//! dropping until all such references are gone.
+//! closing until all such references are gone.
 
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
@@ -51,8 +51,8 @@ pub(crate) struct PeerAddress {
 /// A staging buffer. It is free for reuse when only its [`PeerMemory`] refers to it.
 pub(crate) type SharedStaging = Arc<DeferredDrop<Shareable>>;
 
-/// One rank's exports and imports. Its context must be current when it is used, and it may be
-/// dropped only after the work that reads imported addresses has finished.
+/// One rank's exports and imports. Its context must be current when it is used, and it must be
+/// closed, but only after the work that reads imported addresses has finished.
 pub(crate) struct PeerMemory {
     id: u64,
     own: Arc<Owner>,
@@ -129,10 +129,9 @@ impl PeerMemory {
             }
         })
     }
-}
 
-impl Drop for PeerMemory {
-    fn drop(&mut self) {
+    /// Returns once no peer reads this rank's buffers, or can begin to.
+    pub fn close(&mut self) {
         OWNERS.lock().remove(&self.id);
         self.release();
         while Arc::get_mut(&mut self.own).is_none() {

@@ -68,8 +68,6 @@ pub(super) struct Device {
     pub pod_stream: Arc<SideStream>,
     /// Runs NCCL's exchanges in a permute while another stream packs and unpacks.
     exchange_stream: Option<SideStream>,
-    /// Held while the other fields are dropped, so it must come last.
-    freeing: Option<Exclusive>,
 }
 
 impl Device {
@@ -108,7 +106,6 @@ impl Device {
             stream,
             pod_stream,
             exchange_stream: None,
-            freeing: None,
         })
     }
 
@@ -201,11 +198,10 @@ impl Device {
         let worker = self.ucx.take().map_or_else(|| DeviceWorker::new(&self.config), Ok)?;
         Ok(self.ucx.insert(worker))
     }
-}
 
-/// Returns only when the GPU has stopped using the buffers of all of the team's calls.
-impl Drop for Device {
-    fn drop(&mut self) {
+    /// Returns only when the GPU has stopped using the buffers of all of the team's calls. The device
+    /// must not be dropped before.
+    pub fn finish(&mut self) {
         // This comes first, because NCCL's abort frees memory and so waits for every stream.
         self.timeline.release_all();
         self.communicator.end();
@@ -219,6 +215,6 @@ impl Drop for Device {
         while !self.timeline.is_idle() && self.check_context().is_ok() {
             std::thread::sleep(Duration::from_millis(1));
         }
-        self.freeing = Some(Exclusive::take());
+        self.peer_memory.close();
     }
 }

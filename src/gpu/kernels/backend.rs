@@ -34,36 +34,7 @@ impl TeamKernels {
             .map_err(|_| team_has_ended().into())
     }
 
-    fn late(&self, peer: usize, operation: &str, (waited, setting): (Duration, &str)) -> Error {
-        let (own, peer) = (self.names[self.board.rank], self.names[peer]);
-        Error::Timeout {
-            ranks: vec![peer.in_team],
-            job_ranks: [peer.in_job].into(),
-            cycle: None,
-            operation: format!("{operation} on rank {}", own.in_job),
-            waited,
-            setting: setting.into(),
-        }
-    }
-}
-
-impl StreamBackend for TeamKernels {
-    unsafe fn launch(
-        &self,
-        device: &mut Device,
-        stream: &CudaStream,
-        call: &GpuCall,
-        launch: Launch,
-    ) -> Fallible {
-        // SAFETY: the caller vouches for the buffers.
-        unsafe { self.launcher()?.launch(device, stream, call, launch) }
-    }
-
-    fn have_all_arrived(&self, stream: &CudaStream, call: &GpuCall) -> Fallible<bool> {
-        Ok(self.board.have_all_reached(self.launcher()?.arrive(stream, call)))
-    }
-
-    fn outcome(&self, number: u64) -> Outcome {
+    pub fn read_report(&self, number: u64) -> Outcome {
         let (report, own) = (self.board.own(), self.names[self.board.rank]);
         let failure = Failure::from_repr(report.failure.load(Acquire) as usize); // pairs with `fail`
         // The number is zero if a replay has failed.
@@ -104,16 +75,66 @@ impl StreamBackend for TeamKernels {
         Outcome::Failed(error.into())
     }
 
+    fn late(&self, peer: usize, operation: &str, (waited, setting): (Duration, &str)) -> Error {
+        let (own, peer) = (self.names[self.board.rank], self.names[peer]);
+        Error::Timeout {
+            ranks: vec![peer.in_team],
+            job_ranks: [peer.in_job].into(),
+            cycle: None,
+            operation: format!("{operation} on rank {}", own.in_job),
+            waited,
+            setting: setting.into(),
+        }
+    }
+}
+
+impl StreamBackend for TeamKernels {
+    unsafe fn launch(
+        &self,
+        device: &mut Device,
+        stream: &CudaStream,
+        call: &GpuCall,
+        launch: Launch,
+    ) -> Fallible {
+        // SAFETY: the caller vouches for the buffers.
+        unsafe { self.launcher()?.launch(device, stream, call, launch) }
+    }
+
+    fn have_all_arrived(
+        &self,
+        stream: &CudaStream,
+        call: &GpuCall,
+        is_attended: bool,
+    ) -> Fallible<bool> {
+        let mut launcher = self.launcher()?;
+        let have_all = self.board.have_all_reached(launcher.arrive(stream, call));
+        if !have_all {
+            self.board.check_alive()?;
+        }
+        // The thread that has made the call may be loading a kernel at this very moment.
+        if !is_attended {
+            launcher.forbid_spinning();
+        }
+        Ok(have_all)
+    }
+
+    fn outcome(&self, number: u64) -> Outcome {
+        self.board.own().ended.fetch_add(1, Relaxed);
+        self.read_report(number)
+    }
+
+    fn check_alive(&self) -> Fallible {
+        self.board.check_alive()
+    }
+
     fn abort(&self) {
         self.board.abort();
     }
 
     fn close(&self) {
+        self.board.presence().unlock();
         // A graph may be launched even after the team has failed, and must then find the workspaces.
-        if let Some(launcher) = self.launcher.lock().take_if(|it| !it.has_captured) {
-            let _exclusive = Exclusive::take();
-            drop(launcher);
-        }
+        self.launcher.lock().take_if(|it| !it.has_captured);
     }
 }
 

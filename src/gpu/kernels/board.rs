@@ -11,11 +11,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
 use super::layout::Entry;
-use crate::error::Fallible;
+use crate::error::{Fallible, Fault};
 use crate::gpu::communicator::team_has_ended;
 use crate::gpu::cuda::{Exclusive, Spinning};
 use crate::gpu::topology::MAX_RANKS;
-use crate::os::{Mapping, Segment, ThreadClock};
+use crate::os::{Mapping, RobustMutex, Segment, ThreadClock};
 
 /// The low bits of a rank's progress, which count within a call.
 const WITHIN_CALL: u32 = 24;
@@ -23,8 +23,8 @@ const WITHIN_CALL: u32 = 24;
 const SPIN: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 /// A brief wait ends when the late ranks' threads have slept for this long, and after `MOST_BRIEF`.
-const ASLEEP: Duration = Duration::from_millis(20);
-const MOST_BRIEF: Duration = Duration::from_secs(1);
+const ASLEEP: Duration = Duration::from_millis(100);
+const MOST_BRIEF: Duration = Duration::from_secs(5);
 
 #[repr(C)]
 struct Page {
@@ -32,6 +32,10 @@ struct Page {
     /// Twice the number of calls for which a way of waiting has been chosen, plus one if the last of
     /// them waits in the stream.
     choice: AtomicU64,
+    /// The number of calls up to the last one that spins.
+    spinning: AtomicU64,
+    /// Each rank's launch thread holds its own for as long as the rank is in the team.
+    presence: [RobustMutex; MAX_RANKS],
 }
 
 /// One rank's view of the board.
@@ -83,7 +87,7 @@ impl Board {
     }
 
     fn page(&self) -> &Page {
-        // SAFETY: the mapping is aligned and long enough, and the page has only atomics.
+        // SAFETY: the mapping is aligned and long enough, and all of the page may be shared.
         unsafe { &*self.address().cast() }
     }
 
@@ -99,6 +103,20 @@ impl Board {
     pub fn abort(&self) {
         self.own().is_aborted.store(1, SeqCst);
         self.own().is_gate_open.store(1, SeqCst);
+    }
+
+    pub fn presence(&self) -> &RobustMutex {
+        &self.page().presence[self.rank]
+    }
+
+    /// Fails if a rank has died, unless it had aborted before, and so may have exited with an error.
+    pub fn check_alive(&self) -> Fallible {
+        let mut ranks = self.entries().iter().zip(&self.page().presence);
+        let dead =
+            ranks.position(|it| it.0.is_aborted.load(Relaxed) == 0 && it.1.has_holder_died());
+        dead.map_or(Ok(()), |peer| {
+            Err(Fault::Lost { peer, reason: "its process has ended".into() })?
+        })
     }
 
     pub fn progress(&self) -> Progress {
@@ -141,7 +159,8 @@ impl Board {
     }
 
     /// Waits for the ranks in this process for as long as they seem to be on their way, which is
-    /// while their threads use the processor. A rank on this thread is not. Returns whether all ranks have come.
+    /// while their threads use the processor, or may be waiting for the library to load or free
+    /// something. A rank on this thread is not on its way. Returns whether all ranks have come.
     pub fn wait_briefly(&self, progress: Progress) -> Fallible<bool> {
         let clock = |entry: &Entry| ThreadClock(entry.thread.load(Relaxed) as _);
         if self.late(progress).any(|it| clock(it) == ThreadClock::of_this_thread()) {
@@ -151,7 +170,7 @@ impl Board {
         self.wait(|waited| {
             if waited > SPIN {
                 let now: Duration = self.late(progress).map(clock).map(ThreadClock::read).sum();
-                if now.abs_diff(used) > ASLEEP / 20 {
+                if now.abs_diff(used) > ASLEEP / 100 || Exclusive::is_held() {
                     (used, used_at) = (now, waited);
                 }
             }
@@ -163,28 +182,39 @@ impl Board {
     /// Whether this rank's current call waits in the stream. The first rank to ask decides for all,
     /// by `can_spin`. No rank gets past a call that waits in the stream before all have asked.
     pub fn agree_on_waiting(&self, can_spin: impl FnOnce() -> bool) -> bool {
-        let (choice, spins) = (&self.page().choice, 2 * (self.progress().calls() + 1));
+        let (Page { choice, spinning, .. }, calls) = (self.page(), self.progress().calls() + 1);
+        let spins = 2 * calls;
         if choice.load(SeqCst) < spins {
             let can_spin = can_spin();
-            Exclusive::with_half_launched(|teams| {
-                // The GPU has room for the blocks of two teams that wait for further launches.
-                let has_room = teams < 2 || self.is_half_launched();
+            Exclusive::with_spinning(|teams| {
+                // The GPU has room for all blocks of two teams. With more, it might start some ranks
+                // of each team, and have no room left for the rest of any.
+                let can_spin = can_spin && (teams < 2 || self.is_spinning());
                 if choice.load(SeqCst) < spins {
-                    choice.store(spins + u64::from(!(can_spin && has_room)), SeqCst);
+                    can_spin.then(|| spinning.store(calls, SeqCst));
+                    choice.store(spins + u64::from(!can_spin), SeqCst);
                 }
             });
         }
         choice.load(SeqCst) == spins + 1
     }
+
+    /// Once one rank has aborted, all soon do, and the missing launches never come.
+    fn has_abort(&self) -> bool {
+        self.entries().iter().any(|entry| entry.is_aborted.load(Relaxed) != 0)
+    }
 }
 
 impl Spinning for Board {
     fn is_half_launched(&self) -> bool {
-        let choice = self.page().choice.load(SeqCst);
-        choice.is_multiple_of(2)
-            && !self.have_all_reached(Progress((choice / 2) << WITHIN_CALL))
-            // Once one rank has aborted, all soon do, and the missing launches never come.
-            && self.entries().iter().all(|entry| entry.is_aborted.load(Relaxed) == 0)
+        let calls = self.page().spinning.load(SeqCst);
+        !self.have_all_reached(Progress(calls << WITHIN_CALL)) && !self.has_abort()
+    }
+
+    /// If a call has ended on one rank, the blocks of all have started.
+    fn is_spinning(&self) -> bool {
+        let calls = self.page().spinning.load(SeqCst);
+        self.entries().iter().all(|it| it.ended.load(Relaxed) < calls) && !self.has_abort()
     }
 }
 
@@ -212,7 +242,9 @@ mod tests {
         assert!(second.is_half_launched());
         assert!(first.agree_on_waiting(|| false));
         assert_eq!([false, false, true].map(|it| launch(&second, it)), [false, false, true]);
-        assert!(!second.is_half_launched());
+        assert!(!second.is_half_launched() && second.is_spinning());
+        first.own().ended.store(2, Relaxed);
+        assert!(!second.is_spinning());
     }
 
     #[test]

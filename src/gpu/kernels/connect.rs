@@ -24,7 +24,7 @@ use crate::error::{Error, Fallible, Fault, Rank, Result};
 use crate::gpu::cuda::{self, CollectiveVariant, DeferredDrop, DeviceMapping, Exclusive};
 use crate::gpu::cuda::{MemoryKind, PoolBuffer, Shareable, SharedId, gpu_error};
 use crate::gpu::device::Device;
-use crate::gpu::stream_backend::{Outcome, StreamBackend};
+use crate::gpu::stream_backend::Outcome;
 use crate::gpu::thread::{LaunchThread, name_rank};
 use crate::gpu::topology::GpuTopology;
 use crate::os::{self, Mailbox, MailboxName, Segment};
@@ -71,7 +71,11 @@ pub(crate) async fn connect(
                 Ok(result) => result,
                 Err(error) => {
                     let shared = thread.shared.clone();
-                    thread.submit(move |_| Ok(shared.close_kernels()));
+                    thread.submit(move |_| {
+                        let _exclusive = Exclusive::take();
+                        shared.close_kernels();
+                        Ok(())
+                    });
                     return Ok(Err(error));
                 }
             }
@@ -134,6 +138,7 @@ fn prepare(
         cuda::check_peer_access()?;
     }
     cuda::describe_nvrtc(device.config.nvrtc_library.as_deref())?;
+    let _exclusive = Exclusive::take();
     let (slots_at, stream) = (CollectiveVariant::slots_at(size), device.stream());
     let workspace =
         Shareable::new(device.context(), slots_at + if size > 1 { SLOTS_LEN } else { 0 })?;
@@ -177,6 +182,7 @@ impl Prepared {
         (team, sharing): (Geometry, Sharing),
         names: Vec<Rank>,
     ) -> Fallible<TeamKernels> {
+        let _exclusive = Exclusive::take();
         let (context, config, place) = (device.context(), &device.config, (team.rank, team.size));
         let board = self.mailbox.take(BOARD_LABEL).and_then(|file| Board::open(file, place));
         let board = Arc::new(board.map_err(board_failure)?);
@@ -190,6 +196,8 @@ impl Prepared {
         if team.is_one_context && team.rank == 0 {
             Exclusive::register(Arc::downgrade(&board) as Weak<_>);
         }
+        // SAFETY: no peer looks before the trial has ended, and this thread closes the kernels.
+        unsafe { board.presence().lock_new() };
         let launcher = Some(Launcher::new(resources, board.clone(), team, sharing)).into();
         Ok(TeamKernels {
             board,
@@ -231,7 +239,7 @@ fn end_trial(
     let values =
         unsafe { std::slice::from_raw_parts(values.address as *const [u8; PACK], team.size) };
     let have_arrived = values.iter().eq(offers.iter().map(|it| &it.trial_value));
-    if have_arrived && matches!(kernels.outcome(0), Outcome::Succeeded) {
+    if have_arrived && matches!(kernels.read_report(0), Outcome::Succeeded) {
         return Ok(());
     }
     let problem = "what this GPU's peers write to its memory does not arrive. \

@@ -43,7 +43,7 @@ use crate::os;
 const WARM_UP_CALLS: u64 = 32;
 /// A thread that makes its next call within this time has had none for a call that blocks.
 static BUSY_GAP: std::sync::LazyLock<Duration> = std::sync::LazyLock::new(|| {
-    Duration::from_micros(os::variable("X_GAP").map_or(15, |it| it.parse().unwrap()))
+    Duration::from_micros(os::variable("X_GAP").map_or(0, |it| it.parse().unwrap()))
 });
 /// Stands for CUDA's legacy stream, which all threads share and which waits for other streams.
 const LEGACY_STREAM: u64 = 0;
@@ -110,6 +110,11 @@ impl Launcher {
         arrived
     }
 
+    /// Makes threads in one context wait in the stream in this call, unless one has launched it.
+    pub fn forbid_spinning(&self) {
+        self.team.is_one_context.then(|| self.board.agree_on_waiting(|| false));
+    }
+
     /// # Safety
     /// The call's buffers stay allocated until the stream has run it.
     pub unsafe fn launch(
@@ -124,7 +129,7 @@ impl Launcher {
         let kernels =
             self.resources.kernels(CollectiveVariant { ranks: self.team.size, operator })?;
         let (waits_in_stream, is_careful) = match arrived {
-            Some(arrived) => self.choose_waiting(device, arrived, launch)?,
+            Some(arrived) => self.choose_waiting(arrived)?,
             None => (self.choose_waiting_in_graph()?, false),
         };
 
@@ -173,25 +178,18 @@ impl Launcher {
 
     /// Returns whether the call waits in the stream, and whether this rank should see to it that the
     /// others have launched it too.
-    fn choose_waiting(
-        &mut self,
-        device: &Device,
-        arrived: Progress,
-        launch: Launch,
-    ) -> Fallible<(bool, bool)> {
+    fn choose_waiting(&mut self, arrived: Progress) -> Fallible<(bool, bool)> {
         let Sharing { shares_a_gpu, shares_a_process } = self.sharing;
         if !shares_a_process || shares_a_gpu && !self.team.is_one_context {
             return Ok((shares_a_gpu, false));
         }
         let is_warm = arrived.calls() >= WARM_UP_CALLS;
-        let is_busy =
-            is_warm && (!device.timeline.is_idle() || self.launched_at.elapsed() < *BUSY_GAP);
+        let is_busy = is_warm && self.launched_at.elapsed() < *BUSY_GAP;
         let mut is_careful = !is_busy && self.board.have_all_reached(self.gave_up_at);
         if is_careful && !self.board.wait_briefly(arrived)? {
             (is_careful, self.gave_up_at) = (false, arrived);
         }
-        // The thread that has made an awaited call is free to load a kernel at this very moment.
-        let can_spin = || (is_warm || !launch.is_awaited) && self.have_queues_of_their_own();
+        let can_spin = || self.have_queues_of_their_own();
         if self.team.is_one_context && self.board.agree_on_waiting(can_spin) {
             return Ok((true, false));
         }

@@ -71,6 +71,8 @@ pub(super) struct Entry {
     pub stream: AtomicU64,
     pub thread: AtomicU64,
     pub pauses: AtomicU64,
+    /// How many of its calls the rank has seen to end.
+    pub ended: AtomicU64,
 }
 
 #[derive(Clone, Copy, FromRepr)]
