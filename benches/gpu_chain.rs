@@ -87,16 +87,7 @@ impl Chain<'_> {
         let alone = self.time(|chain| chain.run(|_| Ok(())))?;
         let enqueued = self.time(|chain| {
             let mut last = None;
-            let t = Instant::now();
             chain.run(|chain| Ok(last = Some(chain.borrowed().enqueued()?.1)))?;
-            if chain.comm.rank() == 0 && chain.len == 16 && std::env::var("X_T").is_ok() {
-                print!("[{:.1} ", t.elapsed().as_secs_f64() * 5e3);
-                chain.stream.synchronize()?;
-                print!("{:.1} ", t.elapsed().as_secs_f64() * 5e3);
-                last.take().unwrap().wait()?;
-                print!("{:.1}]", t.elapsed().as_secs_f64() * 5e3);
-                return Ok(());
-            }
             // A call fails if an earlier one has.
             Ok(last.context("no steps")?.wait()?)
         })?;

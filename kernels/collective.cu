@@ -142,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(WARP + PACKET_THREADS)
         }
     if (Header header = {call.fingerprint}; is_good && threadIdx.x < RANKS) {
         lane.post(header);
-        is_good = lane.receive(header);
+        is_good = lane.receive<false>(header);
     }
     __syncwarp();
     for (Wait wait; is_good;) {

@@ -211,11 +211,14 @@ struct Lane {
         store_pair(&into.source, word(header.source), word(header.target));
     }
 
-    // Returns false if the header did not come, or is of another call.
+    // Returns false if the header did not come, or is of another call. With `ACQUIRES`, the block
+    // sees what the sender has released, from its next barrier on.
+    template <bool ACQUIRES = true>
     bool receive(Header &header, bool may_give_up = true) const {
         const Header &from = own.headers[blockIdx.x][side()][threadIdx.x];
         for (Wait wait;;) {
-            ulonglong2 low = load_pair(&from.fingerprint), high = acquire_pair(&from.source);
+            ulonglong2 low = load_pair(&from.fingerprint);
+            ulonglong2 high = ACQUIRES ? acquire_pair(&from.source) : load_pair(&from.source);
             header = {low.x >> 8, low.y >> 8, high.x >> 8, high.y >> 8};
             if (!u8(low.x ^ meetings | low.y ^ meetings | high.x ^ meetings | high.y ^ meetings))
                 break;

@@ -196,7 +196,7 @@ fn survivors_go_on_together_after_a_death_with_calls_enqueued() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_peer_that_dies_while_its_memory_is_read_leaves_the_others_their_gpu() {
+fn a_peer_that_dies_while_its_memory_is_written_leaves_the_others_their_gpu() {
     let rank = on_tokio(async |mut comm| {
         let stream = gpu();
         let mut slice = comm.alloc_device::<u32>(&stream, 64 << 20).unwrap();

@@ -89,7 +89,7 @@ fn closing_frees_the_communicator_and_the_threads() {
 /// The buffer takes over half of the GPU, so another fits only once it is really gone.
 #[test]
 #[ignore = "needs a GPU"]
-fn a_dropped_buffer_is_freed_though_a_peer_has_mapped_it_or_nccl_has_registered_it() {
+fn a_dropped_buffer_is_freed_though_nccl_has_registered_it() {
     jobs([2], "").run(async |mut comm| {
         let (stream, rank) = (gpu(), comm.rank());
         let most = stream.context().total_mem().unwrap() / 20 * 11;

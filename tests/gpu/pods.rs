@@ -1,4 +1,4 @@
-//! Four ranks as two pods, with NCCL or CUDA IPC inside each and UCX between them.
+//! Four ranks as two pods, with NCCL or mapped memory inside each and the network between them.
 
 use std::time::Duration;
 
@@ -69,7 +69,7 @@ fn each_form_of_allreduce_with_nccl_inside() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn each_form_of_allreduce_with_cuda_ipc_inside() {
+fn each_form_of_allreduce_with_mapped_memory_inside() {
     jobs_with([4], FORMS.map(natively)).run(allreduces);
 }
 

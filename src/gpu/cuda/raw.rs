@@ -27,9 +27,9 @@ impl<T> RawSlice<T> {
     /// The memory is aligned, and in the stream's context. For each call on it, all other uses of
     /// the memory and its freeing are ordered before or after the call by way of `stream`.
     ///
-    /// A captured call is not checked, so all ranks must capture the same calls and launch their
-    /// graphs equally often, never alongside the team's other calls. The memory outlives the graph,
-    /// and the graph is destroyed before its rank leaves the team.
+    /// A graph is never launched alongside the team's other calls. The memory outlives the graph,
+    /// and the graph is destroyed before its rank leaves the team. NCCL does not check a captured
+    /// call, so on its path all ranks must capture the same calls and launch their graphs alike.
     pub unsafe fn new(address: CUdeviceptr, len: usize, stream: &Arc<CudaStream>) -> Self {
         RawSlice { address, len, stream: stream.clone(), element: PhantomData }
     }

@@ -14,8 +14,9 @@
 //! memory or copies pageable memory may wait for its stream while it holds a lock of the driver. If
 //! that stream waits for a launch that another thread has yet to make, neither gets on. So threads
 //! that wait in the stream go in *lockstep*: each enqueues a wait only once all have launched what it
-//! waits for, which is safe even on one stream. Threads that spin do not wait for each other while
-//! they are busy launching. At other times each waits briefly for the rest, before and after its launch.
+//! waits for, which is safe even on one stream. A thread that spins waits briefly for the rest, before
+//! and after its launch. That makes all threads contend for the driver's lock at the same moment, which
+//! triples a call's cost, so it is left out in a *burst*: calls with no time for anything slow between them.
 
 use std::ffi::c_void;
 use std::mem::offset_of;
@@ -39,12 +40,11 @@ use crate::gpu::device::Device;
 use crate::gpu::stream_backend::Launch;
 use crate::os;
 
-/// A program loads most of its kernels during a team's first calls, so threads take more care there.
-const WARM_UP_CALLS: u64 = 32;
-/// A thread that makes its next call within this time has had none for a call that blocks.
-static BUSY_GAP: std::sync::LazyLock<Duration> = std::sync::LazyLock::new(|| {
-    Duration::from_micros(os::variable("X_GAP").map_or(0, |it| it.parse().unwrap()))
-});
+/// A program loads most of its kernels during a team's first calls, which therefore are in no burst.
+const WARM_UP_CALLS: u64 = 256;
+/// The longest time between two calls of a burst. If the first has ended, the thread may have waited
+/// for it, and then the second limit holds.
+const BURST_GAPS: [Duration; 2] = [Duration::from_micros(30), Duration::from_micros(10)];
 /// Stands for CUDA's legacy stream, which all threads share and which waits for other streams.
 const LEGACY_STREAM: u64 = 0;
 
@@ -129,7 +129,7 @@ impl Launcher {
         let kernels =
             self.resources.kernels(CollectiveVariant { ranks: self.team.size, operator })?;
         let (waits_in_stream, is_careful) = match arrived {
-            Some(arrived) => self.choose_waiting(arrived)?,
+            Some(arrived) => self.choose_waiting(device, arrived)?,
             None => (self.choose_waiting_in_graph()?, false),
         };
 
@@ -178,14 +178,14 @@ impl Launcher {
 
     /// Returns whether the call waits in the stream, and whether this rank should see to it that the
     /// others have launched it too.
-    fn choose_waiting(&mut self, arrived: Progress) -> Fallible<(bool, bool)> {
+    fn choose_waiting(&mut self, device: &Device, arrived: Progress) -> Fallible<(bool, bool)> {
         let Sharing { shares_a_gpu, shares_a_process } = self.sharing;
         if !shares_a_process || shares_a_gpu && !self.team.is_one_context {
             return Ok((shares_a_gpu, false));
         }
-        let is_warm = arrived.calls() >= WARM_UP_CALLS;
-        let is_busy = is_warm && self.launched_at.elapsed() < *BUSY_GAP;
-        let mut is_careful = !is_busy && self.board.have_all_reached(self.gave_up_at);
+        let is_burst = arrived.calls() >= WARM_UP_CALLS
+            && self.launched_at.elapsed() < BURST_GAPS[usize::from(device.timeline.is_idle())];
+        let mut is_careful = !is_burst && self.board.have_all_reached(self.gave_up_at);
         if is_careful && !self.board.wait_briefly(arrived)? {
             (is_careful, self.gave_up_at) = (false, arrived);
         }
