@@ -37,6 +37,15 @@ pub struct Traffic {
     pub uncompressed: u64,
 }
 
+impl std::iter::Sum for Traffic {
+    fn sum<I: Iterator<Item = Traffic>>(terms: I) -> Traffic {
+        terms.fold(Traffic::default(), |sum, it| Traffic {
+            sent: sum.sent + it.sent,
+            uncompressed: sum.uncompressed + it.uncompressed,
+        })
+    }
+}
+
 type Task = Box<dyn FnOnce(&mut Worker) + Send>;
 
 /// The caller's handle on the thread that averages compressed buckets.
@@ -97,6 +106,11 @@ impl Compressor {
 
     pub fn traffic(&self) -> Traffic {
         *self.traffic.lock()
+    }
+
+    /// As `traffic`, and the count starts again from zero.
+    pub fn take_traffic(&self) -> Traffic {
+        std::mem::take(&mut self.traffic.lock())
     }
 }
 
