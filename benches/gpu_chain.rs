@@ -87,7 +87,7 @@ impl Chain<'_> {
         let alone = self.time(|chain| chain.run(|_| Ok(())))?;
         let enqueued = self.time(|chain| {
             let mut last = None;
-            chain.run(|chain| Ok(last = Some(chain.borrowed().enqueued()?.1)))?;
+            chain.run(|chain| Ok(chain.borrowed().enqueued().map(|it| last = Some(it.1))?))?;
             // A call fails if an earlier one has.
             Ok(last.context("no steps")?.wait()?)
         })?;
@@ -98,7 +98,8 @@ impl Chain<'_> {
         let owned = self.time(|chain| {
             chain.run(|chain| {
                 let (input, output) = chain.buffers.take().context("no buffers")?;
-                Ok(chain.buffers = Some(chain.comm.allreduce_into(input, output, Sum).wait()?))
+                chain.buffers = Some(chain.comm.allreduce_into(input, output, Sum).wait()?);
+                Ok(())
             })
         })?;
         self.check()?;

@@ -28,7 +28,7 @@ pub struct Config {
     pub transport: TransportChoice,
     /// How collectives on device memory are carried out.
     pub gpu: GpuChoice,
-    /// Which GPUs form a pod. Collectives use NCCL or CUDA IPC inside one, and UCX between them.
+    /// Which GPUs form a pod. Collectives use NCCL or mapped memory inside one, and the network between them.
     pub pod_size: PodSize,
     /// How an allreduce crosses between pods.
     pub pod_allreduce: PodAllreduce,
