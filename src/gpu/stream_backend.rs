@@ -28,16 +28,28 @@ pub(super) trait StreamBackend: Send + Sync {
     ) -> Fallible;
 
     /// What became of the launch whose end signal has this `number`, and has been given. The engine
-    /// asks, so this must neither call CUDA nor lock the device.
+    /// asks, once, so this must neither call CUDA nor lock the device.
     fn outcome(&self, number: u64) -> Outcome;
 
     /// Makes all launches end soon, earlier and later ones alike. The same limits apply.
     fn abort(&self);
 
-    /// If this is false, `enqueued` blocks, and the call runs as an awaited one does.
-    fn can_enqueue(&self) -> bool {
-        true
-    }
+    /// Whether all ranks have come to `call`, which this rank is to launch on `stream`. An awaited
+    /// call is launched only then, so that it holds up nothing else while a peer is late. The call
+    /// `is_attended` if the thread that has made it is waiting for it.
+    fn have_all_arrived(
+        &self,
+        stream: &CudaStream,
+        call: &GpuCall,
+        is_attended: bool,
+    ) -> Fallible<bool>;
+
+    /// Fails if a peer is known to have died. This may be known here sooner than anywhere else.
+    fn check_alive(&self) -> Fallible;
+
+    /// Frees what the backend holds on the GPU, once all of its launches have ended. The launch thread
+    /// calls this while it holds an [`Exclusive`](super::cuda::Exclusive).
+    fn close(&self);
 }
 
 #[derive(Clone, Copy)]
