@@ -11,6 +11,7 @@ use cudarc::driver::CudaContext;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::communicator::{SharedCommunicator, spawn, team_has_ended};
+use super::cuda::Exclusive;
 use super::device::Device;
 use super::stream_backend::StreamBackend;
 use crate::config::Config;
@@ -22,7 +23,7 @@ const SPIN: Duration = Duration::from_millis(1);
 /// After that it sleeps for this fraction of the time since the command, up to `LONGEST_SLEEP`.
 const SLEEP_DIVISOR: u32 = 16;
 const LONGEST_SLEEP: Duration = Duration::from_millis(2);
-/// How often an idle thread releases mappings and registrations of buffers that have been freed.
+/// How often an idle thread releases the registrations of buffers that have been freed.
 const CLEANUP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The thread calls a command again and again, until the command returns true.
@@ -46,7 +47,9 @@ pub(super) struct SharedDevice {
     doorbell: Arc<Doorbell>,
     /// Set before anything is done to release the GPU. It publishes no data.
     is_stopped: Arc<AtomicBool>,
-    /// The device has closed, so the GPU has finished all of the team's work.
+    /// The GPU has finished all of the team's work, and gets no more.
+    has_finished: AtomicBool,
+    /// The device has been freed too, or that has been put off.
     has_ended: AtomicBool,
     /// A command has finished since the engine last looked.
     has_news: AtomicBool,
@@ -64,6 +67,7 @@ impl SharedDevice {
             has_graphs: false.into(),
             doorbell,
             is_stopped: Arc::default(),
+            has_finished: false.into(),
             has_ended: false.into(),
             has_news: false.into(),
             is_engine_asleep: false.into(),
@@ -78,6 +82,15 @@ impl SharedDevice {
 
     pub fn kernels(&self) -> &dyn StreamBackend {
         &**self.kernels.get().expect("the selector chooses kernels only if the team has them")
+    }
+
+    /// Fails if the kernels know of a peer that has died.
+    pub fn check_alive(&self) -> Fallible {
+        self.kernels.get().map_or(Ok(()), |kernels| kernels.check_alive())
+    }
+
+    pub fn close_kernels(&self) {
+        self.kernels.get().inspect(|kernels| kernels.close());
     }
 
     /// Ends the team's kernels and NCCL's. Returns false if that has been done before.
@@ -102,6 +115,10 @@ impl SharedDevice {
         MutexGuard::try_map(self.device.try_lock()?, |device| device.as_mut().ok()).ok()
     }
 
+    pub fn has_finished(&self) -> bool {
+        self.has_finished.load(Acquire) // pairs with `run`
+    }
+
     pub fn has_ended(&self) -> bool {
         self.has_ended.load(Acquire) // pairs with `run`
     }
@@ -109,6 +126,11 @@ impl SharedDevice {
     /// Stopping releases streams whether or not their work was done, so no result counts after it.
     pub fn check_running(&self) -> Fallible {
         if self.is_stopped.load(Relaxed) { Err(team_has_ended().into()) } else { Ok(()) }
+    }
+
+    /// Whether the engine is parked, or about to be. Only the engine may ask.
+    pub fn is_engine_asleep(&self) -> bool {
+        self.is_engine_asleep.load(Relaxed)
     }
 
     /// A command calls this to keep the thread spinning.
@@ -142,9 +164,21 @@ impl SharedDevice {
             *self.device.lock() = Device::open(context, config, communicator, is_stopped);
             self.serve(inbox);
         }));
-        drop(std::mem::replace(&mut *self.device.lock(), Err(team_has_ended())));
-        self.has_ended.store(true, Release); // pairs with `has_ended`
-        self.wake_engine();
+        let mut device = std::mem::replace(&mut *self.device.lock(), Err(team_has_ended()));
+        let announce = |flag: &AtomicBool| {
+            flag.store(true, Release); // pairs with `has_finished` and `has_ended`
+            self.wake_engine();
+        };
+        device.iter_mut().for_each(Device::finish);
+        announce(&self.has_finished);
+        // The launch that another team is missing may be one of the thread that waits for this end.
+        let _exclusive = Exclusive::try_take().unwrap_or_else(|| {
+            announce(&self.has_ended);
+            Exclusive::take()
+        });
+        drop(device);
+        self.close_kernels();
+        announce(&self.has_ended);
     }
 
     fn serve(&self, inbox: mpsc::Receiver<(Polling, Command)>) {
