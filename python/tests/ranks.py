@@ -22,6 +22,8 @@ def run(body, size=2, backend="unisono", timeout=LIMIT, killed=(), **options):
 
     def main(rank, folder):
         atexit._clear()
+        # With `UNISONO_GPU=nccl`, this makes NCCL accept ranks that share a GPU.
+        os.environ["NCCL_HOSTID"] = f"host{rank}"
         faulthandler.dump_traceback_later(LIMIT - 1, file=sys.__stderr__)
         if backend:
             limit = timedelta(seconds=timeout)

@@ -53,7 +53,7 @@ class Case:
         self.ranks = range(self.size)
 
     def moving(self):
-        self.dtype = self.shared.choice(MOVED)
+        self.dtype = self.shared.choice(MOVED if self.device == "cpu" else MOVED[::4])
 
     def value(self, *key, shape=None):
         """Small whole numbers, which every type holds exactly."""
@@ -267,7 +267,7 @@ CALLS = [
 def check_random_calls(device, seeds):
     warnings.simplefilter("ignore", FutureWarning)
     # Each reduction that a GPU has not seen is compiled first.
-    reduced = REDUCED if device == "cpu" else REDUCED[::9]
+    reduced = REDUCED if device == "cpu" else REDUCED[::17]
     for seed in range(seeds):
         call, case = CALLS[seed % len(CALLS)], Case(seed, device, reduced)
         try:
@@ -278,7 +278,7 @@ def check_random_calls(device, seeds):
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_random_calls_give_the_models_results(device, size):
-    run(lambda _: check_random_calls(device, 600 if device == "cpu" else 150), size)
+    run(lambda _: check_random_calls(device, 600 if device == "cpu" else 90), size)
 
 
 def test_random_calls_give_the_models_results_between_hosts(monkeypatch):

@@ -160,6 +160,9 @@ def test_calls_on_a_gpu_follow_the_current_stream():
                     work.wait()
                 assert (tensor * 2).unique().item() == 6
 
+        with pytest.raises(ValueError, match="captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+            dist.all_reduce(tensor + 1)
+
         # Neither the call nor its wait blocks the host, or the peer would never be told to come.
         if rank == 1:
             await_signal(0)

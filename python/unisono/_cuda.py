@@ -5,6 +5,8 @@ from torch import Tensor
 from torch.cuda import Stream
 from torch.futures import Future
 
+from unisono._errors import InvalidArgumentError
+
 
 def side_stream(device: int) -> Stream:
     """A stream for a group's asynchronous collectives."""
@@ -18,6 +20,9 @@ class StreamScope:
     """
 
     def __init__(self, device: int, side: Stream | None) -> None:
+        # Nothing would report the failure of a replay, whose results would then be wrong.
+        if torch.cuda.is_current_stream_capturing():
+            raise InvalidArgumentError("a call cannot be captured into a CUDA graph")
         self._outer_device = torch.cuda.current_device()
         self._outer = torch.cuda.current_stream(device)
         self._stream = self._outer if side is None else side
