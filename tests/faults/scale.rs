@@ -80,7 +80,7 @@ fn five_hosts_of_eight_ranks_live_through_a_kill() {
 }
 
 #[test]
-#[ignore = "starts 256 processes"]
+#[ignore = "starts 256 processes, which takes an optimised build"]
 fn thirty_two_hosts_of_eight_ranks_live_through_a_kill_with_few_sockets() {
     live_through_a_kill(256);
 }

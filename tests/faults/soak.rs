@@ -85,6 +85,9 @@ fn kills_across_hosts() {
     }
 }
 
+/// The last kind of [`some_call`].
+const RECEIVE: u8 = 5;
+
 /// Some call on `len` elements that depend on `seed`, and what it must give.
 fn some_call(comm: &mut Comm, kind: u8, len: usize, seed: usize) -> (Op<Vec<usize>>, Vec<usize>) {
     let (rank, size, root) = (comm.rank(), comm.size(), seed % comm.size());
@@ -120,8 +123,15 @@ fn ten_million_mixed_operations_with_drops_and_delays() {
         let (start, mut pending, mut resident) = (Instant::now(), VecDeque::new(), Vec::new());
         for number in 1..=count {
             let longest = if shared.u16(..4000) == 0 { 100_000 } else { 24 };
-            let call = some_call(&mut comm, shared.u8(..6), shared.usize(..longest), number);
-            pending.extend(Some(call).filter(|_| own.u8(..10) != 0));
+            let (kind, len) = (shared.u8(..=RECEIVE), shared.usize(..longest));
+            let (op, expected) = some_call(&mut comm, kind, len, number);
+            if own.u8(..10) != 0 {
+                pending.push_back((op, expected));
+            } else if kind == RECEIVE {
+                // A dropped receive leaves its message for the next.
+                drop(op);
+                pending.push_back((comm.recv(vec![0; len], common::ring(&comm).1, 0), expected));
+            }
             if own.u16(..20_000) == 0 {
                 std::thread::sleep(Duration::from_micros(1 << own.u8(..16)));
             }
