@@ -60,7 +60,10 @@ impl Progress {
         let outcome = match &mut self.operations[0] {
             Operation::Plain(op) => ready!(op.poll_unpin(cx)).map_err(|it| health.record(it)),
             Operation::FromAny(op, rank, expected) => match ready!(op.poll_unpin(cx)) {
-                Ok(Received { from, len, .. }) if len == *expected => Ok(self.source = Some(from)),
+                Ok(Received { from, len, .. }) if len == *expected => {
+                    self.source = Some(from);
+                    Ok(())
+                }
                 Ok(Received { from, len, .. }) => Err(Failure::mismatch(
                     [from, *rank],
                     format!(

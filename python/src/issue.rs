@@ -268,7 +268,9 @@ impl Issuer {
             self.abort.abort("an exception has ended its program, or its wait for a call");
         }
         let Some(mut comm) = self.comm.lock(py)?.take() else { return Ok(()) };
-        self.watcher.lock(py)?.take().map(Watcher::stop);
+        if let Some(watcher) = self.watcher.lock(py)?.take() {
+            watcher.stop();
+        }
         comm.attribute_to(crate::caller::label(py)?);
         if is_failing {
             py.detach(|| drop(comm));

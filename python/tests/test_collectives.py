@@ -322,6 +322,10 @@ def test_a_groups_methods_take_each_of_their_forms():
         assert group.allgather(outputs, tensor).get_future().wait() == [4, 8]
         assert group.broadcast(tensor, 1).wait() and tensor.item() == 8
         group.barrier().wait()
+        if hasattr(dist, "gather_single"):
+            gathered = torch.zeros(2)
+            dist.gather_single(tensor + rank, gathered, 0)
+            assert gathered.tolist() == [[8, 9], [0, 0]][rank]
 
     run(body)
 
