@@ -8,6 +8,7 @@ The status is 1 if it passes there, unless `KNOWN` gives the reason.
 """
 
 import collections
+import logging
 import multiprocessing
 import os
 import re
@@ -54,6 +55,7 @@ def outcome(name, backend):
 def main(pattern=""):
     for feature in ("ddp", "subgroup", "plugin"):
         DistTestCases.backend_feature[feature].add("unisono")
+    logging.disable(logging.INFO)
     counts = collections.Counter()
     for name in filter(re.compile(pattern).search, unittest.TestLoader().getTestCaseNames(Suite)):
         ours, problems = outcome(name, "unisono")
