@@ -9,27 +9,34 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use hf_hub::Cache;
 use hf_hub::api::tokio::ApiBuilder;
+use reqwest::StatusCode;
 use reqwest::redirect::Policy;
 
 /// How long the hub may send nothing. A download that makes progress has no time limit.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The path of a model's file, which is downloaded if it is not in the cache.
-///
-/// hf-hub's own `get` reads a file's revision from the answer to a range request, where mirrors and
-/// proxies may leave it out. So this asks with HEAD, as the hub's client for Python does.
-pub async fn get(model: &str, file: &str) -> Result<PathBuf> {
+/// The path of a model's file, if that is in the cache.
+pub fn cached(model: &str, file: &str) -> Result<Option<PathBuf>> {
     let is_word = |it: &str| !it.is_empty() && !it.starts_with('.');
     let is_name = model.split('/').count() <= 2 && model.split('/').all(is_word);
     ensure!(is_name, "a model's name there looks like distilbert/distilgpt2");
+    Ok(Cache::from_env().model(model.into()).get(file))
+}
+
+/// The path of a model's file, which is downloaded if it is not in the cache. It is `None` if the file
+/// `is_optional`, and the hub lacks it.
+///
+/// hf-hub's own `get` reads a file's revision from the answer to a range request, where mirrors and
+/// proxies may leave it out. So this asks with HEAD, as the hub's client for Python does.
+pub async fn get(model: &str, file: &str, is_optional: bool) -> Result<Option<PathBuf>> {
+    if let Some(path) = cached(model, file)? {
+        return Ok(Some(path));
+    }
     let cache = Cache::from_env();
     let stored = cache.model(model.into());
-    if let Some(path) = stored.get(file) {
-        return Ok(path);
-    }
     let api = ApiBuilder::from_env().build()?;
     let url = api.model(model.into()).url(file);
-    let revision = revision(&url, cache.token()).await?;
+    let Some(revision) = revision(&url, cache.token(), is_optional).await? else { return Ok(None) };
     let folder = stored.pointer_path(&revision);
     std::fs::create_dir_all(&folder)?;
 
@@ -44,7 +51,7 @@ pub async fn get(model: &str, file: &str) -> Result<PathBuf> {
     }
     unfinished.persist(folder.join(file))?;
     stored.create_ref(&revision)?;
-    Ok(folder.join(file))
+    Ok(Some(folder.join(file)))
 }
 
 async fn unless_stalled<T>(step: impl Future<Output = reqwest::Result<T>>) -> Result<T> {
@@ -52,7 +59,7 @@ async fn unless_stalled<T>(step: impl Future<Output = reqwest::Result<T>>) -> Re
     Ok(tokio::time::timeout(STALL_TIMEOUT, step).await.with_context(stalled)??)
 }
 
-async fn revision(url: &str, token: Option<String>) -> Result<String> {
+async fn revision(url: &str, token: Option<String>, is_optional: bool) -> Result<Option<String>> {
     // The hub redirects to a renamed model by path, and to its storage, which knows no revision.
     let within_the_hub = Policy::custom(|to| match to.previous() {
         [from] | [from, _] if from.origin() == to.url().origin() => to.follow(),
@@ -62,9 +69,14 @@ async fn revision(url: &str, token: Option<String>) -> Result<String> {
     if let Some(token) = token {
         request = request.bearer_auth(token);
     }
-    let response = unless_stalled(request.send()).await?.error_for_status()?;
+    let response = unless_stalled(request.send()).await?;
+    // Some mirrors refuse a file that they lack.
+    if matches!(response.status(), StatusCode::NOT_FOUND | StatusCode::FORBIDDEN) && is_optional {
+        return Ok(None);
+    }
+    let response = response.error_for_status()?;
     let revision =
         response.headers().get("x-repo-commit").context("it names no revision")?.to_str()?;
     ensure!(revision.bytes().all(|it| it.is_ascii_hexdigit()), "its revision is {revision:?}");
-    Ok(revision.into())
+    Ok(Some(revision.into()))
 }

@@ -1,18 +1,37 @@
-//! What `finetune` and `serve` share: GPT-2, its files, and the ranks that run it.
+//! What `finetune` and `serve` share: the models, their files, and the ranks that run them.
 
+pub mod config;
 mod hub;
 pub mod model;
 pub mod pretrained;
+pub mod tokenizer;
 
 use std::env;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::Result;
-use candle_core::Device;
+use candle_core::{DType, Device};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 pub const DEFAULT_MODEL: &str = "distilbert/distilgpt2";
+
+/// The type in which matrices are multiplied. All else is computed in `f32`.
+#[derive(Clone, Copy, Debug, Default, clap::ValueEnum)]
+pub enum Precision {
+    #[default]
+    F32,
+    Bf16,
+}
+
+impl From<Precision> for DType {
+    fn from(precision: Precision) -> DType {
+        match precision {
+            Precision::F32 => DType::F32,
+            Precision::Bf16 => DType::BF16,
+        }
+    }
+}
 
 /// A runtime on this thread alone.
 pub fn runtime() -> Result<tokio::runtime::Runtime> {

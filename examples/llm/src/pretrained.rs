@@ -1,137 +1,181 @@
 //! A model's files, from a folder or from Hugging Face.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use candle_core::safetensors::MmapedSafetensors;
-use candle_core::{DType, Device};
-use candle_nn::VarBuilder;
-use serde_json::{Value, json};
-use tokenizers::Tokenizer;
+use candle_core::{DType, Device, Tensor};
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde::Deserialize;
+use serde_json::Value;
 
-use super::hub;
-use super::model::Sizes;
+use crate::config::{Config, ends_of_text};
+use crate::hub;
+use crate::model::layout::Layout;
+use crate::tokenizer::Tokenizer;
 
 pub const CONFIG: &str = "config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const WEIGHTS: &str = "model.safetensors";
-pub const FILES: [&str; 3] = [CONFIG, TOKENIZER, WEIGHTS];
-
-/// Tokenizing takes some hundred bytes of memory for each byte, so long texts go in pieces.
-const PIECE_BYTES: usize = 64 << 10;
+/// It lists the files of a model that has several in place of `WEIGHTS`.
+pub const INDEX: &str = "model.safetensors.index.json";
+const GENERATION: &str = "generation_config.json";
+/// What a model may have besides, and what a fine-tuned one then needs too.
+pub const OPTIONAL: [&str; 4] =
+    [GENERATION, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
+const HEAD: &str = "lm_head.weight";
 
 pub struct Pretrained {
-    pub sizes: Sizes,
-    /// The token that ends a text, and stands before one.
-    pub end_of_text: u32,
-    /// The paths of `FILES`.
-    pub files: [PathBuf; 3],
-    tokenizer: Tokenizer,
+    pub config: Config,
+    pub tokenizer: Tokenizer,
+    /// The paths of `CONFIG`, of `TOKENIZER`, and of those of `OPTIONAL` that the model has.
+    pub files: BTreeMap<&'static str, PathBuf>,
+    weights: Vec<PathBuf>,
+    digest: OnceLock<blake3::Hash>,
 }
 
 impl Pretrained {
     /// `name` is a folder, or else a model on Hugging Face, which is downloaded once.
     pub async fn open(name: &Path) -> Result<Pretrained> {
-        let mut files = FILES.map(|file| name.join(file));
-        if !name.is_dir() {
-            let failed = || format!("{name:?} is no folder, and no model that Hugging Face gives");
-            for (path, file) in files.iter_mut().zip(FILES) {
-                *path = hub::get(&name.to_string_lossy(), file).await.with_context(failed)?;
-            }
+        let (files, weights) = match name.is_dir() {
+            true => list(async |file| Ok(Some(name.join(file)).filter(|it| it.exists())))
+                .await
+                .with_context(|| format!("cannot use the folder {name:?} as a model"))?,
+            false => download(&name.to_string_lossy()).await.with_context(|| {
+                format!("{name:?} is no folder, and no model that Hugging Face gives")
+            })?,
+        };
+        let unusable = |path| format!("cannot use {path:?}. --model takes a GPT-2 or a Llama");
+        let (config, tokenizer) = (&files[CONFIG], &files[TOKENIZER]);
+        let mut config =
+            read_json(config).and_then(|it| Config::of(&it)).with_context(|| unusable(config))?;
+        if let Some(path) = files.get(GENERATION) {
+            let ends = read_json(path).and_then(|it| ends_of_text(&it));
+            config.ends_of_text =
+                ends.with_context(|| unusable(path))?.unwrap_or(config.ends_of_text);
         }
-        let [config, tokenizer, weights] = &files;
-        let unusable = |path| format!("cannot use {path:?}. --model takes a GPT-2 with {FILES:?}");
-        let (sizes, end_of_text) = read_config(config).with_context(|| unusable(config))?;
-        let tokenizer = read_tokenizer(tokenizer, sizes).with_context(|| unusable(tokenizer))?;
-        map(weights).with_context(|| unusable(weights))?;
-        Ok(Pretrained { sizes, end_of_text, files, tokenizer })
+        let tokenizer =
+            Tokenizer::read(tokenizer, config.vocabulary).with_context(|| unusable(tokenizer))?;
+        let checked = Weights::map(&weights).and_then(|it| it.check(&mut config));
+        checked.with_context(|| format!("cannot use the weights of {name:?}"))?;
+        Ok(Pretrained { config, tokenizer, files, weights, digest: OnceLock::new() })
     }
 
-    /// The weights as `f32`, each read when it is asked for.
-    pub fn weights(&self, device: &Device) -> Result<VarBuilder<'static>> {
-        let weights = lazily(&self.files[2], device)?;
-        // The first GPT-2s were saved without their language-model head, and so without its prefix.
-        Ok(match weights.contains_tensor("wte.weight") {
-            true => weights.rename_f(|name| name.trim_start_matches("transformer.").into()),
-            false => weights,
-        })
+    pub fn weights(&self) -> Result<Weights> {
+        Weights::map(&self.weights)
     }
 
-    /// A hash of the weights, which does not depend on the path or the layout of their file.
+    /// A hash of the weights, which does not depend on the paths or the layout of their files.
     pub fn digest(&self) -> Result<blake3::Hash> {
-        let (weights, mut digest) = (map(&self.files[2])?, blake3::Hasher::new());
-        let mut tensors = weights.tensors();
-        tensors.sort_by(|first, second| first.0.cmp(&second.0));
-        for (name, tensor) in tensors {
-            digest.update(name.as_bytes()).update(tensor.data());
+        let weights = self.weights()?;
+        Ok(*self.digest.get_or_init(|| {
+            let mut digest = blake3::Hasher::new();
+            for (name, tensor) in BTreeMap::from_iter(weights.0.tensors()) {
+                digest.update(name.as_bytes()).update(tensor.data());
+            }
+            digest.finalize()
+        }))
+    }
+}
+
+/// A model's tensors, of which only the boxes that are asked for are read.
+pub struct Weights(MmapedSafetensors);
+
+impl Weights {
+    fn map(paths: &[PathBuf]) -> Result<Weights> {
+        // SAFETY: the hub's client and these examples replace a file, and never write into one.
+        Ok(Weights(unsafe { MmapedSafetensors::multi(paths) }?))
+    }
+
+    /// A box of a tensor, on the CPU.
+    pub fn read(&self, name: &str, bounds: &[Range<usize>], dtype: DType) -> Result<Tensor> {
+        let stored = self.find(name)?;
+        let (mut shape, rows) = (stored.shape().to_vec(), &bounds[0]);
+        let row_bytes = stored.data().len() / std::mem::replace(&mut shape[0], rows.len());
+        let bytes = &stored.data()[rows.start * row_bytes..rows.end * row_bytes];
+        let mut tensor =
+            Tensor::from_raw_buffer(bytes, stored.dtype().try_into()?, &shape, &Device::Cpu)?;
+        if let Some(columns) = bounds.get(1).filter(|it| it.len() < shape[1]) {
+            tensor = tensor.narrow(1, columns.start, columns.len())?.force_contiguous()?;
         }
-        Ok(digest.finalize())
+        Ok(tensor.to_dtype(dtype)?)
     }
 
-    pub fn encode(&self, mut text: &str) -> Result<Vec<u32>> {
-        let mut tokens = Vec::new();
-        while !text.is_empty() {
-            // A token never spans the end of a word and the space after it, so the text is cut there.
-            let is_cut =
-                |pair: &[u8]| pair[0].is_ascii_graphic() && matches!(pair[1], b' ' | b'\n');
-            let late =
-                text.as_bytes().windows(2).skip(PIECE_BYTES).take(PIECE_BYTES).position(is_cut);
-            let cut =
-                late.map_or(text.floor_char_boundary(2 * PIECE_BYTES), |it| PIECE_BYTES + it + 1);
-            let piece =
-                self.tokenizer.encode_fast(&text[..cut], false).map_err(|it| anyhow!(it))?;
-            tokens.extend(piece.get_ids());
-            text = &text[cut..];
+    fn find(&self, name: &str) -> Result<TensorView<'_>> {
+        // A model that was saved without its head has no prefix, as the first GPT-2s were.
+        let bare = name.trim_start_matches("transformer.").trim_start_matches("model.");
+        let found = self.0.get(name).or_else(|_| self.0.get(bare));
+        found.ok().with_context(|| format!("there is no tensor {name:?}"))
+    }
+
+    fn check(&self, config: &mut Config) -> Result<()> {
+        let count = self.0.tensors().len();
+        ensure!(config.layers <= count, "{count} tensors cannot make {} layers", config.layers);
+        // `transformers` does not tie two tensors that differ, whatever the configuration says.
+        if let Ok(head) = self.find(HEAD) {
+            let embeddings = self.find(&Layout::for_serving(config, 1).weights[0].name)?;
+            config.is_tied = config.is_tied && head == embeddings;
         }
-        Ok(tokens)
+        for weight in Layout::for_serving(config, 1).weights {
+            let (name, stored) = (&weight.name, self.find(&weight.name)?);
+            let (shape, expected, dtype) = (stored.shape(), &weight.shape, stored.dtype());
+            ensure!(shape == expected, "shape mismatch: {name:?} is {shape:?}, not {expected:?}");
+            let is_float = matches!(dtype, Dtype::F16 | Dtype::BF16 | Dtype::F32 | Dtype::F64);
+            ensure!(is_float, "{name:?} is {dtype:?}, and quantised weights are not supported");
+        }
+        Ok(())
     }
+}
 
-    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.tokenizer.decode(tokens, false).map_err(|error| anyhow!(error))
+/// The paths of [`Pretrained::files`], and those of the weights.
+type Paths = (BTreeMap<&'static str, PathBuf>, Vec<PathBuf>);
+
+/// Asks the hub only if the cache lacks a file that is needed.
+async fn download(model: &str) -> Result<Paths> {
+    match list(async |file| hub::cached(model, file)).await {
+        Ok(paths) => Ok(paths),
+        Err(_) => {
+            let is_optional =
+                |file: &str| OPTIONAL.contains(&file) || [WEIGHTS, INDEX].contains(&file);
+            list(async |file| hub::get(model, file, is_optional(file)).await).await
+        }
     }
 }
 
-fn read_config(path: &Path) -> Result<(Sizes, u32)> {
-    let config: Value = serde_json::from_slice(&fs::read(path)?)?;
-    for (key, supported) in [
-        ("model_type", json!("gpt2")),
-        ("activation_function", json!("gelu_new")),
-        ("scale_attn_weights", json!(true)),
-        ("scale_attn_by_inverse_layer_idx", json!(false)),
-        ("tie_word_embeddings", json!(true)),
-    ] {
-        let value = config.get(key).unwrap_or(&supported);
-        ensure!(*value == supported, "its {key} is {value}, and only {supported} is supported");
+/// `find` gives the path of a file, if the model has it. The weights come last, so a cache that has
+/// them has all the rest.
+async fn list(find: impl AsyncFn(&str) -> Result<Option<PathBuf>>) -> Result<Paths> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
     }
-    let end_of_text = config["eos_token_id"].as_u64().context("it has no eos_token_id")?;
-    let sizes: Sizes = serde_json::from_value(config)?;
-    let Sizes { width, heads, vocabulary, positions, .. } = sizes;
-    ensure!(
-        width > 0 && width.is_multiple_of(heads),
-        "{heads} heads cannot share a width of {width}"
-    );
-    ensure!(positions > 0, "it has no positions");
-    ensure!(end_of_text < vocabulary as u64, "its eos_token_id is not in its vocabulary");
-    Ok((sizes, end_of_text.try_into()?))
+    let need = async |file: &str| find(file).await?.with_context(|| format!("it has no {file}"));
+    let mut files =
+        BTreeMap::from([(CONFIG, need(CONFIG).await?), (TOKENIZER, need(TOKENIZER).await?)]);
+    for file in OPTIONAL {
+        files.extend(find(file).await?.map(|path| (file, path)));
+    }
+    if let Some(weights) = find(WEIGHTS).await? {
+        return Ok((files, vec![weights]));
+    }
+    let Some(index) = find(INDEX).await? else { bail!("it has no {WEIGHTS}, and no {INDEX}") };
+    let listed = read_json(&index).and_then(|it| Ok(Index::deserialize(it)?));
+    let listed = listed.with_context(|| format!("cannot read {index:?}"))?;
+    let mut weights = Vec::new();
+    for file in BTreeSet::from_iter(listed.weight_map.into_values()) {
+        // The index comes from a stranger, and must not decide where a download goes.
+        let is_plain = !file.starts_with('.') && !file.contains('/');
+        ensure!(is_plain, "{index:?} names {file:?}, which is not in the model's folder");
+        weights.push(need(&file).await?);
+    }
+    Ok((files, weights))
 }
 
-fn read_tokenizer(path: &Path, sizes: Sizes) -> Result<Tokenizer> {
-    let mut tokenizer = Tokenizer::from_file(path).map_err(|error| anyhow!(error))?;
-    tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
-    // Text that spells "<|endoftext|>" is text, and not that token.
-    tokenizer.set_encode_special_tokens(true);
-    let count = tokenizer.get_vocab(true).into_values().max().map_or(0, |last| last as usize + 1);
-    ensure!(count <= sizes.vocabulary, "it has {count} tokens, and the model {}", sizes.vocabulary);
-    Ok(tokenizer)
-}
-
-/// The tensors in a file as `f32`, each read when it is asked for.
-pub fn lazily(path: &Path, device: &Device) -> Result<VarBuilder<'static>> {
-    Ok(VarBuilder::from_backend(Box::new(map(path)?), DType::F32, device.clone()))
-}
-
-fn map(path: &Path) -> Result<MmapedSafetensors> {
-    // SAFETY: the hub's client and these examples replace a file, and never write into one.
-    Ok(unsafe { MmapedSafetensors::new(path) }?)
+pub fn read_json(path: &Path) -> Result<Value> {
+    Ok(serde_json::from_slice(&fs::read(path)?)?)
 }

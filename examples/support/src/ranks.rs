@@ -46,21 +46,28 @@ pub unsafe fn start(ranks: Range<u16>, adjust: impl Fn(&mut Command)) -> Result<
     Ok(children)
 }
 
+impl ChildRank {
+    fn replace(&mut self) -> Result<()> {
+        self.process.kill().and_then(|()| self.process.wait())?;
+        let joiner = self.command.env("UNISONO_JOIN", "1").spawn();
+        self.process = joiner.with_context(|| format!("replacing rank {}", self.rank))?;
+        self.joining_since = Some(Instant::now());
+        Ok(())
+    }
+}
+
 impl ChildRanks {
     /// Starts a joiner for each rank that is not `present` in the job and has none on its way. It first
     /// kills the rank's old process, which may only be frozen. Call it again until all have joined.
     pub fn replace_absent(&mut self, present: &[usize]) -> Result<()> {
-        for ChildRank { rank, command, process, joining_since } in &mut self.0 {
-            if present.contains(rank) {
-                *joining_since = None;
+        for child in &mut self.0 {
+            if present.contains(&child.rank) {
+                child.joining_since = None;
                 continue;
             }
-            let has_ended = process.try_wait()?.is_some();
-            if joining_since.is_none_or(|since| has_ended && since.elapsed() > RESTART_PERIOD) {
-                process.kill().and_then(|()| process.wait())?;
-                let joiner = command.env("UNISONO_JOIN", "1").spawn();
-                *process = joiner.with_context(|| format!("replacing rank {rank}"))?;
-                *joining_since = Some(Instant::now());
+            let has_ended = child.process.try_wait()?.is_some();
+            if child.joining_since.is_none_or(|it| has_ended && it.elapsed() > RESTART_PERIOD) {
+                child.replace()?;
             }
         }
         Ok(())
@@ -76,12 +83,19 @@ impl ChildRanks {
     }
 
     /// Waits until one rank succeeds or all have failed. Waiting for all would hang on a frozen rank.
-    pub fn any_succeeds(mut self) -> Result<bool> {
+    /// Meanwhile it starts up to so many `replacements` for ranks that a signal has ended.
+    pub fn any_succeeds(mut self, mut replacements: usize) -> Result<bool> {
         loop {
             let ends = self.processes().map(Child::try_wait).collect::<Result<Vec<_>, _>>()?;
             let has_success = ends.iter().flatten().any(|status| status.success());
             if has_success || ends.iter().all(Option::is_some) {
                 return Ok(has_success);
+            }
+            for (child, end) in self.0.iter_mut().zip(ends) {
+                if replacements > 0 && end.is_some_and(|it| it.code().is_none()) {
+                    child.replace()?;
+                    replacements -= 1;
+                }
             }
             std::thread::sleep(Duration::from_millis(20));
         }

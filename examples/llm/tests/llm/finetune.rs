@@ -1,152 +1,17 @@
-//! Training, resuming, and losing ranks.
+//! Training, resuming, and losing ranks, without `--mesh`.
 
 use std::fs;
-use std::io::{Read, Write};
-use std::os::fd::AsRawFd;
-use std::path::PathBuf;
-use std::process::{Child, Command};
-use std::sync::OnceLock;
+use std::process::Command;
 
-use candle_core::Device;
-use common::process::eventually;
 use common::threads::TIME_LIMIT;
 use common::{assert_close, assert_says};
 use rustix::process::Signal;
-use tempfile::TempDir;
 
-use crate::{STORY, assert_all_end, config, ranks_of, signal, tiny, values, write_model};
+use crate::models::{config, write_model};
+use crate::place::{Place, SMALL, STEPS, column, succeed};
+use crate::{STORY, assert_all_end, ranks_of, signal};
 
-const CHECKPOINT: &str = "out/checkpoint.safetensors";
-const SMALL: &str = "--context 8 --batch 5 --micro-batch 2 --rate 0.01 --checkpoint-every 2";
-const STEPS: usize = 8;
-
-/// A folder with a text, in which jobs run.
-struct Place(TempDir);
-
-impl Place {
-    fn new() -> Place {
-        let place = Place(tempfile::tempdir().unwrap());
-        fs::write(place.path("story.txt"), STORY).unwrap();
-        std::os::unix::fs::symlink(tiny(), place.path("tiny")).unwrap();
-        place
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    /// The model, the output and the text are the usual ones, unless the arguments name others.
-    fn arguments(&self, mut command: Command, arguments: &str) -> Command {
-        command
-            .current_dir(&self.0)
-            .env("UCX_NET_DEVICES", "lo")
-            .args(arguments.split_whitespace());
-        for (word, usual) in
-            [("--model", "--model=tiny"), ("--output", "--output=out"), (".txt", "story.txt")]
-        {
-            command.args((!arguments.contains(word)).then_some(usual));
-        }
-        command
-    }
-
-    fn command(&self, arguments: &str) -> Command {
-        self.arguments(Command::new(crate::finetune()), arguments)
-    }
-
-    fn run(&self, arguments: &str) -> String {
-        succeed(self.command(arguments))
-    }
-
-    /// Checks that the job fails with one message, however many ranks it has.
-    #[track_caller]
-    fn refuses(&self, arguments: &str, words: &[&str]) {
-        let ended =
-            assert_cmd::Command::from(self.command(arguments)).timeout(TIME_LIMIT).assert().code(1);
-        let message = String::from_utf8_lossy(&ended.get_output().stderr).into_owned();
-        assert_eq!(message.matches("finetune: ").count(), 1, "{message}");
-        assert_says(message, words);
-    }
-
-    /// All weights but the keys' biases, whose gradient is only rounding, which Adam makes large.
-    fn weights(&self) -> Vec<f32> {
-        let tensors =
-            candle_core::safetensors::load(self.path("out/model.safetensors"), &Device::Cpu);
-        let tensors = std::collections::BTreeMap::from_iter(tensors.unwrap());
-        tensors
-            .iter()
-            .filter(|it| !it.0.ends_with("c_attn.bias"))
-            .flat_map(|it| values(it.1))
-            .collect()
-    }
-
-    /// Starts a job whose output fills up, which holds it some steps after its first checkpoint.
-    fn start_held(&self, arguments: &str) -> Held {
-        let (output, mut input) = std::io::pipe().unwrap();
-        // SAFETY: this request takes a number.
-        let room = unsafe { libc::fcntl(input.as_raw_fd(), libc::F_SETPIPE_SZ, 1) };
-        input.write_all(&vec![b'\n'; room as usize - 330]).unwrap();
-        let job = self.command(arguments).stdout(input).spawn().unwrap();
-        let held = Held { job, output };
-        eventually("there is a checkpoint", || self.path(CHECKPOINT).exists());
-        held
-    }
-}
-
-struct Held {
-    job: Child,
-    output: std::io::PipeReader,
-}
-
-impl Held {
-    fn finish(mut self) -> String {
-        let (mut output, (sender, text)) =
-            (self.output.try_clone().unwrap(), std::sync::mpsc::channel());
-        std::thread::spawn(move || {
-            let mut text = String::new();
-            output.read_to_string(&mut text).unwrap();
-            sender.send(text)
-        });
-        let text = text.recv_timeout(TIME_LIMIT).unwrap();
-        assert!(self.job.wait().unwrap().success(), "{}", text.trim());
-        text.trim().into()
-    }
-}
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        let _ = self.job.kill().and_then(|()| self.job.wait());
-    }
-}
-
-fn succeed(command: Command) -> String {
-    let ended = assert_cmd::Command::from(command).timeout(TIME_LIMIT).assert().success();
-    String::from_utf8(ended.get_output().stdout.clone()).unwrap()
-}
-
-/// The number after `word` in each step's line.
-fn column(output: &str, word: &str) -> Vec<f32> {
-    let steps = output.lines().filter(|line| line.starts_with("step "));
-    steps
-        .map(|it| {
-            it.split_whitespace().skip_while(|it| *it != word).nth(1).unwrap().parse().unwrap()
-        })
-        .collect()
-}
-
-/// The losses and the weights of one rank that nothing disturbs.
-fn unbroken() -> &'static (Vec<f32>, Vec<f32>) {
-    static RUN: OnceLock<(Vec<f32>, Vec<f32>)> = OnceLock::new();
-    RUN.get_or_init(|| {
-        let place = Place::new();
-        (column(&place.run(&format!("{SMALL} -n 1 --steps {STEPS}")), "loss"), place.weights())
-    })
-}
-
-#[track_caller]
-fn assert_ends_as_if_unbroken(place: &Place, output: &str) {
-    assert_close(&[*column(output, "loss").last().unwrap()], &unbroken().0[STEPS - 1..], 1e-4);
-    assert_close(&place.weights(), &unbroken().1, 5e-4);
-}
+const FORMAT_1: &str = "out/checkpoint.safetensors";
 
 fn assert_matches_pytorch(more: &str) {
     let output = Place::new().run(&format!("--context 32 --batch 11 --steps 3 --rate 0.01 {more}"));
@@ -167,14 +32,14 @@ fn any_ranks_resume_each_others_work_and_match_one_rank() {
     {
         output += &place.run(&format!("{SMALL} --steps {steps} {ranks}"));
     }
-    assert_close(&column(&output, "loss"), &unbroken().0, 1e-4);
-    assert_ends_as_if_unbroken(&place, &output);
+    assert_close(&column(&output, "loss"), &place.unbroken().0, 1e-4);
+    place.assert_ends_as_if_unbroken(&output);
 
     let again = place.run(&format!("{SMALL} --steps 2 -n 1"));
     assert!(again.contains("8 steps are done already") && column(&again, "loss").is_empty());
     // What it leaves is a model, and one that has learnt.
     let further = place.run(&format!("{SMALL} --steps 1 -n 1 --model out --output further"));
-    assert!(column(&further, "loss")[0] < unbroken().0[0] - 0.3);
+    assert!(column(&further, "loss")[0] < place.unbroken().0[0] - 0.3);
 }
 
 #[test]
@@ -186,7 +51,7 @@ fn it_goes_on_without_a_rank() {
         victims.iter().for_each(|&victim| signal(ranks[victim], Signal::KILL));
         let output = held.finish();
         assert_says(&output, &[&format!("going on with {} of", 3 - victims.len())]);
-        assert_ends_as_if_unbroken(&place, &output);
+        place.assert_ends_as_if_unbroken(&output);
     }
 }
 
@@ -203,20 +68,23 @@ fn a_running_job_keeps_its_folder_and_a_killed_one_leaves_no_rank() {
     fs::create_dir(&left_over).unwrap();
     let output = place.run(&arguments);
     assert!(output.contains("resuming after step") && !left_over.exists());
-    assert_ends_as_if_unbroken(&place, &output);
+    place.assert_ends_as_if_unbroken(&output);
 }
 
 #[test]
 fn compression_between_hosts_saves_bytes_and_keeps_the_loss() {
-    let (place, mut launcher) = (Place::new(), Command::new(crate::unisono()));
-    let as_two_hosts = r#"UNISONO_HOST=$((RANK / 2)) exec "$0" "$@""#;
-    launcher.args(["run", "-n", "3", "--", "sh", "-c", as_two_hosts]).arg(crate::finetune());
-    let output =
-        succeed(place.arguments(launcher, &format!("{SMALL} --steps 4 --compression int8")));
-    assert_close(&column(&output, "loss"), &unbroken().0[..4], 0.05);
-    let line = output.lines().find(|line| line.contains("between hosts")).unwrap();
-    let bytes = Vec::from_iter(line.split(' ').filter_map(|word| word.parse::<f32>().ok()));
-    assert_close(&[bytes[0] / bytes[1]], &[0.254], 0.001);
+    for more in ["", "--sharded"] {
+        let (place, mut launcher) = (Place::new(), Command::new(crate::unisono()));
+        let as_two_hosts = r#"UNISONO_HOST=$((RANK / 2)) exec "$0" "$@""#;
+        launcher.args(["run", "-n", "3", "--", "sh", "-c", as_two_hosts]).arg(crate::finetune());
+        let output = succeed(
+            place.arguments(launcher, &format!("{SMALL} --steps 4 --compression int8 {more}")),
+        );
+        assert_close(&column(&output, "loss"), &place.unbroken().0[..4], 0.05);
+        let line = output.lines().find(|line| line.contains("between hosts")).unwrap();
+        let bytes = Vec::from_iter(line.split(' ').filter_map(|word| word.parse::<f32>().ok()));
+        assert_close(&[bytes[0] / bytes[1]], &[0.26], 0.02);
+    }
 }
 
 #[test]
@@ -224,7 +92,7 @@ fn nothing_of_another_job_is_overwritten_or_ignored() {
     let place = Place::new();
     let usual = "--context 8 --batch 2 --steps 1";
     place.run(usual);
-    let saved = fs::read(place.path(CHECKPOINT)).unwrap();
+    let saved = place.checkpoints("out");
     fs::write(place.path("other.txt"), STORY.to_uppercase()).unwrap();
     write_model(&place.path("other"), &config(4, 1, 1));
     for (change, word) in [
@@ -236,28 +104,38 @@ fn nothing_of_another_job_is_overwritten_or_ignored() {
     ] {
         place.refuses(&format!("{usual} {change}"), &[word, "--output"]);
     }
-    assert!(fs::read(place.path(CHECKPOINT)).unwrap() == saved);
-
-    let at = saved.windows(12).position(|it| it == br#"version":"1""#).unwrap() + 10;
-    let later = [&saved[..at], b"2", &saved[at + 1..]].concat();
-    for (bytes, word) in
-        [(&later[..], "later release"), (&saved[..saved.len() - 1], "damaged"), (&[], "damaged")]
-    {
-        fs::write(place.path(CHECKPOINT), bytes).unwrap();
-        place.refuses(usual, &[word]);
-        assert!(fs::read(place.path(CHECKPOINT)).unwrap() == bytes);
-    }
+    let file = saved[0].join("rank-00001.safetensors");
+    let mut bytes = fs::read(&file).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(&file, bytes).unwrap();
+    place.refuses(usual, &["rank-00001.safetensors", "damaged"]);
+    assert_eq!(place.checkpoints("out"), saved);
 }
 
 /// The file was written with these arguments and `--steps 2`. Users have its like: never remake it.
 #[test]
 fn a_checkpoint_of_format_1_resumes() {
-    let (place, arguments) = (Place::new(), format!("{SMALL} -n 1 --model micro --steps 4"));
+    let (place, usual) = (Place::new(), format!("{SMALL} --model micro --steps 4"));
     write_model(&place.path("micro"), &config(4, 1, 1));
-    let expected = column(&place.run(&format!("{arguments} --output fresh")), "loss");
+    let expected = column(&place.run(&format!("{usual} -n 1 --output fresh")), "loss");
     fs::create_dir(place.path("out")).unwrap();
-    fs::write(place.path(CHECKPOINT), include_bytes!("format-1.safetensors")).unwrap();
-    assert_close(&column(&place.run(&arguments), "loss"), &expected[2..], 1e-4);
+
+    let saved = &include_bytes!("format-1.safetensors")[..];
+    let at = saved.windows(12).position(|it| it == br#"version":"1""#).unwrap() + 10;
+    let later = [&saved[..at], b"2", &saved[at + 1..]].concat();
+    for (bytes, more, word) in [
+        (&later[..], "", "later release"),
+        (&saved[..saved.len() - 1], "", "damaged"),
+        (&[], "", "damaged"),
+        (saved, "--seed 2", "--seed 1, not 2"),
+    ] {
+        fs::write(place.path(FORMAT_1), bytes).unwrap();
+        place.refuses(&format!("{usual} {more}"), &[word]);
+    }
+    let output = place.run(&format!("{usual} --mesh shard=3"));
+    assert_close(&column(&output, "loss"), &expected[2..], 1e-4);
+    assert_says(place.run(&usual), &["4 steps are done already"]);
+    assert!(fs::read(place.path(FORMAT_1)).unwrap() == saved);
 }
 
 #[test]
@@ -337,8 +215,8 @@ fn bad_input_gets_one_clear_error() {
     write_model(&model, &config(4, 1, 1));
     edit("config.json", &config(8, 1, 1).to_string());
     place.refuses("--model odd", &["shape mismatch"]);
-    edit("config.json", r#"{"model_type": "llama"}"#);
-    place.refuses("--model odd", &["config.json", "llama", "GPT-2"]);
+    edit("config.json", r#"{"model_type": "bert"}"#);
+    place.refuses("--model odd", &["config.json", "bert", "GPT-2"]);
 }
 
 #[cfg(feature = "candle-cuda")]
@@ -351,5 +229,5 @@ fn on_a_gpu_it_matches_pytorch_and_goes_on_without_a_rank() {
     signal(ranks_of(held.job.id())[0], Signal::KILL);
     let output = held.finish();
     assert_says(&output, &["going on with 2 of 3"]);
-    assert_ends_as_if_unbroken(&place, &output);
+    place.assert_ends_as_if_unbroken(&output);
 }

@@ -11,7 +11,7 @@ use common::assert_says;
 use common::threads::TIME_LIMIT;
 use tokio::net::TcpListener;
 
-use crate::tiny;
+use crate::models::LLAMA;
 
 async fn start(routes: Router) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -22,12 +22,17 @@ async fn start(routes: Router) -> String {
 
 /// A hub with one model, which has been renamed, and whose files lie on another server.
 async fn hub() -> String {
-    let stored = async |Route(file): Route<String>| std::fs::read(tiny().join(file)).unwrap();
+    let stored =
+        async |Route(file): Route<String>| std::fs::read(LLAMA.folder().join(file)).unwrap();
     let storage = start(Router::new().route("/{file}", get(stored))).await;
     let renamed = async |Route(file): Route<String>| Redirect::temporary(&format!("/new/{file}"));
     let found = async move |Route(file): Route<String>| {
         (
-            StatusCode::FOUND,
+            if LLAMA.folder().join(&file).exists() {
+                StatusCode::FOUND
+            } else {
+                StatusCode::NOT_FOUND
+            },
             [("x-repo-commit", "abc123".into()), ("location", format!("{storage}/{file}"))],
         )
     };
@@ -49,7 +54,7 @@ fn a_model_is_downloaded_once() {
     assert_says(complaint("no/such"), &["\"no/such\" is no folder", "404"]);
     assert_says(complaint("old/name"), &["downloading", "6 heads"]);
     let snapshot = Path::new("hub/models--old--name/snapshots/abc123");
-    assert!(home.path().join(snapshot).join("model.safetensors").is_file());
+    assert!(home.path().join(snapshot).join("model-00003-of-00003.safetensors").is_file());
     drop(runtime);
     assert_says(complaint("old/name"), &["6 heads"]);
 }

@@ -15,13 +15,15 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 def main() -> None:
     name, text, context, steps, rate, prompt, max_tokens = sys.argv[1:]
-    model = AutoModelForCausalLM.from_pretrained(name).eval()  # No dropout.
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model.eval()  # No dropout.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
 
     tokens = tokenizer.encode(prompt)
+    ends = torch.tensor(model.generation_config.eos_token_id)
     for _ in range(int(max_tokens)):
         best = int(model(torch.tensor([tokens])).logits[0, -1].argmax())
-        if best == model.config.eos_token_id:
+        if (ends == best).any():
             break
         tokens.append(best)
     print(json.dumps(tokenizer.decode(tokens, clean_up_tokenization_spaces=False)))

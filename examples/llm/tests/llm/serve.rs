@@ -13,11 +13,14 @@ use common::threads::TIME_LIMIT;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 
-use crate::{assert_all_end, config, ranks_of, signal, tiny, write_model};
+use crate::models::{GPT2, LLAMA, QWEN, config, write_model};
+use crate::{assert_all_end, ranks_of, signal};
 
 const PROMPT: &str = "Once upon";
 /// With 24 more tokens.
 const BY_PYTORCH: &str = "Once uponjsJ~~sJssrUasrs@C47#UTzz";
+const LLAMA_BY_PYTORCH: &str = "LLAMATEXT";
+const QWEN_BY_PYTORCH: &str = "QWENTEXT";
 
 struct Server {
     process: Mutex<Child>,
@@ -103,7 +106,7 @@ fn answer(mut stream: TcpStream) -> (u16, Value) {
 #[test]
 fn any_ranks_give_pytorchs_tokens() {
     for ranks in [1, 4, 6] {
-        let server = Server::start(tiny(), &format!("--ranks {ranks}"));
+        let server = Server::start(GPT2.folder(), &format!("--ranks {ranks}"));
         assert_eq!(
             (server.generate(PROMPT, 24), server.followers.len()),
             (BY_PYTORCH.into(), ranks - 1)
@@ -112,11 +115,26 @@ fn any_ranks_give_pytorchs_tokens() {
 }
 
 #[test]
+fn llamas_give_pytorchs_tokens() {
+    for (model, ranks, expected) in [
+        (&LLAMA, 1, LLAMA_BY_PYTORCH),
+        (&LLAMA, 2, LLAMA_BY_PYTORCH),
+        (&LLAMA, 5, LLAMA_BY_PYTORCH),
+        (&QWEN, 2, QWEN_BY_PYTORCH),
+    ] {
+        let server = Server::start(model.folder(), &format!("--ranks {ranks}"));
+        assert_eq!(server.generate(PROMPT, 24), expected);
+    }
+    let narrow = Server::start(LLAMA.folder(), "--ranks 2 --dtype bf16");
+    assert_eq!(narrow.generate(PROMPT, 2), LLAMA_BY_PYTORCH[..PROMPT.len() + 2]);
+}
+
+#[test]
 fn clients_that_come_and_go_do_not_change_each_others_answers() {
     let cases =
         Vec::from_iter((0..20).map(|it| (format!("{it} {}", "ab".repeat(it % 4)), 1 + it % 7)));
-    let alone = Server::start(tiny(), "--ranks 1");
-    let server = Server::start(tiny(), "--ranks 3");
+    let alone = Server::start(GPT2.folder(), "--ranks 1");
+    let server = Server::start(GPT2.folder(), "--ranks 3");
     // More of these than fit in a round, so some leave while they run and some while they wait.
     let leaving = Vec::from_iter((0..17).map(|_| server.post(&request("x", 255))));
     let mut leaving = leaving.into_iter();
@@ -133,7 +151,7 @@ fn clients_that_come_and_go_do_not_change_each_others_answers() {
 
 #[test]
 fn text_stays_text_and_a_bad_request_gets_its_reason() {
-    let server = Server::start(tiny(), "--ranks 2");
+    let server = Server::start(GPT2.folder(), "--ranks 2");
     let odd = " \"é\" 😀\0\r\n{} <|endoftext|> ";
     assert_eq!(server.generate(odd, 0), odd);
     assert_eq!(server.generate(odd, 3).strip_prefix(odd).unwrap().len(), 3);
@@ -181,7 +199,7 @@ fn assert_requests_survive(server: &Server, victims: &[u32], last_signal: Signal
 
 #[test]
 fn lost_ranks_are_replaced_and_the_tokens_stay_the_same() {
-    let mut command = command(tiny(), "--port 0 --ranks 3");
+    let mut command = command(GPT2.folder(), "--port 0 --ranks 3");
     command.env("UNISONO_TIMEOUT", "5s");
     let mut server = Server::run(command);
     assert_requests_survive(&server, &server.followers[..1], Signal::KILL);
@@ -206,7 +224,7 @@ fn under_the_launcher_any_rank_is_replaced_until_the_restarts_run_out() {
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let mut command = Command::new(crate::unisono());
     command.args(["run", "-n", "3", "--restarts", "2", "--keep-going", "--"]).arg(crate::serve());
-    command.arg("--model").arg(tiny()).args(["--port", &port.to_string()]);
+    command.arg("--model").arg(GPT2.folder()).args(["--port", &port.to_string()]);
     let server = Server::run(command);
     let ranks = || {
         let children = format!("/proc/{0}/task/{0}/children", server.id);
@@ -229,7 +247,7 @@ fn under_the_launcher_any_rank_is_replaced_until_the_restarts_run_out() {
 }
 
 fn assert_a_request_finishes(stop: impl Fn(&Server)) {
-    let (server, body) = (Server::start(tiny(), "--ranks 2"), request(PROMPT, 24));
+    let (server, body) = (Server::start(GPT2.folder(), "--ranks 2"), request(PROMPT, 24));
     // The server asks for the body once it has taken the request.
     let mut stream = server.open("POST /generate", body.len(), "Expect: 100-continue\r\n");
     stream.read_exact(&mut [0; "HTTP/1.1 100 Continue\r\n\r\n".len()]).unwrap();
@@ -259,7 +277,7 @@ fn it_says_why_it_cannot_start() {
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let port = format!("--port {}", taken.local_addr().unwrap().port());
     for (arguments, word) in [("--port 0 --ranks 7", "6 heads"), (&port, "another --port")] {
-        let ended = assert_cmd::Command::from(command(tiny(), arguments))
+        let ended = assert_cmd::Command::from(command(GPT2.folder(), arguments))
             .timeout(TIME_LIMIT)
             .assert()
             .code(1);
@@ -271,5 +289,7 @@ fn it_says_why_it_cannot_start() {
 #[test]
 #[ignore = "needs a GPU"]
 fn on_a_gpu_it_gives_pytorchs_tokens() {
-    assert_eq!(Server::start(tiny(), "--ranks 4 --gpu").generate(PROMPT, 24), BY_PYTORCH);
+    assert_eq!(Server::start(GPT2.folder(), "--ranks 4 --gpu").generate(PROMPT, 24), BY_PYTORCH);
+    let llama = Server::start(LLAMA.folder(), "--ranks 2 --gpu");
+    assert_eq!(llama.generate(PROMPT, 24), LLAMA_BY_PYTORCH);
 }

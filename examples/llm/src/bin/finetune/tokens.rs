@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use example_support::text;
-use unisono_llm::pretrained::{FILES, Pretrained};
+use unisono_llm::pretrained::Pretrained;
 
 use crate::Options;
-use crate::checkpoint::LOCK;
+use crate::output::{LOCK, is_of_a_job};
 
 /// Every rank holds the tokens.
 const MAX_BYTES: usize = 256 << 20;
@@ -19,7 +19,10 @@ pub fn read(options: &Options, pretrained: &Pretrained) -> Result<Vec<u32>> {
         starts.push((file.to_owned(), text.len()));
     };
     let bytes = text::read_with(&options.paths, MAX_BYTES, is_of_a_model(options), begin)?;
-    pretrained.encode(decode(&bytes, &starts)?).context("cannot turn the text into tokens")
+    pretrained
+        .tokenizer
+        .encode(decode(&bytes, &starts)?)
+        .context("cannot turn the text into tokens")
 }
 
 /// Recognizes the model's folder and any job's output folder, which are not text. If the user names
@@ -30,9 +33,9 @@ fn is_of_a_model(options: &Options) -> impl Fn(&Path) -> bool {
         folder.join(LOCK).exists()
             || folder.canonicalize().is_ok_and(|it| named.contains(&Some(it)))
     };
-    move |path| match FILES.iter().any(|file| path.ends_with(file)) {
-        true => path.parent().is_some_and(&has_model),
-        false => path.is_dir() && has_model(path),
+    move |path| {
+        is_of_a_job(path) && path.parent().is_some_and(&has_model)
+            || path.is_dir() && has_model(path)
     }
 }
 

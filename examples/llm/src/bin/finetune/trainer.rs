@@ -1,126 +1,112 @@
-//! Training with one team: loading a state, taking steps, and gathering the state again.
-
-use std::collections::{BTreeMap, HashMap};
+//! One step of training, on one mesh.
 
 use anyhow::Result;
-use candle_core::{DType, Tensor};
-use candle_nn::{VarBuilder, VarMap};
-use unisono::train::candle::DataParallel;
-use unisono::train::{self, Sampler};
+use unisono::train::candle::{Layer, Layers, MeshParallel, TensorParallel};
+use unisono::train::{self, Mesh, Parameter, Sampler, Traffic};
 use unisono::{Comm, Reduce};
-use unisono_llm::model::Gpt2;
+use unisono_llm::model::Model;
+use unisono_llm::model::layout::Layout;
 
-use crate::adam::Adam;
-use crate::job::{Job, fail_together};
+use crate::adam;
+use crate::axes::Axes;
+use crate::job::Job;
+use crate::state::{Parts, State};
 
-/// What the names of Adam's two moments start with.
-const MOMENTS: [&str; 2] = ["adam.mean", "adam.square"];
+/// The model on a mesh, as yet without values.
+pub struct Plan {
+    axes: Axes,
+    mesh: Mesh,
+    model: Model,
+    parameters: Vec<Parameter>,
+}
 
-/// All that training goes on from: the weights and, after the first step, Adam's moments.
-#[derive(Clone)]
-pub struct State {
-    pub step: u64,
-    pub tensors: VarBuilder<'static>,
+impl Plan {
+    pub async fn new(comm: &mut Comm, job: &Job<'_>, axes: Axes) -> Result<Plan> {
+        let (mut mesh, config) = (axes.mesh(comm).await?, &job.pretrained.config);
+        let team = TensorParallel::new(mesh.split(&["tensor"]).await?);
+        let dtype = job.options.dtype.into();
+        let model = Model::new(config, Layout::for_training, team, &job.device, dtype)?;
+        Ok(Plan { axes, mesh, parameters: axes.place(&model.layout, config), model })
+    }
+
+    pub fn parts(&self) -> Result<Parts> {
+        Parts::new(&self.mesh, &self.parameters, &self.model.layout.weights)
+    }
 }
 
 pub struct Trainer<'a> {
-    pub optimizer: DataParallel<Adam>,
     job: &'a Job<'a>,
-    model: Gpt2,
-    weights: BTreeMap<String, Tensor>,
+    plan: Plan,
+    /// This stage's layers, as places in the model's list.
+    own_layers: Vec<usize>,
+    layers: Layers,
+    gradients: MeshParallel<()>,
     sampler: Sampler,
+    /// The ranks that have different samples.
+    samplers: Comm,
 }
 
 impl<'a> Trainer<'a> {
-    /// Goes on from the latest of the ranks' states. They can be a step apart after a loss, and
-    /// hosts may have different checkpoints.
-    pub async fn new(comm: &mut Comm, job: &'a Job<'a>, state: &State) -> Result<Trainer<'a>> {
-        let steps = comm.allgather_value(&state.step).await?;
-        let step = *steps.iter().max().expect("a team has a rank");
-        let root = steps.iter().position(|&it| it == step).expect("that rank has it");
+    pub async fn new(job: &'a Job<'a>, mut plan: Plan, state: &State) -> Result<Trainer<'a>> {
+        let (Plan { axes, mesh, model, parameters }, options) = (&mut plan, job.options);
+        let (stage, all) = (mesh.index("pipeline")?, &model.layout.layers);
+        let is_own = |&it: &usize| axes.stage(all[it].block, &job.pretrained.config) == stage;
+        let own_layers = Vec::from_iter((0..all.len()).filter(is_own));
+        let listed = own_layers.iter().map(|&it| all[it].weights.clone()).collect();
+        let layers = Layers::new(mesh, "shard", "pipeline", parameters, listed).await?;
 
-        let (map, options) = (VarMap::new(), job.options);
-        let built = || {
-            let zeros = VarBuilder::from_varmap(&map, DType::F32, &job.device);
-            let model = Gpt2::new(job.pretrained.sizes, &zeros, None)?;
-            let variables = BTreeMap::from_iter(map.data().lock().expect("it is ours").clone());
-            for (name, variable) in &variables {
-                variable.set(&state.tensors.get(variable.shape(), name)?)?;
-            }
-            Ok((model, variables))
-        };
-        let (model, variables) = fail_together(comm, built()).await?;
-        // `DataParallel` gives all ranks the weights of rank 0.
-        for variable in variables.values().filter(|_| root != 0) {
-            variable.set(&comm.broadcast_tensor(variable, root).await?)?;
-        }
-        let weights =
-            BTreeMap::from_iter(variables.into_iter().map(|(name, it)| (name, it.detach())));
-
-        let exchange =
-            train::Options::default().sharded(options.sharded).compression(options.compression);
-        let mut optimizer =
-            DataParallel::<Adam>::with_options(comm, &map, options.rate, exchange).await?;
-        optimizer.optimizer().steps = step;
-        let own = Vec::from_iter(optimizer.names().map(String::from));
-        for (moment, prefix) in MOMENTS.iter().enumerate().filter(|_| step > 0) {
-            for (name, weight) in &weights {
-                let whole = match comm.rank() == root {
-                    true => state.tensors.pp(prefix).get(weight.shape(), name)?,
-                    false => weight.clone(),
-                };
-                let whole = comm.broadcast_tensor(&whole, root).await?;
-                if let Ok(place) = own.binary_search(name) {
-                    let part = optimizer.part_of(name, &whole)?.force_contiguous()?;
-                    optimizer.optimizer().moments[moment][place] = part;
-                }
-            }
-        }
-        let sampler = Sampler::new(comm, job.windows(), options.batch.into(), options.seed).await?;
-        Ok(Trainer { optimizer, job, model, weights, sampler })
-    }
-
-    pub fn steps_taken(&mut self) -> u64 {
-        self.optimizer.optimizer().steps
+        let exchange = train::Options::default().compression(options.compression);
+        let weights = state.weights().into();
+        let gradients = MeshParallel::of_variables(mesh, parameters, weights, (), exchange).await?;
+        let mut samplers = mesh.split(&["data", "shard"]).await?;
+        let sampler =
+            Sampler::new(&mut samplers, job.windows(), options.batch.into(), options.seed);
+        Ok(Trainer { job, plan, own_layers, layers, gradients, sampler: sampler.await?, samplers })
     }
 
     pub fn last_step(&self) -> u64 {
         self.job.options.steps.unwrap_or(self.sampler.steps(1))
     }
 
+    pub fn traffic(&self) -> Traffic {
+        self.gradients.traffic()
+    }
+
     /// Learns from one batch, unless its gradient has overflowed. Gives its loss and that gradient's norm.
-    pub async fn step(&mut self, comm: &mut Comm) -> Result<(f64, f64)> {
-        let step = self.steps_taken();
-        let (share, mut loss) = (self.sampler.share(step), 0.0);
-        for samples in share.samples.chunks(self.job.options.micro_batch.into()) {
-            let windows = Vec::from_iter(samples.iter().map(|&sample| self.job.window(sample)));
-            let weight = share.weight * samples.len() as f64 / share.samples.len() as f64;
-            let part = (self.model.loss(&windows)? * weight)?;
-            self.optimizer.accumulate(&part)?;
-            loss += f64::from(part.to_scalar::<f32>()?);
-        }
-        let loss = comm.allreduce(vec![loss], Reduce::Avg).await?[0];
-        let mut gradients = self.optimizer.average().await?;
-        let norm = self.optimizer.clip(&mut gradients, self.job.options.clip).await?;
-        if norm.is_finite() {
-            self.optimizer.step(&gradients).await?;
-        }
+    pub async fn step(&mut self, comm: &mut Comm, state: &mut State) -> Result<(f64, f64)> {
+        let (options, model) = (self.job.options, &self.plan.model);
+        let taken = state.step.expect("the state is valid");
+        let share = self.sampler.try_share(taken)?;
+        let chunks = Vec::from_iter(share.samples.chunks(options.micro_batch.into()));
+        // The ranks along the shard axis gather each layer together, so one that has fewer
+        // micro-batches than the others makes up the number with a token that counts for nothing.
+        let most_samples = usize::from(options.batch).div_ceil(self.samplers.size());
+        let micro_batches = most_samples.div_ceil(options.micro_batch.into());
+        let batches = (0..micro_batches).map(|number| match chunks.get(number) {
+            Some(samples) => {
+                let windows = Vec::from_iter(samples.iter().map(|&it| self.job.window(it)));
+                let weight = share.weight * samples.len() as f64 / share.samples.len() as f64;
+                Ok((model.batch(&windows)?, weight))
+            }
+            None => Ok((model.batch(&[&self.job.window(0)[..2]])?, 0.0)),
+        });
+        let batches = batches.collect::<Result<Vec<_>>>()?;
+
+        let compute = |Layer { number, micro_batch, weights, input, .. }: Layer| {
+            let (place, (batch, weight)) = (self.own_layers[number], &batches[micro_batch]);
+            let output = model.train(&model.layout.layers[place], weights, input, batch)?;
+            if place + 1 < model.layout.layers.len() { Ok(output) } else { output * *weight }
+        };
+        let loss = self.layers.accumulate_last(&mut self.gradients, micro_batches, compute).await?;
+        // Only the last stage has a loss.
+        let loss =
+            comm.allreduce(vec![loss * self.plan.axes.pipeline as f64], Reduce::Avg).await?[0];
+
+        let update = |_: &mut (), weight, gradient| {
+            adam::update(state.with_moments(weight), &gradient, taken + 1, options.rate)
+        };
+        let norm = self.gradients.step_with(options.clip, update).await?;
+        state.step = Some(taken + u64::from(norm.is_finite()));
         Ok((loss, norm))
-    }
-
-    pub fn weights(&self) -> HashMap<String, Tensor> {
-        HashMap::from_iter(self.weights.clone())
-    }
-
-    /// The tensors of a [`State`], whole on `root`. Only sharded training communicates for this.
-    pub async fn tensors(&mut self, root: usize) -> Result<HashMap<String, Tensor>> {
-        let mut tensors = self.weights();
-        for (prefix, parts) in MOMENTS.iter().zip(self.optimizer.optimizer().moments.clone()) {
-            let wholes = self.optimizer.gather(&parts, root).await?;
-            tensors.extend(
-                wholes.into_iter().map(|(name, whole)| (format!("{prefix}.{name}"), whole)),
-            );
-        }
-        Ok(tensors)
     }
 }

@@ -96,12 +96,12 @@ async fn generate(
     let (text, max_tokens) = (body.prompt, body.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS));
 
     let (shared, copy) = (service.clone(), text.clone());
-    let encoding = tokio::task::spawn_blocking(move || shared.pretrained.encode(&copy));
+    let encoding = tokio::task::spawn_blocking(move || shared.pretrained.tokenizer.encode(&copy));
     let mut prompt = encoding.await.map_err(internal)?.map_err(internal)?;
     if prompt.is_empty() {
-        prompt.push(service.pretrained.end_of_text);
+        prompt.push(service.pretrained.config.start_of_text);
     }
-    let (len, positions) = (prompt.len(), service.pretrained.sizes.positions);
+    let (len, positions) = (prompt.len(), service.pretrained.config.positions);
     if len.saturating_add(max_tokens) > positions {
         let problem = format!(
             "the prompt has {len} tokens and max_tokens is {max_tokens}, but the model takes \
@@ -109,8 +109,10 @@ async fn generate(
         );
         return Err(error_response(StatusCode::UNPROCESSABLE_ENTITY, problem));
     }
-    let tokens = if max_tokens == 0 { Vec::new() } else { service.ask(prompt, max_tokens).await? };
-    Ok(Json(json!({ "text": text + &service.pretrained.decode(&tokens).map_err(internal)? })))
+    let tokens =
+        if max_tokens == 0 { Vec::new() } else { service.ask(prompt.clone(), max_tokens).await? };
+    let continuation = service.pretrained.tokenizer.decode_after(&prompt, &tokens);
+    Ok(Json(json!({ "text": text + &continuation.map_err(internal)? })))
 }
 
 impl Service {

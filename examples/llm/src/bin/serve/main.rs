@@ -1,4 +1,4 @@
-//! Serves GPT-2 over HTTP on loopback, with each layer divided among ranks that it starts itself.
+//! Serves GPT-2 or a Llama over HTTP on loopback, with each layer divided among ranks that it starts itself.
 //!
 //! ```sh
 //! cargo run --release -p unisono-llm --bin serve -- --ranks 4 --port 8080
@@ -18,11 +18,12 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Parser, value_parser};
 use example_support::ranks::ChildRanks;
 use tokio::runtime::Runtime;
 use unisono::Comm;
+use unisono_llm::Precision;
 use unisono_llm::pretrained::Pretrained;
 
 use crate::recovery::Wait;
@@ -30,7 +31,7 @@ use crate::rounds::Rank;
 
 const DEFAULT_RANKS: u16 = 2;
 
-/// Serves GPT-2 on loopback, tensor-parallel: POST /generate {"prompt", "max_tokens"} gives {"text"}.
+/// Serves a language model on loopback, tensor-parallel: POST /generate {"prompt", "max_tokens"} gives {"text"}.
 #[derive(Parser)]
 struct Options {
     /// How many ranks share the model: at most as many as it has attention heads [default: 2, or the launcher's]
@@ -39,9 +40,12 @@ struct Options {
     /// The port on 127.0.0.1. With 0 the system chooses one
     #[arg(short, long, default_value_t = 8080)]
     port: u16,
-    /// A GPT-2 on Hugging Face, or a folder with config.json, tokenizer.json and model.safetensors
+    /// A GPT-2 or a Llama on Hugging Face, or a folder with config.json, tokenizer.json and safetensors
     #[arg(long, default_value = unisono_llm::DEFAULT_MODEL)]
     model: PathBuf,
+    /// The type in which matrices are multiplied, whatever that of the stored weights
+    #[arg(long, value_enum, default_value_t)]
+    dtype: Precision,
     /// Run on this host's GPUs, which the ranks take in turn
     #[arg(long)]
     gpu: bool,
@@ -110,7 +114,8 @@ fn lead(
     followers: ChildRanks,
 ) -> Result<()> {
     let (is_running, ended) = tokio::sync::oneshot::channel();
-    let (queue, leader) = rounds::lead(rank, pretrained.end_of_text, followers, is_running)?;
+    let (queue, leader) =
+        rounds::lead(rank, pretrained.config.ends_of_text.clone(), followers, is_running)?;
     let served = runtime.block_on(http::serve(listener, pretrained, queue, processes, ended));
     // This drops what still holds the queue, which tells the leader to stop.
     drop(runtime);
@@ -123,9 +128,7 @@ fn listen(options: &Options) -> Result<TcpListener> {
 }
 
 fn check_size(size: usize, pretrained: &Pretrained) -> Result<()> {
-    let heads = pretrained.sizes.heads;
-    ensure!(size <= heads, "the model has only {heads} heads to share. Use fewer ranks");
-    Ok(())
+    pretrained.config.check_tensor_ranks(size).map_err(|error| anyhow!("{error}. Use fewer ranks"))
 }
 
 /// A service manager signals every process, but followers are needed for the requests under way.
@@ -139,6 +142,6 @@ fn ignore_requests_to_stop() -> std::io::Result<()> {
 }
 
 fn load(comm: Comm, options: &Options, pretrained: &Pretrained) -> Result<Rank> {
-    let weights = pretrained.weights(&unisono_llm::device(options.gpu, comm.job().rank())?)?;
-    Rank::new(comm, pretrained.sizes, &weights)
+    let device = unisono_llm::device(options.gpu, comm.job().rank())?;
+    Rank::new(comm, pretrained, &device, options.dtype.into())
 }

@@ -13,12 +13,14 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use candle_nn::VarBuilder;
+use candle_core::{DType, Device, Tensor};
 use example_support::ranks::ChildRanks;
 use tokio::sync::oneshot;
 use unisono::train::candle::TensorParallel;
 use unisono::{Comm, Located, Reduce};
-use unisono_llm::model::{Cache, Gpt2, Sizes};
+use unisono_llm::model::layout::Layout;
+use unisono_llm::model::{Cache, Model};
+use unisono_llm::pretrained::Pretrained;
 
 use crate::recovery::{Outage, Wait, has_lost_a_rank, make_whole};
 
@@ -53,22 +55,33 @@ pub struct Queue {
 /// One rank's part of the model.
 pub struct Rank {
     team: TensorParallel,
-    model: Gpt2,
+    model: Model,
+    weights: Vec<Tensor>,
     caches: HashMap<u64, Cache>,
 }
 
 impl Rank {
-    pub fn new(mut comm: Comm, sizes: Sizes, weights: &VarBuilder) -> Result<Rank> {
+    pub fn new(
+        mut comm: Comm,
+        pretrained: &Pretrained,
+        device: &Device,
+        dtype: DType,
+    ) -> Result<Rank> {
         // A replacement may have come before those of other ranks.
         if comm.size() < comm.job().size() {
             make_whole(&mut comm, &mut Wait)?;
         }
         let team = TensorParallel::new(comm);
-        Ok(Rank {
-            model: Gpt2::new(sizes, weights, Some(team.clone()))?,
-            team,
-            caches: HashMap::new(),
-        })
+        let model =
+            Model::new(&pretrained.config, Layout::for_serving, team.clone(), device, dtype)?;
+        let stored = pretrained.weights()?;
+        let weights = model.layout.weights.iter().map(|weight| {
+            let dtype = if weight.shape.len() == 2 { dtype } else { DType::F32 };
+            Ok(stored
+                .read(&weight.name, &weight.bounds_on(team.rank()), dtype)?
+                .to_device(device)?)
+        });
+        Ok(Rank { weights: weights.collect::<Result<_>>()?, model, team, caches: HashMap::new() })
     }
 
     /// The ranks' process ids, once all have loaded the model.
@@ -124,13 +137,13 @@ impl Rank {
             return Ok(Some(Vec::new()));
         }
         // On a GPU the layers do not wait for their sums. Those are checked before a token is chosen.
-        let scores = self.team.step(|| self.model.advance(&mut sequences))?.to_vec2::<f32>()?;
+        let scores = self.team.step(|| self.model.advance(&self.weights, &mut sequences))?;
         self.caches
             .extend(feeds.iter().zip(sequences).map(|(feed, sequence)| (feed.0, sequence.1)));
 
         // Each rank scores its part of the vocabulary, so only its best token need travel.
-        let best = Vec::from_iter(scores.into_iter().map(|row| {
-            let tokens = row.into_iter().zip(self.model.vocabulary.start as u32..);
+        let best = Vec::from_iter(scores.to_vec2::<f32>()?.into_iter().map(|row| {
+            let tokens = row.into_iter().zip(self.model.vocabulary().start as u32..);
             let tokens = tokens.map(|(value, index)| Located { value, index });
             let worst = Located { value: f32::NEG_INFINITY, index: 0 };
             tokens.fold(worst, |best, it| if it.value > best.value { it } else { best })
@@ -144,7 +157,7 @@ impl Rank {
 /// lost ranks that are among `followers`, and drops `is_running` when it ends.
 pub fn lead(
     mut rank: Rank,
-    end_of_text: u32,
+    ends_of_text: Vec<u32>,
     followers: ChildRanks,
     is_running: oneshot::Sender<()>,
 ) -> Result<(Queue, JoinHandle<Result<()>>)> {
@@ -153,7 +166,7 @@ pub fn lead(
     let thread = thread::Builder::new().spawn(move || {
         let (_is_running, (active, backlog)) = (is_running, Default::default());
         let mut leader =
-            Leader { end_of_text, followers, waiting, failure, active, backlog, admitted: 0 };
+            Leader { ends_of_text, followers, waiting, failure, active, backlog, admitted: 0 };
         let ended = leader.run(&mut rank);
         ended.inspect_err(|error| leader.fail_requests(&example_support::describe(error)))?;
         ensure!(leader.followers.all_succeed()?, "a rank has failed while it stopped");
@@ -163,7 +176,7 @@ pub fn lead(
 }
 
 struct Leader {
-    end_of_text: u32,
+    ends_of_text: Vec<u32>,
     followers: ChildRanks,
     waiting: Receiver<Request>,
     failure: Arc<Mutex<Option<String>>>,
@@ -211,9 +224,9 @@ impl Leader {
         });
         let tokens = rank.run_round(Some(&Some(feeds.collect())))?.unwrap_or_default();
         for (mut sequence, token) in std::mem::take(&mut self.active).into_iter().zip(tokens) {
-            sequence.generated.extend((token != self.end_of_text).then_some(token));
-            if token == self.end_of_text || sequence.generated.len() == sequence.request.max_tokens
-            {
+            let is_end = self.ends_of_text.contains(&token);
+            sequence.generated.extend((!is_end).then_some(token));
+            if is_end || sequence.generated.len() == sequence.request.max_tokens {
                 // Its client may have gone during the round.
                 let _ = sequence.request.answer.send(Ok(sequence.generated));
             } else {

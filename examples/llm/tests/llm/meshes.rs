@@ -1,0 +1,177 @@
+//! `finetune --mesh`: every mesh learns what one rank does, whatever it loses on the way.
+
+use std::fs;
+use std::process::Command;
+
+use common::process::eventually;
+use common::{assert_close, assert_says};
+use rustix::process::Signal;
+
+use crate::models::{GPT2, LLAMA, QWEN, Tiny};
+use crate::place::{Place, SMALL, STEPS, column, succeed};
+use crate::{ranks_of, signal};
+
+fn assert_llamas_match_pytorch(more: &str) {
+    for (model, losses, norms) in [(&LLAMA, [0.0; 3], [0.0; 3]), (&QWEN, [0.0; 3], [0.0; 3])] {
+        let arguments = format!("--context 32 --batch 11 --steps 3 --rate 0.01 {more}");
+        let output = Place::of(model).run(&arguments);
+        assert_close(&column(&output, "loss"), &losses, 1e-4);
+        assert_close(&column(&output, "norm"), &norms, 1e-3);
+    }
+}
+
+#[test]
+fn the_losses_of_llamas_are_pytorchs() {
+    assert_llamas_match_pytorch("-n 1");
+}
+
+/// Each mesh goes on from the checkpoint of the one before, for two steps.
+fn assert_match_one_rank(model: &'static Tiny, meshes: [&str; STEPS / 2], more: &str) {
+    let (place, mut output) = (Place::of(model), String::new());
+    for (mesh, steps) in meshes.into_iter().zip((2..).step_by(2)) {
+        output += &place.run(&format!("{SMALL} --steps {steps} --mesh {mesh} {more}"));
+    }
+    assert_close(&column(&output, "loss"), &place.unbroken().0, 1e-4);
+    place.assert_ends_as_if_unbroken(&output);
+}
+
+#[test]
+fn each_axis_matches_one_rank() {
+    assert_match_one_rank(&LLAMA, ["tensor=2", "shard=7", "pipeline=3", "tensor=5"], "");
+}
+
+#[test]
+fn all_axes_together_match_one_rank() {
+    let all = "data=2,shard=2,tensor=2,pipeline=2";
+    assert_match_one_rank(&QWEN, [all, "data=3,pipeline=2", "tensor=3,shard=2", "data=1"], "");
+}
+
+#[test]
+fn meshes_of_gpt2_match_one_rank() {
+    let meshes = ["tensor=4", "shard=3,pipeline=2", "pipeline=2,tensor=2", "data=2,shard=2"];
+    assert_match_one_rank(&GPT2, meshes, "");
+}
+
+#[test]
+fn narrow_products_learn_alike_and_the_model_that_is_left_is_of_f32() {
+    let place = Place::of(&LLAMA);
+    let output = place.run(&format!("{SMALL} --steps 3 --mesh shard=2 --dtype bf16"));
+    let (losses, exact) = (column(&output, "loss"), &place.unbroken().0[..3]);
+    assert_close(&losses, exact, 0.02);
+    assert_ne!(losses, exact);
+    let config = fs::read_to_string(place.path("out/config.json")).unwrap();
+    assert_says(config, &[r#""torch_dtype": "float32""#]);
+}
+
+#[test]
+fn a_mesh_that_cannot_work_is_refused() {
+    let place = Place::of(&LLAMA);
+    place.refuses("--mesh data=2,tensor=7", &["data=2,tensor=7", "only 6 heads"]);
+    place.refuses("--mesh pipeline=4", &["only 3 layers"]);
+    place.refuses("--mesh data=2 --ranks 3", &["has 2 ranks"]);
+    place.refuses("--mesh data=20,shard=20", &["400 ranks", "launcher"]);
+    for (mesh, word) in [
+        ("expert=2", "no axis"),
+        ("data=0", "from 1"),
+        ("data", "data=2"),
+        ("data=2,data=2", "twice"),
+        ("data=2 --sharded", "--sharded"),
+    ] {
+        let ended = place.command(&format!("--mesh {mesh}")).output().unwrap();
+        assert_eq!(ended.status.code(), Some(2));
+        assert_says(String::from_utf8_lossy(&ended.stderr), &[word]);
+    }
+    assert!(!place.path("out").exists());
+}
+
+/// Kills the `victims` of a job that has saved a checkpoint, and gives the job's output.
+fn lose(mesh: &str, victims: &[usize]) -> String {
+    let place = Place::of(&QWEN);
+    let held = place.start_held(&format!("{SMALL} --steps {STEPS} --mesh {mesh}"));
+    let ranks = ranks_of(held.job.id());
+    victims.iter().for_each(|&victim| signal(ranks[victim], Signal::KILL));
+    eventually("they are replaced", || {
+        let now = ranks_of(held.job.id());
+        now.len() == ranks.len() && victims.iter().all(|&it| now[it] != ranks[it])
+    });
+    let output = held.finish();
+    place.assert_ends_as_if_unbroken(&output);
+    output
+}
+
+#[test]
+fn a_replacement_takes_its_state_from_a_live_replica() {
+    for (mesh, victim) in [("data=2,pipeline=2", 0), ("data=2,shard=2", 3)] {
+        let output = lose(mesh, &[victim]);
+        assert_says(&output, &["going on with 4 of 4 ranks"]);
+        assert!(!output.contains("going back") && !output.contains("starting again"), "{output}");
+    }
+}
+
+#[test]
+fn without_a_replica_it_goes_back_to_the_checkpoint() {
+    assert_says(lose("pipeline=2", &[1]), &["going on with 2 of 2 ranks", "going back"]);
+}
+
+#[test]
+fn replicas_go_on_at_once_and_take_the_replacement_in_later() {
+    let place = Place::of(&QWEN);
+    // This job does not end by itself.
+    let mut held = place.start_held(&format!("{SMALL} --steps 1000000 --mesh data=3"));
+    signal(ranks_of(held.job.id())[1], Signal::KILL);
+    let mut output = held.read_until("going on with 2 of 3 ranks");
+    for line in ["mesh: data=2", "mesh: data=3", "step ", "step "] {
+        output += &held.read_until(line);
+    }
+    assert!(!output.contains("going back") && !output.contains("starting again"), "{output}");
+
+    let last = output.lines().last().unwrap().split([' ', '/']).nth(1).unwrap();
+    let alone = place.run(&format!("{SMALL} --steps {last} -n 1 --output alone"));
+    let [got, expected] = [output, alone].map(|it| *column(&it, "loss").last().unwrap());
+    assert_close(&[got], &[expected], 1e-2);
+}
+
+#[test]
+fn hosts_with_their_own_disks_resume_after_losing_one() {
+    let place = Place::of(&QWEN);
+    // Each host has two ranks, and the folder that is named by its place in `folders`.
+    let run = |folders: &str, arguments: &str| {
+        let script = format!(
+            r#"UNISONO_HOST=$((RANK / 2)) exec "$0" --output $(echo {folders} | cut -d, -f$((RANK / 2 + 1))) \
+            {SMALL} {arguments} --model tiny story.txt"#
+        );
+        let (mut launcher, ranks) =
+            (Command::new(crate::unisono()), 2 * folders.split(',').count());
+        launcher
+            .args(["run", "-n", &ranks.to_string(), "--", "sh", "-c", &script])
+            .arg(crate::finetune());
+        succeed(place.arguments(launcher, ""))
+    };
+    run("lost,second,third", "--steps 3 --mesh shard=2,tensor=3");
+    fs::remove_dir_all(place.path("lost")).unwrap();
+    let output = run("out,second,third", &format!("--steps {STEPS} --mesh shard=3,pipeline=2"));
+    assert_says(&output, &["resuming after step 3"]);
+    place.assert_ends_as_if_unbroken(&output);
+}
+
+#[cfg(feature = "candle-cuda")]
+#[test]
+#[ignore = "needs a GPU"]
+fn on_a_gpu_llamas_match_pytorch() {
+    assert_llamas_match_pytorch("--mesh data=2 --gpu");
+}
+
+#[cfg(feature = "candle-cuda")]
+#[test]
+#[ignore = "needs a GPU"]
+fn on_a_gpu_meshes_match_one_rank() {
+    let meshes = ["tensor=2,pipeline=2", "shard=3", "data=2,pipeline=2", "shard=2,tensor=2"];
+    assert_match_one_rank(&QWEN, meshes, "--gpu");
+}
+
+#[cfg(feature = "candle-cuda")]
+#[test]
+#[ignore = "needs a GPU"]
+fn on_a_gpu_a_replacement_takes_its_state_from_a_live_replica() {
+    assert!(!lose("data=2,pipeline=2 --gpu", &[1]).contains("going back"));
+}
