@@ -1,9 +1,9 @@
 //! [`Layers`]: a model that runs layer by layer, with sharded parameters, in a pipeline.
 //!
-//! candle's graph keeps every tensor that it was computed from, and has no hook by which weights could
-//! be gathered again. So a sharded forward pass builds no graph, and keeps only each layer's input. The
-//! backward pass computes each layer again from that input, and differentiates just that layer. Without
-//! sharding, a layer computes on the variables themselves, and keeps its graph for the backward pass.
+//! Each layer has a graph of its own, and is differentiated by itself, so weights can be gathered between
+//! two layers. Without sharding, a layer computes on the variables. A sharded layer by default keeps only
+//! its input, and is computed again for its backward pass. If it keeps its graph, then the memory of the
+//! gathered weights is taken out of that graph, and put back for the backward pass, as in PyTorch's FSDP.
 
 use std::collections::VecDeque;
 
@@ -12,6 +12,7 @@ use candle_core::{DType, Device, Error, Result, Tensor, Var, bail};
 
 use super::mesh_parallel::{MeshParallel, on_host};
 use super::mesh_sums::{HostTensor, MeshSums};
+use super::storage::{refill, take};
 use super::stream_order::in_stream_order;
 use crate::AbortHandle;
 use crate::train::checks::{invalid, or_abort};
@@ -41,6 +42,7 @@ pub struct Layers {
     layers: Vec<Vec<usize>>,
     is_sharded: bool,
     is_last_stage: bool,
+    recomputes: bool,
 }
 
 impl Layers {
@@ -71,14 +73,22 @@ impl Layers {
         }
         let is_last_stage = mesh.index(pipeline_axis)? + 1 == stages;
         let is_sharded = mesh.size(shard_axis)? > 1;
-        Ok(Layers { pipeline, shards, layers, is_sharded, is_last_stage })
+        Ok(Layers { pipeline, shards, layers, is_sharded, is_last_stage, recomputes: true })
+    }
+
+    /// Whether a sharded layer keeps only its input, and is computed again for its backward pass, which
+    /// is the default. Otherwise it keeps its activations, and any copy that it has made of a weight, and
+    /// a step has a quarter less arithmetic. Ranks whose layers communicate must choose alike.
+    #[must_use]
+    pub fn recomputing(self, recomputes: bool) -> Layers {
+        Layers { recomputes, ..self }
     }
 
     /// Adds the gradients of `micro_batches` to those of `optimizer`. Collective over both axes. It
     /// gives the sum of this rank's losses, which is zero except on the last stage.
     ///
-    /// `model` computes one layer, and the last layer of the last stage gives the loss. A sharded
-    /// layer is computed again for its backward pass, and must then give the same values.
+    /// `model` computes one layer, and the last layer of the last stage gives the loss. A layer that
+    /// is [computed again](Self::recomputing) must then give the same values.
     ///
     /// # Errors
     /// The model's, and as for [`Pipeline::run`]. Any error aborts the mesh's teams.
@@ -126,9 +136,10 @@ impl Layers {
             if is_last && layers.is_empty() {
                 bail!("the last stage has no layer to compute the loss. Give it one");
             }
-            let (model, kept) = (&mut model, VecDeque::new());
+            let model = &mut model;
             if !self.is_sharded {
-                let last = micro_batches.checked_sub(1).filter(|_| ends_step);
+                let (last, kept) =
+                    (micro_batches.checked_sub(1).filter(|_| ends_step), VecDeque::new());
                 let mut stage = WholeStage { model, layers, is_last, variables, sums, last, kept };
                 return self.pipeline.run(micro_batches, &mut stage).await;
             }
@@ -146,7 +157,8 @@ impl Layers {
                 shards: &mut self.shards,
                 gradients: sums.on_host()?,
                 device: &device,
-                inputs: VecDeque::new(),
+                recomputes: self.recomputes,
+                kept: VecDeque::new(),
             };
             self.pipeline.run(micro_batches, &mut stage).await
         };
@@ -276,8 +288,15 @@ struct ShardedStage<'a, 'b, M> {
     shards: &'a mut ShardedLayers<f32>,
     gradients: &'a mut MeshGradients<f32>,
     device: &'a Device,
-    /// For each micro-batch between its two passes, the input of each layer.
-    inputs: VecDeque<Vec<Option<Tensor>>>,
+    recomputes: bool,
+    /// For each micro-batch between its two passes, what each layer has kept.
+    kept: VecDeque<Vec<Kept>>,
+}
+
+enum Kept {
+    Input(Option<Tensor>),
+    /// A graph, and its weights, whose memory has been freed.
+    Graph(Graph, Vec<Tensor>),
 }
 
 impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for ShardedStage<'_, '_, M> {
@@ -290,20 +309,30 @@ impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for ShardedStage<'_, '_, 
     ) -> Result<Option<Activation<f32>>> {
         // The backward pass follows the loss at once, so the last layer is computed only there.
         let count = self.layers.len() - usize::from(self.is_last);
-        let mut inputs = vec![tensor(input, self.device)?];
-        let layer = async |number: usize, weights: &[&[f32]]| {
-            let shaped = self.layers[number].iter().zip(weights);
-            let weights = shaped
-                .map(|(&it, values)| Tensor::from_slice(values, &self.shapes[it][..], self.device));
-            let (weights, input) = (&weights.collect::<Result<Vec<_>>>()?, inputs[number].as_ref());
-            let output = self.model.forward(Layer { number, micro_batch, weights, input })?;
-            inputs.push(Some(output.detach()));
+        let (mut rows, mut kept) = (tensor(input, self.device)?, Vec::new());
+        let layer = async |number: usize, values: &[&[f32]]| {
+            let weights = variables(&self.layers[number], values, &self.shapes, self.device)?;
+            let input = rows.take();
+            let layer = Layer { number, micro_batch, weights: &weights, input: input.as_ref() };
+            if self.recomputes {
+                let weights = &Vec::from_iter(weights.iter().map(Tensor::detach));
+                rows = Some(self.model.forward(Layer { weights, ..layer })?.detach());
+                kept.push(Kept::Input(input));
+            } else {
+                let graph = self.model.record(layer)?;
+                // The output is copied, as it may be a view of a weight.
+                rows = Some(graph.output.detach().force_contiguous()?);
+                weights.iter().try_for_each(|weight| take(weight).map(drop))?;
+                kept.push(Kept::Graph(graph, weights));
+            }
             Result::Ok(())
         };
         self.shards.forward(&self.parts, &self.layers[..count], layer).await?;
-        let output = if self.is_last { None } else { inputs.pop().flatten() };
-        self.inputs.push_back(inputs);
-        activation(output)
+        if self.is_last {
+            kept.push(Kept::Input(rows.take()));
+        }
+        self.kept.push_back(kept);
+        activation(rows)
     }
 
     async fn backward(
@@ -311,16 +340,21 @@ impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for ShardedStage<'_, '_, 
         micro_batch: usize,
         gradient: Option<Activation<f32>>,
     ) -> Result<Option<Activation<f32>>> {
-        let mut inputs = self.inputs.pop_front().expect("its forward pass has run");
+        let mut kept = self.kept.pop_front().expect("its forward pass has run");
         let mut gradient = tensor(gradient, self.device)?;
-        let layer = async |number: usize, weights: &[&[f32]], sums: &mut [&mut [f32]]| {
-            let shaped = self.layers[number].iter().zip(weights);
-            let weights = shaped.map(|(&it, values)| {
-                Var::from_slice(values, &self.shapes[it][..], self.device).map(Var::into_inner)
-            });
-            let (weights, input) = (&weights.collect::<Result<Vec<_>>>()?, inputs.pop().flatten());
-            let layer = Layer { number, micro_batch, weights, input: input.as_ref() };
-            let graph = self.model.record(layer)?;
+        let layer = async |number: usize, values: &[&[f32]], sums: &mut [&mut [f32]]| {
+            let fresh = variables(&self.layers[number], values, &self.shapes, self.device)?;
+            let (graph, weights) = match kept.pop().expect("each layer has kept something") {
+                Kept::Input(input) => {
+                    let layer =
+                        Layer { number, micro_batch, weights: &fresh, input: input.as_ref() };
+                    (self.model.record(layer)?, fresh)
+                }
+                Kept::Graph(graph, weights) => {
+                    weights.iter().zip(&fresh).try_for_each(|(it, fresh)| refill(it, fresh))?;
+                    (graph, weights)
+                }
+            };
             let store = self.model.backward(graph, &mut gradient)?;
             for (weight, sum) in weights.iter().zip(sums) {
                 if let Some(gradient) = store.get(weight) {
@@ -332,6 +366,18 @@ impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for ShardedStage<'_, '_, 
         self.shards.backward(&self.parts, self.layers, self.gradients, layer).await?;
         activation(gradient)
     }
+}
+
+/// Copies the gathered values of a layer's parameters into variables.
+fn variables(
+    layer: &[usize],
+    values: &[&[f32]],
+    shapes: &[Vec<usize>],
+    device: &Device,
+) -> Result<Vec<Tensor>> {
+    let variable =
+        |(&it, values): (&usize, &&[f32])| Var::from_slice(values, &shapes[it][..], device);
+    layer.iter().zip(values).map(|it| variable(it).map(Var::into_inner)).collect()
 }
 
 fn tensor(activation: Option<Activation<f32>>, device: &Device) -> Result<Option<Tensor>> {

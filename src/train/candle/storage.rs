@@ -204,6 +204,32 @@ pub fn take(fresh: &Tensor) -> Result<Storage> {
     Ok(taker.0.take().expect("candle has run the operation"))
 }
 
+/// Undoes [`take`], with the memory of a `fresh` tensor of the same shape, type and device. Every view
+/// of `emptied` then has those values.
+pub fn refill(emptied: &Tensor, fresh: &Tensor) -> Result<()> {
+    emptied.inplace_op1(&Refiller(Cell::new(Some(take(fresh)?))))
+}
+
+struct Refiller(Cell<Option<Storage>>);
+
+impl InplaceOp1 for Refiller {
+    fn name(&self) -> &'static str {
+        "refill"
+    }
+
+    fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> Result<()> {
+        let Some(Storage::Cpu(new)) = self.0.take() else { unreachable!("it has that device") };
+        *storage = new;
+        Ok(())
+    }
+
+    fn cuda_fwd(&self, storage: &mut candle_core::CudaStorage, _: &Layout) -> Result<()> {
+        let Some(Storage::Cuda(new)) = self.0.take() else { unreachable!("it has that device") };
+        *storage = new;
+        Ok(())
+    }
+}
+
 /// An in-place operation that swaps a tensor's storage for a placeholder, and keeps the storage.
 struct Taker(Cell<Option<Storage>>);
 

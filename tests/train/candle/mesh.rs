@@ -87,6 +87,7 @@ async fn layers_on_any_mesh_learn_as_on_one_rank(mut comm: Comm, device: Device)
                 let mut plain =
                     MeshParallel::of_variables(&mut mesh, &parameters, variables, kept, options)
                         .await?;
+                layers = layers.recomputing(false);
                 loss = layers.accumulate_last(&mut plain, 2, model).await?;
                 let update = |kept: &mut Vec<Option<Var>>, at: usize, gradient: Tensor| {
                     let variable = kept[at].as_ref().unwrap();

@@ -12,7 +12,10 @@ use crate::place::{Place, SMALL, STEPS, column, succeed};
 use crate::{ranks_of, signal};
 
 fn assert_llamas_match_pytorch(more: &str) {
-    for (model, losses, norms) in [(&LLAMA, [0.0; 3], [0.0; 3]), (&QWEN, [0.0; 3], [0.0; 3])] {
+    for (model, losses, norms) in [
+        (&LLAMA, [5.840441, 5.192358, 4.776176], [2.9687, 1.6124, 1.3200]),
+        (&QWEN, [5.999495, 5.549968, 5.261849], [2.2301, 1.7091, 2.0421]),
+    ] {
         let arguments = format!("--context 32 --batch 11 --steps 3 --rate 0.01 {more}");
         let output = Place::of(model).run(&arguments);
         assert_close(&column(&output, "loss"), &losses, 1e-4);
@@ -50,6 +53,17 @@ fn all_axes_together_match_one_rank() {
 fn meshes_of_gpt2_match_one_rank() {
     let meshes = ["tensor=4", "shard=3,pipeline=2", "pipeline=2,tensor=2", "data=2,shard=2"];
     assert_match_one_rank(&GPT2, meshes, "");
+}
+
+/// A sharded rank keeps its activations if there are so few, and otherwise computes them again.
+#[test]
+fn short_windows_match_one_rank() {
+    let [one, sharded] = ["data=1", "shard=2,tensor=2"].map(|mesh| {
+        let arguments =
+            format!("--context 2 --batch 3 --micro-batch 1 --steps 3 --rate 0.01 --mesh {mesh}");
+        column(&Place::of(&LLAMA).run(&arguments), "loss")
+    });
+    assert_close(&sharded, &one, 1e-4);
 }
 
 #[test]

@@ -19,8 +19,8 @@ use crate::{assert_all_end, ranks_of, signal};
 const PROMPT: &str = "Once upon";
 /// With 24 more tokens.
 const BY_PYTORCH: &str = "Once uponjsJ~~sJssrUasrs@C47#UTzz";
-const LLAMA_BY_PYTORCH: &str = "LLAMATEXT";
-const QWEN_BY_PYTORCH: &str = "QWENTEXT";
+const LLAMA_BY_PYTORCH: &str = "Once upon1b9JllLX1b9lcb9l9l9Xb;cb";
+const QWEN_BY_PYTORCH: &str = "Once upony,,,,,,i?akk...4?yk;----";
 
 struct Server {
     process: Mutex<Child>,

@@ -21,7 +21,7 @@ pub struct Job<'a> {
     pub device: Device,
     pub output: Rc<Output>,
     tokens: Rc<Vec<u32>>,
-    context: usize,
+    pub context: usize,
 }
 
 impl<'a> Job<'a> {

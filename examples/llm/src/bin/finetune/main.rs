@@ -106,7 +106,10 @@ fn run(options: &Options) -> Result<ExitCode> {
     ensure!(options.clip > 0.0, "--clip must be above 0. For no clipping give inf");
     if let (Some(axes), Some(ranks)) = (options.mesh, options.ranks) {
         let needed = axes.ranks();
-        ensure!(needed == usize::from(ranks), "--mesh {axes} has {needed} ranks. Leave out --ranks");
+        ensure!(
+            needed == usize::from(ranks),
+            "--mesh {axes} has {needed} ranks. Leave out --ranks"
+        );
     }
     if unisono::launcher().is_some() {
         // SAFETY: this process has only one thread so far.

@@ -4,6 +4,7 @@ use anyhow::Result;
 use unisono::train::candle::{Layer, Layers, MeshParallel, TensorParallel};
 use unisono::train::{self, Mesh, Parameter, Sampler, Traffic};
 use unisono::{Comm, Reduce};
+use unisono_llm::Precision;
 use unisono_llm::model::Model;
 use unisono_llm::model::layout::Layout;
 
@@ -54,6 +55,7 @@ impl<'a> Trainer<'a> {
         let own_layers = Vec::from_iter((0..all.len()).filter(is_own));
         let listed = own_layers.iter().map(|&it| all[it].weights.clone()).collect();
         let layers = Layers::new(mesh, "shard", "pipeline", parameters, listed).await?;
+        let layers = layers.recomputing(!activations_fit(job, axes));
 
         let exchange = train::Options::default().compression(options.compression);
         let weights = state.weights().into();
@@ -109,4 +111,14 @@ impl<'a> Trainer<'a> {
         state.step = Some(taken + u64::from(norm.is_finite()));
         Ok((loss, norm))
     }
+}
+
+/// Whether a sharded rank's activations take no more memory than its weights, so that it can keep them.
+/// In a block, a token's activations are about 4 / `width` of the weights. A stage has as many
+/// micro-batches under way as there are stages at most, and a narrow product keeps a copy of its matrix.
+fn activations_fit(job: &Job, axes: &Axes) -> bool {
+    let samples = usize::from(job.options.batch).div_ceil(axes.data * axes.shard);
+    let tokens = samples.min(job.options.micro_batch.into()) * job.context * axes.pipeline;
+    matches!(job.options.dtype, Precision::F32)
+        && 4 * tokens * axes.shard <= job.pretrained.config.width
 }
