@@ -6,10 +6,12 @@ use std::ops::Range;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 /// A rank that keeps failing is started again only so often.
 const RESTART_PERIOD: Duration = Duration::from_secs(1);
+/// How long a rank may take to exit, once it has left its team.
+const EXIT_TIME: Duration = Duration::from_secs(5);
 
 /// The ranks that this process has started. Dropping this kills them.
 #[derive(Default)]
@@ -83,14 +85,28 @@ impl ChildRanks {
     }
 
     /// Waits until one rank succeeds or all have failed. Waiting for all would hang on a frozen rank.
-    /// Meanwhile it starts up to so many `replacements` for ranks that a signal has ended.
-    pub fn any_succeeds(mut self, mut replacements: usize) -> Result<bool> {
+    ///
+    /// Meanwhile it starts up to so many `replacements` for ranks that a signal has ended. They would wait
+    /// for minutes to join a team that is gone, so once only they are left, `has_team` must vouch for one.
+    pub fn any_succeeds(
+        mut self,
+        mut replacements: usize,
+        has_team: impl Fn() -> bool,
+    ) -> Result<bool> {
+        let mut last_sign_of_team = Instant::now();
         loop {
             let ends = self.processes().map(Child::try_wait).collect::<Result<Vec<_>, _>>()?;
             let has_success = ends.iter().flatten().any(|status| status.success());
             if has_success || ends.iter().all(Option::is_some) {
                 return Ok(has_success);
             }
+            let is_original = |(child, end): (&ChildRank, &Option<_>)| {
+                child.joining_since.is_none() && end.is_none()
+            };
+            if self.0.iter().zip(&ends).any(is_original) || has_team() {
+                last_sign_of_team = Instant::now();
+            }
+            ensure!(last_sign_of_team.elapsed() < EXIT_TIME, "all ranks have been lost");
             for (child, end) in self.0.iter_mut().zip(ends) {
                 if replacements > 0 && end.is_some_and(|it| it.code().is_none()) {
                     child.replace()?;

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 
 use crate::models::{GPT2, LLAMA, QWEN, Tiny};
 use crate::place::{Place, SMALL, STEPS, column, succeed};
-use crate::{ranks_of, signal};
+use crate::{assert_all_end, ranks_of, signal};
 
 fn assert_llamas_match_pytorch(more: &str) {
     for (model, losses, norms) in [
@@ -128,21 +128,51 @@ fn without_a_replica_it_goes_back_to_the_checkpoint() {
 }
 
 #[test]
-fn replicas_go_on_at_once_and_take_the_replacement_in_later() {
+fn a_job_that_loses_all_ranks_ends() {
     let place = Place::of(&QWEN);
-    // This job does not end by itself.
-    let mut held = place.start_held(&format!("{SMALL} --steps 1000000 --mesh data=3"));
-    signal(ranks_of(held.job.id())[1], Signal::KILL);
-    let mut output = held.read_until("going on with 2 of 3 ranks");
-    for line in ["mesh: data=2", "mesh: data=3", "step ", "step "] {
-        output += &held.read_until(line);
-    }
+    let mut held = place.start_held(&format!("{SMALL} --steps {STEPS} --mesh shard=2"));
+    let ranks = ranks_of(held.job.id());
+    // The second is frozen until the first has a replacement, which thus finds no team.
+    signal(ranks[1], Signal::STOP);
+    signal(ranks[0], Signal::KILL);
+    eventually("it is replaced", || ranks_of(held.job.id()).iter().any(|it| !ranks.contains(it)));
+    signal(ranks[1], Signal::KILL);
+    assert_all_end(&[held.job.id()]);
+    assert_eq!(held.job.wait().unwrap().code(), Some(1));
+}
+
+/// Kills rank 1 of a job that does not end by itself. The job must print lines that begin as `lines` do,
+/// and then take the steps that one rank takes, without going back.
+fn assert_goes_on_without_rank_1(command: Command, mesh: &str, lines: &[&str]) {
+    let place = Place::of(&QWEN);
+    let mut held =
+        place.hold(place.arguments(command, &format!("{SMALL} --steps 1000000 --mesh {mesh}")));
+    let start = held.read_until("ranks: ");
+    let processes: Vec<u32> =
+        serde_json::from_str(start.rsplit("processes").next().unwrap()).unwrap();
+    signal(processes[1], Signal::KILL);
+    let output = String::from_iter(lines.iter().chain(&["step "; 2]).map(|it| held.read_until(it)));
     assert!(!output.contains("going back") && !output.contains("starting again"), "{output}");
+    drop(held);
 
     let last = output.lines().last().unwrap().split([' ', '/']).nth(1).unwrap();
     let alone = place.run(&format!("{SMALL} --steps {last} -n 1 --output alone"));
     let [got, expected] = [output, alone].map(|it| *column(&it, "loss").last().unwrap());
-    assert_close(&[got], &[expected], 1e-2);
+    assert_close(&[got], &[expected], 1e-3);
+}
+
+#[test]
+fn replicas_go_on_at_once_and_take_the_replacement_in_later() {
+    let lines = ["going on with 2 of 3 ranks", "mesh: data=2", "mesh: data=3"];
+    assert_goes_on_without_rank_1(Command::new(crate::finetune()), "data=3", &lines);
+}
+
+#[test]
+fn without_a_replacement_the_survivors_shard_what_they_have() {
+    let mut launcher = Command::new(crate::unisono());
+    launcher.args(["run", "-n", "4", "--keep-going", "--"]).arg(crate::finetune());
+    let lines = ["going on with 3 of 4 ranks", "mesh: shard=3"];
+    assert_goes_on_without_rank_1(launcher, "data=2,tensor=2", &lines);
 }
 
 #[test]

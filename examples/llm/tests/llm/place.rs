@@ -106,11 +106,16 @@ impl Place {
 
     /// Starts a job whose output fills up, which holds it some steps after its first checkpoint.
     pub fn start_held(&self, arguments: &str) -> Held {
+        self.hold(self.command(arguments))
+    }
+
+    pub fn hold(&self, mut command: Command) -> Held {
         let (output, mut input) = std::io::pipe().unwrap();
         // SAFETY: this request takes a number.
         let room = unsafe { libc::fcntl(input.as_raw_fd(), libc::F_SETPIPE_SZ, 1) };
         input.write_all(&vec![b'\n'; room as usize - 330]).unwrap();
-        let job = self.command(arguments).stdout(input).spawn().unwrap();
+        let job = command.stdout(input).spawn().unwrap();
+        drop(command);
         let held = Held { job, output };
         eventually("there is a checkpoint", || !self.checkpoints("out").is_empty());
         held

@@ -81,6 +81,8 @@ impl<'a> Job<'a> {
             ("--seed", options.seed.to_string()),
         ];
         let Options { steps, rate, checkpoint_every, micro_batch, dtype, .. } = options;
+        // Only replicas of the whole model can differ in their numbers of micro-batches.
+        let micro_batch = (options.mesh.is_some() || options.sharded).then_some(micro_batch);
         let others = (steps, rate, checkpoint_every, micro_batch, dtype);
         let all = comm.allgather_value(&format!("{identity:?}, {others:?}")).await?;
         if let Some(other) = all.iter().position(|it| *it != all[0]) {

@@ -138,5 +138,6 @@ fn run(options: &Options) -> Result<ExitCode> {
         unisono_llm::share_cores(size)?;
         example_support::ranks::start(0..size, unisono_llm::kill_with_parent)?
     };
-    Ok(if ranks.any_succeeds(replacements)? { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    let has_succeeded = ranks.any_succeeds(replacements, || output::is_in_use(&options.output))?;
+    Ok(if has_succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -139,6 +139,11 @@ impl Output {
     }
 }
 
+/// Whether any rank holds the folder's lock.
+pub fn is_in_use(folder: &Path) -> bool {
+    File::open(folder.join(LOCK)).is_ok_and(|lock| lock.try_lock().is_err())
+}
+
 /// Whether a job could have written this, if it is in an output folder.
 pub fn is_of_a_job(path: &Path) -> bool {
     is_checkpoint(path) || model_files().any(|file| path.ends_with(file))
