@@ -8,6 +8,7 @@
 
 use std::collections::VecDeque;
 use std::fmt::{self, Display};
+use std::ops::DerefMut;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -44,7 +45,10 @@ const SPARE_LAYERS: usize = 8;
 pub struct ShardedLayers<T> {
     team: Comm,
     layouts: Vec<Layout>,
-    pool: Pool<T>,
+    /// The buffers that peers read.
+    pool: Pool<SharedBuf<T>>,
+    /// The buffers of gathered weights, which a framework may take over as the memory of its tensors.
+    wholes: Pool<Vec<T>>,
     /// What the gradients of the last backward pass asked for. It takes a compressor only if the axis
     /// spans hosts.
     compression: Option<Compression>,
@@ -63,7 +67,7 @@ struct Layout {
 }
 
 /// A collective's result, and the buffer that it sent from.
-type Pending<T> = BoxFuture<'static, Result<(Option<SharedBuf<T>>, SharedBuf<T>)>>;
+type Pending<T, R = SharedBuf<T>> = BoxFuture<'static, Result<(Option<SharedBuf<T>>, R)>>;
 
 impl<T: Float> ShardedLayers<T> {
     /// For the model that was registered with [`MeshGradients`]. Collective over the mesh.
@@ -84,8 +88,8 @@ impl<T: Float> ShardedLayers<T> {
         let layouts = parameters.iter().map(|it| Layout::new(mesh, number, it));
         let layouts =
             layouts.collect::<Result<_, _>>().map_err(|it| invalid(&mesh.all, call, it))?;
-        let pool = Pool { spare: VecDeque::new(), limit: 0 };
-        Ok(ShardedLayers { team, layouts, pool, compression: None, compressor: None })
+        let (pool, wholes) = (Pool::new(), Pool::new());
+        Ok(ShardedLayers { team, layouts, pool, wholes, compression: None, compressor: None })
     }
 
     /// The part of a parameter that a layer gets. It is all of it, unless other axes divide it too.
@@ -106,15 +110,28 @@ impl<T: Float> ShardedLayers<T> {
         layers: &[impl AsRef<[usize]>],
         mut layer: impl AsyncFnMut(usize, &[&[T]]) -> Result<(), E>,
     ) -> Result<(), E> {
+        let lend = async |number, weights: &mut [Vec<T>]| {
+            layer(number, &Vec::from_iter(weights.iter().map(|it| &it[..]))).await
+        };
+        self.forward_in_place(parts, layers, lend).await
+    }
+
+    /// As [`forward`](Self::forward). A layer may move the weights out, and should then put them back.
+    pub(super) async fn forward_in_place<U: Float, E: From<Error> + Display>(
+        &mut self,
+        parts: &[impl AsRef<[U]>],
+        layers: &[impl AsRef<[usize]>],
+        mut layer: impl AsyncFnMut(usize, &mut [Vec<T>]) -> Result<(), E>,
+    ) -> Result<(), E> {
         let (call, handle) = ("ShardedLayers::forward", self.team.abort_handle());
         let layers = Vec::from_iter(layers.iter().map(AsRef::as_ref));
         let pass = async {
             let mut next = self.begin(call, parts, &layers, layers.first()).await?;
             for (number, listed) in layers.iter().enumerate() {
-                let weights = self.finish_gather(listed, next).await?;
+                let mut weights = self.finish_gather(listed, next).await?;
                 next = self.start_gather(parts, layers.get(number + 1))?;
-                layer(number, &Vec::from_iter(weights.iter().map(|it| &it[..]))).await?;
-                self.pool.give(weights);
+                layer(number, &mut weights).await?;
+                self.wholes.give(weights);
             }
             Ok(())
         };
@@ -137,6 +154,23 @@ impl<T: Float> ShardedLayers<T> {
         gradients: &mut MeshGradients<T>,
         mut layer: impl AsyncFnMut(usize, &[&[T]], &mut [&mut [T]]) -> Result<(), E>,
     ) -> Result<(), E> {
+        let lend = async |number, weights: &mut [Vec<T>], sums: &mut [SharedBuf<T>]| {
+            sums.iter_mut().for_each(|sum| sum.fill(T::zeroed()));
+            let read = Vec::from_iter(weights.iter().map(|it| &it[..]));
+            layer(number, &read, &mut Vec::from_iter(sums.iter_mut().map(|it| &mut it[..]))).await
+        };
+        self.backward_in_place(parts, layers, gradients, lend).await
+    }
+
+    /// As [`backward`](Self::backward), with weights as for [`forward_in_place`](Self::forward_in_place).
+    /// The buffers for the gradients hold stale values, so a layer must write all of each.
+    pub(super) async fn backward_in_place<U: Float, E: From<Error> + Display>(
+        &mut self,
+        parts: &[impl AsRef<[U]>],
+        layers: &[impl AsRef<[usize]>],
+        gradients: &mut MeshGradients<T>,
+        mut layer: impl AsyncFnMut(usize, &mut [Vec<T>], &mut [SharedBuf<T>]) -> Result<(), E>,
+    ) -> Result<(), E> {
         let (call, handle) = ("ShardedLayers::backward", self.team.abort_handle());
         let layers = Vec::from_iter(layers.iter().map(AsRef::as_ref));
         let pass = async {
@@ -147,15 +181,12 @@ impl<T: Float> ShardedLayers<T> {
             }
             let mut reducing = Vec::new();
             for (number, listed) in layers.iter().enumerate().rev() {
-                let weights = self.finish_gather(listed, next).await?;
+                let mut weights = self.finish_gather(listed, next).await?;
                 next = self.start_gather(parts, layers[..number].last())?;
                 let sums = weights.iter().map(|it| self.pool.take(&self.team, it.len()));
                 let mut sums = sums.collect::<Result<Vec<_>>>()?;
-                sums.iter_mut().for_each(|sum| sum.fill(T::zeroed()));
-                let read = Vec::from_iter(weights.iter().map(|it| &it[..]));
-                layer(number, &read, &mut Vec::from_iter(sums.iter_mut().map(|it| &mut it[..])))
-                    .await?;
-                self.pool.give(weights);
+                layer(number, &mut weights, &mut sums).await?;
+                self.wholes.give(weights);
                 self.finish_reduce(&mut reducing, gradients).await?;
                 for (&parameter, sum) in listed.iter().zip(sums) {
                     reducing.push((parameter, self.start_reduce(parameter, sum)?));
@@ -173,7 +204,7 @@ impl<T: Float> ShardedLayers<T> {
         parts: &[impl AsRef<[U]>],
         layers: &[&[usize]],
         first: Option<&&[usize]>,
-    ) -> Result<Vec<Pending<T>>> {
+    ) -> Result<Vec<Pending<T, Vec<T>>>> {
         let count = self.layouts.len();
         let is_misfit = |at: &usize| parts[*at].as_ref().len() != self.layouts[*at].own.len();
         let is_elsewhere = |at: &usize| self.layouts[*at].own.bounds().is_none();
@@ -191,6 +222,7 @@ impl<T: Float> ShardedLayers<T> {
             for layer in layers {
                 let len: usize = layer.iter().map(|&it| self.layouts[it].gathered.len()).sum();
                 self.pool.limit = self.pool.limit.max(SPARE_LAYERS * len);
+                self.wholes.limit = self.pool.limit;
             }
             return self.start_gather(parts, first);
         };
@@ -201,13 +233,16 @@ impl<T: Float> ShardedLayers<T> {
         &mut self,
         parts: &[impl AsRef<[U]>],
         layer: Option<&&[usize]>,
-    ) -> Result<Vec<Pending<T>>> {
+    ) -> Result<Vec<Pending<T, Vec<T>>>> {
         let pending = layer.into_iter().copied().flatten().map(|&parameter| {
             let (layout, part) = (&self.layouts[parameter], parts[parameter].as_ref());
+            let mut whole = self.wholes.take(&self.team, layout.gathered.len())?;
+            let Some(counts) = &layout.counts else {
+                round(part, &mut whole);
+                return Ok(as_it_is(whole));
+            };
             let mut shard = self.pool.take(&self.team, part.len())?;
-            shard.iter_mut().zip(part).for_each(|(it, value)| *it = T::nearest(value.widen()));
-            let Some(counts) = &layout.counts else { return Ok(as_it_is(shard)) };
-            let whole = self.pool.take(&self.team, layout.gathered.len())?;
+            round(part, &mut shard);
             Ok(pending(self.team.allgatherv(shard, whole, counts)))
         });
         pending.collect()
@@ -216,20 +251,25 @@ impl<T: Float> ShardedLayers<T> {
     async fn finish_gather(
         &mut self,
         layer: &[usize],
-        pending: Vec<Pending<T>>,
-    ) -> Result<Vec<SharedBuf<T>>> {
+        pending: Vec<Pending<T, Vec<T>>>,
+    ) -> Result<Vec<Vec<T>>> {
         let mut weights = Vec::new();
         for (&parameter, pending) in layer.iter().zip(pending) {
             let (shard, shards) = pending.await?;
             self.pool.give(shard);
-            weights.push(self.rearrange(parameter, shards, true)?);
+            weights.push(self.layouts[parameter].rearrange(
+                shards,
+                true,
+                &mut self.wholes,
+                &self.team,
+            )?);
         }
         Ok(weights)
     }
 
     fn start_reduce(&mut self, parameter: usize, sum: SharedBuf<T>) -> Result<Pending<T>> {
-        let shards = self.rearrange(parameter, sum, false)?;
         let layout = &self.layouts[parameter];
+        let shards = layout.rearrange(sum, false, &mut self.pool, &self.team)?;
         let Some(counts) = &layout.counts else { return Ok(as_it_is(shards)) };
         let mut mean = self.pool.take(&self.team, layout.own.len())?;
         let Some(compressor) = &self.compressor else {
@@ -258,36 +298,19 @@ impl<T: Float> ShardedLayers<T> {
         gradients.sharded_traffic = sent.chain([gradients.sharded_traffic]).sum();
         Ok(())
     }
-
-    /// Turns shards that follow each other into the gathered part, or, unless `joins`, the reverse.
-    fn rearrange(
-        &mut self,
-        parameter: usize,
-        from: SharedBuf<T>,
-        joins: bool,
-    ) -> Result<SharedBuf<T>> {
-        let Layout { gathered, interleaved, .. } = &self.layouts[parameter];
-        let Some(whole) = gathered.bounds().filter(|_| !interleaved.is_empty()) else {
-            return Ok(from);
-        };
-        let (mut into, mut packed) = (self.pool.take(&self.team, from.len())?, 0..0);
-        for [_, placed] in interleaved.iter().flat_map(|shard| runs(shard, [shard, whole], 1)) {
-            packed = packed.end..packed.end + placed.len();
-            let (read, written) =
-                if joins { (packed.clone(), placed) } else { (placed, packed.clone()) };
-            into[written].copy_from_slice(&from[read]);
-        }
-        self.pool.give([from]);
-        Ok(into)
-    }
 }
 
-fn pending<T: Float>(op: crate::Op<(SharedBuf<T>, SharedBuf<T>)>) -> Pending<T> {
+fn pending<T: Float, R: Send + 'static>(op: crate::Op<(SharedBuf<T>, R)>) -> Pending<T, R> {
     op.map(|ended| ended.map(|(sent, result)| (Some(sent), result))).boxed()
 }
 
-fn as_it_is<T: Float>(buffer: SharedBuf<T>) -> Pending<T> {
+fn as_it_is<T: Float, R: Send + 'static>(buffer: R) -> Pending<T, R> {
     std::future::ready(Ok((None, buffer))).boxed()
+}
+
+/// Copies a part into the type in which layers compute.
+fn round<T: Float, U: Float>(part: &[U], into: &mut [T]) {
+    into.iter_mut().zip(part).for_each(|(it, value)| *it = T::nearest(value.widen()));
 }
 
 impl Layout {
@@ -328,24 +351,75 @@ impl Layout {
         layout.gathered.bounds = Some(whole);
         Ok(layout)
     }
+
+    /// Turns shards that follow each other into the gathered part, or, unless `joins`, the reverse.
+    fn rearrange<T: Float, B: Spare<T>>(
+        &self,
+        from: B,
+        joins: bool,
+        pool: &mut Pool<B>,
+        team: &Comm,
+    ) -> Result<B> {
+        let Some(whole) = self.gathered.bounds().filter(|_| !self.interleaved.is_empty()) else {
+            return Ok(from);
+        };
+        let (mut into, mut packed) = (pool.take(team, from.len())?, 0..0);
+        for [_, placed] in self.interleaved.iter().flat_map(|it| runs(it, [it, whole], 1)) {
+            packed = packed.end..packed.end + placed.len();
+            let (read, written) =
+                if joins { (packed.clone(), placed) } else { (placed, packed.clone()) };
+            into[written].copy_from_slice(&from[read]);
+        }
+        pool.give([from]);
+        Ok(into)
+    }
 }
 
-/// Buffers that wait to be used again, as new shared memory costs far more than a copy into it.
-struct Pool<T> {
+/// Buffers that wait to be used again, as new memory costs far more than a copy into it.
+struct Pool<B> {
     /// The buffers in the order in which they came back.
-    spare: VecDeque<SharedBuf<T>>,
+    spare: VecDeque<B>,
     /// The most elements that they may have together.
     limit: usize,
 }
 
-impl<T: Float> Pool<T> {
-    fn take(&mut self, team: &Comm, len: usize) -> Result<SharedBuf<T>> {
+/// A buffer of a [`Pool`].
+trait Spare<T>: DerefMut<Target = [T]> + Sized {
+    fn new(team: &Comm, len: usize) -> Result<Self>;
+}
+
+impl<T: Float> Spare<T> for SharedBuf<T> {
+    fn new(team: &Comm, len: usize) -> Result<Self> {
+        team.alloc(len)
+    }
+}
+
+impl<T: Float> Spare<T> for Vec<T> {
+    fn new(_: &Comm, len: usize) -> Result<Self> {
+        let failed =
+            |()| Error::system("gathering a layer", format!("no memory for {len} elements"));
+        bytemuck::try_zeroed_vec(len).map_err(failed)
+    }
+}
+
+impl<B> Pool<B> {
+    fn new() -> Pool<B> {
+        Pool { spare: VecDeque::new(), limit: 0 }
+    }
+
+    fn take<T>(&mut self, team: &Comm, len: usize) -> Result<B>
+    where
+        B: Spare<T>,
+    {
         let found = self.spare.iter().rposition(|it| it.len() == len);
-        found.and_then(|at| self.spare.remove(at)).map_or_else(|| team.alloc(len), Ok)
+        found.and_then(|at| self.spare.remove(at)).map_or_else(|| B::new(team, len), Ok)
     }
 
     /// Takes buffers back, and frees the oldest ones that are beyond the limit.
-    fn give(&mut self, buffers: impl IntoIterator<Item = SharedBuf<T>>) {
+    fn give<T>(&mut self, buffers: impl IntoIterator<Item = B>)
+    where
+        B: Spare<T>,
+    {
         self.spare.extend(buffers);
         let mut total: usize = self.spare.iter().map(|it| it.len()).sum();
         while let Some(oldest) = self.spare.pop_front_if(|_| total > self.limit) {

@@ -8,15 +8,15 @@
 use std::collections::VecDeque;
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Error, Result, Tensor, Var, bail};
+use candle_core::{CpuStorage, DType, Device, Error, Result, Storage, Tensor, Var, bail};
 
 use super::mesh_parallel::{MeshParallel, on_host};
 use super::mesh_sums::{HostTensor, MeshSums};
 use super::storage::{refill, take};
 use super::stream_order::in_stream_order;
-use crate::AbortHandle;
 use crate::train::checks::{invalid, or_abort};
 use crate::train::{Activation, Mesh, MeshGradients, Parameter, Pipeline, ShardedLayers, Stage};
+use crate::{AbortHandle, SharedBuf};
 
 /// What a model gets in order to compute one layer. See [`Layers::accumulate`].
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +26,8 @@ pub struct Layer<'a> {
     pub number: usize,
     /// The number of the micro-batch.
     pub micro_batch: usize,
-    /// The layer's parameters, gathered, in the order in which it lists them.
+    /// The layer's parameters, gathered, in the order in which it lists them. Sharded ones lose their
+    /// memory when the call ends, so keep no clone or view of them.
     pub weights: &'a [Tensor],
     /// The output of the layer before, in `f32`. It is `None` for the first layer of the model.
     pub input: Option<&'a Tensor>,
@@ -310,24 +311,23 @@ impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for ShardedStage<'_, '_, 
         // The backward pass follows the loss at once, so the last layer is computed only there.
         let count = self.layers.len() - usize::from(self.is_last);
         let (mut rows, mut kept) = (tensor(input, self.device)?, Vec::new());
-        let layer = async |number: usize, values: &[&[f32]]| {
+        let layer = async |number: usize, values: &mut [Vec<f32>]| {
             let weights = variables(&self.layers[number], values, &self.shapes, self.device)?;
             let input = rows.take();
             let layer = Layer { number, micro_batch, weights: &weights, input: input.as_ref() };
-            if self.recomputes {
+            let (output, keeps) = if self.recomputes {
                 let weights = &Vec::from_iter(weights.iter().map(Tensor::detach));
-                rows = Some(self.model.forward(Layer { weights, ..layer })?.detach());
-                kept.push(Kept::Input(input));
+                (self.model.forward(Layer { weights, ..layer })?, Kept::Input(input))
             } else {
                 let graph = self.model.record(layer)?;
-                // The output is copied, as it may be a view of a weight.
-                rows = Some(graph.output.detach().force_contiguous()?);
-                weights.iter().try_for_each(|weight| take(weight).map(drop))?;
-                kept.push(Kept::Graph(graph, weights));
-            }
-            Result::Ok(())
+                (graph.output.clone(), Kept::Graph(graph, weights.clone()))
+            };
+            // The output is copied, as it may be a view of a weight.
+            rows = Some(output.detach().force_contiguous()?);
+            kept.push(keeps);
+            release(&weights, values)
         };
-        self.shards.forward(&self.parts, &self.layers[..count], layer).await?;
+        self.shards.forward_in_place(&self.parts, &self.layers[..count], layer).await?;
         if self.is_last {
             kept.push(Kept::Input(rows.take()));
         }
@@ -342,7 +342,7 @@ impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for ShardedStage<'_, '_, 
     ) -> Result<Option<Activation<f32>>> {
         let mut kept = self.kept.pop_front().expect("its forward pass has run");
         let mut gradient = tensor(gradient, self.device)?;
-        let layer = async |number: usize, values: &[&[f32]], sums: &mut [&mut [f32]]| {
+        let layer = async |number: usize, values: &mut [Vec<f32>], sums: &mut [SharedBuf<f32>]| {
             let fresh = variables(&self.layers[number], values, &self.shapes, self.device)?;
             let (graph, weights) = match kept.pop().expect("each layer has kept something") {
                 Kept::Input(input) => {
@@ -357,27 +357,40 @@ impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for ShardedStage<'_, '_, 
             };
             let store = self.model.backward(graph, &mut gradient)?;
             for (weight, sum) in weights.iter().zip(sums) {
-                if let Some(gradient) = store.get(weight) {
-                    sum.copy_from_slice(&HostTensor::of(&gradient.to_device(&Device::Cpu)?)?);
+                match store.get(weight) {
+                    Some(it) => sum.copy_from_slice(&HostTensor::of(&it.to_device(&Device::Cpu)?)?),
+                    None => sum.fill(0.0),
                 }
             }
-            Result::Ok(())
+            release(&weights, values)
         };
-        self.shards.backward(&self.parts, self.layers, self.gradients, layer).await?;
+        self.shards.backward_in_place(&self.parts, self.layers, self.gradients, layer).await?;
         activation(gradient)
     }
 }
 
-/// Copies the gathered values of a layer's parameters into variables.
+/// Turns the gathered values of a layer's parameters into variables. On the CPU it moves them.
 fn variables(
     layer: &[usize],
-    values: &[&[f32]],
+    values: &mut [Vec<f32>],
     shapes: &[Vec<usize>],
     device: &Device,
 ) -> Result<Vec<Tensor>> {
-    let variable =
-        |(&it, values): (&usize, &&[f32])| Var::from_slice(values, &shapes[it][..], device);
-    layer.iter().zip(values).map(|it| variable(it).map(Var::into_inner)).collect()
+    let variables = layer.iter().zip(values).map(|(&it, values)| match device {
+        Device::Cpu => Var::from_vec(std::mem::take(values), &shapes[it][..], device),
+        _ => Var::from_slice(values, &shapes[it][..], device),
+    });
+    variables.map(|it| it.map(Var::into_inner)).collect()
+}
+
+/// Takes the memory out of [`variables`], and gives back what was moved into them.
+fn release(weights: &[Tensor], values: &mut [Vec<f32>]) -> Result<()> {
+    for (weight, values) in weights.iter().zip(values) {
+        if let Storage::Cpu(CpuStorage::F32(moved)) = take(weight)? {
+            *values = moved;
+        }
+    }
+    Ok(())
 }
 
 fn tensor(activation: Option<Activation<f32>>, device: &Device) -> Result<Option<Tensor>> {

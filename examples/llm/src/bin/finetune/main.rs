@@ -114,6 +114,7 @@ fn run(options: &Options) -> Result<ExitCode> {
     if unisono::launcher().is_some() {
         // SAFETY: this process has only one thread so far.
         unsafe { unisono_llm::share_cores(1) }?;
+        keep_freed_memory();
         unisono_llm::runtime()?.block_on(rank::run(options))?;
         return Ok(ExitCode::SUCCESS);
     }
@@ -140,4 +141,15 @@ fn run(options: &Options) -> Result<ExitCode> {
     };
     let has_succeeded = ranks.any_succeeds(replacements, || output::is_in_use(&options.output))?;
     Ok(if has_succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Each step allocates what the one before has freed. glibc would give that back to the kernel in
+/// between, and the page faults would take a tenth of a step.
+fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these calls only set thresholds of the allocator, to the largest values that it takes.
+    unsafe {
+        libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+    }
 }
