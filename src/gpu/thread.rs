@@ -33,6 +33,9 @@ use crate::engine::{Source, until};
 use crate::error::{Error, Fallible, Fault};
 use crate::group::Group;
 
+/// How often an engine that does not park looks at a point before the launch thread does too.
+const UNWATCHED_LOOKS: u32 = 1 << 14;
+
 /// The engine's handle on the launch thread.
 pub(super) struct LaunchThread {
     pub shared: Arc<SharedDevice>,
@@ -162,11 +165,17 @@ impl LaunchThread {
 
     /// As [`wait_for_point`](Self::wait_for_point), with a choice of what the thread does meanwhile.
     pub async fn watch_point(&self, point: &TimelinePoint, polling: Polling) -> Fallible {
+        // Waking the thread takes longer than a short call, so it is left alone for a start.
+        let looks = Cell::new(0);
+        let needs_thread =
+            || self.shared.is_engine_asleep() || looks.replace(looks.get() + 1) > UNWATCHED_LOOKS;
+        until(|| point.is_reached() || needs_thread()).await;
         if !point.is_reached() {
             let (watched, mut checked_at) = (point.clone(), Instant::now());
             let reported = self.poll(polling, move |shared| {
                 if checked_at.elapsed() > WATCH {
                     shared.communicator.check()?;
+                    shared.check_alive()?;
                     // A caller that holds the device may be waiting in CUDA for this very point.
                     if let Some(device) = shared.try_lock() {
                         device.check().and_then(|()| device.check_context())?;
@@ -188,11 +197,12 @@ impl LaunchThread {
         }
     }
 
-    /// Stops the thread and waits for it. If it ends within `timeout`, the quarantine ends too.
-    pub async fn join(&self, timeout: Duration) {
+    /// Stops the thread and waits until it `has_come_so_far`. If the GPU finishes within `timeout`,
+    /// the quarantine ends.
+    pub async fn join(&self, has_come_so_far: fn(&SharedDevice) -> bool, timeout: Duration) {
         self.stop();
-        select(until(|| self.shared.has_ended()), self.group.local.after(timeout)).await;
-        if self.shared.has_ended() {
+        select(until(|| has_come_so_far(&self.shared)), self.group.local.after(timeout)).await;
+        if self.shared.has_finished() {
             self.used_by_gpu.take();
         }
     }
