@@ -108,20 +108,20 @@ impl<T: Float> ShardedLayers<T> {
         &mut self,
         parts: &[impl AsRef<[U]>],
         layers: &[impl AsRef<[usize]>],
-        mut layer: impl AsyncFnMut(usize, &[&[T]]) -> Result<(), E>,
+        layer: impl AsyncFnMut(usize, &[&[T]]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let lend = async |number, weights: &mut [Vec<T>]| {
-            layer(number, &Vec::from_iter(weights.iter().map(|it| &it[..]))).await
-        };
-        self.forward_in_place(parts, layers, lend).await
+        self.forward_in_place(parts, layers, |_, _| Ok(()), layer).await
     }
 
-    /// As [`forward`](Self::forward). A layer may move the weights out, and should then put them back.
+    /// As [`forward`](Self::forward). `in_place` comes before each `layer`, and may move the weights
+    /// out if it puts them back. One callback cannot wrap the other, as rustc then fails to see that the
+    /// future is `Send`.
     pub(super) async fn forward_in_place<U: Float, E: From<Error> + Display>(
         &mut self,
         parts: &[impl AsRef<[U]>],
         layers: &[impl AsRef<[usize]>],
-        mut layer: impl AsyncFnMut(usize, &mut [Vec<T>]) -> Result<(), E>,
+        mut in_place: impl FnMut(usize, &mut [Vec<T>]) -> Result<(), E>,
+        mut layer: impl AsyncFnMut(usize, &[&[T]]) -> Result<(), E>,
     ) -> Result<(), E> {
         let (call, handle) = ("ShardedLayers::forward", self.team.abort_handle());
         let layers = Vec::from_iter(layers.iter().map(AsRef::as_ref));
@@ -130,7 +130,8 @@ impl<T: Float> ShardedLayers<T> {
             for (number, listed) in layers.iter().enumerate() {
                 let mut weights = self.finish_gather(listed, next).await?;
                 next = self.start_gather(parts, layers.get(number + 1))?;
-                layer(number, &mut weights).await?;
+                in_place(number, &mut weights)?;
+                layer(number, &Vec::from_iter(weights.iter().map(|it| &it[..]))).await?;
                 self.wholes.give(weights);
             }
             Ok(())
@@ -152,24 +153,24 @@ impl<T: Float> ShardedLayers<T> {
         parts: &[impl AsRef<[U]>],
         layers: &[impl AsRef<[usize]>],
         gradients: &mut MeshGradients<T>,
-        mut layer: impl AsyncFnMut(usize, &[&[T]], &mut [&mut [T]]) -> Result<(), E>,
+        layer: impl AsyncFnMut(usize, &[&[T]], &mut [&mut [T]]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let lend = async |number, weights: &mut [Vec<T>], sums: &mut [SharedBuf<T>]| {
+        let clear = |_, _: &mut [Vec<T>], sums: &mut [SharedBuf<T>]| {
             sums.iter_mut().for_each(|sum| sum.fill(T::zeroed()));
-            let read = Vec::from_iter(weights.iter().map(|it| &it[..]));
-            layer(number, &read, &mut Vec::from_iter(sums.iter_mut().map(|it| &mut it[..]))).await
+            Ok(())
         };
-        self.backward_in_place(parts, layers, gradients, lend).await
+        self.backward_in_place(parts, layers, gradients, clear, layer).await
     }
 
-    /// As [`backward`](Self::backward), with weights as for [`forward_in_place`](Self::forward_in_place).
-    /// The buffers for the gradients hold stale values, so a layer must write all of each.
+    /// As [`backward`](Self::backward), with `in_place` as for [`forward_in_place`](Self::forward_in_place).
+    /// The buffers for the gradients hold stale values, so it must write all of each.
     pub(super) async fn backward_in_place<U: Float, E: From<Error> + Display>(
         &mut self,
         parts: &[impl AsRef<[U]>],
         layers: &[impl AsRef<[usize]>],
         gradients: &mut MeshGradients<T>,
-        mut layer: impl AsyncFnMut(usize, &mut [Vec<T>], &mut [SharedBuf<T>]) -> Result<(), E>,
+        mut in_place: impl FnMut(usize, &mut [Vec<T>], &mut [SharedBuf<T>]) -> Result<(), E>,
+        mut layer: impl AsyncFnMut(usize, &[&[T]], &mut [&mut [T]]) -> Result<(), E>,
     ) -> Result<(), E> {
         let (call, handle) = ("ShardedLayers::backward", self.team.abort_handle());
         let layers = Vec::from_iter(layers.iter().map(AsRef::as_ref));
@@ -185,7 +186,10 @@ impl<T: Float> ShardedLayers<T> {
                 next = self.start_gather(parts, layers[..number].last())?;
                 let sums = weights.iter().map(|it| self.pool.take(&self.team, it.len()));
                 let mut sums = sums.collect::<Result<Vec<_>>>()?;
-                layer(number, &mut weights, &mut sums).await?;
+                in_place(number, &mut weights, &mut sums)?;
+                let read = Vec::from_iter(weights.iter().map(|it| &it[..]));
+                layer(number, &read, &mut Vec::from_iter(sums.iter_mut().map(|it| &mut it[..])))
+                    .await?;
                 self.wholes.give(weights);
                 self.finish_reduce(&mut reducing, gradients).await?;
                 for (&parameter, sum) in listed.iter().zip(sums) {

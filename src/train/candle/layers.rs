@@ -311,7 +311,7 @@ impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for ShardedStage<'_, '_, 
         // The backward pass follows the loss at once, so the last layer is computed only there.
         let count = self.layers.len() - usize::from(self.is_last);
         let (mut rows, mut kept) = (tensor(input, self.device)?, Vec::new());
-        let layer = async |number: usize, values: &mut [Vec<f32>]| {
+        let layer = |number: usize, values: &mut [Vec<f32>]| {
             let weights = variables(&self.layers[number], values, &self.shapes, self.device)?;
             let input = rows.take();
             let layer = Layer { number, micro_batch, weights: &weights, input: input.as_ref() };
@@ -327,7 +327,9 @@ impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for ShardedStage<'_, '_, 
             kept.push(keeps);
             release(&weights, values)
         };
-        self.shards.forward_in_place(&self.parts, &self.layers[..count], layer).await?;
+        self.shards
+            .forward_in_place(&self.parts, &self.layers[..count], layer, async |_, _| Ok(()))
+            .await?;
         if self.is_last {
             kept.push(Kept::Input(rows.take()));
         }
@@ -342,7 +344,7 @@ impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for ShardedStage<'_, '_, 
     ) -> Result<Option<Activation<f32>>> {
         let mut kept = self.kept.pop_front().expect("its forward pass has run");
         let mut gradient = tensor(gradient, self.device)?;
-        let layer = async |number: usize, values: &mut [Vec<f32>], sums: &mut [SharedBuf<f32>]| {
+        let layer = |number: usize, values: &mut [Vec<f32>], sums: &mut [SharedBuf<f32>]| {
             let fresh = variables(&self.layers[number], values, &self.shapes, self.device)?;
             let (graph, weights) = match kept.pop().expect("each layer has kept something") {
                 Kept::Input(input) => {
@@ -364,7 +366,11 @@ impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for ShardedStage<'_, '_, 
             }
             release(&weights, values)
         };
-        self.shards.backward_in_place(&self.parts, self.layers, self.gradients, layer).await?;
+        self.shards
+            .backward_in_place(&self.parts, self.layers, self.gradients, layer, async |_, _, _| {
+                Ok(())
+            })
+            .await?;
         activation(gradient)
     }
 }

@@ -78,6 +78,7 @@ impl Snapshot {
     ) -> Result<(), TryReserveError> {
         image.clear();
         image.try_reserve_exact(self.header.len() + self.data_bytes)?;
+        crate::os::prefer_huge_pages(image.spare_capacity_mut());
         image.extend_from_slice(&self.header);
         for (number, region) in &self.regions {
             let (block, bytes) = (&catalog.blocks[*number], sources[places[number]].bytes);
