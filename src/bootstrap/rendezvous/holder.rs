@@ -93,7 +93,8 @@ impl Holder {
     pub async fn accept_for(&mut self, launch: &LaunchId, time: Duration, longest: Duration) {
         let start = Instant::now();
         while start.elapsed() < if self.listener.is_in_handshake() { longest } else { time } {
-            if let Ok(Err(_) | Ok(Arrival::Team(..))) = timeout(time / 5, self.accept(launch)).await {
+            if let Ok(Err(_) | Ok(Arrival::Team(..))) = timeout(time / 5, self.accept(launch)).await
+            {
                 return;
             }
         }
