@@ -1,4 +1,4 @@
-//! How well a 64 MiB allreduce stays out of the way: of computation that never polls it, and of
+//! How well a long allreduce stays out of the way: of computation that never polls it, and of
 //! another task on the same single-threaded runtime.
 
 use std::cell::Cell;
@@ -6,24 +6,46 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use clap::Parser;
 use common::timing::median_time;
 use unisono::{Buffer, Comm, Reduce};
 
-const LEN: usize = (64 << 20) / size_of::<f32>();
+#[derive(Parser)]
+struct Options {
+    /// The length of the vector
+    #[arg(long, default_value_t = 64)]
+    mib: usize,
+    /// Only time a `Vec` behind work that is just as long, as suits a slow link
+    #[arg(long)]
+    brief: bool,
+    /// `cargo bench` passes it
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
 /// The allreduces during which the other task is watched.
 const WATCHED: usize = 50;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
+    let Options { mib, brief, .. } = Options::parse();
     let mut comm = common::timing::connect(env!("CARGO_BIN_EXE_unisono")).await?;
-    let mut shared = comm.alloc(LEN)?;
-    shared.fill(1.0);
-    measure(&mut comm, "SharedBuf", shared).await?;
-    measure(&mut comm, "Vec", vec![1.0; LEN]).await?;
+    let len = (mib << 20) / size_of::<f32>();
+    if !brief {
+        let mut shared = comm.alloc(len)?;
+        shared.fill(1.0);
+        measure(&mut comm, "SharedBuf", shared, brief).await?;
+    }
+    measure(&mut comm, "Vec", vec![1.0; len], brief).await?;
     Ok(comm.close().await?)
 }
 
-async fn measure(comm: &mut Comm, kind: &str, buffer: impl Buffer<Item = f32>) -> Result<()> {
+async fn measure(
+    comm: &mut Comm,
+    kind: &str,
+    buffer: impl Buffer<Item = f32>,
+    is_brief: bool,
+) -> Result<()> {
     let mut buffer = Some(buffer);
     let mut allreduce = async |comm: &mut Comm, work: u64| {
         let pending = comm.allreduce(buffer.take().expect("each call returns it"), Reduce::Avg);
@@ -43,7 +65,7 @@ async fn measure(comm: &mut Comm, kind: &str, buffer: impl Buffer<Item = f32>) -
 
     let sample = 1 << 22;
     let equal_work = sample as f64 * alone.div_duration_f64(computing(comm, sample).await?);
-    for factor in [1.0, 1.5, 2.0] {
+    for factor in if is_brief { &[1.0][..] } else { &[1.0, 1.5, 2.0] } {
         let work = (factor * equal_work) as u64;
         let computed = computing(comm, work).await?;
         let both = median_time(comm, async |comm| allreduce(comm, work).await).await?;
@@ -51,13 +73,15 @@ async fn measure(comm: &mut Comm, kind: &str, buffer: impl Buffer<Item = f32>) -
         report += &format!("\n  behind {computed:.1?} of work: {both:.1?}, {hidden:.1}% hidden");
     }
 
-    let idle = async |_: &mut Comm| {
-        tokio::time::sleep(alone).await;
-        Ok(())
-    };
-    report += &format!("\n  another task, with no allreduce: {}", delays(comm, idle).await?);
-    let busy = async |comm: &mut Comm| allreduce(comm, 0).await;
-    report += &format!("\n  another task, during allreduces: {}", delays(comm, busy).await?);
+    if !is_brief {
+        let idle = async |_: &mut Comm| {
+            tokio::time::sleep(alone).await;
+            Ok(())
+        };
+        report += &format!("\n  another task, with no allreduce: {}", delays(comm, idle).await?);
+        let busy = async |comm: &mut Comm| allreduce(comm, 0).await;
+        report += &format!("\n  another task, during allreduces: {}", delays(comm, busy).await?);
+    }
     if comm.rank() == 0 {
         println!("{report}");
     }

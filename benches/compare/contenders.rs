@@ -86,13 +86,14 @@ fn set_ups_on_one_host(options: &Options) -> Vec<SetUp> {
     let binding = if options.has_cores() { "hwthread" } else { "none --mca mpi_yield_when_idle 1" };
     let (open_mpi, bound) = (("ompi", conda(OPEN_MPI)), format!("{MPIRUN} --bind-to {binding}"));
     let tcp = "-x UCX_TLS=tcp,self -x UCX_TCP_TX_SEG_SIZE=1M -x UCX_TCP_RX_SEG_SIZE=1M";
-    let (btl, ucx, mpich) = match options.tcp {
+    let (btl, ucx, mpich, intel) = match options.tcp {
         true => (
             "tcp --mca btl_tcp_if_include lo",
             format!("{UCX} {tcp}"),
             tcp.replace("-x", "-genv") + " -genv MPIR_CVAR_NOLOCAL=1 ",
+            "ofi -genv FI_PROVIDER tcp -genv I_MPI_COLL_INTRANODE pt2pt",
         ),
-        false => ("sm", UCX.into(), String::new()),
+        false => ("sm", UCX.into(), String::new(), "shm"),
     };
     let mut set_ups = vec![
         ("Open MPI", open_mpi.clone(), format!("{bound} --mca pml ob1 --mca btl self,{btl}")),
@@ -106,12 +107,11 @@ fn set_ups_on_one_host(options: &Options) -> Vec<SetUp> {
         (
             "Intel MPI",
             ("impi", "pip install -q impi-rt impi-devel --prefix".into()),
-            "mpiexec -hosts 127.0.0.1".into(),
+            format!("mpiexec -hosts 127.0.0.1 -genv I_MPI_FABRICS {intel}"),
         ),
     ];
     // The last two never yield, and take seconds a call without a core for each rank.
-    // Intel MPI is timed only in shared memory.
-    set_ups.truncate(if options.has_cores() { 5 - usize::from(options.tcp) } else { 3 });
+    set_ups.truncate(if options.has_cores() { 5 } else { 3 });
     set_ups
 }
 
@@ -165,6 +165,7 @@ impl Options {
         let mut command = Command::new(self.script());
         command.args(["with", &self.hosts.to_string()]).args(before).arg(program);
         command.envs(self.rate.iter().map(|rate| ("LINK_RATE", rate)));
+        command.envs(self.delay.map(|delay| ("LINK_DELAY_US", delay.to_string())));
         command
     }
 
@@ -188,13 +189,19 @@ pub fn peers(options: &Options) -> Result<Vec<Contender>> {
                 .args(options.pinned());
             command.arg(&program).args([collectives, &options.sizes(), &options.element]);
             command.arg(if options.skew { "skewed" } else { "even" });
-            command.env("I_MPI_ROOT", &root).env("I_MPI_FABRICS", "shm");
+            command.env("I_MPI_ROOT", &root);
+            if options.tcp && folder == "impi" {
+                // Its provider of TCP has no path to its own libfabric.
+                command
+                    .envs(["FI_PROVIDER_PATH", "LD_LIBRARY_PATH"].map(|it| (it, root.join("lib"))));
+            }
             command
         }))
     };
     let set_ups =
         if options.hosts == 1 { set_ups_on_one_host(options) } else { set_ups_on_hosts(options) };
-    set_ups.into_iter().map(contender).collect()
+    let is_wanted = |it: &SetUp| options.without.iter().all(|name| name != it.0);
+    set_ups.into_iter().filter(is_wanted).map(contender).collect()
 }
 
 pub fn ours(options: &Options, buffer: &str, settings: &str) -> Contender {
@@ -207,16 +214,14 @@ pub fn ours(options: &Options, buffer: &str, settings: &str) -> Contender {
 fn our_command(options: &Options, collectives: &str, buffer: &str, settings: &str) -> Command {
     let [hosts, ranks] = [options.hosts, options.ranks / options.hosts].map(|it| it.to_string());
     let script = options.script().display().to_string();
-    let mut command = options.launcher(&[&script, "each", &hosts], &options.unisono);
-    command.args(["run", "-n", &ranks]);
-    if options.hosts > 1 {
-        command.args(["--nodes", &hosts, "--node-rank", "{}", "--rendezvous", "10.77.0.1:7000"]);
-        command.args(["--bind", "none"]).env("UNISONO_NETWORK", "eth0").env("UNISONO_SECRET", "-");
-    }
+    let mut command = options.launcher(&[&script, "job", &hosts, &ranks], &options.unisono);
+    match options.hosts {
+        1 => command.args(["run", "-n", &ranks, "--"]).arg(&options.unisono),
+        _ => command.env("UNISONO_NETWORK", "eth0"),
+    };
     if options.tcp {
         command.env("UNISONO_TRANSPORT", "tcp").env("UNISONO_NETWORK", "lo");
     }
-    command.arg("--").args(options.pinned()).arg(&options.unisono);
     command.args(["bench", "--format", "plain", "--buffer", buffer]);
     command.args(["--collectives", collectives, "--bytes", &options.sizes()]);
     command.args(options.skew.then_some("--skew"));

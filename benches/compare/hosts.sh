@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Pretend hosts on one machine, for `compare --hosts`: namespaces on a bridge that leads nowhere else.
 #
-#   hosts.sh with COUNT COMMAND...   makes hosts 10.77.0.1 and so on, for as long as the command runs
-#   hosts.sh HOST COMMAND...         runs a command on one of them, as ssh would
-#   hosts.sh each COUNT COMMAND...   runs it on all at once, with each one's number for {}
-#   hosts.sh pin COMMAND...          gives a rank its share of the CPUs
+#   hosts.sh with COUNT COMMAND...        makes hosts 10.77.0.1 and so on, for as long as the command runs
+#   hosts.sh HOST COMMAND...              runs a command on one of them, as ssh would
+#   hosts.sh job COUNT RANKS COMMAND...   runs it as a job of unisono, with so many ranks on each
+#   hosts.sh pin COMMAND...               gives a rank its share of the CPUs
 #
 # For `with`, LINK_RATE=1gbit shapes each host's link in both directions, and LINK_DELAY_US=2000 delays each packet.
 set -euo pipefail
@@ -30,7 +30,7 @@ delay() {
     done
 }
 
-verb=$1
+verb=$1 pids=()
 shift
 case $verb in
 with)
@@ -56,10 +56,19 @@ build)
     [[ -z ${LINK_DELAY_US-} ]] || delay
     "${@:2}"
     ;;
-each)
-    arguments=("${@:2}") pids=()
-    for number in $(seq 0 $(($1 - 1))); do
-        SAME_BOOT=1 "$0" "10.77.0.$((number + 1))" "$(printf '%q ' "${arguments[@]/#\{\}/$number}")" &
+job)
+    # `unisono run` would give each host a session. Linux schedules sessions as groups, and a rank
+    # then cannot yield a shared core to another host's. The peers' ranks are all in one session too.
+    export WORLD_SIZE=$(($1 * $2)) MASTER_ADDR=10.77.0.1 MASTER_PORT=7000 UNISONO_SECRET=- SAME_BOOT=1
+    for number in $(seq "$1"); do
+        "$0" "10.77.0.$number" "$(printf '%q ' "$0" ranks $(($2 * (number - 1))) "${@:2}")" &
+        pids+=($!)
+    done
+    for pid in "${pids[@]}"; do wait "$pid"; done
+    ;;
+ranks)
+    for rank in $(seq "$1" $(($1 + $2 - 1))); do
+        RANK=$rank "$0" pin "${@:3}" &
         pids+=($!)
     done
     for pid in "${pids[@]}"; do wait "$pid"; done
@@ -71,7 +80,7 @@ pin)
     ;;
 *)
     # UCX and UCC tell hosts apart by their boot. Unisono learns from it which ranks share cores, as
-    # the peers do from an option, so the hosts of `each` keep the machine's.
+    # the peers do from an option, so the hosts of `job` keep the machine's.
     reboot="mount --bind /run/$verb/boot_id /proc/sys/kernel/random/boot_id"
     [[ -z ${SAME_BOOT-} ]] || reboot=true
     TMPDIR=/run/$verb exec ip netns exec "$verb" unshare --uts --ipc --pid --fork --kill-child --mount-proc \

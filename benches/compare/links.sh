@@ -18,8 +18,7 @@ esac
 unset UCX_NET_DEVICES
 for layout in "${@:4}"; do
     count=${layout%x*}
-    UNISONO_SECRET=- "$hosts" with "$count" "$hosts" each "$count" "$unisono" run -n "${layout#*x}" --bind none \
-        --nodes "$count" --node-rank {} --rendezvous 10.77.0.1:7000 -- bash "$hosts" pin \
+    "$hosts" with "$count" "$hosts" job "$count" "${layout#*x}" \
         "$unisono" bench --format plain --buffer vec --collectives allreduce --bytes "$sizes" |
         awk -v layout="$layout" -v hosts="$count" -v figure="$figure" -v value="$value" '
             figure == "rate" { row = row sprintf(" %.0f%% |", 100 * 2 * (hosts - 1) / hosts * $2 * 8 / (value * 1000) / $3) }

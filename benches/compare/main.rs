@@ -30,6 +30,9 @@ struct Options {
     /// Shape each host's link to this rate, as `tc` writes it: `1gbit`
     #[arg(long, requires = "hosts")]
     rate: Option<String>,
+    /// Delay each packet between hosts by so many microseconds
+    #[arg(long, requires = "hosts")]
+    delay: Option<u32>,
     /// Send all data over loopback TCP, which counts as trusted, and keep the peers to TCP too
     #[arg(long, conflicts_with = "hosts")]
     tcp: bool,
@@ -55,6 +58,9 @@ struct Options {
     /// machines whose CPUs move
     #[arg(long, value_name = "NANOSECONDS")]
     line: Option<f64>,
+    /// Leave out the peers' set-ups that have these names
+    #[arg(long, value_delimiter = ',', value_name = "NAMES")]
+    without: Vec<String>,
     #[arg(long, default_value_t = 3)]
     rounds: usize,
     /// Where the peers are, or will be installed
@@ -92,9 +98,9 @@ fn main() -> Result<()> {
     if let Some(path) = &options.plot {
         plot::draw(path, &tables[..options.buffers.len()])?;
     }
-    if options.hosts > 1 {
+    if options.hosts > 1 || options.tcp {
         peers.iter().for_each(|peer| println!("{}", Table::new(&options, peer, &peers)));
-    } else if options.has_cores() && options.ranks > 1 && !options.tcp {
+    } else if options.has_cores() && options.ranks > 1 {
         let floor = steadily(is_steady, || Ok(Floor::measure(&options)))?;
         println!("{}", floor.beside(&tables[0]));
     }

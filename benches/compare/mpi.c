@@ -8,7 +8,7 @@
 #include <string.h>
 
 enum { BATCHES = 7, FEW_BATCHES = 3, FLOATS_A_LINE = 16, PAGE = 4096 };
-static const double SECONDS_A_BATCH = 0.02, SLOW = 0.03;
+static const double SECONDS_A_BATCH = 0.02, SLOW = 0.03, BARRIERS_A_BATCH = 8;
 
 // How long a buffer is: absent, the whole vector, this rank's block, all ranks' blocks, or this
 // rank's from each.
@@ -132,6 +132,16 @@ static double batch(const Collective *c, Arguments a, int iterations, bool with_
     return seconds;
 }
 
+// The seconds that a batch lasts at least. Ranks may leave a barrier as far apart as it takes.
+static double shortest_batch(void) {
+    double seconds = -MPI_Wtime();
+    MPI_Barrier(WORLD);
+    MPI_Barrier(WORLD);
+    seconds = (seconds + MPI_Wtime()) / 2 * BARRIERS_A_BATCH;
+    MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MIN, WORLD);
+    return seconds > SECONDS_A_BATCH ? seconds : SECONDS_A_BATCH;
+}
+
 static int ascending(const void *left, const void *right) {
     double difference = *(const double *)left - *(const double *)right;
     return (difference > 0) - (difference < 0);
@@ -160,7 +170,7 @@ static void measure(const Collective *c, long bytes) {
         batch(c, a, 7, true);
         estimate = batch(c, a, 3, true) / 3;
     }
-    int iterations = SECONDS_A_BATCH / estimate + 1;
+    int iterations = shortest_batch() / estimate + 1;
     for (int index = 0; index < batches; index++) {
         times[index] = batch(c, a, iterations, true);
         times[index] -= batch(c, a, iterations, false);

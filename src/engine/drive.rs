@@ -94,7 +94,7 @@ pub(super) struct Driving {
 struct Budget {
     /// In all.
     time: Duration,
-    /// For spinning in one stretch.
+    /// For spinning in one stretch. With none, the first pass that moves nothing is a stall.
     spin: Duration,
     /// Whether to give up once the engine has stood still for `IDLE_TIMEOUT`, whoever drove it.
     may_stall: bool,
@@ -232,6 +232,16 @@ impl<S> Locked<'_, S> {
         if self.driving.drivers > 0 {
             return false;
         }
+        // The caller is computing, maybe on this core. A socket's buffers keep its link busy while this
+        // thread sleeps, so spinning would only take time from that computation.
+        let may_spin = !self.executor.is_buffered();
+        self.executor.may_spin.set(may_spin);
+        let has_more = self.drive_unattended(if may_spin { SLICE } else { Duration::ZERO });
+        self.executor.may_spin.set(true);
+        has_more
+    }
+
+    fn drive_unattended(&mut self, spin: Duration) -> bool {
         self.driving.yielder = None;
         let was_busy = self.executor.is_busy();
         // A parked engine is not parked again, so a change that notes no progress, such as that of the
@@ -251,7 +261,7 @@ impl<S> Locked<'_, S> {
             }
             let can_stop =
                 |core: &Core<S>| core.driving.drivers > 1 || !core.executor.has_urgent_task();
-            let budget = Budget { time: SLICE, spin: SLICE, may_stall: true };
+            let budget = Budget { time: SLICE, spin, may_stall: true };
             if self.drive(budget, can_stop) == Stop::OutOfTime {
                 return true;
             }
@@ -269,6 +279,9 @@ impl<S> Locked<'_, S> {
                 break Stop::Done;
             }
             if !moved {
+                if budget.spin.is_zero() {
+                    break Stop::Stalled;
+                }
                 self.driving.idle_passes = self.driving.idle_passes.wrapping_add(1);
                 if !self.executor.pace.get().is_crowded
                     && !self.driving.idle_passes.is_multiple_of(PASSES_PER_CHECK)

@@ -45,6 +45,11 @@ pub(crate) trait Source {
     /// Says that a thread is driving again, so that peers may save themselves the wake-up.
     fn disarm(&self) {}
 
+    /// Whether transfers are under way that the kernel carries on while no thread drives.
+    fn is_buffered(&self) -> bool {
+        false
+    }
+
     /// Whether the source needs progress for its peers even when this rank has no unfinished operation.
     fn lingers(&self) -> bool {
         false
@@ -61,6 +66,8 @@ pub(crate) struct Executor {
     /// For warnings and log events.
     pub log: WriteQueue,
     pub pace: Cell<Pace>,
+    /// False while the thread that drives would rather sleep than spin.
+    pub(super) may_spin: Cell<bool>,
     /// `None` for a task that is active.
     resting: RefCell<Slab<Option<LocalBoxFuture<'static, ()>>>>,
     active: RefCell<Vec<Task>>,
@@ -86,6 +93,7 @@ impl Executor {
             log: WriteQueue::new(pool.clone()),
             alarm,
             pace: Cell::default(),
+            may_spin: Cell::new(true),
             resting: RefCell::default(),
             active: RefCell::default(),
             resumed: RefCell::default(),
@@ -155,7 +163,7 @@ impl Executor {
     /// to the engine. Among many tasks, the progress was most likely another's, so it does not.
     #[inline]
     pub fn spin(&self, mut is_ready: impl FnMut() -> bool) -> bool {
-        let is_worth_it = self.moved.get() && !self.has_many_tasks();
+        let is_worth_it = self.moved.get() && self.may_spin.get() && !self.has_many_tasks();
         let spins = if is_worth_it { self.pace.get().spins() / 2 } else { 0 };
         (0..spins).any(|_| {
             std::hint::spin_loop();
@@ -227,6 +235,10 @@ impl Executor {
 
     pub(super) fn arm(&self) -> bool {
         self.sources.borrow().iter().all(|source| source.arm())
+    }
+
+    pub(super) fn is_buffered(&self) -> bool {
+        self.sources.borrow().iter().any(|source| source.is_buffered())
     }
 
     pub(super) fn disarm(&self) {

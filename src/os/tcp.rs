@@ -52,11 +52,6 @@ pub(crate) fn limit_unsent_bytes(socket: BorrowedFd, bytes: libc::c_int) -> io::
     }
 }
 
-/// Chooses Reno, the congestion control that every Linux has and allows, and that never paces packets.
-pub(crate) fn stop_pacing(socket: BorrowedFd) -> io::Result<()> {
-    Ok(net::sockopt::set_tcp_congestion(socket, "reno")?)
-}
-
 /// How many of the bytes that were written the other end has not acknowledged.
 pub(crate) fn unacknowledged_bytes(socket: BorrowedFd) -> io::Result<usize> {
     let mut count: libc::c_int = 0;

@@ -20,6 +20,10 @@ const UNCACHED: f64 = 1.5;
 /// Sending so many more bytes keeps a rank as busy as sending one more message does.
 const BYTES_PER_OVERHEAD: f64 = 16_384.0;
 
+/// For how many seconds of its link's traffic a switch is taken to have room. TCP loses packets
+/// beyond that, and among many flows some then stand still for 200 ms.
+const QUEUE: f64 = 8e-3;
+
 /// The ranks that run a message algorithm, and what their messages cost, in seconds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Network {
@@ -101,7 +105,7 @@ impl Network {
         let work = Work::of(collective, algorithm, self.size);
         let piece = bytes.div_ceil(work.pieces);
         let is_segmented = algorithm.method.is_segmented(collective);
-        let segments = if is_segmented { piece.div_ceil(algorithm.segment).max(1) } else { 1 };
+        let segments = work.segments(collective, algorithm, bytes);
         let len = bytes as f64 / segments as f64;
         let slowdown = if is_segmented && piece / segments > SEGMENT { UNCACHED } else { 1.0 };
 
@@ -122,6 +126,19 @@ impl Network {
         Prediction { seconds, steps: segments * work.steps }
     }
 
+    /// Whether a host sends more at once than the link and the switch's queue hold.
+    pub(super) fn overflows(
+        &self,
+        collective: Collective,
+        algorithm: Algorithm,
+        bytes: usize,
+    ) -> bool {
+        let work = Work::of(collective, algorithm, self.size);
+        let segments = work.segments(collective, algorithm, bytes);
+        let in_a_step = bytes as f64 * work.bytes / (segments * work.steps) as f64;
+        segments.min(2) as f64 * in_a_step * self.on_link > QUEUE + 8.0 * self.latency
+    }
+
     /// How many ranks the busiest rank exchanges messages with.
     pub(super) fn peers(&self, collective: Collective, algorithm: Algorithm) -> usize {
         Work::of(collective, algorithm, self.size).peers
@@ -138,6 +155,13 @@ impl Network {
 }
 
 impl Work {
+    fn segments(&self, collective: Collective, algorithm: Algorithm, bytes: usize) -> usize {
+        match algorithm.method.is_segmented(collective) {
+            true => bytes.div_ceil(self.pieces).div_ceil(algorithm.segment).max(1),
+            false => 1,
+        }
+    }
+
     /// These are the costs that each algorithm's comment states.
     fn of(collective: Collective, algorithm: Algorithm, size: usize) -> Work {
         use {Collective::*, Method::*};

@@ -4,10 +4,13 @@
 //! The model is asked about the call's size rounded down to a power of two, so a default changes
 //! only at those sizes. In shared memory the defaults are measured thresholds.
 
+use std::time::Duration;
+
 use smallvec::SmallVec;
 
 use super::algorithm::{ALL, Algorithm, Method, Parameter, SEGMENT};
 use super::cost::{MEMORY, Network};
+use super::link::Link;
 use super::parameters::HierarchyForm;
 use super::query::{Division, Query, Topology};
 use crate::call::Collective;
@@ -15,7 +18,13 @@ use crate::os::Caches;
 use crate::pattern::{Groups, Ring};
 
 const RADICES: [usize; 5] = [2, 4, 8, 16, 32];
-const SEGMENTS: [usize; 5] = [SEGMENT, 16 << 10, 64 << 10, 1 << 20, 4 << 20];
+const SEGMENTS: [usize; 5] = [SEGMENT, 16 << 10, SHORT_SEGMENT, 1 << 20, 4 << 20];
+/// The segment that fills one of TCP's longest packets.
+const SHORT_SEGMENT: usize = 64 << 10;
+/// The window of a call whose blocks would overflow the switch if all were sent at once.
+const NARROW_WINDOW: usize = 4;
+/// A segment of the hierarchy that spends this long on the link makes its steps within a host cheap.
+const SEGMENT_TIME: Duration = Duration::from_micros(500);
 
 /// The model cannot tell times apart whose ratio is less than this.
 const MARGIN: f64 = 1.03;
@@ -25,7 +34,25 @@ const SHM_STEP: f64 = 2e-6;
 
 /// The fastest algorithm for a call among ranks that only messages connect.
 pub(super) fn algorithm(query: &Query, network: &Network) -> Algorithm {
-    fastest_algorithm(query, network).0
+    let (collective, bytes) = (query.collective, rounded_down(query.bytes));
+    let fastest = fastest_algorithm(query, network).0;
+    match network.overflows(collective, fastest, bytes) {
+        true if fastest.method.takes(Parameter::Window, collective) => {
+            Algorithm { window: NARROW_WINDOW, ..fastest }
+        }
+        true if fastest.segment > SHORT_SEGMENT && fastest.method.is_segmented(collective) => {
+            Algorithm { segment: fastest.segment / 4, ..fastest }
+        }
+        _ => fastest,
+    }
+}
+
+/// The most that a leader exchanges with other hosts at a time, in a call of `bytes` over hosts of up
+/// to `width` ranks. The link idles while the pipeline fills and drains, so a slow one gets at least
+/// 32 segments where it can. A slice must fit in the single round that a gatherv has in shared memory.
+pub(crate) fn hierarchy_slice(link: Link, bytes: usize, width: usize) -> usize {
+    let in_flight = link.latency.max(SEGMENT_TIME).as_secs_f64() * link.bandwidth as f64 / 8.0;
+    rounded_down((bytes / 32).max(in_flight as usize) / width).clamp(SHORT_SEGMENT, SEGMENT)
 }
 
 /// The algorithms that may be a default, each first with its default parameters, which win a tie.

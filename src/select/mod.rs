@@ -27,6 +27,7 @@ pub(crate) use backends::{Implementation, with_backends};
 pub(crate) use cost::Network;
 #[cfg(test)]
 pub(crate) use defaults::candidates;
+pub(crate) use defaults::hierarchy_slice;
 pub(crate) use gpu::FEW_STEPS;
 #[cfg(test)]
 pub(crate) use gpu::pod_form;

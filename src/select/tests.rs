@@ -57,6 +57,27 @@ fn the_first_fitting_rule_decides() {
     assert_eq!(rules.choose(Broadcast, 0, 4, Place::SameHost), Implementation::SHARED_MEMORY);
 }
 
+/// `unisono tune` of release 0.1.0 wrote this file. Users keep theirs, so it must never be changed.
+#[test]
+fn every_rule_of_a_tuning_file_of_version_1_still_decides() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/src/select/rules/version-1.tuning");
+    let rules = Rules::from_file(path).unwrap();
+    let choices = |collective| {
+        let choose = |bytes| select(&rules, &Query::new(collective, bytes), &hosts(2, 2));
+        [256, 1024, 4096, 16384].map(|bytes| choose(bytes).to_string()).join(" ")
+    };
+    assert_eq!(
+        choices(Allreduce),
+        "knomial(radix=2) knomial(radix=8) hierarchy_spread hierarchy_leader"
+    );
+    assert_eq!(
+        choices(Reduce),
+        "knomial knomial(radix=8) scatter_gather(radix=4) hierarchy_leader"
+    );
+    assert_eq!(choices(Allgather), "hierarchy_leader pairwise pairwise hierarchy");
+    assert_eq!(rules.shm_sizes(Alltoall, 3).in_place, Some(512 << 10));
+}
+
 #[test]
 fn the_defaults_offer_only_what_a_collective_has() {
     let powers = |bits| (0..bits).flat_map(|bit| [(1 << bit) - 1, 1 << bit, (1 << bit) + 1]);
@@ -124,6 +145,24 @@ fn delay_favours_few_steps_and_a_slow_link_few_bytes() {
     assert_eq!(choose("link(latency=20ms)"), "knomial(radix=8)");
     assert_eq!(choose("link(bandwidth=100Mbit/s)"), "scatter_allgather");
     assert_eq!(choose("link(latency=1us,overhead=20us)"), "scatter_allgather(radix=2)");
+}
+
+#[test]
+fn a_long_call_sends_less_at_once_only_where_it_would_overflow_the_switch() {
+    let choose = |collective, bytes, topology| {
+        select(&Rules::default(), &Query::new(collective, bytes), &topology).to_string()
+    };
+    let flat = |size, link| Topology { size, link, ..Topology::default() };
+    let fast = Interface::Ethernet(100_000).link();
+    assert_eq!(choose(Alltoall, 4 << 20, hosts(4, 4)), "pairwise(window=4)");
+    assert_eq!(choose(Alltoall, 4 << 20, Topology { link: fast, ..hosts(4, 4) }), "pairwise");
+    assert_eq!(
+        choose(Allreduce, 4 << 20, flat(16, Link::UNKNOWN)),
+        "scatter_allgather(segment=64K)"
+    );
+    assert_eq!(choose(Allreduce, 1 << 20, flat(16, Link::UNKNOWN)), "scatter_allgather");
+    let slices = |link| [4 << 20, 32 << 20].map(|bytes| hierarchy_slice(link, bytes, 4) >> 10);
+    assert_eq!([Link::UNKNOWN, fast].map(slices), [[64, 256], [256, 256]]);
 }
 
 #[test]

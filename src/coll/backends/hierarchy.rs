@@ -21,11 +21,10 @@ use crate::engine::outlined;
 use crate::error::{Fallible, Fault};
 use crate::group::Group;
 use crate::pattern::Hosts;
-use crate::select::{Division, HierarchyForm, Implementation, InterHost, Link, Topology, select};
-
-/// The most that a leader exchanges with other hosts at a time. A slice must fit in the single
-/// round that a gatherv has on a control block.
-const SLICE: usize = 256 << 10;
+use crate::select::{
+    Division, HierarchyForm, Implementation, InterHost, Link, Topology, agreed_bytes,
+    hierarchy_slice, select,
+};
 
 #[derive(Default)]
 pub(crate) struct Hierarchy {
@@ -132,17 +131,18 @@ impl<'a> Level<'a> {
         let are_hosts = ranks.len() == context.size() && !context.group.shares_memory();
         let link = if are_hosts { context.group.link() } else { Link::LOOPBACK };
         let depth = if are_hosts && ucc.is_none() { DEPTH } else { 1 };
+        let hosts = parts.as_ref().expect("the selector divides only what has parts");
         let two_level = TwoLevel {
             context,
             intra_host: Level { context, subgroups: &subgroups[1..], pools: &pools[1..], ucc },
             ranks,
             rank: *rank,
-            hosts: parts.as_ref().expect("the selector divides only what has parts"),
+            hosts,
             rules: &context.group.local.config.algorithms,
             link,
             call,
             is_mean: context.is_mean(),
-            slice: SLICE,
+            slice: hierarchy_slice(link, agreed_bytes(call, ranks.len()), hosts.sizes().1),
             depth,
             pools: &pools[0],
         };

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::frame::{Frame, Header};
 use super::incoming::Incoming;
-use super::outgoing::{Outgoing, Piece};
+use super::outgoing::{Cut, Outgoing, Piece};
 use super::reader::Reader;
 use super::stream::Stream;
 use crate::buffer::{Memory, Span};
@@ -22,6 +22,8 @@ pub(super) struct Connection {
     has_main_stream: bool,
     pub incoming: Incoming,
     pub outgoing: Outgoing,
+    /// Whether fragments leave the other streams alone for now.
+    pub keeps_to_main_stream: bool,
     /// The stream whose turn it is to take a fragment.
     next_path: usize,
     /// Envelopes and fragments take turns, so that neither can hold up the other.
@@ -196,8 +198,9 @@ impl Connection {
         if self.paths[0].stream.is_writing() {
             return None;
         }
+        let cut = self.cut();
         let answer = self.incoming.next_answer().map(|frame| (frame, None));
-        let next = answer.or_else(|| self.outgoing.next_envelope(self.paths.len()))?;
+        let next = answer.or_else(|| self.outgoing.next_envelope(cut))?;
         self.is_fragments_turn = true;
         Some((0, next))
     }
@@ -205,12 +208,18 @@ impl Connection {
     /// A stream that is still writing loses its turn, so a faster interface gets more of the data.
     #[inline]
     fn next_fragment(&mut self) -> Option<(usize, (Frame, Option<Piece>))> {
-        let streams = self.paths.len();
-        let mut turns = (self.next_path..streams).chain(0..self.next_path);
+        let cut = self.cut();
+        let mut turns = (0..cut.streams).map(|turn| (self.next_path + turn) % cut.streams);
         let index = turns.find(|&index| !self.paths[index].stream.is_writing())?;
-        let fragment = self.outgoing.next_fragment(streams)?;
+        let fragment = self.outgoing.next_fragment(cut)?;
         (self.next_path, self.is_fragments_turn) = (index + 1, false);
         Some((index, fragment))
+    }
+
+    #[inline]
+    fn cut(&self) -> Cut {
+        let streams = if self.keeps_to_main_stream { 1 } else { self.paths.len() };
+        Cut { streams, is_encrypted: self.paths[0].stream.is_encrypted() }
     }
 
     /// What has arrived on the other streams can still be read.

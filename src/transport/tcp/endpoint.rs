@@ -22,7 +22,7 @@ use super::readiness::Readiness;
 use super::stream::Stream;
 use crate::bootstrap::{PeerInfo, StreamAddress};
 use crate::buffer::{Memory, Span};
-use crate::control::{Channel, ControlMessage, Message, Tasks, Topic};
+use crate::control::{Channel, ControlMessage, Message, PeerId, Tasks, Topic};
 use crate::engine::{Executor, until};
 use crate::error::{Fault, Loss};
 use crate::os::socket::is_shortage;
@@ -55,6 +55,8 @@ pub(super) struct Shared {
     /// The endpoints that wait for their sockets. Only those are polled, so idle peers cost nothing.
     pub busy: RefCell<Vec<Weak<TcpEndpoint>>>,
     pub extra_streams: Cell<usize>,
+    /// The peer of the last send that was long enough for several streams.
+    pub last_long_peer: Cell<Option<PeerId>>,
     /// Whether the model of the link gives it the delay of a local network.
     pub is_local_network: bool,
 }
@@ -120,6 +122,16 @@ impl TcpEndpoint {
         }
     }
 
+    /// Decides how many streams carry the long message that is about to be sent. A rank that sends to
+    /// several peers in turn has a flow to each already, and more would only overflow the switch.
+    fn choose_streams(&self) -> usize {
+        let last = self.shared.last_long_peer.replace(Some(self.peer.identity));
+        let is_one_of_several = last.is_some_and(|it| it != self.peer.identity);
+        let keeps_to_main = is_one_of_several && self.address.rails.len() <= 1;
+        self.connection.borrow_mut().keeps_to_main_stream = keeps_to_main;
+        if keeps_to_main { 1 } else { self.most_streams }
+    }
+
     #[cold]
     fn open(&self, numbers: Range<usize>) {
         if numbers.is_empty() {
@@ -140,7 +152,9 @@ impl TcpEndpoint {
     }
 
     pub(super) fn take_arrival(self: &Rc<Self>, Arrival { number, stream, .. }: Arrival) {
-        if let (Ok(stream), true) = (&stream, self.shared.is_local_network) {
+        if let Ok(stream) = &stream
+            && (self.shared.is_local_network || stream.interface == "lo")
+        {
             // BBR paces each stream at the rate that it last had. A collective's streams take turns
             // on the link, so that leaves a fifth of it idle. A sandbox may lack the option.
             let _ = crate::os::tcp::replace_bbr(stream.socket.as_fd());
@@ -239,10 +253,10 @@ impl TcpEndpoint {
         self.update(|connection| connection.try_send(key, data))
     }
 
-    /// Waits for a few microseconds.
+    /// Waits for about as long as a round trip over loopback takes.
     #[inline]
     pub fn try_recv(self: &Rc<Self>, message: (u64, usize), take: impl FnOnce(&[u8])) -> bool {
-        let polls = 1 + self.shared.executor.pace.get().spins() / 4;
+        let polls = 1 + self.shared.executor.pace.get().spins();
         self.shared.readiness.begin_pass(true);
         self.update(|connection| {
             let has_taken = connection.try_recv(message, polls, take);
@@ -284,7 +298,11 @@ impl Endpoint for TcpEndpoint {
         if let Some(reason) = self.departure.get() {
             return Transfer::ended(Err(TransferError::Lost(reason.clone())));
         }
-        self.request(if is_striped(data.len, self.most_streams) { self.most_streams } else { 1 });
+        self.request(if is_striped(data.len, self.most_streams) {
+            self.choose_streams()
+        } else {
+            1
+        });
         if key == PROBE_KEY {
             self.update(Connection::send_probe);
             return Transfer::ended(Ok(0));

@@ -2,7 +2,8 @@
 //!
 //! **Streams.** Two ranks have one TCP connection, their *main stream*, from their first transfer on.
 //! Between machines, their first long message opens more, spread over the named interfaces. A cloud
-//! limits each flow, and one flow uses only one interface. A stream carries [frames](frame).
+//! limits each flow, and one flow uses only one interface. With a single interface, a rank whose long
+//! messages go to several peers in turn keeps to the main streams. A stream carries [frames](frame).
 //!
 //! **Messages.** Every message begins with an *envelope* on the main stream, so messages match in the
 //! order in which they were sent, and both ranks can number them. The data follows in *fragments* on

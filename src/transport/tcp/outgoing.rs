@@ -18,6 +18,21 @@ const FRAGMENT: usize = 256 << 10;
 /// With several streams, a message is cut into fragments of this length if it has at least two.
 pub(super) const STRIPE: usize = 64 << 10;
 
+/// How messages are cut into frames.
+#[derive(Clone, Copy)]
+pub(super) struct Cut {
+    /// The number of streams that carry fragments.
+    pub streams: usize,
+    pub is_encrypted: bool,
+}
+
+impl Cut {
+    /// A frame is encrypted whole before it is written, and a short one is still in the cache by then.
+    fn longest(self) -> usize {
+        if self.is_encrypted { STRIPE } else { FRAGMENT }
+    }
+}
+
 /// The data of one frame.
 pub(super) struct Piece {
     /// The index of the send that it belongs to.
@@ -83,7 +98,7 @@ impl Outgoing {
     }
 
     #[inline]
-    pub fn next_envelope(&mut self, streams: usize) -> Option<(Frame, Option<Piece>)> {
+    pub fn next_envelope(&mut self, cut: Cut) -> Option<(Frame, Option<Piece>)> {
         let index = self.unannounced.pop_front()?;
         let Send { key, data: Span { len, .. }, .. } = self.sends[index];
         self.sends[index].serial = self.next_serial;
@@ -92,15 +107,15 @@ impl Outgoing {
             self.next_serial += 1;
             return Some((Frame::Rts { key, len }, None));
         }
-        let first = if is_striped(len, streams) { 0 } else { FRAGMENT };
+        let first = if is_striped(len, cut.streams) { 0 } else { cut.longest() };
         Some((Frame::Eager { key, len }, Some(self.take_piece(index, first))))
     }
 
     #[inline]
-    pub fn next_fragment(&mut self, streams: usize) -> Option<(Frame, Option<Piece>)> {
+    pub fn next_fragment(&mut self, cut: Cut) -> Option<(Frame, Option<Piece>)> {
         let index = self.streaming.pop_front()?;
         let Send { serial, taken: offset, data, .. } = self.sends[index];
-        let most = (data.len / streams).next_multiple_of(STRIPE).clamp(STRIPE, FRAGMENT);
+        let most = (data.len / cut.streams).next_multiple_of(STRIPE).clamp(STRIPE, cut.longest());
         Some((Frame::Fragment { serial, offset }, Some(self.take_piece(index, most))))
     }
 

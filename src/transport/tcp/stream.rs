@@ -43,12 +43,8 @@ impl Stream {
         readiness: Rc<Readiness>,
     ) -> Stream {
         readiness.admit(socket.as_fd());
-        // A stream works without either option, and a sandbox may lack them.
+        // A stream works without the option, and a sandbox may lack it.
         let _ = os::tcp::limit_unsent_bytes(socket.as_fd(), UNSENT);
-        if interface == "lo" {
-            // Loopback has no congestion, and BBR's pacing would cost it a third of its bandwidth.
-            let _ = os::tcp::stop_pacing(socket.as_fd());
-        }
         let (records, output) = Default::default();
         let socket = Socket { descriptor: socket, readiness, received: 0 };
         Stream { socket, cipher, interface, records, output, in_place: Span::EMPTY, piece: None }

@@ -106,6 +106,7 @@ fn run_schedule(seed: u64) {
     for number in 100..160 {
         let (side, longest) = (random.below(2), random.pick(&LENGTHS));
         let len = random.below(longest);
+        pair.sides[side].keeps_to_main_stream = random.below(4) == 0;
         match random.below(12) {
             0..4 => {
                 let key = 16 + random.below(3) as u64;

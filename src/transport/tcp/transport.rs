@@ -79,6 +79,7 @@ impl Transport for Tcp {
             readiness,
             busy,
             extra_streams,
+            last_long_peer: Cell::new(None),
             is_local_network,
         });
         let tcp = Rc::new(Tcp { shared, info, endpoints, early, awaited_streams, is_armed });
@@ -171,6 +172,10 @@ impl Source for Tcp {
         // This takes the old events, which would wake the progress thread at once.
         readiness.begin_pass(false);
         executor.alarm.listen_once(readiness.as_fd()).is_ok()
+    }
+
+    fn is_buffered(&self) -> bool {
+        !self.shared.busy.borrow().is_empty()
     }
 
     fn disarm(&self) {

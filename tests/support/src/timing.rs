@@ -14,7 +14,8 @@ const ROUNDS: usize = 9;
 pub async fn connect(command: &str) -> Result<Comm> {
     if unisono::launcher().is_none() {
         let mut launcher = Command::new(command);
-        Err(launcher.args(["run", "-n", "8", "--"]).arg(std::env::current_exe()?).exec())?;
+        launcher.args(["run", "-n", "8", "--"]).arg(std::env::current_exe()?);
+        Err(launcher.args(std::env::args_os().skip(1)).exec())?;
     }
     Ok(Comm::from_env().await?)
 }
