@@ -21,7 +21,7 @@ pub fn control_messages(bytes: &[u8]) {
     round_trip::<Request>(bytes);
     round_trip::<Registration>(bytes);
     round_trip::<Report>(bytes);
-    if let Some(Err(error)) = round_trip::<Answer>(bytes) {
+    if let Some(Answer::Refused(error)) = round_trip::<Answer>(bytes) {
         // An error must print whatever its fields hold. They may all be empty.
         std::hint::black_box(Error::from(error).to_string());
     }

@@ -28,3 +28,5 @@ pub(super) mod messages;
 pub(crate) use meeting::meet;
 pub(super) use meeting::pause;
 pub(crate) use messages::Outcome;
+#[cfg(fuzzing)]
+pub(crate) use messages::{Answer, Registration};
