@@ -233,7 +233,7 @@ fn an_untyped_receive_from_any_rank_tells_its_sender_and_its_bytes() {
     let message = receiving.wait().unwrap();
     assert_eq!((message.from, message.len, tensor.read()), (2, 16, vec![7, 8, 0]));
     let error = comms[0].issue_recv(Descriptor::collective(Collective::Barrier)).wait();
-    assert_says(&error.unwrap_err(), &["barrier", "it is no receive"]);
+    assert_says(error.unwrap_err(), &["barrier", "it is no receive"]);
 }
 
 #[test]
@@ -259,7 +259,7 @@ fn only_the_members_make_a_prepared_subteam_and_its_errors_name_ranks_of_the_job
     jobs([3]).run(async |mut comm| {
         let rank = comm.rank();
         if rank == 1 {
-            assert_says(&comm.prepare_subteam(&[2, 0]).unwrap_err(), &["not among the ranks"]);
+            assert_says(comm.prepare_subteam(&[2, 0]).unwrap_err(), &["not among the ranks"]);
         } else {
             let prepared = comm.prepare_subteam(&[2, 0]).unwrap();
             comm.sendrecv(vec![0_u8], 2 - rank, vec![0], 2 - rank, 0).await.unwrap();

@@ -16,6 +16,9 @@ use crate::fault::{Message, Roster, Successor};
 pub const FIRST_TEAM: u64 = 1;
 pub const TIMEOUT: Duration = Duration::from_secs(1);
 
+/// The old ranks that survive, whether joiners are admitted, and the count of completed collectives.
+type Agreed = (RankSet, bool, u64);
+
 /// The processes of a team. All its ranks share this, or a large job would not fit in memory.
 pub struct Members {
     pub processes: Vec<usize>,
@@ -76,8 +79,8 @@ pub struct World {
     /// By team and process, how many collectives the process had finished when it began to recover.
     pub completed: FxHashMap<(u64, usize), u64>,
     pub decisions: FxHashMap<u64, Decision>,
-    /// Each team's successor, with the old ranks, the joiners and the count of collectives agreed on.
-    successors: FxHashMap<u64, ((RankSet, bool, u64), Rc<Members>)>,
+    /// Each team's successor, with what was agreed on.
+    successors: FxHashMap<u64, (Agreed, Rc<Members>)>,
     derived: FxHashMap<u64, Rc<Members>>,
     invitations: FxHashMap<u64, Vec<usize>>,
     /// By fingerprint, the processes that have begun each collective.
