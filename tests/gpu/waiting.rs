@@ -104,6 +104,20 @@ fn threads_allocate_copy_load_kernels_and_end_teams_between_their_calls() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_thread_downloads_at_once_after_many_quick_calls() {
+    on_each_rank(&["THREADS=4"], |mut comm, stream| {
+        let mut slice = upload(&stream, &[comm.rank() as u32; 9]);
+        for _ in 0..5 {
+            let mut enqueue = |_| comm.allreduce(&mut slice, Max).enqueued().unwrap().1;
+            let completions = Vec::from_iter((0..200).map(&mut enqueue));
+            assert_eq!(download(&slice), [3; 9]);
+            completions.into_iter().try_for_each(|it| it.wait()).unwrap();
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn threads_await_the_calls_of_several_teams_in_different_orders() {
     on_each_rank(&["THREADS=4 CUDA_DEVICE_MAX_CONNECTIONS=32"], |mut comm, stream| {
         let mut teams = [(); 4].map(|()| comm.duplicate().wait().unwrap());

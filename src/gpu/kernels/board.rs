@@ -52,7 +52,7 @@ pub(super) struct Progress(pub u64);
 
 impl Progress {
     /// How many calls the rank has launched in full.
-    pub fn calls(self) -> u64 {
+    fn calls(self) -> u64 {
         self.0 >> WITHIN_CALL
     }
 

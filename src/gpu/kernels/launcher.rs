@@ -15,14 +15,14 @@
 //! that stream waits for a launch that another thread has yet to make, neither gets on. So threads
 //! that wait in the stream go in *lockstep*: each enqueues a wait only once all have launched what it
 //! waits for, which is safe even on one stream. A thread that spins waits briefly for the rest, before
-//! and after its launch. That makes all threads contend for the driver's lock at the same moment, which
-//! triples a call's cost, so it is left out in a *burst*: calls with no time for anything slow between them.
+//! and after its launch. That makes all threads contend for the driver's lock at the same moment, but
+//! nothing shows in advance that a thread's next CUDA call is a harmless one.
 
 use std::ffi::c_void;
 use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytemuck::Zeroable;
 use cudarc::driver::{CudaStream, result, sys};
@@ -40,11 +40,6 @@ use crate::gpu::device::Device;
 use crate::gpu::stream_backend::Launch;
 use crate::os;
 
-/// A program loads most of its kernels during a team's first calls, which therefore are in no burst.
-const WARM_UP_CALLS: u64 = 256;
-/// The longest time between two calls of a burst. If the first has ended, the thread may have waited
-/// for it, and then the second limit holds.
-const BURST_GAPS: [Duration; 2] = [Duration::from_micros(30), Duration::from_micros(10)];
 /// Stands for CUDA's legacy stream, which all threads share and which waits for other streams.
 const LEGACY_STREAM: u64 = 0;
 
@@ -65,7 +60,6 @@ pub(super) struct Launcher {
     queues: usize,
     /// The arguments of the next launch. They are kept, as most of them never change.
     pub arguments: Arguments,
-    launched_at: Instant,
     /// Where this rank last gave up waiting. It does not wait again until all have got there.
     gave_up_at: Progress,
 }
@@ -83,18 +77,8 @@ impl Launcher {
             Some(1..) => 1,
             _ => number("CUDA_DEVICE_MAX_CONNECTIONS").unwrap_or(8).min(32),
         };
-        let (has_captured, launched_at, gave_up_at) = (false, Instant::now(), Progress(0));
-        Launcher {
-            resources,
-            has_captured,
-            board,
-            team,
-            sharing,
-            queues,
-            arguments,
-            launched_at,
-            gave_up_at,
-        }
+        let (has_captured, gave_up_at) = (false, Progress(0));
+        Launcher { resources, has_captured, board, team, sharing, queues, arguments, gave_up_at }
     }
 
     /// Shows on the board that this rank is at its next call. Doing so again changes nothing.
@@ -129,7 +113,7 @@ impl Launcher {
         let kernels =
             self.resources.kernels(CollectiveVariant { ranks: self.team.size, operator })?;
         let (waits_in_stream, is_careful) = match arrived {
-            Some(arrived) => self.choose_waiting(device, arrived)?,
+            Some(arrived) => self.choose_waiting(arrived)?,
             None => (self.choose_waiting_in_graph()?, false),
         };
 
@@ -171,21 +155,18 @@ impl Launcher {
             if is_careful && !self.board.wait_briefly(launched).unwrap_or(false) {
                 self.gave_up_at = launched;
             }
-            self.launched_at = Instant::now();
         }
         Ok(())
     }
 
     /// Returns whether the call waits in the stream, and whether this rank should see to it that the
     /// others have launched it too.
-    fn choose_waiting(&mut self, device: &Device, arrived: Progress) -> Fallible<(bool, bool)> {
+    fn choose_waiting(&mut self, arrived: Progress) -> Fallible<(bool, bool)> {
         let Sharing { shares_a_gpu, shares_a_process } = self.sharing;
         if !shares_a_process || shares_a_gpu && !self.team.is_one_context {
             return Ok((shares_a_gpu, false));
         }
-        let is_burst = arrived.calls() >= WARM_UP_CALLS
-            && self.launched_at.elapsed() < BURST_GAPS[usize::from(device.timeline.is_idle())];
-        let mut is_careful = !is_burst && self.board.have_all_reached(self.gave_up_at);
+        let mut is_careful = self.board.have_all_reached(self.gave_up_at);
         if is_careful && !self.board.wait_briefly(arrived)? {
             (is_careful, self.gave_up_at) = (false, arrived);
         }
