@@ -49,6 +49,8 @@ pub struct Progress {
     /// The rank that a receive has its message from.
     pub source: Option<usize>,
     failure: Option<Failure>,
+    /// The CUDA event behind a receive's copy back, which another call may make on any stream.
+    copied: Option<Py<PyAny>>,
 }
 
 impl Progress {
@@ -95,14 +97,24 @@ impl Progress {
     pub fn deliver(&mut self, py: Python) -> PyResult<()> {
         if self.failure.is_none() {
             self.copy_backs.iter().try_for_each(|it| it.run(py))?;
+            if let Some(copy) = self.copy_backs.last().filter(|_| self.is_receive) {
+                self.copied = copy.record_event(py)?;
+            }
         }
         self.copy_backs.clear();
         Ok(())
     }
 
+    /// Makes the current stream wait for a receive's copy back.
+    fn follow_copies(&self, py: Python) -> PyResult<()> {
+        let Some(event) = &self.copied else { return Ok(()) };
+        py.import("unisono._cuda")?.call_method1("follow", (event,)).map(drop)
+    }
+
     /// Delivers the results of a call that has ended, or raises its failure.
     pub fn conclude(&mut self, py: Python, health: &Health) -> PyResult<()> {
         self.deliver(py)?;
+        self.follow_copies(py)?;
         self.failure.clone().map_or(Ok(()), |failure| Err(health.report(failure)))
     }
 }
@@ -163,6 +175,15 @@ impl Call {
         has_ended
     }
 
+    /// Whether the call has ended. It waits for a thread that is delivering the results.
+    pub fn check_ended(&self, py: Python) -> PyResult<bool> {
+        let has_ended = self.progress.lock(py)?.collect(&self.health);
+        if has_ended {
+            self.waiters.wake_by_ref();
+        }
+        Ok(has_ended)
+    }
+
     /// Blocks until the call has ended, for at most `timeout` from now if there is one.
     pub fn wait(&self, py: Python, timeout: Option<Duration>) -> PyResult<()> {
         let mut progress = self.progress.lock(py)?;
@@ -186,6 +207,35 @@ impl Call {
         progress.deliver(py)
     }
 
+    /// Works on the call for a moment, and retires it if it has ended. Returns whether it has.
+    pub fn advance(&self, py: Python) -> PyResult<bool> {
+        let has_ended = self.check_ended(py)?
+            || py.detach(|| self.poll(&mut Context::from_waker(Waker::noop())).is_ready());
+        if has_ended {
+            self.retire(py)?;
+            self.progress.lock(py)?.follow_copies(py)?;
+        }
+        Ok(has_ended)
+    }
+
+    /// Lets the tensors of a call on a side stream go, and raises what is known of a failure.
+    pub fn release(&self, py: Python) -> PyResult<()> {
+        let mut progress = self.progress.lock(py)?;
+        progress.held.clear();
+        progress.collect(&self.health);
+        self.waiters.wake_by_ref();
+        progress.conclude(py, &self.health)
+    }
+
+    /// Whether a call that has ended has no failure.
+    pub fn has_succeeded(&self, py: Python) -> PyResult<bool> {
+        Ok(self.progress.lock(py)?.failure.is_none())
+    }
+
+    pub fn source(&self, py: Python) -> PyResult<Option<usize>> {
+        Ok(self.progress.lock(py)?.source)
+    }
+
     /// Gives up if the call is an unfinished receive. Returns whether the call has now ended.
     pub fn cancel_receive(&self, py: Python) -> PyResult<bool> {
         let mut progress = self.progress.lock(py)?;
@@ -196,63 +246,5 @@ impl Call {
         }
         self.waiters.wake_by_ref();
         Ok(progress.operations.is_empty())
-    }
-}
-
-/// Python's handle on a call.
-#[pyclass(frozen, module = "unisono._native")]
-pub struct Handle {
-    pub call: Arc<Call>,
-    /// The group's timeout, if the call is a message. As with Gloo it counts from the wait, because a
-    /// receive may be posted long before its message is due.
-    pub message_timeout: Option<Duration>,
-    #[pyo3(get)]
-    pub outputs: Vec<Py<PyAny>>,
-    /// The `StreamScope` in which a collective on a GPU was enqueued.
-    #[pyo3(get)]
-    pub scope: Option<Py<PyAny>>,
-}
-
-#[pymethods]
-impl Handle {
-    /// Blocks until the call has ended, and raises its error.
-    #[pyo3(signature = (timeout = None))]
-    fn wait(&self, py: Python, timeout: Option<Duration>) -> PyResult<()> {
-        self.call.wait(py, timeout.or(self.message_timeout))
-    }
-
-    /// Works on the call for a moment. Returns whether `wait` would now return at once.
-    fn poll(&self, py: Python) -> PyResult<bool> {
-        drop(self.call.progress.lock(py)?);
-        let has_ended = self.call.has_ended()
-            || py.detach(|| self.call.poll(&mut Context::from_waker(Waker::noop())).is_ready());
-        if has_ended {
-            self.call.retire(py)?;
-        }
-        Ok(has_ended)
-    }
-
-    /// Whether the call is known to have ended. Unlike `poll`, this takes no time.
-    fn has_ended(&self) -> bool {
-        self.call.has_ended()
-    }
-
-    /// Says that the user's stream now waits for the call, and raises what is known of a failure.
-    fn release(&self, py: Python) -> PyResult<()> {
-        let mut progress = self.call.progress.lock(py)?;
-        progress.held.clear();
-        progress.collect(&self.call.health);
-        self.call.waiters.wake_by_ref();
-        progress.conclude(py, &self.call.health)
-    }
-
-    #[getter]
-    fn is_message(&self) -> bool {
-        self.message_timeout.is_some()
-    }
-
-    #[getter]
-    fn source(&self, py: Python) -> PyResult<Option<usize>> {
-        Ok(self.call.progress.lock(py)?.source)
     }
 }

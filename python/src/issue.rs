@@ -14,10 +14,11 @@ use unisono::raw::RawBuffer;
 use unisono::{AbortHandle, Comm};
 
 use crate::arguments::Options;
-use crate::call::{Call, Handle, Operation, Progress};
+use crate::call::{Call, Operation, Progress};
 use crate::cuda::{self, Watcher};
 use crate::failure::{Failure, Health, invalid};
-use crate::pending::Pending;
+use crate::handle::Handle;
+use crate::pending::{EarlierCalls, Pending};
 use crate::plan::{Data, Kind, Place, Plan};
 use crate::staging::{Buffer, Staged, stage};
 use crate::tensor::Device;
@@ -98,6 +99,11 @@ impl Issuer {
         let outputs = if is_async { outputs_of(&plans) } else { Vec::new() };
         let timeout = || options.timeout().unwrap_or_else(|| self.timeout());
         let is_barrier = matches!(plans[..], [Plan { data: Data::None, .. }]);
+        let earlier = is_barrier.then(|| self.earlier_calls(py)).transpose().map_err(withdraw)?;
+        let retire = || match &earlier {
+            Some(earlier) => earlier.deliver(py),
+            None => self.pending.retire(py, false),
+        };
         let (mut progress, scope) = match plans.first().map_or(Device::Cpu, Plan::device) {
             Device::Cpu => {
                 (self.issue(py, self.prepare(plans, None).map_err(withdraw)?, label)?, None)
@@ -115,15 +121,20 @@ impl Issuer {
             progress.set_deadline(timeout());
         } else if !is_async || progress.is_refused() {
             progress.conclude(py, &self.health)?;
-            return self.pending.retire(py, is_barrier).map(|()| None);
+            return retire().map(|()| None);
         }
         let call = Call::new(progress, self.health.clone());
         self.pending.push(py, call.clone())?;
         if !is_async && scope.is_none() {
             call.wait(py, None).inspect_err(|_| self.was_interrupted.store(true, Relaxed))?;
-            self.pending.retire(py, is_barrier)?;
+            retire()?;
         }
-        Ok(is_async.then_some(Handle { call, message_timeout: None, outputs, scope }))
+        Ok(is_async.then_some(Handle { call, message_timeout: None, outputs, scope, earlier }))
+    }
+
+    fn earlier_calls(&self, py: Python) -> PyResult<EarlierCalls> {
+        let side_event = self.side_stream.get().map(|it| it.call_method0(py, "record_event"));
+        Ok(EarlierCalls { pending: self.pending.clone(), side_event: side_event.transpose()? })
     }
 
     /// Makes a send or a receive.
@@ -152,7 +163,13 @@ impl Issuer {
         }
         let call = Call::new(progress, self.health.clone());
         self.pending.push(py, call.clone())?;
-        Ok(Handle { call, message_timeout: Some(self.timeout()), outputs, scope: None })
+        Ok(Handle {
+            call,
+            message_timeout: Some(self.timeout()),
+            outputs,
+            scope: None,
+            earlier: None,
+        })
     }
 
     /// Gives up this rank's place in the order, so that the peers' call cannot pair with its next one.

@@ -18,6 +18,7 @@ mod caller;
 mod connect;
 mod cuda;
 mod failure;
+mod handle;
 mod issue;
 mod memory;
 
@@ -33,8 +34,8 @@ mod waiting;
 mod _native {
     #[pymodule_export]
     use crate::{
-        call::Handle,
         connect::{connect, connect_through, status},
+        handle::Handle,
         memory::Block,
         store::Store,
         team::Team,

@@ -21,6 +21,20 @@ struct Queue {
     next_sweep: usize,
 }
 
+/// The calls before a barrier, which have their results once the barrier has succeeded.
+pub struct EarlierCalls {
+    pub pending: Arc<Pending>,
+    /// The CUDA event behind all that those calls have put on the side stream.
+    pub side_event: Option<Py<PyAny>>,
+}
+
+impl EarlierCalls {
+    pub fn deliver(&self, py: Python) -> PyResult<()> {
+        self.pending.retire(py, true)?;
+        self.side_event.iter().try_for_each(|it| it.call_method0(py, "synchronize").map(drop))
+    }
+}
+
 impl Pending {
     pub fn new() -> Pending {
         Pending(Lock::new(Queue::default()))
@@ -35,8 +49,12 @@ impl Pending {
     pub fn retire(&self, py: Python, is_thorough: bool) -> PyResult<()> {
         let (mut queue, mut ended) = (self.0.lock(py)?, Vec::new());
         if is_thorough || queue.calls.len() > queue.next_sweep {
-            let unfinished;
-            (ended, unfinished) = queue.calls.drain(..).partition(|it| it.has_ended());
+            // Finding that out can be interrupted, so the calls stay in the queue meanwhile.
+            let mut unfinished = Vec::new();
+            for call in &queue.calls {
+                let has_ended = if is_thorough { call.check_ended(py)? } else { call.has_ended() };
+                if has_ended { &mut ended } else { &mut unfinished }.push(call.clone());
+            }
             (queue.next_sweep, queue.calls) = (2 * unfinished.len() + 16, unfinished.into());
         }
         while let Some(call) = queue.calls.pop_front_if(|it| it.has_ended()) {

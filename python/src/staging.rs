@@ -191,4 +191,12 @@ impl CopyBack {
         let outputs = self.outputs.iter().map(read).collect::<PyResult<Vec<_>>>()?;
         copy(&read(&self.staging)?, &outputs, Direction::Unpack)
     }
+
+    /// An event behind the copy that has just been made, if that is on a GPU.
+    pub fn record_event(&self, py: Python) -> PyResult<Option<Py<PyAny>>> {
+        let Device::Cuda(index) = Tensor::read(self.staging.bind(py).clone())?.device else {
+            return Ok(None);
+        };
+        Ok(Some(py.import("unisono._cuda")?.call_method1("record_event", (index,))?.unbind()))
+    }
 }

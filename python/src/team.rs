@@ -8,8 +8,8 @@ use pyo3::prelude::*;
 use unisono::Comm;
 
 use crate::arguments::{Arguments, Options};
-use crate::call::Handle;
 use crate::failure::{Health, exception, invalid};
+use crate::handle::Handle;
 use crate::issue::{Issuer, Plans};
 use crate::memory::{Block, Pool};
 use crate::plan::{Kind, Place, Plan};

@@ -138,6 +138,11 @@ impl<'py> Tensor<'py> {
         if !torch.is_tensor(&object)? {
             return Err(invalid(format!("it needs a tensor, not a {}", object.get_type().name()?)));
         }
+        // The result of a functional collective makes only one stream wait for it, at its first use.
+        // That must be the user's stream, and not the side stream on which it would be copied.
+        if !is_plain && object.hasattr("trigger_wait")? {
+            object.call_method0("trigger_wait")?;
+        }
         let dtype = object.getattr(intern!(py, "dtype"))?;
         let known = torch.dtypes.iter().find(|it| it.object.is(&dtype));
         let dtype = known.ok_or_else(|| invalid(format!("it takes no tensor of {dtype}")))?;

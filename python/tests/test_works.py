@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
@@ -58,6 +59,42 @@ def test_a_dropped_work_keeps_its_tensors_until_it_ends_and_a_barrier_has_its_re
         assert [it.unique().item() for it in outputs] == [1, 2] and alive() is None
         assert not never.is_completed()
         dist.barrier()
+
+    run(body)
+
+
+def test_a_barrier_that_is_waited_for_later_has_the_results_of_dropped_works(device):
+    def body(rank):
+        dist.all_reduce(torch.zeros(1, device=device))
+        for finish in ("wait", "is_completed"):
+            if rank == 1:
+                await_signal(0)
+            outputs = [torch.zeros(300_000, device=device) for _ in range(2)]
+            input = torch.full((300_000,), rank + 1.0, device=device)
+            dist.all_gather(outputs, input, async_op=True)
+            barrier = dist.barrier(async_op=True)
+            if rank == 0:
+                signal_to(1)
+            eventually(getattr(barrier, finish))
+            assert [it.unique().item() for it in outputs] == [1, 2]
+
+    run(body)
+
+
+def test_a_strided_receive_is_ordered_before_the_stream_that_waits_for_it(device):
+    def body(rank):
+        if rank == 1:
+            dist.send(torch.ones(1000, device=device), 0)
+            dist.barrier()
+            return
+        tensor = torch.zeros(2000, device=device)[::2]
+        work = dist.irecv(tensor, 1)
+        with torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else nullcontext():
+            if device == "cuda":
+                torch.cuda._sleep(1_000_000_000)
+            dist.barrier()
+        work.wait()
+        assert tensor.sum() == 1000
 
     run(body)
 

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.cuda import Stream
+from torch.cuda import Event, Stream
 from torch.futures import Future
 
 from unisono._errors import InvalidArgumentError
@@ -11,6 +11,15 @@ from unisono._errors import InvalidArgumentError
 def side_stream(device: int) -> Stream:
     """A stream for a group's asynchronous collectives."""
     return Stream(device, priority=-1)
+
+
+def record_event(device: int) -> Event:
+    return torch.cuda.current_stream(device).record_event()
+
+
+def follow(event: Event) -> None:
+    """Makes the current stream of the event's device wait for it."""
+    torch.cuda.current_stream(event.device).wait_event(event)
 
 
 class StreamScope:

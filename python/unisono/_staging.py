@@ -11,6 +11,12 @@ def _part(staging: Tensor, offset: int, tensor: Tensor) -> Tensor:
     return staging.narrow(0, offset, tensor.numel()).view(tensor.shape)
 
 
+def _keep(tensor: object) -> None:
+    """Keeps the allocator from reusing a CUDA tensor before the current stream has used it."""
+    if type(tensor) is Tensor and tensor.is_cuda:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
 def pack(staging: Tensor, offset: int, tensor: Tensor) -> None:
     with torch.inference_mode():
         _part(staging, offset, tensor).copy_(tensor)
@@ -20,10 +26,11 @@ def unpack(staging: Tensor, offset: int, tensor: Tensor) -> None:
     with torch.inference_mode():
         # Other backends leave a tensor's version as it is, and so does a write through `data`.
         tensor.data.copy_(_part(staging, offset, tensor))
-    if staging.is_cuda:
-        staging.record_stream(torch.cuda.current_stream(staging.device))
+    _keep(staging)
+    _keep(tensor.data)
 
 
 def scale(staging: Tensor, factor: float | Tensor) -> None:
     with torch.inference_mode():
         staging.mul_(factor)
+    _keep(factor)

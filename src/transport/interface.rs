@@ -26,7 +26,8 @@
 //! [`Transfer::ended`] or a [`Transfer::from_future`]. For a first try it can even send its data over the
 //! control channel, in [control messages](crate::control::ControlMessage) of less than 64 MiB whose
 //! topic is [`ENDPOINT_TOPIC`]. [`Channel::tell`] sends one, and it comes to the other side's
-//! [`on_message`](Endpoint::on_message). A fast transport keeps a
+//! [`on_message`](Endpoint::on_message), where [`Message::decode`] gives the value back. `Memory::write`
+//! needs a span exactly as long as the bytes. A fast transport keeps a
 //! [`TransferTable`](super::transfer::TransferTable) instead, and allocates nothing for a transfer.
 
 use std::any::Any;
