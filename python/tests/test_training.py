@@ -59,6 +59,8 @@ def ddp(rank, device, _):
 
 
 def ddp_hooks(rank, device, _):
+    # PowerSGD synchronises a GPU wherever one is available, and then fails on CPU tensors.
+    torch.cuda.is_available = lambda: device == "cuda"
     state = powerSGD_hook.PowerSGDState(None, 2, start_powerSGD_iter=2)
     results = []
     for hook in [(None, default_hooks.allreduce_hook), (state, powerSGD_hook.powerSGD_hook)]:
