@@ -17,6 +17,8 @@ use crate::pattern::{Groups, Ring, rounds};
 pub(super) const MEMORY: f64 = 1.0 / 10e9;
 /// By how much work on a segment slows down if it is too long for the cache.
 const UNCACHED: f64 = 1.5;
+/// By how much a fold speeds up if two ranks swap a single segment, which then stays in the cache.
+const CACHED: f64 = 4.0;
 /// Sending so many more bytes keeps a rank as busy as sending one more message does.
 const BYTES_PER_OVERHEAD: f64 = 16_384.0;
 
@@ -117,7 +119,8 @@ impl Network {
             (work.steps as f64 * self.latency, work.messages as f64 * per_message);
         let on_link = len * work.bytes * self.on_link;
         let on_processor = len * work.bytes * self.on_processor * slowdown;
-        let reading = len * work.read * MEMORY * slowdown;
+        let speedup = if self.size == 2 && bytes <= SEGMENT { CACHED } else { 1.0 };
+        let reading = len * work.read * MEMORY * slowdown / speedup;
         let forwarding = len * work.forwarded * self.per_byte();
         let first = waiting + on_link.max(on_processor) + forwarding + reading;
         // Two segments are under way at a time, so each can hide only as much as the other takes.

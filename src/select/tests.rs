@@ -148,6 +148,14 @@ fn delay_favours_few_steps_and_a_slow_link_few_bytes() {
 }
 
 #[test]
+fn two_ranks_swap_whole_vectors_while_those_stay_in_the_cache() {
+    let topology = Topology { size: 2, link: Link::LOOPBACK, ..Topology::default() };
+    let choose = |bytes| select(&Rules::default(), &Query::new(Allreduce, bytes), &topology);
+    assert!(choose(256 << 10).to_string().starts_with("knomial"));
+    assert!(choose(512 << 10).to_string().starts_with("scatter_allgather"));
+}
+
+#[test]
 fn a_long_call_sends_less_at_once_only_where_it_would_overflow_the_switch() {
     let choose = |collective, bytes, topology| {
         select(&Rules::default(), &Query::new(collective, bytes), &topology).to_string()
