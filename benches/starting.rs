@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use rustix::time::{ClockId, clock_gettime};
 use unisono::{Comm, Config, Reduce};
 
-/// Ranks, and the hosts that they act as. Several hosts need UCX.
+/// Ranks, and the hosts that they act as.
 const LAYOUTS: [(usize, usize); 5] = [(8, 1), (64, 1), (256, 1), (64, 8), (256, 32)];
 const RUNS: usize = 7;
 

@@ -26,7 +26,7 @@ pub struct Stats {
     /// For each rank, how long collectives stood waiting for it. Time in which they waited for
     /// several ranks counts for each. Waits of a few microseconds are not timed.
     pub waited: Vec<Duration>,
-    /// The bytes of data that this rank has sent through UCX.
+    /// The bytes of data that this rank has sent through TCP or UCX.
     pub network_bytes: u64,
     /// The messages that this rank has sent. A send that waits for its receiver counts once it has ended.
     pub sent: Usage,
