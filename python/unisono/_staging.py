@@ -11,7 +11,7 @@ def _part(staging: Tensor, offset: int, tensor: Tensor) -> Tensor:
     return staging.narrow(0, offset, tensor.numel()).view(tensor.shape)
 
 
-def _keep(tensor: object) -> None:
+def _keep(tensor: Tensor) -> None:
     """Keeps the allocator from reusing a CUDA tensor before the current stream has used it."""
     if type(tensor) is Tensor and tensor.is_cuda:
         tensor.record_stream(torch.cuda.current_stream(tensor.device))
@@ -33,4 +33,5 @@ def unpack(staging: Tensor, offset: int, tensor: Tensor) -> None:
 def scale(staging: Tensor, factor: float | Tensor) -> None:
     with torch.inference_mode():
         staging.mul_(factor)
-    _keep(factor)
+    if isinstance(factor, Tensor):
+        _keep(factor)
