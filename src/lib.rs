@@ -120,16 +120,19 @@ pub mod internal {
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/services.md")]
 #[doc = include_str!("../docs/settings.md")]
-#[doc = include_str!("../docs/clusters.md")]
+#[doc = include_str!("../docs/from-mpi.md")]
 #[doc = include_str!("../docs/failures.md")]
-#[doc = include_str!("../docs/observing.md")]
 #[doc = include_str!("../docs/arrays.md")]
-#[doc = include_str!("../docs/meshes.md")]
 struct Pages;
 
 #[cfg(all(doctest, feature = "candle"))]
 #[doc = include_str!("../docs/training.md")]
-struct TrainingPage;
+#[doc = include_str!("../docs/meshes.md")]
+struct TrainingPages;
+
+#[cfg(all(doctest, feature = "prometheus"))]
+#[doc = include_str!("../docs/observing.md")]
+struct ObservingPage;
 
 #[cfg(all(doctest, feature = "cuda"))]
 #[doc = include_str!("../docs/gpus.md")]

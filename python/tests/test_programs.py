@@ -11,6 +11,9 @@ from ranks import LIMIT
 
 PROGRAM = str(Path(__file__).with_name("program.py"))
 HOSTS = Path(__file__).parents[2] / "benches/compare/hosts.sh"
+MANUAL = Path(__file__).parents[2] / "docs/pytorch.md"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+TORCHRUN += ["--local-addr=127.0.0.1"]
 RESULTS = ["rank 0 has 3.0", "rank 1 has 3.0"]
 
 
@@ -31,9 +34,15 @@ def test_spawn(tmp_path):
 
 
 def test_torchrun_and_an_exit_with_calls_unfinished():
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    process = start(*launcher, "--local-addr=127.0.0.1", PROGRAM, "untidy")
+    process = start(*TORCHRUN, PROGRAM, "untidy")
     assert output_of(process) == [*RESULTS, "then 6.0", "then 6.0"]
+
+
+def test_the_program_in_the_manual(tmp_path):
+    program = tmp_path / "train.py"
+    program.write_text(MANUAL.read_text().split("```python")[1].split("```")[0])
+    first, second = output_of(start(*TORCHRUN, program))
+    assert first.replace("rank 0", "rank 1") == second and float(first.split()[-1]) < 0.1
 
 
 @pytest.mark.slow
