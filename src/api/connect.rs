@@ -86,6 +86,7 @@ impl Comm {
     ///
     /// `allgather` is called twice. It takes this rank's bytes and returns all ranks', in rank
     /// order; their lengths differ. `rank` and `size` count, whatever `config` says.
+    /// Such a team has no rendezvous, so it cannot [`grow`](Self::grow).
     ///
     /// # Errors
     /// As [`from_env`](Self::from_env), and [`Error::System`] with the message of an error from

@@ -33,6 +33,9 @@ pub struct Received<R> {
 /// so 8,192 short ones fit. Past this allowance a send waits, until the receiver takes earlier
 /// messages or posts a receive for this one. So does a message above 2 MiB, or on a GPU. A tag
 /// that has used up the allowance leaves each other tag 256 KiB, out of a reserve of 4 MiB.
+/// A send whose receive is posted always goes. So a rank holds at most 6.2 MiB of another's messages in
+/// each team, and as much for their channels and remote calls together, besides the messages that its
+/// dropped receives have returned.
 ///
 /// Errors are as described [above](Comm#errors): a message of another type or length than its
 /// receive expects is a [`Mismatch`](crate::Error::Mismatch). A message that its receiver leaves the

@@ -52,10 +52,19 @@ impl Comm {
     ///
     /// All teams that derive from this one fail too, on every rank, so that no rank goes on waiting
     /// in one of those. Derive new ones from the team that this returns.
+    /// Such a team gives [`Error::PeerLost`] if the lost rank was in it, and otherwise [`Error::Aborted`].
+    /// A wait in any other team is aborted once it and this call have waited for each other for
+    /// [`timeout`](crate::Config::timeout). `SharedBuf`s stay valid.
     ///
     /// It waits for ranks that are alive but late until the [deadline](Op::deadline). Leaving out a
     /// rank that may still be running takes a majority. A rank that dies meanwhile may be in the new
     /// team, which then fails in turn and can be shrunk again.
+    ///
+    /// The majority is more than half of the team, not counting ranks that are known to have ended before
+    /// they called this. It is counted in one team, so two teams of the same ranks that are shrunk apart
+    /// may come to different results. A rank that was left out is cut off from all teams that it shared
+    /// with the survivors. It may wake and read shared memory, so each survivor keeps the failed team's
+    /// part of that, up to about 5 MiB, until its last `Comm` goes.
     ///
     /// # Errors
     /// [`Error::Expelled`] if the others have gone on without this rank, or may have.
@@ -76,6 +85,12 @@ impl Comm {
     /// If none came, it gives `None` and this team goes on. Otherwise it ends this team and returns
     /// the new one, in which the joiners have the highest ranks. Joiners dial every 10 ms, so allow
     /// a few times that. If a rank is lost meanwhile, it may return what `shrink` would.
+    /// A joiner that freezes just as it is admitted holds this up for [`timeout`](crate::Config::timeout).
+    ///
+    /// On several machines, the one that the rendezvous names needs a rank of the team, a new rank 0, or a
+    /// joiner without a `RANK`. If the team has no rank there and that machine does not answer, the call
+    /// takes half a second longer. Teams from [`local`](Self::local) and
+    /// [`connect_through`](Self::connect_through) have no rendezvous.
     ///
     /// # Errors
     /// [`Error::Unavailable`], which leaves the team usable, if the team has no rendezvous or cannot
@@ -112,6 +127,10 @@ impl Comm {
     /// wait, the others wait for its replacement too. One that is lost at the very end may be in the new
     /// team, which then fails in turn and can be recovered again. If the team has no rendezvous, this
     /// warns and returns the shrunk team.
+    ///
+    /// A team from [`split`](Self::split) takes in only its own ranks of the job, and is then its
+    /// replacements' first `Comm`. A joiner keeps its `RANK` if that is vacant, and otherwise gets the lowest
+    /// vacancy. One for which the team has no vacancy goes on waiting.
     ///
     /// ```
     /// # use std::time::Duration;

@@ -25,6 +25,9 @@ const IS_EXACT: u16 = 1 << 15;
 ///
 /// Its lossy modes cannot code a NaN, an infinity or a value that is nearly one, so 1,024 values
 /// among which there is one go without loss.
+///
+/// It sees a chunk of an array as one run in the output's order, so it gains only from smoothness along
+/// that layout's fastest axis.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Zfp(Mode);
 

@@ -39,6 +39,11 @@ pub struct Config {
     pub domain: Option<String>,
     /// The interfaces or RDMA devices that are trusted, separated by commas. Data takes them and travels
     /// plain, and UCX, UCC and NCCL may open their unauthenticated ports on them.
+    /// It overrides `UCX_NET_DEVICES`.
+    ///
+    /// Long messages are striped over the devices in the list. `all`, and a list of exceptions such as
+    /// `^docker0,eth0`, say only what is trusted, and give TCP nothing to stripe over. An interface and the
+    /// RDMA port under it are one network, so `ib0` gives UCX `mlx5_0:1` too, and the reverse.
     pub network: Option<String>,
     /// Whether data that travels over TCP is encrypted.
     pub encrypt: EncryptChoice,
@@ -80,6 +85,8 @@ pub struct Config {
     pub size: Option<usize>,
     /// Join a running team of any launch when it next [grows](crate::Comm::grow), with any rank that is
     /// free. A rank that is started again as it was at first does not need this.
+    /// A joiner needs the job's rendezvous, secret and [name](Self::job), and waits up to
+    /// [`deadline`](Self::deadline).
     pub join: bool,
     /// A file to which the ranks of a host append a timeline of their calls, for Perfetto.
     pub trace: Option<PathBuf>,

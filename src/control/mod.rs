@@ -10,6 +10,10 @@
 //! connections that it needs. A channel delivers [`Message`]s in order. When the peer's process
 //! ends, the kernel closes the connection, and that is how a rank learns of a death at once.
 //!
+//! The ranks of a host connect at the start, and ranks that are 1, 4, 16, 64 … apart in a team connect when
+//! it forms. Any other two connect when they first exchange data, when one suspects the other of silence,
+//! or when they are parent and child in the tree of a `shrink` or a `grow`.
+//!
 //! This module knows nothing of teams or of what the messages mean. Sockets are served by tokio on
 //! the progress thread, while a `Channel` belongs to the state under the engine's lock.
 

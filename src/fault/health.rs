@@ -7,6 +7,9 @@
 //! When a call runs into the limit, its rank *aborts locally* (ULFM's revoke): it fixes the error that
 //! all its calls in the team return from then on, withdraws its buffers, and tells the others how
 //! many collectives it has finished.
+//!
+//! So in shared memory the others can still finish every collective that a dead rank had finished.
+//! Through UCX that holds only if the rank left by closing or dropping its `Comm`.
 
 use std::fmt::Display;
 

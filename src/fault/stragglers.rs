@@ -4,6 +4,9 @@
 //! spreads by gossip. A rank that gets the table enters its own position and those that it knows of
 //! its connected members, so a frozen rank is listed too. No position is entered above the highest
 //! that a waiting rank has entered, so the gossip dies down when all have got that far.
+//!
+//! A stalled rank queries only a few others at first. So in a large team a deadline of under two seconds
+//! may run out before all have answered, and the error then lists the stragglers only roughly.
 
 use std::time::Duration;
 

@@ -25,8 +25,9 @@ pub struct Stats {
     pub algorithms: BTreeMap<String, u64>,
     /// For each rank, how long collectives stood waiting for it. Time in which they waited for
     /// several ranks counts for each. Waits of a few microseconds are not timed.
+    /// Neither are waits for tagged messages, or inside NCCL.
     pub waited: Vec<Duration>,
-    /// The bytes of data that this rank has sent through TCP or UCX.
+    /// The bytes of data that this rank has sent through TCP or UCX, but not through UCC.
     pub network_bytes: u64,
     /// The messages that this rank has sent. A send that waits for its receiver counts once it has ended.
     pub sent: Usage,

@@ -91,6 +91,7 @@ impl<T: Element> Plan<T> {
     /// Fills the box in `output` from all ranks' `input`, which stays as it is. It is a collective.
     ///
     /// Both may be longer than they need to be. The output's halo, if it has one, stays as it is.
+    /// On a GPU it needs NVRTC, and cannot be captured into a graph.
     ///
     /// # Errors
     /// As for [any collective](Comm#errors).

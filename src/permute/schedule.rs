@@ -10,6 +10,19 @@ use crate::codec::ErasedCodec;
 const LINE: usize = 64;
 
 /// How the blocks of an array get to their ranks. The results are the same.
+///
+/// | On the host | Copies of a byte | Scratch |
+/// |---|---|---|
+/// | `Direct`, from a `SharedBuf` | 1 | None |
+/// | `Direct`, from another buffer | 2 | None |
+/// | `Pipelined` | 2, and the transport's | Up to 8 MiB |
+/// | `Alltoall` | 2 or 3, and the transport's | Up to one array; for a halo, all that it sends and receives |
+///
+/// Scratch comes from the rank's pool, which keeps 256 MiB and rounds lengths up to a power of two. So only
+/// an `Alltoall` with more than 128 MiB of scratch allocates in every run.
+///
+/// On GPUs, `Direct` is one pass if all ranks share a context and do not use NCCL, and is otherwise
+/// `Alltoall`. Without NCCL, a plan that is ordered on a stream goes by way of the host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Exchange {

@@ -14,6 +14,15 @@ use crate::{Job, Stats};
 ///
 /// It prints as a whole response in the OpenMetrics text format. To serve it beside other metrics, give
 /// it to a `prometheus_client` registry as a [`Collector`].
+///
+/// | Metric, after `unisono_` | Type | Labels besides `rank` |
+/// |---|---|---|
+/// | `calls_total`, `call_bytes_total` | Counter | `scope`, `call` |
+/// | `sent_messages_total`, `sent_bytes_total`, `received_messages_total`, `received_bytes_total`, `network_bytes_total` | Counter | `scope` |
+/// | `algorithm_runs_total` | Counter | `rule` |
+/// | `waited_seconds_total` | Counter | `for_rank` |
+/// | `queued_collectives`, `posted_receives`, `blocked_sends`, `unexpected_messages`, `unexpected_bytes`, `internal_teams` | Gauge | `scope` |
+/// | `ranks`, `present_ranks` | Gauge | |
 #[derive(Clone, Debug)]
 pub struct Metrics(Job);
 

@@ -1,4 +1,4 @@
-//! What a rank tells `unisono status` about itteam.
+//! What a rank tells `unisono status` about itself.
 
 use serde::{Deserialize, Serialize};
 

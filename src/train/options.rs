@@ -25,6 +25,8 @@ impl Options {
     /// Whether each of N ranks gets only 1/N of the mean gradient, and so keeps only 1/N of the
     /// optimiser's state, as in ZeRO. The optimiser must treat each element independently, as SGD
     /// and Adam do.
+    /// A rank still holds all weights, and all of its own gradients until they are averaged. The weights
+    /// travel whole, whatever the [compression](Self::compression).
     #[must_use]
     pub fn sharded(self, is_sharded: bool) -> Options {
         Options { is_sharded, ..self }

@@ -52,6 +52,17 @@ pub trait Stage<T> {
 ///
 /// Place each parameter [`only_on`](super::Parameter::only_on) its stage. One that is on several
 /// stages is a tied weight, whose gradients [`MeshGradients`](super::MeshGradients) adds up.
+///
+/// The passes run in the order known as 1F1B. For three stages and five micro-batches, that is:
+///
+/// ```text
+/// stage 0   f0 f1 f2 b0 f3 b1 f4 b2 b3 b4
+/// stage 1   f0 f1 b0 f2 b1 f3 b2 f4 b3 b4
+/// stage 2   f0 b0 f1 b1 f2 b2 f3 b3 f4 b4
+/// ```
+///
+/// A stage may use [`ShardedLayers`](super::ShardedLayers) and the mesh's teams in its passes. An activation
+/// may be as long as [`max_message`](crate::Config::max_message).
 #[derive(Debug)]
 pub struct Pipeline<T> {
     team: Comm,

@@ -33,6 +33,31 @@ const SPARE_LAYERS: usize = 8;
 /// state. `T` is the type in which layers compute. The parts may have another, so `f32` parts with a
 /// `T` of `bf16` are master weights.
 ///
+/// Shard a parameter along its first dimension where you can, as any other costs a copy. If another axis
+/// divides the same dimension, name that axis first.
+///
+/// ```
+/// use unisono::train::{Mesh, MeshGradients, Options, Parameter, ShardedLayers};
+///
+/// async fn step(mesh: &mut Mesh, parts: &[Vec<f32>]) -> unisono::Result<()> {
+///     let model = ["first", "second"].map(|name| Parameter::new(name, [64, 64]).divided("shard", 0));
+///     let layers = [[0], [1]]; // the parameters of each layer
+///     let mut gradients = MeshGradients::<f32>::register(mesh, &model, Options::default()).await?;
+///     let mut shards = ShardedLayers::<f32>::new(mesh, "shard", &model).await?;
+///
+///     shards.forward(parts, &layers, async |layer, weights| {
+///         // Compute with `weights`, and keep the layer's input.
+///         unisono::Result::<()>::Ok(())
+///     }).await?;
+///     shards.backward(parts, &layers, &mut gradients, async |layer, weights, sums| {
+///         // Leave the gradients of `weights` in `sums`.
+///         unisono::Result::<()>::Ok(())
+///     }).await?;
+///     let pieces = gradients.finish().await?; // the gradients of `parts`
+///     Ok(())
+/// }
+/// ```
+///
 /// # Passes
 /// [`forward`](Self::forward) and [`backward`](Self::backward) are collective along the axis. `parts`
 /// has this rank's part of every parameter, and each of `layers` lists the parameters of one layer, by

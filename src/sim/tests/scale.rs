@@ -28,7 +28,8 @@ fn four_thousand_ranks() {
     }
 }
 
-/// Prints the table of simulated times in `docs/algorithms.md`.
+/// Prints how the default algorithms scale on the simulator's 100 Gbit/s fabric. That has no congestion
+/// and no noise, so a real cluster is slower.
 #[test]
 #[ignore = "takes minutes"]
 fn predicted_times() {

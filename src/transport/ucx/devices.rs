@@ -2,6 +2,9 @@
 //!
 //! Users name interfaces, such as `ib0`, but given only that name UCX sends over TCP. So the RDMA ports
 //! under the named interfaces are added to the list. The interfaces stay on it, for peers without RDMA.
+//!
+//! UCX before 1.16 pairs two hosts' TCP interfaces in the order in which `/sys/class/net` lists them.
+//! Containers can differ in that order, and one link may then carry everything.
 
 use crate::config::{Config, NamedDevices};
 use crate::os::network::{Devices, RdmaPort};

@@ -167,7 +167,8 @@ impl Survey {
     }
 }
 
-/// The one-way latency to `peer` in seconds, and the bandwidth in bytes a second.
+/// The one-way latency to `peer` in seconds, and the bandwidth in bytes a second. The latency is half the
+/// median round trip of one byte, and the bandwidth is that of one long message.
 async fn time(comm: &mut Comm, peer: usize) -> unisono::Result<(f64, f64)> {
     let mut round_trip = async |len: usize| {
         let (message, start) = (vec![1u8; len], Instant::now());

@@ -53,6 +53,9 @@ use crate::{Comm, Reduce};
 /// For a variable of 16 or 8 bits, the optimiser gets an `f32` copy, its master weights. Steps that
 /// are too small for the variable add up there.
 ///
+/// candle has no hook for a finished gradient, so averaging starts after `backward`. A variable that gets
+/// no gradient is each rank's own, except for the running statistics of candle's `BatchNorm`.
+///
 /// The `async` methods are collective. They run in a team of their own, so other collectives may be
 /// made between them in any order.
 ///
