@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::job::MAX_RANKS;
 
 const MOST_HOSTS: usize = 1 << 16;
+/// The most ranges in one name, and the most bytes. DNS allows a host 253, and a user may go before it.
+const MOST_RANGES: usize = 8;
+const LONGEST_NAME: usize = 512;
 
 /// The hosts of a job, and how to reach them.
 #[derive(Serialize, Deserialize)]
@@ -123,12 +126,15 @@ fn expand(pattern: &str) -> Result<Vec<String>> {
     };
     let advice = "write a range such as node[01-16,20]";
     let (ranges, end) = rest.split_once(']').context(advice)?;
+    ensure!(end.matches('[').count() < MOST_RANGES, "a name takes at most {MOST_RANGES} ranges");
     let (ends, mut names) = (expand(end)?, Vec::new());
     for range in ranges.split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let numbers = first.parse::<u32>().ok().zip(last.parse().ok());
         let (from, to) = numbers.filter(|(from, to)| from <= to).context(advice)?;
         let width = first.len();
+        let is_short = ends.iter().all(|end| start.len() + width + end.len() <= LONGEST_NAME);
+        ensure!(is_short, "that name is too long");
         for number in from..=to {
             names.extend(ends.iter().map(|end| format!("{start}{number:0width$}{end}")));
             ensure!(names.len() <= MOST_HOSTS, "that makes more than {MOST_HOSTS} hosts");
@@ -137,13 +143,23 @@ fn expand(pattern: &str) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// ssh would take a leading dash for an option, and puts the name into a shell's `ProxyCommand`.
+/// ssh would take a leading dash for an option, and puts the name into a shell's `ProxyCommand`. In a
+/// URI's user, it first turns `%3B` into a semicolon.
 fn check_destination(destination: &str) -> Result<()> {
     let (user, host) = destination.split_at(destination.rfind('@').map_or(0, |at| at + 1));
     let is_plain = |it: char| it.is_alphanumeric() || "._-+@:%/[]".contains(it);
     let is_valid = destination.chars().all(is_plain)
-        && !(host.is_empty() || user == "@" || host.starts_with('-') || user.starts_with('-'));
+        && !(host.is_empty()
+            || user == "@"
+            || user.contains('%')
+            || host.starts_with('-')
+            || user.starts_with('-'));
     ensure!(is_valid, "write [USER@]HOST[:RANKS]");
+    // ssh would take the number in `node0 8` for the address 0.0.0.8.
+    ensure!(
+        host.parse::<u64>().is_err(),
+        "for a number of ranks, write HOST:{host} or HOST slots={host}"
+    );
     Ok(())
 }
 
@@ -195,6 +211,10 @@ mod tests {
             ("a;b", None, "write [USER@]HOST"),
             (":2", None, "write [USER@]HOST"),
             ("slots=2", None, "write [USER@]HOST"),
+            ("ssh://a%3Bb@c", None, "write [USER@]HOST"),
+            ("node0 8", None, "HOST:8 or HOST slots=8"),
+            (&"[1]".repeat(100_000), None, "at most 8 ranges"),
+            (&format!("n[{}]", "0".repeat(70_000)), None, "too long"),
             ("n[3-1]", None, "a range such as"),
             ("n[1-4000000000]", None, "more than 65536"),
             ("a:4000,a:4000", None, "at most 4096"),
