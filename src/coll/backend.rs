@@ -32,7 +32,7 @@ pub(crate) trait Backend<Context> {
     /// This rank is leaving the team, which may have failed. No call is running, and none follows.
     async fn leave(&self, _group: &Group) {}
 
-    /// All members have left, so none can read this rank's shared memory any more. This is never
-    /// called if a member was cut off while it might still be running.
+    /// All members have left, so none can read this rank's shared memory any more. A member that
+    /// was cut off counts only once it has ended.
     fn retire(&self) {}
 }

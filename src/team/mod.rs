@@ -233,14 +233,9 @@ impl Team {
         outcome
     }
 
-    /// Frees what peers could still reach after this rank had left, now that they have left too.
+    /// Has the transports drop what the members sent in vain, now that all of them have left.
     /// `unmatched` has the fingerprints of collectives that only some member has begun, with its rank.
-    fn retire(&self, unmatched: &[(usize, u64)]) {
-        let mut peers = (0..self.group.size()).filter_map(|rank| self.group.peer(rank));
-        // A rank that was cut off may wake and read the control block, so that is never reused.
-        if !peers.any(|peer| peer.is_cut_off()) {
-            self.backends.retire();
-        }
+    fn discard_leftovers(&self, unmatched: &[(usize, u64)]) {
         // Until a message has been received, its sender cannot let go of the buffer.
         for &(rank, fingerprint) in unmatched.iter().filter(|_| self.group.has_fault()) {
             let Some(peer) = self.group.peer(rank) else { continue };

@@ -232,6 +232,11 @@ impl Peer {
         self.endpoint.get().inspect(|endpoint| endpoint.fail(loss));
     }
 
+    /// Lets the shared memory for a peer that was cut off go with this value, as that peer has ended.
+    pub fn retire(&self) {
+        self.shm_channel().inspect(|channel| channel.fail(Loss::Ended));
+    }
+
     /// The endpoint, if probes may pass through it.
     fn endpoint_to_probe(&self) -> Option<&Rc<dyn Endpoint>> {
         self.endpoint.get().filter(|endpoint| !endpoint.is_closing() && !self.is_lost())

@@ -198,3 +198,27 @@ fn a_rank_that_is_late_for_shrink_is_expelled_after_the_deadline() {
         add_up(&mut comm, 10).await.unwrap();
     });
 }
+
+#[test]
+fn the_memory_that_an_expelled_rank_may_read_is_freed_when_it_has_ended() {
+    common::jobs([3]).variants([SILENCE]).run_losing(&[2], async |mut comm| {
+        let before = common::process::shared_bytes();
+        add_up(&mut comm, 1 << 20).await.unwrap();
+        let partner = if comm.rank() == 2 { 0 } else { 2 - comm.rank() };
+        comm.sendrecv(vec![0u8; 1 << 20], partner, vec![0u8; 1 << 20], partner, 0).await.unwrap();
+        let pids = pids(&mut comm).await;
+        if comm.rank() == 2 {
+            freeze();
+        }
+        comm = comm.shrink().await.unwrap();
+        comm.barrier().await.unwrap();
+        assert!(common::process::shared_bytes() > before + (1 << 20));
+        comm.barrier().await.unwrap();
+        if comm.rank() == 0 {
+            signal_when_frozen(pids[2], Signal::KILL);
+        }
+        let is_freed = || common::process::shared_bytes() < before + (256 << 10);
+        common::process::eventually("the memory is freed", is_freed);
+        comm.barrier().await.unwrap();
+    });
+}

@@ -79,7 +79,8 @@ fn on_team_event(context: &RankContext, id: u64, event: TeamEvent) {
             postcard::from_bytes(bytes).into_iter().for_each(|it| team.keyed.hear(*from, it));
         }
         TeamEvent::Removed { unmatched } => {
-            team.retire(unmatched);
+            team.discard_leftovers(unmatched);
+            context.quarantine.add_team(team.clone());
             context.teams.remove(id);
         }
         _ => {}

@@ -11,6 +11,7 @@
 
 mod faults;
 mod peers;
+mod quarantine;
 mod table;
 
 use std::cell::{Cell, RefCell};
@@ -23,6 +24,7 @@ use futures::future::RemoteHandle;
 use rustc_hash::FxHashSet;
 use tokio::sync::watch;
 
+use self::quarantine::Quarantine;
 use self::table::TeamTable;
 use super::Team;
 use super::verdict::Verdict;
@@ -56,6 +58,7 @@ pub(crate) struct RankContext {
     /// The figures of the teams that this rank has left.
     pub(super) former_teams: Counters,
     machine: RefCell<Machine>,
+    quarantine: Quarantine,
     /// Whether the machine needs ticks, which come only while some task is active.
     needs_ticks: Rc<Cell<bool>>,
     /// The peers that may be joiners, and must be told that they are admitted if they connect.
@@ -118,6 +121,7 @@ impl RankContext {
                 teams: TeamTable::default(),
                 former_teams: Counters::new(0),
                 machine: machine.into(),
+                quarantine: Quarantine::default(),
                 needs_ticks: Rc::default(),
                 admitted: RefCell::default(),
                 active_teams: Cell::new(0),
@@ -296,6 +300,7 @@ impl RankContext {
     /// Lets go of everything, and breaks the cycles through which the parts hold each other.
     pub(super) fn shut_down(&self) {
         self.teams.clear();
+        self.quarantine.clear();
         self.job.shut_down();
         self.machine.take();
         self.needs_ticks.set(false);

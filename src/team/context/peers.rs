@@ -1,15 +1,18 @@
 //! Passes what happens to a rank's peers on to the layer that it concerns.
 
 use std::io;
+use std::rc::Rc;
 
-use super::RankContext;
+use futures::FutureExt;
+
+use super::{RankContext, quarantine};
 use crate::control::{ControlMessage, Message, Topic};
 use crate::error::{Error, Loss};
 use crate::fault;
 use crate::p2p::JobNotice;
 use crate::team::Team;
 use crate::team::verdict::Verdict;
-use crate::transport::{Peer, PeerEvents, Peers};
+use crate::transport::{Connector, Peer, PeerEvents, Peers};
 
 impl ControlMessage for fault::Message {
     const TOPIC: Topic = Topic(b'f');
@@ -43,6 +46,13 @@ impl PeerEvents for RankContext {
     }
 
     fn on_lost(&self, peer: &Peer, loss: Loss, reason: &str) {
+        let is_reader = |peer: &Rc<Peer>| peer.is_cut_off() && peer.is_near();
+        if let Some(peer) = self.local.peers.get(peer.info.identity).filter(is_reader) {
+            let (Connector(engine), identity) = (self.connector(), peer.info.identity);
+            let release = move |()| engine.with(|context| context.quarantine.release(identity));
+            self.local.peers.tasks.spawn(quarantine::end_of(peer.info.clone()).map(release));
+            self.quarantine.add_peer(peer);
+        }
         self.drive(|machine, view| machine.peer_lost(view, peer.info.identity, loss, reason));
         self.admitted.borrow_mut().remove(&peer.info.identity);
         self.job.on_lost(peer, reason);
