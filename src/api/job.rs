@@ -10,6 +10,7 @@ use super::issue::holding;
 use super::op::Output;
 use super::request::Request;
 use super::{Comm, Op};
+use crate::bootstrap::PeerId;
 use crate::buffer::sealed::Sealed;
 use crate::buffer::{Heap, RawBuffer, Region, SharedBuf, Span};
 use crate::call::{Caller, ElementType};
@@ -43,6 +44,7 @@ struct Shared {
     progress_thread: Weak<ProgressThread>,
     heap: Arc<Heap>,
     rank: usize,
+    identity: PeerId,
     deadline: Duration,
 }
 
@@ -75,12 +77,18 @@ impl Comm {
     /// This rank's handle on the whole job. Not collective. All teams of a rank give the same job.
     pub fn job(&self) -> Job {
         let engine = self.engine.clone();
-        let (deadline, progress_thread) = match engine.generation.is_inherited() {
+        let (identity, deadline, progress_thread) = match engine.generation.is_inherited() {
             true => Default::default(),
-            false => engine.with(|it| (it.local.config.deadline, it.progress_thread.clone())),
+            false => engine.with(|it| {
+                (
+                    it.local.info.borrow().identity,
+                    it.local.config.deadline,
+                    it.progress_thread.clone(),
+                )
+            }),
         };
         let (heap, rank) = (self.heap.clone(), self.members()[self.rank].in_job);
-        Job(Arc::new(Shared { engine, progress_thread, heap, rank, deadline }))
+        Job(Arc::new(Shared { engine, progress_thread, heap, rank, identity, deadline }))
     }
 }
 
@@ -106,13 +114,14 @@ impl Job {
         self.with(|job| job.stats()).unwrap_or_default()
     }
 
-    pub(crate) fn is_present(&self, rank: usize) -> bool {
-        self.with(|job| job.is_present(rank)).unwrap_or(false)
+    /// Tells this rank from all others, also from one that replaces it.
+    pub(crate) fn identity(&self) -> PeerId {
+        self.0.identity
     }
 
-    /// The same for all of a rank's handles, and different for each rank in this process.
-    pub(crate) fn id_in_process(&self) -> usize {
-        Arc::as_ptr(&self.0.engine).addr()
+    /// The identity of the process that has `rank` now, unless that has gone.
+    pub(crate) fn holder_of(&self, rank: usize) -> Option<PeerId> {
+        self.with(|job| job.holder_of(rank)).ok()?
     }
 
     /// This rank's figures for all the teams that it has had, added up, with [`waited`](Stats::waited) by

@@ -296,3 +296,51 @@ fn a_replacement_counts_the_higher_ranks_that_are_still_absent() {
         assert!(joiner.is_none_or(|mut joiner| joiner.wait().unwrap().success()));
     });
 }
+
+/// The server reads one request before its caller is replaced and one after, and hears of the loss only
+/// when the rank is present again.
+#[test]
+fn the_calls_of_a_rank_that_has_been_replaced_keep_no_handler() {
+    job(2).run_losing(&[1], async |mut comm| {
+        let job = comm.job();
+        let (wait, sent) = (job.rpc::<u8, ()>("wait"), job.channel::<()>("sent"));
+        if is_joiner() {
+            return wait.call(0, &3).await.unwrap();
+        }
+        if job.rank() == 1 {
+            let _first = wait.call(0, &1);
+            sent.recv().await.unwrap();
+            let _second = wait.call(0, &2);
+            sent.send(0, &()).await.unwrap();
+            sent.recv().await.unwrap();
+            die();
+        }
+        let (started, mut handlers) = mpsc::unbounded_channel();
+        let mut serving = Box::pin(wait.serve(move |_, number| {
+            let (alive, is_alive) = mpsc::unbounded_channel::<()>();
+            started.send((number, is_alive)).unwrap();
+            async move {
+                let _alive = alive;
+                if number < 3 {
+                    pending().await
+                }
+            }
+        }));
+        let (_, mut first) = tokio::select! {
+            () = &mut serving => unreachable!("the job goes on"),
+            handler = handlers.recv() => handler.unwrap(),
+        };
+        sent.send(1, &()).await.unwrap();
+        sent.recv().await.unwrap();
+        sent.send(1, &()).await.unwrap();
+        let mut joiner = start_joiner(&[("RANK", "1")]);
+        comm = comm.recover(AMPLE).await.unwrap();
+        tokio::spawn(serving);
+        assert_eq!(handlers.recv().await.unwrap().0, 3);
+        timeout(PATIENCE, first.recv()).await.expect("the first handler runs on");
+        while job.present_ranks() != [0] {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        assert!(joiner.wait().unwrap().success() && comm.size() == 2);
+    });
+}

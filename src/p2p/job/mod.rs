@@ -29,6 +29,7 @@ pub(crate) use self::scope::{EPHEMERAL, JobNotice, TypeRefusal};
 use self::waiting::Waiting;
 use self::watching::Watch;
 use super::{ANY_SOURCE, Messages, Notice, P2pCall, Scope};
+use crate::bootstrap::PeerId;
 use crate::engine::{AnyOutput, RequestId, RequestOwner, until};
 use crate::error::{Error, Result};
 use crate::group::LocalRank;
@@ -75,6 +76,11 @@ impl JobMessages {
 
     pub fn is_present(&self, rank: usize) -> bool {
         !self.scope.is_gone(rank) && !self.is_closed.get()
+    }
+
+    pub fn holder_of(&self, rank: usize) -> Option<PeerId> {
+        let own = || self.scope.local.info.borrow().identity;
+        self.is_present(rank).then(|| self.scope.peer(rank).map_or_else(own, |it| it.info.identity))
     }
 
     /// This rank, and those with which it is connected. A rank without a connection may have ended unseen.

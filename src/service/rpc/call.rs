@@ -12,8 +12,7 @@ use pin_project::pin_project;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::protocol::{self, Reply, Request, Sending};
-use super::shared::Procedure;
+use super::protocol::{self, Procedure, Reply, Request, Sending};
 use crate::api::{Address, Op, encoding};
 use crate::call::Caller;
 use crate::engine::Timer;
@@ -115,7 +114,11 @@ impl Drop for Pending {
             job.close_tag(self.to, reply_tag);
         }
         if !self.is_over && !self.request.withdraw() {
-            let cancel = protocol::begin(&Request::Cancel { reply_tag });
+            let cancel = protocol::begin(&Request {
+                caller: job.identity(),
+                reply_tag,
+                is_cancellation: true,
+            });
             drop(protocol::send(job, *address, self.to, cancel));
         }
     }
@@ -143,8 +146,9 @@ impl<R: DeserializeOwned> Replies<R> {
         is_streaming: bool,
     ) -> Replies<R> {
         let reply_tag = protocol::new_reply_tag();
-        let header = protocol::begin(&Request::Call { reply_tag });
-        let request = encoding::encode(header, &procedure.types, query);
+        let header =
+            Request { caller: procedure.job.identity(), reply_tag, is_cancellation: false };
+        let request = encoding::encode(protocol::begin(&header), &procedure.types, query);
         let state = begin(procedure, (to, caller), reply_tag, request, is_streaming);
         Replies { state, reply: PhantomData }
     }

@@ -11,6 +11,7 @@ use futures::future::AbortHandle;
 use parking_lot::Mutex;
 
 use crate::api::Job;
+use crate::bootstrap::PeerId;
 
 /// Most cancellations that find no handler came after it had finished, so old ones can be forgotten.
 const KEPT_CANCELLATIONS: usize = 4096;
@@ -30,15 +31,11 @@ struct Table {
 /// Names a call among all that the ranks of this process serve.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct CallId {
-    server: usize,
-    pub caller: usize,
-    reply_tag: u64,
-}
-
-impl CallId {
-    pub fn new(job: &Job, caller: usize, reply_tag: u64) -> CallId {
-        CallId { server: job.id_in_process(), caller, reply_tag }
-    }
+    pub server: PeerId,
+    /// The caller's rank in the job.
+    pub rank: usize,
+    pub caller: PeerId,
+    pub reply_tag: u64,
 }
 
 /// Adds a call's handler, or aborts it if the call has already been cancelled.
@@ -70,9 +67,12 @@ pub(super) fn cancel(call: CallId) {
     }
 }
 
-/// Cancels the calls that rank `caller` has made to the rank of `job`.
-pub(super) fn cancel_all_from(job: &Job, caller: usize) {
-    let calls = CallId::new(job, caller, 0)..=CallId::new(job, caller, u64::MAX);
-    let calls = Vec::from_iter(TABLE.lock().running.range(calls).map(|(call, _)| *call));
-    calls.into_iter().for_each(cancel);
+/// Cancels the calls to the rank of `job` from processes that no longer have `rank`.
+pub(super) fn cancel_orphans(job: &Job, rank: usize) {
+    let bound = |id| CallId { server: job.identity(), rank, caller: id, reply_tag: id };
+    let calls =
+        Vec::from_iter(TABLE.lock().running.range(bound(0)..=bound(u64::MAX)).map(|it| *it.0));
+    // This comes second, or another server might just have begun a call from a later holder.
+    let holder = job.holder_of(rank);
+    calls.into_iter().filter(|call| Some(call.caller) != holder).for_each(cancel);
 }

@@ -4,7 +4,6 @@ mod call;
 mod handlers;
 mod protocol;
 mod server;
-mod shared;
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -16,7 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::call::{Call, CallAll, Replies};
-use self::shared::Procedure;
+use self::protocol::Procedure;
 use super::names;
 use crate::api::{Job, encoding};
 use crate::call::Caller;

@@ -12,19 +12,27 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Address, Job, Op, Payload};
+use crate::bootstrap::PeerId;
 use crate::call::ElementType;
 use crate::p2p::EPHEMERAL;
 
-/// What a message to a server starts with.
+/// What the callers and the servers of one remote call share on a rank.
+pub(super) struct Procedure {
+    pub job: Job,
+    pub address: Address,
+    /// The name of the pair of the query's and the reply's types, on which both ends must agree.
+    pub types: String,
+}
+
+/// What a message to a server starts with. Unless it is a cancellation, the encoded query follows.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Request {
-    /// The encoded query follows.
-    Call {
-        reply_tag: u64,
-    },
-    Cancel {
-        reply_tag: u64,
-    },
+pub(super) struct Request {
+    /// A request may be read after its caller's rank has passed to a replacement.
+    #[serde(with = "postcard::fixint::le")]
+    pub caller: PeerId,
+    #[serde(with = "postcard::fixint::le")]
+    pub reply_tag: u64,
+    pub is_cancellation: bool,
 }
 
 /// What a message to a caller starts with.

@@ -13,12 +13,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::handlers::{self, CallId};
-use super::protocol::{self, Reply, Request, Sending};
-use super::shared::Procedure;
+use super::protocol::{self, Procedure, Reply, Request, Sending};
 use crate::api::{Address, encoding};
 use crate::engine::{panic_text, yield_now};
 use crate::error::Error;
-use crate::p2p::{Delivery, MembershipChange};
+use crate::p2p::Delivery;
 
 /// A stream whose replies are always ready lets the server's other work run after so many.
 const REPLIES_IN_A_TURN: usize = 32;
@@ -47,7 +46,7 @@ pub(super) async fn serve<Q, R, S>(
             let Ok(request) = request else { return Poll::Ready(()) };
             let Some((mut responder, query)) = accept::<Q>(&procedure, request) else { continue };
             let call = responder.call;
-            match catch_unwind(AssertUnwindSafe(|| handler(call.caller, query))) {
+            match catch_unwind(AssertUnwindSafe(|| handler(call.rank, query))) {
                 Ok(replies) => {
                     let (answering, abort) = abortable(responder.answer(replies));
                     handlers::insert(call, abort);
@@ -59,11 +58,7 @@ pub(super) async fn serve<Q, R, S>(
         while !running.is_empty()
             && let Poll::Ready(Some(change)) = changes.poll_next_unpin(cx)
         {
-            if let MembershipChange::Lost { rank, .. } | MembershipChange::Left { rank } = change
-                && !procedure.job.is_present(rank)
-            {
-                handlers::cancel_all_from(&procedure.job, rank);
-            }
+            handlers::cancel_orphans(&procedure.job, change.rank());
         }
         Poll::Pending
     })
@@ -75,33 +70,24 @@ fn accept<Q: DeserializeOwned>(
     procedure: &Arc<Procedure>,
     request: Delivery,
 ) -> Option<(Responder, Q)> {
-    let (job, caller) = (&procedure.job, request.receipt.source);
-    match postcard::take_from_bytes(&request.allocated).ok()? {
-        (Request::Cancel { reply_tag }, _) => {
-            handlers::cancel(CallId::new(job, caller, reply_tag));
-            None
-        }
-        // Nobody would take the reply, and nobody would cancel the handler.
-        (Request::Call { .. }, _) if !job.is_present(caller) => None,
-        (Request::Call { reply_tag }, query) => {
-            let address = Address { tag: reply_tag, ..procedure.address };
-            let call = CallId::new(job, caller, reply_tag);
-            let mut responder =
-                Responder { procedure: procedure.clone(), call, address, is_over: false };
-            let types = &procedure.types;
-            if !encoding::sent_name(query).is_some_and(|sent| encoding::are_alike(sent, types)) {
-                responder.finish(&Reply::WrongTypes(types.clone()));
-                return None;
-            }
-            match encoding::decode(query, types) {
-                Ok(query) => Some((responder, query)),
-                Err(error) => {
-                    responder.fail(error.to_string());
-                    None
-                }
-            }
-        }
+    let (Procedure { job, types, .. }, rank) = (&**procedure, request.receipt.source);
+    let (Request { caller, reply_tag, is_cancellation }, query) =
+        postcard::take_from_bytes(&request.allocated).ok()?;
+    let call = CallId { server: job.identity(), rank, caller, reply_tag };
+    if is_cancellation {
+        handlers::cancel(call);
+        return None;
     }
+    // If the caller has gone, nobody would take the reply, and nobody would cancel the handler.
+    job.holder_of(rank).filter(|&holder| holder == caller)?;
+    let address = Address { tag: reply_tag, ..procedure.address };
+    let mut responder = Responder { procedure: procedure.clone(), call, address, is_over: false };
+    if !encoding::sent_name(query).is_some_and(|sent| encoding::are_alike(sent, types)) {
+        responder.finish(&Reply::WrongTypes(types.clone()));
+        return None;
+    }
+    let query = encoding::decode(query, types).map_err(|error| responder.fail(error.to_string()));
+    Some((responder, query.ok()?))
 }
 
 /// The duty to answer one call. If it is dropped before the last reply, the caller gets an error.
@@ -133,7 +119,7 @@ impl Responder {
                 None => return self.finish(&Reply::End),
             };
             let mut sending =
-                Sending::start(&self.procedure.job, self.address, self.call.caller, message);
+                Sending::start(&self.procedure.job, self.address, self.call.rank, message);
             match sending.op.as_mut().expect("the send has just started").await {
                 Ok(()) => self.is_over = is_last,
                 Err(error @ Error::TooLarge { .. }) => self.fail(error.to_string()),
@@ -152,7 +138,7 @@ impl Responder {
         drop(protocol::send(
             &self.procedure.job,
             self.address,
-            self.call.caller,
+            self.call.rank,
             protocol::begin(reply),
         ));
     }
