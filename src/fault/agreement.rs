@@ -8,7 +8,7 @@
 //!    never goes back to an earlier leader.
 //! 2. A leader with a quorum of backers repeats the latest proposal that it knows. Whoever tells it of
 //!    a backer also tells it of the proposals that this backer knew. If there are none, it proposes
-//!    that its backers are the survivors.
+//!    that its backers are the survivors. Of two that can no longer exchange data, it leaves one out.
 //! 3. Ranks vote for their leader's proposal. With a quorum of votes, the leader decides.
 //! 4. A rank that hears of a decision repeats it on all its channels before it acts on it.
 //!
@@ -52,6 +52,9 @@ struct Stance {
     vote: Option<usize>,
     has_quit: bool,
     completed: u64,
+    /// A member with which the rank can never exchange data again. If there are several, the next
+    /// agreement deals with the others.
+    broken_with: Option<usize>,
 }
 
 impl Stance {
@@ -172,8 +175,7 @@ impl Agreement {
     }
 
     pub fn give_up(&mut self, ranks: &RankSet) {
-        let own = RankSet::only(self.rank..self.rank + 1, true);
-        self.given_up.merge(&ranks.zip(&own, |is_given, is_own| is_given && !is_own));
+        self.given_up.merge(&ranks.without(self.rank));
     }
 
     /// The ranks that are not known to take part, and are not lost.
@@ -195,8 +197,8 @@ impl Agreement {
 
     /// This rank has finished `completed` collectives. It must say so on all its channels before it
     /// [advances](Self::advance).
-    pub fn begin(&mut self, completed: u64) {
-        self.take(Stance { leader: 0, vote: None, has_quit: false, completed });
+    pub fn begin(&mut self, completed: u64, broken_with: Option<usize>) {
+        self.take(Stance { leader: 0, vote: None, has_quit: false, completed, broken_with });
         self.change = Change::Urgent;
     }
 
@@ -294,15 +296,32 @@ impl Agreement {
     fn draft(&self, supporters: &RankSet, linked: &RankSet) -> Decision {
         let mut survivors = supporters.zip(&self.lost(), |supports, is_lost| supports && !is_lost);
         survivors.raise(self.rank, true);
+        while let Some(rank) = self.most_broken_with(&survivors) {
+            survivors = survivors.without(rank);
+        }
         let stances = self.known.stances.zip(&survivors, |it, survives| it.filter(|_| survives));
         let completed = stances.runs(0..self.size).filter_map(|run| Some(run.1?.completed)).min();
         let dead = self.surely_dead(linked);
         Decision {
-            completed: completed.expect("a leader backs itself"),
+            completed: completed.expect("a rank is left out only for one that stays"),
             expelled: survivors.zip(&dead, |survives, is_dead| !survives && !is_dead),
             ended: self.known.losses.ended.clone(),
             survivors,
         }
+    }
+
+    /// The one of the `survivors` with which the most others have broken, and the highest of several.
+    /// A team that had both ranks of such a pair would fail at once, and so would each successor.
+    fn most_broken_with(&self, survivors: &RankSet) -> Option<usize> {
+        let named =
+            self.known.stances.zip(survivors, |it, survives| it.filter(|_| survives)?.broken_with);
+        let mut counts = BTreeMap::new();
+        for (ranks, other) in named.runs(0..self.size) {
+            if let Some(other) = other.filter(|&it| survivors.get(it)) {
+                *counts.entry(other).or_insert(0) += ranks.len();
+            }
+        }
+        counts.into_iter().max_by_key(|&(_, count)| count).map(|(rank, _)| rank)
     }
 
     /// This rank's step, if all ranks from it up to `end` are dead or known to have got as far.

@@ -83,7 +83,8 @@ impl Context {
             ));
         }
         // A peer that has frozen since it sent its probe is reported as silent in due course.
-        let DataNetwork { name, has_lost_probe } = (silence < self.timeout / 8).then(network)??;
+        let DataNetwork { name, has_lost_probe, .. } =
+            (silence < self.timeout / 8).then(network)??;
         has_lost_probe.then(|| {
             format!("it still answers, but none of its data arrives over the network {name}")
         })

@@ -18,6 +18,8 @@ use crate::error::{Error, Fault, Result};
 pub(crate) struct DataNetwork {
     pub name: String,
     pub has_lost_probe: bool,
+    /// Whether the transport has given up its connection to the peer, which it does for good.
+    pub is_broken: bool,
 }
 
 /// A team that has just formed on this rank.

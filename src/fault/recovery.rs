@@ -67,7 +67,7 @@ impl Recovery {
     pub fn begin(&mut self, scope: &mut Scope, operation: String, joiners: Vec<PeerId>) {
         let shrinker = joiners.is_empty().then(|| scope.own_name().in_job);
         self.call = Some(RecoveryCall { operation, joiners, started_at: scope.cx.now });
-        self.agreement.begin(scope.completed());
+        self.agreement.begin(scope.completed(), broken_with(scope));
         self.spreading.wake(&mut self.agreement, shrinker);
         self.spreading.flood(scope, &mut self.agreement);
     }
@@ -188,7 +188,9 @@ impl Recovery {
             Some(Decision { survivors, .. }) => {
                 let survivors =
                     scope.job_ranks(&Vec::from_iter(survivors.find(0..scope.size(), true)));
-                format!("ranks {survivors:?} went on while it was silent or late")
+                format!(
+                    "ranks {survivors:?} went on while it was silent or late, or cut off from one of them"
+                )
             }
             None => {
                 let missing = scope.job_ranks(self.agreement.doubtful.as_deref().unwrap_or(&[]));
@@ -199,6 +201,16 @@ impl Recovery {
         scope.emit(TeamEvent::Decided(Err(Error::Expelled { rank, job_rank, reason })));
         Vec::new()
     }
+}
+
+/// A member that may be running, but that this rank has expelled, been expelled by, or lost its data
+/// connection with. The other members may know nothing of that.
+fn broken_with(scope: &Scope) -> Option<usize> {
+    let is_cut_off =
+        |&rank: &usize| matches!(scope.cx.losses.get(&scope.id(rank)), Some((Loss::Silent, _)));
+    let is_broken = |&rank: &usize| scope.view.data_network(rank).is_some_and(|it| it.is_broken);
+    let cut_off = scope.members.gone.keys().copied().filter(is_cut_off);
+    cut_off.chain(scope.present().into_iter().filter(is_broken)).max()
 }
 
 /// The members to which this rank's channel is ready, or was when it ended.

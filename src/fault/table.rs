@@ -111,6 +111,12 @@ impl<T: Copy + Default + Ord> Table<T> {
     }
 }
 
+impl RankSet {
+    pub fn without(&self, rank: usize) -> RankSet {
+        self.zip(&RankSet::only(rank..rank + 1, true), |is_in, is_it| is_in && !is_it)
+    }
+}
+
 /// A table that this rank passes on to the members with which it is connected, once a tick at most.
 #[derive(Default)]
 pub(super) struct Gossip<T> {

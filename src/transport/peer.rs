@@ -5,7 +5,7 @@ use std::cell::{Cell, OnceCell};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use super::interface::{Endpoint, EndpointAddress, Transport};
+use super::interface::{DataPath, Endpoint, EndpointAddress, Transport};
 use super::probe::{PROBE_KEY, Probe, ProbeMessage};
 use super::queue::TransferQueue;
 use super::shm::{self, ShmPeer};
@@ -256,12 +256,12 @@ impl Peer {
         }
     }
 
-    /// The name of the network that carries the peer's data, and whether the requested probe is lost. The
+    /// The state of the connection that carries the peer's data, and whether the requested probe is lost. The
     /// watchdog asks at each tick while an operation waits for the peer.
-    pub fn check_data_path(&self, now: Duration, timeout: Duration) -> Option<(String, bool)> {
+    pub fn check_data_path(&self, now: Duration, timeout: Duration) -> Option<(DataPath, bool)> {
         let path = self.endpoint_to_probe()?.data_path()?;
         let is_lost = self.probe.is_lost(&path, now, timeout);
-        Some((path.network, is_lost))
+        Some((path, is_lost))
     }
 
     pub(super) fn on_probe_message(&self, message: ProbeMessage) {

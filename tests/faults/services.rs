@@ -344,3 +344,31 @@ fn the_calls_of_a_rank_that_has_been_replaced_keep_no_handler() {
         assert!(joiner.wait().unwrap().success() && comm.size() == 2);
     });
 }
+
+/// Only the caller has given the frozen rank up, and the leader of the agreement hears from both.
+#[test]
+fn a_rank_that_one_caller_has_given_up_is_not_in_the_next_team_with_it() {
+    job_with(3, SILENCE).run(async |mut comm| {
+        let (job, pids) = (comm.job(), pids(&mut comm).await);
+        let woken = job.channel::<()>("woken");
+        match job.rank() {
+            0 => _ = woken.recv().await.unwrap(),
+            1 => {
+                common::process::eventually("rank 2 is frozen", || is_frozen(pids[2]));
+                assert_peer_lost(&job.rpc::<(), ()>("any").call(2, &()).await.unwrap_err(), 2);
+                signal_when_frozen(pids[2], Signal::CONT);
+                woken.send(0, &()).await.unwrap();
+            }
+            _ => {
+                freeze();
+                return assert!(matches!(
+                    comm.shrink().await,
+                    Err(unisono::Error::Expelled { .. })
+                ));
+            }
+        }
+        comm = comm.shrink().await.unwrap();
+        assert_eq!(old_ranks(&comm), [0, 1]);
+        add_up(&mut comm, 1000).await.unwrap();
+    });
+}

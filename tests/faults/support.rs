@@ -1,5 +1,6 @@
 //! Ways to make a rank fail, and checks on the errors that the others get.
 
+use std::net::TcpStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
@@ -8,7 +9,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, getpid, kill_process};
 use unisono::{Comm, Error, Reduce, Result};
 
-use common::process::eventually;
+use common::process::{eventually, internet_sockets};
 use common::{self, ALL_LAYOUTS, Ending, Jobs};
 
 /// A timeout that is short enough to wait for, but does not take a busy machine for a frozen one.
@@ -140,6 +141,12 @@ pub fn free_address() -> String {
 /// The settings for a rendezvous over TCP.
 pub fn over_tcp() -> String {
     format!("UNISONO_RENDEZVOUS={} UNISONO_SECRET=open-sesame", free_address())
+}
+
+/// This process's established TCP connections. Control channels within a machine are Unix sockets.
+pub fn streams() -> Vec<TcpStream> {
+    let sockets = internet_sockets().into_iter().map(|(socket, _)| TcpStream::from(socket));
+    sockets.filter(|it| it.peer_addr().is_ok()).collect()
 }
 
 /// One of the sizes in this process's status file, in bytes.

@@ -1,7 +1,7 @@
 //! What is particular to the TCP transport: its streams, its window, and its closing.
 
+use std::net::Shutdown;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
@@ -12,23 +12,10 @@ use crate::namespaces::{as_hosts, variable};
 use crate::shortages::limit;
 use crate::support::*;
 use common::case::{Case, Form, Values, assert_same};
-use common::process::descriptors;
 use common::random::length;
 use common::{Ending, TCP, assert_says, block_on};
 
 const PLAIN: &str = "UNISONO_TRANSPORT=tcp";
-
-/// This process's established TCP connections. Control channels within a machine are Unix sockets.
-fn streams() -> Vec<i32> {
-    let is_stream = |&descriptor: &i32| {
-        // SAFETY: the descriptor is only asked for its address, and if it has closed that fails.
-        let socket = unsafe { std::os::fd::BorrowedFd::borrow_raw(descriptor) };
-        let peer = rustix::net::getpeername(socket).ok().flatten();
-        peer.is_some_and(|it| std::net::SocketAddr::try_from(it).is_ok())
-    };
-    let number = |(link, _): (PathBuf, _)| link.file_name()?.to_str()?.parse().ok();
-    descriptors().into_iter().filter_map(number).filter(is_stream).collect()
-}
 
 #[test]
 fn a_stream_is_made_at_the_first_transfer_and_only_once_if_both_ranks_start_together() {
@@ -89,16 +76,21 @@ fn a_stream_that_is_cut_is_a_lost_peer_and_names_the_network() {
     common::jobs([2]).variants([format!("{PLAIN} {SILENCE}")]).run(async |mut comm| {
         add_up(&mut comm, 100_000).await.unwrap();
         if comm.rank() == 0 {
-            // SAFETY: the socket stays open.
-            assert_eq!(unsafe { libc::shutdown(streams()[0], libc::SHUT_RDWR) }, 0);
+            streams()[0].shutdown(Shutdown::Both).unwrap();
         }
         let error = work_until_failure(&mut comm).await;
         assert!(matches!(error, Error::PeerLost { .. }), "{error}");
         assert_says(&error, &["network lo, where a connection broke"]);
+        // A team of the same two could never exchange data either.
+        match comm.shrink().await {
+            Ok(alone) => assert_eq!((comm.rank(), alone.size()), (0, 1)),
+            Err(error) => {
+                assert!(comm.rank() == 1 && matches!(error, Error::Expelled { .. }), "{error}")
+            }
+        }
     });
 }
 
-/// Either rank may be the one that dials.
 #[test]
 fn a_rank_without_a_descriptor_for_its_stream_says_so() {
     let variants = [0, 1].map(|poor| format!("{PLAIN} {SILENCE} POOR={poor}"));

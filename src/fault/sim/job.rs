@@ -39,6 +39,8 @@ pub enum Fault {
     Partition,
     /// All cuts end, and what they have held up is delivered.
     Healing,
+    /// One rank gives up another for good, and no third knows of it.
+    Expulsion,
     Abort,
     Mismatch,
     /// A new process asks to join.
@@ -259,7 +261,12 @@ impl Job {
                 self.world.lobby.push(self.started);
                 self.started += 1;
             }
-            Fault::Abort | Fault::Join => {}
+            Fault::Expulsion
+                if is_running && victim != other && self.world.ends[victim].is_none() =>
+            {
+                self.processes[victim].expel(&mut self.world, other)
+            }
+            Fault::Abort | Fault::Expulsion | Fault::Join => {}
         }
         self.close_channels_if_ended(victim, Loss::Ended);
     }

@@ -24,8 +24,10 @@ use super::agreement::Decision;
 use crate::error::{Error, Loss};
 use crate::random::Random;
 
-const ALL_FAULTS: [Fault; 11] =
-    [Kill, Reset, Freeze, Lateness, Delay, Isolation, Partition, Healing, Abort, Mismatch, Join];
+const ALL_FAULTS: [Fault; 12] = [
+    Kill, Reset, Freeze, Lateness, Delay, Isolation, Partition, Healing, Expulsion, Abort,
+    Mismatch, Join,
+];
 
 fn for_seeds(count: u64, run: impl Fn(Random)) {
     let count = std::env::var("FAULT_SEEDS").map_or(count, |it| it.parse().expect("a number"));
@@ -165,7 +167,7 @@ fn the_living_all_survive_however_many_die() {
 fn no_mix_of_faults_gives_two_decisions_or_a_hang() {
     for_seeds(1500, |mut random| {
         let size = 2 + random.below(4);
-        let faults = [Kill, Reset, Isolation, Partition, Delay, Freeze, Healing];
+        let faults = [Kill, Reset, Isolation, Partition, Delay, Freeze, Healing, Expulsion];
         inject(&mut shrinking_job(random, size, |_| {}), &faults, 4 * size * size);
     });
 }
@@ -179,6 +181,20 @@ fn only_the_larger_side_of_a_partition_goes_on() {
         let side = |side| Vec::from_iter((0..size).filter(|&rank| job.world.sides[rank] == side));
         let majority = [side(0), side(1)].into_iter().find(|side| 2 * side.len() > size);
         assert_eq!(decision(&job).map(|[survivors, _]| survivors), majority);
+    });
+}
+
+#[test]
+fn of_two_ranks_that_have_broken_with_each_other_only_one_goes_on() {
+    for_seeds(200, |mut random| {
+        let size = 3 + random.below(9);
+        let one = random.below(size);
+        let other = (one + 1 + random.below(size - 1)) % size;
+        let mut job =
+            shrinking_job(random, size, |job| job.processes[one].expel(&mut job.world, other));
+        job.finish();
+        let [_, expelled] = decision(&job).unwrap();
+        assert!(expelled == [one] || expelled == [other], "{expelled:?} for {one} and {other}");
     });
 }
 

@@ -234,6 +234,13 @@ impl Process {
         self.drain(world);
     }
 
+    /// Gives a peer up for good, as a rank does whose remote call has had no sign of life.
+    pub fn expel(&mut self, world: &mut World, peer: usize) {
+        self.send(world, peer, Packet::Expel);
+        self.lose(peer, Loss::Silent);
+        self.drain(world);
+    }
+
     /// Calls `shrink` after `completed` collectives that needed no other rank.
     pub fn shrink_after(&mut self, world: &mut World, completed: u64) {
         self.team(self.main).recorder.get_mut().completed = completed;

@@ -33,8 +33,8 @@ pub(super) fn carry_out_outputs(context: &RankContext) {
 }
 
 pub(super) fn data_network(peer: &Peer, local: &LocalRank) -> Option<DataNetwork> {
-    let (name, has_lost_probe) = peer.check_data_path(local.now(), local.config.timeout)?;
-    Some(DataNetwork { name, has_lost_probe })
+    let (path, has_lost_probe) = peer.check_data_path(local.now(), local.config.timeout)?;
+    Some(DataNetwork { name: path.network, has_lost_probe, is_broken: path.has_failed })
 }
 
 fn act_on_peer(context: &RankContext, id: PeerId, action: PeerAction) {
