@@ -24,7 +24,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::credentials::Credentials;
 use super::handshake;
 use super::socket::Socket;
-use crate::os::socket::is_shortage;
+use crate::os::socket::{is_shortage, probe_when_idle};
 
 /// How long an address may be silent before the next is tried too. RFC 8305 recommends this.
 const STAGGER: Duration = Duration::from_millis(250);
@@ -36,6 +36,10 @@ const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 const ANSWER_LIFE: Duration = Duration::from_millis(250);
 /// The first and the longest pause before a busy listener is tried again.
 const PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(100)];
+/// A healthy job's control connections carry nothing for days, and clouds and NAT routers forget a
+/// connection that has been idle for four minutes or more. The kernel sends a probe after a third of this
+/// time. After all of it, the kernel ends a connection whose other machine has gone.
+const LONGEST_OUTAGE: Duration = Duration::from_mins(10);
 const NO_ANSWER: &str = "no answer";
 
 #[derive(Clone)]
@@ -241,6 +245,7 @@ pub(super) fn new_tcp_socket(address: SocketAddr) -> io::Result<TcpSocket> {
 
 pub(super) fn from_tcp_stream(stream: TcpStream) -> io::Result<Socket> {
     stream.set_nodelay(true)?;
+    probe_when_idle(&stream, LONGEST_OUTAGE);
     Socket::new(stream.into_std()?)
 }
 

@@ -5,6 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
+use rustix::net::sockopt;
 use rustix::process::Resource;
 use unisono::{Comm, Config, Error, Reduce, TransportChoice};
 
@@ -91,6 +92,18 @@ fn a_stream_that_is_cut_is_a_lost_peer_and_names_the_network() {
     });
 }
 
+/// Four minutes is the shortest time after which a large cloud forgets an idle connection.
+#[test]
+fn both_ends_keep_an_idle_connection_alive() {
+    common::jobs([2]).variants([TCP]).run(async |mut comm| {
+        comm.barrier().await.unwrap();
+        assert!(sockopt::socket_keepalive(&streams()[0]).unwrap());
+        assert!(sockopt::tcp_keepidle(&streams()[0]).unwrap() < Duration::from_mins(4));
+        comm.barrier().await.unwrap();
+    });
+}
+
+/// Either rank may be the one that dials.
 #[test]
 fn a_rank_without_a_descriptor_for_its_stream_says_so() {
     let variants = [0, 1].map(|poor| format!("{PLAIN} {SILENCE} POOR={poor}"));
