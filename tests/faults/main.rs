@@ -7,6 +7,7 @@ mod derived;
 mod growing;
 #[cfg(feature = "cli")]
 mod identity;
+mod kill_times;
 mod lateness;
 #[cfg(feature = "cli")]
 mod launching;
