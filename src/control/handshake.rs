@@ -191,7 +191,7 @@ fn prove(noise: &mut snow::HandshakeState) -> [u8; PROOF] {
 }
 
 /// The two ends of a connection that has had its handshake.
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(crate) fn cipher_pair() -> [Cipher; 2] {
     let hello = Hello::BLANK;
     let mut client = start_noise(&[1; 32], [&hello; 2], |it| it.build_initiator());

@@ -23,6 +23,8 @@ mod cipher;
 mod connection;
 mod credentials;
 mod dial;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod handshake;
 mod listener;
 mod message;

@@ -56,6 +56,8 @@ mod sampler;
 mod sharded;
 
 pub use batch_norm::BatchStatistics;
+#[cfg(fuzzing)]
+pub(crate) use checkpoint::read_any_index;
 pub use checkpoint::{Checkpoint, Checkpoints};
 pub use compression::Traffic;
 pub use experts::Routing;

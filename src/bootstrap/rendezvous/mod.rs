@@ -23,10 +23,8 @@ mod findings;
 mod gathering;
 pub(super) mod holder;
 mod meeting;
-pub(super) mod messages;
+pub(crate) mod messages;
 
 pub(crate) use meeting::meet;
 pub(super) use meeting::pause;
 pub(crate) use messages::Outcome;
-#[cfg(fuzzing)]
-pub(crate) use messages::{Answer, Registration};

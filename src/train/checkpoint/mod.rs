@@ -241,3 +241,16 @@ impl fmt::Debug for Checkpoints {
         f.debug_struct("Checkpoints").field("folder", &self.folder).finish_non_exhaustive()
     }
 }
+
+/// For the fuzzer, which would never get past the checksums and the length of a header on its own.
+#[cfg(fuzzing)]
+pub(crate) fn read_any_index(json: &[u8]) {
+    _ = Index::decode(json);
+    _ = folder::Name::parse(&String::from_utf8_lossy(json));
+    if let Ok(index) = serde_json::from_slice::<Index>(json) {
+        assert_eq!(Index::decode(&index.encode()), index.check().map(|()| index));
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, [&json.len().to_le_bytes(), json, &[0; 64]].concat()).unwrap();
+    _ = header::read_index(file.path());
+}

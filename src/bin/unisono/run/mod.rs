@@ -57,3 +57,11 @@ pub fn supervise(link: RawFd) -> Result<ExitCode> {
         Ok(status.into())
     })
 }
+
+/// For the fuzzer: reads `bytes` as a list of hosts, and as what comes through an ssh session.
+#[cfg(fuzzing)]
+pub fn fuzz(bytes: &[u8]) {
+    let list = hosts::parse(&String::from_utf8_lossy(bytes), None).unwrap_or_default();
+    assert!(list.iter().all(|host| host.ranks > 0 && !host.destination.starts_with('-')));
+    _ = crate::block_on(async { Ok(ssh::read_session(bytes).await) });
+}

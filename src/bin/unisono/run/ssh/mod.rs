@@ -83,3 +83,12 @@ struct Location {
     /// The port that is kept for the rendezvous, if one was asked for.
     port: Option<u16>,
 }
+
+/// For the fuzzer: reads `bytes` as either end of a tunnel does.
+#[cfg(fuzzing)]
+pub(super) async fn read_session(bytes: &[u8]) {
+    let (tunnel, _) = tunnel::Tunnel::<()>::open(tokio::io::sink(), Vec::new());
+    let (sinks, mut rest) = ([tunnel.sink(0, tokio::io::sink()).0], [bytes; 2]);
+    while tunnel.receive::<ToAgent>(&mut rest[0], &sinks, LOGIN_TIMEOUT).await.is_ok() {}
+    while tunnel.receive::<FromAgent>(&mut rest[1], &sinks, LOGIN_TIMEOUT).await.is_ok() {}
+}
