@@ -64,12 +64,30 @@ fn the_job_is_suspended_and_resumed_as_one() {
     }
 }
 
+/// The keyboard of a new terminal, and the end that programs read.
+fn open_terminal() -> (File, OwnedFd) {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let keyboard = File::from(openpt(flags).unwrap());
+    unlockpt(&keyboard).unwrap();
+    let terminal = ioctl_tiocgptpeer(&keyboard, flags).unwrap();
+    (keyboard, terminal)
+}
+
+#[test]
+fn a_job_in_the_background_leaves_the_terminal_to_the_shell() {
+    let (mut keyboard, terminal) = open_terminal();
+    keyboard.write_all(b"first\nsecond\n").unwrap();
+    let script = "set -m; $0 run -n 1 -- sh -c 'read word; echo rank $word' & wait
+        read word; echo shell $word";
+    let mut command = Command::new("setsid");
+    command.args(["--ctty", "sh", "-c", script, UNISONO]).stdin(terminal);
+    let ended = start(command.stdout(Stdio::piped()).stderr(Stdio::piped())).end();
+    assert_eq!(ended.sorted(), ["rank", "shell first"]);
+}
+
 #[test]
 fn a_terminal_feeds_rank_zero_and_a_second_interrupt_kills() {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let mut keyboard = File::from(openpt(flags).unwrap());
-    unlockpt(&keyboard).unwrap();
-    let terminal: OwnedFd = ioctl_tiocgptpeer(&keyboard, flags).unwrap();
+    let (mut keyboard, terminal) = open_terminal();
     let script = "trap 'echo interrupted' INT; [ -t 0 ] && read word; echo got $word; idle";
     let mut command = Command::new("setsid");
     command.args(["--ctty", UNISONO]).args(job("-n 2", script).get_args());

@@ -45,6 +45,13 @@ pub fn are_same_file(one: impl AsFd, other: impl AsFd) -> io::Result<bool> {
     Ok((one.st_dev, one.st_ino) == (other.st_dev, other.st_ino))
 }
 
+/// Whether stdin is this process's terminal, and another job has its foreground.
+pub fn is_in_background() -> bool {
+    // SAFETY: neither call has preconditions.
+    let (foreground, own) = unsafe { (libc::tcgetpgrp(libc::STDIN_FILENO), libc::getpgrp()) };
+    foreground > 0 && foreground != own
+}
+
 /// Reads the bytes that a pipe holds now, without waiting for more.
 pub fn read_available(pipe: impl AsFd) -> Vec<u8> {
     let mut bytes = vec![0; ioctl_fionread(&pipe).unwrap_or(0) as usize];

@@ -3,7 +3,7 @@
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{ExitCode, ExitStatus};
+use std::process::{ExitCode, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, bail};
 use futures::StreamExt;
@@ -29,7 +29,15 @@ pub fn launch(mut job: Job) -> Result<ExitCode> {
 pub(super) fn run_supervisor(work: Order) -> Result<ExitCode> {
     crate::block_on(async {
         let mut signals = signals::listen()?;
-        let mut supervisor = SupervisorProcess::start(&work, |command| command)?;
+        // The kernel keeps a background job from reading the terminal, but not a process of another
+        // session. Rank 0 would take what is typed for the shell.
+        let mut supervisor = SupervisorProcess::start(&work, |command| {
+            command.stdin(if descriptors::is_in_background() {
+                Stdio::null()
+            } else {
+                Stdio::inherit()
+            })
+        })?;
         let status = loop {
             tokio::select! {
                 status = supervisor.child.wait() => break status?,
