@@ -176,6 +176,7 @@ pub(crate) enum Link {
     Ready,
 }
 
+#[derive(Default)]
 pub(crate) struct Running {
     pub started_at: Duration,
     /// The deadline that the user has given this request, if any.
@@ -184,6 +185,8 @@ pub(crate) struct Running {
     pub queued: Vec<Deadline>,
     /// Whether the request is a `close` that still waits for the rank's sends and receives.
     pub awaits_messages: bool,
+    /// Whether the request is a `shrink`, `grow` or `recover`.
+    pub is_recovery: bool,
 }
 
 #[derive(Clone, Copy)]

@@ -118,6 +118,8 @@ impl Watchdog<'_, '_> {
         let defers = late.is_empty()
             && age.now <= scope.cx.deadline.saturating_add(QUERY_PERIOD)
             && needed.len() < scope.members.others_present();
+        // Ranks that are all in `grow` or `recover` wait for joiners, for as long as the caller has said.
+        let awaits_joiners = late.is_empty() && running.is_recovery;
         // If no rank is late, the missing data may be that of a rank which has left and been cut off.
         if is_stalled && late.is_empty() {
             needed.extend(scope.members.gone.keys().filter(|&&it| scope.is_connected(it)));
@@ -126,7 +128,7 @@ impl Watchdog<'_, '_> {
             let awaits_callback = scope.cx.callback_ran_at == Some(scope.cx.now);
             late = if awaits_callback { vec![scope.rank()] } else { scope.present() };
         }
-        if self.check_liveness(&call, age, &needed) && !defers {
+        if self.check_liveness(&call, age, &needed) && !defers && !awaits_joiners {
             self.check_lateness(&call, age, &late, running.deadline.is_some());
         }
         self.enforce(running.queued.into_iter().chain(running.deadline), &call, &late);

@@ -188,6 +188,7 @@ impl WorkQueue {
             deadline: deadline(running.request, running.issued_at),
             queued: queued.collect(),
             awaits_messages,
+            is_recovery: running.is_recovery,
         })
     }
 }

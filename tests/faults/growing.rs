@@ -117,3 +117,16 @@ fn a_death_at_any_moment_of_growing_leaves_one_team() {
     };
     common::jobs([3]).variants(layouts).run_and_check(body, |endings| assert_lost(endings, &[0]));
 }
+
+#[test]
+fn the_wait_for_joiners_may_outlast_the_deadline_and_blames_no_rank() {
+    let body = async |mut comm: Comm| {
+        assert!(comm.grow(3, Duration::from_secs(6)).await.unwrap().is_none());
+        add_up(&mut comm, 10).await.unwrap();
+    };
+    let jobs = common::jobs([2]).variants([format!("{SILENCE} UNISONO_DEADLINE=5s")]);
+    jobs.run_and_check(common::on_tokio(body), |endings| {
+        assert_lost(endings, &[]);
+        assert!(endings.iter().all(|it| !it.output.contains("has waited")));
+    });
+}

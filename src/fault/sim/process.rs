@@ -77,7 +77,7 @@ impl TeamView for Team {
 
     fn running(&self) -> Option<Running> {
         let started_at = self.running_since?;
-        Some(Running { started_at, deadline: None, queued: Vec::new(), awaits_messages: false })
+        Some(Running { started_at, ..Running::default() })
     }
 }
 
