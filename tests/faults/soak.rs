@@ -12,6 +12,7 @@
 //! ```
 
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::Shutdown;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
@@ -180,7 +181,10 @@ async fn work(
     right: &mut usize,
     fault: &mut Option<JoinHandle<()>>,
 ) -> Error {
-    let (mut shared, mut pending) = (fastrand::Rng::with_seed(round as u64), VecDeque::new());
+    // The job's name is random, so each run makes other calls.
+    let seed = BuildHasherDefault::<DefaultHasher>::new()
+        .hash_one((std::env::var("UNISONO_JOB").unwrap(), round));
+    let (mut shared, mut pending) = (fastrand::Rng::with_seed(seed), VecDeque::new());
     let (victim, keyed) = ([0, 2, 3][shared.usize(..3)], comm.keyed());
     let (last, mut failure) = (number("SOAK_CALLS", 300), None);
     for seed in 0.. {
