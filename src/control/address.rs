@@ -8,10 +8,11 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::io;
 use std::io::ErrorKind::{
-    AddrNotAvailable, BrokenPipe, ConnectionRefused, ConnectionReset, PermissionDenied, TimedOut,
-    UnexpectedEof, WouldBlock,
+    AddrNotAvailable, BrokenPipe, ConnectionRefused, ConnectionReset, HostUnreachable,
+    PermissionDenied, TimedOut, UnexpectedEof, WouldBlock,
 };
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,7 +25,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::credentials::Credentials;
 use super::handshake;
 use super::socket::Socket;
-use crate::os::socket::{is_shortage, probe_when_idle};
+use crate::os::socket::{has_icmp_error, is_shortage, probe_when_idle, record_icmp_errors};
 
 /// How long an address may be silent before the next is tried too. RFC 8305 recommends this.
 const STAGGER: Duration = Duration::from_millis(250);
@@ -226,7 +227,19 @@ async fn within<T>(limit: Duration, work: impl Future<Output = io::Result<T>>) -
 }
 
 async fn open_tcp(address: SocketAddr) -> io::Result<Socket> {
-    let stream = new_tcp_socket(address)?.connect(address).await?;
+    let socket = new_tcp_socket(address)?;
+    // A failed `connect` closes its descriptor.
+    let duplicate = socket.as_fd().try_clone_to_owned()?;
+    record_icmp_errors(&socket, true);
+    let stream = match socket.connect(address).await {
+        // A machine refuses a closed port with a reset. A firewall's "port unreachable" gives the same
+        // error, but if that counted as the peer's death, both sides of the firewall would go on.
+        Err(error) if error.kind() == ConnectionRefused && has_icmp_error(duplicate) => {
+            return Err(io::Error::new(HostUnreachable, "a firewall rejects the connection"));
+        }
+        connected => connected?,
+    };
+    record_icmp_errors(&stream, false);
     // If nobody listens on a local port in the ephemeral range, the kernel may pick that very port as
     // the source, and the socket connects to itself.
     if stream.local_addr()? == stream.peer_addr()? {

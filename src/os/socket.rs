@@ -1,9 +1,10 @@
 //! The socket calls that the standard library and tokio lack.
 
 use std::collections::BTreeSet;
+use std::ffi::c_int;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
@@ -54,6 +55,32 @@ pub(crate) fn is_closed(socket: impl AsFd) -> bool {
         Ok((_, length)) => length == 0,
         Err(error) => error != Errno::AGAIN,
     }
+}
+
+/// Sets an option that rustix lacks.
+pub(super) fn set_option(
+    socket: BorrowedFd,
+    level: c_int,
+    name: c_int,
+    value: c_int,
+) -> io::Result<()> {
+    let (bytes, len) = ((&raw const value).cast(), size_of_val(&value) as libc::socklen_t);
+    // SAFETY: the call reads `len` bytes.
+    match unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, bytes, len) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Lets [`has_icmp_error`] work on an IPv6 socket too. Turn it off once the socket is connected, or any
+/// ICMP error would end the connection.
+pub(crate) fn record_icmp_errors(socket: impl AsFd, is_on: bool) {
+    let _ = set_option(socket.as_fd(), libc::IPPROTO_IPV6, libc::IPV6_RECVERR, is_on.into());
+}
+
+/// Whether an ICMP message has ended a TCP socket's attempt to connect. Old kernels do not record that.
+pub(crate) fn has_icmp_error(socket: impl AsFd) -> bool {
+    net::recv(socket, &mut [0; 1], RecvFlags::ERRQUEUE | RecvFlags::DONTWAIT).is_ok()
 }
 
 /// Makes the other end read the end of the stream. A connection that is already broken stays so.

@@ -41,15 +41,7 @@ fn unless_blocked(outcome: Result<usize, Errno>) -> io::Result<Option<usize>> {
 
 /// Lets the socket take more only while it holds fewer than `bytes` that it has not sent yet.
 pub(crate) fn limit_unsent_bytes(socket: BorrowedFd, bytes: libc::c_int) -> io::Result<()> {
-    let (option, value, len) =
-        (libc::TCP_NOTSENT_LOWAT, (&raw const bytes).cast(), size_of_val(&bytes));
-    // SAFETY: the call reads `len` bytes.
-    match unsafe {
-        libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, option, value, len as _)
-    } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    super::socket::set_option(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, bytes)
 }
 
 /// How many of the bytes that were written the other end has not acknowledged.

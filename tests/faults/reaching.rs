@@ -66,6 +66,36 @@ fn hosts_may_differ_in_address_family_and_in_the_networks_that_they_share() {
     after(script, 3);
 }
 
+/// Rank 0 of six is not connected with rank 3, and dials it only when a firewall has come between them.
+#[test]
+#[ignore = "needs user namespaces and nft"]
+fn a_rank_behind_a_firewall_that_rejects_is_cut_off_and_not_dead() {
+    let body = async |mut comm: Comm| {
+        if comm.rank() == 3 {
+            let ip = if variable("IPV6").is_empty() {
+                "ip saddr 10.0.0.1"
+            } else {
+                "ip6 saddr fd00:1::1"
+            };
+            shell(&format!(
+                "nft 'add table inet wall; add chain inet wall in {{ type filter hook input priority 0; }}
+                      add rule inet wall in {ip} tcp flags syn reject'"
+            ));
+        }
+        publish_pid(&comm);
+        (0..6).for_each(|rank| _ = pid_of(rank));
+        if comm.rank() != 0 {
+            return await_end(0);
+        }
+        assert_says(
+            comm.recv(vec![0u8], 3, 0).await.unwrap_err(),
+            &["rank 3", "frozen or cut off"],
+        );
+    };
+    let settings = ["IPV6=", "IPV6=1 UNISONO_RENDEZVOUS=[fd00:1::1]:7000"];
+    on_hosts(6, &settings.map(|it| format!("{SILENCE} {it}")), body, all_succeed);
+}
+
 #[test]
 #[ignore = "needs user namespaces"]
 fn the_rendezvous_may_lie_behind_an_address_that_forwards_one_port() {
