@@ -161,6 +161,7 @@ def test_forked_workers_cannot_call_and_do_no_harm():
             assert [it.item() for it in loader] == [0, 1, 2, 3]
             future.wait()
         if (child := os.fork()) == 0:
+            shared[:1000].zero_()
             del shared, future
             dist.destroy_process_group()
             os._exit(0)

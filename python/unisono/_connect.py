@@ -148,7 +148,8 @@ def empty(
     """A CPU tensor that the other ranks of this host read where it lies, which saves a copy.
 
     It takes whole pages and is slow to make, so keep it and use it again. It cannot be resized,
-    and a forked child shares it. `group` is needed only if the default group has another backend.
+    and a forked child may see its later changes. `group` is needed only if the default group has
+    another backend.
     """
     shape = torch.empty(*size, device="meta").shape
     if not dist.is_initialized():

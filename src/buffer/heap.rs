@@ -14,7 +14,7 @@ pub(crate) struct Heap {
     segment: Arc<Segment>,
     /// The free ranges of each arena that the file reaches so far.
     arenas: Mutex<Vec<RangeAllocator<usize>>>,
-    /// A forked child shares the segment but not the record of what is free, so it must not allocate.
+    /// A forked child shares the segment's file but not the record of what is free, so it must not allocate.
     generation: ForkGeneration,
 }
 

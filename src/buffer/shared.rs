@@ -12,6 +12,7 @@ use crate::element::Element;
 ///
 /// Get one from [`Comm::alloc`](crate::Comm::alloc). It derefs to `[T]`, and stays valid after its
 /// `Comm` is gone. Peers never write to it, and read it only during a call that it was moved into.
+/// The writes of a child that was forked without `exec` stay in that child.
 pub struct SharedBuf<T> {
     block: Arc<Block>,
     /// This handle's elements of the block. No two handles overlap.

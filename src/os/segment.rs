@@ -18,12 +18,16 @@ use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
+use super::fork::PrivateOnFork;
+
 const FIRST_ARENA: usize = 16 << 20;
 /// The most that one call of `fallocate` commits.
 const PIECE: usize = 512 << 10;
 
 /// One process's handle on the file, with the arenas that this process has mapped so far.
 pub(crate) struct Segment {
+    /// One for each arena that is mapped for writing. They are dropped before the fields below.
+    private_on_fork: [OnceLock<PrivateOnFork>; Segment::ARENAS],
     file: OwnedFd,
     protection: ProtFlags,
     arenas: [OnceLock<Mapping>; Segment::ARENAS],
@@ -37,13 +41,13 @@ impl Segment {
         let file = fs::memfd_create("unisono", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         // A file that cannot shrink cannot raise SIGBUS in a reader who has checked its length.
         fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
-        Ok(Segment { file, protection, arenas: Default::default() })
+        Ok(Segment { protection: ProtFlags::READ | ProtFlags::WRITE, ..Segment::open(file) })
     }
 
     /// A shared-memory peer's segment, to be read only.
     pub fn open(file: OwnedFd) -> Segment {
-        Segment { file, protection: ProtFlags::READ, arenas: Default::default() }
+        let (private_on_fork, arenas) = Default::default();
+        Segment { private_on_fork, file, protection: ProtFlags::READ, arenas }
     }
 
     /// The offsets that make up an arena.
@@ -132,7 +136,14 @@ impl Segment {
     fn map(&self, index: usize) -> io::Result<&Mapping> {
         let slot = self.arenas.get(index).ok_or_else(outside)?;
         let mapping = self.map_range(Segment::arena(index), self.protection)?;
-        Ok(slot.get_or_init(|| mapping))
+        let mapping = slot.get_or_init(|| mapping);
+        if self.protection.contains(ProtFlags::WRITE) {
+            // SAFETY: the segment keeps its file and its arenas until it has dropped this.
+            self.private_on_fork[index].get_or_init(|| unsafe {
+                PrivateOnFork::new(mapping.address(), self.file.as_fd(), Segment::arena(index))
+            });
+        }
+        Ok(mapping)
     }
 
     /// Maps for writing `len` bytes that the segment's owner has set aside for this process. The

@@ -45,7 +45,9 @@ fn a_forked_child_gets_errors_and_leaves_its_parent_alone() {
         let pending = [0, 1].map(|tag| comm.recv(vec![0u8], previous, tag));
         let mut held = Some((comm, buffer, pending));
         let child = fork(|| {
-            let (mut comm, buffer, [awaited, dropped]) = held.take().unwrap();
+            let (mut comm, mut buffer, [awaited, dropped]) = held.take().unwrap();
+            buffer.iter_mut().for_each(|value| *value += 8);
+            assert_eq!(*buffer, [9; 100_000]);
             assert_says(awaited.wait().unwrap_err(), &["fork", "exec"]);
             assert_says(comm.allreduce(vec![1], Reduce::Sum).wait().unwrap_err(), &["fork"]);
             assert_says(comm.alloc::<u8>(1).unwrap_err(), &["fork"]);
