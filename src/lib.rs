@@ -115,25 +115,33 @@ pub mod internal {
     pub use crate::os::machine::{hostname, machine_id};
 }
 
+/// The programs in the manual are doctests. A page has an item of its own, so that a failure names it.
 #[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-#[doc = include_str!("../docs/guide.md")]
-#[doc = include_str!("../docs/services.md")]
-#[doc = include_str!("../docs/settings.md")]
-#[doc = include_str!("../docs/from-mpi.md")]
-#[doc = include_str!("../docs/failures.md")]
-#[doc = include_str!("../docs/arrays.md")]
-struct Pages;
-
-#[cfg(all(doctest, feature = "candle"))]
-#[doc = include_str!("../docs/training.md")]
-#[doc = include_str!("../docs/meshes.md")]
-struct TrainingPages;
-
-#[cfg(all(doctest, feature = "prometheus"))]
-#[doc = include_str!("../docs/observing.md")]
-struct ObservingPage;
-
-#[cfg(all(doctest, feature = "cuda"))]
-#[doc = include_str!("../docs/gpus.md")]
-struct GpusPage;
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/arrays.md")]
+    struct Arrays;
+    #[doc = include_str!("../docs/failures.md")]
+    struct Failures;
+    #[doc = include_str!("../docs/from-mpi.md")]
+    struct FromMpi;
+    #[doc = include_str!("../docs/guide.md")]
+    struct Guide;
+    #[doc = include_str!("../docs/services.md")]
+    struct Services;
+    #[doc = include_str!("../docs/settings.md")]
+    struct Settings;
+    #[cfg(feature = "cuda")]
+    #[doc = include_str!("../docs/gpus.md")]
+    struct Gpus;
+    #[cfg(feature = "candle")]
+    #[doc = include_str!("../docs/meshes.md")]
+    struct Meshes;
+    #[cfg(feature = "prometheus")]
+    #[doc = include_str!("../docs/observing.md")]
+    struct Observing;
+    #[cfg(feature = "candle")]
+    #[doc = include_str!("../docs/training.md")]
+    struct Training;
+}
