@@ -49,8 +49,7 @@ impl Diagnosis {
             && matches!(ucx::Rdma::here(&config), ucx::Rdma::Usable(_));
         let interface = describe_interface(&config, uses_rdma, None);
         let link = config.algorithms.link(Link::among(interface.into_iter()));
-        let algorithms = |shares_memory, division, layout: &str| {
-            let link = if layout == "on one host" { Link::LOOPBACK } else { link };
+        let algorithms = |shares_memory, division, link, layout: &str| {
             let topology =
                 Topology { size: ranks, shares_memory, division, link, ..Topology::default() };
             (format!("Algorithms for a team of {ranks} {layout}"), algorithms(&config, &topology))
@@ -67,10 +66,10 @@ impl Diagnosis {
             ("Launcher".into(), diagnosis.launch(launch)),
             ("Settings".into(), settings),
             ("Link between hosts".into(), link_rows(interface, link)),
-            algorithms(shares_memory, halves, "on one host"),
-            algorithms(false, None, "over the network, one rank a host"),
+            algorithms(shares_memory, halves, Link::LOOPBACK, "on one host"),
+            algorithms(false, None, link, "over the network, one rank a host"),
         ];
-        diagnosis.sections.extend(halves.map(|_| algorithms(false, halves, "on two hosts")));
+        diagnosis.sections.extend(halves.map(|_| algorithms(false, halves, link, "on two hosts")));
         diagnosis
     }
 

@@ -88,7 +88,7 @@ pub enum Error {
     #[error(
         "{operation} waited {} for ranks {job_ranks:?}. {}See what holds them up, or raise {setting}",
         humantime::format_duration(*waited),
-        cycle.as_ref().map_or(String::new(), |cycle| format!("{cycle}. "))
+        finding.as_ref().map_or(String::new(), |finding| format!("{finding}. "))
     )]
     #[non_exhaustive]
     Timeout {
@@ -96,9 +96,9 @@ pub enum Error {
         ranks: Vec<usize>,
         /// Their ranks in the job.
         job_ranks: Box<[usize]>,
-        /// The calls through which one of them waits for this rank in turn, if it does. While ranks
-        /// connect, what was tried and what that suggests.
-        cycle: Option<Box<str>>,
+        /// What is known of the cause: the calls through which a late rank waits for this one in turn,
+        /// or the addresses that a connecting rank has tried.
+        finding: Option<Box<str>>,
         /// The operation that waited.
         operation: String,
         /// The limit that ran out.
@@ -280,6 +280,14 @@ impl Error {
         Error::Undecodable { expected: expected.into(), problem, source }
     }
 
+    pub(crate) fn invalid(rank: usize, operation: impl Display, problem: impl Display) -> Error {
+        Error::InvalidArgument {
+            rank,
+            operation: operation.to_string(),
+            problem: problem.to_string(),
+        }
+    }
+
     pub(crate) fn job_closed() -> Error {
         Error::unavailable(
             "the job",
@@ -313,6 +321,24 @@ impl Error {
         Error::Aborted { rank: rank.in_team, job_rank: rank.in_job, reason: reason.to_string() }
     }
 
+    pub(crate) fn timeout(
+        late: impl IntoIterator<Item = Rank>,
+        operation: impl Display,
+        (waited, setting): (Duration, &str),
+    ) -> Error {
+        let (ranks, job_ranks): (_, Vec<_>) =
+            late.into_iter().map(|it| (it.in_team, it.in_job)).unzip();
+        let (operation, setting) = (operation.to_string(), setting.into());
+        Error::Timeout {
+            ranks,
+            job_ranks: job_ranks.into(),
+            finding: None,
+            operation,
+            waited,
+            setting,
+        }
+    }
+
     /// A timeout before there is a team, when the job's ranks are the only ones.
     pub(crate) fn late(
         ranks: Vec<usize>,
@@ -320,21 +346,14 @@ impl Error {
         waited: Duration,
         setting: &str,
     ) -> Error {
-        let (operation, setting) = (operation.into(), setting.into());
-        Error::Timeout {
-            job_ranks: ranks[..].into(),
-            ranks,
-            cycle: None,
-            operation,
-            waited,
-            setting,
-        }
+        let late = ranks.into_iter().map(|rank| Rank { in_team: rank, in_job: rank });
+        Error::timeout(late, operation, (waited, setting))
     }
 
-    /// Adds to a timeout while connecting what is known of its cause.
-    pub(crate) fn with_finding(mut self, finding: String) -> Error {
-        if let Error::Timeout { cycle, .. } = &mut self {
-            *cycle = Some(finding.into());
+    /// Adds to a timeout what is known of its cause.
+    pub(crate) fn with_finding(mut self, found: impl Into<Option<String>>) -> Error {
+        if let Error::Timeout { finding, .. } = &mut self {
+            *finding = found.into().map(Into::into);
         }
         self
     }

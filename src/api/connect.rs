@@ -105,12 +105,7 @@ impl Comm {
         F: Future<Output = Result<Vec<Vec<u8>>, E>>,
         E: Display,
     {
-        let operation = "connect_through".to_owned();
-        check_place(rank, size).map_err(|problem| Error::InvalidArgument {
-            rank,
-            operation,
-            problem,
-        })?;
+        check_place(rank, size).map_err(|it| Error::invalid(rank, "connect_through", it))?;
         let mut exchange = |info: Result<_>| {
             let own_error = info.as_ref().err().cloned();
             let gathered = allgather(encode_info(info));
@@ -149,11 +144,7 @@ impl Comm {
             let problem = format!(
                 "a process takes 1 to {MOST_LOCAL_RANKS} ranks. Start more with `unisono run`"
             );
-            return Err(Error::InvalidArgument {
-                rank: 0,
-                operation: "Comm::local".into(),
-                problem,
-            });
+            return Err(Error::invalid(0, "Comm::local", problem));
         }
         let (ranks, list) = StartingRank::in_process(configs)?;
         ranks.into_iter().map(|rank| rank.form(&list, Comm::of)).collect()

@@ -233,7 +233,8 @@ pub(super) fn holding<B: Buffers>(
     Op::new(request, Output::holding(buffers))
 }
 
-/// The `finish` of an operation whose output is the call's result as it stands.
-pub(super) fn downcast_output<T: 'static>(output: Box<dyn Any + Send>) -> Result<T> {
+/// An operation's output as the type that its call expects. Where that type is the call's `Result`,
+/// this is all the `finish` that an `Op` needs.
+pub(super) fn unbox<T: 'static>(output: Box<dyn Any + Send>) -> T {
     *output.downcast().expect("an operation's output has the type that its call expects")
 }

@@ -174,8 +174,7 @@ impl Issuing<'_> {
     }
 
     fn invalid(&self, name: &str, problem: String) -> Error {
-        let (rank, operation) = (self.team.group.rank, format!("{name} at {}", self.caller));
-        Error::InvalidArgument { rank, operation, problem }
+        Error::invalid(self.team.group.rank, format_args!("{name} at {}", self.caller), problem)
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::issue::holding;
+use super::issue::{holding, unbox};
 use super::op::Output;
 use super::request::Request;
 use super::{Comm, Op};
@@ -58,9 +58,8 @@ pub(crate) enum Payload<'a> {
 }
 
 impl Payload<'_> {
-    pub fn shared<T: Element>(mut buffer: SharedBuf<T>) -> Payload<'static> {
-        let raw = buffer.as_raw();
-        Payload::Shared(RawBuffer { guard: buffer.into_guard(), ..raw })
+    pub fn shared<T: Element>(buffer: SharedBuf<T>) -> Payload<'static> {
+        Payload::Shared(buffer.into_raw())
     }
 }
 
@@ -127,17 +126,12 @@ impl Job {
     /// This rank's figures for all the teams that it has had, added up, with [`waited`](Stats::waited) by
     /// rank in the job. Unlike [`Comm::stats`], they go on through `shrink`, `grow` and `recover`.
     pub fn team_stats(&self) -> Stats {
-        match self.0.engine.generation.is_inherited() {
-            true => Stats::default(),
-            false => self.0.engine.with(|context| context.team_stats()),
-        }
+        let engine = self.0.engine.unless_forked();
+        engine.map(|it| it.with(|context| context.team_stats())).unwrap_or_default()
     }
 
     fn with<T: Send>(&self, work: impl FnOnce(&JobMessages) -> T + Send) -> Result<T> {
-        match self.0.engine.generation.is_inherited() {
-            true => Err(Error::forked()),
-            false => Ok(self.0.engine.with(|context| work(&context.job))),
-        }
+        Ok(self.0.engine.unless_forked()?.with(|context| work(&context.job)))
     }
 
     /// Makes a request for a call that passes `check`, and gives it to `start`.
@@ -187,13 +181,9 @@ impl Job {
             Ok(true) => return Op::done(()),
             Err(error) => return Op::failed(error),
         }
-        let guarded = |mut bytes: Bytes| {
-            let raw = bytes.as_raw();
-            RawBuffer { guard: bytes.into_guard(), ..raw }
-        };
         let buffer = match payload {
-            Payload::Borrowed(data) => guarded(Bytes::copy_from_slice(data)),
-            Payload::Bytes(bytes) => guarded(bytes),
+            Payload::Borrowed(data) => Bytes::copy_from_slice(data).into_raw(),
+            Payload::Bytes(bytes) => bytes.into_raw(),
             Payload::Shared(buffer) => buffer,
         };
         let start = move |context: &RankContext, request| {
@@ -270,10 +260,6 @@ impl Job {
 
 fn describe(Address { tag, label, caller }: Address, element: ElementType) -> P2pCall {
     P2pCall { label: Some(label), is_unsized: true, ..P2pCall::new(element, tag, caller) }
-}
-
-fn unbox<T: 'static>(output: Box<dyn std::any::Any + Send>) -> T {
-    *output.downcast().expect("an operation's output has the type that its call expects")
 }
 
 impl fmt::Debug for Job {

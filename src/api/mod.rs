@@ -178,14 +178,10 @@ impl Comm {
 
     /// Runs `ask` on the team, under the engine's lock. It fails in a forked child and in a keyed team.
     fn with_team<T: Send>(&self, ask: impl FnOnce(&Team) -> T + Send) -> Result<T> {
-        match self.engine.generation.is_inherited() {
-            true => Err(Error::forked()),
-            false if self.key.is_some() => Err(Error::InvalidArgument {
-                rank: self.rank,
-                operation: "this call".into(),
-                problem: keyed::UNSUPPORTED.into(),
-            }),
-            false => Ok(self.engine.with(|context| ask(&context.teams.get(self.team)))),
+        let engine = self.engine.unless_forked()?;
+        match self.key {
+            Some(_) => Err(Error::invalid(self.rank, "this call", keyed::UNSUPPORTED)),
+            None => Ok(engine.with(|context| ask(&context.teams.get(self.team)))),
         }
     }
 

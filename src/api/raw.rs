@@ -37,7 +37,7 @@
 //! [`Comm::withdraw`] in that collective's place.
 
 use super::buffers::Buffers;
-use super::issue::holding;
+use super::issue::{holding, unbox};
 use super::op::Output;
 use super::request::Request;
 pub use super::subteam::PreparedSubteam;
@@ -85,8 +85,8 @@ impl Comm {
                 issuing.dismiss(other.name(), "it is no receive. Give it to `issue`".into())
             }),
         };
-        let finish = |output: Box<dyn std::any::Any + Send>| {
-            let Delivery { receipt, .. } = *output.downcast().expect("a receive gives a delivery");
+        let finish = |output| {
+            let Delivery { receipt, .. } = unbox(output);
             Ok(Received { buffer: (), from: receipt.source, len: receipt.len })
         };
         Op::new(request, Output::Computed(finish))

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::LocalBoxFuture;
 
-use super::issue::downcast_output;
+use super::issue::unbox;
 use super::recruiting::{Search, recruit};
 use super::succession::vacancies;
 use super::{Comm, Op, Succession};
@@ -179,9 +179,7 @@ impl Comm {
         + 'static,
     ) -> Op<T> {
         let signature = Signature::new(OperationKind::Named(name));
-        self.issue_computing(downcast_output, |call| {
-            call.enqueue(signature, Task::Recover(Box::new(work)))
-        })
+        self.issue_computing(unbox, |call| call.enqueue(signature, Task::Recover(Box::new(work))))
     }
 }
 

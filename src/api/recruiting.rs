@@ -9,7 +9,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::issue::downcast_output;
+use super::issue::unbox;
 use crate::bootstrap::joiners::Offer;
 use crate::bootstrap::{MemberList, PeerInfo, Survivors};
 use crate::coll::Operation;
@@ -38,7 +38,7 @@ pub(super) async fn recruit(team: &Team, job: &Job, search: Search) -> Result<Ve
         })
     }));
     let outcome = team.run(job, script).await.map_err(|error| *error);
-    let outcome = outcome.and_then(|it| downcast_output(it.expect("the script has an output")));
+    let outcome = outcome.and_then(|it| unbox(it.expect("the script has an output")));
     let joiners: Vec<PeerInfo> = found.take();
     outcome.inspect_err(|_| Admission(&team.context).refuse(&joiners)).map(|()| joiners)
 }
@@ -57,9 +57,7 @@ async fn find(
     else {
         return Ok(Err(no_rendezvous("the team was formed without one")));
     };
-    let own = group.local.info.borrow().clone();
-    let info = |rank| group.peer(rank).map_or(&own, |peer| &peer.info).clone();
-    let infos = Vec::from_iter((0..group.size()).map(info));
+    let infos = group.with_infos(|infos| infos.iter().copied().cloned().collect());
     let list = MemberList { team: successor_id(group.id), infos, vacancies, survivors };
     let (start, mut wait_left) = (Instant::now(), Some(wait));
     loop {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::Comm;
+use crate::bootstrap::PeerInfo;
 
 /// The host of one rank.
 pub struct HostOfRank {
@@ -14,16 +15,15 @@ pub struct HostOfRank {
 
 /// The host of each rank of the team. It needs no communication.
 pub fn hosts_of_ranks(comm: &Comm) -> Vec<HostOfRank> {
-    let hosts = comm.with_team(|team| {
-        let (own, mut first_ranks) = (team.group.local.info.borrow(), HashMap::new());
-        let host_of = |rank| {
-            let info = team.group.peer(rank).map_or(&*own, |peer| &peer.info);
-            let first_rank = *first_ranks.entry((&info.machine, &info.host)).or_insert(rank);
-            HostOfRank { name: info.host.as_ref().unwrap_or(&info.hostname).clone(), first_rank }
-        };
-        (0..team.group.size()).map(host_of).collect()
-    });
-    hosts.unwrap_or_default()
+    let hosts_of = |infos: &[&PeerInfo]| {
+        let mut first_ranks = HashMap::new();
+        let hosts = infos.iter().enumerate().map(|(rank, info)| HostOfRank {
+            name: info.host.as_ref().unwrap_or(&info.hostname).clone(),
+            first_rank: *first_ranks.entry((&info.machine, &info.host)).or_insert(rank),
+        });
+        hosts.collect()
+    };
+    comm.with_team(|team| team.group.with_infos(hosts_of)).unwrap_or_default()
 }
 
 /// The transport and the interfaces that carry data to `rank`, once some has passed.

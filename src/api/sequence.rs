@@ -1,7 +1,7 @@
 //! Keeping the calls that the library makes for one purpose from pairing with a peer's other calls.
 
 use super::Comm;
-use super::issue::downcast_output;
+use super::issue::unbox;
 use crate::call::{OperationKind, Signature};
 
 impl Comm {
@@ -10,7 +10,7 @@ impl Comm {
     #[track_caller]
     pub(crate) fn mark_order(&mut self, name: &'static str) {
         let signature = Signature::new(OperationKind::Named(name));
-        let marking: super::Op<()> = self.issue_computing(downcast_output, |call| {
+        let marking: super::Op<()> = self.issue_computing(unbox, |call| {
             call.script(signature, |_| Box::pin(async { Ok(crate::Result::Ok(())) }))
         });
         drop(marking);

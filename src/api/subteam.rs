@@ -41,11 +41,8 @@ impl Comm {
     pub fn prepare_subteam(&self, ranks: &[usize]) -> Result<PreparedSubteam> {
         let is_listed = ranks.contains(&self.rank).then_some(());
         let listed = is_listed.ok_or_else(|| format!("it is not among the ranks {ranks:?}"));
-        check_list(ranks, self.size).and(listed).map_err(|problem| Error::InvalidArgument {
-            rank: self.rank,
-            operation: "prepare_subteam".into(),
-            problem,
-        })?;
+        let checked = check_list(ranks, self.size).and(listed);
+        checked.map_err(|problem| Error::invalid(self.rank, "prepare_subteam", problem))?;
         self.with_team(|team| team.context.keep_early_messages())?;
         Ok(PreparedSubteam { engine: self.engine.clone(), parent: self.id, ranks: ranks.into() })
     }
@@ -59,10 +56,7 @@ impl PreparedSubteam {
     /// [`Error::Unavailable`] if this rank has left the parent, and [`Error::System`] if it has no
     /// shared memory for the team.
     pub fn form(self, key: u64) -> Result<Comm> {
-        if self.engine.generation.is_inherited() {
-            return Err(Error::forked());
-        }
-        self.engine.update(|context| {
+        self.engine.unless_forked()?.update(|context| {
             let parent = context.teams.by_id(self.parent).filter(|team| !team.has_left());
             let has_left =
                 || Error::unavailable("the parent of this subteam", "this rank has left it");

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::issue::downcast_output;
+use super::issue::unbox;
 use super::issuing::{Issued, Issuing};
 use super::{Comm, Op};
 use crate::call::{OperationKind, Signature, check_rank};
@@ -98,7 +98,7 @@ impl Comm {
             lists: digest::chain(1, ranks),
             ..Signature::new(OperationKind::Named("subteam"))
         };
-        self.issue_computing(downcast_output, |call| match checked {
+        self.issue_computing(unbox, |call| match checked {
             Ok(()) => enqueue(call, signature, color, key, false),
             Err(problem) => call.refuse("subteam", problem),
         })
@@ -124,7 +124,7 @@ impl Comm {
     #[track_caller]
     fn divide(&mut self, name: &'static str, color: u64, key: u64, is_internal: bool) -> Op<Comm> {
         let finish =
-            |output| Ok(downcast_output::<Option<Comm>>(output)?.expect("every color has a team"));
+            |output| Ok(unbox::<Result<Option<Comm>>>(output)?.expect("every color has a team"));
         let signature = Signature::new(OperationKind::Named(name));
         self.issue_computing(finish, |call| enqueue(call, signature, color, key, is_internal))
     }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::encoding::{self, Header, name_of};
-use super::issue::downcast_output;
+use super::issue::unbox;
 use super::issuing::{Issued, Issuing};
 use super::messages::submit_bytes;
 use super::{Comm, Op};
@@ -15,8 +15,6 @@ use crate::buffer::Span;
 use crate::call::{Caller, OperationKind, Route, Signature, Source, check_rank};
 use crate::error::Result;
 use crate::p2p::Delivery;
-
-type AnyOutput = Box<dyn Any + Send>;
 
 /// # Data of unknown length
 ///
@@ -35,9 +33,7 @@ impl Comm {
     #[track_caller]
     pub fn broadcast_bytes(&mut self, bytes: impl Into<Bytes>, root: usize) -> Op<Bytes> {
         let bytes = bytes.into();
-        self.issue_computing(downcast_output, |call| {
-            broadcast(call, "broadcast_bytes", bytes, root)
-        })
+        self.issue_computing(unbox, |call| broadcast(call, "broadcast_bytes", bytes, root))
     }
 
     /// Gives every rank the root's `value`. The others' is ignored, and may be `None`.
@@ -69,14 +65,14 @@ impl Comm {
     #[track_caller]
     pub fn allgather_bytes(&mut self, bytes: impl Into<Bytes>) -> Op<Vec<Bytes>> {
         let bytes = bytes.into();
-        self.issue_computing(downcast_output, |call| allgather(call, "allgather_bytes", bytes))
+        self.issue_computing(unbox, |call| allgather(call, "allgather_bytes", bytes))
     }
 
     /// Gives every rank all ranks' `value`, in rank order.
     #[track_caller]
     pub fn allgather_value<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Op<Vec<T>> {
         let bytes = self.bytes_or_failure("allgather_value", encode(value));
-        let finish = |output| downcast_output::<Vec<Bytes>>(output)?.iter().map(decode).collect();
+        let finish = |output| unbox::<Result<Vec<Bytes>>>(output)?.iter().map(decode).collect();
         self.issue_computing(finish, |call| allgather(call, "allgather_value", bytes))
     }
 
@@ -186,7 +182,7 @@ fn allgather(call: Issuing, name: &'static str, bytes: Bytes) -> Issued {
 
 /// The source and the data of a receive that allocated its own room.
 fn delivered(output: Box<dyn Any + Send>) -> (usize, Bytes) {
-    let delivery = output.downcast::<Delivery>().expect("a receive's output is a delivery");
+    let delivery = unbox::<Delivery>(output);
     (delivery.receipt.source, delivery.allocated.into())
 }
 
@@ -198,6 +194,6 @@ fn decode<T: DeserializeOwned>(bytes: &Bytes) -> Result<T> {
     encoding::decode(bytes, &name_of::<T>())
 }
 
-fn decode_one<T: DeserializeOwned>(output: AnyOutput) -> Result<T> {
-    decode(&downcast_output(output)?)
+fn decode_one<T: DeserializeOwned>(output: Box<dyn Any + Send>) -> Result<T> {
+    decode(&unbox::<Result<Bytes>>(output)?)
 }

@@ -1,13 +1,13 @@
 //! A root's buffer, from which ranks pull the ranges that they want.
 
-use crate::call::{Call, Caller, Collective, ElementType, OperationKind, Signature, check_rank};
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use super::issue::downcast_output;
+use super::issue::unbox;
 use super::{Comm, Op};
 use crate::buffer::sealed::Sealed;
 use crate::buffer::{Blocks, Buffer, KeepAlive, RawBuffer, SharedBuf, Span};
+use crate::call::{Call, Caller, Collective, ElementType, OperationKind, Signature, check_rank};
 use crate::coll::Operation;
 use crate::element::Element;
 use crate::error::{Error, Fallible, Result};
@@ -85,7 +85,7 @@ impl Comm {
         root: usize,
     ) -> Op<Window<T>> {
         let elements = buffer.filter(|_| self.rank == root);
-        self.issue_computing(downcast_output, |call| {
+        self.issue_computing(unbox, |call| {
             if let Err(problem) = check_rank("root", root, call.team.group.size()) {
                 return call.refuse("window", problem);
             }
@@ -149,11 +149,10 @@ async fn open<T: Element>(
     let (name, team) = (operation.fingerprint, operation.group.id);
     Ok(match operation.broadcast(offer, root).await? {
         [1, extent] => Ok(Window { elements, root, extent, name, team }),
-        _ => Err(Error::InvalidArgument {
-            rank: root,
-            operation: format!("window at {caller}"),
-            problem: "the root has no buffer. Give it `Some`".into(),
-        }),
+        _ => {
+            let problem = "the root has no buffer. Give it `Some`";
+            Err(Error::invalid(root, format_args!("window at {caller}"), problem))
+        }
     })
 }
 

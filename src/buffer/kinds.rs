@@ -36,15 +36,20 @@ pub(crate) mod sealed {
 
         /// What keeps those bytes alive, which is nothing if they are borrowed.
         fn into_guard(self) -> Option<KeepAlive>;
+
+        /// The buffer without its type, and with its guard.
+        fn into_raw(mut self) -> RawBuffer {
+            let raw = self.as_raw();
+            RawBuffer { guard: self.into_guard(), ..raw }
+        }
     }
 }
 
 /// Erases the type of a buffer that owns its memory, or of a `cuda::RawSlice`, which is how a binding
 /// names memory on a GPU. The buffer is dropped when its call has ended.
 impl<B: Buffer + 'static> From<B> for RawBuffer {
-    fn from(mut buffer: B) -> RawBuffer {
-        let raw = buffer.as_raw();
-        RawBuffer { guard: buffer.into_guard(), ..raw }
+    fn from(buffer: B) -> RawBuffer {
+        buffer.into_raw()
     }
 }
 

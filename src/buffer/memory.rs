@@ -93,10 +93,9 @@ impl Memory {
     }
 
     /// Adds bytes that are only read.
-    pub fn hold(&self, mut bytes: Bytes) -> Span {
-        let raw = bytes.as_raw();
+    pub fn hold(&self, bytes: Bytes) -> Span {
         // SAFETY: the buffer has a guard.
-        unsafe { self.add(RawBuffer { guard: bytes.into_guard(), ..raw }) }
+        unsafe { self.add(bytes.into_raw()) }
     }
 
     /// Adds zeroed room for a result that outlives the operation.

@@ -45,8 +45,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) use alarm::{Alarm, Doorbell};
 pub(crate) use block_on::{block_on, thread_waker};
-pub(crate) use budget::yield_now;
-pub(crate) use budget::{Cooperation, yield_to_runtime};
+pub(crate) use budget::{Cooperation, yield_now, yield_to_runtime};
 pub(crate) use callbacks::{Callbacks, panic_text};
 pub(crate) use drive::{Pace, Turn};
 pub(crate) use executor::{Executor, Source, TaskId, until};
@@ -56,6 +55,7 @@ pub(crate) use timer::Timer;
 pub(crate) use write_queue::WriteQueue;
 
 use crate::buffer::KeepAlive;
+use crate::error::Error;
 use crate::os::{self, ForkGeneration};
 
 /// How many bytes an operation copies or folds before it yields to the engine's other work.
@@ -131,6 +131,12 @@ impl<S> Engine<S> {
             let core = Core { state, executor, driving: Default::default() };
             Engine { core: Mutex::new(core), alarm, generation: ForkGeneration::here() }
         }))
+    }
+
+    /// The engine, unless this process is a forked child of the one that made it.
+    #[inline]
+    pub(crate) fn unless_forked(&self) -> Result<&Self, Error> {
+        if self.generation.is_inherited() { Err(Error::forked()) } else { Ok(self) }
     }
 
     /// Runs `work` on the state, under the lock.

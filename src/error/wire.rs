@@ -48,7 +48,7 @@ wire_error! {
     PeerLost { rank: usize, job_rank: usize, operation: String, reason: String } without source;
     Mismatch { ranks: [usize; 2], job_ranks: [usize; 2], calls: [String; 2] };
     Timeout {
-        ranks: Vec<usize>, job_ranks: Box<[usize]>, cycle: Option<Box<str>>,
+        ranks: Vec<usize>, job_ranks: Box<[usize]>, finding: Option<Box<str>>,
         operation: String, waited: Duration, setting: String
     };
     Aborted { rank: usize, job_rank: usize, reason: String };

@@ -51,11 +51,7 @@ impl TeamState {
             TeamInput::Recover { operation, .. } if self.recovery.agreement.has_begun() => {
                 let problem =
                     "this Comm has been replaced already. Use the one that was returned then";
-                let error = Error::InvalidArgument {
-                    rank: scope.rank(),
-                    operation,
-                    problem: problem.into(),
-                };
+                let error = Error::invalid(scope.rank(), operation, problem);
                 scope.emit(TeamEvent::Decided(Err(error)));
             }
             TeamInput::Recover { operation, joiners } => {

@@ -186,15 +186,10 @@ impl Watchdog<'_, '_> {
 
     fn time_out(&mut self, call: &dyn Display, late: &[usize], waited: Duration, setting: &str) {
         let scope = &mut *self.scope;
-        let error = Error::Timeout {
-            ranks: late.iter().map(|&rank| scope.name(rank).in_team).collect(),
-            job_ranks: scope.job_ranks(late).into(),
-            cycle: cycles::describe(scope, late).map(Into::into),
-            operation: format!("{call} on rank {}", scope.own_name().in_job),
-            waited,
-            setting: setting.into(),
-        };
-        self.health.fail(scope, error);
+        let operation = format!("{call} on rank {}", scope.own_name().in_job);
+        let error =
+            Error::timeout(late.iter().map(|&it| scope.name(it)), operation, (waited, setting));
+        self.health.fail(scope, error.with_finding(cycles::describe(scope, late)));
     }
 }
 

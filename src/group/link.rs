@@ -23,13 +23,15 @@ impl Group {
 
     fn team_link(&self) -> &TeamLink {
         self.link.get_or_init(|| {
-            let (own, config) = (self.local.info.borrow(), &self.local.config);
-            let infos = || (0..self.size()).map(|it| self.peer(it).map_or(&*own, |it| &it.info));
-            let shares_memory = infos().all(|info| info.is_shm_peer(&own, config));
-            let link = match infos().all(|info| info.machine == own.machine) {
-                true => Link::LOOPBACK,
-                false => Link::among(infos().filter_map(|info| info.interface)),
-            };
+            let config = &self.local.config;
+            let (shares_memory, link) = self.with_infos(|infos| {
+                let own = infos[self.rank];
+                let link = match infos.iter().all(|info| info.machine == own.machine) {
+                    true => Link::LOOPBACK,
+                    false => Link::among(infos.iter().filter_map(|info| info.interface)),
+                };
+                (infos.iter().all(|info| info.is_shm_peer(own, config)), link)
+            });
             // The rules' figures describe the network, which such a team does not use.
             let link = if shares_memory { link } else { config.algorithms.link(link) };
             TeamLink { shares_memory, link }

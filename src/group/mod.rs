@@ -7,6 +7,7 @@ mod health;
 mod link;
 mod local;
 
+use std::any::Any;
 use std::cell::{OnceCell, RefCell};
 use std::fmt::Display;
 use std::rc::{Rc, Weak};
@@ -18,9 +19,9 @@ pub(crate) use health::FaultDriver;
 pub(crate) use local::LocalRank;
 
 use self::health::TeamHealth;
-use crate::bootstrap::PeerId;
+use crate::bootstrap::{PeerId, PeerInfo};
 use crate::engine::progress_thread::WATCH;
-use crate::engine::{Executor, until};
+use crate::engine::{Executor, panic_text, until};
 use crate::error::{Error, Fault, Rank, Result};
 use crate::fault::{
     FlightRecorder, Layer, NewTeam, Origin, Presence, Roster, Successor, TeamEvent, TeamInput,
@@ -106,6 +107,12 @@ impl Group {
         self.peers[rank].as_ref()
     }
 
+    /// Lends `read` the peer info of each member, this rank included.
+    pub fn with_infos<T>(&self, read: impl FnOnce(&[&PeerInfo]) -> T) -> T {
+        let own = self.local.info.borrow();
+        read(&Vec::from_iter(self.peers.iter().map(|it| it.as_ref().map_or(&*own, |it| &it.info))))
+    }
+
     /// The members with which this rank has a control channel, or is making one. A waiting rank asks at
     /// each tick, so the members are searched only after a change.
     pub fn linked(&self) -> Vec<usize> {
@@ -136,6 +143,11 @@ impl Group {
     /// The error with which this rank gives up.
     pub fn aborted(&self, reason: impl Display) -> Error {
         Error::aborted(self.named(self.rank), reason)
+    }
+
+    /// The error for a panic inside a call, which only a user's operator or codec should cause.
+    pub fn panicked(&self, panic: &(dyn Any + Send)) -> Error {
+        self.aborted(format_args!("its operator panicked ({})", panic_text(panic)))
     }
 
     /// The error for what went wrong inside `operation` on this rank.

@@ -195,11 +195,8 @@ impl<T: Element> PendingHalo<T> {
     /// Dropping the future detaches the exchange, and leaves `array` as it was.
     pub async fn finish(self, array: &mut [T]) -> Result<()> {
         let (cells, halo) = (self.exchange.await?, self.halo);
-        halo.check(array).map_err(|problem| Error::InvalidArgument {
-            rank: halo.untyped.schedule.rank,
-            operation: "finishing a halo exchange".into(),
-            problem,
-        })?;
+        let rank = halo.untyped.schedule.rank;
+        halo.check(array).map_err(|it| Error::invalid(rank, "finishing a halo exchange", it))?;
         copy_all(&halo.packed.unpacking, &cells, array);
         *halo.packed.spare.lock() = cells;
         Ok(())

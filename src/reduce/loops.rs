@@ -38,7 +38,7 @@ pub trait RowOp {
     ) -> Option<[Self::Element; N]>;
 
     /// Folds a range of bytes for which `finish` gave `None`.
-    fn redo(_job: &Operands, _range: Range<usize>) {}
+    fn redo(_operands: &Operands, _range: Range<usize>) {}
 }
 
 /// A loop over at most four rows, unrolled by hand. The compiler does not always unroll a real loop

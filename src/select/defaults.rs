@@ -135,15 +135,8 @@ pub(super) fn hierarchy_form(
     let query = Query { bytes: rounded_down(bytes), ..*query };
     let hosts = Network::new(topology.link, division.parts);
     let forms = [SingleLeader, MultiLeader].into_iter().map(|form| {
-        (
-            Some(form),
-            time_with_leaders(
-                &query,
-                hosts,
-                division,
-                form.leaders(collective, (division.smallest, division.largest)),
-            ),
-        )
+        let leaders = form.leaders(collective, (division.smallest, division.largest));
+        (Some(form), time_with_leaders(&query, hosts, division, leaders))
     });
     let can_spread = Spread.serves(collective) && division.smallest > 2 && division.parts > 2;
     let spread = (can_spread && (division.is_even() || !query.is_mean))

@@ -39,7 +39,7 @@ use crate::buffer::CallerBuffers;
 use crate::call::{Call, Caller, Collective, Resume, Signature};
 use crate::coll::shm::{RankBlock, ShmCollective};
 use crate::coll::{Backends, Operation, try_two_ranks};
-use crate::engine::{AnyOutput, outlined, panic_text, until};
+use crate::engine::{AnyOutput, outlined, until};
 use crate::error::{Error, Fallible};
 use crate::fault::Series;
 use crate::gpu::TeamGpu;
@@ -173,11 +173,7 @@ impl Team {
                     Either::Left(_) => None,
                     Either::Right((Ok(Ok(output)), _)) => return Ok(output),
                     Either::Right((Ok(Err(fault)), _)) => Some(fault),
-                    Either::Right((Err(panic), _)) => {
-                        let reason =
-                            format_args!("its operator panicked ({})", panic_text(&*panic));
-                        Some(group.aborted(reason).into())
-                    }
+                    Either::Right((Err(panic), _)) => Some(group.panicked(&*panic).into()),
                 }
             };
             let error = Box::pin(group.give_up(job.describe(), place.number, fault)).await;

@@ -65,8 +65,7 @@ pub(super) async fn or_abort<T, E: Display>(
 
 /// The error for an invalid argument of a call that is not collective.
 pub(super) fn invalid(comm: &Comm, call: &str, problem: impl Display) -> Error {
-    let (operation, problem) = (call.into(), problem.to_string());
-    Error::InvalidArgument { rank: comm.rank(), operation, problem }
+    Error::invalid(comm.rank(), call, problem)
 }
 
 /// The error for an invalid argument of a collective, whose place in the order is given up.

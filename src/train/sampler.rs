@@ -84,12 +84,10 @@ impl Sampler {
     /// [`Error::InvalidArgument`] if the sampler's team was derived, as by [`split`](Comm::split),
     /// from a team that has since shrunk or grown. It then has no team to follow.
     pub fn try_share(&self, step: u64) -> Result<Share> {
-        let (rank, size) = self.series.rank_and_size().ok_or_else(|| Error::InvalidArgument {
-            rank: self.first_rank,
-            operation: "Sampler::share".into(),
-            problem: "its team was derived from one that has since shrunk or grown. \
-                      Make a new Sampler for the new team"
-                .into(),
+        let (rank, size) = self.series.rank_and_size().ok_or_else(|| {
+            let problem = "its team was derived from one that has since shrunk or grown. \
+                           Make a new Sampler for the new team";
+            Error::invalid(self.first_rank, "Sampler::share", problem)
         })?;
         let (len, batch) = (self.len as u128, self.batch as u128);
         let start = |rank| u128::from(step) * batch + rank as u128 * batch / size as u128;

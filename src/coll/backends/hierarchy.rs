@@ -56,7 +56,7 @@ impl Hierarchy {
     }
 
     fn subgroups(&self, group: &Group) -> &[Subgroup] {
-        self.subgroups.get_or_init(|| find_subgroups(group))
+        self.subgroups.get_or_init(|| group.with_infos(|infos| find_subgroups(group, infos)))
     }
 }
 
@@ -83,13 +83,12 @@ impl<'a> Backend<HostContext<'a>> for Hierarchy {
     }
 }
 
-fn find_subgroups(group: &Group) -> Vec<Subgroup> {
-    let own = group.local.info.borrow();
+fn find_subgroups(group: &Group, infos: &[&PeerInfo]) -> Vec<Subgroup> {
     let mut next = Some((Vec::from_iter(0..group.size()), group.rank));
     let mut subgroups = Vec::new();
     while let Some((ranks, rank)) = next {
-        let infos = ranks.iter().map(|&rank| group.peer(rank).map_or(&*own, |peer| &peer.info));
-        let parts = outermost_division(&Vec::from_iter(infos), &group.local.config);
+        let members = Vec::from_iter(ranks.iter().map(|&rank| infos[rank]));
+        let parts = outermost_division(&members, &group.local.config);
         next = parts.as_ref().map(|parts| {
             let (part, position) = parts.place(rank);
             (parts.members(part).iter().map(|&member| ranks[member]).collect(), position)

@@ -76,14 +76,8 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
             let segment = self.segment(number, len);
             let Some(leader) = segment.leader else { return Ok(()) };
             let mine = self.own(self.call.output.whole, &segment);
-            self.inter_host(
-                self.exchange_at(leader, &segment),
-                ReduceScatterv,
-                0,
-                sums(number, &segment),
-                mine,
-            )
-            .await
+            let exchange = self.exchange_at(leader, &segment);
+            self.inter_host(exchange, ReduceScatterv, 0, sums(number, &segment), mine).await
         };
         pipeline((segments, depth), before, between, async |_| Ok(())).await
     }
@@ -123,10 +117,8 @@ impl<T: CollectiveContext, W: IntraHost> TwoLevel<'_, T, W> {
     ) -> impl Iterator<Item = (usize, Blocks)> {
         let hosts = 0..self.hosts.count();
         hosts.filter(|&host| self.hosts.members(host).len() > segment.turn.start).map(|host| {
-            (
-                host,
-                self.blocks_at(blocks, segment.turn.clone().map(|leader| (host, leader)), segment),
-            )
+            let places = segment.turn.clone().map(|leader| (host, leader));
+            (host, self.blocks_at(blocks, places, segment))
         })
     }
 

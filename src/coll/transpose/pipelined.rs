@@ -16,7 +16,7 @@ use futures::future::{OptionFuture, try_join3};
 use crate::buffer::{Regions, Span};
 use crate::codec::{Corrupt, ErasedCodec, Length};
 use crate::coll::{CollectiveContext, HostContext};
-use crate::error::{Fallible, Fault};
+use crate::error::{Fallible, Fault, Reason};
 use crate::permute::{Chunk, HostTiling, PeerTransfer, Schedule, Slots};
 
 /// The lane on which the lengths of compressed chunks travel.
@@ -188,13 +188,8 @@ impl<'a> Pipeline<'a> {
         if let Some((codec, _)) = self.codec(route, chunk).filter(|_| data.len < chunk.bytes()) {
             let plain = self.plain.slice(0..chunk.bytes());
             self.decode(codec, data, plain).await.map_err(|it| {
-                Fault::system(
-                    format_args!(
-                        "decode a block of rank {}",
-                        self.context.group.job_rank(route.peer)
-                    ),
-                    crate::error::Reason::new(it, it),
-                )
+                let sender = self.context.group.job_rank(route.peer);
+                Fault::system(format_args!("decode a block of rank {sender}"), Reason::new(it, it))
             })?;
             data = plain;
         }

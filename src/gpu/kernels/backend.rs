@@ -77,14 +77,7 @@ impl TeamKernels {
 
     fn late(&self, peer: usize, operation: &str, (waited, setting): (Duration, &str)) -> Error {
         let (own, peer) = (self.names[self.board.rank], self.names[peer]);
-        Error::Timeout {
-            ranks: vec![peer.in_team],
-            job_ranks: [peer.in_job].into(),
-            cycle: None,
-            operation: format!("{operation} on rank {}", own.in_job),
-            waited,
-            setting: setting.into(),
-        }
+        Error::timeout([peer], format!("{operation} on rank {}", own.in_job), (waited, setting))
     }
 }
 

@@ -9,7 +9,7 @@ use futures::future::{AbortHandle, Abortable};
 use super::{KeyedTeams, others};
 use crate::call::{Collective, OperationKind};
 use crate::coll::{Backends, Operation, message_keys};
-use crate::engine::{AnyOutput, panic_text};
+use crate::engine::AnyOutput;
 use crate::error::{Error, Fallible};
 use crate::group::Group;
 use crate::team::{Job, Task};
@@ -42,9 +42,7 @@ pub(super) fn spawn(
         let work = AssertUnwindSafe(execute(operation, &job, task)).catch_unwind();
         let outcome = Abortable::new(work, registration).await.ok().map(|outcome| match outcome {
             Ok(outcome) => outcome.map_err(|fault| group.error_for(*fault, job.describe())),
-            Err(panic) => {
-                Err(group.aborted(format_args!("its operator panicked ({})", panic_text(&*panic))))
-            }
+            Err(panic) => Err(group.panicked(&*panic)),
         });
         drop(job);
         teams.update(|member| member.end_run(opening, outcome));

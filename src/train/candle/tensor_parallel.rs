@@ -110,12 +110,10 @@ impl TensorParallel {
 
     pub(super) fn lock_comm(&self) -> crate::Result<CommGuard<'_>> {
         let _outer = self.0.outer.lock();
-        let comm = self.0.comm.try_lock().ok_or_else(|| Error::InvalidArgument {
-            rank: self.rank(),
-            operation: "a call on a TensorParallel".into(),
-            problem: "this thread holds its `comm()`. Use that in a statement of its own, \
-                      or take `rank()` and `size()` from the TensorParallel itself"
-                .into(),
+        let comm = self.0.comm.try_lock().ok_or_else(|| {
+            let problem = "this thread holds its `comm()`. Use that in a statement of its own, \
+                           or take `rank()` and `size()` from the TensorParallel itself";
+            Error::invalid(self.rank(), "a call on a TensorParallel", problem)
         })?;
         Ok(CommGuard { comm, identity: &self.0.identity, _outer })
     }
@@ -312,11 +310,8 @@ impl CustomOp1 for Precomputed {
 
     fn bwd(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
         if self.team.0.identity.lock().team_id != self.team_id {
-            Err(Error::InvalidArgument {
-                rank: self.team.rank(),
-                operation: "backward through a TensorParallel".into(),
-                problem: "its team has been replaced. Run the forward pass again".into(),
-            })?;
+            let problem = "its team has been replaced. Run the forward pass again";
+            Err(Error::invalid(self.team.rank(), "backward through a TensorParallel", problem))?;
         }
         (self.backward)(&self.team, gradient).map(Some)
     }

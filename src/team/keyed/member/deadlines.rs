@@ -46,13 +46,9 @@ impl Member {
         let expiry = |job: &Job| job.issued_at.saturating_add(limit(job).0).saturating_add(WATCH);
         let job = opening.calls.iter().map(|(job, _)| job).min_by_key(|job| expiry(job))?;
         let operation = || format!("{} with key {}", job.describe(), opening.key);
-        let timeout = |late: &[usize]| Error::Timeout {
-            ranks: late.iter().map(|&rank| group.named(rank).in_team).collect(),
-            job_ranks: late.iter().map(|&rank| group.job_rank(rank)).collect(),
-            cycle: None,
-            operation: format!("{} on rank {}", operation(), group.job_rank(group.rank)),
-            waited: limit(job).0,
-            setting: limit(job).1.into(),
+        let timeout = |late: &[usize]| {
+            let operation = format!("{} on rank {}", operation(), group.job_rank(group.rank));
+            Error::timeout(late.iter().map(|&rank| group.named(rank)), operation, limit(job))
         };
         let departed = self.departure.filter(|&(_, at)| now > at.max(job.issued_at) + IN_FLIGHT);
         match (&opening.phase, departed) {
