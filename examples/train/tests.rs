@@ -7,7 +7,7 @@ use crate::corpus::{self, Corpus};
 use crate::model::Model;
 use crate::trainer::Trainer;
 
-const TEXT: &str = include_str!("../../docs/guide.md");
+const TEXT: &str = include_str!("../../LICENSE-APACHE");
 
 #[test]
 fn the_gradient_agrees_with_finite_differences() {
