@@ -14,7 +14,7 @@ pub(super) const INDEX: &str = "index.json";
 
 /// The name of one checkpoint's folder. Later checkpoints have higher serial numbers, even if the job
 /// has gone back to an earlier step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Name {
     pub serial: u64,
     pub step: u64,
@@ -47,7 +47,7 @@ pub(super) fn file_of(checkpoint: &Path, rank: usize) -> PathBuf {
 }
 
 /// The checkpoints in `folder`, each with whether it has its index. A missing folder has none.
-pub(super) fn survey(folder: &Path) -> io::Result<Vec<(Name, bool)>> {
+pub(super) fn list(folder: &Path) -> io::Result<Vec<(Name, bool)>> {
     let entries = match fs::read_dir(folder) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         entries => entries?,
@@ -129,5 +129,20 @@ fn sync_folder(folder: &Path) -> io::Result<()> {
         // Some file systems, as many of FUSE's, cannot sync a folder.
         Err(it) if matches!(it.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Ok(()),
         synced => synced,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_late_rank_cannot_commit_a_checkpoint_that_has_been_removed() {
+        let folder = tempfile::tempdir().unwrap();
+        let checkpoint = Name::default().within(folder.path());
+        create(&checkpoint).and_then(|()| write(&file_of(&checkpoint, 0), b"data")).unwrap();
+        remove(&checkpoint);
+        let error = write_atomically(&checkpoint.join(INDEX), b"{}", 0).unwrap_err();
+        assert_eq!((error.kind(), list(folder.path()).unwrap()), (ErrorKind::NotFound, Vec::new()));
     }
 }

@@ -9,6 +9,7 @@ mod index;
 mod reader;
 mod saved;
 mod snapshot;
+mod survey;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -20,16 +21,18 @@ use std::thread::JoinHandle;
 use bytes::Bytes;
 use futures::channel::oneshot;
 
+use self::folder::Name;
 use self::index::Index;
 pub use self::saved::Checkpoint;
 use self::snapshot::Snapshot;
-use self::writer::{Writer, survey};
+use self::survey::Survey;
+use self::writer::Writer;
 use super::Source;
 use super::checks::{check_agreement, fail_together, invalid};
 use super::reshard::{Catalog, share_parts};
 use crate::{Comm, Error, Result};
 
-/// A folder of checkpoints, which one job at a time may save in.
+/// A folder of checkpoints.
 ///
 /// A kill at any moment leaves the earlier checkpoints whole, and the new one whole or absent. The
 /// ranks need no common file system, and may name different paths. Without one, each file is also
@@ -62,6 +65,8 @@ pub struct Checkpoints {
     team: Comm,
     folder: PathBuf,
     keep: usize,
+    /// The latest checkpoint that this value has listed or saved. It is `None` until it has looked.
+    known: Option<Name>,
     /// The contents of this rank's last file. The next save reuses the memory, since copying into new
     /// pages takes several times as long.
     image: Bytes,
@@ -88,6 +93,7 @@ impl Checkpoints {
             team,
             folder,
             keep: 2,
+            known: None,
             image: Bytes::new(),
             saving: None,
             outcome: Ok(()),
@@ -112,6 +118,11 @@ impl Checkpoints {
     /// That of the previous save, unless [`flush`](Self::flush) has given it, and then nothing is
     /// saved. [`Error::Mismatch`] if the ranks' steps or notes differ, and as for [`Comm::reshard`].
     ///
+    /// Saves remove older checkpoints, so two cases that would lose another job's work give
+    /// [`Error::InvalidArgument`]: another job has saved in the folder since this one last did, or the
+    /// folder has a later step, and this job has not looked at it. To go back to an earlier step on
+    /// purpose, call [`latest`](Self::latest) or [`list`](Self::list) first.
+    ///
     /// # Cancel safety
     /// Dropping it ends the team if a peer still needs this rank. Earlier checkpoints stay.
     pub async fn save(
@@ -129,6 +140,13 @@ impl Checkpoints {
         let snapshot = Snapshot::plan(&catalog, team.rank(), team.size())
             .map_err(|problem| invalid(&team, call, problem))?;
 
+        let seen = Survey::take(&mut team, &self.folder).await?;
+        if let Some(problem) = seen.conflict(self.known, step) {
+            return Err(invalid(&team, call, format!("{:?} {problem}", self.folder)));
+        }
+        let name = seen.next_name(&mut team, &self.folder, step).await?;
+        self.known = Some(name);
+
         let spare = std::mem::take(&mut self.image).try_into_mut();
         let mut image = spare.map(Vec::from).unwrap_or_default();
         let copied = snapshot.copy(&catalog, &places[team.rank()], sources, &mut image);
@@ -137,8 +155,13 @@ impl Checkpoints {
         self.image = image.into();
         self.start(Writer {
             team,
-            folder: self.folder.clone(),
-            keep: self.keep,
+            checkpoint: name.within(&self.folder),
+            unfinished: seen.unfinished().map(|it| it.within(&self.folder)).collect(),
+            outdated: seen
+                .committed()
+                .skip(self.keep - 1)
+                .map(|it| it.within(&self.folder))
+                .collect(),
             index: Index { step, notes, tensors: snapshot.tensors, files: Vec::new() },
             image: self.image.clone(),
             header_bytes: snapshot.header.len(),
@@ -167,11 +190,8 @@ impl Checkpoints {
     /// # Cancel safety
     /// Dropping it ends the team if a peer still needs this rank.
     pub async fn latest(&mut self) -> Result<Option<Checkpoint>> {
-        let mut team = self.begin().await?;
-        let Some(name) = survey(&mut team, &self.folder).await?.committed.pop_last() else {
-            return Ok(None);
-        };
-        Checkpoint::read(&mut team, &name.within(&self.folder)).await.map(Some)
+        let Some(name) = self.list().await?.into_iter().next() else { return Ok(None) };
+        self.read(&name).await.map(Some)
     }
 
     /// The names of the checkpoints that any rank finds, the latest first. Collective.
@@ -179,8 +199,9 @@ impl Checkpoints {
     /// # Cancel safety
     /// Dropping it ends the team if a peer still needs this rank.
     pub async fn list(&mut self) -> Result<Vec<String>> {
-        let seen = survey(&mut self.begin().await?, &self.folder).await?;
-        Ok(seen.committed.iter().rev().map(ToString::to_string).collect())
+        let seen = Survey::take(&mut self.begin().await?, &self.folder).await?;
+        self.known = Some(seen.last());
+        Ok(seen.committed().map(ToString::to_string).collect())
     }
 
     /// The checkpoint with one of the names that [`list`](Self::list) gives. Collective.

@@ -1,8 +1,8 @@
 //! [`Writer`]: what each rank does in the background, from its snapshot to a committed checkpoint.
 //!
-//! Each step ends with a collective, in which the ranks learn of each other's failures.
+//! Each step after the first ends with a collective, in which the ranks learn of each other's failures.
 //!
-//! 1. The ranks list their folders, choose a new name, and remove what killed jobs have left.
+//! 1. The ranks remove what killed jobs have left.
 //! 2. Each rank writes its file, and syncs it.
 //! 3. Each rank looks which of those files it sees. Ranks that see the same first file share a file
 //!    system, and form a *store*. If there are several stores, each rank sends its file to a rank of
@@ -14,14 +14,13 @@
 //! new index. A failure of a disk makes all ranks remove the new checkpoint. After a fault of the team
 //! it stays, because some rank may have seen it committed, and the next save clears up.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
-use super::folder::{self, INDEX, Name, failed, file_of};
+use super::folder::{self, INDEX, failed, file_of};
 use super::index::{Index, SEGMENT_BYTES, StoredFile};
 use crate::train::checks::{fail_together, share};
 use crate::{Comm, Result};
@@ -32,8 +31,12 @@ const MESSAGE_BYTES: usize = 4 << 20;
 pub(super) struct Writer {
     /// A team that nothing else uses.
     pub team: Comm,
-    pub folder: PathBuf,
-    pub keep: usize,
+    /// The folder of the new checkpoint.
+    pub checkpoint: PathBuf,
+    /// The checkpoints that killed jobs have left.
+    pub unfinished: Vec<PathBuf>,
+    /// The checkpoints that go once the new one is committed.
+    pub outdated: Vec<PathBuf>,
     /// The index, as yet without its files.
     pub index: Index,
     /// The contents of this rank's file.
@@ -43,21 +46,11 @@ pub(super) struct Writer {
 
 impl Writer {
     pub async fn run(mut self) -> Result<()> {
-        let seen = survey(&mut self.team, &self.folder).await?;
-        let random = getrandom::u32().map_err(std::io::Error::from);
-        let random = random.map_err(|error| failed(&self.team, "naming", &self.folder, error));
-        let random = share(&mut self.team, random).await?[0];
-        let serial = seen.all.last().map_or(1, |name| name.serial.saturating_add(1));
-        let checkpoint = Name { serial, step: self.index.step, random }.within(&self.folder);
-        for unfinished in seen.all.difference(&seen.committed) {
-            folder::remove(&unfinished.within(&self.folder));
-        }
+        let checkpoint = self.checkpoint.clone();
+        self.unfinished.iter().for_each(|it| folder::remove(it));
         match self.commit(&checkpoint).await {
             Ok(false) => {}
-            Ok(true) => {
-                let old = seen.committed.iter().rev().skip(self.keep - 1);
-                old.for_each(|name| folder::remove(&name.within(&self.folder)));
-            }
+            Ok(true) => self.outdated.iter().for_each(|it| folder::remove(it)),
             Err(error) => {
                 // No store removes a file while another has the index, as a kill would then leave a
                 // latest checkpoint that lacks files. If the team has failed, so does the barrier.
@@ -126,20 +119,6 @@ impl Writer {
     }
 }
 
-/// The checkpoints that any rank sees.
-pub(super) struct Seen {
-    all: BTreeSet<Name>,
-    pub committed: BTreeSet<Name>,
-}
-
-/// Lists every rank's `folder`. Collective.
-pub(super) async fn survey(team: &mut Comm, folder: &Path) -> Result<Seen> {
-    let own = folder::survey(folder).map_err(|error| failed(team, "listing", folder, error));
-    let found = share(team, own).await?.concat();
-    let committed = found.iter().filter(|it| it.1).map(|it| it.0).collect();
-    Ok(Seen { all: found.iter().map(|it| it.0).collect(), committed })
-}
-
 /// The rank that keeps a copy of each rank's file, or an empty list if all share one store.
 /// `locations` has each rank's store and host. A copy goes to the next store that is on another host,
 /// or else just to the next, and the ranks of that store take turns.
@@ -158,4 +137,56 @@ fn partners(locations: &[[usize; 2]]) -> Vec<usize> {
             .for_each(|(&rank, &partner)| partners[rank] = partner);
     }
     partners
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use futures::executor::block_on;
+    use futures::future::join_all;
+
+    use super::*;
+
+    /// The writers of two ranks, each with its own checkpoint's folder.
+    fn writers(checkpoints: [&Path; 2], outdated: &[PathBuf]) -> Vec<Writer> {
+        let ranks = Comm::local(2).unwrap().into_iter().zip(checkpoints);
+        Vec::from_iter(ranks.map(|(team, checkpoint)| Writer {
+            team,
+            checkpoint: checkpoint.into(),
+            unfinished: Vec::new(),
+            outdated: outdated.into(),
+            index: Index::default(),
+            image: Bytes::from_static(b"data"),
+            header_bytes: 0,
+        }))
+    }
+
+    /// A folder in the place of rank 0's index can be neither replaced nor removed.
+    #[test]
+    fn after_a_failure_no_store_removes_a_file_while_another_has_an_index() {
+        let root = tempfile::tempdir().unwrap();
+        let [first, second] = ["0", "1"].map(|it| root.path().join(it));
+        fs::create_dir_all(first.join(INDEX)).unwrap();
+        let ends = block_on(join_all(writers([&first, &second], &[]).into_iter().map(Writer::run)));
+        assert!(ends.into_iter().all(|it| it.unwrap_err().to_string().contains(INDEX)));
+        assert!(!second.join(INDEX).exists());
+        assert!((0..2).all(|rank| file_of(&second, rank).exists()));
+    }
+
+    /// The ranks share a thread, so in one of the two orders rank 1 is the first to hear of the commit.
+    #[test]
+    fn no_rank_ends_before_the_outdated_checkpoints_are_gone() {
+        for first in 0..2 {
+            let root = tempfile::tempdir().unwrap();
+            let [old, new] = ["old", "new"].map(|it| root.path().join(it));
+            folder::create(&old).unwrap();
+            let mut writers = writers([&new, &new], std::slice::from_ref(&old));
+            writers.rotate_left(first);
+            block_on(join_all(writers.into_iter().map(async |writer| {
+                writer.run().await.unwrap();
+                assert!(new.join(INDEX).exists() && !old.exists());
+            })));
+        }
+    }
 }

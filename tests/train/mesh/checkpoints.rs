@@ -298,6 +298,33 @@ fn files_of_several_segments_load_by_columns() {
 }
 
 #[test]
+fn a_job_removes_no_checkpoint_that_it_does_not_know_of() {
+    jobs([2]).variants([""]).run(async |mut comm| {
+        let ((folder, _kept), state) = (shared_folder(&mut comm).await, State::new(&comm, 2));
+        let mut first = Checkpoints::open(&mut comm, &folder).await.unwrap();
+        let mut second = Checkpoints::open(&mut comm, &folder).await.unwrap();
+        state.save(&mut first, 900).await.unwrap();
+        // The second job has forgotten to resume.
+        for _ in 0..2 {
+            let error = state.save(&mut second, 100).await.unwrap_err();
+            assert_says(error, &["-step-900-", "from step 100", "Resume"]);
+        }
+        assert_eq!(entries(&folder).len(), 1);
+
+        // Having looked, it may go back. The first job then finds that it is not alone.
+        assert_eq!(second.latest().await.unwrap().unwrap().step(), 900);
+        state.save(&mut second, 100).await.unwrap();
+        assert_says(
+            state.save(&mut first, 1000).await.unwrap_err(),
+            &["-step-100-", "another job"],
+        );
+        assert_eq!(state.resume(&mut comm, &folder).await, Ok(100));
+        assert_eq!(entries(&folder).len(), 2);
+        comm.barrier().await.unwrap();
+    });
+}
+
+#[test]
 fn mistakes_in_saving_are_refused_on_all_ranks() {
     jobs([2]).variants([""]).run(async |mut comm| {
         let (folder, _kept) = shared_folder(&mut comm).await;
