@@ -55,13 +55,26 @@ pub(super) fn accumulate<T: Float>(sums: &mut [T], wide: &mut Vec<f32>, terms: &
         return sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term);
     }
     wide.resize(sums.len(), 0.0);
-    for ((sum, wide), term) in sums.iter_mut().zip(wide).zip(terms) {
-        // If the sum is not the rounded total, it is the first term or the user has written it in
-        // place. Either way the total starts again from it.
-        if T::nearest((*wide).into()).widen() != sum.widen() {
-            *wide = sum.widen() as f32;
+    follow(wide, sums);
+    wide.iter_mut().zip(terms).for_each(|(wide, term)| *wide += term.widen() as f32);
+    convert(wide, sums);
+}
+
+/// Keeps an `f32` copy of narrow `values` true. A value that is not its rounded copy has been written
+/// since, so the copy starts again from it.
+pub(super) fn follow<T: Float>(copies: &mut [f32], values: &[T]) {
+    for (copy, value) in copies.iter_mut().zip(values) {
+        if T::nearest((*copy).into()).widen() != value.widen() {
+            *copy = value.widen() as f32;
         }
-        *wide += term.widen() as f32;
-        *sum = T::nearest((*wide).into());
     }
+}
+
+/// Copies `values` into another type, rounding to the nearest.
+pub(super) fn convert<T: Float, U: Float>(values: &[U], into: &mut [T]) {
+    into.iter_mut().zip(values).for_each(|(it, value)| *it = T::nearest(value.widen()));
+}
+
+pub(super) fn widened<T: Float>(values: &[T]) -> Vec<f32> {
+    values.iter().map(|value| value.widen() as f32).collect()
 }

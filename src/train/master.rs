@@ -1,5 +1,6 @@
 //! [`MasterWeights`]: mixed precision.
 
+use super::float::{convert, follow, widened};
 use super::{Float, Piece};
 use crate::{Error, Result};
 
@@ -8,6 +9,8 @@ use crate::{Error, Result};
 /// A step often changes a weight by less than the last bit of a 16-bit float, and is then lost. The
 /// copy adds such steps up, and the model gets it rounded. Save the copy in checkpoints, as the
 /// weights follow from it. [`ShardedLayers`](super::ShardedLayers) needs none: give it `f32` parts.
+///
+/// Where something else has changed a weight, as `broadcast` and `allgather` do, the copy follows it.
 ///
 /// ```
 /// # use futures::TryStreamExt;
@@ -54,43 +57,39 @@ impl MasterWeights {
         let values = self.values.get_mut(*parameter).and_then(|it| it.get_mut(range.clone()));
         let weights = weights.get_mut(*parameter).and_then(|it| it.as_mut().get_mut(range.clone()));
         let (values, weights) = values.zip(weights).ok_or_else(|| misfit(*parameter))?;
+        follow(values, weights);
         optimizer(values, &widened(gradient));
-        round(values, weights);
+        convert(values, weights);
         Ok(())
     }
 
-    /// The copy of each parameter, to save it.
-    pub fn values(&self) -> &[Vec<f32>] {
-        &self.values
-    }
-
-    /// The same, to load or restore it. Call [`round_into`](Self::round_into) afterwards.
-    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
-        self.values.iter_mut().map(|it| &mut it[..])
-    }
-
-    /// Rounds all of the copy into `weights`.
+    /// The copy of each of `weights`, to save it.
     ///
     /// # Errors
     /// [`Error::InvalidPlan`] if the weights do not fit the copy.
-    pub fn round_into<T: Float>(&self, weights: &mut [impl AsMut<[T]>]) -> Result<()> {
-        for (parameter, values) in self.values.iter().enumerate() {
-            let weights = weights.get_mut(parameter).map(AsMut::as_mut);
-            round(
-                values,
-                weights.filter(|it| it.len() == values.len()).ok_or_else(|| misfit(parameter))?,
-            );
-        }
-        Ok(())
+    pub fn values<T: Float>(&mut self, weights: &[impl AsRef<[T]>]) -> Result<&[Vec<f32>]> {
+        check_lengths(&self.values, weights.iter().map(|it| it.as_ref().len()))?;
+        self.values.iter_mut().zip(weights).for_each(|(values, it)| follow(values, it.as_ref()));
+        Ok(&self.values)
+    }
+
+    /// Takes the [`values`](Self::values) that were saved, and rounds them into `weights`.
+    ///
+    /// # Errors
+    /// [`Error::InvalidPlan`] if the weights do not fit the values. Nothing is changed then.
+    pub fn load<T: Float>(
+        values: Vec<Vec<f32>>,
+        weights: &mut [impl AsMut<[T]>],
+    ) -> Result<MasterWeights> {
+        check_lengths(&values, weights.iter_mut().map(|it| it.as_mut().len()))?;
+        values.iter().zip(weights).for_each(|(values, it)| convert(values, it.as_mut()));
+        Ok(MasterWeights { values })
     }
 }
 
-fn widened<T: Float>(values: &[T]) -> Vec<f32> {
-    values.iter().map(|value| value.widen() as f32).collect()
-}
-
-fn round<T: Float>(values: &[f32], weights: &mut [T]) {
-    weights.iter_mut().zip(values).for_each(|(weight, &value)| *weight = T::nearest(value.into()));
+fn check_lengths(values: &[Vec<f32>], mut lengths: impl Iterator<Item = usize>) -> Result<()> {
+    let wrong = values.iter().position(|it| lengths.next() != Some(it.len()));
+    wrong.or(lengths.next().map(|_| values.len())).map_or(Ok(()), |it| Err(misfit(it)))
 }
 
 fn misfit(parameter: usize) -> Error {

@@ -15,6 +15,7 @@ use futures::future::BoxFuture;
 
 use super::checks::{check_agreement, invalid, or_abort};
 use super::compression::Compressor;
+use super::float::convert;
 use super::parameter::{Division, Placement};
 use super::part::Bounds;
 use super::plan::lengths;
@@ -267,11 +268,11 @@ impl<T: Float> ShardedLayers<T> {
             let (layout, part) = (&self.layouts[parameter], parts[parameter].as_ref());
             let mut whole = self.wholes.take(&self.team, layout.gathered.len())?;
             let Some(counts) = &layout.counts else {
-                round(part, &mut whole);
+                convert(part, &mut whole);
                 return Ok(as_it_is(whole));
             };
             let mut shard = self.pool.take(&self.team, part.len())?;
-            round(part, &mut shard);
+            convert(part, &mut shard);
             Ok(pending(self.team.allgatherv(shard, whole, counts)))
         });
         pending.collect()
@@ -335,11 +336,6 @@ fn pending<T: Float, R: Send + 'static>(op: crate::Op<(SharedBuf<T>, R)>) -> Pen
 
 fn as_it_is<T: Float, R: Send + 'static>(buffer: R) -> Pending<T, R> {
     std::future::ready(Ok((None, buffer))).boxed()
-}
-
-/// Copies a part into the type in which layers compute.
-fn round<T: Float, U: Float>(part: &[U], into: &mut [T]) {
-    into.iter_mut().zip(part).for_each(|(it, value)| *it = T::nearest(value.widen()));
 }
 
 impl Layout {

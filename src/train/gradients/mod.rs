@@ -22,7 +22,7 @@ pub use self::finished::{Finished, Piece};
 use super::checks::{invalid, refuse};
 use super::clipping::scale;
 use super::compression::Compressor;
-use super::float::accumulate;
+use super::float::{accumulate, widened};
 use super::join::Participation;
 use super::plan::{BucketPlan, DataType};
 use super::{Float, Joined, Options, Parameter, Traffic};
@@ -317,8 +317,7 @@ impl<T: Float> Gradients<T> {
         factor: f64,
     ) -> BoxFuture<'static, Result<SharedBuf<T>>> {
         if T::IS_NARROW {
-            let wide = Vec::from_iter(buffer.iter().map(|value| value.widen() as f32));
-            let mean = self.start_mean(bucket, wide);
+            let mean = self.start_mean(bucket, widened(&buffer));
             return Box::pin(async move {
                 let mean = mean.await?;
                 for (value, mean) in buffer.iter_mut().zip(mean) {

@@ -29,10 +29,23 @@ fn steps_below_the_last_bit_of_bf16_add_up() {
             }
         }
         assert_eq!(weights[0], [expected; 3]);
-        master.values_mut().for_each(|values| values.fill(2.0));
-        master.round_into(&mut weights).unwrap();
-        assert_eq!(weights[0], [bf16::from_f32(2.0); 3]);
-        assert_says(master.round_into(&mut [[bf16::ONE]]).unwrap_err(), &["parameter 0"]);
+        let saved = master.values(&weights).unwrap().to_vec();
+        common::assert_close(&saved[0], &[0.9; 3], 1e-5);
+        assert_says(master.values(&[[bf16::ONE]]).unwrap_err(), &["parameter 0"]);
+
+        // Weights that something else has set count, in a checkpoint and in the next step.
+        weights[0][0] = bf16::from_f32(2.0);
+        assert_eq!(master.values(&weights).unwrap()[0], [2.0, saved[0][1], saved[0][2]]);
+        weights[0][1] = bf16::from_f32(4.0);
+        gradients.add(0, &weights[0]).unwrap();
+        master.update(&gradients.finish().await.unwrap()[0], &mut weights, adam_step).unwrap();
+        assert_eq!(weights[0][..2], [2.0, 4.0].map(bf16::from_f32));
+
+        let mut loaded = MasterWeights::load(saved.clone(), &mut weights).unwrap();
+        assert_eq!(
+            (loaded.values(&weights).unwrap(), &weights[0][..]),
+            (&saved[..], &[expected; 3][..])
+        );
 
         // Shards in `f32` are master weights too.
         let model = [Parameter::new("weight", [3]).divided("data", 0)];
