@@ -109,7 +109,6 @@ impl Comm {
         self.with_team(|team| team.series.get().expect("the team has formed").clone())
     }
 
-    #[cfg(feature = "candle")]
     pub(crate) fn team_id(&self) -> u64 {
         self.id
     }

@@ -58,4 +58,4 @@ pub(crate) use recorder::FlightRecorder;
 pub(crate) use recovery::successor_id;
 pub(crate) use roll_call::MOST_PROBES;
 pub(crate) use roster::Roster;
-pub(crate) use series::Series;
+pub(crate) use series::{MeshPlace, Series};

@@ -14,6 +14,16 @@ pub(crate) struct Series {
     parent: Option<Arc<Series>>,
     latest: Mutex<Latest>,
     permanent: OnceLock<&'static Series>,
+    /// This rank's place in each mesh of the last two teams that have had any.
+    pub meshes: Mutex<Vec<MeshPlace>>,
+}
+
+/// A rank's place in a mesh, which the next team's meshes compare theirs with.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct MeshPlace {
+    pub team_id: u64,
+    pub axes: Vec<(String, usize)>,
+    pub rank: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -31,7 +41,7 @@ impl Series {
     pub(super) fn new(rank: usize, size: usize, parent: Option<Arc<Series>>) -> Arc<Series> {
         let parent_generation = parent.as_ref().map(|parent| parent.generation());
         let latest = Mutex::new(Latest { rank, size, generation: 0, parent_generation });
-        Arc::new(Series { parent, latest, permanent: OnceLock::new() })
+        Arc::new(Series { parent, latest, permanent: OnceLock::new(), meshes: Mutex::default() })
     }
 
     /// Notes that a team with this `rank` and `size` has replaced the latest.

@@ -13,12 +13,22 @@ pub(super) type Bounds = Vec<Range<usize>>;
 
 /// The part of a named tensor that one rank has, or is to get. The rank stores its elements in
 /// row-major order, with no gaps. [`Mesh::part`](super::Mesh::part) derives one from placements.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Eq, Serialize, Deserialize)]
 pub struct Part {
     pub(super) name: String,
     pub(super) shape: Vec<usize>,
     /// `None` on a rank that does not have the tensor. Empty ranges cannot say that of a scalar.
     pub(super) bounds: Option<Bounds>,
+    /// The team whose mesh has given this part, if no mesh of the team before gave the rank that part.
+    /// The rank's earlier state cannot be of it.
+    #[serde(skip)]
+    pub(super) new_in: Option<u64>,
+}
+
+impl PartialEq for Part {
+    fn eq(&self, other: &Part) -> bool {
+        (&self.name, &self.shape, &self.bounds) == (&other.name, &other.shape, &other.bounds)
+    }
 }
 
 impl Part {
@@ -31,13 +41,14 @@ impl Part {
         shape: impl Into<Vec<usize>>,
         bounds: impl Into<Vec<Range<usize>>>,
     ) -> Result<Part> {
-        let part = Part { name: name.into(), shape: shape.into(), bounds: Some(bounds.into()) };
+        let bounds = Some(bounds.into());
+        let part = Part { name: name.into(), shape: shape.into(), bounds, new_in: None };
         part.check().map_err(Error::plan)?;
         Ok(part)
     }
 
     pub(super) fn check(&self) -> Result<(), String> {
-        let Part { name, shape, bounds } = self;
+        let Part { name, shape, bounds, .. } = self;
         count_elements(name, shape)?;
         match bounds {
             Some(bounds) if !fits(bounds, shape) => Err(format!(

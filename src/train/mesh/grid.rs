@@ -89,7 +89,8 @@ impl Grid {
                 }
             }
         }
-        Ok(Part { name: name.clone(), shape: shape.clone(), bounds: is_here.then_some(bounds) })
+        let bounds = is_here.then_some(bounds);
+        Ok(Part { name: name.clone(), shape: shape.clone(), bounds, new_in: None })
     }
 
     fn check_placements(&self, parameter: &Parameter) -> Result<(), String> {

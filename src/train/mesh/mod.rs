@@ -15,6 +15,7 @@ pub(super) use self::grid::Grid;
 use super::checks::{check_agreement, invalid, or_abort};
 use super::{Parameter, Part};
 use crate::api::Sequence;
+use crate::fault::MeshPlace;
 use crate::{Comm, Error, Op, Result};
 
 /// The ranks of a team on a grid with named axes, as in PyTorch's `DeviceMesh`. See [`Comm::mesh`].
@@ -32,6 +33,10 @@ pub struct Mesh {
     pub(super) all: Comm,
     /// This rank's team along each axis.
     teams: Vec<Comm>,
+    /// The team that the mesh was made from.
+    team_id: u64,
+    /// This rank's places in the meshes of the team that that one has replaced.
+    earlier: Vec<MeshPlace>,
 }
 
 /// # Meshes
@@ -79,7 +84,10 @@ impl Mesh {
         let (_, hosts) = comm.allgather(vec![host], vec![0; comm.size()]).await?;
         grid.check(&hosts).map_err(|problem| invalid(comm, "mesh", problem))?;
         let all = comm.split_internal_by_key(0, host).await?;
-        let mut mesh = Mesh { grid, all, teams: Vec::new() };
+        let team_id = comm.team_id();
+        let place = MeshPlace { team_id, axes: grid.0.clone(), rank: all.rank() };
+        let earlier = record(&mut comm.series()?.meshes.lock(), place);
+        let mut mesh = Mesh { grid, all, teams: Vec::new(), team_id, earlier };
         for axis in 0..mesh.grid.0.len() {
             let team = mesh.split_along(&[axis]).await?;
             mesh.teams.push(team);
@@ -122,7 +130,12 @@ impl Mesh {
     /// [`Error::InvalidPlan`], on all ranks alike, if the placements do not suit the parameter's
     /// shape or this mesh.
     pub fn part(&self, parameter: &Parameter) -> Result<Part> {
-        self.grid.part(parameter, self.all.rank()).map_err(Error::plan)
+        let part = self.grid.part(parameter, self.all.rank()).map_err(Error::plan)?;
+        let gave_it = |it: &MeshPlace| {
+            Grid(it.axes.clone()).part(parameter, it.rank).is_ok_and(|earlier| earlier == part)
+        };
+        let is_new = !self.earlier.is_empty() && !self.earlier.iter().any(gave_it);
+        Ok(Part { new_in: is_new.then_some(self.team_id), ..part })
     }
 
     /// Checks that all ranks have the same `terms`, which name the axes, and makes a team along those.
@@ -151,4 +164,12 @@ impl Mesh {
     pub(super) fn find(&self, call: &str, axis: &str) -> Result<usize> {
         self.grid.find(axis).map_err(|problem| invalid(&self.all, call, problem))
     }
+}
+
+/// Adds a `place` to those that a series of teams remembers, and gives those of the team before.
+fn record(places: &mut Vec<MeshPlace>, place: MeshPlace) -> Vec<MeshPlace> {
+    let before = places.iter().map(|it| it.team_id).rfind(|&it| it != place.team_id);
+    places.retain(|it| Some(it.team_id) == before || it.team_id == place.team_id && *it != place);
+    places.push(place);
+    places.iter().filter(|it| Some(it.team_id) == before).cloned().collect()
 }

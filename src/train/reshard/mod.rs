@@ -94,6 +94,9 @@ impl Comm {
     /// As for [`reshard`](Self::reshard). A rank whose state is partly overwritten is left with a
     /// `step` of `None`, so the call can be repeated in the next team.
     ///
+    /// [`Error::InvalidArgument`] if a rank that has a `step` gives a part from a new mesh which its
+    /// old mesh did not give it. Restore the old parts, and then `reshard` them to the new ones.
+    ///
     /// # Cancel safety
     /// As for `reshard`, and `step` stays true of the state.
     pub async fn restore(
@@ -102,7 +105,16 @@ impl Comm {
         state: &mut [Target<'_>],
     ) -> Result<bool> {
         let (call, mut team) = ("restore", self.split_internal(0).await?);
-        let steps = team.allgather_value(step).await?;
+        let mut parts = state.iter().map(|it| &it.typed.part).filter(|_| step.is_some());
+        let own = parts.find(|it| it.new_in == Some(self.team_id())).map_or(Ok(*step), |part| {
+            let problem = format!(
+                "the new mesh gives it another part of {:?} than the one that it has trained. \
+                 Restore the old mesh's parts, and then `reshard` them to the new ones",
+                part.name()
+            );
+            Err(invalid(&team, call, problem))
+        });
+        let steps = share(&mut team, own).await?;
         let sources = Vec::from_iter(state.iter().map(Target::as_source));
         let parts = share_parts(&mut team, call, &sources).await?;
         for &chosen in BTreeSet::from_iter(steps.iter().flatten()).into_iter().rev() {

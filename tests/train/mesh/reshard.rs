@@ -145,6 +145,34 @@ fn restoring_takes_the_latest_step_that_is_whole() {
     });
 }
 
+/// The two ranks that are left swap their places along the shard axis, whose parts are equally long.
+#[test]
+fn a_state_is_not_taken_for_the_parts_of_another_mesh() {
+    jobs([4]).variants([""]).run(async |mut comm| {
+        let (shapes, parameter) = ([vec![4, 5]], Parameter::new("0", [4, 5]).divided("shard", 0));
+        let mesh = comm.mesh([("data", 2), ("shard", 2)]).await.unwrap();
+        let old = [mesh.part(&parameter).unwrap()];
+        let (mut step, mut state) = (Some(9), values(&old, &shapes, 9));
+        let _ = comm.barrier().await;
+        if [0, 3].contains(&comm.rank()) {
+            return;
+        }
+        comm.barrier().await.unwrap_err();
+        while comm.size() > 2 {
+            comm = comm.shrink().await.unwrap();
+        }
+        let mesh = comm.mesh([("data", 1), ("shard", 2)]).await.unwrap();
+        let new = [mesh.part(&parameter).unwrap()];
+        let mislabelled = comm.restore(&mut step, &mut targets(&new, &mut state)).await;
+        assert_says(mislabelled.unwrap_err(), &["another part of \"0\"", "`reshard`"]);
+
+        assert!(comm.restore(&mut step, &mut targets(&old, &mut state)).await.unwrap());
+        let mut moved = values(&new, &shapes, 0);
+        comm.reshard(&sources(&old, &state), &mut targets(&new, &mut moved)).await.unwrap();
+        assert_eq!((step, moved), (Some(9), values(&new, &shapes, 9)));
+    });
+}
+
 /// Rank 1 replaces its process with a new one, which joins.
 #[test]
 fn a_replacement_takes_its_state_from_its_replica() {
