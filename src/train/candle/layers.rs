@@ -89,7 +89,7 @@ impl Layers {
     /// gives the sum of this rank's losses, which is zero except on the last stage.
     ///
     /// `model` computes one layer, and the last layer of the last stage gives the loss. A layer that
-    /// is [computed again](Self::recomputing) must then give the same values.
+    /// is [computed again](Self::recomputing) and gives other values, as with dropout, is an error.
     ///
     /// # Errors
     /// The model's, and as for [`Pipeline::run`]. Any error aborts the mesh's teams.
@@ -295,7 +295,8 @@ struct ShardedStage<'a, 'b, M> {
 }
 
 enum Kept {
-    Input(Option<Tensor>),
+    /// The input, and the output if the layer has been computed.
+    Ends(Option<Tensor>, Option<Tensor>),
     /// A graph, and its weights, whose memory has been freed.
     Graph(Graph, Vec<Tensor>),
 }
@@ -315,23 +316,27 @@ impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for ShardedStage<'_, '_, 
             let weights = variables(&self.layers[number], values, &self.shapes, self.device)?;
             let input = rows.take();
             let layer = Layer { number, micro_batch, weights: &weights, input: input.as_ref() };
-            let (output, keeps) = if self.recomputes {
-                let weights = &Vec::from_iter(weights.iter().map(Tensor::detach));
-                (self.model.forward(Layer { weights, ..layer })?, Kept::Input(input))
-            } else {
-                let graph = self.model.record(layer)?;
-                (graph.output.clone(), Kept::Graph(graph, weights.clone()))
+            let graph = (!self.recomputes).then(|| self.model.record(layer)).transpose()?;
+            let output = match &graph {
+                Some(graph) => graph.output.clone(),
+                None => {
+                    let weights = &Vec::from_iter(weights.iter().map(Tensor::detach));
+                    self.model.forward(Layer { weights, ..layer })?
+                }
             };
             // The output is copied, as it may be a view of a weight.
             rows = Some(output.detach().force_contiguous()?);
-            kept.push(keeps);
+            kept.push(match graph {
+                Some(graph) => Kept::Graph(graph, weights.clone()),
+                None => Kept::Ends(input, rows.clone()),
+            });
             release(&weights, values)
         };
         self.shards
             .forward_in_place(&self.parts, &self.layers[..count], layer, async |_, _| Ok(()))
             .await?;
         if self.is_last {
-            kept.push(Kept::Input(rows.take()));
+            kept.push(Kept::Ends(rows.take(), None));
         }
         self.kept.push_back(kept);
         activation(rows)
@@ -347,10 +352,12 @@ impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for ShardedStage<'_, '_, 
         let layer = |number: usize, values: &mut [Vec<f32>], sums: &mut [SharedBuf<f32>]| {
             let fresh = variables(&self.layers[number], values, &self.shapes, self.device)?;
             let (graph, weights) = match kept.pop().expect("each layer has kept something") {
-                Kept::Input(input) => {
+                Kept::Ends(input, output) => {
                     let layer =
                         Layer { number, micro_batch, weights: &fresh, input: input.as_ref() };
-                    (self.model.record(layer)?, fresh)
+                    let graph = self.model.record(layer)?;
+                    output.iter().try_for_each(|it| check_repeated(number, it, &graph.output))?;
+                    (graph, fresh)
                 }
                 Kept::Graph(graph, weights) => {
                     weights.iter().zip(&fresh).try_for_each(|(it, fresh)| refill(it, fresh))?;
@@ -373,6 +380,22 @@ impl<M: FnMut(Layer<'_>) -> Result<Tensor>> Stage<f32> for ShardedStage<'_, '_, 
             .await?;
         activation(gradient)
     }
+}
+
+/// Fails if a layer's second output is not its `first`, as its gradients would be those of another
+/// function. Fused operations and a GPU's sums may round differently, so small differences pass.
+fn check_repeated(layer: usize, first: &Tensor, second: &Tensor) -> Result<()> {
+    const TOLERANCE: f32 = 1.0 / 32.0;
+    let norm = |it: &Tensor| Result::Ok(it.sqr()?.sum_all()?.to_scalar::<f32>()?.sqrt());
+    if first.dims() != second.dims()
+        || norm(&(first - second.detach())?)? > TOLERANCE * norm(first)?
+    {
+        bail!(
+            "layer {layer} gave other values when it was computed again, as dropout does. \
+             Draw its random numbers once for each micro-batch, or use `recomputing(false)`"
+        );
+    }
+    Ok(())
 }
 
 /// Turns the gathered values of a layer's parameters into variables. On the CPU it moves them.

@@ -7,6 +7,7 @@ use candle_core::{DType, Device, Result, Tensor, Var, bail};
 use candle_nn::Optimizer;
 
 use super::mesh_sums::MeshSums;
+use super::stream_order::in_stream_order;
 use crate::Error;
 use crate::train::checks::or_abort;
 use crate::train::{Mesh, MeshGradients, Options, Parameter, Part, Traffic};
@@ -65,28 +66,18 @@ impl<O: Optimizer> MeshParallel<O> {
         mut initial: impl FnMut(&Part) -> Result<Tensor>,
         config: O::Config,
     ) -> Result<MeshParallel<O>> {
-        let mut gradients = MeshGradients::register(mesh, parameters, Options::default()).await?;
+        let gradients = MeshGradients::register(mesh, parameters, Options::default()).await?;
         let handle = mesh.all.abort_handle();
         let making = async move {
-            let (mut parts, mut values, mut device) = (Vec::new(), Vec::new(), None);
+            let mut variables = Vec::new();
             for parameter in parameters {
                 let part = mesh.part(parameter)?;
-                let tensor = part.bounds().map(|_| initial(&part)).transpose()?;
-                if let Some(tensor) = &tensor {
-                    check_initial(&part, tensor, device.get_or_insert(tensor.device().clone()))?;
-                }
-                values.push(tensor.as_ref().map_or(Ok(Vec::new()), on_host)?);
-                parts.push(part);
+                // A variable that is made from a detached tensor is a copy.
+                let copy = |_| Var::from_tensor(&initial(&part)?.detach().to_dtype(DType::F32)?);
+                variables.push(part.bounds().map(copy).transpose()?);
             }
-            gradients.broadcast(&mut values).await?;
-
-            let device = device.unwrap_or(Device::Cpu);
-            let variables = parts.iter().zip(values).map(|(part, values)| {
-                part.bounds().map(|_| Var::from_vec(values, part.extents(), &device)).transpose()
-            });
-            let variables = variables.collect::<Result<Vec<_>>>()?;
             let optimizer = O::new(variables.iter().flatten().cloned().collect(), config)?;
-            let sums = MeshSums::new(gradients, device, Options::default()).await?;
+            let sums = prepare(mesh, parameters, &variables, gradients, Options::default()).await?;
             Ok(MeshParallel { variables, sums, optimizer })
         };
         or_abort(handle, "MeshParallel::new", making).await
@@ -115,8 +106,8 @@ impl<O: Optimizer> MeshParallel<O> {
 }
 
 impl<O> MeshParallel<O> {
-    /// Takes over variables whose replicas are alike already, as after a checkpoint has been loaded.
-    /// Nothing is copied or sent. Collective over the mesh.
+    /// As [`new`](Self::new), for variables that exist already. Replicas get the values of the first.
+    /// Collective over the mesh.
     ///
     /// `variables` has this rank's part of each parameter, in `f32`, or `None` if that is only on other
     /// ranks. For [`step_with`](Self::step_with), the `optimizer` may be of any type.
@@ -136,24 +127,7 @@ impl<O> MeshParallel<O> {
         let gradients = MeshGradients::register(mesh, parameters, options).await?;
         let handle = mesh.all.abort_handle();
         let making = async move {
-            let device = variables.iter().flatten().next().map_or(&Device::Cpu, |it| it.device());
-            if variables.len() != parameters.len() {
-                bail!("got {} variables for {} parameters", variables.len(), parameters.len());
-            }
-            for (parameter, variable) in parameters.iter().zip(&variables) {
-                let part = mesh.part(parameter)?;
-                match (part.bounds(), variable) {
-                    (None, None) => {}
-                    (Some(_), Some(it)) if it.dtype() == DType::F32 => {
-                        check_initial(&part, it, device)?
-                    }
-                    (Some(_), _) => {
-                        bail!("give the part of {:?} as a variable of f32", part.name())
-                    }
-                    (None, _) => bail!("{:?} is only on other ranks. Give `None`", part.name()),
-                }
-            }
-            let sums = MeshSums::new(gradients, device.clone(), options).await?;
+            let sums = prepare(mesh, parameters, &variables, gradients, options).await?;
             Ok(MeshParallel { variables, sums, optimizer })
         };
         or_abort(handle, "MeshParallel::of_variables", making).await
@@ -212,6 +186,42 @@ impl<O> MeshParallel<O> {
     pub fn optimizer(&mut self) -> &mut O {
         &mut self.optimizer
     }
+}
+
+/// Checks that `variables` are this rank's parts, and gives replicas the values of the first.
+/// Collective over the mesh.
+async fn prepare(
+    mesh: &Mesh,
+    parameters: &[Parameter],
+    variables: &[Option<Var>],
+    mut gradients: MeshGradients<f32>,
+    options: Options,
+) -> Result<MeshSums> {
+    let device = variables.iter().flatten().next().map_or(&Device::Cpu, |it| it.device());
+    if variables.len() != parameters.len() {
+        bail!("got {} variables for {} parameters", variables.len(), parameters.len());
+    }
+    for (parameter, variable) in parameters.iter().zip(variables) {
+        let part = mesh.part(parameter)?;
+        match (part.bounds(), variable) {
+            (None, None) => {}
+            (Some(_), Some(it)) if it.dtype() == DType::F32 => check_initial(&part, it, device)?,
+            (Some(_), _) => bail!("give the part of {:?} as a variable of f32", part.name()),
+            (None, _) => bail!("{:?} is only on other ranks. Give `None`", part.name()),
+        }
+    }
+    // One variable at a time goes by way of the host, which so needs no room for a second model.
+    let broadcasting = async {
+        for group in gradients.groups.iter_mut().filter(|it| it.replicas.size() > 1) {
+            for variable in group.members.iter().filter_map(|it| variables[it.0].as_ref()) {
+                let values = group.replicas.broadcast(on_host(variable)?, 0).await?;
+                variable.set(&Tensor::from_vec(values, variable.shape(), device)?)?;
+            }
+        }
+        Ok(())
+    };
+    in_stream_order(device, broadcasting).await?;
+    MeshSums::new(gradients, device.clone(), options).await
 }
 
 fn check_initial(part: &Part, tensor: &Tensor, device: &Device) -> crate::Result<()> {

@@ -15,6 +15,7 @@ use crate::{assert_says, join, on_hosts, ranks};
 
 on_each_device! {
     adam_learns_what_it_does_on_one_rank: [1, 2, 5],
+    the_mean_loss_of_an_empty_share_spoils_nothing: [3],
     buckets_can_be_applied_as_they_come: [3],
     sharded_state_can_be_divided_and_gathered: [1, 3],
     micro_batches_of_narrow_floats_add_up_in_f32: [2],
@@ -126,6 +127,28 @@ async fn adam_learns_what_it_does_on_one_rank(mut comm: Comm, device: Device) ->
         let own = model.values();
         assert!(comm.allgather_value(&own).await?.iter().all(|theirs| *theirs == own));
     }
+    Ok(())
+}
+
+/// This is the manual's loop, with more ranks than a batch has samples.
+async fn the_mean_loss_of_an_empty_share_spoils_nothing(
+    mut comm: Comm,
+    device: Device,
+) -> Result<()> {
+    let inputs = random(1, &[2, 5], &device)?;
+    let mean_loss = |model: &Model, samples: &[usize]| {
+        let samples = Tensor::from_iter(samples.iter().map(|&it| it as u32), &device)?;
+        let hidden = inputs.index_select(&samples, 0)?.matmul(&model.named["first"])?;
+        let penalty = model.named["bias"].sqr()?.sum_all()?;
+        hidden.broadcast_add(&model.named["bias"])?.sqr()?.mean_all()? + penalty
+    };
+    let (alone, model) = (Model::new(0, &device)?, Model::new(0, &device)?);
+    SGD::new(alone.named.values().cloned().collect(), 0.1)?
+        .backward_step(&mean_loss(&alone, &[0, 1])?)?;
+    let mut optimizer = DataParallel::<SGD>::new(&mut comm, &model.map, 0.1).await?;
+    let share = Sampler::new(&mut comm, 2, 2, 1).await?.share(0);
+    optimizer.backward_step(&(mean_loss(&model, &share.samples)? * share.weight)?).await?;
+    model.assert_like(&alone, 1e-5);
     Ok(())
 }
 

@@ -14,6 +14,8 @@ use crate::{assert_close, assert_says};
 
 on_each_device! {
     layers_on_any_mesh_learn_as_on_one_rank: [6],
+    dropout_in_a_layer_that_is_computed_twice_is_an_error: [2],
+    variables_that_are_taken_over_start_as_their_first_replica: [2],
     a_mixture_learns_as_on_one_rank: [1, 3],
     narrow_weights_have_masters: [1, 2],
     batch_normalisation_is_one_model: [4],
@@ -172,6 +174,42 @@ async fn a_mixture_learns_as_on_one_rank(mut comm: Comm, device: Device) -> Resu
     }
     let misfit = team.mixture(&batch, 4, &[0], |_, rows| Ok(rows.clone()));
     assert_says(misfit.unwrap_err(), &["a matrix of 1 rows"]);
+    Ok(())
+}
+
+async fn dropout_in_a_layer_that_is_computed_twice_is_an_error(
+    mut comm: Comm,
+    device: Device,
+) -> Result<()> {
+    let mut mesh = comm.mesh([("pipeline", 1), ("shard", comm.size())]).await?;
+    let model = [Parameter::new("weight", [4096]).divided("shard", 0)];
+    let initial = |part: &Part| Tensor::ones(part.extents(), DType::F32, &device);
+    let mut optimizer = MeshParallel::<SGD>::new(&mut mesh, &model, initial, 0.1).await?;
+    let compute = |layer: Layer| match layer.input {
+        None => candle_nn::ops::dropout(&layer.weights[0], 0.1),
+        Some(input) => input.mean_all(),
+    };
+    let listed = vec![vec![0], Vec::new()];
+    let mut layers =
+        Layers::new(&mut mesh, "shard", "pipeline", &model, listed).await?.recomputing(false);
+    layers.accumulate(&mut optimizer, 1, compute).await?;
+    let error = layers.recomputing(true).accumulate(&mut optimizer, 1, compute).await.unwrap_err();
+    assert_says(error, &["layer 0 gave other values", "recomputing(false)"]);
+    Ok(())
+}
+
+async fn variables_that_are_taken_over_start_as_their_first_replica(
+    mut comm: Comm,
+    device: Device,
+) -> Result<()> {
+    let (rank, mut mesh) = (comm.rank(), comm.mesh([("data", comm.size())]).await?);
+    let model =
+        [Parameter::new("same", [3]), Parameter::new("own", [3 * comm.size()]).divided("data", 0)];
+    let variable = || Var::from_tensor(&random(rank, &[3], &device)?).map(Some);
+    let (variables, options) = (vec![variable()?, variable()?], Options::default());
+    let optimizer = MeshParallel::of_variables(&mut mesh, &model, variables, (), options).await?;
+    assert_like(optimizer.variable(0)?, &random(0, &[3], &device)?, 0.0);
+    assert_like(optimizer.variable(1)?, &random(rank, &[3], &device)?, 0.0);
     Ok(())
 }
 
