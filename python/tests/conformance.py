@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import re
 import sys
+import tempfile
 import unittest
 
 os.environ.update(BACKEND="gloo", WORLD_SIZE="3", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
@@ -71,4 +72,7 @@ def main(pattern=""):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    # The suite leaves a file behind for each test.
+    with tempfile.TemporaryDirectory() as tempfile.tempdir:
+        status = main(*sys.argv[1:])
+    sys.exit(status)

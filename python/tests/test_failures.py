@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -138,6 +139,25 @@ def test_destroying_a_group_raises_the_failure_of_a_dropped_work():
             dist.destroy_process_group()
         with pytest.raises(unisono.Error, match="has been destroyed"):
             group.barrier()
+
+    run(body)
+
+
+def test_a_program_that_exits_well_finishes_its_calls_as_it_leaves():
+    def body(rank):
+        tensor, aside = torch.full((1 << 20,), float(rank)), dist.new_group(backend="gloo")
+        if rank == 0:
+            dist.barrier(aside)
+            time.sleep(0.2)
+            dist.recv(tensor, 1)
+            assert tensor.unique() == 1
+            return
+        dist.isend(tensor, 0)
+        dist.barrier(aside)
+        try:
+            sys.exit(0)
+        finally:
+            dist.destroy_process_group()
 
     run(body)
 

@@ -99,6 +99,21 @@ def test_a_strided_receive_is_ordered_before_the_stream_that_waits_for_it(device
     run(body)
 
 
+def test_a_functional_collectives_result_is_waited_for_before_it_is_copied():
+    """On a GPU the copy runs on the side stream, which must not be the one stream that waits."""
+
+    class Result(torch.Tensor):
+        def trigger_wait(self):
+            self.fill_(1)
+
+    def body(rank):
+        output = torch.zeros(4)
+        dist.all_gather_into_tensor(output, torch.zeros(2).as_subclass(Result))
+        assert output.tolist() == [1] * 4
+
+    run(body)
+
+
 def test_messages_pair_by_tag_and_come_from_any_rank(device):
     def body(rank):
         if rank > 0:

@@ -57,9 +57,14 @@ class Member:
         if self in Member.open:
             Member.open.remove(self)
             try:
-                self.team.close(is_failing or sys.exc_info()[1] is not None)
+                self.team.close(is_failing or _is_failure(sys.exc_info()[1]))
             finally:
                 self.completer.stop()
+
+
+def _is_failure(exception: BaseException | None) -> bool:
+    """`sys.exit(0)` ends a program by an exception too, but the peers still expect its calls."""
+    return exception is not None and not (isinstance(exception, SystemExit) and not exception.code)
 
 
 def _forward(method: Callable[[Team, Any], Handle | None]) -> Callable[..., BaseWork]:
