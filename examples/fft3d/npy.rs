@@ -3,10 +3,9 @@
 //! Axes are numbered from the file's fastest, in C's order or Fortran's, and the result is written
 //! in the same order. A transform along all axes does not depend on their numbering.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{BufWriter, Seek, SeekFrom, Write};
 use std::ops::Range;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
@@ -74,21 +73,12 @@ pub struct Output {
 
 impl PendingFile {
     pub fn create(target: &Path, input: &Input) -> Result<PendingFile> {
-        // A link stays a link, and a file keeps its permissions.
+        // A link stays a link.
         let target = fs::canonicalize(target).or_else(|_| std::path::absolute(target))?;
-        let earlier = fs::metadata(&target).ok();
-        ensure!(earlier.as_ref().is_none_or(fs::Metadata::is_file), "it is not a file");
-        let permissions = earlier.map(|it| it.permissions());
+        ensure!(target.is_file() || !target.exists(), "it is not a file");
         let folder = target.parent().unwrap_or(&target);
         ensure!(folder.is_dir(), "there is no folder {}", folder.display());
-        let mut file = tempfile::Builder::new()
-            .prefix(".fft3d")
-            .permissions(permissions.clone().unwrap_or(Permissions::from_mode(0o666)))
-            .tempfile_in(folder)?;
-        if let Some(permissions) = permissions {
-            // Creating it has applied the umask, which is right only for a new file.
-            file.as_file().set_permissions(permissions)?;
-        }
+        let mut file = example_support::unfinished::beside(&target)?;
 
         // As in NumPy, the result has single precision if the input has at most that.
         let Input { array: Array { ref header, is_single, .. }, shape } = *input;

@@ -122,6 +122,18 @@ fn fft3d_keeps_a_files_permissions() {
     assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o777);
 }
 
+#[test]
+fn fft3d_removes_what_a_killed_job_has_left_and_not_a_running_jobs() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("array.npy");
+    fs::write(&path, npy("|u1", false, &[2, 2, 2], &[1; 8])).unwrap();
+    let running = example_support::unfinished::beside(&path).unwrap();
+    let left = folder.path().join(".array.npy.unfinished-killed");
+    fs::write(&left, "half").unwrap();
+    fft3d(2, &path, &path).assert().success();
+    assert!(running.path().exists() && !left.exists());
+}
+
 #[cfg(feature = "cuda")]
 #[test]
 #[ignore = "needs a GPU"]

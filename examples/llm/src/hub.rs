@@ -1,8 +1,7 @@
 //! Files from Hugging Face, in the cache that its other clients use.
 
-use std::fs::Permissions;
+use std::env;
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -15,12 +14,25 @@ use reqwest::redirect::Policy;
 /// How long the hub may send nothing. A download that makes progress has no time limit.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// hf-hub reads neither `HF_HUB_CACHE` nor `HF_TOKEN`, which the hub's client for Python does.
+fn cache() -> Cache {
+    variable("HF_HUB_CACHE").map_or_else(Cache::from_env, |path| Cache::new(path.into()))
+}
+
+fn token() -> Option<String> {
+    variable("HF_TOKEN").or_else(|| Cache::from_env().token())
+}
+
+fn variable(name: &str) -> Option<String> {
+    Some(env::var(name).ok()?.trim().to_owned()).filter(|it| !it.is_empty())
+}
+
 /// The path of a model's file, if that is in the cache.
 pub fn cached(model: &str, file: &str) -> Result<Option<PathBuf>> {
     let is_word = |it: &str| !it.is_empty() && !it.starts_with('.');
     let is_name = model.split('/').count() <= 2 && model.split('/').all(is_word);
     ensure!(is_name, "a model's name there looks like distilbert/distilgpt2");
-    Ok(Cache::from_env().model(model.into()).get(file))
+    Ok(cache().model(model.into()).get(file))
 }
 
 /// The path of a model's file, which is downloaded if it is not in the cache. It is `None` if the file
@@ -32,23 +44,21 @@ pub async fn get(model: &str, file: &str, is_optional: bool) -> Result<Option<Pa
     if let Some(path) = cached(model, file)? {
         return Ok(Some(path));
     }
-    let cache = Cache::from_env();
-    let stored = cache.model(model.into());
-    let api = ApiBuilder::from_env().build()?;
+    let stored = cache().model(model.into());
+    let api = ApiBuilder::from_env().with_token(token()).build()?;
     let url = api.model(model.into()).url(file);
-    let Some(revision) = revision(&url, cache.token(), is_optional).await? else { return Ok(None) };
+    let Some(revision) = revision(&url, is_optional).await? else { return Ok(None) };
     let folder = stored.pointer_path(&revision);
     std::fs::create_dir_all(&folder)?;
 
     let mut response = unless_stalled(api.client().get(&url).send()).await?.error_for_status()?;
     let megabytes = response.content_length().unwrap_or(0).div_ceil(1_000_000);
     eprintln!("downloading {url}: {megabytes} MB");
-    // As for any new file, the umask decides who else may use the cache.
-    let mut unfinished =
-        tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(&folder)?;
+    let mut unfinished = example_support::unfinished::beside(&folder.join(file))?;
     while let Some(chunk) = unless_stalled(response.chunk()).await? {
         unfinished.write_all(&chunk)?;
     }
+    unfinished.as_file().sync_all()?;
     unfinished.persist(folder.join(file))?;
     stored.create_ref(&revision)?;
     Ok(Some(folder.join(file)))
@@ -59,14 +69,14 @@ async fn unless_stalled<T>(step: impl Future<Output = reqwest::Result<T>>) -> Re
     Ok(tokio::time::timeout(STALL_TIMEOUT, step).await.with_context(stalled)??)
 }
 
-async fn revision(url: &str, token: Option<String>, is_optional: bool) -> Result<Option<String>> {
+async fn revision(url: &str, is_optional: bool) -> Result<Option<String>> {
     // The hub redirects to a renamed model by path, and to its storage, which knows no revision.
     let within_the_hub = Policy::custom(|to| match to.previous() {
         [from] | [from, _] if from.origin() == to.url().origin() => to.follow(),
         _ => to.stop(),
     });
     let mut request = reqwest::Client::builder().redirect(within_the_hub).build()?.head(url);
-    if let Some(token) = token {
+    if let Some(token) = token() {
         request = request.bearer_auth(token);
     }
     let response = unless_stalled(request.send()).await?;
@@ -74,6 +84,11 @@ async fn revision(url: &str, token: Option<String>, is_optional: bool) -> Result
     if matches!(response.status(), StatusCode::NOT_FOUND | StatusCode::FORBIDDEN) && is_optional {
         return Ok(None);
     }
+    let status = response.status();
+    ensure!(
+        !matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN),
+        "{url} gives {status}. Check the name, or set HF_TOKEN if the model is gated or private"
+    );
     let response = response.error_for_status()?;
     let revision =
         response.headers().get("x-repo-commit").context("it names no revision")?.to_str()?;

@@ -4,6 +4,7 @@ pub mod npy;
 pub mod ranks;
 pub mod supervisor;
 pub mod text;
+pub mod unfinished;
 
 use std::path::PathBuf;
 
