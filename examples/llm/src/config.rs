@@ -180,7 +180,8 @@ fn frequencies(json: &Value, head_width: usize) -> Result<Vec<f32>> {
                 need(rope, "low_freq_factor")?,
                 need(rope, "high_freq_factor")?,
             );
-            let positions: f32 = need(rope, "original_max_position_embeddings")?;
+            let key = "original_max_position_embeddings";
+            let positions: f32 = get(json, key)?.map_or_else(|| need(rope, key), Ok)?;
             let scaled = |frequency: f32| {
                 let kept = ((positions * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
                 (1.0 - kept) * frequency / factor + kept * frequency

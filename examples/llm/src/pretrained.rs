@@ -16,7 +16,7 @@ use serde_json::Value;
 
 use crate::config::{Config, ends_of_text};
 use crate::hub;
-use crate::model::layout::Layout;
+use crate::model::layout::{EMBEDDINGS, HEAD, Layout};
 use crate::tokenizer::Tokenizer;
 
 pub const CONFIG: &str = "config.json";
@@ -28,7 +28,6 @@ const GENERATION: &str = "generation_config.json";
 /// What a model may have besides, and what a fine-tuned one then needs too.
 pub const OPTIONAL: [&str; 4] =
     [GENERATION, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
-const HEAD: &str = "lm_head.weight";
 
 pub struct Pretrained {
     pub config: Config,
@@ -107,19 +106,26 @@ impl Weights {
     }
 
     fn find(&self, name: &str) -> Result<TensorView<'_>> {
+        // Of two tied tensors a file has one, and some writers keep the head.
+        let head = || self.stored(HEAD).filter(|_| EMBEDDINGS.contains(&name));
+        self.stored(name).or_else(head).with_context(|| format!("there is no tensor {name:?}"))
+    }
+
+    fn stored(&self, name: &str) -> Option<TensorView<'_>> {
         // A model that was saved without its head has no prefix, as the first GPT-2s were.
         let bare = name.trim_start_matches("transformer.").trim_start_matches("model.");
-        let found = self.0.get(name).or_else(|_| self.0.get(bare));
-        found.ok().with_context(|| format!("there is no tensor {name:?}"))
+        self.0.get(name).or_else(|_| self.0.get(bare)).ok()
     }
 
     fn check(&self, config: &mut Config) -> Result<()> {
         let count = self.0.tensors().len();
         ensure!(config.layers <= count, "{count} tensors cannot make {} layers", config.layers);
-        // `transformers` does not tie two tensors that differ, whatever the configuration says.
-        if let Ok(head) = self.find(HEAD) {
-            let embeddings = self.find(&Layout::for_serving(config, 1).weights[0].name)?;
-            config.is_tied = config.is_tied && head == embeddings;
+        let name = EMBEDDINGS[config.family as usize];
+        match (self.stored(name), self.stored(HEAD)) {
+            // `transformers` does not tie two tensors that differ, whatever the configuration says.
+            (Some(embeddings), Some(head)) => config.is_tied = config.is_tied && head == embeddings,
+            (None, _) => ensure!(config.is_tied, "there is no tensor {name:?}"),
+            (Some(_), None) => {}
         }
         for weight in Layout::for_serving(config, 1).weights {
             let (name, stored) = (&weight.name, self.find(&weight.name)?);
@@ -177,5 +183,5 @@ async fn list(find: impl AsyncFn(&str) -> Result<Option<PathBuf>>) -> Result<Pat
 }
 
 pub fn read_json(path: &Path) -> Result<Value> {
-    Ok(serde_json::from_slice(&fs::read(path)?)?)
+    Ok(serde_json::from_str(fs::read_to_string(path)?.trim_start_matches('\u{feff}'))?)
 }

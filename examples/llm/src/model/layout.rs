@@ -8,6 +8,11 @@ use std::ops::Range;
 
 use crate::config::{Config, Family};
 
+/// The name of the tokens' embeddings, in the order of [`Family`].
+pub const EMBEDDINGS: [&str; 2] = ["transformer.wte.weight", "model.embed_tokens.weight"];
+/// The name of the matrix that scores the tokens, unless that is tied to their embeddings.
+pub const HEAD: &str = "lm_head.weight";
+
 /// A box of a tensor: a range of indices along each dimension.
 pub type Bounds = Vec<Range<usize>>;
 
@@ -91,9 +96,10 @@ impl Layout {
         };
         let layout = Layout { weights: Vec::new(), layers: Vec::new(), heads, key_heads };
         let mut builder = Builder { config, ranks, layout, listed: Vec::new() };
-        let (embeddings, last_norm) = match config.family {
-            Family::Gpt2 => ("transformer.wte.weight", "transformer.ln_f"),
-            Family::Llama => ("model.embed_tokens.weight", "model.norm"),
+        let embeddings = EMBEDDINGS[config.family as usize];
+        let last_norm = match config.family {
+            Family::Gpt2 => "transformer.ln_f",
+            Family::Llama => "model.norm",
         };
         let (blocks, last) = (shares(config.vocabulary, vocabulary_blocks), config.layers - 1);
         for tokens in &blocks {
@@ -105,7 +111,7 @@ impl Layout {
             builder.layer(block, |it| Kind::Perceptron(it.perceptron(block)));
         }
         builder.layer(last, |it| Kind::LastNorm(it.norm(last_norm)));
-        let head = if config.is_tied { embeddings } else { "lm_head.weight" };
+        let head = if config.is_tied { embeddings } else { HEAD };
         for tokens in &blocks {
             builder.layer(last, |it| Kind::Scores(it.vocabulary(head, tokens)));
         }

@@ -134,6 +134,8 @@ fn a_checkpoint_of_format_1_resumes() {
     }
     let output = place.run(&format!("{usual} --mesh shard=3"));
     assert_close(&column(&output, "loss"), &expected[2..], 1e-4);
+    // The last weights depend on every weight and on both moments in the file.
+    assert_close(&place.weights("out"), &place.weights("fresh"), 1e-5);
     assert_says(place.run(&usual), &["4 steps are done already"]);
     assert!(fs::read(place.path(FORMAT_1)).unwrap() == saved);
 }

@@ -7,7 +7,7 @@ use common::process::eventually;
 use common::{assert_close, assert_says};
 use rustix::process::Signal;
 
-use crate::models::{GPT2, LLAMA, QWEN, Tiny};
+use crate::models::{GPT2, LLAMA, MISTRAL, QWEN, Tiny};
 use crate::place::{Place, SMALL, STEPS, column, succeed};
 use crate::{assert_all_end, ranks_of, signal};
 
@@ -15,6 +15,7 @@ fn assert_llamas_match_pytorch(more: &str) {
     for (model, losses, norms) in [
         (&LLAMA, [5.840441, 5.192358, 4.776176], [2.9687, 1.6124, 1.3200]),
         (&QWEN, [5.999495, 5.549968, 5.261849], [2.2301, 1.7091, 2.0421]),
+        (&MISTRAL, [5.921423, 5.528237, 5.232927], [2.3993, 2.2367, 3.1848]),
     ] {
         let arguments = format!("--context 32 --batch 11 --steps 3 --rate 0.01 {more}");
         let output = Place::of(model).run(&arguments);
@@ -74,7 +75,7 @@ fn narrow_products_learn_alike_and_the_model_that_is_left_is_of_f32() {
     assert_close(&losses, exact, 0.02);
     assert_ne!(losses, exact);
     let config = fs::read_to_string(place.path("out/config.json")).unwrap();
-    assert_says(config, &[r#""torch_dtype": "float32""#]);
+    assert_says(config, &[r#""torch_dtype": "float32""#, r#""tie_word_embeddings": false"#]);
 }
 
 #[test]
@@ -83,6 +84,7 @@ fn a_mesh_that_cannot_work_is_refused() {
     place.refuses("--mesh data=2,tensor=7", &["data=2,tensor=7", "only 6 heads"]);
     place.refuses("--mesh pipeline=4", &["only 3 layers"]);
     place.refuses("--mesh data=2 --ranks 3", &["has 2 ranks"]);
+    Place::of(&MISTRAL).refuses("--context 34", &["33 tokens at most"]);
     place.refuses("--mesh data=20,shard=20", &["400 ranks", "launcher"]);
     for (mesh, word) in [
         ("expert=2", "no axis"),

@@ -50,6 +50,16 @@ pub static QWEN: Tiny = Tiny::new("tiny-qwen", || {
     })
 });
 
+/// A sliding window as long as the tests' sequences, and dynamic rotary scaling.
+pub static MISTRAL: Tiny = Tiny::new("tiny-mistral", || {
+    json!({
+        "model_type": "mistral", "vocab_size": 257, "max_position_embeddings": 64,
+        "eos_token_id": 256, "hidden_size": 16, "intermediate_size": 24, "sliding_window": 33,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2,
+        "rope_theta": 30.0, "rope_scaling": { "type": "dynamic", "factor": 4.0 },
+    })
+});
+
 pub struct Tiny {
     name: &'static str,
     config: fn() -> Value,
@@ -200,6 +210,30 @@ fn a_model_that_would_be_computed_wrongly_is_refused() {
     let index = json!({ "weight_map": { "lm_head.weight": "../model.safetensors" } });
     fs::write(folder.path().join("model.safetensors.index.json"), index.to_string()).unwrap();
     assert_says(refusal(), &["not in the model's folder"]);
+}
+
+#[test]
+fn a_tied_model_may_have_only_its_head_and_a_configuration_from_windows() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut config = (QWEN.config)();
+    write_model(folder.path(), &config);
+    let mut tensors = HashMap::from_iter(weights(&Config::of(&config).unwrap()));
+    let embeddings = tensors.remove("model.embed_tokens.weight").unwrap();
+    tensors.insert("lm_head.weight".into(), embeddings);
+    candle_core::safetensors::save(&tensors, folder.path().join("model.safetensors")).unwrap();
+    fs::write(folder.path().join("config.json"), format!("\u{feff}{config:#}\r\n")).unwrap();
+    let [renamed, usual] = [folder.path(), QWEN.folder()].map(|folder| {
+        let (_, weights) = load(&open(folder).unwrap(), Comm::local(1).unwrap().remove(0)).unwrap();
+        Vec::from_iter(weights.iter().map(values))
+    });
+    assert!(renamed == usual);
+
+    config["tie_word_embeddings"] = false.into();
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    assert_says(
+        format!("{:#}", open(folder.path()).err().unwrap()),
+        &["no tensor", "embed_tokens"],
+    );
 }
 
 /// Llama 2's tokenizer begins a text with a token and a space, and drops that space when it decodes.

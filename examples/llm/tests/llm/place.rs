@@ -81,7 +81,10 @@ impl Place {
     pub fn unbroken(&self) -> &'static (Vec<f32>, Vec<f32>) {
         self.1.unbroken.get_or_init(|| {
             let place = Place::of(self.1);
-            (column(&place.run(&format!("{SMALL} -n 1 --steps {STEPS}")), "loss"), place.weights())
+            (
+                column(&place.run(&format!("{SMALL} -n 1 --steps {STEPS}")), "loss"),
+                place.weights("out"),
+            )
         })
     }
 
@@ -89,13 +92,15 @@ impl Place {
     pub fn assert_ends_as_if_unbroken(&self, output: &str) {
         let (losses, weights) = self.unbroken();
         assert_close(&[*column(output, "loss").last().unwrap()], &losses[STEPS - 1..], 1e-4);
-        assert_close(&self.weights(), weights, 5e-4);
+        assert_close(&self.weights("out"), weights, 5e-4);
     }
 
     /// All weights but the keys' biases, whose gradient is only rounding, which Adam makes large.
-    fn weights(&self) -> Vec<f32> {
-        let tensors =
-            candle_core::safetensors::load(self.path("out/model.safetensors"), &Device::Cpu);
+    pub fn weights(&self, output: &str) -> Vec<f32> {
+        let tensors = candle_core::safetensors::load(
+            self.path(output).join("model.safetensors"),
+            &Device::Cpu,
+        );
         let tensors = BTreeMap::from_iter(tensors.unwrap());
         tensors
             .iter()

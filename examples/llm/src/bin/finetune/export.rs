@@ -85,7 +85,11 @@ impl Writer {
         }
         let unfinished = tempfile::Builder::new().prefix(UNFINISHED).tempdir_in(folder)?;
         for (&name, source) in &pretrained.files {
-            let bytes = if name == CONFIG { config(source)? } else { fs::read(source)? };
+            let bytes = if name == CONFIG {
+                config(source, pretrained.config.is_tied)?
+            } else {
+                fs::read(source)?
+            };
             fs::write(unfinished.path().join(name), bytes)?;
         }
         let notes = HashMap::from([("format".into(), "pt".into())]);
@@ -106,9 +110,10 @@ impl Writer {
 }
 
 /// `transformers` rounds the weights to the type that the configuration names, which would undo most of
-/// a short fine-tuning.
-fn config(source: &Path) -> Result<Vec<u8>> {
+/// a short fine-tuning. Its older versions also replace a head that the configuration wrongly calls tied.
+fn config(source: &Path, is_tied: bool) -> Result<Vec<u8>> {
     let mut config = read_json(source)?;
+    config["tie_word_embeddings"] = is_tied.into();
     for key in ["dtype", "torch_dtype"] {
         config.get_mut(key).into_iter().for_each(|it| *it = "float32".into());
     }

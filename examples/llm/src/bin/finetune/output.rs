@@ -4,14 +4,13 @@
 //! safetensors file of whole tensors, whose metadata has the format's version, the step and those
 //! values. Users keep such files, so they stay readable.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
-use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use candle_core::safetensors::MmapedSafetensors;
-use safetensors::tensor::Metadata;
+use memmap2::Mmap;
+use safetensors::SafeTensors;
 use unisono::Comm;
 use unisono::train::{Checkpoint, Checkpoints};
 use unisono_llm::pretrained::{CONFIG, INDEX, OPTIONAL, TOKENIZER, WEIGHTS};
@@ -23,8 +22,6 @@ pub const LOCK: &str = ".finetune-lock";
 const CHECKPOINTS: &str = "checkpoint-";
 const FORMAT_1: &str = "checkpoint.safetensors";
 const VERSION_KEY: &str = "unisono.finetune.version";
-/// Far more than the header of any checkpoint of format 1.
-const MAX_HEADER_BYTES: u64 = 16 << 20;
 
 /// What a job that resumes must have in common with the one that saved.
 pub type JobIdentity = [(&'static str, String); 5];
@@ -117,13 +114,14 @@ impl Output {
     fn step_of_format_1(&self) -> Result<Option<u64>> {
         let path = self.folder.join(FORMAT_1);
         let read = || {
-            let metadata = read_metadata(&path).context("it is damaged, or no checkpoint")?;
-            let metadata = BTreeMap::from_iter(metadata);
+            // SAFETY: nothing writes such a file any more.
+            let bytes = unsafe { Mmap::map(&File::open(&path)?) }?;
+            let (_, header) =
+                SafeTensors::read_metadata(&bytes).context("it is damaged, or no checkpoint")?;
+            let metadata = BTreeMap::from_iter(header.metadata().clone().unwrap_or_default());
             let version = note(&metadata, VERSION_KEY)?;
             ensure!(version == "1", "it has format {version}, which takes a later release");
             self.compare(&metadata)?;
-            // SAFETY: nothing writes such a file any more.
-            unsafe { MmapedSafetensors::new(&path) }.context("it is damaged")?;
             Ok(note(&metadata, "step")?.parse()?)
         };
         path.exists().then(read).transpose().map_err(|cause| cannot_resume(&path, cause))
@@ -164,13 +162,4 @@ fn note<'a>(notes: &'a BTreeMap<String, String>, key: &str) -> Result<&'a String
 
 fn cannot_resume(path: &Path, cause: anyhow::Error) -> anyhow::Error {
     anyhow!("cannot resume from {path:?}: {cause:#}. To start anew, name another --output")
-}
-
-/// A safetensors file starts with the length of its header, which is JSON.
-fn read_metadata(path: &Path) -> Result<HashMap<String, String>> {
-    let (mut file, mut len) = (File::open(path)?, [0; 8]);
-    file.read_exact(&mut len)?;
-    let header = file.take(u64::from_le_bytes(len).min(MAX_HEADER_BYTES));
-    let header: Metadata = serde_json::from_reader(BufReader::new(header))?;
-    Ok(header.metadata().clone().unwrap_or_default())
 }
