@@ -18,26 +18,31 @@ pub async fn register<M: Module>(comm: &mut Comm, model: M) -> Result<(Gradients
     Ok((gradients, model.map(&mut SetWeights(weights.into_iter()))))
 }
 
-/// The mean of all ranks' `own` gradients, for the optimiser's `step`.
+/// The mean of all ranks' `own` gradients, for the optimiser's `step`. The running statistics of the
+/// model's `BatchNorm`s become their mean too, as no gradient keeps those alike.
 pub async fn average(
     gradients: &mut Gradients<f32>,
     model: &impl Module,
     own: GradientsParams,
 ) -> Result<GradientsParams> {
-    let mut taken = TakeGradients(own, Vec::new());
+    // burn holds the last update of a running statistic back until this is called.
+    model.valid();
+    let mut taken = Take { own, is_statistic: false, values: Vec::new() };
     model.visit(&mut taken);
-    let mut means = vec![None; taken.1.len()];
-    for (number, gradient) in taken.1.into_iter().enumerate() {
-        if let Some(gradient) = gradient {
-            gradients.hand_over(number, &gradient)?;
+    let mut means = vec![None; taken.values.len()];
+    for (number, values) in taken.values.into_iter().enumerate() {
+        if let Some(values) = values {
+            gradients.hand_over(number, &values)?;
         }
     }
     for piece in gradients.finish()?.try_concat().await? {
         means[piece.parameter] = Some(piece.gradient.to_vec());
     }
-    let mut put = PutGradients(GradientsParams::new(), means.into_iter());
-    model.visit(&mut put);
-    Ok(put.0)
+    let mut put =
+        Put { mean: GradientsParams::new(), is_statistic: false, values: means.into_iter() };
+    // A clone shares its running statistics with the model.
+    model.clone().map(&mut put);
+    Ok(put.mean)
 }
 
 /// The shape and the values of each parameter.
@@ -64,22 +69,48 @@ impl ModuleMapper for SetWeights {
     }
 }
 
-struct TakeGradients(GradientsParams, Vec<Option<Vec<f32>>>);
+/// Takes each parameter's gradient, and each running statistic's value.
+struct Take {
+    own: GradientsParams,
+    is_statistic: bool,
+    values: Vec<Option<Vec<f32>>>,
+}
 
-impl ModuleVisitor for TakeGradients {
+impl ModuleVisitor for Take {
+    fn enter_module(&mut self, name: &str, _: &str) {
+        self.is_statistic = is_statistic(name);
+    }
+
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.1.push(self.0.remove::<D>(param.id).map(on_host));
+        let tensor = if self.is_statistic { Some(param.val()) } else { self.own.remove(param.id) };
+        self.values.push(tensor.map(on_host));
     }
 }
 
-struct PutGradients(GradientsParams, std::vec::IntoIter<Option<Vec<f32>>>);
+/// Puts the means of what [`Take`] took in their places.
+struct Put {
+    mean: GradientsParams,
+    is_statistic: bool,
+    values: std::vec::IntoIter<Option<Vec<f32>>>,
+}
 
-impl ModuleVisitor for PutGradients {
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        if let Some(mean) = self.1.next().flatten() {
-            self.0.register(param.id, like(&param.val().inner(), mean));
-        }
+impl ModuleMapper for Put {
+    fn enter_module(&mut self, name: &str, _: &str) {
+        self.is_statistic = is_statistic(name);
     }
+
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        match self.values.next().flatten() {
+            Some(mean) if self.is_statistic => return param.map(|old| like(&old, mean)),
+            Some(mean) => self.mean.register(param.id, like(&param.val().inner(), mean)),
+            None => {}
+        }
+        param
+    }
+}
+
+fn is_statistic(field: &str) -> bool {
+    matches!(field, "running_mean" | "running_var")
 }
 
 fn on_host<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {

@@ -116,4 +116,27 @@ mod tests {
             }
         }
     }
+
+    /// The batches have the means 1 and 5 and the variances 1 and 9, and the momentum is a tenth.
+    #[test]
+    fn running_statistics_are_the_mean_over_the_ranks() {
+        let device = Device::flex().autodiff();
+        let ranks = Comm::local(2).unwrap().into_iter().map(async |mut comm| {
+            let model = burn::nn::BatchNormConfig::new(1).init(&device);
+            let (mut gradients, model) = averaging::register(&mut comm, model).await.unwrap();
+            let batch = [[[0.0], [2.0]], [[2.0], [8.0]]][comm.rank()];
+            for _ in 0..2 {
+                let loss = model.forward(Tensor::<2>::from_floats(batch, &device)).sum();
+                let own = GradientsParams::from_grads(loss.backward(), &model);
+                averaging::average(&mut gradients, &model, own).await.unwrap();
+            }
+            [&model.running_mean, &model.running_var].map(|it| it.value_sync().into_scalar::<f32>())
+        });
+        for [mean, variance] in block_on(futures::future::join_all(ranks)) {
+            assert!(
+                (mean - 0.57).abs() < 1e-5 && (variance - 1.76).abs() < 1e-5,
+                "{mean} {variance}"
+            );
+        }
+    }
 }
