@@ -64,7 +64,7 @@ impl Comm {
     /// they called this. It is counted in one team, so two teams of the same ranks that are shrunk apart
     /// may come to different results. A rank that was left out is cut off from all teams that it shared
     /// with the survivors. It may wake and read shared memory, so each survivor keeps the failed team's
-    /// part of that, up to about 5 MiB, until its last `Comm` goes.
+    /// part of that, up to about 5 MiB, until that rank has ended.
     ///
     /// # Errors
     /// [`Error::Expelled`] if the others have gone on without this rank, or may have.
@@ -125,8 +125,8 @@ impl Comm {
     /// A replacement gets the same team and the same [`succession`](Self::succession) from
     /// [`from_env`](Self::from_env), and goes on with the next collective. If a rank is lost during the
     /// wait, the others wait for its replacement too. One that is lost at the very end may be in the new
-    /// team, which then fails in turn and can be recovered again. If the team has no rendezvous, this
-    /// warns and returns the shrunk team.
+    /// team, which then fails in turn and can be recovered again. If the team has no rendezvous, or
+    /// a frozen rank still holds its address, this warns and returns the shrunk team.
     ///
     /// A team from [`split`](Self::split) takes in only its own ranks of the job, and is then its
     /// replacements' first `Comm`. A joiner keeps its `RANK` if that is vacant, and otherwise gets the lowest

@@ -99,7 +99,9 @@ impl<Q: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned> Rpc<Q, R>
     ///
     /// The handlers run concurrently, inside this future. Spawn the work of one that computes for
     /// long, or run `serve` in several tasks, which then share the calls. A handler is dropped if its
-    /// call is cancelled or its caller is lost, and its panic becomes its caller's error.
+    /// call is cancelled or its caller is lost, and its panic becomes its caller's error. So there
+    /// are never more handlers than calls that are still wanted. To limit how many work at once, let
+    /// each wait for a semaphore.
     ///
     /// # Cancel safety
     /// Dropping this future fails the calls that it has begun. The others wait for the next `serve`.
