@@ -133,8 +133,8 @@ pub(crate) struct Call {
 pub(crate) struct Resume {
     /// This rank has published its data for the current step, and peers may have read it.
     pub has_published: bool,
-    /// The first of the two steps of a sliced allreduce has ended.
-    pub has_folded: bool,
+    /// How many of the call's steps have ended.
+    pub steps: u16,
 }
 
 impl Call {

@@ -34,44 +34,6 @@ const PASSES_PER_CHECK: u32 = 16;
 /// Among many tasks, the progress thread polls all of a parked engine's once in so many wake-ups.
 const WAKEUPS_PER_SWEEP: u32 = 8;
 
-/// Where ranks outnumber cores, a message's fast path gives the core away so often before it gives up.
-const MESSAGE_YIELDS: usize = 4;
-
-/// What limits how long a waiting rank may spin.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Pace {
-    /// Ranks outnumber cores, so a peer may need this core.
-    pub is_crowded: bool,
-    /// Peers may be tasks on this very thread.
-    pub shares_threads: bool,
-}
-
-impl Pace {
-    /// How often the fast path polls for its peers before it gives up. That takes a few microseconds.
-    #[inline]
-    pub fn spins(self) -> u32 {
-        if self.is_crowded { 0 } else { 100 }
-    }
-
-    /// How the fast path of a message of `len` bytes waits for its peer. Each call of the result
-    /// pauses for a moment, until one returns false.
-    #[inline]
-    pub fn waiter(self, len: usize) -> impl FnMut() -> bool + Copy {
-        // The peer needs about as long to copy 128 bytes twice as one look takes.
-        let mut left = if self.is_crowded { MESSAGE_YIELDS } else { 100 + len / 128 };
-        move || {
-            let Some(fewer) = left.checked_sub(1) else { return false };
-            left = fewer;
-            if self.is_crowded {
-                std::thread::yield_now()
-            } else {
-                std::hint::spin_loop()
-            }
-            true
-        }
-    }
-}
-
 #[derive(Default)]
 pub(super) struct Driving {
     /// The number of threads inside `drive`, which releases the lock now and then.
@@ -173,7 +135,13 @@ impl<S> Locked<'_, S> {
     pub fn begin(&mut self, request: RequestId, borrowed: usize) -> bool {
         let is_complete = |core: &Core<S>| core.executor.requests.is_complete(request);
         self.unpark();
-        self.pass();
+        // Polling a network's source takes a system call, which the first message should not wait for.
+        if self.executor.poll_tasks(false) {
+            self.executor.note_progress();
+        }
+        if !is_complete(self) {
+            self.pass();
+        }
         if is_complete(self) {
             return true;
         }

@@ -187,6 +187,12 @@ impl Executor {
     #[inline]
     pub(super) fn pass(&self, is_full: bool) -> bool {
         self.progress_sources();
+        self.poll_tasks(is_full)
+    }
+
+    /// The second half of a [pass](Self::pass).
+    #[inline]
+    pub(super) fn poll_tasks(&self, is_full: bool) -> bool {
         let mut active = self.active.borrow_mut();
         match self.has_many_tasks() && !is_full {
             true => self.poll_in_turn(&mut active),

@@ -26,6 +26,7 @@ mod callbacks;
 mod drive;
 mod executor;
 mod outlined;
+mod patience;
 pub(crate) mod progress_thread;
 mod requests;
 mod timer;
@@ -47,9 +48,10 @@ pub(crate) use alarm::{Alarm, Doorbell};
 pub(crate) use block_on::{block_on, thread_waker};
 pub(crate) use budget::{Cooperation, yield_now, yield_to_runtime};
 pub(crate) use callbacks::{Callbacks, panic_text};
-pub(crate) use drive::{Pace, Turn};
+pub(crate) use drive::Turn;
 pub(crate) use executor::{Executor, Source, TaskId, until};
 pub(crate) use outlined::outlined;
+pub(crate) use patience::{Pace, Patience};
 pub(crate) use requests::{AnyOutput, RequestId, RequestOwner, Requests};
 pub(crate) use timer::Timer;
 pub(crate) use write_queue::WriteQueue;
@@ -224,8 +226,11 @@ impl<S> Locked<'_, S> {
         // SAFETY: the caller does not use the field again.
         let core = unsafe { ManuallyDrop::take(&mut self.core) };
         if core.executor.needs_attention() || core.executor.requests.has_deferred() {
-            unlock_with_work_left(core, self.alarm, self.is_progress_thread);
+            return unlock_with_work_left(core, self.alarm, self.is_progress_thread);
         }
+        // A caller that makes call after call holds the lock nearly all of the time. After an ordinary
+        // unlock it would have the lock again before a waiting progress thread had woken.
+        MutexGuard::unlock_fair(core);
     }
 }
 
@@ -249,7 +254,7 @@ fn unlock_with_work_left<S>(
     }
     let needs_alarm = needs_attention && !(is_progress_thread && core.is_parked());
     let deferred = core.executor.requests.take_deferred();
-    drop(core);
+    MutexGuard::unlock_fair(core);
     if needs_alarm {
         alarm.set();
     }

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use super::ShmHost;
 use super::algorithm::{ALL, Algorithm, Method, Parameter, SEGMENT};
 use super::cost::{MEMORY, Network};
 use super::link::Link;
 use super::parameters::HierarchyForm;
 use super::query::{Division, Query, Topology};
 use crate::call::Collective;
-use crate::os::Caches;
 use crate::pattern::{Groups, Ring};
 
 const RADICES: [usize; 5] = [2, 4, 8, 16, 32];
@@ -173,13 +173,25 @@ fn time_spread(bytes: usize, hosts: Network, radix: usize) -> f64 {
 }
 
 /// The size from which a reduction in shared memory is sliced. Two ranks move the same bytes
-/// either way, while more ranks move `ranks / 2` times as many without slices.
-pub(super) fn shm_slices(ranks: usize) -> usize {
-    if ranks <= 2 { 64 << 10 } else { ((4 << 10) / (ranks - 2)).max(128) }
+/// either way, while more ranks move `ranks / 2` times as many without slices. Where they share
+/// cores, the second step costs each a turn on its core, which is worth folding 64 KiB.
+pub(super) fn shm_slices(ShmHost { ranks, is_crowded, .. }: ShmHost) -> usize {
+    match (ranks, is_crowded) {
+        (..=2, _) => 64 << 10,
+        (_, false) => ((4 << 10) / (ranks - 2)).max(128),
+        (_, true) => ((64 << 10) / (ranks - 2)).max(128),
+    }
+}
+
+/// The size from which peers read a `SharedBuf` in place. Below it, a copy is quicker than taking the
+/// buffer's cache lines back from its readers. Ranks that share a core evict those lines sooner.
+pub(super) fn shm_zero_copy(ShmHost { caches, is_crowded, .. }: ShmHost) -> usize {
+    let cached = caches.victim.max(caches.level_2 / 2);
+    if is_crowded { cached.min(caches.level_2) } else { cached }
 }
 
 /// The most that a rank publishes in one step in shared memory.
-pub(super) fn shm_segment(collective: Collective, ranks: usize, caches: Caches) -> usize {
+pub(super) fn shm_segment(collective: Collective, ShmHost { ranks, caches, .. }: ShmHost) -> usize {
     use Collective::*;
     match collective {
         // A gatherv has a single round, which is as long as the staging buffer allows.

@@ -133,23 +133,31 @@ pub(crate) struct ShmThresholds {
     pub segment: usize,
 }
 
-/// The thresholds of a team of `size` ranks whose first rank has these `caches`.
+/// What the ranks of a team in shared memory agree on about their host.
+#[derive(Clone, Copy)]
+pub(crate) struct ShmHost {
+    pub ranks: usize,
+    /// The first rank's caches.
+    pub caches: Caches,
+    /// Whether the ranks outnumber their cores.
+    pub is_crowded: bool,
+}
+
 pub(crate) fn shm_thresholds(
     rules: &Rules,
     collective: Collective,
-    size: usize,
-    caches: Caches,
+    host: ShmHost,
 ) -> ShmThresholds {
-    let ShmSizes { slices, in_place, segment } = rules.shm_sizes(collective, size);
-    let zero_copy = in_place.unwrap_or(caches.victim.max(caches.level_2 / 2));
+    let ShmSizes { slices, in_place, segment } = rules.shm_sizes(collective, host.ranks);
+    let zero_copy = in_place.unwrap_or(defaults::shm_zero_copy(host));
     // The fast path is safe only if `select` would choose shared memory for every call that takes
     // it. The default divides a host from 1 MiB, which is above this limit, but a rule may start lower.
-    let mut named = rules.for_any_size(collective, size, Place::SameHost);
+    let mut named = rules.for_any_size(collective, host.ranks, Place::SameHost);
     let is_only_choice = named.all(|it| matches!(it, Implementation::SharedMemory(_)));
     ShmThresholds {
         fast_path: if is_only_choice { zero_copy.clamp(128 << 10, 512 << 10) } else { 0 },
-        slices: slices.unwrap_or(defaults::shm_slices(size)).max(1),
+        slices: slices.unwrap_or(defaults::shm_slices(host)).max(1),
         zero_copy,
-        segment: segment.unwrap_or(defaults::shm_segment(collective, size, caches)),
+        segment: segment.unwrap_or(defaults::shm_segment(collective, host)),
     }
 }

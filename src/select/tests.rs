@@ -297,10 +297,11 @@ fn ucc_gets_only_what_it_can_run_and_leaves_the_rest_to_later_rules() {
 fn the_fast_path_takes_only_calls_for_which_shared_memory_is_selected() {
     let topology = Topology { shares_memory: true, ..hosts(2, 8) };
     let caches = Caches { level_2: 1 << 20, victim: 32 << 20 };
+    let host = ShmHost { ranks: topology.size, caches, is_crowded: false };
     for text in ["", "allreduce,bytes=1K..=ring", "broadcast,bytes=8=hierarchy", "scan=nccl"] {
         let rules = rules(text);
         for collective in Collective::iter() {
-            let limit = shm_thresholds(&rules, collective, topology.size, caches).fast_path;
+            let limit = shm_thresholds(&rules, collective, host).fast_path;
             assert!(limit > 0 || text.starts_with(&format!("{collective},")), "{collective}");
             for bytes in rules.bounds().into_iter().filter(|&bytes| bytes < limit) {
                 let chosen = select(&rules, &Query::new(collective, bytes), &topology);

@@ -107,9 +107,8 @@ impl Team {
             && let Some(control_block) = self.backends.shared_memory.control_block()
             && self.may_skip_queue(place)
         {
-            let spins = group.executor().pace.get().spins();
             ShmCollective::new(control_block, memory, reducer, place.fingerprint)
-                .try_fast(collective, call, spins)?;
+                .try_fast(collective, call)?;
             group.counters.count_fast(collective);
         } else if !(OVER_TCP
             && self.may_skip_queue(place)

@@ -10,6 +10,7 @@ mod forms;
 mod hosts;
 mod messages;
 mod offload;
+mod pacing;
 mod selection;
 mod teams;
 mod values;

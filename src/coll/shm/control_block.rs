@@ -20,6 +20,7 @@ use crate::engine::Executor;
 use crate::error::{Error, Result};
 use crate::group::{Group, LocalRank};
 use crate::os::{Caches, prefetch_to_write};
+use crate::select::ShmHost;
 use crate::transport::shm::ShmPeer;
 use crate::transport::shm::doorbell::after_publishing;
 use crate::transport::shm::flags::{Counter, Revocations, SequenceFlag};
@@ -39,6 +40,8 @@ pub(super) const INLINE: usize = LINE;
 pub(super) struct Header {
     pub counts: CachePadded<Counts>,
     pub revocations: CachePadded<Revocations<AtomicU64>>,
+    /// Where ranks share cores, the CPU on which this rank has last waited.
+    pub cpu: CachePadded<Counter<AtomicU64>>,
     /// The sizes of this rank's [`Caches`]. All ranks use the first rank's, because they must agree
     /// on the thresholds even if their containers show different caches.
     caches: [Counter<AtomicU64>; 2],
@@ -50,6 +53,8 @@ pub(super) struct Counts {
     pub steps: Counter<AtomicU64>,
     /// How many collectives this rank has finished. Its peers read this if the rank dies.
     operations: Counter<AtomicU64>,
+    /// Where ranks share cores, the last step in which this rank has waited.
+    pub waits_in: Counter<AtomicU64>,
 }
 
 /// Where a rank publishes for one reader in one step. It takes two cache lines. Readers spin on the
@@ -185,7 +190,12 @@ impl ControlBlock {
         };
         let headers: Vec<Mapped<Header>> = members.iter().map(header).collect::<io::Result<_>>()?;
         let [level_2, victim] = headers[0].caches.each_ref().map(|size| size.get() as usize);
-        let sizes = Sizes::new(members.len(), Caches { level_2, victim }, &config.algorithms);
+        // Ranks must agree on the thresholds, so only the members count, as the first one sees them.
+        let own = group.local.info.borrow();
+        let info = |&rank: &usize| group.peer(rank).map_or(&*own, |peer| &peer.info);
+        let is_crowded = info(&team_ranks[0]).is_crowded_by(team_ranks[1..].iter().map(info));
+        let host = ShmHost { ranks: members.len(), caches: Caches { level_2, victim }, is_crowded };
+        let sizes = Sizes::new(host, &config.algorithms);
         let pair_buffer = if members.len() == 2 { sizes.staging_buffer } else { sizes.share };
         Ok(ControlBlock {
             rank,
@@ -256,7 +266,11 @@ impl ControlBlock {
     /// read from the same peer at once.
     #[inline(always)]
     pub(super) fn peers_among(&self, ranks: Range<usize>) -> impl Iterator<Item = usize> + use<> {
-        (ranks.start.max(self.rank + 1)..ranks.end).chain(ranks.start..ranks.end.min(self.rank))
+        let (count, mut peer) = (ranks.len() - usize::from(ranks.contains(&self.rank)), self.rank);
+        (0..count).map(move |_| {
+            peer = if ranks.contains(&(peer + 1)) { peer + 1 } else { ranks.start };
+            peer
+        })
     }
 
     /// Wakes sleeping peers if this rank has published or ended a step since the last call. It

@@ -10,8 +10,8 @@ use std::ops::Range;
 use super::control_block::{ControlBlock, INLINE};
 use super::sizes::{Addressed, Delivery};
 use super::step::{ShmCollective, Step};
-use crate::buffer::{Blocks, Regions, Span};
-use crate::call::{Call, Collective};
+use crate::buffer::{Blocks, CallerBuffers, Regions, Span};
+use crate::call::{Call, Collective, Resume};
 use crate::error::{Fallible, Fault};
 
 /// A rank's data for, or from, each rank.
@@ -170,14 +170,26 @@ impl<'a> PullExchange<'a> {
         self.longest <= self.piece
     }
 
-    pub async fn run(mut self, coll: &ShmCollective<'_, impl Regions>) -> Fallible {
-        let mut round = 0;
+    /// Runs the exchange from `round` on.
+    pub async fn run(
+        mut self,
+        coll: &ShmCollective<'_, impl Regions>,
+        mut round: usize,
+    ) -> Fallible {
         loop {
             let mut step = coll.step(self.published_bytes(coll.control_block)).await;
             self.publish_round(&mut step, round)?;
-            for senders in self.batches(coll.control_block) {
-                step.wait_among(senders.clone(), self.senders.clone(), self.addressed).await;
-                self.read_round(&mut step, senders, round)?;
+            if self.waits_for_all_at_once() {
+                step.wait(self.senders.clone(), self.addressed).await;
+            }
+            if self.folds {
+                self.fold_round(&mut step, round)?;
+            }
+            for peer in self.copied_peers(coll.control_block) {
+                if !self.waits_for_all_at_once() {
+                    step.wait_among(peer..peer + 1, self.senders.clone(), self.addressed).await;
+                }
+                self.copy_round(&mut step, peer, round)?;
             }
             step.end().await;
             round += 1;
@@ -188,36 +200,58 @@ impl<'a> PullExchange<'a> {
         }
     }
 
-    /// Runs the exchange on the fast path. Returns false if a sender is late, or if it turns out
-    /// that more rounds are needed.
+    /// Runs an exchange of [one round](Self::is_one_round) on the fast path.
     #[inline(always)]
-    pub fn try_run(mut self, mut step: Step<impl Regions>, spins: u32) -> bool {
-        // `ok` consumes the result, where `is_err` would leave a call of its destructor.
-        if self.publish_round(&mut step, 0).ok().is_none() {
-            return false;
-        }
-        for senders in self.batches(step.coll.control_block) {
-            if !step.spin(senders.clone(), self.addressed, spins)
-                || self.read_round(&mut step, senders, 0).ok().is_none()
-            {
-                return false;
-            }
-        }
-        self.is_one_round() && step.try_end()
+    pub fn try_whole(self, coll: ShmCollective<'_, CallerBuffers>) -> Result<(), Resume> {
+        // With a constant for a piece that holds any block, the compiler drops all of the cutting.
+        let known = self.piece;
+        PullExchange { piece: usize::MAX, ..self }.try_round(coll, 0, known)
     }
 
-    /// The groups of senders to wait for, in turn. Long blocks are copied one by one while later
-    /// ones are still being published. Short blocks are awaited together, so that their cache
-    /// misses overlap.
+    /// Runs a round on the fast path. It fails if a sender is late, or if some rank turns out to have
+    /// a block that is longer than `known`, so that the exchange needs more rounds.
     #[inline(always)]
-    fn batches(&self, control_block: &ControlBlock) -> impl Iterator<Item = Range<usize>> + use<> {
-        let is_together = self.folds || self.incoming.longest() <= INLINE;
-        let singly =
-            control_block.peers_among(if is_together { 0..0 } else { self.senders.clone() });
-        is_together
-            .then(|| self.senders.clone())
-            .into_iter()
-            .chain(singly.map(|peer| peer..peer + 1))
+    fn try_round(
+        mut self,
+        coll: ShmCollective<'_, CallerBuffers>,
+        round: usize,
+        known: usize,
+    ) -> Result<(), Resume> {
+        let bytes = self.longest * self.senders.len();
+        coll.try_whole_step(
+            self.published_bytes(coll.control_block),
+            #[inline(always)]
+            |mut step| {
+                // `ok` consumes the result, where `is_err` would leave a call of its destructor.
+                let (is_at_once, addressed) = (self.waits_for_all_at_once(), self.addressed);
+                if self.publish_round(&mut step, round).ok().is_none()
+                    || is_at_once && !step.spin(self.senders.clone(), addressed, bytes)
+                    || self.folds && self.fold_round(&mut step, round).ok().is_none()
+                {
+                    return false;
+                }
+                for peer in self.copied_peers(coll.control_block) {
+                    if !is_at_once && !step.spin(peer..peer + 1, addressed, bytes)
+                        || self.copy_round(&mut step, peer, round).ok().is_none()
+                    {
+                        return false;
+                    }
+                }
+                self.longest <= known && step.try_end()
+            },
+        )
+    }
+
+    /// Short blocks are awaited together, so that their cache misses overlap. Long blocks are copied
+    /// one by one, while later ones are still being published.
+    #[inline(always)]
+    fn waits_for_all_at_once(&self) -> bool {
+        self.folds || self.incoming.longest() <= INLINE
+    }
+
+    #[inline(always)]
+    fn copied_peers(&self, control_block: &ControlBlock) -> impl Iterator<Item = usize> + use<> {
+        control_block.peers_among(if self.folds { 0..0 } else { self.senders.clone() })
     }
 
     #[inline(always)]
@@ -257,29 +291,41 @@ impl<'a> PullExchange<'a> {
     }
 
     #[inline(always)]
-    fn read_round(
-        &mut self,
-        step: &mut Step<impl Regions>,
-        senders: Range<usize>,
-        round: usize,
-    ) -> Fallible {
-        let control_block = step.coll.control_block;
-        if self.folds {
-            let mine = self.outgoing.get(control_block.rank).piece(round, self.piece);
-            let into = self.incoming.get(control_block.rank).piece(round, self.piece);
-            return step.fold(senders, self.addressed, mine, into);
+    fn fold_round(&self, step: &mut Step<impl Regions>, round: usize) -> Fallible {
+        let rank = step.coll.control_block.rank;
+        let mine = self.outgoing.get(rank).piece(round, self.piece);
+        let into = self.incoming.get(rank).piece(round, self.piece);
+        step.fold(self.senders.clone(), self.addressed, mine, into)
+    }
+
+    #[inline(always)]
+    fn copy_round(&mut self, step: &mut Step<impl Regions>, peer: usize, round: usize) -> Fallible {
+        // In some of the v-forms only a block's two ends know its length.
+        let (block, (sent, longest)) =
+            (self.incoming.get(peer), step.lengths(peer, self.addressed));
+        if sent != block.len {
+            return Err(Box::new(Fault::Length { peer, sent, expected: block.len }));
         }
-        for peer in control_block.peers_among(senders) {
-            // In some of the v-forms only a block's two ends know its length.
-            let (block, (sent, longest)) =
-                (self.incoming.get(peer), step.lengths(peer, self.addressed));
-            if sent != block.len {
-                return Err(Box::new(Fault::Length { peer, sent, expected: block.len }));
-            }
-            self.longest = self.longest.max(longest);
-            step.read(peer, self.addressed, block.piece(round, self.piece))?;
-        }
-        Ok(())
+        self.longest = self.longest.max(longest);
+        step.read(peer, self.addressed, block.piece(round, self.piece))
+    }
+}
+
+impl ShmCollective<'_, CallerBuffers> {
+    /// The fast path of a broadcast, which has short rounds so that its readers can start early.
+    #[inline(never)]
+    pub(super) fn try_broadcast_in_rounds(self, vector: Span, root: usize) -> Result<(), Resume> {
+        let block = || Blocks::single(vector);
+        let call = Call::moving(Collective::Broadcast, root, block(), block());
+        let exchange = || {
+            PullExchange::of(Collective::Broadcast, &call, self.control_block)
+                .expect("only reductions are sliced")
+        };
+        (0..vector.len.div_ceil(exchange().piece)).try_for_each(|round| {
+            exchange()
+                .try_round(self, round, vector.len)
+                .map_err(|it| Resume { steps: round as u16, ..it })
+        })
     }
 }
 

@@ -18,7 +18,7 @@
 //! Most collectives are a [`PullExchange`], with one step in each round. Long reductions are
 //! [sliced], long scans are in [scans], and array transposes in [transpose]. The fast path runs the
 //! same steps inside the user's call, without a future. If a peer is late it returns a [`Resume`],
-//! and the engine carries on from there.
+//! and the engine carries on from there. [turns] says how the fast path waits.
 
 mod control_block;
 mod exchange;
@@ -28,6 +28,7 @@ mod sliced;
 mod staging;
 mod step;
 mod transpose;
+mod turns;
 
 pub(crate) use control_block::{ControlBlock, RankBlock};
 pub(crate) use step::ShmCollective;
@@ -44,13 +45,11 @@ impl ShmCollective<'_, Memory> {
     pub async fn run(mut self, call: &Call) -> Fallible {
         self.published_step = call.resume.has_published.then(|| self.control_block.step.get() + 1);
         match (PullExchange::of(call.collective, call, self.control_block), call.collective) {
-            (Some(exchange), _) => exchange.run(&self).await?,
+            (Some(exchange), _) => exchange.run(&self, call.resume.steps.into()).await?,
             (None, Collective::Scan | Collective::ExclusiveScan) => {
-                // The chain rounds at every rank. It also passes each result on within its step,
-                // and a user's operator gives its result only after the step.
-                match self.reducer.is_some_and(|it| it.keeps_more_bits() || it.is_user_defined()) {
-                    true => self.scan_in_slices(call).await?,
-                    false => self.scan_in_a_chain(call).await?,
+                match self.may_scan_in_a_chain() {
+                    true => self.scan_in_a_chain(call).await?,
+                    false => self.scan_in_slices(call).await?,
                 }
             }
             (None, Collective::Reduce) => self.reduce_in_slices(call).await?,
@@ -62,11 +61,11 @@ impl ShmCollective<'_, Memory> {
 }
 
 impl ShmCollective<'_, CallerBuffers> {
-    /// The fast path: finishes a short call without suspending, if the peers publish within `spins`
-    /// polls of their flags. Otherwise the call must be [run](ShmCollective::run) with the value
-    /// returned, before any other call on the team.
+    /// The fast path: finishes a short call without suspending, if the peers publish [soon](crate::engine::Patience).
+    /// Otherwise the call must be [run](ShmCollective::run) with the value returned, before any other
+    /// call on the team.
     #[inline(always)]
-    pub fn try_fast(self, collective: Collective, call: &Call, spins: u32) -> Result<(), Resume> {
+    pub fn try_fast(self, collective: Collective, call: &Call) -> Result<(), Resume> {
         let (control_block, [input, output]) =
             (self.control_block, [call.input.whole, call.output.whole]);
         if input.len.max(output.len) >= control_block.sizes.of(collective).thresholds.fast_path {
@@ -74,13 +73,15 @@ impl ShmCollective<'_, CallerBuffers> {
             return Err(Resume::default());
         }
         match PullExchange::of(collective, call, control_block) {
-            Some(exchange) if exchange.is_one_round() => self.try_whole_step(
-                exchange.published_bytes(control_block),
-                #[inline(always)]
-                |step| exchange.try_run(step, spins),
-            )?,
+            Some(exchange) if exchange.is_one_round() => exchange.try_whole(self)?,
+            Some(_) if collective == Collective::Broadcast => {
+                self.try_broadcast_in_rounds(input, call.root)?
+            }
             None if collective == Collective::Allreduce => {
-                self.try_allreduce_in_slices(input, output, call.width, spins)?
+                self.try_allreduce_in_slices(input, output, call.width)?
+            }
+            None if collective == Collective::Scan && self.may_scan_in_a_chain() => {
+                self.try_scan_in_a_chain(input, call.width)?
             }
             _ => {
                 cold_path();

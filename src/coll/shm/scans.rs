@@ -3,10 +3,50 @@
 use super::exchange::ranks_folded_for;
 use super::sizes::{Addressed, Delivery};
 use super::sliced::{NO_LENGTHS, Slicing, publish_slices, read_slices};
-use super::step::ShmCollective;
-use crate::buffer::{Blocks, Memory, Regions, Span};
-use crate::call::{Call, Collective};
+use super::step::{ShmCollective, Step};
+use crate::buffer::{Blocks, CallerBuffers, Memory, Regions, Span};
+use crate::call::{Call, Collective, Resume};
 use crate::error::Fallible;
+
+impl<M> ShmCollective<'_, M> {
+    /// The chain rounds at every rank. It also passes each result on within its step, and a user's
+    /// operator gives its result only after the step.
+    pub(super) fn may_scan_in_a_chain(&self) -> bool {
+        !self.reducer.is_some_and(|it| it.keeps_more_bits() || it.is_user_defined())
+    }
+}
+
+impl ShmCollective<'_, CallerBuffers> {
+    /// The fast path of an inclusive [scan in a chain](ShmCollective::scan_in_a_chain).
+    pub(super) fn try_scan_in_a_chain(self, vector: Span, width: usize) -> Result<(), Resume> {
+        let piece = self.control_block.sizes.of(Collective::Scan).segment_of(width);
+        let (rank, before) = (self.control_block.rank, self.control_block.rank.saturating_sub(1));
+        for round in 0..vector.len.div_ceil(piece) {
+            let mine = vector.piece(round, piece);
+            // Nothing can fail once the fold has changed the vector.
+            let work = |mut step: Step<_>| {
+                step.spin(before..rank, Addressed::ToAll, vector.len)
+                    && fold_and_pass_on(&mut step, mine, mine).is_ok()
+                    && step.try_end()
+            };
+            let resume = Resume { has_published: false, steps: round as u16 };
+            let published = if rank + 1 < self.control_block.size() { mine.len } else { 0 };
+            self.try_whole_step(published, work).or(Err(resume))?;
+        }
+        Ok(())
+    }
+}
+
+/// Folds `mine` into what the previous rank has published, and publishes the `result` for the next.
+fn fold_and_pass_on(step: &mut Step<impl Regions>, mine: Span, result: Span) -> Fallible {
+    let (rank, size) = (step.coll.control_block.rank, step.coll.control_block.size());
+    step.fold(rank.saturating_sub(1)..rank + 1, Addressed::ToAll, mine, result)?;
+    if rank + 1 < size {
+        step.publish(rank, result, Delivery::Eager, NO_LENGTHS)?;
+        step.prefetch_staging(1);
+    }
+    Ok(())
+}
 
 impl ShmCollective<'_, Memory> {
     /// A scan as a pipeline: each rank folds its piece into the result of the previous rank, and
@@ -17,16 +57,12 @@ impl ShmCollective<'_, Memory> {
         let (vector, before) = (call.input.whole, rank.saturating_sub(1));
         let is_exclusive = call.collective == Collective::ExclusiveScan;
         let scratch = if is_exclusive { self.memory.scratch(piece)? } else { Span::EMPTY };
-        for round in 0..vector.len.div_ceil(piece) {
+        for round in call.resume.steps.into()..vector.len.div_ceil(piece) {
             let mine = vector.piece(round, piece);
             let result = if is_exclusive { scratch.slice(0..mine.len) } else { mine };
             let mut step = self.step(mine.len).await;
             step.wait(before..rank, Addressed::ToAll).await;
-            step.fold(before..rank + 1, Addressed::ToAll, mine, result)?;
-            if rank + 1 < self.control_block.size() {
-                step.publish(rank, result, Delivery::Eager, NO_LENGTHS)?;
-                step.prefetch_staging(1);
-            }
+            fold_and_pass_on(&mut step, mine, result)?;
             if is_exclusive && rank > 0 {
                 step.read(before, Addressed::ToAll, mine)?;
             }

@@ -1,13 +1,12 @@
 //! The sizes of a control block's buffers, and how a step of a given length uses them. All ranks
-//! derive the same sizes, from the team's size, the first rank's caches and the rules.
+//! derive the same sizes, from their [`ShmHost`] and the rules.
 
 use std::ops::Range;
 
 use strum::IntoEnumIterator;
 
 use crate::call::Collective;
-use crate::os::Caches;
-use crate::select::{Rules, ShmThresholds, shm_thresholds};
+use crate::select::{Rules, ShmHost, ShmThresholds, shm_thresholds};
 use crate::transport::shm::location::LINE;
 
 /// Steps that publish at most this much use a deeper ring of staging buffers.
@@ -61,11 +60,12 @@ pub(super) struct Limits {
 }
 
 impl Sizes {
-    pub fn new(size: usize, caches: Caches, rules: &Rules) -> Sizes {
+    pub fn new(host: ShmHost, rules: &Rules) -> Sizes {
+        let ShmHost { ranks: size, caches, is_crowded } = host;
         let staging_buffer = (512 << 10).max(size * LEAST_FOLDED);
         let share = staging_buffer / size / LINE * LINE;
         let limits = |collective| {
-            let mut thresholds = shm_thresholds(rules, collective, size, caches);
+            let mut thresholds = shm_thresholds(rules, collective, host);
             let least = if collective.folds() { LEAST_FOLDED } else { 1 << 10 };
             let share = (thresholds.segment / size / LINE * LINE).clamp(least, share);
             thresholds.segment = thresholds.segment.clamp(least, staging_buffer);
@@ -76,7 +76,7 @@ impl Sizes {
             share,
             lag: 2 * caches.level_2,
             packed: if (3..=64).contains(&size) { 4 << 10 } else { 0 },
-            copied_for_each: if (3..=16).contains(&size) {
+            copied_for_each: if (3..=16).contains(&size) && !is_crowded {
                 PREFETCHED + 1..share + 1
             } else {
                 0..0

@@ -23,7 +23,7 @@ impl ShmCollective<'_, Memory> {
     pub(super) async fn allreduce_in_slices(&self, call: &Call) -> Fallible {
         let (control_block, output) = (self.control_block, call.output.whole);
         let cut = Slicing::new(control_block, call);
-        let (mut folded, mut lag) = (usize::from(call.resume.has_folded), 0);
+        let (mut folded, mut lag) = (usize::from(call.resume.steps), 0);
         for chunk in 0..cut.chunks {
             while folded < cut.chunks.min(chunk + 1 + lag) {
                 let into = cut.slices(output, folded).get(control_block.rank);
@@ -105,13 +105,12 @@ impl ShmCollective<'_, Memory> {
 
 impl ShmCollective<'_, CallerBuffers> {
     /// The fast path of an allreduce of one chunk. It takes the same two steps as the engine's loop,
-    /// but polls at most `spins` times in each and needs no future.
+    /// but needs no future.
     pub(super) fn try_allreduce_in_slices(
         self,
         input: Span,
         output: Span,
         width: usize,
-        spins: u32,
     ) -> Result<(), Resume> {
         let control_block = self.control_block;
         let cut = Slicing::of(control_block, Collective::Allreduce, input.len, width);
@@ -124,18 +123,18 @@ impl ShmCollective<'_, CallerBuffers> {
             let Ok(addressed) = publish_inputs(&mut step, &cut, &inputs, Delivery::Eager) else {
                 return false;
             };
-            step.spin(all(), addressed, spins)
+            step.spin(all(), addressed, input.len)
                 && step.fold(all(), addressed, inputs.get(rank), results.get(rank)).is_ok()
                 && step.try_end()
         })?;
         let gathered = self.try_whole_step(cut.published_bytes(), |mut step| {
             publish_result(&mut step, &cut, results.get(rank)).is_ok()
-                && step.spin(all(), cut.results, spins)
+                && step.spin(all(), cut.results, input.len)
                 && (control_block.peers_among(all()))
                     .all(|peer| step.read(peer, cut.results, results.get(peer)).is_ok())
                 && step.try_end()
         });
-        gathered.map_err(|resume| Resume { has_folded: true, ..resume })
+        gathered.map_err(|resume| Resume { steps: 1, ..resume })
     }
 }
 

@@ -41,8 +41,8 @@ impl Matcher {
         let (stamped, channel) = (pair.stamp(envelope), stream.peer.shm_channel());
         let is_in_ring = channel.filter(|_| stream.is_flushed()).is_some_and(|channel| {
             let (head, data_key) = (bytes_of(&stamped), || stream.data_key(pair.totals.frames + 1));
-            let mut waiter = pace.waiter(2 * data.len());
-            let wait = || data.len() > PACKED && waiter();
+            let mut patience = pace.patience(2 * data.len());
+            let wait = || data.len() > PACKED && patience.wait();
             match envelope.kind {
                 Kind::Eager => channel.try_send([(stream.key, [head, data])], wait),
                 _ => channel.try_send([(stream.key, [head, &[]]), (data_key(), [data, &[]])], wait),
@@ -99,7 +99,8 @@ impl Matcher {
         if stream.is_listening() || pair.awaits_frames() || !channel.is_next_in_ring(stream.key) {
             return None;
         }
-        let wait = pace.waiter(call.known_bytes().min(Channel::LONGEST_EAGER));
+        let mut patience = pace.patience(call.known_bytes().min(Channel::LONGEST_EAGER));
+        let wait = move || patience.wait();
         let read_frame = |packet: &[u8]| {
             let (envelope, data, rest) = Envelope::parse(packet.get(stream.bytes_taken..)?)?;
             let is_wanted = envelope.tag == call.tag && envelope.has_type(&call.element, false);

@@ -68,44 +68,52 @@ impl<'a, M: Regions> ShmCollective<'a, M> {
         bytes: usize,
         work: impl FnOnce(Step<M>) -> bool,
     ) -> Result<(), Resume> {
+        let control_block = self.control_block;
         // Publishing cannot fail once the staging buffers exist.
-        if (bytes == 0 || self.control_block.staging_for(bytes).is_allocated())
-            && let Some(step) = self.try_step(bytes)
-        {
-            if work(step) {
-                return Ok(());
-            }
+        if bytes > 0 && !control_block.staging_for(bytes).is_allocated() {
             cold_path();
-            return Err(Resume { has_published: true, has_folded: false });
+            return Err(Resume::default());
+        }
+        let last_use = self.last_use(bytes);
+        if control_block.ended_by_all.get() < last_use && !control_block.spin_until_past(last_use) {
+            cold_path();
+            return Err(Resume::default());
+        }
+        if work(self.begin_step(bytes)) {
+            return Ok(());
         }
         cold_path();
-        Err(Resume::default())
+        Err(Resume { has_published: true, steps: 0 })
     }
 
-    /// Begins a step that publishes at most `bytes`, unless some rank may still be reading the
-    /// slots and the staging buffer that it would overwrite.
+    /// The step that last used the slots and the staging buffer which the next one overwrites, if that
+    /// publishes at most `bytes`.
     #[inline(always)]
-    fn try_step(self, bytes: usize) -> Option<Step<'a, M>> {
-        let (number, staging) =
-            (self.control_block.step.get() + 1, self.control_block.staging_for(bytes));
-        // The flag is never zero, which is what a fresh slot holds.
-        let flag = self.fingerprint.wrapping_add(number << 1) | 1;
-        let step = Step {
+    fn last_use(self, bytes: usize) -> u64 {
+        let depth = self.control_block.staging_for(bytes).depth;
+        (self.control_block.step.get() + 1).saturating_sub(depth)
+    }
+
+    /// All ranks must be past the [last use](Self::last_use).
+    #[inline(always)]
+    fn begin_step(self, bytes: usize) -> Step<'a, M> {
+        let number = self.control_block.step.get() + 1;
+        Step {
             coll: self,
             number,
-            flag,
-            staging,
+            // The flag is never zero, which is what a fresh slot holds.
+            flag: self.fingerprint.wrapping_add(number << 1) | 1,
+            staging: self.control_block.staging_for(bytes),
             staged: 0,
             has_read_in_place: false,
             is_invalid: false,
-        };
-        self.control_block.are_all_past(number.saturating_sub(staging.depth)).then_some(step)
+        }
     }
 
+    /// Begins a step that publishes at most `bytes`.
     pub(super) async fn step(self, bytes: usize) -> Step<'a, M> {
-        let depth = self.control_block.staging_for(bytes).depth;
-        self.until_past((self.control_block.step.get() + 1).saturating_sub(depth)).await;
-        self.try_step(bytes).expect("ranks do not go back")
+        self.until_past(self.last_use(bytes)).await;
+        self.begin_step(bytes)
     }
 }
 
@@ -163,14 +171,14 @@ impl<M: Regions> Step<'_, M> {
                 None
             }
         };
-        // SAFETY: only this rank writes the slot, and `try_step` saw all readers past its last use.
+        // SAFETY: only this rank writes the slot, and all readers are past its last use.
         unsafe {
             elsewhere.inspect(|&location| slot.location().write(location));
             ((*payload).total, (*payload).longest) = (total, longest);
         }
         slot.flag.publish(self.flag);
         control_block.must_wake.set(true);
-        if reader != control_block.rank {
+        if reader != control_block.rank || control_block.size() == 2 {
             // Taking a row of slots back from its readers costs many cache misses, so start early.
             control_block.slot(control_block.rank, self.number + 2, reader).prefetch(len);
         }
@@ -204,7 +212,7 @@ impl<M: Regions> Step<'_, M> {
         let pair_buffer = lone_reader
             .and_then(|reader| control_block.pair_buffers.hand_over(reader, self.number, len));
         let (location, room) = pair_buffer.unwrap_or_else(|| {
-            // `try_step` has seen the last readers of this staging buffer finish.
+            // The last readers of this staging buffer finished before the step began.
             let (offset, staging_buffer) =
                 self.staging.locate(self.number, self.staged..self.staged + len);
             self.staged += len.next_multiple_of(LINE);

@@ -108,18 +108,21 @@ impl<M: Regions> Step<'_, M> {
         executor.note_progress();
     }
 
-    /// As `wait`, but gives up after `spins` polls. Returns whether the senders have published.
+    /// As `wait`, but gives up [soon](crate::engine::Patience). The senders have about so many `bytes` to copy.
+    /// Returns whether they have published.
     #[inline(always)]
-    pub fn spin(&self, senders: Range<usize>, addressed: Addressed, mut spins: u32) -> bool {
-        while !self.have_published(senders.clone(), addressed) {
-            self.coll.control_block.wake_peers();
-            if spins == 0 {
-                cold_path();
-                return false;
-            }
-            spins -= 1;
-            std::hint::spin_loop();
+    pub fn spin(&self, senders: Range<usize>, addressed: Addressed, bytes: usize) -> bool {
+        let control_block = self.coll.control_block;
+        if self.have_published(senders.clone(), addressed) {
+            return true;
         }
-        true
+        let mut patience = control_block.executor.pace.get().patience(bytes);
+        while control_block.pause(&mut patience, 1) {
+            if self.have_published(senders.clone(), addressed) {
+                return true;
+            }
+        }
+        cold_path();
+        false
     }
 }
