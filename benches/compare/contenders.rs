@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Options, median, steadily};
+use crate::floor::Distance;
+use crate::{Options, median};
 
 /// Keeps every library on loopback.
 const LOOPBACK: [&str; 4] =
@@ -16,8 +17,8 @@ pub struct Contender {
     pub name: String,
     /// A command for each of [`Options::parts`].
     commands: Vec<Command>,
-    /// Microseconds in each round, by collective and size.
-    times: HashMap<(String, u32), Vec<f64>>,
+    /// Microseconds in each round, by distance, collective and size.
+    times: HashMap<(Distance, String, u32), Vec<f64>>,
 }
 
 impl Contender {
@@ -29,21 +30,23 @@ impl Contender {
         Contender { name: name.into(), commands, times: HashMap::new() }
     }
 
-    pub fn run_once(&mut self, part: usize, is_steady: impl Fn() -> bool) -> Result<()> {
-        let output = steadily(is_steady, || run(&mut self.commands[part]))?;
-        for line in output.lines() {
+    pub fn run_once(&mut self, part: usize, options: &Options) -> Result<()> {
+        let mut measure = || run(&mut self.commands[part]);
+        let (distance, output) = match options.sorts_by_distance() {
+            true => Distance::during(measure),
+            false => (Distance::Any, measure()),
+        };
+        for line in output?.lines() {
             if let [collective, bytes, time] = line.split(' ').collect::<Vec<_>>()[..] {
-                self.times
-                    .entry((collective.into(), bytes.parse()?))
-                    .or_default()
-                    .push(time.parse()?);
+                let key = (distance, collective.into(), bytes.parse()?);
+                self.times.entry(key).or_default().push(time.parse()?);
             }
         }
         Ok(())
     }
 
-    pub fn median(&self, collective: &str, bytes: u32) -> Option<f64> {
-        Some(median(self.times.get(&(collective.into(), bytes))?.iter().copied()))
+    pub fn median(&self, distance: Distance, collective: &str, bytes: u32) -> Option<f64> {
+        Some(median(self.times.get(&(distance, collective.into(), bytes))?.iter().copied()))
     }
 }
 
@@ -143,10 +146,14 @@ impl Options {
         std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= self.ranks)
     }
 
-    /// The lists of collectives that one command times. With `--line` each collective has a command of
-    /// its own, because the CPUs are less likely to move during a short run.
+    pub fn sorts_by_distance(&self) -> bool {
+        self.ranks > 1 && self.has_cores()
+    }
+
+    /// The lists of collectives that one command times. The CPUs are less likely to move during a
+    /// short run, so where that matters each collective has a command of its own.
     pub fn parts(&self) -> impl Iterator<Item = &str> {
-        self.collectives.split(|it| it == ',' && self.line.is_some())
+        self.collectives.split(|it| it == ',' && self.sorts_by_distance())
     }
 
     fn sizes(&self) -> String {

@@ -13,6 +13,29 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use crate::table::{Cell, Table, size, time};
 use crate::{Options, median};
 
+/// How far apart the first two CPUs are.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Distance {
+    /// The distance was not measured.
+    Any,
+    /// A cache line takes under 150 ns, so the CPUs share a cache.
+    Near,
+    Far,
+}
+
+impl Distance {
+    /// Repeats `measure` until the distance is the same before and after it.
+    pub fn during<T>(mut measure: impl FnMut() -> T) -> (Distance, T) {
+        let now = || if line() < 0.15 { Distance::Near } else { Distance::Far };
+        loop {
+            let (distance, figures) = (now(), measure());
+            if distance == now() {
+                return (distance, figures);
+            }
+        }
+    }
+}
+
 pub struct Floor {
     ranks: usize,
     /// Microseconds for one line to be written on one core and seen on another.
@@ -96,7 +119,7 @@ fn microseconds(work: impl FnOnce()) -> f64 {
 }
 
 /// Microseconds for one cache line to go from core to core.
-pub fn line() -> f64 {
+fn line() -> f64 {
     const TRIPS: usize = 1000;
     let flags = [Flag::default(), Flag::default()];
     on_cpus(2, |me| {

@@ -2,6 +2,10 @@
 //!
 //! `cargo bench --bench compare -- -n 8`. It installs the peers with micromamba and pip if they are
 //! not there. With `--hosts 2` the ranks are spread over network namespaces.
+//!
+//! A virtual machine's CPUs move, and short calls take several times as long when they are far apart.
+//! So where each rank has a core, the [`Distance`] is measured around each run, and only runs at the
+//! same distance are compared.
 
 mod contenders;
 mod floor;
@@ -10,12 +14,11 @@ mod table;
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use clap::Parser;
 
-use self::floor::Floor;
+use self::floor::{Distance, Floor};
 use self::table::Table;
 
 const GRID: &str = "allreduce,iallreduce,reduce_scatter,allgather,alltoall,broadcast,barrier";
@@ -54,10 +57,6 @@ struct Options {
     /// Time unisono with these variables and options too, such as 'UCX_TLS=tcp --runtime=wait'
     #[arg(long, value_name = "SETTINGS", allow_hyphen_values = true)]
     also: Vec<String>,
-    /// Keep only times taken while a cache line needs about so long from core to core. For virtual
-    /// machines whose CPUs move
-    #[arg(long, value_name = "NANOSECONDS")]
-    line: Option<f64>,
     /// Leave out the peers' set-ups that have these names
     #[arg(long, value_delimiter = ',', value_name = "NAMES")]
     without: Vec<String>,
@@ -83,42 +82,31 @@ fn main() -> Result<()> {
     let also = options.also.iter().flat_map(|it| options.buffers.last().map(|last| (last, &**it)));
     let ours = plain.chain(also).map(|(buffer, it)| contenders::ours(&options, buffer, it));
     let mut ours: Vec<_> = ours.collect();
-    let is_steady =
-        || options.line.is_none_or(|it| (0.5..2.0).contains(&(floor::line() * 1e3 / it)));
     for round in 1..=options.rounds {
         for (part, collectives) in options.parts().enumerate() {
             for contender in peers.iter_mut().chain(&mut ours) {
                 eprintln!("round {round} of {}: {collectives}: {}", options.rounds, contender.name);
-                contender.run_once(part, is_steady)?;
+                contender.run_once(part, &options)?;
             }
         }
     }
-    let tables: Vec<_> = ours.iter().map(|it| Table::new(&options, it, &peers)).collect();
-    tables.iter().for_each(|table| println!("{table}"));
+    let tables_at = |distance| {
+        let is_on_network = options.hosts > 1 || options.tcp;
+        let shown = ours.iter().chain(peers.iter().filter(|_| is_on_network));
+        Vec::from_iter(shown.map(|it| Table::new(&options, distance, it, &peers)))
+    };
+    let tables = [Distance::Any, Distance::Near, Distance::Far].map(tables_at);
+    tables.iter().flatten().filter(|it| it.cells() > 0).for_each(|table| println!("{table}"));
     if let Some(path) = &options.plot {
-        plot::draw(path, &tables[..options.buffers.len()])?;
+        let fullest =
+            tables.iter().max_by_key(|tables| tables[0].cells()).expect("there are three");
+        plot::draw(path, &fullest[..options.buffers.len()])?;
     }
-    if options.hosts > 1 || options.tcp {
-        peers.iter().for_each(|peer| println!("{}", Table::new(&options, peer, &peers)));
-    } else if options.has_cores() && options.ranks > 1 {
-        let floor = steadily(is_steady, || Ok(Floor::measure(&options)))?;
-        println!("{}", floor.beside(&tables[0]));
+    if options.hosts == 1 && !options.tcp && options.sorts_by_distance() {
+        let (distance, floor) = Distance::during(|| Floor::measure(&options));
+        println!("{}", floor.beside(&tables_at(distance)[0]));
     }
     Ok(())
-}
-
-/// Repeats a measurement until the machine `is_steady` both before and after.
-fn steadily<T>(is_steady: impl Fn() -> bool, mut measure: impl FnMut() -> Result<T>) -> Result<T> {
-    let start = Instant::now();
-    while start.elapsed() < Duration::from_secs(600) {
-        if is_steady()
-            && let figures = measure()?
-            && is_steady()
-        {
-            return Ok(figures);
-        }
-    }
-    bail!("a cache line does not take as long as --line says")
 }
 
 fn median(times: impl Iterator<Item = f64>) -> f64 {

@@ -190,6 +190,10 @@ int main(int count, char **arguments) {
         MPI_Abort(WORLD, 2);
     F = strcmp(arguments[3], "i32") == 0 ? MPI_INT32_T : MPI_FLOAT;
     is_skewed = strcmp(arguments[4], "skewed") == 0;
+    // Until glibc has freed a long block, it maps new pages for each of MPI's scratch buffers. A
+    // program that has run for a while is past that.
+    void *volatile block = malloc(31 << 20);
+    free(block);
     for (char *name = strtok(arguments[1], ","); name; name = strtok(NULL, ",")) {
         const Collective *c = COLLECTIVES, *end = c + sizeof COLLECTIVES / sizeof *c;
         while (c < end && strcmp(c->name, name) != 0)

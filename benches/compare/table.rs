@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 
 use crate::Options;
 use crate::contenders::Contender;
+use crate::floor::Distance;
 
 pub struct Table {
     pub title: String,
@@ -21,13 +22,20 @@ pub struct Cell {
 }
 
 impl Table {
-    pub fn new(options: &Options, ours: &Contender, peers: &[Contender]) -> Table {
+    /// A cell is left out unless all contenders have been timed at that `distance`.
+    pub fn new(
+        options: &Options,
+        distance: Distance,
+        ours: &Contender,
+        peers: &[Contender],
+    ) -> Table {
         let cell = |collective, bytes| {
             let best = |name: &str| {
                 let peers = peers.iter().filter(|peer| peer.name.starts_with(name));
-                peers.filter_map(|peer| peer.median(collective, bytes)).min_by(f64::total_cmp)
+                let times = peers.map(|peer| peer.median(distance, collective, bytes));
+                times.collect::<Option<Vec<_>>>()?.into_iter().min_by(f64::total_cmp)
             };
-            let time = ours.median(collective, bytes)?;
+            let time = ours.median(distance, collective, bytes)?;
             Some(Cell {
                 bytes,
                 time,
@@ -39,8 +47,17 @@ impl Table {
             let cells = [0].iter().chain(&options.bytes).filter_map(|&it| cell(collective, it));
             (collective.to_owned(), cells.collect())
         });
-        let title = format!("{} ranks, `{}`", options.ranks, ours.name);
+        let place = match distance {
+            Distance::Any => "",
+            Distance::Near => ", CPUs near each other",
+            Distance::Far => ", CPUs far apart",
+        };
+        let title = format!("{} ranks{place}, `{}`", options.ranks, ours.name);
         Table { title, sizes: options.bytes.clone(), rows: rows.collect() }
+    }
+
+    pub fn cells(&self) -> usize {
+        self.rows.iter().map(|row| row.1.len()).sum()
     }
 
     /// The rows that count in the mean. `iallreduce` is our allreduce against the peers' slower form.
@@ -59,7 +76,7 @@ impl Table {
         let columns = self.sizes.iter().map(|&bytes| size(bytes));
         let columns: Vec<_> = columns.chain(last_columns.iter().map(|it| it.to_string())).collect();
         let rule = format!("|---|{}\n", "--:|".repeat(columns.len()));
-        let rows = self.rows.iter().map(|(collective, cells)| {
+        let rows = self.rows.iter().filter(|row| !row.1.is_empty()).map(|(collective, cells)| {
             let show = |index| cells.get(index).map_or(String::new(), |it| show(collective, it));
             let cells = (0..self.sizes.len()).map(show).chain(summary(cells));
             line(&format!("`{collective}`"), cells.collect())
