@@ -164,11 +164,15 @@ impl Case {
     /// A rank's send and receive buffer before the call. A call in place is given the second.
     pub fn inputs<T: Copy>(&self, rank: usize, values: &Values<T>) -> [Vec<T>; 2] {
         let [send, recv] = self.layouts(rank);
-        let fill = |len, is_apart: bool| {
-            let start = number((self, rank, is_apart)) % (values.0.len() - PERIOD);
-            repeated(&values.0[start..][..PERIOD], len)
-        };
-        [fill(send.len, false), fill(recv.len, !self.form.is_in_place())]
+        [
+            repeated(self.period(rank, false, values), send.len),
+            repeated(self.period(rank, !self.form.is_in_place(), values), recv.len),
+        ]
+    }
+
+    /// The elements that a rank's send buffer repeats, or a receive buffer that `is_apart` from it.
+    fn period<'a, T>(&self, rank: usize, is_apart: bool, values: &'a Values<T>) -> &'a [T] {
+        &values.0[number((self, rank, is_apart)) % (values.0.len() - PERIOD)..][..PERIOD]
     }
 
     /// The reference: a rank's receive buffer after the call. `fold` gets the ranks' elements in
@@ -186,20 +190,24 @@ impl Case {
             ExclusiveScan => 0..rank,
             _ => 0..self.size,
         };
+        // One period of the block that `from` sends to this rank.
         let sent_by = |from| {
-            let ([send, _], [layout, _]) = (self.inputs(from, values), self.layouts(from));
-            send[layout.blocks[rank].clone()].to_vec()
+            let layout = self.layout(from, self.form.shapes()[0], &|peer| self.count(from, peer));
+            let (earlier, later) =
+                self.period(from, false, values).split_at(layout.blocks[rank].start % PERIOD);
+            [later, earlier].concat()
         };
-        let ([_, mut recv], [_, layout]) = (self.inputs(rank, values), self.layouts(rank));
+        let [_, layout] = self.layouts(rank);
+        let mut recv = repeated(self.period(rank, !self.form.is_in_place(), values), layout.len);
         if !Form::FOLDING.contains(&self.form) {
             for from in senders {
-                recv[layout.blocks[from].clone()].copy_from_slice(&sent_by(from));
+                fill(&mut recv[layout.blocks[from].clone()], &sent_by(from));
             }
         } else if !senders.is_empty() {
             let (blocks, into) = (Vec::from_iter(senders.map(sent_by)), &layout.blocks[rank]);
             let column = |index| Vec::from_iter(blocks.iter().map(|block| block[index]));
             let period = Vec::from_iter((0..into.len().min(PERIOD)).map(|it| fold(&column(it))));
-            recv[into.clone()].copy_from_slice(&repeated(&period, into.len()));
+            fill(&mut recv[into.clone()], &period);
         }
         recv
     }
@@ -256,6 +264,10 @@ impl Case {
             op.await
         }
     }
+}
+
+fn fill<T: Copy>(block: &mut [T], period: &[T]) {
+    block.chunks_mut(PERIOD).for_each(|chunk| chunk.copy_from_slice(&period[..chunk.len()]));
 }
 
 /// Fails at the first element whose bits differ.
