@@ -362,6 +362,10 @@ def test_sparse_tensors_add_up():
         tensor = dense[rank].to_sparse(1)
         dist.all_reduce(tensor)
         assert tensor.is_sparse and torch.equal(tensor.to_dense(), sum(dense))
+        # 257 is no bfloat16, so a sum in that type would stay at 256.
+        narrow = torch.tensor([1 if rank else 256], dtype=torch.bfloat16).to_sparse()
+        dist.all_reduce(narrow)
+        assert narrow.dtype == torch.bfloat16 and narrow.to_dense().item() == 258
         with pytest.raises(ValueError, match="only operator for sparse tensors is SUM"):
             dist.all_reduce(tensor, ReduceOp.MAX)
 

@@ -39,8 +39,12 @@ def allreduce(team: Team, tensor: Tensor, options: list[Any]) -> None:
         raise InvalidArgumentError("the only operator for sparse tensors is SUM")
     all_indices = allgather(indices, [(len(indices), it[0]) for it in headers])
     all_values = allgather(values, [(it[0], *values.shape[1:]) for it in headers])
+    terms = torch.cat(all_values)
+    # `coalesce` adds in the type of the values, which would round after each rank's term.
+    if terms.is_floating_point() and terms.itemsize < 4:
+        terms = terms.float()
     total = torch.sparse_coo_tensor(
-        torch.cat(all_indices, 1), torch.cat(all_values), own.shape, check_invariants=False
+        torch.cat(all_indices, 1), terms, own.shape, check_invariants=False
     )
     with torch.no_grad():
-        tensor.copy_(total.coalesce())
+        tensor.copy_(total.coalesce().to(own.dtype))
