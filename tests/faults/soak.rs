@@ -7,7 +7,7 @@
 //! The variables give the rounds of each job, and the calls that a rank makes in one before its fault:
 //!
 //! ```sh
-//! SOAK_ROUNDS=200 SOAK_CALLS=2500 UNISONO_TIMEOUT=1s cargo test --release --test faults -- \
+//! SOAK_ROUNDS=200 SOAK_CALLS=2500 UNISONO_TIMEOUT=1s TEST_LIMIT=3600 cargo test --release --test faults -- \
 //!     --include-ignored --nocapture --test-threads 1 soak:: | grep figures:
 //! ```
 

@@ -32,7 +32,11 @@ pub const TCP: &str = "UNISONO_TRANSPORT=tcp UNISONO_ENCRYPT=true";
 pub const ALL_LAYOUTS: [&str; 3] = [BOTH_TRANSPORTS[0], BOTH_TRANSPORTS[1], "UNISONO_HOST={apart}"];
 
 const IS_RANK: &str = "TEST_IS_RANK";
-const TIME_LIMIT: Duration = Duration::from_secs(180);
+
+/// For how long a job may run. `TEST_LIMIT` gives other seconds, as a long soak needs.
+fn time_limit() -> Duration {
+    Duration::from_secs(std::env::var("TEST_LIMIT").map_or(180, |it| it.parse().expect("seconds")))
+}
 
 /// The jobs of a test: one for each size and variant. A test runs one `Jobs`, before it does anything
 /// else, because each rank's process runs the test from its start and exits inside that call.
@@ -85,8 +89,8 @@ impl Jobs {
             let job = format!("test-{:x}", getrandom::u64().unwrap());
             let mut ranks: Vec<_> =
                 (0..size).map(|rank| Rank::start(&job, rank, size, variant)).collect();
-            let start = Instant::now();
-            while ranks.iter_mut().any(Rank::is_running) && start.elapsed() < TIME_LIMIT {
+            let (start, limit) = (Instant::now(), time_limit());
+            while ranks.iter_mut().any(Rank::is_running) && start.elapsed() < limit {
                 std::thread::sleep(Duration::from_millis(5));
             }
             let is_stuck = ranks.iter_mut().any(Rank::is_running);
@@ -94,7 +98,7 @@ impl Jobs {
             for (rank, Ending { status, output }) in endings.iter().enumerate() {
                 println!("rank {rank}: {status}\n{output}");
             }
-            assert!(!is_stuck, "the job did not end within {TIME_LIMIT:?}");
+            assert!(!is_stuck, "the job did not end within {limit:?}");
             check(&endings);
         }
     }
