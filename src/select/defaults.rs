@@ -174,8 +174,11 @@ fn time_spread(bytes: usize, hosts: Network, radix: usize) -> f64 {
 
 /// The size from which a reduction in shared memory is sliced. Two ranks move the same bytes
 /// either way, while more ranks move `ranks / 2` times as many without slices. Where they share
-/// cores, the second step costs each a turn on its core, which is worth folding 64 KiB.
-pub(super) fn shm_slices(ShmHost { ranks, is_crowded, .. }: ShmHost) -> usize {
+/// cores, the second step costs each a turn on its core, which is worth folding 64 KiB. A long scan
+/// runs as a chain, which has no second step.
+pub(super) fn shm_slices(collective: Collective, host: ShmHost) -> usize {
+    let is_scan = matches!(collective, Collective::Scan | Collective::ExclusiveScan);
+    let (ranks, is_crowded) = (host.ranks, host.is_crowded && !is_scan);
     match (ranks, is_crowded) {
         (..=2, _) => 64 << 10,
         (_, false) => ((4 << 10) / (ranks - 2)).max(128),

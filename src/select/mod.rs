@@ -156,7 +156,7 @@ pub(crate) fn shm_thresholds(
     let is_only_choice = named.all(|it| matches!(it, Implementation::SharedMemory(_)));
     ShmThresholds {
         fast_path: if is_only_choice { zero_copy.clamp(128 << 10, 512 << 10) } else { 0 },
-        slices: slices.unwrap_or(defaults::shm_slices(host)).max(1),
+        slices: slices.unwrap_or(defaults::shm_slices(collective, host)).max(1),
         zero_copy,
         segment: segment.unwrap_or(defaults::shm_segment(collective, host)),
     }
