@@ -31,8 +31,8 @@ const GRAPH_REGISTER: &str = "NCCL_GRAPH_REGISTER";
 /// default it would open them on an interface of its own choice.
 ///
 /// # Errors
-/// The job spans machines, and no interface that the user trusts is available to NCCL. Or a variable
-/// forces a mode on NCCL in which this version is not safe.
+/// NCCL would have no interface, or one that this job may not listen on. Or a variable forces a mode
+/// on NCCL in which this version is not safe.
 pub(super) fn prepare(version: i32, config: &Config, spans_machines: bool) -> Result<()> {
     static GIVEN: Mutex<Option<String>> = Mutex::new(None);
     check_modes(version, number)?;
@@ -47,8 +47,8 @@ pub(super) fn prepare(version: i32, config: &Config, spans_machines: bool) -> Re
     }
     let cause = if variable(INTERFACES).is_none() {
         "it needs an IP address, which none of the named network's devices has"
-    } else if given.as_deref() == Some(LOOPBACK) && wanted != *given {
-        "an earlier job of this process has kept it to loopback"
+    } else if given.is_some() && wanted != *given {
+        "an earlier job of this process has given it other interfaces, and it reads them only once"
     } else {
         return Ok(());
     };
