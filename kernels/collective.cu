@@ -17,7 +17,9 @@ constexpr bool FOLDS = true;
 constexpr bool FOLDS = false;
 #endif
 
-constexpr u32 THREADS = 512, WARP = 32;
+constexpr u32 THREADS = 512;
+// The groups of threads in a block of `packets`.
+constexpr u32 GROUPS = RANKS * LANE_PACKETS < THREADS ? RANKS : THREADS / LANE_PACKETS;
 
 // The blocks of a call, as the threads of a block share them.
 struct Plan {
@@ -113,67 +115,74 @@ bool accept_lengths(const Call &call) {
     return __syncthreads_and(is_good);
 }
 
-// For short blocks, whose lengths all ranks know. Each thread pushes one pack to each peer, in
-// words that are half data and half flag, and polls for the peers' packs. So the call takes one
-// trip and needs no fence. The receiver clears the flags, which therefore cannot outlast a
-// counter's wrap.
-extern "C" __global__ void __launch_bounds__(WARP + PACKET_THREADS)
+// For short blocks, whose lengths all ranks know. A thread pushes one pack to a peer, in words that
+// are half data and half flag, and polls for that peer's pack. So the call takes one trip and needs
+// no fence. The receiver clears the flags, which therefore cannot outlast a counter's wrap.
+//
+// Most of the time goes into running each instruction for the first time, so the peers are divided
+// among groups of threads. The first group has this rank's own pack, and so has time for the meeting.
+extern "C" __global__ void __launch_bounds__(GROUPS *LANE_PACKETS, 2)
     packets(__grid_constant__ const Call call) {
     constexpr u64 ARRIVED = u64(1) << 32;
+    __shared__ uint4 packs[RANKS][LANE_PACKETS];
+    if (is_withdrawn(call))
+        return;
     Lane lane(call);
     lane.meetings++;
-    // The first warp holds the meeting meanwhile, and has no data.
-    u32 index = threadIdx.x - WARP;
-    u64 at = threadIdx.x < WARP ? ~u64(0) : (blockIdx.x * PACKET_THREADS + index) * PACK;
+    u32 rank = call.rank, group = threadIdx.x / LANE_PACKETS, index = threadIdx.x % LANE_PACKETS;
+    u64 at = (blockIdx.x * LANE_PACKETS + index) * PACK;
     auto expects = [&](u32 peer) { return at < (FOLDS ? call.folded : call.ranks[peer].recv).len; };
-    auto &inbox = lane.own.packets[blockIdx.x][lane.side()];
-    uint4 packs[RANKS];
-#pragma unroll
-    for (u32 peer = 0; peer < RANKS; peer++)
-        if (at < call.ranks[peer].send.len)
-            packs[peer] = load_pack(call.ranks[peer].send, at);
+    auto for_groups_peers = [&](auto work) {
+#pragma unroll 1
+        for (u32 turn = 0; turn < RANKS; turn += GROUPS)
+            if (turn + group < RANKS)
+                work((rank + turn + group) % RANKS);
+    };
     bool is_good = !lane.has_failed;
-#pragma unroll
-    for (u32 peer = 0; peer < RANKS; peer++)
-        if (is_good && peer != call.rank && at < call.ranks[peer].send.len) {
-            Packets &into = call.ranks[peer].workspace->packets[blockIdx.x][lane.side()][call.rank];
-            store_pair(&into.halves[0][index], ARRIVED | packs[peer].x, ARRIVED | packs[peer].y);
-            store_pair(&into.halves[1][index], ARRIVED | packs[peer].z, ARRIVED | packs[peer].w);
+    for_groups_peers([&](u32 peer) {
+        if (at >= call.ranks[peer].send.len)
+            return;
+        uint4 pack = load_pack(call.ranks[peer].send, at);
+        Packets &into = call.ranks[peer].workspace->packets[blockIdx.x][lane.side()][rank];
+        if (peer == rank) {
+            packs[rank][index] = pack;
+        } else if (is_good) {
+            store_pair(&into.halves[0][index], ARRIVED | pack.x, ARRIVED | pack.y);
+            store_pair(&into.halves[1][index], ARRIVED | pack.z, ARRIVED | pack.w);
         }
+    });
     if (Header header = {call.fingerprint}; is_good && threadIdx.x < RANKS) {
         lane.post(header);
         is_good = lane.receive<false>(header);
     }
-    __syncwarp();
-    for (Wait wait; is_good;) {
-        u64 flags = ARRIVED;
+    for_groups_peers([&](u32 peer) {
+        auto &halves = lane.own.packets[blockIdx.x][lane.side()][peer].halves;
+        for (Wait wait; is_good && peer != rank && expects(peer);) {
+            ulonglong2 low = load_pair(&halves[0][index]), high = load_pair(&halves[1][index]);
+            if (ARRIVED & low.x & low.y & high.x & high.y) {
+                packs[peer][index] = {u32(low.x), u32(low.y), u32(high.x), u32(high.y)};
+                store_pair(&halves[0][index], 0, 0);
+                store_pair(&halves[1][index], 0, 0);
+                break;
+            }
+            is_good = !wait.gives_up(call, NOBODY);
+        }
+    });
+    is_good = __syncthreads_and(is_good);
+#ifdef OPERATOR
+    if (is_good && group == 0 && expects(0)) {
+        uint4 column[RANKS];
 #pragma unroll
         for (u32 peer = 0; peer < RANKS; peer++)
-            if (peer != call.rank && expects(peer)) {
-                ulonglong2 low = load_pair(&inbox[peer].halves[0][index]);
-                ulonglong2 high = load_pair(&inbox[peer].halves[1][index]);
-                packs[peer] = {u32(low.x), u32(low.y), u32(high.x), u32(high.y)};
-                flags &= low.x & low.y & high.x & high.y;
-            }
-        if (flags)
-            break;
-        is_good = !wait.gives_up(call, NOBODY);
+            column[peer] = packs[peer][index];
+        store_pack(call.folded, at, fold_packs(column));
     }
-    if (!__syncthreads_and(is_good))
-        return lane.finish();
-#ifdef OPERATOR
-    if (expects(0))
-        store_pack(call.folded, at, fold_packs(packs));
+#else
+    for_groups_peers([&](u32 peer) {
+        if (is_good && expects(peer))
+            store_pack(call.ranks[peer].recv, at, packs[peer][index]);
+    });
 #endif
-#pragma unroll
-    for (u32 peer = 0; peer < RANKS; peer++) {
-        if (!FOLDS && expects(peer))
-            store_pack(call.ranks[peer].recv, at, packs[peer]);
-        if (peer != call.rank && expects(peer)) {
-            store_pair(&inbox[peer].halves[0][index], 0, 0);
-            store_pair(&inbox[peer].halves[1][index], 0, 0);
-        }
-    }
     lane.finish();
 }
 
@@ -264,6 +273,8 @@ struct Staged : Lane {
 // meeting. A *step* is the work between two meetings, and a call can be cut into several launches
 // between its steps.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) staged(__grid_constant__ const Call call) {
+    if (is_withdrawn(call))
+        return;
     Staged lane(call);
     bool is_over = lane.has_failed || call.first_step > 0 && lane.state.steps <= call.first_step;
     bool is_good = __syncthreads_and(!is_over && (threadIdx.x >= RANKS || plan_blocks(call)));
@@ -313,6 +324,8 @@ bool enter(const Lane &lane) {
 // need not either: once all blocks of a lane have entered, they are running and wait for nothing
 // else.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) direct(__grid_constant__ const Call call) {
+    if (is_withdrawn(call))
+        return;
     Lane lane(call);
     u32 peer = threadIdx.x;
     bool is_good = true, has_entered = false;

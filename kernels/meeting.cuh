@@ -19,7 +19,7 @@
 #pragma once
 #include "copy.cuh"
 
-constexpr u32 MAX_LANES = 128, PACKET_LANES = 32, PACKET_THREADS = 128;
+constexpr u32 MAX_LANES = 128, PACKET_LANES = 64, LANE_PACKETS = 64;
 
 // The low byte of each word is that of the meeting's number, so each word shows by itself whether
 // it has arrived. The fields are the 56 bits above.
@@ -36,7 +36,7 @@ struct alignas(32) Header {
 
 // 16 bytes of data. The upper half of each word says that the lower half has arrived.
 struct Packets {
-    ulonglong2 halves[2][PACKET_THREADS];
+    ulonglong2 halves[2][LANE_PACKETS];
 };
 
 struct alignas(128) LaneState {
@@ -49,6 +49,8 @@ struct alignas(128) LaneState {
 
 struct Workspace {
     u64 has_failed, finished_blocks;
+    // A copy of the latest verdict that a block has read from the board.
+    u64 verdict;
     LaneState lanes[MAX_LANES];
     Header headers[MAX_LANES][2][RANKS];
     Packets packets[PACKET_LANES][2][RANKS];
@@ -57,24 +59,13 @@ struct Workspace {
 // The slots of `staged` lie at this offset in the same memory.
 static_assert(sizeof(Workspace) <= SLOTS_AT);
 
-enum Failure : u64 {
-    NONE,
-    ABORTED,
-    LATE,
-    NOT_STARTED,
-    DISAGREED,
-    WRONG_LENGTH,
-    SEND_OVERRUN,
-    RECV_OVERRUN
-};
+enum Failure : u64 { NONE, ABORTED, LATE, DISAGREED, WRONG_LENGTH, SEND_OVERRUN, RECV_OVERRUN };
 
 // A rank's part of the board, which is host memory that all ranks share.
 struct alignas(128) Entry {
     u64 is_aborted, is_gate_open, meetings;
     // The report of the rank's first failure.
     u64 failure, end_number, peer, details[2];
-    // How far the rank's host has come with launching.
-    u64 progress;
 };
 
 struct Call {
@@ -83,9 +74,11 @@ struct Call {
     // The kernel's last act is to store `end_number` here, unless this is null.
     u64 *end;
     u64 end_number, fingerprint, rank;
-    // How long a block waits for a peer. It counts only from when the peer's `progress` has reached
-    // the value here, if that is not zero.
-    u64 limit_ns, progress;
+    // How long a block waits for a peer.
+    u64 limit_ns;
+    // Unless this is null, the launch counts only if the hosts commit it: see `is_withdrawn`.
+    const u64 *verdict;
+    u64 committed;
     // Where the fold of the blocks for this rank goes. With `shares_fold`, all ranks get it.
     Range folded;
     u64 shares_fold;
@@ -168,13 +161,12 @@ constexpr u32 NOBODY = RANKS;
 
 // Returns whether this rank has failed. `since` is when the wait began, or zero.
 bool check_failure(const Call &call, u32 peer, u64 &since) {
-    bool is_due = peer != NOBODY && load_relaxed(&call.board[peer].progress) >= call.progress;
-    if (since == 0 || !is_due)
+    if (since == 0)
         since = nanoseconds();
     if (load_relaxed(&call.board[call.rank].is_aborted))
         fail(call, ABORTED, call.rank);
-    else if (is_due && nanoseconds() - since > call.limit_ns)
-        fail(call, call.progress ? NOT_STARTED : LATE, peer);
+    else if (peer != NOBODY && nanoseconds() - since > call.limit_ns)
+        fail(call, LATE, peer);
     return load_relaxed(&call.ranks[call.rank].workspace->has_failed);
 }
 
@@ -188,6 +180,31 @@ struct Wait {
         return ++spins % 1024 == 0 && check_failure(call, peer, since);
     }
 };
+
+// Where ranks are threads of one process, a kernel does nothing until their hosts have either
+// committed the launch or withdrawn it, as src/gpu/kernels/launcher.rs explains. The verdict then
+// is `committed`, or one more. A higher one is of a later call, and implies a commit. All threads
+// call this first.
+bool is_withdrawn(const Call &call) {
+    if (!call.verdict)
+        return false;
+    u64 verdict = 0, *copy = &call.ranks[call.rank].workspace->verdict;
+    for (u32 spins = 1; threadIdx.x == 0 && verdict < call.committed; spins++) {
+        verdict = load_relaxed(copy);
+        // The board lies across the bus, so other blocks read it only in case the first cannot start.
+        if (verdict < call.committed && (blockIdx.x == 0 || spins % 256 == 0))
+            atomicMax_system(copy, verdict = load_relaxed(call.verdict));
+        // A debugger can make every rank's launch wait for its kernel, and then no verdict comes.
+        if (spins % 1024 == 0 && load_relaxed(&call.board[call.rank].is_aborted)) {
+            // A host that withdrew before the abort launches again, so that verdict has to hold.
+            __threadfence_system();
+            if ((verdict = load_relaxed(call.verdict)) < call.committed)
+                fail(call, ABORTED, call.rank);
+            break;
+        }
+    }
+    return __syncthreads_or(verdict == call.committed + 1);
+}
 
 // One block's view of its lane. In `post` and `receive`, thread p deals with rank p.
 struct Lane {

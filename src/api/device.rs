@@ -63,7 +63,8 @@ impl Comm {
     /// The buffer is registered in an `allreduce`, `reduce_scatter`, `allgather`, `broadcast` or
     /// `alltoall` that all ranks await and into which they move only such buffers. If that call
     /// fails, the buffers are not handed back, because peers may still write to them. Other calls
-    /// treat the buffer as ordinary device memory.
+    /// treat the buffer as ordinary device memory, as do the in-place `allgather` and
+    /// `reduce_scatter` and arithmetic that NCCL lacks. So ranks may mix kinds of buffer.
     ///
     /// On the native path, or if NCCL has no allocator, the memory comes from
     /// [`alloc_device`](Self::alloc_device). Either way it is slow to allocate.
@@ -148,7 +149,8 @@ impl Comm {
     ///
     /// A replayed call has no `Op` of its own, so trust its result only once this has succeeded.
     /// If a replay waits for a peer that is dead or late, this has the usual error and deadline,
-    /// and the stream is released.
+    /// and the stream is released. If ranks share a process, this method blocks until all have
+    /// called it, or until the team's deadline.
     #[track_caller]
     pub fn replayed(&mut self, stream: &Arc<CudaStream>) -> Op<()> {
         // SAFETY: the slice has no memory.
@@ -263,9 +265,13 @@ impl<T> Op<T> {
     ///
     /// This method blocks in some cases. In a team's first call on a GPU it waits for the other
     /// ranks. It waits for the team's earlier calls on a GPU that were not enqueued, and while
-    /// hundreds of calls through NCCL are unfinished. And it waits for the operation to end if
-    /// ranks of one process use NCCL or staging on the host, if the operation is already under way,
-    /// or if the operation is not a collective on a GPU.
+    /// hundreds of calls through NCCL are unfinished. If ranks share a process, it waits until all
+    /// have made the call, so each needs a thread. And it waits for the operation to end if such
+    /// ranks use NCCL or staging on the host, if the operation is already under way, or if the
+    /// operation is not a collective on a GPU.
+    ///
+    /// Each call that was still on a stream when the team failed takes NCCL some milliseconds to give
+    /// up. A kernel that the call needs and that is not in the cache is compiled on this thread.
     ///
     /// # Errors
     /// A bad argument, or any error of an operation that it waited for.
@@ -277,11 +283,12 @@ impl<T> Op<T> {
         }
     }
 
-    /// As `enqueued`, where that neither waits for the ranks nor makes the call slower. In that case
-    /// this gives an `Op` that has ended, and the completion. Otherwise it gives `self` back.
+    /// As `enqueued`, where that does not make the call slower, and waits for no rank unless the
+    /// caller `may_block`. In that case this gives an `Op` that has ended, and the completion.
+    /// Otherwise it gives `self` back.
     #[cfg(feature = "candle")]
-    pub(crate) fn enqueued_if_prompt(mut self) -> (Op<T>, Option<Op<()>>) {
-        if !self.enqueue_with(Enqueuing::begin_if_prompt) {
+    pub(crate) fn enqueued_if_prompt(mut self, may_block: bool) -> (Op<T>, Option<Op<()>>) {
+        if !self.enqueue_with(|gpu, request| Enqueuing::begin_if_prompt(gpu, request, may_block)) {
             return (self, None);
         }
         // SAFETY: as in `enqueued`.
@@ -289,7 +296,10 @@ impl<T> Op<T> {
         (Op::done(buffers), Some(completion))
     }
 
-    fn enqueue_with(&mut self, begin: fn(&TeamGpu, RequestId) -> Option<Enqueuing>) -> bool {
+    fn enqueue_with(
+        &mut self,
+        begin: impl Fn(&TeamGpu, RequestId) -> Option<Enqueuing> + Sync,
+    ) -> bool {
         self.request.running().is_some_and(|(engine, request)| {
             let begun = engine.drive(|core| {
                 let (begun, can_end_first) = core.state.teams.search(|team| {

@@ -21,7 +21,6 @@ use crate::element::Kind;
 use crate::engine::{RequestId, until};
 use crate::error::Fallible;
 use crate::group::Group;
-use crate::os::ThreadClock;
 use crate::reduce::{OperatorName, Reduce};
 use crate::select::Implementation;
 
@@ -55,8 +54,6 @@ pub(super) struct GpuCall {
     pub fingerprint: Option<u64>,
     pub operator: Option<(Kind, Reduce)>,
     pub device_counts: Option<DeviceCounts>,
-    /// The thread that made the call.
-    pub caller: ThreadClock,
     pub rank: usize,
     size: usize,
     state: Mutex<LaunchState>,
@@ -104,7 +101,6 @@ impl GpuCall {
             fingerprint,
             operator,
             device_counts,
-            caller: ThreadClock::of_this_thread(),
             rank,
             size,
             state,

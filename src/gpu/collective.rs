@@ -13,6 +13,7 @@
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures::future::{Either, select};
 
@@ -26,9 +27,12 @@ use super::timeline::Enqueued;
 use crate::coll::Operation;
 use crate::config::GpuChoice;
 use crate::engine::{Executor, progress_thread, until};
-use crate::error::{Fallible, Fault};
+use crate::error::Fallible;
 use crate::reduce::Reducer;
 use crate::select::{GpuQuery, Implementation};
+
+/// How long a task that awaits a kernel keeps the engine from parking. Waking it takes over 100 µs.
+const SPIN: Duration = Duration::from_millis(1);
 
 /// A collective on the team's work queue. Dropping it, whether or not it has run, releases a stream
 /// that waits for it. Unless it has succeeded, that also ends the team's use of its GPU.
@@ -46,7 +50,13 @@ impl QueuedCall {
     }
 
     pub async fn run(mut self, host: Operation<'_>) -> Fallible {
-        run(&self.gpu, &self.call, host.with_reducer(self.reducer.as_ref())).await?;
+        {
+            let ran = pin!(run(&self.gpu, &self.call, host.with_reducer(self.reducer.as_ref())));
+            select(ran, pin!(self.gpu.watch_peers(self.call.call.collective)))
+                .await
+                .factor_first()
+                .0?;
+        }
         self.has_succeeded = true;
         Ok(())
     }
@@ -75,10 +85,6 @@ async fn run(gpu: &TeamGpu, call: &Arc<GpuCall>, host: Operation<'_>) -> Fallibl
     if expected == Implementation::Kernels {
         group.counters.count_run(call.call.collective, expected);
         let outcome = run_kernels(thread, call, &host, enqueued).await;
-        if let Err(lost @ Fault::Lost { .. }) = outcome.as_ref().map_err(Box::as_ref) {
-            // The peer is certain to have died, so no better explanation needs waiting for.
-            group.record_fault(lost.clone(), call.call.collective);
-        }
         gpu.delay_secondary_error(outcome).await?;
         gpu.path.set(Some(GpuChoice::Native));
         return Ok(());
@@ -135,7 +141,7 @@ async fn run_kernels(
         Some(enqueued) => (enqueued.end, Polling::Sleep),
         None => {
             guard.protect(host.memory, false);
-            let (call, is_attended) = (call.clone(), !progress_thread::is_current());
+            let call = call.clone();
             let launched = thread.poll(Polling::Spin, move |shared| {
                 let (mut device, kernels) = (shared.lock()?, shared.kernels());
                 device.check()?;
@@ -144,13 +150,19 @@ async fn run_kernels(
                 let launch = || unsafe {
                     launch_to_point(kernels, &mut device, &stream, (&call, fingerprint))
                 };
-                kernels.have_all_arrived(&stream, &call, is_attended)?.then(launch).transpose()
+                kernels.have_all_arrived(&stream, &call)?.then(launch).transpose()
             });
             (launched.await?, Polling::Spin)
         }
     };
+    let (executor, start) = (host.group.executor(), Instant::now());
+    until(|| {
+        let spins = !end.is_reached() && !progress_thread::is_current() && start.elapsed() < SPIN;
+        spins.then(|| executor.note_progress()).is_none()
+    })
+    .await;
     thread.watch_point(&end, polling).await?;
-    host.group.executor().note_progress();
+    executor.note_progress();
     match thread.shared.kernels().outcome(end.number) {
         Outcome::Succeeded => guard.disarm(),
         Outcome::Failed(fault) => return Err(name_rank(fault, call.rank)),

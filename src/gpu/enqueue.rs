@@ -1,7 +1,7 @@
 //! The caller's part in enqueuing a collective on its own stream, or in capturing it into a graph.
 //!
 //! The caller decides under the engine's lock whether it may launch, and launches after releasing
-//! that lock, because CUDA can block. It does not wait for the engine or for the other ranks. The
+//! that lock, because CUDA can block. It waits neither for the engine nor for other processes. The
 //! engine later compares the call with theirs, and follows it through the
 //! [timeline](super::timeline).
 
@@ -54,10 +54,16 @@ impl Enqueuing {
         Some(Enqueuing { call, decision })
     }
 
-    /// As `begin`, but only if the call can be launched at once and is no slower for it.
+    /// As `begin`, but only if the call can be launched at once and is no slower for it. Threads wait
+    /// for each other to launch, so among them the caller must be one that `may_block`.
     #[cfg(feature = "candle")]
-    pub fn begin_if_prompt(gpu: &TeamGpu, request: RequestId) -> Option<Enqueuing> {
+    pub fn begin_if_prompt(
+        gpu: &TeamGpu,
+        request: RequestId,
+        may_block: bool,
+    ) -> Option<Enqueuing> {
         use Implementation::{Kernels, Nccl};
+        gpu.topology.get().filter(|it| may_block || !it.shares_a_process)?;
         Enqueuing::decide(gpu, request).filter(|it| {
             matches!(it.decision, Decision::Launch(_, Nccl | Kernels)) && it.call.reserve()
         })
@@ -79,7 +85,7 @@ impl Enqueuing {
             _ if !call.locations.iter().all(DeviceLocation::is_reachable) => Decision::Never,
             _ if call.fingerprint.is_none() => Decision::Never,
             Some((topology, thread)) => match gpu.select(topology, call, (true, true)) {
-                Implementation::Kernels if !gpu.has_kernels() => Decision::NotYet,
+                _ if gpu.lacks_kernels_for(topology, call) => Decision::NotYet,
                 // A waiting stream can block the CUDA calls of a peer in the same process.
                 chosen if chosen != Implementation::Kernels && topology.shares_a_process => {
                     Decision::Never
@@ -138,10 +144,13 @@ unsafe fn enqueue(
     chosen: Implementation,
 ) -> Fallible<Enqueued> {
     shared.check_running()?;
-    let mut device = shared.lock()?;
     let (last, others) = call.locations.split_last().expect("a call has a buffer");
     let stream = &last.stream;
     stream.context().bind_to_thread().map_err(gpu_error)?;
+    if chosen == Implementation::Kernels {
+        shared.kernels().wait_for_threads(stream, call)?;
+    }
+    let mut device = shared.lock()?;
     for other in others.iter().filter(|other| other.stream != *stream) {
         stream.join(&other.stream).map_err(gpu_error)?;
     }
@@ -211,8 +220,8 @@ impl Capture {
             return Err("its stream is being captured. Give it RawSlices on that stream");
         }
         let (topology, thread) = gpu.topology.get().zip(gpu.thread.get()).ok_or(FIRST_CALL)?;
-        let launch = match gpu.select(topology, &call, (true, true)) {
-            Implementation::Kernels if !gpu.has_kernels() => return Err(FIRST_CALL),
+        let launch = match gpu.select_for_graph(topology, &call) {
+            _ if gpu.lacks_kernels_for(topology, &call) => return Err(FIRST_CALL),
             Implementation::Kernels => Some(Launch { fingerprint: signature.digest(), end: None }),
             Implementation::Nccl => nccl::check_capture().map(|()| None)?,
             _ => {

@@ -74,8 +74,12 @@ impl DeviceBuffers {
         });
         let locations: Locations = Arc::new(DeferredDrop::new(locations.collect()));
         // Each stream is asked once.
-        let mut streams = locations.chunk_by(|one, next| one.stream == next.stream);
-        let is_captured = streams.any(|on_one_stream| on_one_stream[0].is_being_captured());
+        let streams = locations.chunk_by(|one, next| one.stream == next.stream);
+        let is_captured = streams.clone().any(|on_one_stream| on_one_stream[0].is_being_captured());
+        // Querying a stream would invalidate its capture. Owned buffers are refused there anyway.
+        for on_one_stream in streams.filter(|_| !is_captured) {
+            on_one_stream.iter().find(|it| it.is_owned()).inspect(|it| it.follow_earlier_work());
+        }
         Some(DeviceBuffers { extents, locations, counts: None, has_host_buffer, is_captured })
     }
 

@@ -11,7 +11,7 @@ use cudarc::driver::CudaContext;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::communicator::{SharedCommunicator, spawn, team_has_ended};
-use super::cuda::Exclusive;
+use super::cuda::free_spare_events;
 use super::device::Device;
 use super::stream_backend::StreamBackend;
 use crate::config::Config;
@@ -49,7 +49,7 @@ pub(super) struct SharedDevice {
     is_stopped: Arc<AtomicBool>,
     /// The GPU has finished all of the team's work, and gets no more.
     has_finished: AtomicBool,
-    /// The device has been freed too, or that has been put off.
+    /// The device has been freed too.
     has_ended: AtomicBool,
     /// A command has finished since the engine last looked.
     has_news: AtomicBool,
@@ -82,11 +82,6 @@ impl SharedDevice {
 
     pub fn kernels(&self) -> &dyn StreamBackend {
         &**self.kernels.get().expect("the selector chooses kernels only if the team has them")
-    }
-
-    /// Fails if the kernels know of a peer that has died.
-    pub fn check_alive(&self) -> Fallible {
-        self.kernels.get().map_or(Ok(()), |kernels| kernels.check_alive())
     }
 
     pub fn close_kernels(&self) {
@@ -171,13 +166,9 @@ impl SharedDevice {
         };
         device.iter_mut().for_each(Device::finish);
         announce(&self.has_finished);
-        // The launch that another team is missing may be one of the thread that waits for this end.
-        let _exclusive = Exclusive::try_take().unwrap_or_else(|| {
-            announce(&self.has_ended);
-            Exclusive::take()
-        });
         drop(device);
         self.close_kernels();
+        free_spare_events(context);
         announce(&self.has_ended);
     }
 

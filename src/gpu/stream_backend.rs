@@ -1,8 +1,8 @@
 //! The interface of a backend whose calls are compared on the GPU.
 //!
-//! Such a backend only launches a call on a stream, and later says what became of it. The ranks
-//! never meet on the host for it, whether they await the call, enqueue it or capture it. So the
-//! backend itself must see to what those meetings otherwise give: a call succeeds only if all ranks
+//! Such a backend only launches a call on a stream, and later says what became of it. The engines
+//! run no collective on the host for it, whether the call is awaited, enqueued or captured. So the
+//! backend itself must see to what those collectives otherwise give: a call succeeds only if all ranks
 //! have passed the same fingerprint, and none of them has given up halfway. Once a call has failed,
 //! all later ones must fail too, because a replayed graph is checked only through a later call.
 
@@ -35,20 +35,18 @@ pub(super) trait StreamBackend: Send + Sync {
     fn abort(&self);
 
     /// Whether all ranks have come to `call`, which this rank is to launch on `stream`. An awaited
-    /// call is launched only then, so that it holds up nothing else while a peer is late. The call
-    /// `is_attended` if the thread that has made it is waiting for it.
-    fn have_all_arrived(
-        &self,
-        stream: &CudaStream,
-        call: &GpuCall,
-        is_attended: bool,
-    ) -> Fallible<bool>;
+    /// call is launched only then, so that it holds up nothing else while a peer is late.
+    fn have_all_arrived(&self, stream: &CudaStream, call: &GpuCall) -> Fallible<bool>;
 
-    /// Fails if a peer is known to have died. This may be known here sooner than anywhere else.
+    /// If ranks share a process, blocks until all have come to `call`. A caller does this before it
+    /// locks the device, as a peer may come only after the launch thread has sent it a message.
+    fn wait_for_threads(&self, stream: &CudaStream, call: &GpuCall) -> Fallible;
+
+    /// Fails if a peer is known to have died. This may be known here sooner than anywhere else, and
+    /// the engine may ask.
     fn check_alive(&self) -> Fallible;
 
-    /// Frees what the backend holds on the GPU, once all of its launches have ended. The launch thread
-    /// calls this while it holds an [`Exclusive`](super::cuda::Exclusive).
+    /// Frees what the backend holds on the GPU, once all of its launches have ended.
     fn close(&self);
 }
 

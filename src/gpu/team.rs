@@ -16,6 +16,7 @@ use super::native::{GpuRoute, Routes};
 use super::thread::{LaunchThread, SharedDevice};
 use super::timeline::Enqueued;
 use super::topology::{GpuTopology, MAX_RANKS};
+use crate::call::Collective;
 use crate::coll::Operation;
 use crate::config::{Config, GpuChoice};
 use crate::error::{Error, Fallible, Fault, Result};
@@ -128,20 +129,25 @@ impl TeamGpu {
         Ok(self.topology.get_or_init(|| topology))
     }
 
-    pub(super) fn has_kernels(&self) -> bool {
+    fn has_kernels(&self) -> bool {
         self.kernels.get().is_some_and(Result::is_ok)
     }
 
-    /// Connects the library's own kernels, if `call` is the first to want them. The selector counts
-    /// on them until that has failed. The error is for a call that has no other way.
+    /// Whether `call` has to wait for [`connect_kernels`](Self::connect_kernels).
+    pub(super) fn lacks_kernels_for(&self, topology: &GpuTopology, call: &GpuCall) -> bool {
+        !self.has_kernels() && self.select_for_graph(topology, call) == Implementation::Kernels
+    }
+
+    /// Connects the library's own kernels, if `call` is the first that could want them, if only in a
+    /// graph. The selector counts on them until that has failed. The error is for a call that has no
+    /// other way.
     pub(super) async fn connect_kernels(
         &self,
         host: &Operation<'_>,
         topology: &GpuTopology,
         call: &GpuCall,
     ) -> Fallible {
-        let wants_kernels = || self.select(topology, call, (true, true)) == Implementation::Kernels;
-        if self.has_kernels() || !wants_kernels() {
+        if !self.lacks_kernels_for(topology, call) {
             return Ok(());
         }
         if self.kernels.get().is_none() {
@@ -156,7 +162,7 @@ impl TeamGpu {
             self.kernels.get_or_init(|| connected);
         }
         match self.kernels.get() {
-            Some(Err(error)) if wants_kernels() => Err(error.clone().into()),
+            Some(Err(error)) if self.lacks_kernels_for(topology, call) => Err(error.clone().into()),
             _ => Ok(()),
         }
     }
@@ -165,6 +171,25 @@ impl TeamGpu {
     pub(super) fn select(
         &self,
         topology: &GpuTopology,
+        call: &GpuCall,
+        facts: (bool, bool),
+    ) -> Implementation {
+        self.select_among(topology.summary(&self.group.local.config), call, facts)
+    }
+
+    /// A graph cannot wait for the host, however much quicker that would be.
+    pub(super) fn select_for_graph(
+        &self,
+        topology: &GpuTopology,
+        call: &GpuCall,
+    ) -> Implementation {
+        let gpus = Gpus { take_turns: false, ..topology.summary(&self.group.local.config) };
+        self.select_among(gpus, call, (true, true))
+    }
+
+    fn select_among(
+        &self,
+        gpus: Gpus,
         call: &GpuCall,
         (is_enqueued, is_long): (bool, bool),
     ) -> Implementation {
@@ -182,10 +207,23 @@ impl TeamGpu {
             }),
             ..Query::new(call.call.collective, agreed_bytes(&call.call, size))
         };
-        let has_kernels = self.kernels.get().map_or(topology.suits_kernels, Result::is_ok);
-        let gpus = Gpus { has_kernels, ..topology.summary(config) };
+        let has_kernels = self.kernels.get().map_or(gpus.has_kernels, Result::is_ok);
+        let gpus = Gpus { has_kernels, ..gpus };
         let topology = Topology { size, gpus, ..Topology::default() };
         select::select(&config.algorithms, &query, &topology)
+    }
+
+    /// Ends with an error once the kernels' board shows that a peer has died. A killed process closes
+    /// its sockets only after the driver has cleaned up, which can take far longer.
+    pub(super) async fn watch_peers(&self, collective: Collective) -> Fallible {
+        loop {
+            self.group.local.after(Duration::ZERO).await;
+            if let Some(thread) = self.thread.get().filter(|_| self.has_kernels()) {
+                // The peer is certain to have died, so no better explanation needs waiting for.
+                let record = |lost: &Fault| self.group.record_fault(lost.clone(), collective);
+                thread.shared.kernels().check_alive().inspect_err(|lost| record(lost))?;
+            }
+        }
     }
 
     /// Holds back an error of NCCL or CUDA for a while. It may only be the effect of a peer's

@@ -175,7 +175,6 @@ impl LaunchThread {
             let reported = self.poll(polling, move |shared| {
                 if checked_at.elapsed() > WATCH {
                     shared.communicator.check()?;
-                    shared.check_alive()?;
                     // A caller that holds the device may be waiting in CUDA for this very point.
                     if let Some(device) = shared.try_lock() {
                         device.check().and_then(|()| device.check_context())?;

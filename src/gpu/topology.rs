@@ -46,7 +46,8 @@ pub(super) struct GpuTopology {
     /// Whether the library's own kernels can join the ranks, if their GPUs turn out to allow it.
     pub suits_kernels: bool,
     pub is_one_context: bool,
-    pub shares_a_gpu: bool,
+    /// Whether different contexts share a GPU, which then runs the kernels of one at a time.
+    pub take_turns: bool,
     pub shares_a_process: bool,
     pub shares_a_gpu_in_a_process: bool,
     /// The ranks, in an order of their processes and GPUs that is the same in every team.
@@ -79,16 +80,16 @@ impl GpuTopology {
         let has_nccl = suits_nccl(&pods) && (pods.count() == 1 || pods.count() < all.len());
         let mut lock_order = Vec::from_iter(0..all.len());
         lock_order.sort_by_key(|&rank| (all[rank].process, all[rank].gpu));
+        let is_one_context =
+            all.iter().all(|it| (it.process, it.context) == (all[0].process, all[0].context));
         GpuTopology {
             has_nccl,
             lacks_network,
             nccl_conflict: conflict(&pods),
             pods,
             suits_kernels: all.len() <= MAX_RANKS && all.iter().all(|it| it.shares_memory != 0),
-            is_one_context: all
-                .iter()
-                .all(|it| (it.process, it.context) == (all[0].process, all[0].context)),
-            shares_a_gpu: find_equal(all.iter().map(|it| it.gpu)).is_some(),
+            is_one_context,
+            take_turns: !is_one_context && find_equal(all.iter().map(|it| it.gpu)).is_some(),
             shares_a_process: find_equal(all.iter().map(|it| it.process)).is_some(),
             shares_a_gpu_in_a_process: find_equal(all.iter().map(|it| (it.process, it.gpu)))
                 .is_some(),
@@ -104,6 +105,7 @@ impl GpuTopology {
             pods: (self.pods.count() > 1).then(|| (&self.pods).into()),
             pod_allreduce: config.pod_allreduce,
             has_kernels: self.suits_kernels,
+            take_turns: self.take_turns,
         }
     }
 }

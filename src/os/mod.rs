@@ -35,8 +35,6 @@ pub(crate) use pages::*;
 pub(crate) use poller::{Poller, signal_event};
 #[cfg(feature = "cuda")]
 pub(crate) use robust_mutex::RobustMutex;
-#[cfg(feature = "cuda")]
-pub(crate) use scheduling::ThreadClock;
 pub(crate) use scheduling::{current_cpu, move_off_cpu};
 pub(crate) use segment::{Mapping, Segment};
 pub(crate) use word::Word;

@@ -42,7 +42,10 @@ pub(super) fn select(
         if !gpus.lacks_nccl {
             return Nccl;
         } else if gpus.has_kernels && !device.is_permute {
-            return Kernels;
+            // Kernels would take two more turns on the GPU, of about 145 µs each, and copies take none.
+            // An empty call stays with the kernels, because it checks the replays of graphs.
+            let is_short = (1..=GpuQuery::LONG).contains(&bytes);
+            return if gpus.take_turns && is_short { HostStaging } else { Kernels };
         }
     }
     // No other backend's work can be put on a stream before the other ranks have arrived. Short buffers
@@ -101,6 +104,7 @@ mod tests {
         pods: None,
         pod_allreduce: PodAllreduce::Auto,
         has_kernels: false,
+        take_turns: false,
     };
     const NATIVE: Gpus = Gpus { lacks_nccl: true, ..NCCL };
     const EVEN: Division = Division { parts: 2, smallest: 2, largest: 2 };
@@ -171,6 +175,16 @@ mod tests {
         ] {
             let chosen = choose(rules, query(collective, 1024, device), with_kernels(gpus));
             assert_eq!(chosen, expected, "{rules} {collective} {device:?} {gpus:?}");
+        }
+    }
+
+    #[test]
+    fn ranks_that_take_turns_stage_short_calls_whoever_enqueues_them() {
+        let gpus = Gpus { has_kernels: true, take_turns: true, ..NATIVE };
+        for device in [SHORT, LONG, ENQUEUED] {
+            let lens = [0, 1, GpuQuery::LONG, GpuQuery::LONG + 1];
+            let chosen = lens.map(|bytes| choose("", query(Allreduce, bytes, device), gpus));
+            assert_eq!(chosen, ["kernels", "host_staging", "host_staging", "kernels"]);
         }
     }
 

@@ -84,6 +84,8 @@ pub(crate) struct Gpus {
     pub pod_allreduce: PodAllreduce,
     /// Whether the library's own kernels can join the ranks.
     pub has_kernels: bool,
+    /// Whether processes share a GPU, so that their kernels cannot run at the same time.
+    pub take_turns: bool,
 }
 
 impl Topology {

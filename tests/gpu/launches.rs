@@ -73,8 +73,8 @@ fn check_chain(mut comm: Comm, stream: Arc<CudaStream>) {
     let mut completions = Vec::new();
     for step in 0..600 {
         let random = |what: &str| number((step, what));
-        let block = random("len") % if random("long") % 16 == 0 { 300_000 / size } else { 999 };
-        let (from, len) = (random("from") % (NOISE / 2), block * size);
+        let block = random("len") % if random("long") % 16 == 0 { 600_000 / size } else { 999 };
+        let (from, len) = (random("from") % (NOISE / 4), block * size);
         let start = (end + 1).next_multiple_of(1 << (random("alignment") % 6));
         let mut view = found.slice_mut(start..start + len);
         stream.memcpy_dtod(&own.slice(from..from + len), &mut view).unwrap();
@@ -129,7 +129,8 @@ fn a_chain_of_random_calls_on_many_threads_and_on_gpus_that_seem_distinct() {
 }
 
 fn compare_with_host<T: Element>(comm: &mut Comm, stream: &Arc<CudaStream>, operators: &[Reduce]) {
-    let values = edge_cases::<T>(comm.rank()).repeat(3);
+    // All types are then too long to be staged on the host.
+    let values = edge_cases::<T>(comm.rank()).repeat(8_usize.div_ceil(size_of::<T>()));
     for (&by, values) in
         operators.iter().flat_map(|it| [(it, &values[..]), (it, &values[values.len() - 999..])])
     {
@@ -161,7 +162,8 @@ fn folds_have_the_bits_of_the_hosts() {
         compare_with_host::<Complex<f64>>(&mut comm, &stream, &[Prod]);
         compare_with_host::<i128>(&mut comm, &stream, &[Avg]);
         compare_with_host::<Located<f32>>(&mut comm, &stream, &[MinLoc]);
-        assert_ran(&comm, "allreduce=kernels", 20);
+        let is_staged = std::env::var("PROCESSES").is_ok();
+        assert_ran(&comm, "allreduce=kernels", if is_staged { 10 } else { 20 });
     });
 }
 

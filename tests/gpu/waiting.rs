@@ -1,6 +1,5 @@
 //! How the library's own kernels wait for each other, and how a wait ends when ranks do not match.
 
-use std::sync::Barrier;
 use std::time::Duration;
 
 use common::case::assert_same;
@@ -15,59 +14,91 @@ use crate::{on_each_rank, raw, upload};
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_thread_enqueues_its_calls_before_its_peer_has_made_any() {
-    let turn = Barrier::new(2);
-    on_each_rank(&["THREADS=2"], |mut comm, stream| {
-        let mut slice = comm.allreduce(upload(&stream, &vec![1_u32; 99_999]), Sum).wait().unwrap();
-        let is_first = comm.rank() == 0;
-        (!is_first).then(|| turn.wait());
-        let mut completions = Vec::new();
-        for len in [99_999, 9].repeat(5) {
-            completions.push(comm.allreduce(slice.slice_mut(..len), Sum).enqueued().unwrap().1);
+fn a_thread_may_block_in_cuda_behind_a_call_to_which_its_peer_came_late() {
+    on_each_rank(&["THREADS=2 UNISONO_TIMEOUT=2s"], |mut comm, stream| {
+        let mut slice = upload(&stream, &vec![1_u32; 99_999]);
+        for (len, delay) in [(9, 0), (9, 300), (99_999, 300), (99_999, 5500)] {
+            std::thread::sleep(Duration::from_millis(delay) * comm.rank() as u32);
+            let (_, completion) = comm.allreduce(slice.slice_mut(..len), Sum).enqueued().unwrap();
+            Kernel::load(&stream, "busy").launch(&stream, Duration::ZERO);
+            assert_eq!(download(&slice)[0] % 2, 0);
+            completion.wait().unwrap();
         }
-        is_first.then(|| turn.wait());
-        // This call loads a kernel, which must wait until the peer has caught up.
-        completions.push(comm.allreduce(&mut slice, Max).enqueued().unwrap().1);
+        assert_same(&download(&slice), &[vec![16; 9], vec![4; 99_990]].concat(), "sums");
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_thread_enqueues_its_calls_without_waiting_for_the_gpu() {
+    on_each_rank(&["THREADS=2"], |mut comm, stream| {
+        let busy = Kernel::load(&stream, "busy");
+        let mut slice = comm.allreduce(upload(&stream, &vec![1_u32; 99_999]), Sum).wait().unwrap();
+        comm.barrier().wait().unwrap();
+        busy.launch(&stream, Duration::from_secs(1));
+        let earlier = stream.record_event(None).unwrap();
+        let enqueue = |len| comm.allreduce(slice.slice_mut(..len), Sum).enqueued().unwrap().1;
+        let completions = Vec::from_iter([99_999, 9].repeat(5).into_iter().map(enqueue));
+        assert!(!earlier.is_complete(), "a call waited for the GPU");
         completions.into_iter().try_for_each(|it| it.wait()).unwrap();
         assert_same(&download(&slice), &[vec![2 << 10; 9], vec![2 << 5; 99_990]].concat(), "sums");
     });
 }
 
+/// Loading a kernel waits for the GPU, and blocks the launches of other threads meanwhile.
 #[test]
 #[ignore = "needs a GPU"]
-fn one_thread_enqueues_the_calls_of_all_ranks() {
-    jobs_with([1], [NATIVE]).run_each(|| {
-        let mut ranks = Comm::local(3).unwrap();
-        let slices = [(); 3].map(|()| upload(&new_stream(), &vec![1_u32; 99_999]));
-        let first = ranks.iter_mut().zip(slices).map(|(comm, it)| comm.allreduce(it, Sum));
-        let mut slices = block_on(futures::future::try_join_all(first)).unwrap();
-        let mut completions = Vec::new();
-        for len in [99_999, 9].repeat(3) {
-            for (comm, slice) in ranks.iter_mut().zip(&mut slices) {
-                completions.push(comm.allreduce(slice.slice_mut(..len), Sum).enqueued().unwrap().1);
+fn a_thread_that_is_no_rank_loads_kernels_between_the_ranks_launches() {
+    on_each_rank(&["THREADS=4 UNISONO_TIMEOUT=5s"], |mut comm, stream| {
+        let (rank, mut slice) = (comm.rank(), upload(&stream, &vec![0_usize; 99_999]));
+        comm.allreduce(&mut slice, Sum).wait().unwrap();
+        std::thread::scope(|scope| {
+            let loader = scope.spawn(|| {
+                for _ in 0..if rank == 0 { 100 } else { 0 } {
+                    Kernel::load(&gpu(), "busy");
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+            });
+            for round in 0.. {
+                let len = [9, 99_999][round % 2];
+                stream.memcpy_htod(&vec![round + rank; len], &mut slice).unwrap();
+                comm.allreduce(slice.slice_mut(..len), Sum).wait().unwrap();
+                assert_same(&download(&slice)[..len], &vec![4 * round + 6; len], round);
+                if comm.allreduce(vec![u8::from(!loader.is_finished())], Max).wait().unwrap() == [0]
+                {
+                    break;
+                }
             }
-        }
-        completions.into_iter().try_for_each(|it| it.wait()).unwrap();
-        let expected = [vec![3_u32.pow(7); 9], vec![3_u32.pow(4); 99_990]].concat();
-        slices.iter().for_each(|it| assert_same(&download(it), &expected, "sums"));
+        });
     });
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_thread_leaves_another_team_while_its_peers_kernel_waits_for_it() {
-    let turn = Barrier::new(2);
+fn a_thread_that_enqueues_for_two_ranks_gets_a_timeout() {
+    jobs_with([1], [format!("{NATIVE} UNISONO_DEADLINE=4s")]).run_each(|| {
+        let mut ranks = Comm::local(2).unwrap();
+        let slices = [(); 2].map(|()| upload(&new_stream(), &[1_u32; 9]));
+        let first = ranks.iter_mut().zip(slices).map(|(comm, it)| comm.allreduce(it, Sum));
+        let mut slices = block_on(futures::future::try_join_all(first)).unwrap();
+        let error = ranks[0].allreduce(&mut slices[0], Sum).wait().map(drop).unwrap_err();
+        assert!(matches!(&error, Error::Timeout { ranks, .. } if ranks[..] == [1]), "{error}");
+        assert_eq!(download(&slices[0]), [2; 9]);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_thread_leaves_another_team_while_its_peer_waits_for_it() {
     on_each_rank(&["THREADS=2"], |mut comm, stream| {
         let mut other = comm.duplicate().wait().unwrap();
         let slice = other.allreduce(upload(&stream, &[1_u32; 99]), Sum).wait().unwrap();
         let mut slice = comm.allreduce(slice, Sum).wait().unwrap();
         if comm.rank() == 1 {
-            turn.wait();
+            std::thread::sleep(Duration::from_millis(200));
             drop(other);
         }
-        let (_, completion) = comm.allreduce(&mut slice, Sum).enqueued().unwrap();
-        (comm.rank() == 0).then(|| turn.wait());
-        completion.wait().unwrap();
+        comm.allreduce(&mut slice, Sum).wait().unwrap();
         assert_eq!(download(&slice), [8; 99]);
     });
 }
@@ -159,7 +190,8 @@ fn kernels_of_ranks_that_disagree_leave_the_buffers_and_the_context_as_they_were
 #[test]
 #[ignore = "needs a GPU"]
 fn a_replay_that_differs_or_is_missing_fails_and_releases_the_stream() {
-    on_each_rank(&["THREADS=3", PROCESSES], |mut comm, stream| {
+    // A thread waits for its peers within `replayed`, before it can give that a deadline.
+    on_each_rank(&["THREADS=3 UNISONO_DEADLINE=8s", PROCESSES], |mut comm, stream| {
         let rank = comm.rank();
         let slices = [9, 90_000].map(|len| upload(&stream, &vec![1_u32; len]));
         for is_missing in [false, true] {
@@ -179,24 +211,24 @@ fn a_replay_that_differs_or_is_missing_fails_and_releases_the_stream() {
                 graph.launch().and_then(|()| stream.synchronize()).unwrap();
             }
             assert_same(&download(&slices[1]), &vec![1; 90_000], is_missing);
-            comm.barrier().wait().unwrap();
+            comm.barrier().deadline(Duration::from_secs(60)).wait().unwrap();
         }
     });
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_kernel_gives_up_by_itself_on_a_peer_that_does_not_start() {
+fn a_peer_whose_kernel_cannot_start_is_waited_for_until_the_deadline() {
     on_each_rank(&["THREADS=2 UNISONO_TIMEOUT=1s"], |mut comm, stream| {
-        let busy = Kernel::load(&stream, "busy");
+        let (busy, delay) = (Kernel::load(&stream, "busy"), Duration::from_millis(1500));
         let mut slice = comm.allreduce(upload(&stream, &vec![1_u32; 90_000]), Sum).wait().unwrap();
-        // A peer that is merely late is waited for.
-        std::thread::sleep(Duration::from_millis(1300) * comm.rank() as u32);
+        busy.launch(&stream, delay * comm.rank() as u32);
         comm.allreduce(&mut slice, Sum).wait().unwrap();
-        busy.launch(&stream, Duration::from_millis(1500) * comm.rank() as u32);
-        let error = comm.allreduce(&mut slice, Sum).wait().map(drop).unwrap_err();
+
+        busy.launch(&stream, delay * comm.rank() as u32);
+        let limit = if comm.rank() == 0 { delay / 5 } else { delay * 5 };
+        let error = comm.allreduce(&mut slice, Sum).deadline(limit).wait().map(drop).unwrap_err();
         assert!(matches!(&error, Error::Timeout { ranks, .. } if ranks[..] == [1]), "{error}");
-        assert_says(error, &["UNISONO_TIMEOUT"]);
         assert_same(&download(&slice), &vec![4; 90_000], "the buffer");
     });
 }

@@ -15,7 +15,6 @@ use cudarc::driver::{CudaContext, CudaStream, result};
 use rustc_hash::FxHashMap;
 
 use super::driver::{failure, make_current};
-use super::exclusive::Exclusive;
 use super::tiles::{Tiles, widened};
 use super::{cache, nvrtc};
 use crate::element::Kind;
@@ -247,7 +246,6 @@ impl Kernels {
         let nvrtc = nvrtc::load(self.nvrtc_library.as_deref())?;
         let key = nvrtc.cache_key(file, &options);
         let code = cache::get_or_make(&key, || nvrtc.compile(file, &options))?;
-        let _exclusive = Exclusive::take();
         // SAFETY: the code is NVRTC's whole output, and the module is loaded when it is searched.
         unsafe {
             let module = result::module::load_data(code.as_ptr().cast()).map_err(failed)?;

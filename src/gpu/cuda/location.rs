@@ -9,7 +9,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::thread::ThreadId;
 
-use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
+use cudarc::driver::{CudaContext, CudaEvent, CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
 use cudarc::driver::{DriverError, SyncOnDrop, result, sys};
 use parking_lot::Mutex;
 
@@ -19,9 +19,18 @@ use super::stream::{is_idle, thread_of};
 use crate::buffer::{BufferLocation, RawBuffer};
 
 thread_local! {
-    /// How many more of this thread's owned buffers are expected to be enqueued, as its latest were.
-    /// Their streams are then most likely busy, so asking would only add a call to CUDA.
-    static EXPECTED_ON_STREAM: Cell<u8> = const { Cell::new(0) };
+    /// Whether this thread's latest call on owned buffers was enqueued. The next one's stream is then
+    /// most likely busy, so asking would only add a call to CUDA.
+    static WAS_ENQUEUED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// The events that no call needs any more. Making and destroying one costs more than recording it.
+static SPARE_EVENTS: Mutex<Vec<CudaEvent>> = Mutex::new(Vec::new());
+
+/// An event keeps its context alive, so each team calls this once it has stopped using its GPU.
+pub(crate) fn free_spare_events(context: &CudaContext) {
+    let spare = Vec::from_iter(SPARE_EVENTS.lock().extract_if(.., |it| **it.context() == *context));
+    drop(spare);
 }
 
 /// What [`BufferLocation::Device`] holds.
@@ -43,8 +52,9 @@ unsafe impl Send for DeviceLocation {}
 unsafe impl Sync for DeviceLocation {}
 
 pub(super) enum CallOrder {
-    /// The call owns the buffer, and may use it on any stream after this event. There is no event
-    /// if the buffer's stream was idle, or once the call has been enqueued.
+    /// The call owns the buffer, and may use it on any stream after this event. There is none if the
+    /// buffer's stream was idle, if another buffer of the call has that stream's event, and once the
+    /// event has been reached or the call has been enqueued.
     AfterEvent(Mutex<Result<Option<CudaEvent>, DriverError>>),
     /// The buffer is borrowed, so once the call has returned only its stream's order protects it.
     OnStream,
@@ -60,13 +70,12 @@ pub(super) fn raw_buffer((address, len, location): DeviceBuffer) -> RawBuffer {
     RawBuffer { address: address as _, len, location, guard: None }
 }
 
-/// This must run on the caller's thread, because the stream may be CUDA's per-thread stream.
 pub(super) fn owning<T>(
     slice: &mut CudaSlice<T>,
     allocation: Option<Arc<Allocation>>,
 ) -> DeviceBuffer {
     let (address, len, location) = writing(slice);
-    (address, len, DeviceLocation { allocation, ..location.after_earlier_work() })
+    (address, len, DeviceLocation { allocation, ..location.owned() })
 }
 
 pub(super) fn writing<T>(buffer: &mut impl DevicePtrMut<T>) -> DeviceBuffer {
@@ -101,22 +110,29 @@ impl DeviceLocation {
     }
 
     /// The location of a buffer that the call owns.
-    pub(super) fn after_earlier_work(self) -> DeviceLocation {
-        DeviceLocation { order: CallOrder::AfterEvent(self.record_earlier_work().into()), ..self }
+    pub(super) fn owned(self) -> DeviceLocation {
+        DeviceLocation { order: CallOrder::AfterEvent(Ok(None).into()), ..self }
+    }
+
+    /// Makes a call on this owned buffer follow the work that is now on its stream. This must run on
+    /// the caller's thread, because the stream may be CUDA's per-thread stream, and not in a capture.
+    pub fn follow_earlier_work(&self) {
+        if let CallOrder::AfterEvent(event) = &self.order {
+            *event.lock() = self.record_earlier_work();
+        }
     }
 
     fn record_earlier_work(&self) -> Result<Option<CudaEvent>, DriverError> {
         // If cudarc failed to make the stream wait for the others, it has left the error here.
-        self.stream.context().check_err()?;
-        // The call will be refused, and querying the stream would invalidate the capture.
-        if self.is_being_captured() {
-            return Err(DriverError(sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED));
-        }
+        let context = self.stream.context();
+        context.check_err()?;
         // If processes share the GPU, even recording an event costs a time slice, so it is avoided.
-        let expected = EXPECTED_ON_STREAM.replace(EXPECTED_ON_STREAM.get().saturating_sub(1));
-        (expected > 0 || !is_idle(&self.stream)?)
-            .then(|| self.stream.record_event(None))
-            .transpose()
+        if !WAS_ENQUEUED.take() && is_idle(&self.stream)? {
+            return Ok(None);
+        }
+        let spare = SPARE_EVENTS.lock().extract_if(.., |it| it.context() == context).next();
+        let event = spare.map_or_else(|| context.new_event(None), Ok)?;
+        event.record(&self.stream).map(|()| Some(event))
     }
 
     /// Whether `stream` names the same stream on this thread as it did at the call.
@@ -142,21 +158,22 @@ impl DeviceLocation {
     /// Whether the earlier work on an owned buffer has finished.
     pub fn is_ready(&self) -> Result<bool, DriverError> {
         let CallOrder::AfterEvent(event) = &self.order else { return Ok(true) };
-        event
-            .lock()
-            .as_ref()
-            .map_err(|error| *error)?
-            .as_ref()
-            .map_or(Ok(true), CudaEvent::try_is_complete)
+        let mut event = event.lock();
+        let event = event.as_mut().map_err(|error| *error)?;
+        let is_ready = event.as_ref().map_or(Ok(true), CudaEvent::try_is_complete)?;
+        if is_ready {
+            SPARE_EVENTS.lock().extend(event.take());
+        }
+        Ok(is_ready)
     }
 
-    /// Says that the call is being enqueued, so that only its stream orders it. The event is
-    /// destroyed here, because another thread that did so would contend with this one in the driver.
+    /// Says that the call is being enqueued, so that only its stream orders it.
     pub fn leave_to_stream(&self) -> Result<(), DriverError> {
         let CallOrder::AfterEvent(event) = &self.order else { return Ok(()) };
-        // A call has at most two owned buffers.
-        EXPECTED_ON_STREAM.set(2);
-        std::mem::replace(&mut *event.lock(), Ok(None)).map(drop)
+        WAS_ENQUEUED.set(true);
+        let event = std::mem::replace(&mut *event.lock(), Ok(None))?;
+        SPARE_EVENTS.lock().extend(event);
+        Ok(())
     }
 
     /// A driver error counts as no. The operation will run into that error itself.

@@ -8,6 +8,9 @@
 //! # Ok::<_, Box<dyn std::error::Error>>(()) }).unwrap();
 //! ```
 //!
+//! A future polls its event for 1 ms, yielding to other tasks every 50 µs, and then sleeps until CUDA
+//! wakes it.
+//!
 //! Collectives need nothing from here: give a `CudaSlice` to the methods of [`Comm`](crate::Comm).
 
 mod alias;
@@ -17,7 +20,6 @@ mod completion;
 mod copy;
 mod deferred_drop;
 mod driver;
-mod exclusive;
 mod kernels;
 mod location;
 mod memory;
@@ -38,11 +40,10 @@ pub(super) use self::copy::{copy, copy_between_contexts, upload};
 pub(super) use self::deferred_drop::DeferredDrop;
 pub use self::driver::{count, open};
 pub(super) use self::driver::{describe_driver, describe_gpus, failure, gpu_error, make_current};
-pub(super) use self::exclusive::{Exclusive, Spinning};
 pub(super) use self::kernels::{
     ArrayKernel, Coding, CollectiveKernels, CollectiveVariant, Fold, Kernels,
 };
-pub(super) use self::location::DeviceLocation;
+pub(super) use self::location::{DeviceLocation, free_spare_events};
 pub(crate) use self::memory::unpooled_zeros;
 pub(super) use self::memory::{
     Allocation, BufferPool, MemoryKind, PoolBuffer, StreamCounter, padded_len,

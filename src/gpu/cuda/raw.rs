@@ -36,14 +36,15 @@ impl<T> RawSlice<T> {
     }
 
     /// The slice as a buffer that a call owns, as a send or a receive needs it. The call follows the
-    /// work that is on the stream now, and drops `guard` when the GPU has stopped using the memory.
+    /// work that is on the stream when it is issued, and drops `guard` when the GPU has stopped using
+    /// the memory.
     ///
     /// # Safety
     /// The memory stays valid for as long as `guard` exists or is leaked. No later work uses it until
     /// the call has succeeded or `guard` has been dropped, except to read what the call only reads.
     pub unsafe fn owned_by(self, guard: impl Send + 'static) -> RawBuffer {
         let (address, len, location) = self.locate();
-        let buffer = raw_buffer((address, len, location.after_earlier_work()));
+        let buffer = raw_buffer((address, len, location.owned()));
         RawBuffer { guard: Some(Box::new(guard)), ..buffer }
     }
 

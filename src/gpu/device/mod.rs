@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 use super::call::Extents;
 use super::communicator::SharedCommunicator;
 use super::cuda::{BufferPool, ExportedAddress, Kernels, MemoryKind, PeerAddress, PeerMemory};
-use super::cuda::{Exclusive, PoolBuffer, SideStream, failure, gpu_error, is_idle};
+use super::cuda::{PoolBuffer, SideStream, failure, gpu_error, is_idle};
 use super::nccl::{Communicator, SCRATCH};
 use super::timeline::StreamTimeline;
 use super::ucx::DeviceWorker;
@@ -78,7 +78,6 @@ impl Device {
         communicator: Arc<SharedCommunicator>,
         is_stopped: Arc<AtomicBool>,
     ) -> Result<Device> {
-        let _exclusive = Exclusive::take();
         let new_stream = || SideStream::new(context).map_err(failure("making a CUDA stream"));
         let (stream, pod_stream) = (new_stream()?.into(), new_stream()?.into());
         // In the default mode, a call from this thread could invalidate the user's graph capture.

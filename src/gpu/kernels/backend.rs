@@ -13,7 +13,7 @@ use super::layout::Failure;
 use crate::error::{Error, Fallible, Fault, Rank};
 use crate::gpu::call::GpuCall;
 use crate::gpu::communicator::{spawn, team_has_ended};
-use crate::gpu::cuda::{Exclusive, make_current};
+use crate::gpu::cuda::make_current;
 use crate::gpu::device::Device;
 use crate::gpu::stream_backend::{Launch, Outcome, StreamBackend};
 
@@ -23,8 +23,7 @@ pub(super) struct TeamKernels {
     pub launcher: Mutex<Option<Launcher>>,
     /// The ranks as errors name them.
     pub names: Vec<Rank>,
-    /// The settings of these names.
-    pub timeout: Duration,
+    /// How long the kernels of a replayed graph wait for a peer.
     pub deadline: Duration,
 }
 
@@ -59,25 +58,14 @@ impl TeamKernels {
             Failure::WrongLength => {
                 return Outcome::Failed(Fault::Length { peer, sent: found, expected }.into());
             }
-            Failure::Late => self.late(
-                peer,
-                "a collective in a replayed graph",
-                (self.deadline, "UNISONO_DEADLINE"),
-            ),
-            Failure::NotStarted => {
-                let operation =
-                    "a collective that all ranks have made, and whose kernel has started";
-                self.late(peer, operation, (self.timeout, "UNISONO_TIMEOUT"))
+            Failure::Late => {
+                let operation = format!("a collective in a replayed graph on rank {}", own.in_job);
+                Error::timeout([self.names[peer]], operation, (self.deadline, "UNISONO_DEADLINE"))
             }
             Failure::SendOverrun => overrun("its send counts", "send"),
             Failure::RecvOverrun => overrun("the counts that it is sent", "recv"),
         };
         Outcome::Failed(error.into())
-    }
-
-    fn late(&self, peer: usize, operation: &str, (waited, setting): (Duration, &str)) -> Error {
-        let (own, peer) = (self.names[self.board.rank], self.names[peer]);
-        Error::timeout([peer], format!("{operation} on rank {}", own.in_job), (waited, setting))
     }
 }
 
@@ -93,22 +81,16 @@ impl StreamBackend for TeamKernels {
         unsafe { self.launcher()?.launch(device, stream, call, launch) }
     }
 
-    fn have_all_arrived(
-        &self,
-        stream: &CudaStream,
-        call: &GpuCall,
-        is_attended: bool,
-    ) -> Fallible<bool> {
+    fn have_all_arrived(&self, stream: &CudaStream, call: &GpuCall) -> Fallible<bool> {
+        Ok(self.board.have_all_reached(self.launcher()?.arrive(stream, call)?))
+    }
+
+    fn wait_for_threads(&self, stream: &CudaStream, call: &GpuCall) -> Fallible {
         let mut launcher = self.launcher()?;
-        let have_all = self.board.have_all_reached(launcher.arrive(stream, call));
-        if !have_all {
-            self.board.check_alive()?;
+        match launcher.sharing.shares_a_process {
+            true => self.board.wait_for_all(launcher.arrive(stream, call)?),
+            false => Ok(()),
         }
-        // The thread that has made the call may be loading a kernel at this very moment.
-        if !is_attended {
-            launcher.forbid_spinning();
-        }
-        Ok(have_all)
     }
 
     fn outcome(&self, number: u64) -> Outcome {
@@ -136,7 +118,6 @@ impl Drop for TeamKernels {
     fn drop(&mut self) {
         let Some(launcher) = self.launcher.get_mut().take() else { return };
         let _ = spawn(move || {
-            let _exclusive = Exclusive::take();
             // An error means that the context has stopped all of its work.
             let _ = make_current(launcher.resources.context())
                 .and_then(|()| result::ctx::synchronize());

@@ -5,6 +5,7 @@
 //! within a call says whether the rank has arrived and how many launches it has made.
 
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -13,27 +14,23 @@ use std::time::{Duration, Instant};
 use super::layout::Entry;
 use crate::error::{Fallible, Fault};
 use crate::gpu::communicator::team_has_ended;
-use crate::gpu::cuda::{Exclusive, Spinning};
 use crate::gpu::topology::MAX_RANKS;
-use crate::os::{Mapping, RobustMutex, Segment, ThreadClock};
+use crate::os::{Mapping, RobustMutex, Segment};
 
 /// The low bits of a rank's progress, which count within a call.
 const WITHIN_CALL: u32 = 24;
 /// A waiting thread spins for so long, and then sleeps for a part of the time that it has waited.
 const SPIN: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
-/// A brief wait ends when the late ranks' threads have slept for this long, and after `MOST_BRIEF`.
-const ASLEEP: Duration = Duration::from_millis(100);
-const MOST_BRIEF: Duration = Duration::from_secs(5);
 
 #[repr(C)]
 struct Page {
     entries: [Entry; MAX_RANKS],
-    /// Twice the number of calls for which a way of waiting has been chosen, plus one if the last of
-    /// them waits in the stream.
+    /// Twice the number of the latest call for which rank 0 has chosen, plus one unless it spins.
     choice: AtomicU64,
-    /// The number of calls up to the last one that spins.
-    spinning: AtomicU64,
+    /// Twice the number of the latest call that was launched to spin and has been decided, plus one
+    /// if that launch has been withdrawn.
+    verdict: AtomicU64,
     /// Each rank's launch thread holds its own for as long as the rank is in the team.
     presence: [RobustMutex; MAX_RANKS],
 }
@@ -68,6 +65,7 @@ impl Progress {
 
 impl Board {
     pub const LEN: usize = size_of::<Page>();
+    pub const VERDICT_AT: usize = offset_of!(Page, verdict);
 
     /// The file of a new board, which is zeroed.
     pub fn create() -> io::Result<Segment> {
@@ -125,24 +123,23 @@ impl Board {
 
     /// Also publishes what this rank has written to its entry.
     pub fn advance(&self, progress: Progress) {
-        self.own().progress.store(progress.0, Release); // pairs with `late`
-    }
-
-    fn late(&self, progress: Progress) -> impl Iterator<Item = &Entry> {
-        self.entries().iter().filter(move |it| it.progress.load(Acquire) < progress.0)
+        self.own().progress.store(progress.0, Release); // pairs with `have_all_reached`
     }
 
     pub fn have_all_reached(&self, progress: Progress) -> bool {
-        self.late(progress).next().is_none()
+        self.entries().iter().all(|it| it.progress.load(Acquire) >= progress.0)
+    }
+
+    fn check_running(&self) -> Fallible {
+        if self.own().is_aborted.load(SeqCst) == 0 { Ok(()) } else { Err(team_has_ended().into()) }
     }
 
     /// Blocks until `is_over` says so, given the time that has gone by. Fails on an abort.
-    pub fn wait(&self, mut is_over: impl FnMut(Duration) -> bool) -> Fallible {
+    fn wait(&self, mut is_over: impl FnMut(Duration) -> bool) -> Fallible {
         let (mut start, mut waited) = (None, Duration::ZERO);
         while !is_over(waited) {
-            if self.own().is_aborted.load(Relaxed) != 0 {
-                return Err(team_has_ended().into());
-            } else if waited < SPIN / 50 {
+            self.check_running()?;
+            if waited < SPIN / 50 {
                 std::hint::spin_loop();
             } else if waited < SPIN {
                 std::thread::yield_now();
@@ -158,63 +155,70 @@ impl Board {
         self.wait(|_| self.have_all_reached(progress))
     }
 
-    /// Waits for the ranks in this process for as long as they seem to be on their way, which is
-    /// while their threads use the processor, or may be waiting for the library to load or free
-    /// something. A rank on this thread is not on its way. Returns whether all ranks have come.
-    pub fn wait_briefly(&self, progress: Progress) -> Fallible<bool> {
-        let clock = |entry: &Entry| ThreadClock(entry.thread.load(Relaxed) as _);
-        if self.late(progress).any(|it| clock(it) == ThreadClock::of_this_thread()) {
-            return Ok(false);
+    /// The number of the call that this rank is at. The first has number one.
+    pub fn call_number(&self) -> u64 {
+        self.progress().calls() + 1
+    }
+
+    /// Whether the current call spins. Rank 0 decides for all by `can_spin`, once all have arrived.
+    pub fn choose_spinning(&self, can_spin: impl FnOnce() -> bool) -> Fallible<bool> {
+        let (choice, spins) = (&self.page().choice, 2 * self.call_number());
+        if self.rank == 0 {
+            self.wait_for_all(self.progress())?;
+            // Only the latest verdict is kept, and a withdrawn kernel has to find its own.
+            let verdict = self.page().verdict.load(SeqCst);
+            let is_read = verdict.is_multiple_of(2) || self.ended().all(|it| it >= verdict / 2);
+            choice.store(spins + u64::from(!(is_read && can_spin())), SeqCst);
         }
-        let (mut used, mut used_at) = (Duration::ZERO, Duration::ZERO);
-        self.wait(|waited| {
-            if waited > SPIN {
-                let now: Duration = self.late(progress).map(clock).map(ThreadClock::read).sum();
-                if now.abs_diff(used) > ASLEEP / 100 || Exclusive::is_held() {
-                    (used, used_at) = (now, waited);
-                }
-            }
-            self.have_all_reached(progress) || waited - used_at > ASLEEP || waited > MOST_BRIEF
-        })?;
-        Ok(self.have_all_reached(progress))
+        self.wait(|_| choice.load(SeqCst) >= spins)?;
+        Ok(choice.load(SeqCst) == spins)
     }
 
-    /// Whether this rank's current call waits in the stream. The first rank to ask decides for all,
-    /// by `can_spin`. No rank gets past a call that waits in the stream before all have asked.
-    pub fn agree_on_waiting(&self, can_spin: impl FnOnce() -> bool) -> bool {
-        let (Page { choice, spinning, .. }, calls) = (self.page(), self.progress().calls() + 1);
-        let spins = 2 * calls;
-        if choice.load(SeqCst) < spins {
-            let can_spin = can_spin();
-            Exclusive::with_spinning(|teams| {
-                // The GPU has room for all blocks of two teams. With more, it might start some ranks
-                // of each team, and have no room left for the rest of any.
-                let can_spin = can_spin && (teams < 2 || self.is_spinning());
-                if choice.load(SeqCst) < spins {
-                    can_spin.then(|| spinning.store(calls, SeqCst));
-                    choice.store(spins + u64::from(!can_spin), SeqCst);
-                }
-            });
+    /// Calls `launch` for this rank's spinning kernel, and waits for the others to launch theirs.
+    /// Returns true if they have, and false if some rank has run out of `patience` or has aborted.
+    /// All ranks get the same answer, and so do their kernels. A rank that has aborted gets an error
+    /// in place of false, as its kernel may have ended without the answer.
+    ///
+    /// The ranks launch in turn. Threads that launch at the same moment put each other to sleep on
+    /// the driver's lock, which takes far longer than their launches.
+    pub fn launch_and_commit(
+        &self,
+        patience: Duration,
+        launch: impl FnOnce() -> Fallible,
+    ) -> Fallible<bool> {
+        let (verdict, committed) = (&self.page().verdict, 2 * self.call_number());
+        let launched = self.progress().after_launches(1);
+        let have_launched = |ranks: usize| {
+            let have =
+                || self.entries()[..ranks].iter().all(|it| it.progress.load(Relaxed) >= launched.0);
+            // An abort only ends the wait early.
+            let _ = self.wait(|it| have() || verdict.load(SeqCst) >= committed || it > patience);
+            have()
+        };
+        let mut have_all = have_launched(self.rank);
+        if have_all {
+            launch()?;
+            self.advance(launched);
+            have_all = have_launched(self.size);
         }
-        choice.load(SeqCst) == spins + 1
+        let own = committed + u64::from(!have_all);
+        let decided = verdict.try_update(SeqCst, SeqCst, |it| (it < committed).then_some(own));
+        match decided.err().unwrap_or(own) == committed {
+            true => Ok(true),
+            false => self.check_running().map(|()| false),
+        }
     }
 
-    /// Once one rank has aborted, all soon do, and the missing launches never come.
-    fn has_abort(&self) -> bool {
-        self.entries().iter().any(|entry| entry.is_aborted.load(Relaxed) != 0)
-    }
-}
-
-impl Spinning for Board {
-    fn is_half_launched(&self) -> bool {
-        let calls = self.page().spinning.load(SeqCst);
-        !self.have_all_reached(Progress(calls << WITHIN_CALL)) && !self.has_abort()
+    /// For each rank, how many of its calls it has seen to end.
+    fn ended(&self) -> impl Iterator<Item = u64> {
+        self.entries().iter().map(|it| it.ended.load(Relaxed))
     }
 
-    /// If a call has ended on one rank, the blocks of all have started.
-    fn is_spinning(&self) -> bool {
-        let calls = self.page().spinning.load(SeqCst);
-        self.entries().iter().all(|it| it.ended.load(Relaxed) < calls) && !self.has_abort()
+    /// Whether blocks of the call of this `number` may still be waiting for others to start. If it has
+    /// ended on one rank, all have started. Once one rank has aborted, all soon do.
+    pub fn may_be_starting(&self, number: u64) -> bool {
+        self.ended().all(|it| it < number)
+            && self.entries().iter().all(|it| it.is_aborted.load(Relaxed) == 0)
     }
 }
 
@@ -230,30 +234,70 @@ mod tests {
         std::array::from_fn(|rank| Board::open(descriptor(), (rank, N)).unwrap())
     }
 
-    #[test]
-    fn a_rank_that_lags_follows_the_choices_of_the_first() {
-        let [first, second] = boards();
-        let launch = |board: &Board, can_spin| {
-            let waits = board.agree_on_waiting(|| can_spin);
-            board.advance(board.progress().after_call());
-            waits
-        };
-        assert_eq!([true, true].map(|it| launch(&first, it)), [false; 2]);
-        assert!(second.is_half_launched());
-        assert!(first.agree_on_waiting(|| false));
-        assert_eq!([false, false, true].map(|it| launch(&second, it)), [false, false, true]);
-        assert!(!second.is_half_launched() && second.is_spinning());
-        first.own().ended.store(2, Relaxed);
-        assert!(!second.is_spinning());
+    /// Takes a rank through one call. Returns whether that spins, and if so whether it is committed.
+    fn call(board: &Board, patience: Duration, launch: impl FnOnce() -> Fallible) -> Option<bool> {
+        board.advance(board.progress().after_launches(0));
+        let verdict = board
+            .choose_spinning(|| true)
+            .unwrap()
+            .then(|| board.launch_and_commit(patience, launch).unwrap());
+        if verdict != Some(true) {
+            board.advance(board.progress().after_launches(2));
+            board.wait_for_all(board.progress()).unwrap();
+        }
+        board.advance(board.progress().after_call());
+        verdict
     }
 
     #[test]
-    fn an_abort_ends_a_wait_and_a_brief_one_ends_by_itself() {
+    fn a_blocked_launch_is_withdrawn_and_no_call_spins_until_its_kernels_have_seen_that() {
+        let calls = |board: Board| {
+            let (long, verdict) = (Duration::from_secs(20), &board.page().verdict);
+            // This stands for a call to CUDA that waits for the peer's kernel.
+            let block = || board.wait(|_| board.rank == 0 || verdict.load(SeqCst) == 5);
+            assert_eq!(call(&board, long, || Ok(())), Some(true));
+            assert_eq!(call(&board, Duration::from_millis(1), block), Some(false));
+            assert_eq!((call(&board, long, || Ok(())), verdict.load(SeqCst)), (None, 5));
+            board.own().ended.store(2, Relaxed);
+            assert_eq!(call(&board, long, || Ok(())), Some(true));
+            assert!(board.may_be_starting(4) && !board.may_be_starting(2));
+        };
+        std::thread::scope(|scope| drop(boards::<2>().map(|it| scope.spawn(move || calls(it)))));
+    }
+
+    /// Under a debugger, a launch can wait for its own kernel, and so for the verdict.
+    #[test]
+    fn a_rank_whose_turn_does_not_come_withdraws_the_launch() {
+        let calls = |board: Board| {
+            let block = || board.wait(|_| board.page().verdict.load(SeqCst) != 0);
+            assert_eq!(call(&board, Duration::from_millis(1), block), Some(false));
+        };
+        std::thread::scope(|scope| drop(boards::<3>().map(|it| scope.spawn(move || calls(it)))));
+    }
+
+    #[test]
+    fn ranks_agree_on_each_verdict_however_their_patience_races() {
+        let calls = |board: Board| {
+            Vec::from_iter((1..=300).map(|number| {
+                let patience = Duration::from_nanos(number * (board.rank as u64 + 7) * 37 % 30_000);
+                let verdict = call(&board, patience, || Ok(()));
+                board.own().ended.store(number, Relaxed);
+                verdict
+            }))
+        };
+        let [first, second, third] = std::thread::scope(|scope| {
+            boards().map(|it| scope.spawn(move || calls(it))).map(|it| it.join().unwrap())
+        });
+        assert_eq!([&first; 2], [&second, &third]);
+    }
+
+    #[test]
+    fn an_abort_ends_a_wait_and_withdraws_a_launch() {
         let [first, _] = boards();
-        let arrived = first.progress().after_launches(0);
-        first.advance(arrived);
-        assert!(!first.wait_briefly(arrived).unwrap());
+        first.advance(first.progress().after_launches(0));
         first.abort();
-        assert!(first.wait_for_all(arrived).is_err());
+        assert!(first.choose_spinning(|| true).is_err());
+        assert!(first.launch_and_commit(Duration::MAX, || Ok(())).is_err());
+        assert_eq!(first.page().verdict.load(SeqCst), 3);
     }
 }

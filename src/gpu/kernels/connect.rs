@@ -5,7 +5,7 @@
 //! because a GPU can be granted access to a peer's memory that it does not really reach.
 
 use std::os::fd::AsFd;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
@@ -21,7 +21,7 @@ use super::resources::Resources;
 use crate::call::{Call, Collective};
 use crate::coll::Operation;
 use crate::error::{Error, Fallible, Fault, Rank, Result};
-use crate::gpu::cuda::{self, CollectiveVariant, DeferredDrop, DeviceMapping, Exclusive};
+use crate::gpu::cuda::{self, CollectiveVariant, DeferredDrop, DeviceMapping};
 use crate::gpu::cuda::{MemoryKind, PoolBuffer, Shareable, SharedId, gpu_error};
 use crate::gpu::device::Device;
 use crate::gpu::stream_backend::Outcome;
@@ -72,7 +72,6 @@ pub(crate) async fn connect(
                 Err(error) => {
                     let shared = thread.shared.clone();
                     thread.submit(move |_| {
-                        let _exclusive = Exclusive::take();
                         shared.close_kernels();
                         Ok(())
                     });
@@ -87,7 +86,7 @@ pub(crate) async fn connect(
     prepared = on_all_ranks!(move |_| prepared.send(&all, rank).map(|()| prepared));
 
     let multiprocessors = offers.iter().map(|it| it.multiprocessors).fold(MAX_LANES, usize::min);
-    let lanes = match topology.shares_a_gpu {
+    let lanes = match topology.take_turns {
         // The blocks of all ranks must fit on the GPU at once.
         _ if is_one_context => (multiprocessors / size).max(1),
         true => multiprocessors,
@@ -95,11 +94,11 @@ pub(crate) async fn connect(
     };
     let slot_len = SLOTS_LEN / (2 * lanes * (size - 1).max(1)) / 128 * 128;
     let team = Geometry { rank, size, lanes, slot_len, is_one_context };
-    let GpuTopology { shares_a_gpu, shares_a_process, .. } = *topology;
+    let GpuTopology { take_turns, shares_a_process, .. } = *topology;
     let (names, all) = (Vec::from_iter((0..size).map(|it| group.named(it))), offers.clone());
     let shared = thread.shared.clone();
     let (kernels, values) = on_all_ranks!(move |device| {
-        let sharing = Sharing { shares_a_gpu, shares_a_process };
+        let sharing = Sharing { take_turns, shares_a_process };
         let kernels = Arc::new(prepared.finish(device, &all, (team, sharing), names)?);
         shared.set_kernels(kernels.clone());
         let values = begin_trial(device, &kernels, team, all[rank].trial_value)?;
@@ -138,7 +137,6 @@ fn prepare(
         cuda::check_peer_access()?;
     }
     cuda::describe_nvrtc(device.config.nvrtc_library.as_deref())?;
-    let _exclusive = Exclusive::take();
     let (slots_at, stream) = (CollectiveVariant::slots_at(size), device.stream());
     let workspace =
         Shareable::new(device.context(), slots_at + if size > 1 { SLOTS_LEN } else { 0 })?;
@@ -182,7 +180,6 @@ impl Prepared {
         (team, sharing): (Geometry, Sharing),
         names: Vec<Rank>,
     ) -> Fallible<TeamKernels> {
-        let _exclusive = Exclusive::take();
         let (context, config, place) = (device.context(), &device.config, (team.rank, team.size));
         let board = self.mailbox.take(BOARD_LABEL).and_then(|file| Board::open(file, place));
         let board = Arc::new(board.map_err(board_failure)?);
@@ -193,19 +190,10 @@ impl Prepared {
             };
         let workspaces = offers.iter().enumerate().map(map).collect::<Result<_>>()?;
         let resources = Resources::new((context, config), board.clone(), workspaces)?;
-        if team.is_one_context && team.rank == 0 {
-            Exclusive::register(Arc::downgrade(&board) as Weak<_>);
-        }
         // SAFETY: no peer looks before the trial has ended, and this thread closes the kernels.
         unsafe { board.presence().lock_new() };
         let launcher = Some(Launcher::new(resources, board.clone(), team, sharing)).into();
-        Ok(TeamKernels {
-            board,
-            launcher,
-            names,
-            timeout: config.timeout,
-            deadline: config.deadline,
-        })
+        Ok(TeamKernels { board, launcher, names, deadline: config.deadline })
     }
 }
 

@@ -10,15 +10,24 @@
 //! | in contexts that share a GPU, and so take turns on it | wait in the stream |
 //! | threads in one context | spin if each has a stream of its own and the GPU a queue for each stream |
 //!
-//! Threads of one process can also block each other on the host. A thread that loads a kernel, frees
-//! memory or copies pageable memory may wait for its stream while it holds a lock of the driver. If
-//! that stream waits for a launch that another thread has yet to make, neither gets on. So threads
-//! that wait in the stream go in *lockstep*: each enqueues a wait only once all have launched what it
-//! waits for, which is safe even on one stream. A thread that spins waits briefly for the rest, before
-//! and after its launch. That makes all threads contend for the driver's lock at the same moment, but
-//! nothing shows in advance that a thread's next CUDA call is a harmless one.
+//! Threads of one process can also block each other on the host. Loading a kernel, freeing memory and
+//! copying pageable memory may wait for the GPU, and hold a lock of the driver meanwhile. If the GPU
+//! waits for a launch that another thread has yet to make, neither gets on. Nothing shows in advance
+//! that a thread's next CUDA call is harmless, and once the user has put work behind a collective, no
+//! kernel can make way any more. So among threads **a call returns only when all that it waits for
+//! has been launched**. That takes three steps:
+//!
+//! 1. The ranks *arrive*, with their kernels loaded, and wait for each other on the host.
+//! 2. Each launches its spinning kernel, which does nothing until the launch is *committed*. That
+//!    happens once all ranks have launched.
+//! 3. A thread that is no rank of the team may block a launch just then. A rank that has waited for
+//!    too long therefore *withdraws* the launch, which takes no CUDA call, and the kernels return.
+//!
+//! After a withdrawal, and wherever they cannot spin, threads wait in the stream in *lockstep*: each
+//! enqueues a wait only once all have launched what it waits for, which is safe even on one stream.
 
 use std::ffi::c_void;
+use std::hash::BuildHasher;
 use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -26,15 +35,15 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 use cudarc::driver::{CudaStream, result, sys};
+use rustc_hash::FxBuildHasher;
 
 use super::board::{Board, Progress};
 use super::layout::{Arguments, Entry, Range};
 use super::plan::{Geometry, Kernel, Plan};
 use super::resources::Resources;
-use crate::digest;
 use crate::error::{Error, Fallible};
 use crate::gpu::call::GpuCall;
-use crate::gpu::cuda::{CollectiveKernels, CollectiveVariant, Exclusive};
+use crate::gpu::cuda::{CollectiveKernels, CollectiveVariant};
 use crate::gpu::cuda::{failure, gpu_error, thread_of};
 use crate::gpu::device::Device;
 use crate::gpu::stream_backend::Launch;
@@ -42,12 +51,23 @@ use crate::os;
 
 /// Stands for CUDA's legacy stream, which all threads share and which waits for other streams.
 const LEGACY_STREAM: u64 = 0;
+/// How long a rank waits for the launches of the others before it withdraws the launch. A thread
+/// that has only lost its core is back sooner.
+const PATIENCE: Duration = Duration::from_millis(20);
 
 /// Where a team's ranks are, beyond what the [`Geometry`] says.
 #[derive(Clone, Copy)]
 pub(super) struct Sharing {
-    pub shares_a_gpu: bool,
+    pub take_turns: bool,
     pub shares_a_process: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Waiting {
+    Spinning,
+    SpinningIfCommitted,
+    InStream,
+    InLockstep,
 }
 
 pub(super) struct Launcher {
@@ -55,13 +75,11 @@ pub(super) struct Launcher {
     pub has_captured: bool,
     board: Arc<Board>,
     team: Geometry,
-    sharing: Sharing,
+    pub sharing: Sharing,
     /// How many streams the GPU runs side by side.
     queues: usize,
     /// The arguments of the next launch. They are kept, as most of them never change.
     pub arguments: Arguments,
-    /// Where this rank last gave up waiting. It does not wait again until all have got there.
-    gave_up_at: Progress,
 }
 
 impl Launcher {
@@ -77,26 +95,25 @@ impl Launcher {
             Some(1..) => 1,
             _ => number("CUDA_DEVICE_MAX_CONNECTIONS").unwrap_or(8).min(32),
         };
-        let (has_captured, gave_up_at) = (false, Progress(0));
-        Launcher { resources, has_captured, board, team, sharing, queues, arguments, gave_up_at }
+        Launcher { resources, has_captured: false, board, team, sharing, queues, arguments }
     }
 
     /// Shows on the board that this rank is at its next call. Doing so again changes nothing.
-    pub fn arrive(&mut self, stream: &CudaStream, call: &GpuCall) -> Progress {
-        let (entry, arrived) = (self.board.own(), self.board.progress().after_launches(0));
+    pub fn arrive(&mut self, stream: &CudaStream, call: &GpuCall) -> Fallible<Progress> {
+        let arrived = self.board.progress().after_launches(0);
         if self.board.progress() < arrived {
+            self.kernels_for(call)?;
             let streams = [stream, &call.locations[0].stream].map(stream_id);
             self.resources.use_streams(streams);
-            entry.stream.store(streams[0], Relaxed); // `advance` publishes both
-            entry.thread.store(call.caller.0 as u64, Relaxed);
+            self.board.own().stream.store(streams[0], Relaxed); // `advance` publishes it
             self.board.advance(arrived);
         }
-        arrived
+        Ok(arrived)
     }
 
-    /// Makes threads in one context wait in the stream in this call, unless one has launched it.
-    pub fn forbid_spinning(&self) {
-        self.team.is_one_context.then(|| self.board.agree_on_waiting(|| false));
+    fn kernels_for(&mut self, call: &GpuCall) -> Fallible<CollectiveKernels> {
+        let operator = call.operator.filter(|_| !call.is_empty);
+        Ok(self.resources.kernels(CollectiveVariant { ranks: self.team.size, operator })?)
     }
 
     /// # Safety
@@ -108,16 +125,49 @@ impl Launcher {
         call: &GpuCall,
         launch: Launch,
     ) -> Fallible {
-        let arrived = launch.end.map(|_| self.arrive(stream, call));
-        let operator = call.operator.filter(|_| !call.is_empty);
-        let kernels =
-            self.resources.kernels(CollectiveVariant { ranks: self.team.size, operator })?;
-        let (waits_in_stream, is_careful) = match arrived {
-            Some(arrived) => self.choose_waiting(arrived)?,
-            None => (self.choose_waiting_in_graph()?, false),
+        let Sharing { take_turns, shares_a_process } = self.sharing;
+        // The engine enforces the deadline of a call that it knows of, since the user may change that.
+        let limit = if launch.end.is_none() { device.config.deadline } else { Duration::MAX };
+        self.arguments.limit_ns = limit.as_nanos().try_into().unwrap_or(u64::MAX);
+        let launch_as = |launcher: &mut Launcher, waiting| {
+            // SAFETY: the caller vouches for the buffers.
+            unsafe { launcher.launch_as(waiting, (device, stream), call, launch) }
         };
+        let plainly = if take_turns { Waiting::InStream } else { Waiting::Spinning };
+        if launch.end.is_none() {
+            self.prepare_capture()?;
+            return launch_as(self, plainly);
+        }
+        self.arrive(stream, call)?;
+        if shares_a_process {
+            let board = self.board.clone();
+            let spins = !take_turns
+                && board.choose_spinning(|| self.can_spin())?
+                && board.launch_and_commit(PATIENCE, || {
+                    launch_as(self, Waiting::SpinningIfCommitted)
+                })?;
+            if !spins {
+                launch_as(self, Waiting::InLockstep)?;
+            }
+        } else {
+            launch_as(self, plainly)?;
+        }
+        self.board.advance(self.board.progress().after_call());
+        Ok(())
+    }
 
-        let plan = Plan::new(&call.call, self.team, waits_in_stream);
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    unsafe fn launch_as(
+        &mut self,
+        waiting: Waiting,
+        (device, stream): (&Device, &CudaStream),
+        call: &GpuCall,
+        launch: Launch,
+    ) -> Fallible {
+        let waits_in_stream = matches!(waiting, Waiting::InStream | Waiting::InLockstep);
+        let (kernels, plan) =
+            (self.kernels_for(call)?, Plan::new(&call.call, self.team, waits_in_stream));
         let arguments = &mut self.arguments;
         (arguments.send_counts, arguments.recv_counts) = (0, 0);
         let locate = |span| Range { at: device.address(call.extents, span), len: span.len };
@@ -125,16 +175,12 @@ impl Launcher {
         (arguments.fingerprint, arguments.waits_in_stream) =
             (launch.fingerprint, waits_in_stream.into());
         (arguments.end, arguments.end_number) = (0, launch.end.map_or(0, |end| end.number));
-        // The engine enforces the deadline of a call that it knows of, since the user may change that.
-        let (limit, progress) = match arrived {
-            None => (device.config.deadline, 0),
-            Some(arrived) if self.team.is_one_context => (device.config.timeout, arrived.0),
-            Some(_) => (Duration::MAX, 0),
+        (arguments.verdict, arguments.committed) = match waiting {
+            Waiting::SpinningIfCommitted => {
+                (arguments.board + Board::VERDICT_AT as u64, 2 * self.board.call_number())
+            }
+            _ => (0, 0),
         };
-        (arguments.limit_ns, arguments.progress) =
-            (limit.as_nanos().try_into().unwrap_or(u64::MAX), progress);
-
-        let lockstep = arrived.filter(|_| waits_in_stream && self.sharing.shares_a_process);
         let mut pauses = if waits_in_stream { plan.meetings(&call.call, self.team) } else { 0 };
         // SAFETY: the caller vouches for the buffers, and the timeline for the end signal.
         unsafe {
@@ -142,43 +188,25 @@ impl Launcher {
             while step < pauses {
                 self.launch_steps(stream, (kernels, &plan), [step, step])?;
                 step += 1;
-                if let Some(arrived) = lockstep {
-                    pauses = self.keep_in_step(arrived, step, pauses)?;
+                if waiting == Waiting::InLockstep {
+                    pauses = self.keep_in_step(step, pauses)?;
                 }
                 self.wait_at_gate(stream)?;
             }
             self.arguments.end = launch.end.map_or(0, |end| end.address);
-            self.launch_steps(stream, (kernels, &plan), [step, u64::MAX])?;
+            self.launch_steps(stream, (kernels, &plan), [step, u64::MAX])
         }
-        if let Some(launched) = arrived.map(Progress::after_call) {
-            self.board.advance(launched);
-            if is_careful && !self.board.wait_briefly(launched).unwrap_or(false) {
-                self.gave_up_at = launched;
-            }
-        }
-        Ok(())
     }
 
-    /// Returns whether the call waits in the stream, and whether this rank should see to it that the
-    /// others have launched it too.
-    fn choose_waiting(&mut self, arrived: Progress) -> Fallible<(bool, bool)> {
-        let Sharing { shares_a_gpu, shares_a_process } = self.sharing;
-        if !shares_a_process || shares_a_gpu && !self.team.is_one_context {
-            return Ok((shares_a_gpu, false));
+    /// Whether the kernels of threads can all run at once. All ranks must have arrived.
+    fn can_spin(&self) -> bool {
+        match self.team.is_one_context {
+            true => self.have_queues_of_their_own() && self.resources.reserve_room(),
+            // Under `CUDA_LAUNCH_BLOCKING` a launch would wait for its own commit.
+            false => self.queues > 1,
         }
-        let mut is_careful = self.board.have_all_reached(self.gave_up_at);
-        if is_careful && !self.board.wait_briefly(arrived)? {
-            (is_careful, self.gave_up_at) = (false, arrived);
-        }
-        let can_spin = || self.have_queues_of_their_own();
-        if self.team.is_one_context && self.board.agree_on_waiting(can_spin) {
-            return Ok((true, false));
-        }
-        self.board.wait(|_| !(self.team.is_one_context && Exclusive::is_held()))?;
-        Ok((false, is_careful))
     }
 
-    /// A rank that has yet to arrive is taken to keep to the stream of its previous call.
     fn have_queues_of_their_own(&self) -> bool {
         let (entries, stream) = (self.board.entries(), |it: &Entry| it.stream.load(Relaxed));
         let is_own = |(rank, entry)| {
@@ -189,7 +217,7 @@ impl Launcher {
     }
 
     /// The ranks launch their graphs as they please, so threads cannot go in lockstep there.
-    fn choose_waiting_in_graph(&mut self) -> Fallible<bool> {
+    fn prepare_capture(&mut self) -> Fallible {
         let (size, queues) = (self.team.size, self.queues);
         if self.team.is_one_context && size > queues {
             let problem = format!(
@@ -199,15 +227,17 @@ impl Launcher {
             return Err(Error::unavailable("capturing a collective", problem).into());
         }
         self.has_captured = true;
-        Ok(self.sharing.shares_a_gpu && !self.team.is_one_context)
+        Ok(())
     }
 
-    /// Waits until all ranks have made as many `launches` as this one. Returns the most `pauses` that
+    /// Waits until all ranks have launched as many `steps` as this one. Returns the most `pauses` that
     /// any of them needs. A peer that has gone on may show too many, but spare launches do nothing.
-    fn keep_in_step(&self, arrived: Progress, launches: u64, pauses: u64) -> Fallible<u64> {
+    fn keep_in_step(&self, steps: u64, pauses: u64) -> Fallible<u64> {
+        // The first launch of a call is the one that may have been withdrawn.
+        let launched = self.board.progress().after_launches(1 + steps);
         self.board.own().pauses.store(pauses, Relaxed); // `advance` publishes it
-        self.board.advance(arrived.after_launches(launches));
-        self.board.wait_for_all(arrived.after_launches(launches))?;
+        self.board.advance(launched);
+        self.board.wait_for_all(launched)?;
         Ok(self.board.entries().iter().map(|it| it.pauses.load(Relaxed)).fold(pauses, u64::max))
     }
 
@@ -249,7 +279,7 @@ impl Launcher {
 /// A number that two threads have in common only if they mean the same stream.
 fn stream_id(stream: &CudaStream) -> u64 {
     match (stream.cu_stream().addr(), thread_of(stream)) {
-        (_, Some(_)) => digest::chain(1, os::ThreadClock::of_this_thread().0),
+        (_, Some(thread)) => FxBuildHasher.hash_one(thread) | 1,
         // The null stream, and `CU_STREAM_LEGACY`.
         (0 | 1, _) => LEGACY_STREAM,
         (handle, _) => handle as u64,

@@ -9,12 +9,12 @@ use strum::FromRepr;
 use crate::gpu::topology::MAX_RANKS;
 
 pub(super) const MAX_LANES: usize = 128;
-pub(super) const PACKET_LANES: usize = 32;
+pub(super) const PACKET_LANES: usize = 64;
 /// The bytes that a thread moves at once.
 pub(super) const PACK: usize = 16;
-/// The threads of a block of `packets` that move data, and those that hold the meeting.
-pub(super) const PACKET_THREADS: [usize; 2] = [128, 32];
-/// The threads of a block of the other kernels.
+/// The packs that a block of `packets` exchanges with each rank.
+pub(super) const LANE_PACKETS: usize = 64;
+/// The threads of a block. `packets` has fewer if it has not one pack for each.
 pub(super) const THREADS: usize = 512;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -43,7 +43,8 @@ pub(super) struct Arguments {
     pub fingerprint: u64,
     pub rank: usize,
     pub limit_ns: u64,
-    pub progress: u64,
+    pub verdict: CUdeviceptr,
+    pub committed: u64,
     pub folded: Range,
     pub shares_fold: u64,
     pub inputs: usize,
@@ -56,7 +57,7 @@ pub(super) struct Arguments {
     pub ranks: [RankArguments; MAX_RANKS],
 }
 
-/// A rank's part of the board. The kernels know of the fields up to `progress`.
+/// A rank's part of the board. The kernels know of the fields up to `details`.
 #[repr(C, align(128))]
 pub(super) struct Entry {
     pub is_aborted: AtomicU64,
@@ -67,9 +68,8 @@ pub(super) struct Entry {
     pub peer: AtomicU64,
     pub details: [AtomicU64; 2],
     pub progress: AtomicU64,
-    /// Of the rank's latest call: its stream, the thread that made it, and how often it pauses.
+    /// Of the rank's latest call: its stream, and how often it pauses.
     pub stream: AtomicU64,
-    pub thread: AtomicU64,
     pub pauses: AtomicU64,
     /// How many of its calls the rank has seen to end.
     pub ended: AtomicU64,
@@ -79,7 +79,6 @@ pub(super) struct Entry {
 pub(super) enum Failure {
     Aborted = 1,
     Late,
-    NotStarted,
     Disagreed,
     WrongLength,
     SendOverrun,

@@ -2,7 +2,7 @@
 //!
 //! All ranks must choose alike, so the kernel and its grid rest only on lengths that all know.
 
-use super::layout::{Arguments, PACK, PACKET_LANES, PACKET_THREADS, Range, THREADS};
+use super::layout::{Arguments, LANE_PACKETS, PACK, PACKET_LANES, Range, THREADS};
 use crate::buffer::Span;
 use crate::call::{Call, Collective::*};
 use crate::gpu::call::GpuCall;
@@ -41,7 +41,7 @@ pub(super) struct Plan {
 
 impl Plan {
     pub fn new(call: &Call, team: Geometry, waits_in_stream: bool) -> Plan {
-        let (longest, in_packets) = (agreed_longest(call), PACKET_THREADS[0] * PACK);
+        let (longest, in_packets) = (agreed_longest(call), LANE_PACKETS * PACK);
         let kernel = match longest {
             _ if waits_in_stream || matches!(call.collective, Scan | ExclusiveScan) => {
                 Kernel::Staged
@@ -55,7 +55,7 @@ impl Plan {
         let is_two_shot = call.collective == Allreduce
             && (kernel == Kernel::Direct || kernel == Kernel::Staged && is_long && team.size > 2);
         let (threads, in_block) = match kernel {
-            Kernel::Packets => (PACKET_THREADS.iter().sum(), in_packets),
+            Kernel::Packets => (THREADS.min(team.size * LANE_PACKETS), in_packets),
             _ => (THREADS, THREADS * PACK),
         };
         let longest = longest.map(|len| if is_two_shot { slice_len(len, team.size) } else { len });

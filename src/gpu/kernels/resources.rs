@@ -15,16 +15,22 @@ use crate::error::Result;
 use crate::gpu::cuda::{CollectiveKernels, CollectiveVariant, DeviceMapping, Kernels};
 use crate::gpu::cuda::{failure, make_current};
 
+/// The GPU has room for all blocks of so many teams. With more, it might start some ranks of each
+/// team, and have no room left for the rest of any.
+const MOST_SPINNING_TEAMS: usize = 2;
+
 static CONTEXTS: Mutex<Vec<Weak<SharedContext>>> = Mutex::new(Vec::new());
 
 /// The state that all ranks in a context share, whichever team they are in.
 struct SharedContext {
     context: Arc<CudaContext>,
-    /// A rank could not load a kernel for itself while its peers' kernels spin.
+    /// Each is compiled and loaded once for all ranks.
     kernels: Mutex<Kernels>,
     /// For each rank of each team, the streams of its latest call.
     streams: Mutex<FxHashMap<usize, [u64; 2]>>,
     distinct_streams: AtomicUsize,
+    /// Rank 0's board of each team that spins, and the number of its latest such call.
+    spinning: Mutex<Vec<(Weak<Board>, u64)>>,
 }
 
 /// This must not be dropped while a kernel of the rank may run, and dropping it can wait for the GPU.
@@ -86,6 +92,17 @@ impl Resources {
         self.shared.distinct_streams.load(Relaxed)
     }
 
+    /// Reserves room on the GPU for the spinning blocks of the current call, if there is any.
+    pub fn reserve_room(&self) -> bool {
+        let (mut teams, own) = (self.shared.spinning.lock(), Arc::downgrade(&self.board));
+        teams.retain(|(board, number)| {
+            !board.ptr_eq(&own) && board.upgrade().is_some_and(|it| it.may_be_starting(*number))
+        });
+        let has_room = teams.len() < MOST_SPINNING_TEAMS;
+        teams.extend(has_room.then(|| (own, self.board.call_number())));
+        has_room
+    }
+
     fn id(&self) -> usize {
         self.board.address().addr()
     }
@@ -108,8 +125,10 @@ impl SharedContext {
         let known = all.iter().filter_map(Weak::upgrade).find(|it| it.context == *context);
         known.unwrap_or_else(|| {
             let kernels = Kernels::new(context, config.nvrtc_library.clone()).into();
-            let (context, (streams, distinct_streams)) = (context.clone(), Default::default());
-            let new = Arc::new(SharedContext { context, kernels, streams, distinct_streams });
+            let (context, (streams, distinct_streams, spinning)) =
+                (context.clone(), Default::default());
+            let new =
+                Arc::new(SharedContext { context, kernels, streams, distinct_streams, spinning });
             all.push(Arc::downgrade(&new));
             new
         })

@@ -58,8 +58,10 @@ impl WaitMode {
     }
 
     fn enqueue_if_asked<T>(&self, op: Op<T>) -> Op<T> {
-        let Some(completions) = &mut self.0.lock().completions else { return op };
-        let (op, completion) = op.enqueued_if_prompt();
+        let Switches { blocks, completions: Some(completions) } = &mut *self.0.lock() else {
+            return op;
+        };
+        let (op, completion) = op.enqueued_if_prompt(*blocks);
         completions.extend(completion);
         op
     }
