@@ -120,7 +120,8 @@ bool accept_lengths(const Call &call) {
 // no fence. The receiver clears the flags, which therefore cannot outlast a counter's wrap.
 //
 // Most of the time goes into running each instruction for the first time, so the peers are divided
-// among groups of threads. The first group has this rank's own pack, and so has time for the meeting.
+// among groups of threads. The first group has this rank's own pack, and so has time for the
+// meeting.
 extern "C" __global__ void __launch_bounds__(GROUPS *LANE_PACKETS, 2)
     packets(__grid_constant__ const Call call) {
     constexpr u64 ARRIVED = u64(1) << 32;

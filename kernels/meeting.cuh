@@ -191,7 +191,8 @@ bool is_withdrawn(const Call &call) {
     u64 verdict = 0, *copy = &call.ranks[call.rank].workspace->verdict;
     for (u32 spins = 1; threadIdx.x == 0 && verdict < call.committed; spins++) {
         verdict = load_relaxed(copy);
-        // The board lies across the bus, so other blocks read it only in case the first cannot start.
+        // The board lies across the bus, so other blocks read it only in case the first cannot
+        // start.
         if (verdict < call.committed && (blockIdx.x == 0 || spins % 256 == 0))
             atomicMax_system(copy, verdict = load_relaxed(call.verdict));
         // A debugger can make every rank's launch wait for its kernel, and then no verdict comes.
