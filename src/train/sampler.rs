@@ -36,7 +36,8 @@ pub struct Sampler {
 #[non_exhaustive]
 pub struct Share {
     /// The numbers of this rank's samples. The list is empty on some ranks if the batch has fewer
-    /// samples than there are ranks.
+    /// samples than there are ranks. candle cannot compute with empty tensors on a GPU, so there such
+    /// a rank leaves out its forward pass, and only calls `average` and `step`.
     pub samples: Vec<usize>,
     /// What to multiply the mean loss of these samples by, so that the mean over the ranks is the
     /// mean over the batch. It is 1 if the number of ranks divides the batch.
